@@ -1,0 +1,20 @@
+//! Corelane's internals, public only so that its tests and benches can reach them.
+//!
+//! The promised interface is the wire protocol, the command line, the settings and the files on
+//! disk. `docs/architecture.md` maps these modules.
+#![doc(hidden)]
+
+pub mod api;
+pub mod cli;
+pub mod client;
+pub mod config;
+pub mod controller;
+pub mod ids;
+pub mod log;
+pub mod metadata;
+pub mod node;
+pub mod peer;
+pub mod quorum;
+pub mod replication;
+pub mod shard;
+pub mod wire;

@@ -1,0 +1,98 @@
+//! An immutable picture of the cluster.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::ids::{
+    BrokerEpoch, ClusterId, DirectoryId, Lane, LeaderEpoch, NodeId, PartitionEpoch, PartitionId,
+    TopicId,
+};
+
+/// The cluster as of one metadata version. A topic that a change leaves alone keeps its `Arc`,
+/// so a shard finds what changed by comparing pointers.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Image {
+    /// Rises with every change, and is the same on every node.
+    pub version: u64,
+    pub cluster_id: ClusterId,
+    pub brokers: BTreeMap<NodeId, Arc<Broker>>,
+    pub topics: BTreeMap<TopicId, Arc<Topic>>,
+    pub topic_ids: BTreeMap<Arc<str>, TopicId>,
+}
+
+impl Image {
+    pub fn topic_named(&self, name: &str) -> Option<&Arc<Topic>> {
+        self.topics.get(self.topic_ids.get(name)?)
+    }
+
+    pub fn partition(&self, id: PartitionId) -> Option<&Partition> {
+        self.topics.get(&id.topic)?.partition(id.index)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Broker {
+    pub id: NodeId,
+    pub epoch: BrokerEpoch,
+    pub directory: DirectoryId,
+    pub status: BrokerStatus,
+    pub rack: Option<String>,
+    pub shard_count: u32,
+    /// The advertised address of every listener that is not a controller's.
+    pub endpoints: Vec<Endpoint>,
+}
+
+impl Broker {
+    pub fn endpoint(&self, listener: &str) -> Option<&Endpoint> {
+        self.endpoints.iter().find(|e| e.listener == listener)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BrokerStatus {
+    /// Hidden from clients; may neither lead nor be in an ISR.
+    Fenced,
+    Active,
+    /// Still reachable, but may neither lead nor join an ISR.
+    ShuttingDown,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    pub listener: String,
+    pub host: String,
+    pub port: u16,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Topic {
+    pub id: TopicId,
+    pub name: Arc<str>,
+    /// The metadata version that created it: of two topics with one name, the later one lives.
+    pub created_version: u64,
+    /// Only the settings that were set on the topic itself.
+    pub configs: BTreeMap<String, String>,
+    pub partitions: Vec<Partition>,
+}
+
+impl Topic {
+    pub fn partition(&self, index: i32) -> Option<&Partition> {
+        self.partitions.get(usize::try_from(index).ok()?)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Partition {
+    pub lane: Lane,
+    /// In order of preference.
+    pub replicas: Vec<NodeId>,
+    pub leader: Option<NodeId>,
+    pub leader_epoch: LeaderEpoch,
+    pub epoch: PartitionEpoch,
+    pub isr: Vec<NodeId>,
+    /// Replicas outside the ISR that still hold every committed record (KIP-966).
+    pub eligible: Vec<NodeId>,
+    /// The effective `min.insync.replicas`. The controller decides it, so that it and the leader
+    /// always agree on when the high watermark froze.
+    pub min_isr: u16,
+}

@@ -1,0 +1,96 @@
+//! What a broker asks of the controller on behalf of its shards and clients.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kafka_protocol::ResponseError;
+
+use super::Image;
+use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, PartitionEpoch, PartitionId, TopicId};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Request {
+    CreateTopics { topics: Vec<NewTopic>, validate_only: bool },
+    DeleteTopics(Vec<TopicRef>),
+    AlterIsr { leader: NodeId, broker_epoch: BrokerEpoch, proposals: Vec<IsrProposal> },
+    AllocateProducerIds,
+}
+
+/// The answer to the [`Request`] of the same name, with results in the order asked.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Response {
+    CreateTopics(Vec<Result<CreatedTopic, Refusal>>),
+    DeleteTopics(Vec<Result<DeletedTopic, Refusal>>),
+    /// An accepted proposal's result arrives with the image, as a newer partition epoch.
+    AlterIsr(Vec<Result<(), ResponseError>>),
+    AllocateProducerIds(Range<i64>),
+}
+
+/// A Kafka error code, and words that name the cause and the remedy.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Refusal {
+    pub error: ResponseError,
+    pub message: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct NewTopic {
+    pub name: String,
+    pub layout: Layout,
+    pub configs: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Layout {
+    /// `None` takes the cluster's default.
+    Spread { partitions: Option<i32>, replication_factor: Option<i16> },
+    /// The replicas of each partition, in partition order.
+    Assigned(Vec<Vec<NodeId>>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct CreatedTopic {
+    pub id: TopicId,
+    pub partitions: i32,
+    pub replication_factor: i16,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum TopicRef {
+    Name(String),
+    Id(TopicId),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct DeletedTopic {
+    pub id: TopicId,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct IsrProposal {
+    pub partition: PartitionId,
+    pub leader_epoch: LeaderEpoch,
+    pub partition_epoch: PartitionEpoch,
+    pub isr: Vec<(NodeId, BrokerEpoch)>,
+}
+
+/// No controller answered in time. The request may or may not have been applied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("no controller answered in time; check that a majority of the controllers is running")]
+pub struct Unanswered;
+
+pub type OnAnswer = Box<dyn FnOnce(Result<Response, Unanswered>) + Send>;
+
+/// A broker's way to the controller, usable from any thread.
+pub trait ControllerLink: Send + Sync {
+    /// Sends `request` without blocking, and calls `on_answer` exactly once, from any thread.
+    /// Before an answer, the [`ImageSink`] has been given an image that shows its effect.
+    fn submit(&self, request: Request, timeout: Duration, on_answer: OnAnswer);
+}
+
+/// Takes images in version order, from the first that holds this process's own registration,
+/// whose epoch comes with each. It may skip versions.
+pub type ImageSink = Box<dyn Fn(Arc<Image>, BrokerEpoch) + Send>;

@@ -1,0 +1,1 @@
+//! The replicated metadata log, and a broker's link to it.

@@ -1,0 +1,1 @@
+//! One pinned executor and everything that it owns.

@@ -1,0 +1,1 @@
+//! Kafka's wire format: framing, bounded decoding and record batches.
