@@ -1,1 +1,49 @@
 //! Broker and topic settings.
+//!
+//! `table` lists every key that works. [`Properties`] holds what the user wrote, `settings` checks
+//! it against the table, and [`NodeConfig`] and [`TopicConfig`] are the typed results.
+
+mod cores;
+mod describe;
+mod key;
+mod listeners;
+mod names;
+mod node;
+mod properties;
+mod settings;
+mod table;
+mod topic;
+mod voters;
+
+pub use cores::{allowed_cores, parse_cores};
+pub use describe::{Description, Source, Synonym, ValueType, describe_broker, describe_topic};
+pub use listeners::{Listener, host_and_port};
+pub use node::NodeConfig;
+pub use properties::Properties;
+pub use settings::Settings;
+pub use topic::{TopicConfig, TopicDefaults, default_min_isr, validate_topic_configs};
+pub use voters::Voter;
+
+/// A setting that cannot be used. The message is one line that names the cause and the remedy.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct ConfigError(String);
+
+type Result<T> = std::result::Result<T, ConfigError>;
+
+/// Returns a [`ConfigError`] with a formatted message.
+macro_rules! refuse {
+    ($($message:tt)*) => {
+        return Err($crate::config::ConfigError(format!($($message)*)))
+    };
+}
+use refuse;
+
+/// Quotes a user's text for a message: on one line, and short enough for any protocol string.
+fn quoted(text: &str) -> String {
+    const CHARS_MAX: usize = 200;
+    match text.char_indices().nth(CHARS_MAX) {
+        Some((end, _)) => format!("{:?}...", &text[..end]),
+        None => format!("{text:?}"),
+    }
+}

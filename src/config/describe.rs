@@ -1,0 +1,129 @@
+//! Settings as DescribeConfigs reports them.
+
+use std::collections::BTreeMap;
+
+use super::key::{Key, Kind};
+use super::listeners::host_and_port;
+use super::{NodeConfig, TopicDefaults, default_min_isr, table};
+
+/// Where a value comes from. `as i8` gives the protocol's number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(i8)]
+pub enum Source {
+    Topic = 1,
+    StaticBroker = 4,
+    Default = 5,
+}
+
+/// A value's type. `as i8` gives the protocol's number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(i8)]
+pub enum ValueType {
+    Boolean = 1,
+    String = 2,
+    Int = 3,
+    Long = 5,
+    List = 7,
+}
+
+/// One setting of a topic or a broker.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Description {
+    pub name: &'static str,
+    pub value: Option<String>,
+    pub source: Source,
+    /// Every level that has a value, the one in force first.
+    pub synonyms: Vec<Synonym>,
+    pub value_type: ValueType,
+    pub read_only: bool,
+    pub doc: &'static str,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Synonym {
+    pub name: &'static str,
+    pub value: String,
+    pub source: Source,
+}
+
+/// Every setting of a topic with these `overrides` and this many `replicas` to a partition.
+pub fn describe_topic(
+    defaults: &TopicDefaults,
+    overrides: &BTreeMap<String, String>,
+    replicas: usize,
+) -> Vec<Description> {
+    let describe_key = |(name, key): (&'static str, &Key)| {
+        let default = match name {
+            "min.insync.replicas" => Some(default_min_isr(replicas).to_string()),
+            _ => key.default_value().map(String::from),
+        };
+        let levels = [
+            (name, overrides.get(name).and_then(|value| key.kind.canonical(value)), Source::Topic),
+            (key.name, defaults.0.explicit(key.name).map(String::from), Source::StaticBroker),
+            (key.name, default, Source::Default),
+        ];
+        Description { name, read_only: false, ..describe(key, levels) }
+    };
+    table::topic_keys().map(describe_key).collect()
+}
+
+/// Every setting of this node.
+pub fn describe_broker(config: &NodeConfig) -> Vec<Description> {
+    let describe_key = |key: &Key| {
+        let set = config.settings.explicit(key.name).map(String::from);
+        let default = match key.default_value() {
+            None if set.is_none() => derived_value(config, key.name),
+            constant => constant.map(String::from),
+        };
+        describe(key, [(key.name, set, Source::StaticBroker), (key.name, default, Source::Default)])
+    };
+    table::KEYS.iter().map(describe_key).collect()
+}
+
+/// What an unset key came to on this node, where that is one value.
+fn derived_value(config: &NodeConfig, name: &str) -> Option<String> {
+    let listeners = config.listeners.iter();
+    let url = |name: &str, host: &str, port| format!("{name}://{}", host_and_port(host, port));
+    let items: Vec<String> = match name {
+        "listeners" => listeners.map(|l| url(&l.name, &l.bind_host, l.bind_port)).collect(),
+        "advertised.listeners" => {
+            listeners.map(|l| url(&l.name, &l.advertised_host, l.advertised_port)).collect()
+        }
+        "listener.security.protocol.map" => {
+            listeners.map(|l| format!("{}:PLAINTEXT", l.name)).collect()
+        }
+        "inter.broker.listener.name" => vec![config.inter_broker_listener.clone()],
+        "shard.cores" => config.shard_cores.iter().map(usize::to_string).collect(),
+        "broker.session.timeout.ms" => vec![config.broker_session_timeout.as_millis().to_string()],
+        "broker.heartbeat.interval.ms" => {
+            vec![config.broker_heartbeat_interval.as_millis().to_string()]
+        }
+        _ => return None,
+    };
+    Some(items.join(","))
+}
+
+fn describe(
+    key: &Key,
+    levels: impl IntoIterator<Item = (&'static str, Option<String>, Source)>,
+) -> Description {
+    let synonyms: Vec<Synonym> = levels
+        .into_iter()
+        .filter_map(|(name, value, source)| Some(Synonym { name, value: value?, source }))
+        .collect();
+    Description {
+        name: key.name,
+        value: synonyms.first().map(|first| first.value.clone()),
+        source: synonyms.first().map_or(Source::Default, |first| first.source),
+        synonyms,
+        value_type: match key.kind {
+            Kind::Boolean => ValueType::Boolean,
+            Kind::Int(..) => ValueType::Int,
+            Kind::Long(_) => ValueType::Long,
+            Kind::OneOf(_) | Kind::Text => ValueType::String,
+            Kind::List => ValueType::List,
+        },
+        read_only: true,
+        doc: key.doc,
+    }
+}

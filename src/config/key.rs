@@ -1,0 +1,80 @@
+//! What the table says about one key, and how a value is checked against it.
+
+/// One setting.
+#[derive(Debug)]
+pub struct Key {
+    /// Its name in `server.properties`.
+    pub name: &'static str,
+    /// Its name on a topic, if a topic may override it.
+    pub topic_name: Option<&'static str>,
+    pub kind: Kind,
+    pub default: Unset,
+    pub doc: &'static str,
+}
+
+/// A value's type and bounds.
+#[derive(Clone, Copy, Debug)]
+pub enum Kind {
+    Boolean,
+    /// Least and greatest value.
+    Int(i32, i32),
+    /// Least value.
+    Long(i64),
+    OneOf(&'static [&'static str]),
+    Text,
+    /// Comma-separated.
+    List,
+}
+
+/// What holds while a key is not set.
+#[derive(Clone, Copy, Debug)]
+pub enum Unset {
+    Value(&'static str),
+    /// Depends on other things, as the text explains.
+    Derived(&'static str),
+}
+
+impl Key {
+    pub fn default_value(&self) -> Option<&'static str> {
+        match self.default {
+            Unset::Value(value) => Some(value),
+            Unset::Derived(_) => None,
+        }
+    }
+}
+
+impl Kind {
+    /// The usual spelling of `value`, or `None` if it is of another type or out of bounds.
+    pub fn canonical(self, value: &str) -> Option<String> {
+        let value = value.trim();
+        let number = |min: i64, max: i64| {
+            value.parse().ok().filter(|n: &i64| (min..=max).contains(n)).map(|n| n.to_string())
+        };
+        match self {
+            Kind::Boolean => Kind::OneOf(&["true", "false"]).canonical(value),
+            Kind::Int(min, max) => number(min.into(), max.into()),
+            Kind::Long(min) => number(min, i64::MAX),
+            Kind::OneOf(words) => {
+                words.iter().find(|word| word.eq_ignore_ascii_case(value)).map(|&word| word.into())
+            }
+            Kind::Text | Kind::List => (!value.contains(char::is_control)).then(|| value.into()),
+        }
+    }
+
+    /// Completes "expected ...".
+    pub fn expectation(self) -> String {
+        match self {
+            Kind::Boolean => "true or false".into(),
+            Kind::Int(min, max) => format!("a whole number from {min} to {max}"),
+            Kind::Long(min) => format!("a whole number from {min} to 2^63-1"),
+            Kind::OneOf(words) => words.join(" or "),
+            Kind::Text => "one line of text".into(),
+            Kind::List => "a comma-separated list".into(),
+        }
+    }
+}
+
+/// The items of a comma-separated list, without the spaces around them.
+pub fn items(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',').map(str::trim).filter(|item| !item.is_empty())
+}

@@ -1,0 +1,87 @@
+//! Tells a misspelt key from one that only has no meaning here.
+
+use super::table::{self, KEYS, UNSUPPORTED_TOPIC_KEYS};
+
+/// The names of Kafka 4.4's broker settings, one to a line.
+const KAFKA_BROKER_KEYS: &str = include_str!("kafka_broker_keys.txt");
+
+fn topic_names() -> impl Iterator<Item = &'static str> {
+    table::topic_keys().map(|(name, _)| name).chain(UNSUPPORTED_TOPIC_KEYS.iter().copied())
+}
+
+/// The broker key that `name` looks like a misspelling of. A key of Kafka's is never one.
+pub fn intended_broker_key(name: &str) -> Option<&'static str> {
+    let known = || KEYS.iter().map(|key| key.name).chain(KAFKA_BROKER_KEYS.lines());
+    if known().chain(topic_names()).any(|key| key == name) {
+        return None;
+    }
+    nearest(name, known())
+}
+
+/// The topic key that `name` is a misspelling of, or the broker's name for.
+pub fn intended_topic_key(name: &str) -> Option<&'static str> {
+    table::broker_key(name).and_then(|key| key.topic_name).or_else(|| nearest(name, topic_names()))
+}
+
+/// The first of the closest keys, if it is within a slip or two. Case and separators do not count.
+fn nearest(name: &str, keys: impl Iterator<Item = &'static str>) -> Option<&'static str> {
+    let name = name.trim_matches(['"', '\'']).to_lowercase().replace(['_', '-', ' '], ".");
+    let letters = name.replace('.', "");
+    let slips = |key: &str| {
+        if key.replace('.', "") == letters {
+            return Some(0);
+        }
+        let allowed = if key.len() < 10 { 1 } else { 2 };
+        // Comparing lengths first keeps a client's huge name from costing a shard's time.
+        (name.len().abs_diff(key.len()) <= allowed)
+            .then(|| strsim::osa_distance(&name, key))
+            .filter(|&distance| distance <= allowed)
+    };
+    keys.filter_map(|key| Some((slips(key)?, key))).min_by_key(|found| found.0).map(|found| found.1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slips_are_traced_to_their_key() {
+        for (written, meant) in [
+            ("listener", "listeners"),
+            ("advertized.listeners", "advertised.listeners"),
+            ("min.insync.replica", "min.insync.replicas"),
+            ("min.in.sync.replicas", "min.insync.replicas"),
+            ("NODE_ID", "node.id"),
+            ("nodeId", "node.id"),
+            ("shard.core", "shard.cores"),
+            ("num.partitoins", "num.partitions"),
+            ("log.retention.hour", "log.retention.hours"),
+        ] {
+            assert_eq!(intended_broker_key(written), Some(meant), "{written}");
+        }
+    }
+
+    #[test]
+    fn keys_of_kafka_and_of_plug_ins_are_not_slips() {
+        let foreign = [
+            "confluent.support.metrics.enable",
+            "cruise.control.metrics.topic",
+            "listener.name.internal.ssl.keystore.location",
+            "log.message.format.version",
+            "port",
+            "rsm.config.chunk.size",
+            "super.users",
+            "zookeeper.connect",
+        ];
+        for name in KAFKA_BROKER_KEYS.lines().chain(topic_names()).chain(foreign) {
+            assert_eq!(intended_broker_key(name), None, "{name}");
+        }
+    }
+
+    #[test]
+    fn every_key_but_the_shards_is_spelt_as_in_kafka() {
+        for key in KEYS.iter().filter(|key| !key.name.starts_with("shard.")) {
+            assert!(KAFKA_BROKER_KEYS.lines().any(|name| name == key.name), "{}", key.name);
+        }
+    }
+}

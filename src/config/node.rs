@@ -1,0 +1,196 @@
+//! A node's settings, typed and checked against each other.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::key::items;
+use super::listeners::{self, Listener};
+use super::settings::{A_CENTURY, Settings, bounded_millis};
+use super::voters::{self, Voter};
+use super::{Properties, Result, TopicDefaults, cores, quoted, refuse};
+use crate::ids::NodeId;
+
+/// Everything that a node is started with. The table of keys says what each field means.
+#[derive(Clone, Debug, PartialEq)]
+pub struct NodeConfig {
+    pub node_id: NodeId,
+    pub is_broker: bool,
+    pub is_controller: bool,
+    pub listeners: Vec<Listener>,
+    /// Empty on a node that is no broker.
+    pub inter_broker_listener: String,
+    /// Never empty.
+    pub voters: Vec<Voter>,
+    pub log_dir: PathBuf,
+    pub rack: Option<String>,
+    /// Never empty.
+    pub shard_cores: Vec<usize>,
+    pub shard_memory_bytes: usize,
+    pub socket_request_max_bytes: usize,
+    pub fetch_max_bytes: usize,
+    pub connections_max_idle: Duration,
+    pub replica_fetch_wait_max: Duration,
+    pub replica_lag_time_max: Duration,
+    pub replica_socket_timeout: Duration,
+    pub replica_fetch_max_bytes: usize,
+    pub replica_fetch_response_max_bytes: usize,
+    pub broker_session_timeout: Duration,
+    pub broker_heartbeat_interval: Duration,
+    pub election_timeout: Duration,
+    pub controlled_shutdown: bool,
+    pub producer_id_expiration: Duration,
+    pub auto_create_topics: bool,
+    pub delete_topic_enable: bool,
+    pub num_partitions: i32,
+    pub default_replication_factor: Option<i16>,
+    pub topic_defaults: TopicDefaults,
+    /// What the user should hear about settings that were accepted.
+    pub warnings: Vec<String>,
+    /// The values as they were set, for DescribeConfigs.
+    pub settings: Settings,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Roles {
+    pub broker: bool,
+    pub controller: bool,
+}
+
+impl NodeConfig {
+    pub fn from_pairs(pairs: &[(&str, &str)]) -> Result<Self> {
+        let mut properties = Properties::default();
+        for (key, value) in pairs {
+            properties.set(key, value);
+        }
+        Self::from_properties(&properties)
+    }
+
+    pub fn from_properties(properties: &Properties) -> Result<Self> {
+        let mut warnings = properties.warnings.clone();
+        let settings = Settings::check(properties, &mut warnings)?;
+        let node_id = NodeId(settings.get("node.id"));
+        let roles = roles(&settings)?;
+        let (listeners, voters) = addresses(&settings, node_id, roles)?;
+        let (broker_heartbeat_interval, broker_session_timeout) = heartbeat_and_session(&settings)?;
+        check_fetch_wait(&settings)?;
+        Ok(Self {
+            node_id,
+            is_broker: roles.broker,
+            is_controller: roles.controller,
+            inter_broker_listener: listeners::inter_broker(&settings, &listeners)?,
+            listeners,
+            voters,
+            log_dir: log_dir(&settings, &mut warnings)?,
+            rack: settings.optional("broker.rack"),
+            shard_cores: shard_cores(&settings)?,
+            shard_memory_bytes: settings.get("shard.memory.bytes"),
+            socket_request_max_bytes: settings.get("socket.request.max.bytes"),
+            fetch_max_bytes: settings.get("fetch.max.bytes"),
+            connections_max_idle: match settings.get::<i64>("connections.max.idle.ms") {
+                ..=0 => A_CENTURY,
+                millis => bounded_millis(millis.unsigned_abs()),
+            },
+            replica_fetch_wait_max: settings.millis("replica.fetch.wait.max.ms"),
+            replica_lag_time_max: settings.millis("replica.lag.time.max.ms"),
+            replica_socket_timeout: settings.millis("replica.socket.timeout.ms"),
+            replica_fetch_max_bytes: settings.get("replica.fetch.max.bytes"),
+            replica_fetch_response_max_bytes: settings.get("replica.fetch.response.max.bytes"),
+            broker_session_timeout,
+            broker_heartbeat_interval,
+            election_timeout: settings.millis("controller.quorum.election.timeout.ms"),
+            controlled_shutdown: settings.get("controlled.shutdown.enable"),
+            producer_id_expiration: settings.millis("producer.id.expiration.ms"),
+            auto_create_topics: settings.get("auto.create.topics.enable"),
+            delete_topic_enable: settings.get("delete.topic.enable"),
+            num_partitions: settings.get("num.partitions"),
+            default_replication_factor: settings.optional("default.replication.factor"),
+            topic_defaults: TopicDefaults::of(&settings),
+            warnings,
+            settings,
+        })
+    }
+}
+
+fn roles(settings: &Settings) -> Result<Roles> {
+    let list: String = settings.get("process.roles");
+    let roles = items(&list).try_fold(Roles::default(), |roles, role| {
+        match role.to_ascii_lowercase().as_str() {
+            "broker" => Some(Roles { broker: true, ..roles }),
+            "controller" => Some(Roles { controller: true, ..roles }),
+            _ => None,
+        }
+    });
+    match roles {
+        Some(roles) if roles.broker || roles.controller => Ok(roles),
+        _ => refuse!(
+            "process.roles is {}, expected broker, controller or broker,controller",
+            quoted(&list)
+        ),
+    }
+}
+
+fn addresses(settings: &Settings, id: NodeId, roles: Roles) -> Result<(Vec<Listener>, Vec<Voter>)> {
+    let mut voters = voters::parse(settings)?;
+    voters::check_membership(&voters, id, roles.controller)?;
+    let own_voter = voters.iter().find(|voter| voter.id == Some(id));
+    let listeners = listeners::resolve(settings, roles, own_voter)?;
+    if voters.is_empty() {
+        voters.extend(listeners.iter().find(|listener| listener.is_controller).map(|own| Voter {
+            id: Some(id),
+            host: own.advertised_host.clone(),
+            port: own.advertised_port,
+        }));
+    }
+    Ok((listeners, voters))
+}
+
+/// Either follows the other when only one is set, so that a value chosen for Kafka still fits.
+fn heartbeat_and_session(settings: &Settings) -> Result<(Duration, Duration)> {
+    let heartbeat: Option<u64> = settings.optional("broker.heartbeat.interval.ms");
+    let session = settings
+        .optional("broker.session.timeout.ms")
+        .unwrap_or(heartbeat.map_or(0, |heartbeat| 4 * heartbeat).max(2000));
+    let heartbeat = heartbeat.unwrap_or((session / 4).clamp(1, 500));
+    if heartbeat >= session {
+        refuse!(
+            "broker.heartbeat.interval.ms ({heartbeat}) must be below broker.session.timeout.ms \
+             ({session}), or a healthy broker would be fenced"
+        );
+    }
+    Ok((bounded_millis(heartbeat), bounded_millis(session)))
+}
+
+fn check_fetch_wait(settings: &Settings) -> Result<()> {
+    let wait: u64 = settings.get("replica.fetch.wait.max.ms");
+    for key in ["replica.lag.time.max.ms", "replica.socket.timeout.ms"] {
+        let limit: u64 = settings.get(key);
+        if wait > limit {
+            refuse!(
+                "replica.fetch.wait.max.ms ({wait}) must not exceed {key} ({limit}), or an idle \
+                 follower would be taken for a failed one"
+            );
+        }
+    }
+    Ok(())
+}
+
+fn log_dir(settings: &Settings, warnings: &mut Vec<String>) -> Result<PathBuf> {
+    let list: String = settings.get("log.dirs");
+    let mut dirs = items(&list);
+    let Some(first) = dirs.next() else { refuse!("log.dirs names no directory") };
+    if dirs.next().is_some() {
+        warnings.push(format!("log.dirs lists several directories; only {first:?} is used"));
+    }
+    Ok(first.into())
+}
+
+fn shard_cores(settings: &Settings) -> Result<Vec<usize>> {
+    let allowed = cores::allowed_cores();
+    if allowed.is_empty() {
+        refuse!("cannot tell which cores this process may use: sched_getaffinity failed");
+    }
+    match settings.text("shard.cores") {
+        Some(list) => cores::parse_cores("shard.cores", list, &allowed),
+        None => Ok(allowed),
+    }
+}

@@ -1,0 +1,162 @@
+//! What the user wrote: a Java properties file, then overrides.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
+use java_properties::{LineContent, PropertiesIter};
+
+use super::{Result, quoted, refuse};
+
+/// Far above any settings file, so that naming a segment by mistake fails quickly.
+const FILE_BYTES_MAX: u64 = 4 << 20;
+
+/// Keys and values as written, not yet checked. Not `Debug`, since a value may be a secret.
+#[derive(Clone, Default)]
+pub struct Properties {
+    pub(super) entries: BTreeMap<String, Entry>,
+    pub(super) warnings: Vec<String>,
+}
+
+#[derive(Clone)]
+pub(super) struct Entry {
+    pub value: String,
+    /// Where it was written, for messages.
+    pub place: String,
+}
+
+impl Properties {
+    pub fn read(path: &Path) -> Result<Self> {
+        let mut bytes = Vec::new();
+        let read =
+            File::open(path).and_then(|f| f.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes));
+        match read {
+            Err(error) => refuse!("cannot read the settings file {path:?}: {error}"),
+            Ok(length) if length as u64 > FILE_BYTES_MAX => {
+                refuse!("{path:?} is too large to be a settings file")
+            }
+            Ok(_) => Self::parse(&bytes, &format!("{path:?}")),
+        }
+    }
+
+    /// Parses a file's contents. `source` names the file in messages.
+    pub fn parse(bytes: &[u8], source: &str) -> Result<Self> {
+        let text = decode(bytes);
+        if text.contains('\0') {
+            refuse!("{source} is not a text file; save it as UTF-8 with one key=value on a line");
+        }
+        let mut properties = Self::default();
+        for line in PropertiesIter::new_with_encoding(text.as_bytes(), UTF_8) {
+            let line = match line {
+                Ok(line) => line,
+                Err(error) => refuse!("{source} is not a valid properties file: {error}"),
+            };
+            let place = format!("{source}, line {}", line.line_number());
+            if let LineContent::KVPair(key, value) = line.consume_content() {
+                properties.add_line(&key, &value, place);
+            }
+        }
+        Ok(properties)
+    }
+
+    /// As in Kafka, the last of several lines with one key counts.
+    fn add_line(&mut self, key: &str, value: &str, place: String) {
+        if let Some(earlier) = self.entries.get(key).filter(|entry| entry.value != value.trim()) {
+            self.warnings.push(format!(
+                "{} is set twice: the value at {place} replaces the one at {}",
+                quoted(key),
+                earlier.place
+            ));
+        }
+        self.insert(key, value, place);
+    }
+
+    /// Applies one `--override key=value`.
+    pub fn apply_override(&mut self, assignment: &str) -> Result<()> {
+        match assignment.split_once('=') {
+            Some((key, value)) if !key.trim().is_empty() => self.set(key, value),
+            _ => refuse!("--override takes key=value, not {}", quoted(assignment)),
+        }
+        Ok(())
+    }
+
+    pub fn set(&mut self, key: &str, value: &str) {
+        self.insert(key, value, "--override".into());
+    }
+
+    fn insert(&mut self, key: &str, value: &str, place: String) {
+        self.entries.insert(key.trim().into(), Entry { value: value.trim().into(), place });
+    }
+}
+
+/// Undoes what editors do to a file: encoding, byte-order marks, line ends and trailing spaces.
+fn decode(bytes: &[u8]) -> String {
+    let unmarked: &Encoding = if str::from_utf8(bytes).is_ok() { UTF_8 } else { WINDOWS_1252 };
+    let (text, ..) = unmarked.decode(bytes);
+    // Files joined with `cat` have marks in the middle too.
+    let text = text.replace('\u{feff}', "").replace("\r\n", "\n");
+    text.split(['\n', '\r']).flat_map(|line| [line.trim(), "\n"]).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PLAIN: &str =
+        "# Zürich\nbroker.rack = zürich\nlisteners: A://:1,\\\n  B://:2\nnode.id 7\n";
+
+    fn pairs(bytes: &[u8]) -> Vec<String> {
+        let properties = Properties::parse(bytes, "file").unwrap();
+        properties.entries.iter().map(|(key, entry)| format!("{key}={}", entry.value)).collect()
+    }
+
+    #[test]
+    fn the_way_a_file_was_saved_changes_nothing() {
+        let marked = format!("\u{feff}{PLAIN}");
+        for bytes in [
+            PLAIN.as_bytes().to_vec(),
+            PLAIN.trim_end().into(),
+            PLAIN.replace('\n', "\r\n").into(),
+            PLAIN.replace('\n', "\r").into(),
+            PLAIN.replace('\n', " \t\u{a0}\r\n").into(),
+            PLAIN.replace("\nnode", "\n\u{feff}node").into(),
+            PLAIN.replace('ü', "\\u00fc").into(),
+            marked.clone().into(),
+            marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            WINDOWS_1252.encode(PLAIN).0.into(),
+        ] {
+            let expected = ["broker.rack=zürich", "listeners=A://:1,B://:2", "node.id=7"];
+            assert_eq!(pairs(&bytes), expected, "{:?}", String::from_utf8_lossy(&bytes));
+        }
+    }
+
+    #[test]
+    fn the_last_duplicate_counts_and_a_conflict_is_reported() {
+        let properties = Properties::parse(b"a=1\nb=2\nb=2\na=3\n", "file").unwrap();
+        assert_eq!(properties.entries["a"].value, "3");
+        assert_eq!(
+            properties.warnings,
+            ["\"a\" is set twice: the value at file, line 4 replaces the one at file, line 1"]
+        );
+    }
+
+    #[test]
+    fn an_override_splits_at_its_first_equals_sign() {
+        let mut properties = Properties::parse(b"a=1", "file").unwrap();
+        properties.apply_override("a = x=y").unwrap();
+        assert_eq!(properties.entries["a"].value, "x=y");
+        assert!(properties.warnings.is_empty());
+        assert!(properties.apply_override("a").is_err());
+        assert!(properties.apply_override("=1").is_err());
+    }
+
+    #[test]
+    fn other_kinds_of_file_are_refused() {
+        for bytes in [&b"\0\0\0\x01binary"[..], b"log.dirs=C:\\users"] {
+            let error = Properties::parse(bytes, "file").err().unwrap();
+            assert!(error.to_string().starts_with("file is not a"), "{error}");
+        }
+    }
+}

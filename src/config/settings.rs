@@ -1,0 +1,119 @@
+//! Values that have passed the table's checks, and typed access to them.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::str::FromStr;
+use std::time::Duration;
+
+use super::key::{Key, Kind};
+use super::properties::{Entry, Properties};
+use super::{Result, names, quoted, refuse, table};
+
+/// The keys that were set, under their broker names and in their usual spelling.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Settings(BTreeMap<&'static str, String>);
+
+impl Settings {
+    /// Checks each key by itself. Keys that have no meaning here share one warning.
+    pub fn check(properties: &Properties, warnings: &mut Vec<String>) -> Result<Self> {
+        let mut settings = Self::default();
+        let mut ignored = Vec::new();
+        for (name, entry) in &properties.entries {
+            let alias = table::ALIASES.iter().find(|(alias, _)| alias == name);
+            if let Some(key) = table::broker_key(alias.map_or(name, |alias| alias.1)) {
+                if alias.is_none() || !properties.entries.contains_key(key.name) {
+                    settings.add(key, name, entry, warnings)?;
+                }
+            } else if let Some(meant) = names::intended_broker_key(name) {
+                refuse!("{}: unknown setting {}; did you mean {meant}?", entry.place, quoted(name));
+            } else if let Some(key) = table::topic_key(name) {
+                ignored.push(format!(
+                    "{} (a topic's key; a broker's is {})",
+                    quoted(name),
+                    key.name
+                ));
+            } else {
+                refuse_security(name, entry)?;
+                ignored.push(quoted(name));
+            }
+        }
+        if !ignored.is_empty() {
+            warnings.push(format!("these settings have no effect here: {}", ignored.join(", ")));
+        }
+        Ok(settings)
+    }
+
+    fn add(
+        &mut self,
+        key: &'static Key,
+        name: &str,
+        Entry { value, place }: &Entry,
+        warnings: &mut Vec<String>,
+    ) -> Result<()> {
+        let free_form = matches!(key.kind, Kind::Text | Kind::List);
+        if value.is_empty() && free_form && key.default_value().is_none() {
+            return Ok(());
+        }
+        let shown = quoted(value);
+        if value.contains("${") {
+            refuse!("{place}: {name} is {shown}, but variables are not expanded; write the value");
+        }
+        let Some(canonical) = key.kind.canonical(value).filter(|value| !value.is_empty()) else {
+            refuse!("{place}: {name} is {shown}, expected {}", key.kind.expectation());
+        };
+        if free_form && (value.starts_with(['"', '\'']) || value.contains(" #")) {
+            warnings.push(format!("{place}: {name} is {shown}: quotes and # are part of a value"));
+        }
+        self.set(key, canonical);
+        Ok(())
+    }
+
+    pub fn set(&mut self, key: &'static Key, canonical: String) {
+        self.0.insert(key.name, canonical);
+    }
+
+    /// The value, only if it was set.
+    pub fn explicit(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str)
+    }
+
+    /// The value, or else the table's default if that is a constant.
+    pub fn text(&self, name: &str) -> Option<&str> {
+        let key = table::broker_key(name).expect("the key is in the table");
+        self.explicit(name).or(key.default_value())
+    }
+
+    pub fn optional<T: FromStr<Err: Debug>>(&self, name: &str) -> Option<T> {
+        self.text(name).map(|value| value.parse().expect("the table's bounds fit the type"))
+    }
+
+    pub fn get<T: FromStr<Err: Debug>>(&self, name: &str) -> T {
+        self.optional(name).expect("the key has a constant default")
+    }
+
+    pub fn millis(&self, name: &str) -> Duration {
+        bounded_millis(self.get(name))
+    }
+}
+
+/// Stands for "never" while staying safe to add to an `Instant`.
+pub const A_CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
+pub fn bounded_millis(millis: u64) -> Duration {
+    Duration::from_millis(millis).min(A_CENTURY)
+}
+
+/// To ignore these would leave open a cluster that its owner believes closed.
+fn refuse_security(name: &str, Entry { value, place }: &Entry) -> Result<()> {
+    let feature = match name {
+        "authorizer.class.name" if !value.is_empty() => "authorization",
+        "security.inter.broker.protocol" if !value.eq_ignore_ascii_case("PLAINTEXT") => {
+            "security between brokers"
+        }
+        _ => return Ok(()),
+    };
+    refuse!(
+        "{place}: {name} is {}, but {feature} is not supported yet; remove the key to run without",
+        quoted(value)
+    )
+}

@@ -1,0 +1,353 @@
+//! Every setting that works. `docs/configuration.md` is generated from this table.
+
+use super::key::Key;
+use super::key::Kind::{Boolean, Int, List, Long, OneOf, Text};
+use super::key::Unset::{Derived, Value};
+
+/// 2^63-1, Kafka's way to say that a limit is never reached.
+const NEVER: &str = "9223372036854775807";
+
+pub const KEYS: &[Key] = &[
+    Key {
+        name: "node.id",
+        topic_name: None,
+        kind: Int(0, i32::MAX),
+        default: Value("1"),
+        doc: "This node's id, unique in its cluster. `broker.id` is read in its absence.",
+    },
+    Key {
+        name: "process.roles",
+        topic_name: None,
+        kind: List,
+        default: Value("broker,controller"),
+        doc: "A `broker` stores partitions and serves clients; a `controller` votes on the \
+              cluster's metadata. A node may be both.",
+    },
+    Key {
+        name: "listeners",
+        topic_name: None,
+        kind: List,
+        default: Derived(
+            "`PLAINTEXT://127.0.0.1:9092` on a broker, `CONTROLLER://127.0.0.1:9093` on a \
+             controller",
+        ),
+        doc: "Where to listen, each as `NAME://host:port`. An empty host means every interface, \
+              an IPv6 address goes in brackets, and port 0 takes a free port.",
+    },
+    Key {
+        name: "advertised.listeners",
+        topic_name: None,
+        kind: List,
+        default: Derived("as in `listeners`, with the machine's name for an empty host"),
+        doc: "The address that clients and other nodes are given for each listener.",
+    },
+    Key {
+        name: "listener.security.protocol.map",
+        topic_name: None,
+        kind: List,
+        default: Derived("`PLAINTEXT` for the listener of that name and for controller listeners"),
+        doc: "Each listener's protocol, as `NAME:PROTOCOL`. Every listener in use must be \
+              `PLAINTEXT`.",
+    },
+    Key {
+        name: "controller.listener.names",
+        topic_name: None,
+        kind: List,
+        default: Value("CONTROLLER"),
+        doc: "The listeners that carry controller traffic. Other nodes connect to the first.",
+    },
+    Key {
+        name: "inter.broker.listener.name",
+        topic_name: None,
+        kind: Text,
+        default: Derived("`PLAINTEXT` if there is such a listener, else the first client listener"),
+        doc: "The listener that followers fetch from. It serves clients too.",
+    },
+    Key {
+        name: "controller.quorum.voters",
+        topic_name: None,
+        kind: List,
+        default: Derived("this node alone"),
+        doc: "Every controller, each as `id@host:port`. The same on all nodes.",
+    },
+    Key {
+        name: "controller.quorum.bootstrap.servers",
+        topic_name: None,
+        kind: List,
+        default: Derived("none"),
+        doc: "Every controller, each as `host:port`. Read when `controller.quorum.voters` is not \
+              set.",
+    },
+    Key {
+        name: "log.dirs",
+        topic_name: None,
+        kind: List,
+        default: Value("./corelane-data"),
+        doc: "The data directory, created if it is missing. Of several, only the first is used. \
+              `log.dir` is read in its absence.",
+    },
+    Key {
+        name: "broker.rack",
+        topic_name: None,
+        kind: Text,
+        default: Derived("none"),
+        doc: "This broker's rack or zone. A partition's replicas are spread over racks.",
+    },
+    Key {
+        name: "shard.cores",
+        topic_name: None,
+        kind: List,
+        default: Derived("every core that the process may use"),
+        doc: "The cores to run shards on, one on each, such as `0-3,8`. It may change between \
+              runs.",
+    },
+    Key {
+        name: "shard.memory.bytes",
+        topic_name: None,
+        kind: Long(16 << 20),
+        default: Value("268435456"),
+        doc: "Each shard's budget for recent records, read-ahead and requests, taken as needed.",
+    },
+    Key {
+        name: "socket.request.max.bytes",
+        topic_name: None,
+        kind: Int(1, i32::MAX),
+        default: Value("104857600"),
+        doc: "The largest request. A larger one closes its connection.",
+    },
+    Key {
+        name: "fetch.max.bytes",
+        topic_name: None,
+        kind: Int(1024, i32::MAX),
+        default: Value("57671680"),
+        doc: "The most record bytes in a reply to a consumer. A larger first batch is still \
+              sent.",
+    },
+    Key {
+        name: "connections.max.idle.ms",
+        topic_name: None,
+        kind: Long(-1),
+        default: Value("600000"),
+        doc: "A client connection is closed after this long without a request. 0 and -1 mean \
+              never.",
+    },
+    Key {
+        name: "replica.fetch.wait.max.ms",
+        topic_name: None,
+        kind: Int(0, i32::MAX),
+        default: Value("500"),
+        doc: "The longest that a follower's fetch waits for records. At most \
+              `replica.lag.time.max.ms` and `replica.socket.timeout.ms`.",
+    },
+    Key {
+        name: "replica.lag.time.max.ms",
+        topic_name: None,
+        kind: Long(1),
+        default: Value("30000"),
+        doc: "A follower that has not caught up for this long leaves the ISR.",
+    },
+    Key {
+        name: "replica.socket.timeout.ms",
+        topic_name: None,
+        kind: Int(1, i32::MAX),
+        default: Value("30000"),
+        doc: "A follower reconnects to a leader that has been silent for this long.",
+    },
+    Key {
+        name: "replica.fetch.max.bytes",
+        topic_name: None,
+        kind: Int(0, i32::MAX),
+        default: Value("1048576"),
+        doc: "The most record bytes of one partition in a reply to a follower. A larger first \
+              batch is still sent.",
+    },
+    Key {
+        name: "replica.fetch.response.max.bytes",
+        topic_name: None,
+        kind: Int(0, i32::MAX),
+        default: Value("10485760"),
+        doc: "The most record bytes in a reply to a follower. A larger first batch is still \
+              sent.",
+    },
+    Key {
+        name: "broker.session.timeout.ms",
+        topic_name: None,
+        kind: Int(1, i32::MAX),
+        default: Derived("2000, or four heartbeat intervals if that is longer"),
+        doc: "The controller fences a broker that has been silent for this long. Kafka's default \
+              is 9000.",
+    },
+    Key {
+        name: "broker.heartbeat.interval.ms",
+        topic_name: None,
+        kind: Int(1, i32::MAX),
+        default: Derived("500, or a quarter of the session timeout if that is shorter"),
+        doc: "How often a broker reports to the controller. Kafka's default is 2000.",
+    },
+    Key {
+        name: "controller.quorum.election.timeout.ms",
+        topic_name: None,
+        kind: Int(10, i32::MAX),
+        default: Value("1000"),
+        doc: "How long controllers wait for a silent leader before they elect another.",
+    },
+    Key {
+        name: "controlled.shutdown.enable",
+        topic_name: None,
+        kind: Boolean,
+        default: Value("true"),
+        doc: "Whether a stopping broker first hands its partitions to other leaders.",
+    },
+    Key {
+        name: "producer.id.expiration.ms",
+        topic_name: None,
+        kind: Int(1, i32::MAX),
+        default: Value("86400000"),
+        doc: "How long a partition remembers an idle idempotent producer.",
+    },
+    Key {
+        name: "auto.create.topics.enable",
+        topic_name: None,
+        kind: Boolean,
+        default: Value("true"),
+        doc: "Whether a client that asks for a missing topic may create it.",
+    },
+    Key {
+        name: "delete.topic.enable",
+        topic_name: None,
+        kind: Boolean,
+        default: Value("true"),
+        doc: "Whether topics may be deleted.",
+    },
+    Key {
+        name: "num.partitions",
+        topic_name: None,
+        kind: Int(1, i32::MAX),
+        default: Value("1"),
+        doc: "The partitions of a topic that is created without a count.",
+    },
+    Key {
+        name: "default.replication.factor",
+        topic_name: None,
+        kind: Int(1, i16::MAX as i32),
+        default: Derived(
+            "with combined nodes, the number of voters up to 3; with separate controllers, 3",
+        ),
+        doc: "The replicas of a topic that is created without a count. Kafka's default is 1.",
+    },
+    Key {
+        name: "min.insync.replicas",
+        topic_name: Some("min.insync.replicas"),
+        kind: Int(1, i16::MAX as i32),
+        default: Derived("2 from three replicas up, else 1"),
+        doc: "With fewer replicas in sync, `acks=all` is refused. Kafka's default is 1.",
+    },
+    Key {
+        name: "unclean.leader.election.enable",
+        topic_name: Some("unclean.leader.election.enable"),
+        kind: Boolean,
+        default: Value("false"),
+        doc: "Whether a replica that may lack acknowledged records can lead when no other is \
+              alive.",
+    },
+    Key {
+        name: "message.max.bytes",
+        topic_name: Some("max.message.bytes"),
+        kind: Int(0, i32::MAX),
+        default: Value("1048588"),
+        doc: "The largest record batch, as sent.",
+    },
+    Key {
+        name: "log.segment.bytes",
+        topic_name: Some("segment.bytes"),
+        kind: Int(1 << 20, i32::MAX),
+        default: Value("1073741824"),
+        doc: "The size at which a partition starts a new segment file.",
+    },
+    Key {
+        name: "log.flush.interval.messages",
+        topic_name: Some("flush.messages"),
+        kind: Long(1),
+        default: Value("1"),
+        doc: "With 1, a record is synced to disk before it is acknowledged. With more, it is \
+              acknowledged once written and synced afterwards. Kafka's default is never to sync.",
+    },
+    Key {
+        name: "log.flush.interval.ms",
+        topic_name: Some("flush.ms"),
+        kind: Long(0),
+        default: Value(NEVER),
+        doc: "The longest that a written record waits for its sync when `flush.messages` is \
+              above 1.",
+    },
+    Key {
+        name: "log.message.timestamp.type",
+        topic_name: Some("message.timestamp.type"),
+        kind: OneOf(&["CreateTime", "LogAppendTime"]),
+        default: Value("CreateTime"),
+        doc: "Whether records keep the producer's timestamp or get the broker's.",
+    },
+    Key {
+        name: "log.message.timestamp.before.max.ms",
+        topic_name: Some("message.timestamp.before.max.ms"),
+        kind: Long(0),
+        default: Value(NEVER),
+        doc: "How far a producer's timestamp may lie before the broker's clock.",
+    },
+    Key {
+        name: "log.message.timestamp.after.max.ms",
+        topic_name: Some("message.timestamp.after.max.ms"),
+        kind: Long(0),
+        default: Value("3600000"),
+        doc: "How far a producer's timestamp may lie after the broker's clock.",
+    },
+];
+
+/// Kafka's other topic keys, which are refused. To support one, move it to [`KEYS`].
+pub const UNSUPPORTED_TOPIC_KEYS: &[&str] = &[
+    "cleanup.policy",
+    "compression.gzip.level",
+    "compression.lz4.level",
+    "compression.type",
+    "compression.zstd.level",
+    "delete.retention.ms",
+    "errors.deadletterqueue.group.enable",
+    "file.delete.delay.ms",
+    "follower.replication.throttled.replicas",
+    "index.interval.bytes",
+    "internal.segment.bytes",
+    "leader.replication.throttled.replicas",
+    "local.retention.bytes",
+    "local.retention.ms",
+    "max.compaction.lag.ms",
+    "max.decompressed.message.bytes",
+    "min.cleanable.dirty.ratio",
+    "min.compaction.lag.ms",
+    "preallocate",
+    "remote.copy.lag.bytes",
+    "remote.copy.lag.ms",
+    "remote.log.copy.disable",
+    "remote.log.delete.on.disable",
+    "remote.storage.enable",
+    "retention.bytes",
+    "retention.ms",
+    "segment.index.bytes",
+    "segment.jitter.ms",
+    "segment.ms",
+];
+
+/// Older names that Kafka still reads, each with the key that it stands in for.
+pub const ALIASES: &[(&str, &str)] = &[("broker.id", "node.id"), ("log.dir", "log.dirs")];
+
+pub fn broker_key(name: &str) -> Option<&'static Key> {
+    KEYS.iter().find(|key| key.name == name)
+}
+
+pub fn topic_key(name: &str) -> Option<&'static Key> {
+    KEYS.iter().find(|key| key.topic_name == Some(name))
+}
+
+/// The keys that a topic may override, each with its name there.
+pub fn topic_keys() -> impl Iterator<Item = (&'static str, &'static Key)> {
+    KEYS.iter().filter_map(|key| Some((key.topic_name?, key)))
+}
