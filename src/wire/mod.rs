@@ -1,6 +1,24 @@
 //! Kafka's wire format: framing, bounded decoding and record batches.
+//!
+//! Produce and Fetch have their own codecs, which never copy records. Every other request goes
+//! through `kafka-protocol`, behind [`decode`].
 
 pub mod batch;
 mod compression;
+pub mod fetch;
+mod frame;
+mod guard;
+mod output;
+pub mod produce;
+mod reader;
 pub mod records;
+mod routing;
+pub mod validate;
 mod varint;
+mod writer;
+
+pub use frame::{RequestHeader, encode};
+pub use guard::{GUARDED_BYTES_MAX, decode};
+pub use output::Output;
+pub use reader::{DecodeError, ELEMENTS_MAX};
+pub use routing::{LeaderHint, NodeEndpoint, TopicKey};

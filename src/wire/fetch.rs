@@ -1,0 +1,244 @@
+//! Fetch, versions 4 to 18. A reply holds its records by reference.
+
+use std::ops::RangeInclusive;
+
+use bytes::Bytes;
+use kafka_protocol::ResponseError;
+use kafka_protocol::protocol::StrBytes;
+use smallvec::SmallVec;
+
+use super::reader::{DecodeError, Reader};
+use super::writer::Writer;
+use super::{LeaderHint, NodeEndpoint, Output, TopicKey};
+use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, Offset};
+
+pub const VERSIONS: RangeInclusive<i16> = 4..=18;
+pub const ZSTD_FROM: i16 = 10;
+const SESSIONS_FROM: i16 = 7;
+const FLEXIBLE_FROM: i16 = 12;
+const REPLICA_STATE_FROM: i16 = 15;
+const ENDPOINTS_FROM: i16 = 16;
+const REPLICA_STATE_TAG: usize = 1;
+
+/// Fields that the request's version lacks have Kafka's defaults.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Request {
+    /// `None` for a consumer.
+    pub replica: Option<NodeId>,
+    pub replica_epoch: Option<BrokerEpoch>,
+    pub max_wait_ms: i32,
+    pub min_bytes: i32,
+    pub max_bytes: i32,
+    pub read_committed: bool,
+    pub session_id: i32,
+    /// -1 for no session, 0 to open one, and above 0 for an incremental request.
+    pub session_epoch: i32,
+    pub topics: SmallVec<[TopicRequest; 1]>,
+    pub forgotten: Vec<ForgottenTopic>,
+    pub rack: StrBytes,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct TopicRequest {
+    pub topic: TopicKey,
+    pub partitions: SmallVec<[PartitionRequest; 1]>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PartitionRequest {
+    pub index: i32,
+    pub current_leader_epoch: Option<LeaderEpoch>,
+    pub fetch_offset: Offset,
+    pub last_fetched_epoch: Option<LeaderEpoch>,
+    pub log_start_offset: Offset,
+    pub max_bytes: i32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ForgottenTopic {
+    pub topic: TopicKey,
+    pub partitions: SmallVec<[i32; 4]>,
+}
+
+impl Request {
+    pub fn decode(body: &Bytes, version: i16) -> Result<Self, DecodeError> {
+        if !VERSIONS.contains(&version) {
+            return Err(DecodeError::UnsupportedVersion(version));
+        }
+        let reader = &mut Reader::new(body, version >= FLEXIBLE_FROM);
+        let sessions = version >= SESSIONS_FROM;
+        let mut request = Self {
+            replica: if version < REPLICA_STATE_FROM { read_replica(reader)? } else { None },
+            replica_epoch: None,
+            max_wait_ms: reader.i32()?,
+            min_bytes: reader.i32()?,
+            max_bytes: reader.i32()?,
+            read_committed: match reader.i8()? {
+                level @ (0 | 1) => level == 1,
+                _ => return Err(DecodeError::Invalid("an isolation level other than 0 and 1")),
+            },
+            session_id: if sessions { reader.i32()? } else { 0 },
+            session_epoch: if sessions { reader.i32()? } else { -1 },
+            topics: reader.array(3, |reader| TopicRequest::read(reader, version))?,
+            forgotten: if sessions { read_forgotten(reader, version)? } else { Vec::new() },
+            rack: if version >= 11 { reader.string()? } else { StrBytes::new() },
+        };
+        reader.tags(|tag, mut field| {
+            if tag == REPLICA_STATE_TAG && version >= REPLICA_STATE_FROM {
+                request.replica = read_replica(&mut field)?;
+                request.replica_epoch = Some(BrokerEpoch(field.i64()?)).filter(|e| e.0 != -1);
+            }
+            Ok(())
+        })?;
+        Ok(request)
+    }
+}
+
+impl TopicRequest {
+    fn read(reader: &mut Reader<'_>, version: i16) -> Result<Self, DecodeError> {
+        let topic = reader.topic(version)?;
+        let partitions = reader.array(16, |reader| {
+            let partition = PartitionRequest {
+                index: reader.i32()?,
+                current_leader_epoch: if version >= 9 { read_epoch(reader)? } else { None },
+                fetch_offset: reader.i64()?,
+                last_fetched_epoch: if version >= 12 { read_epoch(reader)? } else { None },
+                log_start_offset: if version >= 5 { reader.i64()? } else { -1 },
+                max_bytes: reader.i32()?,
+            };
+            reader.skip_tags()?;
+            Ok(partition)
+        })?;
+        reader.skip_tags()?;
+        Ok(Self { topic, partitions })
+    }
+}
+
+fn read_replica(reader: &mut Reader<'_>) -> Result<Option<NodeId>, DecodeError> {
+    Ok(Some(NodeId(reader.i32()?)).filter(|node| node.0 >= 0))
+}
+
+/// Only -1 means none: Kafka fences any other negative epoch as an old one.
+fn read_epoch(reader: &mut Reader<'_>) -> Result<Option<LeaderEpoch>, DecodeError> {
+    Ok(Some(LeaderEpoch(reader.i32()?)).filter(|epoch| epoch.0 != -1))
+}
+
+fn read_forgotten(
+    reader: &mut Reader<'_>,
+    version: i16,
+) -> Result<Vec<ForgottenTopic>, DecodeError> {
+    let topics = reader.array::<[_; 0]>(3, |reader| {
+        let topic = reader.topic(version)?;
+        let partitions = reader.array(4, Reader::i32)?;
+        reader.skip_tags()?;
+        Ok(ForgottenTopic { topic, partitions })
+    })?;
+    Ok(topics.into_vec())
+}
+
+/// Fields that the reply's version lacks are left out of it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Response {
+    pub throttle_time_ms: i32,
+    pub error: Option<ResponseError>,
+    pub session_id: i32,
+    pub topics: SmallVec<[TopicResponse; 1]>,
+    pub node_endpoints: Vec<NodeEndpoint>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct TopicResponse {
+    /// As the request named it.
+    pub topic: TopicKey,
+    pub partitions: SmallVec<[PartitionResponse; 1]>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PartitionResponse {
+    pub index: i32,
+    pub error: Option<ResponseError>,
+    /// Also sent as the last stable offset, since no transaction is ever open.
+    pub high_watermark: Offset,
+    pub log_start_offset: Offset,
+    /// The last epoch that the fetcher's log shares with this one, and where it ends here.
+    pub diverging_epoch: Option<(LeaderEpoch, Offset)>,
+    pub current_leader: Option<LeaderHint>,
+    /// Sent one after another, by reference.
+    pub records: Vec<Bytes>,
+}
+
+impl PartitionResponse {
+    pub fn served(
+        index: i32,
+        high_watermark: Offset,
+        log_start_offset: Offset,
+        records: Vec<Bytes>,
+    ) -> Self {
+        Self {
+            index,
+            error: None,
+            high_watermark,
+            log_start_offset,
+            diverging_epoch: None,
+            current_leader: None,
+            records,
+        }
+    }
+
+    pub fn failed(index: i32, error: ResponseError) -> Self {
+        Self { error: Some(error), ..Self::served(index, -1, -1, Vec::new()) }
+    }
+
+    fn write(self, writer: &mut Writer<'_>, version: i16) {
+        writer.i32(self.index);
+        writer.error(self.error);
+        writer.i64(self.high_watermark);
+        writer.i64(self.high_watermark);
+        if version >= 5 {
+            writer.i64(self.log_start_offset);
+        }
+        // No aborted transactions, and no replica to read from instead.
+        writer.length(Some(0));
+        if version >= 11 {
+            writer.i32(-1);
+        }
+        // Never null, not even on an error: librdkafka could not parse that.
+        writer.records(self.records);
+
+        let divergence = self.diverging_epoch.filter(|_| version >= FLEXIBLE_FROM);
+        let hint = self.current_leader.filter(|_| version >= FLEXIBLE_FROM);
+        writer.tag_count(divergence.iter().len() + hint.iter().len());
+        if let Some((epoch, end_offset)) = divergence {
+            writer.tagged(0, |writer| {
+                writer.i32(epoch.0);
+                writer.i64(end_offset);
+                writer.tag_count(0);
+            });
+        }
+        if let Some(hint) = hint {
+            writer.leader_hint(1, hint);
+        }
+    }
+}
+
+impl Response {
+    /// Queues the whole reply, with its length and header.
+    pub fn encode(self, correlation_id: i32, version: i16, output: &mut Output) {
+        Writer::reply(output, correlation_id, version >= FLEXIBLE_FROM, |writer| {
+            writer.i32(self.throttle_time_ms);
+            if version >= SESSIONS_FROM {
+                writer.error(self.error);
+                writer.i32(self.session_id);
+            }
+            writer.length(Some(self.topics.len()));
+            for topic in self.topics {
+                writer.topic(&topic.topic, version);
+                writer.length(Some(topic.partitions.len()));
+                topic.partitions.into_iter().for_each(|partition| partition.write(writer, version));
+                writer.tag_count(0);
+            }
+            let hinted = version >= ENDPOINTS_FROM;
+            writer.finish_with_endpoints(if hinted { &self.node_endpoints } else { &[] });
+        });
+    }
+}

@@ -1,0 +1,260 @@
+//! Decides whether a produced batch may enter the log, with the error codes that Kafka gives.
+
+use std::ops::ControlFlow;
+
+use bytes::Bytes;
+use kafka_protocol::ResponseError::{
+    self, CorruptMessage, InvalidRecord, InvalidTimestamp, MessageTooLarge,
+    UnsupportedCompressionType,
+};
+
+use super::batch::{self, BatchHeader, Codec, LOG_APPEND_TIME, MAGIC, PREFIX_BYTES};
+use super::records::{BatchBuilder, ExpandError, Record, RecordsError, for_each_record};
+
+const NO_TIMESTAMP: i64 = -1;
+const MAGIC_AT: usize = 16;
+/// The smallest length that a message of any format, old ones included, can state.
+const LENGTH_MIN: i32 = 14;
+/// Checking stops here, so that a small compressed batch cannot ask for a huge reply.
+const RECORD_ERRORS_MAX: usize = 100;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rules {
+    pub max_bytes: usize,
+    pub zstd_allowed: bool,
+    pub log_append_time: bool,
+    pub timestamp_before_max_ms: i64,
+    pub timestamp_after_max_ms: i64,
+    pub keys_required: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rejection {
+    pub error: ResponseError,
+    pub message: Option<String>,
+    /// Positions in the batch, each with what is wrong there.
+    pub record_errors: Vec<(i32, String)>,
+}
+
+#[cold]
+fn reject<T>(error: ResponseError, message: impl ToString) -> Result<T, Rejection> {
+    Err(Rejection { error, message: Some(message.to_string()), record_errors: Vec::new() })
+}
+
+/// Checks one partition's records from a Produce request, and returns the batch to store: the
+/// same bytes, unless its header had to be corrected or its records renumbered.
+pub fn validate(mut records: Bytes, rules: &Rules, now_ms: i64) -> Result<Bytes, Rejection> {
+    let (header, codec) = sole_batch(&records, rules)?;
+    // Kafka drops a partial batch that follows the whole one.
+    records.truncate(header.total_bytes());
+    if header.base_offset() != 0 {
+        return reject(InvalidRecord, "a produced batch must have base offset 0");
+    }
+    check_size(&records, rules)?;
+    if !batch::checksum_holds(&records) {
+        return reject(CorruptMessage, "the batch's checksum does not match its bytes");
+    }
+    check_header(&header)?;
+    let survey = check_records(&records, &header, rules, now_ms)?;
+    if survey.misnumbered {
+        records = renumber(&records, &header, codec);
+        check_size(&records, rules)?;
+    }
+    let max_timestamp = if rules.log_append_time { now_ms } else { survey.max_timestamp };
+    Ok(with_timestamp(records, max_timestamp, rules.log_append_time))
+}
+
+fn sole_batch(records: &[u8], rules: &Rules) -> Result<(BatchHeader, Codec), Rejection> {
+    let Some(first) = first_entry(records)? else {
+        return reject(InvalidRecord, "a partition's records must hold one whole batch");
+    };
+    if first[MAGIC_AT] != MAGIC {
+        return reject(InvalidRecord, "only batches of format 2 are accepted; upgrade the client");
+    }
+    let Some(header) = BatchHeader::peek(first) else {
+        return reject(CorruptMessage, "the batch is shorter than a batch header");
+    };
+    let Some(codec) = header.codec() else {
+        return reject(UnsupportedCompressionType, RecordsError::UnknownCodec);
+    };
+    if codec == Codec::Zstd && !rules.zstd_allowed {
+        return reject(UnsupportedCompressionType, "zstd needs version 7 or later of Produce");
+    }
+    if first_entry(&records[first.len()..])?.is_some() {
+        return reject(InvalidRecord, "a partition's records must hold only one batch");
+    }
+    Ok((*header, codec))
+}
+
+/// The batch or old-format message that `records` start with, if all of it is there.
+fn first_entry(records: &[u8]) -> Result<Option<&[u8]>, Rejection> {
+    let Some(&[.., a, b, c, d]) = records.first_chunk::<PREFIX_BYTES>() else { return Ok(None) };
+    let length = i32::from_be_bytes([a, b, c, d]);
+    if length < LENGTH_MIN {
+        return reject(CorruptMessage, format_args!("a batch cannot have length {length}"));
+    }
+    if let Some(magic) = records.get(MAGIC_AT).filter(|&&magic| magic > MAGIC) {
+        return reject(CorruptMessage, format_args!("there is no batch format {magic}"));
+    }
+    Ok(records.get(..PREFIX_BYTES + length as usize))
+}
+
+fn check_size(batch: &[u8], rules: &Rules) -> Result<(), Rejection> {
+    let (bytes, limit) = (batch.len(), rules.max_bytes);
+    if bytes > limit {
+        let remedy = "send smaller batches or raise the topic's max.message.bytes";
+        return reject(
+            MessageTooLarge,
+            format!("the batch has {bytes} bytes, over {limit}; {remedy}"),
+        );
+    }
+    Ok(())
+}
+
+fn check_header(header: &BatchHeader) -> Result<(), Rejection> {
+    let problem = if header.record_count() <= 0 {
+        "a produced batch must hold at least one record"
+    } else if i64::from(header.record_count()) != header.next_offset() {
+        "the batch's record count does not match its last offset delta"
+    } else if header.is_control() {
+        "clients may not write control batches"
+    } else if header.is_transactional() {
+        "transactions are not supported; unset the producer's transactional.id"
+    } else if header.producer_id() >= 0 && header.base_sequence() < 0 {
+        "a batch with a producer id needs a sequence number of 0 or more"
+    } else {
+        return Ok(());
+    };
+    reject(InvalidRecord, problem)
+}
+
+struct Survey {
+    max_timestamp: i64,
+    /// The records' offsets do not count up from 0.
+    misnumbered: bool,
+}
+
+fn check_records(
+    batch: &[u8],
+    header: &BatchHeader,
+    rules: &Rules,
+    now_ms: i64,
+) -> Result<Survey, Rejection> {
+    let checks = RecordChecks::new(header, rules, now_ms);
+    let mut survey = Survey { max_timestamp: NO_TIMESTAMP, misnumbered: false };
+    let mut faults = Vec::new();
+    let mut position = 0;
+    let outcome = for_each_record(batch, |record| {
+        survey.max_timestamp = survey.max_timestamp.max(record.timestamp);
+        survey.misnumbered |= record.offset != i64::from(position);
+        if let Some(fault) = checks.fault(&record) {
+            faults.push((position, fault));
+            if faults.len() == RECORD_ERRORS_MAX {
+                return ControlFlow::Break(());
+            }
+        }
+        position += 1;
+        ControlFlow::Continue(())
+    });
+    match outcome {
+        Ok(()) if faults.is_empty() => Ok(survey),
+        Ok(()) => Err(checks.rejection(&faults)),
+        Err(error @ RecordsError::Expand(ExpandError::TooLarge)) => reject(MessageTooLarge, error),
+        Err(error) => reject(InvalidRecord, error),
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Fault {
+    NoKey,
+    OutOfRange(i64),
+    ClaimsLogAppendTime,
+}
+
+struct RecordChecks {
+    keys_required: bool,
+    uses_create_time: bool,
+    claims_log_append_time: bool,
+    earliest: i64,
+    latest: i64,
+}
+
+impl RecordChecks {
+    fn new(header: &BatchHeader, rules: &Rules, now_ms: i64) -> Self {
+        Self {
+            keys_required: rules.keys_required,
+            uses_create_time: !rules.log_append_time,
+            claims_log_append_time: header.has_log_append_time(),
+            earliest: now_ms.saturating_sub(rules.timestamp_before_max_ms),
+            latest: now_ms.saturating_add(rules.timestamp_after_max_ms),
+        }
+    }
+
+    #[inline]
+    fn fault(&self, record: &Record<'_>) -> Option<Fault> {
+        if self.keys_required && record.key.is_none() {
+            Some(Fault::NoKey)
+        } else if self.claims_log_append_time {
+            Some(Fault::ClaimsLogAppendTime)
+        } else if self.uses_create_time && record.timestamp != NO_TIMESTAMP {
+            let in_range = (self.earliest..=self.latest).contains(&record.timestamp);
+            (!in_range).then_some(Fault::OutOfRange(record.timestamp))
+        } else {
+            None
+        }
+    }
+
+    #[cold]
+    fn rejection(&self, faults: &[(i32, Fault)]) -> Rejection {
+        let only_keys = faults.iter().all(|(_, fault)| *fault == Fault::NoKey);
+        let record_errors: Vec<_> =
+            faults.iter().map(|&(position, fault)| (position, self.describe(fault))).collect();
+        let (position, first) = &record_errors[0];
+        Rejection {
+            error: if only_keys { InvalidRecord } else { InvalidTimestamp },
+            message: Some(format!("the batch was refused for record {position}: {first}")),
+            record_errors,
+        }
+    }
+
+    fn describe(&self, fault: Fault) -> String {
+        match fault {
+            Fault::NoKey => "a compacted topic needs a key on every record".into(),
+            Fault::ClaimsLogAppendTime => "only the broker may mark a batch LogAppendTime".into(),
+            Fault::OutOfRange(timestamp) => format!(
+                "timestamp {timestamp} is outside {} to {}; check the producer's clock, or raise \
+                 the topic's message.timestamp.before.max.ms or message.timestamp.after.max.ms",
+                self.earliest, self.latest
+            ),
+        }
+    }
+}
+
+/// Builds the batch again with its records numbered from 0.
+#[cold]
+fn renumber(batch: &[u8], header: &BatchHeader, codec: Codec) -> Bytes {
+    let mut builder = BatchBuilder::new(codec);
+    builder.producer(header.producer_id(), header.producer_epoch(), header.base_sequence());
+    for_each_record(batch, |record| {
+        builder.push_with(record.timestamp, record.key, record.value, record.headers);
+        ControlFlow::Continue(())
+    })
+    .expect("these records were just read");
+    builder.finish()
+}
+
+/// Retention and the search by time trust the header, so it must tell the truth.
+fn with_timestamp(batch: Bytes, max_timestamp: i64, log_append_time: bool) -> Bytes {
+    let stated = BatchHeader::peek(&batch).map(BatchHeader::max_timestamp);
+    if stated == Some(max_timestamp) && !log_append_time {
+        return batch;
+    }
+    let mut batch = bytes::BytesMut::from(batch);
+    let header = BatchHeader::of_mut(&mut batch);
+    header.max_timestamp.set(max_timestamp);
+    if log_append_time {
+        header.attributes.set(header.attributes.get() | LOG_APPEND_TIME);
+    }
+    batch::seal(&mut batch);
+    batch.freeze()
+}
