@@ -1,1 +1,6 @@
 //! Start-up and shutdown.
+
+pub mod data_dir;
+pub mod listeners;
+mod predecessor;
+pub mod preflight;

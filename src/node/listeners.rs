@@ -1,0 +1,144 @@
+//! Binds a node's listeners.
+
+use std::io::{self, ErrorKind};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
+
+use anyhow::{Result, anyhow};
+use socket2::{Domain, Socket, Type};
+
+use super::predecessor;
+use crate::config::{Listener, NodeConfig, host_and_port};
+
+/// Every client reconnects at once after a failover. The kernel caps this at `net.core.somaxconn`.
+const BACKLOG: i32 = 65_535;
+
+/// Binds every listener, in blocking mode. Where `config` has port 0, it gets the port taken.
+pub fn bind(config: &mut NodeConfig) -> Result<Vec<(Listener, TcpListener)>> {
+    let mut bound = Vec::new();
+    for listener in &mut config.listeners {
+        let socket = predecessor::outwait(ErrorKind::AddrInUse, || listen(listener))
+            .map_err(|error| explain(listener, &error))?;
+        listener.bind_port = socket.local_addr()?.port();
+        if listener.advertised_port == 0 {
+            listener.advertised_port = listener.bind_port;
+        }
+        if listener.is_controller {
+            // Only the voter of a cluster of one, which was made from this listener, has port 0.
+            for voter in config.voters.iter_mut().filter(|voter| voter.port == 0) {
+                voter.port = listener.advertised_port;
+            }
+        }
+        bound.push((listener.clone(), socket));
+    }
+    Ok(bound)
+}
+
+fn listen(listener: &Listener) -> io::Result<TcpListener> {
+    let port = listener.bind_port;
+    let socket = if listener.bind_host.is_empty() {
+        match bound_socket((Ipv6Addr::UNSPECIFIED, port).into()) {
+            // The machine has no IPv6.
+            Err(error) if error.kind() != ErrorKind::AddrInUse => {
+                bound_socket((Ipv4Addr::UNSPECIFIED, port).into())?
+            }
+            outcome => outcome?,
+        }
+    } else {
+        // Like Kafka, prefer a name's IPv4 address.
+        let addresses = (listener.bind_host.as_str(), port).to_socket_addrs()?;
+        bound_socket(addresses.min_by_key(SocketAddr::is_ipv6).ok_or(ErrorKind::AddrNotAvailable)?)?
+    };
+    socket.listen(BACKLOG)?;
+    Ok(socket.into())
+}
+
+/// SO_REUSEADDR lets a restart bind while old connections linger. SO_REUSEPORT stays off: with it
+/// a second node would silently take half of the first one's clients.
+fn bound_socket(address: SocketAddr) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.bind(&address.into())?;
+    Ok(socket)
+}
+
+fn explain(listener: &Listener, error: &io::Error) -> anyhow::Error {
+    let cause = match error.kind() {
+        ErrorKind::AddrInUse => {
+            "the port is in use; stop the process that has it, or set another in listeners".into()
+        }
+        ErrorKind::AddrNotAvailable => "this machine has no such address; put one of its own in \
+            listeners, and the public one in advertised.listeners"
+            .into(),
+        ErrorKind::PermissionDenied => {
+            "permission denied; a port below 1024 needs CAP_NET_BIND_SERVICE".into()
+        }
+        _ => format!("{error}; check the host in listeners"),
+    };
+    let address = host_and_port(&listener.bind_host, listener.bind_port);
+    anyhow!("cannot listen on {}://{address}: {cause}", listener.name)
+}
+
+/// Keeps a free loopback port for a node in another process, also while that node is down.
+///
+/// The socket is bound but does not listen. So the kernel hands the port to nobody else, a node
+/// that names it can bind it, and connections are refused while no node does.
+#[derive(Debug)]
+pub struct ReservedPort {
+    _socket: Socket,
+    pub port: u16,
+}
+
+impl ReservedPort {
+    pub fn new() -> io::Result<Self> {
+        let socket = bound_socket((Ipv4Addr::LOCALHOST, 0).into())?;
+        let address = socket.local_addr()?.as_socket().ok_or(ErrorKind::AddrNotAvailable)?;
+        Ok(Self { _socket: socket, port: address.port() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpStream;
+
+    use super::*;
+
+    fn listening_on(listeners: &str) -> NodeConfig {
+        NodeConfig::from_pairs(&[("listeners", listeners)]).unwrap()
+    }
+
+    #[test]
+    fn port_zero_is_resolved_into_the_config() {
+        let mut config = listening_on("PLAINTEXT://localhost:0");
+        let bound = bind(&mut config).unwrap();
+        assert_eq!(bound.len(), 2);
+        for ((listener, socket), configured) in bound.iter().zip(&config.listeners) {
+            let address = socket.local_addr().unwrap();
+            assert_eq!(listener, configured);
+            assert_eq!(address, (Ipv4Addr::LOCALHOST, listener.bind_port).into());
+            assert_eq!(listener.advertised_port, address.port());
+        }
+        assert_eq!(config.voters[0].port, config.listeners[1].bind_port);
+    }
+
+    #[test]
+    fn an_empty_host_takes_ipv4_clients() {
+        let bound = bind(&mut listening_on("PLAINTEXT://:0")).unwrap();
+        assert!(bound[0].1.local_addr().unwrap().ip().is_unspecified());
+        TcpStream::connect((Ipv4Addr::LOCALHOST, bound[0].0.bind_port)).unwrap();
+    }
+
+    #[test]
+    fn a_reserved_port_refuses_connections_and_takes_one_node_only() {
+        let reserved = ReservedPort::new().unwrap();
+        let refusal = TcpStream::connect((Ipv4Addr::LOCALHOST, reserved.port)).unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::ConnectionRefused);
+
+        let address = format!("PLAINTEXT://127.0.0.1:{}", reserved.port);
+        let _first = bind(&mut listening_on(&address)).unwrap();
+        let error = bind(&mut listening_on(&address)).unwrap_err().to_string();
+        assert!(error.contains(&format!("{address}: the port is in use")), "{error}");
+    }
+}
