@@ -1,1 +1,55 @@
-//! The command line.
+//! The command line: one file for each subcommand.
+
+pub mod local;
+pub mod local_cluster;
+mod serve;
+
+use std::io::{self, IsTerminal};
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use tracing::Level;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
+
+/// A Kafka-compatible replicated log broker
+#[derive(Parser)]
+#[command(name = "corelane", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run one node
+    Serve(serve::Args),
+    /// Run a cluster on this machine, to try things out
+    Local(local::Args),
+}
+
+impl Cli {
+    pub fn run(self) -> Result<()> {
+        match self.command {
+            Command::Serve(args) => serve::run(args),
+            Command::Local(args) => local::run(args),
+        }
+    }
+}
+
+/// Sends log lines to stderr. Libraries narrate every retry, so they are heard only when debugging.
+fn start_logging(level: Level) {
+    let libraries = match level {
+        Level::TRACE => LevelFilter::DEBUG,
+        Level::DEBUG => LevelFilter::INFO,
+        _ => LevelFilter::OFF,
+    };
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal())
+        .with_target(level >= Level::DEBUG)
+        // Reporting that stderr is closed would panic.
+        .log_internal_errors(false);
+    let filter = Targets::new().with_target("corelane", level).with_default(libraries);
+    tracing_subscriber::registry().with(lines).with(filter).init();
+}
