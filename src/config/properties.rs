@@ -58,6 +58,9 @@ impl Properties {
                 properties.add_line(&key, &value, place);
             }
         }
+        if properties.entries.is_empty() {
+            properties.warnings.push(format!("{source} holds no settings"));
+        }
         Ok(properties)
     }
 

@@ -1,0 +1,66 @@
+//! Generates the tables in `docs/configuration.md`, and keeps them current.
+
+use std::{env, fs};
+
+use super::key::{Key, Kind, Unset};
+use super::table::{self, KEYS, UNSUPPORTED_TOPIC_KEYS};
+
+const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/configuration.md");
+const MARKER: &str = "<!-- The rest is generated from src/config/table.rs: \
+                      UPDATE_DOCS=1 cargo test --lib config::reference -->\n";
+
+/// The values, default and meaning of `key`, as the last cells of a row.
+fn cells(key: &Key) -> String {
+    let values = match key.kind {
+        Kind::Int(min, i32::MAX) => format!("{min} to 2^31-1"),
+        Kind::Int(min, max) => format!("{min} to {max}"),
+        Kind::Long(min) => format!("{min} to 2^63-1"),
+        Kind::Text => "text".into(),
+        Kind::List => "list".into(),
+        Kind::Boolean | Kind::OneOf(_) => key.kind.expectation(),
+    };
+    let default = match key.default {
+        Unset::Value(value) if value.parse() == Ok(i64::MAX) => "2^63-1".into(),
+        Unset::Value(value) => format!("`{value}`"),
+        Unset::Derived(rule) => rule.into(),
+    };
+    format!("{values} | {default} | {} |\n", key.doc)
+}
+
+fn tables() -> String {
+    let node: String = KEYS
+        .iter()
+        .filter(|key| key.topic_name.is_none())
+        .map(|key| format!("| `{}` | {}", key.name, cells(key)))
+        .collect();
+    let topic: String = table::topic_keys()
+        .map(|(name, key)| format!("| `{name}` | `{}` | {}", key.name, cells(key)))
+        .collect();
+    let unsupported: String =
+        UNSUPPORTED_TOPIC_KEYS.iter().map(|name| format!("- `{name}`\n")).collect();
+    format!(
+        "\n## Node settings\n\n\
+         | Key | Values | Default | Meaning |\n|---|---|---|---|\n{node}\n\
+         ## Topic settings\n\n\
+         Set one with `corelane topics --create --config key=value`. The broker's key sets it for \
+         every topic\nthat does not.\n\n\
+         | Topic's key | Broker's key | Values | Default | Meaning |\n|---|---|---|---|---|\n{topic}\n\
+         ## Topic settings that are not supported yet\n\n\
+         A topic that asks for one of these is refused. Their broker-wide forms only warn.\n\n\
+         {unsupported}"
+    )
+}
+
+#[test]
+fn the_reference_page_is_current() {
+    let page = fs::read_to_string(PAGE).unwrap();
+    let (prose, _) = page.split_once(MARKER).expect("the page has the marker");
+    let current = format!("{prose}{MARKER}{}", tables());
+    if env::var_os("UPDATE_DOCS").is_some() {
+        fs::write(PAGE, &current).unwrap();
+    }
+    assert!(
+        fs::read_to_string(PAGE).unwrap() == current,
+        "docs/configuration.md is stale: run UPDATE_DOCS=1 cargo test --lib config::reference"
+    );
+}
