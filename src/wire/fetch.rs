@@ -142,6 +142,8 @@ pub struct Response {
     pub throttle_time_ms: i32,
     pub error: Option<ResponseError>,
     pub session_id: i32,
+    /// As in the request. Only such a reader is sent a list of aborted transactions, an empty one.
+    pub read_committed: bool,
     pub topics: SmallVec<[TopicResponse; 1]>,
     pub node_endpoints: Vec<NodeEndpoint>,
 }
@@ -189,7 +191,7 @@ impl PartitionResponse {
         Self { error: Some(error), ..Self::served(index, -1, -1, Vec::new()) }
     }
 
-    fn write(self, writer: &mut Writer<'_>, version: i16) {
+    fn write(self, writer: &mut Writer<'_>, version: i16, read_committed: bool) {
         writer.i32(self.index);
         writer.error(self.error);
         writer.i64(self.high_watermark);
@@ -197,9 +199,10 @@ impl PartitionResponse {
         if version >= 5 {
             writer.i64(self.log_start_offset);
         }
-        // No aborted transactions, and no replica to read from instead.
-        writer.length(Some(0));
+        let aborted_transactions = (read_committed || self.error.is_some()).then_some(0);
+        writer.length(aborted_transactions);
         if version >= 11 {
+            // No replica to read from instead.
             writer.i32(-1);
         }
         // Never null, not even on an error: librdkafka could not parse that.
@@ -234,7 +237,9 @@ impl Response {
             for topic in self.topics {
                 writer.topic(&topic.topic, version);
                 writer.length(Some(topic.partitions.len()));
-                topic.partitions.into_iter().for_each(|partition| partition.write(writer, version));
+                for partition in topic.partitions {
+                    partition.write(writer, version, self.read_committed);
+                }
                 writer.tag_count(0);
             }
             let hinted = version >= ENDPOINTS_FROM;

@@ -1,16 +1,21 @@
 //! Decides whether a produced batch may enter the log, with the error codes that Kafka gives.
+//!
+//! Where Kafka trips over an exception and answers UNKNOWN_SERVER_ERROR (an unknown codec, damaged
+//! compressed data, a header cut short), the code that fits is given instead.
 
 use std::ops::ControlFlow;
 
 use bytes::Bytes;
 use kafka_protocol::ResponseError::{
     self, CorruptMessage, InvalidRecord, InvalidTimestamp, MessageTooLarge,
-    UnsupportedCompressionType,
+    TransactionalIdAuthorizationFailed, UnsupportedCompressionType,
 };
 
 use super::batch::{self, BatchHeader, Codec, LOG_APPEND_TIME, MAGIC, PREFIX_BYTES};
 use super::records::{BatchBuilder, ExpandError, Record, RecordsError, for_each_record};
 
+pub const NO_TRANSACTIONS: &str =
+    "transactions are not supported; unset the producer's transactional.id";
 const NO_TIMESTAMP: i64 = -1;
 const MAGIC_AT: usize = 16;
 /// The smallest length that a message of any format, old ones included, can state.
@@ -55,6 +60,10 @@ pub fn validate(mut records: Bytes, rules: &Rules, now_ms: i64) -> Result<Bytes,
         return reject(CorruptMessage, "the batch's checksum does not match its bytes");
     }
     check_header(&header)?;
+    if header.has_log_append_time() && !rules.log_append_time {
+        // Kafka lets the mark pass here, and the records' own timestamps count.
+        records = with_timestamp(records, header.max_timestamp(), false);
+    }
     let survey = check_records(&records, &header, rules, now_ms)?;
     if survey.misnumbered {
         records = renumber(&records, &header, codec);
@@ -79,6 +88,9 @@ fn sole_batch(records: &[u8], rules: &Rules) -> Result<(BatchHeader, Codec), Rej
     };
     if codec == Codec::Zstd && !rules.zstd_allowed {
         return reject(UnsupportedCompressionType, "zstd needs version 7 or later of Produce");
+    }
+    if header.is_transactional() {
+        return reject(TransactionalIdAuthorizationFailed, NO_TRANSACTIONS);
     }
     if first_entry(&records[first.len()..])?.is_some() {
         return reject(InvalidRecord, "a partition's records must hold only one batch");
@@ -118,8 +130,6 @@ fn check_header(header: &BatchHeader) -> Result<(), Rejection> {
         "the batch's record count does not match its last offset delta"
     } else if header.is_control() {
         "clients may not write control batches"
-    } else if header.is_transactional() {
-        "transactions are not supported; unset the producer's transactional.id"
     } else if header.producer_id() >= 0 && header.base_sequence() < 0 {
         "a batch with a producer id needs a sequence number of 0 or more"
     } else {
@@ -184,7 +194,7 @@ impl RecordChecks {
         Self {
             keys_required: rules.keys_required,
             uses_create_time: !rules.log_append_time,
-            claims_log_append_time: header.has_log_append_time(),
+            claims_log_append_time: header.has_log_append_time() && rules.log_append_time,
             earliest: now_ms.saturating_sub(rules.timestamp_before_max_ms),
             latest: now_ms.saturating_add(rules.timestamp_after_max_ms),
         }
@@ -245,16 +255,15 @@ fn renumber(batch: &[u8], header: &BatchHeader, codec: Codec) -> Bytes {
 
 /// Retention and the search by time trust the header, so it must tell the truth.
 fn with_timestamp(batch: Bytes, max_timestamp: i64, log_append_time: bool) -> Bytes {
-    let stated = BatchHeader::peek(&batch).map(BatchHeader::max_timestamp);
-    if stated == Some(max_timestamp) && !log_append_time {
+    let stated = BatchHeader::peek(&batch).map(|h| (h.max_timestamp(), h.has_log_append_time()));
+    if stated == Some((max_timestamp, log_append_time)) {
         return batch;
     }
     let mut batch = bytes::BytesMut::from(batch);
     let header = BatchHeader::of_mut(&mut batch);
     header.max_timestamp.set(max_timestamp);
-    if log_append_time {
-        header.attributes.set(header.attributes.get() | LOG_APPEND_TIME);
-    }
+    let mark = if log_append_time { LOG_APPEND_TIME } else { 0 };
+    header.attributes.set(header.attributes.get() & !LOG_APPEND_TIME | mark);
     batch::seal(&mut batch);
     batch.freeze()
 }
