@@ -1,0 +1,73 @@
+//! What a handler knows of its request and its broker.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::LocalBoxFuture;
+use kafka_protocol::ResponseError;
+
+pub use super::init_producer_id::ProducerIds;
+use crate::config::NodeConfig;
+use crate::metadata::{Image, Refusal, Request, Response, Unanswered};
+
+/// How long to wait for the controller when the client gives no time of its own.
+pub(super) const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub struct Context {
+    pub version: i16,
+    /// The name of the listener that the client connected to.
+    pub listener: Rc<str>,
+    pub client_id: Bytes,
+    pub broker: Rc<dyn Broker>,
+    /// One for each shard.
+    pub producer_ids: Rc<ProducerIds>,
+}
+
+pub trait Broker {
+    fn image(&self) -> Arc<Image>;
+
+    fn config(&self) -> &NodeConfig;
+
+    /// Sends `request` now, even if the future is dropped.
+    fn ask_controller(
+        &self,
+        request: Request,
+        timeout: Duration,
+    ) -> LocalBoxFuture<'static, Result<Response, Unanswered>>;
+}
+
+impl Context {
+    /// Asks the controller about `count` things, and returns a result for each.
+    pub(super) async fn ask_about_each<T: Clone>(
+        &self,
+        request: Request,
+        count: usize,
+        timeout_ms: i32,
+        results: impl FnOnce(Response) -> Option<Vec<Result<T, Refusal>>>,
+    ) -> Vec<Result<T, Refusal>> {
+        if count == 0 {
+            return Vec::new();
+        }
+        // Older clients send 0 to mean "do not wait for the brokers", never "give up at once".
+        let timeout = match timeout_ms {
+            ..=0 => CONTROLLER_TIMEOUT,
+            _ => Duration::from_millis(timeout_ms as u64),
+        };
+        let refusal = match self.broker.ask_controller(request, timeout).await.map(results) {
+            Ok(Some(results)) if results.len() == count => return results,
+            Ok(_) => refusal(
+                ResponseError::UnknownServerError,
+                "The controller's answer does not fit the request. Check the nodes' versions.",
+            ),
+            Err(unanswered) => refusal(ResponseError::RequestTimedOut, unanswered),
+        };
+        vec![Err(refusal); count]
+    }
+}
+
+pub(super) fn refusal(error: ResponseError, message: impl ToString) -> Refusal {
+    Refusal { error, message: message.to_string() }
+}

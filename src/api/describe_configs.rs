@@ -1,0 +1,153 @@
+//! DescribeConfigs, for topics and for this broker.
+
+use std::collections::BTreeMap;
+
+use kafka_protocol::ResponseError::{
+    InvalidRequest, InvalidTopicException, UnknownTopicOrPartition,
+};
+use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
+use kafka_protocol::messages::describe_configs_response::{
+    DescribeConfigsResourceResult, DescribeConfigsResult, DescribeConfigsSynonym,
+};
+use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
+
+use super::context::{Context, refusal};
+use super::topic_names;
+use crate::config::{Description, describe_broker, describe_topic};
+use crate::metadata::Refusal;
+
+const TOPIC: i8 = 2;
+const BROKER: i8 = 4;
+/// A few bytes that repeat a resource would otherwise buy kilobytes of reply, without limit.
+const MENTIONS_MAX: usize = 4;
+
+pub async fn handle(cx: &Context, request: DescribeConfigsRequest) -> DescribeConfigsResponse {
+    let mut mentions = BTreeMap::<_, usize>::new();
+    let results = request.resources.iter().map(|resource| {
+        let count = mentions.entry((resource.resource_type, &resource.resource_name)).or_default();
+        *count += 1;
+        let settings = match *count {
+            ..=MENTIONS_MAX => settings(cx, resource),
+            _ => Err(refusal(InvalidRequest, "The request repeats this resource. List it once.")),
+        };
+        let result = DescribeConfigsResult::default()
+            .with_resource_type(resource.resource_type)
+            .with_resource_name(resource.resource_name.clone());
+        match settings {
+            Ok(settings) => {
+                let wanted = settings.into_iter().filter(|setting| is_wanted(resource, setting));
+                result.with_configs(wanted.map(|setting| entry(&request, setting)).collect())
+            }
+            Err(Refusal { error, message }) => {
+                result.with_error_code(error.code()).with_error_message(Some(message.into()))
+            }
+        }
+    });
+    DescribeConfigsResponse::default().with_results(results.collect())
+}
+
+fn settings(cx: &Context, resource: &DescribeConfigsResource) -> Result<Vec<Description>, Refusal> {
+    let config = cx.broker.config();
+    match (resource.resource_type, resource.resource_name.as_str()) {
+        (TOPIC, name) if !topic_names::is_legal(name) => {
+            Err(refusal(InvalidTopicException, topic_names::LEGAL_NAMES))
+        }
+        (TOPIC, name) => {
+            let image = cx.broker.image();
+            let Some(topic) = image.topic_named(name) else {
+                return Err(refusal(UnknownTopicOrPartition, format!("No topic is named {name}.")));
+            };
+            let replicas = topic.partitions.first().map_or(0, |first| first.replicas.len());
+            Ok(describe_topic(&config.topic_defaults, &topic.configs, replicas))
+        }
+        // The empty name asks for the cluster-wide dynamic defaults, of which there are none.
+        (BROKER, "") => Ok(Vec::new()),
+        (BROKER, id) if id == config.node_id.to_string() => Ok(describe_broker(config)),
+        (BROKER, _) => Err(refusal(
+            InvalidRequest,
+            format!("This is broker {}. Ask each broker for its own settings.", config.node_id),
+        )),
+        _ => Err(refusal(InvalidRequest, "Only topics and brokers have settings here.")),
+    }
+}
+
+/// An empty list of keys, like a null one, asks for all.
+fn is_wanted(resource: &DescribeConfigsResource, setting: &Description) -> bool {
+    let keys = resource.configuration_keys.as_deref().unwrap_or_default();
+    keys.is_empty() || keys.iter().any(|key| key == setting.name)
+}
+
+fn entry(request: &DescribeConfigsRequest, setting: Description) -> DescribeConfigsResourceResult {
+    let synonyms = setting.synonyms.into_iter().filter(|_| request.include_synonyms).map(|level| {
+        DescribeConfigsSynonym::default()
+            .with_name(level.name.into())
+            .with_value(Some(level.value.into()))
+            .with_source(level.source as i8)
+    });
+    DescribeConfigsResourceResult::default()
+        .with_name(setting.name.into())
+        .with_value(setting.value.map(Into::into))
+        .with_read_only(setting.read_only)
+        .with_config_source(setting.source as i8)
+        .with_synonyms(synonyms.collect())
+        .with_config_type(setting.value_type as i8)
+        .with_documentation(request.include_documentation.then(|| setting.doc.into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use kafka_protocol::messages::ApiKey;
+
+    use super::*;
+    use crate::api::fake::{Fake, versions};
+
+    fn resource(kind: i8, name: &'static str) -> DescribeConfigsResource {
+        DescribeConfigsResource::default().with_resource_type(kind).with_resource_name(name.into())
+    }
+
+    fn outcomes(resources: Vec<DescribeConfigsResource>) -> Vec<(i16, bool)> {
+        let request = DescribeConfigsRequest::default().with_resources(resources);
+        let results = Fake::new().call(4, handle, request).results;
+        results.iter().map(|result| (result.error_code, !result.configs.is_empty())).collect()
+    }
+
+    #[test]
+    fn a_setting_lists_every_level_that_has_a_value() {
+        for version in versions(ApiKey::DescribeConfigs) {
+            let keys = Some(vec!["max.message.bytes".into(), "no.such.key".into()]);
+            let request = DescribeConfigsRequest::default()
+                .with_resources(vec![resource(TOPIC, "orders").with_configuration_keys(keys)])
+                .with_include_synonyms(true);
+            let fake = Fake::with_settings(&[("message.max.bytes", "2000")]);
+            let response = fake.call(version, handle, request);
+            let [only] = &response.results[0].configs[..] else { panic!("{response:?}") };
+            assert_eq!((only.value.as_deref(), only.config_source), (Some("1000"), 1));
+            let levels: Vec<_> = only.synonyms.iter().map(|s| (&*s.name, s.source)).collect();
+            assert_eq!(
+                levels,
+                [("max.message.bytes", 1), ("message.max.bytes", 4), ("message.max.bytes", 5)]
+            );
+        }
+    }
+
+    #[test]
+    fn each_resource_succeeds_or_fails_alone() {
+        let cases = [
+            (TOPIC, "orders", (0, true)),
+            (TOPIC, "absent", (3, false)),
+            (TOPIC, "b d", (17, false)),
+            (BROKER, "1", (0, true)),
+            (BROKER, "", (0, false)),
+            (BROKER, "2", (42, false)),
+            (3, "x", (42, false)),
+        ];
+        let resources = cases.iter().map(|&(kind, name, _)| resource(kind, name)).collect();
+        assert_eq!(outcomes(resources), cases.map(|case| case.2));
+    }
+
+    #[test]
+    fn repeating_a_resource_cannot_inflate_the_reply() {
+        let described = outcomes(vec![resource(BROKER, "1"); 100]).into_iter().filter(|o| o.1);
+        assert_eq!(described.count(), MENTIONS_MAX);
+    }
+}
