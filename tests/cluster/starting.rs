@@ -1,0 +1,274 @@
+//! `corelane serve`: what starts a node, and what stops the start.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::io;
+use std::net::TcpListener;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::SystemTime;
+
+use corelane::config::allowed_cores;
+use corelane::node::listeners::ReservedPort;
+use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
+
+use crate::support::{
+    Connection, Consumer, Layout, Process, Producer, Scratch, corelane, numbered,
+};
+
+const KAFKAS_FILE: &str = include_str!("../fixtures/kafka-server.properties");
+
+/// `corelane serve` on a free port, with these overrides.
+fn serve(overrides: &[&str]) -> Command {
+    let mut command = corelane(&["serve", "--override", "listeners=PLAINTEXT://127.0.0.1:0"]);
+    command.args(overrides.iter().flat_map(|setting| ["--override", setting]));
+    command
+}
+
+fn started(scratch: &Scratch, command: Command) -> Process {
+    let mut node = Process::spawn(scratch, "node", command);
+    node.wait_ready();
+    node
+}
+
+fn address(node: &mut Process, listener: &str) -> String {
+    node.wait_for_line(&format!("listening on {listener}://"))
+}
+
+#[track_caller]
+fn assert_refused(scratch: &Scratch, command: Command, words: &[&str]) {
+    let error = Process::spawn(scratch, "refused", command).wait_refusal();
+    assert!(words.iter().all(|word| error.contains(word)), "{words:?} in {error}");
+}
+
+fn assert_serves(address: &str) {
+    let written = Producer::new(address, &[]).write("greetings", 0, &["hello"]);
+    assert_eq!(Consumer::new(address, "greetings", 0, &[]).read_to_end(), written);
+}
+
+/// The cores to which some thread is pinned.
+fn pinned_cores(node: &Process) -> BTreeSet<usize> {
+    node.thread_fields("Cpus_allowed_list").iter().filter_map(|list| list.parse().ok()).collect()
+}
+
+#[test]
+fn the_defaults_are_one_node_on_port_9092() {
+    let output = corelane(&["serve", "--check"]).output().unwrap();
+    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+    let settings = String::from_utf8(output.stdout).unwrap();
+    for line in [
+        "listeners=PLAINTEXT://127.0.0.1:9092,CONTROLLER://127.0.0.1:9093",
+        "process.roles=broker,controller",
+        "log.dirs=./corelane-data",
+    ] {
+        assert!(settings.lines().any(|setting| setting == line), "{line} in {settings}");
+    }
+}
+
+#[test]
+fn a_node_serves_without_a_file_with_a_shard_on_each_core() {
+    let scratch = Scratch::new();
+    let mut node = started(&scratch, serve(&[]));
+    assert_serves(&address(&mut node, "PLAINTEXT"));
+    assert!(scratch.join("corelane-data/corelane.identity").is_file());
+    assert_eq!(pinned_cores(&node), allowed_cores().into_iter().collect());
+    node.signal(Signal::INT);
+    assert!(node.wait_exit().success());
+}
+
+#[test]
+fn shard_cores_chooses_the_cores() {
+    let scratch = Scratch::new();
+    let core = *allowed_cores().last().unwrap();
+    let node = started(&scratch, serve(&[&format!("shard.cores={core}"), "node.id=7"]));
+    assert_eq!(pinned_cores(&node), BTreeSet::from([core]));
+}
+
+#[test]
+fn kafkas_own_file_starts_a_node_even_when_saved_on_windows() {
+    let scratch = Scratch::new();
+    let [client, controller] = [(); 2].map(|()| ReservedPort::new().unwrap());
+    let file = KAFKAS_FILE
+        .replace(":9092", &format!(":{}", client.port))
+        .replace(":9093", &format!(":{}", controller.port))
+        .replace("/tmp/kraft-combined-logs", "logs")
+        .replace('\n', "  \r\n");
+    fs::write(scratch.join("server.properties"), format!("\u{feff}{file}my.plug.in=1")).unwrap();
+    let node = started(&scratch, corelane(&["serve", "server.properties"]));
+    assert_serves(&format!("localhost:{}", client.port));
+    assert!(scratch.join("logs").is_dir());
+    for key in ["num.io.threads", "my.plug.in"] {
+        assert_eq!(node.stderr().matches(key).count(), 1, "{key} in {}", node.stderr());
+    }
+}
+
+#[test]
+fn each_client_listener_is_advertised_as_itself() {
+    let scratch = Scratch::new();
+    let overrides = [
+        "listeners=INSIDE://127.0.0.1:0,OUTSIDE://127.0.0.1:0",
+        "advertised.listeners=OUTSIDE://localhost:0",
+        "listener.security.protocol.map=INSIDE:PLAINTEXT,OUTSIDE:PLAINTEXT,UNUSED:SSL",
+        "broker.rack=left",
+    ];
+    let mut node = started(&scratch, serve(&overrides));
+    for (listener, host) in [("INSIDE", "127.0.0.1"), ("OUTSIDE", "localhost")] {
+        let mut connection = Connection::open(&address(&mut node, listener)).unwrap();
+        let port = connection.stream.peer_addr().unwrap().port();
+        let brokers = connection.metadata(&[]).brokers;
+        let told: Vec<_> = brokers.iter().map(|b| (&*b.host, b.port, b.rack.as_deref())).collect();
+        assert_eq!(told, [(host, port.into(), Some("left"))]);
+    }
+}
+
+#[test]
+fn brokers_and_a_separate_controller_form_a_cluster() {
+    let mut cluster = Layout::separate(2, 1).proxied().start();
+    cluster.create_topic("orders", 1, 2, &[]);
+    let values = numbered("order", 0..10);
+    cluster.producer(&[]).write("orders", 0, &values);
+    cluster.stop(cluster.leader("orders", 0));
+    assert_eq!(cluster.values("orders", 0), values);
+}
+
+#[test]
+fn a_faulty_setting_stops_the_start_before_anything_is_created() {
+    let scratch = Scratch::new();
+    for (setting, cause) in [
+        ("min.insync.replica=2", "did you mean min.insync.replicas?"),
+        ("num.partitions=six", "num.partitions is \"six\""),
+        ("listeners=PLAINTEXT://0.0.0.0:0", "advertised as 0.0.0.0"),
+        ("listeners=SSL://127.0.0.1:0", "SSL, which is not supported yet"),
+        ("node.id", "--override takes key=value"),
+    ] {
+        assert_refused(&scratch, serve(&[setting]), &[cause]);
+    }
+    assert_refused(&scratch, corelane(&["serve", "absent"]), &["cannot read", "\"absent\""]);
+    assert!(!scratch.join("corelane-data").exists());
+}
+
+#[test]
+fn a_port_in_use_stops_the_start() {
+    let scratch = Scratch::new();
+    let other_program = TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut other_node = started(&scratch, serve(&["log.dirs=other"]));
+    let taken =
+        [other_program.local_addr().unwrap().to_string(), address(&mut other_node, "PLAINTEXT")];
+    for address in taken {
+        let listeners = format!("listeners=PLAINTEXT://{address}");
+        assert_refused(&scratch, serve(&[&listeners]), &[&address, "port is in use"]);
+    }
+}
+
+#[test]
+fn a_directory_serves_one_process_and_one_node_id() {
+    let scratch = Scratch::new();
+    let mut first = started(&scratch, serve(&[]));
+    assert_refused(&scratch, serve(&[]), &["corelane-data", "in use"]);
+    assert_serves(&address(&mut first, "PLAINTEXT"));
+    drop(first);
+    assert_refused(&scratch, serve(&["node.id=2"]), &["belongs to node 1"]);
+    let mut again = started(&scratch, serve(&[]));
+    let records = Consumer::new(&address(&mut again, "PLAINTEXT"), "greetings", 0, &[]).read(1);
+    assert_eq!(records[0].value, "hello");
+}
+
+#[test]
+fn a_directory_of_another_cluster_stops_the_start() {
+    let mut other = Layout::combined(1).start();
+    other.stop(1);
+    let mut cluster = Layout::separate(1, 1).stopped();
+    cluster.start(100);
+    cluster.set(1, &format!("log.dirs={}", other.data_dir(1).display()));
+    let error = cluster.spawn(1).wait_refusal();
+    assert!(error.contains("cluster"), "{error}");
+}
+
+/// Every file and directory under `path`, with its last change and its contents.
+fn snapshot(path: &Path) -> BTreeMap<PathBuf, (SystemTime, Option<Vec<u8>>)> {
+    let own = (path.into(), (fs::metadata(path).unwrap().modified().unwrap(), fs::read(path).ok()));
+    let children = fs::read_dir(path).into_iter().flatten();
+    children.flat_map(|entry| snapshot(&entry.unwrap().path())).chain([own]).collect()
+}
+
+#[test]
+fn kafkas_data_is_left_untouched() {
+    let scratch = Scratch::new();
+    let logs = scratch.join("kafka-logs");
+    fs::create_dir_all(logs.join("orders-0")).unwrap();
+    fs::write(logs.join("meta.properties"), "version=1\nnode.id=1\n").unwrap();
+    fs::write(logs.join("orders-0/00000000000000000000.log"), "records").unwrap();
+    let before = snapshot(&logs);
+    assert_refused(&scratch, serve(&["log.dirs=kafka-logs"]), &["kafka-logs", "Kafka's own data"]);
+    assert_eq!(snapshot(&logs), before);
+}
+
+/// `corelane serve` in a process that `restrict` has changed. It may only make system calls.
+fn serve_restricted(restrict: impl FnMut() -> io::Result<()> + Send + Sync + 'static) -> Command {
+    let mut command = serve(&[]);
+    // SAFETY: system calls are all that the callers make between fork and exec.
+    unsafe { command.pre_exec(restrict) };
+    command
+}
+
+fn checked(result: libc::c_int) -> io::Result<()> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+#[test]
+fn an_old_kernel_stops_the_start_with_the_remedy() {
+    // Makes uname report Linux 2.6.
+    const UNAME26: libc::c_ulong = 0x002_0000;
+    // SAFETY: the call takes no pointer.
+    let command = serve_restricted(|| checked(unsafe { libc::personality(UNAME26) }));
+    assert_refused(&Scratch::new(), command, &["Linux 2.6", "too old", "5.8 or later"]);
+}
+
+/// Fails `io_uring_setup` with EPERM, as a container's seccomp profile does.
+fn block_io_uring() -> io::Result<()> {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+    let step = |code: u32, k: u32, jf: u8| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut steps = [
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        step(BPF_JMP | BPF_JEQ, libc::SYS_io_uring_setup as u32, 1),
+        step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0),
+        step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    rustix::thread::set_no_new_privs(true)?;
+    let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
+    // SAFETY: the kernel copies `program` and `steps`, which outlive the call.
+    checked(unsafe { libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program) })
+}
+
+#[test]
+fn a_blocked_io_uring_stops_the_start_with_the_remedy() {
+    let words = ["io_uring is blocked", "seccomp", "kernel.io_uring_disabled"];
+    assert_refused(&Scratch::new(), serve_restricted(block_io_uring), &words);
+}
+
+#[test]
+fn a_low_hard_limit_on_locked_memory_stops_the_start_with_the_remedy() {
+    let low = Rlimit { current: Some(64 * 1024), maximum: Some(64 * 1024) };
+    let command = serve_restricted(move || Ok(setrlimit(Resource::Memlock, low)?));
+    assert_refused(&Scratch::new(), command, &["is 64 KiB", "ulimit -l 8192", "LimitMEMLOCK"]);
+}
+
+#[test]
+fn low_soft_limits_are_raised() {
+    let scratch = Scratch::new();
+    let command = serve_restricted(|| {
+        for resource in [Resource::Memlock, Resource::Nofile] {
+            setrlimit(resource, Rlimit { current: Some(256), ..getrlimit(resource) })?;
+        }
+        Ok(())
+    });
+    let node = started(&scratch, command);
+    let limits = fs::read_to_string(format!("/proc/{}/limits", node.pid())).unwrap();
+    for name in ["Max open files", "Max locked memory"] {
+        let line = limits.lines().find_map(|line| line.strip_prefix(name)).unwrap();
+        let soft_and_hard: Vec<&str> = line.split_whitespace().collect();
+        assert_eq!(soft_and_hard[0], soft_and_hard[1], "{name}");
+    }
+}
