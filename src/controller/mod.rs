@@ -1,1 +1,84 @@
 //! Decisions about the cluster: placement, fencing and elections.
+//!
+//! A [`Controller`] lives for one term of office. Each of its methods takes an event and edits a
+//! [`Draft`] of the next image. Its driver commits the draft as one log entry, and only then
+//! passes on the answers. If the commit fails, the driver discards the controller too.
+
+mod brokers;
+mod draft;
+mod election;
+mod isr;
+mod placement;
+#[cfg(test)]
+mod tests;
+mod topics;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+pub use brokers::{ConnectionId, Probe};
+pub use draft::Draft;
+use uuid::Uuid;
+
+use crate::config::NodeConfig;
+use crate::ids::{ClusterId, NodeId};
+use crate::metadata::{Request, Response};
+
+/// As in Kafka: large enough that a broker seldom asks, small enough to waste on a restart.
+const PRODUCER_ID_BLOCK: i64 = 1000;
+
+pub struct Controller {
+    config: Arc<NodeConfig>,
+    sessions: BTreeMap<NodeId, brokers::Session>,
+    took_office: Instant,
+    last_tick: Instant,
+    rng: fastrand::Rng,
+}
+
+impl Controller {
+    /// Takes office, and names the cluster if it is new. `seed` decides the ids that it makes.
+    pub fn new(config: Arc<NodeConfig>, draft: &mut Draft, seed: u64, now: Instant) -> Self {
+        let mut controller = Controller {
+            config,
+            sessions: BTreeMap::new(),
+            took_office: now,
+            last_tick: now,
+            rng: fastrand::Rng::with_seed(seed),
+        };
+        if draft.image().cluster_id == ClusterId::default() {
+            let id = ClusterId(controller.new_uuid());
+            draft.edit().cluster_id = id;
+            draft.note(format!("formed cluster {id}"));
+        }
+        controller.inherit_sessions(draft.image(), now);
+        // This controller's settings may allow an election that the last one's did not.
+        controller.review_partitions(draft, "a controller took office", |_, _| false);
+        controller
+    }
+
+    pub fn request(&mut self, draft: &mut Draft, request: Request) -> Response {
+        match request {
+            Request::CreateTopics { topics, validate_only } => {
+                Response::CreateTopics(self.create_topics(draft, &topics, validate_only))
+            }
+            Request::DeleteTopics(topics) => {
+                Response::DeleteTopics(self.delete_topics(draft, &topics))
+            }
+            Request::AlterIsr { leader, broker_epoch, proposals } => Response::AlterIsr(
+                proposals.iter().map(|p| isr::alter(draft, leader, broker_epoch, p)).collect(),
+            ),
+            Request::AllocateProducerIds => {
+                let start = draft.image().next_producer_id;
+                draft.edit().next_producer_id += PRODUCER_ID_BLOCK;
+                Response::AllocateProducerIds(start..start + PRODUCER_ID_BLOCK)
+            }
+        }
+    }
+
+    fn new_uuid(&mut self) -> Uuid {
+        // Without its top bit, an id's base64 never starts with '-' and passes for a flag.
+        let bits = self.rng.u128(..) >> 1;
+        uuid::Builder::from_random_bytes(bits.to_be_bytes()).into_uuid()
+    }
+}

@@ -18,6 +18,8 @@ pub struct Image {
     pub brokers: BTreeMap<NodeId, Arc<Broker>>,
     pub topics: BTreeMap<TopicId, Arc<Topic>>,
     pub topic_ids: BTreeMap<Arc<str>, TopicId>,
+    /// The lowest producer id that no broker has been given.
+    pub next_producer_id: i64,
 }
 
 impl Image {
@@ -27,6 +29,28 @@ impl Image {
 
     pub fn partition(&self, id: PartitionId) -> Option<&Partition> {
         self.topics.get(&id.topic)?.partition(id.index)
+    }
+
+    pub fn is_active(&self, node: NodeId) -> bool {
+        self.brokers.get(&node).is_some_and(|broker| broker.status == BrokerStatus::Active)
+    }
+
+    /// Adds a topic, or replaces the one with its id.
+    pub fn insert_topic(&mut self, topic: Arc<Topic>) {
+        self.topic_ids.insert(topic.name.clone(), topic.id);
+        self.topics.insert(topic.id, topic);
+    }
+
+    pub fn remove_topic(&mut self, id: TopicId) -> Option<Arc<Topic>> {
+        let topic = self.topics.remove(&id)?;
+        self.topic_ids.remove(&topic.name);
+        Some(topic)
+    }
+
+    /// Copies the partition's topic first if another image shares it.
+    pub fn partition_mut(&mut self, id: PartitionId) -> Option<&mut Partition> {
+        let topic = Arc::make_mut(self.topics.get_mut(&id.topic)?);
+        topic.partitions.get_mut(usize::try_from(id.index).ok()?)
     }
 }
 
@@ -38,7 +62,8 @@ pub struct Broker {
     pub status: BrokerStatus,
     pub rack: Option<String>,
     pub shard_count: u32,
-    /// The advertised address of every listener that is not a controller's.
+    /// The advertised address of every listener that is not a controller's, the inter-broker
+    /// listener first.
     pub endpoints: Vec<Endpoint>,
 }
 

@@ -1,1 +1,7 @@
 //! Messages between nodes.
+
+pub mod control;
+pub mod flat;
+pub mod generated;
+pub mod metadata;
+mod requests;

@@ -1,1 +1,233 @@
 //! The replicated metadata log, and a broker's link to it.
+//!
+//! All of it runs on one tokio thread, so that a busy shard cannot delay an election. A node with
+//! the controller role runs a [`voter`]; one with the broker role runs a [`follower`], which
+//! reaches the active controller over TCP even when that is its own node.
+
+mod connection;
+mod follower;
+mod formation;
+mod link;
+mod office;
+mod raft;
+mod server;
+#[cfg(test)]
+mod tests;
+mod voter;
+mod voters;
+
+use std::convert::Infallible;
+use std::future::pending;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, mpsc as std_mpsc};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use tokio::sync::{oneshot, watch};
+
+use self::follower::Follower;
+use self::link::Link;
+use self::voter::Voter;
+use self::voters::Voters;
+use crate::config::NodeConfig;
+use crate::ids::{ClusterId, DirectoryId, PartitionId};
+use crate::metadata::{ControllerLink, ImageSink};
+
+pub struct Setup {
+    pub config: Arc<NodeConfig>,
+    pub directory: DirectoryId,
+    /// The cluster that the data directory belongs to, if it has joined one.
+    pub cluster: Option<ClusterId>,
+    /// Stores the id of the first cluster joined. It may block.
+    pub adopt_cluster: Box<dyn Fn(ClusterId) -> Result<()> + Send>,
+    pub controller_listeners: Vec<std::net::TcpListener>,
+    pub broker: Option<BrokerSetup>,
+}
+
+pub struct BrokerSetup {
+    /// Replicas that may have lost records which they had reported as stored.
+    pub suspect_partitions: Vec<PartitionId>,
+    /// Called on the control thread, so it must not block.
+    pub images: ImageSink,
+}
+
+#[derive(Debug)]
+pub enum Event {
+    /// The broker is active, or a node that is only a controller has a quorum. Sent once.
+    Ready,
+    /// The control thread has stopped, and the process must too.
+    Fatal(anyhow::Error),
+}
+
+/// The control thread. Dropping this stops it as abruptly as a crash would.
+pub struct Control {
+    link: Arc<Link>,
+    /// Set to ask for a controlled shutdown.
+    leaving: watch::Sender<bool>,
+    left: Mutex<std_mpsc::Receiver<()>>,
+    running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
+}
+
+/// Spawns the control thread and returns at once.
+pub fn start(setup: Setup, events: Box<dyn Fn(Event) + Send>) -> Result<Control> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let link = Arc::new(Link::new(runtime.handle().clone()));
+    let (leaving, is_leaving) = watch::channel(false);
+    let (has_left, left) = std_mpsc::channel();
+    let (stop, stopped) = oneshot::channel();
+    let departure = Departure { is_leaving, has_left };
+    let thread_link = link.clone();
+    let body = move || {
+        let on_ready = || events(Event::Ready);
+        let work = async {
+            tokio::select! {
+                _ = stopped => None,
+                Err(error) = run(setup, &thread_link, departure, &on_ready) => Some(error),
+            }
+        };
+        let failure = catch_unwind(AssertUnwindSafe(|| runtime.block_on(work)))
+            .unwrap_or_else(|_| Some(anyhow!("the control thread panicked")));
+        if let Some(error) = failure {
+            events(Event::Fatal(error));
+        }
+    };
+    let thread = std::thread::Builder::new().name("control".into()).spawn(body);
+    let thread = thread.context("cannot start the control thread")?;
+    Ok(Control { link, leaving, left: Mutex::new(left), running: Some((stop, thread)) })
+}
+
+impl Control {
+    pub fn link(&self) -> Arc<dyn ControllerLink> {
+        self.link.clone()
+    }
+
+    /// Moves this node's leaderships, the quorum's included, to other nodes. Blocks until that is
+    /// done, is seen to be impossible, or `deadline` has passed.
+    pub fn leave(&self, deadline: Duration) {
+        self.leaving.send_replace(true);
+        let left = self.left.lock().expect("its holders do not panic");
+        if left.recv_timeout(deadline) == Err(std_mpsc::RecvTimeoutError::Timeout) {
+            tracing::warn!("stopping before the controller has confirmed the shutdown");
+        }
+    }
+
+    /// Returns once the thread's sockets and files are closed.
+    pub fn stop(self) {}
+}
+
+impl Drop for Control {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.running.take() {
+            drop(stop);
+            // A panic has been reported as an event.
+            let _ = thread.join();
+        }
+    }
+}
+
+struct Departure {
+    is_leaving: watch::Receiver<bool>,
+    /// Dropped when the node has left.
+    has_left: std_mpsc::Sender<()>,
+}
+
+async fn run(
+    setup: Setup,
+    link: &Link,
+    departure: Departure,
+    on_ready: &dyn Fn(),
+) -> Result<Infallible> {
+    let config = setup.config;
+    let cluster = ClusterGuard {
+        id: tokio::sync::Mutex::new(setup.cluster),
+        adopt: Arc::new(Mutex::new(setup.adopt_cluster)),
+        config: config.clone(),
+    };
+    let voters = Arc::new(Voters::new(&config, setup.controller_listeners.first())?);
+    let voter = match config.is_controller {
+        true => Some(Voter::open(config.clone(), voters.clone()).await?),
+        false => None,
+    };
+    let is_broker = setup.broker.is_some();
+    let (broker_has_left, broker_left) = oneshot::channel::<()>();
+    let Departure { mut is_leaving, has_left } = departure;
+    let follower = setup.broker.map(|broker| {
+        let signals = follower::Signals {
+            on_ready: Some(on_ready),
+            is_leaving: is_leaving.clone(),
+            has_left: Some(broker_has_left),
+        };
+        Follower::new(&config, setup.directory, broker, link, signals)
+    });
+
+    let follow = async {
+        let Some(follower) = follower else { return pending().await };
+        follower.run(&voters, &cluster).await
+    };
+    let vote = async {
+        let Some(voter) = &voter else { return pending().await };
+        voter.run(setup.controller_listeners).await
+    };
+    let join = async {
+        if let Some(voter) = &voter {
+            formation::join(voter, &cluster).await?;
+            if !is_broker {
+                on_ready();
+            }
+        }
+        pending().await
+    };
+    let leave = async {
+        let _ = is_leaving.wait_for(|&is_leaving| is_leaving).await;
+        if is_broker {
+            let _ = broker_left.await;
+        }
+        if let Some(voter) = &voter {
+            voter.hand_over().await;
+        }
+        drop(has_left);
+        pending().await
+    };
+    tokio::select! {
+        failure = follow => failure,
+        failure = vote => failure,
+        failure = join => failure,
+        failure = leave => failure,
+    }
+}
+
+type AdoptCluster = Box<dyn Fn(ClusterId) -> Result<()> + Send>;
+
+/// Keeps the data directory to the first cluster that it joins.
+struct ClusterGuard {
+    id: tokio::sync::Mutex<Option<ClusterId>>,
+    adopt: Arc<Mutex<AdoptCluster>>,
+    config: Arc<NodeConfig>,
+}
+
+impl ClusterGuard {
+    async fn id(&self) -> Option<ClusterId> {
+        *self.id.lock().await
+    }
+
+    async fn accept(&self, theirs: ClusterId) -> Result<()> {
+        let mut id = self.id.lock().await;
+        match *id {
+            Some(ours) if ours == theirs => {}
+            Some(ours) => bail!(
+                "the data directory {:?} belongs to cluster {ours}, but the controllers run \
+                 cluster {theirs}; point this node at its own cluster's controllers, or give it \
+                 an empty log.dirs",
+                self.config.log_dir
+            ),
+            None => {
+                let adopt = self.adopt.clone();
+                let store = move || adopt.lock().expect("it is called once")(theirs);
+                tokio::task::spawn_blocking(store).await??;
+                *id = Some(theirs);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,274 @@
+//! Brokers' registrations and sessions.
+//!
+//! ```text
+//! registers -> Fenced        (from any status, with a new broker epoch)
+//! Fenced -> Active           it heartbeats, having seen its own registration
+//! Active -> ShuttingDown     it asks to leave
+//! ShuttingDown -> Fenced     every active broker has seen its leaderships move
+//! any -> Fenced              its session ends, or its process is gone
+//! ```
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::{Controller, Draft};
+use crate::ids::{BrokerEpoch, NodeId, PartitionId};
+use crate::metadata::{Admission, Broker, BrokerStatus, Endpoint, Heartbeat, Image, Registration};
+
+/// How long live brokers get to find a new controller before it probes them.
+const TAKEOVER_GRACE: Duration = Duration::from_millis(200);
+/// By then a new controller has the answers to its first probes.
+const TAKEOVER_SURVEY: Duration = Duration::from_millis(350);
+/// Probes repeat because a dying process may close its listener after its connections.
+const PROBE_INTERVAL: Duration = Duration::from_millis(50);
+
+/// Numbers a controller's connections in the order that it accepted them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ConnectionId(pub u64);
+
+/// Asks the driver to connect to a broker, and to call [`Controller::refused`] if it is refused.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Probe {
+    pub node: NodeId,
+    pub epoch: BrokerEpoch,
+    pub endpoint: Endpoint,
+}
+
+/// What this controller has heard from a broker. None of it is replicated.
+pub(super) struct Session {
+    expires: Instant,
+    /// The latest, open or not.
+    connection: ConnectionId,
+    /// When to probe it next; `None` while its connection is open.
+    probe_at: Option<Instant>,
+    /// Known if it registered with this controller.
+    incarnation: Option<u64>,
+    seen_version: u64,
+    /// The version that moved its leaderships away, if it is shutting down.
+    left_version: u64,
+}
+
+impl Session {
+    fn new(expires: Instant) -> Self {
+        Session {
+            expires,
+            connection: ConnectionId::default(),
+            probe_at: None,
+            incarnation: None,
+            seen_version: 0,
+            left_version: 0,
+        }
+    }
+
+    fn is_connected(&self) -> bool {
+        self.probe_at.is_none()
+    }
+
+    fn renew(&mut self, connection: ConnectionId, expires: Instant) {
+        self.connection = connection;
+        self.probe_at = None;
+        self.expires = expires;
+    }
+}
+
+impl Controller {
+    pub(super) fn inherit_sessions(&mut self, image: &Image, now: Instant) {
+        for &node in image.brokers.keys() {
+            let session = Session {
+                probe_at: Some(now + TAKEOVER_GRACE),
+                left_version: image.version,
+                ..Session::new(now + self.config.broker_session_timeout)
+            };
+            self.sessions.insert(node, session);
+        }
+    }
+
+    pub fn register(
+        &mut self,
+        draft: &mut Draft,
+        connection: ConnectionId,
+        registration: Registration,
+        now: Instant,
+    ) -> Admission {
+        let node = registration.broker.id;
+        let expires = now + self.config.broker_session_timeout;
+        let epoch = BrokerEpoch(draft.next_version() as i64);
+        if let Some(old) = draft.image().brokers.get(&node) {
+            let session = self.sessions.get_mut(&node).expect("every broker has a session");
+            if session.incarnation == Some(registration.incarnation) {
+                session.renew(connection.max(session.connection), expires);
+                return Admission::Granted(old.epoch);
+            }
+            // A data directory is locked, so whoever holds the old one has outlived its process.
+            let is_unfenced = old.status != BrokerStatus::Fenced;
+            let may_run_elsewhere = is_unfenced && old.directory != registration.broker.directory;
+            if now < session.expires && (session.is_connected() || may_run_elsewhere) {
+                return Admission::Duplicate;
+            }
+            if old.epoch == epoch || (is_unfenced && self.is_surveying(draft.image(), node, now)) {
+                return Admission::Later;
+            }
+        }
+        let incarnation = Some(registration.incarnation);
+        self.sessions.insert(node, Session { connection, incarnation, ..Session::new(expires) });
+        self.admit(draft, registration, epoch);
+        Admission::Granted(epoch)
+    }
+
+    /// After a power cut, brokers that stay down must leave the ISRs before those that return do.
+    /// The last to leave are the ones that may lead.
+    fn is_surveying(&self, image: &Image, asking: NodeId, now: Instant) -> bool {
+        now < self.took_office + TAKEOVER_SURVEY && self.unheard(image).any(|b| b.id != asking)
+    }
+
+    /// Unfenced brokers with no open connection.
+    fn unheard<'a>(&self, image: &'a Image) -> impl Iterator<Item = &'a Arc<Broker>> {
+        unfenced(image).filter(|broker| !self.sessions[&broker.id].is_connected())
+    }
+
+    fn admit(&self, draft: &mut Draft, registration: Registration, epoch: BrokerEpoch) {
+        let broker = Broker { epoch, status: BrokerStatus::Fenced, ..registration.broker };
+        let (node, directory) = (broker.id, broker.directory);
+        let old = draft.edit().brokers.insert(node, Arc::new(broker));
+        let is_wiped = old.is_some_and(|old| old.directory != directory);
+        let has_other_replicas = |id: &PartitionId| {
+            draft.image().partition(*id).is_some_and(|partition| partition.replicas != [node])
+        };
+        let suspects: BTreeSet<_> =
+            registration.suspect_partitions.into_iter().filter(has_other_replicas).collect();
+        let mut reason = format!("broker {node} registered with epoch {epoch}");
+        if is_wiped {
+            reason += " and a new data directory";
+        } else if !suspects.is_empty() {
+            reason += &format!(" and {} replicas that may have lost records", suspects.len());
+        }
+        self.review_partitions(draft, &reason, |id, replica| {
+            replica == node && (is_wiped || suspects.contains(&id))
+        });
+        draft.note(reason);
+    }
+
+    /// A replaced process is ignored: it learns of its fate from the image.
+    pub fn heartbeat(
+        &mut self,
+        draft: &mut Draft,
+        connection: ConnectionId,
+        beat: Heartbeat,
+        now: Instant,
+    ) {
+        let Some(broker) = draft.image().brokers.get(&beat.node) else { return };
+        let session = self.sessions.get_mut(&beat.node).expect("every broker has a session");
+        if broker.epoch != beat.epoch || connection < session.connection {
+            return;
+        }
+        session.renew(connection, now + self.config.broker_session_timeout);
+        session.seen_version = beat.version;
+        match (broker.status, beat.leaving) {
+            (BrokerStatus::Fenced, false) if beat.version >= beat.epoch.0 as u64 => {
+                self.set_status(draft, &[beat.node], BrokerStatus::Active, "it has caught up");
+            }
+            (BrokerStatus::Active, true) => {
+                session.left_version = draft.next_version();
+                self.set_status(draft, &[beat.node], BrokerStatus::ShuttingDown, "it asked to");
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether this is some broker's latest connection. A request from any other may have been
+    /// retried and answered since, and must be dropped.
+    pub fn is_current(&self, connection: ConnectionId) -> bool {
+        self.sessions.values().any(|session| session.connection == connection)
+    }
+
+    pub fn closed(&mut self, connection: ConnectionId, now: Instant) {
+        for session in self.sessions.values_mut().filter(|s| s.connection == connection) {
+            session.probe_at = Some(now);
+        }
+    }
+
+    pub fn refused(&mut self, draft: &mut Draft, probe: &Probe) {
+        if self.unheard(draft.image()).any(|b| b.id == probe.node && b.epoch == probe.epoch) {
+            let why = "it has no connection to the controller, and its port refuses new ones";
+            self.set_status(draft, &[probe.node], BrokerStatus::Fenced, why);
+        }
+    }
+
+    /// Acts on the time. Call it after every batch of events, and by [`Self::next_tick`].
+    pub fn tick(&mut self, draft: &mut Draft, now: Instant) -> Vec<Probe> {
+        let timeout = self.config.broker_session_timeout;
+        if now.duration_since(self.last_tick) > timeout / 2 {
+            // The silence was ours: heartbeats may be waiting unread.
+            self.sessions.values_mut().for_each(|session| session.expires = now + timeout);
+        }
+        self.last_tick = now;
+
+        // All at once, so that one dead broker is never elected in place of another.
+        let silent: Vec<_> = unfenced(draft.image())
+            .map(|broker| broker.id)
+            .filter(|node| self.sessions[node].expires <= now)
+            .collect();
+        if !silent.is_empty() {
+            let why = format!("no heartbeat came for {} ms", timeout.as_millis());
+            self.set_status(draft, &silent, BrokerStatus::Fenced, &why);
+        }
+        self.finish_shutdowns(draft);
+        self.due_probes(draft.image(), now)
+    }
+
+    pub fn next_tick(&self, image: &Image) -> Instant {
+        let probes = unfenced(image).filter_map(|broker| self.sessions[&broker.id].probe_at);
+        probes.fold(self.last_tick + self.config.broker_session_timeout / 8, Instant::min)
+    }
+
+    fn finish_shutdowns(&self, draft: &mut Draft) {
+        let with_status = |status| unfenced(draft.image()).filter(move |b| b.status == status);
+        let seen_by_all = with_status(BrokerStatus::Active)
+            .map(|broker| self.sessions[&broker.id].seen_version)
+            .fold(draft.next_version() - 1, u64::min);
+        let done: Vec<_> = with_status(BrokerStatus::ShuttingDown)
+            .map(|broker| broker.id)
+            .filter(|node| self.sessions[node].left_version <= seen_by_all)
+            .collect();
+        if !done.is_empty() {
+            self.set_status(draft, &done, BrokerStatus::Fenced, "its shutdown is complete");
+        }
+    }
+
+    fn due_probes(&mut self, image: &Image, now: Instant) -> Vec<Probe> {
+        let mut probes = Vec::new();
+        for broker in unfenced(image) {
+            let session = self.sessions.get_mut(&broker.id).expect("every broker has a session");
+            if session.probe_at.is_some_and(|at| at <= now) {
+                session.probe_at = Some(now + PROBE_INTERVAL);
+                probes.extend(broker.endpoints.first().map(|endpoint| Probe {
+                    node: broker.id,
+                    epoch: broker.epoch,
+                    endpoint: endpoint.clone(),
+                }));
+            }
+        }
+        probes
+    }
+
+    fn set_status(&self, draft: &mut Draft, nodes: &[NodeId], status: BrokerStatus, why: &str) {
+        let state = match status {
+            BrokerStatus::Fenced => "fenced",
+            BrokerStatus::Active => "active",
+            BrokerStatus::ShuttingDown => "shutting down",
+        };
+        let mut reasons = Vec::new();
+        for node in nodes {
+            let broker = draft.edit().brokers.get_mut(node).expect("callers name known brokers");
+            Arc::make_mut(broker).status = status;
+            draft.note(format!("broker {node} is {state}: {why}"));
+            reasons.push(format!("broker {node} is {state}"));
+        }
+        self.review_partitions(draft, &reasons.join(", "), |_, _| false);
+    }
+}
+
+fn unfenced(image: &Image) -> impl Iterator<Item = &Arc<Broker>> {
+    image.brokers.values().filter(|broker| broker.status != BrokerStatus::Fenced)
+}

@@ -1,0 +1,80 @@
+//! The next image, while the controller decides it.
+
+use std::sync::Arc;
+
+use crate::ids::{NodeId, PartitionId};
+use crate::metadata::{Delta, Image, Partition};
+
+/// One dead broker can change thousands of partitions; past this many they are only counted.
+const PARTITION_NOTES_MAX: usize = 32;
+
+/// Each decision sees the ones before it, and all of them become one log entry.
+pub struct Draft {
+    base: Arc<Image>,
+    image: Arc<Image>,
+    notes: Vec<String>,
+    partition_changes: usize,
+}
+
+impl Draft {
+    pub fn new(base: Arc<Image>) -> Self {
+        Draft { image: base.clone(), base, notes: Vec::new(), partition_changes: 0 }
+    }
+
+    pub fn image(&self) -> &Image {
+        &self.image
+    }
+
+    /// The change, if anything was decided, and the lines to log once it is committed.
+    pub fn finish(mut self) -> Option<(Delta, Vec<String>)> {
+        if self.partition_changes > PARTITION_NOTES_MAX {
+            let more = self.partition_changes - PARTITION_NOTES_MAX;
+            self.notes.push(format!("{more} more changes of leader or ISR were made with these"));
+        }
+        (self.image.version != self.base.version)
+            .then(|| (Delta::between(&self.base, &self.image), self.notes))
+    }
+
+    pub(super) fn next_version(&self) -> u64 {
+        self.base.version + 1
+    }
+
+    pub(super) fn edit(&mut self) -> &mut Image {
+        let version = self.next_version();
+        let image = Arc::make_mut(&mut self.image);
+        image.version = version;
+        image
+    }
+
+    pub(super) fn note(&mut self, line: String) {
+        self.notes.push(line);
+    }
+
+    /// The one way to change a partition, so that its epochs always rise when they must.
+    pub(super) fn change_partition(&mut self, id: PartitionId, mut next: Partition, reason: &str) {
+        let topic = &self.image.topics[&id.topic];
+        let current = &topic.partitions[id.index as usize];
+        next.epoch.0 = current.epoch.0 + 1;
+        next.leader_epoch.0 = current.leader_epoch.0 + i32::from(next.leader != current.leader);
+        self.partition_changes += 1;
+        if self.partition_changes <= PARTITION_NOTES_MAX {
+            let change = describe(current, &next);
+            self.notes.push(format!("{}-{}: {change}: {reason}", topic.name, id.index));
+        }
+        *self.edit().partition_mut(id).expect("it was just read") = next;
+    }
+}
+
+fn describe(old: &Partition, new: &Partition) -> String {
+    let ids = |nodes: &[NodeId]| nodes.iter().map(|node| node.0).collect::<Vec<_>>();
+    let name = |leader: Option<NodeId>| leader.map_or("none".to_owned(), |node| node.to_string());
+    let mut text = format!("ISR {:?} -> {:?}", ids(&old.isr), ids(&new.isr));
+    if old.leader != new.leader {
+        let (from, to) = (name(old.leader), name(new.leader));
+        text = format!("leader {from} -> {to} (epoch {}), {text}", new.leader_epoch);
+    }
+    if !new.eligible.is_empty() {
+        text += &format!(", eligible {:?}", ids(&new.eligible));
+    }
+    text
+}

@@ -1,0 +1,218 @@
+//! Where a new topic's replicas go.
+//!
+//! Every choice takes the least loaded candidate, judged first by this topic alone and then by the
+//! whole cluster. So one large topic is even, and so are many small ones together.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::ids::{Lane, NodeId};
+use crate::metadata::{Broker, BrokerStatus, Image};
+
+/// Bounds the search for a lane when the brokers' shard counts have a huge common multiple.
+const LANE_CANDIDATES_MAX: usize = 256;
+
+#[derive(Clone, Copy, Default)]
+struct Count {
+    leaders: u32,
+    replicas: u32,
+}
+
+impl Count {
+    fn add(&mut self, is_leader: bool) {
+        self.leaders += u32::from(is_leader);
+        self.replicas += 1;
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Load {
+    topic: Count,
+    cluster: Count,
+}
+
+impl Load {
+    fn add(&mut self, is_leader: bool) {
+        self.topic.add(is_leader);
+        self.cluster.add(is_leader);
+    }
+}
+
+struct Host {
+    broker: Arc<Broker>,
+    load: Load,
+    shards: Vec<Load>,
+    /// For each other host, how many of this one's leaderships it would inherit.
+    heirs: BTreeMap<usize, u32>,
+}
+
+impl Host {
+    fn is_active(&self) -> bool {
+        self.broker.status == BrokerStatus::Active
+    }
+
+    fn shard(&self, lane: usize) -> &Load {
+        &self.shards[lane % self.shards.len()]
+    }
+}
+
+/// A partition's replicas, the preferred leader first, and its lane.
+pub(super) type Placement = (Vec<NodeId>, Lane);
+
+/// Inside it, a broker is named by its position in `hosts`.
+pub(super) struct Placer {
+    hosts: Vec<Host>,
+}
+
+impl Placer {
+    pub(super) fn new(image: &Image) -> Self {
+        let host = |broker: &Arc<Broker>| Host {
+            broker: broker.clone(),
+            load: Load::default(),
+            shards: vec![Load::default(); broker.shard_count as usize],
+            heirs: BTreeMap::new(),
+        };
+        let mut placer = Placer { hosts: image.brokers.values().map(host).collect() };
+        for partition in image.topics.values().flat_map(|topic| &topic.partitions) {
+            let replicas = placer.count_assigned(&partition.replicas);
+            placer.count_lane(&replicas, partition.lane);
+        }
+        placer
+    }
+
+    /// Needs one active broker and `factor` registered ones. It uses those that are down only
+    /// when the others are too few.
+    pub(super) fn spread(&mut self, partitions: usize, factor: usize) -> Vec<Placement> {
+        self.start_topic();
+        // Leaders first, so that followers can make up for where they had to go.
+        let leaders: Vec<_> = (0..partitions).map(|_| self.take_leader()).collect();
+        let place = |leader| {
+            let mut replicas = vec![leader];
+            while replicas.len() < factor {
+                replicas.push(self.take_follower(&replicas));
+            }
+            self.order_followers(&mut replicas);
+            self.count_heir(&replicas);
+            self.take_lane(&replicas)
+        };
+        leaders.into_iter().map(place).collect()
+    }
+
+    /// Finds lanes for replicas that a user chose among the registered brokers.
+    pub(super) fn assign(&mut self, assignment: &[Vec<NodeId>]) -> Vec<Placement> {
+        self.start_topic();
+        let place = |nodes: &Vec<NodeId>| {
+            let replicas = self.count_assigned(nodes);
+            self.take_lane(&replicas)
+        };
+        assignment.iter().map(place).collect()
+    }
+
+    fn start_topic(&mut self) {
+        for host in &mut self.hosts {
+            host.load.topic = Count::default();
+            host.shards.iter_mut().for_each(|shard| shard.topic = Count::default());
+        }
+    }
+
+    fn take_leader(&mut self) -> usize {
+        let (position, host) = (self.hosts.iter_mut().enumerate())
+            .filter(|(_, host)| host.is_active())
+            .min_by_key(|(_, Host { load, .. })| {
+                (load.topic.leaders, load.cluster.leaders, load.cluster.replicas)
+            })
+            .expect("one broker is active");
+        host.load.add(true);
+        position
+    }
+
+    fn take_follower(&mut self, chosen: &[usize]) -> usize {
+        let (leader, count) = (chosen[0], self.hosts.len());
+        let cost = |&position: &usize| {
+            let host = &self.hosts[position];
+            let rack = &host.broker.rack;
+            let rack_mates = chosen.iter().filter(|&&other| self.hosts[other].broker.rack == *rack);
+            (
+                !host.is_active(),
+                rack_mates.count(),
+                host.load.topic.replicas,
+                // A replica that comes with a leadership is evened out by the next leaders.
+                host.load.cluster.replicas - host.load.cluster.leaders,
+                self.inheritance(leader, position),
+            )
+        };
+        // Ties go to the next broker round from the leader, so that none is left for last.
+        let position = (1..count)
+            .map(|step| (leader + step) % count)
+            .filter(|position| !chosen.contains(position))
+            .min_by_key(cost)
+            .expect("there are enough brokers");
+        self.hosts[position].load.add(false);
+        position
+    }
+
+    /// The second replica takes over from a dead leader, so each follower gets its turn there.
+    fn order_followers(&self, replicas: &mut [usize]) {
+        let leader = replicas[0];
+        replicas[1..].sort_by_key(|&follower| self.inheritance(leader, follower));
+    }
+
+    fn inheritance(&self, leader: usize, follower: usize) -> u32 {
+        self.hosts[leader].heirs.get(&follower).copied().unwrap_or(0)
+    }
+
+    fn take_lane(&mut self, replicas: &[usize]) -> Placement {
+        let hosts = || replicas.iter().map(|&position| &self.hosts[position]);
+        let leader = &self.hosts[replicas[0]];
+        let period = hosts().try_fold(1, |period, host| {
+            Some(least_common_multiple(period, host.shards.len()))
+                .filter(|&period| period <= LANE_CANDIDATES_MAX)
+        });
+        let widest = hosts().map(|host| host.shards.len()).fold(LANE_CANDIDATES_MAX, usize::max);
+        let cost = |&lane: &usize| {
+            let led = leader.shard(lane);
+            let in_topic: u32 = hosts().map(|host| host.shard(lane).topic.replicas).sum();
+            let in_cluster: u32 = hosts().map(|host| host.shard(lane).cluster.replicas).sum();
+            (led.topic.leaders, led.cluster.leaders, in_topic, in_cluster)
+        };
+        let best = (0..period.unwrap_or(widest)).min_by_key(cost).expect("a broker has a shard");
+        // Whole periods change nothing today, and spread the lanes if the nodes get more cores.
+        let turn = leader.shard(best).cluster.leaders as usize + replicas[0];
+        let lane = Lane((best + period.unwrap_or(0) * turn) as u32);
+        let nodes = hosts().map(|host| host.broker.id).collect();
+        self.count_lane(replicas, lane);
+        (nodes, lane)
+    }
+
+    fn count_assigned(&mut self, nodes: &[NodeId]) -> Vec<usize> {
+        let position = |node| self.hosts.binary_search_by_key(node, |host| host.broker.id).ok();
+        let replicas: Vec<_> = nodes.iter().filter_map(position).collect();
+        for (rank, &position) in replicas.iter().enumerate() {
+            self.hosts[position].load.add(rank == 0);
+        }
+        self.count_heir(&replicas);
+        replicas
+    }
+
+    fn count_heir(&mut self, replicas: &[usize]) {
+        if let [leader, heir, ..] = *replicas {
+            *self.hosts[leader].heirs.entry(heir).or_default() += 1;
+        }
+    }
+
+    fn count_lane(&mut self, replicas: &[usize], lane: Lane) {
+        for (rank, &position) in replicas.iter().enumerate() {
+            let shards = &mut self.hosts[position].shards;
+            let shard = lane.shard(shards.len());
+            shards[shard].add(rank == 0);
+        }
+    }
+}
+
+fn least_common_multiple(a: usize, b: usize) -> usize {
+    let (mut divisor, mut rest) = (a, b);
+    while rest != 0 {
+        (divisor, rest) = (rest, divisor % rest);
+    }
+    a / divisor * b
+}

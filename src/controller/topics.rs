@@ -1,0 +1,295 @@
+//! Creating and deleting topics.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use kafka_protocol::ResponseError;
+
+use super::placement::{Placement, Placer};
+use super::{Controller, Draft};
+use crate::config::{default_min_isr, validate_topic_configs};
+use crate::ids::{LeaderEpoch, NodeId, PartitionEpoch, TopicId};
+use crate::metadata::{
+    CreatedTopic, DeletedTopic, Image, Layout, NewTopic, Partition, Refusal, Topic, TopicRef,
+};
+
+/// Kafka's limit, which leaves room in a file name for the partition's number.
+const NAME_BYTES_MAX: usize = 249;
+/// These two keep a typing mistake from exhausting every node's memory.
+const TOPIC_PARTITIONS_MAX: usize = 20_000;
+const CLUSTER_PARTITIONS_MAX: usize = 200_000;
+
+fn refuse<T>(error: ResponseError, message: impl Into<String>) -> Result<T, Refusal> {
+    Err(Refusal { error, message: message.into() })
+}
+
+/// What one request's topics need to know of all the others, gathered once.
+struct Census {
+    placer: Placer,
+    partitions: usize,
+    /// Existing names, under the spelling that they share with those they collide with.
+    spellings: BTreeMap<String, Arc<str>>,
+}
+
+impl Census {
+    fn of(image: &Image) -> Self {
+        Census {
+            placer: Placer::new(image),
+            partitions: image.topics.values().map(|topic| topic.partitions.len()).sum(),
+            spellings: image.topic_ids.keys().map(|name| (spelling(name), name.clone())).collect(),
+        }
+    }
+
+    fn check_unused(&self, name: &str) -> Result<(), Refusal> {
+        match self.spellings.get(&spelling(name)) {
+            None => Ok(()),
+            Some(other) if **other == *name => {
+                refuse(ResponseError::TopicAlreadyExists, format!("Topic '{name}' already exists."))
+            }
+            Some(other) => refuse(
+                ResponseError::InvalidTopicException,
+                format!(
+                    "Topic '{name}' collides with topic '{other}', because metric names do not \
+                     tell '.' from '_'. Choose another name."
+                ),
+            ),
+        }
+    }
+
+    fn check_room(&self, partitions: usize) -> Result<(), Refusal> {
+        let message = if partitions > TOPIC_PARTITIONS_MAX {
+            format!("A topic may have {TOPIC_PARTITIONS_MAX} partitions at most, not {partitions}.")
+        } else if self.partitions + partitions > CLUSTER_PARTITIONS_MAX {
+            format!(
+                "The cluster has {} partitions and may have {CLUSTER_PARTITIONS_MAX}. Ask for \
+                 fewer than {partitions}, or delete a topic.",
+                self.partitions
+            )
+        } else {
+            return Ok(());
+        };
+        refuse(ResponseError::PolicyViolation, message)
+    }
+}
+
+fn spelling(name: &str) -> String {
+    name.replace('.', "_")
+}
+
+impl Controller {
+    pub(super) fn create_topics(
+        &mut self,
+        draft: &mut Draft,
+        topics: &[NewTopic],
+        validate_only: bool,
+    ) -> Vec<Result<CreatedTopic, Refusal>> {
+        let mut census = Census::of(draft.image());
+        let mut mentions = BTreeMap::<&str, usize>::new();
+        for topic in topics {
+            *mentions.entry(&topic.name).or_default() += 1;
+        }
+        let create = |new: &NewTopic| {
+            if mentions[new.name.as_str()] > 1 {
+                return refuse(
+                    ResponseError::InvalidRequest,
+                    "The request names this topic twice.",
+                );
+            }
+            let topic = self.plan_topic(draft, &mut census, new)?;
+            let (partitions, factor) = (topic.partitions.len(), topic.partitions[0].replicas.len());
+            let id = topic.id;
+            census.partitions += partitions;
+            census.spellings.insert(spelling(&topic.name), topic.name.clone());
+            if !validate_only {
+                let name = &topic.name;
+                draft.note(format!(
+                    "created topic {name} ({id}): partitions {partitions}, replicas {factor}"
+                ));
+                draft.edit().insert_topic(Arc::new(topic));
+            }
+            Ok(CreatedTopic {
+                id,
+                partitions: partitions as i32,
+                replication_factor: factor as i16,
+            })
+        };
+        topics.iter().map(create).collect()
+    }
+
+    fn plan_topic(
+        &mut self,
+        draft: &Draft,
+        census: &mut Census,
+        new: &NewTopic,
+    ) -> Result<Topic, Refusal> {
+        check_name(&new.name)?;
+        census.check_unused(&new.name)?;
+        if let Err(cause) = validate_topic_configs(&new.configs) {
+            return refuse(ResponseError::InvalidConfig, cause.to_string());
+        }
+        let image = draft.image();
+        let placements = self.place(image, census, &new.layout)?;
+        let min_isr = self.config.topic_defaults.resolve(&new.configs).min_insync_replicas;
+        Ok(Topic {
+            id: TopicId(self.new_uuid()),
+            name: new.name.as_str().into(),
+            created_version: draft.next_version(),
+            configs: new.configs.clone(),
+            partitions: placements.into_iter().map(|p| new_partition(image, p, min_isr)).collect(),
+        })
+    }
+
+    fn place(
+        &self,
+        image: &Image,
+        census: &mut Census,
+        layout: &Layout,
+    ) -> Result<Vec<Placement>, Refusal> {
+        match layout {
+            Layout::Assigned(assignment) => {
+                census.check_room(assignment.len())?;
+                check_assignment(image, assignment)
+                    .or_else(|cause| refuse(ResponseError::InvalidReplicaAssignment, cause))?;
+                Ok(census.placer.assign(assignment))
+            }
+            Layout::Spread { partitions, replication_factor } => {
+                let partitions = partitions.unwrap_or(self.config.num_partitions);
+                if partitions < 1 {
+                    let message = format!("A topic needs at least 1 partition, not {partitions}.");
+                    return refuse(ResponseError::InvalidPartitions, message);
+                }
+                census.check_room(partitions as usize)?;
+                let factor = self.replication_factor(image, *replication_factor)?;
+                Ok(census.placer.spread(partitions as usize, factor))
+            }
+        }
+    }
+
+    fn replication_factor(&self, image: &Image, asked: Option<i16>) -> Result<usize, Refusal> {
+        let brokers = image.brokers.len();
+        let invalid = |message: String| refuse(ResponseError::InvalidReplicationFactor, message);
+        // Never judged by who is up yet, or a cluster's first topics would get one replica.
+        let usual = if self.config.is_broker { self.config.voters.len().clamp(1, 3) } else { 3 };
+        let factor = match asked.or(self.config.default_replication_factor) {
+            Some(factor @ ..=0) => {
+                return invalid(format!("The replication factor must be 1 or more, not {factor}."));
+            }
+            Some(factor) if factor as usize > brokers => {
+                return invalid(format!(
+                    "A replication factor of {factor} needs as many brokers, and the cluster has \
+                     {brokers}. Ask for fewer replicas, or start more brokers."
+                ));
+            }
+            Some(factor) => factor as usize,
+            None if usual > brokers => {
+                let message = format!(
+                    "Topics get {usual} replicas by default, and the cluster has {brokers} of the \
+                     brokers for that so far. Start the others, give a replication factor, or set \
+                     default.replication.factor on the controllers."
+                );
+                // Clients retry this code.
+                return refuse(ResponseError::LeaderNotAvailable, message);
+            }
+            None => usual,
+        };
+        if !image.brokers.keys().any(|&node| image.is_active(node)) {
+            return invalid("No broker is active. Start one, then try again.".to_owned());
+        }
+        Ok(factor)
+    }
+
+    pub(super) fn delete_topics(
+        &self,
+        draft: &mut Draft,
+        topics: &[TopicRef],
+    ) -> Vec<Result<DeletedTopic, Refusal>> {
+        let found: Vec<_> = topics.iter().map(|topic| self.find(draft.image(), topic)).collect();
+        let mut mentions = BTreeMap::<TopicId, usize>::new();
+        for &id in found.iter().flatten() {
+            *mentions.entry(id).or_default() += 1;
+        }
+        let delete = |found: Result<TopicId, Refusal>| {
+            let id = found?;
+            if mentions[&id] > 1 {
+                return refuse(
+                    ResponseError::InvalidRequest,
+                    "The request names this topic twice.",
+                );
+            }
+            let name = draft.edit().remove_topic(id).expect("it was found").name.to_string();
+            draft.note(format!("deleted topic {name} ({id})"));
+            Ok(DeletedTopic { id, name })
+        };
+        found.into_iter().map(delete).collect()
+    }
+
+    fn find(&self, image: &Image, topic: &TopicRef) -> Result<TopicId, Refusal> {
+        match topic {
+            _ if !self.config.delete_topic_enable => refuse(
+                ResponseError::TopicDeletionDisabled,
+                "Topics cannot be deleted while the controller has delete.topic.enable=false.",
+            ),
+            TopicRef::Name(name) => match image.topic_named(name) {
+                Some(topic) => Ok(topic.id),
+                None => refuse(ResponseError::UnknownTopicOrPartition, "No topic has this name."),
+            },
+            TopicRef::Id(id) if image.topics.contains_key(id) => Ok(*id),
+            TopicRef::Id(_) => refuse(ResponseError::UnknownTopicId, "No topic has this id."),
+        }
+    }
+}
+
+fn new_partition(image: &Image, (replicas, lane): Placement, min_isr: Option<u16>) -> Partition {
+    let isr: Vec<_> = replicas.iter().copied().filter(|&node| image.is_active(node)).collect();
+    // Capped as in Kafka: the high watermark could never move otherwise.
+    let min_isr = min_isr.unwrap_or(default_min_isr(replicas.len())).min(replicas.len() as u16);
+    Partition {
+        lane,
+        leader: isr.first().copied(),
+        leader_epoch: LeaderEpoch(0),
+        epoch: PartitionEpoch(0),
+        replicas,
+        isr,
+        eligible: Vec::new(),
+        min_isr,
+    }
+}
+
+fn check_name(name: &str) -> Result<(), Refusal> {
+    let is_legal = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-');
+    let message = if matches!(name, "" | "." | "..") {
+        "A topic's name cannot be empty, '.' or '..'.".to_owned()
+    } else if let Some(illegal) = name.chars().find(|&c| !is_legal(c)) {
+        format!(
+            "A topic's name cannot hold {illegal:?}. Use ASCII letters, digits, '.', '_' and '-'."
+        )
+    } else if name.len() > NAME_BYTES_MAX {
+        format!("A topic's name may have {NAME_BYTES_MAX} characters at most, not {}.", name.len())
+    } else if name == "__cluster_metadata" {
+        return refuse(ResponseError::InvalidRequest, "Kafka reserves this name. Choose another.");
+    } else {
+        return Ok(());
+    };
+    refuse(ResponseError::InvalidTopicException, message)
+}
+
+fn check_assignment(image: &Image, assignment: &[Vec<NodeId>]) -> Result<(), String> {
+    let factor = assignment.first().ok_or("The assignment has no partitions.")?.len();
+    for (index, replicas) in assignment.iter().enumerate() {
+        let fault = if replicas.is_empty() {
+            "has no replicas".to_owned()
+        } else if let Some(node) = replicas.iter().find(|node| !image.brokers.contains_key(node)) {
+            format!("names broker {node}, which is not registered")
+        } else if replicas.iter().collect::<BTreeSet<_>>().len() != replicas.len() {
+            "names a broker twice".to_owned()
+        } else if replicas.len() != factor {
+            format!("has {} replicas, but partition 0 has {factor}", replicas.len())
+        } else if !replicas.iter().any(|&node| image.is_active(node)) {
+            "has no replica on an active broker".to_owned()
+        } else {
+            continue;
+        };
+        return Err(format!("Partition {index} of the assignment {fault}."));
+    }
+    Ok(())
+}

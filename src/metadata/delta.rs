@@ -1,0 +1,100 @@
+//! The difference between two images: what the quorum's log holds and what brokers are sent.
+
+use std::sync::Arc;
+
+use super::{Broker, Image, Partition, Topic};
+use crate::ids::{ClusterId, PartitionId, TopicId};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Delta {
+    /// The only version that it applies to.
+    pub base_version: u64,
+    pub version: u64,
+    pub cluster_id: ClusterId,
+    pub next_producer_id: i64,
+    pub brokers: Vec<Arc<Broker>>,
+    pub removed_topics: Vec<TopicId>,
+    /// Topics that are new, or whose settings or partition count changed.
+    pub topics: Vec<Arc<Topic>>,
+    pub partitions: Vec<(TopicId, Vec<(i32, Partition)>)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum DeltaMismatch {
+    #[error("a change to metadata version {base} does not apply to version {current}")]
+    Version { base: u64, current: u64 },
+    #[error("a metadata change names partition {} of topic {}, which is unknown", .0.index, .0.topic)]
+    Partition(PartitionId),
+}
+
+impl Delta {
+    pub fn between(old: &Image, new: &Image) -> Delta {
+        let brokers = new.brokers.values().filter(|b| old.brokers.get(&b.id) != Some(b));
+        let removed = old.topics.keys().filter(|id| !new.topics.contains_key(id));
+        let mut delta = Delta {
+            base_version: old.version,
+            version: new.version,
+            cluster_id: new.cluster_id,
+            next_producer_id: new.next_producer_id,
+            brokers: brokers.cloned().collect(),
+            removed_topics: removed.copied().collect(),
+            ..Delta::default()
+        };
+        for topic in new.topics.values() {
+            match old.topics.get(&topic.id) {
+                Some(before) if Arc::ptr_eq(before, topic) => {}
+                Some(before)
+                    if before.configs == topic.configs
+                        && before.partitions.len() == topic.partitions.len() =>
+                {
+                    delta.add_changed_partitions(before, topic);
+                }
+                _ => delta.topics.push(topic.clone()),
+            }
+        }
+        delta
+    }
+
+    /// The delta that builds `image` from nothing.
+    pub fn snapshot(image: &Image) -> Delta {
+        Delta::between(&Image::default(), image)
+    }
+
+    fn add_changed_partitions(&mut self, before: &Topic, after: &Topic) {
+        let changed: Vec<_> = (0..)
+            .zip(before.partitions.iter().zip(&after.partitions))
+            .filter(|(_, (before, after))| before != after)
+            .map(|(index, (_, after))| (index, after.clone()))
+            .collect();
+        if !changed.is_empty() {
+            self.partitions.push((after.id, changed));
+        }
+    }
+}
+
+impl Image {
+    /// The image after `delta`. It shares every topic that the delta leaves alone.
+    pub fn apply(&self, delta: Delta) -> Result<Image, DeltaMismatch> {
+        if delta.base_version != self.version {
+            return Err(DeltaMismatch::Version { base: delta.base_version, current: self.version });
+        }
+        let mut image = self.clone();
+        image.version = delta.version;
+        image.cluster_id = delta.cluster_id;
+        image.next_producer_id = delta.next_producer_id;
+        image.brokers.extend(delta.brokers.into_iter().map(|broker| (broker.id, broker)));
+        for id in delta.removed_topics {
+            image.remove_topic(id);
+        }
+        for topic in delta.topics {
+            image.insert_topic(topic);
+        }
+        for (topic, partitions) in delta.partitions {
+            for (index, partition) in partitions {
+                let id = PartitionId { topic, index };
+                *image.partition_mut(id).ok_or(DeltaMismatch::Partition(id))? = partition;
+            }
+        }
+        Ok(image)
+    }
+}

@@ -1,0 +1,168 @@
+//! What is said on a controller listener, to and from `schemas/control.fbs`.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use flatbuffers::{UnionWIPOffset, WIPOffset};
+use uuid::Uuid;
+
+use super::flat::{self, Builder, Malformed, body};
+use super::generated::control_generated as fb;
+use super::metadata::{decode_broker, decode_delta, encode_broker, encode_delta};
+use super::requests;
+use crate::ids::{BrokerEpoch, ClusterId, NodeId, PartitionId, TopicId};
+use crate::metadata::{Admission, Delta, Heartbeat, Registration, Request, Response};
+
+/// A connection opens with `Identify`, `OpenRaft`, `Join` or `Follow`. Only the active controller
+/// answers the last two; the others hold them until they are elected.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Message {
+    Identify,
+    Identity { member: u64, is_empty: bool },
+    OpenRaft { member: u64 },
+    Join { member: u64, cluster: Option<ClusterId> },
+    JoinAnswer { cluster: ClusterId, refusal: Option<String> },
+    Follow,
+    Welcome { session_timeout: Duration, snapshot: Delta },
+    Changed(Delta),
+    Register(Registration),
+    RegisterAnswer(Admission),
+    Heartbeat(Heartbeat),
+    HeartbeatAnswer,
+    Request(u64, Request),
+    Response(u64, Response),
+}
+
+pub(super) type Body = (fb::Body, WIPOffset<UnionWIPOffset>);
+
+impl Message {
+    pub fn encode(&self) -> Bytes {
+        let correlation = match self {
+            Message::Request(id, _) | Message::Response(id, _) => *id,
+            _ => 0,
+        };
+        flat::write(|b| {
+            let (body_type, body) = self.write_body(b);
+            fb::Envelope::create(b, &fb::EnvelopeArgs { correlation, body_type, body: Some(body) })
+        })
+    }
+
+    fn write_body(&self, b: &mut Builder) -> Body {
+        match self {
+            Message::Identify => body!(b, Identify(fb::IdentifyArgs {})),
+            &Message::Identity { member, is_empty } => {
+                body!(b, Identity(fb::IdentityArgs { member, is_empty }))
+            }
+            &Message::OpenRaft { member } => body!(b, OpenRaft(fb::OpenRaftArgs { member })),
+            &Message::Join { member, cluster } => {
+                let cluster = cluster.map(|id| write_uuid(id.0));
+                body!(b, Join(fb::JoinArgs { member, cluster: cluster.as_ref() }))
+            }
+            Message::JoinAnswer { cluster, refusal } => {
+                let refusal = refusal.as_ref().map(|text| b.create_string(text));
+                let cluster = Some(&write_uuid(cluster.0));
+                body!(b, JoinAnswer(fb::JoinAnswerArgs { cluster, refusal }))
+            }
+            Message::Follow => body!(b, Follow(fb::FollowArgs {})),
+            Message::Welcome { session_timeout, snapshot } => {
+                let session_timeout_ms = session_timeout.as_millis() as u64;
+                let snapshot = Some(b.create_vector(&encode_delta(snapshot)));
+                body!(b, Welcome(fb::WelcomeArgs { session_timeout_ms, snapshot }))
+            }
+            Message::Changed(delta) => {
+                let delta = Some(b.create_vector(&encode_delta(delta)));
+                body!(b, Changed(fb::ChangedArgs { delta }))
+            }
+            Message::Register(registration) => write_registration(b, registration),
+            Message::RegisterAnswer(admission) => {
+                let (admission, epoch) = match admission {
+                    Admission::Granted(epoch) => (fb::Admission::Granted, epoch.0),
+                    Admission::Duplicate => (fb::Admission::Duplicate, 0),
+                    Admission::Later => (fb::Admission::Later, 0),
+                };
+                body!(b, RegisterAnswer(fb::RegisterAnswerArgs { admission, epoch }))
+            }
+            &Message::Heartbeat(Heartbeat { node, epoch, version, leaving }) => {
+                let args = fb::HeartbeatArgs { node: node.0, epoch: epoch.0, version, leaving };
+                body!(b, Heartbeat(args))
+            }
+            Message::HeartbeatAnswer => body!(b, HeartbeatAnswer(fb::HeartbeatAnswerArgs {})),
+            Message::Request(_, request) => requests::write_request(b, request),
+            Message::Response(_, response) => requests::write_response(b, response),
+        }
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Message, Malformed> {
+        let e = flat::read::<fb::Envelope>(bytes)?;
+        Ok(if e.body_as_identify().is_some() {
+            Message::Identify
+        } else if let Some(m) = e.body_as_identity() {
+            Message::Identity { member: m.member(), is_empty: m.is_empty() }
+        } else if let Some(m) = e.body_as_open_raft() {
+            Message::OpenRaft { member: m.member() }
+        } else if let Some(m) = e.body_as_join() {
+            Message::Join { member: m.member(), cluster: m.cluster().map(read_uuid).map(ClusterId) }
+        } else if let Some(m) = e.body_as_join_answer() {
+            let refusal = m.refusal().map(str::to_owned);
+            Message::JoinAnswer { cluster: ClusterId(read_uuid(m.cluster())), refusal }
+        } else if e.body_as_follow().is_some() {
+            Message::Follow
+        } else if let Some(m) = e.body_as_welcome() {
+            let session_timeout = Duration::from_millis(m.session_timeout_ms());
+            Message::Welcome { session_timeout, snapshot: decode_delta(m.snapshot().bytes())? }
+        } else if let Some(m) = e.body_as_changed() {
+            Message::Changed(decode_delta(m.delta().bytes())?)
+        } else if let Some(m) = e.body_as_register() {
+            Message::Register(Registration {
+                broker: decode_broker(m.broker().bytes())?,
+                incarnation: m.incarnation(),
+                suspect_partitions: m.suspect_partitions().iter().map(read_partition_id).collect(),
+            })
+        } else if let Some(m) = e.body_as_register_answer() {
+            Message::RegisterAnswer(match m.admission() {
+                fb::Admission::Granted => Admission::Granted(BrokerEpoch(m.epoch())),
+                fb::Admission::Duplicate => Admission::Duplicate,
+                _ => Admission::Later,
+            })
+        } else if let Some(m) = e.body_as_heartbeat() {
+            let (node, epoch) = (NodeId(m.node()), BrokerEpoch(m.epoch()));
+            let (version, leaving) = (m.version(), m.leaving());
+            Message::Heartbeat(Heartbeat { node, epoch, version, leaving })
+        } else if e.body_as_heartbeat_answer().is_some() {
+            Message::HeartbeatAnswer
+        } else if let Some(request) = requests::read_request(e) {
+            Message::Request(e.correlation(), request)
+        } else if let Some(response) = requests::read_response(e) {
+            Message::Response(e.correlation(), response)
+        } else {
+            return Err(Malformed::Value("kind of message"));
+        })
+    }
+}
+
+fn write_registration(b: &mut Builder, registration: &Registration) -> Body {
+    let suspects = registration.suspect_partitions.iter().copied().map(write_partition_id);
+    let args = fb::RegisterArgs {
+        broker: Some(b.create_vector(&encode_broker(&registration.broker))),
+        incarnation: registration.incarnation,
+        suspect_partitions: Some(b.create_vector_from_iter(suspects)),
+    };
+    body!(b, Register(args))
+}
+
+pub(super) fn write_uuid(id: Uuid) -> fb::Uuid {
+    let (high, low) = id.as_u64_pair();
+    fb::Uuid::new(high, low)
+}
+
+pub(super) fn read_uuid(id: &fb::Uuid) -> Uuid {
+    Uuid::from_u64_pair(id.high(), id.low())
+}
+
+pub(super) fn write_partition_id(id: PartitionId) -> fb::PartitionId {
+    fb::PartitionId::new(&write_uuid(id.topic.0), id.index)
+}
+
+pub(super) fn read_partition_id(id: &fb::PartitionId) -> PartitionId {
+    PartitionId { topic: TopicId(read_uuid(id.topic())), index: id.index() }
+}

@@ -1,0 +1,60 @@
+//! What every FlatBuffers codec here shares.
+
+use bytes::Bytes;
+use flatbuffers::{
+    FlatBufferBuilder, Follow, ForwardsUOffset, InvalidFlatbuffer, Vector, Verifiable,
+    VerifierOptions, WIPOffset,
+};
+
+pub type Builder = FlatBufferBuilder<'static>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Malformed {
+    #[error("not a valid FlatBuffer: {}", .0.to_string().trim_end())]
+    Layout(#[from] InvalidFlatbuffer),
+    #[error("it holds an invalid {0}")]
+    Value(&'static str),
+}
+
+/// Verifies `bytes` and returns their root table.
+pub fn read<'a, T>(bytes: &'a [u8]) -> Result<T::Inner, Malformed>
+where
+    T: Follow<'a> + Verifiable + 'a,
+{
+    // Offsets may share a target, so a small buffer could otherwise decode to a huge value.
+    let options = VerifierOptions {
+        max_tables: bytes.len(),
+        max_apparent_size: 16 * bytes.len(),
+        ..VerifierOptions::default()
+    };
+    Ok(flatbuffers::root_with_opts::<T>(&options, bytes)?)
+}
+
+/// Builds a buffer whose root is the table that `root` writes.
+pub fn write<T>(root: impl FnOnce(&mut Builder) -> WIPOffset<T>) -> Bytes {
+    let mut builder = Builder::new();
+    let root = root(&mut builder);
+    builder.finish_minimal(root);
+    let (buffer, start) = builder.collapse();
+    Bytes::from(buffer).slice(start..)
+}
+
+/// Writes a vector with one table for each item.
+pub fn tables<I, T: 'static>(
+    builder: &mut Builder,
+    items: impl IntoIterator<Item = I>,
+    mut table: impl FnMut(&mut Builder, I) -> WIPOffset<T>,
+) -> WIPOffset<Vector<'static, ForwardsUOffset<T>>> {
+    let offsets: Vec<_> = items.into_iter().map(|item| table(builder, item)).collect();
+    builder.create_vector(&offsets)
+}
+
+/// Writes a table of the caller's `fb` module, as `body!(builder, Name(args))`, and
+/// gives it as the tag and value of that module's `Body` union.
+macro_rules! body {
+    ($builder:expr, $name:ident($args:expr)) => {{
+        let args = $args;
+        (fb::Body::$name, fb::$name::create($builder, &args).as_union_value())
+    }};
+}
+pub(crate) use body;

@@ -1,0 +1,190 @@
+//! Metadata to and from `schemas/metadata.fbs`.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use flatbuffers::{Vector, WIPOffset};
+use uuid::Uuid;
+
+use super::flat::{self, Builder, Malformed, tables};
+use super::generated::metadata_generated as fb;
+use crate::ids::{
+    BrokerEpoch, ClusterId, DirectoryId, Lane, LeaderEpoch, NodeId, PartitionEpoch, TopicId,
+};
+use crate::metadata::{Broker, BrokerStatus, Delta, Endpoint, Partition, Topic};
+
+/// More cores than Linux supports.
+const SHARD_COUNT_MAX: u32 = 8192;
+
+pub fn encode_delta(delta: &Delta) -> Bytes {
+    flat::write(|b| {
+        let removed = delta.removed_topics.iter().map(|id| write_uuid(id.0));
+        let args = fb::DeltaArgs {
+            base_version: delta.base_version,
+            version: delta.version,
+            cluster_id: Some(&write_uuid(delta.cluster_id.0)),
+            next_producer_id: delta.next_producer_id,
+            brokers: Some(tables(b, &delta.brokers, |b, broker| write_broker(b, broker))),
+            removed_topics: Some(b.create_vector_from_iter(removed)),
+            topics: Some(tables(b, &delta.topics, |b, topic| write_topic(b, topic))),
+            partitions: Some(tables(b, &delta.partitions, |b, (topic, changed)| {
+                let args = fb::ChangedPartitionsArgs {
+                    topic: Some(&write_uuid(topic.0)),
+                    partitions: Some(tables(b, changed, |b, (i, p)| write_partition(b, *i, p))),
+                };
+                fb::ChangedPartitions::create(b, &args)
+            })),
+        };
+        fb::Delta::create(b, &args)
+    })
+}
+
+pub fn decode_delta(bytes: &[u8]) -> Result<Delta, Malformed> {
+    let delta = flat::read::<fb::Delta>(bytes)?;
+    let brokers = delta.brokers().iter().map(|broker| read_broker(broker).map(Arc::new));
+    let changed = |topic: fb::ChangedPartitions| {
+        let partitions = topic.partitions().iter().map(|p| (p.index(), read_partition(p)));
+        (TopicId(read_uuid(topic.topic())), partitions.collect())
+    };
+    Ok(Delta {
+        base_version: delta.base_version(),
+        version: delta.version(),
+        cluster_id: ClusterId(read_uuid(delta.cluster_id())),
+        next_producer_id: delta.next_producer_id(),
+        brokers: brokers.collect::<Result<_, _>>()?,
+        removed_topics: delta.removed_topics().iter().map(|id| TopicId(read_uuid(id))).collect(),
+        topics: delta.topics().iter().map(|topic| Arc::new(read_topic(topic))).collect(),
+        partitions: delta.partitions().iter().map(changed).collect(),
+    })
+}
+
+pub(super) fn encode_broker(broker: &Broker) -> Bytes {
+    flat::write(|b| write_broker(b, broker))
+}
+
+pub(super) fn decode_broker(bytes: &[u8]) -> Result<Broker, Malformed> {
+    read_broker(flat::read::<fb::Broker>(bytes)?)
+}
+
+fn write_uuid(id: Uuid) -> fb::Uuid {
+    let (high, low) = id.as_u64_pair();
+    fb::Uuid::new(high, low)
+}
+
+fn read_uuid(id: &fb::Uuid) -> Uuid {
+    Uuid::from_u64_pair(id.high(), id.low())
+}
+
+pub(super) fn write_nodes(b: &mut Builder, nodes: &[NodeId]) -> WIPOffset<Vector<'static, i32>> {
+    b.create_vector_from_iter(nodes.iter().map(|node| node.0))
+}
+
+pub(super) fn read_nodes(nodes: Vector<i32>) -> Vec<NodeId> {
+    nodes.iter().map(NodeId).collect()
+}
+
+fn write_broker(b: &mut Builder, broker: &Broker) -> WIPOffset<fb::Broker<'static>> {
+    let args = fb::BrokerArgs {
+        id: broker.id.0,
+        epoch: broker.epoch.0,
+        directory: Some(&write_uuid(broker.directory.0)),
+        status: match broker.status {
+            BrokerStatus::Fenced => fb::BrokerStatus::Fenced,
+            BrokerStatus::Active => fb::BrokerStatus::Active,
+            BrokerStatus::ShuttingDown => fb::BrokerStatus::ShuttingDown,
+        },
+        rack: broker.rack.as_ref().map(|rack| b.create_string(rack)),
+        shard_count: broker.shard_count,
+        endpoints: Some(tables(b, &broker.endpoints, |b, endpoint| {
+            let args = fb::EndpointArgs {
+                listener: Some(b.create_string(&endpoint.listener)),
+                host: Some(b.create_string(&endpoint.host)),
+                port: endpoint.port,
+            };
+            fb::Endpoint::create(b, &args)
+        })),
+    };
+    fb::Broker::create(b, &args)
+}
+
+fn read_broker(broker: fb::Broker) -> Result<Broker, Malformed> {
+    let endpoint = |endpoint: fb::Endpoint| Endpoint {
+        listener: endpoint.listener().to_owned(),
+        host: endpoint.host().to_owned(),
+        port: endpoint.port(),
+    };
+    Ok(Broker {
+        id: NodeId(broker.id()),
+        epoch: BrokerEpoch(broker.epoch()),
+        directory: DirectoryId(read_uuid(broker.directory())),
+        status: match broker.status() {
+            fb::BrokerStatus::Fenced => BrokerStatus::Fenced,
+            fb::BrokerStatus::Active => BrokerStatus::Active,
+            fb::BrokerStatus::ShuttingDown => BrokerStatus::ShuttingDown,
+            _ => return Err(Malformed::Value("broker status")),
+        },
+        rack: broker.rack().map(str::to_owned),
+        shard_count: match broker.shard_count() {
+            count @ 1..=SHARD_COUNT_MAX => count,
+            _ => return Err(Malformed::Value("shard count")),
+        },
+        endpoints: broker.endpoints().iter().map(endpoint).collect(),
+    })
+}
+
+fn write_topic(b: &mut Builder, topic: &Topic) -> WIPOffset<fb::Topic<'static>> {
+    let partitions = (0..).zip(&topic.partitions);
+    let args = fb::TopicArgs {
+        id: Some(&write_uuid(topic.id.0)),
+        name: Some(b.create_string(&topic.name)),
+        created_version: topic.created_version,
+        configs: Some(tables(b, &topic.configs, |b, (key, value)| {
+            let (key, value) = (Some(b.create_string(key)), Some(b.create_string(value)));
+            fb::Setting::create(b, &fb::SettingArgs { key, value })
+        })),
+        partitions: Some(tables(b, partitions, |b, (index, p)| write_partition(b, index, p))),
+    };
+    fb::Topic::create(b, &args)
+}
+
+fn read_topic(topic: fb::Topic) -> Topic {
+    Topic {
+        id: TopicId(read_uuid(topic.id())),
+        name: topic.name().into(),
+        created_version: topic.created_version(),
+        configs: topic.configs().iter().map(|s| (s.key().into(), s.value().into())).collect(),
+        partitions: topic.partitions().iter().map(read_partition).collect(),
+    }
+}
+
+fn write_partition(
+    b: &mut Builder,
+    index: i32,
+    partition: &Partition,
+) -> WIPOffset<fb::Partition<'static>> {
+    let args = fb::PartitionArgs {
+        index,
+        lane: partition.lane.0,
+        replicas: Some(write_nodes(b, &partition.replicas)),
+        leader: partition.leader.map(|node| node.0),
+        leader_epoch: partition.leader_epoch.0,
+        epoch: partition.epoch.0,
+        isr: Some(write_nodes(b, &partition.isr)),
+        eligible: Some(write_nodes(b, &partition.eligible)),
+        min_isr: partition.min_isr,
+    };
+    fb::Partition::create(b, &args)
+}
+
+fn read_partition(partition: fb::Partition) -> Partition {
+    Partition {
+        lane: Lane(partition.lane()),
+        replicas: read_nodes(partition.replicas()),
+        leader: partition.leader().map(NodeId),
+        leader_epoch: LeaderEpoch(partition.leader_epoch()),
+        epoch: PartitionEpoch(partition.epoch()),
+        isr: read_nodes(partition.isr()),
+        eligible: read_nodes(partition.eligible()),
+        min_isr: partition.min_isr(),
+    }
+}

@@ -1,0 +1,205 @@
+//! The part of `schemas/control.fbs` that carries a [`Request`] or a [`Response`].
+
+use flatbuffers::WIPOffset;
+use kafka_protocol::ResponseError;
+
+use super::control::{Body, read_partition_id, read_uuid, write_partition_id, write_uuid};
+use super::flat::{Builder, body, tables};
+use super::generated::control_generated as fb;
+use super::metadata::{read_nodes, write_nodes};
+use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, PartitionEpoch, TopicId};
+use crate::metadata::{
+    CreatedTopic, DeletedTopic, IsrProposal, Layout, NewTopic, Refusal, Request, Response, TopicRef,
+};
+
+pub(super) fn write_request(b: &mut Builder, request: &Request) -> Body {
+    match request {
+        Request::CreateTopics { topics, validate_only } => {
+            let topics = Some(tables(b, topics, write_new_topic));
+            body!(b, CreateTopics(fb::CreateTopicsArgs { topics, validate_only: *validate_only }))
+        }
+        Request::DeleteTopics(topics) => {
+            let topics = Some(tables(b, topics, write_topic_ref));
+            body!(b, DeleteTopics(fb::DeleteTopicsArgs { topics }))
+        }
+        Request::AlterIsr { leader, broker_epoch, proposals } => {
+            let (leader, broker_epoch) = (leader.0, broker_epoch.0);
+            let proposals = Some(tables(b, proposals, write_proposal));
+            body!(b, AlterIsr(fb::AlterIsrArgs { leader, broker_epoch, proposals }))
+        }
+        Request::AllocateProducerIds => {
+            body!(b, AllocateProducerIds(fb::AllocateProducerIdsArgs {}))
+        }
+    }
+}
+
+pub(super) fn read_request(e: fb::Envelope) -> Option<Request> {
+    if let Some(m) = e.body_as_create_topics() {
+        let topics = m.topics().iter().map(read_new_topic).collect();
+        Some(Request::CreateTopics { topics, validate_only: m.validate_only() })
+    } else if let Some(m) = e.body_as_delete_topics() {
+        m.topics().iter().map(read_topic_ref).collect::<Option<_>>().map(Request::DeleteTopics)
+    } else if let Some(m) = e.body_as_alter_isr() {
+        Some(Request::AlterIsr {
+            leader: NodeId(m.leader()),
+            broker_epoch: BrokerEpoch(m.broker_epoch()),
+            proposals: m.proposals().iter().map(read_proposal).collect(),
+        })
+    } else {
+        e.body_as_allocate_producer_ids().map(|_| Request::AllocateProducerIds)
+    }
+}
+
+pub(super) fn write_response(b: &mut Builder, response: &Response) -> Body {
+    match response {
+        Response::CreateTopics(outcomes) => {
+            let topics = Some(tables(b, outcomes, write_created));
+            body!(b, CreateTopicsAnswer(fb::CreateTopicsAnswerArgs { topics }))
+        }
+        Response::DeleteTopics(outcomes) => {
+            let topics = Some(tables(b, outcomes, write_deleted));
+            body!(b, DeleteTopicsAnswer(fb::DeleteTopicsAnswerArgs { topics }))
+        }
+        Response::AlterIsr(outcomes) => {
+            let codes = outcomes.iter().map(|outcome| outcome.err().map_or(0, |e| e.code()));
+            let errors = Some(b.create_vector_from_iter(codes));
+            body!(b, AlterIsrAnswer(fb::AlterIsrAnswerArgs { errors }))
+        }
+        Response::AllocateProducerIds(ids) => {
+            let args = fb::AllocateProducerIdsAnswerArgs { start: ids.start, end: ids.end };
+            body!(b, AllocateProducerIdsAnswer(args))
+        }
+    }
+}
+
+pub(super) fn read_response(e: fb::Envelope) -> Option<Response> {
+    if let Some(m) = e.body_as_create_topics_answer() {
+        let created = |outcome: fb::TopicOutcome| {
+            let (partitions, replication_factor) =
+                (outcome.partitions(), outcome.replication_factor());
+            read_outcome(outcome).map(|id| CreatedTopic { id, partitions, replication_factor })
+        };
+        Some(Response::CreateTopics(m.topics().iter().map(created).collect()))
+    } else if let Some(m) = e.body_as_delete_topics_answer() {
+        let deleted = |outcome: fb::TopicOutcome| {
+            let name = outcome.text().unwrap_or_default().to_owned();
+            read_outcome(outcome).map(|id| DeletedTopic { id, name })
+        };
+        Some(Response::DeleteTopics(m.topics().iter().map(deleted).collect()))
+    } else if let Some(m) = e.body_as_alter_isr_answer() {
+        let outcome = |code| ResponseError::try_from_code(code).map_or(Ok(()), Err);
+        Some(Response::AlterIsr(m.errors().iter().map(outcome).collect()))
+    } else {
+        let ids = e.body_as_allocate_producer_ids_answer()?;
+        Some(Response::AllocateProducerIds(ids.start()..ids.end()))
+    }
+}
+
+fn write_new_topic(b: &mut Builder, topic: &NewTopic) -> WIPOffset<fb::NewTopic<'static>> {
+    let mut args = fb::NewTopicArgs {
+        name: Some(b.create_string(&topic.name)),
+        configs: Some(tables(b, &topic.configs, |b, (key, value)| {
+            let (key, value) = (Some(b.create_string(key)), Some(b.create_string(value)));
+            fb::Setting::create(b, &fb::SettingArgs { key, value })
+        })),
+        ..Default::default()
+    };
+    match &topic.layout {
+        Layout::Spread { partitions, replication_factor } => {
+            (args.partitions, args.replication_factor) = (*partitions, *replication_factor);
+        }
+        Layout::Assigned(assignment) => {
+            args.assignment = Some(tables(b, assignment, |b, nodes| {
+                let nodes = Some(write_nodes(b, nodes));
+                fb::Replicas::create(b, &fb::ReplicasArgs { nodes })
+            }));
+        }
+    }
+    fb::NewTopic::create(b, &args)
+}
+
+fn read_new_topic(topic: fb::NewTopic) -> NewTopic {
+    NewTopic {
+        name: topic.name().to_owned(),
+        layout: match topic.assignment() {
+            Some(lists) => Layout::Assigned(lists.iter().map(|l| read_nodes(l.nodes())).collect()),
+            None => Layout::Spread {
+                partitions: topic.partitions(),
+                replication_factor: topic.replication_factor(),
+            },
+        },
+        configs: topic.configs().iter().map(|s| (s.key().into(), s.value().into())).collect(),
+    }
+}
+
+fn write_topic_ref(b: &mut Builder, topic: &TopicRef) -> WIPOffset<fb::TopicRef<'static>> {
+    let (name, id) = match topic {
+        TopicRef::Name(name) => (Some(b.create_string(name)), None),
+        TopicRef::Id(id) => (None, Some(write_uuid(id.0))),
+    };
+    fb::TopicRef::create(b, &fb::TopicRefArgs { name, id: id.as_ref() })
+}
+
+fn read_topic_ref(topic: fb::TopicRef) -> Option<TopicRef> {
+    match topic.id() {
+        Some(id) => Some(TopicRef::Id(TopicId(read_uuid(id)))),
+        None => topic.name().map(|name| TopicRef::Name(name.to_owned())),
+    }
+}
+
+fn write_proposal(b: &mut Builder, proposal: &IsrProposal) -> WIPOffset<fb::IsrProposal<'static>> {
+    let isr = proposal.isr.iter().map(|(node, epoch)| fb::IsrMember::new(epoch.0, node.0));
+    let args = fb::IsrProposalArgs {
+        partition: Some(&write_partition_id(proposal.partition)),
+        leader_epoch: proposal.leader_epoch.0,
+        partition_epoch: proposal.partition_epoch.0,
+        isr: Some(b.create_vector_from_iter(isr)),
+    };
+    fb::IsrProposal::create(b, &args)
+}
+
+fn read_proposal(proposal: fb::IsrProposal) -> IsrProposal {
+    let member = |m: &fb::IsrMember| (NodeId(m.node()), BrokerEpoch(m.broker_epoch()));
+    IsrProposal {
+        partition: read_partition_id(proposal.partition()),
+        leader_epoch: LeaderEpoch(proposal.leader_epoch()),
+        partition_epoch: PartitionEpoch(proposal.partition_epoch()),
+        isr: proposal.isr().iter().map(member).collect(),
+    }
+}
+
+type Outcome = WIPOffset<fb::TopicOutcome<'static>>;
+
+fn write_created(b: &mut Builder, outcome: &Result<CreatedTopic, Refusal>) -> Outcome {
+    match outcome {
+        Err(refusal) => write_refusal(b, refusal),
+        &Ok(CreatedTopic { id, partitions, replication_factor }) => {
+            let id = Some(&write_uuid(id.0));
+            let args =
+                fb::TopicOutcomeArgs { id, partitions, replication_factor, ..Default::default() };
+            fb::TopicOutcome::create(b, &args)
+        }
+    }
+}
+
+fn write_deleted(b: &mut Builder, outcome: &Result<DeletedTopic, Refusal>) -> Outcome {
+    match outcome {
+        Err(refusal) => write_refusal(b, refusal),
+        Ok(topic) => {
+            let (id, text) = (Some(&write_uuid(topic.id.0)), Some(b.create_string(&topic.name)));
+            fb::TopicOutcome::create(b, &fb::TopicOutcomeArgs { id, text, ..Default::default() })
+        }
+    }
+}
+
+fn write_refusal(b: &mut Builder, refusal: &Refusal) -> Outcome {
+    let (error, text) = (refusal.error.code(), Some(b.create_string(&refusal.message)));
+    fb::TopicOutcome::create(b, &fb::TopicOutcomeArgs { error, text, ..Default::default() })
+}
+
+fn read_outcome(outcome: fb::TopicOutcome) -> Result<TopicId, Refusal> {
+    match ResponseError::try_from_code(outcome.error()) {
+        Some(error) => Err(Refusal { error, message: outcome.text().unwrap_or_default().into() }),
+        None => Ok(TopicId(outcome.id().map(read_uuid).unwrap_or_default())),
+    }
+}

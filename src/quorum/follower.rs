@@ -1,0 +1,302 @@
+//! A broker's side of the control plane: it registers, heartbeats and follows the metadata.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::connection::Connection;
+use super::link::{Call, Link};
+use super::voters::{Outage, RETRY_PAUSE, Voters};
+use super::{BrokerSetup, ClusterGuard};
+use crate::config::NodeConfig;
+use crate::ids::{BrokerEpoch, DirectoryId};
+use crate::metadata::{
+    Admission, Broker, BrokerStatus, Delta, Endpoint, Heartbeat, Image, ImageSink, Registration,
+    Response,
+};
+use crate::peer::control::Message;
+
+pub(super) struct Signals<'a> {
+    pub on_ready: Option<&'a dyn Fn()>,
+    pub is_leaving: watch::Receiver<bool>,
+    /// Dropped when the broker has left, or cannot.
+    pub has_left: Option<oneshot::Sender<()>>,
+}
+
+pub(super) struct Follower<'a> {
+    config: &'a NodeConfig,
+    link: &'a Link,
+    images: ImageSink,
+    signals: Signals<'a>,
+    registration: Registration,
+    epoch: Option<BrokerEpoch>,
+    image: Arc<Image>,
+}
+
+/// One connection to one active controller.
+struct Session {
+    connection: Connection,
+    timeout: Duration,
+    /// When to register or heartbeat next.
+    next_beat: Instant,
+    /// When the oldest heartbeat or registration was sent after which nothing has been heard.
+    silent_since: Option<Instant>,
+    duplicate_since: Option<Instant>,
+    /// Open once the broker is registered.
+    calls: Option<mpsc::Receiver<Call>>,
+    asked: BTreeMap<u64, oneshot::Sender<Response>>,
+    next_correlation: u64,
+}
+
+enum Ending {
+    Lost(anyhow::Error),
+    Fatal(anyhow::Error),
+}
+
+impl<E: Into<anyhow::Error>> From<E> for Ending {
+    fn from(error: E) -> Self {
+        Ending::Lost(error.into())
+    }
+}
+
+impl<'a> Follower<'a> {
+    pub fn new(
+        config: &'a NodeConfig,
+        directory: DirectoryId,
+        setup: BrokerSetup,
+        link: &'a Link,
+        signals: Signals<'a>,
+    ) -> Self {
+        let registration = Registration {
+            broker: describe(config, directory),
+            incarnation: uuid::Uuid::new_v4().as_u64_pair().1,
+            suspect_partitions: setup.suspect_partitions,
+        };
+        let (images, image) = (setup.images, Arc::default());
+        Follower { config, link, images, signals, registration, epoch: None, image }
+    }
+
+    pub async fn run(mut self, voters: &Voters, cluster: &ClusterGuard) -> Result<Infallible> {
+        loop {
+            let (connection, welcome) = self.find_controller(voters).await;
+            if let Message::Welcome { session_timeout, snapshot } = welcome {
+                cluster.accept(snapshot.cluster_id).await?;
+                match self.follow(Session::new(connection, session_timeout), snapshot).await {
+                    Err(Ending::Fatal(error)) => return Err(error),
+                    Err(Ending::Lost(error)) => {
+                        tracing::info!(
+                            "looking for the active controller, having lost it: {error:#}"
+                        );
+                    }
+                }
+            }
+            sleep(RETRY_PAUSE / 5).await;
+        }
+    }
+
+    async fn find_controller(&mut self, voters: &Voters) -> (Connection, Message) {
+        let outage = Outage::default();
+        let give_up_leaving = async {
+            let _ = self.signals.is_leaving.wait_for(|&is_leaving| is_leaving).await;
+            let has_quorum = || 2 * outage.failures().len() < voters.addresses.len();
+            while self.epoch.is_some() && has_quorum() {
+                sleep(RETRY_PAUSE).await;
+            }
+            self.signals.has_left = None;
+            std::future::pending::<Infallible>().await
+        };
+        tokio::select! {
+            found = voters.call_active(&Message::Follow, &outage) => found,
+            never = outage.report() => match never {},
+            never = give_up_leaving => match never {},
+        }
+    }
+
+    async fn follow(
+        &mut self,
+        mut session: Session,
+        snapshot: Delta,
+    ) -> Result<Infallible, Ending> {
+        let theirs = Image::default().apply(snapshot)?;
+        if theirs.version < self.image.version {
+            return Err(anyhow!("its metadata is older than this broker's").into());
+        }
+        // Applied as a difference, so that unchanged topics keep their `Arc`s.
+        self.apply(Delta::between(&self.image, &theirs))?;
+        drop(theirs);
+        loop {
+            self.notice_departure();
+            if session.next_beat <= Instant::now() {
+                self.beat(&mut session).await?;
+            }
+            // Half a session is left to reach this controller again, or its successor.
+            let give_up = session.silent_since.map(|since| since + session.timeout / 2);
+            tokio::select! {
+                biased;
+                message = session.connection.reader.receive() => {
+                    self.on_message(&mut session, message?)?;
+                }
+                Ok(()) = self.signals.is_leaving.changed() => session.next_beat = Instant::now(),
+                Some(call) = next_call(&mut session.calls) => session.ask(call).await?,
+                () = sleep_until(give_up.unwrap_or(session.next_beat)), if give_up.is_some() => {
+                    return Err(anyhow!("it stopped answering").into());
+                }
+                () = sleep_until(session.next_beat) => {}
+            }
+        }
+    }
+
+    async fn beat(&self, session: &mut Session) -> Result<()> {
+        let message = match self.epoch {
+            None => Message::Register(self.registration.clone()),
+            Some(epoch) => {
+                session.calls.get_or_insert_with(|| self.link.open_session());
+                let (node, version) = (self.config.node_id, self.image.version);
+                Message::Heartbeat(Heartbeat { node, epoch, version, leaving: self.is_leaving() })
+            }
+        };
+        let now = Instant::now();
+        session.next_beat = now + self.config.broker_heartbeat_interval.min(session.timeout / 4);
+        session.silent_since.get_or_insert(now);
+        session.connection.writer.send(&message).await
+    }
+
+    fn on_message(&mut self, session: &mut Session, message: Message) -> Result<(), Ending> {
+        session.silent_since = None;
+        match message {
+            Message::HeartbeatAnswer => {}
+            Message::Changed(delta) => {
+                self.apply(delta)?;
+                if self.epoch.is_some() {
+                    // Another broker's shutdown may be waiting for this one to catch up.
+                    session.next_beat = Instant::now();
+                }
+            }
+            Message::RegisterAnswer(_) if self.epoch.is_some() => {}
+            Message::RegisterAnswer(admission) => self.on_admission(session, admission)?,
+            Message::Response(correlation, response) => {
+                if let Some(reply) = session.asked.remove(&correlation) {
+                    let _ = reply.send(response);
+                }
+            }
+            _ => return Err(anyhow!("it sent a message that controllers do not send").into()),
+        }
+        Ok(())
+    }
+
+    fn on_admission(&mut self, session: &mut Session, admission: Admission) -> Result<(), Ending> {
+        let now = Instant::now();
+        session.next_beat = now + RETRY_PAUSE;
+        match admission {
+            Admission::Granted(epoch) => {
+                self.epoch = Some(epoch);
+                session.next_beat = now;
+                self.publish()
+            }
+            // A dead predecessor's session would have ended by now.
+            Admission::Duplicate
+                if now > *session.duplicate_since.get_or_insert(now) + 2 * session.timeout =>
+            {
+                Err(self.duplicate("is in use by another running broker"))
+            }
+            Admission::Duplicate | Admission::Later => Ok(()),
+        }
+    }
+
+    fn apply(&mut self, delta: Delta) -> Result<(), Ending> {
+        if delta.version == self.image.version {
+            return Ok(());
+        }
+        self.image = Arc::new(self.image.apply(delta)?);
+        self.publish()
+    }
+
+    fn publish(&mut self) -> Result<(), Ending> {
+        let Some(epoch) = self.epoch else { return Ok(()) };
+        if self.image.brokers.get(&self.config.node_id).is_none_or(|own| own.epoch != epoch) {
+            return Err(self.duplicate("was taken over by another broker"));
+        }
+        (self.images)(self.image.clone(), epoch);
+        if self.image.is_active(self.config.node_id)
+            && let Some(on_ready) = self.signals.on_ready.take()
+        {
+            on_ready();
+        }
+        Ok(())
+    }
+
+    fn duplicate(&self, fate: &str) -> Ending {
+        let node = self.config.node_id;
+        let other = self.image.brokers.get(&node).and_then(|broker| broker.endpoints.first());
+        let place = other.map(|e| format!(" at {}:{}", e.host, e.port)).unwrap_or_default();
+        Ending::Fatal(anyhow!(
+            "node.id {node} {fate}{place}; give each node its own node.id, or stop the other one"
+        ))
+    }
+
+    fn is_leaving(&self) -> bool {
+        *self.signals.is_leaving.borrow()
+    }
+
+    fn notice_departure(&mut self) {
+        let own = self.epoch.and(self.image.brokers.get(&self.config.node_id));
+        if self.is_leaving() && own.is_none_or(|own| own.status == BrokerStatus::Fenced) {
+            self.signals.has_left = None;
+        }
+    }
+}
+
+impl Session {
+    fn new(connection: Connection, timeout: Duration) -> Self {
+        Session {
+            connection,
+            timeout,
+            next_beat: Instant::now(),
+            silent_since: None,
+            duplicate_since: None,
+            calls: None,
+            asked: BTreeMap::new(),
+            next_correlation: 0,
+        }
+    }
+
+    async fn ask(&mut self, (request, reply): Call) -> Result<()> {
+        self.asked.retain(|_, reply| !reply.is_closed());
+        if reply.is_closed() {
+            return Ok(());
+        }
+        self.next_correlation += 1;
+        self.asked.insert(self.next_correlation, reply);
+        self.connection.writer.send(&Message::Request(self.next_correlation, request)).await
+    }
+}
+
+async fn next_call(calls: &mut Option<mpsc::Receiver<Call>>) -> Option<Call> {
+    calls.as_mut()?.recv().await
+}
+
+fn describe(config: &NodeConfig, directory: DirectoryId) -> Broker {
+    let mut endpoints: Vec<_> = (config.listeners.iter())
+        .filter(|listener| !listener.is_controller)
+        .map(|listener| Endpoint {
+            listener: listener.name.clone(),
+            host: listener.advertised_host.clone(),
+            port: listener.advertised_port,
+        })
+        .collect();
+    endpoints.sort_by_key(|endpoint| endpoint.listener != config.inter_broker_listener);
+    Broker {
+        id: config.node_id,
+        epoch: BrokerEpoch::default(),
+        directory,
+        status: BrokerStatus::Fenced,
+        rack: config.rack.clone(),
+        shard_count: config.shard_cores.len() as u32,
+        endpoints,
+    }
+}

@@ -1,0 +1,97 @@
+//! Carries other threads' requests to whichever controller is active.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+
+use crate::metadata::{ControllerLink, OnAnswer, Request, Response, Unanswered};
+
+/// Past this many waiting requests, further ones fail at once.
+pub(super) const REQUESTS_MAX: usize = 1024;
+
+pub(super) type Call = (Request, oneshot::Sender<Response>);
+
+pub(super) struct Link {
+    runtime: Handle,
+    room: Arc<Semaphore>,
+    /// The latest session's queue, which is closed once that session has ended.
+    session: watch::Sender<Option<mpsc::Sender<Call>>>,
+}
+
+impl Link {
+    pub fn new(runtime: Handle) -> Self {
+        let room = Arc::new(Semaphore::new(REQUESTS_MAX));
+        Link { runtime, room, session: watch::Sender::new(None) }
+    }
+
+    /// Sends requests to the returned queue from now on.
+    pub fn open_session(&self) -> mpsc::Receiver<Call> {
+        let (sender, calls) = mpsc::channel(REQUESTS_MAX);
+        self.session.send_replace(Some(sender));
+        calls
+    }
+}
+
+impl ControllerLink for Link {
+    fn submit(&self, request: Request, timeout: Duration, on_answer: OnAnswer) {
+        let answer = Answer(Some(on_answer));
+        let Ok(permit) = self.room.clone().try_acquire_owned() else { return };
+        let session = self.session.subscribe();
+        self.runtime.spawn(async move {
+            let response = tokio::time::timeout(timeout, ask(session, request)).await;
+            drop(permit);
+            if let Ok(Some(response)) = response {
+                answer.give(response);
+            }
+        });
+    }
+}
+
+async fn ask(
+    mut session: watch::Receiver<Option<mpsc::Sender<Call>>>,
+    request: Request,
+) -> Option<Response> {
+    loop {
+        let is_open = |queue: &Option<mpsc::Sender<_>>| queue.iter().any(|q| !q.is_closed());
+        let queue = session.wait_for(is_open).await.ok()?.clone()?;
+        let (reply, response) = oneshot::channel();
+        if queue.send((request.clone(), reply)).await.is_err() {
+            continue;
+        }
+        match response.await {
+            Ok(response) => return Some(response),
+            Err(_) if is_safe_to_repeat(&request) => {}
+            Err(_) => return None,
+        }
+    }
+}
+
+/// Repeating a creation or deletion that was applied would report it as failed.
+fn is_safe_to_repeat(request: &Request) -> bool {
+    match request {
+        Request::AlterIsr { .. } | Request::AllocateProducerIds => true,
+        Request::CreateTopics { validate_only, .. } => *validate_only,
+        Request::DeleteTopics(_) => false,
+    }
+}
+
+/// Calls back exactly once, even if its task is dropped with the runtime.
+struct Answer(Option<OnAnswer>);
+
+impl Answer {
+    fn give(mut self, response: Response) {
+        if let Some(on_answer) = self.0.take() {
+            on_answer(Ok(response));
+        }
+    }
+}
+
+impl Drop for Answer {
+    fn drop(&mut self) {
+        if let Some(on_answer) = self.0.take() {
+            on_answer(Err(Unanswered));
+        }
+    }
+}

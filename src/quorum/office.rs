@@ -1,0 +1,172 @@
+//! Drives the [`Controller`] for as long as this node leads the quorum.
+
+use std::convert::Infallible;
+use std::io::ErrorKind;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use openraft::errors::{ClientWriteError, ForwardReason, RaftError};
+use openraft::{Instant as _, RaftMetrics, ReadPolicy, ServerState};
+use tokio::net::{TcpStream, lookup_host};
+use tokio::sync::mpsc;
+use tokio::time::{sleep, timeout, timeout_at};
+
+use super::link::REQUESTS_MAX;
+use super::raft::{Proposal, Types};
+use super::voter::Voter;
+use crate::controller::{ConnectionId, Controller, Draft, Probe};
+use crate::metadata::{Delta, Endpoint, Heartbeat, Registration, Request};
+use crate::peer::control::Message;
+
+/// When it is full, brokers' connections are not read.
+const INPUTS_MAX: usize = 4 * REQUESTS_MAX;
+const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
+const RETRY_PAUSE: Duration = Duration::from_millis(10);
+/// A leader that no majority has answered for this many election timeouts lets its brokers go.
+const ISOLATION_TIMEOUTS: u32 = 2;
+
+pub(super) type Outbox = mpsc::Sender<Message>;
+
+pub(super) enum Input {
+    Register(ConnectionId, Registration, Outbox),
+    Heartbeat(ConnectionId, Heartbeat),
+    Request { connection: ConnectionId, correlation: u64, request: Request, outbox: Outbox },
+    Closed(ConnectionId),
+    Refused(Probe),
+}
+
+pub(super) async fn hold_when_elected(voter: &Voter) -> Infallible {
+    loop {
+        voter.wait_for(|metrics| leads(voter, metrics)).await;
+        let term = voter.inspect(|metrics| metrics.current_term);
+        let deposed = async {
+            while voter.inspect(|metrics| metrics.current_term == term && leads(voter, metrics)) {
+                sleep(voter.config.election_timeout / 5).await;
+            }
+        };
+        let reason = tokio::select! {
+            Err(error) = hold(voter, term) => format!("{error:#}"),
+            () = deposed => "a majority no longer follows it".to_owned(),
+        };
+        if voter.office.send_replace(None).is_some() {
+            tracing::info!("this node is no longer the active controller: {reason}");
+        }
+        sleep(RETRY_PAUSE).await;
+    }
+}
+
+fn leads(voter: &Voter, metrics: &RaftMetrics<Types>) -> bool {
+    let patience = ISOLATION_TIMEOUTS * voter.config.election_timeout;
+    let is_alone = metrics.membership_config.voter_ids().eq([voter.member]);
+    let is_followed = metrics.last_quorum_acked.is_some_and(|at| at.elapsed() < patience);
+    metrics.state == ServerState::Leader && (is_alone || is_followed)
+}
+
+async fn hold(voter: &Voter, term: u64) -> Result<Infallible> {
+    // No image has this base. Once it has been passed over, all earlier entries are in the image.
+    propose(voter, &Delta { base_version: u64::MAX, ..Delta::default() }).await?;
+    let new_draft = || Draft::new(voter.image.borrow().clone());
+    let (mut draft, seed) = (new_draft(), uuid::Uuid::new_v4().as_u64_pair().1);
+    let mut controller = Controller::new(voter.config.clone(), &mut draft, seed, Instant::now());
+    commit(voter, draft).await?;
+
+    let (sender, mut inputs) = mpsc::channel(INPUTS_MAX);
+    voter.office.send_replace(Some(sender.clone()));
+    tracing::info!("this node is the active controller, elected in term {term}");
+    loop {
+        let next_tick = controller.next_tick(&voter.image.borrow());
+        let mut batch = Vec::new();
+        let _ = timeout_at(next_tick.into(), inputs.recv_many(&mut batch, INPUTS_MAX)).await;
+
+        let (mut draft, now) = (new_draft(), Instant::now());
+        let decide = |input| decide(&mut controller, &mut draft, input, now);
+        let answers: Vec<_> = batch.into_iter().filter_map(decide).collect();
+        for probe in controller.tick(&mut draft, now) {
+            tokio::spawn(run_probe(probe, sender.clone()));
+        }
+        if !commit(voter, draft).await? && !answers.is_empty() {
+            // A refusal is only true if no other controller has taken over.
+            confirm_leadership(voter).await?;
+        }
+        for (outbox, answer) in answers {
+            // A broker that reads nothing loses its answers, and soon its connection.
+            let _ = outbox.try_send(answer);
+        }
+    }
+}
+
+fn decide(
+    controller: &mut Controller,
+    draft: &mut Draft,
+    input: Input,
+    now: Instant,
+) -> Option<(Outbox, Message)> {
+    match input {
+        Input::Register(connection, registration, outbox) => {
+            let admission = controller.register(draft, connection, registration, now);
+            return Some((outbox, Message::RegisterAnswer(admission)));
+        }
+        Input::Request { connection, correlation, request, outbox } => {
+            if controller.is_current(connection) {
+                let response = controller.request(draft, request);
+                return Some((outbox, Message::Response(correlation, response)));
+            }
+        }
+        Input::Heartbeat(connection, beat) => controller.heartbeat(draft, connection, beat, now),
+        Input::Closed(connection) => controller.closed(connection, now),
+        Input::Refused(probe) => controller.refused(draft, &probe),
+    }
+    None
+}
+
+/// Returns whether there was anything to commit.
+async fn commit(voter: &Voter, draft: Draft) -> Result<bool> {
+    let Some((delta, notes)) = draft.finish() else { return Ok(false) };
+    ensure!(propose(voter, &delta).await?, "another controller has changed the metadata");
+    for note in notes {
+        tracing::info!("{note}");
+    }
+    Ok(true)
+}
+
+/// Returns whether the committed delta applied.
+async fn propose(voter: &Voter, delta: &Delta) -> Result<bool> {
+    let proposal = Proposal::of(delta);
+    loop {
+        match voter.raft.client_write(proposal.clone()).await {
+            Ok(written) => return Ok(written.data),
+            // Nothing was appended, and the followers may only be slow.
+            Err(RaftError::APIError(ClientWriteError::ForwardToLeader(forward)))
+                if forward.reason == ForwardReason::LeaseExpired => {}
+            Err(error) => bail!("it cannot write to the metadata log: {error}"),
+        }
+        sleep(RETRY_PAUSE).await;
+    }
+}
+
+async fn confirm_leadership(voter: &Voter) -> Result<()> {
+    while voter.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.is_err() {
+        ensure!(voter.raft.is_leader(), "another node was elected");
+        sleep(RETRY_PAUSE).await;
+    }
+    Ok(())
+}
+
+async fn run_probe(probe: Probe, office: mpsc::Sender<Input>) {
+    if timeout(PROBE_TIMEOUT, is_refused(&probe.endpoint)).await == Ok(true) {
+        let _ = office.send(Input::Refused(probe)).await;
+    }
+}
+
+/// Only a refusal shows that the host is up and the process gone.
+async fn is_refused(endpoint: &Endpoint) -> bool {
+    let addresses = lookup_host((endpoint.host.as_str(), endpoint.port)).await;
+    let mut refused = false;
+    for address in addresses.into_iter().flatten() {
+        match TcpStream::connect(address).await {
+            Ok(_) => return false,
+            Err(error) => refused |= error.kind() == ErrorKind::ConnectionRefused,
+        }
+    }
+    refused
+}

@@ -1,0 +1,113 @@
+//! The quorum's files: a header, then frames. Everything here blocks.
+//!
+//! A frame is its payload's length, the payload's CRC-32C, the CRC-32C of those eight bytes, and
+//! the payload. Numbers are little-endian. Each frame is synced before the next is written, so
+//! only the last can be torn, and a bad frame with a good one after it is damage.
+
+use std::fmt::Display;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+const MAGIC: &[u8; 8] = b"CLQUORUM";
+const FORMAT_VERSION: u32 = 1;
+const HEADER_BYTES: usize = 12;
+const FRAME_HEADER_BYTES: usize = 12;
+
+pub(super) struct FrameFile {
+    file: File,
+    path: PathBuf,
+}
+
+impl FrameFile {
+    /// Atomically replaces whatever is at `path` with a file of one frame.
+    pub fn replace(path: &Path, payload: &[u8]) -> io::Result<Self> {
+        let write = || {
+            let directory = path.parent().expect("it is a file's path");
+            if !directory.is_dir() {
+                fs::create_dir_all(directory)?;
+                sync_parent(directory)?;
+            }
+            let unfinished = path.with_extension("new");
+            let mut file = File::create(&unfinished)?;
+            file.write_all(&[&MAGIC[..], &FORMAT_VERSION.to_le_bytes(), &frame(payload)].concat())?;
+            file.sync_all()?;
+            fs::rename(unfinished, path)?;
+            sync_parent(path)?;
+            Ok(FrameFile { file, path: path.to_owned() })
+        };
+        write().map_err(|error| failed("write", path, error))
+    }
+
+    pub fn append(&mut self, payload: &[u8]) -> io::Result<()> {
+        let written = self.file.write_all(&frame(payload)).and_then(|()| self.file.sync_data());
+        written.map_err(|error| failed("write", &self.path, error))
+    }
+}
+
+/// The payloads up to a torn tail, which are at least one, or `None` if there is no such file.
+pub(super) fn read(path: &Path) -> io::Result<Option<Vec<Vec<u8>>>> {
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        read => read.map_err(|error| failed("read", path, error))?,
+    };
+    match bytes.strip_prefix(MAGIC).and_then(|rest| number_at(rest, 0)) {
+        Some(FORMAT_VERSION) => {}
+        Some(version) => {
+            return Err(io::Error::other(format!(
+                "{path:?} has format version {version}, and this release reads only \
+                 {FORMAT_VERSION}; run the release that wrote it"
+            )));
+        }
+        None => return Err(damaged(path, "its header is not a quorum file's")),
+    }
+    let (mut payloads, mut position) = (Vec::new(), HEADER_BYTES);
+    while let Some(payload) = payload_at(&bytes, position) {
+        position += FRAME_HEADER_BYTES + payload.len();
+        payloads.push(payload.to_vec());
+    }
+    if payloads.is_empty() || (position..bytes.len()).any(|at| payload_at(&bytes, at).is_some()) {
+        return Err(damaged(path, format!("the checksum at byte {position} fails")));
+    }
+    Ok(Some(payloads))
+}
+
+pub(super) fn damaged(path: &Path, cause: impl Display) -> io::Error {
+    let directory = path.parent().unwrap_or(path);
+    io::Error::other(format!(
+        "{path:?} is damaged: {cause}. If a majority of the controllers is healthy, move \
+         {directory:?} away and this one will copy the metadata from them; otherwise restore it \
+         from a backup"
+    ))
+}
+
+fn failed(action: &str, path: &Path, error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("cannot {action} {path:?}: {error}"))
+}
+
+fn sync_parent(path: &Path) -> io::Result<()> {
+    let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty());
+    File::open(parent.unwrap_or(Path::new(".")))?.sync_all()
+}
+
+fn frame(payload: &[u8]) -> Vec<u8> {
+    let mut frame = Vec::with_capacity(FRAME_HEADER_BYTES + payload.len());
+    frame.extend((payload.len() as u32).to_le_bytes());
+    frame.extend(crc32c::crc32c(payload).to_le_bytes());
+    frame.extend(crc32c::crc32c(&frame).to_le_bytes());
+    frame.extend(payload);
+    frame
+}
+
+fn payload_at(bytes: &[u8], position: usize) -> Option<&[u8]> {
+    let (header, rest) = bytes.get(position..)?.split_at_checked(FRAME_HEADER_BYTES)?;
+    if number_at(header, 8)? != crc32c::crc32c(&header[..8]) {
+        return None;
+    }
+    let payload = rest.get(..number_at(header, 0)? as usize)?;
+    (number_at(header, 4)? == crc32c::crc32c(payload)).then_some(payload)
+}
+
+fn number_at(bytes: &[u8], position: usize) -> Option<u32> {
+    Some(u32::from_le_bytes(*bytes.get(position..)?.first_chunk()?))
+}

@@ -1,0 +1,255 @@
+//! The Raft log and vote: in memory for reading, and as records in `quorum/log`.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::io;
+use std::ops::RangeBounds;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use bytes::Bytes;
+use openraft::storage::{IOFlushed, RaftLogStorage};
+use openraft::{EntryPayload, LogState, RaftLogReader};
+use tokio::sync::{mpsc, oneshot};
+
+use super::codec::{read_entry, read_log_id, read_vote, write_entry, write_log_id, write_vote};
+use super::file::{self, FrameFile};
+use super::{Entry, LogId, MemberId, Types, Vote, machine};
+use crate::ids::NodeId;
+use crate::peer::flat::{self, Malformed, tables};
+use crate::peer::generated::raft_generated as fb;
+
+/// When the disk is this far behind, Raft waits for it.
+const WRITES_MAX: usize = 256;
+/// An append to a follower stops at the first entry that takes it past this.
+const APPEND_BYTES: usize = 1 << 20;
+
+/// One change to the log. Its parts take effect in order.
+#[derive(Clone, Default)]
+struct Record {
+    member: Option<MemberId>,
+    vote: Option<Vote>,
+    purged: Option<LogId>,
+    truncate_from: Option<u64>,
+    entries: Vec<Entry>,
+}
+
+impl Record {
+    fn encode(&self) -> Bytes {
+        let (vote, purged) = (self.vote.map(write_vote), self.purged.map(write_log_id));
+        flat::write(|b| {
+            let args = fb::LogRecordArgs {
+                member: self.member.map(|member| member.0),
+                vote: vote.as_ref(),
+                purged: purged.as_ref(),
+                truncate_from: self.truncate_from,
+                entries: Some(tables(b, &self.entries, write_entry)),
+            };
+            fb::LogRecord::create(b, &args)
+        })
+    }
+
+    fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
+        let record = flat::read::<fb::LogRecord>(bytes)?;
+        let entries = record.entries().into_iter().flatten().map(read_entry);
+        Ok(Record {
+            member: record.member().map(MemberId),
+            vote: record.vote().map(read_vote),
+            purged: record.purged().map(read_log_id),
+            truncate_from: record.truncate_from(),
+            entries: entries.collect::<Result<_, _>>()?,
+        })
+    }
+}
+
+#[derive(Default)]
+struct Log {
+    member: MemberId,
+    vote: Option<Vote>,
+    purged: Option<LogId>,
+    entries: BTreeMap<u64, Entry>,
+}
+
+impl Log {
+    fn apply(&mut self, record: Record) {
+        self.member = record.member.unwrap_or(self.member);
+        self.vote = record.vote.or(self.vote);
+        if let Some(purged) = record.purged {
+            self.entries = self.entries.split_off(&(purged.index + 1));
+            self.purged = Some(purged);
+        }
+        if let Some(index) = record.truncate_from {
+            self.entries.split_off(&index);
+        }
+        self.entries.extend(record.entries.into_iter().map(|entry| (entry.log_id.index, entry)));
+    }
+
+    fn as_one_record(&self) -> Record {
+        Record {
+            member: Some(self.member),
+            vote: self.vote,
+            purged: self.purged,
+            truncate_from: None,
+            entries: self.entries.values().cloned().collect(),
+        }
+    }
+}
+
+struct Write {
+    record: Record,
+    replaces_file: bool,
+    on_synced: Box<dyn FnOnce(io::Result<()>) + Send>,
+}
+
+#[derive(Clone)]
+pub(in crate::quorum) struct LogStore {
+    log: Arc<Mutex<Log>>,
+    writes: mpsc::Sender<Write>,
+}
+
+impl LogStore {
+    /// Blocks. The writer that it starts runs until the store is dropped.
+    pub fn open(directory: &Path, node: NodeId) -> io::Result<Self> {
+        let path = directory.join("log");
+        let payloads = file::read(&path)?;
+        if payloads.is_none() && machine::snapshot_path(directory).exists() {
+            return Err(file::damaged(&path, "it is missing"));
+        }
+        let mut log = Log { member: MemberId::draw(node), ..Log::default() };
+        for payload in payloads.into_iter().flatten() {
+            log.apply(Record::decode(&payload).map_err(|cause| file::damaged(&path, cause))?);
+        }
+        if log.member.node() != node {
+            return Err(io::Error::other(format!(
+                "{path:?} belongs to node {}, not {node}; correct node.id or log.dirs",
+                log.member.node()
+            )));
+        }
+        // This drops a torn tail, and syncs what a killed process had only written.
+        let file = FrameFile::replace(&path, &log.as_one_record().encode())?;
+        let (writes, queue) = mpsc::channel(WRITES_MAX);
+        tokio::task::spawn_blocking(move || write_in_order(path, file, queue));
+        Ok(LogStore { log: Arc::new(Mutex::new(log)), writes })
+    }
+
+    pub fn member(&self) -> MemberId {
+        self.log().member
+    }
+
+    fn log(&self) -> MutexGuard<'_, Log> {
+        self.log.lock().expect("its holders do not panic")
+    }
+
+    async fn submit(
+        &self,
+        record: Record,
+        on_synced: impl FnOnce(io::Result<()>) + Send + 'static,
+    ) -> io::Result<()> {
+        let replaces_file = record.purged.is_some();
+        let record = {
+            let mut log = self.log();
+            log.apply(record.clone());
+            if replaces_file { log.as_one_record() } else { record }
+        };
+        let write = Write { record, replaces_file, on_synced: Box::new(on_synced) };
+        self.writes.send(write).await.map_err(|_| writer_stopped())
+    }
+
+    async fn store(&self, record: Record) -> io::Result<()> {
+        let (sender, synced) = oneshot::channel();
+        self.submit(record, move |outcome| drop(sender.send(outcome))).await?;
+        synced.await.map_err(|_| writer_stopped())?
+    }
+}
+
+fn writer_stopped() -> io::Error {
+    io::Error::other("an earlier write to the metadata log failed")
+}
+
+/// Stops at the first failure: after a failed sync, nothing is known about the file.
+fn write_in_order(path: PathBuf, mut file: FrameFile, mut queue: mpsc::Receiver<Write>) {
+    while let Some(write) = queue.blocking_recv() {
+        let payload = write.record.encode();
+        let outcome = match write.replaces_file {
+            true => FrameFile::replace(&path, &payload).map(|new| file = new),
+            false => file.append(&payload),
+        };
+        let has_failed = outcome.is_err();
+        (write.on_synced)(outcome);
+        if has_failed {
+            return;
+        }
+    }
+}
+
+impl RaftLogReader<Types> for LogStore {
+    async fn try_get_log_entries<R>(&mut self, range: R) -> io::Result<Vec<Entry>>
+    where
+        R: RangeBounds<u64> + Clone + Debug + Send,
+    {
+        let log = self.log();
+        // `BTreeMap::range` panics on a range that ends before it starts.
+        let from_start = log.entries.range((range.start_bound(), std::ops::Bound::Unbounded));
+        let within = from_start.take_while(|(index, _)| range.contains(index));
+        Ok(within.map(|(_, entry)| entry.clone()).collect())
+    }
+
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
+        let mut entries = self.try_get_log_entries(start..end).await?;
+        let mut bytes = 0;
+        entries.retain(|entry| {
+            let has_room = bytes < APPEND_BYTES;
+            if let EntryPayload::Normal(proposal) = &entry.payload {
+                bytes += proposal.0.len();
+            }
+            has_room
+        });
+        Ok(entries)
+    }
+
+    async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
+        Ok(self.log().vote)
+    }
+}
+
+impl RaftLogStorage<Types> for LogStore {
+    type LogReader = Self;
+
+    async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
+        let log = self.log();
+        let last = log.entries.values().next_back().map(|entry| entry.log_id);
+        Ok(LogState { last_purged_log_id: log.purged, last_log_id: last.or(log.purged) })
+    }
+
+    async fn get_log_reader(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
+        self.store(Record { vote: Some(*vote), ..Record::default() }).await
+    }
+
+    async fn append<I>(&mut self, entries: I, callback: IOFlushed<Types>) -> io::Result<()>
+    where
+        I: IntoIterator<Item = Entry> + Send,
+    {
+        let record = Record { entries: entries.into_iter().collect(), ..Record::default() };
+        self.submit(record, |outcome| callback.io_completed(outcome)).await
+    }
+
+    async fn truncate_after(&mut self, last_kept: Option<LogId>) -> io::Result<()> {
+        let truncate_from = Some(last_kept.map_or(0, |id| id.index + 1));
+        self.store(Record { truncate_from, ..Record::default() }).await
+    }
+
+    async fn purge(&mut self, through: LogId) -> io::Result<()> {
+        // Not awaited, so heartbeats go on while the file is rewritten. The next write reports a
+        // failure.
+        self.submit(Record { purged: Some(through), ..Record::default() }, |outcome| {
+            if let Err(error) = outcome {
+                tracing::error!("{error}");
+            }
+        })
+        .await
+    }
+}

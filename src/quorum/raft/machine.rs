@@ -1,0 +1,157 @@
+//! The replicated state: the image, rebuilt at start from `quorum/snapshot` and the log.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt};
+use openraft::storage::{EntryResponder, RaftStateMachine};
+use openraft::type_config::alias::StoredMembershipOf;
+use openraft::{EntryPayload, RaftSnapshotBuilder, StoredMembership};
+use tokio::sync::{Mutex, watch};
+use tokio::task::spawn_blocking;
+
+use super::codec::{read_snapshot, write_snapshot};
+use super::file::{self, FrameFile};
+use super::{LogId, Proposal, Snapshot, SnapshotMeta, Types};
+use crate::metadata::{Delta, DeltaMismatch, Image};
+use crate::peer::flat;
+use crate::peer::generated::raft_generated as fb;
+use crate::peer::metadata::{decode_delta, encode_delta};
+
+pub(super) fn snapshot_path(directory: &Path) -> PathBuf {
+    directory.join("snapshot")
+}
+
+pub(in crate::quorum) struct StateMachine {
+    applied: SnapshotMeta,
+    image: watch::Sender<Arc<Image>>,
+    stored: Arc<StoredSnapshot>,
+}
+
+struct StoredSnapshot {
+    path: PathBuf,
+    /// Locked while the file is written.
+    current: Mutex<Option<Snapshot>>,
+}
+
+impl StoredSnapshot {
+    /// One being built may finish after a newer one was received.
+    async fn store_if_newer(&self, snapshot: Snapshot) -> io::Result<()> {
+        let mut current = self.current.lock().await;
+        if current.as_ref().is_some_and(|old| old.meta.last_log_id > snapshot.meta.last_log_id) {
+            return Ok(());
+        }
+        let (path, copy) = (self.path.clone(), snapshot.clone());
+        let write = move || FrameFile::replace(&path, &flat::write(|b| write_snapshot(b, &copy)));
+        spawn_blocking(write).await??;
+        *current = Some(snapshot);
+        Ok(())
+    }
+}
+
+impl StateMachine {
+    /// Blocks.
+    pub fn open(directory: &Path) -> io::Result<Self> {
+        let path = snapshot_path(directory);
+        let decode = |payloads: Vec<Vec<u8>>| {
+            let snapshot = flat::read::<fb::Snapshot>(&payloads[0]).and_then(read_snapshot);
+            snapshot.map_err(|cause| file::damaged(&path, cause))
+        };
+        let snapshot = file::read(&path)?.map(decode).transpose()?;
+        let (applied, image) = match &snapshot {
+            Some(snapshot) => (snapshot.meta.clone(), image_of(&snapshot.snapshot)?),
+            None => Default::default(),
+        };
+        let stored = Arc::new(StoredSnapshot { path, current: Mutex::new(snapshot) });
+        Ok(StateMachine { applied, image: watch::Sender::new(image), stored })
+    }
+
+    pub fn images(&self) -> watch::Receiver<Arc<Image>> {
+        self.image.subscribe()
+    }
+
+    /// Every voter passes over a delta that was decided on another version of the image.
+    fn apply_proposal(&self, proposal: &Proposal) -> io::Result<bool> {
+        let delta = decode_delta(&proposal.0).map_err(io::Error::other)?;
+        let next = self.image.borrow().apply(delta);
+        match next {
+            Ok(image) => self.image.send_replace(Arc::new(image)),
+            Err(DeltaMismatch::Version { .. }) => return Ok(false),
+            Err(broken) => return Err(io::Error::other(broken)),
+        };
+        Ok(true)
+    }
+}
+
+fn image_of(snapshot: &[u8]) -> io::Result<Arc<Image>> {
+    let delta = decode_delta(snapshot).map_err(io::Error::other)?;
+    Image::default().apply(delta).map(Arc::new).map_err(io::Error::other)
+}
+
+impl RaftStateMachine<Types> for StateMachine {
+    type SnapshotData = Bytes;
+    type SnapshotBuilder = SnapshotBuilder;
+
+    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembershipOf<Types>)> {
+        Ok((self.applied.last_log_id, self.applied.last_membership.clone()))
+    }
+
+    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
+    where
+        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
+    {
+        while let Some((entry, responder)) = entries.try_next().await? {
+            let id = Some(entry.log_id);
+            let has_applied = match entry.payload {
+                EntryPayload::Blank => true,
+                EntryPayload::Normal(proposal) => self.apply_proposal(&proposal)?,
+                EntryPayload::Membership(membership) => {
+                    self.applied.last_membership = StoredMembership::new(id, membership);
+                    true
+                }
+            };
+            self.applied.last_log_id = id;
+            if let Some(responder) = responder {
+                responder.send(has_applied);
+            }
+        }
+        Ok(())
+    }
+
+    async fn get_snapshot_builder(&mut self) -> SnapshotBuilder {
+        let image = self.image.borrow().clone();
+        SnapshotBuilder { meta: self.applied.clone(), image, stored: self.stored.clone() }
+    }
+
+    async fn install_snapshot(&mut self, meta: &SnapshotMeta, snapshot: Bytes) -> io::Result<()> {
+        let image = image_of(&snapshot)?;
+        self.stored.store_if_newer(Snapshot { meta: meta.clone(), snapshot }).await?;
+        self.applied = meta.clone();
+        self.image.send_replace(image);
+        Ok(())
+    }
+
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
+        Ok(self.stored.current.lock().await.clone())
+    }
+}
+
+pub(in crate::quorum) struct SnapshotBuilder {
+    meta: SnapshotMeta,
+    image: Arc<Image>,
+    stored: Arc<StoredSnapshot>,
+}
+
+impl RaftSnapshotBuilder<Types> for SnapshotBuilder {
+    type SnapshotData = Bytes;
+
+    async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
+        let image = self.image.clone();
+        let encoded = spawn_blocking(move || encode_delta(&Delta::snapshot(&image))).await?;
+        let snapshot = Snapshot { meta: self.meta.clone(), snapshot: encoded };
+        self.stored.store_if_newer(snapshot.clone()).await?;
+        Ok(snapshot)
+    }
+}

@@ -1,0 +1,86 @@
+//! What openraft needs from us: storage, a state machine and a network. Its types stop here; files
+//! and messages follow `schemas/raft.fbs`.
+
+mod codec;
+mod file;
+mod log;
+mod machine;
+mod network;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+
+use bytes::Bytes;
+use openraft::EmptyNode;
+use openraft::type_config::alias;
+
+pub(super) use self::log::LogStore;
+pub(super) use self::machine::StateMachine;
+pub(super) use self::network::{Network, answer};
+use crate::ids::NodeId;
+use crate::metadata::Delta;
+use crate::peer::metadata::encode_delta;
+
+openraft::declare_raft_types!(
+    pub(super) Types: D = Proposal, R = bool, NodeId = MemberId, Node = EmptyNode
+);
+
+pub(super) type Raft = openraft::Raft<Types, StateMachine>;
+pub(super) type Membership = openraft::Membership<MemberId, EmptyNode>;
+type Entry = alias::EntryOf<Types>;
+type LogId = alias::LogIdOf<Types>;
+type Vote = alias::VoteOf<Types>;
+type SnapshotMeta = alias::SnapshotMetaOf<Types>;
+/// Its data is the encoded delta that builds the image from nothing.
+type Snapshot = alias::SnapshotOf<Types, Bytes>;
+
+/// A node id and a number drawn when its log was created. Raft's promises are made by a log, so a
+/// node that has lost its log is a stranger to the quorum.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct MemberId(pub u64);
+
+impl MemberId {
+    fn draw(node: NodeId) -> Self {
+        let random = uuid::Uuid::new_v4().as_fields().0;
+        MemberId(u64::from(node.0 as u32) << 32 | u64::from(random))
+    }
+
+    pub fn node(self) -> NodeId {
+        NodeId((self.0 >> 32) as i32)
+    }
+}
+
+impl From<u64> for MemberId {
+    fn from(id: u64) -> Self {
+        MemberId(id)
+    }
+}
+
+impl fmt::Display for MemberId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{:08x}", self.node(), self.0 as u32)
+    }
+}
+
+/// An encoded [`Delta`]. Applying it answers whether it fitted the image.
+#[derive(Clone, PartialEq)]
+pub(super) struct Proposal(Bytes);
+
+impl Proposal {
+    pub fn of(delta: &Delta) -> Self {
+        Proposal(encode_delta(delta))
+    }
+}
+
+impl fmt::Display for Proposal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "a delta of {} bytes", self.0.len())
+    }
+}
+
+impl fmt::Debug for Proposal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,177 @@
+//! The controller listener.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use futures_util::future::select_all;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Semaphore, mpsc};
+use tokio::time::error::Elapsed;
+use tokio::time::{sleep, timeout};
+
+use super::connection::{Connection, Reader, Writer};
+use super::formation;
+use super::link::REQUESTS_MAX;
+use super::office::{Input, Outbox};
+use super::raft::{self, MemberId};
+use super::voter::Voter;
+use super::voters::RETRY_PAUSE;
+use crate::controller::ConnectionId;
+use crate::metadata::Delta;
+use crate::peer::control::Message;
+
+/// Per listener. Further callers wait in the kernel's backlog.
+const CONNECTIONS_MAX: usize = 2048;
+const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
+/// Frees the connections of hosts that vanished without closing them.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+
+pub(super) async fn serve(
+    voter: &Arc<Voter>,
+    listeners: Vec<std::net::TcpListener>,
+) -> Result<Infallible> {
+    ensure!(!listeners.is_empty(), "a controller needs a listener; set controller.listener.names");
+    let accepted = AtomicU64::new(0);
+    select_all(listeners.into_iter().map(|l| Box::pin(accept(voter, l, &accepted)))).await.0
+}
+
+async fn accept(
+    voter: &Arc<Voter>,
+    listener: std::net::TcpListener,
+    accepted: &AtomicU64,
+) -> Result<Infallible> {
+    listener.set_nonblocking(true)?;
+    let listener = TcpListener::from_std(listener)?;
+    let room = Arc::new(Semaphore::new(CONNECTIONS_MAX));
+    loop {
+        let permit = room.clone().acquire_owned().await?;
+        let Ok((stream, caller)) = listener.accept().await else {
+            // Out of descriptors, or the caller gave up.
+            sleep(RETRY_PAUSE).await;
+            continue;
+        };
+        let id = ConnectionId(accepted.fetch_add(1, Ordering::Relaxed) + 1);
+        let voter = voter.clone();
+        tokio::spawn(async move {
+            match converse(&voter, stream, id).await {
+                Err(error) if !error.is::<std::io::Error>() && !error.is::<Elapsed>() => {
+                    tracing::warn!("closed {caller}'s connection to the controller: {error:#}");
+                }
+                _ => {}
+            }
+            drop(permit);
+        });
+    }
+}
+
+async fn converse(voter: &Voter, stream: TcpStream, id: ConnectionId) -> Result<()> {
+    let (mut connection, opening) = timeout(OPENING_TIMEOUT, Connection::accept(stream)).await??;
+    match opening {
+        Message::Identify => {
+            let is_empty = !voter.raft.is_initialized().await?;
+            connection.writer.send(&Message::Identity { member: voter.member.0, is_empty }).await
+        }
+        // What is meant for this node's earlier log, or for another cluster, never reaches Raft.
+        Message::OpenRaft { member } if MemberId(member) != voter.member => Ok(()),
+        Message::OpenRaft { .. } => loop {
+            let request = timeout(IDLE_TIMEOUT, connection.reader.frame()).await??;
+            connection.writer.send_frame(&raft::answer(&voter.raft, &request).await?).await?;
+        },
+        Message::Join { member, cluster } => {
+            await_office(voter, &mut connection.reader).await?;
+            let answer = formation::admit(voter, MemberId(member), cluster).await;
+            connection.writer.send(&answer.context("it cannot become a voter yet")?).await
+        }
+        Message::Follow => {
+            let office = await_office(voter, &mut connection.reader).await?;
+            let outcome = serve_broker(voter, connection, id, &office).await;
+            let _ = office.send(Input::Closed(id)).await;
+            outcome
+        }
+        _ => bail!("its first message opens no conversation"),
+    }
+}
+
+/// Holds the caller until this node is the active controller.
+async fn await_office(voter: &Voter, caller: &mut Reader) -> Result<mpsc::Sender<Input>> {
+    let mut office = voter.office.subscribe();
+    tokio::select! {
+        office = office.wait_for(Option::is_some) => Ok(office?.clone().expect("it was awaited")),
+        spoken = timeout(IDLE_TIMEOUT, caller.frame()) => {
+            spoken??;
+            bail!("it spoke before it was answered")
+        }
+    }
+}
+
+async fn serve_broker(
+    voter: &Voter,
+    connection: Connection,
+    id: ConnectionId,
+    office: &mpsc::Sender<Input>,
+) -> Result<()> {
+    let (outbox, answers) = mpsc::channel(2 * REQUESTS_MAX);
+    tokio::select! {
+        biased;
+        () = office.closed() => Ok(()),
+        outcome = write_to_broker(voter, connection.writer, answers) => outcome,
+        outcome = read_from_broker(connection.reader, id, office, outbox) => outcome,
+    }
+}
+
+async fn read_from_broker(
+    mut reader: Reader,
+    connection: ConnectionId,
+    office: &mpsc::Sender<Input>,
+    outbox: Outbox,
+) -> Result<()> {
+    loop {
+        let message = timeout(IDLE_TIMEOUT, reader.receive()).await??;
+        if let Message::Heartbeat(_) | Message::Register(_) = message {
+            // Not left to the controller: a slow commit must not look like its death.
+            let _ = outbox.try_send(Message::HeartbeatAnswer);
+        }
+        let input = match message {
+            Message::Heartbeat(beat) => Input::Heartbeat(connection, beat),
+            Message::Register(new) => Input::Register(connection, new, outbox.clone()),
+            Message::Request(correlation, request) => {
+                Input::Request { connection, correlation, request, outbox: outbox.clone() }
+            }
+            _ => bail!("it sent a message that brokers do not send"),
+        };
+        if office.send(input).await.is_err() {
+            return Ok(());
+        }
+    }
+}
+
+/// Sends the image, then each change to it. An answer always follows the change that it reports.
+/// A slow broker gets several changes as one, so nothing queues up for it.
+async fn write_to_broker(
+    voter: &Voter,
+    mut writer: Writer,
+    mut answers: mpsc::Receiver<Message>,
+) -> Result<()> {
+    let mut images = voter.image.clone();
+    let mut sent = images.borrow_and_update().clone();
+    let session_timeout = voter.config.broker_session_timeout;
+    writer.send(&Message::Welcome { session_timeout, snapshot: Delta::snapshot(&sent) }).await?;
+    loop {
+        let answer = tokio::select! {
+            Some(answer) = answers.recv() => Some(answer),
+            Ok(()) = images.changed() => None,
+            else => return Ok(()),
+        };
+        let latest = images.borrow_and_update().clone();
+        if latest.version != sent.version {
+            writer.send(&Message::Changed(Delta::between(&sent, &latest))).await?;
+            sent = latest;
+        }
+        if let Some(answer) = answer {
+            writer.send(&answer).await?;
+        }
+    }
+}

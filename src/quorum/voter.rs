@@ -1,0 +1,127 @@
+//! A node with the controller role: a member of the quorum, and at times the active controller.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use openraft::async_runtime::WatchReceiver;
+use openraft::{RaftMetrics, ServerState, SnapshotPolicy};
+use tokio::sync::{Mutex, mpsc, watch};
+
+use super::office::{self, Input};
+use super::raft::{self, LogStore, MemberId, Network, Raft, StateMachine, Types};
+use super::server;
+use super::voters::Voters;
+use crate::config::NodeConfig;
+use crate::metadata::Image;
+
+/// An entry can be megabytes, and the log is kept in memory too.
+pub(super) const ENTRIES_PER_SNAPSHOT: u64 = 256;
+/// Lets a voter that is only a little behind catch up without a snapshot.
+const ENTRIES_KEPT: u64 = 32;
+const HAND_OVER_TIMEOUT: Duration = Duration::from_millis(500);
+
+pub(super) struct Voter {
+    pub config: Arc<NodeConfig>,
+    pub voters: Arc<Voters>,
+    pub member: MemberId,
+    pub raft: Raft,
+    /// The committed metadata.
+    pub image: watch::Receiver<Arc<Image>>,
+    /// The way to the controller while this node is the active one.
+    pub office: watch::Sender<Option<mpsc::Sender<Input>>>,
+    /// Held while the quorum's membership changes.
+    pub admitting: Mutex<()>,
+}
+
+impl Voter {
+    pub async fn open(config: Arc<NodeConfig>, voters: Arc<Voters>) -> Result<Arc<Voter>> {
+        let (directory, node) = (config.log_dir.join("quorum"), config.node_id);
+        let open = move || {
+            let machine = StateMachine::open(&directory)?;
+            std::io::Result::Ok((LogStore::open(&directory, node)?, machine))
+        };
+        let (log, machine) = tokio::task::spawn_blocking(open).await??;
+        let (member, image) = (log.member(), machine.images());
+        let settings = Arc::new(raft_settings(config.election_timeout).validate()?);
+        let raft = Raft::new(member, settings, Network(voters.clone()), log, machine).await;
+        let raft = raft.context("cannot load the metadata log")?;
+        let (office, admitting) = (watch::Sender::new(None), Mutex::new(()));
+        Ok(Arc::new(Voter { config, voters, member, raft, image, office, admitting }))
+    }
+
+    pub async fn run(
+        self: &Arc<Self>,
+        listeners: Vec<std::net::TcpListener>,
+    ) -> Result<Infallible> {
+        tokio::select! {
+            failure = server::serve(self, listeners) => failure,
+            never = office::hold_when_elected(self) => match never {},
+            failure = self.failure() => Err(failure),
+        }
+    }
+
+    async fn failure(&self) -> anyhow::Error {
+        self.wait_for(|metrics| metrics.running_state.is_err()).await;
+        match self.inspect(|metrics| metrics.running_state.clone()) {
+            Err(cause) => anyhow!("the metadata log has failed: {cause}"),
+            Ok(()) => anyhow!("the metadata log has stopped"),
+        }
+    }
+
+    pub fn inspect<T>(&self, read: impl FnOnce(&RaftMetrics<Types>) -> T) -> T {
+        read(&self.raft.metrics().borrow_watched())
+    }
+
+    /// Also returns when Raft has stopped.
+    pub async fn wait_for(&self, condition: impl Fn(&RaftMetrics<Types>) -> bool) {
+        let mut metrics = self.raft.metrics();
+        while !condition(&metrics.borrow_watched()) {
+            if metrics.changed().await.is_err() {
+                return;
+            }
+        }
+    }
+
+    pub fn membership(&self) -> raft::Membership {
+        self.inspect(|metrics| metrics.membership_config.membership().clone())
+    }
+
+    /// Spares the quorum an election timeout when its leader is about to stop.
+    pub async fn hand_over(&self) {
+        let membership = self.membership();
+        let successor = self.inspect(|metrics| {
+            let heard = |member| metrics.heartbeat.as_ref()?.get(member)?.as_deref().copied();
+            let others = metrics.replication.iter().flatten().filter(|(member, _)| {
+                **member != self.member && membership.voter_ids().any(|voter| voter == **member)
+            });
+            let best = others.max_by_key(|(member, matched)| (**matched, heard(*member)));
+            best.map(|(member, _)| *member)
+        });
+        if let Some(successor) = successor
+            && self.raft.trigger().transfer_leader(successor).await.is_ok()
+        {
+            let deposed = self.wait_for(|metrics| metrics.state != ServerState::Leader);
+            let _ = tokio::time::timeout(HAND_OVER_TIMEOUT, deposed).await;
+        }
+    }
+}
+
+/// A follower stands for election after its leader's lease (`election_timeout_max`) and then a
+/// random timeout, which comes to between 1 and 1.3 times `election_timeout` of silence.
+fn raft_settings(election_timeout: Duration) -> openraft::Config {
+    let percent = |share: u64| (election_timeout.as_millis() as u64).max(100) * share / 100;
+    openraft::Config {
+        heartbeat_interval: percent(20),
+        election_timeout_min: percent(35),
+        election_timeout_max: percent(65),
+        install_snapshot_timeout: 60_000,
+        enable_pre_vote: Some(true),
+        // The commit index is not stored, so a restarted leader must be elected again.
+        enable_leader_restore: Some(false),
+        snapshot_policy: SnapshotPolicy::LogsSinceLast(ENTRIES_PER_SNAPSHOT),
+        max_in_snapshot_log_to_keep: ENTRIES_KEPT,
+        ..openraft::Config::default()
+    }
+}
