@@ -1,1 +1,15 @@
-//! A thin Kafka client.
+//! A thin blocking Kafka client, for the command-line tools. It works against any Kafka broker.
+
+pub mod admin;
+mod cluster;
+mod connection;
+pub mod consumer;
+mod error;
+pub mod partitioner;
+pub mod producer;
+mod retry;
+
+pub use cluster::{Client, Partition, Topic};
+pub use connection::Connection;
+pub use error::{Error, Result};
+pub use retry::Backoff;

@@ -1,0 +1,170 @@
+//! Creates, deletes and inspects topics.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::create_topics_request::{
+    CreatableReplicaAssignment, CreatableTopic, CreatableTopicConfig,
+};
+use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
+use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use kafka_protocol::messages::{
+    BrokerId, CreateTopicsRequest, DeleteTopicsRequest, DescribeConfigsRequest, ListOffsetsRequest,
+};
+use kafka_protocol::protocol::StrBytes;
+
+use super::cluster::{LOOKUP_TIMEOUT, topic_name, topic_subject, unknown_topic};
+use super::{Backoff, Client, Error, Result, Topic};
+
+/// How long a change may take, elections included.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+const TOPIC_RESOURCE: i8 = 2;
+const SOURCE_DEFAULT: i8 = 5;
+
+#[derive(Clone, Debug, Default)]
+pub struct NewTopic {
+    pub name: String,
+    pub partitions: Option<i32>,
+    pub replication_factor: Option<i16>,
+    /// Each partition's replicas, in place of the two counts.
+    pub assignment: Vec<Vec<i32>>,
+    pub configs: Vec<(String, String)>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Setting {
+    pub value: String,
+    pub is_default: bool,
+}
+
+pub type Settings = BTreeMap<String, Setting>;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LogEnd {
+    Earliest = -2,
+    Latest = -1,
+}
+
+impl NewTopic {
+    fn request(&self) -> CreateTopicsRequest {
+        let assignments = self.assignment.iter().zip(0..).map(|(replicas, index)| {
+            CreatableReplicaAssignment::default()
+                .with_partition_index(index)
+                .with_broker_ids(replicas.iter().copied().map(BrokerId).collect())
+        });
+        let configs = self.configs.iter().map(|(name, value)| {
+            CreatableTopicConfig::default()
+                .with_name(StrBytes::from_string(name.clone()))
+                .with_value(Some(StrBytes::from_string(value.clone())))
+        });
+        let topic = CreatableTopic::default()
+            .with_name(topic_name(&self.name))
+            .with_num_partitions(self.partitions.unwrap_or(-1))
+            .with_replication_factor(self.replication_factor.unwrap_or(-1))
+            .with_assignments(assignments.collect())
+            .with_configs(configs.collect());
+        CreateTopicsRequest::default()
+            .with_topics(vec![topic])
+            .with_timeout_ms(PATIENCE.as_millis() as i32)
+    }
+}
+
+impl Client {
+    /// Creates a topic and waits until metadata shows it.
+    pub fn create_topic(&mut self, topic: &NewTopic) -> Result<Topic> {
+        let request = topic.request();
+        self.change(ResponseError::TopicAlreadyExists, |client| {
+            let reply = client.call_any(&request, PATIENCE + LOOKUP_TIMEOUT)?;
+            let result = reply.topics.first().ok_or_else(|| unknown_topic(&topic.name))?;
+            let message = result.error_message.as_ref();
+            Error::check(result.error_code, message, || topic_subject(&topic.name))
+        })?;
+        Backoff::new(PATIENCE).retry(|| self.topic(&topic.name))
+    }
+
+    pub fn delete_topic(&mut self, name: &str) -> Result<()> {
+        let request = DeleteTopicsRequest::default()
+            .with_topic_names(vec![topic_name(name)])
+            .with_timeout_ms(PATIENCE.as_millis() as i32);
+        self.change(ResponseError::UnknownTopicOrPartition, |client| {
+            let reply = client.call_any(&request, PATIENCE + LOOKUP_TIMEOUT)?;
+            let result = reply.responses.first().ok_or_else(|| unknown_topic(name))?;
+            Error::check(result.error_code, result.error_message.as_ref(), || topic_subject(name))
+        })
+    }
+
+    /// Retries a change. `already_done` is a refusal, unless a try whose outcome is unknown
+    /// came before it: then that try took effect.
+    fn change(
+        &mut self,
+        already_done: ResponseError,
+        mut attempt: impl FnMut(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let mut backoff = Backoff::new(PATIENCE);
+        let mut may_have_applied = false;
+        loop {
+            let Err(error) = attempt(self) else { return Ok(()) };
+            if error.code() == Some(already_done) {
+                return if may_have_applied { Ok(()) } else { Err(error) };
+            }
+            may_have_applied |= matches!(error, Error::Network { .. })
+                || error.code() == Some(ResponseError::RequestTimedOut);
+            backoff.absorb(error)?;
+            self.change_contact();
+        }
+    }
+
+    /// The effective settings of those of the topics that exist.
+    pub fn topic_settings(&mut self, names: &[&str]) -> Result<BTreeMap<String, Settings>> {
+        let resources = names.iter().map(|name| {
+            DescribeConfigsResource::default()
+                .with_resource_type(TOPIC_RESOURCE)
+                .with_resource_name(topic_name(name).0)
+                .with_configuration_keys(None)
+        });
+        let request = DescribeConfigsRequest::default().with_resources(resources.collect());
+        let reply = Backoff::new(PATIENCE).retry(|| self.call_any(&request, LOOKUP_TIMEOUT))?;
+        let mut topics = BTreeMap::new();
+        for result in reply.results {
+            if result.error_code == ResponseError::UnknownTopicOrPartition.code() {
+                continue;
+            }
+            let name = result.resource_name.to_string();
+            let message = result.error_message.as_ref();
+            Error::check(result.error_code, message, || topic_subject(&name))?;
+            let settings = result.configs.iter().filter_map(|config| {
+                let value = config.value.as_ref()?.to_string();
+                let is_default = config.config_source == SOURCE_DEFAULT;
+                Some((config.name.to_string(), Setting { value, is_default }))
+            });
+            topics.insert(name, settings.collect());
+        }
+        Ok(topics)
+    }
+
+    /// One try at asking a leader for the offset at one end of each of its given partitions.
+    pub fn offsets(
+        &mut self,
+        topic: &Topic,
+        leader: i32,
+        partitions: &[i32],
+        end: LogEnd,
+    ) -> Result<Vec<(i32, i64)>> {
+        let wanted = partitions.iter().map(|&index| {
+            ListOffsetsPartition::default().with_partition_index(index).with_timestamp(end as i64)
+        });
+        let wanted = ListOffsetsTopic::default()
+            .with_name(topic_name(&topic.name))
+            .with_partitions(wanted.collect());
+        let request =
+            ListOffsetsRequest::default().with_replica_id(BrokerId(-1)).with_topics(vec![wanted]);
+        let reply = self.with_broker(leader, |broker| broker.call(&request, LOOKUP_TIMEOUT))?;
+        (reply.topics.iter().flat_map(|topic| &topic.partitions))
+            .map(|found| {
+                Error::check(found.error_code, None, || topic.subject(found.partition_index))?;
+                Ok((found.partition_index, found.offset))
+            })
+            .collect()
+    }
+}

@@ -1,0 +1,118 @@
+//! What can go wrong in a call, and whether it is worth another try.
+
+use std::io;
+use std::time::Duration;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::protocol::StrBytes;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0:?} is not a broker's address: write HOST:PORT, such as 127.0.0.1:9092")]
+    BadAddress(String),
+    #[error("no broker answers ({0}): check that one is running, and check --bootstrap-server")]
+    NoBroker(String),
+    #[error("{address}: {cause}")]
+    Network { address: String, cause: io::Error },
+    #[error("{address} {problem}")]
+    Protocol { address: String, problem: String },
+    #[error("{subject}: {explanation} ({})", wire_name(*.code))]
+    Refused { subject: String, code: ResponseError, explanation: String },
+    #[error("gave up after {:.1} s: {last}", .after.as_secs_f64())]
+    GaveUp { after: Duration, last: Box<Error> },
+}
+
+impl Error {
+    /// A refusal in the broker's own words if it gave any.
+    pub fn refused(subject: String, code: ResponseError, message: Option<&StrBytes>) -> Self {
+        let explanation = match message.filter(|message| !message.is_empty()) {
+            Some(message) => message.chars().map(printable).collect(),
+            None => explain(code).to_owned(),
+        };
+        Self::Refused { subject, code, explanation }
+    }
+
+    /// Turns a reply's error code into a result.
+    pub fn check(
+        code: i16,
+        message: Option<&StrBytes>,
+        subject: impl FnOnce() -> String,
+    ) -> Result<()> {
+        match ResponseError::try_from_code(code) {
+            Some(code) => Err(Self::refused(subject(), code, message)),
+            None => Ok(()),
+        }
+    }
+
+    pub fn code(&self) -> Option<ResponseError> {
+        match self {
+            Self::Refused { code, .. } => Some(*code),
+            Self::GaveUp { last, .. } => last.code(),
+            _ => None,
+        }
+    }
+
+    pub fn is_retriable(&self) -> bool {
+        match self {
+            Self::NoBroker(_) | Self::Network { .. } => true,
+            Self::Refused { code, .. } => {
+                code.is_retriable() || *code == ResponseError::BrokerNotAvailable
+            }
+            Self::BadAddress(_) | Self::Protocol { .. } | Self::GaveUp { .. } => false,
+        }
+    }
+}
+
+fn printable(character: char) -> char {
+    if character.is_control() { ' ' } else { character }
+}
+
+fn explain(code: ResponseError) -> &'static str {
+    use ResponseError::*;
+    match code {
+        UnknownTopicOrPartition => "it does not exist",
+        LeaderNotAvailable => "it has no leader",
+        NotLeaderOrFollower => "the broker does not lead it",
+        InvalidTopicException => "a name is 1 to 249 letters, digits, '.', '_' and '-'",
+        MessageTooLarge => "a record is larger than the topic's max.message.bytes",
+        NotEnoughReplicas | NotEnoughReplicasAfterAppend => {
+            "fewer replicas are in sync than min.insync.replicas"
+        }
+        OutOfOrderSequenceNumber => "its leader lacks records that were acknowledged earlier",
+        OffsetOutOfRange => "the offset is outside the log",
+        RequestTimedOut => "the broker ran out of time",
+        _ => "the broker refused",
+    }
+}
+
+/// The name that Kafka's documentation gives a code, such as `NOT_ENOUGH_REPLICAS`.
+fn wire_name(code: ResponseError) -> String {
+    if let ResponseError::Unknown(number) = code {
+        return format!("error {number}");
+    }
+    let mut name = String::new();
+    for letter in code.to_string().chars() {
+        if letter.is_uppercase() && !name.is_empty() {
+            name.push('_');
+        }
+        name.push(letter.to_ascii_uppercase());
+    }
+    name
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refusal_names_its_subject_cause_and_code() {
+        let error = Error::check(19, None, || "orders-3".into()).unwrap_err();
+        assert_eq!(
+            error.to_string(),
+            "orders-3: fewer replicas are in sync than min.insync.replicas (NOT_ENOUGH_REPLICAS)"
+        );
+        assert!(error.is_retriable());
+    }
+}
