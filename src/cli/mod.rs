@@ -1,8 +1,15 @@
 //! The command line: one file for each subcommand.
 
+mod bench;
+mod consume;
+mod line_parser;
 pub mod local;
 pub mod local_cluster;
+mod produce;
+mod record_printer;
 mod serve;
+mod tool;
+mod topics;
 
 use std::io::{self, IsTerminal};
 
@@ -26,6 +33,14 @@ enum Command {
     Serve(serve::Args),
     /// Run a cluster on this machine, to try things out
     Local(local::Args),
+    /// Create, list, describe or delete topics
+    Topics(topics::Args),
+    /// Send each line of standard input as a record
+    Produce(produce::Args),
+    /// Print a topic's records
+    Consume(consume::Args),
+    /// Measure a cluster's throughput and latency
+    Bench(Box<bench::Args>),
 }
 
 impl Cli {
@@ -33,6 +48,10 @@ impl Cli {
         match self.command {
             Command::Serve(args) => serve::run(args),
             Command::Local(args) => local::run(args),
+            Command::Topics(args) => topics::run(args),
+            Command::Produce(args) => produce::run(args),
+            Command::Consume(args) => consume::run(args),
+            Command::Bench(args) => bench::run(*args),
         }
     }
 }

@@ -1,0 +1,207 @@
+//! The load generator: every producer and the consumer, on one thread.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use mio::event::Event;
+use mio::{Events, Interest, Poll, Token};
+
+use super::clock::{Clock, Pacer, SECOND_NS};
+use super::interrupt;
+use super::ledger::Ledger;
+use super::payload::Payloads;
+use super::reader::Reader;
+use super::recorder::Recorder;
+use super::workload::Workload;
+use super::writer::Writer;
+use crate::client::{Client, Topic};
+
+const PACER: Token = Token(usize::MAX);
+/// How soon the end of the window or an interrupt is noticed when nothing else happens.
+const POLL_WAIT: Duration = Duration::from_millis(50);
+const STALL_NS_MAX: u64 = 40 * SECOND_NS;
+
+/// What the connections share.
+pub struct Books<'a> {
+    pub topic: &'a Topic,
+    pub payloads: &'a Payloads,
+    pub ledger: Ledger,
+    pub recorder: Recorder,
+    pub clock: Clock,
+}
+
+impl Books<'_> {
+    /// Reads the clock, and moves the recorder on to that time.
+    pub fn tick(&mut self) -> u64 {
+        let now_ns = self.clock.now_ns();
+        self.recorder.advance(now_ns);
+        now_ns
+    }
+}
+
+/// For the progress bar, which another thread draws.
+#[derive(Default)]
+pub struct Progress {
+    pub last_second_bytes: AtomicU64,
+    pub last_second_requests: AtomicU64,
+    pub unread_bytes: AtomicU64,
+}
+
+pub struct Generator<'a> {
+    pub books: Books<'a>,
+    workload: &'a Workload,
+    progress: &'a Progress,
+    poll: Poll,
+    /// A connection's token is its index here, or in `readers` after these.
+    writers: Vec<Writer<'a>>,
+    readers: Vec<Reader<'a>>,
+    pacer: Option<Pacer>,
+}
+
+impl<'a> Generator<'a> {
+    /// Connects, and then starts the clock.
+    pub fn connect(
+        client: &Client,
+        workload: &'a Workload,
+        (topic, start_offsets): (&'a Topic, &[i64]),
+        payloads: &'a Payloads,
+        window_ns: Range<u64>,
+        progress: &'a Progress,
+    ) -> Result<Self> {
+        let mut books = Books {
+            topic,
+            payloads,
+            ledger: Ledger::new(start_offsets, workload.producers, workload.records_per_batch),
+            recorder: Recorder::new(window_ns, workload.batch_payload_bytes()),
+            clock: Clock::start(),
+        };
+        let (mut writers, mut readers) = (Vec::new(), Vec::new());
+        for producer in 0..workload.producers {
+            for (leader, led) in topic.by_leader() {
+                writers.push(Writer::new(client.open(leader)?, producer, led, workload, &books)?);
+            }
+        }
+        for (leader, led) in topic.by_leader() {
+            readers.push(Reader::new(client.open(leader)?, led, &topic.name)?);
+        }
+        let poll = Poll::new()?;
+        let writing = writers.iter_mut().map(|writer| &mut writer.link.socket);
+        let reading = readers.iter_mut().map(|reader| &mut reader.link.socket);
+        for (index, socket) in writing.chain(reading).enumerate() {
+            poll.registry().register(
+                socket,
+                Token(index),
+                Interest::READABLE | Interest::WRITABLE,
+            )?;
+        }
+        let pacer =
+            workload.rate.map(|rate| Pacer::new(rate, poll.registry(), PACER)).transpose()?;
+        books.clock = Clock::start();
+        Ok(Self { books, workload, progress, poll, writers, readers, pacer })
+    }
+
+    /// Writes until the window ends, then waits for the last acknowledgement.
+    pub fn write(&mut self) -> Result<()> {
+        if self.workload.has_consumer {
+            self.start_reading()?;
+        }
+        self.send_due()?;
+        // The sockets' first report of being writable starts the producers that are not paced.
+        self.run_until(|this, now_ns| {
+            now_ns >= this.books.recorder.window_ns.end && this.writers.iter().all(Writer::is_idle)
+        })
+    }
+
+    /// Reads whatever the consumer has not, and returns how many records were checked.
+    pub fn read_back(&mut self) -> Result<u64> {
+        if !self.workload.has_consumer {
+            self.start_reading()?;
+        }
+        self.run_until(|this, _| this.books.ledger.unread_batches() == 0)
+            .context("not every acknowledged record was read back")?;
+        self.books.ledger.balance()
+    }
+
+    fn start_reading(&mut self) -> Result<()> {
+        self.readers.iter_mut().try_for_each(|reader| reader.ask(&self.books))
+    }
+
+    fn run_until(&mut self, is_done: impl Fn(&Self, u64) -> bool) -> Result<()> {
+        let mut events = Events::with_capacity(1024);
+        loop {
+            let now_ns = self.books.tick();
+            self.publish_progress();
+            if is_done(self, now_ns) {
+                return Ok(());
+            }
+            interrupt::check()?;
+            if now_ns - self.books.recorder.progress_ns > STALL_NS_MAX {
+                bail!("the brokers made no progress for {} s", STALL_NS_MAX / SECOND_NS);
+            }
+            match self.poll.poll(&mut events, Some(POLL_WAIT)) {
+                Err(error) if error.kind() == std::io::ErrorKind::Interrupted => continue,
+                outcome => outcome?,
+            }
+            events.iter().try_for_each(|event| self.handle(event))?;
+        }
+    }
+
+    fn handle(&mut self, event: &Event) -> Result<()> {
+        if event.token() == PACER {
+            return self.send_due();
+        }
+        let Token(index) = event.token();
+        let books = &mut self.books;
+        if let Some(reader) = index.checked_sub(self.writers.len()) {
+            let reader = &mut self.readers[reader];
+            reader.link.flush()?;
+            if event.is_readable() {
+                reader.receive(books)?;
+            }
+        } else {
+            let writer = &mut self.writers[index];
+            writer.link.flush()?;
+            if event.is_readable() {
+                writer.receive(books)?;
+            }
+            let now_ns = books.tick();
+            if self.pacer.is_none() && now_ns < books.recorder.window_ns.end {
+                writer.top_up(self.workload.in_flight as usize, now_ns, books)?;
+            }
+        }
+        ensure!(!event.is_read_closed(), "a broker closed its connection");
+        Ok(())
+    }
+
+    /// Sends the paced requests whose time has come, over the connections in turn.
+    fn send_due(&mut self) -> Result<()> {
+        let Some(pacer) = &mut self.pacer else { return Ok(()) };
+        let (now_ns, end_ns) = (self.books.tick(), self.books.recorder.window_ns.end);
+        let count = self.writers.len();
+        let mut turns: Option<Range<usize>> = None;
+        while let Some((number, due_ns)) = pacer.take_due(now_ns.min(end_ns)) {
+            let turn = number as usize;
+            self.writers[turn % count].queue_on_schedule(due_ns, &mut self.books)?;
+            turns.get_or_insert(turn..turn).end += 1;
+        }
+        for turn in turns.unwrap_or_default().take(count) {
+            self.writers[turn % count].link.flush()?;
+        }
+        if now_ns < end_ns {
+            pacer.arm(self.books.clock)?;
+        }
+        Ok(())
+    }
+
+    fn publish_progress(&self) {
+        let Progress { last_second_bytes, last_second_requests, unread_bytes } = self.progress;
+        if let Some(second) = self.books.recorder.timeline.last() {
+            last_second_bytes.store(second.acknowledged_bytes, Ordering::Relaxed);
+            last_second_requests.store(second.requests, Ordering::Relaxed);
+        }
+        let unread = self.books.ledger.unread_batches() * self.workload.batch_payload_bytes();
+        unread_bytes.store(unread, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,162 @@
+//! Checks that every acknowledged batch is read once, in order and at its acknowledged offset.
+//!
+//! It keeps no list of batches. Each producer's sequence numbers must arrive without a gap, and a
+//! sum of hashes over (offset, stamp) must come out the same for acknowledgements and for reads,
+//! which may happen in either order.
+
+use anyhow::{Context, Result, ensure};
+
+use super::payload::Stamp;
+
+#[derive(Clone, Copy, Default)]
+struct Sequences {
+    sent: u32,
+    acknowledged: u32,
+    read: u32,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Tally {
+    batches: u64,
+    digest: u64,
+}
+
+impl Tally {
+    fn add(&mut self, offset: i64, stamp: Stamp) {
+        let mix = |value: u64| {
+            let wide = u128::from(value ^ 0x2545_f491_4f6c_dd1d) * 0x9e37_79b9_7f4a_7c15;
+            (wide >> 64) as u64 ^ wide as u64
+        };
+        let bits = stamp.pack();
+        let hash = mix(mix(mix(offset as u64) ^ bits as u64) ^ (bits >> 64) as u64);
+        self.digest = self.digest.wrapping_add(hash);
+        self.batches += 1;
+    }
+}
+
+#[derive(Default)]
+struct Account {
+    producers: Vec<Sequences>,
+    acknowledged: Tally,
+    read: Tally,
+    next_offset: i64,
+    high_watermark: i64,
+}
+
+pub struct Ledger {
+    partitions: Vec<Account>,
+    records_per_batch: i64,
+    /// Batches acknowledged less batches read. The reader may be ahead.
+    unread: i64,
+}
+
+impl Ledger {
+    pub fn new(start_offsets: &[i64], producers: u32, records_per_batch: u32) -> Self {
+        let account = |&next_offset| Account {
+            producers: vec![Sequences::default(); producers as usize],
+            next_offset,
+            ..Account::default()
+        };
+        let partitions = start_offsets.iter().map(account).collect();
+        Self { partitions, records_per_batch: records_per_batch.into(), unread: 0 }
+    }
+
+    pub fn stamp(&mut self, partition: i32, producer: u32, sent_ns: u64) -> Stamp {
+        let sent = &mut self.partitions[partition as usize].producers[producer as usize].sent;
+        *sent += 1;
+        Stamp { producer, sequence: *sent - 1, sent_ns }
+    }
+
+    pub fn acknowledge(
+        &mut self,
+        partition: i32,
+        producer: u32,
+        sent_ns: u64,
+        offset: i64,
+    ) -> Result<()> {
+        let account = self.account(partition)?;
+        let sequence = &mut account.producers[producer as usize].acknowledged;
+        account.acknowledged.add(offset, Stamp { producer, sequence: *sequence, sent_ns });
+        *sequence += 1;
+        self.unread += 1;
+        Ok(())
+    }
+
+    pub fn read(&mut self, partition: i32, offset: i64, stamp: Stamp) -> Result<()> {
+        let records = self.records_per_batch;
+        let account = self.account(partition)?;
+        let expected = account.next_offset;
+        ensure!(offset == expected, "partition {partition} served offset {offset} for {expected}");
+        let sequences = account.producers.get_mut(stamp.producer as usize);
+        let sequences =
+            sequences.filter(|known| known.read == stamp.sequence).with_context(|| {
+                format!(
+                    "partition {partition} lost, repeated or reordered a batch at offset {offset}"
+                )
+            })?;
+        sequences.read += 1;
+        account.read.add(offset, stamp);
+        account.next_offset += records;
+        self.unread -= 1;
+        Ok(())
+    }
+
+    pub fn saw_high_watermark(&mut self, partition: i32, offset: i64) -> Result<()> {
+        self.account(partition).map(|account| account.high_watermark = offset)
+    }
+
+    pub fn next_offset(&self, partition: i32) -> i64 {
+        self.partitions[partition as usize].next_offset
+    }
+
+    pub fn unread_batches(&self) -> u64 {
+        self.unread.max(0) as u64
+    }
+
+    /// Once all is acknowledged and read: how many records were checked.
+    pub fn balance(&self) -> Result<u64> {
+        for (partition, account) in self.partitions.iter().enumerate() {
+            ensure!(
+                account.read == account.acknowledged,
+                "partition {partition} does not hold what it acknowledged, at the offsets it gave"
+            );
+            ensure!(
+                account.high_watermark <= account.next_offset,
+                "partition {partition} holds more records than were sent"
+            );
+        }
+        let batches: u64 = self.partitions.iter().map(|account| account.read.batches).sum();
+        Ok(batches * self.records_per_batch as u64)
+    }
+
+    fn account(&mut self, partition: i32) -> Result<&mut Account> {
+        let account = self.partitions.get_mut(partition as usize);
+        account.with_context(|| format!("a broker answered for unknown partition {partition}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Producer 0 writes twice and producer 1 once; then those batches are read in `order`.
+    fn read_back(order: &[usize]) -> Result<u64> {
+        let mut ledger = Ledger::new(&[100], 2, 10);
+        let stamps = [0, 0, 1].map(|producer| ledger.stamp(0, producer, 7));
+        for (stamp, offset) in stamps.iter().zip([100, 110, 120]) {
+            ledger.acknowledge(0, stamp.producer, stamp.sent_ns, offset)?;
+        }
+        for &which in order {
+            ledger.read(0, ledger.next_offset(0), stamps[which])?;
+        }
+        ledger.balance()
+    }
+
+    #[test]
+    fn only_the_acknowledged_order_balances() {
+        assert_eq!(read_back(&[0, 1, 2]).unwrap(), 30);
+        for wrong in [&[0, 1][..], &[0, 2], &[1, 0, 2], &[0, 2, 1], &[0, 1, 2, 2], &[0, 0, 1]] {
+            assert!(read_back(wrong).is_err(), "{wrong:?}");
+        }
+    }
+}

@@ -1,0 +1,238 @@
+//! `corelane bench`: loads any Kafka-protocol cluster, checks what it stored, and reports.
+//!
+//! The generator may share its cores with the brokers, so it has its own encoding of Produce and
+//! Fetch, which does close to nothing per request but the system calls.
+
+mod clock;
+mod generator;
+mod interrupt;
+mod ledger;
+mod link;
+mod payload;
+mod reader;
+mod recorder;
+mod report;
+mod table;
+mod topic;
+mod trial;
+mod usage;
+mod workload;
+mod writer;
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use clap::{ValueEnum, value_parser};
+use core_affinity::CoreId;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use self::report::Report;
+use self::trial::Trial;
+use self::workload::{Name, Overrides, Workload};
+use super::local::{LocalCluster, LocalOptions};
+use super::tool::{self, Pair, parse_pair};
+use crate::client::Client;
+use crate::client::admin::NewTopic;
+
+const MIN_ISR: &str = "min.insync.replicas";
+const SECONDS_MAX: u64 = 86_400;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The cluster to load [default: a local one, started for the purpose and then removed]
+    #[arg(long, value_name = "HOST:PORT")]
+    bootstrap_server: Option<String>,
+    /// The workloads to run, separated by commas [default: all]
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    workload: Vec<Name>,
+    /// How long to measure each
+    #[arg(long, value_name = "SECONDS", default_value_t = 10)]
+    #[arg(value_parser = value_parser!(u64).range(1..=SECONDS_MAX))]
+    duration: u64,
+    /// How long to run each before measuring
+    #[arg(long, value_name = "SECONDS", default_value_t = 3)]
+    #[arg(value_parser = value_parser!(u64).range(..=SECONDS_MAX))]
+    warmup: u64,
+    /// Copies of each partition [default: the number of brokers, up to 3]
+    #[arg(long, value_name = "N", value_parser = value_parser!(i16).range(1..))]
+    replication_factor: Option<i16>,
+    /// A setting of the topic; may be repeated [default: min.insync.replicas=2 from 3 copies up]
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_pair)]
+    topic_config: Vec<Pair>,
+    /// Write to this topic, creating it if need be, and keep it [default: a new one, then deleted]
+    #[arg(long, value_name = "NAME")]
+    topic: Option<String>,
+    /// Do not read back after the run. A workload's consumer still checks what it reads
+    #[arg(long)]
+    no_verify: bool,
+    /// Pin the generator to the first of these cores, and its observers to the last
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    cores: Vec<usize>,
+    /// The brokers' processes on this machine, to report their CPU, memory and disk writes
+    #[arg(long, value_name = "LIST", value_delimiter = ',', requires = "bootstrap_server")]
+    broker_pids: Vec<u32>,
+    /// Print JSON, with each second's figures and the latency histograms
+    #[arg(long)]
+    json: bool,
+    #[command(flatten, next_help_heading = "Changes to the workload")]
+    overrides: Overrides,
+    #[command(flatten, next_help_heading = "Without --bootstrap-server")]
+    local: Local,
+}
+
+#[derive(Debug, clap::Args)]
+#[group(conflicts_with = "bootstrap_server")]
+struct Local {
+    /// How many nodes to start
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    #[arg(value_parser = value_parser!(u16).range(1..=32))]
+    nodes: u16,
+    /// Where to make their temporary directory: on the disk to be measured
+    #[arg(long, value_name = "DIR", default_value = ".")]
+    data_dir: PathBuf,
+    /// Confine them to these cores
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    broker_cores: Option<Vec<usize>>,
+    /// Set one key on every node; may be repeated
+    #[arg(long = "override", value_name = "KEY=VALUE")]
+    node_overrides: Vec<String>,
+}
+
+/// A directory that is removed with this value.
+struct Scratch(PathBuf);
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if let Err(error) = fs::remove_dir_all(&self.0) {
+            tool::note(format_args!("warning: cannot remove {:?}: {error}", self.0));
+        }
+    }
+}
+
+impl Local {
+    /// A tuple is dropped in order, so the nodes end before their directory is removed.
+    fn start(&self) -> Result<(LocalCluster, Scratch)> {
+        let path = self.data_dir.join(format!("corelane-bench-{:08x}", fastrand::u32(..)));
+        fs::create_dir(&path)
+            .with_context(|| format!("cannot create {path:?}; choose another --data-dir"))?;
+        let scratch = Scratch(path);
+        let cluster = LocalCluster::start(&LocalOptions {
+            overrides: self.node_overrides.clone(),
+            cores: self.broker_cores.clone(),
+            ..LocalOptions::new(self.nodes, &scratch.0)
+        })?;
+        Ok((cluster, scratch))
+    }
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let names = if args.workload.is_empty() { Name::value_variants() } else { &args.workload };
+    ensure!(args.topic.is_none() || names.len() == 1, "--topic needs a single --workload");
+    let allowed = core_affinity::get_core_ids().unwrap_or_default();
+    for &id in &args.cores {
+        ensure!(allowed.contains(&CoreId { id }), "--cores: this process may not use core {id}");
+    }
+    usage::Sample::take(0.0, &args.broker_pids)?;
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
+    interrupt::listen()?;
+
+    let mut reports = Vec::new();
+    let outcome = names.iter().try_for_each(|&name| {
+        let report = run_workload(name, &args).with_context(|| format!("workload {name}"))?;
+        interrupt::check().map(|()| reports.push(report))
+    });
+    // A failure does not cost the figures of the workloads before it.
+    if !reports.is_empty() {
+        let json = || serde_json::to_string(&reports).map(|json| json + "\n");
+        tool::print(&if args.json { json()? } else { table::render(&reports) })?;
+    }
+    outcome?;
+    let void: Vec<_> = (reports.iter().filter(|report| !report.void.is_empty()))
+        .map(|report| format!("{} is void: {}", report.workload.name, report.void.join("; ")))
+        .collect();
+    ensure!(void.is_empty(), "{}", void.join("\n"));
+    Ok(())
+}
+
+/// Each workload gets a fresh local cluster, so none pays for another's data.
+fn run_workload(name: Name, args: &Args) -> Result<Report> {
+    let bar = ProgressBar::new(args.warmup + args.duration)
+        .with_style(ProgressStyle::with_template(
+            "{prefix:>6} [{bar:24}] {pos}/{len} s {wide_msg}",
+        )?)
+        .with_prefix(name.to_string())
+        .with_finish(ProgressFinish::AndClear);
+    bar.set_message("preparing");
+    if let Some(bootstrap) = &args.bootstrap_server {
+        return on_observer_core(args, || load(name, args, bootstrap, &args.broker_pids, &bar));
+    }
+    let local = args.local.start()?;
+    let pids: Vec<_> = local.0.nodes().iter().map(|node| node.pid).collect();
+    on_observer_core(args, || load(name, args, &local.0.bootstrap_servers(), &pids, &bar))
+}
+
+/// Pins a new thread, because nodes started from a pinned one would inherit its core.
+fn on_observer_core<T: Send>(args: &Args, work: impl FnOnce() -> T + Send) -> T {
+    std::thread::scope(|scope| {
+        let pinned = scope.spawn(|| {
+            args.cores.last().map(|&id| core_affinity::set_for_current(CoreId { id }));
+            work()
+        });
+        pinned.join().expect("a panic ends the process")
+    })
+}
+
+fn load(
+    name: Name,
+    args: &Args,
+    bootstrap: &str,
+    pids: &[u32],
+    bar: &ProgressBar,
+) -> Result<Report> {
+    let mut client = Client::connect(bootstrap, "corelane-bench")?;
+    let is_local = args.bootstrap_server.is_none();
+    if is_local {
+        topic::await_brokers(&mut client, pids.len())?;
+    }
+    let brokers = client.broker_count();
+    let workload = Workload::new(name, brokers, &args.overrides)?;
+    let wanted = new_topic(&workload, brokers, args);
+    let created = topic::create_or_reuse(&mut client, &wanted)?;
+    let trial = Trial {
+        workload: &workload,
+        topic: &wanted.name,
+        window: args.warmup..args.warmup + args.duration,
+        verify: !args.no_verify,
+        broker_pids: pids,
+        generator_core: args.cores.first().map(|&id| CoreId { id }),
+        bar,
+    };
+    let report = trial.run(&mut client);
+    if created
+        && args.topic.is_none()
+        && !is_local
+        && let Err(error) = client.delete_topic(&wanted.name)
+    {
+        bar.suspend(|| tool::note(format_args!("warning: {} is left: {error}", wanted.name)));
+    }
+    report
+}
+
+fn new_topic(workload: &Workload, brokers: usize, args: &Args) -> NewTopic {
+    let replicas = args.replication_factor.unwrap_or(brokers.clamp(1, 3) as i16);
+    let mut configs = args.topic_config.clone();
+    if replicas >= 3 && configs.iter().all(|(key, _)| key != MIN_ISR) {
+        configs.push((MIN_ISR.to_owned(), "2".to_owned()));
+    }
+    let fresh_name = || format!("bench-{}-{:08x}", workload.name, fastrand::u32(..));
+    NewTopic {
+        name: args.topic.clone().unwrap_or_else(fresh_name),
+        partitions: Some(workload.partitions as i32),
+        replication_factor: Some(replicas),
+        assignment: Vec::new(),
+        configs,
+    }
+}

@@ -1,0 +1,105 @@
+//! The consumer's connection to one leader. Batches are checked where the socket put them.
+
+use anyhow::{Result, anyhow};
+use kafka_protocol::messages::ApiKey;
+
+use super::generator::Books;
+use super::link::{Fields, Link, Opening};
+use crate::client::{Connection, Error};
+use crate::wire::batch;
+
+/// The newest version without varints.
+const FETCH: (ApiKey, i16) = (ApiKey::Fetch, 11);
+// The Java consumer's defaults.
+const WAIT_MS: i32 = 500;
+const BYTES_MIN: i32 = 1;
+const BYTES_MAX: i32 = 50 << 20;
+const PARTITION_BYTES_MAX: i32 = 1 << 20;
+
+const NONE: [u8; 4] = (-1_i32).to_be_bytes();
+const PARTITION_FIELDS_BYTES: usize = 28;
+/// No forgotten topics, and an empty rack.
+const CLOSING: [u8; 6] = [0; 6];
+
+pub struct Reader<'a> {
+    pub link: Link<'a>,
+    opening: Opening,
+    partitions: Vec<i32>,
+}
+
+impl Reader<'_> {
+    pub fn new(connection: Connection, partitions: Vec<i32>, topic: &str) -> Result<Self> {
+        let (replica, read_uncommitted, session, session_epoch) = (&NONE, &[0], &[0; 4], &NONE);
+        let limits = [WAIT_MS, BYTES_MIN, BYTES_MAX].map(i32::to_be_bytes).concat();
+        let fields: [&[u8]; 5] = [replica, &limits, read_uncommitted, session, session_epoch];
+        let bytes_after = partitions.len() * PARTITION_FIELDS_BYTES + CLOSING.len();
+        Ok(Self {
+            link: Link::new(connection, FETCH.0, FETCH.1)?,
+            opening: Opening::new(FETCH, &fields, topic, partitions.len(), bytes_after),
+            partitions,
+        })
+    }
+
+    pub fn ask(&mut self, books: &Books<'_>) -> Result<()> {
+        let (leader_epoch, log_start) = (NONE, (-1_i64).to_be_bytes());
+        // In turn, each partition comes first to the reply's budget.
+        self.partitions.rotate_left(1);
+        self.link.begin(&mut self.opening);
+        let outbox = &mut self.link.outbox;
+        for &partition in &self.partitions {
+            outbox.copy(&partition.to_be_bytes());
+            outbox.copy(&leader_epoch);
+            outbox.copy(&books.ledger.next_offset(partition).to_be_bytes());
+            outbox.copy(&log_start);
+            outbox.copy(&PARTITION_BYTES_MAX.to_be_bytes());
+        }
+        outbox.copy(&CLOSING);
+        self.link.flush()
+    }
+
+    pub fn receive(&mut self, books: &mut Books<'_>) -> Result<()> {
+        loop {
+            let more = self.link.fill()?;
+            if let Some(reply) = self.link.reply()? {
+                read_reply(reply, books)?;
+                return self.ask(books);
+            }
+            if !more {
+                return Ok(());
+            }
+        }
+    }
+}
+
+fn read_reply(mut reply: Fields<'_>, books: &mut Books<'_>) -> Result<()> {
+    let now_ns = books.tick();
+    let (_throttle, code, _session) = (reply.i32()?, reply.i16()?, reply.i32()?);
+    Error::check(code, None, || "a fetch".to_owned())?;
+    for _ in 0..reply.length()? {
+        reply.skip_string()?;
+        for _ in 0..reply.length()? {
+            read_partition(&mut reply, now_ns, books)?;
+        }
+    }
+    Ok(())
+}
+
+fn read_partition(reply: &mut Fields<'_>, now_ns: u64, books: &mut Books<'_>) -> Result<()> {
+    let (partition, code, high_watermark) = (reply.i32()?, reply.i16()?, reply.i64()?);
+    Error::check(code, None, || books.topic.subject(partition))?;
+    books.ledger.saw_high_watermark(partition, high_watermark)?;
+    let _stable_and_log_start = reply.take(16)?;
+    let aborted_transactions = reply.length()?;
+    reply.take(aborted_transactions * 16)?;
+    let _preferred_replica = reply.i32()?;
+    let records_bytes = reply.length()?;
+    for (header, bytes) in batch::batches(reply.take(records_bytes)?) {
+        let offset = header.base_offset();
+        let stamp = books.payloads.check(bytes, partition).map_err(|fault| {
+            anyhow!("the batch at offset {offset} of partition {partition} {fault}")
+        })?;
+        books.ledger.read(partition, offset, stamp)?;
+        books.recorder.consumed(stamp.sent_ns, now_ns);
+    }
+    Ok(())
+}

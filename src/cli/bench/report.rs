@@ -1,0 +1,149 @@
+//! A run's result, and whether it counts.
+
+use hdrhistogram::Histogram;
+use serde::Serialize;
+
+use super::clock::SECOND_NS;
+use super::recorder::{Percentiles, Recorder, Second};
+use super::usage::{Sample, Usage};
+use super::workload::Workload;
+use crate::client::Topic;
+
+/// A consumer that ends the window further behind than this has not kept up.
+const LAG_SECONDS_MAX: f64 = 0.5;
+/// A paced run must have this share of its rate acknowledged within the window.
+const PACE_SHARE_MIN: f64 = 0.95;
+
+pub struct Observations {
+    pub samples: Vec<Sample>,
+    pub verified_records: Option<u64>,
+    pub faults: Vec<String>,
+}
+
+/// Rates count acknowledged payload only. MB and GB are powers of ten.
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub workload: Workload,
+    pub topic: String,
+    pub brokers: usize,
+    pub replication_factor: usize,
+    pub warmup_seconds: u64,
+    pub measured_seconds: u64,
+    /// Why the figures must not be used. Empty for a sound run.
+    pub void: Vec<String>,
+    pub requests_per_second: f64,
+    pub records_per_second: f64,
+    pub mb_per_second: f64,
+    pub ack_latency: Option<Latency>,
+    pub end_to_end_latency: Option<Latency>,
+    /// Those read back and found right, the warm-up's included.
+    pub verified_records: Option<u64>,
+    pub usage: Option<Usage>,
+    pub timeline: Vec<Second>,
+    /// Taken at the start of the run and at the end of each second of the timeline.
+    pub usage_timeline: Vec<Sample>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Latency {
+    pub ms: Percentiles,
+    /// Each occupied bucket's highest value in microseconds, and its count.
+    pub histogram: Vec<(u64, u64)>,
+}
+
+impl Latency {
+    fn of(histogram: &Histogram<u64>) -> Option<Self> {
+        let buckets = histogram.iter_recorded();
+        Some(Self {
+            ms: Percentiles::of(histogram)?,
+            histogram: buckets.map(|at| (at.value_iterated_to(), at.count_at_value())).collect(),
+        })
+    }
+}
+
+impl Report {
+    pub fn new(
+        workload: &Workload,
+        topic: &Topic,
+        brokers: usize,
+        recorder: Recorder,
+        Observations { samples, verified_records, faults }: Observations,
+    ) -> Self {
+        let warmup_seconds = recorder.window_ns.start / SECOND_NS;
+        let measured = recorder.timeline.get(warmup_seconds as usize..).unwrap_or_default();
+        let rate = |count: fn(&Second) -> u64| {
+            measured.iter().map(count).sum::<u64>() as f64 / measured.len().max(1) as f64
+        };
+        let bytes_per_second = rate(|second| second.acknowledged_bytes);
+        let window_samples = samples.get(warmup_seconds as usize..).unwrap_or_default();
+        let mut report = Self {
+            workload: workload.clone(),
+            topic: topic.name.clone(),
+            brokers,
+            replication_factor: topic.partitions[0].replicas.len(),
+            warmup_seconds,
+            measured_seconds: measured.len() as u64,
+            void: faults,
+            requests_per_second: rate(|second| second.requests),
+            records_per_second: bytes_per_second / f64::from(workload.record_bytes),
+            mb_per_second: bytes_per_second / 1e6,
+            ack_latency: Latency::of(&recorder.ack.window),
+            end_to_end_latency: Latency::of(&recorder.end_to_end.window)
+                .filter(|_| workload.has_consumer),
+            verified_records,
+            usage: Usage::over(window_samples, bytes_per_second),
+            timeline: recorder.timeline,
+            usage_timeline: samples,
+        };
+        if report.void.is_empty() {
+            report.void.extend(report.shortfall());
+        }
+        report
+    }
+
+    /// Voids a run that had no error but did not do the work that its workload asks for.
+    fn shortfall(&self) -> Option<String> {
+        if self.requests_per_second == 0.0 {
+            return Some("nothing was acknowledged in the measured window".to_owned());
+        }
+        if let Some(rate) = self.workload.rate
+            && self.requests_per_second < f64::from(rate) * PACE_SHARE_MIN
+        {
+            let held = self.requests_per_second;
+            return Some(format!("the brokers held {held:.0} of {rate} requests a second"));
+        }
+        let lag = |second: &Second| second.acknowledged_bytes as f64 - second.consumed_bytes as f64;
+        let lag_seconds = self.timeline.iter().map(lag).sum::<f64>() / (self.mb_per_second * 1e6);
+        (self.workload.has_consumer && lag_seconds > LAG_SECONDS_MAX)
+            .then(|| format!("the consumer fell {lag_seconds:.1} s behind"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cli::bench::workload::{Name, Overrides};
+    use crate::client::Partition;
+
+    /// A one-second paced run on one broker, which asks for 2,000 requests.
+    fn paced(acknowledged: u64, consumed: u64) -> Report {
+        let workload = Workload::new(Name::Paced, 1, &Overrides::default()).unwrap();
+        let mut recorder = Recorder::new(0..SECOND_NS, workload.batch_payload_bytes());
+        (0..acknowledged).for_each(|_| recorder.acknowledged(0, 1000, 1));
+        (0..consumed).for_each(|_| recorder.consumed(0, 2000));
+        recorder.advance(SECOND_NS);
+        let partition = Partition { index: 0, leader: Some(1), replicas: vec![1], isr: vec![1] };
+        let (name, id) = Default::default();
+        let topic = Topic { name, id, is_internal: false, partitions: vec![partition] };
+        let seen = Observations { samples: vec![], verified_records: None, faults: vec![] };
+        Report::new(&workload, &topic, 1, recorder, seen)
+    }
+
+    #[test]
+    fn a_run_is_void_if_the_brokers_or_the_consumer_fall_behind() {
+        let sound = paced(2000, 1990);
+        assert_eq!((sound.void.len(), sound.mb_per_second), (0, 2.048));
+        assert_eq!(paced(1500, 1500).void, ["the brokers held 1500 of 2000 requests a second"]);
+        assert_eq!(paced(2000, 400).void, ["the consumer fell 0.8 s behind"]);
+    }
+}

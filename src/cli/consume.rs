@@ -1,0 +1,183 @@
+//! `corelane consume`: prints a topic's records.
+
+use std::io::{self, BufWriter, Write};
+use std::ops::ControlFlow;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use kafka_protocol::ResponseError;
+
+use super::record_printer::RecordPrinter;
+use super::tool::{self, Bootstrap, Pair, Properties, parse_pair};
+use crate::client::admin::LogEnd;
+use crate::client::consumer::{Consumed, Consumer, Position};
+use crate::client::{self, Client, Topic};
+
+const POLL_WAIT: Duration = Duration::from_secs(1);
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+/// Trouble that passes sooner, as a failover does, is not worth a warning.
+const TROUBLE_GRACE: Duration = Duration::from_secs(3);
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    bootstrap: Bootstrap,
+    /// The topic to read
+    #[arg(long, value_name = "NAME")]
+    topic: String,
+    /// Start at the oldest record, instead of the next one written
+    #[arg(long, conflicts_with = "offset")]
+    from_beginning: bool,
+    /// Read only this partition
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(i32).range(0..))]
+    partition: Option<i32>,
+    /// Where to start in that partition: a number, earliest or latest
+    #[arg(long, requires = "partition", value_parser = parse_position)]
+    offset: Option<Position>,
+    /// Stop after this many records
+    #[arg(long, value_name = "N")]
+    max_messages: Option<u64>,
+    /// Stop once no record has come for this long
+    #[arg(long, value_name = "MS")]
+    timeout_ms: Option<u64>,
+    /// What to print: print.timestamp, print.partition, print.offset, print.epoch, print.headers,
+    /// print.key, print.value, key.separator, line.separator, headers.separator, null.literal
+    #[arg(long, visible_alias = "formatter-property", value_name = "KEY=VALUE")]
+    #[arg(value_parser = parse_pair)]
+    property: Vec<Pair>,
+    /// A client setting: auto.offset.reset (earliest or latest), client.id
+    #[arg(long, visible_alias = "command-property", value_name = "KEY=VALUE")]
+    #[arg(value_parser = parse_pair)]
+    consumer_property: Vec<Pair>,
+    #[arg(long, hide = true)]
+    group: Option<String>,
+}
+
+fn parse_end(text: &str) -> Result<Position, &'static str> {
+    match text {
+        "earliest" => Ok(Position::End(LogEnd::Earliest)),
+        "latest" => Ok(Position::End(LogEnd::Latest)),
+        _ => Err("choose earliest or latest"),
+    }
+}
+
+fn parse_position(text: &str) -> Result<Position, &'static str> {
+    match text.parse() {
+        Ok(offset @ 0..) => Ok(Position::At(offset)),
+        _ => parse_end(text).map_err(|_| "give an offset, earliest or latest"),
+    }
+}
+
+/// Decides when to give up waiting for records, and says why none come.
+struct Vigil {
+    timeout: Option<Duration>,
+    last_record: Instant,
+    trouble_since: Option<Instant>,
+    warned: bool,
+}
+
+impl Vigil {
+    fn time_left(&self) -> Duration {
+        let left = |timeout: Duration| timeout.saturating_sub(self.last_record.elapsed());
+        self.timeout.map_or(Duration::MAX, left)
+    }
+
+    /// Pauses for another try. Running out of time in trouble is a failure, not an empty topic.
+    fn endure(&mut self, error: client::Error) -> Result<()> {
+        if !error.is_retriable() || self.time_left().is_zero() {
+            return Err(error.into());
+        }
+        let since = *self.trouble_since.get_or_insert_with(Instant::now);
+        if !self.warned && since.elapsed() > TROUBLE_GRACE {
+            tool::note(format_args!("warning: {error}; still trying"));
+            self.warned = true;
+        }
+        thread::sleep(RETRY_PAUSE);
+        Ok(())
+    }
+
+    fn all_is_well(&mut self) {
+        (self.trouble_since, self.warned) = (None, false);
+    }
+}
+
+pub fn run(args: Args) -> Result<()> {
+    if args.group.is_some() {
+        bail!("consumer groups are not supported: leave out --group to read every partition");
+    }
+    let printer = RecordPrinter::new(&args.property)?;
+    let mut given = Properties::new("--consumer-property", &args.consumer_property);
+    let reset = given.parse_with("auto.offset.reset", parse_end)?;
+    let client_id = given.text("client.id").unwrap_or_else(|| "corelane-consume".to_owned());
+    given.finish()?;
+
+    let mut client = args.bootstrap.connect(&client_id)?;
+    let timeout = args.timeout_ms.map(Duration::from_millis);
+    let mut vigil =
+        Vigil { timeout, last_record: Instant::now(), trouble_since: None, warned: false };
+    let (topic, is_new) = await_topic(&mut client, &args.topic, &mut vigil)?;
+    let count = topic.partitions.len();
+    if let Some(partition) = args.partition {
+        ensure!((partition as usize) < count, "{} has partitions 0 to {}", topic.name, count - 1);
+    }
+    let start = match args.offset {
+        Some(offset) => offset,
+        None if args.from_beginning || is_new => Position::End(LogEnd::Earliest),
+        None => reset.unwrap_or(Position::End(LogEnd::Latest)),
+    };
+    let consumer = Consumer::new(client, topic, args.partition, start);
+    print_records(consumer, &printer, args.max_messages.unwrap_or(u64::MAX), vigil)
+}
+
+/// The topic, and whether it appeared only while waiting: then all its records are new.
+fn await_topic(client: &mut Client, name: &str, vigil: &mut Vigil) -> Result<(Topic, bool)> {
+    let mut is_new = false;
+    loop {
+        match client.topic(name) {
+            Ok(topic) => return Ok((topic, is_new)),
+            Err(error) => {
+                is_new |= error.code() == Some(ResponseError::UnknownTopicOrPartition);
+                vigil.endure(error)?;
+            }
+        }
+    }
+}
+
+fn print_records(
+    mut consumer: Consumer,
+    printer: &RecordPrinter,
+    limit: u64,
+    mut vigil: Vigil,
+) -> Result<()> {
+    let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+    let mut printed = 0;
+    while printed < limit {
+        let printed_before = printed;
+        let mut written = Ok(());
+        let mut print = |consumed: Consumed<'_>| {
+            written = printer.print(&mut out, &consumed);
+            printed += 1;
+            let more = written.is_ok() && printed < limit;
+            if more { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        };
+        let outcome = consumer.poll(vigil.time_left().min(POLL_WAIT), &mut print);
+        if let Err(error) = written.and_then(|()| out.flush()) {
+            return tool::finish_output(Err(error));
+        }
+        if printed > printed_before {
+            vigil.last_record = Instant::now();
+        }
+        match outcome {
+            Err(_) if printed == limit => {}
+            Err(error) if error.code() == Some(ResponseError::OffsetOutOfRange) => {
+                tool::note(format_args!("warning: {error}"));
+            }
+            Err(error) => vigil.endure(error)?,
+            Ok(()) if vigil.time_left().is_zero() => break,
+            Ok(()) => vigil.all_is_well(),
+        }
+    }
+    tool::note(format_args!("Processed a total of {printed} messages"));
+    Ok(())
+}

@@ -1,0 +1,226 @@
+//! `corelane produce`: sends each line of standard input as a record.
+
+use std::io::{self, BufRead, BufReader, IsTerminal, Read};
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use super::line_parser::LineParser;
+use super::tool::{self, Bootstrap, Pair, Properties, parse_pair};
+use crate::client::producer::{Acks, Producer, Record, Settings};
+use crate::wire::records::Codec;
+
+/// Input is read ahead in chunks while a round is in flight. One flush takes all that are ready.
+const CHUNK_BYTES: usize = 64 << 10;
+const CHUNKS_AHEAD: usize = 32;
+/// How many ranges of lines an error lists.
+const RANGES_LISTED: usize = 20;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    bootstrap: Bootstrap,
+    /// The topic to write to
+    #[arg(long, value_name = "NAME")]
+    topic: String,
+    /// How to read a line: parse.key, key.separator, parse.headers, headers.delimiter,
+    /// headers.separator, headers.key.separator, null.marker, ignore.error
+    #[arg(long, visible_alias = "reader-property", value_name = "KEY=VALUE")]
+    #[arg(value_parser = parse_pair)]
+    property: Vec<Pair>,
+    /// A client setting: acks, compression.type, enable.idempotence, batch.size,
+    /// max.request.size, request.timeout.ms, delivery.timeout.ms, client.id
+    #[arg(long, visible_alias = "command-property", value_name = "KEY=VALUE")]
+    #[arg(value_parser = parse_pair)]
+    producer_property: Vec<Pair>,
+    /// Who must have a record before it counts as sent: 0, 1 (the leader), or all [default: all]
+    #[arg(long, value_name = "ACKS", allow_negative_numbers = true, value_parser = parse_acks)]
+    request_required_acks: Option<Acks>,
+    /// none, gzip, snappy, lz4 or zstd; gzip if the flag stands alone
+    #[arg(long, value_name = "CODEC", num_args = 0..=1, default_missing_value = "gzip")]
+    #[arg(value_parser = parse_codec)]
+    compression_codec: Option<Codec>,
+    /// The most bytes in a batch of several records [default: 262144]
+    #[arg(long, value_name = "BYTES")]
+    batch_size: Option<u32>,
+    /// How long a broker may take to answer [default: 30000]
+    #[arg(long, value_name = "MS", value_parser = parse_millis)]
+    request_timeout_ms: Option<Duration>,
+    /// Wait for each line's acknowledgement before sending the next
+    #[arg(long)]
+    sync: bool,
+}
+
+fn parse_acks(text: &str) -> Result<Acks, &'static str> {
+    match text {
+        "0" => Ok(Acks::None),
+        "1" => Ok(Acks::Leader),
+        "all" | "-1" => Ok(Acks::All),
+        _ => Err("choose 0, 1 or all"),
+    }
+}
+
+fn parse_codec(text: &str) -> Result<Codec, &'static str> {
+    let codec = Codec::ALL.into_iter().find(|codec| codec.name() == text);
+    codec.ok_or("choose none, gzip, snappy, lz4 or zstd")
+}
+
+fn parse_millis(text: &str) -> Result<Duration, &'static str> {
+    match text.parse::<i32>() {
+        Ok(millis @ 1..) => Ok(Duration::from_millis(millis as u64)),
+        _ => Err("give a positive number of milliseconds"),
+    }
+}
+
+impl Args {
+    /// The settings and the client id. A flag wins over its property.
+    fn settings(&self) -> Result<(Settings, String)> {
+        let mut given = Properties::new("--producer-property", &self.producer_property);
+        let default = Settings::default();
+        let acks = self.request_required_acks.or(given.parse_with("acks", parse_acks)?);
+        let codec = self.compression_codec.or(given.parse_with("compression.type", parse_codec)?);
+        let idempotent = given.parse("enable.idempotence")?;
+        let batch_bytes = self.batch_size.or(given.parse("batch.size")?);
+        let request_bytes = given.parse::<u32>("max.request.size")?;
+        let request_timeout = given.parse_with("request.timeout.ms", parse_millis)?;
+        let delivery_timeout = given.parse_with("delivery.timeout.ms", parse_millis)?;
+        let client_id = given.text("client.id").unwrap_or_else(|| "corelane-produce".to_owned());
+        given.finish()?;
+        let delivery_timeout = delivery_timeout.unwrap_or(default.delivery_timeout);
+        let settings = Settings {
+            acks: acks.unwrap_or(default.acks),
+            idempotent: idempotent.unwrap_or(default.idempotent),
+            codec: codec.unwrap_or(default.codec),
+            batch_bytes: batch_bytes.map_or(default.batch_bytes, |bytes| bytes as usize),
+            request_bytes: request_bytes.map_or(default.request_bytes, |bytes| bytes as usize),
+            request_timeout: (self.request_timeout_ms.or(request_timeout))
+                .unwrap_or(default.request_timeout.min(delivery_timeout)),
+            delivery_timeout,
+        };
+        ensure!(
+            idempotent != Some(true) || settings.acks == Acks::All,
+            "enable.idempotence=true needs acks=all"
+        );
+        Ok((settings, client_id))
+    }
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let parser = LineParser::new(&args.property)?;
+    let (settings, client_id) = args.settings()?;
+    let mut client = args.bootstrap.connect(&client_id)?;
+    let line_bytes_max = settings.request_bytes;
+    let mut producer = Producer::new(&mut client, &args.topic, settings)?;
+    if io::stdin().is_terminal() {
+        tool::note(format_args!("Each line is sent to {}. End with Ctrl-D.", args.topic));
+    }
+    let chunks = read_ahead(line_bytes_max);
+    let mut lines_queued = 0;
+    // There is no linger: a lone line goes at once, and batches form while a flush is under way.
+    while let Ok(first) = chunks.recv() {
+        let ready = std::iter::once(first).chain(chunks.try_iter().take(CHUNKS_AHEAD));
+        for line in ready.flatten() {
+            let tag = lines_queued + 1;
+            match line.and_then(|line| parser.parse(&line)) {
+                Ok(record) => producer.push(Record { tag, timestamp: tool::now_ms(), ..record }),
+                Err(error) => {
+                    flush(&mut producer, lines_queued)?;
+                    bail!("stopped at line {tag}, with all lines before it sent: {error:#}");
+                }
+            }
+            lines_queued = tag;
+            if args.sync {
+                flush(&mut producer, lines_queued)?;
+            }
+        }
+        flush(&mut producer, lines_queued)?;
+    }
+    Ok(())
+}
+
+fn flush(producer: &mut Producer, lines_queued: u64) -> Result<()> {
+    producer.flush().map_err(|error| {
+        anyhow!(
+            "{error}\nLines not acknowledged: {}. Nothing after line {lines_queued} was sent.",
+            ranges(&producer.unacknowledged())
+        )
+    })
+}
+
+/// Ascending numbers, as in "3, 5-9".
+fn ranges(numbers: &[u64]) -> String {
+    let mut runs = numbers.chunk_by(|a, b| a + 1 == *b);
+    let listed = runs.by_ref().take(RANGES_LISTED).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    let listed = listed.collect::<Vec<_>>().join(", ");
+    match runs.map(<[u64]>::len).sum::<usize>() {
+        0 => listed,
+        more => format!("{listed} and {more} later ones"),
+    }
+}
+
+/// Reads standard input on another thread, up to its end or the first error.
+fn read_ahead(line_bytes_max: usize) -> Receiver<Vec<Result<Vec<u8>>>> {
+    let (sender, chunks) = mpsc::sync_channel(CHUNKS_AHEAD);
+    thread::spawn(move || {
+        let mut input = BufReader::with_capacity(CHUNK_BYTES, io::stdin().lock());
+        let mut chunk = Vec::new();
+        while let Some(line) = read_line(&mut input, line_bytes_max).transpose() {
+            let failed = line.is_err();
+            chunk.push(line);
+            // Without another whole line in the buffer, the next read may block for long.
+            if !failed && input.buffer().contains(&b'\n') {
+                continue;
+            }
+            if sender.send(std::mem::take(&mut chunk)).is_err() || failed {
+                return;
+            }
+        }
+    });
+    chunks
+}
+
+/// A line's bytes without its LF or CRLF, which the last line may lack.
+fn read_line(input: &mut impl BufRead, bytes_max: usize) -> Result<Option<Vec<u8>>> {
+    let mut line = Vec::new();
+    let read = input.take(bytes_max as u64 + 2).read_until(b'\n', &mut line);
+    if read.context("cannot read standard input")? == 0 {
+        return Ok(None);
+    }
+    if line.pop_if(|byte| *byte == b'\n').is_some() {
+        line.pop_if(|byte| *byte == b'\r');
+    }
+    ensure!(
+        line.len() <= bytes_max,
+        "it is longer than {bytes_max} bytes; raise --producer-property max.request.size, and the \
+         topic's max.message.bytes"
+    );
+    Ok(Some(line))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lines_keep_their_bytes_and_lose_only_their_ending() {
+        let mut input = &b"a\r\n\n\xff\rb\nlast"[..];
+        let lines: Vec<_> = std::iter::from_fn(|| read_line(&mut input, 4).unwrap()).collect();
+        assert_eq!(lines, [&b"a"[..], b"", b"\xff\rb", b"last"]);
+    }
+
+    #[test]
+    fn a_long_line_is_refused_rather_than_cut() {
+        assert_eq!(read_line(&mut &b"1234\r\n"[..], 4).unwrap().unwrap(), b"1234");
+        assert!(read_line(&mut &b"12345\n"[..], 4).is_err());
+    }
+
+    #[test]
+    fn neighbouring_lines_are_listed_as_a_range() {
+        assert_eq!(ranges(&[3, 5, 6, 7, 9, 10]), "3, 5-7, 9-10");
+    }
+}
