@@ -18,7 +18,7 @@ use crate::metadata::{Admission, Delta, Heartbeat, Registration, Request, Respon
 #[derive(Clone, Debug, PartialEq)]
 pub enum Message {
     Identify,
-    Identity { member: u64, is_empty: bool },
+    Identity { member: u64, is_empty: bool, cluster: Option<ClusterId> },
     OpenRaft { member: u64 },
     Join { member: u64, cluster: Option<ClusterId> },
     JoinAnswer { cluster: ClusterId, refusal: Option<String> },
@@ -50,8 +50,9 @@ impl Message {
     fn write_body(&self, b: &mut Builder) -> Body {
         match self {
             Message::Identify => body!(b, Identify(fb::IdentifyArgs {})),
-            &Message::Identity { member, is_empty } => {
-                body!(b, Identity(fb::IdentityArgs { member, is_empty }))
+            &Message::Identity { member, is_empty, cluster } => {
+                let cluster = cluster.map(|id| write_uuid(id.0));
+                body!(b, Identity(fb::IdentityArgs { member, is_empty, cluster: cluster.as_ref() }))
             }
             &Message::OpenRaft { member } => body!(b, OpenRaft(fb::OpenRaftArgs { member })),
             &Message::Join { member, cluster } => {
@@ -97,7 +98,8 @@ impl Message {
         Ok(if e.body_as_identify().is_some() {
             Message::Identify
         } else if let Some(m) = e.body_as_identity() {
-            Message::Identity { member: m.member(), is_empty: m.is_empty() }
+            let cluster = m.cluster().map(read_uuid).map(ClusterId);
+            Message::Identity { member: m.member(), is_empty: m.is_empty(), cluster }
         } else if let Some(m) = e.body_as_open_raft() {
             Message::OpenRaft { member: m.member() }
         } else if let Some(m) = e.body_as_join() {

@@ -9,7 +9,6 @@ use futures_util::future::join_all;
 use openraft::{ChangeMembers, EmptyNode};
 use tokio::time::{sleep, timeout};
 
-use super::ClusterGuard;
 use super::raft::MemberId;
 use super::voter::Voter;
 use super::voters::{Outage, RETRY_PAUSE};
@@ -19,7 +18,8 @@ use crate::peer::control::Message;
 const ADMISSION_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Returns once an active controller has confirmed that this node is a voter.
-pub(super) async fn join(voter: &Voter, cluster: &ClusterGuard) -> Result<()> {
+pub(super) async fn join(voter: &Voter) -> Result<()> {
+    let cluster = &voter.cluster;
     let opening = Message::Join { member: voter.member.0, cluster: cluster.id().await };
     let outage = Outage::default();
     let (_, answer) = tokio::select! {
@@ -32,6 +32,31 @@ pub(super) async fn join(voter: &Voter, cluster: &ClusterGuard) -> Result<()> {
         Message::JoinAnswer { refusal: Some(refusal), .. } => bail!(refusal),
         Message::JoinAnswer { cluster: theirs, .. } => cluster.accept(theirs).await,
         _ => bail!("a controller's address answers in a way that controllers do not"),
+    }
+}
+
+/// A log with fewer voters than the settings name, such as a former lone node's, can elect a leader
+/// that the other voters never chose. That is how a quorum grows, but only into empty nodes: it
+/// waits until a majority of the configured voters is known to run no other cluster.
+pub(super) async fn rule_out_rival_cluster(voter: &Voter) -> Result<()> {
+    let addresses = &voter.voters.addresses;
+    let seats =
+        voter.raft.with_raft_state(|raft| raft.membership_state.effective().voter_ids().count());
+    if !(1..addresses.len()).contains(&seats.await?) {
+        return Ok(());
+    }
+    let Some(ours) = voter.cluster.id().await else { return Ok(()) };
+    loop {
+        let answers = join_all(addresses.iter().map(|address| address.identify())).await;
+        let clusters = answers.iter().flatten().map(|identity| identity.cluster.unwrap_or(ours));
+        let clusters: Vec<_> = clusters.collect();
+        let is_majority = |id: &&ClusterId| {
+            2 * clusters.iter().filter(|other| other == id).count() > addresses.len()
+        };
+        if let Some(&majority) = clusters.iter().find(is_majority) {
+            return voter.cluster.accept(majority).await;
+        }
+        sleep(RETRY_PAUSE).await;
     }
 }
 

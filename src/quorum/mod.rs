@@ -4,6 +4,7 @@
 //! the controller role runs a [`voter`]; one with the broker role runs a [`follower`], which
 //! reaches the active controller over TCP even when that is its own node.
 
+mod cluster;
 mod connection;
 mod follower;
 mod formation;
@@ -23,9 +24,10 @@ use std::sync::{Arc, Mutex, mpsc as std_mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use tokio::sync::{oneshot, watch};
 
+use self::cluster::ClusterGuard;
 use self::follower::Follower;
 use self::link::Link;
 use self::voter::Voter;
@@ -139,14 +141,10 @@ async fn run(
     on_ready: &dyn Fn(),
 ) -> Result<Infallible> {
     let config = setup.config;
-    let cluster = ClusterGuard {
-        id: tokio::sync::Mutex::new(setup.cluster),
-        adopt: Arc::new(Mutex::new(setup.adopt_cluster)),
-        config: config.clone(),
-    };
+    let cluster = Arc::new(ClusterGuard::new(&config, setup.cluster, setup.adopt_cluster));
     let voters = Arc::new(Voters::new(&config, setup.controller_listeners.first())?);
     let voter = match config.is_controller {
-        true => Some(Voter::open(config.clone(), voters.clone()).await?),
+        true => Some(Voter::open(config.clone(), voters.clone(), cluster.clone()).await?),
         false => None,
     };
     let is_broker = setup.broker.is_some();
@@ -171,7 +169,7 @@ async fn run(
     };
     let join = async {
         if let Some(voter) = &voter {
-            formation::join(voter, &cluster).await?;
+            formation::join(voter).await?;
             if !is_broker {
                 on_ready();
             }
@@ -194,40 +192,5 @@ async fn run(
         failure = vote => failure,
         failure = join => failure,
         failure = leave => failure,
-    }
-}
-
-type AdoptCluster = Box<dyn Fn(ClusterId) -> Result<()> + Send>;
-
-/// Keeps the data directory to the first cluster that it joins.
-struct ClusterGuard {
-    id: tokio::sync::Mutex<Option<ClusterId>>,
-    adopt: Arc<Mutex<AdoptCluster>>,
-    config: Arc<NodeConfig>,
-}
-
-impl ClusterGuard {
-    async fn id(&self) -> Option<ClusterId> {
-        *self.id.lock().await
-    }
-
-    async fn accept(&self, theirs: ClusterId) -> Result<()> {
-        let mut id = self.id.lock().await;
-        match *id {
-            Some(ours) if ours == theirs => {}
-            Some(ours) => bail!(
-                "the data directory {:?} belongs to cluster {ours}, but the controllers run \
-                 cluster {theirs}; point this node at its own cluster's controllers, or give it \
-                 an empty log.dirs",
-                self.config.log_dir
-            ),
-            None => {
-                let adopt = self.adopt.clone();
-                let store = move || adopt.lock().expect("it is called once")(theirs);
-                tokio::task::spawn_blocking(store).await??;
-                *id = Some(theirs);
-            }
-        }
-        Ok(())
     }
 }

@@ -72,7 +72,8 @@ async fn converse(voter: &Voter, stream: TcpStream, id: ConnectionId) -> Result<
     match opening {
         Message::Identify => {
             let is_empty = !voter.raft.is_initialized().await?;
-            connection.writer.send(&Message::Identity { member: voter.member.0, is_empty }).await
+            let (member, cluster) = (voter.member.0, voter.cluster.id().await);
+            connection.writer.send(&Message::Identity { member, is_empty, cluster }).await
         }
         // What is meant for this node's earlier log, or for another cluster, never reaches Raft.
         Message::OpenRaft { member } if MemberId(member) != voter.member => Ok(()),

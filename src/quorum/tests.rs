@@ -310,7 +310,9 @@ fn a_wiped_voter_takes_its_old_seat_as_a_new_member() {
     let mut nodes = combined(3);
     nodes[1].create("orders", 3);
     // So that the log has been purged, and it needs a snapshot.
-    (0..voter::ENTRIES_PER_SNAPSHOT + 50).for_each(|_| drop(nodes[1].allocate()));
+    for _ in 0..voter::ENTRIES_PER_SNAPSHOT + 50 {
+        nodes[1].allocate();
+    }
     nodes[0].kill();
     nodes[0].disk = Disk::new();
     // As a controller alone, it is ready only once it is a voter.
@@ -394,6 +396,21 @@ fn a_directory_of_another_cluster_is_refused() {
 }
 
 #[test]
+fn a_lone_nodes_quorum_grows_into_empty_nodes() {
+    let mut lone = combined(1).remove(0);
+    lone.create("kept", 1);
+    lone.kill();
+    let mut nodes = quorum_of(3, "controller", true);
+    nodes[0].disk = lone.disk;
+    start_all(&mut nodes);
+
+    nodes[0].kill();
+    let mut broker = [Node::broker_of(&nodes[1], 5)];
+    start_all(&mut broker);
+    assert!(broker[0].image().topic_named("kept").is_some());
+}
+
+#[test]
 fn garbage_closes_only_its_own_connection() {
     let node = &combined(1)[0];
     let greeted = |bytes: &[u8]| [&connection::GREETING[..], bytes].concat();
@@ -414,9 +431,8 @@ fn garbage_closes_only_its_own_connection() {
 
 #[test]
 fn every_request_is_answered_once_even_without_a_controller() {
-    let mut broker = Node::broker_of(&quorum_of(1, "controller", true)[0], 5);
-    let absent = Port::reserve();
-    broker.quorum.1 = format!("1@{}", absent.address());
+    let absent = quorum_of(1, "controller", true);
+    let mut broker = Node::broker_of(&absent[0], 5);
     broker.start();
     let link = broker.process().control.link();
     let (sender, answers) = std_mpsc::channel();

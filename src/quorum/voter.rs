@@ -11,8 +11,8 @@ use tokio::sync::{Mutex, mpsc, watch};
 
 use super::office::{self, Input};
 use super::raft::{self, LogStore, MemberId, Network, Raft, StateMachine, Types};
-use super::server;
 use super::voters::Voters;
+use super::{ClusterGuard, formation, server};
 use crate::config::NodeConfig;
 use crate::metadata::Image;
 
@@ -25,6 +25,7 @@ const HAND_OVER_TIMEOUT: Duration = Duration::from_millis(500);
 pub(super) struct Voter {
     pub config: Arc<NodeConfig>,
     pub voters: Arc<Voters>,
+    pub cluster: Arc<ClusterGuard>,
     pub member: MemberId,
     pub raft: Raft,
     /// The committed metadata.
@@ -36,7 +37,11 @@ pub(super) struct Voter {
 }
 
 impl Voter {
-    pub async fn open(config: Arc<NodeConfig>, voters: Arc<Voters>) -> Result<Arc<Voter>> {
+    pub async fn open(
+        config: Arc<NodeConfig>,
+        voters: Arc<Voters>,
+        cluster: Arc<ClusterGuard>,
+    ) -> Result<Arc<Voter>> {
         let (directory, node) = (config.log_dir.join("quorum"), config.node_id);
         let open = move || {
             let machine = StateMachine::open(&directory)?;
@@ -48,16 +53,20 @@ impl Voter {
         let raft = Raft::new(member, settings, Network(voters.clone()), log, machine).await;
         let raft = raft.context("cannot load the metadata log")?;
         let (office, admitting) = (watch::Sender::new(None), Mutex::new(()));
-        Ok(Arc::new(Voter { config, voters, member, raft, image, office, admitting }))
+        Ok(Arc::new(Voter { config, voters, cluster, member, raft, image, office, admitting }))
     }
 
     pub async fn run(
         self: &Arc<Self>,
         listeners: Vec<std::net::TcpListener>,
     ) -> Result<Infallible> {
+        let govern = async {
+            formation::rule_out_rival_cluster(self).await?;
+            Ok(office::hold_when_elected(self).await)
+        };
         tokio::select! {
             failure = server::serve(self, listeners) => failure,
-            never = office::hold_when_elected(self) => match never {},
+            failure = govern => failure,
             failure = self.failure() => Err(failure),
         }
     }

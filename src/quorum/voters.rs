@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 use super::connection::Connection;
 use super::raft::MemberId;
 use crate::config::NodeConfig;
-use crate::ids::NodeId;
+use crate::ids::{ClusterId, NodeId};
 use crate::peer::control::Message;
 
 pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(50);
@@ -31,6 +31,7 @@ pub(super) struct Address {
 pub(super) struct Identity {
     pub member: MemberId,
     pub is_empty: bool,
+    pub cluster: Option<ClusterId>,
 }
 
 impl Address {
@@ -50,7 +51,7 @@ impl Address {
     pub async fn identify(&self) -> Result<Identity> {
         let answer = self.call(&Message::Identify, IDENTIFY_TIMEOUT).await;
         let (_, answer) = answer.with_context(|| format!("cannot reach {self}"))?;
-        let Message::Identity { member, is_empty } = answer else {
+        let Message::Identity { member, is_empty, cluster } = answer else {
             bail!("{self} is no controller")
         };
         let member = MemberId(member);
@@ -59,7 +60,7 @@ impl Address {
             "{self} is node {}, not the node that controller.quorum.voters names",
             member.node()
         );
-        Ok(Identity { member, is_empty })
+        Ok(Identity { member, is_empty, cluster })
     }
 
     fn may_be(&self, node: NodeId) -> bool {

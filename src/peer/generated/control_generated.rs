@@ -713,6 +713,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Identity<'a> {
 impl<'a> Identity<'a> {
   pub const VT_MEMBER: ::flatbuffers::VOffsetT = 4;
   pub const VT_IS_EMPTY: ::flatbuffers::VOffsetT = 6;
+  pub const VT_CLUSTER: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -721,10 +722,11 @@ impl<'a> Identity<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args IdentityArgs
+    args: &'args IdentityArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Identity<'bldr>> {
     let mut builder = IdentityBuilder::new(_fbb);
     builder.add_member(args.member);
+    if let Some(x) = args.cluster { builder.add_cluster(x); }
     builder.add_is_empty(args.is_empty);
     builder.finish()
   }
@@ -744,6 +746,13 @@ impl<'a> Identity<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Identity::VT_IS_EMPTY, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn cluster(&self) -> Option<&'a Uuid> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Uuid>(Identity::VT_CLUSTER, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Identity<'_> {
@@ -754,20 +763,23 @@ impl ::flatbuffers::Verifiable for Identity<'_> {
     v.visit_table(pos)?
      .visit_field::<u64>("member", Self::VT_MEMBER, false)?
      .visit_field::<bool>("is_empty", Self::VT_IS_EMPTY, false)?
+     .visit_field::<Uuid>("cluster", Self::VT_CLUSTER, false)?
      .finish();
     Ok(())
   }
 }
-pub struct IdentityArgs {
+pub struct IdentityArgs<'a> {
     pub member: u64,
     pub is_empty: bool,
+    pub cluster: Option<&'a Uuid>,
 }
-impl<'a> Default for IdentityArgs {
+impl<'a> Default for IdentityArgs<'a> {
   #[inline]
   fn default() -> Self {
     IdentityArgs {
       member: 0,
       is_empty: false,
+      cluster: None,
     }
   }
 }
@@ -784,6 +796,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> IdentityBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_is_empty(&mut self, is_empty: bool) {
     self.fbb_.push_slot::<bool>(Identity::VT_IS_EMPTY, is_empty, false);
+  }
+  #[inline]
+  pub fn add_cluster(&mut self, cluster: &Uuid) {
+    self.fbb_.push_slot_always::<&Uuid>(Identity::VT_CLUSTER, cluster);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> IdentityBuilder<'a, 'b, A> {
@@ -805,6 +821,7 @@ impl ::core::fmt::Debug for Identity<'_> {
     let mut ds = f.debug_struct("Identity");
       ds.field("member", &self.member());
       ds.field("is_empty", &self.is_empty());
+      ds.field("cluster", &self.cluster());
       ds.finish()
   }
 }
