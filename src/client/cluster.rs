@@ -152,14 +152,20 @@ impl Client {
     ) -> Result<T> {
         let connection = match self.connections.entry(broker) {
             Entry::Occupied(kept) => kept.into_mut(),
-            Entry::Vacant(slot) => slot.insert(open(&self.brokers, broker, &self.client_id)?),
+            Entry::Vacant(slot) => {
+                slot.insert(Connection::open(address(&self.brokers, broker)?, &self.client_id)?)
+            }
         };
         exchange(connection).inspect_err(|_| drop(self.connections.remove(&broker)))
     }
 
     /// A new connection, for the caller alone.
     pub fn open(&self, broker: i32) -> Result<Connection> {
-        open(&self.brokers, broker, &self.client_id)
+        Connection::open(self.address(broker)?, &self.client_id)
+    }
+
+    pub fn address(&self, broker: i32) -> Result<&str> {
+        address(&self.brokers, broker)
     }
 
     /// Turns to another broker for metadata, in case this one is cut off and out of date.
@@ -208,10 +214,10 @@ impl Client {
     }
 }
 
-fn open(brokers: &BTreeMap<i32, String>, broker: i32, client_id: &str) -> Result<Connection> {
+fn address(brokers: &BTreeMap<i32, String>, broker: i32) -> Result<&str> {
     let absent =
         || Error::refused(format!("broker {broker}"), ResponseError::BrokerNotAvailable, None);
-    Connection::open(brokers.get(&broker).ok_or_else(absent)?, client_id)
+    brokers.get(&broker).map(String::as_str).ok_or_else(absent)
 }
 
 /// Accepts `HOST:PORT`, with or without the `NAME://` that a listener is printed with.

@@ -9,6 +9,8 @@ use bytes::Bytes;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
 use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, RequestHeader, ResponseHeader};
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
 
 use super::{Error, Result};
 
@@ -80,6 +82,15 @@ impl Connection {
         }
         R::Response::decode(&mut frame, version)
             .map_err(|error| self.violation(format!("sent a malformed reply: {error}")))
+    }
+
+    /// Fails if the broker has hung up, which a write alone would not show.
+    pub fn check_open(&self) -> Result<()> {
+        match recv(&self.stream, &mut [0_u8; 1], RecvFlags::PEEK | RecvFlags::DONTWAIT) {
+            Ok((0, _)) => Err(self.broken(io::ErrorKind::UnexpectedEof.into())),
+            Ok(_) | Err(Errno::AGAIN) => Ok(()),
+            Err(cause) => Err(self.broken(cause.into())),
+        }
     }
 
     /// Gives up the socket to a caller that encodes the given request version by itself.

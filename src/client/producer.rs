@@ -219,7 +219,11 @@ impl<'a> Producer<'a> {
         for (leader, batches) in self.gather(&mut errors) {
             let partitions: Vec<_> = batches.iter().map(|batch| batch.index).collect();
             let request = self.request(batches);
-            match self.client.with_broker(leader, |broker| broker.send(&request, timeout)) {
+            // With acks=0 no missing reply would reveal that an idle connection had been closed.
+            let sent = self.client.with_broker(leader, |broker| {
+                broker.check_open().and_then(|()| broker.send(&request, timeout))
+            });
+            match sent {
                 Ok(()) if self.settings.acks == Acks::None => {
                     partitions.iter().for_each(|index| self.queue(*index).acknowledge());
                 }

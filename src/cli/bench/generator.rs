@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use mio::event::Event;
-use mio::{Events, Interest, Poll, Token};
+use mio::{Events, Poll, Token};
 
 use super::clock::{Clock, Pacer, SECOND_NS};
 use super::interrupt;
@@ -18,6 +18,8 @@ use super::workload::Workload;
 use super::writer::Writer;
 use crate::client::{Client, Topic};
 
+/// A writer's token is its index; a reader's is its index plus this.
+const READERS_FROM: usize = usize::MAX / 2;
 const PACER: Token = Token(usize::MAX);
 /// How soon the end of the window or an interrupt is noticed when nothing else happens.
 const POLL_WAIT: Duration = Duration::from_millis(50);
@@ -54,7 +56,8 @@ pub struct Generator<'a> {
     workload: &'a Workload,
     progress: &'a Progress,
     poll: Poll,
-    /// A connection's token is its index here, or in `readers` after these.
+    /// Each leader's address and partitions.
+    leaders: Vec<(String, Vec<i32>)>,
     writers: Vec<Writer<'a>>,
     readers: Vec<Reader<'a>>,
     pacer: Option<Pacer>,
@@ -77,29 +80,22 @@ impl<'a> Generator<'a> {
             recorder: Recorder::new(window_ns, workload.batch_payload_bytes()),
             clock: Clock::start(),
         };
-        let (mut writers, mut readers) = (Vec::new(), Vec::new());
-        for producer in 0..workload.producers {
-            for (leader, led) in topic.by_leader() {
-                writers.push(Writer::new(client.open(leader)?, producer, led, workload, &books)?);
-            }
-        }
-        for (leader, led) in topic.by_leader() {
-            readers.push(Reader::new(client.open(leader)?, led, &topic.name)?);
-        }
         let poll = Poll::new()?;
-        let writing = writers.iter_mut().map(|writer| &mut writer.link.socket);
-        let reading = readers.iter_mut().map(|reader| &mut reader.link.socket);
-        for (index, socket) in writing.chain(reading).enumerate() {
-            poll.registry().register(
-                socket,
-                Token(index),
-                Interest::READABLE | Interest::WRITABLE,
-            )?;
+        let leaders = topic.by_leader().into_iter();
+        let leaders = leaders.map(|(leader, led)| Ok((client.address(leader)?.to_owned(), led)));
+        let leaders: Vec<_> = leaders.collect::<Result<_>>()?;
+        let mut writers = Vec::new();
+        for producer in 0..workload.producers {
+            for (address, led) in &leaders {
+                let mut writer = Writer::new(address, producer, led.clone(), workload, &books)?;
+                writer.link.register(poll.registry(), Token(writers.len()))?;
+                writers.push(writer);
+            }
         }
         let pacer =
             workload.rate.map(|rate| Pacer::new(rate, poll.registry(), PACER)).transpose()?;
         books.clock = Clock::start();
-        Ok(Self { books, workload, progress, poll, writers, readers, pacer })
+        Ok(Self { books, workload, progress, poll, leaders, writers, readers: Vec::new(), pacer })
     }
 
     /// Writes until the window ends, then waits for the last acknowledgement.
@@ -116,6 +112,8 @@ impl<'a> Generator<'a> {
 
     /// Reads whatever the consumer has not, and returns how many records were checked.
     pub fn read_back(&mut self) -> Result<u64> {
+        self.writers.clear();
+        self.pacer = None;
         if !self.workload.has_consumer {
             self.start_reading()?;
         }
@@ -124,8 +122,15 @@ impl<'a> Generator<'a> {
         self.books.ledger.balance()
     }
 
+    /// Connects no sooner than needed, since brokers close connections that stay idle.
     fn start_reading(&mut self) -> Result<()> {
-        self.readers.iter_mut().try_for_each(|reader| reader.ask(&self.books))
+        for (address, led) in &self.leaders {
+            let mut reader = Reader::new(address, led.clone(), &self.books.topic.name)?;
+            reader.link.register(self.poll.registry(), Token(READERS_FROM + self.readers.len()))?;
+            reader.ask(&self.books)?;
+            self.readers.push(reader);
+        }
+        Ok(())
     }
 
     fn run_until(&mut self, is_done: impl Fn(&Self, u64) -> bool) -> Result<()> {
@@ -154,7 +159,7 @@ impl<'a> Generator<'a> {
         }
         let Token(index) = event.token();
         let books = &mut self.books;
-        if let Some(reader) = index.checked_sub(self.writers.len()) {
+        if let Some(reader) = index.checked_sub(READERS_FROM) {
             let reader = &mut self.readers[reader];
             reader.link.flush()?;
             if event.is_readable() {

@@ -5,6 +5,7 @@ use std::io::{self, IoSlice, Read, Write};
 use anyhow::{Context, Result, bail, ensure};
 use kafka_protocol::messages::ApiKey;
 use mio::net::TcpStream;
+use mio::{Interest, Registry, Token};
 
 use crate::client::Connection;
 
@@ -13,7 +14,7 @@ const LEND_BYTES_MIN: usize = 4096;
 const PIECES_PER_WRITE: usize = 32;
 const INBOX_BYTES: usize = 8 << 10;
 const REPLY_BYTES_MAX: usize = 256 << 20;
-const CLIENT_ID: &str = "corelane-bench";
+pub const CLIENT_ID: &str = "corelane-bench";
 
 /// Bytes to send: its own, with borrowed slices spliced in.
 #[derive(Default)]
@@ -89,7 +90,7 @@ impl<'a> Outbox<'a> {
 }
 
 pub struct Link<'a> {
-    pub socket: TcpStream,
+    socket: TcpStream,
     pub outbox: Outbox<'a>,
     inbox: Vec<u8>,
     parsed: usize,
@@ -99,8 +100,8 @@ pub struct Link<'a> {
 }
 
 impl Link<'_> {
-    pub fn new(connection: Connection, key: ApiKey, version: i16) -> Result<Self> {
-        let socket = connection.into_stream(key, version)?;
+    pub fn open(address: &str, (key, version): (ApiKey, i16)) -> Result<Self> {
+        let socket = Connection::open(address, CLIENT_ID)?.into_stream(key, version)?;
         socket.set_nonblocking(true)?;
         Ok(Self {
             socket: TcpStream::from_std(socket),
@@ -111,6 +112,10 @@ impl Link<'_> {
             requests: 0,
             replies: 0,
         })
+    }
+
+    pub fn register(&mut self, registry: &Registry, token: Token) -> io::Result<()> {
+        registry.register(&mut self.socket, token, Interest::READABLE | Interest::WRITABLE)
     }
 
     /// Queues a request's `opening`, under the next correlation id.

@@ -192,7 +192,7 @@ fn load(
     pids: &[u32],
     bar: &ProgressBar,
 ) -> Result<Report> {
-    let mut client = Client::connect(bootstrap, "corelane-bench")?;
+    let mut client = Client::connect(bootstrap, link::CLIENT_ID)?;
     let is_local = args.bootstrap_server.is_none();
     if is_local {
         topic::await_brokers(&mut client, pids.len())?;

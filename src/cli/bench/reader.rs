@@ -5,7 +5,7 @@ use kafka_protocol::messages::ApiKey;
 
 use super::generator::Books;
 use super::link::{Fields, Link, Opening};
-use crate::client::{Connection, Error};
+use crate::client::Error;
 use crate::wire::batch;
 
 /// The newest version without varints.
@@ -14,7 +14,8 @@ const FETCH: (ApiKey, i16) = (ApiKey::Fetch, 11);
 const WAIT_MS: i32 = 500;
 const BYTES_MIN: i32 = 1;
 const BYTES_MAX: i32 = 50 << 20;
-const PARTITION_BYTES_MAX: i32 = 1 << 20;
+/// Above Java's 1 MiB, with which round trips rather than the broker limit a `bulk` consumer.
+const PARTITION_BYTES_MAX: i32 = 4 << 20;
 
 const NONE: [u8; 4] = (-1_i32).to_be_bytes();
 const PARTITION_FIELDS_BYTES: usize = 28;
@@ -28,13 +29,13 @@ pub struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    pub fn new(connection: Connection, partitions: Vec<i32>, topic: &str) -> Result<Self> {
+    pub fn new(address: &str, partitions: Vec<i32>, topic: &str) -> Result<Self> {
         let (replica, read_uncommitted, session, session_epoch) = (&NONE, &[0], &[0; 4], &NONE);
         let limits = [WAIT_MS, BYTES_MIN, BYTES_MAX].map(i32::to_be_bytes).concat();
         let fields: [&[u8]; 5] = [replica, &limits, read_uncommitted, session, session_epoch];
         let bytes_after = partitions.len() * PARTITION_FIELDS_BYTES + CLOSING.len();
         Ok(Self {
-            link: Link::new(connection, FETCH.0, FETCH.1)?,
+            link: Link::open(address, FETCH)?,
             opening: Opening::new(FETCH, &fields, topic, partitions.len(), bytes_after),
             partitions,
         })

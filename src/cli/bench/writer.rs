@@ -8,7 +8,7 @@ use kafka_protocol::messages::ApiKey;
 use super::generator::Books;
 use super::link::{Link, Opening};
 use super::workload::Workload;
-use crate::client::{Connection, Error};
+use crate::client::Error;
 
 /// The newest version whose replies have fields of fixed size only.
 const PRODUCE: (ApiKey, i16) = (ApiKey::Produce, 7);
@@ -31,7 +31,7 @@ pub struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     pub fn new(
-        connection: Connection,
+        address: &str,
         producer: u32,
         partitions: Vec<i32>,
         workload: &Workload,
@@ -42,7 +42,7 @@ impl<'a> Writer<'a> {
             [&NO_TRANSACTION.to_be_bytes(), &ACKS_ALL.to_be_bytes(), &TIMEOUT_MS.to_be_bytes()];
         let bytes_after = per_request * (8 + books.payloads.batch_bytes());
         Ok(Self {
-            link: Link::new(connection, PRODUCE.0, PRODUCE.1)?,
+            link: Link::open(address, PRODUCE)?,
             opening: Opening::new(PRODUCE, &fields, &books.topic.name, per_request, bytes_after),
             producer,
             // Producers start evenly spaced, or they would all be at the same partition.
