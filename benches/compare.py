@@ -1,0 +1,174 @@
+#!/usr/bin/env python3
+"""Runs the standard workloads on Kafka and on Corelane, and prints how they compare.
+
+Needs a release build, fio, taskset, Java and Maven, two cores, and an otherwise idle machine.
+
+Both get the same generator, cores and disk, and take turns. Corelane starts afresh for each run.
+Kafka is warmed once and stays up: while Corelane runs it is idle and its pages are synced.
+Freezing it would expire its sessions, and its next run would then pay for elections.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from comparison.machine import BenchError, Layout, direct_write_rate, hardware, require_tools, say
+from comparison.results import SYSTEMS, WORKLOADS, Run, System, render
+from comparison.systems import ROOT, Generator, Kafka
+
+# No run is expected to write faster than this many times fio's rate: Kafka's cache absorbs bursts.
+WRITE_RATE_MARGIN = 1.5
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--nodes", nargs="+", type=int, choices=[1, 3], default=[1, 3])
+    add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    add("--systems", nargs="+", choices=list(SYSTEMS), default=list(SYSTEMS))
+    add("--runs", type=int, default=3, help="runs of each, for the median (default: 3)")
+    add("--duration", type=int, default=10, help="seconds measured in a run (default: 10)")
+    add("--warmup", type=int, default=3, help="seconds before those (default: 3)")
+    add(
+        "--kafka-warmup",
+        type=int,
+        default=300,
+        help="the most seconds to warm Kafka, which ends when its rate stops rising (default: 300)",
+    )
+    add("--corelane", type=Path, default=ROOT / "target/release/corelane", help="the binary")
+    add("--data-dir", type=Path, default=ROOT / "target", help="a directory on the disk to measure")
+    add("--port", type=int, default=19092, help="the first of Kafka's six ports (default: 19092)")
+    add("--output", type=Path, help="the raw results (default: target/compare-TIME.jsonl)")
+    add("--report", type=Path, nargs="+", help="run nothing; print the tables of saved results")
+    arguments = parser.parse_args()
+    if min(arguments.runs, arguments.duration) < 1 or arguments.warmup < 0:
+        parser.error("--runs and --duration must be positive, and --warmup not negative")
+    return arguments
+
+
+def schedule(arguments: argparse.Namespace) -> Iterator[tuple[str, System]]:
+    """The systems alternate. Those at their defaults go first, before the others add topics."""
+    systems = [system for name, system in SYSTEMS.items() if name in arguments.systems]
+    for workload in (name for name in WORKLOADS if name in arguments.workloads):
+        for at_defaults in (True, False):
+            for _ in range(arguments.runs):
+                yield from ((workload, s) for s in systems if s.at_defaults == at_defaults)
+
+
+class Session:
+    """Makes the runs, and saves each as soon as it has ended."""
+
+    def __init__(self, arguments: argparse.Namespace, scratch: Path, output: TextIO) -> None:
+        self.arguments = arguments
+        self.scratch = scratch
+        self.output = output
+        self.runs: list[Run] = []
+
+    def compare_on(self, layout: Layout) -> None:
+        arguments = self.arguments
+        generator = Generator(arguments.corelane, layout, self.scratch)
+        fio = direct_write_rate(self.scratch, min(arguments.duration, 5))
+        say(f"{layout.nodes} node(s): fio writes {fio:.0f} MB/s")
+        run_bytes = fio * 1e6 * WRITE_RATE_MARGIN * (arguments.warmup + arguments.duration)
+        kafka = Kafka(generator, arguments.port)
+        try:
+            for workload, system in schedule(arguments):
+                self.make_room(kafka, run_bytes)
+                if system.is_kafka and not kafka.pids:
+                    kafka.start()
+                    kafka.warm(arguments.workloads, arguments.kafka_warmup)
+                    self.require_room(run_bytes)
+                self.save(self.measure(kafka, workload, system, fio))
+        finally:
+            kafka.stop()
+
+    def make_room(self, kafka: Kafka, needed: float) -> None:
+        """Kafka's topics are never deleted, since that slows what runs next; it starts over."""
+        if kafka.pids and shutil.disk_usage(self.scratch).free < needed:
+            say("the disk is nearly full: removing Kafka, to start and warm it again")
+            kafka.stop()
+        self.require_room(needed)
+
+    def require_room(self, needed: float) -> None:
+        if shutil.disk_usage(self.scratch).free < needed:
+            raise BenchError(
+                f"a run may write {needed / 1e9:.0f} GB, more than is free in {self.scratch}: "
+                "shorten --duration or choose another --data-dir"
+            )
+
+    def measure(self, kafka: Kafka, workload: str, system: System, fio: float) -> Run:
+        generator = kafka.generator
+        kafka.settle()
+        flags = generator.timing(workload, self.arguments.warmup, self.arguments.duration)
+        flags += system.flags()
+        started, kafka_cpu = time.monotonic(), kafka.cpu_seconds()
+        if system.is_kafka:
+            report = generator.run(flags + kafka.flags(f"{workload}-{system.name}"))
+        else:
+            report = generator.run(flags + generator.own_cluster())
+        kafka_cores = (kafka.cpu_seconds() - kafka_cpu) / (time.monotonic() - started)
+        return Run(
+            nodes=generator.layout.nodes,
+            workload=workload,
+            system=system.name,
+            hardware=hardware(),
+            fio_mb_per_second=fio,
+            idle_kafka_cores=0.0 if system.is_kafka else kafka_cores,
+            report=report,
+        )
+
+    def save(self, run: Run) -> None:
+        self.runs.append(run)
+        print(json.dumps(vars(run)), file=self.output, flush=True)
+        say(run.summary())
+
+
+def compare(arguments: argparse.Namespace) -> list[Run]:
+    if not os.access(arguments.corelane, os.X_OK):
+        raise BenchError(f"{arguments.corelane} is missing: run `cargo build --release`")
+    require_tools("fio", "taskset")
+    layouts = [Layout.of(nodes) for nodes in arguments.nodes]
+    path = arguments.output or ROOT / time.strftime("target/compare-%Y%m%d-%H%M%S.jsonl")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    say(f"saving each run to {path}")
+    with (
+        path.open("a") as output,
+        tempfile.TemporaryDirectory(prefix="compare-", dir=arguments.data_dir) as scratch,
+    ):
+        session = Session(arguments, Path(scratch).resolve(), output)
+        for layout in layouts:
+            session.compare_on(layout)
+    return session.runs
+
+
+def load(paths: list[Path]) -> list[Run]:
+    return [Run(**json.loads(line)) for path in paths for line in path.read_text().splitlines()]
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        runs = load(arguments.report) if arguments.report else compare(arguments)
+    except (BenchError, OSError, json.JSONDecodeError) as error:
+        say(f"error: {error}")
+        return 1
+    except KeyboardInterrupt:
+        say("interrupted; --report prints the runs that were saved")
+        return 130
+    print(render(runs))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,69 @@
+"""The machine under the benchmark: its cores, its disk and its processes."""
+
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+
+class BenchError(Exception):
+    """The comparison cannot go on."""
+
+
+def say(line: str) -> None:
+    print(time.strftime("%H:%M:%S"), line, file=sys.stderr, flush=True)
+
+
+def require_tools(*names: str) -> None:
+    if missing := [name for name in names if not shutil.which(name)]:
+        raise BenchError(f"install {' and '.join(missing)} first")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Who runs where. Cores are comma-separated lists."""
+
+    nodes: int
+    broker_cores: str
+    generator_cores: str
+
+    @staticmethod
+    def of(nodes: int) -> "Layout":
+        """One node has a core to itself and the generator another; three share both with it."""
+        cores = sorted(os.sched_getaffinity(0))
+        if len(cores) < 2:
+            raise BenchError("two cores are needed")
+        first, second = cores[:2]
+        if nodes == 1:
+            return Layout(nodes, f"{first}", f"{second}")
+        return Layout(nodes, f"{first},{second}", f"{first},{second}")
+
+
+def hardware() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return f"two cores of {next(models, platform.machine())}, Linux {platform.release()}"
+
+
+def cpu_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    user, system = fields[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def direct_write_rate(directory: Path, seconds: int) -> float:
+    """The MB/s of large sequential direct writes to a new file."""
+    os.sync()
+    size = min(seconds << 30, shutil.disk_usage(directory).free // 2)
+    command = ["fio", "--name=direct", "--filename=fio.data", "--unlink=1", "--output-format=json"]
+    command += ["--rw=write", "--direct=1", "--bs=1M", "--ioengine=io_uring", "--iodepth=8"]
+    command += [f"--size={size}", f"--runtime={seconds}", "--end_fsync=1"]
+    done = subprocess.run(command, cwd=directory, capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        raise BenchError(f"fio failed in {directory}: {done.stderr.strip()}")
+    return float(json.loads(done.stdout)["jobs"][0]["write"]["bw_bytes"]) / 1e6
