@@ -1,1 +1,40 @@
-//! Partition logs on disk.
+//! Partition logs on disk: a journal for each shard, and segments for each partition.
+//!
+//! An append lands in its log's tail. The [`Store`] holds all of a shard's logs and does no I/O;
+//! the tasks of [`Storage`] commit tails to the journal, flush them to segments, and checkpoint,
+//! through the [`Disk`] trait alone.
+
+mod checkpoint;
+mod commit;
+mod disk;
+mod entry;
+mod epochs;
+mod flush;
+mod frame;
+mod index;
+mod journal;
+mod journal_files;
+mod layout;
+mod partition;
+mod producers;
+mod read;
+mod recovery;
+mod replay;
+mod signal;
+mod state;
+mod storage;
+mod store;
+mod tail;
+
+pub use disk::{BLOCK_BYTES, Disk, File, Io, Mode};
+pub use entry::Cut;
+pub use epochs::{EpochEnd, Epochs};
+pub use partition::{Log, LogSettings};
+pub use producers::{Admission, Producers};
+pub use read::{ReadError, TimedOffset};
+pub use recovery::{Recovered, RecoveryError, recover};
+pub use signal::Signal;
+pub use state::Identity;
+pub use storage::Storage;
+pub use store::{LogKey, Store};
+pub use tail::{Limit, Records};

@@ -1,0 +1,237 @@
+//! Makes the segments stand for a prefix of the journal, so that its files can be reused.
+//!
+//! The order is what keeps it safe: note every log's state at one ticket, sync the journal to
+//! there, flush, sync the segments, sync their directories, replace the checkpoint file, and only
+//! then retire journal files.
+
+use std::io;
+use std::path::Path;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde::{Deserialize, Serialize};
+
+use super::disk::{BLOCK_BYTES, Disk, Mode, is_out_of_descriptors, write_padded};
+use super::entry::Ticket;
+use super::frame::{self, CHECKPOINT_MAGIC, Envelope};
+use super::layout::index_path;
+use super::signal::Signal;
+use super::state::LogState;
+use super::storage::Storage;
+use super::store::LogKey;
+use crate::ids::Offset;
+
+/// A checkpoint syncs every partition that was written, so it waits for this much journal for each.
+const BYTES_PER_LOG: u64 = 256 << 10;
+const BYTES_MIN: u64 = 32 << 20;
+const BYTES_MAX: u64 = 256 << 20;
+const INTERVAL_MIN: Duration = Duration::from_secs(2);
+const INTERVAL_MAX: Duration = Duration::from_secs(30);
+/// After a restart, a reader scans at most this much of a segment for want of an index.
+const UNINDEXED_BYTES_MAX: u64 = 4 << 20;
+
+/// Followed in the file by its logs, each with the bytes of its last, partial block: a later
+/// flush rewrites that block when the journal no longer holds it.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct CheckpointHeader {
+    pub run: u64,
+    pub replay_from: Ticket,
+}
+
+pub(super) type SavedLog = (LogState, Vec<u8>);
+
+pub(super) fn encode(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("writing to a vector cannot fail")
+}
+
+/// Replaces the file at `path` in one step.
+pub(super) async fn write_checkpoint(disk: &dyn Disk, path: &Path, body: &[u8]) -> io::Result<()> {
+    let draft = path.with_extension("new");
+    let file = disk.open(&draft, Mode::Write).await?;
+    let len = (size_of::<Envelope>() + body.len()).next_multiple_of(BLOCK_BYTES);
+    let mut fill = |buffer: &mut [u8]| frame::seal(buffer, CHECKPOINT_MAGIC, [body].into_iter());
+    file.clone().write(0, len, &mut fill).await?;
+    file.sync().await?;
+    disk.rename(&draft, path).await
+}
+
+pub(super) struct Schedule {
+    last: Instant,
+    is_stopping: bool,
+    pub work: Signal,
+}
+
+impl Schedule {
+    pub fn new(now: Instant) -> Self {
+        Self { last: now, is_stopping: false, work: Signal::default() }
+    }
+
+    pub fn stop(&mut self) {
+        self.is_stopping = true;
+        self.work.raise();
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Occasion {
+    Busy,
+    Quiet,
+    Stop,
+}
+
+impl Storage {
+    pub(super) async fn checkpoint_until_stopped(&self) -> io::Result<()> {
+        loop {
+            let occasion = std::future::poll_fn(|cx| {
+                self.schedule.borrow_mut().work.register(cx.waker());
+                self.occasion().map_or(Poll::Pending, Poll::Ready)
+            })
+            .await;
+            self.schedule.borrow_mut().last = self.store().now;
+            if occasion == Occasion::Stop {
+                self.prepare_to_stop();
+                return self.checkpoint().await;
+            }
+            if occasion == Occasion::Busy || self.store().journal.bytes_since_checkpoint > 0 {
+                self.checkpoint().await?;
+            }
+            if occasion == Occasion::Quiet {
+                self.remove_spare_journal_files().await?;
+            }
+        }
+    }
+
+    fn occasion(&self) -> Option<Occasion> {
+        let (schedule, store) = (self.schedule.borrow(), self.store());
+        let (bytes, age) = (store.journal.bytes_since_checkpoint, store.now - schedule.last);
+        let worthwhile = (store.flush.waiting_logs() as u64 * BYTES_PER_LOG).max(BYTES_MIN);
+        if schedule.is_stopping {
+            Some(Occasion::Stop)
+        } else if bytes >= BYTES_MAX || (bytes >= worthwhile && age >= INTERVAL_MIN) {
+            Some(Occasion::Busy)
+        } else {
+            (age >= INTERVAL_MAX).then_some(Occasion::Quiet)
+        }
+    }
+
+    /// The last checkpoint syncs everything, so a reboot leaves no log in doubt.
+    fn prepare_to_stop(&self) {
+        let mut store = self.store();
+        store.seal_all();
+        store.logs_mut().for_each(|(_, log)| log.state.relaxed = false);
+    }
+
+    async fn checkpoint(&self) -> io::Result<()> {
+        self.save_indexes().await?;
+        let (body, ticket, keys) = self.snapshot();
+        self.until(|store| store.journal.synced >= ticket).await;
+
+        let width = (keys.len() / 16).clamp(2, 32);
+        let keys = || stream::iter(keys.iter().copied());
+        keys().for_each_concurrent(width, |key| self.flush_below(key, ticket)).await;
+        keys().map(Ok).try_for_each_concurrent(width, |key| self.sync_log(key)).await?;
+        if self.root_changed.take() {
+            self.patiently(|disk| disk.sync_dir(&self.layout.root)).await?;
+        }
+
+        let path = self.layout.shard_checkpoint(self.shard);
+        let body = std::rc::Rc::new(body);
+        self.patiently(|_| {
+            let (disk, path, body) = (self.disk.clone(), path.clone(), body.clone());
+            Box::pin(async move { write_checkpoint(&*disk, &path, &body).await })
+        })
+        .await?;
+        self.patiently(|disk| disk.sync_dir(&self.layout.checkpoints())).await?;
+        self.files.borrow_mut().retire_below(ticket);
+        self.store().progress.raise();
+        Ok(())
+    }
+
+    /// The checkpoint's body, the ticket that it stands for, and the logs with files to sync.
+    fn snapshot(&self) -> (Vec<u8>, Ticket, Vec<LogKey>) {
+        let mut store = self.store();
+        store.seal_all();
+        let ticket = store.journal.want_sync();
+        store.journal.bytes_since_checkpoint = 0;
+        let logs: Vec<_> = store.logs().map(|(_, log)| (&log.state, log.last_block())).collect();
+        let body = encode(&(CheckpointHeader { run: self.run, replay_from: ticket }, logs));
+
+        let mut dirty: Vec<_> = store
+            .all_logs()
+            .filter(|(_, log)| {
+                log.oldest_unflushed().is_some() || !log.flushing.unsynced.is_empty()
+            })
+            .map(|(key, log)| (log.oldest_unflushed(), key))
+            .collect();
+        dirty.sort_unstable();
+        (body, ticket, dirty.into_iter().map(|(_, key)| key).collect())
+    }
+
+    async fn sync_log(&self, key: LogKey) -> io::Result<()> {
+        let (files, changed_directory) = {
+            let mut store = self.store();
+            let Some(log) = store.get_mut(key) else { return Ok(()) };
+            let changed = std::mem::take(&mut log.flushing.directory_changed);
+            let directory = changed.then(|| self.layout.partition(log.identity()));
+            (std::mem::take(&mut log.flushing.unsynced), directory)
+        };
+        for (_, file) in files {
+            file.sync().await?;
+        }
+        let Some(directory) = changed_directory else { return Ok(()) };
+        match self.patiently(|disk| disk.sync_dir(&directory)).await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound && self.is_gone(key) => Ok(()),
+            synced => synced,
+        }
+    }
+
+    fn is_gone(&self, key: LogKey) -> bool {
+        self.store().get(key).is_none_or(|log| log.is_deleted)
+    }
+
+    /// Writes the indexes that have fallen behind, and frees those that nobody reads.
+    async fn save_indexes(&self) -> io::Result<()> {
+        let mut behind = Vec::new();
+        for (key, log) in self.store().logs_mut().filter(|(_, log)| log.flushing.owns_directory) {
+            let active = log.state.active().base;
+            let was_read = std::mem::take(&mut log.was_read_cold);
+            for segment in &mut log.state.segments {
+                let unsaved =
+                    segment.bytes - segment.index.saved.map_or(0, |saved| saved.covers_bytes);
+                let is_closed = segment.base != active;
+                if unsaved > if is_closed { 0 } else { UNINDEXED_BYTES_MAX } {
+                    behind.push((key, segment.base));
+                } else if is_closed && !was_read {
+                    segment.index.unload();
+                }
+            }
+        }
+        let saves = stream::iter(behind).map(Ok);
+        saves
+            .try_for_each_concurrent(8, |(key, base)| async move {
+                match self.save_index(key, base).await {
+                    Err(error) if is_out_of_descriptors(&error) || self.is_gone(key) => Ok(()),
+                    saved => saved,
+                }
+            })
+            .await
+    }
+
+    /// Not synced: the checkpoint holds the file's checksum, and a lost index is rebuilt.
+    async fn save_index(&self, key: LogKey, base: Offset) -> io::Result<()> {
+        let Ok(view) = self.view(key) else { return Ok(()) };
+        if view.load_index(base).await.is_err() {
+            return Ok(());
+        }
+        let Ok((contents, covers_bytes)) = view.segment(base, |s| (s.index.to_file(), s.bytes))
+        else {
+            return Ok(());
+        };
+        let file = self.disk.open(&index_path(&view.directory, base), Mode::Write).await?;
+        write_padded(&file, 0, [&contents[..]].into_iter()).await?;
+        // A log that was cut meanwhile keeps its older claim, which the checksum then judges.
+        let _ = view.segment(base, |segment| segment.index.mark_saved(&contents, covers_bytes));
+        Ok(())
+    }
+}

@@ -1,0 +1,106 @@
+//! Group commit: all that gathered while the last write was in flight goes out in the next.
+
+use std::io;
+use std::task::Poll;
+
+use super::journal::Stores;
+use super::journal_files::{FILE_BYTES, OpenFile};
+use super::storage::Storage;
+use super::store::LogKey;
+
+/// Bounds the time for which one commit holds the core and the disk.
+const FRAME_BYTES_MAX: u64 = 4 << 20;
+
+impl Storage {
+    pub(super) async fn commit_forever(&self, on_stored: impl Fn(&[LogKey])) -> io::Result<()> {
+        let (mut stores, mut advanced) = (Vec::new(), Vec::new());
+        self.commit_wanted().await;
+        let mut file = self.next_journal_file().await;
+        loop {
+            self.commit_wanted().await;
+            self.store().seal_all();
+            if !self.store().journal.has_entries() {
+                self.sync_journal(&file).await?;
+            } else if self.write_frame(&mut file, &mut stores).await? {
+                self.mark_stored(&mut stores, &mut advanced);
+                on_stored(&advanced);
+            } else {
+                // Replay takes a gap before a later file for damage, so none may be left behind.
+                self.sync_journal(&file).await?;
+                let full = std::mem::replace(&mut file, self.next_journal_file().await);
+                self.files.borrow_mut().close(full, self.store().journal.issued);
+                self.schedule.borrow_mut().work.raise();
+            }
+        }
+    }
+
+    async fn commit_wanted(&self) {
+        std::future::poll_fn(|cx| {
+            let mut store = self.store();
+            if store.has_open_batches() || store.journal.has_entries() || store.journal.owes_sync()
+            {
+                return Poll::Ready(());
+            }
+            store.journal.work.register(cx.waker());
+            Poll::Pending
+        })
+        .await;
+    }
+
+    /// False if the file has no room for the next entry.
+    async fn write_frame(&self, file: &mut OpenFile, stores: &mut Vec<Stores>) -> io::Result<bool> {
+        let room = FILE_BYTES.saturating_sub(file.position);
+        let (commit, is_synced_so_far) = {
+            let journal = &self.store().journal;
+            (journal.plan(room.min(FRAME_BYTES_MAX) as usize), journal.synced == journal.issued)
+        };
+        if commit.frame_bytes as u64 > room && file.position > 0 {
+            return Ok(false);
+        }
+        // A synchronous write saves a trip to the kernel, but vouches only for its own bytes.
+        let writes_through = commit.must_sync && is_synced_so_far;
+        let handle = if writes_through { &file.through } else { &file.plain };
+        let mut fill =
+            |buffer: &mut [u8]| self.store().journal.issue(commit, self.run, buffer, stores);
+        handle.clone().write(file.position, commit.frame_bytes, &mut fill).await?;
+        file.position += commit.frame_bytes as u64;
+        if writes_through {
+            self.mark_synced();
+        } else if commit.must_sync {
+            self.sync_journal(file).await?;
+        }
+        Ok(true)
+    }
+
+    async fn sync_journal(&self, file: &OpenFile) -> io::Result<()> {
+        let is_behind = {
+            let journal = &self.store().journal;
+            journal.synced < journal.issued
+        };
+        if is_behind {
+            file.plain.clone().sync().await?;
+            self.mark_synced();
+        }
+        Ok(())
+    }
+
+    fn mark_synced(&self) {
+        let mut store = self.store();
+        store.journal.synced = store.journal.issued;
+        store.flush.wake_if_wanted();
+        store.progress.raise();
+    }
+
+    fn mark_stored(&self, stores: &mut Vec<Stores>, advanced: &mut Vec<LogKey>) {
+        let mut store = self.store();
+        advanced.clear();
+        for Stores { log: key, generation, end } in stores.drain(..) {
+            if let Some(log) = store.get_mut(key).filter(|log| log.generation == generation) {
+                log.stored = end;
+                advanced.push(key);
+            }
+        }
+        advanced.sort_unstable();
+        advanced.dedup();
+    }
+}

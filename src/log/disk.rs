@@ -1,0 +1,86 @@
+//! The log's only way to the disk.
+
+use std::io;
+use std::path::Path;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use futures_util::future::LocalBoxFuture;
+
+/// Every write starts and ends on a multiple of this. Devices take 512, but ext4 then falls back
+/// to a far slower path.
+pub const BLOCK_BYTES: usize = 4096;
+
+/// An operation on the disk. Its error names the path.
+pub type Io<T> = LocalBoxFuture<'static, io::Result<T>>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Read,
+    /// Creates the file if it is missing.
+    Write,
+    /// As `Write`, and a write completes only once it is synced.
+    WriteThrough,
+}
+
+pub trait Disk {
+    fn open(&self, path: &Path, mode: Mode) -> Io<Rc<dyn File>>;
+    /// Fails with `AlreadyExists` if it does.
+    fn create_dir(&self, path: &Path) -> Io<()>;
+    /// The name and length of everything in a directory.
+    fn list(&self, path: &Path) -> Io<Vec<(String, u64)>>;
+    /// Removes a file or a whole directory, if it is there.
+    fn remove(&self, path: &Path) -> Io<()>;
+    fn rename(&self, from: &Path, to: &Path) -> Io<()>;
+    fn sync_dir(&self, path: &Path) -> Io<()>;
+}
+
+pub trait File {
+    /// Writes `len` bytes at `position`, both whole blocks. `fill` is called before this returns
+    /// and sets every byte, so that data is copied once, straight into the device's buffer.
+    fn write(self: Rc<Self>, position: u64, len: usize, fill: &mut dyn FnMut(&mut [u8])) -> Io<()>;
+    /// Returns fewer bytes only at the end of the file.
+    fn read(self: Rc<Self>, position: u64, len: usize) -> Io<Bytes>;
+    fn sync(self: Rc<Self>) -> Io<()>;
+    fn set_len(self: Rc<Self>, len: u64) -> Io<()>;
+}
+
+pub(super) fn block_start(position: u64) -> u64 {
+    position - position % BLOCK_BYTES as u64
+}
+
+/// Copies `parts` to the start of `buffer`, and zeroes the rest.
+pub(super) fn gather<'a>(mut buffer: &mut [u8], parts: impl Iterator<Item = &'a [u8]>) {
+    for part in parts {
+        let (filled, rest) = buffer.split_at_mut(part.len());
+        filled.copy_from_slice(part);
+        buffer = rest;
+    }
+    buffer.fill(0);
+}
+
+/// Writes `parts` end to end from the block at `position`, padded with zeroes.
+pub(super) fn write_padded<'a>(
+    file: &Rc<dyn File>,
+    position: u64,
+    parts: impl Iterator<Item = &'a [u8]> + Clone,
+) -> Io<()> {
+    let len = parts.clone().map(<[u8]>::len).sum::<usize>().next_multiple_of(BLOCK_BYTES);
+    if len == 0 {
+        return Box::pin(async { Ok(()) });
+    }
+    file.clone().write(position, len, &mut |buffer| gather(buffer, parts.clone()))
+}
+
+/// Creates a directory unless it is there.
+pub(super) async fn ensure_dir(disk: &dyn Disk, path: &Path) -> io::Result<()> {
+    match disk.create_dir(path).await {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        result => result,
+    }
+}
+
+/// A [`Disk`] reports the lack of a file descriptor as `ResourceBusy`: it passes by itself.
+pub(super) fn is_out_of_descriptors(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::ResourceBusy
+}

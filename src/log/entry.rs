@@ -1,0 +1,50 @@
+//! What the journal records. The order of fields and variants is part of the format on disk.
+
+use serde::{Deserialize, Serialize};
+
+use super::state::Identity;
+use crate::ids::Offset;
+
+/// An entry's number in its shard's journal, counted from the start of the process.
+pub(super) type Ticket = u64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct LogName {
+    pub topic: [u8; 16],
+    pub index: i32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Entry {
+    Create(Identity),
+    /// `len` bytes of batches follow. A segment not seen before starts a new one.
+    Append {
+        log: LogName,
+        segment: Offset,
+        position: u64,
+        len: u32,
+        high_watermark: Offset,
+    },
+    Truncate {
+        log: LogName,
+        cut: Cut,
+    },
+    Delete {
+        log: LogName,
+    },
+    /// From here on, the log's records may count as stored before they are synced.
+    Relax {
+        log: LogName,
+    },
+}
+
+/// The place between two batches at which a log is to end.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Cut {
+    pub(super) end: Offset,
+    pub(super) segment: Offset,
+    pub(super) position: u64,
+    /// The bytes between the last block boundary and `position`. The next flush rewrites that
+    /// block, and could tear it.
+    pub(super) last_block: Vec<u8>,
+}

@@ -1,0 +1,344 @@
+//! Moves journaled tails to their segments, in large writes and at an even pace.
+//!
+//! A log is flushed when it has gathered a large write, or when all tails together pass their
+//! allowance and it has waited longest. The second rule frees only as much as comes in, which
+//! staggers partitions that fill at the same rate.
+
+use std::collections::VecDeque;
+use std::io;
+use std::path::Path;
+use std::rc::Rc;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+
+use super::disk::{File, Mode, block_start, is_out_of_descriptors, write_padded};
+use super::entry::Ticket;
+use super::layout::{index_path, segment_path};
+use super::partition::{FileWork, Log};
+use super::signal::Signal;
+use super::storage::Storage;
+use super::store::{LogKey, Store};
+use super::tail::Run;
+use crate::ids::Offset;
+
+const LARGE_WRITE_BYTES: usize = 1 << 20;
+const WRITE_BYTES_MAX: usize = 2 << 20;
+/// The allowance for unflushed tails: this much for each, within bounds.
+const ALLOWANCE_PER_LOG: usize = 64 << 10;
+const ALLOWANCE_MIN: usize = 8 << 20;
+/// The journal's writes queue behind these, so they are few.
+const IN_FLIGHT_BYTES_MAX: usize = 4 << 20;
+const IN_FLIGHT_MAX: usize = 32;
+/// How long flushed records stay in memory for followers and consumers that are a little behind.
+const CACHE_TIME: Duration = Duration::from_secs(2);
+
+pub(super) struct FlushQueue {
+    memory_bytes: usize,
+    /// Logs to flush as soon as the journal allows.
+    due: VecDeque<LogKey>,
+    /// Logs with unflushed runs, longest waiting first.
+    turns: VecDeque<LogKey>,
+    /// Logs whose files could not be opened, to try again at the next tick.
+    stalled: Vec<LogKey>,
+    /// When each flush that left runs in memory completed, and where it ended.
+    cached: VecDeque<(Instant, LogKey, Offset)>,
+    in_flight_bytes: usize,
+    pub unflushed_bytes: usize,
+    pub cached_bytes: usize,
+    pub work: Signal,
+}
+
+impl FlushQueue {
+    pub fn new(memory_bytes: usize) -> Self {
+        Self {
+            memory_bytes,
+            due: VecDeque::new(),
+            turns: VecDeque::new(),
+            stalled: Vec::new(),
+            cached: VecDeque::new(),
+            in_flight_bytes: 0,
+            unflushed_bytes: 0,
+            cached_bytes: 0,
+            work: Signal::default(),
+        }
+    }
+
+    /// Queues a log as its unflushed work deserves.
+    pub fn consider(&mut self, key: LogKey, log: &mut Log) {
+        let Some(oldest) = log.oldest_unflushed() else { return };
+        if !std::mem::replace(&mut log.flushing.is_waiting_turn, true) {
+            self.turns.push_back(key);
+        }
+        let is_demanded = oldest < log.flushing.demanded_below || !log.flushing.work.is_empty();
+        if is_demanded || log.tail.unflushed_bytes >= LARGE_WRITE_BYTES {
+            self.make_due(key, log);
+        }
+    }
+
+    pub fn make_due(&mut self, key: LogKey, log: &mut Log) {
+        if !log.flushing.is_running && !std::mem::replace(&mut log.flushing.is_due, true) {
+            self.due.push_back(key);
+            self.work.raise();
+        }
+    }
+
+    pub fn waiting_logs(&self) -> usize {
+        self.turns.len()
+    }
+
+    fn is_over_allowance(&self) -> bool {
+        let allowance = (self.turns.len() * ALLOWANCE_PER_LOG).max(ALLOWANCE_MIN);
+        self.unflushed_bytes > allowance.min(self.memory_bytes / 4) + self.in_flight_bytes
+    }
+
+    pub fn wake_if_wanted(&mut self) {
+        if !self.due.is_empty() || self.is_over_allowance() {
+            self.work.raise();
+        }
+    }
+}
+
+enum Step {
+    /// Writes `runs`, led by the bytes that share their first block.
+    Write {
+        last_block: Vec<u8>,
+        runs: Vec<Run>,
+    },
+    Files(FileWork),
+}
+
+struct Job {
+    key: LogKey,
+    generation: u32,
+    bytes: usize,
+    step: Step,
+}
+
+/// The log's next step, if the journal has synced it.
+fn next_step(log: &Log, synced: Ticket) -> Option<Step> {
+    let first = log.tail.unflushed().next();
+    let next_work = log.flushing.work.front();
+    if let Some((ticket, work)) = next_work
+        && first.is_none_or(|run| *ticket <= run.ticket)
+    {
+        return (*ticket < synced).then(|| Step::Files(work.clone()));
+    }
+    let below = next_work.map_or(synced, |&(ticket, _)| ticket.min(synced));
+    let mut bytes = 0;
+    let fits = |run: &&Run| {
+        let has_room = bytes < WRITE_BYTES_MAX;
+        bytes += run.bytes.len();
+        has_room && run.ticket < below
+    };
+    let runs: Vec<Run> = log.tail.unflushed().take_while(fits).cloned().collect();
+    let starts_segment = runs.first()?.position == 0;
+    let last_block = if starts_segment { Vec::new() } else { log.tail.last_block.clone() };
+    Some(Step::Write { last_block, runs })
+}
+
+impl Store {
+    fn next_job(&mut self) -> Option<Job> {
+        if self.flush.in_flight_bytes >= IN_FLIGHT_BYTES_MAX {
+            return None;
+        }
+        // A log that still waits for the journal goes to the back; the next sync wakes us.
+        for _ in 0..self.flush.due.len() {
+            let key = self.flush.due.pop_front()?;
+            let Some(log) = self.get_mut(key) else { continue };
+            log.flushing.is_due = false;
+            match self.start_job(key) {
+                Some(job) => return Some(job),
+                None if self[key].flushing.is_running || self[key].oldest_unflushed().is_none() => {
+                }
+                None => {
+                    self[key].flushing.is_due = true;
+                    self.flush.due.push_back(key);
+                }
+            }
+        }
+        while self.flush.is_over_allowance() {
+            let key = self.flush.turns.pop_front()?;
+            let Some(log) = self.get_mut(key) else { continue };
+            log.flushing.is_waiting_turn = false;
+            if let Some(job) = self.start_job(key) {
+                return Some(job);
+            }
+            if !self[key].flushing.is_running && self[key].oldest_unflushed().is_some() {
+                self[key].flushing.is_waiting_turn = true;
+                self.flush.turns.push_front(key);
+                self.journal.want_sync();
+                return None;
+            }
+        }
+        None
+    }
+
+    fn start_job(&mut self, key: LogKey) -> Option<Job> {
+        let synced = self.journal.synced;
+        let (log, queue) = self.with_queue(key).filter(|(log, _)| !log.flushing.is_running)?;
+        let step = next_step(log, synced)?;
+        let bytes = match &step {
+            Step::Write { runs, .. } => runs.iter().map(Run::memory_bytes).sum(),
+            Step::Files(_) => 0,
+        };
+        log.flushing.is_running = true;
+        queue.in_flight_bytes += bytes;
+        Some(Job { key, generation: log.generation, bytes, step })
+    }
+
+    fn finish_job(&mut self, job: Job, outcome: Outcome) {
+        let now = self.now;
+        self.progress.raise();
+        let (log, queue) = self.with_queue(job.key).expect("a log outlives its job");
+        queue.in_flight_bytes -= job.bytes;
+        if outcome == Outcome::Stalled {
+            return queue.stalled.push(job.key);
+        }
+        log.flushing.is_running = false;
+        match job.step {
+            Step::Files(FileWork::RemoveLog) => return self.forget(job.key),
+            _ if log.generation != job.generation => {}
+            Step::Files(_) => drop(log.flushing.work.pop_front()),
+            Step::Write { runs, .. } => {
+                let flushed = log.tail.mark_flushed(runs.len());
+                queue.unflushed_bytes -= flushed;
+                queue.cached_bytes += flushed;
+                if log.consumed_at.is_none_or(|at| at + CACHE_TIME < now) {
+                    queue.cached_bytes -= log.tail.evict(log.state.high_watermark);
+                }
+                let end = runs.last().map_or(0, |run| run.offsets.end);
+                if log.tail.first().is_some_and(|run| run.offsets.start < end) {
+                    queue.cached.push_back((now, job.key, end));
+                }
+            }
+        }
+        queue.consider(job.key, log);
+        self.trim_cache();
+    }
+
+    pub(super) fn retry_flushes(&mut self) {
+        for key in std::mem::take(&mut self.flush.stalled) {
+            self[key].flushing.is_running = false;
+            self.flush_soon(key);
+        }
+    }
+
+    pub(super) fn trim_cache(&mut self) {
+        while let Some(&(at, key, end)) = self.flush.cached.front()
+            && (at + CACHE_TIME < self.now || self.flush.cached_bytes > self.flush.memory_bytes / 8)
+        {
+            self.flush.cached.pop_front();
+            if let Some((log, queue)) = self.with_queue(key) {
+                queue.cached_bytes -= log.tail.evict(end);
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Outcome {
+    Done,
+    Stalled,
+}
+
+impl Storage {
+    pub(super) async fn flush_forever(&self) -> io::Result<()> {
+        let mut running = FuturesUnordered::new();
+        std::future::poll_fn(|cx| {
+            loop {
+                while running.len() < IN_FLIGHT_MAX
+                    && let Some(job) = self.store().next_job()
+                {
+                    running.push(async move { (self.run_job(&job).await, job) });
+                }
+                let Poll::Ready(Some((outcome, job))) = running.poll_next_unpin(cx) else {
+                    self.store().flush.work.register(cx.waker());
+                    return Poll::Pending;
+                };
+                self.store().finish_job(job, outcome?);
+            }
+        })
+        .await
+    }
+
+    /// Waits until all that the log had journaled below `ticket` is in its files.
+    pub(super) async fn flush_below(&self, key: LogKey, ticket: Ticket) {
+        if let Some((log, queue)) = self.store().with_queue(key) {
+            log.flushing.demanded_below = log.flushing.demanded_below.max(ticket);
+            queue.consider(key, log);
+        }
+        let oldest = |store: &Store| store.get(key).and_then(Log::oldest_unflushed);
+        self.until(|store| oldest(store).is_none_or(|oldest| oldest >= ticket)).await;
+    }
+
+    async fn run_job(&self, job: &Job) -> io::Result<Outcome> {
+        let directory = self.layout.partition(self.store()[job.key].identity());
+        match &job.step {
+            Step::Write { last_block, runs } => {
+                let opened = self.open_segment(job.key, &directory, runs[0].segment).await;
+                let Some(file) = opened? else { return Ok(Outcome::Stalled) };
+                let parts =
+                    [&last_block[..]].into_iter().chain(runs.iter().map(|run| &run.bytes[..]));
+                write_padded(&file, block_start(runs[0].position), parts).await?;
+                self.list_unsynced(job.key, runs[0].segment, file, runs[0].position == 0);
+            }
+            Step::Files(FileWork::Trim { segment, bytes }) => {
+                let opened = self.open_segment(job.key, &directory, *segment).await;
+                let Some(file) = opened? else { return Ok(Outcome::Stalled) };
+                file.clone().set_len(*bytes).await?;
+                self.list_unsynced(job.key, *segment, file, true);
+            }
+            Step::Files(FileWork::RemoveSegment(base)) => {
+                self.store()[job.key].flushing.unsynced.retain(|(open, _)| open != base);
+                self.disk.remove(&segment_path(&directory, *base)).await?;
+                self.disk.remove(&index_path(&directory, *base)).await?;
+            }
+            Step::Files(FileWork::RemoveLog) => {
+                if self.store()[job.key].flushing.owns_directory {
+                    self.disk.remove(&directory).await?;
+                    self.root_changed.set(true);
+                }
+            }
+        }
+        Ok(Outcome::Done)
+    }
+
+    /// Opens a segment for writing. `None` means
+    /// "later": its directory is still an older topic's, or there is no descriptor to be had.
+    async fn open_segment(
+        &self,
+        key: LogKey,
+        directory: &Path,
+        base: Offset,
+    ) -> io::Result<Option<Rc<dyn File>>> {
+        if let Some((_, file)) =
+            self.store()[key].flushing.unsynced.iter().find(|(b, _)| *b == base)
+        {
+            return Ok(Some(file.clone()));
+        }
+        if !self.store()[key].flushing.owns_directory {
+            match self.disk.create_dir(directory).await {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Ok(None),
+                created => created?,
+            }
+            self.store()[key].flushing.owns_directory = true;
+            self.root_changed.set(true);
+        }
+        match self.disk.open(&segment_path(directory, base), Mode::Write).await {
+            Err(error) if is_out_of_descriptors(&error) => Ok(None),
+            opened => opened.map(Some),
+        }
+    }
+
+    /// Called after the write, so that a checkpoint that runs meanwhile cannot overlook it.
+    fn list_unsynced(&self, key: LogKey, base: Offset, file: Rc<dyn File>, may_be_new: bool) {
+        let flushing = &mut self.store()[key].flushing;
+        flushing.directory_changed |= may_be_new;
+        if flushing.unsynced.iter().all(|(listed, _)| *listed != base) {
+            flushing.unsynced.push((base, file));
+        }
+    }
+}

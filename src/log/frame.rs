@@ -1,0 +1,66 @@
+//! The checksummed envelopes of journal commits and of checkpoint files.
+
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use super::disk::gather;
+
+pub(super) const FORMAT_VERSION: u32 = 1;
+pub(super) const JOURNAL_MAGIC: [u8; 4] = *b"CLJN";
+pub(super) const CHECKPOINT_MAGIC: [u8; 4] = *b"CLCP";
+
+#[derive(Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub(super) struct Envelope {
+    magic: [u8; 4],
+    /// CRC-32C of everything after this field, to the end of the body.
+    checksum: U32,
+    pub version: U32,
+    body_bytes: U32,
+}
+
+const CHECKED_FROM: usize = 8;
+
+/// The start of a journal frame's body; its entries follow.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub(super) struct CommitHeader {
+    /// Drawn at random for each start of the process. Neither a recycled file's old frames nor a
+    /// record made to look like a frame can have it.
+    pub run: U64,
+    pub first_ticket: U64,
+    pub end_ticket: U64,
+    /// Every entry below this was synced before this frame was written.
+    pub synced_ticket: U64,
+}
+
+/// Fills `buffer` with an envelope, the `body` and padding.
+pub(super) fn seal<'a>(buffer: &mut [u8], magic: [u8; 4], body: impl Iterator<Item = &'a [u8]>) {
+    let mut body_bytes = 0;
+    gather(&mut buffer[size_of::<Envelope>()..], body.inspect(|part| body_bytes += part.len()));
+    let sealed = &mut buffer[..size_of::<Envelope>() + body_bytes];
+    let envelope = Envelope {
+        magic,
+        checksum: 0.into(),
+        version: FORMAT_VERSION.into(),
+        body_bytes: u32::try_from(body_bytes).expect("a frame is far below 4 GiB").into(),
+    };
+    sealed[..size_of::<Envelope>()].copy_from_slice(envelope.as_bytes());
+    let checksum = crc32c::crc32c(&sealed[CHECKED_FROM..]);
+    sealed[magic.len()..CHECKED_FROM].copy_from_slice(&checksum.to_le_bytes());
+}
+
+/// The envelope at the start of `bytes` and its body, if they are whole and intact.
+pub(super) fn open(bytes: &[u8], magic: [u8; 4]) -> Option<(&Envelope, &[u8])> {
+    let (envelope, rest) = Envelope::ref_from_prefix(bytes).ok()?;
+    let body =
+        rest.get(..envelope.body_bytes.get() as usize).filter(|_| envelope.magic == magic)?;
+    let checked = &bytes[CHECKED_FROM..size_of::<Envelope>() + body.len()];
+    (crc32c::crc32c(checked) == envelope.checksum.get()).then_some((envelope, body))
+}
+
+/// The commit header at the start of `bytes`, unchecked, if it claims to be of this `run`.
+pub(super) fn peek_commit(bytes: &[u8], run: u64) -> Option<CommitHeader> {
+    let (header, _) = CommitHeader::read_from_prefix(bytes.get(size_of::<Envelope>()..)?).ok()?;
+    (bytes.starts_with(&JOURNAL_MAGIC) && header.run == run).then_some(header)
+}

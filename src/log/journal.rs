@@ -1,0 +1,134 @@
+//! The entries that wait for the next commit, and how far the journal has come.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::Instant;
+
+use bytes::Bytes;
+use zerocopy::IntoBytes;
+
+use super::disk::BLOCK_BYTES;
+use super::entry::{Entry, Ticket};
+use super::frame::{self, CommitHeader, Envelope, JOURNAL_MAGIC};
+use super::signal::Signal;
+use super::store::LogKey;
+use crate::ids::Offset;
+
+const HEADER_BYTES: usize = size_of::<Envelope>() + size_of::<CommitHeader>();
+
+/// What an entry's completion means: its log is stored up to `end`.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Stores {
+    pub log: LogKey,
+    pub generation: u32,
+    pub end: Offset,
+}
+
+#[derive(Debug)]
+struct Queued {
+    /// Its place in `Journal::encoded`.
+    entry: Range<usize>,
+    batches: Bytes,
+    stores: Option<Stores>,
+}
+
+impl Queued {
+    fn len(&self) -> usize {
+        self.entry.len() + self.batches.len()
+    }
+}
+
+/// The entries that go into one frame.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Commit {
+    count: usize,
+    pub frame_bytes: usize,
+    pub must_sync: bool,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Journal {
+    queue: VecDeque<Queued>,
+    encoded: Vec<u8>,
+    /// Entries below this have been handed to the disk.
+    pub issued: Ticket,
+    pub synced: Ticket,
+    /// Entries below this must be synced as soon as they are written.
+    sync_wanted: Ticket,
+    /// When the oldest entry that does not need a sync at once gets one anyway.
+    pub sync_deadline: Option<Instant>,
+    pub bytes_since_checkpoint: u64,
+    /// Raised when there is something to commit.
+    pub work: Signal,
+}
+
+impl Journal {
+    pub fn next_ticket(&self) -> Ticket {
+        self.issued + self.queue.len() as u64
+    }
+
+    pub fn push(&mut self, entry: &Entry, batches: Bytes, stores: Option<Stores>) -> Ticket {
+        let start = self.encoded.len();
+        self.encoded = postcard::to_extend(entry, std::mem::take(&mut self.encoded))
+            .expect("writing to a vector cannot fail");
+        self.queue.push_back(Queued { entry: start..self.encoded.len(), batches, stores });
+        self.work.raise();
+        self.next_ticket() - 1
+    }
+
+    /// Asks for a sync of every entry so far, and returns the ticket after them.
+    pub fn want_sync(&mut self) -> Ticket {
+        self.sync_wanted = self.next_ticket();
+        self.sync_deadline = None;
+        self.work.raise();
+        self.sync_wanted
+    }
+
+    pub fn has_entries(&self) -> bool {
+        !self.queue.is_empty()
+    }
+
+    pub fn owes_sync(&self) -> bool {
+        self.synced < self.sync_wanted
+    }
+
+    /// Takes entries until the frame would pass `bytes_max`, but at least one.
+    pub fn plan(&self, bytes_max: usize) -> Commit {
+        let (mut count, mut bytes) = (0, HEADER_BYTES);
+        for queued in &self.queue {
+            if count > 0 && bytes + queued.len() > bytes_max {
+                break;
+            }
+            count += 1;
+            bytes += queued.len();
+        }
+        Commit {
+            count,
+            frame_bytes: bytes.next_multiple_of(BLOCK_BYTES),
+            must_sync: self.owes_sync(),
+        }
+    }
+
+    /// Encodes the commit's frame into `buffer`, and adds what its completion means to `stores`.
+    pub fn issue(&mut self, commit: Commit, run: u64, buffer: &mut [u8], stores: &mut Vec<Stores>) {
+        let header = CommitHeader {
+            run: run.into(),
+            first_ticket: self.issued.into(),
+            end_ticket: (self.issued + commit.count as u64).into(),
+            synced_ticket: self.synced.into(),
+        };
+        let entries = self.queue.range(..commit.count);
+        let body =
+            entries.flat_map(|queued| [&self.encoded[queued.entry.clone()], &queued.batches]);
+        frame::seal(buffer, JOURNAL_MAGIC, [header.as_bytes()].into_iter().chain(body));
+
+        stores.extend(self.queue.drain(..commit.count).filter_map(|queued| queued.stores));
+        self.issued += commit.count as u64;
+        self.bytes_since_checkpoint += commit.frame_bytes as u64;
+        let spent = self.queue.front().map_or(self.encoded.len(), |queued| queued.entry.start);
+        self.encoded.drain(..spent);
+        for queued in &mut self.queue {
+            queued.entry = queued.entry.start - spent..queued.entry.end - spent;
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! A shard's pool of journal files. They are recycled, since a sync into blocks that were written
+//! before has no file system metadata to wait for.
+
+use std::collections::VecDeque;
+use std::io;
+use std::rc::Rc;
+use std::task::Poll;
+
+use super::disk::{File, Mode};
+use super::entry::Ticket;
+use super::signal::Signal;
+use super::storage::Storage;
+
+pub(super) const FILE_BYTES: u64 = 16 << 20;
+const ZEROING_STEP_BYTES: usize = 256 << 10;
+/// How many unused files a quiet shard keeps.
+const QUIET_SPARES: usize = 2;
+
+pub(super) struct OpenFile {
+    pub slot: u32,
+    pub plain: Rc<dyn File>,
+    pub through: Rc<dyn File>,
+    pub position: u64,
+}
+
+pub(super) struct JournalFiles {
+    next: Option<OpenFile>,
+    spare: Vec<u32>,
+    unused_slot: u32,
+    /// Full files that a restart would replay, each with the ticket after its last entry.
+    live: VecDeque<(u32, Ticket)>,
+    next_taken: Signal,
+    next_ready: Signal,
+    is_awaited: bool,
+}
+
+impl JournalFiles {
+    pub fn new(spare: Vec<u32>) -> Self {
+        Self {
+            next: None,
+            unused_slot: spare.iter().max().map_or(0, |slot| slot + 1),
+            spare,
+            live: VecDeque::new(),
+            next_taken: Signal::default(),
+            next_ready: Signal::default(),
+            is_awaited: false,
+        }
+    }
+
+    pub fn live_bytes(&self) -> u64 {
+        self.live.len() as u64 * FILE_BYTES
+    }
+
+    pub fn close(&mut self, file: OpenFile, end: Ticket) {
+        self.live.push_back((file.slot, end));
+    }
+
+    /// Frees the files that hold no entry from `ticket` on.
+    pub fn retire_below(&mut self, ticket: Ticket) {
+        while let Some((slot, _)) = self.live.pop_front_if(|(_, end)| *end <= ticket) {
+            self.spare.push(slot);
+        }
+    }
+}
+
+impl Storage {
+    pub(super) async fn next_journal_file(&self) -> OpenFile {
+        std::future::poll_fn(|cx| {
+            let mut files = self.files.borrow_mut();
+            files.is_awaited = files.next.is_none();
+            files.next_taken.raise();
+            files.next.take().map(Poll::Ready).unwrap_or_else(|| {
+                files.next_ready.register(cx.waker());
+                Poll::Pending
+            })
+        })
+        .await
+    }
+
+    /// Keeps one file open and ready, so that a commit never waits for one.
+    pub(super) async fn prepare_journal_files(&self) -> io::Result<()> {
+        loop {
+            let file = self.prepare_journal_file().await?;
+            self.files.borrow_mut().next = Some(file);
+            self.files.borrow_mut().next_ready.raise();
+            std::future::poll_fn(|cx| {
+                let mut files = self.files.borrow_mut();
+                files.next_taken.register(cx.waker());
+                if files.next.is_none() { Poll::Ready(()) } else { Poll::Pending }
+            })
+            .await;
+        }
+    }
+
+    async fn prepare_journal_file(&self) -> io::Result<OpenFile> {
+        let recycled = self.files.borrow_mut().spare.pop();
+        let slot = recycled.unwrap_or_else(|| {
+            let unused = &mut self.files.borrow_mut().unused_slot;
+            std::mem::replace(unused, *unused + 1)
+        });
+        let path = self.layout.journal(self.shard, slot);
+        let plain = self.patiently(|disk| disk.open(&path, Mode::Write)).await?;
+        let through = self.patiently(|disk| disk.open(&path, Mode::WriteThrough)).await?;
+        if recycled.is_none() {
+            for position in (0..FILE_BYTES).step_by(ZEROING_STEP_BYTES) {
+                // A journal that outruns this has large commits, which gain little from it.
+                if self.files.borrow().is_awaited {
+                    break;
+                }
+                plain
+                    .clone()
+                    .write(position, ZEROING_STEP_BYTES, &mut |zeroes| zeroes.fill(0))
+                    .await?;
+            }
+            plain.clone().sync().await?;
+            self.patiently(|disk| disk.sync_dir(&self.layout.journals())).await?;
+        }
+        Ok(OpenFile { slot, plain, through, position: 0 })
+    }
+
+    /// Gives back the space that a burst of writes took.
+    pub(super) async fn remove_spare_journal_files(&self) -> io::Result<()> {
+        let surplus = {
+            let spare = &mut self.files.borrow_mut().spare;
+            spare.split_off(spare.len().min(QUIET_SPARES))
+        };
+        for slot in surplus {
+            self.disk.remove(&self.layout.journal(self.shard, slot)).await?;
+        }
+        Ok(())
+    }
+}

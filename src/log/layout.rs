@@ -1,0 +1,62 @@
+//! The names of the files in a data directory.
+
+use std::path::{Path, PathBuf};
+
+use super::state::Identity;
+use crate::ids::Offset;
+
+#[derive(Clone, Debug)]
+pub(super) struct Layout {
+    pub root: PathBuf,
+}
+
+impl Layout {
+    pub fn journals(&self) -> PathBuf {
+        self.root.join("journal")
+    }
+
+    pub fn journal(&self, shard: usize, slot: u32) -> PathBuf {
+        self.journals().join(format!("{shard}-{slot}.journal"))
+    }
+
+    pub fn checkpoints(&self) -> PathBuf {
+        self.root.join("checkpoint")
+    }
+
+    pub fn base_checkpoint(&self) -> PathBuf {
+        self.checkpoints().join("base")
+    }
+
+    pub fn shard_checkpoint(&self, shard: usize) -> PathBuf {
+        self.checkpoints().join(format!("shard-{shard}"))
+    }
+
+    pub fn partition(&self, identity: &Identity) -> PathBuf {
+        self.root.join(identity.to_string())
+    }
+}
+
+pub(super) fn segment_path(partition: &Path, base: Offset) -> PathBuf {
+    partition.join(format!("{base:020}.log"))
+}
+
+/// Not Kafka's `.index`, which its tools would try to read in their own format.
+pub(super) fn index_path(partition: &Path, base: Offset) -> PathBuf {
+    partition.join(format!("{base:020}.idx"))
+}
+
+/// The base offset in the name of a segment or of its index.
+pub(super) fn parse_segment_name(name: &str) -> Option<Offset> {
+    let digits = name.strip_suffix(".log").or_else(|| name.strip_suffix(".idx"))?;
+    (digits.len() == 20).then(|| digits.parse().ok())?
+}
+
+/// The shard and slot in the name of a journal file.
+pub(super) fn parse_journal_name(name: &str) -> Option<(usize, u32)> {
+    let (shard, slot) = name.strip_suffix(".journal")?.split_once('-')?;
+    Some((shard.parse().ok()?, slot.parse().ok()?))
+}
+
+pub(super) fn is_partition_name(name: &str) -> bool {
+    name.rsplit_once('-').is_some_and(|(_, index)| index.parse::<u32>().is_ok())
+}

@@ -1,0 +1,162 @@
+//! One partition's log, as it stands in memory.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use super::disk::File;
+use super::entry::Ticket;
+use super::epochs::Epochs;
+use super::producers::Producers;
+use super::state::{Identity, LogState};
+use super::tail::Tail;
+use crate::config::TopicConfig;
+use crate::ids::Offset;
+
+/// The topic settings that a log obeys.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LogSettings {
+    pub segment_bytes: u64,
+    pub flush_messages: u64,
+    pub flush_interval: Option<Duration>,
+}
+
+impl From<&TopicConfig> for LogSettings {
+    fn from(config: &TopicConfig) -> Self {
+        let &TopicConfig { segment_bytes, flush_messages, flush_interval, .. } = config;
+        Self { segment_bytes, flush_messages, flush_interval }
+    }
+}
+
+impl Default for LogSettings {
+    fn default() -> Self {
+        Self::from(&TopicConfig::default())
+    }
+}
+
+/// Work on a log's files that must wait until its journal entry is synced, and must come before
+/// the flush of any later run.
+#[derive(Clone, Debug)]
+pub(super) enum FileWork {
+    /// Cuts the padding from a segment that was closed, or the dead records from one truncated.
+    Trim {
+        segment: Offset,
+        bytes: u64,
+    },
+    RemoveSegment(Offset),
+    RemoveLog,
+}
+
+/// Where a log stands with the flusher.
+#[derive(Default)]
+pub(super) struct Flushing {
+    pub is_running: bool,
+    pub is_waiting_turn: bool,
+    pub is_due: bool,
+    /// Someone waits for everything below this ticket to reach the files.
+    pub demanded_below: Ticket,
+    /// A topic of the same name may hold the directory until its deletion is through.
+    pub owns_directory: bool,
+    pub work: VecDeque<(Ticket, FileWork)>,
+    /// The segments written since the last checkpoint.
+    pub unsynced: Vec<(Offset, Rc<dyn File>)>,
+    pub directory_changed: bool,
+}
+
+pub struct Log {
+    pub(super) state: LogState,
+    pub(super) tail: Tail,
+    pub(super) settings: LogSettings,
+    pub(super) stored: Offset,
+    /// Where the tail's open batches start.
+    pub(super) sealed_end: Offset,
+    pub(super) records_since_sync: u64,
+    /// Rises when records are taken away, so that I/O begun before is known to be stale.
+    pub(super) generation: u32,
+    pub(super) is_deleted: bool,
+    pub(super) consumed_at: Option<Instant>,
+    pub(super) was_read_cold: bool,
+    pub(super) flushing: Flushing,
+}
+
+impl Log {
+    pub(super) fn new(state: LogState, last_block: Vec<u8>) -> Self {
+        Self {
+            tail: Tail::with_last_block(last_block),
+            settings: LogSettings::default(),
+            stored: state.end,
+            sealed_end: state.end,
+            records_since_sync: 0,
+            generation: 0,
+            is_deleted: false,
+            consumed_at: None,
+            was_read_cold: false,
+            flushing: Flushing::default(),
+            state,
+        }
+    }
+
+    pub fn identity(&self) -> &Identity {
+        &self.state.identity
+    }
+
+    pub fn start(&self) -> Offset {
+        self.state.start
+    }
+
+    pub fn end(&self) -> Offset {
+        self.state.end
+    }
+
+    /// Every record below this is in the journal, and synced unless the topic does without.
+    pub fn stored(&self) -> Offset {
+        self.stored
+    }
+
+    pub fn high_watermark(&self) -> Offset {
+        self.state.high_watermark
+    }
+
+    /// Returns whether it rose.
+    pub fn raise_high_watermark(&mut self, to: Offset) -> bool {
+        let to = to.min(self.state.end);
+        let rises = to > self.state.high_watermark;
+        if rises {
+            self.state.high_watermark = to;
+        }
+        rises
+    }
+
+    pub fn epochs(&self) -> &Epochs {
+        &self.state.epochs
+    }
+
+    pub fn producers(&self) -> &Producers {
+        &self.state.producers
+    }
+
+    pub fn settings(&self) -> LogSettings {
+        self.settings
+    }
+
+    pub fn configure(&mut self, settings: LogSettings) {
+        self.settings = settings;
+    }
+
+    /// Keeps flushed records in memory for a while, since a consumer is reading along.
+    pub fn note_consumer(&mut self, now: Instant) {
+        self.consumed_at = Some(now);
+    }
+
+    /// The oldest journal entry whose effect is not in the log's files yet.
+    pub(super) fn oldest_unflushed(&self) -> Option<Ticket> {
+        let run = self.tail.unflushed().next().map(|run| run.ticket);
+        let work = self.flushing.work.front().map(|&(ticket, _)| ticket);
+        run.into_iter().chain(work).min()
+    }
+
+    /// The bytes of the active segment's last, partial block.
+    pub(super) fn last_block(&self) -> Vec<u8> {
+        self.tail.block_ending(self.tail.unflushed().count(), self.state.active().bytes)
+    }
+}

@@ -1,0 +1,138 @@
+//! A shard's logs together with their disk, and the tasks that keep the two in step.
+
+use std::cell::{Cell, RefCell, RefMut};
+use std::io;
+use std::rc::Rc;
+use std::task::Poll;
+use std::time::Instant;
+
+use super::checkpoint::Schedule;
+use super::disk::{Disk, Io, is_out_of_descriptors};
+use super::journal_files::JournalFiles;
+use super::layout::Layout;
+use super::partition::Log;
+use super::recovery::Recovered;
+use super::signal::Signal;
+use super::store::{LogKey, Store};
+
+/// Appends must pause while the journal holds more than this, which bounds a restart's replay.
+const JOURNAL_BYTES_MAX: u64 = 1 << 30;
+
+pub struct Storage {
+    store: RefCell<Store>,
+    pub(super) disk: Rc<dyn Disk>,
+    pub(super) layout: Layout,
+    pub(super) shard: usize,
+    pub(super) run: u64,
+    pub(super) files: RefCell<JournalFiles>,
+    pub(super) schedule: RefCell<Schedule>,
+    /// A partition's directory was made or removed since the last checkpoint.
+    pub(super) root_changed: Cell<bool>,
+    ticked: RefCell<Signal>,
+}
+
+impl Storage {
+    pub fn new(
+        disk: Rc<dyn Disk>,
+        recovered: Recovered,
+        memory_bytes: usize,
+        now: Instant,
+        now_ms: i64,
+    ) -> Self {
+        let mut store = Store::new(memory_bytes, now, now_ms);
+        for (state, last_block) in recovered.logs {
+            let mut log = Log::new(state, last_block);
+            log.flushing.owns_directory = true;
+            store.insert(log);
+        }
+        Self {
+            store: RefCell::new(store),
+            disk,
+            layout: recovered.layout,
+            shard: recovered.shard,
+            run: recovered.run,
+            files: RefCell::new(JournalFiles::new(recovered.journal_slots)),
+            schedule: RefCell::new(Schedule::new(now)),
+            root_changed: Cell::new(false),
+            ticked: RefCell::default(),
+        }
+    }
+
+    pub fn store(&self) -> RefMut<'_, Store> {
+        self.store.borrow_mut()
+    }
+
+    /// Runs until [`stop`](Self::stop) has had its last checkpoint, or the disk fails. After a
+    /// failure the process must end: a sync that is retried can report lost data as written.
+    ///
+    /// `on_stored` hears of the logs whose stored offset has risen, and `on_flushed` of memory
+    /// or journal space that may have come free.
+    pub async fn run(
+        &self,
+        on_stored: impl Fn(&[LogKey]),
+        on_flushed: impl Fn(),
+    ) -> io::Result<()> {
+        let report_flushes = std::future::poll_fn(|cx| {
+            self.store().progress.register(cx.waker());
+            on_flushed();
+            Poll::Pending
+        });
+        // Each gets a waker of its own, so that a commit polls nothing else.
+        let tasks: [futures_util::future::LocalBoxFuture<'_, io::Result<()>>; 5] = [
+            Box::pin(self.commit_forever(on_stored)),
+            Box::pin(self.prepare_journal_files()),
+            Box::pin(self.flush_forever()),
+            Box::pin(self.checkpoint_until_stopped()),
+            Box::pin(report_flushes),
+        ];
+        let mut tasks: futures_util::stream::FuturesUnordered<_> = tasks.into_iter().collect();
+        futures_util::StreamExt::next(&mut tasks).await.expect("there are tasks")
+    }
+
+    /// Asks for a last checkpoint, which leaves nothing to replay. No append may follow.
+    pub fn stop(&self) {
+        self.schedule.borrow_mut().stop();
+    }
+
+    /// Tells the time. Call it every few tens of milliseconds.
+    pub fn tick(&self, now: Instant, now_ms: i64) {
+        self.store().tick(now, now_ms);
+        self.schedule.borrow_mut().work.raise();
+        self.ticked.borrow_mut().raise();
+    }
+
+    pub fn journal_is_full(&self) -> bool {
+        self.files.borrow().live_bytes() > JOURNAL_BYTES_MAX
+    }
+
+    pub(super) async fn until(&self, holds: impl Fn(&Store) -> bool) {
+        std::future::poll_fn(|cx| {
+            let mut store = self.store();
+            if holds(&store) {
+                return Poll::Ready(());
+            }
+            store.progress.register(cx.waker());
+            Poll::Pending
+        })
+        .await;
+    }
+
+    /// Runs an operation that needs a file descriptor, once a tick until it gets one.
+    pub(super) async fn patiently<T>(
+        &self,
+        operation: impl Fn(&dyn Disk) -> Io<T>,
+    ) -> io::Result<T> {
+        loop {
+            match operation(&*self.disk).await {
+                Err(error) if is_out_of_descriptors(&error) => {}
+                result => return result,
+            }
+            let failed_at = self.store().now;
+            std::future::poll_fn(|cx| {
+                self.ticked.borrow_mut().register(cx.waker());
+                if self.store().now > failed_at { Poll::Ready(()) } else { Poll::Pending }
+            })
+            .await;
+        }
+    }
+}

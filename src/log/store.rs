@@ -1,0 +1,301 @@
+//! All the logs of one shard. Nothing here waits for the disk.
+
+use std::ops::{Index, IndexMut};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use slab::Slab;
+
+use super::entry::{Cut, Entry};
+use super::flush::FlushQueue;
+use super::journal::{Journal, Stores};
+use super::partition::{FileWork, Log, LogSettings};
+use super::signal::Signal;
+use super::state::{Identity, LogState};
+use super::tail::{Limit, Records, Run, Tail};
+use crate::ids::{LeaderEpoch, Offset};
+use crate::wire::batch::{self, BatchHeader};
+
+/// How long a record of a topic that does without syncs may stay unsynced.
+const SYNC_BEHIND: Duration = Duration::from_millis(100);
+
+/// Names a log for as long as it lives. It never names a later one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct LogKey {
+    slot: u32,
+    serial: u32,
+}
+
+impl LogKey {
+    /// A small number that no other live log of the shard has.
+    pub fn slot(self) -> usize {
+        self.slot as usize
+    }
+}
+
+pub struct Store {
+    logs: Slab<(LogKey, Log)>,
+    next_serial: u32,
+    /// The logs whose tails may have open batches.
+    open: Vec<LogKey>,
+    pub(super) journal: Journal,
+    pub(super) flush: FlushQueue,
+    /// Raised whenever a sync or a flush completes.
+    pub(super) progress: Signal,
+    /// The time of the last tick.
+    pub(super) now: Instant,
+    now_ms: i64,
+}
+
+impl Index<LogKey> for Store {
+    type Output = Log;
+
+    fn index(&self, key: LogKey) -> &Log {
+        self.get(key).expect("the key names a live log")
+    }
+}
+
+impl IndexMut<LogKey> for Store {
+    fn index_mut(&mut self, key: LogKey) -> &mut Log {
+        self.get_mut(key).expect("the key names a live log")
+    }
+}
+
+impl Store {
+    pub fn new(memory_bytes: usize, now: Instant, now_ms: i64) -> Self {
+        Self {
+            logs: Slab::new(),
+            next_serial: 0,
+            open: Vec::new(),
+            journal: Journal::default(),
+            flush: FlushQueue::new(memory_bytes),
+            progress: Signal::default(),
+            now,
+            now_ms,
+        }
+    }
+
+    pub fn get(&self, key: LogKey) -> Option<&Log> {
+        self.logs.get(key.slot()).filter(|(known, _)| *known == key).map(|(_, log)| log)
+    }
+
+    pub fn get_mut(&mut self, key: LogKey) -> Option<&mut Log> {
+        self.logs.get_mut(key.slot()).filter(|(known, _)| *known == key).map(|(_, log)| log)
+    }
+
+    /// Every log that has not been deleted.
+    pub fn logs(&self) -> impl Iterator<Item = (LogKey, &Log)> {
+        self.all_logs().filter(|(_, log)| !log.is_deleted)
+    }
+
+    pub(super) fn all_logs(&self) -> impl Iterator<Item = (LogKey, &Log)> {
+        self.logs.iter().map(|(_, (key, log))| (*key, log))
+    }
+
+    pub(super) fn logs_mut(&mut self) -> impl Iterator<Item = (LogKey, &mut Log)> {
+        self.logs.iter_mut().map(|(_, (key, log))| (*key, log)).filter(|(_, log)| !log.is_deleted)
+    }
+
+    pub(super) fn insert(&mut self, log: Log) -> LogKey {
+        let key = LogKey { slot: self.logs.vacant_key() as u32, serial: self.next_serial };
+        self.next_serial = self.next_serial.wrapping_add(1);
+        self.logs.insert((key, log));
+        key
+    }
+
+    pub(super) fn forget(&mut self, key: LogKey) {
+        self.logs.remove(key.slot());
+    }
+
+    pub fn create(&mut self, identity: Identity, settings: LogSettings) -> LogKey {
+        self.journal.push(&Entry::Create(identity.clone()), Bytes::new(), None);
+        let mut log = Log::new(LogState::new(identity), Vec::new());
+        log.settings = settings;
+        self.insert(log)
+    }
+
+    /// Deletes a log and, once that is synced, its files. Its key is no longer to be used.
+    pub fn delete(&mut self, key: LogKey) {
+        let name = self[key].state.identity.name;
+        let ticket = self.journal.push(&Entry::Delete { log: name }, Bytes::new(), None);
+        self.journal.want_sync();
+        self.drop_tail(key, Vec::new());
+        let log = &mut self[key];
+        log.is_deleted = true;
+        log.flushing.work = [(ticket, FileWork::RemoveLog)].into();
+        self.flush_soon(key);
+    }
+
+    /// Appends one validated batch as its leader, and returns its base offset.
+    pub fn append(&mut self, key: LogKey, batch: &[u8], epoch: LeaderEpoch) -> Offset {
+        let base = self[key].end();
+        self.push_batch(key, batch, |copy| batch::stamp(copy, base, epoch));
+        base
+    }
+
+    /// Appends one verified batch from the leader, unchanged. It must not start below the end.
+    pub fn append_replicated(&mut self, key: LogKey, batch: &[u8]) {
+        self.push_batch(key, batch, |_| {});
+    }
+
+    fn push_batch(&mut self, key: LogKey, batch: &[u8], stamp: impl FnOnce(&mut [u8])) {
+        let log = &self[key];
+        let active_bytes = log.state.active().bytes;
+        if active_bytes > 0 && active_bytes + batch.len() as u64 > log.settings.segment_bytes {
+            self.roll(key);
+        }
+        if !self[key].tail.has_room_for(batch.len()) {
+            self.seal(key);
+            self[key].tail.make_room_for(batch.len());
+        }
+        if self[key].tail.open_bytes() == 0 {
+            self.open.push(key);
+            self.journal.work.raise();
+        }
+        let now_ms = self.now_ms;
+        let log = &mut self[key];
+        let copy = log.tail.push(batch);
+        stamp(copy);
+        let header = BatchHeader::peek(copy).expect("the batch was validated");
+        assert!(header.base_offset() >= log.state.end, "offsets only rise");
+        log.state.observe(header, now_ms);
+    }
+
+    fn roll(&mut self, key: LogKey) {
+        self.seal(key);
+        // The trim comes after the closed segment's last run, and no later than the next one's first.
+        let ticket = self.journal.next_ticket();
+        let log = &mut self[key];
+        let closed = log.state.active();
+        let trim = FileWork::Trim { segment: closed.base, bytes: closed.bytes };
+        log.flushing.work.push_back((ticket, trim));
+        log.state.roll(log.state.end);
+        self.flush_soon(key);
+    }
+
+    /// Turns a log's open batches into a run, and queues that for the journal.
+    pub(super) fn seal(&mut self, key: LogKey) {
+        let Some((_, log)) = self.logs.get_mut(key.slot()).filter(|(known, _)| *known == key)
+        else {
+            return;
+        };
+        if log.tail.open_bytes() == 0 {
+            return;
+        }
+        let name = log.state.identity.name;
+        let offsets = std::mem::replace(&mut log.sealed_end, log.state.end)..log.state.end;
+        log.records_since_sync += (offsets.end - offsets.start) as u64;
+        let must_sync = log.records_since_sync >= log.settings.flush_messages;
+        if !must_sync && !log.state.relaxed {
+            log.state.relaxed = true;
+            self.journal.push(&Entry::Relax { log: name }, Bytes::new(), None);
+            self.journal.want_sync();
+        }
+
+        let bytes = log.tail.take_open();
+        let segment = log.state.active().base;
+        let position = log.state.active().bytes - bytes.len() as u64;
+        let (len, high_watermark) = (bytes.len() as u32, log.state.high_watermark);
+        let entry = Entry::Append { log: name, segment, position, len, high_watermark };
+        let stores = Stores { log: key, generation: log.generation, end: offsets.end };
+        let ticket = self.journal.push(&entry, bytes.clone(), Some(stores));
+        if must_sync {
+            log.records_since_sync = 0;
+            self.journal.want_sync();
+        } else {
+            let by =
+                self.now + log.settings.flush_interval.map_or(SYNC_BEHIND, |i| i.min(SYNC_BEHIND));
+            self.journal.sync_deadline = Some(self.journal.sync_deadline.map_or(by, |d| d.min(by)));
+            if by == self.now {
+                self.journal.want_sync();
+            }
+        }
+
+        let run = Run { offsets, segment, position, ticket, bytes };
+        self.flush.unflushed_bytes += run.memory_bytes();
+        log.tail.push_run(run);
+        self.flush.consider(key, log);
+    }
+
+    pub(super) fn has_open_batches(&self) -> bool {
+        !self.open.is_empty()
+    }
+
+    pub(super) fn seal_all(&mut self) {
+        let mut open = std::mem::take(&mut self.open);
+        open.drain(..).for_each(|key| self.seal(key));
+        self.open = open;
+    }
+
+    /// Reads from the tail, by reference. `None` if `from` has left memory.
+    pub fn read_hot(&mut self, key: LogKey, from: Offset, limit: Limit) -> Option<Records> {
+        let log = &self[key];
+        if from >= limit.end.min(log.end()) {
+            return Some(Records::default());
+        }
+        if limit.end > log.sealed_end {
+            self.seal(key);
+        }
+        self[key].tail.read(from, limit)
+    }
+
+    /// Ends a log at a place from [`Storage::find_cut`](super::Storage::find_cut), which must
+    /// have returned since the log last changed.
+    pub fn truncate(&mut self, key: LogKey, cut: Cut) {
+        let log = &mut self[key];
+        assert!(log.oldest_unflushed().is_none() && log.tail.open_bytes() == 0, "the cut is stale");
+        let removed = log.state.truncate(&cut);
+        log.stored = log.stored.min(cut.end);
+        log.sealed_end = cut.end;
+        let name = log.state.identity.name;
+        let trim = FileWork::Trim { segment: cut.segment, bytes: cut.position };
+        self.drop_tail(key, cut.last_block.clone());
+
+        let ticket = self.journal.push(&Entry::Truncate { log: name, cut }, Bytes::new(), None);
+        self.journal.want_sync();
+        let work = removed.into_iter().map(FileWork::RemoveSegment).chain([trim]);
+        self[key].flushing.work.extend(work.map(|work| (ticket, work)));
+        self.flush_soon(key);
+    }
+
+    fn drop_tail(&mut self, key: LogKey, last_block: Vec<u8>) {
+        let log = &mut self[key];
+        log.generation += 1;
+        let mut tail = std::mem::replace(&mut log.tail, Tail::with_last_block(last_block));
+        self.flush.cached_bytes -= tail.evict(Offset::MAX);
+        self.flush.unflushed_bytes -= tail.unflushed_bytes;
+    }
+
+    pub(super) fn flush_soon(&mut self, key: LogKey) {
+        self.flush.make_due(key, &mut self.logs[key.slot()].1);
+    }
+
+    /// A live log together with the flush queue.
+    pub(super) fn with_queue(&mut self, key: LogKey) -> Option<(&mut Log, &mut FlushQueue)> {
+        let (_, log) = self.logs.get_mut(key.slot()).filter(|(known, _)| *known == key)?;
+        Some((log, &mut self.flush))
+    }
+
+    /// Memory that only the disk can free.
+    pub fn unflushed_bytes(&self) -> usize {
+        self.flush.unflushed_bytes
+    }
+
+    /// The controller knows which logs may have lost records, so they need not be named again.
+    pub fn clear_suspicion(&mut self) {
+        self.logs_mut().for_each(|(_, log)| log.state.suspect = false);
+    }
+
+    pub fn expire_producers(&mut self, seen_before_ms: i64) {
+        self.logs_mut().for_each(|(_, log)| log.state.producers.expire(seen_before_ms));
+    }
+
+    pub(super) fn tick(&mut self, now: Instant, now_ms: i64) {
+        (self.now, self.now_ms) = (now, now_ms);
+        if self.journal.sync_deadline.is_some_and(|deadline| deadline <= now) {
+            self.journal.want_sync();
+        }
+        self.retry_flushes();
+        self.trim_cache();
+    }
+}
