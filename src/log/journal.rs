@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::time::Instant;
 
 use bytes::Bytes;
 use zerocopy::IntoBytes;
@@ -55,8 +54,6 @@ pub(super) struct Journal {
     pub synced: Ticket,
     /// Entries below this must be synced as soon as they are written.
     sync_wanted: Ticket,
-    /// When the oldest entry that does not need a sync at once gets one anyway.
-    pub sync_deadline: Option<Instant>,
     pub bytes_since_checkpoint: u64,
     /// Raised when there is something to commit.
     pub work: Signal,
@@ -79,7 +76,6 @@ impl Journal {
     /// Asks for a sync of every entry so far, and returns the ticket after them.
     pub fn want_sync(&mut self) -> Ticket {
         self.sync_wanted = self.next_ticket();
-        self.sync_deadline = None;
         self.work.raise();
         self.sync_wanted
     }

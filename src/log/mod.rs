@@ -36,5 +36,5 @@ pub use recovery::{Recovered, RecoveryError, recover};
 pub use signal::Signal;
 pub use state::Identity;
 pub use storage::Storage;
-pub use store::{LogKey, Store};
+pub use store::{LogKey, Store, TICK};
 pub use tail::{Limit, Records};

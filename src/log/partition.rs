@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use super::disk::File;
 use super::entry::Ticket;
-use super::epochs::Epochs;
+use super::epochs::{EpochEnd, Epochs};
 use super::producers::Producers;
 use super::state::{Identity, LogState};
 use super::tail::Tail;
 use crate::config::TopicConfig;
-use crate::ids::Offset;
+use crate::ids::{LeaderEpoch, Offset};
 
 /// The topic settings that a log obeys.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -129,6 +129,13 @@ impl Log {
 
     pub fn epochs(&self) -> &Epochs {
         &self.state.epochs
+    }
+
+    /// Where another log, which ends at `end` with a record of `last_epoch`, parts from this one.
+    pub fn divergence(&self, last_epoch: Option<LeaderEpoch>, end: Offset) -> Option<EpochEnd> {
+        let last_epoch = last_epoch?;
+        let ours = self.epochs().end_of(last_epoch, self.end());
+        (ours.epoch < last_epoch || ours.end < end).then_some(ours)
     }
 
     pub fn producers(&self) -> &Producers {

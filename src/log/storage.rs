@@ -94,7 +94,7 @@ impl Storage {
         self.schedule.borrow_mut().stop();
     }
 
-    /// Tells the time. Call it every few tens of milliseconds.
+    /// Tells the time; to be called every [`TICK`](super::TICK).
     pub fn tick(&self, now: Instant, now_ms: i64) {
         self.store().tick(now, now_ms);
         self.schedule.borrow_mut().work.raise();

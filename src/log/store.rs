@@ -16,8 +16,8 @@ use super::tail::{Limit, Records, Run, Tail};
 use crate::ids::{LeaderEpoch, Offset};
 use crate::wire::batch::{self, BatchHeader};
 
-/// How long a record of a topic that does without syncs may stay unsynced.
-const SYNC_BEHIND: Duration = Duration::from_millis(100);
+/// How often a log is to be told the time. Each tick also syncs what needed no sync of its own.
+pub const TICK: Duration = Duration::from_millis(50);
 
 /// Names a log for as long as it lives. It never names a later one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -185,7 +185,8 @@ impl Store {
         let name = log.state.identity.name;
         let offsets = std::mem::replace(&mut log.sealed_end, log.state.end)..log.state.end;
         log.records_since_sync += (offsets.end - offsets.start) as u64;
-        let must_sync = log.records_since_sync >= log.settings.flush_messages;
+        let must_sync = log.records_since_sync >= log.settings.flush_messages
+            || log.settings.flush_interval.is_some_and(|interval| interval < TICK);
         if !must_sync && !log.state.relaxed {
             log.state.relaxed = true;
             self.journal.push(&Entry::Relax { log: name }, Bytes::new(), None);
@@ -202,13 +203,6 @@ impl Store {
         if must_sync {
             log.records_since_sync = 0;
             self.journal.want_sync();
-        } else {
-            let by =
-                self.now + log.settings.flush_interval.map_or(SYNC_BEHIND, |i| i.min(SYNC_BEHIND));
-            self.journal.sync_deadline = Some(self.journal.sync_deadline.map_or(by, |d| d.min(by)));
-            if by == self.now {
-                self.journal.want_sync();
-            }
         }
 
         let run = Run { offsets, segment, position, ticket, bytes };
@@ -292,7 +286,7 @@ impl Store {
 
     pub(super) fn tick(&mut self, now: Instant, now_ms: i64) {
         (self.now, self.now_ms) = (now, now_ms);
-        if self.journal.sync_deadline.is_some_and(|deadline| deadline <= now) {
+        if self.journal.synced < self.journal.next_ticket() {
             self.journal.want_sync();
         }
         self.retry_flushes();

@@ -1,1 +1,20 @@
-//! Leader and follower rules.
+//! Leader and follower rules: the ISR, the high watermark and truncation.
+//!
+//! [`Replicas`] is a state machine over one shard's [`Store`](crate::log::Store). It takes images,
+//! peers' messages, completed commits and the time, and does no I/O: what it wants done waits in
+//! its [`Effects`], sessions and links until the shard comes for it.
+
+mod follower;
+mod isr;
+mod leader;
+pub mod message;
+mod receipt;
+mod replicas;
+mod roles;
+mod session;
+
+pub use follower::{LinkId, Truncation};
+pub use leader::{Acks, Appended, Leader, Terms, Watcher};
+pub use receipt::Receipt;
+pub use replicas::{Effects, Replica, Replicas};
+pub use session::{ColdRead, SessionId};

@@ -1,0 +1,296 @@
+//! A follower's end of replication: one link to each leader shard, shared by their partitions.
+
+use std::collections::BTreeSet;
+use std::task::{Context, Poll};
+
+use rustc_hash::FxHashMap;
+
+use super::message::{Fetch, FromFollower, Hello, News, Part, Subscribe, SubscriptionId};
+use super::replicas::{Replicas, Role};
+use crate::ids::{NodeId, Offset};
+use crate::log::{Cut, LogKey, Signal, Store};
+use crate::metadata::Endpoint;
+use crate::wire::batch::{batches, checksum_holds};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct LinkId {
+    pub leader: NodeId,
+    pub shard: usize,
+}
+
+/// A log must lose its records from `offset` on before it can follow.
+#[derive(Clone, Copy, Debug)]
+pub struct Truncation {
+    pub key: LogKey,
+    pub offset: Offset,
+    subscription: SubscriptionId,
+}
+
+pub(super) struct Follower {
+    pub link: LinkId,
+    state: State,
+    has_report: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Unsubscribed,
+    Subscribed(SubscriptionId),
+    Truncating(SubscriptionId),
+}
+
+#[derive(Default)]
+pub(super) struct Link {
+    partitions: BTreeSet<LogKey>,
+    subscriptions: FxHashMap<SubscriptionId, LogKey>,
+    to_subscribe: BTreeSet<LogKey>,
+    to_unsubscribe: Vec<SubscriptionId>,
+    to_report: Vec<LogKey>,
+    /// To subscribe again after a pause.
+    failed: BTreeSet<LogKey>,
+    is_fetching: bool,
+    work: Signal,
+}
+
+impl Link {
+    pub fn retry_failed(&mut self) {
+        if !self.failed.is_empty() {
+            self.to_subscribe.append(&mut self.failed);
+            self.work.raise();
+        }
+    }
+
+    fn unsubscribe(&mut self, subscription: SubscriptionId) {
+        self.subscriptions.remove(&subscription);
+        self.to_unsubscribe.push(subscription);
+        self.work.raise();
+    }
+}
+
+impl Replicas {
+    pub(super) fn follow(&mut self, key: LogKey, id: LinkId) {
+        self.table[key].role =
+            Role::Follower(Follower { link: id, state: State::Unsubscribed, has_report: false });
+        let link = self.links.entry(id).or_insert_with(|| {
+            self.effects.new_links.push(id);
+            self.effects.work.raise();
+            Link::default()
+        });
+        link.partitions.insert(key);
+        link.to_subscribe.insert(key);
+        link.work.raise();
+    }
+
+    pub(super) fn unfollow(&mut self, key: LogKey, follower: Follower) {
+        let link = self.link(follower.link);
+        link.partitions.remove(&key);
+        link.to_subscribe.remove(&key);
+        link.failed.remove(&key);
+        if let State::Subscribed(subscription) = follower.state {
+            link.unsubscribe(subscription);
+        }
+        link.work.raise();
+    }
+
+    fn link(&mut self, id: LinkId) -> &mut Link {
+        self.links.get_mut(&id).expect("a link lasts until its driver retires it")
+    }
+
+    /// Starts the link afresh: whom to call, and what to say first. `None` retires a link that no
+    /// partition needs any more, and its driver must end.
+    pub fn restart_link(&mut self, id: LinkId) -> Option<(Option<Endpoint>, Hello)> {
+        let partitions = self.links.remove(&id)?.partitions;
+        if partitions.is_empty() {
+            return None;
+        }
+        let mut link = Link::default();
+        for &key in &partitions {
+            let follower = self.table.follower_mut(key).expect("a link lists followers");
+            follower.has_report = false;
+            if !matches!(follower.state, State::Truncating(_)) {
+                follower.state = State::Unsubscribed;
+                link.to_subscribe.insert(key);
+            }
+        }
+        self.links.insert(id, Link { partitions, ..link });
+        let leader = self.image.brokers.get(&id.leader);
+        let endpoint =
+            leader.and_then(|broker| broker.endpoint(&self.config.inter_broker_listener));
+        let hello = Hello {
+            cluster: self.image.cluster_id,
+            follower: self.config.node_id,
+            broker_epoch: self.broker_epoch,
+            leader: id.leader,
+            shard: id.shard,
+        };
+        Some((endpoint.cloned(), hello))
+    }
+
+    pub(super) fn report_stored(&mut self, key: LogKey) {
+        let Some(follower) = self.table.follower_mut(key) else { return };
+        if matches!(follower.state, State::Subscribed(_))
+            && !std::mem::replace(&mut follower.has_report, true)
+        {
+            let id = follower.link;
+            let link = self.link(id);
+            link.to_report.push(key);
+            link.work.raise();
+        }
+    }
+
+    /// The next message for the leader; it fetches only if `may_fetch`. `None` when the link is
+    /// of no more use as it was started with `hello`.
+    pub fn poll_link(
+        &mut self,
+        cx: &Context<'_>,
+        store: &Store,
+        (id, hello): (LinkId, &Hello),
+        may_fetch: bool,
+    ) -> Poll<Option<FromFollower>> {
+        let link = self.links.get_mut(&id).expect("a link lasts until its driver retires it");
+        if link.partitions.is_empty() || hello.broker_epoch != self.broker_epoch {
+            return Poll::Ready(None);
+        }
+        let mut message = FromFollower {
+            unsubscribe: std::mem::take(&mut link.to_unsubscribe),
+            ..Default::default()
+        };
+        for key in std::mem::take(&mut link.to_subscribe) {
+            let (subscription, log) = (self.next_subscription, &store[key]);
+            self.next_subscription += 1;
+            link.subscriptions.insert(subscription, key);
+            link.to_report.push(key);
+            let replica = &self.table[key];
+            message.subscribe.push(Subscribe {
+                id: subscription,
+                partition: replica.id,
+                leader_epoch: replica.leader_epoch,
+                from: log.end(),
+                last_epoch: log.epochs().last(),
+            });
+            self.table.follower_mut(key).expect("a link lists followers").state =
+                State::Subscribed(subscription);
+        }
+        for key in link.to_report.drain(..) {
+            let Some(follower) = self.table.follower_mut(key).filter(|f| f.link == id) else {
+                continue;
+            };
+            follower.has_report = false;
+            if let State::Subscribed(subscription) = follower.state {
+                message.stored.push((subscription, store[key].stored()));
+            }
+        }
+        if may_fetch && !std::mem::replace(&mut link.is_fetching, true) {
+            message.fetch = Some(Fetch {
+                max_wait: self.config.replica_fetch_wait_max,
+                max_bytes: self.config.replica_fetch_response_max_bytes,
+                partition_max_bytes: self.config.replica_fetch_max_bytes,
+            });
+        }
+        if message == FromFollower::default() {
+            link.work.register(cx.waker());
+            return Poll::Pending;
+        }
+        Poll::Ready(Some(message))
+    }
+
+    /// All of a fetch reply's parts have been given to [`Self::on_part`].
+    pub fn on_reply_end(&mut self, id: LinkId) {
+        let link = self.link(id);
+        link.is_fetching = false;
+        link.work.raise();
+    }
+
+    /// Takes one part of a fetch reply, with the record bytes that came for it.
+    pub fn on_part(&mut self, store: &mut Store, id: LinkId, part: &Part<usize>, records: &[u8]) {
+        let subscription = part.subscription;
+        let Some(&key) = self.link(id).subscriptions.get(&subscription) else { return };
+        let state = match part.news {
+            News::Records { from, high_watermark, .. } => {
+                match self.store_records(store, key, from, records) {
+                    Ok(()) => {
+                        store[key].raise_high_watermark(high_watermark);
+                        return;
+                    }
+                    Err(fault) => {
+                        let (partition, leader) = (store[key].identity(), id.leader);
+                        tracing::warn!("{partition}: broker {leader} sent {fault}; fetching again");
+                        self.link(id).failed.insert(key);
+                        State::Unsubscribed
+                    }
+                }
+            }
+            News::Diverged(leaders) => {
+                let own = store[key].epochs().end_of(leaders.epoch, store[key].end());
+                self.effects.truncations.push(Truncation {
+                    key,
+                    offset: own.end.min(leaders.end),
+                    subscription,
+                });
+                self.effects.work.raise();
+                State::Truncating(subscription)
+            }
+        };
+        self.link(id).unsubscribe(subscription);
+        self.table.follower_mut(key).expect("only a follower subscribes").state = state;
+    }
+
+    fn store_records(
+        &self,
+        store: &mut Store,
+        key: LogKey,
+        from: Offset,
+        records: &[u8],
+    ) -> Result<(), &'static str> {
+        if from != store[key].end() {
+            return Err("records from the wrong offset");
+        }
+        let mut stored_bytes = 0;
+        for (header, batch) in batches(records) {
+            if !checksum_holds(batch) {
+                return Err("a batch with a wrong checksum");
+            }
+            let log = &store[key];
+            let epochs = log.epochs().last().unwrap_or_default()..=self.table[key].leader_epoch;
+            let offsets_rise =
+                log.end() <= header.base_offset() && header.base_offset() < header.next_offset();
+            if !offsets_rise || !epochs.contains(&header.leader_epoch()) {
+                return Err("a batch whose offset or epoch is out of order");
+            }
+            store.append_replicated(key, batch);
+            stored_bytes += batch.len();
+        }
+        if stored_bytes == records.len() { Ok(()) } else { Err("part of a batch") }
+    }
+
+    /// Applies the `cut` found for a truncation, unless the replica's role has changed since.
+    /// Without one, the follower asks again after a pause.
+    pub fn finish_truncation(
+        &mut self,
+        store: &mut Store,
+        truncation: Truncation,
+        cut: Option<Cut>,
+    ) {
+        let Truncation { key, subscription, .. } = truncation;
+        let follower = self.table.follower_mut(key);
+        let Some(follower) = follower.filter(|f| f.state == State::Truncating(subscription)) else {
+            return;
+        };
+        follower.state = State::Unsubscribed;
+        let id = follower.link;
+        let link = self.link(id);
+        let Some(cut) = cut else {
+            link.failed.insert(key);
+            return;
+        };
+        let old_end = store[key].end();
+        store.truncate(key, cut);
+        let (partition, end, leader) = (store[key].identity(), store[key].end(), id.leader);
+        tracing::info!(
+            "{partition}: cut offsets {end} to {}, which leader {leader} lacks",
+            old_end - 1
+        );
+        link.to_subscribe.insert(key);
+        link.work.raise();
+    }
+}

@@ -1,0 +1,226 @@
+//! A leader's appends, and the producers and consumers that wait on it.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use bytes::Bytes;
+use kafka_protocol::ResponseError;
+
+use super::isr::Isr;
+use super::receipt::{Claim, Receipt};
+use super::replicas::{Effects, Replicas};
+use crate::ids::{NodeId, Offset, PartitionId};
+use crate::log::{Admission, LogKey, Store};
+use crate::metadata::Partition;
+use crate::wire::batch::BatchHeader;
+use crate::wire::validate::{Rejection, Rules, validate};
+
+/// What a producer waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Acks {
+    None,
+    Leader,
+    All,
+}
+
+/// The terms that the appends of one request share.
+#[derive(Clone, Copy, Debug)]
+pub struct Terms {
+    pub acks: Acks,
+    pub zstd_allowed: bool,
+    pub now: Instant,
+    pub now_ms: i64,
+    pub deadline: Instant,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Appended {
+    pub base: Offset,
+    pub log_start: Offset,
+    pub log_append_time_ms: Option<i64>,
+}
+
+/// A connection whose fetch is parked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Watcher {
+    pub shard: usize,
+    pub connection: usize,
+}
+
+struct Waiting {
+    end: Offset,
+    deadline: Instant,
+    claim: Claim,
+}
+
+/// Producers in the order of the offsets that they wait for.
+#[derive(Default)]
+struct WaitQueue(VecDeque<Waiting>);
+
+impl WaitQueue {
+    fn add(&mut self, waiting: Waiting) {
+        // Only a retried batch waits for an earlier offset than the last.
+        let behind = self.0.iter().rev().take_while(|known| known.end > waiting.end).count();
+        self.0.insert(self.0.len() - behind, waiting);
+    }
+
+    fn settle_through(&mut self, end: Offset, result: Result<(), ResponseError>) {
+        while let Some(waiting) = self.0.pop_front_if(|waiting| waiting.end <= end) {
+            waiting.claim.settle(result);
+        }
+    }
+
+    fn expire(&mut self, now: Instant) {
+        if self.0.iter().any(|waiting| waiting.deadline <= now) {
+            let (late, kept): (VecDeque<_>, _) = self.0.drain(..).partition(|w| w.deadline <= now);
+            self.0 = kept;
+            late.into_iter().for_each(|w| w.claim.settle(Err(ResponseError::RequestTimedOut)));
+        }
+    }
+}
+
+pub struct Leader {
+    pub(super) isr: Isr,
+    for_own_copy: WaitQueue,
+    for_all_copies: WaitQueue,
+    is_awaited: bool,
+    /// Each with the time at which its fetch ends anyway.
+    watchers: Vec<(Watcher, Instant)>,
+}
+
+impl Leader {
+    pub(super) fn new(me: NodeId, partition: &Partition, log_end: Offset, now: Instant) -> Self {
+        Self {
+            isr: Isr::new(me, partition, log_end, now),
+            for_own_copy: WaitQueue::default(),
+            for_all_copies: WaitQueue::default(),
+            is_awaited: false,
+            watchers: Vec::new(),
+        }
+    }
+
+    /// Where the log ended when this leader took over.
+    pub fn epoch_start(&self) -> Offset {
+        self.isr.epoch_start
+    }
+
+    pub fn is_under_replicated(&self) -> bool {
+        self.isr.followers.iter().any(|follower| !follower.is_member)
+    }
+
+    pub(super) fn adopt(&mut self, me: NodeId, partition: &Partition, now: Instant) {
+        self.isr.adopt(me, partition, now);
+    }
+
+    pub(super) fn resign(mut self, error: ResponseError, effects: &mut Effects) {
+        self.for_own_copy.settle_through(Offset::MAX, Err(error));
+        self.for_all_copies.settle_through(Offset::MAX, Err(error));
+        self.wake_watchers(effects);
+    }
+
+    fn wake_watchers(&mut self, effects: &mut Effects) {
+        if !self.watchers.is_empty() {
+            effects.woken.extend(self.watchers.drain(..).map(|(watcher, _)| watcher));
+            effects.work.raise();
+        }
+    }
+}
+
+fn refusal(error: ResponseError) -> Rejection {
+    Rejection { error, message: None, record_errors: Vec::new() }
+}
+
+impl Replicas {
+    /// Appends a client's batch. If it has to wait for copies, it joins `receipt` as `number`.
+    pub fn append(
+        &mut self,
+        store: &mut Store,
+        (id, records): (PartitionId, Bytes),
+        terms: &Terms,
+        (receipt, number): (&Receipt, usize),
+    ) -> Result<Appended, Rejection> {
+        let (key, replica, leader) = self.leading(id, None).map_err(refusal)?;
+        if terms.acks == Acks::All && !leader.isr.has_minimum() {
+            return Err(refusal(ResponseError::NotEnoughReplicas));
+        }
+        let (config, epoch) = (&replica.config, replica.leader_epoch);
+        let rules = Rules {
+            max_bytes: config.max_message_bytes,
+            zstd_allowed: terms.zstd_allowed,
+            log_append_time: config.log_append_time,
+            timestamp_before_max_ms: config.timestamp_before_max_ms,
+            timestamp_after_max_ms: config.timestamp_after_max_ms,
+            keys_required: false,
+        };
+        let batch = validate(records, &rules, terms.now_ms)?;
+        if batch.len() as u64 > config.segment_bytes {
+            return Err(refusal(ResponseError::RecordListTooLarge));
+        }
+        let header = BatchHeader::peek(&batch).expect("the batch was validated");
+        let admission = store[key].producers().admit(header, store[key].end()).map_err(refusal)?;
+
+        let leader = self.table.leader_mut(key).expect("it was just found");
+        let (base, end, timestamp) = match admission {
+            Admission::Duplicate { base, end, max_timestamp } => (base, end, max_timestamp),
+            Admission::New => {
+                let base = store.append(key, &batch, epoch);
+                for follower in &mut leader.isr.followers {
+                    follower.on_append(base, terms.now);
+                    self.sessions.announce(key, follower, true);
+                }
+                (base, store[key].end(), header.max_timestamp())
+            }
+        };
+
+        let log = &store[key];
+        let queue = match terms.acks {
+            Acks::Leader if log.stored() < end => Some(&mut leader.for_own_copy),
+            Acks::All if log.high_watermark().min(log.stored()) < end => {
+                Some(&mut leader.for_all_copies)
+            }
+            _ => None,
+        };
+        if let Some(queue) = queue {
+            queue.add(Waiting { end, deadline: terms.deadline, claim: receipt.join(number) });
+            if !std::mem::replace(&mut leader.is_awaited, true) {
+                self.awaited.push(key);
+            }
+        }
+        let log_append_time_ms = rules.log_append_time.then_some(timestamp);
+        Ok(Appended { base, log_start: log.start(), log_append_time_ms })
+    }
+
+    /// Raises the high watermark as far as it may go, and answers those who waited for that.
+    pub(super) fn advance(&mut self, store: &mut Store, key: LogKey, now: Instant) {
+        let Some(leader) = self.table.leader_mut(key) else { return };
+        let log = &mut store[key];
+        leader.for_own_copy.settle_through(log.stored(), Ok(()));
+        let committed = leader.isr.committed_end(log.stored(), &self.image, now);
+        if committed.is_some_and(|end| log.raise_high_watermark(end)) {
+            leader.wake_watchers(&mut self.effects);
+            for follower in &mut leader.isr.followers {
+                self.sessions.announce(key, follower, false);
+            }
+        }
+        leader.for_all_copies.settle_through(log.high_watermark().min(log.stored()), Ok(()));
+    }
+
+    /// Wakes `watcher` once, when the high watermark rises or the leader changes.
+    pub fn watch(&mut self, key: LogKey, watcher: Watcher, until: Instant, now: Instant) {
+        if let Some(leader) = self.table.leader_mut(key) {
+            leader.watchers.retain(|&(known, until)| known != watcher && until > now);
+            leader.watchers.push((watcher, until));
+        }
+    }
+
+    pub(super) fn expire_producers_waiting(&mut self, now: Instant) {
+        self.awaited.retain(|&key| {
+            let Some(leader) = self.table.leader_mut(key) else { return false };
+            leader.for_own_copy.expire(now);
+            leader.for_all_copies.expire(now);
+            leader.is_awaited =
+                !leader.for_own_copy.0.is_empty() || !leader.for_all_copies.0.is_empty();
+            leader.is_awaited
+        });
+    }
+}

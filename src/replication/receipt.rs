@@ -1,0 +1,61 @@
+//! The outcome of one request's appends on one shard.
+
+use std::cell::RefCell;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker};
+
+use kafka_protocol::ResponseError;
+
+/// Completes once each append that joined it is acknowledged or has failed, with the failures by
+/// the number under which they joined.
+#[derive(Clone, Default)]
+pub struct Receipt(Rc<RefCell<Outcome>>);
+
+#[derive(Default)]
+struct Outcome {
+    outstanding: usize,
+    failures: Vec<(usize, ResponseError)>,
+    waker: Option<Waker>,
+}
+
+/// One append's claim on a [`Receipt`].
+pub(super) struct Claim {
+    receipt: Receipt,
+    number: usize,
+}
+
+impl Receipt {
+    pub(super) fn join(&self, number: usize) -> Claim {
+        self.0.borrow_mut().outstanding += 1;
+        Claim { receipt: self.clone(), number }
+    }
+}
+
+impl Claim {
+    pub fn settle(self, result: Result<(), ResponseError>) {
+        let mut outcome = self.receipt.0.borrow_mut();
+        if let Err(error) = result {
+            outcome.failures.push((self.number, error));
+        }
+        outcome.outstanding -= 1;
+        if outcome.outstanding == 0
+            && let Some(waker) = outcome.waker.take()
+        {
+            waker.wake();
+        }
+    }
+}
+
+impl Future for Receipt {
+    type Output = Vec<(usize, ResponseError)>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut outcome = self.0.borrow_mut();
+        if outcome.outstanding == 0 {
+            return Poll::Ready(std::mem::take(&mut outcome.failures));
+        }
+        outcome.waker.get_or_insert_with(|| cx.waker().clone()).clone_from(cx.waker());
+        Poll::Pending
+    }
+}

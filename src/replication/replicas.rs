@@ -1,0 +1,202 @@
+//! The replicas of one shard.
+
+use std::collections::BTreeMap;
+use std::ops::{Index, IndexMut};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kafka_protocol::ResponseError;
+use rustc_hash::FxHashMap;
+
+use super::follower::{Follower, Link, LinkId, Truncation};
+use super::leader::{Leader, Watcher};
+use super::message::SubscriptionId;
+use super::session::Sessions;
+use crate::config::{NodeConfig, TopicConfig};
+use crate::ids::{BrokerEpoch, LeaderEpoch, PartitionId};
+use crate::log::{LogKey, Signal, Store};
+use crate::metadata::Image;
+
+/// The ISR is reviewed eight times within the allowed lag, and at least this often.
+const REVIEW_INTERVAL_MAX: Duration = Duration::from_secs(1);
+
+pub struct Replica {
+    pub id: PartitionId,
+    pub config: Rc<TopicConfig>,
+    pub leader_epoch: LeaderEpoch,
+    pub(super) role: Role,
+}
+
+pub(super) enum Role {
+    Leader(Box<Leader>),
+    Follower(Follower),
+    /// The partition has no leader, or the node is stopping.
+    Idle,
+}
+
+impl Replica {
+    pub fn leader(&self) -> Option<&Leader> {
+        if let Role::Leader(leader) = &self.role { Some(leader) } else { None }
+    }
+}
+
+/// Work for the shard.
+#[derive(Default)]
+pub struct Effects {
+    /// Consumers whose partitions have news.
+    pub woken: Vec<Watcher>,
+    /// Links that need a connection for as long as they last.
+    pub new_links: Vec<LinkId>,
+    pub truncations: Vec<Truncation>,
+    /// Raised when any of the above is added.
+    pub work: Signal,
+    /// Raised when [`Replicas::take_proposals`] may have something.
+    pub proposals: Signal,
+}
+
+/// Replicas by the slot of their log.
+#[derive(Default)]
+pub(super) struct Table(Vec<Option<(LogKey, Replica)>>);
+
+impl Table {
+    pub fn get_mut(&mut self, key: LogKey) -> Option<&mut Replica> {
+        let (known, replica) = self.0.get_mut(key.slot())?.as_mut()?;
+        (*known == key).then_some(replica)
+    }
+
+    pub fn leader_mut(&mut self, key: LogKey) -> Option<&mut Leader> {
+        if let Role::Leader(leader) = &mut self.get_mut(key)?.role { Some(leader) } else { None }
+    }
+
+    pub fn follower_mut(&mut self, key: LogKey) -> Option<&mut Follower> {
+        if let Role::Follower(follower) = &mut self.get_mut(key)?.role {
+            Some(follower)
+        } else {
+            None
+        }
+    }
+
+    pub fn set(&mut self, key: LogKey, replica: Option<Replica>) {
+        if self.0.len() <= key.slot() {
+            self.0.resize_with(key.slot() + 1, || None);
+        }
+        self.0[key.slot()] = replica.map(|replica| (key, replica));
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (LogKey, &Replica)> {
+        self.0.iter().flatten().map(|(key, replica)| (*key, replica))
+    }
+}
+
+impl Index<LogKey> for Table {
+    type Output = Replica;
+
+    fn index(&self, key: LogKey) -> &Replica {
+        &self.0[key.slot()].as_ref().expect("the key names a replica").1
+    }
+}
+
+impl IndexMut<LogKey> for Table {
+    fn index_mut(&mut self, key: LogKey) -> &mut Replica {
+        self.get_mut(key).expect("the key names a replica")
+    }
+}
+
+pub struct Replicas {
+    pub(super) config: Arc<NodeConfig>,
+    pub(super) shard: usize,
+    pub(super) image: Arc<Image>,
+    pub(super) broker_epoch: BrokerEpoch,
+    pub(super) is_stopped: bool,
+    pub(super) keys: FxHashMap<PartitionId, LogKey>,
+    pub(super) table: Table,
+    pub(super) sessions: Sessions,
+    pub(super) links: BTreeMap<LinkId, Link>,
+    pub(super) next_subscription: SubscriptionId,
+    /// Leaders that may have producers waiting, whose deadlines the tick watches.
+    pub(super) awaited: Vec<LogKey>,
+    /// Leaders that may have an ISR proposal to send.
+    pub(super) proposing: Vec<LogKey>,
+    next_review: Instant,
+    pub effects: Effects,
+}
+
+impl Replicas {
+    /// The logs in `store` do nothing until the first image gives them a role.
+    pub fn new(config: Arc<NodeConfig>, shard: usize, store: &Store, now: Instant) -> Self {
+        let (mut keys, mut table) = (FxHashMap::default(), Table::default());
+        let defaults = Rc::new(TopicConfig::default());
+        for (key, log) in store.logs() {
+            let (id, config) = (log.identity().id(), defaults.clone());
+            keys.insert(id, key);
+            table.set(
+                key,
+                Some(Replica { id, config, leader_epoch: LeaderEpoch(-1), role: Role::Idle }),
+            );
+        }
+        Self {
+            config,
+            shard,
+            image: Arc::default(),
+            broker_epoch: BrokerEpoch(-1),
+            is_stopped: false,
+            keys,
+            table,
+            sessions: Sessions::default(),
+            links: BTreeMap::new(),
+            next_subscription: 0,
+            awaited: Vec::new(),
+            proposing: Vec::new(),
+            next_review: now,
+            effects: Effects::default(),
+        }
+    }
+
+    pub fn image(&self) -> &Arc<Image> {
+        &self.image
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (LogKey, &Replica)> {
+        self.table.iter()
+    }
+
+    /// The replica of `id`, if it leads, and under `claimed` where the client named an epoch.
+    pub fn leading(
+        &self,
+        id: PartitionId,
+        claimed: Option<LeaderEpoch>,
+    ) -> Result<(LogKey, &Replica, &Leader), ResponseError> {
+        let key = *self.keys.get(&id).ok_or(ResponseError::NotLeaderOrFollower)?;
+        let replica = &self.table[key];
+        match claimed {
+            Some(epoch) if epoch < replica.leader_epoch => Err(ResponseError::FencedLeaderEpoch),
+            Some(epoch) if epoch > replica.leader_epoch => Err(ResponseError::UnknownLeaderEpoch),
+            _ => Ok((key, replica, replica.leader().ok_or(ResponseError::NotLeaderOrFollower)?)),
+        }
+    }
+
+    /// These logs' stored offsets have risen.
+    pub fn on_stored(&mut self, store: &mut Store, keys: &[LogKey], now: Instant) {
+        for &key in keys {
+            match self.table.get_mut(key).map(|replica| &replica.role) {
+                Some(Role::Leader(_)) => self.advance(store, key, now),
+                Some(Role::Follower(_)) => self.report_stored(key),
+                Some(Role::Idle) | None => {}
+            }
+        }
+    }
+
+    pub fn tick(&mut self, store: &mut Store, now: Instant) {
+        self.expire_producers_waiting(now);
+        if !self.proposing.is_empty() {
+            self.effects.proposals.raise();
+        }
+        if now >= self.next_review {
+            self.next_review =
+                now + (self.config.replica_lag_time_max / 8).min(REVIEW_INTERVAL_MAX);
+            self.review_all(store, now);
+            self.links.values_mut().for_each(Link::retry_failed);
+        }
+    }
+}

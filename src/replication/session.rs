@@ -1,0 +1,369 @@
+//! A leader's end of a follower's connection. Its work follows the partitions that have news,
+//! however many are subscribed.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+
+use super::isr::Progress;
+use super::message::{Fetch, FromFollower, Hello, News, Part, Subscribe, SubscriptionId};
+use super::replicas::{Replicas, Table};
+use crate::ids::{BrokerEpoch, NodeId, Offset};
+use crate::log::{Limit, LogKey, Records, Signal, Store};
+use crate::metadata::Image;
+
+/// More than a cluster has partitions.
+const SUBSCRIPTIONS_MAX: usize = 1 << 20;
+/// Reading from disk for a follower pauses while this much waits for its next fetch.
+const READ_AHEAD_BYTES: usize = 4 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SessionId(u64);
+
+/// One partition's flow of records to one follower.
+pub(super) struct Feed {
+    session: SessionId,
+    subscription: SubscriptionId,
+    next: Offset,
+    sent_high_watermark: Option<Offset>,
+    /// It is in its session's `changed` or `cold`, or being read from disk.
+    is_queued: bool,
+}
+
+/// Records that a follower needs and the tail no longer holds.
+#[derive(Clone, Copy, Debug)]
+pub struct ColdRead {
+    subscription: SubscriptionId,
+    pub key: LogKey,
+    pub from: Offset,
+    pub limit: Limit,
+}
+
+struct Session {
+    follower: NodeId,
+    broker_epoch: BrokerEpoch,
+    admitted: FxHashMap<SubscriptionId, LogKey>,
+    /// Subscriptions that this shard does not lead for, perhaps because the follower heard of the
+    /// election first; each with the last stored offset reported.
+    waiting: BTreeMap<SubscriptionId, (Subscribe, Option<Offset>)>,
+    changed: VecDeque<(SubscriptionId, LogKey)>,
+    cold: VecDeque<ColdRead>,
+    /// Parts that are ready to go.
+    outbox: Vec<Part>,
+    outbox_bytes: usize,
+    /// A high watermark alone waits for the next reply; records do not.
+    has_records: bool,
+    parked: Option<(Fetch, Instant)>,
+    fetched_at: Instant,
+    reply_ready: Signal,
+    cold_ready: Signal,
+}
+
+#[derive(Default)]
+pub(super) struct Sessions {
+    open: BTreeMap<SessionId, Session>,
+    opened: u64,
+}
+
+impl Sessions {
+    /// The partition has new records, or else a new high watermark, for this follower.
+    pub fn announce(&mut self, key: LogKey, follower: &mut Progress, has_records: bool) {
+        let Some(feed) = &mut follower.feed else { return };
+        let Some(session) = self.open.get_mut(&feed.session) else {
+            follower.feed = None;
+            return;
+        };
+        if !std::mem::replace(&mut feed.is_queued, true) {
+            session.changed.push_back((feed.subscription, key));
+        }
+        if has_records {
+            session.wake();
+        }
+    }
+
+    pub fn fetched_at(&self, feed: &Feed, now: Instant) -> Option<Instant> {
+        let session = self.open.get(&feed.session)?;
+        Some(if session.parked.is_some() { now } else { session.fetched_at })
+    }
+
+    /// Ends the sessions of processes that have been replaced.
+    pub fn close_stale(&mut self, image: &Image) {
+        self.open.retain(|_, session| {
+            let current = image.brokers.get(&session.follower).map(|broker| broker.epoch);
+            session.reply_ready.raise();
+            current.is_none_or(|epoch| epoch <= session.broker_epoch)
+        });
+    }
+}
+
+impl Session {
+    fn wake(&mut self) {
+        self.has_records = true;
+        if self.parked.is_some() {
+            self.reply_ready.raise();
+        }
+    }
+
+    fn post(&mut self, subscription: SubscriptionId, news: News<Records>) {
+        if let News::Records { records, .. } = &news {
+            self.outbox_bytes += records.len;
+        }
+        self.outbox.push(Part { subscription, news });
+    }
+
+    /// The follower's progress, if this subscription is still the one that feeds it.
+    fn progress<'a>(
+        &self,
+        id: SessionId,
+        table: &'a mut Table,
+        (subscription, key): (SubscriptionId, LogKey),
+    ) -> Option<&'a mut Progress> {
+        let follower = table.leader_mut(key)?.isr.follower_mut(self.follower)?;
+        let feed = follower.feed.as_ref()?;
+        ((feed.session, feed.subscription) == (id, subscription)).then_some(follower)
+    }
+}
+
+impl Replicas {
+    /// Refuses with the reason, for the log.
+    pub fn open_session(&mut self, hello: &Hello, now: Instant) -> Result<SessionId, &'static str> {
+        if hello.cluster != self.image.cluster_id || hello.leader != self.config.node_id {
+            return Err("it meant another cluster or node");
+        }
+        if self
+            .image
+            .brokers
+            .get(&hello.follower)
+            .is_some_and(|known| known.epoch > hello.broker_epoch)
+        {
+            return Err("a newer process has its node id");
+        }
+        let id = SessionId(self.sessions.opened);
+        self.sessions.opened += 1;
+        let session = Session {
+            follower: hello.follower,
+            broker_epoch: hello.broker_epoch,
+            admitted: FxHashMap::default(),
+            waiting: BTreeMap::new(),
+            changed: VecDeque::new(),
+            cold: VecDeque::new(),
+            outbox: Vec::new(),
+            outbox_bytes: 0,
+            has_records: false,
+            parked: None,
+            fetched_at: now,
+            reply_ready: Signal::default(),
+            cold_ready: Signal::default(),
+        };
+        self.sessions.open.insert(id, session);
+        Ok(id)
+    }
+
+    pub fn close_session(&mut self, id: SessionId) {
+        let Some(session) = self.sessions.open.remove(&id) else { return };
+        for (&subscription, &key) in &session.admitted {
+            if let Some(follower) = session.progress(id, &mut self.table, (subscription, key)) {
+                follower.feed = None;
+            }
+        }
+    }
+
+    pub fn on_follower_message(
+        &mut self,
+        store: &mut Store,
+        id: SessionId,
+        message: FromFollower,
+        now: Instant,
+    ) {
+        let Some(session) = self.sessions.open.get_mut(&id) else { return };
+        if session.admitted.len() + session.waiting.len() + message.subscribe.len()
+            > SUBSCRIPTIONS_MAX
+        {
+            session.reply_ready.raise();
+            return self.close_session(id);
+        }
+        if let Some(fetch) = message.fetch {
+            session.parked = Some((fetch, now + fetch.max_wait));
+            session.fetched_at = now;
+            session.reply_ready.raise();
+        }
+        for subscription in message.unsubscribe {
+            session.waiting.remove(&subscription);
+            let key = session.admitted.remove(&subscription);
+            if let Some(follower) =
+                key.and_then(|key| session.progress(id, &mut self.table, (subscription, key)))
+            {
+                follower.feed = None;
+            }
+        }
+        for subscribe in message.subscribe {
+            self.admit(store, id, subscribe, now);
+        }
+        for (subscription, stored) in message.stored {
+            self.on_follower_stored(store, id, subscription, stored, now);
+        }
+    }
+
+    /// Starts a feed if we lead under the subscription's epoch and the two logs agree.
+    fn admit(&mut self, store: &Store, id: SessionId, subscribe: Subscribe, now: Instant) {
+        let key = self
+            .leading(subscribe.partition, Some(subscribe.leader_epoch))
+            .ok()
+            .map(|(key, ..)| key);
+        let session = self.sessions.open.get_mut(&id).expect("the session is open");
+        let follower =
+            key.and_then(|key| self.table.leader_mut(key)?.isr.follower_mut(session.follower));
+        let Some((key, follower)) = key.zip(follower) else {
+            session.waiting.insert(subscribe.id, (subscribe, None));
+            return;
+        };
+        let log = &store[key];
+        if let Some(end) = log.divergence(subscribe.last_epoch, subscribe.from) {
+            session.post(subscribe.id, News::Diverged(end));
+            return session.wake();
+        }
+        session.admitted.insert(subscribe.id, key);
+        let (subscription, next) = (subscribe.id, subscribe.from);
+        let feed =
+            Feed { session: id, subscription, next, sent_high_watermark: None, is_queued: false };
+        follower.on_subscribe(feed, log.end(), now);
+        self.sessions.announce(key, follower, next < log.end());
+    }
+
+    pub(super) fn admit_waiting(&mut self, store: &mut Store, now: Instant) {
+        let open = self.sessions.open.iter_mut();
+        let waiting: Vec<_> =
+            open.map(|(&id, session)| (id, std::mem::take(&mut session.waiting))).collect();
+        for (id, subscriptions) in waiting {
+            for (subscribe, stored) in subscriptions.into_values() {
+                self.admit(store, id, subscribe, now);
+                if let Some(stored) = stored {
+                    self.on_follower_stored(store, id, subscribe.id, stored, now);
+                }
+            }
+        }
+    }
+
+    fn on_follower_stored(
+        &mut self,
+        store: &mut Store,
+        id: SessionId,
+        subscription: SubscriptionId,
+        stored: Offset,
+        now: Instant,
+    ) {
+        let session = self.sessions.open.get_mut(&id).expect("the session is open");
+        let Some(&key) = session.admitted.get(&subscription) else {
+            session.waiting.entry(subscription).and_modify(|(_, known)| *known = Some(stored));
+            return;
+        };
+        let Some(follower) = session.progress(id, &mut self.table, (subscription, key)) else {
+            return;
+        };
+        if follower.feed.as_ref().is_some_and(|feed| stored <= feed.next) {
+            follower.on_stored(stored, session.broker_epoch, store[key].end(), now);
+            if follower.is_member {
+                self.advance(store, key, now)
+            } else {
+                self.review(store, key, now)
+            }
+        }
+    }
+
+    /// When the session's parked fetch must be answered at the latest.
+    pub fn fetch_due(&self, id: SessionId) -> Option<Instant> {
+        self.sessions.open.get(&id)?.parked.map(|(_, due)| due)
+    }
+
+    /// The reply to the parked fetch, once it has records or is due. `None` ends the session.
+    pub fn poll_reply(
+        &mut self,
+        cx: &Context<'_>,
+        store: &mut Store,
+        id: SessionId,
+        now: Instant,
+    ) -> Poll<Option<Vec<Part>>> {
+        let Some(session) = self.sessions.open.get_mut(&id) else { return Poll::Ready(None) };
+        if let Some((fetch, due)) = session.parked
+            && (session.has_records || due <= now)
+        {
+            session.gather(id, &mut self.table, store, fetch);
+            if !session.outbox.is_empty() || due <= now {
+                (session.parked, session.outbox_bytes) = (None, 0);
+                session.cold_ready.raise();
+                return Poll::Ready(Some(std::mem::take(&mut session.outbox)));
+            }
+        }
+        session.reply_ready.register(cx.waker());
+        Poll::Pending
+    }
+
+    /// The next read from disk that the session needs; its result goes to [`Self::on_cold_read`].
+    pub fn poll_cold_read(&mut self, cx: &Context<'_>, id: SessionId) -> Poll<ColdRead> {
+        let Some(session) = self.sessions.open.get_mut(&id) else { return Poll::Pending };
+        if session.outbox_bytes < READ_AHEAD_BYTES
+            && let Some(read) = session.cold.pop_front()
+        {
+            return Poll::Ready(read);
+        }
+        session.cold_ready.register(cx.waker());
+        Poll::Pending
+    }
+
+    /// Empty `records` make the feed try again.
+    pub fn on_cold_read(&mut self, store: &Store, id: SessionId, read: ColdRead, records: Records) {
+        let Some(session) = self.sessions.open.get_mut(&id) else { return };
+        let Some(follower) = session.progress(id, &mut self.table, (read.subscription, read.key))
+        else {
+            return;
+        };
+        let feed = follower.feed.as_mut().expect("the subscription feeds it");
+        feed.is_queued = false;
+        feed.send(session, records, store[read.key].high_watermark());
+        self.sessions.announce(read.key, follower, true);
+    }
+}
+
+impl Feed {
+    fn send(&mut self, session: &mut Session, records: Records, high_watermark: Offset) {
+        let from = self.next;
+        if records.len > 0 {
+            self.next = records.next;
+        } else if self.sent_high_watermark == Some(high_watermark) {
+            return;
+        }
+        self.sent_high_watermark = Some(high_watermark);
+        session.post(self.subscription, News::Records { from, high_watermark, records });
+    }
+}
+
+impl Session {
+    /// Fills the outbox from the tails. Partitions that have more go to the back of the queue.
+    fn gather(&mut self, id: SessionId, table: &mut Table, store: &mut Store, fetch: Fetch) {
+        self.has_records = false;
+        for _ in 0..self.changed.len() {
+            if self.outbox_bytes > 0 && self.outbox_bytes >= fetch.max_bytes {
+                self.has_records = true;
+                break;
+            }
+            let (subscription, key) = self.changed.pop_front().expect("it was counted");
+            let follower = self.progress(id, table, (subscription, key));
+            let Some(feed) = follower.and_then(|follower| follower.feed.as_mut()) else { continue };
+            let limit =
+                Limit { end: Offset::MAX, bytes: fetch.partition_max_bytes, at_least_one: true };
+            let Some(records) = store.read_hot(key, feed.next, limit) else {
+                self.cold.push_back(ColdRead { subscription, key, from: feed.next, limit });
+                self.cold_ready.raise();
+                continue;
+            };
+            feed.send(self, records, store[key].high_watermark());
+            feed.is_queued = feed.next < store[key].end();
+            if feed.is_queued {
+                self.changed.push_back((subscription, key));
+                self.has_records = true;
+            }
+        }
+    }
+}
