@@ -71,6 +71,13 @@ unique_id!(
     DirectoryId
 );
 
+impl LeaderEpoch {
+    /// Kafka sends -1 for "not known".
+    pub fn from_wire(epoch: i32) -> Option<Self> {
+        (epoch != -1).then_some(Self(epoch))
+    }
+}
+
 impl Lane {
     /// The shard that owns this lane on a node with `shard_count` shards.
     pub fn shard(self, shard_count: usize) -> usize {

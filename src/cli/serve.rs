@@ -38,7 +38,7 @@ pub fn run(args: Args) -> Result<()> {
     if args.check {
         return print_settings(&config);
     }
-    anyhow::bail!("this build cannot serve yet; only --check works")
+    crate::node::serve(config)
 }
 
 fn print_settings(config: &NodeConfig) -> Result<()> {

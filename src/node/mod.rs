@@ -4,3 +4,6 @@ pub mod data_dir;
 pub mod listeners;
 mod predecessor;
 pub mod preflight;
+mod run;
+
+pub use run::{serve, serve_on};

@@ -4,4 +4,5 @@ pub mod control;
 pub mod flat;
 pub mod generated;
 pub mod metadata;
+pub mod replica;
 mod requests;

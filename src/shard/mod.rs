@@ -1,1 +1,23 @@
-//! One pinned executor and everything that it owns.
+//! One pinned executor and everything that it owns: sockets, disk, logs and replicas.
+//!
+//! Shards share no lock and no mutable state. They reach one another only by [`Mailbox`], and
+//! glommio does not show outside this module.
+
+mod accept;
+mod client;
+mod disk;
+mod following;
+mod inbox;
+mod leading;
+mod mail;
+mod meters;
+mod run;
+mod socket;
+mod state;
+mod topics;
+
+pub use client::{Close, Connection, Handler, Reply};
+pub use mail::Mailbox;
+pub use run::{Exit, Setup, WrapDisk, recover, spawn};
+pub use state::{Shard, sleep_until, wall_clock_ms};
+pub use topics::{Route, TopicEntry};

@@ -7,3 +7,5 @@ pub mod control_generated;
 pub mod metadata_generated;
 #[rustfmt::skip]
 pub mod raft_generated;
+#[rustfmt::skip]
+pub mod replication_generated;

@@ -1,0 +1,140 @@
+//! Hands each request to its handler.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::LocalBoxFuture;
+use kafka_protocol::messages::ApiKey;
+use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion};
+
+use super::context::{Broker, Context, ProducerIds};
+use super::{
+    api_versions, create_topics, delete_topics, describe_configs, fetch, find_coordinator,
+    init_producer_id, list_offsets, metadata, offset_for_leader_epoch, produce,
+};
+use crate::config::NodeConfig;
+use crate::metadata::{Image, Request, Response, Unanswered};
+use crate::shard::{Close, Connection, Handler, Reply, Shard};
+use crate::wire::{self, DecodeError, RequestHeader};
+
+struct Dispatcher {
+    shard: Rc<Shard>,
+    producer_ids: Rc<ProducerIds>,
+}
+
+pub fn handler(shard: Rc<Shard>) -> Rc<dyn Handler> {
+    Rc::new(Dispatcher { shard, producer_ids: Rc::default() })
+}
+
+impl Broker for Shard {
+    fn image(&self) -> Arc<Image> {
+        Shard::image(self)
+    }
+
+    fn config(&self) -> &NodeConfig {
+        &self.config
+    }
+
+    fn ask_controller(
+        &self,
+        request: Request,
+        timeout: Duration,
+    ) -> LocalBoxFuture<'static, Result<Response, Unanswered>> {
+        Box::pin(Shard::ask_controller(self, request, timeout))
+    }
+}
+
+impl From<DecodeError> for Close {
+    fn from(error: DecodeError) -> Self {
+        Self(format!("malformed request: {error}"))
+    }
+}
+
+impl Handler for Dispatcher {
+    fn handle(&self, connection: &Rc<Connection>, mut body: Bytes) -> Result<Reply, Close> {
+        let header = RequestHeader::parse(&mut body)?;
+        let RequestHeader { api_key, version, correlation_id, .. } = header;
+        if api_key == ApiKey::Produce && wire::produce::VERSIONS.contains(&version) {
+            let request = wire::produce::Request::decode(&body, version)?;
+            return Ok(produce::handle(&self.shard, connection, &header, request));
+        }
+        if !api_versions::is_served(api_key, version) {
+            if api_key != ApiKey::ApiVersions {
+                return Err(Close(format!("version {version} of {api_key:?} is not supported")));
+            }
+            let connection = connection.clone();
+            return Ok(Box::pin(async move {
+                send(&connection, &api_versions::unsupported_version(), correlation_id, 0)
+            }));
+        }
+
+        // These may wait for long, which is no reason to keep the receive buffer from reuse.
+        let body = Bytes::copy_from_slice(&body);
+        let shard = self.shard.clone();
+        let cx = Context {
+            version,
+            listener: connection.listener.clone(),
+            client_id: Bytes::copy_from_slice(&header.client_id),
+            broker: shard.clone(),
+            producer_ids: self.producer_ids.clone(),
+        };
+        let call = Call { cx, connection: connection.clone(), correlation_id, body };
+        match api_key {
+            ApiKey::Fetch => {
+                let request = wire::fetch::Request::decode(&call.body, version)?;
+                Ok(fetch::handle(shard, call.connection, (correlation_id, version), request))
+            }
+            ApiKey::ListOffsets => call
+                .answer(async move |cx, request| list_offsets::handle(&shard, cx, request).await),
+            ApiKey::OffsetForLeaderEpoch => call.answer(async move |_, request| {
+                offset_for_leader_epoch::handle(&shard, request).await
+            }),
+            ApiKey::ApiVersions => call.answer(api_versions::handle),
+            ApiKey::Metadata => call.answer(metadata::handle),
+            ApiKey::FindCoordinator => call.answer(find_coordinator::handle),
+            ApiKey::InitProducerId => call.answer(init_producer_id::handle),
+            ApiKey::CreateTopics => call.answer(create_topics::handle),
+            ApiKey::DeleteTopics => call.answer(delete_topics::handle),
+            ApiKey::DescribeConfigs => call.answer(describe_configs::handle),
+            _ => Err(Close(format!("{api_key:?} is not supported"))),
+        }
+    }
+}
+
+/// A request that `kafka-protocol` decodes.
+struct Call {
+    cx: Context,
+    connection: Rc<Connection>,
+    correlation_id: i32,
+    body: Bytes,
+}
+
+impl Call {
+    /// The handler runs when the replies before this one are done, and so sees their effects.
+    fn answer<Q, A>(
+        self,
+        handle: impl AsyncFnOnce(&Context, Q) -> A + 'static,
+    ) -> Result<Reply, Close>
+    where
+        Q: Decodable + 'static,
+        A: Encodable + HeaderVersion,
+    {
+        let Self { cx, connection, correlation_id, body } = self;
+        let request = wire::decode::<Q>(body, cx.version)?;
+        Ok(Box::pin(async move {
+            send(&connection, &handle(&cx, request).await, correlation_id, cx.version)
+        }))
+    }
+}
+
+fn send<A: Encodable + HeaderVersion>(
+    connection: &Connection,
+    response: &A,
+    correlation_id: i32,
+    version: i16,
+) -> Result<(), Close> {
+    wire::encode(response, correlation_id, version, &mut connection.output.borrow_mut())
+        .map_err(|error| Close(format!("its reply cannot be encoded: {error}")))
+}

@@ -1,0 +1,227 @@
+//! Fetch, for consumers: only from a leader, and only below the high watermark. Followers have a
+//! protocol of their own.
+
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use futures_lite::FutureExt;
+use kafka_protocol::ResponseError;
+
+use super::redirect::leader_hint;
+use crate::ids::{Offset, PartitionId};
+use crate::log::{Limit, LogKey, ReadError, Records};
+use crate::replication::Watcher;
+use crate::shard::{Connection, Reply, Shard, sleep_until};
+use crate::wire::fetch::{PartitionRequest, PartitionResponse, Request, Response, TopicResponse};
+
+/// What the shards that a fetch reads from all need to know.
+#[derive(Clone, Copy)]
+struct Terms {
+    max_bytes: usize,
+    watcher: Watcher,
+    /// Until when it may wait for more.
+    deadline: Instant,
+}
+
+struct Served {
+    response: PartitionResponse,
+    bytes: usize,
+    /// There are records beyond these, so waiting would not help.
+    has_more: bool,
+    /// One batch that is larger than the partition's limit.
+    is_oversized: bool,
+}
+
+pub(super) fn handle(
+    shard: Rc<Shard>,
+    connection: Rc<Connection>,
+    (correlation_id, version): (i32, i16),
+    request: Request,
+) -> Reply {
+    let terms = Terms {
+        max_bytes: (request.max_bytes.max(0) as usize).min(shard.config.fetch_max_bytes),
+        watcher: connection.watcher,
+        deadline: Instant::now() + Duration::from_millis(request.max_wait_ms.max(0) as u64),
+    };
+    Box::pin(async move {
+        let mut response =
+            Response { read_committed: request.read_committed, ..Response::default() };
+        // No session is ever opened, which clients take as "send full requests".
+        if request.session_epoch > 0 {
+            response.error = Some(ResponseError::FetchSessionIdNotFound);
+        } else {
+            let mut served =
+                wait_for_enough(&shard, &connection, &request, terms).await.into_iter();
+            for topic in request.topics {
+                let answer = |mut served: Served| {
+                    let partition = &mut served.response;
+                    let (at, endpoints) =
+                        ((&topic.topic, partition.index), &mut response.node_endpoints);
+                    partition.current_leader =
+                        leader_hint(&shard, &connection.listener, at, partition.error, endpoints);
+                    shard.meters.fetched_bytes.add(served.bytes);
+                    served.response
+                };
+                let partitions = served.by_ref().take(topic.partitions.len()).map(answer).collect();
+                response.topics.push(TopicResponse { topic: topic.topic, partitions });
+            }
+        }
+        response.encode(correlation_id, version, &mut connection.output.borrow_mut());
+        Ok(())
+    })
+}
+
+async fn wait_for_enough(
+    shard: &Rc<Shard>,
+    connection: &Connection,
+    request: &Request,
+    terms: Terms,
+) -> Vec<Served> {
+    loop {
+        connection.forget_news();
+        let mut served = read_all(shard, request, terms).await;
+        let bytes = keep_within(&mut served, terms.max_bytes);
+        let is_urgent = |s: &Served| {
+            s.has_more || s.response.error.is_some() || s.response.diverging_epoch.is_some()
+        };
+        if served.is_empty()
+            || bytes >= request.min_bytes.max(0) as usize
+            || served.iter().any(is_urgent)
+            || Instant::now() >= terms.deadline
+        {
+            return served;
+        }
+        drop(served);
+        connection.news().or(sleep_until(terms.deadline)).await;
+    }
+}
+
+/// One result for each partition of the request, in its order.
+fn read_all(
+    shard: &Rc<Shard>,
+    request: &Request,
+    terms: Terms,
+) -> impl Future<Output = Vec<Served>> {
+    let mut wanted = Vec::new();
+    for topic in &request.topics {
+        let entry = shard.topic(&topic.topic);
+        for partition in &topic.partitions {
+            let routed = entry
+                .as_ref()
+                .map_err(|error| *error)
+                .and_then(|entry| entry.route(partition.index));
+            let target = routed.map_or(shard.index, |(route, _)| route.shard);
+            wanted.push((target, (routed.map(|(route, _)| route.id), partition.clone())));
+        }
+    }
+    shard.scatter(wanted, move |owner, wanted| read_share(owner, wanted, terms))
+}
+
+/// Each shard read up to the whole limit, since none knows what the others found. The first
+/// partition with records keeps them whatever their size, so that the consumer gets on.
+fn keep_within(served: &mut [Served], max_bytes: usize) -> usize {
+    let mut total = 0;
+    for partition in served {
+        if total > 0
+            && partition.bytes > 0
+            && (total + partition.bytes > max_bytes || partition.is_oversized)
+        {
+            partition.response.records.clear();
+            (partition.bytes, partition.has_more) = (0, true);
+        }
+        total += partition.bytes;
+    }
+    total
+}
+
+async fn read_share(
+    owner: Rc<Shard>,
+    wanted: Vec<(Result<PartitionId, ResponseError>, PartitionRequest)>,
+    terms: Terms,
+) -> Vec<Served> {
+    let (mut served, mut total) = (Vec::with_capacity(wanted.len()), 0);
+    let now = Instant::now();
+    for (id, request) in wanted {
+        let partition_max = request.max_bytes.max(0) as usize;
+        let limit = Limit {
+            end: Offset::MAX,
+            bytes: partition_max.min(terms.max_bytes.saturating_sub(total)),
+            at_least_one: total == 0,
+        };
+        let read = async { read_partition(&owner, id?, &request, limit, (terms, now)).await };
+        let mut partition = read.await.unwrap_or_else(|error| {
+            Served::without_records(PartitionResponse::failed(request.index, error))
+        });
+        partition.is_oversized = partition.bytes > partition_max;
+        total += partition.bytes;
+        served.push(partition);
+    }
+    served
+}
+
+async fn read_partition(
+    owner: &Rc<Shard>,
+    id: PartitionId,
+    request: &PartitionRequest,
+    mut limit: Limit,
+    (terms, now): (Terms, Instant),
+) -> Result<Served, ResponseError> {
+    let from = request.fetch_offset;
+    let (key, mut response, hot) = {
+        let (mut replicas, mut store) = (owner.replicas(), owner.storage.store());
+        let (key, ..) = replicas.leading(id, request.current_leader_epoch)?;
+        let log = &mut store[key];
+        let mut response =
+            PartitionResponse::served(request.index, log.high_watermark(), log.start(), Vec::new());
+        if from >= log.start()
+            && let Some(at) = log.divergence(request.last_fetched_epoch, from)
+        {
+            response.diverging_epoch = Some((at.epoch, at.end));
+            return Ok(Served::without_records(response));
+        }
+        // Above the high watermark is in range: a new leader's may trail the last one's.
+        if !(log.start()..=log.end()).contains(&from) {
+            return Err(ResponseError::OffsetOutOfRange);
+        }
+        log.note_consumer(now);
+        limit.end = log.high_watermark();
+        if now < terms.deadline {
+            replicas.watch(key, terms.watcher, terms.deadline, now);
+        }
+        (key, response, store.read_hot(key, from, limit))
+    };
+    let records = match hot {
+        Some(records) => records,
+        None if limit.bytes == 0 && !limit.at_least_one => Records::default(),
+        None => read_cold(owner, key, from, limit).await?,
+    };
+    let next = if records.len > 0 { records.next } else { from };
+    response.records = records.parts.into_vec();
+    Ok(Served { response, bytes: records.len, has_more: next < limit.end, is_oversized: false })
+}
+
+async fn read_cold(
+    owner: &Rc<Shard>,
+    key: LogKey,
+    from: Offset,
+    limit: Limit,
+) -> Result<Records, ResponseError> {
+    let read =
+        owner.in_background(|owner| async move { owner.storage.read(key, from, limit).await });
+    read.await.map_err(read_failure)
+}
+
+/// What a client is told when a leader cannot read its log. Clients retry both.
+pub(super) fn read_failure(error: ReadError) -> ResponseError {
+    if matches!(error, ReadError::Changed) {
+        return ResponseError::NotLeaderOrFollower;
+    }
+    tracing::error!("cannot serve a consumer: {error}");
+    ResponseError::KafkaStorageError
+}
+
+impl Served {
+    fn without_records(response: PartitionResponse) -> Self {
+        Self { response, bytes: 0, has_more: false, is_oversized: false }
+    }
+}

@@ -1,0 +1,160 @@
+//! Produce. Its appends start as the request is read, so that pipelined ones share a commit.
+
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use kafka_protocol::ResponseError;
+use smallvec::SmallVec;
+
+use super::redirect::leader_hint;
+use crate::ids::PartitionId;
+use crate::replication::{Acks, Appended, Receipt, Terms};
+use crate::shard::{Close, Connection, Reply, Shard, wall_clock_ms};
+use crate::wire::produce::{PartitionResponse, Request, Response, TopicResponse, ZSTD_FROM};
+use crate::wire::validate::Rejection;
+use crate::wire::{RequestHeader, TopicKey};
+
+/// The topic's and the partition's place in the request, and so in the response.
+type Place = (u32, u32);
+
+/// One shard's share of a request.
+type Share = SmallVec<[(Place, PartitionId, Bytes); 1]>;
+
+struct Outcome {
+    place: Place,
+    result: Result<Appended, Box<Rejection>>,
+    /// Why a batch that was appended is not acknowledged.
+    failure: Option<ResponseError>,
+}
+
+pub(super) fn handle(
+    shard: &Rc<Shard>,
+    connection: &Rc<Connection>,
+    header: &RequestHeader,
+    request: Request,
+) -> Reply {
+    let &RequestHeader { version, correlation_id, .. } = header;
+    let acks = match request.acks {
+        0 => Ok(Acks::None),
+        1 => Ok(Acks::Leader),
+        -1 => Ok(Acks::All),
+        _ => Err(ResponseError::InvalidRequiredAcks),
+    };
+    let now = Instant::now();
+    let terms = Terms {
+        acks: acks.unwrap_or(Acks::All),
+        zstd_allowed: version >= ZSTD_FROM,
+        now,
+        now_ms: wall_clock_ms(),
+        deadline: now + Duration::from_millis(request.timeout_ms.max(0) as u64),
+    };
+    let (mut response, shares) = split(shard, request, acks.err());
+    let call = |(target, share)| shard.call(target, move |owner| append(owner, share, &terms));
+    let mut calls = shares.into_iter().map(call);
+    // Nearly every request is for one shard, and then needs no list.
+    let (first, others) = (calls.next(), calls.collect::<Vec<_>>());
+
+    let (shard, connection) = (shard.clone(), connection.clone());
+    Box::pin(async move {
+        for call in first.into_iter().chain(others) {
+            call.await.into_iter().for_each(|outcome| outcome.fill_in(&mut response));
+        }
+        if terms.acks == Acks::None {
+            // Closing the connection is the only way to make such a producer look for the leader.
+            let error =
+                response.topics.iter().flat_map(|topic| &topic.partitions).find_map(|p| p.error);
+            return error.map_or(Ok(()), |error| {
+                Err(Close(format!("a write with acks=0 failed: {error}")))
+            });
+        }
+        for TopicResponse { topic, partitions } in &mut response.topics {
+            for partition in partitions {
+                let (at, endpoints) = ((&*topic, partition.index), &mut response.node_endpoints);
+                partition.current_leader =
+                    leader_hint(&shard, &connection.listener, at, partition.error, endpoints);
+            }
+        }
+        response.encode(correlation_id, version, &mut connection.output.borrow_mut());
+        Ok(())
+    })
+}
+
+/// Sorts the batches by shard, and lays out the response with the errors known so far.
+fn split(
+    shard: &Shard,
+    request: Request,
+    refusal: Option<ResponseError>,
+) -> (Response, SmallVec<[(usize, Share); 1]>) {
+    let (mut response, mut shares) = (Response::default(), SmallVec::<[(usize, Share); 1]>::new());
+    for (topic_at, topic) in (0..).zip(request.topics) {
+        let entry = shard.topic(&topic.topic);
+        let mut partitions = SmallVec::with_capacity(topic.partitions.len());
+        for (partition_at, partition) in (0..).zip(topic.partitions) {
+            let routed = entry
+                .as_ref()
+                .map_err(|error| *error)
+                .and_then(|entry| entry.route(partition.index));
+            match routed.and_then(|(route, _)| refusal.map_or(Ok(route), Err)) {
+                Ok(route) => {
+                    let part = ((topic_at, partition_at), route.id, partition.records);
+                    match shares.iter_mut().find(|(target, _)| *target == route.shard) {
+                        Some((_, share)) => share.push(part),
+                        None => shares.push((route.shard, Share::from_buf([part]))),
+                    }
+                    partitions.push(PartitionResponse::appended(partition.index, -1, -1));
+                }
+                Err(error) => partitions.push(PartitionResponse::failed(partition.index, error)),
+            }
+        }
+        let topic = match (topic.topic, entry) {
+            (TopicKey::Name(_), Ok(entry)) => TopicKey::Name(entry.name.clone()),
+            (as_asked, _) => as_asked,
+        };
+        response.topics.push(TopicResponse { topic, partitions });
+    }
+    (response, shares)
+}
+
+/// Appends at once; the future waits for the acknowledgements.
+fn append(
+    owner: Rc<Shard>,
+    share: Share,
+    terms: &Terms,
+) -> impl Future<Output = SmallVec<[Outcome; 1]>> + use<> {
+    let receipt = Receipt::default();
+    let mut outcomes: SmallVec<[Outcome; 1]> = {
+        let (mut replicas, mut store) = (owner.replicas(), owner.storage.store());
+        let append = |(number, (place, id, records)): (usize, (Place, PartitionId, Bytes))| {
+            owner.meters.produced_bytes.add(records.len());
+            let result = replicas.append(&mut store, (id, records), terms, (&receipt, number));
+            Outcome { place, result: result.map_err(Box::new), failure: None }
+        };
+        share.into_iter().enumerate().map(append).collect()
+    };
+    async move {
+        for (number, error) in receipt.await {
+            outcomes[number].failure = Some(error);
+        }
+        // An unfinished request is what slows its producer down, whichever shard reads it.
+        poll_fn(|cx| owner.poll_room_for_appends(cx)).await;
+        outcomes
+    }
+}
+
+impl Outcome {
+    fn fill_in(self, response: &mut Response) {
+        let partition =
+            &mut response.topics[self.place.0 as usize].partitions[self.place.1 as usize];
+        match self.result {
+            Ok(Appended { base, log_start, log_append_time_ms }) => {
+                partition.error = self.failure;
+                partition.base_offset = base;
+                partition.log_start_offset = log_start;
+                partition.log_append_time_ms = log_append_time_ms.unwrap_or(-1);
+            }
+            Err(rejection) => *partition = PartitionResponse::rejected(partition.index, *rejection),
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! A node's life: recover, start the control thread and the shards, wait, and stop in order.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+
+use super::data_dir::DataDir;
+use super::{listeners, preflight};
+use crate::config::{NodeConfig, host_and_port};
+use crate::quorum::{self, BrokerSetup, Control};
+use crate::shard::{self, Mailbox, WrapDisk};
+
+/// How long a stopping node waits for its leaderships to move.
+const LEAVE_DEADLINE: Duration = Duration::from_secs(5);
+
+/// Each thread sends a few of these in its life, and one for each request for metrics.
+enum Event {
+    Control(quorum::Event),
+    ShardEnded(io::Result<()>),
+    /// Every shard has published its metrics.
+    MetricsPublished,
+}
+
+/// Serves until SIGTERM or SIGINT.
+pub fn serve(config: NodeConfig) -> Result<()> {
+    serve_on(config, |disk| disk)
+}
+
+/// As [`serve`], with every shard's disk wrapped.
+pub fn serve_on(mut config: NodeConfig, wrap_disk: WrapDisk) -> Result<()> {
+    preflight::check(&config)?;
+    let data_dir = Arc::new(DataDir::open(&config)?);
+    let sockets = listeners::bind(&mut config)?;
+    let config = Arc::new(config);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let metrics = PrometheusBuilder::new().install_recorder()?;
+
+    let (sender, events) = unbounded_channel();
+    let mut node = Node::start(&config, &data_dir, sockets, wrap_disk, sender)?;
+    runtime.block_on(async { node.run(&config, events, &metrics).await })
+}
+
+struct Node {
+    control: Control,
+    mailboxes: Arc<[Arc<Mailbox>]>,
+    events: UnboundedSender<Event>,
+}
+
+impl Node {
+    fn start(
+        config: &Arc<NodeConfig>,
+        data_dir: &Arc<DataDir>,
+        sockets: Vec<(crate::config::Listener, std::net::TcpListener)>,
+        wrap_disk: WrapDisk,
+        events: UnboundedSender<Event>,
+    ) -> Result<Self> {
+        let recovered = if config.is_broker {
+            shard::recover(config, boot_id()?, wrap_disk)?
+        } else {
+            Vec::new()
+        };
+        let mailboxes: Arc<[Arc<Mailbox>]> = recovered.iter().map(|_| Arc::default()).collect();
+        let (controller_sockets, client_sockets): (Vec<_>, Vec<_>) =
+            sockets.into_iter().partition(|(listener, _)| listener.is_controller);
+
+        let recipients = mailboxes.clone();
+        let broker = config.is_broker.then(|| BrokerSetup {
+            suspect_partitions: recovered.iter().flat_map(|shard| shard.suspects()).collect(),
+            images: Box::new(move |image, epoch| {
+                for mailbox in recipients.iter() {
+                    let image = image.clone();
+                    mailbox.post(move |shard| shard.apply_image(image, epoch));
+                }
+            }),
+        });
+        let (directory, sender) = (data_dir.clone(), events.clone());
+        let setup = quorum::Setup {
+            config: config.clone(),
+            directory: data_dir.directory_id(),
+            cluster: data_dir.cluster_id(),
+            adopt_cluster: Box::new(move |cluster| directory.adopt_cluster(cluster)),
+            controller_listeners: controller_sockets
+                .into_iter()
+                .map(|(_, socket)| socket)
+                .collect(),
+            broker,
+        };
+        let control =
+            quorum::start(setup, Box::new(move |event| drop(sender.send(Event::Control(event)))))?;
+
+        let mut listeners: Vec<_> =
+            client_sockets.into_iter().map(|(listener, socket)| (listener.name, socket)).collect();
+        for (index, recovered) in recovered.into_iter().enumerate() {
+            let setup = shard::Setup {
+                index,
+                config: config.clone(),
+                recovered,
+                mailboxes: mailboxes.clone(),
+                controller: control.link(),
+                listeners: std::mem::take(&mut listeners),
+                handler: crate::api::handler,
+                wrap_disk,
+            };
+            let sender = events.clone();
+            shard::spawn(
+                setup,
+                Box::new(move |result| drop(sender.send(Event::ShardEnded(result)))),
+            )?;
+        }
+        Ok(Self { control, mailboxes, events })
+    }
+
+    async fn run(
+        &mut self,
+        config: &NodeConfig,
+        mut events: UnboundedReceiver<Event>,
+        metrics: &PrometheusHandle,
+    ) -> Result<()> {
+        let mut stops =
+            StopSignals(signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let mut metrics_wanted = signal(SignalKind::user_defined1())?;
+        for listener in &config.listeners {
+            let host = if listener.bind_host.is_empty() { "0.0.0.0" } else { &listener.bind_host };
+            say(&format!(
+                "listening on {}://{}\n",
+                listener.name,
+                host_and_port(host, listener.bind_port)
+            ));
+        }
+        loop {
+            tokio::select! {
+                () = stops.next() => break,
+                _ = metrics_wanted.recv() => self.publish_metrics(),
+                Some(event) = events.recv() => match event {
+                    Event::Control(quorum::Event::Ready) => say("ready\n"),
+                    Event::Control(quorum::Event::Fatal(error)) => return Err(error),
+                    Event::ShardEnded(result) => result.context(DISK_FAILED)?,
+                    Event::MetricsPublished => say(&metrics.render()),
+                },
+            }
+        }
+
+        tracing::info!("stopping");
+        if config.controlled_shutdown {
+            self.control.leave(LEAVE_DEADLINE);
+        }
+        self.mailboxes.iter().for_each(|mailbox| mailbox.post(|shard| shard.stop()));
+        let mut running = self.mailboxes.len();
+        while running > 0 {
+            tokio::select! {
+                () = stops.next() => bail!("stopped before the last checkpoint; the next start replays the journal"),
+                Some(event) = events.recv() => if let Event::ShardEnded(result) = event {
+                    result.context(DISK_FAILED)?;
+                    running -= 1;
+                },
+            }
+        }
+        Ok(())
+    }
+
+    fn publish_metrics(&self) {
+        /// Reports when the last shard has dropped its share.
+        struct Published(UnboundedSender<Event>);
+        impl Drop for Published {
+            fn drop(&mut self) {
+                let _ = self.0.send(Event::MetricsPublished);
+            }
+        }
+        let published = Arc::new(Published(self.events.clone()));
+        for mailbox in self.mailboxes.iter() {
+            let published = published.clone();
+            mailbox.post(move |shard| {
+                shard.publish_metrics();
+                drop(published);
+            });
+        }
+    }
+}
+
+const DISK_FAILED: &str = "the disk failed, so the node stops rather than risk records; free space or repair it, then start again";
+
+struct StopSignals(Signal, Signal);
+
+impl StopSignals {
+    async fn next(&mut self) {
+        tokio::select! {
+            _ = self.0.recv() => {}
+            _ = self.1.recv() => {}
+        }
+    }
+}
+
+/// A node goes on serving when nobody reads its output.
+fn say(text: &str) {
+    let _ = io::stdout().write_all(text.as_bytes());
+}
+
+fn boot_id() -> Result<String> {
+    let path = "/proc/sys/kernel/random/boot_id";
+    std::fs::read_to_string(path).with_context(|| format!("cannot read {path}; is /proc mounted?"))
+}

@@ -1,0 +1,97 @@
+//! Takes new connections, deals them to the shards in turn, and tells followers from clients.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::io;
+use std::os::fd::{FromRawFd, IntoRawFd};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use futures_lite::FutureExt;
+use glommio::net::{TcpListener, TcpStream};
+
+use super::socket::Socket;
+use super::state::{Shard, sleep_until};
+use crate::peer::replica::{HELLO_BYTES_MAX, PREAMBLE, decode_hello};
+use crate::replication::message::Hello;
+
+/// After a failed accept, which mostly means that descriptors have run out.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+impl Shard {
+    pub(super) async fn accept_forever(
+        self: Rc<Self>,
+        name: String,
+        socket: std::net::TcpListener,
+        turn: Rc<Cell<usize>>,
+    ) {
+        // SAFETY: the descriptor is a listening TCP socket, and its ownership passes on.
+        let listener = unsafe { TcpListener::from_raw_fd(socket.into_raw_fd()) };
+        self.until_active().await;
+        let mut is_failing = false;
+        loop {
+            match listener.shared_accept().await {
+                Ok(accepted) => {
+                    is_failing = false;
+                    let (target, name) =
+                        (turn.replace((turn.get() + 1) % self.shard_count()), name.clone());
+                    self.mailboxes[target].post(move |shard| {
+                        shard.spawn(shard.clone().serve(accepted.bind_to_executor(), name.into()));
+                    });
+                }
+                Err(error) => {
+                    if !std::mem::replace(&mut is_failing, true) {
+                        tracing::warn!(
+                            "listener {name} cannot accept connections for now: {error}"
+                        );
+                    }
+                    sleep_until(Instant::now() + ACCEPT_PAUSE).await;
+                }
+            }
+        }
+    }
+
+    async fn serve(self: Rc<Self>, stream: TcpStream, listener: Rc<str>) {
+        let Ok(mut socket) = Socket::new(stream) else { return };
+        self.until_image(|image| image.version > 0).await;
+        let mut hello = None;
+        if *listener == self.config.inter_broker_listener {
+            let silent = async {
+                let idle_max = self.config.connections_max_idle.min(Duration::from_secs(86_400));
+                sleep_until(Instant::now() + idle_max).await;
+                Err(io::ErrorKind::TimedOut.into())
+            };
+            match self.read_hello(&mut socket).or(silent).await {
+                Ok(read) => hello = read,
+                Err(error) => return tracing::debug!("a new connection ended: {error}"),
+            }
+        }
+        match hello {
+            None => {
+                let handler = self.handler.get().expect("it is set before any task runs");
+                self.serve_client(&**handler, socket, listener).await;
+            }
+            Some(hello) if hello.shard == self.index => self.serve_follower(socket, hello).await,
+            Some(hello) => {
+                if let (Some(mailbox), Ok(detached)) =
+                    (self.mailboxes.get(hello.shard), socket.detach())
+                {
+                    mailbox.post(move |shard| {
+                        shard.spawn(shard.clone().serve_follower(detached.attach(), hello))
+                    });
+                }
+            }
+        }
+    }
+
+    /// `None`, with nothing taken from the socket, if a Kafka client is calling.
+    async fn read_hello(&self, socket: &mut Socket) -> io::Result<Option<Hello>> {
+        poll_fn(|cx| socket.poll_hold(cx, &self.buffers, PREAMBLE.len())).await?;
+        if !socket.inbox.bytes().starts_with(&PREAMBLE) {
+            return Ok(None);
+        }
+        socket.inbox.take(PREAMBLE.len());
+        let frame = poll_fn(|cx| socket.poll_frame(cx, &self.buffers, HELLO_BYTES_MAX)).await?;
+        decode_hello(&frame).map(Some).map_err(io::Error::other)
+    }
+}

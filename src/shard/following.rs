@@ -1,0 +1,144 @@
+//! Keeps a connection to each leader shard that this shard follows.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use glommio::timer::Timer;
+
+use super::socket::Socket;
+use super::state::{Shard, sleep_until};
+use crate::log::ReadError;
+use crate::metadata::Endpoint;
+use crate::peer::replica::{Encoder, MESSAGE_BYTES_MAX, decode_fetch_reply};
+use crate::replication::message::{Hello, News, Part};
+use crate::replication::{LinkId, Truncation};
+use crate::wire::Output;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const RECONNECT_PAUSE_MIN: Duration = Duration::from_millis(20);
+const RECONNECT_PAUSE_MAX: Duration = Duration::from_millis(250);
+
+struct Link<'a> {
+    shard: &'a Shard,
+    id: LinkId,
+    hello: Hello,
+    socket: Socket,
+    encoder: Encoder,
+    output: Output,
+    /// The parts of the present reply whose records are still to come.
+    parts: Option<VecDeque<Part<usize>>>,
+    heard_at: Instant,
+    alarm: (Instant, Timer),
+}
+
+impl Shard {
+    /// Runs until no partition needs the link.
+    pub(super) async fn follow(self: Rc<Self>, id: LinkId) {
+        let mut pause = RECONNECT_PAUSE_MIN;
+        loop {
+            let Some((endpoint, hello)) = self.replicas().restart_link(id) else { return };
+            let started = Instant::now();
+            let Err(error) = self.run_link(id, endpoint, hello).await else { continue };
+            if started.elapsed() > CONNECT_TIMEOUT + RECONNECT_PAUSE_MAX {
+                pause = RECONNECT_PAUSE_MIN;
+            }
+            if pause == RECONNECT_PAUSE_MIN {
+                tracing::info!("cannot fetch from broker {}: {error}; trying again", id.leader);
+            }
+            sleep_until(Instant::now() + pause).await;
+            pause = (pause * 2).min(RECONNECT_PAUSE_MAX);
+        }
+    }
+
+    async fn run_link(
+        &self,
+        id: LinkId,
+        endpoint: Option<Endpoint>,
+        hello: Hello,
+    ) -> io::Result<()> {
+        let name = &self.config.inter_broker_listener;
+        let endpoint =
+            endpoint.ok_or_else(|| io::Error::other(format!("it has no listener named {name}")))?;
+        let socket = Socket::connect(&endpoint.host, endpoint.port, CONNECT_TIMEOUT).await?;
+        let (mut encoder, mut output): (Encoder, _) = Default::default();
+        encoder.hello(&hello, &mut output);
+        let heard_at = Instant::now();
+        let alarm = (heard_at, Timer::new(Duration::ZERO));
+        let mut link =
+            Link { shard: self, id, hello, socket, encoder, output, parts: None, heard_at, alarm };
+        poll_fn(|cx| link.poll(cx)).await
+    }
+
+    pub(super) async fn truncate(self: Rc<Self>, truncation: Truncation) {
+        let cut = self.storage.find_cut(truncation.key, truncation.offset).await.unwrap_or_else(
+            |error| {
+                if !matches!(error, ReadError::Changed) {
+                    tracing::error!("cannot truncate a log to follow its leader: {error}");
+                }
+                None
+            },
+        );
+        self.replicas().finish_truncation(&mut self.storage.store(), truncation, cut);
+    }
+}
+
+impl Link<'_> {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let shard = self.shard;
+        let now = Instant::now();
+        while self.poll_reply(cx, now)?.is_ready() {}
+
+        let may_fetch = shard.poll_room_for_replication(cx).is_ready();
+        while self.socket.poll_send(cx, &mut self.output)?.is_ready() {
+            let link = (self.id, &self.hello);
+            match shard.replicas().poll_link(cx, &shard.storage.store(), link, may_fetch) {
+                Poll::Ready(Some(message)) => {
+                    self.encoder.follower_message(&message, &mut self.output)
+                }
+                Poll::Ready(None) => return Poll::Ready(Ok(())),
+                Poll::Pending => break,
+            }
+        }
+
+        while self.alarm.0 <= Instant::now() {
+            let deadline = self.heard_at
+                + shard.config.replica_socket_timeout
+                + shard.config.replica_fetch_wait_max;
+            let left =
+                deadline.checked_duration_since(Instant::now()).ok_or(io::ErrorKind::TimedOut)?;
+            self.alarm = (deadline, Timer::new(left));
+            ready!(Pin::new(&mut self.alarm.1).poll(cx));
+        }
+        Poll::Pending
+    }
+
+    /// Stores each part of a reply as its bytes arrive, straight from the receive buffer.
+    fn poll_reply(&mut self, cx: &mut Context<'_>, now: Instant) -> Poll<io::Result<()>> {
+        let shard = self.shard;
+        let parts = match &mut self.parts {
+            Some(parts) => parts,
+            None => {
+                let frame = ready!(self.socket.poll_frame(cx, &shard.buffers, MESSAGE_BYTES_MAX))?;
+                self.heard_at = now;
+                self.parts.insert(decode_fetch_reply(&frame).map_err(io::Error::other)?.into())
+            }
+        };
+        while let Some(part) = parts.front() {
+            let len = if let News::Records { records, .. } = part.news { records } else { 0 };
+            ready!(self.socket.poll_hold(cx, &shard.buffers, len))?;
+            let records = self.socket.inbox.take(len);
+            shard.replicas().on_part(&mut shard.storage.store(), self.id, part, &records);
+            shard.meters.replicated_in_bytes.add(len);
+            self.heard_at = now;
+            parts.pop_front();
+        }
+        self.parts = None;
+        shard.replicas().on_reply_end(self.id);
+        Poll::Ready(Ok(()))
+    }
+}

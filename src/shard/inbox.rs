@@ -1,0 +1,126 @@
+//! Bytes read from a socket and not yet used.
+//!
+//! A connection borrows a large buffer from its shard only while it holds part of a message, so
+//! idle connections cost no memory, and busy ones keep reading into the same warm cache lines.
+
+use std::cell::RefCell;
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Bytes, BytesMut};
+use futures_lite::AsyncRead;
+use glommio::net::TcpStream;
+
+/// Holds a batch of the default largest size, and what follows it.
+const BUFFER_BYTES: usize = 1280 << 10;
+const POOLED_MAX: usize = 8;
+const READ_BYTES: usize = 128 << 10;
+/// Less than this is copied out rather than keep a buffer from the pool.
+const SMALL_BYTES: usize = 4 << 10;
+
+#[derive(Default)]
+pub(super) struct BufferPool(RefCell<Vec<BytesMut>>);
+
+impl BufferPool {
+    /// An empty buffer of at least `capacity`, all of whose bytes have been initialised.
+    fn take(&self, capacity: usize) -> BytesMut {
+        let mut pool = self.0.borrow_mut();
+        while capacity <= BUFFER_BYTES
+            && let Some(mut buffer) = pool.pop()
+        {
+            // A request that another shard still holds keeps the start of it in use.
+            if buffer.try_reclaim(BUFFER_BYTES) || buffer.capacity() >= capacity {
+                return buffer;
+            }
+        }
+        let mut buffer = BytesMut::zeroed(capacity.max(BUFFER_BYTES));
+        buffer.clear();
+        buffer
+    }
+
+    fn give(&self, mut buffer: BytesMut) {
+        let mut pool = self.0.borrow_mut();
+        if pool.len() < POOLED_MAX {
+            buffer.clear();
+            pool.push(buffer);
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Inbox {
+    /// Its spare capacity is initialised: it came from the pool, or has none.
+    buffer: BytesMut,
+    is_pooled: bool,
+}
+
+impl Inbox {
+    pub fn holding(bytes: &[u8]) -> Self {
+        let mut buffer = BytesMut::zeroed(bytes.len());
+        buffer.copy_from_slice(bytes);
+        Self { buffer, is_pooled: false }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.buffer
+    }
+
+    pub fn take(&mut self, len: usize) -> Bytes {
+        self.buffer.split_to(len).freeze()
+    }
+
+    fn replace(&mut self, pool: &BufferPool, with: Self) {
+        let old = std::mem::replace(self, with);
+        if old.is_pooled {
+            pool.give(old.buffer);
+        }
+    }
+
+    /// Gives the buffer back unless it holds much.
+    pub fn rest(&mut self, pool: &BufferPool) {
+        if self.buffer.len() < SMALL_BYTES && (self.is_pooled || self.buffer.is_empty()) {
+            self.replace(pool, Self::holding(&self.buffer));
+        }
+    }
+
+    /// Reads once towards holding `wanted` bytes. The end of the stream is an error.
+    pub fn poll_fill(
+        &mut self,
+        cx: &mut Context<'_>,
+        stream: &mut TcpStream,
+        pool: &BufferPool,
+        wanted: usize,
+    ) -> Poll<io::Result<()>> {
+        let held = self.buffer.len();
+        let missing = wanted.saturating_sub(held);
+        // Stopping at the end of a large message leaves nothing over that would have to be moved.
+        // Memory follows the bytes that have come, not the length that the message claims.
+        let len = if missing > SMALL_BYTES {
+            missing.min(held.max(BUFFER_BYTES - held.min(BUFFER_BYTES)))
+        } else {
+            READ_BYTES
+        };
+        if held == 0 && self.is_pooled {
+            let _ = self.buffer.try_reclaim(BUFFER_BYTES);
+        }
+        if self.buffer.capacity() - held < len.min(missing.max(SMALL_BYTES)).min(READ_BYTES) {
+            let mut buffer = pool.take(held + len);
+            buffer.extend_from_slice(&self.buffer);
+            self.replace(pool, Self { is_pooled: held + len <= BUFFER_BYTES, buffer });
+        }
+        let end = (held + len).min(self.buffer.capacity());
+        // SAFETY: `end` is within the capacity, and every buffer here was allocated zeroed.
+        unsafe { self.buffer.set_len(end) };
+        let read = Pin::new(stream).poll_read(cx, &mut self.buffer[held..]);
+        self.buffer.truncate(held + if let Poll::Ready(Ok(count)) = read { count } else { 0 });
+        if read.is_pending() {
+            self.rest(pool);
+        }
+        Poll::Ready(if ready!(read)? == 0 {
+            Err(io::ErrorKind::UnexpectedEof.into())
+        } else {
+            Ok(())
+        })
+    }
+}

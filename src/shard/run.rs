@@ -1,0 +1,186 @@
+//! Starts a shard's thread, and its standing tasks.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::io;
+use std::net::TcpListener;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use glommio::{LocalExecutorBuilder, Placement, PoolPlacement};
+
+use super::client::Handler;
+use super::disk::UringDisk;
+use super::mail::Mailbox;
+use super::state::{Shard, sleep_until, wall_clock_ms};
+use crate::config::NodeConfig;
+use crate::log::{self, Disk, LogKey, Recovered, Storage, TICK};
+use crate::metadata::{ControllerLink, Response};
+
+/// The least that glommio takes. It is locked in memory, so more would need a higher `ulimit -l`.
+const REGISTERED_BYTES: usize = 64 << 10;
+/// For directory operations and name lookups; two, so that neither holds up the other.
+const HELPER_THREADS: usize = 2;
+const ISR_REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+/// Between the sweeps that visit every connection or every log.
+const SWEEP_INTERVAL_MAX: Duration = Duration::from_secs(30);
+
+/// Lets a test put faults between the logs and the real disk.
+pub type WrapDisk = fn(Rc<dyn Disk>) -> Rc<dyn Disk>;
+
+/// Hears once that the shard has made its last checkpoint, or why it cannot go on.
+pub type Exit = Box<dyn FnOnce(io::Result<()>) + Send>;
+
+pub struct Setup {
+    pub index: usize,
+    pub config: Arc<NodeConfig>,
+    pub recovered: Recovered,
+    pub mailboxes: Arc<[Arc<Mailbox>]>,
+    pub controller: Arc<dyn ControllerLink>,
+    /// By name. The shard that has them deals their connections to all.
+    pub listeners: Vec<(String, TcpListener)>,
+    pub handler: fn(Rc<Shard>) -> Rc<dyn Handler>,
+    pub wrap_disk: WrapDisk,
+}
+
+fn executor(placement: Placement, name: &str) -> LocalExecutorBuilder {
+    LocalExecutorBuilder::new(placement)
+        .name(name)
+        .io_memory(REGISTERED_BYTES)
+        .blocking_thread_pool_placement(PoolPlacement::Unbound(HELPER_THREADS))
+}
+
+/// Replays the journals, and returns what each shard starts from.
+pub fn recover(
+    config: &NodeConfig,
+    boot_id: String,
+    wrap_disk: WrapDisk,
+) -> Result<Vec<Recovered>> {
+    let (root, shard_count) = (std::path::absolute(&config.log_dir)?, config.shard_cores.len());
+    let run = uuid::Uuid::new_v4().as_u64_pair().1;
+    let work = move || async move {
+        let disk = wrap_disk(Rc::new(UringDisk));
+        log::recover(&*disk, &root, shard_count, run, &boot_id, wall_clock_ms()).await
+    };
+    let recovery = executor(Placement::Fixed(config.shard_cores[0]), "recovery")
+        .spawn(work)
+        .and_then(|thread| thread.join());
+    Ok(recovery.map_err(|error| anyhow!("cannot start io_uring: {error}"))??)
+}
+
+/// Starts the shard on its core. Its thread lasts until the process ends.
+pub fn spawn(setup: Setup, exit: Exit) -> Result<()> {
+    let (index, core) = (setup.index, setup.config.shard_cores[setup.index]);
+    let (has_started, started) = std::sync::mpsc::channel();
+    let work = move || async move {
+        let _ = has_started.send(());
+        exit(run(setup).await);
+        // Other threads may still post mail, which needs this executor's waker to stay valid.
+        std::future::pending::<()>().await;
+    };
+    let failed = |error| anyhow!("cannot start shard {index} on core {core}: {error}");
+    let thread =
+        executor(Placement::Fixed(core), &format!("shard-{index}")).spawn(work).map_err(failed)?;
+    if started.recv().is_err() {
+        thread.join().map_err(failed)?;
+    }
+    Ok(())
+}
+
+async fn run(setup: Setup) -> io::Result<()> {
+    let Setup { index, config, recovered, mailboxes, controller, listeners, handler, wrap_disk } =
+        setup;
+    let disk = wrap_disk(Rc::new(UringDisk));
+    let storage =
+        Storage::new(disk, recovered, config.shard_memory_bytes, Instant::now(), wall_clock_ms());
+    let shard = Rc::new(Shard::new(index, config, storage, mailboxes, controller));
+    shard.handler.get_or_init(|| handler(shard.clone()));
+
+    shard.spawn(shard.clone().read_mail());
+    shard.spawn(shard.clone().carry_out_effects());
+    shard.spawn(shard.clone().propose_isr_changes());
+    shard.spawn(shard.clone().tick());
+    let turn = Rc::new(Cell::new(0));
+    for (name, socket) in listeners {
+        shard.spawn(shard.clone().accept_forever(name, socket, turn.clone()));
+    }
+    let on_stored = |keys: &[LogKey]| {
+        shard.meters.commits.add(1);
+        shard.replicas().on_stored(&mut shard.storage.store(), keys, Instant::now());
+    };
+    shard.storage.run(on_stored, || shard.on_room_freed()).await
+}
+
+impl Shard {
+    async fn carry_out_effects(self: Rc<Self>) {
+        poll_fn(|cx| {
+            let effects = &mut self.replicas().effects;
+            effects.work.register(cx.waker());
+            effects.woken.sort_unstable();
+            effects.woken.dedup();
+            for watchers in effects.woken.chunk_by(|a, b| a.shard == b.shard) {
+                if watchers[0].shard == self.index {
+                    watchers.iter().for_each(|watcher| self.wake_watcher(watcher.connection));
+                } else {
+                    let watchers = watchers.to_vec();
+                    self.mailboxes[watchers[0].shard].post(move |shard| {
+                        watchers.iter().for_each(|watcher| shard.wake_watcher(watcher.connection))
+                    });
+                }
+            }
+            effects.woken.clear();
+            effects.new_links.drain(..).for_each(|link| self.spawn(self.clone().follow(link)));
+            effects.truncations.drain(..).for_each(|cut| self.spawn(self.clone().truncate(cut)));
+            Poll::Pending
+        })
+        .await
+    }
+
+    /// One request at a time, so that proposals made meanwhile go together in the next.
+    async fn propose_isr_changes(self: Rc<Self>) {
+        loop {
+            let (request, proposals) = poll_fn(|cx| {
+                let mut replicas = self.replicas();
+                replicas.effects.proposals.register(cx.waker());
+                replicas.take_proposals(Instant::now()).map_or(Poll::Pending, Poll::Ready)
+            })
+            .await;
+            let results = match self.ask_controller(request, ISR_REQUEST_TIMEOUT).await {
+                Ok(Response::AlterIsr(results)) => results,
+                _ => Vec::new(),
+            };
+            for (at, proposal) in proposals.iter().enumerate() {
+                match results.get(at) {
+                    Some(Ok(())) => {}
+                    result => {
+                        let error = result.and_then(|result| result.err());
+                        self.replicas().on_isr_refusal(proposal, error, Instant::now());
+                    }
+                }
+            }
+        }
+    }
+
+    async fn tick(self: Rc<Self>) {
+        let config = &self.config;
+        let sweep_interval = (config.connections_max_idle.min(config.producer_id_expiration) / 4)
+            .min(SWEEP_INTERVAL_MAX);
+        let mut next_sweep = Instant::now();
+        loop {
+            let (now, now_ms) = (Instant::now(), wall_clock_ms());
+            self.coarse_now.set(now);
+            self.storage.tick(now, now_ms);
+            self.replicas().tick(&mut self.storage.store(), now);
+            if now >= next_sweep {
+                next_sweep = now + sweep_interval;
+                self.close_idle_connections(now);
+                let expiration_ms = config.producer_id_expiration.as_millis() as i64;
+                self.storage.store().expire_producers(now_ms.saturating_sub(expiration_ms));
+            }
+            sleep_until(now + TICK).await;
+        }
+    }
+}

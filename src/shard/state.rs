@@ -1,0 +1,194 @@
+//! What a shard's tasks share.
+
+use std::any::Any;
+use std::cell::{Cell, OnceCell, RefCell, RefMut};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant, SystemTime};
+
+use glommio::sync::Semaphore;
+use glommio::timer::Timer;
+use glommio::{Latency, Shares, TaskQueueHandle};
+use slab::Slab;
+
+use super::client::{Connection, Handler};
+use super::inbox::BufferPool;
+use super::mail::Mailbox;
+use super::meters::Meters;
+use super::topics::Topics;
+use crate::config::NodeConfig;
+use crate::ids::BrokerEpoch;
+use crate::log::{Signal, Storage};
+use crate::metadata::{BrokerStatus, ControllerLink, Image};
+use crate::replication::Replicas;
+
+/// Of the default queue's 1,000.
+const BACKGROUND_SHARES: usize = 200;
+/// How many reads of old records may be with the disk at once.
+const BACKGROUND_DEPTH: u64 = 4;
+
+pub struct Shard {
+    pub index: usize,
+    pub config: Arc<NodeConfig>,
+    pub storage: Storage,
+    pub meters: Meters,
+    replicas: RefCell<Replicas>,
+    pub(super) handler: OnceCell<Rc<dyn Handler>>,
+    pub(super) topics: RefCell<Topics>,
+    pub(super) mailboxes: Arc<[Arc<Mailbox>]>,
+    pub(super) answers: RefCell<Slab<Rc<dyn Any>>>,
+    pub(super) controller: Arc<dyn ControllerLink>,
+    pub(super) connections: RefCell<Slab<Rc<Connection>>>,
+    pub(super) buffers: BufferPool,
+    /// The time of the last tick.
+    pub(super) coarse_now: Cell<Instant>,
+    /// Requests that this shard has read and not yet seen answered.
+    pub(super) request_bytes: Cell<usize>,
+    room_freed: RefCell<Signal>,
+    image_changed: RefCell<Signal>,
+    background: TaskQueueHandle,
+    background_depth: Semaphore,
+}
+
+pub fn wall_clock_ms() -> i64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as i64)
+}
+
+pub async fn sleep_until(deadline: Instant) {
+    Timer::new(deadline.saturating_duration_since(Instant::now())).await;
+}
+
+/// Completes once the executor has looked at its sockets and disk again. A plain yield only lets
+/// the tasks run that are awake already.
+pub(super) fn after_next_poll() -> Timer {
+    Timer::new(Duration::ZERO)
+}
+
+impl Shard {
+    pub(super) fn new(
+        index: usize,
+        config: Arc<NodeConfig>,
+        storage: Storage,
+        mailboxes: Arc<[Arc<Mailbox>]>,
+        controller: Arc<dyn ControllerLink>,
+    ) -> Self {
+        let now = Instant::now();
+        let replicas = Replicas::new(config.clone(), index, &storage.store(), now);
+        let shares = Shares::Static(BACKGROUND_SHARES);
+        Self {
+            index,
+            config,
+            storage,
+            meters: Meters::default(),
+            replicas: RefCell::new(replicas),
+            handler: OnceCell::new(),
+            topics: RefCell::default(),
+            mailboxes,
+            answers: RefCell::default(),
+            controller,
+            connections: RefCell::default(),
+            buffers: BufferPool::default(),
+            coarse_now: Cell::new(now),
+            request_bytes: Cell::new(0),
+            room_freed: RefCell::default(),
+            image_changed: RefCell::default(),
+            background: glommio::executor().create_task_queue(
+                shares,
+                Latency::NotImportant,
+                "background",
+            ),
+            background_depth: Semaphore::new(BACKGROUND_DEPTH),
+        }
+    }
+
+    pub fn shard_count(&self) -> usize {
+        self.mailboxes.len()
+    }
+
+    pub fn replicas(&self) -> RefMut<'_, Replicas> {
+        self.replicas.borrow_mut()
+    }
+
+    pub fn image(&self) -> Arc<Image> {
+        self.replicas().image().clone()
+    }
+
+    pub fn apply_image(&self, image: Arc<Image>, epoch: BrokerEpoch) {
+        self.topics.borrow_mut().apply(&image, self.shard_count());
+        self.replicas().apply_image(&mut self.storage.store(), image, epoch, Instant::now());
+        self.image_changed.borrow_mut().raise();
+    }
+
+    /// Waits until `holds` for the shard's image.
+    pub async fn until_image(&self, holds: impl Fn(&Image) -> bool) {
+        std::future::poll_fn(|cx| {
+            if holds(&self.image()) {
+                return Poll::Ready(());
+            }
+            self.image_changed.borrow_mut().register(cx.waker());
+            Poll::Pending
+        })
+        .await;
+    }
+
+    pub(super) async fn until_active(&self) {
+        let status = |image: &Image| image.brokers.get(&self.config.node_id).map(|me| me.status);
+        self.until_image(|image| status(image) == Some(BrokerStatus::Active)).await;
+    }
+
+    /// Hands the node's roles back and ends with a checkpoint.
+    pub fn stop(&self) {
+        self.replicas().stop();
+        self.storage.stop();
+    }
+
+    /// Starts a task once the caller's has let go; glommio's own `spawn_local` runs it at once,
+    /// inside whatever the caller has borrowed.
+    pub fn spawn(&self, task: impl Future<Output = ()> + 'static) {
+        let queue = TaskQueueHandle::default();
+        glommio::spawn_local_into(task, queue).expect("the default queue exists").detach();
+    }
+
+    /// Runs work on old records at low priority, a few at a time.
+    pub async fn in_background<T: 'static, F: Future<Output = T> + 'static>(
+        self: &Rc<Self>,
+        work: impl FnOnce(Rc<Self>) -> F,
+    ) -> T {
+        let (shard, work) = (self.clone(), work(self.clone()));
+        let task = async move {
+            let _permit = shard.background_depth.acquire_permit(1).await;
+            work.await
+        };
+        glommio::spawn_local_into(task, self.background).expect("the queue exists").await
+    }
+
+    /// Whether new client requests may be read. The last quarter of the budget is left to
+    /// replication and the cache.
+    pub(super) fn poll_room_for_requests(&self, cx: &Context<'_>) -> Poll<()> {
+        self.poll_room(cx, self.request_bytes.get(), self.config.shard_memory_bytes / 4 * 3)
+    }
+
+    /// Whether the logs may take more from clients. Another shard's clients wait on this too.
+    pub fn poll_room_for_appends(&self, cx: &Context<'_>) -> Poll<()> {
+        self.poll_room(cx, 0, self.config.shard_memory_bytes / 4 * 3)
+    }
+
+    pub(super) fn poll_room_for_replication(&self, cx: &Context<'_>) -> Poll<()> {
+        self.poll_room(cx, 0, self.config.shard_memory_bytes / 8 * 7)
+    }
+
+    fn poll_room(&self, cx: &Context<'_>, also_held: usize, limit: usize) -> Poll<()> {
+        if self.storage.store().unflushed_bytes() + also_held <= limit
+            && !self.storage.journal_is_full()
+        {
+            return Poll::Ready(());
+        }
+        self.room_freed.borrow_mut().register(cx.waker());
+        Poll::Pending
+    }
+
+    pub(super) fn on_room_freed(&self) {
+        self.room_freed.borrow_mut().raise();
+    }
+}
