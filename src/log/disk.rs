@@ -17,7 +17,7 @@ pub type Io<T> = LocalBoxFuture<'static, io::Result<T>>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
     Read,
-    /// Creates the file if it is missing.
+    /// Creates the file if it is missing. It cannot be read.
     Write,
     /// As `Write`, and a write completes only once it is synced.
     WriteThrough,

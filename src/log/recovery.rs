@@ -225,7 +225,8 @@ impl Recovery<'_> {
             let (path, start) = (segment_path(&directory, pieces[0].segment), pieces[0].position);
             let file = self.disk.open(&path, Mode::Write).await?;
             // Writing past the end would hide the loss behind a hole of zeroes.
-            if start > 0 && file.clone().read(start - 1, 1).await?.is_empty() {
+            let reader = self.disk.open(&path, Mode::Read).await?;
+            if start > 0 && reader.read(start - 1, 1).await?.is_empty() {
                 let files = self.disk.list(&directory).await?.into_iter();
                 let found =
                     files.filter(|(name, _)| path.ends_with(name)).map(|(_, len)| len).sum();

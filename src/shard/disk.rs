@@ -51,7 +51,10 @@ impl Disk for UringDisk {
         let path = path.to_owned();
         Box::pin(async move {
             let mut options = OpenOptions::new();
-            options.read(true).write(mode != Mode::Read).create(mode != Mode::Read);
+            // glommio tests a device for polled I/O by reading the first file opened on it, and takes
+            // an empty file's success for a yes. It cannot read a write-only file, and so settles
+            // for interrupts, which work everywhere.
+            options.read(mode == Mode::Read).write(mode != Mode::Read).create(mode != Mode::Read);
             if mode == Mode::WriteThrough {
                 options.custom_flags(libc::O_DSYNC);
             }
