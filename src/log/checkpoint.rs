@@ -135,6 +135,11 @@ impl Storage {
             self.patiently(|disk| disk.sync_dir(&self.layout.root)).await?;
         }
 
+        // A log deleted since the snapshot dropped its tail unflushed. Only the entry that deletes
+        // it keeps recovery from missing those bytes.
+        let latest = self.store().journal.want_sync();
+        self.until(|store| store.journal.synced >= latest).await;
+
         let path = self.layout.shard_checkpoint(self.shard);
         let body = std::rc::Rc::new(body);
         self.patiently(|_| {
