@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::disk::{BLOCK_BYTES, Disk, Mode, is_out_of_descriptors, write_padded};
 use super::entry::Ticket;
 use super::frame::{self, CHECKPOINT_MAGIC, Envelope};
-use super::layout::index_path;
+use super::layout::{index_path, segment_path};
 use super::signal::Signal;
 use super::state::LogState;
 use super::storage::Storage;
@@ -159,6 +159,7 @@ impl Storage {
         store.seal_all();
         let ticket = store.journal.want_sync();
         store.journal.bytes_since_checkpoint = 0;
+        store.prune_turns();
         let logs: Vec<_> = store.logs().map(|(_, log)| (&log.state, log.last_block())).collect();
         let body = encode(&(CheckpointHeader { run: self.run, replay_from: ticket }, logs));
 
@@ -174,17 +175,29 @@ impl Storage {
     }
 
     async fn sync_log(&self, key: LogKey) -> io::Result<()> {
-        let (files, changed_directory) = {
+        let (directory, segments, mut open, directory_changed) = {
             let mut store = self.store();
             let Some(log) = store.get_mut(key) else { return Ok(()) };
-            let changed = std::mem::take(&mut log.flushing.directory_changed);
-            let directory = changed.then(|| self.layout.partition(log.identity()));
-            (std::mem::take(&mut log.flushing.unsynced), directory)
+            let directory = self.layout.partition(log.identity());
+            let flushing = &mut log.flushing;
+            let changed = std::mem::take(&mut flushing.directory_changed);
+            (directory, std::mem::take(&mut flushing.unsynced), flushing.open.take(), changed)
         };
-        for (_, file) in files {
-            file.sync().await?;
+        if let Some((_, file)) = &open {
+            file.clone().sync().await?;
         }
-        let Some(directory) = changed_directory else { return Ok(()) };
+        let synced = open.take().map(|(base, _)| base);
+        for base in segments.into_iter().filter(|&base| Some(base) != synced) {
+            let path = segment_path(&directory, base);
+            match self.patiently(|disk| disk.open(&path, Mode::Read)).await {
+                // Files are removed only once the journal has synced the reason.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                opened => opened?.sync().await?,
+            }
+        }
+        if !directory_changed {
+            return Ok(());
+        }
         match self.patiently(|disk| disk.sync_dir(&directory)).await {
             Err(error) if error.kind() == io::ErrorKind::NotFound && self.is_gone(key) => Ok(()),
             synced => synced,

@@ -219,6 +219,18 @@ impl Store {
         self.trim_cache();
     }
 
+    /// Gives back the descriptors that are held only to save opening the files again.
+    pub(super) fn close_segments(&mut self) {
+        self.logs_mut().for_each(|(_, log)| log.flushing.open = None);
+    }
+
+    /// Takes the logs that are gone out of the turns, which a quiet shard never works through.
+    pub(super) fn prune_turns(&mut self) {
+        let mut turns = std::mem::take(&mut self.flush.turns);
+        turns.retain(|&key| self.get(key).is_some());
+        self.flush.turns = turns;
+    }
+
     pub(super) fn retry_flushes(&mut self) {
         for key in std::mem::take(&mut self.flush.stalled) {
             self[key].flushing.is_running = false;
@@ -292,7 +304,7 @@ impl Storage {
                 self.list_unsynced(job.key, *segment, file, true);
             }
             Step::Files(FileWork::RemoveSegment(base)) => {
-                self.store()[job.key].flushing.unsynced.retain(|(open, _)| open != base);
+                self.store()[job.key].flushing.open.take_if(|(open, _)| open == base);
                 self.disk.remove(&segment_path(&directory, *base)).await?;
                 self.disk.remove(&index_path(&directory, *base)).await?;
             }
@@ -306,16 +318,16 @@ impl Storage {
         Ok(Outcome::Done)
     }
 
-    /// Opens a segment for writing. `None` means
-    /// "later": its directory is still an older topic's, or there is no descriptor to be had.
+    /// Opens a segment for writing. `None` means "later": its directory is still an older
+    /// topic's, or there is no descriptor to be had.
     async fn open_segment(
         &self,
         key: LogKey,
         directory: &Path,
         base: Offset,
     ) -> io::Result<Option<Rc<dyn File>>> {
-        if let Some((_, file)) =
-            self.store()[key].flushing.unsynced.iter().find(|(b, _)| *b == base)
+        if let Some((open, file)) = &self.store()[key].flushing.open
+            && *open == base
         {
             return Ok(Some(file.clone()));
         }
@@ -328,7 +340,10 @@ impl Storage {
             self.root_changed.set(true);
         }
         match self.disk.open(&segment_path(directory, base), Mode::Write).await {
-            Err(error) if is_out_of_descriptors(&error) => Ok(None),
+            Err(error) if is_out_of_descriptors(&error) => {
+                self.store().close_segments();
+                Ok(None)
+            }
             opened => opened.map(Some),
         }
     }
@@ -337,8 +352,9 @@ impl Storage {
     fn list_unsynced(&self, key: LogKey, base: Offset, file: Rc<dyn File>, may_be_new: bool) {
         let flushing = &mut self.store()[key].flushing;
         flushing.directory_changed |= may_be_new;
-        if flushing.unsynced.iter().all(|(listed, _)| *listed != base) {
-            flushing.unsynced.push((base, file));
+        if !flushing.unsynced.contains(&base) {
+            flushing.unsynced.push(base);
         }
+        flushing.open = Some((base, file));
     }
 }

@@ -59,7 +59,9 @@ pub(super) struct Flushing {
     pub owns_directory: bool,
     pub work: VecDeque<(Ticket, FileWork)>,
     /// The segments written since the last checkpoint.
-    pub unsynced: Vec<(Offset, Rc<dyn File>)>,
+    pub unsynced: Vec<Offset>,
+    /// The one written last, kept open until then unless descriptors run out.
+    pub open: Option<(Offset, Rc<dyn File>)>,
     pub directory_changed: bool,
 }
 

@@ -124,7 +124,7 @@ impl Storage {
     ) -> io::Result<T> {
         loop {
             match operation(&*self.disk).await {
-                Err(error) if is_out_of_descriptors(&error) => {}
+                Err(error) if is_out_of_descriptors(&error) => self.store().close_segments(),
                 result => return result,
             }
             let failed_at = self.store().now;
