@@ -53,6 +53,10 @@ pub(super) struct Link {
 }
 
 impl Link {
+    pub fn wake(&mut self) {
+        self.work.raise();
+    }
+
     pub fn retry_failed(&mut self) {
         if !self.failed.is_empty() {
             self.to_subscribe.append(&mut self.failed);

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use kafka_protocol::ResponseError;
 
-use super::follower::LinkId;
+use super::follower::{Link, LinkId};
 use super::leader::Leader;
 use super::replicas::{Replica, Replicas, Role};
 use crate::config::TopicConfig;
@@ -26,7 +26,9 @@ impl Replicas {
             return;
         }
         let old = std::mem::replace(&mut self.image, image.clone());
-        self.broker_epoch = epoch;
+        if std::mem::replace(&mut self.broker_epoch, epoch) != epoch {
+            self.links.values_mut().for_each(Link::wake);
+        }
         store.clear_suspicion();
 
         let is_gone =

@@ -25,6 +25,7 @@ pub struct SessionId(u64);
 /// One partition's flow of records to one follower.
 pub(super) struct Feed {
     session: SessionId,
+    broker_epoch: BrokerEpoch,
     subscription: SubscriptionId,
     next: Offset,
     sent_high_watermark: Option<Offset>,
@@ -219,6 +220,11 @@ impl Replicas {
             session.waiting.insert(subscribe.id, (subscribe, None));
             return;
         };
+        // A connection that the follower has given up may still deliver its last words.
+        let age = (session.broker_epoch, subscribe.id);
+        if follower.feed.as_ref().is_some_and(|feed| (feed.broker_epoch, feed.subscription) > age) {
+            return;
+        }
         let log = &store[key];
         if let Some(end) = log.divergence(subscribe.last_epoch, subscribe.from) {
             session.post(subscribe.id, News::Diverged(end));
@@ -226,8 +232,14 @@ impl Replicas {
         }
         session.admitted.insert(subscribe.id, key);
         let (subscription, next) = (subscribe.id, subscribe.from);
-        let feed =
-            Feed { session: id, subscription, next, sent_high_watermark: None, is_queued: false };
+        let feed = Feed {
+            session: id,
+            broker_epoch: session.broker_epoch,
+            subscription,
+            next,
+            sent_high_watermark: None,
+            is_queued: false,
+        };
         follower.on_subscribe(feed, log.end(), now);
         self.sessions.announce(key, follower, next < log.end());
     }
