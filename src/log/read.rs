@@ -11,7 +11,7 @@ use super::entry::Cut;
 use super::index::{INTERVAL_BYTES, Mark};
 use super::layout::{index_path, segment_path};
 use super::partition::Log;
-use super::state::Segment;
+use super::state::{LogState, Segment};
 use super::storage::Storage;
 use super::store::LogKey;
 use super::tail::{Limit, Records};
@@ -80,11 +80,12 @@ impl View<'_> {
         self.segment(base, |segment| segment.index.load(&contents))
     }
 
-    /// One or more intact batches from `position` on, about `wanted` bytes of them.
+    /// One or more intact batches from `position` on, about `wanted` bytes of them. Those
+    /// before `position` end at offset `next`.
     async fn read_batches(
         &self,
         base: Offset,
-        position: u64,
+        (position, next): (u64, Offset),
         wanted: usize,
     ) -> Result<Bytes, ReadError> {
         if let Some(hot) = self.log(|log| log.tail.run_at(base, position))? {
@@ -111,7 +112,7 @@ impl View<'_> {
         // Only a log that is unchanged says anything about its files.
         self.log(|_| ())?;
         let bytes = read?;
-        match intact_prefix(&bytes, base) {
+        match self.log(|log| intact_prefix(&log.state, base, &bytes, next))? {
             0 => Err(ReadError::Damaged { path, position }),
             len => Ok(bytes.slice(..len)),
         }
@@ -134,15 +135,9 @@ impl View<'_> {
         let mut next_offset = start.offset();
         while position < end {
             self.storage.store().seal(self.key);
-            let chunk = self.read_batches(base, position, read_bytes).await?;
+            let chunk = self.read_batches(base, (position, next_offset), read_bytes).await?;
             let mut at = 0;
             for (header, batch) in batches(&chunk) {
-                if header.base_offset() < next_offset {
-                    return Err(ReadError::Damaged {
-                        path: segment_path(&self.directory, base),
-                        position,
-                    });
-                }
                 let mark = Mark::new(header.base_offset(), position, max_timestamp);
                 self.segment(base, |segment| segment.index.insert(mark))?;
                 if is_wanted(header, batch) {
@@ -199,13 +194,17 @@ impl View<'_> {
     }
 }
 
-/// The length of the whole batches at the start of `bytes` whose checksums hold and whose
-/// offsets, which no checksum covers, rise.
-fn intact_prefix(bytes: &[u8], mut next_offset: Offset) -> usize {
+/// The length of the whole batches at the start of `bytes` whose checksums hold. No checksum
+/// covers an offset or an epoch, so those must be what the log expects.
+fn intact_prefix(state: &LogState, base: Offset, bytes: &[u8], mut next: Offset) -> usize {
+    let (has_gaps, end) = (state.segment_holding(base).has_gaps, state.segment_end(base));
     let is_intact = |(header, batch): &(&BatchHeader, &[u8])| {
-        let rises =
-            header.base_offset() >= std::mem::replace(&mut next_offset, header.next_offset());
-        rises && checksum_holds(batch)
+        let (first, expected) =
+            (header.base_offset(), std::mem::replace(&mut next, header.next_offset()));
+        (first == expected || (has_gaps && first > expected))
+            && (first..end).contains(&header.last_offset())
+            && state.epochs.at(first) == Some(header.leader_epoch())
+            && checksum_holds(batch)
     };
     batches(bytes).take_while(is_intact).map(|(_, batch)| batch.len()).sum()
 }

@@ -49,12 +49,14 @@ pub(super) struct Segment {
     pub bytes: u64,
     /// Never too low; too high only after a truncation.
     pub max_timestamp: i64,
+    /// Offsets are missing between its batches, as after a compaction.
+    pub has_gaps: bool,
     pub index: Index,
 }
 
 impl Segment {
     fn starting_at(base: Offset) -> Self {
-        Self { base, bytes: 0, max_timestamp: i64::MIN, index: Index::default() }
+        Self { base, bytes: 0, max_timestamp: i64::MIN, has_gaps: false, index: Index::default() }
     }
 
     pub fn first_mark(&self) -> Mark {
@@ -107,6 +109,12 @@ impl LogState {
         &self.segments[after.saturating_sub(1)]
     }
 
+    /// No record of the segment at `base` has this offset or a later one.
+    pub fn segment_end(&self, base: Offset) -> Offset {
+        let after = self.segments.partition_point(|segment| segment.base <= base);
+        self.segments.get(after).map_or(self.end, |next| next.base)
+    }
+
     pub fn segment_mut(&mut self, base: Offset) -> Option<&mut Segment> {
         let at = self.segments.binary_search_by_key(&base, |segment| segment.base).ok()?;
         Some(&mut self.segments[at])
@@ -118,7 +126,9 @@ impl LogState {
 
     /// Accounts for a stamped batch at the end of the active segment.
     pub fn observe(&mut self, batch: &BatchHeader, now_ms: i64) {
+        let leaves_gap = batch.base_offset() != self.end;
         let segment = self.active_mut();
+        segment.has_gaps |= leaves_gap;
         segment.index.push(Mark::new(batch.base_offset(), segment.bytes, segment.max_timestamp));
         segment.bytes += batch.total_bytes() as u64;
         segment.max_timestamp = segment.max_timestamp.max(batch.max_timestamp());
