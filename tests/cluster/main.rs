@@ -2,7 +2,18 @@
 //!
 //! They share one test binary, so that it is linked once and can limit how many clusters run.
 
+mod acks;
+mod bad_input;
+mod bench;
+mod console;
+mod durability;
+mod failover;
+mod followers;
+mod idempotence;
 mod local;
+mod offsets;
+mod protocol;
+mod segments;
 mod starting;
-#[allow(dead_code, unused_imports, reason = "a toolbox, of which tests use what they need")]
 mod support;
+mod topics;

@@ -18,6 +18,12 @@ pub fn numbered(prefix: &str, numbers: Range<usize>) -> Vec<String> {
     numbers.map(|number| format!("{prefix}-{number}")).collect()
 }
 
+/// As [`numbered`], each filled up to `bytes`.
+pub fn padded(prefix: &str, numbers: Range<usize>, bytes: usize) -> Vec<String> {
+    let pad = |value: String| value.clone() + &".".repeat(bytes - value.len());
+    numbered(prefix, numbers).into_iter().map(pad).collect()
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Record {
     pub partition: i32,
@@ -178,10 +184,16 @@ impl Cluster {
         Consumer::new(&self.bootstrap_servers(), topic, partition, &[])
     }
 
-    /// Every value of a partition, up to its high watermark.
+    /// Every record of a partition, up to its high watermark.
+    #[track_caller]
+    pub fn records(&self, topic: &str, partition: i32) -> Vec<Record> {
+        // A new leader's high watermark may trail the last one's for a moment.
+        self.connect_leader(topic, partition);
+        self.consumer(topic, partition).read_to_end()
+    }
+
     #[track_caller]
     pub fn values(&self, topic: &str, partition: i32) -> Vec<String> {
-        let records = self.consumer(topic, partition).read_to_end();
-        records.into_iter().map(|record| record.value).collect()
+        self.records(topic, partition).into_iter().map(|record| record.value).collect()
     }
 }

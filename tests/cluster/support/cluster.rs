@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
+use std::process::Command;
 use std::{env, thread};
 
 use corelane::config::allowed_cores;
@@ -10,7 +11,7 @@ use corelane::node::listeners::ReservedPort;
 use rustix::process::Signal;
 
 use super::proxy::{Flow, Pids, Proxy};
-use super::{Process, Scratch, corelane};
+use super::{Process, Scratch, corelane, gate};
 
 /// The id of the first separate controller. Brokers count from 1.
 const FIRST_CONTROLLER: i32 = 100;
@@ -20,6 +21,7 @@ pub struct Layout {
     brokers: i32,
     separate_controllers: i32,
     proxied: bool,
+    gated: bool,
     /// For one node, or for all.
     settings: Vec<(Option<i32>, String)>,
 }
@@ -28,6 +30,7 @@ pub struct Layout {
 pub struct Cluster {
     nodes: BTreeMap<i32, Node>,
     pids: Pids,
+    gated: bool,
     /// Last, so that the nodes are gone before their data is.
     pub scratch: Scratch,
 }
@@ -50,7 +53,13 @@ impl Layout {
 
     /// Brokers from 1 and controllers from 100.
     pub fn separate(brokers: i32, controllers: i32) -> Self {
-        Self { brokers, separate_controllers: controllers, proxied: false, settings: Vec::new() }
+        Self {
+            brokers,
+            separate_controllers: controllers,
+            proxied: false,
+            gated: false,
+            settings: Vec::new(),
+        }
     }
 
     /// Sets `key=value` on every node.
@@ -68,6 +77,11 @@ impl Layout {
     /// Puts a proxy before each inter-broker listener, for [`Cluster::set_flow`].
     pub fn proxied(self) -> Self {
         Self { proxied: true, ..self }
+    }
+
+    /// Puts a gate before each node's disk, for [`Cluster::hold_syncs`].
+    pub fn gated(self) -> Self {
+        Self { gated: true, ..self }
     }
 
     /// Starts every node and waits until all serve.
@@ -105,7 +119,7 @@ impl Layout {
             node.settings = node.base_settings(id, &voters);
             node.settings.extend(own.map(|(_, setting)| setting.clone()));
         }
-        Cluster { nodes, pids, scratch }
+        Cluster { nodes, pids, gated: self.gated, scratch }
     }
 }
 
@@ -142,6 +156,13 @@ impl Node {
     }
 }
 
+fn serve(settings: &[String]) -> Command {
+    let level = env::var("TEST_LOG_LEVEL").unwrap_or("info".into());
+    let mut command = corelane(&["serve", "--log-level", &level]);
+    command.args(settings.iter().flat_map(|setting| ["--override", setting]));
+    command
+}
+
 impl Cluster {
     pub fn brokers(&self) -> Vec<i32> {
         self.nodes.keys().copied().filter(|&id| id < FIRST_CONTROLLER).collect()
@@ -158,7 +179,7 @@ impl Cluster {
     }
 
     pub fn bootstrap_servers(&self) -> String {
-        self.brokers().into_iter().map(|id| self.address(id)).collect::<Vec<_>>().join(",")
+        self.running_brokers().into_iter().map(|id| self.address(id)).collect::<Vec<_>>().join(",")
     }
 
     pub fn data_dir(&self, id: i32) -> PathBuf {
@@ -183,9 +204,9 @@ impl Cluster {
     pub fn spawn(&mut self, id: i32) -> &mut Process {
         let previous = self.node(id).runs.last_mut();
         assert!(previous.is_none_or(|run| run.exit_status().is_some()), "node {id} is running");
-        let level = env::var("TEST_LOG_LEVEL").unwrap_or("info".into());
-        let mut command = corelane(&["serve", "--log-level", &level]);
-        command.args(self.nodes[&id].settings.iter().flat_map(|setting| ["--override", setting]));
+        let settings = &self.nodes[&id].settings;
+        let command =
+            if self.gated { gate::serve(settings, &self.gate(id)) } else { serve(settings) };
         let run = Process::spawn(&self.scratch, &format!("node-{id}"), command);
         self.pids.lock().unwrap().insert(id, run.pid());
         self.node(id).runs.push(run);
@@ -258,7 +279,16 @@ impl Cluster {
     /// Shapes, in both directions, the present and future connections that `follower` makes to
     /// `leader`. Heartbeats and clients take other paths.
     pub fn set_flow(&self, follower: i32, leader: i32, flow: Flow) {
-        self.nodes[&leader].proxy.as_ref().expect("the layout is proxied").set(follower, flow);
+        self.proxy(leader).set(follower, flow);
+    }
+
+    /// How many bytes have passed between the two, in both directions.
+    pub fn traffic(&self, follower: i32, leader: i32) -> usize {
+        self.proxy(leader).traffic(follower)
+    }
+
+    fn proxy(&self, id: i32) -> &Proxy {
+        self.nodes[&id].proxy.as_ref().expect("the layout is proxied")
     }
 }
 

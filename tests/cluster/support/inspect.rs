@@ -7,7 +7,7 @@ use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::{BrokerId, CreateTopicsRequest, MetadataRequest, MetadataResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Cluster, Connection, PATIENCE, topic_name, wait_for, wait_until};
+use super::{Cluster, Connection, LATEST, PATIENCE, topic_name, wait_for, wait_until};
 
 /// A partition as one broker's Metadata reply gives it.
 #[derive(Clone, Debug, PartialEq)]
@@ -20,10 +20,6 @@ pub struct Partition {
 }
 
 impl Partition {
-    pub fn followers(&self) -> Vec<i32> {
-        self.replicas.iter().copied().filter(|&id| Some(id) != self.leader).collect()
-    }
-
     /// Whether it has a leader and every replica is in sync.
     pub fn is_whole(&self) -> bool {
         self.leader.is_some() && self.isr.len() == self.replicas.len()
@@ -106,7 +102,24 @@ impl Cluster {
                 }
             }
         });
-        wait_until("every broker knows the topic", || {
+        self.wait_until_whole(name);
+    }
+
+    /// Creates a topic of one partition on these brokers, of which the first leads.
+    #[track_caller]
+    pub fn create_topic_on(&self, name: &str, brokers: &[i32], configs: &[&str]) {
+        let brokers = brokers.iter().map(i32::to_string).collect::<Vec<_>>().join(":");
+        let configs: String = configs.iter().map(|config| format!(" --config {config}")).collect();
+        self.run(&format!(
+            "topics --create --topic {name} --replica-assignment {brokers}{configs}"
+        ));
+        self.wait_until_whole(name);
+    }
+
+    /// Waits until every running broker sees all the topic's partitions whole.
+    #[track_caller]
+    pub fn wait_until_whole(&self, name: &str) {
+        wait_until("every broker sees the topic whole", || {
             self.running_brokers().into_iter().all(|broker| {
                 let seen = self.connect(broker).partitions(name);
                 !seen.is_empty() && seen.iter().all(Partition::is_whole)
@@ -144,5 +157,20 @@ impl Cluster {
         let running = self.running_brokers();
         let is_led = |state: &Partition| state.leader.is_some_and(|id| running.contains(&id));
         self.wait_for_partition(topic, index, "a running broker leads", is_led).leader.unwrap()
+    }
+
+    /// Waits until the running brokers agree that these, in rising order, are partition 0's ISR.
+    #[track_caller]
+    pub fn wait_for_isr(&self, topic: &str, isr: &[i32]) -> Partition {
+        self.wait_for_partition(topic, 0, &format!("the ISR is {isr:?}"), |state| state.isr == isr)
+    }
+
+    /// Connects to the partition's leader, once that is sure of its high watermark.
+    #[track_caller]
+    pub fn connect_leader(&self, topic: &str, partition: i32) -> Connection {
+        wait_for("the leader knows its high watermark", || {
+            let mut leader = self.connect(self.leader(topic, partition as usize));
+            leader.offset_at(topic, partition, LATEST).is_ok().then_some(leader)
+        })
     }
 }

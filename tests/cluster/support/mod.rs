@@ -2,18 +2,24 @@
 
 mod clients;
 mod cluster;
+mod files;
+mod gate;
 mod inspect;
 mod process;
 mod proxy;
 mod raw;
 mod scratch;
+mod tools;
 mod wait;
 
-pub use clients::{Consumer, Delivery, Producer, Record, numbered};
+pub use clients::{Consumer, Producer, Record, numbered, padded};
 pub use cluster::{Cluster, Layout};
 pub use inspect::Partition;
 pub use process::{Process, corelane};
 pub use proxy::Flow;
-pub use raw::{Connection, batch_of, topic_name};
+pub use raw::{
+    ALL, BY_NAME, Connection, EARLIEST, LATEST, MAX_TIMESTAMP, batch_of, fetch_request, now_ms,
+    produce_request, timed_batch, topic_name, values_in,
+};
 pub use scratch::Scratch;
 pub use wait::{PATIENCE, wait_for, wait_until};

@@ -35,6 +35,8 @@ struct Valve {
     /// By the node that connects.
     flows: Mutex<Flows>,
     changed: Condvar,
+    /// Bytes passed, by the node that connects.
+    traffic: Mutex<BTreeMap<Option<i32>, usize>>,
 }
 
 #[derive(Default)]
@@ -64,6 +66,10 @@ impl Proxy {
     pub fn set(&self, node: i32, flow: Flow) {
         self.valve.flows.lock().unwrap().by_node.insert(node, flow);
         self.valve.changed.notify_all();
+    }
+
+    pub fn traffic(&self, node: i32) -> usize {
+        self.valve.traffic.lock().unwrap().get(&Some(node)).copied().unwrap_or(0)
     }
 }
 
@@ -119,6 +125,7 @@ fn pump(
         while !rest.is_empty() {
             let (now, later) = rest.split_at(valve.admit(node, rest.len()));
             to.write_all(now)?;
+            *valve.traffic.lock().unwrap().entry(node).or_default() += now.len();
             rest = later;
         }
     }

@@ -1,0 +1,73 @@
+//! What the segment files hold, and reading from them.
+
+use std::time::Duration;
+
+use corelane::wire::batch::{Codec, batches, checksum_holds};
+
+use crate::support::{ALL, Layout, now_ms, padded, timed_batch};
+
+const SEGMENT_BYTES: usize = 1 << 20;
+
+#[test]
+fn librdkafkas_batches_are_stored_in_the_codec_it_chose() {
+    let mut cluster = Layout::combined(1).start();
+    cluster.create_topic("orders", Codec::ALL.len() as i32, 1, &[]);
+    // Each shrinks even in a batch of its own; librdkafka would send it plain otherwise.
+    let values = padded("order", 0..100, 1000);
+    for (partition, codec) in (0..).zip(Codec::ALL) {
+        let producer = cluster.producer(&[&format!("compression.type={}", codec.name())]);
+        let written = producer.write("orders", partition, &values);
+        assert_eq!(cluster.records("orders", partition), written);
+    }
+    cluster.stop(1);
+    for (partition, codec) in (0..).zip(Codec::ALL) {
+        let segment = &cluster.segments(1, "orders", partition)[&0];
+        assert!(batches(segment).all(|(header, _)| header.codec() == Some(codec)), "{codec:?}");
+        assert_eq!(batches(segment).map(|(header, _)| header.record_count()).sum::<i32>(), 100);
+    }
+}
+
+#[test]
+fn a_batch_is_stored_and_served_as_it_was_sent() {
+    /// The base offset, the length and the leader epoch.
+    const STAMPED_BYTES: usize = 16;
+    let mut cluster = Layout::combined(1).start();
+    cluster.create_topic("orders", 1, 1, &[]);
+    let mut leader = cluster.connect_leader("orders", 0);
+    let sent = Codec::ALL.map(|codec| timed_batch(codec, [(now_ms(), "one"), (now_ms(), "two")]));
+    for batch in &sent {
+        leader.produce_batch("orders", 0, ALL, batch.clone()).unwrap();
+    }
+    let served = leader.fetch("orders", 0, 0, Duration::ZERO).unwrap().records.unwrap();
+    let bodies: Vec<_> = batches(&served).map(|(_, batch)| &batch[STAMPED_BYTES..]).collect();
+    assert_eq!(bodies, sent.iter().map(|batch| &batch[STAMPED_BYTES..]).collect::<Vec<_>>());
+    cluster.stop(1);
+    assert_eq!(cluster.segments(1, "orders", 0)[&0], served);
+}
+
+#[test]
+fn a_log_larger_than_memory_rolls_and_is_read_back_by_consumers_and_a_late_follower() {
+    let mut cluster = Layout::separate(2, 1).with("shard.memory.bytes=16777216").start();
+    cluster.create_topic_on("orders", &[1, 2], &[&format!("segment.bytes={SEGMENT_BYTES}")]);
+    cluster.stop(2);
+    let producer = cluster.producer(&["enable.idempotence=true", "batch.size=100000"]);
+    let written = producer.write("orders", 0, &padded("order", 0..3000, 10_000));
+    assert!(cluster.records("orders", 0) == written);
+
+    cluster.kill(1);
+    cluster.start_all();
+    cluster.wait_for_isr("orders", &[1, 2]);
+    assert!(cluster.records("orders", 0) == written);
+    cluster.assert_same_segments("orders", &[2, 1]);
+
+    let mut next = 0;
+    for (base, segment) in cluster.segments(1, "orders", 0) {
+        assert!(base == next && segment.len() <= SEGMENT_BYTES, "segment {base}");
+        for (header, batch) in batches(&segment) {
+            assert!(header.base_offset() == next && checksum_holds(batch), "batch {next}");
+            next = header.next_offset();
+        }
+        assert_eq!(batches(&segment).map(|(_, batch)| batch.len()).sum::<usize>(), segment.len());
+    }
+    assert_eq!(next, 3000);
+}
