@@ -303,10 +303,11 @@ impl Storage {
         let path = segment_path(&view.directory, segment);
         let from = block_start(found.position);
         let len = (found.position - from) as usize;
-        let last_block = self.disk.open(&path, Mode::Read).await?.read(from, len).await?.to_vec();
+        let read = async { self.disk.open(&path, Mode::Read).await?.read(from, len).await }.await;
         if view.log(|log| log.end() != end)? {
             return Err(ReadError::Changed);
         }
+        let last_block = read?.to_vec();
         if last_block.len() != len {
             return Err(ReadError::Damaged { path, position: from });
         }
