@@ -4,7 +4,7 @@ use std::io;
 use std::task::Poll;
 
 use super::journal::Stores;
-use super::journal_files::{FILE_BYTES, OpenFile};
+use super::journal_files::OpenFile;
 use super::storage::Storage;
 use super::store::LogKey;
 
@@ -49,7 +49,7 @@ impl Storage {
 
     /// False if the file has no room for the next entry.
     async fn write_frame(&self, file: &mut OpenFile, stores: &mut Vec<Stores>) -> io::Result<bool> {
-        let room = FILE_BYTES.saturating_sub(file.position);
+        let room = self.files.borrow().file_bytes.saturating_sub(file.position);
         let (commit, is_synced_so_far) = {
             let journal = &self.store().journal;
             (journal.plan(room.min(FRAME_BYTES_MAX) as usize), journal.synced == journal.issued)

@@ -11,7 +11,9 @@ use super::entry::Ticket;
 use super::signal::Signal;
 use super::storage::Storage;
 
-pub(super) const FILE_BYTES: u64 = 16 << 20;
+/// A file takes a sixteenth of the shard's memory budget, within these bounds.
+const FILE_BYTES_MIN: usize = 64 << 10;
+const FILE_BYTES_MAX: usize = 16 << 20;
 const ZEROING_STEP_BYTES: usize = 256 << 10;
 /// How many unused files a quiet shard keeps.
 const QUIET_SPARES: usize = 2;
@@ -24,6 +26,7 @@ pub(super) struct OpenFile {
 }
 
 pub(super) struct JournalFiles {
+    pub file_bytes: u64,
     next: Option<OpenFile>,
     spare: Vec<u32>,
     unused_slot: u32,
@@ -35,8 +38,10 @@ pub(super) struct JournalFiles {
 }
 
 impl JournalFiles {
-    pub fn new(spare: Vec<u32>) -> Self {
+    pub fn new(spare: Vec<u32>, memory_bytes: usize) -> Self {
+        let file_bytes = (memory_bytes / 16).next_power_of_two();
         Self {
+            file_bytes: file_bytes.clamp(FILE_BYTES_MIN, FILE_BYTES_MAX) as u64,
             next: None,
             unused_slot: spare.iter().max().map_or(0, |slot| slot + 1),
             spare,
@@ -48,7 +53,7 @@ impl JournalFiles {
     }
 
     pub fn live_bytes(&self) -> u64 {
-        self.live.len() as u64 * FILE_BYTES
+        self.live.len() as u64 * self.file_bytes
     }
 
     pub fn close(&mut self, file: OpenFile, end: Ticket) {
@@ -102,15 +107,14 @@ impl Storage {
         let plain = self.patiently(|disk| disk.open(&path, Mode::Write)).await?;
         let through = self.patiently(|disk| disk.open(&path, Mode::WriteThrough)).await?;
         if recycled.is_none() {
-            for position in (0..FILE_BYTES).step_by(ZEROING_STEP_BYTES) {
+            let file_bytes = self.files.borrow().file_bytes;
+            let step = ZEROING_STEP_BYTES.min(file_bytes as usize);
+            for position in (0..file_bytes).step_by(step) {
                 // A journal that outruns this has large commits, which gain little from it.
                 if self.files.borrow().is_awaited {
                     break;
                 }
-                plain
-                    .clone()
-                    .write(position, ZEROING_STEP_BYTES, &mut |zeroes| zeroes.fill(0))
-                    .await?;
+                plain.clone().write(position, step, &mut |zeroes| zeroes.fill(0)).await?;
             }
             plain.clone().sync().await?;
             self.patiently(|disk| disk.sync_dir(&self.layout.journals())).await?;

@@ -51,7 +51,7 @@ impl Storage {
             layout: recovered.layout,
             shard: recovered.shard,
             run: recovered.run,
-            files: RefCell::new(JournalFiles::new(recovered.journal_slots)),
+            files: RefCell::new(JournalFiles::new(recovered.journal_slots, memory_bytes)),
             schedule: RefCell::new(Schedule::new(now)),
             root_changed: Cell::new(false),
             ticked: RefCell::default(),
