@@ -122,3 +122,110 @@ impl Producers {
         self.by_id.retain(|_, producer| producer.seen_ms >= seen_before_ms);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use ResponseError::{InvalidProducerEpoch, OutOfOrderSequenceNumber};
+
+    use super::*;
+    use crate::ids::LeaderEpoch;
+    use crate::wire::batch::stamp;
+    use crate::wire::records::{BatchBuilder, Codec};
+
+    /// A log of one producer, whose batches have two records each.
+    #[derive(Default)]
+    struct Log {
+        producers: Producers,
+        end: Offset,
+    }
+
+    impl Log {
+        /// The batch's base offset.
+        fn send(&mut self, epoch: i16, sequence: i32) -> Result<Offset, ResponseError> {
+            let mut builder = BatchBuilder::new(Codec::None);
+            builder.producer(7, epoch, sequence).push(0, None, None, &[]).push(0, None, None, &[]);
+            let mut batch = builder.finish().to_vec();
+            stamp(&mut batch, self.end, LeaderEpoch(0));
+            let header = BatchHeader::peek(&batch).unwrap();
+            if let Admission::Duplicate { base, .. } = self.producers.admit(header, self.end)? {
+                return Ok(base);
+            }
+            self.producers.observe(header, 1000);
+            self.end += 2;
+            Ok(header.base_offset())
+        }
+
+        fn with_batches(count: i32) -> Self {
+            let mut log = Self::default();
+            (0..count).for_each(|n| assert_eq!(log.send(0, 2 * n), Ok(2 * Offset::from(n))));
+            log
+        }
+
+        fn truncate(&mut self, end: Offset) {
+            self.producers.truncate(end);
+            self.end = end;
+        }
+    }
+
+    #[test]
+    fn only_the_last_five_batches_may_be_retried() {
+        let mut log = Log::with_batches(6);
+        assert_eq!([2, 10].map(|sequence| log.send(0, sequence)), [Ok(2), Ok(10)]);
+        assert_eq!(
+            [0, 3, 13].map(|sequence| log.send(0, sequence)),
+            [Err(OutOfOrderSequenceNumber); 3]
+        );
+        assert_eq!(log.end, 12);
+    }
+
+    #[test]
+    fn an_unknown_producer_starts_anywhere_but_on_a_new_log() {
+        assert_eq!(Log::default().send(0, 4), Err(OutOfOrderSequenceNumber));
+        assert_eq!(Log { end: 9, ..Log::default() }.send(0, 4), Ok(9));
+    }
+
+    #[test]
+    fn a_new_epoch_starts_at_zero_and_fences_the_old() {
+        let mut log = Log::with_batches(2);
+        assert_eq!(log.send(1, 4), Err(OutOfOrderSequenceNumber));
+        assert_eq!([log.send(1, 0), log.send(1, 2)], [Ok(4), Ok(6)]);
+        assert_eq!(log.send(0, 2), Err(InvalidProducerEpoch));
+    }
+
+    #[test]
+    fn sequences_wrap() {
+        for (last, next) in [(i32::MAX - 1, 0), (i32::MAX, 1)] {
+            let mut log = Log { end: 9, ..Log::default() };
+            assert_eq!(
+                [last, next + 1, next].map(|n| log.send(0, n)),
+                [Ok(9), Err(OutOfOrderSequenceNumber), Ok(11)]
+            );
+        }
+    }
+
+    #[test]
+    fn a_cut_batch_is_written_again_and_none_may_overtake_it() {
+        for end in [8, 4] {
+            let mut log = Log::with_batches(7);
+            log.truncate(end);
+            assert_eq!(log.send(0, end as i32 + 2), Err(OutOfOrderSequenceNumber));
+            assert_eq!((log.send(0, end as i32), log.end), (Ok(end), end + 2));
+        }
+    }
+
+    #[test]
+    fn a_cut_below_the_window_forgets_the_producer() {
+        let mut log = Log::with_batches(7);
+        log.truncate(2);
+        assert_eq!(log.producers, Producers::default());
+    }
+
+    #[test]
+    fn a_producer_expires_by_when_it_was_seen() {
+        let mut log = Log::with_batches(1);
+        log.producers.expire(1000);
+        assert_eq!(log.send(0, 0), Ok(0));
+        log.producers.expire(1001);
+        assert_eq!(log.send(0, 0), Ok(2));
+    }
+}

@@ -1,0 +1,92 @@
+//! Ends the process one way or another, recovers, and checks every promise.
+
+use super::{Life, Subject, World};
+use crate::sim::ROOT;
+
+impl World {
+    pub(super) fn restart(&mut self) {
+        if self.random.u8(..6) == 0 {
+            self.come_to_rest();
+            self.machine.stop();
+        }
+        let mut lost_power = self.interrupt();
+        while self.random.u8(..3) == 0 {
+            self.machine.begin_recovery(self.random.usize(1..4));
+            for _ in 0..self.random.usize(..400) {
+                self.machine.step();
+            }
+            lost_power |= self.interrupt();
+        }
+        self.machine.start(self.random.usize(1..4)).unwrap();
+        self.tasks.clear();
+
+        let mut subjects = std::mem::take(&mut self.subjects);
+        subjects.retain(|subject| self.check(&mut subject.borrow_mut(), lost_power));
+        let count: usize = self.machine.shards.iter().map(|s| s.store().logs().count()).sum();
+        assert_eq!(count, subjects.len(), "a deleted log has come back");
+        self.subjects = subjects;
+        self.check_directories();
+        self.machine.shards.iter().for_each(|shard| shard.store().clear_suspicion());
+    }
+
+    /// Returns whether the power went too.
+    fn interrupt(&mut self) -> bool {
+        let loses_power = self.random.u8(..3) > 0;
+        if loses_power {
+            self.machine.lose_power()
+        } else {
+            self.machine.crash()
+        }
+        loses_power
+    }
+
+    /// Returns whether the log exists, and takes what it holds as the new truth.
+    fn check(&mut self, subject: &mut Subject, lost_power: bool) -> bool {
+        let (name, is_live) = (subject.identity.clone(), subject.life == Life::Live);
+        let Some((shard, key)) = self.machine.find(&name) else {
+            assert!(!is_live || (!subject.is_known && subject.stored == 0), "{name} is gone");
+            return false;
+        };
+        shard.store()[key].configure(subject.settings);
+        let end = shard.store()[key].end();
+        let contents = self.machine.read_all(&name).unwrap();
+        let is_suspect = self.machine.suspects.contains(&name.id());
+        assert!(!is_suspect || subject.settings.flush_messages > 1, "{name} always synced");
+        let promised = if lost_power && is_suspect { subject.synced } else { subject.stored };
+        assert!(end >= promised, "{name} ends at {end}, and had stored {promised}");
+
+        // A record stored after a cut proves the cut synced.
+        let old = subject
+            .before_cut
+            .take()
+            .filter(|old| old.agrees_below(&subject.history, subject.stored));
+        if !subject.history.explains(&contents, end) {
+            let old = old.filter(|old| old.explains(&contents, end));
+            subject.history = old.unwrap_or_else(|| panic!("{name} holds wrong records"));
+        }
+        subject.history.truncate(end);
+        subject.history.check_state(&shard.store()[key]);
+        let latest = self.machine.block_on(async move { shard.find_latest_time(key).await });
+        assert_eq!(latest.unwrap(), subject.history.find_latest_time());
+
+        subject.note_synced();
+        subject.is_truncating = false;
+        subject.life = if is_live { Life::Live } else { Life::Replaced };
+        true
+    }
+
+    /// The segments hold the batches and nothing else, and no other partition has files.
+    fn check_directories(&mut self) {
+        let files = self.machine.disk.files(ROOT).into_keys();
+        let mut segments: Vec<_> =
+            files.filter(|p| p.extension().is_some_and(|e| e == "log")).collect();
+        for subject in &self.subjects {
+            let subject = subject.borrow();
+            let directory = format!("{ROOT}{}", subject.identity);
+            let own = segments.extract_if(.., |path| path.starts_with(&directory));
+            let contents: Vec<_> = own.map(|path| self.machine.disk.contents(path)).collect();
+            assert!(subject.history.explains(&contents.concat(), subject.history.end()));
+        }
+        assert_eq!(segments, Vec::<std::path::PathBuf>::new());
+    }
+}

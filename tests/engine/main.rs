@@ -1,0 +1,9 @@
+//! The real log and replication code on a simulated disk, clock and network.
+//!
+//! `CORELANE_SEEDS=5000` runs more seeds, and `CORELANE_SEEDS=41..42` only those.
+
+mod crashes;
+mod damage;
+mod replication;
+mod sim;
+mod storage;

@@ -1,0 +1,94 @@
+//! Subscriptions and fetches.
+
+use corelane::log::TICK;
+use corelane::replication::Acks;
+use corelane::replication::message::{FromFollower, Hello, News, Subscribe};
+
+use super::cluster::{A, ALL, B, C, Cluster, FETCH_WAIT};
+use crate::sim::EVERYTHING;
+
+#[test]
+fn a_reply_holds_the_very_buffers_of_the_tail() {
+    let mut cluster = Cluster::new(2);
+    cluster.network.replies.take();
+    cluster.produce(A, Acks::All, &"x".repeat(10_000));
+    let key = cluster.key(A);
+    let tail = cluster.node(A).storage.store().read_hot(key, 0, EVERYTHING).unwrap();
+    let mut sent = Vec::new();
+    for (follower, parts) in cluster.network.replies.take() {
+        let News::Records { records, .. } = &parts[0].news else { panic!("no log diverged") };
+        sent.push((follower, records.parts[0].as_ptr_range()));
+    }
+    sent.sort_by_key(|(follower, _)| *follower);
+    assert_eq!(sent, [B, C].map(|follower| (follower, tail.parts[0].as_ptr_range())));
+}
+
+#[test]
+fn a_fetch_waits_for_records_or_its_max_wait() {
+    let mut cluster = Cluster::new(2);
+    cluster.produce(A, Acks::All, "x");
+    assert_eq!(cluster.network.replies.take().len(), 2);
+    cluster.pass(FETCH_WAIT - TICK);
+    assert_eq!((cluster.network.replies.take().len(), cluster.log(B).high_watermark()), (0, 0));
+    cluster.pass(TICK);
+    assert_eq!((cluster.network.replies.take().len(), cluster.log(B).high_watermark()), (2, 1));
+}
+
+#[test]
+fn a_subscription_waits_for_the_leaders_image() {
+    let mut cluster = Cluster::new(2);
+    cluster.isolate(&[C]);
+    cluster.produce(A, Acks::Leader, "x");
+    cluster.deaf = vec![B];
+    cluster.elect(B, &ALL);
+    cluster.isolate(&[]);
+    cluster.settle();
+    assert_eq!(cluster.log(C).end(), 0);
+    cluster.heal();
+    assert_eq!((cluster.log(C).end(), cluster.log(B).high_watermark()), (1, 1));
+}
+
+#[test]
+fn a_follower_catches_up_from_disk() {
+    let mut cluster = Cluster::new(2);
+    cluster.lose_power(C);
+    cluster.set_isr(&[A, B]);
+    cluster.pass(FETCH_WAIT);
+    for _ in 0..70 {
+        cluster.produce(A, Acks::Leader, &"x".repeat(100_000));
+    }
+    cluster.start(C);
+    cluster.publish();
+    assert!(cluster.node(A).cold_reads.get() > 4);
+    assert!(cluster.contents(C) == cluster.contents(A));
+}
+
+#[test]
+fn a_late_subscription_on_an_abandoned_connection_is_ignored() {
+    let mut cluster = Cluster::new(2);
+    cluster.elect(A, &ALL);
+    let (node, now) = (cluster.node(A), cluster.clock.now());
+    let (broker_epoch, leader_epoch) =
+        (cluster.image.brokers[&B].epoch, cluster.partition().leader_epoch);
+    let hello =
+        Hello { cluster: cluster.image.cluster_id, follower: B, broker_epoch, leader: A, shard: 0 };
+    let session = node.replicas.borrow_mut().open_session(&hello, now).unwrap();
+    let late =
+        Subscribe { id: 0, partition: cluster.id(), leader_epoch, from: 0, last_epoch: None };
+    let message = FromFollower { subscribe: vec![late], ..Default::default() };
+    node.replicas.borrow_mut().on_follower_message(
+        &mut node.storage.store(),
+        session,
+        message,
+        now,
+    );
+    assert_eq!(cluster.produce(A, Acks::All, "x").take(), Some(Ok(0)));
+}
+
+#[test]
+fn a_follower_that_registers_again_calls_again_at_once() {
+    let mut cluster = Cluster::new(2);
+    std::sync::Arc::make_mut(cluster.image.brokers.get_mut(&C).unwrap()).epoch.0 += 100;
+    cluster.set_isr(&[A, B]);
+    assert_eq!(cluster.proposed_isr(A).unwrap(), ALL);
+}

@@ -1,0 +1,99 @@
+//! When producers and consumers are answered.
+
+use bytes::Bytes;
+use corelane::log::TICK;
+use corelane::replication::{Acks, Watcher};
+use corelane::wire::records::{BatchBuilder, Codec};
+use kafka_protocol::ResponseError;
+
+use super::cluster::{A, ALL, B, C, Cluster, TIMEOUT};
+
+fn numbered(cluster: &Cluster, sequence: i32) -> Bytes {
+    let mut builder = BatchBuilder::new(Codec::None);
+    builder.producer(7, 0, sequence).push(cluster.clock.now_ms(), None, Some(b"x"), &[]).finish()
+}
+
+#[test]
+fn each_acks_setting_waits_for_its_own_copies() {
+    let mut cluster = Cluster::new(2);
+    [A, C].iter().for_each(|id| cluster.machines[id].disk.hold("journal"));
+    let answers = [Acks::None, Acks::Leader, Acks::All].map(|acks| cluster.produce(A, acks, "x"));
+    let done = || answers.each_ref().map(|answer| answer.is_done());
+    assert_eq!(done(), [true, false, false]);
+    for (node, expected) in [(A, [true, true, false]), (C, [true, true, true])] {
+        cluster.machines[&node].disk.release("journal");
+        cluster.settle();
+        assert_eq!(done(), expected);
+    }
+    assert_eq!(answers.map(|answer| answer.take().unwrap()), [Ok(0), Ok(1), Ok(2)]);
+}
+
+#[test]
+fn a_duplicate_waits_for_its_original() {
+    let mut cluster = Cluster::new(2);
+    cluster.isolate(&[C]);
+    let answers = [0, 1, 0].map(|n| cluster.produce_batch(A, Acks::All, numbered(&cluster, n)));
+    assert!(answers.iter().all(|answer| !answer.is_done()));
+    cluster.heal();
+    assert_eq!(answers.map(|answer| answer.take().unwrap()), [Ok(0), Ok(1), Ok(0)]);
+    assert_eq!(cluster.log(A).end(), 2);
+}
+
+#[test]
+fn a_new_leader_knows_a_retry() {
+    let mut cluster = Cluster::new(2);
+    cluster.produce_batch(A, Acks::All, numbered(&cluster, 0));
+    cluster.elect(B, &ALL);
+    let mut send = |n| cluster.produce_batch(B, Acks::All, numbered(&cluster, n)).take().unwrap();
+    assert_eq!(
+        [send(0), send(2), send(1)],
+        [Ok(0), Err(ResponseError::OutOfOrderSequenceNumber), Ok(1)]
+    );
+}
+
+#[test]
+fn a_write_that_times_out_may_still_commit() {
+    let mut cluster = Cluster::new(2);
+    cluster.isolate(&[C]);
+    let first = cluster.produce(A, Acks::All, "x");
+    cluster.pass(TIMEOUT - TICK);
+    let second = cluster.produce(A, Acks::All, "y");
+    assert!(!first.is_done());
+    cluster.pass(TICK);
+    assert_eq!(
+        (first.take(), second.is_done()),
+        (Some(Err(ResponseError::RequestTimedOut)), false)
+    );
+    cluster.heal();
+    assert_eq!(second.take(), Some(Ok(1)));
+}
+
+#[test]
+fn deleting_the_topic_answers_everyone_and_removes_the_files() {
+    let mut cluster = Cluster::new(2);
+    cluster.produce(A, Acks::All, "flushed");
+    cluster.machines.get_mut(&A).unwrap().checkpoint();
+    assert!(!cluster.machines[&A].disk.files("/t-0").is_empty());
+    cluster.isolate(&[C]);
+    let answer = cluster.produce(A, Acks::All, "x");
+    cluster.image.remove_topic(cluster.id().topic);
+    cluster.heal();
+    assert_eq!(answer.take(), Some(Err(ResponseError::NotLeaderOrFollower)));
+    assert!(cluster.machines.values().all(|machine| machine.disk.files("/t-0").is_empty()));
+}
+
+#[test]
+fn a_consumer_is_woken_by_a_commit_and_by_an_election() {
+    let mut cluster = Cluster::new(2);
+    let (node, watcher) = (cluster.node(A), Watcher { shard: 0, connection: 5 });
+    let (key, now) = (cluster.key(A), cluster.clock.now());
+    node.replicas.borrow_mut().watch(key, watcher, now + TIMEOUT, now);
+    cluster.isolate(&[C]);
+    cluster.produce(A, Acks::Leader, "x");
+    assert_eq!(node.woken.take(), []);
+    cluster.heal();
+    assert_eq!(node.woken.take(), [watcher]);
+    node.replicas.borrow_mut().watch(key, watcher, now + TIMEOUT, now);
+    cluster.elect(B, &ALL);
+    assert_eq!(node.woken.take(), [watcher]);
+}

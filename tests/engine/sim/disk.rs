@@ -1,0 +1,331 @@
+//! A disk in memory. Each operation takes effect, and later completes, in seeded order.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::task::Poll;
+
+use bytes::Bytes;
+use corelane::log::{BLOCK_BYTES, Disk, File, Io, Mode, Signal};
+
+use super::files::{DirectoryNode, Edit, FileNode, Node, Rename};
+
+#[derive(Clone)]
+pub struct MemoryDisk(Rc<Device>);
+
+struct Device {
+    root: DirectoryNode,
+    random: RefCell<fastrand::Rng>,
+    /// By the time at which they are due, which counts steps.
+    events: RefCell<BTreeMap<(u64, u64), Event>>,
+    time: Cell<u64>,
+    serial: Cell<u64>,
+    held: RefCell<Vec<&'static str>>,
+    /// Each open file holds a clone.
+    descriptors: Rc<()>,
+    descriptors_max: Cell<usize>,
+    read_bytes: Cell<usize>,
+}
+
+struct Event {
+    path: PathBuf,
+    action: Box<dyn FnOnce()>,
+}
+
+struct MemoryFile {
+    disk: MemoryDisk,
+    path: PathBuf,
+    node: FileNode,
+    mode: Mode,
+    _descriptor: Rc<()>,
+}
+
+fn failure(kind: ErrorKind, path: &Path) -> io::Error {
+    io::Error::new(kind, format!("{}: {kind}", path.display()))
+}
+
+fn name_of(path: &Path) -> String {
+    path.file_name().unwrap().to_str().unwrap().to_owned()
+}
+
+impl MemoryDisk {
+    /// An empty disk, whose root is `/`.
+    pub fn new(seed: u64) -> Self {
+        Self(Rc::new(Device {
+            root: DirectoryNode::default(),
+            random: RefCell::new(fastrand::Rng::with_seed(seed)),
+            events: RefCell::default(),
+            time: Cell::new(0),
+            serial: Cell::new(0),
+            held: RefCell::default(),
+            descriptors: Rc::default(),
+            descriptors_max: Cell::new(usize::MAX),
+            read_bytes: Cell::new(0),
+        }))
+    }
+
+    /// Takes the next step of some operation. False if there is none to take.
+    pub fn step(&self) -> bool {
+        let is_held = |event: &Event| {
+            self.0.held.borrow().iter().any(|text| event.path.to_str().unwrap().contains(text))
+        };
+        let next = self.0.events.borrow().iter().find(|(_, e)| !is_held(e)).map(|(due, _)| *due);
+        let Some(due) = next else { return false };
+        self.0.time.set(self.0.time.get().max(due.0));
+        let event = self.0.events.borrow_mut().remove(&due).unwrap();
+        (event.action)();
+        true
+    }
+
+    /// Stops the operations on paths that contain `text`.
+    pub fn hold(&self, text: &'static str) {
+        self.0.held.borrow_mut().push(text);
+    }
+
+    pub fn release(&self, text: &str) {
+        self.0.held.borrow_mut().retain(|held| *held != text);
+    }
+
+    pub fn limit_descriptors(&self, count: usize) {
+        self.0.descriptors_max.set(count);
+    }
+
+    /// The process is gone. Of its operations, some had reached the kernel.
+    pub fn abandon_operations(&self) {
+        for event in self.0.events.take().into_values() {
+            if self.0.held.borrow().is_empty() && self.0.random.borrow_mut().bool() {
+                (event.action)();
+            }
+        }
+        self.0.events.take();
+        self.0.held.take();
+    }
+
+    pub fn lose_power(&self) {
+        Node::Directory(self.0.root.clone()).lose_power(&mut self.0.random.borrow_mut());
+    }
+
+    pub fn take_read_bytes(&self) -> usize {
+        self.0.read_bytes.take()
+    }
+
+    /// Every file under `directory`, with its length.
+    pub fn files(&self, directory: impl AsRef<Path>) -> BTreeMap<PathBuf, u64> {
+        let mut files = BTreeMap::new();
+        let Ok(node) = self.directory(directory.as_ref()) else { return files };
+        for (name, child) in &node.borrow().current.0 {
+            let path = directory.as_ref().join(name);
+            match child {
+                Node::File(_) => drop(files.insert(path, child.len())),
+                Node::Directory(_) => files.extend(self.files(path)),
+            }
+        }
+        files
+    }
+
+    pub fn contents(&self, path: impl AsRef<Path>) -> Vec<u8> {
+        self.file(path.as_ref()).unwrap().borrow().current.0.clone()
+    }
+
+    /// Changes a file behind the log's back.
+    pub fn tamper(&self, path: impl AsRef<Path>, edit: impl FnOnce(&mut Vec<u8>)) {
+        let mut contents = self.contents(&path);
+        edit(&mut contents);
+        let file = self.file(path.as_ref()).unwrap();
+        file.borrow_mut().change(Edit::SetLen(0), true);
+        file.borrow_mut().change(Edit::Write(0, contents), true);
+    }
+
+    pub fn unlink(&self, path: impl AsRef<Path>) {
+        let path = path.as_ref();
+        if let Ok(directory) = self.directory(path) {
+            let names: Vec<_> = directory.borrow().current.0.keys().cloned().collect();
+            names.iter().for_each(|name| self.unlink(path.join(name)));
+        }
+        if self.find(path).is_ok() {
+            self.relink(path, Rename { from: Some(name_of(path)), to: None }).unwrap();
+        }
+    }
+
+    fn find(&self, path: &Path) -> io::Result<Node> {
+        let Some(parent) = path.parent() else { return Ok(Node::Directory(self.0.root.clone())) };
+        let found = self.directory(parent)?.borrow().current.0.get(&name_of(path)).cloned();
+        found.ok_or_else(|| failure(ErrorKind::NotFound, path))
+    }
+
+    fn directory(&self, path: &Path) -> io::Result<DirectoryNode> {
+        match self.find(path)? {
+            Node::Directory(directory) => Ok(directory),
+            Node::File(_) => Err(failure(ErrorKind::NotADirectory, path)),
+        }
+    }
+
+    fn file(&self, path: &Path) -> io::Result<FileNode> {
+        match self.find(path)? {
+            Node::File(file) => Ok(file),
+            Node::Directory(_) => Err(failure(ErrorKind::IsADirectory, path)),
+        }
+    }
+
+    /// Changes the directory that holds `path`.
+    fn relink(&self, path: &Path, rename: Rename) -> io::Result<()> {
+        self.directory(path.parent().unwrap())?.borrow_mut().change(rename, false);
+        Ok(())
+    }
+
+    fn link(&self, path: &Path, node: Node) -> io::Result<()> {
+        self.relink(path, Rename { from: None, to: Some((name_of(path), node)) })
+    }
+
+    fn take_descriptor(&self, path: &Path) -> io::Result<Rc<()>> {
+        if Rc::strong_count(&self.0.descriptors) > self.0.descriptors_max.get() {
+            return Err(failure(ErrorKind::ResourceBusy, path));
+        }
+        Ok(self.0.descriptors.clone())
+    }
+
+    fn schedule(&self, path: PathBuf, action: impl FnOnce() + 'static) {
+        let mut random = self.0.random.borrow_mut();
+        let delay = if random.u8(..16) == 0 { random.u64(..400) } else { random.u64(..10) };
+        let due = (self.0.time.get() + 1 + delay, self.0.serial.replace(self.0.serial.get() + 1));
+        self.0.events.borrow_mut().insert(due, Event { path, action: Box::new(action) });
+    }
+
+    fn start<T: 'static>(
+        &self,
+        path: &Path,
+        effect: impl FnOnce(&Self, &Path) -> io::Result<T> + 'static,
+    ) -> Io<T> {
+        let outcome = Rc::new(RefCell::new((None, Signal::default())));
+        let (disk, shared, path) = (self.clone(), outcome.clone(), path.to_owned());
+        self.schedule(path.clone(), move || {
+            let result = effect(&disk, &path);
+            disk.schedule(path, move || {
+                shared.borrow_mut().0 = Some(result);
+                shared.borrow_mut().1.raise();
+            });
+        });
+        Box::pin(std::future::poll_fn(move |cx| {
+            let (result, done) = &mut *outcome.borrow_mut();
+            done.register(cx.waker());
+            result.take().map_or(Poll::Pending, Poll::Ready)
+        }))
+    }
+}
+
+impl Disk for MemoryDisk {
+    fn open(&self, path: &Path, mode: Mode) -> Io<Rc<dyn File>> {
+        self.start(path, move |disk, path| {
+            let _descriptor = disk.take_descriptor(path)?;
+            if mode != Mode::Read && disk.find(path).is_err() {
+                disk.link(path, Node::File(FileNode::default()))?;
+            }
+            let (node, disk, path) = (disk.file(path)?, disk.clone(), path.to_owned());
+            Ok(Rc::new(MemoryFile { disk, path, node, mode, _descriptor }) as Rc<dyn File>)
+        })
+    }
+
+    fn create_dir(&self, path: &Path) -> Io<()> {
+        self.start(path, |disk, path| match disk.find(path) {
+            Ok(_) => Err(failure(ErrorKind::AlreadyExists, path)),
+            Err(_) => disk.link(path, Node::Directory(DirectoryNode::default())),
+        })
+    }
+
+    fn list(&self, path: &Path) -> Io<Vec<(String, u64)>> {
+        self.start(path, |disk, path| {
+            let names = disk.directory(path)?.borrow().current.0.clone();
+            Ok(names.into_iter().map(|(name, node)| (name, node.len())).collect())
+        })
+    }
+
+    fn remove(&self, path: &Path) -> Io<()> {
+        self.start(path, |disk, path| {
+            disk.unlink(path);
+            Ok(())
+        })
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> Io<()> {
+        assert_eq!(from.parent(), to.parent());
+        let to = name_of(to);
+        self.start(from, |disk, from| {
+            let to = Some((to, disk.find(from)?));
+            disk.relink(from, Rename { from: Some(name_of(from)), to })
+        })
+    }
+
+    fn sync_dir(&self, path: &Path) -> Io<()> {
+        self.start(path, |disk, path| {
+            disk.take_descriptor(path)?;
+            let directory = disk.directory(path)?;
+            let version = directory.borrow().version();
+            directory.borrow_mut().sync(version);
+            Ok(())
+        })
+    }
+}
+
+impl MemoryFile {
+    fn edit(&self, edit: Edit) -> Io<()> {
+        assert_ne!(self.mode, Mode::Read);
+        let (node, is_through) = (self.node.clone(), self.mode == Mode::WriteThrough);
+        let disk = self.disk.clone();
+        let written = self.disk.start(&self.path, move |_, _| {
+            let at = node.borrow().version();
+            node.borrow_mut().change(edit, false);
+            Ok((node, at))
+        });
+        let path = self.path.clone();
+        Box::pin(async move {
+            let (node, at) = written.await?;
+            if is_through {
+                let sync = move |_: &_, _: &_| {
+                    node.borrow_mut().sync_one(at);
+                    Ok(())
+                };
+                disk.start(&path, sync).await?;
+            }
+            Ok(())
+        })
+    }
+}
+
+impl File for MemoryFile {
+    fn write(self: Rc<Self>, position: u64, len: usize, fill: &mut dyn FnMut(&mut [u8])) -> Io<()> {
+        let position = position as usize;
+        assert!(position.is_multiple_of(BLOCK_BYTES) && len.is_multiple_of(BLOCK_BYTES));
+        // A real buffer holds whatever was there before.
+        let mut bytes = vec![0xAA; len];
+        fill(&mut bytes);
+        self.edit(Edit::Write(position, bytes))
+    }
+
+    fn read(self: Rc<Self>, position: u64, len: usize) -> Io<Bytes> {
+        let file = self.clone();
+        self.disk.start(&self.path, move |disk, path| {
+            if file.mode != Mode::Read {
+                return Err(failure(ErrorKind::PermissionDenied, path));
+            }
+            let node = file.node.borrow();
+            let rest = node.current.0.get(position as usize..).unwrap_or_default();
+            let bytes = Bytes::copy_from_slice(&rest[..len.min(rest.len())]);
+            disk.0.read_bytes.set(disk.0.read_bytes.get() + bytes.len());
+            Ok(bytes)
+        })
+    }
+
+    fn sync(self: Rc<Self>) -> Io<()> {
+        let (node, version) = (self.node.clone(), self.node.borrow().version());
+        self.disk.start(&self.path, move |_, _| {
+            node.borrow_mut().sync(version);
+            Ok(())
+        })
+    }
+
+    fn set_len(self: Rc<Self>, len: u64) -> Io<()> {
+        self.edit(Edit::SetLen(len as usize))
+    }
+}

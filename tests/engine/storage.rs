@@ -1,0 +1,178 @@
+//! Scripted tests of one shard's storage.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use corelane::ids::{LeaderEpoch, Offset};
+use corelane::log::{Identity, Limit, LogKey, LogSettings, ReadError, Records, Storage};
+
+use crate::sim::{EVERYTHING, Machine, batch, identity};
+
+pub const SEGMENT: &str = "/t-0/00000000000000000000.log";
+
+/// A machine with one log.
+pub struct Fixture {
+    pub machine: Machine,
+    pub identity: Identity,
+}
+
+impl Fixture {
+    pub fn new() -> Self {
+        let (mut machine, identity) = (Machine::new(1), identity("t", 1, 0));
+        machine.start(1).unwrap();
+        machine.shards[0].store().create(identity.clone(), LogSettings::default());
+        Self { machine, identity }
+    }
+
+    pub fn find(&self) -> (Rc<Storage>, LogKey) {
+        self.machine.find(&self.identity).unwrap()
+    }
+
+    pub fn configure(&self, change: impl FnOnce(&mut LogSettings)) {
+        let (shard, key) = self.find();
+        let mut settings = shard.store()[key].settings();
+        change(&mut settings);
+        shard.store()[key].configure(settings);
+    }
+
+    /// Commits `count` batches of one record, one by one.
+    pub fn append(&mut self, count: usize, value_bytes: usize) {
+        for _ in 0..count {
+            self.commit(&batch(self.machine.clock.now_ms(), vec![b'x'; value_bytes]));
+        }
+    }
+
+    pub fn commit(&mut self, batch: &[u8]) {
+        let (shard, key) = self.find();
+        shard.store().append(key, batch, LeaderEpoch(0));
+        self.machine.settle();
+        shard.store()[key].raise_high_watermark(Offset::MAX);
+    }
+
+    pub fn end(&self) -> Offset {
+        let (shard, key) = self.find();
+        shard.store()[key].end()
+    }
+
+    pub fn read(&mut self, from: Offset, limit: Limit) -> Result<Records, ReadError> {
+        let (shard, key) = self.find();
+        self.machine.block_on(async move { shard.read(key, from, limit).await })
+    }
+
+    pub fn restart(&mut self) {
+        self.machine.stop();
+        self.machine.start(1).unwrap();
+    }
+}
+
+#[test]
+fn nothing_counts_as_stored_before_the_disk_has_it() {
+    let mut log = Fixture::new();
+    let (shard, key) = log.find();
+    log.machine.disk.hold("journal");
+    log.append(1, 10);
+    assert_eq!(shard.store()[key].stored(), 0);
+    log.machine.disk.release("journal");
+    log.machine.settle();
+    assert_eq!(shard.store()[key].stored(), 1);
+}
+
+#[test]
+fn memory_is_bounded_while_appending_and_freed_after_flushing() {
+    let mut log = Fixture::new();
+    let (shard, key) = log.find();
+    log.append(1, 50_000);
+    let first = shard.store().read_hot(key, 0, EVERYTHING).unwrap().parts.remove(0);
+    assert!(!first.is_unique());
+    for _ in 0..100 {
+        log.append(1, 50_000);
+        assert!(shard.store().unflushed_bytes() <= log.machine.memory_bytes / 4);
+    }
+    assert!(first.is_unique());
+    log.machine.checkpoint();
+    assert_eq!(shard.store().unflushed_bytes(), 0);
+    assert!(shard.store().read_hot(key, 100, EVERYTHING).is_none());
+}
+
+#[test]
+fn journal_files_are_recycled_and_a_quiet_shard_gives_them_back() {
+    let mut log = Fixture::new();
+    let journals = |log: &Fixture| log.machine.disk.files("/journal").len();
+    log.append(40, 50_000);
+    assert!(journals(&log) > 10);
+    for _ in 0..10 {
+        log.machine.checkpoint();
+        log.append(3, 50_000);
+        assert!(journals(&log) <= 4);
+    }
+    log.machine.lose_power();
+    log.machine.start(1).unwrap();
+    assert_eq!(log.end(), 70);
+}
+
+#[test]
+fn a_relaxed_log_is_suspect_after_a_reboot_until_that_is_reported() {
+    let mut log = Fixture::new();
+    let suspects_after = |log: &mut Fixture, end: fn(&mut Machine)| {
+        end(&mut log.machine);
+        log.machine.start(1).unwrap();
+        log.configure(|settings| settings.flush_messages = 100);
+        log.append(1, 10);
+        log.machine.suspects.len()
+    };
+    log.append(1, 10);
+    assert_eq!(suspects_after(&mut log, Machine::lose_power), 0, "it always synced");
+    assert_eq!(suspects_after(&mut log, Machine::crash), 0, "the machine stayed up");
+    let stop_and_reboot = |machine: &mut Machine| {
+        machine.stop();
+        machine.lose_power();
+    };
+    assert_eq!(suspects_after(&mut log, stop_and_reboot), 0);
+    assert_eq!(suspects_after(&mut log, Machine::lose_power), 1);
+    assert_eq!(suspects_after(&mut log, Machine::stop), 1);
+    log.find().0.store().clear_suspicion();
+    assert_eq!(suspects_after(&mut log, Machine::stop), 0);
+}
+
+#[test]
+fn a_checkpoint_waits_for_the_deletion_that_overtook_it() {
+    let mut log = Fixture::new();
+    let (shard, key) = log.find();
+    log.append(1, 10);
+    log.machine.disk.hold("t-0");
+    log.machine.tick(Duration::from_secs(31));
+    log.machine.settle();
+    log.machine.disk.hold("journal");
+    shard.store().delete(key);
+    log.machine.disk.release("t-0");
+    log.machine.settle();
+    assert!(
+        !log.machine
+            .disk
+            .files("/checkpoint")
+            .contains_key(std::path::Path::new("/checkpoint/shard-0"))
+    );
+    log.machine.lose_power();
+    log.machine.start(1).unwrap();
+    assert_eq!(log.end(), 1);
+}
+
+#[test]
+fn more_busy_logs_than_descriptors_are_all_flushed() {
+    let mut machine = Machine::new(1);
+    machine.start(1).unwrap();
+    machine.disk.limit_descriptors(10);
+    let logs: Vec<_> = (1..40).map(|n| identity(&format!("t{n}"), n, 0)).collect();
+    for log in &logs {
+        let mut store = machine.shards[0].store();
+        let key = store.create(log.clone(), LogSettings::default());
+        store.append(key, &batch(0, "value"), LeaderEpoch(0));
+    }
+    machine.stop();
+    machine.disk.limit_descriptors(usize::MAX);
+    machine.lose_power();
+    machine.start(1).unwrap();
+    for log in &logs {
+        assert_eq!(crate::sim::values(&machine.read_all(log).unwrap()), ["value"]);
+    }
+}
