@@ -111,7 +111,7 @@ fn read_all(
                 .map_err(|error| *error)
                 .and_then(|entry| entry.route(partition.index));
             let target = routed.map_or(shard.index, |(route, _)| route.shard);
-            wanted.push((target, (routed.map(|(route, _)| route.id), partition.clone())));
+            wanted.push((target, (routed.map(|(route, _)| route.id), *partition)));
         }
     }
     shard.scatter(wanted, move |owner, wanted| read_share(owner, wanted, terms))
