@@ -1,0 +1,44 @@
+"""Fixtures for the tests against stock Kafka clients.
+
+Run them with `pytest tests/interop`. They need Java 17, Maven and kcat. CORELANE_BINARY names the
+program to test, by default target/release/corelane.
+"""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from cluster import Cluster
+from tools import kafka
+
+TARGET = Path(__file__).resolve().parents[2] / "target"
+
+
+@pytest.fixture(scope="session")
+def binary() -> Path:
+    path = Path(os.environ.get("CORELANE_BINARY", TARGET / "release" / "corelane")).resolve()
+    assert path.is_file(), f"{path} is missing; run cargo build --release or set CORELANE_BINARY"
+    return path
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kafka_is_installed() -> None:
+    """So that no test spends its patience on the download."""
+    kafka("install")
+
+
+@pytest.fixture
+def cluster(binary: Path) -> Iterator[Cluster]:
+    """Three fresh nodes, which the test is free to break."""
+    # Not under /tmp, which is often a tmpfs and then has no direct I/O.
+    TARGET.mkdir(exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(prefix="interop-", dir=TARGET) as directory,
+        closing(Cluster(binary, Path(directory))) as nodes,
+    ):
+        nodes.start()
+        yield nodes
