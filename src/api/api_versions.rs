@@ -21,6 +21,12 @@ pub const SERVED: &[(ApiKey, RangeInclusive<i16>)] = &[
     (ApiKey::InitProducerId, 0..=5),
     (ApiKey::OffsetForLeaderEpoch, 2..=4),
     (ApiKey::DescribeConfigs, 1..=4),
+    (ApiKey::AlterConfigs, 0..=2),
+    (ApiKey::DescribeLogDirs, 1..=4),
+    (ApiKey::CreatePartitions, 0..=3),
+    (ApiKey::IncrementalAlterConfigs, 0..=1),
+    (ApiKey::DescribeCluster, 0..=2),
+    (ApiKey::DescribeTopicPartitions, 0..=0),
 ];
 
 /// A request that is not served closes its connection, but for ApiVersions, which gets

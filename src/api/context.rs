@@ -1,5 +1,6 @@
 //! What a handler knows of its request and its broker.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,6 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use kafka_protocol::ResponseError;
+use kafka_protocol::protocol::StrBytes;
 
 pub use super::init_producer_id::ProducerIds;
 use crate::config::NodeConfig;
@@ -66,8 +68,39 @@ impl Context {
         };
         vec![Err(refusal); count]
     }
+
+    /// Sends the controller those of `plans` that were not refused already.
+    pub(super) async fn change_each<T>(
+        &self,
+        plans: Vec<Result<T, Refusal>>,
+        timeout_ms: i32,
+        request: impl FnOnce(Vec<T>) -> Request,
+    ) -> Vec<Result<(), Refusal>> {
+        let mut sent = Vec::new();
+        let mut outcomes: Vec<_> =
+            plans.into_iter().map(|plan| plan.map(|plan| sent.push(plan))).collect();
+        let count = sent.len();
+        let answers =
+            self.ask_about_each(request(sent), count, timeout_ms, |answer| match answer {
+                Response::Outcomes(outcomes) => Some(outcomes),
+                _ => None,
+            });
+        let open = outcomes.iter_mut().filter(|outcome| outcome.is_ok());
+        open.zip(answers.await).for_each(|(outcome, answer)| *outcome = answer);
+        outcomes
+    }
 }
 
 pub(super) fn refusal(error: ResponseError, message: impl ToString) -> Refusal {
     Refusal { error, message: message.to_string() }
+}
+
+pub(super) fn code_and_message(outcome: Result<(), Refusal>) -> (i16, Option<StrBytes>) {
+    outcome.err().map_or((0, None), |refusal| (refusal.error.code(), Some(refusal.message.into())))
+}
+
+/// The items that occur more than once.
+pub(super) fn repeated<T: Ord + Copy>(items: impl Iterator<Item = T>) -> BTreeSet<T> {
+    let mut seen = BTreeSet::new();
+    items.filter(|&item| !seen.insert(item)).collect()
 }

@@ -1,24 +1,19 @@
 //! CreateTopics. The controller judges each topic; this checks only the request's own shape.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use kafka_protocol::ResponseError::{InvalidConfig, InvalidReplicaAssignment, InvalidRequest};
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::create_topics_response::{
     CreatableTopicConfigs, CreatableTopicResult,
 };
-use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse, TopicName};
+use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
 
-use super::context::{Context, refusal};
+use super::context::{Context, refusal, repeated};
 use crate::config::describe_topic;
 use crate::ids::NodeId;
 use crate::metadata::{CreatedTopic, Layout, NewTopic, Refusal, Request, Response};
 
 pub async fn handle(cx: &Context, request: CreateTopicsRequest) -> CreateTopicsResponse {
-    let mut mentions = BTreeMap::<&TopicName, usize>::new();
-    request.topics.iter().for_each(|topic| *mentions.entry(&topic.name).or_default() += 1);
-    let repeated: BTreeSet<_> =
-        mentions.into_iter().filter(|(_, count)| *count > 1).map(|(name, _)| name).collect();
+    let repeated = repeated(request.topics.iter().map(|topic| &topic.name));
     let plans: Vec<_> = request
         .topics
         .iter()
@@ -87,7 +82,7 @@ fn layout(topic: &CreatableTopic) -> Result<Layout, Refusal> {
 }
 
 fn success(cx: &Context, plan: &NewTopic, created: &CreatedTopic) -> CreatableTopicResult {
-    let defaults = &cx.broker.config().topic_defaults;
+    let defaults = &cx.broker.image().topic_defaults(cx.broker.config());
     let mut settings = describe_topic(defaults, &plan.configs, created.replication_factor as usize);
     settings.sort_by_key(|setting| setting.name);
     let configs = settings.into_iter().map(|setting| {
@@ -117,7 +112,7 @@ mod tests {
     use kafka_protocol::messages::create_topics_request::{
         CreatableReplicaAssignment, CreatableTopicConfig,
     };
-    use kafka_protocol::messages::{ApiKey, BrokerId};
+    use kafka_protocol::messages::{ApiKey, BrokerId, TopicName};
 
     use super::*;
     use crate::api::fake::{Fake, ORDERS, versions};

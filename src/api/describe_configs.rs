@@ -1,10 +1,8 @@
-//! DescribeConfigs, for topics and for this broker.
+//! DescribeConfigs, for topics, for this broker and for the default of all brokers.
 
 use std::collections::BTreeMap;
 
-use kafka_protocol::ResponseError::{
-    InvalidRequest, InvalidTopicException, UnknownTopicOrPartition,
-};
+use kafka_protocol::ResponseError::{InvalidRequest, UnknownTopicOrPartition};
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::{
     DescribeConfigsResourceResult, DescribeConfigsResult, DescribeConfigsSynonym,
@@ -12,12 +10,11 @@ use kafka_protocol::messages::describe_configs_response::{
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 
 use super::context::{Context, refusal};
-use super::topic_names;
-use crate::config::{Description, describe_broker, describe_topic};
-use crate::metadata::Refusal;
+use crate::config::{Description, describe_broker, describe_cluster_defaults, describe_topic};
+use crate::metadata::{ConfigTarget, Refusal, topic_names};
 
-const TOPIC: i8 = 2;
-const BROKER: i8 = 4;
+pub(super) const TOPIC: i8 = 2;
+pub(super) const BROKER: i8 = 4;
 /// A few bytes that repeat a resource would otherwise buy kilobytes of reply, without limit.
 const MENTIONS_MAX: usize = 4;
 
@@ -46,28 +43,34 @@ pub async fn handle(cx: &Context, request: DescribeConfigsRequest) -> DescribeCo
     DescribeConfigsResponse::default().with_results(results.collect())
 }
 
+/// Whose settings a resource means. As in Kafka, a broker's own go through that broker alone.
+pub(super) fn target(cx: &Context, kind: i8, name: &str) -> Result<ConfigTarget, Refusal> {
+    let me = cx.broker.config().node_id;
+    match (kind, name) {
+        (TOPIC, name) => topic_names::check(name).map(|()| ConfigTarget::Topic(name.to_owned())),
+        (BROKER, "") => Ok(ConfigTarget::Brokers(None)),
+        (BROKER, id) if id.parse() == Ok(me.0) => Ok(ConfigTarget::Brokers(Some(me))),
+        (BROKER, _) => Err(refusal(
+            InvalidRequest,
+            format!("This is broker {me}. Ask each broker about its own settings."),
+        )),
+        _ => Err(refusal(InvalidRequest, "Only topics and brokers have settings here.")),
+    }
+}
+
 fn settings(cx: &Context, resource: &DescribeConfigsResource) -> Result<Vec<Description>, Refusal> {
-    let config = cx.broker.config();
-    match (resource.resource_type, resource.resource_name.as_str()) {
-        (TOPIC, name) if !topic_names::is_legal(name) => {
-            Err(refusal(InvalidTopicException, topic_names::LEGAL_NAMES))
-        }
-        (TOPIC, name) => {
-            let image = cx.broker.image();
-            let Some(topic) = image.topic_named(name) else {
+    let (config, image) = (cx.broker.config(), cx.broker.image());
+    let defaults = image.topic_defaults(config);
+    match target(cx, resource.resource_type, &resource.resource_name)? {
+        ConfigTarget::Topic(name) => {
+            let Some(topic) = image.topic_named(&name) else {
                 return Err(refusal(UnknownTopicOrPartition, format!("No topic is named {name}.")));
             };
             let replicas = topic.partitions.first().map_or(0, |first| first.replicas.len());
-            Ok(describe_topic(&config.topic_defaults, &topic.configs, replicas))
+            Ok(describe_topic(&defaults, &topic.configs, replicas))
         }
-        // The empty name asks for the cluster-wide dynamic defaults, of which there are none.
-        (BROKER, "") => Ok(Vec::new()),
-        (BROKER, id) if id == config.node_id.to_string() => Ok(describe_broker(config)),
-        (BROKER, _) => Err(refusal(
-            InvalidRequest,
-            format!("This is broker {}. Ask each broker for its own settings.", config.node_id),
-        )),
-        _ => Err(refusal(InvalidRequest, "Only topics and brokers have settings here.")),
+        ConfigTarget::Brokers(None) => Ok(describe_cluster_defaults(&defaults)),
+        ConfigTarget::Brokers(Some(_)) => Ok(describe_broker(config, &defaults)),
     }
 }
 

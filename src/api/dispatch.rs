@@ -11,7 +11,8 @@ use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion};
 
 use super::context::{Broker, Context, ProducerIds};
 use super::{
-    api_versions, create_topics, delete_topics, describe_configs, fetch, find_coordinator,
+    alter_configs, api_versions, create_partitions, create_topics, delete_topics, describe_cluster,
+    describe_configs, describe_log_dirs, describe_topic_partitions, fetch, find_coordinator,
     init_producer_id, list_offsets, metadata, offset_for_leader_epoch, produce,
 };
 use crate::config::NodeConfig;
@@ -98,6 +99,13 @@ impl Handler for Dispatcher {
             ApiKey::CreateTopics => call.answer(create_topics::handle),
             ApiKey::DeleteTopics => call.answer(delete_topics::handle),
             ApiKey::DescribeConfigs => call.answer(describe_configs::handle),
+            ApiKey::AlterConfigs => call.answer(alter_configs::replace),
+            ApiKey::IncrementalAlterConfigs => call.answer(alter_configs::edit),
+            ApiKey::CreatePartitions => call.answer(create_partitions::handle),
+            ApiKey::DescribeCluster => call.answer(describe_cluster::handle),
+            ApiKey::DescribeTopicPartitions => call.answer(describe_topic_partitions::handle),
+            ApiKey::DescribeLogDirs => call
+                .answer(async move |_, request| describe_log_dirs::handle(&shard, request).await),
             _ => Err(Close(format!("{api_key:?} is not supported"))),
         }
     }

@@ -10,15 +10,16 @@ use kafka_protocol::messages::metadata_response::{
 use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, TopicName};
 
 use super::context::{CONTROLLER_TIMEOUT, Context};
-use super::topic_names;
 use crate::ids::{NodeId, TopicId};
-use crate::metadata::{BrokerStatus, Endpoint, Image, Layout, NewTopic, Partition, Request, Topic};
+use crate::metadata::{
+    BrokerStatus, Endpoint, Image, Layout, NewTopic, Partition, Request, Topic, topic_names,
+};
 
 const LOOKUP_BY_ID_FROM: i16 = 12;
 /// Without ACLs, everything that can be done to a topic or a cluster is allowed. Each bit's
 /// position is an ACL operation's code.
-const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
-const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
+pub(super) const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
+pub(super) const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
 
 pub async fn handle(cx: &Context, request: MetadataRequest) -> MetadataResponse {
     let image = cx.broker.image();
@@ -40,17 +41,20 @@ pub async fn handle(cx: &Context, request: MetadataRequest) -> MetadataResponse 
         }
     };
     let brokers = view.brokers();
-    // Any broker forwards admin requests, and this one's image will show their effect first.
-    let own_id = BrokerId(cx.broker.config().node_id.0);
-    let controller = brokers.iter().map(|broker| broker.node_id).min_by_key(|&id| id != own_id);
+    let controller = controller_id(cx, brokers.iter().map(|broker| broker.node_id));
     let operations =
         if request.include_cluster_authorized_operations { CLUSTER_OPERATIONS } else { i32::MIN };
     MetadataResponse::default()
         .with_brokers(brokers)
         .with_cluster_id(Some(image.cluster_id.to_string().into()))
-        .with_controller_id(controller.unwrap_or(BrokerId(-1)))
+        .with_controller_id(controller)
         .with_topics(topics)
         .with_cluster_authorized_operations(operations)
+}
+
+/// Any broker forwards admin requests, and this one's image will show their effect first.
+pub(super) fn controller_id(cx: &Context, alive: impl Iterator<Item = BrokerId>) -> BrokerId {
+    alive.min_by_key(|id| id.0 != cx.broker.config().node_id.0).unwrap_or(BrokerId(-1))
 }
 
 fn invalid_request(asked: Vec<MetadataRequestTopic>) -> MetadataResponse {
@@ -153,11 +157,7 @@ impl View<'_> {
     }
 
     fn missing_topic(&self, name: TopicName) -> MetadataResponseTopic {
-        let error = if topic_names::is_legal(&name) {
-            ResponseError::UnknownTopicOrPartition
-        } else {
-            ResponseError::InvalidTopicException
-        };
+        let error = topic_names::missing(&name);
         self.named(name).with_error_code(error.code())
     }
 
@@ -204,7 +204,7 @@ impl View<'_> {
     }
 }
 
-fn broker_ids<'a>(nodes: impl Iterator<Item = &'a NodeId>) -> Vec<BrokerId> {
+pub(super) fn broker_ids<'a>(nodes: impl Iterator<Item = &'a NodeId>) -> Vec<BrokerId> {
     nodes.map(|node| BrokerId(node.0)).collect()
 }
 

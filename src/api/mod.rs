@@ -1,10 +1,15 @@
 //! One handler for each Kafka request.
 
+mod alter_configs;
 pub mod api_versions;
 pub mod context;
+mod create_partitions;
 pub mod create_topics;
 pub mod delete_topics;
+mod describe_cluster;
 pub mod describe_configs;
+mod describe_log_dirs;
+mod describe_topic_partitions;
 mod dispatch;
 #[cfg(test)]
 mod fake;
@@ -16,6 +21,5 @@ pub mod metadata;
 mod offset_for_leader_epoch;
 mod produce;
 mod redirect;
-mod topic_names;
 
 pub use dispatch::handler;

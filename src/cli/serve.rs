@@ -42,7 +42,7 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn print_settings(config: &NodeConfig) -> Result<()> {
-    let lines: String = describe_broker(config)
+    let lines: String = describe_broker(config, &config.topic_defaults)
         .into_iter()
         .filter_map(|setting| Some(format!("{}={}\n", setting.name, setting.value?)))
         .collect();

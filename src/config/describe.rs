@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 
 use super::key::{Key, Kind};
 use super::listeners::host_and_port;
-use super::{NodeConfig, TopicDefaults, default_min_isr, table};
+use super::{NodeConfig, Settings, TopicDefaults, default_min_isr, table};
 
 /// Where a value comes from. `as i8` gives the protocol's number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(i8)]
 pub enum Source {
     Topic = 1,
+    DynamicBroker = 2,
+    DynamicCluster = 3,
     StaticBroker = 4,
     Default = 5,
 }
@@ -59,25 +61,44 @@ pub fn describe_topic(
         };
         let levels = [
             (name, overrides.get(name).and_then(|value| key.kind.canonical(value)), Source::Topic),
-            (key.name, defaults.0.explicit(key.name).map(String::from), Source::StaticBroker),
+            level(key, &defaults.for_broker, Source::DynamicBroker),
+            level(key, &defaults.for_cluster, Source::DynamicCluster),
+            level(key, &defaults.at_start, Source::StaticBroker),
             (key.name, default, Source::Default),
         ];
-        Description { name, read_only: false, ..describe(key, levels) }
+        Description { name, ..describe(key, levels) }
     };
     table::topic_keys().map(describe_key).collect()
 }
 
 /// Every setting of this node.
-pub fn describe_broker(config: &NodeConfig) -> Vec<Description> {
+pub fn describe_broker(config: &NodeConfig, defaults: &TopicDefaults) -> Vec<Description> {
     let describe_key = |key: &Key| {
         let set = config.settings.explicit(key.name).map(String::from);
         let default = match key.default_value() {
             None if set.is_none() => derived_value(config, key.name),
             constant => constant.map(String::from),
         };
-        describe(key, [(key.name, set, Source::StaticBroker), (key.name, default, Source::Default)])
+        let levels = [
+            level(key, &defaults.for_broker, Source::DynamicBroker),
+            level(key, &defaults.for_cluster, Source::DynamicCluster),
+            (key.name, set, Source::StaticBroker),
+            (key.name, default, Source::Default),
+        ];
+        describe(key, levels)
     };
     table::KEYS.iter().map(describe_key).collect()
+}
+
+/// What was set while running for all brokers.
+pub fn describe_cluster_defaults(defaults: &TopicDefaults) -> Vec<Description> {
+    let describe_key =
+        |key| describe(key, [level(key, &defaults.for_cluster, Source::DynamicCluster)]);
+    table::KEYS.iter().map(describe_key).filter(|setting| setting.value.is_some()).collect()
+}
+
+fn level(key: &Key, settings: &Settings, source: Source) -> (&'static str, Option<String>, Source) {
+    (key.name, settings.explicit(key.name).map(String::from), source)
 }
 
 /// What an unset key came to on this node, where that is one value.
@@ -116,14 +137,18 @@ fn describe(
         value: synonyms.first().map(|first| first.value.clone()),
         source: synonyms.first().map_or(Source::Default, |first| first.source),
         synonyms,
-        value_type: match key.kind {
-            Kind::Boolean => ValueType::Boolean,
-            Kind::Int(..) => ValueType::Int,
-            Kind::Long(_) => ValueType::Long,
-            Kind::OneOf(_) | Kind::Text => ValueType::String,
-            Kind::List => ValueType::List,
-        },
-        read_only: true,
+        value_type: value_type(key),
+        read_only: key.topic_name.is_none(),
         doc: key.doc,
+    }
+}
+
+pub(super) fn value_type(key: &Key) -> ValueType {
+    match key.kind {
+        Kind::Boolean => ValueType::Boolean,
+        Kind::Int(..) => ValueType::Int,
+        Kind::Long(_) => ValueType::Long,
+        Kind::OneOf(_) | Kind::Text => ValueType::String,
+        Kind::List => ValueType::List,
     }
 }

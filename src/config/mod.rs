@@ -5,6 +5,7 @@
 
 mod cores;
 mod describe;
+mod edit;
 mod key;
 mod listeners;
 mod names;
@@ -16,7 +17,11 @@ mod topic;
 mod voters;
 
 pub use cores::{allowed_cores, parse_cores};
-pub use describe::{Description, Source, Synonym, ValueType, describe_broker, describe_topic};
+pub use describe::{
+    Description, Source, Synonym, ValueType, describe_broker, describe_cluster_defaults,
+    describe_topic,
+};
+pub use edit::{Edit, Operation, Overrides, Scope};
 pub use listeners::{Listener, host_and_port};
 pub use node::NodeConfig;
 pub use properties::Properties;

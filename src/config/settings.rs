@@ -72,6 +72,10 @@ impl Settings {
         self.0.insert(key.name, canonical);
     }
 
+    pub fn overlay(&mut self, other: &Self) {
+        self.0.extend(other.0.clone());
+    }
+
     /// The value, only if it was set.
     pub fn explicit(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(String::as_str)

@@ -271,7 +271,8 @@ fn a_topic_overrides_the_broker_which_overrides_the_default() {
 
 #[test]
 fn a_broker_describes_what_is_in_force() {
-    let described = describe_broker(&load("broker.heartbeat.interval.ms=1000").unwrap());
+    let config = load("broker.heartbeat.interval.ms=1000").unwrap();
+    let described = describe_broker(&config, &config.topic_defaults);
     let in_force = |name| {
         let setting = described.iter().find(|setting| setting.name == name).unwrap();
         (setting.value.as_deref(), setting.source)

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::settings::{A_CENTURY, Settings};
 use super::table::{self, UNSUPPORTED_TOPIC_KEYS};
-use super::{Result, names, quoted, refuse};
+use super::{Overrides, Result, names, quoted, refuse};
 
 /// The settings in force for one topic.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,7 +24,14 @@ pub struct TopicConfig {
 
 /// What a broker's settings say about topics that do not override them.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct TopicDefaults(pub(super) Settings);
+pub struct TopicDefaults {
+    /// What the node was started with.
+    pub(super) at_start: Settings,
+    /// Set while running, for all brokers. It wins over the above.
+    pub(super) for_cluster: Settings,
+    /// Set while running, for this broker. It wins over both.
+    pub(super) for_broker: Settings,
+}
 
 impl TopicConfig {
     fn of(settings: &Settings) -> Self {
@@ -62,12 +69,31 @@ impl TopicDefaults {
                 settings.set(key, value.into());
             }
         }
-        Self(settings)
+        Self { at_start: settings, ..Self::default() }
+    }
+
+    /// Adds what was set while running.
+    pub fn with_changes(&self, cluster: Option<&Overrides>, broker: Option<&Overrides>) -> Self {
+        let level = |overrides: Option<&Overrides>| {
+            let mut settings = Settings::default();
+            for (name, value) in overrides.into_iter().flatten() {
+                if let Some(key) = table::broker_key(name).filter(|key| key.topic_name.is_some())
+                    && let Some(value) = key.kind.canonical(value)
+                {
+                    settings.set(key, value);
+                }
+            }
+            settings
+        };
+        let at_start = self.at_start.clone();
+        Self { at_start, for_cluster: level(cluster), for_broker: level(broker) }
     }
 
     /// Skips an override that this version cannot use, since a newer node may have accepted it.
     pub fn resolve(&self, overrides: &BTreeMap<String, String>) -> TopicConfig {
-        let mut settings = self.0.clone();
+        let mut settings = self.at_start.clone();
+        settings.overlay(&self.for_cluster);
+        settings.overlay(&self.for_broker);
         for (name, value) in overrides {
             if let Some(key) = table::topic_key(name)
                 && let Some(value) = key.kind.canonical(value)

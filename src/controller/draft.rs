@@ -73,6 +73,9 @@ fn describe(old: &Partition, new: &Partition) -> String {
         let (from, to) = (name(old.leader), name(new.leader));
         text = format!("leader {from} -> {to} (epoch {}), {text}", new.leader_epoch);
     }
+    if old.min_isr != new.min_isr {
+        text += &format!(", min ISR {} -> {}", old.min_isr, new.min_isr);
+    }
     if !new.eligible.is_empty() {
         text += &format!(", eligible {:?}", ids(&new.eligible));
     }

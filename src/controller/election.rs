@@ -1,6 +1,7 @@
 //! Who leads a partition, and who may lead it later (KIP-966).
 
 use super::{Controller, Draft};
+use crate::config::TopicConfig;
 use crate::ids::{NodeId, PartitionId};
 use crate::metadata::{Image, Partition};
 
@@ -14,13 +15,14 @@ impl Controller {
         lost_records: impl Fn(PartitionId, NodeId) -> bool,
     ) {
         let image = draft.image();
+        let defaults = image.topic_defaults(&self.config);
         let mut changes = Vec::new();
         for topic in image.topics.values() {
             for (index, current) in (0..).zip(&topic.partitions) {
                 let id = PartitionId { topic: topic.id, index };
                 let mut next = elect_cleanly(image, current, |node| lost_records(id, node));
                 let unclean = next.leader.is_none()
-                    && self.config.topic_defaults.resolve(&topic.configs).unclean_leader_election
+                    && defaults.resolve(&topic.configs).unclean_leader_election
                     && elect_uncleanly(image, &mut next);
                 if next != *current {
                     changes.push((id, next, unclean));
@@ -36,6 +38,35 @@ impl Controller {
             }
         }
     }
+
+    /// Brings every partition's min ISR in line with the settings.
+    pub(super) fn review_min_isr(&self, draft: &mut Draft, reason: &str) {
+        let image = draft.image();
+        let defaults = image.topic_defaults(&self.config);
+        let mut changes = Vec::new();
+        for topic in image.topics.values() {
+            let config = defaults.resolve(&topic.configs);
+            for (index, current) in (0..).zip(&topic.partitions) {
+                let min_isr = effective_min_isr(&config, current.replicas.len());
+                if min_isr == current.min_isr {
+                    continue;
+                }
+                let mut next = Partition { min_isr, ..current.clone() };
+                // The high watermark may now pass those who left the ISR. With no ISR it cannot,
+                // and they are the partition's only way back.
+                if !next.isr.is_empty() {
+                    next.eligible.clear();
+                }
+                changes.push((PartitionId { topic: topic.id, index }, next));
+            }
+        }
+        changes.into_iter().for_each(|(id, next)| draft.change_partition(id, next, reason));
+    }
+}
+
+/// Capped as in Kafka: the high watermark could never move otherwise.
+pub(super) fn effective_min_isr(config: &TopicConfig, replicas: usize) -> u16 {
+    config.min_isr(replicas).min(replicas as u16)
 }
 
 fn elect_cleanly(image: &Image, current: &Partition, lost: impl Fn(NodeId) -> bool) -> Partition {

@@ -5,8 +5,10 @@
 //! passes on the answers. If the commit fails, the driver discards the controller too.
 
 mod brokers;
+mod configs;
 mod draft;
 mod election;
+mod growth;
 mod isr;
 mod placement;
 #[cfg(test)]
@@ -53,7 +55,9 @@ impl Controller {
         }
         controller.inherit_sessions(draft.image(), now);
         // This controller's settings may allow an election that the last one's did not.
-        controller.review_partitions(draft, "a controller took office", |_, _| false);
+        let reason = "a controller took office";
+        controller.review_min_isr(draft, reason);
+        controller.review_partitions(draft, reason, |_, _| false);
         controller
     }
 
@@ -68,6 +72,12 @@ impl Controller {
             Request::AlterIsr { leader, broker_epoch, proposals } => Response::AlterIsr(
                 proposals.iter().map(|p| isr::alter(draft, leader, broker_epoch, p)).collect(),
             ),
+            Request::AlterConfigs { changes, validate_only } => {
+                Response::Outcomes(self.alter_configs(draft, &changes, validate_only))
+            }
+            Request::CreatePartitions { topics, validate_only } => {
+                Response::Outcomes(self.create_partitions(draft, &topics, validate_only))
+            }
             Request::AllocateProducerIds => {
                 let start = draft.image().next_producer_id;
                 draft.edit().next_producer_id += PRODUCER_ID_BLOCK;

@@ -1,4 +1,4 @@
-//! Where a new topic's replicas go.
+//! Where new partitions' replicas go.
 //!
 //! Every choice takes the least loaded candidate, judged first by this topic alone and then by the
 //! whole cluster. So one large topic is even, and so are many small ones together.
@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::ids::{Lane, NodeId};
-use crate::metadata::{Broker, BrokerStatus, Image};
+use crate::metadata::{Broker, BrokerStatus, Image, Partition};
 
 /// Bounds the search for a lane when the brokers' shard counts have a huge common multiple.
 const LANE_CANDIDATES_MAX: usize = 256;
@@ -82,8 +82,13 @@ impl Placer {
 
     /// Needs one active broker and `factor` registered ones. It uses those that are down only
     /// when the others are too few.
-    pub(super) fn spread(&mut self, partitions: usize, factor: usize) -> Vec<Placement> {
-        self.start_topic();
+    pub(super) fn spread(
+        &mut self,
+        present: &[Partition],
+        partitions: usize,
+        factor: usize,
+    ) -> Vec<Placement> {
+        self.start_topic(present);
         // Leaders first, so that followers can make up for where they had to go.
         let leaders: Vec<_> = (0..partitions).map(|_| self.take_leader()).collect();
         let place = |leader| {
@@ -99,8 +104,12 @@ impl Placer {
     }
 
     /// Finds lanes for replicas that a user chose among the registered brokers.
-    pub(super) fn assign(&mut self, assignment: &[Vec<NodeId>]) -> Vec<Placement> {
-        self.start_topic();
+    pub(super) fn assign(
+        &mut self,
+        present: &[Partition],
+        assignment: &[Vec<NodeId>],
+    ) -> Vec<Placement> {
+        self.start_topic(present);
         let place = |nodes: &Vec<NodeId>| {
             let replicas = self.count_assigned(nodes);
             self.take_lane(&replicas)
@@ -108,10 +117,21 @@ impl Placer {
         assignment.iter().map(place).collect()
     }
 
-    fn start_topic(&mut self) {
+    /// Turns to a topic that has the `present` partitions already.
+    fn start_topic(&mut self, present: &[Partition]) {
         for host in &mut self.hosts {
             host.load.topic = Count::default();
             host.shards.iter_mut().for_each(|shard| shard.topic = Count::default());
+        }
+        for partition in present {
+            for (rank, node) in partition.replicas.iter().enumerate() {
+                if let Ok(position) = self.hosts.binary_search_by_key(node, |host| host.broker.id) {
+                    let host = &mut self.hosts[position];
+                    let shard = partition.lane.shard(host.shards.len());
+                    host.load.topic.add(rank == 0);
+                    host.shards[shard].topic.add(rank == 0);
+                }
+            }
         }
     }
 

@@ -5,34 +5,34 @@ use std::sync::Arc;
 
 use kafka_protocol::ResponseError;
 
+use super::election::effective_min_isr;
 use super::placement::{Placement, Placer};
 use super::{Controller, Draft};
-use crate::config::{default_min_isr, validate_topic_configs};
+use crate::config::{TopicConfig, validate_topic_configs};
 use crate::ids::{LeaderEpoch, NodeId, PartitionEpoch, TopicId};
 use crate::metadata::{
     CreatedTopic, DeletedTopic, Image, Layout, NewTopic, Partition, Refusal, Topic, TopicRef,
+    topic_names,
 };
 
-/// Kafka's limit, which leaves room in a file name for the partition's number.
-const NAME_BYTES_MAX: usize = 249;
 /// These two keep a typing mistake from exhausting every node's memory.
 const TOPIC_PARTITIONS_MAX: usize = 20_000;
 const CLUSTER_PARTITIONS_MAX: usize = 200_000;
 
-fn refuse<T>(error: ResponseError, message: impl Into<String>) -> Result<T, Refusal> {
+pub(super) fn refuse<T>(error: ResponseError, message: impl Into<String>) -> Result<T, Refusal> {
     Err(Refusal { error, message: message.into() })
 }
 
 /// What one request's topics need to know of all the others, gathered once.
-struct Census {
-    placer: Placer,
-    partitions: usize,
+pub(super) struct Census {
+    pub placer: Placer,
+    pub partitions: usize,
     /// Existing names, under the spelling that they share with those they collide with.
     spellings: BTreeMap<String, Arc<str>>,
 }
 
 impl Census {
-    fn of(image: &Image) -> Self {
+    pub fn of(image: &Image) -> Self {
         Census {
             placer: Placer::new(image),
             partitions: image.topics.values().map(|topic| topic.partitions.len()).sum(),
@@ -56,13 +56,14 @@ impl Census {
         }
     }
 
-    fn check_room(&self, partitions: usize) -> Result<(), Refusal> {
+    /// For a topic that is to have `partitions`, of which `added` are new.
+    pub fn check_room(&self, partitions: usize, added: usize) -> Result<(), Refusal> {
         let message = if partitions > TOPIC_PARTITIONS_MAX {
             format!("A topic may have {TOPIC_PARTITIONS_MAX} partitions at most, not {partitions}.")
-        } else if self.partitions + partitions > CLUSTER_PARTITIONS_MAX {
+        } else if self.partitions + added > CLUSTER_PARTITIONS_MAX {
             format!(
                 "The cluster has {} partitions and may have {CLUSTER_PARTITIONS_MAX}. Ask for \
-                 fewer than {partitions}, or delete a topic.",
+                 fewer than {added} more, or delete a topic.",
                 self.partitions
             )
         } else {
@@ -129,13 +130,13 @@ impl Controller {
         }
         let image = draft.image();
         let placements = self.place(image, census, &new.layout)?;
-        let min_isr = self.config.topic_defaults.resolve(&new.configs).min_insync_replicas;
+        let config = image.topic_defaults(&self.config).resolve(&new.configs);
         Ok(Topic {
             id: TopicId(self.new_uuid()),
             name: new.name.as_str().into(),
             created_version: draft.next_version(),
             configs: new.configs.clone(),
-            partitions: placements.into_iter().map(|p| new_partition(image, p, min_isr)).collect(),
+            partitions: placements.into_iter().map(|p| new_partition(image, p, &config)).collect(),
         })
     }
 
@@ -147,10 +148,13 @@ impl Controller {
     ) -> Result<Vec<Placement>, Refusal> {
         match layout {
             Layout::Assigned(assignment) => {
-                census.check_room(assignment.len())?;
-                check_assignment(image, assignment)
-                    .or_else(|cause| refuse(ResponseError::InvalidReplicaAssignment, cause))?;
-                Ok(census.placer.assign(assignment))
+                census.check_room(assignment.len(), assignment.len())?;
+                let Some(first) = assignment.first() else {
+                    let message = "The assignment has no partitions.";
+                    return refuse(ResponseError::InvalidReplicaAssignment, message);
+                };
+                check_assignment(image, assignment, 0, first.len())?;
+                Ok(census.placer.assign(&[], assignment))
             }
             Layout::Spread { partitions, replication_factor } => {
                 let partitions = partitions.unwrap_or(self.config.num_partitions);
@@ -158,9 +162,9 @@ impl Controller {
                     let message = format!("A topic needs at least 1 partition, not {partitions}.");
                     return refuse(ResponseError::InvalidPartitions, message);
                 }
-                census.check_room(partitions as usize)?;
+                census.check_room(partitions as usize, partitions as usize)?;
                 let factor = self.replication_factor(image, *replication_factor)?;
-                Ok(census.placer.spread(partitions as usize, factor))
+                Ok(census.placer.spread(&[], partitions as usize, factor))
             }
         }
     }
@@ -239,10 +243,13 @@ impl Controller {
     }
 }
 
-fn new_partition(image: &Image, (replicas, lane): Placement, min_isr: Option<u16>) -> Partition {
+pub(super) fn new_partition(
+    image: &Image,
+    (replicas, lane): Placement,
+    config: &TopicConfig,
+) -> Partition {
     let isr: Vec<_> = replicas.iter().copied().filter(|&node| image.is_active(node)).collect();
-    // Capped as in Kafka: the high watermark could never move otherwise.
-    let min_isr = min_isr.unwrap_or(default_min_isr(replicas.len())).min(replicas.len() as u16);
+    let min_isr = effective_min_isr(config, replicas.len());
     Partition {
         lane,
         leader: isr.first().copied(),
@@ -256,26 +263,20 @@ fn new_partition(image: &Image, (replicas, lane): Placement, min_isr: Option<u16
 }
 
 fn check_name(name: &str) -> Result<(), Refusal> {
-    let is_legal = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-');
-    let message = if matches!(name, "" | "." | "..") {
-        "A topic's name cannot be empty, '.' or '..'.".to_owned()
-    } else if let Some(illegal) = name.chars().find(|&c| !is_legal(c)) {
-        format!(
-            "A topic's name cannot hold {illegal:?}. Use ASCII letters, digits, '.', '_' and '-'."
-        )
-    } else if name.len() > NAME_BYTES_MAX {
-        format!("A topic's name may have {NAME_BYTES_MAX} characters at most, not {}.", name.len())
-    } else if name == "__cluster_metadata" {
+    if name == "__cluster_metadata" {
         return refuse(ResponseError::InvalidRequest, "Kafka reserves this name. Choose another.");
-    } else {
-        return Ok(());
-    };
-    refuse(ResponseError::InvalidTopicException, message)
+    }
+    topic_names::check(name)
 }
 
-fn check_assignment(image: &Image, assignment: &[Vec<NodeId>]) -> Result<(), String> {
-    let factor = assignment.first().ok_or("The assignment has no partitions.")?.len();
-    for (index, replicas) in assignment.iter().enumerate() {
+/// Checks the replicas of the partitions from `first_index` on.
+pub(super) fn check_assignment(
+    image: &Image,
+    assignment: &[Vec<NodeId>],
+    first_index: usize,
+    factor: usize,
+) -> Result<(), Refusal> {
+    for (index, replicas) in (first_index..).zip(assignment) {
         let fault = if replicas.is_empty() {
             "has no replicas".to_owned()
         } else if let Some(node) = replicas.iter().find(|node| !image.brokers.contains_key(node)) {
@@ -289,7 +290,8 @@ fn check_assignment(image: &Image, assignment: &[Vec<NodeId>]) -> Result<(), Str
         } else {
             continue;
         };
-        return Err(format!("Partition {index} of the assignment {fault}."));
+        let message = format!("Partition {index} of the assignment {fault}.");
+        return refuse(ResponseError::InvalidReplicaAssignment, message);
     }
     Ok(())
 }

@@ -129,6 +129,11 @@ impl Log {
         rises
     }
 
+    /// The bytes of all its segments, those that have yet to reach their files included.
+    pub fn size_bytes(&self) -> u64 {
+        self.state.segments.iter().map(|segment| segment.bytes).sum()
+    }
+
     pub fn epochs(&self) -> &Epochs {
         &self.state.epochs
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Broker, Image, Partition, Topic};
+use super::{Broker, BrokerConfigs, Image, Partition, Topic};
 use crate::ids::{ClusterId, PartitionId, TopicId};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -13,6 +13,8 @@ pub struct Delta {
     pub cluster_id: ClusterId,
     pub next_producer_id: i64,
     pub brokers: Vec<Arc<Broker>>,
+    /// All of them, if any changed.
+    pub broker_configs: Option<Arc<BrokerConfigs>>,
     pub removed_topics: Vec<TopicId>,
     /// Topics that are new, or whose settings or partition count changed.
     pub topics: Vec<Arc<Topic>>,
@@ -37,6 +39,8 @@ impl Delta {
             cluster_id: new.cluster_id,
             next_producer_id: new.next_producer_id,
             brokers: brokers.cloned().collect(),
+            broker_configs: (old.broker_configs != new.broker_configs)
+                .then(|| new.broker_configs.clone()),
             removed_topics: removed.copied().collect(),
             ..Delta::default()
         };
@@ -83,6 +87,9 @@ impl Image {
         image.cluster_id = delta.cluster_id;
         image.next_producer_id = delta.next_producer_id;
         image.brokers.extend(delta.brokers.into_iter().map(|broker| (broker.id, broker)));
+        if let Some(configs) = delta.broker_configs {
+            image.broker_configs = configs;
+        }
         for id in delta.removed_topics {
             image.remove_topic(id);
         }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use crate::config::{NodeConfig, Overrides, TopicDefaults};
 use crate::ids::{
     BrokerEpoch, ClusterId, DirectoryId, Lane, LeaderEpoch, NodeId, PartitionEpoch, PartitionId,
     TopicId,
@@ -20,9 +21,19 @@ pub struct Image {
     pub topic_ids: BTreeMap<Arc<str>, TopicId>,
     /// The lowest producer id that no broker has been given.
     pub next_producer_id: i64,
+    pub broker_configs: Arc<BrokerConfigs>,
 }
 
+/// The settings that were changed while running: each broker's, and under `None` those of all.
+pub type BrokerConfigs = BTreeMap<Option<NodeId>, Overrides>;
+
 impl Image {
+    /// What holds on `node` for topics that do not override it.
+    pub fn topic_defaults(&self, node: &NodeConfig) -> TopicDefaults {
+        let configs = &self.broker_configs;
+        node.topic_defaults.with_changes(configs.get(&None), configs.get(&Some(node.node_id)))
+    }
+
     pub fn topic_named(&self, name: &str) -> Option<&Arc<Topic>> {
         self.topics.get(self.topic_ids.get(name)?)
     }

@@ -4,6 +4,7 @@ mod delta;
 mod image;
 mod membership;
 mod request;
+pub mod topic_names;
 
 pub use delta::*;
 pub use image::*;

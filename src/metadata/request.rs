@@ -1,6 +1,7 @@
 //! What a broker asks of the controller on behalf of its shards and clients.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,6 +9,7 @@ use std::time::Duration;
 use kafka_protocol::ResponseError;
 
 use super::Image;
+use crate::config::Edit;
 use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, PartitionEpoch, PartitionId, TopicId};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -16,6 +18,8 @@ pub enum Request {
     DeleteTopics(Vec<TopicRef>),
     AlterIsr { leader: NodeId, broker_epoch: BrokerEpoch, proposals: Vec<IsrProposal> },
     AllocateProducerIds,
+    AlterConfigs { changes: Vec<ConfigChange>, validate_only: bool },
+    CreatePartitions { topics: Vec<Growth>, validate_only: bool },
 }
 
 /// The answer to the [`Request`] of the same name, with results in the order asked.
@@ -26,6 +30,8 @@ pub enum Response {
     /// An accepted proposal's result arrives with the image, as a newer partition epoch.
     AlterIsr(Vec<Result<(), ResponseError>>),
     AllocateProducerIds(Range<i64>),
+    /// To `AlterConfigs` and `CreatePartitions`.
+    Outcomes(Vec<Result<(), Refusal>>),
 }
 
 /// A Kafka error code, and words that name the cause and the remedy.
@@ -67,6 +73,41 @@ pub enum TopicRef {
 pub struct DeletedTopic {
     pub id: TopicId,
     pub name: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ConfigChange {
+    pub target: ConfigTarget,
+    /// Whether the target's present settings are dropped first.
+    pub replaces_all: bool,
+    pub edits: Vec<Edit>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum ConfigTarget {
+    Topic(String),
+    /// One broker, or the default of all.
+    Brokers(Option<NodeId>),
+}
+
+impl fmt::Display for ConfigTarget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Topic(name) => write!(f, "topic {}", name.escape_debug()),
+            Self::Brokers(Some(node)) => write!(f, "broker {node}"),
+            Self::Brokers(None) => f.write_str("all brokers"),
+        }
+    }
+}
+
+/// More partitions for a topic.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Growth {
+    pub topic: String,
+    /// How many it is to have in all.
+    pub count: i32,
+    /// The replicas of each new partition.
+    pub assignment: Option<Vec<Vec<NodeId>>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

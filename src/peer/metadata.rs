@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use flatbuffers::{Vector, WIPOffset};
+use flatbuffers::{ForwardsUOffset, Vector, WIPOffset};
 use uuid::Uuid;
 
 use super::flat::{self, Builder, Malformed, tables};
 use super::generated::metadata_generated as fb;
+use crate::config::Overrides;
 use crate::ids::{
     BrokerEpoch, ClusterId, DirectoryId, Lane, LeaderEpoch, NodeId, PartitionEpoch, TopicId,
 };
@@ -34,6 +35,13 @@ pub fn encode_delta(delta: &Delta) -> Bytes {
                 };
                 fb::ChangedPartitions::create(b, &args)
             })),
+            broker_configs: delta.broker_configs.as_ref().map(|all| {
+                tables(b, all.iter(), |b, (node, configs)| {
+                    let (broker, configs) =
+                        (node.map(|node| node.0), Some(write_settings(b, configs)));
+                    fb::BrokerConfigs::create(b, &fb::BrokerConfigsArgs { broker, configs })
+                })
+            }),
         };
         fb::Delta::create(b, &args)
     })
@@ -52,6 +60,10 @@ pub fn decode_delta(bytes: &[u8]) -> Result<Delta, Malformed> {
         cluster_id: ClusterId(read_uuid(delta.cluster_id())),
         next_producer_id: delta.next_producer_id(),
         brokers: brokers.collect::<Result<_, _>>()?,
+        broker_configs: delta.broker_configs().map(|all| {
+            let each = all.iter().map(|c| (c.broker().map(NodeId), read_settings(c.configs())));
+            Arc::new(each.collect())
+        }),
         removed_topics: delta.removed_topics().iter().map(|id| TopicId(read_uuid(id))).collect(),
         topics: delta.topics().iter().map(|topic| Arc::new(read_topic(topic))).collect(),
         partitions: delta.partitions().iter().map(changed).collect(),
@@ -132,16 +144,26 @@ fn read_broker(broker: fb::Broker) -> Result<Broker, Malformed> {
     })
 }
 
+type Settings<'a> = Vector<'a, ForwardsUOffset<fb::Setting<'a>>>;
+
+fn write_settings(b: &mut Builder, settings: &Overrides) -> WIPOffset<Settings<'static>> {
+    tables(b, settings, |b, (key, value)| {
+        let (key, value) = (Some(b.create_string(key)), Some(b.create_string(value)));
+        fb::Setting::create(b, &fb::SettingArgs { key, value })
+    })
+}
+
+fn read_settings(settings: Settings) -> Overrides {
+    settings.iter().map(|setting| (setting.key().into(), setting.value().into())).collect()
+}
+
 fn write_topic(b: &mut Builder, topic: &Topic) -> WIPOffset<fb::Topic<'static>> {
     let partitions = (0..).zip(&topic.partitions);
     let args = fb::TopicArgs {
         id: Some(&write_uuid(topic.id.0)),
         name: Some(b.create_string(&topic.name)),
         created_version: topic.created_version,
-        configs: Some(tables(b, &topic.configs, |b, (key, value)| {
-            let (key, value) = (Some(b.create_string(key)), Some(b.create_string(value)));
-            fb::Setting::create(b, &fb::SettingArgs { key, value })
-        })),
+        configs: Some(write_settings(b, &topic.configs)),
         partitions: Some(tables(b, partitions, |b, (index, p)| write_partition(b, index, p))),
     };
     fb::Topic::create(b, &args)
@@ -152,7 +174,7 @@ fn read_topic(topic: fb::Topic) -> Topic {
         id: TopicId(read_uuid(topic.id())),
         name: topic.name().into(),
         created_version: topic.created_version(),
-        configs: topic.configs().iter().map(|s| (s.key().into(), s.value().into())).collect(),
+        configs: read_settings(topic.configs()),
         partitions: topic.partitions().iter().map(read_partition).collect(),
     }
 }

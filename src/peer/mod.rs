@@ -1,5 +1,6 @@
 //! Messages between nodes.
 
+mod changes;
 pub mod control;
 pub mod flat;
 pub mod generated;

@@ -3,6 +3,7 @@
 use flatbuffers::WIPOffset;
 use kafka_protocol::ResponseError;
 
+use super::changes::{read_config_change, read_growth, write_config_change, write_growth};
 use super::control::{Body, read_partition_id, read_uuid, write_partition_id, write_uuid};
 use super::flat::{Builder, body, tables};
 use super::generated::control_generated as fb;
@@ -27,6 +28,14 @@ pub(super) fn write_request(b: &mut Builder, request: &Request) -> Body {
             let proposals = Some(tables(b, proposals, write_proposal));
             body!(b, AlterIsr(fb::AlterIsrArgs { leader, broker_epoch, proposals }))
         }
+        &Request::AlterConfigs { ref changes, validate_only } => {
+            let changes = Some(tables(b, changes, write_config_change));
+            body!(b, AlterConfigs(fb::AlterConfigsArgs { changes, validate_only }))
+        }
+        &Request::CreatePartitions { ref topics, validate_only } => {
+            let topics = Some(tables(b, topics, write_growth));
+            body!(b, CreatePartitions(fb::CreatePartitionsArgs { topics, validate_only }))
+        }
         Request::AllocateProducerIds => {
             body!(b, AllocateProducerIds(fb::AllocateProducerIdsArgs {}))
         }
@@ -45,6 +54,12 @@ pub(super) fn read_request(e: fb::Envelope) -> Option<Request> {
             broker_epoch: BrokerEpoch(m.broker_epoch()),
             proposals: m.proposals().iter().map(read_proposal).collect(),
         })
+    } else if let Some(m) = e.body_as_alter_configs() {
+        let changes = m.changes().iter().map(read_config_change).collect::<Option<_>>()?;
+        Some(Request::AlterConfigs { changes, validate_only: m.validate_only() })
+    } else if let Some(m) = e.body_as_create_partitions() {
+        let topics = m.topics().iter().map(read_growth).collect();
+        Some(Request::CreatePartitions { topics, validate_only: m.validate_only() })
     } else {
         e.body_as_allocate_producer_ids().map(|_| Request::AllocateProducerIds)
     }
@@ -64,6 +79,13 @@ pub(super) fn write_response(b: &mut Builder, response: &Response) -> Body {
             let codes = outcomes.iter().map(|outcome| outcome.err().map_or(0, |e| e.code()));
             let errors = Some(b.create_vector_from_iter(codes));
             body!(b, AlterIsrAnswer(fb::AlterIsrAnswerArgs { errors }))
+        }
+        Response::Outcomes(outcomes) => {
+            let outcomes = Some(tables(b, outcomes, |b, outcome| match outcome {
+                Ok(()) => fb::TopicOutcome::create(b, &Default::default()),
+                Err(refusal) => write_refusal(b, refusal),
+            }));
+            body!(b, Outcomes(fb::OutcomesArgs { outcomes }))
         }
         Response::AllocateProducerIds(ids) => {
             let args = fb::AllocateProducerIdsAnswerArgs { start: ids.start, end: ids.end };
@@ -89,6 +111,8 @@ pub(super) fn read_response(e: fb::Envelope) -> Option<Response> {
     } else if let Some(m) = e.body_as_alter_isr_answer() {
         let outcome = |code| ResponseError::try_from_code(code).map_or(Ok(()), Err);
         Some(Response::AlterIsr(m.errors().iter().map(outcome).collect()))
+    } else if let Some(m) = e.body_as_outcomes() {
+        Some(Response::Outcomes(m.outcomes().iter().map(|o| read_outcome(o).map(drop)).collect()))
     } else {
         let ids = e.body_as_allocate_producer_ids_answer()?;
         Some(Response::AllocateProducerIds(ids.start()..ids.end()))

@@ -71,8 +71,11 @@ async fn ask(
 /// Repeating a creation or deletion that was applied would report it as failed.
 fn is_safe_to_repeat(request: &Request) -> bool {
     match request {
-        Request::AlterIsr { .. } | Request::AllocateProducerIds => true,
-        Request::CreateTopics { validate_only, .. } => *validate_only,
+        Request::AlterIsr { .. } | Request::AllocateProducerIds | Request::AlterConfigs { .. } => {
+            true
+        }
+        Request::CreateTopics { validate_only, .. }
+        | Request::CreatePartitions { validate_only, .. } => *validate_only,
         Request::DeleteTopics(_) => false,
     }
 }

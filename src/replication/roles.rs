@@ -44,11 +44,14 @@ impl Replicas {
 
         // A broker that came back may have another number of shards, and may rejoin ISRs.
         let brokers_changed = old.brokers != image.brokers;
+        let defaults_changed = old.broker_configs != image.broker_configs;
+        let defaults = image.topic_defaults(&self.config);
         for topic in image.topics.values() {
             if brokers_changed
+                || defaults_changed
                 || old.topics.get(&topic.id).is_none_or(|known| !Arc::ptr_eq(known, topic))
             {
-                self.apply_topic(store, topic, now);
+                self.apply_topic(store, topic, Rc::new(defaults.resolve(&topic.configs)), now);
             }
         }
         self.sessions.close_stale(&image);
@@ -67,8 +70,13 @@ impl Replicas {
             && partition.replicas.contains(&self.config.node_id)
     }
 
-    fn apply_topic(&mut self, store: &mut Store, topic: &Topic, now: Instant) {
-        let config: Rc<TopicConfig> = Rc::new(self.config.topic_defaults.resolve(&topic.configs));
+    fn apply_topic(
+        &mut self,
+        store: &mut Store,
+        topic: &Topic,
+        config: Rc<TopicConfig>,
+        now: Instant,
+    ) {
         let settings = LogSettings::from(&*config);
         for (index, partition) in (0..).zip(&topic.partitions) {
             if !self.hosts(partition) {

@@ -1,6 +1,8 @@
 //! Stories told to a controller in virtual time.
 
 mod brokers;
+mod configs;
+mod growth;
 mod isr;
 mod placement;
 mod properties;

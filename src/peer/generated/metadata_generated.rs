@@ -900,6 +900,120 @@ impl ::core::fmt::Debug for Setting<'_> {
       ds.finish()
   }
 }
+pub enum BrokerConfigsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct BrokerConfigs<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for BrokerConfigs<'a> {
+  type Inner = BrokerConfigs<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> BrokerConfigs<'a> {
+  pub const VT_BROKER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CONFIGS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    BrokerConfigs { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args BrokerConfigsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<BrokerConfigs<'bldr>> {
+    let mut builder = BrokerConfigsBuilder::new(_fbb);
+    if let Some(x) = args.configs { builder.add_configs(x); }
+    if let Some(x) = args.broker { builder.add_broker(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn broker(&self) -> Option<i32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(BrokerConfigs::VT_BROKER, None)}
+  }
+  #[inline]
+  pub fn configs(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Setting<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Setting>>>>(BrokerConfigs::VT_CONFIGS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for BrokerConfigs<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<i32>("broker", Self::VT_BROKER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Setting>>>>("configs", Self::VT_CONFIGS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct BrokerConfigsArgs<'a> {
+    pub broker: Option<i32>,
+    pub configs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Setting<'a>>>>>,
+}
+impl<'a> Default for BrokerConfigsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    BrokerConfigsArgs {
+      broker: None,
+      configs: None, // required field
+    }
+  }
+}
+
+pub struct BrokerConfigsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BrokerConfigsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_broker(&mut self, broker: i32) {
+    self.fbb_.push_slot_always::<i32>(BrokerConfigs::VT_BROKER, broker);
+  }
+  #[inline]
+  pub fn add_configs(&mut self, configs: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Setting<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(BrokerConfigs::VT_CONFIGS, configs);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BrokerConfigsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    BrokerConfigsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<BrokerConfigs<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, BrokerConfigs::VT_CONFIGS,"configs");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for BrokerConfigs<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("BrokerConfigs");
+      ds.field("broker", &self.broker());
+      ds.field("configs", &self.configs());
+      ds.finish()
+  }
+}
 pub enum TopicOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -1207,6 +1321,7 @@ impl<'a> Delta<'a> {
   pub const VT_REMOVED_TOPICS: ::flatbuffers::VOffsetT = 14;
   pub const VT_TOPICS: ::flatbuffers::VOffsetT = 16;
   pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 18;
+  pub const VT_BROKER_CONFIGS: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1221,6 +1336,7 @@ impl<'a> Delta<'a> {
     builder.add_next_producer_id(args.next_producer_id);
     builder.add_version(args.version);
     builder.add_base_version(args.base_version);
+    if let Some(x) = args.broker_configs { builder.add_broker_configs(x); }
     if let Some(x) = args.partitions { builder.add_partitions(x); }
     if let Some(x) = args.topics { builder.add_topics(x); }
     if let Some(x) = args.removed_topics { builder.add_removed_topics(x); }
@@ -1286,6 +1402,13 @@ impl<'a> Delta<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ChangedPartitions>>>>(Delta::VT_PARTITIONS, None).unwrap()}
   }
+  #[inline]
+  pub fn broker_configs(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<BrokerConfigs<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<BrokerConfigs>>>>(Delta::VT_BROKER_CONFIGS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Delta<'_> {
@@ -1302,6 +1425,7 @@ impl ::flatbuffers::Verifiable for Delta<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Uuid>>>("removed_topics", Self::VT_REMOVED_TOPICS, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Topic>>>>("topics", Self::VT_TOPICS, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ChangedPartitions>>>>("partitions", Self::VT_PARTITIONS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<BrokerConfigs>>>>("broker_configs", Self::VT_BROKER_CONFIGS, false)?
      .finish();
     Ok(())
   }
@@ -1315,6 +1439,7 @@ pub struct DeltaArgs<'a> {
     pub removed_topics: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Uuid>>>,
     pub topics: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Topic<'a>>>>>,
     pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ChangedPartitions<'a>>>>>,
+    pub broker_configs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<BrokerConfigs<'a>>>>>,
 }
 impl<'a> Default for DeltaArgs<'a> {
   #[inline]
@@ -1328,6 +1453,7 @@ impl<'a> Default for DeltaArgs<'a> {
       removed_topics: None, // required field
       topics: None, // required field
       partitions: None, // required field
+      broker_configs: None,
     }
   }
 }
@@ -1370,6 +1496,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DeltaBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Delta::VT_PARTITIONS, partitions);
   }
   #[inline]
+  pub fn add_broker_configs(&mut self, broker_configs: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<BrokerConfigs<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Delta::VT_BROKER_CONFIGS, broker_configs);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DeltaBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     DeltaBuilder {
@@ -1400,6 +1530,7 @@ impl ::core::fmt::Debug for Delta<'_> {
       ds.field("removed_topics", &self.removed_topics());
       ds.field("topics", &self.topics());
       ds.field("partitions", &self.partitions());
+      ds.field("broker_configs", &self.broker_configs());
       ds.finish()
   }
 }

@@ -1,0 +1,79 @@
+//! DescribeCluster: the brokers, as a client of one listener reaches them.
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
+use kafka_protocol::messages::{BrokerId, DescribeClusterRequest, DescribeClusterResponse};
+
+use super::context::Context;
+use super::metadata::{CLUSTER_OPERATIONS, controller_id};
+use crate::metadata::BrokerStatus;
+
+const BROKER_ENDPOINTS: i8 = 1;
+const CONTROLLER_ENDPOINTS: i8 = 2;
+
+pub async fn handle(cx: &Context, request: DescribeClusterRequest) -> DescribeClusterResponse {
+    let error = match request.endpoint_type {
+        BROKER_ENDPOINTS => return describe(cx, &request),
+        CONTROLLER_ENDPOINTS => ResponseError::MismatchedEndpointType,
+        _ => ResponseError::UnsupportedEndpointType,
+    };
+    let message = "This is a broker's listener, which describes only brokers.";
+    DescribeClusterResponse::default()
+        .with_error_code(error.code())
+        .with_error_message(Some(message.into()))
+}
+
+fn describe(cx: &Context, request: &DescribeClusterRequest) -> DescribeClusterResponse {
+    let image = cx.broker.image();
+    let reachable = image.brokers.values().filter_map(|broker| {
+        let endpoint = broker.endpoint(&cx.listener)?;
+        let listed = DescribeClusterBroker::default()
+            .with_broker_id(BrokerId(broker.id.0))
+            .with_host(endpoint.host.clone().into())
+            .with_port(endpoint.port.into())
+            .with_rack(broker.rack.clone().map(Into::into))
+            .with_is_fenced(broker.status == BrokerStatus::Fenced);
+        Some(listed)
+    });
+    let brokers: Vec<_> =
+        reachable.filter(|broker| request.include_fenced_brokers || !broker.is_fenced).collect();
+    let alive = brokers.iter().filter(|broker| !broker.is_fenced).map(|broker| broker.broker_id);
+    let operations =
+        if request.include_cluster_authorized_operations { CLUSTER_OPERATIONS } else { i32::MIN };
+    DescribeClusterResponse::default()
+        .with_cluster_id(image.cluster_id.to_string().into())
+        .with_controller_id(controller_id(cx, alive))
+        .with_brokers(brokers)
+        .with_cluster_authorized_operations(operations)
+}
+
+#[cfg(test)]
+mod tests {
+    use kafka_protocol::messages::ApiKey;
+
+    use super::*;
+    use crate::api::fake::{Fake, versions};
+
+    fn brokers(version: i16, request: DescribeClusterRequest) -> Vec<(i32, i32, bool)> {
+        let response = Fake::new().call(version, handle, request);
+        assert_eq!(response.controller_id, 1);
+        response.brokers.iter().map(|b| (b.broker_id.0, b.port, b.is_fenced)).collect()
+    }
+
+    #[test]
+    fn fenced_brokers_are_listed_only_when_asked_for() {
+        for version in versions(ApiKey::DescribeCluster) {
+            assert_eq!(brokers(version, DescribeClusterRequest::default()), [(1, 9001, false)]);
+        }
+        let request = DescribeClusterRequest::default().with_include_fenced_brokers(true);
+        assert_eq!(brokers(2, request), [(1, 9001, false), (3, 9003, true)]);
+    }
+
+    #[test]
+    fn other_endpoints_are_refused() {
+        for (endpoint_type, code) in [(2, 114), (7, 115)] {
+            let request = DescribeClusterRequest::default().with_endpoint_type(endpoint_type);
+            assert_eq!(Fake::new().call(1, handle, request).error_code, code);
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! Changing the settings of topics, of one broker, and of all brokers.
+
+use std::sync::Arc;
+
+use kafka_protocol::ResponseError::{InvalidConfig, InvalidRequest, UnknownTopicOrPartition};
+
+use super::topics::refuse;
+use super::{Controller, Draft};
+use crate::config::{Overrides, Scope};
+use crate::metadata::{ConfigChange, ConfigTarget, Refusal};
+
+const MIN_ISR: &str = "min.insync.replicas";
+/// The keys that the controller itself obeys. Topics and brokers have the same names for them.
+const ELECTION_KEYS: [&str; 2] = [MIN_ISR, "unclean.leader.election.enable"];
+
+impl Controller {
+    pub(super) fn alter_configs(
+        &self,
+        draft: &mut Draft,
+        changes: &[ConfigChange],
+        validate_only: bool,
+    ) -> Vec<Result<(), Refusal>> {
+        let mut bears_on_elections = false;
+        let alter = |change: &ConfigChange| {
+            let before = current(draft, &change.target)?;
+            let after = edited(&before, change)?;
+            if !validate_only && after != before {
+                bears_on_elections |= ELECTION_KEYS.iter().any(|&k| before.get(k) != after.get(k));
+                draft.note(format!("the settings of {} are now {after:?}", change.target));
+                store(draft, &change.target, after);
+            }
+            Ok(())
+        };
+        let outcomes = changes.iter().map(alter).collect();
+        if bears_on_elections {
+            let reason = "its settings changed";
+            self.review_min_isr(draft, reason);
+            self.review_partitions(draft, reason, |_, _| false);
+        }
+        outcomes
+    }
+}
+
+fn current(draft: &Draft, target: &ConfigTarget) -> Result<Overrides, Refusal> {
+    match target {
+        ConfigTarget::Topic(name) => match draft.image().topic_named(name) {
+            Some(topic) => Ok(topic.configs.clone()),
+            None => refuse(UnknownTopicOrPartition, "No topic has this name."),
+        },
+        ConfigTarget::Brokers(node) => {
+            Ok(draft.image().broker_configs.get(node).cloned().unwrap_or_default())
+        }
+    }
+}
+
+fn edited(before: &Overrides, change: &ConfigChange) -> Result<Overrides, Refusal> {
+    // Kafka's code for a bad key or value differs between the two.
+    let (scope, invalid) = match change.target {
+        ConfigTarget::Topic(_) => (Scope::Topic, InvalidConfig),
+        ConfigTarget::Brokers(_) => (Scope::Broker, InvalidRequest),
+    };
+    if matches!(change.target, ConfigTarget::Brokers(Some(_)))
+        && change.edits.iter().any(|edit| edit.key == MIN_ISR)
+    {
+        let message = "All replicas must agree on min.insync.replicas. Set it on a topic, or as \
+                       the default of all brokers.";
+        return refuse(InvalidConfig, message);
+    }
+    let kept = if change.replaces_all { Overrides::new() } else { before.clone() };
+    let after = scope
+        .edit(kept, &change.edits)
+        .or_else(|cause| refuse(InvalidConfig, cause.to_string()))?;
+    scope.validate(&after).or_else(|cause| refuse(invalid, cause.to_string()))?;
+    Ok(after)
+}
+
+fn store(draft: &mut Draft, target: &ConfigTarget, overrides: Overrides) {
+    let image = draft.edit();
+    match target {
+        ConfigTarget::Topic(name) => {
+            let topic = image.topics.get_mut(&image.topic_ids[name.as_str()]);
+            Arc::make_mut(topic.expect("it was found")).configs = overrides;
+        }
+        ConfigTarget::Brokers(node) => {
+            let configs = Arc::make_mut(&mut image.broker_configs);
+            configs.insert(*node, overrides);
+            configs.retain(|_, overrides| !overrides.is_empty());
+        }
+    }
+}

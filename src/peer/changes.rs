@@ -1,0 +1,61 @@
+//! The requests of `schemas/control.fbs` that change settings or add partitions.
+
+use flatbuffers::WIPOffset;
+
+use super::flat::{Builder, tables};
+use super::generated::control_generated as fb;
+use super::metadata::{read_nodes, write_nodes};
+use crate::config::{Edit, Operation};
+use crate::ids::NodeId;
+use crate::metadata::{ConfigChange, ConfigTarget, Growth};
+
+pub(super) fn write_config_change(
+    b: &mut Builder,
+    change: &ConfigChange,
+) -> WIPOffset<fb::ConfigChange<'static>> {
+    let (topic, broker) = match &change.target {
+        ConfigTarget::Topic(name) => (Some(b.create_string(name)), None),
+        ConfigTarget::Brokers(node) => (None, node.map(|node| node.0)),
+    };
+    let edits = Some(tables(b, &change.edits, |b, edit| {
+        let (key, value) = (Some(b.create_string(&edit.key)), Some(b.create_string(&edit.value)));
+        fb::Edit::create(b, &fb::EditArgs { key, operation: edit.operation as i8, value })
+    }));
+    let args = fb::ConfigChangeArgs { topic, broker, replaces_all: change.replaces_all, edits };
+    fb::ConfigChange::create(b, &args)
+}
+
+pub(super) fn read_config_change(change: fb::ConfigChange) -> Option<ConfigChange> {
+    let edit = |edit: fb::Edit| {
+        let operation = Operation::from_wire(edit.operation())?;
+        Some(Edit { key: edit.key().to_owned(), operation, value: edit.value().to_owned() })
+    };
+    Some(ConfigChange {
+        target: match change.topic() {
+            Some(name) => ConfigTarget::Topic(name.to_owned()),
+            None => ConfigTarget::Brokers(change.broker().map(NodeId)),
+        },
+        replaces_all: change.replaces_all(),
+        edits: change.edits().iter().map(edit).collect::<Option<_>>()?,
+    })
+}
+
+pub(super) fn write_growth(b: &mut Builder, growth: &Growth) -> WIPOffset<fb::Growth<'static>> {
+    let topic = Some(b.create_string(&growth.topic));
+    let assignment = growth.assignment.as_ref().map(|assignment| {
+        tables(b, assignment, |b, nodes| {
+            let nodes = Some(write_nodes(b, nodes));
+            fb::Replicas::create(b, &fb::ReplicasArgs { nodes })
+        })
+    });
+    fb::Growth::create(b, &fb::GrowthArgs { topic, count: growth.count, assignment })
+}
+
+pub(super) fn read_growth(growth: fb::Growth) -> Growth {
+    Growth {
+        topic: growth.topic().to_owned(),
+        count: growth.count(),
+        assignment: (growth.assignment())
+            .map(|lists| lists.iter().map(|list| read_nodes(list.nodes())).collect()),
+    }
+}
