@@ -1,5 +1,6 @@
 //! Hands each request to its handler.
 
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,12 +11,14 @@ use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion};
 
 use super::context::{Broker, Context, ProducerIds};
+use super::fetch::SessionCache;
 use super::{
     alter_configs, api_versions, create_partitions, create_topics, delete_topics, describe_cluster,
     describe_configs, describe_log_dirs, describe_topic_partitions, fetch, find_coordinator,
     init_producer_id, list_offsets, metadata, offset_for_leader_epoch, produce,
 };
 use crate::config::NodeConfig;
+use crate::ids::PartitionId;
 use crate::metadata::{Image, Request, Response, Unanswered};
 use crate::shard::{Close, Connection, Handler, Reply, Shard};
 use crate::wire::{self, DecodeError, RequestHeader};
@@ -23,10 +26,13 @@ use crate::wire::{self, DecodeError, RequestHeader};
 struct Dispatcher {
     shard: Rc<Shard>,
     producer_ids: Rc<ProducerIds>,
+    fetch_sessions: Rc<RefCell<SessionCache>>,
 }
 
 pub fn handler(shard: Rc<Shard>) -> Rc<dyn Handler> {
-    Rc::new(Dispatcher { shard, producer_ids: Rc::default() })
+    let slots = shard.config.fetch_session_slots.div_ceil(shard.shard_count());
+    let fetch_sessions = Rc::new(RefCell::new(SessionCache::new(slots, fastrand::u64(..))));
+    Rc::new(Dispatcher { shard, producer_ids: Rc::default(), fetch_sessions })
 }
 
 impl Broker for Shard {
@@ -54,6 +60,10 @@ impl From<DecodeError> for Close {
 }
 
 impl Handler for Dispatcher {
+    fn on_news(&self, slot: u32, partition: PartitionId) {
+        self.fetch_sessions.borrow().on_news(slot, partition);
+    }
+
     fn handle(&self, connection: &Rc<Connection>, mut body: Bytes) -> Result<Reply, Close> {
         let header = RequestHeader::parse(&mut body)?;
         let RequestHeader { api_key, version, correlation_id, .. } = header;
@@ -85,7 +95,14 @@ impl Handler for Dispatcher {
         match api_key {
             ApiKey::Fetch => {
                 let request = wire::fetch::Request::decode(&call.body, version)?;
-                Ok(fetch::handle(shard, call.connection, (correlation_id, version), request))
+                let sessions = self.fetch_sessions.clone();
+                Ok(fetch::handle(
+                    shard,
+                    sessions,
+                    call.connection,
+                    (correlation_id, version),
+                    request,
+                ))
             }
             ApiKey::ListOffsets => call
                 .answer(async move |cx, request| list_offsets::handle(&shard, cx, request).await),

@@ -28,6 +28,7 @@ pub struct NodeConfig {
     pub shard_memory_bytes: usize,
     pub socket_request_max_bytes: usize,
     pub fetch_max_bytes: usize,
+    pub fetch_session_slots: usize,
     pub connections_max_idle: Duration,
     pub replica_fetch_wait_max: Duration,
     pub replica_lag_time_max: Duration,
@@ -86,6 +87,7 @@ impl NodeConfig {
             shard_memory_bytes: settings.get("shard.memory.bytes"),
             socket_request_max_bytes: settings.get("socket.request.max.bytes"),
             fetch_max_bytes: settings.get("fetch.max.bytes"),
+            fetch_session_slots: settings.get("max.incremental.fetch.session.cache.slots"),
             connections_max_idle: match settings.get::<i64>("connections.max.idle.ms") {
                 ..=0 => A_CENTURY,
                 millis => bounded_millis(millis.unsigned_abs()),

@@ -124,6 +124,14 @@ pub const KEYS: &[Key] = &[
               sent.",
     },
     Key {
+        name: "max.incremental.fetch.session.cache.slots",
+        topic_name: None,
+        kind: Int(0, i32::MAX),
+        default: Value("1000"),
+        doc: "How many consumers may have a fetch session, shared evenly among the shards. Others \
+              list all their partitions in every fetch.",
+    },
+    Key {
         name: "connections.max.idle.ms",
         topic_name: None,
         kind: Long(-1),

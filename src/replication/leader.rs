@@ -40,11 +40,19 @@ pub struct Appended {
     pub log_append_time_ms: Option<i64>,
 }
 
-/// A connection whose fetch is parked.
+/// Who wants to hear that a partition has changed, and on which shard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Watcher {
     pub shard: usize,
-    pub connection: usize,
+    pub waiter: Waiter,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Waiter {
+    /// Its parked fetch looks at all its partitions again.
+    Connection(usize),
+    /// A fetch session looks only at the partition that is named.
+    Session { slot: u32, partition: PartitionId },
 }
 
 struct Waiting {

@@ -14,7 +14,7 @@ mod roles;
 mod session;
 
 pub use follower::{LinkId, Truncation};
-pub use leader::{Acks, Appended, Leader, Terms, Watcher};
+pub use leader::{Acks, Appended, Leader, Terms, Waiter, Watcher};
 pub use receipt::Receipt;
 pub use replicas::{Effects, Replica, Replicas};
 pub use session::{ColdRead, SessionId};

@@ -15,7 +15,8 @@ use glommio::timer::Timer;
 
 use super::socket::Socket;
 use super::state::{Shard, after_next_poll};
-use crate::replication::Watcher;
+use crate::ids::PartitionId;
+use crate::replication::{Waiter, Watcher};
 use crate::wire::Output;
 
 /// A connection is not read while it has this many requests, or bytes of them, unanswered.
@@ -40,14 +41,17 @@ pub trait Handler {
     /// Takes one request, without its length. The frame shares a large receive buffer, so
     /// whatever is to be kept for long must be copied out.
     fn handle(&self, connection: &Rc<Connection>, frame: Bytes) -> Result<Reply, Close>;
+
+    /// A partition has changed that the fetch session in `slot` watched.
+    fn on_news(&self, slot: u32, partition: PartitionId);
 }
 
 pub struct Connection {
     pub listener: Rc<str>,
     pub peer: Option<SocketAddr>,
     pub output: RefCell<Output>,
-    /// Names it to the shards that its fetches wait on.
-    pub watcher: Watcher,
+    shard: usize,
+    number: usize,
     has_news: Cell<bool>,
     waker: Waker,
     /// `None` while it waits for us.
@@ -56,6 +60,11 @@ pub struct Connection {
 }
 
 impl Connection {
+    /// Names it to the shards that its fetches wait on.
+    pub fn watcher(&self) -> Watcher {
+        Watcher { shard: self.shard, waiter: Waiter::Connection(self.number) }
+    }
+
     /// Call before looking at partitions, then wait with [`Self::news`].
     pub fn forget_news(&self) {
         self.has_news.set(false);
@@ -93,10 +102,8 @@ impl Shard {
             listener,
             peer: socket.peer(),
             output: RefCell::default(),
-            watcher: Watcher {
-                shard: self.index,
-                connection: self.connections.borrow().vacant_key(),
-            },
+            shard: self.index,
+            number: self.connections.borrow().vacant_key(),
             has_news: Cell::new(false),
             waker,
             idle_since: Cell::new(None),
@@ -123,11 +130,20 @@ impl Shard {
             Err(error) => tracing::debug!("the connection from {peer} ended: {error}"),
         }
         client.release(client.in_flight_bytes);
-        self.connections.borrow_mut().remove(client.connection.watcher.connection);
+        self.connections.borrow_mut().remove(client.connection.number);
+    }
+
+    pub(super) fn wake_watcher(&self, waiter: Waiter) {
+        match waiter {
+            Waiter::Connection(number) => self.wake_connection(number),
+            Waiter::Session { slot, partition } => {
+                self.handler.get().expect("it is set at the start").on_news(slot, partition);
+            }
+        }
     }
 
     /// A connection that has since taken a closed one's number only looks again for nothing.
-    pub(super) fn wake_watcher(&self, connection: usize) {
+    fn wake_connection(&self, connection: usize) {
         if let Some(connection) = self.connections.borrow().get(connection)
             && !connection.has_news.replace(true)
         {

@@ -123,11 +123,11 @@ impl Shard {
             effects.woken.dedup();
             for watchers in effects.woken.chunk_by(|a, b| a.shard == b.shard) {
                 if watchers[0].shard == self.index {
-                    watchers.iter().for_each(|watcher| self.wake_watcher(watcher.connection));
+                    watchers.iter().for_each(|watcher| self.wake_watcher(watcher.waiter));
                 } else {
                     let watchers = watchers.to_vec();
                     self.mailboxes[watchers[0].shard].post(move |shard| {
-                        watchers.iter().for_each(|watcher| shard.wake_watcher(watcher.connection))
+                        watchers.iter().for_each(|watcher| shard.wake_watcher(watcher.waiter))
                     });
                 }
             }

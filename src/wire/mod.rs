@@ -21,4 +21,4 @@ pub use frame::{RequestHeader, encode};
 pub use guard::{GUARDED_BYTES_MAX, decode};
 pub use output::Output;
 pub use reader::{DecodeError, ELEMENTS_MAX};
-pub use routing::{LeaderHint, NodeEndpoint, TopicKey};
+pub use routing::{LeaderHint, NodeEndpoint, TOPIC_IDS_FROM, TopicKey};

@@ -12,7 +12,7 @@ pub enum TopicKey {
     Id(TopicId),
 }
 
-pub(super) const TOPIC_IDS_FROM: i16 = 13;
+pub const TOPIC_IDS_FROM: i16 = 13;
 
 /// The leader that a client should turn to (KIP-951).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -14,6 +14,7 @@ mod local;
 mod offsets;
 mod protocol;
 mod segments;
+mod sessions;
 mod starting;
 mod support;
 mod topics;

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use corelane::log::TICK;
-use corelane::replication::{Acks, Watcher};
+use corelane::replication::{Acks, Waiter, Watcher};
 use corelane::wire::records::{BatchBuilder, Codec};
 use kafka_protocol::ResponseError;
 
@@ -85,7 +85,7 @@ fn deleting_the_topic_answers_everyone_and_removes_the_files() {
 #[test]
 fn a_consumer_is_woken_by_a_commit_and_by_an_election() {
     let mut cluster = Cluster::new(2);
-    let (node, watcher) = (cluster.node(A), Watcher { shard: 0, connection: 5 });
+    let (node, watcher) = (cluster.node(A), Watcher { shard: 0, waiter: Waiter::Connection(5) });
     let (key, now) = (cluster.key(A), cluster.clock.now());
     node.replicas.borrow_mut().watch(key, watcher, now + TIMEOUT, now);
     cluster.isolate(&[C]);

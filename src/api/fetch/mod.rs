@@ -1,24 +1,38 @@
 //! Fetch, for consumers: only from a leader, and only below the high watermark. Followers have a
 //! protocol of their own.
 
+mod cache;
+mod incremental;
+mod session;
+
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use futures_lite::FutureExt;
 use kafka_protocol::ResponseError;
 
+pub(super) use self::cache::SessionCache;
 use super::redirect::leader_hint;
 use crate::ids::{Offset, PartitionId};
 use crate::log::{Limit, LogKey, ReadError, Records};
-use crate::replication::Watcher;
-use crate::shard::{Connection, Reply, Shard, sleep_until};
-use crate::wire::fetch::{PartitionRequest, PartitionResponse, Request, Response, TopicResponse};
+use crate::replication::{Waiter, Watcher};
+use crate::shard::{Connection, Reply, Shard, TopicEntry, sleep_until};
+use crate::wire::fetch::{
+    PartitionRequest, PartitionResponse, Request, Response, TopicRequest, TopicResponse,
+};
+use crate::wire::{TOPIC_IDS_FROM, TopicKey};
+
+/// A session watches a partition until it changes, however long that takes.
+const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 /// What the shards that a fetch reads from all need to know.
 #[derive(Clone, Copy)]
 struct Terms {
     max_bytes: usize,
     watcher: Watcher,
+    /// The slot of the session that is to hear of changes, in place of the connection.
+    session: Option<u32>,
     /// Until when it may wait for more.
     deadline: Instant,
 }
@@ -34,36 +48,53 @@ struct Served {
 
 pub(super) fn handle(
     shard: Rc<Shard>,
+    sessions: Rc<RefCell<SessionCache>>,
     connection: Rc<Connection>,
     (correlation_id, version): (i32, i16),
     request: Request,
 ) -> Reply {
+    let now = Instant::now();
     let terms = Terms {
         max_bytes: (request.max_bytes.max(0) as usize).min(shard.config.fetch_max_bytes),
-        watcher: connection.watcher,
-        deadline: Instant::now() + Duration::from_millis(request.max_wait_ms.max(0) as u64),
+        watcher: connection.watcher(),
+        session: None,
+        deadline: now + Duration::from_millis(request.max_wait_ms.max(0) as u64),
     };
     Box::pin(async move {
         let mut response =
             Response { read_committed: request.read_committed, ..Response::default() };
-        // No session is ever opened, which clients take as "send full requests".
-        if request.session_epoch > 0 {
-            response.error = Some(ResponseError::FetchSessionIdNotFound);
-        } else {
-            let mut served =
-                wait_for_enough(&shard, &connection, &request, terms).await.into_iter();
-            for topic in request.topics {
-                let answer = |mut served: Served| {
-                    let partition = &mut served.response;
-                    let (at, endpoints) =
-                        ((&topic.topic, partition.index), &mut response.node_endpoints);
-                    partition.current_leader =
-                        leader_hint(&shard, &connection.listener, at, partition.error, endpoints);
-                    shard.meters.fetched_bytes.add(served.bytes);
-                    served.response
-                };
-                let partitions = served.by_ref().take(topic.partitions.len()).map(answer).collect();
-                response.topics.push(TopicResponse { topic: topic.topic, partitions });
+        let mut answer = |topic: &TopicKey, mut served: Served| {
+            let partition = &mut served.response;
+            let (at, endpoints) = ((topic, partition.index), &mut response.node_endpoints);
+            partition.current_leader =
+                leader_hint(&shard, &connection.listener, at, partition.error, endpoints);
+            shard.meters.fetched_bytes.add(served.bytes);
+            served.response
+        };
+        let admission = sessions.borrow_mut().admit(&request, version >= TOPIC_IDS_FROM, now);
+        match admission {
+            Err(error) => response.error = Some(error),
+            Ok(None) => {
+                let mut served =
+                    wait_for_enough(&shard, &connection, &request, terms).await.into_iter();
+                for TopicRequest { topic, partitions } in request.topics {
+                    let served = served.by_ref().take(partitions.len());
+                    let partitions = served.map(|served| answer(&topic, served)).collect();
+                    response.topics.push(TopicResponse { topic, partitions });
+                }
+            }
+            Ok(Some(lease)) => {
+                response.session_id = lease.id;
+                let news = incremental::wait_for_enough(&shard, &lease, request.min_bytes, terms);
+                for (topic, served) in news.await {
+                    let partition = answer(&topic, served);
+                    match response.topics.last_mut() {
+                        Some(last) if last.topic == topic => last.partitions.push(partition),
+                        _ => response
+                            .topics
+                            .push(TopicResponse { topic, partitions: [partition].into() }),
+                    }
+                }
             }
         }
         response.encode(correlation_id, version, &mut connection.output.borrow_mut());
@@ -81,18 +112,30 @@ async fn wait_for_enough(
         connection.forget_news();
         let mut served = read_all(shard, request, terms).await;
         let bytes = keep_within(&mut served, terms.max_bytes);
-        let is_urgent = |s: &Served| {
-            s.has_more || s.response.error.is_some() || s.response.diverging_epoch.is_some()
-        };
-        if served.is_empty()
-            || bytes >= request.min_bytes.max(0) as usize
-            || served.iter().any(is_urgent)
-            || Instant::now() >= terms.deadline
-        {
+        if served.is_empty() || is_enough(&served, bytes, request.min_bytes, terms.deadline) {
             return served;
         }
         drop(served);
         connection.news().or(sleep_until(terms.deadline)).await;
+    }
+}
+
+fn is_enough(served: &[Served], bytes: usize, min_bytes: i32, deadline: Instant) -> bool {
+    let is_urgent = |s: &Served| {
+        s.has_more || s.response.error.is_some() || s.response.diverging_epoch.is_some()
+    };
+    bytes >= min_bytes.max(0) as usize || served.iter().any(is_urgent) || Instant::now() >= deadline
+}
+
+/// The shard to ask about a partition, and what to ask it for.
+fn route(
+    shard: &Shard,
+    topic: &Result<Rc<TopicEntry>, ResponseError>,
+    index: i32,
+) -> (usize, Result<PartitionId, ResponseError>) {
+    match topic.as_ref().map_err(|error| *error).and_then(|topic| topic.route(index)) {
+        Ok((route, _)) => (route.shard, Ok(route.id)),
+        Err(error) => (shard.index, Err(error)),
     }
 }
 
@@ -106,12 +149,8 @@ fn read_all(
     for topic in &request.topics {
         let entry = shard.topic(&topic.topic);
         for partition in &topic.partitions {
-            let routed = entry
-                .as_ref()
-                .map_err(|error| *error)
-                .and_then(|entry| entry.route(partition.index));
-            let target = routed.map_or(shard.index, |(route, _)| route.shard);
-            wanted.push((target, (routed.map(|(route, _)| route.id), *partition)));
+            let (owner, id) = route(shard, &entry, partition.index);
+            wanted.push((owner, (id, *partition)));
         }
     }
     shard.scatter(wanted, move |owner, wanted| read_share(owner, wanted, terms))
@@ -185,7 +224,10 @@ async fn read_partition(
         }
         log.note_consumer(now);
         limit.end = log.high_watermark();
-        if now < terms.deadline {
+        if let Some(slot) = terms.session {
+            let waiter = Waiter::Session { slot, partition: id };
+            replicas.watch(key, Watcher { waiter, ..terms.watcher }, now + FOR_EVER, now);
+        } else if now < terms.deadline {
             replicas.watch(key, terms.watcher, terms.deadline, now);
         }
         (key, response, store.read_hot(key, from, limit))
