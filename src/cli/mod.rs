@@ -1,6 +1,7 @@
 //! The command line: one file for each subcommand.
 
 mod bench;
+mod configs;
 mod consume;
 mod line_parser;
 pub mod local;
@@ -33,8 +34,10 @@ enum Command {
     Serve(serve::Args),
     /// Run a cluster on this machine, to try things out
     Local(local::Args),
-    /// Create, list, describe or delete topics
+    /// Create, list, describe, grow or delete topics
     Topics(topics::Args),
+    /// Show or change the settings of topics and brokers
+    Configs(configs::Args),
     /// Send each line of standard input as a record
     Produce(produce::Args),
     /// Print a topic's records
@@ -49,6 +52,7 @@ impl Cli {
             Command::Serve(args) => serve::run(args),
             Command::Local(args) => local::run(args),
             Command::Topics(args) => topics::run(args),
+            Command::Configs(args) => configs::run(args),
             Command::Produce(args) => produce::run(args),
             Command::Consume(args) => consume::run(args),
             Command::Bench(args) => bench::run(*args),

@@ -1,20 +1,21 @@
-//! `corelane topics`: creates, lists, describes and deletes topics.
+//! `corelane topics`: creates, lists, describes, grows and deletes topics.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use clap::{ArgGroup, value_parser};
 use kafka_protocol::ResponseError;
+use regex_lite::Regex;
 
 use super::tool::{self, Bootstrap, Pair, parse_pair};
 use crate::client::admin::{NewTopic, PATIENCE, Settings};
 use crate::client::{Backoff, Client, Partition, Topic};
 
 #[derive(Debug, clap::Args)]
-#[command(group(ArgGroup::new("action").required(true).args(["create", "list", "describe", "delete"])))]
+#[command(group(ArgGroup::new("action").required(true).args(["create", "list", "describe", "alter", "delete"])))]
 pub struct Args {
     #[command(flatten)]
     bootstrap: Bootstrap,
@@ -27,10 +28,14 @@ pub struct Args {
     /// Show each partition's leader, replicas and in-sync replicas
     #[arg(long)]
     describe: bool,
+    /// Add partitions to a topic; `corelane configs` changes its settings
+    #[arg(long, requires_all = ["topic", "partitions"])]
+    #[arg(conflicts_with_all = ["replication_factor", "config", "if_not_exists", "json"])]
+    alter: bool,
     /// Delete a topic and its records
     #[arg(long, requires = "topic")]
     delete: bool,
-    /// The topic's name; except with --create, several may be separated by commas
+    /// The topic's name; except with --create, a regular expression, or several separated by commas
     #[arg(long, value_name = "NAME")]
     topic: Option<String>,
     /// Do not fail if a topic does not exist
@@ -42,7 +47,7 @@ pub struct Args {
     /// Print the list or description as JSON
     #[arg(long, conflicts_with_all = ["create", "delete"])]
     json: bool,
-    #[command(flatten, next_help_heading = "With --create")]
+    #[command(flatten, next_help_heading = "With --create or --alter")]
     shape: Shape,
     #[command(flatten, next_help_heading = "With --describe")]
     filters: Filters,
@@ -51,7 +56,7 @@ pub struct Args {
 #[derive(Debug, clap::Args)]
 #[group(conflicts_with_all = ["list", "describe", "delete"])]
 struct Shape {
-    /// How many partitions [default: the cluster's num.partitions]
+    /// How many partitions in all [default: the cluster's num.partitions]
     #[arg(long, value_name = "N", value_parser = value_parser!(i32).range(1..))]
     partitions: Option<i32>,
     /// How many copies of each [default: the cluster's default.replication.factor]
@@ -59,7 +64,7 @@ struct Shape {
     replication_factor: Option<i16>,
     /// Each partition's brokers, the preferred leader first, as in 1:2,2:3,3:1
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_replicas)]
-    #[arg(conflicts_with_all = ["partitions", "replication_factor"])]
+    #[arg(conflicts_with = "replication_factor")]
     replica_assignment: Vec<Replicas>,
     /// A setting of the topic; may be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_pair)]
@@ -70,7 +75,7 @@ struct Shape {
 }
 
 #[derive(Debug, Default, clap::Args)]
-#[group(conflicts_with_all = ["list", "create", "delete"])]
+#[group(conflicts_with_all = ["list", "create", "alter", "delete"])]
 struct Filters {
     /// Only partitions with a replica that is out of sync
     #[arg(long)]
@@ -182,6 +187,9 @@ fn min_isr(settings: &Settings) -> Option<usize> {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    if args.create && args.shape.partitions.is_some() && !args.shape.replica_assignment.is_empty() {
+        bail!("--replica-assignment decides a new topic's partitions; leave out --partitions");
+    }
     let mut client = args.bootstrap.connect("corelane-topics")?;
     if args.create {
         return create(&mut client, args.topic.unwrap_or_default(), args.shape);
@@ -192,6 +200,8 @@ pub fn run(args: Args) -> Result<()> {
             Err(error) if error.code() == Some(ResponseError::UnknownTopicOrPartition) => Ok(()),
             outcome => Ok(outcome?),
         })
+    } else if args.alter {
+        topics.iter().try_for_each(|topic| grow(&mut client, topic, &args.shape))
     } else if args.describe {
         describe(&mut client, topics, &args)
     } else if args.json {
@@ -203,19 +213,35 @@ pub fn run(args: Args) -> Result<()> {
 
 fn select(client: &mut Client, args: &Args) -> Result<Vec<Topic>> {
     let mut topics = Backoff::new(PATIENCE).retry(|| client.topics())?;
-    if let Some(names) = &args.topic {
-        let names: Vec<_> = names.split(',').map(str::trim).collect();
-        if let Some(pattern) = names.iter().find(|name| name.contains(['*', '+', '?', '[', '|'])) {
-            bail!("--topic takes names, separated by commas, and {pattern:?} is a pattern");
-        }
-        topics.retain(|topic| names.contains(&topic.name.as_str()));
-        let missing = names.iter().find(|name| topics.iter().all(|topic| topic.name != **name));
-        if let Some(name) = missing.filter(|_| !args.if_exists && !args.list) {
-            bail!("topic {name:?} does not exist; --list shows those that do");
+    if let Some(text) = &args.topic {
+        let pattern = name_pattern(text)?;
+        topics.retain(|topic| pattern.is_match(&topic.name));
+        if topics.is_empty() && !args.if_exists && !args.list {
+            bail!("topic {text:?} does not exist; --list shows those that do");
         }
     }
     topics.retain(|topic| !(args.exclude_internal && topic.is_internal));
     Ok(topics)
+}
+
+/// Read as Kafka reads it: commas separate alternatives, and the whole name must match.
+fn name_pattern(text: &str) -> Result<Regex> {
+    let pattern = text.replace(' ', "").trim_matches(['"', '\'', ',', '|']).replace(',', "|");
+    // Checked alone first, so that a stray parenthesis cannot undo the anchors.
+    Regex::new(&pattern)
+        .and_then(|_| Regex::new(&format!("^(?:{pattern})$")))
+        .with_context(|| format!("--topic {text:?} is not a regular expression"))
+}
+
+fn grow(client: &mut Client, topic: &Topic, shape: &Shape) -> Result<()> {
+    let count = shape.partitions.expect("--alter requires --partitions");
+    let listed = shape.replica_assignment.len();
+    if listed > 0 && listed != count as usize {
+        bail!("--replica-assignment must list all {count} partitions, the present ones too");
+    }
+    let added = shape.replica_assignment.iter().skip(topic.partitions.len());
+    let added: Vec<_> = added.map(|replicas| replicas.0.clone()).collect();
+    Ok(client.add_partitions(&topic.name, count, &added)?)
 }
 
 fn create(client: &mut Client, name: String, shape: Shape) -> Result<()> {
@@ -282,6 +308,14 @@ mod tests {
 
     fn shown(filters: Filters) -> Vec<i32> {
         describe(filters).unwrap().partitions.iter().map(|partition| partition.index).collect()
+    }
+
+    #[test]
+    fn a_pattern_matches_whole_names() {
+        let pattern = name_pattern("'log-.*, orders'").unwrap();
+        let names = ["log-a", "orders", "orders-2", "my-log-a"];
+        assert_eq!(names.map(|name| pattern.is_match(name)), [true, true, false, false]);
+        assert!(name_pattern("*").is_err() && name_pattern("a)|(b").is_err());
     }
 
     #[test]

@@ -4,13 +4,17 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::create_partitions_request::{
+    CreatePartitionsAssignment, CreatePartitionsTopic,
+};
 use kafka_protocol::messages::create_topics_request::{
     CreatableReplicaAssignment, CreatableTopic, CreatableTopicConfig,
 };
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::{
-    BrokerId, CreateTopicsRequest, DeleteTopicsRequest, DescribeConfigsRequest, ListOffsetsRequest,
+    BrokerId, CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest,
+    DescribeConfigsRequest, ListOffsetsRequest,
 };
 use kafka_protocol::protocol::StrBytes;
 
@@ -90,6 +94,31 @@ impl Client {
         self.change(ResponseError::UnknownTopicOrPartition, |client| {
             let reply = client.call_any(&request, PATIENCE + LOOKUP_TIMEOUT)?;
             let result = reply.responses.first().ok_or_else(|| unknown_topic(name))?;
+            Error::check(result.error_code, result.error_message.as_ref(), || topic_subject(name))
+        })
+    }
+
+    /// Grows a topic to `count` partitions. `assignment` has the new ones' replicas, or is empty.
+    pub fn add_partitions(
+        &mut self,
+        name: &str,
+        count: i32,
+        assignment: &[Vec<i32>],
+    ) -> Result<()> {
+        let lists = assignment.iter().map(|replicas| {
+            let ids = replicas.iter().copied().map(BrokerId).collect();
+            CreatePartitionsAssignment::default().with_broker_ids(ids)
+        });
+        let topic = CreatePartitionsTopic::default()
+            .with_name(topic_name(name))
+            .with_count(count)
+            .with_assignments((!assignment.is_empty()).then(|| lists.collect()));
+        let request = CreatePartitionsRequest::default()
+            .with_topics(vec![topic])
+            .with_timeout_ms(PATIENCE.as_millis() as i32);
+        self.change(ResponseError::InvalidPartitions, |client| {
+            let reply = client.call_any(&request, PATIENCE + LOOKUP_TIMEOUT)?;
+            let result = reply.results.first().ok_or_else(|| unknown_topic(name))?;
             Error::check(result.error_code, result.error_message.as_ref(), || topic_subject(name))
         })
     }

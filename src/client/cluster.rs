@@ -112,6 +112,10 @@ impl Client {
         self.brokers.len()
     }
 
+    pub fn broker_ids(&self) -> Vec<i32> {
+        self.brokers.keys().copied().collect()
+    }
+
     pub fn refresh_brokers(&mut self) -> Result<()> {
         self.metadata(Some(Vec::new()), false).map(drop)
     }

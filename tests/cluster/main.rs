@@ -3,6 +3,7 @@
 //! They share one test binary, so that it is linked once and can limit how many clusters run.
 
 mod acks;
+mod admin;
 mod bad_input;
 mod bench;
 mod console;

@@ -1,0 +1,126 @@
+//! Changing and inspecting a running cluster.
+
+use kafka_protocol::ResponseError::{MessageTooLarge, NotEnoughReplicas};
+use kafka_protocol::messages::describe_log_dirs_request::DescribableLogDirTopic;
+use kafka_protocol::messages::{
+    DescribeClusterRequest, DescribeLogDirsRequest, DescribeTopicPartitionsRequest,
+};
+use serde_json::{Value, json};
+
+use crate::support::{Cluster, Layout, Partition, batch_of, corelane, topic_name, wait_until};
+
+/// Runs a command line against one broker, and returns its output or else its complaint.
+fn run(cluster: &Cluster, broker: i32, line: &str) -> Result<String, String> {
+    let mut command = corelane(&line.split(' ').collect::<Vec<_>>());
+    let output = command.args(["--bootstrap-server", &cluster.address(broker)]).output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+}
+
+#[test]
+fn each_level_of_a_setting_reaches_live_logs_and_survives_a_restart() {
+    let mut cluster = Layout::combined(1).start();
+    cluster.create_topic("t", 2, 1, &[]);
+    let large = "x".repeat(500);
+    let expect = |cluster: &Cluster, error| {
+        for partition in 0..2 {
+            wait_until("the partition's shard obeys the limit", || {
+                cluster.connect(1).produce("t", partition, -1, &[&large]).err() == error
+            });
+        }
+    };
+    for (change, error) in [
+        ("--broker-defaults --add-config message.max.bytes=100", Some(MessageTooLarge)),
+        ("--broker 1 --add-config message.max.bytes=2000", None),
+        ("--topic t --add-config max.message.bytes=300,flush.ms=5", Some(MessageTooLarge)),
+        ("--topic t --delete-config flush.ms", Some(MessageTooLarge)),
+    ] {
+        run(&cluster, 1, &format!("configs --alter {change}")).unwrap();
+        expect(&cluster, error);
+    }
+    cluster.kill(1);
+    cluster.start(1);
+    assert_eq!(
+        run(&cluster, 1, "configs --describe --entity-type topics").unwrap(),
+        "Dynamic configs for topic t are:\n  max.message.bytes=300 sensitive=false synonyms={\
+         DYNAMIC_TOPIC_CONFIG:max.message.bytes=300, DYNAMIC_BROKER_CONFIG:message.max.bytes=2000, \
+         DYNAMIC_DEFAULT_BROKER_CONFIG:message.max.bytes=100, \
+         DEFAULT_CONFIG:message.max.bytes=1048588}\n"
+    );
+    let brokers = run(&cluster, 1, "configs --describe --entity-type brokers --json").unwrap();
+    let brokers: Value = serde_json::from_str(&brokers).unwrap();
+    let summary = |each: &Value| json!([each["entity_name"], each["configs"][0]["value"]]);
+    assert_eq!(
+        [&brokers[0], &brokers[1]].map(summary),
+        [json!(["1", "2000"]), json!([null, "100"])]
+    );
+    run(&cluster, 1, "configs --alter --topic t --delete-config max.message.bytes").unwrap();
+    expect(&cluster, None);
+
+    for (line, complaint) in [
+        ("--broker 1 --add-config node.id=2", "while the broker runs"),
+        ("--broker 7 --add-config message.max.bytes=1", "broker 7 is not running"),
+        ("--topic t --add-config flush.mss=1", "did you mean flush.ms?"),
+        ("--entity-type topics --add-config flush.ms=1", "needs --entity-name"),
+    ] {
+        let said = run(&cluster, 1, &format!("configs --alter {line}")).unwrap_err();
+        assert!(said.contains(complaint), "{line}: {said}");
+    }
+}
+
+#[test]
+fn lowering_min_isr_lets_a_lone_leader_take_writes() {
+    let mut cluster = Layout::separate(2, 1).start();
+    cluster.create_topic("t", 1, 2, &["min.insync.replicas=2"]);
+    let leader = cluster.leader("t", 0);
+    let follower = 3 - leader;
+    cluster.kill(follower);
+    cluster.wait_for_partition("t", 0, "the follower is out", |state| state.isr == [leader]);
+    let mut client = cluster.connect(leader);
+    wait_until("writes are refused", || {
+        client.produce("t", 0, -1, &["a"]) == Err(NotEnoughReplicas)
+    });
+
+    let request = DescribeTopicPartitionsRequest::default();
+    let partition = client.call(0, &request).topics.remove(0).partitions.remove(0);
+    assert_eq!(partition.eligible_leader_replicas.unwrap(), [follower]);
+    assert_eq!(partition.offline_replicas, [follower]);
+    let request = DescribeClusterRequest::default().with_include_fenced_brokers(true);
+    let brokers = client.call(2, &request).brokers;
+    assert_eq!(brokers.iter().map(|b| b.is_fenced).collect::<Vec<_>>(), [leader != 1, leader != 2]);
+
+    run(&cluster, leader, "configs --alter --topic t --add-config min.insync.replicas=1").unwrap();
+    wait_until("writes are taken", || client.produce("t", 0, -1, &["b"]).is_ok());
+}
+
+#[test]
+fn added_partitions_replicate_and_show_their_size() {
+    let cluster = Layout::separate(2, 1).start();
+    ["log-a", "log-b", "other"].into_iter().for_each(|name| cluster.create_topic(name, 1, 2, &[]));
+    run(&cluster, 2, "topics --alter --topic log-.* --partitions 3").unwrap();
+    let line = "topics --alter --topic log-a --partitions 4 --replica-assignment 1:2,1:2,1:2,2:1";
+    run(&cluster, 2, line).unwrap();
+    assert!(run(&cluster, 2, line).unwrap_err().contains("can only grow"));
+    let last = cluster.wait_for_partition("log-a", 3, "it is whole", Partition::is_whole);
+    assert_eq!(last.replicas, [2, 1]);
+    wait_until("the new partition takes a write", || {
+        cluster.connect(2).produce("log-a", 3, -1, &["record"]).is_ok()
+    });
+
+    let sizes = |topics| {
+        let request = DescribeLogDirsRequest::default().with_topics(topics);
+        let directory = cluster.connect(1).call(4, &request).results.remove(0);
+        assert!(directory.log_dir.ends_with("/node-1"));
+        assert!((1..=directory.total_bytes).contains(&directory.usable_bytes));
+        let topics = directory.topics.iter().map(|topic| {
+            let sizes: Vec<_> = topic.partitions.iter().map(|p| p.partition_size).collect();
+            format!("{}{sizes:?}", topic.name.0)
+        });
+        topics.collect::<Vec<_>>().join(" ")
+    };
+    let bytes = batch_of(&["record"]).len();
+    assert_eq!(sizes(None), format!("log-a[0, 0, 0, {bytes}] log-b[0, 0, 0] other[0]"));
+    let wanted = DescribableLogDirTopic::default().with_topic(topic_name("log-a"));
+    assert_eq!(sizes(Some(vec![wanted.with_partitions(vec![3, 9])])), format!("log-a[{bytes}]"));
+    assert_eq!(sizes(Some(Vec::new())), "");
+}
