@@ -4,17 +4,16 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
-use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
-use glommio::timer::Timer;
 
 use super::socket::Socket;
-use super::state::{Shard, after_next_poll};
+use super::state::Shard;
+use super::turn::{Turn, cost_of};
 use crate::ids::PartitionId;
 use crate::replication::{Waiter, Watcher};
 use crate::wire::Output;
@@ -24,10 +23,6 @@ const IN_FLIGHT_MAX: usize = 1024;
 const IN_FLIGHT_BYTES_MAX: usize = 8 << 20;
 /// No further reply is made while this much waits for a client that does not read.
 const UNSENT_BYTES_MAX: usize = 256 << 10;
-/// After this much at a stretch, a connection lets the others and the disk have a turn.
-const TURN_BYTES: usize = 1 << 20;
-/// What a request costs beyond its own bytes.
-const REQUEST_OVERHEAD_BYTES: usize = 512;
 
 /// Why a connection is to be closed, once the replies before have been sent.
 #[derive(Debug)]
@@ -86,8 +81,7 @@ struct Client<'a> {
     replies: VecDeque<(Reply, usize)>,
     in_flight_bytes: usize,
     closing: Option<Close>,
-    turn_bytes: usize,
-    pause: Option<Timer>,
+    turn: Turn,
 }
 
 impl Shard {
@@ -118,8 +112,7 @@ impl Shard {
             replies: VecDeque::new(),
             in_flight_bytes: 0,
             closing: None,
-            turn_bytes: 0,
-            pause: None,
+            turn: Turn::default(),
         };
         let ended = std::future::poll_fn(|cx| client.poll(cx)).await;
         let peer = client.connection.peer.map(|peer| peer.to_string()).unwrap_or_default();
@@ -168,7 +161,7 @@ impl Client<'_> {
         if self.connection.has_expired.get() {
             return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
         }
-        self.turn_bytes = 0;
+        self.turn.begin();
         loop {
             let is_drained = self.read_requests(cx)?;
             let answered_any = self.write_replies(cx);
@@ -204,7 +197,7 @@ impl Client<'_> {
                 }
                 Poll::Ready(frame) => frame?,
             };
-            let cost = frame.len() + REQUEST_OVERHEAD_BYTES;
+            let cost = cost_of(&frame);
             self.shard.meters.requests.add(1);
             match self.handler.handle(&self.connection, frame) {
                 Ok(reply) => self.replies.push_back((reply, cost)),
@@ -215,26 +208,20 @@ impl Client<'_> {
             }
             self.in_flight_bytes += cost;
             self.shard.request_bytes.set(self.shard.request_bytes.get() + cost);
-            self.turn_bytes += cost;
-            if self.turn_bytes >= TURN_BYTES {
-                self.pause = Some(after_next_poll());
-            }
+            self.turn.spend(cx, cost);
         }
         self.socket.inbox.rest(pool);
         Ok(false)
     }
 
     /// A full connection needs no waker here: the reply that frees it wakes it.
-    fn poll_may_read(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+    fn poll_may_read(&self, cx: &mut Context<'_>) -> Poll<()> {
         if self.closing.is_some()
             || self.replies.len() >= IN_FLIGHT_MAX
             || self.in_flight_bytes >= IN_FLIGHT_BYTES_MAX
+            || self.turn.is_over()
         {
             return Poll::Pending;
-        }
-        if let Some(pause) = &mut self.pause {
-            ready!(Pin::new(pause).poll(cx));
-            self.pause = None;
         }
         self.shard.poll_room_for_requests(cx)
     }

@@ -12,6 +12,7 @@ use glommio::timer::Timer;
 
 use super::socket::Socket;
 use super::state::{Shard, sleep_until};
+use super::turn::{Turn, cost_of};
 use crate::log::{ReadError, Records};
 use crate::peer::replica::{Encoder, MESSAGE_BYTES_MAX, decode_follower_message};
 use crate::replication::SessionId;
@@ -27,6 +28,7 @@ struct Session<'a> {
     socket: Socket,
     encoder: Encoder,
     output: Output,
+    turn: Turn,
     heard_at: Instant,
     /// Set for no later than the next deadline. It is moved only when it rings or a deadline
     /// comes closer, and not for each fetch.
@@ -43,10 +45,10 @@ impl Shard {
             Err(reason) => return tracing::warn!("refused follower {}: {reason}", hello.follower),
         };
         let reader = glommio::spawn_local(self.clone().read_for_follower(id));
-        let (encoder, output) = Default::default();
+        let (encoder, output, turn) = Default::default();
         let alarm = (now, Timer::new(Duration::ZERO));
         let mut session =
-            Session { shard: &self, id, socket, encoder, output, heard_at: now, alarm };
+            Session { shard: &self, id, socket, encoder, output, turn, heard_at: now, alarm };
         let Err(error) = poll_fn(|cx| session.poll(cx)).await;
         tracing::debug!("the session of follower {} ended: {error}", hello.follower);
         self.replicas().close_session(id);
@@ -77,12 +79,16 @@ impl Shard {
 impl Session<'_> {
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Infallible>> {
         let shard = self.shard;
+        self.turn.begin();
         loop {
             let now = Instant::now();
-            while let Poll::Ready(frame) =
-                self.socket.poll_frame(cx, &shard.buffers, MESSAGE_BYTES_MAX)
+            while !self.turn.is_over()
+                && let Poll::Ready(frame) =
+                    self.socket.poll_frame(cx, &shard.buffers, MESSAGE_BYTES_MAX)
             {
-                let message = decode_follower_message(&frame?).map_err(io::Error::other)?;
+                let frame = frame?;
+                self.turn.spend(cx, cost_of(&frame));
+                let message = decode_follower_message(&frame).map_err(io::Error::other)?;
                 shard.replicas().on_follower_message(
                     &mut shard.storage.store(),
                     self.id,

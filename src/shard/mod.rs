@@ -15,6 +15,7 @@ mod run;
 mod socket;
 mod state;
 mod topics;
+mod turn;
 
 pub use client::{Close, Connection, Handler, Reply};
 pub use mail::Mailbox;

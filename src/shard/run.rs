@@ -180,7 +180,8 @@ impl Shard {
                 let expiration_ms = config.producer_id_expiration.as_millis() as i64;
                 self.storage.store().expire_producers(now_ms.saturating_sub(expiration_ms));
             }
-            sleep_until(now + TICK).await;
+            // From its end, since a timer that is already due would let no other task run.
+            sleep_until(Instant::now() + TICK).await;
         }
     }
 }

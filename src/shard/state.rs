@@ -5,7 +5,7 @@ use std::cell::{Cell, OnceCell, RefCell, RefMut};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Instant, SystemTime};
 
 use glommio::sync::Semaphore;
 use glommio::timer::Timer;
@@ -57,12 +57,6 @@ pub fn wall_clock_ms() -> i64 {
 
 pub async fn sleep_until(deadline: Instant) {
     Timer::new(deadline.saturating_duration_since(Instant::now())).await;
-}
-
-/// Completes once the executor has looked at its sockets and disk again. A plain yield only lets
-/// the tasks run that are awake already.
-pub(super) fn after_next_poll() -> Timer {
-    Timer::new(Duration::ZERO)
 }
 
 impl Shard {

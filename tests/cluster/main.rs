@@ -9,6 +9,7 @@ mod bench;
 mod console;
 mod durability;
 mod failover;
+mod fairness;
 mod followers;
 mod idempotence;
 mod local;
