@@ -49,7 +49,7 @@ pub struct Connection {
     number: usize,
     has_news: Cell<bool>,
     waker: Waker,
-    /// `None` while it waits for us.
+    /// Since when nothing has moved; `None` while it is being read and waits for a reply.
     idle_since: Cell<Option<Instant>>,
     has_expired: Cell<bool>,
 }
@@ -163,10 +163,12 @@ impl Client<'_> {
         }
         self.turn.begin();
         loop {
+            let held = self.socket.inbox.bytes().len();
             let is_drained = self.read_requests(cx)?;
             let answered_any = self.write_replies(cx);
             let mut output = self.connection.output.borrow_mut();
-            let was_backed_up = output.len() >= UNSENT_BYTES_MAX;
+            let unsent = output.len();
+            let was_backed_up = unsent >= UNSENT_BYTES_MAX;
             let is_sent = self.socket.poll_send(cx, &mut output)?.is_ready();
             if is_sent
                 && self.replies.is_empty()
@@ -174,12 +176,15 @@ impl Client<'_> {
             {
                 return Poll::Ready(Ok(close));
             }
+            if answered_any || output.len() != unsent || self.socket.inbox.bytes().len() != held {
+                self.connection.idle_since.set(None);
+            }
             let may_go_on = (answered_any && !is_drained) || (was_backed_up && is_sent);
             if !may_go_on {
-                let waits_for_client = self.replies.is_empty() || !is_sent;
-                self.connection
-                    .idle_since
-                    .set(waits_for_client.then(|| self.shard.coarse_now.get()));
+                // One that is not being read may have lost its client unnoticed.
+                let is_idle = self.replies.is_empty() || !is_sent || !is_drained;
+                let since = self.connection.idle_since.get().unwrap_or(self.shard.coarse_now.get());
+                self.connection.idle_since.set(is_idle.then_some(since));
                 return Poll::Pending;
             }
         }
