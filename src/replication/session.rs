@@ -14,8 +14,8 @@ use crate::ids::{BrokerEpoch, NodeId, Offset};
 use crate::log::{Limit, LogKey, Records, Signal, Store};
 use crate::metadata::Image;
 
-/// More than a cluster has partitions.
-const SUBSCRIPTIONS_MAX: usize = 1 << 20;
+/// Of subscriptions and what is queued for them; several for each partition that a cluster may have.
+const ENTRIES_MAX: usize = 1 << 20;
 /// Reading from disk for a follower pauses while this much waits for its next fetch.
 const READ_AHEAD_BYTES: usize = 4 << 20;
 
@@ -100,6 +100,11 @@ impl Sessions {
 }
 
 impl Session {
+    fn entries(&self) -> usize {
+        let queued = self.changed.len() + self.cold.len() + self.outbox.len();
+        self.admitted.len() + self.waiting.len() + queued
+    }
+
     fn wake(&mut self) {
         self.has_records = true;
         if self.parked.is_some() {
@@ -179,9 +184,7 @@ impl Replicas {
         now: Instant,
     ) {
         let Some(session) = self.sessions.open.get_mut(&id) else { return };
-        if session.admitted.len() + session.waiting.len() + message.subscribe.len()
-            > SUBSCRIPTIONS_MAX
-        {
+        if session.entries() + message.subscribe.len() > ENTRIES_MAX {
             session.reply_ready.raise();
             return self.close_session(id);
         }

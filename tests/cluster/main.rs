@@ -10,6 +10,7 @@ mod console;
 mod durability;
 mod failover;
 mod fairness;
+mod false_follower;
 mod followers;
 mod idempotence;
 mod local;
