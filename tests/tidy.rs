@@ -1,0 +1,104 @@
+//! Holds the source to the layers that `docs/architecture.md` describes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// The modules that a test or a simulator drives with a clock of its own.
+const CLOCKLESS: &[&str] = &["log", "replication", "controller", "group"];
+const CLOCKS: &[&str] = &["Instant::now", "SystemTime", ".elapsed()", "thread::sleep", "tokio::"];
+
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
+struct Source {
+    path: PathBuf,
+    module: String,
+    /// Without comments and unit tests.
+    code: String,
+}
+
+fn files_under(directory: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path());
+    entries.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
+}
+
+fn sources() -> Vec<Source> {
+    let src = root().join("src");
+    let read = |file: PathBuf| {
+        let path = file.strip_prefix(&src).unwrap().to_owned();
+        let names: Vec<_> = path.to_str()?.strip_suffix(".rs")?.split('/').collect();
+        if names.contains(&"tests") || matches!(names[..], ["lib" | "main"]) {
+            return None;
+        }
+        let text = fs::read_to_string(&file).unwrap();
+        let lines = text.split("#[cfg(test)]\nmod tests {").next()?.lines();
+        let code: Vec<_> = lines.filter(|line| !line.trim_start().starts_with("//")).collect();
+        Some(Source { module: names[0].to_owned(), code: code.join("\n"), path })
+    };
+    files_under(&src).into_iter().filter_map(read).collect()
+}
+
+/// Each module of the table, with those that it may use.
+fn layers() -> BTreeMap<String, BTreeSet<String>> {
+    let page = fs::read_to_string(root().join("docs/architecture.md")).unwrap();
+    let table = page.lines().skip_while(|line| !line.starts_with("| `src/` |")).skip(2);
+    let mut layers = BTreeMap::new();
+    for row in table.take_while(|line| line.starts_with('|')) {
+        let cells: Vec<_> = row.split('|').map(str::trim).collect();
+        let module = cells[1].trim_matches(['`', '/']).trim_end_matches(".rs");
+        let named = cells[3].split([',', ' ']).map(String::from).collect::<BTreeSet<_>>();
+        let mut allowed = if cells[3].starts_with("all above") {
+            layers.keys().filter(|&above| !named.contains(above)).cloned().collect()
+        } else {
+            named
+        };
+        allowed.extend([module.to_owned(), "ids".to_owned()]);
+        layers.insert(module.to_owned(), allowed);
+    }
+    layers
+}
+
+/// The first name of each path from the crate's root. A braced list gives an empty one.
+fn modules_used(code: &str) -> impl Iterator<Item = &str> {
+    let ends_name = |c: char| !c.is_alphanumeric() && c != '_';
+    code.split("crate::").skip(1).filter_map(move |path| path.split(ends_name).next())
+}
+
+#[test]
+fn modules_use_only_what_the_architecture_allows() {
+    let layers = layers();
+    let mut faults = BTreeSet::new();
+    for Source { path, module, code } in sources() {
+        let Some(allowed) = layers.get(&module) else {
+            faults.insert(format!("{module} has no row in the table"));
+            continue;
+        };
+        for used in modules_used(&code).filter(|&used| !allowed.contains(used)) {
+            faults.insert(format!("{} uses crate::{used}", path.display()));
+        }
+    }
+    assert!(faults.is_empty(), "against docs/architecture.md: {faults:#?}");
+}
+
+#[track_caller]
+fn assert_absent(words: &[&str], applies_to: impl Fn(&str) -> bool) {
+    let sources: Vec<_> = sources().into_iter().filter(|s| applies_to(&s.module)).collect();
+    assert!(!sources.is_empty());
+    for Source { path, code, .. } in sources {
+        for word in words {
+            assert!(!code.contains(word), "{} must do without {word}", path.display());
+        }
+    }
+}
+
+#[test]
+fn state_machines_are_told_the_time() {
+    assert_absent(CLOCKS, |module| CLOCKLESS.contains(&module));
+}
+
+#[test]
+fn only_shards_know_glommio() {
+    assert_absent(&["glommio::", "use glommio"], |module| module != "shard");
+}
