@@ -1,5 +1,6 @@
 //! What one connection can and cannot do to the others on its shard.
 
+use std::io::Write;
 use std::time::Duration;
 
 use corelane::config::allowed_cores;
@@ -16,22 +17,23 @@ fn one_shard(layout: Layout) -> Cluster {
 #[test]
 fn a_connection_with_a_backlog_gives_the_others_a_turn() {
     let mut cluster = one_shard(Layout::combined(1));
-    let [mut busy, mut quiet] = [(); 2].map(|()| cluster.connect_leader("orders", 0));
-    for connection in [&mut busy, &mut quiet] {
-        connection.call(0, &ApiVersionsRequest::default());
-    }
+    let mut connections = [(); 2].map(|()| cluster.connect_leader("orders", 0));
+    let api_versions = [0, 0, 0, 10, 0, 18, 0, 0, 0, 0, 0, 0, 0xff, 0xff];
     cluster.pause(1);
-    let backlog: Vec<_> =
-        (0..4500).map(|_| busy.send(0, &ApiVersionsRequest::default()).unwrap()).collect();
-    let earlier = busy.send_produce("orders", 0, 1, batch_of(&["behind the backlog"]));
-    let later = quiet.send_produce("orders", 0, 1, batch_of(&["alone"]));
-    cluster.resume(1);
-
-    assert_eq!(quiet.produced(later), Ok(0));
-    for id in backlog {
-        busy.receive::<ApiVersionsRequest>(0, id).unwrap();
+    for connection in &mut connections {
+        connection.send_produce("orders", 0, 0, batch_of(&["before"]));
+        connection.stream.write_all(&api_versions.repeat(4200)).unwrap();
+        connection.send_produce("orders", 0, 0, batch_of(&["after"]));
     }
-    assert_eq!(busy.produced(earlier), Ok(1));
+    cluster.resume(1);
+    for connection in &mut connections {
+        for _ in 0..4200 {
+            connection.receive::<ApiVersionsRequest>(0, 0).unwrap();
+        }
+    }
+    let records = cluster.consumer("orders", 0).read(4);
+    let values: Vec<_> = records.into_iter().map(|record| record.value).collect();
+    assert_eq!(values, ["before", "before", "after", "after"]);
 }
 
 #[test]
