@@ -220,7 +220,7 @@ impl Store {
     }
 
     /// Gives back the descriptors that are held only to save opening the files again.
-    pub(super) fn close_segments(&mut self) {
+    pub fn close_segments(&mut self) {
         self.logs_mut().for_each(|(_, log)| log.flushing.open = None);
     }
 

@@ -7,6 +7,7 @@ use anyhow::{Result, anyhow, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::config::NodeConfig;
+use crate::shard::reserved_descriptors;
 
 /// The oldest kernel that has every io_uring operation that glommio uses.
 const KERNEL_MIN: (u32, u32) = (5, 8);
@@ -24,6 +25,7 @@ pub fn check(config: &NodeConfig) -> Result<()> {
     }
     check_kernel(&rustix::system::uname().release().to_string_lossy())?;
     check_locked_memory(getrlimit(Resource::Memlock).current)?;
+    check_open_files(getrlimit(Resource::Nofile).current, config.shard_cores.len())?;
     open_ring().map(drop).map_err(|error| explain_ring_failure(&error))
 }
 
@@ -57,6 +59,19 @@ fn check_locked_memory(limit: Option<u64>) -> Result<()> {
          {LOCKED_MEMORY_REMEDY}",
         limit / 1024,
         LOCKED_BYTES_MIN / 1024
+    );
+    Ok(())
+}
+
+fn check_open_files(limit: Option<u64>, shard_count: usize) -> Result<()> {
+    // The node's own and a few clients', each shard's rings and journal, and the reserve.
+    let needed = 64 + 8 * shard_count as u64 + reserved_descriptors(shard_count);
+    let limit = limit.unwrap_or(u64::MAX);
+    ensure!(
+        limit >= needed,
+        "the limit on open files (ulimit -n) is {limit} and this node needs at least {needed}; \
+         raise it with `ulimit -n 65536` as root, a nofile line in /etc/security/limits.conf, \
+         LimitNOFILE=65536 under systemd, or --ulimit nofile=65536 in Docker"
     );
     Ok(())
 }

@@ -3,12 +3,13 @@
 use std::cell::Cell;
 use std::future::poll_fn;
 use std::io;
-use std::os::fd::{FromRawFd, IntoRawFd};
+use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use futures_lite::FutureExt;
 use glommio::net::{TcpListener, TcpStream};
+use rustix::process::{Resource, getrlimit};
 
 use super::socket::Socket;
 use super::state::{Shard, sleep_until};
@@ -17,6 +18,23 @@ use crate::replication::message::Hello;
 
 /// After a failed accept, which mostly means that descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// The file descriptors that connections must leave free, so that however many clients call, the
+/// logs and the metadata can still be written.
+pub fn reserved_descriptors(shard_count: usize) -> u64 {
+    32 + 4 * shard_count as u64
+}
+
+/// A new descriptor gets the lowest free number, so that tells how many are left at most.
+fn check_descriptors(reserved: u64) -> io::Result<()> {
+    let lowest_free = rustix::io::fcntl_dupfd_cloexec(io::stderr(), 0)?.as_raw_fd() as u64;
+    match getrlimit(Resource::Nofile).current {
+        Some(limit) if lowest_free + reserved >= limit => Err(io::Error::other(format!(
+            "nearly all of the {limit} open files allowed are in use; raise `ulimit -n`"
+        ))),
+        _ => Ok(()),
+    }
+}
 
 impl Shard {
     pub(super) async fn accept_forever(
@@ -30,7 +48,11 @@ impl Shard {
         self.until_active().await;
         let mut is_failing = false;
         loop {
-            match listener.shared_accept().await {
+            let accepted = async {
+                check_descriptors(reserved_descriptors(self.shard_count()))?;
+                io::Result::Ok(listener.shared_accept().await?)
+            };
+            match accepted.await {
                 Ok(accepted) => {
                     is_failing = false;
                     let (target, name) =
@@ -44,6 +66,9 @@ impl Shard {
                         tracing::warn!(
                             "listener {name} cannot accept connections for now: {error}"
                         );
+                    }
+                    for mailbox in self.mailboxes.iter() {
+                        mailbox.post(|shard| shard.storage.store().close_segments());
                     }
                     sleep_until(Instant::now() + ACCEPT_PAUSE).await;
                 }

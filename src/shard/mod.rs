@@ -17,6 +17,7 @@ mod state;
 mod topics;
 mod turn;
 
+pub use accept::reserved_descriptors;
 pub use client::{Close, Connection, Handler, Reply};
 pub use mail::Mailbox;
 pub use run::{Exit, Setup, WrapDisk, recover, spawn};

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use corelane::config::allowed_cores;
 use kafka_protocol::messages::ApiVersionsRequest;
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
-use crate::support::{BY_NAME, Cluster, Layout, batch_of, fetch_request};
+use crate::support::{BY_NAME, Cluster, Layout, batch_of, fetch_request, wait_until};
 
 fn one_shard(layout: Layout) -> Cluster {
     let cluster = layout.with(&format!("shard.cores={}", allowed_cores()[0])).start();
@@ -48,4 +49,22 @@ fn a_connection_that_is_too_full_to_be_read_is_closed_as_idle() {
         stuck.send(BY_NAME, &fetch_request("orders", 0, 0, three_weeks)).unwrap();
     }
     assert!(stuck.gets_closed());
+}
+
+#[test]
+fn a_crowd_of_connections_leaves_the_node_descriptors_for_its_files() {
+    let mut cluster = one_shard(Layout::combined(1));
+    let mut first = cluster.connect_leader("orders", 0);
+    let pid = Pid::from_raw(cluster.process(1).pid() as i32);
+    prlimit(pid, Resource::Nofile, Rlimit { current: Some(128), maximum: Some(128) }).unwrap();
+    let crowd: Vec<_> = (0..128).map(|_| cluster.connect(1)).collect();
+    wait_until("accepting pauses", || cluster.process(1).stderr().contains("cannot accept"));
+
+    // Enough changes of the metadata for a snapshot, which is a new file.
+    for number in 0..270 {
+        first.create_topic(&format!("topic-{number}"), 1, 1, &[]).unwrap();
+    }
+    assert_eq!(first.produce("orders", 0, 1, &["kept"]), Ok(0));
+    drop(crowd);
+    assert_eq!(cluster.values("orders", 0), ["kept"]);
 }

@@ -256,6 +256,13 @@ fn a_low_hard_limit_on_locked_memory_stops_the_start_with_the_remedy() {
 }
 
 #[test]
+fn a_low_hard_limit_on_open_files_stops_the_start_with_the_remedy() {
+    let low = Rlimit { current: Some(32), maximum: Some(32) };
+    let command = serve_restricted(move || Ok(setrlimit(Resource::Nofile, low)?));
+    assert_refused(&Scratch::new(), command, &["(ulimit -n) is 32", "LimitNOFILE"]);
+}
+
+#[test]
 fn low_soft_limits_are_raised() {
     let scratch = Scratch::new();
     let command = serve_restricted(|| {

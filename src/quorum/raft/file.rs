@@ -8,11 +8,15 @@ use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 const MAGIC: &[u8; 8] = b"CLQUORUM";
 const FORMAT_VERSION: u32 = 1;
 const HEADER_BYTES: usize = 12;
 const FRAME_HEADER_BYTES: usize = 12;
+/// Together longer than a shard keeps a segment open.
+const OPEN_RETRIES: u32 = 600;
+const OPEN_PAUSE: Duration = Duration::from_millis(100);
 
 pub(super) struct FrameFile {
     file: File,
@@ -29,7 +33,7 @@ impl FrameFile {
                 sync_parent(directory)?;
             }
             let unfinished = path.with_extension("new");
-            let mut file = File::create(&unfinished)?;
+            let mut file = patiently(|| File::create(&unfinished))?;
             file.write_all(&[&MAGIC[..], &FORMAT_VERSION.to_le_bytes(), &frame(payload)].concat())?;
             file.sync_all()?;
             fs::rename(unfinished, path)?;
@@ -87,7 +91,19 @@ fn failed(action: &str, path: &Path, error: io::Error) -> io::Error {
 
 fn sync_parent(path: &Path) -> io::Result<()> {
     let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty());
-    File::open(parent.unwrap_or(Path::new(".")))?.sync_all()
+    patiently(|| File::open(parent.unwrap_or(Path::new("."))))?.sync_all()
+}
+
+/// Outlasts a passing shortage of descriptors, such as when shards flush many partitions.
+fn patiently(open: impl Fn() -> io::Result<File>) -> io::Result<File> {
+    let is_shortage = |e: &io::Error| matches!(e.raw_os_error(), Some(libc::EMFILE | libc::ENFILE));
+    for _ in 0..OPEN_RETRIES {
+        match open() {
+            Err(error) if is_shortage(&error) => std::thread::sleep(OPEN_PAUSE),
+            outcome => return outcome,
+        }
+    }
+    open()
 }
 
 fn frame(payload: &[u8]) -> Vec<u8> {
