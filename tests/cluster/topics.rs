@@ -3,11 +3,15 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use corelane::config::allowed_cores;
 use kafka_protocol::ResponseError::{InvalidReplicationFactor, UnknownTopicOrPartition};
 use kafka_protocol::messages::CreateTopicsRequest;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
+use rustix::process::Signal;
 
-use crate::support::{ALL, Cluster, Layout, PATIENCE, Partition, numbered, topic_name, wait_until};
+use crate::support::{
+    ALL, Cluster, Layout, PATIENCE, Partition, numbered, topic_name, wait_for, wait_until,
+};
 
 fn field<'a>(line: &'a str, name: &str) -> &'a str {
     line.split('\t').find_map(|field| field.strip_prefix(name)?.strip_prefix(": ")).unwrap()
@@ -193,4 +197,36 @@ fn a_node_that_missed_a_deletion_keeps_nothing_of_the_old_topic() {
     cluster.kill(1);
     assert_eq!(cluster.leader("orders", 0), 3);
     assert_eq!(cluster.values("orders", 0), values);
+}
+
+/// A gauge's value on each of the node's shards.
+fn by_shard(cluster: &mut Cluster, node: i32, gauge: &str) -> Vec<usize> {
+    let process = cluster.process(node);
+    let printed_before = process.stdout().len();
+    process.signal(Signal::USR1);
+    wait_for("the node prints its metrics", || {
+        let text = process.stdout().split_off(printed_before);
+        let samples = text.lines().filter_map(|line| line.strip_prefix(gauge)?.strip_prefix('{'));
+        let values = samples.map(|sample| sample.rsplit(' ').next()?.parse().ok());
+        values.collect::<Option<Vec<_>>>().filter(|values| values.len() == shard_count())
+    })
+}
+
+fn shard_count() -> usize {
+    allowed_cores().len().min(2)
+}
+
+#[test]
+fn leaders_and_replicas_are_even_over_the_shards_of_every_node() {
+    let mut cluster = Layout::combined(3).start();
+    cluster.create_topic("orders", 12, 3, &[]);
+    for node in cluster.brokers() {
+        for (gauge, on_node) in [("corelane_replicas", 12), ("corelane_leaders", 4)] {
+            let counts = wait_for("every shard has heard of the topic", || {
+                let counts = by_shard(&mut cluster, node, gauge);
+                (counts.iter().sum::<usize>() == on_node).then_some(counts)
+            });
+            assert_eq!(counts, vec![on_node / shard_count(); shard_count()], "{gauge} on {node}");
+        }
+    }
 }
