@@ -9,6 +9,7 @@ pub mod cli;
 pub mod client;
 pub mod config;
 pub mod controller;
+pub mod group;
 pub mod ids;
 pub mod log;
 pub mod metadata;

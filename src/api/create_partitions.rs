@@ -10,6 +10,7 @@ use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicR
 use kafka_protocol::messages::{CreatePartitionsRequest, CreatePartitionsResponse};
 
 use super::context::{Context, code_and_message, refusal, repeated};
+use crate::group::OFFSETS_TOPIC;
 use crate::ids::NodeId;
 use crate::metadata::{Growth, Request};
 
@@ -20,6 +21,10 @@ pub async fn handle(cx: &Context, request: CreatePartitionsRequest) -> CreatePar
     let plans = topics.iter().map(|topic| {
         if repeats.contains(&topic.name) {
             return Err(refusal(InvalidRequest, "The request names this topic more than once."));
+        }
+        if *topic.name.0 == *OFFSETS_TOPIC {
+            let why = "Groups are placed by this topic's partition count, so more would lose them.";
+            return Err(refusal(InvalidRequest, why));
         }
         Ok(growth(topic))
     });

@@ -12,6 +12,10 @@ use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion};
 
 use super::context::{Broker, Context, ProducerIds};
 use super::fetch::SessionCache;
+use super::groups::{
+    consumer_group_heartbeat, delete_groups, describe_groups, heartbeat, join_group, leave_group,
+    list_groups, offset_commit, offset_delete, offset_fetch, sync_group,
+};
 use super::{
     alter_configs, api_versions, create_partitions, create_topics, delete_topics, describe_cluster,
     describe_configs, describe_log_dirs, describe_topic_partitions, fetch, find_coordinator,
@@ -123,7 +127,7 @@ impl Handler for Dispatcher {
             ApiKey::DescribeTopicPartitions => call.answer(describe_topic_partitions::handle),
             ApiKey::DescribeLogDirs => call
                 .answer(async move |_, request| describe_log_dirs::handle(&shard, request).await),
-            _ => Err(Close(format!("{api_key:?} is not supported"))),
+            _ => call.answer_for_groups(api_key, shard),
         }
     }
 }
@@ -137,6 +141,42 @@ struct Call {
 }
 
 impl Call {
+    fn answer_for_groups(self, api_key: ApiKey, shard: Rc<Shard>) -> Result<Reply, Close> {
+        let (version, peer) = (self.cx.version, self.connection.peer);
+        match api_key {
+            ApiKey::ConsumerGroupHeartbeat => self.answer(consumer_group_heartbeat::handle),
+            ApiKey::JoinGroup => {
+                self.answer(async move |cx, q| join_group::handle(&shard, cx, peer, q).await)
+            }
+            ApiKey::SyncGroup => {
+                self.answer(async move |_, q| sync_group::handle(&shard, version, q).await)
+            }
+            ApiKey::Heartbeat => self.answer(async move |_, q| heartbeat::handle(&shard, q).await),
+            ApiKey::LeaveGroup => {
+                self.answer(async move |_, q| leave_group::handle(&shard, version, q).await)
+            }
+            ApiKey::OffsetCommit => {
+                self.answer(async move |_, q| offset_commit::handle(&shard, version, q).await)
+            }
+            ApiKey::OffsetFetch => {
+                self.answer(async move |_, q| offset_fetch::handle(&shard, version, q).await)
+            }
+            ApiKey::OffsetDelete => {
+                self.answer(async move |_, q| offset_delete::handle(&shard, q).await)
+            }
+            ApiKey::ListGroups => {
+                self.answer(async move |_, q| list_groups::handle(&shard, q).await)
+            }
+            ApiKey::DescribeGroups => {
+                self.answer(async move |_, q| describe_groups::handle(&shard, version, q).await)
+            }
+            ApiKey::DeleteGroups => {
+                self.answer(async move |_, q| delete_groups::handle(&shard, q).await)
+            }
+            _ => Err(Close(format!("{api_key:?} is not supported"))),
+        }
+    }
+
     /// The handler runs when the replies before this one are done, and so sees their effects.
     fn answer<Q, A>(
         self,

@@ -1,45 +1,111 @@
-//! FindCoordinator. There are no coordinators, but librdkafka uses lz4 only if this is advertised.
+//! FindCoordinator. The first request for a group's coordinator creates the offsets topic.
 
-use kafka_protocol::ResponseError;
+use std::sync::Arc;
+
+use kafka_protocol::ResponseError::{
+    ClusterAuthorizationFailed, CoordinatorNotAvailable, InvalidRequest, TopicAlreadyExists,
+};
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::{BrokerId, FindCoordinatorRequest, FindCoordinatorResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::context::Context;
+use super::context::{Context, refusal};
+use crate::config::NodeConfig;
+use crate::group::{OFFSETS_TOPIC, partition_for};
+use crate::metadata::{BrokerStatus, Image, Layout, NewTopic, Refusal, Request, Response};
 use crate::wire::validate::NO_TRANSACTIONS;
 
 const GROUP: i8 = 0;
 const TRANSACTION: i8 = 1;
 const SHARE_GROUP: i8 = 2;
 const BATCHED_FROM: i16 = 4;
+/// Short, because the connection's other requests wait behind this one.
+const CREATION_TIMEOUT_MS: i32 = 2000;
 
 pub async fn handle(cx: &Context, request: FindCoordinatorRequest) -> FindCoordinatorResponse {
-    let (error, message) = match request.key_type {
-        // A consumer that assigns its own partitions carries on after this error.
-        GROUP => (
-            ResponseError::CoordinatorNotAvailable,
-            "consumer groups are not supported; assign partitions and give their start offsets",
-        ),
+    let image = match request.key_type {
+        GROUP => image_with_offsets_topic(cx).await,
         // The one code on which both Java and librdkafka stop at once and show the message.
-        TRANSACTION => (ResponseError::ClusterAuthorizationFailed, NO_TRANSACTIONS),
-        SHARE_GROUP => (ResponseError::InvalidRequest, "share groups are not supported"),
-        _ => (ResponseError::InvalidRequest, "the coordinator's key type is unknown"),
+        TRANSACTION => Err(refusal(ClusterAuthorizationFailed, NO_TRANSACTIONS)),
+        SHARE_GROUP => Err(refusal(InvalidRequest, "share groups are not supported")),
+        _ => Err(refusal(InvalidRequest, "the coordinator's key type is unknown")),
     };
-    let message = Some(StrBytes::from_static_str(message));
-    if cx.version < BATCHED_FROM {
-        return FindCoordinatorResponse::default()
-            .with_error_code(error.code())
-            .with_error_message(message)
-            .with_node_id(BrokerId(-1))
-            .with_port(-1);
+    let failure = image.as_ref().err().map(|refusal| nobody(refusal.clone()));
+    let find = |key: StrBytes| {
+        let found = image.as_ref().ok().map(|image| coordinator(cx, image, &key));
+        found.or_else(|| failure.clone()).unwrap_or_default().with_key(key)
+    };
+    if cx.version >= BATCHED_FROM {
+        let coordinators = request.coordinator_keys.into_iter().map(find);
+        return FindCoordinatorResponse::default().with_coordinators(coordinators.collect());
     }
-    let nobody = Coordinator::default()
+    let found = find(request.key);
+    FindCoordinatorResponse::default()
+        .with_error_code(found.error_code)
+        .with_error_message(found.error_message)
+        .with_node_id(found.node_id)
+        .with_host(found.host)
+        .with_port(found.port)
+}
+
+fn nobody(Refusal { error, message }: Refusal) -> Coordinator {
+    Coordinator::default()
         .with_error_code(error.code())
-        .with_error_message(message)
+        .with_error_message(Some(message.into()))
         .with_node_id(BrokerId(-1))
-        .with_port(-1);
-    let coordinators = request.coordinator_keys.into_iter().map(|key| nobody.clone().with_key(key));
-    FindCoordinatorResponse::default().with_coordinators(coordinators.collect())
+        .with_port(-1)
+}
+
+fn coordinator(cx: &Context, image: &Image, group: &str) -> Coordinator {
+    let found = || {
+        let topic = image.topic_named(OFFSETS_TOPIC)?;
+        let leader = topic.partition(partition_for(group, topic.partitions.len()))?.leader?;
+        let broker = image.brokers.get(&leader).filter(|b| b.status != BrokerStatus::Fenced)?;
+        let endpoint = broker.endpoint(&cx.listener)?;
+        let coordinator = Coordinator::default().with_node_id(BrokerId(leader.0));
+        Some(coordinator.with_host(endpoint.host.clone().into()).with_port(endpoint.port.into()))
+    };
+    let why = "the group's partition has no leader on this listener";
+    found().unwrap_or_else(|| nobody(refusal(CoordinatorNotAvailable, why)))
+}
+
+async fn image_with_offsets_topic(cx: &Context) -> Result<Arc<Image>, Refusal> {
+    let image = cx.broker.image();
+    if image.topic_named(OFFSETS_TOPIC).is_some() {
+        return Ok(image);
+    }
+    let topics = vec![offsets_topic(cx.broker.config(), &image)];
+    let ask = Request::CreateTopics { topics, validate_only: false };
+    let answers = cx.ask_about_each(ask, 1, CREATION_TIMEOUT_MS, |response| match response {
+        Response::CreateTopics(results) => Some(results),
+        _ => None,
+    });
+    match answers.await.remove(0) {
+        Err(Refusal { error, message }) if error != TopicAlreadyExists => Err(refusal(
+            CoordinatorNotAvailable,
+            format!(
+                "{OFFSETS_TOPIC} cannot be created yet (see offsets.topic.replication.factor): \
+                 {message}"
+            ),
+        )),
+        _ => Ok(cx.broker.image()),
+    }
+}
+
+fn offsets_topic(config: &NodeConfig, image: &Image) -> NewTopic {
+    // Neither `default.replication.factor` nor who is up yet may leave offsets with too few copies.
+    let mut voters = config.voters.iter().filter_map(|voter| voter.id);
+    let is_combined = config.is_controller || voters.any(|id| image.brokers.contains_key(&id));
+    let usual = if is_combined { config.voters.len().min(3) as i16 } else { 3 };
+    let configs = [("segment.bytes", config.groups.topic_segment_bytes.to_string())];
+    NewTopic {
+        name: OFFSETS_TOPIC.to_owned(),
+        layout: Layout::Spread {
+            partitions: Some(config.groups.topic_partitions),
+            replication_factor: Some(config.groups.topic_replication_factor.unwrap_or(usual)),
+        },
+        configs: configs.map(|(key, value)| (key.to_owned(), value)).into(),
+    }
 }
 
 #[cfg(test)]
@@ -49,14 +115,17 @@ mod tests {
     use super::*;
     use crate::api::fake::{Fake, versions};
 
+    fn request(key_type: i8) -> FindCoordinatorRequest {
+        FindCoordinatorRequest::default()
+            .with_key_type(key_type)
+            .with_coordinator_keys(vec!["key".into()])
+    }
+
     #[test]
-    fn groups_get_a_retriable_error_and_transactions_a_final_one() {
+    fn groups_get_a_retriable_error_until_their_topic_exists_and_transactions_a_final_one() {
         for version in versions(ApiKey::FindCoordinator) {
             for (key_type, code) in [(GROUP, 15), (TRANSACTION, 31), (7, 42)] {
-                let request = FindCoordinatorRequest::default()
-                    .with_key_type(key_type)
-                    .with_coordinator_keys(vec!["key".into()]);
-                let response = Fake::new().call(version, handle, request);
+                let response = Fake::new().call(version, handle, request(key_type));
                 if version < BATCHED_FROM {
                     assert_eq!((response.error_code, response.node_id.0), (code, -1));
                 } else {
@@ -64,6 +133,24 @@ mod tests {
                     assert_eq!((&*only.key, only.error_code, only.node_id.0), ("key", code, -1));
                 }
             }
+        }
+    }
+
+    #[test]
+    fn the_offsets_topic_has_a_replication_factor_of_its_own() {
+        let three_voters = ("controller.quorum.voters", "1@a:1,2@b:1,3@c:1");
+        let separate = [("process.roles", "broker"), ("controller.quorum.voters", "9@a:1")];
+        for (settings, factor) in [
+            (&[][..], 1),
+            (&[three_voters, ("default.replication.factor", "1")], 3),
+            (&[three_voters, ("offsets.topic.replication.factor", "2")], 2),
+            (&separate, 3),
+        ] {
+            let broker = Fake::with_settings(settings);
+            broker.call(4, handle, request(GROUP));
+            let [Request::CreateTopics { topics, .. }] = &broker.asked()[..] else { panic!() };
+            let layout = Layout::Spread { partitions: Some(50), replication_factor: Some(factor) };
+            assert_eq!((&*topics[0].name, &topics[0].layout), (OFFSETS_TOPIC, &layout));
         }
     }
 }

@@ -15,6 +15,7 @@ mod dispatch;
 mod fake;
 mod fetch;
 pub mod find_coordinator;
+mod groups;
 pub mod init_producer_id;
 mod list_offsets;
 pub mod metadata;

@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 
 use super::redirect::leader_hint;
 use crate::ids::PartitionId;
+use crate::metadata::topic_names;
 use crate::replication::{Acks, Appended, Receipt, Terms};
 use crate::shard::{Close, Connection, Reply, Shard, wall_clock_ms};
 use crate::wire::produce::{PartitionResponse, Request, Response, TopicResponse, ZSTD_FROM};
@@ -90,6 +91,9 @@ fn split(
     let (mut response, mut shares) = (Response::default(), SmallVec::<[(usize, Share); 1]>::new());
     for (topic_at, topic) in (0..).zip(request.topics) {
         let entry = shard.topic(&topic.topic);
+        // Only a coordinator writes to these, or its memory would no longer match its log.
+        let is_internal = entry.as_ref().is_ok_and(|entry| topic_names::is_internal(&entry.name));
+        let refusal = refusal.or(is_internal.then_some(ResponseError::InvalidTopicException));
         let mut partitions = SmallVec::with_capacity(topic.partitions.len());
         for (partition_at, partition) in (0..).zip(topic.partitions) {
             let routed = entry

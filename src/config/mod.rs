@@ -6,6 +6,7 @@
 mod cores;
 mod describe;
 mod edit;
+mod groups;
 mod key;
 mod listeners;
 mod names;
@@ -22,6 +23,7 @@ pub use describe::{
     describe_topic,
 };
 pub use edit::{Edit, Operation, Overrides, Scope};
+pub use groups::GroupConfig;
 pub use listeners::{Listener, host_and_port};
 pub use node::NodeConfig;
 pub use properties::Properties;

@@ -7,7 +7,7 @@ use super::key::items;
 use super::listeners::{self, Listener};
 use super::settings::{A_CENTURY, Settings, bounded_millis};
 use super::voters::{self, Voter};
-use super::{Properties, Result, TopicDefaults, cores, quoted, refuse};
+use super::{GroupConfig, Properties, Result, TopicDefaults, cores, quoted, refuse};
 use crate::ids::NodeId;
 
 /// Everything that a node is started with. The table of keys says what each field means.
@@ -44,6 +44,7 @@ pub struct NodeConfig {
     pub delete_topic_enable: bool,
     pub num_partitions: i32,
     pub default_replication_factor: Option<i16>,
+    pub groups: GroupConfig,
     pub topic_defaults: TopicDefaults,
     /// What the user should hear about settings that were accepted.
     pub warnings: Vec<String>,
@@ -106,6 +107,7 @@ impl NodeConfig {
             delete_topic_enable: settings.get("delete.topic.enable"),
             num_partitions: settings.get("num.partitions"),
             default_replication_factor: settings.optional("default.replication.factor"),
+            groups: GroupConfig::of(&settings)?,
             topic_defaults: TopicDefaults::of(&settings),
             warnings,
             settings,

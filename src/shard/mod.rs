@@ -5,6 +5,7 @@
 
 mod accept;
 mod client;
+mod coordinators;
 mod disk;
 mod following;
 mod inbox;

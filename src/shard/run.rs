@@ -102,6 +102,7 @@ async fn run(setup: Setup) -> io::Result<()> {
     shard.spawn(shard.clone().read_mail());
     shard.spawn(shard.clone().carry_out_effects());
     shard.spawn(shard.clone().propose_isr_changes());
+    shard.spawn(shard.clone().follow_offsets_topic());
     shard.spawn(shard.clone().tick());
     let turn = Rc::new(Cell::new(0));
     for (name, socket) in listeners {

@@ -13,6 +13,7 @@ use glommio::{Latency, Shares, TaskQueueHandle};
 use slab::Slab;
 
 use super::client::{Connection, Handler};
+use super::coordinators::Tenures;
 use super::inbox::BufferPool;
 use super::mail::Mailbox;
 use super::meters::Meters;
@@ -36,6 +37,7 @@ pub struct Shard {
     replicas: RefCell<Replicas>,
     pub(super) handler: OnceCell<Rc<dyn Handler>>,
     pub(super) topics: RefCell<Topics>,
+    pub(super) tenures: RefCell<Tenures>,
     pub(super) mailboxes: Arc<[Arc<Mailbox>]>,
     pub(super) answers: RefCell<Slab<Rc<dyn Any>>>,
     pub(super) controller: Arc<dyn ControllerLink>,
@@ -78,6 +80,7 @@ impl Shard {
             replicas: RefCell::new(replicas),
             handler: OnceCell::new(),
             topics: RefCell::default(),
+            tenures: RefCell::default(),
             mailboxes,
             answers: RefCell::default(),
             controller,

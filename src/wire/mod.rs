@@ -5,16 +5,17 @@
 
 pub mod batch;
 mod compression;
+pub mod consumer_protocol;
 pub mod fetch;
 mod frame;
 mod guard;
 mod output;
 pub mod produce;
-mod reader;
+pub(crate) mod reader;
 pub mod records;
 mod routing;
 pub mod validate;
-mod varint;
+pub(crate) mod varint;
 mod writer;
 
 pub use frame::{RequestHeader, encode};

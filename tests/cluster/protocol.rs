@@ -149,7 +149,8 @@ fn assert_both_listeners_serve(second_host: &str) {
             (told[0].host.to_string(), told[0].port),
             (own.ip().to_string(), own.port().into())
         );
-        let mut list = corelane(&["topics", "--list", "--bootstrap-server", &address]);
+        let mut list =
+            corelane(&["topics", "--list", "--exclude-internal", "--bootstrap-server", &address]);
         assert_eq!(list.output().unwrap().stdout, b"orders\n");
     }
 }

@@ -1,0 +1,23 @@
+//! Heartbeat.
+
+use std::future::ready;
+use std::rc::Rc;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::{HeartbeatRequest, HeartbeatResponse};
+
+use super::{code, coordinate_named, owner_of};
+use crate::shard::Shard;
+
+pub async fn handle(shard: &Rc<Shard>, request: HeartbeatRequest) -> HeartbeatResponse {
+    let target = owner_of(shard, &request.group_id);
+    let beat = move |owner| {
+        ready(coordinate_named(&owner, &request.group_id, |turn| turn.heartbeat(&request)))
+    };
+    let result = match shard.call(target, beat).await {
+        // The member is most likely in the log, and should go on consuming meanwhile.
+        Err(ResponseError::CoordinatorLoadInProgress) => Ok(()),
+        result => result.flatten(),
+    };
+    HeartbeatResponse::default().with_error_code(code(result))
+}

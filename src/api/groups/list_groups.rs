@@ -1,0 +1,24 @@
+//! ListGroups: those that this broker coordinates, on any of its shards.
+
+use std::future::ready;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use kafka_protocol::messages::{ListGroupsRequest, ListGroupsResponse};
+
+use crate::shard::Shard;
+
+pub async fn handle(shard: &Rc<Shard>, request: ListGroupsRequest) -> ListGroupsResponse {
+    let request = Arc::new(request);
+    let ask = |target| {
+        let request = request.clone();
+        shard.call(target, move |owner| ready(owner.coordinate_all(|turn| turn.list(&request))))
+    };
+    let lists = join_all((0..shard.shard_count()).map(ask)).await;
+    let response = ListGroupsResponse::default();
+    match lists.into_iter().collect::<Result<Vec<_>, _>>() {
+        Ok(lists) => response.with_groups(lists.into_iter().flatten().flatten().collect()),
+        Err(error) => response.with_error_code(error.code()),
+    }
+}

@@ -1,0 +1,94 @@
+//! The requests that go to a group's coordinator. Each runs on the shard that owns the group.
+
+pub mod consumer_group_heartbeat;
+pub mod delete_groups;
+pub mod describe_groups;
+pub mod heartbeat;
+pub mod join_group;
+pub mod leave_group;
+pub mod list_groups;
+pub mod offset_commit;
+pub mod offset_delete;
+pub mod offset_fetch;
+pub mod sync_group;
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use kafka_protocol::ResponseError;
+
+use crate::group::{Later, Turn, Written};
+use crate::shard::Shard;
+
+/// Without the offsets topic, any shard can say that it is not the coordinator.
+fn owner_of(shard: &Shard, group: &str) -> usize {
+    shard.route_group(group).map_or(shard.index, |route| route.shard)
+}
+
+/// As [`Shard::coordinate`], for the requests that have never allowed an empty group id.
+fn coordinate_named<T>(
+    owner: &Rc<Shard>,
+    group: &str,
+    work: impl FnOnce(&mut Turn<'_>) -> T,
+) -> Result<T, ResponseError> {
+    if group.is_empty() {
+        Err(ResponseError::InvalidGroupId)
+    } else {
+        owner.coordinate(group, work)
+    }
+}
+
+async fn answer<T>(later: Result<Later<T>, ResponseError>) -> Result<T, ResponseError> {
+    later?.await.map_err(|_| ResponseError::NotCoordinator)
+}
+
+async fn replicated(written: Result<Written, ResponseError>) -> Result<(), ResponseError> {
+    answer(written).await?
+}
+
+fn code(result: Result<(), ResponseError>) -> i16 {
+    result.err().map_or(0, |error| error.code())
+}
+
+fn exists(shard: &Shard, topic: &str, partition: i32) -> bool {
+    shard.topic_named(topic).is_ok_and(|entry| entry.topic.partition(partition).is_some())
+}
+
+const UNKNOWN: ResponseError = ResponseError::UnknownTopicOrPartition;
+
+/// Puts a reply in Kafka's order, in which unknown topics and partitions come first. A topic that
+/// exists and was asked about with no partition is left out.
+fn unknown_first<T, P>(
+    shard: &Shard,
+    topics: &mut Vec<T>,
+    parts: impl Fn(&mut T) -> (&str, &mut Vec<P>),
+    error_code: impl Fn(&P) -> i16,
+) {
+    let is_known = |partition: &P| error_code(partition) != UNKNOWN.code();
+    let mut known = Vec::new();
+    for mut topic in std::mem::take(topics) {
+        let (name, partitions) = parts(&mut topic);
+        partitions.sort_by_key(is_known);
+        match partitions.first().map(is_known) {
+            Some(true) => known.push(topic),
+            None if shard.topic_named(name).is_ok() => {}
+            _ => topics.push(topic),
+        }
+    }
+    topics.append(&mut known);
+}
+
+/// Kafka answers a name as often as a request repeats it, which would let a small request ask for
+/// gigabytes. This admits only the first few mentions.
+#[derive(Default)]
+struct Mentions<K>(BTreeMap<K, usize>);
+
+impl<K: Ord> Mentions<K> {
+    const ANSWERED_MAX: usize = 4;
+
+    fn admit(&mut self, key: K) -> bool {
+        let count = self.0.entry(key).or_default();
+        *count += 1;
+        *count <= Self::ANSWERED_MAX
+    }
+}

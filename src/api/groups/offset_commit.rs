@@ -1,0 +1,68 @@
+//! OffsetCommit, which is answered once the offsets are replicated.
+
+use std::future::poll_fn;
+use std::rc::Rc;
+
+use kafka_protocol::messages::offset_commit_response::{
+    OffsetCommitResponsePartition, OffsetCommitResponseTopic,
+};
+use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse};
+
+use super::{UNKNOWN, code, exists, owner_of, replicated, unknown_first};
+use crate::group::Commit;
+use crate::shard::Shard;
+
+pub async fn handle(
+    shard: &Rc<Shard>,
+    version: i16,
+    request: OffsetCommitRequest,
+) -> OffsetCommitResponse {
+    let target = owner_of(shard, &request.group_id);
+    shard.call(target, move |owner| commit(owner, version, request)).await
+}
+
+async fn commit(
+    owner: Rc<Shard>,
+    version: i16,
+    mut request: OffsetCommitRequest,
+) -> OffsetCommitResponse {
+    // By the owner's image, since that is the one by which offsets of deleted topics are removed.
+    let mut topics = take_unknown(&owner, &mut request);
+    if topics.iter().any(|topic| topic.partitions.iter().any(|p| p.error_code == 0)) {
+        let commit = owner.coordinate(&request.group_id, |turn| turn.commit(version, &request));
+        let (results, written) = match commit.flatten() {
+            Ok(Commit { results, written }) => (results, Ok(written)),
+            Err(error) => (Vec::new(), Err(error)),
+        };
+        let (outcome, mut results) = (replicated(written).await, results.into_iter());
+        let partitions = topics.iter_mut().flat_map(|topic| &mut topic.partitions);
+        for partition in partitions.filter(|partition| partition.error_code == 0) {
+            partition.error_code = code(outcome.and(results.next().unwrap_or(Ok(()))));
+        }
+        poll_fn(|cx| owner.poll_room_for_appends(cx)).await;
+    }
+    unknown_first(&owner, &mut topics, |t| (&t.name, &mut t.partitions), |p| p.error_code);
+    OffsetCommitResponse::default().with_topics(topics)
+}
+
+/// Lays out the response, and leaves in the request only the partitions that exist.
+fn take_unknown(
+    owner: &Shard,
+    request: &mut OffsetCommitRequest,
+) -> Vec<OffsetCommitResponseTopic> {
+    let topics = request.topics.iter_mut().map(|topic| {
+        let mut partitions = Vec::with_capacity(topic.partitions.len());
+        topic.partitions.retain(|partition| {
+            let is_known = exists(owner, &topic.name, partition.partition_index);
+            let result = is_known.then_some(()).ok_or(UNKNOWN);
+            let answer = OffsetCommitResponsePartition::default()
+                .with_partition_index(partition.partition_index);
+            partitions.push(answer.with_error_code(code(result)));
+            is_known
+        });
+        OffsetCommitResponseTopic::default()
+            .with_name(topic.name.clone())
+            .with_partitions(partitions)
+    });
+    topics.collect()
+}

@@ -1,0 +1,124 @@
+//! OffsetFetch, for one group or, from version 8, for several. It shows only what is replicated.
+
+use std::future::ready;
+use std::rc::Rc;
+
+use kafka_protocol::messages::offset_fetch_request::{
+    OffsetFetchRequestGroup, OffsetFetchRequestTopic, OffsetFetchRequestTopics,
+};
+use kafka_protocol::messages::offset_fetch_response::{
+    OffsetFetchResponseGroup, OffsetFetchResponsePartition, OffsetFetchResponsePartitions,
+    OffsetFetchResponseTopic, OffsetFetchResponseTopics,
+};
+use kafka_protocol::messages::{GroupId, OffsetFetchRequest, OffsetFetchResponse, TopicName};
+
+use super::{Mentions, owner_of};
+use crate::group::{Committed, Turn};
+use crate::shard::Shard;
+
+const TOP_LEVEL_ERROR_FROM: i16 = 2;
+const BATCHED_FROM: i16 = 8;
+
+pub async fn handle(
+    shard: &Rc<Shard>,
+    version: i16,
+    request: OffsetFetchRequest,
+) -> OffsetFetchResponse {
+    let mut asked = request.groups;
+    if version < BATCHED_FROM {
+        let as_batched = |topic: &OffsetFetchRequestTopic| {
+            OffsetFetchRequestTopics::default()
+                .with_name(topic.name.clone())
+                .with_partition_indexes(topic.partition_indexes.clone())
+        };
+        let topics = request.topics.as_ref().map(|topics| topics.iter().map(as_batched).collect());
+        let group = OffsetFetchRequestGroup::default().with_group_id(request.group_id);
+        asked = vec![group.with_topics(topics)];
+    }
+    let mut mentions = Mentions::default();
+    asked.retain(|group| mentions.admit(group.group_id.clone()));
+    let asked = asked.into_iter().map(|group| (owner_of(shard, &group.group_id), group));
+    let fetch_all = |owner: Rc<Shard>, groups: Vec<OffsetFetchRequestGroup>| {
+        ready(groups.into_iter().map(|group| fetch(&owner, group)).collect())
+    };
+    let mut groups = shard.scatter(asked, fetch_all).await;
+    if version >= BATCHED_FROM {
+        return OffsetFetchResponse::default().with_groups(groups);
+    }
+    let OffsetFetchResponseGroup { error_code, mut topics, .. } = groups.remove(0);
+    if error_code != 0 && version < TOP_LEVEL_ERROR_FROM {
+        let failed = |&index: &i32| partition(index, None).with_error_code(error_code);
+        let all = request.topics.into_iter().flatten();
+        topics.extend(all.map(|t| topic(t.name, t.partition_indexes.iter().map(failed).collect())));
+    }
+    OffsetFetchResponse::default()
+        .with_error_code(if version < TOP_LEVEL_ERROR_FROM { 0 } else { error_code })
+        .with_topics(topics.into_iter().map(unbatched).collect())
+}
+
+fn fetch(owner: &Rc<Shard>, request: OffsetFetchRequestGroup) -> OffsetFetchResponseGroup {
+    let OffsetFetchRequestGroup { group_id, topics, .. } = request;
+    let found = owner.coordinate(&group_id, |turn| match topics {
+        Some(topics) => chosen_offsets(turn, &group_id, topics),
+        None => all_offsets(turn, &group_id),
+    });
+    let response = OffsetFetchResponseGroup::default().with_group_id(group_id);
+    match found {
+        Ok(topics) => response.with_topics(topics),
+        Err(error) => response.with_error_code(error.code()),
+    }
+}
+
+fn chosen_offsets(
+    turn: &Turn<'_>,
+    group: &GroupId,
+    topics: Vec<OffsetFetchRequestTopics>,
+) -> Vec<OffsetFetchResponseTopics> {
+    let mut mentions = Mentions::default();
+    let answer = |asked: OffsetFetchRequestTopics| {
+        let keys = asked.partition_indexes.iter().map(|&index| (asked.name.0.clone(), index));
+        let keys = keys.filter(|key| mentions.admit(key.clone()));
+        let partitions = keys.map(|key| partition(key.1, turn.offset(group, &key))).collect();
+        topic(asked.name, partitions)
+    };
+    topics.into_iter().map(answer).collect()
+}
+
+fn all_offsets(turn: &Turn<'_>, group: &GroupId) -> Vec<OffsetFetchResponseTopics> {
+    let mut topics: Vec<OffsetFetchResponseTopics> = Vec::new();
+    for ((name, index), committed) in turn.offsets(group) {
+        let partition = partition(*index, Some(committed));
+        match topics.last_mut().filter(|last| last.name.0 == *name) {
+            Some(last) => last.partitions.push(partition),
+            None => topics.push(topic(TopicName(name.clone()), vec![partition])),
+        }
+    }
+    topics
+}
+
+fn topic(
+    name: TopicName,
+    partitions: Vec<OffsetFetchResponsePartitions>,
+) -> OffsetFetchResponseTopics {
+    OffsetFetchResponseTopics::default().with_name(name).with_partitions(partitions)
+}
+
+fn partition(index: i32, committed: Option<&Committed>) -> OffsetFetchResponsePartitions {
+    OffsetFetchResponsePartitions::default()
+        .with_partition_index(index)
+        .with_committed_offset(committed.map_or(-1, |committed| committed.offset))
+        .with_committed_leader_epoch(committed.map_or(-1, |committed| committed.leader_epoch))
+        .with_metadata(Some(committed.map(|c| c.metadata.clone()).unwrap_or_default()))
+}
+
+fn unbatched(topic: OffsetFetchResponseTopics) -> OffsetFetchResponseTopic {
+    let partitions = topic.partitions.into_iter().map(|partition| {
+        OffsetFetchResponsePartition::default()
+            .with_partition_index(partition.partition_index)
+            .with_committed_offset(partition.committed_offset)
+            .with_committed_leader_epoch(partition.committed_leader_epoch)
+            .with_metadata(partition.metadata)
+            .with_error_code(partition.error_code)
+    });
+    OffsetFetchResponseTopic::default().with_name(topic.name).with_partitions(partitions.collect())
+}

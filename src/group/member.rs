@@ -1,0 +1,72 @@
+//! One member of a classic group.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::{JoinGroupResponse, SyncGroupResponse};
+use kafka_protocol::protocol::StrBytes;
+
+use super::{Waiter, refused_join, refused_sync};
+
+/// What a member asks for each time that it joins.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Terms {
+    pub session_timeout: Duration,
+    pub rebalance_timeout: Duration,
+    /// Names and their opaque metadata, the preferred one first.
+    pub protocols: Vec<(StrBytes, Bytes)>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Member {
+    /// Set for a static member (KIP-345).
+    pub instance: Option<StrBytes>,
+    pub client_id: StrBytes,
+    pub client_host: StrBytes,
+    pub terms: Terms,
+    pub assignment: Bytes,
+    pub expires: Option<Instant>,
+    /// It has not been part of a generation yet.
+    pub is_new: bool,
+    /// It was told of this generation and has not asked for its assignment.
+    pub owes_sync: bool,
+    pub joining: Option<Waiter<JoinGroupResponse>>,
+    pub syncing: Option<Waiter<SyncGroupResponse>>,
+}
+
+pub(super) fn millis(ms: i32) -> Duration {
+    Duration::from_millis(ms.max(0) as u64)
+}
+
+impl Terms {
+    pub fn metadata(&self, protocol: &str) -> Option<&Bytes> {
+        self.protocols.iter().find(|(name, _)| **name == *protocol).map(|(_, metadata)| metadata)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.protocols.iter().map(|(name, metadata)| name.len() + metadata.len()).sum()
+    }
+}
+
+impl Member {
+    /// Returns whether it was waiting. A client that has gone since is left to its session timeout.
+    pub fn answer_join(&mut self, response: JoinGroupResponse) -> bool {
+        self.joining.take().map(|waiter| drop(waiter.send(response))).is_some()
+    }
+
+    pub fn answer_sync(&mut self, response: SyncGroupResponse) -> bool {
+        self.syncing.take().map(|waiter| drop(waiter.send(response))).is_some()
+    }
+
+    /// Fails whatever it waits for.
+    pub fn dismiss(&mut self, error: ResponseError, told_id: StrBytes) {
+        self.answer_join(refused_join(error, told_id));
+        self.answer_sync(refused_sync(error));
+    }
+
+    /// A member cannot send heartbeats while its connection waits for us.
+    pub fn is_excused(&self) -> bool {
+        !self.is_new && (self.joining.is_some() || self.syncing.is_some())
+    }
+}

@@ -1,0 +1,195 @@
+//! The keys and values of `__consumer_offsets`, in the formats that Kafka 4 writes.
+//!
+//! A key starts with its kind and a value with its version. Kinds from 3 up belong to the newer
+//! group protocols, and are skipped.
+
+use bytes::{BufMut, Bytes};
+use kafka_protocol::protocol::StrBytes;
+use uuid::Uuid;
+
+use super::classic::{Group, State};
+use super::member::{Member, Terms, millis};
+use super::offsets::{Change, Committed};
+use super::own;
+use crate::ids::TopicId;
+use crate::wire::reader::{DecodeError, Reader};
+use crate::wire::varint;
+
+const OFFSET_KIND: i16 = 1;
+const GROUP_KIND: i16 = 2;
+/// The only version with an expiry time.
+const EXPIRING_OFFSET_VERSION: i16 = 1;
+const OFFSET_VERSION: i16 = 4;
+const GROUP_VERSION: i16 = 3;
+const FLEXIBLE_FROM: i16 = 4;
+const TOPIC_ID_TAG: u8 = 0;
+
+/// A key and a value, or a tombstone.
+pub(super) type Encoded = (Vec<u8>, Option<Vec<u8>>);
+
+pub(super) enum Entry {
+    Offset(StrBytes, Change),
+    Group(Box<Group>),
+    GroupDeleted(StrBytes),
+}
+
+pub(super) fn offset(group: &str, ((topic, partition), committed): &Change) -> Encoded {
+    let mut key = OFFSET_KIND.to_be_bytes().to_vec();
+    put_text(&mut key, Some(group));
+    put_text(&mut key, Some(topic));
+    key.put_i32(*partition);
+    (key, committed.as_ref().map(offset_value))
+}
+
+fn offset_value(committed: &Committed) -> Vec<u8> {
+    let mut value = Vec::with_capacity(48 + committed.metadata.len());
+    if let Some(expire_ms) = committed.expire_ms {
+        value.put_i16(EXPIRING_OFFSET_VERSION);
+        value.put_i64(committed.offset);
+        put_text(&mut value, Some(&committed.metadata));
+        value.put_i64(committed.commit_ms);
+        value.put_i64(expire_ms);
+        return value;
+    }
+    value.put_i16(OFFSET_VERSION);
+    value.put_i64(committed.offset);
+    value.put_i32(committed.leader_epoch);
+    varint::put_unsigned(&mut value, committed.metadata.len() as u64 + 1);
+    value.put_slice(committed.metadata.as_bytes());
+    value.put_i64(committed.commit_ms);
+    value.put_u8(committed.topic_id.is_some().into());
+    if let Some(TopicId(id)) = committed.topic_id {
+        value.put_slice(&[TOPIC_ID_TAG, size_of::<Uuid>() as u8]);
+        value.put_slice(id.as_bytes());
+    }
+    value
+}
+
+pub(super) fn group(id: &str, group: Option<&Group>) -> Encoded {
+    let mut key = GROUP_KIND.to_be_bytes().to_vec();
+    put_text(&mut key, Some(id));
+    (key, group.map(group_value))
+}
+
+fn group_value(group: &Group) -> Vec<u8> {
+    let mut value = GROUP_VERSION.to_be_bytes().to_vec();
+    put_text(&mut value, Some(group.protocol_type.as_deref().unwrap_or_default()));
+    value.put_i32(group.generation);
+    put_text(&mut value, group.protocol.as_deref());
+    put_text(&mut value, group.leader.as_deref());
+    value.put_i64(group.state_since_ms.unwrap_or(-1));
+    value.put_i32(group.members.len() as i32);
+    for (id, member) in &group.members {
+        put_text(&mut value, Some(id));
+        put_text(&mut value, member.instance.as_deref());
+        put_text(&mut value, Some(&member.client_id));
+        put_text(&mut value, Some(&member.client_host));
+        value.put_i32(member.terms.rebalance_timeout.as_millis() as i32);
+        value.put_i32(member.terms.session_timeout.as_millis() as i32);
+        for bytes in [&group.metadata_of(member), &member.assignment] {
+            value.put_i32(bytes.len() as i32);
+            value.put_slice(bytes);
+        }
+    }
+    value
+}
+
+fn put_text(output: &mut Vec<u8>, text: Option<&str>) {
+    let length = |text: &str| i16::try_from(text.len()).expect("long texts are refused on arrival");
+    output.put_i16(text.map_or(-1, length));
+    output.put_slice(text.unwrap_or_default().as_bytes());
+}
+
+/// `None` for a record that is of another kind, or cannot be read.
+pub(super) fn decode(key: &[u8], value: Option<&[u8]>) -> Option<Entry> {
+    let (key, value) = (Bytes::copy_from_slice(key), value.map(Bytes::copy_from_slice));
+    let mut key = Reader::new(&key, false);
+    let (kind, id) = (key.i16().ok()?, own(&key.string().ok()?));
+    let value = value.as_ref().map(|value| Reader::new(value, false));
+    match (kind, value) {
+        (0..=OFFSET_KIND, value) => {
+            let partition = (own(&key.string().ok()?), key.i32().ok()?);
+            Some(Entry::Offset(id, (partition, value.map(read_offset).transpose().ok()?)))
+        }
+        (GROUP_KIND, Some(value)) => Some(Entry::Group(Box::new(read_group(id, value).ok()?))),
+        (GROUP_KIND, None) => Some(Entry::GroupDeleted(id)),
+        _ => None,
+    }
+}
+
+fn read_version(value: &mut Reader<'_>) -> Result<i16, DecodeError> {
+    let version = value.i16()?;
+    if !(0..=FLEXIBLE_FROM).contains(&version) {
+        return Err(DecodeError::UnsupportedVersion(version));
+    }
+    value.set_flexible(version == FLEXIBLE_FROM);
+    Ok(version)
+}
+
+fn read_offset(mut value: Reader<'_>) -> Result<Committed, DecodeError> {
+    let version = read_version(&mut value)?;
+    let mut committed = Committed {
+        offset: value.i64()?,
+        leader_epoch: if version >= 3 { value.i32()? } else { -1 },
+        metadata: own(&value.string()?),
+        commit_ms: value.i64()?,
+        expire_ms: None,
+        topic_id: None,
+    };
+    if version == EXPIRING_OFFSET_VERSION {
+        committed.expire_ms = Some(value.i64()?).filter(|&at| at != -1);
+    }
+    value.tags(|tag, mut field| {
+        if tag == usize::from(TOPIC_ID_TAG) {
+            let id = Uuid::from_u64_pair(field.i64()? as u64, field.i64()? as u64);
+            committed.topic_id = (!id.is_nil()).then_some(TopicId(id));
+        }
+        Ok(())
+    })?;
+    Ok(committed)
+}
+
+fn read_group(id: StrBytes, mut value: Reader<'_>) -> Result<Group, DecodeError> {
+    let version = read_version(&mut value)?;
+    let mut group = Group {
+        id,
+        protocol_type: Some(value.string()?).filter(|name| !name.is_empty()),
+        generation: value.i32()?,
+        protocol: value.nullable_string()?,
+        ..Group::default()
+    };
+    let leader = value.nullable_string()?;
+    if version >= 2 {
+        group.state_since_ms = Some(value.i64()?).filter(|&at| at != -1);
+    }
+    let protocol = group.protocol.clone().unwrap_or_default();
+    for (id, member) in value.array::<[_; 1]>(1, |value| read_member(value, version, &protocol))? {
+        group.insert(id, member);
+        group.state = State::Stable;
+    }
+    if let Some(leader) = leader.filter(|leader| group.members.contains_key(leader)) {
+        group.leader = Some(leader);
+    }
+    group.note_subscriptions();
+    Ok(group)
+}
+
+fn read_member(
+    value: &mut Reader<'_>,
+    version: i16,
+    protocol: &StrBytes,
+) -> Result<(StrBytes, Member), DecodeError> {
+    let id = value.string()?;
+    let instance = if version >= 3 { value.nullable_string()? } else { None };
+    let (client_id, client_host) = (value.string()?, value.string()?);
+    let rebalance_ms = if version >= 1 { Some(value.i32()?) } else { None };
+    let session_ms = value.i32()?;
+    let terms = Terms {
+        session_timeout: millis(session_ms),
+        rebalance_timeout: millis(rebalance_ms.unwrap_or(session_ms)),
+        protocols: vec![(protocol.clone(), value.nullable_bytes()?.unwrap_or_default())],
+    };
+    let assignment = value.nullable_bytes()?.unwrap_or_default();
+    value.skip_tags()?;
+    Ok((id, Member { instance, client_id, client_host, terms, assignment, ..Member::default() }))
+}

@@ -1,0 +1,281 @@
+//! Runs a group coordinator for each partition of `__consumer_offsets` that the shard leads.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_lite::FutureExt;
+use kafka_protocol::ResponseError;
+use uuid::Uuid;
+
+use super::state::{Shard, sleep_until, wall_clock_ms};
+use super::topics::Route;
+use crate::group::{self, Coordinator, Host, Loader, OFFSETS_TOPIC, Turn};
+use crate::ids::{LeaderEpoch, Offset, PartitionId, TopicId};
+use crate::log::{Limit, LogKey, ReadError, Signal};
+use crate::replication::{Acks, Receipt, Terms};
+
+/// How much of the log is replayed before other tasks get a turn.
+const LOAD_STEP_BYTES: usize = 128 << 10;
+/// Between the steps of a load or a sweep. A timer that is due already would not yield.
+const STEP_PAUSE: Duration = Duration::from_micros(100);
+const LOAD_RETRY_PAUSE: Duration = Duration::from_secs(5);
+const REPLICATION_POLL_MAX: Duration = Duration::from_millis(200);
+
+/// By partition index.
+pub(super) type Tenures = BTreeMap<i32, Rc<Tenure>>;
+
+/// One leader epoch of one partition. No group state outlives it.
+pub(super) struct Tenure {
+    id: PartitionId,
+    epoch: LeaderEpoch,
+    key: LogKey,
+    /// `None` while it loads, and once it is over.
+    coordinator: RefCell<Option<Coordinator>>,
+    /// Raised when the tenure ends, or its next deadline comes nearer.
+    stirred: RefCell<Signal>,
+}
+
+/// The log as the coordinator sees it during one turn.
+struct Desk<'a> {
+    shard: &'a Shard,
+    tenure: &'a Tenure,
+    terms: Terms,
+    receipt: Option<Receipt>,
+}
+
+impl Host for Desk<'_> {
+    fn append(&mut self, batch: Bytes) -> Result<Offset, ResponseError> {
+        let (mut replicas, mut store) = (self.shard.replicas(), self.shard.storage.store());
+        let receipt = (&*self.receipt.get_or_insert_default(), 0);
+        let appended = replicas.append(&mut store, (self.tenure.id, batch), &self.terms, receipt);
+        appended.map(|_| store[self.tenure.key].end()).map_err(|rejection| rejection.error)
+    }
+
+    fn batch_bytes_max(&self) -> usize {
+        let replicas = self.shard.replicas();
+        let config = replicas.leading(self.tenure.id, None).map(|(_, replica, _)| &replica.config);
+        config.map_or(0, |config| config.max_message_bytes.min(config.segment_bytes as usize))
+    }
+
+    fn replicated(&self) -> Offset {
+        self.shard.replicated(self.tenure.key)
+    }
+
+    fn topic_id(&self, name: &str) -> Option<TopicId> {
+        self.shard.topic_named(name).ok().map(|entry| entry.topic.id)
+    }
+
+    fn random_id(&mut self) -> Uuid {
+        Uuid::new_v4()
+    }
+}
+
+impl Shard {
+    /// The partition that holds a group, if the offsets topic exists.
+    pub fn route_group(&self, group: &str) -> Option<Route> {
+        let entry = self.topic_named(OFFSETS_TOPIC).ok()?;
+        let index = group::partition_for(group, entry.topic.partitions.len());
+        entry.route(index).ok().map(|(route, _)| route)
+    }
+
+    /// Gives `work` a turn with the coordinator of `group`, which must be on this shard.
+    pub fn coordinate<T>(
+        self: &Rc<Self>,
+        group: &str,
+        work: impl FnOnce(&mut Turn<'_>) -> T,
+    ) -> Result<T, ResponseError> {
+        let route = self.route_group(group).ok_or(ResponseError::NotCoordinator)?;
+        self.coordinate_partition(route.id, work)
+    }
+
+    /// Gives `work` a turn with each of the shard's coordinators.
+    pub fn coordinate_all<T>(
+        self: &Rc<Self>,
+        mut work: impl FnMut(&mut Turn<'_>) -> T,
+    ) -> Result<Vec<T>, ResponseError> {
+        let led = self.led_offset_partitions().into_iter();
+        led.map(|(id, ..)| self.coordinate_partition(id, &mut work)).collect()
+    }
+
+    fn coordinate_partition<T>(
+        self: &Rc<Self>,
+        id: PartitionId,
+        work: impl FnOnce(&mut Turn<'_>) -> T,
+    ) -> Result<T, ResponseError> {
+        self.replicas().leading(id, None).map_err(|_| ResponseError::NotCoordinator)?;
+        let tenure = self.tenures.borrow().get(&id.index).cloned();
+        let outcome = tenure.and_then(|tenure| self.take_turn(&tenure, work));
+        outcome.ok_or(ResponseError::CoordinatorLoadInProgress)
+    }
+
+    fn holds(&self, tenure: &Tenure) -> bool {
+        self.replicas().leading(tenure.id, Some(tenure.epoch)).is_ok()
+    }
+
+    fn replicated(&self, key: LogKey) -> Offset {
+        let log = &self.storage.store()[key];
+        log.high_watermark().min(log.stored())
+    }
+
+    fn take_turn<T>(
+        self: &Rc<Self>,
+        tenure: &Rc<Tenure>,
+        work: impl FnOnce(&mut Turn<'_>) -> T,
+    ) -> Option<T> {
+        let mut coordinator = tenure.coordinator.borrow_mut();
+        if !self.holds(tenure) {
+            *coordinator = None;
+        }
+        let coordinator = coordinator.as_mut()?;
+        let before = coordinator.next_deadline();
+        let result = self
+            .at_desk(tenure, |now, now_ms, desk| work(&mut coordinator.turn(now, now_ms, desk)));
+        if coordinator.next_deadline().is_some_and(|next| before.is_none_or(|at| next < at)) {
+            tenure.stirred.borrow_mut().raise();
+        }
+        Some(result)
+    }
+
+    /// Whatever `work` appends brings another turn once it is replicated, or has failed.
+    fn at_desk<T>(
+        self: &Rc<Self>,
+        tenure: &Rc<Tenure>,
+        work: impl FnOnce(Instant, i64, &mut Desk<'_>) -> T,
+    ) -> T {
+        let (now, now_ms) = (Instant::now(), wall_clock_ms());
+        let deadline = now + self.config.groups.commit_timeout;
+        let terms = Terms { acks: Acks::All, zstd_allowed: false, now, now_ms, deadline };
+        let mut desk = Desk { shard: self, tenure, terms, receipt: None };
+        let result = work(now, now_ms, &mut desk);
+        if let Some(receipt) = desk.receipt {
+            self.spawn(self.clone().turn_after(receipt, tenure.clone()));
+        }
+        result
+    }
+
+    async fn turn_after(self: Rc<Self>, receipt: Receipt, tenure: Rc<Tenure>) {
+        receipt.await;
+        self.take_turn(&tenure, |_| ());
+    }
+
+    fn led_offset_partitions(&self) -> Vec<(PartitionId, LeaderEpoch, LogKey)> {
+        let Ok(entry) = self.topic_named(OFFSETS_TOPIC) else { return Vec::new() };
+        let replicas = self.replicas();
+        let led = |index: usize| {
+            let id = PartitionId { topic: entry.topic.id, index: index as i32 };
+            let (key, replica, _) = replicas.leading(id, None).ok()?;
+            Some((id, replica.leader_epoch, key))
+        };
+        (0..entry.topic.partitions.len()).filter_map(led).collect()
+    }
+
+    /// Starts and ends tenures as images come.
+    pub(super) async fn follow_offsets_topic(self: Rc<Self>) {
+        let mut seen = self.image();
+        loop {
+            self.tenures.borrow_mut().retain(|_, tenure| {
+                let lasts = self.holds(tenure);
+                if !lasts {
+                    tenure.coordinator.take();
+                    tenure.stirred.borrow_mut().raise();
+                }
+                lasts
+            });
+            for (id, epoch, key) in self.led_offset_partitions() {
+                self.tenures.borrow_mut().entry(id.index).or_insert_with(|| {
+                    let (coordinator, stirred) = Default::default();
+                    let tenure = Rc::new(Tenure { id, epoch, key, coordinator, stirred });
+                    self.spawn(self.clone().serve_tenure(tenure.clone()));
+                    tenure
+                });
+            }
+            self.until_image(|image| !std::ptr::eq(image, &*seen)).await;
+            let (old, now) = (std::mem::replace(&mut seen, self.image()), Instant::now());
+            let tenures = self.tenures.borrow();
+            if !tenures.is_empty() && old.topics.keys().any(|id| !seen.topics.contains_key(id)) {
+                for tenure in tenures.values() {
+                    if let Some(coordinator) = &mut *tenure.coordinator.borrow_mut() {
+                        coordinator.on_topics_deleted(now);
+                        tenure.stirred.borrow_mut().raise();
+                    }
+                }
+            }
+        }
+    }
+
+    async fn serve_tenure(self: Rc<Self>, tenure: Rc<Tenure>) {
+        let Some(loader) = self.load(&tenure).await else { return };
+        let config = self.config.groups.clone();
+        let loaded = self.at_desk(&tenure, |now, ms, desk| loader.finish(config, now, ms, desk));
+        tenure.coordinator.replace(Some(loaded));
+        let next_deadline = || tenure.coordinator.borrow().as_ref().map(Coordinator::next_deadline);
+        while self.take_turn(&tenure, |_| ()).is_some() {
+            let armed = next_deadline().flatten();
+            let moved = poll_fn(|cx| {
+                tenure.stirred.borrow_mut().register(cx.waker());
+                if next_deadline() == Some(armed) { Poll::Pending } else { Poll::Ready(()) }
+            });
+            match armed {
+                Some(deadline) => {
+                    moved.or(sleep_until(deadline.max(Instant::now() + STEP_PAUSE))).await
+                }
+                None => moved.await,
+            }
+        }
+    }
+
+    /// Replays the whole log. `None` if the tenure ended first.
+    async fn load(self: &Rc<Self>, tenure: &Tenure) -> Option<Loader> {
+        let (key, name) = (tenure.key, format!("{OFFSETS_TOPIC}-{}", tenure.id.index));
+        let bounds = || {
+            let log = &self.storage.store()[key];
+            (log.start(), log.end())
+        };
+        let (mut from, end) = self.holds(tenure).then(bounds)?;
+        let loader = Rc::new(RefCell::new(Loader::default()));
+        while from < end && self.holds(tenure) {
+            let loader = loader.clone();
+            match self.in_background(|shard| shard.replay(loader, key, from..end)).await {
+                Ok(next) => from = next,
+                Err(error) if matches!(error.downcast_ref(), Some(ReadError::Changed)) => {}
+                Err(error) => {
+                    tracing::error!("cannot load the groups in {name}, and will retry: {error}");
+                    sleep_until(Instant::now() + LOAD_RETRY_PAUSE).await;
+                }
+            }
+            sleep_until(Instant::now() + STEP_PAUSE).await;
+        }
+        // Records above the high watermark may have been acknowledged by the last leader, or may
+        // yet be lost. Neither showing nor hiding them is safe, so they must be replicated first.
+        let mut pause = Duration::from_millis(1);
+        while self.holds(tenure) && self.replicated(key) < end {
+            sleep_until(Instant::now() + pause).await;
+            pause = (pause * 2).min(REPLICATION_POLL_MAX);
+        }
+        let loader = loader.take();
+        if loader.skipped > 0 {
+            tracing::warn!("skipped {} records of {name} in unknown formats", loader.skipped);
+        }
+        self.holds(tenure).then_some(loader)
+    }
+
+    /// Replays the start of `offsets`, and returns where to go on.
+    async fn replay(
+        self: Rc<Self>,
+        loader: Rc<RefCell<Loader>>,
+        key: LogKey,
+        offsets: std::ops::Range<Offset>,
+    ) -> anyhow::Result<Offset> {
+        let limit = Limit { end: offsets.end, bytes: LOAD_STEP_BYTES, at_least_one: true };
+        let records = self.storage.read(key, offsets.start, limit).await?;
+        for part in &records.parts {
+            loader.borrow_mut().replay(part)?;
+        }
+        Ok(if records.len > 0 { records.next } else { offsets.end })
+    }
+}
