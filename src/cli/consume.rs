@@ -5,16 +5,20 @@ use std::ops::ControlFlow;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use kafka_protocol::ResponseError;
 
+use super::group_member::GroupMember;
+use super::interrupt;
 use super::record_printer::RecordPrinter;
 use super::tool::{self, Bootstrap, Pair, Properties, parse_pair};
 use crate::client::admin::LogEnd;
 use crate::client::consumer::{Consumed, Consumer, Position};
+use crate::client::membership::Membership;
 use crate::client::{self, Client, Topic};
 
 const POLL_WAIT: Duration = Duration::from_secs(1);
+const SESSION_TIMEOUT_MS: i32 = 45_000;
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// Trouble that passes sooner, as a failover does, is not worth a warning.
 const TROUBLE_GRACE: Duration = Duration::from_secs(3);
@@ -46,11 +50,13 @@ pub struct Args {
     #[arg(long, visible_alias = "formatter-property", value_name = "KEY=VALUE")]
     #[arg(value_parser = parse_pair)]
     property: Vec<Pair>,
-    /// A client setting: auto.offset.reset (earliest or latest), client.id
+    /// A client setting: auto.offset.reset (earliest or latest), client.id, group.id,
+    /// session.timeout.ms
     #[arg(long, visible_alias = "command-property", value_name = "KEY=VALUE")]
     #[arg(value_parser = parse_pair)]
     consumer_property: Vec<Pair>,
-    #[arg(long, hide = true)]
+    /// Share the topic with this group's other members, and go on from where it stopped
+    #[arg(long, value_name = "NAME")]
     group: Option<String>,
 }
 
@@ -103,14 +109,17 @@ impl Vigil {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    if args.group.is_some() {
-        bail!("consumer groups are not supported: leave out --group to read every partition");
-    }
     let printer = RecordPrinter::new(&args.property)?;
     let mut given = Properties::new("--consumer-property", &args.consumer_property);
     let reset = given.parse_with("auto.offset.reset", parse_end)?;
     let client_id = given.text("client.id").unwrap_or_else(|| "corelane-consume".to_owned());
+    let group = args.group.or(given.text("group.id"));
+    let session_timeout_ms = given.parse("session.timeout.ms")?.unwrap_or(SESSION_TIMEOUT_MS);
     given.finish()?;
+    ensure!(
+        group.is_none() || args.partition.is_none(),
+        "a group assigns the partitions: give --group or --partition, not both"
+    );
 
     let mut client = args.bootstrap.connect(&client_id)?;
     let timeout = args.timeout_ms.map(Duration::from_millis);
@@ -127,7 +136,14 @@ pub fn run(args: Args) -> Result<()> {
         None => reset.unwrap_or(Position::End(LogEnd::Latest)),
     };
     let consumer = Consumer::new(client, topic, args.partition, start);
-    print_records(consumer, &printer, args.max_messages.unwrap_or(u64::MAX), vigil)
+    let limit = args.max_messages.unwrap_or(u64::MAX);
+    let Some(group) = group else { return print_records(consumer, None, &printer, limit, vigil) };
+    let client = args.bootstrap.connect(&client_id)?;
+    let mut member =
+        GroupMember::new(Membership::new(client, group, args.topic, session_timeout_ms), start);
+    interrupt::listen()?;
+    let outcome = print_records(consumer, Some(&mut member), &printer, limit, vigil);
+    outcome.and(member.finish())
 }
 
 /// The topic, and whether it appeared only while waiting: then all its records are new.
@@ -146,13 +162,24 @@ fn await_topic(client: &mut Client, name: &str, vigil: &mut Vigil) -> Result<(To
 
 fn print_records(
     mut consumer: Consumer,
+    mut member: Option<&mut GroupMember>,
     printer: &RecordPrinter,
     limit: u64,
     mut vigil: Vigil,
 ) -> Result<()> {
     let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
     let mut printed = 0;
-    while printed < limit {
+    while printed < limit && interrupt::check().is_ok() {
+        match member.as_mut().map_or(Ok(false), |member| member.keep_place(&mut consumer)) {
+            // Waiting for the other members says nothing of whether records are coming.
+            Ok(true) => vigil.last_record = Instant::now(),
+            Ok(false) => {}
+            Err(_) if interrupt::check().is_err() => break,
+            Err(error) => {
+                vigil.endure(error)?;
+                continue;
+            }
+        }
         let printed_before = printed;
         let mut written = Ok(());
         let mut print = |consumed: Consumed<'_>| {
@@ -164,6 +191,9 @@ fn print_records(
         let outcome = consumer.poll(vigil.time_left().min(POLL_WAIT), &mut print);
         if let Err(error) = written.and_then(|()| out.flush()) {
             return tool::finish_output(Err(error));
+        }
+        if let Some(member) = &mut member {
+            member.note_printed(&consumer);
         }
         if printed > printed_before {
             vigil.last_record = Instant::now();

@@ -3,6 +3,9 @@
 mod bench;
 mod configs;
 mod consume;
+mod group_member;
+mod groups;
+mod interrupt;
 mod line_parser;
 pub mod local;
 pub mod local_cluster;
@@ -42,6 +45,8 @@ enum Command {
     Produce(produce::Args),
     /// Print a topic's records
     Consume(consume::Args),
+    /// List, describe or delete consumer groups, or move their offsets
+    Groups(Box<groups::Args>),
     /// Measure a cluster's throughput and latency
     Bench(Box<bench::Args>),
 }
@@ -55,6 +60,7 @@ impl Cli {
             Command::Configs(args) => configs::run(args),
             Command::Produce(args) => produce::run(args),
             Command::Consume(args) => consume::run(args),
+            Command::Groups(args) => groups::run(*args),
             Command::Bench(args) => bench::run(*args),
         }
     }

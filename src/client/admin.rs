@@ -180,8 +180,19 @@ impl Client {
         partitions: &[i32],
         end: LogEnd,
     ) -> Result<Vec<(i32, i64)>> {
+        self.offsets_at(topic, leader, partitions, end as i64)
+    }
+
+    /// As [`Self::offsets`], for the first record from `timestamp` on; -1 where there is none.
+    pub fn offsets_at(
+        &mut self,
+        topic: &Topic,
+        leader: i32,
+        partitions: &[i32],
+        timestamp: i64,
+    ) -> Result<Vec<(i32, i64)>> {
         let wanted = partitions.iter().map(|&index| {
-            ListOffsetsPartition::default().with_partition_index(index).with_timestamp(end as i64)
+            ListOffsetsPartition::default().with_partition_index(index).with_timestamp(timestamp)
         });
         let wanted = ListOffsetsTopic::default()
             .with_name(topic_name(&topic.name))

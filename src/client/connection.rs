@@ -84,6 +84,14 @@ impl Connection {
             .map_err(|error| self.violation(format!("sent a malformed reply: {error}")))
     }
 
+    /// Waits up to `wait` for a reply to begin, or for the connection to fail.
+    pub fn awaits_reading(&self, wait: Duration) -> bool {
+        use io::ErrorKind::{Interrupted, WouldBlock};
+        let peeked =
+            self.stream.set_read_timeout(Some(wait)).and_then(|()| self.stream.peek(&mut [0]));
+        !peeked.is_err_and(|error| matches!(error.kind(), Interrupted | WouldBlock))
+    }
+
     /// Fails if the broker has hung up, which a write alone would not show.
     pub fn check_open(&self) -> Result<()> {
         match recv(&self.stream, &mut [0_u8; 1], RecvFlags::PEEK | RecvFlags::DONTWAIT) {
@@ -113,6 +121,11 @@ impl Connection {
             // Later versions name topics by id, or in another field.
             ApiKey::Produce | ApiKey::Fetch => 12,
             ApiKey::DeleteTopics => 5,
+            // Later versions are batched, or report a missing group as an error.
+            ApiKey::FindCoordinator => 3,
+            ApiKey::OffsetFetch => 7,
+            ApiKey::LeaveGroup => 2,
+            ApiKey::DescribeGroups => 5,
             _ => R::VERSIONS.max,
         };
         self.offer(R::KEY)

@@ -1,4 +1,4 @@
-//! Reads a topic's partitions from their leaders, without a consumer group.
+//! Reads a topic's partitions from their leaders.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -69,6 +69,21 @@ impl Consumer {
             links: BTreeMap::new(),
             turn: 0,
         }
+    }
+
+    /// Reads these partitions from now on, and no others.
+    pub fn assign(&mut self, positions: BTreeMap<i32, Position>) {
+        (self.positions, self.whole_topic, self.refresh_at) = (positions, false, Instant::now());
+        self.links.clear();
+    }
+
+    /// The offset of the next record to deliver, in the partitions where that is known.
+    pub fn offsets(&self) -> BTreeMap<i32, i64> {
+        let known = |(&index, position): (&i32, &Position)| match *position {
+            Position::At(offset) => Some((index, offset)),
+            Position::End(_) => None,
+        };
+        self.positions.iter().filter_map(known).collect()
     }
 
     /// Waits up to `wait` for records and shows each to `visit`.

@@ -83,6 +83,22 @@ fn explain(code: ResponseError) -> &'static str {
         OutOfOrderSequenceNumber => "its leader lacks records that were acknowledged earlier",
         OffsetOutOfRange => "the offset is outside the log",
         RequestTimedOut => "the broker ran out of time",
+        GroupIdNotFound => "it does not exist",
+        NonEmptyGroup => "it has members; stop them first",
+        GroupSubscribedToTopic => "the group is reading this topic; stop its consumers first",
+        UnknownMemberId | IllegalGeneration | RebalanceInProgress => {
+            "the group's members have changed"
+        }
+        InconsistentGroupProtocol => "its other members use another protocol or assignor",
+        GroupMaxSizeReached => "it has as many members as group.max.size allows",
+        InvalidGroupId => "a group needs a name",
+        InvalidSessionTimeout => {
+            "session.timeout.ms must lie between the broker's group.min.session.timeout.ms and \
+             group.max.session.timeout.ms"
+        }
+        NotCoordinator | CoordinatorNotAvailable | CoordinatorLoadInProgress => {
+            "its coordinator is not ready"
+        }
         _ => "the broker refused",
     }
 }

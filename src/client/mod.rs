@@ -1,11 +1,14 @@
 //! A thin blocking Kafka client, for the command-line tools. It works against any Kafka broker.
 
 pub mod admin;
+mod assignor;
 mod cluster;
 pub mod configs;
 mod connection;
 pub mod consumer;
 mod error;
+pub mod groups;
+pub mod membership;
 pub mod partitioner;
 pub mod producer;
 mod retry;

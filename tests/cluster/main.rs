@@ -12,6 +12,7 @@ mod failover;
 mod fairness;
 mod false_follower;
 mod followers;
+mod groups;
 mod idempotence;
 mod local;
 mod offsets;

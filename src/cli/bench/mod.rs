@@ -5,7 +5,6 @@
 
 mod clock;
 mod generator;
-mod interrupt;
 mod ledger;
 mod link;
 mod payload;
@@ -31,6 +30,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use self::report::Report;
 use self::trial::Trial;
 use self::workload::{Name, Overrides, Workload};
+use super::interrupt;
 use super::local::{LocalCluster, LocalOptions};
 use super::tool::{self, Pair, parse_pair};
 use crate::client::Client;

@@ -1,0 +1,141 @@
+//! `--describe`: a group's offsets, members or state.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result};
+use kafka_protocol::messages::describe_groups_response::{DescribedGroup, DescribedGroupMember};
+use serde_json::json;
+
+use super::partitions::offsets_at;
+use super::table::Table;
+use crate::cli::tool;
+use crate::client::Client;
+use crate::client::admin::LogEnd;
+use crate::wire::consumer_protocol::{self, Assignment, PROTOCOL_TYPE};
+
+const OFFSETS: &[&str] = &[
+    "GROUP",
+    "TOPIC",
+    "PARTITION",
+    "CURRENT-OFFSET",
+    "LOG-END-OFFSET",
+    "LAG",
+    "CONSUMER-ID",
+    "HOST",
+    "CLIENT-ID",
+];
+const MEMBERS: &[&str] = &[
+    "GROUP",
+    "CONSUMER-ID",
+    "GROUP-INSTANCE-ID",
+    "HOST",
+    "CLIENT-ID",
+    "#PARTITIONS",
+    "ASSIGNMENT",
+];
+const STATE: &[&str] =
+    &["GROUP", "COORDINATOR", "COORDINATOR-ID", "ASSIGNMENT-STRATEGY", "STATE", "#MEMBERS"];
+
+#[derive(Debug, clap::Args)]
+#[group(conflicts_with_all = ["list", "delete", "reset_offsets", "delete_offsets"])]
+pub struct View {
+    /// Show offsets and lag, as is the default
+    #[arg(long, conflicts_with_all = ["members", "state"])]
+    offsets: bool,
+    /// Show the members
+    #[arg(long, conflicts_with = "state")]
+    members: bool,
+    /// With --members, also show each one's partitions
+    #[arg(long)]
+    verbose: bool,
+}
+
+impl View {
+    pub fn table(&self, shows_state: bool) -> Table {
+        Table::new(match (shows_state, self.members) {
+            (true, _) => STATE,
+            (_, true) if self.verbose => MEMBERS,
+            (_, true) => &MEMBERS[..MEMBERS.len() - 1],
+            _ => OFFSETS,
+        })
+    }
+
+    pub fn describe(
+        &self,
+        client: &mut Client,
+        name: &str,
+        shows_state: bool,
+        table: &mut Table,
+    ) -> Result<()> {
+        let group = client.describe_group(name)?;
+        let group = group.with_context(|| {
+            format!("group {name:?} does not exist: --list shows those that do")
+        })?;
+        if shows_state {
+            let id = client.coordinator(name)?;
+            let (strategy, state) = (&*group.protocol_data, &*group.group_state);
+            table.push(json!([
+                name,
+                client.address(id)?,
+                id,
+                strategy,
+                state,
+                group.members.len()
+            ]));
+            return Ok(());
+        }
+        match &*group.group_state {
+            "Stable" => {}
+            "Empty" => tool::note(format_args!("Group {name:?} has no active members.")),
+            _ => tool::note(format_args!("Group {name:?} is rebalancing.")),
+        }
+        if !self.members {
+            return describe_offsets(client, &group, table);
+        }
+        for member in &group.members {
+            let assigned = assignment(&group, member);
+            let count: usize = assigned.values().map(Vec::len).sum();
+            let (id, instance) = (&*member.member_id, member.group_instance_id.as_deref());
+            table.push(json!([
+                name,
+                id,
+                instance,
+                &*member.client_host,
+                &*member.client_id,
+                count,
+                assigned
+            ]));
+        }
+        Ok(())
+    }
+}
+
+fn assignment(group: &DescribedGroup, member: &DescribedGroupMember) -> Assignment {
+    let assigned = consumer_protocol::assigned_partitions(&member.member_assignment);
+    assigned.filter(|_| &*group.protocol_type == PROTOCOL_TYPE).unwrap_or_default()
+}
+
+fn describe_offsets(client: &mut Client, group: &DescribedGroup, table: &mut Table) -> Result<()> {
+    let name = &**group.group_id;
+    let committed = client.committed(name)?;
+    let mut readers = BTreeMap::new();
+    for member in &group.members {
+        for (topic, partitions) in assignment(group, member) {
+            readers.extend(partitions.into_iter().map(|index| ((topic.clone(), index), member)));
+        }
+    }
+    let partitions: BTreeSet<_> = committed.keys().chain(readers.keys()).collect();
+    let (ends, outcome) = offsets_at(client, partitions.iter().copied(), LogEnd::Latest as i64);
+    if let Err(error) = outcome {
+        tool::note(format_args!("warning: some lags are unknown: {error}"));
+    }
+    for partition @ (topic, index) in partitions {
+        let (offset, end) = (committed.get(partition), ends.get(partition));
+        let lag = end.zip(offset).map(|(end, offset)| end - offset);
+        let reader =
+            readers.get(partition).map(|m| [&*m.member_id, &*m.client_host, &*m.client_id]);
+        let [id, host, client_id] = reader.map_or([None; 3], |reader| reader.map(Some));
+        table.push(json!([name, topic, index, offset, end, lag, id, host, client_id]));
+    }
+    Ok(())
+}

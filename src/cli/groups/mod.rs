@@ -1,0 +1,147 @@
+//! `corelane groups`: lists, describes and deletes consumer groups, and moves their offsets.
+
+mod describe;
+mod partitions;
+mod reset;
+mod table;
+
+use anyhow::{Result, bail, ensure};
+use clap::ArgGroup;
+use serde_json::json;
+
+use self::partitions::Selection;
+use self::table::Table;
+use super::tool::{self, Bootstrap};
+use crate::client::Client;
+
+/// Those of every group protocol, since this works against Kafka too.
+const STATES: [&str; 8] = [
+    "Empty",
+    "PreparingRebalance",
+    "CompletingRebalance",
+    "Stable",
+    "Dead",
+    "Assigning",
+    "Reconciling",
+    "Unknown",
+];
+
+#[derive(Debug, clap::Args)]
+#[command(group(ArgGroup::new("action").required(true).args(["list", "describe", "delete", "reset_offsets", "delete_offsets"])))]
+#[command(group(ArgGroup::new("groups").args(["group", "all_groups"]).conflicts_with("list")))]
+pub struct Args {
+    #[command(flatten)]
+    bootstrap: Bootstrap,
+    /// List the groups' names
+    #[arg(long)]
+    list: bool,
+    /// Show each partition's offset, lag and reader
+    #[arg(long, requires = "groups")]
+    describe: bool,
+    /// Delete groups that have no members, with their offsets
+    #[arg(long, requires = "groups")]
+    delete: bool,
+    /// Move the offsets of groups that have no members
+    #[arg(long, requires = "groups", requires = "scenario")]
+    reset_offsets: bool,
+    /// Delete a group's offsets in topics that it is not reading
+    #[arg(long, requires = "groups", requires = "topic")]
+    delete_offsets: bool,
+    /// The group to act on; may be repeated
+    #[arg(long, value_name = "NAME")]
+    group: Vec<String>,
+    /// Act on every group
+    #[arg(long)]
+    all_groups: bool,
+    /// A topic, or some of its partitions as in orders:0,2; may be repeated
+    #[arg(long, value_name = "NAME[:N,...]", conflicts_with_all = ["list", "describe", "delete"])]
+    topic: Vec<Selection>,
+    /// With --describe, show the group's state. With --list, show states, or only groups in these
+    #[arg(long, value_name = "STATE,...", num_args = 0..=1, value_delimiter = ',', ignore_case = true)]
+    #[arg(value_parser = STATES, conflicts_with_all = ["delete", "reset_offsets", "delete_offsets"])]
+    state: Option<Vec<String>>,
+    /// With --list, show the groups' protocols, or only groups of these, such as classic
+    #[arg(long = "type", value_name = "TYPE,...", num_args = 0..=1, value_delimiter = ',')]
+    #[arg(conflicts_with_all = ["describe", "delete", "reset_offsets", "delete_offsets"])]
+    kind: Option<Vec<String>>,
+    /// Print JSON instead of a table
+    #[arg(long, conflicts_with_all = ["delete", "delete_offsets"])]
+    json: bool,
+    #[command(flatten, next_help_heading = "With --describe")]
+    view: describe::View,
+    #[command(flatten, next_help_heading = "With --reset-offsets")]
+    reset: reset::Options,
+    #[command(flatten, next_help_heading = "Where --reset-offsets moves to")]
+    scenario: reset::Scenario,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let names_states = args.state.as_ref().is_some_and(|states| !states.is_empty());
+    ensure!(!(args.describe && names_states), "with --describe, --state takes no value");
+    let client = &mut args.bootstrap.connect("corelane-groups")?;
+    if args.list {
+        return list(client, &args);
+    }
+    let groups = match args.all_groups {
+        true => client.groups()?.iter().map(|group| group.group_id.to_string()).collect(),
+        false => args.group.clone(),
+    };
+    if args.describe {
+        let mut table = args.view.table(args.state.is_some());
+        let outcome = for_each(&groups, |group| {
+            args.view.describe(client, group, args.state.is_some(), &mut table)
+        });
+        table.print(args.json).and(outcome)
+    } else if args.reset_offsets {
+        reset::run(client, &groups, &args)
+    } else if args.delete {
+        for_each(&groups, |group| {
+            client.delete_group(group)?;
+            tool::print(&format!("Deleted group {group:?}.\n"))
+        })
+    } else {
+        for_each(&groups, |group| delete_offsets(client, group, &args.topic))
+    }
+}
+
+/// One group's failure does not keep the others from their turn.
+fn for_each(groups: &[String], mut act: impl FnMut(&str) -> Result<()>) -> Result<()> {
+    if let [only] = groups {
+        return act(only);
+    }
+    let failures = groups.iter().filter_map(|group| act(group).err());
+    match failures.inspect(|error| tool::note(format_args!("error: {error:#}"))).count() {
+        0 => Ok(()),
+        failed => bail!("{failed} of {} groups failed", groups.len()),
+    }
+}
+
+fn list(client: &mut Client, args: &Args) -> Result<()> {
+    let passes = |filter: &Option<Vec<String>>, value: &str| {
+        let wanted = filter.as_deref().unwrap_or_default();
+        wanted.is_empty() || wanted.iter().any(|wanted| wanted.eq_ignore_ascii_case(value))
+    };
+    let mut groups = client.groups()?;
+    groups.retain(|group| {
+        passes(&args.state, &group.group_state) && passes(&args.kind, &group.group_type)
+    });
+    if !args.json && args.state.is_none() && args.kind.is_none() {
+        let lines = groups.iter().map(|group| table::printable(&group.group_id) + "\n");
+        return tool::print(&lines.collect::<String>());
+    }
+    let mut table = Table::new(&["GROUP", "TYPE", "STATE"]);
+    for group in groups {
+        table.push(json!([&**group.group_id, &*group.group_type, &*group.group_state]));
+    }
+    table.print(args.json)
+}
+
+fn delete_offsets(client: &mut Client, group: &str, topics: &[Selection]) -> Result<()> {
+    for selection in topics {
+        let partitions = selection.partitions(client)?;
+        client.delete_offsets(group, &selection.topic, &partitions)?;
+        let (topic, list) = (&selection.topic, table::list(&partitions));
+        tool::print(&format!("Deleted the offsets of group {group:?} in {topic}:{list}.\n"))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,165 @@
+//! Asks about consumer groups, and changes their offsets.
+
+use std::collections::BTreeMap;
+
+use kafka_protocol::messages::describe_groups_response::DescribedGroup;
+use kafka_protocol::messages::list_groups_response::ListedGroup;
+use kafka_protocol::messages::offset_commit_request::{
+    OffsetCommitRequestPartition, OffsetCommitRequestTopic,
+};
+use kafka_protocol::messages::offset_delete_request::{
+    OffsetDeleteRequestPartition, OffsetDeleteRequestTopic,
+};
+use kafka_protocol::messages::{
+    DeleteGroupsRequest, DescribeGroupsRequest, FindCoordinatorRequest, GroupId, ListGroupsRequest,
+    OffsetCommitRequest, OffsetCommitResponse, OffsetDeleteRequest, OffsetFetchRequest,
+};
+use kafka_protocol::protocol::Request;
+
+use super::admin::PATIENCE;
+use super::cluster::{LOOKUP_TIMEOUT, topic_name};
+use super::{Backoff, Client, Error, Result};
+
+/// Offsets by topic and partition.
+pub type Offsets = BTreeMap<(String, i32), i64>;
+
+pub(super) fn group_id(group: &str) -> GroupId {
+    GroupId(group.to_owned().into())
+}
+
+pub(super) fn check_group(code: i16, group: &str) -> Result<()> {
+    Error::check(code, None, || format!("group {group:?}"))
+}
+
+fn check_partition(code: i16, group: &str, topic: &str, partition: i32) -> Result<()> {
+    Error::check(code, None, || {
+        format!("group {group:?}, partition {partition} of topic {topic:?}")
+    })
+}
+
+/// As from outside the group; a member adds its id and generation.
+pub(super) fn commit_request(group: &str, offsets: &Offsets) -> OffsetCommitRequest {
+    let mut topics = BTreeMap::<&str, Vec<_>>::new();
+    for ((topic, index), &offset) in offsets {
+        let partition = OffsetCommitRequestPartition::default().with_partition_index(*index);
+        topics.entry(topic).or_default().push(partition.with_committed_offset(offset));
+    }
+    let topics = topics.into_iter().map(|(name, partitions)| {
+        OffsetCommitRequestTopic::default().with_name(topic_name(name)).with_partitions(partitions)
+    });
+    OffsetCommitRequest::default().with_group_id(group_id(group)).with_topics(topics.collect())
+}
+
+pub(super) fn check_commit(reply: OffsetCommitResponse, group: &str) -> Result<()> {
+    reply.topics.iter().try_for_each(|topic| {
+        let mut partitions = topic.partitions.iter();
+        partitions
+            .try_for_each(|p| check_partition(p.error_code, group, &topic.name, p.partition_index))
+    })
+}
+
+impl Client {
+    /// One try at finding the broker that coordinates a group.
+    pub fn coordinator(&mut self, group: &str) -> Result<i32> {
+        let request = FindCoordinatorRequest::default().with_key(group_id(group).0);
+        let reply = self.call_any(&request, LOOKUP_TIMEOUT)?;
+        Error::check(reply.error_code, reply.error_message.as_ref(), || {
+            format!("group {group:?}")
+        })?;
+        if self.address(reply.node_id.0).is_err() {
+            self.refresh_brokers()?;
+        }
+        Ok(reply.node_id.0)
+    }
+
+    /// Follows the coordinator until `read` accepts a reply, or finds a lasting error in it.
+    fn ask_coordinator<R: Request, T>(
+        &mut self,
+        group: &str,
+        request: &R,
+        read: impl Fn(R::Response) -> Result<T>,
+    ) -> Result<T> {
+        Backoff::new(PATIENCE).retry(|| {
+            let broker = self.coordinator(group);
+            let reply =
+                broker.and_then(|id| self.with_broker(id, |b| b.call(request, LOOKUP_TIMEOUT)));
+            reply.and_then(&read).inspect_err(|_| self.change_contact())
+        })
+    }
+
+    /// Every broker's groups, by name.
+    pub fn groups(&mut self) -> Result<Vec<ListedGroup>> {
+        Backoff::new(PATIENCE).retry(|| {
+            self.refresh_brokers()?;
+            let mut groups = BTreeMap::new();
+            for id in self.broker_ids() {
+                let request = ListGroupsRequest::default();
+                let reply = self.with_broker(id, |broker| broker.call(&request, LOOKUP_TIMEOUT))?;
+                Error::check(reply.error_code, None, || format!("the groups of broker {id}"))?;
+                groups
+                    .extend(reply.groups.into_iter().map(|group| (group.group_id.clone(), group)));
+            }
+            Ok(groups.into_values().collect())
+        })
+    }
+
+    /// `None` if the group does not exist.
+    pub fn describe_group(&mut self, group: &str) -> Result<Option<DescribedGroup>> {
+        let request = DescribeGroupsRequest::default().with_groups(vec![group_id(group)]);
+        self.ask_coordinator(group, &request, |mut reply| {
+            let described = reply.groups.pop();
+            check_group(described.as_ref().map_or(0, |described| described.error_code), group)?;
+            Ok(described.filter(|described| &*described.group_state != "Dead"))
+        })
+    }
+
+    pub fn committed(&mut self, group: &str) -> Result<Offsets> {
+        let request =
+            OffsetFetchRequest::default().with_group_id(group_id(group)).with_topics(None);
+        self.ask_coordinator(group, &request, |reply| {
+            check_group(reply.error_code, group)?;
+            let mut offsets = Offsets::new();
+            for topic in &reply.topics {
+                for found in &topic.partitions {
+                    check_partition(found.error_code, group, &topic.name, found.partition_index)?;
+                    if found.committed_offset >= 0 {
+                        offsets.insert(
+                            (topic.name.to_string(), found.partition_index),
+                            found.committed_offset,
+                        );
+                    }
+                }
+            }
+            Ok(offsets)
+        })
+    }
+
+    /// Sets the offsets of a group that has no members.
+    pub fn commit(&mut self, group: &str, offsets: &Offsets) -> Result<()> {
+        self.ask_coordinator(group, &commit_request(group, offsets), |reply| {
+            check_commit(reply, group)
+        })
+    }
+
+    pub fn delete_group(&mut self, group: &str) -> Result<()> {
+        let request = DeleteGroupsRequest::default().with_groups_names(vec![group_id(group)]);
+        self.ask_coordinator(group, &request, |reply| {
+            reply.results.iter().try_for_each(|result| check_group(result.error_code, group))
+        })
+    }
+
+    pub fn delete_offsets(&mut self, group: &str, topic: &str, partitions: &[i32]) -> Result<()> {
+        let partition =
+            |&index: &i32| OffsetDeleteRequestPartition::default().with_partition_index(index);
+        let doomed = OffsetDeleteRequestTopic::default()
+            .with_name(topic_name(topic))
+            .with_partitions(partitions.iter().map(partition).collect());
+        let request =
+            OffsetDeleteRequest::default().with_group_id(group_id(group)).with_topics(vec![doomed]);
+        self.ask_coordinator(group, &request, |reply| {
+            check_group(reply.error_code, group)?;
+            let mut results = reply.topics.iter().flat_map(|topic| &topic.partitions);
+            results.try_for_each(|p| check_partition(p.error_code, group, topic, p.partition_index))
+        })
+    }
+}
