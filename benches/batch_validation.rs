@@ -14,6 +14,8 @@ const RULES: Rules = Rules {
     timestamp_before_max_ms: i64::MAX,
     timestamp_after_max_ms: 3_600_000,
     keys_required: false,
+    record_bytes_max: usize::MAX,
+    codec: None,
 };
 
 /// Random words from a small vocabulary, which compress about as well as JSON does.

@@ -17,9 +17,9 @@ use super::groups::{
     list_groups, offset_commit, offset_delete, offset_fetch, sync_group,
 };
 use super::{
-    alter_configs, api_versions, create_partitions, create_topics, delete_topics, describe_cluster,
-    describe_configs, describe_log_dirs, describe_topic_partitions, fetch, find_coordinator,
-    init_producer_id, list_offsets, metadata, offset_for_leader_epoch, produce,
+    alter_configs, api_versions, create_partitions, create_topics, delete_records, delete_topics,
+    describe_cluster, describe_configs, describe_log_dirs, describe_topic_partitions, fetch,
+    find_coordinator, init_producer_id, list_offsets, metadata, offset_for_leader_epoch, produce,
 };
 use crate::config::NodeConfig;
 use crate::ids::PartitionId;
@@ -110,6 +110,9 @@ impl Handler for Dispatcher {
             }
             ApiKey::ListOffsets => call
                 .answer(async move |cx, request| list_offsets::handle(&shard, cx, request).await),
+            ApiKey::DeleteRecords => {
+                call.answer(async move |_, request| delete_records::handle(&shard, request).await)
+            }
             ApiKey::OffsetForLeaderEpoch => call.answer(async move |_, request| {
                 offset_for_leader_epoch::handle(&shard, request).await
             }),

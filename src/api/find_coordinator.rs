@@ -97,7 +97,11 @@ fn offsets_topic(config: &NodeConfig, image: &Image) -> NewTopic {
     let mut voters = config.voters.iter().filter_map(|voter| voter.id);
     let is_combined = config.is_controller || voters.any(|id| image.brokers.contains_key(&id));
     let usual = if is_combined { config.voters.len().min(3) as i16 } else { 3 };
-    let configs = [("segment.bytes", config.groups.topic_segment_bytes.to_string())];
+    let configs = [
+        ("cleanup.policy", "compact".into()),
+        ("compression.type", "producer".into()),
+        ("segment.bytes", config.groups.topic_segment_bytes.to_string()),
+    ];
     NewTopic {
         name: OFFSETS_TOPIC.to_owned(),
         layout: Layout::Spread {

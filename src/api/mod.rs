@@ -5,6 +5,7 @@ pub mod api_versions;
 pub mod context;
 mod create_partitions;
 pub mod create_topics;
+mod delete_records;
 pub mod delete_topics;
 mod describe_cluster;
 pub mod describe_configs;

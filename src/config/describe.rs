@@ -25,6 +25,7 @@ pub enum ValueType {
     String = 2,
     Int = 3,
     Long = 5,
+    Double = 6,
     List = 7,
 }
 
@@ -149,6 +150,7 @@ pub(super) fn value_type(key: &Key) -> ValueType {
         Kind::Int(..) => ValueType::Int,
         Kind::Long(_) => ValueType::Long,
         Kind::OneOf(_) | Kind::Text => ValueType::String,
-        Kind::List => ValueType::List,
+        Kind::Ratio => ValueType::Double,
+        Kind::List | Kind::ListOf(_) => ValueType::List,
     }
 }

@@ -99,8 +99,10 @@ fn edit_list(list: &str, edit: &Edit) -> String {
 /// Of a broker's settings, only the defaults of topic settings can change while it runs.
 fn as_topic_settings(overrides: &Overrides) -> Result<Overrides> {
     let rename = |(name, value): (&String, &String)| {
-        let Some((topic_name, key)) = table::topic_keys().find(|(_, key)| key.name == name) else {
-            if let Some(key) = table::topic_key(name) {
+        let Some((topic_name, key)) =
+            table::broker_key(name).and_then(|key| Some((key.topic_name?, key)))
+        else {
+            if let Some(key) = table::topic_key(name).filter(|key| key.name != name) {
                 refuse!("{name} is a topic's key; a broker's is {}", key.name);
             }
             refuse!(

@@ -20,10 +20,14 @@ pub enum Kind {
     Int(i32, i32),
     /// Least value.
     Long(i64),
+    /// From 0 to 1.
+    Ratio,
     OneOf(&'static [&'static str]),
     Text,
     /// Comma-separated.
     List,
+    /// Any of these words, or none.
+    ListOf(&'static [&'static str]),
 }
 
 /// What holds while a key is not set.
@@ -57,6 +61,19 @@ impl Kind {
             Kind::OneOf(words) => {
                 words.iter().find(|word| word.eq_ignore_ascii_case(value)).map(|&word| word.into())
             }
+            Kind::Ratio => value
+                .parse()
+                .ok()
+                .filter(|n: &f64| (0.0..=1.0).contains(n))
+                .map(|n| format!("{n:?}")),
+            Kind::ListOf(words) => {
+                let mut list = Vec::new();
+                for item in items(value) {
+                    let word = Kind::OneOf(words).canonical(item)?;
+                    list.extend((!list.contains(&word)).then_some(word));
+                }
+                Some(list.join(","))
+            }
             Kind::Text | Kind::List => (!value.contains(char::is_control)).then(|| value.into()),
         }
     }
@@ -68,6 +85,8 @@ impl Kind {
             Kind::Int(min, max) => format!("a whole number from {min} to {max}"),
             Kind::Long(min) => format!("a whole number from {min} to 2^63-1"),
             Kind::OneOf(words) => words.join(" or "),
+            Kind::Ratio => "a number from 0 to 1".into(),
+            Kind::ListOf(words) => format!("a list of {}", words.join(" and/or ")),
             Kind::Text => "one line of text".into(),
             Kind::List => "a comma-separated list".into(),
         }

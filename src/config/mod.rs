@@ -28,7 +28,7 @@ pub use listeners::{Listener, host_and_port};
 pub use node::NodeConfig;
 pub use properties::Properties;
 pub use settings::Settings;
-pub use topic::{TopicConfig, TopicDefaults, default_min_isr, validate_topic_configs};
+pub use topic::{Cleanup, TopicConfig, TopicDefaults, default_min_isr, validate_topic_configs};
 pub use voters::Voter;
 
 /// A setting that cannot be used. The message is one line that names the cause and the remedy.

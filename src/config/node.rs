@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::key::items;
 use super::listeners::{self, Listener};
 use super::settings::{A_CENTURY, Settings, bounded_millis};
+use super::topic::check_together;
 use super::voters::{self, Voter};
 use super::{GroupConfig, Properties, Result, TopicDefaults, cores, quoted, refuse};
 use crate::ids::NodeId;
@@ -40,6 +41,8 @@ pub struct NodeConfig {
     pub election_timeout: Duration,
     pub controlled_shutdown: bool,
     pub producer_id_expiration: Duration,
+    pub retention_check_interval: Duration,
+    pub cleaner_backoff: Duration,
     pub auto_create_topics: bool,
     pub delete_topic_enable: bool,
     pub num_partitions: i32,
@@ -75,6 +78,8 @@ impl NodeConfig {
         let (listeners, voters) = addresses(&settings, node_id, roles)?;
         let (broker_heartbeat_interval, broker_session_timeout) = heartbeat_and_session(&settings)?;
         check_fetch_wait(&settings)?;
+        let topic_defaults = TopicDefaults::of(&settings);
+        check_together(&topic_defaults.resolve(&Default::default()))?;
         Ok(Self {
             node_id,
             is_broker: roles.broker,
@@ -103,12 +108,14 @@ impl NodeConfig {
             election_timeout: settings.millis("controller.quorum.election.timeout.ms"),
             controlled_shutdown: settings.get("controlled.shutdown.enable"),
             producer_id_expiration: settings.millis("producer.id.expiration.ms"),
+            retention_check_interval: settings.millis("log.retention.check.interval.ms"),
+            cleaner_backoff: settings.millis("log.cleaner.backoff.ms"),
             auto_create_topics: settings.get("auto.create.topics.enable"),
             delete_topic_enable: settings.get("delete.topic.enable"),
             num_partitions: settings.get("num.partitions"),
             default_replication_factor: settings.optional("default.replication.factor"),
             groups: GroupConfig::of(&settings)?,
-            topic_defaults: TopicDefaults::of(&settings),
+            topic_defaults,
             warnings,
             settings,
         })

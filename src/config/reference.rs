@@ -3,7 +3,7 @@
 use std::{env, fs};
 
 use super::key::{Key, Kind, Unset};
-use super::table::{self, KEYS, UNSUPPORTED_TOPIC_KEYS};
+use super::table::{FIXED_TOPIC_KEYS, KEYS, UNSUPPORTED_TOPIC_KEYS};
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/configuration.md");
 const MARKER: &str = "<!-- The rest is generated from src/config/table.rs: \
@@ -17,7 +17,7 @@ fn cells(key: &Key) -> String {
         Kind::Long(min) => format!("{min} to 2^63-1"),
         Kind::Text => "text".into(),
         Kind::List => "list".into(),
-        Kind::Boolean | Kind::OneOf(_) => key.kind.expectation(),
+        Kind::Boolean | Kind::Ratio | Kind::OneOf(_) | Kind::ListOf(_) => key.kind.expectation(),
     };
     let default = match key.default {
         Unset::Value(value) if value.parse() == Ok(i64::MAX) => "2^63-1".into(),
@@ -33,8 +33,16 @@ fn tables() -> String {
         .filter(|key| key.topic_name.is_none())
         .map(|key| format!("| `{}` | {}", key.name, cells(key)))
         .collect();
-    let topic: String = table::topic_keys()
+    let topic: String = KEYS
+        .iter()
+        .filter_map(|key| Some((key.topic_name?, key)))
         .map(|(name, key)| format!("| `{name}` | `{}` | {}", key.name, cells(key)))
+        .collect();
+    let fixed: String = FIXED_TOPIC_KEYS
+        .iter()
+        .map(|key| {
+            format!("| `{}` | `{}` | {} |\n", key.name, key.default_value().unwrap(), key.doc)
+        })
         .collect();
     let unsupported: String =
         UNSUPPORTED_TOPIC_KEYS.iter().map(|name| format!("- `{name}`\n")).collect();
@@ -45,8 +53,10 @@ fn tables() -> String {
          Set one with `corelane topics --create --config key=value`. The broker's key sets it for \
          every topic\nthat does not.\n\n\
          | Topic's key | Broker's key | Values | Default | Meaning |\n|---|---|---|---|---|\n{topic}\n\
-         ## Topic settings that are not supported yet\n\n\
-         A topic that asks for one of these is refused. Their broker-wide forms only warn.\n\n\
+         ## Topic settings that are refused\n\n\
+         These take only their default. Their broker-wide forms only warn.\n\n\
+         | Key | Default | Reason |\n|---|---|---|\n{fixed}\n\
+         These are not supported yet:\n\n\
          {unsupported}"
     )
 }

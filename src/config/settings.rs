@@ -26,7 +26,7 @@ impl Settings {
                 }
             } else if let Some(meant) = names::intended_broker_key(name) {
                 refuse!("{}: unknown setting {}; did you mean {meant}?", entry.place, quoted(name));
-            } else if let Some(key) = table::topic_key(name) {
+            } else if let Some(key) = table::topic_key(name).filter(|key| key.name != name) {
                 ignored.push(format!(
                     "{} (a topic's key; a broker's is {})",
                     quoted(name),
@@ -40,7 +40,18 @@ impl Settings {
         if !ignored.is_empty() {
             warnings.push(format!("these settings have no effect here: {}", ignored.join(", ")));
         }
+        settings.apply_fallbacks();
         Ok(settings)
+    }
+
+    fn apply_fallbacks(&mut self) {
+        for &(fallback, name, factor) in table::FALLBACKS {
+            if self.explicit(fallback).is_some() {
+                // -1 means "never" in any unit.
+                let value = (self.get::<i64>(fallback) * factor).max(-1);
+                self.0.entry(name).or_insert(value.to_string());
+            }
+        }
     }
 
     fn add(
@@ -58,7 +69,8 @@ impl Settings {
         if value.contains("${") {
             refuse!("{place}: {name} is {shown}, but variables are not expanded; write the value");
         }
-        let Some(canonical) = key.kind.canonical(value).filter(|value| !value.is_empty()) else {
+        let is_usable = |value: &String| !value.is_empty() || matches!(key.kind, Kind::ListOf(_));
+        let Some(canonical) = key.kind.canonical(value).filter(is_usable) else {
             refuse!("{place}: {name} is {shown}, expected {}", key.kind.expectation());
         };
         if free_form && (value.starts_with(['"', '\'']) || value.contains(" #")) {

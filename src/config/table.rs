@@ -1,8 +1,8 @@
 //! Every setting that works. `docs/configuration.md` is generated from this table.
 
-use super::key::Key;
-use super::key::Kind::{Boolean, Int, List, Long, OneOf, Text};
+use super::key::Kind::{Boolean, Int, List, ListOf, Long, OneOf, Ratio, Text};
 use super::key::Unset::{Derived, Value};
+use super::key::{Key, Kind};
 
 /// 2^63-1, Kafka's way to say that a limit is never reached.
 const NEVER: &str = "9223372036854775807";
@@ -388,39 +388,228 @@ pub const KEYS: &[Key] = &[
         default: Value("3600000"),
         doc: "How far a producer's timestamp may lie after the broker's clock.",
     },
+    Key {
+        name: "log.cleanup.policy",
+        topic_name: Some("cleanup.policy"),
+        kind: ListOf(&["compact", "delete"]),
+        default: Value("delete"),
+        doc: "`delete` drops old segments; `compact` keeps the latest record of each key, and \
+              refuses records without one. An empty list keeps everything.",
+    },
+    Key {
+        name: "log.retention.ms",
+        topic_name: Some("retention.ms"),
+        kind: Long(-1),
+        default: Value("604800000"),
+        doc: "Under `delete`, a segment goes once its newest record is this old. -1 means never.",
+    },
+    Key {
+        name: "log.retention.minutes",
+        topic_name: None,
+        kind: Int(-1, i32::MAX),
+        default: Derived("none"),
+        doc: "Read when `log.retention.ms` is not set.",
+    },
+    Key {
+        name: "log.retention.hours",
+        topic_name: None,
+        kind: Int(-1, i32::MAX),
+        default: Value("168"),
+        doc: "Read when neither `log.retention.ms` nor `log.retention.minutes` is set.",
+    },
+    Key {
+        name: "log.retention.bytes",
+        topic_name: Some("retention.bytes"),
+        kind: Long(-1),
+        default: Value("-1"),
+        doc: "Under `delete`, a partition's oldest segment goes while the rest hold this much. \
+              -1 means never.",
+    },
+    Key {
+        name: "log.retention.check.interval.ms",
+        topic_name: None,
+        kind: Long(1),
+        default: Value("300000"),
+        doc: "How often retention is applied and quiet partitions are rolled.",
+    },
+    Key {
+        name: "log.segment.delete.delay.ms",
+        topic_name: Some("file.delete.delay.ms"),
+        kind: Long(0),
+        default: Value("60000"),
+        doc: "How long a dropped segment stays on disk, as `.log.deleted`. A restart removes it \
+              at once.",
+    },
+    Key {
+        name: "log.roll.ms",
+        topic_name: Some("segment.ms"),
+        kind: Long(1),
+        default: Value("604800000"),
+        doc: "The age at which a partition starts a new segment, by the broker's clock or by the \
+              records' timestamps.",
+    },
+    Key {
+        name: "log.roll.hours",
+        topic_name: None,
+        kind: Int(1, i32::MAX),
+        default: Value("168"),
+        doc: "Read when `log.roll.ms` is not set.",
+    },
+    Key {
+        name: "log.roll.jitter.ms",
+        topic_name: Some("segment.jitter.ms"),
+        kind: Long(0),
+        default: Value("0"),
+        doc: "Each segment rolls early by up to this much, so that partitions do not roll \
+              together.",
+    },
+    Key {
+        name: "log.roll.jitter.hours",
+        topic_name: None,
+        kind: Int(0, i32::MAX),
+        default: Value("0"),
+        doc: "Read when `log.roll.jitter.ms` is not set.",
+    },
+    Key {
+        name: "log.flush.scheduler.interval.ms",
+        topic_name: None,
+        kind: Long(0),
+        default: Value(NEVER),
+        doc: "Read when `log.flush.interval.ms` is not set.",
+    },
+    Key {
+        name: "log.cleaner.backoff.ms",
+        topic_name: None,
+        kind: Long(0),
+        default: Value("15000"),
+        doc: "How long a shard with nothing to compact waits before it looks again.",
+    },
+    Key {
+        name: "log.cleaner.min.cleanable.ratio",
+        topic_name: Some("min.cleanable.dirty.ratio"),
+        kind: Ratio,
+        default: Value("0.5"),
+        doc: "A partition is compacted once this share of its closed segments is new.",
+    },
+    Key {
+        name: "log.cleaner.min.compaction.lag.ms",
+        topic_name: Some("min.compaction.lag.ms"),
+        kind: Long(0),
+        default: Value("0"),
+        doc: "A segment is not compacted until its newest record is this old.",
+    },
+    Key {
+        name: "log.cleaner.max.compaction.lag.ms",
+        topic_name: Some("max.compaction.lag.ms"),
+        kind: Long(1),
+        default: Value(NEVER),
+        doc: "A segment of this age is closed and compacted, whatever the share of new records.",
+    },
+    Key {
+        name: "log.cleaner.delete.retention.ms",
+        topic_name: Some("delete.retention.ms"),
+        kind: Long(0),
+        default: Value("86400000"),
+        doc: "How long a tombstone stays after the first compaction that saw it.",
+    },
+    Key {
+        name: "compression.type",
+        topic_name: Some("compression.type"),
+        kind: OneOf(&["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"]),
+        default: Value("producer"),
+        doc: "The codec that batches are stored in. The leader recompresses those sent in \
+              another.",
+    },
+    Key {
+        name: "compression.gzip.level",
+        topic_name: Some("compression.gzip.level"),
+        kind: Int(-1, 9),
+        default: Value("-1"),
+        doc: "The level at which the broker writes gzip: 1 to 9, or -1 for the default.",
+    },
+    Key {
+        name: "compression.zstd.level",
+        topic_name: Some("compression.zstd.level"),
+        kind: Int(-131072, 22),
+        default: Value("3"),
+        doc: "The level at which the broker writes zstd.",
+    },
+    Key {
+        name: "compression.lz4.level",
+        topic_name: Some("compression.lz4.level"),
+        kind: Int(1, 17),
+        default: Value("9"),
+        doc: "Has no effect: the broker writes LZ4 with the fast encoder only.",
+    },
+    Key {
+        name: "max.decompressed.message.bytes",
+        topic_name: Some("max.decompressed.message.bytes"),
+        kind: Int(1, 2147483639),
+        default: Value("2147483639"),
+        doc: "The largest record in a compressed batch that is produced, once expanded.",
+    },
+    Key {
+        name: "log.index.interval.bytes",
+        topic_name: Some("index.interval.bytes"),
+        kind: Int(0, i32::MAX),
+        default: Value("4096"),
+        doc: "Has no effect: an index has an entry for every 64 KiB.",
+    },
+    Key {
+        name: "log.index.size.max.bytes",
+        topic_name: Some("segment.index.bytes"),
+        kind: Int(4, i32::MAX),
+        default: Value("10485760"),
+        doc: "Has no effect: an index is as large as its segment needs.",
+    },
+    Key {
+        name: "log.preallocate",
+        topic_name: Some("preallocate"),
+        kind: Boolean,
+        default: Value("false"),
+        doc: "Has no effect: segments are written in large pieces, behind the journal.",
+    },
 ];
+
+const NO_TIERS: &str = "Tiered storage is not supported: every record stays on the brokers' disks.";
+
+/// Topic keys that have no broker's key, and are refused unless they have their default. The text
+/// gives the reason.
+pub const FIXED_TOPIC_KEYS: &[Key] = &[
+    fixed("remote.storage.enable", Boolean, "false", NO_TIERS),
+    fixed("remote.log.copy.disable", Boolean, "false", NO_TIERS),
+    fixed("remote.log.delete.on.disable", Boolean, "false", NO_TIERS),
+    fixed("remote.copy.lag.ms", Long(-1), "0", NO_TIERS),
+    fixed("remote.copy.lag.bytes", Long(-1), "-1", NO_TIERS),
+    fixed("local.retention.ms", Long(-2), "-2", NO_TIERS),
+    fixed("local.retention.bytes", Long(-2), "-2", NO_TIERS),
+    fixed(
+        "errors.deadletterqueue.group.enable",
+        Boolean,
+        "false",
+        "Share groups are not supported.",
+    ),
+];
+
+const fn fixed(name: &'static str, kind: Kind, value: &'static str, doc: &'static str) -> Key {
+    Key { name, topic_name: Some(name), kind, default: Value(value), doc }
+}
 
 /// Kafka's other topic keys, which are refused. To support one, move it to [`KEYS`].
 pub const UNSUPPORTED_TOPIC_KEYS: &[&str] = &[
-    "cleanup.policy",
-    "compression.gzip.level",
-    "compression.lz4.level",
-    "compression.type",
-    "compression.zstd.level",
-    "delete.retention.ms",
-    "errors.deadletterqueue.group.enable",
-    "file.delete.delay.ms",
     "follower.replication.throttled.replicas",
-    "index.interval.bytes",
     "internal.segment.bytes",
     "leader.replication.throttled.replicas",
-    "local.retention.bytes",
-    "local.retention.ms",
-    "max.compaction.lag.ms",
-    "max.decompressed.message.bytes",
-    "min.cleanable.dirty.ratio",
-    "min.compaction.lag.ms",
-    "preallocate",
-    "remote.copy.lag.bytes",
-    "remote.copy.lag.ms",
-    "remote.log.copy.disable",
-    "remote.log.delete.on.disable",
-    "remote.storage.enable",
-    "retention.bytes",
-    "retention.ms",
-    "segment.index.bytes",
-    "segment.jitter.ms",
-    "segment.ms",
+];
+
+/// Keys that stand in for another that is not set, each with that key and the factor to its unit.
+/// The first one that is set counts.
+pub const FALLBACKS: &[(&str, &str, i64)] = &[
+    ("log.retention.minutes", "log.retention.ms", 60_000),
+    ("log.retention.hours", "log.retention.ms", 3_600_000),
+    ("log.roll.hours", "log.roll.ms", 3_600_000),
+    ("log.roll.jitter.hours", "log.roll.jitter.ms", 3_600_000),
+    ("log.flush.scheduler.interval.ms", "log.flush.interval.ms", 1),
 ];
 
 /// Older names that Kafka still reads, each with the key that it stands in for.
@@ -431,10 +620,10 @@ pub fn broker_key(name: &str) -> Option<&'static Key> {
 }
 
 pub fn topic_key(name: &str) -> Option<&'static Key> {
-    KEYS.iter().find(|key| key.topic_name == Some(name))
+    KEYS.iter().chain(FIXED_TOPIC_KEYS).find(|key| key.topic_name == Some(name))
 }
 
 /// The keys that a topic may override, each with its name there.
 pub fn topic_keys() -> impl Iterator<Item = (&'static str, &'static Key)> {
-    KEYS.iter().filter_map(|key| Some((key.topic_name?, key)))
+    KEYS.iter().chain(FIXED_TOPIC_KEYS).filter_map(|key| Some((key.topic_name?, key)))
 }

@@ -88,10 +88,7 @@ fn kafkas_three_sample_layouts_load() {
         let config = load(&format!("{shared};{own}")).unwrap();
         assert_eq!(listeners(&config), expected);
         assert_eq!(config.voters, [voter(None, "localhost", 9093)]);
-        assert_eq!(
-            config.warnings,
-            [r#"these settings have no effect here: "log.retention.hours", "num.io.threads""#]
-        );
+        assert_eq!(config.warnings, [r#"these settings have no effect here: "num.io.threads""#]);
     }
 }
 
@@ -251,6 +248,7 @@ fn a_topic_overrides_the_broker_which_overrides_the_default() {
         log_append_time: true,
         timestamp_before_max_ms: i64::MAX,
         timestamp_after_max_ms: 3_600_000,
+        ..TopicConfig::default()
     };
     assert_eq!(broker.topic_defaults.resolve(&own), expected);
     assert_eq!(TopicConfig::default().flush_interval, None);
@@ -283,11 +281,47 @@ fn a_broker_describes_what_is_in_force() {
 }
 
 #[test]
+fn the_finest_unit_of_retention_counts() {
+    for (settings, expected) in [
+        ("node.id=1", Some(604_800_000)),
+        ("log.retention.hours=2", Some(7_200_000)),
+        ("log.retention.hours=-1", None),
+        ("log.retention.hours=2;log.retention.minutes=3", Some(180_000)),
+        ("log.retention.ms=4;log.retention.minutes=3", Some(4)),
+    ] {
+        let config = load(settings).unwrap().topic_defaults.resolve(&map(&[]));
+        assert_eq!(config.cleanup.retention_ms, expected, "{settings}");
+    }
+}
+
+#[test]
+fn a_cleanup_policy_is_a_set_that_may_be_empty() {
+    for (policy, expected) in [("", (false, false)), ("delete, compact,delete", (true, true))] {
+        let broker = load(&format!("log.cleanup.policy={policy}")).unwrap();
+        let cleanup = broker.topic_defaults.resolve(&map(&[])).cleanup;
+        assert_eq!((cleanup.deletes, cleanup.compacts), expected);
+    }
+}
+
+#[test]
+fn compaction_lags_must_be_in_order() {
+    let lags = map(&[("min.compaction.lag.ms", "10"), ("max.compaction.lag.ms", "9")]);
+    assert!(validate_topic_configs(&lags).unwrap_err().to_string().contains("above"));
+    assert!(
+        load("log.cleaner.min.compaction.lag.ms=10;log.cleaner.max.compaction.lag.ms=9").is_err()
+    );
+}
+
+#[test]
 fn a_topic_takes_only_settings_that_work() {
     assert_eq!(validate_topic_configs(&map(&[("flush.messages", "100")])), Ok(()));
     let huge = "x".repeat(40_000);
     for (name, value, cause) in [
-        ("retention.ms", "1000", "retention.ms is not supported yet"),
+        ("leader.replication.throttled.replicas", "*", "is not supported yet"),
+        ("remote.storage.enable", "true", "Tiered storage is not supported"),
+        ("cleanup.policy", "compact,shred", "expected a list of compact and/or delete"),
+        ("min.cleanable.dirty.ratio", "NaN", "expected a number from 0 to 1"),
+        ("compression.gzip.level", "0", "expected 1 to 9"),
         ("min.insync.replicas", "0", "expected a whole number from 1"),
         ("segment.byte", "1", "did you mean segment.bytes?"),
         ("log.segment.bytes", "1", "did you mean segment.bytes?"),

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::key::items;
 use super::settings::{A_CENTURY, Settings};
-use super::table::{self, UNSUPPORTED_TOPIC_KEYS};
+use super::table::{self, FIXED_TOPIC_KEYS, UNSUPPORTED_TOPIC_KEYS};
 use super::{Overrides, Result, names, quoted, refuse};
 
 /// The settings in force for one topic.
@@ -20,6 +21,46 @@ pub struct TopicConfig {
     pub log_append_time: bool,
     pub timestamp_before_max_ms: i64,
     pub timestamp_after_max_ms: i64,
+    pub max_decompressed_bytes: usize,
+    pub compression_type: String,
+    pub gzip_level: i32,
+    pub zstd_level: i32,
+    pub cleanup: Cleanup,
+}
+
+/// When a log starts a new segment, and which records it lets go.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Cleanup {
+    pub deletes: bool,
+    pub compacts: bool,
+    pub retention_ms: Option<i64>,
+    pub retention_bytes: Option<u64>,
+    pub file_delete_delay: Duration,
+    pub segment_ms: i64,
+    pub segment_jitter_ms: i64,
+    pub min_dirty_ratio: f64,
+    pub min_compaction_lag_ms: i64,
+    pub max_compaction_lag_ms: i64,
+    pub delete_retention_ms: i64,
+}
+
+impl Cleanup {
+    fn of(settings: &Settings) -> Self {
+        let policy: String = settings.get("log.cleanup.policy");
+        Self {
+            deletes: items(&policy).any(|item| item == "delete"),
+            compacts: items(&policy).any(|item| item == "compact"),
+            retention_ms: Some(settings.get("log.retention.ms")).filter(|&ms| ms >= 0),
+            retention_bytes: settings.get::<i64>("log.retention.bytes").try_into().ok(),
+            file_delete_delay: settings.millis("log.segment.delete.delay.ms"),
+            segment_ms: settings.get("log.roll.ms"),
+            segment_jitter_ms: settings.get("log.roll.jitter.ms"),
+            min_dirty_ratio: settings.get("log.cleaner.min.cleanable.ratio"),
+            min_compaction_lag_ms: settings.get("log.cleaner.min.compaction.lag.ms"),
+            max_compaction_lag_ms: settings.get("log.cleaner.max.compaction.lag.ms"),
+            delete_retention_ms: settings.get("log.cleaner.delete.retention.ms"),
+        }
+    }
 }
 
 /// What a broker's settings say about topics that do not override them.
@@ -46,6 +87,11 @@ impl TopicConfig {
             log_append_time: settings.text("log.message.timestamp.type") == Some("LogAppendTime"),
             timestamp_before_max_ms: settings.get("log.message.timestamp.before.max.ms"),
             timestamp_after_max_ms: settings.get("log.message.timestamp.after.max.ms"),
+            max_decompressed_bytes: settings.get("max.decompressed.message.bytes"),
+            compression_type: settings.get("compression.type"),
+            gzip_level: settings.get("compression.gzip.level"),
+            zstd_level: settings.get("compression.zstd.level"),
+            cleanup: Cleanup::of(settings),
         }
     }
 
@@ -114,8 +160,12 @@ pub fn default_min_isr(replicas: usize) -> u16 {
 pub fn validate_topic_configs(configs: &BTreeMap<String, String>) -> Result<()> {
     for (name, value) in configs {
         if let Some(key) = table::topic_key(name) {
-            if key.kind.canonical(value).is_none() {
+            let Some(value) = key.kind.canonical(value) else {
                 refuse!("{name} is {}, expected {}", quoted(value), key.kind.expectation());
+            };
+            let is_fixed = FIXED_TOPIC_KEYS.iter().any(|fixed| fixed.name == name);
+            if is_fixed && key.default_value() != Some(&value) {
+                refuse!("{name} cannot be {value}. {} Leave it out", key.doc);
             }
         } else if UNSUPPORTED_TOPIC_KEYS.contains(&name.as_str()) {
             refuse!("the topic setting {name} is not supported yet; leave it out");
@@ -124,6 +174,18 @@ pub fn validate_topic_configs(configs: &BTreeMap<String, String>) -> Result<()> 
         } else {
             refuse!("unknown topic setting {}", quoted(name));
         }
+    }
+    check_together(&TopicDefaults::default().resolve(configs))
+}
+
+/// What the table's bounds cannot say.
+pub(super) fn check_together(config: &TopicConfig) -> Result<()> {
+    let Cleanup { min_compaction_lag_ms: min, max_compaction_lag_ms: max, .. } = config.cleanup;
+    if min > max {
+        refuse!("min.compaction.lag.ms is {min}, above max.compaction.lag.ms of {max}; lower it");
+    }
+    if config.gzip_level == 0 {
+        refuse!("compression.gzip.level is 0, expected 1 to 9, or -1 for the default");
     }
     Ok(())
 }

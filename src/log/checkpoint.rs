@@ -16,11 +16,11 @@ use super::disk::{BLOCK_BYTES, Disk, Mode, is_out_of_descriptors, write_padded};
 use super::entry::Ticket;
 use super::frame::{self, CHECKPOINT_MAGIC, Envelope};
 use super::layout::{index_path, segment_path};
+use super::segment::SegmentId;
 use super::signal::Signal;
 use super::state::LogState;
 use super::storage::Storage;
 use super::store::LogKey;
-use crate::ids::Offset;
 
 /// A checkpoint syncs every partition that was written, so it waits for this much journal for each.
 const BYTES_PER_LOG: u64 = 256 << 10;
@@ -219,7 +219,7 @@ impl Storage {
                     segment.bytes - segment.index.saved.map_or(0, |saved| saved.covers_bytes);
                 let is_closed = segment.base != active;
                 if unsaved > if is_closed { 0 } else { UNINDEXED_BYTES_MAX } {
-                    behind.push((key, segment.base));
+                    behind.push((key, segment.id()));
                 } else if is_closed && !was_read {
                     segment.index.unload();
                 }
@@ -227,8 +227,8 @@ impl Storage {
         }
         let saves = stream::iter(behind).map(Ok);
         saves
-            .try_for_each_concurrent(8, |(key, base)| async move {
-                match self.save_index(key, base).await {
+            .try_for_each_concurrent(8, |(key, id)| async move {
+                match self.save_index(key, id).await {
                     Err(error) if is_out_of_descriptors(&error) || self.is_gone(key) => Ok(()),
                     saved => saved,
                 }
@@ -237,19 +237,19 @@ impl Storage {
     }
 
     /// Not synced: the checkpoint holds the file's checksum, and a lost index is rebuilt.
-    async fn save_index(&self, key: LogKey, base: Offset) -> io::Result<()> {
+    async fn save_index(&self, key: LogKey, id: SegmentId) -> io::Result<()> {
         let Ok(view) = self.view(key) else { return Ok(()) };
-        if view.load_index(base).await.is_err() {
+        if view.load_index(id).await.is_err() {
             return Ok(());
         }
-        let Ok((contents, covers_bytes)) = view.segment(base, |s| (s.index.to_file(), s.bytes))
+        let Ok((contents, covers_bytes)) = view.segment(id, |s| (s.index.to_file(), s.bytes))
         else {
             return Ok(());
         };
-        let file = self.disk.open(&index_path(&view.directory, base), Mode::Write).await?;
+        let file = self.disk.open(&index_path(&view.directory, id.base), Mode::Write).await?;
         write_padded(&file, 0, [&contents[..]].into_iter()).await?;
         // A log that was cut meanwhile keeps its older claim, which the checksum then judges.
-        let _ = view.segment(base, |segment| segment.index.mark_saved(&contents, covers_bytes));
+        let _ = view.segment(id, |segment| segment.index.mark_saved(&contents, covers_bytes));
         Ok(())
     }
 }

@@ -94,9 +94,9 @@ impl Storage {
     fn mark_stored(&self, stores: &mut Vec<Stores>, advanced: &mut Vec<LogKey>) {
         let mut store = self.store();
         advanced.clear();
-        for Stores { log: key, generation, end } in stores.drain(..) {
+        for Stores { log: key, generation, start, end } in stores.drain(..) {
             if let Some(log) = store.get_mut(key).filter(|log| log.generation == generation) {
-                log.stored = end;
+                (log.stored_start, log.stored) = (start, end);
                 advanced.push(key);
             }
         }

@@ -80,6 +80,14 @@ pub(super) async fn ensure_dir(disk: &dyn Disk, path: &Path) -> io::Result<()> {
     }
 }
 
+/// Renames a file unless it is gone, which makes the step safe to repeat.
+pub(super) async fn rename_if_there(disk: &dyn Disk, from: &Path, to: &Path) -> io::Result<()> {
+    match disk.rename(from, to).await {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result,
+    }
+}
+
 /// A [`Disk`] reports the lack of a file descriptor as `ResourceBusy`: it passes by itself.
 pub(super) fn is_out_of_descriptors(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::ResourceBusy

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::segment::Segment;
 use super::state::Identity;
 use crate::ids::Offset;
 
@@ -17,7 +18,7 @@ pub(super) struct LogName {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Entry {
     Create(Identity),
-    /// `len` bytes of batches follow. A segment not seen before starts a new one.
+    /// `len` bytes of batches follow.
     Append {
         log: LogName,
         segment: Offset,
@@ -36,10 +37,35 @@ pub(super) enum Entry {
     Relax {
         log: LogName,
     },
+    /// Closes the active segment, and starts one at the log's end.
+    Roll {
+        log: LogName,
+    },
+    AdvanceStart {
+        log: LogName,
+        start: Offset,
+    },
+    /// Drops every record. The next one gets offset `at`.
+    Restart {
+        log: LogName,
+        at: Offset,
+    },
+    Replace {
+        log: LogName,
+        with: Replacement,
+    },
 }
 
-/// The place between two batches at which a log is to end.
+/// What compaction made of the segments from `segment.base` to `end`. Its draft is synced.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Replacement {
+    pub segment: Segment,
+    pub end: Offset,
+    pub cleaned_end: Offset,
+}
+
+/// The place between two batches at which a log is to end. One below the log's start empties it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Cut {
     pub(super) end: Offset,
     pub(super) segment: Offset,

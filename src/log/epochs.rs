@@ -28,6 +28,16 @@ impl Epochs {
         self.starts.retain(|&(_, start)| start < end);
     }
 
+    /// Keeps the epoch that wrote `offset`, or the last one: a follower is compared by it.
+    pub(super) fn forget_below(&mut self, offset: Offset) {
+        let begun = self.starts.partition_point(|&(_, start)| start <= offset);
+        self.starts.drain(..begun.saturating_sub(1));
+    }
+
+    pub(super) fn starts_at(&self, offset: Offset) -> bool {
+        self.starts.binary_search_by_key(&offset, |&(_, start)| start).is_ok()
+    }
+
     pub fn last(&self) -> Option<LeaderEpoch> {
         self.starts.last().map(|&(epoch, _)| LeaderEpoch(epoch))
     }

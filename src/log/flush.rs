@@ -14,9 +14,9 @@ use std::time::{Duration, Instant};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
-use super::disk::{File, Mode, block_start, is_out_of_descriptors, write_padded};
+use super::disk::{File, Mode, block_start, is_out_of_descriptors, rename_if_there, write_padded};
 use super::entry::Ticket;
-use super::layout::{index_path, segment_path};
+use super::layout::{draft_path, index_path, retired_path, segment_path};
 use super::partition::{FileWork, Log};
 use super::signal::Signal;
 use super::storage::Storage;
@@ -124,7 +124,9 @@ fn next_step(log: &Log, synced: Ticket) -> Option<Step> {
     if let Some((ticket, work)) = next_work
         && first.is_none_or(|run| *ticket <= run.ticket)
     {
-        return (*ticket < synced).then(|| Step::Files(work.clone()));
+        // A compaction must stop writing to the directory before that can go.
+        let must_wait = matches!(work, FileWork::RemoveLog) && log.is_compacting;
+        return (*ticket < synced && !must_wait).then(|| Step::Files(work.clone()));
     }
     let below = next_work.map_or(synced, |&(ticket, _)| ticket.min(synced));
     let mut bytes = 0;
@@ -286,6 +288,13 @@ impl Storage {
         self.until(|store| oldest(store).is_none_or(|oldest| oldest >= ticket)).await;
     }
 
+    /// Waits until all that the log holds now is in its files.
+    pub(super) async fn flush_all(&self, key: LogKey) {
+        self.store().seal(key);
+        let ticket = self.store().journal.want_sync();
+        self.flush_below(key, ticket).await;
+    }
+
     async fn run_job(&self, job: &Job) -> io::Result<Outcome> {
         let directory = self.layout.partition(self.store()[job.key].identity());
         match &job.step {
@@ -303,19 +312,38 @@ impl Storage {
                 file.clone().set_len(*bytes).await?;
                 self.list_unsynced(job.key, *segment, file, true);
             }
-            Step::Files(FileWork::RemoveSegment(base)) => {
-                self.store()[job.key].flushing.open.take_if(|(open, _)| open == base);
-                self.disk.remove(&segment_path(&directory, *base)).await?;
-                self.disk.remove(&index_path(&directory, *base)).await?;
-            }
+            // Until it owns the directory, whatever is there is another topic's.
+            Step::Files(_) if !self.store()[job.key].flushing.owns_directory => {}
             Step::Files(FileWork::RemoveLog) => {
-                if self.store()[job.key].flushing.owns_directory {
-                    self.disk.remove(&directory).await?;
-                    self.root_changed.set(true);
-                }
+                self.disk.remove(&directory).await?;
+                self.root_changed.set(true);
+            }
+            &Step::Files(FileWork::RemoveSegment(base)) => {
+                self.disk.remove(&segment_path(&directory, base)).await?;
+                self.disk.remove(&index_path(&directory, base)).await?;
+                self.note_name_change(job.key, base);
+            }
+            &Step::Files(FileWork::Retire(base)) => {
+                let (from, to) = (segment_path(&directory, base), retired_path(&directory, base));
+                rename_if_there(&*self.disk, &from, &to).await?;
+                self.disk.remove(&index_path(&directory, base)).await?;
+                self.note_name_change(job.key, base);
+            }
+            &Step::Files(FileWork::RemoveRetired(base)) => {
+                self.disk.remove(&retired_path(&directory, base)).await?;
+            }
+            &Step::Files(FileWork::Swap(id)) => {
+                let (from, to) = (draft_path(&directory, id), segment_path(&directory, id.base));
+                rename_if_there(&*self.disk, &from, &to).await?;
+                self.note_name_change(job.key, id.base);
             }
         }
         Ok(Outcome::Done)
+    }
+
+    /// The segment's name now stands for another file, or for none.
+    fn note_name_change(&self, key: LogKey, base: Offset) {
+        self.store()[key].flushing.open.take_if(|(open, _)| *open == base);
     }
 
     /// Opens a segment for writing. `None` means "later": its directory is still an older

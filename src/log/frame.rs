@@ -5,7 +5,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::disk::gather;
 
-pub(super) const FORMAT_VERSION: u32 = 1;
+pub(super) const FORMAT_VERSION: u32 = 2;
 pub(super) const JOURNAL_MAGIC: [u8; 4] = *b"CLJN";
 pub(super) const CHECKPOINT_MAGIC: [u8; 4] = *b"CLCP";
 

@@ -15,11 +15,12 @@ use crate::ids::Offset;
 
 const HEADER_BYTES: usize = size_of::<Envelope>() + size_of::<CommitHeader>();
 
-/// What an entry's completion means: its log is stored up to `end`.
+/// What an entry's completion means: its log is stored from `start` to `end`.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Stores {
     pub log: LogKey,
     pub generation: u32,
+    pub start: Offset,
     pub end: Offset,
 }
 

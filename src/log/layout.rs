@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use super::segment::SegmentId;
 use super::state::Identity;
 use crate::ids::Offset;
 
@@ -43,6 +44,21 @@ pub(super) fn segment_path(partition: &Path, base: Offset) -> PathBuf {
 /// Not Kafka's `.index`, which its tools would try to read in their own format.
 pub(super) fn index_path(partition: &Path, base: Offset) -> PathBuf {
     partition.join(format!("{base:020}.idx"))
+}
+
+/// Where compaction writes a segment, until the journal has synced that it counts.
+pub(super) fn draft_path(partition: &Path, SegmentId { base, revision }: SegmentId) -> PathBuf {
+    partition.join(format!("{base:020}.{revision}.cleaned"))
+}
+
+/// Where a segment that retention has dropped waits out `file.delete.delay.ms`.
+pub(super) fn retired_path(partition: &Path, base: Offset) -> PathBuf {
+    partition.join(format!("{base:020}.log.deleted"))
+}
+
+/// Whether the file is a draft or a retired segment.
+pub(super) fn is_transient(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == "cleaned" || extension == "deleted")
 }
 
 /// The base offset in the name of a segment or of its index.

@@ -8,10 +8,13 @@ use super::disk::File;
 use super::entry::Ticket;
 use super::epochs::{EpochEnd, Epochs};
 use super::producers::Producers;
+use super::segment::SegmentId;
 use super::state::{Identity, LogState};
 use super::tail::Tail;
-use crate::config::TopicConfig;
+use crate::config::{Cleanup, TopicConfig};
 use crate::ids::{LeaderEpoch, Offset};
+use crate::wire::batch::Codec;
+use crate::wire::rewrite::Levels;
 
 /// The topic settings that a log obeys.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -19,12 +22,21 @@ pub struct LogSettings {
     pub segment_bytes: u64,
     pub flush_messages: u64,
     pub flush_interval: Option<Duration>,
+    pub cleanup: Cleanup,
+    /// `None` keeps the producer's.
+    pub codec: Option<Codec>,
+    pub levels: Levels,
 }
 
 impl From<&TopicConfig> for LogSettings {
     fn from(config: &TopicConfig) -> Self {
-        let &TopicConfig { segment_bytes, flush_messages, flush_interval, .. } = config;
-        Self { segment_bytes, flush_messages, flush_interval }
+        let &TopicConfig { segment_bytes, flush_messages, flush_interval, cleanup, .. } = config;
+        let codec = match config.compression_type.as_str() {
+            "uncompressed" => Some(Codec::None),
+            name => Codec::ALL.into_iter().find(|codec| codec.name() == name),
+        };
+        let levels = Levels { gzip: config.gzip_level, zstd: config.zstd_level };
+        Self { segment_bytes, flush_messages, flush_interval, cleanup, codec, levels }
     }
 }
 
@@ -44,6 +56,11 @@ pub(super) enum FileWork {
         bytes: u64,
     },
     RemoveSegment(Offset),
+    /// Sets a segment's file aside, for `RemoveRetired`.
+    Retire(Offset),
+    RemoveRetired(Offset),
+    /// Gives a compacted segment's draft its proper name.
+    Swap(SegmentId),
     RemoveLog,
 }
 
@@ -69,6 +86,7 @@ pub struct Log {
     pub(super) state: LogState,
     pub(super) tail: Tail,
     pub(super) settings: LogSettings,
+    pub(super) stored_start: Offset,
     pub(super) stored: Offset,
     /// Where the tail's open batches start.
     pub(super) sealed_end: Offset,
@@ -76,6 +94,7 @@ pub struct Log {
     /// Rises when records are taken away, so that I/O begun before is known to be stale.
     pub(super) generation: u32,
     pub(super) is_deleted: bool,
+    pub(super) is_compacting: bool,
     pub(super) consumed_at: Option<Instant>,
     pub(super) was_read_cold: bool,
     pub(super) flushing: Flushing,
@@ -86,11 +105,13 @@ impl Log {
         Self {
             tail: Tail::with_last_block(last_block),
             settings: LogSettings::default(),
+            stored_start: state.start,
             stored: state.end,
             sealed_end: state.end,
             records_since_sync: 0,
             generation: 0,
             is_deleted: false,
+            is_compacting: false,
             consumed_at: None,
             was_read_cold: false,
             flushing: Flushing::default(),
@@ -113,6 +134,11 @@ impl Log {
     /// Every record below this is in the journal, and synced unless the topic does without.
     pub fn stored(&self) -> Offset {
         self.stored
+    }
+
+    /// The start that the log would have after a crash.
+    pub fn stored_start(&self) -> Offset {
+        self.stored_start
     }
 
     pub fn high_watermark(&self) -> Offset {

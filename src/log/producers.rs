@@ -107,6 +107,12 @@ impl Producers {
         });
     }
 
+    /// Whether `batch` is one of its producer's last, which a new replica must learn of.
+    pub(super) fn remembers(&self, batch: &BatchHeader) -> bool {
+        let producer = self.by_id.get(&batch.producer_id());
+        producer.is_some_and(|known| known.window.iter().any(|w| w.base == batch.base_offset()))
+    }
+
     /// Forgets the batches from `end` on. No rereading of the log is needed: a batch older than
     /// the window was acknowledged, so it is neither retried nor, in a clean election, cut.
     pub(super) fn truncate(&mut self, end: Offset) {

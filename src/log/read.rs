@@ -1,60 +1,55 @@
-//! Reads that may need the disk: old records, a search by time, and the place for a truncation.
+//! Reads that may need the disk.
 
 use std::io;
-use std::ops::ControlFlow;
 use std::path::PathBuf;
+use std::rc::Rc;
 
 use bytes::Bytes;
 
-use super::disk::{Mode, block_start};
-use super::entry::Cut;
+use super::disk::{File, Mode};
 use super::index::{INTERVAL_BYTES, Mark};
-use super::layout::{index_path, segment_path};
-use super::partition::Log;
-use super::state::{LogState, Segment};
+use super::layout::{draft_path, index_path, segment_path};
+use super::partition::{FileWork, Log};
+use super::segment::{Segment, SegmentId};
+use super::state::LogState;
 use super::storage::Storage;
 use super::store::LogKey;
 use super::tail::{Limit, Records};
-use crate::ids::{LeaderEpoch, Offset};
+use crate::ids::Offset;
 use crate::wire::batch::{BatchHeader, HEADER_BYTES, batches, checksum_holds};
-use crate::wire::records::for_each_record;
 
-const SCAN_BYTES: usize = 2 * INTERVAL_BYTES as usize;
+pub(super) const SCAN_BYTES: usize = 2 * INTERVAL_BYTES as usize;
 const READ_BYTES_MAX: usize = 4 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReadError {
     #[error("the log changed during the read")]
     Changed,
+    #[error("the records are before the log's start")]
+    BeforeStart,
     #[error("{}: the batch at byte {position} is damaged", path.display())]
     Damaged { path: PathBuf, position: u64 },
     #[error(transparent)]
     Io(#[from] io::Error),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct TimedOffset {
-    pub offset: Offset,
-    pub timestamp: i64,
-    pub epoch: LeaderEpoch,
-}
-
-/// A log as of one generation: every look at it fails once records have been taken away.
+/// A log as of one generation: every look at it fails once it has been cut, and every look at a
+/// segment once that has been dropped or compacted.
 pub(super) struct View<'a> {
-    storage: &'a Storage,
-    key: LogKey,
+    pub storage: &'a Storage,
+    pub key: LogKey,
     generation: u32,
     pub directory: PathBuf,
 }
 
 /// A batch that a scan stopped at, and the whole batches that were read along after it.
-struct Found {
-    position: u64,
-    batches: Bytes,
+pub(super) struct Found {
+    pub position: u64,
+    pub batches: Bytes,
 }
 
 impl View<'_> {
-    fn log<T>(&self, look: impl FnOnce(&mut Log) -> T) -> Result<T, ReadError> {
+    pub fn log<T>(&self, look: impl FnOnce(&mut Log) -> T) -> Result<T, ReadError> {
         let mut store = self.storage.store();
         let log = store.get_mut(self.key).filter(|log| log.generation == self.generation);
         log.map(look).ok_or(ReadError::Changed)
@@ -62,84 +57,116 @@ impl View<'_> {
 
     pub fn segment<T>(
         &self,
-        base: Offset,
+        id: SegmentId,
         look: impl FnOnce(&mut Segment) -> T,
     ) -> Result<T, ReadError> {
-        self.log(|log| log.state.segment_mut(base).map(look))?.ok_or(ReadError::Changed)
+        self.log(|log| log.state.segment_mut(id).map(look))?.ok_or(ReadError::Changed)
     }
 
-    pub async fn load_index(&self, base: Offset) -> Result<(), ReadError> {
-        let Some(saved) = self.segment(base, |segment| segment.index.unloaded())? else {
+    /// Repeats an `attempt` that only retention or compaction got in the way of.
+    pub async fn persist<T>(
+        &self,
+        attempt: impl AsyncFn() -> Result<T, ReadError>,
+    ) -> Result<T, ReadError> {
+        loop {
+            match attempt().await {
+                Err(ReadError::Changed) => self.log(|_| ())?,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    pub async fn load_index(&self, id: SegmentId) -> Result<(), ReadError> {
+        let Some(saved) = self.segment(id, |segment| segment.index.unloaded())? else {
             return Ok(());
         };
         let contents =
-            match self.storage.disk.open(&index_path(&self.directory, base), Mode::Read).await {
+            match self.storage.disk.open(&index_path(&self.directory, id.base), Mode::Read).await {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => Bytes::new(),
                 opened => opened?.read(0, saved.len).await?,
             };
-        self.segment(base, |segment| segment.index.load(&contents))
+        self.segment(id, |segment| segment.index.load(&contents))
+    }
+
+    async fn open(&self, id: SegmentId) -> Result<Rc<dyn File>, ReadError> {
+        let disk = &self.storage.disk;
+        let is_swap =
+            |(_, work): &(_, FileWork)| matches!(work, FileWork::Swap(swapped) if *swapped == id);
+        if id.revision > 0 && self.log(|log| log.flushing.work.iter().any(is_swap))? {
+            match disk.open(&draft_path(&self.directory, id), Mode::Read).await {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                opened => return Ok(opened?),
+            }
+        }
+        Ok(disk.open(&segment_path(&self.directory, id.base), Mode::Read).await?)
+    }
+
+    pub async fn read_file(
+        &self,
+        id: SegmentId,
+        position: u64,
+        len: usize,
+    ) -> Result<Bytes, ReadError> {
+        let read = async { Ok(self.open(id).await?.read(position, len).await?) }.await;
+        // Only a segment that is unchanged says anything about its file.
+        self.segment(id, |_| ())?;
+        read
+    }
+
+    pub fn damage(&self, id: SegmentId, position: u64) -> ReadError {
+        ReadError::Damaged { path: segment_path(&self.directory, id.base), position }
     }
 
     /// One or more intact batches from `position` on, about `wanted` bytes of them. Those
     /// before `position` end at offset `next`.
-    async fn read_batches(
+    pub async fn read_batches(
         &self,
-        base: Offset,
+        id: SegmentId,
         (position, next): (u64, Offset),
         wanted: usize,
     ) -> Result<Bytes, ReadError> {
-        if let Some(hot) = self.log(|log| log.tail.run_at(base, position))? {
+        let segment_bytes = self.segment(id, |segment| segment.bytes)?;
+        self.storage.store().seal(self.key);
+        if let Some(hot) = self.log(|log| log.tail.run_at(id.base, position))? {
             return Ok(hot);
         }
-        let on_disk = self.log(|log| {
-            let hot = log.tail.first().filter(|run| run.segment == base).map(|run| run.position);
-            hot.unwrap_or(log.state.segment_holding(base).bytes)
-        })?;
-        let available = (on_disk - position) as usize;
-        let path = segment_path(&self.directory, base);
-        let read = async {
-            let file = self.storage.disk.open(&path, Mode::Read).await?;
-            let bytes =
-                file.clone().read(position, wanted.max(HEADER_BYTES).min(available)).await?;
-            match BatchHeader::peek(&bytes).map(BatchHeader::total_bytes) {
-                Some(first) if first > bytes.len() => {
-                    file.read(position, first.min(available)).await
-                }
-                _ => Ok(bytes),
-            }
+        let first_hot = |log: &mut Log| {
+            log.tail.first().filter(|run| run.segment == id.base).map(|run| run.position)
         };
-        let read = read.await;
-        // Only a log that is unchanged says anything about its files.
-        self.log(|_| ())?;
-        let bytes = read?;
-        match self.log(|log| intact_prefix(&log.state, base, &bytes, next))? {
-            0 => Err(ReadError::Damaged { path, position }),
+        let available = (self.log(first_hot)?.unwrap_or(segment_bytes) - position) as usize;
+        let mut bytes =
+            self.read_file(id, position, wanted.max(HEADER_BYTES).min(available)).await?;
+        let first = BatchHeader::peek(&bytes).map_or(0, BatchHeader::total_bytes);
+        if first > bytes.len() && first <= available {
+            bytes = self.read_file(id, position, first).await?;
+        }
+        match self.log(|log| intact_prefix(&log.state, id.base, &bytes, next))? {
+            0 => Err(self.damage(id, position)),
             len => Ok(bytes.slice(..len)),
         }
     }
 
     /// The segment's first batch that `is_wanted`, looking from the last mark that `is_before` it.
-    async fn scan(
+    pub async fn scan(
         &self,
-        base: Offset,
+        id: SegmentId,
         read_bytes: usize,
         is_before: impl Fn(&Mark) -> bool,
         mut is_wanted: impl FnMut(&BatchHeader, &[u8]) -> bool,
     ) -> Result<Option<Found>, ReadError> {
         self.log(|log| log.was_read_cold = true)?;
-        self.load_index(base).await?;
-        let (start, end) = self.segment(base, |segment| {
+        self.load_index(id).await?;
+        let (start, end) = self.segment(id, |segment| {
             (segment.index.last_where(is_before).unwrap_or(segment.first_mark()), segment.bytes)
         })?;
         let (mut position, mut max_timestamp) = (start.position(), start.max_timestamp_before());
         let mut next_offset = start.offset();
         while position < end {
-            self.storage.store().seal(self.key);
-            let chunk = self.read_batches(base, (position, next_offset), read_bytes).await?;
+            let chunk = self.read_batches(id, (position, next_offset), read_bytes).await?;
             let mut at = 0;
             for (header, batch) in batches(&chunk) {
                 let mark = Mark::new(header.base_offset(), position, max_timestamp);
-                self.segment(base, |segment| segment.index.insert(mark))?;
+                self.segment(id, |segment| segment.index.insert(mark))?;
                 if is_wanted(header, batch) {
                     return Ok(Some(Found { position, batches: chunk.slice(at..) }));
                 }
@@ -152,45 +179,17 @@ impl View<'_> {
         Ok(None)
     }
 
-    /// The first batch that ends after `offset`, and its segment.
-    async fn seek(
+    /// The first batch that ends after `offset`, and its segment. Every segment's last batch ends
+    /// where the next segment starts, so one segment has the answer.
+    pub async fn seek(
         &self,
         offset: Offset,
         read_bytes: usize,
-    ) -> Result<Option<(Offset, Found)>, ReadError> {
-        let mut next = Some(self.log(|log| log.state.segment_holding(offset).base)?);
-        while let Some(base) = next {
-            let is_before = |mark: &Mark| mark.offset() <= offset;
-            let found =
-                self.scan(base, read_bytes, is_before, |h, _| h.next_offset() > offset).await?;
-            if let Some(found) = found {
-                return Ok(Some((base, found)));
-            }
-            next = self.log(|log| log.state.segments.iter().map(|s| s.base).find(|&b| b > base))?;
-        }
-        Ok(None)
-    }
-
-    /// Each segment's base offset and latest timestamp.
-    fn segment_times(&self) -> Result<Vec<(Offset, i64)>, ReadError> {
-        self.log(|log| log.state.segments.iter().map(|s| (s.base, s.max_timestamp)).collect())
-    }
-
-    async fn first_at_or_after(
-        &self,
-        base: Offset,
-        timestamp: i64,
-    ) -> Result<Option<TimedOffset>, ReadError> {
-        let mut hit = None;
-        let is_before = |mark: &Mark| mark.max_timestamp_before() < timestamp;
-        let holds_hit = |header: &BatchHeader, batch: &[u8]| {
-            hit = (header.max_timestamp() >= timestamp)
-                .then(|| find_in_batch(header, batch, timestamp))
-                .flatten();
-            hit.is_some()
-        };
-        self.scan(base, SCAN_BYTES, is_before, holds_hit).await?;
-        Ok(hit)
+    ) -> Result<Option<(SegmentId, Found)>, ReadError> {
+        let id = self.log(|log| log.state.segment_holding(offset).id())?;
+        let is_before = |mark: &Mark| mark.offset() <= offset;
+        let found = self.scan(id, read_bytes, is_before, |h, _| h.next_offset() > offset).await?;
+        Ok(found.map(|found| (id, found)))
     }
 }
 
@@ -209,19 +208,6 @@ fn intact_prefix(state: &LogState, base: Offset, bytes: &[u8], mut next: Offset)
     batches(bytes).take_while(is_intact).map(|(_, batch)| batch.len()).sum()
 }
 
-fn find_in_batch(header: &BatchHeader, batch: &[u8], timestamp: i64) -> Option<TimedOffset> {
-    let mut hit = None;
-    let epoch = header.leader_epoch();
-    let decoded = for_each_record(batch, |record| {
-        if record.timestamp < timestamp {
-            return ControlFlow::Continue(());
-        }
-        hit = Some(TimedOffset { offset: record.offset, timestamp: record.timestamp, epoch });
-        ControlFlow::Break(())
-    });
-    decoded.ok().and(hit)
-}
-
 impl Storage {
     pub(super) fn view(&self, key: LogKey) -> Result<View<'_>, ReadError> {
         let store = self.store();
@@ -230,7 +216,7 @@ impl Storage {
         Ok(View { storage: self, key, generation: log.generation, directory })
     }
 
-    /// Reads from the batch that holds `from`, wherever it is.
+    /// Reads from the batch that holds `from`, or else the next one, wherever it is.
     pub async fn read(
         &self,
         key: LogKey,
@@ -238,80 +224,17 @@ impl Storage {
         limit: Limit,
     ) -> Result<Records, ReadError> {
         let read_bytes = limit.bytes.min(READ_BYTES_MAX) + INTERVAL_BYTES as usize;
-        let mut records = Records::default();
-        if let Some((_, found)) = self.view(key)?.seek(from, read_bytes).await? {
-            records.take(&found.batches, from, limit);
-        }
-        Ok(records)
-    }
-
-    /// The first record whose timestamp is `timestamp` or later.
-    pub async fn find_time(
-        &self,
-        key: LogKey,
-        timestamp: i64,
-    ) -> Result<Option<TimedOffset>, ReadError> {
         let view = self.view(key)?;
-        for (base, _) in
-            view.segment_times()?.into_iter().filter(|&(_, latest)| latest >= timestamp)
-        {
-            if let Some(hit) = view.first_at_or_after(base, timestamp).await? {
-                return Ok(Some(hit));
+        view.persist(async || {
+            if from < view.log(|log| log.start())? {
+                return Err(ReadError::BeforeStart);
             }
-        }
-        Ok(None)
-    }
-
-    /// The first record with the log's latest timestamp.
-    pub async fn find_latest_time(&self, key: LogKey) -> Result<Option<TimedOffset>, ReadError> {
-        let view = self.view(key)?;
-        loop {
-            let latest = view.segment_times()?.into_iter().rev().max_by_key(|&(_, latest)| latest);
-            let Some((base, claimed)) = latest.filter(|&(_, latest)| latest > i64::MIN) else {
-                return Ok(None);
-            };
-            let bytes = view.segment(base, |segment| segment.bytes)?;
-            if let Some(hit) = view.first_at_or_after(base, claimed).await? {
-                return Ok(Some(hit));
+            let mut records = Records::default();
+            if let Some((_, found)) = view.seek(from, read_bytes).await? {
+                records.take(&found.batches, from, limit);
             }
-            // A truncation took that record, so the segment's true latest has to be found.
-            let mut latest = i64::MIN;
-            let note = |header: &BatchHeader, _: &[u8]| {
-                latest = latest.max(header.max_timestamp().min(claimed - 1));
-                false
-            };
-            view.scan(base, READ_BYTES_MAX, |_| false, note).await?;
-            let is_unchanged = view.segment(base, |segment| segment.bytes == bytes)?;
-            if !is_unchanged {
-                return Err(ReadError::Changed);
-            }
-            view.segment(base, |segment| segment.max_timestamp = latest)?;
-        }
-    }
-
-    /// Finds where to cut so that nothing from `offset` on is left, having brought the log's files
-    /// up to date so that no write is in flight. `None` if there is nothing to cut.
-    pub async fn find_cut(&self, key: LogKey, offset: Offset) -> Result<Option<Cut>, ReadError> {
-        let view = self.view(key)?;
-        let end = view.log(|log| log.end())?;
-        self.store().seal(key);
-        let ticket = self.store().journal.want_sync();
-        self.flush_below(key, ticket).await;
-
-        let Some((segment, found)) = view.seek(offset, SCAN_BYTES).await? else { return Ok(None) };
-        let first_cut = BatchHeader::peek(&found.batches).expect("a scan stops at a batch");
-        let path = segment_path(&view.directory, segment);
-        let from = block_start(found.position);
-        let len = (found.position - from) as usize;
-        let read = async { self.disk.open(&path, Mode::Read).await?.read(from, len).await }.await;
-        if view.log(|log| log.end() != end)? {
-            return Err(ReadError::Changed);
-        }
-        let last_block = read?.to_vec();
-        if last_block.len() != len {
-            return Err(ReadError::Damaged { path, position: from });
-        }
-        let end = first_cut.base_offset().min(offset.max(segment));
-        Ok(Some(Cut { end, segment, position: found.position, last_block }))
+            Ok(records)
+        })
+        .await
     }
 }

@@ -18,7 +18,8 @@ use super::disk::{Disk, Mode, ensure_dir, write_padded};
 use super::entry::Ticket;
 use super::frame::{self, CHECKPOINT_MAGIC, FORMAT_VERSION};
 use super::layout::{
-    Layout, is_partition_name, parse_journal_name, parse_segment_name, segment_path,
+    Layout, draft_path, is_partition_name, is_transient, parse_journal_name, parse_segment_name,
+    segment_path,
 };
 use super::replay::{ReplayedLog, replay};
 use super::state::{Identity, LogState};
@@ -32,8 +33,8 @@ const REMEDY: &str = "Nothing was removed. If every partition here has another r
 pub enum RecoveryError {
     #[error("{}: the checkpoint is damaged. {REMEDY}", .0.display())]
     CheckpointDamaged(PathBuf),
-    #[error("{}: written in format {}, and this version reads up to {FORMAT_VERSION}; run a newer Corelane", .0.display(), .1)]
-    NewerFormat(PathBuf, u32),
+    #[error("{}: written in format {}, and this version reads format {FORMAT_VERSION}; run the Corelane that wrote it", .0.display(), .1)]
+    OtherFormat(PathBuf, u32),
     #[error("{}: journal entry {ticket} had been synced, but is damaged or missing. {REMEDY}", path.display())]
     JournalDamaged { path: PathBuf, ticket: Ticket },
     #[error("{}: the segment should hold {expected} bytes, but holds {found}. {REMEDY}", path.display())]
@@ -156,8 +157,8 @@ impl Recovery<'_> {
         let bytes = self.disk.open(path, Mode::Read).await?.read(0, len as usize).await?;
         let damaged = || RecoveryError::CheckpointDamaged(path.to_owned());
         let (envelope, body) = frame::open(&bytes, CHECKPOINT_MAGIC).ok_or_else(damaged)?;
-        if envelope.version > FORMAT_VERSION {
-            return Err(RecoveryError::NewerFormat(path.to_owned(), envelope.version.get()));
+        if envelope.version != FORMAT_VERSION {
+            return Err(RecoveryError::OtherFormat(path.to_owned(), envelope.version.get()));
         }
         postcard::from_bytes(body).map(Some).map_err(|_| damaged())
     }
@@ -215,7 +216,26 @@ impl Recovery<'_> {
         Ok(recovered)
     }
 
+    /// Puts in place the compacted segments that the journal vouches for.
+    async fn finish_swaps(&self, state: &LogState) -> io::Result<()> {
+        if state.segments.iter().all(|segment| segment.revision == 0) {
+            return Ok(());
+        }
+        let directory = self.layout.partition(&state.identity);
+        ensure_dir(self.disk, &directory).await?;
+        let files = self.disk.list(&directory).await?.into_iter();
+        let files: BTreeSet<_> = files.map(|(name, _)| directory.join(name)).collect();
+        for segment in &state.segments {
+            let draft = draft_path(&directory, segment.id());
+            if files.contains(&draft) {
+                self.disk.rename(&draft, &segment_path(&directory, segment.base)).await?;
+            }
+        }
+        Ok(())
+    }
+
     async fn write_pieces(&self, log: &ReplayedLog) -> Result<(), RecoveryError> {
+        self.finish_swaps(&log.state).await?;
         if log.pieces.is_empty() {
             return Ok(());
         }
@@ -282,7 +302,9 @@ impl Recovery<'_> {
         }
         for path in files.keys() {
             let base = path.file_name().and_then(|name| parse_segment_name(name.to_str()?));
-            if base.is_some_and(|base| state.segment_holding(base).base != base) {
+            if is_transient(path)
+                || base.is_some_and(|base| state.segment_holding(base).base != base)
+            {
                 self.disk.remove(path).await?;
             }
         }

@@ -150,6 +150,26 @@ impl Replayed {
             Entry::Truncate { log, cut } => self.logs.get_mut(&log)?.truncate(cut)?,
             Entry::Delete { log } => self.deleted.push(self.logs.remove(&log)?.state.identity),
             Entry::Relax { log } => self.logs.get_mut(&log)?.state.relaxed = true,
+            Entry::Roll { log } => {
+                let log = self.logs.get_mut(&log)?;
+                log.state.roll(log.state.end);
+                log.last_block.clear();
+            }
+            Entry::AdvanceStart { log, start } => {
+                let log = self.logs.get_mut(&log)?;
+                let removed = log.state.advance_start(start);
+                log.forget_pieces(&removed);
+            }
+            Entry::Restart { log, at } => {
+                let log = self.logs.get_mut(&log)?;
+                log.state.restart(at);
+                (log.last_block, log.pieces) = Default::default();
+            }
+            Entry::Replace { log, with } => {
+                let log = self.logs.get_mut(&log)?;
+                let replaced = log.state.replace(with);
+                log.forget_pieces(&replaced);
+            }
         }
         Some(())
     }
@@ -167,13 +187,14 @@ impl ReplayedLog {
         });
     }
 
+    /// The files of these `segments` may be gone or replaced already.
+    fn forget_pieces(&mut self, segments: &[Offset]) {
+        self.pieces.retain(|piece| segments.binary_search(&piece.segment).is_err());
+    }
+
     fn append(&mut self, piece: Piece, now_ms: i64) -> Option<()> {
         if self.pieces.is_empty() {
             self.restore_last_block();
-        }
-        if piece.segment > self.state.active().base {
-            self.state.roll(piece.segment);
-            self.last_block.clear();
         }
         let active = self.state.active();
         if (piece.segment, piece.position) != (active.base, active.bytes) {
@@ -191,7 +212,7 @@ impl ReplayedLog {
     }
 
     fn truncate(&mut self, cut: Cut) -> Option<()> {
-        self.state.segment_mut(cut.segment)?;
+        (self.state.segment_holding(cut.segment).base == cut.segment).then_some(())?;
         self.state.truncate(&cut);
         let kept_end = block_start(cut.position);
         self.pieces.retain(|piece| (piece.segment, piece.position) < (cut.segment, kept_end));

@@ -5,10 +5,10 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::entry::{Cut, LogName};
+use super::entry::{Cut, LogName, Replacement};
 use super::epochs::Epochs;
-use super::index::{Index, Mark};
 use super::producers::Producers;
+use super::segment::{Segment, SegmentId};
 use crate::ids::{Lane, Offset, PartitionId, TopicId};
 use crate::wire::batch::BatchHeader;
 
@@ -44,27 +44,6 @@ impl fmt::Display for Identity {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Segment {
-    pub base: Offset,
-    pub bytes: u64,
-    /// Never too low; too high only after a truncation.
-    pub max_timestamp: i64,
-    /// Offsets are missing between its batches, as after a compaction.
-    pub has_gaps: bool,
-    pub index: Index,
-}
-
-impl Segment {
-    fn starting_at(base: Offset) -> Self {
-        Self { base, bytes: 0, max_timestamp: i64::MIN, has_gaps: false, index: Index::default() }
-    }
-
-    pub fn first_mark(&self) -> Mark {
-        Mark::new(self.base, 0, i64::MIN)
-    }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct LogState {
     pub identity: Identity,
     pub start: Offset,
@@ -72,6 +51,10 @@ pub(super) struct LogState {
     pub high_watermark: Offset,
     /// Never empty; the last one takes the appends.
     pub segments: Vec<Segment>,
+    /// Below this, compaction has left at most one record of each key.
+    pub cleaned_end: Offset,
+    /// How many segments compaction has written.
+    pub revisions: u64,
     pub epochs: Epochs,
     pub producers: Producers,
     /// Records have counted as stored before they were synced.
@@ -88,6 +71,8 @@ impl LogState {
             end: 0,
             high_watermark: 0,
             segments: vec![Segment::starting_at(0)],
+            cleaned_end: 0,
+            revisions: 0,
             epochs: Epochs::default(),
             producers: Producers::default(),
             relaxed: false,
@@ -115,8 +100,8 @@ impl LogState {
         self.segments.get(after).map_or(self.end, |next| next.base)
     }
 
-    pub fn segment_mut(&mut self, base: Offset) -> Option<&mut Segment> {
-        let at = self.segments.binary_search_by_key(&base, |segment| segment.base).ok()?;
+    pub fn segment_mut(&mut self, id: SegmentId) -> Option<&mut Segment> {
+        let at = self.segments.binary_search_by_key(&id, Segment::id).ok()?;
         Some(&mut self.segments[at])
     }
 
@@ -126,12 +111,8 @@ impl LogState {
 
     /// Accounts for a stamped batch at the end of the active segment.
     pub fn observe(&mut self, batch: &BatchHeader, now_ms: i64) {
-        let leaves_gap = batch.base_offset() != self.end;
-        let segment = self.active_mut();
-        segment.has_gaps |= leaves_gap;
-        segment.index.push(Mark::new(batch.base_offset(), segment.bytes, segment.max_timestamp));
-        segment.bytes += batch.total_bytes() as u64;
-        segment.max_timestamp = segment.max_timestamp.max(batch.max_timestamp());
+        let end = self.end;
+        self.active_mut().observe(batch, end, now_ms);
         self.epochs.observe(batch.leader_epoch(), batch.base_offset());
         self.producers.observe(batch, now_ms);
         self.end = batch.next_offset();
@@ -146,8 +127,40 @@ impl LogState {
         segment.index.truncate(cut.position);
         self.end = cut.end;
         self.high_watermark = self.high_watermark.min(cut.end);
+        self.cleaned_end = self.cleaned_end.min(cut.end);
         self.epochs.truncate(cut.end);
         self.producers.truncate(cut.end);
         removed
+    }
+
+    /// Returns the base offsets of the closed segments that lie wholly below `start`, and go.
+    pub fn advance_start(&mut self, start: Offset) -> Vec<Offset> {
+        self.start = start;
+        self.high_watermark = self.high_watermark.max(start);
+        let count = self.segments.partition_point(|segment| segment.base <= start) - 1;
+        let removed = self.segments.drain(..count).map(|segment| segment.base).collect();
+        self.epochs.forget_below(self.segments[0].base);
+        removed
+    }
+
+    /// Drops every record, and returns the base offsets of the segments that there were.
+    pub fn restart(&mut self, at: Offset) -> Vec<Offset> {
+        (self.start, self.end, self.high_watermark, self.cleaned_end) = (at, at, at, at);
+        (self.epochs, self.producers) = Default::default();
+        let old = std::mem::replace(&mut self.segments, vec![Segment::starting_at(at)]);
+        old.into_iter().map(|segment| segment.base).collect()
+    }
+
+    /// Returns the base offsets of the segments that the new one stands for, its own first.
+    pub fn replace(
+        &mut self,
+        Replacement { segment, end, cleaned_end }: Replacement,
+    ) -> Vec<Offset> {
+        let [from, to] =
+            [segment.base, end].map(|at| self.segments.partition_point(|s| s.base < at));
+        self.revisions = segment.revision;
+        self.cleaned_end = cleaned_end;
+        self.high_watermark = self.high_watermark.max(end);
+        self.segments.splice(from..to, [segment]).map(|old| old.base).collect()
     }
 }

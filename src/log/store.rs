@@ -1,5 +1,6 @@
 //! All the logs of one shard. Nothing here waits for the disk.
 
+use std::collections::BTreeSet;
 use std::ops::{Index, IndexMut};
 use std::time::{Duration, Instant};
 
@@ -44,7 +45,9 @@ pub struct Store {
     pub(super) progress: Signal,
     /// The time of the last tick.
     pub(super) now: Instant,
-    now_ms: i64,
+    pub(super) now_ms: i64,
+    /// Retired segments, by the time at which their files go.
+    pub(super) retired: BTreeSet<(Instant, LogKey, Offset)>,
 }
 
 impl Index<LogKey> for Store {
@@ -72,6 +75,7 @@ impl Store {
             progress: Signal::default(),
             now,
             now_ms,
+            retired: BTreeSet::new(),
         }
     }
 
@@ -141,7 +145,10 @@ impl Store {
     fn push_batch(&mut self, key: LogKey, batch: &[u8], stamp: impl FnOnce(&mut [u8])) {
         let log = &self[key];
         let active_bytes = log.state.active().bytes;
-        if active_bytes > 0 && active_bytes + batch.len() as u64 > log.settings.segment_bytes {
+        let timestamp = BatchHeader::peek(batch).expect("the batch was validated").max_timestamp();
+        if active_bytes + batch.len() as u64 > log.settings.segment_bytes
+            || log.is_aged(self.now_ms, Some(timestamp))
+        {
             self.roll(key);
         }
         if !self[key].tail.has_room_for(batch.len()) {
@@ -161,16 +168,38 @@ impl Store {
         log.state.observe(header, now_ms);
     }
 
-    fn roll(&mut self, key: LogKey) {
-        self.seal(key);
-        // The trim comes after the closed segment's last run, and no later than the next one's first.
-        let ticket = self.journal.next_ticket();
-        let log = &mut self[key];
-        let closed = log.state.active();
+    /// Closes the active segment, unless it is empty.
+    pub(super) fn roll(&mut self, key: LogKey) {
+        let closed = self[key].state.active();
+        if closed.bytes == 0 {
+            return;
+        }
         let trim = FileWork::Trim { segment: closed.base, bytes: closed.bytes };
+        self.seal(key);
+        let entry = Entry::Roll { log: self[key].state.identity.name };
+        let ticket = self.journal.push(&entry, Bytes::new(), None);
+        let log = &mut self[key];
         log.flushing.work.push_back((ticket, trim));
         log.state.roll(log.state.end);
         self.flush_soon(key);
+    }
+
+    /// Journals a change that has been made to a log with no open batches, and queues the `work`
+    /// on its files for when that is synced.
+    pub(super) fn record(
+        &mut self,
+        key: LogKey,
+        entry: &Entry,
+        work: impl IntoIterator<Item = FileWork>,
+    ) {
+        let log = &self[key];
+        let stores =
+            Stores { log: key, generation: log.generation, start: log.start(), end: log.end() };
+        let ticket = self.journal.push(entry, Bytes::new(), Some(stores));
+        self.journal.want_sync();
+        self[key].flushing.work.extend(work.into_iter().map(|work| (ticket, work)));
+        let (log, queue) = self.with_queue(key).expect("the key names a live log");
+        queue.consider(key, log);
     }
 
     /// Turns a log's open batches into a run, and queues that for the journal.
@@ -198,7 +227,8 @@ impl Store {
         let position = log.state.active().bytes - bytes.len() as u64;
         let (len, high_watermark) = (bytes.len() as u32, log.state.high_watermark);
         let entry = Entry::Append { log: name, segment, position, len, high_watermark };
-        let stores = Stores { log: key, generation: log.generation, end: offsets.end };
+        let stores =
+            Stores { log: key, generation: log.generation, start: log.start(), end: offsets.end };
         let ticket = self.journal.push(&entry, bytes.clone(), Some(stores));
         if must_sync {
             log.records_since_sync = 0;
@@ -237,6 +267,9 @@ impl Store {
     /// have returned since the log last changed.
     pub fn truncate(&mut self, key: LogKey, cut: Cut) {
         let log = &mut self[key];
+        if cut.end < log.start() {
+            return self.restart(key, 0);
+        }
         assert!(log.oldest_unflushed().is_none() && log.tail.open_bytes() == 0, "the cut is stale");
         let removed = log.state.truncate(&cut);
         log.stored = log.stored.min(cut.end);
@@ -245,11 +278,19 @@ impl Store {
         let trim = FileWork::Trim { segment: cut.segment, bytes: cut.position };
         self.drop_tail(key, cut.last_block.clone());
 
-        let ticket = self.journal.push(&Entry::Truncate { log: name, cut }, Bytes::new(), None);
-        self.journal.want_sync();
         let work = removed.into_iter().map(FileWork::RemoveSegment).chain([trim]);
-        self[key].flushing.work.extend(work.map(|work| (ticket, work)));
-        self.flush_soon(key);
+        self.record(key, &Entry::Truncate { log: name, cut }, work);
+    }
+
+    /// Drops every record, so that a follower can go on from offset `at`.
+    pub fn restart(&mut self, key: LogKey, at: Offset) {
+        self.drop_tail(key, Vec::new());
+        let log = &mut self[key];
+        let removed = log.state.restart(at);
+        (log.stored_start, log.stored) = (log.stored_start.min(at), log.stored.min(at));
+        log.sealed_end = at;
+        let entry = Entry::Restart { log: log.state.identity.name, at };
+        self.record(key, &entry, removed.into_iter().map(FileWork::RemoveSegment));
     }
 
     fn drop_tail(&mut self, key: LogKey, last_block: Vec<u8>) {
@@ -289,6 +330,7 @@ impl Store {
         if self.journal.synced < self.journal.next_ticket() {
             self.journal.want_sync();
         }
+        self.remove_retired();
         self.retry_flushes();
         self.trim_cache();
     }

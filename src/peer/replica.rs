@@ -13,7 +13,7 @@ use crate::replication::message::{Fetch, FromFollower, Hello, News, Part, Subscr
 use crate::wire::Output;
 
 /// Opens a follower's connection. As a Kafka request's length it would be negative.
-pub const PREAMBLE: [u8; 4] = [0xC0, b'L', b'R', 1];
+pub const PREAMBLE: [u8; 4] = [0xC0, b'L', b'R', 2];
 pub const HELLO_BYTES_MAX: usize = 1024;
 /// Room for a subscription to every partition of the largest cluster.
 pub const MESSAGE_BYTES_MAX: usize = 64 << 20;
@@ -86,7 +86,9 @@ impl Encoder {
         let args = fb::FromFollowerArgs {
             unsubscribe: self.vector(message.unsubscribe.iter().copied()),
             subscribe: self.vector(subscribe),
-            stored: self.vector(message.stored.iter().map(|&(id, end)| fb::Stored::new(id, end))),
+            stored: self.vector(
+                message.stored.iter().map(|(id, held)| fb::Stored::new(*id, held.start, held.end)),
+            ),
             fetch: fetch.as_ref(),
         };
         let root = fb::FromFollower::create(&mut self.0, &args);
@@ -96,9 +98,10 @@ impl Encoder {
     /// Queues the reply's table, then its records by reference.
     pub fn fetch_reply(&mut self, parts: Vec<Part>, output: &mut Output) {
         let records = parts.iter().filter_map(|part| match &part.news {
-            News::Records { from, high_watermark, records } => Some(fb::Records::new(
+            News::Records { from, log_start, high_watermark, records } => Some(fb::Records::new(
                 part.subscription,
                 *from,
+                *log_start,
                 *high_watermark,
                 saturate(records.len),
             )),
@@ -153,7 +156,7 @@ pub fn decode_follower_message(bytes: &[u8]) -> Result<FromFollower, Malformed> 
             .stored()
             .into_iter()
             .flatten()
-            .map(|s| (s.subscription(), s.end()))
+            .map(|s| (s.subscription(), s.log_start()..s.end()))
             .collect(),
         fetch: message.fetch().map(|fetch| Fetch {
             max_wait: Duration::from_millis(fetch.max_wait_ms().into()),
@@ -171,7 +174,7 @@ pub fn decode_fetch_reply(bytes: &[u8]) -> Result<Vec<Part<usize>>, Malformed> {
             (part.start(), part.high_watermark(), part.length() as usize);
         Part {
             subscription: part.subscription(),
-            news: News::Records { from, high_watermark, records },
+            news: News::Records { from, log_start: part.log_start(), high_watermark, records },
         }
     });
     let diverged = reply.diverged().into_iter().flatten().map(|part| {

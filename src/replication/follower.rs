@@ -71,6 +71,30 @@ impl Link {
     }
 }
 
+/// Starts a log again if the leader no longer has what comes next, and returns the offset that
+/// `records` follow on from.
+fn catch_up_with_start(
+    store: &mut Store,
+    key: LogKey,
+    (from, log_start): (Offset, Offset),
+    records: &[u8],
+) -> Offset {
+    let log = &store[key];
+    // A log's start may lie inside a batch, which is copied whole.
+    let first = batches(records).next().map(|(header, _)| header.base_offset());
+    let at = first.filter(|base| (0..from).contains(base)).unwrap_or(from);
+    let is_behind = log.end() < from && from <= log_start;
+    if is_behind || (at < from && from == log.end() && log.size_bytes() == 0) {
+        tracing::info!(
+            "{}: starting again at offset {at}, where the leader's log starts",
+            log.identity()
+        );
+        store.restart(key, at);
+        return at;
+    }
+    from
+}
+
 impl Replicas {
     pub(super) fn follow(&mut self, key: LogKey, id: LinkId) {
         self.table[key].role =
@@ -181,7 +205,7 @@ impl Replicas {
             };
             follower.has_report = false;
             if let State::Subscribed(subscription) = follower.state {
-                message.stored.push((subscription, store[key].stored()));
+                message.stored.push((subscription, store[key].stored_start()..store[key].stored()));
             }
         }
         if may_fetch && !std::mem::replace(&mut link.is_fetching, true) {
@@ -210,10 +234,12 @@ impl Replicas {
         let subscription = part.subscription;
         let Some(&key) = self.link(id).subscriptions.get(&subscription) else { return };
         let state = match part.news {
-            News::Records { from, high_watermark, .. } => {
+            News::Records { from, log_start, high_watermark, .. } => {
+                let from = catch_up_with_start(store, key, (from, log_start), records);
                 match self.store_records(store, key, from, records) {
                     Ok(()) => {
                         store[key].raise_high_watermark(high_watermark);
+                        store.advance_start(key, log_start);
                         return;
                     }
                     Err(fault) => {

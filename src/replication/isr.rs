@@ -29,6 +29,8 @@ pub(super) struct Progress {
     pub feed: Option<Feed>,
     /// What it has reported, since its log was checked against ours, and as which process.
     stored: Option<(Offset, BrokerEpoch)>,
+    /// The log start that it has reported as stored.
+    pub start: Offset,
     /// It has stored all that the leader had at this time.
     caught_up_at: Option<Instant>,
     /// The log's end at a recent time: reaching it makes that time `caught_up_at`.
@@ -127,6 +129,7 @@ impl Isr {
                     is_joining: false,
                     feed: None,
                     stored: None,
+                    start: 0,
                     caught_up_at: is_member.then_some(now),
                     goal: (self.epoch_start, now),
                     fetched_at: now,
@@ -153,6 +156,14 @@ impl Isr {
         };
         let mut ends = self.followers.iter().filter(counts).map(Progress::stored_end);
         ends.try_fold(own, |lowest, end| Some(lowest.min(end?))).filter(|_| self.has_minimum())
+    }
+
+    /// The lowest log start of the live replicas, in sync or not: any of them may come to lead.
+    pub fn low_watermark(&self, own: Offset, image: &Image) -> Offset {
+        let is_live = |follower: &&Progress| {
+            image.brokers.get(&follower.node).is_some_and(|b| b.status != BrokerStatus::Fenced)
+        };
+        self.followers.iter().filter(is_live).map(|follower| follower.start).fold(own, Offset::min)
     }
 
     fn members(

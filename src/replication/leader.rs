@@ -8,9 +8,9 @@ use kafka_protocol::ResponseError;
 
 use super::isr::Isr;
 use super::receipt::{Claim, Receipt};
-use super::replicas::{Effects, Replicas};
+use super::replicas::{Effects, Replicas, Role};
 use crate::ids::{NodeId, Offset, PartitionId};
-use crate::log::{Admission, LogKey, Store};
+use crate::log::{Admission, LogKey, LogSettings, Store};
 use crate::metadata::Partition;
 use crate::wire::batch::BatchHeader;
 use crate::wire::validate::{Rejection, Rules, validate};
@@ -91,6 +91,8 @@ pub struct Leader {
     pub(super) isr: Isr,
     for_own_copy: WaitQueue,
     for_all_copies: WaitQueue,
+    /// DeleteRecords requests, each for a log start.
+    for_deletion: WaitQueue,
     is_awaited: bool,
     /// Each with the time at which its fetch ends anyway.
     watchers: Vec<(Watcher, Instant)>,
@@ -102,6 +104,7 @@ impl Leader {
             isr: Isr::new(me, partition, log_end, now),
             for_own_copy: WaitQueue::default(),
             for_all_copies: WaitQueue::default(),
+            for_deletion: WaitQueue::default(),
             is_awaited: false,
             watchers: Vec::new(),
         }
@@ -123,6 +126,7 @@ impl Leader {
     pub(super) fn resign(mut self, error: ResponseError, effects: &mut Effects) {
         self.for_own_copy.settle_through(Offset::MAX, Err(error));
         self.for_all_copies.settle_through(Offset::MAX, Err(error));
+        self.for_deletion.settle_through(Offset::MAX, Err(error));
         self.wake_watchers(effects);
     }
 
@@ -152,13 +156,16 @@ impl Replicas {
             return Err(refusal(ResponseError::NotEnoughReplicas));
         }
         let (config, epoch) = (&replica.config, replica.leader_epoch);
+        let LogSettings { codec, levels, .. } = store[key].settings();
         let rules = Rules {
             max_bytes: config.max_message_bytes,
             zstd_allowed: terms.zstd_allowed,
             log_append_time: config.log_append_time,
             timestamp_before_max_ms: config.timestamp_before_max_ms,
             timestamp_after_max_ms: config.timestamp_after_max_ms,
-            keys_required: false,
+            keys_required: config.cleanup.compacts,
+            record_bytes_max: config.max_decompressed_bytes,
+            codec: codec.map(|codec| (codec, levels)),
         };
         let batch = validate(records, &rules, terms.now_ms)?;
         if batch.len() as u64 > config.segment_bytes {
@@ -211,6 +218,60 @@ impl Replicas {
             }
         }
         leader.for_all_copies.settle_through(log.high_watermark().min(log.stored()), Ok(()));
+        if !leader.for_deletion.0.is_empty() {
+            let low_watermark = leader.isr.low_watermark(log.stored_start(), &self.image);
+            leader.for_deletion.settle_through(low_watermark, Ok(()));
+        }
+    }
+
+    /// Drops the records before `offset`, or all committed ones, and returns the log's new start.
+    /// The receipt completes once every live replica has stored that.
+    pub fn delete_records(
+        &mut self,
+        store: &mut Store,
+        (id, offset): (PartitionId, Option<Offset>),
+        (now, deadline): (Instant, Instant),
+    ) -> Result<(Offset, Receipt), ResponseError> {
+        let (key, replica, _) = self.leading(id, None)?;
+        if replica.config.cleanup.compacts && !replica.config.cleanup.deletes {
+            return Err(ResponseError::PolicyViolation);
+        }
+        let high_watermark = store[key].high_watermark();
+        let offset = offset.unwrap_or(high_watermark);
+        if !(0..=high_watermark).contains(&offset) {
+            return Err(ResponseError::OffsetOutOfRange);
+        }
+        if store.advance_start(key, offset) {
+            self.announce_start(key);
+        }
+        let (start, receipt) = (store[key].start(), Receipt::default());
+        let leader = self.table.leader_mut(key).expect("it was just found");
+        leader.for_deletion.add(Waiting { end: start, deadline, claim: receipt.join(0) });
+        if !std::mem::replace(&mut leader.is_awaited, true) {
+            self.awaited.push(key);
+        }
+        self.advance(store, key, now);
+        Ok((start, receipt))
+    }
+
+    /// Only a leader applies retention. Its followers take its start, so all replicas agree.
+    pub fn enforce_retention(&mut self, store: &mut Store) {
+        // An idle log may not have been told its topic's settings.
+        let active = self.table.iter().filter(|(_, replica)| !matches!(replica.role, Role::Idle));
+        for key in active.map(|(key, _)| key).collect::<Vec<_>>() {
+            store.roll_if_aged(key);
+            if self.table[key].leader().is_some() && store.enforce_retention(key) {
+                self.announce_start(key);
+            }
+        }
+    }
+
+    fn announce_start(&mut self, key: LogKey) {
+        let leader = self.table.leader_mut(key).expect("only a leader announces");
+        leader.wake_watchers(&mut self.effects);
+        for follower in &mut leader.isr.followers {
+            self.sessions.announce(key, follower, true);
+        }
     }
 
     /// Wakes `watcher` once, when the high watermark rises or the leader changes.
@@ -224,10 +285,10 @@ impl Replicas {
     pub(super) fn expire_producers_waiting(&mut self, now: Instant) {
         self.awaited.retain(|&key| {
             let Some(leader) = self.table.leader_mut(key) else { return false };
-            leader.for_own_copy.expire(now);
-            leader.for_all_copies.expire(now);
-            leader.is_awaited =
-                !leader.for_own_copy.0.is_empty() || !leader.for_all_copies.0.is_empty();
+            let mut queues =
+                [&mut leader.for_own_copy, &mut leader.for_all_copies, &mut leader.for_deletion];
+            queues.iter_mut().for_each(|queue| queue.expire(now));
+            leader.is_awaited = queues.iter().any(|queue| !queue.0.is_empty());
             leader.is_awaited
         });
     }

@@ -4,6 +4,7 @@
 //! for the partition and the leader epoch from then on. It never uses a number twice, so nothing
 //! said under an old epoch can be taken for news.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use crate::ids::{BrokerEpoch, ClusterId, LeaderEpoch, NodeId, Offset, PartitionId};
@@ -27,7 +28,8 @@ pub struct Hello {
 pub struct FromFollower {
     pub unsubscribe: Vec<SubscriptionId>,
     pub subscribe: Vec<Subscribe>,
-    pub stored: Vec<(SubscriptionId, Offset)>,
+    /// The offsets that the follower would hold after a crash.
+    pub stored: Vec<(SubscriptionId, Range<Offset>)>,
     pub fetch: Option<Fetch>,
 }
 
@@ -59,8 +61,9 @@ pub struct Part<R = Records> {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum News<R> {
-    /// Records that follow on from offset `from`; there may be none.
-    Records { from: Offset, high_watermark: Offset, records: R },
+    /// Records that follow on from offset `from`; there may be none. If the follower ends before
+    /// `from` and the leader's `log_start` is not before that, the follower starts again there.
+    Records { from: Offset, log_start: Offset, high_watermark: Offset, records: R },
     /// The follower holds records that the leader does not. The subscription is over.
     Diverged(EpochEnd),
 }

@@ -2,6 +2,7 @@
 //! however many are subscribed.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
@@ -11,7 +12,7 @@ use super::isr::Progress;
 use super::message::{Fetch, FromFollower, Hello, News, Part, Subscribe, SubscriptionId};
 use super::replicas::{Replicas, Table};
 use crate::ids::{BrokerEpoch, NodeId, Offset};
-use crate::log::{Limit, LogKey, Records, Signal, Store};
+use crate::log::{EpochEnd, Limit, Log, LogKey, Records, Signal, Store};
 use crate::metadata::Image;
 
 /// Of subscriptions and what is queued for them; several for each partition that a cluster may have.
@@ -28,7 +29,8 @@ pub(super) struct Feed {
     broker_epoch: BrokerEpoch,
     subscription: SubscriptionId,
     next: Offset,
-    sent_high_watermark: Option<Offset>,
+    /// The log start and the high watermark that the follower was told last.
+    sent: Option<(Offset, Offset)>,
     /// It is in its session's `changed` or `cold`, or being read from disk.
     is_queued: bool,
 }
@@ -47,8 +49,8 @@ struct Session {
     broker_epoch: BrokerEpoch,
     admitted: FxHashMap<SubscriptionId, LogKey>,
     /// Subscriptions that this shard does not lead for, perhaps because the follower heard of the
-    /// election first; each with the last stored offset reported.
-    waiting: BTreeMap<SubscriptionId, (Subscribe, Option<Offset>)>,
+    /// election first; each with the last stored offsets reported.
+    waiting: BTreeMap<SubscriptionId, (Subscribe, Option<Range<Offset>>)>,
     changed: VecDeque<(SubscriptionId, LogKey)>,
     cold: VecDeque<ColdRead>,
     /// Parts that are ready to go.
@@ -229,7 +231,7 @@ impl Replicas {
             return;
         }
         let log = &store[key];
-        if let Some(end) = log.divergence(subscribe.last_epoch, subscribe.from) {
+        if let Some(end) = divergence(log, &subscribe) {
             session.post(subscribe.id, News::Diverged(end));
             return session.wake();
         }
@@ -240,11 +242,11 @@ impl Replicas {
             broker_epoch: session.broker_epoch,
             subscription,
             next,
-            sent_high_watermark: None,
+            sent: None,
             is_queued: false,
         };
         follower.on_subscribe(feed, log.end(), now);
-        self.sessions.announce(key, follower, next < log.end());
+        self.sessions.announce(key, follower, next < log.end() || log.start() > 0);
     }
 
     pub(super) fn admit_waiting(&mut self, store: &mut Store, now: Instant) {
@@ -266,7 +268,7 @@ impl Replicas {
         store: &mut Store,
         id: SessionId,
         subscription: SubscriptionId,
-        stored: Offset,
+        stored: Range<Offset>,
         now: Instant,
     ) {
         let session = self.sessions.open.get_mut(&id).expect("the session is open");
@@ -277,8 +279,9 @@ impl Replicas {
         let Some(follower) = session.progress(id, &mut self.table, (subscription, key)) else {
             return;
         };
-        if follower.feed.as_ref().is_some_and(|feed| stored <= feed.next) {
-            follower.on_stored(stored, session.broker_epoch, store[key].end(), now);
+        if follower.feed.as_ref().is_some_and(|feed| stored.end <= feed.next) {
+            follower.start = stored.start;
+            follower.on_stored(stored.end, session.broker_epoch, store[key].end(), now);
             if follower.is_member {
                 self.advance(store, key, now)
             } else {
@@ -336,21 +339,32 @@ impl Replicas {
         };
         let feed = follower.feed.as_mut().expect("the subscription feeds it");
         feed.is_queued = false;
-        feed.send(session, records, store[read.key].high_watermark());
+        feed.send(session, records, &store[read.key]);
         self.sessions.announce(read.key, follower, true);
     }
 }
 
+fn divergence(log: &Log, subscribe: &Subscribe) -> Option<EpochEnd> {
+    if subscribe.from < log.start() {
+        // It is about to drop all that it has.
+        return None;
+    }
+    // A log that was started again and is still empty has an end but no epoch.
+    let past_end = EpochEnd { epoch: subscribe.leader_epoch, end: log.end() };
+    let diverged = log.divergence(subscribe.last_epoch, subscribe.from);
+    diverged.or((subscribe.from > log.end()).then_some(past_end))
+}
+
 impl Feed {
-    fn send(&mut self, session: &mut Session, records: Records, high_watermark: Offset) {
-        let from = self.next;
+    fn send(&mut self, session: &mut Session, records: Records, log: &Log) {
+        let (from, log_start, high_watermark) = (self.next, log.start(), log.high_watermark());
         if records.len > 0 {
             self.next = records.next;
-        } else if self.sent_high_watermark == Some(high_watermark) {
+        } else if self.sent == Some((log_start, high_watermark)) {
             return;
         }
-        self.sent_high_watermark = Some(high_watermark);
-        session.post(self.subscription, News::Records { from, high_watermark, records });
+        self.sent = Some((log_start, high_watermark));
+        session.post(self.subscription, News::Records { from, log_start, high_watermark, records });
     }
 }
 
@@ -366,6 +380,9 @@ impl Session {
             let (subscription, key) = self.changed.pop_front().expect("it was counted");
             let follower = self.progress(id, table, (subscription, key));
             let Some(feed) = follower.and_then(|follower| follower.feed.as_mut()) else { continue };
+            if feed.next < store[key].start() {
+                (feed.next, feed.sent) = (store[key].start(), None);
+            }
             let limit =
                 Limit { end: Offset::MAX, bytes: fetch.partition_max_bytes, at_least_one: true };
             let Some(records) = store.read_hot(key, feed.next, limit) else {
@@ -373,7 +390,7 @@ impl Session {
                 self.cold_ready.raise();
                 continue;
             };
-            feed.send(self, records, store[key].high_watermark());
+            feed.send(self, records, &store[key]);
             feed.is_queued = feed.next < store[key].end();
             if feed.is_queued {
                 self.changed.push_back((subscription, key));

@@ -272,7 +272,9 @@ impl Shard {
         offsets: std::ops::Range<Offset>,
     ) -> anyhow::Result<Offset> {
         let limit = Limit { end: offsets.end, bytes: LOAD_STEP_BYTES, at_least_one: true };
-        let records = self.storage.read(key, offsets.start, limit).await?;
+        // The start moves only if the topic's cleanup policy has been changed to delete.
+        let start = self.storage.store().get(key).map_or(0, |log| log.start());
+        let records = self.storage.read(key, offsets.start.max(start), limit).await?;
         for part in &records.parts {
             loader.borrow_mut().replay(part)?;
         }

@@ -64,7 +64,7 @@ impl Shard {
             };
             let records = match self.in_background(reading).await {
                 Ok(records) => records,
-                Err(ReadError::Changed) => Records::default(),
+                Err(ReadError::Changed | ReadError::BeforeStart) => Records::default(),
                 Err(error) => {
                     tracing::error!("cannot serve a follower: {error}");
                     sleep_until(Instant::now() + READ_PAUSE).await;

@@ -4,6 +4,7 @@
 //! glommio does not show outside this module.
 
 mod accept;
+mod cleaning;
 mod client;
 mod coordinators;
 mod disk;

@@ -104,6 +104,8 @@ async fn run(setup: Setup) -> io::Result<()> {
     shard.spawn(shard.clone().propose_isr_changes());
     shard.spawn(shard.clone().follow_offsets_topic());
     shard.spawn(shard.clone().tick());
+    shard.spawn(shard.clone().enforce_retention());
+    shard.spawn(shard.clone().compact_logs());
     let turn = Rc::new(Cell::new(0));
     for (name, socket) in listeners {
         shard.spawn(shard.clone().accept_forever(name, socket, turn.clone()));

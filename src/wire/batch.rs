@@ -17,6 +17,7 @@ pub(super) const CODEC_MASK: i16 = 0b111;
 pub(super) const LOG_APPEND_TIME: i16 = 1 << 3;
 pub(super) const TRANSACTIONAL: i16 = 1 << 4;
 pub(super) const CONTROL: i16 = 1 << 5;
+pub(super) const DELETE_HORIZON: i16 = 1 << 6;
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
@@ -110,6 +111,11 @@ impl BatchHeader {
     /// Whether the broker's clock, in the max timestamp, stands for every record's timestamp.
     pub fn has_log_append_time(&self) -> bool {
         self.attributes.get() & LOG_APPEND_TIME != 0
+    }
+
+    /// When compaction may drop the batch's tombstones. It stands in for the base timestamp.
+    pub fn delete_horizon_ms(&self) -> Option<i64> {
+        (self.attributes.get() & DELETE_HORIZON != 0).then(|| self.base_timestamp.get())
     }
 
     pub fn is_transactional(&self) -> bool {

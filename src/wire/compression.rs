@@ -52,13 +52,27 @@ pub enum ExpandError {
     Damaged(Codec),
 }
 
+/// How hard to compress. The encoders for snappy and LZ4 have one level only.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Levels {
+    /// -1 takes the codec's default.
+    pub gzip: i32,
+    pub zstd: i32,
+}
+
+impl Levels {
+    pub const DEFAULT: Self = Self { gzip: -1, zstd: 3 };
+}
+
 /// Appends `plain`, compressed, to `output`.
-pub fn compress(codec: Codec, plain: &[u8], output: &mut Vec<u8>) {
+pub fn compress(codec: Codec, levels: Levels, plain: &[u8], output: &mut Vec<u8>) {
     let mut attempt = || -> std::io::Result<()> {
         match codec {
             Codec::None => output.extend_from_slice(plain),
             Codec::Gzip => {
-                let mut encoder = flate2::write::GzEncoder::new(&mut *output, Default::default());
+                let level =
+                    u32::try_from(levels.gzip).map_or(Default::default(), flate2::Compression::new);
+                let mut encoder = flate2::write::GzEncoder::new(&mut *output, level);
                 encoder.write_all(plain)?;
                 encoder.finish()?;
             }
@@ -70,7 +84,7 @@ pub fn compress(codec: Codec, plain: &[u8], output: &mut Vec<u8>) {
                 encoder.write_all(plain)?;
                 encoder.finish()?;
             }
-            Codec::Zstd => output.extend(zstd::bulk::compress(plain, 0)?),
+            Codec::Zstd => output.extend(zstd::bulk::compress(plain, levels.zstd)?),
         }
         Ok(())
     };

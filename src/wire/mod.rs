@@ -13,6 +13,7 @@ mod output;
 pub mod produce;
 pub(crate) mod reader;
 pub mod records;
+pub mod rewrite;
 mod routing;
 pub mod validate;
 pub(crate) mod varint;

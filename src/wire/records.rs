@@ -17,6 +17,8 @@ pub struct Record<'a> {
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
     pub headers: Headers<'a>,
+    /// The bytes that it takes before compression, without its length field.
+    pub size: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,6 +77,7 @@ pub fn for_each_record(
 #[inline(always)]
 fn take_record<'a>(rest: &mut &'a [u8], header: &BatchHeader) -> Option<Record<'a>> {
     let mut body = take_field(rest)??;
+    let size = body.len();
     let _attributes = body.split_off_first()?;
     let created = header.base_timestamp.get().wrapping_add(varint::take_i64(&mut body)?);
     let timestamp = if header.has_log_append_time() { header.max_timestamp() } else { created };
@@ -86,7 +89,14 @@ fn take_record<'a>(rest: &mut &'a [u8], header: &BatchHeader) -> Option<Record<'
     for _ in 0..header_count {
         unread.next()?;
     }
-    unread.0.is_empty().then_some(Record { offset, timestamp, key, value, headers: Headers(body) })
+    unread.0.is_empty().then_some(Record {
+        offset,
+        timestamp,
+        key,
+        value,
+        headers: Headers(body),
+        size,
+    })
 }
 
 /// Takes a length and that many bytes. The outer `None` is malformed input; the inner one is null.
@@ -161,24 +171,7 @@ impl BatchBuilder {
         self.header.record_count.set(index + 1);
 
         let timestamp_delta = timestamp.wrapping_sub(self.header.base_timestamp.get());
-        let header_count = headers.clone().count() as i64;
-        let header_fields = headers.flat_map(|header| [Some(header.key), header.value]);
-        let numbers = [timestamp_delta, index.into(), header_count].map(varint::signed_bytes);
-        let length = 1
-            + numbers.iter().sum::<usize>()
-            + field_bytes(key)
-            + field_bytes(value)
-            + header_fields.clone().map(field_bytes).sum::<usize>();
-
-        let output = &mut self.plain;
-        varint::put_signed(output, length as i64);
-        output.push(0);
-        varint::put_signed(output, timestamp_delta);
-        varint::put_signed(output, index.into());
-        put_field(output, key);
-        put_field(output, value);
-        varint::put_signed(output, header_count);
-        header_fields.for_each(|field| put_field(output, field));
+        put_record(&mut self.plain, (index.into(), timestamp_delta), key, value, headers);
         self
     }
 
@@ -198,7 +191,12 @@ impl BatchBuilder {
             Codec::None => plain,
             _ => {
                 let mut batch = vec![0; HEADER_BYTES];
-                compression::compress(codec, &plain[HEADER_BYTES..], &mut batch);
+                compression::compress(
+                    codec,
+                    compression::Levels::DEFAULT,
+                    &plain[HEADER_BYTES..],
+                    &mut batch,
+                );
                 batch
             }
         };
@@ -207,6 +205,32 @@ impl BatchBuilder {
         batch::seal(&mut batch);
         batch.into()
     }
+}
+
+pub(super) fn put_record<'a>(
+    output: &mut Vec<u8>,
+    (offset_delta, timestamp_delta): (i64, i64),
+    key: Option<&[u8]>,
+    value: Option<&[u8]>,
+    headers: impl Iterator<Item = Header<'a>> + Clone,
+) {
+    let header_count = headers.clone().count() as i64;
+    let header_fields = headers.flat_map(|header| [Some(header.key), header.value]);
+    let numbers = [timestamp_delta, offset_delta, header_count].map(varint::signed_bytes);
+    let length = 1
+        + numbers.iter().sum::<usize>()
+        + field_bytes(key)
+        + field_bytes(value)
+        + header_fields.clone().map(field_bytes).sum::<usize>();
+
+    varint::put_signed(output, length as i64);
+    output.push(0);
+    varint::put_signed(output, timestamp_delta);
+    varint::put_signed(output, offset_delta);
+    put_field(output, key);
+    put_field(output, value);
+    varint::put_signed(output, header_count);
+    header_fields.for_each(|field| put_field(output, field));
 }
 
 fn field_bytes(field: Option<&[u8]>) -> usize {

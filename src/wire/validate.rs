@@ -13,6 +13,7 @@ use kafka_protocol::ResponseError::{
 
 use super::batch::{self, BatchHeader, Codec, LOG_APPEND_TIME, MAGIC, PREFIX_BYTES};
 use super::records::{BatchBuilder, ExpandError, Record, RecordsError, for_each_record};
+use super::rewrite::{Levels, recompress};
 
 pub const NO_TRANSACTIONS: &str =
     "transactions are not supported; unset the producer's transactional.id";
@@ -31,6 +32,10 @@ pub struct Rules {
     pub timestamp_before_max_ms: i64,
     pub timestamp_after_max_ms: i64,
     pub keys_required: bool,
+    /// The largest record in a compressed batch, once expanded.
+    pub record_bytes_max: usize,
+    /// The codec to store the batch in, if not the producer's.
+    pub codec: Option<(Codec, Levels)>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -47,7 +52,7 @@ fn reject<T>(error: ResponseError, message: impl ToString) -> Result<T, Rejectio
 }
 
 /// Checks one partition's records from a Produce request, and returns the batch to store: the
-/// same bytes, unless its header had to be corrected or its records renumbered.
+/// same bytes, unless its header had to be corrected or its records renumbered or recompressed.
 pub fn validate(mut records: Bytes, rules: &Rules, now_ms: i64) -> Result<Bytes, Rejection> {
     let (header, codec) = sole_batch(&records, rules)?;
     // Kafka drops a partial batch that follows the whole one.
@@ -67,6 +72,11 @@ pub fn validate(mut records: Bytes, rules: &Rules, now_ms: i64) -> Result<Bytes,
     let survey = check_records(&records, &header, rules, now_ms)?;
     if survey.misnumbered {
         records = renumber(&records, &header, codec);
+        check_size(&records, rules)?;
+    }
+    if let Some((wanted, levels)) = rules.codec.filter(|(wanted, _)| *wanted != codec) {
+        records =
+            recompress(&records, wanted, levels).expect("these records were just read").into();
         check_size(&records, rules)?;
     }
     let max_timestamp = if rules.log_append_time { now_ms } else { survey.max_timestamp };
@@ -177,12 +187,14 @@ fn check_records(
 #[derive(Clone, Copy, PartialEq)]
 enum Fault {
     NoKey,
+    TooLarge(usize),
     OutOfRange(i64),
     ClaimsLogAppendTime,
 }
 
 struct RecordChecks {
     keys_required: bool,
+    bytes_max: usize,
     uses_create_time: bool,
     claims_log_append_time: bool,
     earliest: i64,
@@ -193,6 +205,11 @@ impl RecordChecks {
     fn new(header: &BatchHeader, rules: &Rules, now_ms: i64) -> Self {
         Self {
             keys_required: rules.keys_required,
+            bytes_max: if header.codec() == Some(Codec::None) {
+                usize::MAX
+            } else {
+                rules.record_bytes_max
+            },
             uses_create_time: !rules.log_append_time,
             claims_log_append_time: header.has_log_append_time() && rules.log_append_time,
             earliest: now_ms.saturating_sub(rules.timestamp_before_max_ms),
@@ -204,6 +221,8 @@ impl RecordChecks {
     fn fault(&self, record: &Record<'_>) -> Option<Fault> {
         if self.keys_required && record.key.is_none() {
             Some(Fault::NoKey)
+        } else if record.size > self.bytes_max {
+            Some(Fault::TooLarge(record.size))
         } else if self.claims_log_append_time {
             Some(Fault::ClaimsLogAppendTime)
         } else if self.uses_create_time && record.timestamp != NO_TIMESTAMP {
@@ -216,12 +235,13 @@ impl RecordChecks {
 
     #[cold]
     fn rejection(&self, faults: &[(i32, Fault)]) -> Rejection {
-        let only_keys = faults.iter().all(|(_, fault)| *fault == Fault::NoKey);
+        let is_untimely =
+            faults.iter().any(|(_, fault)| !matches!(fault, Fault::NoKey | Fault::TooLarge(_)));
         let record_errors: Vec<_> =
             faults.iter().map(|&(position, fault)| (position, self.describe(fault))).collect();
         let (position, first) = &record_errors[0];
         Rejection {
-            error: if only_keys { InvalidRecord } else { InvalidTimestamp },
+            error: if is_untimely { InvalidTimestamp } else { InvalidRecord },
             message: Some(format!("the batch was refused for record {position}: {first}")),
             record_errors,
         }
@@ -230,6 +250,10 @@ impl RecordChecks {
     fn describe(&self, fault: Fault) -> String {
         match fault {
             Fault::NoKey => "a compacted topic needs a key on every record".into(),
+            Fault::TooLarge(bytes) => format!(
+                "it expands to {bytes} bytes, over {}; raise the topic's max.decompressed.message.bytes",
+                self.bytes_max
+            ),
             Fault::ClaimsLogAppendTime => "only the broker may mark a batch LogAppendTime".into(),
             Fault::OutOfRange(timestamp) => format!(
                 "timestamp {timestamp} is outside {} to {}; check the producer's clock, or raise \

@@ -77,7 +77,7 @@ fn no_damage_to_a_followers_bytes_harms_the_leader() {
     let sound = scene.conversation(&[FromFollower {
         unsubscribe: vec![7],
         subscribe: vec![scene.subscribe],
-        stored: vec![(1, 0)],
+        stored: vec![(1, 0..0)],
         fetch: fetch(100),
     }]);
     for at in PREAMBLE.len()..sound.len() {
@@ -100,7 +100,9 @@ fn no_offset_that_a_follower_claims_harms_the_leader() {
             let message = FromFollower {
                 unsubscribe: vec![],
                 subscribe: vec![Subscribe { from, last_epoch, ..scene.subscribe }; 2],
-                stored: vec![(1, i64::MIN), (1, i64::MAX), (1, from), (u64::MAX, 0)],
+                stored: [(1, i64::MIN), (1, i64::MAX), (1, from), (u64::MAX, 0)]
+                    .map(|(id, end)| (id, from..end))
+                    .into(),
                 fetch: fetch(0),
             };
             claimant.write_all(&scene.conversation(&[message])).unwrap();

@@ -17,6 +17,7 @@ mod idempotence;
 mod local;
 mod offsets;
 mod protocol;
+mod retention;
 mod segments;
 mod sessions;
 mod starting;

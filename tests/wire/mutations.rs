@@ -97,6 +97,11 @@ fn check_request(key: ApiKey, version: i16) {
             let topic = list_offsets_request::ListOffsetsTopic::default().with_partitions(two());
             guard_holds(ListOffsetsRequest::default().with_topics(vec![topic; 2]), version);
         }
+        ApiKey::DeleteRecords => {
+            let topic =
+                delete_records_request::DeleteRecordsTopic::default().with_partitions(two());
+            guard_holds(DeleteRecordsRequest::default().with_topics(vec![topic; 2]), version);
+        }
         ApiKey::OffsetForLeaderEpoch => {
             let topic = offset_for_leader_epoch_request::OffsetForLeaderTopic::default();
             let topics = vec![topic.with_partitions(two()); 2];

@@ -23,6 +23,8 @@ pub const RULES: Rules = Rules {
     timestamp_before_max_ms: i64::MAX,
     timestamp_after_max_ms: 3_600_000,
     keys_required: false,
+    record_bytes_max: usize::MAX,
+    codec: None,
 };
 
 /// Three records; the second has no key and the latest timestamp, `NOW + 5`.

@@ -172,3 +172,30 @@ fn records_with_wrong_offsets_are_renumbered() {
         assert!(checksum_holds(&stored));
     }
 }
+
+#[test]
+fn a_batch_is_recompressed_at_the_topics_level_and_must_then_still_fit() {
+    use corelane::wire::rewrite::Levels;
+    let text: String = (0..5000).map(|n: u64| format!("{} ", n * n % 977)).collect();
+    let batch =
+        |codec| BatchBuilder::new(codec).push(NOW, None, Some(text.as_bytes()), &[]).finish();
+    let stored_as = |codec, levels| Rules { codec: Some((codec, levels)), ..RULES };
+    for codec in [Codec::Gzip, Codec::Zstd] {
+        let size = |gzip, zstd| {
+            validate(batch(Codec::Lz4), &stored_as(codec, Levels { gzip, zstd }), NOW)
+                .unwrap()
+                .len()
+        };
+        assert!(size(9, 19) < size(1, -100), "{codec:?}");
+    }
+    let plain = stored_as(Codec::None, Levels::DEFAULT);
+    assert_eq!(validate(batch(Codec::Zstd), &plain, NOW).unwrap(), batch(Codec::None));
+    assert_eq!(code(batch(Codec::Zstd), &Rules { max_bytes: text.len(), ..plain }), 10);
+}
+
+#[test]
+fn only_a_compressed_record_is_held_to_the_expanded_limit() {
+    let batch = |codec| BatchBuilder::new(codec).push(NOW, None, Some(&[0; 1000]), &[]).finish();
+    let rules = Rules { record_bytes_max: 1000, ..RULES };
+    assert_eq!([Codec::None, Codec::Gzip].map(|codec| code(batch(codec), &rules)), [0, 87]);
+}

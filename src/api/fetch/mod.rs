@@ -253,10 +253,12 @@ async fn read_cold(
     read.await.map_err(read_failure)
 }
 
-/// What a client is told when a leader cannot read its log. Clients retry both.
+/// What a client is told when a leader cannot read its log.
 pub(super) fn read_failure(error: ReadError) -> ResponseError {
-    if matches!(error, ReadError::Changed) {
-        return ResponseError::NotLeaderOrFollower;
+    match error {
+        ReadError::Changed => return ResponseError::NotLeaderOrFollower,
+        ReadError::BeforeStart => return ResponseError::OffsetOutOfRange,
+        ReadError::Damaged { .. } | ReadError::Io(_) => {}
     }
     tracing::error!("cannot serve a consumer: {error}");
     ResponseError::KafkaStorageError

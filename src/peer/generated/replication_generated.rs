@@ -371,16 +371,17 @@ impl<'a> Subscribe {
 // struct Stored, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
-pub struct Stored(pub [u8; 16]);
+pub struct Stored(pub [u8; 24]);
 impl Default for Stored { 
   fn default() -> Self { 
-    Self([0; 16])
+    Self([0; 24])
   }
 }
 impl ::core::fmt::Debug for Stored {
   fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
     f.debug_struct("Stored")
       .field("subscription", &self.subscription())
+      .field("log_start", &self.log_start())
       .field("end", &self.end())
       .finish()
   }
@@ -427,10 +428,12 @@ impl<'a> Stored {
   #[allow(clippy::too_many_arguments)]
   pub fn new(
     subscription: u64,
+    log_start: i64,
     end: i64,
   ) -> Self {
-    let mut s = Self([0; 16]);
+    let mut s = Self([0; 24]);
     s.set_subscription(subscription);
+    s.set_log_start(log_start);
     s.set_end(end);
     s
   }
@@ -464,7 +467,7 @@ impl<'a> Stored {
     }
   }
 
-  pub fn end(&self) -> i64 {
+  pub fn log_start(&self) -> i64 {
     let mut mem = ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
     // Safety:
     // Created from a valid Table for this object
@@ -472,6 +475,35 @@ impl<'a> Stored {
     ::flatbuffers::EndianScalar::from_little_endian(unsafe {
       ::core::ptr::copy_nonoverlapping(
         self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_log_start(&mut self, x: i64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn end(&self) -> i64 {
+    let mut mem = ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[16..].as_ptr(),
         mem.as_mut_ptr() as *mut u8,
         ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
       );
@@ -487,7 +519,7 @@ impl<'a> Stored {
     unsafe {
       ::core::ptr::copy_nonoverlapping(
         &x_le as *const _ as *const u8,
-        self.0[8..].as_mut_ptr(),
+        self.0[16..].as_mut_ptr(),
         ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
       );
     }
@@ -657,10 +689,10 @@ impl<'a> Fetch {
 // struct Records, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
-pub struct Records(pub [u8; 32]);
+pub struct Records(pub [u8; 40]);
 impl Default for Records { 
   fn default() -> Self { 
-    Self([0; 32])
+    Self([0; 40])
   }
 }
 impl ::core::fmt::Debug for Records {
@@ -668,6 +700,7 @@ impl ::core::fmt::Debug for Records {
     f.debug_struct("Records")
       .field("subscription", &self.subscription())
       .field("start", &self.start())
+      .field("log_start", &self.log_start())
       .field("high_watermark", &self.high_watermark())
       .field("length", &self.length())
       .finish()
@@ -716,12 +749,14 @@ impl<'a> Records {
   pub fn new(
     subscription: u64,
     start: i64,
+    log_start: i64,
     high_watermark: i64,
     length: u32,
   ) -> Self {
-    let mut s = Self([0; 32]);
+    let mut s = Self([0; 40]);
     s.set_subscription(subscription);
     s.set_start(start);
+    s.set_log_start(log_start);
     s.set_high_watermark(high_watermark);
     s.set_length(length);
     s
@@ -785,7 +820,7 @@ impl<'a> Records {
     }
   }
 
-  pub fn high_watermark(&self) -> i64 {
+  pub fn log_start(&self) -> i64 {
     let mut mem = ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
     // Safety:
     // Created from a valid Table for this object
@@ -793,6 +828,35 @@ impl<'a> Records {
     ::flatbuffers::EndianScalar::from_little_endian(unsafe {
       ::core::ptr::copy_nonoverlapping(
         self.0[16..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_log_start(&mut self, x: i64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[16..].as_mut_ptr(),
+        ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn high_watermark(&self) -> i64 {
+    let mut mem = ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[24..].as_ptr(),
         mem.as_mut_ptr() as *mut u8,
         ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
       );
@@ -808,7 +872,7 @@ impl<'a> Records {
     unsafe {
       ::core::ptr::copy_nonoverlapping(
         &x_le as *const _ as *const u8,
-        self.0[16..].as_mut_ptr(),
+        self.0[24..].as_mut_ptr(),
         ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
       );
     }
@@ -821,7 +885,7 @@ impl<'a> Records {
     // Which contains a valid value in this slot
     ::flatbuffers::EndianScalar::from_little_endian(unsafe {
       ::core::ptr::copy_nonoverlapping(
-        self.0[24..].as_ptr(),
+        self.0[32..].as_ptr(),
         mem.as_mut_ptr() as *mut u8,
         ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
       );
@@ -837,7 +901,7 @@ impl<'a> Records {
     unsafe {
       ::core::ptr::copy_nonoverlapping(
         &x_le as *const _ as *const u8,
-        self.0[24..].as_mut_ptr(),
+        self.0[32..].as_mut_ptr(),
         ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
       );
     }

@@ -29,8 +29,9 @@ struct Subject {
     life: Life,
     epoch: LeaderEpoch,
     history: History,
-    /// The history before a truncation that may not be synced yet.
-    before_cut: Option<History>,
+    /// The histories before cuts that may not be synced yet.
+    before_cuts: Vec<History>,
+    stored_start: Offset,
     /// Records below this have counted as stored.
     stored: Offset,
     /// Records below this survive a power cut even if the log is relaxed.

@@ -48,6 +48,7 @@ impl World {
             return false;
         };
         shard.store()[key].configure(subject.settings);
+        let start = shard.store()[key].start();
         let end = shard.store()[key].end();
         let contents = self.machine.read_all(&name).unwrap();
         let is_suspect = self.machine.suspects.contains(&name.id());
@@ -56,18 +57,17 @@ impl World {
         assert!(end >= promised, "{name} ends at {end}, and had stored {promised}");
 
         // A record stored after a cut proves the cut synced.
-        let old = subject
-            .before_cut
-            .take()
-            .filter(|old| old.agrees_below(&subject.history, subject.stored));
-        if !subject.history.explains(&contents, end) {
-            let old = old.filter(|old| old.explains(&contents, end));
-            subject.history = old.unwrap_or_else(|| panic!("{name} holds wrong records"));
-        }
+        let (history, stored) = (&subject.history, subject.stored);
+        let older =
+            subject.before_cuts.iter().rev().filter(|old| old.agrees_below(history, stored));
+        let found = [history].into_iter().chain(older).find(|h| h.explains(&contents, start..end));
+        subject.history = found.unwrap_or_else(|| panic!("{name} holds wrong records")).clone();
+        assert!(start >= subject.stored_start, "{name} has deleted records again");
+        subject.history.start = start;
         subject.history.truncate(end);
         subject.history.check_state(&shard.store()[key]);
         let latest = self.machine.block_on(async move { shard.find_latest_time(key).await });
-        assert_eq!(latest.unwrap(), subject.history.find_latest_time());
+        subject.history.check_latest(start..end, latest.unwrap());
 
         subject.note_synced();
         subject.is_truncating = false;
@@ -78,14 +78,19 @@ impl World {
     /// The segments hold the batches and nothing else, and no other partition has files.
     fn check_directories(&mut self) {
         let files = self.machine.disk.files(ROOT).into_keys();
-        let mut segments: Vec<_> =
-            files.filter(|p| p.extension().is_some_and(|e| e == "log")).collect();
+        let mut segments: Vec<_> = files
+            .filter(|p| p.extension().is_some_and(|e| e != "idx" && e != "journal" && e != "new"))
+            .collect();
         for subject in &self.subjects {
             let subject = subject.borrow();
             let directory = format!("{ROOT}{}", subject.identity);
             let own = segments.extract_if(.., |path| path.starts_with(&directory));
             let contents: Vec<_> = own.map(|path| self.machine.disk.contents(path)).collect();
-            assert!(subject.history.explains(&contents.concat(), subject.history.end()));
+            assert!(
+                subject
+                    .history
+                    .explains(&contents.concat(), subject.history.start..subject.history.end())
+            );
         }
         assert_eq!(segments, Vec::<std::path::PathBuf>::new());
     }

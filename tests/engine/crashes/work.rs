@@ -4,9 +4,11 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
+use corelane::config::{Cleanup, TopicConfig};
 use corelane::ids::LeaderEpoch;
 use corelane::log::{Limit, LogKey, LogSettings, ReadError, Storage, TICK};
 
+use super::model::History;
 use super::{Life, Subject, World};
 use crate::sim::{Task, identity};
 
@@ -41,12 +43,10 @@ impl World {
             (24..30, _) => self.machine.tick(TICK),
             (30..34, _) => self.machine.tick(Duration::from_secs(31)),
             (34, _) => self.come_to_rest(),
-            (35..42, Some(Target { shard, key, .. })) => {
-                let log = &mut shard.store()[key];
-                log.raise_high_watermark(self.random.i64(0..=log.stored()));
-                if self.random.bool() {
-                    log.note_consumer(self.machine.clock.now());
-                }
+            (35..45, Some(target)) => self.commit(&target),
+            (45..49, Some(target)) => self.drop_front(&target),
+            (49..58, Some(target)) if target.subject.borrow().settings.cleanup.compacts => {
+                self.compact(target)
             }
             (_, Some(target)) => self.append(&target),
         }
@@ -79,6 +79,7 @@ impl World {
                 subject.is_known = true;
             }
             subject.stored = stored;
+            subject.stored_start = shard.store()[key].stored_start();
         }
     }
 
@@ -98,6 +99,15 @@ impl World {
         let settings = LogSettings {
             segment_bytes: self.random.choice([2000, 30_000, 400_000]).unwrap(),
             flush_messages: self.random.choice([1, 1, 7, u64::MAX]).unwrap(),
+            cleanup: Cleanup {
+                compacts: self.random.bool(),
+                retention_ms: self.random.choice([None, Some(200_000)]).unwrap(),
+                retention_bytes: self.random.choice([None, Some(20_000)]).unwrap(),
+                file_delete_delay: Duration::from_secs(self.random.u64(..2)),
+                segment_ms: self.random.choice([20_000, i64::MAX]).unwrap(),
+                delete_retention_ms: self.random.i64(0..40_000),
+                ..TopicConfig::default().cleanup
+            },
             ..LogSettings::default()
         };
         shard.store().create(identity.clone(), settings);
@@ -107,7 +117,8 @@ impl World {
             life: Life::Live,
             epoch: LeaderEpoch(0),
             history: Default::default(),
-            before_cut: None,
+            before_cuts: Vec::new(),
+            stored_start: 0,
             stored: 0,
             synced: 0,
             is_known: false,
@@ -152,18 +163,68 @@ impl World {
             assert_eq!(cut.is_some(), offset < end);
             let Some(cut) = cut else { return };
             shard.store().truncate(key, cut);
-            subject.before_cut = Some(subject.history.clone());
-            subject.history.truncate(offset);
-            subject.history.check_state(&shard.store()[key]);
+            let log = &shard.store()[key];
+            assert!(
+                log.end() <= offset
+                    && (subject.settings.cleanup.compacts
+                        || log.end() == 0
+                        || log.end() > offset - 3)
+            );
+            subject.before_cuts.push(subject.history.clone());
+            if log.end() == 0 {
+                subject.history = History::default();
+            } else {
+                subject.history.truncate(log.end());
+            }
+            subject.history.check_state(log);
             subject.epoch.0 += 1;
-            subject.stored = subject.history.end();
-            subject.synced = subject.history.end();
+            (subject.stored_start, subject.stored) = (log.stored_start(), log.stored());
+            subject.synced = log.stored();
+        });
+    }
+
+    fn commit(&mut self, Target { subject, shard, key }: &Target) {
+        let (log, subject) = (&mut shard.store()[*key], &mut *subject.borrow_mut());
+        log.raise_high_watermark(log.end() - self.random.i64(0..5));
+        if subject.settings.cleanup.compacts {
+            subject.history.allow_compaction(log.high_watermark());
+        }
+        if self.random.bool() {
+            log.note_consumer(self.machine.clock.now());
+        }
+    }
+
+    fn drop_front(&mut self, Target { subject, shard, key }: &Target) {
+        let (mut store, subject) = (shard.store(), &mut *subject.borrow_mut());
+        let (start, end, committed) =
+            (store[*key].start(), store[*key].end(), store[*key].high_watermark());
+        match self.random.u8(..8) {
+            0 if !subject.is_truncating => {
+                let at = end + self.random.i64(1..10);
+                store.restart(*key, at);
+                subject
+                    .before_cuts
+                    .push(std::mem::replace(&mut subject.history, History::starting_at(at)));
+                return;
+            }
+            1..4 => drop(store.advance_start(*key, self.random.i64(start..=end))),
+            _ => drop(store.enforce_retention(*key)),
+        }
+        subject.history.start = store[*key].start();
+        assert!((start..=committed).contains(&subject.history.start));
+    }
+
+    fn compact(&mut self, Target { shard, key, .. }: Target) {
+        let map_bytes = self.random.choice([0, 1 << 20]).unwrap();
+        shard.store().roll_if_aged(key);
+        self.spawn(async move {
+            unless_disturbed(shard.compact(key, map_bytes, futures_lite::future::yield_now).await);
         });
     }
 
     fn read(&mut self, Target { subject, shard, key }: Target) {
-        let end = subject.borrow().history.end();
-        let from = self.random.i64(0..=end);
+        let (start, end) = (subject.borrow().history.start, subject.borrow().history.end());
+        let from = self.random.i64(start..=end);
         let limit = Limit {
             end: self.random.i64(from..=end),
             bytes: self.random.choice([0, 500, 20_000, 1 << 20]).unwrap(),
@@ -173,8 +234,10 @@ impl World {
             subject.borrow().history.check_read(from, limit, &records);
         }
         self.spawn(async move {
-            if let Some(records) = unless_disturbed(shard.read(key, from, limit).await) {
-                subject.borrow().history.check_read(from, limit, &records);
+            match shard.read(key, from, limit).await {
+                Ok(records) => subject.borrow().history.check_read(from, limit, &records),
+                Err(ReadError::BeforeStart) => assert!(from < subject.borrow().history.start),
+                failed => assert!(unless_disturbed(failed).is_none()),
             }
         });
     }
@@ -182,12 +245,12 @@ impl World {
     fn search(&mut self, Target { subject, shard, key }: Target) {
         let timestamp = self.machine.clock.now_ms() - self.random.i64(0..100_000);
         self.spawn(async move {
-            // What is appended during a search may or may not be found.
-            let expected = subject.borrow().history.find_time(timestamp);
+            // What is appended or dropped during a search may or may not be found.
+            let (start, end) = (subject.borrow().history.start, subject.borrow().history.end());
             if let Some(found) = unless_disturbed(shard.find_time(key, timestamp).await) {
-                assert!(
-                    found == expected || found == subject.borrow().history.find_time(timestamp)
-                );
+                let history = &subject.borrow().history;
+                history.check_search(history.start..end, timestamp, found);
+                assert!(found.is_none_or(|at| at.offset >= start));
             }
         });
     }
@@ -221,8 +284,8 @@ impl World {
 
 impl Subject {
     pub(super) fn note_synced(&mut self) {
-        self.before_cut = None;
+        self.before_cuts.clear();
         (self.stored, self.synced) = (self.history.end(), self.history.end());
-        self.is_known = true;
+        (self.stored_start, self.is_known) = (self.history.start, true);
     }
 }

@@ -1,5 +1,6 @@
 //! Stories of three replicas.
 
+mod cleaning;
 mod cluster;
 mod divergence;
 mod fetching;

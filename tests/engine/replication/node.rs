@@ -197,9 +197,10 @@ impl Node {
 
 fn as_received(part: &Part<Records>) -> (Part<usize>, Vec<u8>) {
     let (news, bytes) = match part.news {
-        News::Records { from, high_watermark, ref records } => {
-            (News::Records { from, high_watermark, records: records.len }, records.parts.concat())
-        }
+        News::Records { from, log_start, high_watermark, ref records } => (
+            News::Records { from, log_start, high_watermark, records: records.len },
+            records.parts.concat(),
+        ),
         News::Diverged(end) => (News::Diverged(end), Vec::new()),
     };
     (Part { subscription: part.subscription, news }, bytes)

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use bytes::Bytes;
 use corelane::wire::batch::batches;
-use corelane::wire::records::{BatchBuilder, Codec, for_each_record};
+use corelane::wire::records::{BatchBuilder, Codec, Record, for_each_record};
 
 const FILLER_BYTES: usize = 512 << 10;
 
@@ -23,15 +23,37 @@ pub fn batch(timestamp: i64, value: impl AsRef<[u8]>) -> Bytes {
     BatchBuilder::new(Codec::None).push(timestamp, None, Some(value.as_ref()), &[]).finish()
 }
 
-/// The value of each record, as text.
-pub fn values(log: &[u8]) -> Vec<String> {
-    let mut values = Vec::new();
+/// A batch of records written as `key=value key=`, of which the second is a tombstone.
+pub fn keyed(timestamp: i64, records: &str) -> Bytes {
+    let mut builder = BatchBuilder::new(Codec::None);
+    for (key, value) in records.split(' ').map(|record| record.split_once('=').unwrap()) {
+        let value = Some(value.as_bytes()).filter(|value| !value.is_empty());
+        builder.push(timestamp, Some(key.as_bytes()), value, &[]);
+    }
+    builder.finish()
+}
+
+fn describe_records(log: &[u8], describe: impl Fn(Record<'_>) -> String) -> Vec<String> {
+    let mut described = Vec::new();
     for (_, batch) in batches(log) {
         for_each_record(batch, |record| {
-            values.push(String::from_utf8_lossy(record.value.unwrap_or_default()).into_owned());
+            described.push(describe(record));
             ControlFlow::Continue(())
         })
         .unwrap();
     }
-    values
+    described
+}
+
+fn text(field: Option<&[u8]>) -> String {
+    String::from_utf8_lossy(field.unwrap_or_default()).into_owned()
+}
+
+pub fn values(log: &[u8]) -> Vec<String> {
+    describe_records(log, |record| text(record.value))
+}
+
+/// The records as `offset:key=value`.
+pub fn pairs(log: &[u8]) -> String {
+    describe_records(log, |r| format!("{}:{}={}", r.offset, text(r.key), text(r.value))).join(" ")
 }

@@ -130,6 +130,22 @@ impl Machine {
         }
     }
 
+    /// Compacts until nothing is due, and returns the number of passes.
+    pub fn compact(&mut self, map_bytes: usize) -> Result<usize, ReadError> {
+        let shards = self.shards.clone();
+        self.block_on(async move {
+            let mut passes = 0;
+            for shard in shards {
+                let next_due = || shard.store().logs_to_compact().pop();
+                while let Some(key) = next_due() {
+                    shard.compact(key, map_bytes, async || {}).await?;
+                    passes += 1;
+                }
+            }
+            Ok(passes)
+        })
+    }
+
     pub fn stop(&mut self) {
         self.shards.iter().for_each(|shard| shard.stop());
         self.tick_until(|machine| machine.running.iter().all(Task::is_done));

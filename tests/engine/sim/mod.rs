@@ -6,7 +6,7 @@ mod executor;
 mod files;
 mod machine;
 
-pub use batches::{batch, filler, values};
+pub use batches::{batch, filler, keyed, pairs, values};
 pub use disk::MemoryDisk;
 pub use executor::{Clock, Executor, Task};
 pub use machine::{EVERYTHING, Machine, ROOT, identity};

@@ -1,0 +1,77 @@
+//! DeleteRecords.
+
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::delete_records_response::{
+    DeleteRecordsPartitionResult, DeleteRecordsTopicResult,
+};
+use kafka_protocol::messages::{DeleteRecordsRequest, DeleteRecordsResponse};
+
+use crate::ids::{Offset, PartitionId};
+use crate::metadata::topic_names::is_internal;
+use crate::shard::Shard;
+
+const HIGH_WATERMARK: Offset = -1;
+
+/// A partition, and the offset to delete up to if that is not its high watermark.
+type Query = Result<(PartitionId, Option<Offset>), ResponseError>;
+
+pub(super) async fn handle(
+    shard: &Rc<Shard>,
+    request: DeleteRecordsRequest,
+) -> DeleteRecordsResponse {
+    let deadline = Instant::now() + Duration::from_millis(request.timeout_ms.max(0) as u64);
+    let asked = request
+        .topics
+        .iter()
+        .flat_map(|topic| topic.partitions.iter().map(move |p| (&topic.name, p)));
+    let queries = asked.map(|(name, partition)| {
+        let routed =
+            shard.topic_named(name).and_then(|topic| Ok(topic.route(partition.partition_index)?.0));
+        let offset = Some(partition.offset).filter(|&offset| offset != HIGH_WATERMARK);
+        match routed {
+            Ok(_) if is_internal(name) => (shard.index, Err(ResponseError::InvalidTopicException)),
+            Ok(route) => (route.shard, Ok((route.id, offset))),
+            Err(error) => (shard.index, Err(error)),
+        }
+    });
+    let mut outcomes = shard
+        .scatter(queries, move |owner, queries| delete(owner, queries, deadline))
+        .await
+        .into_iter();
+
+    let topics = request.topics.iter().map(|topic| {
+        let partitions = topic.partitions.iter().zip(outcomes.by_ref()).map(|(asked, outcome)| {
+            DeleteRecordsPartitionResult::default()
+                .with_partition_index(asked.partition_index)
+                .with_low_watermark(outcome.unwrap_or(-1))
+                .with_error_code(outcome.err().map_or(0, |error| error.code()))
+        });
+        DeleteRecordsTopicResult::default()
+            .with_name(topic.name.clone())
+            .with_partitions(partitions.collect())
+    });
+    DeleteRecordsResponse::default().with_topics(topics.collect())
+}
+
+/// Starts every deletion before it waits for any.
+async fn delete(
+    owner: Rc<Shard>,
+    queries: Vec<Query>,
+    deadline: Instant,
+) -> Vec<Result<Offset, ResponseError>> {
+    let times = (Instant::now(), deadline);
+    let start =
+        |query: Query| owner.replicas().delete_records(&mut owner.storage.store(), query?, times);
+    let started: Vec<_> = queries.into_iter().map(start).collect();
+    let mut outcomes = Vec::with_capacity(started.len());
+    for deletion in started {
+        outcomes.push(match deletion {
+            Ok((start, receipt)) => receipt.await.pop().map_or(Ok(start), |(_, error)| Err(error)),
+            Err(error) => Err(error),
+        });
+    }
+    outcomes
+}

@@ -1,0 +1,77 @@
+//! What is known of one segment without reading it.
+
+use serde::{Deserialize, Serialize};
+
+use super::index::{Index, Mark};
+use crate::ids::Offset;
+use crate::wire::batch::BatchHeader;
+
+/// Tells a segment from the one that compaction puts in its place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct SegmentId {
+    pub base: Offset,
+    pub revision: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Segment {
+    pub base: Offset,
+    /// 0 unless compaction wrote it.
+    pub revision: u64,
+    pub bytes: u64,
+    /// That of its first batch.
+    pub first_timestamp: i64,
+    /// Never too low; too high only after records were taken away.
+    pub max_timestamp: i64,
+    /// When it got its first batch and its last, by this node's clock.
+    pub opened_ms: i64,
+    pub written_ms: i64,
+    /// When the first of the tombstones that compaction kept may go.
+    pub delete_horizon_ms: Option<i64>,
+    /// Offsets are missing between its batches, as after a compaction.
+    pub has_gaps: bool,
+    pub index: Index,
+}
+
+impl Segment {
+    pub fn starting_at(base: Offset) -> Self {
+        Self {
+            base,
+            revision: 0,
+            bytes: 0,
+            first_timestamp: i64::MIN,
+            max_timestamp: i64::MIN,
+            opened_ms: 0,
+            written_ms: 0,
+            delete_horizon_ms: None,
+            has_gaps: false,
+            index: Index::default(),
+        }
+    }
+
+    pub fn id(&self) -> SegmentId {
+        SegmentId { base: self.base, revision: self.revision }
+    }
+
+    pub fn first_mark(&self) -> Mark {
+        Mark::new(self.base, 0, i64::MIN)
+    }
+
+    /// Accounts for a batch that follows those which end at offset `end`.
+    pub fn observe(&mut self, batch: &BatchHeader, end: Offset, now_ms: i64) {
+        if self.bytes == 0 {
+            (self.opened_ms, self.first_timestamp) = (now_ms, batch.max_timestamp());
+            self.max_timestamp = i64::MIN;
+        }
+        self.written_ms = now_ms;
+        self.has_gaps |= batch.base_offset() != end;
+        self.index.push(Mark::new(batch.base_offset(), self.bytes, self.max_timestamp));
+        self.bytes += batch.total_bytes() as u64;
+        self.max_timestamp = self.max_timestamp.max(batch.max_timestamp());
+    }
+
+    /// The time of its newest record, or of its last append if no record has one.
+    pub fn latest_ms(&self) -> i64 {
+        if self.max_timestamp >= 0 { self.max_timestamp } else { self.written_ms }
+    }
+}

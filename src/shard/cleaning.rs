@@ -1,0 +1,54 @@
+//! The tasks that apply retention and compaction.
+
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use super::state::{Shard, sleep_until};
+use crate::log::{LogKey, ReadError, TICK};
+
+/// Compaction's map of keys may take this fraction of the shard's memory budget.
+const KEY_MAP_DIVISOR: usize = 8;
+/// Between slices of a compaction. A timer that is due already would not let the sockets be read.
+const PAUSE: Duration = Duration::from_micros(200);
+/// By then the logs have their roles, and a node that restarts often still gets to a check.
+const FIRST_CHECK_DELAY: Duration = Duration::from_secs(30);
+
+impl Shard {
+    pub(super) async fn enforce_retention(self: Rc<Self>) {
+        let interval = self.config.retention_check_interval.max(TICK);
+        sleep_until(Instant::now() + interval.min(FIRST_CHECK_DELAY)).await;
+        loop {
+            self.replicas().enforce_retention(&mut self.storage.store());
+            sleep_until(Instant::now() + interval).await;
+        }
+    }
+
+    /// One log at a time. It rests when there is nothing to do, or after a failure.
+    pub(super) async fn compact_logs(self: Rc<Self>) {
+        loop {
+            let due = self.storage.store().logs_to_compact();
+            let mut may_rest = due.is_empty();
+            for key in due {
+                may_rest |= !self.compact(key).await;
+            }
+            let rest = if may_rest { self.config.cleaner_backoff.max(TICK) } else { TICK };
+            sleep_until(Instant::now() + rest).await;
+        }
+    }
+
+    /// False if it failed.
+    async fn compact(self: &Rc<Self>, key: LogKey) -> bool {
+        let memory_bytes = self.config.shard_memory_bytes / KEY_MAP_DIVISOR;
+        let pass = self.in_background(|shard| async move {
+            let pause = async || sleep_until(Instant::now() + PAUSE).await;
+            shard.storage.compact(key, memory_bytes, pause).await
+        });
+        match pass.await {
+            Ok(()) | Err(ReadError::Changed) => true,
+            Err(error) => {
+                tracing::error!("cannot compact a log, and will try again: {error}");
+                false
+            }
+        }
+    }
+}
