@@ -140,6 +140,88 @@ fn check_request(key: ApiKey, version: i16) {
                 version,
             );
         }
+        ApiKey::AlterConfigs => {
+            let resource =
+                alter_configs_request::AlterConfigsResource::default().with_configs(two());
+            guard_holds(AlterConfigsRequest::default().with_resources(vec![resource; 2]), version);
+        }
+        ApiKey::IncrementalAlterConfigs => {
+            let resource = incremental_alter_configs_request::AlterConfigsResource::default();
+            let resources = vec![resource.with_configs(two()); 2];
+            guard_holds(
+                IncrementalAlterConfigsRequest::default().with_resources(resources),
+                version,
+            );
+        }
+        ApiKey::DescribeLogDirs => {
+            let topic = describe_log_dirs_request::DescribableLogDirTopic::default();
+            let topics = vec![topic.with_partitions(two()); 2];
+            guard_holds(DescribeLogDirsRequest::default().with_topics(Some(topics)), version);
+        }
+        ApiKey::CreatePartitions => {
+            let assignment = create_partitions_request::CreatePartitionsAssignment::default();
+            let topic = create_partitions_request::CreatePartitionsTopic::default()
+                .with_assignments(Some(vec![assignment.with_broker_ids(two()); 2]));
+            guard_holds(CreatePartitionsRequest::default().with_topics(vec![topic; 2]), version);
+        }
+        ApiKey::DescribeCluster => guard_holds(DescribeClusterRequest::default(), version),
+        ApiKey::DescribeTopicPartitions => {
+            guard_holds(DescribeTopicPartitionsRequest::default().with_topics(two()), version);
+        }
+        _ => check_group_request(key, version),
+    }
+}
+
+fn check_group_request(key: ApiKey, version: i16) {
+    match key {
+        ApiKey::OffsetCommit => {
+            let topic = offset_commit_request::OffsetCommitRequestTopic::default();
+            let topics = vec![topic.with_partitions(two()); 2];
+            guard_holds(OffsetCommitRequest::default().with_topics(topics), version);
+        }
+        ApiKey::OffsetFetch if version < 8 => {
+            let topic = offset_fetch_request::OffsetFetchRequestTopic::default();
+            let topics = vec![topic.with_partition_indexes(two()); 2];
+            guard_holds(OffsetFetchRequest::default().with_topics(Some(topics)), version);
+        }
+        ApiKey::OffsetFetch => {
+            let topic = offset_fetch_request::OffsetFetchRequestTopics::default();
+            let group = offset_fetch_request::OffsetFetchRequestGroup::default()
+                .with_topics(Some(vec![topic.with_partition_indexes(two()); 2]));
+            guard_holds(OffsetFetchRequest::default().with_groups(vec![group; 2]), version);
+        }
+        ApiKey::OffsetDelete => {
+            let topic = offset_delete_request::OffsetDeleteRequestTopic::default();
+            let topics = vec![topic.with_partitions(two()); 2];
+            guard_holds(OffsetDeleteRequest::default().with_topics(topics), version);
+        }
+        ApiKey::JoinGroup => {
+            guard_holds(JoinGroupRequest::default().with_protocols(two()), version)
+        }
+        ApiKey::SyncGroup => {
+            guard_holds(SyncGroupRequest::default().with_assignments(two()), version)
+        }
+        ApiKey::Heartbeat => guard_holds(HeartbeatRequest::default(), version),
+        ApiKey::LeaveGroup => {
+            let members = since(version >= 3, two(), Vec::new());
+            guard_holds(LeaveGroupRequest::default().with_members(members), version);
+        }
+        ApiKey::DescribeGroups => {
+            guard_holds(DescribeGroupsRequest::default().with_groups(two()), version)
+        }
+        ApiKey::ListGroups => {
+            let states = since(version >= 4, two(), Vec::new());
+            guard_holds(ListGroupsRequest::default().with_states_filter(states), version);
+        }
+        ApiKey::DeleteGroups => {
+            guard_holds(DeleteGroupsRequest::default().with_groups_names(two()), version)
+        }
+        ApiKey::ConsumerGroupHeartbeat => {
+            let request = ConsumerGroupHeartbeatRequest::default()
+                .with_subscribed_topic_names(Some(two()))
+                .with_topic_partitions(Some(two()));
+            guard_holds(request, version);
+        }
         _ => panic!("{key:?} is served, so it needs a sample here"),
     }
 }
