@@ -1,13 +1,13 @@
 """Fixtures for the tests against stock Kafka clients.
 
-Run them with `pytest tests/interop`. They need Java 17, Maven and kcat. CORELANE_BINARY names the
-program to test, by default target/release/corelane.
+Run them with `pytest tests/interop`. They need Java 17, Maven, Go, kcat and the packages in
+.ci/requirements.txt. CORELANE_BINARY names the program to test, by default target/release/corelane.
 """
 
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -31,9 +31,8 @@ def kafka_is_installed() -> None:
     kafka("install")
 
 
-@pytest.fixture
-def cluster(binary: Path) -> Iterator[Cluster]:
-    """Three fresh nodes, which the test is free to break."""
+@contextmanager
+def running_cluster(binary: Path) -> Iterator[Cluster]:
     # Not under /tmp, which is often a tmpfs and then has no direct I/O.
     TARGET.mkdir(exist_ok=True)
     with (
@@ -41,4 +40,18 @@ def cluster(binary: Path) -> Iterator[Cluster]:
         closing(Cluster(binary, Path(directory))) as nodes,
     ):
         nodes.start()
+        yield nodes
+
+
+@pytest.fixture
+def cluster(binary: Path) -> Iterator[Cluster]:
+    """Three fresh nodes, which the test is free to break."""
+    with running_cluster(binary) as nodes:
+        yield nodes
+
+
+@pytest.fixture(scope="module")
+def shared_cluster(binary: Path) -> Iterator[Cluster]:
+    """Three nodes for the tests of one file, each of which keeps to its own topics and groups."""
+    with running_cluster(binary) as nodes:
         yield nodes

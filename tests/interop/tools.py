@@ -8,6 +8,9 @@ from typing import IO
 
 KAFKA = str(Path(__file__).with_name("kafka"))
 TIMEOUT_SECONDS = 900
+# For a JVM that spends most of its life starting.
+QUICK_JVM = ["-Xmx400M", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xshare:auto"]
+QUICK_KAFKA = ["env", f"KAFKA_HEAP_OPTS={' '.join(QUICK_JVM)}", KAFKA]
 
 
 def run(command: list[str], stdin: str = "") -> str:
@@ -35,7 +38,7 @@ def background(command: list[str], output: IO[bytes] | int) -> Iterator[subproce
 
 
 def kafka(tool: str, *args: str, stdin: str = "") -> str:
-    return run([KAFKA, tool, *args], stdin)
+    return run([*QUICK_KAFKA, tool, *args], stdin)
 
 
 def kcat_lines(bootstrap: str, topic: str, line_format: str = "%s") -> Iterator[bytes]:

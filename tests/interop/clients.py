@@ -1,0 +1,116 @@
+"""Kafka clients, each behind a small program in drivers/. All of them take the same arguments:
+
+    DRIVER produce BOOTSTRAP TOPIC [SETTING=VALUE]...
+        Sends each line of its input, KEY:VALUE, and succeeds once all are acknowledged.
+    DRIVER consume BOOTSTRAP TOPIC [SETTING=VALUE]...
+        Prints PARTITION OFFSET KEY:VALUE for each record, and closes its consumer on SIGTERM.
+
+Whatever is not set keeps the client's default, so consumers commit by themselves.
+"""
+
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from cluster import PATIENCE_SECONDS, wait_until
+from tools import QUICK_JVM, background, kafka, run
+
+NAMES = ("java", "confluent-kafka", "kcat", "sarama", "kafka-python")
+DRIVERS = Path(__file__).resolve().with_name("drivers")
+BUILT = DRIVERS.parents[2] / "target" / "drivers"
+
+
+@cache
+def java() -> list[str]:
+    """The command that runs a class of drivers/."""
+    jars = kafka("classpath").strip()
+    sources = map(str, DRIVERS.glob("*.java"))
+    # Not "path": some of Kafka's dependencies name optional jars in their manifests.
+    lints = ["-Xlint:all,-path", "-Werror", "-proc:none"]
+    run(["javac", *lints, "-cp", jars, "-d", str(BUILT), *sources])
+    return ["java", *QUICK_JVM, "-cp", f"{BUILT}:{jars}"]
+
+
+@cache
+def driver(name: str) -> list[str]:
+    match name:
+        case "java":
+            return [*java(), "Driver"]
+        case "confluent-kafka":
+            return [sys.executable, str(DRIVERS / "confluent_driver.py")]
+        case "kcat":
+            return [str(DRIVERS / "kcat")]
+        case "sarama":
+            built = str(BUILT / "sarama")
+            run(["go", "build", "-C", str(DRIVERS / "sarama"), "-buildvcs=false", "-o", built])
+            return [built]
+        case "kafka-python":
+            return [sys.executable, str(DRIVERS / "kafka_python_driver.py")]
+    raise ValueError(f"there is no driver for {name}")
+
+
+def stop(process: subprocess.Popen[bytes]) -> None:
+    assert process.poll() is None, f"{process.args!r} ended by itself"
+    process.terminate()
+    # A JVM reports the signal even after an orderly shutdown.
+    assert process.wait(PATIENCE_SECONDS) in (0, 128 + signal.SIGTERM)
+
+
+class Record(NamedTuple):
+    partition: int
+    offset: int
+    line: str
+
+
+@dataclass
+class Member:
+    """A running consumer."""
+
+    process: subprocess.Popen[bytes]
+    output: Path
+
+    def records(self) -> list[Record]:
+        *whole, _partial = self.output.read_text().split("\n")
+        fields = (line.split(" ", 2) for line in whole)
+        return [Record(int(partition), int(offset), line) for partition, offset, line in fields]
+
+    def lines(self) -> list[str]:
+        return [record.line for record in self.records()]
+
+    def leave(self) -> None:
+        stop(self.process)
+
+
+def wait_until_read(lines: list[str], *members: Member) -> None:
+    def are_read() -> bool:
+        assert all(member.process.poll() is None for member in members), "a consumer ended"
+        return set(lines) <= {line for member in members for line in member.lines()}
+
+    wait_until(f"{lines[0][:30]} and the records after it are read", are_read)
+
+
+def produce(client: str, bootstrap: str, topic: str, lines: list[str], *settings: str) -> None:
+    run([*driver(client), "produce", bootstrap, topic, *settings], "\n".join(lines) + "\n")
+
+
+@contextmanager
+def consume(client: str, bootstrap: str, topic: str, group: str) -> Iterator[Member]:
+    # From the earliest offset, so that a lost commit shows as records that are read again.
+    settings = [f"group.id={group}", "auto.offset.reset=earliest"]
+    with (
+        tempfile.NamedTemporaryFile() as output,
+        background([*driver(client), "consume", bootstrap, topic, *settings], output.file) as child,
+    ):
+        yield Member(child, Path(output.name))
+
+
+def numbered(label: str, count: int = 200) -> list[str]:
+    """Records with keys enough to reach every partition, whatever the client's partitioner."""
+    return [f"{label}-{number}:value {number}" for number in range(count)]

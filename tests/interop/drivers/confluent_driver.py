@@ -1,0 +1,42 @@
+"""The confluent-kafka driver. ../clients.py describes its arguments and output."""
+
+import signal
+import sys
+from contextlib import closing
+from threading import Event
+from typing import Any
+
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
+
+
+def produce(topic: str, settings: dict[str, Any]) -> None:
+    producer = Producer(settings)
+    if "transactional.id" in settings:
+        producer.init_transactions()
+    outcomes: list[KafkaError | None] = []
+    for line in sys.stdin.read().splitlines():
+        key, value = line.encode().split(b":", 1)
+        producer.produce(topic, value, key, on_delivery=lambda error, _: outcomes.append(error))
+    producer.flush()
+    if any(outcomes):
+        sys.exit(f"not every record was delivered: {outcomes}")
+
+
+def consume(topic: str, settings: dict[str, Any]) -> None:
+    stop = Event()
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    with closing(Consumer(settings)) as consumer:
+        consumer.subscribe([topic])
+        while not stop.is_set():
+            if (read := consumer.poll(0.2)) is None:
+                continue
+            if error := read.error():
+                raise KafkaException(error)
+            line = b"%s:%s" % (read.key(), read.value())
+            print(read.partition(), read.offset(), line.decode(), flush=True)
+
+
+if __name__ == "__main__":
+    action, bootstrap, topic, *pairs = sys.argv[1:]
+    settings = {"bootstrap.servers": bootstrap} | dict(pair.split("=", 1) for pair in pairs)
+    {"produce": produce, "consume": consume}[action](topic, settings)
