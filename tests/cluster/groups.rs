@@ -19,8 +19,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::support::{
-    Cluster, Connection, Flow, Layout, Process, corelane, numbered, topic_name, wait_for,
-    wait_until,
+    Cluster, Connection, Flow, Layout, numbered, topic_name, wait_for, wait_until,
 };
 
 const GROUP: &str = "g";
@@ -140,22 +139,9 @@ fn describe(cluster: &Cluster) -> (String, Vec<String>) {
     (group.group_state.to_string(), group.members.iter().map(|m| m.member_id.to_string()).collect())
 }
 
-fn spawn_tool(cluster: &Cluster, line: &str) -> Process {
-    let mut command = corelane(&line.split(' ').collect::<Vec<_>>());
-    command.args(["--bootstrap-server", &cluster.bootstrap_servers()]);
-    Process::spawn(&cluster.scratch, "tool", command)
-}
-
-/// What it printed, or its complaint.
-fn tool(cluster: &Cluster, line: &str) -> Result<String, String> {
-    let mut process = spawn_tool(cluster, line);
-    if process.wait_exit().success() { Ok(process.stdout()) } else { Err(process.stderr()) }
-}
-
 #[track_caller]
 fn column(cluster: &Cluster, line: &str, key: &str) -> Value {
-    let rows: Vec<Value> =
-        serde_json::from_str(&tool(cluster, &format!("{line} --json")).unwrap()).unwrap();
+    let rows: Vec<Value> = serde_json::from_value(cluster.run_json(line)).unwrap();
     rows.iter().map(|row| row[key].clone()).collect()
 }
 
@@ -263,8 +249,8 @@ fn a_waiting_member_is_told_when_its_coordinator_resigns() {
     wait_until("the member waits", || describe(&cluster).0 == "PreparingRebalance");
 
     let grow = format!("topics --alter --topic {OFFSETS_TOPIC} --partitions 2");
-    assert!(tool(&cluster, &grow).unwrap_err().contains("would lose them"));
-    tool(&cluster, &format!("topics --delete --topic {OFFSETS_TOPIC}")).unwrap();
+    assert!(cluster.refusal(&grow).contains("would lose them"));
+    cluster.run(&format!("topics --delete --topic {OFFSETS_TOPIC}"));
     let reply = connection.receive::<JoinGroupRequest>(3, sent).unwrap();
     assert_eq!(reply.error_code, ResponseError::NotCoordinator.code());
     assert_eq!(describe(&cluster).0, "Dead");
@@ -279,7 +265,7 @@ fn offsets_go_when_they_expire_and_when_their_topic_does() {
     wait_until("the group expires", || describe(&cluster).0 == "Dead");
 
     assert_eq!(commit(&mut connection, 9, &commit_request(2)), 0);
-    tool(&cluster, "topics --delete --topic t").unwrap();
+    cluster.run("topics --delete --topic t");
     cluster.create_topic(TOPIC, 1, 1, &[]);
     assert_eq!(fetch(&mut connection), Ok(vec![]));
     cluster.stop(1);
@@ -323,18 +309,16 @@ fn the_consume_command_shares_a_group_and_commits_what_it_printed() {
     let cluster = start(Layout::combined(1));
     let values = write(&cluster, "v");
     let consume = |count| {
-        tool(
-            &cluster,
-            &format!("consume --topic t --group g --from-beginning --max-messages {count}"),
-        )
-        .unwrap()
+        cluster
+            .run(&format!("consume --topic t --group g --from-beginning --max-messages {count}"))
+            .stdout
     };
     let printed = consume(7) + &consume(13);
     assert_eq!(printed.lines().map(str::to_owned).collect::<BTreeSet<_>>(), values);
 
     // It joins first, so it leads, and assigns to librdkafka.
     for strategy in ["roundrobin", "cooperative-sticky"] {
-        let mut process = spawn_tool(&cluster, "consume --topic t --group g");
+        let mut process = cluster.spawn_tool("consume --topic t --group g", "");
         wait_until("it has joined", || describe(&cluster).0 == "Stable");
         let mut member = Member::join(&cluster, &[("partition.assignment.strategy", strategy)]);
         wait_until("librdkafka has half", || member.poll().len() == 2);
@@ -358,7 +342,7 @@ fn the_groups_command_describes_resets_and_deletes() {
     let mut member = Member::join(&cluster, &[("client.id", "reader")]);
     member.read_exactly(&write(&cluster, "a"));
     member.commit();
-    assert_eq!(tool(&cluster, "groups --list").unwrap(), "g\n");
+    assert_eq!(cluster.run("groups --list").stdout, "g\n");
     assert_eq!(column(&cluster, "groups --list --state empty", "group"), json!([]));
     assert_eq!(column(&cluster, "groups --describe --group g --state", "state"), json!(["Stable"]));
     assert_eq!(
@@ -371,9 +355,7 @@ fn the_groups_command_describes_resets_and_deletes() {
     for refused in
         ["--delete", "--delete-offsets --topic t", "--reset-offsets --all-topics --to-earliest"]
     {
-        assert!(
-            tool(&cluster, &format!("groups --group g {refused}")).unwrap_err().contains("stop")
-        );
+        assert!(cluster.refusal(&format!("groups --group g {refused}")).contains("stop"));
     }
     drop(member);
 
@@ -395,17 +377,13 @@ fn the_groups_command_describes_resets_and_deletes() {
         );
     }
     let plan = cluster.scratch.join("plan.csv");
-    std::fs::write(&plan, tool(&cluster, &format!("{reset} --to-offset 2 --export")).unwrap())
-        .unwrap();
+    std::fs::write(&plan, cluster.run(&format!("{reset} --to-offset 2 --export")).stdout).unwrap();
     assert_eq!(column(&cluster, "groups --describe --group g", "lag"), json!([5, 5, 5, 5]));
-    tool(
-        &cluster,
-        &format!("groups --reset-offsets --group g --execute --from-file {}", plan.display()),
-    )
-    .unwrap();
-    tool(&cluster, "groups --delete-offsets --group g --topic t:2,3").unwrap();
+    cluster
+        .run(&format!("groups --reset-offsets --group g --execute --from-file {}", plan.display()));
+    cluster.run("groups --delete-offsets --group g --topic t:2,3");
     assert_eq!(column(&cluster, "groups --describe --group g", "lag"), json!([5, 8]));
 
-    tool(&cluster, "groups --delete --group g").unwrap();
-    assert!(tool(&cluster, "groups --describe --group g").unwrap_err().contains("does not exist"));
+    cluster.run("groups --delete --group g");
+    assert!(cluster.refusal("groups --describe --group g").contains("does not exist"));
 }

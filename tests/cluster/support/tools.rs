@@ -33,6 +33,12 @@ impl Cluster {
         self.run_with_input(line, "")
     }
 
+    /// Runs a command with `--json`, and returns the one document that it prints.
+    #[track_caller]
+    pub fn run_json(&self, line: &str) -> serde_json::Value {
+        serde_json::from_str(&self.run(&format!("{line} --json")).stdout).unwrap()
+    }
+
     /// Runs a command that must fail, and returns its error.
     #[track_caller]
     pub fn refusal(&self, line: &str) -> String {
