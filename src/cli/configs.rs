@@ -1,5 +1,6 @@
 //! `corelane configs`: shows and changes the settings of topics and brokers.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::fs::File;
 use std::path::PathBuf;
@@ -7,6 +8,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use clap::{ArgGroup, ValueEnum};
 use kafka_protocol::messages::describe_configs_response::DescribeConfigsResourceResult;
+use serde_json::json;
 
 use super::tool::{self, Bootstrap, Pair, parse_pair};
 use crate::client::admin::PATIENCE;
@@ -57,8 +59,8 @@ pub struct Args {
     /// Show every setting in force
     #[arg(long, conflicts_with = "alter")]
     all: bool,
-    /// Print the description as JSON
-    #[arg(long, conflicts_with = "alter")]
+    /// Print the description, or what was changed, as JSON
+    #[arg(long)]
     json: bool,
     /// Settings to set, with a list in brackets, as in k1=v1,k2=[a,b]
     #[arg(long, value_name = "KEY=VALUE,...", value_parser = parse_settings)]
@@ -205,7 +207,7 @@ pub fn run(args: Args) -> Result<()> {
     }
     let entities = match (entity, args.entity_type) {
         (Some(entity), _) if args.alter => {
-            return alter(&mut client, entity, additions, &args.delete_config);
+            return alter(&mut client, entity, additions, &args);
         }
         (Some(entity), _) => vec![entity],
         (None, Some(EntityType::Topics)) => {
@@ -220,7 +222,7 @@ pub fn run(args: Args) -> Result<()> {
     let descriptions = entities.into_iter().map(|entity| describe(&mut client, entity, args.all));
     let descriptions = descriptions.collect::<Result<Vec<_>>>()?;
     if args.json {
-        return tool::print(&(serde_json::to_string_pretty(&descriptions)? + "\n"));
+        return tool::print_json(&descriptions);
     }
     tool::print(&descriptions.iter().map(|each| each.text(args.all)).collect::<String>())
 }
@@ -230,15 +232,11 @@ fn describe(client: &mut Client, entity: Entity, all: bool) -> Result<Descriptio
     Ok(Description::new(entity, settings, all))
 }
 
-fn alter(
-    client: &mut Client,
-    entity: Entity,
-    additions: Vec<Pair>,
-    deletions: &[String],
-) -> Result<()> {
+fn alter(client: &mut Client, entity: Entity, additions: Vec<Pair>, args: &Args) -> Result<()> {
     let mut edits: Vec<_> = additions.into_iter().map(|(key, value)| (key, Some(value))).collect();
-    let before = describe(client, entity.clone(), false)?.configs;
-    for key in deletions.iter().map(|key| key.trim()) {
+    let Description { entity_type, entity_name, configs: before, .. } =
+        describe(client, entity.clone(), false)?;
+    for key in args.delete_config.iter().map(|key| key.trim()) {
         // Brokers take a misspelt deletion without a word.
         if before.iter().all(|setting| setting.in_force.name != key) {
             tool::note(format_args!("warning: {key:?} is not set for {entity}"));
@@ -246,6 +244,12 @@ fn alter(
         edits.push((key.to_owned(), None));
     }
     client.alter_configs(&entity, &edits)?;
+    if args.json {
+        let changes = BTreeMap::from_iter(edits);
+        return tool::print_json(
+            &json!({"entity_type": entity_type, "entity_name": entity_name, "changes": changes}),
+        );
+    }
     let default = if entity == Entity::BrokerDefaults { "default " } else { "" };
     tool::print(&format!("Completed updating {default}config for {entity}.\n"))
 }

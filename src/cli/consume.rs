@@ -10,7 +10,7 @@ use kafka_protocol::ResponseError;
 
 use super::group_member::GroupMember;
 use super::interrupt;
-use super::record_printer::RecordPrinter;
+use super::record_printer::{LineFormat, RecordPrinter};
 use super::tool::{self, Bootstrap, Pair, Properties, parse_pair};
 use crate::client::admin::LogEnd;
 use crate::client::consumer::{Consumed, Consumer, Position};
@@ -50,6 +50,9 @@ pub struct Args {
     #[arg(long, visible_alias = "formatter-property", value_name = "KEY=VALUE")]
     #[arg(value_parser = parse_pair)]
     property: Vec<Pair>,
+    /// Print each record as one line of JSON
+    #[arg(long, conflicts_with = "property")]
+    json: bool,
     /// A client setting: auto.offset.reset (earliest or latest), client.id, group.id,
     /// session.timeout.ms
     #[arg(long, visible_alias = "command-property", value_name = "KEY=VALUE")]
@@ -109,7 +112,10 @@ impl Vigil {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let printer = RecordPrinter::new(&args.property)?;
+    let printer = match args.json {
+        true => RecordPrinter::Json,
+        false => RecordPrinter::Line(LineFormat::new(&args.property)?),
+    };
     let mut given = Properties::new("--consumer-property", &args.consumer_property);
     let reset = given.parse_with("auto.offset.reset", parse_end)?;
     let client_id = given.text("client.id").unwrap_or_else(|| "corelane-consume".to_owned());

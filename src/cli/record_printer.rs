@@ -1,8 +1,10 @@
-//! Prints a record as a line, with its fields in the order of Kafka's console consumer.
+//! Prints a record as a line: JSON, or fields in the order of Kafka's console consumer.
 
 use std::io::{self, Write};
 
 use anyhow::Result;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
 
 use super::tool::{Pair, Properties};
 use crate::client::consumer::Consumed;
@@ -28,7 +30,41 @@ const FIELDS: [(&str, Field); 7] = [
     ("print.value", Field::Value),
 ];
 
-pub struct RecordPrinter {
+pub enum RecordPrinter {
+    Json,
+    Line(LineFormat),
+}
+
+impl RecordPrinter {
+    pub fn print(&self, out: &mut impl Write, consumed: &Consumed<'_>) -> io::Result<()> {
+        match self {
+            Self::Json => writeln!(out, "{}", as_json(consumed)),
+            Self::Line(format) => format.print(out, consumed),
+        }
+    }
+}
+
+fn as_json(Consumed { partition, record, .. }: &Consumed<'_>) -> Value {
+    let headers = record.headers.clone().map(|header| {
+        json!({"key": bytes_as_json(header.key), "value": header.value.map(bytes_as_json)})
+    });
+    json!({
+        "partition": partition,
+        "offset": record.offset,
+        "timestamp": record.timestamp,
+        "key": record.key.map(bytes_as_json),
+        "value": record.value.map(bytes_as_json),
+        "headers": headers.collect::<Value>(),
+    })
+}
+
+/// A JSON string cannot hold bytes that are not UTF-8.
+fn bytes_as_json(bytes: &[u8]) -> Value {
+    str::from_utf8(bytes)
+        .map_or_else(|_| json!({"base64": BASE64_STANDARD.encode(bytes)}), Into::into)
+}
+
+pub struct LineFormat {
     fields: Vec<Field>,
     field_separator: Vec<u8>,
     line_separator: Vec<u8>,
@@ -36,7 +72,7 @@ pub struct RecordPrinter {
     null_literal: Vec<u8>,
 }
 
-impl RecordPrinter {
+impl LineFormat {
     pub fn new(pairs: &[Pair]) -> Result<Self> {
         let mut given = Properties::new("--property", pairs);
         let mut fields = Vec::new();
@@ -55,7 +91,7 @@ impl RecordPrinter {
         given.finish().map(|()| printer)
     }
 
-    pub fn print(&self, out: &mut impl Write, consumed: &Consumed<'_>) -> io::Result<()> {
+    fn print(&self, out: &mut impl Write, consumed: &Consumed<'_>) -> io::Result<()> {
         let Consumed { partition, batch, record } = consumed;
         for (position, field) in self.fields.iter().enumerate() {
             if position > 0 {
@@ -97,6 +133,31 @@ mod tests {
     use crate::wire::batch::BatchHeader;
     use crate::wire::records::{BatchBuilder, Codec, Header, for_each_record};
 
+    fn printed(printer: &RecordPrinter, bytes: &[u8]) -> String {
+        let (mut out, batch) = (Vec::new(), BatchHeader::peek(bytes).unwrap());
+        for_each_record(bytes, |record| {
+            printer.print(&mut out, &Consumed { partition: 2, batch, record }).unwrap();
+            ControlFlow::Continue(())
+        })
+        .unwrap();
+        String::from_utf8(out).unwrap()
+    }
+
+    #[test]
+    fn json_keeps_any_bytes_on_one_line() {
+        let header = Header { key: b"a\nb", value: None };
+        let bytes = BatchBuilder::new(Codec::None).push(5, None, Some(b"\xff"), &[header]).finish();
+        let line = printed(&RecordPrinter::Json, &bytes);
+        assert_eq!(line.lines().count(), 1);
+        assert_eq!(
+            line.parse::<Value>().unwrap(),
+            json!({
+                "partition": 2, "offset": 0, "timestamp": 5, "key": null,
+                "value": {"base64": "/w=="}, "headers": [{"key": "a\nb", "value": null}],
+            })
+        );
+    }
+
     #[test]
     fn fields_come_in_a_fixed_order() {
         let headers = [Header { key: b"a", value: Some(b"1") }, Header { key: b"b", value: None }];
@@ -107,16 +168,9 @@ mod tests {
         let wanted = ["key", "offset", "headers", "partition", "timestamp"];
         let mut properties = pairs(&["key.separator=|"]);
         properties.extend(wanted.map(|field| (format!("print.{field}"), "true".to_owned())));
-        let printer = RecordPrinter::new(&properties).unwrap();
-        let mut out = Vec::new();
-        let batch = BatchHeader::peek(&bytes).unwrap();
-        for_each_record(&bytes, |record| {
-            printer.print(&mut out, &Consumed { partition: 2, batch, record }).unwrap();
-            ControlFlow::Continue(())
-        })
-        .unwrap();
+        let printer = RecordPrinter::Line(LineFormat::new(&properties).unwrap());
         assert_eq!(
-            String::from_utf8(out).unwrap(),
+            printed(&printer, &bytes),
             "CreateTime:5|Partition:2|Offset:0|a:1,b:null|k|v\n\
              CreateTime:6|Partition:2|Offset:1|NO_HEADERS|null|null\n"
         );

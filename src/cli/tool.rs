@@ -96,6 +96,10 @@ pub fn print(text: &str) -> Result<()> {
     finish_output(stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()))
 }
 
+pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    print(&(serde_json::to_string_pretty(value)? + "\n"))
+}
+
 /// Writes a line to stderr. Unlike `eprintln!`, it does not panic if stderr is a closed pipe.
 pub fn note(line: impl Display) {
     use io::Write;

@@ -9,8 +9,9 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use clap::{ArgGroup, value_parser};
 use kafka_protocol::ResponseError;
 use regex_lite::Regex;
+use serde_json::json;
 
-use super::tool::{self, Bootstrap, Pair, parse_pair};
+use super::tool::{self, Bootstrap, Pair, parse_pair, print_json};
 use crate::client::admin::{NewTopic, PATIENCE, Settings};
 use crate::client::{Backoff, Client, Partition, Topic};
 
@@ -30,7 +31,7 @@ pub struct Args {
     describe: bool,
     /// Add partitions to a topic; `corelane configs` changes its settings
     #[arg(long, requires_all = ["topic", "partitions"])]
-    #[arg(conflicts_with_all = ["replication_factor", "config", "if_not_exists", "json"])]
+    #[arg(conflicts_with_all = ["replication_factor", "config", "if_not_exists"])]
     alter: bool,
     /// Delete a topic and its records
     #[arg(long, requires = "topic")]
@@ -44,7 +45,7 @@ pub struct Args {
     /// Leave out internal topics
     #[arg(long, conflicts_with_all = ["create", "delete"])]
     exclude_internal: bool,
-    /// Print the list or description as JSON
+    /// Print the list, the description or the altered topics as JSON
     #[arg(long, conflicts_with_all = ["create", "delete"])]
     json: bool,
     #[command(flatten, next_help_heading = "With --create or --alter")]
@@ -201,7 +202,7 @@ pub fn run(args: Args) -> Result<()> {
             outcome => Ok(outcome?),
         })
     } else if args.alter {
-        topics.iter().try_for_each(|topic| grow(&mut client, topic, &args.shape))
+        alter(&mut client, &topics, &args)
     } else if args.describe {
         describe(&mut client, topics, &args)
     } else if args.json {
@@ -231,6 +232,17 @@ fn name_pattern(text: &str) -> Result<Regex> {
     Regex::new(&pattern)
         .and_then(|_| Regex::new(&format!("^(?:{pattern})$")))
         .with_context(|| format!("--topic {text:?} is not a regular expression"))
+}
+
+/// Stops at the first failure. The JSON lists the topics that had grown by then.
+fn alter(client: &mut Client, topics: &[Topic], args: &Args) -> Result<()> {
+    let mut grown = Vec::new();
+    let outcome = topics.iter().try_for_each(|topic| {
+        grow(client, topic, &args.shape)?;
+        grown.push(json!({"topic": topic.name, "partition_count": args.shape.partitions}));
+        Ok(())
+    });
+    if args.json { print_json(&grown).and(outcome) } else { outcome }
 }
 
 fn grow(client: &mut Client, topic: &Topic, shape: &Shape) -> Result<()> {
@@ -284,10 +296,6 @@ fn describe(client: &mut Client, topics: Vec<Topic>, args: &Args) -> Result<()> 
     }
     let with_heading = !args.filters.picks_partitions();
     tool::print(&descriptions.map(|topic| topic.text(with_heading)).collect::<String>())
-}
-
-fn print_json(value: &impl serde::Serialize) -> Result<()> {
-    tool::print(&(serde_json::to_string_pretty(value)? + "\n"))
 }
 
 #[cfg(test)]

@@ -54,7 +54,10 @@ fn each_level_of_a_setting_reaches_live_logs_and_survives_a_restart() {
         [&brokers[0], &brokers[1]].map(summary),
         [json!(["1", "2000"]), json!([null, "100"])]
     );
-    run(&cluster, 1, "configs --alter --topic t --delete-config max.message.bytes").unwrap();
+    assert_eq!(
+        cluster.run_json("configs --alter --topic t --delete-config max.message.bytes"),
+        json!({"entity_type": "topics", "entity_name": "t", "changes": {"max.message.bytes": null}})
+    );
     expect(&cluster, None);
 
     for (line, complaint) in [
@@ -97,7 +100,9 @@ fn lowering_min_isr_lets_a_lone_leader_take_writes() {
 fn added_partitions_replicate_and_show_their_size() {
     let cluster = Layout::separate(2, 1).start();
     ["log-a", "log-b", "other"].into_iter().for_each(|name| cluster.create_topic(name, 1, 2, &[]));
-    run(&cluster, 2, "topics --alter --topic log-.* --partitions 3").unwrap();
+    let grown = run(&cluster, 2, "topics --alter --topic log-.* --partitions 3 --json").unwrap();
+    let expected = ["log-a", "log-b"].map(|name| json!({"topic": name, "partition_count": 3}));
+    assert_eq!(grown.parse::<Value>().unwrap(), json!(expected));
     let line = "topics --alter --topic log-a --partitions 4 --replica-assignment 1:2,1:2,1:2,2:1";
     run(&cluster, 2, line).unwrap();
     assert!(run(&cluster, 2, line).unwrap_err().contains("can only grow"));

@@ -381,9 +381,14 @@ fn the_groups_command_describes_resets_and_deletes() {
     assert_eq!(column(&cluster, "groups --describe --group g", "lag"), json!([5, 5, 5, 5]));
     cluster
         .run(&format!("groups --reset-offsets --group g --execute --from-file {}", plan.display()));
-    cluster.run("groups --delete-offsets --group g --topic t:2,3");
+    assert_eq!(
+        cluster.run_json("groups --delete-offsets --group g --topic t:2,3"),
+        json!([{"group": "g", "topic": "t", "partitions": [2, 3]}])
+    );
     assert_eq!(column(&cluster, "groups --describe --group g", "lag"), json!([5, 8]));
 
-    cluster.run("groups --delete --group g");
+    let next = cluster.run_json("consume --topic t --group g --max-messages 1");
+    assert!(["a1-2", "b0-0"].contains(&next["value"].as_str().unwrap()), "{next}");
+    assert_eq!(cluster.run_json("groups --delete --group g"), json!([{"group": "g"}]));
     assert!(cluster.refusal("groups --describe --group g").contains("does not exist"));
 }

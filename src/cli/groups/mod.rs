@@ -7,7 +7,7 @@ mod table;
 
 use anyhow::{Result, bail, ensure};
 use clap::ArgGroup;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use self::partitions::Selection;
 use self::table::Table;
@@ -64,8 +64,8 @@ pub struct Args {
     #[arg(long = "type", value_name = "TYPE,...", num_args = 0..=1, value_delimiter = ',')]
     #[arg(conflicts_with_all = ["describe", "delete", "reset_offsets", "delete_offsets"])]
     kind: Option<Vec<String>>,
-    /// Print JSON instead of a table
-    #[arg(long, conflicts_with_all = ["delete", "delete_offsets"])]
+    /// Print JSON instead of text
+    #[arg(long)]
     json: bool,
     #[command(flatten, next_help_heading = "With --describe")]
     view: describe::View,
@@ -94,13 +94,20 @@ pub fn run(args: Args) -> Result<()> {
         table.print(args.json).and(outcome)
     } else if args.reset_offsets {
         reset::run(client, &groups, &args)
-    } else if args.delete {
-        for_each(&groups, |group| {
-            client.delete_group(group)?;
-            tool::print(&format!("Deleted group {group:?}.\n"))
-        })
     } else {
-        for_each(&groups, |group| delete_offsets(client, group, &args.topic))
+        let mut deleted = Vec::new();
+        let mut report = |row: Value, sentence: String| {
+            deleted.push(row);
+            if args.json { Ok(()) } else { tool::print(&sentence) }
+        };
+        let outcome = for_each(&groups, |group| {
+            if args.delete_offsets {
+                return delete_offsets(client, group, &args.topic, &mut report);
+            }
+            client.delete_group(group)?;
+            report(json!({"group": group}), format!("Deleted group {group:?}.\n"))
+        });
+        if args.json { tool::print_json(&deleted).and(outcome) } else { outcome }
     }
 }
 
@@ -136,12 +143,20 @@ fn list(client: &mut Client, args: &Args) -> Result<()> {
     table.print(args.json)
 }
 
-fn delete_offsets(client: &mut Client, group: &str, topics: &[Selection]) -> Result<()> {
+fn delete_offsets(
+    client: &mut Client,
+    group: &str,
+    topics: &[Selection],
+    mut report: impl FnMut(Value, String) -> Result<()>,
+) -> Result<()> {
     for selection in topics {
         let partitions = selection.partitions(client)?;
         client.delete_offsets(group, &selection.topic, &partitions)?;
         let (topic, list) = (&selection.topic, table::list(&partitions));
-        tool::print(&format!("Deleted the offsets of group {group:?} in {topic}:{list}.\n"))?;
+        report(
+            json!({"group": group, "topic": topic, "partitions": partitions}),
+            format!("Deleted the offsets of group {group:?} in {topic}:{list}.\n"),
+        )?;
     }
     Ok(())
 }

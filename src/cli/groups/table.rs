@@ -48,7 +48,7 @@ impl Table {
     }
 
     pub fn print(&self, as_json: bool) -> Result<()> {
-        tool::print(&if as_json { format!("{:#}\n", self.json()) } else { self.text() })
+        if as_json { tool::print_json(&self.json()) } else { tool::print(&self.text()) }
     }
 
     fn json(&self) -> Value {
