@@ -176,6 +176,7 @@ impl<P: AsyncFn()> Pass<'_, P> {
     ) -> Result<bool, ReadError> {
         let (mut position, mut next) = (0, source.id.base);
         while position < source.bytes {
+            self.check_settings()?;
             let chunk = self.view.read_batches(source.id, (position, next), READ_BYTES).await?;
             for (header, batch) in batches(&chunk) {
                 if !visit(self, header, batch, position).await? {
@@ -190,6 +191,12 @@ impl<P: AsyncFn()> Pass<'_, P> {
             }
         }
         Ok(true)
+    }
+
+    /// A pass can take minutes, and must not go on deleting under settings that were withdrawn.
+    fn check_settings(&self) -> Result<(), ReadError> {
+        let are_current = self.view.log(|log| log.settings.cleanup == self.settings.cleanup)?;
+        are_current.then_some(()).ok_or(ReadError::Changed)
     }
 
     async fn map_keys(&mut self, sources: &[Source], from: Offset) -> Result<(), ReadError> {
@@ -271,6 +278,7 @@ impl<P: AsyncFn()> Pass<'_, P> {
         storage.disk.sync_dir(&self.view.directory).await?;
         // No checkpoint may have synced the directory's own name yet.
         storage.disk.sync_dir(&storage.layout.root).await?;
+        self.check_settings()?;
         for source in group {
             self.view.segment(source.id, |old| {
                 segment.opened_ms = segment.opened_ms.min(old.opened_ms);

@@ -275,3 +275,21 @@ fn a_damaged_segment_is_not_compacted() {
     log.machine.disk.tamper(SEGMENT, |segment| segment[130] ^= 1);
     assert_eq!((log.pairs(), log.files()), ("0:a=1 1:a=2".into(), vec!["00.log".into()]));
 }
+
+#[test]
+fn a_pass_deletes_nothing_once_the_policy_has_changed() {
+    let mut log = Fixture::compacted(|_| {});
+    let (shard, key) = log.find();
+    log.write(&["a=1", "a=2"]);
+    log.wait(HOUR);
+    log.machine.disk.hold(".cleaned");
+    let pass = log.machine.executor.spawn(async move {
+        shard.store().roll_if_aged(key);
+        shard.compact(key, MAP_BYTES, async || ()).await
+    });
+    log.machine.settle();
+    log.configure(|settings| settings.cleanup.compacts = false);
+    log.machine.disk.release(".cleaned");
+    assert!(matches!(log.machine.finish(&pass), Err(ReadError::Changed)));
+    assert_eq!((log.pairs(), log.files()), ("0:a=1 1:a=2".into(), vec!["00.log".into()]));
+}
