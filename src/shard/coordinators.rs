@@ -242,7 +242,11 @@ impl Shard {
             let loader = loader.clone();
             match self.in_background(|shard| shard.replay(loader, key, from..end)).await {
                 Ok(next) => from = next,
-                Err(error) if matches!(error.downcast_ref(), Some(ReadError::Changed)) => {}
+                Err(error)
+                    if matches!(
+                        error.downcast_ref(),
+                        Some(ReadError::Changed | ReadError::BeforeStart)
+                    ) => {}
                 Err(error) => {
                     tracing::error!("cannot load the groups in {name}, and will retry: {error}");
                     sleep_until(Instant::now() + LOAD_RETRY_PAUSE).await;

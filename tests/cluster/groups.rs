@@ -19,7 +19,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::support::{
-    Cluster, Connection, Flow, Layout, numbered, topic_name, wait_for, wait_until,
+    Cluster, Connection, EARLIEST, Flow, Layout, numbered, topic_name, wait_for, wait_until,
 };
 
 const GROUP: &str = "g";
@@ -391,4 +391,39 @@ fn the_groups_command_describes_resets_and_deletes() {
     assert!(["a1-2", "b0-0"].contains(&next["value"].as_str().unwrap()), "{next}");
     assert_eq!(cluster.run_json("groups --delete --group g"), json!([{"group": "g"}]));
     assert!(cluster.refusal("groups --describe --group g").contains("does not exist"));
+}
+
+#[test]
+fn the_offsets_topic_is_compacted_and_loads_with_gaps_and_a_raised_start() {
+    let eager = ["log.cleaner.backoff.ms=50", "log.retention.check.interval.ms=50"];
+    let defaults = ["log.roll.ms=50", "log.retention.ms=1", "log.cleaner.delete.retention.ms=50"];
+    let layout = Layout::combined(1).with("log.cleaner.min.cleanable.ratio=0");
+    let mut cluster = start(eager.into_iter().chain(defaults).fold(layout, Layout::with));
+    let index = partition_for(GROUP, OFFSET_PARTITIONS);
+    let restart = |cluster: &mut Cluster| {
+        cluster.kill(1);
+        cluster.start(1);
+        coordinator(cluster).1
+    };
+    let (_, mut connection) = coordinator(&cluster);
+    for offset in 0..40 {
+        let mut request = commit_request(offset);
+        request.topics[0].partitions[0].partition_index = offset as i32 % 2;
+        assert_eq!(commit(&mut connection, 9, &request), 0);
+    }
+    cluster.run("groups --delete-offsets --group g --topic t:1");
+    wait_until("one commit is left, and no tombstone", || {
+        cluster.records(OFFSETS_TOPIC, index).iter().map(|record| record.offset).eq([38])
+    });
+    let mut connection = restart(&mut cluster);
+    assert_eq!(fetch(&mut connection), Ok(vec![38]));
+
+    let alter = format!("configs --alter --topic {OFFSETS_TOPIC} --add-config cleanup.policy");
+    cluster.run(&format!("{alter}=delete"));
+    wait_until("the log is empty", || {
+        connection.offset_at(OFFSETS_TOPIC, index, EARLIEST).unwrap().0 == 41
+    });
+    cluster.run(&format!("{alter}=compact"));
+    assert_eq!(commit(&mut restart(&mut cluster), 9, &commit_request(50)), 0);
+    assert_eq!(fetch(&mut restart(&mut cluster)), Ok(vec![50]));
 }
