@@ -274,7 +274,7 @@ impl Replicas {
         }
     }
 
-    /// Wakes `watcher` once, when the high watermark rises or the leader changes.
+    /// Wakes `watcher` once, when the high watermark or the start rises, or the leader changes.
     pub fn watch(&mut self, key: LogKey, watcher: Watcher, until: Instant, now: Instant) {
         if let Some(leader) = self.table.leader_mut(key) {
             leader.watchers.retain(|&(known, until)| known != watcher && until > now);

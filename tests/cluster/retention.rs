@@ -2,19 +2,23 @@
 
 use std::time::Duration;
 
+use corelane::config::Operation;
 use corelane::wire::batch::{Codec, batches};
 use kafka_protocol::ResponseError;
 use kafka_protocol::error::ParseResponseErrorCode;
-use kafka_protocol::messages::DeleteRecordsRequest;
 use kafka_protocol::messages::delete_records_request::{
     DeleteRecordsPartition, DeleteRecordsTopic,
 };
+use kafka_protocol::messages::incremental_alter_configs_request::{
+    AlterConfigsResource, AlterableConfig,
+};
+use kafka_protocol::messages::{DeleteRecordsRequest, IncrementalAlterConfigsRequest};
 
 use crate::support::{
-    ALL, Cluster, Connection, Layout, now_ms, numbered, padded, timed_batch, topic_name, wait_until,
+    ALL, BY_NAME, Cluster, Connection, EARLIEST, Layout, fetch_request, now_ms, numbered, padded,
+    timed_batch, topic_name, wait_for, wait_until,
 };
 
-const EARLIEST: i64 = -2;
 const COMPACTED: &[&str] =
     &["cleanup.policy=compact", "segment.ms=100", "min.cleanable.dirty.ratio=0"];
 
@@ -50,6 +54,19 @@ fn delete_records(
 fn table(cluster: &Cluster) -> Vec<(i64, String, String)> {
     let records = cluster.records("orders", 0).into_iter();
     records.map(|record| (record.offset, record.key.unwrap(), record.value)).collect()
+}
+
+fn edit_policy(broker: &mut Connection, operation: Operation, item: &'static str) {
+    let edit = AlterableConfig::default()
+        .with_name("cleanup.policy".into())
+        .with_config_operation(operation as i8)
+        .with_value(Some(item.into()));
+    let topic = AlterConfigsResource::default()
+        .with_resource_type(2)
+        .with_resource_name("orders".into())
+        .with_configs(vec![edit]);
+    let request = IncrementalAlterConfigsRequest::default().with_resources(vec![topic]);
+    assert_eq!(broker.call(1, &request).responses[0].error_code, 0);
 }
 
 fn has_segments(cluster: &Cluster, node: i32) -> bool {
@@ -206,4 +223,68 @@ fn batches_are_stored_in_the_topics_codec() {
         assert!(batches(&served).all(|(header, _)| header.codec() == Some(codec)));
         assert_eq!(cluster.values(name, 0), Codec::ALL.map(Codec::name));
     }
+}
+
+#[test]
+fn a_quiet_log_obeys_a_policy_and_defaults_that_change_while_running() {
+    let cluster = eager(1);
+    cluster.create_topic("orders", 1, 1, &[]);
+    cluster.run_with_input("produce --topic orders --property parse.key=true", "a\t1\na\t2\n");
+    let mut leader = cluster.connect_leader("orders", 0);
+
+    cluster.run("configs --alter --broker-defaults --add-config log.roll.ms=100");
+    edit_policy(&mut leader, Operation::Append, "compact");
+    wait_until("it is compacted", || table(&cluster) == [(1, "a".into(), "2".into())]);
+    assert_eq!(delete_records(&mut leader, 2, 0, 0), Ok(0), "it still deletes too");
+
+    edit_policy(&mut leader, Operation::Subtract, "delete");
+    wait_until("it only compacts", || {
+        delete_records(&mut leader, 2, 0, 0) == Err(ResponseError::PolicyViolation)
+    });
+
+    cluster.run("configs --alter --broker 1 --add-config log.retention.ms=1");
+    edit_policy(&mut leader, Operation::Append, "delete");
+    wait_until("the log is empty", || start_of(&mut leader) == 2);
+}
+
+#[test]
+fn the_rules_for_new_batches_change_while_running() {
+    let cluster = Layout::combined(1).start();
+    cluster.create_topic("orders", 1, 1, &[]);
+    let mut leader = cluster.connect_leader("orders", 0);
+    let ancient = timed_batch(Codec::None, [(1000, "from 1970")]);
+    let alter = "configs --alter --topic orders --add-config";
+
+    cluster.run(&format!("{alter} message.timestamp.before.max.ms=60000"));
+    wait_until("an old record is refused", || {
+        leader.produce_batch("orders", 0, ALL, ancient.clone())
+            == Err(ResponseError::InvalidTimestamp)
+    });
+    cluster.run(&format!("{alter} message.timestamp.type=LogAppendTime,compression.type=gzip"));
+    let offset =
+        wait_for("it is taken", || leader.produce_batch("orders", 0, ALL, ancient.clone()).ok());
+    let served = leader.fetch("orders", 0, offset, Duration::ZERO).unwrap().records.unwrap();
+    let (header, _) = batches(&served).next().unwrap();
+    assert_eq!((header.has_log_append_time(), header.codec()), (true, Some(Codec::Gzip)));
+}
+
+#[test]
+fn a_fetch_session_hears_that_an_idle_log_has_a_new_start() {
+    let cluster = Layout::combined(1).start();
+    cluster.create_topic("orders", 1, 1, &[]);
+    cluster.producer(&[]).write("orders", 0, &["a", "b"]);
+    let mut leader = cluster.connect_leader("orders", 0);
+    let opening = fetch_request("orders", 0, 2, Duration::ZERO).with_session_epoch(0);
+    let session = leader.call(BY_NAME, &opening).session_id;
+    let mut next = opening.with_session_id(session).with_topics(Vec::new());
+    let mut starts_told = |leader: &mut Connection| {
+        next.session_epoch += 1;
+        let reply = leader.call(BY_NAME, &next);
+        assert_eq!(reply.error_code, 0);
+        let partitions = reply.responses.into_iter().flat_map(|topic| topic.partitions);
+        partitions.map(|partition| partition.log_start_offset).collect::<Vec<_>>()
+    };
+    assert!(starts_told(&mut leader).is_empty());
+    assert_eq!(delete_records(&mut leader, 2, 0, 1), Ok(1));
+    wait_until("the session is told", || starts_told(&mut leader) == [1]);
 }
