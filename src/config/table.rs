@@ -539,7 +539,7 @@ pub const KEYS: &[Key] = &[
         topic_name: Some("compression.lz4.level"),
         kind: Int(1, 17),
         default: Value("9"),
-        doc: "Has no effect: the broker writes LZ4 with the fast encoder only.",
+        doc: "The level at which the broker writes LZ4. As in Kafka, 9 takes the fast encoder.",
     },
     Key {
         name: "max.decompressed.message.bytes",

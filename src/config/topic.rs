@@ -24,6 +24,7 @@ pub struct TopicConfig {
     pub max_decompressed_bytes: usize,
     pub compression_type: String,
     pub gzip_level: i32,
+    pub lz4_level: u32,
     pub zstd_level: i32,
     pub cleanup: Cleanup,
 }
@@ -90,6 +91,7 @@ impl TopicConfig {
             max_decompressed_bytes: settings.get("max.decompressed.message.bytes"),
             compression_type: settings.get("compression.type"),
             gzip_level: settings.get("compression.gzip.level"),
+            lz4_level: settings.get("compression.lz4.level"),
             zstd_level: settings.get("compression.zstd.level"),
             cleanup: Cleanup::of(settings),
         }

@@ -35,7 +35,8 @@ impl From<&TopicConfig> for LogSettings {
             "uncompressed" => Some(Codec::None),
             name => Codec::ALL.into_iter().find(|codec| codec.name() == name),
         };
-        let levels = Levels { gzip: config.gzip_level, zstd: config.zstd_level };
+        let levels =
+            Levels { gzip: config.gzip_level, lz4: config.lz4_level, zstd: config.zstd_level };
         Self { segment_bytes, flush_messages, flush_interval, cleanup, codec, levels }
     }
 }

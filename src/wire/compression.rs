@@ -52,16 +52,18 @@ pub enum ExpandError {
     Damaged(Codec),
 }
 
-/// How hard to compress. The encoders for snappy and LZ4 have one level only.
+/// How hard to compress. Snappy has one level only.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Levels {
     /// -1 takes the codec's default.
     pub gzip: i32,
+    /// As in Kafka, the default takes the fast encoder, and any other the thorough one.
+    pub lz4: u32,
     pub zstd: i32,
 }
 
 impl Levels {
-    pub const DEFAULT: Self = Self { gzip: -1, zstd: 3 };
+    pub const DEFAULT: Self = Self { gzip: -1, lz4: 9, zstd: 3 };
 }
 
 /// Appends `plain`, compressed, to `output`.
@@ -77,6 +79,18 @@ pub fn compress(codec: Codec, levels: Levels, plain: &[u8], output: &mut Vec<u8>
                 encoder.finish()?;
             }
             Codec::Snappy => output.extend(snap::raw::Encoder::new().compress_vec(plain)?),
+            Codec::Lz4 if levels.lz4 != Levels::DEFAULT.lz4 => {
+                // Java refuses linked blocks.
+                let mut encoder = lz4::EncoderBuilder::new()
+                    .level(levels.lz4)
+                    .block_size(lz4::BlockSize::Max64KB)
+                    .block_mode(lz4::BlockMode::Independent)
+                    .block_checksum(lz4::liblz4::BlockChecksum::NoBlockChecksum)
+                    .checksum(lz4::ContentChecksum::NoChecksum)
+                    .build(&mut *output)?;
+                encoder.write_all(plain)?;
+                encoder.finish().1?;
+            }
             Codec::Lz4 => {
                 use lz4_flex::frame::{BlockSize, FrameEncoder, FrameInfo};
                 let frame = FrameInfo::new().block_size(BlockSize::Max64KB);

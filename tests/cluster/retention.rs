@@ -212,7 +212,12 @@ fn batches_are_stored_in_the_topics_codec() {
     let cluster = Layout::combined(1).start();
     for codec in Codec::ALL {
         let name = if codec == Codec::None { "uncompressed" } else { codec.name() };
-        cluster.create_topic(name, 1, 1, &[&format!("compression.type={name}")]);
+        cluster.create_topic(
+            name,
+            1,
+            1,
+            &[&format!("compression.type={name}"), "compression.lz4.level=12"],
+        );
         let mut leader = cluster.connect_leader(name, 0);
         for sent in Codec::ALL {
             leader

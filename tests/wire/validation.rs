@@ -180,13 +180,13 @@ fn a_batch_is_recompressed_at_the_topics_level_and_must_then_still_fit() {
     let batch =
         |codec| BatchBuilder::new(codec).push(NOW, None, Some(text.as_bytes()), &[]).finish();
     let stored_as = |codec, levels| Rules { codec: Some((codec, levels)), ..RULES };
-    for codec in [Codec::Gzip, Codec::Zstd] {
-        let size = |gzip, zstd| {
-            validate(batch(Codec::Lz4), &stored_as(codec, Levels { gzip, zstd }), NOW)
+    for codec in [Codec::Gzip, Codec::Lz4, Codec::Zstd] {
+        let size = |gzip, lz4, zstd| {
+            validate(batch(Codec::Snappy), &stored_as(codec, Levels { gzip, lz4, zstd }), NOW)
                 .unwrap()
                 .len()
         };
-        assert!(size(9, 19) < size(1, -100), "{codec:?}");
+        assert!(size(9, 17, 19) < size(1, 9, -100), "{codec:?}");
     }
     let plain = stored_as(Codec::None, Levels::DEFAULT);
     assert_eq!(validate(batch(Codec::Zstd), &plain, NOW).unwrap(), batch(Codec::None));
