@@ -1,6 +1,6 @@
 //! What a handler knows of its request and its broker.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -103,4 +103,19 @@ pub(super) fn code_and_message(outcome: Result<(), Refusal>) -> (i16, Option<Str
 pub(super) fn repeated<T: Ord + Copy>(items: impl Iterator<Item = T>) -> BTreeSet<T> {
     let mut seen = BTreeSet::new();
     items.filter(|&item| !seen.insert(item)).collect()
+}
+
+/// Kafka answers a name as often as a request repeats it, which would let a small request ask for
+/// gigabytes. This admits only the first few mentions.
+#[derive(Default)]
+pub(super) struct Mentions<K>(BTreeMap<K, usize>);
+
+impl<K: Ord> Mentions<K> {
+    pub const ANSWERED_MAX: usize = 4;
+
+    pub fn admit(&mut self, key: K) -> bool {
+        let count = self.0.entry(key).or_default();
+        *count += 1;
+        *count <= Self::ANSWERED_MAX
+    }
 }

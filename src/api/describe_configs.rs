@@ -1,7 +1,5 @@
 //! DescribeConfigs, for topics, for this broker and for the default of all brokers.
 
-use std::collections::BTreeMap;
-
 use kafka_protocol::ResponseError::{InvalidRequest, UnknownTopicOrPartition};
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::{
@@ -9,23 +7,21 @@ use kafka_protocol::messages::describe_configs_response::{
 };
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 
-use super::context::{Context, refusal};
+use super::context::{Context, Mentions, refusal};
 use crate::config::{Description, describe_broker, describe_cluster_defaults, describe_topic};
 use crate::metadata::{ConfigTarget, Refusal, topic_names};
 
 pub(super) const TOPIC: i8 = 2;
 pub(super) const BROKER: i8 = 4;
-/// A few bytes that repeat a resource would otherwise buy kilobytes of reply, without limit.
-const MENTIONS_MAX: usize = 4;
 
 pub async fn handle(cx: &Context, request: DescribeConfigsRequest) -> DescribeConfigsResponse {
-    let mut mentions = BTreeMap::<_, usize>::new();
+    let mut mentions = Mentions::default();
     let results = request.resources.iter().map(|resource| {
-        let count = mentions.entry((resource.resource_type, &resource.resource_name)).or_default();
-        *count += 1;
-        let settings = match *count {
-            ..=MENTIONS_MAX => settings(cx, resource),
-            _ => Err(refusal(InvalidRequest, "The request repeats this resource. List it once.")),
+        let settings = match mentions.admit((resource.resource_type, &*resource.resource_name)) {
+            true => settings(cx, resource),
+            false => {
+                Err(refusal(InvalidRequest, "The request repeats this resource. List it once."))
+            }
         };
         let result = DescribeConfigsResult::default()
             .with_resource_type(resource.resource_type)
@@ -151,6 +147,6 @@ mod tests {
     #[test]
     fn repeating_a_resource_cannot_inflate_the_reply() {
         let described = outcomes(vec![resource(BROKER, "1"); 100]).into_iter().filter(|o| o.1);
-        assert_eq!(described.count(), MENTIONS_MAX);
+        assert_eq!(described.count(), Mentions::<()>::ANSWERED_MAX);
     }
 }

@@ -11,7 +11,7 @@ use kafka_protocol::ResponseError;
 use regex_lite::Regex;
 use serde_json::json;
 
-use super::tool::{self, Bootstrap, Pair, parse_pair, print_json};
+use super::tool::{self, Bootstrap, Pair, commas, parse_pair, print_json};
 use crate::client::admin::{NewTopic, PATIENCE, Settings};
 use crate::client::{Backoff, Client, Partition, Topic};
 
@@ -177,10 +177,6 @@ impl Description {
         }
         text
     }
-}
-
-fn commas(items: impl IntoIterator<Item: ToString>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
 }
 
 fn min_isr(settings: &Settings) -> Option<usize> {

@@ -7,7 +7,8 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_groups_response::DescribedGroup;
 use kafka_protocol::messages::{DescribeGroupsRequest, DescribeGroupsResponse, GroupId};
 
-use super::{Mentions, owner_of};
+use super::owner_of;
+use crate::api::context::Mentions;
 use crate::group::dead_group;
 use crate::shard::Shard;
 

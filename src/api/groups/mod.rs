@@ -12,7 +12,6 @@ pub mod offset_delete;
 pub mod offset_fetch;
 pub mod sync_group;
 
-use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use kafka_protocol::ResponseError;
@@ -76,19 +75,4 @@ fn unknown_first<T, P>(
         }
     }
     topics.append(&mut known);
-}
-
-/// Kafka answers a name as often as a request repeats it, which would let a small request ask for
-/// gigabytes. This admits only the first few mentions.
-#[derive(Default)]
-struct Mentions<K>(BTreeMap<K, usize>);
-
-impl<K: Ord> Mentions<K> {
-    const ANSWERED_MAX: usize = 4;
-
-    fn admit(&mut self, key: K) -> bool {
-        let count = self.0.entry(key).or_default();
-        *count += 1;
-        *count <= Self::ANSWERED_MAX
-    }
 }

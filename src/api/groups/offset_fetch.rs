@@ -12,7 +12,8 @@ use kafka_protocol::messages::offset_fetch_response::{
 };
 use kafka_protocol::messages::{GroupId, OffsetFetchRequest, OffsetFetchResponse, TopicName};
 
-use super::{Mentions, owner_of};
+use super::owner_of;
+use crate::api::context::Mentions;
 use crate::group::{Committed, Turn};
 use crate::shard::Shard;
 

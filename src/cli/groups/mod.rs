@@ -152,7 +152,7 @@ fn delete_offsets(
     for selection in topics {
         let partitions = selection.partitions(client)?;
         client.delete_offsets(group, &selection.topic, &partitions)?;
-        let (topic, list) = (&selection.topic, table::list(&partitions));
+        let (topic, list) = (&selection.topic, tool::commas(&partitions));
         report(
             json!({"group": group, "topic": topic, "partitions": partitions}),
             format!("Deleted the offsets of group {group:?} in {topic}:{list}.\n"),

@@ -16,15 +16,11 @@ pub fn printable(text: &str) -> String {
     text.chars().map(escape).collect()
 }
 
-pub fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
-}
-
 fn cell(value: &Value) -> String {
     let text = match value {
         Value::Null => String::new(),
         Value::String(text) => printable(text),
-        Value::Array(items) => list(items),
+        Value::Array(items) => tool::commas(items),
         Value::Object(topics) => {
             let each =
                 topics.iter().map(|(topic, items)| format!("{}:{}", printable(topic), cell(items)));
