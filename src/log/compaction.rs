@@ -22,13 +22,15 @@ use super::storage::Storage;
 use super::store::{LogKey, Store};
 use crate::ids::Offset;
 use crate::wire::batch::{BatchHeader, batches};
-use crate::wire::records::{Record, RecordsError, for_each_record};
+use crate::wire::records::{EXPANDED_BYTES_MAX, Record, RecordsError, for_each_record};
 use crate::wire::rewrite;
 
 const READ_BYTES: usize = 256 << 10;
 /// A pass lets others run after this much work, counted in bytes and in records.
 const SLICE_BYTES: usize = 256 << 10;
 const RECORD_COST_BYTES: usize = 256;
+/// A record's length field, and what its timestamp can grow by when counted from a horizon.
+const RECORD_GROWTH_BYTES_MAX: usize = 15;
 
 impl Log {
     /// The closed, committed segments that are past `min.compaction.lag.ms`.
@@ -300,18 +302,20 @@ impl<P: AsyncFn()> Pass<'_, P> {
         // A batch that is only partly mapped gets no horizon: it would count for all its tombstones.
         let is_mapped = header.next_offset() <= self.mapped_end;
         let has_expired = header.delete_horizon_ms().is_some_and(|horizon| horizon <= self.now_ms);
-        let (mut verdicts, mut keeps_tombstone) = (Vec::new(), false);
+        let (mut verdicts, mut keeps_tombstone, mut grown_bytes) = (Vec::new(), false, 0);
         for_each_record(batch, |Record { offset, key, value, size, .. }| {
             self.work_bytes += RECORD_COST_BYTES + size;
             let is_live = key.is_some_and(|key| !self.keys.is_superseded(key, offset));
             let stays = offset >= self.mapped_end || (is_live && (value.is_some() || !has_expired));
             keeps_tombstone |= stays && value.is_none();
+            grown_bytes += if stays { size + RECORD_GROWTH_BYTES_MAX } else { 0 };
             verdicts.push(stays);
             ControlFlow::Continue(())
         })?;
         let fresh = self.now_ms.saturating_add(self.settings.cleanup.delete_retention_ms);
-        let due_ms =
-            (is_mapped && keeps_tombstone).then(|| header.delete_horizon_ms().unwrap_or(fresh));
+        // No later pass could read a batch that its horizon had taken past the limit.
+        let fresh = (grown_bytes <= EXPANDED_BYTES_MAX).then_some(fresh);
+        let due_ms = header.delete_horizon_ms().or(fresh).filter(|_| is_mapped && keeps_tombstone);
         let horizon_ms = header.delete_horizon_ms().or(due_ms);
         let kept = if !verdicts.contains(&true) {
             None

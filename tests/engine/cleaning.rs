@@ -8,8 +8,8 @@ use std::time::Duration;
 use corelane::config::Cleanup;
 use corelane::ids::{LeaderEpoch, Offset};
 use corelane::log::ReadError;
-use corelane::wire::batch::batches;
-use corelane::wire::records::{BatchBuilder, Codec, Header, for_each_record};
+use corelane::wire::batch::{HEADER_BYTES, batches};
+use corelane::wire::records::{BatchBuilder, Codec, EXPANDED_BYTES_MAX, Header, for_each_record};
 
 use crate::sim::{EVERYTHING, batch, keyed, pairs};
 use crate::storage::{Fixture, SEGMENT};
@@ -292,4 +292,20 @@ fn a_pass_deletes_nothing_once_the_policy_has_changed() {
     log.machine.disk.release(".cleaned");
     assert!(matches!(log.machine.finish(&pass), Err(ReadError::Changed)));
     assert_eq!((log.pairs(), log.files()), ("0:a=1 1:a=2".into(), vec!["00.log".into()]));
+}
+
+#[test]
+fn a_tombstone_in_the_largest_batch_does_not_make_it_unreadable() {
+    let mut log = Fixture::compacted(|cleanup| cleanup.min_dirty_ratio = 0.0);
+    let (mut builder, now_ms) = (BatchBuilder::new(Codec::Zstd), log.machine.clock.now_ms());
+    let value = vec![0; EXPANDED_BYTES_MAX - 22];
+    builder.push(now_ms, Some(b"a"), Some(&value), &[]).push(now_ms, Some(b"b"), None, &[]);
+    assert_eq!(builder.plain_bytes(), HEADER_BYTES + EXPANDED_BYTES_MAX);
+    log.commit(&builder.finish());
+    log.wait(HOUR);
+    log.compact(MAP_BYTES);
+    log.write(&["a=1"]);
+    log.wait(HOUR);
+    log.compact(MAP_BYTES);
+    assert_eq!(log.pairs(), "1:b= 2:a=1");
 }
