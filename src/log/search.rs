@@ -101,11 +101,11 @@ impl View<'_> {
     }
 
     async fn find_cut(&self, offset: Offset) -> Result<Option<Cut>, ReadError> {
+        self.storage.flush_all(self.key).await;
         let (start, old_end) = self.log(|log| (log.start(), log.end()))?;
         if offset < start {
             return Ok(Some(Cut { end: offset, ..Cut::default() }));
         }
-        self.storage.flush_all(self.key).await;
         let Some((id, found)) = self.seek(offset, SCAN_BYTES).await? else { return Ok(None) };
         let mut end =
             BatchHeader::peek(&found.batches).expect("a scan stops at a batch").base_offset();

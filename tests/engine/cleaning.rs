@@ -118,6 +118,39 @@ fn retention_stops_at_the_high_watermark_and_obeys_the_policy() {
 }
 
 #[test]
+fn a_cut_that_the_start_overtakes_empties_the_log() {
+    let mut log = Fixture::new();
+    let (shard, key) = log.find();
+    log.append(2, 10);
+    log.machine.disk.hold("t-0");
+    let storage = shard.clone();
+    let cut = log.machine.executor.spawn(async move { storage.find_cut(key, 1).await });
+    log.machine.settle();
+    shard.store().advance_start(key, 2);
+    log.machine.disk.release("t-0");
+    let cut = log.machine.finish(&cut).unwrap().unwrap();
+    shard.store().truncate(key, cut);
+    assert_eq!(log.end(), 0);
+}
+
+#[test]
+fn appends_after_a_cut_into_a_compacted_segment_reach_its_new_file() {
+    let mut log = Fixture::compacted(|_| {});
+    let (shard, key) = log.find();
+    log.write(&["a=1 a=2", "b=1"]);
+    log.machine.tick(Duration::from_secs(1));
+    log.configure(|settings| settings.cleanup.segment_ms = 1);
+    assert_eq!(log.compact(MAP_BYTES), 1);
+    log.configure(|settings| settings.cleanup.segment_ms = HOUR_MS);
+    let storage = shard.clone();
+    let cut = log.machine.block_on(async move { storage.find_cut(key, 2).await });
+    shard.store().truncate(key, cut.unwrap().unwrap());
+    log.write(&["c=1"]);
+    log.restart();
+    assert_eq!(log.pairs(), "1:a=2 2:c=1");
+}
+
+#[test]
 fn records_without_a_timestamp_age_by_the_clock() {
     let mut log = Fixture::with(|cleanup| cleanup.retention_ms = Some(HOUR_MS));
     log.commit(&batch(-1, "x"));

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::task::{Context, Poll};
 
 use corelane::ids::NodeId;
-use corelane::log::{Records, Signal, Storage};
+use corelane::log::{ReadError, Records, Signal, Storage};
 use corelane::replication::message::{FromFollower, Hello, News, Part};
 use corelane::replication::{LinkId, Replicas, SessionId, Truncation, Watcher};
 
@@ -106,7 +106,10 @@ impl Node {
     }
 
     async fn truncate(self: Rc<Self>, truncation: Truncation) {
-        let cut = self.storage.find_cut(truncation.key, truncation.offset).await.unwrap();
+        let cut = match self.storage.find_cut(truncation.key, truncation.offset).await {
+            Err(ReadError::Changed) => None,
+            found => found.unwrap(),
+        };
         self.replicas.borrow_mut().finish_truncation(&mut self.storage.store(), truncation, cut);
     }
 
