@@ -21,7 +21,7 @@ use super::layout::{
     Layout, draft_path, is_partition_name, is_transient, parse_journal_name, parse_segment_name,
     segment_path,
 };
-use super::replay::{ReplayedLog, replay};
+use super::replay::{Replayed, ReplayedLog, replay};
 use super::state::{Identity, LogState};
 use crate::ids::PartitionId;
 
@@ -194,19 +194,14 @@ impl Recovery<'_> {
             start.1.iter().for_each(|(state, _)| self.note_owner(&state.identity));
         }
 
+        // A later shard's journal may create the topic that owns an earlier one's directory. Reading
+        // it twice keeps only one journal in memory at a time.
+        for (shard, start) in starts.iter().enumerate().skip(1) {
+            self.replay_shard((base.run, shard), start.clone(), journals, now_ms).await?;
+        }
         let mut recovered = Vec::new();
-        for (shard, (from, logs)) in starts.into_iter().enumerate() {
-            let files = journals.iter().filter(|file| file.shard == shard);
-            let files: Vec<_> =
-                files.map(|file| (self.layout.journal(shard, file.slot), file.len)).collect();
-            // What is read back may not have been synced, and the segments are about to rest on it.
-            for (path, _) in &files {
-                self.disk.open(path, Mode::Write).await?.sync().await?;
-            }
-            let replayed = replay(self.disk, &files, base.run, from, logs, now_ms).await?;
-            let live = replayed.logs.values().map(|log| &log.state.identity);
-            live.chain(&replayed.deleted).for_each(|identity| self.note_owner(identity));
-
+        for (shard, start) in starts.into_iter().enumerate() {
+            let replayed = self.replay_shard((base.run, shard), start, journals, now_ms).await?;
             let owners = replayed.logs.values().filter(|log| self.is_owner(&log.state.identity));
             let writes = stream::iter(owners).map(Ok);
             writes.try_for_each_concurrent(CONCURRENT_LOGS, |log| self.write_pieces(log)).await?;
@@ -214,6 +209,27 @@ impl Recovery<'_> {
         }
         recovered.retain(|(state, _)| self.is_owner(&state.identity));
         Ok(recovered)
+    }
+
+    /// Replays one journal in memory, and notes the topics that it names.
+    async fn replay_shard(
+        &mut self,
+        (run, shard): (u64, usize),
+        (from, logs): (Ticket, Vec<SavedLog>),
+        journals: &[JournalFile],
+        now_ms: i64,
+    ) -> Result<Replayed, RecoveryError> {
+        let files = journals.iter().filter(|file| file.shard == shard);
+        let files: Vec<_> =
+            files.map(|file| (self.layout.journal(shard, file.slot), file.len)).collect();
+        // What is read back may not have been synced, and the segments are about to rest on it.
+        for (path, _) in &files {
+            self.disk.open(path, Mode::Write).await?.sync().await?;
+        }
+        let replayed = replay(self.disk, &files, run, from, logs, now_ms).await?;
+        let live = replayed.logs.values().map(|log| &log.state.identity);
+        live.chain(&replayed.deleted).for_each(|identity| self.note_owner(identity));
+        Ok(replayed)
     }
 
     /// Puts in place the compacted segments that the journal vouches for.

@@ -176,3 +176,24 @@ fn more_busy_logs_than_descriptors_are_all_flushed() {
         assert_eq!(crate::sim::values(&machine.read_all(log).unwrap()), ["value"]);
     }
 }
+
+#[test]
+fn recovery_can_be_interrupted_while_a_newer_topic_takes_over_a_directory() {
+    let mut log = Fixture::new();
+    log.machine.stop();
+    log.machine.start(2).unwrap();
+    log.append(10, 1000);
+    log.machine.checkpoint();
+    log.append(1, 10);
+    let newer = identity("t", 2, 1);
+    log.machine.shards[1].store().create(newer.clone(), LogSettings::default());
+    log.machine.settle();
+    log.machine.crash();
+
+    log.machine.disk.hold("base.new");
+    log.machine.begin_recovery(2);
+    log.machine.settle();
+    log.machine.crash();
+    log.machine.start(2).unwrap();
+    assert!(log.machine.find(&log.identity).is_none() && log.machine.find(&newer).is_some());
+}
