@@ -20,7 +20,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from comparison.machine import BenchError, Layout, direct_write_rate, hardware, require_tools, say
+from comparison.machine import (
+    BenchError,
+    Layout,
+    await_quiet_disk,
+    direct_write_rate,
+    hardware,
+    require_tools,
+    say,
+)
 from comparison.results import SYSTEMS, WORKLOADS, Run, System, render
 from comparison.systems import ROOT, Generator, Kafka
 
@@ -109,6 +117,8 @@ class Session:
     def measure(self, kafka: Kafka, workload: str, system: System, fio: float) -> Run:
         generator = kafka.generator
         kafka.settle()
+        if workload == "paced":
+            await_quiet_disk(self.scratch)
         flags = generator.timing(workload, self.arguments.warmup, self.arguments.duration)
         flags += system.flags()
         started, kafka_cpu = time.monotonic(), kafka.cpu_seconds()

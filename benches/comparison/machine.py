@@ -1,6 +1,7 @@
 """The machine under the benchmark: its cores, its disk and its processes."""
 
 import json
+import mmap
 import os
 import platform
 import shutil
@@ -9,6 +10,10 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+
+STALL_SECONDS = 0.025
+QUIET_SECONDS = 5
+QUIET_WAIT_SECONDS_MAX = 60
 
 
 class BenchError(Exception):
@@ -67,3 +72,27 @@ def direct_write_rate(directory: Path, seconds: int) -> float:
     if done.returncode != 0:
         raise BenchError(f"fio failed in {directory}: {done.stderr.strip()}")
     return float(json.loads(done.stdout)["jobs"][0]["write"]["bw_bytes"]) / 1e6
+
+
+def await_quiet_disk(directory: Path) -> None:
+    """Waits until synced writes have met no stall for a while.
+
+    Work left by the last run can hold up a device's flushes after `sync` has returned, above all
+    on a virtual disk, and only a broker that syncs would feel it.
+    """
+    path = directory / "probe"
+    with mmap.mmap(-1, mmap.PAGESIZE) as block:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT | os.O_DSYNC)
+        try:
+            started = quiet_since = time.monotonic()
+            while (now := time.monotonic()) < quiet_since + QUIET_SECONDS:
+                if now > started + QUIET_WAIT_SECONDS_MAX:
+                    say("warning: the disk's syncs still stall; tail latencies will show it")
+                    return
+                os.pwrite(descriptor, block, 0)
+                if time.monotonic() - now > STALL_SECONDS:
+                    say(f"a sync on the idle disk took {(time.monotonic() - now) * 1e3:.0f} ms")
+                    quiet_since = time.monotonic()
+                time.sleep(0.002)
+        finally:
+            os.close(descriptor)
