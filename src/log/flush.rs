@@ -26,9 +26,14 @@ use crate::ids::Offset;
 
 const LARGE_WRITE_BYTES: usize = 1 << 20;
 const WRITE_BYTES_MAX: usize = 2 << 20;
-/// The allowance for unflushed tails: this much for each, within bounds.
-const ALLOWANCE_PER_LOG: usize = 64 << 10;
-const ALLOWANCE_MIN: usize = 8 << 20;
+/// Unflushed tails may hold what came in over about this many ticks. A lightly loaded shard thus
+/// flushes in small writes, and its commits never queue behind a large one.
+const ALLOWANCE_TICKS: usize = 5;
+/// The allowance is at least this for each tail, or the writes would be too many.
+const ALLOWANCE_PER_LOG_MIN: usize = 32 << 10;
+/// It is at most the larger of these.
+const ALLOWANCE_PER_LOG_MAX: usize = 64 << 10;
+const ALLOWANCE_FOR_FEW_MAX: usize = 8 << 20;
 /// The journal's writes queue behind these, so they are few.
 const IN_FLIGHT_BYTES_MAX: usize = 4 << 20;
 const IN_FLIGHT_MAX: usize = 32;
@@ -46,6 +51,8 @@ pub(super) struct FlushQueue {
     /// When each flush that left runs in memory completed, and where it ended.
     cached: VecDeque<(Instant, LogKey, Offset)>,
     in_flight_bytes: usize,
+    /// What has been appended, fading with each tick.
+    recent_bytes: usize,
     pub unflushed_bytes: usize,
     pub cached_bytes: usize,
     pub work: Signal,
@@ -60,6 +67,7 @@ impl FlushQueue {
             stalled: Vec::new(),
             cached: VecDeque::new(),
             in_flight_bytes: 0,
+            recent_bytes: 0,
             unflushed_bytes: 0,
             cached_bytes: 0,
             work: Signal::default(),
@@ -89,8 +97,20 @@ impl FlushQueue {
         self.turns.len()
     }
 
+    pub fn add_unflushed(&mut self, bytes: usize) {
+        self.unflushed_bytes += bytes;
+        self.recent_bytes += bytes;
+    }
+
+    pub fn tick(&mut self) {
+        self.recent_bytes -= self.recent_bytes / ALLOWANCE_TICKS;
+        self.wake_if_wanted();
+    }
+
     fn is_over_allowance(&self) -> bool {
-        let allowance = (self.turns.len() * ALLOWANCE_PER_LOG).max(ALLOWANCE_MIN);
+        let logs = self.turns.len();
+        let most = (logs * ALLOWANCE_PER_LOG_MAX).max(ALLOWANCE_FOR_FEW_MAX);
+        let allowance = self.recent_bytes.clamp(logs * ALLOWANCE_PER_LOG_MIN, most);
         self.unflushed_bytes > allowance.min(self.memory_bytes / 4) + self.in_flight_bytes
     }
 

@@ -236,7 +236,7 @@ impl Store {
         }
 
         let run = Run { offsets, segment, position, ticket, bytes };
-        self.flush.unflushed_bytes += run.memory_bytes();
+        self.flush.add_unflushed(run.memory_bytes());
         log.tail.push_run(run);
         self.flush.consider(key, log);
     }
@@ -331,6 +331,7 @@ impl Store {
             self.journal.want_sync();
         }
         self.remove_retired();
+        self.flush.tick();
         self.retry_flushes();
         self.trim_cache();
     }
