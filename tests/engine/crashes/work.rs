@@ -234,6 +234,8 @@ impl World {
             subject.borrow().history.check_read(from, limit, &records);
         }
         self.spawn(async move {
+            // A cut may have come first, and what is appended during the read may be left out.
+            let limit = Limit { end: limit.end.min(subject.borrow().history.end()), ..limit };
             match shard.read(key, from, limit).await {
                 Ok(records) => subject.borrow().history.check_read(from, limit, &records),
                 Err(ReadError::BeforeStart) => assert!(from < subject.borrow().history.start),
