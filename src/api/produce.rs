@@ -9,7 +9,7 @@ use kafka_protocol::ResponseError;
 use smallvec::SmallVec;
 
 use super::redirect::leader_hint;
-use crate::ids::PartitionId;
+use crate::ids::{Offset, PartitionId};
 use crate::metadata::topic_names;
 use crate::replication::{Acks, Appended, Receipt, Terms};
 use crate::shard::{Close, Connection, Reply, Shard, wall_clock_ms};
@@ -25,7 +25,8 @@ type Share = SmallVec<[(Place, PartitionId, Bytes); 1]>;
 
 struct Outcome {
     place: Place,
-    result: Result<Appended, Box<Rejection>>,
+    /// A rejection comes with the log start to report.
+    result: Result<Appended, Box<(Rejection, Offset)>>,
     /// Why a batch that was appended is not acknowledged.
     failure: Option<ResponseError>,
 }
@@ -70,6 +71,7 @@ pub(super) fn handle(
                 Err(Close(format!("a write with acks=0 failed: {error}")))
             });
         }
+        merge_topics(&mut response.topics);
         for TopicResponse { topic, partitions } in &mut response.topics {
             for partition in partitions {
                 let (at, endpoints) = ((&*topic, partition.index), &mut response.node_endpoints);
@@ -133,7 +135,11 @@ fn append(
         let append = |(number, (place, id, records)): (usize, (Place, PartitionId, Bytes))| {
             owner.meters.produced_bytes.add(records.len());
             let result = replicas.append(&mut store, (id, records), terms, (&receipt, number));
-            Outcome { place, result: result.map_err(Box::new), failure: None }
+            let result = result.map_err(|rejection| {
+                let leading = replicas.leading(id, None).ok().filter(|_| tells_start(&rejection));
+                Box::new((rejection, leading.map_or(-1, |(key, ..)| store[key].start())))
+            });
+            Outcome { place, result, failure: None }
         };
         share.into_iter().enumerate().map(append).collect()
     };
@@ -147,6 +153,27 @@ fn append(
     }
 }
 
+/// Whether Kafka gives the log start with it, by which a producer tells whether retention is why
+/// its sequence was refused.
+fn tells_start(rejection: &Rejection) -> bool {
+    use ResponseError::{CorruptMessage, MessageTooLarge, RecordListTooLarge};
+    !rejection.is_misframed
+        && !matches!(rejection.error, CorruptMessage | MessageTooLarge | RecordListTooLarge)
+}
+
+/// Leaves one entry for each topic that has partitions.
+fn merge_topics(topics: &mut SmallVec<[TopicResponse; 1]>) {
+    topics.retain(|topic| !topic.partitions.is_empty());
+    topics.sort_by(|a, b| a.topic.cmp(&b.topic));
+    topics.dedup_by(|later, first| {
+        let is_repeat = later.topic == first.topic;
+        if is_repeat {
+            first.partitions.append(&mut later.partitions);
+        }
+        is_repeat
+    });
+}
+
 impl Outcome {
     fn fill_in(self, response: &mut Response) {
         let partition =
@@ -158,7 +185,10 @@ impl Outcome {
                 partition.log_start_offset = log_start;
                 partition.log_append_time_ms = log_append_time_ms.unwrap_or(-1);
             }
-            Err(rejection) => *partition = PartitionResponse::rejected(partition.index, *rejection),
+            Err(rejected) => {
+                *partition = PartitionResponse::rejected(partition.index, rejected.0);
+                partition.log_start_offset = rejected.1;
+            }
         }
     }
 }

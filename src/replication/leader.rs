@@ -138,10 +138,6 @@ impl Leader {
     }
 }
 
-fn refusal(error: ResponseError) -> Rejection {
-    Rejection { error, message: None, record_errors: Vec::new() }
-}
-
 impl Replicas {
     /// Appends a client's batch. If it has to wait for copies, it joins `receipt` as `number`.
     pub fn append(
@@ -151,9 +147,9 @@ impl Replicas {
         terms: &Terms,
         (receipt, number): (&Receipt, usize),
     ) -> Result<Appended, Rejection> {
-        let (key, replica, leader) = self.leading(id, None).map_err(refusal)?;
+        let (key, replica, leader) = self.leading(id, None)?;
         if terms.acks == Acks::All && !leader.isr.has_minimum() {
-            return Err(refusal(ResponseError::NotEnoughReplicas));
+            return Err(ResponseError::NotEnoughReplicas.into());
         }
         let (config, epoch) = (&replica.config, replica.leader_epoch);
         let LogSettings { codec, levels, .. } = store[key].settings();
@@ -169,10 +165,10 @@ impl Replicas {
         };
         let batch = validate(records, &rules, terms.now_ms)?;
         if batch.len() as u64 > config.segment_bytes {
-            return Err(refusal(ResponseError::RecordListTooLarge));
+            return Err(ResponseError::RecordListTooLarge.into());
         }
         let header = BatchHeader::peek(&batch).expect("the batch was validated");
-        let admission = store[key].producers().admit(header, store[key].end()).map_err(refusal)?;
+        let admission = store[key].producers().admit(header, store[key].end())?;
 
         let leader = self.table.leader_mut(key).expect("it was just found");
         let (base, end, timestamp) = match admission {
@@ -201,7 +197,9 @@ impl Replicas {
                 self.awaited.push(key);
             }
         }
-        let log_append_time_ms = rules.log_append_time.then_some(timestamp);
+        // Kafka answers a retry with its original's largest timestamp, whoever set that.
+        let is_timed = rules.log_append_time || admission != Admission::New;
+        let log_append_time_ms = is_timed.then_some(timestamp);
         Ok(Appended { base, log_start: log.start(), log_append_time_ms })
     }
 

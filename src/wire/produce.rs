@@ -120,7 +120,7 @@ impl PartitionResponse {
     }
 
     pub fn rejected(index: i32, rejection: Rejection) -> Self {
-        let Rejection { error, message, record_errors } = rejection;
+        let Rejection { error, message, record_errors, .. } = rejection;
         Self { error_message: message, record_errors, ..Self::failed(index, error) }
     }
 

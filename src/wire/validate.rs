@@ -1,14 +1,13 @@
 //! Decides whether a produced batch may enter the log, with the error codes that Kafka gives.
 //!
-//! Where Kafka trips over an exception and answers UNKNOWN_SERVER_ERROR (an unknown codec, damaged
-//! compressed data, a header cut short), the code that fits is given instead.
+//! That includes UNKNOWN_SERVER_ERROR for some faults of the client's. The message names the fault.
 
 use std::ops::ControlFlow;
 
 use bytes::Bytes;
 use kafka_protocol::ResponseError::{
     self, CorruptMessage, InvalidRecord, InvalidTimestamp, MessageTooLarge,
-    TransactionalIdAuthorizationFailed, UnsupportedCompressionType,
+    TransactionalIdAuthorizationFailed, UnknownServerError, UnsupportedCompressionType,
 };
 
 use super::batch::{self, BatchHeader, Codec, LOG_APPEND_TIME, MAGIC, PREFIX_BYTES};
@@ -21,6 +20,8 @@ const NO_TIMESTAMP: i64 = -1;
 const MAGIC_AT: usize = 16;
 /// The smallest length that a message of any format, old ones included, can state.
 const LENGTH_MIN: i32 = 14;
+/// Kafka reads this much of a header before it checks that there is a whole one.
+const PRODUCER_ID_END: usize = 51;
 /// Checking stops here, so that a small compressed batch cannot ask for a huge reply.
 const RECORD_ERRORS_MAX: usize = 100;
 
@@ -44,17 +45,26 @@ pub struct Rejection {
     pub message: Option<String>,
     /// Positions in the batch, each with what is wrong there.
     pub record_errors: Vec<(i32, String)>,
+    /// The records were not even one batch of a kind that is taken.
+    pub is_misframed: bool,
+}
+
+impl From<ResponseError> for Rejection {
+    fn from(error: ResponseError) -> Self {
+        Self { error, message: None, record_errors: Vec::new(), is_misframed: false }
+    }
 }
 
 #[cold]
 fn reject<T>(error: ResponseError, message: impl ToString) -> Result<T, Rejection> {
-    Err(Rejection { error, message: Some(message.to_string()), record_errors: Vec::new() })
+    Err(Rejection { message: Some(message.to_string()), ..error.into() })
 }
 
 /// Checks one partition's records from a Produce request, and returns the batch to store: the
 /// same bytes, unless its header had to be corrected or its records renumbered or recompressed.
 pub fn validate(mut records: Bytes, rules: &Rules, now_ms: i64) -> Result<Bytes, Rejection> {
-    let (header, codec) = sole_batch(&records, rules)?;
+    let header = sole_batch(&records, rules)
+        .map_err(|rejection| Rejection { is_misframed: true, ..rejection })?;
     // Kafka drops a partial batch that follows the whole one.
     records.truncate(header.total_bytes());
     if header.base_offset() != 0 {
@@ -64,6 +74,9 @@ pub fn validate(mut records: Bytes, rules: &Rules, now_ms: i64) -> Result<Bytes,
     if !batch::checksum_holds(&records) {
         return reject(CorruptMessage, "the batch's checksum does not match its bytes");
     }
+    let Some(codec) = header.codec() else {
+        return reject(UnknownServerError, RecordsError::UnknownCodec);
+    };
     check_header(&header)?;
     if header.has_log_append_time() && !rules.log_append_time {
         // Kafka lets the mark pass here, and the records' own timestamps count.
@@ -71,6 +84,10 @@ pub fn validate(mut records: Bytes, rules: &Rules, now_ms: i64) -> Result<Bytes,
     }
     let survey = check_records(&records, &header, rules, now_ms)?;
     if survey.misnumbered {
+        // Kafka fails on a compressed batch, unless it has to build it again anyway.
+        if codec != Codec::None && rules.codec.is_none_or(|(wanted, _)| wanted == codec) {
+            return reject(UnknownServerError, "the batch's records must be numbered from 0");
+        }
         records = renumber(&records, &header, codec);
         check_size(&records, rules)?;
     }
@@ -83,7 +100,7 @@ pub fn validate(mut records: Bytes, rules: &Rules, now_ms: i64) -> Result<Bytes,
     Ok(with_timestamp(records, max_timestamp, rules.log_append_time))
 }
 
-fn sole_batch(records: &[u8], rules: &Rules) -> Result<(BatchHeader, Codec), Rejection> {
+fn sole_batch(records: &[u8], rules: &Rules) -> Result<BatchHeader, Rejection> {
     let Some(first) = first_entry(records)? else {
         return reject(InvalidRecord, "a partition's records must hold one whole batch");
     };
@@ -91,12 +108,14 @@ fn sole_batch(records: &[u8], rules: &Rules) -> Result<(BatchHeader, Codec), Rej
         return reject(InvalidRecord, "only batches of format 2 are accepted; upgrade the client");
     }
     let Some(header) = BatchHeader::peek(first) else {
-        return reject(CorruptMessage, "the batch is shorter than a batch header");
+        let error = if first.len() < PRODUCER_ID_END { UnknownServerError } else { CorruptMessage };
+        return reject(error, "the batch is shorter than a batch header");
     };
-    let Some(codec) = header.codec() else {
-        return reject(UnsupportedCompressionType, RecordsError::UnknownCodec);
-    };
-    if codec == Codec::Zstd && !rules.zstd_allowed {
+    // Only for old versions does Kafka look at the codec this early.
+    if header.codec().is_none() && !rules.zstd_allowed {
+        return reject(UnknownServerError, RecordsError::UnknownCodec);
+    }
+    if header.codec() == Some(Codec::Zstd) && !rules.zstd_allowed {
         return reject(UnsupportedCompressionType, "zstd needs version 7 or later of Produce");
     }
     if header.is_transactional() {
@@ -105,7 +124,7 @@ fn sole_batch(records: &[u8], rules: &Rules) -> Result<(BatchHeader, Codec), Rej
     if first_entry(&records[first.len()..])?.is_some() {
         return reject(InvalidRecord, "a partition's records must hold only one batch");
     }
-    Ok((*header, codec))
+    Ok(*header)
 }
 
 /// The batch or old-format message that `records` start with, if all of it is there.
@@ -180,6 +199,7 @@ fn check_records(
         Ok(()) if faults.is_empty() => Ok(survey),
         Ok(()) => Err(checks.rejection(&faults)),
         Err(error @ RecordsError::Expand(ExpandError::TooLarge)) => reject(MessageTooLarge, error),
+        Err(error @ RecordsError::Expand(_)) => reject(UnknownServerError, error),
         Err(error) => reject(InvalidRecord, error),
     }
 }
@@ -244,6 +264,7 @@ impl RecordChecks {
             error: if is_untimely { InvalidTimestamp } else { InvalidRecord },
             message: Some(format!("the batch was refused for record {position}: {first}")),
             record_errors,
+            is_misframed: false,
         }
     }
 

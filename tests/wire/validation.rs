@@ -80,9 +80,9 @@ fn each_fault_has_its_code() {
         ("bytes after the headers", headers(&[0, 0]), 87),
         // Kafka stores this one, though -1 is the only null that the format has.
         ("a length of -2", headers(&[2, 0, 3]), 87),
-        // Kafka answers UNKNOWN_SERVER_ERROR to these.
-        ("unknown codec", edited(&[(ATTRIBUTES, &[5])]), 76),
-        ("not gzip", with_payload(Codec::Gzip, &sound[HEADER_BYTES..]), 87),
+        ("unknown codec", edited(&[(ATTRIBUTES, &[5])]), -1),
+        ("not gzip", with_payload(Codec::Gzip, &sound[HEADER_BYTES..]), -1),
+        ("no room for a producer id", resealed(sound[..50].to_vec()), -1),
     ];
     for (name, batch, expected) in cases {
         assert_eq!(code(batch, &RULES), expected, "{name}");
@@ -156,21 +156,18 @@ fn log_append_time_changes_only_the_header() {
     }
 }
 
-/// Kafka stores such a batch as it is if it is plain, and fails on a compressed one.
+/// Kafka stores a plain one as it is.
 #[test]
-fn records_with_wrong_offsets_are_renumbered() {
+fn records_with_wrong_offsets_are_renumbered_unless_compressed() {
     let plain = bare_records([0, 7, 7], &[2, 2, b'h', 1]);
+    let stored = validate(with_payload(Codec::None, &plain), &RULES, NOW).unwrap();
+    assert_eq!(read(&stored), Ok(vec![(NOW, None, None, Some(("h".into(), None))); 3]));
+    let header = BatchHeader::peek(&stored).unwrap();
+    assert_eq!((header.producer_id(), header.last_sequence()), (9, 22));
+    assert!(checksum_holds(&stored));
+
     let compressed = zstd::bulk::compress(&plain, 1).unwrap();
-    for (codec, payload) in [(Codec::None, plain), (Codec::Zstd, compressed)] {
-        let stored = validate(with_payload(codec, &payload), &RULES, NOW).unwrap();
-        assert_eq!(read(&stored), Ok(vec![(NOW, None, None, Some(("h".into(), None))); 3]));
-        let header = BatchHeader::peek(&stored).unwrap();
-        assert_eq!(
-            (header.codec(), header.producer_id(), header.last_sequence()),
-            (Some(codec), 9, 22)
-        );
-        assert!(checksum_holds(&stored));
-    }
+    assert_eq!(code(with_payload(Codec::Zstd, &compressed), &RULES), -1);
 }
 
 #[test]
