@@ -1,6 +1,6 @@
 //! Produce. Its appends start as the request is read, so that pipelined ones share a commit.
 
-use std::future::poll_fn;
+use std::future::{poll_fn, ready};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::redirect::leader_hint;
 use crate::ids::{Offset, PartitionId};
 use crate::metadata::topic_names;
-use crate::replication::{Acks, Appended, Receipt, Terms};
+use crate::replication::{Acks, Appended, Receipt, Sequenced, Terms};
 use crate::shard::{Close, Connection, Reply, Shard, wall_clock_ms};
 use crate::wire::produce::{PartitionResponse, Request, Response, TopicResponse, ZSTD_FROM};
 use crate::wire::validate::Rejection;
@@ -22,6 +22,9 @@ type Place = (u32, u32);
 
 /// One shard's share of a request.
 type Share = SmallVec<[(Place, PartitionId, Bytes); 1]>;
+
+/// Each share with its shard.
+type Shares = SmallVec<[(usize, Share); 1]>;
 
 struct Outcome {
     place: Place,
@@ -52,7 +55,8 @@ pub(super) fn handle(
         now_ms: wall_clock_ms(),
         deadline: now + Duration::from_millis(request.timeout_ms.max(0) as u64),
     };
-    let (mut response, shares) = split(shard, request, acks.err());
+    let (mut response, shares, unrouted) = split(shard, request, acks.err());
+    let notices = tell_every_shard(shard, unrouted, now);
     let call = |(target, share)| shard.call(target, move |owner| append(owner, share, &terms));
     let mut calls = shares.into_iter().map(call);
     // Nearly every request is for one shard, and then needs no list.
@@ -60,6 +64,9 @@ pub(super) fn handle(
 
     let (shard, connection) = (shard.clone(), connection.clone());
     Box::pin(async move {
+        for notice in notices {
+            notice.await;
+        }
         for call in first.into_iter().chain(others) {
             call.await.into_iter().for_each(|outcome| outcome.fill_in(&mut response));
         }
@@ -84,13 +91,32 @@ pub(super) fn handle(
     })
 }
 
-/// Sorts the batches by shard, and lays out the response with the errors known so far.
+/// Any shard may come to own the partitions that these batches were too early for.
+fn tell_every_shard(
+    shard: &Rc<Shard>,
+    refused: Vec<Sequenced>,
+    now: Instant,
+) -> Vec<impl Future<Output = ()> + use<>> {
+    let targets = if refused.is_empty() { 0 } else { shard.config.shard_cores.len() };
+    let tell = |target| {
+        let refused = refused.clone();
+        shard.call(target, move |other| {
+            refused.into_iter().for_each(|batch| other.replicas().refusals.note(batch, now));
+            ready(())
+        })
+    };
+    (0..targets).map(tell).collect()
+}
+
+/// Sorts the batches by shard, and lays out the response with the errors known so far. Also returns
+/// the idempotent batches that will be sent again.
 fn split(
     shard: &Shard,
     request: Request,
     refusal: Option<ResponseError>,
-) -> (Response, SmallVec<[(usize, Share); 1]>) {
-    let (mut response, mut shares) = (Response::default(), SmallVec::<[(usize, Share); 1]>::new());
+) -> (Response, Shares, Vec<Sequenced>) {
+    let mut unrouted = Vec::new();
+    let (mut response, mut shares) = (Response::default(), Shares::new());
     for (topic_at, topic) in (0..).zip(request.topics) {
         let entry = shard.topic(&topic.topic);
         // Only a coordinator writes to these, or its memory would no longer match its log.
@@ -111,7 +137,11 @@ fn split(
                     }
                     partitions.push(PartitionResponse::appended(partition.index, -1, -1));
                 }
-                Err(error) => partitions.push(PartitionResponse::failed(partition.index, error)),
+                Err(error) => {
+                    let batch = Sequenced::of(&partition.records, partition.index);
+                    unrouted.extend(batch.filter(|_| error.is_retriable()));
+                    partitions.push(PartitionResponse::failed(partition.index, error));
+                }
             }
         }
         let topic = match (topic.topic, entry) {
@@ -120,7 +150,7 @@ fn split(
         };
         response.topics.push(TopicResponse { topic, partitions });
     }
-    (response, shares)
+    (response, shares, unrouted)
 }
 
 /// Appends at once; the future waits for the acknowledgements.

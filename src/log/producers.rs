@@ -48,16 +48,18 @@ pub enum Admission {
 }
 
 impl Producers {
-    /// Decides whether a leader may append `batch` to a log that ends at `log_end`.
-    pub fn admit(&self, batch: &BatchHeader, log_end: Offset) -> Result<Admission, ResponseError> {
+    /// Decides whether a leader may append `batch`. A producer that is not known may begin with
+    /// any sequence up to `latest_start`.
+    pub fn admit(
+        &self,
+        batch: &BatchHeader,
+        latest_start: i32,
+    ) -> Result<Admission, ResponseError> {
         if batch.producer_id() < 0 {
             return Ok(Admission::New);
         }
         let expected = match self.by_id.get(&batch.producer_id()) {
-            // On a new partition, a second batch must not overtake a first that was refused
-            // while the leader was still starting (KAFKA-15591).
-            None if log_end == 0 => 0,
-            None => return Ok(Admission::New),
+            None => batch.base_sequence().min(latest_start),
             Some(known) if batch.producer_epoch() < known.epoch => {
                 return Err(ResponseError::InvalidProducerEpoch);
             }
@@ -153,7 +155,7 @@ mod tests {
             let mut batch = builder.finish().to_vec();
             stamp(&mut batch, self.end, LeaderEpoch(0));
             let header = BatchHeader::peek(&batch).unwrap();
-            if let Admission::Duplicate { base, .. } = self.producers.admit(header, self.end)? {
+            if let Admission::Duplicate { base, .. } = self.producers.admit(header, i32::MAX)? {
                 return Ok(base);
             }
             self.producers.observe(header, 1000);
@@ -185,8 +187,7 @@ mod tests {
     }
 
     #[test]
-    fn an_unknown_producer_starts_anywhere_but_on_a_new_log() {
-        assert_eq!(Log::default().send(0, 4), Err(OutOfOrderSequenceNumber));
+    fn an_unknown_producer_starts_anywhere() {
         assert_eq!(Log { end: 9, ..Log::default() }.send(0, 4), Ok(9));
     }
 

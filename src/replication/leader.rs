@@ -8,8 +8,9 @@ use kafka_protocol::ResponseError;
 
 use super::isr::Isr;
 use super::receipt::{Claim, Receipt};
+use super::refusals::Sequenced;
 use super::replicas::{Effects, Replicas, Role};
-use crate::ids::{NodeId, Offset, PartitionId};
+use crate::ids::{LeaderEpoch, NodeId, Offset, PartitionId};
 use crate::log::{Admission, LogKey, LogSettings, Store};
 use crate::metadata::Partition;
 use crate::wire::batch::BatchHeader;
@@ -145,6 +146,21 @@ impl Replicas {
         store: &mut Store,
         (id, records): (PartitionId, Bytes),
         terms: &Terms,
+        claim: (&Receipt, usize),
+    ) -> Result<Appended, Rejection> {
+        let sequenced = Sequenced::of(&records, id.index);
+        self.try_append(store, (id, records), terms, claim).inspect_err(|rejection| {
+            if let Some(batch) = sequenced.filter(|_| rejection.error.is_retriable()) {
+                self.refusals.note(batch, terms.now);
+            }
+        })
+    }
+
+    fn try_append(
+        &mut self,
+        store: &mut Store,
+        (id, records): (PartitionId, Bytes),
+        terms: &Terms,
         (receipt, number): (&Receipt, usize),
     ) -> Result<Appended, Rejection> {
         let (key, replica, leader) = self.leading(id, None)?;
@@ -168,7 +184,13 @@ impl Replicas {
             return Err(ResponseError::RecordListTooLarge.into());
         }
         let header = BatchHeader::peek(&batch).expect("the batch was validated");
-        let admission = store[key].producers().admit(header, store[key].end())?;
+        let latest_start = match Sequenced::of(&batch, id.index).filter(|_| store[key].end() == 0) {
+            None => i32::MAX,
+            // What an earlier leader refused is not known here.
+            Some(_) if epoch > LeaderEpoch(0) => 0,
+            Some(batch) => self.refusals.latest_start(batch, terms.now),
+        };
+        let admission = store[key].producers().admit(header, latest_start)?;
 
         let leader = self.table.leader_mut(key).expect("it was just found");
         let (base, end, timestamp) = match admission {

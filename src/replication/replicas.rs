@@ -12,6 +12,7 @@ use rustc_hash::FxHashMap;
 use super::follower::{Follower, Link, LinkId, Truncation};
 use super::leader::{Leader, Watcher};
 use super::message::SubscriptionId;
+use super::refusals::Refusals;
 use super::session::Sessions;
 use crate::config::{NodeConfig, TopicConfig};
 use crate::ids::{BrokerEpoch, LeaderEpoch, PartitionId};
@@ -119,6 +120,7 @@ pub struct Replicas {
     /// Leaders that may have an ISR proposal to send.
     pub(super) proposing: Vec<LogKey>,
     next_review: Instant,
+    pub refusals: Refusals,
     pub effects: Effects,
 }
 
@@ -149,6 +151,7 @@ impl Replicas {
             awaited: Vec::new(),
             proposing: Vec::new(),
             next_review: now,
+            refusals: Refusals::default(),
             effects: Effects::default(),
         }
     }

@@ -70,3 +70,23 @@ fn a_restarted_node_knows_the_retries_and_never_gives_an_id_twice() {
         ids.push(id);
     }
 }
+
+#[test]
+fn a_new_partition_takes_any_first_sequence_that_overtakes_nothing() {
+    let cluster = Layout::combined(1).start();
+    let send = |partition, id, sequence| {
+        let mut builder = BatchBuilder::new(Codec::None);
+        builder.producer(id, 0, sequence).push(now_ms(), None, None, &[]);
+        cluster.connect(1).produce_batch("orders", partition, ALL, builder.finish())
+    };
+    for partition in [0, 1] {
+        assert_eq!(send(partition, 1, 3), Err(ResponseError::UnknownTopicOrPartition));
+    }
+    cluster.create_topic("orders", 3, 1, &[]);
+    (0..3).for_each(|partition| drop(cluster.connect_leader("orders", partition)));
+    for partition in [0, 1] {
+        let results = [4, 3, 4].map(|sequence| send(partition, 1, sequence));
+        assert_eq!(results, [Err(OutOfOrderSequenceNumber), Ok(0), Ok(1)]);
+    }
+    assert_eq!(send(2, 1, 40), Ok(0));
+}

@@ -220,14 +220,14 @@ impl History {
             if *is_remembered {
                 let duplicate =
                     Admission::Duplicate { base, end, max_timestamp: header.max_timestamp() };
-                assert_eq!(log.producers().admit(header, log.end()), Ok(duplicate));
+                assert_eq!(log.producers().admit(header, i32::MAX), Ok(duplicate));
             }
         }
         for producer in 0..PRODUCERS {
             let mut builder = BatchBuilder::new(Codec::None);
             builder.producer(producer, 0, self.next_sequence(producer)).push(0, None, None, &[]);
             let next = builder.finish();
-            let admission = log.producers().admit(BatchHeader::peek(&next).unwrap(), log.end());
+            let admission = log.producers().admit(BatchHeader::peek(&next).unwrap(), i32::MAX);
             assert_eq!(admission, Ok(Admission::New));
         }
     }

@@ -97,3 +97,24 @@ fn a_consumer_is_woken_by_a_commit_and_by_an_election() {
     cluster.elect(B, &ALL);
     assert_eq!(node.woken.take(), [watcher]);
 }
+
+#[test]
+fn no_batch_overtakes_one_that_another_leader_may_have_refused() {
+    let mut cluster = Cluster::new(2);
+    cluster.elect(B, &ALL);
+    let mut send = |n| cluster.produce_batch(B, Acks::All, numbered(&cluster, n)).take().unwrap();
+    assert_eq!([send(1), send(0)], [Err(ResponseError::OutOfOrderSequenceNumber), Ok(0)]);
+}
+
+#[test]
+fn no_batch_overtakes_one_that_was_refused_on_a_new_log() {
+    let mut cluster = Cluster::new(2);
+    let damaged = [&numbered(&cluster, 4)[..68], b"!"].concat().into();
+    let answer = cluster.produce_batch(A, Acks::All, damaged);
+    assert_eq!(answer.take(), Some(Err(ResponseError::CorruptMessage)));
+    let mut send = |n| cluster.produce_batch(A, Acks::All, numbered(&cluster, n)).take().unwrap();
+    assert_eq!(
+        [send(5), send(4), send(5)],
+        [Err(ResponseError::OutOfOrderSequenceNumber), Ok(0), Ok(1)]
+    );
+}
