@@ -17,7 +17,7 @@ pub const ZSTD_FROM: i16 = 10;
 const SESSIONS_FROM: i16 = 7;
 const FLEXIBLE_FROM: i16 = 12;
 const REPLICA_STATE_FROM: i16 = 15;
-const ENDPOINTS_FROM: i16 = 16;
+pub const ENDPOINTS_FROM: i16 = 16;
 const REPLICA_STATE_TAG: usize = 1;
 
 /// Fields that the request's version lacks have Kafka's defaults.
@@ -29,7 +29,8 @@ pub struct Request {
     pub max_wait_ms: i32,
     pub min_bytes: i32,
     pub max_bytes: i32,
-    pub read_committed: bool,
+    /// `None` for an isolation level that does not exist.
+    pub read_committed: Option<bool>,
     pub session_id: i32,
     /// -1 for no session, 0 to open one, and above 0 for an incremental request.
     pub session_epoch: i32,
@@ -74,8 +75,8 @@ impl Request {
             min_bytes: reader.i32()?,
             max_bytes: reader.i32()?,
             read_committed: match reader.i8()? {
-                level @ (0 | 1) => level == 1,
-                _ => return Err(DecodeError::Invalid("an isolation level other than 0 and 1")),
+                level @ (0 | 1) => Some(level == 1),
+                _ => None,
             },
             session_id: if sessions { reader.i32()? } else { 0 },
             session_epoch: if sessions { reader.i32()? } else { -1 },
@@ -118,9 +119,8 @@ fn read_replica(reader: &mut Reader<'_>) -> Result<Option<NodeId>, DecodeError> 
     Ok(Some(NodeId(reader.i32()?)).filter(|node| node.0 >= 0))
 }
 
-/// Only -1 means none: Kafka fences any other negative epoch as an old one.
 fn read_epoch(reader: &mut Reader<'_>) -> Result<Option<LeaderEpoch>, DecodeError> {
-    Ok(Some(LeaderEpoch(reader.i32()?)).filter(|epoch| epoch.0 != -1))
+    Ok(Some(LeaderEpoch(reader.i32()?)).filter(|epoch| epoch.0 >= 0))
 }
 
 fn read_forgotten(
@@ -142,7 +142,7 @@ pub struct Response {
     pub throttle_time_ms: i32,
     pub error: Option<ResponseError>,
     pub session_id: i32,
-    /// As in the request. Only such a reader is sent a list of aborted transactions, an empty one.
+    /// Such a reader is sent a list of aborted transactions, an empty one.
     pub read_committed: bool,
     pub topics: SmallVec<[TopicResponse; 1]>,
     pub node_endpoints: Vec<NodeEndpoint>,
@@ -191,7 +191,13 @@ impl PartitionResponse {
         Self { error: Some(error), ..Self::served(index, -1, -1, Vec::new()) }
     }
 
-    fn write(self, writer: &mut Writer<'_>, version: i16, read_committed: bool) {
+    /// Whether the cluster has no such partition.
+    pub fn is_unknown(&self) -> bool {
+        use ResponseError::{UnknownTopicId, UnknownTopicOrPartition};
+        matches!(self.error, Some(UnknownTopicOrPartition | UnknownTopicId))
+    }
+
+    fn write(self, writer: &mut Writer<'_>, version: i16, lists_aborted: bool) {
         writer.i32(self.index);
         writer.error(self.error);
         writer.i64(self.high_watermark);
@@ -199,8 +205,7 @@ impl PartitionResponse {
         if version >= 5 {
             writer.i64(self.log_start_offset);
         }
-        let aborted_transactions = (read_committed || self.error.is_some()).then_some(0);
-        writer.length(aborted_transactions);
+        writer.length(lists_aborted.then_some(0));
         if version >= 11 {
             // No replica to read from instead.
             writer.i32(-1);
@@ -238,7 +243,10 @@ impl Response {
                 writer.topic(&topic.topic, version);
                 writer.length(Some(topic.partitions.len()));
                 for partition in topic.partitions {
-                    partition.write(writer, version, self.read_committed);
+                    let was_read = partition.error.is_none() && partition.diverging_epoch.is_none();
+                    let never_reached_a_log = self.error.is_some() || partition.is_unknown();
+                    let lists_aborted = (self.read_committed && was_read) || never_reached_a_log;
+                    partition.write(writer, version, lists_aborted);
                 }
                 writer.tag_count(0);
             }

@@ -26,7 +26,9 @@ fn only_the_leader_serves_and_the_others_name_it() {
         assert_eq!(write.current_leader.leader_id, 1);
         assert_eq!(reply.node_endpoints[0].port, i32::from(leader_port));
 
-        let reply = other.call(BY_NAME, &fetch_request("orders", 0, 0, PATIENCE));
+        let mut request = fetch_request("orders", 0, 0, PATIENCE);
+        request.topics[0].topic_id = other.metadata(&["orders"]).topics[0].topic_id;
+        let reply = other.call(16, &request);
         let read = &reply.responses[0].partitions[0];
         assert_eq!(read.error_code, NotLeaderOrFollower.code());
         assert_eq!(read.current_leader.leader_id, 1);

@@ -50,7 +50,8 @@ prop_compose! {
         Request {
             replica: replica.map(NodeId),
             replica_epoch: since(version >= 15, epoch.map(BrokerEpoch), None),
-            max_wait_ms, min_bytes, max_bytes, read_committed, session_id, session_epoch,
+            max_wait_ms, min_bytes, max_bytes, session_id, session_epoch,
+            read_committed: Some(read_committed),
             topics: topics.collect(),
             forgotten: since(version >= 7, forgotten.collect(), Vec::new()),
             rack: since(version >= 11, rack, String::new()).into(),
@@ -96,7 +97,7 @@ pub fn their_request(ours: &Request, version: i16) -> FetchRequest {
         .with_max_wait_ms(ours.max_wait_ms)
         .with_min_bytes(ours.min_bytes)
         .with_max_bytes(ours.max_bytes)
-        .with_isolation_level(ours.read_committed.into())
+        .with_isolation_level(ours.read_committed.map_or(2, i8::from))
         .with_session_id(ours.session_id)
         .with_session_epoch(ours.session_epoch)
         .with_topics(topics.collect())
@@ -133,7 +134,12 @@ prop_compose! {
     }
 }
 
-fn their_partition(ours: &PartitionResponse, read_committed: bool, version: i16) -> PartitionData {
+fn their_partition(ours: &PartitionResponse, whole: &Response, version: i16) -> PartitionData {
+    let lists_aborted = match ours.error.map(|error| error.code()) {
+        _ if whole.error.is_some() => true,
+        None => whole.read_committed && ours.diverging_epoch.is_none(),
+        Some(code) => code == 3 || code == 100,
+    };
     let divergence = ours
         .diverging_epoch
         .filter(|_| version >= 12)
@@ -151,7 +157,7 @@ fn their_partition(ours: &PartitionResponse, read_committed: bool, version: i16)
         .with_log_start_offset(since(version >= 5, ours.log_start_offset, -1))
         .with_diverging_epoch(divergence.unwrap_or_default())
         .with_current_leader(leader.unwrap_or_default())
-        .with_aborted_transactions((read_committed || ours.error.is_some()).then(Vec::new))
+        .with_aborted_transactions(lists_aborted.then(Vec::new))
         .with_preferred_read_replica((-1).into())
         .with_records(Some(ours.records.concat().into()))
 }
@@ -159,7 +165,7 @@ fn their_partition(ours: &PartitionResponse, read_committed: bool, version: i16)
 fn their_response(ours: &Response, version: i16) -> FetchResponse {
     let topics = ours.topics.iter().map(|topic| {
         let (name, id) = name_and_id(&topic.topic);
-        let convert = |partition| their_partition(partition, ours.read_committed, version);
+        let convert = |partition| their_partition(partition, ours, version);
         FetchableTopicResponse::default()
             .with_topic(name)
             .with_topic_id(id)

@@ -204,7 +204,7 @@ mod tests {
                 max_wait_ms: 0,
                 min_bytes: 0,
                 max_bytes: 0,
-                read_committed: false,
+                read_committed: Some(false),
                 session_id: id,
                 session_epoch: epoch,
                 topics: [TopicRequest { topic: TopicKey::Name("t".into()), partitions }].into(),

@@ -6,6 +6,7 @@ mod incremental;
 mod session;
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -18,8 +19,10 @@ use crate::ids::{Offset, PartitionId};
 use crate::log::{Limit, LogKey, ReadError, Records};
 use crate::replication::{Waiter, Watcher};
 use crate::shard::{Connection, Reply, Shard, TopicEntry, sleep_until};
+use crate::wire::batch::batches;
 use crate::wire::fetch::{
-    PartitionRequest, PartitionResponse, Request, Response, TopicRequest, TopicResponse,
+    ENDPOINTS_FROM, PartitionRequest, PartitionResponse, Request, Response, TopicRequest,
+    TopicResponse,
 };
 use crate::wire::{TOPIC_IDS_FROM, TopicKey};
 
@@ -33,6 +36,8 @@ struct Terms {
     watcher: Watcher,
     /// The slot of the session that is to hear of changes, in place of the connection.
     session: Option<u32>,
+    /// It claims to be a follower, though none sends Fetch.
+    is_replica: bool,
     /// Until when it may wait for more.
     deadline: Instant,
 }
@@ -58,48 +63,70 @@ pub(super) fn handle(
         max_bytes: (request.max_bytes.max(0) as usize).min(shard.config.fetch_max_bytes),
         watcher: connection.watcher(),
         session: None,
+        is_replica: request.replica.is_some(),
         deadline: now + Duration::from_millis(request.max_wait_ms.max(0) as u64),
     };
     Box::pin(async move {
-        let mut response =
-            Response { read_committed: request.read_committed, ..Response::default() };
-        let mut answer = |topic: &TopicKey, mut served: Served| {
-            let partition = &mut served.response;
-            let (at, endpoints) = ((topic, partition.index), &mut response.node_endpoints);
-            partition.current_leader =
-                leader_hint(&shard, &connection.listener, at, partition.error, endpoints);
-            shard.meters.fetched_bytes.add(served.bytes);
-            served.response
+        let read_committed = request.read_committed == Some(true);
+        let mut response = Response { read_committed, ..Response::default() };
+        let by_id = version >= TOPIC_IDS_FROM;
+        let admission = match request.read_committed {
+            Some(_) => sessions.borrow_mut().admit(&request, by_id, now),
+            None => Err(ResponseError::UnknownServerError),
         };
-        let admission = sessions.borrow_mut().admit(&request, version >= TOPIC_IDS_FROM, now);
-        match admission {
-            Err(error) => response.error = Some(error),
-            Ok(None) => {
-                let mut served =
-                    wait_for_enough(&shard, &connection, &request, terms).await.into_iter();
-                for TopicRequest { topic, partitions } in request.topics {
-                    let served = served.by_ref().take(partitions.len());
-                    let partitions = served.map(|served| answer(&topic, served)).collect();
-                    response.topics.push(TopicResponse { topic, partitions });
-                }
+        let mut answers = match admission {
+            Err(error) => {
+                response.error = Some(error);
+                // Old versions have no place for an error but the partitions.
+                let is_for_each = request.read_committed.is_none() && !by_id;
+                let failed = |(topic, partition): (TopicKey, PartitionRequest)| {
+                    (
+                        topic,
+                        Served::without_records(PartitionResponse::failed(partition.index, error)),
+                    )
+                };
+                distinct(&request).into_iter().filter(|_| is_for_each).map(failed).collect()
             }
+            Ok(None) => wait_for_enough(&shard, &connection, &request, terms).await,
             Ok(Some(lease)) => {
                 response.session_id = lease.id;
-                let news = incremental::wait_for_enough(&shard, &lease, request.min_bytes, terms);
-                for (topic, served) in news.await {
-                    let partition = answer(&topic, served);
-                    match response.topics.last_mut() {
-                        Some(last) if last.topic == topic => last.partitions.push(partition),
-                        _ => response
-                            .topics
-                            .push(TopicResponse { topic, partitions: [partition].into() }),
-                    }
-                }
+                incremental::wait_for_enough(&shard, &lease, request.min_bytes, terms).await
             }
+        };
+        answers.sort_by_key(|(_, served)| served.response.is_unknown());
+        for (topic, Served { response: mut partition, bytes, .. }) in answers {
+            let (at, endpoints) = ((&topic, partition.index), &mut response.node_endpoints);
+            let error = partition.error.filter(|_| version >= ENDPOINTS_FROM);
+            partition.current_leader =
+                leader_hint(&shard, &connection.listener, at, error, endpoints);
+            shard.meters.fetched_bytes.add(bytes);
+            match response.topics.last_mut() {
+                Some(last) if last.topic == topic => last.partitions.push(partition),
+                _ => response.topics.push(TopicResponse { topic, partitions: [partition].into() }),
+            }
+        }
+        if terms.is_replica {
+            // A broker knows where the others are.
+            response.node_endpoints.clear();
         }
         response.encode(correlation_id, version, &mut connection.output.borrow_mut());
         Ok(())
     })
+}
+
+/// The request's partitions. One that is repeated has its first place and its last offset.
+fn distinct(request: &Request) -> Vec<(TopicKey, PartitionRequest)> {
+    let (mut wanted, mut places) = (Vec::new(), HashMap::new());
+    for TopicRequest { topic, partitions } in &request.topics {
+        for partition in partitions {
+            let place = *places.entry((topic, partition.index)).or_insert(wanted.len());
+            match wanted.get_mut(place) {
+                Some((_, earlier)) => *earlier = *partition,
+                None => wanted.push((topic.clone(), *partition)),
+            }
+        }
+    }
+    wanted
 }
 
 async fn wait_for_enough(
@@ -107,13 +134,14 @@ async fn wait_for_enough(
     connection: &Connection,
     request: &Request,
     terms: Terms,
-) -> Vec<Served> {
+) -> Vec<(TopicKey, Served)> {
+    let wanted = distinct(request);
     loop {
         connection.forget_news();
-        let mut served = read_all(shard, request, terms).await;
+        let mut served = read_all(shard, &wanted, terms).await;
         let bytes = keep_within(&mut served, terms.max_bytes);
         if served.is_empty() || is_enough(&served, bytes, request.min_bytes, terms.deadline) {
-            return served;
+            return wanted.into_iter().map(|(topic, _)| topic).zip(served).collect();
         }
         drop(served);
         connection.news().or(sleep_until(terms.deadline)).await;
@@ -139,16 +167,16 @@ fn route(
     }
 }
 
-/// One result for each partition of the request, in its order.
+/// One result for each partition, in their order.
 fn read_all(
     shard: &Rc<Shard>,
-    request: &Request,
+    partitions: &[(TopicKey, PartitionRequest)],
     terms: Terms,
 ) -> impl Future<Output = Vec<Served>> {
     let mut wanted = Vec::new();
-    for topic in &request.topics {
-        let entry = shard.topic(&topic.topic);
-        for partition in &topic.partitions {
+    for of_one_topic in partitions.chunk_by(|a, b| a.0 == b.0) {
+        let entry = shard.topic(&of_one_topic[0].0);
+        for (_, partition) in of_one_topic {
             let (owner, id) = route(shard, &entry, partition.index);
             wanted.push((owner, (id, *partition)));
         }
@@ -161,12 +189,9 @@ fn read_all(
 fn keep_within(served: &mut [Served], max_bytes: usize) -> usize {
     let mut total = 0;
     for partition in served {
-        if total > 0
-            && partition.bytes > 0
-            && (total + partition.bytes > max_bytes || partition.is_oversized)
-        {
-            partition.response.records.clear();
-            (partition.bytes, partition.has_more) = (0, true);
+        let room = if partition.is_oversized { 0 } else { max_bytes.saturating_sub(total) };
+        if total > 0 && partition.bytes > room {
+            partition.cut_to(room);
         }
         total += partition.bytes;
     }
@@ -206,10 +231,19 @@ async fn read_partition(
     (terms, now): (Terms, Instant),
 ) -> Result<Served, ResponseError> {
     let from = request.fetch_offset;
-    let (key, mut response, hot) = {
+    let (key, epoch, mut response, hot) = {
         let (mut replicas, mut store) = (owner.replicas(), owner.storage.store());
-        let (key, ..) = replicas.leading(id, request.current_leader_epoch)?;
-        let log = &mut store[key];
+        let (key, replica, _) = replicas.leading(id, request.current_leader_epoch)?;
+        if terms.is_replica {
+            return Err(match request.current_leader_epoch {
+                Some(_) => ResponseError::UnknownLeaderEpoch,
+                None => ResponseError::NotLeaderOrFollower,
+            });
+        }
+        if request.last_fetched_epoch > Some(replica.leader_epoch) {
+            return Err(ResponseError::OffsetOutOfRange);
+        }
+        let (epoch, log) = (replica.leader_epoch, &mut store[key]);
         let mut response =
             PartitionResponse::served(request.index, log.high_watermark(), log.start(), Vec::new());
         if from >= log.start()
@@ -222,6 +256,9 @@ async fn read_partition(
         if !(log.start()..=log.end()).contains(&from) {
             return Err(ResponseError::OffsetOutOfRange);
         }
+        if request.max_bytes < 0 && from < log.high_watermark() {
+            return Err(ResponseError::UnknownServerError);
+        }
         log.note_consumer(now);
         limit.end = log.high_watermark();
         if let Some(slot) = terms.session {
@@ -230,16 +267,33 @@ async fn read_partition(
         } else if now < terms.deadline {
             replicas.watch(key, terms.watcher, terms.deadline, now);
         }
-        (key, response, store.read_hot(key, from, limit))
+        (key, epoch, response, store.read_hot(key, from, limit))
     };
     let records = match hot {
         Some(records) => records,
         None if limit.bytes == 0 && !limit.at_least_one => Records::default(),
-        None => read_cold(owner, key, from, limit).await?,
+        None => {
+            let cold = read_cold(owner, key, from, limit).await?;
+            let (key, ..) = owner.replicas().leading(id, Some(epoch))?;
+            continue_from_memory(owner, key, cold, limit)
+        }
     };
     let next = if records.len > 0 { records.next } else { from };
     response.records = records.parts.into_vec();
     Ok(Served { response, bytes: records.len, has_more: next < limit.end, is_oversized: false })
+}
+
+/// A read from disk ends where the records in memory begin, which is no reason for a reply to.
+fn continue_from_memory(owner: &Shard, key: LogKey, mut cold: Records, limit: Limit) -> Records {
+    let rest = Limit { bytes: limit.bytes.saturating_sub(cold.len), at_least_one: false, ..limit };
+    if cold.len > 0
+        && let Some(hot) = owner.storage.store().read_hot(key, cold.next, rest)
+        && hot.len > 0
+    {
+        cold.parts.extend(hot.parts);
+        (cold.len, cold.next) = (cold.len + hot.len, hot.next);
+    }
+    cold
 }
 
 async fn read_cold(
@@ -265,6 +319,25 @@ pub(super) fn read_failure(error: ReadError) -> ResponseError {
 }
 
 impl Served {
+    /// Keeps the batches that fit in `room` bytes.
+    fn cut_to(&mut self, room: usize) {
+        (self.bytes, self.has_more) = (0, true);
+        let mut is_full = false;
+        self.response.records.retain_mut(|part| {
+            let mut kept = 0;
+            for (_, batch) in batches(part) {
+                is_full |= self.bytes + kept + batch.len() > room;
+                if is_full {
+                    break;
+                }
+                kept += batch.len();
+            }
+            part.truncate(kept);
+            self.bytes += kept;
+            kept > 0
+        });
+    }
+
     fn without_records(response: PartitionResponse) -> Self {
         Self { response, bytes: 0, has_more: false, is_oversized: false }
     }
