@@ -52,31 +52,32 @@ pub(super) async fn handle(
     cx: &Context,
     request: ListOffsetsRequest,
 ) -> ListOffsetsResponse {
-    let asked = || {
-        request
-            .topics
-            .iter()
-            .flat_map(|topic| topic.partitions.iter().map(move |p| (&topic.name, p)))
-    };
-    let mut mentions = BTreeMap::new();
-    asked().for_each(|(name, p)| *mentions.entry((name, p.partition_index)).or_insert(0) += 1);
-    let queries = asked().map(|(name, partition)| {
-        if mentions[&(name, partition.partition_index)] > 1 {
-            return Err(ResponseError::InvalidRequest);
+    // A partition that is named twice gets one answer, an error.
+    let mut asked = BTreeMap::new();
+    for topic in &request.topics {
+        for partition in &topic.partitions {
+            let entry = asked.entry((&topic.name, partition.partition_index));
+            entry.and_modify(|earlier| *earlier = None).or_insert(Some(partition));
         }
+    }
+    let queries = asked.iter().map(|((name, index), partition)| {
+        if !matches!(request.isolation_level, 0 | 1) {
+            return Err(ResponseError::UnknownServerError);
+        }
+        let partition = partition.ok_or(ResponseError::InvalidRequest)?;
         let target = Target::parse(partition.timestamp, cx.version)?;
-        let (route, _) = shard.topic_named(name)?.route(partition.partition_index)?;
+        let (route, _) = shard.topic_named(name)?.route(*index)?;
         let epoch = LeaderEpoch::from_wire(partition.current_leader_epoch);
         Ok((route.shard, Query { id: route.id, epoch, target }))
     });
-    let mut found = shard.scatter_each(queries, find).await.into_iter();
+    let found = shard.scatter_each(queries, find).await;
 
-    let topics = request.topics.iter().map(|topic| {
-        let partitions = topic.partitions.iter().zip(found.by_ref());
+    let answers: Vec<_> = asked.into_keys().zip(found).collect();
+    let topics = answers.chunk_by(|a, b| a.0.0 == b.0.0).map(|answers| {
         let partitions =
-            partitions.map(|(asked, found)| answer(asked.partition_index, found, cx.version));
+            answers.iter().map(|((_, index), found)| answer(*index, *found, cx.version));
         ListOffsetsTopicResponse::default()
-            .with_name(topic.name.clone())
+            .with_name(answers[0].0.0.clone())
             .with_partitions(partitions.collect())
     });
     ListOffsetsResponse::default().with_topics(topics.collect())

@@ -34,7 +34,7 @@ pub async fn handle(cx: &Context, request: MetadataRequest) -> MetadataResponse 
             if has_ids && cx.version >= LOOKUP_BY_ID_FROM {
                 view.topics_by_id(&asked)
             } else if has_ids || asked.iter().any(|topic| topic.name.is_none()) {
-                return invalid_request(asked);
+                return malformed(asked, cx.version);
             } else {
                 view.topics_by_name(asked, request.allow_auto_topic_creation)
             }
@@ -57,8 +57,11 @@ pub(super) fn controller_id(cx: &Context, alive: impl Iterator<Item = BrokerId>)
     alive.min_by_key(|id| id.0 != cx.broker.config().node_id.0).unwrap_or(BrokerId(-1))
 }
 
-fn invalid_request(asked: Vec<MetadataRequestTopic>) -> MetadataResponse {
-    let code = ResponseError::InvalidRequest.code();
+fn malformed(asked: Vec<MetadataRequestTopic>, version: i16) -> MetadataResponse {
+    let code = match version {
+        ..LOOKUP_BY_ID_FROM => ResponseError::InvalidRequest.code(),
+        _ => ResponseError::UnknownServerError.code(),
+    };
     let topics = asked.into_iter().map(|topic| {
         MetadataResponseTopic::default()
             .with_error_code(code)
@@ -288,6 +291,8 @@ mod tests {
         let response = Fake::new().call(12, handle, request.clone());
         assert_eq!(topics(&response), [(Some("orders"), 0), (None, 100)]);
         assert_eq!(topics(&Fake::new().call(11, handle, request)), [(Some(""), 42); 2]);
+        let nameless = MetadataRequest::default().with_topics(Some(vec![topic(Uuid::nil())]));
+        assert_eq!(topics(&Fake::new().call(12, handle, nameless)), [(Some(""), -1)]);
     }
 
     #[test]
