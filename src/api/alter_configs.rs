@@ -3,14 +3,14 @@
 
 use std::collections::BTreeSet;
 
-use kafka_protocol::ResponseError::InvalidRequest;
+use kafka_protocol::ResponseError::{InvalidRequest, UnknownServerError};
 use kafka_protocol::messages::{
     AlterConfigsRequest, AlterConfigsResponse, IncrementalAlterConfigsRequest,
     IncrementalAlterConfigsResponse, alter_configs_response, incremental_alter_configs_response,
 };
 use kafka_protocol::protocol::StrBytes;
 
-use super::context::{Context, code_and_message, refusal, repeated};
+use super::context::{CONTROLLER_TIMEOUT, Context, code_and_message, refusal, repeated};
 use super::describe_configs::{TOPIC, target};
 use crate::config::{Edit, Operation};
 use crate::metadata::{ConfigChange, Refusal, Request};
@@ -68,7 +68,10 @@ fn edits<'a>(
     let check = |(key, operation, value): (&'a StrBytes, i8, &'a Option<StrBytes>)| {
         let fault = match (Operation::from_wire(operation), value) {
             _ if !keys.insert(key) => "appears twice. List it once",
-            (None, _) => "has an unknown operation. Set, delete, append or subtract",
+            (None, _) => {
+                let message = "An operation is unknown. Set, delete, append or subtract.";
+                return Err(refusal(UnknownServerError, message));
+            }
             (Some(operation @ Operation::Delete), _) => {
                 return Ok(Edit { key: key.to_string(), operation, value: String::new() });
             }
@@ -104,7 +107,8 @@ async fn alter(
         Ok(ConfigChange { target: target(cx, kind, name)?, replaces_all, edits })
     };
     let plans = resources.into_iter().map(plan).collect();
-    cx.change_each(plans, 0, |changes| Request::AlterConfigs { changes, validate_only }).await
+    let ask = |changes| Request::AlterConfigs { changes, validate_only };
+    cx.change_each(plans, CONTROLLER_TIMEOUT.as_millis() as i32, ask).await
 }
 
 #[cfg(test)]
@@ -144,7 +148,7 @@ mod tests {
             (resource(TOPIC, "orders", &[(1, None)]), 0),
             (resource(TOPIC, "null", &[(0, None)]), 42),
             (resource(TOPIC, "same-key", &[set, set]), 42),
-            (resource(TOPIC, "operation", &[(7, Some("1"))]), 42),
+            (resource(TOPIC, "operation", &[(7, Some("1"))]), -1),
             (resource(TOPIC, "b d", &[set]), 17),
             (resource(TOPIC, "", &[set]), 42),
             (resource(BROKER, "", &[set]), 40),

@@ -53,12 +53,16 @@ impl Context {
         if count == 0 {
             return Vec::new();
         }
-        // Older clients send 0 to mean "do not wait for the brokers", never "give up at once".
         let timeout = match timeout_ms {
             ..=0 => CONTROLLER_TIMEOUT,
             _ => Duration::from_millis(timeout_ms as u64),
         };
         let refusal = match self.broker.ask_controller(request, timeout).await.map(results) {
+            // Kafka always times out. Clients take that as "under way", so the change is made.
+            _ if timeout_ms <= 0 => refusal(
+                ResponseError::RequestTimedOut,
+                "The request allowed no time to wait for its outcome. Give it a timeout above 0.",
+            ),
             Ok(Some(results)) if results.len() == count => return results,
             Ok(_) => refusal(
                 ResponseError::UnknownServerError,

@@ -17,7 +17,9 @@ use crate::metadata::{Growth, Request};
 pub async fn handle(cx: &Context, request: CreatePartitionsRequest) -> CreatePartitionsResponse {
     let repeats = repeated(request.topics.iter().map(|topic| &topic.name));
     let mut seen = BTreeSet::new();
-    let topics: Vec<_> = request.topics.iter().filter(|topic| seen.insert(&topic.name)).collect();
+    let mut topics: Vec<_> =
+        request.topics.iter().filter(|topic| seen.insert(&topic.name)).collect();
+    topics.sort_by_key(|topic| !repeats.contains(&topic.name));
     let plans = topics.iter().map(|topic| {
         if repeats.contains(&topic.name) {
             return Err(refusal(InvalidRequest, "The request names this topic more than once."));
@@ -64,8 +66,9 @@ mod tests {
             let topic = CreatePartitionsTopic::default().with_name(TopicName(name.into()));
             topic.with_count(5).with_assignments(None)
         };
-        let request =
-            CreatePartitionsRequest::default().with_topics(["a", "b", "a"].map(topic).into());
+        let request = CreatePartitionsRequest::default()
+            .with_topics(["b", "a", "a"].map(topic).into())
+            .with_timeout_ms(1000);
         for version in versions(ApiKey::CreatePartitions) {
             let fake = Fake::new();
             fake.will_answer(Response::Outcomes(vec![Ok(())]));
@@ -75,5 +78,14 @@ mod tests {
             let topics = vec![Growth { topic: "b".into(), count: 5, assignment: None }];
             assert_eq!(fake.asked(), [Request::CreatePartitions { topics, validate_only: false }]);
         }
+    }
+
+    #[test]
+    fn a_request_with_no_time_to_wait_times_out_and_is_carried_out() {
+        let fake = Fake::new();
+        fake.will_answer(Response::Outcomes(vec![Ok(())]));
+        let request = CreatePartitionsRequest::default().with_topics(vec![Default::default()]);
+        let results = fake.call(3, handle, request.with_timeout_ms(0)).results;
+        assert_eq!((results[0].error_code, fake.asked().len()), (7, 1));
     }
 }

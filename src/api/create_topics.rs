@@ -1,6 +1,8 @@
 //! CreateTopics. The controller judges each topic; this checks only the request's own shape.
 
-use kafka_protocol::ResponseError::{InvalidConfig, InvalidReplicaAssignment, InvalidRequest};
+use kafka_protocol::ResponseError::{
+    InvalidConfig, InvalidReplicaAssignment, InvalidRequest, TopicAlreadyExists,
+};
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::create_topics_response::{
     CreatableTopicConfigs, CreatableTopicResult,
@@ -18,7 +20,7 @@ pub async fn handle(cx: &Context, request: CreateTopicsRequest) -> CreateTopicsR
         .topics
         .iter()
         .filter(|topic| !repeated.contains(&topic.name))
-        .map(|topic| (&topic.name, new_topic(topic)))
+        .map(|topic| (&topic.name, new_topic(topic).map_err(|fault| first_fault(cx, topic, fault))))
         .collect();
 
     let topics: Vec<_> = plans.iter().filter_map(|(_, plan)| plan.clone().ok()).collect();
@@ -42,6 +44,16 @@ pub async fn handle(cx: &Context, request: CreateTopicsRequest) -> CreateTopicsR
             .with_name(name.clone())
     });
     CreateTopicsResponse::default().with_topics(results.chain(repeats).collect())
+}
+
+/// That a topic exists comes before whatever else is wrong with it.
+fn first_fault(cx: &Context, topic: &CreatableTopic, fault: Refusal) -> Refusal {
+    match cx.broker.image().topic_named(&topic.name) {
+        Some(found) => {
+            refusal(TopicAlreadyExists, format!("Topic '{}' already exists.", found.name))
+        }
+        None => fault,
+    }
 }
 
 fn new_topic(topic: &CreatableTopic) -> Result<NewTopic, Refusal> {
@@ -182,6 +194,12 @@ mod tests {
         assert_eq!(error(assigned(&[1])), InvalidReplicaAssignment);
         assert_eq!(error(assigned(&[0, 0])), InvalidReplicaAssignment);
         assert_eq!(error(assigned(&[0]).with_num_partitions(1)), InvalidRequest);
+    }
+
+    #[test]
+    fn that_a_topic_exists_is_told_before_its_other_faults() {
+        let request = CreateTopicsRequest::default().with_topics(vec![configured("orders", None)]);
+        assert_eq!(codes(&Fake::new().call(7, handle, request)), [("orders", 36)]);
     }
 
     #[test]

@@ -94,7 +94,7 @@ mod tests {
             let name = name.map(|name| TopicName(name.into()));
             DeleteTopicState::default().with_name(name).with_topic_id(id)
         });
-        DeleteTopicsRequest::default().with_topics(topics.collect())
+        DeleteTopicsRequest::default().with_topics(topics.collect()).with_timeout_ms(1000)
     }
 
     fn results(response: &DeleteTopicsResponse) -> Vec<(Option<&str>, i16)> {
@@ -113,7 +113,9 @@ mod tests {
             let unknown = Err(refusal(UnknownTopicOrPartition, "unknown"));
             fake.will_answer(Response::DeleteTopics(vec![unknown, deleted()]));
             let names = ["twice", "orders", "absent", "twice"].map(|name| TopicName(name.into()));
-            let request = DeleteTopicsRequest::default().with_topic_names(names.to_vec());
+            let request = DeleteTopicsRequest::default()
+                .with_topic_names(names.to_vec())
+                .with_timeout_ms(1000);
             assert_eq!(
                 results(&fake.call(version, handle, request)),
                 [(Some("twice"), 42), (Some("absent"), 3), (Some("orders"), 0)]

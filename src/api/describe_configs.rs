@@ -13,11 +13,17 @@ use crate::metadata::{ConfigTarget, Refusal, topic_names};
 
 pub(super) const TOPIC: i8 = 2;
 pub(super) const BROKER: i8 = 4;
+/// Every kind of resource that Kafka has. Any other fails the whole request.
+const KINDS: [i8; 5] = [TOPIC, BROKER, 8, 16, 32];
 
 pub async fn handle(cx: &Context, request: DescribeConfigsRequest) -> DescribeConfigsResponse {
     let mut mentions = Mentions::default();
+    let has_unknown_kind = request.resources.iter().any(|r| !KINDS.contains(&r.resource_type));
     let results = request.resources.iter().map(|resource| {
         let settings = match mentions.admit((resource.resource_type, &*resource.resource_name)) {
+            _ if has_unknown_kind => {
+                Err(refusal(InvalidRequest, "A resource has an unknown type."))
+            }
             true => settings(cx, resource),
             false => {
                 Err(refusal(InvalidRequest, "The request repeats this resource. List it once."))
@@ -138,10 +144,12 @@ mod tests {
             (BROKER, "1", (0, true)),
             (BROKER, "", (0, false)),
             (BROKER, "2", (42, false)),
-            (3, "x", (42, false)),
+            (32, "x", (42, false)),
         ];
         let resources = cases.iter().map(|&(kind, name, _)| resource(kind, name)).collect();
         assert_eq!(outcomes(resources), cases.map(|case| case.2));
+        let with_unknown_kind = vec![resource(TOPIC, "orders"), resource(3, "x")];
+        assert_eq!(outcomes(with_unknown_kind), [(42, false); 2]);
     }
 
     #[test]

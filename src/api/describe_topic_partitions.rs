@@ -25,11 +25,18 @@ pub async fn handle(
     let image = cx.broker.image();
     let asked: BTreeSet<_> = request.topics.iter().map(|topic| topic.name.as_str()).collect();
     let cursor = request.cursor.as_ref().map(|at| (at.topic_name.as_str(), at.partition_index));
-    if cursor.is_some_and(|(name, index)| index < 0 || !(asked.is_empty() || asked.contains(name)))
-    {
+    let error = match cursor {
+        Some((name, index)) if index < 0 || !(asked.is_empty() || asked.contains(name)) => {
+            Some(ResponseError::InvalidRequest)
+        }
+        // Kafka takes the empty name for the absent cursor's, and fails.
+        None if asked.contains("") => Some(ResponseError::UnknownServerError),
+        _ => None,
+    };
+    if let Some(error) = error {
         let topics = request.topics.iter().map(|topic| {
             DescribeTopicPartitionsResponseTopic::default()
-                .with_error_code(ResponseError::InvalidRequest.code())
+                .with_error_code(error.code())
                 .with_name(Some(topic.name.clone()))
         });
         return DescribeTopicPartitionsResponse::default().with_topics(topics.collect());
@@ -145,6 +152,7 @@ mod tests {
     #[test]
     fn a_cursor_must_lie_in_what_was_asked_for() {
         assert_eq!(page(&["orders"], 9, Some(("a", 0))), "orders:42[]");
+        assert_eq!(page(&["orders", ""], 9, None), "orders:-1[] :-1[]");
         assert_eq!(page(&["orders"], 9, Some(("orders", -1))), "orders:42[]");
     }
 }

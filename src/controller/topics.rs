@@ -158,13 +158,15 @@ impl Controller {
             }
             Layout::Spread { partitions, replication_factor } => {
                 let partitions = partitions.unwrap_or(self.config.num_partitions);
-                if partitions < 1 {
+                // Of two impossible counts, Kafka names the replication factor.
+                if partitions < 1 && replication_factor.is_none_or(|factor| factor > 0) {
                     let message = format!("A topic needs at least 1 partition, not {partitions}.");
                     return refuse(ResponseError::InvalidPartitions, message);
                 }
-                census.check_room(partitions as usize, partitions as usize)?;
+                let partitions = partitions.max(0) as usize;
+                census.check_room(partitions, partitions)?;
                 let factor = self.replication_factor(image, *replication_factor)?;
-                Ok(census.placer.spread(&[], partitions as usize, factor))
+                Ok(census.placer.spread(&[], partitions, factor))
             }
         }
     }

@@ -31,6 +31,7 @@ fn a_bad_topic_gets_kafkas_code_and_changes_nothing() {
     }
     for (layout, error) in [
         (spread(0, 1), InvalidPartitions),
+        (spread(0, 0), InvalidReplicationFactor),
         (spread(-2, 1), InvalidPartitions),
         (spread(i32::MAX, 1), PolicyViolation),
         (spread(1, 0), InvalidReplicationFactor),
