@@ -1,7 +1,7 @@
 //! A leader's appends, and the producers and consumers that wait on it.
 
 use std::collections::VecDeque;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
@@ -15,6 +15,9 @@ use crate::log::{Admission, LogKey, LogSettings, Store};
 use crate::metadata::Partition;
 use crate::wire::batch::BatchHeader;
 use crate::wire::validate::{Rejection, Rules, validate};
+
+/// In Kafka a producer's timeout is for the followers alone, so a lone leader meets even one of 0.
+const OWN_COPY_GRACE: Duration = Duration::from_secs(10);
 
 /// What a producer waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,9 +82,12 @@ impl WaitQueue {
         }
     }
 
-    fn expire(&mut self, now: Instant) {
-        if self.0.iter().any(|waiting| waiting.deadline <= now) {
-            let (late, kept): (VecDeque<_>, _) = self.0.drain(..).partition(|w| w.deadline <= now);
+    fn expire(&mut self, now: Instant, stored: Offset) {
+        let grace =
+            |waiting: &Waiting| if waiting.end > stored { OWN_COPY_GRACE } else { Duration::ZERO };
+        let is_late = |waiting: &Waiting| waiting.deadline + grace(waiting) <= now;
+        if self.0.iter().any(is_late) {
+            let (late, kept): (VecDeque<_>, _) = self.0.drain(..).partition(is_late);
             self.0 = kept;
             late.into_iter().for_each(|w| w.claim.settle(Err(ResponseError::RequestTimedOut)));
         }
@@ -302,13 +308,17 @@ impl Replicas {
         }
     }
 
-    pub(super) fn expire_producers_waiting(&mut self, now: Instant) {
+    pub(super) fn expire_producers_waiting(&mut self, store: &Store, now: Instant) {
         self.awaited.retain(|&key| {
             let Some(leader) = self.table.leader_mut(key) else { return false };
-            let mut queues =
-                [&mut leader.for_own_copy, &mut leader.for_all_copies, &mut leader.for_deletion];
-            queues.iter_mut().for_each(|queue| queue.expire(now));
-            leader.is_awaited = queues.iter().any(|queue| !queue.0.is_empty());
+            let (end, start) = (store[key].stored(), store[key].stored_start());
+            let mut queues = [
+                (&mut leader.for_own_copy, end),
+                (&mut leader.for_all_copies, end),
+                (&mut leader.for_deletion, start),
+            ];
+            queues.iter_mut().for_each(|(queue, stored)| queue.expire(now, *stored));
+            leader.is_awaited = queues.iter().any(|(queue, _)| !queue.0.is_empty());
             leader.is_awaited
         });
     }

@@ -191,7 +191,7 @@ impl Replicas {
     }
 
     pub fn tick(&mut self, store: &mut Store, now: Instant) {
-        self.expire_producers_waiting(now);
+        self.expire_producers_waiting(store, now);
         if !self.proposing.is_empty() {
             self.effects.proposals.raise();
         }

@@ -118,3 +118,15 @@ fn no_batch_overtakes_one_that_was_refused_on_a_new_log() {
         [Err(ResponseError::OutOfOrderSequenceNumber), Ok(0), Ok(1)]
     );
 }
+
+#[test]
+fn a_leaders_own_sync_may_outlast_the_timeout() {
+    let mut cluster = Cluster::new(2);
+    cluster.machines[&A].disk.hold("journal");
+    let answer = cluster.produce(A, Acks::Leader, "x");
+    cluster.pass(TIMEOUT + TICK);
+    assert!(!answer.is_done());
+    cluster.machines[&A].disk.release("journal");
+    cluster.settle();
+    assert_eq!(answer.take(), Some(Ok(0)));
+}
