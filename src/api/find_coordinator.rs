@@ -40,9 +40,11 @@ pub async fn handle(cx: &Context, request: FindCoordinatorRequest) -> FindCoordi
         return FindCoordinatorResponse::default().with_coordinators(coordinators.collect());
     }
     let found = find(request.key);
+    // These versions name their error even when there is none.
+    let message = if found.error_code == 0 { Some("NONE".into()) } else { found.error_message };
     FindCoordinatorResponse::default()
         .with_error_code(found.error_code)
-        .with_error_message(found.error_message)
+        .with_error_message(message)
         .with_node_id(found.node_id)
         .with_host(found.host)
         .with_port(found.port)
@@ -92,7 +94,7 @@ async fn image_with_offsets_topic(cx: &Context) -> Result<Arc<Image>, Refusal> {
     }
 }
 
-fn offsets_topic(config: &NodeConfig, image: &Image) -> NewTopic {
+pub(super) fn offsets_topic(config: &NodeConfig, image: &Image) -> NewTopic {
     // Neither `default.replication.factor` nor who is up yet may leave offsets with too few copies.
     let mut voters = config.voters.iter().filter_map(|voter| voter.id);
     let is_combined = config.is_controller || voters.any(|id| image.brokers.contains_key(&id));

@@ -10,6 +10,8 @@ use kafka_protocol::messages::metadata_response::{
 use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, TopicName};
 
 use super::context::{CONTROLLER_TIMEOUT, Context};
+use super::find_coordinator::offsets_topic;
+use crate::group::OFFSETS_TOPIC;
 use crate::ids::{NodeId, TopicId};
 use crate::metadata::{
     BrokerStatus, Endpoint, Image, Layout, NewTopic, Partition, Request, Topic, topic_names,
@@ -143,16 +145,17 @@ impl View<'_> {
             partitions: config.settings.explicit("num.partitions").map(|_| config.num_partitions),
             replication_factor: config.default_replication_factor,
         };
-        // An internal topic needs a layout of its own, which only its coordinator knows.
-        let topics: Vec<_> = names
-            .iter()
-            .filter(|name| topic_names::is_legal(name) && !topic_names::is_internal(name))
-            .map(|name| NewTopic {
-                name: name.to_string(),
+        let plan = |name: &TopicName| match name.as_str() {
+            OFFSETS_TOPIC => Some(offsets_topic(config, self.image)),
+            // Kafka's other internal topics serve what is not supported.
+            name if topic_names::is_internal(name) || !topic_names::is_legal(name) => None,
+            name => Some(NewTopic {
+                name: name.into(),
                 layout: layout.clone(),
                 configs: Default::default(),
-            })
-            .collect();
+            }),
+        };
+        let topics: Vec<_> = names.iter().filter_map(plan).collect();
         if !topics.is_empty() {
             let request = Request::CreateTopics { topics, validate_only: false };
             drop(self.cx.broker.ask_controller(request, CONTROLLER_TIMEOUT));
@@ -217,6 +220,7 @@ mod tests {
     use uuid::Uuid;
 
     use super::*;
+    use crate::api::context::Broker;
     use crate::api::fake::{Fake, ORDERS, versions};
 
     fn by_name(names: &[&'static str]) -> MetadataRequest {
@@ -270,7 +274,8 @@ mod tests {
         let expected = [("orders", 0), ("new", 3), ("b d", 17), ("__consumer_offsets", 3)];
         assert_eq!(topics(&response), expected.map(|(name, code)| (Some(name), code)));
         let layout = Layout::Spread { partitions: Some(4), replication_factor: None };
-        let topics = vec![NewTopic { name: "new".into(), layout, configs: Default::default() }];
+        let new = NewTopic { name: "new".into(), layout, configs: Default::default() };
+        let topics = vec![new, offsets_topic(fake.config(), &fake.image())];
         assert_eq!(fake.asked(), [Request::CreateTopics { topics, validate_only: false }]);
     }
 

@@ -41,7 +41,7 @@ impl Turn<'_> {
         all.filter(|group| states.contains(&group.state)).map(listed).collect()
     }
 
-    /// Subscriptions and assignments are shown only while they hold.
+    /// Subscriptions are shown only while the group has settled on a protocol.
     pub fn describe(&self, id: &StrBytes) -> Option<DescribedGroup> {
         let group = self.groups.get(id)?;
         let is_stable = group.state == State::Stable;
@@ -50,13 +50,12 @@ impl Turn<'_> {
                 .with_member_id(id.clone())
                 .with_group_instance_id(member.instance.clone())
                 .with_client_id(member.client_id.clone())
-                .with_client_host(member.client_host.clone());
+                .with_client_host(member.client_host.clone())
+                .with_member_assignment(member.assignment.clone());
             if !is_stable {
                 return described;
             }
-            described
-                .with_member_metadata(group.metadata_of(member))
-                .with_member_assignment(member.assignment.clone())
+            described.with_member_metadata(group.metadata_of(member))
         });
         let described = DescribedGroup::default()
             .with_group_id(GroupId(group.id.clone()))

@@ -427,3 +427,14 @@ fn the_offsets_topic_is_compacted_and_loads_with_gaps_and_a_raised_start() {
     assert_eq!(commit(&mut restart(&mut cluster), 9, &commit_request(50)), 0);
     assert_eq!(fetch(&mut restart(&mut cluster)), Ok(vec![50]));
 }
+
+#[test]
+fn a_topic_that_a_commit_names_twice_is_answered_once() {
+    let cluster = start(Layout::combined(1));
+    let (_, mut connection) = coordinator(&cluster);
+    let mut request = commit_request(1);
+    request.topics.extend(request.topics.clone());
+    let topics = connection.call(8, &request).topics;
+    let asked = request.topics[0].partitions.len();
+    assert_eq!(topics.iter().map(|topic| topic.partitions.len()).collect::<Vec<_>>(), [2 * asked]);
+}

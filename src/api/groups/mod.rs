@@ -12,6 +12,7 @@ pub mod offset_delete;
 pub mod offset_fetch;
 pub mod sync_group;
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use kafka_protocol::ResponseError;
@@ -65,7 +66,7 @@ fn unknown_first<T, P>(
 ) {
     let is_known = |partition: &P| error_code(partition) != UNKNOWN.code();
     let mut known = Vec::new();
-    for mut topic in std::mem::take(topics) {
+    for mut topic in merge_repeats(std::mem::take(topics), &parts) {
         let (name, partitions) = parts(&mut topic);
         partitions.sort_by_key(is_known);
         match partitions.first().map(is_known) {
@@ -75,4 +76,18 @@ fn unknown_first<T, P>(
         }
     }
     topics.append(&mut known);
+}
+
+/// Moves the partitions of a topic's later mentions to its first.
+fn merge_repeats<T, P>(topics: Vec<T>, parts: impl Fn(&mut T) -> (&str, &mut Vec<P>)) -> Vec<T> {
+    let (mut merged, mut places) = (Vec::new(), BTreeMap::new());
+    for mut topic in topics {
+        let (name, partitions) = parts(&mut topic);
+        let place = *places.entry(name.to_owned()).or_insert(merged.len());
+        match merged.get_mut(place) {
+            Some(first) => parts(first).1.append(partitions),
+            None => merged.push(topic),
+        }
+    }
+    merged
 }

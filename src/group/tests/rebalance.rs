@@ -188,3 +188,14 @@ fn a_stable_group_asks_for_about_one_turn_in_a_session() {
     }
     assert!(deadlines.len() <= 11, "{deadlines:?}");
 }
+
+#[test]
+fn a_member_is_described_with_its_last_assignment_during_a_rebalance() {
+    let mut world = World::new(&[]);
+    let [leader] = world.stable();
+    let _newcomer = world.arrive();
+    let members = world.turn().describe(&GROUP).unwrap().members;
+    let described = members.iter().find(|member| member.member_id == leader.member_id).unwrap();
+    assert_eq!(described.member_assignment, leader.member_id.as_bytes());
+    assert!(described.member_metadata.is_empty());
+}
