@@ -15,6 +15,7 @@ mod followers;
 mod groups;
 mod idempotence;
 mod local;
+mod odd_requests;
 mod offsets;
 mod protocol;
 mod retention;
