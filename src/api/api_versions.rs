@@ -110,6 +110,20 @@ mod tests {
     }
 
     #[test]
+    fn the_documented_table_is_the_served_one() {
+        let mut served = SERVED.to_vec();
+        served.sort_by_key(|(key, _)| *key as i16);
+        let row =
+            |(key, versions): &(ApiKey, RangeInclusive<i16>)| match versions.clone().into_inner() {
+                (min, max) if min == max => format!("| {} | {key:?} | {min} |\n", *key as i16),
+                (min, max) => format!("| {} | {key:?} | {min} to {max} |\n", *key as i16),
+            };
+        let table = format!("|---|\n{}\n", served.iter().map(row).collect::<String>());
+        let docs = include_str!("../../docs/compatibility.md");
+        assert!(docs.contains(&table), "docs/compatibility.md should have\n{table}");
+    }
+
+    #[test]
     fn a_malformed_software_name_is_refused() {
         for name in ["", "a b", "-a", "a.", "é"] {
             let response = Fake::new().call(3, handle, request(name));

@@ -1,0 +1,234 @@
+//! DescribeConfigs, AlterConfigs and IncrementalAlterConfigs.
+
+use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
+use kafka_protocol::messages::{
+    AlterConfigsRequest, DescribeConfigsRequest, IncrementalAlterConfigsRequest,
+    alter_configs_request, incremental_alter_configs_request as incremental,
+};
+
+use super::text;
+use super::topics::Topic;
+use crate::side::Side;
+
+const TOPIC: i8 = 2;
+const BROKER: i8 = 4;
+const SET: i8 = 0;
+const DELETE: i8 = 1;
+const APPEND: i8 = 2;
+const SUBTRACT: i8 = 3;
+
+/// Values at and beyond the edge of what each setting takes.
+pub const ODD_SETTINGS: &[(&str, &str)] = &[
+    ("no.such.key", "1"),
+    ("", "1"),
+    ("log.retention.ms", "1"),
+    ("cleanup.policy", "compact, delete"),
+    ("cleanup.policy", "delete,delete"),
+    ("cleanup.policy", ""),
+    ("cleanup.policy", "Compact"),
+    ("compression.type", "uncompressed"),
+    ("compression.type", "none"),
+    ("compression.gzip.level", "0"),
+    ("compression.gzip.level", "9"),
+    ("compression.lz4.level", "18"),
+    ("compression.zstd.level", "-131072"),
+    ("compression.zstd.level", "23"),
+    ("delete.retention.ms", "-1"),
+    ("file.delete.delay.ms", "0"),
+    ("flush.messages", "0"),
+    ("flush.ms", "-1"),
+    ("flush.ms", " +7 "),
+    ("flush.ms", ""),
+    ("flush.ms", "1.0"),
+    ("index.interval.bytes", "0"),
+    ("max.compaction.lag.ms", "0"),
+    ("max.message.bytes", "0"),
+    ("max.message.bytes", "2147483648"),
+    ("message.timestamp.type", "createtime"),
+    ("message.timestamp.after.max.ms", "-1"),
+    ("min.cleanable.dirty.ratio", "1"),
+    ("min.cleanable.dirty.ratio", "1e-2"),
+    ("min.cleanable.dirty.ratio", "1.5"),
+    ("min.compaction.lag.ms", "9223372036854775807"),
+    ("min.insync.replicas", "0"),
+    ("min.insync.replicas", "40000"),
+    ("preallocate", "TRUE"),
+    ("remote.storage.enable", "false"),
+    ("remote.storage.enable", "true"),
+    ("retention.bytes", "-2"),
+    ("retention.ms", "-1"),
+    ("retention.ms", "-2"),
+    ("segment.bytes", "1048575"),
+    ("segment.index.bytes", "3"),
+    ("segment.jitter.ms", "-1"),
+    ("segment.ms", "0"),
+    ("unclean.leader.election.enable", "yes"),
+];
+
+fn resource(kind: i8, name: &str, keys: Option<&[&str]>) -> DescribeConfigsResource {
+    DescribeConfigsResource::default()
+        .with_resource_type(kind)
+        .with_resource_name(text(name))
+        .with_configuration_keys(keys.map(|keys| keys.iter().map(|key| text(key)).collect()))
+}
+
+fn description(resources: Vec<DescribeConfigsResource>) -> DescribeConfigsRequest {
+    DescribeConfigsRequest::default().with_resources(resources)
+}
+
+pub fn settings_of(topic: &str) -> DescribeConfigsRequest {
+    description(vec![resource(TOPIC, topic, None)]).with_include_synonyms(true)
+}
+
+pub fn describe(side: &mut Side, version: i16) {
+    let Topic { name, .. } = Topic::new(side, "a", 1, &[("flush.ms", "70")]);
+    let broker_keys = [
+        "node.id",
+        "broker.rack",
+        "num.partitions",
+        "auto.create.topics.enable",
+        "delete.topic.enable",
+        "message.max.bytes",
+        "log.segment.bytes",
+        "log.retention.ms",
+        "log.retention.hours",
+        "log.cleanup.policy",
+        "group.min.session.timeout.ms",
+        "offsets.topic.num.partitions",
+    ];
+    let cases = [
+        ("no resources", vec![]),
+        ("a topic", vec![resource(TOPIC, &name, None)]),
+        ("an empty list of keys", vec![resource(TOPIC, &name, Some(&[]))]),
+        ("some keys", vec![resource(TOPIC, &name, Some(&["flush.ms", "no.such.key", "flush.ms"]))]),
+        ("a topic twice", vec![resource(TOPIC, &name, Some(&["segment.bytes"])); 2]),
+        ("missing topics", ["missing", "", "not legal!"].map(|n| resource(TOPIC, n, None)).into()),
+        ("the broker", vec![resource(BROKER, "1", Some(&broker_keys))]),
+        ("all brokers", vec![resource(BROKER, "", None)]),
+        ("other brokers", ["7", "one"].map(|id| resource(BROKER, id, None)).into()),
+        ("an unknown kind", vec![resource(99, "a", None), resource(TOPIC, "missing", None)]),
+        ("the broker's loggers", vec![resource(8, "1", Some(&["no.such.logger"]))]),
+    ];
+    for (case, resources) in cases {
+        let request = description(resources);
+        side.call(case, version, &request);
+        let request = request.with_include_synonyms(true).with_include_documentation(version >= 3);
+        side.call(case, version, &request);
+    }
+}
+
+type Change<'a> = (&'a str, i8, Option<&'a str>);
+
+fn amendment(resources: &[(i8, &str, &[Change])]) -> IncrementalAlterConfigsRequest {
+    let change = |&(key, operation, value): &Change| {
+        incremental::AlterableConfig::default()
+            .with_name(text(key))
+            .with_config_operation(operation)
+            .with_value(value.map(text))
+    };
+    let resources = resources.iter().map(|&(kind, name, changes)| {
+        incremental::AlterConfigsResource::default()
+            .with_resource_type(kind)
+            .with_resource_name(text(name))
+            .with_configs(changes.iter().map(change).collect())
+    });
+    IncrementalAlterConfigsRequest::default().with_resources(resources.collect())
+}
+
+fn replacement(resources: &[(i8, &str, &[Change])]) -> AlterConfigsRequest {
+    let setting = |&(key, _, value): &Change| {
+        alter_configs_request::AlterableConfig::default()
+            .with_name(text(key))
+            .with_value(value.map(text))
+    };
+    let resources = resources.iter().map(|&(kind, name, settings)| {
+        alter_configs_request::AlterConfigsResource::default()
+            .with_resource_type(kind)
+            .with_resource_name(text(name))
+            .with_configs(settings.iter().map(setting).collect())
+    });
+    AlterConfigsRequest::default().with_resources(resources.collect())
+}
+
+/// Changes apply in order, so all earlier ones show once a later one to `marker` does.
+fn wait_applied(side: &mut Side, marker: &Topic) {
+    let value = side.rng.u32(..).to_string();
+    side.probe(1, &amendment(&[(TOPIC, &marker.name, &[("flush.ms", SET, Some(&value))])]));
+    let request = description(vec![resource(TOPIC, &marker.name, Some(&["flush.ms"]))]);
+    side.wait_until("the change shows", (4, &request), |reply| {
+        reply.results[0].configs[0].value.as_deref() == Some(value.as_str())
+    });
+}
+
+/// The cases that both ways to alter settings share. `send` also takes `validate_only`.
+fn alterations(
+    side: &mut Side,
+    own_cases: &[(&str, &[Change])],
+    send: impl Fn(&mut Side, &str, &[(i8, &str, &[Change])], bool),
+) {
+    let Topic { name, .. } = Topic::new(side, "a", 1, &[("segment.bytes", "2000000")]);
+    let marker = Topic::new(side, "marker", 1, &[]);
+    let sound: &[Change] = &[("flush.ms", SET, Some("9")), ("retention.ms", SET, Some("99999999"))];
+    send(side, "only validated", &[(TOPIC, &name, &[("segment.ms", SET, Some("77777"))])], true);
+    send(side, "no resources", &[], false);
+    send(side, "a topic twice", &[(TOPIC, &name, sound), (TOPIC, &name, sound)], false);
+    send(side, "a missing topic", &[(TOPIC, "missing", sound)], false);
+    send(side, "a missing topic, unchanged", &[(TOPIC, "missing", &[])], false);
+    send(side, "illegal names", &[(TOPIC, "", sound), (TOPIC, "not legal!", sound)], false);
+    send(side, "an unknown kind", &[(99, "a", sound)], false);
+    send(side, "another broker", &[(BROKER, "7", &[]), (BROKER, "one", &[])], false);
+    send(side, "a fixed broker setting", &[(BROKER, "1", &[("node.id", SET, Some("2"))])], true);
+    let default = ("log.retention.ms", SET, Some("99999999"));
+    let min_isr = ("min.insync.replicas", SET, Some("1"));
+    send(side, "defaults for all brokers", &[(BROKER, "", &[default, min_isr])], true);
+    for (key, value) in ODD_SETTINGS {
+        send(side, &format!("{key}={value}"), &[(TOPIC, &name, &[(key, SET, Some(value))])], true);
+    }
+    let lags =
+        [("min.compaction.lag.ms", SET, Some("9")), ("max.compaction.lag.ms", SET, Some("8"))];
+    let cases: &[(&str, &[Change])] = &[
+        ("two settings", sound),
+        ("a setting twice", &[sound[0], sound[0]]),
+        ("a null value", &[("flush.ms", SET, None)]),
+        (
+            "a sound and a faulty setting",
+            &[("flush.ms", SET, Some("8")), ("segment.ms", SET, Some("x"))],
+        ),
+        ("lags that contradict", &lags),
+        ("no settings", &[]),
+    ];
+    for (case, changes) in cases.iter().chain(own_cases) {
+        send(side, case, &[(TOPIC, &name, changes)], false);
+        wait_applied(side, &marker);
+        side.call(&format!("after {case}"), 4, &settings_of(&name));
+    }
+}
+
+pub fn alter(side: &mut Side, version: i16) {
+    alterations(side, &[], |side, case, resources, validate_only| {
+        let request = replacement(resources).with_validate_only(validate_only);
+        match case {
+            "a topic twice" => side.call_unanswered(case, version, &request),
+            _ => drop(side.call(case, version, &request)),
+        }
+    });
+}
+
+pub fn amend(side: &mut Side, version: i16) {
+    let policy = |operation, value| [("cleanup.policy", operation, Some(value))];
+    let cases: &[(&str, &[Change])] = &[
+        ("a deletion", &[("flush.ms", DELETE, None), ("segment.ms", DELETE, Some("1"))]),
+        ("deleting an unknown key", &[("no.such.key", DELETE, None)]),
+        ("appending to a default", &policy(APPEND, "compact")),
+        ("appending what is there", &policy(APPEND, "compact,delete")),
+        ("appending nonsense", &policy(APPEND, "shred")),
+        ("subtracting", &policy(SUBTRACT, "delete,shred")),
+        ("subtracting the rest", &policy(SUBTRACT, "compact")),
+        ("appending to a number", &[("flush.ms", APPEND, Some("1"))]),
+        ("appending to an unknown key", &[("no.such.key", APPEND, Some("1"))]),
+        ("an unknown operation", &[("flush.ms", 9, Some("1"))]),
+    ];
+    alterations(side, cases, |side, case, resources, validate_only| {
+        side.call(case, version, &amendment(resources).with_validate_only(validate_only));
+    });
+}

@@ -1,0 +1,85 @@
+//! The scenarios. Each is played once for each version of the request that it is listed under.
+
+mod cluster;
+mod configs;
+mod fetch;
+mod groups;
+mod membership;
+mod offsets;
+mod positions;
+mod produce;
+mod sessions;
+mod topics;
+mod walks;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use kafka_protocol::messages::ApiKey::{self, *};
+use kafka_protocol::protocol::StrBytes;
+
+use crate::side::{Side, Transcript};
+
+type Scenario = fn(&mut Side, i16);
+
+/// Those that list all topics or all groups come while there are few.
+const SCENARIOS: &[(ApiKey, &str, Scenario)] = &[
+    (ApiVersions, "versions", cluster::api_versions),
+    (Metadata, "metadata", cluster::metadata),
+    (DescribeCluster, "cluster", cluster::describe_cluster),
+    (DescribeTopicPartitions, "pages", cluster::describe_topic_partitions),
+    (DescribeLogDirs, "dirs", cluster::describe_log_dirs),
+    (Metadata, "auto", cluster::auto_creation),
+    (FindCoordinator, "find", groups::find_coordinator),
+    (ListGroups, "list", groups::list),
+    (CreateTopics, "create", topics::create),
+    (CreatePartitions, "grow", topics::grow),
+    (DeleteTopics, "delete", topics::delete),
+    (DescribeConfigs, "configs", configs::describe),
+    (AlterConfigs, "alter", configs::alter),
+    (IncrementalAlterConfigs, "amend", configs::amend),
+    (InitProducerId, "init", produce::init_producer_id),
+    (Produce, "produce", produce::requests),
+    (Produce, "batches", produce::odd_batches),
+    (Produce, "sequences", produce::sequences),
+    (Produce, "settings", produce::topic_settings),
+    (Fetch, "fetch", fetch::requests),
+    (Fetch, "sessions", sessions::incremental),
+    (ListOffsets, "offsets", positions::list_offsets),
+    (OffsetForLeaderEpoch, "epochs", positions::epoch_ends),
+    (DeleteRecords, "trim", positions::delete_records),
+    (JoinGroup, "join", membership::join),
+    (JoinGroup, "rebalance", membership::rebalance),
+    (JoinGroup, "static", membership::static_members),
+    (SyncGroup, "sync", membership::sync),
+    (Heartbeat, "heartbeat", membership::heartbeat),
+    (LeaveGroup, "leave", membership::leave),
+    (ConsumerGroupHeartbeat, "modern", groups::consumer_protocol),
+    (DescribeGroups, "describe", groups::describe),
+    (DeleteGroups, "disband", groups::delete),
+    (OffsetCommit, "commit", offsets::commit),
+    (OffsetFetch, "committed", offsets::fetch),
+    (OffsetDelete, "uncommit", offsets::delete),
+    (ListOffsets, "log-walk", walks::log),
+    (OffsetCommit, "group-walk", walks::group),
+];
+
+pub fn run(mut side: Side) -> Transcript {
+    for (key, name, scenario) in SCENARIOS {
+        for version in side.plan.versions.get(&(*key as i16)).cloned().into_iter().flatten() {
+            let name = format!("{name}{version}");
+            side.begin(&name);
+            if version < key.valid_versions().min {
+                side.call_raw("a version that is only advertised", *key, version, &[0; 10]);
+            } else if catch_unwind(AssertUnwindSafe(|| scenario(&mut side, version))).is_err() {
+                side.transcript.broken_off.push(name);
+                break;
+            }
+        }
+    }
+    side.transcript
+}
+
+/// Any of the protocol's kinds of string.
+fn text<T: From<StrBytes>>(text: &str) -> T {
+    StrBytes::from_string(text.into()).into()
+}

@@ -1,0 +1,61 @@
+//! Every difference that is meant. `docs/compatibility.md` gives the reason under the same name.
+
+use crate::compare::ABSENT;
+use crate::side::OUTCOME;
+
+/// All but the name are patterns. A difference is let pass only if both answers are as stated.
+pub struct Exception {
+    pub name: &'static str,
+    /// As `Request: case`.
+    pub case: &'static str,
+    /// If this is the outcome, the rest of the reply is not compared.
+    pub field: &'static str,
+    pub kafka: &'static str,
+    pub corelane: &'static str,
+}
+
+const fn outcome(name: &'static str, case: &'static str, answers: [&'static str; 2]) -> Exception {
+    field(name, case, OUTCOME, answers)
+}
+
+const fn field(
+    name: &'static str,
+    case: &'static str,
+    field: &'static str,
+    [kafka, corelane]: [&'static str; 2],
+) -> Exception {
+    Exception { name, case, field, kafka, corelane }
+}
+
+#[rustfmt::skip]
+pub const EXCEPTIONS: &[Exception] = &[
+    field("`flush.messages`", "*", "*[flush.messages]*.value", ["\"9223372036854775807\"", "\"1\""]),
+    field("`node.id`", "DescribeConfigs: the broker", "*[node.id].synonyms[1].*", [ABSENT, "*"]),
+    field("`min.insync.replicas`", "*", "*[min.insync.replicas]*source", ["3", "5"]),
+    field("`min.insync.replicas`", "*", "*[min.insync.replicas].synonyms[1].*", ["*", ABSENT]),
+    field("`min.insync.replicas`", "DescribeConfigs: all brokers", "*[min.insync.replicas]*", ["*", ABSENT]),
+
+    field("Explained errors", "*", "*error_message", ["None|\"\"", "<text>"]),
+    field("Whole batches", "Fetch: *", "*.cut_off_batch", ["present", ABSENT]),
+
+    outcome("Unanswered requests", "Produce: null records", ["Silent", "InvalidRecord"]),
+    outcome("Unanswered requests", "AlterConfigs: a topic twice", ["Silent", "InvalidRequest"]),
+    outcome("Lengths below -1", "Produce: *length of -2*", ["Ok", "InvalidRecord"]),
+    field("Wrong inner offsets", "Fetch: *inner offset*", "*.payload", ["b'*", "<rebuilt>"]),
+    field("Wrong inner offsets", "Fetch: *inner offset*", "*].records", ["[*", "[*"]),
+    field("Deleted records", "ListOffsets: after a deletion before -1, time -3", "*.offset", ["7", "-1"]),
+    field("Deleted records", "ListOffsets: after a deletion before -1, time -3", "*.timestamp|*.leader_epoch", ["*", "-1"]),
+    field("A partition twice", "Produce: a partition twice", "*[1'].*", [ABSENT, "*"]),
+
+    field("Fewer requests", "ApiVersions: *", "api_keys[*|*features[*", ["*", ABSENT]),
+    field("Fewer requests", "ApiVersions: *", "finalized_features_epoch", ["*", "-1"]),
+    field("Older versions", "ApiVersions: *", "api_keys[2].max_version", ["11", "10"]),
+    field("Older versions", "ApiVersions: *", "api_keys[8].max_version|api_keys[9].max_version", ["10", "9"]),
+    field("Older versions", "ApiVersions: *", "api_keys[18].max_version|api_keys[35].max_version", ["5", "4"]),
+    field("Older versions", "ApiVersions: *", "api_keys[42].max_version", ["3", "2"]),
+    field("Fewer settings", "*", "*.throttled.replicas].*", ["*", ABSENT]),
+    field("Fewer settings", "*", "*[local.retention.*].synonyms*|*[remote.copy.lag.*].synonyms*", ["*", ABSENT]),
+    outcome("Fewer settings", "DescribeConfigs: the broker's loggers", ["Ok", "InvalidRequest"]),
+    outcome("Transactions", "FindCoordinator: a transaction", ["Ok", "ClusterAuthorizationFailed"]),
+    outcome("Transactions", "InitProducerId: a transactional id", ["Ok", "TransactionalIdAuthorizationFailed"]),
+];
