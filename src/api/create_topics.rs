@@ -98,9 +98,11 @@ fn success(cx: &Context, plan: &NewTopic, created: &CreatedTopic) -> CreatableTo
     let mut settings = describe_topic(defaults, &plan.configs, created.replication_factor as usize);
     settings.sort_by_key(|setting| setting.name);
     let configs = settings.into_iter().map(|setting| {
+        // Here alone Kafka repeats a value in the client's own spelling.
+        let value = plan.configs.get(setting.name).cloned().or(setting.value);
         CreatableTopicConfigs::default()
             .with_name(setting.name.into())
-            .with_value(setting.value.map(Into::into))
+            .with_value(value.map(Into::into))
             .with_read_only(setting.read_only)
             .with_config_source(setting.source as i8)
     });
@@ -162,7 +164,7 @@ mod tests {
                 Err(refusal(ResponseError::TopicAlreadyExists, "exists")),
                 Ok(CreatedTopic { id: ORDERS, partitions: 6, replication_factor: 3 }),
             ]));
-            let (null, new) = (configured("null", None), configured("new", Some("77")));
+            let (null, new) = (configured("null", None), configured("new", Some("+77")));
             let topics = vec![topic("twice"), topic("old"), null, new, topic("twice")];
             let request =
                 CreateTopicsRequest::default().with_topics(topics).with_validate_only(true);
@@ -180,7 +182,7 @@ mod tests {
                     let found = new.configs.iter().flatten().find(|c| c.name == *name).unwrap();
                     (found.value.as_deref(), found.config_source)
                 };
-                assert_eq!(setting("max.message.bytes"), (Some("77"), 1));
+                assert_eq!(setting("max.message.bytes"), (Some("+77"), 1));
                 assert_eq!(setting("min.insync.replicas"), (Some("2"), 5));
             }
         }

@@ -72,8 +72,14 @@ fn settings(cx: &Context, resource: &DescribeConfigsResource) -> Result<Vec<Desc
             Ok(describe_topic(&defaults, &topic.configs, replicas))
         }
         ConfigTarget::Brokers(None) => Ok(describe_cluster_defaults(&defaults)),
-        ConfigTarget::Brokers(Some(_)) => Ok(describe_broker(config, &defaults)),
+        ConfigTarget::Brokers(Some(_)) => Ok(without_fallbacks(describe_broker(config, &defaults))),
     }
+}
+
+/// Kafka shows no value for a broker's key that is left to another, such as `log.retention.ms`.
+fn without_fallbacks(mut settings: Vec<Description>) -> Vec<Description> {
+    settings.iter_mut().filter(|setting| setting.synonyms.is_empty()).for_each(|s| s.value = None);
+    settings
 }
 
 /// An empty list of keys, like a null one, asks for all.
@@ -133,6 +139,18 @@ mod tests {
                 [("max.message.bytes", 1), ("message.max.bytes", 4), ("message.max.bytes", 5)]
             );
         }
+    }
+
+    #[test]
+    fn a_key_that_falls_back_on_another_has_no_default_of_its_own() {
+        let keys = Some(vec!["retention.ms".into(), "log.retention.ms".into()]);
+        let resources = [resource(TOPIC, "orders"), resource(BROKER, "1")]
+            .map(|resource| resource.with_configuration_keys(keys.clone()));
+        let request = DescribeConfigsRequest::default().with_resources(resources.into());
+        let results = Fake::new().call(4, handle, request.with_include_synonyms(true)).results;
+        let settings = results.iter().map(|result| &result.configs[0]);
+        let shown: Vec<_> = settings.map(|s| (s.value.as_deref(), s.synonyms.len())).collect();
+        assert_eq!(shown, [(Some("604800000"), 0), (None, 0)]);
     }
 
     #[test]

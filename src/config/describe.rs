@@ -129,14 +129,21 @@ fn describe(
     key: &Key,
     levels: impl IntoIterator<Item = (&'static str, Option<String>, Source)>,
 ) -> Description {
-    let synonyms: Vec<Synonym> = levels
+    let mut synonyms: Vec<Synonym> = levels
         .into_iter()
         .filter_map(|(name, value, source)| Some(Synonym { name, value: value?, source }))
         .collect();
+    let value = synonyms.first().map(|first| first.value.clone());
+    let source = synonyms.first().map_or(Source::Default, |first| first.source);
+    // A default is listed as a broker key's. Kafka gives none to a key that has a fallback.
+    let has_fallback = table::FALLBACKS.iter().any(|(_, name, _)| *name == key.name);
+    if has_fallback || table::broker_key(key.name).is_none() {
+        synonyms.retain(|level| level.source != Source::Default);
+    }
     Description {
         name: key.name,
-        value: synonyms.first().map(|first| first.value.clone()),
-        source: synonyms.first().map_or(Source::Default, |first| first.source),
+        value,
+        source,
         synonyms,
         value_type: value_type(key),
         read_only: key.topic_name.is_none(),

@@ -55,12 +55,10 @@ impl Kind {
             value.parse().ok().filter(|n: &i64| (min..=max).contains(n)).map(|n| n.to_string())
         };
         match self {
-            Kind::Boolean => Kind::OneOf(&["true", "false"]).canonical(value),
+            Kind::Boolean => Kind::OneOf(&["true", "false"]).canonical(&value.to_ascii_lowercase()),
             Kind::Int(min, max) => number(min.into(), max.into()),
             Kind::Long(min) => number(min, i64::MAX),
-            Kind::OneOf(words) => {
-                words.iter().find(|word| word.eq_ignore_ascii_case(value)).map(|&word| word.into())
-            }
+            Kind::OneOf(words) => words.contains(&value).then(|| value.into()),
             Kind::Ratio => value
                 .parse()
                 .ok()

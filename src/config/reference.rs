@@ -14,6 +14,7 @@ fn cells(key: &Key) -> String {
     let values = match key.kind {
         Kind::Int(min, i32::MAX) => format!("{min} to 2^31-1"),
         Kind::Int(min, max) => format!("{min} to {max}"),
+        Kind::Long(i64::MIN) => "-2^63 to 2^63-1".into(),
         Kind::Long(min) => format!("{min} to 2^63-1"),
         Kind::Text => "text".into(),
         Kind::List => "list".into(),

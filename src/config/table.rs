@@ -325,7 +325,7 @@ pub const KEYS: &[Key] = &[
     Key {
         name: "min.insync.replicas",
         topic_name: Some("min.insync.replicas"),
-        kind: Int(1, i16::MAX as i32),
+        kind: Int(1, i32::MAX),
         default: Derived("2 from three replicas up, else 1"),
         doc: "With fewer replicas in sync, `acks=all` is refused. Kafka's default is 1.",
     },
@@ -420,7 +420,7 @@ pub const KEYS: &[Key] = &[
     Key {
         name: "log.retention.bytes",
         topic_name: Some("retention.bytes"),
-        kind: Long(-1),
+        kind: Long(i64::MIN),
         default: Value("-1"),
         doc: "Under `delete`, a partition's oldest segment goes while the rest hold this much. \
               -1 means never.",

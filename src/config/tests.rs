@@ -332,3 +332,18 @@ fn a_topic_takes_only_settings_that_work() {
         assert!(error.contains(cause) && error.len() < 1000, "{error}");
     }
 }
+
+#[test]
+fn topic_values_are_taken_and_refused_as_kafka_does() {
+    let cases = [
+        ("message.timestamp.type", "createtime", false),
+        ("cleanup.policy", "Compact", false),
+        ("preallocate", "TRUE", true),
+        ("retention.bytes", "-2", true),
+        ("min.insync.replicas", "70000", true),
+    ];
+    for (key, value, is_taken) in cases {
+        let configs = [(key.to_owned(), value.to_owned())].into();
+        assert_eq!(validate_topic_configs(&configs).is_ok(), is_taken, "{key}={value}");
+    }
+}

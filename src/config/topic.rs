@@ -78,7 +78,9 @@ pub struct TopicDefaults {
 impl TopicConfig {
     fn of(settings: &Settings) -> Self {
         Self {
-            min_insync_replicas: settings.optional("min.insync.replicas"),
+            min_insync_replicas: settings
+                .optional("min.insync.replicas")
+                .map(|count: u32| count.try_into().unwrap_or(u16::MAX)),
             unclean_leader_election: settings.get("unclean.leader.election.enable"),
             max_message_bytes: settings.get("message.max.bytes"),
             segment_bytes: settings.get("log.segment.bytes"),
