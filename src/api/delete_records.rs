@@ -1,5 +1,6 @@
 //! DeleteRecords.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -23,34 +24,33 @@ pub(super) async fn handle(
     request: DeleteRecordsRequest,
 ) -> DeleteRecordsResponse {
     let deadline = Instant::now() + Duration::from_millis(request.timeout_ms.max(0) as u64);
-    let asked = request
-        .topics
-        .iter()
-        .flat_map(|topic| topic.partitions.iter().map(move |p| (&topic.name, p)));
-    let queries = asked.map(|(name, partition)| {
-        let routed =
-            shard.topic_named(name).and_then(|topic| Ok(topic.route(partition.partition_index)?.0));
-        let offset = Some(partition.offset).filter(|&offset| offset != HIGH_WATERMARK);
+    // Of two offsets for one partition, the last counts.
+    let mut asked = BTreeMap::new();
+    for topic in &request.topics {
+        asked.extend(topic.partitions.iter().map(|p| ((&topic.name, p.partition_index), p.offset)));
+    }
+    let queries = asked.iter().map(|(&(name, index), &offset)| {
+        let routed = shard.topic_named(name).and_then(|topic| Ok(topic.route(index)?.0));
+        let offset = Some(offset).filter(|&offset| offset != HIGH_WATERMARK);
         match routed {
             Ok(_) if is_internal(name) => (shard.index, Err(ResponseError::InvalidTopicException)),
             Ok(route) => (route.shard, Ok((route.id, offset))),
             Err(error) => (shard.index, Err(error)),
         }
     });
-    let mut outcomes = shard
-        .scatter(queries, move |owner, queries| delete(owner, queries, deadline))
-        .await
-        .into_iter();
+    let outcomes =
+        shard.scatter(queries, move |owner, queries| delete(owner, queries, deadline)).await;
 
-    let topics = request.topics.iter().map(|topic| {
-        let partitions = topic.partitions.iter().zip(outcomes.by_ref()).map(|(asked, outcome)| {
+    let answers: Vec<_> = asked.into_keys().zip(outcomes).collect();
+    let topics = answers.chunk_by(|a, b| a.0.0 == b.0.0).map(|answers| {
+        let partitions = answers.iter().map(|((_, index), outcome)| {
             DeleteRecordsPartitionResult::default()
-                .with_partition_index(asked.partition_index)
+                .with_partition_index(*index)
                 .with_low_watermark(outcome.unwrap_or(-1))
                 .with_error_code(outcome.err().map_or(0, |error| error.code()))
         });
         DeleteRecordsTopicResult::default()
-            .with_name(topic.name.clone())
+            .with_name(answers[0].0.0.clone())
             .with_partitions(partitions.collect())
     });
     DeleteRecordsResponse::default().with_topics(topics.collect())

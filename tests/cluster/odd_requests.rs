@@ -3,8 +3,11 @@
 use std::time::Duration;
 
 use corelane::wire::records::{BatchBuilder, Codec};
+use kafka_protocol::messages::delete_records_request::{
+    DeleteRecordsPartition, DeleteRecordsTopic,
+};
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
-use kafka_protocol::messages::{FetchRequest, ListOffsetsRequest};
+use kafka_protocol::messages::{DeleteRecordsRequest, FetchRequest, ListOffsetsRequest};
 
 use crate::support::{
     ALL, BY_NAME, Cluster, Connection, Layout, batch_of, fetch_request, now_ms, produce_request,
@@ -106,4 +109,16 @@ fn odd_offset_queries() {
             topics[0].partitions.iter().map(|p| (p.error_code, p.offset)).collect();
         assert_eq!((topics.len(), answers), (1, expected.to_vec()));
     }
+}
+
+#[test]
+fn of_two_offsets_to_delete_before_the_last_counts() {
+    let (_cluster, mut leader) = orders();
+    let offsets = [2, 1].map(|offset| DeleteRecordsPartition::default().with_offset(offset));
+    let topic = DeleteRecordsTopic::default()
+        .with_name(topic_name("orders"))
+        .with_partitions(offsets.into());
+    let reply = leader.call(2, &DeleteRecordsRequest::default().with_topics(vec![topic]));
+    let answers = reply.topics[0].partitions.iter().map(|p| (p.error_code, p.low_watermark));
+    assert_eq!(answers.collect::<Vec<_>>(), [(0, 1)]);
 }
