@@ -122,3 +122,13 @@ fn of_two_offsets_to_delete_before_the_last_counts() {
     let answers = reply.topics[0].partitions.iter().map(|p| (p.error_code, p.low_watermark));
     assert_eq!(answers.collect::<Vec<_>>(), [(0, 1)]);
 }
+
+#[test]
+fn a_fetch_goes_on_from_the_disk_into_memory() {
+    let (mut cluster, _) = orders();
+    cluster.stop(1);
+    cluster.start(1);
+    let mut leader = cluster.connect_leader("orders", 0);
+    leader.produce("orders", 0, ALL, &["e"]).unwrap();
+    assert_eq!(fetched(&mut leader, &fetch_of(&[(0, 0)])), "[0 0 abe]");
+}
