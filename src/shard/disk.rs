@@ -1,12 +1,14 @@
 //! The real disk: direct I/O through the shard's io_uring.
 
 use std::io::{self, ErrorKind};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use bytes::Bytes;
 use glommio::GlommioError;
 use glommio::io::{Directory, DmaFile, OpenOptions};
+use rustix::fs::OFlags;
 
 use crate::log::{BLOCK_BYTES, Disk, File, Io, Mode};
 
@@ -46,6 +48,18 @@ fn blocking<T: Send + 'static>(
     Box::pin(async move { glommio::executor().spawn_blocking(call).await })
 }
 
+/// Holds on to a file, whatever becomes of its name.
+async fn pin(path: &Path, mode: Mode) -> io::Result<OwnedFd> {
+    match rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, rustix::fs::Mode::empty()) {
+        Err(rustix::io::Errno::NOENT) if mode != Mode::Read => {
+            let create =
+                |path: &Path| std::fs::File::options().append(true).create(true).open(path);
+            blocking(path, "create", create).await.map(OwnedFd::from)
+        }
+        pinned => pinned.map_err(|error| at(path, "open", error.into())),
+    }
+}
+
 impl Disk for UringDisk {
     fn open(&self, path: &Path, mode: Mode) -> Io<Rc<dyn File>> {
         let path = path.to_owned();
@@ -54,12 +68,14 @@ impl Disk for UringDisk {
             // glommio tests a device for polled I/O by reading the first file opened on it, and takes
             // an empty file's success for a yes. It cannot read a write-only file, and so settles
             // for interrupts, which work everywhere.
-            options.read(mode == Mode::Read).write(mode != Mode::Read).create(mode != Mode::Read);
+            options.read(mode == Mode::Read).write(mode != Mode::Read);
             if mode == Mode::WriteThrough {
                 options.custom_flags(libc::O_DSYNC);
             }
-            let file =
-                options.dma_open(&path).await.map_err(|error| failed(&path, "open", error))?;
+            // glommio looks the name up again after opening it, and panics if it has gone.
+            let pinned = pin(&path, mode).await?;
+            let opened = options.dma_open(format!("/proc/self/fd/{}", pinned.as_raw_fd())).await;
+            let file = opened.map_err(|error| failed(&path, "open", error))?;
             Ok(Rc::new(UringFile { file, path }) as Rc<dyn File>)
         })
     }
@@ -144,5 +160,38 @@ impl File for UringFile {
         Box::pin(async move {
             self.file.truncate(len).await.map_err(|error| failed(&self.path, "trim", error))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicBool, Ordering};
+
+    use super::*;
+
+    #[test]
+    fn a_file_may_vanish_while_it_is_opened() {
+        let directory = tempfile::tempdir().unwrap();
+        let (path, is_over) = (directory.path().join("file"), AtomicBool::new(false));
+        let open_often = async {
+            for mode in [Mode::Write, Mode::WriteThrough, Mode::Read].repeat(300) {
+                if let Err(error) = UringDisk.open(&path, mode).await {
+                    assert_eq!((mode, error.kind()), (Mode::Read, ErrorKind::NotFound), "{error}");
+                }
+            }
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                while !is_over.load(Ordering::Relaxed) {
+                    std::fs::write(&path, "").unwrap();
+                    std::fs::remove_file(&path).unwrap();
+                }
+            });
+            let executor = glommio::LocalExecutorBuilder::default().io_memory(64 << 10);
+            let run = std::panic::AssertUnwindSafe(|| executor.make().unwrap().run(open_often));
+            let outcome = std::panic::catch_unwind(run);
+            is_over.store(true, Ordering::Relaxed);
+            assert!(outcome.is_ok());
+        });
     }
 }
