@@ -117,7 +117,10 @@ impl Handler for Dispatcher {
                 offset_for_leader_epoch::handle(&shard, request).await
             }),
             ApiKey::ApiVersions => call.answer(api_versions::handle),
-            ApiKey::Metadata => call.answer(metadata::handle),
+            ApiKey::Metadata => call.answer(async move |cx, request| {
+                shard.until_leaders_are_settled().await;
+                metadata::handle(cx, request).await
+            }),
             ApiKey::FindCoordinator => call.answer(find_coordinator::handle),
             ApiKey::InitProducerId => call.answer(init_producer_id::handle),
             ApiKey::CreateTopics => call.answer(create_topics::handle),

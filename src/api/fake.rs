@@ -154,6 +154,7 @@ fn partition(leader: Option<i32>) -> Partition {
         leader_epoch: Default::default(),
         epoch: Default::default(),
         isr: leader.map(NodeId).into_iter().collect(),
+        successor: None,
         eligible: Vec::new(),
         min_isr: 1,
     }

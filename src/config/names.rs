@@ -79,8 +79,10 @@ mod tests {
     }
 
     #[test]
-    fn every_key_but_the_shards_is_spelt_as_in_kafka() {
-        for key in KEYS.iter().filter(|key| !key.name.starts_with("shard.")) {
+    fn every_key_but_our_own_is_spelt_as_in_kafka() {
+        let is_own =
+            |name: &str| name.starts_with("shard.") || name == "replica.straggler.time.max.ms";
+        for key in KEYS.iter().filter(|key| !is_own(key.name)) {
             assert!(KAFKA_BROKER_KEYS.lines().any(|name| name == key.name), "{}", key.name);
         }
     }

@@ -155,6 +155,14 @@ pub const KEYS: &[Key] = &[
         doc: "A follower that has not caught up for this long leaves the ISR.",
     },
     Key {
+        name: "replica.straggler.time.max.ms",
+        topic_name: None,
+        kind: Long(1),
+        default: Value("500"),
+        doc: "A follower that holds back a record for this long leaves the ISR, if at least two \
+              replicas and `min.insync.replicas` remain. Kafka has no such setting.",
+    },
+    Key {
         name: "replica.socket.timeout.ms",
         topic_name: None,
         kind: Int(1, i32::MAX),
@@ -205,6 +213,21 @@ pub const KEYS: &[Key] = &[
         kind: Boolean,
         default: Value("true"),
         doc: "Whether a stopping broker first hands its partitions to other leaders.",
+    },
+    Key {
+        name: "auto.leader.rebalance.enable",
+        topic_name: None,
+        kind: Boolean,
+        default: Value("true"),
+        doc: "Whether the controller moves leadership back to each partition's first replica once \
+              that is in sync.",
+    },
+    Key {
+        name: "leader.imbalance.check.interval.seconds",
+        topic_name: None,
+        kind: Long(1),
+        default: Value("300"),
+        doc: "How often the controller looks for leaderships to move back.",
     },
     Key {
         name: "producer.id.expiration.ms",

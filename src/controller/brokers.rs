@@ -4,7 +4,7 @@
 //! registers -> Fenced        (from any status, with a new broker epoch)
 //! Fenced -> Active           it heartbeats, having seen its own registration
 //! Active -> ShuttingDown     it asks to leave
-//! ShuttingDown -> Fenced     every active broker has seen its leaderships move
+//! ShuttingDown -> Fenced     it has drained, and every active broker has seen the new leaders
 //! any -> Fenced              its session ends, or its process is gone
 //! ```
 
@@ -18,8 +18,8 @@ use crate::metadata::{Admission, Broker, BrokerStatus, Endpoint, Heartbeat, Imag
 
 /// How long live brokers get to find a new controller before it probes them.
 const TAKEOVER_GRACE: Duration = Duration::from_millis(200);
-/// By then a new controller has the answers to its first probes.
-const TAKEOVER_SURVEY: Duration = Duration::from_millis(350);
+/// This long after taking office or losing a connection, the first probes have been answered.
+const SURVEY_TIME: Duration = Duration::from_millis(350);
 /// Probes repeat because a dying process may close its listener after its connections.
 const PROBE_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -42,11 +42,13 @@ pub(super) struct Session {
     connection: ConnectionId,
     /// When to probe it next; `None` while its connection is open.
     probe_at: Option<Instant>,
+    /// When its connection last closed.
+    lost_at: Option<Instant>,
     /// Known if it registered with this controller.
     incarnation: Option<u64>,
     seen_version: u64,
-    /// The version that moved its leaderships away, if it is shutting down.
-    left_version: u64,
+    /// A version in which it leads nothing any more, if it is shutting down.
+    left_version: Option<u64>,
 }
 
 impl Session {
@@ -55,9 +57,10 @@ impl Session {
             expires,
             connection: ConnectionId::default(),
             probe_at: None,
+            lost_at: None,
             incarnation: None,
             seen_version: 0,
-            left_version: 0,
+            left_version: None,
         }
     }
 
@@ -77,7 +80,7 @@ impl Controller {
         for &node in image.brokers.keys() {
             let session = Session {
                 probe_at: Some(now + TAKEOVER_GRACE),
-                left_version: image.version,
+                lost_at: Some(now),
                 ..Session::new(now + self.config.broker_session_timeout)
             };
             self.sessions.insert(node, session);
@@ -119,7 +122,7 @@ impl Controller {
     /// After a power cut, brokers that stay down must leave the ISRs before those that return do.
     /// The last to leave are the ones that may lead.
     fn is_surveying(&self, image: &Image, asking: NodeId, now: Instant) -> bool {
-        now < self.took_office + TAKEOVER_SURVEY && self.unheard(image).any(|b| b.id != asking)
+        now < self.took_office + SURVEY_TIME && self.unheard(image).any(|b| b.id != asking)
     }
 
     /// Unfenced brokers with no open connection.
@@ -169,7 +172,6 @@ impl Controller {
                 self.set_status(draft, &[beat.node], BrokerStatus::Active, "it has caught up");
             }
             (BrokerStatus::Active, true) => {
-                session.left_version = draft.next_version();
                 self.set_status(draft, &[beat.node], BrokerStatus::ShuttingDown, "it asked to");
             }
             _ => {}
@@ -184,8 +186,14 @@ impl Controller {
 
     pub fn closed(&mut self, connection: ConnectionId, now: Instant) {
         for session in self.sessions.values_mut().filter(|s| s.connection == connection) {
-            session.probe_at = Some(now);
+            (session.probe_at, session.lost_at) = (Some(now), Some(now));
         }
+    }
+
+    /// False while a broker has just lost its connection, and may be fenced in a moment.
+    pub fn is_settled(&self, image: &Image, now: Instant) -> bool {
+        let mut lost_at = self.unheard(image).filter_map(|b| self.sessions[&b.id].lost_at);
+        lost_at.all(|at| at + SURVEY_TIME <= now)
     }
 
     pub fn refused(&mut self, draft: &mut Draft, probe: &Probe) {
@@ -201,6 +209,7 @@ impl Controller {
         if now.duration_since(self.last_tick) > timeout / 2 {
             // The silence was ours: heartbeats may be waiting unread.
             self.sessions.values_mut().for_each(|session| session.expires = now + timeout);
+            self.moves.grant_afresh(now);
         }
         self.last_tick = now;
 
@@ -213,6 +222,7 @@ impl Controller {
             let why = format!("no heartbeat came for {} ms", timeout.as_millis());
             self.set_status(draft, &silent, BrokerStatus::Fenced, &why);
         }
+        self.tend_moves(draft, now);
         self.finish_shutdowns(draft);
         self.due_probes(draft.image(), now)
     }
@@ -222,14 +232,23 @@ impl Controller {
         probes.fold(self.last_tick + self.config.broker_session_timeout / 8, Instant::min)
     }
 
-    fn finish_shutdowns(&self, draft: &mut Draft) {
-        let with_status = |status| unfenced(draft.image()).filter(move |b| b.status == status);
+    fn finish_shutdowns(&mut self, draft: &mut Draft) {
+        let image = draft.image();
+        let with_status = |status| unfenced(image).filter(move |b| b.status == status);
+        for node in with_status(BrokerStatus::ShuttingDown).map(|broker| broker.id) {
+            let session = self.sessions.get_mut(&node).expect("every broker has a session");
+            if session.left_version.is_none()
+                && image.partitions().all(|(_, p)| p.leader != Some(node))
+            {
+                session.left_version = Some(image.version);
+            }
+        }
         let seen_by_all = with_status(BrokerStatus::Active)
             .map(|broker| self.sessions[&broker.id].seen_version)
             .fold(draft.next_version() - 1, u64::min);
         let done: Vec<_> = with_status(BrokerStatus::ShuttingDown)
             .map(|broker| broker.id)
-            .filter(|node| self.sessions[node].left_version <= seen_by_all)
+            .filter(|node| self.sessions[node].left_version.is_some_and(|left| left <= seen_by_all))
             .collect();
         if !done.is_empty() {
             self.set_status(draft, &done, BrokerStatus::Fenced, "its shutdown is complete");

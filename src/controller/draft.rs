@@ -73,6 +73,10 @@ fn describe(old: &Partition, new: &Partition) -> String {
         let (from, to) = (name(old.leader), name(new.leader));
         text = format!("leader {from} -> {to} (epoch {}), {text}", new.leader_epoch);
     }
+    if old.leader == new.leader && old.successor != new.successor {
+        let plan = new.successor.map_or("move called off".into(), |to| format!("moving to {to}"));
+        text = if old.isr == new.isr { plan } else { format!("{text}, {plan}") };
+    }
     if old.min_isr != new.min_isr {
         text += &format!(", min ISR {} -> {}", old.min_isr, new.min_isr);
     }

@@ -1,9 +1,10 @@
 //! Who leads a partition, and who may lead it later (KIP-966).
 
+use super::moves::may_succeed;
 use super::{Controller, Draft};
 use crate::config::TopicConfig;
 use crate::ids::{NodeId, PartitionId};
-use crate::metadata::{Image, Partition};
+use crate::metadata::{BrokerStatus, Image, Partition};
 
 impl Controller {
     /// Brings every partition in line with its brokers' status. `lost_records` names replicas
@@ -23,7 +24,7 @@ impl Controller {
                 let mut next = elect_cleanly(image, current, |node| lost_records(id, node));
                 let unclean = next.leader.is_none()
                     && defaults.resolve(&topic.configs).unclean_leader_election
-                    && elect_uncleanly(image, &mut next);
+                    && self.log_ends.elect(image, id, &mut next);
                 if next != *current {
                     changes.push((id, next, unclean));
                 }
@@ -69,31 +70,33 @@ pub(super) fn effective_min_isr(config: &TopicConfig, replicas: usize) -> u16 {
     config.min_isr(replicas).min(replicas as u16)
 }
 
-fn elect_cleanly(image: &Image, current: &Partition, lost: impl Fn(NodeId) -> bool) -> Partition {
+pub(super) fn elect_cleanly(
+    image: &Image,
+    current: &Partition,
+    lost: impl Fn(NodeId) -> bool,
+) -> Partition {
     let mut next = current.clone();
     next.isr.retain(|&node| !lost(node));
     next.eligible.retain(|&node| !lost(node));
-    let mut isr: Vec<_> = next.isr.iter().copied().filter(|&node| image.is_active(node)).collect();
+    // A leader that is shutting down stays for as long as it has somebody to drain to.
+    let leaving =
+        next.leader.filter(|&node| image.status(node) == Some(BrokerStatus::ShuttingDown));
+    let mut heirs = next.successor.iter().chain(leaving.map_or(&[][..], |_| &next.replicas));
+    let successor = heirs.find(|&&node| may_succeed(image, &next, node)).copied();
+    let stays =
+        |&node: &NodeId| image.is_active(node) || (successor.is_some() && leaving == Some(node));
+    let mut isr: Vec<_> = next.isr.iter().copied().filter(stays).collect();
     if isr.is_empty() {
         let usable = |node: &&NodeId| next.eligible.contains(node) && image.is_active(**node);
         isr.extend(next.replicas.iter().find(usable));
     }
     set_isr(&mut next, isr);
+    next.successor = successor;
     if !next.leader.is_some_and(|leader| next.isr.contains(&leader)) {
-        next.leader = next.replicas.iter().copied().find(|node| next.isr.contains(node));
+        let first = next.replicas.iter().copied().find(|node| next.isr.contains(node));
+        next.leader = next.successor.take().or(first);
     }
     next
-}
-
-fn elect_uncleanly(image: &Image, partition: &mut Partition) -> bool {
-    let Some(leader) = partition.replicas.iter().copied().find(|&node| image.is_active(node))
-    else {
-        return false;
-    };
-    partition.leader = Some(leader);
-    partition.isr = vec![leader];
-    partition.eligible.clear();
-    true
 }
 
 /// Below min ISR the high watermark stands still, so whoever leaves the ISR on the way there

@@ -2,8 +2,8 @@
 
 use kafka_protocol::ResponseError;
 
-use super::Draft;
-use super::election::set_isr;
+use super::election::{elect_cleanly, set_isr};
+use super::{Draft, moves};
 use crate::ids::{BrokerEpoch, NodeId};
 use crate::metadata::{Image, IsrProposal, Partition};
 
@@ -21,13 +21,20 @@ pub(super) fn alter(
     let current =
         topic.partition(proposal.partition.index).ok_or(ResponseError::UnknownTopicOrPartition)?;
     let isr = check(image, current, leader, proposal)?;
-    let reason = if current.isr.iter().all(|node| isr.contains(node)) {
+    let reason = if proposal.hands_over {
+        "its leader has drained"
+    } else if current.isr.iter().all(|node| isr.contains(node)) {
         "its leader reports that these replicas have caught up"
     } else {
         "its leader reports that a follower fell behind"
     };
     let mut next = current.clone();
     set_isr(&mut next, isr);
+    // The successor may be the one that has left.
+    next = elect_cleanly(image, &next, |_| false);
+    if proposal.hands_over {
+        next = moves::complete(image, &next);
+    }
     // Even with the same ISR: only a newer partition epoch ends the leader's wait.
     draft.change_partition(proposal.partition, next, reason);
     Ok(())
@@ -58,7 +65,9 @@ fn check(
     if isr.len() != proposal.isr.len() || !isr.contains(&leader) {
         return Err(ResponseError::InvalidRequest);
     }
-    let may_join = |&(node, epoch)| image.is_active(node) && is_registered(image, node, epoch);
+    let may_join = |&(node, epoch)| {
+        (node == leader || image.is_active(node)) && is_registered(image, node, epoch)
+    };
     if !proposal.isr.iter().all(may_join) {
         return Err(ResponseError::IneligibleReplica);
     }

@@ -10,10 +10,12 @@ mod draft;
 mod election;
 mod growth;
 mod isr;
+mod moves;
 mod placement;
 #[cfg(test)]
 mod tests;
 mod topics;
+mod unclean;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -33,6 +35,8 @@ const PRODUCER_ID_BLOCK: i64 = 1000;
 pub struct Controller {
     config: Arc<NodeConfig>,
     sessions: BTreeMap<NodeId, brokers::Session>,
+    moves: moves::Moves,
+    log_ends: unclean::LogEnds,
     took_office: Instant,
     last_tick: Instant,
     rng: fastrand::Rng,
@@ -42,6 +46,8 @@ impl Controller {
     /// Takes office, and names the cluster if it is new. `seed` decides the ids that it makes.
     pub fn new(config: Arc<NodeConfig>, draft: &mut Draft, seed: u64, now: Instant) -> Self {
         let mut controller = Controller {
+            moves: moves::Moves::new(now + config.leader_imbalance_check_interval),
+            log_ends: unclean::LogEnds::default(),
             config,
             sessions: BTreeMap::new(),
             took_office: now,
@@ -77,6 +83,10 @@ impl Controller {
             }
             Request::CreatePartitions { topics, validate_only } => {
                 Response::Outcomes(self.create_partitions(draft, &topics, validate_only))
+            }
+            Request::ReportLogEnds { replica, broker_epoch, logs } => {
+                self.note_log_ends(draft, replica, broker_epoch, logs);
+                Response::Outcomes(Vec::new())
             }
             Request::AllocateProducerIds => {
                 let start = draft.image().next_producer_id;

@@ -259,6 +259,7 @@ pub(super) fn new_partition(
         epoch: PartitionEpoch(0),
         replicas,
         isr,
+        successor: None,
         eligible: Vec::new(),
         min_isr,
     }

@@ -50,7 +50,7 @@ pub(super) struct FlushQueue {
     stalled: Vec<LogKey>,
     /// When each flush that left runs in memory completed, and where it ended.
     cached: VecDeque<(Instant, LogKey, Offset)>,
-    in_flight_bytes: usize,
+    pub in_flight_bytes: usize,
     /// What has been appended, fading with each tick.
     recent_bytes: usize,
     pub unflushed_bytes: usize,

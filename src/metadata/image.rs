@@ -2,12 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::config::{NodeConfig, Overrides, TopicDefaults};
 use crate::ids::{
     BrokerEpoch, ClusterId, DirectoryId, Lane, LeaderEpoch, NodeId, PartitionEpoch, PartitionId,
     TopicId,
 };
+
+/// How long a leader gets to drain to its successor.
+pub const DRAIN_TIME_MAX: Duration = Duration::from_secs(3);
 
 /// The cluster as of one metadata version. A topic that a change leaves alone keeps its `Arc`,
 /// so a shard finds what changed by comparing pointers.
@@ -42,8 +46,19 @@ impl Image {
         self.topics.get(&id.topic)?.partition(id.index)
     }
 
+    pub fn partitions(&self) -> impl Iterator<Item = (PartitionId, &Partition)> {
+        self.topics.values().flat_map(|topic| {
+            let with_id = |(index, partition)| (PartitionId { topic: topic.id, index }, partition);
+            (0..).zip(&topic.partitions).map(with_id)
+        })
+    }
+
+    pub fn status(&self, node: NodeId) -> Option<BrokerStatus> {
+        self.brokers.get(&node).map(|broker| broker.status)
+    }
+
     pub fn is_active(&self, node: NodeId) -> bool {
-        self.brokers.get(&node).is_some_and(|broker| broker.status == BrokerStatus::Active)
+        self.status(node) == Some(BrokerStatus::Active)
     }
 
     /// Adds a topic, or replaces the one with its id.
@@ -89,7 +104,7 @@ pub enum BrokerStatus {
     /// Hidden from clients; may neither lead nor be in an ISR.
     Fenced,
     Active,
-    /// Still reachable, but may neither lead nor join an ISR.
+    /// Still reachable, but only leads until it has drained, and may not join an ISR.
     ShuttingDown,
 }
 
@@ -123,6 +138,8 @@ pub struct Partition {
     /// In order of preference.
     pub replicas: Vec<NodeId>,
     pub leader: Option<NodeId>,
+    /// During a planned move, the ISR member that the leader is draining to.
+    pub successor: Option<NodeId>,
     pub leader_epoch: LeaderEpoch,
     pub epoch: PartitionEpoch,
     pub isr: Vec<NodeId>,

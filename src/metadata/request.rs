@@ -10,7 +10,10 @@ use kafka_protocol::ResponseError;
 
 use super::Image;
 use crate::config::Edit;
-use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, PartitionEpoch, PartitionId, TopicId};
+use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, Offset, PartitionEpoch, PartitionId, TopicId};
+
+/// The longest that clients are kept waiting for a change of leaders that seems near.
+pub const OUTLOOK_WAIT_MAX: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Request {
@@ -20,6 +23,7 @@ pub enum Request {
     AllocateProducerIds,
     AlterConfigs { changes: Vec<ConfigChange>, validate_only: bool },
     CreatePartitions { topics: Vec<Growth>, validate_only: bool },
+    ReportLogEnds { replica: NodeId, broker_epoch: BrokerEpoch, logs: Vec<LogEnd> },
 }
 
 /// The answer to the [`Request`] of the same name, with results in the order asked.
@@ -30,7 +34,7 @@ pub enum Response {
     /// An accepted proposal's result arrives with the image, as a newer partition epoch.
     AlterIsr(Vec<Result<(), ResponseError>>),
     AllocateProducerIds(Range<i64>),
-    /// To `AlterConfigs` and `CreatePartitions`.
+    /// To `AlterConfigs` and `CreatePartitions`, and empty to `ReportLogEnds`.
     Outcomes(Vec<Result<(), Refusal>>),
 }
 
@@ -116,6 +120,19 @@ pub struct IsrProposal {
     pub leader_epoch: LeaderEpoch,
     pub partition_epoch: PartitionEpoch,
     pub isr: Vec<(NodeId, BrokerEpoch)>,
+    /// The leader has drained, so its successor may take over.
+    pub hands_over: bool,
+}
+
+/// How far a replica of a leaderless partition reaches.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LogEnd {
+    pub partition: PartitionId,
+    /// The epoch in which the partition has no leader.
+    pub leader_epoch: LeaderEpoch,
+    /// Of its last record.
+    pub last_epoch: Option<LeaderEpoch>,
+    pub end: Offset,
 }
 
 /// No controller answered in time. The request may or may not have been applied.
@@ -130,6 +147,16 @@ pub trait ControllerLink: Send + Sync {
     /// Sends `request` without blocking, and calls `on_answer` exactly once, from any thread.
     /// Before an answer, the [`ImageSink`] has been given an image that shows its effect.
     fn submit(&self, request: Request, timeout: Duration, on_answer: OnAnswer);
+
+    /// This shard and its disk are working. Heartbeats stop when one has not said so for long.
+    fn pulse(&self, shard: usize);
+
+    /// A connection to an active broker has broken, so its process may have died.
+    fn suspect_a_death(&self);
+
+    /// The version of the latest image; `None` while some process seems to have died and the
+    /// controller has yet to act on that.
+    fn settled_version(&self) -> Option<u64>;
 }
 
 /// Takes images in version order, from the first that holds this process's own registration,

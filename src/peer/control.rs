@@ -13,24 +13,36 @@ use super::requests;
 use crate::ids::{BrokerEpoch, ClusterId, NodeId, PartitionId, TopicId};
 use crate::metadata::{Admission, Delta, Heartbeat, Registration, Request, Response};
 
-/// A connection opens with `Identify`, `OpenRaft`, `Join` or `Follow`. Only the active controller
-/// answers the last two; the others hold them until they are elected.
+/// A connection opens with `Identify`, `Consult`, `OpenRaft`, `Join` or `Follow`. Only the active
+/// controller answers the last two; the others hold them until they are elected.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Message {
     Identify,
     Identity { member: u64, is_empty: bool, cluster: Option<ClusterId> },
+    Consult(Grounds),
+    Opinion { member: u64, lost_term: Option<u64>, last_index: u64 },
     OpenRaft { member: u64 },
     Join { member: u64, cluster: Option<ClusterId> },
     JoinAnswer { cluster: ClusterId, refusal: Option<String> },
     Follow,
     Welcome { session_timeout: Duration, snapshot: Delta },
     Changed(Delta),
+    Outlook { is_settled: bool },
     Register(Registration),
     RegisterAnswer(Admission),
     Heartbeat(Heartbeat),
     HeartbeatAnswer,
     Request(u64, Request),
     Response(u64, Response),
+}
+
+/// Why a voter suspects the quorum's leader.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Grounds {
+    /// Its connection closed, and its port refuses new ones.
+    Gone,
+    /// It has missed heartbeats while an ISR change waits for it.
+    Silent,
 }
 
 pub(super) type Body = (fb::Body, WIPOffset<UnionWIPOffset>);
@@ -54,6 +66,17 @@ impl Message {
                 let cluster = cluster.map(|id| write_uuid(id.0));
                 body!(b, Identity(fb::IdentityArgs { member, is_empty, cluster: cluster.as_ref() }))
             }
+            Message::Consult(grounds) => {
+                let grounds = match grounds {
+                    Grounds::Gone => fb::Grounds::Gone,
+                    Grounds::Silent => fb::Grounds::Silent,
+                };
+                body!(b, Consult(fb::ConsultArgs { grounds }))
+            }
+            &Message::Opinion { member, lost_term, last_index } => {
+                body!(b, Opinion(fb::OpinionArgs { member, lost_term, last_index }))
+            }
+            &Message::Outlook { is_settled } => body!(b, Outlook(fb::OutlookArgs { is_settled })),
             &Message::OpenRaft { member } => body!(b, OpenRaft(fb::OpenRaftArgs { member })),
             &Message::Join { member, cluster } => {
                 let cluster = cluster.map(|id| write_uuid(id.0));
@@ -100,6 +123,16 @@ impl Message {
         } else if let Some(m) = e.body_as_identity() {
             let cluster = m.cluster().map(read_uuid).map(ClusterId);
             Message::Identity { member: m.member(), is_empty: m.is_empty(), cluster }
+        } else if let Some(m) = e.body_as_consult() {
+            Message::Consult(match m.grounds() {
+                fb::Grounds::Silent => Grounds::Silent,
+                _ => Grounds::Gone,
+            })
+        } else if let Some(m) = e.body_as_opinion() {
+            let (lost_term, last_index) = (m.lost_term(), m.last_index());
+            Message::Opinion { member: m.member(), lost_term, last_index }
+        } else if let Some(m) = e.body_as_outlook() {
+            Message::Outlook { is_settled: m.is_settled() }
         } else if let Some(m) = e.body_as_open_raft() {
             Message::OpenRaft { member: m.member() }
         } else if let Some(m) = e.body_as_join() {

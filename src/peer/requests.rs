@@ -10,7 +10,8 @@ use super::generated::control_generated as fb;
 use super::metadata::{read_nodes, write_nodes};
 use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, PartitionEpoch, TopicId};
 use crate::metadata::{
-    CreatedTopic, DeletedTopic, IsrProposal, Layout, NewTopic, Refusal, Request, Response, TopicRef,
+    CreatedTopic, DeletedTopic, IsrProposal, Layout, LogEnd, NewTopic, Refusal, Request, Response,
+    TopicRef,
 };
 
 pub(super) fn write_request(b: &mut Builder, request: &Request) -> Body {
@@ -36,6 +37,11 @@ pub(super) fn write_request(b: &mut Builder, request: &Request) -> Body {
             let topics = Some(tables(b, topics, write_growth));
             body!(b, CreatePartitions(fb::CreatePartitionsArgs { topics, validate_only }))
         }
+        Request::ReportLogEnds { replica, broker_epoch, logs } => {
+            let (replica, broker_epoch) = (replica.0, broker_epoch.0);
+            let logs = Some(b.create_vector_from_iter(logs.iter().map(write_log_end)));
+            body!(b, ReportLogEnds(fb::ReportLogEndsArgs { replica, broker_epoch, logs }))
+        }
         Request::AllocateProducerIds => {
             body!(b, AllocateProducerIds(fb::AllocateProducerIdsArgs {}))
         }
@@ -60,6 +66,12 @@ pub(super) fn read_request(e: fb::Envelope) -> Option<Request> {
     } else if let Some(m) = e.body_as_create_partitions() {
         let topics = m.topics().iter().map(read_growth).collect();
         Some(Request::CreatePartitions { topics, validate_only: m.validate_only() })
+    } else if let Some(m) = e.body_as_report_log_ends() {
+        Some(Request::ReportLogEnds {
+            replica: NodeId(m.replica()),
+            broker_epoch: BrokerEpoch(m.broker_epoch()),
+            logs: m.logs().iter().map(read_log_end).collect(),
+        })
     } else {
         e.body_as_allocate_producer_ids().map(|_| Request::AllocateProducerIds)
     }
@@ -178,6 +190,7 @@ fn write_proposal(b: &mut Builder, proposal: &IsrProposal) -> WIPOffset<fb::IsrP
         leader_epoch: proposal.leader_epoch.0,
         partition_epoch: proposal.partition_epoch.0,
         isr: Some(b.create_vector_from_iter(isr)),
+        hands_over: proposal.hands_over,
     };
     fb::IsrProposal::create(b, &args)
 }
@@ -189,6 +202,21 @@ fn read_proposal(proposal: fb::IsrProposal) -> IsrProposal {
         leader_epoch: LeaderEpoch(proposal.leader_epoch()),
         partition_epoch: PartitionEpoch(proposal.partition_epoch()),
         isr: proposal.isr().iter().map(member).collect(),
+        hands_over: proposal.hands_over(),
+    }
+}
+
+fn write_log_end(log: &LogEnd) -> fb::LogEnd {
+    let last_epoch = log.last_epoch.map_or(-1, |epoch| epoch.0);
+    fb::LogEnd::new(&write_partition_id(log.partition), log.end, log.leader_epoch.0, last_epoch)
+}
+
+fn read_log_end(log: &fb::LogEnd) -> LogEnd {
+    LogEnd {
+        partition: read_partition_id(log.partition()),
+        leader_epoch: LeaderEpoch(log.leader_epoch()),
+        last_epoch: LeaderEpoch::from_wire(log.last_epoch()),
+        end: log.end(),
     }
 }
 

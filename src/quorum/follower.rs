@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::connection::Connection;
 use super::link::{Call, Link};
-use super::voters::{Outage, RETRY_PAUSE, Voters};
+use super::voters::{Answered, Outage, RETRY_PAUSE, Voters};
 use super::{BrokerSetup, ClusterGuard};
 use crate::config::NodeConfig;
 use crate::ids::{BrokerEpoch, DirectoryId};
@@ -20,6 +20,9 @@ use crate::metadata::{
     Response,
 };
 use crate::peer::control::Message;
+
+/// After this long without an answer, a broker also asks whether another controller has taken over.
+const SECOND_OPINION_AFTER: Duration = Duration::from_millis(100);
 
 pub(super) struct Signals<'a> {
     pub on_ready: Option<&'a dyn Fn()>,
@@ -41,6 +44,8 @@ pub(super) struct Follower<'a> {
 /// One connection to one active controller.
 struct Session {
     connection: Connection,
+    /// The controller's, in the settings.
+    position: usize,
     timeout: Duration,
     /// When to register or heartbeat next.
     next_beat: Instant,
@@ -55,6 +60,7 @@ struct Session {
 
 enum Ending {
     Lost(anyhow::Error),
+    Superseded(Box<Answered>),
     Fatal(anyhow::Error),
 }
 
@@ -82,13 +88,25 @@ impl<'a> Follower<'a> {
     }
 
     pub async fn run(mut self, voters: &Voters, cluster: &ClusterGuard) -> Result<Infallible> {
+        let mut successor = None;
         loop {
-            let (connection, welcome) = self.find_controller(voters).await;
-            if let Message::Welcome { session_timeout, snapshot } = welcome {
+            let Answered { position, connection, answer } = match successor.take() {
+                Some(answered) => answered,
+                None => self.find_controller(voters).await,
+            };
+            if let Message::Welcome { session_timeout, snapshot } = answer {
                 cluster.accept(snapshot.cluster_id).await?;
-                match self.follow(Session::new(connection, session_timeout), snapshot).await {
+                let session = Session::new(connection, position, session_timeout);
+                match self.follow(voters, session, snapshot).await {
+                    Err(Ending::Superseded(answered)) => {
+                        successor = Some(*answered);
+                        continue;
+                    }
                     Err(Ending::Fatal(error)) => return Err(error),
                     Err(Ending::Lost(error)) => {
+                        if error.is::<std::io::Error>() {
+                            self.link.signs.doubt(Instant::now().into_std());
+                        }
                         tracing::info!(
                             "looking for the active controller, having lost it: {error:#}"
                         );
@@ -99,7 +117,7 @@ impl<'a> Follower<'a> {
         }
     }
 
-    async fn find_controller(&mut self, voters: &Voters) -> (Connection, Message) {
+    async fn find_controller(&mut self, voters: &Voters) -> Answered {
         let outage = Outage::default();
         let give_up_leaving = async {
             let _ = self.signals.is_leaving.wait_for(|&is_leaving| is_leaving).await;
@@ -111,7 +129,7 @@ impl<'a> Follower<'a> {
             std::future::pending::<Infallible>().await
         };
         tokio::select! {
-            found = voters.call_active(&Message::Follow, &outage) => found,
+            found = voters.call_active(&Message::Follow, None, &outage) => found,
             never = outage.report() => match never {},
             never = give_up_leaving => match never {},
         }
@@ -119,6 +137,7 @@ impl<'a> Follower<'a> {
 
     async fn follow(
         &mut self,
+        voters: &Voters,
         mut session: Session,
         snapshot: Delta,
     ) -> Result<Infallible, Ending> {
@@ -136,6 +155,7 @@ impl<'a> Follower<'a> {
             }
             // Half a session is left to reach this controller again, or its successor.
             let give_up = session.silent_since.map(|since| since + session.timeout / 2);
+            let successor = find_successor(voters, session.position, session.silent_since);
             tokio::select! {
                 biased;
                 message = session.connection.reader.receive() => {
@@ -143,6 +163,7 @@ impl<'a> Follower<'a> {
                 }
                 Ok(()) = self.signals.is_leaving.changed() => session.next_beat = Instant::now(),
                 Some(call) = next_call(&mut session.calls) => session.ask(call).await?,
+                answered = successor => return Err(Ending::Superseded(Box::new(answered))),
                 () = sleep_until(give_up.unwrap_or(session.next_beat)), if give_up.is_some() => {
                     return Err(anyhow!("it stopped answering").into());
                 }
@@ -152,6 +173,11 @@ impl<'a> Follower<'a> {
     }
 
     async fn beat(&self, session: &mut Session) -> Result<()> {
+        let now = Instant::now();
+        if self.link.signs.stuck_shard(now.into_std()).is_some() {
+            session.next_beat = now + RETRY_PAUSE;
+            return Ok(());
+        }
         let message = match self.epoch {
             None => Message::Register(self.registration.clone()),
             Some(epoch) => {
@@ -160,7 +186,6 @@ impl<'a> Follower<'a> {
                 Message::Heartbeat(Heartbeat { node, epoch, version, leaving: self.is_leaving() })
             }
         };
-        let now = Instant::now();
         session.next_beat = now + self.config.broker_heartbeat_interval.min(session.timeout / 4);
         session.silent_since.get_or_insert(now);
         session.connection.writer.send(&message).await
@@ -170,6 +195,8 @@ impl<'a> Follower<'a> {
         session.silent_since = None;
         match message {
             Message::HeartbeatAnswer => {}
+            Message::Outlook { is_settled: true } => self.link.signs.settle(),
+            Message::Outlook { .. } => self.link.signs.doubt(Instant::now().into_std()),
             Message::Changed(delta) => {
                 self.apply(delta)?;
                 if self.epoch.is_some() {
@@ -222,6 +249,7 @@ impl<'a> Follower<'a> {
             return Err(self.duplicate("was taken over by another broker"));
         }
         (self.images)(self.image.clone(), epoch);
+        self.link.signs.published(self.image.version);
         if self.image.is_active(self.config.node_id)
             && let Some(on_ready) = self.signals.on_ready.take()
         {
@@ -252,9 +280,10 @@ impl<'a> Follower<'a> {
 }
 
 impl Session {
-    fn new(connection: Connection, timeout: Duration) -> Self {
+    fn new(connection: Connection, position: usize, timeout: Duration) -> Self {
         Session {
             connection,
+            position,
             timeout,
             next_beat: Instant::now(),
             silent_since: None,
@@ -270,10 +299,21 @@ impl Session {
         if reply.is_closed() {
             return Ok(());
         }
+        if self.silent_since.is_none() {
+            // A heartbeat is answered at once, which tells a slow commit from a silent controller.
+            self.next_beat = Instant::now();
+        }
         self.next_correlation += 1;
         self.asked.insert(self.next_correlation, reply);
         self.connection.writer.send(&Message::Request(self.next_correlation, request)).await
     }
+}
+
+/// A frozen controller closes no connection, so its brokers would not hear of its replacement.
+async fn find_successor(voters: &Voters, own: usize, silent_since: Option<Instant>) -> Answered {
+    let Some(since) = silent_since else { return std::future::pending().await };
+    sleep_until(since + SECOND_OPINION_AFTER).await;
+    voters.call_active(&Message::Follow, Some(own), &Outage::default()).await
 }
 
 async fn next_call(calls: &mut Option<mpsc::Receiver<Call>>) -> Option<Call> {

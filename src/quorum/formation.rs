@@ -22,8 +22,8 @@ pub(super) async fn join(voter: &Voter) -> Result<()> {
     let cluster = &voter.cluster;
     let opening = Message::Join { member: voter.member.0, cluster: cluster.id().await };
     let outage = Outage::default();
-    let (_, answer) = tokio::select! {
-        answered = voter.voters.call_active(&opening, &outage) => answered,
+    let answer = tokio::select! {
+        answered = voter.voters.call_active(&opening, None, &outage) => answered.answer,
         Err(error) = form_if_new(voter) => return Err(error),
         // A broker reports the same outage.
         never = outage.report(), if !voter.config.is_broker => match never {},
@@ -63,9 +63,18 @@ pub(super) async fn rule_out_rival_cluster(voter: &Voter) -> Result<()> {
 /// Forms a cluster only when every configured voter says that it is empty. A majority would not
 /// do: two wiped voters would start a second cluster beside the one that holds the data.
 async fn form_if_new(voter: &Voter) -> Result<Infallible> {
-    let mut complaint = None;
+    let (mut complaint, joined) = (None, voter.cluster.id().await);
     while !voter.raft.is_initialized().await? {
-        match founders(voter).await {
+        let founders = founders(voter).await;
+        if let (Some(cluster), Ok(Some(_))) = (joined, &founders) {
+            bail!(
+                "the data directory belongs to cluster {cluster}, but no controller has that \
+                 cluster's metadata; restore {:?} from a backup, or check \
+                 controller.quorum.voters. An empty log.dirs starts a new cluster",
+                voter.config.log_dir.join("quorum")
+            );
+        }
+        match founders {
             // One founder acts, so that there is only one first entry.
             Ok(Some(members)) if members.first() == Some(&voter.member) => {
                 voter.raft.initialize(members).await.context("cannot form the cluster")?;

@@ -1,11 +1,13 @@
 //! Carries other threads' requests to whichever controller is active.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
+use super::signs::Signs;
+use crate::config::NodeConfig;
 use crate::metadata::{ControllerLink, OnAnswer, Request, Response, Unanswered};
 
 /// Past this many waiting requests, further ones fail at once.
@@ -18,12 +20,22 @@ pub(super) struct Link {
     room: Arc<Semaphore>,
     /// The latest session's queue, which is closed once that session has ended.
     session: watch::Sender<Option<mpsc::Sender<Call>>>,
+    /// How many ISR changes wait for their answers.
+    isr_changes: watch::Sender<usize>,
+    pub signs: Signs,
 }
 
 impl Link {
-    pub fn new(runtime: Handle) -> Self {
+    pub fn new(runtime: Handle, config: &NodeConfig) -> Self {
         let room = Arc::new(Semaphore::new(REQUESTS_MAX));
-        Link { runtime, room, session: watch::Sender::new(None) }
+        let signs =
+            Signs::new(config.shard_cores.len(), config.broker_session_timeout, Instant::now());
+        let (session, isr_changes) = (watch::Sender::new(None), watch::Sender::new(0));
+        Link { runtime, room, session, isr_changes, signs }
+    }
+
+    pub async fn until_isr_change_waits(&self) {
+        let _ = self.isr_changes.subscribe().wait_for(|&waiting| waiting > 0).await;
     }
 
     /// Sends requests to the returned queue from now on.
@@ -39,13 +51,28 @@ impl ControllerLink for Link {
         let answer = Answer(Some(on_answer));
         let Ok(permit) = self.room.clone().try_acquire_owned() else { return };
         let session = self.session.subscribe();
+        let count = matches!(request, Request::AlterIsr { .. }).then(|| self.isr_changes.clone());
         self.runtime.spawn(async move {
+            count.iter().for_each(|count| count.send_modify(|waiting| *waiting += 1));
             let response = tokio::time::timeout(timeout, ask(session, request)).await;
+            count.iter().for_each(|count| count.send_modify(|waiting| *waiting -= 1));
             drop(permit);
             if let Ok(Some(response)) = response {
                 answer.give(response);
             }
         });
+    }
+
+    fn pulse(&self, shard: usize) {
+        self.signs.pulse(shard, Instant::now());
+    }
+
+    fn suspect_a_death(&self) {
+        self.signs.hunch(Instant::now());
+    }
+
+    fn settled_version(&self) -> Option<u64> {
+        self.signs.settled_version(Instant::now())
     }
 }
 
@@ -71,9 +98,10 @@ async fn ask(
 /// Repeating a creation or deletion that was applied would report it as failed.
 fn is_safe_to_repeat(request: &Request) -> bool {
     match request {
-        Request::AlterIsr { .. } | Request::AllocateProducerIds | Request::AlterConfigs { .. } => {
-            true
-        }
+        Request::AlterIsr { .. }
+        | Request::AllocateProducerIds
+        | Request::AlterConfigs { .. }
+        | Request::ReportLogEnds { .. } => true,
         Request::CreateTopics { validate_only, .. }
         | Request::CreatePartitions { validate_only, .. } => *validate_only,
         Request::DeleteTopics(_) => false,

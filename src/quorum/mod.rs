@@ -12,6 +12,8 @@ mod link;
 mod office;
 mod raft;
 mod server;
+mod signs;
+mod suspicion;
 #[cfg(test)]
 mod tests;
 mod voter;
@@ -74,7 +76,7 @@ pub struct Control {
 /// Spawns the control thread and returns at once.
 pub fn start(setup: Setup, events: Box<dyn Fn(Event) + Send>) -> Result<Control> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let link = Arc::new(Link::new(runtime.handle().clone()));
+    let link = Arc::new(Link::new(runtime.handle().clone(), &setup.config));
     let (leaving, is_leaving) = watch::channel(false);
     let (has_left, left) = std_mpsc::channel();
     let (stop, stopped) = oneshot::channel();
@@ -165,7 +167,10 @@ async fn run(
     };
     let vote = async {
         let Some(voter) = &voter else { return pending().await };
-        voter.run(setup.controller_listeners).await
+        tokio::select! {
+            failure = voter.run(setup.controller_listeners) => failure,
+            never = suspicion::replace_lost_leaders(voter, link) => match never {},
+        }
     };
     let join = async {
         if let Some(voter) = &voter {
@@ -192,5 +197,6 @@ async fn run(
         failure = vote => failure,
         failure = join => failure,
         failure = leave => failure,
+        never = link.signs.report_stuck_shards(voter.as_deref()) => match never {},
     }
 }

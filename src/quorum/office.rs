@@ -71,6 +71,7 @@ async fn hold(voter: &Voter, term: u64) -> Result<Infallible> {
     commit(voter, draft).await?;
 
     let (sender, mut inputs) = mpsc::channel(INPUTS_MAX);
+    tell_outlook(voter, &controller);
     voter.office.send_replace(Some(sender.clone()));
     tracing::info!("this node is the active controller, elected in term {term}");
     loop {
@@ -84,7 +85,10 @@ async fn hold(voter: &Voter, term: u64) -> Result<Infallible> {
         for probe in controller.tick(&mut draft, now) {
             tokio::spawn(run_probe(probe, sender.clone()));
         }
-        if !commit(voter, draft).await? && !answers.is_empty() {
+        tell_outlook(voter, &controller);
+        let has_committed = commit(voter, draft).await?;
+        tell_outlook(voter, &controller);
+        if !has_committed && !answers.is_empty() {
             // A refusal is only true if no other controller has taken over.
             confirm_leadership(voter).await?;
         }
@@ -93,6 +97,11 @@ async fn hold(voter: &Voter, term: u64) -> Result<Infallible> {
             let _ = outbox.try_send(answer);
         }
     }
+}
+
+fn tell_outlook(voter: &Voter, controller: &Controller) {
+    let is_settled = controller.is_settled(&voter.image.borrow(), Instant::now());
+    voter.is_settled.send_if_modified(|told| std::mem::replace(told, is_settled) != is_settled);
 }
 
 fn decide(

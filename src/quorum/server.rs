@@ -13,12 +13,12 @@ use tokio::time::error::Elapsed;
 use tokio::time::{sleep, timeout};
 
 use super::connection::{Connection, Reader, Writer};
-use super::formation;
 use super::link::REQUESTS_MAX;
 use super::office::{Input, Outbox};
 use super::raft::{self, MemberId};
 use super::voter::Voter;
 use super::voters::RETRY_PAUSE;
+use super::{formation, suspicion};
 use crate::controller::ConnectionId;
 use crate::metadata::Delta;
 use crate::peer::control::Message;
@@ -77,10 +77,14 @@ async fn converse(voter: &Voter, stream: TcpStream, id: ConnectionId) -> Result<
         }
         // What is meant for this node's earlier log, or for another cluster, never reaches Raft.
         Message::OpenRaft { member } if MemberId(member) != voter.member => Ok(()),
-        Message::OpenRaft { .. } => loop {
-            let request = timeout(IDLE_TIMEOUT, connection.reader.frame()).await??;
-            connection.writer.send_frame(&raft::answer(&voter.raft, &request).await?).await?;
-        },
+        Message::OpenRaft { .. } => {
+            let Err(error) = serve_voter(voter, connection).await;
+            voter.raft_connection_closed.notify_one();
+            Err(error)
+        }
+        Message::Consult(grounds) => {
+            connection.writer.send(&suspicion::opinion(voter, grounds).await).await
+        }
         Message::Join { member, cluster } => {
             await_office(voter, &mut connection.reader).await?;
             let answer = formation::admit(voter, MemberId(member), cluster).await;
@@ -93,6 +97,13 @@ async fn converse(voter: &Voter, stream: TcpStream, id: ConnectionId) -> Result<
             outcome
         }
         _ => bail!("its first message opens no conversation"),
+    }
+}
+
+async fn serve_voter(voter: &Voter, mut connection: Connection) -> Result<Infallible> {
+    loop {
+        let request = timeout(IDLE_TIMEOUT, connection.reader.frame()).await??;
+        connection.writer.send_frame(&raft::answer(&voter.raft, &request).await?).await?;
     }
 }
 
@@ -160,16 +171,24 @@ async fn write_to_broker(
     let mut sent = images.borrow_and_update().clone();
     let session_timeout = voter.config.broker_session_timeout;
     writer.send(&Message::Welcome { session_timeout, snapshot: Delta::snapshot(&sent) }).await?;
+    let (mut outlook, mut told) = (voter.is_settled.subscribe(), None);
+    outlook.mark_changed();
     loop {
         let answer = tokio::select! {
             Some(answer) = answers.recv() => Some(answer),
             Ok(()) = images.changed() => None,
+            Ok(()) = outlook.changed() => None,
             else => return Ok(()),
         };
+        // Read before the image, so that it never overtakes the change that settled it.
+        let is_settled = *outlook.borrow_and_update();
         let latest = images.borrow_and_update().clone();
         if latest.version != sent.version {
             writer.send(&Message::Changed(Delta::between(&sent, &latest))).await?;
             sent = latest;
+        }
+        if told.replace(is_settled) != Some(is_settled) {
+            writer.send(&Message::Outlook { is_settled }).await?;
         }
         if let Some(answer) = answer {
             writer.send(&answer).await?;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use openraft::async_runtime::WatchReceiver;
 use openraft::{RaftMetrics, ServerState, SnapshotPolicy};
-use tokio::sync::{Mutex, mpsc, watch};
+use tokio::sync::{Mutex, Notify, mpsc, watch};
 
 use super::office::{self, Input};
 use super::raft::{self, LogStore, MemberId, Network, Raft, StateMachine, Types};
@@ -32,6 +32,10 @@ pub(super) struct Voter {
     pub image: watch::Receiver<Arc<Image>>,
     /// The way to the controller while this node is the active one.
     pub office: watch::Sender<Option<mpsc::Sender<Input>>>,
+    /// What brokers are told as `Outlook`.
+    pub is_settled: watch::Sender<bool>,
+    /// Its other end may have been the leader.
+    pub raft_connection_closed: Notify,
     /// Held while the quorum's membership changes.
     pub admitting: Mutex<()>,
 }
@@ -53,7 +57,19 @@ impl Voter {
         let raft = Raft::new(member, settings, Network(voters.clone()), log, machine).await;
         let raft = raft.context("cannot load the metadata log")?;
         let (office, admitting) = (watch::Sender::new(None), Mutex::new(()));
-        Ok(Arc::new(Voter { config, voters, cluster, member, raft, image, office, admitting }))
+        let (is_settled, raft_connection_closed) = (watch::Sender::new(false), Notify::new());
+        Ok(Arc::new(Voter {
+            config,
+            voters,
+            cluster,
+            member,
+            raft,
+            image,
+            office,
+            is_settled,
+            raft_connection_closed,
+            admitting,
+        }))
     }
 
     pub async fn run(

@@ -2,19 +2,20 @@
 //! runs.
 
 use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener};
 use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use futures_util::future::select_ok;
+use futures_util::future::{join_all, select_ok};
 use tokio::time::{sleep, timeout};
 
 use super::connection::Connection;
 use super::raft::MemberId;
 use crate::config::NodeConfig;
 use crate::ids::{ClusterId, NodeId};
-use crate::peer::control::Message;
+use crate::peer::control::{Grounds, Message};
 
 pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(50);
 const IDENTIFY_TIMEOUT: Duration = Duration::from_secs(2);
@@ -32,6 +33,13 @@ pub(super) struct Identity {
     pub member: MemberId,
     pub is_empty: bool,
     pub cluster: Option<ClusterId>,
+}
+
+/// The active controller's answer, and its position in the settings.
+pub(super) struct Answered {
+    pub position: usize,
+    pub connection: Connection,
+    pub answer: Message,
 }
 
 impl Address {
@@ -61,6 +69,10 @@ impl Address {
             member.node()
         );
         Ok(Identity { member, is_empty, cluster })
+    }
+
+    pub async fn consult(&self, grounds: Grounds) -> Result<Message> {
+        Ok(self.call(&Message::Consult(grounds), IDENTIFY_TIMEOUT).await?.1)
     }
 
     fn may_be(&self, node: NodeId) -> bool {
@@ -119,14 +131,36 @@ impl Voters {
         Ok(select_ok(candidates.map(ask)).await?.0)
     }
 
-    /// Sends `opening` to every voter. Each holds it until it is the active controller, so the
-    /// first answer comes the moment that there is one.
-    pub async fn call_active(&self, opening: &Message, outage: &Outage) -> (Connection, Message) {
+    /// Whether every address at which `node` could be refuses connections, or is another's.
+    pub async fn is_gone(&self, node: NodeId) -> bool {
+        let candidates = self.addresses.iter().filter(|address| address.may_be(node));
+        let answers = join_all(candidates.map(Address::identify)).await;
+        answers.iter().all(|answer| match answer {
+            Ok(identity) => identity.member.node() != node,
+            Err(error) => {
+                error.downcast_ref().map(io::Error::kind) == Some(ErrorKind::ConnectionRefused)
+            }
+        })
+    }
+
+    /// Sends `opening` to every voter but the one at position `except`. Each holds it until it is
+    /// the active controller, so the first answer comes the moment that there is one.
+    pub async fn call_active(
+        &self,
+        opening: &Message,
+        except: Option<usize>,
+        outage: &Outage,
+    ) -> Answered {
         let call = |(position, address): (usize, _)| {
             Box::pin(async move {
+                if except == Some(position) {
+                    return std::future::pending().await;
+                }
                 loop {
                     match Address::call(address, opening, HOLD_TIMEOUT).await {
-                        Ok(answered) => return answered,
+                        Ok((connection, answer)) => {
+                            return Answered { position, connection, answer };
+                        }
                         Err(error) => outage.record(position, address, &error),
                     }
                     sleep(RETRY_PAUSE).await;

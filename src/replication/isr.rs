@@ -9,8 +9,10 @@ use std::time::{Duration, Instant};
 use kafka_protocol::ResponseError;
 use smallvec::SmallVec;
 
+use super::leader::Leader;
 use super::replicas::Replicas;
 use super::session::Feed;
+use super::stragglers::{Backlog, Probation};
 use crate::ids::{BrokerEpoch, NodeId, Offset, PartitionEpoch};
 use crate::log::{LogKey, Store};
 use crate::metadata::{BrokerStatus, Image, IsrProposal, Partition, Request};
@@ -36,10 +38,11 @@ pub(super) struct Progress {
     /// The log's end at a recent time: reaching it makes that time `caught_up_at`.
     goal: (Offset, Instant),
     fetched_at: Instant,
+    probation: Probation,
 }
 
 impl Progress {
-    fn stored_end(&self) -> Option<Offset> {
+    pub fn stored_end(&self) -> Option<Offset> {
         self.stored.map(|(end, _)| end)
     }
 
@@ -86,6 +89,7 @@ impl Progress {
 
 struct Proposal {
     members: Vec<(NodeId, BrokerEpoch)>,
+    hands_over: bool,
     /// `None` while it is with the controller, or accepted and waiting for its image.
     send_at: Option<Instant>,
 }
@@ -95,6 +99,7 @@ pub(super) struct Isr {
     partition_epoch: PartitionEpoch,
     min_members: usize,
     pub followers: SmallVec<[Progress; 2]>,
+    pub backlog: Backlog,
     proposal: Option<Proposal>,
 }
 
@@ -105,6 +110,7 @@ impl Isr {
             partition_epoch: PartitionEpoch(-1),
             min_members: 0,
             followers: SmallVec::new(),
+            backlog: Backlog::default(),
             proposal: None,
         };
         isr.adopt(me, partition, now);
@@ -118,11 +124,15 @@ impl Isr {
         }
         self.partition_epoch = partition.epoch;
         self.proposal = None;
+        self.backlog.overdue = None;
         self.followers.retain(|follower| partition.replicas.contains(&follower.node));
         for &node in partition.replicas.iter().filter(|&&node| node != me) {
             let is_member = partition.isr.contains(&node);
             match self.follower_mut(node) {
-                Some(follower) => (follower.is_member, follower.is_joining) = (is_member, false),
+                Some(follower) => {
+                    (follower.is_member, follower.is_joining) = (is_member, false);
+                    follower.probation.on_partition_epoch(is_member, now);
+                }
                 None => self.followers.push(Progress {
                     node,
                     is_member,
@@ -133,6 +143,7 @@ impl Isr {
                     caught_up_at: is_member.then_some(now),
                     goal: (self.epoch_start, now),
                     fetched_at: now,
+                    probation: Probation::default(),
                 }),
             }
         }
@@ -142,8 +153,33 @@ impl Isr {
         self.followers.iter_mut().find(|follower| follower.node == node)
     }
 
+    fn size(&self) -> usize {
+        1 + self.followers.iter().filter(|follower| follower.is_member).count()
+    }
+
     pub fn has_minimum(&self) -> bool {
-        1 + self.followers.iter().filter(|follower| follower.is_member).count() >= self.min_members
+        self.size() >= self.min_members
+    }
+
+    /// Stragglers are neither removed nor kept out if that leaves fewer members than this.
+    pub fn floor(&self) -> usize {
+        self.min_members.max(2)
+    }
+
+    pub fn is_proposing(&self) -> bool {
+        self.proposal.is_some()
+    }
+
+    fn may_admit(&self, follower: &Progress, image: &Image, now: Instant) -> bool {
+        follower.may_join(image) && (!follower.probation.lasts(now) || self.size() < self.floor())
+    }
+
+    /// Of the members that are `kept` otherwise, those that have held a record back for too long.
+    fn stragglers(&self, kept: impl Fn(&Progress) -> bool) -> SmallVec<[NodeId; 2]> {
+        let members = || self.followers.iter().filter(|f| f.is_member && kept(f));
+        let late = members().filter(|follower| follower.stored_end() < self.backlog.overdue);
+        let late: SmallVec<_> = late.map(|follower| follower.node).collect();
+        if 1 + members().count() - late.len() >= self.floor() { late } else { SmallVec::new() }
     }
 
     /// How far every replica that counts has stored. `None` while one has not said, and while the
@@ -152,7 +188,8 @@ impl Isr {
         let counts = |follower: &&Progress| {
             follower.is_member
                 || follower.is_joining
-                || (follower.caught_up_within(NEARLY_IN_SYNC, now) && follower.may_join(image))
+                || (follower.caught_up_within(NEARLY_IN_SYNC, now)
+                    && self.may_admit(follower, image, now))
         };
         let mut ends = self.followers.iter().filter(counts).map(Progress::stored_end);
         ends.try_fold(own, |lowest, end| Some(lowest.min(end?))).filter(|_| self.has_minimum())
@@ -166,7 +203,7 @@ impl Isr {
         self.followers.iter().filter(is_live).map(|follower| follower.start).fold(own, Offset::min)
     }
 
-    fn members(
+    pub fn members(
         &self,
         me: NodeId,
         image: &Image,
@@ -205,41 +242,68 @@ impl Replicas {
         let needed = log.high_watermark().max(isr.epoch_start);
         let belongs = |follower: &Progress| {
             let may_stay = follower.is_member
-                || (follower.stored_end() >= Some(needed) && follower.may_join(&self.image));
+                || (follower.stored_end() >= Some(needed)
+                    && isr.may_admit(follower, &self.image, now));
             may_stay && follower.is_in_sync(log.end(), lag, now)
         };
+        let stragglers = isr.stragglers(belongs);
+        let belongs =
+            |follower: &Progress| belongs(follower) && !stragglers.contains(&follower.node);
         if isr.followers.iter().all(|follower| follower.is_member == belongs(follower)) {
             return;
         }
         let members = isr.members(self.config.node_id, &self.image, belongs);
+        for follower in isr.followers.iter_mut().filter(|f| stragglers.contains(&f.node)) {
+            follower.probation.on_removal_proposed(self.config.replica_straggler_time_max, now);
+        }
+        self.propose(key, members, false, now);
+    }
+
+    pub(super) fn propose(
+        &mut self,
+        key: LogKey,
+        members: Vec<(NodeId, BrokerEpoch)>,
+        hands_over: bool,
+        now: Instant,
+    ) {
+        let isr = &mut self.table.leader_mut(key).expect("only a leader proposes").isr;
         for follower in &mut isr.followers {
             follower.is_joining = members.iter().any(|&(node, _)| node == follower.node);
         }
-        isr.proposal = Some(Proposal { members, send_at: Some(now) });
+        isr.proposal = Some(Proposal { members, hands_over, send_at: Some(now) });
         self.proposing.push(key);
         self.effects.proposals.raise();
     }
 
     /// The proposals that are due, as one request. Refusals go to [`Self::on_isr_refusal`].
+    /// With none due, it may be a report on leaderless partitions, whose answer needs no call.
     pub fn take_proposals(&mut self, now: Instant) -> Option<(Request, Vec<IsrProposal>)> {
         let mut proposals = Vec::new();
         self.proposing.retain(|&key| {
             let Some(replica) = self.table.get_mut(key) else { return false };
             let (partition, leader_epoch) = (replica.id, replica.leader_epoch);
-            let Some(isr) = self.table.leader_mut(key).map(|leader| &mut leader.isr) else {
-                return false;
-            };
+            let Some(Leader { isr, drain, .. }) = self.table.leader_mut(key) else { return false };
             let Some(proposal) = &mut isr.proposal else { return false };
             if proposal.send_at.take_if(|at| *at <= now).is_some() {
                 let (partition_epoch, isr) = (isr.partition_epoch, proposal.members.clone());
-                proposals.push(IsrProposal { partition, leader_epoch, partition_epoch, isr });
+                // A leader that has given up waiting has taken writes since.
+                let hands_over = proposal.hands_over && drain.is_on();
+                proposals.push(IsrProposal {
+                    partition,
+                    leader_epoch,
+                    partition_epoch,
+                    isr,
+                    hands_over,
+                });
             }
             proposal.send_at.is_some()
         });
         let (leader, broker_epoch) = (self.config.node_id, self.broker_epoch);
-        (!proposals.is_empty()).then(|| {
-            (Request::AlterIsr { leader, broker_epoch, proposals: proposals.clone() }, proposals)
-        })
+        let request = match proposals.is_empty() {
+            true => self.log_ends.take()?,
+            false => Request::AlterIsr { leader, broker_epoch, proposals: proposals.clone() },
+        };
+        Some((request, proposals))
     }
 
     /// `error` is `None` when no controller answered. An accepted proposal needs no call.
@@ -264,7 +328,8 @@ impl Replicas {
         } else {
             (sent.isr.clone(), now + PROPOSAL_RETRY)
         };
-        isr.proposal = Some(Proposal { members, send_at: Some(send_at) });
+        let hands_over = sent.hands_over && members == sent.isr;
+        isr.proposal = Some(Proposal { members, hands_over, send_at: Some(send_at) });
         self.proposing.push(key);
     }
 }

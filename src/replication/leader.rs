@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
 
+use super::drain::Drain;
 use super::isr::Isr;
 use super::receipt::{Claim, Receipt};
 use super::refusals::Sequenced;
@@ -96,6 +97,9 @@ impl WaitQueue {
 
 pub struct Leader {
     pub(super) isr: Isr,
+    pub(super) drain: Drain,
+    /// Whether it is in `Replicas::uncommitted`.
+    pub(super) has_uncommitted: bool,
     for_own_copy: WaitQueue,
     for_all_copies: WaitQueue,
     /// DeleteRecords requests, each for a log start.
@@ -109,6 +113,8 @@ impl Leader {
     pub(super) fn new(me: NodeId, partition: &Partition, log_end: Offset, now: Instant) -> Self {
         Self {
             isr: Isr::new(me, partition, log_end, now),
+            drain: Drain::default(),
+            has_uncommitted: true,
             for_own_copy: WaitQueue::default(),
             for_all_copies: WaitQueue::default(),
             for_deletion: WaitQueue::default(),
@@ -128,12 +134,14 @@ impl Leader {
 
     pub(super) fn adopt(&mut self, me: NodeId, partition: &Partition, now: Instant) {
         self.isr.adopt(me, partition, now);
+        self.drain.adopt(partition, now);
     }
 
     pub(super) fn resign(mut self, error: ResponseError, effects: &mut Effects) {
         self.for_own_copy.settle_through(Offset::MAX, Err(error));
         self.for_all_copies.settle_through(Offset::MAX, Err(error));
         self.for_deletion.settle_through(Offset::MAX, Err(error));
+        self.drain.end();
         self.wake_watchers(effects);
     }
 
@@ -147,6 +155,7 @@ impl Leader {
 
 impl Replicas {
     /// Appends a client's batch. If it has to wait for copies, it joins `receipt` as `number`.
+    /// So does one that a draining leader refuses, until the next leader is known.
     pub fn append(
         &mut self,
         store: &mut Store,
@@ -170,6 +179,11 @@ impl Replicas {
         (receipt, number): (&Receipt, usize),
     ) -> Result<Appended, Rejection> {
         let (key, replica, leader) = self.leading(id, None)?;
+        if leader.drain.is_on() {
+            let leader = self.table.leader_mut(key).expect("it was just found");
+            leader.drain.hold(receipt.join(number));
+            return Err(ResponseError::NotLeaderOrFollower.into());
+        }
         if terms.acks == Acks::All && !leader.isr.has_minimum() {
             return Err(ResponseError::NotEnoughReplicas.into());
         }
@@ -206,6 +220,9 @@ impl Replicas {
                 for follower in &mut leader.isr.followers {
                     follower.on_append(base, terms.now);
                     self.sessions.announce(key, follower, true);
+                }
+                if !std::mem::replace(&mut leader.has_uncommitted, true) {
+                    self.uncommitted.push(key);
                 }
                 (base, store[key].end(), header.max_timestamp())
             }
@@ -247,6 +264,9 @@ impl Replicas {
         if !leader.for_deletion.0.is_empty() {
             let low_watermark = leader.isr.low_watermark(log.stored_start(), &self.image);
             leader.for_deletion.settle_through(low_watermark, Ok(()));
+        }
+        if leader.drain.is_on() {
+            self.tend_drain(store, key, now);
         }
     }
 

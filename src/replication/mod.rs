@@ -4,15 +4,18 @@
 //! peers' messages, completed commits and the time, and does no I/O: what it wants done waits in
 //! its [`Effects`], sessions and links until the shard comes for it.
 
+mod drain;
 mod follower;
 mod isr;
 mod leader;
+mod leaderless;
 pub mod message;
 mod receipt;
 mod refusals;
 mod replicas;
 mod roles;
 mod session;
+mod stragglers;
 
 pub use follower::{LinkId, Truncation};
 pub use leader::{Acks, Appended, Leader, Terms, Waiter, Watcher};

@@ -14,10 +14,11 @@ use super::leader::{Leader, Watcher};
 use super::message::SubscriptionId;
 use super::refusals::Refusals;
 use super::session::Sessions;
+use super::stragglers::Stopwatch;
 use crate::config::{NodeConfig, TopicConfig};
 use crate::ids::{BrokerEpoch, LeaderEpoch, PartitionId};
 use crate::log::{LogKey, Signal, Store};
-use crate::metadata::Image;
+use crate::metadata::{Image, Request};
 
 /// The ISR is reviewed eight times within the allowed lag, and at least this often.
 const REVIEW_INTERVAL_MAX: Duration = Duration::from_secs(1);
@@ -119,6 +120,11 @@ pub struct Replicas {
     pub(super) awaited: Vec<LogKey>,
     /// Leaders that may have an ISR proposal to send.
     pub(super) proposing: Vec<LogKey>,
+    /// Leaders whose high watermark may be short of their end, where the tick looks for stragglers.
+    pub(super) uncommitted: Vec<LogKey>,
+    pub(super) stopwatch: Stopwatch,
+    /// A report on leaderless partitions that has yet to be sent.
+    pub(super) log_ends: Option<Request>,
     next_review: Instant,
     pub refusals: Refusals,
     pub effects: Effects,
@@ -150,6 +156,9 @@ impl Replicas {
             next_subscription: 0,
             awaited: Vec::new(),
             proposing: Vec::new(),
+            uncommitted: Vec::new(),
+            stopwatch: Stopwatch::new(now),
+            log_ends: None,
             next_review: now,
             refusals: Refusals::default(),
             effects: Effects::default(),
@@ -158,6 +167,10 @@ impl Replicas {
 
     pub fn image(&self) -> &Arc<Image> {
         &self.image
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.is_stopped
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (LogKey, &Replica)> {
@@ -192,6 +205,7 @@ impl Replicas {
 
     pub fn tick(&mut self, store: &mut Store, now: Instant) {
         self.expire_producers_waiting(store, now);
+        self.watch_for_stragglers(store, now);
         if !self.proposing.is_empty() {
             self.effects.proposals.raise();
         }
@@ -199,6 +213,7 @@ impl Replicas {
             self.next_review =
                 now + (self.config.replica_lag_time_max / 8).min(REVIEW_INTERVAL_MAX);
             self.review_all(store, now);
+            self.report_leaderless(store);
             self.links.values_mut().for_each(Link::retry_failed);
         }
     }

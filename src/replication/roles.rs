@@ -56,6 +56,7 @@ impl Replicas {
         }
         self.sessions.close_stale(&image);
         self.admit_waiting(store, now);
+        self.report_leaderless(store);
     }
 
     /// Gives up every role for good, so that no log changes any more.
@@ -118,6 +119,7 @@ impl Replicas {
             if partition.leader == Some(me) {
                 let leader = Leader::new(me, partition, store[key].end(), now);
                 self.table[key].role = Role::Leader(Box::new(leader));
+                self.uncommitted.push(key);
             } else if let Some(link) = link {
                 self.follow(key, link);
             }

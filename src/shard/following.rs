@@ -48,6 +48,9 @@ impl Shard {
                 pause = RECONNECT_PAUSE_MIN;
             }
             if pause == RECONNECT_PAUSE_MIN {
+                if self.image().is_active(id.leader) {
+                    self.controller.suspect_a_death();
+                }
                 tracing::info!("cannot fetch from broker {}: {error}; trying again", id.leader);
             }
             sleep_until(Instant::now() + pause).await;

@@ -17,7 +17,7 @@ use super::disk::UringDisk;
 use super::mail::Mailbox;
 use super::state::{Shard, sleep_until, wall_clock_ms};
 use crate::config::NodeConfig;
-use crate::log::{self, Disk, LogKey, Recovered, Storage, TICK};
+use crate::log::{self, Disk, LogKey, Recovered, StallWatch, Storage, TICK};
 use crate::metadata::{ControllerLink, Response};
 
 /// The least that glommio takes. It is locked in memory, so more would need a higher `ulimit -l`.
@@ -171,12 +171,15 @@ impl Shard {
         let config = &self.config;
         let sweep_interval = (config.connections_max_idle.min(config.producer_id_expiration) / 4)
             .min(SWEEP_INTERVAL_MAX);
-        let mut next_sweep = Instant::now();
+        let (mut next_sweep, mut disk) = (Instant::now(), StallWatch::default());
         loop {
             let (now, now_ms) = (Instant::now(), wall_clock_ms());
             self.coarse_now.set(now);
             self.storage.tick(now, now_ms);
             self.replicas().tick(&mut self.storage.store(), now);
+            if !disk.is_stalled(&self.storage.store()) {
+                self.controller.pulse(self.index);
+            }
             if now >= next_sweep {
                 next_sweep = now + sweep_interval;
                 self.close_idle_connections(now);

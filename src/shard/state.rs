@@ -5,7 +5,7 @@ use std::cell::{Cell, OnceCell, RefCell, RefMut};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use glommio::sync::Semaphore;
 use glommio::timer::Timer;
@@ -21,13 +21,14 @@ use super::topics::Topics;
 use crate::config::NodeConfig;
 use crate::ids::BrokerEpoch;
 use crate::log::{Signal, Storage};
-use crate::metadata::{BrokerStatus, ControllerLink, Image};
+use crate::metadata::{BrokerStatus, ControllerLink, Image, OUTLOOK_WAIT_MAX};
 use crate::replication::Replicas;
 
 /// Of the default queue's 1,000.
 const BACKGROUND_SHARES: usize = 200;
 /// How many reads of old records may be with the disk at once.
 const BACKGROUND_DEPTH: u64 = 4;
+const OUTLOOK_POLL: Duration = Duration::from_millis(5);
 
 pub struct Shard {
     pub index: usize,
@@ -127,6 +128,18 @@ impl Shard {
             Poll::Pending
         })
         .await;
+    }
+
+    /// Waits a moment if a broker seems to have just died. A client that is still sent to it would
+    /// not ask again for a second.
+    pub async fn until_leaders_are_settled(&self) {
+        let deadline = Instant::now() + OUTLOOK_WAIT_MAX;
+        while self.controller.settled_version().is_none_or(|latest| self.image().version < latest)
+            && !self.replicas().is_stopped()
+            && Instant::now() < deadline
+        {
+            sleep_until(Instant::now() + OUTLOOK_POLL).await;
+        }
     }
 
     pub(super) async fn until_active(&self) {

@@ -13,6 +13,7 @@ mod fairness;
 mod false_follower;
 mod followers;
 mod groups;
+mod handover;
 mod idempotence;
 mod local;
 mod odd_requests;

@@ -1,5 +1,5 @@
 use super::*;
-use crate::metadata::BrokerStatus::{Active, Fenced, ShuttingDown};
+use crate::metadata::BrokerStatus::{Active, Fenced};
 
 #[test]
 fn a_broker_is_active_only_once_it_has_seen_its_registration() {
@@ -121,6 +121,7 @@ fn an_unclean_election_needs_the_topics_or_the_brokers_consent() {
             .unwrap();
         (1..=3).for_each(|node| cluster.kill(node));
         cluster.start(1);
+        cluster.report(1, 0, 1);
         cluster.expect(leader, leader.as_slice(), if leader.is_some() { &[] } else { &[2, 3] });
     }
 }
@@ -140,19 +141,17 @@ fn a_broker_that_stays_down_after_a_power_cut_keeps_nothing_offline() {
 }
 
 #[test]
-fn a_shutdown_ends_when_the_others_have_seen_the_new_leaders() {
+fn the_outlook_is_unsettled_from_a_closed_connection_until_its_probes_are_answered() {
     let mut cluster = Cluster::with_partition(&[]);
-    cluster.send(Heartbeat { leaving: true, ..cluster.heartbeat_of(1) });
-    cluster.expect(Some(2), &[2, 3], &[]);
-    assert_eq!(
-        cluster.propose(2, cluster.proposal(&[1, 2, 3])),
-        Err(ResponseError::IneligibleReplica)
-    );
+    let is_settled = |cluster: &Cluster| cluster.controller.is_settled(&cluster.image, cluster.now);
+    assert!(is_settled(&cluster));
+    cluster.disconnect(1);
+    assert!(!is_settled(&cluster));
+    cluster.refuse_probes(1);
+    assert!(is_settled(&cluster));
+    cluster.fail_over();
     cluster.beat(2);
-    cluster.tick();
-    assert_eq!(cluster.broker(1).status, ShuttingDown);
-    cluster.beat(3);
-    cluster.tick();
-    cluster.send(Heartbeat { leaving: true, ..cluster.heartbeat_of(1) });
-    assert_eq!(cluster.broker(1).status, Fenced);
+    assert!(!is_settled(&cluster));
+    cluster.pass(SESSION / 4, &[2]);
+    assert!(is_settled(&cluster), "broker 3 is only silent");
 }

@@ -85,6 +85,7 @@ fn allowing_unclean_elections_brings_an_offline_partition_back_at_once() {
         let mut cluster = Cluster::with_partition(&[]);
         [3, 2, 1].into_iter().for_each(|node| cluster.kill(node));
         cluster.start(3);
+        cluster.report(3, 0, 1);
         cluster.expect(None, &[], &[1, 2]);
         cluster.alter(target, &["unclean.leader.election.enable=true"]).unwrap();
         cluster.expect(Some(3), &[3], &[]);

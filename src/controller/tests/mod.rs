@@ -4,16 +4,18 @@ mod brokers;
 mod configs;
 mod growth;
 mod isr;
+mod moves;
 mod placement;
 mod properties;
 mod topics;
+mod unclean;
 
 use std::time::Duration;
 
 use kafka_protocol::ResponseError;
 
 use super::*;
-use crate::ids::{BrokerEpoch, DirectoryId, PartitionId};
+use crate::ids::{BrokerEpoch, DirectoryId, LeaderEpoch, PartitionId};
 use crate::metadata::*;
 use crate::peer::control::Message;
 
@@ -241,7 +243,16 @@ impl Cluster {
             leader_epoch: self.partition().leader_epoch,
             partition_epoch: self.partition().epoch,
             isr: nodes(isr).into_iter().map(|node| (node, epoch(node))).collect(),
+            hands_over: false,
         }
+    }
+
+    fn report(&mut self, node: i32, last_epoch: i32, end: i64) {
+        let (partition, leader_epoch) = (self.id(), self.partition().leader_epoch);
+        let last_epoch = LeaderEpoch::from_wire(last_epoch);
+        let logs = vec![LogEnd { partition, leader_epoch, last_epoch, end }];
+        let broker_epoch = self.broker(node).epoch;
+        self.ask(Request::ReportLogEnds { replica: NodeId(node), broker_epoch, logs });
     }
 
     fn propose(&mut self, leader: i32, proposal: IsrProposal) -> Result<(), ResponseError> {

@@ -12,7 +12,7 @@ enum Fault {
     Silence(i32),
     Leave(i32),
     Restart { node: i32, is_wiped: bool },
-    Propose(BTreeSet<i32>),
+    Propose { isr: BTreeSet<i32>, hands_over: bool },
     Produce,
     FailOver,
 }
@@ -24,7 +24,8 @@ fn fault() -> impl Strategy<Value = Fault> {
         (1..=3).prop_map(Fault::Leave),
         (1..=3, prop::bool::weighted(0.1))
             .prop_map(|(node, is_wiped)| Fault::Restart { node, is_wiped }),
-        prop::collection::btree_set(1..=3, 0..=3).prop_map(Fault::Propose),
+        (prop::collection::btree_set(1..=3, 0..=3), any::<bool>())
+            .prop_map(|(isr, hands_over)| Fault::Propose { isr, hands_over }),
         Just(Fault::Produce),
         Just(Fault::FailOver),
     ]
@@ -67,11 +68,12 @@ impl Model {
                 self.cluster.send(Heartbeat { leaving: true, ..self.cluster.heartbeat_of(node) });
             }
             Fault::Restart { node, is_wiped } => self.restart(node, is_wiped),
-            Fault::Propose(mut isr) => {
+            Fault::Propose { mut isr, hands_over } => {
                 let Some(leader) = partition.leader else { return };
                 isr.insert(leader.0);
                 let isr = Vec::from_iter(isr);
-                if self.cluster.propose(leader.0, self.cluster.proposal(&isr)).is_ok() {
+                let proposal = IsrProposal { hands_over, ..self.cluster.proposal(&isr) };
+                if self.cluster.propose(leader.0, proposal).is_ok() {
                     self.complete.extend(nodes(&isr));
                 }
             }
@@ -84,7 +86,11 @@ impl Model {
     fn check(&self, before: &Partition) {
         let now = self.cluster.partition();
         assert!(now.isr.iter().chain(&now.eligible).all(|node| self.complete.contains(node)));
-        assert!(now.isr.iter().all(|&node| self.cluster.image.is_active(node)));
+        let is_draining = |node| now.leader == Some(node) && now.successor.is_some();
+        assert!(
+            now.isr.iter().all(|&node| self.cluster.image.is_active(node) || is_draining(node))
+        );
+        assert!(now.successor.is_none_or(|next| now.isr.contains(&next) && !is_draining(next)));
         assert!(now.leader.map_or(now.isr.is_empty(), |leader| now.isr.contains(&leader)));
         assert!(now == before || now.epoch > before.epoch);
         assert!(now.leader == before.leader || now.leader_epoch > before.leader_epoch);

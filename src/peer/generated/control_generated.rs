@@ -4,6 +4,90 @@ extern crate alloc;
 
 
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_GROUNDS: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_GROUNDS: u8 = 1;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_GROUNDS: [Grounds; 2] = [
+  Grounds::Gone,
+  Grounds::Silent,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Grounds(pub u8);
+#[allow(non_upper_case_globals)]
+impl Grounds {
+  pub const Gone: Self = Self(0);
+  pub const Silent: Self = Self(1);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 1;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Gone,
+    Self::Silent,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Gone => Some("Gone"),
+      Self::Silent => Some("Silent"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Grounds {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Grounds {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Grounds {
+    type Output = Grounds;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Grounds {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Grounds {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Grounds {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_ADMISSION: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MAX_ADMISSION: u8 = 2;
@@ -94,10 +178,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Admission {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 23;
+pub const ENUM_MAX_BODY: u8 = 27;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 24] = [
+pub const ENUM_VALUES_BODY: [Body; 28] = [
   Body::NONE,
   Body::Identify,
   Body::Identity,
@@ -122,6 +206,10 @@ pub const ENUM_VALUES_BODY: [Body; 24] = [
   Body::AlterConfigs,
   Body::CreatePartitions,
   Body::Outcomes,
+  Body::Consult,
+  Body::Opinion,
+  Body::Outlook,
+  Body::ReportLogEnds,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -153,9 +241,13 @@ impl Body {
   pub const AlterConfigs: Self = Self(21);
   pub const CreatePartitions: Self = Self(22);
   pub const Outcomes: Self = Self(23);
+  pub const Consult: Self = Self(24);
+  pub const Opinion: Self = Self(25);
+  pub const Outlook: Self = Self(26);
+  pub const ReportLogEnds: Self = Self(27);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 23;
+  pub const ENUM_MAX: u8 = 27;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Identify,
@@ -181,6 +273,10 @@ impl Body {
     Self::AlterConfigs,
     Self::CreatePartitions,
     Self::Outcomes,
+    Self::Consult,
+    Self::Opinion,
+    Self::Outlook,
+    Self::ReportLogEnds,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -209,6 +305,10 @@ impl Body {
       Self::AlterConfigs => Some("AlterConfigs"),
       Self::CreatePartitions => Some("CreatePartitions"),
       Self::Outcomes => Some("Outcomes"),
+      Self::Consult => Some("Consult"),
+      Self::Opinion => Some("Opinion"),
+      Self::Outlook => Some("Outlook"),
+      Self::ReportLogEnds => Some("ReportLogEnds"),
       _ => None,
     }
   }
@@ -629,6 +729,180 @@ impl<'a> IsrMember {
 
 }
 
+// struct LogEnd, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct LogEnd(pub [u8; 40]);
+impl Default for LogEnd { 
+  fn default() -> Self { 
+    Self([0; 40])
+  }
+}
+impl ::core::fmt::Debug for LogEnd {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("LogEnd")
+      .field("partition", &self.partition())
+      .field("end", &self.end())
+      .field("leader_epoch", &self.leader_epoch())
+      .field("last_epoch", &self.last_epoch())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for LogEnd {}
+impl<'a> ::flatbuffers::Follow<'a> for LogEnd {
+  type Inner = &'a LogEnd;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a LogEnd>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a LogEnd {
+  type Inner = &'a LogEnd;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<LogEnd>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for LogEnd {
+    type Output = LogEnd;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const LogEnd as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for LogEnd {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> LogEnd {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    partition: &PartitionId,
+    end: i64,
+    leader_epoch: i32,
+    last_epoch: i32,
+  ) -> Self {
+    let mut s = Self([0; 40]);
+    s.set_partition(partition);
+    s.set_end(end);
+    s.set_leader_epoch(leader_epoch);
+    s.set_last_epoch(last_epoch);
+    s
+  }
+
+  pub fn partition(&self) -> &PartitionId {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid struct in this slot
+    unsafe { &*(self.0[0..].as_ptr() as *const PartitionId) }
+  }
+
+  #[allow(clippy::identity_op)]
+  pub fn set_partition(&mut self, x: &PartitionId) {
+    self.0[0..0 + 24].copy_from_slice(&x.0)
+  }
+
+  pub fn end(&self) -> i64 {
+    let mut mem = ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[24..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_end(&mut self, x: i64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[24..].as_mut_ptr(),
+        ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn leader_epoch(&self) -> i32 {
+    let mut mem = ::core::mem::MaybeUninit::<<i32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[32..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_leader_epoch(&mut self, x: i32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[32..].as_mut_ptr(),
+        ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn last_epoch(&self) -> i32 {
+    let mut mem = ::core::mem::MaybeUninit::<<i32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[36..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_last_epoch(&mut self, x: i32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[36..].as_mut_ptr(),
+        ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
 pub enum IdentifyOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -834,6 +1108,232 @@ impl ::core::fmt::Debug for Identity<'_> {
       ds.field("member", &self.member());
       ds.field("is_empty", &self.is_empty());
       ds.field("cluster", &self.cluster());
+      ds.finish()
+  }
+}
+pub enum ConsultOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Consult<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Consult<'a> {
+  type Inner = Consult<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Consult<'a> {
+  pub const VT_GROUNDS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Consult { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ConsultArgs
+  ) -> ::flatbuffers::WIPOffset<Consult<'bldr>> {
+    let mut builder = ConsultBuilder::new(_fbb);
+    builder.add_grounds(args.grounds);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn grounds(&self) -> Grounds {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Grounds>(Consult::VT_GROUNDS, Some(Grounds::Gone)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Consult<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<Grounds>("grounds", Self::VT_GROUNDS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ConsultArgs {
+    pub grounds: Grounds,
+}
+impl<'a> Default for ConsultArgs {
+  #[inline]
+  fn default() -> Self {
+    ConsultArgs {
+      grounds: Grounds::Gone,
+    }
+  }
+}
+
+pub struct ConsultBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ConsultBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_grounds(&mut self, grounds: Grounds) {
+    self.fbb_.push_slot::<Grounds>(Consult::VT_GROUNDS, grounds, Grounds::Gone);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ConsultBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ConsultBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Consult<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Consult<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Consult");
+      ds.field("grounds", &self.grounds());
+      ds.finish()
+  }
+}
+pub enum OpinionOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Opinion<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Opinion<'a> {
+  type Inner = Opinion<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Opinion<'a> {
+  pub const VT_MEMBER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LOST_TERM: ::flatbuffers::VOffsetT = 6;
+  pub const VT_LAST_INDEX: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Opinion { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args OpinionArgs
+  ) -> ::flatbuffers::WIPOffset<Opinion<'bldr>> {
+    let mut builder = OpinionBuilder::new(_fbb);
+    builder.add_last_index(args.last_index);
+    if let Some(x) = args.lost_term { builder.add_lost_term(x); }
+    builder.add_member(args.member);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn member(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Opinion::VT_MEMBER, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn lost_term(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Opinion::VT_LOST_TERM, None)}
+  }
+  #[inline]
+  pub fn last_index(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Opinion::VT_LAST_INDEX, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Opinion<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("member", Self::VT_MEMBER, false)?
+     .visit_field::<u64>("lost_term", Self::VT_LOST_TERM, false)?
+     .visit_field::<u64>("last_index", Self::VT_LAST_INDEX, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct OpinionArgs {
+    pub member: u64,
+    pub lost_term: Option<u64>,
+    pub last_index: u64,
+}
+impl<'a> Default for OpinionArgs {
+  #[inline]
+  fn default() -> Self {
+    OpinionArgs {
+      member: 0,
+      lost_term: None,
+      last_index: 0,
+    }
+  }
+}
+
+pub struct OpinionBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OpinionBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_member(&mut self, member: u64) {
+    self.fbb_.push_slot::<u64>(Opinion::VT_MEMBER, member, 0);
+  }
+  #[inline]
+  pub fn add_lost_term(&mut self, lost_term: u64) {
+    self.fbb_.push_slot_always::<u64>(Opinion::VT_LOST_TERM, lost_term);
+  }
+  #[inline]
+  pub fn add_last_index(&mut self, last_index: u64) {
+    self.fbb_.push_slot::<u64>(Opinion::VT_LAST_INDEX, last_index, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OpinionBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    OpinionBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Opinion<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Opinion<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Opinion");
+      ds.field("member", &self.member());
+      ds.field("lost_term", &self.lost_term());
+      ds.field("last_index", &self.last_index());
       ds.finish()
   }
 }
@@ -1446,6 +1946,102 @@ impl ::core::fmt::Debug for Changed<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Changed");
       ds.field("delta", &self.delta());
+      ds.finish()
+  }
+}
+pub enum OutlookOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Outlook<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Outlook<'a> {
+  type Inner = Outlook<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Outlook<'a> {
+  pub const VT_IS_SETTLED: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Outlook { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args OutlookArgs
+  ) -> ::flatbuffers::WIPOffset<Outlook<'bldr>> {
+    let mut builder = OutlookBuilder::new(_fbb);
+    builder.add_is_settled(args.is_settled);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn is_settled(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Outlook::VT_IS_SETTLED, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Outlook<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<bool>("is_settled", Self::VT_IS_SETTLED, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct OutlookArgs {
+    pub is_settled: bool,
+}
+impl<'a> Default for OutlookArgs {
+  #[inline]
+  fn default() -> Self {
+    OutlookArgs {
+      is_settled: false,
+    }
+  }
+}
+
+pub struct OutlookBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OutlookBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_is_settled(&mut self, is_settled: bool) {
+    self.fbb_.push_slot::<bool>(Outlook::VT_IS_SETTLED, is_settled, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OutlookBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    OutlookBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Outlook<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Outlook<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Outlook");
+      ds.field("is_settled", &self.is_settled());
       ds.finish()
   }
 }
@@ -2999,6 +3595,7 @@ impl<'a> IsrProposal<'a> {
   pub const VT_LEADER_EPOCH: ::flatbuffers::VOffsetT = 6;
   pub const VT_PARTITION_EPOCH: ::flatbuffers::VOffsetT = 8;
   pub const VT_ISR: ::flatbuffers::VOffsetT = 10;
+  pub const VT_HANDS_OVER: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3014,6 +3611,7 @@ impl<'a> IsrProposal<'a> {
     builder.add_partition_epoch(args.partition_epoch);
     builder.add_leader_epoch(args.leader_epoch);
     if let Some(x) = args.partition { builder.add_partition(x); }
+    builder.add_hands_over(args.hands_over);
     builder.finish()
   }
 
@@ -3046,6 +3644,13 @@ impl<'a> IsrProposal<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, IsrMember>>>(IsrProposal::VT_ISR, None).unwrap()}
   }
+  #[inline]
+  pub fn hands_over(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(IsrProposal::VT_HANDS_OVER, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for IsrProposal<'_> {
@@ -3058,6 +3663,7 @@ impl ::flatbuffers::Verifiable for IsrProposal<'_> {
      .visit_field::<i32>("leader_epoch", Self::VT_LEADER_EPOCH, false)?
      .visit_field::<i32>("partition_epoch", Self::VT_PARTITION_EPOCH, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, IsrMember>>>("isr", Self::VT_ISR, true)?
+     .visit_field::<bool>("hands_over", Self::VT_HANDS_OVER, false)?
      .finish();
     Ok(())
   }
@@ -3067,6 +3673,7 @@ pub struct IsrProposalArgs<'a> {
     pub leader_epoch: i32,
     pub partition_epoch: i32,
     pub isr: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, IsrMember>>>,
+    pub hands_over: bool,
 }
 impl<'a> Default for IsrProposalArgs<'a> {
   #[inline]
@@ -3076,6 +3683,7 @@ impl<'a> Default for IsrProposalArgs<'a> {
       leader_epoch: 0,
       partition_epoch: 0,
       isr: None, // required field
+      hands_over: false,
     }
   }
 }
@@ -3102,6 +3710,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> IsrProposalBuilder<'a, 'b, A>
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(IsrProposal::VT_ISR, isr);
   }
   #[inline]
+  pub fn add_hands_over(&mut self, hands_over: bool) {
+    self.fbb_.push_slot::<bool>(IsrProposal::VT_HANDS_OVER, hands_over, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> IsrProposalBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     IsrProposalBuilder {
@@ -3125,6 +3737,7 @@ impl ::core::fmt::Debug for IsrProposal<'_> {
       ds.field("leader_epoch", &self.leader_epoch());
       ds.field("partition_epoch", &self.partition_epoch());
       ds.field("isr", &self.isr());
+      ds.field("hands_over", &self.hands_over());
       ds.finish()
   }
 }
@@ -3353,6 +3966,137 @@ impl ::core::fmt::Debug for AlterIsrAnswer<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("AlterIsrAnswer");
       ds.field("errors", &self.errors());
+      ds.finish()
+  }
+}
+pub enum ReportLogEndsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ReportLogEnds<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ReportLogEnds<'a> {
+  type Inner = ReportLogEnds<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ReportLogEnds<'a> {
+  pub const VT_REPLICA: ::flatbuffers::VOffsetT = 4;
+  pub const VT_BROKER_EPOCH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_LOGS: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ReportLogEnds { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReportLogEndsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ReportLogEnds<'bldr>> {
+    let mut builder = ReportLogEndsBuilder::new(_fbb);
+    builder.add_broker_epoch(args.broker_epoch);
+    if let Some(x) = args.logs { builder.add_logs(x); }
+    builder.add_replica(args.replica);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn replica(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(ReportLogEnds::VT_REPLICA, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn broker_epoch(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(ReportLogEnds::VT_BROKER_EPOCH, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn logs(&self) -> ::flatbuffers::Vector<'a, LogEnd> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, LogEnd>>>(ReportLogEnds::VT_LOGS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ReportLogEnds<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<i32>("replica", Self::VT_REPLICA, false)?
+     .visit_field::<i64>("broker_epoch", Self::VT_BROKER_EPOCH, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, LogEnd>>>("logs", Self::VT_LOGS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReportLogEndsArgs<'a> {
+    pub replica: i32,
+    pub broker_epoch: i64,
+    pub logs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, LogEnd>>>,
+}
+impl<'a> Default for ReportLogEndsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReportLogEndsArgs {
+      replica: 0,
+      broker_epoch: 0,
+      logs: None, // required field
+    }
+  }
+}
+
+pub struct ReportLogEndsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReportLogEndsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_replica(&mut self, replica: i32) {
+    self.fbb_.push_slot::<i32>(ReportLogEnds::VT_REPLICA, replica, 0);
+  }
+  #[inline]
+  pub fn add_broker_epoch(&mut self, broker_epoch: i64) {
+    self.fbb_.push_slot::<i64>(ReportLogEnds::VT_BROKER_EPOCH, broker_epoch, 0);
+  }
+  #[inline]
+  pub fn add_logs(&mut self, logs: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , LogEnd>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReportLogEnds::VT_LOGS, logs);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReportLogEndsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReportLogEndsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ReportLogEnds<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ReportLogEnds::VT_LOGS,"logs");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ReportLogEnds<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ReportLogEnds");
+      ds.field("replica", &self.replica());
+      ds.field("broker_epoch", &self.broker_epoch());
+      ds.field("logs", &self.logs());
       ds.finish()
   }
 }
@@ -4663,6 +5407,62 @@ impl<'a> Envelope<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_consult(&self) -> Option<Consult<'a>> {
+    if self.body_type() == Body::Consult {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { Consult::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_opinion(&self) -> Option<Opinion<'a>> {
+    if self.body_type() == Body::Opinion {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { Opinion::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_outlook(&self) -> Option<Outlook<'a>> {
+    if self.body_type() == Body::Outlook {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { Outlook::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_report_log_ends(&self) -> Option<ReportLogEnds<'a>> {
+    if self.body_type() == Body::ReportLogEnds {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { ReportLogEnds::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Envelope<'_> {
@@ -4697,6 +5497,10 @@ impl ::flatbuffers::Verifiable for Envelope<'_> {
           Body::AlterConfigs => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AlterConfigs>>("Body::AlterConfigs", pos),
           Body::CreatePartitions => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<CreatePartitions>>("Body::CreatePartitions", pos),
           Body::Outcomes => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Outcomes>>("Body::Outcomes", pos),
+          Body::Consult => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Consult>>("Body::Consult", pos),
+          Body::Opinion => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Opinion>>("Body::Opinion", pos),
+          Body::Outlook => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Outlook>>("Body::Outlook", pos),
+          Body::ReportLogEnds => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReportLogEnds>>("Body::ReportLogEnds", pos),
           _ => Ok(()),
         }
      })?
@@ -4915,6 +5719,34 @@ impl ::core::fmt::Debug for Envelope<'_> {
         },
         Body::Outcomes => {
           if let Some(x) = self.body_as_outcomes() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Consult => {
+          if let Some(x) = self.body_as_consult() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Opinion => {
+          if let Some(x) = self.body_as_opinion() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Outlook => {
+          if let Some(x) = self.body_as_outlook() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ReportLogEnds => {
+          if let Some(x) = self.body_as_report_log_ends() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

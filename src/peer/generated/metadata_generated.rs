@@ -575,6 +575,7 @@ impl<'a> Partition<'a> {
   pub const VT_ISR: ::flatbuffers::VOffsetT = 16;
   pub const VT_ELIGIBLE: ::flatbuffers::VOffsetT = 18;
   pub const VT_MIN_ISR: ::flatbuffers::VOffsetT = 20;
+  pub const VT_SUCCESSOR: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -586,6 +587,7 @@ impl<'a> Partition<'a> {
     args: &'args PartitionArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Partition<'bldr>> {
     let mut builder = PartitionBuilder::new(_fbb);
+    if let Some(x) = args.successor { builder.add_successor(x); }
     if let Some(x) = args.eligible { builder.add_eligible(x); }
     if let Some(x) = args.isr { builder.add_isr(x); }
     builder.add_epoch(args.epoch);
@@ -662,6 +664,13 @@ impl<'a> Partition<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u16>(Partition::VT_MIN_ISR, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn successor(&self) -> Option<i32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(Partition::VT_SUCCESSOR, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Partition<'_> {
@@ -679,6 +688,7 @@ impl ::flatbuffers::Verifiable for Partition<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>("isr", Self::VT_ISR, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>("eligible", Self::VT_ELIGIBLE, true)?
      .visit_field::<u16>("min_isr", Self::VT_MIN_ISR, false)?
+     .visit_field::<i32>("successor", Self::VT_SUCCESSOR, false)?
      .finish();
     Ok(())
   }
@@ -693,6 +703,7 @@ pub struct PartitionArgs<'a> {
     pub isr: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
     pub eligible: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
     pub min_isr: u16,
+    pub successor: Option<i32>,
 }
 impl<'a> Default for PartitionArgs<'a> {
   #[inline]
@@ -707,6 +718,7 @@ impl<'a> Default for PartitionArgs<'a> {
       isr: None, // required field
       eligible: None, // required field
       min_isr: 0,
+      successor: None,
     }
   }
 }
@@ -753,6 +765,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PartitionBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u16>(Partition::VT_MIN_ISR, min_isr, 0);
   }
   #[inline]
+  pub fn add_successor(&mut self, successor: i32) {
+    self.fbb_.push_slot_always::<i32>(Partition::VT_SUCCESSOR, successor);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PartitionBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     PartitionBuilder {
@@ -782,6 +798,7 @@ impl ::core::fmt::Debug for Partition<'_> {
       ds.field("isr", &self.isr());
       ds.field("eligible", &self.eligible());
       ds.field("min_isr", &self.min_isr());
+      ds.field("successor", &self.successor());
       ds.finish()
   }
 }

@@ -10,14 +10,15 @@ mod network;
 mod tests;
 
 use std::fmt;
+use std::time::Duration;
 
 use bytes::Bytes;
-use openraft::EmptyNode;
 use openraft::type_config::alias;
+use openraft::{EmptyNode, Instant as _};
 
 pub(super) use self::log::LogStore;
 pub(super) use self::machine::StateMachine;
-pub(super) use self::network::{Network, answer};
+pub(super) use self::network::{Network, answer, hand_over_for};
 use crate::ids::NodeId;
 use crate::metadata::Delta;
 use crate::peer::metadata::encode_delta;
@@ -60,6 +61,29 @@ impl From<u64> for MemberId {
 impl fmt::Display for MemberId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{:08x}", self.node(), self.0 as u32)
+    }
+}
+
+/// The leader that a voter follows, and for how long it has not heard from it.
+pub(super) struct Allegiance {
+    vote: Vote,
+    pub silence: Duration,
+}
+
+impl Allegiance {
+    /// `None` during an election.
+    pub async fn of(raft: &Raft) -> Option<Self> {
+        let state = raft.with_raft_state(|state| (*state.vote_ref(), state.vote_last_modified()));
+        let (vote, heard_at) = state.await.ok().filter(|(vote, _)| vote.committed)?;
+        Some(Allegiance { vote, silence: heard_at?.elapsed() })
+    }
+
+    pub fn leader(&self) -> MemberId {
+        self.vote.leader_id.node_id
+    }
+
+    pub fn term(&self) -> u64 {
+        self.vote.leader_id.term
     }
 }
 

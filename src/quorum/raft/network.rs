@@ -19,7 +19,7 @@ use super::codec::{
     read_entry, read_log_id, read_snapshot, read_vote, write_entry, write_log_id, write_snapshot,
     write_vote,
 };
-use super::{MemberId, Raft, Snapshot, Types, Vote};
+use super::{Allegiance, MemberId, Raft, Snapshot, Types, Vote};
 use crate::peer::control::Message;
 use crate::peer::flat::{self, Builder, body, tables};
 use crate::peer::generated::raft_generated as fb;
@@ -161,6 +161,18 @@ impl RaftNetworkV2<Types> for Client {
     fn backoff(&self) -> Option<Backoff> {
         Some(Backoff::new(std::iter::repeat(UNREACHABLE_PAUSE)))
     }
+}
+
+/// Tells `successor` to stand at once, as the lost leader would have done before it stopped.
+pub(in crate::quorum) async fn hand_over_for(
+    lost: Allegiance,
+    successor: MemberId,
+    voters: Arc<Voters>,
+) {
+    let mut client = Client { voters, target: successor, connection: None };
+    let request = TransferLeaderRequest::new(lost.vote, successor, None);
+    // If it fails, an ordinary election follows.
+    let _ = client.transfer_leader(request, RPCOption::new(CALL_TIMEOUT)).await;
 }
 
 /// Serves one call from another voter.

@@ -151,6 +151,7 @@ impl Node {
             format!("shard.cores={}", cores.join(",")),
             // A debug build on a busy machine can be silent for longer than the default.
             "broker.session.timeout.ms=6000".into(),
+            "replica.straggler.time.max.ms=600000".into(),
         ]);
         settings
     }

@@ -36,6 +36,8 @@ pub struct Cluster {
     pub identity: Identity,
     /// The nodes that get no images.
     pub deaf: Vec<NodeId>,
+    /// How long a follower may lag, and hold a record back.
+    times: (Duration, Duration),
 }
 
 fn broker(id: NodeId, epoch: BrokerEpoch) -> Arc<Broker> {
@@ -49,12 +51,18 @@ impl Cluster {
         Self::seeded(1, min_isr)
     }
 
+    /// No follower counts as a straggler.
     pub fn seeded(seed: u64, min_isr: u16) -> Self {
+        Self::with_times(seed, min_isr, LAG, Duration::from_secs(3600))
+    }
+
+    pub fn with_times(seed: u64, min_isr: u16, lag: Duration, straggler: Duration) -> Self {
         let (identity, mut image) = (identity("t", 1, 0), Image::default());
         let partition = Partition {
             lane: Lane(0),
             replicas: ALL.to_vec(),
             leader: Some(A),
+            successor: None,
             leader_epoch: LeaderEpoch(0),
             epoch: PartitionEpoch(0),
             isr: ALL.to_vec(),
@@ -69,7 +77,15 @@ impl Cluster {
             partitions: vec![partition],
         }));
         let (machines, network, clock) = Default::default();
-        let mut cluster = Self { machines, network, clock, image, identity, deaf: Vec::new() };
+        let mut cluster = Self {
+            machines,
+            network,
+            clock,
+            image,
+            identity,
+            deaf: Vec::new(),
+            times: (lag, straggler),
+        };
         for id in ALL {
             let mut machine = Machine::new(seed * 3 + id.0 as u64);
             machine.clock = cluster.clock.clone();
@@ -84,8 +100,8 @@ impl Cluster {
     pub fn start(&mut self, id: NodeId) {
         let machine = self.machines.get_mut(&id).unwrap();
         machine.recover(1).unwrap();
-        let lag = LAG.as_millis().to_string();
-        let mut config = NodeConfig::from_pairs(&[("replica.lag.time.max.ms", &lag)]).unwrap();
+        let mut config = NodeConfig::from_pairs(&[]).unwrap();
+        (config.replica_lag_time_max, config.replica_straggler_time_max) = self.times;
         (config.node_id, config.shard_cores, config.replica_fetch_wait_max) =
             (id, vec![0], FETCH_WAIT);
         let storage = machine.shards[0].clone();
@@ -219,8 +235,9 @@ impl Cluster {
         let (mut replicas, mut store) = (node.replicas.borrow_mut(), node.storage.store());
         let appended = replicas.append(&mut store, (self.id(), batch), &terms, (&receipt, 0));
         node.executor.spawn(async move {
+            let mut failures = receipt.await;
             let base = appended.map_err(|rejection| rejection.error)?.base;
-            receipt.await.pop().map_or(Ok(base), |(_, error)| Err(error))
+            failures.pop().map_or(Ok(base), |(_, error)| Err(error))
         })
     }
 

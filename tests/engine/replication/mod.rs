@@ -5,5 +5,7 @@ mod cluster;
 mod divergence;
 mod fetching;
 mod isr;
+mod moves;
 mod node;
 mod producing;
+mod stragglers;
