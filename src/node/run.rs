@@ -1,7 +1,7 @@
 //! A node's life: recover, start the control thread and the shards, wait, and stop in order.
 
 use std::io::{self, Write};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -48,6 +48,9 @@ pub fn serve_on(mut config: NodeConfig, wrap_disk: WrapDisk) -> Result<()> {
 struct Node {
     control: Control,
     mailboxes: Arc<[Arc<Mailbox>]>,
+    /// Those who still get images. All shards must stop at the same one, or a topic that was made
+    /// again could wait for a directory that another shard never removes.
+    recipients: Arc<Mutex<Vec<Arc<Mailbox>>>>,
     events: UnboundedSender<Event>,
 }
 
@@ -68,11 +71,12 @@ impl Node {
         let (controller_sockets, client_sockets): (Vec<_>, Vec<_>) =
             sockets.into_iter().partition(|(listener, _)| listener.is_controller);
 
-        let recipients = mailboxes.clone();
+        let recipients = Arc::new(Mutex::new(mailboxes.to_vec()));
+        let readers = recipients.clone();
         let broker = config.is_broker.then(|| BrokerSetup {
             suspect_partitions: recovered.iter().flat_map(|shard| shard.suspects()).collect(),
             images: Box::new(move |image, epoch| {
-                for mailbox in recipients.iter() {
+                for mailbox in readers.lock().expect("its holders do not panic").iter() {
                     let image = image.clone();
                     mailbox.post(move |shard| shard.apply_image(image, epoch));
                 }
@@ -112,7 +116,7 @@ impl Node {
                 Box::new(move |result| drop(sender.send(Event::ShardEnded(result)))),
             )?;
         }
-        Ok(Self { control, mailboxes, events })
+        Ok(Self { control, mailboxes, recipients, events })
     }
 
     async fn run(
@@ -149,6 +153,7 @@ impl Node {
         if config.controlled_shutdown {
             self.control.leave(LEAVE_DEADLINE);
         }
+        self.recipients.lock().expect("its holders do not panic").clear();
         self.mailboxes.iter().for_each(|mailbox| mailbox.post(|shard| shard.stop()));
         let mut running = self.mailboxes.len();
         while running > 0 {

@@ -104,7 +104,7 @@ impl<'a> Follower<'a> {
                     }
                     Err(Ending::Fatal(error)) => return Err(error),
                     Err(Ending::Lost(error)) => {
-                        if error.is::<std::io::Error>() {
+                        if error.is::<std::io::Error>() && self.may_be_active_broker(position) {
                             self.link.signs.doubt(Instant::now().into_std());
                         }
                         tracing::info!(
@@ -265,6 +265,11 @@ impl<'a> Follower<'a> {
         Ending::Fatal(anyhow!(
             "node.id {node} {fate}{place}; give each node its own node.id, or stop the other one"
         ))
+    }
+
+    /// Whether the death of the controller at `position` could leave partitions without leaders.
+    fn may_be_active_broker(&self, position: usize) -> bool {
+        self.config.voters[position].id.is_none_or(|node| self.image.is_active(node))
     }
 
     fn is_leaving(&self) -> bool {

@@ -38,7 +38,7 @@ pub(super) struct Progress {
     /// The log's end at a recent time: reaching it makes that time `caught_up_at`.
     goal: (Offset, Instant),
     fetched_at: Instant,
-    probation: Probation,
+    pub probation: Probation,
 }
 
 impl Progress {
@@ -170,14 +170,16 @@ impl Isr {
         self.proposal.is_some()
     }
 
-    fn may_admit(&self, follower: &Progress, image: &Image, now: Instant) -> bool {
-        follower.may_join(image) && (!follower.probation.lasts(now) || self.size() < self.floor())
+    fn may_admit(&self, follower: &Progress, image: &Image) -> bool {
+        follower.may_join(image)
+            && (!follower.probation.lasts(follower.fetched_at) || self.size() < self.floor())
     }
 
     /// Of the members that are `kept` otherwise, those that have held a record back for too long.
-    fn stragglers(&self, kept: impl Fn(&Progress) -> bool) -> SmallVec<[NodeId; 2]> {
+    pub fn stragglers(&self, kept: impl Fn(&Progress) -> bool) -> SmallVec<[NodeId; 2]> {
         let members = || self.followers.iter().filter(|f| f.is_member && kept(f));
-        let late = members().filter(|follower| follower.stored_end() < self.backlog.overdue);
+        let late =
+            members().filter(|f| f.probation.is_accused || f.stored_end() < self.backlog.overdue);
         let late: SmallVec<_> = late.map(|follower| follower.node).collect();
         if 1 + members().count() - late.len() >= self.floor() { late } else { SmallVec::new() }
     }
@@ -189,7 +191,7 @@ impl Isr {
             follower.is_member
                 || follower.is_joining
                 || (follower.caught_up_within(NEARLY_IN_SYNC, now)
-                    && self.may_admit(follower, image, now))
+                    && self.may_admit(follower, image))
         };
         let mut ends = self.followers.iter().filter(counts).map(Progress::stored_end);
         ends.try_fold(own, |lowest, end| Some(lowest.min(end?))).filter(|_| self.has_minimum())
@@ -242,14 +244,14 @@ impl Replicas {
         let needed = log.high_watermark().max(isr.epoch_start);
         let belongs = |follower: &Progress| {
             let may_stay = follower.is_member
-                || (follower.stored_end() >= Some(needed)
-                    && isr.may_admit(follower, &self.image, now));
+                || (follower.stored_end() >= Some(needed) && isr.may_admit(follower, &self.image));
             may_stay && follower.is_in_sync(log.end(), lag, now)
         };
         let stragglers = isr.stragglers(belongs);
         let belongs =
             |follower: &Progress| belongs(follower) && !stragglers.contains(&follower.node);
         if isr.followers.iter().all(|follower| follower.is_member == belongs(follower)) {
+            isr.followers.iter_mut().for_each(|follower| follower.probation.is_accused = false);
             return;
         }
         let members = isr.members(self.config.node_id, &self.image, belongs);

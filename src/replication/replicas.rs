@@ -1,6 +1,6 @@
 //! The replicas of one shard.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Index, IndexMut};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use super::refusals::Refusals;
 use super::session::Sessions;
 use super::stragglers::Stopwatch;
 use crate::config::{NodeConfig, TopicConfig};
-use crate::ids::{BrokerEpoch, LeaderEpoch, PartitionId};
+use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, PartitionId};
 use crate::log::{LogKey, Signal, Store};
 use crate::metadata::{Image, Request};
 
@@ -51,6 +51,8 @@ pub struct Effects {
     /// Links that need a connection for as long as they last.
     pub new_links: Vec<LinkId>,
     pub truncations: Vec<Truncation>,
+    /// Followers for the other shards' [`Replicas::remove_straggler`].
+    pub stragglers: BTreeSet<NodeId>,
     /// Raised when any of the above is added.
     pub work: Signal,
     /// Raised when [`Replicas::take_proposals`] may have something.

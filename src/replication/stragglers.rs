@@ -3,15 +3,18 @@
 //! A follower holds a record back from the moment at which the leader and enough others have stored
 //! it for the ISR to do without that follower. So a stall that the replicas share blames nobody,
 //! and no removal leaves fewer than two replicas or `min.insync.replicas`.
+//!
+//! A straggler leaves all of this leader's ISRs together. A producer with few requests in flight
+//! would otherwise wait the allowed time for one partition after another.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
 use super::isr::Isr;
 use super::replicas::Replicas;
-use crate::ids::Offset;
+use crate::ids::{NodeId, Offset};
 use crate::log::{Log, Store, TICK};
 
 /// A tick that comes later than this counts for no more: the followers' reports may be unread.
@@ -52,6 +55,8 @@ pub(super) struct Backlog {
 /// Keeps a follower that keeps straggling out for ever longer.
 #[derive(Default)]
 pub(super) struct Probation {
+    /// It has straggled in some partition, and this one has yet to act on that.
+    pub is_accused: bool,
     /// How long the probation will be if the proposed removal is committed.
     pending: Option<Duration>,
     /// The last one's length and end.
@@ -66,13 +71,15 @@ impl Probation {
     }
 
     pub fn on_partition_epoch(&mut self, is_member: bool, now: Instant) {
+        self.is_accused &= is_member;
         if let Some(length) = self.pending.take().filter(|_| !is_member) {
             self.last = Some((length, now + length));
         }
     }
 
-    pub fn lasts(&self, now: Instant) -> bool {
-        self.last.is_some_and(|(_, end)| now < end)
+    /// It ends only with a sign of life: a frozen follower looks caught up in an idle partition.
+    pub fn lasts(&self, heard_at: Instant) -> bool {
+        self.last.is_some_and(|(_, end)| heard_at < end)
     }
 }
 
@@ -109,18 +116,34 @@ impl Replicas {
         // A leader of an earlier epoch may have listed it too.
         keys.sort_unstable();
         keys.dedup();
+        let mut found = BTreeSet::new();
         keys.retain(|&key| {
             // Time alone can end the wait for a follower outside the ISR.
             self.advance(store, key, now);
             let Some(leader) = self.table.leader_mut(key) else { return false };
             leader.isr.sample_backlog(&store[key], awake, allowed);
             leader.has_uncommitted = store[key].high_watermark() < store[key].end();
-            let has_uncommitted = leader.has_uncommitted;
-            if leader.isr.backlog.overdue.is_some() {
-                self.review(store, key, now);
+            if leader.isr.backlog.overdue.is_some() && !leader.isr.is_proposing() {
+                found.extend(leader.isr.stragglers(|_| true));
             }
-            has_uncommitted
+            leader.has_uncommitted
         });
         self.uncommitted = keys;
+        for node in found {
+            self.remove_straggler(store, node, now);
+            self.effects.stragglers.insert(node);
+            self.effects.work.raise();
+        }
+    }
+
+    /// Proposes to take `node` out of every ISR that this shard leads and that can do without it.
+    pub fn remove_straggler(&mut self, store: &mut Store, node: NodeId, now: Instant) {
+        for key in self.table.iter().map(|(key, _)| key).collect::<Vec<_>>() {
+            let follower = self.table.leader_mut(key).and_then(|l| l.isr.follower_mut(node));
+            if let Some(follower) = follower.filter(|follower| follower.is_member) {
+                follower.probation.is_accused = true;
+                self.review(store, key, now);
+            }
+        }
     }
 }

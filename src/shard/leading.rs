@@ -13,6 +13,7 @@ use glommio::timer::Timer;
 use super::socket::Socket;
 use super::state::{Shard, sleep_until};
 use super::turn::{Turn, cost_of};
+use crate::ids::NodeId;
 use crate::log::{ReadError, Records};
 use crate::peer::replica::{Encoder, MESSAGE_BYTES_MAX, decode_follower_message};
 use crate::replication::SessionId;
@@ -53,6 +54,14 @@ impl Shard {
         tracing::debug!("the session of follower {} ended: {error}", hello.follower);
         self.replicas().close_session(id);
         reader.cancel().await;
+    }
+
+    pub(super) fn tell_of_straggler(&self, node: NodeId) {
+        for other in (0..self.shard_count()).filter(|&other| other != self.index) {
+            self.mailboxes[other].post(move |shard| {
+                shard.replicas().remove_straggler(&mut shard.storage.store(), node, Instant::now());
+            });
+        }
     }
 
     /// A follower's reads from disk go on beside its replies, so they delay no other partition.

@@ -135,6 +135,9 @@ impl Shard {
                 }
             }
             effects.woken.clear();
+            while let Some(node) = effects.stragglers.pop_first() {
+                self.tell_of_straggler(node);
+            }
             effects.new_links.drain(..).for_each(|link| self.spawn(self.clone().follow(link)));
             effects.truncations.drain(..).for_each(|cut| self.spawn(self.clone().truncate(cut)));
             Poll::Pending

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use corelane::ids::PartitionId;
 use corelane::log::TICK;
 use corelane::metadata::BrokerStatus;
 use corelane::replication::Acks;
@@ -132,4 +133,31 @@ fn each_record_has_its_own_time() {
     assert_eq!((cluster.log(A).high_watermark(), cluster.proposal(A)), (1, None));
     cluster.pass(TICK);
     assert_eq!(cluster.proposed_isr(A).unwrap(), [A, B]);
+}
+
+#[test]
+fn a_straggler_leaves_idle_partitions_too_and_stays_out_while_it_is_silent() {
+    let mut cluster = cluster(2);
+    let (busy, idle) = (cluster.id(), PartitionId { index: 1, ..cluster.id() });
+    let topic = Arc::make_mut(cluster.image.topics.get_mut(&busy.topic).unwrap());
+    topic.partitions.push(topic.partitions[0].clone());
+    cluster.publish();
+    let proposed = |cluster: &Cluster| {
+        let taken = cluster.node(A).replicas.borrow_mut().take_proposals(cluster.clock.now());
+        Vec::from_iter(taken.iter().flat_map(|(_, all)| all).map(|p| (p.partition, p.isr.len())))
+    };
+    cluster.isolate(&[C]);
+    cluster.produce(A, Acks::All, "x");
+    cluster.pass(ALLOWED + TICK);
+    assert_eq!(proposed(&cluster), [(busy, 2), (idle, 2)]);
+    assert!(cluster.node(A).replicas.borrow().effects.stragglers.contains(&C));
+
+    let partition = cluster.image.partition_mut(idle).unwrap();
+    (partition.isr, partition.epoch.0) = (vec![A, B], 1);
+    cluster.set_isr(&[A, B]);
+    cluster.pass(ALLOWED * 10);
+    assert_eq!(proposed(&cluster), []);
+    cluster.heal();
+    cluster.pass(ALLOWED * 2);
+    assert!(proposed(&cluster).contains(&(idle, 3)));
 }
