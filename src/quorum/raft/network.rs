@@ -13,7 +13,7 @@ use openraft::raft::{
     TransferLeaderResponse, VoteRequest, VoteResponse,
 };
 use openraft::{AnyError, EmptyNode, RaftNetworkFactory, RaftNetworkV2};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::codec::{
     read_entry, read_log_id, read_snapshot, read_vote, write_entry, write_log_id, write_snapshot,
@@ -36,15 +36,17 @@ impl RaftNetworkFactory<Types> for Network {
     type Network = Client;
 
     async fn new_client(&mut self, target: MemberId, _: &EmptyNode) -> Client {
-        Client { voters: self.0.clone(), target, connection: None }
+        Client { voters: self.0.clone(), target, connection: None, unanswered: None }
     }
 }
 
 pub(in crate::quorum) struct Client {
     voters: Arc<Voters>,
     target: MemberId,
-    /// Taken during a call, so that a cancelled call's answer is never read as the next one's.
+    /// Only between calls, so that a cancelled call's answer is never read as the next one's.
     connection: Option<Connection>,
+    /// The connection of a call that was sent, and until when its answer is awaited.
+    unanswered: Option<(Connection, Instant)>,
 }
 
 impl Client {
@@ -62,14 +64,26 @@ impl Client {
     }
 
     async fn exchange(&mut self, request: &[u8]) -> Result<Bytes> {
+        // openraft cancels a heartbeat that is late. If the next went out regardless, a leader that
+        // hears nothing could not govern, and yet would keep its followers from electing another.
+        if let Some(&(_, deadline)) = self.unanswered.as_ref() {
+            let _ = timeout_at(deadline, self.receive()).await;
+            self.unanswered = None;
+        }
         let mut connection = match self.connection.take() {
             Some(connection) => connection,
             None => self.voters.connect(self.target.node(), &self.opening()).await?,
         };
         connection.writer.send_frame(request).await?;
-        let answer = connection.reader.frame().await?;
-        self.connection = Some(connection);
-        Ok(answer)
+        self.unanswered = Some((connection, Instant::now() + CALL_TIMEOUT));
+        self.receive().await
+    }
+
+    async fn receive(&mut self) -> Result<Bytes> {
+        let (connection, _) = self.unanswered.as_mut().expect("a call was sent");
+        let answer = connection.reader.frame().await;
+        self.connection = self.unanswered.take().filter(|_| answer.is_ok()).map(|(kept, _)| kept);
+        answer
     }
 
     fn opening(&self) -> Message {
@@ -169,7 +183,7 @@ pub(in crate::quorum) async fn hand_over_for(
     successor: MemberId,
     voters: Arc<Voters>,
 ) {
-    let mut client = Client { voters, target: successor, connection: None };
+    let mut client = Client { voters, target: successor, connection: None, unanswered: None };
     let request = TransferLeaderRequest::new(lost.vote, successor, None);
     // If it fails, an ordinary election follows.
     let _ = client.transfer_leader(request, RPCOption::new(CALL_TIMEOUT)).await;
