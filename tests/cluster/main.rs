@@ -6,6 +6,7 @@ mod acks;
 mod admin;
 mod bad_input;
 mod bench;
+mod chaos;
 mod console;
 mod durability;
 mod failover;

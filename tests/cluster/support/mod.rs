@@ -16,7 +16,7 @@ pub use clients::{Consumer, Producer, Record, numbered, padded};
 pub use cluster::{Cluster, Layout};
 pub use inspect::Partition;
 pub use process::{Process, corelane};
-pub use proxy::Flow;
+pub use proxy::{Flow, Proxy, Way};
 pub use raw::{
     ALL, BY_NAME, Connection, EARLIEST, LATEST, MAX_TIMESTAMP, batch_of, fetch_request, now_ms,
     produce_request, timed_batch, topic_name, values_in,
