@@ -24,8 +24,11 @@ use super::{
 use crate::config::NodeConfig;
 use crate::ids::PartitionId;
 use crate::metadata::{Image, Request, Response, Unanswered};
-use crate::shard::{Close, Connection, Handler, Reply, Shard};
+use crate::shard::{Close, Connection, Handler, Reply, Shard, Share};
 use crate::wire::{self, DecodeError, RequestHeader};
+
+/// What a topic or partition that a Produce or Fetch request lists takes until it is answered.
+const ELEMENT_BYTES: usize = 128;
 
 struct Dispatcher {
     shard: Rc<Shard>,
@@ -73,6 +76,9 @@ impl Handler for Dispatcher {
         let RequestHeader { api_key, version, correlation_id, .. } = header;
         if api_key == ApiKey::Produce && wire::produce::VERSIONS.contains(&version) {
             let request = wire::produce::Request::decode(&body, version)?;
+            let elements = request.topics.iter().map(|topic| 1 + topic.partitions.len());
+            // The first partition is part of what every request is charged.
+            connection.charge(elements.sum::<usize>().saturating_sub(2) * ELEMENT_BYTES);
             return Ok(produce::handle(&self.shard, connection, &header, request));
         }
         if !api_versions::is_served(api_key, version) {
@@ -99,6 +105,9 @@ impl Handler for Dispatcher {
         match api_key {
             ApiKey::Fetch => {
                 let request = wire::fetch::Request::decode(&call.body, version)?;
+                let elements = request.topics.iter().map(|topic| 1 + topic.partitions.len());
+                let forgotten = request.forgotten.len();
+                connection.charge((elements.sum::<usize>() + forgotten) * ELEMENT_BYTES);
                 let sessions = self.fetch_sessions.clone();
                 Ok(fetch::handle(
                     shard,
@@ -117,7 +126,7 @@ impl Handler for Dispatcher {
                 offset_for_leader_epoch::handle(&shard, request).await
             }),
             ApiKey::ApiVersions => call.answer(api_versions::handle),
-            ApiKey::Metadata => call.answer(async move |cx, request| {
+            ApiKey::Metadata => call.describe(shard.clone(), async move |cx, request| {
                 shard.until_leaders_are_settled().await;
                 metadata::handle(cx, request).await
             }),
@@ -125,14 +134,17 @@ impl Handler for Dispatcher {
             ApiKey::InitProducerId => call.answer(init_producer_id::handle),
             ApiKey::CreateTopics => call.answer(create_topics::handle),
             ApiKey::DeleteTopics => call.answer(delete_topics::handle),
-            ApiKey::DescribeConfigs => call.answer(describe_configs::handle),
+            ApiKey::DescribeConfigs => call.describe(shard, describe_configs::handle),
             ApiKey::AlterConfigs => call.answer(alter_configs::replace),
             ApiKey::IncrementalAlterConfigs => call.answer(alter_configs::edit),
             ApiKey::CreatePartitions => call.answer(create_partitions::handle),
             ApiKey::DescribeCluster => call.answer(describe_cluster::handle),
-            ApiKey::DescribeTopicPartitions => call.answer(describe_topic_partitions::handle),
-            ApiKey::DescribeLogDirs => call
-                .answer(async move |_, request| describe_log_dirs::handle(&shard, request).await),
+            ApiKey::DescribeTopicPartitions => {
+                call.describe(shard, describe_topic_partitions::handle)
+            }
+            ApiKey::DescribeLogDirs => call.describe(shard.clone(), async move |_, request| {
+                describe_log_dirs::handle(&shard, request).await
+            }),
             _ => call.answer_for_groups(api_key, shard),
         }
     }
@@ -164,18 +176,18 @@ impl Call {
             ApiKey::OffsetCommit => {
                 self.answer(async move |_, q| offset_commit::handle(&shard, version, q).await)
             }
-            ApiKey::OffsetFetch => {
-                self.answer(async move |_, q| offset_fetch::handle(&shard, version, q).await)
-            }
+            ApiKey::OffsetFetch => self.describe(shard.clone(), async move |_, q| {
+                offset_fetch::handle(&shard, version, q).await
+            }),
             ApiKey::OffsetDelete => {
                 self.answer(async move |_, q| offset_delete::handle(&shard, q).await)
             }
             ApiKey::ListGroups => {
-                self.answer(async move |_, q| list_groups::handle(&shard, q).await)
+                self.describe(shard.clone(), async move |_, q| list_groups::handle(&shard, q).await)
             }
-            ApiKey::DescribeGroups => {
-                self.answer(async move |_, q| describe_groups::handle(&shard, version, q).await)
-            }
+            ApiKey::DescribeGroups => self.describe(shard.clone(), async move |_, q| {
+                describe_groups::handle(&shard, version, q).await
+            }),
             ApiKey::DeleteGroups => {
                 self.answer(async move |_, q| delete_groups::handle(&shard, q).await)
             }
@@ -193,9 +205,35 @@ impl Call {
         A: Encodable + HeaderVersion,
     {
         let Self { cx, connection, correlation_id, body } = self;
-        let request = wire::decode::<Q>(body, cx.version)?;
         Ok(Box::pin(async move {
+            // Not before, since a request takes many times its size once it is decoded.
+            let request = wire::decode::<Q>(body, cx.version)?;
             send(&connection, &handle(&cx, request).await, correlation_id, cx.version)
+        }))
+    }
+
+    /// As [`Self::answer`], for a request that may be repeated and whose reply may be far larger
+    /// than itself. A reply that finds no memory is dropped, and made again when there is some.
+    fn describe<Q, A>(
+        self,
+        shard: Rc<Shard>,
+        handle: impl AsyncFn(&Context, Q) -> A + 'static,
+    ) -> Result<Reply, Close>
+    where
+        Q: Decodable + 'static,
+        A: Encodable + HeaderVersion,
+    {
+        let Self { cx, connection, correlation_id, body } = self;
+        Ok(Box::pin(async move {
+            let response = handle(&cx, wire::decode::<Q>(body.clone(), cx.version)?).await;
+            let bytes = response.compute_size(cx.version).unwrap_or(0);
+            if shard.may_reply(bytes) {
+                return send(&connection, &response, correlation_id, cx.version);
+            }
+            drop(response);
+            let _room = shard.reserve(&connection, Share::Replies, bytes).await;
+            let response = handle(&cx, wire::decode::<Q>(body, cx.version)?).await;
+            send(&connection, &response, correlation_id, cx.version)
         }))
     }
 }

@@ -12,7 +12,7 @@ use super::redirect::leader_hint;
 use crate::ids::{Offset, PartitionId};
 use crate::metadata::topic_names;
 use crate::replication::{Acks, Appended, Receipt, Sequenced, Terms};
-use crate::shard::{Close, Connection, Reply, Shard, wall_clock_ms};
+use crate::shard::{Appending, Close, Connection, Reply, Shard, Verdict, wall_clock_ms};
 use crate::wire::produce::{PartitionResponse, Request, Response, TopicResponse, ZSTD_FROM};
 use crate::wire::validate::Rejection;
 use crate::wire::{RequestHeader, TopicKey};
@@ -146,34 +146,40 @@ fn split(
         }
         let topic = match (topic.topic, entry) {
             (TopicKey::Name(_), Ok(entry)) => TopicKey::Name(entry.name.clone()),
-            (as_asked, _) => as_asked,
+            // A copy, or the reply would keep the whole receive buffer.
+            (TopicKey::Name(name), Err(_)) => TopicKey::Name(name.to_string().into()),
+            (id, _) => id,
         };
         response.topics.push(TopicResponse { topic, partitions });
     }
     (response, shares, unrouted)
 }
 
-/// Appends at once; the future waits for the acknowledgements.
+/// Appends at once, or else in its turn; the future waits for the acknowledgements.
 fn append(
     owner: Rc<Shard>,
     share: Share,
     terms: &Terms,
 ) -> impl Future<Output = SmallVec<[Outcome; 1]>> + use<> {
-    let receipt = Receipt::default();
-    let mut outcomes: SmallVec<[Outcome; 1]> = {
-        let (mut replicas, mut store) = (owner.replicas(), owner.storage.store());
-        let append = |(number, (place, id, records)): (usize, (Place, PartitionId, Bytes))| {
-            owner.meters.produced_bytes.add(records.len());
-            let result = replicas.append(&mut store, (id, records), terms, (&receipt, number));
-            let result = result.map_err(|rejection| {
-                let leading = replicas.leading(id, None).ok().filter(|_| tells_start(&rejection));
-                Box::new((rejection, leading.map_or(-1, |(key, ..)| store[key].start())))
-            });
-            Outcome { place, result, failure: None }
+    let (receipt, mut deferred) = (Receipt::default(), Vec::new());
+    let append = |(number, (place, id, records)): (usize, (Place, PartitionId, Bytes))| {
+        owner.meters.produced_bytes.add(records.len());
+        let result = match owner.append((id, records), terms, (&receipt, number)) {
+            Appending::Done(verdict) => with_log_start(&owner, id, verdict),
+            Appending::Deferred(verdict) => {
+                deferred.push((number, id, verdict));
+                Err(Box::new((ResponseError::RequestTimedOut.into(), -1)))
+            }
         };
-        share.into_iter().enumerate().map(append).collect()
+        Outcome { place, result, failure: None }
     };
+    let mut outcomes: SmallVec<[Outcome; 1]> = share.into_iter().enumerate().map(append).collect();
     async move {
+        for (number, id, verdict) in deferred {
+            if let Ok(verdict) = verdict.await {
+                outcomes[number].result = with_log_start(&owner, id, verdict);
+            }
+        }
         for (number, error) in receipt.await {
             outcomes[number].failure = Some(error);
         }
@@ -181,6 +187,18 @@ fn append(
         poll_fn(|cx| owner.poll_room_for_appends(cx)).await;
         outcomes
     }
+}
+
+fn with_log_start(
+    owner: &Shard,
+    id: PartitionId,
+    verdict: Verdict,
+) -> Result<Appended, Box<(Rejection, Offset)>> {
+    verdict.map_err(|rejection| {
+        let (replicas, store) = (owner.replicas(), owner.storage.store());
+        let leading = replicas.leading(id, None).ok().filter(|_| tells_start(&rejection));
+        Box::new((rejection, leading.map_or(-1, |(key, ..)| store[key].start())))
+    })
 }
 
 /// Whether Kafka gives the log start with it, by which a producer tells whether retention is why

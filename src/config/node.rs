@@ -30,6 +30,8 @@ pub struct NodeConfig {
     pub socket_request_max_bytes: usize,
     pub fetch_max_bytes: usize,
     pub fetch_session_slots: usize,
+    pub connections_max: usize,
+    pub connections_per_address_max: usize,
     pub connections_max_idle: Duration,
     pub replica_fetch_wait_max: Duration,
     pub replica_lag_time_max: Duration,
@@ -97,6 +99,8 @@ impl NodeConfig {
             socket_request_max_bytes: settings.get("socket.request.max.bytes"),
             fetch_max_bytes: settings.get("fetch.max.bytes"),
             fetch_session_slots: settings.get("max.incremental.fetch.session.cache.slots"),
+            connections_max: settings.get("max.connections"),
+            connections_per_address_max: settings.get("max.connections.per.ip"),
             connections_max_idle: match settings.get::<i64>("connections.max.idle.ms") {
                 ..=0 => A_CENTURY,
                 millis => bounded_millis(millis.unsigned_abs()),

@@ -106,7 +106,8 @@ pub const KEYS: &[Key] = &[
         topic_name: None,
         kind: Long(16 << 20),
         default: Value("268435456"),
-        doc: "Each shard's budget for recent records, read-ahead and requests, taken as needed.",
+        doc: "Each shard's budget for recent records, requests, replies and groups, taken as \
+              needed. [limits.md](limits.md#memory) divides it.",
     },
     Key {
         name: "socket.request.max.bytes",
@@ -130,6 +131,20 @@ pub const KEYS: &[Key] = &[
         default: Value("1000"),
         doc: "How many consumers may have a fetch session, shared evenly among the shards. Others \
               list all their partitions in every fetch.",
+    },
+    Key {
+        name: "max.connections",
+        topic_name: None,
+        kind: Int(0, i32::MAX),
+        default: Value("2147483647"),
+        doc: "The most client connections. Further ones are closed. Followers do not count.",
+    },
+    Key {
+        name: "max.connections.per.ip",
+        topic_name: None,
+        kind: Int(1, i32::MAX),
+        default: Value("2147483647"),
+        doc: "The most client connections from one address. Further ones are closed.",
     },
     Key {
         name: "connections.max.idle.ms",

@@ -71,9 +71,25 @@ pub(super) struct Group {
     pub saving: Option<Offset>,
     /// No later than any deadline. Heartbeats leave it early, and so cost no timer.
     pub wake_at: Option<Instant>,
+    /// Its [`Self::memory_bytes`] when it was last changed.
+    pub counted_bytes: usize,
 }
 
 impl Group {
+    /// Its own places in the coordinator's trees, and the first node of its offsets' tree.
+    pub const OVERHEAD_BYTES: usize = 2560;
+    /// A name's place in a tree.
+    const ENTRY_BYTES: usize = 96;
+
+    /// An estimate, without its offsets.
+    pub fn memory_bytes(&self) -> usize {
+        let names = self.members.keys().chain(self.invited.keys());
+        let names = names.chain(self.subscribed.iter().flatten()).chain(&self.protocol_type);
+        let names: usize = names.map(|name| Self::ENTRY_BYTES + name.len()).sum();
+        let members: usize = self.members.values().map(Member::memory_bytes).sum();
+        Self::OVERHEAD_BYTES + self.id.len() + names + members
+    }
+
     pub fn new(id: StrBytes, now_ms: i64) -> Self {
         Self { id, state_since_ms: Some(now_ms), ..Self::default() }
     }

@@ -14,6 +14,7 @@ use crate::ids::Offset;
 const GROUP_ID_NOT_FOUND_FROM: i16 = 9;
 /// Commits are refused while this many offsets wait for replicas, as they do when those stall.
 const UNREPLICATED_MAX: usize = 100_000;
+const UNREPLICATED_BYTES_MAX: usize = 32 << 20;
 /// What a tombstone takes beyond its group's and topic's names, and a batch beyond its records.
 const FRAMING_BYTES_MAX: usize = 64;
 
@@ -32,7 +33,7 @@ impl Turn<'_> {
         request: &OffsetCommitRequest,
     ) -> Result<Commit, ResponseError> {
         let now = self.env.now;
-        let checked = self.with_group(&request.group_id, |group, _| {
+        let checked = self.with_sessions(&request.group_id, |group, _| {
             group.check_commit(request)?;
             group.renew_session(&request.member_id, now);
             Ok(group.id.clone())
@@ -48,10 +49,16 @@ impl Turn<'_> {
             }
             None => return Err(ResponseError::IllegalGeneration),
         };
-        if self.offsets.unreplicated() >= UNREPLICATED_MAX {
+        if self.offsets.unreplicated() >= UNREPLICATED_MAX
+            || self.offsets.unreplicated_bytes() >= UNREPLICATED_BYTES_MAX
+        {
+            self.env.warn_of(&id, "too many offsets wait for replicas; check the other brokers");
             return Err(ResponseError::CoordinatorNotAvailable);
         }
         let (results, changes) = self.changes_of(request);
+        if !self.env.may_grow(&id, self.offsets.growth(&id, &changes)) {
+            return Err(ResponseError::InvalidCommitOffsetSize);
+        }
         let end = (!changes.is_empty()).then(|| self.change_offsets(&id, changes)).transpose()?;
         if let Some(group) = created.filter(|_| end.is_some()) {
             self.groups.insert(group);

@@ -17,14 +17,12 @@ use crate::config::GroupConfig;
 use crate::wire::batch;
 use crate::wire::records::{RecordsError, for_each_record};
 
-/// In one partition, so five million in a cluster. Further groups are refused until some expire.
-const GROUPS_MAX: usize = 100_000;
-
 /// Groups by id, and by when they next need attention.
 #[derive(Default)]
 pub(super) struct Groups {
     by_id: BTreeMap<StrBytes, Group>,
     alarms: BTreeSet<(Instant, StrBytes)>,
+    bytes: usize,
 }
 
 impl Groups {
@@ -40,15 +38,19 @@ impl Groups {
         self.by_id.range::<StrBytes, _>(id..).map(|(_, group)| group)
     }
 
-    pub fn insert(&mut self, group: Group) {
+    pub fn insert(&mut self, mut group: Group) {
         self.remove(&group.id);
+        group.counted_bytes = group.memory_bytes();
+        self.bytes += group.counted_bytes;
         self.alarms.extend(group.wake_at.map(|at| (at, group.id.clone())));
         self.by_id.insert(group.id.clone(), group);
     }
 
     pub fn remove(&mut self, id: &StrBytes) {
-        if let Some(Group { id, wake_at: Some(at), .. }) = self.by_id.remove(id) {
-            self.alarms.remove(&(at, id));
+        let Some(group) = self.by_id.remove(id) else { return };
+        self.bytes -= group.counted_bytes;
+        if let Some(at) = group.wake_at {
+            self.alarms.remove(&(at, group.id));
         }
     }
 }
@@ -158,6 +160,11 @@ impl Coordinator {
         turn
     }
 
+    /// An estimate of what its groups and offsets take.
+    pub fn memory_bytes(&self) -> usize {
+        self.groups.bytes + self.offsets.memory_bytes()
+    }
+
     pub fn next_deadline(&self) -> Option<Instant> {
         let alarm = self.groups.alarms.first().map(|(at, _)| *at);
         let write = self.awaited.front().map(|awaited| awaited.deadline);
@@ -174,8 +181,23 @@ impl Coordinator {
 }
 
 impl Turn<'_> {
-    /// The only way to change a group, which keeps its alarm in step.
+    /// The only way to change a group, which keeps its alarm and its size in step.
     pub(super) fn with_group<T>(
+        &mut self,
+        id: &StrBytes,
+        work: impl FnOnce(&mut Group, &mut Env<'_>) -> T,
+    ) -> Option<T> {
+        let (result, before, after) = self.with_sessions(id, |group, env| {
+            let (result, before) = (work(group, env), group.counted_bytes);
+            group.counted_bytes = group.memory_bytes();
+            (result, before, group.counted_bytes)
+        })?;
+        self.groups.bytes = self.groups.bytes - before + after;
+        Some(result)
+    }
+
+    /// For work that changes only deadlines, and need not pay for a look at every member.
+    pub(super) fn with_sessions<T>(
         &mut self,
         id: &StrBytes,
         work: impl FnOnce(&mut Group, &mut Env<'_>) -> T,
@@ -197,7 +219,7 @@ impl Turn<'_> {
         if id.len() > TEXT_BYTES_MAX {
             return Err(ResponseError::InvalidGroupId);
         }
-        if self.groups.by_id.len() >= GROUPS_MAX {
+        if !self.env.may_grow(id, Group::OVERHEAD_BYTES + id.len()) {
             return Err(ResponseError::PolicyViolation);
         }
         Ok(Group::new(own(id), self.env.now_ms))

@@ -21,7 +21,6 @@ const NEW_MEMBER_PATIENCE: Duration = Duration::from_secs(300);
 const PROTOCOLS_MAX: usize = 32;
 /// Far more than fits in the one record that a group is stored in.
 const GROUP_BYTES_MAX: usize = 32 << 20;
-const MEMBER_OVERHEAD_BYTES: usize = 512;
 const INVITED_MAX: usize = 10_000;
 /// Of the client id or instance id, which a member id begins with.
 const ID_PREFIX_BYTES_MAX: usize = 1000;
@@ -119,12 +118,17 @@ impl Group {
         let returning = join.instance.as_ref().and_then(|instance| self.instances.get(instance));
         let known_as = returning.filter(|_| id.is_empty()).unwrap_or(id).clone();
         if !self.has_room_for(&known_as, &join.terms, env.config.max_size) {
+            let limit = "it has group.max.size members, or 32 MiB of their metadata; split it";
+            env.warn_of(&self.id, limit);
             let was_member = self.members.contains_key(id);
             self.remove(id);
             if was_member {
                 self.rebalance(env, "it is too large");
             }
             return refuse(ResponseError::GroupMaxSizeReached, &StrBytes::default());
+        }
+        if !env.may_grow(&self.id, self.growth(&known_as, &join)) {
+            return refuse(ResponseError::GroupMaxSizeReached, id);
         }
         if !self.accepts_protocols(&join) {
             return refuse(ResponseError::InconsistentGroupProtocol, id);
@@ -146,6 +150,7 @@ impl Group {
         } else if join.instance.is_some() || join.joiner.version < MEMBER_ID_REQUIRED_FROM {
             self.admit(env, new_id, join)
         } else if self.invited.len() >= INVITED_MAX {
+            env.warn_of(&self.id, "10,000 member ids were given out and not used; fix its clients");
             refuse(ResponseError::CoordinatorLoadInProgress, id)
         } else {
             let deadline = env.now + join.terms.session_timeout;
@@ -155,12 +160,20 @@ impl Group {
         }
     }
 
+    /// How much more memory the group takes if this join is accepted.
+    fn growth(&self, id: &StrBytes, join: &Join) -> usize {
+        let asked = join.joiner.client_id.len() + join.terms.bytes();
+        match self.members.get(id) {
+            // A subscription lists what its member owns, which changes with each generation.
+            Some(known) => asked.saturating_sub(
+                known.client_id.len() + known.terms.bytes().max(Member::OVERHEAD_BYTES),
+            ),
+            None => Member::OVERHEAD_BYTES + asked + join.instance.as_ref().map_or(0, |i| i.len()),
+        }
+    }
+
     fn has_room_for(&self, id: &StrBytes, terms: &Terms, members_max: usize) -> bool {
         let others = || self.members.iter().filter(|(other, _)| *other != id).map(|(_, m)| m);
-        let weight = |member: &Member| {
-            let names = member.client_id.len() + member.instance.as_ref().map_or(0, |i| i.len());
-            MEMBER_OVERHEAD_BYTES + names + member.terms.bytes()
-        };
         let fits = match self.state {
             // Counting only those who came lets a group that is too large shrink.
             State::PreparingRebalance => {
@@ -168,7 +181,7 @@ impl Group {
             }
             _ => self.members.contains_key(id) || self.members.len() < members_max,
         };
-        fits && others().map(weight).sum::<usize>() + terms.bytes() <= GROUP_BYTES_MAX
+        fits && others().map(Member::memory_bytes).sum::<usize>() + terms.bytes() <= GROUP_BYTES_MAX
     }
 
     fn accepts_protocols(&self, join: &Join) -> bool {

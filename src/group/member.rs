@@ -50,6 +50,14 @@ impl Terms {
 }
 
 impl Member {
+    /// With room for its id and for an ordinary assignment.
+    pub const OVERHEAD_BYTES: usize = 1024;
+
+    pub fn memory_bytes(&self) -> usize {
+        let names = self.client_id.len() + self.instance.as_ref().map_or(0, |name| name.len());
+        Self::OVERHEAD_BYTES + names + self.terms.bytes() + self.assignment.len()
+    }
+
     /// Returns whether it was waiting. A client that has gone since is left to its session timeout.
     pub fn answer_join(&mut self, response: JoinGroupResponse) -> bool {
         self.joining.take().map(|waiter| drop(waiter.send(response))).is_some()

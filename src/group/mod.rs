@@ -60,6 +60,12 @@ pub trait Host {
     fn topic_id(&self, name: &str) -> Option<TopicId>;
 
     fn random_id(&mut self) -> Uuid;
+
+    /// How much more memory groups may take, as of the start of this turn.
+    fn spare_bytes(&self) -> usize;
+
+    /// Logs that a client met a limit, unless lines of this `kind` come too often.
+    fn warn(&self, kind: &'static str, line: std::fmt::Arguments<'_>);
 }
 
 /// Kafka's choice, from Java's hash of the name, so that its tools look in the right partition.

@@ -23,6 +23,13 @@ pub struct Committed {
     pub topic_id: Option<TopicId>,
 }
 
+/// An offset's place in a tree that is half full.
+const ENTRY_BYTES: usize = 256;
+
+fn weight((topic, _): &TopicPartition, committed: Option<&Committed>) -> usize {
+    committed.map_or(0, |committed| ENTRY_BYTES + topic.len() + committed.metadata.len())
+}
+
 #[derive(Default)]
 struct GroupOffsets {
     replicated: BTreeMap<TopicPartition, Committed>,
@@ -35,9 +42,26 @@ pub(super) struct Offsets {
     /// The end, group and number of changes of each batch that is not replicated yet.
     batches: VecDeque<(Offset, StrBytes, usize)>,
     unreplicated: usize,
+    /// Of all offsets, and of those that are not replicated yet.
+    bytes: usize,
+    unreplicated_bytes: usize,
 }
 
 impl Offsets {
+    pub fn memory_bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// How much more memory the group's offsets take once `changes` are replicated.
+    pub fn growth(&self, group: &StrBytes, changes: &[Change]) -> usize {
+        let known = self.replicated(group);
+        let growth = |(partition, new): &Change| {
+            let old = known.and_then(|known| known.get(partition));
+            weight(partition, new.as_ref()).saturating_sub(weight(partition, old))
+        };
+        changes.iter().map(growth).sum()
+    }
+
     /// What clients may see.
     pub fn replicated(&self, group: &StrBytes) -> Option<&BTreeMap<TopicPartition, Committed>> {
         self.by_group.get(group).map(|offsets| &offsets.replicated)
@@ -60,8 +84,15 @@ impl Offsets {
         self.unreplicated
     }
 
+    pub fn unreplicated_bytes(&self) -> usize {
+        self.unreplicated_bytes
+    }
+
     pub fn on_appended(&mut self, end: Offset, group: &StrBytes, changes: Vec<Change>) {
         self.unreplicated += changes.len();
+        let bytes: usize = changes.iter().map(|(key, new)| weight(key, new.as_ref())).sum();
+        self.bytes += bytes;
+        self.unreplicated_bytes += bytes;
         self.batches.push_back((end, group.clone(), changes.len()));
         self.by_group.entry(group.clone()).or_default().unreplicated.extend(changes);
     }
@@ -71,10 +102,12 @@ impl Offsets {
             self.unreplicated -= count;
             let offsets = self.by_group.get_mut(&group).expect("it has unreplicated changes");
             for (partition, committed) in offsets.unreplicated.drain(..count) {
-                match committed {
-                    Some(committed) => offsets.replicated.insert(partition, committed),
+                self.unreplicated_bytes -= weight(&partition, committed.as_ref());
+                let old = match committed {
+                    Some(committed) => offsets.replicated.insert(partition.clone(), committed),
                     None => offsets.replicated.remove(&partition),
                 };
+                self.bytes -= weight(&partition, old.as_ref());
             }
             if offsets.unreplicated.is_empty() {
                 offsets.unreplicated.shrink_to_fit();

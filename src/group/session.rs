@@ -8,6 +8,7 @@ use kafka_protocol::messages::{HeartbeatRequest, SyncGroupRequest, SyncGroupResp
 use kafka_protocol::protocol::StrBytes;
 
 use super::classic::{Group, State};
+use super::member::Member;
 use super::writes::{Env, Then};
 use super::{Later, Turn};
 
@@ -34,7 +35,7 @@ impl Turn<'_> {
                 _ => Ok(()),
             }
         };
-        self.with_group(&request.group_id, beat).unwrap_or(Err(ResponseError::UnknownMemberId))
+        self.with_sessions(&request.group_id, beat).unwrap_or(Err(ResponseError::UnknownMemberId))
     }
 
     /// One result for each of `members`.
@@ -93,7 +94,11 @@ impl Group {
                 member.assignment = Bytes::copy_from_slice(&share.assignment);
             }
         }
-        match env.save(self) {
+        // Ordinary assignments always fit, or full memory would stop the groups that are there.
+        let assigned: usize = self.members.values().map(|member| member.assignment.len()).sum();
+        let unusual = assigned.saturating_sub(self.members.len() * Member::OVERHEAD_BYTES);
+        let fits = env.may_grow(&self.id, unusual);
+        match if fits { env.save(self) } else { Err(ResponseError::UnknownServerError) } {
             Ok(end) => {
                 self.saving = Some(end);
                 env.once_replicated(end, Then::Assign(self.id.clone()));

@@ -15,6 +15,8 @@ use crate::config::GroupConfig;
 use crate::ids::Offset;
 use crate::wire::records::{BatchBuilder, Codec};
 
+const NAME_BYTES_SHOWN: usize = 200;
+
 /// Whether a change was replicated in time. After an error it may still take effect.
 pub type Written = Later<Result<(), ResponseError>>;
 
@@ -53,9 +55,12 @@ impl Env<'_> {
         for (key, value) in records {
             batch.push(self.now_ms, Some(&key), value.as_deref(), &[]);
             if batch.plain_bytes() > bytes_max {
-                tracing::warn!(
-                    "a write for group {group:?} is larger than {bytes_max} bytes: raise \
+                self.host.warn(
+                    "group write",
+                    format_args!(
+                        "a write for group {group:?} is larger than {bytes_max} bytes: raise \
                      max.message.bytes on {OFFSETS_TOPIC}"
+                    ),
                 );
                 return Err(ResponseError::UnknownServerError);
             }
@@ -67,6 +72,22 @@ impl Env<'_> {
             error if error.is_retriable() => ResponseError::CoordinatorNotAvailable,
             _ => ResponseError::UnknownServerError,
         })
+    }
+
+    /// Whether `group` may take this much more memory.
+    pub fn may_grow(&self, group: &str, bytes: usize) -> bool {
+        let fits = bytes == 0 || bytes <= self.host.spare_bytes();
+        if !fits {
+            let limit = "the shard's groups and offsets fill their eighth of shard.memory.bytes; \
+                         raise it, or delete unused groups";
+            self.warn_of(group, limit);
+        }
+        fits
+    }
+
+    pub fn warn_of(&self, group: &str, limit: &'static str) {
+        let group = &group[..group.floor_char_boundary(NAME_BYTES_SHOWN)];
+        self.host.warn(limit, format_args!("refused a request for group {group:?}: {limit}"));
     }
 
     pub fn save(&mut self, group: &Group) -> Result<Offset, ResponseError> {

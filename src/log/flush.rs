@@ -51,6 +51,9 @@ pub(super) struct FlushQueue {
     /// When each flush that left runs in memory completed, and where it ended.
     cached: VecDeque<(Instant, LogKey, Offset)>,
     pub in_flight_bytes: usize,
+    /// Logs that may keep a segment open, in the order in which they began to.
+    kept_open: VecDeque<LogKey>,
+    kept_open_max: usize,
     /// What has been appended, fading with each tick.
     recent_bytes: usize,
     pub unflushed_bytes: usize,
@@ -67,6 +70,8 @@ impl FlushQueue {
             stalled: Vec::new(),
             cached: VecDeque::new(),
             in_flight_bytes: 0,
+            kept_open: VecDeque::new(),
+            kept_open_max: usize::MAX,
             recent_bytes: 0,
             unflushed_bytes: 0,
             cached_bytes: 0,
@@ -246,6 +251,17 @@ impl Store {
         self.logs_mut().for_each(|(_, log)| log.flushing.open = None);
     }
 
+    /// Lets at most this many logs keep their segment open between writes.
+    pub fn keep_segments_open(&mut self, most: usize) {
+        self.flush.kept_open_max = most;
+        while self.flush.kept_open.len() > most {
+            let oldest = self.flush.kept_open.pop_front();
+            if let Some(log) = oldest.and_then(|key| self.get_mut(key)) {
+                (log.flushing.open, log.flushing.is_listed_open) = (None, false);
+            }
+        }
+    }
+
     /// Takes the logs that are gone out of the turns, which a quiet shard never works through.
     pub(super) fn prune_turns(&mut self) {
         let mut turns = std::mem::take(&mut self.flush.turns);
@@ -398,11 +414,17 @@ impl Storage {
 
     /// Called after the write, so that a checkpoint that runs meanwhile cannot overlook it.
     fn list_unsynced(&self, key: LogKey, base: Offset, file: Rc<dyn File>, may_be_new: bool) {
-        let flushing = &mut self.store()[key].flushing;
+        let mut store = self.store();
+        let flushing = &mut store[key].flushing;
         flushing.directory_changed |= may_be_new;
         if !flushing.unsynced.contains(&base) {
             flushing.unsynced.push(base);
         }
         flushing.open = Some((base, file));
+        if !std::mem::replace(&mut flushing.is_listed_open, true) {
+            store.flush.kept_open.push_back(key);
+            let most = store.flush.kept_open_max;
+            store.keep_segments_open(most);
+        }
     }
 }

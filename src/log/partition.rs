@@ -80,6 +80,8 @@ pub(super) struct Flushing {
     pub unsynced: Vec<Offset>,
     /// The one written last, kept open until then unless descriptors run out.
     pub open: Option<(Offset, Rc<dyn File>)>,
+    /// It is among those that count as keeping one open.
+    pub is_listed_open: bool,
     pub directory_changed: bool,
 }
 

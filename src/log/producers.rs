@@ -48,6 +48,14 @@ pub enum Admission {
 }
 
 impl Producers {
+    pub fn count(&self) -> usize {
+        self.by_id.len()
+    }
+
+    pub fn knows(&self, id: i64) -> bool {
+        self.by_id.contains_key(&id)
+    }
+
     /// Decides whether a leader may append `batch`. A producer that is not known may begin with
     /// any sequence up to `latest_start`.
     pub fn admit(

@@ -64,8 +64,8 @@ fn check_locked_memory(limit: Option<u64>) -> Result<()> {
 }
 
 fn check_open_files(limit: Option<u64>, shard_count: usize) -> Result<()> {
-    // The node's own and a few clients', each shard's rings and journal, and the reserve.
-    let needed = 64 + 8 * shard_count as u64 + reserved_descriptors(shard_count);
+    const A_FEW_CLIENTS: u64 = 16;
+    let needed = reserved_descriptors(shard_count) + A_FEW_CLIENTS;
     let limit = limit.unwrap_or(u64::MAX);
     ensure!(
         limit >= needed,

@@ -159,12 +159,25 @@ impl Replicas {
     pub fn append(
         &mut self,
         store: &mut Store,
-        (id, records): (PartitionId, Bytes),
+        batch: (PartitionId, Bytes),
         terms: &Terms,
         claim: (&Receipt, usize),
     ) -> Result<Appended, Rejection> {
+        let check = |records, rules: &Rules| validate(records, rules, terms.now_ms);
+        self.append_checked(store, batch, terms, claim, check)
+    }
+
+    /// As [`Self::append`], with `check` in the place of [`validate`].
+    pub fn append_checked(
+        &mut self,
+        store: &mut Store,
+        (id, records): (PartitionId, Bytes),
+        terms: &Terms,
+        claim: (&Receipt, usize),
+        check: impl FnOnce(Bytes, &Rules) -> Result<Bytes, Rejection>,
+    ) -> Result<Appended, Rejection> {
         let sequenced = Sequenced::of(&records, id.index);
-        self.try_append(store, (id, records), terms, claim).inspect_err(|rejection| {
+        self.try_append(store, (id, records), terms, claim, check).inspect_err(|rejection| {
             if let Some(batch) = sequenced.filter(|_| rejection.error.is_retriable()) {
                 self.refusals.note(batch, terms.now);
             }
@@ -177,6 +190,7 @@ impl Replicas {
         (id, records): (PartitionId, Bytes),
         terms: &Terms,
         (receipt, number): (&Receipt, usize),
+        check: impl FnOnce(Bytes, &Rules) -> Result<Bytes, Rejection>,
     ) -> Result<Appended, Rejection> {
         let (key, replica, leader) = self.leading(id, None)?;
         if leader.drain.is_on() {
@@ -199,7 +213,7 @@ impl Replicas {
             record_bytes_max: config.max_decompressed_bytes,
             codec: codec.map(|codec| (codec, levels)),
         };
-        let batch = validate(records, &rules, terms.now_ms)?;
+        let batch = check(records, &rules)?;
         if batch.len() as u64 > config.segment_bytes {
             return Err(ResponseError::RecordListTooLarge.into());
         }
@@ -325,6 +339,12 @@ impl Replicas {
         if let Some(leader) = self.table.leader_mut(key) {
             leader.watchers.retain(|&(known, until)| known != watcher && until > now);
             leader.watchers.push((watcher, until));
+        }
+    }
+
+    pub fn unwatch(&mut self, id: PartitionId, watcher: Watcher) {
+        if let Some(leader) = self.keys.get(&id).and_then(|&key| self.table.leader_mut(key)) {
+            leader.watchers.retain(|&(known, _)| known != watcher);
         }
     }
 

@@ -3,38 +3,26 @@
 use std::cell::Cell;
 use std::future::poll_fn;
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
+use std::os::fd::{FromRawFd, IntoRawFd};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use futures_lite::FutureExt;
 use glommio::net::{TcpListener, TcpStream};
-use rustix::process::{Resource, getrlimit};
 
+use super::admission::Ticket;
 use super::socket::Socket;
 use super::state::{Shard, sleep_until};
+use super::turn::Turn;
 use crate::peer::replica::{HELLO_BYTES_MAX, PREAMBLE, decode_hello};
 use crate::replication::message::Hello;
 
 /// After a failed accept, which mostly means that descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-
-/// The file descriptors that connections must leave free, so that however many clients call, the
-/// logs and the metadata can still be written.
-pub fn reserved_descriptors(shard_count: usize) -> u64 {
-    32 + 4 * shard_count as u64
-}
-
-/// A new descriptor gets the lowest free number, so that tells how many are left at most.
-fn check_descriptors(reserved: u64) -> io::Result<()> {
-    let lowest_free = rustix::io::fcntl_dupfd_cloexec(io::stderr(), 0)?.as_raw_fd() as u64;
-    match getrlimit(Resource::Nofile).current {
-        Some(limit) if lowest_free + reserved >= limit => Err(io::Error::other(format!(
-            "nearly all of the {limit} open files allowed are in use; raise `ulimit -n`"
-        ))),
-        _ => Ok(()),
-    }
-}
+/// How long a caller past a limit on connections has to say that it is a follower.
+const TRIAL: Duration = Duration::from_secs(1);
+/// After this many, the shard's other work gets a turn.
+const ACCEPTS_PER_TURN: usize = 64;
 
 impl Shard {
     pub(super) async fn accept_forever(
@@ -46,51 +34,68 @@ impl Shard {
         // SAFETY: the descriptor is a listening TCP socket, and its ownership passes on.
         let listener = unsafe { TcpListener::from_raw_fd(socket.into_raw_fd()) };
         self.until_active().await;
-        let mut is_failing = false;
-        loop {
-            let accepted = async {
-                check_descriptors(reserved_descriptors(self.shard_count()))?;
-                io::Result::Ok(listener.shared_accept().await?)
-            };
-            match accepted.await {
-                Ok(accepted) => {
-                    is_failing = false;
-                    let (target, name) =
-                        (turn.replace((turn.get() + 1) % self.shard_count()), name.clone());
-                    self.mailboxes[target].post(move |shard| {
-                        shard.spawn(shard.clone().serve(accepted.bind_to_executor(), name.into()));
-                    });
-                }
-                Err(error) => {
-                    if !std::mem::replace(&mut is_failing, true) {
-                        tracing::warn!(
-                            "listener {name} cannot accept connections for now: {error}"
-                        );
-                    }
-                    for mailbox in self.mailboxes.iter() {
-                        mailbox.post(|shard| shard.storage.store().close_segments());
-                    }
-                    sleep_until(Instant::now() + ACCEPT_PAUSE).await;
-                }
+        let may_be_follower = name == self.config.inter_broker_listener;
+        for count in 1usize.. {
+            if count % ACCEPTS_PER_TURN == 0 {
+                Turn::pass().await;
             }
+            let accepted = match listener.shared_accept().await {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    self.pause_accepting(&name, error.into()).await;
+                    continue;
+                }
+            };
+            // glommio's `peer_addr` closes the descriptor when it fails, as it does after a reset.
+            let Ok(peer) = accepted.peer_addr() else { continue };
+            let Some(ticket) = self.admit(peer.ip().to_canonical(), may_be_follower) else {
+                drop(accepted.bind_to_executor());
+                continue;
+            };
+            let (target, name) =
+                (turn.replace((turn.get() + 1) % self.shard_count()), name.clone());
+            self.mailboxes[target].post(move |shard| {
+                shard.spawn(shard.clone().serve(accepted.bind_to_executor(), name.into(), ticket));
+            });
         }
     }
 
-    async fn serve(self: Rc<Self>, stream: TcpStream, listener: Rc<str>) {
+    async fn pause_accepting(&self, name: &str, error: io::Error) {
+        self.warn_of_limit(
+            "accept",
+            format_args!(
+                "listener {name} cannot accept connections for now: {error}; check the limit on \
+                 open files (ulimit -n)"
+            ),
+        );
+        for mailbox in self.mailboxes.iter() {
+            mailbox.post(|shard| shard.storage.store().close_segments());
+        }
+        sleep_until(Instant::now() + ACCEPT_PAUSE).await;
+    }
+
+    async fn serve(self: Rc<Self>, stream: TcpStream, listener: Rc<str>, ticket: Ticket) {
         let Ok(mut socket) = Socket::new(stream) else { return };
         self.until_image(|image| image.version > 0).await;
-        let mut hello = None;
+        let mut hello = Ok(None);
         if *listener == self.config.inter_broker_listener {
             let silent = async {
                 let idle_max = self.config.connections_max_idle.min(Duration::from_secs(86_400));
-                sleep_until(Instant::now() + idle_max).await;
+                let patience = if ticket.refusal.is_some() { TRIAL } else { idle_max };
+                sleep_until(Instant::now() + patience).await;
                 Err(io::ErrorKind::TimedOut.into())
             };
-            match self.read_hello(&mut socket).or(silent).await {
-                Ok(read) => hello = read,
-                Err(error) => return tracing::debug!("a new connection ended: {error}"),
-            }
+            socket.inbox.is_frugal = true;
+            hello = self.read_hello(&mut socket).or(silent).await;
+            socket.inbox.is_frugal = false;
         }
+        let hello = match (hello, &ticket.refusal) {
+            (Ok(None) | Err(_), Some(refusal)) => return self.warn_of_refusal(refusal),
+            (Err(error), None) => return tracing::debug!("a new connection ended: {error}"),
+            (Ok(hello), _) => hello,
+        };
+        // A follower does not count as a client.
+        let _ticket = hello.is_none().then_some(ticket);
         match hello {
             None => {
                 let handler = self.handler.get().expect("it is set before any task runs");

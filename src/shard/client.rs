@@ -11,6 +11,9 @@ use std::time::Instant;
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 
+use super::budget::{SMALL_REPLY_BYTES, Share, Stake, Stakes};
+use super::inbox::SMALL_BYTES;
+use super::intake::{Halt, Intake, is_produce};
 use super::socket::Socket;
 use super::state::Shard;
 use super::turn::{Turn, cost_of};
@@ -23,6 +26,9 @@ const IN_FLIGHT_MAX: usize = 1024;
 const IN_FLIGHT_BYTES_MAX: usize = 8 << 20;
 /// No further reply is made while this much waits for a client that does not read.
 const UNSENT_BYTES_MAX: usize = 256 << 10;
+/// What a connection keeps of the room that a burst of requests made it take.
+const KEPT_OUTPUT_BYTES: usize = 8 << 10;
+const KEPT_REPLIES: usize = 128;
 
 /// Why a connection is to be closed, once the replies before have been sent.
 #[derive(Debug)]
@@ -52,9 +58,41 @@ pub struct Connection {
     /// Since when nothing has moved; `None` while it is being read and waits for a reply.
     idle_since: Cell<Option<Instant>>,
     has_expired: Cell<bool>,
+    stakes: Stakes,
+    /// It holds memory for a request whose rest is still to come.
+    is_arriving: Cell<bool>,
+    /// For the request that is being handled.
+    surcharge: Cell<usize>,
 }
 
 impl Connection {
+    /// The request that is being handled takes this much memory beyond its own bytes.
+    pub fn charge(&self, bytes: usize) {
+        self.surcharge.set(bytes);
+    }
+
+    pub(super) fn stake(&self, share: Share) -> &Stake {
+        &self.stakes[share as usize]
+    }
+
+    pub(super) fn is_arriving(&self) -> bool {
+        self.is_arriving.get()
+    }
+
+    pub(super) fn wake(&self) {
+        self.waker.wake_by_ref();
+    }
+
+    /// Closes it without sending what is left.
+    pub(super) fn expire(&self) {
+        self.has_expired.set(true);
+        self.wake();
+    }
+
+    pub(super) fn peer_name(&self) -> String {
+        self.peer.map(|peer| peer.to_string()).unwrap_or_default()
+    }
+
     /// Names it to the shards that its fetches wait on.
     pub fn watcher(&self) -> Watcher {
         Watcher { shard: self.shard, waiter: Waiter::Connection(self.number) }
@@ -72,14 +110,24 @@ impl Connection {
     }
 }
 
+struct Unanswered {
+    reply: Reply,
+    cost: u32,
+    is_produce: bool,
+    /// It may hold a reservation, and so must be let finish.
+    has_begun: bool,
+}
+
 struct Client<'a> {
     shard: &'a Shard,
     handler: &'a dyn Handler,
     socket: Socket,
     connection: Rc<Connection>,
-    /// Each with what its request counts for.
-    replies: VecDeque<(Reply, usize)>,
-    in_flight_bytes: usize,
+    intake: Intake,
+    replies: VecDeque<Unanswered>,
+    /// What the unanswered requests count for: Produce, and the others.
+    appending_bytes: usize,
+    waiting_bytes: usize,
     closing: Option<Close>,
     turn: Turn,
 }
@@ -102,6 +150,9 @@ impl Shard {
             waker,
             idle_since: Cell::new(None),
             has_expired: Cell::new(false),
+            stakes: Stakes::default(),
+            is_arriving: Cell::new(false),
+            surcharge: Cell::new(0),
         });
         self.connections.borrow_mut().insert(connection.clone());
         let mut client = Client {
@@ -110,19 +161,23 @@ impl Shard {
             socket,
             connection,
             replies: VecDeque::new(),
-            in_flight_bytes: 0,
+            intake: Intake::default(),
+            appending_bytes: 0,
+            waiting_bytes: 0,
             closing: None,
             turn: Turn::default(),
         };
         let ended = std::future::poll_fn(|cx| client.poll(cx)).await;
-        let peer = client.connection.peer.map(|peer| peer.to_string()).unwrap_or_default();
+        let peer = client.connection.peer_name();
         match ended {
-            Ok(Close(reason)) => {
-                tracing::info!("closed the connection from {peer}: {}", reason.escape_debug())
-            }
+            Ok(Close(reason)) => self.warn_of_limit(
+                "closed",
+                format_args!("closed the connection from {peer}: {}", reason.escape_debug()),
+            ),
             Err(error) => tracing::debug!("the connection from {peer} ended: {error}"),
         }
-        client.release(client.in_flight_bytes);
+        client.replies.clear();
+        self.leave_budget(&client.connection);
         self.connections.borrow_mut().remove(client.connection.number);
     }
 
@@ -149,8 +204,7 @@ impl Shard {
             let idle =
                 connection.idle_since.get().map(|since| now.saturating_duration_since(since));
             if idle > Some(self.config.connections_max_idle) {
-                connection.has_expired.set(true);
-                connection.waker.wake_by_ref();
+                connection.expire();
             }
         }
     }
@@ -165,11 +219,13 @@ impl Client<'_> {
         loop {
             let held = self.socket.inbox.bytes().len();
             let is_drained = self.read_requests(cx)?;
-            let answered_any = self.write_replies(cx);
+            let unsent_max = self.unsent_bytes_max();
+            let answered_any = self.write_replies(cx, unsent_max);
             let mut output = self.connection.output.borrow_mut();
             let unsent = output.len();
-            let was_backed_up = unsent >= UNSENT_BYTES_MAX;
+            let was_backed_up = unsent >= unsent_max;
             let is_sent = self.socket.poll_send(cx, &mut output)?.is_ready();
+            self.connection.stake(Share::Replies).note_progress(unsent - output.len());
             if is_sent
                 && self.replies.is_empty()
                 && let Some(close) = self.closing.take()
@@ -185,6 +241,8 @@ impl Client<'_> {
                 let is_idle = self.replies.is_empty() || !is_sent || !is_drained;
                 let since = self.connection.idle_since.get().unwrap_or(self.shard.coarse_now.get());
                 self.connection.idle_since.set(is_idle.then_some(since));
+                drop(output);
+                self.park();
                 return Poll::Pending;
             }
         }
@@ -192,70 +250,103 @@ impl Client<'_> {
 
     /// Starts requests until a limit is met, or the socket is drained, which returns true.
     fn read_requests(&mut self, cx: &mut Context<'_>) -> io::Result<bool> {
-        let (pool, bytes_max) = (&self.shard.buffers, self.shard.config.socket_request_max_bytes);
-        while self.poll_may_read(cx).is_ready() {
-            let frame = match self.socket.poll_frame(cx, pool, bytes_max) {
-                Poll::Pending => return Ok(true),
-                Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::InvalidData => {
-                    self.closing = Some(Close(format!("{error} (socket.request.max.bytes)")));
-                    break;
-                }
-                Poll::Ready(frame) => frame?,
-            };
-            let cost = cost_of(&frame);
-            self.shard.meters.requests.add(1);
-            match self.handler.handle(&self.connection, frame) {
-                Ok(reply) => self.replies.push_back((reply, cost)),
-                Err(close) => {
-                    self.closing = Some(close);
-                    break;
-                }
-            }
-            self.in_flight_bytes += cost;
-            self.shard.request_bytes.set(self.shard.request_bytes.get() + cost);
-            self.turn.spend(cx, cost);
+        while self.may_read() {
+            let started =
+                match self.intake.next(cx, (self.shard, &self.connection), &mut self.socket) {
+                    Ok(frame) => self.start(cx, frame),
+                    Err(Halt::Drained) => return Ok(true),
+                    Err(Halt::Queued) => break,
+                    Err(Halt::TooLarge(reason)) => Err(Close(reason)),
+                    Err(Halt::Failed(error)) => return Err(error),
+                };
+            self.closing = started.err();
         }
-        self.socket.inbox.rest(pool);
         Ok(false)
     }
 
-    /// A full connection needs no waker here: the reply that frees it wakes it.
-    fn poll_may_read(&self, cx: &mut Context<'_>) -> Poll<()> {
-        if self.closing.is_some()
-            || self.replies.len() >= IN_FLIGHT_MAX
-            || self.in_flight_bytes >= IN_FLIGHT_BYTES_MAX
-            || self.turn.is_over()
-        {
-            return Poll::Pending;
+    fn start(&mut self, cx: &mut Context<'_>, frame: Bytes) -> Result<(), Close> {
+        let (cost, is_produce) = (cost_of(&frame), is_produce(&frame));
+        self.shard.meters.requests.add(1);
+        let reply = self.handler.handle(&self.connection, frame)?;
+        let cost = cost + self.connection.surcharge.take();
+        self.replies.push_back(Unanswered {
+            reply,
+            cost: cost as u32,
+            is_produce,
+            has_begun: false,
+        });
+        if is_produce {
+            self.appending_bytes += cost;
+            self.shard.budget.hold(&self.connection, Share::Appends, self.appending_bytes);
+        } else {
+            self.waiting_bytes += cost;
         }
-        self.shard.poll_room_for_requests(cx)
+        self.turn.spend(cx, cost);
+        Ok(())
+    }
+
+    /// A full connection needs no waker here: the reply that frees it wakes it.
+    fn may_read(&self) -> bool {
+        let budget = &self.shard.budget;
+        // Long pipelines end well before a share does, which leaves the rest to other clients.
+        let allowance = |share| {
+            let is_crowded = budget.held(share) > budget.limit(share) / 2;
+            if is_crowded { SMALL_BYTES } else { IN_FLIGHT_BYTES_MAX }
+        };
+        let has_room = self.replies.len() < IN_FLIGHT_MAX
+            && self.appending_bytes < allowance(Share::Appends)
+            && self.waiting_bytes < allowance(Share::Requests);
+        self.closing.is_none() && !self.turn.is_over() && (has_room || self.intake.is_arriving())
+    }
+
+    fn unsent_bytes_max(&self) -> usize {
+        if self.shard.is_free(Share::Replies) { UNSENT_BYTES_MAX } else { SMALL_BYTES }
     }
 
     /// Returns whether any request was finished.
-    fn write_replies(&mut self, cx: &mut Context<'_>) -> bool {
-        let mut freed = 0;
-        let has_room =
-            |connection: &Connection| connection.output.borrow().len() < UNSENT_BYTES_MAX;
-        while has_room(&self.connection)
-            && let Some((reply, cost)) = self.replies.front_mut()
-            && let Poll::Ready(outcome) = reply.as_mut().poll(cx)
+    fn write_replies(&mut self, cx: &mut Context<'_>, unsent_max: usize) -> bool {
+        let before = self.replies.len();
+        let has_room = |connection: &Connection| connection.output.borrow().len() < unsent_max;
+        while let Some(Unanswered { reply, cost, is_produce, has_begun }) = self.replies.front_mut()
+            && (*has_begun || has_room(&self.connection))
         {
-            freed += *cost;
+            *has_begun = true;
+            let Poll::Ready(outcome) = reply.as_mut().poll(cx) else { break };
+            let held =
+                if *is_produce { &mut self.appending_bytes } else { &mut self.waiting_bytes };
+            *held -= *cost as usize;
+            self.connection.stake(Share::Requests).note_progress(*cost as usize);
             self.replies.pop_front();
             if let Err(close) = outcome {
                 self.replies.clear();
+                (self.appending_bytes, self.waiting_bytes) = (0, 0);
                 self.closing = Some(close);
             }
         }
-        if freed > 0 {
-            self.release(freed);
-        }
-        freed > 0
+        self.shard.budget.hold(&self.connection, Share::Appends, self.appending_bytes);
+        self.replies.len() < before
     }
 
-    fn release(&mut self, bytes: usize) {
-        self.in_flight_bytes -= bytes;
-        self.shard.request_bytes.set(self.shard.request_bytes.get() - bytes);
-        self.shard.on_room_freed();
+    /// Lets go of what it can, and tells the budget of the rest. A little is always free.
+    fn park(&mut self) {
+        let (shard, connection) = (self.shard, &*self.connection);
+        let mut output = connection.output.borrow_mut();
+        if output.is_empty() && output.memory_bytes() > KEPT_OUTPUT_BYTES {
+            *output = Output::default();
+        } else if output.len() <= SMALL_REPLY_BYTES {
+            output.unpin();
+        }
+        if self.replies.is_empty() {
+            self.replies.shrink_to(KEPT_REPLIES);
+        }
+        let above = |bytes, free| if bytes > free { bytes } else { 0 };
+        let (arriving, giant) = self.intake.park(shard, &mut self.socket);
+        let requests = above(arriving, SMALL_BYTES) + above(self.waiting_bytes, 2 * SMALL_BYTES);
+        connection.is_arriving.set(self.intake.is_arriving());
+        shard.budget.hold(connection, Share::Requests, requests);
+        shard.budget.hold(connection, Share::Giant, giant);
+        let replies = above(output.memory_bytes(), KEPT_OUTPUT_BYTES);
+        shard.budget.hold(connection, Share::Replies, replies);
+        shard.pass_on(connection);
     }
 }

@@ -1,6 +1,6 @@
 //! Runs a group coordinator for each partition of `__consumer_offsets` that the shard leads.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::rc::Rc;
@@ -38,6 +38,8 @@ pub(super) struct Tenure {
     coordinator: RefCell<Option<Coordinator>>,
     /// Raised when the tenure ends, or its next deadline comes nearer.
     stirred: RefCell<Signal>,
+    /// The coordinator's, as of its last turn.
+    memory_bytes: Cell<usize>,
 }
 
 /// The log as the coordinator sees it during one turn.
@@ -72,6 +74,14 @@ impl Host for Desk<'_> {
 
     fn random_id(&mut self) -> Uuid {
         Uuid::new_v4()
+    }
+
+    fn spare_bytes(&self) -> usize {
+        (self.shard.config.shard_memory_bytes / 8).saturating_sub(self.shard.group_bytes())
+    }
+
+    fn warn(&self, kind: &'static str, line: std::fmt::Arguments<'_>) {
+        self.shard.warn_of_limit(kind, line);
     }
 }
 
@@ -113,6 +123,10 @@ impl Shard {
         outcome.ok_or(ResponseError::CoordinatorLoadInProgress)
     }
 
+    pub(super) fn group_bytes(&self) -> usize {
+        self.tenures.borrow().values().map(|tenure| tenure.memory_bytes.get()).sum()
+    }
+
     fn holds(&self, tenure: &Tenure) -> bool {
         self.replicas().leading(tenure.id, Some(tenure.epoch)).is_ok()
     }
@@ -135,6 +149,7 @@ impl Shard {
         let before = coordinator.next_deadline();
         let result = self
             .at_desk(tenure, |now, now_ms, desk| work(&mut coordinator.turn(now, now_ms, desk)));
+        tenure.memory_bytes.set(coordinator.memory_bytes());
         if coordinator.next_deadline().is_some_and(|next| before.is_none_or(|at| next < at)) {
             tenure.stirred.borrow_mut().raise();
         }
@@ -188,8 +203,9 @@ impl Shard {
             });
             for (id, epoch, key) in self.led_offset_partitions() {
                 self.tenures.borrow_mut().entry(id.index).or_insert_with(|| {
-                    let (coordinator, stirred) = Default::default();
-                    let tenure = Rc::new(Tenure { id, epoch, key, coordinator, stirred });
+                    let (coordinator, stirred, memory_bytes) = Default::default();
+                    let tenure =
+                        Rc::new(Tenure { id, epoch, key, coordinator, stirred, memory_bytes });
                     self.spawn(self.clone().serve_tenure(tenure.clone()));
                     tenure
                 });

@@ -13,11 +13,11 @@ use futures_lite::AsyncRead;
 use glommio::net::TcpStream;
 
 /// Holds a batch of the default largest size, and what follows it.
-const BUFFER_BYTES: usize = 1280 << 10;
+pub(super) const BUFFER_BYTES: usize = 1280 << 10;
 const POOLED_MAX: usize = 8;
 const READ_BYTES: usize = 128 << 10;
-/// Less than this is copied out rather than keep a buffer from the pool.
-const SMALL_BYTES: usize = 4 << 10;
+/// Up to this much is copied out rather than keep a buffer from the pool.
+pub(super) const SMALL_BYTES: usize = 4 << 10;
 
 #[derive(Default)]
 pub(super) struct BufferPool(RefCell<Vec<BytesMut>>);
@@ -53,13 +53,26 @@ pub(super) struct Inbox {
     /// Its spare capacity is initialised: it came from the pool, or has none.
     buffer: BytesMut,
     is_pooled: bool,
+    /// Of the allocation that the buffer lies in.
+    memory_bytes: usize,
+    /// It reads ahead only as far as [`SMALL_BYTES`], so that it holds little if it has to wait.
+    pub is_frugal: bool,
 }
 
 impl Inbox {
     pub fn holding(bytes: &[u8]) -> Self {
-        let mut buffer = BytesMut::zeroed(bytes.len());
-        buffer.copy_from_slice(bytes);
-        Self { buffer, is_pooled: false }
+        Self::with_room(bytes, bytes.len())
+    }
+
+    fn with_room(bytes: &[u8], capacity: usize) -> Self {
+        let mut buffer = BytesMut::zeroed(capacity);
+        buffer.clear();
+        buffer.extend_from_slice(bytes);
+        Self { buffer, memory_bytes: capacity, ..Self::default() }
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        self.memory_bytes
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -71,7 +84,7 @@ impl Inbox {
     }
 
     fn replace(&mut self, pool: &BufferPool, with: Self) {
-        let old = std::mem::replace(self, with);
+        let old = std::mem::replace(self, Self { is_frugal: self.is_frugal, ..with });
         if old.is_pooled {
             pool.give(old.buffer);
         }
@@ -79,8 +92,17 @@ impl Inbox {
 
     /// Gives the buffer back unless it holds much.
     pub fn rest(&mut self, pool: &BufferPool) {
-        if self.buffer.len() < SMALL_BYTES && (self.is_pooled || self.buffer.is_empty()) {
+        let held = self.buffer.len();
+        if held <= SMALL_BYTES && (self.memory_bytes > SMALL_BYTES || held == 0) {
             self.replace(pool, Self::holding(&self.buffer));
+        }
+    }
+
+    /// Trades a buffer from the pool for one that just takes a message of `wanted` bytes.
+    pub fn shrink_to(&mut self, pool: &BufferPool, wanted: usize) {
+        let capacity = wanted.max(self.buffer.len());
+        if self.is_pooled && capacity < BUFFER_BYTES {
+            self.replace(pool, Self::with_room(&self.buffer, capacity));
         }
     }
 
@@ -98,16 +120,21 @@ impl Inbox {
         // Memory follows the bytes that have come, not the length that the message claims.
         let len = if missing > SMALL_BYTES {
             missing.min(held.max(BUFFER_BYTES - held.min(BUFFER_BYTES)))
+        } else if self.is_frugal {
+            missing.max(SMALL_BYTES.saturating_sub(held))
         } else {
             READ_BYTES
         };
         if held == 0 && self.is_pooled {
             let _ = self.buffer.try_reclaim(BUFFER_BYTES);
         }
-        if self.buffer.capacity() - held < len.min(missing.max(SMALL_BYTES)).min(READ_BYTES) {
+        let needed = if held > SMALL_BYTES { missing } else { missing.max(SMALL_BYTES) };
+        if self.buffer.capacity() - held < len.min(needed).min(READ_BYTES) {
             let mut buffer = pool.take(held + len);
             buffer.extend_from_slice(&self.buffer);
-            self.replace(pool, Self { is_pooled: held + len <= BUFFER_BYTES, buffer });
+            let (is_pooled, memory_bytes) =
+                (held + len <= BUFFER_BYTES, (held + len).max(BUFFER_BYTES));
+            self.replace(pool, Self { buffer, is_pooled, memory_bytes, is_frugal: false });
         }
         let end = (held + len).min(self.buffer.capacity());
         // SAFETY: `end` is within the capacity, and every buffer here was allocated zeroed.

@@ -45,6 +45,8 @@ impl Shard {
         let leaders = || replicas.iter().filter_map(|(_, replica)| replica.leader());
         for (name, value) in [
             ("corelane_connections", self.connections.borrow().len()),
+            ("corelane_connections_awaiting_memory", self.budget.waiting()),
+            ("corelane_group_bytes", self.group_bytes()),
             ("corelane_replicas", replicas.iter().count()),
             ("corelane_leaders", leaders().count()),
             (

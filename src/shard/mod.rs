@@ -4,22 +4,30 @@
 //! glommio does not show outside this module.
 
 mod accept;
+mod admission;
+mod appending;
+mod budget;
 mod cleaning;
 mod client;
 mod coordinators;
 mod disk;
 mod following;
 mod inbox;
+mod intake;
 mod leading;
 mod mail;
 mod meters;
+mod producer_ids;
 mod run;
 mod socket;
 mod state;
 mod topics;
 mod turn;
+mod warnings;
 
-pub use accept::reserved_descriptors;
+pub use admission::reserved_descriptors;
+pub use appending::{Appending, Verdict};
+pub use budget::Share;
 pub use client::{Close, Connection, Handler, Reply};
 pub use mail::Mailbox;
 pub use run::{Exit, Setup, WrapDisk, recover, spawn};

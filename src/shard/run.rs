@@ -27,6 +27,8 @@ const HELPER_THREADS: usize = 2;
 const ISR_REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// Between the sweeps that visit every connection or every log.
 const SWEEP_INTERVAL_MAX: Duration = Duration::from_secs(30);
+/// Between the counts of what has a limit and no counter of its own.
+const COUNT_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Lets a test put faults between the logs and the real disk.
 pub type WrapDisk = fn(Rc<dyn Disk>) -> Rc<dyn Disk>;
@@ -112,6 +114,7 @@ async fn run(setup: Setup) -> io::Result<()> {
     }
     let on_stored = |keys: &[LogKey]| {
         shard.meters.commits.add(1);
+        shard.backlog.end_stretch();
         shard.replicas().on_stored(&mut shard.storage.store(), keys, Instant::now());
     };
     shard.storage.run(on_stored, || shard.on_room_freed()).await
@@ -175,6 +178,7 @@ impl Shard {
         let sweep_interval = (config.connections_max_idle.min(config.producer_id_expiration) / 4)
             .min(SWEEP_INTERVAL_MAX);
         let (mut next_sweep, mut disk) = (Instant::now(), StallWatch::default());
+        let mut next_count = Instant::now();
         loop {
             let (now, now_ms) = (Instant::now(), wall_clock_ms());
             self.coarse_now.set(now);
@@ -183,11 +187,19 @@ impl Shard {
             if !disk.is_stalled(&self.storage.store()) {
                 self.controller.pulse(self.index);
             }
+            self.review_holders();
+            self.backlog.end_stretch();
+            if now >= next_count {
+                next_count = now + COUNT_INTERVAL;
+                self.storage.store().keep_segments_open(self.open_segments_max());
+                self.count_producers(now_ms, false);
+            }
             if now >= next_sweep {
                 next_sweep = now + sweep_interval;
                 self.close_idle_connections(now);
                 let expiration_ms = config.producer_id_expiration.as_millis() as i64;
                 self.storage.store().expire_producers(now_ms.saturating_sub(expiration_ms));
+                self.count_producers(now_ms, true);
             }
             // From its end, since a timer that is already due would let no other task run.
             sleep_until(Instant::now() + TICK).await;

@@ -17,7 +17,7 @@ use super::inbox::{BufferPool, Inbox};
 use crate::wire::Output;
 
 const IOV_MAX: usize = 1024;
-const LENGTH_BYTES: usize = 4;
+pub(super) const LENGTH_BYTES: usize = 4;
 
 pub(super) struct Socket {
     stream: TcpStream,
@@ -80,6 +80,27 @@ impl Socket {
         Poll::Ready(Ok(()))
     }
 
+    /// What has arrived and has not been read.
+    pub fn unread_bytes(&self) -> usize {
+        rustix::io::ioctl_fionread(self.descriptor()).map_or(0, |bytes| bytes as usize)
+    }
+
+    /// The size of the next frame with its length. A length above `bytes_max` is `InvalidData`.
+    pub fn poll_frame_bytes(
+        &mut self,
+        cx: &mut Context<'_>,
+        pool: &BufferPool,
+        bytes_max: usize,
+    ) -> Poll<io::Result<usize>> {
+        ready!(self.poll_hold(cx, pool, LENGTH_BYTES))?;
+        let claimed = self.inbox.bytes().get_i32();
+        let Some(len) = usize::try_from(claimed).ok().filter(|&len| len <= bytes_max) else {
+            let reason = format!("a message claims {claimed} bytes, and the limit is {bytes_max}");
+            return Poll::Ready(Err(io::Error::new(io::ErrorKind::InvalidData, reason)));
+        };
+        Poll::Ready(Ok(LENGTH_BYTES + len))
+    }
+
     /// The next frame, without its length. A length above `bytes_max` is `InvalidData`.
     pub fn poll_frame(
         &mut self,
@@ -87,16 +108,16 @@ impl Socket {
         pool: &BufferPool,
         bytes_max: usize,
     ) -> Poll<io::Result<Bytes>> {
-        ready!(self.poll_hold(cx, pool, LENGTH_BYTES))?;
-        let claimed = self.inbox.bytes().get_i32();
-        let Some(len) = usize::try_from(claimed).ok().filter(|&len| len <= bytes_max) else {
-            let reason = format!("a message claims {claimed} bytes, and the limit is {bytes_max}");
-            return Poll::Ready(Err(io::Error::new(io::ErrorKind::InvalidData, reason)));
-        };
-        ready!(self.poll_hold(cx, pool, LENGTH_BYTES + len))?;
-        let mut frame = self.inbox.take(LENGTH_BYTES + len);
+        let bytes = ready!(self.poll_frame_bytes(cx, pool, bytes_max))?;
+        ready!(self.poll_hold(cx, pool, bytes))?;
+        Poll::Ready(Ok(self.take_frame(bytes)))
+    }
+
+    /// The inbox must hold that many bytes.
+    pub fn take_frame(&mut self, bytes: usize) -> Bytes {
+        let mut frame = self.inbox.take(bytes);
         frame.advance(LENGTH_BYTES);
-        Poll::Ready(Ok(frame))
+        frame
     }
 
     /// Sends all of `output`. glommio's vectored write sends one slice only, so this calls

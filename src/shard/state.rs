@@ -12,12 +12,16 @@ use glommio::timer::Timer;
 use glommio::{Latency, Shares, TaskQueueHandle};
 use slab::Slab;
 
+use super::admission::Census;
+use super::appending::Backlog;
+use super::budget::{Budget, Share};
 use super::client::{Connection, Handler};
 use super::coordinators::Tenures;
 use super::inbox::BufferPool;
 use super::mail::Mailbox;
 use super::meters::Meters;
 use super::topics::Topics;
+use super::warnings::Warnings;
 use crate::config::NodeConfig;
 use crate::ids::BrokerEpoch;
 use crate::log::{Signal, Storage};
@@ -46,8 +50,11 @@ pub struct Shard {
     pub(super) buffers: BufferPool,
     /// The time of the last tick.
     pub(super) coarse_now: Cell<Instant>,
-    /// Requests that this shard has read and not yet seen answered.
-    pub(super) request_bytes: Cell<usize>,
+    pub(super) budget: Budget,
+    pub(super) backlog: Backlog,
+    pub(super) census: Census,
+    pub(super) has_too_many_producers: Cell<bool>,
+    pub(super) warnings: Warnings,
     room_freed: RefCell<Signal>,
     image_changed: RefCell<Signal>,
     background: TaskQueueHandle,
@@ -72,6 +79,7 @@ impl Shard {
     ) -> Self {
         let now = Instant::now();
         let replicas = Replicas::new(config.clone(), index, &storage.store(), now);
+        let budget = Budget::new(config.shard_memory_bytes);
         let shares = Shares::Static(BACKGROUND_SHARES);
         Self {
             index,
@@ -88,7 +96,11 @@ impl Shard {
             connections: RefCell::default(),
             buffers: BufferPool::default(),
             coarse_now: Cell::new(now),
-            request_bytes: Cell::new(0),
+            budget,
+            backlog: Backlog::default(),
+            census: Census::default(),
+            has_too_many_producers: Cell::new(false),
+            warnings: Warnings::default(),
             room_freed: RefCell::default(),
             image_changed: RefCell::default(),
             background: glommio::executor().create_task_queue(
@@ -173,25 +185,22 @@ impl Shard {
         glommio::spawn_local_into(task, self.background).expect("the queue exists").await
     }
 
-    /// Whether new client requests may be read. The last quarter of the budget is left to
-    /// replication and the cache.
-    pub(super) fn poll_room_for_requests(&self, cx: &Context<'_>) -> Poll<()> {
-        self.poll_room(cx, self.request_bytes.get(), self.config.shard_memory_bytes / 4 * 3)
-    }
-
     /// Whether the logs may take more from clients. Another shard's clients wait on this too.
     pub fn poll_room_for_appends(&self, cx: &Context<'_>) -> Poll<()> {
-        self.poll_room(cx, 0, self.config.shard_memory_bytes / 4 * 3)
+        self.poll_room(cx, self.budget.limit(Share::Appends))
     }
 
     pub(super) fn poll_room_for_replication(&self, cx: &Context<'_>) -> Poll<()> {
-        self.poll_room(cx, 0, self.config.shard_memory_bytes / 8 * 7)
+        self.poll_room(cx, self.config.shard_memory_bytes / 16 * 7)
     }
 
-    fn poll_room(&self, cx: &Context<'_>, also_held: usize, limit: usize) -> Poll<()> {
-        if self.storage.store().unflushed_bytes() + also_held <= limit
+    pub(super) fn logs_have_room(&self, also_held: usize, limit: usize) -> bool {
+        self.storage.store().unflushed_bytes() + self.backlog.bytes.get() + also_held <= limit
             && !self.storage.journal_is_full()
-        {
+    }
+
+    fn poll_room(&self, cx: &Context<'_>, limit: usize) -> Poll<()> {
+        if self.logs_have_room(0, limit) {
             return Poll::Ready(());
         }
         self.room_freed.borrow_mut().register(cx.waker());
@@ -200,5 +209,6 @@ impl Shard {
 
     pub(super) fn on_room_freed(&self) {
         self.room_freed.borrow_mut().raise();
+        self.call_next(Share::Appends);
     }
 }

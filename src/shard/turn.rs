@@ -1,7 +1,7 @@
 //! Keeps a connection that never runs dry from having its shard to itself.
 
 use std::pin::Pin;
-use std::task::Context;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use glommio::timer::Timer;
@@ -23,6 +23,19 @@ pub(super) struct Turn {
 }
 
 impl Turn {
+    /// Completes once the sockets and the disk have had a turn.
+    pub async fn pass() {
+        let mut timer: Option<Timer> = None;
+        std::future::poll_fn(|cx| match &mut timer {
+            Some(timer) => Pin::new(timer).poll(cx).map(drop),
+            None => {
+                timer = Some(wake_after_next_poll(cx));
+                Poll::Pending
+            }
+        })
+        .await;
+    }
+
     pub fn begin(&mut self) {
         self.spent = 0;
     }

@@ -124,6 +124,19 @@ pub fn with_expanded<T>(
 
 thread_local! {
     static EXPANDER: Cell<Option<Expander>> = const { Cell::new(None) };
+    static BYTES_MAX: Cell<usize> = const { Cell::new(EXPANDED_BYTES_MAX) };
+    /// The most that a batch has expanded to, or above `BYTES_MAX` if one did not fit.
+    static LARGEST: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Runs `work` with a lower limit on what a batch may expand to. Also returns the most that one
+/// did, which is above the limit if it was met.
+pub fn with_limit<T>(bytes_max: usize, work: impl FnOnce() -> T) -> (T, usize) {
+    let before = BYTES_MAX.replace(bytes_max);
+    LARGEST.set(0);
+    let result = work();
+    BYTES_MAX.set(before);
+    (result, LARGEST.get())
 }
 
 #[derive(Default)]
@@ -137,6 +150,7 @@ impl Expander {
         let plain = &mut self.plain;
         plain.filled = 0;
         plain.overflowed = false;
+        plain.bytes_max = BYTES_MAX.get();
         let outcome = match codec {
             Codec::None => plain.copy(payload),
             Codec::Gzip => expand_gzip(payload, plain),
@@ -144,6 +158,8 @@ impl Expander {
             Codec::Lz4 => expand_lz4(payload, plain),
             Codec::Zstd => expand_zstd(payload, plain, self.zstd.get_or_insert_with(DCtx::create)),
         };
+        let reached = if plain.overflowed { plain.bytes_max + 1 } else { plain.filled };
+        LARGEST.set(LARGEST.get().max(reached));
         match outcome {
             Some(()) => Ok(&plain.buffer[..plain.filled]),
             None if plain.overflowed => Err(ExpandError::TooLarge),
@@ -164,6 +180,7 @@ impl Expander {
 struct Plain {
     buffer: Vec<u8>,
     filled: usize,
+    bytes_max: usize,
     overflowed: bool,
 }
 
@@ -178,7 +195,7 @@ impl Plain {
     }
 
     fn admit(&mut self, bytes: usize) -> Option<()> {
-        self.overflowed = bytes > EXPANDED_BYTES_MAX - self.filled;
+        self.overflowed = bytes > self.bytes_max - self.filled;
         (!self.overflowed).then_some(())
     }
 

@@ -18,6 +18,8 @@ pub struct Output {
     /// Each goes out before the byte of `copied` at its position. None is empty.
     shared: VecDeque<(usize, Bytes)>,
     shared_bytes: usize,
+    /// Some of `shared` may be slices of larger buffers.
+    pins: bool,
 }
 
 impl Output {
@@ -30,6 +32,19 @@ impl Output {
         self.len() == 0
     }
 
+    /// What it keeps in memory, once it is [unpinned](Self::unpin).
+    pub fn memory_bytes(&self) -> usize {
+        let places = self.shared.capacity() * size_of::<(usize, Bytes)>();
+        self.copied.capacity() + places + self.shared_bytes
+    }
+
+    /// Copies what it holds by reference, and so lets go of the buffers that those bytes lie in.
+    pub fn unpin(&mut self) {
+        if std::mem::take(&mut self.pins) {
+            self.shared.iter_mut().for_each(|(_, bytes)| *bytes = Bytes::copy_from_slice(bytes));
+        }
+    }
+
     #[inline]
     pub fn push(&mut self, bytes: &[u8]) {
         self.copied.extend_from_slice(bytes);
@@ -39,6 +54,7 @@ impl Output {
     pub fn push_shared(&mut self, bytes: Bytes) {
         if !bytes.is_empty() {
             self.shared_bytes += bytes.len();
+            self.pins = true;
             self.shared.push_back((self.copied.len(), bytes));
         }
     }
@@ -59,6 +75,7 @@ impl Output {
         let start = self.copied.len();
         self.push(&other.copied[other.sent..]);
         self.shared_bytes += other.shared_bytes;
+        self.pins |= other.pins;
         let moved = other.shared.into_iter().map(|(at, bytes)| (start + at - other.sent, bytes));
         self.shared.extend(moved);
     }
@@ -166,6 +183,16 @@ mod tests {
                 prop_assert_eq!(&whole.to_vec(), &whole_model);
             }
         }
+    }
+
+    #[test]
+    fn unpinning_frees_the_buffer_and_keeps_the_bytes() {
+        let (mut output, buffer) = (Output::default(), Bytes::from(vec![7; 1000]));
+        output.push_shared(buffer.slice(..3));
+        assert!(!buffer.is_unique());
+        output.unpin();
+        assert!(buffer.is_unique());
+        assert_eq!(output.to_vec(), [7; 3]);
     }
 
     #[test]

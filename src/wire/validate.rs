@@ -11,6 +11,7 @@ use kafka_protocol::ResponseError::{
 };
 
 use super::batch::{self, BatchHeader, Codec, LOG_APPEND_TIME, MAGIC, PREFIX_BYTES};
+use super::compression::with_limit;
 use super::records::{BatchBuilder, ExpandError, Record, RecordsError, for_each_record};
 use super::rewrite::{Levels, recompress};
 
@@ -24,6 +25,8 @@ const LENGTH_MIN: i32 = 14;
 const PRODUCER_ID_END: usize = 51;
 /// Checking stops here, so that a small compressed batch cannot ask for a huge reply.
 const RECORD_ERRORS_MAX: usize = 100;
+/// Effort is counted in bytes to expand and read through. This much takes a few milliseconds.
+pub const BRIEF_EFFORT_MAX: usize = 4 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rules {
@@ -37,6 +40,28 @@ pub struct Rules {
     pub record_bytes_max: usize,
     /// The codec to store the batch in, if not the producer's.
     pub codec: Option<(Codec, Levels)>,
+}
+
+impl Rules {
+    /// Whether checking `records` is one quick pass over their own bytes.
+    #[inline]
+    pub fn is_plain(&self, records: &[u8]) -> bool {
+        records.len() <= BRIEF_EFFORT_MAX
+            && self.codec.is_none_or(|(wanted, _)| wanted == Codec::None)
+            && BatchHeader::peek(records).is_none_or(|header| header.codec() == Some(Codec::None))
+    }
+
+    /// Roughly how many times longer than reading them it takes to store records sent in `codec`.
+    fn effort_per_byte(&self, codec: Option<Codec>) -> usize {
+        match self.codec.filter(|(wanted, _)| Some(*wanted) != codec) {
+            None => 1,
+            Some((Codec::None | Codec::Snappy, _)) => 3,
+            Some((Codec::Lz4, levels)) if levels.lz4 == Levels::DEFAULT.lz4 => 3,
+            Some((Codec::Zstd, levels)) if levels.zstd <= Levels::DEFAULT.zstd => 4,
+            Some((Codec::Gzip, _)) => 32,
+            Some((Codec::Lz4 | Codec::Zstd, _)) => 256,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -92,12 +117,28 @@ pub fn validate(mut records: Bytes, rules: &Rules, now_ms: i64) -> Result<Bytes,
         check_size(&records, rules)?;
     }
     if let Some((wanted, levels)) = rules.codec.filter(|(wanted, _)| *wanted != codec) {
+        // They were just read, but renumbering may have made them too large to expand.
         records =
-            recompress(&records, wanted, levels).expect("these records were just read").into();
+            recompress(&records, wanted, levels).or_else(|e| reject(MessageTooLarge, e))?.into();
         check_size(&records, rules)?;
     }
     let max_timestamp = if rules.log_append_time { now_ms } else { survey.max_timestamp };
     Ok(with_timestamp(records, max_timestamp, rules.log_append_time))
+}
+
+/// As [`validate`], unless that takes more than [`BRIEF_EFFORT_MAX`]. Also returns the effort spent.
+pub fn validate_briefly(
+    records: Bytes,
+    rules: &Rules,
+    now_ms: i64,
+) -> (Option<Result<Bytes, Rejection>>, usize) {
+    let per_byte = rules.effort_per_byte(BatchHeader::peek(&records).and_then(BatchHeader::codec));
+    let (sent, bytes_max) = (records.len(), BRIEF_EFFORT_MAX / per_byte);
+    if sent > bytes_max {
+        return (None, 0);
+    }
+    let (checked, expanded) = with_limit(bytes_max, || validate(records, rules, now_ms));
+    ((expanded <= bytes_max).then_some(checked), sent.max(expanded) * per_byte)
 }
 
 fn sole_batch(records: &[u8], rules: &Rules) -> Result<BatchHeader, Rejection> {

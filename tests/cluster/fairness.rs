@@ -58,7 +58,7 @@ fn a_crowd_of_connections_leaves_the_node_descriptors_for_its_files() {
     let pid = Pid::from_raw(cluster.process(1).pid() as i32);
     prlimit(pid, Resource::Nofile, Rlimit { current: Some(128), maximum: Some(128) }).unwrap();
     let crowd: Vec<_> = (0..128).map(|_| cluster.connect(1)).collect();
-    wait_until("accepting pauses", || cluster.process(1).stderr().contains("cannot accept"));
+    wait_until("some are refused", || cluster.process(1).stderr().contains("refused a connection"));
 
     // Enough changes of the metadata for a snapshot, which is a new file.
     for number in 0..270 {
@@ -66,5 +66,8 @@ fn a_crowd_of_connections_leaves_the_node_descriptors_for_its_files() {
     }
     assert_eq!(first.produce("orders", 0, 1, &["kept"]), Ok(0));
     drop(crowd);
+    wait_until("there is room again", || {
+        cluster.connect(1).try_call(0, &ApiVersionsRequest::default()).is_ok()
+    });
     assert_eq!(cluster.values("orders", 0), ["kept"]);
 }

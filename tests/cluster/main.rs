@@ -16,6 +16,7 @@ mod followers;
 mod groups;
 mod handover;
 mod idempotence;
+mod limits;
 mod local;
 mod odd_requests;
 mod offsets;

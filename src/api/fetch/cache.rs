@@ -23,8 +23,8 @@ const TENURE: Duration = Duration::from_secs(120);
 /// A session while a fetch uses it.
 pub(super) struct Lease {
     pub id: i32,
-    /// Names the session to leaders. There are few slots, so the watches that dead sessions leave
-    /// behind are few too, and mean at worst one needless read to the slot's next holder.
+    /// Names the session to leaders. A watch that a read leaves behind as its session ends means
+    /// at worst one needless read to the slot's next holder.
     pub slot: u32,
     pub session: Rc<RefCell<Session>>,
 }
@@ -43,13 +43,20 @@ pub struct SessionCache {
     slot_of: FxHashMap<i32, usize>,
     slots_max: usize,
     partitions: usize,
+    /// Watches that no session needs any more, by slot.
+    abandoned: Vec<(u32, PartitionId)>,
     rng: fastrand::Rng,
 }
 
 impl SessionCache {
     pub fn new(slots_max: usize, seed: u64) -> Self {
         let rng = fastrand::Rng::with_seed(seed);
-        Self { slots: Slab::new(), slot_of: FxHashMap::default(), slots_max, partitions: 0, rng }
+        let (slots, slot_of, abandoned) = Default::default();
+        Self { slots, slot_of, slots_max, partitions: 0, abandoned, rng }
+    }
+
+    pub(super) fn take_abandoned(&mut self) -> Vec<(u32, PartitionId)> {
+        std::mem::take(&mut self.abandoned)
     }
 
     pub fn on_news(&self, slot: u32, partition: PartitionId) {
@@ -147,10 +154,9 @@ impl SessionCache {
             topic.partitions.iter().for_each(|p| session.want((key.clone(), p.index), *p));
         }
         for topic in &request.forgotten {
-            topic
-                .partitions
-                .iter()
-                .for_each(|&index| session.forget(&(topic.topic.clone(), index)));
+            let forget = |&index: &i32| session.forget(&(topic.topic.clone(), index));
+            let watched = topic.partitions.iter().filter_map(forget);
+            self.abandoned.extend(watched.map(|id| (at as u32, id)));
         }
         self.partitions += session.len();
         Lease { id: slot.id, slot: at as u32, session: slot.session.clone() }
@@ -160,6 +166,7 @@ impl SessionCache {
         let slot = self.slots.remove(at);
         self.slot_of.remove(&slot.id);
         self.partitions -= slot.session.borrow().len();
+        self.abandoned.extend(slot.session.borrow().watched().map(|id| (at as u32, id)));
         slot.session.borrow_mut().close();
     }
 }
@@ -244,6 +251,17 @@ mod tests {
         assert_eq!(rig.open(2), 0);
         assert_ne!(rig.open(3), 0);
         assert_eq!(rig.fetch(busy, 2, 0..0), Err(FetchSessionIdNotFound));
+    }
+
+    #[test]
+    fn a_closed_session_gives_up_its_watches() {
+        let mut rig = Rig::new(1);
+        let id = rig.open(1);
+        let partition = PartitionId { topic: Default::default(), index: 0 };
+        rig.cache.slots[0].session.borrow_mut().start_read(|_, _| Some(partition));
+        assert_eq!(rig.cache.take_abandoned(), []);
+        rig.fetch(id, -1, 0..0).unwrap();
+        assert_eq!(rig.cache.take_abandoned(), [(0, partition)]);
     }
 
     #[test]

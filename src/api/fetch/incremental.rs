@@ -6,22 +6,24 @@ use std::rc::Rc;
 use futures_lite::FutureExt;
 
 use super::cache::Lease;
+use super::room::read_within_budget;
 use super::session::{Key, Moment};
-use super::{Served, Terms, is_enough, keep_within, read_share, route};
-use crate::shard::{Shard, sleep_until};
+use super::{Served, Terms, is_enough, read_share, route};
+use crate::shard::{Connection, Shard, sleep_until};
 use crate::wire::TopicKey;
 
 /// The partitions to reply with. In a new session that is all of them, in the request's order.
 pub(super) async fn wait_for_enough(
-    shard: &Rc<Shard>,
+    (shard, connection): (&Rc<Shard>, &Rc<Connection>),
     lease: &Lease,
     min_bytes: i32,
     terms: Terms,
 ) -> Vec<(TopicKey, Served)> {
     let terms = Terms { session: Some(lease.slot), ..terms };
     loop {
-        let (keys, mut served, read_at) = read_due(shard, lease, terms).await;
-        let bytes = keep_within(&mut served, terms.max_bytes);
+        let read = async |terms| read_due(shard, lease, terms).await;
+        let (served, (keys, read_at), bytes) =
+            read_within_budget((shard, connection), terms, read).await;
         let mut reply = Vec::new();
         {
             let mut session = lease.session.borrow_mut();
@@ -50,7 +52,7 @@ async fn read_due(
     shard: &Rc<Shard>,
     lease: &Lease,
     terms: Terms,
-) -> (Vec<Key>, Vec<Served>, Moment) {
+) -> (Vec<Served>, (Vec<Key>, Moment)) {
     let (mut keys, mut wanted) = (Vec::new(), Vec::new());
     let read_at = lease.session.borrow_mut().start_read(|key, request| {
         let (owner, id) = route(shard, &shard.topic(&key.0), key.1);
@@ -59,5 +61,5 @@ async fn read_due(
         id.ok()
     });
     let served = shard.scatter(wanted, move |owner, wanted| read_share(owner, wanted, terms)).await;
-    (keys, served, read_at)
+    (served, (keys, read_at))
 }

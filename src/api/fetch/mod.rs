@@ -3,17 +3,21 @@
 
 mod cache;
 mod incremental;
+mod room;
 mod session;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::future::ready;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use futures_lite::FutureExt;
 use kafka_protocol::ResponseError;
 
 pub(super) use self::cache::SessionCache;
+use self::room::read_within_budget;
 use super::redirect::leader_hint;
 use crate::ids::{Offset, PartitionId};
 use crate::log::{Limit, LogKey, ReadError, Records};
@@ -28,11 +32,16 @@ use crate::wire::{TOPIC_IDS_FROM, TopicKey};
 
 /// A session watches a partition until it changes, however long that takes.
 const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+/// Fewer records than this are copied out of what was read from disk, which is far more.
+const COPIED_BYTES_MAX: usize = 64 << 10;
 
 /// What the shards that a fetch reads from all need to know.
 #[derive(Clone, Copy)]
 struct Terms {
     max_bytes: usize,
+    /// The most that one shard reads.
+    shard_bytes: usize,
+    may_read_disk: bool,
     watcher: Watcher,
     /// The slot of the session that is to hear of changes, in place of the connection.
     session: Option<u32>,
@@ -49,6 +58,8 @@ struct Served {
     has_more: bool,
     /// One batch that is larger than the partition's limit.
     is_oversized: bool,
+    /// Its records have left memory, and the terms did not allow for that.
+    needs_disk: bool,
 }
 
 pub(super) fn handle(
@@ -59,8 +70,11 @@ pub(super) fn handle(
     request: Request,
 ) -> Reply {
     let now = Instant::now();
+    let max_bytes = (request.max_bytes.max(0) as usize).min(shard.config.fetch_max_bytes);
     let terms = Terms {
-        max_bytes: (request.max_bytes.max(0) as usize).min(shard.config.fetch_max_bytes),
+        max_bytes,
+        shard_bytes: max_bytes,
+        may_read_disk: false,
         watcher: connection.watcher(),
         session: None,
         is_replica: request.replica.is_some(),
@@ -74,6 +88,7 @@ pub(super) fn handle(
             Some(_) => sessions.borrow_mut().admit(&request, by_id, now),
             None => Err(ResponseError::UnknownServerError),
         };
+        unwatch(&shard, sessions.borrow_mut().take_abandoned());
         let mut answers = match admission {
             Err(error) => {
                 response.error = Some(error);
@@ -90,7 +105,13 @@ pub(super) fn handle(
             Ok(None) => wait_for_enough(&shard, &connection, &request, terms).await,
             Ok(Some(lease)) => {
                 response.session_id = lease.id;
-                incremental::wait_for_enough(&shard, &lease, request.min_bytes, terms).await
+                incremental::wait_for_enough(
+                    (&shard, &connection),
+                    &lease,
+                    request.min_bytes,
+                    terms,
+                )
+                .await
             }
         };
         answers.sort_by_key(|(_, served)| served.response.is_unknown());
@@ -114,6 +135,24 @@ pub(super) fn handle(
     })
 }
 
+/// Takes back the watches of sessions that have ended or have dropped a partition. Calls to a shard
+/// take effect in order, so this cannot undo a later watch from the same slot.
+fn unwatch(shard: &Rc<Shard>, abandoned: Vec<(u32, PartitionId)>) {
+    if abandoned.is_empty() {
+        return;
+    }
+    let watches = abandoned.into_iter().map(|(slot, partition)| {
+        let (owner, _) =
+            route(shard, &shard.topic(&TopicKey::Id(partition.topic)), partition.index);
+        let watcher = Watcher { shard: shard.index, waiter: Waiter::Session { slot, partition } };
+        (owner, (partition, watcher))
+    });
+    drop(shard.scatter(watches, |owner, watches| {
+        watches.into_iter().for_each(|(id, watcher)| owner.replicas().unwatch(id, watcher));
+        ready(Vec::<()>::new())
+    }));
+}
+
 /// The request's partitions. One that is repeated has its first place and its last offset.
 fn distinct(request: &Request) -> Vec<(TopicKey, PartitionRequest)> {
     let (mut wanted, mut places) = (Vec::new(), HashMap::new());
@@ -131,15 +170,15 @@ fn distinct(request: &Request) -> Vec<(TopicKey, PartitionRequest)> {
 
 async fn wait_for_enough(
     shard: &Rc<Shard>,
-    connection: &Connection,
+    connection: &Rc<Connection>,
     request: &Request,
     terms: Terms,
 ) -> Vec<(TopicKey, Served)> {
     let wanted = distinct(request);
     loop {
         connection.forget_news();
-        let mut served = read_all(shard, &wanted, terms).await;
-        let bytes = keep_within(&mut served, terms.max_bytes);
+        let read = async |terms| (read_all(shard, &wanted, terms).await, ());
+        let (served, (), bytes) = read_within_budget((shard, connection), terms, read).await;
         if served.is_empty() || is_enough(&served, bytes, request.min_bytes, terms.deadline) {
             return wanted.into_iter().map(|(topic, _)| topic).zip(served).collect();
         }
@@ -209,7 +248,7 @@ async fn read_share(
         let partition_max = request.max_bytes.max(0) as usize;
         let limit = Limit {
             end: Offset::MAX,
-            bytes: partition_max.min(terms.max_bytes.saturating_sub(total)),
+            bytes: partition_max.min(terms.shard_bytes.saturating_sub(total)),
             at_least_one: total == 0,
         };
         let read = async { read_partition(&owner, id?, &request, limit, (terms, now)).await };
@@ -272,15 +311,29 @@ async fn read_partition(
     let records = match hot {
         Some(records) => records,
         None if limit.bytes == 0 && !limit.at_least_one => Records::default(),
+        None if !terms.may_read_disk => {
+            return Ok(Served {
+                has_more: true,
+                needs_disk: true,
+                ..Served::without_records(response)
+            });
+        }
         None => {
-            let cold = read_cold(owner, key, from, limit).await?;
+            let mut cold = read_cold(owner, key, from, limit).await?;
+            if cold.len < COPIED_BYTES_MAX {
+                cold.parts.iter_mut().for_each(|part| *part = Bytes::copy_from_slice(part));
+            }
             let (key, ..) = owner.replicas().leading(id, Some(epoch))?;
             continue_from_memory(owner, key, cold, limit)
         }
     };
     let next = if records.len > 0 { records.next } else { from };
     response.records = records.parts.into_vec();
-    Ok(Served { response, bytes: records.len, has_more: next < limit.end, is_oversized: false })
+    Ok(Served {
+        bytes: records.len,
+        has_more: next < limit.end,
+        ..Served::without_records(response)
+    })
 }
 
 /// A read from disk ends where the records in memory begin, which is no reason for a reply to.
@@ -339,6 +392,6 @@ impl Served {
     }
 
     fn without_records(response: PartitionResponse) -> Self {
-        Self { response, bytes: 0, has_more: false, is_oversized: false }
+        Self { response, bytes: 0, has_more: false, is_oversized: false, needs_disk: false }
     }
 }

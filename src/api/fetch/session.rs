@@ -59,10 +59,15 @@ impl Session {
         self.make_due(key);
     }
 
-    pub fn forget(&mut self, key: &Key) {
-        let Some(entry) = self.entries.remove(key) else { return };
+    /// Returns the partition that it may have been watching.
+    pub fn forget(&mut self, key: &Key) -> Option<PartitionId> {
+        let entry = self.entries.remove(key)?;
         entry.turn.and_then(|turn| self.due.remove(&turn));
-        entry.id.and_then(|id| self.keys.remove(&id));
+        entry.id.inspect(|id| drop(self.keys.remove(id)))
+    }
+
+    pub fn watched(&self) -> impl Iterator<Item = PartitionId> {
+        self.keys.keys().copied()
     }
 
     pub fn on_news(&mut self, id: PartitionId) {

@@ -37,6 +37,7 @@ struct Log {
     refusal: Option<ResponseError>,
     topics: BTreeMap<&'static str, TopicId>,
     ids: u128,
+    is_out_of_memory: bool,
 }
 
 impl Host for Log {
@@ -62,6 +63,12 @@ impl Host for Log {
         self.ids += 1;
         Uuid::from_u128(self.ids)
     }
+
+    fn spare_bytes(&self) -> usize {
+        if self.is_out_of_memory { 0 } else { usize::MAX }
+    }
+
+    fn warn(&self, _: &'static str, _: std::fmt::Arguments<'_>) {}
 }
 
 struct World {

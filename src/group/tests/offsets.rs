@@ -35,6 +35,34 @@ impl World {
 }
 
 #[test]
+fn full_memory_stops_growth_but_no_group_that_is_there() {
+    let mut world = World::new(&[]);
+    let [first, second] = world.stable();
+    drop(world.commit(Some(&first), "t", 1).unwrap());
+    world.log.is_out_of_memory = true;
+    assert!(world.commit(Some(&first), "t", 2).is_ok());
+    assert_eq!(world.commit(Some(&first), "u", 1).err(), Some(InvalidCommitOffsetSize));
+    assert_eq!(answered(world.arrive()).error_code, GroupMaxSizeReached.code());
+    world.leave(&second);
+    let again = world.rejoin(&first.member_id);
+    world.settle([again]);
+    assert_eq!(world.state(), "Stable 1");
+}
+
+#[test]
+fn a_deleted_group_gives_all_its_memory_back() {
+    let mut world = World::new(&[]);
+    let [member] = world.stable();
+    (1..4).for_each(|offset| drop(world.commit(Some(&member), "t", offset).unwrap()));
+    world.fail_over();
+    assert!(world.coordinator.memory_bytes() > 0);
+    world.leave(&member);
+    drop(world.turn().delete(&GROUP).unwrap());
+    world.replicate();
+    assert_eq!(world.coordinator.memory_bytes(), 0);
+}
+
+#[test]
 fn a_commit_is_answered_and_seen_only_once_it_is_replicated() {
     let mut world = World::new(&[]);
     drop(world.commit(None, "t", 1).unwrap());

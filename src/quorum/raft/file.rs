@@ -14,8 +14,8 @@ const MAGIC: &[u8; 8] = b"CLQUORUM";
 const FORMAT_VERSION: u32 = 1;
 const HEADER_BYTES: usize = 12;
 const FRAME_HEADER_BYTES: usize = 12;
-/// Together longer than a shard keeps a segment open.
-const OPEN_RETRIES: u32 = 600;
+/// One warning for this many attempts.
+const OPENS_PER_WARNING: u32 = 100;
 const OPEN_PAUSE: Duration = Duration::from_millis(100);
 
 pub(super) struct FrameFile {
@@ -94,16 +94,20 @@ fn sync_parent(path: &Path) -> io::Result<()> {
     patiently(|| File::open(parent.unwrap_or(Path::new("."))))?.sync_all()
 }
 
-/// Outlasts a passing shortage of descriptors, such as when shards flush many partitions.
+/// Outlasts a shortage of descriptors, however long.
 fn patiently(open: impl Fn() -> io::Result<File>) -> io::Result<File> {
     let is_shortage = |e: &io::Error| matches!(e.raw_os_error(), Some(libc::EMFILE | libc::ENFILE));
-    for _ in 0..OPEN_RETRIES {
-        match open() {
-            Err(error) if is_shortage(&error) => std::thread::sleep(OPEN_PAUSE),
-            outcome => return outcome,
+    loop {
+        for _ in 0..OPENS_PER_WARNING {
+            match open() {
+                Err(error) if is_shortage(&error) => std::thread::sleep(OPEN_PAUSE),
+                outcome => return outcome,
+            }
         }
+        tracing::warn!(
+            "the metadata cannot be written until a file descriptor is free; raise `ulimit -n`"
+        );
     }
-    open()
 }
 
 fn frame(payload: &[u8]) -> Vec<u8> {

@@ -1,0 +1,118 @@
+//! Counts client connections against their limits, and divides the file descriptors.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use rustix::process::{Resource, getrlimit};
+
+use super::mail::Mailbox;
+use super::state::Shard;
+
+/// A shard has this much of its memory for each connection that it may serve.
+const MEMORY_PER_CONNECTION: usize = 8 << 10;
+/// Callers past a limit that are being given the time to say that they are followers.
+const ON_TRIAL_MAX: usize = 16;
+
+/// What a node needs with no client: its own, and each shard's rings, journal and reads.
+pub fn reserved_descriptors(shard_count: usize) -> u64 {
+    80 + 12 * shard_count as u64
+}
+
+/// Read each time, since `prlimit` can change it.
+fn descriptors_max() -> u64 {
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
+/// Of the whole node, kept by the shard that accepts.
+#[derive(Default)]
+pub(super) struct Census {
+    by_address: RefCell<HashMap<IpAddr, usize>>,
+    clients: Cell<usize>,
+    on_trial: Cell<usize>,
+}
+
+/// A connection's place in the census, until it is dropped.
+pub(super) struct Ticket {
+    home: Arc<Mailbox>,
+    address: IpAddr,
+    /// Why it may stay only if it is a follower.
+    pub refusal: Option<Refusal>,
+}
+
+pub(super) struct Refusal {
+    limit: &'static str,
+    line: String,
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        let (address, is_on_trial) = (self.address, self.refusal.is_some());
+        self.home.post(move |shard| {
+            let census = &shard.census;
+            if is_on_trial {
+                return census.on_trial.set(census.on_trial.get() - 1);
+            }
+            census.clients.set(census.clients.get() - 1);
+            let mut by_address = census.by_address.borrow_mut();
+            match by_address.get_mut(&address) {
+                Some(count) if *count > 1 => *count -= 1,
+                _ => drop(by_address.remove(&address)),
+            }
+        });
+    }
+}
+
+impl Shard {
+    /// `None` if the connection is to be closed at once.
+    pub(super) fn admit(&self, address: IpAddr, may_be_follower: bool) -> Option<Ticket> {
+        let (census, refusal) = (&self.census, self.refusal_for(address));
+        match &refusal {
+            None => {
+                census.clients.set(census.clients.get() + 1);
+                *census.by_address.borrow_mut().entry(address).or_default() += 1;
+            }
+            Some(_) if may_be_follower && census.on_trial.get() < ON_TRIAL_MAX => {
+                census.on_trial.set(census.on_trial.get() + 1);
+            }
+            Some(refusal) => {
+                self.warn_of_refusal(refusal);
+                return None;
+            }
+        }
+        Some(Ticket { home: self.mailboxes[self.index].clone(), address, refusal })
+    }
+
+    pub(super) fn warn_of_refusal(&self, refusal: &Refusal) {
+        self.warn_of_limit(refusal.limit, format_args!("{}", refusal.line));
+    }
+
+    fn refusal_for(&self, address: IpAddr) -> Option<Refusal> {
+        let (config, shards) = (&self.config, self.shard_count());
+        let descriptors = descriptors_max();
+        // A link in each direction between each shard and each other broker.
+        let links = 2 * shards * self.image().brokers.len().saturating_sub(1);
+        let kept = (descriptors / 4).max(reserved_descriptors(shards)) + links as u64;
+        let all = self.census.clients.get();
+        let own = self.census.by_address.borrow().get(&address).copied().unwrap_or(0);
+        let by_memory = config.shard_memory_bytes / MEMORY_PER_CONNECTION * shards;
+        let limits = [
+            (own, config.connections_per_address_max, "max.connections.per.ip"),
+            (all, config.connections_max, "max.connections"),
+            (all, descriptors.saturating_sub(kept) as usize, "the limit on open files (ulimit -n)"),
+            (all, by_memory, "shard.memory.bytes"),
+        ];
+        let (_, most, limit) = limits.into_iter().find(|(count, most, _)| count >= most)?;
+        let line = format!(
+            "refused a connection from {address}: {limit} allows {most} clients; raise it, or \
+             close some"
+        );
+        Some(Refusal { limit, line })
+    }
+
+    /// How many segment files this shard may keep open between writes.
+    pub(super) fn open_segments_max(&self) -> usize {
+        (descriptors_max() / 8) as usize / self.shard_count()
+    }
+}
