@@ -9,6 +9,9 @@ use uuid::Uuid;
 /// A record's position in its partition.
 pub type Offset = i64;
 
+/// The topic that holds consumer groups and their offsets.
+pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
+
 macro_rules! number {
     ($(#[$doc:meta])* $name:ident($inner:ty)) => {
         $(#[$doc])*
@@ -90,4 +93,9 @@ impl Lane {
 pub struct PartitionId {
     pub topic: TopicId,
     pub index: i32,
+}
+
+impl PartitionId {
+    /// In a list of partitions that may have lost records: all of them.
+    pub const EVERY: Self = Self { topic: TopicId(Uuid::nil()), index: -1 };
 }

@@ -23,6 +23,7 @@ pub struct NodeConfig {
     /// Never empty.
     pub voters: Vec<Voter>,
     pub log_dir: PathBuf,
+    pub log_dir_reserved_bytes: u64,
     pub rack: Option<String>,
     /// Never empty.
     pub shard_cores: Vec<usize>,
@@ -93,6 +94,7 @@ impl NodeConfig {
             listeners,
             voters,
             log_dir: log_dir(&settings, &mut warnings)?,
+            log_dir_reserved_bytes: settings.get("log.dir.reserved.bytes"),
             rack: settings.optional("broker.rack"),
             shard_cores: shard_cores(&settings)?,
             shard_memory_bytes: settings.get("shard.memory.bytes"),

@@ -87,6 +87,14 @@ pub const KEYS: &[Key] = &[
               `log.dir` is read in its absence.",
     },
     Key {
+        name: "log.dir.reserved.bytes",
+        topic_name: None,
+        kind: Long(0),
+        default: Value("268435456"),
+        doc: "Records are refused while the disk has less than this free, on top of what the \
+              journal has yet to flush. Reads and deletions go on.",
+    },
+    Key {
         name: "broker.rack",
         topic_name: None,
         kind: Text,

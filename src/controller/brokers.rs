@@ -138,8 +138,12 @@ impl Controller {
         let has_other_replicas = |id: &PartitionId| {
             draft.image().partition(*id).is_some_and(|partition| partition.replicas != [node])
         };
-        let suspects: BTreeSet<_> =
-            registration.suspect_partitions.into_iter().filter(has_other_replicas).collect();
+        let mut suspects = registration.suspect_partitions;
+        if suspects.contains(&PartitionId::EVERY) {
+            let hosted = draft.image().partitions().filter(|(_, p)| p.replicas.contains(&node));
+            suspects = hosted.map(|(id, _)| id).collect();
+        }
+        let suspects: BTreeSet<_> = suspects.into_iter().filter(has_other_replicas).collect();
         let mut reason = format!("broker {node} registered with epoch {epoch}");
         if is_wiped {
             reason += " and a new data directory";

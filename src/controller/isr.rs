@@ -3,7 +3,7 @@
 use kafka_protocol::ResponseError;
 
 use super::election::{elect_cleanly, set_isr};
-use super::{Draft, moves};
+use super::{Draft, damage, moves};
 use crate::ids::{BrokerEpoch, NodeId};
 use crate::metadata::{Image, IsrProposal, Partition};
 
@@ -16,6 +16,9 @@ pub(super) fn alter(
     let image = draft.image();
     if !is_registered(image, leader, broker_epoch) {
         return Err(ResponseError::StaleBrokerEpoch);
+    }
+    if proposal.is_withdrawal() {
+        return damage::withdraw(draft, leader, proposal);
     }
     let topic = image.topics.get(&proposal.partition.topic).ok_or(ResponseError::UnknownTopicId)?;
     let current =

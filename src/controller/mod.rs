@@ -6,6 +6,7 @@
 
 mod brokers;
 mod configs;
+mod damage;
 mod draft;
 mod election;
 mod growth;

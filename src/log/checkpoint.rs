@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 
-use super::disk::{BLOCK_BYTES, Disk, Mode, is_out_of_descriptors, write_padded};
+use super::disk::{BLOCK_BYTES, Disk, Mode, is_out_of_descriptors, is_out_of_space, write_padded};
 use super::entry::Ticket;
 use super::frame::{self, CHECKPOINT_MAGIC, Envelope};
 use super::layout::{index_path, segment_path};
@@ -26,6 +26,9 @@ use super::store::LogKey;
 const BYTES_PER_LOG: u64 = 256 << 10;
 const BYTES_MIN: u64 = 32 << 20;
 const BYTES_MAX: u64 = 256 << 20;
+/// A restart replays what the last checkpoint left, so a fast shard does not wait for the interval
+/// once it has this many times what makes a checkpoint worthwhile.
+const HASTE_FACTOR: u64 = 4;
 const INTERVAL_MIN: Duration = Duration::from_secs(2);
 const INTERVAL_MAX: Duration = Duration::from_secs(30);
 /// After a restart, a reader scans at most this much of a segment for want of an index.
@@ -37,6 +40,8 @@ const UNINDEXED_BYTES_MAX: u64 = 4 << 20;
 pub(super) struct CheckpointHeader {
     pub run: u64,
     pub replay_from: Ticket,
+    /// The controller has yet to hear that journal entries were lost.
+    pub has_lost_track: bool,
 }
 
 pub(super) type SavedLog = (LogState, Vec<u8>);
@@ -45,20 +50,23 @@ pub(super) fn encode(value: &impl Serialize) -> Vec<u8> {
     postcard::to_stdvec(value).expect("writing to a vector cannot fail")
 }
 
-/// Replaces the file at `path` in one step.
+/// Replaces the file at `path` in one step. It holds `body` twice, since every log rests on it.
 pub(super) async fn write_checkpoint(disk: &dyn Disk, path: &Path, body: &[u8]) -> io::Result<()> {
     let draft = path.with_extension("new");
     let file = disk.open(&draft, Mode::Write).await?;
     let len = (size_of::<Envelope>() + body.len()).next_multiple_of(BLOCK_BYTES);
     let mut fill = |buffer: &mut [u8]| frame::seal(buffer, CHECKPOINT_MAGIC, [body].into_iter());
     file.clone().write(0, len, &mut fill).await?;
-    file.sync().await?;
+    file.clone().write(len as u64, len, &mut fill).await?;
+    file.clone().set_len(2 * len as u64).await?;
+    // Whatever its cause, a failed sync must not pass for something to try again.
+    file.sync().await.map_err(io::Error::other)?;
     disk.rename(&draft, path).await
 }
 
 pub(super) struct Schedule {
     last: Instant,
-    is_stopping: bool,
+    pub is_stopping: bool,
     pub work: Signal,
 }
 
@@ -108,7 +116,9 @@ impl Storage {
         let worthwhile = (store.flush.waiting_logs() as u64 * BYTES_PER_LOG).max(BYTES_MIN);
         if schedule.is_stopping {
             Some(Occasion::Stop)
-        } else if bytes >= BYTES_MAX || (bytes >= worthwhile && age >= INTERVAL_MIN) {
+        } else if bytes >= BYTES_MAX.min(worthwhile * HASTE_FACTOR)
+            || (bytes >= worthwhile && age >= INTERVAL_MIN)
+        {
             Some(Occasion::Busy)
         } else {
             (age >= INTERVAL_MAX).then_some(Occasion::Quiet)
@@ -142,7 +152,7 @@ impl Storage {
 
         let path = self.layout.shard_checkpoint(self.shard);
         let body = std::rc::Rc::new(body);
-        self.patiently(|_| {
+        self.with_room(|_| {
             let (disk, path, body) = (self.disk.clone(), path.clone(), body.clone());
             Box::pin(async move { write_checkpoint(&*disk, &path, &body).await })
         })
@@ -161,7 +171,9 @@ impl Storage {
         store.journal.bytes_since_checkpoint = 0;
         store.prune_turns();
         let logs: Vec<_> = store.logs().map(|(_, log)| (&log.state, log.last_block())).collect();
-        let body = encode(&(CheckpointHeader { run: self.run, replay_from: ticket }, logs));
+        let has_lost_track = store.has_lost_track;
+        let header = CheckpointHeader { run: self.run, replay_from: ticket, has_lost_track };
+        let body = encode(&(header, logs));
 
         let mut dirty: Vec<_> = store
             .all_logs()
@@ -229,6 +241,7 @@ impl Storage {
         saves
             .try_for_each_concurrent(8, |(key, id)| async move {
                 match self.save_index(key, id).await {
+                    Err(error) if is_out_of_space(&error) => Ok(()),
                     Err(error) if is_out_of_descriptors(&error) || self.is_gone(key) => Ok(()),
                     saved => saved,
                 }

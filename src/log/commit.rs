@@ -3,6 +3,7 @@
 use std::io;
 use std::task::Poll;
 
+use super::disk::is_out_of_space;
 use super::journal::Stores;
 use super::journal_files::OpenFile;
 use super::storage::Storage;
@@ -19,8 +20,10 @@ impl Storage {
         loop {
             self.commit_wanted().await;
             self.store().seal_all();
-            if !self.store().journal.has_entries() {
+            if !self.store().journal.has_entries() && self.store().journal.owes_sync() {
                 self.sync_journal(&file).await?;
+            } else if !self.store().journal.has_entries() && !self.store().journal.owes_voucher {
+                continue;
             } else if self.write_frame(&mut file, &mut stores).await? {
                 self.mark_stored(&mut stores, &mut advanced);
                 on_stored(&advanced);
@@ -37,7 +40,11 @@ impl Storage {
     async fn commit_wanted(&self) {
         std::future::poll_fn(|cx| {
             let mut store = self.store();
-            if store.has_open_batches() || store.journal.has_entries() || store.journal.owes_sync()
+            let journal = &store.journal;
+            if store.has_open_batches()
+                || journal.has_entries()
+                || journal.owes_sync()
+                || journal.owes_voucher
             {
                 return Poll::Ready(());
             }
@@ -60,9 +67,20 @@ impl Storage {
         // A synchronous write saves a trip to the kernel, but vouches only for its own bytes.
         let writes_through = commit.must_sync && is_synced_so_far;
         let handle = if writes_through { &file.through } else { &file.plain };
-        let mut fill =
-            |buffer: &mut [u8]| self.store().journal.issue(commit, self.run, buffer, stores);
-        handle.clone().write(file.position, commit.frame_bytes, &mut fill).await?;
+        let mut fill = |buffer: &mut [u8]| self.store().journal.encode(commit, self.run, buffer);
+        loop {
+            match handle.clone().write(file.position, commit.frame_bytes, &mut fill).await {
+                Err(error) if is_out_of_space(&error) => {
+                    self.await_room(&error).await;
+                    // This file was never zeroed to its end, but the next may have been.
+                    if self.files.borrow().has_next() {
+                        return Ok(false);
+                    }
+                }
+                written => break written?,
+            }
+        }
+        self.store().journal.complete(commit, stores);
         file.position += commit.frame_bytes as u64;
         if writes_through {
             self.mark_synced();

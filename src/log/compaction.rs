@@ -47,7 +47,7 @@ impl Log {
     /// The share of its cleanable bytes that no pass has seen, if a pass is due.
     fn dirty_ratio_if_due(&self, now_ms: i64) -> Option<f64> {
         let cleanup = Some(&self.settings.cleanup).filter(|cleanup| cleanup.compacts)?;
-        let cleanable = self.cleanable(now_ms);
+        let cleanable = if self.is_damaged() { &[] } else { self.cleanable(now_ms) };
         let is_clean = |s: &Segment| self.state.segment_end(s.base) <= self.state.cleaned_end;
         let dirty = &cleanable[cleanable.partition_point(is_clean)..];
         let bytes = |segments: &[Segment]| segments.iter().map(|s| s.bytes).sum::<u64>() as f64;
@@ -93,8 +93,16 @@ struct Source {
     end: Offset,
 }
 
-/// Marks a log as being compacted for as long as it lives.
-struct Claim<'a>(&'a Storage, LogKey);
+/// Marks a log as having a segment rewritten for as long as it lives.
+pub(super) struct Claim<'a>(&'a Storage, LogKey);
+
+impl<'a> Claim<'a> {
+    /// `None` if there is another.
+    pub fn take(view: &View<'a>) -> Result<Option<Self>, ReadError> {
+        let is_taken = view.log(|log| std::mem::replace(&mut log.is_compacting, true))?;
+        Ok((!is_taken).then(|| Self(view.storage, view.key)))
+    }
+}
 
 impl Drop for Claim<'_> {
     fn drop(&mut self) {
@@ -139,10 +147,7 @@ impl Storage {
             return Ok(());
         };
         self.flush_all(key).await;
-        if view.log(|log| std::mem::replace(&mut log.is_compacting, true))? {
-            return Ok(());
-        }
-        let _claim = Claim(self, key);
+        let Some(_claim) = Claim::take(&view)? else { return Ok(()) };
 
         let records = (end - cleaned_end.max(sources[0].id.base)).max(0) as usize;
         let keys = KeyMap::new(memory_bytes, records, self.run);
@@ -179,7 +184,17 @@ impl<P: AsyncFn()> Pass<'_, P> {
         let (mut position, mut next) = (0, source.id.base);
         while position < source.bytes {
             self.check_settings()?;
-            let chunk = self.view.read_batches(source.id, (position, next), READ_BYTES).await?;
+            self.view.check_room()?;
+            let chunk = match self.view.read_batches(source.id, (position, next), READ_BYTES).await
+            {
+                Err(ReadError::Damaged { hole, .. })
+                    if hole.offsets.end <= self.view.log(|log| log.start())? =>
+                {
+                    (position, next) = (hole.bytes.end, hole.offsets.end);
+                    continue;
+                }
+                read => read?,
+            };
             for (header, batch) in batches(&chunk) {
                 if !visit(self, header, batch, position).await? {
                     return Ok(false);
@@ -195,6 +210,13 @@ impl<P: AsyncFn()> Pass<'_, P> {
         Ok(true)
     }
 
+    /// Its checksum holds, so every replica has the same, and none can repair it.
+    fn undecodable(&self, source: Source, position: u64) -> ReadError {
+        let path = self.view.path(source.id);
+        std::io::Error::other(format!("{path:?}: cannot decode the batch at byte {position}"))
+            .into()
+    }
+
     /// A pass can take minutes, and must not go on deleting under settings that were withdrawn.
     fn check_settings(&self) -> Result<(), ReadError> {
         let are_current = self.view.log(|log| log.settings.cleanup == self.settings.cleanup)?;
@@ -207,7 +229,7 @@ impl<P: AsyncFn()> Pass<'_, P> {
                 if header.next_offset() <= from {
                     return Ok(true);
                 }
-                pass.map_batch(batch, from).map_err(|_| pass.view.damage(source.id, position))
+                pass.map_batch(batch, from).map_err(|_| pass.undecodable(source, position))
             };
             if !self.walk(source, map).await? {
                 break;
@@ -261,7 +283,7 @@ impl<P: AsyncFn()> Pass<'_, P> {
         for &source in group {
             let copy = async |pass: &mut Self, header: &BatchHeader, batch: &[u8], position| {
                 let cleaned =
-                    pass.clean(header, batch).map_err(|_| pass.view.damage(source.id, position));
+                    pass.clean(header, batch).map_err(|_| pass.undecodable(source, position));
                 let (kept, horizon_ms) = cleaned?;
                 delete_horizon_ms = delete_horizon_ms.into_iter().chain(horizon_ms).min();
                 if let Some(kept) = kept {

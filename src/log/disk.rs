@@ -11,7 +11,8 @@ use futures_util::future::LocalBoxFuture;
 /// to a far slower path.
 pub const BLOCK_BYTES: usize = 4096;
 
-/// An operation on the disk. Its error names the path.
+/// An operation on the disk. Its error names the path. `StorageFull` means that it may be tried
+/// again, and `InvalidData` that the device cannot read the place.
 pub type Io<T> = LocalBoxFuture<'static, io::Result<T>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +34,10 @@ pub trait Disk {
     fn remove(&self, path: &Path) -> Io<()>;
     fn rename(&self, from: &Path, to: &Path) -> Io<()>;
     fn sync_dir(&self, path: &Path) -> Io<()>;
+    /// What can still be written under `path`. It does not wait for the device.
+    fn free_bytes(&self, _path: &Path) -> io::Result<u64> {
+        Ok(u64::MAX)
+    }
 }
 
 pub trait File {
@@ -70,6 +75,34 @@ pub(super) fn write_padded<'a>(
         return Box::pin(async { Ok(()) });
     }
     file.clone().write(position, len, &mut |buffer| gather(buffer, parts.clone()))
+}
+
+/// As [`File::read`], but it also stops short of a block that the device cannot read.
+pub(super) async fn read_readable(
+    file: &Rc<dyn File>,
+    position: u64,
+    len: usize,
+) -> io::Result<Bytes> {
+    let is_unreadable = |error: &io::Error| error.kind() == io::ErrorKind::InvalidData;
+    match file.clone().read(position, len).await {
+        Err(error) if is_unreadable(&error) => {}
+        read => return read,
+    }
+    let mut bytes = Vec::new();
+    while bytes.len() < len {
+        let at = position + bytes.len() as u64;
+        let step = (BLOCK_BYTES - at as usize % BLOCK_BYTES).min(len - bytes.len());
+        match file.clone().read(at, step).await {
+            Err(error) if !is_unreadable(&error) => return Err(error),
+            Ok(block) if !block.is_empty() => bytes.extend_from_slice(&block),
+            _ => break,
+        }
+    }
+    Ok(bytes.into())
+}
+
+pub(super) fn is_out_of_space(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
 /// Creates a directory unless it is there.

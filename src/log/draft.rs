@@ -1,4 +1,4 @@
-//! A compacted segment while it is written.
+//! A compacted or repaired segment while it is written.
 
 use std::io;
 use std::rc::Rc;
@@ -22,6 +22,11 @@ impl Draft {
     pub fn new(file: Rc<dyn File>, SegmentId { base, revision }: SegmentId) -> Self {
         let segment = Segment { revision, ..Segment::starting_at(base) };
         Self { file, segment, end: base, unwritten: Vec::new() }
+    }
+
+    /// The offset after its last batch.
+    pub fn end(&self) -> Offset {
+        self.end
     }
 
     pub async fn push(&mut self, batch: &[u8]) -> io::Result<()> {

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::producers::Producers;
 use super::segment::Segment;
 use super::state::Identity;
 use crate::ids::Offset;
@@ -54,6 +55,29 @@ pub(super) enum Entry {
         log: LogName,
         with: Replacement,
     },
+    /// A damaged segment gives way to a repaired copy.
+    Mend {
+        log: LogName,
+        with: Replacement,
+        producers: Producers,
+    },
+}
+
+impl Entry {
+    pub fn log(&self) -> LogName {
+        match self {
+            Self::Create(identity) => identity.name,
+            Self::Append { log, .. }
+            | Self::Truncate { log, .. }
+            | Self::Delete { log }
+            | Self::Relax { log }
+            | Self::Roll { log }
+            | Self::AdvanceStart { log, .. }
+            | Self::Restart { log, .. }
+            | Self::Replace { log, .. }
+            | Self::Mend { log, .. } => *log,
+        }
+    }
 }
 
 /// What compaction made of the segments from `segment.base` to `end`. Its draft is synced.
@@ -70,6 +94,8 @@ pub struct Cut {
     pub(super) end: Offset,
     pub(super) segment: Offset,
     pub(super) position: u64,
+    /// Of the segment's batches before `position`.
+    pub(super) offset_sum: u64,
     /// The bytes between the last block boundary and `position`. The next flush rewrites that
     /// block, and could tear it.
     pub(super) last_block: Vec<u8>,

@@ -14,7 +14,9 @@ use std::time::{Duration, Instant};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
-use super::disk::{File, Mode, block_start, is_out_of_descriptors, rename_if_there, write_padded};
+use super::disk::{
+    File, Mode, block_start, is_out_of_descriptors, is_out_of_space, rename_if_there, write_padded,
+};
 use super::entry::Ticket;
 use super::layout::{draft_path, index_path, retired_path, segment_path};
 use super::partition::{FileWork, Log};
@@ -46,7 +48,7 @@ pub(super) struct FlushQueue {
     due: VecDeque<LogKey>,
     /// Logs with unflushed runs, longest waiting first.
     turns: VecDeque<LogKey>,
-    /// Logs whose files could not be opened, to try again at the next tick.
+    /// Logs whose files could not be opened or had no room, to try again at the next tick.
     stalled: Vec<LogKey>,
     /// When each flush that left runs in memory completed, and where it ended.
     cached: VecDeque<(Instant, LogKey, Offset)>,
@@ -308,7 +310,14 @@ impl Storage {
                     self.store().flush.work.register(cx.waker());
                     return Poll::Pending;
                 };
-                self.store().finish_job(job, outcome?);
+                let outcome = match outcome {
+                    Err(error) if is_out_of_space(&error) => {
+                        self.store().note_refused_write(&error);
+                        Outcome::Stalled
+                    }
+                    outcome => outcome?,
+                };
+                self.store().finish_job(job, outcome);
             }
         })
         .await

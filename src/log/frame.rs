@@ -5,7 +5,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::disk::gather;
 
-pub(super) const FORMAT_VERSION: u32 = 2;
+pub(super) const FORMAT_VERSION: u32 = 1;
 pub(super) const JOURNAL_MAGIC: [u8; 4] = *b"CLJN";
 pub(super) const CHECKPOINT_MAGIC: [u8; 4] = *b"CLCP";
 
@@ -59,8 +59,15 @@ pub(super) fn open(bytes: &[u8], magic: [u8; 4]) -> Option<(&Envelope, &[u8])> {
     (crc32c::crc32c(checked) == envelope.checksum.get()).then_some((envelope, body))
 }
 
-/// The commit header at the start of `bytes`, unchecked, if it claims to be of this `run`.
-pub(super) fn peek_commit(bytes: &[u8], run: u64) -> Option<CommitHeader> {
-    let (header, _) = CommitHeader::read_from_prefix(bytes.get(size_of::<Envelope>()..)?).ok()?;
-    (bytes.starts_with(&JOURNAL_MAGIC) && header.run == run).then_some(header)
+/// The length that the envelope at the start of `bytes` gives for itself and its body, unchecked.
+pub(super) fn claimed_len(bytes: &[u8]) -> usize {
+    let body_bytes = Envelope::ref_from_prefix(bytes).map_or(0, |(e, _)| e.body_bytes.get());
+    size_of::<Envelope>() + body_bytes as usize
+}
+
+/// The header and entries at the start of `bytes`, unchecked, if they claim to be of this `run`.
+pub(super) fn peek_commit(bytes: &[u8], run: u64) -> Option<(CommitHeader, &[u8])> {
+    let body = bytes.get(size_of::<Envelope>()..claimed_len(bytes))?;
+    let (header, entries) = CommitHeader::read_from_prefix(body).ok()?;
+    (bytes.starts_with(&JOURNAL_MAGIC) && header.run == run).then_some((header, entries))
 }

@@ -8,8 +8,9 @@ use zerocopy::little_endian::{I64, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::ids::Offset;
+use crate::wire::batch::BatchHeader;
 
-/// Entries are about this far apart: 384 KiB of index for a 1 GiB segment.
+/// Entries are about this far apart: 512 KiB of index for a 1 GiB segment.
 pub(super) const INTERVAL_BYTES: u64 = 64 * 1024;
 
 /// The start of a batch.
@@ -19,15 +20,37 @@ pub(super) struct Mark {
     offset: I64,
     position: U64,
     max_timestamp_before: I64,
+    offset_sum: U64,
 }
 
 impl Mark {
-    pub fn new(offset: Offset, position: u64, max_timestamp_before: i64) -> Self {
+    pub fn new(offset: Offset, position: u64, max_timestamp_before: i64, offset_sum: u64) -> Self {
         Self {
             offset: offset.into(),
             position: position.into(),
             max_timestamp_before: max_timestamp_before.into(),
+            offset_sum: offset_sum.into(),
         }
+    }
+
+    /// This place, now that `batch` is known to start there.
+    pub fn at(self, batch: &BatchHeader) -> Self {
+        Self { offset: batch.base_offset().into(), ..self }
+    }
+
+    /// The place after `batch`, which starts here.
+    pub fn after(self, batch: &BatchHeader) -> Self {
+        Self::new(
+            batch.next_offset(),
+            self.position() + batch.total_bytes() as u64,
+            self.max_timestamp_before().max(batch.max_timestamp()),
+            self.offset_sum().wrapping_add(batch.base_offset() as u64),
+        )
+    }
+
+    /// The wrapping sum of the base offsets of the segment's earlier batches.
+    pub fn offset_sum(&self) -> u64 {
+        self.offset_sum.get()
     }
 
     /// No batch from here on holds an earlier offset.
@@ -82,6 +105,10 @@ impl Index {
     /// The last mark for which `is_before` holds; it must hold for a prefix of them.
     pub fn last_where(&self, is_before: impl Fn(&Mark) -> bool) -> Option<Mark> {
         self.marks[..self.marks.partition_point(is_before)].last().copied()
+    }
+
+    pub fn first_after(&self, position: u64) -> Option<Mark> {
+        self.marks.get(self.marks.partition_point(|mark| mark.position() <= position)).copied()
     }
 
     pub fn truncate(&mut self, position: u64) {

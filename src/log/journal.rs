@@ -50,11 +50,16 @@ pub(super) struct Commit {
 pub(super) struct Journal {
     queue: VecDeque<Queued>,
     encoded: Vec<u8>,
-    /// Entries below this have been handed to the disk.
+    /// Entries below this have been written.
     pub issued: Ticket,
     pub synced: Ticket,
     /// Entries below this must be synced as soon as they are written.
     sync_wanted: Ticket,
+    /// What the last frame called synced, and what was issued at the last tick.
+    vouched: Ticket,
+    issued_at_tick: Ticket,
+    /// An empty frame is to vouch for the last one, whose damage would pass for a torn write.
+    pub owes_voucher: bool,
     pub bytes_since_checkpoint: u64,
     /// Raised when there is something to commit.
     pub work: Signal,
@@ -89,6 +94,16 @@ impl Journal {
         self.synced < self.sync_wanted
     }
 
+    pub fn tick(&mut self) {
+        let is_quiet = std::mem::replace(&mut self.issued_at_tick, self.issued) == self.issued;
+        if self.synced < self.next_ticket() {
+            self.want_sync();
+        } else if is_quiet && self.vouched < self.synced {
+            self.owes_voucher = true;
+            self.work.raise();
+        }
+    }
+
     /// Takes entries until the frame would pass `bytes_max`, but at least one.
     pub fn plan(&self, bytes_max: usize) -> Commit {
         let (mut count, mut bytes) = (0, HEADER_BYTES);
@@ -106,8 +121,8 @@ impl Journal {
         }
     }
 
-    /// Encodes the commit's frame into `buffer`, and adds what its completion means to `stores`.
-    pub fn issue(&mut self, commit: Commit, run: u64, buffer: &mut [u8], stores: &mut Vec<Stores>) {
+    /// Encodes the commit's frame into `buffer`.
+    pub fn encode(&self, commit: Commit, run: u64, buffer: &mut [u8]) {
         let header = CommitHeader {
             run: run.into(),
             first_ticket: self.issued.into(),
@@ -118,10 +133,16 @@ impl Journal {
         let body =
             entries.flat_map(|queued| [&self.encoded[queued.entry.clone()], &queued.batches]);
         frame::seal(buffer, JOURNAL_MAGIC, [header.as_bytes()].into_iter().chain(body));
+    }
 
+    /// The commit is written: adds what that means to `stores`.
+    pub fn complete(&mut self, commit: Commit, stores: &mut Vec<Stores>) {
+        (self.vouched, self.owes_voucher) = (self.synced, false);
         stores.extend(self.queue.drain(..commit.count).filter_map(|queued| queued.stores));
         self.issued += commit.count as u64;
-        self.bytes_since_checkpoint += commit.frame_bytes as u64;
+        if commit.count > 0 {
+            self.bytes_since_checkpoint += commit.frame_bytes as u64;
+        }
         let spent = self.queue.front().map_or(self.encoded.len(), |queued| queued.entry.start);
         self.encoded.drain(..spent);
         for queued in &mut self.queue {

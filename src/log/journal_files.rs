@@ -6,7 +6,7 @@ use std::io;
 use std::rc::Rc;
 use std::task::Poll;
 
-use super::disk::{File, Mode};
+use super::disk::{File, Mode, is_out_of_space};
 use super::entry::Ticket;
 use super::signal::Signal;
 use super::storage::Storage;
@@ -54,6 +54,10 @@ impl JournalFiles {
 
     pub fn live_bytes(&self) -> u64 {
         self.live.len() as u64 * self.file_bytes
+    }
+
+    pub fn has_next(&self) -> bool {
+        self.next.is_some()
     }
 
     pub fn close(&mut self, file: OpenFile, end: Ticket) {
@@ -104,17 +108,18 @@ impl Storage {
             std::mem::replace(unused, *unused + 1)
         });
         let path = self.layout.journal(self.shard, slot);
-        let plain = self.patiently(|disk| disk.open(&path, Mode::Write)).await?;
+        let plain = self.with_room(|disk| disk.open(&path, Mode::Write)).await?;
         let through = self.patiently(|disk| disk.open(&path, Mode::WriteThrough)).await?;
         if recycled.is_none() {
             let file_bytes = self.files.borrow().file_bytes;
             let step = ZEROING_STEP_BYTES.min(file_bytes as usize);
-            for position in (0..file_bytes).step_by(step) {
-                // A journal that outruns this has large commits, which gain little from it.
-                if self.files.borrow().is_awaited {
-                    break;
+            let mut position = 0;
+            // A journal that outruns this has large commits, which gain little from it.
+            while position < file_bytes && !self.files.borrow().is_awaited {
+                match plain.clone().write(position, step, &mut |zeroes| zeroes.fill(0)).await {
+                    Err(error) if is_out_of_space(&error) => self.await_room(&error).await,
+                    written => position += written.map(|()| step as u64)?,
                 }
-                plain.clone().write(position, step, &mut |zeroes| zeroes.fill(0)).await?;
             }
             plain.clone().sync().await?;
             self.patiently(|disk| disk.sync_dir(&self.layout.journals())).await?;

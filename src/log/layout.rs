@@ -56,6 +56,14 @@ pub(super) fn retired_path(partition: &Path, base: Offset) -> PathBuf {
     partition.join(format!("{base:020}.log.deleted"))
 }
 
+/// Where recovery leaves a file or directory for the operator. Nothing reads or removes it.
+pub(super) fn aside_path(path: &Path, run: u64) -> PathBuf {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    // The longest topic name leaves no room for a suffix.
+    let name = name.get(name.len().saturating_sub(200)..).unwrap_or(&name);
+    path.with_file_name(format!("{name}.{run:016x}.damaged"))
+}
+
 /// Whether the file is a draft or a retired segment.
 pub(super) fn is_transient(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension == "cleaned" || extension == "deleted")

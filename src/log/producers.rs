@@ -117,6 +117,19 @@ impl Producers {
         });
     }
 
+    /// Learns of a batch that a damaged journal may have hidden or garbled.
+    pub(super) fn mend(&mut self, batch: &BatchHeader, now_ms: i64) {
+        let base = batch.base_offset();
+        if let Some(known) = self.by_id.get_mut(&batch.producer_id()) {
+            known.window.pop_back_if(|last| last.base == base);
+            let end = known.window.back().map(|last| last.end).or(known.forgotten_end);
+            if end.is_some_and(|end| end > base) {
+                return;
+            }
+        }
+        self.observe(batch, now_ms);
+    }
+
     /// Whether `batch` is one of its producer's last, which a new replica must learn of.
     pub(super) fn remembers(&self, batch: &BatchHeader) -> bool {
         let producer = self.by_id.get(&batch.producer_id());

@@ -6,17 +6,17 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
-use super::disk::{File, Mode};
+use super::disk::{File, Mode, read_readable};
+use super::holes::{Hole, intact_prefix};
 use super::index::{INTERVAL_BYTES, Mark};
 use super::layout::{draft_path, index_path, segment_path};
 use super::partition::{FileWork, Log};
 use super::segment::{Segment, SegmentId};
-use super::state::LogState;
 use super::storage::Storage;
 use super::store::LogKey;
 use super::tail::{Limit, Records};
 use crate::ids::Offset;
-use crate::wire::batch::{BatchHeader, HEADER_BYTES, batches, checksum_holds};
+use crate::wire::batch::{BatchHeader, HEADER_BYTES, batches};
 
 pub(super) const SCAN_BYTES: usize = 2 * INTERVAL_BYTES as usize;
 const READ_BYTES_MAX: usize = 4 << 20;
@@ -27,8 +27,11 @@ pub enum ReadError {
     Changed,
     #[error("the records are before the log's start")]
     BeforeStart,
-    #[error("{}: the batch at byte {position} is damaged", path.display())]
-    Damaged { path: PathBuf, position: u64 },
+    #[error(
+        "{}: offsets {} to {}, at bytes {} to {}, are damaged",
+        path.display(), hole.offsets.start, hole.offsets.end - 1, hole.bytes.start, hole.bytes.end - 1
+    )]
+    Damaged { path: PathBuf, hole: Hole },
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -44,7 +47,7 @@ pub(super) struct View<'a> {
 
 /// A batch that a scan stopped at, and the whole batches that were read along after it.
 pub(super) struct Found {
-    pub position: u64,
+    pub place: Mark,
     pub batches: Bytes,
 }
 
@@ -83,7 +86,7 @@ impl View<'_> {
         let contents =
             match self.storage.disk.open(&index_path(&self.directory, id.base), Mode::Read).await {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => Bytes::new(),
-                opened => opened?.read(0, saved.len).await?,
+                opened => read_readable(&opened?, 0, saved.len).await?,
             };
         self.segment(id, |segment| segment.index.load(&contents))
     }
@@ -101,20 +104,40 @@ impl View<'_> {
         Ok(disk.open(&segment_path(&self.directory, id.base), Mode::Read).await?)
     }
 
+    /// Stops short where the file does, or cannot be read. A missing file is empty.
     pub async fn read_file(
         &self,
         id: SegmentId,
         position: u64,
         len: usize,
     ) -> Result<Bytes, ReadError> {
-        let read = async { Ok(self.open(id).await?.read(position, len).await?) }.await;
+        let read = match self.open(id).await {
+            Ok(file) => read_readable(&file, position, len).await.map_err(ReadError::Io),
+            Err(ReadError::Io(error)) if error.kind() == io::ErrorKind::NotFound => {
+                Ok(Bytes::new())
+            }
+            Err(error) => Err(error),
+        };
         // Only a segment that is unchanged says anything about its file.
         self.segment(id, |_| ())?;
         read
     }
 
-    pub fn damage(&self, id: SegmentId, position: u64) -> ReadError {
-        ReadError::Damaged { path: segment_path(&self.directory, id.base), position }
+    pub fn path(&self, id: SegmentId) -> PathBuf {
+        segment_path(&self.directory, id.base)
+    }
+
+    /// The rest of the run that holds this place, if it is still in memory.
+    pub fn read_tail(&self, id: SegmentId, position: u64) -> Result<Option<Bytes>, ReadError> {
+        self.segment(id, |_| ())?;
+        self.storage.store().seal(self.key);
+        self.log(|log| log.tail.run_at(id.base, position))
+    }
+
+    /// Fails when a draft would take the room that is kept for deletions.
+    pub fn check_room(&self) -> Result<(), ReadError> {
+        let has_room = self.storage.store().has_room_for_upkeep();
+        has_room.then_some(()).ok_or_else(|| io::Error::from(io::ErrorKind::StorageFull).into())
     }
 
     /// One or more intact batches from `position` on, about `wanted` bytes of them. Those
@@ -125,28 +148,27 @@ impl View<'_> {
         (position, next): (u64, Offset),
         wanted: usize,
     ) -> Result<Bytes, ReadError> {
-        let segment_bytes = self.segment(id, |segment| segment.bytes)?;
-        self.storage.store().seal(self.key);
-        if let Some(hot) = self.log(|log| log.tail.run_at(id.base, position))? {
+        if let Some(hot) = self.read_tail(id, position)? {
             return Ok(hot);
         }
-        let first_hot = |log: &mut Log| {
-            log.tail.first().filter(|run| run.segment == id.base).map(|run| run.position)
-        };
-        let available = (self.log(first_hot)?.unwrap_or(segment_bytes) - position) as usize;
+        let available = (self.cold_end(id)?.0 - position) as usize;
         let mut bytes =
             self.read_file(id, position, wanted.max(HEADER_BYTES).min(available)).await?;
         let first = BatchHeader::peek(&bytes).map_or(0, BatchHeader::total_bytes);
-        if first > bytes.len() && first <= available {
+        // A damaged length must not have the whole segment read into memory.
+        if first > bytes.len() && position + first as u64 <= self.landmark(id, position).await?.0 {
             bytes = self.read_file(id, position, first).await?;
         }
-        match self.log(|log| intact_prefix(&log.state, id.base, &bytes, next))? {
-            0 => Err(self.damage(id, position)),
-            len => Ok(bytes.slice(..len)),
+        bytes.truncate(self.log(|log| intact_prefix(&log.state, id.base, &bytes, next))?);
+        if !bytes.is_empty() && self.segment(id, |segment| segment.has_gaps)? {
+            let end = self.confirmed_end(id, position, &bytes).await?;
+            bytes.truncate(end.saturating_sub(position) as usize);
         }
+        if bytes.is_empty() { Err(self.damage(id, (position, next)).await) } else { Ok(bytes) }
     }
 
     /// The segment's first batch that `is_wanted`, looking from the last mark that `is_before` it.
+    /// It passes over a hole whose end `is_before` it too.
     pub async fn scan(
         &self,
         id: SegmentId,
@@ -156,24 +178,29 @@ impl View<'_> {
     ) -> Result<Option<Found>, ReadError> {
         self.log(|log| log.was_read_cold = true)?;
         self.load_index(id).await?;
-        let (start, end) = self.segment(id, |segment| {
-            (segment.index.last_where(is_before).unwrap_or(segment.first_mark()), segment.bytes)
+        let (mut place, end) = self.segment(id, |segment| {
+            (segment.index.last_where(&is_before).unwrap_or(segment.first_mark()), segment.bytes)
         })?;
-        let (mut position, mut max_timestamp) = (start.position(), start.max_timestamp_before());
-        let mut next_offset = start.offset();
-        while position < end {
-            let chunk = self.read_batches(id, (position, next_offset), read_bytes).await?;
-            let mut at = 0;
+        let mut is_exact = true;
+        while place.position() < end {
+            let read = self.read_batches(id, (place.position(), place.offset()), read_bytes).await;
+            if let Err(ReadError::Damaged { hole, .. }) = &read {
+                let after = Mark::new(hole.offsets.end, hole.bytes.end, i64::MAX, 0);
+                if is_before(&after) {
+                    (place, is_exact) = (after, false);
+                    continue;
+                }
+            }
+            let (chunk, mut at) = (read?, 0);
             for (header, batch) in batches(&chunk) {
-                let mark = Mark::new(header.base_offset(), position, max_timestamp);
-                self.segment(id, |segment| segment.index.insert(mark))?;
+                if is_exact {
+                    self.segment(id, |segment| segment.index.insert(place.at(header)))?;
+                }
                 if is_wanted(header, batch) {
-                    return Ok(Some(Found { position, batches: chunk.slice(at..) }));
+                    return Ok(Some(Found { place: place.at(header), batches: chunk.slice(at..) }));
                 }
                 at += batch.len();
-                position += batch.len() as u64;
-                next_offset = header.next_offset();
-                max_timestamp = max_timestamp.max(header.max_timestamp());
+                place = place.after(header);
             }
         }
         Ok(None)
@@ -191,21 +218,6 @@ impl View<'_> {
         let found = self.scan(id, read_bytes, is_before, |h, _| h.next_offset() > offset).await?;
         Ok(found.map(|found| (id, found)))
     }
-}
-
-/// The length of the whole batches at the start of `bytes` whose checksums hold. No checksum
-/// covers an offset or an epoch, so those must be what the log expects.
-fn intact_prefix(state: &LogState, base: Offset, bytes: &[u8], mut next: Offset) -> usize {
-    let (has_gaps, end) = (state.segment_holding(base).has_gaps, state.segment_end(base));
-    let is_intact = |(header, batch): &(&BatchHeader, &[u8])| {
-        let (first, expected) =
-            (header.base_offset(), std::mem::replace(&mut next, header.next_offset()));
-        (first == expected || (has_gaps && first > expected))
-            && (first..end).contains(&header.last_offset())
-            && state.epochs.at(first) == Some(header.leader_epoch())
-            && checksum_holds(batch)
-    };
-    batches(bytes).take_while(is_intact).map(|(_, batch)| batch.len()).sum()
 }
 
 impl Storage {

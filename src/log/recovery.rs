@@ -14,18 +14,19 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::checkpoint::{CheckpointHeader, SavedLog, encode, write_checkpoint};
-use super::disk::{Disk, Mode, ensure_dir, write_padded};
+use super::disk::{Disk, Mode, ensure_dir, is_out_of_space, read_readable};
 use super::entry::Ticket;
 use super::frame::{self, CHECKPOINT_MAGIC, FORMAT_VERSION};
-use super::layout::{
-    Layout, draft_path, is_partition_name, is_transient, parse_journal_name, parse_segment_name,
-    segment_path,
-};
-use super::replay::{Replayed, ReplayedLog, replay};
-use super::state::{Identity, LogState};
+use super::frames::read_frames;
+use super::layout::{Layout, is_partition_name, parse_journal_name, parse_segment_name};
+use super::replay::{Replayed, Trust, replay};
+use super::state::Identity;
+use super::tidy::Tidier;
 use crate::ids::PartitionId;
 
 const CONCURRENT_LOGS: usize = 32;
+/// Journals beyond this are read twice rather than kept in memory until their turn.
+const KEPT_BYTES_MAX: usize = 1 << 30;
 const REMEDY: &str = "Nothing was removed. If every partition here has another replica, move the \
                       data directory aside and start again: the node will fetch them anew";
 
@@ -37,19 +38,27 @@ pub enum RecoveryError {
     OtherFormat(PathBuf, u32),
     #[error("{}: journal entry {ticket} had been synced, but is damaged or missing. {REMEDY}", path.display())]
     JournalDamaged { path: PathBuf, ticket: Ticket },
-    #[error("{}: the segment should hold {expected} bytes, but holds {found}. {REMEDY}", path.display())]
-    SegmentShort { path: PathBuf, expected: u64, found: u64 },
     #[error("{}: no checkpoint knows this partition directory. Move it out of the data directory", .0.display())]
     UnknownDirectory(PathBuf),
-    #[error(transparent)]
-    Io(#[from] io::Error),
+    #[error("{0}{hint}", hint = if is_out_of_space(.0) { NO_ROOM } else { "" })]
+    Io(io::Error),
+}
+
+const NO_ROOM: &str = ". Nothing is lost; free some space on the disk and start again";
+
+impl From<io::Error> for RecoveryError {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
+    }
 }
 
 /// What one shard starts from.
 pub struct Recovered {
     pub(super) layout: Layout,
     pub(super) shard: usize,
+    pub(super) shard_count: usize,
     pub(super) run: u64,
+    pub(super) has_lost_track: bool,
     pub(super) logs: Vec<SavedLog>,
     pub(super) journal_slots: Vec<u32>,
 }
@@ -57,7 +66,9 @@ pub struct Recovered {
 impl Recovered {
     /// The partitions that may have lost records which had counted as stored.
     pub fn suspects(&self) -> impl Iterator<Item = PartitionId> {
-        self.logs.iter().filter(|(state, _)| state.suspect).map(|(state, _)| state.identity.id())
+        let logs = self.logs.iter().filter(|(state, _)| state.suspect);
+        let every = self.has_lost_track.then_some(PartitionId::EVERY);
+        logs.map(|(state, _)| state.identity.id()).chain(every)
     }
 }
 
@@ -67,6 +78,8 @@ struct BaseHeader {
     shard_count: usize,
     /// While the machine stays up, a write that completed is not lost, synced or not.
     boot_id: String,
+    /// Journal entries were lost, and the controller has yet to hear of it.
+    has_lost_track: bool,
 }
 
 /// Recovers the logs under `root` for `shard_count` shards. `run` must be a fresh random number.
@@ -81,8 +94,15 @@ pub async fn recover(
     let layout = Layout { root: root.to_owned() };
     ensure_dir(disk, &layout.journals()).await?;
     ensure_dir(disk, &layout.checkpoints()).await?;
-    let mut recovery = Recovery { disk, layout, owners: BTreeMap::new() };
-    let journals = recovery.journals().await?;
+    let mut recovery = Recovery {
+        disk,
+        layout,
+        run,
+        owners: BTreeMap::new(),
+        has_lost_track: false,
+        damaged_files: BTreeSet::new(),
+    };
+    let mut journals = recovery.journals().await?;
 
     let mut logs = Vec::new();
     let base = recovery.read_checkpoint::<BaseHeader>(&recovery.layout.base_checkpoint()).await?;
@@ -94,18 +114,25 @@ pub async fn recover(
     } else if !journals.is_empty() {
         return Err(RecoveryError::CheckpointDamaged(recovery.layout.base_checkpoint()));
     }
-    recovery.tidy(&logs).await?;
+    recovery.tidy(&mut logs).await?;
 
-    let layout = recovery.layout;
-    let header = BaseHeader { run, shard_count, boot_id: boot_id.to_owned() };
+    let (layout, has_lost_track) = (&recovery.layout, recovery.has_lost_track);
+    let header = BaseHeader { run, shard_count, boot_id: boot_id.to_owned(), has_lost_track };
     write_checkpoint(disk, &layout.base_checkpoint(), &encode(&(header, &logs))).await?;
     disk.sync_dir(&layout.checkpoints()).await?;
+    for path in &recovery.damaged_files {
+        recovery.tidier().set_aside(path).await?;
+    }
+    journals
+        .retain(|file| !recovery.damaged_files.contains(&layout.journal(file.shard, file.slot)));
 
     let mut shards: Vec<_> = (0..shard_count)
         .map(|shard| Recovered {
             layout: layout.clone(),
             shard,
+            shard_count,
             run,
+            has_lost_track,
             logs: vec![],
             journal_slots: vec![],
         })
@@ -135,9 +162,18 @@ struct Recovery<'a> {
     layout: Layout,
     /// For each partition directory, the latest topic known to have had its name.
     owners: BTreeMap<String, u64>,
+    run: u64,
+    has_lost_track: bool,
+    /// Journal files with entries that could not all be replayed.
+    damaged_files: BTreeSet<PathBuf>,
 }
 
 impl Recovery<'_> {
+    fn tidier(&self) -> Tidier<'_> {
+        let keeps_surplus = !self.damaged_files.is_empty();
+        Tidier { disk: self.disk, layout: &self.layout, run: self.run, keeps_surplus }
+    }
+
     async fn journals(&self) -> io::Result<Vec<JournalFile>> {
         let files = self.disk.list(&self.layout.journals()).await?.into_iter();
         let parse = |(name, len): (String, u64)| {
@@ -154,7 +190,12 @@ impl Recovery<'_> {
         let Some((_, len)) = files.into_iter().find(|(name, _)| path.ends_with(name)) else {
             return Ok(None);
         };
-        let bytes = self.disk.open(path, Mode::Read).await?.read(0, len as usize).await?;
+        let (file, half) = (self.disk.open(path, Mode::Read).await?, len / 2);
+        let mut bytes = read_readable(&file, 0, len as usize).await?;
+        if frame::open(&bytes, CHECKPOINT_MAGIC).is_none() {
+            tracing::error!("{path:?} is damaged; trying the copy in its second half");
+            bytes = read_readable(&file, half, half as usize).await?;
+        }
         let damaged = || RecoveryError::CheckpointDamaged(path.to_owned());
         let (envelope, body) = frame::open(&bytes, CHECKPOINT_MAGIC).ok_or_else(damaged)?;
         if envelope.version != FORMAT_VERSION {
@@ -181,6 +222,7 @@ impl Recovery<'_> {
         now_ms: i64,
     ) -> Result<Vec<SavedLog>, RecoveryError> {
         let mut starts: Vec<(Ticket, Vec<SavedLog>)> = vec![(0, Vec::new()); base.shard_count];
+        self.has_lost_track = base.has_lost_track;
         for log in base_logs {
             starts[log.0.identity.lane().shard(base.shard_count)].1.push(log);
         }
@@ -189,22 +231,34 @@ impl Recovery<'_> {
                 .read_checkpoint::<CheckpointHeader>(&self.layout.shard_checkpoint(shard))
                 .await?;
             if let Some((header, logs)) = saved.filter(|(header, _)| header.run == base.run) {
+                self.has_lost_track &= header.has_lost_track;
                 *start = (header.replay_from, logs);
             }
             start.1.iter().for_each(|(state, _)| self.note_owner(&state.identity));
         }
 
-        // A later shard's journal may create the topic that owns an earlier one's directory. Reading
-        // it twice keeps only one journal in memory at a time.
-        for (shard, start) in starts.iter().enumerate().skip(1) {
-            self.replay_shard((base.run, shard), start.clone(), journals, now_ms).await?;
+        // A later shard's journal may create the topic that owns an earlier one's directory, so
+        // all are replayed before any is written.
+        let (mut kept, mut kept_bytes) = (Vec::new(), 0);
+        for (shard, start) in starts.iter().enumerate() {
+            let replayed =
+                self.replay_shard((base.run, shard), start.clone(), journals, now_ms).await?;
+            report(&replayed);
+            let pieces = replayed.logs.values().flat_map(|log| &log.pieces);
+            kept_bytes += pieces.map(|piece| piece.bytes.len()).sum::<usize>();
+            kept.push(Some(replayed).filter(|_| kept_bytes <= KEPT_BYTES_MAX));
         }
         let mut recovered = Vec::new();
-        for (shard, start) in starts.into_iter().enumerate() {
-            let replayed = self.replay_shard((base.run, shard), start, journals, now_ms).await?;
-            let owners = replayed.logs.values().filter(|log| self.is_owner(&log.state.identity));
+        for (shard, (start, kept)) in starts.into_iter().zip(kept).enumerate() {
+            let mut replayed = match kept {
+                Some(replayed) => replayed,
+                None => self.replay_shard((base.run, shard), start, journals, now_ms).await?,
+            };
+            let tidier = self.tidier();
+            let owners =
+                replayed.logs.values_mut().filter(|log| self.is_owner(&log.state.identity));
             let writes = stream::iter(owners).map(Ok);
-            writes.try_for_each_concurrent(CONCURRENT_LOGS, |log| self.write_pieces(log)).await?;
+            writes.try_for_each_concurrent(CONCURRENT_LOGS, |log| tidier.write_pieces(log)).await?;
             recovered.extend(replayed.logs.into_values().map(|log| (log.state, log.last_block)));
         }
         recovered.retain(|(state, _)| self.is_owner(&state.identity));
@@ -226,69 +280,33 @@ impl Recovery<'_> {
         for (path, _) in &files {
             self.disk.open(path, Mode::Write).await?.sync().await?;
         }
-        let replayed = replay(self.disk, &files, run, from, logs, now_ms).await?;
+        let frames = read_frames(self.disk, &files, run, from).await?;
+        let replayed = replay(frames, from, logs, now_ms)?;
+        self.has_lost_track |= replayed.has_lost_track;
+        self.damaged_files.extend(replayed.damaged_files.iter().cloned());
         let live = replayed.logs.values().map(|log| &log.state.identity);
         live.chain(&replayed.deleted).for_each(|identity| self.note_owner(identity));
         Ok(replayed)
     }
 
-    /// Puts in place the compacted segments that the journal vouches for.
-    async fn finish_swaps(&self, state: &LogState) -> io::Result<()> {
-        if state.segments.iter().all(|segment| segment.revision == 0) {
-            return Ok(());
-        }
-        let directory = self.layout.partition(&state.identity);
-        ensure_dir(self.disk, &directory).await?;
-        let files = self.disk.list(&directory).await?.into_iter();
-        let files: BTreeSet<_> = files.map(|(name, _)| directory.join(name)).collect();
-        for segment in &state.segments {
-            let draft = draft_path(&directory, segment.id());
-            if files.contains(&draft) {
-                self.disk.rename(&draft, &segment_path(&directory, segment.base)).await?;
-            }
-        }
-        Ok(())
-    }
-
-    async fn write_pieces(&self, log: &ReplayedLog) -> Result<(), RecoveryError> {
-        self.finish_swaps(&log.state).await?;
-        if log.pieces.is_empty() {
-            return Ok(());
-        }
-        let directory = self.layout.partition(&log.state.identity);
-        ensure_dir(self.disk, &directory).await?;
-        for pieces in log.pieces.chunk_by(|a, b| a.segment == b.segment) {
-            let (path, start) = (segment_path(&directory, pieces[0].segment), pieces[0].position);
-            let file = self.disk.open(&path, Mode::Write).await?;
-            // Writing past the end would hide the loss behind a hole of zeroes.
-            let reader = self.disk.open(&path, Mode::Read).await?;
-            if start > 0 && reader.read(start - 1, 1).await?.is_empty() {
-                let files = self.disk.list(&directory).await?.into_iter();
-                let found =
-                    files.filter(|(name, _)| path.ends_with(name)).map(|(_, len)| len).sum();
-                return Err(RecoveryError::SegmentShort { path, expected: start, found });
-            }
-            write_padded(&file, start, pieces.iter().map(|piece| &piece.bytes[..])).await?;
-            file.sync().await?;
-        }
-        Ok(self.disk.sync_dir(&directory).await?)
-    }
-
     /// Checks the files against the logs, then removes what the logs no longer hold.
-    async fn tidy(&self, logs: &[SavedLog]) -> Result<(), RecoveryError> {
+    async fn tidy(&self, logs: &mut [SavedLog]) -> Result<(), RecoveryError> {
         let live: BTreeSet<String> =
             logs.iter().map(|(state, _)| state.identity.to_string()).collect();
-        let mut deleted = Vec::new();
+        let (tidier, mut deleted) = (self.tidier(), Vec::new());
         for (name, _) in self.disk.list(&self.layout.root).await? {
             let path = self.layout.root.join(&name);
             if self.owners.contains_key(&name) {
                 deleted.extend((!live.contains(&name)).then_some(path));
             } else if is_partition_name(&name) && self.holds_segments(&path).await {
-                return Err(RecoveryError::UnknownDirectory(path));
+                if !tidier.keeps_surplus {
+                    return Err(RecoveryError::UnknownDirectory(path));
+                }
+                tidier.set_aside(&path).await?;
             }
         }
         let states = stream::iter(logs).map(|(state, _)| Ok(state));
-        states.try_for_each_concurrent(CONCURRENT_LOGS, |state| self.tidy_log(state)).await?;
+        states.try_for_each_concurrent(CONCURRENT_LOGS, |state| tidier.tidy(state)).await?;
         for directory in deleted {
             self.disk.remove(&directory).await?;
         }
@@ -299,31 +317,19 @@ impl Recovery<'_> {
         let files = self.disk.list(directory).await.unwrap_or_default();
         files.iter().any(|(name, _)| parse_segment_name(name).is_some())
     }
+}
 
-    async fn tidy_log(&self, state: &LogState) -> Result<(), RecoveryError> {
-        let directory = self.layout.partition(&state.identity);
-        ensure_dir(self.disk, &directory).await?;
-        let files = self.disk.list(&directory).await?.into_iter();
-        let files: BTreeMap<PathBuf, u64> =
-            files.map(|(name, len)| (directory.join(name), len)).collect();
-        for segment in &state.segments {
-            let path = segment_path(&directory, segment.base);
-            let found = files.get(&path).copied().unwrap_or(0);
-            if found < segment.bytes {
-                return Err(RecoveryError::SegmentShort { path, expected: segment.bytes, found });
-            }
-            if found > segment.bytes {
-                self.disk.open(&path, Mode::Write).await?.set_len(segment.bytes).await?;
-            }
-        }
-        for path in files.keys() {
-            let base = path.file_name().and_then(|name| parse_segment_name(name.to_str()?));
-            if is_transient(path)
-                || base.is_some_and(|base| state.segment_holding(base).base != base)
-            {
-                self.disk.remove(path).await?;
-            }
-        }
-        Ok(())
+fn report(replayed: &Replayed) {
+    replayed.faults.iter().for_each(|fault| tracing::error!("{fault}"));
+    if !replayed.has_lost_track {
+        return;
+    }
+    tracing::error!(
+        "journal entries are lost, so this node leads no partition that has another replica until \
+         it has caught up. A sole copy goes on from its last sure record"
+    );
+    for log in replayed.logs.values().filter(|log| log.trust != Trust::Sure) {
+        let (partition, end) = (&log.state.identity, log.state.end);
+        tracing::error!("{partition}: records from offset {end} on may have been lost");
     }
 }

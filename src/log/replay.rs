@@ -1,31 +1,35 @@
-//! Reads a shard's journal back, and applies it to the logs of its checkpoint.
+//! Applies a shard's journal to the logs of its checkpoint.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use bytes::{Buf, Bytes};
-use zerocopy::FromBytes;
+use bytes::Bytes;
 
 use super::checkpoint::SavedLog;
-use super::disk::{BLOCK_BYTES, Disk, Mode, block_start};
+use super::disk::{BLOCK_BYTES, block_start};
 use super::entry::{Cut, Entry, LogName, Ticket};
-use super::frame::{self, CommitHeader, JOURNAL_MAGIC};
+use super::frames::Frame;
 use super::recovery::RecoveryError;
+use super::salvage::entries_around_bad_batches;
 use super::state::{Identity, LogState};
 use crate::ids::Offset;
 use crate::wire::batch::batches;
 
-struct Frame {
-    header: CommitHeader,
-    entries: Bytes,
-    path: PathBuf,
-}
-
-/// Bytes that belong at one place of a segment. Each segment's first piece starts on a block.
+/// Bytes that belong at one place of a segment. Unless the journal is damaged, a segment's pieces
+/// start on a block and leave no gap.
 pub(super) struct Piece {
     pub segment: Offset,
     pub position: u64,
     pub bytes: Bytes,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Trust {
+    Sure,
+    /// Entries were lost since the log's last append.
+    Unsure,
+    /// An entry did not fit, so the log takes no more.
+    Ended,
 }
 
 pub(super) struct ReplayedLog {
@@ -33,114 +37,90 @@ pub(super) struct ReplayedLog {
     pub last_block: Vec<u8>,
     /// What the journal says its segments must hold, in order.
     pub pieces: Vec<Piece>,
+    pub trust: Trust,
 }
 
 #[derive(Default)]
 pub(super) struct Replayed {
     pub logs: BTreeMap<LogName, ReplayedLog>,
     pub deleted: Vec<Identity>,
+    /// Where the journal is damaged, for the operator.
+    pub faults: Vec<String>,
+    /// Entries were lost. Any log may lack records, and any may be missing.
+    pub has_lost_track: bool,
+    /// The files that hold entries from the first damage on.
+    pub damaged_files: Vec<PathBuf>,
 }
 
-/// Applies the journal of `run` in `files`, from entry `from` on.
-pub(super) async fn replay(
-    disk: &dyn Disk,
-    files: &[(PathBuf, u64)],
-    run: u64,
+/// Applies `frames` from entry `from` on.
+pub(super) fn replay(
+    frames: Vec<Frame>,
     from: Ticket,
     logs: Vec<SavedLog>,
     now_ms: i64,
 ) -> Result<Replayed, RecoveryError> {
     let mut replayed = Replayed::default();
     for (state, last_block) in logs {
-        replayed
-            .logs
-            .insert(state.identity.name, ReplayedLog { state, last_block, pieces: Vec::new() });
+        replayed.logs.insert(state.identity.name, ReplayedLog::new(state, last_block));
     }
-    let mut next = from;
-    for Frame { header, mut entries, path } in read_frames(disk, files, run, from).await? {
-        if header.first_ticket.get() > next {
-            // Frames may follow a torn one that was never synced; none of them may claim it was.
-            if header.synced_ticket.get() > next {
-                return Err(RecoveryError::JournalDamaged { path, ticket: next });
+    let intact = frames.iter().filter(|frame| frame.is_intact);
+    let synced = intact.map(|frame| frame.synced).max().unwrap_or(0);
+    let (mut next, mut last_path) = (from, None);
+    for frame in &frames {
+        let Frame { path, position, .. } = frame;
+        let damaged = || RecoveryError::JournalDamaged { path: path.clone(), ticket: next };
+        let entries = if frame.is_intact {
+            frame.entries().ok_or_else(damaged)?
+        } else {
+            let is_next = (frame.first..frame.end).contains(&next) && frame.end <= synced;
+            let entries = is_next.then(|| entries_around_bad_batches(frame)).flatten();
+            let Some(entries) = entries else { continue };
+            replayed.faults.push(format!("{path:?}: the commit at byte {position} is damaged"));
+            entries
+        };
+        if frame.first > next {
+            // A commit that no later one calls synced is torn, and was never acknowledged.
+            if synced <= next {
+                break;
             }
-            continue;
+            // Not a commit but whole files are gone, or the checkpoint that stood for them.
+            if next == 0 && *position == 0 {
+                return Err(damaged());
+            }
+            let last = frame.first - 1;
+            replayed.faults.push(format!(
+                "{path:?}: entries {next} to {last}, before byte {position}, are damaged or missing"
+            ));
+            replayed.damaged_files.extend(last_path.take());
+            replayed.lose_track();
         }
-        for ticket in header.first_ticket.get()..header.end_ticket.get() {
-            let damaged = || RecoveryError::JournalDamaged { path: path.clone(), ticket };
-            let (entry, batches) = take_entry(&mut entries).ok_or_else(damaged)?;
-            if ticket >= next {
+        for (_, (entry, batches)) in (frame.first..).zip(entries).filter(|(at, _)| *at >= next) {
+            if frame.is_intact && !replayed.has_lost_track {
                 replayed.apply(entry, batches, now_ms).ok_or_else(damaged)?;
+            } else {
+                replayed.salvage(entry, batches, now_ms);
             }
         }
-        next = header.end_ticket.get();
+        if replayed.has_lost_track && replayed.damaged_files.last() != Some(path) {
+            replayed.damaged_files.push(path.clone());
+        }
+        (next, last_path) = (next.max(frame.end), Some(path.clone()));
+    }
+    // The last block of a segment with a hole is not known, so no flush may rewrite it.
+    for log in replayed.logs.values_mut().filter(|_| !replayed.faults.is_empty()) {
+        if log.state.active().is_damaged && log.state.active().bytes > 0 {
+            log.roll();
+        }
     }
     Ok(replayed)
 }
 
-/// Every intact frame that reaches past `from`, in order.
-async fn read_frames(
-    disk: &dyn Disk,
-    files: &[(PathBuf, u64)],
-    run: u64,
-    from: Ticket,
-) -> Result<Vec<Frame>, RecoveryError> {
-    let mut opened = Vec::new();
-    for (path, len) in files {
-        let file = disk.open(path, Mode::Read).await?;
-        let start = file.clone().read(0, BLOCK_BYTES).await?;
-        let first_ticket = frame::peek_commit(&start, run).map(|header| header.first_ticket.get());
-        opened.push((first_ticket, path, *len, file));
-    }
-    let starts = opened.iter().filter_map(|(first_ticket, ..)| *first_ticket);
-    let oldest_live = starts.filter(|&first| first <= from).max().unwrap_or(0);
-
-    let mut frames = Vec::new();
-    for (first_ticket, path, len, file) in opened {
-        // A file that does not start with this run's frame may only have lost its first block.
-        if first_ticket.is_some_and(|first| first < oldest_live) {
-            continue;
-        }
-        let mut rest = file.read(0, len as usize).await?;
-        while !rest.is_empty() {
-            let mut frame_bytes = BLOCK_BYTES;
-            if frame::peek_commit(&rest, run).is_some()
-                && let Some((envelope, body)) = frame::open(&rest, JOURNAL_MAGIC)
-                && let Ok((header, entries)) = CommitHeader::read_from_prefix(body)
-            {
-                frame_bytes = (size_of_val(envelope) + body.len()).next_multiple_of(BLOCK_BYTES);
-                if header.end_ticket > from {
-                    frames.push(Frame {
-                        header,
-                        entries: rest.slice_ref(entries),
-                        path: path.clone(),
-                    });
-                }
-            }
-            rest.advance(frame_bytes.min(rest.len()));
-        }
-    }
-    frames.sort_by_key(|frame| frame.header.first_ticket.get());
-    Ok(frames)
-}
-
-fn take_entry(entries: &mut Bytes) -> Option<(Entry, Bytes)> {
-    let (entry, rest) = postcard::take_from_bytes::<Entry>(entries).ok()?;
-    entries.advance(entries.len() - rest.len());
-    let len = if let Entry::Append { len, .. } = entry { len as usize } else { 0 };
-    (len <= entries.len()).then(|| (entry, entries.split_to(len)))
-}
-
 impl Replayed {
     /// `None` if the entry does not fit the logs as they stand.
-    fn apply(&mut self, entry: Entry, batches: Bytes, now_ms: i64) -> Option<()> {
+    pub fn apply(&mut self, entry: Entry, batches: Bytes, now_ms: i64) -> Option<()> {
         match entry {
             Entry::Create(identity) => {
-                let state = LogState::new(identity);
-                let name = state.identity.name;
-                self.logs.insert(
-                    name,
-                    ReplayedLog { state, last_block: Vec::new(), pieces: Vec::new() },
-                );
+                self.logs.insert(identity.name, ReplayedLog::new(LogState::new(identity), vec![]));
             }
             Entry::Append { log, segment, position, high_watermark, .. } => {
                 let log = self.logs.get_mut(&log)?;
@@ -150,11 +130,7 @@ impl Replayed {
             Entry::Truncate { log, cut } => self.logs.get_mut(&log)?.truncate(cut)?,
             Entry::Delete { log } => self.deleted.push(self.logs.remove(&log)?.state.identity),
             Entry::Relax { log } => self.logs.get_mut(&log)?.state.relaxed = true,
-            Entry::Roll { log } => {
-                let log = self.logs.get_mut(&log)?;
-                log.state.roll(log.state.end);
-                log.last_block.clear();
-            }
+            Entry::Roll { log } => self.logs.get_mut(&log)?.roll(),
             Entry::AdvanceStart { log, start } => {
                 let log = self.logs.get_mut(&log)?;
                 let removed = log.state.advance_start(start);
@@ -170,14 +146,29 @@ impl Replayed {
                 let replaced = log.state.replace(with);
                 log.forget_pieces(&replaced);
             }
+            Entry::Mend { log, with, producers } => {
+                let log = self.logs.get_mut(&log)?;
+                log.forget_pieces(&[with.segment.base]);
+                log.state.mend(with);
+                log.state.producers = producers;
+            }
         }
         Some(())
     }
 }
 
 impl ReplayedLog {
+    fn new(state: LogState, last_block: Vec<u8>) -> Self {
+        Self { state, last_block, pieces: Vec::new(), trust: Trust::Sure }
+    }
+
+    pub fn roll(&mut self) {
+        self.state.roll(self.state.end);
+        self.last_block.clear();
+    }
+
     /// A flush may have torn the segment's last block, so it is always written again.
-    fn restore_last_block(&mut self) {
+    pub fn restore_last_block(&mut self) {
         let active = self.state.active();
         let bytes = Bytes::copy_from_slice(&self.last_block);
         self.pieces.push(Piece {
@@ -192,7 +183,7 @@ impl ReplayedLog {
         self.pieces.retain(|piece| segments.binary_search(&piece.segment).is_err());
     }
 
-    fn append(&mut self, piece: Piece, now_ms: i64) -> Option<()> {
+    pub fn append(&mut self, piece: Piece, now_ms: i64) -> Option<()> {
         if self.pieces.is_empty() {
             self.restore_last_block();
         }

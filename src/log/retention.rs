@@ -83,7 +83,7 @@ impl Store {
 
     pub(super) fn remove_retired(&mut self) {
         while let Some(&(due, key, base)) = self.retired.first()
-            && due <= self.now
+            && (due <= self.now || !self.has_room())
         {
             self.retired.pop_first();
             // Work is queued in the order of its tickets.

@@ -106,23 +106,34 @@ impl View<'_> {
         if offset < start {
             return Ok(Some(Cut { end: offset, ..Cut::default() }));
         }
-        let Some((id, found)) = self.seek(offset, SCAN_BYTES).await? else { return Ok(None) };
-        let mut end =
-            BatchHeader::peek(&found.batches).expect("a scan stops at a batch").base_offset();
+        let (id, place) = match self.seek(offset, SCAN_BYTES).await {
+            Ok(None) => return Ok(None),
+            Ok(Some((id, found))) => (id, found.place),
+            // Only damaged records lie between the hole's start and `offset`.
+            Err(ReadError::Damaged { hole, .. }) => {
+                let id = self.log(|log| log.state.segment_holding(offset).id())?;
+                (id, Mark::new(hole.offsets.start, hole.bytes.start, i64::MAX, 0))
+            }
+            Err(error) => return Err(error),
+        };
+        let (position, mut end) = (place.position(), place.offset());
         // A log ends where its last batch does, or no follower could ever reach its end.
         if self.segment(id, |segment| segment.has_gaps)? {
-            end = self.end_before(id, found.position, end).await?;
+            end = match self.end_before(id, position, end).await {
+                Err(ReadError::Damaged { .. }) => end,
+                found => found?,
+            };
         }
-        let from = block_start(found.position);
-        let len = (found.position - from) as usize;
-        let last_block = self.read_file(id, from, len).await?.to_vec();
+        let from = block_start(position);
+        let len = (position - from) as usize;
+        let mut last_block = self.read_file(id, from, len).await?.to_vec();
         if self.log(|log| log.end() != old_end || log.oldest_unflushed().is_some())? {
             return Err(ReadError::Changed);
         }
-        if last_block.len() != len {
-            return Err(self.damage(id, from));
-        }
-        Ok(Some(Cut { end, segment: id.base, position: found.position, last_block }))
+        // What a short file lacks is a hole either way.
+        last_block.resize(len, 0);
+        let offset_sum = place.offset_sum();
+        Ok(Some(Cut { end, segment: id.base, position, offset_sum, last_block }))
     }
 }
 

@@ -16,7 +16,7 @@ pub(super) struct SegmentId {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Segment {
     pub base: Offset,
-    /// 0 unless compaction wrote it.
+    /// 0 unless compaction or a repair wrote it.
     pub revision: u64,
     pub bytes: u64,
     /// That of its first batch.
@@ -30,6 +30,10 @@ pub(super) struct Segment {
     pub delete_horizon_ms: Option<i64>,
     /// Offsets are missing between its batches, as after a compaction.
     pub has_gaps: bool,
+    /// The wrapping sum of its batches' base offsets, which their checksums do not cover.
+    pub offset_sum: u64,
+    /// Some of it could not be read, and has yet to be repaired.
+    pub is_damaged: bool,
     pub index: Index,
 }
 
@@ -45,6 +49,8 @@ impl Segment {
             written_ms: 0,
             delete_horizon_ms: None,
             has_gaps: false,
+            offset_sum: 0,
+            is_damaged: false,
             index: Index::default(),
         }
     }
@@ -54,7 +60,12 @@ impl Segment {
     }
 
     pub fn first_mark(&self) -> Mark {
-        Mark::new(self.base, 0, i64::MIN)
+        Mark::new(self.base, 0, i64::MIN, 0)
+    }
+
+    /// The place after its last batch. The offset means nothing.
+    pub fn end_mark(&self) -> Mark {
+        Mark::new(Offset::MAX, self.bytes, self.max_timestamp, self.offset_sum)
     }
 
     /// Accounts for a batch that follows those which end at offset `end`.
@@ -65,7 +76,8 @@ impl Segment {
         }
         self.written_ms = now_ms;
         self.has_gaps |= batch.base_offset() != end;
-        self.index.push(Mark::new(batch.base_offset(), self.bytes, self.max_timestamp));
+        self.index.push(self.end_mark().at(batch));
+        self.offset_sum = self.offset_sum.wrapping_add(batch.base_offset() as u64);
         self.bytes += batch.total_bytes() as u64;
         self.max_timestamp = self.max_timestamp.max(batch.max_timestamp());
     }

@@ -22,7 +22,8 @@ impl StallWatch {
             flush.unflushed_bytes,
         ));
         let last = std::mem::replace(self, Self { journal, flushes });
-        (journal.is_some() && journal == last.journal)
-            || (flushes.is_some() && flushes == last.flushes)
+        let is_stuck = (journal.is_some() && journal == last.journal)
+            || (flushes.is_some() && flushes == last.flushes);
+        is_stuck && !store.awaits_room()
     }
 }

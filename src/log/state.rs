@@ -9,7 +9,7 @@ use super::entry::{Cut, LogName, Replacement};
 use super::epochs::Epochs;
 use super::producers::Producers;
 use super::segment::{Segment, SegmentId};
-use crate::ids::{Lane, Offset, PartitionId, TopicId};
+use crate::ids::{Lane, OFFSETS_TOPIC, Offset, PartitionId, TopicId};
 use crate::wire::batch::BatchHeader;
 
 /// Which partition a log holds.
@@ -30,6 +30,10 @@ impl Identity {
 
     pub fn id(&self) -> PartitionId {
         PartitionId { topic: TopicId(Uuid::from_bytes(self.name.topic)), index: self.name.index }
+    }
+
+    pub(super) fn holds_groups(&self) -> bool {
+        self.topic_name == OFFSETS_TOPIC
     }
 
     pub fn lane(&self) -> Lane {
@@ -118,12 +122,20 @@ impl LogState {
         self.end = batch.next_offset();
     }
 
+    /// The active segment is damaged. Its next `bytes` are unknown, and end at offset `end`.
+    pub fn observe_hole(&mut self, bytes: u64, end: Offset) {
+        let segment = self.active_mut();
+        segment.bytes += bytes;
+        segment.is_damaged = true;
+        self.end = end;
+    }
+
     /// Returns the base offsets of the segments that went whole.
     pub fn truncate(&mut self, cut: &Cut) -> Vec<Offset> {
         let kept = self.segments.partition_point(|segment| segment.base <= cut.segment);
         let removed = self.segments.drain(kept..).map(|segment| segment.base).collect();
         let segment = self.active_mut();
-        segment.bytes = cut.position;
+        (segment.bytes, segment.offset_sum) = (cut.position, cut.offset_sum);
         segment.index.truncate(cut.position);
         self.end = cut.end;
         self.high_watermark = self.high_watermark.min(cut.end);
@@ -149,6 +161,13 @@ impl LogState {
         (self.epochs, self.producers) = Default::default();
         let old = std::mem::replace(&mut self.segments, vec![Segment::starting_at(at)]);
         old.into_iter().map(|segment| segment.base).collect()
+    }
+
+    /// Unlike a compacted segment, a repaired one need not be committed.
+    pub fn mend(&mut self, with: Replacement) {
+        let high_watermark = self.high_watermark;
+        self.replace(with);
+        self.high_watermark = high_watermark;
     }
 
     /// Returns the base offsets of the segments that the new one stands for, its own first.

@@ -13,10 +13,11 @@ use super::layout::Layout;
 use super::partition::Log;
 use super::recovery::Recovered;
 use super::signal::Signal;
+use super::space::Space;
 use super::store::{LogKey, Store};
 
 /// Appends must pause while the journal holds more than this, which bounds a restart's replay.
-const JOURNAL_BYTES_MAX: u64 = 1 << 30;
+const JOURNAL_BYTES_MAX: u64 = 512 << 20;
 
 pub struct Storage {
     store: RefCell<Store>,
@@ -40,10 +41,15 @@ impl Storage {
         now_ms: i64,
     ) -> Self {
         let mut store = Store::new(memory_bytes, now, now_ms);
+        store.space = Space::new(recovered.shard_count);
+        store.has_lost_track = recovered.has_lost_track;
         for (state, last_block) in recovered.logs {
             let mut log = Log::new(state, last_block);
             log.flushing.owns_directory = true;
-            store.insert(log);
+            let key = store.insert(log);
+            if store[key].is_damaged() {
+                store.note_damage(key);
+            }
         }
         Self {
             store: RefCell::new(store),
@@ -65,8 +71,8 @@ impl Storage {
     /// Runs until [`stop`](Self::stop) has had its last checkpoint, or the disk fails. After a
     /// failure the process must end: a sync that is retried can report lost data as written.
     ///
-    /// `on_stored` hears of the logs whose stored offset has risen, and `on_flushed` of memory
-    /// or journal space that may have come free.
+    /// `on_stored` hears of the logs whose stored offset has risen or whose repair has moved on,
+    /// and `on_flushed` of memory or journal space that may have come free.
     pub async fn run(
         &self,
         on_stored: impl Fn(&[LogKey]),
@@ -78,8 +84,10 @@ impl Storage {
             Poll::Pending
         });
         // Each gets a waker of its own, so that a commit polls nothing else.
-        let tasks: [futures_util::future::LocalBoxFuture<'_, io::Result<()>>; 5] = [
-            Box::pin(self.commit_forever(on_stored)),
+        let tasks: [futures_util::future::LocalBoxFuture<'_, io::Result<()>>; 7] = [
+            Box::pin(self.commit_forever(&on_stored)),
+            Box::pin(self.mend_forever(&on_stored)),
+            Box::pin(self.stop_without_room()),
             Box::pin(self.prepare_journal_files()),
             Box::pin(self.flush_forever()),
             Box::pin(self.checkpoint_until_stopped()),
@@ -97,12 +105,14 @@ impl Storage {
     /// Tells the time; to be called every [`TICK`](super::TICK).
     pub fn tick(&self, now: Instant, now_ms: i64) {
         self.store().tick(now, now_ms);
+        self.measure_space();
         self.schedule.borrow_mut().work.raise();
         self.ticked.borrow_mut().raise();
     }
 
+    /// Never while the disk is full: appends are refused then, and deletions must get through.
     pub fn journal_is_full(&self) -> bool {
-        self.files.borrow().live_bytes() > JOURNAL_BYTES_MAX
+        self.files.borrow().live_bytes() > JOURNAL_BYTES_MAX && self.store().has_room()
     }
 
     pub(super) async fn until(&self, holds: impl Fn(&Store) -> bool) {
@@ -127,12 +137,16 @@ impl Storage {
                 Err(error) if is_out_of_descriptors(&error) => self.store().close_segments(),
                 result => return result,
             }
-            let failed_at = self.store().now;
-            std::future::poll_fn(|cx| {
-                self.ticked.borrow_mut().register(cx.waker());
-                if self.store().now > failed_at { Poll::Ready(()) } else { Poll::Pending }
-            })
-            .await;
+            self.next_tick().await;
         }
+    }
+
+    pub(super) async fn next_tick(&self) {
+        let last = self.store().now;
+        std::future::poll_fn(|cx| {
+            self.ticked.borrow_mut().register(cx.waker());
+            if self.store().now > last { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
     }
 }

@@ -10,8 +10,10 @@ use slab::Slab;
 use super::entry::{Cut, Entry};
 use super::flush::FlushQueue;
 use super::journal::{Journal, Stores};
+use super::mend::Mending;
 use super::partition::{FileWork, Log, LogSettings};
 use super::signal::Signal;
+use super::space::Space;
 use super::state::{Identity, LogState};
 use super::tail::{Limit, Records, Run, Tail};
 use crate::ids::{LeaderEpoch, Offset};
@@ -41,6 +43,10 @@ pub struct Store {
     open: Vec<LogKey>,
     pub(super) journal: Journal,
     pub(super) flush: FlushQueue,
+    pub(super) space: Space,
+    pub(super) mending: Mending,
+    /// Recovery lost journal entries, and the controller has yet to hear of it.
+    pub(super) has_lost_track: bool,
     /// Raised whenever a sync or a flush completes.
     pub(super) progress: Signal,
     /// The time of the last tick.
@@ -72,6 +78,9 @@ impl Store {
             open: Vec::new(),
             journal: Journal::default(),
             flush: FlushQueue::new(memory_bytes),
+            space: Space::new(1),
+            mending: Mending::default(),
+            has_lost_track: false,
             progress: Signal::default(),
             now,
             now_ms,
@@ -159,6 +168,7 @@ impl Store {
             self.open.push(key);
             self.journal.work.raise();
         }
+        self.space.allowance -= batch.len() as i64;
         let now_ms = self.now_ms;
         let log = &mut self[key];
         let copy = log.tail.push(batch);
@@ -318,6 +328,7 @@ impl Store {
 
     /// The controller knows which logs may have lost records, so they need not be named again.
     pub fn clear_suspicion(&mut self) {
+        self.has_lost_track = false;
         self.logs_mut().for_each(|(_, log)| log.state.suspect = false);
     }
 
@@ -327,9 +338,8 @@ impl Store {
 
     pub(super) fn tick(&mut self, now: Instant, now_ms: i64) {
         (self.now, self.now_ms) = (now, now_ms);
-        if self.journal.synced < self.journal.next_ticket() {
-            self.journal.want_sync();
-        }
+        self.journal.tick();
+        self.mending.tick();
         self.remove_retired();
         self.flush.tick();
         self.retry_flushes();

@@ -124,6 +124,14 @@ pub struct IsrProposal {
     pub hands_over: bool,
 }
 
+impl IsrProposal {
+    /// With no members, it is any replica's report that its own copy is damaged. `hands_over`
+    /// then says that a leader will not wait to drain.
+    pub fn is_withdrawal(&self) -> bool {
+        self.isr.is_empty()
+    }
+}
+
 /// How far a replica of a leaderless partition reaches.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LogEnd {

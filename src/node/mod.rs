@@ -1,5 +1,6 @@
 //! Start-up and shutdown.
 
+mod ballast;
 pub mod data_dir;
 pub mod listeners;
 mod predecessor;

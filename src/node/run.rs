@@ -9,6 +9,7 @@ use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
+use super::ballast::Ballast;
 use super::data_dir::DataDir;
 use super::{listeners, preflight};
 use crate::config::{NodeConfig, host_and_port};
@@ -35,6 +36,8 @@ pub fn serve(config: NodeConfig) -> Result<()> {
 pub fn serve_on(mut config: NodeConfig, wrap_disk: WrapDisk) -> Result<()> {
     preflight::check(&config)?;
     let data_dir = Arc::new(DataDir::open(&config)?);
+    let ballast = Ballast::new(&config);
+    ballast.make_room_to_start();
     let sockets = listeners::bind(&mut config)?;
     let config = Arc::new(config);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -42,6 +45,7 @@ pub fn serve_on(mut config: NodeConfig, wrap_disk: WrapDisk) -> Result<()> {
 
     let (sender, events) = unbounded_channel();
     let mut node = Node::start(&config, &data_dir, sockets, wrap_disk, sender)?;
+    ballast.keep()?;
     runtime.block_on(async { node.run(&config, events, &metrics).await })
 }
 
@@ -187,7 +191,8 @@ impl Node {
     }
 }
 
-const DISK_FAILED: &str = "the disk failed, so the node stops rather than risk records; free space or repair it, then start again";
+const DISK_FAILED: &str =
+    "the disk failed, so the node stops rather than risk records; repair it, then start again";
 
 struct StopSignals(Signal, Signal);
 

@@ -30,6 +30,10 @@ pub(super) struct Follower {
     pub link: LinkId,
     state: State,
     has_report: bool,
+    /// This leader has found no divergence in the log.
+    is_checked: bool,
+    /// Its subscription, present or next, is for a patch and not for the log's end.
+    is_patching: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -46,7 +50,7 @@ pub(super) struct Link {
     to_subscribe: BTreeSet<LogKey>,
     to_unsubscribe: Vec<SubscriptionId>,
     to_report: Vec<LogKey>,
-    /// To subscribe again after a pause.
+    /// To subscribe again after a pause, or when a repair has moved on.
     failed: BTreeSet<LogKey>,
     is_fetching: bool,
     work: Signal,
@@ -97,8 +101,13 @@ fn catch_up_with_start(
 
 impl Replicas {
     pub(super) fn follow(&mut self, key: LogKey, id: LinkId) {
-        self.table[key].role =
-            Role::Follower(Follower { link: id, state: State::Unsubscribed, has_report: false });
+        self.table[key].role = Role::Follower(Follower {
+            link: id,
+            state: State::Unsubscribed,
+            has_report: false,
+            is_checked: false,
+            is_patching: false,
+        });
         let link = self.links.entry(id).or_insert_with(|| {
             self.effects.new_links.push(id);
             self.effects.work.raise();
@@ -154,8 +163,32 @@ impl Replicas {
         Some((endpoint.cloned(), hello))
     }
 
+    /// The log is damaged, so it stops following once it is known to agree with the leader's.
+    pub(super) fn turn_to_patching(&mut self, key: LogKey) {
+        let follower = self.table.follower_mut(key);
+        if follower.is_some_and(|follower| follower.is_checked && !follower.is_patching) {
+            self.subscribe_again(key);
+        }
+    }
+
+    fn subscribe_again(&mut self, key: LogKey) {
+        let follower = self.table.follower_mut(key).expect("only a follower subscribes");
+        let link = self.links.get_mut(&follower.link).expect("a follower has a link");
+        match follower.state {
+            State::Truncating(_) => return,
+            State::Subscribed(subscription) => link.unsubscribe(subscription),
+            State::Unsubscribed => drop(link.failed.remove(&key)),
+        }
+        follower.state = State::Unsubscribed;
+        link.to_subscribe.insert(key);
+        link.work.raise();
+    }
+
     pub(super) fn report_stored(&mut self, key: LogKey) {
         let Some(follower) = self.table.follower_mut(key) else { return };
+        if follower.is_patching {
+            return self.subscribe_again(key);
+        }
         if matches!(follower.state, State::Subscribed(_))
             && !std::mem::replace(&mut follower.has_report, true)
         {
@@ -185,6 +218,17 @@ impl Replicas {
         };
         for key in std::mem::take(&mut link.to_subscribe) {
             let (subscription, log) = (self.next_subscription, &store[key]);
+            let follower = self.table.follower_mut(key).expect("a link lists followers");
+            follower.is_patching = follower.is_checked && store.is_damaged(key);
+            let (from, last_epoch) = match store.wanted_patch(key) {
+                _ if !follower.is_patching => (log.end(), log.epochs().last()),
+                Some(from) => (from, None),
+                None => {
+                    link.failed.insert(key);
+                    continue;
+                }
+            };
+            follower.state = State::Subscribed(subscription);
             self.next_subscription += 1;
             link.subscriptions.insert(subscription, key);
             link.to_report.push(key);
@@ -193,18 +237,19 @@ impl Replicas {
                 id: subscription,
                 partition: replica.id,
                 leader_epoch: replica.leader_epoch,
-                from: log.end(),
-                last_epoch: log.epochs().last(),
+                from,
+                last_epoch,
             });
-            self.table.follower_mut(key).expect("a link lists followers").state =
-                State::Subscribed(subscription);
         }
         for key in link.to_report.drain(..) {
             let Some(follower) = self.table.follower_mut(key).filter(|f| f.link == id) else {
                 continue;
             };
             follower.has_report = false;
-            if let State::Subscribed(subscription) = follower.state {
+            if let State::Subscribed(subscription) = follower.state
+                && !follower.is_patching
+                && !store.is_damaged(key)
+            {
                 message.stored.push((subscription, store[key].stored_start()..store[key].stored()));
             }
         }
@@ -233,22 +278,35 @@ impl Replicas {
     pub fn on_part(&mut self, store: &mut Store, id: LinkId, part: &Part<usize>, records: &[u8]) {
         let subscription = part.subscription;
         let Some(&key) = self.link(id).subscriptions.get(&subscription) else { return };
+        let follower = self.table.follower_mut(key).expect("only a follower subscribes");
+        follower.is_checked = matches!(part.news, News::Records { .. });
+        let is_patch = follower.is_patching;
         let state = match part.news {
             News::Records { from, log_start, high_watermark, .. } => {
-                let from = catch_up_with_start(store, key, (from, log_start), records);
-                match self.store_records(store, key, from, records) {
-                    Ok(()) => {
-                        store[key].raise_high_watermark(high_watermark);
-                        store.advance_start(key, log_start);
-                        return;
-                    }
-                    Err(fault) => {
-                        let (partition, leader) = (store[key].identity(), id.leader);
-                        tracing::warn!("{partition}: broker {leader} sent {fault}; fetching again");
-                        self.link(id).failed.insert(key);
-                        State::Unsubscribed
+                // Records that find no room are dropped, but the new start may make some.
+                let is_taken = !is_patch && (records.is_empty() || store.has_room_in(key));
+                let mut stored = Ok(());
+                if !is_patch {
+                    let from = catch_up_with_start(store, key, (from, log_start), records);
+                    if is_taken {
+                        stored = self.store_records(store, key, from, records);
                     }
                 }
+                if let Err(fault) = stored {
+                    let (partition, leader) = (store[key].identity(), id.leader);
+                    tracing::warn!("{partition}: broker {leader} sent {fault}; fetching again");
+                } else {
+                    store[key].raise_high_watermark(high_watermark);
+                    store.advance_start(key, log_start);
+                    if is_taken || records.is_empty() {
+                        return;
+                    }
+                }
+                if is_patch {
+                    store.offer_patch(key, from, records);
+                }
+                self.link(id).failed.insert(key);
+                State::Unsubscribed
             }
             News::Diverged(leaders) => {
                 let own = store[key].epochs().end_of(leaders.epoch, store[key].end());

@@ -280,7 +280,7 @@ impl Replicas {
     /// The proposals that are due, as one request. Refusals go to [`Self::on_isr_refusal`].
     /// With none due, it may be a report on leaderless partitions, whose answer needs no call.
     pub fn take_proposals(&mut self, now: Instant) -> Option<(Request, Vec<IsrProposal>)> {
-        let mut proposals = Vec::new();
+        let mut proposals = std::mem::take(&mut self.withdrawals.due);
         self.proposing.retain(|&key| {
             let Some(replica) = self.table.get_mut(key) else { return false };
             let (partition, leader_epoch) = (replica.id, replica.leader_epoch);
@@ -317,7 +317,7 @@ impl Replicas {
     ) {
         let Ok((key, ..)) = self.leading(sent.partition, Some(sent.leader_epoch)) else { return };
         let isr = &mut self.table.leader_mut(key).expect("it was just found").isr;
-        if isr.partition_epoch != sent.partition_epoch {
+        if isr.partition_epoch != sent.partition_epoch || sent.is_withdrawal() {
             return;
         }
         // An earlier copy of the proposal may still be on its way. Proposing the present ISR

@@ -198,6 +198,10 @@ impl Replicas {
             leader.drain.hold(receipt.join(number));
             return Err(ResponseError::NotLeaderOrFollower.into());
         }
+        if !store.has_room_in(key) {
+            let message = Some("the broker's disk is full; delete records or add space".into());
+            return Err(Rejection { message, ..ResponseError::KafkaStorageError.into() });
+        }
         if terms.acks == Acks::All && !leader.isr.has_minimum() {
             return Err(ResponseError::NotEnoughReplicas.into());
         }
@@ -218,10 +222,13 @@ impl Replicas {
             return Err(ResponseError::RecordListTooLarge.into());
         }
         let header = BatchHeader::peek(&batch).expect("the batch was validated");
-        let latest_start = match Sequenced::of(&batch, id.index).filter(|_| store[key].end() == 0) {
+        let is_new = store[key].end() == 0;
+        // A disk that is nearly full may refuse one batch and take the next.
+        let may_overtake = is_new || store.has_been_full();
+        let latest_start = match Sequenced::of(&batch, id.index).filter(|_| may_overtake) {
             None => i32::MAX,
             // What an earlier leader refused is not known here.
-            Some(_) if epoch > LeaderEpoch(0) => 0,
+            Some(_) if is_new && epoch > LeaderEpoch(0) => 0,
             Some(batch) => self.refusals.latest_start(batch, terms.now),
         };
         let admission = store[key].producers().admit(header, latest_start)?;

@@ -12,6 +12,7 @@ mod leaderless;
 pub mod message;
 mod receipt;
 mod refusals;
+mod repair;
 mod replicas;
 mod roles;
 mod session;

@@ -13,6 +13,7 @@ use super::follower::{Follower, Link, LinkId, Truncation};
 use super::leader::{Leader, Watcher};
 use super::message::SubscriptionId;
 use super::refusals::Refusals;
+use super::repair::Withdrawals;
 use super::session::Sessions;
 use super::stragglers::Stopwatch;
 use crate::config::{NodeConfig, TopicConfig};
@@ -127,6 +128,7 @@ pub struct Replicas {
     pub(super) stopwatch: Stopwatch,
     /// A report on leaderless partitions that has yet to be sent.
     pub(super) log_ends: Option<Request>,
+    pub(super) withdrawals: Withdrawals,
     next_review: Instant,
     pub refusals: Refusals,
     pub effects: Effects,
@@ -161,6 +163,7 @@ impl Replicas {
             uncommitted: Vec::new(),
             stopwatch: Stopwatch::new(now),
             log_ends: None,
+            withdrawals: Withdrawals::default(),
             next_review: now,
             refusals: Refusals::default(),
             effects: Effects::default(),
@@ -208,6 +211,7 @@ impl Replicas {
     pub fn tick(&mut self, store: &mut Store, now: Instant) {
         self.expire_producers_waiting(store, now);
         self.watch_for_stragglers(store, now);
+        self.tend_damage(store, now);
         if !self.proposing.is_empty() {
             self.effects.proposals.raise();
         }

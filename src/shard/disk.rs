@@ -1,18 +1,29 @@
 //! The real disk: direct I/O through the shard's io_uring.
 
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use glommio::GlommioError;
 use glommio::io::{Directory, DmaFile, OpenOptions};
-use rustix::fs::OFlags;
+use rustix::fs::{FlockOperation, OFlags, flock};
 
 use crate::log::{BLOCK_BYTES, Disk, File, Io, Mode};
 
-pub(super) struct UringDisk;
+/// How long recovery waits for the last writes of a killed process.
+const PREDECESSOR_PATIENCE: Duration = Duration::from_secs(30);
+const PREDECESSOR_PAUSE: Duration = Duration::from_millis(2);
+
+/// A killed process loses the directory's lock before the kernel has finished its writes. A file's
+/// own lock lasts until then, so shards lock what they write, and recovery waits for that.
+#[derive(Clone, Copy)]
+pub(super) enum UringDisk {
+    Recovering,
+    Serving,
+}
 
 struct UringFile {
     file: DmaFile,
@@ -22,6 +33,7 @@ struct UringFile {
 fn at(path: &Path, action: &str, error: io::Error) -> io::Error {
     let kind = match error.raw_os_error() {
         Some(libc::EMFILE | libc::ENFILE) => ErrorKind::ResourceBusy,
+        Some(libc::EIO | libc::EBADMSG) if action == "read" => ErrorKind::InvalidData,
         _ => error.kind(),
     };
     io::Error::new(kind, format!("cannot {action} {}: {error}", path.display()))
@@ -60,9 +72,28 @@ async fn pin(path: &Path, mode: Mode) -> io::Result<OwnedFd> {
     }
 }
 
+/// False if another lock is in the way. A file system without locks has none.
+fn try_lock(file: &DmaFile, operation: FlockOperation) -> bool {
+    // SAFETY: `file` keeps its descriptor open for as long as it is borrowed.
+    let descriptor = unsafe { BorrowedFd::borrow_raw(file.as_raw_fd()) };
+    flock(descriptor, operation) != Err(rustix::io::Errno::WOULDBLOCK)
+}
+
+async fn outwait_writers(file: &DmaFile, path: &Path) -> io::Result<()> {
+    let deadline = Instant::now() + PREDECESSOR_PATIENCE;
+    while !try_lock(file, FlockOperation::NonBlockingLockExclusive) {
+        if Instant::now() > deadline {
+            return Err(at(path, "open", io::Error::other("another process is still writing it")));
+        }
+        glommio::timer::sleep(PREDECESSOR_PAUSE).await;
+    }
+    try_lock(file, FlockOperation::Unlock);
+    Ok(())
+}
+
 impl Disk for UringDisk {
     fn open(&self, path: &Path, mode: Mode) -> Io<Rc<dyn File>> {
-        let path = path.to_owned();
+        let (disk, path) = (*self, path.to_owned());
         Box::pin(async move {
             let mut options = OpenOptions::new();
             // glommio tests a device for polled I/O by reading the first file opened on it, and takes
@@ -76,6 +107,11 @@ impl Disk for UringDisk {
             let pinned = pin(&path, mode).await?;
             let opened = options.dma_open(format!("/proc/self/fd/{}", pinned.as_raw_fd())).await;
             let file = opened.map_err(|error| failed(&path, "open", error))?;
+            match (disk, mode) {
+                (_, Mode::Read) => {}
+                (Self::Recovering, _) => outwait_writers(&file, &path).await?,
+                (Self::Serving, _) => drop(try_lock(&file, FlockOperation::NonBlockingLockShared)),
+            }
             Ok(Rc::new(UringFile { file, path }) as Rc<dyn File>)
         })
     }
@@ -119,6 +155,13 @@ impl Disk for UringDisk {
                 Directory::open(&path).await.map_err(|error| failed(&path, "open", error))?;
             directory.sync().await.map_err(|error| failed(&path, "sync", error))
         })
+    }
+
+    fn free_bytes(&self, path: &Path) -> io::Result<u64> {
+        let volume = rustix::fs::statvfs(path)?;
+        // Some file systems give no size at all.
+        let free = volume.f_bavail.saturating_mul(volume.f_frsize);
+        Ok(if volume.f_blocks == 0 { u64::MAX } else { free })
     }
 }
 
@@ -170,12 +213,28 @@ mod tests {
     use super::*;
 
     #[test]
+    fn recovery_waits_until_no_earlier_writer_has_the_file() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("file");
+        let executor = glommio::LocalExecutorBuilder::default().io_memory(64 << 10);
+        executor.make().unwrap().run(async {
+            let writer = UringDisk::Serving.open(&path, Mode::Write).await.unwrap();
+            let mut opening = UringDisk::Recovering.open(&path, Mode::Write);
+            let pause = Box::pin(glommio::timer::sleep(Duration::from_millis(100)));
+            let first = futures_util::future::select(&mut opening, pause).await;
+            assert!(matches!(first, futures_util::future::Either::Right(_)));
+            drop((first, writer));
+            opening.await.unwrap();
+        });
+    }
+
+    #[test]
     fn a_file_may_vanish_while_it_is_opened() {
         let directory = tempfile::tempdir().unwrap();
         let (path, is_over) = (directory.path().join("file"), AtomicBool::new(false));
         let open_often = async {
             for mode in [Mode::Write, Mode::WriteThrough, Mode::Read].repeat(300) {
-                if let Err(error) = UringDisk.open(&path, mode).await {
+                if let Err(error) = UringDisk::Serving.open(&path, mode).await {
                     assert_eq!((mode, error.kind()), (Mode::Read, ErrorKind::NotFound), "{error}");
                 }
             }

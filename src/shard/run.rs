@@ -64,7 +64,7 @@ pub fn recover(
     let (root, shard_count) = (std::path::absolute(&config.log_dir)?, config.shard_cores.len());
     let run = uuid::Uuid::new_v4().as_u64_pair().1;
     let work = move || async move {
-        let disk = wrap_disk(Rc::new(UringDisk));
+        let disk = wrap_disk(Rc::new(UringDisk::Recovering));
         log::recover(&*disk, &root, shard_count, run, &boot_id, wall_clock_ms()).await
     };
     let recovery = executor(Placement::Fixed(config.shard_cores[0]), "recovery")
@@ -95,9 +95,10 @@ pub fn spawn(setup: Setup, exit: Exit) -> Result<()> {
 async fn run(setup: Setup) -> io::Result<()> {
     let Setup { index, config, recovered, mailboxes, controller, listeners, handler, wrap_disk } =
         setup;
-    let disk = wrap_disk(Rc::new(UringDisk));
+    let disk = wrap_disk(Rc::new(UringDisk::Serving));
     let storage =
         Storage::new(disk, recovered, config.shard_memory_bytes, Instant::now(), wall_clock_ms());
+    storage.reserve(config.log_dir_reserved_bytes);
     let shard = Rc::new(Shard::new(index, config, storage, mailboxes, controller));
     shard.handler.get_or_init(|| handler(shard.clone()));
 

@@ -82,6 +82,12 @@ impl BatchHeader {
         self.record_count.get()
     }
 
+    /// Whether the offsets of a batch whose checksum fails can still be believed.
+    pub fn is_plausible(&self) -> bool {
+        let count = self.record_count();
+        self.magic == MAGIC && count > 0 && self.last_offset_delta.get() == count - 1
+    }
+
     /// Negative unless the producer is idempotent.
     pub fn producer_id(&self) -> i64 {
         self.producer_id.get()

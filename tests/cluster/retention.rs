@@ -34,7 +34,7 @@ fn start_of(leader: &mut Connection) -> i64 {
     leader.offset_at("orders", 0, EARLIEST).unwrap().0
 }
 
-fn delete_records(
+pub fn delete_records(
     broker: &mut Connection,
     version: i16,
     index: i32,

@@ -2,9 +2,11 @@
 
 use std::path::PathBuf;
 
-use corelane::log::{ReadError, RecoveryError};
+use corelane::ids::{LeaderEpoch, Offset, PartitionId};
+use corelane::log::{LogSettings, ReadError, RecoveryError, TICK};
+use corelane::wire::batch::batches;
 
-use crate::sim::{EVERYTHING, Machine, ROOT};
+use crate::sim::{EVERYTHING, Machine, ROOT, batch, identity, keyed, values};
 use crate::storage::{Fixture, SEGMENT};
 
 /// Recovery fails, and leaves every file as it is.
@@ -19,13 +21,129 @@ fn refusal(machine: &mut Machine) -> RecoveryError {
     error
 }
 
+const JOURNAL: &str = "/journal/0-0.journal";
+
+impl Fixture {
+    /// The base offset of every batch that can be read.
+    fn served(&mut self) -> Vec<Offset> {
+        let (mut bases, mut next) = (Vec::new(), 0);
+        while next < self.end() {
+            next = match self.read(next, EVERYTHING) {
+                Ok(records) => {
+                    let bytes = records.parts.concat();
+                    bases.extend(batches(&bytes).map(|(header, _)| header.base_offset()));
+                    records.next
+                }
+                Err(ReadError::Damaged { hole, .. }) => hole.offsets.end,
+                Err(error) => panic!("{error}"),
+            };
+        }
+        bases
+    }
+
+    fn is_damaged(&mut self) -> bool {
+        self.machine.settle();
+        let (shard, key) = self.find();
+        shard.store()[key].is_damaged()
+    }
+
+    fn kept_aside(&self, text: &str) -> bool {
+        let files = self.machine.disk.files(ROOT).into_keys();
+        let mut aside = files.filter(|path| path.to_str().unwrap().contains(".damaged"));
+        aside.any(|path| find(&self.machine.disk.contents(path), text).is_some())
+    }
+}
+
+fn find(bytes: &[u8], text: &str) -> Option<usize> {
+    bytes.windows(text.len()).position(|window| window == text.as_bytes())
+}
+
 #[test]
-fn a_damaged_commit_below_a_synced_mark_is_refused() {
+fn a_damaged_batch_in_the_journal_costs_only_itself() {
+    let (mut log, other) = (Fixture::new(), identity("other", 2, 0));
+    let (shard, key) = log.find();
+    let other_key = shard.store().create(other.clone(), LogSettings::default());
+    for value in ["first", "second", "third"] {
+        shard.store().append(key, &batch(log.machine.clock.now_ms(), value), LeaderEpoch(0));
+    }
+    shard.store().append(other_key, &batch(0, "neighbour"), LeaderEpoch(0));
+    log.machine.settle();
+    log.append(1, 100);
+    log.machine.crash();
+    let at = find(&log.machine.disk.contents(JOURNAL), "second").unwrap();
+    log.machine.disk.tamper(JOURNAL, |journal| journal[at] ^= 1);
+    log.machine.start(1).unwrap();
+    assert_eq!(log.machine.suspects, []);
+    assert_eq!(values(&log.machine.read_all(&other).unwrap()), ["neighbour"]);
+    log.append(1, 100);
+    log.restart();
+    assert!(log.is_damaged());
+    assert_eq!(log.served(), [0, 2, 3, 4]);
+}
+
+#[test]
+fn no_damaged_byte_of_a_commit_is_served_or_costs_a_record_silently() {
+    for at in 0..200 {
+        let mut log = Fixture::new();
+        ["a", "b", "c"].iter().for_each(|value| log.commit(&batch(0, value)));
+        log.machine.crash();
+        log.machine.disk.tamper(JOURNAL, |journal| journal[4096 + at] ^= 4);
+        log.machine.start(1).unwrap();
+        let served = log.served();
+        if served == [0, 1, 2] {
+            assert_eq!(values(&log.machine.read_all(&log.identity).unwrap()), ["a", "b", "c"]);
+        } else {
+            assert!(served == [0, 2] && log.is_damaged(), "byte {at}: {served:?}");
+        }
+    }
+}
+
+#[test]
+fn a_lost_commit_puts_every_replica_in_doubt_until_the_controller_knows() {
+    let mut log = Fixture::new();
+    log.append(2, 100);
+    let (shard, key) = log.find();
+    // Nobody can tell where this epoch began, so the log cannot go on past the gap.
+    shard.store().append(key, &batch(0, "unplaced"), LeaderEpoch(1));
+    log.machine.settle();
+    log.machine.crash();
+    log.machine.disk.tamper(JOURNAL, |journal| journal[4096..8192].fill(0));
+    for _ in 0..2 {
+        log.machine.start(1).unwrap();
+        assert_eq!((log.served(), &log.machine.suspects[..]), (vec![0], &[PartitionId::EVERY][..]));
+        assert!(log.kept_aside("unplaced"));
+        log.machine.crash();
+    }
+    log.machine.start(1).unwrap();
+    log.find().0.store().clear_suspicion();
+    log.restart();
+    assert_eq!(log.machine.suspects, []);
+}
+
+#[test]
+fn the_files_of_a_log_whose_creation_is_lost_are_kept() {
+    let mut log = Fixture::new();
+    log.commit(&batch(0, "flushed"));
+    log.append(2, 40_000);
+    log.machine.crash();
+    log.machine.disk.tamper(JOURNAL, |journal| journal[..4096].fill(0));
+    log.machine.start(1).unwrap();
+    assert_eq!(log.machine.suspects, [PartitionId::EVERY]);
+    assert!(log.kept_aside("flushed"));
+}
+
+#[test]
+fn a_quiet_journal_vouches_for_its_last_commit() {
     let mut log = Fixture::new();
     log.append(3, 100);
+    for _ in 0..2 {
+        log.machine.tick(TICK);
+        log.machine.settle();
+    }
     log.machine.crash();
-    log.machine.disk.tamper("/journal/0-0.journal", |journal| journal[4096 + 80] ^= 1);
-    assert!(matches!(refusal(&mut log.machine), RecoveryError::JournalDamaged { .. }));
+    log.machine.disk.tamper(JOURNAL, |journal| journal[2 * 4096 + 200] ^= 1);
+    log.machine.start(1).unwrap();
+    assert_eq!((log.end(), log.served(), log.is_damaged()), (3, vec![0, 1], true));
 }
 
 #[test]
@@ -39,33 +157,52 @@ fn a_damaged_last_commit_is_a_torn_tail() {
 }
 
 #[test]
-fn a_short_or_missing_segment_is_refused() {
+fn a_short_or_missing_segment_keeps_its_offsets_and_serves_the_rest() {
     let mut log = Fixture::new();
     log.append(10, 1000);
     log.machine.stop();
+    let intact = log.machine.disk.contents(SEGMENT);
     log.machine.disk.tamper(SEGMENT, |segment| segment.truncate(5000));
-    assert!(matches!(refusal(&mut log.machine), RecoveryError::SegmentShort { found: 5000, .. }));
+    log.machine.start(1).unwrap();
+    assert_eq!((log.is_damaged(), log.end(), log.served()), (true, 10, vec![0, 1, 2, 3]));
+
+    log.machine.stop();
+    log.machine.disk.tamper(SEGMENT, |segment| *segment = intact);
+    log.machine.start(1).unwrap();
+    assert!(!log.is_damaged(), "the file was restored");
+
+    log.machine.stop();
     log.machine.disk.unlink(SEGMENT);
-    assert!(matches!(refusal(&mut log.machine), RecoveryError::SegmentShort { found: 0, .. }));
+    log.machine.start(1).unwrap();
+    log.append(1, 1000);
+    assert_eq!((log.is_damaged(), log.served()), (true, vec![10]));
 }
 
 #[test]
-fn replay_does_not_write_past_the_end_of_a_short_segment() {
+fn replay_past_the_end_of_a_short_segment_leaves_a_known_hole() {
     let mut log = Fixture::new();
     log.append(10, 1000);
     log.machine.checkpoint();
     log.append(1, 1000);
     log.machine.crash();
     log.machine.disk.tamper(SEGMENT, |segment| segment.truncate(5000));
-    assert!(matches!(refusal(&mut log.machine), RecoveryError::SegmentShort { found: 5000, .. }));
+    log.machine.start(1).unwrap();
+    // The checkpoint holds the last block, and with it two batches.
+    assert_eq!((log.is_damaged(), log.served()), (true, vec![0, 1, 2, 3, 8, 9, 10]));
 }
 
 #[test]
-fn a_damaged_or_missing_checkpoint_is_refused() {
+fn a_checkpoint_outlives_damage_to_either_copy_and_is_refused_without_both() {
     let mut log = Fixture::new();
     log.append(1, 100);
+    for (file, at) in [("base", 30), ("shard-0", 30), ("shard-0", 4096 + 30)] {
+        log.machine.stop();
+        log.machine.disk.tamper(format!("/checkpoint/{file}"), |file| file[at] ^= 1);
+        log.machine.start(1).unwrap();
+        assert_eq!(log.served(), [0]);
+    }
     log.machine.stop();
-    log.machine.disk.tamper("/checkpoint/shard-0", |file| file[30] ^= 1);
+    log.machine.disk.tamper("/checkpoint/shard-0", |file| file.fill(0));
     assert!(matches!(refusal(&mut log.machine), RecoveryError::CheckpointDamaged(_)));
     log.machine.disk.unlink("/checkpoint/base");
     assert!(matches!(refusal(&mut log.machine), RecoveryError::CheckpointDamaged(_)));
@@ -74,25 +211,69 @@ fn a_damaged_or_missing_checkpoint_is_refused() {
 }
 
 #[test]
-fn a_batch_with_any_damaged_byte_is_never_served() {
+fn a_batch_with_any_damaged_byte_is_never_served_and_its_neighbours_are() {
     let mut log = Fixture::new();
     log.append(3, 10);
     log.restart();
-    let intact = log.machine.disk.contents(SEGMENT);
-    let batch_bytes = intact.len() / 3;
-    for at in batch_bytes..2 * batch_bytes {
+    let len = log.machine.disk.contents(SEGMENT).len() / 3;
+    for at in len..2 * len {
         log.machine.disk.tamper(SEGMENT, |segment| segment[at] ^= 2);
-        assert_eq!(
-            log.read(0, EVERYTHING).unwrap().parts.concat(),
-            intact[..batch_bytes],
-            "byte {at}"
-        );
-        let error = log.read(1, EVERYTHING).unwrap_err();
-        assert!(
-            matches!(error, ReadError::Damaged { position, .. } if position == batch_bytes as u64)
-        );
+        assert_eq!(log.served(), [0, 2], "byte {at}");
+        let error = log.read(1, EVERYTHING).unwrap_err().to_string();
+        let bytes = format!("{len} to {}", 2 * len - 1);
+        assert_eq!(error, format!("{SEGMENT}: offsets 1 to 1, at bytes {bytes}, are damaged"));
         log.machine.disk.tamper(SEGMENT, |segment| segment[at] ^= 2);
     }
+}
+
+#[test]
+fn a_damaged_offset_cannot_hide_in_a_gap_that_compaction_left() {
+    let mut log = Fixture::new();
+    log.configure(|settings| {
+        (settings.cleanup.compacts, settings.cleanup.segment_ms) = (true, 1000);
+    });
+    for records in ["a=1", "b=1", "c=1", "b=2", "b=3", "b=4"] {
+        log.commit(&keyed(log.machine.clock.now_ms(), records));
+    }
+    log.machine.checkpoint();
+    log.machine.compact(1 << 20).unwrap();
+    log.restart();
+    assert_eq!(log.served(), [0, 2, 5]);
+    let second = batches(&log.machine.disk.contents(SEGMENT)).next().unwrap().1.len();
+    log.machine.disk.tamper(SEGMENT, |segment| segment[second + 7] ^= 1);
+    assert!(!log.served().contains(&3));
+    assert!(log.is_damaged());
+}
+
+#[test]
+fn deleting_the_damaged_records_makes_a_sole_copy_whole() {
+    let mut log = Fixture::new();
+    log.append(3, 10);
+    log.restart();
+    log.machine.disk.tamper(SEGMENT, |segment| segment[100] ^= 1);
+    assert_eq!((log.served(), log.is_damaged()), (vec![0, 2], true));
+    let (shard, key) = log.find();
+    shard.store().advance_start(key, 2);
+    log.machine.tick(TICK);
+    log.machine.settle();
+    assert_eq!(log.read(2, EVERYTHING).unwrap().next, 3);
+    assert!(!log.is_damaged());
+}
+
+#[test]
+fn recovery_reads_neither_segments_nor_retired_journals() {
+    let mut log = Fixture::new();
+    log.configure(|settings| settings.segment_bytes = 1 << 20);
+    log.append(400, 10_000);
+    log.machine.tick(std::time::Duration::from_secs(31));
+    log.machine.settle();
+    log.append(5, 10_000);
+    log.machine.crash();
+    log.machine.disk.take_read_bytes();
+    log.machine.start(1).unwrap();
+    log.machine.settle();
+    assert!(log.machine.disk.take_read_bytes() < 600_000);
+    assert_eq!(log.end(), 405);
 }
 
 #[test]

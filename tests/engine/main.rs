@@ -5,6 +5,7 @@
 mod cleaning;
 mod crashes;
 mod damage;
+mod full;
 mod replication;
 mod sim;
 mod storage;

@@ -2,6 +2,7 @@
 
 mod brokers;
 mod configs;
+mod damage;
 mod growth;
 mod isr;
 mod moves;

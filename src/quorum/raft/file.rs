@@ -6,7 +6,8 @@
 
 use std::fmt::Display;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -21,6 +22,7 @@ const OPEN_PAUSE: Duration = Duration::from_millis(100);
 pub(super) struct FrameFile {
     file: File,
     path: PathBuf,
+    len: u64,
 }
 
 impl FrameFile {
@@ -33,19 +35,24 @@ impl FrameFile {
                 sync_parent(directory)?;
             }
             let unfinished = path.with_extension("new");
-            let mut file = patiently(|| File::create(&unfinished))?;
-            file.write_all(&[&MAGIC[..], &FORMAT_VERSION.to_le_bytes(), &frame(payload)].concat())?;
+            let file = with_room(path, || patiently(|| File::create(&unfinished)))?;
+            let bytes = [&MAGIC[..], &FORMAT_VERSION.to_le_bytes(), &frame(payload)].concat();
+            with_room(path, || file.write_all_at(&bytes, 0))?;
             file.sync_all()?;
-            fs::rename(unfinished, path)?;
+            with_room(path, || fs::rename(&unfinished, path))?;
             sync_parent(path)?;
-            Ok(FrameFile { file, path: path.to_owned() })
+            Ok(FrameFile { file, path: path.to_owned(), len: bytes.len() as u64 })
         };
         write().map_err(|error| failed("write", path, error))
     }
 
     pub fn append(&mut self, payload: &[u8]) -> io::Result<()> {
-        let written = self.file.write_all(&frame(payload)).and_then(|()| self.file.sync_data());
-        written.map_err(|error| failed("write", &self.path, error))
+        let frame = frame(payload);
+        let written = with_room(&self.path, || self.file.write_all_at(&frame, self.len));
+        self.len += frame.len() as u64;
+        written
+            .and_then(|()| self.file.sync_data())
+            .map_err(|error| failed("write", &self.path, error))
     }
 }
 
@@ -108,6 +115,21 @@ fn patiently(open: impl Fn() -> io::Result<File>) -> io::Result<File> {
             "the metadata cannot be written until a file descriptor is free; raise `ulimit -n`"
         );
     }
+}
+
+/// Repeats a `step`, which must not be a sync, for as long as the disk is full.
+fn with_room<T>(path: &Path, step: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    let is_full =
+        |e: &io::Error| matches!(e.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
+    let mut outcome = step();
+    if outcome.as_ref().is_err_and(is_full) {
+        tracing::warn!("the disk has no room for {path:?}; trying again until it has");
+    }
+    while outcome.as_ref().is_err_and(is_full) {
+        std::thread::sleep(OPEN_PAUSE);
+        outcome = step();
+    }
+    outcome
 }
 
 fn frame(payload: &[u8]) -> Vec<u8> {

@@ -8,4 +8,5 @@ mod isr;
 mod moves;
 mod node;
 mod producing;
+mod repair;
 mod stragglers;

@@ -27,6 +27,7 @@ struct Device {
     descriptors: Rc<()>,
     descriptors_max: Cell<usize>,
     read_bytes: Cell<usize>,
+    capacity: Cell<u64>,
 }
 
 struct Event {
@@ -63,6 +64,7 @@ impl MemoryDisk {
             descriptors: Rc::default(),
             descriptors_max: Cell::new(usize::MAX),
             read_bytes: Cell::new(0),
+            capacity: Cell::new(u64::MAX),
         }))
     }
 
@@ -86,6 +88,18 @@ impl MemoryDisk {
 
     pub fn release(&self, text: &str) {
         self.0.held.borrow_mut().retain(|held| *held != text);
+    }
+
+    /// A write that would take all files together past this fails, and changes nothing.
+    pub fn limit_bytes(&self, capacity: u64) {
+        self.0.capacity.set(capacity);
+    }
+
+    pub fn room(&self) -> u64 {
+        match self.0.capacity.get() {
+            u64::MAX => u64::MAX,
+            capacity => capacity.saturating_sub(self.files("/").values().sum()),
+        }
     }
 
     pub fn limit_descriptors(&self, count: usize) {
@@ -257,6 +271,10 @@ impl Disk for MemoryDisk {
         })
     }
 
+    fn free_bytes(&self, _: &Path) -> io::Result<u64> {
+        Ok(self.room())
+    }
+
     fn sync_dir(&self, path: &Path) -> Io<()> {
         self.start(path, |disk, path| {
             disk.take_descriptor(path)?;
@@ -273,7 +291,13 @@ impl MemoryFile {
         assert_ne!(self.mode, Mode::Read);
         let (node, is_through) = (self.node.clone(), self.mode == Mode::WriteThrough);
         let disk = self.disk.clone();
-        let written = self.disk.start(&self.path, move |_, _| {
+        let written = self.disk.start(&self.path, move |disk, path| {
+            if let Edit::Write(position, bytes) = &edit
+                && (position + bytes.len()).saturating_sub(node.borrow().current.0.len()) as u64
+                    > disk.room()
+            {
+                return Err(failure(ErrorKind::StorageFull, path));
+            }
             let at = node.borrow().version();
             node.borrow_mut().change(edit, false);
             Ok((node, at))

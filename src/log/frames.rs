@@ -1,0 +1,111 @@
+//! Reads a shard's journal files back as frames.
+
+use std::path::{Path, PathBuf};
+
+use bytes::{Buf, Bytes};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use zerocopy::FromBytes;
+
+use super::disk::{BLOCK_BYTES, Disk, Mode, read_readable};
+use super::entry::{Entry, Ticket};
+use super::frame::{self, CommitHeader, JOURNAL_MAGIC};
+
+/// Files that are read at once.
+const CONCURRENT_FILES: usize = 4;
+/// A longer first frame is not worth reading to learn whether its file can be skipped.
+const FIRST_FRAME_BYTES_MAX: usize = 8 << 20;
+
+pub(super) struct Frame {
+    pub first: Ticket,
+    pub end: Ticket,
+    pub synced: Ticket,
+    /// If not, it is torn or damaged, and nothing here is sure.
+    pub is_intact: bool,
+    pub path: PathBuf,
+    pub position: usize,
+    body: Bytes,
+}
+
+impl Frame {
+    /// Each entry with its batches. `None` unless they make up the frame exactly.
+    pub fn entries(&self) -> Option<Vec<(Entry, Bytes)>> {
+        let mut rest = self.body.clone();
+        let take = |_| {
+            let (entry, after) = postcard::take_from_bytes::<Entry>(&rest).ok()?;
+            let entry_bytes = rest.len() - after.len();
+            rest.advance(entry_bytes);
+            let len = if let Entry::Append { len, .. } = entry { len as usize } else { 0 };
+            (len <= rest.len()).then(|| (entry, rest.split_to(len)))
+        };
+        let entries = (self.first..self.end).map(take).collect::<Option<_>>()?;
+        rest.is_empty().then_some(entries)
+    }
+}
+
+/// The header of the file's first frame, if that is intact.
+async fn first_header(disk: &dyn Disk, path: &Path) -> std::io::Result<Option<CommitHeader>> {
+    let file = disk.open(path, Mode::Read).await?;
+    let mut bytes = read_readable(&file, 0, BLOCK_BYTES).await?;
+    let len = frame::claimed_len(&bytes);
+    if bytes.starts_with(&JOURNAL_MAGIC) && (BLOCK_BYTES..=FIRST_FRAME_BYTES_MAX).contains(&len) {
+        bytes = read_readable(&file, 0, len).await?;
+    }
+    let body = frame::open(&bytes, JOURNAL_MAGIC).map(|(_, body)| body);
+    Ok(body.and_then(|body| Some(CommitHeader::read_from_prefix(body).ok()?.0)))
+}
+
+/// Every frame of `run` that reaches past entry `from`, in order.
+pub(super) async fn read_frames(
+    disk: &dyn Disk,
+    files: &[(PathBuf, u64)],
+    run: u64,
+    from: Ticket,
+) -> std::io::Result<Vec<Frame>> {
+    let headers = stream::iter(files).map(|(path, _)| first_header(disk, path));
+    let headers: Vec<_> = headers.buffered(CONCURRENT_FILES).try_collect().await?;
+    let starts = headers.iter().flatten().filter(|header| header.run == run);
+    let starts = starts.map(|header| header.first_ticket.get());
+    let oldest_live = starts.filter(|&first| first <= from).max().unwrap_or(0);
+    // A file without an intact first frame may have lost only that.
+    let live = files.iter().zip(headers).filter(|(_, header)| {
+        header.is_none_or(|header| header.run == run && header.first_ticket >= oldest_live)
+    });
+    let reads = stream::iter(live).map(|(file, _)| read_file(disk, file, run));
+    let mut frames: Vec<Frame> = reads.buffered(CONCURRENT_FILES).try_concat().await?;
+    frames.retain(|frame| frame.end > from);
+    frames.sort_by_key(|frame| (frame.first, !frame.is_intact, frame.end));
+    Ok(frames)
+}
+
+async fn read_file(
+    disk: &dyn Disk,
+    (path, len): &(PathBuf, u64),
+    run: u64,
+) -> std::io::Result<Vec<Frame>> {
+    let (file, len) = (disk.open(path, Mode::Read).await?, *len as usize);
+    let (mut frames, mut position, mut rest) = (Vec::new(), 0, Bytes::new());
+    while position < len {
+        if rest.is_empty() {
+            rest = read_readable(&file, position as u64, len - position).await?;
+        }
+        let mut frame_bytes = BLOCK_BYTES;
+        if let Some((header, body)) = frame::peek_commit(&rest, run) {
+            let is_intact = frame::open(&rest, JOURNAL_MAGIC).is_some();
+            if is_intact {
+                frame_bytes = frame::claimed_len(&rest).next_multiple_of(BLOCK_BYTES);
+            }
+            frames.push(Frame {
+                first: header.first_ticket.get(),
+                end: header.end_ticket.get(),
+                synced: header.synced_ticket.get(),
+                is_intact,
+                path: path.clone(),
+                position,
+                body: rest.slice_ref(body),
+            });
+        }
+        rest.advance(frame_bytes.min(rest.len()));
+        position += frame_bytes;
+    }
+    Ok(frames)
+}

@@ -1,0 +1,90 @@
+//! A file that only holds space, to give back when another program has filled the disk.
+//!
+//! Half of it goes while the node runs, so that flushes and deletions get through. The other half
+//! is kept for a restart, which has to write before it can delete anything.
+
+use std::fs::File;
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rustix::fs::{FallocateFlags, fallocate, statvfs};
+
+use crate::config::NodeConfig;
+
+const BYTES_MAX: u64 = 64 << 20;
+const CHECK_INTERVAL: Duration = Duration::from_millis(200);
+
+pub(super) struct Ballast {
+    directory: PathBuf,
+    reserve: u64,
+    whole_bytes: u64,
+}
+
+impl Ballast {
+    pub fn new(config: &NodeConfig) -> Self {
+        let reserve = config.log_dir_reserved_bytes;
+        let whole_bytes = (reserve / 4).min(BYTES_MAX);
+        Self { directory: config.log_dir.clone(), reserve, whole_bytes }
+    }
+
+    pub fn make_room_to_start(&self) {
+        self.resize(|free, held| if free < self.reserve / 2 { 0 } else { held });
+    }
+
+    /// Runs on a thread of its own, since the file system may be slow just when it is full.
+    pub fn keep(self) -> io::Result<()> {
+        let watch = move || {
+            loop {
+                self.resize(|free, held| self.wanted_bytes(free, held));
+                std::thread::sleep(CHECK_INTERVAL);
+            }
+        };
+        std::thread::Builder::new().name("ballast".into()).spawn(watch).map(drop)
+    }
+
+    fn wanted_bytes(&self, free: u64, held: u64) -> u64 {
+        let step = self.whole_bytes / 8;
+        if free < step {
+            held.saturating_sub(step).max(held.min(self.whole_bytes / 2))
+        } else if free.saturating_add(held) >= self.reserve / 2 + self.whole_bytes {
+            self.whole_bytes
+        } else {
+            held
+        }
+    }
+
+    fn resize(&self, wanted: impl Fn(u64, u64) -> u64) {
+        let path = self.directory.join("ballast");
+        let attempt = || -> io::Result<()> {
+            let volume = statvfs(&self.directory)?;
+            let held = path.metadata().map_or(0, |file| file.len());
+            let wanted = wanted(volume.f_bavail.saturating_mul(volume.f_frsize), held);
+            if wanted == held {
+                return Ok(());
+            }
+            let file = File::options().write(true).create(true).truncate(false).open(&path)?;
+            if wanted < held {
+                return file.set_len(wanted);
+            }
+            Ok(fallocate(&file, FallocateFlags::empty(), 0, wanted)?)
+        };
+        // Not every file system can set space aside, and the node works without.
+        if let Err(error) = attempt() {
+            tracing::trace!("cannot resize {path:?}: {error}");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn half_goes_in_steps_and_all_returns_before_appends_resume() {
+        let ballast = Ballast { directory: PathBuf::new(), reserve: 320, whole_bytes: 80 };
+        let wanted = |(free, held)| ballast.wanted_bytes(free, held);
+        assert_eq!([(0, 80), (9, 45), (0, 40), (0, 0)].map(wanted), [70, 40, 40, 0]);
+        assert_eq!([(10, 70), (199, 40), (200, 40), (240, 0)].map(wanted), [70, 40, 80, 80]);
+    }
+}
