@@ -8,4 +8,9 @@ mod damage;
 mod full;
 mod replication;
 mod sim;
+mod simulator;
 mod storage;
+
+/// The broker's own, which also keeps the simulator from spending its time on page faults.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

@@ -11,11 +11,11 @@ use corelane::config::NodeConfig;
 use corelane::ids::{BrokerEpoch, Lane, LeaderEpoch, NodeId, Offset, PartitionEpoch, PartitionId};
 use corelane::log::{Identity, Log, LogKey, TICK};
 use corelane::metadata::{Broker, BrokerStatus, Image, IsrProposal, Partition, Topic};
-use corelane::replication::{Acks, Receipt, Replicas, Terms};
+use corelane::replication::message::Part;
+use corelane::replication::{Acks, Receipt, Terms};
 use kafka_protocol::ResponseError;
 
-use super::node::{Network, Node};
-use crate::sim::{Clock, Machine, Task, batch, identity, values};
+use crate::sim::{Clock, Machine, Network, Peers, Shard, Task, batch, identity, values};
 
 pub const A: NodeId = NodeId(1);
 pub const B: NodeId = NodeId(2);
@@ -30,7 +30,9 @@ pub type Answer = Task<Result<Offset, ResponseError>>;
 
 pub struct Cluster {
     pub machines: BTreeMap<NodeId, Machine>,
-    pub network: Rc<Network>,
+    network: Rc<Network>,
+    running: Rc<Peers>,
+    cuts: Vec<(NodeId, NodeId)>,
     pub clock: Rc<Clock>,
     pub image: Image,
     pub identity: Identity,
@@ -76,10 +78,12 @@ impl Cluster {
             configs: BTreeMap::new(),
             partitions: vec![partition],
         }));
-        let (machines, network, clock) = Default::default();
+        let (machines, running, clock): (_, _, Rc<Clock>) = Default::default();
         let mut cluster = Self {
             machines,
-            network,
+            network: Rc::new(Network::new(clock.clone(), seed)),
+            running,
+            cuts: Vec::new(),
             clock,
             image,
             identity,
@@ -104,27 +108,20 @@ impl Cluster {
         (config.replica_lag_time_max, config.replica_straggler_time_max) = self.times;
         (config.node_id, config.shard_cores, config.replica_fetch_wait_max) =
             (id, vec![0], FETCH_WAIT);
-        let storage = machine.shards[0].clone();
-        let replicas = Replicas::new(Arc::new(config), 0, &storage.store(), self.clock.now());
-        let node = Rc::new(Node {
-            replicas: replicas.into(),
-            storage,
-            executor: machine.executor.clone(),
-            clock: self.clock.clone(),
-            network: self.network.clone(),
-            woken: Default::default(),
-            cold_reads: Default::default(),
-        });
+        config.replica_socket_timeout = Duration::from_secs(3600);
+        let (storage, executor) = (machine.shards[0].clone(), machine.executor.clone());
+        let neighbours = (self.network.clone(), self.running.clone());
+        let node = Shard::new((Arc::new(config), 0), storage, executor, neighbours);
+        node.replies.replace(Some(Vec::new()));
         node.run();
-        self.network.nodes.borrow_mut().insert(id, node);
-        self.network.disturb();
+        self.running.borrow_mut().insert(id, vec![node]);
+        self.network.set_dark(id, false);
         self.image.version += 1;
         self.image.brokers.insert(id, broker(id, BrokerEpoch(self.image.version as i64)));
     }
 
     pub fn lose_power(&mut self, id: NodeId) {
-        self.network.nodes.borrow_mut().remove(&id);
-        self.network.disturb();
+        self.running.borrow_mut().remove(&id);
         self.machines.get_mut(&id).unwrap().lose_power();
     }
 
@@ -132,8 +129,14 @@ impl Cluster {
         self.identity.id()
     }
 
-    pub fn node(&self, id: NodeId) -> Rc<Node> {
-        self.network.nodes.borrow()[&id].clone()
+    pub fn node(&self, id: NodeId) -> Rc<Shard> {
+        self.running.borrow()[&id][0].clone()
+    }
+
+    /// The fetch replies that each follower has taken since the last call.
+    pub fn take_replies(&self) -> Vec<(NodeId, Vec<Part>)> {
+        let taken = |id| self.node(id).replies.replace(Some(Vec::new())).unwrap();
+        ALL.into_iter().flat_map(|id| taken(id).into_iter().map(move |parts| (id, parts))).collect()
     }
 
     pub fn key(&self, id: NodeId) -> LogKey {
@@ -164,7 +167,7 @@ impl Cluster {
     pub fn pass(&mut self, time: Duration) {
         for _ in 0..time.as_millis().div_ceil(TICK.as_millis()) {
             self.clock.advance(TICK);
-            for node in self.network.nodes.borrow().values() {
+            for node in self.running.borrow().values().flatten() {
                 node.storage.tick(self.clock.now(), self.clock.now_ms());
                 node.replicas.borrow_mut().tick(&mut node.storage.store(), self.clock.now());
             }
@@ -172,8 +175,12 @@ impl Cluster {
         }
     }
 
+    /// The messages of these nodes, and of no others, wait in both directions.
     pub fn isolate(&mut self, nodes: &[NodeId]) {
-        self.network.set_isolated(nodes);
+        self.network.mend(&self.cuts);
+        let links = ALL.into_iter().flat_map(|from| ALL.map(|to| (from, to)));
+        self.cuts = links.filter(|(from, to)| nodes.contains(from) || nodes.contains(to)).collect();
+        self.network.cut(&self.cuts);
     }
 
     pub fn heal(&mut self) {
@@ -190,7 +197,7 @@ impl Cluster {
 
     pub fn publish(&mut self) {
         self.image.version += 1;
-        let running: Vec<_> = self.network.nodes.borrow().keys().copied().collect();
+        let running: Vec<_> = self.running.borrow().keys().copied().collect();
         running.into_iter().filter(|id| !self.deaf.contains(id)).for_each(|id| self.send_image(id));
         self.settle();
     }
@@ -254,6 +261,6 @@ impl Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        self.network.nodes.take();
+        self.running.take();
     }
 }

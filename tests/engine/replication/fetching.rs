@@ -10,16 +10,15 @@ use crate::sim::EVERYTHING;
 #[test]
 fn a_reply_holds_the_very_buffers_of_the_tail() {
     let mut cluster = Cluster::new(2);
-    cluster.network.replies.take();
+    cluster.take_replies();
     cluster.produce(A, Acks::All, &"x".repeat(10_000));
     let key = cluster.key(A);
     let tail = cluster.node(A).storage.store().read_hot(key, 0, EVERYTHING).unwrap();
     let mut sent = Vec::new();
-    for (follower, parts) in cluster.network.replies.take() {
+    for (follower, parts) in cluster.take_replies() {
         let News::Records { records, .. } = &parts[0].news else { panic!("no log diverged") };
         sent.push((follower, records.parts[0].as_ptr_range()));
     }
-    sent.sort_by_key(|(follower, _)| *follower);
     assert_eq!(sent, [B, C].map(|follower| (follower, tail.parts[0].as_ptr_range())));
 }
 
@@ -27,11 +26,11 @@ fn a_reply_holds_the_very_buffers_of_the_tail() {
 fn a_fetch_waits_for_records_or_its_max_wait() {
     let mut cluster = Cluster::new(2);
     cluster.produce(A, Acks::All, "x");
-    assert_eq!(cluster.network.replies.take().len(), 2);
+    assert_eq!(cluster.take_replies().len(), 2);
     cluster.pass(FETCH_WAIT - TICK);
-    assert_eq!((cluster.network.replies.take().len(), cluster.log(B).high_watermark()), (0, 0));
+    assert_eq!((cluster.take_replies().len(), cluster.log(B).high_watermark()), (0, 0));
     cluster.pass(TICK);
-    assert_eq!((cluster.network.replies.take().len(), cluster.log(B).high_watermark()), (2, 1));
+    assert_eq!((cluster.take_replies().len(), cluster.log(B).high_watermark()), (2, 1));
 }
 
 #[test]

@@ -6,7 +6,6 @@ mod divergence;
 mod fetching;
 mod isr;
 mod moves;
-mod node;
 mod producing;
 mod repair;
 mod stragglers;

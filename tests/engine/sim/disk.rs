@@ -19,9 +19,8 @@ struct Device {
     root: DirectoryNode,
     random: RefCell<fastrand::Rng>,
     /// By the time at which they are due, which counts steps.
-    events: RefCell<BTreeMap<(u64, u64), Event>>,
+    events: RefCell<Vec<(u64, Event)>>,
     time: Cell<u64>,
-    serial: Cell<u64>,
     held: RefCell<Vec<&'static str>>,
     /// Each open file holds a clone.
     descriptors: Rc<()>,
@@ -31,7 +30,7 @@ struct Device {
 }
 
 struct Event {
-    path: PathBuf,
+    path: Rc<Path>,
     action: Box<dyn FnOnce()>,
 }
 
@@ -59,7 +58,6 @@ impl MemoryDisk {
             random: RefCell::new(fastrand::Rng::with_seed(seed)),
             events: RefCell::default(),
             time: Cell::new(0),
-            serial: Cell::new(0),
             held: RefCell::default(),
             descriptors: Rc::default(),
             descriptors_max: Cell::new(usize::MAX),
@@ -73,12 +71,16 @@ impl MemoryDisk {
         let is_held = |event: &Event| {
             self.0.held.borrow().iter().any(|text| event.path.to_str().unwrap().contains(text))
         };
-        let next = self.0.events.borrow().iter().find(|(_, e)| !is_held(e)).map(|(due, _)| *due);
-        let Some(due) = next else { return false };
-        self.0.time.set(self.0.time.get().max(due.0));
-        let event = self.0.events.borrow_mut().remove(&due).unwrap();
+        let next = self.0.events.borrow().iter().position(|(_, event)| !is_held(event));
+        let Some(next) = next else { return false };
+        let (due, event) = self.0.events.borrow_mut().remove(next);
+        self.0.time.set(self.0.time.get().max(due));
         (event.action)();
         true
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.0.events.borrow().is_empty()
     }
 
     /// Stops the operations on paths that contain `text`.
@@ -108,7 +110,7 @@ impl MemoryDisk {
 
     /// The process is gone. Of its operations, some had reached the kernel.
     pub fn abandon_operations(&self) {
-        for event in self.0.events.take().into_values() {
+        for (_, event) in self.0.events.take() {
             if self.0.held.borrow().is_empty() && self.0.random.borrow_mut().bool() {
                 (event.action)();
             }
@@ -117,8 +119,9 @@ impl MemoryDisk {
         self.0.held.take();
     }
 
-    pub fn lose_power(&self) {
-        Node::Directory(self.0.root.clone()).lose_power(&mut self.0.random.borrow_mut());
+    /// Returns the number of unsynced changes, each of which it has kept, torn or dropped.
+    pub fn lose_power(&self) -> usize {
+        Node::Directory(self.0.root.clone()).lose_power(&mut self.0.random.borrow_mut())
     }
 
     pub fn take_read_bytes(&self) -> usize {
@@ -165,7 +168,8 @@ impl MemoryDisk {
 
     fn find(&self, path: &Path) -> io::Result<Node> {
         let Some(parent) = path.parent() else { return Ok(Node::Directory(self.0.root.clone())) };
-        let found = self.directory(parent)?.borrow().current.0.get(&name_of(path)).cloned();
+        let name = path.file_name().unwrap().to_str().unwrap();
+        let found = self.directory(parent)?.borrow().current.0.get(name).cloned();
         found.ok_or_else(|| failure(ErrorKind::NotFound, path))
     }
 
@@ -200,11 +204,12 @@ impl MemoryDisk {
         Ok(self.0.descriptors.clone())
     }
 
-    fn schedule(&self, path: PathBuf, action: impl FnOnce() + 'static) {
+    fn schedule(&self, path: Rc<Path>, action: impl FnOnce() + 'static) {
         let mut random = self.0.random.borrow_mut();
         let delay = if random.u8(..16) == 0 { random.u64(..400) } else { random.u64(..10) };
-        let due = (self.0.time.get() + 1 + delay, self.0.serial.replace(self.0.serial.get() + 1));
-        self.0.events.borrow_mut().insert(due, Event { path, action: Box::new(action) });
+        let (due, mut events) = (self.0.time.get() + 1 + delay, self.0.events.borrow_mut());
+        let earlier = events.partition_point(|(other, _)| *other <= due);
+        events.insert(earlier, (due, Event { path, action: Box::new(action) }));
     }
 
     fn start<T: 'static>(
@@ -213,7 +218,7 @@ impl MemoryDisk {
         effect: impl FnOnce(&Self, &Path) -> io::Result<T> + 'static,
     ) -> Io<T> {
         let outcome = Rc::new(RefCell::new((None, Signal::default())));
-        let (disk, shared, path) = (self.clone(), outcome.clone(), path.to_owned());
+        let (disk, shared, path) = (self.clone(), outcome.clone(), Rc::<Path>::from(path));
         self.schedule(path.clone(), move || {
             let result = effect(&disk, &path);
             disk.schedule(path, move || {

@@ -57,7 +57,8 @@ impl<C: Contents> Volatile<C> {
         }
     }
 
-    fn lose_power(&mut self, random: &mut Rng) {
+    fn lose_power(&mut self, random: &mut Rng) -> usize {
+        let at_risk = self.unsynced.iter().filter(|(_, is_through)| !is_through).count();
         for (change, is_written_through) in self.unsynced.drain(..) {
             if is_written_through {
                 self.synced.apply(&change);
@@ -66,6 +67,7 @@ impl<C: Contents> Volatile<C> {
             }
         }
         self.current = self.synced.clone();
+        at_risk
     }
 }
 
@@ -81,15 +83,12 @@ impl Contents for Data {
     type Change = Edit;
 
     fn apply(&mut self, edit: &Edit) {
-        let end = match edit {
-            Edit::Write(position, bytes) => self.0.len().max(position + bytes.len()),
-            Edit::SetLen(len) => *len,
-        };
-        self.0.truncate(end);
-        self.0.extend_from_slice(&vec![0; end - self.0.len()]);
-        if let Edit::Write(position, bytes) = edit {
-            self.0[*position..][..bytes.len()].copy_from_slice(bytes);
-        }
+        let (Edit::Write(reach, _) | Edit::SetLen(reach)) = *edit;
+        self.0.extend_from_slice(&vec![0; reach.saturating_sub(self.0.len())]);
+        let Edit::Write(position, bytes) = edit else { return self.0.truncate(reach) };
+        let (over, beyond) = bytes.split_at(bytes.len().min(self.0.len() - position));
+        self.0[*position..][..over.len()].copy_from_slice(over);
+        self.0.extend_from_slice(beyond);
     }
 
     fn apply_torn(&mut self, edit: &Edit, random: &mut Rng) {
@@ -155,12 +154,14 @@ impl Node {
         if let Self::File(file) = self { file.borrow().current.0.len() as u64 } else { 0 }
     }
 
-    pub fn lose_power(&self, random: &mut Rng) {
+    /// Returns the number of changes that were not synced.
+    pub fn lose_power(&self, random: &mut Rng) -> usize {
         match self {
             Self::File(file) => file.borrow_mut().lose_power(random),
             Self::Directory(directory) => {
-                directory.borrow_mut().lose_power(random);
-                directory.borrow().current.0.values().for_each(|child| child.lose_power(random));
+                let own = directory.borrow_mut().lose_power(random);
+                let children = &directory.borrow().current.0;
+                own + children.values().map(|child| child.lose_power(random)).sum::<usize>()
             }
         }
     }

@@ -1,0 +1,102 @@
+//! An operator who creates, changes and deletes topics, and deletes records.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use corelane::config::{Edit, Operation};
+use corelane::ids::PartitionId;
+use corelane::metadata::{
+    ConfigChange, ConfigTarget, Growth, Layout, NewTopic, Request, Topic, TopicRef,
+};
+
+use super::world::World;
+
+/// Few, so that a new topic often wants the directories of one that is still being deleted.
+const NAMES: [&str; 2] = ["a", "b"];
+
+pub async fn administer(world: Rc<World>) {
+    while !world.is_calm.get() {
+        let (image, name) = (world.image(), world.among(&NAMES));
+        match (image.topic_named(name), world.draw(|random| random.u8(..24))) {
+            (None, _) => world.submit(creation(&world, name)),
+            (Some(topic), 0..3) => {
+                world.submit(Request::DeleteTopics(vec![TopicRef::Id(topic.id)]));
+                world.sleep(0..20).await;
+                world.submit(creation(&world, name));
+            }
+            (Some(_), 3..5) => {
+                world.submit(setting(name, "min.insync.replicas", world.among(&["1", "2", "3"])));
+            }
+            (Some(topic), 5) if topic.partitions.len() == 1 => {
+                let topics = vec![Growth { topic: name.into(), count: 2, assignment: None }];
+                world.submit(Request::CreatePartitions { topics, validate_only: false });
+            }
+            (Some(topic), 6..8) => delete_records(&world, topic),
+            _ => {}
+        }
+        world.sleep(if image.topics.len() < NAMES.len() { 10..100 } else { 100..1000 }).await;
+    }
+}
+
+impl World {
+    /// Sends a request through any broker, and does not care what comes of it.
+    pub fn submit(&self, request: Request) {
+        if let Some(process) = self.processes.borrow().get(&self.among(&self.nodes)) {
+            process.link.submit(request);
+        }
+    }
+}
+
+pub fn setting(topic: &str, key: &str, value: &str) -> Request {
+    let edits = vec![Edit { key: key.into(), operation: Operation::Set, value: value.into() }];
+    let change =
+        ConfigChange { target: ConfigTarget::Topic(topic.into()), replaces_all: false, edits };
+    Request::AlterConfigs { changes: vec![change], validate_only: false }
+}
+
+fn creation(world: &World, name: &str) -> Request {
+    let mut configs = BTreeMap::new();
+    let mut set = |key: &str, values: &[&str]| {
+        let value = world.among(values);
+        if !value.is_empty() {
+            configs.insert(key.to_owned(), value.to_owned());
+        }
+    };
+    let policy = world.among(&["", "delete", "compact", "compact,delete"]);
+    set("cleanup.policy", &[policy]);
+    if policy.contains("delete") {
+        let (key, values) =
+            world.among(&[("retention.ms", ["400", "1500"]), ("retention.bytes", ["500", "5000"])]);
+        set(key, &values);
+    }
+    if policy.contains("compact") {
+        set("min.cleanable.dirty.ratio", &["0.1", "0.5"]);
+        set("delete.retention.ms", &["300", ""]);
+    }
+    set("segment.ms", &["200", "600", "2000"]);
+    set("file.delete.delay.ms", &["0", "1000"]);
+    set("min.insync.replicas", &["", "", "1"]);
+    set("flush.messages", &["", "", "", "", "4", "1000000"]);
+    set("unclean.leader.election.enable", &["", "", "", "", "", "true"]);
+    let layout = Layout::Spread {
+        partitions: Some(world.among(&[1, 1, 2])),
+        replication_factor: Some(world.among(&[1, 2, 2, 3, 3, 3, 3, 3, 3, 3])),
+    };
+    let topics = vec![NewTopic { name: name.into(), layout, configs }];
+    Request::CreateTopics { topics, validate_only: false }
+}
+
+fn delete_records(world: &World, topic: &Topic) {
+    let id = PartitionId { topic: topic.id, index: 0 };
+    let Some(shard) = world.guess_leader(id).and_then(|node| world.shard(node, id)) else { return };
+    let mut history = world.history(id);
+    let offset = world.draw(|random| random.i64(0..=history.committed_end()));
+    history.deletable = history.deletable.max(offset);
+    let clock = world.clock.clone();
+    shard.executor.clone().spawn(async move {
+        let (mut replicas, mut store) = (shard.replicas.borrow_mut(), shard.storage.store());
+        let times = (clock.now(), clock.now() + Duration::from_secs(1));
+        replicas.delete_records(&mut store, (id, Some(offset)), times).is_ok()
+    });
+}

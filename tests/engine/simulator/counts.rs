@@ -1,0 +1,123 @@
+//! What happened how often. A simulator that never gets to a truncation proves nothing about one.
+
+use std::fmt;
+
+/// An enum that can list and number its variants.
+macro_rules! kinds {
+    ($(#[$doc:meta])* $name:ident { $($(#[$about:meta])* $variant:ident,)+ }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq)]
+        pub enum $name { $($(#[$about])* $variant,)+ }
+
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant,)+];
+        }
+    };
+}
+
+kinds!(Event {
+    Steps,
+    /// Batches that came below a high watermark.
+    Commits,
+    AcksAll,
+    AcksLeader,
+    RetriesRecognised,
+    BatchesRead,
+    Elections,
+    UncleanElections,
+    /// Moves of a leader that had a successor to drain to.
+    PlannedMoves,
+    IsrChanges,
+    Truncations,
+    Compactions,
+    LogStartsRaised,
+    TopicsDeleted,
+    Recoveries,
+    /// Changes to a disk that a power loss could tear or drop.
+    UnsyncedAtPowerLoss,
+});
+
+kinds!(Fault {
+    Crash,
+    PowerLoss,
+    /// Every node loses power at once, and the controller too.
+    Blackout,
+    WipedDisk,
+    SlowDisk,
+    Pause,
+    Partition,
+    OneWayPartition,
+    LostConnections,
+    PlannedStop,
+    ControllerFailover,
+});
+
+kinds!(
+    /// Work that takes several steps on the disk, between which faults are aimed.
+    Activity {
+        Truncation,
+        Compaction,
+        Retention,
+        Deletion,
+    }
+);
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Counts {
+    events: [u64; Event::ALL.len()],
+    faults: [u64; Fault::ALL.len()],
+    during: [[u64; Activity::ALL.len()]; Fault::ALL.len()],
+}
+
+impl Counts {
+    pub fn add(&mut self, event: Event, count: usize) {
+        self.events[event as usize] += count as u64;
+    }
+
+    pub fn add_fault(&mut self, fault: Fault, during: Option<Activity>) {
+        self.faults[fault as usize] += 1;
+        if let Some(activity) = during {
+            self.during[fault as usize][activity as usize] += 1;
+        }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        let add = |own: &mut [u64], more: &[u64]| {
+            own.iter_mut().zip(more).for_each(|(own, more)| *own += more);
+        };
+        add(&mut self.events, &other.events);
+        add(&mut self.faults, &other.faults);
+        add(self.during.as_flattened_mut(), other.during.as_flattened());
+    }
+
+    /// What never happened. It takes many seeds for each fault to meet each activity.
+    pub fn zeroes(&self, each_pair: bool) -> Vec<String> {
+        let events = Event::ALL.iter().filter(|&&event| self.events[event as usize] == 0);
+        let mut zeroes: Vec<_> = events.map(|event| format!("{event:?}")).collect();
+        for (fault, during) in Fault::ALL.iter().zip(self.during) {
+            zeroes.extend((self.faults[*fault as usize] == 0).then(|| format!("{fault:?}")));
+            let missed = Activity::ALL.iter().zip(during).filter(|(_, n)| each_pair && *n == 0);
+            zeroes.extend(missed.map(|(activity, _)| format!("{fault:?} during {activity:?}")));
+        }
+        let is_missed = |&&a: &&Activity| self.during.iter().all(|row| row[a as usize] == 0);
+        zeroes.extend(
+            Activity::ALL.iter().filter(is_missed).map(|a| format!("a fault during {a:?}")),
+        );
+        zeroes
+    }
+}
+
+impl fmt::Display for Counts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (event, count) in Event::ALL.iter().zip(self.events) {
+            writeln!(f, "{:20}{count:>12}", format!("{event:?}"))?;
+        }
+        write!(f, "\n{:20}{:>12}", "Fault", "In all")?;
+        Activity::ALL.iter().try_for_each(|during| write!(f, "{:>12}", format!("{during:?}")))?;
+        for ((fault, count), during) in Fault::ALL.iter().zip(self.faults).zip(self.during) {
+            write!(f, "\n{:20}{count:>12}", format!("{fault:?}"))?;
+            during.iter().try_for_each(|count| write!(f, "{count:>12}"))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,147 @@
+//! Which fault strikes whom, and when.
+
+use std::time::{Duration, Instant};
+
+use corelane::ids::NodeId;
+
+use super::counts::{Activity, Fault};
+use super::simulation::Simulation;
+use super::world::{CLIENTS, CONTROLLER, World};
+
+/// A fault that waits for some steps of a node's disk, to strike in the middle of its work.
+pub struct Ambush {
+    host: usize,
+    activity: Activity,
+    steps_left: u32,
+}
+
+pub struct Faults {
+    /// Each seed leaves some kinds out, so that the others meet each other more often.
+    kinds: Vec<Fault>,
+    interval_ms_max: u64,
+    ambush: Option<Ambush>,
+    ambushes_left: u32,
+    /// Cut links, each with the time to mend them.
+    pub cuts: Vec<(Instant, Vec<(NodeId, NodeId)>)>,
+}
+
+impl Faults {
+    pub fn new(world: &World) -> Self {
+        // These leave less to check afterwards, or little time for anything else.
+        let is_drastic = |fault: Fault| matches!(fault, Fault::WipedDisk | Fault::Blackout);
+        let is_chosen = |&fault: &Fault| world.one_in(3) == is_drastic(fault);
+        let mut kinds: Vec<_> = Fault::ALL.iter().copied().filter(is_chosen).collect();
+        kinds.push(Fault::Partition);
+        Self {
+            kinds: if world.is_gentle { vec![Fault::PlannedStop] } else { kinds },
+            interval_ms_max: world.among(&[400, 900, 1500]),
+            ambush: None,
+            ambushes_left: if world.is_gentle { 0 } else { 8 },
+            cuts: Vec::new(),
+        }
+    }
+}
+
+impl Simulation {
+    pub fn strike_at_random(&mut self) {
+        let world = self.world.clone();
+        world.next_fault.set(world.clock.now() + world.millis(0..self.faults.interval_ms_max));
+        if world.is_gentle && !self.is_in_sync() {
+            return;
+        }
+        // A leader's fault is the likelier to matter.
+        let image = world.image();
+        let partitions = image.topics.values().flat_map(|topic| &topic.partitions);
+        let victims: Vec<_> =
+            partitions.filter_map(|p| p.leader).chain(world.nodes.clone()).collect();
+        let victim = world.among(&victims);
+        self.strike(self.hosts.iter().position(|host| host.node == victim).unwrap(), None);
+    }
+
+    /// A host has begun some work.
+    pub fn consider_ambush(&mut self, host: usize, activity: Activity) {
+        let (odds, steps_max) = match activity {
+            Activity::Truncation => (1, 24),
+            Activity::Deletion => (5, 8),
+            Activity::Retention => (12, 12),
+            Activity::Compaction => (12, 60),
+        };
+        let faults = &mut self.faults;
+        if faults.ambush.is_none() && faults.ambushes_left > 0 && self.world.one_in(odds) {
+            let steps_left = self.world.draw(|random| random.u32(..steps_max));
+            faults.ambush = Some(Ambush { host, activity, steps_left });
+        }
+    }
+
+    /// A host has taken a turn.
+    pub fn advance_ambush(&mut self, host: usize, was_disk: bool) {
+        let Some(ambush) = self.faults.ambush.as_mut().filter(|a| a.host == host) else { return };
+        if self.hosts[host].is_idle() || self.hosts[host].process().is_none() {
+            self.faults.ambush = None;
+        } else if ambush.steps_left == 0 {
+            let activity = ambush.activity;
+            (self.faults.ambush, self.faults.ambushes_left) = (None, self.faults.ambushes_left - 1);
+            self.strike(host, Some(activity));
+        } else {
+            ambush.steps_left -= u32::from(was_disk);
+        }
+    }
+
+    fn strike(&mut self, index: usize, during: Option<Activity>) {
+        let world = self.world.clone();
+        let fault = world.among(if during.is_some() { Fault::ALL } else { &self.faults.kinds });
+        let time = world.millis(world.among(&[0..50, 50..600, 400..1000, 400..2500]));
+        let (host, node) = (&mut self.hosts[index], world.nodes[index]);
+        let has_nothing_to_strike = match fault {
+            Fault::PlannedStop => host.process().is_none(),
+            Fault::PowerLoss | Fault::Blackout | Fault::WipedDisk => false,
+            Fault::ControllerFailover => !world
+                .depose_controller(world.among(&[Duration::ZERO, world.millis(0..1000)]), time),
+            _ => host.is_down(),
+        };
+        if has_nothing_to_strike {
+            return;
+        }
+        tracing::info!("FAULT {fault:?} on node {node} for {time:?}, during {during:?}");
+        world.counts.borrow_mut().add_fault(fault, during);
+        match fault {
+            Fault::Crash => host.kill(time),
+            Fault::PowerLoss => host.lose_power(time),
+            Fault::Blackout => {
+                self.hosts.iter_mut().for_each(|host| host.lose_power(world.millis(0..600)));
+                world.depose_controller(Duration::ZERO, world.millis(0..600));
+            }
+            Fault::WipedDisk => host.wipe(time),
+            Fault::SlowDisk => host.slow_disk(time),
+            Fault::Pause => host.pause(time),
+            Fault::Partition => self.cut(node, time, true),
+            Fault::OneWayPartition => self.cut(node, time, false),
+            Fault::LostConnections => world.network.reset(node),
+            Fault::PlannedStop => host.stop(),
+            Fault::ControllerFailover => {}
+        }
+        if matches!(fault, Fault::Crash | Fault::PowerLoss | Fault::Blackout) && world.one_in(4) {
+            // Perhaps in the middle of the recovery.
+            world.next_fault.set(world.clock.now() + time + world.millis(0..60));
+        }
+    }
+
+    /// Parts `node` from all others or from some. Clients mostly reach it still.
+    fn cut(&mut self, node: NodeId, time: Duration, is_both_ways: bool) {
+        let world = &self.world;
+        let (is_total, is_inbound) = (world.one_in(2), world.one_in(2));
+        let others = world.nodes.iter().copied().chain([CONTROLLER]).filter(|&other| other != node);
+        let mut others: Vec<_> = others.filter(|_| is_total || world.one_in(2)).collect();
+        others.extend((others.is_empty() || world.one_in(6)).then_some(CLIENTS));
+        let mut links = Vec::new();
+        for other in others {
+            links.extend((is_both_ways || is_inbound).then_some((other, node)));
+            links.extend((is_both_ways || !is_inbound).then_some((node, other)));
+        }
+        tracing::info!("cut {:?}", links.iter().map(|(a, b)| (a.0, b.0)).collect::<Vec<_>>());
+        world.network.cut(&links);
+        let cuts = &mut self.faults.cuts;
+        cuts.push((world.clock.now() + time, links));
+        cuts.sort_by_key(|(until, _)| std::cmp::Reverse(*until));
+    }
+}

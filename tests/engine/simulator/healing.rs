@@ -1,0 +1,145 @@
+//! What must come true once the faults have stopped.
+
+use std::time::Duration;
+
+use corelane::ids::PartitionId;
+
+use super::admin::setting;
+use super::ensure;
+use super::simulation::Simulation;
+use crate::sim::{ROOT, Task};
+
+const HEALING_TIME_MAX: Duration = Duration::from_secs(30);
+const LOOK_INTERVAL: Duration = Duration::from_millis(100);
+
+impl Simulation {
+    pub fn heal(&mut self) {
+        self.run_while(|simulation| {
+            simulation.revive_stranded();
+            simulation.ailment()
+        });
+        if self.world.is_gentle {
+            self.check_leader_acks();
+        }
+        let audits = self.audit_every_replica();
+        self.run_while(|_| (!audits.iter().all(Task::is_done)).then(|| "a read hangs".into()));
+    }
+
+    fn run_while(&mut self, complaint: impl Fn(&Self) -> Option<String>) {
+        let deadline = self.world.clock.now() + HEALING_TIME_MAX;
+        while let Some(complaint) = complaint(self) {
+            let now = self.world.clock.now();
+            ensure!(now < deadline, "the cluster heals", "{complaint}");
+            self.run_until(|| now + LOOK_INTERVAL);
+        }
+    }
+
+    fn partitions(&self) -> Vec<PartitionId> {
+        let (image, histories) = (self.world.image(), self.world.histories.borrow());
+        histories.keys().copied().filter(|&id| image.partition(id).is_some()).collect()
+    }
+
+    /// A partition may run out of replicas that it can trust, and then waits for its operator.
+    fn revive_stranded(&self) {
+        let image = self.world.image();
+        for id in self.partitions() {
+            let history = self.world.history(id);
+            if history.partition.isr.is_empty() && history.partition.eligible.is_empty() {
+                ensure!(
+                    history.is_robbed,
+                    "the cluster heals",
+                    "{} has no replica to elect, though none has lost a record",
+                    history.name
+                );
+                let topic = &image.topics[&id.topic].name;
+                self.world.submit(setting(topic, "unclean.leader.election.enable", "true"));
+            }
+        }
+    }
+
+    pub fn is_in_sync(&self) -> bool {
+        self.missing_member().is_none()
+    }
+
+    fn missing_member(&self) -> Option<String> {
+        let image = self.world.image();
+        for host in &self.hosts {
+            let epoch = host.process().and_then(|process| process.link.serving_epoch());
+            if !image.is_active(host.node) || epoch != Some(image.brokers[&host.node].epoch) {
+                return Some(format!("node {} is not active", host.node));
+            }
+        }
+        self.partitions().into_iter().find_map(|id| {
+            let history = self.world.history(id);
+            let (name, partition) = (&history.name, &history.partition);
+            (partition.isr.len() < partition.replicas.len())
+                .then(|| format!("{name}: {partition:?}"))
+        })
+    }
+
+    /// The first thing that is not yet as it should be.
+    fn ailment(&self) -> Option<String> {
+        let lagging = |id| {
+            let history = self.world.history(id);
+            let (name, end) = (&history.name, history.committed_end());
+            if !history.is_writable {
+                return Some(format!("{name} has acknowledged nothing new"));
+            }
+            history.partition.replicas.iter().find_map(|&node| {
+                let state = history.state(node);
+                ((state.high_watermark, state.end) != (end, end))
+                    .then(|| format!("{name} has committed {end}, but node {node} has {state:?}"))
+            })
+        };
+        (self.missing_member())
+            .or_else(|| self.partitions().into_iter().find_map(lagging))
+            .or_else(|| self.leftover())
+    }
+
+    fn check_leader_acks(&self) {
+        for id in self.partitions() {
+            let history = self.world.history(id);
+            for (base, batch) in &history.leader_acks {
+                let (name, is_kept) = (&history.name, history.holds(*base, batch));
+                ensure!(is_kept, "a planned stop loses nothing at acks=1", "{name} at {base}");
+            }
+        }
+    }
+
+    /// A file of a partition that is gone.
+    fn leftover(&self) -> Option<String> {
+        self.hosts.iter().find_map(|host| {
+            let histories = self.partitions().into_iter().map(|id| self.world.history(id));
+            let own = histories.filter(|history| history.partition.replicas.contains(&host.node));
+            let directories: Vec<_> =
+                own.map(|history| format!("{ROOT}{}", history.name)).collect();
+            let mut segments = host.disk.files(ROOT).into_keys();
+            let stray = segments.find(|path| {
+                path.extension().is_some_and(|extension| extension == "log")
+                    && !directories.iter().any(|directory| path.starts_with(directory))
+            })?;
+            Some(format!("node {} still has {}", host.node, stray.display()))
+        })
+    }
+
+    fn audit_every_replica(&self) -> Vec<Task<()>> {
+        let mut audits = Vec::new();
+        for shard in self.world.peers.borrow().values().flatten() {
+            for (key, replica) in shard.replicas.borrow().iter() {
+                let (world, own, id) = (self.world.clone(), shard.clone(), replica.id);
+                let end = shard.storage.store()[key].high_watermark();
+                audits.push(shard.executor.spawn(async move {
+                    // Retention, or a deletion that was on its way, may cut a read short.
+                    let is_owed = |from| {
+                        world.image().partition(id).is_some()
+                            && own.storage.store()[key].start().max(from) < end
+                    };
+                    while is_owed(world.audit(&own, key).await) {
+                        world.sleep(50..100).await;
+                    }
+                }));
+            }
+        }
+        audits
+    }
+}

@@ -1,0 +1,324 @@
+//! All that has happened to one partition, and the invariants that each step must keep.
+//!
+//! A leader epoch and an offset name one record for ever, so a replica's table of epochs says
+//! what it claims to hold. The checks here compare those claims; `reads` compares the bytes.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use corelane::ids::{LeaderEpoch, NodeId, Offset};
+use corelane::log::{Epochs, Log};
+use corelane::metadata::{Partition, Topic};
+use corelane::replication::{Acks, Replica};
+
+use super::ensure;
+
+/// A batch as its producer made it.
+pub struct Batch {
+    pub bytes: Bytes,
+    pub records: Vec<(u8, Option<&'static [u8]>)>,
+    /// An idempotent producer's id, and the first sequence number.
+    pub numbering: Option<(i64, i32)>,
+}
+
+/// A batch as a leader appended it.
+#[derive(Clone)]
+pub struct Written {
+    pub epoch: LeaderEpoch,
+    pub base: Offset,
+    pub batch: Rc<Batch>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct State {
+    pub start: Offset,
+    pub high_watermark: Offset,
+    pub stored: Offset,
+    pub end: Offset,
+    pub epoch: LeaderEpoch,
+    pub leads: bool,
+}
+
+impl State {
+    pub fn of(replica: &Replica, log: &Log) -> Self {
+        Self {
+            start: log.start(),
+            high_watermark: log.high_watermark(),
+            stored: log.stored(),
+            end: log.end(),
+            epoch: replica.leader_epoch,
+            leads: replica.leader().is_some(),
+        }
+    }
+}
+
+/// A replica when it was last seen.
+#[derive(Default)]
+struct Seen {
+    state: State,
+    epochs: Epochs,
+    /// Below this it has been compared with the committed records.
+    compared: Offset,
+    /// A fault has taken records from it, and the controller may not know yet.
+    is_excused: bool,
+}
+
+pub struct History {
+    pub name: String,
+    /// As the controller has committed it.
+    pub partition: Partition,
+    pub compacts: bool,
+    /// No log may start above this.
+    pub deletable: Offset,
+    /// Records may have been lost, as documented, before this leader epoch.
+    pub forgiven_before: Option<LeaderEpoch>,
+    /// A fault has taken records from one of its replicas.
+    pub is_robbed: bool,
+    /// By offset. It only grows, unless a loss is forgiven.
+    pub committed: Vec<Option<Written>>,
+    pub written: BTreeMap<(LeaderEpoch, Offset), Rc<Batch>>,
+    /// Where each batch that was acknowledged at `acks=1` lies.
+    pub leader_acks: Vec<(Offset, Rc<Batch>)>,
+    /// A batch made after the faults has been acknowledged at `acks=all`.
+    pub is_writable: bool,
+    is_deleted: bool,
+    allows_unclean: bool,
+    /// The node and process that led in each epoch.
+    leaders: BTreeMap<LeaderEpoch, (NodeId, u64)>,
+    /// Each producer's next sequence number, and where its batches begin. `None` is not checked.
+    producers: BTreeMap<i64, Option<(i32, Vec<(i32, Offset)>)>>,
+    /// The highest start that any replica has had.
+    start: Offset,
+    seen: BTreeMap<NodeId, Seen>,
+}
+
+fn is_set(topic: &Topic, key: &str, part: &str) -> bool {
+    topic.configs.get(key).is_some_and(|value| value.contains(part))
+}
+
+impl History {
+    pub fn new(topic: &Topic, index: i32) -> Self {
+        let has_retention = topic.configs.keys().any(|key| key.starts_with("retention."));
+        Self {
+            name: format!("{}-{index}", topic.name),
+            partition: topic.partitions[index as usize].clone(),
+            compacts: is_set(topic, "cleanup.policy", "compact"),
+            deletable: if has_retention { Offset::MAX } else { 0 },
+            forgiven_before: None,
+            is_robbed: false,
+            committed: Vec::new(),
+            written: BTreeMap::new(),
+            leader_acks: Vec::new(),
+            is_writable: false,
+            is_deleted: false,
+            allows_unclean: false,
+            leaders: BTreeMap::new(),
+            producers: BTreeMap::new(),
+            start: 0,
+            seen: BTreeMap::new(),
+        }
+    }
+
+    pub fn committed_end(&self) -> Offset {
+        self.committed.len() as Offset
+    }
+
+    pub fn committed_at(&self, offset: Offset) -> Option<&Written> {
+        self.committed.get(offset as usize)?.as_ref()
+    }
+
+    pub fn state(&self, node: NodeId) -> State {
+        self.seen.get(&node).map(|seen| seen.state).unwrap_or_default()
+    }
+
+    /// Whether a replica must agree with the committed records. After a forgiven loss, one that
+    /// has yet to truncate need not, nor a leader that was elected before it had stored all that
+    /// it knew to be committed.
+    pub fn is_binding(&self, state: State) -> bool {
+        self.forgiven_before.is_none_or(|epoch| {
+            state.leads && state.epoch >= epoch && state.high_watermark <= state.stored
+        })
+    }
+
+    pub fn on_deletion(&mut self) {
+        self.is_deleted = true;
+    }
+
+    /// Returns whether it was an unclean election.
+    pub fn on_change(&mut self, topic: &Topic, new: &Partition) -> bool {
+        let old = std::mem::replace(&mut self.partition, new.clone());
+        let allows_unclean = is_set(topic, "unclean.leader.election.enable", "true");
+        let was_complete = |node| old.isr.contains(&node) || old.eligible.contains(&node);
+        let is_unclean = (std::mem::replace(&mut self.allows_unclean, allows_unclean)
+            || allows_unclean)
+            && new.leader.is_some_and(|leader| !was_complete(leader));
+        if is_unclean {
+            self.forgive(new.leader_epoch);
+        }
+        self.check_electable();
+        is_unclean
+    }
+
+    /// Starts over from whatever the leader of `epoch` holds.
+    fn forgive(&mut self, epoch: LeaderEpoch) {
+        self.forgiven_before = Some(epoch);
+        self.committed.clear();
+        self.seen.values_mut().for_each(|seen| seen.compared = 0);
+    }
+
+    /// A fault has taken records from this replica that it may have reported as stored.
+    pub fn on_loss(&mut self, node: NodeId) {
+        self.is_robbed = true;
+        self.seen.insert(node, Seen { is_excused: true, ..Seen::default() });
+        if self.partition.replicas == [node] {
+            self.forgive(LeaderEpoch(self.partition.leader_epoch.0 + 1));
+        }
+    }
+
+    /// `end` is `None` if recovery found no log.
+    pub fn on_recovery(&mut self, node: NodeId, end: Option<Offset>) {
+        let Some(seen) = self.seen.get_mut(&node).filter(|_| !self.is_deleted) else { return };
+        let (name, stored, end) = (&self.name, seen.state.stored, end.unwrap_or(0));
+        ensure!(
+            end >= stored || seen.is_excused,
+            "what is stored survives a restart",
+            "{name} on node {node} had stored {stored} and recovers {end}"
+        );
+        seen.compared = 0;
+    }
+
+    /// Checks a replica that has changed. Returns the number of batches that it has committed.
+    pub fn observe(&mut self, (node, process): (NodeId, u64), state: State, log: &Log) -> usize {
+        let name = &self.name;
+        if state.leads {
+            let first = *self.leaders.entry(state.epoch).or_insert((node, process));
+            ensure!(
+                first == (node, process),
+                "one leader per epoch",
+                "{name}: node {node} leads epoch {}, as a process of node {} did",
+                state.epoch,
+                first.0
+            );
+        }
+        ensure!(
+            state.start <= self.deletable,
+            "only retention or a request deletes records",
+            "{name} on node {node} starts at {}",
+            state.start
+        );
+        self.start = self.start.max(state.start);
+
+        let is_binding = self.is_binding(state);
+        let seen = self.seen.entry(node).or_default();
+        seen.state = state;
+        // It has a role, so the controller has seen its registration.
+        seen.is_excused &= state.epoch < LeaderEpoch(0);
+        if seen.epochs != *log.epochs() {
+            seen.epochs = log.epochs().clone();
+        }
+        let compared = if is_binding { state.high_watermark } else { 0 };
+        let from = std::mem::replace(&mut seen.compared, compared).max(state.start);
+        // A copy that begins in a gap of a compacted log has no epoch there.
+        let claims = (from..compared).filter_map(|at| Some((at, log.epochs().at(at)?)));
+        let commits = claims.filter(|&(at, epoch)| self.commit(node, at, epoch)).count();
+        self.check_electable();
+        commits
+    }
+
+    /// Compares one record below a high watermark. True if it begins a newly committed batch.
+    fn commit(&mut self, node: NodeId, offset: Offset, epoch: LeaderEpoch) -> bool {
+        let name = &self.name;
+        if let Some(known) = self.committed_at(offset) {
+            ensure!(
+                known.epoch == epoch,
+                "logs are equal below the high watermark",
+                "{name} at {offset}: node {node} has epoch {epoch}, but {} was committed",
+                known.epoch
+            );
+            return false;
+        }
+        let latest = self.written.range((epoch, 0)..=(epoch, offset)).next_back();
+        let written = latest
+            .map(|(&(_, base), batch)| Written { epoch, base, batch: batch.clone() })
+            .filter(|written| offset < written.base + written.batch.records.len() as Offset);
+        ensure!(
+            written.is_some(),
+            "logs are equal below the high watermark",
+            "{name} at {offset}: node {node} has a record that epoch {epoch} never wrote"
+        );
+        let begun = written.as_ref().filter(|written| written.base == offset);
+        let is_first = begun.inspect(|written| self.check_sequence(written)).is_some();
+        self.committed.resize(self.committed.len().max(offset as usize + 1), None);
+        self.committed[offset as usize] = written;
+        is_first
+    }
+
+    /// As in Kafka, a producer may start anywhere in a log that has others' records, and a log
+    /// may forget a producer's batch with its records.
+    fn check_sequence(&mut self, Written { base, batch, .. }: &Written) {
+        let Some((producer, sequence)) = batch.numbering else { return };
+        let first = (self.forgiven_before.is_none() && (sequence == 0 || *base == 0))
+            .then(|| (0, Vec::new()));
+        let known = self.producers.entry(producer).or_insert(first);
+        let Some((next, bases)) = known.as_mut().filter(|_| self.forgiven_before.is_none()) else {
+            return;
+        };
+        if sequence == *next {
+            *next += batch.records.len() as i32;
+            return bases.push((sequence, *base));
+        }
+        let witness = bases.iter().rfind(|(earlier, _)| *earlier <= sequence);
+        ensure!(
+            witness.is_some_and(|&(_, at)| at < self.start),
+            "no record is duplicated or reordered",
+            "{} at {base}: producer {producer} has sequence {sequence} where {next} is due",
+            self.name
+        );
+        *known = None;
+    }
+
+    /// Whoever the controller could elect must have stored every committed record.
+    fn check_electable(&self) {
+        let Some(Some(last)) = self.committed.last().filter(|_| !self.is_deleted) else { return };
+        let (end, unseen) = (self.committed_end(), Seen::default());
+        for node in self.partition.isr.iter().chain(&self.partition.eligible) {
+            let Seen { state, epochs, is_excused, .. } = self.seen.get(node).unwrap_or(&unseen);
+            let agrees = state.start >= end || epochs.at(end - 1) == Some(last.epoch);
+            ensure!(
+                *is_excused || (state.stored >= end && agrees),
+                "every electable replica holds the committed records",
+                "{}: they end at {end} in epoch {}, but node {node} has {state:?}, {epochs:?}",
+                self.name,
+                last.epoch
+            );
+        }
+    }
+
+    /// The leader of `epoch` on `node` tells a producer that its batch is at `base`.
+    pub fn on_ack(
+        &mut self,
+        (node, epoch): (NodeId, LeaderEpoch),
+        acks: Acks,
+        (base, batch): (Offset, &Rc<Batch>),
+    ) {
+        if acks == Acks::Leader {
+            return self.leader_acks.push((base, batch.clone()));
+        }
+        let end = base + batch.records.len() as Offset;
+        let is_forgiven = self.forgiven_before.is_some_and(|at| {
+            epoch < at || base < self.start || !self.is_binding(self.state(node))
+        });
+        ensure!(
+            is_forgiven || self.holds(end - 1, batch),
+            "an acknowledged record is committed",
+            "{}: node {node} acknowledges {base}..{end}, and {} are committed",
+            self.name,
+            self.committed_end()
+        );
+    }
+
+    pub fn holds(&self, offset: Offset, batch: &Rc<Batch>) -> bool {
+        self.committed_at(offset).is_some_and(|written| Rc::ptr_eq(&written.batch, batch))
+    }
+}

@@ -1,0 +1,226 @@
+//! A machine: its disk, the process on it, and the pace of both.
+
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use corelane::ids::{DirectoryId, NodeId};
+use corelane::log::LogKey;
+
+use super::counts::{Activity, Event};
+use super::history::State;
+use super::process::{Process, Setup};
+use super::world::World;
+use crate::sim::{Executor, MemoryDisk, Task};
+
+/// Between a task's waking and its running.
+const CPU_DELAY_MICROS_MAX: u64 = 40;
+
+enum Life {
+    Down { until: Instant },
+    Recovering(Task<Rc<Process>>),
+    Running(Rc<Process>),
+}
+
+#[derive(Clone, Copy)]
+pub enum Turn {
+    Start,
+    Cpu,
+    Disk,
+}
+
+pub struct Host {
+    pub node: NodeId,
+    pub disk: MemoryDisk,
+    world: Rc<World>,
+    executor: Rc<Executor>,
+    life: Life,
+    directory: DirectoryId,
+    boot: u32,
+    cpu_due: Option<Instant>,
+    disk_due: Option<Instant>,
+    paused_until: Instant,
+    /// The longest that a step of the disk takes: as a rule, and until a time.
+    disk_micros_max: u64,
+    slowness: (u64, Instant),
+    /// For each shard, its replicas as they were after the last step.
+    seen: Vec<Vec<(LogKey, State)>>,
+}
+
+fn new_disk(world: &World) -> (MemoryDisk, DirectoryId) {
+    world.draw(|random| {
+        (MemoryDisk::new(random.u64(..)), DirectoryId(uuid::Uuid::from_u128(random.u128(..))))
+    })
+}
+
+impl Host {
+    pub fn new(world: &Rc<World>, node: NodeId) -> Self {
+        let ((disk, directory), now) = (new_disk(world), world.clock.now());
+        Self {
+            node,
+            disk,
+            world: world.clone(),
+            executor: Rc::new(Executor::new(world.draw(|random| random.u64(..)))),
+            life: Life::Down { until: now },
+            directory,
+            boot: 0,
+            cpu_due: None,
+            disk_due: None,
+            paused_until: now,
+            disk_micros_max: world.among(&[50, 300, 1500]),
+            slowness: (0, now),
+            seen: Vec::new(),
+        }
+    }
+
+    pub fn process(&self) -> Option<&Rc<Process>> {
+        if let Life::Running(process) = &self.life { Some(process) } else { None }
+    }
+
+    pub fn is_down(&self) -> bool {
+        matches!(self.life, Life::Down { .. })
+    }
+
+    pub fn is_idle(&self) -> bool {
+        !self.executor.is_ready() && !self.disk.is_busy()
+    }
+
+    /// What it does next, and when.
+    pub fn next_turn(&mut self, now: Instant) -> Option<(Instant, Turn)> {
+        if let Life::Down { until } = self.life {
+            return Some((until, Turn::Start));
+        }
+        let up_to = |micros| Duration::from_micros(self.world.draw(|random| random.u64(..micros)));
+        if self.cpu_due.is_none() && self.executor.is_ready() {
+            self.cpu_due = Some(now.max(self.paused_until) + up_to(CPU_DELAY_MICROS_MAX));
+        }
+        if self.disk_due.is_none() && self.disk.is_busy() {
+            let (slow_micros_max, until) = self.slowness;
+            self.disk_due = Some(if now < until {
+                until.min(now + up_to(slow_micros_max))
+            } else {
+                now + up_to(self.disk_micros_max)
+            });
+        }
+        match (self.cpu_due, self.disk_due) {
+            (Some(cpu), disk) if disk.is_none_or(|disk| cpu <= disk) => Some((cpu, Turn::Cpu)),
+            (_, disk) => disk.map(|disk| (disk, Turn::Disk)),
+        }
+    }
+
+    /// Takes the turn and checks what came of it. Returns the work that it began, if any.
+    pub fn take_turn(&mut self, turn: Turn) -> Option<Activity> {
+        match turn {
+            Turn::Start => self.start(),
+            Turn::Disk => {
+                self.disk_due = None;
+                self.disk.step();
+            }
+            Turn::Cpu => {
+                self.cpu_due = None;
+                self.executor.step();
+                if let Life::Recovering(task) = &self.life {
+                    let process = task.take()?;
+                    self.seen = vec![Vec::new(); process.shards.len()];
+                    self.life = Life::Running(process);
+                }
+                let began = self.observe();
+                if self.process()?.has_exited.get() {
+                    tracing::info!("has stopped");
+                    self.kill(self.world.millis(0..500));
+                }
+                return began;
+            }
+        }
+        None
+    }
+
+    fn start(&mut self) {
+        let (world, node) = (&self.world, self.node);
+        world.network.set_dark(node, false);
+        world.listening.borrow_mut().insert(node);
+        let (disk, executor) = (self.disk.clone(), self.executor.clone());
+        let setup = Setup { node, disk, executor, directory: self.directory, boot: self.boot };
+        self.life = Life::Recovering(self.executor.spawn(Process::start(world.clone(), setup)));
+    }
+
+    /// Shows each replica that has changed to its partition's history.
+    fn observe(&mut self) -> Option<Activity> {
+        let Life::Running(process) = &self.life else { return None };
+        let (world, mut began) = (&self.world, process.began.take());
+        for (shard, seen) in process.shards.iter().zip(&mut self.seen) {
+            let (replicas, store) = (shard.replicas.borrow(), shard.storage.store());
+            if shard.truncations_begun.take() > 0 {
+                began = Some(Activity::Truncation);
+            }
+            let states = || replicas.iter().map(|(key, r)| (key, State::of(r, &store[key])));
+            if states().eq(seen.iter().copied()) {
+                continue;
+            }
+            for ((key, state), (_, replica)) in states().zip(replicas.iter()) {
+                let old = seen.iter().find(|(known, _)| *known == key).map(|(_, old)| *old);
+                if old == Some(state) {
+                    continue;
+                }
+                tracing::info!("{}: {state:?}", store[key].identity());
+                if old.is_some_and(|old| state.end < old.end) {
+                    world.count(Event::Truncations);
+                    began = Some(Activity::Truncation);
+                } else if old.is_some_and(|old| state.start > old.start) {
+                    world.count(Event::LogStartsRaised);
+                    began = Some(Activity::Retention);
+                }
+                let observer = (self.node, process.incarnation);
+                let commits = world.history(replica.id).observe(observer, state, &store[key]);
+                world.counts.borrow_mut().add(Event::Commits, commits);
+            }
+            if seen.iter().any(|(old, _)| replicas.iter().all(|(key, _)| key != *old)) {
+                began = Some(Activity::Deletion);
+            }
+            seen.clear();
+            seen.extend(states());
+        }
+        began
+    }
+
+    /// `kill -9`. It starts again after `downtime`.
+    pub fn kill(&mut self, downtime: Duration) {
+        let (world, now) = (&self.world, self.world.clock.now());
+        world.listening.borrow_mut().remove(&self.node);
+        world.peers.borrow_mut().remove(&self.node);
+        world.processes.borrow_mut().remove(&self.node);
+        self.executor.kill();
+        self.disk.abandon_operations();
+        self.life = Life::Down { until: now + downtime };
+        (self.cpu_due, self.disk_due, self.paused_until) = (None, None, now);
+    }
+
+    pub fn lose_power(&mut self, downtime: Duration) {
+        self.world.network.set_dark(self.node, true);
+        self.kill(downtime);
+        self.world.counts.borrow_mut().add(Event::UnsyncedAtPowerLoss, self.disk.lose_power());
+        self.boot += 1;
+    }
+
+    pub fn wipe(&mut self, downtime: Duration) {
+        self.kill(downtime);
+        (self.disk, self.directory) = new_disk(&self.world);
+        let mut histories = self.world.histories.borrow_mut();
+        let own = histories.values_mut().filter(|h| h.partition.replicas.contains(&self.node));
+        own.for_each(|history| history.on_loss(self.node));
+    }
+
+    pub fn pause(&mut self, time: Duration) {
+        (self.paused_until, self.cpu_due) = (self.world.clock.now() + time, None);
+    }
+
+    pub fn slow_disk(&mut self, time: Duration) {
+        let step_micros_max = self.world.among(&[10_000, 100_000, 10_000_000]);
+        (self.slowness, self.disk_due) = ((step_micros_max, self.world.clock.now() + time), None);
+    }
+
+    pub fn stop(&self) {
+        if let Some(process) = self.process() {
+            self.executor.spawn(process.clone().stop());
+        }
+    }
+}

@@ -1,0 +1,280 @@
+//! The real [`Controller`], driven as `src/quorum/office.rs` does, on a model of the Raft log.
+//!
+//! The model keeps Raft's promise and no more: entries commit in one order, after a delay. The
+//! entry that a deposed leader was writing may or may not commit, and the deposed leader may go on
+//! answering heartbeats for a while.
+
+use std::cell::{Cell, RefCell};
+use std::future::{pending, poll_fn};
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use corelane::controller::{ConnectionId, Controller, Draft, Probe};
+use corelane::ids::{NodeId, PartitionId};
+use corelane::log::Signal;
+use corelane::metadata::{Delta, Image, Registration, Topic};
+use corelane::peer::control::Message;
+use corelane::replication::Acks;
+use futures_lite::future::or;
+
+use super::consumer::consume;
+use super::counts::Event;
+use super::history::History;
+use super::producer::Producer;
+use super::world::{CONTROLLER, World};
+use crate::sim::{Alarm, End};
+
+pub type Connection = End<Message, Message>;
+
+#[derive(Default)]
+pub struct Quorum {
+    pub image: RefCell<Arc<Image>>,
+    /// The entry that the leader is writing, and its lines for the log.
+    proposed: RefCell<Option<(Delta, Vec<String>)>>,
+    office: RefCell<Weak<Office>>,
+    elected: RefCell<Signal>,
+}
+
+/// One term.
+#[derive(Default)]
+struct Office {
+    inputs: RefCell<Vec<Input>>,
+    has_input: RefCell<Signal>,
+    brokers: RefCell<Vec<Weak<Broker>>>,
+    is_deposed: Cell<bool>,
+    is_over: Cell<bool>,
+    ended: RefCell<Signal>,
+}
+
+struct Broker {
+    id: ConnectionId,
+    connection: Connection,
+    sent: RefCell<Arc<Image>>,
+}
+
+enum Input {
+    Message(Rc<Broker>, Message),
+    Closed(ConnectionId),
+    Refused(Probe),
+}
+
+impl Office {
+    fn post(&self, input: Input) {
+        self.inputs.borrow_mut().push(input);
+        self.has_input.borrow_mut().raise();
+    }
+
+    async fn until_over(&self) {
+        poll_fn(|cx| {
+            self.ended.borrow_mut().register(cx.waker());
+            if self.is_over.get() { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
+    }
+
+    async fn read_from(&self, broker: Rc<Broker>) {
+        while let Some(message) = broker.connection.receive().await {
+            if let Message::Heartbeat(_) | Message::Register(_) = message {
+                broker.connection.send(Message::HeartbeatAnswer);
+            }
+            self.post(Input::Message(broker.clone(), message));
+        }
+        self.post(Input::Closed(broker.id));
+    }
+}
+
+impl World {
+    pub fn elect_controller(self: &Rc<Self>, after: Duration) {
+        let world = self.clone();
+        self.executor.spawn(async move {
+            world.clock.sleep(after).await;
+            world.network.set_dark(CONTROLLER, false);
+            if world.one_in(2) {
+                world.apply_proposal();
+            }
+            let office = Rc::new(Office::default());
+            or(office.until_over(), world.hold(&office)).await;
+        });
+    }
+
+    /// The leader is gone after `lingering`, and another is elected after `gap`. False if there
+    /// is none at present.
+    pub fn depose_controller(self: &Rc<Self>, lingering: Duration, gap: Duration) -> bool {
+        let Some(office) = self.quorum.office.take().upgrade() else { return false };
+        office.is_deposed.set(true);
+        self.network.set_dark(CONTROLLER, self.one_in(2));
+        self.elect_controller(gap);
+        let clock = self.clock.clone();
+        self.executor.spawn(async move {
+            clock.sleep(lingering).await;
+            office.is_over.set(true);
+            office.ended.borrow_mut().raise();
+        });
+        true
+    }
+
+    /// Waits for an active controller, and gives the broker's end of a connection to it.
+    pub async fn call_controller(self: &Rc<Self>, node: NodeId) -> Option<Connection> {
+        poll_fn(|cx| {
+            self.quorum.elected.borrow_mut().register(cx.waker());
+            self.quorum.office.borrow().upgrade().map_or(Poll::Pending, |_| Poll::Ready(()))
+        })
+        .await;
+        let (theirs, connection) = self.network.connect(node, CONTROLLER).await?;
+        let (office, image) = (self.quorum.office.borrow().upgrade()?, self.image());
+        let session_timeout = self.config.broker_session_timeout;
+        connection.send(Message::Welcome { session_timeout, snapshot: Delta::snapshot(&image) });
+        let id = ConnectionId(office.brokers.borrow().len() as u64 + 1);
+        let broker = Rc::new(Broker { id, connection, sent: image.into() });
+        office.brokers.borrow_mut().push(Rc::downgrade(&broker));
+        self.executor.spawn(async move { or(office.until_over(), office.read_from(broker)).await });
+        Some(theirs)
+    }
+
+    async fn hold(self: &Rc<Self>, office: &Rc<Office>) {
+        let (mut draft, seed) = (Draft::new(self.image()), self.draw(|random| random.u64(..)));
+        let mut controller =
+            Controller::new(self.config.clone(), &mut draft, seed, self.clock.now());
+        self.commit(office, draft.finish()).await;
+        tracing::info!("a controller takes office");
+        self.quorum.office.replace(Rc::downgrade(office));
+        self.quorum.elected.borrow_mut().raise();
+
+        let (mut alarm, mut image) = (Alarm::default(), self.image());
+        loop {
+            let next_tick = controller.next_tick(&image);
+            poll_fn(|cx| {
+                office.has_input.borrow_mut().register(cx.waker());
+                let is_idle = office.inputs.borrow().is_empty();
+                if is_idle { alarm.poll(cx, &self.clock, next_tick) } else { Poll::Ready(()) }
+            })
+            .await;
+            let (mut draft, mut answers) = (Draft::new(image.clone()), Vec::new());
+            for input in office.inputs.take() {
+                answers.extend(self.decide(&mut controller, &mut draft, input));
+            }
+            for probe in controller.tick(&mut draft, self.clock.now()) {
+                self.executor.spawn(self.clone().probe(office.clone(), probe));
+            }
+            let change = draft.finish();
+            if change.is_none() && answers.is_empty() {
+                continue;
+            }
+            self.commit(office, change).await;
+            image = self.image();
+            for broker in office.brokers.borrow().iter().filter_map(Weak::upgrade) {
+                let sent = broker.sent.replace(image.clone());
+                if sent.version != image.version {
+                    broker.connection.send(Message::Changed(Delta::between(&sent, &image)));
+                }
+            }
+            answers.into_iter().for_each(|(broker, answer)| broker.connection.send(answer));
+        }
+    }
+
+    fn decide(
+        &self,
+        controller: &mut Controller,
+        draft: &mut Draft,
+        input: Input,
+    ) -> Option<(Rc<Broker>, Message)> {
+        let now = self.clock.now();
+        match input {
+            Input::Message(broker, Message::Register(registration)) => {
+                self.note_losses(draft.image(), &registration);
+                let admission = controller.register(draft, broker.id, registration, now);
+                return Some((broker, Message::RegisterAnswer(admission)));
+            }
+            Input::Message(broker, Message::Request(number, request)) => {
+                if controller.is_current(broker.id) {
+                    let response = controller.request(draft, request);
+                    return Some((broker, Message::Response(number, response)));
+                }
+            }
+            Input::Message(broker, Message::Heartbeat(beat)) => {
+                controller.heartbeat(draft, broker.id, beat, now);
+            }
+            Input::Message(_, message) => unreachable!("no broker sends {message:?}"),
+            Input::Closed(connection) => controller.closed(connection, now),
+            Input::Refused(probe) => controller.refused(draft, &probe),
+        }
+        None
+    }
+
+    /// A node that has lost everything is not trusted even with a partition made since.
+    fn note_losses(&self, image: &Image, Registration { broker, .. }: &Registration) {
+        if image.brokers.get(&broker.id).is_some_and(|old| old.directory != broker.directory) {
+            let mut histories = self.histories.borrow_mut();
+            let own = histories.values_mut().filter(|h| h.partition.replicas.contains(&broker.id));
+            own.for_each(|history| history.is_robbed = true);
+        }
+    }
+
+    async fn probe(self: Rc<Self>, office: Rc<Office>, probe: Probe) {
+        let is_reached = self.network.connect::<(), ()>(CONTROLLER, probe.node).await.is_some();
+        if is_reached && !self.listening.borrow().contains(&probe.node) {
+            office.post(Input::Refused(probe));
+        }
+    }
+
+    /// Without a change it only confirms the leadership. For a deposed leader it never returns.
+    async fn commit(self: &Rc<Self>, office: &Office, change: Option<(Delta, Vec<String>)>) {
+        if !office.is_deposed.get() {
+            self.quorum.proposed.replace(change);
+        }
+        self.sleep(if self.is_stormy() && self.one_in(25) { 0..500 } else { 0..4 }).await;
+        if office.is_deposed.get() {
+            pending::<()>().await;
+        }
+        self.apply_proposal();
+    }
+
+    fn apply_proposal(self: &Rc<Self>) {
+        let Some((delta, notes)) = self.quorum.proposed.take() else { return };
+        notes.iter().for_each(|note| tracing::info!("controller: {note}"));
+        let (old, removed) = (self.image(), delta.removed_topics.clone());
+        let new = Arc::new(old.apply(delta).expect("it was decided on this image"));
+        self.quorum.image.replace(new.clone());
+        self.counts.borrow_mut().add(Event::TopicsDeleted, removed.len());
+        for (id, history) in self.histories.borrow_mut().iter_mut() {
+            if removed.contains(&id.topic) {
+                history.on_deletion();
+            }
+        }
+        for topic in new.topics.values() {
+            (0..topic.partitions.len()).for_each(|index| self.note_partition(topic, index as i32));
+        }
+    }
+
+    fn note_partition(self: &Rc<Self>, topic: &Topic, index: i32) {
+        let (id, new) = (PartitionId { topic: topic.id, index }, &topic.partitions[index as usize]);
+        let mut histories = self.histories.borrow_mut();
+        let history = histories.entry(id).or_insert_with(|| {
+            tracing::info!(
+                "{}-{index}: replicas {:?}, {:?}",
+                topic.name,
+                new.replicas,
+                topic.configs
+            );
+            self.executor.spawn(Producer::new(self.clone(), id, Acks::All).run());
+            self.executor.spawn(Producer::new(self.clone(), id, Acks::Leader).run());
+            self.executor.spawn(consume(self.clone(), id));
+            History::new(topic, index)
+        });
+        let old = &history.partition;
+        if new.leader.is_some() && new.leader_epoch != old.leader_epoch {
+            self.count(Event::Elections);
+        }
+        if old.successor.is_some() && new.leader == old.successor {
+            self.count(Event::PlannedMoves);
+        }
+        if new.isr != old.isr {
+            self.count(Event::IsrChanges);
+        }
+        if history.on_change(topic, new) {
+            self.count(Event::UncleanElections);
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! Reads a replica below its high watermark, and compares the bytes with what was produced.
+
+use std::ops::{ControlFlow, Range};
+
+use corelane::ids::{LeaderEpoch, NodeId, Offset};
+use corelane::log::{Limit, LogKey, ReadError, Records};
+use corelane::wire::batch::{BatchHeader, batches, checksum_holds};
+use corelane::wire::records::for_each_record;
+
+use super::counts::Event;
+use super::ensure;
+use super::history::{Batch, History, State};
+use super::world::World;
+use crate::sim::Shard;
+
+/// What comes before is stamped by the leader.
+const PRODUCED_FROM: usize = 16;
+
+impl World {
+    /// Returns where the read ended, and in which epoch. `None` if it found nothing.
+    pub async fn read(
+        &self,
+        (shard, key): (&Shard, LogKey),
+        from: Offset,
+        bytes: usize,
+    ) -> Option<(Offset, LeaderEpoch)> {
+        let (id, state) = {
+            let replicas = shard.replicas.borrow();
+            let (_, replica) = replicas.iter().find(|(known, _)| *known == key)?;
+            (replica.id, State::of(replica, &shard.storage.store()[key]))
+        };
+        let limit = Limit { end: state.high_watermark, bytes, at_least_one: true };
+        let from = from.max(state.start);
+        let hot = shard.storage.store().read_hot(key, from, limit);
+        let read = match hot {
+            Some(records) => Ok(records),
+            None => shard.storage.read(key, from, limit).await,
+        };
+        let (history, node) = (self.history(id), shard.config.node_id);
+        let records = match read {
+            Ok(records) => records,
+            Err(error) => {
+                let is_harmless = matches!(error, ReadError::Changed | ReadError::BeforeStart);
+                ensure!(is_harmless, "a log can be read", "node {node}: {error}");
+                return None;
+            }
+        };
+        let is_binding = history.is_binding(state);
+        let epochs = history.check_read((node, is_binding), from, &records);
+        self.counts.borrow_mut().add(Event::BatchesRead, epochs.len());
+        Some((records.next, *epochs.last()?))
+    }
+
+    /// Reads a whole replica, and returns how far it came.
+    pub async fn audit(&self, shard: &Shard, key: LogKey) -> Offset {
+        let mut from = 0;
+        while let Some((next, _)) = self.read((shard, key), from, 1 << 20).await {
+            from = next;
+        }
+        from
+    }
+}
+
+impl History {
+    /// Returns the epoch of each batch.
+    fn check_read(
+        &self,
+        (node, is_binding): (NodeId, bool),
+        mut next: Offset,
+        records: &Records,
+    ) -> Vec<LeaderEpoch> {
+        let (name, mut epochs, mut len) = (&self.name, Vec::new(), 0);
+        for (header, bytes) in records.parts.iter().flat_map(|part| batches(part)) {
+            let (base, epoch) = (header.base_offset(), header.leader_epoch());
+            let original = self.written.get(&(epoch, base));
+            let dropped = original.and_then(|batch| dropped_from(batch, header, bytes));
+            ensure!(
+                dropped.is_some() && (epochs.is_empty() || base >= next),
+                "what is read is what was produced",
+                "{name} on node {node}: the batch at {base} of epoch {epoch} differs"
+            );
+            ensure!(
+                !is_binding
+                    || self.committed_at(base).is_none_or(|known| known.epoch == epoch)
+                        && header.next_offset() <= self.committed_end(),
+                "only committed records are read",
+                "{name} on node {node}: the batch at {base} of epoch {epoch}"
+            );
+            for offset in (next..base).chain(dropped.into_iter().flatten()) {
+                ensure!(
+                    self.is_expendable(offset),
+                    "no committed record is lost",
+                    "{name} on node {node} lacks offset {offset}"
+                );
+            }
+            epochs.push(epoch);
+            (next, len) = (header.next_offset(), len + bytes.len());
+        }
+        ensure!(
+            len == records.len && (len == 0 || next == records.next),
+            "what is read is what was produced",
+            "{name} on node {node}: the read does not end with the batch before {next}"
+        );
+        epochs
+    }
+
+    /// Whether compaction may have dropped the record.
+    fn is_expendable(&self, offset: Offset) -> bool {
+        let record = |at| self.committed_at(at).map(|w| w.batch.records[(at - w.base) as usize]);
+        let is_superseded = |(key, value): (u8, Option<_>)| {
+            let mut later = (offset + 1..self.committed_end()).filter_map(record);
+            value.is_none() || later.any(|(other, _)| other == key)
+        };
+        self.compacts
+            && (self.forgiven_before.is_some() || record(offset).is_some_and(is_superseded))
+    }
+}
+
+/// The offsets that `bytes` lack, if they are otherwise the `original`.
+fn dropped_from(original: &Batch, header: &BatchHeader, bytes: &[u8]) -> Option<Vec<Offset>> {
+    let base = header.base_offset();
+    let offsets: Range<Offset> = base..base + original.records.len() as Offset;
+    if bytes[PRODUCED_FROM..] == original.bytes[PRODUCED_FROM..] {
+        return Some(Vec::new());
+    }
+    let numbering = (header.producer_id(), header.base_sequence());
+    let mut agrees = header.next_offset() == offsets.end
+        && numbering == original.numbering.unwrap_or((-1, -1))
+        && checksum_holds(bytes);
+    let mut dropped: Vec<_> = offsets.collect();
+    let read = for_each_record(bytes, |record| {
+        let own = original.records.get((record.offset - base) as usize);
+        agrees &= dropped.contains(&record.offset)
+            && own.is_some_and(|&(key, value)| (record.key, record.value) == (Some(&[key]), value));
+        dropped.retain(|&offset| offset != record.offset);
+        ControlFlow::Continue(())
+    });
+    (agrees && read.is_ok()).then_some(dropped)
+}

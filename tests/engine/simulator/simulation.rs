@@ -1,0 +1,106 @@
+//! One seed's run: whatever is due next takes a step, and the clock jumps there.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use super::admin::administer;
+use super::counts::{Counts, Event};
+use super::faults::Faults;
+use super::host::{Host, Turn};
+use super::world::World;
+use super::{ensure, trace};
+
+/// Many times what any run needs, so that tasks which wake each other for ever fail it.
+const STEPS_MAX: usize = 3_000_000;
+
+pub struct Simulation {
+    pub world: Rc<World>,
+    pub hosts: Vec<Host>,
+    pub faults: Faults,
+    steps: usize,
+}
+
+/// The run's counts, or the invariant that it broke.
+pub fn simulate(seed: u64) -> Result<Counts, String> {
+    let world = Rc::new(World::new(seed));
+    let hosts = world.nodes.iter().map(|&node| Host::new(&world, node)).collect();
+    let mut simulation = Simulation { hosts, faults: Faults::new(&world), world, steps: 0 };
+    let outcome = catch_unwind(AssertUnwindSafe(|| simulation.run()));
+    let (world, steps) = (simulation.world.clone(), simulation.steps);
+    // Tasks and pending operations refer to what holds them.
+    simulation.hosts.iter_mut().for_each(|host| host.kill(Duration::ZERO));
+    world.executor.kill();
+    world.counts.borrow_mut().add(Event::Steps, steps);
+    outcome.map(|()| world.counts.take()).map_err(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic");
+        format!("{text} (at {:.6} s)", world.clock.elapsed().as_secs_f64())
+    })
+}
+
+impl Simulation {
+    fn run(&mut self) {
+        let world = self.world.clone();
+        trace::stamp(world.clock.now(), None);
+        tracing::info!(
+            "{} nodes; session {:?}, lag {:?}, {} bytes of memory",
+            world.nodes.len(),
+            world.config.broker_session_timeout,
+            world.config.replica_lag_time_max,
+            world.config.shard_memory_bytes,
+        );
+        if world.is_stormy() {
+            world.network.delay_rate.set(world.among(&[0.0, 0.002, 0.01]));
+        }
+        world.elect_controller(Duration::ZERO);
+        world.executor.spawn(administer(world.clone()));
+
+        let end = world.clock.now() + world.millis(3000..6000);
+        while world.next_fault.get() < end {
+            self.run_until(|| world.next_fault.get());
+            self.strike_at_random();
+        }
+        self.run_until(|| end);
+        tracing::info!("no more faults");
+        world.is_calm.set(true);
+        world.network.delay_rate.set(0.0);
+        self.heal();
+    }
+
+    pub fn run_until(&mut self, deadline: impl Fn() -> Instant) {
+        while self.step(deadline()) {
+            self.steps += 1;
+            ensure!(self.steps < STEPS_MAX, "the cluster comes to rest", "{STEPS_MAX} steps");
+        }
+    }
+
+    /// False once the clock has reached `deadline`.
+    fn step(&mut self, deadline: Instant) -> bool {
+        let (clock, now) = (&self.world.clock, self.world.clock.now());
+        trace::stamp(now, None);
+        if self.world.executor.is_ready() {
+            return self.world.executor.step();
+        }
+        if let Some((_, links)) = self.faults.cuts.pop_if(|(until, _)| *until <= now) {
+            self.world.network.mend(&links);
+        }
+        let mending = self.faults.cuts.last().map(|(until, _)| *until);
+        let mut due = mending.into_iter().chain(clock.next_alarm()).fold(deadline, Instant::min);
+        let mut next = None;
+        for (index, host) in self.hosts.iter_mut().enumerate() {
+            if let Some((at, turn)) = host.next_turn(now).filter(|(at, _)| *at < due) {
+                (due, next) = (at, Some((index, turn)));
+            }
+        }
+        clock.advance_to(due);
+        let Some((index, turn)) = next else { return due < deadline };
+        trace::stamp(due, Some(self.hosts[index].node));
+        let began = self.hosts[index].take_turn(turn);
+        if self.world.is_stormy() {
+            began.into_iter().for_each(|activity| self.consider_ambush(index, activity));
+            self.advance_ambush(index, matches!(turn, Turn::Disk));
+        }
+        true
+    }
+}
