@@ -8,7 +8,11 @@ use kafka_protocol::messages::describe_configs_response::{
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 
 use super::context::{Context, Mentions, refusal};
-use crate::config::{Description, describe_broker, describe_cluster_defaults, describe_topic};
+use super::find_coordinator::usual_replication_factor;
+use crate::config::{
+    Description, NodeConfig, Source, Synonym, ValueType, default_min_isr, describe_broker,
+    describe_cluster_defaults, describe_topic,
+};
 use crate::metadata::{ConfigTarget, Refusal, topic_names};
 
 pub(super) const TOPIC: i8 = 2;
@@ -72,14 +76,40 @@ fn settings(cx: &Context, resource: &DescribeConfigsResource) -> Result<Vec<Desc
             Ok(describe_topic(&defaults, &topic.configs, replicas))
         }
         ConfigTarget::Brokers(None) => Ok(describe_cluster_defaults(&defaults)),
-        ConfigTarget::Brokers(Some(_)) => Ok(without_fallbacks(describe_broker(config, &defaults))),
+        ConfigTarget::Brokers(Some(_)) => {
+            let replicas = usual_replication_factor(config, &image);
+            let mut settings = describe_broker(config, &defaults);
+            settings.iter_mut().for_each(|setting| show_as_kafka_does(setting, config, replicas));
+            Ok(settings)
+        }
     }
 }
 
-/// Kafka shows no value for a broker's key that is left to another, such as `log.retention.ms`.
-fn without_fallbacks(mut settings: Vec<Description>) -> Vec<Description> {
-    settings.iter_mut().filter(|setting| setting.synonyms.is_empty()).for_each(|s| s.value = None);
-    settings
+/// Tools expect a number wherever Kafka has one. A key that is left to another, such as
+/// `log.retention.ms`, has no value.
+fn show_as_kafka_does(setting: &mut Description, config: &NodeConfig, usual_replicas: i16) {
+    match setting.name {
+        "listener.security.protocol.map" => setting.value_type = ValueType::String,
+        "offsets.topic.replication.factor" => setting.value_type = ValueType::Short,
+        "inter.broker.listener.name" if setting.source == Source::Default => {
+            setting.synonyms.clear()
+        }
+        _ => {}
+    }
+    if !setting.synonyms.is_empty() {
+        return;
+    }
+    let replicas = config.default_replication_factor.unwrap_or(usual_replicas);
+    setting.value = match setting.name {
+        "default.replication.factor" | "offsets.topic.replication.factor" => {
+            Some(usual_replicas.to_string())
+        }
+        "min.insync.replicas" => Some(default_min_isr(replicas as usize).to_string()),
+        "controller.quorum.voters" | "controller.quorum.bootstrap.servers" => Some(String::new()),
+        _ => None,
+    };
+    let default = |value| Synonym { name: setting.name, value, source: Source::Default };
+    setting.synonyms.extend(setting.value.clone().map(default));
 }
 
 /// An empty list of keys, like a null one, asks for all.
@@ -151,6 +181,21 @@ mod tests {
         let settings = results.iter().map(|result| &result.configs[0]);
         let shown: Vec<_> = settings.map(|s| (s.value.as_deref(), s.synonyms.len())).collect();
         assert_eq!(shown, [(Some("604800000"), 0), (None, 0)]);
+    }
+
+    #[test]
+    fn a_broker_shows_the_replication_that_a_new_topic_gets() {
+        let keys = Some(vec!["default.replication.factor".into(), "min.insync.replicas".into()]);
+        let request = DescribeConfigsRequest::default()
+            .with_resources(vec![resource(BROKER, "1").with_configuration_keys(keys)]);
+        for (settings, expected) in
+            [(&[][..], ["1", "1"]), (&[("default.replication.factor", "3")], ["3", "2"])]
+        {
+            let response = Fake::with_settings(settings).call(4, handle, request.clone());
+            let shown: Vec<_> =
+                response.results[0].configs.iter().map(|s| s.value.as_deref()).collect();
+            assert_eq!(shown, expected.map(Some));
+        }
     }
 
     #[test]

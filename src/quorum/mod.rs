@@ -10,7 +10,7 @@ mod follower;
 mod formation;
 mod link;
 mod office;
-mod raft;
+pub mod raft;
 mod server;
 mod signs;
 mod suspicion;

@@ -185,6 +185,22 @@ fn a_directory_of_another_cluster_stops_the_start() {
     assert!(error.contains("cluster"), "{error}");
 }
 
+#[test]
+fn a_lone_node_that_has_lost_its_metadata_asks_for_it_and_starts_once_it_is_back() {
+    let mut cluster = Layout::combined(1).start();
+    cluster.create_topic("orders", 1, 1, &[]);
+    cluster.producer(&[]).write("orders", 0, &["kept"]);
+    cluster.stop(1);
+    let (quorum, backup) = (cluster.data_dir(1).join("quorum"), cluster.scratch.join("backup"));
+    fs::rename(&quorum, &backup).unwrap();
+    let error = cluster.spawn(1).wait_refusal();
+    assert!(error.contains("restore") && error.contains("quorum\" from a backup"), "{error}");
+    fs::remove_dir_all(&quorum).unwrap();
+    fs::rename(&backup, &quorum).unwrap();
+    cluster.start(1);
+    assert_eq!(cluster.values("orders", 0), ["kept"]);
+}
+
 /// Every file and directory under `path`, with its last change and its contents.
 fn snapshot(path: &Path) -> BTreeMap<PathBuf, (SystemTime, Option<Vec<u8>>)> {
     let own = (path.into(), (fs::metadata(path).unwrap().modified().unwrap(), fs::read(path).ok()));

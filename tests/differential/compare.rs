@@ -2,6 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use kafka_protocol::messages::ApiKey;
+
+use crate::cases::has_fields;
 use crate::exceptions::{EXCEPTIONS, Exception};
 use crate::side::{Exchange, OUTCOME, Plan, Transcript};
 
@@ -25,12 +28,29 @@ pub fn problems(plan: &Plan, kafka: &Transcript, corelane: &Transcript) -> Vec<S
             problems.push(format!("docs/compatibility.md does not list {name:?}"));
         }
     }
-    let sent: BTreeSet<_> = corelane.exchanges.iter().map(|e| (e.key as i16, e.version)).collect();
-    for (&key, versions) in &plan.versions {
-        let missed = versions.clone().filter(|&version| !sent.contains(&(key, version)));
-        problems.extend(missed.map(|version| format!("no case sends key {key} at v{version}")));
-    }
+    problems.extend(gaps(plan, kafka));
     problems
+}
+
+/// Every advertised version must get a request that Kafka grants and one that it does not.
+fn gaps(plan: &Plan, kafka: &Transcript) -> Vec<String> {
+    let kind = |e: &Exchange| (e.key as i16, e.version, e.reply[OUTCOME] == "Ok");
+    let sent: BTreeSet<_> = kafka.exchanges.iter().map(kind).collect();
+    let mut gaps = Vec::new();
+    for (&number, versions) in &plan.versions {
+        let key = ApiKey::try_from(number).unwrap();
+        for version in versions.clone() {
+            let is_off =
+                key == ApiKey::ConsumerGroupHeartbeat || version < key.valid_versions().min;
+            if !is_off && !sent.contains(&(number, version, true)) {
+                gaps.push(format!("no case sends a valid {key:?} at v{version}"));
+            }
+            if has_fields(key, version) && !sent.contains(&(number, version, false)) {
+                gaps.push(format!("no case sends an invalid {key:?} at v{version}"));
+            }
+        }
+    }
+    gaps
 }
 
 /// One entry for each case that differs, with its first occurrence in full.

@@ -27,9 +27,15 @@ const fn field(
     Exception { name, case, field, kafka, corelane }
 }
 
+const BROKER: &str = "DescribeConfigs: every broker setting";
+const SESSION: &str = "`broker.session.timeout.ms`, `broker.heartbeat.interval.ms`";
+
 #[rustfmt::skip]
 pub const EXCEPTIONS: &[Exception] = &[
     field("`flush.messages`", "*", "*[flush.messages]*.value", ["\"9223372036854775807\"", "\"1\""]),
+    field("`flush.messages`", BROKER, "*[log.flush.interval.messages].value", ["\"9223372036854775807\"", "\"1\""]),
+    field(SESSION, BROKER, "*[broker.session.timeout.ms].value", ["\"9000\"", "\"2000\""]),
+    field(SESSION, BROKER, "*[broker.heartbeat.interval.ms].value", ["\"2000\"", "\"500\""]),
     field("`node.id`", "DescribeConfigs: the broker", "*[node.id].synonyms[1].*", [ABSENT, "*"]),
     field("`min.insync.replicas`", "*", "*[min.insync.replicas]*source", ["3", "5"]),
     field("`min.insync.replicas`", "*", "*[min.insync.replicas].synonyms[1].*", ["*", ABSENT]),
@@ -55,6 +61,9 @@ pub const EXCEPTIONS: &[Exception] = &[
     field("Older versions", "ApiVersions: *", "api_keys[42].max_version", ["3", "2"]),
     field("Fewer settings", "*", "*.throttled.replicas].*", ["*", ABSENT]),
     field("Fewer settings", "*", "*[local.retention.*].synonyms*|*[remote.copy.lag.*].synonyms*", ["*", ABSENT]),
+    field("Fewer settings", BROKER, "*[listener.security.protocol.map].value", ["*SASL_SSL*", "\"PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT\""]),
+    field("Fixed settings", BROKER, "*.read_only", ["false", "true"]),
+    field("Own settings", BROKER, "results[0].configs[*", [ABSENT, "*"]),
     outcome("Fewer settings", "DescribeConfigs: the broker's loggers", ["Ok", "InvalidRequest"]),
     outcome("Transactions", "FindCoordinator: a transaction", ["Ok", "ClusterAuthorizationFailed"]),
     outcome("Transactions", "InitProducerId: a transactional id", ["Ok", "TransactionalIdAuthorizationFailed"]),

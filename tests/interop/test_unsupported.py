@@ -8,7 +8,8 @@ import pytest
 from clients import driver
 from cluster import PATIENCE_SECONDS, Cluster
 
-pytestmark = pytest.mark.parametrize("client", ["java", "confluent-kafka"])
+# The others have no `consumer` group protocol, and kcat has librdkafka's.
+MODERN = ["java", "confluent-kafka"]
 
 
 def failure(client: str, action: str, cluster: Cluster, *settings: str) -> str:
@@ -18,16 +19,20 @@ def failure(client: str, action: str, cluster: Cluster, *settings: str) -> str:
         command, input="", capture_output=True, check=False, text=True, timeout=PATIENCE_SECONDS
     )
     assert done.returncode == 1, done.stderr
-    raised = "\n".join(re.findall(r"^\S.*Exception: .*", done.stderr, re.MULTILINE))
+    raised = "\n".join(re.findall(r"(?m)^\S.*(?:Exception|Error|kafka server): .*", done.stderr))
     assert not re.search("timeout|timed.out", raised, re.IGNORECASE), raised
     return raised
 
 
+@pytest.mark.parametrize("client", [*MODERN, "kafka-python", "sarama"])
 def test_transactions_are_refused(client: str, shared_cluster: Cluster) -> None:
     error = failure(client, "produce", shared_cluster, "transactional.id=payments")
-    assert "transactions are not supported" in error
+    # These two drop the broker's message, and show only its code.
+    codes = {"kafka-python": "ClusterAuthorizationFailed", "sarama": "not authorized"}
+    assert codes.get(client, "transactions are not supported") in error
 
 
+@pytest.mark.parametrize("client", MODERN)
 def test_the_consumer_group_protocol_is_refused(client: str, shared_cluster: Cluster) -> None:
     settings = ["group.id=billing", "group.protocol=consumer"]
     error = failure(client, "consume", shared_cluster, *settings)

@@ -1,11 +1,11 @@
-//! The wire format against `kafka-protocol` and against hostile bytes.
+//! The wire format against `kafka-protocol`.
 //!
 //! These tests have a binary of their own because they measure allocations.
 
 mod allocations;
 mod batches;
 mod fetch;
-mod mutations;
+mod frames;
 mod produce;
 mod support;
 mod validation;

@@ -102,7 +102,7 @@ struct Write {
 }
 
 #[derive(Clone)]
-pub(in crate::quorum) struct LogStore {
+pub struct LogStore {
     log: Arc<Mutex<Log>>,
     writes: mpsc::Sender<Write>,
 }

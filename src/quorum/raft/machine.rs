@@ -24,7 +24,7 @@ pub(super) fn snapshot_path(directory: &Path) -> PathBuf {
     directory.join("snapshot")
 }
 
-pub(in crate::quorum) struct StateMachine {
+pub struct StateMachine {
     applied: SnapshotMeta,
     image: watch::Sender<Arc<Image>>,
     stored: Arc<StoredSnapshot>,

@@ -5,6 +5,7 @@ mod codec;
 mod file;
 mod log;
 mod machine;
+mod message;
 mod network;
 #[cfg(test)]
 mod tests;
@@ -16,30 +17,31 @@ use bytes::Bytes;
 use openraft::type_config::alias;
 use openraft::{EmptyNode, Instant as _};
 
-pub(super) use self::log::LogStore;
-pub(super) use self::machine::StateMachine;
+pub use self::log::LogStore;
+pub use self::machine::StateMachine;
+pub use self::message::{Answer, Call};
 pub(super) use self::network::{Network, answer, hand_over_for};
 use crate::ids::NodeId;
 use crate::metadata::Delta;
 use crate::peer::metadata::encode_delta;
 
 openraft::declare_raft_types!(
-    pub(super) Types: D = Proposal, R = bool, NodeId = MemberId, Node = EmptyNode
+    pub Types: D = Proposal, R = bool, NodeId = MemberId, Node = EmptyNode
 );
 
 pub(super) type Raft = openraft::Raft<Types, StateMachine>;
-pub(super) type Membership = openraft::Membership<MemberId, EmptyNode>;
-type Entry = alias::EntryOf<Types>;
-type LogId = alias::LogIdOf<Types>;
-type Vote = alias::VoteOf<Types>;
-type SnapshotMeta = alias::SnapshotMetaOf<Types>;
+pub type Membership = openraft::Membership<MemberId, EmptyNode>;
+pub type Entry = alias::EntryOf<Types>;
+pub type LogId = alias::LogIdOf<Types>;
+pub type Vote = alias::VoteOf<Types>;
+pub type SnapshotMeta = alias::SnapshotMetaOf<Types>;
 /// Its data is the encoded delta that builds the image from nothing.
-type Snapshot = alias::SnapshotOf<Types, Bytes>;
+pub type Snapshot = alias::SnapshotOf<Types, Bytes>;
 
 /// A node id and a number drawn when its log was created. Raft's promises are made by a log, so a
 /// node that has lost its log is a stranger to the quorum.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct MemberId(pub u64);
+pub struct MemberId(pub u64);
 
 impl MemberId {
     fn draw(node: NodeId) -> Self {
@@ -89,7 +91,7 @@ impl Allegiance {
 
 /// An encoded [`Delta`]. Applying it answers whether it fitted the image.
 #[derive(Clone, PartialEq)]
-pub(super) struct Proposal(Bytes);
+pub struct Proposal(Bytes);
 
 impl Proposal {
     pub fn of(delta: &Delta) -> Self {

@@ -3,9 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use bytes::Bytes;
-use flatbuffers::{UnionWIPOffset, WIPOffset};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{Backoff, RPCOption};
 use openraft::raft::{
@@ -15,14 +14,8 @@ use openraft::raft::{
 use openraft::{AnyError, EmptyNode, RaftNetworkFactory, RaftNetworkV2};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::codec::{
-    read_entry, read_log_id, read_snapshot, read_vote, write_entry, write_log_id, write_snapshot,
-    write_vote,
-};
-use super::{Allegiance, MemberId, Raft, Snapshot, Types, Vote};
+use super::{Allegiance, Answer, Call, MemberId, Raft, Snapshot, Types, Vote};
 use crate::peer::control::Message;
-use crate::peer::flat::{self, Builder, body, tables};
-use crate::peer::generated::raft_generated as fb;
 use crate::quorum::connection::Connection;
 use crate::quorum::voters::Voters;
 
@@ -52,13 +45,13 @@ pub(in crate::quorum) struct Client {
 impl Client {
     async fn call<T>(
         &mut self,
-        request: Bytes,
+        call: Call,
         patience: Duration,
-        read: impl FnOnce(fb::Envelope) -> Option<T>,
+        read: impl FnOnce(Answer) -> Option<T>,
     ) -> Result<T, Unreachable<Types>> {
         let outcome = async {
-            let answer = timeout(patience, self.exchange(&request)).await??;
-            read(flat::read::<fb::Envelope>(&answer)?).context("the answer does not fit the call")
+            let answer = timeout(patience, self.exchange(&call.encode())).await??;
+            read(Answer::decode(&answer)?).context("the answer does not fit the call")
         };
         outcome.await.map_err(|error| Unreachable::new(&AnyError::error(format!("{error:#}"))))
     }
@@ -95,17 +88,8 @@ impl Client {
         request: VoteRequest<Types>,
         is_pre_vote: bool,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        let (last, is_handover) =
-            (request.last_log_id.map(write_log_id), request.leadership_transfer);
-        let request = envelope(Some(request.vote), |b| {
-            body!(b, Canvass(fb::CanvassArgs { last: last.as_ref(), is_pre_vote, is_handover }))
-        });
-        let read = |e: fb::Envelope| {
-            let answer = e.body_as_canvass_answer()?;
-            let last = answer.last().map(read_log_id);
-            Some(VoteResponse::new(read_vote(e.vote()?), last, answer.granted()))
-        };
-        Ok(self.call(request, CALL_TIMEOUT, read).await?)
+        let read = |answer| if let Answer::Canvass(answer) = answer { Some(answer) } else { None };
+        Ok(self.call(Call::Canvass { request, is_pre_vote }, CALL_TIMEOUT, read).await?)
     }
 }
 
@@ -117,14 +101,8 @@ impl RaftNetworkV2<Types> for Client {
         request: AppendEntriesRequest<Types>,
         _: RPCOption,
     ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
-        let previous = request.prev_log_id.map(write_log_id);
-        let committed = request.leader_commit.map(write_log_id);
-        let request = envelope(Some(request.vote), |b| {
-            let entries = Some(tables(b, &request.entries, write_entry));
-            let (previous, committed) = (previous.as_ref(), committed.as_ref());
-            body!(b, Append(fb::AppendArgs { previous, entries, committed }))
-        });
-        Ok(self.call(request, CALL_TIMEOUT, read_append_answer).await?)
+        let read = |answer| if let Answer::Append(answer) = answer { Some(answer) } else { None };
+        Ok(self.call(Call::Append(request), CALL_TIMEOUT, read).await?)
     }
 
     async fn vote(
@@ -150,12 +128,13 @@ impl RaftNetworkV2<Types> for Client {
         cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
         option: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
-        let request = envelope(Some(vote), |b| {
-            (fb::Body::Snapshot, write_snapshot(b, &snapshot).as_union_value())
-        });
-        let read = |e: fb::Envelope| e.vote().map(read_vote).map(SnapshotResponse::new);
+        let call = Call::Snapshot(vote, snapshot);
+        let read = |answer| match answer {
+            Answer::Done(vote) => vote.map(SnapshotResponse::new),
+            _ => None,
+        };
         tokio::select! {
-            answer = self.call(request, option.hard_ttl(), read) => Ok(answer?),
+            answer = self.call(call, option.hard_ttl(), read) => Ok(answer?),
             closed = cancel => Err(closed.into()),
         }
     }
@@ -165,11 +144,7 @@ impl RaftNetworkV2<Types> for Client {
         request: TransferLeaderRequest<Types>,
         _: RPCOption,
     ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
-        let (to, last) = (request.to_node_id().0, request.last_log_id().copied().map(write_log_id));
-        let request = envelope(Some(*request.from_leader()), |b| {
-            body!(b, HandOver(fb::HandOverArgs { to, last: last.as_ref() }))
-        });
-        Ok(self.call(request, CALL_TIMEOUT, |_| Some(Ok(()))).await?)
+        Ok(self.call(Call::HandOver(request), CALL_TIMEOUT, |_| Some(Ok(()))).await?)
     }
 
     fn backoff(&self) -> Option<Backoff> {
@@ -191,84 +166,20 @@ pub(in crate::quorum) async fn hand_over_for(
 
 /// Serves one call from another voter.
 pub(in crate::quorum) async fn answer(raft: &Raft, request: &[u8]) -> Result<Bytes> {
-    let e = flat::read::<fb::Envelope>(request)?;
-    let vote = read_vote(e.vote().context("a call has no vote")?);
-    let done = |vote| envelope(vote, |b| body!(b, Done(fb::DoneArgs {})));
-    if let Some(append) = e.body_as_append() {
-        Ok(write_append_answer(raft.append_entries(read_append(vote, append)?).await?))
-    } else if let Some(canvass) = e.body_as_canvass() {
-        let last_log_id = canvass.last().map(read_log_id);
-        let request = VoteRequest { vote, last_log_id, leadership_transfer: canvass.is_handover() };
-        let answer = match canvass.is_pre_vote() {
-            true => raft.pre_vote(request).await?,
-            false => raft.vote(request).await?,
-        };
-        let (last, granted) = (answer.last_log_id.map(write_log_id), answer.vote_granted);
-        Ok(envelope(Some(answer.vote), |b| {
-            body!(b, CanvassAnswer(fb::CanvassAnswerArgs { last: last.as_ref(), granted }))
-        }))
-    } else if let Some(snapshot) = e.body_as_snapshot() {
-        Ok(done(Some(raft.install_full_snapshot(vote, read_snapshot(snapshot)?).await?.vote)))
-    } else if let Some(hand_over) = e.body_as_hand_over() {
-        let (to, last) = (MemberId(hand_over.to()), hand_over.last().map(read_log_id));
-        // If it is declined, an ordinary election follows.
-        let _ = raft.handle_transfer_leader(TransferLeaderRequest::new(vote, to, last)).await?;
-        Ok(done(None))
-    } else {
-        bail!("a message is no Raft call")
-    }
-}
-
-fn envelope(
-    vote: Option<Vote>,
-    body: impl FnOnce(&mut Builder) -> (fb::Body, WIPOffset<UnionWIPOffset>),
-) -> Bytes {
-    let vote = vote.map(write_vote);
-    flat::write(|b| {
-        let (body_type, body) = body(b);
-        let args = fb::EnvelopeArgs { vote: vote.as_ref(), body_type, body: Some(body) };
-        fb::Envelope::create(b, &args)
-    })
-}
-
-fn read_append(vote: Vote, append: fb::Append) -> Result<AppendEntriesRequest<Types>> {
-    let prev_log_id = append.previous().map(read_log_id);
-    let entries = append.entries().iter().map(read_entry).collect::<Result<Vec<_>, _>>()?;
-    // openraft trusts these.
-    let mut next = prev_log_id.map_or(Some(0), |id| id.index.checked_add(1));
-    for entry in &entries {
-        ensure!(next == Some(entry.log_id.index), "an append's entries are not consecutive");
-        next = entry.log_id.index.checked_add(1);
-    }
-    ensure!(vote.committed, "an append comes from no leader");
-    let leader_commit = append.committed().map(read_log_id);
-    Ok(AppendEntriesRequest { vote, prev_log_id, entries, leader_commit })
-}
-
-fn write_append_answer(answer: AppendEntriesResponse<Types>) -> Bytes {
-    let (outcome, matched, vote) = match answer {
-        AppendEntriesResponse::Success => (fb::AppendOutcome::Stored, None, None),
-        AppendEntriesResponse::PartialSuccess(at) => (fb::AppendOutcome::PartlyStored, at, None),
-        AppendEntriesResponse::Conflict => (fb::AppendOutcome::Conflict, None, None),
-        AppendEntriesResponse::HigherVote(vote) => {
-            (fb::AppendOutcome::HigherVote, None, Some(vote))
+    let answer = match Call::decode(request)? {
+        Call::Append(request) => Answer::Append(raft.append_entries(request).await?),
+        Call::Canvass { request, is_pre_vote: true } => {
+            Answer::Canvass(raft.pre_vote(request).await?)
+        }
+        Call::Canvass { request, .. } => Answer::Canvass(raft.vote(request).await?),
+        Call::Snapshot(vote, snapshot) => {
+            Answer::Done(Some(raft.install_full_snapshot(vote, snapshot).await?.vote))
+        }
+        Call::HandOver(request) => {
+            // If it is declined, an ordinary election follows.
+            let _ = raft.handle_transfer_leader(request).await?;
+            Answer::Done(None)
         }
     };
-    let matched = matched.map(write_log_id);
-    envelope(vote, |b| {
-        body!(b, AppendAnswer(fb::AppendAnswerArgs { outcome, matched: matched.as_ref() }))
-    })
-}
-
-fn read_append_answer(e: fb::Envelope) -> Option<AppendEntriesResponse<Types>> {
-    let answer = e.body_as_append_answer()?;
-    Some(match answer.outcome() {
-        fb::AppendOutcome::Stored => AppendEntriesResponse::Success,
-        fb::AppendOutcome::PartlyStored => {
-            AppendEntriesResponse::PartialSuccess(answer.matched().map(read_log_id))
-        }
-        fb::AppendOutcome::Conflict => AppendEntriesResponse::Conflict,
-        fb::AppendOutcome::HigherVote => AppendEntriesResponse::HigherVote(read_vote(e.vote()?)),
-        _ => return None,
-    })
+    Ok(answer.encode())
 }

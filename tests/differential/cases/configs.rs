@@ -1,5 +1,6 @@
 //! DescribeConfigs, AlterConfigs and IncrementalAlterConfigs.
 
+use corelane::config::{NodeConfig, describe_broker};
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::{
     AlterConfigsRequest, DescribeConfigsRequest, IncrementalAlterConfigsRequest,
@@ -115,6 +116,16 @@ pub fn describe(side: &mut Side, version: i16) {
         let request = request.with_include_synonyms(true).with_include_documentation(version >= 3);
         side.call(case, version, &request);
     }
+    let request = description(vec![resource(BROKER, "1", Some(&comparable_broker_keys()))]);
+    side.call("every broker setting", version, &request);
+}
+
+/// All that Corelane has, but for those that hold a node's own ports or paths.
+fn comparable_broker_keys() -> Vec<&'static str> {
+    let own = ["listeners", "advertised.listeners", "controller.quorum.voters", "log.dirs"];
+    let config = NodeConfig::from_pairs(&[]).unwrap();
+    let settings = describe_broker(&config, &config.topic_defaults).into_iter();
+    settings.map(|setting| setting.name).filter(|name| !own.contains(name)).collect()
 }
 
 type Change<'a> = (&'a str, i8, Option<&'a str>);

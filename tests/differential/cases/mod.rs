@@ -64,8 +64,15 @@ const SCENARIOS: &[(ApiKey, &str, Scenario)] = &[
 ];
 
 pub fn run(mut side: Side) -> Transcript {
+    side.begin("bodiless");
+    for (&key, versions) in &side.plan.versions {
+        let key = ApiKey::try_from(key).unwrap();
+        for version in versions.clone().filter(|&version| has_fields(key, version)) {
+            side.call_raw("a request without its body", key, version, &[]);
+        }
+    }
     for (key, name, scenario) in SCENARIOS {
-        for version in side.plan.versions.get(&(*key as i16)).cloned().into_iter().flatten() {
+        for version in side.plan.versions[&(*key as i16)].clone() {
             let name = format!("{name}{version}");
             side.begin(&name);
             if version < key.valid_versions().min {
@@ -77,6 +84,11 @@ pub fn run(mut side: Side) -> Transcript {
         }
     }
     side.transcript
+}
+
+/// A request that has none cannot be invalid.
+pub fn has_fields(key: ApiKey, version: i16) -> bool {
+    !matches!((key, version), (ApiVersions | ListGroups, ..3))
 }
 
 /// Any of the protocol's kinds of string.

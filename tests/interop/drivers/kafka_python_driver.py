@@ -10,6 +10,8 @@ from kafka import KafkaConsumer, KafkaProducer  # type: ignore[import-untyped]
 
 def produce(topic: str, settings: dict[str, str]) -> None:
     with closing(KafkaProducer(**settings)) as producer:
+        if "transactional_id" in settings:
+            producer.init_transactions()
         records = [line.encode().split(b":", 1) for line in sys.stdin.read().splitlines()]
         for acknowledgement in [producer.send(topic, value, key) for key, value in records]:
             acknowledgement.get()

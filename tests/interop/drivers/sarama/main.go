@@ -24,6 +24,12 @@ func main() {
 			group = value
 		case key == "compression.type":
 			check(config.Producer.Compression.UnmarshalText([]byte(value)))
+		case key == "transactional.id":
+			config.Producer.Transaction.ID = value
+			// sarama demands these three with it.
+			config.Producer.Idempotent = true
+			config.Producer.RequiredAcks = sarama.WaitForAll
+			config.Net.MaxOpenRequests = 1
 		case setting == "auto.offset.reset=earliest":
 			config.Consumer.Offsets.Initial = sarama.OffsetOldest
 		default:

@@ -1,0 +1,279 @@
+//! A replication, control or metadata message is refused, or means something that can be said again.
+
+use std::fmt::Debug;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use corelane::config::{Edit, Operation, Overrides};
+use corelane::ids::*;
+use corelane::log::{EpochEnd, Records};
+use corelane::metadata::*;
+use corelane::peer::control::{Grounds, Message};
+use corelane::peer::metadata::{decode_delta, encode_delta};
+use corelane::peer::replica::{self, Encoder, PREAMBLE};
+use corelane::replication::message::{Fetch, FromFollower, Hello, News, Part, Subscribe};
+use corelane::wire::Output;
+use kafka_protocol::ResponseError;
+use uuid::Uuid;
+
+use super::{Input, Outcome, in_proportion};
+
+const CLUSTER: ClusterId = ClusterId(Uuid::from_u128(1));
+const TOPIC: TopicId = TopicId(Uuid::from_u128(2));
+const PARTITION: PartitionId = PartitionId { topic: TOPIC, index: 1 };
+const LENGTH_BYTES: usize = 4;
+
+trait Said: PartialEq + Debug + Sized {
+    fn write(&self) -> Vec<u8>;
+    fn read(bytes: &[u8]) -> Option<Self>;
+}
+
+/// A sound message, and what reads its kind.
+type Sample = (Vec<u8>, fn(&[u8]) -> bool);
+
+static SAMPLES: LazyLock<Vec<Sample>> = LazyLock::new(|| {
+    let mut samples = replication_samples();
+    samples.extend([snapshot(), change()].map(sample));
+    samples.extend(control_messages().into_iter().map(sample));
+    samples.extend(requests().into_iter().map(|request| sample(Message::Request(8, request))));
+    samples.extend(responses().into_iter().map(|response| sample(Message::Response(8, response))));
+    samples
+});
+
+pub fn check(input: &mut Input) -> Outcome {
+    let (sound, is_read) = input.pick(&SAMPLES);
+    let bytes = input.damaged(sound);
+    Outcome::of(bytes == *sound, is_read(&bytes))
+}
+
+fn sample<T: Said>(message: T) -> Sample {
+    let bytes = message.write();
+    assert_eq!(T::read(&bytes), Some(message));
+    (bytes, is_read::<T>)
+}
+
+fn is_read<T: Said>(bytes: &[u8]) -> bool {
+    let Some(message) = in_proportion(bytes, || T::read(bytes)) else { return false };
+    assert_eq!(T::read(&message.write()), Some(message));
+    true
+}
+
+impl Said for Message {
+    fn write(&self) -> Vec<u8> {
+        self.encode().into()
+    }
+
+    fn read(bytes: &[u8]) -> Option<Self> {
+        Self::decode(bytes).ok()
+    }
+}
+
+impl Said for Delta {
+    fn write(&self) -> Vec<u8> {
+        encode_delta(self).into()
+    }
+
+    fn read(bytes: &[u8]) -> Option<Self> {
+        let delta = decode_delta(bytes).ok()?;
+        let full = Image::default().apply(snapshot()).unwrap();
+        for image in [Image::default(), full].iter().flat_map(|old| old.apply(delta.clone())) {
+            let copy = Image::default().apply(Delta::snapshot(&image)).unwrap();
+            assert_eq!((copy.brokers, copy.topics), (image.brokers, image.topics));
+        }
+        Some(delta)
+    }
+}
+
+fn written(prefix_bytes: usize, write: impl FnOnce(&mut Encoder, &mut Output)) -> Vec<u8> {
+    let mut output = Output::default();
+    write(&mut Encoder::default(), &mut output);
+    output.to_vec().split_off(prefix_bytes)
+}
+
+impl Said for Hello {
+    fn write(&self) -> Vec<u8> {
+        written(PREAMBLE.len() + LENGTH_BYTES, |encoder, output| encoder.hello(self, output))
+    }
+
+    fn read(bytes: &[u8]) -> Option<Self> {
+        replica::decode_hello(bytes).ok()
+    }
+}
+
+impl Said for FromFollower {
+    fn write(&self) -> Vec<u8> {
+        written(LENGTH_BYTES, |encoder, output| encoder.follower_message(self, output))
+    }
+
+    fn read(bytes: &[u8]) -> Option<Self> {
+        replica::decode_follower_message(bytes).ok()
+    }
+}
+
+impl Said for Vec<Part<usize>> {
+    fn write(&self) -> Vec<u8> {
+        let parts = self.iter().map(|part| {
+            let news = match part.news {
+                News::Records { from, log_start, high_watermark, records: len } => {
+                    let records = Records { len, ..Records::default() };
+                    News::Records { from, log_start, high_watermark, records }
+                }
+                News::Diverged(at) => News::Diverged(at),
+            };
+            Part { subscription: part.subscription, news }
+        });
+        written(LENGTH_BYTES, |encoder, output| encoder.fetch_reply(parts.collect(), output))
+    }
+
+    fn read(bytes: &[u8]) -> Option<Self> {
+        replica::decode_fetch_reply(bytes).ok()
+    }
+}
+
+fn replication_samples() -> Vec<Sample> {
+    let (follower, leader, broker_epoch) = (NodeId(1), NodeId(2), BrokerEpoch(3));
+    let (leader_epoch, last_epoch) = (LeaderEpoch(5), Some(LeaderEpoch(4)));
+    let max_wait = Duration::from_millis(500);
+    let news = [
+        News::Records { from: 40, log_start: 10, high_watermark: 30, records: 1000_usize },
+        News::Diverged(EpochEnd { epoch: leader_epoch, end: 35 }),
+    ];
+    vec![
+        sample(Hello { cluster: CLUSTER, follower, broker_epoch, leader, shard: 4 }),
+        sample(FromFollower {
+            unsubscribe: vec![1, 2],
+            subscribe: vec![Subscribe {
+                id: 3,
+                partition: PARTITION,
+                leader_epoch,
+                from: 40,
+                last_epoch,
+            }],
+            stored: vec![(4, 10..40)],
+            fetch: Some(Fetch { max_wait, max_bytes: 2000, partition_max_bytes: 1000 }),
+        }),
+        sample(news.map(|news| Part { subscription: 3, news }).to_vec()),
+    ]
+}
+
+fn settings() -> Overrides {
+    [("retention.ms".into(), "1000".into())].into()
+}
+
+fn broker() -> Broker {
+    Broker {
+        id: NodeId(1),
+        epoch: BrokerEpoch(3),
+        directory: DirectoryId(Uuid::from_u128(4)),
+        status: BrokerStatus::Active,
+        rack: Some("north".into()),
+        shard_count: 2,
+        endpoints: vec![Endpoint { listener: "PLAINTEXT".into(), host: "host".into(), port: 9092 }],
+    }
+}
+
+fn partition() -> Partition {
+    Partition {
+        lane: Lane(1),
+        replicas: vec![NodeId(1), NodeId(2), NodeId(3)],
+        leader: Some(NodeId(1)),
+        successor: Some(NodeId(2)),
+        leader_epoch: LeaderEpoch(5),
+        epoch: PartitionEpoch(6),
+        isr: vec![NodeId(1), NodeId(2)],
+        eligible: vec![NodeId(3)],
+        min_isr: 2,
+    }
+}
+
+pub fn snapshot() -> Delta {
+    let (name, configs, partitions) = ("orders".into(), settings(), vec![partition(); 2]);
+    Delta {
+        version: 9,
+        cluster_id: CLUSTER,
+        next_producer_id: 1000,
+        brokers: vec![broker().into()],
+        broker_configs: Some(Arc::new([(None, settings()), (Some(NodeId(1)), settings())].into())),
+        topics: vec![Topic { id: TOPIC, name, created_version: 7, configs, partitions }.into()],
+        ..Delta::default()
+    }
+}
+
+pub fn change() -> Delta {
+    Delta {
+        base_version: 9,
+        version: 10,
+        removed_topics: vec![TopicId(Uuid::from_u128(3))],
+        partitions: vec![(TOPIC, vec![(1, Partition { leader: None, ..partition() })])],
+        ..Delta::default()
+    }
+}
+
+fn control_messages() -> Vec<Message> {
+    let (member, cluster, epoch) = (7, Some(CLUSTER), BrokerEpoch(3));
+    let suspect_partitions = vec![PARTITION];
+    vec![
+        Message::Identify,
+        Message::Identity { member, is_empty: true, cluster },
+        Message::Consult(Grounds::Silent),
+        Message::Opinion { member, lost_term: Some(2), last_index: 4 },
+        Message::Outlook { is_settled: true },
+        Message::OpenRaft { member },
+        Message::Join { member, cluster },
+        Message::JoinAnswer { cluster: CLUSTER, refusal: Some("no".into()) },
+        Message::Follow,
+        Message::Welcome { session_timeout: Duration::from_secs(2), snapshot: snapshot() },
+        Message::Changed(change()),
+        Message::Register(Registration { broker: broker(), incarnation: 5, suspect_partitions }),
+        Message::RegisterAnswer(Admission::Granted(epoch)),
+        Message::RegisterAnswer(Admission::Duplicate),
+        Message::Heartbeat(Heartbeat { node: NodeId(1), epoch, version: 9, leaving: true }),
+        Message::HeartbeatAnswer,
+    ]
+}
+
+fn requests() -> Vec<Request> {
+    let (name, validate_only, broker_epoch) = (|| "orders".to_owned(), true, BrokerEpoch(3));
+    let assignment = vec![vec![NodeId(1), NodeId(2)]; 2];
+    let layouts = [
+        Layout::Spread { partitions: Some(6), replication_factor: Some(3) },
+        Layout::Assigned(assignment.clone()),
+    ];
+    let topics = layouts.map(|layout| NewTopic { name: name(), layout, configs: settings() });
+    let proposal = IsrProposal {
+        partition: PARTITION,
+        leader_epoch: LeaderEpoch(5),
+        partition_epoch: PartitionEpoch(6),
+        isr: vec![(NodeId(1), broker_epoch)],
+        hands_over: true,
+    };
+    let (leader_epoch, last_epoch) = (LeaderEpoch(5), Some(LeaderEpoch(4)));
+    let logs = vec![LogEnd { partition: PARTITION, leader_epoch, last_epoch, end: 40 }];
+    let edits = vec![Edit { key: "key".into(), operation: Operation::Append, value: "1".into() }];
+    let changes = [ConfigTarget::Topic(name()), ConfigTarget::Brokers(Some(NodeId(1)))]
+        .map(|target| ConfigChange { target, replaces_all: true, edits: edits.clone() });
+    let growth = Growth { topic: name(), count: 4, assignment: Some(assignment) };
+    vec![
+        Request::CreateTopics { topics: topics.into(), validate_only },
+        Request::DeleteTopics(vec![TopicRef::Name(name()), TopicRef::Id(TOPIC)]),
+        Request::AlterIsr { leader: NodeId(1), broker_epoch, proposals: vec![proposal] },
+        Request::AllocateProducerIds,
+        Request::ReportLogEnds { replica: NodeId(2), broker_epoch, logs },
+        Request::AlterConfigs { changes: changes.into(), validate_only },
+        Request::CreatePartitions { topics: vec![growth], validate_only },
+    ]
+}
+
+fn responses() -> Vec<Response> {
+    let error = ResponseError::InvalidRequest;
+    let refusal = || Refusal { error, message: "no".into() };
+    let created = CreatedTopic { id: TOPIC, partitions: 6, replication_factor: 3 };
+    let deleted = DeletedTopic { id: TOPIC, name: "orders".into() };
+    vec![
+        Response::CreateTopics(vec![Ok(created), Err(refusal())]),
+        Response::DeleteTopics(vec![Ok(deleted), Err(refusal())]),
+        Response::AlterIsr(vec![Ok(()), Err(error)]),
+        Response::AllocateProducerIds(1000..2000),
+        Response::Outcomes(vec![Ok(()), Err(refusal())]),
+    ]
+}

@@ -1,0 +1,276 @@
+//! Every version of every request that is served, from its header on.
+
+use std::fmt::Debug;
+use std::sync::LazyLock;
+
+use bytes::Bytes;
+use corelane::api::api_versions::SERVED;
+use corelane::ids::TopicId;
+use corelane::wire::{self, TOPIC_IDS_FROM, TopicKey};
+use kafka_protocol::messages::*;
+use kafka_protocol::protocol::{Decodable, Encodable, StrBytes};
+use uuid::Uuid;
+
+use super::{Input, Outcome, in_proportion};
+
+/// Whether a body is a request of this version.
+type Read = fn(Bytes, i16) -> bool;
+
+pub struct Sample {
+    kind: (ApiKey, i16),
+    read: Read,
+    pub frame: Vec<u8>,
+}
+
+pub static SAMPLES: LazyLock<Vec<Sample>> = LazyLock::new(|| {
+    let kinds = SERVED.iter().flat_map(|(key, versions)| versions.clone().map(|v| (*key, v)));
+    let framed = |(key, version): (ApiKey, i16)| {
+        let header = RequestHeader::default()
+            .with_request_api_key(key as i16)
+            .with_request_api_version(version)
+            .with_client_id(Some("id".into()))
+            .with_unknown_tagged_field(4, "unknown".into());
+        let (body, read) = sample(key, version);
+        let frame = [encoded(&header, key.request_header_version(version)), body].concat();
+        Sample { kind: (key, version), read, frame }
+    };
+    kinds.map(framed).collect()
+});
+
+pub fn check(input: &mut Input) -> Outcome {
+    let sound = &input.pick(&SAMPLES).frame;
+    let frame = input.damaged(sound);
+    Outcome::of(frame == *sound, is_read(&frame))
+}
+
+/// Memory follows the bytes that came, and not the lengths that they claim.
+pub fn is_read(frame: &[u8]) -> bool {
+    let (samples, mut body) = (&*SAMPLES, Bytes::copy_from_slice(frame));
+    in_proportion(frame, || {
+        wire::RequestHeader::parse(&mut body).is_ok_and(|header| {
+            let sample = samples.iter().find(|s| s.kind == (header.api_key, header.version));
+            sample.is_some_and(|sample| (sample.read)(body, header.version))
+        })
+    })
+}
+
+fn key_of(name: &TopicName, id: Uuid, version: i16) -> TopicKey {
+    match version {
+        ..TOPIC_IDS_FROM => TopicKey::Name(name.0.clone()),
+        _ => TopicKey::Id(TopicId(id)),
+    }
+}
+
+/// Where `kafka-protocol` reads the same bytes, it finds the same request.
+fn read_produce(body: Bytes, version: i16) -> bool {
+    let Ok(ours) = wire::produce::Request::decode(&body, version) else { return false };
+    let Ok(theirs) = wire::decode::<ProduceRequest>(body, version) else { return true };
+    assert_eq!(
+        (ours.transactional_id, ours.acks, ours.timeout_ms, ours.topics.len()),
+        (
+            theirs.transactional_id.map(|id| id.0),
+            theirs.acks,
+            theirs.timeout_ms,
+            theirs.topic_data.len()
+        )
+    );
+    for (ours, theirs) in ours.topics.into_iter().zip(theirs.topic_data) {
+        assert_eq!(ours.topic, key_of(&theirs.name, theirs.topic_id, version));
+        let theirs =
+            theirs.partition_data.into_iter().map(|p| (p.index, p.records.unwrap_or_default()));
+        assert!(ours.partitions.into_iter().map(|p| (p.index, p.records)).eq(theirs));
+    }
+    true
+}
+
+fn read_fetch(body: Bytes, version: i16) -> bool {
+    let Ok(ours) = wire::fetch::Request::decode(&body, version) else { return false };
+    let Ok(theirs) = wire::decode::<FetchRequest>(body, version) else { return true };
+    assert_eq!(
+        [ours.max_wait_ms, ours.min_bytes, ours.max_bytes, ours.session_id, ours.session_epoch],
+        [
+            theirs.max_wait_ms,
+            theirs.min_bytes,
+            theirs.max_bytes,
+            theirs.session_id,
+            theirs.session_epoch
+        ]
+    );
+    assert_eq!(
+        (ours.topics.len(), ours.forgotten.len(), ours.rack),
+        (theirs.topics.len(), theirs.forgotten_topics_data.len(), theirs.rack_id)
+    );
+    for (ours, theirs) in ours.topics.iter().zip(theirs.topics) {
+        assert_eq!(ours.topic, key_of(&theirs.topic, theirs.topic_id, version));
+        let theirs =
+            theirs.partitions.iter().map(|p| (p.partition, p.fetch_offset, p.partition_max_bytes));
+        assert!(ours.partitions.iter().map(|p| (p.index, p.fetch_offset, p.max_bytes)).eq(theirs));
+    }
+    true
+}
+
+fn encoded(message: &impl Encodable, version: i16) -> Bytes {
+    let mut bytes = Vec::new();
+    message.encode(&mut bytes, version).unwrap();
+    bytes.into()
+}
+
+fn guarded<T: Encodable + Decodable + PartialEq + Debug>(
+    request: T,
+    version: i16,
+) -> (Bytes, Read) {
+    let sound = encoded(&request, version);
+    assert_eq!(
+        wire::decode::<T>(sound.clone(), version).unwrap(),
+        T::decode(&mut sound.clone(), version).unwrap()
+    );
+    (sound, |body, version| wire::decode::<T>(body, version).is_ok())
+}
+
+fn two<T: Default + Clone>() -> Vec<T> {
+    vec![T::default(); 2]
+}
+
+fn sample(key: ApiKey, version: i16) -> (Bytes, Read) {
+    let text = || StrBytes::from_static_str("text");
+    match key {
+        ApiKey::Produce => {
+            let partition = produce_request::PartitionProduceData::default();
+            let topic = produce_request::TopicProduceData::default()
+                .with_name(text().into())
+                .with_partition_data(vec![partition.with_records(Some("records".into())); 2]);
+            let request = ProduceRequest::default().with_topic_data(vec![topic; 2]);
+            (encoded(&request, version), read_produce)
+        }
+        ApiKey::Fetch => {
+            let topic = fetch_request::FetchTopic::default().with_topic(text().into());
+            let forgotten = fetch_request::ForgottenTopic::default().with_partitions(two());
+            let replica = fetch_request::ReplicaState::default()
+                .with_replica_epoch(if version >= 15 { 7 } else { -1 });
+            let request = FetchRequest::default()
+                .with_topics(vec![topic.with_partitions(two()); 2])
+                .with_forgotten_topics_data(vec![forgotten; usize::from(version >= 7)])
+                .with_replica_state(replica)
+                .with_rack_id(text());
+            (encoded(&request, version), read_fetch)
+        }
+        ApiKey::ListOffsets => {
+            let topic = list_offsets_request::ListOffsetsTopic::default().with_partitions(two());
+            guarded(ListOffsetsRequest::default().with_topics(vec![topic; 2]), version)
+        }
+        ApiKey::DeleteRecords => {
+            let topic =
+                delete_records_request::DeleteRecordsTopic::default().with_partitions(two());
+            guarded(DeleteRecordsRequest::default().with_topics(vec![topic; 2]), version)
+        }
+        ApiKey::OffsetForLeaderEpoch => {
+            let topic = offset_for_leader_epoch_request::OffsetForLeaderTopic::default();
+            let topics = vec![topic.with_partitions(two()); 2];
+            guarded(OffsetForLeaderEpochRequest::default().with_topics(topics), version)
+        }
+        ApiKey::Metadata => guarded(MetadataRequest::default().with_topics(Some(two())), version),
+        ApiKey::FindCoordinator => {
+            let keys = if version >= 4 { vec![text(); 200] } else { Vec::new() };
+            guarded(FindCoordinatorRequest::default().with_coordinator_keys(keys), version)
+        }
+        ApiKey::ApiVersions => {
+            guarded(ApiVersionsRequest::default().with_client_software_name(text()), version)
+        }
+        ApiKey::CreateTopics => {
+            let assignment = create_topics_request::CreatableReplicaAssignment::default();
+            let topic = create_topics_request::CreatableTopic::default()
+                .with_num_partitions(i32::MAX)
+                .with_assignments(vec![assignment.with_broker_ids(two()); 2])
+                .with_configs(two());
+            guarded(CreateTopicsRequest::default().with_topics(vec![topic; 2]), version)
+        }
+        ApiKey::DeleteTopics => {
+            let topics = if version >= 6 { two() } else { Vec::new() };
+            let request =
+                DeleteTopicsRequest::default().with_topic_names(two()).with_topics(topics);
+            guarded(request, version)
+        }
+        ApiKey::InitProducerId => guarded(InitProducerIdRequest::default(), version),
+        ApiKey::DescribeConfigs => {
+            let resource = describe_configs_request::DescribeConfigsResource::default()
+                .with_configuration_keys(Some(vec![text(); 2]));
+            guarded(DescribeConfigsRequest::default().with_resources(vec![resource; 2]), version)
+        }
+        ApiKey::AlterConfigs => {
+            let resource =
+                alter_configs_request::AlterConfigsResource::default().with_configs(two());
+            guarded(AlterConfigsRequest::default().with_resources(vec![resource; 2]), version)
+        }
+        ApiKey::IncrementalAlterConfigs => {
+            let resource = incremental_alter_configs_request::AlterConfigsResource::default();
+            let resources = vec![resource.with_configs(two()); 2];
+            guarded(IncrementalAlterConfigsRequest::default().with_resources(resources), version)
+        }
+        ApiKey::DescribeLogDirs => {
+            let topic = describe_log_dirs_request::DescribableLogDirTopic::default();
+            let topics = vec![topic.with_partitions(two()); 2];
+            guarded(DescribeLogDirsRequest::default().with_topics(Some(topics)), version)
+        }
+        ApiKey::CreatePartitions => {
+            let assignment = create_partitions_request::CreatePartitionsAssignment::default();
+            let topic = create_partitions_request::CreatePartitionsTopic::default()
+                .with_assignments(Some(vec![assignment.with_broker_ids(two()); 2]));
+            guarded(CreatePartitionsRequest::default().with_topics(vec![topic; 2]), version)
+        }
+        ApiKey::DescribeCluster => guarded(DescribeClusterRequest::default(), version),
+        ApiKey::DescribeTopicPartitions => {
+            guarded(DescribeTopicPartitionsRequest::default().with_topics(two()), version)
+        }
+        _ => group_sample(key, version),
+    }
+}
+
+fn group_sample(key: ApiKey, version: i16) -> (Bytes, Read) {
+    match key {
+        ApiKey::OffsetCommit => {
+            let topic = offset_commit_request::OffsetCommitRequestTopic::default();
+            let topics = vec![topic.with_partitions(two()); 2];
+            guarded(OffsetCommitRequest::default().with_topics(topics), version)
+        }
+        ApiKey::OffsetFetch if version < 8 => {
+            let topic = offset_fetch_request::OffsetFetchRequestTopic::default();
+            let topics = vec![topic.with_partition_indexes(two()); 2];
+            guarded(OffsetFetchRequest::default().with_topics(Some(topics)), version)
+        }
+        ApiKey::OffsetFetch => {
+            let topic = offset_fetch_request::OffsetFetchRequestTopics::default();
+            let group = offset_fetch_request::OffsetFetchRequestGroup::default()
+                .with_topics(Some(vec![topic.with_partition_indexes(two()); 2]));
+            guarded(OffsetFetchRequest::default().with_groups(vec![group; 2]), version)
+        }
+        ApiKey::OffsetDelete => {
+            let topic = offset_delete_request::OffsetDeleteRequestTopic::default();
+            let topics = vec![topic.with_partitions(two()); 2];
+            guarded(OffsetDeleteRequest::default().with_topics(topics), version)
+        }
+        ApiKey::JoinGroup => guarded(JoinGroupRequest::default().with_protocols(two()), version),
+        ApiKey::SyncGroup => guarded(SyncGroupRequest::default().with_assignments(two()), version),
+        ApiKey::Heartbeat => guarded(HeartbeatRequest::default(), version),
+        ApiKey::LeaveGroup => {
+            let members = if version >= 3 { two() } else { Vec::new() };
+            guarded(LeaveGroupRequest::default().with_members(members), version)
+        }
+        ApiKey::DescribeGroups => {
+            guarded(DescribeGroupsRequest::default().with_groups(two()), version)
+        }
+        ApiKey::ListGroups => {
+            let states = if version >= 4 { two() } else { Vec::new() };
+            guarded(ListGroupsRequest::default().with_states_filter(states), version)
+        }
+        ApiKey::DeleteGroups => {
+            guarded(DeleteGroupsRequest::default().with_groups_names(two()), version)
+        }
+        ApiKey::ConsumerGroupHeartbeat => {
+            let request = ConsumerGroupHeartbeatRequest::default()
+                .with_subscribed_topic_names(Some(two()))
+                .with_topic_partitions(Some(two()));
+            guarded(request, version)
+        }
+        _ => panic!("{key:?} is served, so it needs a sample here"),
+    }
+}
