@@ -25,7 +25,7 @@ from comparison.systems import ROOT, Generator
 from outages import faults
 from outages.cluster import NODES, Cluster, Corelane, Kafka
 from outages.saturation import SEGMENT_BYTES, Saturation
-from outages.table import EVENTS, ROWS, Figures, Result, Row, render
+from outages.table import EVENTS, ROWS, Figures, Result, Row, corelane_meets_targets, render
 
 SYSTEMS = ["corelane", "kafka"]
 # For journals, and for what is written between two checks of retention.
@@ -152,7 +152,7 @@ def main() -> int:
         say("interrupted; --report prints the runs that were saved")
         return 130
     print(render(results))
-    return 0
+    return 0 if corelane_meets_targets(results) else 1
 
 
 if __name__ == "__main__":

@@ -79,8 +79,16 @@ def describe(row: Row, runs: list[Figures]) -> str:
         text += f", {worst['lost']:.0f} lost"
     if worst.get("failed"):
         text += f", {worst['failed']:.0f} failed"
-    is_met = all(worst.get(name, 0) < limit for name, limit in row.limits.items())
-    return text if is_met else f"**{text}**"
+    return text if all(meets(row, run) for run in runs) else f"**{text}**"
+
+
+def meets(row: Row, run: Figures) -> bool:
+    return all(run.get(name, 0) < limit for name, limit in row.limits.items())
+
+
+def corelane_meets_targets(results: list[Result]) -> bool:
+    rows = {row.name: row for row in ROWS}
+    return all(meets(rows[r.row], r.figures) for r in results if r.system == "Corelane")
 
 
 def render(results: list[Result]) -> str:

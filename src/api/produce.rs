@@ -17,6 +17,11 @@ use crate::wire::produce::{PartitionResponse, Request, Response, TopicResponse, 
 use crate::wire::validate::Rejection;
 use crate::wire::{RequestHeader, TopicKey};
 
+/// The refusals of a shard's share may be this much longer than its batches.
+const EXPLANATION_BYTES: usize = 2 << 10;
+/// About what a partition takes in a reply.
+const PARTITION_REPLY_BYTES: usize = 40;
+
 /// The topic's and the partition's place in the request, and so in the response.
 type Place = (u32, u32);
 
@@ -86,9 +91,20 @@ pub(super) fn handle(
                     leader_hint(&shard, &connection.listener, at, partition.error, endpoints);
             }
         }
+        let bytes = reply_bytes(&response);
+        if !shard.may_reply(bytes) {
+            Box::pin(shard.reserve(&connection, crate::shard::Share::Replies, bytes)).await;
+        }
         response.encode(correlation_id, version, &mut connection.output.borrow_mut());
         Ok(())
     })
+}
+
+fn reply_bytes(response: &Response) -> usize {
+    let partitions = response.topics.iter().flat_map(|topic| &topic.partitions);
+    let errors = partitions.flat_map(|partition| &partition.record_errors);
+    let count: usize = response.topics.iter().map(|topic| topic.partitions.len()).sum();
+    count * PARTITION_REPLY_BYTES + errors.map(|(_, text)| text.len()).sum::<usize>()
 }
 
 /// Any shard may come to own the partitions that these batches were too early for.
@@ -162,9 +178,12 @@ fn append(
     terms: &Terms,
 ) -> impl Future<Output = SmallVec<[Outcome; 1]>> + use<> {
     let (receipt, mut deferred) = (Receipt::default(), Vec::new());
+    let spare_bytes = EXPLANATION_BYTES / share.len();
     let append = |(number, (place, id, records)): (usize, (Place, PartitionId, Bytes))| {
         owner.meters.produced_bytes.add(records.len());
-        let result = match owner.append((id, records), terms, (&receipt, number)) {
+        let explanation_bytes = records.len() + spare_bytes;
+        let result = match owner.append((id, records), terms, (&receipt, number), explanation_bytes)
+        {
             Appending::Done(verdict) => with_log_start(&owner, id, verdict),
             Appending::Deferred(verdict) => {
                 deferred.push((number, id, verdict));

@@ -121,7 +121,9 @@ impl Storage {
         {
             Some(Occasion::Busy)
         } else {
-            (age >= INTERVAL_MAX).then_some(Occasion::Quiet)
+            // A full disk gets the journal's files back by it.
+            let interval = if store.has_room() { INTERVAL_MAX } else { INTERVAL_MIN };
+            (age >= interval).then_some(Occasion::Quiet)
         }
     }
 

@@ -65,7 +65,9 @@ impl Storage {
             return Ok(false);
         }
         // A synchronous write saves a trip to the kernel, but vouches only for its own bytes.
-        let writes_through = commit.must_sync && is_synced_so_far;
+        // Recovery skips a recycled file unless its first frame is new, so that is always synced.
+        let must_sync = commit.must_sync || file.position == 0;
+        let writes_through = must_sync && is_synced_so_far;
         let handle = if writes_through { &file.through } else { &file.plain };
         let mut fill = |buffer: &mut [u8]| self.store().journal.encode(commit, self.run, buffer);
         loop {
@@ -84,7 +86,7 @@ impl Storage {
         file.position += commit.frame_bytes as u64;
         if writes_through {
             self.mark_synced();
-        } else if commit.must_sync {
+        } else if must_sync {
             self.sync_journal(file).await?;
         }
         Ok(true)

@@ -25,6 +25,8 @@ use super::tidy::Tidier;
 use crate::ids::PartitionId;
 
 const CONCURRENT_LOGS: usize = 32;
+/// As many cores as a process can be pinned among.
+const SHARDS_MAX: usize = 1024;
 /// Journals beyond this are read twice rather than kept in memory until their turn.
 const KEPT_BYTES_MAX: usize = 1 << 30;
 const REMEDY: &str = "Nothing was removed. If every partition here has another replica, move the \
@@ -107,6 +109,9 @@ pub async fn recover(
     let mut logs = Vec::new();
     let base = recovery.read_checkpoint::<BaseHeader>(&recovery.layout.base_checkpoint()).await?;
     if let Some((base, base_logs)) = base {
+        if !(1..=SHARDS_MAX).contains(&base.shard_count) {
+            return Err(RecoveryError::CheckpointDamaged(recovery.layout.base_checkpoint()));
+        }
         logs = recovery.replay_shards(&base, base_logs, &journals, now_ms).await?;
         for (state, _) in &mut logs {
             state.suspect |= std::mem::take(&mut state.relaxed) && base.boot_id != boot_id;

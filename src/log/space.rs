@@ -21,7 +21,6 @@ pub(super) struct Space {
     /// What may be appended before the disk is asked again.
     pub allowance: i64,
     is_full: bool,
-    has_been_full: bool,
     has_half_reserve: bool,
     refused_at: Option<Instant>,
 }
@@ -33,7 +32,6 @@ impl Space {
             shard_count: shard_count as u64,
             allowance: i64::MAX,
             is_full: false,
-            has_been_full: false,
             has_half_reserve: true,
             refused_at: None,
         }
@@ -62,17 +60,11 @@ impl Store {
         self.space.refused_at.is_some()
     }
 
-    /// Whether appends may have been refused since the process started.
-    pub fn has_been_full(&self) -> bool {
-        self.space.has_been_full || !self.has_room()
-    }
-
     pub(super) fn note_refused_write(&mut self, error: &io::Error) {
         if self.space.refused_at.replace(self.now).is_none() {
             tracing::warn!("{error}; trying again until there is room");
         }
         (self.space.allowance, self.space.has_half_reserve) = (0, false);
-        self.space.has_been_full = true;
     }
 }
 
@@ -93,7 +85,6 @@ impl Storage {
         let usable = if space.refused_at.is_some() { 0 } else { free };
         let share = |kept| (usable.saturating_sub(kept) / space.shard_count).saturating_sub(owed);
         let margin = if space.is_full { space.reserve / RESUME_DIVISOR } else { 0 };
-        space.has_been_full |= space.allowance <= 0;
         // Every byte is written twice, and the journal rounds up and zeroes ahead.
         space.allowance = (share(space.reserve + margin) / 4) as i64;
         space.has_half_reserve = share(space.reserve / 2) > 0;

@@ -163,6 +163,13 @@ impl Replicas {
         Some((endpoint.cloned(), hello))
     }
 
+    /// Whether some ISR waits for what this link fetches.
+    pub fn is_awaited(&self, id: LinkId) -> bool {
+        let partition = |&key: &LogKey| self.image.partition(self.table[key].id);
+        let mut partitions = self.links[&id].partitions.iter().filter_map(partition);
+        partitions.any(|partition| partition.isr.contains(&self.config.node_id))
+    }
+
     /// The log is damaged, so it stops following once it is known to agree with the leader's.
     pub(super) fn turn_to_patching(&mut self, key: LogKey) {
         let follower = self.table.follower_mut(key);

@@ -223,9 +223,8 @@ impl Replicas {
         }
         let header = BatchHeader::peek(&batch).expect("the batch was validated");
         let is_new = store[key].end() == 0;
-        // A disk that is nearly full may refuse one batch and take the next.
-        let may_overtake = is_new || store.has_been_full();
-        let latest_start = match Sequenced::of(&batch, id.index).filter(|_| may_overtake) {
+        let is_stranger = |_: &_| !store[key].producers().knows(header.producer_id());
+        let latest_start = match Sequenced::of(&batch, id.index).filter(is_stranger) {
             None => i32::MAX,
             // What an earlier leader refused is not known here.
             Some(_) if is_new && epoch > LeaderEpoch(0) => 0,

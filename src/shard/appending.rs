@@ -35,6 +35,7 @@ struct Deferred {
     records: Bytes,
     terms: Terms,
     claim: (Receipt, usize),
+    explanation_bytes: usize,
     verdict: oneshot::Sender<Verdict>,
 }
 
@@ -68,13 +69,15 @@ enum Hindrance {
 }
 
 impl Shard {
-    /// Batches for one partition are appended in the order of these calls.
+    /// Batches for one partition are appended in the order of these calls. A refusal names no more
+    /// records than fit in `explanation_bytes`.
     #[inline]
     pub fn append(
         self: &Rc<Self>,
         (id, records): (PartitionId, Bytes),
         terms: &Terms,
         (receipt, number): (&Receipt, usize),
+        explanation_bytes: usize,
     ) -> Appending {
         if let Err(rejection) = self.check_producer(id, &records) {
             return Appending::Done(Err(rejection));
@@ -84,7 +87,9 @@ impl Shard {
             records
         } else {
             match self.append_briefly((id, records), terms, (receipt, number)) {
-                Ok(verdict) => return Appending::Done(verdict),
+                Ok(verdict) => {
+                    return Appending::Done(verdict.map_err(|r| r.shortened(explanation_bytes)));
+                }
                 Err(hindered) => hindered.0,
             }
         };
@@ -92,8 +97,13 @@ impl Shard {
         let records = Bytes::copy_from_slice(&records);
         self.backlog.bytes.set(self.backlog.bytes.get() + cost_of(&records));
         let (verdict, later) = oneshot::channel();
-        let deferred =
-            Deferred { records, terms: *terms, claim: (receipt.clone(), number), verdict };
+        let deferred = Deferred {
+            records,
+            terms: *terms,
+            claim: (receipt.clone(), number),
+            explanation_bytes,
+            verdict,
+        };
         self.backlog.queues.borrow_mut().entry(id).or_default().push_back(deferred);
         if !is_behind {
             self.spawn(self.clone().work_through(id));
@@ -134,10 +144,10 @@ impl Shard {
 
     async fn work_through(self: Rc<Self>, id: PartitionId) {
         let next = || self.backlog.queues.borrow_mut().get_mut(&id)?.pop_front();
-        while let Some(Deferred { records, terms, claim, verdict }) = next() {
+        while let Some(Deferred { records, terms, claim, explanation_bytes, verdict }) = next() {
             let cost = cost_of(&records);
             let outcome = self.append_patiently((id, records), terms, (&claim.0, claim.1)).await;
-            let _ = verdict.send(outcome);
+            let _ = verdict.send(outcome.map_err(|r| r.shortened(explanation_bytes)));
             self.backlog.bytes.set(self.backlog.bytes.get() - cost);
             self.on_room_freed();
         }

@@ -246,8 +246,7 @@ impl Shard {
     }
 
     fn review(&self, share: Share) {
-        let is_wanted =
-            self.budget.is_awaited(share) || (share != Share::Giant && !self.has_room(share));
+        let is_wanted = self.budget.is_awaited(share);
         let connections = self.connections.borrow();
         let all = connections.iter().map(|(_, connection)| &**connection);
         let holders: Vec<_> = all.filter(|holder| holder.stake(share).held() > 0).collect();

@@ -341,7 +341,14 @@ impl Client<'_> {
         }
         let above = |bytes, free| if bytes > free { bytes } else { 0 };
         let (arriving, giant) = self.intake.park(shard, &mut self.socket);
-        let requests = above(arriving, SMALL_BYTES) + above(self.waiting_bytes, 2 * SMALL_BYTES);
+        // Only those that wait for disks or replicas may hold up other producers. A holder of
+        // `Requests` can be closed.
+        let awaits_logs =
+            self.replies.front().is_some_and(|first| first.is_produce && first.has_begun);
+        let stuck = if awaits_logs { 0 } else { self.appending_bytes };
+        shard.budget.hold(connection, Share::Appends, self.appending_bytes - stuck);
+        let waiting = self.waiting_bytes + stuck;
+        let requests = above(arriving, SMALL_BYTES) + above(waiting, 2 * SMALL_BYTES);
         connection.is_arriving.set(self.intake.is_arriving());
         shard.budget.hold(connection, Share::Requests, requests);
         shard.budget.hold(connection, Share::Giant, giant);

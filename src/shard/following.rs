@@ -96,7 +96,10 @@ impl Link<'_> {
         let now = Instant::now();
         while self.poll_reply(cx, now)?.is_ready() {}
 
-        let may_fetch = shard.poll_room_for_replication(cx).is_ready();
+        // A link that only catches up would keep the logs too full for clients if it had the reserve.
+        let may_fetch = shard.poll_room_for_appends(cx).is_ready()
+            || (shard.poll_room_for_replication(cx).is_ready()
+                && shard.replicas().is_awaited(self.id));
         while self.socket.poll_send(cx, &mut self.output)?.is_ready() {
             let link = (self.id, &self.hello);
             match shard.replicas().poll_link(cx, &shard.storage.store(), link, may_fetch) {

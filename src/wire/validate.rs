@@ -74,6 +74,20 @@ pub struct Rejection {
     pub is_misframed: bool,
 }
 
+impl Rejection {
+    /// Keeps the first record error, and as many as fit in about `bytes`.
+    pub fn shortened(mut self, mut bytes: usize) -> Self {
+        let fits = |(_, text): &&(i32, String)| {
+            bytes = bytes.saturating_sub(text.len() + size_of::<(i32, String)>());
+            bytes > 0
+        };
+        let kept = self.record_errors.iter().take_while(fits).count();
+        self.record_errors.truncate(kept.max(1));
+        self.record_errors.shrink_to_fit();
+        self
+    }
+}
+
 impl From<ResponseError> for Rejection {
     fn from(error: ResponseError) -> Self {
         Self { error, message: None, record_errors: Vec::new(), is_misframed: false }

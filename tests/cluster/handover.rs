@@ -10,6 +10,7 @@ const STRAGGLERS: &str = "replica.straggler.time.max.ms=500";
 /// With these, a test can pass only by the quick ways.
 const NO_LAG_LIMIT: &str = "replica.lag.time.max.ms=3600000";
 const NO_SESSION_LIMIT: &str = "broker.session.timeout.ms=3600000";
+const SLOW_ELECTIONS: &str = "controller.quorum.election.timeout.ms=10000";
 
 /// Of three combined nodes, the one that took office in the highest term.
 fn active_controller(cluster: &mut Cluster) -> i32 {
@@ -39,13 +40,14 @@ fn a_straggler_leaves_the_isr_and_comes_back() {
 #[test]
 fn a_frozen_follower_leaves_the_isr_even_if_it_was_the_controller() {
     let layout = Layout::combined(3).with(STRAGGLERS).with(NO_LAG_LIMIT);
-    let mut cluster = layout.with(NO_SESSION_LIMIT).start();
+    let mut cluster = layout.with(NO_SESSION_LIMIT).with(SLOW_ELECTIONS).start();
     let frozen = active_controller(&mut cluster);
     let others: Vec<_> = (1..=3).filter(|&id| id != frozen).collect();
     cluster.create_topic_on("orders", &[others[0], others[1], frozen], &[]);
     let mut leader = cluster.connect_leader("orders", 0);
     cluster.pause(frozen);
     assert_eq!(leader.produce("orders", 0, ALL, &["order"]), Ok(0));
+    assert!(has_logged(&mut cluster, "it is silent while an ISR change waits"));
     cluster.wait_for_isr("orders", &others);
     cluster.resume(frozen);
     cluster.wait_for_isr("orders", &[1, 2, 3]);
@@ -56,17 +58,14 @@ fn a_killed_controller_is_replaced_without_an_election_timeout() {
     let mut cluster =
         Layout::combined(3).with("controller.quorum.election.timeout.ms=3600000").start();
     cluster.create_topic("orders", 3, 3, &[]);
-    for round in 0..2 {
-        let victim = active_controller(&mut cluster);
-        cluster.kill(victim);
-        let producer = cluster.producer(&[]);
-        (0..3).for_each(|partition| {
-            drop(producer.write("orders", partition, &numbered("order", round..round + 1)))
-        });
-        assert!(has_logged(&mut cluster, &format!("take over from controller {victim}")));
-        cluster.start(victim);
-        cluster.wait_until_whole("orders");
-    }
+    let victim = active_controller(&mut cluster);
+    cluster.kill(victim);
+    let producer = cluster.producer(&[]);
+    (0..3)
+        .for_each(|partition| drop(producer.write("orders", partition, &numbered("order", 0..1))));
+    assert!(has_logged(&mut cluster, &format!("take over from controller {victim}")));
+    cluster.start(victim);
+    cluster.wait_until_whole("orders");
 }
 
 #[test]

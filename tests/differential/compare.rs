@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use kafka_protocol::messages::ApiKey;
 
-use crate::cases::has_fields;
 use crate::exceptions::{EXCEPTIONS, Exception};
 use crate::side::{Exchange, OUTCOME, Plan, Transcript};
 
@@ -32,10 +31,11 @@ pub fn problems(plan: &Plan, kafka: &Transcript, corelane: &Transcript) -> Vec<S
     problems
 }
 
-/// Every advertised version must get a request that Kafka grants and one that it does not.
+/// Every advertised version must get a request that Kafka grants and one that it refuses.
 fn gaps(plan: &Plan, kafka: &Transcript) -> Vec<String> {
     let kind = |e: &Exchange| (e.key as i16, e.version, e.reply[OUTCOME] == "Ok");
-    let sent: BTreeSet<_> = kafka.exchanges.iter().map(kind).collect();
+    let well_formed = kafka.exchanges.iter().filter(|e| e.scenario != "bodiless");
+    let sent: BTreeSet<_> = well_formed.map(kind).collect();
     let mut gaps = Vec::new();
     for (&number, versions) in &plan.versions {
         let key = ApiKey::try_from(number).unwrap();
@@ -45,12 +45,24 @@ fn gaps(plan: &Plan, kafka: &Transcript) -> Vec<String> {
             if !is_off && !sent.contains(&(number, version, true)) {
                 gaps.push(format!("no case sends a valid {key:?} at v{version}"));
             }
-            if has_fields(key, version) && !sent.contains(&(number, version, false)) {
+            if can_be_refused(key, version) && !sent.contains(&(number, version, false)) {
                 gaps.push(format!("no case sends an invalid {key:?} at v{version}"));
             }
         }
     }
     gaps
+}
+
+/// To the others a lone Kafka node says yes whatever they ask, so only malformed ones are invalid.
+fn can_be_refused(key: ApiKey, version: i16) -> bool {
+    use ApiKey::*;
+    !matches!(
+        (key, version),
+        (OffsetFetch | ListGroups | DescribeLogDirs, _)
+            | (ApiVersions, ..3)
+            | (DescribeGroups, ..6)
+            | (FindCoordinator | DescribeCluster, 0)
+    )
 }
 
 /// One entry for each case that differs, with its first occurrence in full.

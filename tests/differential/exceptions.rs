@@ -29,6 +29,8 @@ const fn field(
 
 const BROKER: &str = "DescribeConfigs: every broker setting";
 const SESSION: &str = "`broker.session.timeout.ms`, `broker.heartbeat.interval.ms`";
+const FIXED_KEYS: &str = "*[listener.security.protocol.map].read_only|*[log.cleaner.backoff.ms].read_only|\
+                          *[max.connections*].read_only|*[producer.id.expiration.ms].read_only";
 
 #[rustfmt::skip]
 pub const EXCEPTIONS: &[Exception] = &[
@@ -48,7 +50,7 @@ pub const EXCEPTIONS: &[Exception] = &[
     outcome("Unanswered requests", "AlterConfigs: a topic twice", ["Silent", "InvalidRequest"]),
     outcome("Lengths below -1", "Produce: *length of -2*", ["Ok", "InvalidRecord"]),
     field("Wrong inner offsets", "Fetch: *inner offset*", "*.payload", ["b'*", "<rebuilt>"]),
-    field("Wrong inner offsets", "Fetch: *inner offset*", "*].records", ["[*", "[*"]),
+    field("Wrong inner offsets", "Fetch: *inner offset*", "*].records", ["[(19, *(24, *|[(21, *(21, *", "[(19, *b'k'*b'v'*(20, *|[(21, *b'k'*b'v'*(22, *"]),
     field("Deleted records", "ListOffsets: after a deletion before -1, time -3", "*.offset", ["7", "-1"]),
     field("Deleted records", "ListOffsets: after a deletion before -1, time -3", "*.timestamp|*.leader_epoch", ["*", "-1"]),
     field("A partition twice", "Produce: a partition twice", "*[1'].*", [ABSENT, "*"]),
@@ -61,9 +63,8 @@ pub const EXCEPTIONS: &[Exception] = &[
     field("Older versions", "ApiVersions: *", "api_keys[42].max_version", ["3", "2"]),
     field("Fewer settings", "*", "*.throttled.replicas].*", ["*", ABSENT]),
     field("Fewer settings", "*", "*[local.retention.*].synonyms*|*[remote.copy.lag.*].synonyms*", ["*", ABSENT]),
-    field("Fewer settings", BROKER, "*[listener.security.protocol.map].value", ["*SASL_SSL*", "\"PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT\""]),
-    field("Fixed settings", BROKER, "*.read_only", ["false", "true"]),
-    field("Own settings", BROKER, "results[0].configs[*", [ABSENT, "*"]),
+    field("Fixed settings", BROKER, FIXED_KEYS, ["false", "true"]),
+    field("Own settings", BROKER, "*[shard.*]*|*[replica.straggler.time.max.ms]*|*[log.dir.reserved.bytes]*", [ABSENT, "*"]),
     outcome("Fewer settings", "DescribeConfigs: the broker's loggers", ["Ok", "InvalidRequest"]),
     outcome("Transactions", "FindCoordinator: a transaction", ["Ok", "ClusterAuthorizationFailed"]),
     outcome("Transactions", "InitProducerId: a transactional id", ["Ok", "TransactionalIdAuthorizationFailed"]),

@@ -13,6 +13,7 @@ const SHARED_SETTINGS: &str = "\
 node.id=1
 process.roles=broker,controller
 controller.listener.names=CONTROLLER
+listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT
 broker.rack=north
 num.partitions=2
 offsets.topic.num.partitions=3

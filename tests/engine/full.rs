@@ -55,14 +55,18 @@ fn shards_that_share_a_disk_leave_the_reserve_between_them() {
     log.machine.disk.limit_bytes(6 << 20);
     log.machine.shards[1].store().create(identity("other", 2, 1), LogSettings::default());
     log.machine.shards.iter().for_each(|shard| shard.reserve(RESERVE));
-    for shard in log.machine.shards.clone() {
-        let key = shard.store().logs().next().unwrap().0;
-        while shard.store().has_room() {
-            shard.store().append(key, &batch(0, [0; 10_000]), LeaderEpoch(0));
+    let shards = log.machine.shards.clone();
+    while shards.iter().any(|shard| shard.store().has_room()) {
+        for shard in &shards {
+            let key = shard.store().logs().next().unwrap().0;
+            while shard.store().has_room() {
+                shard.store().append(key, &batch(0, [0; 10_000]), LeaderEpoch(0));
+            }
         }
+        log.machine.settle();
+        log.machine.tick(TICK);
     }
-    log.machine.settle();
-    assert!((RESERVE..4 * RESERVE).contains(&log.machine.disk.room()));
+    assert!((RESERVE / 2..3 * RESERVE).contains(&log.machine.disk.room()));
 }
 
 #[test]

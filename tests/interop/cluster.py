@@ -15,10 +15,12 @@ PATIENCE_SECONDS = 120
 
 
 def wait_until(what: str, holds: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.05
     while not holds():
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
-        time.sleep(0.05)
+        time.sleep(pause)
+        # Asking may start a process, which slows down the one that is awaited.
+        pause = min(pause * 1.5, 0.5)
 
 
 def reserve_port() -> socket.socket:

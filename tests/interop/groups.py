@@ -1,5 +1,6 @@
 """Watches a consumer group from outside, through librdkafka's admin client."""
 
+import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,6 @@ from confluent_kafka import (
 from confluent_kafka.admin import AdminClient
 
 from cluster import wait_until
-from tools import run
 
 REQUEST_SECONDS = 5
 
@@ -20,7 +20,14 @@ REQUEST_SECONDS = 5
 def offsets(bootstrap: str, topic: str, partitions: int, timestamp: int = -1) -> dict[int, int]:
     """Where each partition ends or, with a timestamp of -2, starts."""
     queries = [f"-t{topic}:{partition}:{timestamp}" for partition in range(partitions)]
-    rows = map(str.split, run(["kcat", "-Q", "-b", bootstrap, *queries]).splitlines())
+    command, answers = ["kcat", "-Q", "-b", bootstrap, *queries], []
+
+    def is_answered() -> bool:
+        answers.append(subprocess.run(command, stdout=subprocess.PIPE, check=False, text=True))
+        return answers[-1].returncode == 0
+
+    wait_until(f"every partition of {topic} has a leader that serves", is_answered)
+    rows = map(str.split, answers[-1].stdout.splitlines())
     return {int(partition.strip("[]")): int(offset) for _, partition, _, offset in rows}
 
 

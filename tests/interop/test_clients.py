@@ -29,6 +29,7 @@ def kill_coordinator(cluster: Cluster) -> Group:
         "every partition has a live leader",
         lambda: all(p.leader not in (None, coordinator) for p in cluster.partitions(TOPIC)),
     )
+    offsets(cluster.bootstrap, TOPIC, PARTITIONS)
     return Group(cluster.bootstrap, GROUP)
 
 

@@ -5,7 +5,8 @@ import os
 import re
 
 from cluster import Cluster, wait_until
-from tools import KAFKA, TIMEOUT_SECONDS, background, end_offset, kcat_lines
+from groups import offsets
+from tools import KAFKA, TIMEOUT_SECONDS, background, kcat_lines
 
 RECORDS = int(os.environ.get("CORELANE_INTEROP_RECORDS", "1000000"))
 RECORD_BYTES = 1024
@@ -30,7 +31,7 @@ def test_kcat_reads_back_exactly_what_producer_perf_test_wrote(cluster: Cluster)
     with report.open("wb") as output, background(command, output) as producer:
         wait_until(
             "a fifth of the records are written",
-            lambda: end_offset(cluster.bootstrap, "load", 0) >= RECORDS // 5,
+            lambda: offsets(cluster.bootstrap, "load", 1)[0] >= RECORDS // 5,
         )
         cluster.kill(leader)
         assert producer.wait(TIMEOUT_SECONDS) == 0

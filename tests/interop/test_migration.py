@@ -90,7 +90,8 @@ def test_mirror_maker_moves_a_topic_and_its_group(apache_kafka: str, cluster: Cl
     with background(command, sys.stderr.fileno()) as mirror_maker:
         wait_until("the group's offsets arrive", lambda: group.committed("orders") == translated)
         unbilled = numbered("unbilled")
-        produce("kcat", apache_kafka, "orders", unbilled)
+        with_header = ["kcat", "-P", "-b", apache_kafka, "-torders", "-K:", "-H", "origin=shop"]
+        run(with_header, "\n".join(unbilled) + "\n")
         original = contents(apache_kafka)
         wait_until("the copy is whole", lambda: contents(cluster.bootstrap) == original)
         stop(mirror_maker)

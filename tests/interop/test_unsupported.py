@@ -6,17 +6,19 @@ import subprocess
 import pytest
 
 from clients import driver
-from cluster import PATIENCE_SECONDS, Cluster
+from cluster import Cluster
 
 # The others have no `consumer` group protocol, and kcat has librdkafka's.
 MODERN = ["java", "confluent-kafka"]
+# A client that retried would do so for a minute.
+GIVE_UP_SECONDS = 45
 
 
 def failure(client: str, action: str, cluster: Cluster, *settings: str) -> str:
     """The exception that ended the driver, with its causes but without any log line."""
     command = [*driver(client), action, cluster.bootstrap, "orders", *settings]
     done = subprocess.run(
-        command, input="", capture_output=True, check=False, text=True, timeout=PATIENCE_SECONDS
+        command, input="", capture_output=True, check=False, text=True, timeout=GIVE_UP_SECONDS
     )
     assert done.returncode == 1, done.stderr
     raised = "\n".join(re.findall(r"(?m)^\S.*(?:Exception|Error|kafka server): .*", done.stderr))

@@ -49,7 +49,3 @@ def kcat_lines(bootstrap: str, topic: str, line_format: str = "%s") -> Iterator[
         assert kcat.stdout is not None
         yield from (line.removesuffix(b"\n") for line in kcat.stdout)
         assert kcat.wait() == 0, "kcat failed"
-
-
-def end_offset(bootstrap: str, topic: str, partition: int) -> int:
-    return int(run(["kcat", "-Q", "-b", bootstrap, "-t", f"{topic}:{partition}:-1"]).split()[-1])

@@ -7,6 +7,8 @@ use crate::shard::{Connection, Shard, Share};
 
 /// Each shard that a fetch reads from may return this much, however many there are.
 const SHARD_BYTES_MIN: usize = 1 << 20;
+/// About what a partition takes in a reply, besides its records.
+const PARTITION_REPLY_BYTES: usize = 48;
 
 impl Terms {
     fn capped(self, bytes: usize) -> Self {
@@ -31,7 +33,7 @@ pub(super) async fn read_within_budget<T>(
         let (mut served, rest) = read(terms).await;
         let bytes = keep_within(&mut served, terms.max_bytes);
         let needs_disk = served.iter().any(|partition| partition.needs_disk);
-        if !needs_disk && shard.may_reply(bytes) {
+        if !needs_disk && shard.may_reply(bytes + served.len() * PARTITION_REPLY_BYTES) {
             return (served, rest, bytes);
         }
         (needs_disk, served.len(), bytes)
@@ -44,7 +46,8 @@ pub(super) async fn read_within_budget<T>(
         room = terms.max_bytes;
         _disk = Some(shard.reserve(connection, Share::DiskReads, memory / 64).await);
     }
-    let _room = shard.reserve(connection, Share::Replies, room).await;
+    let _room =
+        shard.reserve(connection, Share::Replies, room + partitions * PARTITION_REPLY_BYTES).await;
     let (mut served, rest) = read(terms).await;
     let bytes = keep_within(&mut served, terms.max_bytes);
     (served, rest, bytes)

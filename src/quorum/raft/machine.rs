@@ -138,7 +138,7 @@ impl RaftStateMachine<Types> for StateMachine {
     }
 }
 
-pub(in crate::quorum) struct SnapshotBuilder {
+pub struct SnapshotBuilder {
     meta: SnapshotMeta,
     image: Arc<Image>,
     stored: Arc<StoredSnapshot>,

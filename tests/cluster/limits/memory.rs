@@ -10,7 +10,8 @@ use kafka_protocol::messages::{ApiKey, HeartbeatRequest};
 
 use super::{Capped, MIB, assert_served};
 use crate::support::{
-    ALL, BY_NAME, Connection, Layout, batch_of, fetch_request, now_ms, timed_batch, wait_until,
+    ALL, BY_NAME, Connection, Layout, batch_of, fetch_request, now_ms, produce_request,
+    timed_batch, wait_until,
 };
 
 const LARGE: usize = 900_000;
@@ -62,7 +63,7 @@ fn requests_beyond_their_share_of_memory_are_served_in_turn() {
     let mut node = Capped::start(Layout::combined(1), 16 * MIB);
     node.cluster.create_topic("blobs", 1, 1, &["max.message.bytes=9000000"]);
     let batch = batch_of(&[&"x".repeat(5 * MIB)]);
-    let clients: Vec<_> = (0..4).map(|_| node.cluster.connect_leader("blobs", 0)).collect();
+    let clients: Vec<_> = (0..30).map(|_| node.cluster.connect_leader("blobs", 0)).collect();
     thread::scope(|scope| {
         for mut client in clients {
             let batch = batch.clone();
@@ -114,6 +115,35 @@ fn consumers_that_never_read_are_closed_when_others_need_their_memory() {
     let names: Vec<_> = names.iter().map(String::as_str).collect();
     assert_eq!(client.metadata(&names).topics.len(), names.len());
     node.assert_within_budget(0);
+}
+
+#[test]
+fn writes_stuck_behind_a_parked_fetch_hold_up_no_other_producer() {
+    let mut node = Capped::start(Layout::combined(1), 16 * MIB);
+    node.cluster.create_topic("quiet", 1, 1, &[]);
+    let mut hogs: Vec<_> = (0..10).map(|_| node.cluster.connect_leader("quiet", 0)).collect();
+    for hog in &mut hogs {
+        let _ = hog.send(BY_NAME, &fetch_request("quiet", 0, 0, Duration::from_secs(3600)));
+        hog.send_produce("orders", 0, ALL, batch_of(&[&"x".repeat(LARGE)]));
+    }
+    let mut client = node.cluster.connect_leader("orders", 0);
+    wait_until("all their records are appended", || client.log_end("orders") == 10);
+    assert_served(&mut client, LARGE);
+    node.assert_within_budget(0);
+}
+
+#[test]
+fn refusals_are_not_much_longer_than_their_request() {
+    let mut node = Capped::start(Layout::combined(1), 32 * MIB);
+    let from_the_future = timed_batch(Codec::None, [(now_ms() + 86_400_000, ""); 100]);
+    let mut request = produce_request("orders", 0, ALL, from_the_future.clone());
+    let partitions = &mut request.topic_data[0].partition_data;
+    *partitions = vec![partitions[0].clone(); 10_000];
+    let response = node.cluster.connect_leader("orders", 0).call(BY_NAME, &request);
+    let refusals = &response.responses[0].partition_responses;
+    assert_eq!(refusals.len(), 10_000);
+    assert!(refusals.iter().all(|refusal| (1..10).contains(&refusal.record_errors.len())));
+    node.assert_within_budget(10_000 * from_the_future.len());
 }
 
 #[test]

@@ -87,7 +87,7 @@ pub fn run(mut side: Side) -> Transcript {
 }
 
 /// A request that has none cannot be invalid.
-pub fn has_fields(key: ApiKey, version: i16) -> bool {
+fn has_fields(key: ApiKey, version: i16) -> bool {
     !matches!((key, version), (ApiVersions | ListGroups, ..3))
 }
 

@@ -4,6 +4,7 @@ use corelane::replication::Acks;
 use kafka_protocol::ResponseError;
 
 use super::cluster::{A, ALL, B, C, Cluster, LAG};
+use crate::sim::RECONNECT_PAUSE;
 use crate::sim::{batch, for_each_seed};
 
 #[test]
@@ -61,6 +62,7 @@ fn a_follower_drops_what_its_leader_lost_before_syncing() {
     cluster.lose_power(A);
     cluster.start(A);
     cluster.elect(A, &ALL);
+    cluster.pass(RECONNECT_PAUSE);
     assert_eq!(cluster.produce(A, Acks::All, "next").take(), Some(Ok(0)));
     assert_eq!(cluster.values(B), ["next"]);
 }

@@ -6,6 +6,7 @@ use corelane::replication::message::{FromFollower, Hello, News, Subscribe};
 
 use super::cluster::{A, ALL, B, C, Cluster, FETCH_WAIT};
 use crate::sim::EVERYTHING;
+use crate::sim::RECONNECT_PAUSE;
 
 #[test]
 fn a_reply_holds_the_very_buffers_of_the_tail() {
@@ -85,9 +86,10 @@ fn a_late_subscription_on_an_abandoned_connection_is_ignored() {
 }
 
 #[test]
-fn a_follower_that_registers_again_calls_again_at_once() {
+fn a_follower_that_registers_again_calls_again_without_a_timeout() {
     let mut cluster = Cluster::new(2);
     std::sync::Arc::make_mut(cluster.image.brokers.get_mut(&C).unwrap()).epoch.0 += 100;
     cluster.set_isr(&[A, B]);
+    cluster.pass(RECONNECT_PAUSE);
     assert_eq!(cluster.proposed_isr(A).unwrap(), ALL);
 }

@@ -120,6 +120,21 @@ fn no_batch_overtakes_one_that_was_refused_on_a_new_log() {
 }
 
 #[test]
+fn no_first_batch_is_overtaken_when_a_move_is_called_off() {
+    let mut cluster = Cluster::new(2);
+    cluster.produce(A, Acks::All, "another producer's");
+    cluster.change(|partition| partition.successor = Some(B));
+    let refused = cluster.produce_batch(A, Acks::All, numbered(&cluster, 0));
+    cluster.change(|partition| partition.successor = None);
+    assert_eq!(refused.take(), Some(Err(ResponseError::NotLeaderOrFollower)));
+    let mut send = |n| cluster.produce_batch(A, Acks::All, numbered(&cluster, n)).take().unwrap();
+    assert_eq!(
+        [send(1), send(0), send(1)],
+        [Err(ResponseError::OutOfOrderSequenceNumber), Ok(1), Ok(2)]
+    );
+}
+
+#[test]
 fn a_leaders_own_sync_may_outlast_the_timeout() {
     let mut cluster = Cluster::new(2);
     cluster.machines[&A].disk.hold("journal");

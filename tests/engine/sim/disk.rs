@@ -146,6 +146,14 @@ impl MemoryDisk {
         self.file(path.as_ref()).unwrap().borrow().current.0.clone()
     }
 
+    pub fn durable_contents(&self, path: &Path) -> Vec<u8> {
+        self.file(path).unwrap().borrow().durable().0
+    }
+
+    pub fn flip(&self, path: &Path, position: usize, bit: u8) {
+        self.file(path).unwrap().borrow_mut().flip(position, bit);
+    }
+
     /// Changes a file behind the log's back.
     pub fn tamper(&self, path: impl AsRef<Path>, edit: impl FnOnce(&mut Vec<u8>)) {
         let mut contents = self.contents(&path);
@@ -297,10 +305,11 @@ impl MemoryFile {
         let (node, is_through) = (self.node.clone(), self.mode == Mode::WriteThrough);
         let disk = self.disk.clone();
         let written = self.disk.start(&self.path, move |disk, path| {
-            if let Edit::Write(position, bytes) = &edit
-                && (position + bytes.len()).saturating_sub(node.borrow().current.0.len()) as u64
-                    > disk.room()
-            {
+            let reach = match &edit {
+                Edit::Write(position, bytes) => position + bytes.len(),
+                Edit::SetLen(len) => *len,
+            };
+            if reach.saturating_sub(node.borrow().current.0.len()) as u64 > disk.room() {
                 return Err(failure(ErrorKind::StorageFull, path));
             }
             let at = node.borrow().version();

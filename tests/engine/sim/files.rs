@@ -57,6 +57,14 @@ impl<C: Contents> Volatile<C> {
         }
     }
 
+    /// What is sure to survive a power loss.
+    pub fn durable(&self) -> C {
+        let mut durable = self.synced.clone();
+        let through = self.unsynced.iter().filter(|(_, is_through)| *is_through);
+        through.for_each(|(change, _)| durable.apply(change));
+        durable
+    }
+
     fn lose_power(&mut self, random: &mut Rng) -> usize {
         let at_risk = self.unsynced.iter().filter(|(_, is_through)| !is_through).count();
         for (change, is_written_through) in self.unsynced.drain(..) {
@@ -77,6 +85,18 @@ pub struct Data(pub Vec<u8>);
 pub enum Edit {
     Write(usize, Vec<u8>),
     SetLen(usize),
+}
+
+impl Volatile<Data> {
+    /// The bit stays flipped whatever a power loss keeps.
+    pub fn flip(&mut self, position: usize, bit: u8) {
+        let written = self.unsynced.iter_mut().filter_map(|(edit, _)| match edit {
+            Edit::Write(start, bytes) => bytes.get_mut(position.checked_sub(*start)?),
+            Edit::SetLen(_) => None,
+        });
+        let kept = [&mut self.current, &mut self.synced].map(|data| data.0.get_mut(position));
+        written.chain(kept.into_iter().flatten()).for_each(|byte| *byte ^= 1 << bit);
+    }
 }
 
 impl Contents for Data {

@@ -15,7 +15,7 @@ pub use disk::MemoryDisk;
 pub use executor::{Executor, Task};
 pub use machine::{EVERYTHING, Machine, ROOT, identity};
 pub use network::{End, Network};
-pub use shard::{Peers, Shard};
+pub use shard::{Peers, RECONNECT_PAUSE, Shard};
 
 /// The seeds that `CORELANE_SEEDS` names, if it is set.
 pub fn chosen_seeds() -> Option<std::ops::Range<u64>> {

@@ -16,7 +16,7 @@ use corelane::replication::{LinkId, Replicas, SessionId, Truncation, Watcher};
 
 use super::{Alarm, Clock, End, Executor, Network, Task};
 
-const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
+pub const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 const READ_PAUSE: Duration = Duration::from_secs(1);
 
 /// The shards of every running node.

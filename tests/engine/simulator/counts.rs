@@ -33,6 +33,11 @@ kinds!(Event {
     LogStartsRaised,
     TopicsDeleted,
     Recoveries,
+    /// Recoveries that could not read a commit of the journal.
+    JournalsSalvaged,
+    DamageFound,
+    DamageGone,
+    RefusedForRoom,
     /// Changes to a disk that a power loss could tear or drop.
     UnsyncedAtPowerLoss,
 });
@@ -43,6 +48,8 @@ kinds!(Fault {
     /// Every node loses power at once, and the controller too.
     Blackout,
     WipedDisk,
+    FlippedBit,
+    FullDisk,
     SlowDisk,
     Pause,
     Partition,

@@ -91,12 +91,17 @@ impl Simulation {
         let world = self.world.clone();
         let fault = world.among(if during.is_some() { Fault::ALL } else { &self.faults.kinds });
         let time = world.millis(world.among(&[0..50, 50..600, 400..1000, 400..2500]));
+        let rotting =
+            world.rotting.get().filter(|_| fault == Fault::FlippedBit && during.is_none());
+        let index = world.nodes.iter().position(|&node| Some(node) == rotting).unwrap_or(index);
         let (host, node) = (&mut self.hosts[index], world.nodes[index]);
         let has_nothing_to_strike = match fault {
             Fault::PlannedStop => host.process().is_none(),
             Fault::PowerLoss | Fault::Blackout | Fault::WipedDisk => false,
             Fault::ControllerFailover => !world
                 .depose_controller(world.among(&[Duration::ZERO, world.millis(0..1000)]), time),
+            Fault::FlippedBit => !host.flip_bit(),
+            Fault::FullDisk => false,
             _ => host.is_down(),
         };
         if has_nothing_to_strike {
@@ -118,7 +123,8 @@ impl Simulation {
             Fault::OneWayPartition => self.cut(node, time, false),
             Fault::LostConnections => world.network.reset(node),
             Fault::PlannedStop => host.stop(),
-            Fault::ControllerFailover => {}
+            Fault::FullDisk => host.fill_disk(time),
+            Fault::ControllerFailover | Fault::FlippedBit => {}
         }
         if matches!(fault, Fault::Crash | Fault::PowerLoss | Fault::Blackout) && world.one_in(4) {
             // Perhaps in the middle of the recovery.

@@ -3,26 +3,27 @@
 use std::time::Duration;
 
 use corelane::ids::PartitionId;
+use corelane::log::{Log, ReadError};
+use corelane::metadata::{Request, TopicRef};
 
 use super::admin::setting;
 use super::ensure;
 use super::simulation::Simulation;
-use crate::sim::{ROOT, Task};
+use crate::sim::{EVERYTHING, ROOT, Task};
 
 const HEALING_TIME_MAX: Duration = Duration::from_secs(30);
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 
 impl Simulation {
     pub fn heal(&mut self) {
-        self.run_while(|simulation| {
-            simulation.revive_stranded();
-            simulation.ailment()
-        });
+        self.run_while(Self::ailment);
         if self.world.is_gentle {
             self.check_leader_acks();
         }
         let audits = self.audit_every_replica();
         self.run_while(|_| (!audits.iter().all(Task::is_done)).then(|| "a read hangs".into()));
+        // Those reads may have found damage.
+        self.run_while(Self::ailment);
     }
 
     fn run_while(&mut self, complaint: impl Fn(&Self) -> Option<String>) {
@@ -30,6 +31,8 @@ impl Simulation {
         while let Some(complaint) = complaint(self) {
             let now = self.world.clock.now();
             ensure!(now < deadline, "the cluster heals", "{complaint}");
+            self.revive_stranded();
+            self.partitions().into_iter().for_each(|id| self.give_up_if_ruined(id));
             self.run_until(|| now + LOOK_INTERVAL);
         }
     }
@@ -55,6 +58,29 @@ impl Simulation {
                 self.world.submit(setting(topic, "unclean.leader.election.enable", "true"));
             }
         }
+    }
+
+    /// Deletes the topic if its leader has the only copy of a damaged record.
+    fn give_up_if_ruined(&self, id: PartitionId) {
+        let world = self.world.clone();
+        let partition = world.history(id).partition.clone();
+        let Some(leader) = partition.leader.filter(|&node| partition.isr == [node]) else { return };
+        let Some(shard) = world.shard(leader, id) else { return };
+        let Ok((key, ..)) = shard.replicas.borrow().leading(id, None) else { return };
+        if !shard.storage.store().is_damaged(key) || !partition.eligible.is_empty() {
+            return;
+        }
+        shard.executor.clone().spawn(async move {
+            for &node in partition.replicas.iter().filter(|&&node| node != leader) {
+                let Some(start) = shard.storage.store().get(key).map(Log::start) else { return };
+                let from = world.history(id).state(node).end.max(start);
+                let read = shard.storage.read(key, from, EVERYTHING).await;
+                if !matches!(read, Err(ReadError::Damaged { .. })) {
+                    return;
+                }
+            }
+            world.submit(Request::DeleteTopics(vec![TopicRef::Id(id.topic)]));
+        });
     }
 
     pub fn is_in_sync(&self) -> bool {
@@ -87,7 +113,7 @@ impl Simulation {
             }
             history.partition.replicas.iter().find_map(|&node| {
                 let state = history.state(node);
-                ((state.high_watermark, state.end) != (end, end))
+                ((state.high_watermark, state.end) != (end, end) || state.is_damaged)
                     .then(|| format!("{name} has committed {end}, but node {node} has {state:?}"))
             })
         };
@@ -116,6 +142,7 @@ impl Simulation {
             let mut segments = host.disk.files(ROOT).into_keys();
             let stray = segments.find(|path| {
                 path.extension().is_some_and(|extension| extension == "log")
+                    && !path.to_string_lossy().contains(".damaged")
                     && !directories.iter().any(|directory| path.starts_with(directory))
             })?;
             Some(format!("node {} still has {}", host.node, stray.display()))

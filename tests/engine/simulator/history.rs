@@ -38,6 +38,7 @@ pub struct State {
     pub end: Offset,
     pub epoch: LeaderEpoch,
     pub leads: bool,
+    pub is_damaged: bool,
 }
 
 impl State {
@@ -49,6 +50,7 @@ impl State {
             end: log.end(),
             epoch: replica.leader_epoch,
             leads: replica.leader().is_some(),
+            is_damaged: log.is_damaged(),
         }
     }
 }

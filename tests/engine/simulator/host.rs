@@ -9,15 +9,16 @@ use corelane::log::LogKey;
 use super::counts::{Activity, Event};
 use super::history::State;
 use super::process::{Process, Setup};
-use super::world::World;
-use crate::sim::{Executor, MemoryDisk, Task};
+use super::rot;
+use super::world::{RESERVE_BYTES, World};
+use crate::sim::{Executor, MemoryDisk, ROOT, Task};
 
 /// Between a task's waking and its running.
 const CPU_DELAY_MICROS_MAX: u64 = 40;
 
 enum Life {
     Down { until: Instant },
-    Recovering(Task<Rc<Process>>),
+    Recovering(Task<Option<Rc<Process>>>),
     Running(Rc<Process>),
 }
 
@@ -39,6 +40,7 @@ pub struct Host {
     cpu_due: Option<Instant>,
     disk_due: Option<Instant>,
     paused_until: Instant,
+    full_until: Option<Instant>,
     /// The longest that a step of the disk takes: as a rule, and until a time.
     disk_micros_max: u64,
     slowness: (u64, Instant),
@@ -66,6 +68,7 @@ impl Host {
             cpu_due: None,
             disk_due: None,
             paused_until: now,
+            full_until: None,
             disk_micros_max: world.among(&[50, 300, 1500]),
             slowness: (0, now),
             seen: Vec::new(),
@@ -86,6 +89,9 @@ impl Host {
 
     /// What it does next, and when.
     pub fn next_turn(&mut self, now: Instant) -> Option<(Instant, Turn)> {
+        if self.full_until.take_if(|until| *until <= now).is_some() {
+            self.disk.limit_bytes(u64::MAX);
+        }
         if let Life::Down { until } = self.life {
             return Some((until, Turn::Start));
         }
@@ -119,7 +125,10 @@ impl Host {
                 self.cpu_due = None;
                 self.executor.step();
                 if let Life::Recovering(task) = &self.life {
-                    let process = task.take()?;
+                    let Some(process) = task.take()? else {
+                        self.kill(self.world.millis(100..300));
+                        return None;
+                    };
                     self.seen = vec![Vec::new(); process.shards.len()];
                     self.life = Life::Running(process);
                 }
@@ -162,6 +171,13 @@ impl Host {
                     continue;
                 }
                 tracing::info!("{}: {state:?}", store[key].identity());
+                if state.is_damaged != old.is_some_and(|old| old.is_damaged) {
+                    world.count(if state.is_damaged {
+                        Event::DamageFound
+                    } else {
+                        Event::DamageGone
+                    });
+                }
                 if old.is_some_and(|old| state.end < old.end) {
                     world.count(Event::Truncations);
                     began = Some(Activity::Truncation);
@@ -207,6 +223,26 @@ impl Host {
         let mut histories = self.world.histories.borrow_mut();
         let own = histories.values_mut().filter(|h| h.partition.replicas.contains(&self.node));
         own.for_each(|history| history.on_loss(self.node));
+    }
+
+    /// False if it found nothing to strike, or another node's disk is the one that rots.
+    pub fn flip_bit(&self) -> bool {
+        if self.world.rotting.get().is_some_and(|node| node != self.node) {
+            return false;
+        }
+        let copy = self.node.0 as usize % 2;
+        let Some(place) = self.world.draw(|random| rot::flip_bit(&self.disk, copy, random)) else {
+            return false;
+        };
+        tracing::info!("flipped {place}");
+        self.world.rotting.set(Some(self.node));
+        true
+    }
+
+    pub fn fill_disk(&mut self, time: Duration) {
+        let free = self.world.among(&[0, 20 << 10, RESERVE_BYTES * 3 / 4, RESERVE_BYTES + 9000]);
+        self.disk.limit_bytes(self.disk.files(ROOT).values().sum::<u64>() + free);
+        self.full_until = Some(self.world.clock.now() + time);
     }
 
     pub fn pause(&mut self, time: Duration) {

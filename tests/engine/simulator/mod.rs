@@ -13,6 +13,7 @@ mod process;
 mod producer;
 mod quorum;
 mod reads;
+mod rot;
 mod simulation;
 mod sweep;
 mod trace;
@@ -23,7 +24,7 @@ use std::ops::Range;
 use self::simulation::simulate;
 use crate::sim::chosen_seeds;
 
-const QUICK_SEEDS: Range<u64> = 0..60;
+const QUICK_SEEDS: Range<u64> = 0..100;
 
 /// Ends the run. Unlike a panic it prints nothing, so a sweep's output stays readable.
 macro_rules! ensure {

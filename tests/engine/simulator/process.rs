@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
+use std::io::ErrorKind;
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use std::time::Duration;
 
 use corelane::config::NodeConfig;
 use corelane::ids::{BrokerEpoch, DirectoryId, NodeId, PartitionId};
-use corelane::log::{ReadError, Storage, TICK, recover};
+use corelane::log::{ReadError, RecoveryError, Storage, TICK, recover};
 use corelane::metadata::{Broker, BrokerStatus, Endpoint, Image, Registration, Response};
 use futures_channel::{mpsc, oneshot};
 use futures_util::StreamExt;
@@ -18,7 +19,7 @@ use futures_util::StreamExt;
 use super::counts::{Activity, Event};
 use super::ensure;
 use super::link::Link;
-use super::world::World;
+use super::world::{RESERVE_BYTES, World};
 use crate::sim::{Executor, MemoryDisk, ROOT, Shard, Task};
 
 const ISR_REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
@@ -63,13 +64,20 @@ fn registration(config: &NodeConfig, directory: DirectoryId, incarnation: u64) -
 }
 
 impl Process {
-    pub async fn start(world: Rc<World>, setup: Setup) -> Rc<Self> {
+    /// `None` if the disk has no room for the recovery.
+    pub async fn start(world: Rc<World>, setup: Setup) -> Option<Rc<Self>> {
         let Setup { node, disk, executor, directory, boot } = setup;
         let (shard_count, incarnation) = (world.among(&[1, 1, 2]), world.draw(|r| r.u64(..)));
         let shard_cores = (0..shard_count).collect();
         let config = Arc::new(NodeConfig { node_id: node, shard_cores, ..(*world.config).clone() });
         let (root, boot, now_ms) = (Path::new(ROOT), boot.to_string(), world.clock.now_ms());
         let recovered = recover(&disk, root, shard_count, incarnation, &boot, now_ms).await;
+        if let Err(RecoveryError::Io(error)) = &recovered
+            && error.kind() == ErrorKind::StorageFull
+        {
+            tracing::info!("cannot start: {error}");
+            return None;
+        }
         ensure!(recovered.is_ok(), "a node recovers", "node {node}: {}", recovered.err().unwrap());
         let recovered = recovered.unwrap();
 
@@ -79,6 +87,7 @@ impl Process {
             let (disk, memory_bytes) = (Rc::new(disk.clone()), config.shard_memory_bytes);
             let (now, now_ms) = (world.clock.now(), world.clock.now_ms());
             let storage = Rc::new(Storage::new(disk, recovered, memory_bytes, now, now_ms));
+            storage.reserve(RESERVE_BYTES);
             let neighbours = (world.network.clone(), world.peers.clone());
             Shard::new((config.clone(), index), storage, executor.clone(), neighbours)
         };
@@ -107,14 +116,21 @@ impl Process {
         executor.spawn(process.clone().follow_controller(registration));
         world.peers.borrow_mut().insert(node, process.shards.clone());
         world.processes.borrow_mut().insert(node, process.clone());
-        process
+        Some(process)
     }
 
     fn check_recovery(&self, suspects: &[PartitionId]) {
         tracing::info!("recovered on {} shards; {} suspect", self.shards.len(), suspects.len());
         self.world.count(Event::Recoveries);
+        let has_lost_track = suspects.contains(&PartitionId::EVERY);
+        if has_lost_track {
+            self.world.count(Event::JournalsSalvaged);
+            let has_cause = self.world.rotting.get() == Some(self.node);
+            ensure!(has_cause, "a node recovers", "node {} has lost journal entries", self.node);
+        }
         for (id, history) in self.world.histories.borrow_mut().iter_mut() {
-            if suspects.contains(id) {
+            let is_hosted = history.partition.replicas.contains(&self.node);
+            if suspects.contains(id) || (has_lost_track && is_hosted) {
                 history.on_loss(self.node);
             }
             let store =
@@ -201,12 +217,8 @@ impl Process {
                 let map_bytes = world.among(&[0, 1 << 20]);
                 match shard.storage.compact(key, map_bytes, futures_lite::future::yield_now).await {
                     Ok(()) => world.count(Event::Compactions),
-                    Err(error) => ensure!(
-                        matches!(error, ReadError::Changed),
-                        "a log can be read",
-                        "node {}: {error}",
-                        self.node
-                    ),
+                    Err(ReadError::Io(error)) if error.kind() == ErrorKind::StorageFull => {}
+                    Err(error) => world.check_read_error(self.node, &error),
                 }
             }
             world.clock.sleep(shard.config.cleaner_backoff).await;

@@ -91,7 +91,12 @@ impl Producer {
             match world.clock.within(next_burst - now, ours.receive()).await {
                 None => {}
                 Some(answer) => match answer? {
-                    (_, Err(error)) => return Some(error),
+                    (_, Err(error)) => {
+                        if error == ResponseError::KafkaStorageError {
+                            world.count(Event::RefusedForRoom);
+                        }
+                        return Some(error);
+                    }
                     (batch, Ok(())) => {
                         heard_at = world.clock.now();
                         self.on_ack(&batch);

@@ -204,8 +204,11 @@ impl World {
     }
 
     /// A node that has lost everything is not trusted even with a partition made since.
-    fn note_losses(&self, image: &Image, Registration { broker, .. }: &Registration) {
-        if image.brokers.get(&broker.id).is_some_and(|old| old.directory != broker.directory) {
+    fn note_losses(&self, image: &Image, registration: &Registration) {
+        let Registration { broker, suspect_partitions, .. } = registration;
+        let is_wiped =
+            image.brokers.get(&broker.id).is_some_and(|old| old.directory != broker.directory);
+        if is_wiped || suspect_partitions.contains(&PartitionId::EVERY) {
             let mut histories = self.histories.borrow_mut();
             let own = histories.values_mut().filter(|h| h.partition.replicas.contains(&broker.id));
             own.for_each(|history| history.is_robbed = true);

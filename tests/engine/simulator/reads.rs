@@ -40,8 +40,7 @@ impl World {
         let records = match read {
             Ok(records) => records,
             Err(error) => {
-                let is_harmless = matches!(error, ReadError::Changed | ReadError::BeforeStart);
-                ensure!(is_harmless, "a log can be read", "node {node}: {error}");
+                self.check_read_error(node, &error);
                 return None;
             }
         };
@@ -49,6 +48,15 @@ impl World {
         let epochs = history.check_read((node, is_binding), from, &records);
         self.counts.borrow_mut().add(Event::BatchesRead, epochs.len());
         Some((records.next, *epochs.last()?))
+    }
+
+    pub fn check_read_error(&self, node: NodeId, error: &ReadError) {
+        let has_cause = match error {
+            ReadError::Changed | ReadError::BeforeStart => true,
+            ReadError::Damaged { .. } => self.rotting.get() == Some(node),
+            ReadError::Io(_) => false,
+        };
+        ensure!(has_cause, "a log can be read", "node {node}: {error}");
     }
 
     /// Reads a whole replica, and returns how far it came.

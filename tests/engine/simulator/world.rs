@@ -22,6 +22,9 @@ use crate::sim::{Clock, Executor, Network, Peers, Shard};
 pub const CONTROLLER: NodeId = NodeId(0);
 pub const CLIENTS: NodeId = NodeId(99);
 
+/// A few journal files.
+pub const RESERVE_BYTES: u64 = 256 << 10;
+
 pub struct World {
     pub nodes: Vec<NodeId>,
     pub config: Arc<NodeConfig>,
@@ -29,6 +32,8 @@ pub struct World {
     pub is_gentle: bool,
     /// The faults have stopped.
     pub is_calm: Cell<bool>,
+    /// The one node whose disk flips bits, once it has.
+    pub rotting: Cell<Option<NodeId>>,
     /// Producers aim at it, so that it finds records on their way.
     pub next_fault: Cell<Instant>,
     pub clock: Rc<Clock>,
@@ -77,6 +82,7 @@ impl World {
             config: Arc::new(draw_config(&mut random)),
             is_gentle: random.u8(..12) == 0,
             is_calm: Cell::new(false),
+            rotting: Cell::new(None),
             next_fault: Cell::new(clock.now() + Duration::from_millis(random.u64(..1500))),
             clock,
             network: Rc::new(network),

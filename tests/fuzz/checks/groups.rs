@@ -117,6 +117,12 @@ impl Host for Log {
     fn random_id(&mut self) -> Uuid {
         Uuid::nil()
     }
+
+    fn spare_bytes(&self) -> usize {
+        usize::MAX
+    }
+
+    fn warn(&self, _: &'static str, _: std::fmt::Arguments<'_>) {}
 }
 
 impl Log {

@@ -134,6 +134,8 @@ fn recover(directory: &Directory, files: &Files, promise: Promise) -> Outcome {
     let is_unharmed = *files == directory.files;
     let promise = if is_unharmed { Promise::Everything } else { promise };
     let mut machine = machine_with(files);
+    // A write at a false position would be sparse on a real disk, and here takes memory.
+    machine.disk.limit_bytes(ALLOCATION_BYTES_MAX as u64);
     let is_accepted = within(ALLOCATION_BYTES_MAX, || {
         if machine.start(SHARDS).is_err() {
             return false;

@@ -1,0 +1,70 @@
+//! Flips one bit on a disk, in any place where the documented limits promise a defence.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use corelane::log::BLOCK_BYTES;
+use fastrand::Rng;
+
+use crate::sim::{MemoryDisk, ROOT};
+
+type Target = (PathBuf, Range<usize>);
+
+/// A journal commit that a power loss would keep.
+struct Commit {
+    place: Target,
+    /// Its shard and its run.
+    journal: (String, u64),
+    entries: Range<u64>,
+    synced: u64,
+}
+
+/// Returns where it struck. Of a checkpoint's two copies it only ever strikes the one numbered `copy`.
+pub fn flip_bit(disk: &MemoryDisk, copy: usize, random: &mut Rng) -> Option<String> {
+    let files = disk.files(ROOT).into_iter().map(|(path, len)| (path, 0..len as usize));
+    let has = |path: &Path, wanted: &str| path.extension().is_some_and(|own| own == wanted);
+    let mut targets: Vec<Target> = match random.u8(..10) {
+        0 => files
+            .filter(|(path, _)| path.starts_with("/checkpoint") && path.extension().is_none())
+            .map(|(path, all)| (path, all.end / 2 * copy..all.end / 2 * (copy + 1)))
+            .collect(),
+        1 => files.filter(|(path, _)| has(path, "idx")).collect(),
+        2..5 => vouched_commits(disk, files.map(|(path, _)| path).filter(|p| has(p, "journal"))),
+        _ => files.filter(|(path, _)| has(path, "log") || has(path, "cleaned")).collect(),
+    };
+    targets.retain(|(_, bytes)| !bytes.is_empty());
+    let (path, bytes) = random.choice(targets)?;
+    // Headers come first, and padding last.
+    let end = random.usize(bytes.start + 1..=bytes.end);
+    let (position, bit) = (random.usize(bytes.start..end), random.u8(..8));
+    disk.flip(&path, position, bit);
+    Some(format!("bit {bit} of byte {position} of {path:?}"))
+}
+
+/// Damage to any other commit looks like a torn write.
+fn vouched_commits(disk: &MemoryDisk, files: impl Iterator<Item = PathBuf>) -> Vec<Target> {
+    let commits: Vec<_> = files.flat_map(|path| commits_in(disk, path)).collect();
+    let is_vouched = |commit: &&Commit| {
+        let vouches = |by: &Commit| by.journal == commit.journal && by.synced >= commit.entries.end;
+        !commit.entries.is_empty() && commits.iter().any(vouches)
+    };
+    commits.iter().filter(is_vouched).map(|commit| commit.place.clone()).collect()
+}
+
+fn commits_in(disk: &MemoryDisk, path: PathBuf) -> Vec<Commit> {
+    let contents = disk.durable_contents(&path);
+    let shard = path.to_string_lossy().split('-').next().unwrap().to_owned();
+    let commit_at = |start: usize| {
+        let bytes = contents[start..].strip_prefix(b"CLJN")?;
+        let word = |at: usize| u32::from_le_bytes(bytes[at..at + 4].try_into().unwrap());
+        let number = |at: usize| u64::from_le_bytes(bytes[at..at + 8].try_into().unwrap());
+        let checked = bytes.get(4..12 + word(8) as usize)?;
+        (crc32c::crc32c(checked) == word(0)).then(|| Commit {
+            place: (path.clone(), start..start + 8 + checked.len()),
+            journal: (shard.clone(), number(12)),
+            entries: number(20)..number(28),
+            synced: number(36),
+        })
+    };
+    (0..contents.len()).step_by(BLOCK_BYTES).filter_map(commit_at).collect()
+}
