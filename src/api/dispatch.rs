@@ -18,8 +18,9 @@ use super::groups::{
 };
 use super::{
     alter_configs, api_versions, create_partitions, create_topics, delete_records, delete_topics,
-    describe_cluster, describe_configs, describe_log_dirs, describe_topic_partitions, fetch,
-    find_coordinator, init_producer_id, list_offsets, metadata, offset_for_leader_epoch, produce,
+    describe_cluster, describe_configs, describe_log_dirs, describe_topic_partitions,
+    elect_leaders, fetch, find_coordinator, init_producer_id, list_offsets, metadata,
+    offset_for_leader_epoch, produce,
 };
 use crate::config::NodeConfig;
 use crate::ids::PartitionId;
@@ -138,6 +139,8 @@ impl Handler for Dispatcher {
             ApiKey::AlterConfigs => call.answer(alter_configs::replace),
             ApiKey::IncrementalAlterConfigs => call.answer(alter_configs::edit),
             ApiKey::CreatePartitions => call.answer(create_partitions::handle),
+            ApiKey::ElectLeaders => call
+                .answer(async move |cx, request| elect_leaders::handle(&shard, cx, request).await),
             ApiKey::DescribeCluster => call.answer(describe_cluster::handle),
             ApiKey::DescribeTopicPartitions => {
                 call.describe(shard, describe_topic_partitions::handle)

@@ -12,6 +12,7 @@ pub mod describe_configs;
 mod describe_log_dirs;
 mod describe_topic_partitions;
 mod dispatch;
+mod elect_leaders;
 #[cfg(test)]
 mod fake;
 mod fetch;

@@ -13,6 +13,7 @@ mod growth;
 mod isr;
 mod moves;
 mod placement;
+mod requested;
 #[cfg(test)]
 mod tests;
 mod topics;
@@ -89,6 +90,9 @@ impl Controller {
                 self.note_log_ends(draft, replica, broker_epoch, logs);
                 Response::Outcomes(Vec::new())
             }
+            Request::ElectLeaders { election, partitions } => Response::Outcomes(
+                partitions.into_iter().map(|id| self.elect(draft, id, election)).collect(),
+            ),
             Request::AllocateProducerIds => {
                 let start = draft.image().next_producer_id;
                 draft.edit().next_producer_id += PRODUCER_ID_BLOCK;

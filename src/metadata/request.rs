@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use kafka_protocol::ResponseError;
 
-use super::Image;
+use super::{Image, Partition};
 use crate::config::Edit;
 use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, Offset, PartitionEpoch, PartitionId, TopicId};
 
@@ -24,6 +24,7 @@ pub enum Request {
     AlterConfigs { changes: Vec<ConfigChange>, validate_only: bool },
     CreatePartitions { topics: Vec<Growth>, validate_only: bool },
     ReportLogEnds { replica: NodeId, broker_epoch: BrokerEpoch, logs: Vec<LogEnd> },
+    ElectLeaders { election: Election, partitions: Vec<PartitionId> },
 }
 
 /// The answer to the [`Request`] of the same name, with results in the order asked.
@@ -34,7 +35,7 @@ pub enum Response {
     /// An accepted proposal's result arrives with the image, as a newer partition epoch.
     AlterIsr(Vec<Result<(), ResponseError>>),
     AllocateProducerIds(Range<i64>),
-    /// To `AlterConfigs` and `CreatePartitions`, and empty to `ReportLogEnds`.
+    /// To `AlterConfigs`, `CreatePartitions` and `ElectLeaders`, and empty to `ReportLogEnds`.
     Outcomes(Vec<Result<(), Refusal>>),
 }
 
@@ -129,6 +130,23 @@ impl IsrProposal {
     /// then says that a leader will not wait to drain.
     pub fn is_withdrawal(&self) -> bool {
         self.isr.is_empty()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Election {
+    /// Of the first replica, if it is in sync.
+    Preferred,
+    /// Of any replica, for a partition that has no leader.
+    Unclean,
+}
+
+impl Election {
+    pub fn is_needed(self, partition: &Partition) -> bool {
+        match self {
+            Self::Preferred => partition.leader != partition.replicas.first().copied(),
+            Self::Unclean => partition.leader.is_none(),
+        }
     }
 }
 

@@ -10,8 +10,8 @@ use super::generated::control_generated as fb;
 use super::metadata::{read_nodes, write_nodes};
 use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, PartitionEpoch, TopicId};
 use crate::metadata::{
-    CreatedTopic, DeletedTopic, IsrProposal, Layout, LogEnd, NewTopic, Refusal, Request, Response,
-    TopicRef,
+    CreatedTopic, DeletedTopic, Election, IsrProposal, Layout, LogEnd, NewTopic, Refusal, Request,
+    Response, TopicRef,
 };
 
 pub(super) fn write_request(b: &mut Builder, request: &Request) -> Body {
@@ -42,6 +42,12 @@ pub(super) fn write_request(b: &mut Builder, request: &Request) -> Body {
             let logs = Some(b.create_vector_from_iter(logs.iter().map(write_log_end)));
             body!(b, ReportLogEnds(fb::ReportLogEndsArgs { replica, broker_epoch, logs }))
         }
+        Request::ElectLeaders { election, partitions } => {
+            let ids = partitions.iter().copied().map(write_partition_id);
+            let (is_unclean, partitions) =
+                (*election == Election::Unclean, Some(b.create_vector_from_iter(ids)));
+            body!(b, ElectLeaders(fb::ElectLeadersArgs { is_unclean, partitions }))
+        }
         Request::AllocateProducerIds => {
             body!(b, AllocateProducerIds(fb::AllocateProducerIdsArgs {}))
         }
@@ -71,6 +77,11 @@ pub(super) fn read_request(e: fb::Envelope) -> Option<Request> {
             replica: NodeId(m.replica()),
             broker_epoch: BrokerEpoch(m.broker_epoch()),
             logs: m.logs().iter().map(read_log_end).collect(),
+        })
+    } else if let Some(m) = e.body_as_elect_leaders() {
+        Some(Request::ElectLeaders {
+            election: if m.is_unclean() { Election::Unclean } else { Election::Preferred },
+            partitions: m.partitions().iter().map(read_partition_id).collect(),
         })
     } else {
         e.body_as_allocate_producer_ids().map(|_| Request::AllocateProducerIds)

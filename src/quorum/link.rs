@@ -104,7 +104,7 @@ fn is_safe_to_repeat(request: &Request) -> bool {
         | Request::ReportLogEnds { .. } => true,
         Request::CreateTopics { validate_only, .. }
         | Request::CreatePartitions { validate_only, .. } => *validate_only,
-        Request::DeleteTopics(_) => false,
+        Request::DeleteTopics(_) | Request::ElectLeaders { .. } => false,
     }
 }
 

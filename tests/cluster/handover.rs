@@ -1,9 +1,12 @@
 //! Leaders, followers and controllers that are replaced without waiting for a timeout.
 
-use kafka_protocol::ResponseError::NotLeaderOrFollower;
+use kafka_protocol::ResponseError::{self, NotLeaderOrFollower};
+use kafka_protocol::messages::ElectLeadersRequest;
+use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
 
 use crate::support::{
-    ALL, BY_NAME, Cluster, Flow, Layout, batch_of, numbered, produce_request, wait_for, wait_until,
+    ALL, BY_NAME, Cluster, Flow, Layout, batch_of, numbered, produce_request, topic_name, wait_for,
+    wait_until,
 };
 
 const STRAGGLERS: &str = "replica.straggler.time.max.ms=500";
@@ -136,8 +139,46 @@ fn leadership_returns_to_the_preferred_replica_without_loss() {
     assert_eq!(cluster.values("orders", 0).len(), written);
 }
 
+/// The outcome for the one partition of `orders`.
+fn elect(cluster: &Cluster, via: i32, election_type: i8) -> Option<ResponseError> {
+    let topic =
+        TopicPartitions::default().with_topic(topic_name("orders")).with_partitions(vec![0]);
+    let request = ElectLeadersRequest::default().with_topic_partitions(Some(vec![topic]));
+    let response = cluster.connect(via).call(2, &request.with_election_type(election_type));
+    ResponseError::try_from_code(
+        response.replica_election_results[0].partition_result[0].error_code,
+    )
+}
+
 #[test]
-fn an_unclean_election_takes_the_longest_log() {
+fn an_operator_moves_leadership_back_once_the_preferred_replica_is_in_sync() {
+    let mut cluster = Layout::separate(2, 1).start();
+    cluster.create_topic_on("orders", &[1, 2], &[]);
+    cluster.stop(1);
+    assert_eq!(elect(&cluster, 2, 0), Some(ResponseError::PreferredLeaderNotAvailable));
+    cluster.start(1);
+    cluster.wait_until_whole("orders");
+    assert_eq!(elect(&cluster, 2, 0), None);
+    assert_eq!(cluster.connect(2).partitions("orders")[0].leader, Some(1));
+    assert_eq!(elect(&cluster, 2, 0), Some(ResponseError::ElectionNotNeeded));
+}
+
+#[test]
+fn an_unclean_election_that_is_enabled_takes_the_longest_log() {
+    check_unclean_election(|cluster| {
+        cluster
+            .run("configs --alter --topic orders --add-config unclean.leader.election.enable=true");
+    });
+}
+
+#[test]
+fn an_unclean_election_that_is_asked_for_takes_the_longest_log() {
+    check_unclean_election(|cluster| {
+        wait_until("every live replica has reported", || elect(cluster, 2, 1).is_none());
+    });
+}
+
+fn check_unclean_election(bring_about: impl Fn(&Cluster)) {
     let mut cluster = Layout::separate(3, 1).start();
     cluster.create_topic_on("orders", &[1, 2, 3], &["min.insync.replicas=1"]);
     let mut leader = cluster.connect_leader("orders", 0);
@@ -151,7 +192,7 @@ fn an_unclean_election_takes_the_longest_log() {
     cluster.kill(1);
     cluster.start(2);
     cluster.start(3);
-    cluster.run("configs --alter --topic orders --add-config unclean.leader.election.enable=true");
+    bring_about(&cluster);
     assert_eq!(cluster.leader("orders", 0), 3);
     assert_eq!(cluster.values("orders", 0), values);
 }

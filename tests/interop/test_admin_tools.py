@@ -155,3 +155,16 @@ def test_log_dirs_shows_every_replica_and_its_size(shared_cluster: Cluster) -> N
         (replica,) = directory["partitions"]
         assert (replica["partition"], replica["offsetLag"]) == ("sized-0", 0)
         assert 100_000 < replica["size"] < 110_000
+
+
+def test_leader_election_returns_partitions_to_their_first_replica(cluster: Cluster) -> None:
+    cluster.create_topic("orders", 3)
+    cluster.stop(1)
+    cluster.start()
+    cluster.wait_until_whole("orders")
+    printed = tool(cluster, "leader-election", "--election-type=preferred", "--all-topic-partitions")
+    assert "Successfully completed leader election (PREFERRED) for partitions orders-" in printed
+    wait_until(
+        "every first replica leads",
+        lambda: all(p.leader == p.replicas[0] for p in cluster.partitions("orders")),
+    )

@@ -178,10 +178,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Admission {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 27;
+pub const ENUM_MAX_BODY: u8 = 28;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 28] = [
+pub const ENUM_VALUES_BODY: [Body; 29] = [
   Body::NONE,
   Body::Identify,
   Body::Identity,
@@ -210,6 +210,7 @@ pub const ENUM_VALUES_BODY: [Body; 28] = [
   Body::Opinion,
   Body::Outlook,
   Body::ReportLogEnds,
+  Body::ElectLeaders,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -245,9 +246,10 @@ impl Body {
   pub const Opinion: Self = Self(25);
   pub const Outlook: Self = Self(26);
   pub const ReportLogEnds: Self = Self(27);
+  pub const ElectLeaders: Self = Self(28);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 27;
+  pub const ENUM_MAX: u8 = 28;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Identify,
@@ -277,6 +279,7 @@ impl Body {
     Self::Opinion,
     Self::Outlook,
     Self::ReportLogEnds,
+    Self::ElectLeaders,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -309,6 +312,7 @@ impl Body {
       Self::Opinion => Some("Opinion"),
       Self::Outlook => Some("Outlook"),
       Self::ReportLogEnds => Some("ReportLogEnds"),
+      Self::ElectLeaders => Some("ElectLeaders"),
       _ => None,
     }
   }
@@ -4930,6 +4934,120 @@ impl ::core::fmt::Debug for CreatePartitions<'_> {
       ds.finish()
   }
 }
+pub enum ElectLeadersOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ElectLeaders<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ElectLeaders<'a> {
+  type Inner = ElectLeaders<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ElectLeaders<'a> {
+  pub const VT_IS_UNCLEAN: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ElectLeaders { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ElectLeadersArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ElectLeaders<'bldr>> {
+    let mut builder = ElectLeadersBuilder::new(_fbb);
+    if let Some(x) = args.partitions { builder.add_partitions(x); }
+    builder.add_is_unclean(args.is_unclean);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn is_unclean(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ElectLeaders::VT_IS_UNCLEAN, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn partitions(&self) -> ::flatbuffers::Vector<'a, PartitionId> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, PartitionId>>>(ElectLeaders::VT_PARTITIONS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ElectLeaders<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<bool>("is_unclean", Self::VT_IS_UNCLEAN, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, PartitionId>>>("partitions", Self::VT_PARTITIONS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ElectLeadersArgs<'a> {
+    pub is_unclean: bool,
+    pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, PartitionId>>>,
+}
+impl<'a> Default for ElectLeadersArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ElectLeadersArgs {
+      is_unclean: false,
+      partitions: None, // required field
+    }
+  }
+}
+
+pub struct ElectLeadersBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ElectLeadersBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_is_unclean(&mut self, is_unclean: bool) {
+    self.fbb_.push_slot::<bool>(ElectLeaders::VT_IS_UNCLEAN, is_unclean, false);
+  }
+  #[inline]
+  pub fn add_partitions(&mut self, partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , PartitionId>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ElectLeaders::VT_PARTITIONS, partitions);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ElectLeadersBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ElectLeadersBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ElectLeaders<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ElectLeaders::VT_PARTITIONS,"partitions");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ElectLeaders<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ElectLeaders");
+      ds.field("is_unclean", &self.is_unclean());
+      ds.field("partitions", &self.partitions());
+      ds.finish()
+  }
+}
 pub enum OutcomesOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -5463,6 +5581,20 @@ impl<'a> Envelope<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_elect_leaders(&self) -> Option<ElectLeaders<'a>> {
+    if self.body_type() == Body::ElectLeaders {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { ElectLeaders::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Envelope<'_> {
@@ -5501,6 +5633,7 @@ impl ::flatbuffers::Verifiable for Envelope<'_> {
           Body::Opinion => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Opinion>>("Body::Opinion", pos),
           Body::Outlook => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Outlook>>("Body::Outlook", pos),
           Body::ReportLogEnds => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReportLogEnds>>("Body::ReportLogEnds", pos),
+          Body::ElectLeaders => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ElectLeaders>>("Body::ElectLeaders", pos),
           _ => Ok(()),
         }
      })?
@@ -5747,6 +5880,13 @@ impl ::core::fmt::Debug for Envelope<'_> {
         },
         Body::ReportLogEnds => {
           if let Some(x) = self.body_as_report_log_ends() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ElectLeaders => {
+          if let Some(x) = self.body_as_elect_leaders() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

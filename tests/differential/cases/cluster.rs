@@ -1,7 +1,9 @@
 //! The requests that describe the cluster.
 
+use kafka_protocol::messages::ElectLeadersRequest;
 use kafka_protocol::messages::describe_log_dirs_request::DescribableLogDirTopic;
 use kafka_protocol::messages::describe_topic_partitions_request::{Cursor, TopicRequest};
+use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::{
     ApiKey, ApiVersionsRequest, DescribeClusterRequest, DescribeLogDirsRequest,
@@ -130,6 +132,28 @@ pub fn describe_topic_partitions(side: &mut Side, version: i16) {
         }
     }
     topics.iter().for_each(|topic| topic.delete(side));
+}
+
+pub fn elect_leaders(side: &mut Side, version: i16) {
+    let topic = Topic::new(side, "a", 2, &[]);
+    let some = |name: &str, partitions: &[i32]| {
+        TopicPartitions::default().with_topic(text(name)).with_partitions(partitions.into())
+    };
+    let cases = [
+        ("all topics", None),
+        ("no topics", Some(vec![])),
+        ("no partitions", Some(vec![some(&topic.name, &[])])),
+        ("some partitions", Some(vec![some(&topic.name, &[1, 1, 9, -1])])),
+        ("missing topics", Some(vec![some("missing", &[0]), some("not legal!", &[0])])),
+    ];
+    for (case, topics) in cases {
+        let request = ElectLeadersRequest::default().with_topic_partitions(topics);
+        for kind in [0, 1, 2].into_iter().filter(|&kind| version >= 1 || kind == 0) {
+            let request = request.clone().with_election_type(kind);
+            side.call(&format!("{case}, type {kind}"), version, &request);
+        }
+    }
+    topic.delete(side);
 }
 
 pub fn describe_log_dirs(side: &mut Side, version: i16) {

@@ -28,6 +28,7 @@ const SCENARIOS: &[(ApiKey, &str, Scenario)] = &[
     (DescribeCluster, "cluster", cluster::describe_cluster),
     (DescribeTopicPartitions, "pages", cluster::describe_topic_partitions),
     (DescribeLogDirs, "dirs", cluster::describe_log_dirs),
+    (ElectLeaders, "elect", cluster::elect_leaders),
     (Metadata, "auto", cluster::auto_creation),
     (FindCoordinator, "find", groups::find_coordinator),
     (ListGroups, "list", groups::list),

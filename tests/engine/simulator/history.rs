@@ -152,9 +152,12 @@ impl History {
         let old = std::mem::replace(&mut self.partition, new.clone());
         let allows_unclean = is_set(topic, "unclean.leader.election.enable", "true");
         let was_complete = |node| old.isr.contains(&node) || old.eligible.contains(&node);
+        // One entry may elect a leader and fence it.
+        let mut elected =
+            new.leader.iter().chain(new.eligible.iter().filter(|_| old.leader.is_none()));
         let is_unclean = (std::mem::replace(&mut self.allows_unclean, allows_unclean)
             || allows_unclean)
-            && new.leader.is_some_and(|leader| !was_complete(leader));
+            && elected.any(|&node| !was_complete(node));
         if is_unclean {
             self.forgive(new.leader_epoch);
         }

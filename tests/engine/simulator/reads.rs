@@ -81,7 +81,10 @@ impl History {
         for (header, bytes) in records.parts.iter().flat_map(|part| batches(part)) {
             let (base, epoch) = (header.base_offset(), header.leader_epoch());
             let original = self.written.get(&(epoch, base));
+            // A repair ends its segment with an empty batch where the leader has compacted the last.
+            let is_filler = header.record_count() == 0 && header.last_offset() == base;
             let dropped = original.and_then(|batch| dropped_from(batch, header, bytes));
+            let dropped = dropped.or((is_filler && checksum_holds(bytes)).then(|| vec![base]));
             ensure!(
                 dropped.is_some() && (epochs.is_empty() || base >= next),
                 "what is read is what was produced",

@@ -261,6 +261,7 @@ fn requests() -> Vec<Request> {
         Request::ReportLogEnds { replica: NodeId(2), broker_epoch, logs },
         Request::AlterConfigs { changes: changes.into(), validate_only },
         Request::CreatePartitions { topics: vec![growth], validate_only },
+        Request::ElectLeaders { election: Election::Unclean, partitions: vec![PARTITION; 2] },
     ]
 }
 

@@ -217,6 +217,13 @@ fn sample(key: ApiKey, version: i16) -> (Bytes, Read) {
                 .with_assignments(Some(vec![assignment.with_broker_ids(two()); 2]));
             guarded(CreatePartitionsRequest::default().with_topics(vec![topic; 2]), version)
         }
+        ApiKey::ElectLeaders => {
+            let topic = elect_leaders_request::TopicPartitions::default().with_partitions(two());
+            guarded(
+                ElectLeadersRequest::default().with_topic_partitions(Some(vec![topic; 2])),
+                version,
+            )
+        }
         ApiKey::DescribeCluster => guarded(DescribeClusterRequest::default(), version),
         ApiKey::DescribeTopicPartitions => {
             guarded(DescribeTopicPartitionsRequest::default().with_topics(two()), version)
