@@ -28,6 +28,7 @@ pub struct NodeConfig {
     /// Never empty.
     pub shard_cores: Vec<usize>,
     pub shard_memory_bytes: usize,
+    pub shard_spin: Duration,
     pub socket_request_max_bytes: usize,
     pub fetch_max_bytes: usize,
     pub fetch_session_slots: usize,
@@ -98,6 +99,7 @@ impl NodeConfig {
             rack: settings.optional("broker.rack"),
             shard_cores: shard_cores(&settings)?,
             shard_memory_bytes: settings.get("shard.memory.bytes"),
+            shard_spin: Duration::from_micros(settings.get("shard.spin.us")),
             socket_request_max_bytes: settings.get("socket.request.max.bytes"),
             fetch_max_bytes: settings.get("fetch.max.bytes"),
             fetch_session_slots: settings.get("max.incremental.fetch.session.cache.slots"),

@@ -118,6 +118,14 @@ pub const KEYS: &[Key] = &[
               needed. [limits.md](limits.md#memory) divides it.",
     },
     Key {
+        name: "shard.spin.us",
+        topic_name: None,
+        kind: Int(0, 1_000_000),
+        default: Value("0"),
+        doc: "How long an idle shard polls before it sleeps. It saves a wake-up and costs that much \
+              CPU each time, so set it only where the shards have their cores to themselves.",
+    },
+    Key {
         name: "socket.request.max.bytes",
         topic_name: None,
         kind: Int(1, i32::MAX),

@@ -170,7 +170,7 @@ impl Storage {
         let mut store = self.store();
         store.seal_all();
         let ticket = store.journal.want_sync();
-        store.journal.bytes_since_checkpoint = 0;
+        (store.journal.replay_from, store.journal.bytes_since_checkpoint) = (ticket, 0);
         store.prune_turns();
         let logs: Vec<_> = store.logs().map(|(_, log)| (&log.state, log.last_block())).collect();
         let has_lost_track = store.has_lost_track;

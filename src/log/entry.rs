@@ -61,6 +61,20 @@ pub(super) enum Entry {
         with: Replacement,
         producers: Producers,
     },
+    /// From here on, the log's last block may be rewritten, and torn, with no later entry to say so.
+    Bypass {
+        log: LogName,
+    },
+    /// As `Append`, for batches that are synced in their segment with all that precedes them there.
+    Placed {
+        log: LogName,
+        segment: Offset,
+        position: u64,
+        high_watermark: Offset,
+        headers: Vec<u8>,
+        /// The segment's partial block after them.
+        last_block: Vec<u8>,
+    },
 }
 
 impl Entry {
@@ -72,6 +86,8 @@ impl Entry {
             | Self::Delete { log }
             | Self::Relax { log }
             | Self::Roll { log }
+            | Self::Bypass { log }
+            | Self::Placed { log, .. }
             | Self::AdvanceStart { log, .. }
             | Self::Restart { log, .. }
             | Self::Replace { log, .. }

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
+use super::bypass;
 use super::disk::{
     File, Mode, block_start, is_out_of_descriptors, is_out_of_space, rename_if_there, write_padded,
 };
@@ -44,6 +45,9 @@ const CACHE_TIME: Duration = Duration::from_secs(2);
 
 pub(super) struct FlushQueue {
     memory_bytes: usize,
+    pub bypass_bytes_min: usize,
+    /// Logs with runs that the journal waits for.
+    urgent: Vec<LogKey>,
     /// Logs to flush as soon as the journal allows.
     due: VecDeque<LogKey>,
     /// Logs with unflushed runs, longest waiting first.
@@ -67,6 +71,8 @@ impl FlushQueue {
     pub fn new(memory_bytes: usize) -> Self {
         Self {
             memory_bytes,
+            bypass_bytes_min: bypass::run_bytes_min(memory_bytes),
+            urgent: Vec::new(),
             due: VecDeque::new(),
             turns: VecDeque::new(),
             stalled: Vec::new(),
@@ -100,6 +106,17 @@ impl FlushQueue {
         }
     }
 
+    pub fn make_urgent(&mut self, key: LogKey) {
+        if !self.urgent.contains(&key) {
+            self.urgent.push(key);
+        }
+        self.work.raise();
+    }
+
+    pub fn is_stalled(&self, key: LogKey) -> bool {
+        self.stalled.contains(&key)
+    }
+
     pub fn waiting_logs(&self) -> usize {
         self.turns.len()
     }
@@ -122,7 +139,7 @@ impl FlushQueue {
     }
 
     pub fn wake_if_wanted(&mut self) {
-        if !self.due.is_empty() || self.is_over_allowance() {
+        if !self.urgent.is_empty() || !self.due.is_empty() || self.is_over_allowance() {
             self.work.raise();
         }
     }
@@ -133,6 +150,8 @@ enum Step {
     Write {
         last_block: Vec<u8>,
         runs: Vec<Run>,
+        /// Some of them bypass the journal.
+        must_sync: bool,
     },
     Files(FileWork),
 }
@@ -149,13 +168,14 @@ fn next_step(log: &Log, synced: Ticket) -> Option<Step> {
     let first = log.tail.unflushed().next();
     let next_work = log.flushing.work.front();
     if let Some((ticket, work)) = next_work
-        && first.is_none_or(|run| *ticket <= run.ticket)
+        && first.is_none_or(|run| *ticket < run.ticket)
     {
         // A compaction must stop writing to the directory before that can go.
         let must_wait = matches!(work, FileWork::RemoveLog) && log.is_compacting;
         return (*ticket < synced && !must_wait).then(|| Step::Files(work.clone()));
     }
-    let below = next_work.map_or(synced, |&(ticket, _)| ticket.min(synced));
+    let writable = log.flushing.bypass.writable_below(synced);
+    let below = next_work.map_or(writable, |&(ticket, _)| writable.min(ticket + 1));
     let mut bytes = 0;
     let fits = |run: &&Run| {
         let has_room = bytes < WRITE_BYTES_MAX;
@@ -165,11 +185,23 @@ fn next_step(log: &Log, synced: Ticket) -> Option<Step> {
     let runs: Vec<Run> = log.tail.unflushed().take_while(fits).cloned().collect();
     let starts_segment = runs.first()?.position == 0;
     let last_block = if starts_segment { Vec::new() } else { log.tail.last_block.clone() };
-    Some(Step::Write { last_block, runs })
+    let must_sync = log.flushing.bypass.holds_any_through(runs.last()?.ticket);
+    Some(Step::Write { last_block, runs, must_sync })
 }
 
 impl Store {
+    fn next_urgent_job(&mut self) -> Option<Job> {
+        let mut urgent = std::mem::take(&mut self.flush.urgent);
+        urgent.retain(|&key| self.get(key).is_some_and(|log| log.flushing.bypass.holds_any()));
+        let job = urgent.iter().find_map(|&key| self.start_job(key));
+        self.flush.urgent = urgent;
+        job
+    }
+
     fn next_job(&mut self) -> Option<Job> {
+        if let Some(job) = self.next_urgent_job() {
+            return Some(job);
+        }
         if self.flush.in_flight_bytes >= IN_FLIGHT_BYTES_MAX {
             return None;
         }
@@ -221,6 +253,15 @@ impl Store {
     fn finish_job(&mut self, job: Job, outcome: Outcome) {
         let now = self.now;
         self.progress.raise();
+        match &job.step {
+            _ if outcome == Outcome::Stalled => self.release_held(job.key),
+            Step::Write { runs, must_sync: true, .. }
+                if self[job.key].generation == job.generation =>
+            {
+                self.place_held(job.key, runs.len());
+            }
+            _ => {}
+        }
         let (log, queue) = self.with_queue(job.key).expect("a log outlives its job");
         queue.in_flight_bytes -= job.bytes;
         if outcome == Outcome::Stalled {
@@ -343,13 +384,20 @@ impl Storage {
     async fn run_job(&self, job: &Job) -> io::Result<Outcome> {
         let directory = self.layout.partition(self.store()[job.key].identity());
         match &job.step {
-            Step::Write { last_block, runs } => {
+            Step::Write { last_block, runs, must_sync } => {
                 let opened = self.open_segment(job.key, &directory, runs[0].segment).await;
                 let Some(file) = opened? else { return Ok(Outcome::Stalled) };
                 let parts =
                     [&last_block[..]].into_iter().chain(runs.iter().map(|run| &run.bytes[..]));
                 write_padded(&file, block_start(runs[0].position), parts).await?;
-                self.list_unsynced(job.key, runs[0].segment, file, runs[0].position == 0);
+                self.list_unsynced(job.key, runs[0].segment, file.clone(), runs[0].position == 0);
+                if *must_sync {
+                    // Whatever its cause, a failed sync must not pass for something to try again.
+                    file.sync().await.map_err(io::Error::other)?;
+                    if !self.sync_name(job.key, &directory, runs[0].segment).await? {
+                        return Ok(Outcome::Stalled);
+                    }
+                }
             }
             Step::Files(FileWork::Trim { segment, bytes }) => {
                 let opened = self.open_segment(job.key, &directory, *segment).await;
@@ -388,7 +436,9 @@ impl Storage {
 
     /// The segment's name now stands for another file, or for none.
     fn note_name_change(&self, key: LogKey, base: Offset) {
-        self.store()[key].flushing.open.take_if(|(open, _)| *open == base);
+        let flushing = &mut self.store()[key].flushing;
+        flushing.open.take_if(|(open, _)| *open == base);
+        flushing.bypass.named.take_if(|named| *named == base);
     }
 
     /// Opens a segment for writing. `None` means "later": its directory is still an older

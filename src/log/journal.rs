@@ -1,11 +1,12 @@
 //! The entries that wait for the next commit, and how far the journal has come.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 
 use bytes::Bytes;
 use zerocopy::IntoBytes;
 
+use super::checkpoint::encode;
 use super::disk::BLOCK_BYTES;
 use super::entry::{Entry, Ticket};
 use super::frame::{self, CommitHeader, Envelope, JOURNAL_MAGIC};
@@ -50,6 +51,10 @@ pub(super) struct Commit {
 pub(super) struct Journal {
     queue: VecDeque<Queued>,
     encoded: Vec<u8>,
+    /// Entries that wait for their [bypass](super::bypass), and so keep all later ones waiting.
+    held: BTreeSet<Ticket>,
+    /// Where the latest checkpoint has replay start, once it is written.
+    pub replay_from: Ticket,
     /// Entries below this have been written.
     pub issued: Ticket,
     pub synced: Ticket,
@@ -86,12 +91,33 @@ impl Journal {
         self.sync_wanted
     }
 
+    pub fn hold_next(&mut self) -> Ticket {
+        self.held.insert(self.next_ticket());
+        self.next_ticket()
+    }
+
+    /// Lets a held entry be committed, or `instead` in its place.
+    pub fn release(&mut self, ticket: Ticket, instead: Option<&Entry>) {
+        self.held.remove(&ticket);
+        if let Some(entry) = instead {
+            let queued = &mut self.queue[(ticket - self.issued) as usize];
+            queued.entry.end = queued.entry.start;
+            queued.batches = encode(entry).into();
+        }
+        self.work.raise();
+    }
+
+    /// Entries below this are not held.
+    fn ready_end(&self) -> Ticket {
+        self.held.first().copied().unwrap_or(self.next_ticket())
+    }
+
     pub fn has_entries(&self) -> bool {
-        !self.queue.is_empty()
+        self.issued < self.ready_end()
     }
 
     pub fn owes_sync(&self) -> bool {
-        self.synced < self.sync_wanted
+        self.synced < self.sync_wanted.min(self.ready_end())
     }
 
     pub fn tick(&mut self) {
@@ -107,7 +133,7 @@ impl Journal {
     /// Takes entries until the frame would pass `bytes_max`, but at least one.
     pub fn plan(&self, bytes_max: usize) -> Commit {
         let (mut count, mut bytes) = (0, HEADER_BYTES);
-        for queued in &self.queue {
+        for queued in self.queue.range(..(self.ready_end() - self.issued) as usize) {
             if count > 0 && bytes + queued.len() > bytes_max {
                 break;
             }

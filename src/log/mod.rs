@@ -4,6 +4,7 @@
 //! the tasks of [`Storage`] commit tails to the journal, flush them to segments, and checkpoint,
 //! through the [`Disk`] trait alone.
 
+mod bypass;
 mod checkpoint;
 mod commit;
 mod compaction;

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use super::bypass::Bypass;
 use super::disk::File;
 use super::entry::Ticket;
 use super::epochs::{EpochEnd, Epochs};
@@ -83,6 +84,7 @@ pub(super) struct Flushing {
     /// It is among those that count as keeping one open.
     pub is_listed_open: bool,
     pub directory_changed: bool,
+    pub bypass: Bypass,
 }
 
 pub struct Log {

@@ -13,7 +13,7 @@ use super::recovery::RecoveryError;
 use super::salvage::entries_around_bad_batches;
 use super::state::{Identity, LogState};
 use crate::ids::Offset;
-use crate::wire::batch::batches;
+use crate::wire::batch::{BatchHeader, HEADER_BYTES, batches};
 
 /// Bytes that belong at one place of a segment. Unless the journal is damaged, a segment's pieces
 /// start on a block and leave no gap.
@@ -127,6 +127,12 @@ impl Replayed {
                 log.append(Piece { segment, position, bytes: batches }, now_ms)?;
                 log.state.high_watermark = high_watermark.min(log.state.end);
             }
+            Entry::Bypass { log } => self.logs.get_mut(&log)?.guard_last_block(),
+            Entry::Placed { log, segment, position, high_watermark, headers, last_block } => {
+                let log = self.logs.get_mut(&log)?;
+                log.place((segment, position), &headers, last_block, now_ms)?;
+                log.state.high_watermark = high_watermark.min(log.state.end);
+            }
             Entry::Truncate { log, cut } => self.logs.get_mut(&log)?.truncate(cut)?,
             Entry::Delete { log } => self.deleted.push(self.logs.remove(&log)?.state.identity),
             Entry::Relax { log } => self.logs.get_mut(&log)?.state.relaxed = true,
@@ -178,15 +184,38 @@ impl ReplayedLog {
         });
     }
 
+    pub fn guard_last_block(&mut self) {
+        if self.pieces.is_empty() {
+            self.restore_last_block();
+        }
+    }
+
+    /// Accounts for batches that their segment has already.
+    fn place(
+        &mut self,
+        place: (Offset, u64),
+        headers: &[u8],
+        last_block: Vec<u8>,
+        now_ms: i64,
+    ) -> Option<()> {
+        (place == (self.state.active().base, self.state.active().bytes)).then_some(())?;
+        for header in headers.chunks(HEADER_BYTES) {
+            self.state.observe(BatchHeader::peek(header)?, now_ms);
+        }
+        (last_block.len() as u64 == self.state.active().bytes % BLOCK_BYTES as u64).then_some(())?;
+        self.forget_pieces(&[place.0]);
+        self.last_block = last_block;
+        self.restore_last_block();
+        Some(())
+    }
+
     /// The files of these `segments` may be gone or replaced already.
     fn forget_pieces(&mut self, segments: &[Offset]) {
         self.pieces.retain(|piece| segments.binary_search(&piece.segment).is_err());
     }
 
     pub fn append(&mut self, piece: Piece, now_ms: i64) -> Option<()> {
-        if self.pieces.is_empty() {
-            self.restore_last_block();
-        }
+        self.guard_last_block();
         let active = self.state.active();
         if (piece.segment, piece.position) != (active.base, active.bytes) {
             return None;

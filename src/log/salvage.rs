@@ -8,6 +8,7 @@ use bytes::Bytes;
 use super::entry::Entry;
 use super::frames::Frame;
 use super::replay::{Piece, Replayed, ReplayedLog, Trust};
+use crate::ids::Offset;
 use crate::wire::batch::{BatchHeader, batches, checksum_holds};
 
 /// The entries of a damaged frame, if damage within batches explains its checksum.
@@ -44,6 +45,13 @@ impl Replayed {
             return;
         }
         let Some(log) = self.logs.get_mut(&name) else { return self.lose_track() };
+        if let (Entry::Placed { segment, position, headers, .. }, Trust::Unsure) =
+            (&entry, log.trust)
+            && let Some(first) = BatchHeader::peek(headers)
+            && log.bridge((*segment, *position), first).is_some()
+        {
+            log.trust = Trust::Sure;
+        }
         let fits = match (entry, log.trust) {
             (_, Trust::Ended) => return,
             (Entry::Append { segment, position, .. }, _) => {
@@ -52,6 +60,7 @@ impl Replayed {
             (entry, Trust::Sure) | (entry @ (Entry::Relax { .. } | Entry::Restart { .. }), _) => {
                 self.apply(entry, bytes, now_ms)
             }
+            (entry @ Entry::Bypass { .. }, _) => self.apply(entry, bytes, now_ms),
             // The next append tells where the segment ended.
             (Entry::Roll { .. }, _) => Some(()),
             (entry @ Entry::AdvanceStart { start, .. }, _) if start <= log.state.end => {
@@ -72,7 +81,7 @@ impl ReplayedLog {
     fn salvage(&mut self, piece: Piece, now_ms: i64) -> Option<()> {
         let first = *BatchHeader::peek(&piece.bytes)?;
         if self.trust == Trust::Unsure {
-            self.bridge(&piece, &first)?;
+            self.bridge((piece.segment, piece.position), &first)?;
             self.trust = Trust::Sure;
         }
         let (mut rest, segment) = (piece.bytes, piece.segment);
@@ -94,23 +103,21 @@ impl ReplayedLog {
         Some(())
     }
 
-    /// Makes a hole of the appends that were lost before `piece`. Within one epoch a log is never
+    /// Makes a hole of the appends that were lost before this place. Within one epoch a log is never
     /// cut, so nothing else can have been lost.
-    fn bridge(&mut self, piece: &Piece, first: &BatchHeader) -> Option<()> {
+    fn bridge(&mut self, (segment, position): (Offset, u64), first: &BatchHeader) -> Option<()> {
         let (base, end) = (first.base_offset(), self.state.end);
-        if piece.segment == end && piece.segment > self.state.active().base {
+        if segment == end && segment > self.state.active().base {
             self.roll();
         }
         let active = self.state.active();
-        let missing = piece.position.checked_sub(active.bytes)?;
+        let missing = position.checked_sub(active.bytes)?;
         let is_same_epoch = self.state.epochs.last() == Some(first.leader_epoch());
-        if piece.segment != active.base || (missing > 0 && !(base > end && is_same_epoch)) {
+        if segment != active.base || (missing > 0 && !(base > end && is_same_epoch)) {
             return None;
         }
         if missing > 0 {
-            if self.pieces.is_empty() {
-                self.restore_last_block();
-            }
+            self.guard_last_block();
             self.state.observe_hole(missing, base);
         }
         Some(())

@@ -45,6 +45,7 @@ pub struct Store {
     pub(super) flush: FlushQueue,
     pub(super) space: Space,
     pub(super) mending: Mending,
+    pub(super) bypassed_bytes: u64,
     /// Recovery lost journal entries, and the controller has yet to hear of it.
     pub(super) has_lost_track: bool,
     /// Raised whenever a sync or a flush completes.
@@ -80,6 +81,7 @@ impl Store {
             flush: FlushQueue::new(memory_bytes),
             space: Space::new(1),
             mending: Mending::default(),
+            bypassed_bytes: 0,
             has_lost_track: false,
             progress: Signal::default(),
             now,
@@ -170,12 +172,15 @@ impl Store {
         }
         self.space.allowance -= batch.len() as i64;
         let now_ms = self.now_ms;
-        let log = &mut self[key];
+        let log = &mut self.logs[key.slot()].1;
         let copy = log.tail.push(batch);
         stamp(copy);
         let header = BatchHeader::peek(copy).expect("the batch was validated");
         assert!(header.base_offset() >= log.state.end, "offsets only rise");
         log.state.observe(header, now_ms);
+        if log.tail.open_bytes() >= self.flush.bypass_bytes_min {
+            self.seal(key);
+        }
     }
 
     /// Closes the active segment, unless it is empty.
@@ -232,6 +237,11 @@ impl Store {
             self.journal.want_sync();
         }
 
+        if log.tail.open_bytes() >= self.flush.bypass_bytes_min && !self.flush.is_stalled(key) {
+            self.hold_next_run(key);
+        }
+
+        let log = &mut self.logs[key.slot()].1;
         let bytes = log.tail.take_open();
         let segment = log.state.active().base;
         let position = log.state.active().bytes - bytes.len() as u64;
@@ -304,6 +314,7 @@ impl Store {
     }
 
     fn drop_tail(&mut self, key: LogKey, last_block: Vec<u8>) {
+        self.release_held(key);
         let log = &mut self[key];
         log.generation += 1;
         let mut tail = std::mem::replace(&mut log.tail, Tail::with_last_block(last_block));

@@ -41,6 +41,8 @@ impl Shard {
         ] {
             counter!(name, &labels).absolute(count.0.get());
         }
+        let bypassed_bytes = self.storage.store().bypassed_bytes();
+        counter!("corelane_journal_bypassed_bytes_total", &labels).absolute(bypassed_bytes);
         let replicas = self.replicas();
         let leaders = || replicas.iter().filter_map(|(_, replica)| replica.leader());
         for (name, value) in [

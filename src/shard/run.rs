@@ -76,6 +76,7 @@ pub fn recover(
 /// Starts the shard on its core. Its thread lasts until the process ends.
 pub fn spawn(setup: Setup, exit: Exit) -> Result<()> {
     let (index, core) = (setup.index, setup.config.shard_cores[setup.index]);
+    let spin = setup.config.shard_spin;
     let (has_started, started) = std::sync::mpsc::channel();
     let work = move || async move {
         let _ = has_started.send(());
@@ -84,8 +85,8 @@ pub fn spawn(setup: Setup, exit: Exit) -> Result<()> {
         std::future::pending::<()>().await;
     };
     let failed = |error| anyhow!("cannot start shard {index} on core {core}: {error}");
-    let thread =
-        executor(Placement::Fixed(core), &format!("shard-{index}")).spawn(work).map_err(failed)?;
+    let builder = executor(Placement::Fixed(core), &format!("shard-{index}"));
+    let thread = builder.spin_before_park(spin).spawn(work).map_err(failed)?;
     if started.recv().is_err() {
         thread.join().map_err(failed)?;
     }

@@ -32,6 +32,7 @@ kinds!(Event {
     Compactions,
     LogStartsRaised,
     TopicsDeleted,
+    BypassedBytes,
     Recoveries,
     /// Recoveries that could not read a commit of the journal.
     JournalsSalvaged,

@@ -201,6 +201,10 @@ impl Host {
     /// `kill -9`. It starts again after `downtime`.
     pub fn kill(&mut self, downtime: Duration) {
         let (world, now) = (&self.world, self.world.clock.now());
+        for shard in self.process().iter().flat_map(|process| &process.shards) {
+            let bytes = shard.storage.store().bypassed_bytes() as usize;
+            world.counts.borrow_mut().add(Event::BypassedBytes, bytes);
+        }
         world.listening.borrow_mut().remove(&self.node);
         world.peers.borrow_mut().remove(&self.node);
         world.processes.borrow_mut().remove(&self.node);
