@@ -6,10 +6,11 @@ use kafka_protocol::ResponseError::{
     ElectionNotNeeded, InvalidRequest, PreferredLeaderNotAvailable, RequestTimedOut,
     UnknownTopicOrPartition,
 };
+use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
 use kafka_protocol::messages::elect_leaders_response::{PartitionResult, ReplicaElectionResult};
 use kafka_protocol::messages::{ElectLeadersRequest, ElectLeadersResponse, TopicName};
 
-use super::context::{Context, code_and_message, refusal};
+use super::context::{Context, Mentions, code_and_message, refusal};
 use crate::ids::PartitionId;
 use crate::metadata::{Election, Image, Refusal, Request};
 use crate::shard::{Shard, sleep_until};
@@ -24,7 +25,12 @@ pub async fn handle(
     let deadline = Instant::now() + Duration::from_millis(request.timeout_ms.max(0) as u64);
     let (image, names_all) = (cx.broker.image(), request.topic_partitions.is_none());
     let named = request.topic_partitions.map(|topics| {
-        topics.into_iter().map(|topic| (topic.topic, topic.partitions)).collect::<Wanted>()
+        let mut mentions = Mentions::default();
+        let admit = |mut topic: TopicPartitions| {
+            topic.partitions.retain(|&index| mentions.admit((topic.topic.clone(), index)));
+            (topic.topic, topic.partitions)
+        };
+        topics.into_iter().map(admit).collect::<Wanted>()
     });
     let election = match request.election_type {
         0 => Election::Preferred,

@@ -38,6 +38,10 @@ impl Epochs {
         self.starts.binary_search_by_key(&offset, |&(_, start)| start).is_ok()
     }
 
+    pub fn first(&self) -> Option<LeaderEpoch> {
+        self.starts.first().map(|&(epoch, _)| LeaderEpoch(epoch))
+    }
+
     pub fn last(&self) -> Option<LeaderEpoch> {
         self.starts.last().map(|&(epoch, _)| LeaderEpoch(epoch))
     }

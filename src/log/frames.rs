@@ -54,13 +54,14 @@ async fn first_header(disk: &dyn Disk, path: &Path) -> std::io::Result<Option<Co
     Ok(body.and_then(|body| Some(CommitHeader::read_from_prefix(body).ok()?.0)))
 }
 
-/// Every frame of `run` that reaches past entry `from`, in order.
+/// Every frame of `run` that reaches past entry `from`, in order, and the files that may hold more
+/// in blocks that cannot be read.
 pub(super) async fn read_frames(
     disk: &dyn Disk,
     files: &[(PathBuf, u64)],
     run: u64,
     from: Ticket,
-) -> std::io::Result<Vec<Frame>> {
+) -> std::io::Result<(Vec<Frame>, Vec<PathBuf>)> {
     let headers = stream::iter(files).map(|(path, _)| first_header(disk, path));
     let headers: Vec<_> = headers.buffered(CONCURRENT_FILES).try_collect().await?;
     let starts = headers.iter().flatten().filter(|header| header.run == run);
@@ -71,22 +72,27 @@ pub(super) async fn read_frames(
         header.is_none_or(|header| header.run == run && header.first_ticket >= oldest_live)
     });
     let reads = stream::iter(live).map(|(file, _)| read_file(disk, file, run));
-    let mut frames: Vec<Frame> = reads.buffered(CONCURRENT_FILES).try_concat().await?;
+    let read: Vec<_> = reads.buffered(CONCURRENT_FILES).try_collect().await?;
+    let unreadable = read.iter().filter_map(|(_, path)| path.clone()).collect();
+    let mut frames: Vec<Frame> = read.into_iter().flat_map(|(frames, _)| frames).collect();
     frames.retain(|frame| frame.end > from);
     frames.sort_by_key(|frame| (frame.first, !frame.is_intact, frame.end));
-    Ok(frames)
+    Ok((frames, unreadable))
 }
 
+/// Also returns the path if some of the file cannot be read.
 async fn read_file(
     disk: &dyn Disk,
     (path, len): &(PathBuf, u64),
     run: u64,
-) -> std::io::Result<Vec<Frame>> {
+) -> std::io::Result<(Vec<Frame>, Option<PathBuf>)> {
     let (file, len) = (disk.open(path, Mode::Read).await?, *len as usize);
     let (mut frames, mut position, mut rest) = (Vec::new(), 0, Bytes::new());
+    let mut is_whole = true;
     while position < len {
         if rest.is_empty() {
             rest = read_readable(&file, position as u64, len - position).await?;
+            is_whole &= rest.len() == len - position;
         }
         let mut frame_bytes = BLOCK_BYTES;
         if let Some((header, body)) = frame::peek_commit(&rest, run) {
@@ -107,5 +113,5 @@ async fn read_file(
         rest.advance(frame_bytes.min(rest.len()));
         position += frame_bytes;
     }
-    Ok(frames)
+    Ok((frames, (!is_whole).then(|| path.clone())))
 }

@@ -18,7 +18,7 @@ use super::disk::{Disk, Mode, ensure_dir, is_out_of_space, read_readable};
 use super::entry::Ticket;
 use super::frame::{self, CHECKPOINT_MAGIC, FORMAT_VERSION};
 use super::frames::read_frames;
-use super::layout::{Layout, is_partition_name, parse_journal_name, parse_segment_name};
+use super::layout::{Layout, is_partition_name, parse_journal_name};
 use super::replay::{Replayed, Trust, replay};
 use super::state::Identity;
 use super::tidy::Tidier;
@@ -285,8 +285,14 @@ impl Recovery<'_> {
         for (path, _) in &files {
             self.disk.open(path, Mode::Write).await?.sync().await?;
         }
-        let frames = read_frames(self.disk, &files, run, from).await?;
-        let replayed = replay(frames, from, logs, now_ms)?;
+        let (frames, unreadable) = read_frames(self.disk, &files, run, from).await?;
+        let mut replayed = replay(frames, from, logs, now_ms)?;
+        // Nothing tells whether such a block held the last commits.
+        for path in unreadable {
+            replayed.faults.push(format!("{path:?}: the disk cannot read all of it"));
+            replayed.damaged_files.push(path);
+            replayed.lose_track();
+        }
         self.has_lost_track |= replayed.has_lost_track;
         self.damaged_files.extend(replayed.damaged_files.iter().cloned());
         let live = replayed.logs.values().map(|log| &log.state.identity);
@@ -303,11 +309,17 @@ impl Recovery<'_> {
             let path = self.layout.root.join(&name);
             if self.owners.contains_key(&name) {
                 deleted.extend((!live.contains(&name)).then_some(path));
-            } else if is_partition_name(&name) && self.holds_segments(&path).await {
-                if !tidier.keeps_surplus {
+            } else if is_partition_name(&name)
+                && let Ok(files) = self.disk.list(&path).await
+            {
+                // Left where it is, it would keep a partition of its name from ever being flushed.
+                if files.is_empty() {
+                    deleted.push(path);
+                } else if tidier.keeps_surplus {
+                    tidier.set_aside(&path).await?;
+                } else {
                     return Err(RecoveryError::UnknownDirectory(path));
                 }
-                tidier.set_aside(&path).await?;
             }
         }
         let states = stream::iter(logs).map(|(state, _)| Ok(state));
@@ -316,11 +328,6 @@ impl Recovery<'_> {
             self.disk.remove(&directory).await?;
         }
         Ok(self.disk.sync_dir(&self.layout.root).await?)
-    }
-
-    async fn holds_segments(&self, directory: &Path) -> bool {
-        let files = self.disk.list(directory).await.unwrap_or_default();
-        files.iter().any(|(name, _)| parse_segment_name(name).is_some())
     }
 }
 

@@ -146,6 +146,7 @@ impl Replayed {
                 let log = self.logs.get_mut(&log)?;
                 log.state.restart(at);
                 (log.last_block, log.pieces) = Default::default();
+                log.restore_last_block();
             }
             Entry::Replace { log, with } => {
                 let log = self.logs.get_mut(&log)?;
@@ -171,9 +172,11 @@ impl ReplayedLog {
     pub fn roll(&mut self) {
         self.state.roll(self.state.end);
         self.last_block.clear();
+        self.restore_last_block();
     }
 
-    /// A flush may have torn the segment's last block, so it is always written again.
+    /// A flush may have torn the segment's last block, so it is always written again. Even an empty
+    /// one has recovery open the file, and so wait for a killed process's write to it.
     pub fn restore_last_block(&mut self) {
         let active = self.state.active();
         let bytes = Bytes::copy_from_slice(&self.last_block);

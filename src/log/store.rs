@@ -237,7 +237,9 @@ impl Store {
             self.journal.want_sync();
         }
 
-        if log.tail.open_bytes() >= self.flush.bypass_bytes_min && !self.flush.is_stalled(key) {
+        // Every later commit would wait for whatever the flusher has to do first.
+        let is_next = log.flushing.work.is_empty() && !self.flush.is_stalled(key);
+        if log.tail.open_bytes() >= self.flush.bypass_bytes_min && is_next {
             self.hold_next_run(key);
         }
 

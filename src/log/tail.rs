@@ -103,7 +103,7 @@ impl Tail {
     /// Starts a new chunk, sized by the log's pace so that a quiet log wastes little.
     pub fn make_room_for(&mut self, len: usize) {
         debug_assert!(self.open.is_empty());
-        let batches = ((self.unflushed_bytes / 2).min(CHUNK_BYTES_MAX) / len).max(1);
+        let batches = (self.unflushed_bytes / 2).min(CHUNK_BYTES_MAX).div_ceil(len).max(1);
         self.open = BytesMut::with_capacity(batches * len);
     }
 

@@ -5,10 +5,12 @@ use std::task::{Context, Poll};
 
 use rustc_hash::FxHashMap;
 
-use super::message::{Fetch, FromFollower, Hello, News, Part, Subscribe, SubscriptionId};
+use super::message::{
+    FORGOTTEN, Fetch, FromFollower, Hello, News, Part, Subscribe, SubscriptionId,
+};
 use super::replicas::{Replicas, Role};
 use crate::ids::{NodeId, Offset};
-use crate::log::{Cut, LogKey, Signal, Store};
+use crate::log::{Cut, EpochEnd, LogKey, Signal, Store};
 use crate::metadata::Endpoint;
 use crate::wire::batch::{batches, checksum_holds};
 
@@ -89,14 +91,16 @@ fn catch_up_with_start(
     let at = first.filter(|base| (0..from).contains(base)).unwrap_or(from);
     let is_behind = log.end() < from && from <= log_start;
     if is_behind || (at < from && from == log.end() && log.size_bytes() == 0) {
-        tracing::info!(
-            "{}: starting again at offset {at}, where the leader's log starts",
-            log.identity()
-        );
-        store.restart(key, at);
+        start_again(store, key, at);
         return at;
     }
     from
+}
+
+fn start_again(store: &mut Store, key: LogKey, at: Offset) {
+    let partition = store[key].identity();
+    tracing::info!("{partition}: starting again at offset {at}, where the leader's log starts");
+    store.restart(key, at);
 }
 
 impl Replicas {
@@ -313,6 +317,11 @@ impl Replicas {
                     store.offer_patch(key, from, records);
                 }
                 self.link(id).failed.insert(key);
+                State::Unsubscribed
+            }
+            News::Diverged(EpochEnd { epoch: FORGOTTEN, end }) => {
+                start_again(store, key, end);
+                self.link(id).to_subscribe.insert(key);
                 State::Unsubscribed
             }
             News::Diverged(leaders) => {

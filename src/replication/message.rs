@@ -64,6 +64,10 @@ pub enum News<R> {
     /// Records that follow on from offset `from`; there may be none. If the follower ends before
     /// `from` and the leader's `log_start` is not before that, the follower starts again there.
     Records { from: Offset, log_start: Offset, high_watermark: Offset, records: R },
-    /// The follower holds records that the leader does not. The subscription is over.
+    /// The follower holds records that the leader does not. The subscription is over. With the
+    /// epoch [`FORGOTTEN`], it is to drop all that it has and start again at the offset.
     Diverged(EpochEnd),
 }
+
+/// The leader has deleted the records by which it could tell whether a follower's log agrees.
+pub const FORGOTTEN: LeaderEpoch = LeaderEpoch(-1);

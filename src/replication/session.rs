@@ -9,7 +9,9 @@ use std::time::Instant;
 use rustc_hash::FxHashMap;
 
 use super::isr::Progress;
-use super::message::{Fetch, FromFollower, Hello, News, Part, Subscribe, SubscriptionId};
+use super::message::{
+    FORGOTTEN, Fetch, FromFollower, Hello, News, Part, Subscribe, SubscriptionId,
+};
 use super::replicas::{Replicas, Table};
 use crate::ids::{BrokerEpoch, NodeId, Offset};
 use crate::log::{EpochEnd, Limit, Log, LogKey, Records, Signal, Store};
@@ -348,6 +350,11 @@ fn divergence(log: &Log, subscribe: &Subscribe) -> Option<EpochEnd> {
     if subscribe.from < log.start() {
         // It is about to drop all that it has.
         return None;
+    }
+    // Its old records may differ unseen, and its producers' sequences with them.
+    let is_forgotten = |last| log.epochs().first().is_none_or(|first| first > last);
+    if log.start() > 0 && subscribe.last_epoch.is_some_and(is_forgotten) {
+        return Some(EpochEnd { epoch: FORGOTTEN, end: log.start() });
     }
     // A log that was started again and is still empty has an end but no epoch.
     let past_end = EpochEnd { epoch: subscribe.leader_epoch, end: log.end() };

@@ -38,6 +38,11 @@ fn send(cluster: &Cluster, sequence: i32) -> Result<i64, ResponseError> {
     cluster.connect_leader("orders", 0).produce_batch("orders", 0, ALL, builder.finish())
 }
 
+/// Large enough to bypass it.
+fn past_the_journal() -> String {
+    "x".repeat(200_000)
+}
+
 fn prices(cluster: &Cluster) -> Vec<String> {
     let records = cluster.records("prices", 0).into_iter();
     records.map(|r| format!("{}:{}={}", r.offset, r.key.unwrap(), r.value)).collect()
@@ -59,6 +64,7 @@ fn a_data_directory_of_format_1_opens_with_all_that_it_holds() {
     assert_eq!(cluster.connect(1).offset_at("orders", 0, EARLIEST).unwrap().0, 1);
     assert_eq!(prices(&cluster), ["1:pear=1", "3:apple=3"]);
     assert_eq!(cluster.values("recent", 1), ["only in the journal"]);
+    assert!(cluster.values("recent", 0) == [past_the_journal()]);
     assert_eq!(cluster.run("topics --list --exclude-internal").stdout, "orders\nprices\nrecent\n");
     let settings = cluster.run("configs --describe --topic prices").stdout;
     assert!(settings.contains("cleanup.policy=compact"), "{settings}");
@@ -111,6 +117,7 @@ fn write_archive() {
     cluster.run("topics --delete --topic doomed");
     cluster.create_topic("recent", 2, 1, &[]);
     producer.write("recent", 1, &["only in the journal"]);
+    producer.write("recent", 0, &[past_the_journal()]);
     cluster.kill(1);
     assert!(data.join("quorum/snapshot").exists());
     let anonymous = ["--owner=0", "--group=0", "--numeric-owner", "--exclude=ballast"];

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use corelane::ids::{LeaderEpoch, Offset, PartitionId};
-use corelane::log::{LogSettings, ReadError, RecoveryError, TICK};
+use corelane::log::{Disk, LogSettings, ReadError, RecoveryError, TICK};
 use corelane::wire::batch::batches;
 
 use crate::sim::{EVERYTHING, Machine, ROOT, batch, identity, keyed, values};
@@ -304,4 +304,30 @@ fn a_lost_or_damaged_index_is_rebuilt() {
         log.restart();
         assert!(cost(&mut log) <= indexed);
     }
+}
+
+#[test]
+fn a_journal_whose_end_cannot_be_read_is_not_taken_for_torn() {
+    let mut log = Fixture::new();
+    log.append(1, 10);
+    log.commit(&batch(0, "beyond the bad block"));
+    log.machine.crash();
+    let at = find(&log.machine.disk.contents(JOURNAL), "beyond the bad block").unwrap();
+    log.machine.disk.fail_reads(JOURNAL, at as u64);
+    log.machine.start(1).unwrap();
+    assert_eq!((log.end(), &log.machine.suspects[..]), (1, &[PartitionId::EVERY][..]));
+    assert!(log.kept_aside("beyond the bad block"));
+}
+
+#[test]
+fn an_empty_directory_that_no_log_knows_does_not_keep_its_name_from_use() {
+    let mut log = Fixture::new();
+    log.machine.stop();
+    log.machine.block_on(log.machine.disk.create_dir("/late-0".as_ref())).unwrap();
+    log.machine.start(1).unwrap();
+    let shard = log.machine.shards[0].clone();
+    let key = shard.store().create(identity("late", 2, 0), LogSettings::default());
+    shard.store().append(key, &batch(0, "flushed"), LeaderEpoch(0));
+    log.machine.checkpoint();
+    assert_eq!(shard.store().unflushed_bytes(), 0);
 }

@@ -162,7 +162,9 @@ def test_leader_election_returns_partitions_to_their_first_replica(cluster: Clus
     cluster.stop(1)
     cluster.start()
     cluster.wait_until_whole("orders")
-    printed = tool(cluster, "leader-election", "--election-type=preferred", "--all-topic-partitions")
+    printed = tool(
+        cluster, "leader-election", "--election-type=preferred", "--all-topic-partitions"
+    )
     assert "Successfully completed leader election (PREFERRED) for partitions orders-" in printed
     wait_until(
         "every first replica leads",

@@ -131,9 +131,9 @@ impl Drop for Workload {
     }
 }
 
-/// A few are large, so that segments roll and reads come from the disk.
+/// A few are large, so that segments roll, reads come from the disk and runs bypass the journal.
 fn value_of(Id { producer, number }: Id) -> String {
-    let padding = if number % 61 == 60 { 40_000 } else { number % 200 };
+    let padding = if number % 211 == 210 { 140_000 } else { number % 200 };
     format!("{producer}-{number}-{}", ".".repeat(padding))
 }
 

@@ -140,6 +140,33 @@ fn a_follower_behind_the_start_begins_again_there() {
 }
 
 #[test]
+fn a_follower_that_diverged_in_deleted_records_takes_no_retry_for_one_of_them() {
+    let mut cluster = Cluster::new(1);
+    let mut builder = BatchBuilder::new(Codec::None);
+    let retried =
+        builder.producer(7, 0, 0).push(cluster.clock.now_ms(), None, Some(b"x"), &[]).finish();
+    cluster.isolate(&[A]);
+    cluster.produce_batch(A, Acks::All, retried.clone());
+    cluster.deaf = vec![A];
+    cluster.lose_power(A);
+    cluster.elect(B, &[B, C]);
+    cluster.write(B, &["a=1"]);
+    cluster.elect(C, &[B, C]);
+    cluster.delete_records(C, None);
+    cluster.write(C, &["b=1"]);
+    cluster.configure(&[("segment.ms", "1")]);
+    cluster.pass(FETCH_WAIT);
+    cluster.write(C, &["c=1"]);
+    cluster.delete_records(C, Some(1));
+    cluster.start(A);
+    cluster.heal();
+    cluster.pass(FETCH_WAIT);
+    cluster.elect(A, &ALL);
+    cluster.pass(FETCH_WAIT);
+    assert_eq!(cluster.produce_batch(A, Acks::All, retried).take(), Some(Ok(3)));
+}
+
+#[test]
 fn a_follower_that_must_cut_below_its_start_copies_the_log_anew() {
     for has_epochs in [true, false] {
         let mut cluster = Cluster::new(1);

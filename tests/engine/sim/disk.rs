@@ -27,6 +27,8 @@ struct Device {
     descriptors_max: Cell<usize>,
     read_bytes: Cell<usize>,
     capacity: Cell<u64>,
+    /// A file, and the position from which its reads fail.
+    unreadable: RefCell<Option<(PathBuf, u64)>>,
 }
 
 struct Event {
@@ -63,6 +65,7 @@ impl MemoryDisk {
             descriptors_max: Cell::new(usize::MAX),
             read_bytes: Cell::new(0),
             capacity: Cell::new(u64::MAX),
+            unreadable: RefCell::default(),
         }))
     }
 
@@ -102,6 +105,10 @@ impl MemoryDisk {
             u64::MAX => u64::MAX,
             capacity => capacity.saturating_sub(self.files("/").values().sum()),
         }
+    }
+
+    pub fn fail_reads(&self, path: &str, from: u64) {
+        self.0.unreadable.replace(Some((path.into(), from)));
     }
 
     pub fn limit_descriptors(&self, count: usize) {
@@ -346,6 +353,11 @@ impl File for MemoryFile {
         self.disk.start(&self.path, move |disk, path| {
             if file.mode != Mode::Read {
                 return Err(failure(ErrorKind::PermissionDenied, path));
+            }
+            let is_hit =
+                |(bad, from): &(PathBuf, u64)| bad == path && position + len as u64 > *from;
+            if disk.0.unreadable.borrow().as_ref().is_some_and(is_hit) {
+                return Err(failure(ErrorKind::InvalidData, path));
             }
             let node = file.node.borrow();
             let rest = node.current.0.get(position as usize..).unwrap_or_default();

@@ -113,6 +113,9 @@ impl Simulation {
             }
             history.partition.replicas.iter().find_map(|&node| {
                 let state = history.state(node);
+                // A history that has started over knows nothing of deleted records.
+                let end =
+                    if history.forgiven_before.is_some() { end.max(state.start) } else { end };
                 ((state.high_watermark, state.end) != (end, end) || state.is_damaged)
                     .then(|| format!("{name} has committed {end}, but node {node} has {state:?}"))
             })

@@ -71,6 +71,7 @@ pub struct History {
     /// As the controller has committed it.
     pub partition: Partition,
     pub compacts: bool,
+    pub skips_syncs: bool,
     /// No log may start above this.
     pub deletable: Offset,
     /// Records may have been lost, as documented, before this leader epoch.
@@ -102,13 +103,16 @@ fn is_set(topic: &Topic, key: &str, part: &str) -> bool {
 impl History {
     pub fn new(topic: &Topic, index: i32) -> Self {
         let has_retention = topic.configs.keys().any(|key| key.starts_with("retention."));
+        let partition = &topic.partitions[index as usize];
         Self {
             name: format!("{}-{index}", topic.name),
-            partition: topic.partitions[index as usize].clone(),
+            partition: partition.clone(),
             compacts: is_set(topic, "cleanup.policy", "compact"),
+            skips_syncs: topic.configs.contains_key("flush.messages"),
             deletable: if has_retention { Offset::MAX } else { 0 },
             forgiven_before: None,
-            is_robbed: false,
+            // One entry may create it and register a node that was wiped.
+            is_robbed: partition.isr.is_empty() && partition.eligible.is_empty(),
             committed: Vec::new(),
             written: BTreeMap::new(),
             leader_acks: Vec::new(),
@@ -135,11 +139,15 @@ impl History {
     }
 
     /// Whether a replica must agree with the committed records. After a forgiven loss, one that
-    /// has yet to truncate need not, nor a leader that was elected before it had stored all that
+    /// has yet to rejoin the ISR need not, nor a leader that was elected before it had stored all that
     /// it knew to be committed.
-    pub fn is_binding(&self, state: State) -> bool {
+    pub fn is_binding(&self, node: NodeId, state: State) -> bool {
         self.forgiven_before.is_none_or(|epoch| {
-            state.leads && state.epoch >= epoch && state.high_watermark <= state.stored
+            let has_joined =
+                self.partition.leader_epoch >= epoch && self.partition.isr.contains(&node);
+            (state.leads || has_joined)
+                && state.epoch >= epoch
+                && state.high_watermark <= state.stored
         })
     }
 
@@ -169,6 +177,7 @@ impl History {
     fn forgive(&mut self, epoch: LeaderEpoch) {
         self.forgiven_before = Some(epoch);
         self.committed.clear();
+        self.producers.values_mut().for_each(|known| *known = None);
         self.seen.values_mut().for_each(|seen| seen.compared = 0);
     }
 
@@ -214,7 +223,7 @@ impl History {
         );
         self.start = self.start.max(state.start);
 
-        let is_binding = self.is_binding(state);
+        let is_binding = self.is_binding(node, state);
         let seen = self.seen.entry(node).or_default();
         seen.state = state;
         // It has a role, so the controller has seen its registration.
@@ -263,10 +272,10 @@ impl History {
     /// may forget a producer's batch with its records.
     fn check_sequence(&mut self, Written { base, batch, .. }: &Written) {
         let Some((producer, sequence)) = batch.numbering else { return };
-        let first = (self.forgiven_before.is_none() && (sequence == 0 || *base == 0))
-            .then(|| (0, Vec::new()));
+        let is_first = sequence == 0 || (*base == 0 && self.forgiven_before.is_none());
+        let first = is_first.then(|| (0, Vec::new()));
         let known = self.producers.entry(producer).or_insert(first);
-        let Some((next, bases)) = known.as_mut().filter(|_| self.forgiven_before.is_none()) else {
+        let Some((next, bases)) = known.as_mut() else {
             return;
         };
         if sequence == *next {
@@ -312,7 +321,7 @@ impl History {
         }
         let end = base + batch.records.len() as Offset;
         let is_forgiven = self.forgiven_before.is_some_and(|at| {
-            epoch < at || base < self.start || !self.is_binding(self.state(node))
+            epoch < at || base < self.start || !self.is_binding(node, self.state(node))
         });
         ensure!(
             is_forgiven || self.holds(end - 1, batch),

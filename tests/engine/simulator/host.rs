@@ -7,6 +7,7 @@ use corelane::ids::{DirectoryId, NodeId};
 use corelane::log::LogKey;
 
 use super::counts::{Activity, Event};
+use super::ensure;
 use super::history::State;
 use super::process::{Process, Setup};
 use super::rot;
@@ -171,6 +172,8 @@ impl Host {
                     continue;
                 }
                 tracing::info!("{}: {state:?}", store[key].identity());
+                let has_cause = !state.is_damaged || world.may_be_damaged(self.node);
+                ensure!(has_cause, "only a flipped bit damages a log", "{}", store[key].identity());
                 if state.is_damaged != old.is_some_and(|old| old.is_damaged) {
                     world.count(if state.is_damaged {
                         Event::DamageFound
@@ -239,6 +242,8 @@ impl Host {
             return false;
         };
         tracing::info!("flipped {place}");
+        let is_spare = place.contains(".idx") || place.contains("/checkpoint");
+        self.world.has_lost_bits.update(|has| has || !is_spare);
         self.world.rotting.set(Some(self.node));
         true
     }

@@ -104,7 +104,7 @@ impl Process {
             has_exited: Cell::new(false),
             mailboxes,
         });
-        process.check_recovery(&registration.suspect_partitions);
+        process.check_recovery(&registration.suspect_partitions, setup.boot > 0);
         for (index, letters) in letters.into_iter().enumerate() {
             executor.spawn(process.clone().read_mail(index, letters));
             executor.spawn(process.clone().tick(index));
@@ -119,17 +119,24 @@ impl Process {
         Some(process)
     }
 
-    fn check_recovery(&self, suspects: &[PartitionId]) {
+    fn check_recovery(&self, suspects: &[PartitionId], has_rebooted: bool) {
         tracing::info!("recovered on {} shards; {} suspect", self.shards.len(), suspects.len());
         self.world.count(Event::Recoveries);
         let has_lost_track = suspects.contains(&PartitionId::EVERY);
         if has_lost_track {
             self.world.count(Event::JournalsSalvaged);
-            let has_cause = self.world.rotting.get() == Some(self.node);
+            let has_cause = self.world.may_be_damaged(self.node);
             ensure!(has_cause, "a node recovers", "node {} has lost journal entries", self.node);
         }
         for (id, history) in self.world.histories.borrow_mut().iter_mut() {
             let is_hosted = history.partition.replicas.contains(&self.node);
+            ensure!(
+                !suspects.contains(id) || (history.skips_syncs && has_rebooted),
+                "what is stored survives a restart",
+                "node {} doubts {} for no reason",
+                self.node,
+                history.name
+            );
             if suspects.contains(id) || (has_lost_track && is_hosted) {
                 history.on_loss(self.node);
             }

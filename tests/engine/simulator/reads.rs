@@ -44,7 +44,7 @@ impl World {
                 return None;
             }
         };
-        let is_binding = history.is_binding(state);
+        let is_binding = history.is_binding(node, state);
         let epochs = history.check_read((node, is_binding), from, &records);
         self.counts.borrow_mut().add(Event::BatchesRead, epochs.len());
         Some((records.next, *epochs.last()?))
@@ -53,7 +53,7 @@ impl World {
     pub fn check_read_error(&self, node: NodeId, error: &ReadError) {
         let has_cause = match error {
             ReadError::Changed | ReadError::BeforeStart => true,
-            ReadError::Damaged { .. } => self.rotting.get() == Some(node),
+            ReadError::Damaged { .. } => self.may_be_damaged(node),
             ReadError::Io(_) => false,
         };
         ensure!(has_cause, "a log can be read", "node {node}: {error}");

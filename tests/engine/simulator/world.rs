@@ -34,6 +34,8 @@ pub struct World {
     pub is_calm: Cell<bool>,
     /// The one node whose disk flips bits, once it has.
     pub rotting: Cell<Option<NodeId>>,
+    /// A flip there has struck what a checksum cannot get around: a segment or a journal.
+    pub has_lost_bits: Cell<bool>,
     /// Producers aim at it, so that it finds records on their way.
     pub next_fault: Cell<Instant>,
     pub clock: Rc<Clock>,
@@ -83,6 +85,7 @@ impl World {
             is_gentle: random.u8(..12) == 0,
             is_calm: Cell::new(false),
             rotting: Cell::new(None),
+            has_lost_bits: Cell::new(false),
             next_fault: Cell::new(clock.now() + Duration::from_millis(random.u64(..1500))),
             clock,
             network: Rc::new(network),
@@ -120,6 +123,10 @@ impl World {
     /// Whether delays may be long enough to count as faults.
     pub fn is_stormy(&self) -> bool {
         !self.is_gentle && !self.is_calm.get()
+    }
+
+    pub fn may_be_damaged(&self, node: NodeId) -> bool {
+        self.rotting.get() == Some(node) && self.has_lost_bits.get()
     }
 
     pub fn count(&self, event: Event) {
