@@ -8,6 +8,8 @@ use std::task::{Context, Wake, Waker};
 
 use futures_util::future::LocalBoxFuture;
 
+type Spawned = (LocalBoxFuture<'static, ()>, Waker);
+
 #[derive(Default)]
 struct Woken {
     ids: Mutex<Vec<usize>>,
@@ -32,7 +34,7 @@ impl Wake for TaskWaker {
 
 pub struct Executor {
     /// By id. No id is used twice, so an old waker wakes nobody.
-    tasks: RefCell<Vec<Option<(LocalBoxFuture<'static, ()>, Waker)>>>,
+    tasks: RefCell<Vec<Option<Spawned>>>,
     woken: Arc<Woken>,
     random: RefCell<fastrand::Rng>,
 }

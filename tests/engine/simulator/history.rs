@@ -14,6 +14,9 @@ use corelane::replication::{Acks, Replica};
 
 use super::ensure;
 
+/// Each batch's sequence and offset.
+type Batches = Vec<(i32, Offset)>;
+
 /// A batch as its producer made it.
 pub struct Batch {
     pub bytes: Bytes,
@@ -90,7 +93,7 @@ pub struct History {
     /// The node and process that led in each epoch.
     leaders: BTreeMap<LeaderEpoch, (NodeId, u64)>,
     /// Each producer's next sequence number, and where its batches begin. `None` is not checked.
-    producers: BTreeMap<i64, Option<(i32, Vec<(i32, Offset)>)>>,
+    producers: BTreeMap<i64, Option<(i32, Batches)>>,
     /// The highest start that any replica has had.
     start: Offset,
     seen: BTreeMap<NodeId, Seen>,
