@@ -3,14 +3,19 @@
 //! The generator may share its cores with the brokers, so it has its own encoding of Produce and
 //! Fetch, which does close to nothing per request but the system calls.
 
+mod chart;
 mod clock;
 mod generator;
 mod ledger;
 mod link;
+mod output;
+mod page;
 mod payload;
 mod reader;
 mod recorder;
 mod report;
+mod runs;
+mod sweep;
 mod table;
 mod topic;
 mod trial;
@@ -27,7 +32,9 @@ use core_affinity::CoreId;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use self::output::Output;
 use self::report::Report;
+use self::sweep::{Search, Step};
 use self::trial::Trial;
 use self::workload::{Name, Overrides, Workload};
 use super::interrupt;
@@ -73,9 +80,12 @@ pub struct Args {
     /// The brokers' processes on this machine, to report their CPU, memory and disk writes
     #[arg(long, value_name = "LIST", value_delimiter = ',', requires = "bootstrap_server")]
     broker_pids: Vec<u32>,
-    /// Print JSON, with each second's figures and the latency histograms
-    #[arg(long)]
-    json: bool,
+    /// Search for the highest rate whose 99th percentile is at most this, starting from --rate
+    #[arg(long, value_name = "MS", value_parser = parse_bound)]
+    #[arg(conflicts_with_all = ["in_flight", "topic"])]
+    sweep_p99: Option<f64>,
+    #[command(flatten, next_help_heading = "Output")]
+    output: Output,
     #[command(flatten, next_help_heading = "Changes to the workload")]
     overrides: Overrides,
     #[command(flatten, next_help_heading = "Without --bootstrap-server")]
@@ -98,6 +108,11 @@ struct Local {
     /// Set one key on every node; may be repeated
     #[arg(long = "override", value_name = "KEY=VALUE")]
     node_overrides: Vec<String>,
+}
+
+fn parse_bound(text: &str) -> Result<f64, &'static str> {
+    let bound = text.parse().ok().filter(|ms: &f64| ms.is_finite() && *ms > 0.0);
+    bound.ok_or("give a positive number of milliseconds, such as 2.5")
 }
 
 /// A directory that is removed with this value.
@@ -128,6 +143,10 @@ impl Local {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    let saved = args.output.prepare()?;
+    if args.output.no_run {
+        return args.output.write(saved, Vec::new());
+    }
     let names = if args.workload.is_empty() { Name::value_variants() } else { &args.workload };
     ensure!(args.topic.is_none() || names.len() == 1, "--topic needs a single --workload");
     let allowed = core_affinity::get_core_ids().unwrap_or_default();
@@ -139,39 +158,63 @@ pub fn run(args: Args) -> Result<()> {
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
     interrupt::listen()?;
 
-    let mut reports = Vec::new();
+    let (mut reports, mut failures) = (Vec::new(), Vec::new());
     let outcome = names.iter().try_for_each(|&name| {
-        let report = run_workload(name, &args).with_context(|| format!("workload {name}"))?;
-        interrupt::check().map(|()| reports.push(report))
+        let failure = measure(name, &args, &mut reports);
+        failure.map(|failure| failures.extend(failure)).with_context(|| format!("workload {name}"))
     });
-    // A failure does not cost the figures of the workloads before it.
-    if !reports.is_empty() {
-        let json = || serde_json::to_string(&reports).map(|json| json + "\n");
-        tool::print(&if args.json { json()? } else { table::render(&reports) })?;
-    }
+    // A failure does not cost the figures of the runs before it.
+    args.output.write(saved, reports)?;
     outcome?;
-    let void: Vec<_> = (reports.iter().filter(|report| !report.void.is_empty()))
-        .map(|report| format!("{} is void: {}", report.workload.name, report.void.join("; ")))
-        .collect();
-    ensure!(void.is_empty(), "{}", void.join("\n"));
+    ensure!(failures.is_empty(), "{}", failures.join("\n"));
     Ok(())
 }
 
-/// Each workload gets a fresh local cluster, so none pays for another's data.
-fn run_workload(name: Name, args: &Args) -> Result<Report> {
+/// Adds the workload's run, or every step of its sweep. Returns why they give no result, if so.
+fn measure(name: Name, args: &Args, reports: &mut Vec<Report>) -> Result<Option<String>> {
+    let run = |rate| run_workload(name, rate, args).and_then(|it| interrupt::check().map(|()| it));
+    let void = |report: &Report| {
+        (!report.void.is_empty()).then(|| format!("{name} is void: {}", report.void.join("; ")))
+    };
+    let Some(bound) = args.sweep_p99 else {
+        reports.push(run(None)?);
+        return Ok(reports.last().and_then(void));
+    };
+    let first = Workload::new(name, 1, &args.overrides)?.rate.unwrap_or(sweep::FIRST_RATE);
+    let (mut search, mut has_held) = (Search::new(first, args.duration), false);
+    while let Some(rate) = search.next_rate() {
+        let mut report = run(Some(rate))?;
+        let step = Step::judge(&report, bound);
+        report.sweep = Some(step);
+        let fault = void(&report).filter(|_| !report.overloaded);
+        reports.push(report);
+        if fault.is_some() {
+            return Ok(fault);
+        }
+        search.record(rate, step.held);
+        has_held |= step.held;
+    }
+    Ok((!has_held)
+        .then(|| format!("{name} has a p99 above {bound} ms at any rate: raise the bound")))
+}
+
+/// Each run gets a fresh local cluster, so none pays for another's data.
+fn run_workload(name: Name, rate: Option<u32>, args: &Args) -> Result<Report> {
     let bar = ProgressBar::new(args.warmup + args.duration)
         .with_style(ProgressStyle::with_template(
             "{prefix:>6} [{bar:24}] {pos}/{len} s {wide_msg}",
         )?)
-        .with_prefix(name.to_string())
+        .with_prefix(rate.map_or(name.to_string(), |rate| format!("{name} at {rate}/s")))
         .with_finish(ProgressFinish::AndClear);
     bar.set_message("preparing");
     if let Some(bootstrap) = &args.bootstrap_server {
-        return on_observer_core(args, || load(name, args, bootstrap, &args.broker_pids, &bar));
+        return on_observer_core(args, || {
+            load(name, rate, args, bootstrap, &args.broker_pids, &bar)
+        });
     }
     let local = args.local.start()?;
     let pids: Vec<_> = local.0.nodes().iter().map(|node| node.pid).collect();
-    on_observer_core(args, || load(name, args, &local.0.bootstrap_servers(), &pids, &bar))
+    on_observer_core(args, || load(name, rate, args, &local.0.bootstrap_servers(), &pids, &bar))
 }
 
 /// Pins a new thread, because nodes started from a pinned one would inherit its core.
@@ -187,6 +230,7 @@ fn on_observer_core<T: Send>(args: &Args, work: impl FnOnce() -> T + Send) -> T 
 
 fn load(
     name: Name,
+    rate: Option<u32>,
     args: &Args,
     bootstrap: &str,
     pids: &[u32],
@@ -198,7 +242,8 @@ fn load(
         topic::await_brokers(&mut client, pids.len())?;
     }
     let brokers = client.broker_count();
-    let workload = Workload::new(name, brokers, &args.overrides)?;
+    let mut workload = Workload::new(name, brokers, &args.overrides)?;
+    workload.rate = rate.or(workload.rate);
     let wanted = new_topic(&workload, brokers, args);
     let created = topic::create_or_reuse(&mut client, &wanted)?;
     let trial = Trial {

@@ -3,14 +3,14 @@
 use std::ops::Range;
 
 use hdrhistogram::Histogram;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::clock::SECOND_NS;
 
 const LATENCY_US_MAX: u64 = 600_000_000;
 
 /// One second of the run, the warm-up included.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Second {
     pub measured: bool,
     pub requests: u64,
@@ -20,7 +20,7 @@ pub struct Second {
     pub end_to_end_ms: Option<Percentiles>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Percentiles {
     pub p50: f64,
     pub p90: f64,

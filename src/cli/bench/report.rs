@@ -1,10 +1,11 @@
 //! A run's result, and whether it counts.
 
 use hdrhistogram::Histogram;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::clock::SECOND_NS;
 use super::recorder::{Percentiles, Recorder, Second};
+use super::sweep::Step;
 use super::usage::{Sample, Usage};
 use super::workload::Workload;
 use crate::client::Topic;
@@ -14,15 +15,18 @@ const LAG_SECONDS_MAX: f64 = 0.5;
 /// A paced run must have this share of its rate acknowledged within the window.
 const PACE_SHARE_MIN: f64 = 0.95;
 
+#[derive(Default)]
 pub struct Observations {
     pub samples: Vec<Sample>,
     pub verified_records: Option<u64>,
     pub faults: Vec<String>,
+    pub is_overloaded: bool,
 }
 
 /// Rates count acknowledged payload only. MB and GB are powers of ten.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Deserialize, Serialize)]
 pub struct Report {
+    pub label: Option<String>,
     pub workload: Workload,
     pub topic: String,
     pub brokers: usize,
@@ -31,6 +35,10 @@ pub struct Report {
     pub measured_seconds: u64,
     /// Why the figures must not be used. Empty for a sound run.
     pub void: Vec<String>,
+    /// It is void because the brokers or the consumer could not keep up.
+    #[serde(default)]
+    pub overloaded: bool,
+    pub sweep: Option<Step>,
     pub requests_per_second: f64,
     pub records_per_second: f64,
     pub mb_per_second: f64,
@@ -44,7 +52,7 @@ pub struct Report {
     pub usage_timeline: Vec<Sample>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Deserialize, Serialize)]
 pub struct Latency {
     pub ms: Percentiles,
     /// Each occupied bucket's highest value in microseconds, and its count.
@@ -67,7 +75,7 @@ impl Report {
         topic: &Topic,
         brokers: usize,
         recorder: Recorder,
-        Observations { samples, verified_records, faults }: Observations,
+        Observations { samples, verified_records, faults, is_overloaded }: Observations,
     ) -> Self {
         let warmup_seconds = recorder.window_ns.start / SECOND_NS;
         let measured = recorder.timeline.get(warmup_seconds as usize..).unwrap_or_default();
@@ -77,6 +85,7 @@ impl Report {
         let bytes_per_second = rate(|second| second.acknowledged_bytes);
         let window_samples = samples.get(warmup_seconds as usize..).unwrap_or_default();
         let mut report = Self {
+            label: None,
             workload: workload.clone(),
             topic: topic.name.clone(),
             brokers,
@@ -84,6 +93,8 @@ impl Report {
             warmup_seconds,
             measured_seconds: measured.len() as u64,
             void: faults,
+            overloaded: is_overloaded,
+            sweep: None,
             requests_per_second: rate(|second| second.requests),
             records_per_second: bytes_per_second / f64::from(workload.record_bytes),
             mb_per_second: bytes_per_second / 1e6,
@@ -97,8 +108,15 @@ impl Report {
         };
         if report.void.is_empty() {
             report.void.extend(report.shortfall());
+            report.overloaded = !report.void.is_empty();
         }
         report
+    }
+
+    /// End to end, or to the acknowledgement if nothing consumes.
+    pub fn latency(&self) -> Option<&Latency> {
+        if self.workload.has_consumer { &self.end_to_end_latency } else { &self.ack_latency }
+            .as_ref()
     }
 
     /// Voids a run that had no error but did not do the work that its workload asks for.
@@ -135,8 +153,7 @@ mod tests {
         let partition = Partition { index: 0, leader: Some(1), replicas: vec![1], isr: vec![1] };
         let (name, id) = Default::default();
         let topic = Topic { name, id, is_internal: false, partitions: vec![partition] };
-        let seen = Observations { samples: vec![], verified_records: None, faults: vec![] };
-        Report::new(&workload, &topic, 1, recorder, seen)
+        Report::new(&workload, &topic, 1, recorder, Observations::default())
     }
 
     #[test]
@@ -145,5 +162,13 @@ mod tests {
         assert_eq!((sound.void.len(), sound.mb_per_second), (0, 2.048));
         assert_eq!(paced(1500, 1500).void, ["the brokers held 1500 of 2000 requests a second"]);
         assert_eq!(paced(2000, 400).void, ["the consumer fell 0.8 s behind"]);
+    }
+
+    #[test]
+    fn a_step_of_a_sweep_holds_only_if_it_is_sound_and_quick_end_to_end() {
+        let holds = |report, p99_ms_max| Step::judge(&report, p99_ms_max).held;
+        assert!(holds(paced(2000, 2000), 0.002));
+        assert!(!holds(paced(2000, 2000), 0.001), "only the acknowledgement is that quick");
+        assert!(paced(1500, 1500).overloaded && !holds(paced(1500, 1500), 1000.0));
     }
 }

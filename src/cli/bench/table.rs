@@ -1,11 +1,12 @@
 //! Reports side by side, a column for each.
 
-use std::fmt::Write;
-
 use indicatif::HumanCount;
 
 use super::report::{Latency, Report};
+use super::runs::{Column, Run, by_workload};
 use super::usage::BrokerUsage;
+
+const CELL_WIDTH: usize = 12;
 
 type Row = (&'static str, fn(&Report) -> Option<f64>);
 
@@ -43,21 +44,74 @@ fn brokers(report: &Report) -> Option<&BrokerUsage> {
     report.usage.as_ref()?.brokers.as_ref()
 }
 
-pub fn render(reports: &[Report]) -> String {
-    let mut table = String::new();
-    let mut line = |label: &str, cell: &dyn Fn(&Report) -> String| {
-        let cells: String = reports.iter().map(|report| format!("{:>12}", cell(report))).collect();
-        let _ = writeln!(table, "{label:<20}{cells}");
+/// Each row's title and cells. A row that no column has a figure for is left out.
+pub fn rows(columns: &[Column<'_>]) -> Vec<(&'static str, Vec<String>)> {
+    let cells = |cell: &dyn Fn(&Report) -> String| -> Vec<_> {
+        columns.iter().map(|column| cell(column.report)).collect()
     };
-    line("", &|report| report.workload.name.to_string());
-    line("brokers/replicas", &|report| format!("{}/{}", report.brokers, report.replication_factor));
-    for (label, figure) in ROWS {
-        if reports.iter().any(|report| figure(report).is_some()) {
-            line(label, &|report| figure(report).map_or("-".to_owned(), number));
+    let size = |report: &Report| format!("{}/{}", report.brokers, report.replication_factor);
+    let mut rows = vec![("brokers/replicas", cells(&size))];
+    for (title, figure) in ROWS {
+        if columns.iter().any(|column| figure(column.report).is_some()) {
+            rows.push((title, cells(&|report| figure(report).map_or("-".to_owned(), number))));
         }
     }
-    line("result", &|report| if report.void.is_empty() { "ok" } else { "VOID" }.to_owned());
+    rows.push(("result", cells(&|report| result(report).to_owned())));
+    rows
+}
+
+fn result(report: &Report) -> &'static str {
+    match report.sweep {
+        Some(_) if report.overloaded => "overloaded",
+        _ if !report.void.is_empty() => "VOID",
+        Some(step) if !step.held => "too slow",
+        _ => "ok",
+    }
+}
+
+/// What a sweep found.
+pub fn finding(column: &Column<'_>) -> Option<String> {
+    let (step, rate) = column.report.sweep.zip(column.report.workload.rate)?;
+    let (bound, rate) = (step.p99_ms_max, HumanCount(rate.into()));
+    Some(match step.held {
+        true => format!("The highest rate with a p99 within {bound} ms is {rate} requests/s"),
+        false => format!("No rate down to {rate} requests/s has a p99 within {bound} ms"),
+    })
+}
+
+pub fn render(runs: &[Run]) -> String {
+    let columns: Vec<_> = by_workload(runs).into_iter().flat_map(|(_, columns)| columns).collect();
+    let label = |column: &Column<'_>| column.label.escape_debug().to_string();
+    let names = columns.iter().map(|column| column.report.workload.name.to_string());
+    let mut table = line("", names);
+    if runs.len() > 1 {
+        let cut = |column| label(column).chars().take(CELL_WIDTH - 1).collect();
+        table += &line("run", columns.iter().map(cut));
+    }
+    table.extend(rows(&columns).into_iter().map(|(title, cells)| line(title, cells)));
+    for (column, finding) in columns.iter().filter_map(|it| Some((it, finding(it)?))) {
+        let title = format!("\n{}, {}:\n", column.report.workload.name, label(column));
+        table += &(title + &steps(&column.steps) + &finding + ".\n");
+    }
     table
+}
+
+fn steps(steps: &[&Report]) -> String {
+    let titles = ["held", "MB/s", "p50 ms", "p99 ms", "result"];
+    let mut table = line("requests/s asked for", titles.map(str::to_owned));
+    for step in steps {
+        let (p50, p99) = step.latency().map(|latency| (latency.ms.p50, latency.ms.p99)).unzip();
+        let figures = [Some(step.requests_per_second), Some(step.mb_per_second), p50, p99];
+        let cells = figures.map(|figure| figure.map_or("-".to_owned(), number));
+        let rate = HumanCount(step.workload.rate.unwrap_or(0).into()).to_string();
+        table += &line(&rate, cells.into_iter().chain([result(step).to_owned()]));
+    }
+    table
+}
+
+fn line(title: &str, cells: impl IntoIterator<Item = String>) -> String {
+    let cells: String = cells.into_iter().map(|cell| format!("{cell:>CELL_WIDTH$}")).collect();
+    format!("{title:<20}{cells}\n")
 }
 
 /// Three significant digits or more.

@@ -16,6 +16,7 @@ use super::report::{Observations, Report};
 use super::topic;
 use super::usage::Sample;
 use super::workload::Workload;
+use super::writer::Overload;
 use crate::cli::tool;
 use crate::client::Client;
 
@@ -66,11 +67,12 @@ impl Trial<'_> {
             (generating.join().expect(joined), samples, watching.join().expect(joined))
         });
 
+        let is_overloaded = checked.as_ref().is_err_and(|error| error.is::<Overload>());
         let mut faults: Vec<_> = weakness.into_iter().collect();
         let mut note = |error: anyhow::Error| faults.push(format!("{error:#}"));
         let verified_records = checked.map_err(&mut note).ok().flatten();
         let samples = samples.map_err(&mut note).unwrap_or_default();
-        let observations = Observations { samples, verified_records, faults };
+        let observations = Observations { samples, verified_records, faults, is_overloaded };
         Ok(Report::new(workload, &topic, brokers, generator.books.recorder, observations))
     }
 

@@ -5,10 +5,10 @@ use std::fs;
 use anyhow::{Context, Result};
 use rustix::param::{clock_ticks_per_second, page_size};
 use rustix::time::{ClockId, clock_gettime};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// Running totals at one moment.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Sample {
     pub at_seconds: f64,
     pub generator_cpu_seconds: f64,
@@ -16,7 +16,7 @@ pub struct Sample {
     pub brokers: Option<BrokerSample>,
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub struct BrokerSample {
     pub cpu_seconds: f64,
     pub resident_bytes: u64,
@@ -82,7 +82,7 @@ fn busy_ticks(stat: &str) -> Option<u64> {
 }
 
 /// Consumption over the measured window. A core is one CPU-second a second.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Deserialize, Serialize)]
 pub struct Usage {
     pub generator_cores: f64,
     pub machine_cores: f64,
@@ -90,7 +90,7 @@ pub struct Usage {
     pub brokers: Option<BrokerUsage>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Deserialize, Serialize)]
 pub struct BrokerUsage {
     pub cores: f64,
     pub cpu_seconds_per_gb: Option<f64>,

@@ -2,15 +2,17 @@
 
 use anyhow::{Result, ensure};
 use clap::value_parser;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::payload::STAMP_BYTES;
 
 /// Kafka's default `socket.request.max.bytes`, less room for framing.
 const REQUEST_BYTES_MAX: u64 = 64 << 20;
 
+pub const RATE_MAX: u32 = 10_000_000;
+
 /// In the order they run: `keyed` is last because its many partitions weigh on what follows.
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Name {
     /// 64 producers send one 100-byte record a request to 64 partitions
@@ -32,7 +34,7 @@ impl std::fmt::Display for Name {
 }
 
 /// A producer is one connection to each leader, and writes to that leader's partitions in turn.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Workload {
     pub name: Name,
     pub record_bytes: u32,
@@ -45,6 +47,23 @@ pub struct Workload {
     pub in_flight: u32,
     /// Requests a second from all producers together, however many are in flight.
     pub rate: Option<u32>,
+}
+
+impl std::fmt::Display for Workload {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { producers, partitions, partitions_per_request, .. } = self;
+        write!(f, "{producers} producers, {partitions} partitions, requests of ")?;
+        write!(
+            f,
+            "{partitions_per_request} × {} × {} B",
+            self.records_per_batch, self.record_bytes
+        )?;
+        match self.rate {
+            Some(rate) => write!(f, " at {rate} a second")?,
+            None => write!(f, ", {} in flight", self.in_flight)?,
+        }
+        f.write_str(if self.has_consumer { ", one consumer" } else { ", no consumer" })
+    }
 }
 
 #[derive(Debug, Default, clap::Args)]
@@ -72,7 +91,7 @@ pub struct Overrides {
     in_flight: Option<u32>,
     /// Requests a second in all, sent on time however many are in flight
     #[arg(long, value_name = "N", conflicts_with = "in_flight")]
-    #[arg(value_parser = value_parser!(u32).range(1..=10_000_000))]
+    #[arg(value_parser = value_parser!(u32).range(1..=i64::from(RATE_MAX)))]
     rate: Option<u32>,
 }
 

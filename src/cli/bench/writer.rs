@@ -18,6 +18,10 @@ const TIMEOUT_MS: i32 = 30_000;
 /// A paced run with this much unanswered on one connection has long been void.
 const BACKLOG_BYTES_MAX: usize = 64 << 20;
 
+#[derive(Debug, thiserror::Error)]
+#[error("the brokers cannot hold the rate")]
+pub struct Overload;
+
 pub struct Writer<'a> {
     pub link: Link<'a>,
     opening: Opening,
@@ -70,7 +74,7 @@ impl<'a> Writer<'a> {
 
     pub fn queue_on_schedule(&mut self, due_ns: u64, books: &mut Books<'a>) -> Result<()> {
         let backlog = self.in_flight.len() * self.per_request * books.payloads.batch_bytes();
-        ensure!(backlog < BACKLOG_BYTES_MAX, "the brokers cannot hold the rate");
+        ensure!(backlog < BACKLOG_BYTES_MAX, Overload);
         self.queue(due_ns, books);
         Ok(())
     }
