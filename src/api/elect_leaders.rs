@@ -35,6 +35,8 @@ pub async fn handle(
     let election = match request.election_type {
         0 => Election::Preferred,
         1 => Election::Unclean,
+        // Kafka answers a request for nothing before it looks at the type.
+        _ if named.as_ref().is_some_and(Vec::is_empty) => return ElectLeadersResponse::default(),
         _ => {
             let unknown =
                 refusal(InvalidRequest, "The election type is 0, preferred, or 1, unclean.");
