@@ -1,10 +1,14 @@
 //! Line charts as SVG.
 
+use std::ops::Range;
+
 use anyhow::Result;
+use plotters::coord::ranged1d::{DefaultFormatting, KeyPointHint};
+use plotters::coord::types::RangedCoordf64;
 use plotters::prelude::*;
 
 const SIZE: (u32, u32) = (560, 300);
-const FONT: (&str, u32) = ("sans-serif", 15);
+const FONT: (&str, u32) = ("sans-serif", 17);
 const GRID: RGBColor = RGBColor(225, 228, 232);
 /// Okabe and Ito's palette, which the colour-blind can tell apart.
 const COLOURS: [RGBColor; 6] = [
@@ -18,6 +22,7 @@ const COLOURS: [RGBColor; 6] = [
 /// Keeps the axes finite, whatever a saved run says.
 const VALUE_MIN: f64 = 1e-3;
 const VALUE_MAX: f64 = 1e12;
+const MARKS_MAX: usize = 8;
 /// Up to this many points, each gets a dot.
 const DOTS_MAX: usize = 30;
 
@@ -43,29 +48,57 @@ impl Scale {
         }
     }
 
-    /// The ends of an axis that holds `positions`, and how many labels it may have.
-    fn axis(self, positions: impl Iterator<Item = f64> + Clone) -> (std::ops::Range<f64>, usize) {
-        let high = positions.clone().reduce(f64::max).unwrap_or(1.0);
-        let low = match self {
-            Self::Linear => return (0.0..(high * 1.05).max(VALUE_MIN), 8),
-            Self::Logarithmic => positions.fold(high, f64::min).floor(),
-            Self::Nines => 0.0,
+    /// An axis that holds `positions`, marked at round numbers.
+    fn axis(self, positions: impl Iterator<Item = f64> + Clone) -> Axis {
+        let high = positions.clone().fold(self.position(0.0), f64::max);
+        let low = positions.fold(high, f64::min);
+        let marks: Vec<f64> = match self {
+            Self::Linear => RangedCoordf64::from(0.0..high.max(VALUE_MIN)).key_points(MARKS_MAX),
+            Self::Nines => (0..=high as u32).map(f64::from).collect(),
+            Self::Logarithmic => {
+                let within: &[f64] = if high - low < 2.5 { &[1.0, 2.0, 5.0] } else { &[1.0] };
+                let decades = (low.floor() as i32..=high.ceil() as i32 + 1).map(f64::from);
+                let all: Vec<_> =
+                    decades.flat_map(|at| within.iter().map(move |x| at + x.log10())).collect();
+                let first = all.partition_point(|&mark| mark <= low) - 1;
+                all[first..=all.partition_point(|&mark| mark <= high)].to_vec()
+            }
         };
-        let high = high.ceil().max(low + 1.0);
-        (low..high, (high - low) as usize + 1)
+        let end = marks.iter().copied().fold(high.max(marks[0] + VALUE_MIN), f64::max);
+        Axis { range: marks[0]..end, marks }
     }
 
     fn label(self, position: f64) -> String {
         match self {
             Self::Linear => short(position),
-            // Only whole powers of ten are round numbers.
-            _ if (position - position.round()).abs() > 1e-6 => String::new(),
             Self::Logarithmic => short(10f64.powf(position)),
             Self::Nines => {
-                let decimals = (position.round() as usize).saturating_sub(2);
+                let decimals = (position as usize).saturating_sub(2);
                 format!("{:.decimals$}%", 100.0 - 100.0 / 10f64.powf(position))
             }
         }
+    }
+}
+
+struct Axis {
+    range: Range<f64>,
+    marks: Vec<f64>,
+}
+
+impl Ranged for Axis {
+    type FormatOption = DefaultFormatting;
+    type ValueType = f64;
+
+    fn map(&self, value: &f64, limit: (i32, i32)) -> i32 {
+        RangedCoordf64::from(self.range()).map(value, limit)
+    }
+
+    fn key_points<Hint: KeyPointHint>(&self, hint: Hint) -> Vec<f64> {
+        if hint.weight().allow_light_points() { Vec::new() } else { self.marks.clone() }
+    }
+
+    fn range(&self) -> Range<f64> {
+        self.range.clone()
     }
 }
 
@@ -99,8 +132,9 @@ impl Chart {
         let place = |&(x, y): &(f64, f64)| (x_scale.position(x), y_scale.position(y));
         let all = self.lines.iter().flat_map(|line| line.points.iter().map(place));
         let bound = self.bound.map(|bound| y_scale.position(bound));
-        let (xs, x_labels) = x_scale.axis(all.clone().map(|(x, _)| x));
-        let (ys, y_labels) = y_scale.axis(all.map(|(_, y)| y).chain(bound));
+        let xs = x_scale.axis(all.clone().map(|(x, _)| x));
+        let ys = y_scale.axis(all.map(|(_, y)| y).chain(bound));
+        let width = xs.range();
 
         let mut svg = String::new();
         {
@@ -110,21 +144,18 @@ impl Chart {
                 .margin_right(32)
                 .x_label_area_size(42)
                 .y_label_area_size(62)
-                .build_cartesian_2d(xs.clone(), ys)?;
+                .build_cartesian_2d(xs, ys)?;
             chart
                 .configure_mesh()
-                .max_light_lines(0)
                 .bold_line_style(GRID)
                 .label_style(FONT)
                 .x_desc(x_title)
                 .y_desc(y_title)
-                .x_labels(x_labels)
-                .y_labels(y_labels)
                 .x_label_formatter(&|&position| x_scale.label(position))
                 .y_label_formatter(&|&position| y_scale.label(position))
                 .draw()?;
             if let Some(y) = bound {
-                let ends = [(xs.start, y), (xs.end, y)];
+                let ends = [(width.start, y), (width.end, y)];
                 chart.draw_series(DashedLineSeries::new(ends, 6, 4, BLACK.into()))?;
             }
             for Line { run, points } in &self.lines {
@@ -145,10 +176,14 @@ mod tests {
 
     #[test]
     fn axes_are_labelled_in_round_numbers() {
-        let labels = |scale: Scale, positions: [f64; 4]| positions.map(|at| scale.label(at));
-        assert_eq!(labels(Scale::Linear, [0.0, 2.5, 1500.0, 2e6]), ["0", "2.5", "1.5k", "2M"]);
-        assert_eq!(labels(Scale::Logarithmic, [-2.0, 0.5, 2.0, 3.0]), ["0.01", "", "100", "1k"]);
-        assert_eq!(labels(Scale::Nines, [0.0, 1.0, 2.0, 4.0]), ["0%", "90%", "99%", "99.99%"]);
+        let labels = |scale: Scale, values: [f64; 2]| {
+            let axis = scale.axis(values.into_iter().map(|value| scale.position(value)));
+            axis.marks.iter().map(|&mark| scale.label(mark)).collect::<Vec<_>>().join(" ")
+        };
+        assert_eq!(labels(Scale::Linear, [900.0, 2100.0]), "0 500 1k 1.5k 2k");
+        assert_eq!(labels(Scale::Logarithmic, [0.3, 12.0]), "0.2 0.5 1 2 5 10 20");
+        assert_eq!(labels(Scale::Logarithmic, [300.0, 2e6]), "100 1k 10k 100k 1M 10M");
+        assert_eq!(labels(Scale::Nines, [0.0, 4.2]), "0% 90% 99% 99.9% 99.99%");
     }
 
     #[test]
