@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Runs the standard workloads on Kafka and on Corelane, and prints how they compare.
 
-Needs a release build, fio, taskset, Java and Maven, two cores, and an otherwise idle machine.
+Needs a release build, the packages of .ci/requirements.txt, fio, taskset, Java and Maven, two
+cores, and an otherwise idle machine. It installs Kafka from Maven by itself.
 
 Both get the same generator, cores and disk, and take turns. Corelane starts afresh for each run.
 Kafka is warmed once and stays up: while Corelane runs it is idle and its pages are synced.
@@ -13,13 +14,16 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TextIO
 
+from comparison import charts, kafka_tools
 from comparison.machine import (
     BenchError,
     Layout,
@@ -29,11 +33,24 @@ from comparison.machine import (
     require_tools,
     say,
 )
-from comparison.results import SYSTEMS, WORKLOADS, Run, System, render
+from comparison.pages import DOCS, publish
+from comparison.results import (
+    JAVA_LATENCY,
+    JAVA_WORKLOADS,
+    SYSTEMS,
+    WORKLOADS,
+    Report,
+    Run,
+    System,
+    sections,
+)
 from comparison.systems import ROOT, Generator, Kafka
 
 # No run is expected to write faster than this many times fio's rate: Kafka's cache absorbs bursts.
 WRITE_RATE_MARGIN = 1.5
+KAFKA_PORTS = 6
+# A new node takes this long under `paced` until it recycles its journal files.
+PACED_WARMUP_SECONDS = 6
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -55,9 +72,10 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--corelane", type=Path, default=ROOT / "target/release/corelane", help="the binary")
     add("--data-dir", type=Path, default=ROOT / "target", help="a directory on the disk to measure")
-    add("--port", type=int, default=19092, help="the first of Kafka's six ports (default: 19092)")
+    add("--port", type=int, default=19092, help="the first of twelve ports (default: 19092)")
     add("--output", type=Path, help="the raw results (default: target/compare-TIME.jsonl)")
     add("--report", type=Path, nargs="+", help="run nothing; print the tables of saved results")
+    add("--publish", action="store_true", help="also write docs/performance.md and its charts")
     arguments = parser.parse_args()
     if min(arguments.runs, arguments.duration) < 1 or arguments.warmup < 0:
         parser.error("--runs and --duration must be positive, and --warmup not negative")
@@ -68,7 +86,7 @@ def schedule(arguments: argparse.Namespace) -> Iterator[tuple[str, System]]:
     """The systems alternate. Those at their defaults go first, before the others add topics."""
     systems = [system for name, system in SYSTEMS.items() if name in arguments.systems]
     for workload in (name for name in WORKLOADS if name in arguments.workloads):
-        for at_defaults in (True, False):
+        for at_defaults in (True,) if workload in JAVA_WORKLOADS else (True, False):
             for _ in range(arguments.runs):
                 yield from ((workload, s) for s in systems if s.at_defaults == at_defaults)
 
@@ -115,20 +133,14 @@ class Session:
             )
 
     def measure(self, kafka: Kafka, workload: str, system: System, fio: float) -> Run:
-        generator = kafka.generator
         kafka.settle()
-        if workload == "paced":
+        if workload in ("paced", JAVA_LATENCY):
             await_quiet_disk(self.scratch)
-        flags = generator.timing(workload, self.arguments.warmup, self.arguments.duration)
-        flags += system.flags()
         started, kafka_cpu = time.monotonic(), kafka.cpu_seconds()
-        if system.is_kafka:
-            report = generator.run(flags + kafka.flags(f"{workload}-{system.name}"))
-        else:
-            report = generator.run(flags + generator.own_cluster())
+        report = self.load(kafka, workload, system)
         kafka_cores = (kafka.cpu_seconds() - kafka_cpu) / (time.monotonic() - started)
         return Run(
-            nodes=generator.layout.nodes,
+            nodes=kafka.generator.layout.nodes,
             workload=workload,
             system=system.name,
             hardware=hardware(),
@@ -136,6 +148,18 @@ class Session:
             idle_kafka_cores=0.0 if system.is_kafka else kafka_cores,
             report=report,
         )
+
+    def load(self, kafka: Kafka, workload: str, system: System) -> Report:
+        generator, arguments = kafka.generator, self.arguments
+        if workload in JAVA_WORKLOADS:
+            own = kafka_tools.corelane_servers(generator, arguments.port + KAFKA_PORTS)
+            with nullcontext(kafka.servers) if system.is_kafka else own as servers:
+                return kafka_tools.run(generator, servers, workload, arguments.duration)
+        warmup = max(arguments.warmup, PACED_WARMUP_SECONDS * (workload == "paced"))
+        flags = generator.timing(workload, warmup, arguments.duration) + system.flags()
+        if system.is_kafka:
+            return generator.run(flags + kafka.flags(f"{workload}-{system.name}"))
+        return generator.run(flags + generator.own_cluster())
 
     def save(self, run: Run) -> None:
         self.runs.append(run)
@@ -165,18 +189,27 @@ def load(paths: list[Path]) -> list[Run]:
     return [Run(**json.loads(line)) for path in paths for line in path.read_text().splitlines()]
 
 
+def write_page(runs: list[Run]) -> None:
+    for name, text in sections(runs).items():
+        publish("performance.md", name, text)
+    charts.draw_ratios(runs, DOCS / "images/ratios.svg")
+    charts.draw_latency(runs, DOCS / "images/latency.svg")
+
+
 def main() -> int:
     arguments = parse_arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         runs = load(arguments.report) if arguments.report else compare(arguments)
-    except (BenchError, OSError, json.JSONDecodeError) as error:
+        print("\n\n".join(filter(None, sections(runs).values())))
+        if arguments.publish:
+            write_page(runs)
+    except (BenchError, OSError, subprocess.SubprocessError, json.JSONDecodeError) as error:
         say(f"error: {error}")
         return 1
     except KeyboardInterrupt:
         say("interrupted; --report prints the runs that were saved")
         return 130
-    print(render(runs))
     return 0
 
 

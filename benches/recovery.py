@@ -20,10 +20,11 @@ from pathlib import Path
 
 from confluent_kafka import KafkaException
 
+from comparison.cluster import NODES, Cluster, Corelane, Kafka
 from comparison.machine import BenchError, Layout, await_quiet_disk, hardware, require_tools, say
+from comparison.pages import publish
 from comparison.systems import ROOT, Generator
 from outages import faults
-from outages.cluster import NODES, Cluster, Corelane, Kafka
 from outages.saturation import SEGMENT_BYTES, Saturation
 from outages.table import EVENTS, ROWS, Figures, Result, Row, corelane_meets_targets, render
 
@@ -51,6 +52,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--port", type=int, default=19092, help="the first of six ports (default: 19092)")
     add("--output", type=Path, help="every run as JSON (default: target/recovery-TIME.jsonl)")
     add("--report", type=Path, nargs="+", help="run nothing; print the table of saved results")
+    add("--publish", action="store_true", help="also write the table into docs/recovery.md")
     arguments = parser.parse_args()
     for name in ("repeats", "kafka_repeats", "saturation", "stored_gb", "rate"):
         if getattr(arguments, name) <= 0:
@@ -145,6 +147,8 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         results = load(arguments.report) if arguments.report else measure(arguments)
+        if arguments.publish:
+            publish("recovery.md", "recovery", render(results))
     except (BenchError, KafkaException, OSError, json.JSONDecodeError) as error:
         say(f"error: {error}")
         return 1

@@ -1,1 +1,1 @@
-"""The parts of compare.py."""
+"""The parts of compare.py, and what the other benchmarks share with it."""

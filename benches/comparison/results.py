@@ -1,6 +1,7 @@
 """What is compared, the targets, and the Markdown tables."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 # One result of `corelane bench --json`.
 Report = dict[str, Any]
 
+# Those that Kafka's own tools run.
+JAVA_TINY, JAVA_KEYED, JAVA_LATENCY = JAVA_WORKLOADS = ("java-tiny", "java-keyed", "java-latency")
 # In running order. The partitions of `keyed` would weigh on whatever came after it.
-WORKLOADS = ["tiny", "stream", "bulk", "paced", "keyed"]
+WORKLOADS = ["paced", JAVA_LATENCY, "tiny", JAVA_TINY, "stream", "bulk", "keyed", JAVA_KEYED]
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,10 @@ MEMORY = Figure("resident MB", "usage.brokers.resident_bytes", scale=1e-6)
 CPU = Figure("CPU-s per GB", "usage.brokers.cpu_seconds_per_gb")
 P50 = Figure("p50 end to end, ms", "end_to_end_latency.ms.p50")
 P99 = Figure("p99 end to end, ms", "end_to_end_latency.ms.p99")
+RECORDS = Figure("records/s", "records_per_second", is_cost=False)
+MEAN = Figure("mean end to end, ms", "mean_ms")
 DISK = Figure("Disk MB/s", "usage.brokers.disk_mb_per_second")
+SUMMARY = [RECORDS, THROUGHPUT, CPU, P50, P99, MEAN]
 DETAILS = [
     THROUGHPUT,
     Figure("p99 to the ack, ms", "ack_latency.ms.p99"),
@@ -65,22 +71,29 @@ DETAILS = [
     DISK,
 ]
 
-# Workload, nodes, figure, and how many times better than Kafka: at first, and in the end.
-TARGETS = [
-    ("tiny", 1, REQUESTS, 2, 5),
-    ("tiny", 3, REQUESTS, 3, 10),
-    ("tiny", 3, MEMORY, 4, 10),
-    ("keyed", 1, THROUGHPUT, 1.5, 4),
-    ("keyed", 3, THROUGHPUT, 3, 10),
-    ("stream", 1, THROUGHPUT, 0.7, 1.5),
-    ("stream", 3, THROUGHPUT, 0.7, 1.5),
-    ("stream", 3, CPU, 2, 5),
-    ("bulk", 1, THROUGHPUT, 0.4, 1.2),
-    ("bulk", 3, THROUGHPUT, 0.4, 1.2),
-    ("bulk", 3, CPU, 1.5, 3),
-    ("paced", 1, P99, 1, 4),
-    ("paced", 3, P50, 1, 2),
-    ("paced", 3, P99, 2, 8),
+# Workload, nodes, figure, and how many times better than Kafka it is meant to be.
+Goal = tuple[str, int, Figure, float]
+
+TARGETS: list[Goal] = [
+    ("tiny", 1, REQUESTS, 5),
+    ("tiny", 3, REQUESTS, 10),
+    ("tiny", 3, MEMORY, 10),
+    ("keyed", 1, THROUGHPUT, 4),
+    ("keyed", 3, THROUGHPUT, 10),
+    ("stream", 1, THROUGHPUT, 1.5),
+    ("stream", 3, THROUGHPUT, 1.5),
+    ("stream", 3, CPU, 5),
+    ("bulk", 1, THROUGHPUT, 1.2),
+    ("bulk", 3, THROUGHPUT, 1.2),
+    ("bulk", 3, CPU, 3),
+    ("paced", 1, P99, 4),
+    ("paced", 3, P50, 2),
+    ("paced", 3, P99, 8),
+]
+CONFIRMATIONS: list[Goal] = [
+    (workload, nodes, MEAN if workload == JAVA_LATENCY else RECORDS, 0)
+    for workload in JAVA_WORKLOADS
+    for nodes in (1, 3)
 ]
 
 # Records not yet in their segments wait in memory. So if memory grows by more than this share of
@@ -121,7 +134,7 @@ class Run:
         return None if value is None else value * wanted.scale
 
     def summary(self) -> str:
-        values = ((shown.title, self.value(shown)) for shown in (REQUESTS, THROUGHPUT, P50, P99))
+        values = ((shown.title, self.value(shown)) for shown in SUMMARY)
         figures = [f"{title} {number(value)}" for title, value in values if value is not None]
         return f"{self.label}: {'; '.join([*figures, *self.notes()])}"
 
@@ -131,7 +144,9 @@ class Run:
             return
         report = self.report
         growth = figure(report, "usage.brokers.resident_growth_bytes") or 0
-        stored = report["mb_per_second"] * 1e6 * report["measured_seconds"] * self.nodes
+        stored = (
+            report.get("mb_per_second", 0) * 1e6 * report.get("measured_seconds", 0) * self.nodes
+        )
         is_deferring = growth > max(stored * DEFERRED_SHARE_MAX, MEMORY_NOISE_BYTES)
         if is_deferring and not SYSTEMS[self.system].is_kafka:
             yield f"not steady: memory grew {growth / 1e6:.0f} MB; repeat with a longer --warmup"
@@ -143,6 +158,11 @@ def number(value: float) -> str:
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
 
 
+def spread_of(found: list[float]) -> str:
+    extremes = f" ({number(min(found))}-{number(max(found))})"
+    return number(median(found)) + (extremes if len(found) > 1 else "")
+
+
 def values(runs: Iterable[Run], wanted: Figure) -> list[float]:
     found = (run.value(wanted) for run in runs if not run.report["void"])
     return [value for value in found if value is not None]
@@ -152,16 +172,17 @@ def cell(runs: list[Run], wanted: Figure, *, spread: bool) -> str:
     found = values(runs, wanted)
     if not found:
         return "void" if any(run.report["void"] for run in runs) else "-"
-    extremes = f" ({number(min(found))}-{number(max(found))})"
-    return number(median(found)) + (extremes if spread and len(found) > 1 else "")
+    return spread_of(found) if spread else number(median(found))
 
 
 def select(runs: list[Run], workload: str, nodes: int, system: str) -> list[Run]:
     return [r for r in runs if (r.workload, r.nodes, r.system) == (workload, nodes, system)]
 
 
-def advantage(kafka: list[float], corelane: list[float], wanted: Figure) -> float | None:
+def ratio(runs: list[Run], workload: str, nodes: int, wanted: Figure) -> float | None:
     """How many times better Corelane is: more for a rate, less for a cost."""
+    kafka = values(select(runs, workload, nodes, "kafka"), wanted)
+    corelane = values(select(runs, workload, nodes, "corelane"), wanted)
     if not kafka or not corelane:
         return None
     more, less = (kafka, corelane) if wanted.is_cost else (corelane, kafka)
@@ -173,28 +194,31 @@ def table(headings: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def targets_table(runs: list[Run]) -> str:
-    systems = [system for system in SYSTEMS.values() if any(r.system == system.name for r in runs)]
+def ratios_table(runs: list[Run], wanted_rows: Sequence[Goal]) -> str:
+    """Each row's figures, for the systems that ran it."""
+    workloads = {workload for workload, *_ in wanted_rows}
+    ran = {run.system for run in runs if run.workload in workloads}
+    systems = [system for system in SYSTEMS.values() if system.name in ran]
     rows = []
-    for workload, nodes, wanted, first, target in TARGETS:
-        of = {name: select(runs, workload, nodes, name) for name in SYSTEMS}
-        if not any(of.values()):
+    for workload, nodes, wanted, target in wanted_rows:
+        groups = [select(runs, workload, nodes, system.name) for system in systems]
+        if not any(groups):
             continue
-        ratio = advantage(values(of["kafka"], wanted), values(of["corelane"], wanted), wanted)
+        times = ratio(runs, workload, nodes, wanted)
         row = [f"`{workload}`", str(nodes), wanted.title]
-        row += [cell(of[system.name], wanted, spread=True) for system in systems]
-        row.append("-" if ratio is None else f"**{ratio:.2f}**")
-        for goal in (first, target):
-            verdict = "" if ratio is None else " (met)" if ratio >= goal else " (missed)"
-            row.append(f"{goal}{verdict}")
-        rows.append(row)
-    titles = [system.title for system in systems]
-    return table(["Workload", "Nodes", "Figure", *titles, "Ratio", "First", "Target"], rows)
+        row.append("-" if times is None else f"**{times:.2f}**")
+        if target:
+            verdict = "" if times is None else ", met" if times >= target else ", missed"
+            row.append(f"{target}{verdict}")
+        rows.append(row + [cell(group, wanted, spread=True) for group in groups])
+    headings = ["Workload", "Nodes", "Figure", "Ratio"] + ["Target"] * bool(wanted_rows[0][3])
+    return table(headings + [system.title for system in systems], rows) if rows else ""
 
 
 def details_table(runs: list[Run]) -> str:
     rows = []
-    for workload, nodes, system in dict.fromkeys((r.workload, r.nodes, r.system) for r in runs):
+    shown = (r for r in runs if r.workload not in JAVA_WORKLOADS and SYSTEMS[r.system].at_defaults)
+    for workload, nodes, system in dict.fromkeys((r.workload, r.nodes, r.system) for r in shown):
         group = select(runs, workload, nodes, system)
         sound = [run for run in group if not run.report["void"]]
         row = [f"`{workload}`", str(nodes), SYSTEMS[system].title, f"{len(sound)}/{len(group)}"]
@@ -209,16 +233,17 @@ def details_table(runs: list[Run]) -> str:
     return table(headings, rows)
 
 
-def render(runs: list[Run]) -> str:
+def sections(runs: list[Run]) -> dict[str, str]:
+    """By the names that mark their places in docs/performance.md."""
     machines = "; ".join(dict.fromkeys(run.hardware for run in runs))
     fio = " and ".join(dict.fromkeys(number(run.fio_mb_per_second) for run in runs))
-    parts = [
-        f"On {machines}. fio wrote {fio} MB/s direct.",
-        "Medians of the sound runs, with their range.",
-        "The ratio is how many times better Corelane, syncing, is than Kafka, not syncing.",
-        targets_table(runs),
-        "Stored is the acknowledged payload on all replicas; disk is all that the brokers wrote.",
-        details_table(runs),
-        "\n".join(f"- {run.label}: {note}" for run in runs for note in run.notes()),
-    ]
-    return "\n\n".join(filter(None, parts))
+    notes = Counter(f"{run.label}: {note}" for run in runs for note in run.notes())
+    listed = "\n".join(
+        f"- {note}" + f" ({count} runs)" * (count > 1) for note, count in notes.items()
+    )
+    setting = f"On {machines}. `fio` wrote {fio} MB/s direct."
+    return {
+        "targets": f"{setting}\n\n{ratios_table(runs, TARGETS)}\n\n{listed}".strip(),
+        "confirmations": ratios_table(runs, CONFIRMATIONS),
+        "details": details_table(runs),
+    }

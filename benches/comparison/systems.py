@@ -78,8 +78,12 @@ class Kafka:
     def address(self, node: int, *, controller: bool = False) -> str:
         return f"127.0.0.1:{self.first_port + node - 1 + 3 * controller}"
 
+    @property
+    def servers(self) -> str:
+        return ",".join(map(self.address, self.ids))
+
     def flags(self, topic: str) -> list[str]:
-        flags = ["--bootstrap-server", ",".join(map(self.address, self.ids)), "--topic", topic]
+        flags = ["--bootstrap-server", self.servers, "--topic", topic]
         return [*flags, "--broker-pids", ",".join(map(str, self.pids))]
 
     def properties(self, node: int) -> str:

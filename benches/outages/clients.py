@@ -9,9 +9,8 @@ from typing import Self
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, Producer, TopicPartition
 
+from comparison.cluster import PATIENCE_SECONDS, QUIET
 from comparison.machine import BenchError
-
-from .cluster import PATIENCE_SECONDS, QUIET
 
 RECORD_BYTES = 1024
 KEY_BYTES = 8

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+from comparison.cluster import NODES, Cluster
 from comparison.machine import BenchError
 
 from .clients import Probe, missing_keys
-from .cluster import NODES, Cluster
 from .table import Figures
 
 REPLICATED = {"min.insync.replicas": "2"}

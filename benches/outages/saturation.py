@@ -4,12 +4,12 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from comparison.cluster import NODES, Cluster
 from comparison.machine import BenchError, say
 from comparison.results import Report
 from comparison.systems import Generator
 
 from .clients import missing_keys, write_one
-from .cluster import NODES, Cluster
 from .faults import REPLICATED, choose_victim, spread, topic_numbers
 from .table import Figures
 
@@ -84,7 +84,7 @@ class Saturation:
         changes, stored = cluster.partition_changes(), cluster.stored_bytes(victim)
         with ThreadPoolExecutor() as pool:
             loading = pool.submit(self.load, 10 * LOADED_SECONDS)
-            self.wait_for_writes(victim)
+            cluster.wait_for_writes(victim, TOPIC)
             time.sleep(LOADED_SECONDS)
             if loading.done():
                 raise BenchError(f"the load ended before the kill: {loading.result()['stderr']}")
@@ -105,10 +105,6 @@ class Saturation:
             "stored_gb": stored / 1e9,
             "lost": lost,
         }
-
-    def wait_for_writes(self, node: int) -> None:
-        idle = self.cluster.stored_bytes(node)
-        self.cluster.wait("the load begins", lambda: self.cluster.stored_bytes(node) > idle, 0.2)
 
     def serve(self, node: int, topic: str) -> int:
         """Writes a record, reads it and the one from before, and returns how many are missing."""

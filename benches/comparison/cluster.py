@@ -1,21 +1,22 @@
-"""Three combined nodes of either system, whose processes can be signalled and started again."""
+"""One or three combined nodes of either system, which can be signalled and started again."""
 
 import json
 import re
+import shutil
 import signal
 import subprocess
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from confluent_kafka.admin import AdminClient
 from confluent_kafka.cimpl import NewTopic
 
-from comparison.machine import BenchError, Layout, say
-from comparison.systems import LAUNCHER
-
 from . import metadata
+from .machine import BenchError, Layout, say
+from .systems import LAUNCHER
 
 NODES = [1, 2, 3]
 PATIENCE_SECONDS = 420
@@ -34,6 +35,8 @@ class Cluster(ABC):
         self.directory = directory
         self.first_port = first_port
         self.layout = layout
+        self.nodes = NODES[: layout.nodes]
+        self.overrides: dict[str, str] = {}
         self.processes: dict[int, subprocess.Popen[bytes]] = {}
 
     @abstractmethod
@@ -56,7 +59,11 @@ class Cluster(ABC):
 
     @property
     def servers(self) -> str:
-        return ",".join(f"127.0.0.1:{self.port(node)}" for node in NODES)
+        return ",".join(f"127.0.0.1:{self.port(node)}" for node in self.nodes)
+
+    @property
+    def pids(self) -> list[int]:
+        return [process.pid for process in self.processes.values()]
 
     def data(self, node: int) -> Path:
         return self.directory / f"data-{node}"
@@ -65,7 +72,9 @@ class Cluster(ABC):
         return (self.directory / f"{node}.log").read_text(errors="replace")
 
     def properties(self, node: int) -> str:
-        controllers = {voter: f"127.0.0.1:{self.port(voter) + len(NODES)}" for voter in NODES}
+        controllers = {
+            voter: f"127.0.0.1:{self.port(voter) + len(self.nodes)}" for voter in self.nodes
+        }
         own = f"127.0.0.1:{self.port(node)}"
         settings = {
             "node.id": node,
@@ -76,7 +85,7 @@ class Cluster(ABC):
             "log.dirs": self.data(node),
             "log.retention.check.interval.ms": RETENTION_CHECK_MS,
         }
-        return "".join(f"{key}={value}\n" for key, value in settings.items())
+        return "".join(f"{key}={value}\n" for key, value in (settings | self.overrides).items())
 
     def spawn(self, node: int) -> None:
         properties = self.directory / f"{node}.properties"
@@ -87,12 +96,22 @@ class Cluster(ABC):
 
     def start(self) -> None:
         self.directory.mkdir()
-        for node in NODES:
+        for node in self.nodes:
             self.spawn(node)
         self.wait("the cluster forms", self.lists_every_broker)
 
+    @contextmanager
+    def running(self) -> Iterator["Cluster"]:
+        """Starts it, and afterwards removes it with its data."""
+        try:
+            self.start()
+            yield self
+        finally:
+            self.stop()
+            shutil.rmtree(self.directory, ignore_errors=True)
+
     def lists_every_broker(self) -> bool:
-        return all(metadata.brokers(self.port(node)) == len(NODES) for node in NODES)
+        return all(metadata.brokers(self.port(node)) == len(self.nodes) for node in self.nodes)
 
     def send(self, node: int, number: signal.Signals) -> None:
         self.processes[node].send_signal(number)
@@ -133,7 +152,9 @@ class Cluster(ABC):
             seen = self.partitions(node, topic)
             return bool(seen) and all(partition.is_whole for partition in seen)
 
-        self.wait(f"all replicas of {topic} are in sync", lambda: all(map(is_whole, NODES)), 0.1)
+        self.wait(
+            f"all replicas of {topic} are in sync", lambda: all(map(is_whole, self.nodes)), 0.1
+        )
 
     def create(self, topic: str, replicas: Sequence[list[int]], config: dict[str, str]) -> None:
         """Each partition's first replica leads it."""
@@ -146,7 +167,7 @@ class Cluster(ABC):
         admin = AdminClient({"bootstrap.servers": self.servers, **QUIET})
         admin.delete_topics([topic], request_timeout=PATIENCE_SECONDS)[topic].result()
 
-    def stored_bytes(self, node: int) -> int:
+    def stored_bytes(self, node: int, topic: str = "*") -> int:
         """In the node's live segments."""
 
         def size(path: Path) -> int:
@@ -155,7 +176,11 @@ class Cluster(ABC):
             except FileNotFoundError:
                 return 0
 
-        return sum(map(size, self.data(node).glob("*/*.log")))
+        return sum(map(size, self.data(node).glob(f"{topic}-*/*.log")))
+
+    def wait_for_writes(self, node: int, topic: str) -> None:
+        idle = self.stored_bytes(node, topic)
+        self.wait("the load begins", lambda: self.stored_bytes(node, topic) > idle, 0.2)
 
 
 class Corelane(Cluster):
@@ -173,10 +198,12 @@ class Corelane(Cluster):
 
     def controller(self) -> tuple[int, int]:
         elected = re.compile(r"is the active controller, elected in term (\d+)")
-        return max((int(term), node) for node in NODES for term in elected.findall(self.log(node)))
+        return max(
+            (int(term), node) for node in self.nodes for term in elected.findall(self.log(node))
+        )
 
     def partition_changes(self) -> int:
-        logs = "".join(map(self.log, NODES))
+        logs = "".join(map(self.log, self.nodes))
         counted = re.findall(r"(\d+) more changes of leader or ISR", logs)
         return len(re.findall(r"ISR \[[\d, ]*\] -> \[", logs)) + sum(map(int, counted))
 
@@ -200,8 +227,10 @@ class Kafka(Cluster):
         return self.data(node) / "__cluster_metadata-0"
 
     def controller(self) -> tuple[int, int]:
-        states = (json.loads((self.metadata_log(n) / "quorum-state").read_text()) for n in NODES)
-        return max((s["leaderEpoch"], s["leaderId"]) for s in states if s["leaderId"] in NODES)
+        states = (
+            json.loads((self.metadata_log(n) / "quorum-state").read_text()) for n in self.nodes
+        )
+        return max((s["leaderEpoch"], s["leaderId"]) for s in states if s["leaderId"] in self.nodes)
 
     def partition_changes(self) -> int:
         files = ",".join(map(str, self.metadata_log(self.controller()[1]).glob("*.log")))

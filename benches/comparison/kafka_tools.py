@@ -1,0 +1,78 @@
+"""Loads made by Kafka's own tools, so that no result rests on our generator alone."""
+
+import re
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .cluster import Corelane
+from .results import JAVA_KEYED, JAVA_LATENCY, JAVA_TINY, Report
+from .systems import LAUNCHER, Generator
+
+PARTITIONS = {JAVA_TINY: 64, JAVA_KEYED: 1000, JAVA_LATENCY: 1}
+# Each record is a batch of its own, as when many applications share a cluster.
+UNBATCHED = ["--command-property", "acks=all", "linger.ms=0", "batch.size=0"]
+PRODUCER_FLAGS = {
+    JAVA_TINY: ["--record-size", "100"],
+    JAVA_KEYED: [
+        *("--record-size", "1024"),
+        *("--key-distribution", "random", "--record-key-range", "1000000"),
+    ],
+}
+# The client is a JVM too.
+CLIENT_WARMUP_SECONDS = 10
+ROUND_TRIPS = 10_000
+PATIENCE_SECONDS = 300
+
+
+@contextmanager
+def corelane_servers(generator: Generator, first_port: int) -> Iterator[str]:
+    directory = generator.scratch / "corelane"
+    with Corelane(directory, first_port, generator.layout, generator.binary).running() as cluster:
+        yield cluster.servers
+
+
+def run(generator: Generator, servers: str, load: str, duration: int) -> Report:
+    target = ["--bootstrap-server", servers, "--topic", load]
+    # A moment of the generator creates the topic, and returns when every replica works.
+    flags = [*generator.timing("tiny", 0, 1), "--rate", "100", "--producers", "1", "--no-verify"]
+    generator.run([*flags, *target, "--partitions", str(PARTITIONS[load])])
+    launch = ["taskset", "-c", generator.layout.generator_cores, str(LAUNCHER)]
+    if load == JAVA_LATENCY:
+        return round_trips([*launch, "e2e-latency", *target])
+    return produce([*launch, "producer-perf-test", *target, *PRODUCER_FLAGS[load]], duration)
+
+
+def round_trips(command: list[str]) -> Report:
+    """The tool gives its percentiles in whole milliseconds, so only its mean is of use."""
+    flags = ["--num-records", str(ROUND_TRIPS), "--producer-acks", "all", "--record-size", "1024"]
+    done = subprocess.run(
+        [*command, *flags], capture_output=True, text=True, check=False, timeout=PATIENCE_SECONDS
+    )
+    if mean := re.search(r"Avg latency: ([\d.]+) ms", done.stdout):
+        return {"void": [], "mean_ms": float(mean[1])}
+    return {"void": [f"e2e-latency failed: {done.stderr[-500:]}"]}
+
+
+def produce(command: list[str], duration: int) -> Report:
+    """The tool stops after a count and not a time, so its progress lines are read instead."""
+    flags = ["--num-records", str(10**9), "--throughput", "-1", "--reporting-interval", "1000"]
+    records, seconds = 0, 0.0
+    with subprocess.Popen(
+        [*command, *flags, *UNBATCHED], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as tool:
+        try:
+            measured_from = time.monotonic() + CLIENT_WARMUP_SECONDS
+            for line in tool.stdout or []:
+                if "Exception" in line:
+                    return {"void": [f"producer-perf-test failed: {line}"]}
+                progress = re.match(r"(\d+) records sent, ([\d.]+) records/sec", line)
+                if progress and time.monotonic() > measured_from:
+                    records += int(progress[1])
+                    seconds += int(progress[1]) / float(progress[2])
+                if seconds >= duration:
+                    return {"void": [], "records_per_second": records / seconds}
+        finally:
+            tool.kill()
+    return {"void": ["producer-perf-test ended early"]}

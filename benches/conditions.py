@@ -1,0 +1,108 @@
+#!/usr/bin/env python3
+"""Measures Corelane against itself: in untidy conditions, at larger sizes, and across shards.
+
+Needs a release build, the packages of .ci/requirements.txt, taskset, two cores, 30 GB of disk and
+an otherwise idle machine. docs/performance.md has the method.
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from statistics import median
+
+from confluent_kafka import KafkaException
+
+from comparison.machine import BenchError, hardware, require_tools, say
+from comparison.pages import publish
+from comparison.results import number, spread_of, table
+from comparison.systems import ROOT
+from trials import shards, sizes, untidy
+from trials.rig import Rig, Sample
+
+TRIALS: dict[str, Callable[[Rig], Iterable[Sample]]] = {
+    "spin": shards.spin,
+    "crossing": shards.crossing,
+    "idle": sizes.idle,
+    "busy": sizes.busy,
+    "long-log": sizes.long_log,
+    "tails": untidy.tails,
+    "catch-up": untidy.catch_up,
+}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--trials", nargs="+", choices=list(TRIALS), default=list(TRIALS))
+    add("--runs", type=int, default=3, help="runs of each, for the median (default: 3)")
+    add("--duration", type=int, default=5, help="seconds measured in a run (default: 5)")
+    add("--corelane", type=Path, default=ROOT / "target/release/corelane", help="the binary")
+    add("--data-dir", type=Path, default=ROOT / "target", help="a directory on the disk to measure")
+    add("--port", type=int, default=19092, help="the first of six ports (default: 19092)")
+    add("--publish", action="store_true", help="also write the tables into docs/performance.md")
+    arguments = parser.parse_args()
+    if min(arguments.runs, arguments.duration) < 1:
+        parser.error("--runs and --duration must be positive")
+    return arguments
+
+
+def render(samples: list[Sample]) -> str:
+    """A row for each case, the base first. A cell ends with its ratio to the base."""
+    values: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+    for sample in samples:
+        values[sample.case, sample.title].append(sample.value)
+    bases = {(sample.case, sample.title): sample.base for sample in samples}
+
+    def cell(case: str, title: str) -> str:
+        found, base = values[case, title], bases.get((case, title))
+        if not found:
+            return "-"
+        usual = median(values[base, title]) if base and base != case else 0
+        return spread_of(found) + (f", **{median(found) / usual:.1f}x**" if usual else "")
+
+    titles = list(dict.fromkeys(sample.title for sample in samples))
+    cases = dict.fromkeys(case for it in samples for case in (it.base, it.case) if case)
+    return table(["", *titles], ([case, *(cell(case, t) for t in titles)] for case in cases))
+
+
+def measure(arguments: argparse.Namespace) -> None:
+    if not os.access(arguments.corelane, os.X_OK):
+        raise BenchError(f"{arguments.corelane} is missing: run `cargo build --release`")
+    require_tools("taskset", "chrt")
+    print(f"On {hardware()}. Medians of {arguments.runs}, with their range.")
+    with tempfile.TemporaryDirectory(prefix="conditions-", dir=arguments.data_dir) as name:
+        scratch = Path(name).resolve()
+        rig = Rig(arguments.corelane, scratch, arguments.port, arguments.runs, arguments.duration)
+        for trial in (trial for trial in TRIALS if trial in arguments.trials):
+            samples = []
+            for sample in TRIALS[trial](rig):
+                say(f"{sample.case}: {sample.title} {number(sample.value)}")
+                samples.append(sample)
+            print(f"\n{render(samples)}", flush=True)
+            if arguments.publish:
+                publish("performance.md", trial, render(samples))
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        measure(arguments)
+    except (BenchError, KafkaException, OSError, subprocess.SubprocessError) as error:
+        say(f"error: {error}")
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,70 @@
+"""What every trial needs: fresh clusters, the generator, and a place for its figures."""
+
+import subprocess
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+from comparison.cluster import Cluster, Corelane
+from comparison.machine import BenchError, Layout
+from comparison.results import Report, figure
+from comparison.systems import Generator
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One run's figure. Those with the same `case` and `title` make a row."""
+
+    case: str
+    title: str
+    value: float
+    # The case that it is compared with.
+    base: str | None = None
+
+
+def value(report: Report, path: str) -> float:
+    found = figure(report, path)
+    if report["void"] or found is None:
+        raise BenchError(f"a run is void: {'; '.join(report['void']) or f'it has no {path}'}")
+    return found
+
+
+def microseconds_per_request(report: Report) -> float:
+    return value(report, "usage.brokers.cores") * 1e6 / value(report, "requests_per_second")
+
+
+@dataclass(frozen=True)
+class Rig:
+    binary: Path
+    scratch: Path
+    first_port: int
+    runs: int
+    duration: int
+
+    def cluster(
+        self, layout: Layout, settings: dict[str, str] | None = None
+    ) -> AbstractContextManager[Cluster]:
+        cluster = Corelane(self.scratch / "cluster", self.first_port, layout, self.binary)
+        cluster.overrides = settings or {}
+        return cluster.running()
+
+    def load(
+        self,
+        cluster: Cluster,
+        workload: str,
+        *flags: str,
+        warmup: int = 2,
+        duration: int | None = None,
+    ) -> Report:
+        generator = Generator(self.binary, cluster.layout, self.scratch)
+        timing = generator.timing(workload, warmup, duration or self.duration)
+        pids = ",".join(map(str, cluster.pids))
+        target = ["--bootstrap-server", cluster.servers, "--broker-pids", pids, "--no-verify"]
+        return generator.run([*timing, *target, *flags])
+
+    def command(self, cluster: Cluster, *words: str) -> list[str]:
+        return [str(self.binary.resolve()), *words, "--bootstrap-server", cluster.servers]
+
+    def configure(self, cluster: Cluster, topic: str, settings: str) -> None:
+        words = ("configs", "--alter", "--topic", topic, "--add-config", settings)
+        subprocess.run(self.command(cluster, *words), stdout=subprocess.DEVNULL, check=True)

@@ -1,0 +1,69 @@
+"""What the same work costs at ten times the partitions, connections and log."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from comparison.cluster import NODES
+from comparison.machine import Layout, cpu_seconds
+from outages.faults import REPLICATED, spread
+
+from .rig import Rig, Sample, microseconds_per_request
+
+COST = "CPU µs per request"
+# For each workload, the changes that make it ten times as large.
+LARGER = {
+    "tiny": {"640 partitions": "--partitions=640", "640 connections": "--producers=640"},
+    "keyed": {"10,000 partitions": "--partitions=10000"},
+}
+# The first flush of a partition makes its directory, which is no part of a steady state.
+WARMUP_SECONDS = {"tiny": 2, "keyed": 8}
+LOG_GIGABYTES = (1, 10)
+IDLE_PARTITIONS = (1000, 10_000)
+# After this, a new topic's checkpoint is behind the nodes.
+IDLE_SETTLE_SECONDS = 35
+
+
+def busy(rig: Rig) -> Iterator[Sample]:
+    for workload, changes in LARGER.items():
+        base = f"`{workload}`"
+        cases: dict[str, list[str]] = {base: []}
+        cases |= {f"{base}, {case}": [flag] for case, flag in changes.items()}
+        for _ in range(rig.runs):
+            for case, flags in cases.items():
+                with rig.cluster(Layout.of(1)) as node:
+                    report = rig.load(node, workload, *flags, warmup=WARMUP_SECONDS[workload])
+                yield Sample(case, COST, microseconds_per_request(report), base)
+
+
+def long_log(rig: Rig) -> Iterator[Sample]:
+    """Retention holds the log at each size. A fixed rate keeps the work the same."""
+    with rig.cluster(Layout.of(1), {"log.retention.check.interval.ms": "1000"}) as node:
+        node.create("log", [[1]] * 16, {"segment.bytes": str(16 << 20)})
+        cases = [f"`stream` at 4,000/s, {gigabytes} GB stored" for gigabytes in LOG_GIGABYTES]
+        for case, gigabytes in zip(cases, LOG_GIGABYTES, strict=True):
+            rig.configure(node, "log", f"retention.bytes={gigabytes * 10**9 // 16}")
+            while node.stored_bytes(1) < gigabytes * 1e9:
+                rig.load(node, "bulk", "--topic", "log", warmup=0, duration=2)
+            for _ in range(rig.runs):
+                report = rig.load(node, "stream", "--topic", "log", "--rate", "4000")
+                yield Sample(case, COST, microseconds_per_request(report), cases[0])
+
+
+def loopback_bytes() -> int:
+    lines = Path("/proc/net/dev").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.split()[0] == "lo:")
+
+
+def idle(rig: Rig) -> Iterator[Sample]:
+    cases = [f"Three idle nodes, {count:,} partitions" for count in IDLE_PARTITIONS]
+    for case, count in zip(cases, IDLE_PARTITIONS, strict=True):
+        with rig.cluster(Layout.of(3)) as cluster:
+            cluster.create("idle", spread(count, NODES), REPLICATED)
+            time.sleep(IDLE_SETTLE_SECONDS)
+            for _ in range(rig.runs):
+                cpu, sent = sum(map(cpu_seconds, cluster.pids)), loopback_bytes()
+                time.sleep(rig.duration)
+                cpu, sent = sum(map(cpu_seconds, cluster.pids)) - cpu, loopback_bytes() - sent
+                yield Sample(case, "% of a core", 100 * cpu / rig.duration, cases[0])
+                yield Sample(case, "KB/s between them", sent / 1e3 / rig.duration, cases[0])

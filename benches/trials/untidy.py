@@ -1,0 +1,114 @@
+"""The tail of `paced` while three nodes have other work on their disks."""
+
+import os
+import random
+import signal
+import subprocess
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from comparison.cluster import Cluster
+from comparison.machine import BenchError, Layout, await_quiet_disk
+from comparison.results import P50, P99
+from outages.faults import REPLICATED, spread
+
+from .rig import Rig, Sample, value
+
+QUIET = "Nothing else"
+# It leads nothing, so that it can be stopped without moving a leader.
+FOLLOWER = 3
+PLACES = spread(16, [1, 2])
+SETTINGS = {"log.retention.check.interval.ms": "500", "log.cleaner.backoff.ms": "500"}
+SMALL_SEGMENTS = {"segment.bytes": str(16 << 20), "file.delete.delay.ms": "0"}
+KEYED_MEGABYTES = 1000
+ABSENT_SECONDS = 5
+FULL_LOAD_SECONDS = 30
+
+
+def read_bytes(cluster: Cluster) -> int:
+    lines = "".join(Path(f"/proc/{pid}/io").read_text() for pid in cluster.pids).splitlines()
+    return sum(int(line.split()[1]) for line in lines if line.startswith("read_bytes"))
+
+
+def paced(rig: Rig, cluster: Cluster, case: str) -> Iterator[Sample]:
+    """The disks' reads show that the other work went on meanwhile."""
+    started, read = time.monotonic(), read_bytes(cluster)
+    report = rig.load(cluster, "paced", "--topic", "paced", warmup=0)
+    rate = (read_bytes(cluster) - read) / (time.monotonic() - started) / 1e6
+    for wanted in (P50, P99):
+        yield Sample(case, wanted.title, value(report, wanted.path), QUIET)
+    yield Sample(case, "MB/s read from disk", rate)
+
+
+def write_keyed(rig: Rig, cluster: Cluster, topic: str) -> None:
+    """Lines of 1 KB, with each key about twice."""
+    command = rig.command(cluster, "produce", "--topic", topic, "--property", "parse.key=true")
+    keys = range(KEYED_MEGABYTES * 500)
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as producer:
+        assert producer.stdin
+        for _ in range(KEYED_MEGABYTES):
+            lines = (b"%d\t%0990d\n" % (key, key) for key in random.choices(keys, k=1000))
+            producer.stdin.write(b"".join(lines))
+    if producer.returncode != 0:
+        raise BenchError("the keyed records could not be written")
+
+
+def one_round(rig: Rig, cluster: Cluster) -> Iterator[Sample]:
+    for topic in ("paced", "backlog", "keyed"):
+        cluster.create(topic, PLACES, REPLICATED | SMALL_SEGMENTS)
+    write_keyed(rig, cluster, "keyed")
+    with ThreadPoolExecutor() as pool:
+        flags = ("--topic", "backlog", "--consumers", "0")
+        filling = pool.submit(rig.load, cluster, "bulk", *flags, duration=rig.duration + 5)
+        cluster.wait_for_writes(FOLLOWER, "backlog")
+        cluster.end(FOLLOWER, signal.SIGTERM)
+        filling.result()
+    await_quiet_disk(rig.scratch)
+    cluster.spawn(FOLLOWER)
+    cluster.wait_whole("paced")
+    yield from paced(rig, cluster, "A follower catches up")
+    cluster.wait_whole("backlog")
+    await_quiet_disk(rig.scratch)
+    yield from paced(rig, cluster, QUIET)
+
+    # The reader shares the cores only because there are no others, so it gives way.
+    consume = rig.command(cluster, "consume", "--topic", "backlog", "--from-beginning")
+    with subprocess.Popen(["chrt", "--idle", "0", *consume], stdout=subprocess.DEVNULL) as reader:
+        try:
+            yield from paced(rig, cluster, "A consumer reads cold data")
+        finally:
+            reader.kill()
+
+    rig.configure(cluster, "keyed", "cleanup.policy=compact")
+    rig.configure(cluster, "backlog", "retention.bytes=1")
+    yield from paced(rig, cluster, "Retention and compaction")
+
+
+def tails(rig: Rig) -> Iterator[Sample]:
+    for _ in range(rig.runs):
+        os.sync()
+        with rig.cluster(Layout.of(3), SETTINGS) as cluster:
+            yield from one_round(rig, cluster)
+
+
+def catch_up(rig: Rig) -> Iterator[Sample]:
+    """A follower misses some seconds of `stream`, which goes on at full speed."""
+    for _ in range(rig.runs):
+        with rig.cluster(Layout.of(3)) as cluster, ThreadPoolExecutor() as pool:
+            cluster.create("stream", PLACES, REPLICATED)
+            flags = ("--topic", "stream", "--consumers", "0")
+            loading = pool.submit(rig.load, cluster, "stream", *flags, duration=FULL_LOAD_SECONDS)
+            cluster.wait_for_writes(FOLLOWER, "stream")
+            cluster.end(FOLLOWER, signal.SIGTERM)
+            time.sleep(ABSENT_SECONDS)
+            missed = cluster.stored_bytes(1) - cluster.stored_bytes(FOLLOWER)
+            cluster.spawn(FOLLOWER)
+            started = time.monotonic()
+            cluster.wait_whole("stream")
+            if loading.done():
+                raise BenchError("the follower caught up only after the load had ended")
+            case = f"A follower misses {ABSENT_SECONDS} s of `stream`, which goes on"
+            yield Sample(case, "MB missed", missed / 1e6)
+            yield Sample(case, "s until it is in every ISR", time.monotonic() - started)
