@@ -1,6 +1,6 @@
 //! A broker for the handlers' tests, with a fixed image and a scripted controller.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
@@ -35,6 +35,7 @@ pub struct Fake {
     producer_ids: Rc<ProducerIds>,
     asked: RefCell<Vec<Request>>,
     answers: RefCell<VecDeque<Response>>,
+    are_all_fenced: Cell<bool>,
 }
 
 impl Fake {
@@ -48,12 +49,17 @@ impl Fake {
             producer_ids: Rc::default(),
             asked: RefCell::default(),
             answers: RefCell::default(),
+            are_all_fenced: Cell::default(),
         })
     }
 
     /// A request that finds no answer queued goes unanswered.
     pub fn will_answer(&self, answer: Response) {
         self.answers.borrow_mut().push_back(answer);
+    }
+
+    pub fn fence_all(&self) {
+        self.are_all_fenced.set(true);
     }
 
     pub fn asked(&self) -> Vec<Request> {
@@ -86,9 +92,11 @@ impl Fake {
 impl Broker for Fake {
     fn image(&self) -> Arc<Image> {
         let mut image = Image::default();
+        let usual =
+            if self.are_all_fenced.get() { BrokerStatus::Fenced } else { BrokerStatus::Active };
         image.brokers.extend([
-            broker(1, BrokerStatus::Active, &[("INSIDE", 8001), ("OUTSIDE", 9001)]),
-            broker(2, BrokerStatus::Active, &[("INSIDE", 8002)]),
+            broker(1, usual, &[("INSIDE", 8001), ("OUTSIDE", 9001)]),
+            broker(2, usual, &[("INSIDE", 8002)]),
             broker(3, BrokerStatus::Fenced, &[("INSIDE", 8003), ("OUTSIDE", 9003)]),
         ]);
         let orders = Topic {

@@ -43,7 +43,8 @@ pub async fn handle(cx: &Context, request: MetadataRequest) -> MetadataResponse 
         }
     };
     let brokers = view.brokers();
-    let controller = controller_id(cx, brokers.iter().map(|broker| broker.node_id));
+    let listed = brokers.iter().map(|broker| broker.node_id);
+    let controller = controller_id(cx, listed.filter(|id| view.is_alive(NodeId(id.0))));
     let operations =
         if request.include_cluster_authorized_operations { CLUSTER_OPERATIONS } else { i32::MIN };
     MetadataResponse::default()
@@ -89,9 +90,13 @@ impl View<'_> {
         self.image.brokers.get(&node)?.endpoint(&self.cx.listener).filter(|_| self.is_alive(node))
     }
 
+    /// Fenced ones are listed only if there are no others. librdkafka forgets every broker that a
+    /// reply leaves out, and when none is left it may never connect again.
     fn brokers(&self) -> Vec<MetadataResponseBroker> {
-        let reachable = self.image.brokers.values().filter_map(|broker| {
-            let endpoint = self.endpoint(broker.id)?;
+        let is_any_alive = self.image.brokers.keys().any(|&node| self.endpoint(node).is_some());
+        let shown = self.image.brokers.values().filter(|it| !is_any_alive || self.is_alive(it.id));
+        let reachable = shown.filter_map(|broker| {
+            let endpoint = broker.endpoint(&self.cx.listener)?;
             let listed = MetadataResponseBroker::default()
                 .with_node_id(BrokerId(broker.id.0))
                 .with_host(endpoint.host.clone().into())
@@ -257,6 +262,16 @@ mod tests {
                 assert_eq!(partitions[0].offline_replicas, [2, 3]);
             }
         }
+    }
+
+    #[test]
+    fn clients_keep_their_brokers_while_all_are_fenced() {
+        let fake = Fake::new();
+        fake.fence_all();
+        let response = fake.call(13, handle, by_name(&["orders"]));
+        let brokers: Vec<_> = response.brokers.iter().map(|b| (b.node_id.0, b.port)).collect();
+        assert_eq!((brokers, response.controller_id.0), (vec![(1, 9001), (3, 9003)], -1));
+        assert!(response.topics[0].partitions.iter().all(|partition| partition.leader_id == -1));
     }
 
     #[test]
