@@ -56,6 +56,11 @@ impl Producers {
         self.by_id.contains_key(&id)
     }
 
+    /// What the producer's next batch in this epoch must begin with, if it is known.
+    pub fn next_sequence(&self, id: i64, epoch: i16) -> Option<i32> {
+        self.by_id.get(&id).map(|known| if known.epoch == epoch { known.next_sequence } else { 0 })
+    }
+
     /// Decides whether a leader may append `batch`. A producer that is not known may begin with
     /// any sequence up to `latest_start`.
     pub fn admit(

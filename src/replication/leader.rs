@@ -177,10 +177,21 @@ impl Replicas {
         check: impl FnOnce(Bytes, &Rules) -> Result<Bytes, Rejection>,
     ) -> Result<Appended, Rejection> {
         let sequenced = Sequenced::of(&records, id.index);
-        self.try_append(store, (id, records), terms, claim, check).inspect_err(|rejection| {
-            if let Some(batch) = sequenced.filter(|_| rejection.error.is_retriable()) {
+        self.try_append(store, (id, records), terms, claim, check).map_err(|rejection| {
+            let Some(batch) = sequenced else { return rejection };
+            if rejection.error.is_retriable() {
                 self.refusals.note(batch, terms.now);
+            } else if rejection.error == ResponseError::OutOfOrderSequenceNumber
+                && let Ok((key, ..)) = self.leading(id, None)
+                && self.refusals.explain_gap(batch, store[key].producers(), terms.now)
+            {
+                // Told that it is out of order, librdkafka starts a new producer epoch, in which
+                // the batches that it retries on any partition are stored a second time.
+                let message =
+                    Some("an earlier batch was refused; send that one again first".into());
+                return Rejection { message, ..ResponseError::NotLeaderOrFollower.into() };
             }
+            rejection
         })
     }
 

@@ -1,15 +1,21 @@
 //! Batches that their producers will send again. A log that knows nothing of a producer cannot tell
-//! from sequence numbers that a later batch is about to overtake such a one (KAFKA-15591).
+//! from sequence numbers that a later batch is about to overtake such a one (KAFKA-15591). And no
+//! log can tell that such a later batch is out of order only because it was refused.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
+use crate::log::Producers;
 use crate::wire::batch::BatchHeader;
 
 /// Beyond this the oldest is forgotten. It is about a megabyte.
 const REFUSALS_MAX: usize = 10_000;
 /// The batches that were in flight behind a refused one have long arrived by then.
 const LIFETIME: Duration = Duration::from_secs(60);
+/// How long a refusal explains a gap. It is short, because after an unclean election the gap may be
+/// real, and its producer waits until it hears so.
+const EXPLAINS_FOR: Duration = Duration::from_secs(5);
 
 /// A producer's id and epoch, and a partition's index. The topic is left out, since an unknown
 /// one may be named in either of two ways. That can only make a partition stricter.
@@ -33,16 +39,19 @@ impl Sequenced {
 
 #[derive(Default)]
 pub struct Refusals {
-    /// The lowest sequence that was refused, and when a batch last was.
-    by_stream: BTreeMap<Stream, (i32, Instant)>,
+    /// From the lowest sequence that was refused to the highest, and when a batch last was.
+    by_stream: BTreeMap<Stream, (RangeInclusive<i32>, Instant)>,
     oldest_first: VecDeque<Stream>,
 }
 
 impl Refusals {
     pub fn note(&mut self, batch: Sequenced, now: Instant) {
-        let lowest = self.latest_start(batch, now).min(batch.sequence);
-        if self.by_stream.insert(batch.stream, (lowest, now)).is_none() {
-            self.oldest_first.push_back(batch.stream);
+        let Sequenced { stream, sequence } = batch;
+        let (lowest, highest) =
+            self.within(LIFETIME, stream, now).unwrap_or(sequence..=sequence).into_inner();
+        let refused = lowest.min(sequence)..=highest.max(sequence);
+        if self.by_stream.insert(stream, (refused, now)).is_none() {
+            self.oldest_first.push_back(stream);
         }
         if self.oldest_first.len() > REFUSALS_MAX {
             self.oldest_first.pop_front().and_then(|stream| self.by_stream.remove(&stream));
@@ -51,8 +60,21 @@ impl Refusals {
 
     /// The highest sequence with which the producer of `batch` overtakes nothing.
     pub(super) fn latest_start(&self, batch: Sequenced, now: Instant) -> i32 {
-        let recent = self.by_stream.get(&batch.stream).filter(|(_, at)| now < *at + LIFETIME);
-        recent.map_or(i32::MAX, |(sequence, _)| *sequence)
+        self.within(LIFETIME, batch.stream, now).map_or(i32::MAX, |refused| *refused.start())
+    }
+
+    /// Whether the batch that the log waits for is an earlier one that was refused.
+    pub(super) fn explain_gap(&self, batch: Sequenced, known: &Producers, now: Instant) -> bool {
+        let (producer, epoch, _) = batch.stream;
+        self.within(EXPLAINS_FOR, batch.stream, now).is_some_and(|refused| {
+            let awaited = known.next_sequence(producer, epoch).unwrap_or(*refused.start());
+            awaited < batch.sequence && refused.contains(&awaited)
+        })
+    }
+
+    fn within(&self, age: Duration, stream: Stream, now: Instant) -> Option<RangeInclusive<i32>> {
+        let (refused, at) = self.by_stream.get(&stream)?;
+        (now < *at + age).then(|| refused.clone())
     }
 }
 
@@ -71,6 +93,14 @@ mod tests {
         assert_eq!([1, 2].map(|id| refusals.latest_start(batch(id, 9), now)), [3, i32::MAX]);
         refusals.note(batch(1, 8), now + LIFETIME);
         assert_eq!(refusals.latest_start(batch(1, 9), now + LIFETIME), 8);
+    }
+
+    #[test]
+    fn a_refusal_explains_a_gap_only_briefly() {
+        let (mut refusals, now) = (Refusals::default(), Instant::now());
+        refusals.note(batch(1, 3), now);
+        let explains = |at| refusals.explain_gap(batch(1, 4), &Producers::default(), at);
+        assert_eq!([explains(now), explains(now + EXPLAINS_FOR)], [true, false]);
     }
 
     #[test]

@@ -86,7 +86,7 @@ fn a_new_partition_takes_any_first_sequence_that_overtakes_nothing() {
     (0..3).for_each(|partition| drop(cluster.connect_leader("orders", partition)));
     for partition in [0, 1] {
         let results = [4, 3, 4].map(|sequence| send(partition, 1, sequence));
-        assert_eq!(results, [Err(OutOfOrderSequenceNumber), Ok(0), Ok(1)]);
+        assert_eq!(results, [Err(ResponseError::NotLeaderOrFollower), Ok(0), Ok(1)]);
     }
     assert_eq!(send(2, 1, 40), Ok(0));
 }

@@ -113,6 +113,9 @@ fn assert_replicas_agree(cluster: &mut Cluster) {
         let [first, second, third]: [Vec<u8>; 3] = NODES.map(copy);
         assert!(batches(&first).next().is_some(), "partition {partition} is empty");
         assert!(first == second && first == third, "the replicas of partition {partition} differ");
+        // In a new epoch a producer's retries are not recognised, so each one risks duplicates.
+        let epochs = batches(&first).map(|(header, _)| header.producer_epoch());
+        println!("partition {partition}: producer epochs begun: {}", epochs.max().unwrap_or(0));
     }
 }
 

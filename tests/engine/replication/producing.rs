@@ -115,7 +115,7 @@ fn no_batch_overtakes_one_that_was_refused_on_a_new_log() {
     let mut send = |n| cluster.produce_batch(A, Acks::All, numbered(&cluster, n)).take().unwrap();
     assert_eq!(
         [send(5), send(4), send(5)],
-        [Err(ResponseError::OutOfOrderSequenceNumber), Ok(0), Ok(1)]
+        [Err(ResponseError::NotLeaderOrFollower), Ok(0), Ok(1)]
     );
 }
 
@@ -130,7 +130,30 @@ fn no_first_batch_is_overtaken_when_a_move_is_called_off() {
     let mut send = |n| cluster.produce_batch(A, Acks::All, numbered(&cluster, n)).take().unwrap();
     assert_eq!(
         [send(1), send(0), send(1)],
-        [Err(ResponseError::OutOfOrderSequenceNumber), Ok(1), Ok(2)]
+        [Err(ResponseError::NotLeaderOrFollower), Ok(1), Ok(2)]
+    );
+}
+
+#[test]
+fn a_batch_behind_a_refused_one_is_told_to_retry_and_a_true_gap_is_not() {
+    use ResponseError::{NotEnoughReplicas, NotLeaderOrFollower, OutOfOrderSequenceNumber};
+    let mut cluster = Cluster::new(2);
+    let send = |cluster: &mut Cluster, sequence| {
+        cluster.produce_batch(A, Acks::All, numbered(cluster, sequence)).take().unwrap()
+    };
+    assert_eq!(send(&mut cluster, 0), Ok(0));
+    cluster.set_isr(&[A]);
+    assert_eq!([0, 1].map(|n| send(&mut cluster, n)), [Err(NotEnoughReplicas); 2]);
+    cluster.set_isr(&ALL);
+    assert_eq!(
+        [2, 3, 1, 2, 4].map(|n| send(&mut cluster, n)),
+        [
+            Err(NotLeaderOrFollower),
+            Err(NotLeaderOrFollower),
+            Ok(1),
+            Ok(2),
+            Err(OutOfOrderSequenceNumber)
+        ]
     );
 }
 
