@@ -152,18 +152,18 @@ fn a_follower_that_diverged_in_deleted_records_takes_no_retry_for_one_of_them() 
     cluster.elect(B, &[B, C]);
     cluster.write(B, &["a=1"]);
     cluster.elect(C, &[B, C]);
-    cluster.delete_records(C, None);
-    cluster.write(C, &["b=1"]);
     cluster.configure(&[("segment.ms", "1")]);
     cluster.pass(FETCH_WAIT);
-    cluster.write(C, &["c=1"]);
+    cluster.write(C, &["b=1"]);
     cluster.delete_records(C, Some(1));
+    let remembered = cluster.log(C).epochs().first();
+    assert_eq!(remembered, Some(cluster.partition().leader_epoch), "B's epoch is forgotten");
     cluster.start(A);
     cluster.heal();
     cluster.pass(FETCH_WAIT);
     cluster.elect(A, &ALL);
     cluster.pass(FETCH_WAIT);
-    assert_eq!(cluster.produce_batch(A, Acks::All, retried).take(), Some(Ok(3)));
+    assert_eq!(cluster.produce_batch(A, Acks::All, retried).take(), Some(Ok(2)));
 }
 
 #[test]
