@@ -142,15 +142,16 @@ impl History {
     }
 
     /// Whether a replica must agree with the committed records. After a forgiven loss, one that
-    /// has yet to rejoin the ISR need not, nor a leader that was elected before it had stored all that
-    /// it knew to be committed.
+    /// has yet to rejoin the ISR need not. Nor need one whose high watermark from before is above
+    /// what it, or the new leader, has stored yet.
     pub fn is_binding(&self, node: NodeId, state: State) -> bool {
         self.forgiven_before.is_none_or(|epoch| {
             let has_joined =
                 self.partition.leader_epoch >= epoch && self.partition.isr.contains(&node);
+            let by_leader = self.partition.leader.map_or(0, |leader| self.state(leader).stored);
             (state.leads || has_joined)
                 && state.epoch >= epoch
-                && state.high_watermark <= state.stored
+                && state.high_watermark <= state.stored.min(by_leader.max(self.committed_end()))
         })
     }
 
@@ -172,6 +173,7 @@ impl History {
         if is_unclean {
             self.forgive(new.leader_epoch);
         }
+        self.compare_newly_binding();
         self.check_electable();
         is_unclean
     }
@@ -226,7 +228,6 @@ impl History {
         );
         self.start = self.start.max(state.start);
 
-        let is_binding = self.is_binding(node, state);
         let seen = self.seen.entry(node).or_default();
         seen.state = state;
         // It has a role, so the controller has seen its registration.
@@ -234,13 +235,31 @@ impl History {
         if seen.epochs != *log.epochs() {
             seen.epochs = log.epochs().clone();
         }
-        let compared = if is_binding { state.high_watermark } else { 0 };
-        let from = std::mem::replace(&mut seen.compared, compared).max(state.start);
-        // A copy that begins in a gap of a compacted log has no epoch there.
-        let claims = (from..compared).filter_map(|at| Some((at, log.epochs().at(at)?)));
-        let commits = claims.filter(|&(at, epoch)| self.commit(node, at, epoch)).count();
+        let commits = self.compare(node);
+        self.compare_newly_binding();
         self.check_electable();
         commits
+    }
+
+    /// After a forgiven loss, a replica can become binding with no change of its own.
+    fn compare_newly_binding(&mut self) {
+        if self.forgiven_before.is_some() {
+            for node in self.partition.isr.clone() {
+                self.compare(node);
+            }
+        }
+    }
+
+    /// Compares what is new below the replica's high watermark, if that is binding.
+    fn compare(&mut self, node: NodeId) -> usize {
+        let state = self.state(node);
+        let compared = if self.is_binding(node, state) { state.high_watermark } else { 0 };
+        let Some(seen) = self.seen.get_mut(&node) else { return 0 };
+        let from = std::mem::replace(&mut seen.compared, compared).max(state.start);
+        // A copy that begins in a gap of a compacted log has no epoch there.
+        let claims: Vec<_> =
+            (from..compared).filter_map(|at| Some((at, seen.epochs.at(at)?))).collect();
+        claims.into_iter().filter(|&(at, epoch)| self.commit(node, at, epoch)).count()
     }
 
     /// Compares one record below a high watermark. True if it begins a newly committed batch.
