@@ -9,7 +9,7 @@ use kafka_protocol::ResponseError;
 use super::drain::Drain;
 use super::isr::Isr;
 use super::receipt::{Claim, Receipt};
-use super::refusals::Sequenced;
+use super::refusals::{EXPLAINS_FOR, Sequenced};
 use super::replicas::{Effects, Replicas, Role};
 use crate::ids::{LeaderEpoch, NodeId, Offset, PartitionId};
 use crate::log::{Admission, LogKey, LogSettings, Store};
@@ -96,6 +96,7 @@ impl WaitQueue {
 }
 
 pub struct Leader {
+    since: Instant,
     pub(super) isr: Isr,
     pub(super) drain: Drain,
     /// Whether it is in `Replicas::uncommitted`.
@@ -112,6 +113,7 @@ pub struct Leader {
 impl Leader {
     pub(super) fn new(me: NodeId, partition: &Partition, log_end: Offset, now: Instant) -> Self {
         Self {
+            since: now,
             isr: Isr::new(me, partition, log_end, now),
             drain: Drain::default(),
             has_uncommitted: true,
@@ -182,16 +184,31 @@ impl Replicas {
             if rejection.error.is_retriable() {
                 self.refusals.note(batch, terms.now);
             } else if rejection.error == ResponseError::OutOfOrderSequenceNumber
-                && let Ok((key, ..)) = self.leading(id, None)
-                && self.refusals.explain_gap(batch, store[key].producers(), terms.now)
+                && self.is_gap_explained(store, id, batch, terms.now)
             {
                 // Told that it is out of order, librdkafka starts a new producer epoch, in which
                 // the batches that it retries on any partition are stored a second time.
-                let message =
-                    Some("an earlier batch was refused; send that one again first".into());
+                let message = Some("an earlier batch is missing; send that one again first".into());
                 return Rejection { message, ..ResponseError::NotLeaderOrFollower.into() };
             }
             rejection
+        })
+    }
+
+    /// Whether the batches before this one were just refused here, or may be with the last leader.
+    fn is_gap_explained(
+        &self,
+        store: &Store,
+        id: PartitionId,
+        batch: Sequenced,
+        now: Instant,
+    ) -> bool {
+        self.leading(id, None).is_ok_and(|(key, replica, leader)| {
+            let known = store[key].producers();
+            let is_successor =
+                replica.leader_epoch > LeaderEpoch(0) && !leader.isr.followers.is_empty();
+            (is_successor && now < leader.since + EXPLAINS_FOR && batch.skips_ahead_of(known))
+                || self.refusals.explain_gap(batch, known, now)
         })
     }
 

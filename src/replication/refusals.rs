@@ -13,9 +13,9 @@ use crate::wire::batch::BatchHeader;
 const REFUSALS_MAX: usize = 10_000;
 /// The batches that were in flight behind a refused one have long arrived by then.
 const LIFETIME: Duration = Duration::from_secs(60);
-/// How long a refusal explains a gap. It is short, because after an unclean election the gap may be
-/// real, and its producer waits until it hears so.
-const EXPLAINS_FOR: Duration = Duration::from_secs(5);
+/// How long a refusal, or a change of leader, explains a gap. It is short, because after an unclean
+/// election the gap may be real, and its producer waits until it hears so.
+pub const EXPLAINS_FOR: Duration = Duration::from_secs(5);
 
 /// A producer's id and epoch, and a partition's index. The topic is left out, since an unknown
 /// one may be named in either of two ways. That can only make a partition stricter.
@@ -34,6 +34,11 @@ impl Sequenced {
         let header = BatchHeader::peek(records).filter(|header| header.producer_id() >= 0)?;
         let stream = (header.producer_id(), header.producer_epoch(), partition);
         Some(Self { stream, sequence: header.base_sequence() })
+    }
+
+    /// Whether the log lacks some of its producer's earlier batches.
+    pub(super) fn skips_ahead_of(self, known: &Producers) -> bool {
+        self.sequence > known.next_sequence(self.stream.0, self.stream.1).unwrap_or(0)
     }
 }
 

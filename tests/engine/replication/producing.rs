@@ -1,5 +1,7 @@
 //! When producers and consumers are answered.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use corelane::log::TICK;
 use corelane::replication::{Acks, Waiter, Watcher};
@@ -47,8 +49,22 @@ fn a_new_leader_knows_a_retry() {
     let mut send = |n| cluster.produce_batch(B, Acks::All, numbered(&cluster, n)).take().unwrap();
     assert_eq!(
         [send(0), send(2), send(1)],
-        [Ok(0), Err(ResponseError::OutOfOrderSequenceNumber), Ok(1)]
+        [Ok(0), Err(ResponseError::NotLeaderOrFollower), Ok(1)]
     );
+}
+
+#[test]
+fn a_gap_that_outlasts_a_change_of_leader_is_out_of_order() {
+    let mut cluster = Cluster::new(2);
+    cluster.produce_batch(A, Acks::All, numbered(&cluster, 0));
+    cluster.elect(B, &ALL);
+    for (seconds, error) in
+        [(4, ResponseError::NotLeaderOrFollower), (1, ResponseError::OutOfOrderSequenceNumber)]
+    {
+        cluster.pass(Duration::from_secs(seconds));
+        let answer = cluster.produce_batch(B, Acks::All, numbered(&cluster, 2));
+        assert_eq!(answer.take(), Some(Err(error)));
+    }
 }
 
 #[test]
@@ -103,7 +119,7 @@ fn no_batch_overtakes_one_that_another_leader_may_have_refused() {
     let mut cluster = Cluster::new(2);
     cluster.elect(B, &ALL);
     let mut send = |n| cluster.produce_batch(B, Acks::All, numbered(&cluster, n)).take().unwrap();
-    assert_eq!([send(1), send(0)], [Err(ResponseError::OutOfOrderSequenceNumber), Ok(0)]);
+    assert_eq!([send(1), send(0)], [Err(ResponseError::NotLeaderOrFollower), Ok(0)]);
 }
 
 #[test]
