@@ -206,7 +206,12 @@ impl Recovery<'_> {
         if envelope.version != FORMAT_VERSION {
             return Err(RecoveryError::OtherFormat(path.to_owned(), envelope.version.get()));
         }
-        postcard::from_bytes(body).map(Some).map_err(|_| damaged())
+        let (header, logs): (_, Vec<SavedLog>) =
+            postcard::from_bytes(body).map_err(|_| damaged())?;
+        if !logs.iter().all(|(state, _)| state.has_ordered_segments()) {
+            return Err(damaged());
+        }
+        Ok(Some((header, logs)))
     }
 
     fn note_owner(&mut self, identity: &Identity) {

@@ -84,6 +84,12 @@ impl LogState {
         }
     }
 
+    /// Searches rely on it: they would wait for ever for a segment that they cannot find.
+    pub fn has_ordered_segments(&self) -> bool {
+        self.segments.last().is_some_and(|last| last.base <= self.end)
+            && self.segments.is_sorted_by(|a, b| a.base < b.base)
+    }
+
     pub fn active(&self) -> &Segment {
         self.segments.last().expect("a log always has a segment")
     }

@@ -56,3 +56,11 @@ fn no_request_is_trusted_with_a_length_at_any_position() {
         }
     }
 }
+
+#[test]
+fn a_checkpoint_with_segments_out_of_order_is_refused() {
+    let outcome = checks::named("checkpoints")(&mut Input::new(&[
+        1, 47, 227, 1, 61, 203, 1, 61, 203, 203, 203, 203, 203,
+    ]));
+    assert_eq!(outcome, Outcome::Refused);
+}
