@@ -12,6 +12,7 @@ use kafka_protocol::protocol::StrBytes;
 
 pub use super::init_producer_id::ProducerIds;
 use crate::config::NodeConfig;
+use crate::ids::NodeId;
 use crate::metadata::{Image, Refusal, Request, Response, Unanswered};
 
 /// How long to wait for the controller when the client gives no time of its own.
@@ -32,6 +33,8 @@ pub trait Broker {
     fn image(&self) -> Arc<Image>;
 
     fn config(&self) -> &NodeConfig;
+
+    fn was_just_fenced(&self, node: NodeId) -> bool;
 
     /// Sends `request` now, even if the future is dropped.
     fn ask_controller(

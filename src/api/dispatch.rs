@@ -23,6 +23,7 @@ use super::{
     offset_for_leader_epoch, produce,
 };
 use crate::config::NodeConfig;
+use crate::ids::NodeId;
 use crate::ids::PartitionId;
 use crate::metadata::{Image, Request, Response, Unanswered};
 use crate::shard::{Close, Connection, Handler, Reply, Shard, Share};
@@ -50,6 +51,10 @@ impl Broker for Shard {
 
     fn config(&self) -> &NodeConfig {
         &self.config
+    }
+
+    fn was_just_fenced(&self, node: NodeId) -> bool {
+        Shard::was_just_fenced(self, node)
     }
 
     fn ask_controller(

@@ -36,6 +36,7 @@ pub struct Fake {
     asked: RefCell<Vec<Request>>,
     answers: RefCell<VecDeque<Response>>,
     are_all_fenced: Cell<bool>,
+    pub just_fenced: Cell<Option<NodeId>>,
 }
 
 impl Fake {
@@ -50,6 +51,7 @@ impl Fake {
             asked: RefCell::default(),
             answers: RefCell::default(),
             are_all_fenced: Cell::default(),
+            just_fenced: Cell::default(),
         })
     }
 
@@ -109,6 +111,10 @@ impl Broker for Fake {
         image.topic_ids.insert(orders.name.clone(), ORDERS);
         image.topics.insert(ORDERS, Arc::new(orders));
         Arc::new(image)
+    }
+
+    fn was_just_fenced(&self, node: NodeId) -> bool {
+        self.just_fenced.get() == Some(node)
     }
 
     fn config(&self) -> &NodeConfig {

@@ -90,11 +90,14 @@ impl View<'_> {
         self.image.brokers.get(&node)?.endpoint(&self.cx.listener).filter(|_| self.is_alive(node))
     }
 
-    /// Fenced ones are listed only if there are no others. librdkafka forgets every broker that a
-    /// reply leaves out, and when none is left it may never connect again.
+    /// librdkafka forgets every broker that a reply leaves out. When none is left it may never
+    /// connect again, and when the same reply moves that broker's partitions it may forget their
+    /// new leaders too. So fenced brokers are listed in those two cases.
     fn brokers(&self) -> Vec<MetadataResponseBroker> {
         let is_any_alive = self.image.brokers.keys().any(|&node| self.endpoint(node).is_some());
-        let shown = self.image.brokers.values().filter(|it| !is_any_alive || self.is_alive(it.id));
+        let is_shown =
+            |node| !is_any_alive || self.is_alive(node) || self.cx.broker.was_just_fenced(node);
+        let shown = self.image.brokers.values().filter(|broker| is_shown(broker.id));
         let reachable = shown.filter_map(|broker| {
             let endpoint = broker.endpoint(&self.cx.listener)?;
             let listed = MetadataResponseBroker::default()
@@ -272,6 +275,16 @@ mod tests {
         let brokers: Vec<_> = response.brokers.iter().map(|b| (b.node_id.0, b.port)).collect();
         assert_eq!((brokers, response.controller_id.0), (vec![(1, 9001), (3, 9003)], -1));
         assert!(response.topics[0].partitions.iter().all(|partition| partition.leader_id == -1));
+    }
+
+    #[test]
+    fn a_broker_that_was_just_fenced_is_listed_though_its_replicas_are_offline() {
+        let fake = Fake::new();
+        fake.just_fenced.set(Some(NodeId(3)));
+        let response = fake.call(13, handle, by_name(&["orders"]));
+        let brokers: Vec<_> = response.brokers.iter().map(|b| b.node_id.0).collect();
+        assert_eq!((brokers, response.controller_id.0), (vec![1, 3], 1));
+        assert_eq!(response.topics[0].partitions[0].offline_replicas, [2, 3]);
     }
 
     #[test]

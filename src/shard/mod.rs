@@ -10,6 +10,7 @@ mod budget;
 mod cleaning;
 mod client;
 mod coordinators;
+mod departures;
 mod disk;
 mod following;
 mod inbox;

@@ -17,13 +17,14 @@ use super::appending::Backlog;
 use super::budget::{Budget, Share};
 use super::client::{Connection, Handler};
 use super::coordinators::Tenures;
+use super::departures::Departures;
 use super::inbox::BufferPool;
 use super::mail::Mailbox;
 use super::meters::Meters;
 use super::topics::Topics;
 use super::warnings::Warnings;
 use crate::config::NodeConfig;
-use crate::ids::BrokerEpoch;
+use crate::ids::{BrokerEpoch, NodeId};
 use crate::log::{Signal, Storage};
 use crate::metadata::{BrokerStatus, ControllerLink, Image, OUTLOOK_WAIT_MAX};
 use crate::replication::Replicas;
@@ -55,6 +56,7 @@ pub struct Shard {
     pub(super) census: Census,
     pub(super) has_too_many_producers: Cell<bool>,
     pub(super) warnings: Warnings,
+    departures: RefCell<Departures>,
     room_freed: RefCell<Signal>,
     image_changed: RefCell<Signal>,
     background: TaskQueueHandle,
@@ -101,6 +103,7 @@ impl Shard {
             census: Census::default(),
             has_too_many_producers: Cell::new(false),
             warnings: Warnings::default(),
+            departures: RefCell::default(),
             room_freed: RefCell::default(),
             image_changed: RefCell::default(),
             background: glommio::executor().create_task_queue(
@@ -125,9 +128,15 @@ impl Shard {
     }
 
     pub fn apply_image(&self, image: Arc<Image>, epoch: BrokerEpoch) {
+        let now = Instant::now();
         self.topics.borrow_mut().apply(&image, self.shard_count());
-        self.replicas().apply_image(&mut self.storage.store(), image, epoch, Instant::now());
+        self.departures.borrow_mut().note(&self.image(), &image, now);
+        self.replicas().apply_image(&mut self.storage.store(), image, epoch, now);
         self.image_changed.borrow_mut().raise();
+    }
+
+    pub fn was_just_fenced(&self, node: NodeId) -> bool {
+        self.departures.borrow().contains(node, Instant::now())
     }
 
     /// Waits until `holds` for the shard's image.
