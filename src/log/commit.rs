@@ -116,7 +116,7 @@ impl Storage {
         advanced.clear();
         for Stores { log: key, generation, start, end } in stores.drain(..) {
             if let Some(log) = store.get_mut(key).filter(|log| log.generation == generation) {
-                (log.stored_start, log.stored) = (start, end);
+                (log.stored_start, log.stored, log.has_unstored_cut) = (start, end, false);
                 advanced.push(key);
             }
         }

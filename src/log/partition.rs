@@ -98,6 +98,8 @@ pub struct Log {
     pub(super) records_since_sync: u64,
     /// Rises when records are taken away, so that I/O begun before is known to be stale.
     pub(super) generation: u32,
+    /// A crash now would bring those records back.
+    pub(super) has_unstored_cut: bool,
     pub(super) is_deleted: bool,
     pub(super) is_compacting: bool,
     pub(super) consumed_at: Option<Instant>,
@@ -115,6 +117,7 @@ impl Log {
             sealed_end: state.end,
             records_since_sync: 0,
             generation: 0,
+            has_unstored_cut: false,
             is_deleted: false,
             is_compacting: false,
             consumed_at: None,
@@ -144,6 +147,15 @@ impl Log {
     /// The start that the log would have after a crash.
     pub fn stored_start(&self) -> Offset {
         self.stored_start
+    }
+
+    pub fn has_unstored_cut(&self) -> bool {
+        self.has_unstored_cut
+    }
+
+    /// Whether it would end at the same record after a crash.
+    pub fn is_end_stored(&self) -> bool {
+        self.stored == self.end() && !self.has_unstored_cut
     }
 
     pub fn high_watermark(&self) -> Offset {

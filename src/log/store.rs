@@ -319,6 +319,7 @@ impl Store {
         self.release_held(key);
         let log = &mut self[key];
         log.generation += 1;
+        log.has_unstored_cut = true;
         let mut tail = std::mem::replace(&mut log.tail, Tail::with_last_block(last_block));
         self.flush.cached_bytes -= tail.evict(Offset::MAX);
         self.flush.unflushed_bytes -= tail.unflushed_bytes;

@@ -257,9 +257,12 @@ impl Replicas {
                 continue;
             };
             follower.has_report = false;
+            // It must not join the ISR while a crash could bring back what it has cut: after an
+            // unclean election those records lie below its high watermark.
             if let State::Subscribed(subscription) = follower.state
                 && !follower.is_patching
                 && !store.is_damaged(key)
+                && !store[key].has_unstored_cut()
             {
                 message.stored.push((subscription, store[key].stored_start()..store[key].stored()));
             }

@@ -6,9 +6,12 @@ use crate::metadata::{LogEnd, Request};
 
 impl Replicas {
     /// Called for each image and with each review, since a new controller knows nothing of earlier
-    /// reports.
+    /// reports. A log waits until its end is stored: it will lead with the high watermark that it
+    /// has, and no other replica need have those records.
     pub(super) fn report_leaderless(&mut self, store: &Store) {
-        let idle = self.table.iter().filter(|(_, replica)| matches!(replica.role, Role::Idle));
+        let idle = self.table.iter().filter(|(key, replica)| {
+            matches!(replica.role, Role::Idle) && store[*key].is_end_stored()
+        });
         let logs = idle.filter_map(|(key, replica)| {
             let partition = self.image.partition(replica.id).filter(|p| p.leader.is_none())?;
             Some(LogEnd {

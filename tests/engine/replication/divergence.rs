@@ -54,6 +54,23 @@ fn an_empty_leader_empties_its_followers() {
 }
 
 #[test]
+fn a_follower_rejoins_only_once_its_cut_is_stored() {
+    let mut cluster = Cluster::new(1);
+    cluster.isolate(&[C]);
+    cluster.set_isr(&[A, B]);
+    cluster.produce(A, Acks::All, "lost in an unclean election");
+    cluster.elect(C, &[C]);
+    cluster.machines[&A].disk.hold("journal");
+    cluster.isolate(&[B]);
+    cluster.pass(LAG / 2);
+    assert_eq!(cluster.log(A).end(), 0);
+    assert_eq!(cluster.proposed_isr(C), None);
+    cluster.machines[&A].disk.release("journal");
+    cluster.settle();
+    assert_eq!(cluster.proposed_isr(C).unwrap(), [A, C]);
+}
+
+#[test]
 fn a_follower_drops_what_its_leader_lost_before_syncing() {
     let mut cluster = Cluster::new(2);
     cluster.machines[&A].disk.hold("journal");

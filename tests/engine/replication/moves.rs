@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use corelane::ids::LeaderEpoch;
+use corelane::ids::{LeaderEpoch, NodeId};
 use corelane::log::StallWatch;
 use corelane::metadata::{DRAIN_TIME_MAX, Request};
 use corelane::replication::Acks;
@@ -60,18 +60,32 @@ fn a_leader_that_has_lost_the_controller_takes_writes_again_and_withdraws() {
     assert!(!cluster.proposal(A).unwrap().hands_over);
 }
 
+/// The leader epoch, last epoch and end that a leaderless replica tells the controller.
+fn report(cluster: &Cluster, id: NodeId) -> Option<(i32, Option<i32>, i64)> {
+    let (request, _) =
+        cluster.node(id).replicas.borrow_mut().take_proposals(cluster.clock.now())?;
+    let Request::ReportLogEnds { logs, .. } = request else { panic!("{request:?}") };
+    Some((logs[0].leader_epoch.0, logs[0].last_epoch.map(|epoch| epoch.0), logs[0].end))
+}
+
+#[test]
+fn a_replica_stands_for_an_unclean_election_only_once_its_end_is_stored() {
+    let mut cluster = Cluster::new(2);
+    cluster.machines[&B].disk.hold("journal");
+    cluster.produce(A, Acks::Leader, "x");
+    cluster.change(|partition| (partition.leader, partition.leader_epoch) = (None, LeaderEpoch(1)));
+    assert_eq!((cluster.log(B).end(), report(&cluster, B)), (1, None));
+    cluster.machines[&B].disk.release("journal");
+    cluster.pass(Duration::from_secs(1));
+    assert_eq!(report(&cluster, B), Some((1, Some(0), 1)));
+}
+
 #[test]
 fn replicas_keep_saying_where_their_logs_end_for_as_long_as_nobody_leads() {
     let mut cluster = Cluster::new(2);
     cluster.isolate(&[C]);
     cluster.produce(A, Acks::Leader, "x");
     cluster.change(|partition| (partition.leader, partition.leader_epoch) = (None, LeaderEpoch(1)));
-    let report = |cluster: &Cluster, id| {
-        let (request, _) =
-            cluster.node(id).replicas.borrow_mut().take_proposals(cluster.clock.now())?;
-        let Request::ReportLogEnds { logs, .. } = request else { panic!("{request:?}") };
-        Some((logs[0].leader_epoch.0, logs[0].last_epoch.map(|epoch| epoch.0), logs[0].end))
-    };
     assert_eq!(
         [B, C, B].map(|id| report(&cluster, id)),
         [Some((1, Some(0), 1)), Some((1, None, 0)), None]

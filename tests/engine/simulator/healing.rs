@@ -111,11 +111,11 @@ impl Simulation {
             if !history.is_writable {
                 return Some(format!("{name} has acknowledged nothing new"));
             }
-            // A history that has started over knows of no record until the next is committed.
-            let leader = history.partition.leader.filter(|_| history.forgiven_before.is_some());
-            let end = leader.map_or(end, |leader| end.max(history.state(leader).high_watermark));
             history.partition.replicas.iter().find_map(|&node| {
                 let state = history.state(node);
+                // A history that has started over knows nothing of deleted records.
+                let end =
+                    if history.forgiven_before.is_some() { end.max(state.start) } else { end };
                 ((state.high_watermark, state.end) != (end, end) || state.is_damaged)
                     .then(|| format!("{name} has committed {end}, but node {node} has {state:?}"))
             })

@@ -142,17 +142,16 @@ impl History {
     }
 
     /// Whether a replica must agree with the committed records. After a forgiven loss, one that
-    /// has yet to rejoin the ISR need not. Nor does a high watermark from before the loss say what
-    /// the others have stored: only one that has passed a newer record does.
+    /// has yet to rejoin the ISR need not. Nor need one whose high watermark from before is above
+    /// what it, or the new leader, has stored yet.
     pub fn is_binding(&self, node: NodeId, state: State) -> bool {
         self.forgiven_before.is_none_or(|epoch| {
             let has_joined =
                 self.partition.leader_epoch >= epoch && self.partition.isr.contains(&node);
-            let last = self.seen.get(&node).and_then(|it| it.epochs.at(state.high_watermark - 1));
+            let by_leader = self.partition.leader.map_or(0, |leader| self.state(leader).stored);
             (state.leads || has_joined)
                 && state.epoch >= epoch
-                && state.high_watermark <= state.stored
-                && (last >= Some(epoch) || state.high_watermark <= self.committed_end())
+                && state.high_watermark <= state.stored.min(by_leader.max(self.committed_end()))
         })
     }
 
