@@ -12,13 +12,29 @@ use crate::config::{Listener, NodeConfig, host_and_port};
 /// Every client reconnects at once after a failover. The kernel caps this at `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
 
-/// Binds every listener, in blocking mode. Where `config` has port 0, it gets the port taken.
-pub fn bind(config: &mut NodeConfig) -> Result<Vec<(Listener, TcpListener)>> {
+/// A node's ports, which still refuse connections. That is how the other nodes learn that its last
+/// process has died, so they must go on refusing while it recovers.
+#[derive(Debug)]
+pub struct Bound(Vec<(Listener, Socket)>);
+
+impl Bound {
+    /// The sockets are in blocking mode.
+    pub fn listen(self) -> Result<Vec<(Listener, TcpListener)>> {
+        let listen = |(listener, socket): (Listener, Socket)| {
+            socket.listen(BACKLOG).map_err(|error| explain(&listener, &error))?;
+            Ok((listener, socket.into()))
+        };
+        self.0.into_iter().map(listen).collect()
+    }
+}
+
+/// Binds every listener. Where `config` has port 0, it gets the port taken.
+pub fn bind(config: &mut NodeConfig) -> Result<Bound> {
     let mut bound = Vec::new();
     for listener in &mut config.listeners {
-        let socket = predecessor::outwait(ErrorKind::AddrInUse, || listen(listener))
+        let socket = predecessor::outwait(ErrorKind::AddrInUse, || socket_for(listener))
             .map_err(|error| explain(listener, &error))?;
-        listener.bind_port = socket.local_addr()?.port();
+        listener.bind_port = port_of(&socket)?;
         if listener.advertised_port == 0 {
             listener.advertised_port = listener.bind_port;
         }
@@ -30,26 +46,28 @@ pub fn bind(config: &mut NodeConfig) -> Result<Vec<(Listener, TcpListener)>> {
         }
         bound.push((listener.clone(), socket));
     }
-    Ok(bound)
+    Ok(Bound(bound))
 }
 
-fn listen(listener: &Listener) -> io::Result<TcpListener> {
+fn socket_for(listener: &Listener) -> io::Result<Socket> {
     let port = listener.bind_port;
-    let socket = if listener.bind_host.is_empty() {
+    if listener.bind_host.is_empty() {
         match bound_socket((Ipv6Addr::UNSPECIFIED, port).into()) {
             // The machine has no IPv6.
             Err(error) if error.kind() != ErrorKind::AddrInUse => {
-                bound_socket((Ipv4Addr::UNSPECIFIED, port).into())?
+                bound_socket((Ipv4Addr::UNSPECIFIED, port).into())
             }
-            outcome => outcome?,
+            outcome => outcome,
         }
     } else {
         // Like Kafka, prefer a name's IPv4 address.
         let addresses = (listener.bind_host.as_str(), port).to_socket_addrs()?;
-        bound_socket(addresses.min_by_key(SocketAddr::is_ipv6).ok_or(ErrorKind::AddrNotAvailable)?)?
-    };
-    socket.listen(BACKLOG)?;
-    Ok(socket.into())
+        bound_socket(addresses.min_by_key(SocketAddr::is_ipv6).ok_or(ErrorKind::AddrNotAvailable)?)
+    }
+}
+
+fn port_of(socket: &Socket) -> io::Result<u16> {
+    Ok(socket.local_addr()?.as_socket().ok_or(ErrorKind::AddrNotAvailable)?.port())
 }
 
 /// SO_REUSEADDR lets a restart bind while old connections linger. SO_REUSEPORT stays off: with it
@@ -94,8 +112,7 @@ pub struct ReservedPort {
 impl ReservedPort {
     pub fn new() -> io::Result<Self> {
         let socket = bound_socket((Ipv4Addr::LOCALHOST, 0).into())?;
-        let address = socket.local_addr()?.as_socket().ok_or(ErrorKind::AddrNotAvailable)?;
-        Ok(Self { _socket: socket, port: address.port() })
+        Ok(Self { port: port_of(&socket)?, _socket: socket })
     }
 }
 
@@ -112,7 +129,7 @@ mod tests {
     #[test]
     fn port_zero_is_resolved_into_the_config() {
         let mut config = listening_on("PLAINTEXT://localhost:0");
-        let bound = bind(&mut config).unwrap();
+        let bound = bind(&mut config).unwrap().listen().unwrap();
         assert_eq!(bound.len(), 2);
         for ((listener, socket), configured) in bound.iter().zip(&config.listeners) {
             let address = socket.local_addr().unwrap();
@@ -125,7 +142,7 @@ mod tests {
 
     #[test]
     fn an_empty_host_takes_ipv4_clients() {
-        let bound = bind(&mut listening_on("PLAINTEXT://:0")).unwrap();
+        let bound = bind(&mut listening_on("PLAINTEXT://:0")).unwrap().listen().unwrap();
         assert!(bound[0].1.local_addr().unwrap().ip().is_unspecified());
         TcpStream::connect((Ipv4Addr::LOCALHOST, bound[0].0.bind_port)).unwrap();
     }
@@ -137,8 +154,21 @@ mod tests {
         assert_eq!(refusal.kind(), ErrorKind::ConnectionRefused);
 
         let address = format!("PLAINTEXT://127.0.0.1:{}", reserved.port);
-        let _first = bind(&mut listening_on(&address)).unwrap();
-        let error = bind(&mut listening_on(&address)).unwrap_err().to_string();
-        assert!(error.contains(&format!("{address}: the port is in use")), "{error}");
+        let [first, early] = [(); 2].map(|()| bind(&mut listening_on(&address)).unwrap());
+        let _first = first.listen().unwrap();
+        for error in [early.listen().unwrap_err(), bind(&mut listening_on(&address)).unwrap_err()] {
+            let expected = format!("{address}: the port is in use");
+            assert!(error.to_string().contains(&expected), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_node_refuses_connections_until_it_listens() {
+        let mut config = listening_on("PLAINTEXT://127.0.0.1:0");
+        let bound = bind(&mut config).unwrap();
+        let address = (Ipv4Addr::LOCALHOST, config.listeners[0].bind_port);
+        assert_eq!(TcpStream::connect(address).unwrap_err().kind(), ErrorKind::ConnectionRefused);
+        let _listening = bound.listen().unwrap();
+        TcpStream::connect(address).unwrap();
     }
 }

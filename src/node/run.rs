@@ -62,7 +62,7 @@ impl Node {
     fn start(
         config: &Arc<NodeConfig>,
         data_dir: &Arc<DataDir>,
-        sockets: Vec<(crate::config::Listener, std::net::TcpListener)>,
+        sockets: listeners::Bound,
         wrap_disk: WrapDisk,
         events: UnboundedSender<Event>,
     ) -> Result<Self> {
@@ -73,7 +73,7 @@ impl Node {
         };
         let mailboxes: Arc<[Arc<Mailbox>]> = recovered.iter().map(|_| Arc::default()).collect();
         let (controller_sockets, client_sockets): (Vec<_>, Vec<_>) =
-            sockets.into_iter().partition(|(listener, _)| listener.is_controller);
+            sockets.listen()?.into_iter().partition(|(listener, _)| listener.is_controller);
 
         let recipients = Arc::new(Mutex::new(mailboxes.to_vec()));
         let readers = recipients.clone();
