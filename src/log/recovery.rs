@@ -287,9 +287,10 @@ impl Recovery<'_> {
         let files: Vec<_> =
             files.map(|file| (self.layout.journal(shard, file.slot), file.len)).collect();
         // What is read back may not have been synced, and the segments are about to rest on it.
-        for (path, _) in &files {
-            self.disk.open(path, Mode::Write).await?.sync().await?;
-        }
+        let sync = async |(path, _): &(PathBuf, u64)| {
+            self.disk.open(path, Mode::Write).await?.sync().await
+        };
+        stream::iter(&files).map(Ok).try_for_each_concurrent(CONCURRENT_LOGS, &sync).await?;
         let (frames, unreadable) = read_frames(self.disk, &files, run, from).await?;
         let mut replayed = replay(frames, from, logs, now_ms)?;
         // Nothing tells whether such a block held the last commits.

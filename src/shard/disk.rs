@@ -21,12 +21,14 @@ const PREDECESSOR_PAUSE: Duration = Duration::from_millis(2);
 /// own lock lasts until then, so shards lock what they write, and recovery waits for that.
 #[derive(Clone, Copy)]
 pub(super) enum UringDisk {
+    /// It syncs on its helper threads, of which it has more than io_uring would start.
     Recovering,
     Serving,
 }
 
 struct UringFile {
     file: DmaFile,
+    disk: UringDisk,
     path: PathBuf,
 }
 
@@ -72,11 +74,14 @@ async fn pin(path: &Path, mode: Mode) -> io::Result<OwnedFd> {
     }
 }
 
+fn descriptor(file: &DmaFile) -> BorrowedFd<'_> {
+    // SAFETY: `file` keeps its descriptor open for as long as it is borrowed.
+    unsafe { BorrowedFd::borrow_raw(file.as_raw_fd()) }
+}
+
 /// False if another lock is in the way. A file system without locks has none.
 fn try_lock(file: &DmaFile, operation: FlockOperation) -> bool {
-    // SAFETY: `file` keeps its descriptor open for as long as it is borrowed.
-    let descriptor = unsafe { BorrowedFd::borrow_raw(file.as_raw_fd()) };
-    flock(descriptor, operation) != Err(rustix::io::Errno::WOULDBLOCK)
+    flock(descriptor(file), operation) != Err(rustix::io::Errno::WOULDBLOCK)
 }
 
 async fn outwait_writers(file: &DmaFile, path: &Path) -> io::Result<()> {
@@ -112,7 +117,7 @@ impl Disk for UringDisk {
                 (Self::Recovering, _) => outwait_writers(&file, &path).await?,
                 (Self::Serving, _) => drop(try_lock(&file, FlockOperation::NonBlockingLockShared)),
             }
-            Ok(Rc::new(UringFile { file, path }) as Rc<dyn File>)
+            Ok(Rc::new(UringFile { file, path, disk }) as Rc<dyn File>)
         })
     }
 
@@ -149,6 +154,9 @@ impl Disk for UringDisk {
     }
 
     fn sync_dir(&self, path: &Path) -> Io<()> {
+        if matches!(self, Self::Recovering) {
+            return blocking(path, "sync", |path| std::fs::File::open(path)?.sync_data());
+        }
         let path = path.to_owned();
         Box::pin(async move {
             let directory =
@@ -194,6 +202,10 @@ impl File for UringFile {
     }
 
     fn sync(self: Rc<Self>) -> Io<()> {
+        if matches!(self.disk, UringDisk::Recovering) {
+            let copy = descriptor(&self.file).try_clone_to_owned();
+            return blocking(&self.path, "sync", |_| std::fs::File::from(copy?).sync_data());
+        }
         Box::pin(async move {
             self.file.fdatasync().await.map_err(|error| failed(&self.path, "sync", error))
         })

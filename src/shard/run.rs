@@ -24,6 +24,8 @@ use crate::metadata::{ControllerLink, Response};
 const REGISTERED_BYTES: usize = 64 << 10;
 /// For directory operations and name lookups; two, so that neither holds up the other.
 const HELPER_THREADS: usize = 2;
+/// Recovery syncs and removes files in every partition, and on a busy disk each of those waits.
+const RECOVERY_HELPER_THREADS: usize = 32;
 const ISR_REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// Between the sweeps that visit every connection or every log.
 const SWEEP_INTERVAL_MAX: Duration = Duration::from_secs(30);
@@ -48,11 +50,11 @@ pub struct Setup {
     pub wrap_disk: WrapDisk,
 }
 
-fn executor(placement: Placement, name: &str) -> LocalExecutorBuilder {
-    LocalExecutorBuilder::new(placement)
+fn executor(core: usize, name: &str, helpers: usize) -> LocalExecutorBuilder {
+    LocalExecutorBuilder::new(Placement::Fixed(core))
         .name(name)
         .io_memory(REGISTERED_BYTES)
-        .blocking_thread_pool_placement(PoolPlacement::Unbound(HELPER_THREADS))
+        .blocking_thread_pool_placement(PoolPlacement::Unbound(helpers))
 }
 
 /// Replays the journals, and returns what each shard starts from.
@@ -67,7 +69,7 @@ pub fn recover(
         let disk = wrap_disk(Rc::new(UringDisk::Recovering));
         log::recover(&*disk, &root, shard_count, run, &boot_id, wall_clock_ms()).await
     };
-    let recovery = executor(Placement::Fixed(config.shard_cores[0]), "recovery")
+    let recovery = executor(config.shard_cores[0], "recovery", RECOVERY_HELPER_THREADS)
         .spawn(work)
         .and_then(|thread| thread.join());
     Ok(recovery.map_err(|error| anyhow!("cannot start io_uring: {error}"))??)
@@ -85,7 +87,7 @@ pub fn spawn(setup: Setup, exit: Exit) -> Result<()> {
         std::future::pending::<()>().await;
     };
     let failed = |error| anyhow!("cannot start shard {index} on core {core}: {error}");
-    let builder = executor(Placement::Fixed(core), &format!("shard-{index}"));
+    let builder = executor(core, &format!("shard-{index}"), HELPER_THREADS);
     let thread = builder.spin_before_park(spin).spawn(work).map_err(failed)?;
     if started.recv().is_err() {
         thread.join().map_err(failed)?;
