@@ -16,6 +16,7 @@ import time
 from collections import abc
 from contextlib import closing
 from dataclasses import asdict
+from itertools import groupby, product
 from pathlib import Path
 
 from confluent_kafka import KafkaException
@@ -74,14 +75,14 @@ def require_room(arguments: argparse.Namespace) -> None:
 
 
 def run_events(
-    cluster: Cluster, generator: Generator, arguments: argparse.Namespace
+    cluster: Cluster, generator: Generator, rows: list[Row], arguments: argparse.Namespace
 ) -> abc.Iterator[tuple[Row, Figures]]:
     partitions, rate, repeats = arguments.partitions, arguments.rate, arguments.repeats
     if isinstance(cluster, Kafka):
         repeats = arguments.kafka_repeats
         faults.warm(cluster, partitions, rate, arguments.kafka_warmup)
     saturation = None
-    for row in (row for row in ROWS if row.event in arguments.events):
+    for row in rows:
         if fault := faults.FAULTS.get(row.event):
             for _ in range(repeats):
                 yield row, faults.measure(cluster, fault, row.is_controller, partitions, rate)
@@ -95,8 +96,14 @@ def run_events(
                 yield row, saturation.restart(row.is_controller)
 
 
-def run_system(
-    system: str, arguments: argparse.Namespace, logs: Path
+def stages(events: list[str]) -> list[list[Row]]:
+    """Each gets a cluster: leaders that return after a fault would count against the saturation."""
+    rows = (row for row in ROWS if row.event in events)
+    return [list(stage) for _, stage in groupby(rows, lambda row: row.event in faults.FAULTS)]
+
+
+def run_stage(
+    system: str, rows: list[Row], arguments: argparse.Namespace, logs: Path
 ) -> abc.Generator[Result, None, None]:
     layout = Layout.of(len(NODES))
     with tempfile.TemporaryDirectory(prefix="recovery-", dir=arguments.data_dir) as name:
@@ -109,14 +116,14 @@ def run_system(
         say(f"starting {cluster.title}")
         try:
             cluster.start()
-            for row, figures in run_events(cluster, generator, arguments):
+            for row, figures in run_events(cluster, generator, rows, arguments):
                 shown = ", ".join(f"{name} {round(value, 2)}" for name, value in figures.items())
                 say(f"{cluster.title}, {row.name}: {shown}")
                 yield Result(cluster.title, row.name, hardware(), figures)
         finally:
             cluster.stop()
             for log in cluster.directory.glob("*.log"):
-                shutil.copy(log, logs / f"{system}-{log.name}")
+                shutil.copy(log, logs / f"{system}-{rows[0].event}-{log.name}")
 
 
 def measure(arguments: argparse.Namespace) -> list[Result]:
@@ -130,8 +137,9 @@ def measure(arguments: argparse.Namespace) -> list[Result]:
     say(f"saving each run to {path}, and the nodes' logs in {logs}")
     results = []
     with path.open("a") as output:
-        for system in (system for system in SYSTEMS if system in arguments.systems):
-            with closing(run_system(system, arguments, logs)) as runs:
+        systems = (system for system in SYSTEMS if system in arguments.systems)
+        for system, rows in product(systems, stages(arguments.events)):
+            with closing(run_stage(system, rows, arguments, logs)) as runs:
                 for result in runs:
                     results.append(result)
                     print(json.dumps(asdict(result)), file=output, flush=True)

@@ -86,6 +86,8 @@ def missing_keys(servers: str, topic: str, partitions: int, keys: set[bytes]) ->
     settings = {"group.id": "unused", "enable.auto.commit": False, "enable.partition.eof": True}
     consumer = Consumer({"bootstrap.servers": servers, **settings, **QUIET})
     try:
+        # Assigned a partition whose leader it does not know, librdkafka backs off for 0.5 s.
+        consumer.list_topics(topic, PATIENCE_SECONDS)
         consumer.assign([TopicPartition(topic, i, OFFSET_BEGINNING) for i in range(partitions)])
         missing = set(keys)
         ended: set[int | None] = set()
