@@ -24,7 +24,8 @@ use std::ops::Range;
 use self::simulation::simulate;
 use crate::sim::chosen_seeds;
 
-const QUICK_SEEDS: Range<u64> = 0..100;
+/// Enough for the rarest event, a salvaged journal, which about one seed in a hundred meets.
+const QUICK_SEEDS: Range<u64> = 0..400;
 
 /// Ends the run. Unlike a panic it prints nothing, so a sweep's output stays readable.
 macro_rules! ensure {
