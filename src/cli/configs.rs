@@ -202,7 +202,7 @@ pub fn run(args: Args) -> Result<()> {
     ensure!(entity.is_some() || !args.alter, "--alter needs --entity-name or --entity-default");
     let mut client = args.bootstrap.connect("corelane-configs")?;
     if let Some(Entity::Broker(id)) = entity {
-        let ids = client.broker_ids();
+        let ids = client.running_brokers();
         ensure!(ids.contains(&id), "broker {id} is not running; these are: {ids:?}");
     }
     let entities = match (entity, args.entity_type) {
@@ -215,7 +215,7 @@ pub fn run(args: Args) -> Result<()> {
             topics.into_iter().map(|topic| Entity::Topic(topic.name)).collect()
         }
         (None, _) => {
-            let brokers = client.broker_ids().into_iter().map(Entity::Broker);
+            let brokers = client.running_brokers().into_iter().map(Entity::Broker);
             brokers.chain([Entity::BrokerDefaults]).collect()
         }
     };

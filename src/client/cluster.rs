@@ -7,7 +7,9 @@ use std::time::Duration;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
-use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, TopicName};
+use kafka_protocol::messages::{
+    BrokerId, DescribeClusterRequest, MetadataRequest, MetadataResponse, TopicName,
+};
 use kafka_protocol::protocol::{Request, StrBytes};
 use uuid::Uuid;
 
@@ -107,13 +109,20 @@ impl Client {
         Ok(client)
     }
 
-    /// How many brokers were up at the last look.
-    pub fn broker_count(&self) -> usize {
-        self.brokers.len()
-    }
-
+    /// Those that were listed at the last look. One may have just been fenced.
     pub fn broker_ids(&self) -> Vec<i32> {
         self.brokers.keys().copied().collect()
+    }
+
+    /// The same without the fenced ones, if the cluster can say which those are.
+    pub fn running_brokers(&mut self) -> Vec<i32> {
+        let mut ids = self.broker_ids();
+        if let Ok(reply) = self.call_any(&DescribeClusterRequest::default(), LOOKUP_TIMEOUT)
+            && reply.error_code == 0
+        {
+            ids.retain(|&id| reply.brokers.iter().any(|broker| broker.broker_id == id));
+        }
+        ids
     }
 
     pub fn refresh_brokers(&mut self) -> Result<()> {

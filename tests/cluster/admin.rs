@@ -129,3 +129,13 @@ fn added_partitions_replicate_and_show_their_size() {
     assert_eq!(sizes(Some(vec![wanted.with_partitions(vec![3, 9])])), format!("log-a[{bytes}]"));
     assert_eq!(sizes(Some(Vec::new())), "");
 }
+
+#[test]
+fn configs_leaves_out_a_broker_that_has_just_been_fenced() {
+    let mut cluster = Layout::separate(2, 1).start();
+    cluster.create_topic_on("t", &[1, 2], &[]);
+    cluster.kill(2);
+    cluster.wait_for_isr("t", &[1]);
+    let complaint = run(&cluster, 1, "configs --describe --broker 2").unwrap_err();
+    assert!(complaint.contains("broker 2 is not running; these are: [1]"), "{complaint}");
+}

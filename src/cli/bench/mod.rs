@@ -241,7 +241,7 @@ fn load(
     if is_local {
         topic::await_brokers(&mut client, pids.len())?;
     }
-    let brokers = client.broker_count();
+    let brokers = client.running_brokers().len();
     let mut workload = Workload::new(name, brokers, &args.overrides)?;
     workload.rate = rate.or(workload.rate);
     let wanted = new_topic(&workload, brokers, args);

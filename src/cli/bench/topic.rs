@@ -17,9 +17,9 @@ const READY_PATIENCE: Duration = Duration::from_secs(180);
 /// A node may not have heard yet of those that started just after it.
 pub fn await_brokers(client: &mut Client, count: usize) -> Result<()> {
     let mut backoff = Backoff::new(READY_PATIENCE);
-    while client.broker_count() < count {
+    while client.broker_ids().len() < count {
         interrupt::check()?;
-        ensure!(backoff.pause(), "only {} of {count} brokers came up", client.broker_count());
+        ensure!(backoff.pause(), "only {} of {count} brokers came up", client.broker_ids().len());
         client.refresh_brokers()?;
     }
     Ok(())

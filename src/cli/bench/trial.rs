@@ -43,12 +43,12 @@ impl Trial<'_> {
         let payloads =
             Payloads::new(workload.record_bytes, workload.records_per_batch, tool::now_ms());
         let window_ns = window.start * SECOND_NS..window.end * SECOND_NS;
+        let brokers = client.running_brokers().len();
         let progress = Progress::default();
         let start = (&topic, &offsets[..]);
         let mut generator =
             Generator::connect(client, workload, start, &payloads, window_ns, &progress)?;
         let clock = generator.books.clock;
-        let brokers = client.broker_count();
 
         // The observers learn that the generator has finished when it drops their senders.
         let ((writing, written), (running, finished)) = (mpsc::channel(), mpsc::channel());
