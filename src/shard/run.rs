@@ -65,14 +65,25 @@ pub fn recover(
 ) -> Result<Vec<Recovered>> {
     let (root, shard_count) = (std::path::absolute(&config.log_dir)?, config.shard_cores.len());
     let run = uuid::Uuid::new_v4().as_u64_pair().1;
+    let (has_failed, failure) = std::sync::mpsc::channel();
     let work = move || async move {
         let disk = wrap_disk(Rc::new(UringDisk::Recovering));
-        log::recover(&*disk, &root, shard_count, run, &boot_id, wall_clock_ms()).await
+        match log::recover(&*disk, &root, shard_count, run, &boot_id, wall_clock_ms()).await {
+            Ok(recovered) => recovered,
+            Err(error) => {
+                let _ = has_failed.send(error);
+                // Helpers may still be at work, and panic if their executor has gone.
+                std::future::pending().await
+            }
+        }
     };
-    let recovery = executor(config.shard_cores[0], "recovery", RECOVERY_HELPER_THREADS)
-        .spawn(work)
-        .and_then(|thread| thread.join());
-    Ok(recovery.map_err(|error| anyhow!("cannot start io_uring: {error}"))??)
+    let failed = |error| anyhow!("cannot start io_uring: {error}");
+    let builder = executor(config.shard_cores[0], "recovery", RECOVERY_HELPER_THREADS);
+    let thread = builder.spawn(work).map_err(failed)?;
+    match failure.recv() {
+        Ok(error) => Err(error.into()),
+        Err(_) => thread.join().map_err(failed),
+    }
 }
 
 /// Starts the shard on its core. Its thread lasts until the process ends.
