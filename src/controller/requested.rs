@@ -40,7 +40,7 @@ impl Controller {
         let mut next = current.clone();
         if !self.log_ends.elect(image, id, &mut next) {
             let why = "No replica is up, or one has yet to say where its log ends. Start the \
-                       replicas and ask again.";
+                       replicas, free or stop any whose disk is full, and ask again.";
             return refuse(EligibleLeadersNotAvailable, why);
         }
         draft.change_partition(

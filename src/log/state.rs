@@ -189,3 +189,20 @@ impl LogState {
         self.segments.splice(from..to, [segment]).map(|old| old.base).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn segments_are_ordered_if_their_bases_rise_up_to_the_end() {
+        let is_ordered = |bases: &[Offset]| {
+            let id = PartitionId { topic: TopicId(Uuid::nil()), index: 0 };
+            let empty = LogState::new(Identity::new(id, "t", 1, Lane(0)));
+            let segments = bases.iter().copied().map(Segment::starting_at).collect();
+            LogState { segments, end: 9, ..empty }.has_ordered_segments()
+        };
+        assert!(is_ordered(&[0]) && is_ordered(&[0, 4, 9]));
+        assert_eq!([&[][..], &[4, 0], &[4, 4], &[0, 10]].map(is_ordered), [false; 4]);
+    }
+}
