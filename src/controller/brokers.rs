@@ -94,6 +94,7 @@ impl Controller {
         registration: Registration,
         now: Instant,
     ) -> Admission {
+        self.excuse_own_stall(now);
         let node = registration.broker.id;
         let expires = now + self.config.broker_session_timeout;
         let epoch = BrokerEpoch(draft.next_version() as i64);
@@ -210,11 +211,7 @@ impl Controller {
     /// Acts on the time. Call it after every batch of events, and by [`Self::next_tick`].
     pub fn tick(&mut self, draft: &mut Draft, now: Instant) -> Vec<Probe> {
         let timeout = self.config.broker_session_timeout;
-        if now.duration_since(self.last_tick) > timeout / 2 {
-            // The silence was ours: heartbeats may be waiting unread.
-            self.sessions.values_mut().for_each(|session| session.expires = now + timeout);
-            self.moves.grant_afresh(now);
-        }
+        self.excuse_own_stall(now);
         self.last_tick = now;
 
         // All at once, so that one dead broker is never elected in place of another.
@@ -229,6 +226,15 @@ impl Controller {
         self.tend_moves(draft, now);
         self.finish_shutdowns(draft);
         self.due_probes(draft.image(), now)
+    }
+
+    /// After a stall the silence was ours: heartbeats may be waiting unread.
+    fn excuse_own_stall(&mut self, now: Instant) {
+        let timeout = self.config.broker_session_timeout;
+        if now.duration_since(self.last_tick) > timeout / 2 {
+            self.sessions.values_mut().for_each(|session| session.expires = now + timeout);
+            self.moves.grant_afresh(now);
+        }
     }
 
     pub fn next_tick(&self, image: &Image) -> Instant {

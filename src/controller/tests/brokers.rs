@@ -29,6 +29,14 @@ fn a_second_live_process_is_refused_and_a_restart_is_not() {
 }
 
 #[test]
+fn a_stalled_controller_lets_no_late_registration_replace_a_live_process() {
+    let mut cluster = Cluster::new(1, &[]);
+    let dead = cluster.process(1);
+    cluster.now += 2 * SESSION;
+    assert_eq!(cluster.register(&dead), Admission::Duplicate);
+}
+
+#[test]
 fn a_restarted_sole_replica_leads_under_a_new_epoch_even_if_suspect() {
     let mut cluster = Cluster::new(1, &[]);
     cluster.create(new_topic("t", spread(1, 1), &[])).unwrap();
