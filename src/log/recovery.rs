@@ -24,7 +24,7 @@ use super::state::Identity;
 use super::tidy::Tidier;
 use crate::ids::PartitionId;
 
-const CONCURRENT_LOGS: usize = 32;
+const CONCURRENT_LOGS: usize = 64;
 /// As many cores as a process can be pinned among.
 const SHARDS_MAX: usize = 1024;
 /// Journals beyond this are read twice rather than kept in memory until their turn.

@@ -4,6 +4,9 @@ use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::LazyLock;
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -16,6 +19,7 @@ use crate::log::{BLOCK_BYTES, Disk, File, Io, Mode};
 /// How long recovery waits for the last writes of a killed process.
 const PREDECESSOR_PATIENCE: Duration = Duration::from_secs(30);
 const PREDECESSOR_PAUSE: Duration = Duration::from_millis(2);
+const UNFREED_FILES_MAX: usize = 128;
 
 /// A killed process loses the directory's lock before the kernel has finished its writes. A file's
 /// own lock lasts until then, so shards lock what they write, and recovery waits for that.
@@ -72,6 +76,23 @@ async fn pin(path: &Path, mode: Mode) -> io::Result<OwnedFd> {
         }
         pinned => pinned.map_err(|error| at(path, "open", error.into())),
     }
+}
+
+/// Freeing a segment's blocks can take far longer than removing its name, above all where the file
+/// system discards them. It happens at the last close, so one thread does that, a file at a time.
+fn unlink_and_free_later(path: &Path) -> io::Result<()> {
+    static CLOSER: LazyLock<SyncSender<std::fs::File>> = LazyLock::new(|| {
+        let (closer, files) = sync_channel(UNFREED_FILES_MAX);
+        // Without the thread, or with its queue full, the sender closes the file itself.
+        let _ = thread::Builder::new().name("closer".into()).spawn(|| files.into_iter().count());
+        closer
+    });
+    let held = std::fs::File::open(path).ok();
+    std::fs::remove_file(path)?;
+    if let Some(file) = held {
+        let _ = CLOSER.try_send(file);
+    }
+    Ok(())
 }
 
 fn descriptor(file: &DmaFile) -> BorrowedFd<'_> {
@@ -136,9 +157,12 @@ impl Disk for UringDisk {
     }
 
     fn remove(&self, path: &Path) -> Io<()> {
-        blocking(path, "remove", |path| {
+        let disk = *self;
+        blocking(path, "remove", move |path| {
             let removed = if path.is_dir() {
                 std::fs::remove_dir_all(path)
+            } else if matches!(disk, Self::Recovering) {
+                unlink_and_free_later(path)
             } else {
                 std::fs::remove_file(path)
             };
@@ -241,6 +265,25 @@ mod tests {
     }
 
     #[test]
+    fn a_file_that_recovery_removes_is_gone_at_once_and_closed_soon() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("file");
+        std::fs::write(&path, "records").unwrap();
+        unlink_and_free_later(&path).unwrap();
+        assert_eq!(unlink_and_free_later(&path).unwrap_err().kind(), ErrorKind::NotFound);
+        let is_open = || {
+            let descriptors = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
+            let mut targets = descriptors.filter_map(|entry| entry.path().read_link().ok());
+            targets.any(|target| target.starts_with(directory.path()))
+        };
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while is_open() {
+            assert!(Instant::now() < deadline, "the file stays open");
+            thread::yield_now();
+        }
+    }
+
+    #[test]
     fn a_file_may_vanish_while_it_is_opened() {
         let directory = tempfile::tempdir().unwrap();
         let (path, is_over) = (directory.path().join("file"), AtomicBool::new(false));
@@ -251,7 +294,7 @@ mod tests {
                 }
             }
         };
-        std::thread::scope(|scope| {
+        thread::scope(|scope| {
             scope.spawn(|| {
                 while !is_over.load(Ordering::Relaxed) {
                     std::fs::write(&path, "").unwrap();

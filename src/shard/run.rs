@@ -25,7 +25,7 @@ const REGISTERED_BYTES: usize = 64 << 10;
 /// For directory operations and name lookups; two, so that neither holds up the other.
 const HELPER_THREADS: usize = 2;
 /// Recovery syncs and removes files in every partition, and on a busy disk each of those waits.
-const RECOVERY_HELPER_THREADS: usize = 32;
+const RECOVERY_HELPER_THREADS: usize = 64;
 const ISR_REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// Between the sweeps that visit every connection or every log.
 const SWEEP_INTERVAL_MAX: Duration = Duration::from_secs(30);
