@@ -46,7 +46,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--saturation", type=int, default=600, help="seconds of saturating load (default: 600)")
     add("--stored-gb", type=float, default=10, help="on a node that restarts (default: 10)")
     add("--partitions", type=int, default=100, help="(default: 100)")
-    add("--rate", type=int, default=1000, help="a producer's records a second (default: 1000)")
+    add("--rate", type=int, default=250, help="a producer's records a second (default: 250)")
     add("--kafka-warmup", type=int, default=20, help="seconds of load for the JIT (default: 20)")
     add("--corelane", type=Path, default=ROOT / "target/release/corelane", help="the binary")
     add("--data-dir", type=Path, default=ROOT / "target", help="a directory on the disk to use")
