@@ -38,6 +38,10 @@ pub trait Disk {
     fn free_bytes(&self, _path: &Path) -> io::Result<u64> {
         Ok(u64::MAX)
     }
+    /// How many files the whole process may have open.
+    fn descriptors_max(&self) -> u64 {
+        u64::MAX
+    }
 }
 
 pub trait File {

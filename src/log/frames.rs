@@ -10,7 +10,7 @@ use super::disk::{BLOCK_BYTES, Disk, Mode, read_readable};
 use super::entry::{Entry, Ticket};
 use super::frame::{self, CommitHeader, JOURNAL_MAGIC};
 
-/// Files that are read at once.
+/// Files that are read whole at once.
 const CONCURRENT_FILES: usize = 4;
 /// A longer first frame is not worth reading to learn whether its file can be skipped.
 const FIRST_FRAME_BYTES_MAX: usize = 8 << 20;
@@ -55,15 +55,16 @@ async fn first_header(disk: &dyn Disk, path: &Path) -> std::io::Result<Option<Co
 }
 
 /// Every frame of `run` that reaches past entry `from`, in order, and the files that may hold more
-/// in blocks that cannot be read.
+/// in blocks that cannot be read. It looks into `width` files at a time.
 pub(super) async fn read_frames(
     disk: &dyn Disk,
     files: &[(PathBuf, u64)],
     run: u64,
     from: Ticket,
+    width: usize,
 ) -> std::io::Result<(Vec<Frame>, Vec<PathBuf>)> {
     let headers = stream::iter(files).map(|(path, _)| first_header(disk, path));
-    let headers: Vec<_> = headers.buffered(CONCURRENT_FILES).try_collect().await?;
+    let headers: Vec<_> = headers.buffered(width).try_collect().await?;
     let starts = headers.iter().flatten().filter(|header| header.run == run);
     let starts = starts.map(|header| header.first_ticket.get());
     let oldest_live = starts.filter(|&first| first <= from).max().unwrap_or(0);

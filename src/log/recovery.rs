@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use futures_util::future::try_join;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -17,14 +18,17 @@ use super::checkpoint::{CheckpointHeader, SavedLog, encode, write_checkpoint};
 use super::disk::{Disk, Mode, ensure_dir, is_out_of_space, read_readable};
 use super::entry::Ticket;
 use super::frame::{self, CHECKPOINT_MAGIC, FORMAT_VERSION};
-use super::frames::read_frames;
+use super::frames::{Frame, read_frames};
 use super::layout::{Layout, is_partition_name, parse_journal_name};
-use super::replay::{Replayed, Trust, replay};
+use super::replay::{Replayed, ReplayedLog, Trust, replay};
 use super::state::Identity;
 use super::tidy::Tidier;
 use crate::ids::PartitionId;
 
-const CONCURRENT_LOGS: usize = 64;
+const CONCURRENT_FILES_MAX: u64 = 128;
+/// Work on one file takes up to four, several kinds of work overlap, and the node has its own.
+const DESCRIPTORS_PER_FILE: u64 = 16;
+const CONCURRENT_JOURNALS: usize = 2;
 /// As many cores as a process can be pinned among.
 const SHARDS_MAX: usize = 1024;
 /// Journals beyond this are read twice rather than kept in memory until their turn.
@@ -249,49 +253,49 @@ impl Recovery<'_> {
 
         // A later shard's journal may create the topic that owns an earlier one's directory, so
         // all are replayed before any is written.
-        let (mut kept, mut kept_bytes) = (Vec::new(), 0);
+        let (disk, layout) = (self.disk, self.layout.clone());
+        let read = |shard: usize| {
+            let files = journals.iter().filter(|file| file.shard == shard);
+            let files = files.map(|file| (layout.journal(shard, file.slot), file.len)).collect();
+            read_journal(disk, files, base.run, starts[shard].0)
+        };
+        let mut reads = stream::iter(0..starts.len()).map(read).buffered(CONCURRENT_JOURNALS);
+        let (mut kept, mut kept_bytes, mut dropped) = (Vec::new(), 0, Vec::new());
         for (shard, start) in starts.iter().enumerate() {
-            let replayed =
-                self.replay_shard((base.run, shard), start.clone(), journals, now_ms).await?;
+            let journal = reads.next().await.expect("each shard has a read")?;
+            let replayed = self.replay_shard(journal, start.clone(), now_ms)?;
             report(&replayed);
             let pieces = replayed.logs.values().flat_map(|log| &log.pieces);
             kept_bytes += pieces.map(|piece| piece.bytes.len()).sum::<usize>();
-            kept.push(Some(replayed).filter(|_| kept_bytes <= KEPT_BYTES_MAX));
+            if kept_bytes <= KEPT_BYTES_MAX {
+                kept.extend(replayed.logs.into_values());
+            } else {
+                dropped.push(shard);
+            }
         }
-        let mut recovered = Vec::new();
-        for (shard, (start, kept)) in starts.into_iter().zip(kept).enumerate() {
-            let mut replayed = match kept {
-                Some(replayed) => replayed,
-                None => self.replay_shard((base.run, shard), start, journals, now_ms).await?,
-            };
-            let tidier = self.tidier();
-            let owners =
-                replayed.logs.values_mut().filter(|log| self.is_owner(&log.state.identity));
-            let writes = stream::iter(owners).map(Ok);
-            writes.try_for_each_concurrent(CONCURRENT_LOGS, |log| tidier.write_pieces(log)).await?;
-            recovered.extend(replayed.logs.into_values().map(|log| (log.state, log.last_block)));
+        let mut recovered = self.write_logs(kept).await?;
+        for shard in dropped {
+            let replayed = self.replay_shard(read(shard).await?, starts[shard].clone(), now_ms)?;
+            recovered.extend(self.write_logs(replayed.logs.into_values().collect()).await?);
         }
-        recovered.retain(|(state, _)| self.is_owner(&state.identity));
         Ok(recovered)
     }
 
+    /// Puts what was replayed into the segments of the logs that own their directories.
+    async fn write_logs(&self, mut logs: Vec<ReplayedLog>) -> io::Result<Vec<SavedLog>> {
+        logs.retain(|log| self.is_owner(&log.state.identity));
+        let (tidier, writes) = (self.tidier(), stream::iter(&mut logs).map(Ok));
+        writes.try_for_each_concurrent(width(self.disk), |log| tidier.write_pieces(log)).await?;
+        Ok(logs.into_iter().map(|log| (log.state, log.last_block)).collect())
+    }
+
     /// Replays one journal in memory, and notes the topics that it names.
-    async fn replay_shard(
+    fn replay_shard(
         &mut self,
-        (run, shard): (u64, usize),
+        (frames, unreadable): (Vec<Frame>, Vec<PathBuf>),
         (from, logs): (Ticket, Vec<SavedLog>),
-        journals: &[JournalFile],
         now_ms: i64,
     ) -> Result<Replayed, RecoveryError> {
-        let files = journals.iter().filter(|file| file.shard == shard);
-        let files: Vec<_> =
-            files.map(|file| (self.layout.journal(shard, file.slot), file.len)).collect();
-        // What is read back may not have been synced, and the segments are about to rest on it.
-        let sync = async |(path, _): &(PathBuf, u64)| {
-            self.disk.open(path, Mode::Write).await?.sync().await
-        };
-        stream::iter(&files).map(Ok).try_for_each_concurrent(CONCURRENT_LOGS, &sync).await?;
-        let (frames, unreadable) = read_frames(self.disk, &files, run, from).await?;
         let mut replayed = replay(frames, from, logs, now_ms)?;
         // Nothing tells whether such a block held the last commits.
         for path in unreadable {
@@ -329,12 +333,31 @@ impl Recovery<'_> {
             }
         }
         let states = stream::iter(logs).map(|(state, _)| Ok(state));
-        states.try_for_each_concurrent(CONCURRENT_LOGS, |state| tidier.tidy(state)).await?;
+        states.try_for_each_concurrent(width(self.disk), |state| tidier.tidy(state)).await?;
         for directory in deleted {
             self.disk.remove(&directory).await?;
         }
         Ok(self.disk.sync_dir(&self.layout.root).await?)
     }
+}
+
+/// As [`read_frames`], and syncs the files: the segments are about to rest on what they hold.
+async fn read_journal(
+    disk: &dyn Disk,
+    files: Vec<(PathBuf, u64)>,
+    run: u64,
+    from: Ticket,
+) -> io::Result<(Vec<Frame>, Vec<PathBuf>)> {
+    // Opening a file for writing waits for a killed process's last writes, so no read comes first.
+    let opened = || stream::iter(&files).then(|(path, _)| disk.open(path, Mode::Write));
+    opened().try_for_each(async |_| Ok(())).await?;
+    let syncs = opened().try_for_each_concurrent(width(disk), |file| file.sync());
+    Ok(try_join(syncs, read_frames(disk, &files, run, from, width(disk))).await?.1)
+}
+
+/// How many files to work on at once. On a busy disk, each round of waiting is slow.
+fn width(disk: &dyn Disk) -> usize {
+    (disk.descriptors_max() / DESCRIPTORS_PER_FILE).clamp(1, CONCURRENT_FILES_MAX) as usize
 }
 
 fn report(replayed: &Replayed) {

@@ -3,10 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use bytes::Bytes;
 
-use super::disk::{BLOCK_BYTES, Disk, Mode, block_start, ensure_dir, read_readable, write_padded};
+use super::disk::{
+    BLOCK_BYTES, Disk, File, Mode, block_start, ensure_dir, read_readable, write_padded,
+};
 use super::layout::{
     Layout, aside_path, draft_path, is_transient, parse_segment_name, segment_path,
 };
@@ -14,6 +17,8 @@ use super::replay::{Piece, ReplayedLog};
 use super::state::LogState;
 
 const COPY_BYTES: usize = 1 << 20;
+/// Many logs are written at once, and fresh memory for all of their bytes is slower than the disk.
+const STEP_BYTES: usize = 128 << 10;
 
 pub(super) struct Tidier<'a> {
     pub disk: &'a dyn Disk,
@@ -71,7 +76,7 @@ impl Tidier<'_> {
             }
             let parts = pieces.iter().map(|piece| &piece.bytes[..]);
             let parts = [&before[..]].into_iter().chain(parts).chain([&after[..]]);
-            write_padded(&file, block_start(start), parts).await?;
+            write_in_steps(&file, block_start(start), parts).await?;
             file.sync().await?;
         }
         self.disk.sync_dir(&directory).await
@@ -135,6 +140,26 @@ impl Tidier<'_> {
         copy.sync().await?;
         self.disk.sync_dir(path.parent().expect("a segment is in a directory")).await
     }
+}
+
+/// As [`write_padded`], through buffers of at most [`STEP_BYTES`].
+async fn write_in_steps(
+    file: &Rc<dyn File>,
+    mut position: u64,
+    parts: impl Iterator<Item = &[u8]>,
+) -> io::Result<()> {
+    let (mut step, mut room) = (Vec::new(), STEP_BYTES);
+    for mut part in parts {
+        while let Some((fitting, rest)) = part.split_at_checked(room) {
+            step.push(fitting);
+            write_padded(file, position, step.iter().copied()).await?;
+            step.clear();
+            (part, position, room) = (rest, position + STEP_BYTES as u64, STEP_BYTES);
+        }
+        step.push(part);
+        room -= part.len();
+    }
+    write_padded(file, position, step.iter().copied()).await
 }
 
 impl Piece {

@@ -21,7 +21,7 @@ pub fn reserved_descriptors(shard_count: usize) -> u64 {
 }
 
 /// Read each time, since `prlimit` can change it.
-fn descriptors_max() -> u64 {
+pub(super) fn descriptors_max() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 

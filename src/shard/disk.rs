@@ -14,12 +14,15 @@ use glommio::GlommioError;
 use glommio::io::{Directory, DmaFile, OpenOptions};
 use rustix::fs::{FlockOperation, OFlags, flock};
 
+use super::admission::descriptors_max;
 use crate::log::{BLOCK_BYTES, Disk, File, Io, Mode};
 
 /// How long recovery waits for the last writes of a killed process.
 const PREDECESSOR_PATIENCE: Duration = Duration::from_secs(30);
 const PREDECESSOR_PAUSE: Duration = Duration::from_millis(2);
-const UNFREED_FILES_MAX: usize = 128;
+/// A longer read is made in steps, so that it does not need its length in fresh memory twice.
+const READ_STEP_BYTES: usize = 2 << 20;
+const UNFREED_FILES_MAX: u64 = 128;
 
 /// A killed process loses the directory's lock before the kernel has finished its writes. A file's
 /// own lock lasts until then, so shards lock what they write, and recovery waits for that.
@@ -82,7 +85,7 @@ async fn pin(path: &Path, mode: Mode) -> io::Result<OwnedFd> {
 /// system discards them. It happens at the last close, so one thread does that, a file at a time.
 fn unlink_and_free_later(path: &Path) -> io::Result<()> {
     static CLOSER: LazyLock<SyncSender<std::fs::File>> = LazyLock::new(|| {
-        let (closer, files) = sync_channel(UNFREED_FILES_MAX);
+        let (closer, files) = sync_channel(UNFREED_FILES_MAX.min(descriptors_max() / 16) as usize);
         // Without the thread, or with its queue full, the sender closes the file itself.
         let _ = thread::Builder::new().name("closer".into()).spawn(|| files.into_iter().count());
         closer
@@ -195,6 +198,10 @@ impl Disk for UringDisk {
         let free = volume.f_bavail.saturating_mul(volume.f_frsize);
         Ok(if volume.f_blocks == 0 { u64::MAX } else { free })
     }
+
+    fn descriptors_max(&self) -> u64 {
+        descriptors_max()
+    }
 }
 
 impl File for UringFile {
@@ -212,16 +219,21 @@ impl File for UringFile {
 
     fn read(self: Rc<Self>, position: u64, len: usize) -> Io<Bytes> {
         Box::pin(async move {
-            if len == 0 {
-                return Ok(Bytes::new());
-            }
-            let skipped = (position % BLOCK_BYTES as u64) as usize;
-            let blocks_len = (skipped + len).next_multiple_of(BLOCK_BYTES);
-            let read = self.file.read_at_aligned(position - skipped as u64, blocks_len).await;
-            let blocks = read.map_err(|error| failed(&self.path, "read", error))?;
             // glommio's buffers cannot leave their thread, and a reply may have to.
-            let wanted = blocks.get(skipped..).unwrap_or_default();
-            Ok(Bytes::copy_from_slice(&wanted[..len.min(wanted.len())]))
+            let mut bytes = Vec::with_capacity(len);
+            while bytes.len() < len {
+                let (at, left) = (position + bytes.len() as u64, len - bytes.len());
+                let skipped = (at % BLOCK_BYTES as u64) as usize;
+                let step = (skipped + left).next_multiple_of(BLOCK_BYTES).min(READ_STEP_BYTES);
+                let read = self.file.read_at_aligned(at - skipped as u64, step).await;
+                let blocks = read.map_err(|error| failed(&self.path, "read", error))?;
+                let wanted = blocks.get(skipped..).unwrap_or_default();
+                bytes.extend_from_slice(&wanted[..left.min(wanted.len())]);
+                if blocks.len() < step {
+                    break;
+                }
+            }
+            Ok(bytes.into_boxed_slice().into())
         })
     }
 
@@ -261,6 +273,25 @@ mod tests {
             assert!(matches!(first, futures_util::future::Either::Right(_)));
             drop((first, writer));
             opening.await.unwrap();
+        });
+    }
+
+    #[test]
+    fn a_long_read_returns_the_bytes_asked_for_up_to_the_end() {
+        let directory = tempfile::tempdir().unwrap();
+        let (path, size) = (directory.path().join("file"), 2 * READ_STEP_BYTES + 5000);
+        let contents: Vec<u8> = (0..size).map(|at| (at % 251) as u8).collect();
+        std::fs::write(&path, &contents).unwrap();
+        let executor = glommio::LocalExecutorBuilder::default().io_memory(64 << 10);
+        executor.make().unwrap().run(async {
+            let file = UringDisk::Serving.open(&path, Mode::Read).await.unwrap();
+            for start in [0, 1, BLOCK_BYTES, READ_STEP_BYTES - 1, size, size + 1] {
+                for len in [0, 1, READ_STEP_BYTES, READ_STEP_BYTES + 1, 2 * size] {
+                    let read = file.clone().read(start as u64, len).await.unwrap();
+                    let expected = &contents[start.min(size)..size.min(start + len)];
+                    assert!(read == expected, "{len} bytes at {start}");
+                }
+            }
         });
     }
 

@@ -14,7 +14,7 @@ use corelane::node::listeners::ReservedPort;
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 
 use crate::support::{
-    Connection, Consumer, Layout, Process, Producer, Scratch, corelane, numbered,
+    Connection, Consumer, Layout, Process, Producer, Scratch, corelane, numbered, padded,
 };
 
 const KAFKAS_FILE: &str = include_str!("../fixtures/kafka-server.properties");
@@ -276,6 +276,33 @@ fn a_low_hard_limit_on_open_files_stops_the_start_with_the_remedy() {
     let low = Rlimit { current: Some(32), maximum: Some(32) };
     let command = serve_restricted(move || Ok(setrlimit(Resource::Nofile, low)?));
     assert_refused(&Scratch::new(), command, &["(ulimit -n) is 32", "LimitNOFILE"]);
+}
+
+#[test]
+fn recovery_works_within_the_lowest_limit_on_open_files() {
+    let (scratch, partitions) = (Scratch::new(), 150);
+    let start = || {
+        let lowest = Rlimit { current: Some(108), maximum: Some(108) };
+        let mut command = serve_restricted(move || Ok(setrlimit(Resource::Nofile, lowest)?));
+        command.args(["--override", &format!("num.partitions={partitions}")]);
+        command.args(["--override", &format!("shard.cores={}", allowed_cores()[0])]);
+        started(&scratch, command)
+    };
+    let mut node = start();
+    let producer = Producer::new(&address(&mut node, "PLAINTEXT"), &[]);
+    // One by one, so that they are in the journal only, and more than one write's worth.
+    let long = padded("long", 0..60, 10_000);
+    let mut expected: Vec<_> = long.iter().flat_map(|one| producer.write("t", 0, &[one])).collect();
+    (1..partitions).for_each(|partition| producer.send("t", Some(partition), None, "short"));
+    assert!(producer.flush().iter().all(Result::is_ok));
+    node.signal(Signal::KILL);
+    node.wait_exit();
+
+    let mut node = start();
+    let address = address(&mut node, "PLAINTEXT");
+    expected.extend(Producer::new(&address, &[]).write("t", 0, &["after"]));
+    assert_eq!(Consumer::new(&address, "t", 0, &[]).read_to_end(), expected);
+    assert_eq!(Consumer::new(&address, "t", partitions - 1, &[]).read_to_end().len(), 1);
 }
 
 #[test]
