@@ -2,15 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
-use std::fs::File;
-use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::{ArgGroup, ValueEnum};
 use kafka_protocol::messages::describe_configs_response::DescribeConfigsResourceResult;
 use serde_json::json;
 
-use super::tool::{self, Bootstrap, Pair, parse_pair};
+use super::tool::{self, Bootstrap, Pair, PropertiesFile, parse_pair};
 use crate::client::admin::PATIENCE;
 use crate::client::configs::Entity;
 use crate::client::{Backoff, Client};
@@ -67,7 +65,7 @@ pub struct Args {
     add_config: Vec<Pairs>,
     /// A properties file of settings to set
     #[arg(long, value_name = "FILE", conflicts_with = "add_config")]
-    add_config_file: Option<PathBuf>,
+    add_config_file: Option<String>,
     /// Settings to return to their defaults
     #[arg(long, value_name = "KEY,...", value_delimiter = ',')]
     delete_config: Vec<String>,
@@ -116,8 +114,7 @@ impl Args {
         let Some(path) = &self.add_config_file else {
             return Ok(self.add_config.iter().flat_map(|pairs| pairs.0.clone()).collect());
         };
-        let read = || anyhow::Ok(java_properties::read(File::open(path)?)?);
-        Ok(read().with_context(|| format!("cannot read {path:?}"))?.into_iter().collect())
+        Ok(PropertiesFile::read(path)?.0.into_iter().collect())
     }
 }
 

@@ -1,4 +1,4 @@
-//! `corelane consume`: prints a topic's records.
+//! `corelane consume`: prints records.
 
 use std::io::{self, BufWriter, Write};
 use std::ops::ControlFlow;
@@ -6,16 +6,18 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use clap::ArgGroup;
 use kafka_protocol::ResponseError;
+use regex_lite::Regex;
 
 use super::group_member::GroupMember;
 use super::interrupt;
 use super::record_printer::{LineFormat, RecordPrinter};
-use super::tool::{self, Bootstrap, Pair, Properties, parse_pair};
+use super::tool::{self, Bootstrap, Pair, Properties, PropertiesFile, parse_pair};
 use crate::client::admin::LogEnd;
 use crate::client::consumer::{Consumed, Consumer, Position};
 use crate::client::membership::Membership;
-use crate::client::{self, Client, Topic};
+use crate::client::{self, Client, Subscription, Topic};
 
 const POLL_WAIT: Duration = Duration::from_secs(1);
 const SESSION_TIMEOUT_MS: i32 = 45_000;
@@ -24,12 +26,20 @@ const RETRY_PAUSE: Duration = Duration::from_millis(50);
 const TROUBLE_GRACE: Duration = Duration::from_secs(3);
 
 #[derive(Debug, clap::Args)]
+#[command(group(ArgGroup::new("topics").required(true).args(["topic", "include"])))]
 pub struct Args {
     #[command(flatten)]
     bootstrap: Bootstrap,
     /// The topic to read
     #[arg(long, value_name = "NAME")]
-    topic: String,
+    topic: Option<String>,
+    /// Read every topic whose whole name matches this regular expression
+    #[arg(long, value_name = "REGEX", value_parser = tool::whole_name_pattern)]
+    #[arg(conflicts_with = "partition")]
+    include: Option<Regex>,
+    /// read_committed leaves out open and aborted transactions [default: read_uncommitted]
+    #[arg(long, value_name = "LEVEL", value_parser = parse_reads_committed)]
+    isolation_level: Option<bool>,
     /// Start at the oldest record, instead of the next one written
     #[arg(long, conflicts_with = "offset")]
     from_beginning: bool,
@@ -50,11 +60,14 @@ pub struct Args {
     #[arg(long, visible_alias = "formatter-property", value_name = "KEY=VALUE")]
     #[arg(value_parser = parse_pair)]
     property: Vec<Pair>,
+    /// A file of those, which --property wins over
+    #[arg(long, value_name = "FILE", value_parser = PropertiesFile::read)]
+    formatter_config: Option<PropertiesFile>,
     /// Print each record as one line of JSON
-    #[arg(long, conflicts_with = "property")]
+    #[arg(long, conflicts_with_all = ["property", "formatter_config"])]
     json: bool,
     /// A client setting: auto.offset.reset (earliest or latest), client.id, group.id,
-    /// session.timeout.ms
+    /// isolation.level, session.timeout.ms
     #[arg(long, visible_alias = "command-property", value_name = "KEY=VALUE")]
     #[arg(value_parser = parse_pair)]
     consumer_property: Vec<Pair>,
@@ -68,6 +81,14 @@ fn parse_end(text: &str) -> Result<Position, &'static str> {
         "earliest" => Ok(Position::End(LogEnd::Earliest)),
         "latest" => Ok(Position::End(LogEnd::Latest)),
         _ => Err("choose earliest or latest"),
+    }
+}
+
+fn parse_reads_committed(text: &str) -> Result<bool, &'static str> {
+    match text {
+        "read_committed" => Ok(true),
+        "read_uncommitted" => Ok(false),
+        _ => Err("choose read_committed or read_uncommitted"),
     }
 }
 
@@ -112,11 +133,14 @@ impl Vigil {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    let format = PropertiesFile::under(&args.formatter_config, &args.property);
     let printer = match args.json {
         true => RecordPrinter::Json,
-        false => RecordPrinter::Line(LineFormat::new(&args.property)?),
+        false => RecordPrinter::Line(LineFormat::new(&format)?),
     };
-    let mut given = Properties::new("--consumer-property", &args.consumer_property);
+    let mut given = Properties::new("--consumer-property", &args.consumer_property)
+        .over(&args.bootstrap.command_config);
+    let isolation = given.parse_with("isolation.level", parse_reads_committed)?;
     let reset = given.parse_with("auto.offset.reset", parse_end)?;
     let client_id = given.text("client.id").unwrap_or_else(|| "corelane-consume".to_owned());
     let group = args.group.or(given.text("group.id"));
@@ -127,37 +151,51 @@ pub fn run(args: Args) -> Result<()> {
         "a group assigns the partitions: give --group or --partition, not both"
     );
 
-    let mut client = args.bootstrap.connect(&client_id)?;
+    let mut client = args.bootstrap.connect_as(&client_id)?;
     let timeout = args.timeout_ms.map(Duration::from_millis);
     let mut vigil =
         Vigil { timeout, last_record: Instant::now(), trouble_since: None, warned: false };
-    let (topic, is_new) = await_topic(&mut client, &args.topic, &mut vigil)?;
-    let count = topic.partitions.len();
-    if let Some(partition) = args.partition {
-        ensure!((partition as usize) < count, "{} has partitions 0 to {}", topic.name, count - 1);
-    }
+    let subscription = match args.include {
+        Some(pattern) => Subscription::Matching(pattern),
+        None => Subscription::Topic(args.topic.unwrap_or_default()),
+    };
+    let (topics, is_new) = await_topics(&mut client, &subscription, &mut vigil)?;
+    let only = args.partition.zip(topics.first()).map(|(index, topic)| {
+        let count = topic.partitions.len();
+        ensure!((index as usize) < count, "{} has partitions 0 to {}", topic.name, count - 1);
+        Ok((topic.name.clone(), index))
+    });
+    let only = only.transpose()?;
     let start = match args.offset {
         Some(offset) => offset,
         None if args.from_beginning || is_new => Position::End(LogEnd::Earliest),
         None => reset.unwrap_or(Position::End(LogEnd::Latest)),
     };
-    let consumer = Consumer::new(client, topic, args.partition, start);
+    let mut consumer = Consumer::new(client, subscription.clone(), topics, start);
+    consumer.reads_committed = args.isolation_level.or(isolation).unwrap_or(false);
+    if let Some(place) = only {
+        consumer.assign([(place, start)].into());
+    }
     let limit = args.max_messages.unwrap_or(u64::MAX);
     let Some(group) = group else { return print_records(consumer, None, &printer, limit, vigil) };
-    let client = args.bootstrap.connect(&client_id)?;
+    let client = args.bootstrap.connect_as(&client_id)?;
     let mut member =
-        GroupMember::new(Membership::new(client, group, args.topic, session_timeout_ms), start);
+        GroupMember::new(Membership::new(client, group, subscription, session_timeout_ms), start);
     interrupt::listen()?;
     let outcome = print_records(consumer, Some(&mut member), &printer, limit, vigil);
     outcome.and(member.finish())
 }
 
-/// The topic, and whether it appeared only while waiting: then all its records are new.
-fn await_topic(client: &mut Client, name: &str, vigil: &mut Vigil) -> Result<(Topic, bool)> {
+/// The topics, and whether they appeared only while waiting: then all their records are new.
+fn await_topics(
+    client: &mut Client,
+    wanted: &Subscription,
+    vigil: &mut Vigil,
+) -> Result<(Vec<Topic>, bool)> {
     let mut is_new = false;
     loop {
-        match client.topic(name) {
-            Ok(topic) => return Ok((topic, is_new)),
+        match wanted.topics(client) {
+            Ok(topics) => return Ok((topics, is_new)),
             Err(error) => {
                 is_new |= error.code() == Some(ResponseError::UnknownTopicOrPartition);
                 vigil.endure(error)?;

@@ -1,13 +1,13 @@
 //! `corelane consume --group`: reads the partitions that the group assigns, and commits what has
 //! been printed.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use kafka_protocol::ResponseError;
 
 use super::{interrupt, tool};
 use crate::client::consumer::{Consumer, Position};
+use crate::client::groups::Offsets;
 use crate::client::membership::{Membership, calls_for_joining};
 use crate::client::{Backoff, Result};
 
@@ -22,8 +22,8 @@ pub struct GroupMember {
     start: Position,
     has_joined: bool,
     report_at: Instant,
-    printed: BTreeMap<i32, i64>,
-    committed: BTreeMap<i32, i64>,
+    printed: Offsets,
+    committed: Offsets,
 }
 
 impl GroupMember {
@@ -55,7 +55,7 @@ impl GroupMember {
             }
         };
         let position = |offset: Option<i64>| offset.map_or(self.start, Position::At);
-        consumer.assign(assigned.into_iter().map(|(index, at)| (index, position(at))).collect());
+        consumer.assign(assigned.into_iter().map(|(place, at)| (place, position(at))).collect());
         self.has_joined = true;
         Ok(true)
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::line_parser::LineParser;
-use super::tool::{self, Bootstrap, Pair, Properties, parse_pair};
+use super::tool::{self, Bootstrap, Pair, Properties, PropertiesFile, parse_pair};
 use crate::client::producer::{Acks, Producer, Record, Settings};
 use crate::wire::records::Codec;
 
@@ -30,6 +30,9 @@ pub struct Args {
     #[arg(long, visible_alias = "reader-property", value_name = "KEY=VALUE")]
     #[arg(value_parser = parse_pair)]
     property: Vec<Pair>,
+    /// A file of those, which --property wins over
+    #[arg(long, value_name = "FILE", value_parser = PropertiesFile::read)]
+    reader_config: Option<PropertiesFile>,
     /// A client setting: acks, compression.type, enable.idempotence, batch.size,
     /// max.request.size, request.timeout.ms, delivery.timeout.ms, client.id
     #[arg(long, visible_alias = "command-property", value_name = "KEY=VALUE")]
@@ -77,7 +80,8 @@ fn parse_millis(text: &str) -> Result<Duration, &'static str> {
 impl Args {
     /// The settings and the client id. A flag wins over its property.
     fn settings(&self) -> Result<(Settings, String)> {
-        let mut given = Properties::new("--producer-property", &self.producer_property);
+        let mut given = Properties::new("--producer-property", &self.producer_property)
+            .over(&self.bootstrap.command_config);
         let default = Settings::default();
         let acks = self.request_required_acks.or(given.parse_with("acks", parse_acks)?);
         let codec = self.compression_codec.or(given.parse_with("compression.type", parse_codec)?);
@@ -108,9 +112,9 @@ impl Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let parser = LineParser::new(&args.property)?;
+    let parser = LineParser::new(&PropertiesFile::under(&args.reader_config, &args.property))?;
     let (settings, client_id) = args.settings()?;
-    let mut client = args.bootstrap.connect(&client_id)?;
+    let mut client = args.bootstrap.connect_as(&client_id)?;
     let line_bytes_max = settings.request_bytes;
     let mut producer = Producer::new(&mut client, &args.topic, settings)?;
     if io::stdin().is_terminal() {

@@ -44,11 +44,12 @@ impl RecordPrinter {
     }
 }
 
-fn as_json(Consumed { partition, record, .. }: &Consumed<'_>) -> Value {
+fn as_json(Consumed { topic, partition, record, .. }: &Consumed<'_>) -> Value {
     let headers = record.headers.clone().map(|header| {
         json!({"key": bytes_as_json(header.key), "value": header.value.map(bytes_as_json)})
     });
     json!({
+        "topic": topic,
         "partition": partition,
         "offset": record.offset,
         "timestamp": record.timestamp,
@@ -92,7 +93,7 @@ impl LineFormat {
     }
 
     fn print(&self, out: &mut impl Write, consumed: &Consumed<'_>) -> io::Result<()> {
-        let Consumed { partition, batch, record } = consumed;
+        let Consumed { partition, batch, record, .. } = consumed;
         for (position, field) in self.fields.iter().enumerate() {
             if position > 0 {
                 out.write_all(&self.field_separator)?;
@@ -136,7 +137,7 @@ mod tests {
     fn printed(printer: &RecordPrinter, bytes: &[u8]) -> String {
         let (mut out, batch) = (Vec::new(), BatchHeader::peek(bytes).unwrap());
         for_each_record(bytes, |record| {
-            printer.print(&mut out, &Consumed { partition: 2, batch, record }).unwrap();
+            printer.print(&mut out, &Consumed { topic: "t", partition: 2, batch, record }).unwrap();
             ControlFlow::Continue(())
         })
         .unwrap();
@@ -152,7 +153,7 @@ mod tests {
         assert_eq!(
             line.parse::<Value>().unwrap(),
             json!({
-                "partition": 2, "offset": 0, "timestamp": 5, "key": null,
+                "topic": "t", "partition": 2, "offset": 0, "timestamp": 5, "key": null,
                 "value": {"base64": "/w=="}, "headers": [{"key": "a\nb", "value": null}],
             })
         );

@@ -1,25 +1,78 @@
 //! What the subcommands that act as clients have in common.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
+use std::fmt::{self, Debug, Display};
 use std::io;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail};
+use regex_lite::Regex;
 
 use crate::client::Client;
+use crate::config::{self, ConfigError};
+
+const DEFAULT_SERVER: &str = "127.0.0.1:9092";
 
 #[derive(Debug, clap::Args)]
 pub struct Bootstrap {
-    /// One or more of the cluster's brokers, separated by commas
-    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:9092")]
-    bootstrap_server: String,
+    /// One or more of the cluster's brokers, separated by commas [default: 127.0.0.1:9092]
+    #[arg(long, value_name = "HOST:PORT")]
+    bootstrap_server: Option<String>,
+    /// A file of Kafka's client settings. Flags win over it, and keys of no use are passed over
+    #[arg(long, value_name = "FILE", value_parser = PropertiesFile::read)]
+    #[arg(aliases = ["consumer.config", "producer.config"])]
+    pub command_config: Option<PropertiesFile>,
 }
 
 impl Bootstrap {
+    /// `client_id` counts unless the file has one.
     pub fn connect(&self, client_id: &str) -> Result<Client> {
-        Ok(Client::connect(&self.bootstrap_server, client_id)?)
+        self.connect_as(self.setting("client.id").unwrap_or(client_id))
     }
+
+    pub fn connect_as(&self, client_id: &str) -> Result<Client> {
+        if let Some(protocol) = self.setting("security.protocol")
+            && !protocol.eq_ignore_ascii_case("PLAINTEXT")
+        {
+            bail!(
+                "security.protocol is {protocol:?} in --command-config, but only PLAINTEXT works"
+            );
+        }
+        let servers = self.bootstrap_server.as_deref().or(self.setting("bootstrap.servers"));
+        Ok(Client::connect(servers.unwrap_or(DEFAULT_SERVER), client_id)?)
+    }
+
+    fn setting(&self, key: &str) -> Option<&str> {
+        self.command_config.as_ref()?.0.get(key).map(String::as_str)
+    }
+}
+
+/// A Java properties file that a flag names.
+#[derive(Clone)]
+pub struct PropertiesFile(pub BTreeMap<String, String>);
+
+impl PropertiesFile {
+    pub fn read(path: &str) -> Result<Self, ConfigError> {
+        Ok(Self(config::Properties::read(path.as_ref())?.into_pairs().collect()))
+    }
+
+    /// The file's pairs, then those that win over them.
+    pub fn under(file: &Option<Self>, pairs: &[Pair]) -> Vec<Pair> {
+        file.iter().flat_map(|file| file.0.clone()).chain(pairs.to_vec()).collect()
+    }
+}
+
+impl Debug for PropertiesFile {
+    /// A value may be a secret.
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_set().entries(self.0.keys()).finish()
+    }
+}
+
+/// A regular expression that a whole name must match.
+pub fn whole_name_pattern(text: &str) -> Result<Regex, regex_lite::Error> {
+    // Checked alone first, so that a stray parenthesis cannot undo the anchors.
+    Regex::new(text).and_then(|_| Regex::new(&format!("^(?:{text})$")))
 }
 
 pub type Pair = (String, String);
@@ -35,17 +88,24 @@ pub fn parse_pair(text: &str) -> Result<Pair, String> {
 pub struct Properties {
     flag: &'static str,
     given: BTreeMap<String, String>,
+    /// From a file that other programs share, so its unknown keys are no mistake.
+    shared: BTreeMap<String, String>,
     supported: Vec<&'static str>,
 }
 
 impl Properties {
     pub fn new(flag: &'static str, pairs: &[Pair]) -> Self {
-        Self { flag, given: pairs.iter().cloned().collect(), supported: Vec::new() }
+        let given = pairs.iter().cloned().collect();
+        Self { flag, given, shared: BTreeMap::new(), supported: Vec::new() }
+    }
+
+    pub fn over(self, file: &Option<PropertiesFile>) -> Self {
+        Self { shared: file.clone().map(|file| file.0).unwrap_or_default(), ..self }
     }
 
     pub fn text(&mut self, key: &'static str) -> Option<String> {
         self.supported.push(key);
-        self.given.remove(key)
+        self.given.remove(key).or(self.shared.remove(key))
     }
 
     pub fn parse_with<T, E: Display>(
@@ -53,10 +113,11 @@ impl Properties {
         key: &'static str,
         parse: impl FnOnce(&str) -> Result<T, E>,
     ) -> Result<Option<T>> {
+        let source = if self.given.contains_key(key) { self.flag } else { "--command-config" };
         let Some(text) = self.text(key) else { return Ok(None) };
         match parse(&text.trim().to_ascii_lowercase()) {
             Ok(value) => Ok(Some(value)),
-            Err(why) => bail!("{} {key} cannot be {text:?}: {why}", self.flag),
+            Err(why) => bail!("{source} {key} cannot be {text:?}: {why}"),
         }
     }
 

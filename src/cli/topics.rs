@@ -39,6 +39,10 @@ pub struct Args {
     /// The topic's name; except with --create, a regular expression, or several separated by commas
     #[arg(long, value_name = "NAME")]
     topic: Option<String>,
+    /// Describe the topic that has this id
+    #[arg(long, value_name = "ID", allow_hyphen_values = true)]
+    #[arg(conflicts_with_all = ["create", "list", "alter", "delete"])]
+    topic_id: Option<String>,
     /// Do not fail if a topic does not exist
     #[arg(long, conflicts_with = "create")]
     if_exists: bool,
@@ -210,7 +214,12 @@ pub fn run(args: Args) -> Result<()> {
 
 fn select(client: &mut Client, args: &Args) -> Result<Vec<Topic>> {
     let mut topics = Backoff::new(PATIENCE).retry(|| client.topics())?;
-    if let Some(text) = &args.topic {
+    if let Some(id) = &args.topic_id {
+        topics.retain(|topic| URL_SAFE_NO_PAD.encode(topic.id) == *id);
+        if topics.is_empty() && !args.if_exists {
+            bail!("no topic has the id {id:?}; --describe shows each topic's");
+        }
+    } else if let Some(text) = &args.topic {
         let pattern = name_pattern(text)?;
         topics.retain(|topic| pattern.is_match(&topic.name));
         if topics.is_empty() && !args.if_exists && !args.list {
@@ -224,9 +233,7 @@ fn select(client: &mut Client, args: &Args) -> Result<Vec<Topic>> {
 /// Read as Kafka reads it: commas separate alternatives, and the whole name must match.
 fn name_pattern(text: &str) -> Result<Regex> {
     let pattern = text.replace(' ', "").trim_matches(['"', '\'', ',', '|']).replace(',', "|");
-    // Checked alone first, so that a stray parenthesis cannot undo the anchors.
-    Regex::new(&pattern)
-        .and_then(|_| Regex::new(&format!("^(?:{pattern})$")))
+    tool::whole_name_pattern(&pattern)
         .with_context(|| format!("--topic {text:?} is not a regular expression"))
 }
 

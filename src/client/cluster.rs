@@ -92,6 +92,8 @@ pub struct Client {
     /// Moves on with each new contact, so that a broker that fails is not the next one asked.
     next_contact: usize,
     connections: BTreeMap<i32, Connection>,
+    /// How long to keep asking a group's coordinator.
+    pub group_patience: Duration,
 }
 
 impl Client {
@@ -104,6 +106,7 @@ impl Client {
             contact: None,
             next_contact: 0,
             connections: BTreeMap::new(),
+            group_patience: super::admin::PATIENCE,
         };
         Backoff::new(FIRST_CONTACT_PATIENCE).retry(|| client.refresh_brokers())?;
         Ok(client)

@@ -1,6 +1,6 @@
-//! Reads a topic's partitions from their leaders.
+//! Reads partitions from their leaders.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::ops::ControlFlow;
 use std::os::fd::AsRawFd;
@@ -13,16 +13,18 @@ use kafka_protocol::messages::fetch_response::PartitionData;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 
+use super::aborted::Aborted;
 use super::admin::LogEnd;
 use super::cluster::{LOOKUP_TIMEOUT, topic_name};
-use super::{Client, Connection, Error, Result, Topic};
+use super::groups::Offsets;
+use super::{Client, Connection, Error, Result, Subscription, Topic};
 use crate::wire::batch::{self, BatchHeader};
 use crate::wire::records::{Record, for_each_record};
 
 const FETCH_WAIT: Duration = Duration::from_millis(500);
 const FETCH_BYTES: i32 = 16 << 20;
 const PARTITION_FETCH_BYTES: i32 = 1 << 20;
-/// How soon added partitions are noticed.
+/// How soon added partitions and topics are noticed.
 const METADATA_MAX_AGE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -31,7 +33,11 @@ pub enum Position {
     At(i64),
 }
 
+/// A topic's name and a partition's index.
+pub type Place = (String, i32);
+
 pub struct Consumed<'a> {
+    pub topic: &'a str,
     pub partition: i32,
     pub batch: &'a BatchHeader,
     pub record: Record<'a>,
@@ -41,46 +47,54 @@ pub struct Consumed<'a> {
 struct Link {
     connection: Connection,
     asked_at: Option<Instant>,
-    asked: Vec<i32>,
+    asked: BTreeSet<Place>,
 }
 
 pub struct Consumer {
     client: Client,
-    topic: Topic,
+    subscription: Subscription,
+    topics: BTreeMap<String, Topic>,
     refresh_at: Instant,
-    whole_topic: bool,
-    positions: BTreeMap<i32, Position>,
+    is_assigned: bool,
+    positions: BTreeMap<Place, Position>,
     links: BTreeMap<i32, Link>,
     /// Rotates the order within a fetch, so that no partition always comes last to its budget.
     turn: usize,
+    /// Leaves out open and aborted transactions.
+    pub reads_committed: bool,
 }
 
 impl Consumer {
-    /// Reads one partition, or all of them, from `start`.
-    pub fn new(client: Client, topic: Topic, only: Option<i32>, start: Position) -> Self {
-        let indexes = topic.partitions.iter().map(|partition| partition.index);
-        let chosen = indexes.filter(|index| only.is_none_or(|only| only == *index));
+    /// Reads `topics` from `start`, and whatever joins the subscription later from its beginning.
+    pub fn new(
+        client: Client,
+        subscription: Subscription,
+        topics: Vec<Topic>,
+        start: Position,
+    ) -> Self {
         Self {
-            positions: chosen.map(|index| (index, start)).collect(),
+            positions: topics.iter().flat_map(places).map(|place| (place, start)).collect(),
             client,
-            topic,
+            subscription,
+            topics: topics.into_iter().map(|topic| (topic.name.clone(), topic)).collect(),
             refresh_at: Instant::now() + METADATA_MAX_AGE,
-            whole_topic: only.is_none(),
+            is_assigned: false,
             links: BTreeMap::new(),
             turn: 0,
+            reads_committed: false,
         }
     }
 
     /// Reads these partitions from now on, and no others.
-    pub fn assign(&mut self, positions: BTreeMap<i32, Position>) {
-        (self.positions, self.whole_topic, self.refresh_at) = (positions, false, Instant::now());
+    pub fn assign(&mut self, positions: BTreeMap<Place, Position>) {
+        (self.positions, self.is_assigned, self.refresh_at) = (positions, true, Instant::now());
         self.links.clear();
     }
 
     /// The offset of the next record to deliver, in the partitions where that is known.
-    pub fn offsets(&self) -> BTreeMap<i32, i64> {
-        let known = |(&index, position): (&i32, &Position)| match *position {
-            Position::At(offset) => Some((index, offset)),
+    pub fn offsets(&self) -> Offsets {
+        let known = |(place, position): (&Place, &Position)| match *position {
+            Position::At(offset) => Some((place.clone(), offset)),
             Position::End(_) => None,
         };
         self.positions.iter().filter_map(known).collect()
@@ -100,8 +114,15 @@ impl Consumer {
         if Instant::now() >= self.refresh_at {
             errors.extend(self.refresh().err());
         }
-        errors.extend(self.positions.keys().find_map(|index| self.topic.leader(*index).err()));
-        for (leader, partitions) in self.topic.by_leader() {
+        let mut by_leader = BTreeMap::<_, Vec<_>>::new();
+        for place in self.positions.keys() {
+            match self.topics.get(&place.0).map(|topic| topic.leader(place.1)) {
+                Some(Ok(leader)) => by_leader.entry(leader).or_default().push(place.clone()),
+                Some(Err(error)) => errors.push(error),
+                None => {}
+            }
+        }
+        for (leader, partitions) in by_leader {
             if let Err(error) = self.ask(leader, partitions) {
                 self.links.remove(&leader);
                 errors.push(error);
@@ -116,8 +137,8 @@ impl Consumer {
                 errors.push(error);
                 Vec::new()
             });
-            for data in &partitions {
-                match self.deliver(leader, data, visit) {
+            for (place, data) in &partitions {
+                match self.deliver(leader, place, data, visit) {
                     Ok(ControlFlow::Continue(())) => {}
                     Ok(ControlFlow::Break(())) => break 'leaders,
                     Err(error) => errors.push(error),
@@ -131,30 +152,38 @@ impl Consumer {
     }
 
     fn refresh(&mut self) -> Result<()> {
-        let topic = self.client.topic(&self.topic.name)?;
-        if topic.id != self.topic.id {
-            // Deleted and made again: the old offsets mean nothing now.
-            self.positions.values_mut().for_each(|at| *at = Position::End(LogEnd::Earliest));
-            self.positions.retain(|index, _| (*index as usize) < topic.partitions.len());
-            self.links.clear();
+        let topics = self.subscription.topics(&mut self.client)?;
+        let beginning = Position::End(LogEnd::Earliest);
+        for topic in &topics {
+            if self.topics.get(&topic.name).is_some_and(|known| known.id != topic.id) {
+                // Deleted and made again: the old offsets mean nothing now.
+                self.positions.retain(|(name, index), at| {
+                    if *name == topic.name {
+                        *at = beginning;
+                    }
+                    *name != topic.name || (*index as usize) < topic.partitions.len()
+                });
+                self.links.clear();
+            }
+            for place in places(topic).filter(|_| !self.is_assigned) {
+                self.positions.entry(place).or_insert(beginning);
+            }
         }
-        for partition in topic.partitions.iter().filter(|_| self.whole_topic) {
-            self.positions.entry(partition.index).or_insert(Position::End(LogEnd::Earliest));
-        }
-        self.topic = topic;
+        self.topics = topics.into_iter().map(|topic| (topic.name.clone(), topic)).collect();
+        self.positions.retain(|(name, _), _| self.is_assigned || self.topics.contains_key(name));
         self.refresh_at = Instant::now() + METADATA_MAX_AGE;
         Ok(())
     }
 
     /// Makes sure that a fetch is in flight to `leader`.
-    fn ask(&mut self, leader: i32, mut partitions: Vec<i32>) -> Result<()> {
-        partitions.retain(|index| self.positions.contains_key(index));
-        let busy = self.links.get(&leader).is_some_and(|link| link.asked_at.is_some());
-        if busy || partitions.is_empty() {
+    fn ask(&mut self, leader: i32, mut partitions: Vec<Place>) -> Result<()> {
+        if self.links.get(&leader).is_some_and(|link| link.asked_at.is_some()) {
             return Ok(());
         }
-        self.resolve(leader, &partitions, LogEnd::Earliest)?;
-        self.resolve(leader, &partitions, LogEnd::Latest)?;
+        for of_topic in partitions.chunk_by(|a, b| a.0 == b.0) {
+            self.resolve(leader, of_topic, LogEnd::Earliest)?;
+            self.resolve(leader, of_topic, LogEnd::Latest)?;
+        }
         self.turn += 1;
         let first = self.turn % partitions.len();
         partitions.rotate_left(first);
@@ -163,38 +192,43 @@ impl Consumer {
             None => self.client.open(leader)?,
         };
         connection.send(&self.request(&partitions), LOOKUP_TIMEOUT)?;
-        let link = Link { connection, asked_at: Some(Instant::now()), asked: partitions };
-        self.links.insert(leader, link);
+        let asked = partitions.into_iter().collect();
+        self.links.insert(leader, Link { connection, asked_at: Some(Instant::now()), asked });
         Ok(())
     }
 
-    fn resolve(&mut self, leader: i32, partitions: &[i32], end: LogEnd) -> Result<()> {
-        let is_at_end = |index: &i32| self.positions[index] == Position::End(end);
-        let unresolved: Vec<_> = partitions.iter().copied().filter(is_at_end).collect();
+    fn resolve(&mut self, leader: i32, of_topic: &[Place], end: LogEnd) -> Result<()> {
+        let at_end = of_topic.iter().filter(|place| self.positions[place] == Position::End(end));
+        let unresolved: Vec<_> = at_end.map(|place| place.1).collect();
         if !unresolved.is_empty() {
-            for (index, offset) in self.client.offsets(&self.topic, leader, &unresolved, end)? {
-                self.positions.entry(index).and_modify(|at| *at = Position::At(offset));
+            let topic = &self.topics[&of_topic[0].0];
+            for (index, offset) in self.client.offsets(topic, leader, &unresolved, end)? {
+                let position = self.positions.entry((topic.name.clone(), index));
+                position.and_modify(|at| *at = Position::At(offset));
             }
         }
         Ok(())
     }
 
-    fn request(&self, partitions: &[i32]) -> FetchRequest {
-        let wanted = partitions.iter().filter_map(|&index| {
-            let Position::At(offset) = self.positions[&index] else { return None };
-            let partition = FetchPartition::default().with_partition(index);
+    fn request(&self, partitions: &[Place]) -> FetchRequest {
+        let wanted = |place: &Place| {
+            let Position::At(offset) = self.positions[place] else { return None };
+            let partition = FetchPartition::default().with_partition(place.1);
             Some(
                 partition.with_fetch_offset(offset).with_partition_max_bytes(PARTITION_FETCH_BYTES),
             )
+        };
+        let topics = partitions.chunk_by(|a, b| a.0 == b.0).map(|of_topic| {
+            FetchTopic::default()
+                .with_topic(topic_name(&of_topic[0].0))
+                .with_partitions(of_topic.iter().filter_map(wanted).collect())
         });
-        let topic = FetchTopic::default()
-            .with_topic(topic_name(&self.topic.name))
-            .with_partitions(wanted.collect());
         FetchRequest::default()
             .with_max_wait_ms(FETCH_WAIT.as_millis() as i32)
             .with_min_bytes(1)
             .with_max_bytes(FETCH_BYTES)
-            .with_topics(vec![topic])
+            .with_isolation_level(self.reads_committed.into())
+            .with_topics(topics.collect())
     }
 
     /// The leaders whose reply has begun to arrive, or is overdue.
@@ -221,46 +255,58 @@ impl Consumer {
         Ok(due.map(|(leader, _)| *leader).collect())
     }
 
-    fn receive(&mut self, leader: i32) -> Result<Vec<PartitionData>> {
+    fn receive(&mut self, leader: i32) -> Result<Vec<(Place, PartitionData)>> {
         let Some(link) = self.links.get_mut(&leader) else { return Ok(Vec::new()) };
         link.asked_at = None;
         let reply = link.connection.receive::<FetchRequest>(FETCH_WAIT * 4)?;
         Error::check(reply.error_code, None, || format!("a fetch from broker {leader}"))?;
-        let partitions = reply.responses.into_iter().flat_map(|topic| topic.partitions);
-        Ok(partitions.filter(|data| link.asked.contains(&data.partition_index)).collect())
+        let partitions = reply.responses.into_iter().flat_map(|topic| {
+            let name = topic.topic.to_string();
+            topic
+                .partitions
+                .into_iter()
+                .map(move |data| ((name.clone(), data.partition_index), data))
+        });
+        Ok(partitions.filter(|(place, _)| link.asked.contains(place)).collect())
     }
 
     fn deliver(
         &mut self,
         leader: i32,
+        place: &Place,
         data: &PartitionData,
         visit: &mut impl FnMut(Consumed<'_>) -> ControlFlow<()>,
     ) -> Result<ControlFlow<()>> {
-        let index = data.partition_index;
-        let mut flow = ControlFlow::Continue(());
-        let Some(&Position::At(mut next)) = self.positions.get(&index) else { return Ok(flow) };
+        let (index, mut flow) = (place.1, ControlFlow::Continue(()));
+        let (Some(&Position::At(mut next)), Some(topic)) =
+            (self.positions.get(place), self.topics.get(&place.0))
+        else {
+            return Ok(flow);
+        };
         if data.error_code == ResponseError::OffsetOutOfRange.code() {
-            return Err(self.move_into_range(leader, index, next)?);
+            return Err(self.move_into_range(leader, place, next)?);
         }
-        Error::check(data.error_code, None, || self.topic.subject(index))?;
+        Error::check(data.error_code, None, || topic.subject(index))?;
+        let mut aborted = Aborted::new(data.aborted_transactions.as_deref().unwrap_or_default());
         for (header, bytes) in batch::batches(data.records.as_deref().unwrap_or_default()) {
             let damaged = |why: String| Error::Protocol {
                 address: format!("broker {leader}"),
                 problem: format!(
                     "sent a damaged batch at offset {} of {}: {why}",
                     header.base_offset(),
-                    self.topic.subject(index)
+                    topic.subject(index)
                 ),
             };
             if !batch::checksum_holds(bytes) {
                 return Err(damaged("its checksum does not match".to_owned()));
             }
-            if !header.is_control() {
+            if !aborted.holds(header) && !header.is_control() {
                 // A batch is served whole, so it may begin before the offset that was asked for.
                 for_each_record(bytes, |record| {
                     if record.offset >= next {
                         next = record.offset + 1;
-                        flow = visit(Consumed { partition: index, batch: header, record });
+                        let topic = &topic.name;
+                        flow = visit(Consumed { topic, partition: index, batch: header, record });
                     }
                     flow
                 })
@@ -269,7 +315,7 @@ impl Consumer {
             if flow.is_continue() {
                 next = next.max(header.next_offset());
             }
-            self.positions.insert(index, Position::At(next));
+            self.positions.insert(place.clone(), Position::At(next));
             if flow.is_break() {
                 break;
             }
@@ -278,20 +324,24 @@ impl Consumer {
     }
 
     /// Moves a partition to the nearer end of its log, and returns the error that says so.
-    fn move_into_range(&mut self, leader: i32, index: i32, offset: i64) -> Result<Error> {
-        let mut moved = offset;
+    fn move_into_range(&mut self, leader: i32, place: &Place, offset: i64) -> Result<Error> {
+        let (topic, index, mut moved) = (&self.topics[&place.0], place.1, offset);
         for end in [LogEnd::Earliest, LogEnd::Latest] {
-            for (_, bound) in self.client.offsets(&self.topic, leader, &[index], end)? {
+            for (_, bound) in self.client.offsets(topic, leader, &[index], end)? {
                 moved = if end == LogEnd::Earliest { moved.max(bound) } else { moved.min(bound) };
             }
         }
-        self.positions.insert(index, Position::At(moved));
+        self.positions.insert(place.clone(), Position::At(moved));
         Ok(Error::Refused {
-            subject: self.topic.subject(index),
+            subject: topic.subject(index),
             code: ResponseError::OffsetOutOfRange,
             explanation: format!("offset {offset} is outside the log, so reading from {moved}"),
         })
     }
+}
+
+fn places(topic: &Topic) -> impl Iterator<Item = Place> {
+    topic.partitions.iter().map(|partition| (topic.name.clone(), partition.index))
 }
 
 fn network(doing: &str, cause: io::Error) -> Error {

@@ -16,7 +16,6 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::Request;
 
-use super::admin::PATIENCE;
 use super::cluster::{LOOKUP_TIMEOUT, topic_name};
 use super::{Backoff, Client, Error, Result};
 
@@ -79,17 +78,17 @@ impl Client {
         request: &R,
         read: impl Fn(R::Response) -> Result<T>,
     ) -> Result<T> {
-        Backoff::new(PATIENCE).retry(|| {
+        let timeout = LOOKUP_TIMEOUT.min(self.group_patience);
+        Backoff::new(self.group_patience).retry(|| {
             let broker = self.coordinator(group);
-            let reply =
-                broker.and_then(|id| self.with_broker(id, |b| b.call(request, LOOKUP_TIMEOUT)));
+            let reply = broker.and_then(|id| self.with_broker(id, |b| b.call(request, timeout)));
             reply.and_then(&read).inspect_err(|_| self.change_contact())
         })
     }
 
     /// Every broker's groups, by name.
     pub fn groups(&mut self) -> Result<Vec<ListedGroup>> {
-        Backoff::new(PATIENCE).retry(|| {
+        Backoff::new(self.group_patience).retry(|| {
             self.refresh_brokers()?;
             let mut groups = BTreeMap::new();
             for id in self.broker_ids() {

@@ -1,5 +1,4 @@
-//! A place in a consumer group, subscribed to one topic. It gives up all its partitions whenever
-//! the group rebalances.
+//! A place in a consumer group. It gives up all its partitions whenever the group rebalances.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -14,21 +13,24 @@ use kafka_protocol::protocol::{Request, StrBytes};
 
 use super::assignor::{self, Subscriber};
 use super::cluster::LOOKUP_TIMEOUT;
+use super::consumer::Place;
 use super::groups::{Offsets, check_commit, check_group, commit_request, group_id};
-use super::{Client, Connection, Error, Result};
+use super::{Client, Connection, Error, Result, Subscription};
 use crate::wire::consumer_protocol::{self, PROTOCOL_TYPE};
 
 const REBALANCE_TIMEOUT: Duration = Duration::from_secs(300);
 /// How soon a caller that wants to stop is noticed during a rebalance.
 const WAIT_STEP: Duration = Duration::from_millis(100);
-/// How often a leader looks for added partitions.
+/// How often a member looks for added topics, and a leader for added partitions.
 const SIZES_MAX_AGE: Duration = Duration::from_secs(30);
 
 pub struct Membership {
     client: Client,
     coordinator: Option<Connection>,
     group: String,
-    topic: String,
+    subscription: Subscription,
+    /// What the subscription came to when it last joined.
+    topics: Vec<String>,
     session_timeout_ms: i32,
     id: StrBytes,
     generation: i32,
@@ -53,12 +55,18 @@ pub fn calls_for_joining(error: &Error) -> bool {
 }
 
 impl Membership {
-    pub fn new(client: Client, group: String, topic: String, session_timeout_ms: i32) -> Self {
+    pub fn new(
+        client: Client,
+        group: String,
+        subscription: Subscription,
+        session_timeout_ms: i32,
+    ) -> Self {
         Self {
             client,
             coordinator: None,
             group,
-            topic,
+            subscription,
+            topics: Vec::new(),
             session_timeout_ms,
             id: StrBytes::default(),
             generation: -1,
@@ -69,7 +77,8 @@ impl Membership {
 
     /// One try at joining, which ends early if `go_on` says so. Returns this member's partitions,
     /// each with the group's offset.
-    pub fn join(&mut self, go_on: &dyn Fn() -> bool) -> Result<BTreeMap<i32, Option<i64>>> {
+    pub fn join(&mut self, go_on: &dyn Fn() -> bool) -> Result<BTreeMap<Place, Option<i64>>> {
+        self.topics = self.subscription.names(&mut self.client)?;
         let joined = self.enter_generation(go_on)?;
         let protocol = joined.protocol_name.clone();
         self.sizes.clear();
@@ -85,20 +94,20 @@ impl Membership {
         let synced = self.call(&request, REBALANCE_TIMEOUT, go_on)?;
         self.check(check_group(synced.error_code, &self.group))?;
         let assigned = consumer_protocol::assigned_partitions(&synced.assignment);
-        let mut assigned = assigned.ok_or_else(|| Error::Protocol {
+        let assigned = assigned.ok_or_else(|| Error::Protocol {
             address: format!("the leader of group {:?}", self.group),
             problem: "sent a malformed assignment".to_owned(),
         })?;
         let committed = self.client.committed(&self.group)?;
-        let partitions = assigned.remove(&self.topic).unwrap_or_default().into_iter();
-        Ok(partitions
-            .map(|index| (index, committed.get(&(self.topic.clone(), index)).copied()))
-            .collect())
+        let places = assigned
+            .iter()
+            .flat_map(|(topic, indexes)| indexes.iter().map(move |&index| (topic.clone(), index)));
+        Ok(places.map(|place| (place.clone(), committed.get(&place).copied())).collect())
     }
 
     fn enter_generation(&mut self, go_on: &dyn Fn() -> bool) -> Result<JoinGroupResponse> {
         let protocols = assignor::PROTOCOLS.map(|name| {
-            let metadata = consumer_protocol::subscription(&self.topic);
+            let metadata = consumer_protocol::subscription(&self.topics);
             JoinGroupRequestProtocol::default().with_name(name.into()).with_metadata(metadata)
         });
         let request = JoinGroupRequest::default()
@@ -165,17 +174,17 @@ impl Membership {
         let mut code = self.call(&request, LOOKUP_TIMEOUT, &|| true)?.error_code;
         if code == 0
             && self.sizes_seen.elapsed() > SIZES_MAX_AGE
-            && self.sizes_of(self.sizes.keys().cloned().collect())? != self.sizes
+            && (self.sizes_of(self.sizes.keys().cloned().collect())? != self.sizes
+                || self.subscription.names(&mut self.client)? != self.topics)
         {
             code = ResponseError::RebalanceInProgress.code();
         }
         self.check(check_group(code, &self.group))
     }
 
-    /// One try at committing offsets, by partition.
-    pub fn commit(&mut self, offsets: &BTreeMap<i32, i64>) -> Result<()> {
-        let named = offsets.iter().map(|(&index, &offset)| ((self.topic.clone(), index), offset));
-        let request = commit_request(&self.group, &named.collect::<Offsets>())
+    /// One try at committing offsets.
+    pub fn commit(&mut self, offsets: &Offsets) -> Result<()> {
+        let request = commit_request(&self.group, offsets)
             .with_generation_id_or_member_epoch(self.generation)
             .with_member_id(self.id.clone());
         let reply = self.call(&request, LOOKUP_TIMEOUT, &|| true)?;

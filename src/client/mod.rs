@@ -1,5 +1,6 @@
 //! A thin blocking Kafka client, for the command-line tools. It works against any Kafka broker.
 
+mod aborted;
 pub mod admin;
 mod assignor;
 mod cluster;
@@ -12,8 +13,10 @@ pub mod membership;
 pub mod partitioner;
 pub mod producer;
 mod retry;
+mod subscription;
 
 pub use cluster::{Client, Partition, Topic};
 pub use connection::Connection;
 pub use error::{Error, Result};
 pub use retry::Backoff;
+pub use subscription::Subscription;

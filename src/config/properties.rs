@@ -76,6 +76,10 @@ impl Properties {
         self.insert(key, value, place);
     }
 
+    pub fn into_pairs(self) -> impl Iterator<Item = (String, String)> {
+        self.entries.into_iter().map(|(key, entry)| (key, entry.value))
+    }
+
     /// Applies one `--override key=value`.
     pub fn apply_override(&mut self, assignment: &str) -> Result<()> {
         match assignment.split_once('=') {

@@ -50,8 +50,8 @@ fn read_partitions(reader: &mut Reader<'_>) -> Option<Assignment> {
     Some(topics.ok()?.into_iter().collect())
 }
 
-pub fn subscription(topic: &str) -> Bytes {
-    let topics = vec![StrBytes::from_string(topic.to_owned())];
+pub fn subscription(topics: &[impl ToString]) -> Bytes {
+    let topics = topics.iter().map(|topic| StrBytes::from_string(topic.to_string())).collect();
     with_version(&ConsumerProtocolSubscription::default().with_topics(topics))
 }
 

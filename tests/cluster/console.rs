@@ -74,3 +74,74 @@ fn consume_follows_a_partition_to_its_next_leader() {
     assert!(consume.wait_exit().success());
     assert_eq!(consume.stdout(), "before\nafter\n");
 }
+
+#[test]
+fn consume_reads_every_topic_that_matches_alone_or_in_a_group() {
+    let cluster = Layout::combined(1).start();
+    let write = |topic: &str, lines: &str| {
+        cluster.run_with_input(&format!("produce --topic {topic}"), lines);
+    };
+    for topic in ["eu.orders", "us.orders", "us.orders.old"] {
+        cluster.create_topic(topic, 2, 1, &[]);
+        write(topic, "a\nb\n");
+    }
+    let read = |flags: &str| {
+        let line = "consume --include ..[.]orders --isolation-level read_committed --json";
+        let printed = cluster.run(&format!("{line} --from-beginning {flags}")).stdout;
+        let records = printed.lines().map(|line| line.parse::<serde_json::Value>().unwrap());
+        let mut seen: Vec<_> = records.map(|r| format!("{}{}", r["topic"], r["value"])).collect();
+        seen.sort();
+        seen.join(" ").replace('"', "")
+    };
+    let all = "eu.ordersa eu.ordersb us.ordersa us.ordersb";
+    assert_eq!(read("--max-messages 4"), all);
+    assert_eq!(read("--max-messages 4 --group g"), all);
+    write("eu.orders", "c\n");
+    write("us.orders", "d\n");
+    assert_eq!(read("--max-messages 2 --group g"), "eu.ordersc us.ordersd");
+
+    assert!(cluster.run("groups --validate-regex ..[.]orders").stdout.contains("is valid"));
+    assert!(cluster.refusal("groups --validate-regex a)(b").contains("not a regular expression"));
+}
+
+#[test]
+fn settings_come_from_files_and_flags_win_over_them() {
+    let cluster = Layout::combined(1).start();
+    cluster.create_topic("orders", 1, 1, &[]);
+    let file = |name: &str, text: &str| {
+        std::fs::write(cluster.scratch.join(name), text).unwrap();
+        cluster.scratch.join(name).display().to_string()
+    };
+    let shared = "\u{feff}group.id=g\r\nauto.offset.reset=earliest\r\nlinger.ms=5\r\nacks=none\r\n";
+    let (shared, keyed) = (file("shared", shared), file("keyed", "parse.key=true"));
+    let produce = format!("produce --topic orders --producer.config {shared}");
+    assert!(cluster.refusal(&produce).contains("--command-config acks cannot be"));
+    let produce = format!("{produce} --command-property acks=1 --reader-config {keyed}");
+    cluster.run_with_input(&produce, "k\tv\n");
+
+    let format = file("format", "print.key=true\nkey.separator=-");
+    let consume = format!(
+        "consume --topic orders --max-messages 1 --command-config {shared} \
+         --formatter-config {format} --property key.separator=:"
+    );
+    assert_eq!(cluster.run(&consume).stdout, "k:v\n");
+    assert_eq!(cluster.run(&format!("groups --list --command-config {shared}")).stdout, "g\n");
+}
+
+#[test]
+fn groups_gives_up_on_a_coordinator_after_its_timeout() {
+    let cluster = Layout::combined(1).with("offsets.topic.replication.factor=3").start();
+    let error = cluster.refusal("groups --describe --group g --timeout 50");
+    assert!(error.contains("gave up") && !error.contains("after 30."), "{error}");
+}
+
+#[test]
+fn a_topic_is_found_by_its_id() {
+    let cluster = Layout::combined(1).start();
+    cluster.create_topic("a", 1, 1, &[]);
+    cluster.create_topic("b", 1, 1, &[]);
+    let described = cluster.run_json("topics --describe --topic b");
+    let id = described[0]["topic_id"].as_str().unwrap();
+    assert_eq!(cluster.run_json(&format!("topics --describe --topic-id {id}")), described);
+    assert!(cluster.refusal("topics --describe --topic-id x").contains("no topic has"));
+}

@@ -5,7 +5,9 @@ mod partitions;
 mod reset;
 mod table;
 
-use anyhow::{Result, bail, ensure};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
 use clap::ArgGroup;
 use serde_json::{Value, json};
 
@@ -27,7 +29,7 @@ const STATES: [&str; 8] = [
 ];
 
 #[derive(Debug, clap::Args)]
-#[command(group(ArgGroup::new("action").required(true).args(["list", "describe", "delete", "reset_offsets", "delete_offsets"])))]
+#[command(group(ArgGroup::new("action").required(true).args(["list", "describe", "delete", "reset_offsets", "delete_offsets", "validate_regex"])))]
 #[command(group(ArgGroup::new("groups").args(["group", "all_groups"]).conflicts_with("list")))]
 pub struct Args {
     #[command(flatten)]
@@ -47,6 +49,12 @@ pub struct Args {
     /// Delete a group's offsets in topics that it is not reading
     #[arg(long, requires = "groups", requires = "topic")]
     delete_offsets: bool,
+    /// Check a regular expression of topics, as `consume --include` reads it
+    #[arg(long, value_name = "REGEX")]
+    validate_regex: Option<String>,
+    /// How long to keep asking a coordinator [default: 30000]
+    #[arg(long, value_name = "MS", value_parser = clap::value_parser!(u32).range(1..))]
+    timeout: Option<u32>,
     /// The group to act on; may be repeated
     #[arg(long, value_name = "NAME")]
     group: Vec<String>,
@@ -78,7 +86,13 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let names_states = args.state.as_ref().is_some_and(|states| !states.is_empty());
     ensure!(!(args.describe && names_states), "with --describe, --state takes no value");
+    if let Some(pattern) = &args.validate_regex {
+        return validate_regex(pattern, args.json);
+    }
     let client = &mut args.bootstrap.connect("corelane-groups")?;
+    if let Some(millis) = args.timeout {
+        client.group_patience = Duration::from_millis(millis.into());
+    }
     if args.list {
         return list(client, &args);
     }
@@ -108,6 +122,15 @@ pub fn run(args: Args) -> Result<()> {
             report(json!({"group": group}), format!("Deleted group {group:?}.\n"))
         });
         if args.json { tool::print_json(&deleted).and(outcome) } else { outcome }
+    }
+}
+
+fn validate_regex(pattern: &str, json: bool) -> Result<()> {
+    tool::whole_name_pattern(pattern)
+        .with_context(|| format!("{pattern:?} is not a regular expression"))?;
+    match json {
+        true => tool::print_json(&json!({"regex": pattern, "valid": true})),
+        false => tool::print(&format!("The regular expression {pattern:?} is valid.\n")),
     }
 }
 

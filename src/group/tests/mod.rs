@@ -81,7 +81,9 @@ struct World {
 
 fn join_request(id: &StrBytes, protocols: &[&'static str]) -> JoinGroupRequest {
     let protocol = |&name: &&'static str| {
-        JoinGroupRequestProtocol::default().with_name(name.into()).with_metadata(subscription("t"))
+        JoinGroupRequestProtocol::default()
+            .with_name(name.into())
+            .with_metadata(subscription(&["t"]))
     };
     JoinGroupRequest::default()
         .with_group_id(GroupId(GROUP))

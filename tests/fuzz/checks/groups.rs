@@ -83,7 +83,8 @@ fn group(version: i16) -> [Vec<u8>; 2] {
         value.put_if(version >= 1, &30_000_i32.to_be_bytes());
         value.bytes.put_i32(10_000);
         let share = Assignment::from([("t".to_owned(), vec![3])]);
-        for bytes in [consumer_protocol::subscription("t"), consumer_protocol::assignment(share)] {
+        for bytes in [consumer_protocol::subscription(&["t"]), consumer_protocol::assignment(share)]
+        {
             value.length(bytes.len(), 4);
             value.bytes.put(bytes);
         }
