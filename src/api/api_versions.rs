@@ -57,6 +57,11 @@ pub async fn handle(cx: &Context, request: ApiVersionsRequest) -> ApiVersionsRes
     ApiVersionsResponse::default().with_api_keys(SERVED.iter().map(advertise).collect())
 }
 
+/// Whether the client is one that shows users only an error's code.
+pub fn drops_messages(request: &ApiVersionsRequest) -> bool {
+    matches!(&*request.client_software_name, "sarama" | "kafka-python")
+}
+
 /// The answer to an ApiVersions request that is too new. It must be encoded at version 0.
 pub fn unsupported_version() -> ApiVersionsResponse {
     let own_range = SERVED.iter().filter(|(key, _)| *key == ApiKey::ApiVersions);

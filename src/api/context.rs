@@ -24,6 +24,8 @@ pub struct Context {
     /// The name of the listener that the client connected to.
     pub listener: Rc<str>,
     pub client_id: Bytes,
+    /// The client shows users an error's code, but never its message.
+    pub drops_messages: bool,
     pub broker: Rc<dyn Broker>,
     /// One for each shard.
     pub producer_ids: Rc<ProducerIds>,

@@ -104,6 +104,7 @@ impl Handler for Dispatcher {
             version,
             listener: connection.listener.clone(),
             client_id: Bytes::copy_from_slice(&header.client_id),
+            drops_messages: connection.drops_messages.get(),
             broker: shard.clone(),
             producer_ids: self.producer_ids.clone(),
         };
@@ -131,7 +132,13 @@ impl Handler for Dispatcher {
             ApiKey::OffsetForLeaderEpoch => call.answer(async move |_, request| {
                 offset_for_leader_epoch::handle(&shard, request).await
             }),
-            ApiKey::ApiVersions => call.answer(api_versions::handle),
+            ApiKey::ApiVersions => {
+                let connection = connection.clone();
+                call.answer(async move |cx, request| {
+                    connection.drops_messages.set(api_versions::drops_messages(&request));
+                    api_versions::handle(cx, request).await
+                })
+            }
             ApiKey::Metadata => call.describe(shard.clone(), async move |cx, request| {
                 shard.until_leaders_are_settled().await;
                 metadata::handle(cx, request).await

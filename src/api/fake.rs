@@ -73,6 +73,7 @@ impl Fake {
             version,
             listener: "OUTSIDE".into(),
             client_id: Bytes::new(),
+            drops_messages: false,
             broker: self.clone(),
             producer_ids: self.producer_ids.clone(),
         }

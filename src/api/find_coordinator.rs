@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use kafka_protocol::ResponseError::{
     ClusterAuthorizationFailed, CoordinatorNotAvailable, InvalidRequest, TopicAlreadyExists,
+    UnsupportedVersion,
 };
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::{BrokerId, FindCoordinatorRequest, FindCoordinatorResponse};
@@ -25,7 +26,8 @@ const CREATION_TIMEOUT_MS: i32 = 2000;
 pub async fn handle(cx: &Context, request: FindCoordinatorRequest) -> FindCoordinatorResponse {
     let image = match request.key_type {
         GROUP => image_with_offsets_topic(cx).await,
-        // The one code on which both Java and librdkafka stop at once and show the message.
+        TRANSACTION if cx.drops_messages => Err(refusal(UnsupportedVersion, NO_TRANSACTIONS)),
+        // librdkafka retries the code above, but stops at once on this one and shows the message.
         TRANSACTION => Err(refusal(ClusterAuthorizationFailed, NO_TRANSACTIONS)),
         SHARE_GROUP => Err(refusal(InvalidRequest, "share groups are not supported")),
         _ => Err(refusal(InvalidRequest, "the coordinator's key type is unknown")),

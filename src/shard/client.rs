@@ -51,6 +51,8 @@ pub struct Connection {
     pub listener: Rc<str>,
     pub peer: Option<SocketAddr>,
     pub output: RefCell<Output>,
+    /// Its client shows users an error's code, but never its message.
+    pub drops_messages: Cell<bool>,
     shard: usize,
     number: usize,
     has_news: Cell<bool>,
@@ -144,6 +146,7 @@ impl Shard {
             listener,
             peer: socket.peer(),
             output: RefCell::default(),
+            drops_messages: Cell::new(false),
             shard: self.index,
             number: self.connections.borrow().vacant_key(),
             has_news: Cell::new(false),

@@ -30,7 +30,7 @@ def failure(client: str, action: str, cluster: Cluster, *settings: str) -> str:
 def test_transactions_are_refused(client: str, shared_cluster: Cluster) -> None:
     error = failure(client, "produce", shared_cluster, "transactional.id=payments")
     # These two drop the broker's message, and show only its code.
-    codes = {"kafka-python": "ClusterAuthorizationFailed", "sarama": "not authorized"}
+    codes = {"kafka-python": "UnsupportedVersion", "sarama": "not supported"}
     assert codes.get(client, "transactions are not supported") in error
 
 
