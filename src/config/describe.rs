@@ -70,7 +70,8 @@ pub fn describe_topic(
         ];
         Description { name, ..describe(key, levels) }
     };
-    table::topic_keys().map(describe_key).collect()
+    let is_shown = |name| name != table::SMALL_SEGMENT_BYTES || overrides.contains_key(name);
+    table::topic_keys().filter(|(name, _)| is_shown(*name)).map(describe_key).collect()
 }
 
 /// Every setting of this node.

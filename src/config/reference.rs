@@ -3,7 +3,7 @@
 use std::{env, fs};
 
 use super::key::{Key, Kind, Unset};
-use super::table::{FIXED_TOPIC_KEYS, KEYS, UNSUPPORTED_TOPIC_KEYS};
+use super::table::{FIXED_TOPIC_KEYS, KEYS, TOPIC_ONLY_KEYS, UNSUPPORTED_TOPIC_KEYS};
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/configuration.md");
 const MARKER: &str = "<!-- The rest is generated from src/config/table.rs: \
@@ -38,6 +38,7 @@ fn tables() -> String {
         .iter()
         .filter_map(|key| Some((key.topic_name?, key)))
         .map(|(name, key)| format!("| `{name}` | `{}` | {}", key.name, cells(key)))
+        .chain(TOPIC_ONLY_KEYS.iter().map(|key| format!("| `{}` | | {}", key.name, cells(key))))
         .collect();
     let fixed: String = FIXED_TOPIC_KEYS
         .iter()

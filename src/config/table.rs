@@ -637,24 +637,37 @@ pub const FIXED_TOPIC_KEYS: &[Key] = &[
     fixed("remote.copy.lag.bytes", Long(-1), "-1", NO_TIERS),
     fixed("local.retention.ms", Long(-2), "-2", NO_TIERS),
     fixed("local.retention.bytes", Long(-2), "-2", NO_TIERS),
-    fixed(
-        "errors.deadletterqueue.group.enable",
-        Boolean,
-        "false",
-        "Share groups are not supported.",
-    ),
 ];
+
+/// Topic keys that have no broker's key.
+pub const TOPIC_ONLY_KEYS: &[Key] = &[
+    Key {
+        name: SMALL_SEGMENT_BYTES,
+        topic_name: Some(SMALL_SEGMENT_BYTES),
+        kind: Int(1, i32::MAX),
+        default: Derived("none"),
+        doc: "Replaces `segment.bytes`, and may be below its least value. For tests; described \
+              only once it is set.",
+    },
+    Key {
+        name: "errors.deadletterqueue.group.enable",
+        topic_name: Some("errors.deadletterqueue.group.enable"),
+        kind: Boolean,
+        default: Value("false"),
+        doc: "Marks the topic as one that share groups may send failed records to. Corelane has \
+              no share groups, so none does.",
+    },
+];
+
+pub const SMALL_SEGMENT_BYTES: &str = "internal.segment.bytes";
 
 const fn fixed(name: &'static str, kind: Kind, value: &'static str, doc: &'static str) -> Key {
     Key { name, topic_name: Some(name), kind, default: Value(value), doc }
 }
 
 /// Kafka's other topic keys, which are refused. To support one, move it to [`KEYS`].
-pub const UNSUPPORTED_TOPIC_KEYS: &[&str] = &[
-    "follower.replication.throttled.replicas",
-    "internal.segment.bytes",
-    "leader.replication.throttled.replicas",
-];
+pub const UNSUPPORTED_TOPIC_KEYS: &[&str] =
+    &["follower.replication.throttled.replicas", "leader.replication.throttled.replicas"];
 
 /// Keys that stand in for another that is not set, each with that key and the factor to its unit.
 /// The first one that is set counts.
@@ -674,10 +687,11 @@ pub fn broker_key(name: &str) -> Option<&'static Key> {
 }
 
 pub fn topic_key(name: &str) -> Option<&'static Key> {
-    KEYS.iter().chain(FIXED_TOPIC_KEYS).find(|key| key.topic_name == Some(name))
+    topic_keys().find(|(known, _)| *known == name).map(|(_, key)| key)
 }
 
 /// The keys that a topic may override, each with its name there.
 pub fn topic_keys() -> impl Iterator<Item = (&'static str, &'static Key)> {
-    KEYS.iter().chain(FIXED_TOPIC_KEYS).filter_map(|key| Some((key.topic_name?, key)))
+    let keys = KEYS.iter().chain(TOPIC_ONLY_KEYS).chain(FIXED_TOPIC_KEYS);
+    keys.filter_map(|key| Some((key.topic_name?, key)))
 }

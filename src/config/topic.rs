@@ -83,7 +83,9 @@ impl TopicConfig {
                 .map(|count: u32| count.try_into().unwrap_or(u16::MAX)),
             unclean_leader_election: settings.get("unclean.leader.election.enable"),
             max_message_bytes: settings.get("message.max.bytes"),
-            segment_bytes: settings.get("log.segment.bytes"),
+            segment_bytes: (settings.explicit(table::SMALL_SEGMENT_BYTES))
+                .and_then(|bytes| bytes.parse().ok())
+                .unwrap_or_else(|| settings.get("log.segment.bytes")),
             flush_messages: settings.get("log.flush.interval.messages"),
             flush_interval: Some(settings.millis("log.flush.interval.ms"))
                 .filter(|&interval| interval < A_CENTURY),

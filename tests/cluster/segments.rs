@@ -71,3 +71,16 @@ fn a_log_larger_than_memory_rolls_and_is_read_back_by_consumers_and_a_late_follo
     }
     assert_eq!(next, 3000);
 }
+
+#[test]
+fn the_internal_segment_size_may_be_tiny() {
+    let mut cluster = Layout::combined(1).start();
+    cluster.create_topic("orders", 1, 1, &["internal.segment.bytes=100"]);
+    let mut leader = cluster.connect_leader("orders", 0);
+    for value in ["one", "two", "three"] {
+        let batch = timed_batch(Codec::None, [(now_ms(), value)]);
+        leader.produce_batch("orders", 0, ALL, batch).unwrap();
+    }
+    cluster.stop(1);
+    assert!(cluster.segments(1, "orders", 0).into_keys().eq([0, 1, 2]));
+}
