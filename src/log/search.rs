@@ -44,8 +44,9 @@ impl View<'_> {
         &self,
         id: SegmentId,
         timestamp: i64,
+        start: Offset,
     ) -> Result<Option<TimedOffset>, ReadError> {
-        let (mut hit, start) = (None, self.log(|log| log.start())?);
+        let mut hit = None;
         let is_before =
             |mark: &Mark| mark.max_timestamp_before() < timestamp || mark.offset() <= start;
         let holds_hit = |header: &BatchHeader, batch: &[u8]| {
@@ -63,7 +64,7 @@ impl View<'_> {
 
     /// Corrects a segment whose latest record has been taken away.
     async fn recount_latest_time(&self, id: SegmentId) -> Result<(), ReadError> {
-        let (mut latest, start) = (i64::MIN, self.log(|log| log.start())?);
+        let (mut latest, start) = (i64::MIN, id.base);
         let bytes = self.segment(id, |segment| segment.bytes)?;
         let note = |header: &BatchHeader, batch: &[u8]| {
             if header.max_timestamp() > latest {
@@ -146,9 +147,10 @@ impl Storage {
     ) -> Result<Option<TimedOffset>, ReadError> {
         let view = self.view(key)?;
         view.persist(async || {
+            let start = view.log(|log| log.start())?;
             for (id, latest) in view.segment_times()? {
                 if latest >= timestamp
-                    && let Some(hit) = view.first_at_or_after(id, timestamp).await?
+                    && let Some(hit) = view.first_at_or_after(id, timestamp, start).await?
                 {
                     return Ok(Some(hit));
                 }
@@ -158,7 +160,8 @@ impl Storage {
         .await
     }
 
-    /// The first record with the log's latest timestamp.
+    /// The first record with the log's latest timestamp. As in Kafka, a deleted record counts
+    /// until its segment goes.
     pub async fn find_latest_time(&self, key: LogKey) -> Result<Option<TimedOffset>, ReadError> {
         let view = self.view(key)?;
         view.persist(async || {
@@ -168,7 +171,7 @@ impl Storage {
                 let Some((id, claimed)) = latest.filter(|&(_, latest)| latest > i64::MIN) else {
                     return Ok(None);
                 };
-                match view.first_at_or_after(id, claimed).await? {
+                match view.first_at_or_after(id, claimed, id.base).await? {
                     None => view.recount_latest_time(id).await?,
                     hit => return Ok(hit),
                 }

@@ -48,11 +48,10 @@ pub const EXCEPTIONS: &[Exception] = &[
 
     outcome("Unanswered requests", "Produce: null records", ["Silent", "InvalidRecord"]),
     outcome("Unanswered requests", "AlterConfigs: a topic twice", ["Silent", "InvalidRequest"]),
-    outcome("Lengths below -1", "Produce: *length of -2*", ["Ok", "InvalidRecord"]),
     field("Wrong inner offsets", "Fetch: *inner offset*", "*.payload", ["b'*", "<rebuilt>"]),
     field("Wrong inner offsets", "Fetch: *inner offset*", "*].records", ["[(19, *(24, *|[(21, *(21, *", "[(19, *b'k'*b'v'*(20, *|[(21, *b'k'*b'v'*(22, *"]),
-    field("Deleted records", "ListOffsets: after a deletion before -1, time -3", "*.offset", ["7", "-1"]),
-    field("Deleted records", "ListOffsets: after a deletion before -1, time -3", "*.timestamp|*.leader_epoch", ["*", "-1"]),
+    field("An emptied log", "ListOffsets: after a deletion before -1, time -3", "*.offset", ["7", "-1"]),
+    field("An emptied log", "ListOffsets: after a deletion before -1, time -3", "*.timestamp|*.leader_epoch", ["*", "-1"]),
     field("A partition twice", "Produce: a partition twice", "*[1'].*", [ABSENT, "*"]),
 
     field("Fewer requests", "ApiVersions: *", "api_keys[*|*features[*", ["*", ABSENT]),

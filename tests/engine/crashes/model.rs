@@ -203,8 +203,11 @@ impl History {
     pub fn check_latest(&self, range: Range<Offset>, found: Option<TimedOffset>) {
         let latest = found.map_or(i64::MIN, |at| at.timestamp);
         assert!(self.certain(range.clone()).all(|at| at.timestamp <= latest));
-        assert!(found.is_none_or(|at| range.contains(&at.offset)));
-        self.check_search(range, latest, found);
+        assert!(found.is_none_or(|at| at.offset < range.end));
+        // A deleted record counts until its segment goes.
+        if found.is_none_or(|at| at.offset >= range.start) {
+            self.check_search(range, latest, found);
+        }
     }
 
     /// Checks the state that a log derives from its batches.
