@@ -28,7 +28,7 @@ const BYTES_MIN: u64 = 32 << 20;
 const BYTES_MAX: u64 = 256 << 20;
 /// A restart replays what the last checkpoint left, so a fast shard does not wait for the interval
 /// once it has this many times what makes a checkpoint worthwhile.
-const HASTE_FACTOR: u64 = 4;
+const HASTE_FACTOR: u64 = 2;
 const INTERVAL_MIN: Duration = Duration::from_secs(2);
 const INTERVAL_MAX: Duration = Duration::from_secs(30);
 /// After a restart, a reader scans at most this much of a segment for want of an index.

@@ -50,8 +50,8 @@ pub struct Setup {
     pub wrap_disk: WrapDisk,
 }
 
-fn executor(core: usize, name: &str, helpers: usize) -> LocalExecutorBuilder {
-    LocalExecutorBuilder::new(Placement::Fixed(core))
+fn executor(placement: Placement, name: &str, helpers: usize) -> LocalExecutorBuilder {
+    LocalExecutorBuilder::new(placement)
         .name(name)
         .io_memory(REGISTERED_BYTES)
         .blocking_thread_pool_placement(PoolPlacement::Unbound(helpers))
@@ -78,7 +78,7 @@ pub fn recover(
         }
     };
     let failed = |error| anyhow!("cannot start io_uring: {error}");
-    let builder = executor(config.shard_cores[0], "recovery", RECOVERY_HELPER_THREADS);
+    let builder = executor(Placement::Unbound, "recovery", RECOVERY_HELPER_THREADS);
     let thread = builder.spawn(work).map_err(failed)?;
     match failure.recv() {
         Ok(error) => Err(error.into()),
@@ -98,7 +98,7 @@ pub fn spawn(setup: Setup, exit: Exit) -> Result<()> {
         std::future::pending::<()>().await;
     };
     let failed = |error| anyhow!("cannot start shard {index} on core {core}: {error}");
-    let builder = executor(core, &format!("shard-{index}"), HELPER_THREADS);
+    let builder = executor(Placement::Fixed(core), &format!("shard-{index}"), HELPER_THREADS);
     let thread = builder.spin_before_park(spin).spawn(work).map_err(failed)?;
     if started.recv().is_err() {
         thread.join().map_err(failed)?;
