@@ -16,7 +16,7 @@ use rustix::process::{
 use rustix::thread::{CpuSet, sched_setaffinity};
 use tracing::Level;
 
-use crate::config::{NodeConfig, Properties, allowed_cores};
+use crate::config::{NodeConfig, Properties, VARIABLE_PREFIX, allowed_cores};
 use crate::ids::NodeId;
 use crate::node::listeners::ReservedPort;
 
@@ -261,6 +261,12 @@ fn serve_command(options: &LocalOptions, settings: &[String]) -> Result<Command>
     let mut command = Command::new(std::env::current_exe()?);
     command.args(["serve", "--log-level", options.log_level.as_str()]);
     command.args(settings.iter().flat_map(|setting| ["--override", setting]));
+    // Variables that are meant for a real node would give all of these its addresses.
+    for (name, _) in std::env::vars_os() {
+        if name.to_string_lossy().starts_with(VARIABLE_PREFIX) {
+            command.env_remove(name);
+        }
+    }
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     // Out of the terminal's group, so that Ctrl-C reaches only the parent, which stops the nodes.
     command.process_group(0);

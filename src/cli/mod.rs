@@ -1,6 +1,7 @@
 //! The command line: one file for each subcommand.
 
 mod bench;
+mod completions;
 mod configs;
 mod consume;
 mod group_member;
@@ -9,19 +10,16 @@ mod interrupt;
 mod line_parser;
 pub mod local;
 pub mod local_cluster;
+mod logging;
+mod node_settings;
 mod produce;
 mod record_printer;
 mod serve;
 mod tool;
 mod topics;
 
-use std::io::{self, IsTerminal};
-
 use anyhow::Result;
 use clap::{Parser, Subcommand};
-use tracing::Level;
-use tracing_subscriber::filter::{LevelFilter, Targets};
-use tracing_subscriber::prelude::*;
 
 /// A Kafka-compatible replicated log broker
 #[derive(Parser)]
@@ -49,6 +47,8 @@ enum Command {
     Groups(Box<groups::Args>),
     /// Measure a cluster's throughput and latency
     Bench(Box<bench::Args>),
+    /// Print a script that completes these commands in a shell
+    Completions(completions::Args),
 }
 
 impl Cli {
@@ -62,23 +62,7 @@ impl Cli {
             Command::Consume(args) => consume::run(args),
             Command::Groups(args) => groups::run(*args),
             Command::Bench(args) => bench::run(*args),
+            Command::Completions(args) => completions::run(args),
         }
     }
-}
-
-/// Sends log lines to stderr. Libraries narrate every retry, so they are heard only when debugging.
-fn start_logging(level: Level) {
-    let libraries = match level {
-        Level::TRACE => LevelFilter::DEBUG,
-        Level::DEBUG => LevelFilter::INFO,
-        _ => LevelFilter::OFF,
-    };
-    let lines = tracing_subscriber::fmt::layer()
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .with_target(level >= Level::DEBUG)
-        // Reporting that stderr is closed would panic.
-        .log_internal_errors(false);
-    let filter = Targets::new().with_target("corelane", level).with_default(libraries);
-    tracing_subscriber::registry().with(lines).with(filter).init();
 }

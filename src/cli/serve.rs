@@ -1,37 +1,45 @@
 //! `corelane serve`.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 
 use anyhow::Result;
 use tracing::Level;
 
-use crate::config::{NodeConfig, Properties, describe_broker};
+use super::logging::{self, LogFormat};
+use super::node_settings::NodeSettings;
+use crate::config::{NodeConfig, describe_broker};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Settings in Kafka's format [default: one node on 127.0.0.1:9092, data in ./corelane-data]
-    #[arg(value_name = "server.properties")]
-    file: Option<PathBuf>,
-    /// Set one key, over the file; may be repeated
-    #[arg(long = "override", value_name = "KEY=VALUE")]
-    overrides: Vec<String>,
+    #[command(flatten)]
+    settings: NodeSettings,
     /// Check the settings and print those in force, without starting
     #[arg(long)]
     check: bool,
     /// error, warn, info, debug or trace
     #[arg(long, value_name = "LEVEL", default_value = "info")]
+    #[arg(env = "CORELANE_LOG_LEVEL", hide_env_values = true)]
     log_level: Level,
+    /// How log lines are written to standard error; json is one object a line
+    #[arg(long, value_name = "FORMAT", default_value = "text", ignore_case = true)]
+    #[arg(env = "CORELANE_LOG_FORMAT", hide_env_values = true)]
+    log_format: LogFormat,
 }
 
 pub fn run(args: Args) -> Result<()> {
-    super::start_logging(args.log_level);
-    let mut properties =
-        args.file.as_deref().map(Properties::read).transpose()?.unwrap_or_default();
-    for assignment in &args.overrides {
-        properties.apply_override(assignment)?;
+    logging::start(args.log_level, args.log_format);
+    match serve(&args) {
+        // The reason for stopping is the line that a log collector must not fail to parse.
+        Err(error) if args.log_format == LogFormat::Json => {
+            tracing::error!("{error:#}");
+            std::process::exit(1)
+        }
+        outcome => outcome,
     }
-    let config = NodeConfig::from_properties(&properties)?;
+}
+
+fn serve(args: &Args) -> Result<()> {
+    let config = NodeConfig::from_properties(&args.settings.read()?)?;
     for warning in &config.warnings {
         tracing::warn!("{warning}");
     }

@@ -6,6 +6,7 @@
 mod cores;
 mod describe;
 mod edit;
+mod environment;
 mod groups;
 mod key;
 mod listeners;
@@ -23,6 +24,7 @@ pub use describe::{
     describe_topic,
 };
 pub use edit::{Edit, Operation, Overrides, Scope};
+pub use environment::VARIABLE_PREFIX;
 pub use groups::GroupConfig;
 pub use listeners::{Listener, host_and_port};
 pub use node::NodeConfig;

@@ -1,4 +1,4 @@
-//! What the user wrote: a Java properties file, then overrides.
+//! What the user wrote: a Java properties file, then the environment, then overrides.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -25,6 +25,8 @@ pub(super) struct Entry {
     pub value: String,
     /// Where it was written, for messages.
     pub place: String,
+    /// If so, `place` is the name of the environment variable.
+    pub is_variable: bool,
 }
 
 impl Properties {
@@ -94,7 +96,8 @@ impl Properties {
     }
 
     fn insert(&mut self, key: &str, value: &str, place: String) {
-        self.entries.insert(key.trim().into(), Entry { value: value.trim().into(), place });
+        let entry = Entry { value: value.trim().into(), place, is_variable: false };
+        self.entries.insert(key.trim().into(), entry);
     }
 }
 

@@ -5,7 +5,8 @@ use std::fmt::Debug;
 use std::str::FromStr;
 use std::time::Duration;
 
-use super::key::{Key, Kind};
+use super::environment::variable_for;
+use super::key::{Key, Kind, items};
 use super::properties::{Entry, Properties};
 use super::{Result, names, quoted, refuse, table};
 
@@ -19,22 +20,22 @@ impl Settings {
         let mut settings = Self::default();
         let mut ignored = Vec::new();
         for (name, entry) in &properties.entries {
+            let written = if entry.is_variable { entry.place.clone() } else { quoted(name) };
+            let spelt = |key: &str| if entry.is_variable { variable_for(key) } else { key.into() };
             let alias = table::ALIASES.iter().find(|(alias, _)| alias == name);
             if let Some(key) = table::broker_key(alias.map_or(name, |alias| alias.1)) {
                 if alias.is_none() || !properties.entries.contains_key(key.name) {
                     settings.add(key, name, entry, warnings)?;
                 }
             } else if let Some(meant) = names::intended_broker_key(name) {
+                let meant = spelt(meant);
                 refuse!("{}: unknown setting {}; did you mean {meant}?", entry.place, quoted(name));
             } else if let Some(key) = table::topic_key(name).filter(|key| key.name != name) {
-                ignored.push(format!(
-                    "{} (a topic's key; a broker's is {})",
-                    quoted(name),
-                    key.name
-                ));
+                ignored
+                    .push(format!("{written} (a topic's key; a broker's is {})", spelt(key.name)));
             } else {
                 refuse_security(name, entry)?;
-                ignored.push(quoted(name));
+                ignored.push(written);
             }
         }
         if !ignored.is_empty() {
@@ -58,7 +59,7 @@ impl Settings {
         &mut self,
         key: &'static Key,
         name: &str,
-        Entry { value, place }: &Entry,
+        Entry { value, place, .. }: &Entry,
         warnings: &mut Vec<String>,
     ) -> Result<()> {
         let free_form = matches!(key.kind, Kind::Text | Kind::List);
@@ -107,6 +108,10 @@ impl Settings {
         self.optional(name).expect("the key has a constant default")
     }
 
+    pub fn list(&self, name: &str) -> Vec<&str> {
+        self.text(name).map(items).into_iter().flatten().collect()
+    }
+
     pub fn millis(&self, name: &str) -> Duration {
         bounded_millis(self.get(name))
     }
@@ -120,7 +125,7 @@ pub fn bounded_millis(millis: u64) -> Duration {
 }
 
 /// To ignore these would leave open a cluster that its owner believes closed.
-fn refuse_security(name: &str, Entry { value, place }: &Entry) -> Result<()> {
+fn refuse_security(name: &str, Entry { value, place, .. }: &Entry) -> Result<()> {
     let feature = match name {
         "authorizer.class.name" if !value.is_empty() => "authorization",
         "security.inter.broker.protocol" if !value.eq_ignore_ascii_case("PLAINTEXT") => {

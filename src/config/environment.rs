@@ -1,0 +1,130 @@
+//! Settings from `CORELANE_*` variables, named as Kafka's Docker image names its `KAFKA_*` ones.
+
+use std::ffi::OsString;
+
+use super::properties::{Entry, Properties};
+use super::{Result, refuse, table};
+
+pub const VARIABLE_PREFIX: &str = "CORELANE_";
+/// These stand for flags of `serve`, and are no settings.
+const FLAG_VARIABLES: &[&str] = &["CORELANE_LOG_LEVEL", "CORELANE_LOG_FORMAT"];
+
+/// The variable that sets `key`.
+pub(super) fn variable_for(key: &str) -> String {
+    let name = key.replace('_', "__").replace('-', "___").replace('.', "_");
+    format!("{VARIABLE_PREFIX}{}", name.to_ascii_uppercase())
+}
+
+fn key_of(variable: &str) -> Option<String> {
+    let name = variable.strip_prefix(VARIABLE_PREFIX)?.to_ascii_lowercase();
+    Some(name.replace('_', ".").replace("...", "-").replace("..", "_"))
+}
+
+impl Properties {
+    /// Lays the `CORELANE_*` ones of these variables over what is set so far.
+    pub fn apply_environment(
+        &mut self,
+        variables: impl IntoIterator<Item = (OsString, OsString)>,
+    ) -> Result<()> {
+        for (name, value) in variables {
+            let name = name.to_string_lossy();
+            let Some(key) = key_of(&name).filter(|_| !FLAG_VARIABLES.contains(&&*name)) else {
+                continue;
+            };
+            let place = name.escape_debug().to_string();
+            let is_read = table::broker_key(&key).is_some()
+                || table::ALIASES.iter().any(|(alias, _)| *alias == key);
+            if is_read && value.to_str().is_none() {
+                refuse!("{place}: the value is not UTF-8; set the variable again in that encoding");
+            }
+            let value = value.to_string_lossy().trim().into();
+            self.entries.insert(key, Entry { value, place, is_variable: true });
+        }
+        self.warn_of_outranked_variables();
+        Ok(())
+    }
+
+    /// A variable wins over the file's same key, but not over a key that is read before it.
+    fn warn_of_outranked_variables(&mut self) {
+        let fallbacks = table::FALLBACKS.iter().map(|&(lesser, key, _)| (lesser, key));
+        for (lesser, key) in table::ALIASES.iter().copied().chain(fallbacks) {
+            if let (Some(lesser), Some(winner)) = (self.entries.get(lesser), self.entries.get(key))
+                && lesser.is_variable
+                && !winner.is_variable
+            {
+                self.warnings.push(format!(
+                    "{} has no effect, since {key} is set at {}; use {}",
+                    lesser.place,
+                    winner.place,
+                    variable_for(key)
+                ));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::ffi::OsStringExt;
+
+    use super::*;
+    use crate::config::NodeConfig;
+    use crate::ids::NodeId;
+
+    fn load(file: &str, variables: &[(&str, &str)]) -> Result<NodeConfig> {
+        let mut properties = Properties::parse(file.as_bytes(), "file")?;
+        properties.apply_environment(variables.iter().map(|&(k, v)| (k.into(), v.into())))?;
+        NodeConfig::from_properties(&properties)
+    }
+
+    #[test]
+    fn every_key_has_a_variable_of_its_own() {
+        for key in table::KEYS.iter().map(|key| key.name).chain(["a.b_c-d"]) {
+            let variable = variable_for(key);
+            assert!(!FLAG_VARIABLES.contains(&&*variable));
+            assert_eq!(key_of(&variable).unwrap(), key);
+        }
+        assert_eq!(variable_for("a.b_c-d"), "CORELANE_A_B__C___D");
+    }
+
+    #[test]
+    fn variables_of_other_programs_are_named_without_their_values() {
+        let variables =
+            [("CORELANE_BINARY", "secret"), ("CORELANE_PORT", "tcp://a:1"), ("KAFKA_NODE_ID", "5")];
+        let config = load("node.id=2", &variables).unwrap();
+        assert_eq!(config.node_id, NodeId(2));
+        assert_eq!(
+            config.warnings,
+            ["these settings have no effect here: CORELANE_BINARY, CORELANE_PORT"]
+        );
+    }
+
+    #[test]
+    fn a_refusal_names_the_variable() {
+        for (variable, value, cause) in [
+            ("CORELANE_LOG_DRIS", "x", "did you mean CORELANE_LOG_DIRS?"),
+            ("CORELANE_NODEID", "1", "did you mean CORELANE_NODE_ID?"),
+            ("CORELANE_NODE_ID", "one", "node.id is \"one\", expected a whole number"),
+            ("CORELANE_AUTHORIZER_CLASS_NAME", "Acl", "not supported"),
+        ] {
+            let error = load("node.id=2", &[(variable, value)]).unwrap_err().to_string();
+            assert!(error.starts_with(variable) && error.contains(cause), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_variable_that_the_file_outranks_is_reported() {
+        let config = load("node.id=2", &[("CORELANE_BROKER_ID", "3")]).unwrap();
+        assert_eq!(config.node_id, NodeId(2));
+        assert!(config.warnings[0].ends_with("file, line 1; use CORELANE_NODE_ID"));
+    }
+
+    #[test]
+    fn only_a_value_that_is_read_must_be_text() {
+        let apply = |name: &str| {
+            Properties::default().apply_environment([(name.into(), OsString::from_vec(vec![255]))])
+        };
+        assert!(apply("CORELANE_BINARY").is_ok());
+        assert!(apply("CORELANE_LOG_DIRS").unwrap_err().to_string().contains("not UTF-8"));
+    }
+}
