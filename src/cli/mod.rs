@@ -4,6 +4,7 @@ mod bench;
 mod completions;
 mod configs;
 mod consume;
+mod dump;
 mod group_member;
 mod groups;
 mod interrupt;
@@ -47,6 +48,8 @@ enum Command {
     Groups(Box<groups::Args>),
     /// Measure a cluster's throughput and latency
     Bench(Box<bench::Args>),
+    /// Print and verify a stopped node's segments and journals
+    Dump(dump::Args),
     /// Print a script that completes these commands in a shell
     Completions(completions::Args),
 }
@@ -62,6 +65,7 @@ impl Cli {
             Command::Consume(args) => consume::run(args),
             Command::Groups(args) => groups::run(*args),
             Command::Bench(args) => bench::run(*args),
+            Command::Dump(args) => dump::run(args),
             Command::Completions(args) => completions::run(args),
         }
     }

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::tool::{Pair, Properties};
 use crate::client::consumer::Consumed;
+use crate::wire::records::Headers;
 
 #[derive(Clone, Copy)]
 enum Field {
@@ -45,9 +46,6 @@ impl RecordPrinter {
 }
 
 fn as_json(Consumed { topic, partition, record, .. }: &Consumed<'_>) -> Value {
-    let headers = record.headers.clone().map(|header| {
-        json!({"key": bytes_as_json(header.key), "value": header.value.map(bytes_as_json)})
-    });
     json!({
         "topic": topic,
         "partition": partition,
@@ -55,12 +53,18 @@ fn as_json(Consumed { topic, partition, record, .. }: &Consumed<'_>) -> Value {
         "timestamp": record.timestamp,
         "key": record.key.map(bytes_as_json),
         "value": record.value.map(bytes_as_json),
-        "headers": headers.collect::<Value>(),
+        "headers": headers_as_json(record.headers.clone()),
     })
 }
 
+pub fn headers_as_json(headers: Headers<'_>) -> Value {
+    headers
+        .map(|h| json!({"key": bytes_as_json(h.key), "value": h.value.map(bytes_as_json)}))
+        .collect()
+}
+
 /// A JSON string cannot hold bytes that are not UTF-8.
-fn bytes_as_json(bytes: &[u8]) -> Value {
+pub fn bytes_as_json(bytes: &[u8]) -> Value {
     str::from_utf8(bytes)
         .map_or_else(|_| json!({"base64": BASE64_STANDARD.encode(bytes)}), Into::into)
 }

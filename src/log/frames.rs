@@ -82,7 +82,7 @@ pub(super) async fn read_frames(
 }
 
 /// Also returns the path if some of the file cannot be read.
-async fn read_file(
+pub(super) async fn read_file(
     disk: &dyn Disk,
     (path, len): &(PathBuf, u64),
     run: u64,

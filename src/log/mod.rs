@@ -17,6 +17,7 @@ mod frame;
 mod frames;
 mod holes;
 mod index;
+pub mod inspect;
 mod journal;
 mod journal_files;
 mod key_map;

@@ -5,6 +5,8 @@
 //! rename makes all older shard checkpoints and journal frames void. Until then recovery changes
 //! nothing that it could not do again, so it may itself be interrupted.
 
+mod rehearsal;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -14,6 +16,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub(super) use self::rehearsal::{Rehearsal, rehearse};
 use super::checkpoint::{CheckpointHeader, SavedLog, encode, write_checkpoint};
 use super::disk::{Disk, Mode, ensure_dir, is_out_of_space, read_readable};
 use super::entry::Ticket;
@@ -100,28 +103,15 @@ pub async fn recover(
     let layout = Layout { root: root.to_owned() };
     ensure_dir(disk, &layout.journals()).await?;
     ensure_dir(disk, &layout.checkpoints()).await?;
-    let mut recovery = Recovery {
-        disk,
-        layout,
-        run,
-        owners: BTreeMap::new(),
-        has_lost_track: false,
-        damaged_files: BTreeSet::new(),
-    };
+    let mut recovery = Recovery::new(disk, layout, run);
     let mut journals = recovery.journals().await?;
 
     let mut logs = Vec::new();
-    let base = recovery.read_checkpoint::<BaseHeader>(&recovery.layout.base_checkpoint()).await?;
-    if let Some((base, base_logs)) = base {
-        if !(1..=SHARDS_MAX).contains(&base.shard_count) {
-            return Err(RecoveryError::CheckpointDamaged(recovery.layout.base_checkpoint()));
-        }
+    if let Some((base, base_logs)) = recovery.read_base(&journals).await? {
         logs = recovery.replay_shards(&base, base_logs, &journals, now_ms).await?;
         for (state, _) in &mut logs {
             state.suspect |= std::mem::take(&mut state.relaxed) && base.boot_id != boot_id;
         }
-    } else if !journals.is_empty() {
-        return Err(RecoveryError::CheckpointDamaged(recovery.layout.base_checkpoint()));
     }
     recovery.tidy(&mut logs).await?;
 
@@ -132,8 +122,7 @@ pub async fn recover(
     for path in &recovery.damaged_files {
         recovery.tidier().set_aside(path).await?;
     }
-    journals
-        .retain(|file| !recovery.damaged_files.contains(&layout.journal(file.shard, file.slot)));
+    journals.retain(|file| !recovery.damaged_files.contains(&file.path));
 
     let mut shards: Vec<_> = (0..shard_count)
         .map(|shard| Recovered {
@@ -149,10 +138,10 @@ pub async fn recover(
     for log in logs {
         shards[log.0.identity.lane().shard(shard_count)].logs.push(log);
     }
-    for JournalFile { shard, slot, .. } in journals {
+    for JournalFile { shard, slot, path, .. } in journals {
         match shards.get_mut(shard) {
             Some(shard) => shard.journal_slots.push(slot),
-            None => disk.remove(&layout.journal(shard, slot)).await?,
+            None => disk.remove(&path).await?,
         }
     }
     // The last run may have ended between making a journal file and syncing its name.
@@ -163,7 +152,14 @@ pub async fn recover(
 struct JournalFile {
     shard: usize,
     slot: u32,
+    path: PathBuf,
     len: u64,
+}
+
+/// The path and length of each of the shard's.
+fn files_of(shard: usize, journals: &[JournalFile]) -> Vec<(PathBuf, u64)> {
+    let files = journals.iter().filter(|file| file.shard == shard);
+    files.map(|file| (file.path.clone(), file.len)).collect()
 }
 
 struct Recovery<'a> {
@@ -177,7 +173,12 @@ struct Recovery<'a> {
     damaged_files: BTreeSet<PathBuf>,
 }
 
-impl Recovery<'_> {
+impl<'a> Recovery<'a> {
+    fn new(disk: &'a dyn Disk, layout: Layout, run: u64) -> Self {
+        let (owners, damaged_files) = Default::default();
+        Self { disk, layout, run, owners, has_lost_track: false, damaged_files }
+    }
+
     fn tidier(&self) -> Tidier<'_> {
         let keeps_surplus = !self.damaged_files.is_empty();
         Tidier { disk: self.disk, layout: &self.layout, run: self.run, keeps_surplus }
@@ -186,9 +187,24 @@ impl Recovery<'_> {
     async fn journals(&self) -> io::Result<Vec<JournalFile>> {
         let files = self.disk.list(&self.layout.journals()).await?.into_iter();
         let parse = |(name, len): (String, u64)| {
-            parse_journal_name(&name).map(|(shard, slot)| JournalFile { shard, slot, len })
+            let (shard, slot) = parse_journal_name(&name)?;
+            Some(JournalFile { shard, slot, path: self.layout.journals().join(name), len })
         };
         Ok(files.filter_map(parse).collect())
+    }
+
+    /// `None` before the first run.
+    async fn read_base(
+        &self,
+        journals: &[JournalFile],
+    ) -> Result<Option<(BaseHeader, Vec<SavedLog>)>, RecoveryError> {
+        let path = self.layout.base_checkpoint();
+        let base = self.read_checkpoint::<BaseHeader>(&path).await?;
+        let is_sound = match &base {
+            Some((base, _)) => (1..=SHARDS_MAX).contains(&base.shard_count),
+            None => journals.is_empty(),
+        };
+        if is_sound { Ok(base) } else { Err(RecoveryError::CheckpointDamaged(path)) }
     }
 
     async fn read_checkpoint<H: DeserializeOwned>(
@@ -228,13 +244,12 @@ impl Recovery<'_> {
         self.owners.get(&identity.to_string()) == Some(&identity.created_version)
     }
 
-    async fn replay_shards(
+    /// For each shard of the last run, the entry at which its replay starts, and its logs there.
+    async fn starts(
         &mut self,
         base: &BaseHeader,
         base_logs: Vec<SavedLog>,
-        journals: &[JournalFile],
-        now_ms: i64,
-    ) -> Result<Vec<SavedLog>, RecoveryError> {
+    ) -> Result<Vec<(Ticket, Vec<SavedLog>)>, RecoveryError> {
         let mut starts: Vec<(Ticket, Vec<SavedLog>)> = vec![(0, Vec::new()); base.shard_count];
         self.has_lost_track = base.has_lost_track;
         for log in base_logs {
@@ -250,15 +265,22 @@ impl Recovery<'_> {
             }
             start.1.iter().for_each(|(state, _)| self.note_owner(&state.identity));
         }
+        Ok(starts)
+    }
+
+    async fn replay_shards(
+        &mut self,
+        base: &BaseHeader,
+        base_logs: Vec<SavedLog>,
+        journals: &[JournalFile],
+        now_ms: i64,
+    ) -> Result<Vec<SavedLog>, RecoveryError> {
+        let starts = self.starts(base, base_logs).await?;
 
         // A later shard's journal may create the topic that owns an earlier one's directory, so
         // all are replayed before any is written.
-        let (disk, layout) = (self.disk, self.layout.clone());
-        let read = |shard: usize| {
-            let files = journals.iter().filter(|file| file.shard == shard);
-            let files = files.map(|file| (layout.journal(shard, file.slot), file.len)).collect();
-            read_journal(disk, files, base.run, starts[shard].0)
-        };
+        let disk = self.disk;
+        let read = |shard| read_journal(disk, files_of(shard, journals), base.run, starts[shard].0);
         let mut reads = stream::iter(0..starts.len()).map(read).buffered(CONCURRENT_JOURNALS);
         let (mut kept, mut kept_bytes, mut dropped) = (Vec::new(), 0, Vec::new());
         for (shard, start) in starts.iter().enumerate() {

@@ -122,6 +122,18 @@ impl Drop for DataDir {
     }
 }
 
+/// The data directory that `path` is, or that holds it as a partition's or the journal's file.
+pub fn enclosing(path: &Path) -> Option<&Path> {
+    path.ancestors().take(3).find(|directory| directory.join(IDENTITY_FILE).exists())
+}
+
+/// Whether a node has the directory open.
+pub fn is_in_use(path: &Path) -> bool {
+    let is_locked =
+        |file: File| matches!(file.try_lock_shared(), Err(fs::TryLockError::WouldBlock));
+    File::open(path).is_ok_and(is_locked)
+}
+
 /// Creates an absolute `path` and its parents so that they survive a power cut.
 fn create_durably(path: &Path) -> io::Result<()> {
     let Some(parent) = path.parent().filter(|_| !path.is_dir()) else { return Ok(()) };

@@ -1,5 +1,6 @@
 //! What an operator does with the built binary: installing, configuring, tuning and inspecting.
 
+mod dump;
 mod serve;
 #[allow(dead_code, unused_imports)]
 #[path = "../cluster/support/mod.rs"]

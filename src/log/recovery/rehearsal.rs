@@ -1,0 +1,47 @@
+//! The half of recovery that only reads.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use super::{Recovery, RecoveryError, files_of, width};
+use crate::log::disk::Disk;
+use crate::log::frames::read_frames;
+use crate::log::layout::Layout;
+use crate::log::replay::ReplayedLog;
+
+/// What the next start would find.
+pub(in crate::log) struct Rehearsal {
+    pub layout: Layout,
+    pub logs: Vec<ReplayedLog>,
+    /// Of every partition that a checkpoint or a journal knows, deleted ones included.
+    pub names: BTreeSet<String>,
+    pub faults: Vec<String>,
+}
+
+pub(in crate::log) async fn rehearse(
+    disk: &dyn Disk,
+    root: &Path,
+) -> Result<Rehearsal, RecoveryError> {
+    let mut recovery = Recovery::new(disk, Layout { root: root.to_owned() }, 0);
+    let (mut logs, mut faults) = (Vec::new(), Vec::new());
+    // A node that is only a controller has no logs.
+    let has_logs =
+        disk.list(root).await?.iter().any(|(name, _)| name == "journal" || name == "checkpoint");
+    let journals = if has_logs { recovery.journals().await? } else { Vec::new() };
+    if has_logs && let Some((base, base_logs)) = recovery.read_base(&journals).await? {
+        for (shard, start) in recovery.starts(&base, base_logs).await?.into_iter().enumerate() {
+            let files = files_of(shard, &journals);
+            let journal = read_frames(disk, &files, base.run, start.0, width(disk)).await?;
+            let replayed = recovery.replay_shard(journal, start, 0)?;
+            faults.extend(replayed.faults);
+            logs.extend(replayed.logs.into_values());
+        }
+    }
+    logs.retain(|log| recovery.is_owner(&log.state.identity));
+    Ok(Rehearsal {
+        layout: recovery.layout,
+        logs,
+        names: recovery.owners.into_keys().collect(),
+        faults,
+    })
+}
