@@ -18,4 +18,5 @@ pub mod peer;
 pub mod quorum;
 pub mod replication;
 pub mod shard;
+pub mod tuning;
 pub mod wire;

@@ -18,6 +18,7 @@ mod record_printer;
 mod serve;
 mod tool;
 mod topics;
+mod tune;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
@@ -50,6 +51,8 @@ enum Command {
     Bench(Box<bench::Args>),
     /// Print and verify a stopped node's segments and journals
     Dump(dump::Args),
+    /// Check this host against a tuning profile, and make or undo its changes
+    Tune(tune::Args),
     /// Print a script that completes these commands in a shell
     Completions(completions::Args),
 }
@@ -66,6 +69,7 @@ impl Cli {
             Command::Groups(args) => groups::run(*args),
             Command::Bench(args) => bench::run(*args),
             Command::Dump(args) => dump::run(args),
+            Command::Tune(args) => tune::run(args),
             Command::Completions(args) => completions::run(args),
         }
     }

@@ -1,10 +1,12 @@
 //! What an operator does with the built binary: installing, configuring, tuning and inspecting.
 
 mod dump;
+mod fake_host;
 mod serve;
 #[allow(dead_code, unused_imports)]
 #[path = "../cluster/support/mod.rs"]
 mod support;
+mod tune;
 
 use std::collections::BTreeMap;
 use std::fs;
