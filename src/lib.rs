@@ -19,4 +19,5 @@ pub mod quorum;
 pub mod replication;
 pub mod shard;
 pub mod tuning;
+pub mod watch;
 pub mod wire;

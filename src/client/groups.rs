@@ -13,6 +13,7 @@ use kafka_protocol::messages::offset_delete_request::{
 use kafka_protocol::messages::{
     DeleteGroupsRequest, DescribeGroupsRequest, FindCoordinatorRequest, GroupId, ListGroupsRequest,
     OffsetCommitRequest, OffsetCommitResponse, OffsetDeleteRequest, OffsetFetchRequest,
+    OffsetFetchResponse,
 };
 use kafka_protocol::protocol::Request;
 
@@ -55,6 +56,25 @@ pub(super) fn check_commit(reply: OffsetCommitResponse, group: &str) -> Result<(
         partitions
             .try_for_each(|p| check_partition(p.error_code, group, &topic.name, p.partition_index))
     })
+}
+
+pub(super) fn offsets_request(group: &str) -> OffsetFetchRequest {
+    OffsetFetchRequest::default().with_group_id(group_id(group)).with_topics(None)
+}
+
+pub(super) fn read_offsets(reply: OffsetFetchResponse, group: &str) -> Result<Offsets> {
+    check_group(reply.error_code, group)?;
+    let mut offsets = Offsets::new();
+    for topic in &reply.topics {
+        for found in &topic.partitions {
+            check_partition(found.error_code, group, &topic.name, found.partition_index)?;
+            if found.committed_offset >= 0 {
+                let place = (topic.name.to_string(), found.partition_index);
+                offsets.insert(place, found.committed_offset);
+            }
+        }
+    }
+    Ok(offsets)
 }
 
 impl Client {
@@ -113,24 +133,7 @@ impl Client {
     }
 
     pub fn committed(&mut self, group: &str) -> Result<Offsets> {
-        let request =
-            OffsetFetchRequest::default().with_group_id(group_id(group)).with_topics(None);
-        self.ask_coordinator(group, &request, |reply| {
-            check_group(reply.error_code, group)?;
-            let mut offsets = Offsets::new();
-            for topic in &reply.topics {
-                for found in &topic.partitions {
-                    check_partition(found.error_code, group, &topic.name, found.partition_index)?;
-                    if found.committed_offset >= 0 {
-                        offsets.insert(
-                            (topic.name.to_string(), found.partition_index),
-                            found.committed_offset,
-                        );
-                    }
-                }
-            }
-            Ok(offsets)
-        })
+        self.ask_coordinator(group, &offsets_request(group), |reply| read_offsets(reply, group))
     }
 
     /// Sets the offsets of a group that has no members.

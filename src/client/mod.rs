@@ -14,6 +14,7 @@ pub mod partitioner;
 pub mod producer;
 mod retry;
 mod subscription;
+pub mod survey;
 
 pub use cluster::{Client, Partition, Topic};
 pub use connection::Connection;

@@ -8,6 +8,7 @@ mod describe;
 mod edit;
 mod environment;
 mod groups;
+mod http;
 mod key;
 mod listeners;
 mod names;
@@ -26,6 +27,7 @@ pub use describe::{
 pub use edit::{Edit, Operation, Overrides, Scope};
 pub use environment::VARIABLE_PREFIX;
 pub use groups::GroupConfig;
+pub use http::HttpListener;
 pub use listeners::{Listener, host_and_port};
 pub use node::NodeConfig;
 pub use properties::Properties;

@@ -20,6 +20,7 @@ pub struct NodeConfig {
     pub listeners: Vec<Listener>,
     /// Empty on a node that is no broker.
     pub inter_broker_listener: String,
+    pub http_listener: Option<super::HttpListener>,
     /// Never empty.
     pub voters: Vec<Voter>,
     pub log_dir: PathBuf,
@@ -92,6 +93,7 @@ impl NodeConfig {
             is_broker: roles.broker,
             is_controller: roles.controller,
             inter_broker_listener: listeners::inter_broker(&settings, &listeners)?,
+            http_listener: super::HttpListener::of(&settings, node_id)?,
             listeners,
             voters,
             log_dir: log_dir(&settings, &mut warnings)?,

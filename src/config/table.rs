@@ -126,6 +126,13 @@ pub const KEYS: &[Key] = &[
               CPU each time, so set it only where the shards have their cores to themselves.",
     },
     Key {
+        name: "http.listener",
+        topic_name: None,
+        kind: Text,
+        default: Derived("`127.0.0.1`, port 9640 plus `node.id` modulo 100, or a free one"),
+        doc: "`host:port` of the [metrics, health checks and live page](monitoring.md), or `none`.",
+    },
+    Key {
         name: "socket.request.max.bytes",
         topic_name: None,
         kind: Int(1, i32::MAX),

@@ -7,10 +7,11 @@ use anyhow::{Result, anyhow};
 use socket2::{Domain, Socket, Type};
 
 use super::predecessor;
-use crate::config::{Listener, NodeConfig, host_and_port};
+use crate::config::{HttpListener, Listener, NodeConfig, host_and_port};
 
 /// Every client reconnects at once after a failover. The kernel caps this at `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
+const HTTP_BACKLOG: i32 = 128;
 
 /// A node's ports, which still refuse connections. That is how the other nodes learn that its last
 /// process has died, so they must go on refusing while it recovers.
@@ -32,8 +33,10 @@ impl Bound {
 pub fn bind(config: &mut NodeConfig) -> Result<Bound> {
     let mut bound = Vec::new();
     for listener in &mut config.listeners {
-        let socket = predecessor::outwait(ErrorKind::AddrInUse, || socket_for(listener))
-            .map_err(|error| explain(listener, &error))?;
+        let socket = predecessor::outwait(ErrorKind::AddrInUse, || {
+            socket_for(&listener.bind_host, listener.bind_port)
+        })
+        .map_err(|error| explain(listener, &error))?;
         listener.bind_port = port_of(&socket)?;
         if listener.advertised_port == 0 {
             listener.advertised_port = listener.bind_port;
@@ -49,9 +52,25 @@ pub fn bind(config: &mut NodeConfig) -> Result<Bound> {
     Ok(Bound(bound))
 }
 
-fn socket_for(listener: &Listener) -> io::Result<Socket> {
-    let port = listener.bind_port;
-    if listener.bind_host.is_empty() {
+/// Listens at once, so that health checks are answered during recovery.
+pub fn listen_for_http(wanted: &HttpListener) -> Result<TcpListener> {
+    let listen = |port| {
+        let socket = socket_for(&wanted.host, port)?;
+        socket.listen(HTTP_BACKLOG).map(|()| TcpListener::from(socket))
+    };
+    let socket = match wanted.is_default {
+        true => listen(wanted.port).or_else(|_| {
+            tracing::warn!("HTTP port {} is taken; set http.listener for a fixed one", wanted.port);
+            listen(0)
+        }),
+        false => predecessor::outwait(ErrorKind::AddrInUse, || listen(wanted.port)),
+    };
+    let address = host_and_port(&wanted.host, wanted.port);
+    socket.map_err(|error| anyhow!("cannot serve HTTP on {address}: {error}; change http.listener"))
+}
+
+fn socket_for(host: &str, port: u16) -> io::Result<Socket> {
+    if host.is_empty() {
         match bound_socket((Ipv6Addr::UNSPECIFIED, port).into()) {
             // The machine has no IPv6.
             Err(error) if error.kind() != ErrorKind::AddrInUse => {
@@ -61,7 +80,7 @@ fn socket_for(listener: &Listener) -> io::Result<Socket> {
         }
     } else {
         // Like Kafka, prefer a name's IPv4 address.
-        let addresses = (listener.bind_host.as_str(), port).to_socket_addrs()?;
+        let addresses = (host, port).to_socket_addrs()?;
         bound_socket(addresses.min_by_key(SocketAddr::is_ipv6).ok_or(ErrorKind::AddrNotAvailable)?)
     }
 }

@@ -5,7 +5,6 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
@@ -15,16 +14,15 @@ use super::{listeners, preflight};
 use crate::config::{NodeConfig, host_and_port};
 use crate::quorum::{self, BrokerSetup, Control};
 use crate::shard::{self, Mailbox, WrapDisk};
+use crate::watch::{Phase, Watch};
 
 /// How long a stopping node waits for its leaderships to move.
 const LEAVE_DEADLINE: Duration = Duration::from_secs(5);
 
-/// Each thread sends a few of these in its life, and one for each request for metrics.
+/// Each thread sends a few of these in its life.
 enum Event {
     Control(quorum::Event),
     ShardEnded(io::Result<()>),
-    /// Every shard has published its metrics.
-    MetricsPublished,
 }
 
 /// Serves until SIGTERM or SIGINT.
@@ -41,12 +39,19 @@ pub fn serve_on(mut config: NodeConfig, wrap_disk: WrapDisk) -> Result<()> {
     let sockets = listeners::bind(&mut config)?;
     let config = Arc::new(config);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let metrics = PrometheusBuilder::new().install_recorder()?;
+    let http = config.http_listener.as_ref().map(listeners::listen_for_http).transpose()?;
+    if let Some(socket) = &http {
+        say(&format!("monitoring on http://{}\n", socket.local_addr()?));
+    }
+    let watch = Watch::start(config.clone(), http)?;
 
     let (sender, events) = unbounded_channel();
-    let mut node = Node::start(&config, &data_dir, sockets, wrap_disk, sender)?;
+    let mut node = Node::start(&config, &data_dir, sockets, wrap_disk, watch, sender)?;
     ballast.keep()?;
-    runtime.block_on(async { node.run(&config, events, &metrics).await })
+    let outcome = runtime.block_on(node.run(&config, events));
+    // A survey of groups may be waiting for a frozen broker.
+    runtime.shutdown_background();
+    outcome
 }
 
 struct Node {
@@ -55,7 +60,7 @@ struct Node {
     /// Those who still get images. All shards must stop at the same one, or a topic that was made
     /// again could wait for a directory that another shard never removes.
     recipients: Arc<Mutex<Vec<Arc<Mailbox>>>>,
-    events: UnboundedSender<Event>,
+    watch: Arc<Watch>,
 }
 
 impl Node {
@@ -64,6 +69,7 @@ impl Node {
         data_dir: &Arc<DataDir>,
         sockets: listeners::Bound,
         wrap_disk: WrapDisk,
+        watch: Arc<Watch>,
         events: UnboundedSender<Event>,
     ) -> Result<Self> {
         let recovered = if config.is_broker {
@@ -76,7 +82,7 @@ impl Node {
             sockets.listen()?.into_iter().partition(|(listener, _)| listener.is_controller);
 
         let recipients = Arc::new(Mutex::new(mailboxes.to_vec()));
-        let readers = recipients.clone();
+        let (readers, watcher) = (recipients.clone(), watch.clone());
         let broker = config.is_broker.then(|| BrokerSetup {
             suspect_partitions: recovered.iter().flat_map(|shard| shard.suspects()).collect(),
             images: Box::new(move |image, epoch| {
@@ -84,6 +90,7 @@ impl Node {
                     let image = image.clone();
                     mailbox.post(move |shard| shard.apply_image(image, epoch));
                 }
+                watcher.on_image(&image);
             }),
         });
         let (directory, sender) = (data_dir.clone(), events.clone());
@@ -120,14 +127,14 @@ impl Node {
                 Box::new(move |result| drop(sender.send(Event::ShardEnded(result)))),
             )?;
         }
-        Ok(Self { control, mailboxes, recipients, events })
+        watch.on_shards_started(mailboxes.clone());
+        Ok(Self { control, mailboxes, recipients, watch })
     }
 
     async fn run(
         &mut self,
         config: &NodeConfig,
         mut events: UnboundedReceiver<Event>,
-        metrics: &PrometheusHandle,
     ) -> Result<()> {
         let mut stops =
             StopSignals(signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -143,17 +150,20 @@ impl Node {
         loop {
             tokio::select! {
                 () = stops.next() => break,
-                _ = metrics_wanted.recv() => self.publish_metrics(),
+                _ = metrics_wanted.recv() => self.print_metrics(),
                 Some(event) = events.recv() => match event {
-                    Event::Control(quorum::Event::Ready) => say("ready\n"),
+                    Event::Control(quorum::Event::Ready) => {
+                        self.watch.enter(Phase::Serving);
+                        say("ready\n");
+                    }
                     Event::Control(quorum::Event::Fatal(error)) => return Err(error),
                     Event::ShardEnded(result) => result.context(DISK_FAILED)?,
-                    Event::MetricsPublished => say(&metrics.render()),
                 },
             }
         }
 
         tracing::info!("stopping");
+        self.watch.enter(Phase::Stopping);
         if config.controlled_shutdown {
             self.control.leave(LEAVE_DEADLINE);
         }
@@ -172,22 +182,14 @@ impl Node {
         Ok(())
     }
 
-    fn publish_metrics(&self) {
-        /// Reports when the last shard has dropped its share.
-        struct Published(UnboundedSender<Event>);
-        impl Drop for Published {
-            fn drop(&mut self) {
-                let _ = self.0.send(Event::MetricsPublished);
+    fn print_metrics(&self) {
+        let watch = self.watch.clone();
+        tokio::spawn(async move {
+            match watch.metrics().await {
+                Ok(text) => say(&text),
+                Err(error) => tracing::warn!("there are no metrics to print: {error}"),
             }
-        }
-        let published = Arc::new(Published(self.events.clone()));
-        for mailbox in self.mailboxes.iter() {
-            let published = published.clone();
-            mailbox.post(move |shard| {
-                shard.publish_metrics();
-                drop(published);
-            });
-        }
+        });
     }
 }
 

@@ -11,6 +11,7 @@ use super::isr::Isr;
 use super::receipt::{Claim, Receipt};
 use super::refusals::{EXPLAINS_FOR, Sequenced};
 use super::replicas::{Effects, Replicas, Role};
+use super::timing::Probes;
 use crate::ids::{LeaderEpoch, NodeId, Offset, PartitionId};
 use crate::log::{Admission, LogKey, LogSettings, Store};
 use crate::metadata::Partition;
@@ -101,6 +102,7 @@ pub struct Leader {
     pub(super) drain: Drain,
     /// Whether it is in `Replicas::uncommitted`.
     pub(super) has_uncommitted: bool,
+    pub(super) probes: Probes,
     for_own_copy: WaitQueue,
     for_all_copies: WaitQueue,
     /// DeleteRecords requests, each for a log start.
@@ -117,6 +119,7 @@ impl Leader {
             isr: Isr::new(me, partition, log_end, now),
             drain: Drain::default(),
             has_uncommitted: true,
+            probes: Probes::default(),
             for_own_copy: WaitQueue::default(),
             for_all_copies: WaitQueue::default(),
             for_deletion: WaitQueue::default(),
@@ -132,6 +135,14 @@ impl Leader {
 
     pub fn is_under_replicated(&self) -> bool {
         self.isr.followers.iter().any(|follower| !follower.is_member)
+    }
+
+    /// The records that each follower lacks. One that has not reported lacks this epoch's at least.
+    pub fn lags(&self, log_end: Offset) -> impl Iterator<Item = (NodeId, u64)> {
+        self.isr.followers.iter().map(move |follower| {
+            let stored = follower.stored_end().unwrap_or(self.isr.epoch_start);
+            (follower.node, (log_end - stored).max(0) as u64)
+        })
     }
 
     pub(super) fn adopt(&mut self, me: NodeId, partition: &Partition, now: Instant) {
@@ -309,6 +320,7 @@ impl Replicas {
             }
         }
         leader.for_all_copies.settle_through(log.high_watermark().min(log.stored()), Ok(()));
+        leader.probes.advance(log, now, &mut self.effects.timings);
         if !leader.for_deletion.0.is_empty() {
             let low_watermark = leader.isr.low_watermark(log.stored_start(), &self.image);
             leader.for_deletion.settle_through(low_watermark, Ok(()));

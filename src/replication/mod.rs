@@ -17,6 +17,7 @@ mod replicas;
 mod roles;
 mod session;
 mod stragglers;
+mod timing;
 
 pub use follower::{LinkId, Truncation};
 pub use leader::{Acks, Appended, Leader, Terms, Waiter, Watcher};

@@ -16,6 +16,7 @@ use super::refusals::Refusals;
 use super::repair::Withdrawals;
 use super::session::Sessions;
 use super::stragglers::Stopwatch;
+use super::timing::Timing;
 use crate::config::{NodeConfig, TopicConfig};
 use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, PartitionId};
 use crate::log::{LogKey, Signal, Store};
@@ -58,6 +59,7 @@ pub struct Effects {
     pub work: Signal,
     /// Raised when [`Replicas::take_proposals`] may have something.
     pub proposals: Signal,
+    pub timings: Vec<Timing>,
 }
 
 /// Replicas by the slot of their log.

@@ -88,6 +88,9 @@ impl Shard {
         } else {
             match self.append_briefly((id, records), terms, (receipt, number)) {
                 Ok(verdict) => {
+                    if verdict.is_ok() {
+                        self.sample_append(id, terms.now);
+                    }
                     return Appending::Done(verdict.map_err(|r| r.shortened(explanation_bytes)));
                 }
                 Err(hindered) => hindered.0,
@@ -147,6 +150,9 @@ impl Shard {
         while let Some(Deferred { records, terms, claim, explanation_bytes, verdict }) = next() {
             let cost = cost_of(&records);
             let outcome = self.append_patiently((id, records), terms, (&claim.0, claim.1)).await;
+            if outcome.is_ok() {
+                self.sample_append(id, terms.now);
+            }
             let _ = verdict.send(outcome.map_err(|r| r.shortened(explanation_bytes)));
             self.backlog.bytes.set(self.backlog.bytes.get() - cost);
             self.on_room_freed();

@@ -114,6 +114,8 @@ impl Connection {
 
 struct Unanswered {
     reply: Reply,
+    started_at: Instant,
+    api_key: u16,
     cost: u32,
     is_produce: bool,
     /// It may hold a reservation, and so must be let finish.
@@ -253,10 +255,12 @@ impl Client<'_> {
 
     /// Starts requests until a limit is met, or the socket is drained, which returns true.
     fn read_requests(&mut self, cx: &mut Context<'_>) -> io::Result<bool> {
+        // The clock is read once for all the requests that came together.
+        let mut now = None;
         while self.may_read() {
             let started =
                 match self.intake.next(cx, (self.shard, &self.connection), &mut self.socket) {
-                    Ok(frame) => self.start(cx, frame),
+                    Ok(frame) => self.start(cx, frame, *now.get_or_insert_with(Instant::now)),
                     Err(Halt::Drained) => return Ok(true),
                     Err(Halt::Queued) => break,
                     Err(Halt::TooLarge(reason)) => Err(Close(reason)),
@@ -267,13 +271,21 @@ impl Client<'_> {
         Ok(false)
     }
 
-    fn start(&mut self, cx: &mut Context<'_>, frame: Bytes) -> Result<(), Close> {
+    fn start(
+        &mut self,
+        cx: &mut Context<'_>,
+        frame: Bytes,
+        started_at: Instant,
+    ) -> Result<(), Close> {
+        let api_key = frame.first_chunk().map_or(0, |&key| u16::from_be_bytes(key));
         let (cost, is_produce) = (cost_of(&frame), is_produce(&frame));
         self.shard.meters.requests.add(1);
         let reply = self.handler.handle(&self.connection, frame)?;
         let cost = cost + self.connection.surcharge.take();
         self.replies.push_back(Unanswered {
             reply,
+            started_at,
+            api_key,
             cost: cost as u32,
             is_produce,
             has_begun: false,
@@ -310,11 +322,17 @@ impl Client<'_> {
     fn write_replies(&mut self, cx: &mut Context<'_>, unsent_max: usize) -> bool {
         let before = self.replies.len();
         let has_room = |connection: &Connection| connection.output.borrow().len() < unsent_max;
-        while let Some(Unanswered { reply, cost, is_produce, has_begun }) = self.replies.front_mut()
+        let mut now = None;
+        while let Some(Unanswered { reply, started_at, api_key, cost, is_produce, has_begun }) =
+            self.replies.front_mut()
             && (*has_begun || has_room(&self.connection))
         {
             *has_begun = true;
             let Poll::Ready(outcome) = reply.as_mut().poll(cx) else { break };
+            // Any other request may have done its work just now.
+            let answered_at = now.filter(|_| *is_produce).unwrap_or_else(Instant::now);
+            now = Some(answered_at);
+            self.shard.meters.time_request(*api_key, answered_at - *started_at);
             let held =
                 if *is_produce { &mut self.appending_bytes } else { &mut self.waiting_bytes };
             *held -= *cost as usize;

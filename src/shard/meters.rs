@@ -1,21 +1,40 @@
-//! Counts in plain local fields, and publishes them to the `metrics` recorder off the hot path.
+//! Counts in plain local fields, which are copied out when somebody asks.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::time::{Duration, Instant};
 
-use metrics::{counter, gauge};
+use kafka_protocol::messages::ApiKey;
+use rustix::time::{ClockId, clock_gettime};
 
+use super::latencies::Latencies;
 use super::state::Shard;
+use crate::ids::{NodeId, PartitionId};
 
-#[derive(Default)]
+/// At most one append in this time is followed through its stages.
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(1);
+
+#[derive(Clone, Default)]
 pub struct Count(Cell<u64>);
 
 impl Count {
     pub fn add(&self, amount: usize) {
         self.0.set(self.0.get() + amount as u64);
     }
+
+    pub fn get(&self) -> u64 {
+        self.0.get()
+    }
 }
 
-#[derive(Default)]
+/// Where an append's time goes.
+#[derive(Clone, Default)]
+pub struct Stages {
+    pub queue: Latencies,
+    pub disk: Latencies,
+    pub replication: Latencies,
+}
+
+#[derive(Clone, Default)]
 pub struct Meters {
     pub requests: Count,
     pub produced_bytes: Count,
@@ -24,40 +43,103 @@ pub struct Meters {
     pub replicated_out_bytes: Count,
     pub commits: Count,
     pub letters: Count,
+    /// By API key.
+    by_request: RefCell<Vec<Latencies>>,
+    pub stages: RefCell<Stages>,
+    next_sample: Cell<Option<Instant>>,
+}
+
+impl Meters {
+    /// `key` must be that of a request that is served.
+    #[inline]
+    pub(super) fn time_request(&self, key: u16, duration: Duration) {
+        let (mut by_request, key) = (self.by_request.borrow_mut(), usize::from(key));
+        if by_request.len() <= key {
+            by_request.resize(key + 1, Latencies::default());
+        }
+        by_request[key].record(duration);
+    }
+
+    /// The kinds of request that have been answered.
+    pub fn by_request(&self) -> Vec<(ApiKey, Latencies)> {
+        let all = self.by_request.borrow();
+        let used = (0..).zip(all.iter()).filter(|(_, latencies)| latencies.count() > 0);
+        used.filter_map(|(key, used): (i16, _)| Some((key.try_into().ok()?, used.clone())))
+            .collect()
+    }
+}
+
+/// What takes no longer to tell with more partitions.
+pub struct Activity {
+    pub meters: Meters,
+    pub cpu: Duration,
+}
+
+pub struct Vitals {
+    pub activity: Activity,
+    pub bypassed_bytes: u64,
+    pub connections: usize,
+    pub connections_awaiting_memory: usize,
+    pub group_bytes: usize,
+    pub unflushed_bytes: usize,
+    pub log_bytes: u64,
+    pub refuses_writes: bool,
+    pub replicas: usize,
+    pub damaged_replicas: usize,
+    pub leaders: usize,
+    pub under_replicated: usize,
+    /// Of the partitions that it leads, the followers that lack records, and how many.
+    pub lags: Vec<(PartitionId, NodeId, u64)>,
 }
 
 impl Shard {
-    pub fn publish_metrics(&self) {
-        let labels = [("shard", self.index.to_string())];
-        let meters = &self.meters;
-        for (name, count) in [
-            ("corelane_requests_total", &meters.requests),
-            ("corelane_produced_bytes_total", &meters.produced_bytes),
-            ("corelane_fetched_bytes_total", &meters.fetched_bytes),
-            ("corelane_replicated_in_bytes_total", &meters.replicated_in_bytes),
-            ("corelane_replicated_out_bytes_total", &meters.replicated_out_bytes),
-            ("corelane_journal_commits_total", &meters.commits),
-            ("corelane_cross_shard_calls_total", &meters.letters),
-        ] {
-            counter!(name, &labels).absolute(count.0.get());
+    /// The partition has just taken a batch that was read at `read_at`.
+    #[inline]
+    pub(super) fn sample_append(&self, id: PartitionId, read_at: Instant) {
+        if self.meters.next_sample.get() <= Some(read_at) {
+            let now = Instant::now();
+            self.meters.next_sample.set(Some(read_at + SAMPLE_INTERVAL));
+            self.meters.stages.borrow_mut().queue.record(now - read_at);
+            self.replicas().time_last_append(&self.storage.store(), id, now);
         }
-        let bypassed_bytes = self.storage.store().bypassed_bytes();
-        counter!("corelane_journal_bypassed_bytes_total", &labels).absolute(bypassed_bytes);
-        let replicas = self.replicas();
-        let leaders = || replicas.iter().filter_map(|(_, replica)| replica.leader());
-        for (name, value) in [
-            ("corelane_connections", self.connections.borrow().len()),
-            ("corelane_connections_awaiting_memory", self.budget.waiting()),
-            ("corelane_group_bytes", self.group_bytes()),
-            ("corelane_replicas", replicas.iter().count()),
-            ("corelane_leaders", leaders().count()),
-            (
-                "corelane_under_replicated_partitions",
-                leaders().filter(|l| l.is_under_replicated()).count(),
-            ),
-            ("corelane_unflushed_bytes", self.storage.store().unflushed_bytes()),
-        ] {
-            gauge!(name, &labels).set(value as f64);
+    }
+
+    pub(super) fn collect_timings(&self) {
+        let mut stages = self.meters.stages.borrow_mut();
+        for timing in self.replicas().effects.timings.drain(..) {
+            stages.disk.record(timing.disk);
+            stages.replication.record(timing.replication);
+        }
+    }
+
+    pub fn activity(&self) -> Activity {
+        self.collect_timings();
+        let cpu = clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default();
+        Activity { meters: self.meters.clone(), cpu }
+    }
+
+    pub fn vitals(&self) -> Vitals {
+        let (activity, group_bytes) = (self.activity(), self.group_bytes());
+        let (replicas, store) = (self.replicas(), self.storage.store());
+        let logs = || replicas.iter().map(|(key, _)| &store[key]);
+        let led = || replicas.iter().filter_map(|(key, r)| Some((key, r.id, r.leader()?)));
+        let lags = led().flat_map(|(key, id, leader)| {
+            leader.lags(store[key].end()).map(move |(node, records)| (id, node, records))
+        });
+        Vitals {
+            activity,
+            bypassed_bytes: store.bypassed_bytes(),
+            connections: self.connections.borrow().len(),
+            connections_awaiting_memory: self.budget.waiting(),
+            group_bytes,
+            unflushed_bytes: store.unflushed_bytes(),
+            log_bytes: logs().map(|log| log.size_bytes()).sum(),
+            refuses_writes: !store.has_room(),
+            replicas: logs().count(),
+            damaged_replicas: logs().filter(|log| log.is_damaged()).count(),
+            leaders: led().count(),
+            under_replicated: led().filter(|(.., leader)| leader.is_under_replicated()).count(),
+            lags: lags.filter(|&(.., records)| records > 0).collect(),
         }
     }
 }

@@ -203,6 +203,7 @@ impl Shard {
                 self.controller.pulse(self.index);
             }
             self.review_holders();
+            self.collect_timings();
             self.backlog.end_stretch();
             if now >= next_count {
                 next_count = now + COUNT_INTERVAL;

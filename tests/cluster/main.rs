@@ -20,6 +20,7 @@ mod handover;
 mod idempotence;
 mod limits;
 mod local;
+mod monitoring;
 mod odd_requests;
 mod offsets;
 mod old_data;

@@ -60,6 +60,11 @@ class Cluster:
     def data_dir(self, node: int) -> Path:
         return self.directory / f"node-{node}"
 
+    def monitor(self, node: int) -> str:
+        """The URL of its HTTP port."""
+        printed = (self.directory / f"node-{node}.out").read_text()
+        return printed.partition("monitoring on ")[2].splitlines()[0]
+
     def start(self) -> None:
         """Starts every node that is down, and waits until they serve."""
         down = [node for node in NODES if node not in self._running]

@@ -1,0 +1,74 @@
+# Prometheus alert rules for Corelane. They expect one job for each cluster, named corelane.
+groups:
+  - name: corelane
+    rules:
+      - alert: CorelaneNodeDown
+        expr: up{job="corelane"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer. Check its process and its log."
+      - alert: CorelaneNodeNotReady
+        expr: corelane_ready == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} runs but does not serve. /readyz says why."
+      - alert: CorelaneOfflinePartitions
+        expr: max by (job) (corelane_offline_partitions) > 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} partitions have no leader. Start a broker that was in their ISR."
+      - alert: CorelaneUnderMinIsr
+        expr: sum by (job) (corelane_under_min_isr_partitions) > 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} partitions refuse acks=all. corelane cluster names the missing replicas."
+      - alert: CorelaneUnderReplicated
+        expr: sum by (job) (corelane_under_replicated_partitions) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} partitions lack a replica. corelane cluster names the broker."
+      - alert: CorelaneIsrFlapping
+        expr: sum by (job) (changes(corelane_isr_shrinks_total[15m])) > 8
+        labels: {severity: warning}
+        annotations:
+          summary: "Replicas keep leaving ISRs. corelane cluster names the slow broker."
+      - alert: CorelaneDamagedReplica
+        expr: sum by (job, instance) (corelane_damaged_replicas) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot repair a replica. Its log says where; check the disk."
+      - alert: CorelaneDiskFilling
+        expr: corelane_disk_free_bytes / corelane_disk_size_bytes < 0.15
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.directory }} on {{ $labels.instance }} is over 85% full. Lower retention or add space."
+      - alert: CorelaneDiskFull
+        expr: max by (job, instance) (corelane_disk_full) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} refuses writes. Delete records or add space."
+      - alert: CorelaneSlowDisk
+        expr: histogram_quantile(0.99, rate(corelane_append_stage_duration_seconds_bucket{stage="disk"}[5m])) > 0.25
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Syncs on {{ $labels.instance }} take over 250 ms. corelane tune measures the disk."
+      - alert: CorelaneShardSaturated
+        expr: rate(corelane_shard_cpu_seconds_total[5m]) > 0.9
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Shard {{ $labels.shard }} of {{ $labels.instance }} is over 90% busy. Spread the load over more partitions, cores or brokers."
+      - alert: CorelaneConsumerFallingBehind
+        expr: corelane_consumer_lag_records > 10000 and deriv(corelane_consumer_lag_records[15m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Group {{ $labels.group }} falls ever further behind on {{ $labels.topic }}."

@@ -1,0 +1,94 @@
+//! The HTTP server and its routes.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, StatusCode, header};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+
+use super::Watch;
+use super::page::View;
+
+/// Further ones wait in the kernel's queue.
+const CONNECTIONS_MAX: usize = 32;
+const HEADER_BYTES_MAX: usize = 16 << 10;
+const HEADER_PATIENCE: Duration = Duration::from_secs(5);
+/// For one request, its reply included.
+const CONNECTION_TIME_MAX: Duration = Duration::from_secs(30);
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+const TEXT: &str = "text/plain; charset=utf-8";
+const HTML: &str = "text/html; charset=utf-8";
+/// The page runs no script, so none that a name smuggled in could run either.
+const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'";
+
+type Response = hyper::Response<Full<Bytes>>;
+
+pub(super) async fn serve(watch: Arc<Watch>, socket: TcpListener) {
+    let places = Arc::new(Semaphore::new(CONNECTIONS_MAX));
+    while let Ok(place) = places.clone().acquire_owned().await {
+        let Ok((stream, _)) = socket.accept().await else {
+            sleep(ACCEPT_RETRY).await;
+            continue;
+        };
+        let watch = watch.clone();
+        tokio::spawn(async move {
+            let answer = service_fn(|request| {
+                let (watch, request) = (&watch, request.map(drop));
+                async move { Ok::<_, Infallible>(route(watch, request).await) }
+            });
+            let connection = http1::Builder::new()
+                .timer(TokioTimer::new())
+                .header_read_timeout(HEADER_PATIENCE)
+                .max_buf_size(HEADER_BYTES_MAX)
+                .keep_alive(false)
+                .half_close(true)
+                .serve_connection(TokioIo::new(stream), answer);
+            let _ = timeout(CONNECTION_TIME_MAX, connection).await;
+            drop(place);
+        });
+    }
+}
+
+async fn route(watch: &Watch, request: Request<()>) -> Response {
+    if ![Method::GET, Method::HEAD].contains(request.method()) {
+        let mut refusal = reply(StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n".into());
+        refusal.headers_mut().insert(header::ALLOW, header::HeaderValue::from_static("GET, HEAD"));
+        return refusal;
+    }
+    let (kind, body) = match request.uri().path() {
+        "/" => (HTML, watch.page(&View::parse(request.uri().query().unwrap_or_default())).await),
+        "/metrics" => (prometheus::TEXT_FORMAT, watch.metrics().await),
+        "/healthz" => (TEXT, watch.ask_shards(|_| ()).await.map(|_| "ok\n".into())),
+        "/readyz" => match watch.unreadiness() {
+            Some(reason) => (TEXT, Err(anyhow::anyhow!(reason))),
+            None => (TEXT, watch.ask_shards(|_| ()).await.map(|_| "ready\n".into())),
+        },
+        _ => {
+            let routes = "there are /, /metrics, /healthz and /readyz\n";
+            return reply(StatusCode::NOT_FOUND, TEXT, routes.into());
+        }
+    };
+    match body {
+        Ok(body) => reply(StatusCode::OK, kind, body),
+        Err(error) => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{error}\n")),
+    }
+}
+
+fn reply(status: StatusCode, kind: &'static str, body: String) -> Response {
+    let response = hyper::Response::builder()
+        .status(status)
+        .header(header::CONTENT_TYPE, kind)
+        .header(header::CACHE_CONTROL, "no-store")
+        .header(header::X_CONTENT_TYPE_OPTIONS, "nosniff")
+        .header(header::CONTENT_SECURITY_POLICY, POLICY);
+    response.body(body.into()).expect("the headers are constants")
+}

@@ -1,0 +1,166 @@
+//! The metrics. Their names are promised, and `docs/monitoring.md` lists them.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use rustix::time::{ClockId, clock_gettime};
+
+use super::exposition::{Exposition, Labels};
+use super::survey::Findings;
+use super::{State, Watch};
+use crate::config::NodeConfig;
+use crate::ids::NodeId;
+use crate::metadata::BrokerStatus;
+use crate::shard::{Latencies, Shard, Vitals};
+
+type ShardMetric = (&'static str, &'static str, fn(&Vitals) -> u64);
+
+#[rustfmt::skip]
+const BY_SHARD: &[ShardMetric] = &[
+    ("corelane_requests_total", "Kafka requests read.", |s| s.activity.meters.requests.get()),
+    ("corelane_produced_bytes_total", "Record bytes from producers.", |s| s.activity.meters.produced_bytes.get()),
+    ("corelane_fetched_bytes_total", "Record bytes to consumers.", |s| s.activity.meters.fetched_bytes.get()),
+    ("corelane_replicated_in_bytes_total", "Record bytes from leaders.", |s| s.activity.meters.replicated_in_bytes.get()),
+    ("corelane_replicated_out_bytes_total", "Record bytes to followers.", |s| s.activity.meters.replicated_out_bytes.get()),
+    ("corelane_journal_commits_total", "Writes of the journal.", |s| s.activity.meters.commits.get()),
+    ("corelane_journal_bypassed_bytes_total", "Record bytes that were written only once.", |s| s.bypassed_bytes),
+    ("corelane_cross_shard_calls_total", "Calls to other shards.", |s| s.activity.meters.letters.get()),
+    ("corelane_connections", "Open client connections.", |s| s.connections as u64),
+    ("corelane_connections_awaiting_memory", "Connections paused by the memory budget.", |s| s.connections_awaiting_memory as u64),
+    ("corelane_group_bytes", "Memory of consumer groups.", |s| s.group_bytes as u64),
+    ("corelane_unflushed_bytes", "Memory of records that are not in their segments yet.", |s| s.unflushed_bytes as u64),
+    ("corelane_log_bytes", "Size of the logs.", |s| s.log_bytes),
+    ("corelane_disk_full", "1 while writes are refused for want of space.", |s| s.refuses_writes.into()),
+    ("corelane_replicas", "Replicas held.", |s| s.replicas as u64),
+    ("corelane_damaged_replicas", "Replicas with damage that is not repaired yet.", |s| s.damaged_replicas as u64),
+    ("corelane_leaders", "Partitions led.", |s| s.leaders as u64),
+    ("corelane_under_replicated_partitions", "Partitions led with a replica outside the ISR.", |s| s.under_replicated as u64),
+];
+
+impl Watch {
+    pub async fn metrics(&self) -> Result<String> {
+        let shards = self.ask_shards(Shard::vitals).await?;
+        let (groups, state) = (self.own_groups().await, self.state().clone());
+        let mut out = Exposition::default();
+        let ready = u8::from(self.unreadiness().is_none());
+        out.add_one("corelane_ready", "1 while clients may be sent here.", ready.into());
+        add_process(&mut out, &self.config);
+        if !shards.is_empty() {
+            add_shards(&mut out, &shards, &self.config);
+            add_latencies(&mut out, &shards);
+            add_partitions(&mut out, &state, &shards, self.config.node_id);
+            add_groups(&mut out, &groups);
+        }
+        out.finish()
+    }
+}
+
+fn label(name: &'static str, value: impl ToString) -> Labels {
+    vec![(name, value.to_string())]
+}
+
+fn add_process(out: &mut Exposition, config: &NodeConfig) {
+    let mut identity = label("node", config.node_id);
+    identity.extend(label("version", env!("CARGO_PKG_VERSION")));
+    out.add("corelane_node_info", "Always 1.", [(identity, 1.0)]);
+    let cpu = clock_gettime(ClockId::ProcessCPUTime);
+    let cpu = cpu.tv_sec as f64 + cpu.tv_nsec as f64 / 1e9;
+    out.add_one("process_cpu_seconds_total", "User and system time.", cpu);
+    let resident = resident_bytes().map(|bytes| (Vec::new(), bytes as f64));
+    out.add("process_resident_memory_bytes", "Resident memory.", resident);
+
+    let volumes = [&config.log_dir].into_iter().filter_map(|path| {
+        Some((label("directory", path.display()), rustix::fs::statvfs(path).ok()?))
+    });
+    let volumes: Vec<_> = volumes.collect();
+    let bytes = |blocks: fn(&rustix::fs::StatVfs) -> u64| {
+        volumes
+            .iter()
+            .map(move |(at, volume)| (at.clone(), (blocks(volume) * volume.f_frsize) as f64))
+    };
+    out.add(
+        "corelane_disk_size_bytes",
+        "Size of the data directory's volume.",
+        bytes(|v| v.f_blocks),
+    );
+    out.add("corelane_disk_free_bytes", "Free space on that volume.", bytes(|v| v.f_bavail));
+}
+
+fn resident_bytes() -> Option<usize> {
+    let sizes = std::fs::read_to_string("/proc/self/statm").ok()?;
+    Some(sizes.split(' ').nth(1)?.parse::<usize>().ok()? * rustix::param::page_size())
+}
+
+fn add_shards(out: &mut Exposition, shards: &[Vitals], config: &NodeConfig) {
+    let numbered = || shards.iter().enumerate().map(|(at, shard)| (label("shard", at), shard));
+    for (name, help, value) in BY_SHARD {
+        out.add(name, help, numbered().map(|(at, shard)| (at, value(shard) as f64)));
+    }
+    let cpu = numbered().map(|(at, shard)| (at, shard.activity.cpu.as_secs_f64()));
+    out.add("corelane_shard_cpu_seconds_total", "Time on the shard's core.", cpu);
+    let budget = config.shard_memory_bytes as f64;
+    out.add_one("corelane_shard_memory_limit_bytes", "Each shard's memory budget.", budget);
+}
+
+fn add_latencies(out: &mut Exposition, shards: &[Vitals]) {
+    let (mut by_request, mut by_stage) =
+        <(BTreeMap<_, Latencies>, BTreeMap<_, Latencies>)>::default();
+    for meters in shards.iter().map(|shard| &shard.activity.meters) {
+        for (key, latencies) in meters.by_request() {
+            by_request.entry(label("request", format!("{key:?}"))).or_default().add(&latencies);
+        }
+        let stages = meters.stages.borrow();
+        for (stage, latencies) in
+            [("queue", &stages.queue), ("disk", &stages.disk), ("replication", &stages.replication)]
+        {
+            by_stage.entry(label("stage", stage)).or_default().add(latencies);
+        }
+    }
+    let help = "From reading a request to its reply.";
+    out.add_histograms("corelane_request_duration_seconds", help, by_request);
+    let help = "The stages of a sample of appends.";
+    out.add_histograms("corelane_append_stage_duration_seconds", help, by_stage);
+}
+
+fn add_partitions(out: &mut Exposition, state: &State, shards: &[Vitals], me: NodeId) {
+    let State { image, changes, .. } = state;
+    let (mut offline, mut under_min_isr, mut lags) = (0, 0, BTreeMap::new());
+    for (_, partition) in image.partitions() {
+        offline += u64::from(partition.leader.is_none());
+        if partition.leader == Some(me) {
+            under_min_isr += u64::from(partition.isr.len() < partition.min_isr.into());
+            lags.extend(
+                partition.replicas.iter().filter(|&&node| node != me).map(|&node| (node, 0)),
+            );
+        }
+    }
+    for &(_, node, records) in shards.iter().flat_map(|shard| &shard.lags) {
+        *lags.entry(node).or_default() += records;
+    }
+    let fenced = image.brokers.values().filter(|b| b.status == BrokerStatus::Fenced).count();
+    #[rustfmt::skip]
+    let counts = [
+        ("corelane_under_min_isr_partitions", "Partitions led that refuse acks=all.", under_min_isr),
+        ("corelane_offline_partitions", "The cluster's partitions without a leader.", offline),
+        ("corelane_fenced_brokers", "The cluster's brokers that are down.", fenced as u64),
+        ("corelane_leader_elections_total", "Partitions that it has taken over.", changes.elections),
+        ("corelane_isr_shrinks_total", "Replicas that left an ISR that it leads.", changes.isr_shrinks),
+        ("corelane_isr_expansions_total", "Replicas that joined one.", changes.isr_expansions),
+    ];
+    for (name, help, count) in counts {
+        out.add_one(name, help, count as f64);
+    }
+    let lags = lags.into_iter().map(|(node, records)| (label("follower", node), records as f64));
+    out.add("corelane_follower_lag_records", "Records led here that a follower lacks.", lags);
+}
+
+fn add_groups(out: &mut Exposition, findings: &Findings) {
+    let lags = findings.groups.iter().flat_map(|group| {
+        group.lags.iter().filter_map(|(topic, &lag)| {
+            Some(([label("group", &group.name), label("topic", topic)].concat(), lag? as f64))
+        })
+    });
+    out.add("corelane_consumer_lag_records", "Records past a group's commits.", lags);
+    let members = findings.groups.iter().map(|g| (label("group", &g.name), g.clients.len() as f64));
+    out.add("corelane_group_members", "Members of a group that it coordinates.", members);
+}
