@@ -103,9 +103,9 @@ fn take_record<'a>(rest: &mut &'a [u8], header: &BatchHeader) -> Option<Record<'
 #[inline(always)]
 fn take_field<'a>(rest: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
     match varint::take_i32(rest)? {
-        // Kafka takes every negative length for null.
-        ..0 => Some(None),
-        length => rest.split_off(..length as usize).map(Some),
+        // Kafka takes every negative length for null, but librdkafka never reads past such a record.
+        -1 => Some(None),
+        length => rest.split_off(..usize::try_from(length).ok()?).map(Some),
     }
 }
 

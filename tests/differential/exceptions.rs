@@ -48,6 +48,7 @@ pub const EXCEPTIONS: &[Exception] = &[
 
     outcome("Unanswered requests", "Produce: null records", ["Silent", "InvalidRecord"]),
     outcome("Unanswered requests", "AlterConfigs: a topic twice", ["Silent", "InvalidRequest"]),
+    outcome("Lengths below -1", "Produce: *length of -2*", ["Ok", "InvalidRecord"]),
     field("Wrong inner offsets", "Fetch: *inner offset*", "*.payload", ["b'*", "<rebuilt>"]),
     field("Wrong inner offsets", "Fetch: *inner offset*", "*].records", ["[(19, *(24, *|[(21, *(21, *", "[(19, *b'k'*b'v'*(20, *|[(21, *b'k'*b'v'*(22, *"]),
     field("An emptied log", "ListOffsets: after a deletion before -1, time -3", "*.offset", ["7", "-1"]),

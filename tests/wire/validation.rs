@@ -79,6 +79,7 @@ fn each_fault_has_its_code() {
         ("a negative header count", headers(&[1]), 87),
         ("bytes after the headers", headers(&[0, 0]), 87),
         ("a header's key of length -2", headers(&[2, 3, 0]), 87),
+        ("a header's value of length -2", headers(&[2, 0, 3]), 87),
         ("unknown codec", edited(&[(ATTRIBUTES, &[5])]), -1),
         ("not gzip", with_payload(Codec::Gzip, &sound[HEADER_BYTES..]), -1),
         ("no room for a producer id", resealed(sound[..50].to_vec()), -1),
