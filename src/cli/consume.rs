@@ -140,6 +140,12 @@ pub fn run(args: Args) -> Result<()> {
     };
     let mut given = Properties::new("--consumer-property", &args.consumer_property)
         .over(&args.bootstrap.command_config);
+    if args.partition.is_some() {
+        given.pass_over("group.id");
+    }
+    if args.from_beginning || args.offset.is_some() {
+        given.pass_over("auto.offset.reset");
+    }
     let isolation = given.parse_with("isolation.level", parse_reads_committed)?;
     let reset = given.parse_with("auto.offset.reset", parse_end)?;
     let client_id = given.text("client.id").unwrap_or_else(|| "corelane-consume".to_owned());
@@ -152,6 +158,7 @@ pub fn run(args: Args) -> Result<()> {
     );
 
     let mut client = args.bootstrap.connect_as(&client_id)?;
+    client.reads_committed = args.isolation_level.or(isolation).unwrap_or(false);
     let timeout = args.timeout_ms.map(Duration::from_millis);
     let mut vigil =
         Vigil { timeout, last_record: Instant::now(), trouble_since: None, warned: false };
@@ -172,15 +179,16 @@ pub fn run(args: Args) -> Result<()> {
         None => reset.unwrap_or(Position::End(LogEnd::Latest)),
     };
     let mut consumer = Consumer::new(client, subscription.clone(), topics, start);
-    consumer.reads_committed = args.isolation_level.or(isolation).unwrap_or(false);
     if let Some(place) = only {
         consumer.assign([(place, start)].into());
     }
     let limit = args.max_messages.unwrap_or(u64::MAX);
     let Some(group) = group else { return print_records(consumer, None, &printer, limit, vigil) };
     let client = args.bootstrap.connect_as(&client_id)?;
-    let mut member =
-        GroupMember::new(Membership::new(client, group, subscription, session_timeout_ms), start);
+    let mut member = GroupMember::new(
+        Membership::new(client, group, subscription, session_timeout_ms),
+        consumer.positions().clone(),
+    );
     interrupt::listen()?;
     let outcome = print_records(consumer, Some(&mut member), &printer, limit, vigil);
     outcome.and(member.finish())

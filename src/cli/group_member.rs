@@ -1,12 +1,14 @@
 //! `corelane consume --group`: reads the partitions that the group assigns, and commits what has
 //! been printed.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use kafka_protocol::ResponseError;
 
 use super::{interrupt, tool};
-use crate::client::consumer::{Consumer, Position};
+use crate::client::admin::LogEnd;
+use crate::client::consumer::{Consumer, Place, Position};
 use crate::client::groups::Offsets;
 use crate::client::membership::{Membership, calls_for_joining};
 use crate::client::{Backoff, Result};
@@ -18,8 +20,8 @@ const COMMIT_PATIENCE: Duration = Duration::from_secs(15);
 
 pub struct GroupMember {
     membership: Membership,
-    /// For partitions in which the group has no offset.
-    start: Position,
+    /// For partitions in which the group has no offset. One that came later is read whole.
+    starts: BTreeMap<Place, Position>,
     has_joined: bool,
     report_at: Instant,
     printed: Offsets,
@@ -27,9 +29,16 @@ pub struct GroupMember {
 }
 
 impl GroupMember {
-    pub fn new(membership: Membership, start: Position) -> Self {
+    pub fn new(membership: Membership, starts: BTreeMap<Place, Position>) -> Self {
         let (printed, committed) = Default::default();
-        Self { membership, start, has_joined: false, report_at: Instant::now(), printed, committed }
+        Self {
+            membership,
+            starts,
+            has_joined: false,
+            report_at: Instant::now(),
+            printed,
+            committed,
+        }
     }
 
     /// Call before each poll. Returns whether it went through a rebalance.
@@ -54,8 +63,11 @@ impl GroupMember {
                 result => break result?,
             }
         };
-        let position = |offset: Option<i64>| offset.map_or(self.start, Position::At);
-        consumer.assign(assigned.into_iter().map(|(place, at)| (place, position(at))).collect());
+        let positions = assigned.into_iter().map(|(place, committed)| {
+            let position = committed.map(Position::At).or(self.starts.get(&place).copied());
+            (place, position.unwrap_or(Position::End(LogEnd::Earliest)))
+        });
+        consumer.assign(positions.collect());
         self.has_joined = true;
         Ok(true)
     }

@@ -25,7 +25,7 @@ use clap::{Parser, Subcommand};
 
 /// A Kafka-compatible replicated log broker
 #[derive(Parser)]
-#[command(name = "corelane", version)]
+#[command(name = "corelane", version, propagate_version = true)]
 pub struct Cli {
     #[command(subcommand)]
     command: Command,

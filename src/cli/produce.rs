@@ -82,6 +82,10 @@ impl Args {
     fn settings(&self) -> Result<(Settings, String)> {
         let mut given = Properties::new("--producer-property", &self.producer_property)
             .over(&self.bootstrap.command_config);
+        ensure!(
+            self.bootstrap.setting("transactional.id").is_none(),
+            "--command-config has a transactional.id, but transactions are not supported; remove it"
+        );
         let default = Settings::default();
         let acks = self.request_required_acks.or(given.parse_with("acks", parse_acks)?);
         let codec = self.compression_codec.or(given.parse_with("compression.type", parse_codec)?);

@@ -42,8 +42,8 @@ impl Bootstrap {
         Ok(Client::connect(servers.unwrap_or(DEFAULT_SERVER), client_id)?)
     }
 
-    fn setting(&self, key: &str) -> Option<&str> {
-        self.command_config.as_ref()?.0.get(key).map(String::as_str)
+    pub fn setting(&self, key: &str) -> Option<&str> {
+        self.command_config.as_ref()?.0.get(key).map(|value| value.trim())
     }
 }
 
@@ -101,6 +101,11 @@ impl Properties {
 
     pub fn over(self, file: &Option<PropertiesFile>) -> Self {
         Self { shared: file.clone().map(|file| file.0).unwrap_or_default(), ..self }
+    }
+
+    /// Ignores the file's value, which a flag has made void.
+    pub fn pass_over(&mut self, key: &str) {
+        self.shared.remove(key);
     }
 
     pub fn text(&mut self, key: &'static str) -> Option<String> {

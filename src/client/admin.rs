@@ -197,8 +197,10 @@ impl Client {
         let wanted = ListOffsetsTopic::default()
             .with_name(topic_name(&topic.name))
             .with_partitions(wanted.collect());
-        let request =
-            ListOffsetsRequest::default().with_replica_id(BrokerId(-1)).with_topics(vec![wanted]);
+        let request = ListOffsetsRequest::default()
+            .with_replica_id(BrokerId(-1))
+            .with_isolation_level(self.reads_committed.into())
+            .with_topics(vec![wanted]);
         let reply = self.with_broker(leader, |broker| broker.call(&request, LOOKUP_TIMEOUT))?;
         (reply.topics.iter().flat_map(|topic| &topic.partitions))
             .map(|found| {

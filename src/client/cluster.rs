@@ -94,6 +94,8 @@ pub struct Client {
     connections: BTreeMap<i32, Connection>,
     /// How long to keep asking a group's coordinator.
     pub group_patience: Duration,
+    /// Logs end before their open transactions, and aborted ones are left out.
+    pub reads_committed: bool,
 }
 
 impl Client {
@@ -106,6 +108,7 @@ impl Client {
             contact: None,
             next_contact: 0,
             connections: BTreeMap::new(),
+            reads_committed: false,
             group_patience: super::admin::PATIENCE,
         };
         Backoff::new(FIRST_CONTACT_PATIENCE).retry(|| client.refresh_brokers())?;

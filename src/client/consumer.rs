@@ -60,8 +60,6 @@ pub struct Consumer {
     links: BTreeMap<i32, Link>,
     /// Rotates the order within a fetch, so that no partition always comes last to its budget.
     turn: usize,
-    /// Leaves out open and aborted transactions.
-    pub reads_committed: bool,
 }
 
 impl Consumer {
@@ -81,7 +79,6 @@ impl Consumer {
             is_assigned: false,
             links: BTreeMap::new(),
             turn: 0,
-            reads_committed: false,
         }
     }
 
@@ -89,6 +86,11 @@ impl Consumer {
     pub fn assign(&mut self, positions: BTreeMap<Place, Position>) {
         (self.positions, self.is_assigned, self.refresh_at) = (positions, true, Instant::now());
         self.links.clear();
+    }
+
+    /// Where it stands in each partition.
+    pub fn positions(&self) -> &BTreeMap<Place, Position> {
+        &self.positions
     }
 
     /// The offset of the next record to deliver, in the partitions where that is known.
@@ -169,9 +171,17 @@ impl Consumer {
                 self.positions.entry(place).or_insert(beginning);
             }
         }
-        self.topics = topics.into_iter().map(|topic| (topic.name.clone(), topic)).collect();
+        let topics = topics.into_iter().map(|topic| (topic.name.clone(), topic)).collect();
+        let before = std::mem::replace(&mut self.topics, topics);
+        for ((name, _), at) in &mut self.positions {
+            // Deleted: there is nothing to commit, and a topic that takes its name is all new.
+            if before.contains_key(name) && !self.topics.contains_key(name) {
+                *at = beginning;
+            }
+        }
         self.positions.retain(|(name, _), _| self.is_assigned || self.topics.contains_key(name));
-        self.refresh_at = Instant::now() + METADATA_MAX_AGE;
+        let misses_one = self.positions.keys().any(|(name, _)| !self.topics.contains_key(name));
+        self.refresh_at = Instant::now() + if misses_one { FETCH_WAIT } else { METADATA_MAX_AGE };
         Ok(())
     }
 
@@ -227,7 +237,7 @@ impl Consumer {
             .with_max_wait_ms(FETCH_WAIT.as_millis() as i32)
             .with_min_bytes(1)
             .with_max_bytes(FETCH_BYTES)
-            .with_isolation_level(self.reads_committed.into())
+            .with_isolation_level(self.client.reads_committed.into())
             .with_topics(topics.collect())
     }
 

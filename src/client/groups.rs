@@ -1,6 +1,7 @@
 //! Asks about consumer groups, and changes their offsets.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use kafka_protocol::messages::describe_groups_response::DescribedGroup;
 use kafka_protocol::messages::list_groups_response::ListedGroup;
@@ -91,6 +92,10 @@ impl Client {
         Ok(reply.node_id.0)
     }
 
+    fn group_timeout(&self) -> Duration {
+        LOOKUP_TIMEOUT.min(self.group_patience)
+    }
+
     /// Follows the coordinator until `read` accepts a reply, or finds a lasting error in it.
     fn ask_coordinator<R: Request, T>(
         &mut self,
@@ -98,7 +103,7 @@ impl Client {
         request: &R,
         read: impl Fn(R::Response) -> Result<T>,
     ) -> Result<T> {
-        let timeout = LOOKUP_TIMEOUT.min(self.group_patience);
+        let timeout = self.group_timeout();
         Backoff::new(self.group_patience).retry(|| {
             let broker = self.coordinator(group);
             let reply = broker.and_then(|id| self.with_broker(id, |b| b.call(request, timeout)));
@@ -112,8 +117,8 @@ impl Client {
             self.refresh_brokers()?;
             let mut groups = BTreeMap::new();
             for id in self.broker_ids() {
-                let request = ListGroupsRequest::default();
-                let reply = self.with_broker(id, |broker| broker.call(&request, LOOKUP_TIMEOUT))?;
+                let (request, timeout) = (ListGroupsRequest::default(), self.group_timeout());
+                let reply = self.with_broker(id, |broker| broker.call(&request, timeout))?;
                 Error::check(reply.error_code, None, || format!("the groups of broker {id}"))?;
                 groups
                     .extend(reply.groups.into_iter().map(|group| (group.group_id.clone(), group)));

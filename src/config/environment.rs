@@ -37,8 +37,9 @@ impl Properties {
             if is_read && value.to_str().is_none() {
                 refuse!("{place}: the value is not UTF-8; set the variable again in that encoding");
             }
-            let value = value.to_string_lossy().trim().into();
-            self.entries.insert(key, Entry { value, place, is_variable: true });
+            let value = value.to_string_lossy().trim().to_owned();
+            self.entries
+                .insert(key, Entry { untrimmed: value.clone(), value, place, is_variable: true });
         }
         self.warn_of_outranked_variables();
         Ok(())

@@ -23,6 +23,8 @@ pub struct Properties {
 #[derive(Clone)]
 pub(super) struct Entry {
     pub value: String,
+    /// With the white space that escapes such as `\t` put at its ends.
+    pub untrimmed: String,
     /// Where it was written, for messages.
     pub place: String,
     /// If so, `place` is the name of the environment variable.
@@ -79,7 +81,7 @@ impl Properties {
     }
 
     pub fn into_pairs(self) -> impl Iterator<Item = (String, String)> {
-        self.entries.into_iter().map(|(key, entry)| (key, entry.value))
+        self.entries.into_iter().map(|(key, entry)| (key, entry.untrimmed))
     }
 
     /// Applies one `--override key=value`.
@@ -96,7 +98,12 @@ impl Properties {
     }
 
     fn insert(&mut self, key: &str, value: &str, place: String) {
-        let entry = Entry { value: value.trim().into(), place, is_variable: false };
+        let entry = Entry {
+            value: value.trim().into(),
+            untrimmed: value.into(),
+            place,
+            is_variable: false,
+        };
         self.entries.insert(key.trim().into(), entry);
     }
 }

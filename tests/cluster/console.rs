@@ -105,6 +105,27 @@ fn consume_reads_every_topic_that_matches_alone_or_in_a_group() {
 }
 
 #[test]
+fn a_member_reads_a_topic_that_is_made_again_from_its_beginning() {
+    let cluster = Layout::combined(1).start();
+    for topic in ["a1", "a2"] {
+        cluster.create_topic(topic, 1, 1, &[]);
+    }
+    let mut consume = cluster.spawn_tool("consume --include a. --group g --from-beginning", "");
+    cluster.run_with_input("produce --topic a2", "old\n");
+    wait_until("it reads", || consume.stdout() == "old\n");
+    cluster.run("topics --delete --topic a2");
+    // By the second of these, a fetch has failed and it has looked at the topics again.
+    for line in ["one\n", "two\n"] {
+        cluster.run_with_input("produce --topic a1", line);
+        wait_until("it reads on", || consume.stdout().ends_with(line));
+    }
+    cluster.create_topic("a2", 1, 1, &[]);
+    cluster.run_with_input("produce --topic a2", "new\nnewer\n");
+    wait_until("it reads the new topic", || consume.stdout().ends_with("newer\n"));
+    assert_eq!((&*consume.stdout(), consume.exit_status()), ("old\none\ntwo\nnew\nnewer\n", None));
+}
+
+#[test]
 fn settings_come_from_files_and_flags_win_over_them() {
     let cluster = Layout::combined(1).start();
     cluster.create_topic("orders", 1, 1, &[]);
@@ -113,18 +134,20 @@ fn settings_come_from_files_and_flags_win_over_them() {
         cluster.scratch.join(name).display().to_string()
     };
     let shared = "\u{feff}group.id=g\r\nauto.offset.reset=earliest\r\nlinger.ms=5\r\nacks=none\r\n";
-    let (shared, keyed) = (file("shared", shared), file("keyed", "parse.key=true"));
+    let (shared, keyed) =
+        (file("shared", shared), file("keyed", "parse.key=true\nkey.separator=\\t"));
     let produce = format!("produce --topic orders --producer.config {shared}");
     assert!(cluster.refusal(&produce).contains("--command-config acks cannot be"));
     let produce = format!("{produce} --command-property acks=1 --reader-config {keyed}");
     cluster.run_with_input(&produce, "k\tv\n");
 
-    let format = file("format", "print.key=true\nkey.separator=-");
+    let format = file("format", "print.key=true\nkey.separator=-\nline.separator=\\n");
     let consume = format!(
         "consume --topic orders --max-messages 1 --command-config {shared} \
          --formatter-config {format} --property key.separator=:"
     );
     assert_eq!(cluster.run(&consume).stdout, "k:v\n");
+    assert_eq!(cluster.run(&format!("{consume} --partition 0")).stdout, "k:v\n");
     assert_eq!(cluster.run(&format!("groups --list --command-config {shared}")).stdout, "g\n");
 }
 

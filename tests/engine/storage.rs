@@ -111,6 +111,19 @@ fn journal_files_are_recycled_and_a_quiet_shard_gives_them_back() {
 }
 
 #[test]
+fn a_short_flush_interval_syncs_before_a_record_counts_as_stored() {
+    let mut log = Fixture::new();
+    log.configure(|settings| {
+        (settings.flush_messages, settings.flush_interval) = (100, Some(std::time::Duration::ZERO));
+    });
+    log.append(1, 10);
+    let end = log.end();
+    log.machine.lose_power();
+    log.machine.start(1).unwrap();
+    assert_eq!((log.end(), log.machine.suspects.len()), (end, 0));
+}
+
+#[test]
 fn a_relaxed_log_is_suspect_after_a_reboot_until_that_is_reported() {
     let mut log = Fixture::new();
     let suspects_after = |log: &mut Fixture, end: fn(&mut Machine)| {
