@@ -23,7 +23,10 @@ pub struct NodeConfig {
     pub http_listener: Option<super::HttpListener>,
     /// Never empty.
     pub voters: Vec<Voter>,
+    /// The one of `log.dirs` that holds the metadata and the checkpoints: the first, until the
+    /// node has opened them and seen which it is.
     pub log_dir: PathBuf,
+    pub other_log_dirs: Vec<PathBuf>,
     pub log_dir_reserved_bytes: u64,
     pub rack: Option<String>,
     /// Never empty.
@@ -70,6 +73,10 @@ pub(super) struct Roles {
 }
 
 impl NodeConfig {
+    pub fn log_dirs(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.log_dir].into_iter().chain(&self.other_log_dirs)
+    }
+
     pub fn from_pairs(pairs: &[(&str, &str)]) -> Result<Self> {
         let mut properties = Properties::default();
         for (key, value) in pairs {
@@ -88,6 +95,7 @@ impl NodeConfig {
         check_fetch_wait(&settings)?;
         let topic_defaults = TopicDefaults::of(&settings);
         check_together(&topic_defaults.resolve(&Default::default()))?;
+        let (log_dir, other_log_dirs) = log_dirs(&settings)?;
         Ok(Self {
             node_id,
             is_broker: roles.broker,
@@ -96,7 +104,8 @@ impl NodeConfig {
             http_listener: super::HttpListener::of(&settings, node_id)?,
             listeners,
             voters,
-            log_dir: log_dir(&settings, &mut warnings)?,
+            log_dir,
+            other_log_dirs,
             log_dir_reserved_bytes: settings.get("log.dir.reserved.bytes"),
             rack: settings.optional("broker.rack"),
             shard_cores: shard_cores(&settings)?,
@@ -203,14 +212,21 @@ fn check_fetch_wait(settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-fn log_dir(settings: &Settings, warnings: &mut Vec<String>) -> Result<PathBuf> {
-    let list: String = settings.get("log.dirs");
-    let mut dirs = items(&list);
-    let Some(first) = dirs.next() else { refuse!("log.dirs names no directory") };
-    if dirs.next().is_some() {
-        warnings.push(format!("log.dirs lists several directories; only {first:?} is used"));
+fn log_dirs(settings: &Settings) -> Result<(PathBuf, Vec<PathBuf>)> {
+    let dirs: Vec<PathBuf> = settings.list("log.dirs").into_iter().map(PathBuf::from).collect();
+    let whole = |dir: &PathBuf| std::path::absolute(dir).unwrap_or_else(|_| dir.clone());
+    for (at, dir) in dirs.iter().enumerate() {
+        let overlaps = |other: &&PathBuf| {
+            whole(dir).starts_with(whole(other)) || whole(other).starts_with(whole(dir))
+        };
+        if let Some(other) = dirs[..at].iter().find(overlaps) {
+            refuse!(
+                "log.dirs has {other:?} and {dir:?}, which overlap; name one directory on each disk"
+            );
+        }
     }
-    Ok(first.into())
+    let Some((first, others)) = dirs.split_first() else { refuse!("log.dirs names no directory") };
+    Ok((first.clone(), others.into()))
 }
 
 fn shard_cores(settings: &Settings) -> Result<Vec<usize>> {

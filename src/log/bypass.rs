@@ -13,6 +13,7 @@ use zerocopy::IntoBytes;
 
 use super::disk::is_out_of_descriptors;
 use super::entry::{Entry, Ticket};
+use super::layout::root_above;
 use super::storage::Storage;
 use super::store::{LogKey, Store};
 use crate::ids::Offset;
@@ -118,7 +119,7 @@ impl Storage {
         if self.store()[key].flushing.bypass.named == Some(segment) {
             return Ok(true);
         }
-        for path in [directory, &self.layout.root] {
+        for path in [directory, root_above(directory)] {
             match self.disk.sync_dir(path).await {
                 Err(error) if is_out_of_descriptors(&error) => return Ok(false),
                 synced => synced.map_err(io::Error::other)?,

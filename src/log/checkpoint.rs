@@ -144,7 +144,9 @@ impl Storage {
         keys().for_each_concurrent(width, |key| self.flush_below(key, ticket)).await;
         keys().map(Ok).try_for_each_concurrent(width, |key| self.sync_log(key)).await?;
         if self.root_changed.take() {
-            self.patiently(|disk| disk.sync_dir(&self.layout.root)).await?;
+            for root in &self.layout.roots {
+                self.patiently(|disk| disk.sync_dir(root)).await?;
+            }
         }
 
         // A log deleted since the snapshot dropped its tail unflushed. Only the entry that deletes
@@ -192,7 +194,7 @@ impl Storage {
         let (directory, segments, mut open, directory_changed) = {
             let mut store = self.store();
             let Some(log) = store.get_mut(key) else { return Ok(()) };
-            let directory = self.layout.partition(log.identity());
+            let directory = self.layout.directory(log);
             let flushing = &mut log.flushing;
             let changed = std::mem::take(&mut flushing.directory_changed);
             (directory, std::mem::take(&mut flushing.unsynced), flushing.open.take(), changed)

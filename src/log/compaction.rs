@@ -14,7 +14,7 @@ use super::disk::Mode;
 use super::draft::Draft;
 use super::entry::{Entry, Replacement};
 use super::key_map::KeyMap;
-use super::layout::draft_path;
+use super::layout::{draft_path, root_above};
 use super::partition::{FileWork, Log, LogSettings};
 use super::read::{ReadError, View};
 use super::segment::{Segment, SegmentId};
@@ -301,7 +301,7 @@ impl<P: AsyncFn()> Pass<'_, P> {
             Segment { delete_horizon_ms, opened_ms: i64::MAX, ..draft.finish().await? };
         storage.disk.sync_dir(&self.view.directory).await?;
         // No checkpoint may have synced the directory's own name yet.
-        storage.disk.sync_dir(&storage.layout.root).await?;
+        storage.disk.sync_dir(root_above(&self.view.directory)).await?;
         self.check_settings()?;
         for source in group {
             self.view.segment(source.id, |old| {

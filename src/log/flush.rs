@@ -19,7 +19,7 @@ use super::disk::{
     File, Mode, block_start, is_out_of_descriptors, is_out_of_space, rename_if_there, write_padded,
 };
 use super::entry::Ticket;
-use super::layout::{draft_path, index_path, retired_path, segment_path};
+use super::layout::{draft_path, index_path, retired_path, root_above, segment_path};
 use super::partition::{FileWork, Log};
 use super::signal::Signal;
 use super::storage::Storage;
@@ -382,7 +382,7 @@ impl Storage {
     }
 
     async fn run_job(&self, job: &Job) -> io::Result<Outcome> {
-        let directory = self.layout.partition(self.store()[job.key].identity());
+        let directory = self.layout.directory(&self.store()[job.key]);
         match &job.step {
             Step::Write { last_block, runs, must_sync } => {
                 let opened = self.open_segment(job.key, &directory, runs[0].segment).await;
@@ -410,6 +410,11 @@ impl Storage {
             Step::Files(FileWork::RemoveLog) => {
                 self.disk.remove(&directory).await?;
                 self.root_changed.set(true);
+                // The name's next log may go to another root, and a power cut must not leave both.
+                if self.layout.roots.len() > 1 {
+                    let synced = self.patiently(|disk| disk.sync_dir(root_above(&directory))).await;
+                    synced.map_err(io::Error::other)?;
+                }
             }
             &Step::Files(FileWork::RemoveSegment(base)) => {
                 self.disk.remove(&segment_path(&directory, base)).await?;

@@ -101,12 +101,20 @@ impl Storage {
         }
     }
 
+    /// The next whose disk has room for a file, or else the one whose disk has the most.
+    fn new_slot(&self) -> u32 {
+        let (mut files, store) = (self.files.borrow_mut(), self.store());
+        let room = |slot| store.space.room_in(self.layout.journal_root(self.shard, slot));
+        let slots = (files.unused_slot..).take(self.layout.roots.len());
+        let slot = slots.min_by_key(|&slot| files.file_bytes.saturating_sub(room(slot)));
+        let slot = slot.expect("there are roots");
+        files.unused_slot = slot + 1;
+        slot
+    }
+
     async fn prepare_journal_file(&self) -> io::Result<OpenFile> {
         let recycled = self.files.borrow_mut().spare.pop();
-        let slot = recycled.unwrap_or_else(|| {
-            let unused = &mut self.files.borrow_mut().unused_slot;
-            std::mem::replace(unused, *unused + 1)
-        });
+        let slot = recycled.unwrap_or_else(|| self.new_slot());
         let path = self.layout.journal(self.shard, slot);
         let plain = self.with_room(|disk| disk.open(&path, Mode::Write)).await?;
         let through = self.patiently(|disk| disk.open(&path, Mode::WriteThrough)).await?;
@@ -122,7 +130,8 @@ impl Storage {
                 }
             }
             plain.clone().sync().await?;
-            self.patiently(|disk| disk.sync_dir(&self.layout.journals())).await?;
+            let directory = self.layout.journals(self.layout.journal_root(self.shard, slot));
+            self.patiently(|disk| disk.sync_dir(&directory)).await?;
         }
         Ok(OpenFile { slot, plain, through, position: 0 })
     }

@@ -1,27 +1,45 @@
-//! The names of the files in a data directory.
+//! The names of the files in a node's data directories.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use super::partition::Log;
+use super::placement::Placement;
 use super::segment::SegmentId;
 use super::state::Identity;
 use crate::ids::Offset;
 
 #[derive(Clone, Debug)]
 pub(super) struct Layout {
-    pub root: PathBuf,
+    /// The data directories. The first also holds the checkpoints.
+    pub roots: Vec<PathBuf>,
+    pub placement: Arc<Placement>,
 }
 
 impl Layout {
-    pub fn journals(&self) -> PathBuf {
-        self.root.join("journal")
+    pub fn new(roots: &[PathBuf]) -> Self {
+        Self { roots: roots.into(), placement: Arc::new(Placement::new(roots.len())) }
+    }
+
+    pub fn journals(&self, root: usize) -> PathBuf {
+        self.roots[root].join("journal")
+    }
+
+    pub fn all_journals(&self) -> impl Iterator<Item = PathBuf> {
+        (0..self.roots.len()).map(|root| self.journals(root))
+    }
+
+    /// A shard's files take the roots in turn, so that even one shard uses every disk.
+    pub fn journal_root(&self, shard: usize, slot: u32) -> usize {
+        (shard + slot as usize) % self.roots.len()
     }
 
     pub fn journal(&self, shard: usize, slot: u32) -> PathBuf {
-        self.journals().join(format!("{shard}-{slot}.journal"))
+        self.journals(self.journal_root(shard, slot)).join(format!("{shard}-{slot}.journal"))
     }
 
     pub fn checkpoints(&self) -> PathBuf {
-        self.root.join("checkpoint")
+        self.roots[0].join("checkpoint")
     }
 
     pub fn base_checkpoint(&self) -> PathBuf {
@@ -32,9 +50,18 @@ impl Layout {
         self.checkpoints().join(format!("shard-{shard}"))
     }
 
+    /// For recovery, which has no [`Log`] to ask yet.
     pub fn partition(&self, identity: &Identity) -> PathBuf {
-        self.root.join(identity.to_string())
+        self.roots[self.placement.root_of(identity)].join(identity.to_string())
     }
+
+    pub fn directory(&self, log: &Log) -> PathBuf {
+        self.roots[log.root()].join(log.identity().to_string())
+    }
+}
+
+pub(super) fn root_above(partition: &Path) -> &Path {
+    partition.parent().expect("a partition is in a data directory")
 }
 
 pub(super) fn segment_path(partition: &Path, base: Offset) -> PathBuf {

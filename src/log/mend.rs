@@ -16,7 +16,7 @@ use super::disk::Mode;
 use super::draft::Draft;
 use super::entry::{Entry, Replacement};
 use super::holes::Hole;
-use super::layout::draft_path;
+use super::layout::{draft_path, root_above};
 use super::partition::{FileWork, Log};
 use super::read::{ReadError, View};
 use super::segment::{Segment, SegmentId};
@@ -309,7 +309,7 @@ impl Repair<'_> {
         }
         let new = draft.finish().await?;
         disk.sync_dir(&view.directory).await?;
-        disk.sync_dir(&view.storage.layout.root).await?;
+        disk.sync_dir(root_above(&view.directory)).await?;
         let segment = view.segment(self.id, |old| Segment {
             opened_ms: old.opened_ms,
             written_ms: old.written_ms,

@@ -24,6 +24,7 @@ mod key_map;
 mod layout;
 mod mend;
 mod partition;
+mod placement;
 mod producers;
 mod read;
 mod recovery;

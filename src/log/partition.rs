@@ -89,6 +89,7 @@ pub(super) struct Flushing {
 
 pub struct Log {
     pub(super) state: LogState,
+    root: usize,
     pub(super) tail: Tail,
     pub(super) settings: LogSettings,
     pub(super) stored_start: Offset,
@@ -108,8 +109,9 @@ pub struct Log {
 }
 
 impl Log {
-    pub(super) fn new(state: LogState, last_block: Vec<u8>) -> Self {
+    pub(super) fn new(state: LogState, last_block: Vec<u8>, root: usize) -> Self {
         Self {
+            root,
             tail: Tail::with_last_block(last_block),
             settings: LogSettings::default(),
             stored_start: state.start,
@@ -125,6 +127,11 @@ impl Log {
             flushing: Flushing::default(),
             state,
         }
+    }
+
+    /// Which of the directories that recovery was given holds it.
+    pub fn root(&self) -> usize {
+        self.root
     }
 
     pub fn identity(&self) -> &Identity {

@@ -42,6 +42,7 @@ pub(super) struct View<'a> {
     pub storage: &'a Storage,
     pub key: LogKey,
     generation: u32,
+    root: usize,
     pub directory: PathBuf,
 }
 
@@ -136,7 +137,7 @@ impl View<'_> {
 
     /// Fails when a draft would take the room that is kept for deletions.
     pub fn check_room(&self) -> Result<(), ReadError> {
-        let has_room = self.storage.store().has_room_for_upkeep();
+        let has_room = self.storage.store().has_room_for_upkeep(self.root);
         has_room.then_some(()).ok_or_else(|| io::Error::from(io::ErrorKind::StorageFull).into())
     }
 
@@ -224,8 +225,8 @@ impl Storage {
     pub(super) fn view(&self, key: LogKey) -> Result<View<'_>, ReadError> {
         let store = self.store();
         let log = store.get(key).filter(|log| !log.is_deleted).ok_or(ReadError::Changed)?;
-        let directory = self.layout.partition(log.identity());
-        Ok(View { storage: self, key, generation: log.generation, directory })
+        let directory = self.layout.directory(log);
+        Ok(View { storage: self, key, generation: log.generation, root: log.root(), directory })
     }
 
     /// Reads from the batch that holds `from`, or else the next one, wherever it is.

@@ -1,4 +1,4 @@
-//! Brings a data directory to a clean state before any shard starts, so that the number of
+//! Brings the data directories to a clean state before any shard starts, so that the number of
 //! shards may differ from the last run's.
 //!
 //! It ends by writing the *base* checkpoint, which holds every log and names a new run. That one
@@ -49,6 +49,10 @@ pub enum RecoveryError {
     JournalDamaged { path: PathBuf, ticket: Ticket },
     #[error("{}: no checkpoint knows this partition directory. Move it out of the data directory", .0.display())]
     UnknownDirectory(PathBuf),
+    #[error(
+        "{0:?} and {1:?} hold the same partition. Keep the whole one, and move the other out of log.dirs"
+    )]
+    TwoDirectories(PathBuf, PathBuf),
     #[error("{0}{hint}", hint = if is_out_of_space(.0) { NO_ROOM } else { "" })]
     Io(io::Error),
 }
@@ -91,20 +95,28 @@ struct BaseHeader {
     has_lost_track: bool,
 }
 
-/// Recovers the logs under `root` for `shard_count` shards. `run` must be a fresh random number.
+/// Recovers the logs under `roots`, of which the first holds the checkpoints, for `shard_count`
+/// shards. `run` must be a fresh random number.
 pub async fn recover(
     disk: &dyn Disk,
-    root: &Path,
+    roots: &[PathBuf],
     shard_count: usize,
     run: u64,
     boot_id: &str,
     now_ms: i64,
 ) -> Result<Vec<Recovered>, RecoveryError> {
-    let layout = Layout { root: root.to_owned() };
-    ensure_dir(disk, &layout.journals()).await?;
+    let layout = Layout::new(roots);
+    for directory in layout.all_journals() {
+        ensure_dir(disk, &directory).await?;
+    }
     ensure_dir(disk, &layout.checkpoints()).await?;
     let mut recovery = Recovery::new(disk, layout, run);
     let mut journals = recovery.journals().await?;
+    if roots.len() > 1 {
+        // A directory that a killed process removed must stay away, now that its name may move.
+        recovery.sync_roots().await?;
+        recovery.find_partitions().await?;
+    }
 
     let mut logs = Vec::new();
     if let Some((base, base_logs)) = recovery.read_base(&journals).await? {
@@ -139,13 +151,16 @@ pub async fn recover(
         shards[log.0.identity.lane().shard(shard_count)].logs.push(log);
     }
     for JournalFile { shard, slot, path, .. } in journals {
-        match shards.get_mut(shard) {
+        // With other roots, or in another order, its slot stands for another path.
+        match shards.get_mut(shard).filter(|_| path == layout.journal(shard, slot)) {
             Some(shard) => shard.journal_slots.push(slot),
             None => disk.remove(&path).await?,
         }
     }
     // The last run may have ended between making a journal file and syncing its name.
-    disk.sync_dir(&layout.journals()).await?;
+    for directory in layout.all_journals() {
+        disk.sync_dir(&directory).await?;
+    }
     Ok(shards)
 }
 
@@ -185,12 +200,48 @@ impl<'a> Recovery<'a> {
     }
 
     async fn journals(&self) -> io::Result<Vec<JournalFile>> {
-        let files = self.disk.list(&self.layout.journals()).await?.into_iter();
-        let parse = |(name, len): (String, u64)| {
-            let (shard, slot) = parse_journal_name(&name)?;
-            Some(JournalFile { shard, slot, path: self.layout.journals().join(name), len })
-        };
-        Ok(files.filter_map(parse).collect())
+        let mut journals = Vec::new();
+        for directory in self.layout.all_journals() {
+            let parse = |(name, len): (String, u64)| {
+                let (shard, slot) = parse_journal_name(&name)?;
+                Some(JournalFile { shard, slot, path: directory.join(name), len })
+            };
+            journals.extend(self.disk.list(&directory).await?.into_iter().filter_map(parse));
+        }
+        Ok(journals)
+    }
+
+    /// The root, name and path of everything that is named like a partition's directory.
+    async fn partition_directories(&self) -> io::Result<Vec<(usize, String, PathBuf)>> {
+        let mut found = Vec::new();
+        for (index, root) in self.layout.roots.iter().enumerate() {
+            let names = self.disk.list(root).await?.into_iter().map(|(name, _)| name);
+            let names = names.filter(|name| is_partition_name(name));
+            found.extend(names.map(|name| (index, name.clone(), root.join(name))));
+        }
+        Ok(found)
+    }
+
+    /// A partition stays where it is found, so an operator may move one between runs.
+    async fn find_partitions(&self) -> Result<(), RecoveryError> {
+        for (root, name, path) in self.partition_directories().await? {
+            let first = self.layout.placement.found(&name, root);
+            // Files of others may have such names too.
+            if first != root && self.disk.list(&path).await.is_ok() {
+                return Err(RecoveryError::TwoDirectories(
+                    self.layout.roots[first].join(name),
+                    path,
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    async fn sync_roots(&self) -> io::Result<()> {
+        for root in &self.layout.roots {
+            self.disk.sync_dir(root).await?;
+        }
+        Ok(())
     }
 
     /// `None` before the first run.
@@ -337,13 +388,14 @@ impl<'a> Recovery<'a> {
         let live: BTreeSet<String> =
             logs.iter().map(|(state, _)| state.identity.to_string()).collect();
         let (tidier, mut deleted) = (self.tidier(), Vec::new());
-        for (name, _) in self.disk.list(&self.layout.root).await? {
-            let path = self.layout.root.join(&name);
+        for (_, name, path) in self.partition_directories().await? {
+            if live.contains(&name) {
+                continue;
+            }
+            self.layout.placement.vacate(&name);
             if self.owners.contains_key(&name) {
-                deleted.extend((!live.contains(&name)).then_some(path));
-            } else if is_partition_name(&name)
-                && let Ok(files) = self.disk.list(&path).await
-            {
+                deleted.push(path);
+            } else if let Ok(files) = self.disk.list(&path).await {
                 // Left where it is, it would keep a partition of its name from ever being flushed.
                 if files.is_empty() {
                     deleted.push(path);
@@ -359,7 +411,7 @@ impl<'a> Recovery<'a> {
         for directory in deleted {
             self.disk.remove(&directory).await?;
         }
-        Ok(self.disk.sync_dir(&self.layout.root).await?)
+        Ok(self.sync_roots().await?)
     }
 }
 

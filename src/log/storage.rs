@@ -10,7 +10,6 @@ use super::checkpoint::Schedule;
 use super::disk::{Disk, Io, is_out_of_descriptors};
 use super::journal_files::JournalFiles;
 use super::layout::Layout;
-use super::partition::Log;
 use super::recovery::Recovered;
 use super::signal::Signal;
 use super::space::Space;
@@ -41,12 +40,12 @@ impl Storage {
         now_ms: i64,
     ) -> Self {
         let mut store = Store::new(memory_bytes, now, now_ms);
-        store.space = Space::new(recovered.shard_count);
+        store.space = Space::new(recovered.shard_count, recovered.layout.roots.len());
+        store.placement = recovered.layout.placement.clone();
         store.has_lost_track = recovered.has_lost_track;
         for (state, last_block) in recovered.logs {
-            let mut log = Log::new(state, last_block);
-            log.flushing.owns_directory = true;
-            let key = store.insert(log);
+            let key = store.insert(state, last_block);
+            store[key].flushing.owns_directory = true;
             if store[key].is_damaged() {
                 store.note_damage(key);
             }
@@ -110,9 +109,9 @@ impl Storage {
         self.ticked.borrow_mut().raise();
     }
 
-    /// Never while the disk is full: appends are refused then, and deletions must get through.
+    /// Never while every disk is full: appends are refused then, and deletions must get through.
     pub fn journal_is_full(&self) -> bool {
-        self.files.borrow().live_bytes() > JOURNAL_BYTES_MAX && self.store().has_room()
+        self.files.borrow().live_bytes() > JOURNAL_BYTES_MAX && self.store().has_room_anywhere()
     }
 
     pub(super) async fn until(&self, holds: impl Fn(&Store) -> bool) {

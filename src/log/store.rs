@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::ops::{Index, IndexMut};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -12,6 +13,7 @@ use super::flush::FlushQueue;
 use super::journal::{Journal, Stores};
 use super::mend::Mending;
 use super::partition::{FileWork, Log, LogSettings};
+use super::placement::Placement;
 use super::signal::Signal;
 use super::space::Space;
 use super::state::{Identity, LogState};
@@ -44,6 +46,7 @@ pub struct Store {
     pub(super) journal: Journal,
     pub(super) flush: FlushQueue,
     pub(super) space: Space,
+    pub(super) placement: Arc<Placement>,
     pub(super) mending: Mending,
     pub(super) bypassed_bytes: u64,
     /// Recovery lost journal entries, and the controller has yet to hear of it.
@@ -79,7 +82,8 @@ impl Store {
             open: Vec::new(),
             journal: Journal::default(),
             flush: FlushQueue::new(memory_bytes),
-            space: Space::new(1),
+            space: Space::new(1, 1),
+            placement: Arc::new(Placement::new(1)),
             mending: Mending::default(),
             bypassed_bytes: 0,
             has_lost_track: false,
@@ -111,7 +115,9 @@ impl Store {
         self.logs.iter_mut().map(|(_, (key, log))| (*key, log)).filter(|(_, log)| !log.is_deleted)
     }
 
-    pub(super) fn insert(&mut self, log: Log) -> LogKey {
+    pub(super) fn insert(&mut self, state: LogState, last_block: Vec<u8>) -> LogKey {
+        let root = self.placement.claim(&state.identity);
+        let log = Log::new(state, last_block, root);
         let key = LogKey { slot: self.logs.vacant_key() as u32, serial: self.next_serial };
         self.next_serial = self.next_serial.wrapping_add(1);
         self.logs.insert((key, log));
@@ -119,14 +125,15 @@ impl Store {
     }
 
     pub(super) fn forget(&mut self, key: LogKey) {
-        self.logs.remove(key.slot());
+        let (_, log) = self.logs.remove(key.slot());
+        self.placement.release(log.identity());
     }
 
     pub fn create(&mut self, identity: Identity, settings: LogSettings) -> LogKey {
         self.journal.push(&Entry::Create(identity.clone()), Bytes::new(), None);
-        let mut log = Log::new(LogState::new(identity), Vec::new());
-        log.settings = settings;
-        self.insert(log)
+        let key = self.insert(LogState::new(identity), Vec::new());
+        self[key].settings = settings;
+        key
     }
 
     /// Deletes a log and, once that is synced, its files. Its key is no longer to be used.
@@ -170,9 +177,9 @@ impl Store {
             self.open.push(key);
             self.journal.work.raise();
         }
-        self.space.allowance -= batch.len() as i64;
         let now_ms = self.now_ms;
         let log = &mut self.logs[key.slot()].1;
+        self.space.spend(log.root(), batch.len());
         let copy = log.tail.push(batch);
         stamp(copy);
         let header = BatchHeader::peek(copy).expect("the batch was validated");

@@ -22,10 +22,14 @@ pub(super) struct Ballast {
 }
 
 impl Ballast {
-    pub fn new(config: &NodeConfig) -> Self {
+    /// One for each data directory.
+    pub fn all(config: &NodeConfig) -> Vec<Self> {
         let reserve = config.log_dir_reserved_bytes;
         let whole_bytes = (reserve / 4).min(BYTES_MAX);
-        Self { directory: config.log_dir.clone(), reserve, whole_bytes }
+        config
+            .log_dirs()
+            .map(|path| Self { directory: path.clone(), reserve, whole_bytes })
+            .collect()
     }
 
     pub fn make_room_to_start(&self) {

@@ -1,125 +1,165 @@
-//! The data directory: who has it open, and whose data it holds.
+//! A node's data directories, which count only as a whole.
+//!
+//! Each holds a part of every shard's journal. With one of them missing or out of date, any log could
+//! lack records without knowing it, so the node does not start.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
 
 use anyhow::{Context, Result, bail, ensure};
-use base64::Engine;
-use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use uuid::Uuid;
 
-use super::predecessor;
+use super::directory::{Directory, is_in_use};
+use super::identity::{IDENTITY_FILE, Identity};
 use crate::config::NodeConfig;
 use crate::ids::{ClusterId, DirectoryId, NodeId};
 
-const IDENTITY_FILE: &str = "corelane.identity";
-const IDENTITY_DRAFT: &str = "corelane.identity.tmp";
-const FORMAT_VERSION: &str = "1";
-/// Files at the top of a log directory that only Kafka writes.
-const KAFKA_FILES: &[&str] = &[
-    "meta.properties",
-    "bootstrap.checkpoint",
-    "recovery-point-offset-checkpoint",
-    "replication-offset-checkpoint",
-];
-/// What Corelane creates only after the identity file.
-const OWN_DIRECTORIES: &[&str] = &["journal", "checkpoint", "quorum"];
+const IF_LOST: &str = "If it is lost, move the contents of all of this node's directories aside: \
+                       the node then fetches every partition that has another replica";
 
-/// An open data directory. No other process can open it until this is dropped.
+/// The open directories, the main one first. No other process can open them until this is dropped.
 #[derive(Debug)]
-pub struct DataDir {
-    path: PathBuf,
-    /// The lock is on the directory itself, so that one that is refused gains no lock file.
-    locked: File,
-    identity: Mutex<Identity>,
-}
+pub struct DataDir(Mutex<Vec<Directory>>);
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-struct Identity {
-    node: NodeId,
-    directory: DirectoryId,
-    cluster: Option<ClusterId>,
+fn identity_of(directory: &Directory) -> &Identity {
+    directory.identity.as_ref().expect("opening gives every directory an identity")
 }
 
 impl DataDir {
-    /// Opens `config.log_dir`, which is created and given an identity on first use.
-    pub fn open(config: &NodeConfig) -> Result<Self> {
-        let path = &config.log_dir;
-        Self::claim(path, config.node_id)
-            .with_context(|| format!("cannot use the data directory {path:?} (log.dirs)"))
+    /// Opens `log.dirs`, gives new ones an identity, and makes the main one `config.log_dir`.
+    pub fn open(config: &mut NodeConfig) -> Result<Self> {
+        let paths: Vec<_> = config.log_dirs().map(PathBuf::as_path).collect();
+        let opened = Self::claim(&paths, config.node_id)?;
+        config.other_log_dirs = opened.directories().iter().map(|d| d.path.clone()).collect();
+        config.log_dir = config.other_log_dirs.remove(0);
+        Ok(opened)
     }
 
-    fn claim(path: &Path, node: NodeId) -> Result<Self> {
-        ensure!(path.is_dir() || !path.exists(), "it is not a directory");
-        create_durably(&std::path::absolute(path)?)?;
-        let locked = lock(path)?;
-        if let Some(name) = KAFKA_FILES.iter().find(|name| path.join(name).exists()) {
-            return Err(holds_kafka_data(Path::new(name)));
-        }
-        let identity = match fs::read(path.join(IDENTITY_FILE)) {
-            Ok(bytes) => Identity::decode(&bytes)?,
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                check_unused(path)?;
-                let fresh =
-                    Identity { node, directory: DirectoryId(Uuid::new_v4()), cluster: None };
-                fresh.store(path)?;
-                fresh
+    fn claim(paths: &[&Path], node: NodeId) -> Result<Self> {
+        let mut directories: Vec<Directory> = Vec::new();
+        for path in paths {
+            if let Some(twin) = directories.iter().find(|other| is_same_file(&other.path, path)) {
+                bail!(
+                    "log.dirs has {:?} and {path:?}, which are one directory; name it once",
+                    twin.path
+                );
             }
-            Err(error) => return Err(error).context(format!("cannot read {IDENTITY_FILE}")),
-        };
-        ensure!(
-            identity.node == node,
-            "it belongs to node {0}, but node.id is {node}; set node.id={0} or use another directory",
-            identity.node
-        );
-        Ok(Self { path: path.into(), locked, identity: Mutex::new(identity) })
+            directories.push(Directory::open(path, node)?);
+        }
+        let used = directories.iter().filter_map(|d| Some((&*d.path, d.identity.as_ref()?)));
+        check_whole(&used.collect::<Vec<_>>())?;
+
+        let is_main = |d: &Directory| d.identity.as_ref().is_some_and(|i| i.main == i.directory);
+        match directories.iter().position(is_main) {
+            Some(main) => directories[..=main].rotate_right(1),
+            None => directories[0].store(Identity::alone(node))?,
+        }
+        // No identity lists a new directory before that has its own, or a crash would leave it missed.
+        let Identity { main, generation, members, .. } = newest(&directories).clone();
+        for new in directories.iter_mut().filter(|directory| directory.identity.is_none()) {
+            tracing::info!("adding the data directory {:?}", new.path);
+            new.store(Identity {
+                main,
+                generation,
+                members: members.clone(),
+                ..Identity::alone(node)
+            })?;
+        }
+        Ok(Self(Mutex::new(directories)))
     }
 
-    pub fn path(&self) -> &Path {
-        &self.path
+    /// Tells every directory of the others, and leaves any earlier copy of one two generations
+    /// behind. A crash on the way leaves them at most one apart. It must come before any other write.
+    pub fn advance_generation(&self) -> Result<()> {
+        let mut directories = self.directories();
+        if directories.len() == 1 {
+            return Ok(());
+        }
+        let member = |d: &Directory| Ok((identity_of(d).directory, std::path::absolute(&d.path)?));
+        let members: BTreeMap<_, _> = directories.iter().map(member).collect::<Result<_>>()?;
+        let latest = newest(&directories).generation;
+        for generation in latest..=latest + 2 {
+            for behind in directories.iter_mut().filter(|d| identity_of(d).generation < generation)
+            {
+                let members = members.clone();
+                behind.store(Identity { generation, members, ..identity_of(behind).clone() })?;
+            }
+        }
+        Ok(())
     }
 
     pub fn directory_id(&self) -> DirectoryId {
-        self.identity().directory
+        identity_of(&self.directories()[0]).directory
     }
 
     /// `None` until the node has first joined a cluster.
     pub fn cluster_id(&self) -> Option<ClusterId> {
-        self.identity().cluster
+        identity_of(&self.directories()[0]).cluster
     }
 
-    /// Ties the directory to `cluster`, durably. Fails if it belongs to another.
+    /// Ties the directories to `cluster`, durably. Fails if they belong to another.
     pub fn adopt_cluster(&self, cluster: ClusterId) -> Result<()> {
-        let path = &self.path;
-        let mut identity = self.identity();
-        if let Some(own) = identity.cluster {
-            ensure!(
-                own == cluster,
-                "the data directory {path:?} belongs to cluster {own}, but the controllers lead \
-                 cluster {cluster}; check controller.quorum.voters, or use an empty directory"
-            );
-            return Ok(());
-        }
-        let adopted = Identity { cluster: Some(cluster), ..*identity };
-        adopted
-            .store(path)
-            .with_context(|| format!("cannot update the data directory {path:?}"))?;
-        *identity = adopted;
+        let main = &mut self.directories()[0];
+        let Some(own) = identity_of(main).cluster else {
+            return main.store(Identity { cluster: Some(cluster), ..identity_of(main).clone() });
+        };
+        ensure!(
+            own == cluster,
+            "the data directory {:?} belongs to cluster {own}, but the controllers lead cluster \
+             {cluster}; check controller.quorum.voters, or use an empty directory",
+            main.path
+        );
         Ok(())
     }
 
-    fn identity(&self) -> MutexGuard<'_, Identity> {
-        self.identity.lock().expect("nothing panics while it holds the identity")
+    fn directories(&self) -> MutexGuard<'_, Vec<Directory>> {
+        self.0.lock().expect("nothing panics while it holds the directories")
     }
 }
 
-impl Drop for DataDir {
-    /// Closing alone would leave the lock with a child that is between fork and exec.
-    fn drop(&mut self) {
-        let _ = self.locked.unlock();
+fn newest(directories: &[Directory]) -> &Identity {
+    let identities = directories.iter().filter_map(|directory| directory.identity.as_ref());
+    identities.max_by_key(|identity| identity.generation).expect("the main directory has one")
+}
+
+fn is_same_file(a: &Path, b: &Path) -> bool {
+    let inode = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    inode(a).is_some() && inode(a) == inode(b)
+}
+
+/// Whether these are all of one node's directories, each once, as it last left them.
+fn check_whole(used: &[(&Path, &Identity)]) -> Result<()> {
+    let Some(&(newest_path, newest)) = used.iter().max_by_key(|(_, identity)| identity.generation)
+    else {
+        return Ok(());
+    };
+    for (at, &(path, identity)) in used.iter().enumerate() {
+        ensure!(
+            identity.main == newest.main,
+            "the data directories {path:?} and {newest_path:?} were not used together; check what \
+             is mounted there. A directory that is to be added must be empty"
+        );
+        if let Some((twin, _)) = used[..at].iter().find(|(_, i)| i.directory == identity.directory)
+        {
+            bail!(
+                "the data directories {twin:?} and {path:?} are copies of one; keep only one in log.dirs"
+            );
+        }
+        ensure!(
+            identity.generation + 1 >= newest.generation,
+            "the data directory {path:?} is an older copy than {newest_path:?}; put back the one \
+             that this node last used. {IF_LOST}"
+        );
     }
+    let is_present = |id: &DirectoryId| used.iter().any(|(_, identity)| identity.directory == *id);
+    let mut members = used.iter().flat_map(|(_, identity)| &identity.members);
+    let missing = match members.find(|(id, _)| !is_present(id)) {
+        Some((_, path)) => format!("the data directory that was at {path:?}"),
+        None if is_present(&newest.main) => return Ok(()),
+        None => format!("the data directory that {newest_path:?} was added to"),
+    };
+    bail!("{missing} is empty or not in log.dirs; mount its disk, and list it. {IF_LOST}")
 }
 
 /// The data directory that `path` is, or that holds it as a partition's or the journal's file.
@@ -127,120 +167,42 @@ pub fn enclosing(path: &Path) -> Option<&Path> {
     path.ancestors().take(3).find(|directory| directory.join(IDENTITY_FILE).exists())
 }
 
-/// Whether a node has the directory open.
-pub fn is_in_use(path: &Path) -> bool {
-    let is_locked =
-        |file: File| matches!(file.try_lock_shared(), Err(fs::TryLockError::WouldBlock));
-    File::open(path).is_ok_and(is_locked)
-}
-
-/// Creates an absolute `path` and its parents so that they survive a power cut.
-fn create_durably(path: &Path) -> io::Result<()> {
-    let Some(parent) = path.parent().filter(|_| !path.is_dir()) else { return Ok(()) };
-    create_durably(parent)?;
-    fs::create_dir_all(path)?;
-    File::open(parent)?.sync_all()
-}
-
-fn lock(path: &Path) -> Result<File> {
-    let directory = File::open(path)?;
-    match predecessor::outwait(ErrorKind::WouldBlock, || Ok(directory.try_lock()?)) {
-        Ok(()) => Ok(directory),
-        Err(error) if error.kind() == ErrorKind::WouldBlock => {
-            bail!("it is in use by another process; stop that one, or give each node its own")
-        }
-        Err(error) => Err(error).context("cannot lock it"),
-    }
-}
-
-/// Refuses a directory without an identity that holds a log all the same.
-fn check_unused(path: &Path) -> Result<()> {
-    if let Some(name) = OWN_DIRECTORIES.iter().find(|name| path.join(name).exists()) {
-        bail!(
-            "it holds {name:?} but no {IDENTITY_FILE}; restore that file, or use an empty directory"
-        );
-    }
-    for entry in fs::read_dir(path)? {
-        let name = PathBuf::from(entry?.file_name());
-        // Files, and directories of others such as lost+found, cannot be listed.
-        let Ok(files) = fs::read_dir(path.join(&name)) else { continue };
-        if files.flatten().any(|file| is_segment(&file.file_name().to_string_lossy())) {
-            return Err(holds_kafka_data(&name));
+/// All directories of the stopped node that has `root`, the main one first, without opening them.
+/// Each is sought among `candidates`, and then where the node last had it.
+pub fn whole_node(root: &Path, candidates: &[&Path]) -> Result<Vec<PathBuf>> {
+    let own = Identity::read(root)?.with_context(|| format!("{root:?} has no {IDENTITY_FILE}"))?;
+    let last_seen = own.members.values().filter_map(|path| path.canonicalize().ok());
+    let mut found = vec![(root.to_owned(), own.clone())];
+    for path in candidates.iter().map(PathBuf::from).chain(last_seen) {
+        if let Ok(Some(identity)) = Identity::read(&path)
+            && identity.main == own.main
+            && found.iter().all(|(_, other)| other.directory != identity.directory)
+        {
+            found.push((path, identity));
         }
     }
-    Ok(())
-}
-
-fn is_segment(name: &str) -> bool {
-    name.strip_suffix(".log").is_some_and(|base| base.len() == 20 && base.parse::<u64>().is_ok())
-}
-
-fn holds_kafka_data(evidence: &Path) -> anyhow::Error {
-    anyhow::anyhow!(
-        "it holds Kafka's own data ({evidence:?}), which Corelane cannot take over and has left \
-         untouched; use an empty directory"
-    )
-}
-
-impl Identity {
-    /// Lines of `key=value`, so that an operator can read it. The last is a checksum of the rest.
-    fn encode(&self) -> String {
-        let Self { node, directory, cluster } = self;
-        let cluster = cluster.map(|id| format!("cluster.id={id}\n")).unwrap_or_default();
-        seal(&format!(
-            "version={FORMAT_VERSION}\nnode.id={node}\ndirectory.id={directory}\n{cluster}"
-        ))
-    }
-
-    fn decode(bytes: &[u8]) -> Result<Self> {
-        let damaged =
-            || format!("{IDENTITY_FILE} is damaged; restore it, or start from an empty directory");
-        let text = String::from_utf8_lossy(bytes);
-        let body = text.rsplit_once("crc32c=").map(|(body, _)| body);
-        let body = body.filter(|body| seal(body) == text).with_context(damaged)?;
-        let field = |key: &str| body.lines().find_map(|line| line.strip_prefix(key));
-        let version = field("version=").with_context(damaged)?;
-        ensure!(
-            version == FORMAT_VERSION,
-            "it has format version {version:?}, and this Corelane reads only {FORMAT_VERSION}; run \
-             the release that wrote it, or a later one"
-        );
-        let id = |text: Option<&str>| {
-            let bytes = text.and_then(|text| URL_SAFE_NO_PAD.decode(text).ok());
-            bytes.and_then(|bytes| Uuid::from_slice(&bytes).ok()).with_context(damaged)
-        };
-        Ok(Self {
-            node: NodeId(field("node.id=").and_then(|id| id.parse().ok()).with_context(damaged)?),
-            directory: DirectoryId(id(field("directory.id="))?),
-            cluster: field("cluster.id=").map(|text| id(Some(text))).transpose()?.map(ClusterId),
-        })
-    }
-
-    /// A crash leaves the old file or the new one, never a part.
-    fn store(&self, directory: &Path) -> Result<()> {
-        let write = || {
-            let mut draft = File::create(directory.join(IDENTITY_DRAFT))?;
-            draft.write_all(self.encode().as_bytes())?;
-            draft.sync_all()?;
-            fs::rename(directory.join(IDENTITY_DRAFT), directory.join(IDENTITY_FILE))?;
-            File::open(directory)?.sync_all()
-        };
-        write().with_context(|| format!("cannot write {IDENTITY_FILE}"))
-    }
-}
-
-fn seal(body: &str) -> String {
-    format!("{body}crc32c={:08x}\n", crc32c::crc32c(body.as_bytes()))
+    ensure!(
+        !found.iter().any(|(path, _)| is_in_use(path)),
+        "a node is running here, and a file that it changes may look damaged"
+    );
+    check_whole(&found.iter().map(|(path, identity)| (&**path, identity)).collect::<Vec<_>>())?;
+    found.sort_by_key(|(_, identity)| identity.directory != identity.main);
+    Ok(found.into_iter().map(|(path, _)| path).collect())
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
+    use uuid::Uuid;
+
     use super::*;
+    use crate::node::identity::IDENTITY_DRAFT;
 
     const NODE: NodeId = NodeId(1);
 
     fn refusal(path: &Path, node: NodeId) -> String {
-        format!("{:#}", DataDir::claim(path, node).unwrap_err())
+        format!("{:#}", DataDir::claim(&[path], node).unwrap_err())
     }
 
     #[test]
@@ -248,14 +210,14 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let path = root.path().join("not/there/yet");
         let (own, other) = (ClusterId(Uuid::new_v4()), ClusterId(Uuid::new_v4()));
-        let first = DataDir::claim(&path, NODE).unwrap();
+        let first = DataDir::claim(&[&path], NODE).unwrap();
         assert_eq!(first.cluster_id(), None);
         first.adopt_cluster(own).unwrap();
         let id = first.directory_id();
         assert!(refusal(&path, NODE).contains("in use"));
         drop(first);
 
-        let second = DataDir::claim(&path, NODE).unwrap();
+        let second = DataDir::claim(&[&path], NODE).unwrap();
         assert_eq!((second.directory_id(), second.cluster_id()), (id, Some(own)));
         second.adopt_cluster(own).unwrap();
         let error = second.adopt_cluster(other).unwrap_err().to_string();
@@ -285,28 +247,74 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         fs::create_dir(root.path().join("lost+found")).unwrap();
         fs::write(root.path().join(IDENTITY_DRAFT), "vers").unwrap();
-        DataDir::claim(root.path(), NODE).unwrap();
+        DataDir::claim(&[root.path()], NODE).unwrap();
         assert!(!root.path().join(IDENTITY_DRAFT).exists());
     }
 
-    #[test]
-    fn any_damage_to_the_identity_is_noticed() {
-        let cluster = Some(ClusterId(Uuid::new_v4()));
-        let identity = Identity { node: NODE, directory: DirectoryId(Uuid::new_v4()), cluster };
-        let bytes = identity.encode().into_bytes();
-        assert_eq!(Identity::decode(&bytes).unwrap(), identity);
-        for position in 0..bytes.len() {
-            let mut flipped = bytes.clone();
-            flipped[position] ^= 1;
-            for damaged in [&flipped[..], &bytes[..position]] {
-                assert!(Identity::decode(damaged).unwrap_err().to_string().contains("damaged"));
-            }
+    struct Disks(tempfile::TempDir);
+
+    impl Disks {
+        fn path(&self, name: char) -> PathBuf {
+            self.0.path().join(name.to_string())
+        }
+
+        /// Opens a directory for each letter.
+        fn open(&self, names: &str) -> Result<DataDir> {
+            let paths: Vec<_> = names.chars().map(|name| self.path(name)).collect();
+            DataDir::claim(&paths.iter().map(PathBuf::as_path).collect::<Vec<_>>(), NODE)
+        }
+
+        fn start(&self, names: &str) -> DirectoryId {
+            let opened = self.open(names).unwrap();
+            opened.advance_generation().unwrap();
+            opened.directory_id()
+        }
+
+        fn copy(&self, from: char, to: char) {
+            let [from, to] = [from, to].map(|name| self.path(name).join(IDENTITY_FILE));
+            fs::create_dir_all(to.parent().unwrap()).unwrap();
+            fs::copy(from, to).unwrap();
         }
     }
 
     #[test]
-    fn a_newer_format_is_refused() {
-        let error = Identity::decode(seal("version=2\n").as_bytes()).unwrap_err().to_string();
-        assert!(error.contains("format version \"2\""), "{error}");
+    fn directories_may_be_added_and_reordered_but_none_may_be_missed() {
+        let disks = Disks(tempfile::tempdir().unwrap());
+        let id = disks.start("a");
+        disks.copy('a', 'v');
+        assert_eq!(disks.start("ba"), id);
+        disks.copy('b', 'o');
+        assert_eq!(disks.start("abc"), id);
+        disks.copy('b', 't');
+        disks.start("xy");
+        std::os::unix::fs::symlink(disks.path('a'), disks.path('l')).unwrap();
+        for (names, cause) in [
+            ("ac", "/b\" is empty or not in log.dirs"),
+            ("nbc", "/a\" is empty or not in log.dirs"),
+            ("ayc", "not used together"),
+            ("aoc", "/o\" is an older copy"),
+            ("vbc", "/v\" is an older copy"),
+            ("abct", "copies of one"),
+            ("abcl", "are one directory"),
+        ] {
+            let error = disks.open(names).unwrap_err().to_string();
+            assert!(error.contains(cause), "{names}: {error}");
+        }
+        assert_eq!(fs::read_dir(disks.path('n')).unwrap().count(), 0);
+        assert_eq!(disks.start("cta"), id);
+    }
+
+    #[test]
+    fn a_start_may_fail_at_any_directory_any_number_of_times() {
+        let disks = Disks(tempfile::tempdir().unwrap());
+        for broken in "abcbbcaacc".chars() {
+            let obstacle = disks.path(broken).join(IDENTITY_DRAFT);
+            fs::create_dir_all(&obstacle).unwrap();
+            let error = disks.open("abc").and_then(|all| all.advance_generation()).unwrap_err();
+            assert!(error.to_string().starts_with("cannot update"), "{error:#}");
+            fs::remove_dir(obstacle).unwrap();
+        }
+        disks.start("abc");
+        assert!(disks.open("ab").is_err());
     }
 }

@@ -2,6 +2,8 @@
 
 mod ballast;
 pub mod data_dir;
+mod directory;
+mod identity;
 pub mod listeners;
 mod predecessor;
 pub mod preflight;

@@ -33,9 +33,10 @@ pub fn serve(config: NodeConfig) -> Result<()> {
 /// As [`serve`], with every shard's disk wrapped.
 pub fn serve_on(mut config: NodeConfig, wrap_disk: WrapDisk) -> Result<()> {
     preflight::check(&config)?;
-    let data_dir = Arc::new(DataDir::open(&config)?);
-    let ballast = Ballast::new(&config);
-    ballast.make_room_to_start();
+    let data_dir = Arc::new(DataDir::open(&mut config)?);
+    let ballasts = Ballast::all(&config);
+    ballasts.iter().for_each(Ballast::make_room_to_start);
+    data_dir.advance_generation()?;
     let sockets = listeners::bind(&mut config)?;
     let config = Arc::new(config);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -47,11 +48,16 @@ pub fn serve_on(mut config: NodeConfig, wrap_disk: WrapDisk) -> Result<()> {
 
     let (sender, events) = unbounded_channel();
     let mut node = Node::start(&config, &data_dir, sockets, wrap_disk, watch, sender)?;
-    ballast.keep()?;
+    ballasts.into_iter().try_for_each(Ballast::keep)?;
     let outcome = runtime.block_on(node.run(&config, events));
     // A survey of groups may be waiting for a frozen broker.
     runtime.shutdown_background();
-    outcome
+    outcome?;
+    // A full disk must not turn a clean stop into a failure.
+    if let Err(error) = data_dir.advance_generation() {
+        tracing::warn!("{error:#}");
+    }
+    Ok(())
 }
 
 struct Node {

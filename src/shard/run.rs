@@ -63,12 +63,13 @@ pub fn recover(
     boot_id: String,
     wrap_disk: WrapDisk,
 ) -> Result<Vec<Recovered>> {
-    let (root, shard_count) = (std::path::absolute(&config.log_dir)?, config.shard_cores.len());
+    let roots: Vec<_> = config.log_dirs().map(std::path::absolute).collect::<io::Result<_>>()?;
+    let shard_count = config.shard_cores.len();
     let run = uuid::Uuid::new_v4().as_u64_pair().1;
     let (has_failed, failure) = std::sync::mpsc::channel();
     let work = move || async move {
         let disk = wrap_disk(Rc::new(UringDisk::Recovering));
-        match log::recover(&*disk, &root, shard_count, run, &boot_id, wall_clock_ms()).await {
+        match log::recover(&*disk, &roots, shard_count, run, &boot_id, wall_clock_ms()).await {
             Ok(recovered) => recovered,
             Err(error) => {
                 let _ = has_failed.send(error);

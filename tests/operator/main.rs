@@ -1,5 +1,6 @@
 //! What an operator does with the built binary: installing, configuring, tuning and inspecting.
 
+mod disks;
 mod dump;
 mod fake_host;
 mod serve;

@@ -4,7 +4,8 @@ mod printer;
 
 use std::collections::BTreeMap;
 use std::io::{self, BufWriter};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
 
@@ -57,16 +58,28 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn dump(paths: &[PathBuf], printer: &mut Printer<impl io::Write>) -> io::Result<()> {
-    let mut surveys = BTreeMap::new();
-    for root in paths.iter().filter_map(|path| data_dir::enclosing(path)) {
-        if !surveys.contains_key(root) {
-            let is_named = paths.iter().any(|path| path == root);
-            surveys.insert(root, survey(root, is_named, printer)?);
+    let roots: Vec<_> = paths.iter().filter_map(|path| data_dir::enclosing(path)).collect();
+    // The directories of one node share a survey.
+    let mut surveys = BTreeMap::<PathBuf, Option<Rc<Survey>>>::new();
+    for &root in &roots {
+        if surveys.contains_key(root) {
+            continue;
+        }
+        match data_dir::whole_node(root, &roots) {
+            Ok(node) => {
+                let is_named = node.iter().any(|root| paths.contains(root));
+                let survey = survey(&node, is_named, printer)?.map(Rc::new);
+                surveys.extend(node.into_iter().map(|root| (root, survey.clone())));
+            }
+            Err(error) => {
+                printer.print(root, checked_alone(&error))?;
+                surveys.insert(root.into(), None);
+            }
         }
     }
     for path in paths {
         let root = data_dir::enclosing(path);
-        let survey = root.and_then(|root| surveys[root].as_ref());
+        let survey = root.and_then(|root| surveys[root].as_deref());
         let files = inspect::files(path, survey)?;
         if files.is_empty() && root != Some(path) {
             return Err(io::Error::other(format!(
@@ -83,21 +96,13 @@ fn dump(paths: &[PathBuf], printer: &mut Printer<impl io::Write>) -> io::Result<
 
 /// What is wrong with the node as a whole counts only if the user asked about all of it.
 fn survey(
-    root: &Path,
+    roots: &[PathBuf],
     is_named: bool,
     printer: &mut Printer<impl io::Write>,
 ) -> io::Result<Option<Survey>> {
-    let alone = |why: &dyn std::fmt::Display| {
-        Finding::Note(format!(
-            "each file is checked by itself, so a missing one goes unnoticed: {why}"
-        ))
-    };
-    if data_dir::is_in_use(root) {
-        let why = "a node is running here, and a file that it changes may look damaged";
-        return printer.print(root, alone(&why)).map(|()| None);
-    }
+    let root = &roots[0];
     let damage = |cause| Finding::Damage { bytes: None, cause };
-    match Survey::take(root) {
+    match Survey::take(roots) {
         Ok(survey) => {
             for fault in survey.faults.iter().filter(|_| is_named) {
                 printer.print(root, damage(fault.clone()))?;
@@ -110,7 +115,11 @@ fn survey(
         Err(error) if is_named => {
             printer.print(root, damage(format!("a start would fail: {error}")))?
         }
-        Err(error) => printer.print(root, alone(&error))?,
+        Err(error) => printer.print(root, checked_alone(&error))?,
     }
     Ok(None)
+}
+
+fn checked_alone(why: &dyn std::fmt::Display) -> Finding<'static> {
+    Finding::Note(format!("each file is checked by itself, so a missing one goes unnoticed: {why}"))
 }

@@ -21,10 +21,10 @@ pub struct Survey {
 }
 
 impl Survey {
-    /// Replays the journals under `root`, in memory.
-    pub fn take(root: &Path) -> Result<Self, RecoveryError> {
+    /// Replays the journals under `roots`, in memory. The first holds the checkpoints.
+    pub fn take(roots: &[PathBuf]) -> Result<Self, RecoveryError> {
         let Rehearsal { layout, logs, names, faults } =
-            futures_lite::future::block_on(rehearse(&ReadOnlyDisk, root))?;
+            futures_lite::future::block_on(rehearse(&ReadOnlyDisk, roots))?;
         let mut segments = BTreeMap::new();
         for log in &logs {
             let directory = layout.partition(&log.state.identity);

@@ -1,7 +1,7 @@
 //! The half of recovery that only reads.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::PathBuf;
 
 use super::{Recovery, RecoveryError, files_of, width};
 use crate::log::disk::Disk;
@@ -20,13 +20,17 @@ pub(in crate::log) struct Rehearsal {
 
 pub(in crate::log) async fn rehearse(
     disk: &dyn Disk,
-    root: &Path,
+    roots: &[PathBuf],
 ) -> Result<Rehearsal, RecoveryError> {
-    let mut recovery = Recovery::new(disk, Layout { root: root.to_owned() }, 0);
+    let mut recovery = Recovery::new(disk, Layout::new(roots), 0);
+    recovery.find_partitions().await?;
     let (mut logs, mut faults) = (Vec::new(), Vec::new());
     // A node that is only a controller has no logs.
-    let has_logs =
-        disk.list(root).await?.iter().any(|(name, _)| name == "journal" || name == "checkpoint");
+    let has_logs = disk
+        .list(&roots[0])
+        .await?
+        .iter()
+        .any(|(name, _)| name == "journal" || name == "checkpoint");
     let journals = if has_logs { recovery.journals().await? } else { Vec::new() };
     if has_logs && let Some((base, base_logs)) = recovery.read_base(&journals).await? {
         for (shard, start) in recovery.starts(&base, base_logs).await?.into_iter().enumerate() {

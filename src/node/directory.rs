@@ -1,0 +1,129 @@
+//! One data directory: who has it open, and whether it is fit to use.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::identity::{IDENTITY_FILE, Identity};
+use super::predecessor;
+use crate::ids::NodeId;
+
+/// Files at the top of a log directory that only Kafka writes.
+const KAFKA_FILES: &[&str] = &[
+    "meta.properties",
+    "bootstrap.checkpoint",
+    "recovery-point-offset-checkpoint",
+    "replication-offset-checkpoint",
+];
+/// What Corelane creates only after the identity file.
+const OWN_DIRECTORIES: &[&str] = &["journal", "checkpoint", "quorum"];
+
+/// No other process can open it until this is dropped.
+#[derive(Debug)]
+pub(super) struct Directory {
+    pub path: PathBuf,
+    /// `None` while it is unused.
+    pub identity: Option<Identity>,
+    /// The lock is on the directory itself, so that one that is refused gains no lock file.
+    locked: File,
+}
+
+impl Directory {
+    /// Creates the directory if it is missing, but writes nothing in it.
+    pub fn open(path: &Path, node: NodeId) -> Result<Self> {
+        Self::claim(path, node)
+            .with_context(|| format!("cannot use the data directory {path:?} (log.dirs)"))
+    }
+
+    fn claim(path: &Path, node: NodeId) -> Result<Self> {
+        ensure!(path.is_dir() || !path.exists(), "it is not a directory");
+        create_durably(&std::path::absolute(path)?)?;
+        let locked = lock(path)?;
+        if let Some(name) = KAFKA_FILES.iter().find(|name| path.join(name).exists()) {
+            return Err(holds_kafka_data(Path::new(name)));
+        }
+        let identity = Identity::read(path)?;
+        match &identity {
+            None => check_unused(path)?,
+            Some(Identity { node: owner, .. }) => ensure!(
+                *owner == node,
+                "it belongs to node {owner}, but node.id is {node}; set node.id={owner} or use \
+                 another directory"
+            ),
+        }
+        Ok(Self { path: path.into(), identity, locked })
+    }
+
+    pub fn store(&mut self, identity: Identity) -> Result<()> {
+        let path = &self.path;
+        identity
+            .store(path)
+            .with_context(|| format!("cannot update the data directory {path:?}"))?;
+        self.identity = Some(identity);
+        Ok(())
+    }
+}
+
+impl Drop for Directory {
+    /// Closing alone would leave the lock with a child that is between fork and exec.
+    fn drop(&mut self) {
+        let _ = self.locked.unlock();
+    }
+}
+
+/// Whether a node has the directory open.
+pub(super) fn is_in_use(path: &Path) -> bool {
+    let is_locked =
+        |file: File| matches!(file.try_lock_shared(), Err(fs::TryLockError::WouldBlock));
+    File::open(path).is_ok_and(is_locked)
+}
+
+/// Creates an absolute `path` and its parents so that they survive a power cut.
+fn create_durably(path: &Path) -> io::Result<()> {
+    let Some(parent) = path.parent().filter(|_| !path.is_dir()) else { return Ok(()) };
+    create_durably(parent)?;
+    fs::create_dir_all(path)?;
+    File::open(parent)?.sync_all()
+}
+
+fn lock(path: &Path) -> Result<File> {
+    let directory = File::open(path)?;
+    match predecessor::outwait(ErrorKind::WouldBlock, || Ok(directory.try_lock()?)) {
+        Ok(()) => Ok(directory),
+        Err(error) if error.kind() == ErrorKind::WouldBlock => {
+            bail!("it is in use by another process; stop that one, or give each node its own")
+        }
+        Err(error) => Err(error).context("cannot lock it"),
+    }
+}
+
+/// Refuses a directory without an identity that holds a log all the same.
+fn check_unused(path: &Path) -> Result<()> {
+    if let Some(name) = OWN_DIRECTORIES.iter().find(|name| path.join(name).exists()) {
+        bail!(
+            "it holds {name:?} but no {IDENTITY_FILE}; restore that file, or use an empty directory"
+        );
+    }
+    for entry in fs::read_dir(path)? {
+        let name = PathBuf::from(entry?.file_name());
+        // Files, and directories of others such as lost+found, cannot be listed.
+        let Ok(files) = fs::read_dir(path.join(&name)) else { continue };
+        if files.flatten().any(|file| is_segment(&file.file_name().to_string_lossy())) {
+            return Err(holds_kafka_data(&name));
+        }
+    }
+    Ok(())
+}
+
+fn is_segment(name: &str) -> bool {
+    name.strip_suffix(".log").is_some_and(|base| base.len() == 20 && base.parse::<u64>().is_ok())
+}
+
+fn holds_kafka_data(evidence: &Path) -> anyhow::Error {
+    anyhow::anyhow!(
+        "it holds Kafka's own data ({evidence:?}), which Corelane cannot take over and has left \
+         untouched; use an empty directory"
+    )
+}

@@ -1,0 +1,168 @@
+//! Several directories in `log.dirs`.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use corelane::config::allowed_cores;
+use kafka_protocol::ResponseError::KafkaStorageError;
+use kafka_protocol::messages::DescribeLogDirsRequest;
+
+use crate::dump::{dump, of_type};
+use crate::support::{
+    ALL, BY_NAME, Cluster, Layout, Process, fetch_request, values_in, wait_for, wait_until,
+};
+
+const PARTITIONS: i32 = 6;
+
+/// With one shard, and journal files of 1 MiB.
+fn layout(brokers: i32) -> Layout {
+    Layout::combined(brokers)
+        .with(&format!("shard.cores={}", allowed_cores()[0]))
+        .with("shard.memory.bytes=16777216")
+        .with("log.dir.reserved.bytes=0")
+}
+
+/// Node 1's partitions of `topic`, by the last part of their directory's path.
+fn placement(cluster: &Cluster, topic: &str) -> BTreeMap<String, Vec<i32>> {
+    let request = DescribeLogDirsRequest::default().with_topics(None);
+    let mut placement = BTreeMap::new();
+    for result in cluster.connect(1).call(4, &request).results {
+        assert!(result.usable_bytes >= 0 && result.total_bytes > 0);
+        let topics = result.topics.iter().filter(|found| found.name.as_str() == topic);
+        let partitions = topics.flat_map(|topic| &topic.partitions).map(|p| p.partition_index);
+        placement.insert(result.log_dir.rsplit('/').next().unwrap().into(), partitions.collect());
+    }
+    placement
+}
+
+fn counts(cluster: &Cluster, topic: &str) -> Vec<usize> {
+    placement(cluster, topic).values().map(Vec::len).collect()
+}
+
+/// Too small to bypass the journal.
+fn value(round: usize, partition: i32) -> String {
+    format!("{round}-{partition}-{}", ".".repeat(100_000))
+}
+
+fn write_round(cluster: &Cluster, round: usize) {
+    for partition in 0..PARTITIONS {
+        let mut leader = cluster.connect_leader("orders", partition);
+        leader.produce("orders", partition, ALL, &[&value(round, partition)]).unwrap();
+    }
+}
+
+#[track_caller]
+fn assert_holds_rounds(cluster: &Cluster, rounds: usize) {
+    for partition in 0..PARTITIONS {
+        let written: Vec<_> = (0..rounds).map(|round| value(round, partition)).collect();
+        let mut leader = cluster.connect_leader("orders", partition);
+        let mut read = Vec::new();
+        while read.len() < rounds {
+            let request = fetch_request("orders", partition, read.len() as i64, Duration::ZERO);
+            let values = values_in(&leader.call(BY_NAME, &request).responses[0].partitions[0]);
+            assert!(!values.is_empty(), "partition {partition} ends at {}", read.len());
+            read.extend(values);
+        }
+        assert!(read == written, "partition {partition}");
+    }
+}
+
+#[test]
+fn records_survive_crashes_as_disks_are_added_swapped_and_rebalanced() {
+    let mut cluster = layout(1).with("log.dirs=a,b").start();
+    let [a, b, c] = ["a", "b", "c"].map(|name| cluster.scratch.join(name));
+    cluster.create_topic("orders", PARTITIONS, 1, &[]);
+    (0..4).for_each(|round| write_round(&cluster, round));
+    assert_eq!(counts(&cluster, "orders"), [3, 3]);
+    cluster.kill(1);
+    for directory in [&a, &b] {
+        let journal = dump(&["--json"], &[&directory.join("journal")]).success();
+        assert!(of_type(&journal, "entry", "action").contains(&"append".into()), "{directory:?}");
+    }
+    let all = dump(&["--json", "--summary"], &[&a, &b]).success();
+    assert_eq!(of_type(&all, "segment", "records"), [4; PARTITIONS as usize]);
+
+    // The disks trade mount points, and the node gets another core.
+    for (from, to) in [(&a, &c), (&b, &a), (&c, &b)] {
+        fs::rename(from, to).unwrap();
+    }
+    let cores: Vec<_> = allowed_cores().iter().take(2).map(usize::to_string).collect();
+    cluster.set(1, &format!("shard.cores={}", cores.join(",")));
+    cluster.start(1);
+    write_round(&cluster, 4);
+    let moved = format!("orders-{}", placement(&cluster, "orders")["a"][0]);
+    cluster.kill(1);
+
+    cluster.set(1, "log.dirs=c,a,b");
+    fs::create_dir(b.join(&moved)).unwrap();
+    assert!(cluster.spawn(1).wait_refusal().contains("hold the same partition"));
+    fs::remove_dir(b.join(&moved)).unwrap();
+    fs::rename(a.join(&moved), c.join(&moved)).unwrap();
+    cluster.start(1);
+    assert_eq!(counts(&cluster, "orders"), [2, 3, 1]);
+    write_round(&cluster, 5);
+    assert_holds_rounds(&cluster, 6);
+    cluster.create_topic("later", 3, 1, &[]);
+    assert_eq!(counts(&cluster, "later"), [1, 0, 2]);
+
+    cluster.run("topics --delete --topic orders");
+    wait_until("the partition is removed", || !c.join(&moved).exists());
+    cluster.stop(1);
+    assert!(!cluster.process(1).stderr().contains("ERROR"));
+    dump(&["--summary"], &[&a, &b, &c]).success();
+}
+
+#[test]
+fn a_node_that_lost_a_disk_starts_only_empty_and_fetches_everything() {
+    let mut cluster = layout(3).with_on(1, "log.dirs=a,b").start();
+    cluster.create_topic("orders", PARTITIONS, 3, &[]);
+    write_round(&cluster, 0);
+    cluster.kill(1);
+    cluster.wait_for_isr("orders", &[2, 3]);
+    fs::remove_dir_all(cluster.scratch.join("b")).unwrap();
+    let refusal = cluster.spawn(1).wait_refusal();
+    assert!(refusal.contains("/b\" is empty or not in log.dirs"), "{refusal}");
+
+    fs::remove_dir_all(cluster.scratch.join("a")).unwrap();
+    cluster.start(1);
+    cluster.wait_until_whole("orders");
+    cluster.stop(1);
+    let roots = ["a", "b"].map(|name| cluster.scratch.join(name));
+    let all = dump(&["--json", "--summary"], &[&roots[0], &roots[1]]).success();
+    assert_eq!(of_type(&all, "segment", "records"), [1; PARTITIONS as usize]);
+}
+
+/// A file system of 8 MiB that lasts as long as the process. `None` without user namespaces.
+fn small_disk(cluster: &Cluster) -> Option<(Process, PathBuf)> {
+    let mut command = Command::new("unshare");
+    let script =
+        "mkdir small && mount -t tmpfs -o size=8m small small && echo ready && exec sleep 900";
+    command.args(["--map-root-user", "--mount", "sh", "-c", script]);
+    let mut holder = Process::spawn(&cluster.scratch, "disk", command);
+    let is_mounted = wait_for("the disk is mounted or refused", || {
+        let is_ready = holder.stdout().contains("ready");
+        (is_ready || holder.exit_status().is_some()).then_some(is_ready)
+    });
+    let path = Path::new("/proc").join(holder.pid().to_string()).join("cwd/small");
+    is_mounted.then_some((holder, path))
+}
+
+#[test]
+fn a_disk_below_its_reserve_refuses_only_its_own_partitions() {
+    let mut cluster = layout(1).with("log.dir.reserved.bytes=16777216").stopped();
+    let Some((_holder, small)) = small_disk(&cluster) else {
+        return eprintln!("skipped: this machine allows no user namespaces");
+    };
+    cluster.set(1, &format!("log.dirs=large,{}", small.display()));
+    cluster.start(1);
+    cluster.create_topic("orders", 2, 1, &[]);
+    let placement = placement(&cluster, "orders");
+    let write = |partition| cluster.connect(1).produce("orders", partition, ALL, &[&value(0, 0)]);
+    assert_eq!(write(placement["small"][0]), Err(KafkaStorageError));
+    // Several journal files' worth, of which every other would be the small disk's turn.
+    (0..40).for_each(|offset| assert_eq!(write(placement["large"][0]), Ok(offset)));
+    assert_eq!(fs::read_dir(small.join("journal")).unwrap().count(), 0);
+}
