@@ -1,6 +1,7 @@
-//! DescribeLogDirs: the size of each replica on this broker.
+//! DescribeLogDirs: the size of each replica in each of this broker's directories.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::rc::Rc;
 
 use futures_util::future::join_all;
@@ -11,6 +12,7 @@ use kafka_protocol::messages::describe_log_dirs_response::{
 use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse, TopicName};
 
 use crate::ids::PartitionId;
+use crate::metadata::Image;
 use crate::shard::Shard;
 
 pub(super) async fn handle(
@@ -27,9 +29,17 @@ pub(super) async fn handle(
     });
     let shares = join_all((0..shard.shard_count()).map(|owner| shard.call(owner, log_sizes))).await;
     let mut sizes = shares.concat();
-    sizes.retain(|(id, _)| wanted.as_ref().is_none_or(|wanted| wanted.contains(id)));
+    sizes.retain(|(_, id, _)| wanted.as_ref().is_none_or(|wanted| wanted.contains(id)));
     sizes.sort_unstable();
+    let results = shard.config.log_dirs().enumerate().map(|(root, path)| {
+        let own: Vec<_> =
+            sizes.iter().filter(|log| log.0 == root).map(|log| (log.1, log.2)).collect();
+        directory(path, by_topic(&image, &own))
+    });
+    DescribeLogDirsResponse::default().with_results(results.collect())
+}
 
+fn by_topic(image: &Image, sizes: &[(PartitionId, u64)]) -> Vec<DescribeLogDirsTopic> {
     let topics = sizes.chunk_by(|(a, _), (b, _)| a.topic == b.topic).filter_map(|logs| {
         let name = TopicName(image.topics.get(&logs[0].0.topic)?.name.to_string().into());
         let partitions = logs.iter().map(|&(id, bytes)| {
@@ -41,17 +51,20 @@ pub(super) async fn handle(
     });
     let mut topics: Vec<_> = topics.collect();
     topics.sort_by(|a, b| a.name.cmp(&b.name));
-    DescribeLogDirsResponse::default().with_results(vec![directory(shard, topics)])
+    topics
 }
 
-async fn log_sizes(owner: Rc<Shard>) -> Vec<(PartitionId, u64)> {
+/// Each with the number of its directory.
+async fn log_sizes(owner: Rc<Shard>) -> Vec<(usize, PartitionId, u64)> {
     let (replicas, store) = (owner.replicas(), owner.storage.store());
-    replicas.iter().map(|(key, replica)| (replica.id, store[key].size_bytes())).collect()
+    replicas
+        .iter()
+        .map(|(key, replica)| (store[key].root(), replica.id, store[key].size_bytes()))
+        .collect()
 }
 
-fn directory(shard: &Shard, topics: Vec<DescribeLogDirsTopic>) -> DescribeLogDirsResult {
-    let path = &shard.config.log_dir;
-    let absolute = std::path::absolute(path).unwrap_or_else(|_| path.clone());
+fn directory(path: &Path, topics: Vec<DescribeLogDirsTopic>) -> DescribeLogDirsResult {
+    let absolute = std::path::absolute(path).unwrap_or_else(|_| path.into());
     let result =
         DescribeLogDirsResult::default().with_log_dir(absolute.display().to_string().into());
     match rustix::fs::statvfs(path) {

@@ -83,15 +83,15 @@ pub const KEYS: &[Key] = &[
         topic_name: None,
         kind: List,
         default: Value("./corelane-data"),
-        doc: "The data directory, created if it is missing. Of several, only the first is used. \
-              `log.dir` is read in its absence.",
+        doc: "The data directories, [one on each disk](storage.md#several-disks), created if \
+              missing. `log.dir` is read in its absence.",
     },
     Key {
         name: "log.dir.reserved.bytes",
         topic_name: None,
         kind: Long(0),
         default: Value("268435456"),
-        doc: "Records are refused while the disk has less than this free, on top of what the \
+        doc: "Records are refused while their disk has less than this free, on top of what the \
               journal has yet to flush. Reads and deletions go on.",
     },
     Key {

@@ -118,7 +118,7 @@ fn each_listener_is_advertised_as_itself() {
 fn older_names_count_only_in_the_absence_of_newer_ones() {
     let config = load("broker.id=4;log.dir=old;log.dirs=new, spare").unwrap();
     assert_eq!((config.node_id, config.log_dir), (NodeId(4), "new".into()));
-    assert_eq!(config.warnings, [r#"log.dirs lists several directories; only "new" is used"#]);
+    assert_eq!(config.other_log_dirs, [Path::new("spare")]);
 }
 
 #[test]
@@ -150,6 +150,7 @@ const REFUSED: &[(&str, &str)] = &[
     ("num.partitions=many", "line 1: num.partitions is \"many\", expected a whole number from 1"),
     ("num.partitions=", "num.partitions is \"\""),
     ("node.id=-1", "node.id is \"-1\""),
+    ("log.dirs=data/a,./data", "which overlap"),
     ("log.dirs=", "log.dirs is \"\""),
     ("log.dirs=${DATA}", "variables are not expanded"),
     ("broker.rack=a\\nb", "broker.rack is \"a\\nb\""),

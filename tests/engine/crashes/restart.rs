@@ -10,6 +10,9 @@ impl World {
             self.machine.stop();
         }
         let mut lost_power = self.interrupt();
+        if self.random.u8(..4) == 0 {
+            self.machine.add_root();
+        }
         while self.random.u8(..3) == 0 {
             self.machine.begin_recovery(self.random.usize(1..4));
             for _ in 0..self.random.usize(..400) {
@@ -83,8 +86,8 @@ impl World {
             .collect();
         for subject in &self.subjects {
             let subject = subject.borrow();
-            let directory = format!("{ROOT}{}", subject.identity);
-            let own = segments.extract_if(.., |path| path.starts_with(&directory));
+            let directory = subject.identity.to_string();
+            let own = segments.extract_if(.., |path| path.parent().unwrap().ends_with(&directory));
             let contents: Vec<_> = own.map(|path| self.machine.disk.contents(path)).collect();
             assert!(
                 subject

@@ -1,11 +1,13 @@
 //! One node's shards on a disk of their own.
 
-use std::path::Path;
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
 use corelane::ids::{Lane, Offset, PartitionId, TopicId};
-use corelane::log::{Identity, Limit, LogKey, ReadError, RecoveryError, Storage, TICK, recover};
+use corelane::log::{
+    Disk, Identity, Limit, LogKey, ReadError, RecoveryError, Storage, TICK, recover,
+};
 
 use super::executor::Task;
 use super::{Clock, Executor, MemoryDisk};
@@ -26,6 +28,7 @@ pub struct Machine {
     pub executor: Rc<Executor>,
     pub clock: Rc<Clock>,
     pub shards: Vec<Rc<Storage>>,
+    roots: Vec<PathBuf>,
     pub suspects: Vec<PartitionId>,
     /// Also sets the size of journal files, which are recycled all the sooner.
     pub memory_bytes: usize,
@@ -41,6 +44,7 @@ impl Machine {
             executor: Rc::new(Executor::new(seed)),
             clock: Rc::default(),
             shards: Vec::new(),
+            roots: vec![ROOT.into()],
             suspects: Vec::new(),
             memory_bytes: 2 << 20,
             random: fastrand::Rng::with_seed(seed),
@@ -49,15 +53,26 @@ impl Machine {
         }
     }
 
+    /// Gives the next start one more data directory.
+    pub fn add_root(&mut self) {
+        let (disk, root) =
+            (self.disk.clone(), PathBuf::from(format!("{ROOT}disk{}", self.roots.len())));
+        self.roots.push(root.clone());
+        self.block_on(async move {
+            disk.create_dir(&root).await.unwrap();
+            disk.sync_dir(ROOT.as_ref()).await.unwrap();
+        });
+    }
+
     pub fn begin_recovery(
         &mut self,
         shard_count: usize,
     ) -> Task<Result<Vec<corelane::log::Recovered>, RecoveryError>> {
         let (disk, run) = (self.disk.clone(), self.random.u64(..));
+        let roots = self.roots.clone();
         let (boot, now_ms) = (self.boot.to_string(), self.clock.now_ms());
-        self.executor.spawn(async move {
-            recover(&disk, Path::new(ROOT), shard_count, run, &boot, now_ms).await
-        })
+        self.executor
+            .spawn(async move { recover(&disk, &roots, shard_count, run, &boot, now_ms).await })
     }
 
     /// Fills `shards`, but leaves it to the caller to run them.

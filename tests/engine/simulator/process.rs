@@ -3,7 +3,6 @@
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::io::ErrorKind;
-use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Poll;
@@ -70,7 +69,7 @@ impl Process {
         let (shard_count, incarnation) = (world.among(&[1, 1, 2]), world.draw(|r| r.u64(..)));
         let shard_cores = (0..shard_count).collect();
         let config = Arc::new(NodeConfig { node_id: node, shard_cores, ..(*world.config).clone() });
-        let (root, boot, now_ms) = (Path::new(ROOT), boot.to_string(), world.clock.now_ms());
+        let (root, boot, now_ms) = (&[ROOT.into()], boot.to_string(), world.clock.now_ms());
         let recovered = recover(&disk, root, shard_count, incarnation, &boot, now_ms).await;
         if let Err(RecoveryError::Io(error)) = &recovered
             && error.kind() == ErrorKind::StorageFull
