@@ -148,6 +148,8 @@ pub async fn recover(
         })
         .collect();
     for log in logs {
+        // Not left to its shard: one that starts earlier could give the name up meanwhile.
+        layout.placement.claim(&log.0.identity);
         shards[log.0.identity.lane().shard(shard_count)].logs.push(log);
     }
     for JournalFile { shard, slot, path, .. } in journals {

@@ -10,6 +10,7 @@ use super::checkpoint::Schedule;
 use super::disk::{Disk, Io, is_out_of_descriptors};
 use super::journal_files::JournalFiles;
 use super::layout::Layout;
+use super::partition::Log;
 use super::recovery::Recovered;
 use super::signal::Signal;
 use super::space::Space;
@@ -44,8 +45,10 @@ impl Storage {
         store.placement = recovered.layout.placement.clone();
         store.has_lost_track = recovered.has_lost_track;
         for (state, last_block) in recovered.logs {
-            let key = store.insert(state, last_block);
-            store[key].flushing.owns_directory = true;
+            let root = store.placement.root_of(&state.identity);
+            let mut log = Log::new(state, last_block, root);
+            log.flushing.owns_directory = true;
+            let key = store.insert(log);
             if store[key].is_damaged() {
                 store.note_damage(key);
             }

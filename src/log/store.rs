@@ -115,9 +115,7 @@ impl Store {
         self.logs.iter_mut().map(|(_, (key, log))| (*key, log)).filter(|(_, log)| !log.is_deleted)
     }
 
-    pub(super) fn insert(&mut self, state: LogState, last_block: Vec<u8>) -> LogKey {
-        let root = self.placement.claim(&state.identity);
-        let log = Log::new(state, last_block, root);
+    pub(super) fn insert(&mut self, log: Log) -> LogKey {
         let key = LogKey { slot: self.logs.vacant_key() as u32, serial: self.next_serial };
         self.next_serial = self.next_serial.wrapping_add(1);
         self.logs.insert((key, log));
@@ -131,9 +129,10 @@ impl Store {
 
     pub fn create(&mut self, identity: Identity, settings: LogSettings) -> LogKey {
         self.journal.push(&Entry::Create(identity.clone()), Bytes::new(), None);
-        let key = self.insert(LogState::new(identity), Vec::new());
-        self[key].settings = settings;
-        key
+        let root = self.placement.claim(&identity);
+        let mut log = Log::new(LogState::new(identity), Vec::new(), root);
+        log.settings = settings;
+        self.insert(log)
     }
 
     /// Deletes a log and, once that is synced, its files. Its key is no longer to be used.

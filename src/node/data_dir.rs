@@ -167,9 +167,9 @@ pub fn enclosing(path: &Path) -> Option<&Path> {
     path.ancestors().take(3).find(|directory| directory.join(IDENTITY_FILE).exists())
 }
 
-/// All directories of the stopped node that has `root`, the main one first, without opening them.
-/// Each is sought among `candidates`, and then where the node last had it.
-pub fn whole_node(root: &Path, candidates: &[&Path]) -> Result<Vec<PathBuf>> {
+/// All directories of the node that has `root`, the main one first, or `None` while it runs. Each
+/// is sought among `candidates`, and then where the node last had it.
+pub fn whole_node(root: &Path, candidates: &[&Path]) -> Result<Option<Vec<PathBuf>>> {
     let own = Identity::read(root)?.with_context(|| format!("{root:?} has no {IDENTITY_FILE}"))?;
     let last_seen = own.members.values().filter_map(|path| path.canonicalize().ok());
     let mut found = vec![(root.to_owned(), own.clone())];
@@ -181,13 +181,12 @@ pub fn whole_node(root: &Path, candidates: &[&Path]) -> Result<Vec<PathBuf>> {
             found.push((path, identity));
         }
     }
-    ensure!(
-        !found.iter().any(|(path, _)| is_in_use(path)),
-        "a node is running here, and a file that it changes may look damaged"
-    );
+    if found.iter().any(|(path, _)| is_in_use(path)) {
+        return Ok(None);
+    }
     check_whole(&found.iter().map(|(path, identity)| (&**path, identity)).collect::<Vec<_>>())?;
     found.sort_by_key(|(_, identity)| identity.directory != identity.main);
-    Ok(found.into_iter().map(|(path, _)| path).collect())
+    Ok(Some(found.into_iter().map(|(path, _)| path).collect()))
 }
 
 #[cfg(test)]

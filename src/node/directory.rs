@@ -34,6 +34,7 @@ impl Directory {
     /// Creates the directory if it is missing, but writes nothing in it.
     pub fn open(path: &Path, node: NodeId) -> Result<Self> {
         Self::claim(path, node)
+            .map_err(with_remedy)
             .with_context(|| format!("cannot use the data directory {path:?} (log.dirs)"))
     }
 
@@ -60,10 +61,22 @@ impl Directory {
         let path = &self.path;
         identity
             .store(path)
+            .map_err(with_remedy)
             .with_context(|| format!("cannot update the data directory {path:?}"))?;
         self.identity = Some(identity);
         Ok(())
     }
+}
+
+fn with_remedy(error: anyhow::Error) -> anyhow::Error {
+    let remedy = match error.downcast_ref::<io::Error>().map(io::Error::kind) {
+        Some(ErrorKind::PermissionDenied) => "give it to the user that runs the node",
+        Some(ErrorKind::ReadOnlyFilesystem) => {
+            "check how it is mounted, and under systemd name it in ReadWritePaths="
+        }
+        _ => return error,
+    };
+    anyhow::anyhow!("{error:#}; {remedy}")
 }
 
 impl Drop for Directory {

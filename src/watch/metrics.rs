@@ -69,7 +69,7 @@ fn add_process(out: &mut Exposition, config: &NodeConfig) {
     let resident = resident_bytes().map(|bytes| (Vec::new(), bytes as f64));
     out.add("process_resident_memory_bytes", "Resident memory.", resident);
 
-    let volumes = [&config.log_dir].into_iter().filter_map(|path| {
+    let volumes = config.log_dirs().filter_map(|path| {
         Some((label("directory", path.display()), rustix::fs::statvfs(path).ok()?))
     });
     let volumes: Vec<_> = volumes.collect();

@@ -4,14 +4,13 @@ mod printer;
 
 use std::collections::BTreeMap;
 use std::io::{self, BufWriter};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
 
 use self::printer::{Detail, Printer};
 use super::tool;
-use crate::log::RecoveryError;
 use crate::log::inspect::{self, Finding, Survey};
 use crate::node::data_dir;
 
@@ -57,29 +56,14 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
+/// By data directory. Those of one node share a survey.
+type Surveys = BTreeMap<PathBuf, Rc<Survey>>;
+
 fn dump(paths: &[PathBuf], printer: &mut Printer<impl io::Write>) -> io::Result<()> {
-    let roots: Vec<_> = paths.iter().filter_map(|path| data_dir::enclosing(path)).collect();
-    // The directories of one node share a survey.
-    let mut surveys = BTreeMap::<PathBuf, Option<Rc<Survey>>>::new();
-    for &root in &roots {
-        if surveys.contains_key(root) {
-            continue;
-        }
-        match data_dir::whole_node(root, &roots) {
-            Ok(node) => {
-                let is_named = node.iter().any(|root| paths.contains(root));
-                let survey = survey(&node, is_named, printer)?.map(Rc::new);
-                surveys.extend(node.into_iter().map(|root| (root, survey.clone())));
-            }
-            Err(error) => {
-                printer.print(root, checked_alone(&error))?;
-                surveys.insert(root.into(), None);
-            }
-        }
-    }
+    let surveys = survey_nodes(paths, printer)?;
     for path in paths {
         let root = data_dir::enclosing(path);
-        let survey = root.and_then(|root| surveys[root].as_deref());
+        let survey = root.and_then(|root| surveys.get(root)).map(Rc::as_ref);
         let files = inspect::files(path, survey)?;
         if files.is_empty() && root != Some(path) {
             return Err(io::Error::other(format!(
@@ -94,32 +78,42 @@ fn dump(paths: &[PathBuf], printer: &mut Printer<impl io::Write>) -> io::Result<
     Ok(())
 }
 
-/// What is wrong with the node as a whole counts only if the user asked about all of it.
-fn survey(
-    roots: &[PathBuf],
-    is_named: bool,
-    printer: &mut Printer<impl io::Write>,
-) -> io::Result<Option<Survey>> {
-    let root = &roots[0];
+/// What is wrong with a node as a whole is damage only if the user named a whole data directory.
+fn survey_nodes(paths: &[PathBuf], printer: &mut Printer<impl io::Write>) -> io::Result<Surveys> {
+    let mut roots: Vec<_> = paths.iter().filter_map(|path| data_dir::enclosing(path)).collect();
+    let is_named = |root: &Path| paths.iter().any(|path| path == root);
+    roots.sort_by_key(|root| (!is_named(root), *root));
+    roots.dedup();
     let damage = |cause| Finding::Damage { bytes: None, cause };
-    match Survey::take(roots) {
-        Ok(survey) => {
-            for fault in survey.faults.iter().filter(|_| is_named) {
-                printer.print(root, damage(fault.clone()))?;
+    let mut surveys = Surveys::new();
+    for &root in &roots {
+        if surveys.contains_key(root) {
+            continue;
+        }
+        let why = match survey_node(root, &roots) {
+            Ok(Some((node, survey))) => {
+                for fault in survey.faults.iter().filter(|_| is_named(root)) {
+                    printer.print(root, damage(fault.clone()))?;
+                }
+                surveys.extend(node.into_iter().map(|root| (root, survey.clone())));
+                continue;
             }
-            return Ok(Some(survey));
-        }
-        Err(RecoveryError::Io(error)) if error.kind() == io::ErrorKind::PermissionDenied => {
-            return Err(io::Error::other(format!("{error}; run as its owner")));
-        }
-        Err(error) if is_named => {
-            printer.print(root, damage(format!("a start would fail: {error}")))?
-        }
-        Err(error) => printer.print(root, checked_alone(&error))?,
+            Err(error) if is_named(root) => {
+                printer.print(root, damage(format!("a start would fail: {error:#}")))?;
+                continue;
+            }
+            Err(error) => format!("{error:#}"),
+            Ok(None) => "a node is running here, and a file that it changes may look damaged".into(),
+        };
+        let note = format!("each file is checked by itself, so a missing one goes unnoticed: {why}");
+        printer.print(root, Finding::Note(note))?;
     }
-    Ok(None)
+    Ok(surveys)
 }
 
-fn checked_alone(why: &dyn std::fmt::Display) -> Finding<'static> {
-    Finding::Note(format!("each file is checked by itself, so a missing one goes unnoticed: {why}"))
+/// Also returns the node's directories. `None` while it runs.
+fn survey_node(root: &Path, roots: &[&Path]) -> Result<Option<(Vec<PathBuf>, Rc<Survey>)>> {
+    let Some(node) = data_dir::whole_node(root, roots)? else { return Ok(None) };
+    let survey = Survey::take(&node)?;
+    Ok(Some((node, survey.into())))
 }

@@ -6,13 +6,14 @@ use std::path::Path;
 
 use futures_lite::future::block_on;
 use uuid::Uuid;
+use zerocopy::FromBytes;
 
 use super::read_only::ReadOnlyDisk;
 use super::{Figure, Finding, Survey, Tell};
 use crate::ids::TopicId;
 use crate::log::disk::BLOCK_BYTES;
 use crate::log::entry::{Entry, LogName};
-use crate::log::frame::{self, CommitHeader, JOURNAL_MAGIC};
+use crate::log::frame::{self, CommitHeader, Envelope, JOURNAL_MAGIC};
 use crate::log::frames::{Frame, read_file};
 use crate::wire::batch::batches;
 
@@ -20,14 +21,23 @@ use crate::wire::batch::batches;
 fn latest_run(bytes: &[u8]) -> Option<u64> {
     let intact = |at| frame::open(&bytes[at..], JOURNAL_MAGIC);
     let (_, body) = (0..bytes.len()).step_by(BLOCK_BYTES).find_map(intact)?;
-    let (header, _) = <CommitHeader as zerocopy::FromBytes>::read_from_prefix(body).ok()?;
+    let (header, _) = CommitHeader::read_from_prefix(body).ok()?;
     Some(header.run.get())
+}
+
+/// Whether the bad commit at the start is a newer one, torn as it began to overwrite those of `run`.
+fn is_being_reused(bytes: &[u8], run: u64, first_intact: &Frame, synced: u64) -> bool {
+    let body = bytes.get(size_of::<Envelope>()..).filter(|_| bytes.starts_with(&JOURNAL_MAGIC));
+    body.and_then(|body| CommitHeader::read_from_prefix(body).ok()).is_some_and(|(header, _)| {
+        header.end_ticket != first_intact.first && (header.run != run || header.first_ticket > synced)
+    })
 }
 
 pub(super) fn check(path: &Path, survey: Option<&Survey>, tell: Tell) -> io::Result<()> {
     let bytes = std::fs::read(path)?;
     let file = (path.to_owned(), bytes.len() as u64);
-    let frames = match latest_run(&bytes) {
+    let run = latest_run(&bytes);
+    let frames = match run {
         Some(run) => block_on(read_file(&ReadOnlyDisk, &file, run))?.0,
         None => Vec::new(),
     };
@@ -45,8 +55,7 @@ pub(super) fn check(path: &Path, survey: Option<&Survey>, tell: Tell) -> io::Res
             if next.is_some_and(|next| next >= synced) {
                 break;
             }
-            let is_overwritten = next.is_none() && !frames[0].is_intact && frames[0].first > synced;
-            if is_overwritten {
+            if next.is_none() && run.is_some_and(|run| is_being_reused(&bytes, run, frame, synced)) {
                 break;
             }
             let cause = "a commit that had been synced fails its checksum".into();
