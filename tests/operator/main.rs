@@ -3,6 +3,7 @@
 mod disks;
 mod dump;
 mod fake_host;
+mod packaging;
 mod serve;
 #[allow(dead_code, unused_imports)]
 #[path = "../cluster/support/mod.rs"]
