@@ -12,7 +12,7 @@ use kafka_protocol::protocol::StrBytes;
 
 pub use super::init_producer_id::ProducerIds;
 use crate::config::NodeConfig;
-use crate::ids::NodeId;
+use crate::ids::{NodeId, PartitionId};
 use crate::metadata::{Image, Refusal, Request, Response, Unanswered};
 
 /// How long to wait for the controller when the client gives no time of its own.
@@ -78,6 +78,12 @@ impl Context {
         vec![Err(refusal); count]
     }
 
+    /// Asks the controller for one change.
+    pub(super) async fn change(&self, request: Request) -> Result<(), Refusal> {
+        let timeout_ms = CONTROLLER_TIMEOUT.as_millis() as i32;
+        self.change_each(vec![Ok(())], timeout_ms, |_| request).await.remove(0)
+    }
+
     /// Sends the controller those of `plans` that were not refused already.
     pub(super) async fn change_each<T>(
         &self,
@@ -102,6 +108,16 @@ impl Context {
 
 pub(super) fn refusal(error: ResponseError, message: impl ToString) -> Refusal {
     Refusal { error, message: message.to_string() }
+}
+
+pub(super) fn find_partition(
+    image: &Image,
+    name: &str,
+    index: i32,
+) -> Result<PartitionId, Refusal> {
+    let topic = image.topic_named(name).filter(|topic| topic.partition(index).is_some());
+    let id = topic.map(|topic| PartitionId { topic: topic.id, index });
+    id.ok_or_else(|| refusal(ResponseError::UnknownTopicOrPartition, "There is no such partition."))
 }
 
 pub(super) fn code_and_message(outcome: Result<(), Refusal>) -> (i16, Option<StrBytes>) {

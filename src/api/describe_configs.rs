@@ -11,7 +11,7 @@ use super::context::{Context, Mentions, refusal};
 use super::find_coordinator::usual_replication_factor;
 use crate::config::{
     Description, NodeConfig, Source, Synonym, ValueType, default_min_isr, describe_broker,
-    describe_cluster_defaults, describe_topic,
+    describe_cluster_defaults, describe_rates, describe_topic,
 };
 use crate::metadata::{ConfigTarget, Refusal, topic_names};
 
@@ -72,14 +72,19 @@ fn settings(cx: &Context, resource: &DescribeConfigsResource) -> Result<Vec<Desc
             let Some(topic) = image.topic_named(&name) else {
                 return Err(refusal(UnknownTopicOrPartition, format!("No topic is named {name}.")));
             };
-            let replicas = topic.partitions.first().map_or(0, |first| first.replicas.len());
+            let replicas = topic.partitions.first().map_or(0, |first| first.replication_factor());
             Ok(describe_topic(&defaults, &topic.configs, replicas))
         }
-        ConfigTarget::Brokers(None) => Ok(describe_cluster_defaults(&defaults)),
-        ConfigTarget::Brokers(Some(_)) => {
+        ConfigTarget::Brokers(None) => {
+            let rates = describe_rates(None, image.broker_configs.get(&None));
+            Ok([describe_cluster_defaults(&defaults), rates].concat())
+        }
+        ConfigTarget::Brokers(node) => {
             let replicas = usual_replication_factor(config, &image);
             let mut settings = describe_broker(config, &defaults);
             settings.iter_mut().for_each(|setting| show_as_kafka_does(setting, config, replicas));
+            let [own, shared] = [node, None].map(|whose| image.broker_configs.get(&whose));
+            settings.extend(describe_rates(own, shared));
             Ok(settings)
         }
     }

@@ -17,10 +17,11 @@ use super::groups::{
     list_groups, offset_commit, offset_delete, offset_fetch, sync_group,
 };
 use super::{
-    alter_configs, api_versions, create_partitions, create_topics, delete_records, delete_topics,
-    describe_cluster, describe_configs, describe_log_dirs, describe_topic_partitions,
-    elect_leaders, fetch, find_coordinator, init_producer_id, list_offsets, metadata,
-    offset_for_leader_epoch, produce,
+    alter_configs, alter_partition_reassignments, api_versions, create_partitions, create_topics,
+    delete_records, delete_topics, describe_cluster, describe_configs, describe_log_dirs,
+    describe_topic_partitions, elect_leaders, fetch, find_coordinator, init_producer_id,
+    list_offsets, list_partition_reassignments, metadata, offset_for_leader_epoch, produce,
+    unregister_broker,
 };
 use crate::config::NodeConfig;
 use crate::ids::NodeId;
@@ -153,6 +154,13 @@ impl Handler for Dispatcher {
             ApiKey::CreatePartitions => call.answer(create_partitions::handle),
             ApiKey::ElectLeaders => call
                 .answer(async move |cx, request| elect_leaders::handle(&shard, cx, request).await),
+            ApiKey::AlterPartitionReassignments => {
+                call.answer(alter_partition_reassignments::handle)
+            }
+            ApiKey::ListPartitionReassignments => {
+                call.describe(shard, list_partition_reassignments::handle)
+            }
+            ApiKey::UnregisterBroker => call.answer(unregister_broker::handle),
             ApiKey::DescribeCluster => call.answer(describe_cluster::handle),
             ApiKey::DescribeTopicPartitions => {
                 call.describe(shard, describe_topic_partitions::handle)

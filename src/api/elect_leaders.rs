@@ -4,13 +4,12 @@ use std::time::{Duration, Instant};
 
 use kafka_protocol::ResponseError::{
     ElectionNotNeeded, InvalidRequest, PreferredLeaderNotAvailable, RequestTimedOut,
-    UnknownTopicOrPartition,
 };
 use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
 use kafka_protocol::messages::elect_leaders_response::{PartitionResult, ReplicaElectionResult};
 use kafka_protocol::messages::{ElectLeadersRequest, ElectLeadersResponse, TopicName};
 
-use super::context::{Context, Mentions, code_and_message, refusal};
+use super::context::{Context, Mentions, code_and_message, find_partition, refusal};
 use crate::ids::PartitionId;
 use crate::metadata::{Election, Image, Refusal, Request};
 use crate::shard::{Shard, sleep_until};
@@ -47,7 +46,7 @@ pub async fn handle(
     };
     let wanted = named.unwrap_or_else(|| in_need(&image, election));
     let each = wanted.iter().flat_map(|(name, indexes)| indexes.iter().map(move |i| (name, *i)));
-    let plans: Vec<_> = each.map(|(name, index)| find(&image, name, index)).collect();
+    let plans: Vec<_> = each.map(|(name, index)| find_partition(&image, name, index)).collect();
     let ask = |partitions| Request::ElectLeaders { election, partitions };
     let mut outcomes = cx.change_each(plans.clone(), request.timeout_ms, ask).await;
     if election == Election::Preferred {
@@ -70,12 +69,6 @@ fn in_need(image: &Image, election: Election) -> Wanted {
         (TopicName(topic.name.to_string().into()), needy.map(|(index, _)| index).collect())
     });
     topics.collect()
-}
-
-fn find(image: &Image, name: &str, index: i32) -> Result<PartitionId, Refusal> {
-    let topic = image.topic_named(name).filter(|topic| topic.partition(index).is_some());
-    let id = topic.map(|topic| PartitionId { topic: topic.id, index });
-    id.ok_or_else(|| refusal(UnknownTopicOrPartition, "There is no such partition."))
 }
 
 /// The leader drains first, and the move is called off if that takes too long.

@@ -172,5 +172,6 @@ fn partition(leader: Option<i32>) -> Partition {
         successor: None,
         eligible: Vec::new(),
         min_isr: 1,
+        reassignment: None,
     }
 }

@@ -1,6 +1,7 @@
 //! One handler for each Kafka request.
 
 mod alter_configs;
+mod alter_partition_reassignments;
 pub mod api_versions;
 pub mod context;
 mod create_partitions;
@@ -20,9 +21,11 @@ pub mod find_coordinator;
 mod groups;
 pub mod init_producer_id;
 mod list_offsets;
+mod list_partition_reassignments;
 pub mod metadata;
 mod offset_for_leader_epoch;
 mod produce;
 mod redirect;
+mod unregister_broker;
 
 pub use dispatch::handler;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::key::{Key, Kind};
 use super::listeners::host_and_port;
-use super::{NodeConfig, Settings, TopicDefaults, default_min_isr, table};
+use super::{NodeConfig, Overrides, Settings, TopicDefaults, default_min_isr, table};
 
 /// Where a value comes from. `as i8` gives the protocol's number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,6 +100,17 @@ pub fn describe_cluster_defaults(defaults: &TopicDefaults) -> Vec<Description> {
     table::KEYS.iter().map(describe_key).filter(|setting| setting.value.is_some()).collect()
 }
 
+/// The throttles' rates that are set, for one broker or for all.
+pub fn describe_rates(broker: Option<&Overrides>, cluster: Option<&Overrides>) -> Vec<Description> {
+    let describe_key = |key: &Key| {
+        let levels = [(broker, Source::DynamicBroker), (cluster, Source::DynamicCluster)].map(
+            |(set, source)| (key.name, set.and_then(|set| set.get(key.name)).cloned(), source),
+        );
+        Description { read_only: false, ..describe(key, levels) }
+    };
+    table::RATE_KEYS.iter().map(describe_key).filter(|setting| setting.value.is_some()).collect()
+}
+
 fn level(key: &Key, settings: &Settings, source: Source) -> (&'static str, Option<String>, Source) {
     (key.name, settings.explicit(key.name).map(String::from), source)
 }
@@ -160,6 +171,6 @@ pub(super) fn value_type(key: &Key) -> ValueType {
         Kind::Long(_) => ValueType::Long,
         Kind::OneOf(_) | Kind::Text => ValueType::String,
         Kind::Ratio => ValueType::Double,
-        Kind::List | Kind::ListOf(_) => ValueType::List,
+        Kind::List | Kind::ListOf(_) | Kind::Replicas => ValueType::List,
     }
 }

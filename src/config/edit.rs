@@ -47,7 +47,7 @@ impl Scope {
     fn key(self, name: &str) -> Option<&'static Key> {
         match self {
             Self::Topic => table::topic_key(name),
-            Self::Broker => table::broker_key(name),
+            Self::Broker => table::broker_key(name).or_else(|| table::rate_key(name)),
         }
     }
 
@@ -96,27 +96,27 @@ fn edit_list(list: &str, edit: &Edit) -> String {
     list.join(",")
 }
 
-/// Of a broker's settings, only the defaults of topic settings can change while it runs.
+/// Of a broker's settings, only the throttles and the defaults of topic settings can change while
+/// it runs.
 fn as_topic_settings(overrides: &Overrides) -> Result<Overrides> {
     let rename = |(name, value): (&String, &String)| {
-        let Some((topic_name, key)) =
-            table::broker_key(name).and_then(|key| Some((key.topic_name?, key)))
-        else {
+        let default = table::broker_key(name).filter(|key| key.topic_name.is_some());
+        let Some(key) = default.or_else(|| table::rate_key(name)) else {
             if let Some(key) = table::topic_key(name).filter(|key| key.name != name) {
                 refuse!("{name} is a topic's key; a broker's is {}", key.name);
             }
             refuse!(
-                "{} cannot be changed while the broker runs, as only the defaults of topic \
-                 settings can; set it in the broker's file and restart the broker",
+                "{} cannot be changed while the broker runs, as only the throttles and the \
+                 defaults of topic settings can; set it in the broker's file and restart the broker",
                 quoted(name)
             );
         };
         if key.kind.canonical(value).is_none() {
             refuse!("{name} is {}, expected {}", quoted(value), key.kind.expectation());
         }
-        Ok((topic_name.to_owned(), value.clone()))
+        Ok(key.topic_name.map(|name| (name.to_owned(), value.clone())))
     };
-    overrides.iter().map(rename).collect()
+    overrides.iter().map(rename).filter_map(Result::transpose).collect()
 }
 
 #[cfg(test)]

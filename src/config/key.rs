@@ -1,5 +1,10 @@
 //! What the table says about one key, and how a value is checked against it.
 
+use super::throttle::ThrottledReplicas;
+
+/// The longest string that every version of DescribeConfigs can carry.
+const VALUE_BYTES_MAX: usize = i16::MAX as usize;
+
 /// One setting.
 #[derive(Debug)]
 pub struct Key {
@@ -28,6 +33,8 @@ pub enum Kind {
     List,
     /// Any of these words, or none.
     ListOf(&'static [&'static str]),
+    /// `*`, or any number of `partition:broker`.
+    Replicas,
 }
 
 /// What holds while a key is not set.
@@ -72,6 +79,11 @@ impl Kind {
                 }
                 Some(list.join(","))
             }
+            Kind::Replicas => {
+                let list = items(value).collect::<Vec<_>>().join(",");
+                (list.len() <= VALUE_BYTES_MAX && ThrottledReplicas::parse(&list).is_some())
+                    .then_some(list)
+            }
             Kind::Text | Kind::List => (!value.contains(char::is_control)).then(|| value.into()),
         }
     }
@@ -85,6 +97,7 @@ impl Kind {
             Kind::OneOf(words) => words.join(" or "),
             Kind::Ratio => "a number from 0 to 1".into(),
             Kind::ListOf(words) => format!("a list of {}", words.join(" and/or ")),
+            Kind::Replicas => "* or a list of partition:broker, below 32 KiB".into(),
             Kind::Text => "one line of text".into(),
             Kind::List => "a comma-separated list".into(),
         }

@@ -16,13 +16,14 @@ mod node;
 mod properties;
 mod settings;
 mod table;
+mod throttle;
 mod topic;
 mod voters;
 
 pub use cores::{allowed_cores, parse_cores};
 pub use describe::{
     Description, Source, Synonym, ValueType, describe_broker, describe_cluster_defaults,
-    describe_topic,
+    describe_rates, describe_topic,
 };
 pub use edit::{Edit, Operation, Overrides, Scope};
 pub use environment::VARIABLE_PREFIX;
@@ -32,6 +33,7 @@ pub use listeners::{Listener, host_and_port};
 pub use node::NodeConfig;
 pub use properties::Properties;
 pub use settings::Settings;
+pub use throttle::{Side, ThrottledReplicas};
 pub use topic::{Cleanup, TopicConfig, TopicDefaults, default_min_isr, validate_topic_configs};
 pub use voters::Voter;
 

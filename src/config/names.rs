@@ -1,12 +1,12 @@
 //! Tells a misspelt key from one that only has no meaning here.
 
-use super::table::{self, KEYS, UNSUPPORTED_TOPIC_KEYS};
+use super::table::{self, KEYS};
 
 /// The names of Kafka 4.4's broker settings, one to a line.
 const KAFKA_BROKER_KEYS: &str = include_str!("kafka_broker_keys.txt");
 
 fn topic_names() -> impl Iterator<Item = &'static str> {
-    table::topic_keys().map(|(name, _)| name).chain(UNSUPPORTED_TOPIC_KEYS.iter().copied())
+    table::topic_keys().map(|(name, _)| name)
 }
 
 /// The broker key that `name` looks like a misspelling of. A key of Kafka's is never one.

@@ -3,7 +3,7 @@
 use std::{env, fs};
 
 use super::key::{Key, Kind, Unset};
-use super::table::{FIXED_TOPIC_KEYS, KEYS, TOPIC_ONLY_KEYS, UNSUPPORTED_TOPIC_KEYS};
+use super::table::{FIXED_TOPIC_KEYS, KEYS, RATE_KEYS, THROTTLE_KEYS, TOPIC_ONLY_KEYS};
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/configuration.md");
 const MARKER: &str = "<!-- The rest is generated from src/config/table.rs: \
@@ -18,10 +18,12 @@ fn cells(key: &Key) -> String {
         Kind::Long(min) => format!("{min} to 2^63-1"),
         Kind::Text => "text".into(),
         Kind::List => "list".into(),
+        Kind::Replicas => "`*`, or a list of `partition:broker`".into(),
         Kind::Boolean | Kind::Ratio | Kind::OneOf(_) | Kind::ListOf(_) => key.kind.expectation(),
     };
     let default = match key.default {
         Unset::Value(value) if value.parse() == Ok(i64::MAX) => "2^63-1".into(),
+        Unset::Value("") => "none".into(),
         Unset::Value(value) => format!("`{value}`"),
         Unset::Derived(rule) => rule.into(),
     };
@@ -40,14 +42,15 @@ fn tables() -> String {
         .map(|(name, key)| format!("| `{name}` | `{}` | {}", key.name, cells(key)))
         .chain(TOPIC_ONLY_KEYS.iter().map(|key| format!("| `{}` | | {}", key.name, cells(key))))
         .collect();
+    let throttles: String = (THROTTLE_KEYS.iter().chain(RATE_KEYS))
+        .map(|key| format!("| `{}` | {}", key.name, cells(key)))
+        .collect();
     let fixed: String = FIXED_TOPIC_KEYS
         .iter()
         .map(|key| {
             format!("| `{}` | `{}` | {} |\n", key.name, key.default_value().unwrap(), key.doc)
         })
         .collect();
-    let unsupported: String =
-        UNSUPPORTED_TOPIC_KEYS.iter().map(|name| format!("- `{name}`\n")).collect();
     format!(
         "\n## Node settings\n\n\
          | Key | Values | Default | Meaning |\n|---|---|---|---|\n{node}\n\
@@ -55,11 +58,13 @@ fn tables() -> String {
          Set one with `corelane topics --create --config key=value`. The broker's key sets it for \
          every topic\nthat does not.\n\n\
          | Topic's key | Broker's key | Values | Default | Meaning |\n|---|---|---|---|---|\n{topic}\n\
+         ## Replication throttles\n\n\
+         The lists are set on topics. The rates are set with `corelane configs` on one broker or on \
+         all, and have no\neffect in a file. [Operations](operations.md#throttles) has the rules.\n\n\
+         | Key | Values | Default | Meaning |\n|---|---|---|---|\n{throttles}\n\
          ## Topic settings that are refused\n\n\
          These take only their default. Their broker-wide forms only warn.\n\n\
-         | Key | Default | Reason |\n|---|---|---|\n{fixed}\n\
-         These are not supported yet:\n\n\
-         {unsupported}"
+         | Key | Default | Reason |\n|---|---|---|\n{fixed}"
     )
 }
 

@@ -1,6 +1,6 @@
 //! Every setting that works. `docs/configuration.md` is generated from this table.
 
-use super::key::Kind::{Boolean, Int, List, ListOf, Long, OneOf, Ratio, Text};
+use super::key::Kind::{Boolean, Int, List, ListOf, Long, OneOf, Ratio, Replicas, Text};
 use super::key::Unset::{Derived, Value};
 use super::key::{Key, Kind};
 
@@ -632,6 +632,44 @@ pub const KEYS: &[Key] = &[
     },
 ];
 
+/// The topic keys that name throttled replicas.
+pub const THROTTLE_KEYS: &[Key] = &[
+    Key {
+        name: "leader.replication.throttled.replicas",
+        topic_name: Some("leader.replication.throttled.replicas"),
+        kind: Replicas,
+        default: Value(""),
+        doc: "The replicas that obey `leader.replication.throttled.rate` while they lead.",
+    },
+    Key {
+        name: "follower.replication.throttled.replicas",
+        topic_name: Some("follower.replication.throttled.replicas"),
+        kind: Replicas,
+        default: Value(""),
+        doc: "The replicas that obey `follower.replication.throttled.rate` while they catch up.",
+    },
+];
+
+/// Broker keys that can only be set while the cluster runs, where every leader sees them.
+pub const RATE_KEYS: &[Key] = &[
+    Key {
+        name: "leader.replication.throttled.rate",
+        topic_name: None,
+        kind: Long(0),
+        default: Derived("no limit"),
+        doc: "The bytes a second that a broker's throttled leaders send to followers outside the \
+              ISR.",
+    },
+    Key {
+        name: "follower.replication.throttled.rate",
+        topic_name: None,
+        kind: Long(0),
+        default: Derived("no limit"),
+        doc: "The bytes a second that a broker's throttled followers receive while they are \
+              outside the ISR.",
+    },
+];
+
 const NO_TIERS: &str = "Tiered storage is not supported: every record stays on the brokers' disks.";
 
 /// Topic keys that have no broker's key, and are refused unless they have their default. The text
@@ -672,10 +710,6 @@ const fn fixed(name: &'static str, kind: Kind, value: &'static str, doc: &'stati
     Key { name, topic_name: Some(name), kind, default: Value(value), doc }
 }
 
-/// Kafka's other topic keys, which are refused. To support one, move it to [`KEYS`].
-pub const UNSUPPORTED_TOPIC_KEYS: &[&str] =
-    &["follower.replication.throttled.replicas", "leader.replication.throttled.replicas"];
-
 /// Keys that stand in for another that is not set, each with that key and the factor to its unit.
 /// The first one that is set counts.
 pub const FALLBACKS: &[(&str, &str, i64)] = &[
@@ -693,12 +727,16 @@ pub fn broker_key(name: &str) -> Option<&'static Key> {
     KEYS.iter().find(|key| key.name == name)
 }
 
+pub fn rate_key(name: &str) -> Option<&'static Key> {
+    RATE_KEYS.iter().find(|key| key.name == name)
+}
+
 pub fn topic_key(name: &str) -> Option<&'static Key> {
     topic_keys().find(|(known, _)| *known == name).map(|(_, key)| key)
 }
 
 /// The keys that a topic may override, each with its name there.
 pub fn topic_keys() -> impl Iterator<Item = (&'static str, &'static Key)> {
-    let keys = KEYS.iter().chain(TOPIC_ONLY_KEYS).chain(FIXED_TOPIC_KEYS);
+    let keys = KEYS.iter().chain(TOPIC_ONLY_KEYS).chain(THROTTLE_KEYS).chain(FIXED_TOPIC_KEYS);
     keys.filter_map(|key| Some((key.topic_name?, key)))
 }

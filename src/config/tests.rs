@@ -318,7 +318,7 @@ fn a_topic_takes_only_settings_that_work() {
     assert_eq!(validate_topic_configs(&map(&[("flush.messages", "100")])), Ok(()));
     let huge = "x".repeat(40_000);
     for (name, value, cause) in [
-        ("leader.replication.throttled.replicas", "*", "is not supported yet"),
+        ("leader.replication.throttled.replicas", "*,0:1", "expected * or a list of"),
         ("remote.storage.enable", "true", "Tiered storage is not supported"),
         ("cleanup.policy", "compact,shred", "expected a list of compact and/or delete"),
         ("min.cleanable.dirty.ratio", "NaN", "expected a number from 0 to 1"),

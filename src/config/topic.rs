@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::key::items;
 use super::settings::{A_CENTURY, Settings};
-use super::table::{self, FIXED_TOPIC_KEYS, UNSUPPORTED_TOPIC_KEYS};
+use super::table::{self, FIXED_TOPIC_KEYS};
 use super::{Overrides, Result, names, quoted, refuse};
 
 /// The settings in force for one topic.
@@ -173,8 +173,6 @@ pub fn validate_topic_configs(configs: &BTreeMap<String, String>) -> Result<()> 
             if is_fixed && key.default_value() != Some(&value) {
                 refuse!("{name} cannot be {value}. {} Leave it out", key.doc);
             }
-        } else if UNSUPPORTED_TOPIC_KEYS.contains(&name.as_str()) {
-            refuse!("the topic setting {name} is not supported yet; leave it out");
         } else if let Some(meant) = names::intended_topic_key(name) {
             refuse!("unknown topic setting {}; did you mean {meant}?", quoted(name));
         } else {

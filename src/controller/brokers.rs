@@ -6,15 +6,21 @@
 //! Active -> ShuttingDown     it asks to leave
 //! ShuttingDown -> Fenced     it has drained, and every active broker has seen the new leaders
 //! any -> Fenced              its session ends, or its process is gone
+//! any -> unregistered        an operator asks, and it holds no replica
 //! ```
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use kafka_protocol::ResponseError::{BrokerIdNotRegistered, InvalidRequest};
+
+use super::topics::refuse;
 use super::{Controller, Draft};
 use crate::ids::{BrokerEpoch, NodeId, PartitionId};
-use crate::metadata::{Admission, Broker, BrokerStatus, Endpoint, Heartbeat, Image, Registration};
+use crate::metadata::{
+    Admission, Broker, BrokerStatus, Endpoint, Heartbeat, Image, Refusal, Registration,
+};
 
 /// How long live brokers get to find a new controller before it probes them.
 const TAKEOVER_GRACE: Duration = Duration::from_millis(200);
@@ -155,6 +161,29 @@ impl Controller {
             replica == node && (is_wiped || suspects.contains(&id))
         });
         draft.note(reason);
+    }
+
+    /// Only an empty broker may go. Once its data directory is forgotten, nothing could tell whether
+    /// a broker that returns with its id still has the records.
+    pub(super) fn unregister(&mut self, draft: &mut Draft, node: NodeId) -> Result<(), Refusal> {
+        let image = draft.image();
+        if !image.brokers.contains_key(&node) {
+            return refuse(BrokerIdNotRegistered, format!("The cluster has no broker {node}."));
+        }
+        let held = image.partitions().filter(|(_, p)| p.replicas.contains(&node)).count();
+        if held > 0 {
+            let message = format!(
+                "Broker {node} still holds {held} replica(s). Move them first, as `corelane \
+                 cluster decommission {node}` does."
+            );
+            return refuse(InvalidRequest, message);
+        }
+        self.sessions.remove(&node);
+        let image = draft.edit();
+        image.brokers.remove(&node);
+        Arc::make_mut(&mut image.broker_configs).remove(&Some(node));
+        draft.note(format!("broker {node} is unregistered: an operator asked"));
+        Ok(())
     }
 
     /// A replaced process is ignored: it learns of its fate from the image.

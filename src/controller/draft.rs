@@ -55,7 +55,11 @@ impl Draft {
         let topic = &self.image.topics[&id.topic];
         let current = &topic.partitions[id.index as usize];
         next.epoch.0 = current.epoch.0 + 1;
-        next.leader_epoch.0 = current.leader_epoch.0 + i32::from(next.leader != current.leader);
+        // A replica that leaves deletes its log. Should it return, nothing that it said may count,
+        // even with a leader that skipped the images in between.
+        let is_new_epoch = next.leader != current.leader
+            || current.replicas.iter().any(|node| !next.replicas.contains(node));
+        next.leader_epoch.0 = current.leader_epoch.0 + i32::from(is_new_epoch);
         self.partition_changes += 1;
         if self.partition_changes <= PARTITION_NOTES_MAX {
             let change = describe(current, &next);
@@ -68,7 +72,10 @@ impl Draft {
 fn describe(old: &Partition, new: &Partition) -> String {
     let ids = |nodes: &[NodeId]| nodes.iter().map(|node| node.0).collect::<Vec<_>>();
     let name = |leader: Option<NodeId>| leader.map_or("none".to_owned(), |node| node.to_string());
-    let mut text = format!("ISR {:?} -> {:?}", ids(&old.isr), ids(&new.isr));
+    let mut text = format!("ISR {:?}", ids(&old.isr));
+    if old.isr != new.isr {
+        text += &format!(" -> {:?}", ids(&new.isr));
+    }
     if old.leader != new.leader {
         let (from, to) = (name(old.leader), name(new.leader));
         text = format!("leader {from} -> {to} (epoch {}), {text}", new.leader_epoch);
@@ -76,6 +83,9 @@ fn describe(old: &Partition, new: &Partition) -> String {
     if old.leader == new.leader && old.successor != new.successor {
         let plan = new.successor.map_or("move called off".into(), |to| format!("moving to {to}"));
         text = if old.isr == new.isr { plan } else { format!("{text}, {plan}") };
+    }
+    if old.replicas != new.replicas {
+        text += &format!(", replicas {:?} -> {:?}", ids(&old.replicas), ids(&new.replicas));
     }
     if old.min_isr != new.min_isr {
         text += &format!(", min ISR {} -> {}", old.min_isr, new.min_isr);

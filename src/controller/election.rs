@@ -48,7 +48,7 @@ impl Controller {
         for topic in image.topics.values() {
             let config = defaults.resolve(&topic.configs);
             for (index, current) in (0..).zip(&topic.partitions) {
-                let min_isr = effective_min_isr(&config, current.replicas.len());
+                let min_isr = effective_min_isr(&config, current.replication_factor());
                 if min_isr == current.min_isr {
                     continue;
                 }

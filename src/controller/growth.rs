@@ -46,7 +46,7 @@ fn place(
     topic: &Topic,
     growth: &Growth,
 ) -> Result<Vec<Placement>, Refusal> {
-    let (present, factor) = (topic.partitions.len(), topic.partitions[0].replicas.len());
+    let (present, factor) = (topic.partitions.len(), topic.partitions[0].replication_factor());
     let Some(count) = usize::try_from(growth.count).ok().filter(|&count| count > present) else {
         let message = format!(
             "The topic has {present} partition(s), and their number can only grow. Ask for more \

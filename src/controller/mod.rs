@@ -1,4 +1,4 @@
-//! Decisions about the cluster: placement, fencing and elections.
+//! Decisions about the cluster: placement, fencing, elections and reassignment.
 //!
 //! A [`Controller`] lives for one term of office. Each of its methods takes an event and edits a
 //! [`Draft`] of the next image. Its driver commits the draft as one log entry, and only then
@@ -13,6 +13,7 @@ mod growth;
 mod isr;
 mod moves;
 mod placement;
+mod reassignment;
 mod requested;
 #[cfg(test)]
 mod tests;
@@ -93,6 +94,12 @@ impl Controller {
             Request::ElectLeaders { election, partitions } => Response::Outcomes(
                 partitions.into_iter().map(|id| self.elect(draft, id, election)).collect(),
             ),
+            Request::Reassign { partitions, may_change_factor } => Response::Outcomes(
+                partitions.iter().map(|p| self.reassign(draft, p, may_change_factor)).collect(),
+            ),
+            Request::UnregisterBroker(node) => {
+                Response::Outcomes(vec![self.unregister(draft, node)])
+            }
             Request::AllocateProducerIds => {
                 let start = draft.image().next_producer_id;
                 draft.edit().next_producer_id += PRODUCER_ID_BLOCK;

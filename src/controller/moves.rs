@@ -25,11 +25,18 @@ pub(super) struct Moves {
     /// The version of the image that `deadlines` was made from.
     version: Option<u64>,
     next_rebalance: Instant,
+    /// Set when a reassignment's drain was overdue, so that producers get a turn before the next.
+    reassignments_resume_at: Option<Instant>,
 }
 
 impl Moves {
     pub fn new(next_rebalance: Instant) -> Self {
-        Self { deadlines: BTreeMap::new(), version: None, next_rebalance }
+        Self {
+            deadlines: BTreeMap::new(),
+            version: None,
+            next_rebalance,
+            reassignments_resume_at: None,
+        }
     }
 
     pub fn grant_afresh(&mut self, now: Instant) {
@@ -75,9 +82,16 @@ impl Controller {
             self.moves.next_rebalance =
                 now + if has_more { RETURNS_PAUSE.min(interval) } else { interval };
         }
+        let resumes = self.moves.reassignments_resume_at.take_if(|at| *at <= now).is_some();
+        if resumes || self.moves.version != Some(draft.image().version) {
+            self.tend_reassignments(draft, self.moves.reassignments_resume_at.is_none());
+        }
         self.moves.follow(draft.image(), now);
         for ((id, _), _) in self.moves.deadlines.extract_if(.., |_, deadline| *deadline <= now) {
             end_overdue(draft, id);
+            if draft.image().partition(id).is_some_and(|p| p.reassignment.is_some()) {
+                self.moves.reassignments_resume_at = Some(now + RETURNS_PAUSE);
+            }
         }
     }
 }

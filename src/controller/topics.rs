@@ -262,6 +262,7 @@ pub(super) fn new_partition(
         successor: None,
         eligible: Vec::new(),
         min_isr,
+        reassignment: None,
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Broker, BrokerConfigs, Image, Partition, Topic};
-use crate::ids::{ClusterId, PartitionId, TopicId};
+use crate::ids::{ClusterId, NodeId, PartitionId, TopicId};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Delta {
@@ -13,6 +13,7 @@ pub struct Delta {
     pub cluster_id: ClusterId,
     pub next_producer_id: i64,
     pub brokers: Vec<Arc<Broker>>,
+    pub removed_brokers: Vec<NodeId>,
     /// All of them, if any changed.
     pub broker_configs: Option<Arc<BrokerConfigs>>,
     pub removed_topics: Vec<TopicId>,
@@ -33,12 +34,14 @@ impl Delta {
     pub fn between(old: &Image, new: &Image) -> Delta {
         let brokers = new.brokers.values().filter(|b| old.brokers.get(&b.id) != Some(b));
         let removed = old.topics.keys().filter(|id| !new.topics.contains_key(id));
+        let unregistered = old.brokers.keys().filter(|id| !new.brokers.contains_key(id));
         let mut delta = Delta {
             base_version: old.version,
             version: new.version,
             cluster_id: new.cluster_id,
             next_producer_id: new.next_producer_id,
             brokers: brokers.cloned().collect(),
+            removed_brokers: unregistered.copied().collect(),
             broker_configs: (old.broker_configs != new.broker_configs)
                 .then(|| new.broker_configs.clone()),
             removed_topics: removed.copied().collect(),
@@ -86,6 +89,7 @@ impl Image {
         image.version = delta.version;
         image.cluster_id = delta.cluster_id;
         image.next_producer_id = delta.next_producer_id;
+        image.brokers.retain(|id, _| !delta.removed_brokers.contains(id));
         image.brokers.extend(delta.brokers.into_iter().map(|broker| (broker.id, broker)));
         if let Some(configs) = delta.broker_configs {
             image.broker_configs = configs;

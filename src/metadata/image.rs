@@ -135,7 +135,7 @@ impl Topic {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Partition {
     pub lane: Lane,
-    /// In order of preference.
+    /// In order of preference. During a reassignment: its target, then those that will go.
     pub replicas: Vec<NodeId>,
     pub leader: Option<NodeId>,
     /// During a planned move, the ISR member that the leader is draining to.
@@ -148,4 +148,20 @@ pub struct Partition {
     /// The effective `min.insync.replicas`. The controller decides it, so that it and the leader
     /// always agree on when the high watermark froze.
     pub min_isr: u16,
+    pub reassignment: Option<Box<Reassignment>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reassignment {
+    /// The replicas before it began, however often its target has changed since.
+    pub original: Vec<NodeId>,
+    /// The same as `original` once it is cancelled.
+    pub target: Vec<NodeId>,
+}
+
+impl Partition {
+    /// Replicas that a reassignment is adding do not count until it is over.
+    pub fn replication_factor(&self) -> usize {
+        self.reassignment.as_ref().map_or(self.replicas.len(), |moving| moving.original.len())
+    }
 }

@@ -25,6 +25,8 @@ pub enum Request {
     CreatePartitions { topics: Vec<Growth>, validate_only: bool },
     ReportLogEnds { replica: NodeId, broker_epoch: BrokerEpoch, logs: Vec<LogEnd> },
     ElectLeaders { election: Election, partitions: Vec<PartitionId> },
+    Reassign { partitions: Vec<Relocation>, may_change_factor: bool },
+    UnregisterBroker(NodeId),
 }
 
 /// The answer to the [`Request`] of the same name, with results in the order asked.
@@ -35,7 +37,7 @@ pub enum Response {
     /// An accepted proposal's result arrives with the image, as a newer partition epoch.
     AlterIsr(Vec<Result<(), ResponseError>>),
     AllocateProducerIds(Range<i64>),
-    /// To `AlterConfigs`, `CreatePartitions` and `ElectLeaders`, and empty to `ReportLogEnds`.
+    /// To every other request. It is empty for `ReportLogEnds`.
     Outcomes(Vec<Result<(), Refusal>>),
 }
 
@@ -113,6 +115,13 @@ pub struct Growth {
     pub count: i32,
     /// The replicas of each new partition.
     pub assignment: Option<Vec<Vec<NodeId>>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Relocation {
+    pub partition: PartitionId,
+    /// The replicas that it is to have. `None` cancels its reassignment.
+    pub target: Option<Vec<NodeId>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

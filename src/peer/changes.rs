@@ -1,13 +1,14 @@
-//! The requests of `schemas/control.fbs` that change settings or add partitions.
+//! The requests of `schemas/control.fbs` that change settings, or add or move partitions.
 
 use flatbuffers::WIPOffset;
 
+use super::control::{read_partition_id, write_partition_id};
 use super::flat::{Builder, tables};
 use super::generated::control_generated as fb;
 use super::metadata::{read_nodes, write_nodes};
 use crate::config::{Edit, Operation};
 use crate::ids::NodeId;
-use crate::metadata::{ConfigChange, ConfigTarget, Growth};
+use crate::metadata::{ConfigChange, ConfigTarget, Growth, Relocation};
 
 pub(super) fn write_config_change(
     b: &mut Builder,
@@ -58,4 +59,18 @@ pub(super) fn read_growth(growth: fb::Growth) -> Growth {
         assignment: (growth.assignment())
             .map(|lists| lists.iter().map(|list| read_nodes(list.nodes())).collect()),
     }
+}
+
+pub(super) fn write_relocation(
+    b: &mut Builder,
+    relocation: &Relocation,
+) -> WIPOffset<fb::Relocation<'static>> {
+    let partition = Some(&write_partition_id(relocation.partition));
+    let target = relocation.target.as_ref().map(|nodes| write_nodes(b, nodes));
+    fb::Relocation::create(b, &fb::RelocationArgs { partition, target })
+}
+
+pub(super) fn read_relocation(relocation: fb::Relocation) -> Relocation {
+    let partition = read_partition_id(relocation.partition());
+    Relocation { partition, target: relocation.target().map(read_nodes) }
 }

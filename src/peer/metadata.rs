@@ -12,7 +12,7 @@ use crate::config::Overrides;
 use crate::ids::{
     BrokerEpoch, ClusterId, DirectoryId, Lane, LeaderEpoch, NodeId, PartitionEpoch, TopicId,
 };
-use crate::metadata::{Broker, BrokerStatus, Delta, Endpoint, Partition, Topic};
+use crate::metadata::{Broker, BrokerStatus, Delta, Endpoint, Partition, Reassignment, Topic};
 
 /// More cores than Linux supports.
 const SHARD_COUNT_MAX: u32 = 8192;
@@ -26,6 +26,7 @@ pub fn encode_delta(delta: &Delta) -> Bytes {
             cluster_id: Some(&write_uuid(delta.cluster_id.0)),
             next_producer_id: delta.next_producer_id,
             brokers: Some(tables(b, &delta.brokers, |b, broker| write_broker(b, broker))),
+            removed_brokers: Some(write_nodes(b, &delta.removed_brokers)),
             removed_topics: Some(b.create_vector_from_iter(removed)),
             topics: Some(tables(b, &delta.topics, |b, topic| write_topic(b, topic))),
             partitions: Some(tables(b, &delta.partitions, |b, (topic, changed)| {
@@ -60,6 +61,7 @@ pub fn decode_delta(bytes: &[u8]) -> Result<Delta, Malformed> {
         cluster_id: ClusterId(read_uuid(delta.cluster_id())),
         next_producer_id: delta.next_producer_id(),
         brokers: brokers.collect::<Result<_, _>>()?,
+        removed_brokers: delta.removed_brokers().map(read_nodes).unwrap_or_default(),
         broker_configs: delta.broker_configs().map(|all| {
             let each = all.iter().map(|c| (c.broker().map(NodeId), read_settings(c.configs())));
             Arc::new(each.collect())
@@ -195,6 +197,11 @@ fn write_partition(
         isr: Some(write_nodes(b, &partition.isr)),
         eligible: Some(write_nodes(b, &partition.eligible)),
         min_isr: partition.min_isr,
+        reassignment: partition.reassignment.as_ref().map(|moving| {
+            let original = Some(write_nodes(b, &moving.original));
+            let target = Some(write_nodes(b, &moving.target));
+            fb::Reassignment::create(b, &fb::ReassignmentArgs { original, target })
+        }),
     };
     fb::Partition::create(b, &args)
 }
@@ -210,5 +217,9 @@ fn read_partition(partition: fb::Partition) -> Partition {
         isr: read_nodes(partition.isr()),
         eligible: read_nodes(partition.eligible()),
         min_isr: partition.min_isr(),
+        reassignment: partition.reassignment().map(|moving| {
+            let (original, target) = (read_nodes(moving.original()), read_nodes(moving.target()));
+            Box::new(Reassignment { original, target })
+        }),
     }
 }

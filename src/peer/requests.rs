@@ -3,7 +3,10 @@
 use flatbuffers::WIPOffset;
 use kafka_protocol::ResponseError;
 
-use super::changes::{read_config_change, read_growth, write_config_change, write_growth};
+use super::changes::{
+    read_config_change, read_growth, read_relocation, write_config_change, write_growth,
+    write_relocation,
+};
 use super::control::{Body, read_partition_id, read_uuid, write_partition_id, write_uuid};
 use super::flat::{Builder, body, tables};
 use super::generated::control_generated as fb;
@@ -48,6 +51,13 @@ pub(super) fn write_request(b: &mut Builder, request: &Request) -> Body {
                 (*election == Election::Unclean, Some(b.create_vector_from_iter(ids)));
             body!(b, ElectLeaders(fb::ElectLeadersArgs { is_unclean, partitions }))
         }
+        &Request::Reassign { ref partitions, may_change_factor } => {
+            let partitions = Some(tables(b, partitions, write_relocation));
+            body!(b, Reassign(fb::ReassignArgs { partitions, may_change_factor }))
+        }
+        Request::UnregisterBroker(node) => {
+            body!(b, UnregisterBroker(fb::UnregisterBrokerArgs { node: node.0 }))
+        }
         Request::AllocateProducerIds => {
             body!(b, AllocateProducerIds(fb::AllocateProducerIdsArgs {}))
         }
@@ -83,6 +93,11 @@ pub(super) fn read_request(e: fb::Envelope) -> Option<Request> {
             election: if m.is_unclean() { Election::Unclean } else { Election::Preferred },
             partitions: m.partitions().iter().map(read_partition_id).collect(),
         })
+    } else if let Some(m) = e.body_as_reassign() {
+        let partitions = m.partitions().iter().map(read_relocation).collect();
+        Some(Request::Reassign { partitions, may_change_factor: m.may_change_factor() })
+    } else if let Some(m) = e.body_as_unregister_broker() {
+        Some(Request::UnregisterBroker(NodeId(m.node())))
     } else {
         e.body_as_allocate_producer_ids().map(|_| Request::AllocateProducerIds)
     }

@@ -38,6 +38,7 @@ pub(super) struct Follower<'a> {
     signals: Signals<'a>,
     registration: Registration,
     epoch: Option<BrokerEpoch>,
+    is_unregistered: bool,
     image: Arc<Image>,
 }
 
@@ -84,7 +85,8 @@ impl<'a> Follower<'a> {
             suspect_partitions: setup.suspect_partitions,
         };
         let (images, image) = (setup.images, Arc::default());
-        Follower { config, link, images, signals, registration, epoch: None, image }
+        let (epoch, is_unregistered) = (None, false);
+        Follower { config, link, images, signals, registration, epoch, is_unregistered, image }
     }
 
     pub async fn run(mut self, voters: &Voters, cluster: &ClusterGuard) -> Result<Infallible> {
@@ -245,8 +247,17 @@ impl<'a> Follower<'a> {
 
     fn publish(&mut self) -> Result<(), Ending> {
         let Some(epoch) = self.epoch else { return Ok(()) };
-        if self.image.brokers.get(&self.config.node_id).is_none_or(|own| own.epoch != epoch) {
-            return Err(self.duplicate("was taken over by another broker"));
+        match self.image.brokers.get(&self.config.node_id) {
+            Some(own) if own.epoch != epoch => {
+                return Err(self.duplicate("was taken over by another broker"));
+            }
+            // It stays up: a supervisor would start it again, and it would register anew.
+            None if !std::mem::replace(&mut self.is_unregistered, true) => tracing::warn!(
+                "broker {} was removed from the cluster and holds no partitions; stop this \
+                 process. Started again, it joins as an empty broker",
+                self.config.node_id
+            ),
+            _ => {}
         }
         (self.images)(self.image.clone(), epoch);
         self.link.signs.published(self.image.version);

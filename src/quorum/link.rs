@@ -104,7 +104,10 @@ fn is_safe_to_repeat(request: &Request) -> bool {
         | Request::ReportLogEnds { .. } => true,
         Request::CreateTopics { validate_only, .. }
         | Request::CreatePartitions { validate_only, .. } => *validate_only,
-        Request::DeleteTopics(_) | Request::ElectLeaders { .. } => false,
+        Request::Reassign { partitions, .. } => partitions.iter().all(|p| p.target.is_some()),
+        Request::DeleteTopics(_) | Request::ElectLeaders { .. } | Request::UnregisterBroker(_) => {
+            false
+        }
     }
 }
 

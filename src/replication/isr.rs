@@ -98,6 +98,7 @@ pub(super) struct Isr {
     pub epoch_start: Offset,
     partition_epoch: PartitionEpoch,
     min_members: usize,
+    replication_factor: usize,
     pub followers: SmallVec<[Progress; 2]>,
     pub backlog: Backlog,
     proposal: Option<Proposal>,
@@ -109,6 +110,7 @@ impl Isr {
             epoch_start: log_end,
             partition_epoch: PartitionEpoch(-1),
             min_members: 0,
+            replication_factor: 0,
             followers: SmallVec::new(),
             backlog: Backlog::default(),
             proposal: None,
@@ -119,6 +121,7 @@ impl Isr {
 
     pub fn adopt(&mut self, me: NodeId, partition: &Partition, now: Instant) {
         self.min_members = partition.min_isr.into();
+        self.replication_factor = partition.replication_factor();
         if partition.epoch <= self.partition_epoch {
             return;
         }
@@ -159,6 +162,10 @@ impl Isr {
 
     pub fn has_minimum(&self) -> bool {
         self.size() >= self.min_members
+    }
+
+    pub fn is_under_replicated(&self) -> bool {
+        self.size() < self.replication_factor
     }
 
     /// Stragglers are neither removed nor kept out if that leaves fewer members than this.

@@ -134,7 +134,7 @@ impl Leader {
     }
 
     pub fn is_under_replicated(&self) -> bool {
-        self.isr.followers.iter().any(|follower| !follower.is_member)
+        self.isr.is_under_replicated()
     }
 
     /// The records that each follower lacks. One that has not reported lacks this epoch's at least.

@@ -18,6 +18,7 @@ mod roles;
 mod session;
 mod stragglers;
 mod timing;
+mod throttle;
 
 pub use follower::{LinkId, Truncation};
 pub use leader::{Acks, Appended, Leader, Terms, Waiter, Watcher};

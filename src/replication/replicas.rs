@@ -214,6 +214,7 @@ impl Replicas {
         self.expire_producers_waiting(store, now);
         self.watch_for_stragglers(store, now);
         self.tend_damage(store, now);
+        self.sessions.credit_throttles(now);
         if !self.proposing.is_empty() {
             self.effects.proposals.raise();
         }

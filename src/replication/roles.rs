@@ -55,6 +55,7 @@ impl Replicas {
             }
         }
         self.sessions.close_stale(&image);
+        self.share_out_throttles();
         self.admit_waiting(store, now);
         self.report_leaderless(store);
     }

@@ -13,6 +13,7 @@ use super::message::{
     FORGOTTEN, Fetch, FromFollower, Hello, News, Part, Subscribe, SubscriptionId,
 };
 use super::replicas::{Replicas, Table};
+use super::throttle::{Allowance, Throttle};
 use crate::ids::{BrokerEpoch, NodeId, Offset};
 use crate::log::{EpochEnd, Limit, Log, LogKey, Records, Signal, Store};
 use crate::metadata::Image;
@@ -33,7 +34,7 @@ pub(super) struct Feed {
     next: Offset,
     /// The log start and the high watermark that the follower was told last.
     sent: Option<(Offset, Offset)>,
-    /// It is in its session's `changed` or `cold`, or being read from disk.
+    /// It is in its session's `changed` or `cold`, held by its throttle, or being read from disk.
     is_queued: bool,
 }
 
@@ -55,6 +56,7 @@ struct Session {
     waiting: BTreeMap<SubscriptionId, (Subscribe, Option<Range<Offset>>)>,
     changed: VecDeque<(SubscriptionId, LogKey)>,
     cold: VecDeque<ColdRead>,
+    throttle: Throttle,
     /// Parts that are ready to go.
     outbox: Vec<Part>,
     outbox_bytes: usize,
@@ -70,6 +72,7 @@ struct Session {
 pub(super) struct Sessions {
     open: BTreeMap<SessionId, Session>,
     opened: u64,
+    allowances: BTreeMap<NodeId, Allowance>,
 }
 
 impl Sessions {
@@ -93,6 +96,24 @@ impl Sessions {
         Some(if session.parked.is_some() { now } else { session.fetched_at })
     }
 
+    pub fn set_allowances(&mut self, allowances: BTreeMap<NodeId, Allowance>) {
+        for session in self.open.values_mut() {
+            let allowance = allowances.get(&session.follower);
+            session.throttle.allowance = allowance.cloned().unwrap_or_default();
+            session.release_held();
+        }
+        self.allowances = allowances;
+    }
+
+    pub fn credit_throttles(&mut self, now: Instant) {
+        for session in self.open.values_mut() {
+            session.throttle.credit(now);
+            if session.throttle.is_open() {
+                session.release_held();
+            }
+        }
+    }
+
     /// Ends the sessions of processes that have been replaced.
     pub fn close_stale(&mut self, image: &Image) {
         self.open.retain(|_, session| {
@@ -106,7 +127,14 @@ impl Sessions {
 impl Session {
     fn entries(&self) -> usize {
         let queued = self.changed.len() + self.cold.len() + self.outbox.len();
-        self.admitted.len() + self.waiting.len() + queued
+        self.admitted.len() + self.waiting.len() + self.throttle.held.len() + queued
+    }
+
+    fn release_held(&mut self) {
+        if !self.throttle.held.is_empty() {
+            self.changed.extend(self.throttle.held.drain(..));
+            self.wake();
+        }
     }
 
     fn wake(&mut self) {
@@ -152,6 +180,7 @@ impl Replicas {
         }
         let id = SessionId(self.sessions.opened);
         self.sessions.opened += 1;
+        let allowance = self.sessions.allowances.get(&hello.follower).cloned().unwrap_or_default();
         let session = Session {
             follower: hello.follower,
             broker_epoch: hello.broker_epoch,
@@ -159,6 +188,7 @@ impl Replicas {
             waiting: BTreeMap::new(),
             changed: VecDeque::new(),
             cold: VecDeque::new(),
+            throttle: Throttle::new(allowance, now),
             outbox: Vec::new(),
             outbox_bytes: 0,
             has_records: false,
@@ -323,10 +353,16 @@ impl Replicas {
     /// The next read from disk that the session needs; its result goes to [`Self::on_cold_read`].
     pub fn poll_cold_read(&mut self, cx: &Context<'_>, id: SessionId) -> Poll<ColdRead> {
         let Some(session) = self.sessions.open.get_mut(&id) else { return Poll::Pending };
-        if session.outbox_bytes < READ_AHEAD_BYTES
+        while session.outbox_bytes < READ_AHEAD_BYTES
             && let Some(read) = session.cold.pop_front()
         {
-            return Poll::Ready(read);
+            // The reads before it may have spent what it was permitted.
+            match session.throttle.permit(read.key, read.limit.bytes) {
+                Some(bytes) => {
+                    return Poll::Ready(ColdRead { limit: Limit { bytes, ..read.limit }, ..read });
+                }
+                None => session.throttle.held.push((read.subscription, read.key)),
+            }
         }
         session.cold_ready.register(cx.waker());
         Poll::Pending
@@ -341,6 +377,7 @@ impl Replicas {
         };
         let feed = follower.feed.as_mut().expect("the subscription feeds it");
         feed.is_queued = false;
+        session.throttle.charge(read.key, records.len);
         feed.send(session, records, &store[read.key]);
         self.sessions.announce(read.key, follower, true);
     }
@@ -390,13 +427,21 @@ impl Session {
             if feed.next < store[key].start() {
                 (feed.next, feed.sent) = (store[key].start(), None);
             }
+            let permitted = self.throttle.permit(key, fetch.partition_max_bytes);
+            if permitted.is_none() && feed.next < store[key].end() {
+                // A new log start goes out all the same: DeleteRecords waits for it.
+                feed.send(self, Records::default(), &store[key]);
+                self.throttle.held.push((subscription, key));
+                continue;
+            }
             let limit =
-                Limit { end: Offset::MAX, bytes: fetch.partition_max_bytes, at_least_one: true };
+                Limit { end: Offset::MAX, bytes: permitted.unwrap_or(0), at_least_one: true };
             let Some(records) = store.read_hot(key, feed.next, limit) else {
                 self.cold.push_back(ColdRead { subscription, key, from: feed.next, limit });
                 self.cold_ready.raise();
                 continue;
             };
+            self.throttle.charge(key, records.len);
             feed.send(self, records, &store[key]);
             feed.is_queued = feed.next < store[key].end();
             if feed.is_queued {

@@ -58,7 +58,7 @@ fn can_be_refused(key: ApiKey, version: i16) -> bool {
     use ApiKey::*;
     !matches!(
         (key, version),
-        (OffsetFetch | ListGroups | DescribeLogDirs, _)
+        (OffsetFetch | ListGroups | DescribeLogDirs | ListPartitionReassignments, _)
             | (ApiVersions, ..3)
             | (DescribeGroups, ..6)
             | (FindCoordinator | DescribeCluster, 0)

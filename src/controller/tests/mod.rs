@@ -8,6 +8,7 @@ mod isr;
 mod moves;
 mod placement;
 mod properties;
+mod reassignment;
 mod topics;
 mod unclean;
 

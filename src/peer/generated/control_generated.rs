@@ -178,10 +178,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Admission {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 28;
+pub const ENUM_MAX_BODY: u8 = 30;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 29] = [
+pub const ENUM_VALUES_BODY: [Body; 31] = [
   Body::NONE,
   Body::Identify,
   Body::Identity,
@@ -211,6 +211,8 @@ pub const ENUM_VALUES_BODY: [Body; 29] = [
   Body::Outlook,
   Body::ReportLogEnds,
   Body::ElectLeaders,
+  Body::Reassign,
+  Body::UnregisterBroker,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -247,9 +249,11 @@ impl Body {
   pub const Outlook: Self = Self(26);
   pub const ReportLogEnds: Self = Self(27);
   pub const ElectLeaders: Self = Self(28);
+  pub const Reassign: Self = Self(29);
+  pub const UnregisterBroker: Self = Self(30);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 28;
+  pub const ENUM_MAX: u8 = 30;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Identify,
@@ -280,6 +284,8 @@ impl Body {
     Self::Outlook,
     Self::ReportLogEnds,
     Self::ElectLeaders,
+    Self::Reassign,
+    Self::UnregisterBroker,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -313,6 +319,8 @@ impl Body {
       Self::Outlook => Some("Outlook"),
       Self::ReportLogEnds => Some("ReportLogEnds"),
       Self::ElectLeaders => Some("ElectLeaders"),
+      Self::Reassign => Some("Reassign"),
+      Self::UnregisterBroker => Some("UnregisterBroker"),
       _ => None,
     }
   }
@@ -5048,6 +5056,330 @@ impl ::core::fmt::Debug for ElectLeaders<'_> {
       ds.finish()
   }
 }
+pub enum RelocationOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Relocation<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Relocation<'a> {
+  type Inner = Relocation<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Relocation<'a> {
+  pub const VT_PARTITION: ::flatbuffers::VOffsetT = 4;
+  pub const VT_TARGET: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Relocation { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RelocationArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Relocation<'bldr>> {
+    let mut builder = RelocationBuilder::new(_fbb);
+    if let Some(x) = args.target { builder.add_target(x); }
+    if let Some(x) = args.partition { builder.add_partition(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn partition(&self) -> &'a PartitionId {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<PartitionId>(Relocation::VT_PARTITION, None).unwrap()}
+  }
+  #[inline]
+  pub fn target(&self) -> Option<::flatbuffers::Vector<'a, i32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i32>>>(Relocation::VT_TARGET, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Relocation<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<PartitionId>("partition", Self::VT_PARTITION, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>("target", Self::VT_TARGET, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RelocationArgs<'a> {
+    pub partition: Option<&'a PartitionId>,
+    pub target: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
+}
+impl<'a> Default for RelocationArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RelocationArgs {
+      partition: None, // required field
+      target: None,
+    }
+  }
+}
+
+pub struct RelocationBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RelocationBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_partition(&mut self, partition: &PartitionId) {
+    self.fbb_.push_slot_always::<&PartitionId>(Relocation::VT_PARTITION, partition);
+  }
+  #[inline]
+  pub fn add_target(&mut self, target: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , i32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Relocation::VT_TARGET, target);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RelocationBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RelocationBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Relocation<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Relocation::VT_PARTITION,"partition");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Relocation<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Relocation");
+      ds.field("partition", &self.partition());
+      ds.field("target", &self.target());
+      ds.finish()
+  }
+}
+pub enum ReassignOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Reassign<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Reassign<'a> {
+  type Inner = Reassign<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Reassign<'a> {
+  pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_MAY_CHANGE_FACTOR: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Reassign { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReassignArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Reassign<'bldr>> {
+    let mut builder = ReassignBuilder::new(_fbb);
+    if let Some(x) = args.partitions { builder.add_partitions(x); }
+    builder.add_may_change_factor(args.may_change_factor);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn partitions(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Relocation<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Relocation>>>>(Reassign::VT_PARTITIONS, None).unwrap()}
+  }
+  #[inline]
+  pub fn may_change_factor(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Reassign::VT_MAY_CHANGE_FACTOR, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Reassign<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Relocation>>>>("partitions", Self::VT_PARTITIONS, true)?
+     .visit_field::<bool>("may_change_factor", Self::VT_MAY_CHANGE_FACTOR, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReassignArgs<'a> {
+    pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Relocation<'a>>>>>,
+    pub may_change_factor: bool,
+}
+impl<'a> Default for ReassignArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReassignArgs {
+      partitions: None, // required field
+      may_change_factor: false,
+    }
+  }
+}
+
+pub struct ReassignBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReassignBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_partitions(&mut self, partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Relocation<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Reassign::VT_PARTITIONS, partitions);
+  }
+  #[inline]
+  pub fn add_may_change_factor(&mut self, may_change_factor: bool) {
+    self.fbb_.push_slot::<bool>(Reassign::VT_MAY_CHANGE_FACTOR, may_change_factor, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReassignBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReassignBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Reassign<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Reassign::VT_PARTITIONS,"partitions");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Reassign<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Reassign");
+      ds.field("partitions", &self.partitions());
+      ds.field("may_change_factor", &self.may_change_factor());
+      ds.finish()
+  }
+}
+pub enum UnregisterBrokerOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct UnregisterBroker<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for UnregisterBroker<'a> {
+  type Inner = UnregisterBroker<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> UnregisterBroker<'a> {
+  pub const VT_NODE: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    UnregisterBroker { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args UnregisterBrokerArgs
+  ) -> ::flatbuffers::WIPOffset<UnregisterBroker<'bldr>> {
+    let mut builder = UnregisterBrokerBuilder::new(_fbb);
+    builder.add_node(args.node);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn node(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(UnregisterBroker::VT_NODE, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for UnregisterBroker<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<i32>("node", Self::VT_NODE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct UnregisterBrokerArgs {
+    pub node: i32,
+}
+impl<'a> Default for UnregisterBrokerArgs {
+  #[inline]
+  fn default() -> Self {
+    UnregisterBrokerArgs {
+      node: 0,
+    }
+  }
+}
+
+pub struct UnregisterBrokerBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> UnregisterBrokerBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_node(&mut self, node: i32) {
+    self.fbb_.push_slot::<i32>(UnregisterBroker::VT_NODE, node, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> UnregisterBrokerBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    UnregisterBrokerBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<UnregisterBroker<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for UnregisterBroker<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("UnregisterBroker");
+      ds.field("node", &self.node());
+      ds.finish()
+  }
+}
 pub enum OutcomesOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -5595,6 +5927,34 @@ impl<'a> Envelope<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_reassign(&self) -> Option<Reassign<'a>> {
+    if self.body_type() == Body::Reassign {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { Reassign::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_unregister_broker(&self) -> Option<UnregisterBroker<'a>> {
+    if self.body_type() == Body::UnregisterBroker {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { UnregisterBroker::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Envelope<'_> {
@@ -5634,6 +5994,8 @@ impl ::flatbuffers::Verifiable for Envelope<'_> {
           Body::Outlook => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Outlook>>("Body::Outlook", pos),
           Body::ReportLogEnds => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReportLogEnds>>("Body::ReportLogEnds", pos),
           Body::ElectLeaders => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ElectLeaders>>("Body::ElectLeaders", pos),
+          Body::Reassign => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Reassign>>("Body::Reassign", pos),
+          Body::UnregisterBroker => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<UnregisterBroker>>("Body::UnregisterBroker", pos),
           _ => Ok(()),
         }
      })?
@@ -5887,6 +6249,20 @@ impl ::core::fmt::Debug for Envelope<'_> {
         },
         Body::ElectLeaders => {
           if let Some(x) = self.body_as_elect_leaders() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Reassign => {
+          if let Some(x) = self.body_as_reassign() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::UnregisterBroker => {
+          if let Some(x) = self.body_as_unregister_broker() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

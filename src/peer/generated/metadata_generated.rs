@@ -550,6 +550,121 @@ impl ::core::fmt::Debug for Broker<'_> {
       ds.finish()
   }
 }
+pub enum ReassignmentOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Reassignment<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Reassignment<'a> {
+  type Inner = Reassignment<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Reassignment<'a> {
+  pub const VT_ORIGINAL: ::flatbuffers::VOffsetT = 4;
+  pub const VT_TARGET: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Reassignment { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReassignmentArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Reassignment<'bldr>> {
+    let mut builder = ReassignmentBuilder::new(_fbb);
+    if let Some(x) = args.target { builder.add_target(x); }
+    if let Some(x) = args.original { builder.add_original(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn original(&self) -> ::flatbuffers::Vector<'a, i32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i32>>>(Reassignment::VT_ORIGINAL, None).unwrap()}
+  }
+  #[inline]
+  pub fn target(&self) -> ::flatbuffers::Vector<'a, i32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i32>>>(Reassignment::VT_TARGET, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Reassignment<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>("original", Self::VT_ORIGINAL, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>("target", Self::VT_TARGET, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReassignmentArgs<'a> {
+    pub original: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
+    pub target: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
+}
+impl<'a> Default for ReassignmentArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReassignmentArgs {
+      original: None, // required field
+      target: None, // required field
+    }
+  }
+}
+
+pub struct ReassignmentBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReassignmentBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_original(&mut self, original: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , i32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Reassignment::VT_ORIGINAL, original);
+  }
+  #[inline]
+  pub fn add_target(&mut self, target: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , i32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Reassignment::VT_TARGET, target);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReassignmentBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReassignmentBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Reassignment<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Reassignment::VT_ORIGINAL,"original");
+    self.fbb_.required(o, Reassignment::VT_TARGET,"target");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Reassignment<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Reassignment");
+      ds.field("original", &self.original());
+      ds.field("target", &self.target());
+      ds.finish()
+  }
+}
 pub enum PartitionOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -576,6 +691,7 @@ impl<'a> Partition<'a> {
   pub const VT_ELIGIBLE: ::flatbuffers::VOffsetT = 18;
   pub const VT_MIN_ISR: ::flatbuffers::VOffsetT = 20;
   pub const VT_SUCCESSOR: ::flatbuffers::VOffsetT = 22;
+  pub const VT_REASSIGNMENT: ::flatbuffers::VOffsetT = 24;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -587,6 +703,7 @@ impl<'a> Partition<'a> {
     args: &'args PartitionArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Partition<'bldr>> {
     let mut builder = PartitionBuilder::new(_fbb);
+    if let Some(x) = args.reassignment { builder.add_reassignment(x); }
     if let Some(x) = args.successor { builder.add_successor(x); }
     if let Some(x) = args.eligible { builder.add_eligible(x); }
     if let Some(x) = args.isr { builder.add_isr(x); }
@@ -671,6 +788,13 @@ impl<'a> Partition<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<i32>(Partition::VT_SUCCESSOR, None)}
   }
+  #[inline]
+  pub fn reassignment(&self) -> Option<Reassignment<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Reassignment>>(Partition::VT_REASSIGNMENT, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Partition<'_> {
@@ -689,6 +813,7 @@ impl ::flatbuffers::Verifiable for Partition<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>("eligible", Self::VT_ELIGIBLE, true)?
      .visit_field::<u16>("min_isr", Self::VT_MIN_ISR, false)?
      .visit_field::<i32>("successor", Self::VT_SUCCESSOR, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Reassignment>>("reassignment", Self::VT_REASSIGNMENT, false)?
      .finish();
     Ok(())
   }
@@ -704,6 +829,7 @@ pub struct PartitionArgs<'a> {
     pub eligible: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
     pub min_isr: u16,
     pub successor: Option<i32>,
+    pub reassignment: Option<::flatbuffers::WIPOffset<Reassignment<'a>>>,
 }
 impl<'a> Default for PartitionArgs<'a> {
   #[inline]
@@ -719,6 +845,7 @@ impl<'a> Default for PartitionArgs<'a> {
       eligible: None, // required field
       min_isr: 0,
       successor: None,
+      reassignment: None,
     }
   }
 }
@@ -769,6 +896,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PartitionBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<i32>(Partition::VT_SUCCESSOR, successor);
   }
   #[inline]
+  pub fn add_reassignment(&mut self, reassignment: ::flatbuffers::WIPOffset<Reassignment<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Reassignment>>(Partition::VT_REASSIGNMENT, reassignment);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PartitionBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     PartitionBuilder {
@@ -799,6 +930,7 @@ impl ::core::fmt::Debug for Partition<'_> {
       ds.field("eligible", &self.eligible());
       ds.field("min_isr", &self.min_isr());
       ds.field("successor", &self.successor());
+      ds.field("reassignment", &self.reassignment());
       ds.finish()
   }
 }
@@ -1339,6 +1471,7 @@ impl<'a> Delta<'a> {
   pub const VT_TOPICS: ::flatbuffers::VOffsetT = 16;
   pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 18;
   pub const VT_BROKER_CONFIGS: ::flatbuffers::VOffsetT = 20;
+  pub const VT_REMOVED_BROKERS: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1353,6 +1486,7 @@ impl<'a> Delta<'a> {
     builder.add_next_producer_id(args.next_producer_id);
     builder.add_version(args.version);
     builder.add_base_version(args.base_version);
+    if let Some(x) = args.removed_brokers { builder.add_removed_brokers(x); }
     if let Some(x) = args.broker_configs { builder.add_broker_configs(x); }
     if let Some(x) = args.partitions { builder.add_partitions(x); }
     if let Some(x) = args.topics { builder.add_topics(x); }
@@ -1426,6 +1560,13 @@ impl<'a> Delta<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<BrokerConfigs>>>>(Delta::VT_BROKER_CONFIGS, None)}
   }
+  #[inline]
+  pub fn removed_brokers(&self) -> Option<::flatbuffers::Vector<'a, i32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i32>>>(Delta::VT_REMOVED_BROKERS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Delta<'_> {
@@ -1443,6 +1584,7 @@ impl ::flatbuffers::Verifiable for Delta<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Topic>>>>("topics", Self::VT_TOPICS, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ChangedPartitions>>>>("partitions", Self::VT_PARTITIONS, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<BrokerConfigs>>>>("broker_configs", Self::VT_BROKER_CONFIGS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>("removed_brokers", Self::VT_REMOVED_BROKERS, false)?
      .finish();
     Ok(())
   }
@@ -1457,6 +1599,7 @@ pub struct DeltaArgs<'a> {
     pub topics: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Topic<'a>>>>>,
     pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ChangedPartitions<'a>>>>>,
     pub broker_configs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<BrokerConfigs<'a>>>>>,
+    pub removed_brokers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
 }
 impl<'a> Default for DeltaArgs<'a> {
   #[inline]
@@ -1471,6 +1614,7 @@ impl<'a> Default for DeltaArgs<'a> {
       topics: None, // required field
       partitions: None, // required field
       broker_configs: None,
+      removed_brokers: None,
     }
   }
 }
@@ -1517,6 +1661,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DeltaBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Delta::VT_BROKER_CONFIGS, broker_configs);
   }
   #[inline]
+  pub fn add_removed_brokers(&mut self, removed_brokers: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , i32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Delta::VT_REMOVED_BROKERS, removed_brokers);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DeltaBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     DeltaBuilder {
@@ -1548,6 +1696,7 @@ impl ::core::fmt::Debug for Delta<'_> {
       ds.field("topics", &self.topics());
       ds.field("partitions", &self.partitions());
       ds.field("broker_configs", &self.broker_configs());
+      ds.field("removed_brokers", &self.removed_brokers());
       ds.finish()
   }
 }

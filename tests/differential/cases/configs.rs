@@ -42,9 +42,15 @@ pub const ODD_SETTINGS: &[(&str, &str)] = &[
     ("flush.ms", " +7 "),
     ("flush.ms", ""),
     ("flush.ms", "1.0"),
+    ("follower.replication.throttled.replicas", "*"),
+    ("follower.replication.throttled.replicas", "*,0:1"),
     ("index.interval.bytes", "0"),
     ("internal.segment.bytes", "100"),
     ("internal.segment.bytes", "x"),
+    ("leader.replication.throttled.replicas", ""),
+    ("leader.replication.throttled.replicas", "0:1, 7:9"),
+    ("leader.replication.throttled.replicas", "0:-1"),
+    ("leader.replication.throttled.replicas", "0"),
     ("max.compaction.lag.ms", "0"),
     ("max.message.bytes", "0"),
     ("max.message.bytes", "2147483648"),
@@ -195,6 +201,10 @@ fn alterations(
     let default = ("log.retention.ms", SET, Some("99999999"));
     let min_isr = ("min.insync.replicas", SET, Some("1"));
     send(side, "defaults for all brokers", &[(BROKER, "", &[default, min_isr])], true);
+    for rate in ["0", "1000", "-1", "fast"] {
+        let change = ("leader.replication.throttled.rate", SET, Some(rate));
+        send(side, &format!("a throttle of {rate}"), &[(BROKER, "1", &[change])], true);
+    }
     for (key, value) in ODD_SETTINGS {
         send(side, &format!("{key}={value}"), &[(TOPIC, &name, &[(key, SET, Some(value))])], true);
     }
@@ -245,4 +255,13 @@ pub fn amend(side: &mut Side, version: i16) {
     alterations(side, cases, |side, case, resources, validate_only| {
         side.call(case, version, &amendment(resources).with_validate_only(validate_only));
     });
+    let rate = "follower.replication.throttled.rate";
+    let asked = description(vec![resource(BROKER, "1", Some(&[rate]))]).with_include_synonyms(true);
+    for (case, change) in [("a rate", (rate, SET, Some("9"))), ("no rate", (rate, DELETE, None))] {
+        side.call(case, version, &amendment(&[(BROKER, "1", &[change])]));
+        side.wait_until("the broker has it", (4, &asked), |reply| {
+            reply.results[0].configs.iter().any(|c| c.config_source == 2) == change.2.is_some()
+        });
+        side.call(&format!("after {case}"), 4, &asked);
+    }
 }

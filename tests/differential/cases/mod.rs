@@ -5,6 +5,7 @@ mod configs;
 mod fetch;
 mod groups;
 mod membership;
+mod moves;
 mod offsets;
 mod positions;
 mod produce;
@@ -38,6 +39,8 @@ const SCENARIOS: &[(ApiKey, &str, Scenario)] = &[
     (DescribeConfigs, "configs", configs::describe),
     (AlterConfigs, "alter", configs::alter),
     (IncrementalAlterConfigs, "amend", configs::amend),
+    (AlterPartitionReassignments, "reassign", moves::alter),
+    (ListPartitionReassignments, "moving", moves::list),
     (InitProducerId, "init", produce::init_producer_id),
     (Produce, "produce", produce::requests),
     (Produce, "batches", produce::odd_batches),
@@ -62,6 +65,8 @@ const SCENARIOS: &[(ApiKey, &str, Scenario)] = &[
     (OffsetDelete, "uncommit", offsets::delete),
     (ListOffsets, "log-walk", walks::log),
     (OffsetCommit, "group-walk", walks::group),
+    // Last, since it leaves Kafka without a broker.
+    (UnregisterBroker, "unregister", moves::unregister),
 ];
 
 pub fn run(mut side: Side) -> Transcript {

@@ -70,6 +70,7 @@ impl Cluster {
             isr: ALL.to_vec(),
             eligible: Vec::new(),
             min_isr,
+            reassignment: None,
         };
         image.insert_topic(Arc::new(Topic {
             id: identity.id().topic,

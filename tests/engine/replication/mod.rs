@@ -9,3 +9,4 @@ mod moves;
 mod producing;
 mod repair;
 mod stragglers;
+mod throttles;

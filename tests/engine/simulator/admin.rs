@@ -1,13 +1,13 @@
-//! An operator who creates, changes and deletes topics, and deletes records.
+//! An operator who creates, changes, moves and deletes topics, and deletes records.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use corelane::config::{Edit, Operation};
+use corelane::config::{Edit, Operation, Side};
 use corelane::ids::PartitionId;
 use corelane::metadata::{
-    ConfigChange, ConfigTarget, Growth, Layout, NewTopic, Request, Topic, TopicRef,
+    ConfigChange, ConfigTarget, Growth, Layout, NewTopic, Relocation, Request, Topic, TopicRef,
 };
 
 use super::world::World;
@@ -33,6 +33,8 @@ pub async fn administer(world: Rc<World>) {
                 world.submit(Request::CreatePartitions { topics, validate_only: false });
             }
             (Some(topic), 6..8) => delete_records(&world, topic),
+            (Some(topic), 8..14) => reassign(&world, topic).await,
+            (Some(_), 14) => throttle(&world, name),
             _ => {}
         }
         world.sleep(if image.topics.len() < NAMES.len() { 10..100 } else { 100..1000 }).await;
@@ -49,9 +51,12 @@ impl World {
 }
 
 pub fn setting(topic: &str, key: &str, value: &str) -> Request {
+    setting_of(ConfigTarget::Topic(topic.into()), key, value)
+}
+
+fn setting_of(target: ConfigTarget, key: &str, value: &str) -> Request {
     let edits = vec![Edit { key: key.into(), operation: Operation::Set, value: value.into() }];
-    let change =
-        ConfigChange { target: ConfigTarget::Topic(topic.into()), replaces_all: false, edits };
+    let change = ConfigChange { target, replaces_all: false, edits };
     Request::AlterConfigs { changes: vec![change], validate_only: false }
 }
 
@@ -85,6 +90,34 @@ fn creation(world: &World, name: &str) -> Request {
     };
     let topics = vec![NewTopic { name: name.into(), layout, configs }];
     Request::CreateTopics { topics, validate_only: false }
+}
+
+/// Moves a partition, and often thinks again before that is done.
+async fn reassign(world: &World, topic: &Topic) {
+    let index = world.draw(|random| random.i32(0..topic.partitions.len() as i32));
+    let partition = PartitionId { topic: topic.id, index };
+    let submit = |target| {
+        let partitions = vec![Relocation { partition, target }];
+        world.submit(Request::Reassign { partitions, may_change_factor: true });
+    };
+    let any_replicas = || {
+        let mut nodes = world.nodes.clone();
+        world.draw(|random| random.shuffle(&mut nodes));
+        nodes.truncate(world.among(&[1, 2, 2, 3, 3, 3]));
+        nodes
+    };
+    submit(Some(any_replicas()));
+    while world.one_in(2) {
+        world.sleep(world.among(&[0..10, 0..200])).await;
+        submit(world.one_in(2).then(any_replicas));
+    }
+}
+
+fn throttle(world: &World, topic: &str) {
+    let side = world.among(&Side::BOTH);
+    let rate = world.among(&["100000", "1000000"]);
+    world.submit(setting_of(ConfigTarget::Brokers(None), side.rate_key(), rate));
+    world.submit(setting(topic, side.replicas_key(), "*"));
 }
 
 fn delete_records(world: &World, topic: &Topic) {

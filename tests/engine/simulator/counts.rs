@@ -28,6 +28,11 @@ kinds!(Event {
     /// Moves of a leader that had a successor to drain to.
     PlannedMoves,
     IsrChanges,
+    /// Those that ended with other replicas than they began with.
+    Reassignments,
+    ReassignmentsCancelled,
+    /// A node became a replica of a partition that it had been taken off.
+    ReplicasReturned,
     Truncations,
     Compactions,
     LogStartsRaised,

@@ -98,7 +98,7 @@ impl Simulation {
         self.partitions().into_iter().find_map(|id| {
             let history = self.world.history(id);
             let (name, partition) = (&history.name, &history.partition);
-            (partition.isr.len() < partition.replicas.len())
+            (partition.isr.len() < partition.replicas.len() || partition.reassignment.is_some())
                 .then(|| format!("{name}: {partition:?}"))
         })
     }
@@ -128,7 +128,9 @@ impl Simulation {
     fn check_leader_acks(&self) {
         for id in self.partitions() {
             let history = self.world.history(id);
-            for (base, batch) in &history.leader_acks {
+            // An unclean election may take a replica that was added while the only copy was down.
+            let acks = history.leader_acks.iter().filter(|_| history.forgiven_before.is_none());
+            for (base, batch) in acks {
                 let (name, is_kept) = (&history.name, history.holds(*base, batch));
                 ensure!(is_kept, "a planned stop loses nothing at acks=1", "{name} at {base}");
             }

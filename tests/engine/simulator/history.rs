@@ -63,6 +63,8 @@ impl State {
 struct Seen {
     state: State,
     epochs: Epochs,
+    /// The latest leader epoch in which it had a role.
+    led_by: LeaderEpoch,
     /// Below this it has been compared with the committed records.
     compared: Offset,
     /// A fault has taken records from it, and the controller may not know yet.
@@ -97,6 +99,8 @@ pub struct History {
     /// The highest start that any replica has had.
     start: Offset,
     seen: BTreeMap<NodeId, Seen>,
+    /// The leader epoch with which each node was last taken off the partition.
+    left_at: BTreeMap<NodeId, LeaderEpoch>,
 }
 
 fn is_set(topic: &Topic, key: &str, part: &str) -> bool {
@@ -126,6 +130,7 @@ impl History {
             producers: BTreeMap::new(),
             start: 0,
             seen: BTreeMap::new(),
+            left_at: BTreeMap::new(),
         }
     }
 
@@ -155,6 +160,10 @@ impl History {
         })
     }
 
+    pub fn has_left(&self, node: NodeId) -> bool {
+        self.left_at.contains_key(&node)
+    }
+
     pub fn on_deletion(&mut self) {
         self.is_deleted = true;
     }
@@ -172,6 +181,15 @@ impl History {
             && elected.any(|&node| !was_complete(node));
         if is_unclean {
             self.forgive(new.leader_epoch);
+        }
+        let leavers = old.replicas.iter().filter(|node| !new.replicas.contains(node));
+        self.left_at.extend(leavers.map(|&node| (node, new.leader_epoch)));
+        // It becomes the only copy before the controller has heard of its loss.
+        if let [node] = new.replicas[..]
+            && old.replicas != new.replicas
+            && self.seen.get(&node).is_some_and(|seen| seen.is_excused)
+        {
+            self.forgive(LeaderEpoch(new.leader_epoch.0 + 1));
         }
         self.compare_newly_binding();
         self.check_electable();
@@ -199,8 +217,9 @@ impl History {
     pub fn on_recovery(&mut self, node: NodeId, end: Option<Offset>) {
         let Some(seen) = self.seen.get_mut(&node).filter(|_| !self.is_deleted) else { return };
         let (name, stored, end) = (&self.name, seen.state.stored, end.unwrap_or(0));
+        let may_have_deleted = self.left_at.get(&node).is_some_and(|&at| seen.led_by < at);
         ensure!(
-            end >= stored || seen.is_excused,
+            end >= stored || seen.is_excused || may_have_deleted,
             "what is stored survives a restart",
             "{name} on node {node} had stored {stored} and recovers {end}"
         );
@@ -230,6 +249,7 @@ impl History {
 
         let seen = self.seen.entry(node).or_default();
         seen.state = state;
+        seen.led_by = seen.led_by.max(state.epoch);
         // It has a role, so the controller has seen its registration.
         seen.is_excused &= state.epoch < LeaderEpoch(0);
         if seen.epochs != *log.epochs() {

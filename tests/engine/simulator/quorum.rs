@@ -276,6 +276,17 @@ impl World {
         if new.isr != old.isr {
             self.count(Event::IsrChanges);
         }
+        if let Some(moving) = old.reassignment.as_ref().filter(|_| new.reassignment.is_none()) {
+            let is_undone = new.replicas == moving.original;
+            self.count(if is_undone {
+                Event::ReassignmentsCancelled
+            } else {
+                Event::Reassignments
+            });
+        }
+        if new.replicas.iter().any(|n| !old.replicas.contains(n) && history.has_left(*n)) {
+            self.count(Event::ReplicasReturned);
+        }
         if history.on_change(topic, new) {
             self.count(Event::UncleanElections);
         }

@@ -183,6 +183,10 @@ fn partition() -> Partition {
         isr: vec![NodeId(1), NodeId(2)],
         eligible: vec![NodeId(3)],
         min_isr: 2,
+        reassignment: Some(Box::new(Reassignment {
+            original: vec![NodeId(1), NodeId(3)],
+            target: vec![NodeId(1), NodeId(2)],
+        })),
     }
 }
 
@@ -203,6 +207,7 @@ pub fn change() -> Delta {
     Delta {
         base_version: 9,
         version: 10,
+        removed_brokers: vec![NodeId(4)],
         removed_topics: vec![TopicId(Uuid::from_u128(3))],
         partitions: vec![(TOPIC, vec![(1, Partition { leader: None, ..partition() })])],
         ..Delta::default()
@@ -252,6 +257,8 @@ fn requests() -> Vec<Request> {
     let edits = vec![Edit { key: "key".into(), operation: Operation::Append, value: "1".into() }];
     let changes = [ConfigTarget::Topic(name()), ConfigTarget::Brokers(Some(NodeId(1)))]
         .map(|target| ConfigChange { target, replaces_all: true, edits: edits.clone() });
+    let relocations =
+        [Some(vec![NodeId(2)]), None].map(|target| Relocation { partition: PARTITION, target });
     let growth = Growth { topic: name(), count: 4, assignment: Some(assignment) };
     vec![
         Request::CreateTopics { topics: topics.into(), validate_only },
@@ -262,6 +269,8 @@ fn requests() -> Vec<Request> {
         Request::AlterConfigs { changes: changes.into(), validate_only },
         Request::CreatePartitions { topics: vec![growth], validate_only },
         Request::ElectLeaders { election: Election::Unclean, partitions: vec![PARTITION; 2] },
+        Request::Reassign { partitions: relocations.into(), may_change_factor: true },
+        Request::UnregisterBroker(NodeId(4)),
     ]
 }
 

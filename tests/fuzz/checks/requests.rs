@@ -224,6 +224,20 @@ fn sample(key: ApiKey, version: i16) -> (Bytes, Read) {
                 version,
             )
         }
+        ApiKey::AlterPartitionReassignments => {
+            use alter_partition_reassignments_request::{ReassignablePartition, ReassignableTopic};
+            let partition = ReassignablePartition::default().with_replicas(Some(two()));
+            let topic = ReassignableTopic::default().with_partitions(vec![partition; 2]);
+            let request = AlterPartitionReassignmentsRequest::default();
+            guarded(request.with_topics(vec![topic; 2]), version)
+        }
+        ApiKey::ListPartitionReassignments => {
+            use list_partition_reassignments_request::ListPartitionReassignmentsTopics;
+            let topic = ListPartitionReassignmentsTopics::default().with_partition_indexes(two());
+            let request = ListPartitionReassignmentsRequest::default();
+            guarded(request.with_topics(Some(vec![topic; 2])), version)
+        }
+        ApiKey::UnregisterBroker => guarded(UnregisterBrokerRequest::default(), version),
         ApiKey::DescribeCluster => guarded(DescribeClusterRequest::default(), version),
         ApiKey::DescribeTopicPartitions => {
             guarded(DescribeTopicPartitionsRequest::default().with_topics(two()), version)

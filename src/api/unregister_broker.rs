@@ -1,0 +1,13 @@
+//! UnregisterBroker: the cluster forgets a broker that holds nothing.
+
+use kafka_protocol::messages::{UnregisterBrokerRequest, UnregisterBrokerResponse};
+
+use super::context::{Context, code_and_message};
+use crate::ids::NodeId;
+use crate::metadata::Request;
+
+pub async fn handle(cx: &Context, request: UnregisterBrokerRequest) -> UnregisterBrokerResponse {
+    let outcome = cx.change(Request::UnregisterBroker(NodeId(request.broker_id.0))).await;
+    let (code, message) = code_and_message(outcome);
+    UnregisterBrokerResponse::default().with_error_code(code).with_error_message(message)
+}

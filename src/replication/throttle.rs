@@ -1,0 +1,125 @@
+//! Slows down followers that are catching up, as Kafka's replication throttles do.
+//!
+//! The image says which replicas are being copied, and every broker's rates. So each leader shard
+//! works out its own part of both ends' rates, and shards share nothing: a broker's rate is split
+//! evenly among its throttled copies. A member of the ISR is never throttled.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use super::message::SubscriptionId;
+use super::replicas::Replicas;
+use crate::config::Side;
+use crate::ids::{NodeId, PartitionId};
+use crate::log::{LogKey, TICK};
+use crate::metadata::Image;
+
+/// What is not used within this time is lost, which bounds a burst.
+const SAVINGS_MAX: Duration = TICK.saturating_mul(4);
+
+/// What one follower may get from this shard.
+#[derive(Clone, Default)]
+pub(super) struct Allowance {
+    throttled: BTreeSet<LogKey>,
+    bytes_per_second: f64,
+}
+
+/// Keeps one session to its allowance.
+pub(super) struct Throttle {
+    pub allowance: Allowance,
+    /// Below zero after a batch that was larger than what was left.
+    balance: f64,
+    credited_at: Instant,
+    /// Feeds that wait for the balance, in the order of their turns.
+    pub held: Vec<(SubscriptionId, LogKey)>,
+}
+
+impl Throttle {
+    pub fn new(allowance: Allowance, now: Instant) -> Self {
+        Self { allowance, balance: 0.0, credited_at: now, held: Vec::new() }
+    }
+
+    /// How many of the `wanted` bytes may be read from the log now. `None` means to wait.
+    pub fn permit(&self, key: LogKey, wanted: usize) -> Option<usize> {
+        if !self.allowance.throttled.contains(&key) {
+            return Some(wanted);
+        }
+        self.is_open().then(|| wanted.min(self.balance as usize))
+    }
+
+    pub fn charge(&mut self, key: LogKey, bytes: usize) {
+        if self.allowance.throttled.contains(&key) {
+            self.balance -= bytes as f64;
+        }
+    }
+
+    pub fn credit(&mut self, now: Instant) {
+        let time = now.saturating_duration_since(std::mem::replace(&mut self.credited_at, now));
+        let earned = |time: Duration| self.allowance.bytes_per_second * time.as_secs_f64();
+        self.balance = (self.balance + earned(time)).min(earned(SAVINGS_MAX));
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.balance > 0.0
+    }
+}
+
+/// A follower outside the ISR, and the rates that it has a part in: whose, and how high.
+struct Transfer {
+    partition: PartitionId,
+    follower: NodeId,
+    rates: Vec<((NodeId, Side), u64)>,
+}
+
+fn throttled_copies(image: &Image) -> Vec<Transfer> {
+    let rate = |node, side: Side| {
+        [Some(node), None].iter().find_map(|whose| side.rate(image.broker_configs.get(whose)?))
+    };
+    let mut copies = Vec::new();
+    for topic in image.topics.values() {
+        let lists = Side::BOTH.map(|side| side.replicas(&topic.configs));
+        if lists.iter().all(Option::is_none) {
+            continue;
+        }
+        for (index, partition) in (0..).zip(&topic.partitions) {
+            let Some(leader) = partition.leader else { continue };
+            let is_copying =
+                |node: &&NodeId| !partition.isr.contains(node) && image.is_active(**node);
+            for &follower in partition.replicas.iter().filter(is_copying) {
+                let ends = [leader, follower].into_iter().zip(Side::BOTH).zip(&lists);
+                let listed = ends.filter(|((node, _), list)| {
+                    list.as_ref().is_some_and(|list| list.contains(index, *node))
+                });
+                let rates: Vec<_> =
+                    listed.filter_map(|(end, _)| Some((end, rate(end.0, end.1)?))).collect();
+                let partition = PartitionId { topic: topic.id, index };
+                copies.extend((!rates.is_empty()).then_some(Transfer {
+                    partition,
+                    follower,
+                    rates,
+                }));
+            }
+        }
+    }
+    copies
+}
+
+impl Replicas {
+    /// Called for each image, once the roles follow it.
+    pub(super) fn share_out_throttles(&mut self) {
+        let copies = throttled_copies(&self.image);
+        let mut sharers = BTreeMap::<_, f64>::new();
+        for (end, _) in copies.iter().flat_map(|copy| &copy.rates) {
+            *sharers.entry(end).or_default() += 1.0;
+        }
+        let mut allowances = BTreeMap::<_, Allowance>::new();
+        for copy in &copies {
+            let Ok((key, ..)) = self.leading(copy.partition, None) else { continue };
+            let parts = copy.rates.iter().map(|(end, rate)| *rate as f64 / sharers[end]);
+            let allowance = allowances.entry(copy.follower).or_default();
+            allowance.throttled.insert(key);
+            allowance.bytes_per_second += parts.fold(f64::INFINITY, f64::min);
+        }
+        self.sessions.set_allowances(allowances);
+    }
+}
