@@ -40,9 +40,12 @@ pub const SERVED: &[(ApiKey, RangeInclusive<i16>)] = &[
     (ApiKey::IncrementalAlterConfigs, 0..=1),
     (ApiKey::AlterPartitionReassignments, 0..=1),
     (ApiKey::ListPartitionReassignments, 0..=0),
+    (ApiKey::DescribeQuorum, 0..=2),
     (ApiKey::DescribeCluster, 0..=2),
     (ApiKey::UnregisterBroker, 0..=0),
     (ApiKey::DescribeTopicPartitions, 0..=0),
+    (ApiKey::AddRaftVoter, 0..=0),
+    (ApiKey::RemoveRaftVoter, 0..=0),
 ];
 
 /// A request that is not served closes its connection, but for ApiVersions, which gets

@@ -8,7 +8,6 @@ use kafka_protocol::messages::describe_configs_response::{
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 
 use super::context::{Context, Mentions, refusal};
-use super::find_coordinator::usual_replication_factor;
 use crate::config::{
     Description, NodeConfig, Source, Synonym, ValueType, default_min_isr, describe_broker,
     describe_cluster_defaults, describe_rates, describe_topic,
@@ -80,7 +79,7 @@ fn settings(cx: &Context, resource: &DescribeConfigsResource) -> Result<Vec<Desc
             Ok([describe_cluster_defaults(&defaults), rates].concat())
         }
         ConfigTarget::Brokers(node) => {
-            let replicas = usual_replication_factor(config, &image);
+            let replicas = image.usual_replication_factor(config) as i16;
             let mut settings = describe_broker(config, &defaults);
             settings.iter_mut().for_each(|setting| show_as_kafka_does(setting, config, replicas));
             let [own, shared] = [node, None].map(|whose| image.broker_configs.get(&whose));

@@ -19,9 +19,9 @@ use super::groups::{
 use super::{
     alter_configs, alter_partition_reassignments, api_versions, create_partitions, create_topics,
     delete_records, delete_topics, describe_cluster, describe_configs, describe_log_dirs,
-    describe_topic_partitions, elect_leaders, fetch, find_coordinator, init_producer_id,
-    list_offsets, list_partition_reassignments, metadata, offset_for_leader_epoch, produce,
-    unregister_broker,
+    describe_quorum, describe_topic_partitions, elect_leaders, fetch, find_coordinator,
+    init_producer_id, list_offsets, list_partition_reassignments, metadata,
+    offset_for_leader_epoch, produce, raft_voters, unregister_broker,
 };
 use crate::config::NodeConfig;
 use crate::ids::NodeId;
@@ -160,6 +160,9 @@ impl Handler for Dispatcher {
             ApiKey::ListPartitionReassignments => {
                 call.describe(shard, list_partition_reassignments::handle)
             }
+            ApiKey::DescribeQuorum => call.answer(describe_quorum::handle),
+            ApiKey::AddRaftVoter => call.answer(raft_voters::add),
+            ApiKey::RemoveRaftVoter => call.answer(raft_voters::remove),
             ApiKey::UnregisterBroker => call.answer(unregister_broker::handle),
             ApiKey::DescribeCluster => call.answer(describe_cluster::handle),
             ApiKey::DescribeTopicPartitions => {

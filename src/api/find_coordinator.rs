@@ -96,16 +96,9 @@ async fn image_with_offsets_topic(cx: &Context) -> Result<Arc<Image>, Refusal> {
     }
 }
 
-/// What holds while no replication factor is set.
-pub(super) fn usual_replication_factor(config: &NodeConfig, image: &Image) -> i16 {
-    let mut voters = config.voters.iter().filter_map(|voter| voter.id);
-    let is_combined = config.is_controller || voters.any(|id| image.brokers.contains_key(&id));
-    if is_combined { config.voters.len().min(3) as i16 } else { 3 }
-}
-
 pub(super) fn offsets_topic(config: &NodeConfig, image: &Image) -> NewTopic {
     // Neither `default.replication.factor` nor who is up yet may leave offsets with too few copies.
-    let usual = usual_replication_factor(config, image);
+    let usual = image.usual_replication_factor(config) as i16;
     let configs = [
         ("cleanup.policy", "compact".into()),
         ("compression.type", "producer".into()),

@@ -11,6 +11,7 @@ pub mod delete_topics;
 mod describe_cluster;
 pub mod describe_configs;
 mod describe_log_dirs;
+mod describe_quorum;
 mod describe_topic_partitions;
 mod dispatch;
 mod elect_leaders;
@@ -25,6 +26,7 @@ mod list_partition_reassignments;
 pub mod metadata;
 mod offset_for_leader_epoch;
 mod produce;
+mod raft_voters;
 mod redirect;
 mod unregister_broker;
 

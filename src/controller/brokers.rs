@@ -53,6 +53,7 @@ pub(super) struct Session {
     /// Known if it registered with this controller.
     incarnation: Option<u64>,
     seen_version: u64,
+    heard_at: Option<Instant>,
     /// A version in which it leads nothing any more, if it is shutting down.
     left_version: Option<u64>,
 }
@@ -66,6 +67,7 @@ impl Session {
             lost_at: None,
             incarnation: None,
             seen_version: 0,
+            heard_at: None,
             left_version: None,
         }
     }
@@ -200,7 +202,7 @@ impl Controller {
             return;
         }
         session.renew(connection, now + self.config.broker_session_timeout);
-        session.seen_version = beat.version;
+        (session.seen_version, session.heard_at) = (beat.version, Some(now));
         match (broker.status, beat.leaving) {
             (BrokerStatus::Fenced, false) if beat.version >= beat.epoch.0 as u64 => {
                 self.set_status(draft, &[beat.node], BrokerStatus::Active, "it has caught up");
@@ -210,6 +212,12 @@ impl Controller {
             }
             _ => {}
         }
+    }
+
+    /// The image version that a broker last reported, and when that was.
+    pub fn last_heard(&self, node: NodeId) -> Option<(u64, Instant)> {
+        let session = self.sessions.get(&node)?;
+        session.heard_at.map(|at| (session.seen_version, at))
     }
 
     /// Whether this is some broker's latest connection. A request from any other may have been

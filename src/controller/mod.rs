@@ -26,11 +26,12 @@ use std::time::Instant;
 
 pub use brokers::{ConnectionId, Probe};
 pub use draft::Draft;
+use kafka_protocol::ResponseError::NotController;
 use uuid::Uuid;
 
 use crate::config::NodeConfig;
 use crate::ids::{ClusterId, NodeId};
-use crate::metadata::{Request, Response};
+use crate::metadata::{Request, Response, Seat};
 
 /// As in Kafka: large enough that a broker seldom asks, small enough to waste on a restart.
 const PRODUCER_ID_BLOCK: i64 = 1000;
@@ -100,11 +101,24 @@ impl Controller {
             Request::UnregisterBroker(node) => {
                 Response::Outcomes(vec![self.unregister(draft, node)])
             }
+            Request::DescribeQuorum | Request::ChangeVoter(_) => {
+                Response::Outcomes(vec![topics::refuse(
+                    NotController,
+                    "Only the quorum's driver knows its voters.",
+                )])
+            }
             Request::AllocateProducerIds => {
                 let start = draft.image().next_producer_id;
                 draft.edit().next_producer_id += PRODUCER_ID_BLOCK;
                 Response::AllocateProducerIds(start..start + PRODUCER_ID_BLOCK)
             }
+        }
+    }
+
+    /// Keeps the image's copy of the quorum's voters current.
+    pub fn note_controllers(&self, draft: &mut Draft, seats: Vec<Seat>) {
+        if draft.image().controllers != seats {
+            draft.edit().controllers = seats;
         }
     }
 

@@ -174,8 +174,7 @@ impl Controller {
     fn replication_factor(&self, image: &Image, asked: Option<i16>) -> Result<usize, Refusal> {
         let brokers = image.brokers.len();
         let invalid = |message: String| refuse(ResponseError::InvalidReplicationFactor, message);
-        // Never judged by who is up yet, or a cluster's first topics would get one replica.
-        let usual = if self.config.is_broker { self.config.voters.len().clamp(1, 3) } else { 3 };
+        let usual = image.usual_replication_factor(&self.config);
         let factor = match asked.or(self.config.default_replication_factor) {
             Some(factor @ ..=0) => {
                 return invalid(format!("The replication factor must be 1 or more, not {factor}."));

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Broker, BrokerConfigs, Image, Partition, Topic};
+use super::{Broker, BrokerConfigs, Image, Partition, Seat, Topic};
 use crate::ids::{ClusterId, NodeId, PartitionId, TopicId};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -16,6 +16,8 @@ pub struct Delta {
     pub removed_brokers: Vec<NodeId>,
     /// All of them, if any changed.
     pub broker_configs: Option<Arc<BrokerConfigs>>,
+    /// All of them, if any changed.
+    pub controllers: Option<Vec<Seat>>,
     pub removed_topics: Vec<TopicId>,
     /// Topics that are new, or whose settings or partition count changed.
     pub topics: Vec<Arc<Topic>>,
@@ -44,6 +46,7 @@ impl Delta {
             removed_brokers: unregistered.copied().collect(),
             broker_configs: (old.broker_configs != new.broker_configs)
                 .then(|| new.broker_configs.clone()),
+            controllers: (old.controllers != new.controllers).then(|| new.controllers.clone()),
             removed_topics: removed.copied().collect(),
             ..Delta::default()
         };
@@ -93,6 +96,9 @@ impl Image {
         image.brokers.extend(delta.brokers.into_iter().map(|broker| (broker.id, broker)));
         if let Some(configs) = delta.broker_configs {
             image.broker_configs = configs;
+        }
+        if let Some(controllers) = delta.controllers {
+            image.controllers = controllers;
         }
         for id in delta.removed_topics {
             image.remove_topic(id);

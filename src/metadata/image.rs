@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::Seat;
 use crate::config::{NodeConfig, Overrides, TopicDefaults};
 use crate::ids::{
     BrokerEpoch, ClusterId, DirectoryId, Lane, LeaderEpoch, NodeId, PartitionEpoch, PartitionId,
@@ -26,6 +27,8 @@ pub struct Image {
     /// The lowest producer id that no broker has been given.
     pub next_producer_id: i64,
     pub broker_configs: Arc<BrokerConfigs>,
+    /// A copy of the quorum's voters, for the brokers.
+    pub controllers: Vec<Seat>,
 }
 
 /// The settings that were changed while running: each broker's, and under `None` those of all.
@@ -36,6 +39,16 @@ impl Image {
     pub fn topic_defaults(&self, node: &NodeConfig) -> TopicDefaults {
         let configs = &self.broker_configs;
         node.topic_defaults.with_changes(configs.get(&None), configs.get(&Some(node.node_id)))
+    }
+
+    /// What holds while no replication factor is set. It never goes by who is up yet, or a
+    /// cluster's first topics would get one replica.
+    pub fn usual_replication_factor(&self, node: &NodeConfig) -> usize {
+        let named = node.voters.iter().filter_map(|voter| voter.id);
+        let mut voters = named.chain(self.controllers.iter().map(|seat| seat.node));
+        let is_combined = node.is_broker
+            && (node.is_controller || voters.any(|id| self.brokers.contains_key(&id)));
+        if is_combined { node.voters.len().max(self.controllers.len()).clamp(1, 3) } else { 3 }
     }
 
     pub fn topic_named(&self, name: &str) -> Option<&Arc<Topic>> {

@@ -3,10 +3,12 @@
 mod delta;
 mod image;
 mod membership;
+mod quorum;
 mod request;
 pub mod topic_names;
 
 pub use delta::*;
 pub use image::*;
 pub use membership::*;
+pub use quorum::*;
 pub use request::*;

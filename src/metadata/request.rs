@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use kafka_protocol::ResponseError;
 
-use super::{Image, Partition};
+use super::{Image, Partition, QuorumStatus, VoterChange};
 use crate::config::Edit;
 use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, Offset, PartitionEpoch, PartitionId, TopicId};
 
@@ -27,6 +27,8 @@ pub enum Request {
     ElectLeaders { election: Election, partitions: Vec<PartitionId> },
     Reassign { partitions: Vec<Relocation>, may_change_factor: bool },
     UnregisterBroker(NodeId),
+    DescribeQuorum,
+    ChangeVoter(VoterChange),
 }
 
 /// The answer to the [`Request`] of the same name, with results in the order asked.
@@ -37,6 +39,7 @@ pub enum Response {
     /// An accepted proposal's result arrives with the image, as a newer partition epoch.
     AlterIsr(Vec<Result<(), ResponseError>>),
     AllocateProducerIds(Range<i64>),
+    DescribeQuorum(QuorumStatus),
     /// To every other request. It is empty for `ReportLogEnds`.
     Outcomes(Vec<Result<(), Refusal>>),
 }

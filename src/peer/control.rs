@@ -8,22 +8,25 @@ use uuid::Uuid;
 
 use super::flat::{self, Builder, Malformed, body};
 use super::generated::control_generated as fb;
-use super::metadata::{decode_broker, decode_delta, encode_broker, encode_delta};
+use super::metadata::{
+    decode_broker, decode_delta, decode_seat, decode_seats, encode_broker, encode_delta,
+    encode_seat, encode_seats,
+};
 use super::requests;
 use crate::ids::{BrokerEpoch, ClusterId, NodeId, PartitionId, TopicId};
-use crate::metadata::{Admission, Delta, Heartbeat, Registration, Request, Response};
+use crate::metadata::{Admission, Delta, Heartbeat, Registration, Request, Response, Seat};
 
 /// A connection opens with `Identify`, `Consult`, `OpenRaft`, `Join` or `Follow`. Only the active
 /// controller answers the last two; the others hold them until they are elected.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Message {
     Identify,
-    Identity { member: u64, is_empty: bool, cluster: Option<ClusterId> },
+    Identity { member: u64, is_empty: bool, cluster: Option<ClusterId>, seats: Vec<Seat> },
     Consult(Grounds),
     Opinion { member: u64, lost_term: Option<u64>, last_index: u64 },
     OpenRaft { member: u64 },
-    Join { member: u64, cluster: Option<ClusterId> },
-    JoinAnswer { cluster: ClusterId, refusal: Option<String> },
+    Join { member: u64, cluster: Option<ClusterId>, seat: Option<Seat>, has_log: bool },
+    JoinAnswer { cluster: ClusterId, refusal: Option<String>, is_waiting: bool },
     Follow,
     Welcome { session_timeout: Duration, snapshot: Delta },
     Changed(Delta),
@@ -62,9 +65,11 @@ impl Message {
     fn write_body(&self, b: &mut Builder) -> Body {
         match self {
             Message::Identify => body!(b, Identify(fb::IdentifyArgs {})),
-            &Message::Identity { member, is_empty, cluster } => {
+            &Message::Identity { member, is_empty, cluster, ref seats } => {
+                let seats = Some(b.create_vector(&encode_seats(seats)));
                 let cluster = cluster.map(|id| write_uuid(id.0));
-                body!(b, Identity(fb::IdentityArgs { member, is_empty, cluster: cluster.as_ref() }))
+                let cluster = cluster.as_ref();
+                body!(b, Identity(fb::IdentityArgs { member, is_empty, cluster, seats }))
             }
             Message::Consult(grounds) => {
                 let grounds = match grounds {
@@ -78,14 +83,15 @@ impl Message {
             }
             &Message::Outlook { is_settled } => body!(b, Outlook(fb::OutlookArgs { is_settled })),
             &Message::OpenRaft { member } => body!(b, OpenRaft(fb::OpenRaftArgs { member })),
-            &Message::Join { member, cluster } => {
+            &Message::Join { member, cluster, ref seat, has_log } => {
+                let seat = seat.as_ref().map(|seat| b.create_vector(&encode_seat(seat)));
                 let cluster = cluster.map(|id| write_uuid(id.0));
-                body!(b, Join(fb::JoinArgs { member, cluster: cluster.as_ref() }))
+                body!(b, Join(fb::JoinArgs { member, cluster: cluster.as_ref(), seat, has_log }))
             }
-            Message::JoinAnswer { cluster, refusal } => {
+            &Message::JoinAnswer { cluster, ref refusal, is_waiting } => {
                 let refusal = refusal.as_ref().map(|text| b.create_string(text));
                 let cluster = Some(&write_uuid(cluster.0));
-                body!(b, JoinAnswer(fb::JoinAnswerArgs { cluster, refusal }))
+                body!(b, JoinAnswer(fb::JoinAnswerArgs { cluster, refusal, is_waiting }))
             }
             Message::Follow => body!(b, Follow(fb::FollowArgs {})),
             Message::Welcome { session_timeout, snapshot } => {
@@ -122,7 +128,8 @@ impl Message {
             Message::Identify
         } else if let Some(m) = e.body_as_identity() {
             let cluster = m.cluster().map(read_uuid).map(ClusterId);
-            Message::Identity { member: m.member(), is_empty: m.is_empty(), cluster }
+            let seats = m.seats().map_or(Ok(Vec::new()), |seats| decode_seats(seats.bytes()))?;
+            Message::Identity { member: m.member(), is_empty: m.is_empty(), cluster, seats }
         } else if let Some(m) = e.body_as_consult() {
             Message::Consult(match m.grounds() {
                 fb::Grounds::Silent => Grounds::Silent,
@@ -136,10 +143,16 @@ impl Message {
         } else if let Some(m) = e.body_as_open_raft() {
             Message::OpenRaft { member: m.member() }
         } else if let Some(m) = e.body_as_join() {
-            Message::Join { member: m.member(), cluster: m.cluster().map(read_uuid).map(ClusterId) }
+            let cluster = m.cluster().map(read_uuid).map(ClusterId);
+            let seat = m.seat().map(|seat| decode_seat(seat.bytes())).transpose()?;
+            Message::Join { member: m.member(), cluster, seat, has_log: m.has_log() }
         } else if let Some(m) = e.body_as_join_answer() {
             let refusal = m.refusal().map(str::to_owned);
-            Message::JoinAnswer { cluster: ClusterId(read_uuid(m.cluster())), refusal }
+            Message::JoinAnswer {
+                cluster: ClusterId(read_uuid(m.cluster())),
+                refusal,
+                is_waiting: m.is_waiting(),
+            }
         } else if e.body_as_follow().is_some() {
             Message::Follow
         } else if let Some(m) = e.body_as_welcome() {

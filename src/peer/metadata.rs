@@ -12,7 +12,9 @@ use crate::config::Overrides;
 use crate::ids::{
     BrokerEpoch, ClusterId, DirectoryId, Lane, LeaderEpoch, NodeId, PartitionEpoch, TopicId,
 };
-use crate::metadata::{Broker, BrokerStatus, Delta, Endpoint, Partition, Reassignment, Topic};
+use crate::metadata::{
+    Broker, BrokerStatus, Delta, Endpoint, Partition, Reassignment, Seat, Topic,
+};
 
 /// More cores than Linux supports.
 const SHARD_COUNT_MAX: u32 = 8192;
@@ -26,6 +28,7 @@ pub fn encode_delta(delta: &Delta) -> Bytes {
             cluster_id: Some(&write_uuid(delta.cluster_id.0)),
             next_producer_id: delta.next_producer_id,
             brokers: Some(tables(b, &delta.brokers, |b, broker| write_broker(b, broker))),
+            controllers: delta.controllers.as_ref().map(|seats| tables(b, seats, write_seat)),
             removed_brokers: Some(write_nodes(b, &delta.removed_brokers)),
             removed_topics: Some(b.create_vector_from_iter(removed)),
             topics: Some(tables(b, &delta.topics, |b, topic| write_topic(b, topic))),
@@ -61,6 +64,7 @@ pub fn decode_delta(bytes: &[u8]) -> Result<Delta, Malformed> {
         cluster_id: ClusterId(read_uuid(delta.cluster_id())),
         next_producer_id: delta.next_producer_id(),
         brokers: brokers.collect::<Result<_, _>>()?,
+        controllers: delta.controllers().map(|seats| seats.iter().map(read_seat).collect()),
         removed_brokers: delta.removed_brokers().map(read_nodes).unwrap_or_default(),
         broker_configs: delta.broker_configs().map(|all| {
             let each = all.iter().map(|c| (c.broker().map(NodeId), read_settings(c.configs())));
@@ -78,6 +82,50 @@ pub(super) fn encode_broker(broker: &Broker) -> Bytes {
 
 pub(super) fn decode_broker(bytes: &[u8]) -> Result<Broker, Malformed> {
     read_broker(flat::read::<fb::Broker>(bytes)?)
+}
+
+pub fn encode_seat(seat: &Seat) -> Bytes {
+    flat::write(|b| write_seat(b, seat))
+}
+
+pub fn decode_seat(bytes: &[u8]) -> Result<Seat, Malformed> {
+    flat::read::<fb::Seat>(bytes).map(read_seat)
+}
+
+pub(super) fn encode_seats(seats: &[Seat]) -> Bytes {
+    flat::write(|b| {
+        let seats = Some(tables(b, seats, write_seat));
+        fb::Seats::create(b, &fb::SeatsArgs { seats })
+    })
+}
+
+pub(super) fn decode_seats(bytes: &[u8]) -> Result<Vec<Seat>, Malformed> {
+    Ok(flat::read::<fb::Seats>(bytes)?.seats().iter().map(read_seat).collect())
+}
+
+fn write_seat(b: &mut Builder, seat: &Seat) -> WIPOffset<fb::Seat<'static>> {
+    let directory = Some(&write_uuid(seat.directory.0));
+    let endpoint = Some(write_endpoint(b, &seat.endpoint));
+    fb::Seat::create(b, &fb::SeatArgs { node: seat.node.0, directory, endpoint })
+}
+
+fn read_seat(seat: fb::Seat) -> Seat {
+    let directory = DirectoryId(read_uuid(seat.directory()));
+    Seat { node: NodeId(seat.node()), directory, endpoint: read_endpoint(seat.endpoint()) }
+}
+
+fn write_endpoint(b: &mut Builder, endpoint: &Endpoint) -> WIPOffset<fb::Endpoint<'static>> {
+    let args = fb::EndpointArgs {
+        listener: Some(b.create_string(&endpoint.listener)),
+        host: Some(b.create_string(&endpoint.host)),
+        port: endpoint.port,
+    };
+    fb::Endpoint::create(b, &args)
+}
+
+fn read_endpoint(endpoint: fb::Endpoint) -> Endpoint {
+    let (listener, host) = (endpoint.listener().to_owned(), endpoint.host().to_owned());
+    Endpoint { listener, host, port: endpoint.port() }
 }
 
 fn write_uuid(id: Uuid) -> fb::Uuid {
@@ -109,24 +157,12 @@ fn write_broker(b: &mut Builder, broker: &Broker) -> WIPOffset<fb::Broker<'stati
         },
         rack: broker.rack.as_ref().map(|rack| b.create_string(rack)),
         shard_count: broker.shard_count,
-        endpoints: Some(tables(b, &broker.endpoints, |b, endpoint| {
-            let args = fb::EndpointArgs {
-                listener: Some(b.create_string(&endpoint.listener)),
-                host: Some(b.create_string(&endpoint.host)),
-                port: endpoint.port,
-            };
-            fb::Endpoint::create(b, &args)
-        })),
+        endpoints: Some(tables(b, &broker.endpoints, write_endpoint)),
     };
     fb::Broker::create(b, &args)
 }
 
 fn read_broker(broker: fb::Broker) -> Result<Broker, Malformed> {
-    let endpoint = |endpoint: fb::Endpoint| Endpoint {
-        listener: endpoint.listener().to_owned(),
-        host: endpoint.host().to_owned(),
-        port: endpoint.port(),
-    };
     Ok(Broker {
         id: NodeId(broker.id()),
         epoch: BrokerEpoch(broker.epoch()),
@@ -142,7 +178,7 @@ fn read_broker(broker: fb::Broker) -> Result<Broker, Malformed> {
             count @ 1..=SHARD_COUNT_MAX => count,
             _ => return Err(Malformed::Value("shard count")),
         },
-        endpoints: broker.endpoints().iter().map(endpoint).collect(),
+        endpoints: broker.endpoints().iter().map(read_endpoint).collect(),
     })
 }
 

@@ -5,5 +5,6 @@ pub mod control;
 pub mod flat;
 pub mod generated;
 pub mod metadata;
+mod quorum;
 pub mod replica;
 mod requests;

@@ -11,10 +11,11 @@ use super::control::{Body, read_partition_id, read_uuid, write_partition_id, wri
 use super::flat::{Builder, body, tables};
 use super::generated::control_generated as fb;
 use super::metadata::{read_nodes, write_nodes};
-use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, PartitionEpoch, TopicId};
+use super::quorum::{read_status, write_status};
+use crate::ids::{BrokerEpoch, DirectoryId, LeaderEpoch, NodeId, PartitionEpoch, TopicId};
 use crate::metadata::{
     CreatedTopic, DeletedTopic, Election, IsrProposal, Layout, LogEnd, NewTopic, Refusal, Request,
-    Response, TopicRef,
+    Response, TopicRef, VoterChange,
 };
 
 pub(super) fn write_request(b: &mut Builder, request: &Request) -> Body {
@@ -54,6 +55,11 @@ pub(super) fn write_request(b: &mut Builder, request: &Request) -> Body {
         &Request::Reassign { ref partitions, may_change_factor } => {
             let partitions = Some(tables(b, partitions, write_relocation));
             body!(b, Reassign(fb::ReassignArgs { partitions, may_change_factor }))
+        }
+        Request::DescribeQuorum => body!(b, DescribeQuorum(fb::DescribeQuorumArgs {})),
+        &Request::ChangeVoter(VoterChange { node, directory, adds }) => {
+            let directory = Some(&write_uuid(directory.0));
+            body!(b, ChangeVoter(fb::ChangeVoterArgs { node: node.0, directory, adds }))
         }
         Request::UnregisterBroker(node) => {
             body!(b, UnregisterBroker(fb::UnregisterBrokerArgs { node: node.0 }))
@@ -96,6 +102,11 @@ pub(super) fn read_request(e: fb::Envelope) -> Option<Request> {
     } else if let Some(m) = e.body_as_reassign() {
         let partitions = m.partitions().iter().map(read_relocation).collect();
         Some(Request::Reassign { partitions, may_change_factor: m.may_change_factor() })
+    } else if e.body_as_describe_quorum().is_some() {
+        Some(Request::DescribeQuorum)
+    } else if let Some(m) = e.body_as_change_voter() {
+        let (node, directory) = (NodeId(m.node()), DirectoryId(read_uuid(m.directory())));
+        Some(Request::ChangeVoter(VoterChange { node, directory, adds: m.adds() }))
     } else if let Some(m) = e.body_as_unregister_broker() {
         Some(Request::UnregisterBroker(NodeId(m.node())))
     } else {
@@ -125,6 +136,7 @@ pub(super) fn write_response(b: &mut Builder, response: &Response) -> Body {
             }));
             body!(b, Outcomes(fb::OutcomesArgs { outcomes }))
         }
+        Response::DescribeQuorum(status) => write_status(b, status),
         Response::AllocateProducerIds(ids) => {
             let args = fb::AllocateProducerIdsAnswerArgs { start: ids.start, end: ids.end };
             body!(b, AllocateProducerIdsAnswer(args))
@@ -149,6 +161,8 @@ pub(super) fn read_response(e: fb::Envelope) -> Option<Response> {
     } else if let Some(m) = e.body_as_alter_isr_answer() {
         let outcome = |code| ResponseError::try_from_code(code).map_or(Ok(()), Err);
         Some(Response::AlterIsr(m.errors().iter().map(outcome).collect()))
+    } else if let Some(m) = e.body_as_quorum_answer() {
+        read_status(m).map(Response::DescribeQuorum)
     } else if let Some(m) = e.body_as_outcomes() {
         Some(Response::Outcomes(m.outcomes().iter().map(|o| read_outcome(o).map(drop)).collect()))
     } else {

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::connection::Connection;
 use super::link::{Call, Link};
-use super::voters::{Answered, Outage, RETRY_PAUSE, Voters};
+use super::voters::{Address, Answered, Outage, RETRY_PAUSE, Voters};
 use super::{BrokerSetup, ClusterGuard};
 use crate::config::NodeConfig;
 use crate::ids::{BrokerEpoch, DirectoryId};
@@ -45,8 +45,7 @@ pub(super) struct Follower<'a> {
 /// One connection to one active controller.
 struct Session {
     connection: Connection,
-    /// The controller's, in the settings.
-    position: usize,
+    address: Address,
     timeout: Duration,
     /// When to register or heartbeat next.
     next_beat: Instant,
@@ -92,13 +91,14 @@ impl<'a> Follower<'a> {
     pub async fn run(mut self, voters: &Voters, cluster: &ClusterGuard) -> Result<Infallible> {
         let mut successor = None;
         loop {
-            let Answered { position, connection, answer } = match successor.take() {
+            let Answered { address, connection, answer } = match successor.take() {
                 Some(answered) => answered,
                 None => self.find_controller(voters).await,
             };
             if let Message::Welcome { session_timeout, snapshot } = answer {
                 cluster.accept(snapshot.cluster_id).await?;
-                let session = Session::new(connection, position, session_timeout);
+                voters.cluster.get_or_init(|| snapshot.cluster_id);
+                let session = Session::new(connection, address.clone(), session_timeout);
                 match self.follow(voters, session, snapshot).await {
                     Err(Ending::Superseded(answered)) => {
                         successor = Some(*answered);
@@ -106,7 +106,7 @@ impl<'a> Follower<'a> {
                     }
                     Err(Ending::Fatal(error)) => return Err(error),
                     Err(Ending::Lost(error)) => {
-                        if error.is::<std::io::Error>() && self.may_be_active_broker(position) {
+                        if error.is::<std::io::Error>() && self.may_be_active_broker(&address) {
                             self.link.signs.doubt(Instant::now().into_std());
                         }
                         tracing::info!(
@@ -123,7 +123,7 @@ impl<'a> Follower<'a> {
         let outage = Outage::default();
         let give_up_leaving = async {
             let _ = self.signals.is_leaving.wait_for(|&is_leaving| is_leaving).await;
-            let has_quorum = || 2 * outage.failures().len() < voters.addresses.len();
+            let has_quorum = || 2 * outage.failures().len() < voters.addresses().len();
             while self.epoch.is_some() && has_quorum() {
                 sleep(RETRY_PAUSE).await;
             }
@@ -150,14 +150,19 @@ impl<'a> Follower<'a> {
         // Applied as a difference, so that unchanged topics keep their `Arc`s.
         self.apply(Delta::between(&self.image, &theirs))?;
         drop(theirs);
+        let mut known_controllers = Vec::new();
         loop {
             self.notice_departure();
+            if known_controllers != self.image.controllers {
+                known_controllers.clone_from(&self.image.controllers);
+                voters.set_hearsay(&known_controllers);
+            }
             if session.next_beat <= Instant::now() {
                 self.beat(&mut session).await?;
             }
             // Half a session is left to reach this controller again, or its successor.
             let give_up = session.silent_since.map(|since| since + session.timeout / 2);
-            let successor = find_successor(voters, session.position, session.silent_since);
+            let successor = find_successor(voters, session.address.clone(), session.silent_since);
             tokio::select! {
                 biased;
                 message = session.connection.reader.receive() => {
@@ -278,9 +283,9 @@ impl<'a> Follower<'a> {
         ))
     }
 
-    /// Whether the death of the controller at `position` could leave partitions without leaders.
-    fn may_be_active_broker(&self, position: usize) -> bool {
-        self.config.voters[position].id.is_none_or(|node| self.image.is_active(node))
+    /// Whether the death of the controller at `address` could leave partitions without leaders.
+    fn may_be_active_broker(&self, address: &Address) -> bool {
+        address.node.is_none_or(|node| self.image.is_active(node))
     }
 
     fn is_leaving(&self) -> bool {
@@ -296,10 +301,10 @@ impl<'a> Follower<'a> {
 }
 
 impl Session {
-    fn new(connection: Connection, position: usize, timeout: Duration) -> Self {
+    fn new(connection: Connection, address: Address, timeout: Duration) -> Self {
         Session {
             connection,
-            position,
+            address,
             timeout,
             next_beat: Instant::now(),
             silent_since: None,
@@ -326,10 +331,10 @@ impl Session {
 }
 
 /// A frozen controller closes no connection, so its brokers would not hear of its replacement.
-async fn find_successor(voters: &Voters, own: usize, silent_since: Option<Instant>) -> Answered {
+async fn find_successor(voters: &Voters, own: Address, silent_since: Option<Instant>) -> Answered {
     let Some(since) = silent_since else { return std::future::pending().await };
     sleep_until(since + SECOND_OPINION_AFTER).await;
-    voters.call_active(&Message::Follow, Some(own), &Outage::default()).await
+    voters.call_active(&Message::Follow, Some(&own), &Outage::default()).await
 }
 
 async fn next_call(calls: &mut Option<mpsc::Receiver<Call>>) -> Option<Call> {

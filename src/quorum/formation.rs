@@ -1,36 +1,78 @@
-//! How the quorum first forms, and how a voter with a new log gets into it.
+//! How the quorum first forms, and how a controller asks for its place in it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::future::join_all;
-use openraft::{ChangeMembers, EmptyNode};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
-use super::raft::MemberId;
+use super::raft::{Allegiance, MemberId};
 use super::voter::Voter;
 use super::voters::{Outage, RETRY_PAUSE};
-use crate::ids::ClusterId;
+use crate::config::NodeConfig;
+use crate::ids::{ClusterId, DirectoryId};
+use crate::metadata::{Endpoint, Seat};
 use crate::peer::control::Message;
 
-const ADMISSION_TIMEOUT: Duration = Duration::from_secs(60);
+/// How often a controller that no leader speaks to introduces itself again.
+pub(super) const JOIN_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Returns once an active controller has confirmed that this node is a voter.
-pub(super) async fn join(voter: &Voter) -> Result<()> {
-    let cluster = &voter.cluster;
-    let opening = Message::Join { member: voter.member.0, cluster: cluster.id().await };
+/// The address that the settings give this node among the voters, or else its listener's.
+pub(super) fn own_seat(config: &NodeConfig, directory: DirectoryId) -> Seat {
+    let own = config.listeners.iter().find(|listener| listener.is_controller);
+    let own = own.expect("a controller has a listener");
+    let (host, port) = match config.voters.iter().find(|voter| voter.id == Some(config.node_id)) {
+        Some(named) => (named.host.clone(), named.port),
+        None => (own.advertised_host.clone(), own.advertised_port),
+    };
+    let endpoint = Endpoint { listener: own.name.clone(), host, port };
+    Seat { node: config.node_id, directory, endpoint }
+}
+
+/// Returns once an active controller has answered: whether this node is a voter.
+pub(super) async fn join(voter: &Voter, seat: &Seat) -> Result<bool> {
     let outage = Outage::default();
-    let answer = tokio::select! {
-        answered = voter.voters.call_active(&opening, None, &outage) => answered.answer,
-        Err(error) = form_if_new(voter) => return Err(error),
+    tokio::select! {
+        biased;
+        is_voter = introduce(voter, seat, &outage) => is_voter,
+        Err(error) = form_if_new(voter) => Err(error),
         // A broker reports the same outage.
         never = outage.report(), if !voter.config.is_broker => match never {},
-    };
-    match answer {
+    }
+}
+
+/// A controller that was removed, or never added, stays ready to be added.
+pub(super) async fn stay(voter: &Voter, seat: &Seat, mut is_voter: bool) -> Result<Infallible> {
+    let mut was_voter = true;
+    loop {
+        if std::mem::replace(&mut was_voter, is_voter) && !is_voter {
+            tracing::warn!(
+                "controller {0} has no vote; `corelane cluster add-controller {0}` gives it one",
+                seat.node
+            );
+        }
+        sleep(JOIN_INTERVAL).await;
+        let patience = voter.config.election_timeout;
+        let is_led = Allegiance::of(&voter.raft).await.is_some_and(|it| it.silence < patience);
+        if !is_voter || !(is_led || voter.raft.is_leader()) {
+            is_voter = introduce(voter, seat, &Outage::default()).await?;
+        }
+    }
+}
+
+async fn introduce(voter: &Voter, seat: &Seat, outage: &Outage) -> Result<bool> {
+    let (cluster, has_log) = (voter.cluster.id().await, voter.raft.is_initialized().await?);
+    let opening =
+        Message::Join { member: voter.member.0, cluster, seat: Some(seat.clone()), has_log };
+    match voter.voters.call_active(&opening, None, outage).await.answer {
         Message::JoinAnswer { refusal: Some(refusal), .. } => bail!(refusal),
-        Message::JoinAnswer { cluster: theirs, .. } => cluster.accept(theirs).await,
+        Message::JoinAnswer { cluster: theirs, is_waiting, .. } => {
+            voter.cluster.accept(theirs).await?;
+            voter.voters.cluster.get_or_init(|| theirs);
+            Ok(!is_waiting)
+        }
         _ => bail!("a controller's address answers in a way that controllers do not"),
     }
 }
@@ -39,13 +81,17 @@ pub(super) async fn join(voter: &Voter) -> Result<()> {
 /// that the other voters never chose. That is how a quorum grows, but only into empty nodes: it
 /// waits until a majority of the configured voters is known to run no other cluster.
 pub(super) async fn rule_out_rival_cluster(voter: &Voter) -> Result<()> {
-    let addresses = &voter.voters.addresses;
+    let addresses = &voter.voters.configured;
     let seats =
         voter.raft.with_raft_state(|raft| raft.membership_state.effective().voter_ids().count());
     if !(1..addresses.len()).contains(&seats.await?) {
         return Ok(());
     }
     let Some(ours) = voter.cluster.id().await else { return Ok(()) };
+    tracing::info!(
+        "the settings name controllers that are not voters, so a majority of those named must be \
+         up before this one may lead; take any that were removed out of the settings"
+    );
     loop {
         let answers = join_all(addresses.iter().map(|address| address.identify())).await;
         let clusters = answers.iter().flatten().map(|identity| identity.cluster.unwrap_or(ours));
@@ -77,6 +123,7 @@ async fn form_if_new(voter: &Voter) -> Result<Infallible> {
         match founders {
             // One founder acts, so that there is only one first entry.
             Ok(Some(members)) if members.first() == Some(&voter.member) => {
+                let members: BTreeMap<_, _> = members.into_iter().map(|id| (id, None)).collect();
                 voter.raft.initialize(members).await.context("cannot form the cluster")?;
                 break;
             }
@@ -100,7 +147,7 @@ async fn form_if_new(voter: &Voter) -> Result<Infallible> {
 
 /// Every voter, if all of them are empty.
 async fn founders(voter: &Voter) -> Result<Option<BTreeSet<MemberId>>> {
-    let answers = join_all(voter.voters.addresses.iter().map(|address| address.identify())).await;
+    let answers = join_all(voter.voters.configured.iter().map(|address| address.identify())).await;
     if answers.iter().flatten().any(|identity| !identity.is_empty) {
         return Ok(None);
     }
@@ -109,76 +156,4 @@ async fn founders(voter: &Voter) -> Result<Option<BTreeSet<MemberId>>> {
     let nodes: BTreeSet<_> = members.iter().map(|member| member.node()).collect();
     ensure!(nodes.len() == members.len(), "two controllers have the same node.id");
     Ok(Some(members))
-}
-
-/// The active controller's answer to `Join`. After an error, the candidate asks again.
-pub(super) async fn admit(
-    voter: &Voter,
-    candidate: MemberId,
-    its_cluster: Option<ClusterId>,
-) -> Result<Message> {
-    let cluster = voter.image.borrow().cluster_id;
-    // A node of another cluster finds that out from the answer.
-    let refusal = match its_cluster.is_none_or(|id| id == cluster) {
-        true => timeout(ADMISSION_TIMEOUT, make_voter(voter, candidate)).await??,
-        false => None,
-    };
-    Ok(Message::JoinAnswer { cluster, refusal })
-}
-
-/// Returns the reason if the candidate can never be a voter.
-async fn make_voter(voter: &Voter, candidate: MemberId) -> Result<Option<String>> {
-    let is_settled = || {
-        let membership = voter.membership();
-        matches!(&membership.get_joint_config()[..], [voters] if voters.contains(&candidate))
-    };
-    if is_settled() {
-        return Ok(None);
-    }
-    let node = candidate.node();
-    if !voter.voters.is_configured(node) {
-        return Ok(Some(format!(
-            "node {node} is not in the active controller's controller.quorum.voters; give every \
-             controller the same list"
-        )));
-    }
-    let (address, identity) = voter.voters.find(node).await?;
-    if identity.member != candidate {
-        return Ok(Some(format!(
-            "node.id {node} is in use by the running controller at {address}; give each node its \
-             own node.id, or stop the other one"
-        )));
-    }
-    let _one_at_a_time = voter.admitting.lock().await;
-    if !is_settled() {
-        replace_predecessor(voter, candidate).await?;
-        tracing::info!("controller {node} came with a new metadata log, and is now a voter");
-    }
-    Ok(None)
-}
-
-/// The candidate copies the log as a learner, and then takes the seat of its node's old log.
-async fn replace_predecessor(voter: &Voter, candidate: MemberId) -> Result<()> {
-    let raft = &voter.raft;
-    // The last leader may have stopped halfway through a change.
-    if let [_, goal] = &voter.membership().get_joint_config()[..] {
-        raft.change_membership(goal.clone(), false).await?;
-    }
-    let added = raft.add_learner(candidate, EmptyNode {}, false).await?.log_id;
-    voter
-        .wait_for(|metrics| match &metrics.replication {
-            Some(progress) => progress.get(&candidate).is_some_and(|at| *at >= Some(added)),
-            None => true,
-        })
-        .await;
-    let is_predecessor =
-        |member: &MemberId| member.node() == candidate.node() && *member != candidate;
-    let membership = voter.membership();
-    let others = membership.voter_ids().filter(|member| !is_predecessor(member));
-    raft.change_membership(others.chain([candidate]).collect::<BTreeSet<_>>(), false).await?;
-    let abandoned: BTreeSet<_> = voter.membership().learner_ids().filter(is_predecessor).collect();
-    if !abandoned.is_empty() {
-        raft.change_membership(ChangeMembers::RemoveNodes(abandoned), false).await?;
-    }
-    Ok(())
 }

@@ -95,11 +95,14 @@ async fn ask(
     }
 }
 
-/// Repeating a creation or deletion that was applied would report it as failed.
+/// Repeating a creation or deletion that was applied would report it as failed. So would
+/// repeating a change of voters, but the active controller can leave only by way of its successor.
 fn is_safe_to_repeat(request: &Request) -> bool {
     match request {
         Request::AlterIsr { .. }
         | Request::AllocateProducerIds
+        | Request::DescribeQuorum
+        | Request::ChangeVoter(_)
         | Request::AlterConfigs { .. }
         | Request::ReportLogEnds { .. } => true,
         Request::CreateTopics { validate_only, .. }

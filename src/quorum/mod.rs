@@ -11,8 +11,10 @@ mod formation;
 mod link;
 mod office;
 pub mod raft;
+mod seats;
 mod server;
 mod signs;
+mod status;
 mod suspicion;
 #[cfg(test)]
 mod tests;
@@ -174,10 +176,12 @@ async fn run(
     };
     let join = async {
         if let Some(voter) = &voter {
-            formation::join(voter).await?;
+            let seat = formation::own_seat(&config, setup.directory);
+            let is_voter = formation::join(voter, &seat).await?;
             if !is_broker {
                 on_ready();
             }
+            return formation::stay(voter, &seat, is_voter).await;
         }
         pending().await
     };

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::io::ErrorKind;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
@@ -14,8 +15,9 @@ use tokio::time::{sleep, timeout, timeout_at};
 use super::link::REQUESTS_MAX;
 use super::raft::{Proposal, Types};
 use super::voter::Voter;
+use super::{seats, status};
 use crate::controller::{ConnectionId, Controller, Draft, Probe};
-use crate::metadata::{Delta, Endpoint, Heartbeat, Registration, Request};
+use crate::metadata::{Delta, Endpoint, Heartbeat, Registration, Request, Response, VoterChange};
 use crate::peer::control::Message;
 
 /// When it is full, brokers' connections are not read.
@@ -35,7 +37,7 @@ pub(super) enum Input {
     Refused(Probe),
 }
 
-pub(super) async fn hold_when_elected(voter: &Voter) -> Infallible {
+pub(super) async fn hold_when_elected(voter: &Arc<Voter>) -> Infallible {
     loop {
         voter.wait_for(|metrics| leads(voter, metrics)).await;
         let term = voter.inspect(|metrics| metrics.current_term);
@@ -62,7 +64,7 @@ fn leads(voter: &Voter, metrics: &RaftMetrics<Types>) -> bool {
     metrics.state == ServerState::Leader && (is_alone || is_followed)
 }
 
-async fn hold(voter: &Voter, term: u64) -> Result<Infallible> {
+async fn hold(voter: &Arc<Voter>, term: u64) -> Result<Infallible> {
     // No image has this base. Once it has been passed over, all earlier entries are in the image.
     propose(voter, &Delta { base_version: u64::MAX, ..Delta::default() }).await?;
     let new_draft = || Draft::new(voter.image.borrow().clone());
@@ -80,8 +82,9 @@ async fn hold(voter: &Voter, term: u64) -> Result<Infallible> {
         let _ = timeout_at(next_tick.into(), inputs.recv_many(&mut batch, INPUTS_MAX)).await;
 
         let (mut draft, now) = (new_draft(), Instant::now());
-        let decide = |input| decide(&mut controller, &mut draft, input, now);
+        let decide = |input| decide(voter, &mut controller, &mut draft, input, now);
         let answers: Vec<_> = batch.into_iter().filter_map(decide).collect();
+        controller.note_controllers(&mut draft, voter.seats());
         for probe in controller.tick(&mut draft, now) {
             tokio::spawn(run_probe(probe, sender.clone()));
         }
@@ -105,6 +108,7 @@ fn tell_outlook(voter: &Voter, controller: &Controller) {
 }
 
 fn decide(
+    voter: &Arc<Voter>,
     controller: &mut Controller,
     draft: &mut Draft,
     input: Input,
@@ -116,16 +120,31 @@ fn decide(
             return Some((outbox, Message::RegisterAnswer(admission)));
         }
         Input::Request { connection, correlation, request, outbox } => {
-            if controller.is_current(connection) {
-                let response = controller.request(draft, request);
-                return Some((outbox, Message::Response(correlation, response)));
-            }
+            let response = match request {
+                _ if !controller.is_current(connection) => return None,
+                Request::DescribeQuorum => {
+                    Response::DescribeQuorum(status::describe(voter, controller, now))
+                }
+                Request::ChangeVoter(change) => {
+                    tokio::spawn(change_voter(voter.clone(), change, correlation, outbox));
+                    return None;
+                }
+                request => controller.request(draft, request),
+            };
+            return Some((outbox, Message::Response(correlation, response)));
         }
         Input::Heartbeat(connection, beat) => controller.heartbeat(draft, connection, beat, now),
         Input::Closed(connection) => controller.closed(connection, now),
         Input::Refused(probe) => controller.refused(draft, &probe),
     }
     None
+}
+
+/// It may take a while, in which the controller goes on with its other work.
+async fn change_voter(voter: Arc<Voter>, change: VoterChange, correlation: u64, outbox: Outbox) {
+    if let Some(outcome) = seats::change(&voter, change).await {
+        let _ = outbox.try_send(Message::Response(correlation, Response::Outcomes(vec![outcome])));
+    }
 }
 
 /// Returns whether there was anything to commit.

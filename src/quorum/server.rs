@@ -18,7 +18,7 @@ use super::office::{Input, Outbox};
 use super::raft::{self, MemberId};
 use super::voter::Voter;
 use super::voters::RETRY_PAUSE;
-use super::{formation, suspicion};
+use super::{seats, suspicion};
 use crate::controller::ConnectionId;
 use crate::metadata::Delta;
 use crate::peer::control::Message;
@@ -73,7 +73,8 @@ async fn converse(voter: &Voter, stream: TcpStream, id: ConnectionId) -> Result<
         Message::Identify => {
             let is_empty = !voter.raft.is_initialized().await?;
             let (member, cluster) = (voter.member.0, voter.cluster.id().await);
-            connection.writer.send(&Message::Identity { member, is_empty, cluster }).await
+            let identity = Message::Identity { member, is_empty, cluster, seats: voter.seats() };
+            connection.writer.send(&identity).await
         }
         // What is meant for this node's earlier log, or for another cluster, never reaches Raft.
         Message::OpenRaft { member } if MemberId(member) != voter.member => Ok(()),
@@ -85,9 +86,9 @@ async fn converse(voter: &Voter, stream: TcpStream, id: ConnectionId) -> Result<
         Message::Consult(grounds) => {
             connection.writer.send(&suspicion::opinion(voter, grounds).await).await
         }
-        Message::Join { member, cluster } => {
+        Message::Join { member, cluster, seat, has_log } => {
             await_office(voter, &mut connection.reader).await?;
-            let answer = formation::admit(voter, MemberId(member), cluster).await;
+            let answer = seats::admit(voter, (MemberId(member), seat), cluster, has_log).await;
             connection.writer.send(&answer.context("it cannot become a voter yet")?).await
         }
         Message::Follow => {

@@ -5,6 +5,7 @@
 //! a majority agrees, the one with the longest log stands at once, as in a hand-over. That is an
 //! ordinary Raft election, so a wrong suspicion costs a change of controller and nothing else.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
@@ -89,16 +90,17 @@ async fn depose(voter: &Voter, grounds: Grounds) {
 /// Of the first majority that has lost the leader of `term`, one whose log the rest can vote for.
 async fn choose_candidate(voter: &Voter, grounds: Grounds, term: u64) -> Option<MemberId> {
     let seats: Vec<_> = voter.membership().voter_ids().collect();
-    let addresses = voter.voters.addresses.iter();
-    let mut opinions: FuturesUnordered<_> = addresses.map(|at| at.consult(grounds)).collect();
-    let mut agreeing = Vec::new();
+    let addresses = voter.voters.addresses();
+    let mut opinions: FuturesUnordered<_> =
+        addresses.iter().map(|at| at.consult(grounds)).collect();
+    let mut agreeing = BTreeMap::new();
     while 2 * agreeing.len() <= seats.len() {
         if let Ok(Message::Opinion { member, lost_term, last_index }) = opinions.next().await?
             && lost_term == Some(term)
             && seats.contains(&MemberId(member))
         {
-            agreeing.push((last_index, MemberId(member)));
+            agreeing.insert(MemberId(member), last_index);
         }
     }
-    agreeing.into_iter().max().map(|(_, member)| member)
+    agreeing.into_iter().max_by_key(|&(_, last_index)| last_index).map(|(member, _)| member)
 }

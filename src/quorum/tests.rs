@@ -5,6 +5,7 @@ use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::Instant;
 
+use kafka_protocol::ResponseError;
 use socket2::{Domain, Socket, Type};
 use tempfile::TempDir;
 use uuid::Uuid;
@@ -12,7 +13,8 @@ use uuid::Uuid;
 use super::*;
 use crate::ids::NodeId;
 use crate::metadata::{
-    BrokerStatus, Image, Layout, NewTopic, Partition, Request, Response, TopicRef, Unanswered,
+    BrokerStatus, Image, Layout, NewTopic, Partition, QuorumStatus, Request, Response, TopicRef,
+    Unanswered, VoterChange,
 };
 
 /// Only bounds a failing test.
@@ -181,6 +183,30 @@ impl Node {
             Ok(Response::AllocateProducerIds(ids)) => ids,
             other => panic!("{other:?}"),
         }
+    }
+
+    fn quorum(&self) -> QuorumStatus {
+        match self.ask_within(Request::DescribeQuorum, PATIENCE) {
+            Ok(Response::DescribeQuorum(status)) => status,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    fn voters(&self) -> Vec<i32> {
+        self.quorum().members.iter().filter(|it| it.is_voter).map(|it| it.node.0).collect()
+    }
+
+    fn try_change(&self, node: &Node, adds: bool) -> Result<(), ResponseError> {
+        let change = VoterChange { node: NodeId(node.id), directory: node.disk.id, adds };
+        match self.ask_within(Request::ChangeVoter(change), PATIENCE) {
+            Ok(Response::Outcomes(mut outcomes)) => outcomes.remove(0).map_err(|it| it.error),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    fn change(&self, node: &Node, adds: bool) {
+        self.await_image(|_| self.try_change(node, adds) != Err(ResponseError::RequestTimedOut));
+        assert_eq!(self.voters().contains(&node.id), adds);
     }
 
     /// Asks again if the controller changed meanwhile.
@@ -408,6 +434,78 @@ fn a_lone_nodes_quorum_grows_into_empty_nodes() {
     let mut broker = [Node::broker_of(&nodes[1], 5)];
     start_all(&mut broker);
     assert!(broker[0].image().topic_named("kept").is_some());
+}
+
+/// Node 1 alone, and then others whose settings name only it.
+fn grown_to(count: i32) -> Vec<Node> {
+    let mut nodes = combined(1);
+    nodes[0].create("kept", 1);
+    let first =
+        ("controller.quorum.bootstrap.servers", nodes[0].controller_port.address().to_string());
+    for id in 2..=count {
+        let mut node = Node { quorum: first.clone(), ..Node::new(id, "broker,controller") };
+        node.start();
+        node.await_ready();
+        assert!(!nodes[0].voters().contains(&id));
+        nodes[0].change(&node, true);
+        nodes.push(node);
+    }
+    nodes
+}
+
+#[test]
+fn controllers_added_while_running_outlive_the_first_and_a_restart() {
+    let mut nodes = grown_to(3);
+    assert_eq!(nodes[1].try_change(&nodes[2], true), Err(ResponseError::DuplicateVoter));
+    nodes[0].await_image(|image| image.controllers.len() == 3);
+    nodes[0].create("wide", 1);
+    assert_eq!(nodes[0].image().topic_named("wide").unwrap().partitions[0].replicas.len(), 3);
+
+    // No settings name nodes 2 and 3.
+    nodes.iter_mut().for_each(Node::kill);
+    nodes[1..].iter_mut().for_each(Node::start);
+    nodes[1..].iter().for_each(Node::await_ready);
+    assert!(nodes[2].image().topic_named("kept").is_some());
+
+    // A broker that knows only a controller which is not the active one.
+    nodes[0].start();
+    let mut broker = Node::broker_of(&nodes[1], 5);
+    broker.start();
+    broker.await_ready();
+}
+
+#[test]
+fn the_active_controller_can_be_removed_and_stays_out_until_it_is_added() {
+    let mut nodes = combined(3);
+    let leaving = nodes[0].quorum().leader.0 as usize - 1;
+    let [other, last] = [1, 2].map(|step| (leaving + step) % 3);
+    nodes[other].change(&nodes[leaving], false);
+    nodes[leaving].kill();
+    nodes[leaving].start();
+    let is_candidate = |status: QuorumStatus| {
+        status.members.iter().any(|member| !member.is_voter && member.seat.is_some())
+    };
+    nodes[other].await_image(|_| is_candidate(nodes[other].quorum()));
+    assert_eq!(nodes[other].try_change(&nodes[leaving], false), Err(ResponseError::VoterNotFound));
+
+    nodes[other].change(&nodes[last], false);
+    assert_eq!(nodes[other].try_change(&nodes[other], false), Err(ResponseError::InvalidRequest));
+    nodes[other].change(&nodes[leaving], true);
+    nodes[other].change(&nodes[last], true);
+    nodes[other].kill();
+    nodes[leaving].allocate();
+}
+
+#[test]
+fn a_removal_that_would_leave_no_majority_is_refused() {
+    let mut nodes = combined(3);
+    nodes[2].kill();
+    let is_missed = |status: QuorumStatus| {
+        status.members[2].silence.is_none_or(|silence| silence > Duration::from_secs(2))
+    };
+    nodes[0].await_image(|_| is_missed(nodes[0].quorum()));
+    assert_eq!(nodes[0].try_change(&nodes[1], false), Err(ResponseError::RequestTimedOut));
+    nodes[0].change(&nodes[2], false);
 }
 
 #[test]

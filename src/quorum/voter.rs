@@ -6,15 +6,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use openraft::async_runtime::WatchReceiver;
-use openraft::{RaftMetrics, ServerState, SnapshotPolicy};
+use openraft::{Instant as _, RaftMetrics, ServerState, SnapshotPolicy};
 use tokio::sync::{Mutex, Notify, mpsc, watch};
 
 use super::office::{self, Input};
 use super::raft::{self, LogStore, MemberId, Network, Raft, StateMachine, Types};
+use super::seats::Candidates;
 use super::voters::Voters;
 use super::{ClusterGuard, formation, server};
 use crate::config::NodeConfig;
-use crate::metadata::Image;
+use crate::metadata::{Image, Seat};
 
 /// An entry can be megabytes, and the log is kept in memory too.
 pub(super) const ENTRIES_PER_SNAPSHOT: u64 = 256;
@@ -38,6 +39,7 @@ pub(super) struct Voter {
     pub raft_connection_closed: Notify,
     /// Held while the quorum's membership changes.
     pub admitting: Mutex<()>,
+    pub candidates: Candidates,
 }
 
 impl Voter {
@@ -69,6 +71,7 @@ impl Voter {
             is_settled,
             raft_connection_closed,
             admitting,
+            candidates: Candidates::default(),
         }))
     }
 
@@ -83,7 +86,24 @@ impl Voter {
         tokio::select! {
             failure = server::serve(self, listeners) => failure,
             failure = govern => failure,
+            never = self.follow_membership() => match never {},
             failure = self.failure() => Err(failure),
+        }
+    }
+
+    /// Raft's calls need the members' addresses before anything is committed.
+    async fn follow_membership(&self) -> Infallible {
+        let mut metrics = self.raft.metrics();
+        let mut known = None;
+        loop {
+            let current = metrics.borrow_watched().membership_config.clone();
+            if known.replace(current.clone()).is_none_or(|known| known != current) {
+                let members = current.membership().nodes().filter_map(|(_, seat)| seat.clone());
+                self.voters.set_members(&members.collect::<Vec<_>>());
+            }
+            if metrics.changed().await.is_err() {
+                return std::future::pending().await;
+            }
         }
     }
 
@@ -111,6 +131,23 @@ impl Voter {
 
     pub fn membership(&self) -> raft::Membership {
         self.inspect(|metrics| metrics.membership_config.membership().clone())
+    }
+
+    /// Of the voters, one for each node.
+    pub fn seats(&self) -> Vec<Seat> {
+        let membership = self.membership();
+        let seats = membership.voter_ids().filter_map(|id| membership.get_node(&id)?.clone());
+        let mut seats: Vec<_> = seats.collect();
+        seats.dedup_by_key(|seat| seat.node);
+        seats
+    }
+
+    /// For how long `member` has not answered this node, which must lead the quorum.
+    pub fn silence_of(&self, member: MemberId) -> Option<Duration> {
+        if member == self.member {
+            return Some(Duration::ZERO);
+        }
+        self.inspect(|metrics| Some(metrics.heartbeat.as_ref()?.get(&member)?.as_ref()?.elapsed()))
     }
 
     /// Spares the quorum an election timeout when its leader is about to stop.

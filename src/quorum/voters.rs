@@ -1,30 +1,38 @@
-//! Where the controllers are. Addresses come from the settings alone, so they may change between
-//! runs.
+//! Where the controllers are. The settings come first, so that addresses may change between runs.
+//! What the cluster says adds the controllers that they do not name.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener};
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use futures_util::future::{join_all, select_ok};
+use futures_util::future::{join_all, select_all, select_ok};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::connection::Connection;
 use super::raft::MemberId;
-use crate::config::NodeConfig;
+use crate::config::{NodeConfig, host_and_port};
 use crate::ids::{ClusterId, NodeId};
+use crate::metadata::Seat;
 use crate::peer::control::{Grounds, Message};
 
 pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(50);
 const IDENTIFY_TIMEOUT: Duration = Duration::from_secs(2);
 /// A held call is renewed this often, in case its peer vanished without closing it.
 const HOLD_TIMEOUT: Duration = Duration::from_secs(10);
+/// While no controller answers, the others are asked this often whom else they know.
+const SCOUT_INTERVAL: Duration = Duration::from_millis(500);
+/// Far more than any quorum has.
+const HEARSAY_MAX: usize = 64;
 
+#[derive(Clone, PartialEq)]
 pub(super) struct Address {
     /// Unknown for `controller.quorum.bootstrap.servers`, where the node is asked instead.
-    node: Option<NodeId>,
+    pub node: Option<NodeId>,
     host: String,
     port: u16,
 }
@@ -33,16 +41,21 @@ pub(super) struct Identity {
     pub member: MemberId,
     pub is_empty: bool,
     pub cluster: Option<ClusterId>,
+    seats: Vec<Seat>,
 }
 
-/// The active controller's answer, and its position in the settings.
+/// The active controller's answer.
 pub(super) struct Answered {
-    pub position: usize,
+    pub address: Address,
     pub connection: Connection,
     pub answer: Message,
 }
 
 impl Address {
+    pub fn of(seat: &Seat) -> Self {
+        Self { node: Some(seat.node), host: seat.endpoint.host.clone(), port: seat.endpoint.port }
+    }
+
     async fn open(&self, opening: &Message) -> Result<Connection> {
         Connection::open(&self.host, self.port, opening).await
     }
@@ -59,7 +72,7 @@ impl Address {
     pub async fn identify(&self) -> Result<Identity> {
         let answer = self.call(&Message::Identify, IDENTIFY_TIMEOUT).await;
         let (_, answer) = answer.with_context(|| format!("cannot reach {self}"))?;
-        let Message::Identity { member, is_empty, cluster } = answer else {
+        let Message::Identity { member, is_empty, cluster, seats } = answer else {
             bail!("{self} is no controller")
         };
         let member = MemberId(member);
@@ -68,7 +81,7 @@ impl Address {
             "{self} is node {}, not the node that controller.quorum.voters names",
             member.node()
         );
-        Ok(Identity { member, is_empty, cluster })
+        Ok(Identity { member, is_empty, cluster, seats })
     }
 
     pub async fn consult(&self, grounds: Grounds) -> Result<Message> {
@@ -82,12 +95,23 @@ impl Address {
 
 impl std::fmt::Display for Address {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}:{}", self.host, self.port)
+        f.write_str(&host_and_port(&self.host, self.port))
     }
 }
 
 pub(super) struct Voters {
-    pub addresses: Vec<Address>,
+    pub configured: Vec<Address>,
+    learned: watch::Sender<Learned>,
+    /// Once a controller has confirmed it, those of other clusters are passed over.
+    pub cluster: OnceLock<ClusterId>,
+}
+
+#[derive(Default)]
+struct Learned {
+    /// From this node's own Raft log.
+    members: Vec<Address>,
+    /// From the image, or from other controllers.
+    hearsay: Vec<Address>,
 }
 
 impl Voters {
@@ -103,38 +127,76 @@ impl Voters {
             };
             Address { node: voter.id, host, port }
         };
-        Ok(Voters { addresses: config.voters.iter().map(address).collect() })
+        let configured = config.voters.iter().map(address).collect();
+        Ok(Voters { configured, learned: watch::Sender::default(), cluster: OnceLock::new() })
     }
 
     pub fn is_configured(&self, node: NodeId) -> bool {
-        self.addresses.iter().any(|address| address.may_be(node))
+        self.configured.iter().any(|address| address.may_be(node))
+    }
+
+    pub fn addresses(&self) -> Vec<Address> {
+        let (learned, mut all) = (self.learned.borrow(), self.configured.clone());
+        for new in learned.members.iter().chain(&learned.hearsay) {
+            let is_same = |known: &Address| {
+                known.node == new.node
+                    || (known.node.is_none() && (&known.host, known.port) == (&new.host, new.port))
+            };
+            if !all.iter().any(is_same) {
+                all.push(new.clone());
+            }
+        }
+        all
+    }
+
+    pub fn set_members(&self, seats: &[Seat]) {
+        self.learn(|learned| learned.members = seats.iter().map(Address::of).collect());
+    }
+
+    pub fn set_hearsay(&self, seats: &[Seat]) {
+        self.learn(|learned| learned.hearsay = seats.iter().map(Address::of).collect());
+    }
+
+    /// Calls that are under way start again only if there is another address to call.
+    fn learn(&self, change: impl FnOnce(&mut Learned)) {
+        let before = self.addresses();
+        self.learned.send_if_modified(|learned| {
+            change(learned);
+            false
+        });
+        if self.addresses() != before {
+            self.learned.send_modify(|_| {});
+        }
+    }
+
+    fn places_of(&self, node: NodeId) -> Vec<Address> {
+        self.addresses().into_iter().filter(|address| address.may_be(node)).collect()
     }
 
     pub async fn connect(&self, node: NodeId, opening: &Message) -> Result<Connection> {
-        match self.addresses.iter().find(|address| address.node == Some(node)) {
+        match self.configured.iter().find(|address| address.node == Some(node)) {
             Some(address) => address.open(opening).await,
             None => self.find(node).await?.0.open(opening).await,
         }
     }
 
     /// The address at which `node` answers now, and who it says it is.
-    pub async fn find(&self, node: NodeId) -> Result<(&Address, Identity)> {
-        ensure!(self.is_configured(node), "node {node} is not in controller.quorum.voters");
-        let candidates = self.addresses.iter().filter(|address| address.may_be(node));
-        let ask = |address| {
+    pub async fn find(&self, node: NodeId) -> Result<(Address, Identity)> {
+        let candidates = self.places_of(node);
+        ensure!(!candidates.is_empty(), "no address is known for controller {node}");
+        let ask = |address: Address| {
             Box::pin(async move {
-                let identity = Address::identify(address).await?;
+                let identity = address.identify().await?;
                 ensure!(identity.member.node() == node, "no controller answers as node {node}");
                 Ok((address, identity))
             })
         };
-        Ok(select_ok(candidates.map(ask)).await?.0)
+        Ok(select_ok(candidates.into_iter().map(ask)).await?.0)
     }
 
     /// Whether every address at which `node` could be refuses connections, or is another's.
     pub async fn is_gone(&self, node: NodeId) -> bool {
-        let candidates = self.addresses.iter().filter(|address| address.may_be(node));
-        let answers = join_all(candidates.map(Address::identify)).await;
+        let answers = join_all(self.places_of(node).iter().map(Address::identify)).await;
         answers.iter().all(|answer| match answer {
             Ok(identity) => identity.member.node() != node,
             Err(error) => {
@@ -143,42 +205,85 @@ impl Voters {
         })
     }
 
-    /// Sends `opening` to every voter but the one at position `except`. Each holds it until it is
-    /// the active controller, so the first answer comes the moment that there is one.
+    /// Sends `opening` to every voter but `except`. Each holds it until it is the active
+    /// controller, so the first answer comes the moment that there is one.
     pub async fn call_active(
         &self,
         opening: &Message,
-        except: Option<usize>,
+        except: Option<&Address>,
         outage: &Outage,
     ) -> Answered {
-        let call = |(position, address): (usize, _)| {
+        let call = |address: Address| {
             Box::pin(async move {
-                if except == Some(position) {
+                if except == Some(&address) {
                     return std::future::pending().await;
                 }
                 loop {
-                    match Address::call(address, opening, HOLD_TIMEOUT).await {
+                    let called = address.call(opening, HOLD_TIMEOUT).await;
+                    match called.and_then(|called| self.check_cluster(&called.1).map(|()| called)) {
                         Ok((connection, answer)) => {
-                            return Answered { position, connection, answer };
+                            return Answered { address, connection, answer };
                         }
-                        Err(error) => outage.record(position, address, &error),
+                        Err(error) => outage.record(&address, &error),
                     }
                     sleep(RETRY_PAUSE).await;
                 }
             })
         };
-        futures_util::future::select_all(self.addresses.iter().enumerate().map(call)).await.0
+        loop {
+            let mut learned = self.learned.subscribe();
+            tokio::select! {
+                (answered, ..) = select_all(self.addresses().into_iter().map(call)) => return answered,
+                _ = learned.changed() => {}
+                never = self.scout() => match never {},
+            }
+        }
+    }
+
+    /// A controller that was wiped and names only itself forms a cluster of its own. That must not
+    /// stop the nodes which still call it.
+    fn check_cluster(&self, answer: &Message) -> Result<()> {
+        let theirs = match answer {
+            Message::Welcome { snapshot, .. } => snapshot.cluster_id,
+            Message::JoinAnswer { cluster, .. } => *cluster,
+            _ => return Ok(()),
+        };
+        ensure!(self.may_be_ours(theirs), "it belongs to another cluster, {theirs}");
+        Ok(())
+    }
+
+    fn may_be_ours(&self, cluster: ClusterId) -> bool {
+        self.cluster.get().is_none_or(|&ours| ours == cluster)
+    }
+
+    /// The active controller may be one that the settings do not name.
+    async fn scout(&self) -> Infallible {
+        loop {
+            sleep(SCOUT_INTERVAL).await;
+            let answers = join_all(self.addresses().iter().map(Address::identify)).await;
+            let ours = answers.iter().flatten().filter(|identity| {
+                identity.cluster.is_some_and(|cluster| self.may_be_ours(cluster))
+            });
+            let mut told: Vec<_> = ours.flat_map(|it| it.seats.iter().map(Address::of)).collect();
+            self.learn(|learned| {
+                told.append(&mut learned.hearsay);
+                told.sort_by_key(|address| address.node);
+                told.dedup_by_key(|address| address.node);
+                told.truncate(HEARSAY_MAX);
+                learned.hearsay = told;
+            });
+        }
     }
 }
 
-/// Why the voters' latest calls failed, by their position in the settings.
+/// Why the latest call to each address failed.
 #[derive(Default)]
-pub(super) struct Outage(Mutex<BTreeMap<usize, (tokio::time::Instant, String)>>);
+pub(super) struct Outage(Mutex<BTreeMap<String, (tokio::time::Instant, String)>>);
 
 impl Outage {
-    fn record(&self, position: usize, address: &Address, error: &anyhow::Error) {
+    fn record(&self, address: &Address, error: &anyhow::Error) {
         let failure = (tokio::time::Instant::now(), format!("{address}: {error:#}"));
-        self.0.lock().expect("its holders do not panic").insert(position, failure);
+        self.0.lock().expect("its holders do not panic").insert(address.to_string(), failure);
     }
 
     /// One line for each voter that is failing now, as opposed to holding the call.
@@ -189,7 +294,7 @@ impl Outage {
     }
 
     /// Says in the log, ever more seldom, what the node is waiting for.
-    pub async fn report(&self) -> std::convert::Infallible {
+    pub async fn report(&self) -> Infallible {
         let mut pause = Duration::from_secs(3);
         loop {
             sleep(pause).await;

@@ -8,6 +8,9 @@ use crate::exceptions::{EXCEPTIONS, Exception};
 use crate::side::{Exchange, OUTCOME, Plan, Transcript};
 
 const DOCS: &str = include_str!("../../docs/compatibility.md");
+/// By a lone Kafka node with a fixed quorum and the `consumer` protocol turned off.
+const NEVER_GRANTED: [ApiKey; 3] =
+    [ApiKey::ConsumerGroupHeartbeat, ApiKey::AddRaftVoter, ApiKey::RemoveRaftVoter];
 const FIELDS_SHOWN: usize = 5;
 pub const ABSENT: &str = "absent";
 
@@ -40,8 +43,7 @@ fn gaps(plan: &Plan, kafka: &Transcript) -> Vec<String> {
     for (&number, versions) in &plan.versions {
         let key = ApiKey::try_from(number).unwrap();
         for version in versions.clone() {
-            let is_off =
-                key == ApiKey::ConsumerGroupHeartbeat || version < key.valid_versions().min;
+            let is_off = NEVER_GRANTED.contains(&key) || version < key.valid_versions().min;
             if !is_off && !sent.contains(&(number, version, true)) {
                 gaps.push(format!("no case sends a valid {key:?} at v{version}"));
             }

@@ -53,6 +53,8 @@ pub const EXCEPTIONS: &[Exception] = &[
     field("Wrong inner offsets", "Fetch: *inner offset*", "*].records", ["[(19, *(24, *|[(21, *(21, *", "[(19, *b'k'*b'v'*(20, *|[(21, *b'k'*b'v'*(22, *"]),
     field("An emptied log", "ListOffsets: after a deletion before -1, time -3", "*.offset", ["7", "-1"]),
     field("An emptied log", "ListOffsets: after a deletion before -1, time -3", "*.timestamp|*.leader_epoch", ["*", "-1"]),
+    outcome("A quorum that can always change", "RemoveRaftVoter: a stranger", ["UnsupportedVersion", "VoterNotFound"]),
+    field("A quorum that can always change", "DescribeQuorum: *", "*.replica_directory_id", ["00000000-*", "<uuid *"]),
     outcome("Brokers with replicas", "UnregisterBroker: the only broker", ["Ok", "InvalidRequest"]),
     field("A partition twice", "Produce: a partition twice", "*[1'].*", [ABSENT, "*"]),
 
@@ -61,6 +63,7 @@ pub const EXCEPTIONS: &[Exception] = &[
     field("Older versions", "ApiVersions: *", "api_keys[2].max_version", ["11", "10"]),
     field("Older versions", "ApiVersions: *", "api_keys[8].max_version|api_keys[9].max_version", ["10", "9"]),
     field("Older versions", "ApiVersions: *", "api_keys[18].max_version|api_keys[35].max_version", ["5", "4"]),
+    field("Older versions", "ApiVersions: *", "api_keys[80].max_version", ["1", "0"]),
     field("Older versions", "ApiVersions: *", "api_keys[42].max_version", ["3", "2"]),
     field("Fewer settings", "*", "*[local.retention.*].synonyms*|*[remote.copy.lag.*].synonyms*", ["*", ABSENT]),
     field("Fixed settings", BROKER, FIXED_KEYS, ["false", "true"]),

@@ -66,6 +66,9 @@ impl Normaliser {
 
     fn flatten(&mut self, key: ApiKey, (path, name): (&str, &str), tree: &Tree, out: &mut Fields) {
         match tree {
+            Tree::Atom(atom) if key == DescribeQuorum && is_history(name, atom) => {
+                out.insert(path.into(), "<positive>".into());
+            }
             Tree::Atom(atom) => drop(out.insert(path.into(), self.atom(name, atom))),
             Tree::Bytes(bytes) if name == "records" && key == Fetch => {
                 self.batches(path, bytes, out);
@@ -137,7 +140,10 @@ impl Normaliser {
             "cluster_id" if atom.len() > 20 => self.id("cluster", atom),
             "session_id" if number != Some(0) => self.id("session", atom),
             "producer_id" if number >= Some(0) => self.id("producer", atom),
-            "log_append_time_ms" | "timestamp" => self.time(number.unwrap()),
+            "log_append_time_ms"
+            | "timestamp"
+            | "last_fetch_timestamp"
+            | "last_caught_up_timestamp" => self.time(number.unwrap()),
             _ => match split_uuid(atom.trim_matches('"')) {
                 Some((stem, id)) => format!("{stem}{}", self.id("uuid", id)),
                 None => atom.into(),
@@ -186,6 +192,12 @@ impl Normaliser {
             out.insert(format!("{path}.cut_off_batch"), "present".into());
         }
     }
+}
+
+/// Whether it is a number that depends on what a node's quorum has been through, or was given.
+fn is_history(name: &str, atom: &str) -> bool {
+    matches!(name, "leader_epoch" | "high_watermark" | "log_end_offset" | "port")
+        && atom.parse::<i64>().is_ok_and(|number| number > 0)
 }
 
 /// Checksums of a batch's first timestamp and of its records' bytes.

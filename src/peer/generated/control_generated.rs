@@ -178,10 +178,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Admission {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 30;
+pub const ENUM_MAX_BODY: u8 = 33;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 31] = [
+pub const ENUM_VALUES_BODY: [Body; 34] = [
   Body::NONE,
   Body::Identify,
   Body::Identity,
@@ -213,6 +213,9 @@ pub const ENUM_VALUES_BODY: [Body; 31] = [
   Body::ElectLeaders,
   Body::Reassign,
   Body::UnregisterBroker,
+  Body::DescribeQuorum,
+  Body::QuorumAnswer,
+  Body::ChangeVoter,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -251,9 +254,12 @@ impl Body {
   pub const ElectLeaders: Self = Self(28);
   pub const Reassign: Self = Self(29);
   pub const UnregisterBroker: Self = Self(30);
+  pub const DescribeQuorum: Self = Self(31);
+  pub const QuorumAnswer: Self = Self(32);
+  pub const ChangeVoter: Self = Self(33);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 30;
+  pub const ENUM_MAX: u8 = 33;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Identify,
@@ -286,6 +292,9 @@ impl Body {
     Self::ElectLeaders,
     Self::Reassign,
     Self::UnregisterBroker,
+    Self::DescribeQuorum,
+    Self::QuorumAnswer,
+    Self::ChangeVoter,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -321,6 +330,9 @@ impl Body {
       Self::ElectLeaders => Some("ElectLeaders"),
       Self::Reassign => Some("Reassign"),
       Self::UnregisterBroker => Some("UnregisterBroker"),
+      Self::DescribeQuorum => Some("DescribeQuorum"),
+      Self::QuorumAnswer => Some("QuorumAnswer"),
+      Self::ChangeVoter => Some("ChangeVoter"),
       _ => None,
     }
   }
@@ -1012,6 +1024,7 @@ impl<'a> Identity<'a> {
   pub const VT_MEMBER: ::flatbuffers::VOffsetT = 4;
   pub const VT_IS_EMPTY: ::flatbuffers::VOffsetT = 6;
   pub const VT_CLUSTER: ::flatbuffers::VOffsetT = 8;
+  pub const VT_SEATS: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1024,6 +1037,7 @@ impl<'a> Identity<'a> {
   ) -> ::flatbuffers::WIPOffset<Identity<'bldr>> {
     let mut builder = IdentityBuilder::new(_fbb);
     builder.add_member(args.member);
+    if let Some(x) = args.seats { builder.add_seats(x); }
     if let Some(x) = args.cluster { builder.add_cluster(x); }
     builder.add_is_empty(args.is_empty);
     builder.finish()
@@ -1051,6 +1065,13 @@ impl<'a> Identity<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<Uuid>(Identity::VT_CLUSTER, None)}
   }
+  #[inline]
+  pub fn seats(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Identity::VT_SEATS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Identity<'_> {
@@ -1062,6 +1083,7 @@ impl ::flatbuffers::Verifiable for Identity<'_> {
      .visit_field::<u64>("member", Self::VT_MEMBER, false)?
      .visit_field::<bool>("is_empty", Self::VT_IS_EMPTY, false)?
      .visit_field::<Uuid>("cluster", Self::VT_CLUSTER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("seats", Self::VT_SEATS, false)?
      .finish();
     Ok(())
   }
@@ -1070,6 +1092,7 @@ pub struct IdentityArgs<'a> {
     pub member: u64,
     pub is_empty: bool,
     pub cluster: Option<&'a Uuid>,
+    pub seats: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
 }
 impl<'a> Default for IdentityArgs<'a> {
   #[inline]
@@ -1078,6 +1101,7 @@ impl<'a> Default for IdentityArgs<'a> {
       member: 0,
       is_empty: false,
       cluster: None,
+      seats: None,
     }
   }
 }
@@ -1100,6 +1124,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> IdentityBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<&Uuid>(Identity::VT_CLUSTER, cluster);
   }
   #[inline]
+  pub fn add_seats(&mut self, seats: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Identity::VT_SEATS, seats);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> IdentityBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     IdentityBuilder {
@@ -1120,6 +1148,7 @@ impl ::core::fmt::Debug for Identity<'_> {
       ds.field("member", &self.member());
       ds.field("is_empty", &self.is_empty());
       ds.field("cluster", &self.cluster());
+      ds.field("seats", &self.seats());
       ds.finish()
   }
 }
@@ -1463,6 +1492,8 @@ impl<'a> ::flatbuffers::Follow<'a> for Join<'a> {
 impl<'a> Join<'a> {
   pub const VT_MEMBER: ::flatbuffers::VOffsetT = 4;
   pub const VT_CLUSTER: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SEAT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_HAS_LOG: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1475,7 +1506,9 @@ impl<'a> Join<'a> {
   ) -> ::flatbuffers::WIPOffset<Join<'bldr>> {
     let mut builder = JoinBuilder::new(_fbb);
     builder.add_member(args.member);
+    if let Some(x) = args.seat { builder.add_seat(x); }
     if let Some(x) = args.cluster { builder.add_cluster(x); }
+    builder.add_has_log(args.has_log);
     builder.finish()
   }
 
@@ -1494,6 +1527,20 @@ impl<'a> Join<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<Uuid>(Join::VT_CLUSTER, None)}
   }
+  #[inline]
+  pub fn seat(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Join::VT_SEAT, None)}
+  }
+  #[inline]
+  pub fn has_log(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Join::VT_HAS_LOG, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Join<'_> {
@@ -1504,6 +1551,8 @@ impl ::flatbuffers::Verifiable for Join<'_> {
     v.visit_table(pos)?
      .visit_field::<u64>("member", Self::VT_MEMBER, false)?
      .visit_field::<Uuid>("cluster", Self::VT_CLUSTER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("seat", Self::VT_SEAT, false)?
+     .visit_field::<bool>("has_log", Self::VT_HAS_LOG, false)?
      .finish();
     Ok(())
   }
@@ -1511,6 +1560,8 @@ impl ::flatbuffers::Verifiable for Join<'_> {
 pub struct JoinArgs<'a> {
     pub member: u64,
     pub cluster: Option<&'a Uuid>,
+    pub seat: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub has_log: bool,
 }
 impl<'a> Default for JoinArgs<'a> {
   #[inline]
@@ -1518,6 +1569,8 @@ impl<'a> Default for JoinArgs<'a> {
     JoinArgs {
       member: 0,
       cluster: None,
+      seat: None,
+      has_log: false,
     }
   }
 }
@@ -1534,6 +1587,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JoinBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_cluster(&mut self, cluster: &Uuid) {
     self.fbb_.push_slot_always::<&Uuid>(Join::VT_CLUSTER, cluster);
+  }
+  #[inline]
+  pub fn add_seat(&mut self, seat: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Join::VT_SEAT, seat);
+  }
+  #[inline]
+  pub fn add_has_log(&mut self, has_log: bool) {
+    self.fbb_.push_slot::<bool>(Join::VT_HAS_LOG, has_log, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JoinBuilder<'a, 'b, A> {
@@ -1555,6 +1616,8 @@ impl ::core::fmt::Debug for Join<'_> {
     let mut ds = f.debug_struct("Join");
       ds.field("member", &self.member());
       ds.field("cluster", &self.cluster());
+      ds.field("seat", &self.seat());
+      ds.field("has_log", &self.has_log());
       ds.finish()
   }
 }
@@ -1576,6 +1639,7 @@ impl<'a> ::flatbuffers::Follow<'a> for JoinAnswer<'a> {
 impl<'a> JoinAnswer<'a> {
   pub const VT_CLUSTER: ::flatbuffers::VOffsetT = 4;
   pub const VT_REFUSAL: ::flatbuffers::VOffsetT = 6;
+  pub const VT_IS_WAITING: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1589,6 +1653,7 @@ impl<'a> JoinAnswer<'a> {
     let mut builder = JoinAnswerBuilder::new(_fbb);
     if let Some(x) = args.refusal { builder.add_refusal(x); }
     if let Some(x) = args.cluster { builder.add_cluster(x); }
+    builder.add_is_waiting(args.is_waiting);
     builder.finish()
   }
 
@@ -1607,6 +1672,13 @@ impl<'a> JoinAnswer<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(JoinAnswer::VT_REFUSAL, None)}
   }
+  #[inline]
+  pub fn is_waiting(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(JoinAnswer::VT_IS_WAITING, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for JoinAnswer<'_> {
@@ -1617,6 +1689,7 @@ impl ::flatbuffers::Verifiable for JoinAnswer<'_> {
     v.visit_table(pos)?
      .visit_field::<Uuid>("cluster", Self::VT_CLUSTER, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("refusal", Self::VT_REFUSAL, false)?
+     .visit_field::<bool>("is_waiting", Self::VT_IS_WAITING, false)?
      .finish();
     Ok(())
   }
@@ -1624,6 +1697,7 @@ impl ::flatbuffers::Verifiable for JoinAnswer<'_> {
 pub struct JoinAnswerArgs<'a> {
     pub cluster: Option<&'a Uuid>,
     pub refusal: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub is_waiting: bool,
 }
 impl<'a> Default for JoinAnswerArgs<'a> {
   #[inline]
@@ -1631,6 +1705,7 @@ impl<'a> Default for JoinAnswerArgs<'a> {
     JoinAnswerArgs {
       cluster: None, // required field
       refusal: None,
+      is_waiting: false,
     }
   }
 }
@@ -1647,6 +1722,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JoinAnswerBuilder<'a, 'b, A> 
   #[inline]
   pub fn add_refusal(&mut self, refusal: ::flatbuffers::WIPOffset<&'b  str>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(JoinAnswer::VT_REFUSAL, refusal);
+  }
+  #[inline]
+  pub fn add_is_waiting(&mut self, is_waiting: bool) {
+    self.fbb_.push_slot::<bool>(JoinAnswer::VT_IS_WAITING, is_waiting, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JoinAnswerBuilder<'a, 'b, A> {
@@ -1669,6 +1748,7 @@ impl ::core::fmt::Debug for JoinAnswer<'_> {
     let mut ds = f.debug_struct("JoinAnswer");
       ds.field("cluster", &self.cluster());
       ds.field("refusal", &self.refusal());
+      ds.field("is_waiting", &self.is_waiting());
       ds.finish()
   }
 }
@@ -5380,6 +5460,545 @@ impl ::core::fmt::Debug for UnregisterBroker<'_> {
       ds.finish()
   }
 }
+pub enum DescribeQuorumOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct DescribeQuorum<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for DescribeQuorum<'a> {
+  type Inner = DescribeQuorum<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> DescribeQuorum<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    DescribeQuorum { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args DescribeQuorumArgs
+  ) -> ::flatbuffers::WIPOffset<DescribeQuorum<'bldr>> {
+    let mut builder = DescribeQuorumBuilder::new(_fbb);
+    builder.finish()
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for DescribeQuorum<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DescribeQuorumArgs {
+}
+impl<'a> Default for DescribeQuorumArgs {
+  #[inline]
+  fn default() -> Self {
+    DescribeQuorumArgs {
+    }
+  }
+}
+
+pub struct DescribeQuorumBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DescribeQuorumBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DescribeQuorumBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DescribeQuorumBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<DescribeQuorum<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for DescribeQuorum<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("DescribeQuorum");
+      ds.finish()
+  }
+}
+pub enum QuorumMemberOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct QuorumMember<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for QuorumMember<'a> {
+  type Inner = QuorumMember<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> QuorumMember<'a> {
+  pub const VT_NODE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_DIRECTORY: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SEAT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_IS_VOTER: ::flatbuffers::VOffsetT = 10;
+  pub const VT_LOG_END: ::flatbuffers::VOffsetT = 12;
+  pub const VT_SILENCE_MS: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    QuorumMember { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args QuorumMemberArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<QuorumMember<'bldr>> {
+    let mut builder = QuorumMemberBuilder::new(_fbb);
+    if let Some(x) = args.silence_ms { builder.add_silence_ms(x); }
+    if let Some(x) = args.log_end { builder.add_log_end(x); }
+    if let Some(x) = args.seat { builder.add_seat(x); }
+    if let Some(x) = args.directory { builder.add_directory(x); }
+    builder.add_node(args.node);
+    builder.add_is_voter(args.is_voter);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn node(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(QuorumMember::VT_NODE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn directory(&self) -> &'a Uuid {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Uuid>(QuorumMember::VT_DIRECTORY, None).unwrap()}
+  }
+  #[inline]
+  pub fn seat(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(QuorumMember::VT_SEAT, None)}
+  }
+  #[inline]
+  pub fn is_voter(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(QuorumMember::VT_IS_VOTER, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn log_end(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(QuorumMember::VT_LOG_END, None)}
+  }
+  #[inline]
+  pub fn silence_ms(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(QuorumMember::VT_SILENCE_MS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for QuorumMember<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<i32>("node", Self::VT_NODE, false)?
+     .visit_field::<Uuid>("directory", Self::VT_DIRECTORY, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("seat", Self::VT_SEAT, false)?
+     .visit_field::<bool>("is_voter", Self::VT_IS_VOTER, false)?
+     .visit_field::<u64>("log_end", Self::VT_LOG_END, false)?
+     .visit_field::<u64>("silence_ms", Self::VT_SILENCE_MS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct QuorumMemberArgs<'a> {
+    pub node: i32,
+    pub directory: Option<&'a Uuid>,
+    pub seat: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub is_voter: bool,
+    pub log_end: Option<u64>,
+    pub silence_ms: Option<u64>,
+}
+impl<'a> Default for QuorumMemberArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    QuorumMemberArgs {
+      node: 0,
+      directory: None, // required field
+      seat: None,
+      is_voter: false,
+      log_end: None,
+      silence_ms: None,
+    }
+  }
+}
+
+pub struct QuorumMemberBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> QuorumMemberBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_node(&mut self, node: i32) {
+    self.fbb_.push_slot::<i32>(QuorumMember::VT_NODE, node, 0);
+  }
+  #[inline]
+  pub fn add_directory(&mut self, directory: &Uuid) {
+    self.fbb_.push_slot_always::<&Uuid>(QuorumMember::VT_DIRECTORY, directory);
+  }
+  #[inline]
+  pub fn add_seat(&mut self, seat: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(QuorumMember::VT_SEAT, seat);
+  }
+  #[inline]
+  pub fn add_is_voter(&mut self, is_voter: bool) {
+    self.fbb_.push_slot::<bool>(QuorumMember::VT_IS_VOTER, is_voter, false);
+  }
+  #[inline]
+  pub fn add_log_end(&mut self, log_end: u64) {
+    self.fbb_.push_slot_always::<u64>(QuorumMember::VT_LOG_END, log_end);
+  }
+  #[inline]
+  pub fn add_silence_ms(&mut self, silence_ms: u64) {
+    self.fbb_.push_slot_always::<u64>(QuorumMember::VT_SILENCE_MS, silence_ms);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> QuorumMemberBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    QuorumMemberBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<QuorumMember<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, QuorumMember::VT_DIRECTORY,"directory");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for QuorumMember<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("QuorumMember");
+      ds.field("node", &self.node());
+      ds.field("directory", &self.directory());
+      ds.field("seat", &self.seat());
+      ds.field("is_voter", &self.is_voter());
+      ds.field("log_end", &self.log_end());
+      ds.field("silence_ms", &self.silence_ms());
+      ds.finish()
+  }
+}
+pub enum QuorumAnswerOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct QuorumAnswer<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for QuorumAnswer<'a> {
+  type Inner = QuorumAnswer<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> QuorumAnswer<'a> {
+  pub const VT_LEADER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_TERM: ::flatbuffers::VOffsetT = 6;
+  pub const VT_COMMITTED: ::flatbuffers::VOffsetT = 8;
+  pub const VT_MEMBERS: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    QuorumAnswer { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args QuorumAnswerArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<QuorumAnswer<'bldr>> {
+    let mut builder = QuorumAnswerBuilder::new(_fbb);
+    builder.add_committed(args.committed);
+    builder.add_term(args.term);
+    if let Some(x) = args.members { builder.add_members(x); }
+    builder.add_leader(args.leader);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn leader(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(QuorumAnswer::VT_LEADER, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn term(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(QuorumAnswer::VT_TERM, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn committed(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(QuorumAnswer::VT_COMMITTED, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn members(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<QuorumMember<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<QuorumMember>>>>(QuorumAnswer::VT_MEMBERS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for QuorumAnswer<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<i32>("leader", Self::VT_LEADER, false)?
+     .visit_field::<u64>("term", Self::VT_TERM, false)?
+     .visit_field::<u64>("committed", Self::VT_COMMITTED, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<QuorumMember>>>>("members", Self::VT_MEMBERS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct QuorumAnswerArgs<'a> {
+    pub leader: i32,
+    pub term: u64,
+    pub committed: u64,
+    pub members: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<QuorumMember<'a>>>>>,
+}
+impl<'a> Default for QuorumAnswerArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    QuorumAnswerArgs {
+      leader: 0,
+      term: 0,
+      committed: 0,
+      members: None, // required field
+    }
+  }
+}
+
+pub struct QuorumAnswerBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> QuorumAnswerBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_leader(&mut self, leader: i32) {
+    self.fbb_.push_slot::<i32>(QuorumAnswer::VT_LEADER, leader, 0);
+  }
+  #[inline]
+  pub fn add_term(&mut self, term: u64) {
+    self.fbb_.push_slot::<u64>(QuorumAnswer::VT_TERM, term, 0);
+  }
+  #[inline]
+  pub fn add_committed(&mut self, committed: u64) {
+    self.fbb_.push_slot::<u64>(QuorumAnswer::VT_COMMITTED, committed, 0);
+  }
+  #[inline]
+  pub fn add_members(&mut self, members: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<QuorumMember<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(QuorumAnswer::VT_MEMBERS, members);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> QuorumAnswerBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    QuorumAnswerBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<QuorumAnswer<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, QuorumAnswer::VT_MEMBERS,"members");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for QuorumAnswer<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("QuorumAnswer");
+      ds.field("leader", &self.leader());
+      ds.field("term", &self.term());
+      ds.field("committed", &self.committed());
+      ds.field("members", &self.members());
+      ds.finish()
+  }
+}
+pub enum ChangeVoterOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ChangeVoter<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ChangeVoter<'a> {
+  type Inner = ChangeVoter<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ChangeVoter<'a> {
+  pub const VT_NODE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_DIRECTORY: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ADDS: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ChangeVoter { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ChangeVoterArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ChangeVoter<'bldr>> {
+    let mut builder = ChangeVoterBuilder::new(_fbb);
+    if let Some(x) = args.directory { builder.add_directory(x); }
+    builder.add_node(args.node);
+    builder.add_adds(args.adds);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn node(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(ChangeVoter::VT_NODE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn directory(&self) -> &'a Uuid {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Uuid>(ChangeVoter::VT_DIRECTORY, None).unwrap()}
+  }
+  #[inline]
+  pub fn adds(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ChangeVoter::VT_ADDS, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ChangeVoter<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<i32>("node", Self::VT_NODE, false)?
+     .visit_field::<Uuid>("directory", Self::VT_DIRECTORY, true)?
+     .visit_field::<bool>("adds", Self::VT_ADDS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ChangeVoterArgs<'a> {
+    pub node: i32,
+    pub directory: Option<&'a Uuid>,
+    pub adds: bool,
+}
+impl<'a> Default for ChangeVoterArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ChangeVoterArgs {
+      node: 0,
+      directory: None, // required field
+      adds: false,
+    }
+  }
+}
+
+pub struct ChangeVoterBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ChangeVoterBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_node(&mut self, node: i32) {
+    self.fbb_.push_slot::<i32>(ChangeVoter::VT_NODE, node, 0);
+  }
+  #[inline]
+  pub fn add_directory(&mut self, directory: &Uuid) {
+    self.fbb_.push_slot_always::<&Uuid>(ChangeVoter::VT_DIRECTORY, directory);
+  }
+  #[inline]
+  pub fn add_adds(&mut self, adds: bool) {
+    self.fbb_.push_slot::<bool>(ChangeVoter::VT_ADDS, adds, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ChangeVoterBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ChangeVoterBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ChangeVoter<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ChangeVoter::VT_DIRECTORY,"directory");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ChangeVoter<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ChangeVoter");
+      ds.field("node", &self.node());
+      ds.field("directory", &self.directory());
+      ds.field("adds", &self.adds());
+      ds.finish()
+  }
+}
 pub enum OutcomesOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -5955,6 +6574,48 @@ impl<'a> Envelope<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_describe_quorum(&self) -> Option<DescribeQuorum<'a>> {
+    if self.body_type() == Body::DescribeQuorum {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { DescribeQuorum::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_quorum_answer(&self) -> Option<QuorumAnswer<'a>> {
+    if self.body_type() == Body::QuorumAnswer {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { QuorumAnswer::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_change_voter(&self) -> Option<ChangeVoter<'a>> {
+    if self.body_type() == Body::ChangeVoter {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { ChangeVoter::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Envelope<'_> {
@@ -5996,6 +6657,9 @@ impl ::flatbuffers::Verifiable for Envelope<'_> {
           Body::ElectLeaders => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ElectLeaders>>("Body::ElectLeaders", pos),
           Body::Reassign => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Reassign>>("Body::Reassign", pos),
           Body::UnregisterBroker => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<UnregisterBroker>>("Body::UnregisterBroker", pos),
+          Body::DescribeQuorum => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<DescribeQuorum>>("Body::DescribeQuorum", pos),
+          Body::QuorumAnswer => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<QuorumAnswer>>("Body::QuorumAnswer", pos),
+          Body::ChangeVoter => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ChangeVoter>>("Body::ChangeVoter", pos),
           _ => Ok(()),
         }
      })?
@@ -6263,6 +6927,27 @@ impl ::core::fmt::Debug for Envelope<'_> {
         },
         Body::UnregisterBroker => {
           if let Some(x) = self.body_as_unregister_broker() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::DescribeQuorum => {
+          if let Some(x) = self.body_as_describe_quorum() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::QuorumAnswer => {
+          if let Some(x) = self.body_as_quorum_answer() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ChangeVoter => {
+          if let Some(x) = self.body_as_change_voter() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

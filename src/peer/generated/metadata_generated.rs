@@ -550,6 +550,235 @@ impl ::core::fmt::Debug for Broker<'_> {
       ds.finish()
   }
 }
+pub enum SeatOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Seat<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Seat<'a> {
+  type Inner = Seat<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Seat<'a> {
+  pub const VT_NODE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_DIRECTORY: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ENDPOINT: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Seat { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SeatArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Seat<'bldr>> {
+    let mut builder = SeatBuilder::new(_fbb);
+    if let Some(x) = args.endpoint { builder.add_endpoint(x); }
+    if let Some(x) = args.directory { builder.add_directory(x); }
+    builder.add_node(args.node);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn node(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(Seat::VT_NODE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn directory(&self) -> &'a Uuid {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Uuid>(Seat::VT_DIRECTORY, None).unwrap()}
+  }
+  #[inline]
+  pub fn endpoint(&self) -> Endpoint<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Endpoint>>(Seat::VT_ENDPOINT, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Seat<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<i32>("node", Self::VT_NODE, false)?
+     .visit_field::<Uuid>("directory", Self::VT_DIRECTORY, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Endpoint>>("endpoint", Self::VT_ENDPOINT, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SeatArgs<'a> {
+    pub node: i32,
+    pub directory: Option<&'a Uuid>,
+    pub endpoint: Option<::flatbuffers::WIPOffset<Endpoint<'a>>>,
+}
+impl<'a> Default for SeatArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SeatArgs {
+      node: 0,
+      directory: None, // required field
+      endpoint: None, // required field
+    }
+  }
+}
+
+pub struct SeatBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SeatBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_node(&mut self, node: i32) {
+    self.fbb_.push_slot::<i32>(Seat::VT_NODE, node, 0);
+  }
+  #[inline]
+  pub fn add_directory(&mut self, directory: &Uuid) {
+    self.fbb_.push_slot_always::<&Uuid>(Seat::VT_DIRECTORY, directory);
+  }
+  #[inline]
+  pub fn add_endpoint(&mut self, endpoint: ::flatbuffers::WIPOffset<Endpoint<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Endpoint>>(Seat::VT_ENDPOINT, endpoint);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SeatBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SeatBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Seat<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Seat::VT_DIRECTORY,"directory");
+    self.fbb_.required(o, Seat::VT_ENDPOINT,"endpoint");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Seat<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Seat");
+      ds.field("node", &self.node());
+      ds.field("directory", &self.directory());
+      ds.field("endpoint", &self.endpoint());
+      ds.finish()
+  }
+}
+pub enum SeatsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Seats<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Seats<'a> {
+  type Inner = Seats<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Seats<'a> {
+  pub const VT_SEATS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Seats { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SeatsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Seats<'bldr>> {
+    let mut builder = SeatsBuilder::new(_fbb);
+    if let Some(x) = args.seats { builder.add_seats(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn seats(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Seat<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Seat>>>>(Seats::VT_SEATS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Seats<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Seat>>>>("seats", Self::VT_SEATS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SeatsArgs<'a> {
+    pub seats: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Seat<'a>>>>>,
+}
+impl<'a> Default for SeatsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SeatsArgs {
+      seats: None, // required field
+    }
+  }
+}
+
+pub struct SeatsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SeatsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_seats(&mut self, seats: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Seat<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Seats::VT_SEATS, seats);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SeatsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SeatsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Seats<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Seats::VT_SEATS,"seats");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Seats<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Seats");
+      ds.field("seats", &self.seats());
+      ds.finish()
+  }
+}
 pub enum ReassignmentOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -1472,6 +1701,7 @@ impl<'a> Delta<'a> {
   pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 18;
   pub const VT_BROKER_CONFIGS: ::flatbuffers::VOffsetT = 20;
   pub const VT_REMOVED_BROKERS: ::flatbuffers::VOffsetT = 22;
+  pub const VT_CONTROLLERS: ::flatbuffers::VOffsetT = 24;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1486,6 +1716,7 @@ impl<'a> Delta<'a> {
     builder.add_next_producer_id(args.next_producer_id);
     builder.add_version(args.version);
     builder.add_base_version(args.base_version);
+    if let Some(x) = args.controllers { builder.add_controllers(x); }
     if let Some(x) = args.removed_brokers { builder.add_removed_brokers(x); }
     if let Some(x) = args.broker_configs { builder.add_broker_configs(x); }
     if let Some(x) = args.partitions { builder.add_partitions(x); }
@@ -1567,6 +1798,13 @@ impl<'a> Delta<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i32>>>(Delta::VT_REMOVED_BROKERS, None)}
   }
+  #[inline]
+  pub fn controllers(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Seat<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Seat>>>>(Delta::VT_CONTROLLERS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Delta<'_> {
@@ -1585,6 +1823,7 @@ impl ::flatbuffers::Verifiable for Delta<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ChangedPartitions>>>>("partitions", Self::VT_PARTITIONS, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<BrokerConfigs>>>>("broker_configs", Self::VT_BROKER_CONFIGS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>("removed_brokers", Self::VT_REMOVED_BROKERS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Seat>>>>("controllers", Self::VT_CONTROLLERS, false)?
      .finish();
     Ok(())
   }
@@ -1600,6 +1839,7 @@ pub struct DeltaArgs<'a> {
     pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ChangedPartitions<'a>>>>>,
     pub broker_configs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<BrokerConfigs<'a>>>>>,
     pub removed_brokers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
+    pub controllers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Seat<'a>>>>>,
 }
 impl<'a> Default for DeltaArgs<'a> {
   #[inline]
@@ -1615,6 +1855,7 @@ impl<'a> Default for DeltaArgs<'a> {
       partitions: None, // required field
       broker_configs: None,
       removed_brokers: None,
+      controllers: None,
     }
   }
 }
@@ -1665,6 +1906,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DeltaBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Delta::VT_REMOVED_BROKERS, removed_brokers);
   }
   #[inline]
+  pub fn add_controllers(&mut self, controllers: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Seat<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Delta::VT_CONTROLLERS, controllers);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DeltaBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     DeltaBuilder {
@@ -1697,6 +1942,7 @@ impl ::core::fmt::Debug for Delta<'_> {
       ds.field("partitions", &self.partitions());
       ds.field("broker_configs", &self.broker_configs());
       ds.field("removed_brokers", &self.removed_brokers());
+      ds.field("controllers", &self.controllers());
       ds.finish()
   }
 }

@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use flatbuffers::WIPOffset;
 use openraft::impls::leader_id_adv::LeaderId;
-use openraft::{EmptyNode, EntryPayload, StoredMembership};
+use openraft::{EntryPayload, StoredMembership};
 
 use super::{Entry, LogId, MemberId, Membership, Proposal, Snapshot, SnapshotMeta, Vote};
 use crate::peer::flat::{Builder, Malformed, tables};
 use crate::peer::generated::raft_generated as fb;
-use crate::peer::metadata::decode_delta;
+use crate::peer::metadata::{decode_delta, decode_seat, encode_seat};
 
 pub(super) fn write_log_id(id: LogId) -> fb::LogId {
     fb::LogId::new(id.leader_id.term, id.leader_id.node_id.0, id.index)
@@ -86,7 +86,12 @@ fn write_membership(b: &mut Builder, of: &Membership) -> WIPOffset<fb::Membershi
     });
     let members: Vec<_> = of.nodes().map(|(member, _)| member.0).collect();
     let members = Some(b.create_vector(&members));
-    fb::Membership::create(b, &fb::MembershipArgs { voters: Some(voters), members })
+    let seated = of.nodes().filter_map(|(member, seat)| Some((member.0, seat.as_ref()?)));
+    let seats = Some(tables(b, seated, |b, (member, seat)| {
+        let seat = Some(b.create_vector(&encode_seat(seat)));
+        fb::MemberSeat::create(b, &fb::MemberSeatArgs { member, seat })
+    }));
+    fb::Membership::create(b, &fb::MembershipArgs { voters: Some(voters), members, seats })
 }
 
 fn read_membership(membership: fb::Membership) -> Result<Membership, Malformed> {
@@ -95,7 +100,10 @@ fn read_membership(membership: fb::Membership) -> Result<Membership, Malformed> 
     if voters.is_empty() {
         return Ok(Membership::default());
     }
-    let members = membership.members().iter().map(|member| (MemberId(member), EmptyNode {}));
-    Membership::new(voters, members.collect::<BTreeMap<_, _>>())
-        .map_err(|_| Malformed::Value("membership"))
+    let mut members: BTreeMap<_, _> =
+        membership.members().iter().map(|member| (MemberId(member), None)).collect();
+    for seated in membership.seats().into_iter().flatten() {
+        members.insert(MemberId(seated.member()), Some(decode_seat(seated.seat().bytes())?));
+    }
+    Membership::new(voters, members).map_err(|_| Malformed::Value("membership"))
 }

@@ -14,23 +14,24 @@ use std::fmt;
 use std::time::Duration;
 
 use bytes::Bytes;
+use openraft::Instant as _;
 use openraft::type_config::alias;
-use openraft::{EmptyNode, Instant as _};
 
 pub use self::log::LogStore;
 pub use self::machine::StateMachine;
 pub use self::message::{Answer, Call};
 pub(super) use self::network::{Network, answer, hand_over_for};
 use crate::ids::NodeId;
-use crate::metadata::Delta;
+use crate::metadata::{Delta, Seat};
 use crate::peer::metadata::encode_delta;
 
 openraft::declare_raft_types!(
-    pub Types: D = Proposal, R = bool, NodeId = MemberId, Node = EmptyNode
+    pub Types: D = Proposal, R = bool, NodeId = MemberId, Node = Option<Seat>
 );
 
 pub(super) type Raft = openraft::Raft<Types, StateMachine>;
-pub type Membership = openraft::Membership<MemberId, EmptyNode>;
+/// A member has no seat until it has told the active controller where it listens.
+pub type Membership = openraft::Membership<MemberId, Option<Seat>>;
 pub type Entry = alias::EntryOf<Types>;
 pub type LogId = alias::LogIdOf<Types>;
 pub type Vote = alias::VoteOf<Types>;

@@ -11,10 +11,11 @@ use openraft::raft::{
     AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, TransferLeaderRequest,
     TransferLeaderResponse, VoteRequest, VoteResponse,
 };
-use openraft::{AnyError, EmptyNode, RaftNetworkFactory, RaftNetworkV2};
+use openraft::{AnyError, RaftNetworkFactory, RaftNetworkV2};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{Allegiance, Answer, Call, MemberId, Raft, Snapshot, Types, Vote};
+use crate::metadata::Seat;
 use crate::peer::control::Message;
 use crate::quorum::connection::Connection;
 use crate::quorum::voters::Voters;
@@ -28,7 +29,7 @@ pub(in crate::quorum) struct Network(pub Arc<Voters>);
 impl RaftNetworkFactory<Types> for Network {
     type Network = Client;
 
-    async fn new_client(&mut self, target: MemberId, _: &EmptyNode) -> Client {
+    async fn new_client(&mut self, target: MemberId, _: &Option<Seat>) -> Client {
         Client { voters: self.0.clone(), target, connection: None, unanswered: None }
     }
 }

@@ -9,6 +9,7 @@ mod moves;
 mod offsets;
 mod positions;
 mod produce;
+mod quorum;
 mod sessions;
 mod topics;
 mod walks;
@@ -41,6 +42,9 @@ const SCENARIOS: &[(ApiKey, &str, Scenario)] = &[
     (IncrementalAlterConfigs, "amend", configs::amend),
     (AlterPartitionReassignments, "reassign", moves::alter),
     (ListPartitionReassignments, "moving", moves::list),
+    (DescribeQuorum, "quorum", quorum::describe),
+    (AddRaftVoter, "seat", quorum::add),
+    (RemoveRaftVoter, "unseat", quorum::remove),
     (InitProducerId, "init", produce::init_producer_id),
     (Produce, "produce", produce::requests),
     (Produce, "batches", produce::odd_batches),

@@ -172,6 +172,11 @@ fn broker() -> Broker {
     }
 }
 
+pub fn seat() -> Seat {
+    let Broker { id, directory, mut endpoints, .. } = broker();
+    Seat { node: id, directory, endpoint: endpoints.remove(0) }
+}
+
 fn partition() -> Partition {
     Partition {
         lane: Lane(1),
@@ -196,6 +201,7 @@ pub fn snapshot() -> Delta {
         version: 9,
         cluster_id: CLUSTER,
         next_producer_id: 1000,
+        controllers: Some(vec![seat()]),
         brokers: vec![broker().into()],
         broker_configs: Some(Arc::new([(None, settings()), (Some(NodeId(1)), settings())].into())),
         topics: vec![Topic { id: TOPIC, name, created_version: 7, configs, partitions }.into()],
@@ -219,13 +225,13 @@ fn control_messages() -> Vec<Message> {
     let suspect_partitions = vec![PARTITION];
     vec![
         Message::Identify,
-        Message::Identity { member, is_empty: true, cluster },
+        Message::Identity { member, is_empty: true, cluster, seats: vec![seat(); 2] },
         Message::Consult(Grounds::Silent),
         Message::Opinion { member, lost_term: Some(2), last_index: 4 },
         Message::Outlook { is_settled: true },
         Message::OpenRaft { member },
-        Message::Join { member, cluster },
-        Message::JoinAnswer { cluster: CLUSTER, refusal: Some("no".into()) },
+        Message::Join { member, cluster, seat: Some(seat()), has_log: true },
+        Message::JoinAnswer { cluster: CLUSTER, refusal: Some("no".into()), is_waiting: true },
         Message::Follow,
         Message::Welcome { session_timeout: Duration::from_secs(2), snapshot: snapshot() },
         Message::Changed(change()),
@@ -271,6 +277,12 @@ fn requests() -> Vec<Request> {
         Request::ElectLeaders { election: Election::Unclean, partitions: vec![PARTITION; 2] },
         Request::Reassign { partitions: relocations.into(), may_change_factor: true },
         Request::UnregisterBroker(NodeId(4)),
+        Request::DescribeQuorum,
+        Request::ChangeVoter(VoterChange {
+            node: NodeId(4),
+            directory: seat().directory,
+            adds: true,
+        }),
     ]
 }
 
@@ -279,7 +291,21 @@ fn responses() -> Vec<Response> {
     let refusal = || Refusal { error, message: "no".into() };
     let created = CreatedTopic { id: TOPIC, partitions: 6, replication_factor: 3 };
     let deleted = DeletedTopic { id: TOPIC, name: "orders".into() };
+    let members = vec![QuorumMember {
+        node: NodeId(1),
+        directory: seat().directory,
+        seat: Some(seat()),
+        is_voter: true,
+        log_end: Some(7),
+        silence: Some(Duration::from_millis(20)),
+    }];
     vec![
+        Response::DescribeQuorum(QuorumStatus {
+            leader: NodeId(1),
+            term: 2,
+            committed: 7,
+            members,
+        }),
         Response::CreateTopics(vec![Ok(created), Err(refusal())]),
         Response::DeleteTopics(vec![Ok(deleted), Err(refusal())]),
         Response::AlterIsr(vec![Ok(()), Err(error)]),

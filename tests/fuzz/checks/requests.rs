@@ -237,6 +237,14 @@ fn sample(key: ApiKey, version: i16) -> (Bytes, Read) {
             let request = ListPartitionReassignmentsRequest::default();
             guarded(request.with_topics(Some(vec![topic; 2])), version)
         }
+        ApiKey::DescribeQuorum => {
+            let topic = describe_quorum_request::TopicData::default().with_partitions(two());
+            guarded(DescribeQuorumRequest::default().with_topics(vec![topic; 2]), version)
+        }
+        ApiKey::AddRaftVoter => {
+            guarded(AddRaftVoterRequest::default().with_listeners(two()), version)
+        }
+        ApiKey::RemoveRaftVoter => guarded(RemoveRaftVoterRequest::default(), version),
         ApiKey::UnregisterBroker => guarded(UnregisterBrokerRequest::default(), version),
         ApiKey::DescribeCluster => guarded(DescribeClusterRequest::default(), version),
         ApiKey::DescribeTopicPartitions => {
