@@ -180,7 +180,7 @@ impl Controller {
             );
             return refuse(InvalidRequest, message);
         }
-        self.sessions.remove(&node);
+        // Its session stays: the committed image lists it until this draft replaces that.
         let image = draft.edit();
         image.brokers.remove(&node);
         Arc::make_mut(&mut image.broker_configs).remove(&Some(node));

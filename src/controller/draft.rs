@@ -5,20 +5,16 @@ use std::sync::Arc;
 use crate::ids::{NodeId, PartitionId};
 use crate::metadata::{Delta, Image, Partition};
 
-/// One dead broker can change thousands of partitions; past this many they are only counted.
-const PARTITION_NOTES_MAX: usize = 32;
-
 /// Each decision sees the ones before it, and all of them become one log entry.
 pub struct Draft {
     base: Arc<Image>,
     image: Arc<Image>,
     notes: Vec<String>,
-    partition_changes: usize,
 }
 
 impl Draft {
     pub fn new(base: Arc<Image>) -> Self {
-        Draft { image: base.clone(), base, notes: Vec::new(), partition_changes: 0 }
+        Draft { image: base.clone(), base, notes: Vec::new() }
     }
 
     pub fn image(&self) -> &Image {
@@ -26,11 +22,7 @@ impl Draft {
     }
 
     /// The change, if anything was decided, and the lines to log once it is committed.
-    pub fn finish(mut self) -> Option<(Delta, Vec<String>)> {
-        if self.partition_changes > PARTITION_NOTES_MAX {
-            let more = self.partition_changes - PARTITION_NOTES_MAX;
-            self.notes.push(format!("{more} more changes of leader or ISR were made with these"));
-        }
+    pub fn finish(self) -> Option<(Delta, Vec<String>)> {
         (self.image.version != self.base.version)
             .then(|| (Delta::between(&self.base, &self.image), self.notes))
     }
@@ -60,11 +52,8 @@ impl Draft {
         let is_new_epoch = next.leader != current.leader
             || current.replicas.iter().any(|node| !next.replicas.contains(node));
         next.leader_epoch.0 = current.leader_epoch.0 + i32::from(is_new_epoch);
-        self.partition_changes += 1;
-        if self.partition_changes <= PARTITION_NOTES_MAX {
-            let change = describe(current, &next);
-            self.notes.push(format!("{}-{}: {change}: {reason}", topic.name, id.index));
-        }
+        let change = describe(current, &next);
+        self.notes.push(format!("{}-{}: {change}: {reason}", topic.name, id.index));
         *self.edit().partition_mut(id).expect("it was just read") = next;
     }
 }

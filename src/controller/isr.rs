@@ -26,6 +26,8 @@ pub(super) fn alter(
     let isr = check(image, current, leader, proposal)?;
     let reason = if proposal.hands_over {
         "its leader has drained"
+    } else if current.isr.len() == isr.len() && isr.iter().all(|node| current.isr.contains(node)) {
+        "its leader withdrew a proposal"
     } else if current.isr.iter().all(|node| isr.contains(node)) {
         "its leader reports that these replicas have caught up"
     } else {

@@ -191,7 +191,7 @@ async fn run(
             let _ = broker_left.await;
         }
         if let Some(voter) = &voter {
-            voter.hand_over().await;
+            voter.hand_over("this node is stopping").await;
         }
         drop(has_left);
         pending().await

@@ -22,6 +22,7 @@ use crate::peer::control::Message;
 
 /// When it is full, brokers' connections are not read.
 const INPUTS_MAX: usize = 4 * REQUESTS_MAX;
+const NOTES_PER_TURN: usize = 32;
 const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
 /// A leader that no majority has answered for this many election timeouts lets its brokers go.
@@ -151,8 +152,12 @@ async fn change_voter(voter: Arc<Voter>, change: VoterChange, correlation: u64, 
 async fn commit(voter: &Voter, draft: Draft) -> Result<bool> {
     let Some((delta, notes)) = draft.finish() else { return Ok(false) };
     ensure!(propose(voter, &delta).await?, "another controller has changed the metadata");
-    for note in notes {
+    for (count, note) in (1..).zip(notes) {
         tracing::info!("{note}");
+        // One dead broker can change thousands of partitions, and brokers wait for the image.
+        if count % NOTES_PER_TURN == 0 {
+            tokio::task::yield_now().await;
+        }
     }
     Ok(true)
 }

@@ -256,7 +256,7 @@ async fn remove(
         return refuse(RequestTimedOut, message);
     }
     if node == voter.member.node() {
-        voter.hand_over().await;
+        voter.hand_over("this node is being removed").await;
         return Err(unfinished(anyhow!("no other controller took over from controller {node}")));
     }
     set_node(voter, node, None).await.map_err(unfinished)?;

@@ -90,7 +90,7 @@ impl Signs {
                         self.stuck_after.as_millis()
                     );
                     if let Some(voter) = voter {
-                        voter.hand_over().await;
+                        voter.hand_over("a shard of this node is stuck").await;
                     }
                 }
                 (None, true) => tracing::info!("every shard works again, and heartbeats resume"),

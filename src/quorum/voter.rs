@@ -151,7 +151,7 @@ impl Voter {
     }
 
     /// Spares the quorum an election timeout when its leader is about to stop.
-    pub async fn hand_over(&self) {
+    pub async fn hand_over(&self, why: &str) {
         let membership = self.membership();
         let successor = self.inspect(|metrics| {
             let heard = |member| metrics.heartbeat.as_ref()?.get(member)?.as_deref().copied();
@@ -164,6 +164,7 @@ impl Voter {
         if let Some(successor) = successor
             && self.raft.trigger().transfer_leader(successor).await.is_ok()
         {
+            tracing::info!("asking controller {} to take over: {why}", successor.node());
             let deposed = self.wait_for(|metrics| metrics.state != ServerState::Leader);
             let _ = tokio::time::timeout(HAND_OVER_TIMEOUT, deposed).await;
         }

@@ -163,3 +163,19 @@ fn the_outlook_is_unsettled_from_a_closed_connection_until_its_probes_are_answer
     cluster.pass(SESSION / 4, &[2]);
     assert!(is_settled(&cluster), "broker 3 is only silent");
 }
+
+#[test]
+fn a_fencing_and_each_partition_that_it_changes_get_a_line() {
+    let mut cluster = Cluster::new(2, &[]);
+    let layout = Layout::Assigned(vec![nodes(&[1, 2]); 100]);
+    cluster.create(new_topic("t", layout, &[])).unwrap();
+    cluster.disconnect(1);
+    let (probe, mut draft) = (cluster.tick().remove(0), Draft::new(cluster.image.clone()));
+    cluster.controller.refused(&mut draft, &probe);
+    let (_, lines) = draft.finish().unwrap();
+    assert!(lines[0].starts_with("broker 1 is fenced: it has no connection"));
+    assert_eq!(
+        lines[100..],
+        ["t-99: leader 1 -> 2 (epoch 1), ISR [1, 2] -> [2]: broker 1 is fenced"]
+    );
+}
