@@ -3,7 +3,7 @@
 mod describe;
 mod partitions;
 mod reset;
-mod table;
+pub(super) mod table;
 
 use std::time::Duration;
 
