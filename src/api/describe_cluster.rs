@@ -1,5 +1,9 @@
 //! DescribeCluster: the brokers, as a client of one listener reaches them.
 
+use std::rc::Rc;
+use std::time::Instant;
+
+use futures_util::future::join_all;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::{BrokerId, DescribeClusterRequest, DescribeClusterResponse};
@@ -7,11 +11,33 @@ use kafka_protocol::messages::{BrokerId, DescribeClusterRequest, DescribeCluster
 use super::context::Context;
 use super::metadata::{CLUSTER_OPERATIONS, controller_id};
 use crate::metadata::BrokerStatus;
+use crate::shard::Shard;
+use crate::wire::lag::{self, Lags};
 
 const BROKER_ENDPOINTS: i8 = 1;
 const CONTROLLER_ENDPOINTS: i8 = 2;
 
-pub async fn handle(cx: &Context, request: DescribeClusterRequest) -> DescribeClusterResponse {
+pub async fn handle(
+    shard: &Rc<Shard>,
+    cx: &Context,
+    request: DescribeClusterRequest,
+) -> DescribeClusterResponse {
+    let wants_lags = request.unknown_tagged_fields.contains_key(&lag::TAG);
+    let response = answer(cx, request).await;
+    if !wants_lags {
+        return response;
+    }
+    let own_lags = |owner: Rc<Shard>| async move {
+        owner.replicas().lags(&owner.storage.store(), Instant::now())
+    };
+    let shares = join_all((0..shard.shard_count()).map(|owner| shard.call(owner, own_lags))).await;
+    let mut lags = Lags::new();
+    shares.into_iter().for_each(|share| lag::merge(&mut lags, share));
+    let json = serde_json::to_vec(&lags).expect("numbers always serialize");
+    response.with_unknown_tagged_field(lag::TAG, json.into())
+}
+
+async fn answer(cx: &Context, request: DescribeClusterRequest) -> DescribeClusterResponse {
     let error = match request.endpoint_type {
         BROKER_ENDPOINTS => return describe(cx, &request),
         CONTROLLER_ENDPOINTS => ResponseError::MismatchedEndpointType,
@@ -55,7 +81,7 @@ mod tests {
     use crate::api::fake::{Fake, versions};
 
     fn brokers(version: i16, request: DescribeClusterRequest) -> Vec<(i32, i32, bool)> {
-        let response = Fake::new().call(version, handle, request);
+        let response = Fake::new().call(version, answer, request);
         assert_eq!(response.controller_id, 1);
         response.brokers.iter().map(|b| (b.broker_id.0, b.port, b.is_fenced)).collect()
     }
@@ -73,7 +99,7 @@ mod tests {
     fn other_endpoints_are_refused() {
         for (endpoint_type, code) in [(2, 114), (7, 115)] {
             let request = DescribeClusterRequest::default().with_endpoint_type(endpoint_type);
-            assert_eq!(Fake::new().call(1, handle, request).error_code, code);
+            assert_eq!(Fake::new().call(1, answer, request).error_code, code);
         }
     }
 }

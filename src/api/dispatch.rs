@@ -164,7 +164,9 @@ impl Handler for Dispatcher {
             ApiKey::AddRaftVoter => call.answer(raft_voters::add),
             ApiKey::RemoveRaftVoter => call.answer(raft_voters::remove),
             ApiKey::UnregisterBroker => call.answer(unregister_broker::handle),
-            ApiKey::DescribeCluster => call.answer(describe_cluster::handle),
+            ApiKey::DescribeCluster => call.answer(async move |cx, request| {
+                describe_cluster::handle(&shard, cx, request).await
+            }),
             ApiKey::DescribeTopicPartitions => {
                 call.describe(shard, describe_topic_partitions::handle)
             }

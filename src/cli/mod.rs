@@ -1,6 +1,7 @@
 //! The command line: one file for each subcommand.
 
 mod bench;
+mod cluster;
 mod completions;
 mod configs;
 mod consume;
@@ -47,6 +48,8 @@ enum Command {
     Consume(consume::Args),
     /// List, describe or delete consumer groups, or move their offsets
     Groups(Box<groups::Args>),
+    /// Show the health of a cluster, even out its partitions, or remove a broker
+    Cluster(cluster::Args),
     /// Measure a cluster's throughput and latency
     Bench(Box<bench::Args>),
     /// Print and verify a stopped node's segments and journals
@@ -67,6 +70,7 @@ impl Cli {
             Command::Produce(args) => produce::run(args),
             Command::Consume(args) => consume::run(args),
             Command::Groups(args) => groups::run(*args),
+            Command::Cluster(args) => cluster::run(args),
             Command::Bench(args) => bench::run(*args),
             Command::Dump(args) => dump::run(args),
             Command::Tune(args) => tune::run(args),

@@ -125,7 +125,7 @@ impl Client {
 
     /// Retries a change. `already_done` is a refusal, unless a try whose outcome is unknown
     /// came before it: then that try took effect.
-    fn change(
+    pub(super) fn change(
         &mut self,
         already_done: ResponseError,
         mut attempt: impl FnMut(&mut Self) -> Result<()>,

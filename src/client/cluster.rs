@@ -250,7 +250,7 @@ fn parse_address(text: &str) -> Result<String> {
     }
 }
 
-fn join_address(host: &str, port: i32) -> String {
+pub(super) fn join_address(host: &str, port: i32) -> String {
     let bare_ipv6 = host.contains(':') && !host.starts_with('[');
     if bare_ipv6 { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }

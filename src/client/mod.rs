@@ -10,6 +10,8 @@ pub mod consumer;
 mod error;
 pub mod groups;
 pub mod membership;
+pub mod moves;
+pub mod nodes;
 pub mod partitioner;
 pub mod producer;
 mod retry;

@@ -68,15 +68,16 @@ pub const KEYS: &[Key] = &[
         topic_name: None,
         kind: List,
         default: Derived("this node alone"),
-        doc: "Every controller, each as `id@host:port`. The same on all nodes.",
+        doc: "The controllers, each as `id@host:port`. A new cluster needs the same list on all \
+              nodes. See [operations](operations.md#controllers) for changing it.",
     },
     Key {
         name: "controller.quorum.bootstrap.servers",
         topic_name: None,
         kind: List,
         default: Derived("none"),
-        doc: "Every controller, each as `host:port`. Read when `controller.quorum.voters` is not \
-              set.",
+        doc: "Controllers, each as `host:port`: all of them for a new cluster, and any to join \
+              one. Read when `controller.quorum.voters` is not set.",
     },
     Key {
         name: "log.dirs",

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
 
+use super::delays::Sampler;
 use super::drain::Drain;
 use super::isr::Isr;
 use super::receipt::{Claim, Receipt};
@@ -100,6 +101,7 @@ pub struct Leader {
     since: Instant,
     pub(super) isr: Isr,
     pub(super) drain: Drain,
+    pub(super) sampler: Sampler,
     /// Whether it is in `Replicas::uncommitted`.
     pub(super) has_uncommitted: bool,
     pub(super) probes: Probes,
@@ -118,6 +120,7 @@ impl Leader {
             since: now,
             isr: Isr::new(me, partition, log_end, now),
             drain: Drain::default(),
+            sampler: Sampler::new(now),
             has_uncommitted: true,
             probes: Probes::default(),
             for_own_copy: WaitQueue::default(),
@@ -283,6 +286,7 @@ impl Replicas {
                 if !std::mem::replace(&mut leader.has_uncommitted, true) {
                     self.uncommitted.push(key);
                 }
+                leader.sampler.on_append(store[key].end(), terms.now);
                 (base, store[key].end(), header.max_timestamp())
             }
         };
@@ -312,6 +316,8 @@ impl Replicas {
         let Some(leader) = self.table.leader_mut(key) else { return };
         let log = &mut store[key];
         leader.for_own_copy.settle_through(log.stored(), Ok(()));
+        let own = (self.config.node_id, log.stored());
+        leader.sampler.observe(&leader.isr, own, &mut self.delays, now);
         let committed = leader.isr.committed_end(log.stored(), &self.image, now);
         if committed.is_some_and(|end| log.raise_high_watermark(end)) {
             leader.wake_watchers(&mut self.effects);

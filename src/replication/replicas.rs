@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use kafka_protocol::ResponseError;
 use rustc_hash::FxHashMap;
 
+use super::delays::Delays;
 use super::follower::{Follower, Link, LinkId, Truncation};
 use super::leader::{Leader, Watcher};
 use super::message::SubscriptionId;
@@ -128,6 +129,7 @@ pub struct Replicas {
     /// Leaders whose high watermark may be short of their end, where the tick looks for stragglers.
     pub(super) uncommitted: Vec<LogKey>,
     pub(super) stopwatch: Stopwatch,
+    pub(super) delays: Delays,
     /// A report on leaderless partitions that has yet to be sent.
     pub(super) log_ends: Option<Request>,
     pub(super) withdrawals: Withdrawals,
@@ -164,6 +166,7 @@ impl Replicas {
             proposing: Vec::new(),
             uncommitted: Vec::new(),
             stopwatch: Stopwatch::new(now),
+            delays: Delays::new(now),
             log_ends: None,
             withdrawals: Withdrawals::default(),
             next_review: now,
@@ -213,6 +216,7 @@ impl Replicas {
     pub fn tick(&mut self, store: &mut Store, now: Instant) {
         self.expire_producers_waiting(store, now);
         self.watch_for_stragglers(store, now);
+        self.delays.tick(now);
         self.tend_damage(store, now);
         self.sessions.credit_throttles(now);
         if !self.proposing.is_empty() {

@@ -9,6 +9,7 @@ pub mod consumer_protocol;
 pub mod fetch;
 mod frame;
 mod guard;
+pub mod lag;
 mod output;
 pub mod produce;
 pub(crate) mod reader;

@@ -179,6 +179,11 @@ impl Cluster {
         format!("127.0.0.1:{}", self.nodes[&id].client.as_ref().expect("a broker").port)
     }
 
+    /// A controller's `host:port` for other nodes.
+    pub fn controller_address(&self, id: i32) -> String {
+        format!("127.0.0.1:{}", self.nodes[&id].controller.as_ref().expect("a controller").port)
+    }
+
     pub fn bootstrap_servers(&self) -> String {
         self.running_brokers().into_iter().map(|id| self.address(id)).collect::<Vec<_>>().join(",")
     }

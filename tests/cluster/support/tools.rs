@@ -39,6 +39,16 @@ impl Cluster {
         serde_json::from_str(&self.run(&format!("{line} --json")).stdout).unwrap()
     }
 
+    /// The health report, whose verdict must be the command's exit status too.
+    #[track_caller]
+    pub fn health(&self, flags: &str) -> serde_json::Value {
+        let mut tool = self.spawn_tool(&format!("cluster --json {flags}"), "");
+        let is_success = tool.wait_exit().success();
+        let report: serde_json::Value = serde_json::from_str(&tool.stdout()).unwrap();
+        assert_eq!(report["healthy"], is_success, "{report}");
+        report
+    }
+
     /// Runs a command that must fail, and returns its error.
     #[track_caller]
     pub fn refusal(&self, line: &str) -> String {

@@ -48,6 +48,29 @@ fn probation(cluster: &mut Cluster) -> Duration {
 }
 
 #[test]
+fn a_wait_is_laid_to_the_last_replica_alone() {
+    let mut cluster = Cluster::new(2);
+    let step = Duration::from_millis(100);
+    cluster.isolate(&[B, C]);
+    cluster.produce(A, Acks::All, "timed");
+    cluster.pass(step);
+    cluster.isolate(&[C]);
+    cluster.settle();
+    cluster.pass(3 * step);
+    let held_ms = |cluster: &Cluster| {
+        let node = cluster.node(A);
+        let lags = node.replicas.borrow().lags(&node.storage.store(), cluster.clock.now());
+        [1, 2, 3].map(|id| lags.get(&id).map_or(0, |lag| lag.held_us / 1000))
+    };
+    assert_eq!(held_ms(&cluster), [0, 0, 300]);
+    cluster.heal();
+    cluster.pass(step);
+    assert_eq!(held_ms(&cluster), [0, 0, 300]);
+    cluster.pass(100 * step);
+    assert_eq!(held_ms(&cluster), [0; 3]);
+}
+
+#[test]
 fn a_straggler_leaves_and_its_probation_doubles_until_it_is_forgiven() {
     let mut cluster = cluster(2);
     for seconds in [1, 2, 4] {

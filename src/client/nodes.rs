@@ -1,0 +1,144 @@
+//! Lists, adds and removes a cluster's brokers and controllers.
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
+use kafka_protocol::messages::describe_quorum_response::ReplicaState;
+use kafka_protocol::messages::{
+    AddRaftVoterRequest, BrokerId, DescribeClusterRequest, DescribeQuorumRequest,
+    RemoveRaftVoterRequest, UnregisterBrokerRequest,
+};
+use uuid::Uuid;
+
+use super::admin::PATIENCE;
+use super::cluster::{LOOKUP_TIMEOUT, join_address, topic_name, unknown_topic};
+use super::{Backoff, Client, Error, Result};
+use crate::wire::lag::{self, Lags};
+
+const METADATA_TOPIC: &str = "__cluster_metadata";
+
+#[derive(Clone, Debug)]
+pub struct Broker {
+    pub id: i32,
+    pub address: String,
+    pub rack: Option<String>,
+    pub is_fenced: bool,
+}
+
+pub struct Quorum {
+    pub leader: i32,
+    /// Voters, and those that wait to be added.
+    pub controllers: Vec<Controller>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Controller {
+    pub id: i32,
+    pub directory: Uuid,
+    pub address: Option<String>,
+    pub is_voter: bool,
+    /// How much longer than itself the leader has not heard from it; `None` if it never has.
+    pub silence_ms: Option<i64>,
+}
+
+impl Client {
+    /// The cluster's id, and every registered broker.
+    pub fn brokers(&mut self) -> Result<(String, Vec<Broker>)> {
+        let request = DescribeClusterRequest::default().with_include_fenced_brokers(true);
+        let reply = Backoff::new(PATIENCE).retry(|| self.call_any(&request, LOOKUP_TIMEOUT))?;
+        Error::check(reply.error_code, reply.error_message.as_ref(), || "the cluster".into())?;
+        let brokers = reply.brokers.iter().map(|broker| Broker {
+            id: broker.broker_id.0,
+            address: join_address(&broker.host, broker.port),
+            rack: broker.rack.as_ref().map(ToString::to_string),
+            is_fenced: broker.is_fenced,
+        });
+        Ok((reply.cluster_id.to_string(), brokers.collect()))
+    }
+
+    /// One try at asking a leader about its replicas. Kafka has nothing to say.
+    pub fn lags(&self, broker: i32) -> Result<Lags> {
+        let request = DescribeClusterRequest::default()
+            .with_unknown_tagged_field(lag::TAG, Default::default());
+        let mut connection = self.open(broker)?;
+        let reply = connection.call(&request, LOOKUP_TIMEOUT)?;
+        let Some(json) = reply.unknown_tagged_fields.get(&lag::TAG) else { return Ok(Lags::new()) };
+        serde_json::from_slice(json)
+            .map_err(|error| connection.violation(format!("sent malformed lags: {error}")))
+    }
+
+    /// One try.
+    pub fn quorum(&mut self) -> Result<Quorum> {
+        let topic = TopicData::default()
+            .with_topic_name(topic_name(METADATA_TOPIC))
+            .with_partitions(vec![PartitionData::default()]);
+        let request = DescribeQuorumRequest::default().with_topics(vec![topic]);
+        let reply = self.call_any(&request, LOOKUP_TIMEOUT)?;
+        let subject = || "the quorum".to_owned();
+        Error::check(reply.error_code, reply.error_message.as_ref(), subject)?;
+        let log = reply.topics.iter().flat_map(|topic| &topic.partitions).next();
+        let log = log.ok_or_else(|| unknown_topic(METADATA_TOPIC))?;
+        Error::check(log.error_code, log.error_message.as_ref(), subject)?;
+
+        let now_ms = log.current_voters.iter().map(|it| it.last_fetch_timestamp).max().unwrap_or(0);
+        let describe = |state: &ReplicaState, is_voter| {
+            let node = reply.nodes.iter().find(|node| node.node_id == state.replica_id);
+            let listener = node.and_then(|node| node.listeners.first());
+            let heard_ms = Some(state.last_fetch_timestamp).filter(|&ms| ms >= 0);
+            Controller {
+                id: state.replica_id.0,
+                directory: state.replica_directory_id,
+                address: listener.map(|it| join_address(&it.host, it.port.into())),
+                is_voter,
+                silence_ms: heard_ms.map(|ms| now_ms - ms),
+            }
+        };
+        let voters = log.current_voters.iter().map(|state| describe(state, true));
+        let observers = log.observers.iter().map(|state| describe(state, false));
+        let controllers = voters.chain(observers.filter(|it| it.address.is_some())).collect();
+        Ok(Quorum { leader: log.leader_id.0, controllers })
+    }
+
+    /// Succeeds too if it is a voter already.
+    pub fn add_voter(&mut self, controller: &Controller) -> Result<()> {
+        let request = AddRaftVoterRequest::default()
+            .with_cluster_id(None)
+            .with_timeout_ms(PATIENCE.as_millis() as i32)
+            .with_voter_id(controller.id)
+            .with_voter_directory_id(controller.directory);
+        Backoff::new(PATIENCE).retry(|| {
+            let reply = self.call_any(&request, PATIENCE + LOOKUP_TIMEOUT)?;
+            let subject = || format!("controller {}", controller.id);
+            let outcome = Error::check(reply.error_code, reply.error_message.as_ref(), subject);
+            unless(ResponseError::DuplicateVoter, outcome)
+        })
+    }
+
+    /// Succeeds too if it is no voter any more.
+    pub fn remove_voter(&mut self, controller: &Controller) -> Result<()> {
+        // A voter that has never introduced itself has no directory id, and any will do.
+        let directory =
+            if controller.directory.is_nil() { Uuid::max() } else { controller.directory };
+        let request = RemoveRaftVoterRequest::default()
+            .with_cluster_id(None)
+            .with_voter_id(controller.id)
+            .with_voter_directory_id(directory);
+        Backoff::new(LOOKUP_TIMEOUT).retry(|| {
+            let reply = self.call_any(&request, PATIENCE + LOOKUP_TIMEOUT)?;
+            let subject = || format!("controller {}", controller.id);
+            let outcome = Error::check(reply.error_code, reply.error_message.as_ref(), subject);
+            unless(ResponseError::VoterNotFound, outcome)
+        })
+    }
+
+    pub fn unregister_broker(&mut self, id: i32) -> Result<()> {
+        let request = UnregisterBrokerRequest::default().with_broker_id(BrokerId(id));
+        self.change(ResponseError::BrokerIdNotRegistered, |client| {
+            let reply = client.call_any(&request, PATIENCE + LOOKUP_TIMEOUT)?;
+            Error::check(reply.error_code, reply.error_message.as_ref(), || format!("broker {id}"))
+        })
+    }
+}
+
+fn unless(already_done: ResponseError, outcome: Result<()>) -> Result<()> {
+    outcome.or_else(|error| if error.code() == Some(already_done) { Ok(()) } else { Err(error) })
+}
