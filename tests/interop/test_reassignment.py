@@ -1,0 +1,63 @@
+"""Kafka's tools that move partitions and leaders, and that show and change the quorum."""
+
+import json
+import re
+from pathlib import Path
+
+from cluster import Cluster, wait_until
+from tools import kafka, kcat_lines
+
+
+def tool(cluster: Cluster, name: str, *args: str) -> str:
+    return kafka(name, "--bootstrap-server", cluster.bootstrap, *args)
+
+
+def test_a_throttled_reassignment_is_listed_cancelled_and_then_done(
+    shared_cluster: Cluster, tmp_path: Path
+) -> None:
+    cluster, plan = shared_cluster, tmp_path / "plan.json"
+    move = {"topic": "orders", "partition": 0, "replicas": [3, 2, 1]}
+    plan.write_text(json.dumps({"version": 1, "partitions": [move]}))
+
+    def reassign(*args: str) -> str:
+        return tool(cluster, "reassign-partitions", f"--reassignment-json-file={plan}", *args)
+
+    cluster.corelane("topics", "--create", "--topic=orders", "--replica-assignment=1")
+    # Several batches: the first always passes, and at a byte a second the next one never does.
+    values = [f"{number:01000}" for number in range(3000)]
+    cluster.corelane("produce", "--topic=orders", stdin="\n".join(values) + "\n")
+
+    assert "Successfully started" in reassign("--execute", "--throttle=1")
+    listed = tool(cluster, "reassign-partitions", "--list")
+    assert "orders-0: replicas: 3,2,1. adding: 3,2." in listed
+    assert "Successfully cancelled" in reassign("--cancel")
+    assert cluster.partitions("orders")[0].replicas == [1]
+
+    reassign("--execute", "--throttle=50000000")
+    cluster.wait_until_whole("orders")
+    assert "orders-0 is completed" in reassign("--verify")
+    for entity in ("--topic=orders", "--broker=1"):
+        assert "throttled" not in cluster.corelane("configs", "--describe", entity)
+
+    flags = ["--election-type=preferred", "--topic=orders", "--partition=0"]
+    assert "Successfully completed" in tool(cluster, "leader-election", *flags)
+    wait_until("broker 3 leads", lambda: cluster.partitions("orders")[0].leader == 3)
+    assert [line.decode() for line in kcat_lines(cluster.bootstrap, "orders")] == values
+
+
+def test_metadata_quorum_shows_the_voters_and_removes_one(shared_cluster: Cluster) -> None:
+    def nodes(status: str, heading: str) -> list[dict[str, object]]:
+        found = re.search(rf"^{heading}: +(.*)$", status, re.MULTILINE)
+        assert found, status
+        return list(json.loads(found[1]))
+
+    status = tool(shared_cluster, "metadata-quorum", "describe", "--status")
+    voters = nodes(status, "CurrentVoters")
+    assert [voter["id"] for voter in voters] == [1, 2, 3]
+    assert all("CONTROLLER://127.0.0.1:" in str(voter["endpoints"]) for voter in voters)
+
+    flags = ["--controller-id=3", f"--controller-directory-id={voters[2]['directoryId']}"]
+    tool(shared_cluster, "metadata-quorum", "remove-controller", *flags)
+    rows = tool(shared_cluster, "metadata-quorum", "describe", "--replication").splitlines()[1:]
+    assert [row.split()[-1] for row in rows] == ["Leader", "Follower", "Observer"]
+    assert rows[2].split()[0] == "3"
