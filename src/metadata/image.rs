@@ -27,7 +27,7 @@ pub struct Image {
     /// The lowest producer id that no broker has been given.
     pub next_producer_id: i64,
     pub broker_configs: Arc<BrokerConfigs>,
-    /// A copy of the quorum's voters, for the brokers.
+    /// A copy of the quorum's voters. It is empty until all have said where they listen.
     pub controllers: Vec<Seat>,
 }
 
@@ -48,7 +48,9 @@ impl Image {
         let mut voters = named.chain(self.controllers.iter().map(|seat| seat.node));
         let is_combined = node.is_broker
             && (node.is_controller || voters.any(|id| self.brokers.contains_key(&id)));
-        if is_combined { node.voters.len().max(self.controllers.len()).clamp(1, 3) } else { 3 }
+        let count =
+            if self.controllers.is_empty() { node.voters.len() } else { self.controllers.len() };
+        if is_combined { count.clamp(1, 3) } else { 3 }
     }
 
     pub fn topic_named(&self, name: &str) -> Option<&Arc<Topic>> {

@@ -85,7 +85,9 @@ async fn hold(voter: &Arc<Voter>, term: u64) -> Result<Infallible> {
         let (mut draft, now) = (new_draft(), Instant::now());
         let decide = |input| decide(voter, &mut controller, &mut draft, input, now);
         let answers: Vec<_> = batch.into_iter().filter_map(decide).collect();
-        controller.note_controllers(&mut draft, voter.seats());
+        if voter.has_every_seat() {
+            controller.note_controllers(&mut draft, voter.seats());
+        }
         for probe in controller.tick(&mut draft, now) {
             tokio::spawn(run_probe(probe, sender.clone()));
         }

@@ -475,6 +475,36 @@ fn controllers_added_while_running_outlive_the_first_and_a_restart() {
 }
 
 #[test]
+fn a_dead_controllers_id_moves_to_a_new_address_only_when_an_operator_says_so() {
+    let mut nodes = grown_to(3);
+    nodes[2] = Node { quorum: nodes[2].quorum.clone(), ..Node::new(3, "controller") };
+    nodes[2].start();
+    nodes[2].await_ready();
+    let is_seated = |nodes: &[Node]| {
+        let members = nodes[0].quorum().members;
+        members.iter().any(|member| member.is_voter && member.directory == nodes[2].disk.id)
+    };
+    assert!(!is_seated(&nodes));
+    nodes[0].change(&nodes[2], true);
+    assert!(is_seated(&nodes) && nodes[0].voters() == [1, 2, 3]);
+    nodes[1].kill();
+    nodes[0].allocate();
+}
+
+#[test]
+fn a_wiped_first_node_that_forms_its_own_cluster_does_not_stop_the_others() {
+    let mut nodes = grown_to(3);
+    nodes[0].kill();
+    nodes[0].disk = Disk::new();
+    nodes[0].start();
+    nodes[0].await_ready();
+    assert_ne!(nodes[0].image().cluster_id, nodes[1].image().cluster_id);
+    for node in &nodes[1..] {
+        node.allocate();
+    }
+}
+
+#[test]
 fn the_active_controller_can_be_removed_and_stays_out_until_it_is_added() {
     let mut nodes = combined(3);
     let leaving = nodes[0].quorum().leader.0 as usize - 1;

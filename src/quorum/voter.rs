@@ -142,6 +142,11 @@ impl Voter {
         seats
     }
 
+    pub fn has_every_seat(&self) -> bool {
+        let membership = self.membership();
+        membership.voter_ids().all(|id| matches!(membership.get_node(&id), Some(Some(_))))
+    }
+
     /// For how long `member` has not answered this node, which must lead the quorum.
     pub fn silence_of(&self, member: MemberId) -> Option<Duration> {
         if member == self.member {

@@ -137,14 +137,14 @@ impl Voters {
 
     pub fn addresses(&self) -> Vec<Address> {
         let (learned, mut all) = (self.learned.borrow(), self.configured.clone());
-        for new in learned.members.iter().chain(&learned.hearsay) {
-            let is_same = |known: &Address| {
-                known.node == new.node
-                    || (known.node.is_none() && (&known.host, known.port) == (&new.host, new.port))
+        // A node that is being replaced has two addresses from one source.
+        for source in [&learned.members, &learned.hearsay] {
+            let is_known = |new: &Address| {
+                let is_there = |old: &Address| (&old.host, old.port) == (&new.host, new.port);
+                all.iter().any(|old| old.node == new.node || (old.node.is_none() && is_there(old)))
             };
-            if !all.iter().any(is_same) {
-                all.push(new.clone());
-            }
+            let news: Vec<_> = source.iter().filter(|new| !is_known(new)).cloned().collect();
+            all.extend(news);
         }
         all
     }

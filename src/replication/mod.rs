@@ -18,8 +18,8 @@ mod replicas;
 mod roles;
 mod session;
 mod stragglers;
-mod timing;
 mod throttle;
+mod timing;
 
 pub use follower::{LinkId, Truncation};
 pub use leader::{Acks, Appended, Leader, Terms, Waiter, Watcher};

@@ -126,5 +126,7 @@ fn one_node_grows_into_three_and_then_dies_and_is_removed() {
         cluster.run("cluster decommission 1");
         assert_eq!(column(cluster, "id"), json!([2, 3]));
         assert_eq!(column(cluster, "replicas"), json!([8, 8]));
+        // Two replicas, although the settings still name three voters.
+        cluster.run("topics --create --topic later");
     });
 }

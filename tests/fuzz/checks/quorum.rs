@@ -1,6 +1,6 @@
 //! Raft's messages, and the quorum's log and snapshot files.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 use std::sync::LazyLock;
@@ -35,7 +35,8 @@ fn id(index: u64) -> LogId {
 
 fn membership() -> Membership {
     let voters = [[1, 2, 3], [1, 2, 4]].map(|set| BTreeSet::from(set.map(MemberId)));
-    Membership::new_with_defaults(voters.into(), [MemberId(5)])
+    let members = (1..=5).map(|id| (MemberId(id), (id > 3).then(peers::seat)));
+    Membership::new(voters.into(), members.collect::<BTreeMap<_, _>>()).unwrap()
 }
 
 /// One of each kind.
