@@ -14,6 +14,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} runs but does not serve. /readyz says why."
+      - alert: CorelaneNoController
+        expr: max by (job) (corelane_controller_id) < 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "No controller is active, so no failure is handled. Start a majority of them."
       - alert: CorelaneOfflinePartitions
         expr: max by (job) (corelane_offline_partitions) > 0
         for: 30s

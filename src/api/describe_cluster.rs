@@ -12,29 +12,51 @@ use super::context::Context;
 use super::metadata::{CLUSTER_OPERATIONS, controller_id};
 use crate::metadata::BrokerStatus;
 use crate::shard::Shard;
-use crate::wire::lag::{self, Lags};
+use crate::wire::lag::{self, Lags, PartitionLags};
 
 const BROKER_ENDPOINTS: i8 = 1;
 const CONTROLLER_ENDPOINTS: i8 = 2;
+const LAGGING_PARTITIONS_MAX: usize = 10_000;
 
 pub async fn handle(
     shard: &Rc<Shard>,
     cx: &Context,
     request: DescribeClusterRequest,
 ) -> DescribeClusterResponse {
-    let wants_lags = request.unknown_tagged_fields.contains_key(&lag::TAG);
-    let response = answer(cx, request).await;
-    if !wants_lags {
-        return response;
+    let tags: Vec<_> = request.unknown_tagged_fields.keys().copied().collect();
+    let mut response = answer(cx, request).await;
+    for tag in tags {
+        let json = match tag {
+            lag::TAG => serde_json::to_vec(&replica_lags(shard).await),
+            lag::PARTITIONS_TAG => serde_json::to_vec(&partition_lags(shard).await),
+            _ => continue,
+        };
+        response.unknown_tagged_fields.insert(tag, json.expect("numbers always serialize").into());
     }
+    response
+}
+
+async fn partition_lags(shard: &Rc<Shard>) -> PartitionLags {
+    let own_lags = |owner: Rc<Shard>| async move { owner.vitals().lags };
+    let shares = join_all((0..shard.shard_count()).map(|owner| shard.call(owner, own_lags))).await;
+    let slowest = shares.iter().flat_map(|share| share.chunk_by(|a, b| a.0 == b.0)).map(|lags| {
+        let (id, records) = (lags[0].0, lags.iter().map(|lag| lag.2).max().unwrap_or(0));
+        (id.topic.0.as_u128(), id.index, records)
+    });
+    let mut lags: PartitionLags = slowest.collect();
+    lags.sort_unstable_by_key(|lag| std::cmp::Reverse(lag.2));
+    lags.truncate(LAGGING_PARTITIONS_MAX);
+    lags
+}
+
+async fn replica_lags(shard: &Rc<Shard>) -> Lags {
     let own_lags = |owner: Rc<Shard>| async move {
         owner.replicas().lags(&owner.storage.store(), Instant::now())
     };
     let shares = join_all((0..shard.shard_count()).map(|owner| shard.call(owner, own_lags))).await;
     let mut lags = Lags::new();
     shares.into_iter().for_each(|share| lag::merge(&mut lags, share));
-    let json = serde_json::to_vec(&lags).expect("numbers always serialize");
-    response.with_unknown_tagged_field(lag::TAG, json.into())
+    lags
 }
 
 async fn answer(cx: &Context, request: DescribeClusterRequest) -> DescribeClusterResponse {

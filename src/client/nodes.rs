@@ -7,12 +7,13 @@ use kafka_protocol::messages::{
     AddRaftVoterRequest, BrokerId, DescribeClusterRequest, DescribeQuorumRequest,
     RemoveRaftVoterRequest, UnregisterBrokerRequest,
 };
+use serde::de::DeserializeOwned;
 use uuid::Uuid;
 
 use super::admin::PATIENCE;
 use super::cluster::{LOOKUP_TIMEOUT, join_address, topic_name, unknown_topic};
 use super::{Backoff, Client, Error, Result};
-use crate::wire::lag::{self, Lags};
+use crate::wire::lag::{self, Lags, PartitionLags};
 
 const METADATA_TOPIC: &str = "__cluster_metadata";
 
@@ -57,11 +58,19 @@ impl Client {
 
     /// One try at asking a leader about its replicas. Kafka has nothing to say.
     pub fn lags(&self, broker: i32) -> Result<Lags> {
-        let request = DescribeClusterRequest::default()
-            .with_unknown_tagged_field(lag::TAG, Default::default());
+        self.tagged(broker, lag::TAG)
+    }
+
+    pub fn partition_lags(&self, broker: i32) -> Result<PartitionLags> {
+        self.tagged(broker, lag::PARTITIONS_TAG)
+    }
+
+    fn tagged<T: DeserializeOwned + Default>(&self, broker: i32, tag: i32) -> Result<T> {
+        let request =
+            DescribeClusterRequest::default().with_unknown_tagged_field(tag, Default::default());
         let mut connection = self.open(broker)?;
         let reply = connection.call(&request, LOOKUP_TIMEOUT)?;
-        let Some(json) = reply.unknown_tagged_fields.get(&lag::TAG) else { return Ok(Lags::new()) };
+        let Some(json) = reply.unknown_tagged_fields.get(&tag) else { return Ok(T::default()) };
         serde_json::from_slice(json)
             .map_err(|error| connection.violation(format!("sent malformed lags: {error}")))
     }

@@ -133,7 +133,7 @@ impl Node {
                 Box::new(move |result| drop(sender.send(Event::ShardEnded(result)))),
             )?;
         }
-        watch.on_shards_started(mailboxes.clone());
+        watch.on_shards_started(mailboxes.clone(), control.link());
         Ok(Self { control, mailboxes, recipients, watch })
     }
 

@@ -50,6 +50,11 @@ impl Watch {
             add_latencies(&mut out, &shards);
             add_partitions(&mut out, &state, &shards, self.config.node_id);
             add_groups(&mut out, &groups);
+            let quorum = self.quorum().await;
+            let id = quorum.as_ref().map_or(-1, |quorum| quorum.leader.0);
+            out.add_one("corelane_controller_id", "The active controller, or -1.", id.into());
+            let epoch = quorum.map(|quorum| (Vec::new(), quorum.term as f64));
+            out.add("corelane_controller_epoch", "Rises with each controller election.", epoch);
         }
         out.finish()
     }

@@ -24,11 +24,12 @@ use self::changes::Changes;
 use self::history::History;
 use self::survey::Survey;
 use crate::config::NodeConfig;
-use crate::metadata::Image;
+use crate::metadata::{ControllerLink, Image, QuorumStatus, Request, Response};
 use crate::shard::{Mailbox, Shard};
 
 /// A shard that takes longer to answer counts as stuck.
 const SHARD_PATIENCE: Duration = Duration::from_secs(5);
+const CONTROLLER_PATIENCE: Duration = Duration::from_secs(1);
 /// Bounds the mail of a shard that is stuck.
 const QUESTIONS_MAX: usize = 8;
 
@@ -52,10 +53,11 @@ pub struct Watch {
     state: Mutex<State>,
     /// Set once they run.
     shards: OnceLock<Arc<[Arc<Mailbox>]>>,
+    controller: OnceLock<Arc<dyn ControllerLink>>,
     questions: Arc<Semaphore>,
     history: Mutex<History>,
     own_groups: Survey,
-    all_groups: Survey,
+    whole_cluster: Survey,
 }
 
 impl Watch {
@@ -64,10 +66,11 @@ impl Watch {
             config,
             state: Mutex::default(),
             shards: OnceLock::new(),
+            controller: OnceLock::new(),
             questions: Arc::new(Semaphore::new(QUESTIONS_MAX)),
             history: Mutex::default(),
             own_groups: Survey::default(),
-            all_groups: Survey::default(),
+            whole_cluster: Survey::default(),
         });
         let Some(socket) = socket else { return Ok(watch) };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -87,7 +90,8 @@ impl Watch {
         self.state().phase = phase;
     }
 
-    pub fn on_shards_started(&self, mailboxes: Arc<[Arc<Mailbox>]>) {
+    pub fn on_shards_started(&self, mailboxes: Arc<[Arc<Mailbox>]>, link: Arc<dyn ControllerLink>) {
+        self.controller.get_or_init(|| link);
         self.shards.get_or_init(|| mailboxes);
     }
 
@@ -115,6 +119,14 @@ impl Watch {
         };
         let stuck = || format!("a shard has not answered for {} s", SHARD_PATIENCE.as_secs());
         tokio::time::timeout(SHARD_PATIENCE, answers).await.ok().with_context(stuck)?
+    }
+
+    async fn quorum(&self) -> Option<QuorumStatus> {
+        let (answer, answered) = oneshot::channel();
+        let on_answer = Box::new(move |response| drop(answer.send(response)));
+        self.controller.get()?.submit(Request::DescribeQuorum, CONTROLLER_PATIENCE, on_answer);
+        let Ok(Ok(Response::DescribeQuorum(status))) = answered.await else { return None };
+        Some(status)
     }
 
     /// Why clients should not be sent here, if they should not.

@@ -40,15 +40,12 @@ type Lags = BTreeMap<PartitionId, u64>;
 
 impl Watch {
     pub(super) async fn page(&self, view: &View) -> Result<String> {
-        let (vitals, findings) = (self.ask_shards(Shard::vitals).await?, self.all_groups().await);
+        let (vitals, findings) = (self.ask_shards(Shard::vitals).await?, self.whole_cluster().await);
         let (image, me) = (self.state().image.clone(), self.config.node_id);
         let history = self.history.lock().expect("its holders do not panic").clone();
         let chosen = view.topic.as_deref().and_then(|name| image.topic_named(name));
         let query = chosen.map(|topic| format!("topic={}&", topic.name)).unwrap_or_default();
-        let mut lags = Lags::new();
-        for &(id, _, records) in vitals.iter().flat_map(|shard| &shard.lags) {
-            lags.entry(id).and_modify(|most| *most = records.max(*most)).or_insert(records);
-        }
+        let lags = &findings.follower_lags;
         let page = html! {
             (DOCTYPE)
             html lang="en" {
@@ -72,8 +69,8 @@ impl Watch {
                         .pair { (brokers(&image, me)) (shards(&vitals, history.back())) }
                         (groups(&findings))
                         @match chosen {
-                            Some(topic) => (partitions(topic, &lags)),
-                            None => (topics(&image, &lags)),
+                            Some(topic) => (partitions(topic, lags)),
+                            None => (topics(&image, lags)),
                         }
                     } @else {
                         p { "This node is only a controller. A broker's page shows the cluster." }
@@ -237,7 +234,7 @@ fn groups(findings: &Findings) -> Markup {
     html! {
         section #groups {
             (table("Groups", &columns, rows))
-            @for failure in &findings.failures { p.bad { "Some are missing: " (name(failure)) } }
+            @for failure in &findings.failures { p.bad { "Groups and lags are incomplete: " (name(failure)) } }
         }
     }
 }

@@ -1,18 +1,20 @@
-//! Asks brokers about their groups. A group's lag needs the ends of partitions that other nodes
-//! lead, so the node asks as a client would.
+//! Asks brokers what one node cannot know: their groups, where partitions end, and how far their
+//! followers lag. It asks as a client would.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
+use uuid::Uuid;
 
 use super::Watch;
 use crate::client::Client;
 use crate::client::survey::GroupSummary;
 use crate::config::host_and_port;
 use crate::group::OFFSETS_TOPIC;
-use crate::ids::NodeId;
+use crate::ids::{NodeId, PartitionId, TopicId};
 
 const FRESH_FOR: Duration = Duration::from_secs(1);
 /// A frozen broker holds a survey up for much longer. The last one's findings serve meanwhile.
@@ -22,6 +24,8 @@ const USABLE_FOR: Duration = Duration::from_secs(120);
 #[derive(Default)]
 pub(super) struct Findings {
     pub groups: Vec<GroupSummary>,
+    /// The records that the slowest follower lacks, where it lacks any.
+    pub follower_lags: BTreeMap<PartitionId, u64>,
     /// Why some are missing.
     pub failures: Vec<String>,
 }
@@ -53,45 +57,53 @@ impl Survey {
         }
         let _ = tokio::time::timeout(PATIENCE, news.changed()).await;
         let failures = vec!["the brokers have not answered yet".to_owned()];
-        within(USABLE_FOR).unwrap_or_else(|| Arc::new(Findings { failures, groups: Vec::new() }))
+        within(USABLE_FOR).unwrap_or_else(|| Arc::new(Findings { failures, ..Findings::default() }))
     }
 }
 
 impl Watch {
     pub(super) async fn own_groups(&self) -> Arc<Findings> {
-        self.groups_of(&self.own_groups, |node| node == self.config.node_id).await
+        let (image, me) = (self.state().image.clone(), self.config.node_id);
+        let mut partitions = image.topic_named(OFFSETS_TOPIC).into_iter().flat_map(|t| &t.partitions);
+        if !partitions.any(|partition| partition.leader == Some(me)) {
+            return Arc::default();
+        }
+        self.run(&self.own_groups, vec![me], false).await
     }
 
-    pub(super) async fn all_groups(&self) -> Arc<Findings> {
-        self.groups_of(&self.all_groups, |_| true).await
-    }
-
-    async fn groups_of(&self, survey: &Survey, is_asked: impl Fn(NodeId) -> bool) -> Arc<Findings> {
+    pub(super) async fn whole_cluster(&self) -> Arc<Findings> {
         let image = self.state().image.clone();
-        let partitions = image.topic_named(OFFSETS_TOPIC).into_iter().flat_map(|t| &t.partitions);
-        let mut coordinators: Vec<_> = partitions.filter_map(|p| p.leader).collect();
-        coordinators.retain(|&node| is_asked(node));
-        coordinators.sort_unstable();
-        coordinators.dedup();
-        let me = image.brokers.get(&self.config.node_id).and_then(|me| me.endpoints.first());
-        let Some(me) = me.filter(|_| !coordinators.is_empty()) else { return Arc::default() };
+        let active = image.brokers.keys().copied().filter(|&node| image.is_active(node));
+        self.run(&self.whole_cluster, active.collect(), true).await
+    }
+
+    async fn run(&self, survey: &Survey, brokers: Vec<NodeId>, wants_lags: bool) -> Arc<Findings> {
+        let me = self.state().image.brokers.get(&self.config.node_id).cloned();
+        let Some(me) = me.as_ref().and_then(|me| me.endpoints.first()) else { return Arc::default() };
         let address = host_and_port(&me.host, me.port);
-        survey.findings(move || ask(&address, &coordinators)).await
+        let run = move || match Client::connect(&address, "corelane-monitor") {
+            Ok(mut client) => ask_each(&mut client, &brokers, wants_lags),
+            Err(error) => Findings { failures: vec![error.to_string()], ..Findings::default() },
+        };
+        survey.findings(run).await
     }
 }
 
-fn ask(address: &str, coordinators: &[NodeId]) -> Findings {
+fn ask_each(client: &mut Client, brokers: &[NodeId], wants_lags: bool) -> Findings {
     let mut findings = Findings::default();
-    match Client::connect(address, "corelane-monitor") {
-        Ok(mut client) => {
-            for node in coordinators {
-                match client.survey_groups(node.0) {
-                    Ok(groups) => findings.groups.extend(groups),
-                    Err(error) => findings.failures.push(format!("broker {node}: {error}")),
-                }
+    for node in brokers {
+        let mut ask = || {
+            let lags = if wants_lags { client.partition_lags(node.0)? } else { Vec::new() };
+            for (topic, index, records) in lags {
+                let id = PartitionId { topic: TopicId(Uuid::from_u128(topic)), index };
+                findings.follower_lags.insert(id, records);
             }
+            client.survey_groups(node.0)
+        };
+        match ask() {
+            Ok(groups) => findings.groups.extend(groups),
+            Err(error) => findings.failures.push(format!("broker {node}: {error}")),
         }
-        Err(error) => findings.failures.push(error.to_string()),
     }
     findings.groups.sort_by(|a, b| a.name.cmp(&b.name));
     findings

@@ -8,6 +8,13 @@ use serde::{Deserialize, Serialize};
 /// Kafka numbers its own tags from 0. This one still takes a single byte.
 pub const TAG: i32 = 100;
 
+/// Asks for [`PartitionLags`] in the same way.
+pub const PARTITIONS_TAG: i32 = 101;
+
+/// The partitions that the broker leads and whose followers are furthest behind: each one's topic
+/// id and index, and the records that its slowest follower lacks.
+pub type PartitionLags = Vec<(u128, i32, u64)>;
+
 /// By node id, over the partitions that the answering broker leads.
 pub type Lags = BTreeMap<i32, Lag>;
 

@@ -75,6 +75,12 @@ fn metrics_follow_a_failure() {
     );
     assert_eq!(sum(&survivors, "corelane_append_stage_duration_seconds_count"), 3.0);
 
+    for address in &survivors {
+        let row = "<td>3, 1, 2</td><td>1, 2</td><td>3</td>";
+        wait_until("the page shows the lag", || get(address, "/?topic=orders").1.contains(row));
+    }
+    wait_until("a controller answers", || sum(&survivors[..1], "corelane_controller_id") > 0.0);
+
     cluster.start(3);
     wait_until("it is back", || sum(&survivors, "corelane_isr_expansions_total") >= 2.0);
     wait_for_sum(&survivors, "corelane_follower_lag_records", 0.0);
