@@ -40,7 +40,8 @@ type Lags = BTreeMap<PartitionId, u64>;
 
 impl Watch {
     pub(super) async fn page(&self, view: &View) -> Result<String> {
-        let (vitals, findings) = (self.ask_shards(Shard::vitals).await?, self.whole_cluster().await);
+        let (vitals, findings) =
+            (self.ask_shards(Shard::vitals).await?, self.whole_cluster().await);
         let (image, me) = (self.state().image.clone(), self.config.node_id);
         let history = self.history.lock().expect("its holders do not panic").clone();
         let chosen = view.topic.as_deref().and_then(|name| image.topic_named(name));

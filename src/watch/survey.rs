@@ -64,7 +64,8 @@ impl Survey {
 impl Watch {
     pub(super) async fn own_groups(&self) -> Arc<Findings> {
         let (image, me) = (self.state().image.clone(), self.config.node_id);
-        let mut partitions = image.topic_named(OFFSETS_TOPIC).into_iter().flat_map(|t| &t.partitions);
+        let mut partitions =
+            image.topic_named(OFFSETS_TOPIC).into_iter().flat_map(|t| &t.partitions);
         if !partitions.any(|partition| partition.leader == Some(me)) {
             return Arc::default();
         }
@@ -79,7 +80,9 @@ impl Watch {
 
     async fn run(&self, survey: &Survey, brokers: Vec<NodeId>, wants_lags: bool) -> Arc<Findings> {
         let me = self.state().image.brokers.get(&self.config.node_id).cloned();
-        let Some(me) = me.as_ref().and_then(|me| me.endpoints.first()) else { return Arc::default() };
+        let Some(me) = me.as_ref().and_then(|me| me.endpoints.first()) else {
+            return Arc::default();
+        };
         let address = host_and_port(&me.host, me.port);
         let run = move || match Client::connect(&address, "corelane-monitor") {
             Ok(mut client) => ask_each(&mut client, &brokers, wants_lags),

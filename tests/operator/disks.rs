@@ -125,7 +125,9 @@ fn a_node_that_lost_a_disk_starts_only_empty_and_fetches_everything() {
     fs::remove_dir_all(cluster.scratch.join("b")).unwrap();
     let refusal = cluster.spawn(1).wait_refusal();
     assert!(refusal.contains("/b\" is empty or not in log.dirs"), "{refusal}");
-    assert!(dump(&[], &[&cluster.scratch.join("a")]).failure("damage").contains("start would fail"));
+    assert!(
+        dump(&[], &[&cluster.scratch.join("a")]).failure("damage").contains("start would fail")
+    );
 
     fs::remove_dir_all(cluster.scratch.join("a")).unwrap();
     cluster.start(1);

@@ -103,9 +103,12 @@ fn survey_nodes(paths: &[PathBuf], printer: &mut Printer<impl io::Write>) -> io:
                 continue;
             }
             Err(error) => format!("{error:#}"),
-            Ok(None) => "a node is running here, and a file that it changes may look damaged".into(),
+            Ok(None) => {
+                "a node is running here, and a file that it changes may look damaged".into()
+            }
         };
-        let note = format!("each file is checked by itself, so a missing one goes unnoticed: {why}");
+        let note =
+            format!("each file is checked by itself, so a missing one goes unnoticed: {why}");
         printer.print(root, Finding::Note(note))?;
     }
     Ok(surveys)

@@ -29,7 +29,8 @@ fn latest_run(bytes: &[u8]) -> Option<u64> {
 fn is_being_reused(bytes: &[u8], run: u64, first_intact: &Frame, synced: u64) -> bool {
     let body = bytes.get(size_of::<Envelope>()..).filter(|_| bytes.starts_with(&JOURNAL_MAGIC));
     body.and_then(|body| CommitHeader::read_from_prefix(body).ok()).is_some_and(|(header, _)| {
-        header.end_ticket != first_intact.first && (header.run != run || header.first_ticket > synced)
+        header.end_ticket != first_intact.first
+            && (header.run != run || header.first_ticket > synced)
     })
 }
 
@@ -55,7 +56,8 @@ pub(super) fn check(path: &Path, survey: Option<&Survey>, tell: Tell) -> io::Res
             if next.is_some_and(|next| next >= synced) {
                 break;
             }
-            if next.is_none() && run.is_some_and(|run| is_being_reused(&bytes, run, frame, synced)) {
+            if next.is_none() && run.is_some_and(|run| is_being_reused(&bytes, run, frame, synced))
+            {
                 break;
             }
             let cause = "a commit that had been synced fails its checksum".into();
