@@ -97,7 +97,7 @@ impl Condition {
         match partition.isr.len() {
             _ if partition.leader.is_none() => Self::Offline,
             size if size < partition.min_isr.into() => Self::UnderMinIsr,
-            size if size < partition.replicas.len() => Self::UnderReplicated,
+            size if size < partition.replication_factor() => Self::UnderReplicated,
             _ => Self::Healthy,
         }
     }

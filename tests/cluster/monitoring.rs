@@ -3,6 +3,8 @@
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
+use corelane::client::Client;
+
 use crate::support::{ALL, Cluster, Layout, PATIENCE, wait_until};
 
 fn address(cluster: &mut Cluster, node: i32) -> String {
@@ -85,6 +87,20 @@ fn metrics_follow_a_failure() {
     wait_until("it is back", || sum(&survivors, "corelane_isr_expansions_total") >= 2.0);
     wait_for_sum(&survivors, "corelane_follower_lag_records", 0.0);
     wait_for_sum(&survivors, "corelane_under_", 0.0);
+}
+
+#[test]
+fn a_replica_that_is_being_added_is_no_fault() {
+    let mut cluster = Layout::separate(2, 1).start();
+    cluster.create_topic_on("orders", &[1], &[]);
+    cluster.stop(2);
+    let mut client = Client::connect(&cluster.bootstrap_servers(), "test").unwrap();
+    client.reassign(&[(&("orders".into(), 0), &[1, 2])]).unwrap();
+    let address = address(&mut cluster, 1);
+    let row = r#"<span class="good">healthy</span></td><td>1</td><td>1, 2</td><td>1</td>"#;
+    wait_until("the page shows the move", || get(&address, "/?topic=orders").1.contains(row));
+    assert_eq!(sum(&[address], "corelane_under_"), 0.0);
+    assert_eq!(cluster.health("")["troubled_partitions"], serde_json::json!([]));
 }
 
 #[test]
