@@ -175,7 +175,8 @@ impl Planner<'_> {
         }
     }
 
-    /// It prefers the topic that `from` has most of, compared with `to`.
+    /// It prefers the topic that `from` has most of, compared with `to`, and in that a follower,
+    /// whose move no client notices.
     fn find_shift(&self, from: i32, to: i32, only_free: bool) -> Option<usize> {
         let fits = |&partition: &usize| {
             (!only_free || self.is_free(partition, from, to)) && self.may_shift(partition, from, to)
@@ -184,7 +185,15 @@ impl Planner<'_> {
         let theirs = &self.holdings[&to];
         topics
             .sort_by_cached_key(|(topic, own)| theirs.of_topic(**topic) as i64 - own.len() as i64);
-        topics.into_iter().find_map(|(_, own)| own.iter().copied().find(fits))
+        topics.into_iter().find_map(|(_, own)| {
+            let mut fitting = own.iter().copied().filter(fits).peekable();
+            let first = *fitting.peek()?;
+            let follower = match self.kind {
+                Kind::Replicas => fitting.find(|&partition| self.after[partition][0] != from),
+                Kind::Leaders => None,
+            };
+            follower.or(Some(first))
+        })
     }
 
     fn even_out(&mut self, only_free: bool) {
@@ -288,6 +297,15 @@ mod tests {
             let settled: Vec<_> = after.iter().map(|replicas| (0, replicas.clone())).collect();
             assert_eq!(plan(&settled, &goal), after, "seed {seed}");
         }
+    }
+
+    #[test]
+    fn a_new_broker_changes_only_the_leaders_that_it_takes() {
+        let rotated = |index: i32| (0, (0..3).map(|at| (index + at) % 3 + 1).collect());
+        let before: Vec<Assignment> = (0..60).map(rotated).collect();
+        let after = plan(&before, &goal(&[""; 4]));
+        let changed = before.iter().zip(&after).filter(|((_, old), new)| old[0] != new[0]);
+        assert_eq!(changed.map(|(_, new)| new[0]).collect::<Vec<_>>(), [4; 15]);
     }
 
     #[test]

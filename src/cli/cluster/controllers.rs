@@ -85,7 +85,7 @@ pub fn advise(voters: &[Controller]) {
     }
     if voters.len().is_multiple_of(2) {
         tool::note(format!(
-            "warning: {} voters survive no more failures than {} do; keep an odd number",
+            "warning: {} voters survive no more failures than {} would; keep an odd number",
             voters.len(),
             voters.len().saturating_sub(1)
         ));
