@@ -5,7 +5,7 @@ use std::thread;
 
 use serde_json::{Value, json};
 
-use crate::support::{Cluster, Layout, Producer, Record, padded, wait_until};
+use crate::support::{ALL, Cluster, Layout, Producer, Record, padded, wait_until};
 
 const PARTITIONS: i32 = 4;
 /// The first consumer has the offsets topic made, which moves like any other.
@@ -102,6 +102,29 @@ fn a_fourth_broker_takes_its_share_and_another_leaves() {
         assert_eq!(column(cluster, "id"), json!([2, 3, 4, 100]));
         assert_eq!(column(cluster, "replicas"), json!([8, 8, 8, 0]));
     });
+}
+
+#[test]
+fn a_broker_that_restarts_during_a_rebalance_gets_its_leaderships_back() {
+    let mut cluster = Layout::separate(3, 1).start();
+    cluster.create_topic_on("quiet", &[1, 2], &[]);
+    cluster.create_topic_on("idle", &[2, 1], &[]);
+    cluster.create_topic_on("orders", &[3], &[]);
+    // At a byte a second, only the first batch is copied.
+    for value in ["first", "second"] {
+        cluster.connect(3).produce("orders", 0, ALL, &[value]).unwrap();
+    }
+    let line = "cluster rebalance --replication-factor 2 --execute --throttle 1";
+    let mut tool = cluster.spawn_tool(line, "");
+    wait_until("the move has begun", || cluster.health("")["reassignments"] == 1);
+    cluster.stop(1);
+    cluster.start(1);
+    assert_eq!(column(&cluster, "leaders"), json!([0, 2, 1, 0]));
+
+    let rates = "leader.replication.throttled.rate,follower.replication.throttled.rate";
+    cluster.run(&format!("configs --alter --broker-defaults --delete-config {rates}"));
+    assert!(tool.wait_exit().success(), "{}", tool.stderr());
+    wait_until("each leads one", || column(&cluster, "leaders") == json!([1, 1, 1, 0]));
 }
 
 #[test]

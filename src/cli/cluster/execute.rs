@@ -37,7 +37,13 @@ pub fn execute(client: &mut Client, plan: &mut Plan, pace: &Pace) -> Result<()> 
         let topics: BTreeSet<_> = layout.partitions.keys().map(|(topic, _)| &topic[..]).collect();
         throttle::lift(client, &Vec::from_iter(topics))?;
     }
-    let elected = client.elect_preferred(&plan.elections.iter().collect::<Vec<_>>());
+    // Judged only now, since a broker that restarted during the moves has lost its leaderships.
+    let is_misplaced = |name: &&_| {
+        let state = layout.partitions.get(*name).map(|placed| &placed.state);
+        state.is_some_and(|state| state.leader != state.replicas.first().copied())
+    };
+    let misplaced: Vec<_> = plan.elections.iter().filter(is_misplaced).collect();
+    let elected = client.elect_preferred(&misplaced);
     elected.context("every replica has moved, but not every leader")?;
     plan.executed = true;
     Ok(())

@@ -173,7 +173,8 @@ fn add_controller(nodes: &mut BTreeMap<i32, Node>, controller: &Controller, quor
     });
 }
 
-/// The worst first. A replica that a reassignment is still copying is no trouble.
+/// The worst first, and users' topics before the many partitions of internal ones. A replica that a
+/// reassignment is still copying is no trouble.
 fn troubles(client: &mut Client, layout: &Layout) -> Result<Vec<Trouble>> {
     let is_short = |placed: &Placed| placed.state.isr.len() < placed.original().len();
     let short: Vec<_> = layout.partitions.iter().filter(|(_, placed)| is_short(placed)).collect();
@@ -183,7 +184,8 @@ fn troubles(client: &mut Client, layout: &Layout) -> Result<Vec<Trouble>> {
         settings.append(&mut client.topic_settings(some)?);
     }
     let min_isr = |topic: &str| settings.get(topic)?.get("min.insync.replicas")?.value.parse().ok();
-    let describe = |((topic, partition), Placed { state, .. }): (&(String, i32), &Placed)| {
+    let describe = |((topic, partition), placed): (&(String, i32), &Placed)| {
+        let state = &placed.state;
         let rank = match state.leader {
             None => 0,
             Some(_) if Some(state.isr.len()) < min_isr(topic) => 1,
@@ -191,7 +193,7 @@ fn troubles(client: &mut Client, layout: &Layout) -> Result<Vec<Trouble>> {
         };
         let (topic, replicas, isr) = (topic.clone(), state.replicas.clone(), state.isr.clone());
         let (partition, trouble, leader) = (*partition, TROUBLES[rank].0, state.leader);
-        (rank, Trouble { topic, partition, trouble, leader, replicas, isr })
+        ((rank, placed.is_internal), Trouble { topic, partition, trouble, leader, replicas, isr })
     };
     let mut ranked: Vec<_> = short.into_iter().map(describe).collect();
     ranked.sort_by_key(|(rank, _)| *rank);

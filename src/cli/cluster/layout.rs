@@ -23,6 +23,7 @@ pub struct Layout {
 
 pub struct Placed {
     pub state: Partition,
+    pub is_internal: bool,
     pub ongoing: Option<Ongoing>,
 }
 
@@ -78,7 +79,7 @@ struct Load {
 pub struct Plan {
     pub moves: Vec<Move>,
     brokers: Vec<Load>,
-    /// Partitions that some other replica than their first leads, or will.
+    /// Partitions that their first replica is to lead in the end, whether or not it does now.
     #[serde(skip)]
     pub elections: Vec<PartitionName>,
     leader_changes: usize,
@@ -98,7 +99,7 @@ impl Layout {
             for state in topic.partitions {
                 let name = (topic.name.clone(), state.index);
                 let ongoing = ongoing.remove(&name);
-                partitions.insert(name, Placed { state, ongoing });
+                partitions.insert(name, Placed { state, is_internal: topic.is_internal, ongoing });
             }
         }
         Ok(Self { cluster_id, brokers, partitions })
@@ -129,7 +130,7 @@ impl Layout {
             (broker.id, Load { broker: broker.id, rack, replicas: [0; 2], leaders: [0; 2] })
         };
         let mut loads: BTreeMap<_, _> = self.brokers.iter().map(load).collect();
-        let (mut moves, mut elections) = (Vec::new(), Vec::new());
+        let (mut moves, mut elections, mut leader_changes) = (Vec::new(), Vec::new(), 0);
         for ((name, placed), to) in self.partitions.iter().zip(targets) {
             let (from, leader) = (placed.original(), placed.state.leader);
             let is_move = from != to || placed.ongoing.is_some();
@@ -143,7 +144,8 @@ impl Layout {
                     });
                 }
             }
-            elections.extend((next_leader != leader).then(|| name.clone()));
+            elections.extend(is_elected.then(|| name.clone()));
+            leader_changes += usize::from(next_leader != leader);
             if is_move {
                 let held = sizes.values().filter_map(|of_broker| of_broker.get(name));
                 let (bytes, (topic, partition)) = (held.copied().max().unwrap_or(0), name.clone());
@@ -152,7 +154,7 @@ impl Layout {
         }
         Plan {
             bytes_to_copy: moves.iter().map(Move::bytes_to_copy).sum(),
-            leader_changes: elections.len(),
+            leader_changes,
             brokers: loads.into_values().collect(),
             moves,
             elections,
@@ -171,7 +173,7 @@ pub fn sizes(
 
 impl Plan {
     pub fn is_empty(&self) -> bool {
-        self.moves.is_empty() && self.elections.is_empty()
+        self.moves.is_empty() && self.leader_changes == 0
     }
 
     pub fn print(&self) -> Result<()> {
