@@ -1,7 +1,8 @@
 //! Which replica keeps `acks=all` waiting, and for how long.
 //!
-//! A leader times one write at a time, a few times a second. The time between the last two members
-//! of the ISR storing it is what the last one cost the producer.
+//! A leader times one write at a time. The time between the last two members of the ISR storing it
+//! is what the last one cost the producer. A few a second count, and so does every long one: a
+//! producer that waits sends nothing, so the next write that is due would follow the stall.
 
 use std::time::{Duration, Instant};
 
@@ -24,8 +25,15 @@ pub(super) struct Sampler {
 
 struct Sample {
     end: Offset,
+    is_due: bool,
     /// The one member that has yet to store it, and since when it is the only one.
     last: Option<(NodeId, Instant)>,
+}
+
+impl Sample {
+    fn counts(&self, now: Instant) -> bool {
+        self.is_due || self.last.is_some_and(|(_, since)| now >= since + SAMPLE_INTERVAL)
+    }
 }
 
 pub(super) struct Delays {
@@ -52,8 +60,12 @@ impl Sampler {
     }
 
     pub fn on_append(&mut self, end: Offset, now: Instant) {
-        if self.sample.is_none() && now >= self.next_at {
-            (self.sample, self.next_at) = (Some(Sample { end, last: None }), now + SAMPLE_INTERVAL);
+        if self.sample.is_none() {
+            let is_due = now >= self.next_at;
+            if is_due {
+                self.next_at = now + SAMPLE_INTERVAL;
+            }
+            self.sample = Some(Sample { end, is_due, last: None });
         }
     }
 
@@ -64,6 +76,7 @@ impl Sampler {
         let members = || followers().map(|f| (f.node, f.stored_end().unwrap_or(0))).chain([own]);
         let awaited: SmallVec<[_; 4]> = members().filter(|&(_, end)| end < sample.end).collect();
         match awaited[..] {
+            [] if !sample.counts(now) => self.sample = None,
             [] => {
                 let last = sample.last.map(|(node, since)| (node, held(since, now)));
                 let others = members().filter(|&(node, _)| last.is_none_or(|last| last.0 != node));
@@ -94,7 +107,8 @@ impl Replicas {
         lag::merge(&mut lags, self.delays.current.clone());
         for (key, replica) in self.table.iter() {
             let Some(leader) = replica.leader() else { continue };
-            if let Some((node, since)) = leader.sampler.sample.as_ref().and_then(|it| it.last) {
+            let sample = leader.sampler.sample.as_ref().filter(|sample| sample.counts(now));
+            if let Some((node, since)) = sample.and_then(|sample| sample.last) {
                 lags.entry(node.0).or_default().merge(held(since, now));
             }
             for follower in &leader.isr.followers {

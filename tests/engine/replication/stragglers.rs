@@ -47,6 +47,25 @@ fn probation(cluster: &mut Cluster) -> Duration {
     cluster.clock.now() - start
 }
 
+fn held_ms(cluster: &Cluster) -> [u64; 3] {
+    let node = cluster.node(A);
+    let lags = node.replicas.borrow().lags(&node.storage.store(), cluster.clock.now());
+    [1, 2, 3].map(|id| lags.get(&id).map_or(0, |lag| lag.held_us / 1000))
+}
+
+#[test]
+fn a_stall_right_after_a_timed_write_counts() {
+    let mut cluster = Cluster::new(2);
+    cluster.produce(A, Acks::All, "quick");
+    cluster.isolate(&[C]);
+    cluster.produce(A, Acks::All, "held");
+    cluster.pass(Duration::from_millis(300));
+    assert_eq!(held_ms(&cluster), [0, 0, 300]);
+    cluster.heal();
+    cluster.pass(TICK);
+    assert_eq!(held_ms(&cluster), [0, 0, 300]);
+}
+
 #[test]
 fn a_wait_is_laid_to_the_last_replica_alone() {
     let mut cluster = Cluster::new(2);
@@ -57,11 +76,6 @@ fn a_wait_is_laid_to_the_last_replica_alone() {
     cluster.isolate(&[C]);
     cluster.settle();
     cluster.pass(3 * step);
-    let held_ms = |cluster: &Cluster| {
-        let node = cluster.node(A);
-        let lags = node.replicas.borrow().lags(&node.storage.store(), cluster.clock.now());
-        [1, 2, 3].map(|id| lags.get(&id).map_or(0, |lag| lag.held_us / 1000))
-    };
     assert_eq!(held_ms(&cluster), [0, 0, 300]);
     cluster.heal();
     cluster.pass(step);
