@@ -17,6 +17,7 @@ pub mod node;
 pub mod peer;
 pub mod quorum;
 pub mod replication;
+pub mod security;
 pub mod shard;
 pub mod tuning;
 pub mod watch;

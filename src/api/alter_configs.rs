@@ -11,9 +11,9 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 
 use super::context::{CONTROLLER_TIMEOUT, Context, code_and_message, refusal, repeated};
-use super::describe_configs::{TOPIC, target};
+use super::describe_configs::{TOPIC, check_access, target};
 use crate::config::{Edit, Operation};
-use crate::metadata::{ConfigChange, Refusal, Request};
+use crate::metadata::{Action, ConfigChange, Refusal, Request};
 
 /// What both requests say of a resource.
 struct Resource<'a> {
@@ -101,6 +101,7 @@ async fn alter(
             ));
         }
         let edits = edits?;
+        check_access(cx, Action::ALTER_CONFIGS, kind, name)?;
         if kind == TOPIC && name.is_empty() {
             return Err(refusal(InvalidRequest, "The defaults of all topics are set on brokers."));
         }

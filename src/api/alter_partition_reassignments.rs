@@ -7,21 +7,24 @@ use kafka_protocol::messages::{
     AlterPartitionReassignmentsRequest, AlterPartitionReassignmentsResponse,
 };
 
+use super::access::CLUSTER;
 use super::context::{Context, code_and_message, find_partition};
 use crate::ids::NodeId;
-use crate::metadata::{Relocation, Request};
+use crate::metadata::{Action, Refusal, Relocation, Request};
 
 pub async fn handle(
     cx: &Context,
     request: AlterPartitionReassignmentsRequest,
 ) -> AlterPartitionReassignmentsResponse {
-    if request.topics.is_empty() {
+    let admitted = cx.require(Action::ALTER, CLUSTER).map_err(Refusal::from);
+    if request.topics.is_empty() && admitted.is_ok() {
         // Kafka answers this without a look at the rest.
         return AlterPartitionReassignmentsResponse::default();
     }
     let (image, may_change_factor) = (cx.broker.image(), request.allow_replication_factor_change);
     let each = request.topics.iter().flat_map(|t| t.partitions.iter().map(move |p| (&t.name, p)));
     let plans = each.map(|(name, wanted)| {
+        admitted.clone()?;
         let partition = find_partition(&image, name, wanted.partition_index)?;
         let target =
             wanted.replicas.as_ref().map(|ids| ids.iter().map(|id| NodeId(id.0)).collect());
@@ -41,8 +44,10 @@ pub async fn handle(
         let partitions = partitions.collect();
         ReassignableTopicResponse::default().with_name(topic.name).with_partitions(partitions)
     });
+    let (code, message) = code_and_message(admitted);
     AlterPartitionReassignmentsResponse::default()
-        .with_allow_replication_factor_change(may_change_factor)
-        .with_error_message(None)
+        .with_allow_replication_factor_change(may_change_factor || code != 0)
+        .with_error_code(code)
+        .with_error_message(message)
         .with_responses(topics.collect())
 }

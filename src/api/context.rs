@@ -13,10 +13,15 @@ use kafka_protocol::protocol::StrBytes;
 pub use super::init_producer_id::ProducerIds;
 use crate::config::NodeConfig;
 use crate::ids::{NodeId, PartitionId};
-use crate::metadata::{Image, Refusal, Request, Response, Unanswered};
+use crate::metadata::{
+    Action, GrantChange, Image, Refusal, Request, Resource, Response, Unanswered,
+};
+use crate::security::{Authorizer, Caller};
 
 /// How long to wait for the controller when the client gives no time of its own.
 pub(super) const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(30);
+/// Of each name in an ACL, a SCRAM credential or a quota.
+pub(super) const NAME_BYTES_MAX: usize = 512;
 
 #[derive(Clone)]
 pub struct Context {
@@ -24,6 +29,7 @@ pub struct Context {
     /// The name of the listener that the client connected to.
     pub listener: Rc<str>,
     pub client_id: Bytes,
+    pub caller: Rc<Caller>,
     /// The client shows users an error's code, but never its message.
     pub drops_messages: bool,
     pub broker: Rc<dyn Broker>,
@@ -37,6 +43,14 @@ pub trait Broker {
     fn config(&self) -> &NodeConfig;
 
     fn was_just_fenced(&self, node: NodeId) -> bool;
+
+    fn authorizer(&self) -> Option<&Authorizer>;
+
+    /// For deciding what to show.
+    fn allows(&self, caller: &Caller, action: Action, what: (Resource, &str)) -> bool;
+
+    /// For what the caller has asked to do: a refusal is logged.
+    fn permits(&self, caller: &Caller, action: Action, what: (Resource, &str)) -> bool;
 
     /// Sends `request` now, even if the future is dropped.
     fn ask_controller(
@@ -82,6 +96,13 @@ impl Context {
     pub(super) async fn change(&self, request: Request) -> Result<(), Refusal> {
         let timeout_ms = CONTROLLER_TIMEOUT.as_millis() as i32;
         self.change_each(vec![Ok(())], timeout_ms, |_| request).await.remove(0)
+    }
+
+    pub(super) async fn change_grants(
+        &self,
+        plans: Vec<Result<Vec<GrantChange>, Refusal>>,
+    ) -> Vec<Result<(), Refusal>> {
+        self.change_each(plans, CONTROLLER_TIMEOUT.as_millis() as i32, Request::ChangeGrants).await
     }
 
     /// Sends the controller those of `plans` that were not refused already.

@@ -9,10 +9,11 @@ use kafka_protocol::messages::create_partitions_request::{
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
 use kafka_protocol::messages::{CreatePartitionsRequest, CreatePartitionsResponse};
 
+use super::access;
 use super::context::{Context, code_and_message, refusal, repeated};
 use crate::group::OFFSETS_TOPIC;
 use crate::ids::NodeId;
-use crate::metadata::{Growth, Request};
+use crate::metadata::{Action, Growth, Request};
 
 pub async fn handle(cx: &Context, request: CreatePartitionsRequest) -> CreatePartitionsResponse {
     let repeats = repeated(request.topics.iter().map(|topic| &topic.name));
@@ -24,6 +25,7 @@ pub async fn handle(cx: &Context, request: CreatePartitionsRequest) -> CreatePar
         if repeats.contains(&topic.name) {
             return Err(refusal(InvalidRequest, "The request names this topic more than once."));
         }
+        cx.require(Action::ALTER, access::topic(&topic.name))?;
         if *topic.name.0 == *OFFSETS_TOPIC {
             let why = "Groups are placed by this topic's partition count, so more would lose them.";
             return Err(refusal(InvalidRequest, why));

@@ -2,6 +2,7 @@
 
 use kafka_protocol::ResponseError::{
     InvalidConfig, InvalidReplicaAssignment, InvalidRequest, TopicAlreadyExists,
+    TopicAuthorizationFailed,
 };
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::create_topics_response::{
@@ -9,10 +10,11 @@ use kafka_protocol::messages::create_topics_response::{
 };
 use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
 
+use super::access;
 use super::context::{Context, refusal, repeated};
 use crate::config::describe_topic;
 use crate::ids::NodeId;
-use crate::metadata::{CreatedTopic, Layout, NewTopic, Refusal, Request, Response};
+use crate::metadata::{Action, CreatedTopic, Layout, NewTopic, Refusal, Request, Response};
 
 pub async fn handle(cx: &Context, request: CreateTopicsRequest) -> CreateTopicsResponse {
     let repeated = repeated(request.topics.iter().map(|topic| &topic.name));
@@ -20,7 +22,7 @@ pub async fn handle(cx: &Context, request: CreateTopicsRequest) -> CreateTopicsR
         .topics
         .iter()
         .filter(|topic| !repeated.contains(&topic.name))
-        .map(|topic| (&topic.name, new_topic(topic).map_err(|fault| first_fault(cx, topic, fault))))
+        .map(|topic| (&topic.name, plan(cx, topic)))
         .collect();
 
     let topics: Vec<_> = plans.iter().filter_map(|(_, plan)| plan.clone().ok()).collect();
@@ -44,6 +46,11 @@ pub async fn handle(cx: &Context, request: CreateTopicsRequest) -> CreateTopicsR
             .with_name(name.clone())
     });
     CreateTopicsResponse::default().with_topics(results.chain(repeats).collect())
+}
+
+fn plan(cx: &Context, topic: &CreatableTopic) -> Result<NewTopic, Refusal> {
+    cx.require_here_or_on_cluster(Action::CREATE, access::topic(&topic.name))?;
+    new_topic(topic).map_err(|fault| first_fault(cx, topic, fault))
 }
 
 /// That a topic exists comes before whatever else is wrong with it.
@@ -94,6 +101,11 @@ fn layout(topic: &CreatableTopic) -> Result<Layout, Refusal> {
 }
 
 fn success(cx: &Context, plan: &NewTopic, created: &CreatedTopic) -> CreatableTopicResult {
+    let result =
+        CreatableTopicResult::default().with_topic_id(created.id.0).with_error_message(None);
+    if !cx.may(Action::DESCRIBE_CONFIGS, access::topic(&plan.name)) {
+        return result.with_topic_config_error_code(TopicAuthorizationFailed.code());
+    }
     let defaults = &cx.broker.image().topic_defaults(cx.broker.config());
     let mut settings = describe_topic(defaults, &plan.configs, created.replication_factor as usize);
     settings.sort_by_key(|setting| setting.name);
@@ -106,9 +118,7 @@ fn success(cx: &Context, plan: &NewTopic, created: &CreatedTopic) -> CreatableTo
             .with_read_only(setting.read_only)
             .with_config_source(setting.source as i8)
     });
-    CreatableTopicResult::default()
-        .with_topic_id(created.id.0)
-        .with_error_message(None)
+    result
         .with_num_partitions(created.partitions)
         .with_replication_factor(created.replication_factor)
         .with_configs(Some(configs.collect()))

@@ -10,7 +10,10 @@ use kafka_protocol::messages::delete_records_response::{
 };
 use kafka_protocol::messages::{DeleteRecordsRequest, DeleteRecordsResponse};
 
+use super::access::topic;
+use super::context::Context;
 use crate::ids::{Offset, PartitionId};
+use crate::metadata::Action;
 use crate::metadata::topic_names::is_internal;
 use crate::shard::Shard;
 
@@ -21,6 +24,7 @@ type Query = Result<(PartitionId, Option<Offset>), ResponseError>;
 
 pub(super) async fn handle(
     shard: &Rc<Shard>,
+    cx: &Context,
     request: DeleteRecordsRequest,
 ) -> DeleteRecordsResponse {
     let deadline = Instant::now() + Duration::from_millis(request.timeout_ms.max(0) as u64);
@@ -30,7 +34,9 @@ pub(super) async fn handle(
         asked.extend(topic.partitions.iter().map(|p| ((&topic.name, p.partition_index), p.offset)));
     }
     let queries = asked.iter().map(|(&(name, index), &offset)| {
-        let routed = shard.topic_named(name).and_then(|topic| Ok(topic.route(index)?.0));
+        let allowed = cx.require(Action::DELETE, topic(name)).map_err(ResponseError::from);
+        let routed =
+            allowed.and(shard.topic_named(name)).and_then(|topic| Ok(topic.route(index)?.0));
         let offset = Some(offset).filter(|&offset| offset != HIGH_WATERMARK);
         match routed {
             Ok(_) if is_internal(name) => (shard.index, Err(ResponseError::InvalidTopicException)),

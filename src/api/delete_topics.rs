@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use kafka_protocol::ResponseError::InvalidRequest;
+use kafka_protocol::ResponseError::{InvalidRequest, UnknownTopicId, UnknownTopicOrPartition};
 use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
 use kafka_protocol::messages::{DeleteTopicsRequest, DeleteTopicsResponse, TopicName};
 use uuid::Uuid;
 
+use super::access::{self, CLUSTER};
 use super::context::{Context, refusal};
 use crate::ids::TopicId;
-use crate::metadata::{Refusal, Request, Response, TopicRef};
+use crate::metadata::{Action, Refusal, Request, Response, TopicRef};
 
 /// A name, an id, or wrongly both or neither.
 type Mention = (Option<TopicName>, Uuid);
@@ -22,12 +23,13 @@ pub async fn handle(cx: &Context, request: DeleteTopicsRequest) -> DeleteTopicsR
     }
     let (mut results, mut topics, mut asked) = (Vec::new(), Vec::new(), Vec::new());
     for (mention, count) in fold_aliases(cx, mentions) {
-        match topic_ref(&mention, count) {
+        let topic = topic_ref(&mention, count).map_err(|message| refusal(InvalidRequest, message));
+        match topic.and_then(|topic| check_access(cx, &topic).map(|()| topic)) {
             Ok(topic) => {
                 topics.push(topic);
                 asked.push(mention);
             }
-            Err(message) => results.push(failure(mention, refusal(InvalidRequest, message))),
+            Err(refusal) => results.push(failure(mention, refusal)),
         }
     }
     let ask = Request::DeleteTopics(topics);
@@ -47,11 +49,31 @@ pub async fn handle(cx: &Context, request: DeleteTopicsRequest) -> DeleteTopicsR
     DeleteTopicsResponse::default().with_responses(results)
 }
 
+fn check_access(cx: &Context, topic: &TopicRef) -> Result<(), Refusal> {
+    if cx.may(Action::DELETE, CLUSTER) {
+        return Ok(());
+    }
+    let image = cx.broker.image();
+    let name = match topic {
+        TopicRef::Name(name) => name.as_str(),
+        TopicRef::Id(id) => match image.topics.get(id) {
+            Some(topic) => &topic.name,
+            None => return Err(refusal(UnknownTopicId, "No topic has this id.")),
+        },
+    };
+    cx.require(Action::DESCRIBE, access::topic(name))?;
+    if image.topic_named(name).is_none() && !cx.may(Action::DELETE, access::topic(name)) {
+        return Err(refusal(UnknownTopicOrPartition, "No topic has this name."));
+    }
+    Ok(cx.require(Action::DELETE, access::topic(name))?)
+}
+
 /// Turns a topic's name and its id, listed apart, into one mention of both, as Kafka answers them.
 fn fold_aliases(cx: &Context, mut mentions: BTreeMap<Mention, usize>) -> BTreeMap<Mention, usize> {
     let image = cx.broker.image();
     let ids: Vec<_> = mentions.keys().filter(|(name, _)| name.is_none()).map(|m| m.1).collect();
-    for topic in ids.into_iter().filter_map(|id| image.topics.get(&TopicId(id))) {
+    let topics = ids.into_iter().filter_map(|id| image.topics.get(&TopicId(id)));
+    for topic in topics.filter(|topic| cx.may(Action::DESCRIBE, access::topic(&topic.name))) {
         let name = Some(TopicName(topic.name.to_string().into()));
         if mentions.remove(&(name.clone(), Uuid::nil())).is_some() {
             mentions.remove(&(None, topic.id.0));

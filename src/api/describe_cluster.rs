@@ -8,9 +8,10 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::{BrokerId, DescribeClusterRequest, DescribeClusterResponse};
 
+use super::access::CLUSTER;
 use super::context::Context;
-use super::metadata::{CLUSTER_OPERATIONS, controller_id};
-use crate::metadata::BrokerStatus;
+use super::metadata::controller_id;
+use crate::metadata::{Action, BrokerStatus};
 use crate::shard::Shard;
 use crate::wire::lag::{self, Lags, PartitionLags};
 
@@ -25,7 +26,8 @@ pub async fn handle(
 ) -> DescribeClusterResponse {
     let tags: Vec<_> = request.unknown_tagged_fields.keys().copied().collect();
     let mut response = answer(cx, request).await;
-    for tag in tags {
+    // Kafka shows the brokers to all, but these name topics.
+    for tag in tags.into_iter().filter(|_| cx.require(Action::DESCRIBE, CLUSTER).is_ok()) {
         let json = match tag {
             lag::TAG => serde_json::to_vec(&replica_lags(shard).await),
             lag::PARTITIONS_TAG => serde_json::to_vec(&partition_lags(shard).await),
@@ -86,8 +88,7 @@ fn describe(cx: &Context, request: &DescribeClusterRequest) -> DescribeClusterRe
     let brokers: Vec<_> =
         reachable.filter(|broker| request.include_fenced_brokers || !broker.is_fenced).collect();
     let alive = brokers.iter().filter(|broker| !broker.is_fenced).map(|broker| broker.broker_id);
-    let operations =
-        if request.include_cluster_authorized_operations { CLUSTER_OPERATIONS } else { i32::MIN };
+    let operations = cx.operations(request.include_cluster_authorized_operations, CLUSTER);
     DescribeClusterResponse::default()
         .with_cluster_id(image.cluster_id.to_string().into())
         .with_controller_id(controller_id(cx, alive))

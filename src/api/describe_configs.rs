@@ -7,12 +7,13 @@ use kafka_protocol::messages::describe_configs_response::{
 };
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 
+use super::access::{self, CLUSTER};
 use super::context::{Context, Mentions, refusal};
 use crate::config::{
     Description, NodeConfig, Source, Synonym, ValueType, default_min_isr, describe_broker,
     describe_cluster_defaults, describe_rates, describe_topic,
 };
-use crate::metadata::{ConfigTarget, Refusal, topic_names};
+use crate::metadata::{Action, ConfigTarget, Refusal, topic_names};
 
 pub(super) const TOPIC: i8 = 2;
 pub(super) const BROKER: i8 = 4;
@@ -48,6 +49,15 @@ pub async fn handle(cx: &Context, request: DescribeConfigsRequest) -> DescribeCo
     DescribeConfigsResponse::default().with_results(results.collect())
 }
 
+pub(super) fn check_access(
+    cx: &Context,
+    action: Action,
+    kind: i8,
+    name: &str,
+) -> Result<(), Refusal> {
+    Ok(cx.require(action, if kind == TOPIC { access::topic(name) } else { CLUSTER })?)
+}
+
 /// Whose settings a resource means. As in Kafka, a broker's own go through that broker alone.
 pub(super) fn target(cx: &Context, kind: i8, name: &str) -> Result<ConfigTarget, Refusal> {
     let me = cx.broker.config().node_id;
@@ -66,6 +76,7 @@ pub(super) fn target(cx: &Context, kind: i8, name: &str) -> Result<ConfigTarget,
 fn settings(cx: &Context, resource: &DescribeConfigsResource) -> Result<Vec<Description>, Refusal> {
     let (config, image) = (cx.broker.config(), cx.broker.image());
     let defaults = image.topic_defaults(config);
+    check_access(cx, Action::DESCRIBE_CONFIGS, resource.resource_type, &resource.resource_name)?;
     match target(cx, resource.resource_type, &resource.resource_name)? {
         ConfigTarget::Topic(name) => {
             let Some(topic) = image.topic_named(&name) else {

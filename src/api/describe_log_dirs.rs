@@ -11,14 +11,23 @@ use kafka_protocol::messages::describe_log_dirs_response::{
 };
 use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse, TopicName};
 
+use super::access::CLUSTER;
+use super::context::Context;
 use crate::ids::PartitionId;
-use crate::metadata::Image;
+use crate::metadata::{Action, Image};
 use crate::shard::Shard;
+
+const ERROR_FROM: i16 = 3;
 
 pub(super) async fn handle(
     shard: &Rc<Shard>,
+    cx: &Context,
     request: DescribeLogDirsRequest,
 ) -> DescribeLogDirsResponse {
+    if let Err(denied) = cx.require(Action::DESCRIBE, CLUSTER) {
+        let code = if cx.version >= ERROR_FROM { denied.code() } else { 0 };
+        return DescribeLogDirsResponse::default().with_error_code(code);
+    }
     let image = shard.image();
     let wanted: Option<BTreeSet<_>> = request.topics.map(|topics| {
         let known = topics.iter().filter_map(|t| Some((image.topic_named(&t.topic)?.id, t)));

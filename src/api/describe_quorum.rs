@@ -10,8 +10,9 @@ use kafka_protocol::messages::{
     BrokerId, DescribeQuorumRequest, DescribeQuorumResponse, TopicName,
 };
 
-use super::context::Context;
-use crate::metadata::{QuorumMember, QuorumStatus, Request, Response, Unanswered};
+use super::access::CLUSTER;
+use super::context::{Context, code_and_message};
+use crate::metadata::{Action, QuorumMember, QuorumStatus, Request, Response, Unanswered};
 use crate::shard::wall_clock_ms;
 
 /// Kafka keeps its metadata in partition 0 of this topic.
@@ -20,6 +21,10 @@ const METADATA_TOPIC: &str = "__cluster_metadata";
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub async fn handle(cx: &Context, request: DescribeQuorumRequest) -> DescribeQuorumResponse {
+    if let Err(denied) = cx.require(Action::DESCRIBE, CLUSTER) {
+        let (code, message) = code_and_message(Err(denied.into()));
+        return DescribeQuorumResponse::default().with_error_code(code).with_error_message(message);
+    }
     let is_for_metadata = matches!(&request.topics[..], [topic]
         if *topic.topic_name.0 == *METADATA_TOPIC
             && matches!(&topic.partitions[..], [only] if only.partition_index == 0));

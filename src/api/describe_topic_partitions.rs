@@ -10,10 +10,11 @@ use kafka_protocol::messages::{
     BrokerId, DescribeTopicPartitionsRequest, DescribeTopicPartitionsResponse, TopicName,
 };
 
+use super::access;
 use super::context::Context;
-use super::metadata::{TOPIC_OPERATIONS, broker_ids};
+use super::metadata::broker_ids;
 use crate::ids::NodeId;
-use crate::metadata::{BrokerStatus, Image, Partition, topic_names};
+use crate::metadata::{Action, BrokerStatus, Image, Partition, topic_names};
 
 /// The default of Kafka's `max.request.partition.size.limit`.
 const PAGE_PARTITIONS_MAX: i32 = 2000;
@@ -44,10 +45,19 @@ pub async fn handle(
     let start = cursor.unwrap_or_default();
     let room = request.response_partition_limit.clamp(1, PAGE_PARTITIONS_MAX) as usize;
     if asked.is_empty() {
-        page(cx, &image, image.topic_ids.keys().map(|name| &**name), start, room)
-    } else {
-        page(cx, &image, asked.into_iter(), start, room)
+        let all = image.topic_ids.keys().map(|name| &**name);
+        let shown = all.filter(|name| cx.may(Action::DESCRIBE, access::topic(name)));
+        return page(cx, &image, shown, start, room);
     }
+    let is_shown = |name: &&str| cx.require(Action::DESCRIBE, access::topic(name)).is_ok();
+    let (shown, denied): (Vec<_>, Vec<_>) = asked.into_iter().partition(is_shown);
+    let mut response = page(cx, &image, shown.into_iter(), start, room);
+    response.topics.extend(denied.into_iter().filter(|&name| name >= start.0).map(|name| {
+        DescribeTopicPartitionsResponseTopic::default()
+            .with_name(Some(TopicName(name.to_owned().into())))
+            .with_error_code(ResponseError::TopicAuthorizationFailed.code())
+    }));
+    response
 }
 
 fn page<'a>(
@@ -69,7 +79,7 @@ fn page<'a>(
         let listed = DescribeTopicPartitionsResponseTopic::default()
             .with_name(Some(topic_name.clone()))
             .with_is_internal(topic_names::is_internal(name))
-            .with_topic_authorized_operations(TOPIC_OPERATIONS);
+            .with_topic_authorized_operations(cx.operations(true, access::topic(name)));
         let Some(topic) = image.topic_named(name) else {
             response.topics.push(listed.with_error_code(topic_names::missing(name).code()));
             continue;

@@ -17,17 +17,19 @@ use super::groups::{
     list_groups, offset_commit, offset_delete, offset_fetch, sync_group,
 };
 use super::{
-    alter_configs, alter_partition_reassignments, api_versions, create_partitions, create_topics,
-    delete_records, delete_topics, describe_cluster, describe_configs, describe_log_dirs,
-    describe_quorum, describe_topic_partitions, elect_leaders, fetch, find_coordinator,
-    init_producer_id, list_offsets, list_partition_reassignments, metadata,
-    offset_for_leader_epoch, produce, raft_voters, unregister_broker,
+    acls, alter_configs, alter_partition_reassignments, api_versions, client_quotas,
+    create_partitions, create_topics, delete_records, delete_topics, describe_cluster,
+    describe_configs, describe_log_dirs, describe_quorum, describe_topic_partitions, elect_leaders,
+    fetch, find_coordinator, init_producer_id, list_offsets, list_partition_reassignments,
+    metadata, offset_for_leader_epoch, produce, raft_voters, sasl, scram_credentials,
+    unregister_broker,
 };
 use crate::config::NodeConfig;
 use crate::ids::NodeId;
 use crate::ids::PartitionId;
-use crate::metadata::{Image, Request, Response, Unanswered};
-use crate::shard::{Close, Connection, Handler, Reply, Shard, Share};
+use crate::metadata::{Action, Flow, Image, Request, Resource, Response, Unanswered};
+use crate::security::{Authorizer, Caller};
+use crate::shard::{Close, Connection, Handler, Pass, Reply, Shard, Share};
 use crate::wire::{self, DecodeError, RequestHeader};
 
 /// What a topic or partition that a Produce or Fetch request lists takes until it is answered.
@@ -58,6 +60,18 @@ impl Broker for Shard {
         Shard::was_just_fenced(self, node)
     }
 
+    fn authorizer(&self) -> Option<&Authorizer> {
+        self.security.authorizer.as_ref()
+    }
+
+    fn allows(&self, caller: &Caller, action: Action, what: (Resource, &str)) -> bool {
+        Shard::allows(self, caller, action, what)
+    }
+
+    fn permits(&self, caller: &Caller, action: Action, what: (Resource, &str)) -> bool {
+        Shard::permits(self, caller, action, what)
+    }
+
     fn ask_controller(
         &self,
         request: Request,
@@ -79,14 +93,23 @@ impl Handler for Dispatcher {
     }
 
     fn handle(&self, connection: &Rc<Connection>, mut body: Bytes) -> Result<Reply, Close> {
+        let (bytes, is_checked) = (body.len(), connection.pass.get() != Pass::ForEver);
+        if is_checked && let Some(reply) = sasl::bare_message(&self.shard, connection, &body) {
+            return Ok(reply);
+        }
         let header = RequestHeader::parse(&mut body)?;
         let RequestHeader { api_key, version, correlation_id, .. } = header;
+        if is_checked {
+            sasl::check_pass(connection, api_key)?;
+        }
         if api_key == ApiKey::Produce && wire::produce::VERSIONS.contains(&version) {
             let request = wire::produce::Request::decode(&body, version)?;
             let elements = request.topics.iter().map(|topic| 1 + topic.partitions.len());
             // The first partition is part of what every request is charged.
             connection.charge(elements.sum::<usize>().saturating_sub(2) * ELEMENT_BYTES);
-            return Ok(produce::handle(&self.shard, connection, &header, request));
+            let throttle_ms =
+                self.shard.throttle((connection, &header.client_id), Flow::Produce, bytes);
+            return Ok(produce::handle(&self.shard, connection, &header, request, throttle_ms));
         }
         if !api_versions::is_served(api_key, version) {
             if api_key != ApiKey::ApiVersions {
@@ -105,6 +128,7 @@ impl Handler for Dispatcher {
             version,
             listener: connection.listener.clone(),
             client_id: Bytes::copy_from_slice(&header.client_id),
+            caller: connection.caller.borrow().clone(),
             drops_messages: connection.drops_messages.get(),
             broker: shard.clone(),
             producer_ids: self.producer_ids.clone(),
@@ -121,17 +145,29 @@ impl Handler for Dispatcher {
                     shard,
                     sessions,
                     call.connection,
-                    (correlation_id, version),
+                    (correlation_id, call.cx),
                     request,
                 ))
             }
+            ApiKey::SaslHandshake => sasl::handshake(&shard, connection, &header, call.body),
+            ApiKey::SaslAuthenticate => sasl::authenticate(&shard, connection, &header, call.body),
+            ApiKey::DescribeAcls => {
+                call.checked(acls::check_description)?.describe(shard, acls::describe)
+            }
+            ApiKey::CreateAcls => call.checked(acls::check_creation)?.answer(acls::create),
+            ApiKey::DeleteAcls => call.checked(acls::check_deletion)?.answer(acls::delete),
+            ApiKey::DescribeClientQuotas => call.describe(shard, client_quotas::describe),
+            ApiKey::AlterClientQuotas => call.answer(client_quotas::alter),
+            ApiKey::DescribeUserScramCredentials => {
+                call.describe(shard, scram_credentials::describe)
+            }
+            ApiKey::AlterUserScramCredentials => call.answer(scram_credentials::alter),
             ApiKey::ListOffsets => call
                 .answer(async move |cx, request| list_offsets::handle(&shard, cx, request).await),
-            ApiKey::DeleteRecords => {
-                call.answer(async move |_, request| delete_records::handle(&shard, request).await)
-            }
-            ApiKey::OffsetForLeaderEpoch => call.answer(async move |_, request| {
-                offset_for_leader_epoch::handle(&shard, request).await
+            ApiKey::DeleteRecords => call
+                .answer(async move |cx, request| delete_records::handle(&shard, cx, request).await),
+            ApiKey::OffsetForLeaderEpoch => call.answer(async move |cx, request| {
+                offset_for_leader_epoch::handle(&shard, cx, request).await
             }),
             ApiKey::ApiVersions => {
                 let connection = connection.clone();
@@ -170,8 +206,8 @@ impl Handler for Dispatcher {
             ApiKey::DescribeTopicPartitions => {
                 call.describe(shard, describe_topic_partitions::handle)
             }
-            ApiKey::DescribeLogDirs => call.describe(shard.clone(), async move |_, request| {
-                describe_log_dirs::handle(&shard, request).await
+            ApiKey::DescribeLogDirs => call.describe(shard.clone(), async move |cx, request| {
+                describe_log_dirs::handle(&shard, cx, request).await
             }),
             _ => call.answer_for_groups(api_key, shard),
         }
@@ -188,39 +224,45 @@ struct Call {
 
 impl Call {
     fn answer_for_groups(self, api_key: ApiKey, shard: Rc<Shard>) -> Result<Reply, Close> {
-        let (version, peer) = (self.cx.version, self.connection.peer);
+        let peer = self.connection.peer;
         match api_key {
             ApiKey::ConsumerGroupHeartbeat => self.answer(consumer_group_heartbeat::handle),
             ApiKey::JoinGroup => {
                 self.answer(async move |cx, q| join_group::handle(&shard, cx, peer, q).await)
             }
             ApiKey::SyncGroup => {
-                self.answer(async move |_, q| sync_group::handle(&shard, version, q).await)
+                self.answer(async move |cx, q| sync_group::handle(&shard, cx, q).await)
             }
-            ApiKey::Heartbeat => self.answer(async move |_, q| heartbeat::handle(&shard, q).await),
+            ApiKey::Heartbeat => {
+                self.answer(async move |cx, q| heartbeat::handle(&shard, cx, q).await)
+            }
             ApiKey::LeaveGroup => {
-                self.answer(async move |_, q| leave_group::handle(&shard, version, q).await)
+                self.answer(async move |cx, q| leave_group::handle(&shard, cx, q).await)
             }
             ApiKey::OffsetCommit => {
-                self.answer(async move |_, q| offset_commit::handle(&shard, version, q).await)
+                self.answer(async move |cx, q| offset_commit::handle(&shard, cx, q).await)
             }
-            ApiKey::OffsetFetch => self.describe(shard.clone(), async move |_, q| {
-                offset_fetch::handle(&shard, version, q).await
+            ApiKey::OffsetFetch => self.describe(shard.clone(), async move |cx, q| {
+                offset_fetch::handle(&shard, cx, q).await
             }),
             ApiKey::OffsetDelete => {
-                self.answer(async move |_, q| offset_delete::handle(&shard, q).await)
+                self.answer(async move |cx, q| offset_delete::handle(&shard, cx, q).await)
             }
-            ApiKey::ListGroups => {
-                self.describe(shard.clone(), async move |_, q| list_groups::handle(&shard, q).await)
-            }
-            ApiKey::DescribeGroups => self.describe(shard.clone(), async move |_, q| {
-                describe_groups::handle(&shard, version, q).await
+            ApiKey::ListGroups => self.describe(shard.clone(), async move |cx, q| {
+                list_groups::handle(&shard, cx, q).await
+            }),
+            ApiKey::DescribeGroups => self.describe(shard.clone(), async move |cx, q| {
+                describe_groups::handle(&shard, cx, q).await
             }),
             ApiKey::DeleteGroups => {
-                self.answer(async move |_, q| delete_groups::handle(&shard, q).await)
+                self.answer(async move |cx, q| delete_groups::handle(&shard, cx, q).await)
             }
             _ => Err(Close(format!("{api_key:?} is not supported"))),
         }
+    }
+
+    fn checked<Q: Decodable>(self, check: fn(&Q) -> Result<(), Close>) -> Result<Self, Close> {
+        check(&wire::decode(self.body.clone(), self.cx.version)?).map(|()| self)
     }
 
     /// The handler runs when the replies before this one are done, and so sees their effects.
@@ -266,7 +308,7 @@ impl Call {
     }
 }
 
-fn send<A: Encodable + HeaderVersion>(
+pub(super) fn send<A: Encodable + HeaderVersion>(
     connection: &Connection,
     response: &A,
     correlation_id: i32,

@@ -9,9 +9,10 @@ use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
 use kafka_protocol::messages::elect_leaders_response::{PartitionResult, ReplicaElectionResult};
 use kafka_protocol::messages::{ElectLeadersRequest, ElectLeadersResponse, TopicName};
 
+use super::access::CLUSTER;
 use super::context::{Context, Mentions, code_and_message, find_partition, refusal};
 use crate::ids::PartitionId;
-use crate::metadata::{Election, Image, Refusal, Request};
+use crate::metadata::{Action, Election, Image, Refusal, Request};
 use crate::shard::{Shard, sleep_until};
 
 type Wanted = Vec<(TopicName, Vec<i32>)>;
@@ -31,6 +32,11 @@ pub async fn handle(
         };
         topics.into_iter().map(admit).collect::<Wanted>()
     });
+    if let Err(denied) = cx.require(Action::ALTER, CLUSTER) {
+        let code = if cx.version > 0 { denied.code() } else { 0 };
+        let outcomes = std::iter::repeat(Err(denied.into()));
+        return respond(named.unwrap_or_default(), outcomes).with_error_code(code);
+    }
     let election = match request.election_type {
         0 => Election::Preferred,
         1 => Election::Unclean,

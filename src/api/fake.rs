@@ -19,8 +19,10 @@ use super::context::{Broker, Context, ProducerIds};
 use crate::config::NodeConfig;
 use crate::ids::{NodeId, TopicId};
 use crate::metadata::{
-    self, BrokerStatus, Endpoint, Image, Partition, Request, Response, Topic, Unanswered,
+    self, Action, BrokerStatus, Endpoint, Image, Partition, Request, Resource, Response, Topic,
+    Unanswered,
 };
+use crate::security::{Authorizer, Caller};
 
 pub const ORDERS: TopicId = TopicId(Uuid::from_u128(0xabc));
 
@@ -73,6 +75,7 @@ impl Fake {
             version,
             listener: "OUTSIDE".into(),
             client_id: Bytes::new(),
+            caller: Caller::new(Caller::ANONYMOUS, [127, 0, 0, 1].into()).into(),
             drops_messages: false,
             broker: self.clone(),
             producer_ids: self.producer_ids.clone(),
@@ -116,6 +119,18 @@ impl Broker for Fake {
 
     fn was_just_fenced(&self, node: NodeId) -> bool {
         self.just_fenced.get() == Some(node)
+    }
+
+    fn authorizer(&self) -> Option<&Authorizer> {
+        None
+    }
+
+    fn allows(&self, _: &Caller, _: Action, _: (Resource, &str)) -> bool {
+        true
+    }
+
+    fn permits(&self, _: &Caller, _: Action, _: (Resource, &str)) -> bool {
+        true
     }
 
     fn config(&self) -> &NodeConfig {

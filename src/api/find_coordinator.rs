@@ -10,10 +10,11 @@ use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::{BrokerId, FindCoordinatorRequest, FindCoordinatorResponse};
 use kafka_protocol::protocol::StrBytes;
 
+use super::access;
 use super::context::{Context, refusal};
 use crate::config::NodeConfig;
 use crate::group::{OFFSETS_TOPIC, partition_for};
-use crate::metadata::{BrokerStatus, Image, Layout, NewTopic, Refusal, Request, Response};
+use crate::metadata::{Action, BrokerStatus, Image, Layout, NewTopic, Refusal, Request, Response};
 use crate::wire::validate::NO_TRANSACTIONS;
 
 const GROUP: i8 = 0;
@@ -24,7 +25,14 @@ const BATCHED_FROM: i16 = 4;
 const CREATION_TIMEOUT_MS: i32 = 2000;
 
 pub async fn handle(cx: &Context, request: FindCoordinatorRequest) -> FindCoordinatorResponse {
+    let keys = match cx.version {
+        BATCHED_FROM.. => &request.coordinator_keys[..],
+        _ => std::slice::from_ref(&request.key),
+    };
     let image = match request.key_type {
+        GROUP if !keys.iter().any(|key| cx.may(Action::DESCRIBE, access::group(key))) => {
+            Ok(cx.broker.image())
+        }
         GROUP => image_with_offsets_topic(cx).await,
         TRANSACTION if cx.drops_messages => Err(refusal(UnsupportedVersion, NO_TRANSACTIONS)),
         // librdkafka retries the code above, but stops at once on this one and shows the message.
@@ -34,6 +42,11 @@ pub async fn handle(cx: &Context, request: FindCoordinatorRequest) -> FindCoordi
     };
     let failure = image.as_ref().err().map(|refusal| nobody(refusal.clone()));
     let find = |key: StrBytes| {
+        if request.key_type == GROUP
+            && let Err(denied) = cx.require(Action::DESCRIBE, access::group(&key))
+        {
+            return nobody(denied.into()).with_key(key);
+        }
         let found = image.as_ref().ok().map(|image| coordinator(cx, image, &key));
         found.or_else(|| failure.clone()).unwrap_or_default().with_key(key)
     };

@@ -9,8 +9,10 @@ use futures_util::future::{LocalBoxFuture, Shared};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{InitProducerIdRequest, InitProducerIdResponse, ProducerId};
 
+use super::access::CLUSTER;
 use super::context::{Broker, Context};
-use crate::metadata::{Request, Response, Unanswered};
+use crate::metadata::{Action, Request, Response, Unanswered};
+use crate::security::Authorizer;
 
 /// Short, because later replies on the connection wait behind this one, and clients retry.
 const REFILL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -45,12 +47,21 @@ impl ProducerIds {
     }
 }
 
+fn may_write(cx: &Context) -> bool {
+    let writes = |authorizer: &Authorizer| {
+        authorizer.allows_some_write(&cx.broker.image().grants.acls, &cx.caller)
+    };
+    cx.broker.authorizer().is_none_or(writes)
+        || cx.require(Action::IDEMPOTENT_WRITE, CLUSTER).is_ok()
+}
+
 pub async fn handle(cx: &Context, request: InitProducerIdRequest) -> InitProducerIdResponse {
     let half_an_identity = (request.producer_id.0 == -1) != (request.producer_epoch == -1);
     let error = match &request.transactional_id {
         _ if half_an_identity => ResponseError::InvalidRequest,
         Some(id) if id.is_empty() => ResponseError::InvalidRequest,
         Some(_) => ResponseError::TransactionalIdAuthorizationFailed,
+        None if !may_write(cx) => ResponseError::ClusterAuthorizationFailed,
         None => match cx.producer_ids.next(&*cx.broker).await {
             Some(id) => return InitProducerIdResponse::default().with_producer_id(ProducerId(id)),
             None => ResponseError::CoordinatorLoadInProgress,

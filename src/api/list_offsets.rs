@@ -9,10 +9,12 @@ use kafka_protocol::messages::list_offsets_response::{
 };
 use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
 
+use super::access::topic;
 use super::context::Context;
 use super::fetch::read_failure;
 use crate::ids::{LeaderEpoch, PartitionId};
 use crate::log::TimedOffset;
+use crate::metadata::Action;
 use crate::shard::Shard;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -61,6 +63,7 @@ pub(super) async fn handle(
         }
     }
     let queries = asked.iter().map(|((name, index), partition)| {
+        cx.require(Action::DESCRIBE, topic(name))?;
         if !matches!(request.isolation_level, 0 | 1) {
             return Err(ResponseError::UnknownServerError);
         }

@@ -7,14 +7,20 @@ use kafka_protocol::messages::{
     BrokerId, ListPartitionReassignmentsRequest, ListPartitionReassignmentsResponse, TopicName,
 };
 
-use super::context::{Context, Mentions};
+use super::access::CLUSTER;
+use super::context::{Context, Mentions, code_and_message};
 use crate::ids::NodeId;
-use crate::metadata::Topic;
+use crate::metadata::{Action, Topic};
 
 pub async fn handle(
     cx: &Context,
     request: ListPartitionReassignmentsRequest,
 ) -> ListPartitionReassignmentsResponse {
+    if let Err(denied) = cx.require(Action::DESCRIBE, CLUSTER) {
+        let (code, message) = code_and_message(Err(denied.into()));
+        let response = ListPartitionReassignmentsResponse::default();
+        return response.with_error_code(code).with_error_message(message);
+    }
     let (image, mut mentions) = (cx.broker.image(), Mentions::default());
     let topics = match request.topics {
         None => (image.topics.values())

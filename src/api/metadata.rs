@@ -9,28 +9,27 @@ use kafka_protocol::messages::metadata_response::{
 };
 use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, TopicName};
 
+use super::access::{self, CLUSTER};
 use super::context::{CONTROLLER_TIMEOUT, Context};
 use super::find_coordinator::offsets_topic;
 use crate::group::OFFSETS_TOPIC;
 use crate::ids::{NodeId, TopicId};
 use crate::metadata::{
-    BrokerStatus, Endpoint, Image, Layout, NewTopic, Partition, Request, Topic, topic_names,
+    Action, BrokerStatus, Endpoint, Image, Layout, NewTopic, Partition, Request, Topic, topic_names,
 };
 
 const LOOKUP_BY_ID_FROM: i16 = 12;
-/// Without ACLs, everything that can be done to a topic or a cluster is allowed. Each bit's
-/// position is an ACL operation's code.
-pub(super) const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
-pub(super) const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
 
 pub async fn handle(cx: &Context, request: MetadataRequest) -> MetadataResponse {
     let image = cx.broker.image();
-    let operations =
-        if request.include_topic_authorized_operations { TOPIC_OPERATIONS } else { i32::MIN };
-    let view = View { cx, image: &image, operations };
+    let view =
+        View { cx, image: &image, shows_operations: request.include_topic_authorized_operations };
     // Version 0 has no null, so there an empty list means every topic.
     let topics = match request.topics.filter(|asked| cx.version > 0 || !asked.is_empty()) {
-        None => image.topic_ids.values().map(|id| view.topic(&image.topics[id])).collect(),
+        None => (image.topic_ids.iter())
+            .filter(|(name, _)| cx.may(Action::DESCRIBE, access::topic(name)))
+            .map(|(_, id)| view.topic(&image.topics[id]))
+            .collect(),
         Some(asked) => {
             let has_ids = asked.iter().any(|topic| !topic.topic_id.is_nil());
             if has_ids && cx.version >= LOOKUP_BY_ID_FROM {
@@ -45,8 +44,7 @@ pub async fn handle(cx: &Context, request: MetadataRequest) -> MetadataResponse 
     let brokers = view.brokers();
     let listed = brokers.iter().map(|broker| broker.node_id);
     let controller = controller_id(cx, listed.filter(|id| view.is_alive(NodeId(id.0))));
-    let operations =
-        if request.include_cluster_authorized_operations { CLUSTER_OPERATIONS } else { i32::MIN };
+    let operations = cx.operations(request.include_cluster_authorized_operations, CLUSTER);
     MetadataResponse::default()
         .with_brokers(brokers)
         .with_cluster_id(Some(image.cluster_id.to_string().into()))
@@ -78,7 +76,7 @@ fn malformed(asked: Vec<MetadataRequestTopic>, version: i16) -> MetadataResponse
 struct View<'a> {
     cx: &'a Context,
     image: &'a Image,
-    operations: i32,
+    shows_operations: bool,
 }
 
 impl View<'_> {
@@ -113,12 +111,18 @@ impl View<'_> {
     /// As in Kafka, a request with any id has its names ignored.
     fn topics_by_id(&self, asked: &[MetadataRequestTopic]) -> Vec<MetadataResponseTopic> {
         let ids: BTreeSet<_> = asked.iter().map(|t| t.topic_id).filter(|id| !id.is_nil()).collect();
-        let look_up = |id| match self.image.topics.get(&TopicId(id)) {
-            Some(topic) => self.topic(topic),
-            None => MetadataResponseTopic::default()
-                .with_error_code(ResponseError::UnknownTopicId.code())
-                .with_name(None)
-                .with_topic_id(id),
+        let look_up = |id| {
+            let error = match self.image.topics.get(&TopicId(id)) {
+                Some(topic) => {
+                    match self.cx.require(Action::DESCRIBE, access::topic(&topic.name)) {
+                        Ok(()) => return self.topic(topic),
+                        Err(denied) => denied.into(),
+                    }
+                }
+                None => ResponseError::UnknownTopicId,
+            };
+            let topic = MetadataResponseTopic::default().with_error_code(error.code());
+            topic.with_name(None).with_topic_id(id)
         };
         ids.into_iter().map(look_up).collect()
     }
@@ -131,17 +135,29 @@ impl View<'_> {
         let mut seen = BTreeSet::new();
         let names =
             asked.into_iter().filter_map(|t| t.name).filter(|name| seen.insert(name.clone()));
-        let (mut topics, mut missing) = (Vec::new(), Vec::new());
+        let creates = may_create && self.cx.broker.config().auto_create_topics;
+        let (mut topics, mut missing, mut denied) = (Vec::new(), Vec::new(), Vec::new());
         for name in names {
-            match self.image.topic_named(&name) {
-                Some(topic) => topics.push(self.topic(topic)),
-                None => missing.push(name),
+            let (topic, what) = (self.image.topic_named(&name), access::topic(&name));
+            let mut verdict = self.cx.require(Action::DESCRIBE, what);
+            if creates && topic.is_none() {
+                verdict =
+                    verdict.and_then(|()| self.cx.require_here_or_on_cluster(Action::CREATE, what));
+            }
+            match (verdict, topic) {
+                (Ok(()), Some(topic)) => topics.push(self.topic(topic)),
+                (Ok(()), None) => missing.push(name),
+                (Err(refusal), _) => denied.push(
+                    MetadataResponseTopic::default()
+                        .with_name(Some(name))
+                        .with_error_code(refusal.code()),
+                ),
             }
         }
-        if may_create && self.cx.broker.config().auto_create_topics {
+        if creates {
             self.start_creating(&missing);
         }
-        topics.extend(missing.into_iter().map(|name| self.missing_topic(name)));
+        topics.extend(missing.into_iter().map(|name| self.missing_topic(name)).chain(denied));
         topics
     }
 
@@ -178,8 +194,10 @@ impl View<'_> {
     fn named(&self, name: TopicName) -> MetadataResponseTopic {
         MetadataResponseTopic::default()
             .with_is_internal(topic_names::is_internal(&name))
+            .with_topic_authorized_operations(
+                self.cx.operations(self.shows_operations, access::topic(&name)),
+            )
             .with_name(Some(name))
-            .with_topic_authorized_operations(self.operations)
     }
 
     fn topic(&self, topic: &Topic) -> MetadataResponseTopic {

@@ -1,8 +1,11 @@
 //! One handler for each Kafka request.
 
+mod access;
+mod acls;
 mod alter_configs;
 mod alter_partition_reassignments;
 pub mod api_versions;
+mod client_quotas;
 pub mod context;
 mod create_partitions;
 pub mod create_topics;
@@ -28,6 +31,8 @@ mod offset_for_leader_epoch;
 mod produce;
 mod raft_voters;
 mod redirect;
+mod sasl;
+mod scram_credentials;
 mod unregister_broker;
 
 pub use dispatch::handler;

@@ -8,8 +8,11 @@ use kafka_protocol::messages::offset_for_leader_epoch_response::{
 };
 use kafka_protocol::messages::{OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse};
 
+use super::access::{CLUSTER, topic};
+use super::context::Context;
 use crate::ids::{LeaderEpoch, PartitionId};
 use crate::log::EpochEnd;
+use crate::metadata::Action;
 use crate::shard::Shard;
 
 struct Query {
@@ -20,6 +23,7 @@ struct Query {
 
 pub(super) async fn handle(
     shard: &Rc<Shard>,
+    cx: &Context,
     request: OffsetForLeaderEpochRequest,
 ) -> OffsetForLeaderEpochResponse {
     let asked = request
@@ -27,6 +31,9 @@ pub(super) async fn handle(
         .iter()
         .flat_map(|topic| topic.partitions.iter().map(move |p| (&topic.topic, p)));
     let queries = asked.map(|(name, partition)| {
+        if !cx.may(Action::CLUSTER_ACTION, CLUSTER) {
+            cx.require(Action::DESCRIBE, topic(name))?;
+        }
         let (route, _) = shard.topic_named(name)?.route(partition.partition)?;
         let current = LeaderEpoch::from_wire(partition.current_leader_epoch);
         Ok((

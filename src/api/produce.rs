@@ -8,10 +8,12 @@ use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use smallvec::SmallVec;
 
+use super::access::check_topic;
 use super::redirect::leader_hint;
 use crate::ids::{Offset, PartitionId};
-use crate::metadata::topic_names;
+use crate::metadata::{Action, topic_names};
 use crate::replication::{Acks, Appended, Receipt, Sequenced, Terms};
+use crate::security::Caller;
 use crate::shard::{Appending, Close, Connection, Reply, Shard, Verdict, wall_clock_ms};
 use crate::wire::produce::{PartitionResponse, Request, Response, TopicResponse, ZSTD_FROM};
 use crate::wire::validate::Rejection;
@@ -44,6 +46,7 @@ pub(super) fn handle(
     connection: &Rc<Connection>,
     header: &RequestHeader,
     request: Request,
+    throttle_time_ms: i32,
 ) -> Reply {
     let &RequestHeader { version, correlation_id, .. } = header;
     let acks = match request.acks {
@@ -60,7 +63,9 @@ pub(super) fn handle(
         now_ms: wall_clock_ms(),
         deadline: now + Duration::from_millis(request.timeout_ms.max(0) as u64),
     };
-    let (mut response, shares, unrouted) = split(shard, request, acks.err());
+    let (mut response, shares, unrouted) =
+        split(shard, &connection.caller.borrow(), request, acks.err());
+    response.throttle_time_ms = throttle_time_ms;
     let notices = tell_every_shard(shard, unrouted, now);
     let call = |(target, share)| shard.call(target, move |owner| append(owner, share, &terms));
     let mut calls = shares.into_iter().map(call);
@@ -128,13 +133,14 @@ fn tell_every_shard(
 /// the idempotent batches that will be sent again.
 fn split(
     shard: &Shard,
+    caller: &Caller,
     request: Request,
     refusal: Option<ResponseError>,
 ) -> (Response, Shares, Vec<Sequenced>) {
     let mut unrouted = Vec::new();
     let (mut response, mut shares) = (Response::default(), Shares::new());
     for (topic_at, topic) in (0..).zip(request.topics) {
-        let entry = shard.topic(&topic.topic);
+        let entry = check_topic(shard, caller, Action::WRITE, &topic.topic);
         // Only a coordinator writes to these, or its memory would no longer match its log.
         let is_internal = entry.as_ref().is_ok_and(|entry| topic_names::is_internal(&entry.name));
         let refusal = refusal.or(is_internal.then_some(ResponseError::InvalidTopicException));

@@ -8,9 +8,10 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
+use super::access::CLUSTER;
 use super::context::{Context, code_and_message, refusal};
 use crate::ids::{DirectoryId, NodeId};
-use crate::metadata::{Refusal, Request, VoterChange};
+use crate::metadata::{Action, Refusal, Request, VoterChange};
 
 pub async fn add(cx: &Context, request: AddRaftVoterRequest) -> AddRaftVoterResponse {
     let voter = (request.voter_id, request.voter_directory_id);
@@ -30,6 +31,7 @@ async fn change(
     (node, directory): (i32, Uuid),
     adds: bool,
 ) -> Result<(), Refusal> {
+    cx.require(Action::ALTER, CLUSTER)?;
     let ours = cx.broker.image().cluster_id.to_string();
     if cluster.is_some_and(|meant| *meant != ours) {
         let message = format!("This is cluster {ours}. Check the address, or name no cluster.");

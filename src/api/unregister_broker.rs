@@ -2,12 +2,16 @@
 
 use kafka_protocol::messages::{UnregisterBrokerRequest, UnregisterBrokerResponse};
 
+use super::access::CLUSTER;
 use super::context::{Context, code_and_message};
 use crate::ids::NodeId;
-use crate::metadata::Request;
+use crate::metadata::{Action, Request};
 
 pub async fn handle(cx: &Context, request: UnregisterBrokerRequest) -> UnregisterBrokerResponse {
-    let outcome = cx.change(Request::UnregisterBroker(NodeId(request.broker_id.0))).await;
+    let outcome = match cx.require(Action::ALTER, CLUSTER) {
+        Ok(()) => cx.change(Request::UnregisterBroker(NodeId(request.broker_id.0))).await,
+        Err(denied) => Err(denied.into()),
+    };
     let (code, message) = code_and_message(outcome);
     UnregisterBrokerResponse::default().with_error_code(code).with_error_message(message)
 }

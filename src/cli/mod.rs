@@ -1,5 +1,6 @@
 //! The command line: one file for each subcommand.
 
+mod acls;
 mod bench;
 mod cluster;
 mod completions;
@@ -15,11 +16,14 @@ pub mod local_cluster;
 mod logging;
 mod node_settings;
 mod produce;
+mod quotas;
 mod record_printer;
 mod serve;
+mod table;
 mod tool;
 mod topics;
 mod tune;
+mod users;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
@@ -50,6 +54,12 @@ enum Command {
     Groups(Box<groups::Args>),
     /// Show the health of a cluster, even out its partitions, or remove a broker
     Cluster(cluster::Args),
+    /// List, add or delete users with SCRAM passwords
+    Users(users::Args),
+    /// List, add or remove ACLs
+    Acls(Box<acls::Args>),
+    /// Show or set the byte rates of users and client ids
+    Quotas(quotas::Args),
     /// Measure a cluster's throughput and latency
     Bench(Box<bench::Args>),
     /// Print and verify a stopped node's segments and journals
@@ -71,6 +81,9 @@ impl Cli {
             Command::Consume(args) => consume::run(args),
             Command::Groups(args) => groups::run(*args),
             Command::Cluster(args) => cluster::run(args),
+            Command::Users(args) => users::run(args),
+            Command::Acls(args) => acls::run(*args),
+            Command::Quotas(args) => quotas::run(args),
             Command::Bench(args) => bench::run(*args),
             Command::Dump(args) => dump::run(args),
             Command::Tune(args) => tune::run(args),

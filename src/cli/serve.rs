@@ -8,6 +8,7 @@ use tracing::Level;
 use super::logging::{self, LogFormat};
 use super::node_settings::NodeSettings;
 use crate::config::{NodeConfig, describe_broker};
+use crate::security::Security;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -44,6 +45,7 @@ fn serve(args: &Args) -> Result<()> {
         tracing::warn!("{warning}");
     }
     if args.check {
+        Security::load(&config)?;
         return print_settings(&config);
     }
     crate::node::serve(config)

@@ -8,8 +8,9 @@ use std::str::FromStr;
 use anyhow::{Context, Result, bail};
 use regex_lite::Regex;
 
-use crate::client::Client;
-use crate::config::{self, ConfigError};
+use crate::client::{Client, Identity};
+use crate::config::{self, ConfigError, Protection};
+use crate::security::Tls;
 
 const DEFAULT_SERVER: &str = "127.0.0.1:9092";
 
@@ -31,20 +32,25 @@ impl Bootstrap {
     }
 
     pub fn connect_as(&self, client_id: &str) -> Result<Client> {
-        if let Some(protocol) = self.setting("security.protocol")
-            && !protocol.eq_ignore_ascii_case("PLAINTEXT")
-        {
-            bail!(
-                "security.protocol is {protocol:?} in --command-config, but only PLAINTEXT works"
-            );
-        }
         let servers = self.bootstrap_server.as_deref().or(self.setting("bootstrap.servers"));
-        Ok(Client::connect(servers.unwrap_or(DEFAULT_SERVER), client_id)?)
+        let identity = identity(self.command_config.as_ref(), client_id)?;
+        Ok(Client::connect(servers.unwrap_or(DEFAULT_SERVER), identity)?)
     }
 
     pub fn setting(&self, key: &str) -> Option<&str> {
-        self.command_config.as_ref()?.0.get(key).map(|value| value.trim())
+        self.command_config.as_ref()?.get(key)
     }
+}
+
+/// With the TLS and the login that a file of Kafka's client settings asks for.
+pub fn identity(file: Option<&PropertiesFile>, client_id: &str) -> Result<Identity> {
+    let mut properties = config::Properties::default();
+    for (key, value) in file.iter().flat_map(|file| &file.0) {
+        properties.insert(key, value, "--command-config".into());
+    }
+    let Protection { tls, login, .. } = Protection::of_client(&properties)?;
+    let tls = tls.as_ref().map(Tls::load).transpose()?.map(Into::into);
+    Ok(Identity { client_id: client_id.into(), tls, login })
 }
 
 /// A Java properties file that a flag names.
@@ -54,6 +60,10 @@ pub struct PropertiesFile(pub BTreeMap<String, String>);
 impl PropertiesFile {
     pub fn read(path: &str) -> Result<Self, ConfigError> {
         Ok(Self(config::Properties::read(path.as_ref())?.into_pairs().collect()))
+    }
+
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.0.get(key).map(|value| value.trim())
     }
 
     /// The file's pairs, then those that win over them.

@@ -13,7 +13,8 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::{Request, StrBytes};
 use uuid::Uuid;
 
-use super::{Backoff, Connection, Error, Result};
+use super::connection::HUNG_UP;
+use super::{Backoff, Connection, Error, Identity, Result};
 
 /// Covers a broker that is just starting, and still reports a wrong address promptly.
 const FIRST_CONTACT_PATIENCE: Duration = Duration::from_secs(3);
@@ -84,7 +85,7 @@ impl Topic {
 }
 
 pub struct Client {
-    client_id: String,
+    pub identity: Identity,
     bootstrap: Vec<String>,
     brokers: BTreeMap<i32, String>,
     /// Serves the requests that any broker can answer.
@@ -100,9 +101,9 @@ pub struct Client {
 
 impl Client {
     /// Reaches the cluster through any of a comma-separated list of addresses.
-    pub fn connect(bootstrap: &str, client_id: &str) -> Result<Self> {
+    pub fn connect(bootstrap: &str, identity: Identity) -> Result<Self> {
         let mut client = Self {
-            client_id: client_id.to_owned(),
+            identity,
             bootstrap: bootstrap.split(',').map(parse_address).collect::<Result<_>>()?,
             brokers: BTreeMap::new(),
             contact: None,
@@ -111,8 +112,11 @@ impl Client {
             reads_committed: false,
             group_patience: super::admin::PATIENCE,
         };
-        Backoff::new(FIRST_CONTACT_PATIENCE).retry(|| client.refresh_brokers())?;
-        Ok(client)
+        match Backoff::new(FIRST_CONTACT_PATIENCE).retry(|| client.refresh_brokers()) {
+            // That is all that a broker tells a client of the wrong protocol.
+            Err(error) if error.to_string().contains(HUNG_UP) => Err(Error::Shunned(error.into())),
+            outcome => outcome.map(|()| client),
+        }
     }
 
     /// Those that were listed at the last look. One may have just been fenced.
@@ -172,7 +176,7 @@ impl Client {
         let connection = match self.connections.entry(broker) {
             Entry::Occupied(kept) => kept.into_mut(),
             Entry::Vacant(slot) => {
-                slot.insert(Connection::open(address(&self.brokers, broker)?, &self.client_id)?)
+                slot.insert(Connection::open(address(&self.brokers, broker)?, &self.identity)?)
             }
         };
         exchange(connection).inspect_err(|_| drop(self.connections.remove(&broker)))
@@ -180,7 +184,7 @@ impl Client {
 
     /// A new connection, for the caller alone.
     pub fn open(&self, broker: i32) -> Result<Connection> {
-        Connection::open(self.address(broker)?, &self.client_id)
+        Connection::open(self.address(broker)?, &self.identity)
     }
 
     pub fn address(&self, broker: i32) -> Result<&str> {
@@ -223,9 +227,14 @@ impl Client {
         for _ in 0..candidates.len() {
             let address = candidates[self.next_contact % candidates.len()];
             self.next_contact += 1;
-            match Connection::open(address, &self.client_id) {
+            match Connection::open(address, &self.identity) {
                 Ok(connection) => return Ok(connection),
-                Err(error) if candidates.len() == 1 && !error.is_retriable() => return Err(error),
+                Err(error)
+                    if (candidates.len() == 1 || error.code().is_some())
+                        && !error.is_retriable() =>
+                {
+                    return Err(error);
+                }
                 Err(error) => failures.push(error.to_string()),
             }
         }
@@ -292,7 +301,7 @@ mod tests {
             stream.write_all(b"HTTP/1.1 400 Bad Request\r\n\r\n").unwrap();
             let _ = stream.read_to_end(&mut Vec::new());
         });
-        let error = Client::connect(&address, "test").err().unwrap();
+        let error = Client::connect(&address, Identity::default()).err().unwrap();
         assert!(error.to_string().contains("does not speak Kafka"), "{error}");
         server.join().unwrap();
     }

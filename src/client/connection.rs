@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
 use std::os::fd::{AsRawFd, RawFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
@@ -12,30 +12,34 @@ use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, Str
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 
-use super::{Error, Result};
+use super::{Error, Identity, Result};
+use crate::config::Login;
+use crate::security::{self, Stream};
 
 /// Long enough for a busy broker, short enough to move on from a frozen one.
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 /// Above any real reply, and below what the first bytes of HTTP, SSH or TLS would claim.
 const REPLY_BYTES_MAX: usize = 256 << 20;
+pub(super) const HUNG_UP: &str = "it closed the connection";
 
 /// After any error the stream may be mid-frame, so the connection must be dropped.
 pub struct Connection {
-    address: String,
-    client_id: StrBytes,
-    stream: TcpStream,
+    pub(super) address: String,
+    pub client_id: StrBytes,
+    stream: Stream<TcpStream>,
+    /// For a broker that limits sessions: when to log in again, and as whom.
+    pub(super) renewal: Option<(Instant, Login)>,
     offered: Vec<ApiVersion>,
     requests_sent: i32,
 }
 
 impl Connection {
-    pub fn open(address: &str, client_id: &str) -> Result<Self> {
-        let stream =
-            dial(address).map_err(|cause| Error::Network { address: address.to_owned(), cause })?;
+    pub fn open(address: &str, identity: &Identity) -> Result<Self> {
         let mut connection = Self {
             address: address.to_owned(),
-            client_id: StrBytes::from_string(client_id.to_owned()),
-            stream,
+            client_id: StrBytes::from_string(identity.client_id.clone()),
+            stream: secure(address, identity).map_err(|cause| failure(address, cause))?,
+            renewal: None,
             // Every broker answers version 0, and later ones add nothing that is used here.
             offered: vec![ApiVersion::default().with_api_key(ApiVersionsRequest::KEY)],
             requests_sent: 0,
@@ -43,6 +47,7 @@ impl Connection {
         let reply = connection.call(&ApiVersionsRequest::default(), HANDSHAKE_TIMEOUT)?;
         Error::check(reply.error_code, None, || address.to_owned())?;
         connection.offered = reply.api_keys;
+        identity.login.iter().try_for_each(|login| connection.log_in(login))?;
         Ok(connection)
     }
 
@@ -52,6 +57,9 @@ impl Connection {
     }
 
     pub fn send<R: Request>(&mut self, request: &R, timeout: Duration) -> Result<()> {
+        if let Some((_, login)) = self.renewal.take_if(|(at, _)| *at <= Instant::now()) {
+            self.log_in(&login)?;
+        }
         let version = self.version::<R>()?;
         self.requests_sent = self.requests_sent.wrapping_add(1);
         let header = RequestHeader::default()
@@ -66,9 +74,9 @@ impl Connection {
             .map_err(|error| self.violation(format!("cannot be sent this request: {error}")))?;
         let length = frame.len() as u32 - 4;
         frame[..4].copy_from_slice(&length.to_be_bytes());
-        self.stream
-            .set_write_timeout(Some(timeout))
+        (self.stream.socket.set_write_timeout(Some(timeout)))
             .and_then(|()| self.stream.write_all(&frame))
+            .and_then(|()| self.stream.flush())
             .map_err(|cause| self.broken(cause))
     }
 
@@ -87,14 +95,14 @@ impl Connection {
     /// Waits up to `wait` for a reply to begin, or for the connection to fail.
     pub fn awaits_reading(&self, wait: Duration) -> bool {
         use io::ErrorKind::{Interrupted, WouldBlock};
-        let peeked =
-            self.stream.set_read_timeout(Some(wait)).and_then(|()| self.stream.peek(&mut [0]));
+        let socket = &self.stream.socket;
+        let peeked = socket.set_read_timeout(Some(wait)).and_then(|()| socket.peek(&mut [0]));
         !peeked.is_err_and(|error| matches!(error.kind(), Interrupted | WouldBlock))
     }
 
     /// Fails if the broker has hung up, which a write alone would not show.
     pub fn check_open(&self) -> Result<()> {
-        match recv(&self.stream, &mut [0_u8; 1], RecvFlags::PEEK | RecvFlags::DONTWAIT) {
+        match recv(&self.stream.socket, &mut [0_u8; 1], RecvFlags::PEEK | RecvFlags::DONTWAIT) {
             Ok((0, _)) => Err(self.broken(io::ErrorKind::UnexpectedEof.into())),
             Ok(_) | Err(Errno::AGAIN) => Ok(()),
             Err(cause) => Err(self.broken(cause.into())),
@@ -102,7 +110,7 @@ impl Connection {
     }
 
     /// Gives up the socket to a caller that encodes the given request version by itself.
-    pub fn into_stream(self, key: ApiKey, version: i16) -> Result<TcpStream> {
+    pub fn into_stream(self, key: ApiKey, version: i16) -> Result<Stream<TcpStream>> {
         match self.offer(key as i16) {
             Some(offer) if (offer.min_version..=offer.max_version).contains(&version) => {
                 Ok(self.stream)
@@ -140,8 +148,7 @@ impl Connection {
 
     fn read_frame(&mut self, timeout: Duration) -> Result<Bytes> {
         let mut prefix = [0; 4];
-        self.stream
-            .set_read_timeout(Some(timeout))
+        (self.stream.socket.set_read_timeout(Some(timeout)))
             .and_then(|()| self.stream.read_exact(&mut prefix))
             .map_err(|cause| self.broken(cause))?;
         let length = u32::from_be_bytes(prefix) as usize;
@@ -154,18 +161,14 @@ impl Connection {
     }
 
     fn broken(&self, cause: io::Error) -> Error {
-        let cause = match cause.kind() {
-            io::ErrorKind::UnexpectedEof => io::Error::other("it closed the connection"),
-            io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => {
-                io::Error::other("it did not answer in time")
-            }
-            _ => cause,
-        };
-        Error::Network { address: self.address.clone(), cause }
+        failure(&self.address, cause)
     }
 
     fn not_kafka(&self) -> Error {
-        self.violation("does not speak Kafka's plaintext protocol: check the port".to_owned())
+        self.violation(
+            "does not speak Kafka's plaintext protocol: check the port, and security.protocol"
+                .into(),
+        )
     }
 
     pub(super) fn violation(&self, problem: String) -> Error {
@@ -175,8 +178,31 @@ impl Connection {
 
 impl AsRawFd for Connection {
     fn as_raw_fd(&self) -> RawFd {
-        self.stream.as_raw_fd()
+        self.stream.socket.as_raw_fd()
     }
+}
+
+fn failure(address: &str, cause: io::Error) -> Error {
+    let address = address.to_owned();
+    if let Some(words) = security::explain(&cause) {
+        return Error::Protocol { address, problem: format!("failed the TLS handshake: {words}") };
+    }
+    let cause = match cause.kind() {
+        io::ErrorKind::UnexpectedEof => io::Error::other(HUNG_UP),
+        io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => {
+            io::Error::other("it did not answer in time")
+        }
+        _ => cause,
+    };
+    Error::Network { address, cause }
+}
+
+fn secure(address: &str, identity: &Identity) -> io::Result<Stream<TcpStream>> {
+    let mut socket = dial(address)?;
+    socket.set_read_timeout(Some(HANDSHAKE_TIMEOUT))?;
+    let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
+    let session = identity.tls.as_ref().map(|tls| tls.connect(&mut socket, host)).transpose()?;
+    Ok(Stream { socket, session })
 }
 
 fn dial(address: &str) -> io::Result<TcpStream> {

@@ -20,6 +20,8 @@ pub enum Error {
     Protocol { address: String, problem: String },
     #[error("{subject}: {explanation} ({})", wire_name(*.code))]
     Refused { subject: String, code: ResponseError, explanation: String },
+    #[error("{0}; if the listener is secured, give its settings with --command-config")]
+    Shunned(Box<Error>),
     #[error("gave up after {:.1} s: {last}", .after.as_secs_f64())]
     GaveUp { after: Duration, last: Box<Error> },
 }
@@ -60,7 +62,10 @@ impl Error {
             Self::Refused { code, .. } => {
                 code.is_retriable() || *code == ResponseError::BrokerNotAvailable
             }
-            Self::BadAddress(_) | Self::Protocol { .. } | Self::GaveUp { .. } => false,
+            Self::BadAddress(_)
+            | Self::Shunned(_)
+            | Self::Protocol { .. }
+            | Self::GaveUp { .. } => false,
         }
     }
 }
@@ -98,6 +103,9 @@ fn explain(code: ResponseError) -> &'static str {
         }
         NotCoordinator | CoordinatorNotAvailable | CoordinatorLoadInProgress => {
             "its coordinator is not ready"
+        }
+        TopicAuthorizationFailed | GroupAuthorizationFailed | ClusterAuthorizationFailed => {
+            "no ACL allows this user that; the broker's log names what was denied"
         }
         _ => "the broker refused",
     }

@@ -1,6 +1,7 @@
 //! A thin blocking Kafka client, for the command-line tools. It works against any Kafka broker.
 
 mod aborted;
+pub mod access;
 pub mod admin;
 mod assignor;
 mod cluster;
@@ -9,6 +10,7 @@ mod connection;
 pub mod consumer;
 mod error;
 pub mod groups;
+mod login;
 pub mod membership;
 pub mod moves;
 pub mod nodes;
@@ -21,5 +23,6 @@ pub mod survey;
 pub use cluster::{Client, Partition, Topic};
 pub use connection::Connection;
 pub use error::{Error, Result};
+pub use login::Identity;
 pub use retry::Backoff;
 pub use subscription::Subscription;

@@ -105,6 +105,9 @@ fn as_topic_settings(overrides: &Overrides) -> Result<Overrides> {
             if let Some(key) = table::topic_key(name).filter(|key| key.name != name) {
                 refuse!("{name} is a topic's key; a broker's is {}", key.name);
             }
+            if name.contains("ssl.keystore.") || name.contains("ssl.truststore.") {
+                refuse!("{} needs no change: a node reads a replaced file by itself", quoted(name));
+            }
             refuse!(
                 "{} cannot be changed while the broker runs, as only the throttles and the \
                  defaults of topic settings can; set it in the broker's file and restart the broker",

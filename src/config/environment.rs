@@ -33,6 +33,7 @@ impl Properties {
             };
             let place = name.escape_debug().to_string();
             let is_read = table::broker_key(&key).is_some()
+                || super::security::keys::is_read(&key)
                 || table::ALIASES.iter().any(|(alias, _)| *alias == key);
             if is_read && value.to_str().is_none() {
                 refuse!("{place}: the value is not UTF-8; set the variable again in that encoding");
@@ -106,7 +107,7 @@ mod tests {
             ("CORELANE_LOG_DRIS", "x", "did you mean CORELANE_LOG_DIRS?"),
             ("CORELANE_NODEID", "1", "did you mean CORELANE_NODE_ID?"),
             ("CORELANE_NODE_ID", "one", "node.id is \"one\", expected a whole number"),
-            ("CORELANE_AUTHORIZER_CLASS_NAME", "Acl", "not supported"),
+            ("CORELANE_AUTHORIZER_CLASS_NAME", "Acl", "the only one here"),
         ] {
             let error = load("node.id=2", &[(variable, value)]).unwrap_err().to_string();
             assert!(error.starts_with(variable) && error.contains(cause), "{error}");

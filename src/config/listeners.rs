@@ -4,12 +4,12 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use super::key::items;
 use super::node::Roles;
+use super::security::{Protocol, Values};
 use super::settings::Settings;
 use super::voters::Voter;
 use super::{Result, quoted, refuse};
 
 const PLAINTEXT: &str = "PLAINTEXT";
-const SECURE_PROTOCOLS: [&str; 3] = ["SSL", "SASL_PLAINTEXT", "SASL_SSL"];
 const PROTOCOL_MAP: &str = "listener.security.protocol.map";
 const LOOPBACK: &str = "127.0.0.1";
 
@@ -79,7 +79,7 @@ pub(super) fn resolve(
 
     // A broker has no controller listener, but connects to one.
     for name in bound.iter().map(|endpoint| &endpoint.name).chain([first_controller]) {
-        check_protocol(settings, name, controller_names.contains(name))?;
+        protocol(settings, name, controller_names.contains(name))?;
     }
     for Endpoint { name, .. } in &advertised {
         if !bound.iter().any(|other| &other.name == name) && !controller_names.contains(name) {
@@ -142,25 +142,22 @@ fn add_defaults(
     }
 }
 
-fn check_protocol(settings: &Settings, name: &str, is_controller: bool) -> Result<()> {
-    let is_protocol = |word: &str| word == PLAINTEXT || SECURE_PROTOCOLS.contains(&word);
+pub(super) fn protocol(settings: &Settings, name: &str, is_controller: bool) -> Result<Protocol> {
     let mut mapped = None;
     for item in items(settings.text(PROTOCOL_MAP).unwrap_or_default()) {
-        let pair = item.split_once(':').map(|(l, p)| (l.trim(), p.trim().to_uppercase()));
-        let Some((listener, protocol)) = pair.filter(|(_, protocol)| is_protocol(protocol)) else {
+        let pair = item.split_once(':').and_then(|(listener, protocol)| {
+            Some((listener.trim(), Protocol::named(&protocol.trim().to_uppercase())?))
+        });
+        let Some((listener, protocol)) = pair else {
             refuse!("{PROTOCOL_MAP} has {}, expected a pair such as NAME:PLAINTEXT", quoted(item));
         };
         if listener.eq_ignore_ascii_case(name) && mapped.replace(protocol).is_some() {
             refuse!("{PROTOCOL_MAP} lists {name} twice");
         }
     }
-    match mapped.as_deref().or(is_protocol(name).then_some(name)) {
-        Some(PLAINTEXT) => Ok(()),
-        None if is_controller => Ok(()),
+    match mapped.or(Protocol::named(name)).or(is_controller.then(Protocol::default)) {
+        Some(protocol) => Ok(protocol),
         None => refuse!("listener {name} has no protocol; add {name}:PLAINTEXT to {PROTOCOL_MAP}"),
-        Some(protocol) => refuse!(
-            "listener {name} asks for {protocol}, which is not supported yet; only PLAINTEXT is"
-        ),
     }
 }
 
@@ -231,15 +228,21 @@ fn check_distinct(listeners: &[Listener]) -> Result<()> {
 }
 
 /// The name of the listener that followers connect to; empty on a node that is no broker.
-pub(super) fn inter_broker(settings: &Settings, listeners: &[Listener]) -> Result<String> {
+pub(super) fn inter_broker(
+    settings: &Settings,
+    security: &Values,
+    listeners: &[Listener],
+) -> Result<String> {
     let clients: Vec<&str> =
         listeners.iter().filter(|l| !l.is_controller).map(|l| l.name.as_str()).collect();
     let Some(&first) = clients.first() else { return Ok(String::new()) };
-    match settings.text("inter.broker.listener.name").map(str::to_uppercase) {
+    let (by_name, by_protocol) = ("inter.broker.listener.name", "security.inter.broker.protocol");
+    let chosen = settings.text(by_name).map(|name| (by_name, name.to_uppercase()));
+    match chosen.or(security.all().word(by_protocol)?.map(|name| (by_protocol, name.into()))) {
         None => Ok(if clients.contains(&PLAINTEXT) { PLAINTEXT } else { first }.into()),
-        Some(name) if clients.contains(&name.as_str()) => Ok(name),
-        Some(name) => refuse!(
-            "inter.broker.listener.name is {}, expected one of the client listeners: {}",
+        Some((_, name)) if clients.contains(&name.as_str()) => Ok(name),
+        Some((key, name)) => refuse!(
+            "{key} is {}, expected one of the client listeners: {}",
             quoted(&name),
             clients.join(", ")
         ),

@@ -14,6 +14,7 @@ mod listeners;
 mod names;
 mod node;
 mod properties;
+mod security;
 mod settings;
 mod table;
 mod throttle;
@@ -32,6 +33,10 @@ pub use http::HttpListener;
 pub use listeners::{Listener, host_and_port};
 pub use node::NodeConfig;
 pub use properties::Properties;
+pub use security::{
+    ClientAuth, Login, Mechanism, Pem, Protection, SaslConfig, ScramHash, Secret, SecurityConfig,
+    TlsConfig,
+};
 pub use settings::Settings;
 pub use throttle::{Side, ThrottledReplicas};
 pub use topic::{Cleanup, TopicConfig, TopicDefaults, default_min_isr, validate_topic_configs};

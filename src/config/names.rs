@@ -1,5 +1,6 @@
 //! Tells a misspelt key from one that only has no meaning here.
 
+use super::security::keys;
 use super::table::{self, KEYS};
 
 /// The names of Kafka 4.4's broker settings, one to a line.
@@ -10,12 +11,23 @@ fn topic_names() -> impl Iterator<Item = &'static str> {
 }
 
 /// The broker key that `name` looks like a misspelling of. A key of Kafka's is never one.
-pub fn intended_broker_key(name: &str) -> Option<&'static str> {
-    let known = || KEYS.iter().map(|key| key.name).chain(KAFKA_BROKER_KEYS.lines());
+pub fn intended_broker_key(name: &str) -> Option<String> {
+    if let Some((listener, rest)) =
+        name.strip_prefix(keys::PREFIX).and_then(|it| it.split_once('.'))
+    {
+        return intended_broker_key(rest).map(|key| format!("{}{listener}.{key}", keys::PREFIX));
+    }
+    let known =
+        || KEYS.iter().map(|key| key.name).chain(keys::names()).chain(KAFKA_BROKER_KEYS.lines());
     if known().chain(topic_names()).any(|key| key == name) {
         return None;
     }
-    nearest(name, known())
+    nearest(name, known()).map(String::from)
+}
+
+/// What does not may be a line of a private key that lost the backslash before it.
+pub fn looks_like_a_key(name: &str) -> bool {
+    name.contains('.') || !name.contains(|c: char| c.is_ascii_uppercase() || c.is_ascii_digit())
 }
 
 /// The topic key that `name` is a misspelling of, or the broker's name for.
@@ -53,11 +65,13 @@ mod tests {
             ("min.in.sync.replicas", "min.insync.replicas"),
             ("NODE_ID", "node.id"),
             ("nodeId", "node.id"),
+            ("super.user", "super.users"),
+            ("listener.name.a.ssl.client.auht", "listener.name.a.ssl.client.auth"),
             ("shard.core", "shard.cores"),
             ("num.partitoins", "num.partitions"),
             ("log.retention.hour", "log.retention.hours"),
         ] {
-            assert_eq!(intended_broker_key(written), Some(meant), "{written}");
+            assert_eq!(intended_broker_key(written).as_deref(), Some(meant), "{written}");
         }
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::key::items;
 use super::listeners::{self, Listener};
+use super::security::{SecurityConfig, Values};
 use super::settings::{A_CENTURY, Settings, bounded_millis};
 use super::topic::check_together;
 use super::voters::{self, Voter};
@@ -59,6 +60,7 @@ pub struct NodeConfig {
     pub num_partitions: i32,
     pub default_replication_factor: Option<i16>,
     pub groups: GroupConfig,
+    pub security: SecurityConfig,
     pub topic_defaults: TopicDefaults,
     /// What the user should hear about settings that were accepted.
     pub warnings: Vec<String>,
@@ -96,11 +98,12 @@ impl NodeConfig {
         let topic_defaults = TopicDefaults::of(&settings);
         check_together(&topic_defaults.resolve(&Default::default()))?;
         let (log_dir, other_log_dirs) = log_dirs(&settings)?;
-        Ok(Self {
+        let security = Values::of(properties);
+        let mut config = Self {
             node_id,
             is_broker: roles.broker,
             is_controller: roles.controller,
-            inter_broker_listener: listeners::inter_broker(&settings, &listeners)?,
+            inter_broker_listener: listeners::inter_broker(&settings, &security, &listeners)?,
             http_listener: super::HttpListener::of(&settings, node_id)?,
             listeners,
             voters,
@@ -143,9 +146,13 @@ impl NodeConfig {
             default_replication_factor: settings.optional("default.replication.factor"),
             groups: GroupConfig::of(&settings)?,
             topic_defaults,
+            security: SecurityConfig::default(),
             warnings,
             settings,
-        })
+        };
+        (config.security, warnings) = SecurityConfig::of(&security, &config)?;
+        config.warnings.append(&mut warnings);
+        Ok(config)
     }
 }
 

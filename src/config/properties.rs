@@ -97,7 +97,7 @@ impl Properties {
         self.insert(key, value, "--override".into());
     }
 
-    fn insert(&mut self, key: &str, value: &str, place: String) {
+    pub fn insert(&mut self, key: &str, value: &str, place: String) {
         let entry = Entry {
             value: value.trim().into(),
             untrimmed: value.into(),

@@ -3,6 +3,7 @@
 use std::{env, fs};
 
 use super::key::{Key, Kind, Unset};
+use super::security::keys::{LISTENER_KEYS, NODE_KEYS};
 use super::table::{FIXED_TOPIC_KEYS, KEYS, RATE_KEYS, THROTTLE_KEYS, TOPIC_ONLY_KEYS};
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/configuration.md");
@@ -30,21 +31,20 @@ fn cells(key: &Key) -> String {
     format!("{values} | {default} | {} |\n", key.doc)
 }
 
+fn rows<'a>(keys: impl IntoIterator<Item = &'a Key>) -> String {
+    keys.into_iter().map(|key| format!("| `{}` | {}", key.name, cells(key))).collect()
+}
+
 fn tables() -> String {
-    let node: String = KEYS
-        .iter()
-        .filter(|key| key.topic_name.is_none())
-        .map(|key| format!("| `{}` | {}", key.name, cells(key)))
-        .collect();
+    let node = rows(KEYS.iter().filter(|key| key.topic_name.is_none()));
     let topic: String = KEYS
         .iter()
         .filter_map(|key| Some((key.topic_name?, key)))
         .map(|(name, key)| format!("| `{name}` | `{}` | {}", key.name, cells(key)))
         .chain(TOPIC_ONLY_KEYS.iter().map(|key| format!("| `{}` | | {}", key.name, cells(key))))
         .collect();
-    let throttles: String = (THROTTLE_KEYS.iter().chain(RATE_KEYS))
-        .map(|key| format!("| `{}` | {}", key.name, cells(key)))
-        .collect();
+    let throttles = rows(THROTTLE_KEYS.iter().chain(RATE_KEYS));
+    let (security, listener) = (rows(NODE_KEYS), rows(LISTENER_KEYS));
     let fixed: String = FIXED_TOPIC_KEYS
         .iter()
         .map(|key| {
@@ -54,6 +54,11 @@ fn tables() -> String {
     format!(
         "\n## Node settings\n\n\
          | Key | Values | Default | Meaning |\n|---|---|---|---|\n{node}\n\
+         ## Security\n\n\
+         [Security](security.md) shows these at work. No request describes them.\n\n\
+         | Key | Values | Default | Meaning |\n|---|---|---|---|\n{security}\n\
+         With `listener.name.<name>.` before it, each of these holds for one listener alone.\n\n\
+         | Key | Values | Default | Meaning |\n|---|---|---|---|\n{listener}\n\
          ## Topic settings\n\n\
          Set one with `corelane topics --create --config key=value`. The broker's key sets it for \
          every topic\nthat does not.\n\n\

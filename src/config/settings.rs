@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::environment::variable_for;
 use super::key::{Key, Kind, items};
 use super::properties::{Entry, Properties};
+use super::security::keys;
 use super::{Result, names, quoted, refuse, table};
 
 /// The keys that were set, under their broker names and in their usual spelling.
@@ -20,7 +21,13 @@ impl Settings {
         let mut settings = Self::default();
         let mut ignored = Vec::new();
         for (name, entry) in &properties.entries {
-            let written = if entry.is_variable { entry.place.clone() } else { quoted(name) };
+            if keys::is_read(name) {
+                continue;
+            }
+            let written = match entry.is_variable || !names::looks_like_a_key(name) {
+                true => entry.place.clone(),
+                false => quoted(name),
+            };
             let spelt = |key: &str| if entry.is_variable { variable_for(key) } else { key.into() };
             let alias = table::ALIASES.iter().find(|(alias, _)| alias == name);
             if let Some(key) = table::broker_key(alias.map_or(name, |alias| alias.1)) {
@@ -28,13 +35,12 @@ impl Settings {
                     settings.add(key, name, entry, warnings)?;
                 }
             } else if let Some(meant) = names::intended_broker_key(name) {
-                let meant = spelt(meant);
+                let meant = spelt(&meant);
                 refuse!("{}: unknown setting {}; did you mean {meant}?", entry.place, quoted(name));
             } else if let Some(key) = table::topic_key(name).filter(|key| key.name != name) {
                 ignored
                     .push(format!("{written} (a topic's key; a broker's is {})", spelt(key.name)));
             } else {
-                refuse_security(name, entry)?;
                 ignored.push(written);
             }
         }
@@ -122,19 +128,4 @@ pub const A_CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 pub fn bounded_millis(millis: u64) -> Duration {
     Duration::from_millis(millis).min(A_CENTURY)
-}
-
-/// To ignore these would leave open a cluster that its owner believes closed.
-fn refuse_security(name: &str, Entry { value, place, .. }: &Entry) -> Result<()> {
-    let feature = match name {
-        "authorizer.class.name" if !value.is_empty() => "authorization",
-        "security.inter.broker.protocol" if !value.eq_ignore_ascii_case("PLAINTEXT") => {
-            "security between brokers"
-        }
-        _ => return Ok(()),
-    };
-    refuse!(
-        "{place}: {name} is {}, but {feature} is not supported yet; remove the key to run without",
-        quoted(value)
-    )
 }

@@ -45,9 +45,9 @@ pub const KEYS: &[Key] = &[
         name: "listener.security.protocol.map",
         topic_name: None,
         kind: List,
-        default: Derived("`PLAINTEXT` for the listener of that name and for controller listeners"),
-        doc: "Each listener's protocol, as `NAME:PROTOCOL`. Every listener in use must be \
-              `PLAINTEXT`.",
+        default: Derived("a listener's own name; `PLAINTEXT` for a controller's"),
+        doc: "Each listener's [protocol](security.md), as `NAME:PROTOCOL`: `PLAINTEXT`, `SSL`, \
+              `SASL_PLAINTEXT` or `SASL_SSL`.",
     },
     Key {
         name: "controller.listener.names",

@@ -9,6 +9,7 @@ mod configs;
 mod damage;
 mod draft;
 mod election;
+mod grants;
 mod growth;
 mod isr;
 mod moves;
@@ -101,6 +102,9 @@ impl Controller {
             Request::UnregisterBroker(node) => {
                 Response::Outcomes(vec![self.unregister(draft, node)])
             }
+            Request::ChangeGrants(lists) => Response::Outcomes(
+                lists.into_iter().map(|list| grants::change(draft, list)).collect(),
+            ),
             Request::DescribeQuorum | Request::ChangeVoter(_) => {
                 Response::Outcomes(vec![topics::refuse(
                     NotController,

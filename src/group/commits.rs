@@ -36,7 +36,7 @@ impl Turn<'_> {
         let checked = self.with_sessions(&request.group_id, |group, _| {
             group.check_commit(request)?;
             group.renew_session(&request.member_id, now);
-            Ok(group.id.clone())
+            Ok::<_, ResponseError>(group.id.clone())
         });
         let (id, created) = match checked {
             Some(id) => (id?, None),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Broker, BrokerConfigs, Image, Partition, Seat, Topic};
+use super::{Broker, BrokerConfigs, GrantChange, Image, Partition, Seat, Topic};
 use crate::ids::{ClusterId, NodeId, PartitionId, TopicId};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -18,6 +18,7 @@ pub struct Delta {
     pub broker_configs: Option<Arc<BrokerConfigs>>,
     /// All of them, if any changed.
     pub controllers: Option<Vec<Seat>>,
+    pub grants: Vec<GrantChange>,
     pub removed_topics: Vec<TopicId>,
     /// Topics that are new, or whose settings or partition count changed.
     pub topics: Vec<Arc<Topic>>,
@@ -47,6 +48,7 @@ impl Delta {
             broker_configs: (old.broker_configs != new.broker_configs)
                 .then(|| new.broker_configs.clone()),
             controllers: (old.controllers != new.controllers).then(|| new.controllers.clone()),
+            grants: old.grants.changes_to(&new.grants),
             removed_topics: removed.copied().collect(),
             ..Delta::default()
         };
@@ -100,6 +102,7 @@ impl Image {
         if let Some(controllers) = delta.controllers {
             image.controllers = controllers;
         }
+        delta.grants.into_iter().for_each(|change| image.grants.apply(change));
         for id in delta.removed_topics {
             image.remove_topic(id);
         }

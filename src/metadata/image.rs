@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Seat;
+use super::{Grants, Seat};
 use crate::config::{NodeConfig, Overrides, TopicDefaults};
 use crate::ids::{
     BrokerEpoch, ClusterId, DirectoryId, Lane, LeaderEpoch, NodeId, PartitionEpoch, PartitionId,
@@ -29,6 +29,7 @@ pub struct Image {
     pub broker_configs: Arc<BrokerConfigs>,
     /// A copy of the quorum's voters. It is empty until all have said where they listen.
     pub controllers: Vec<Seat>,
+    pub grants: Grants,
 }
 
 /// The settings that were changed while running: each broker's, and under `None` those of all.

@@ -1,13 +1,17 @@
 //! The cluster's image, changes to it, and requests to the controller.
 
+mod acls;
 mod delta;
+mod grants;
 mod image;
 mod membership;
 mod quorum;
 mod request;
 pub mod topic_names;
 
+pub use acls::*;
 pub use delta::*;
+pub use grants::*;
 pub use image::*;
 pub use membership::*;
 pub use quorum::*;

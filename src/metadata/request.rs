@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use kafka_protocol::ResponseError;
 
-use super::{Image, Partition, QuorumStatus, VoterChange};
+use super::{GrantChange, Image, Partition, QuorumStatus, VoterChange};
 use crate::config::Edit;
 use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, Offset, PartitionEpoch, PartitionId, TopicId};
 
@@ -17,18 +17,43 @@ pub const OUTLOOK_WAIT_MAX: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Request {
-    CreateTopics { topics: Vec<NewTopic>, validate_only: bool },
+    CreateTopics {
+        topics: Vec<NewTopic>,
+        validate_only: bool,
+    },
     DeleteTopics(Vec<TopicRef>),
-    AlterIsr { leader: NodeId, broker_epoch: BrokerEpoch, proposals: Vec<IsrProposal> },
+    AlterIsr {
+        leader: NodeId,
+        broker_epoch: BrokerEpoch,
+        proposals: Vec<IsrProposal>,
+    },
     AllocateProducerIds,
-    AlterConfigs { changes: Vec<ConfigChange>, validate_only: bool },
-    CreatePartitions { topics: Vec<Growth>, validate_only: bool },
-    ReportLogEnds { replica: NodeId, broker_epoch: BrokerEpoch, logs: Vec<LogEnd> },
-    ElectLeaders { election: Election, partitions: Vec<PartitionId> },
-    Reassign { partitions: Vec<Relocation>, may_change_factor: bool },
+    AlterConfigs {
+        changes: Vec<ConfigChange>,
+        validate_only: bool,
+    },
+    CreatePartitions {
+        topics: Vec<Growth>,
+        validate_only: bool,
+    },
+    ReportLogEnds {
+        replica: NodeId,
+        broker_epoch: BrokerEpoch,
+        logs: Vec<LogEnd>,
+    },
+    ElectLeaders {
+        election: Election,
+        partitions: Vec<PartitionId>,
+    },
+    Reassign {
+        partitions: Vec<Relocation>,
+        may_change_factor: bool,
+    },
     UnregisterBroker(NodeId),
     DescribeQuorum,
     ChangeVoter(VoterChange),
+    /// Each list is applied whole or not at all.
+    ChangeGrants(Vec<Vec<GrantChange>>),
 }
 
 /// The answer to the [`Request`] of the same name, with results in the order asked.

@@ -19,6 +19,20 @@ const HTTP_BACKLOG: i32 = 128;
 pub struct Bound(Vec<(Listener, Socket)>);
 
 impl Bound {
+    pub fn warn_of_open_listeners(&self, config: &NodeConfig) {
+        for (Listener { name, .. }, socket) in &self.0 {
+            let address = socket.local_addr().ok().and_then(|address| address.as_socket());
+            if let Some(address) = address.filter(is_public)
+                && !config.security.listeners[name].authenticates()
+            {
+                tracing::warn!(
+                    "listener {name} on {address} is open to anyone who can reach it; give it \
+                     SASL_SSL in listener.security.protocol.map, or keep the network private"
+                );
+            }
+        }
+    }
+
     /// The sockets are in blocking mode.
     pub fn listen(self) -> Result<Vec<(Listener, TcpListener)>> {
         let listen = |(listener, socket): (Listener, Socket)| {
@@ -26,6 +40,21 @@ impl Bound {
             Ok((listener, socket.into()))
         };
         self.0.into_iter().map(listen).collect()
+    }
+}
+
+fn is_public(address: &SocketAddr) -> bool {
+    !address.ip().to_canonical().is_loopback()
+}
+
+pub fn warn_of_open_http(socket: &TcpListener, config: &NodeConfig) {
+    if let Some(address) = socket.local_addr().ok().filter(is_public)
+        && !config.security.is_closed()
+        && config.security.http_token.is_none()
+    {
+        tracing::warn!(
+            "http.listener on {address} is open to anyone who can reach it; set http.token"
+        );
     }
 }
 

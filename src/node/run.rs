@@ -13,6 +13,7 @@ use super::data_dir::DataDir;
 use super::{listeners, preflight};
 use crate::config::{NodeConfig, host_and_port};
 use crate::quorum::{self, BrokerSetup, Control};
+use crate::security::Security;
 use crate::shard::{self, Mailbox, WrapDisk};
 use crate::watch::{Phase, Watch};
 
@@ -33,21 +34,24 @@ pub fn serve(config: NodeConfig) -> Result<()> {
 /// As [`serve`], with every shard's disk wrapped.
 pub fn serve_on(mut config: NodeConfig, wrap_disk: WrapDisk) -> Result<()> {
     preflight::check(&config)?;
+    let security = Security::load(&config)?;
     let data_dir = Arc::new(DataDir::open(&mut config)?);
     let ballasts = Ballast::all(&config);
     ballasts.iter().for_each(Ballast::make_room_to_start);
     data_dir.advance_generation()?;
     let sockets = listeners::bind(&mut config)?;
+    sockets.warn_of_open_listeners(&config);
     let config = Arc::new(config);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let http = config.http_listener.as_ref().map(listeners::listen_for_http).transpose()?;
     if let Some(socket) = &http {
+        listeners::warn_of_open_http(socket, &config);
         say(&format!("monitoring on http://{}\n", socket.local_addr()?));
     }
-    let watch = Watch::start(config.clone(), http)?;
+    let watch = Watch::start(config.clone(), security.clone(), http)?;
 
     let (sender, events) = unbounded_channel();
-    let mut node = Node::start(&config, &data_dir, sockets, wrap_disk, watch, sender)?;
+    let mut node = Node::start(&config, &security, &data_dir, sockets, wrap_disk, watch, sender)?;
     ballasts.into_iter().try_for_each(Ballast::keep)?;
     let outcome = runtime.block_on(node.run(&config, events));
     // A survey of groups may be waiting for a frozen broker.
@@ -72,6 +76,7 @@ struct Node {
 impl Node {
     fn start(
         config: &Arc<NodeConfig>,
+        security: &Arc<Security>,
         data_dir: &Arc<DataDir>,
         sockets: listeners::Bound,
         wrap_disk: WrapDisk,
@@ -102,6 +107,7 @@ impl Node {
         let (directory, sender) = (data_dir.clone(), events.clone());
         let setup = quorum::Setup {
             config: config.clone(),
+            security: security.clone(),
             directory: data_dir.directory_id(),
             cluster: data_dir.cluster_id(),
             adopt_cluster: Box::new(move |cluster| directory.adopt_cluster(cluster)),
@@ -120,6 +126,7 @@ impl Node {
             let setup = shard::Setup {
                 index,
                 config: config.clone(),
+                security: security.clone(),
                 recovered,
                 mailboxes: mailboxes.clone(),
                 controller: control.link(),

@@ -10,7 +10,7 @@ use super::changes::{
 use super::control::{Body, read_partition_id, read_uuid, write_partition_id, write_uuid};
 use super::flat::{Builder, body, tables};
 use super::generated::control_generated as fb;
-use super::metadata::{read_nodes, write_nodes};
+use super::metadata::{read_grants, read_nodes, write_grants, write_nodes};
 use super::quorum::{read_status, write_status};
 use crate::ids::{BrokerEpoch, DirectoryId, LeaderEpoch, NodeId, PartitionEpoch, TopicId};
 use crate::metadata::{
@@ -61,6 +61,10 @@ pub(super) fn write_request(b: &mut Builder, request: &Request) -> Body {
             let directory = Some(&write_uuid(directory.0));
             body!(b, ChangeVoter(fb::ChangeVoterArgs { node: node.0, directory, adds }))
         }
+        Request::ChangeGrants(changes) => {
+            let changes = Some(write_grants(b, changes));
+            body!(b, ChangeGrants(fb::ChangeGrantsArgs { changes }))
+        }
         Request::UnregisterBroker(node) => {
             body!(b, UnregisterBroker(fb::UnregisterBrokerArgs { node: node.0 }))
         }
@@ -107,6 +111,8 @@ pub(super) fn read_request(e: fb::Envelope) -> Option<Request> {
     } else if let Some(m) = e.body_as_change_voter() {
         let (node, directory) = (NodeId(m.node()), DirectoryId(read_uuid(m.directory())));
         Some(Request::ChangeVoter(VoterChange { node, directory, adds: m.adds() }))
+    } else if let Some(m) = e.body_as_change_grants() {
+        read_grants(m.changes()).ok().map(Request::ChangeGrants)
     } else if let Some(m) = e.body_as_unregister_broker() {
         Some(Request::UnregisterBroker(NodeId(m.node())))
     } else {

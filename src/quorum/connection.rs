@@ -1,24 +1,27 @@
 //! Frames on a controller listener's connections.
 //!
-//! The caller sends [`GREETING`] once. After that, each frame in either direction is a
-//! little-endian `u32` length and a FlatBuffer.
+//! After TLS and a login, if the listener has them, the caller sends [`GREETING`] once. After
+//! that, each frame in either direction is a little-endian `u32` length and a FlatBuffer.
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use bytes::{Buf, Bytes, BytesMut};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::net::TcpStream;
-use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::time::timeout;
 
+use crate::metadata::Grants;
 use crate::peer::control::Message;
+use crate::security::{Door, LOGIN_PREAMBLE, Link};
 
 /// Its last byte is the protocol's version.
 pub(super) const GREETING: &[u8; 8] = b"CLCTRL\0\x01";
 /// Holds a snapshot of the most partitions that the controller allows.
 const FRAME_BYTES_MAX: usize = 256 << 20;
 const OPENING_BYTES_MAX: usize = 1024;
+/// A handshake record's type and major version.
+const TLS_HELLO: [u8; 2] = [22, 3];
 const READ_BYTES: usize = 16 << 10;
 const SEND_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -28,24 +31,38 @@ pub(super) struct Connection {
 }
 
 pub(super) struct Reader {
-    stream: OwnedReadHalf,
+    stream: ReadHalf<Link>,
     buffer: BytesMut,
 }
 
-pub(super) struct Writer(OwnedWriteHalf);
+pub(super) struct Writer(WriteHalf<Link>);
 
 impl Connection {
-    pub async fn open(host: &str, port: u16, opening: &Message) -> Result<Self> {
-        let mut connection = Connection::new(TcpStream::connect((host, port)).await?)?;
+    pub async fn open(link: Link, opening: &Message) -> Result<Self> {
+        let mut connection = Connection::new(link);
         connection.writer.0.write_all(GREETING).await?;
         connection.writer.send(opening).await?;
         Ok(connection)
     }
 
-    pub async fn accept(stream: TcpStream) -> Result<(Self, Message)> {
-        let mut connection = Connection::new(stream)?;
+    pub async fn accept(
+        stream: TcpStream,
+        door: &Door,
+        grants: &Grants,
+    ) -> Result<(Self, Message)> {
+        stream.set_nodelay(true)?;
+        let admitted = async {
+            let (mut link, mut papers) = door.accept(stream).await?;
+            door.greet(&mut link, &mut papers, grants).await?;
+            door.check_node(&papers, grants).map(|()| link)
+        };
+        let mut connection = Connection::new(admitted.await.context("authentication failed")?);
         let mut greeting = [0; GREETING.len()];
         connection.reader.stream.read_exact(&mut greeting).await?;
+        if greeting.starts_with(&LOGIN_PREAMBLE) || greeting.starts_with(&TLS_HELLO) {
+            // A broker tries its inter-broker login first, and calls again without.
+            return Err(std::io::Error::from(std::io::ErrorKind::Unsupported).into());
+        }
         ensure!(
             greeting == *GREETING,
             "it does not speak this version of the controller protocol; Kafka clients must use a \
@@ -55,11 +72,12 @@ impl Connection {
         Ok((connection, opening))
     }
 
-    fn new(stream: TcpStream) -> Result<Self> {
-        stream.set_nodelay(true)?;
-        let (stream, write_half) = stream.into_split();
-        let reader = Reader { stream, buffer: BytesMut::new() };
-        Ok(Connection { reader, writer: Writer(write_half) })
+    fn new(link: Link) -> Self {
+        let (stream, write_half) = tokio::io::split(link);
+        Connection {
+            reader: Reader { stream, buffer: BytesMut::new() },
+            writer: Writer(write_half),
+        }
     }
 }
 
@@ -102,6 +120,10 @@ impl Writer {
         ensure!(frame.len() <= FRAME_BYTES_MAX, "a frame of {} bytes is too long", frame.len());
         let prefix = (frame.len() as u32).to_le_bytes();
         let mut bytes = Buf::chain(&prefix[..], frame);
-        Ok(timeout(SEND_TIMEOUT, self.0.write_all_buf(&mut bytes)).await??)
+        let send = async {
+            self.0.write_all_buf(&mut bytes).await?;
+            self.0.flush().await
+        };
+        Ok(timeout(SEND_TIMEOUT, send).await??)
     }
 }

@@ -93,7 +93,9 @@ pub(super) async fn rule_out_rival_cluster(voter: &Voter) -> Result<()> {
          up before this one may lead; take any that were removed out of the settings"
     );
     loop {
-        let answers = join_all(addresses.iter().map(|address| address.identify())).await;
+        let answers =
+            join_all(addresses.iter().map(|address| address.identify(&voter.voters.security)))
+                .await;
         let clusters = answers.iter().flatten().map(|identity| identity.cluster.unwrap_or(ours));
         let clusters: Vec<_> = clusters.collect();
         let is_majority = |id: &&ClusterId| {
@@ -147,7 +149,10 @@ async fn form_if_new(voter: &Voter) -> Result<Infallible> {
 
 /// Every voter, if all of them are empty.
 async fn founders(voter: &Voter) -> Result<Option<BTreeSet<MemberId>>> {
-    let answers = join_all(voter.voters.configured.iter().map(|address| address.identify())).await;
+    let answers = join_all(
+        voter.voters.configured.iter().map(|address| address.identify(&voter.voters.security)),
+    )
+    .await;
     if answers.iter().flatten().any(|identity| !identity.is_empty) {
         return Ok(None);
     }

@@ -8,7 +8,7 @@ use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
 use super::signs::Signs;
 use crate::config::NodeConfig;
-use crate::metadata::{ControllerLink, OnAnswer, Request, Response, Unanswered};
+use crate::metadata::{ControllerLink, GrantChange, OnAnswer, Request, Response, Unanswered};
 
 /// Past this many waiting requests, further ones fail at once.
 pub(super) const REQUESTS_MAX: usize = 1024;
@@ -108,6 +108,9 @@ fn is_safe_to_repeat(request: &Request) -> bool {
         Request::CreateTopics { validate_only, .. }
         | Request::CreatePartitions { validate_only, .. } => *validate_only,
         Request::Reassign { partitions, .. } => partitions.iter().all(|p| p.target.is_some()),
+        Request::ChangeGrants(lists) => {
+            !lists.iter().flatten().any(|change| matches!(change, GrantChange::Credential(_, None)))
+        }
         Request::DeleteTopics(_) | Request::ElectLeaders { .. } | Request::UnregisterBroker(_) => {
             false
         }

@@ -39,9 +39,11 @@ use self::voters::Voters;
 use crate::config::NodeConfig;
 use crate::ids::{ClusterId, DirectoryId, PartitionId};
 use crate::metadata::{ControllerLink, ImageSink};
+use crate::security::Security;
 
 pub struct Setup {
     pub config: Arc<NodeConfig>,
+    pub security: Arc<Security>,
     pub directory: DirectoryId,
     /// The cluster that the data directory belongs to, if it has joined one.
     pub cluster: Option<ClusterId>,
@@ -146,7 +148,8 @@ async fn run(
 ) -> Result<Infallible> {
     let config = setup.config;
     let cluster = Arc::new(ClusterGuard::new(&config, setup.cluster, setup.adopt_cluster));
-    let voters = Arc::new(Voters::new(&config, setup.controller_listeners.first())?);
+    let voters =
+        Arc::new(Voters::new(&config, setup.security, setup.controller_listeners.first())?);
     let voter = match config.is_controller {
         true => Some(Voter::open(config.clone(), voters.clone(), cluster.clone()).await?),
         false => None,

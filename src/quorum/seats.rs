@@ -214,7 +214,11 @@ async fn add(
     };
     let named = voter.voters.configured.iter().find(|address| address.node == Some(node));
     let address = named.cloned().unwrap_or_else(|| Address::of(&seat));
-    if !address.identify().await.is_ok_and(|identity| identity.member == member) {
+    if !address
+        .identify(&voter.voters.security)
+        .await
+        .is_ok_and(|identity| identity.member == member)
+    {
         let message = format!(
             "Controller {node} does not answer at {address}. Check its advertised.listeners, and \
              the active controller's controller.quorum.voters."

@@ -1,9 +1,9 @@
 //! The controller listener.
 
 use std::convert::Infallible;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::future::select_all;
@@ -22,10 +22,10 @@ use super::{seats, suspicion};
 use crate::controller::ConnectionId;
 use crate::metadata::Delta;
 use crate::peer::control::Message;
+use crate::security::{Door, LOGIN_TIME_MAX, Warnings};
 
 /// Per listener. Further callers wait in the kernel's backlog.
 const CONNECTIONS_MAX: usize = 2048;
-const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
 /// Frees the connections of hosts that vanished without closing them.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -35,17 +35,23 @@ pub(super) async fn serve(
 ) -> Result<Infallible> {
     ensure!(!listeners.is_empty(), "a controller needs a listener; set controller.listener.names");
     let accepted = AtomicU64::new(0);
-    select_all(listeners.into_iter().map(|l| Box::pin(accept(voter, l, &accepted)))).await.0
+    // They are in the order of the settings.
+    let names = voter.config.listeners.iter().filter(|it| it.is_controller).map(|it| &it.name);
+    let doors = names.map(|name| voter.voters.security.door(name));
+    select_all(listeners.into_iter().zip(doors).map(|it| Box::pin(accept(voter, it, &accepted))))
+        .await
+        .0
 }
 
 async fn accept(
     voter: &Arc<Voter>,
-    listener: std::net::TcpListener,
+    (listener, door): (std::net::TcpListener, &Arc<Door>),
     accepted: &AtomicU64,
 ) -> Result<Infallible> {
     listener.set_nonblocking(true)?;
     let listener = TcpListener::from_std(listener)?;
     let room = Arc::new(Semaphore::new(CONNECTIONS_MAX));
+    let warnings = Arc::new(Mutex::new(Warnings::default()));
     loop {
         let permit = room.clone().acquire_owned().await?;
         let Ok((stream, caller)) = listener.accept().await else {
@@ -54,11 +60,17 @@ async fn accept(
             continue;
         };
         let id = ConnectionId(accepted.fetch_add(1, Ordering::Relaxed) + 1);
-        let voter = voter.clone();
+        let (voter, door, warnings) = (voter.clone(), door.clone(), warnings.clone());
         tokio::spawn(async move {
-            match converse(&voter, stream, id).await {
+            match converse(&voter, (stream, &door), id).await {
                 Err(error) if !error.is::<std::io::Error>() && !error.is::<Elapsed>() => {
-                    tracing::warn!("closed {caller}'s connection to the controller: {error:#}");
+                    let line =
+                        format_args!("closed {caller}'s connection to the controller: {error:#}");
+                    warnings.lock().expect("its holders do not panic").warn(
+                        "",
+                        Instant::now(),
+                        line,
+                    );
                 }
                 _ => {}
             }
@@ -67,8 +79,14 @@ async fn accept(
     }
 }
 
-async fn converse(voter: &Voter, stream: TcpStream, id: ConnectionId) -> Result<()> {
-    let (mut connection, opening) = timeout(OPENING_TIMEOUT, Connection::accept(stream)).await??;
+async fn converse(
+    voter: &Voter,
+    (stream, door): (TcpStream, &Door),
+    id: ConnectionId,
+) -> Result<()> {
+    let grants = voter.image.borrow().grants.clone();
+    let (mut connection, opening) =
+        timeout(LOGIN_TIME_MAX, Connection::accept(stream, door, &grants)).await??;
     match opening {
         Message::Identify => {
             let is_empty = !voter.raft.is_initialized().await?;

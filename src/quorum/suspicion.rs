@@ -92,7 +92,7 @@ async fn choose_candidate(voter: &Voter, grounds: Grounds, term: u64) -> Option<
     let seats: Vec<_> = voter.membership().voter_ids().collect();
     let addresses = voter.voters.addresses();
     let mut opinions: FuturesUnordered<_> =
-        addresses.iter().map(|at| at.consult(grounds)).collect();
+        addresses.iter().map(|at| at.consult(&voter.voters.security, grounds)).collect();
     let mut agreeing = BTreeMap::new();
     while 2 * agreeing.len() <= seats.len() {
         if let Ok(Message::Opinion { member, lost_term, last_index }) = opinions.next().await?

@@ -121,6 +121,7 @@ impl Node {
             *image = new;
         });
         let setup = Setup {
+            security: crate::security::Security::load(&config).unwrap(),
             directory: self.disk.id,
             cluster: *self.disk.cluster.lock().unwrap(),
             adopt_cluster: Box::new(move |id| {

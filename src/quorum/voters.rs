@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -19,6 +19,7 @@ use crate::config::{NodeConfig, host_and_port};
 use crate::ids::{ClusterId, NodeId};
 use crate::metadata::Seat;
 use crate::peer::control::{Grounds, Message};
+use crate::security::Security;
 
 pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(50);
 const IDENTIFY_TIMEOUT: Duration = Duration::from_secs(2);
@@ -35,6 +36,8 @@ pub(super) struct Address {
     pub node: Option<NodeId>,
     host: String,
     port: u16,
+    /// This node's, which no certificate need name.
+    is_own: bool,
 }
 
 pub(super) struct Identity {
@@ -53,24 +56,39 @@ pub(super) struct Answered {
 
 impl Address {
     pub fn of(seat: &Seat) -> Self {
-        Self { node: Some(seat.node), host: seat.endpoint.host.clone(), port: seat.endpoint.port }
+        let (host, port) = (seat.endpoint.host.clone(), seat.endpoint.port);
+        Self { node: Some(seat.node), host, port, is_own: false }
     }
 
-    async fn open(&self, opening: &Message) -> Result<Connection> {
-        Connection::open(&self.host, self.port, opening).await
+    async fn open(&self, security: &Security, opening: &Message) -> Result<Connection> {
+        let (name, mut failure) = ((!self.is_own).then_some(self.host.as_str()), None);
+        for door in &security.to_controllers {
+            match door.dial((&self.host, self.port), name).await {
+                Ok(link) => return Connection::open(link, opening).await,
+                // A refusal in words comes from a listener that does expect this way.
+                Err(error) if error.is::<io::Error>() => failure = Some(error),
+                Err(error) => return Err(error),
+            }
+        }
+        Err(failure.expect("there is a way to call controllers"))
     }
 
-    async fn call(&self, opening: &Message, patience: Duration) -> Result<(Connection, Message)> {
+    async fn call(
+        &self,
+        security: &Security,
+        opening: &Message,
+        patience: Duration,
+    ) -> Result<(Connection, Message)> {
         let call = async {
-            let mut connection = self.open(opening).await?;
+            let mut connection = self.open(security, opening).await?;
             let answer = connection.reader.receive().await?;
             Ok((connection, answer))
         };
         timeout(patience, call).await.context("no answer")?
     }
 
-    pub async fn identify(&self) -> Result<Identity> {
-        let answer = self.call(&Message::Identify, IDENTIFY_TIMEOUT).await;
+    pub async fn identify(&self, security: &Security) -> Result<Identity> {
+        let answer = self.call(security, &Message::Identify, IDENTIFY_TIMEOUT).await;
         let (_, answer) = answer.with_context(|| format!("cannot reach {self}"))?;
         let Message::Identity { member, is_empty, cluster, seats } = answer else {
             bail!("{self} is no controller")
@@ -84,8 +102,8 @@ impl Address {
         Ok(Identity { member, is_empty, cluster, seats })
     }
 
-    pub async fn consult(&self, grounds: Grounds) -> Result<Message> {
-        Ok(self.call(&Message::Consult(grounds), IDENTIFY_TIMEOUT).await?.1)
+    pub async fn consult(&self, security: &Security, grounds: Grounds) -> Result<Message> {
+        Ok(self.call(security, &Message::Consult(grounds), IDENTIFY_TIMEOUT).await?.1)
     }
 
     fn may_be(&self, node: NodeId) -> bool {
@@ -100,6 +118,7 @@ impl std::fmt::Display for Address {
 }
 
 pub(super) struct Voters {
+    pub security: Arc<Security>,
     pub configured: Vec<Address>,
     learned: watch::Sender<Learned>,
     /// Once a controller has confirmed it, those of other clusters are passed over.
@@ -115,7 +134,11 @@ struct Learned {
 }
 
 impl Voters {
-    pub fn new(config: &NodeConfig, own_listener: Option<&TcpListener>) -> Result<Self> {
+    pub fn new(
+        config: &NodeConfig,
+        security: Arc<Security>,
+        own_listener: Option<&TcpListener>,
+    ) -> Result<Self> {
         let own = own_listener.map(TcpListener::local_addr).transpose()?;
         let address = |voter: &crate::config::Voter| {
             // A node need not be able to reach itself by the name that others use.
@@ -125,10 +148,15 @@ impl Voters {
                 }
                 _ => (voter.host.clone(), voter.port),
             };
-            Address { node: voter.id, host, port }
+            Address { node: voter.id, host, port, is_own: voter.id == Some(config.node_id) }
         };
         let configured = config.voters.iter().map(address).collect();
-        Ok(Voters { configured, learned: watch::Sender::default(), cluster: OnceLock::new() })
+        Ok(Voters {
+            security,
+            configured,
+            learned: watch::Sender::default(),
+            cluster: OnceLock::new(),
+        })
     }
 
     pub fn is_configured(&self, node: NodeId) -> bool {
@@ -175,8 +203,8 @@ impl Voters {
 
     pub async fn connect(&self, node: NodeId, opening: &Message) -> Result<Connection> {
         match self.configured.iter().find(|address| address.node == Some(node)) {
-            Some(address) => address.open(opening).await,
-            None => self.find(node).await?.0.open(opening).await,
+            Some(address) => address.open(&self.security, opening).await,
+            None => self.find(node).await?.0.open(&self.security, opening).await,
         }
     }
 
@@ -186,7 +214,7 @@ impl Voters {
         ensure!(!candidates.is_empty(), "no address is known for controller {node}");
         let ask = |address: Address| {
             Box::pin(async move {
-                let identity = address.identify().await?;
+                let identity = address.identify(&self.security).await?;
                 ensure!(identity.member.node() == node, "no controller answers as node {node}");
                 Ok((address, identity))
             })
@@ -196,7 +224,8 @@ impl Voters {
 
     /// Whether every address at which `node` could be refuses connections, or is another's.
     pub async fn is_gone(&self, node: NodeId) -> bool {
-        let answers = join_all(self.places_of(node).iter().map(Address::identify)).await;
+        let answers =
+            join_all(self.places_of(node).iter().map(|it| it.identify(&self.security))).await;
         answers.iter().all(|answer| match answer {
             Ok(identity) => identity.member.node() != node,
             Err(error) => {
@@ -219,7 +248,7 @@ impl Voters {
                     return std::future::pending().await;
                 }
                 loop {
-                    let called = address.call(opening, HOLD_TIMEOUT).await;
+                    let called = address.call(&self.security, opening, HOLD_TIMEOUT).await;
                     match called.and_then(|called| self.check_cluster(&called.1).map(|()| called)) {
                         Ok((connection, answer)) => {
                             return Answered { address, connection, answer };
@@ -260,7 +289,8 @@ impl Voters {
     async fn scout(&self) -> Infallible {
         loop {
             sleep(SCOUT_INTERVAL).await;
-            let answers = join_all(self.addresses().iter().map(Address::identify)).await;
+            let answers =
+                join_all(self.addresses().iter().map(|it| it.identify(&self.security))).await;
             let ours = answers.iter().flatten().filter(|identity| {
                 identity.cluster.is_some_and(|cluster| self.may_be_ours(cluster))
             });

@@ -11,11 +11,13 @@ use futures_lite::FutureExt;
 use glommio::net::{TcpListener, TcpStream};
 
 use super::admission::Ticket;
+use super::client::Arrival;
 use super::socket::Socket;
 use super::state::{Shard, sleep_until};
 use super::turn::Turn;
 use crate::peer::replica::{HELLO_BYTES_MAX, PREAMBLE, decode_hello};
 use crate::replication::message::Hello;
+use crate::security::LOGIN_TIME_MAX;
 
 /// After a failed accept, which mostly means that descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -75,14 +77,26 @@ impl Shard {
     }
 
     async fn serve(self: Rc<Self>, stream: TcpStream, listener: Rc<str>, ticket: Ticket) {
-        let Ok(mut socket) = Socket::new(stream) else { return };
+        let Ok(socket) = Socket::new(stream) else { return };
         self.until_image(|image| image.version > 0).await;
+        let door = self.security.door(&listener).clone();
+        let patience = match ticket.refusal {
+            Some(_) => TRIAL,
+            None if door.has_handshake() => LOGIN_TIME_MAX,
+            None => self.config.connections_max_idle.min(Duration::from_secs(86_400)),
+        };
+        let deadline = Instant::now() + patience;
+        let Some((mut socket, papers)) = self.pass_gate(socket, &door, patience).await else {
+            return ticket.refusal.iter().for_each(|refusal| self.warn_of_refusal(refusal));
+        };
         let mut hello = Ok(None);
         if *listener == self.config.inter_broker_listener {
             let silent = async {
-                let idle_max = self.config.connections_max_idle.min(Duration::from_secs(86_400));
-                let patience = if ticket.refusal.is_some() { TRIAL } else { idle_max };
-                sleep_until(Instant::now() + patience).await;
+                // A client that needs no login may well connect long before its first request.
+                let is_known =
+                    door.tls.is_some() && door.users.is_none() && ticket.refusal.is_none();
+                let idle = self.config.connections_max_idle.min(Duration::from_secs(86_400));
+                sleep_until(if is_known { deadline + idle } else { deadline }).await;
                 Err(io::ErrorKind::TimedOut.into())
             };
             socket.inbox.is_frugal = true;
@@ -94,23 +108,24 @@ impl Shard {
             (Err(error), None) => return tracing::debug!("a new connection ended: {error}"),
             (Ok(hello), _) => hello,
         };
+        let Some(hello) = hello else {
+            let handler = self.handler.get().expect("it is set before any task runs");
+            let arrival =
+                Arrival { listener, door, caller: papers.caller, login_deadline: deadline };
+            return self.serve_client(&**handler, socket, arrival).await;
+        };
         // A follower does not count as a client.
-        let _ticket = hello.is_none().then_some(ticket);
-        match hello {
-            None => {
-                let handler = self.handler.get().expect("it is set before any task runs");
-                self.serve_client(&**handler, socket, listener).await;
-            }
-            Some(hello) if hello.shard == self.index => self.serve_follower(socket, hello).await,
-            Some(hello) => {
-                if let (Some(mailbox), Ok(detached)) =
-                    (self.mailboxes.get(hello.shard), socket.detach())
-                {
-                    mailbox.post(move |shard| {
-                        shard.spawn(shard.clone().serve_follower(detached.attach(), hello))
-                    });
-                }
-            }
+        drop(ticket);
+        if let Err(error) = door.check_follower(&papers, &self.image().grants) {
+            self.warn_of_login(&listener, socket.peer(), format_args!("a follower: {error}"));
+        } else if hello.shard == self.index {
+            self.serve_follower(socket, hello).await;
+        } else if let (Some(mailbox), Ok(opened)) =
+            (self.mailboxes.get(hello.shard), socket.detach())
+        {
+            mailbox.post(move |shard| {
+                shard.spawn(shard.clone().serve_follower(Socket::attach(opened), hello));
+            });
         }
     }
 

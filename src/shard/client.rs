@@ -4,12 +4,15 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
+use std::pin::Pin;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
+use glommio::timer::Timer;
 
 use super::budget::{SMALL_REPLY_BYTES, Share, Stake, Stakes};
 use super::inbox::SMALL_BYTES;
@@ -19,6 +22,8 @@ use super::state::Shard;
 use super::turn::{Turn, cost_of};
 use crate::ids::PartitionId;
 use crate::replication::{Waiter, Watcher};
+use crate::security::sasl::Exchange;
+use crate::security::{Caller, Door, LOGIN_TIME_MAX, Tab};
 use crate::wire::Output;
 
 /// A connection is not read while it has this many requests, or bytes of them, unanswered.
@@ -30,7 +35,8 @@ const UNSENT_BYTES_MAX: usize = 256 << 10;
 const KEPT_OUTPUT_BYTES: usize = 8 << 10;
 const KEPT_REPLIES: usize = 128;
 
-/// Why a connection is to be closed, once the replies before have been sent.
+/// Why a connection is to be closed, once the replies before have been sent. No words
+/// mean that it has been logged.
 #[derive(Debug)]
 pub struct Close(pub String);
 
@@ -47,8 +53,34 @@ pub trait Handler {
     fn on_news(&self, slot: u32, partition: PartitionId);
 }
 
+pub(super) struct Arrival {
+    pub listener: Rc<str>,
+    pub door: Arc<Door>,
+    pub caller: Caller,
+    pub login_deadline: Instant,
+}
+
+/// Whether a connection's requests are served.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pass {
+    /// Only those of a login, which must be done by this time.
+    Awaited(Instant),
+    Until(Instant),
+    ForEver,
+    /// Its login has failed, and only the refusal remains to be sent.
+    Refused,
+}
+
 pub struct Connection {
     pub listener: Rc<str>,
+    pub door: Arc<Door>,
+    pub caller: RefCell<Rc<Caller>>,
+    pub pass: Cell<Pass>,
+    /// The login that is under way, and whether its messages come without a request around them.
+    pub login: RefCell<Option<(Exchange, bool)>>,
+    pub has_logged_in: Cell<bool>,
+    pub(super) tabs: RefCell<[Tab; 2]>,
+    muted_until: Cell<Option<Instant>>,
     pub peer: Option<SocketAddr>,
     pub output: RefCell<Output>,
     /// Its client shows users an error's code, but never its message.
@@ -71,6 +103,10 @@ impl Connection {
     /// The request that is being handled takes this much memory beyond its own bytes.
     pub fn charge(&self, bytes: usize) {
         self.surcharge.set(bytes);
+    }
+
+    pub(super) fn mute_until(&self, end: Instant) {
+        self.muted_until.set(self.muted_until.get().max(Some(end)));
     }
 
     pub(super) fn stake(&self, share: Share) -> &Stake {
@@ -134,6 +170,8 @@ struct Client<'a> {
     waiting_bytes: usize,
     closing: Option<Close>,
     turn: Turn,
+    /// For the end of a throttle, or of the time to log in.
+    alarm: Option<Timer>,
 }
 
 impl Shard {
@@ -141,11 +179,20 @@ impl Shard {
         &self,
         handler: &dyn Handler,
         socket: Socket,
-        listener: Rc<str>,
+        Arrival { listener, door, caller, login_deadline }: Arrival,
     ) {
         let waker = std::future::poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
         let connection = Rc::new(Connection {
             listener,
+            pass: Cell::new(
+                door.users.as_ref().map_or(Pass::ForEver, |_| Pass::Awaited(login_deadline)),
+            ),
+            door,
+            caller: RefCell::new(caller.into()),
+            login: RefCell::default(),
+            has_logged_in: Cell::new(false),
+            tabs: RefCell::default(),
+            muted_until: Cell::new(None),
             peer: socket.peer(),
             output: RefCell::default(),
             drops_messages: Cell::new(false),
@@ -171,10 +218,12 @@ impl Shard {
             waiting_bytes: 0,
             closing: None,
             turn: Turn::default(),
+            alarm: None,
         };
         let ended = std::future::poll_fn(|cx| client.poll(cx)).await;
         let peer = client.connection.peer_name();
         match ended {
+            Ok(Close(reason)) if reason.is_empty() => {}
             Ok(Close(reason)) => self.warn_of_limit(
                 "closed",
                 format_args!("closed the connection from {peer}: {}", reason.escape_debug()),
@@ -224,6 +273,12 @@ impl Client<'_> {
         loop {
             let held = self.socket.inbox.bytes().len();
             let is_drained = self.read_requests(cx)?;
+            if let Pass::Awaited(deadline) = self.connection.pass.get()
+                && self.has_come(cx, deadline)
+            {
+                let seconds = LOGIN_TIME_MAX.as_secs();
+                return Poll::Ready(Ok(Close(format!("it did not log in within {seconds} s"))));
+            }
             let unsent_max = self.unsent_bytes_max();
             let answered_any = self.write_replies(cx, unsent_max);
             let mut output = self.connection.output.borrow_mut();
@@ -257,7 +312,7 @@ impl Client<'_> {
     fn read_requests(&mut self, cx: &mut Context<'_>) -> io::Result<bool> {
         // The clock is read once for all the requests that came together.
         let mut now = None;
-        while self.may_read() {
+        while self.may_read() && !self.is_muted(cx) {
             let started =
                 match self.intake.next(cx, (self.shard, &self.connection), &mut self.socket) {
                     Ok(frame) => self.start(cx, frame, *now.get_or_insert_with(Instant::now)),
@@ -298,6 +353,24 @@ impl Client<'_> {
         }
         self.turn.spend(cx, cost);
         Ok(())
+    }
+
+    /// If `time` has not come, the connection is woken when it does.
+    #[cold]
+    fn has_come(&mut self, cx: &mut Context<'_>, time: Instant) -> bool {
+        let Some(left) = time.checked_duration_since(Instant::now()) else { return true };
+        Pin::new(self.alarm.insert(Timer::new(left))).poll(cx).is_ready()
+    }
+
+    /// A request that has memory is read to its end first, and a login is never held up.
+    fn is_muted(&mut self, cx: &mut Context<'_>) -> bool {
+        let Some(end) = self.connection.muted_until.get() else { return false };
+        if self.intake.is_arriving() || matches!(self.connection.pass.get(), Pass::Awaited(_)) {
+            return false;
+        }
+        let is_muted = !self.has_come(cx, end);
+        self.connection.muted_until.set(is_muted.then_some(end));
+        is_muted
     }
 
     /// A full connection needs no waker here: the reply that frees it wakes it.
@@ -373,7 +446,7 @@ impl Client<'_> {
         connection.is_arriving.set(self.intake.is_arriving());
         shard.budget.hold(connection, Share::Requests, requests);
         shard.budget.hold(connection, Share::Giant, giant);
-        let replies = above(output.memory_bytes(), KEPT_OUTPUT_BYTES);
+        let replies = above(output.memory_bytes() + self.socket.sealed_bytes(), KEPT_OUTPUT_BYTES);
         shard.budget.hold(connection, Share::Replies, replies);
         shard.pass_on(connection);
     }

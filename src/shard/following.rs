@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use glommio::timer::Timer;
 
+use super::guarding::CONNECT_TIMEOUT;
 use super::socket::Socket;
 use super::state::{Shard, sleep_until};
 use crate::log::ReadError;
@@ -19,7 +20,6 @@ use crate::replication::message::{Hello, News, Part};
 use crate::replication::{LinkId, Truncation};
 use crate::wire::Output;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const RECONNECT_PAUSE_MIN: Duration = Duration::from_millis(20);
 const RECONNECT_PAUSE_MAX: Duration = Duration::from_millis(250);
 
@@ -67,7 +67,7 @@ impl Shard {
         let name = &self.config.inter_broker_listener;
         let endpoint =
             endpoint.ok_or_else(|| io::Error::other(format!("it has no listener named {name}")))?;
-        let socket = Socket::connect(&endpoint.host, endpoint.port, CONNECT_TIMEOUT).await?;
+        let socket = self.dial_broker(endpoint).await?;
         let (mut encoder, mut output): (Encoder, _) = Default::default();
         encoder.hello(&hello, &mut output);
         let heard_at = Instant::now();

@@ -5,12 +5,9 @@
 
 use std::cell::RefCell;
 use std::io;
-use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Poll, ready};
 
 use bytes::{Bytes, BytesMut};
-use futures_lite::AsyncRead;
-use glommio::net::TcpStream;
 
 /// Holds a batch of the default largest size, and what follows it.
 pub(super) const BUFFER_BYTES: usize = 1280 << 10;
@@ -109,8 +106,7 @@ impl Inbox {
     /// Reads once towards holding `wanted` bytes. The end of the stream is an error.
     pub fn poll_fill(
         &mut self,
-        cx: &mut Context<'_>,
-        stream: &mut TcpStream,
+        read: impl FnOnce(&mut [u8]) -> Poll<io::Result<usize>>,
         pool: &BufferPool,
         wanted: usize,
     ) -> Poll<io::Result<()>> {
@@ -139,7 +135,7 @@ impl Inbox {
         let end = (held + len).min(self.buffer.capacity());
         // SAFETY: `end` is within the capacity, and every buffer here was allocated zeroed.
         unsafe { self.buffer.set_len(end) };
-        let read = Pin::new(stream).poll_read(cx, &mut self.buffer[held..]);
+        let read = read(&mut self.buffer[held..]);
         self.buffer.truncate(held + if let Poll::Ready(Ok(count)) = read { count } else { 0 });
         if read.is_pending() {
             self.rest(pool);

@@ -8,10 +8,11 @@ use bytes::Bytes;
 use kafka_protocol::messages::ApiKey;
 
 use super::budget::{Place, Share};
-use super::client::Connection;
+use super::client::{Connection, Pass};
 use super::inbox::{BUFFER_BYTES, SMALL_BYTES};
 use super::socket::{LENGTH_BYTES, Socket};
 use super::state::Shard;
+use crate::security::LOGIN_BYTES_MAX;
 use crate::wire::{DecodeError, GUARDED_BYTES_MAX};
 
 /// Room for as many partitions as a request may list.
@@ -66,6 +67,9 @@ impl Intake {
         (shard, connection): (&Shard, &Rc<Connection>),
         socket: &mut Socket,
     ) -> Result<Bytes, Halt> {
+        if let Pass::Awaited(_) | Pass::Refused = connection.pass.get() {
+            return next_of_login(cx, shard, socket);
+        }
         let is_calm = shard.is_free(Share::Appends)
             && shard.is_free(Share::Requests)
             && !shard.budget.is_awaited(Share::Giant);
@@ -107,6 +111,22 @@ impl Intake {
             Some(Admitted { share: Share::Giant, .. }) => (0, held),
             _ => (held, 0),
         }
+    }
+}
+
+/// A stranger gets no place in any queue for memory.
+#[cold]
+fn next_of_login(cx: &mut Context<'_>, shard: &Shard, socket: &mut Socket) -> Result<Bytes, Halt> {
+    socket.inbox.is_frugal = true;
+    match socket.poll_frame(cx, &shard.buffers, LOGIN_BYTES_MAX) {
+        Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::InvalidData => {
+            Err(Halt::TooLarge(format!("before its login, {error}; check its security.protocol")))
+        }
+        Poll::Pending => {
+            socket.inbox.shrink_to(&shard.buffers, socket.inbox.bytes().len());
+            Err(Halt::Drained)
+        }
+        read => arrived(read),
     }
 }
 

@@ -19,6 +19,7 @@ use super::state::{Shard, sleep_until, wall_clock_ms};
 use crate::config::NodeConfig;
 use crate::log::{self, Disk, LogKey, Recovered, StallWatch, Storage, TICK};
 use crate::metadata::{ControllerLink, Response};
+use crate::security::Security;
 
 /// The least that glommio takes. It is locked in memory, so more would need a higher `ulimit -l`.
 const REGISTERED_BYTES: usize = 64 << 10;
@@ -41,6 +42,7 @@ pub type Exit = Box<dyn FnOnce(io::Result<()>) + Send>;
 pub struct Setup {
     pub index: usize,
     pub config: Arc<NodeConfig>,
+    pub security: Arc<Security>,
     pub recovered: Recovered,
     pub mailboxes: Arc<[Arc<Mailbox>]>,
     pub controller: Arc<dyn ControllerLink>,
@@ -108,14 +110,13 @@ pub fn spawn(setup: Setup, exit: Exit) -> Result<()> {
 }
 
 async fn run(setup: Setup) -> io::Result<()> {
-    let Setup { index, config, recovered, mailboxes, controller, listeners, handler, wrap_disk } =
-        setup;
-    let disk = wrap_disk(Rc::new(UringDisk::Serving));
+    let Setup { index, config, security, recovered, mailboxes, controller, listeners, .. } = setup;
+    let disk = (setup.wrap_disk)(Rc::new(UringDisk::Serving));
     let storage =
         Storage::new(disk, recovered, config.shard_memory_bytes, Instant::now(), wall_clock_ms());
     storage.reserve(config.log_dir_reserved_bytes);
-    let shard = Rc::new(Shard::new(index, config, storage, mailboxes, controller));
-    shard.handler.get_or_init(|| handler(shard.clone()));
+    let shard = Rc::new(Shard::new(index, config, security, storage, mailboxes, controller));
+    shard.handler.get_or_init(|| (setup.handler)(shard.clone()));
 
     shard.spawn(shard.clone().read_mail());
     shard.spawn(shard.clone().carry_out_effects());

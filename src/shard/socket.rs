@@ -1,19 +1,20 @@
 //! A TCP connection on a shard's ring, read in length-prefixed frames and written by reference.
 
-use std::io::{self, IoSlice};
+use std::io::{self, IoSlice, Read, Write};
 use std::net::ToSocketAddrs;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
-use futures_lite::AsyncWrite;
+use futures_lite::{AsyncRead, AsyncWrite};
 use glommio::net::TcpStream;
 use rustix::net::{SendAncillaryBuffer, SendFlags};
 use smallvec::SmallVec;
 
 use super::inbox::{BufferPool, Inbox};
+use crate::security::{Opened, SEALED_BYTES_MAX, Session};
 use crate::wire::Output;
 
 const IOV_MAX: usize = 1024;
@@ -21,24 +22,74 @@ pub(super) const LENGTH_BYTES: usize = 4;
 
 pub(super) struct Socket {
     stream: TcpStream,
+    session: Option<Session>,
     pub inbox: Inbox,
 }
 
-/// A socket on its way to another shard, with what had been read from it.
-pub(super) struct Detached(OwnedFd, Vec<u8>);
+/// The stream as `std` sees one: where it would wait, it arranges a wake-up and says `WouldBlock`.
+struct Wire<'a, 'b> {
+    stream: &'a mut TcpStream,
+    cx: &'a mut Context<'b>,
+}
 
-impl Detached {
-    pub fn attach(self) -> Socket {
-        // SAFETY: the descriptor is an open TCP socket, and its ownership passes to the stream.
-        let stream = unsafe { TcpStream::from_raw_fd(self.0.into_raw_fd()) };
-        Socket { stream, inbox: Inbox::holding(&self.1) }
+fn descriptor(stream: &TcpStream) -> BorrowedFd<'_> {
+    // SAFETY: the stream keeps its descriptor open for as long as it is borrowed.
+    unsafe { BorrowedFd::borrow_raw(stream.as_raw_fd()) }
+}
+
+fn or_would_block<T>(poll: Poll<io::Result<T>>) -> io::Result<T> {
+    if let Poll::Ready(outcome) = poll { outcome } else { Err(io::ErrorKind::WouldBlock.into()) }
+}
+
+fn or_pending<T>(outcome: io::Result<T>) -> Poll<io::Result<T>> {
+    match outcome {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Poll::Pending,
+        outcome => Poll::Ready(outcome),
+    }
+}
+
+impl Read for Wire<'_, '_> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        or_would_block(Pin::new(&mut *self.stream).poll_read(self.cx, into))
+    }
+}
+
+impl Write for Wire<'_, '_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_vectored(&[IoSlice::new(bytes)])
+    }
+
+    /// glommio's vectored write sends one slice only, so this calls `sendmsg` itself and leaves it
+    /// the waiting.
+    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        let (socket, flags) = (descriptor(self.stream), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        let sent = match slices {
+            [only] => rustix::net::send(socket, only, flags),
+            _ => rustix::net::sendmsg(socket, slices, &mut SendAncillaryBuffer::default(), flags),
+        };
+        match sent {
+            Err(rustix::io::Errno::AGAIN) => {
+                or_would_block(Pin::new(&mut *self.stream).poll_write(self.cx, &slices[0]))
+            }
+            sent => Ok(sent?),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
 impl Socket {
     pub fn new(stream: TcpStream) -> io::Result<Self> {
         stream.set_nodelay(true)?;
-        Ok(Self { stream, inbox: Inbox::default() })
+        Ok(Self { stream, session: None, inbox: Inbox::default() })
+    }
+
+    pub fn attach(Opened { socket, session, unread }: Opened) -> Self {
+        // SAFETY: the descriptor is an open TCP socket, and its ownership passes to the stream.
+        let stream = unsafe { TcpStream::from_raw_fd(socket.into_raw_fd()) };
+        Self { stream, session, inbox: Inbox::holding(&unread) }
     }
 
     pub async fn connect(host: &str, port: u16, timeout: Duration) -> io::Result<Self> {
@@ -54,13 +105,15 @@ impl Socket {
         Err(failure)
     }
 
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        // SAFETY: the stream keeps its descriptor open for as long as it is borrowed.
-        unsafe { BorrowedFd::borrow_raw(self.stream.as_raw_fd()) }
+    /// For another thread, with what has been read from it.
+    pub fn detach(self) -> io::Result<Opened> {
+        let socket = descriptor(&self.stream).try_clone_to_owned()?.into();
+        Ok(Opened { socket, session: self.session, unread: self.inbox.bytes().to_vec() })
     }
 
-    pub fn detach(self) -> io::Result<Detached> {
-        Ok(Detached(self.descriptor().try_clone_to_owned()?, self.inbox.bytes().to_vec()))
+    /// The most that TLS holds of what has left the output.
+    pub fn sealed_bytes(&self) -> usize {
+        if self.session.as_ref().is_some_and(Session::has_unsent) { SEALED_BYTES_MAX } else { 0 }
     }
 
     pub fn peer(&self) -> Option<std::net::SocketAddr> {
@@ -75,14 +128,18 @@ impl Socket {
         len: usize,
     ) -> Poll<io::Result<()>> {
         while self.inbox.bytes().len() < len {
-            ready!(self.inbox.poll_fill(cx, &mut self.stream, pool, len))?;
+            let read = |into: &mut [u8]| match &mut self.session {
+                None => Pin::new(&mut self.stream).poll_read(cx, into),
+                Some(tls) => or_pending(tls.read(&mut Wire { stream: &mut self.stream, cx }, into)),
+            };
+            ready!(self.inbox.poll_fill(read, pool, len))?;
         }
         Poll::Ready(Ok(()))
     }
 
     /// What has arrived and has not been read.
     pub fn unread_bytes(&self) -> usize {
-        rustix::io::ioctl_fionread(self.descriptor()).map_or(0, |bytes| bytes as usize)
+        rustix::io::ioctl_fionread(descriptor(&self.stream)).map_or(0, |bytes| bytes as usize)
     }
 
     /// The size of the next frame with its length. A length above `bytes_max` is `InvalidData`.
@@ -120,30 +177,18 @@ impl Socket {
         frame
     }
 
-    /// Sends all of `output`. glommio's vectored write sends one slice only, so this calls
-    /// `sendmsg` itself and leaves it the waiting.
+    /// Sends all of `output`.
     pub fn poll_send(&mut self, cx: &mut Context<'_>, output: &mut Output) -> Poll<io::Result<()>> {
+        let mut wire = Wire { stream: &mut self.stream, cx };
         while !output.is_empty() {
             let slices: SmallVec<[IoSlice<'_>; 16]> = output.io_slices().take(IOV_MAX).collect();
-            let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-            let sent = match &slices[..] {
-                [only] => rustix::net::send(self.descriptor(), only, flags),
-                _ => rustix::net::sendmsg(
-                    self.descriptor(),
-                    &slices,
-                    &mut SendAncillaryBuffer::default(),
-                    flags,
-                ),
-            };
-            let sent = match sent {
-                Err(rustix::io::Errno::AGAIN) => {
-                    ready!(Pin::new(&mut self.stream).poll_write(cx, &slices[0]))?
-                }
-                sent => sent?,
-            };
+            let sent = ready!(or_pending(match &mut self.session {
+                None => wire.write_vectored(&slices),
+                Some(session) => session.write(&mut wire, &slices),
+            }))?;
             drop(slices);
             output.advance(sent);
         }
-        Poll::Ready(Ok(()))
+        or_pending(self.session.as_mut().map_or(Ok(()), |session| session.flush(&mut wire)))
     }
 }

@@ -22,12 +22,12 @@ use super::inbox::BufferPool;
 use super::mail::Mailbox;
 use super::meters::Meters;
 use super::topics::Topics;
-use super::warnings::Warnings;
 use crate::config::NodeConfig;
 use crate::ids::{BrokerEpoch, NodeId};
 use crate::log::{Signal, Storage};
 use crate::metadata::{BrokerStatus, ControllerLink, Image, OUTLOOK_WAIT_MAX};
 use crate::replication::Replicas;
+use crate::security::{Security, Warnings};
 
 /// Of the default queue's 1,000.
 const BACKGROUND_SHARES: usize = 200;
@@ -38,6 +38,7 @@ const OUTLOOK_POLL: Duration = Duration::from_millis(5);
 pub struct Shard {
     pub index: usize,
     pub config: Arc<NodeConfig>,
+    pub security: Arc<Security>,
     pub storage: Storage,
     pub meters: Meters,
     replicas: RefCell<Replicas>,
@@ -75,6 +76,7 @@ impl Shard {
     pub(super) fn new(
         index: usize,
         config: Arc<NodeConfig>,
+        security: Arc<Security>,
         storage: Storage,
         mailboxes: Arc<[Arc<Mailbox>]>,
         controller: Arc<dyn ControllerLink>,
@@ -86,6 +88,7 @@ impl Shard {
         Self {
             index,
             config,
+            security,
             storage,
             meters: Meters::default(),
             replicas: RefCell::new(replicas),

@@ -14,8 +14,8 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
-use super::Watch;
 use super::page::View;
+use super::{Watch, token};
 
 /// Further ones wait in the kernel's queue.
 const CONNECTIONS_MAX: usize = 32;
@@ -62,6 +62,13 @@ async fn route(watch: &Watch, request: Request<()>) -> Response {
     if ![Method::GET, Method::HEAD].contains(request.method()) {
         let mut refusal = reply(StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n".into());
         refusal.headers_mut().insert(header::ALLOW, header::HeaderValue::from_static("GET, HEAD"));
+        return refusal;
+    }
+    let is_health = ["/healthz", "/readyz"].contains(&request.uri().path());
+    if !is_health && let Err(remedy) = token::check(&watch.config.security, request.headers()) {
+        let mut refusal = reply(StatusCode::UNAUTHORIZED, TEXT, remedy.into());
+        let challenge = header::HeaderValue::from_static("Basic realm=\"corelane\"");
+        refusal.headers_mut().insert(header::WWW_AUTHENTICATE, challenge);
         return refusal;
     }
     let (kind, body) = match request.uri().path() {

@@ -11,6 +11,7 @@ mod http;
 mod metrics;
 mod page;
 mod survey;
+mod token;
 
 use std::net::TcpListener;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
@@ -25,6 +26,7 @@ use self::history::History;
 use self::survey::Survey;
 use crate::config::NodeConfig;
 use crate::metadata::{ControllerLink, Image, QuorumStatus, Request, Response};
+use crate::security::Security;
 use crate::shard::{Mailbox, Shard};
 
 /// A shard that takes longer to answer counts as stuck.
@@ -50,6 +52,7 @@ struct State {
 
 pub struct Watch {
     config: Arc<NodeConfig>,
+    security: Arc<Security>,
     state: Mutex<State>,
     /// Set once they run.
     shards: OnceLock<Arc<[Arc<Mailbox>]>>,
@@ -61,9 +64,14 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub fn start(config: Arc<NodeConfig>, socket: Option<TcpListener>) -> Result<Arc<Self>> {
+    pub fn start(
+        config: Arc<NodeConfig>,
+        security: Arc<Security>,
+        socket: Option<TcpListener>,
+    ) -> Result<Arc<Self>> {
         let watch = Arc::new(Self {
             config,
+            security,
             state: Mutex::default(),
             shards: OnceLock::new(),
             controller: OnceLock::new(),

@@ -10,8 +10,8 @@ use tokio::sync::watch;
 use uuid::Uuid;
 
 use super::Watch;
-use crate::client::Client;
 use crate::client::survey::GroupSummary;
+use crate::client::{Client, Identity};
 use crate::config::host_and_port;
 use crate::group::OFFSETS_TOPIC;
 use crate::ids::{NodeId, PartitionId, TopicId};
@@ -84,7 +84,10 @@ impl Watch {
             return Arc::default();
         };
         let address = host_and_port(&me.host, me.port);
-        let run = move || match Client::connect(&address, "corelane-monitor") {
+        let door = self.security.door(&me.listener);
+        let (tls, login) = (door.tls.clone(), door.login.clone());
+        let identity = Identity { client_id: "corelane-monitor".into(), tls, login };
+        let run = move || match Client::connect(&address, identity) {
             Ok(mut client) => ask_each(&mut client, &brokers, wants_lags),
             Err(error) => Findings { failures: vec![error.to_string()], ..Findings::default() },
         };

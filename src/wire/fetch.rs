@@ -191,10 +191,13 @@ impl PartitionResponse {
         Self { error: Some(error), ..Self::served(index, -1, -1, Vec::new()) }
     }
 
-    /// Whether the cluster has no such partition.
+    /// Whether the cluster has no such partition, as far as this client may know.
     pub fn is_unknown(&self) -> bool {
-        use ResponseError::{UnknownTopicId, UnknownTopicOrPartition};
-        matches!(self.error, Some(UnknownTopicOrPartition | UnknownTopicId))
+        use ResponseError::{TopicAuthorizationFailed, UnknownTopicId, UnknownTopicOrPartition};
+        matches!(
+            self.error,
+            Some(UnknownTopicOrPartition | UnknownTopicId | TopicAuthorizationFailed)
+        )
     }
 
     fn write(self, writer: &mut Writer<'_>, version: i16, lists_aborted: bool) {

@@ -28,6 +28,7 @@ mod old_data;
 mod protocol;
 mod resizing;
 mod retention;
+mod security;
 mod segments;
 mod sessions;
 mod starting;

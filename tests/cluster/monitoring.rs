@@ -94,7 +94,7 @@ fn a_replica_that_is_being_added_is_no_fault() {
     let mut cluster = Layout::separate(2, 1).start();
     cluster.create_topic_on("orders", &[1], &[]);
     cluster.stop(2);
-    let mut client = Client::connect(&cluster.bootstrap_servers(), "test").unwrap();
+    let mut client = Client::connect(&cluster.bootstrap_servers(), Default::default()).unwrap();
     client.reassign(&[(&("orders".into(), 0), &[1, 2])]).unwrap();
     let address = address(&mut cluster, 1);
     let row = r#"<span class="good">healthy</span></td><td>1</td><td>1, 2</td><td>1</td>"#;

@@ -139,7 +139,7 @@ fn a_faulty_setting_stops_the_start_before_anything_is_created() {
         ("min.insync.replica=2", "did you mean min.insync.replicas?"),
         ("num.partitions=six", "num.partitions is \"six\""),
         ("listeners=PLAINTEXT://0.0.0.0:0", "advertised as 0.0.0.0"),
-        ("listeners=SSL://127.0.0.1:0", "SSL, which is not supported yet"),
+        ("listeners=SSL://127.0.0.1:0", "uses TLS and has no certificate"),
         ("node.id", "--override takes key=value"),
     ] {
         assert_refused(&scratch, serve(&[setting]), &[cause]);

@@ -29,17 +29,36 @@ const UNORDERED: &[(ApiKey, &[&str])] = &[
     (DescribeGroups, &["groups", "members"]),
     (ListGroups, &["groups"]),
     (DeleteGroups, &["results"]),
+    (DescribeAcls, &["resources", "acls"]),
+    (DeleteAcls, &["matching_acls"]),
+    (DescribeClientQuotas, &["entity", "values"]),
+    (AlterClientQuotas, &["entity"]),
+    (DescribeUserScramCredentials, &["results", "credential_infos"]),
+    (AlterUserScramCredentials, &["results"]),
 ];
 
 /// The fields that tell the items of a list apart.
-const NAMING: &[&str] =
-    &["name", "topic_id", "index", "partition_index", "api_key", "group_id", "member_id"];
+const NAMING: &[&str] = &[
+    "name",
+    "topic_id",
+    "index",
+    "partition_index",
+    "api_key",
+    "group_id",
+    "member_id",
+    "resource_name",
+    "principal",
+    "entity_type",
+    "key",
+    "user",
+    "mechanism",
+];
 
 const UUID_LENGTH: usize = 36;
 
 /// What one node has drawn and been sent so far.
 pub struct Normaliser {
-    port: u16,
+    ports: [u16; 2],
     started_ms: i64,
     /// For each kind of id, the values in the order of their first appearance.
     ids: BTreeMap<&'static str, Vec<String>>,
@@ -48,8 +67,8 @@ pub struct Normaliser {
 }
 
 impl Normaliser {
-    pub fn new(port: u16, started_ms: i64) -> Self {
-        Self { port, started_ms, ids: BTreeMap::new(), produced: BTreeSet::new() }
+    pub fn new(ports: [u16; 2], started_ms: i64) -> Self {
+        Self { ports, started_ms, ids: BTreeMap::new(), produced: BTreeSet::new() }
     }
 
     /// Starts afresh, so that one difference does not shift the numbers of all later ids.
@@ -134,7 +153,7 @@ impl Normaliser {
             {
                 "<text>".into()
             }
-            "port" if number == Some(self.port.into()) => "<port>".into(),
+            "port" if self.ports.iter().any(|&port| number == Some(port.into())) => "<port>".into(),
             "log_dir" => "<path>".into(),
             "partition_size" | "total_bytes" | "usable_bytes" if is_positive => "<size>".into(),
             "cluster_id" if atom.len() > 20 => self.id("cluster", atom),

@@ -8,6 +8,8 @@ mod compare;
 mod exceptions;
 mod fields;
 mod nodes;
+#[path = "../cluster/security/requests.rs"]
+mod requests;
 mod side;
 mod tree;
 
@@ -42,9 +44,9 @@ fn corelane_answers_as_kafka_does() {
     let plan = Plan { seed, started_ms, versions: side::advertised(corelane.port()) };
     let [theirs, ours] = thread::scope(|scope| {
         let plan = &plan;
-        [(kafka.port(), true), (corelane.port(), false)]
-            .map(|(port, is_kafka)| {
-                scope.spawn(move || cases::run(Side::new(port, is_kafka, plan)))
+        [(kafka.ports(), true), (corelane.ports(), false)]
+            .map(|(ports, is_kafka)| {
+                scope.spawn(move || cases::run(Side::new(ports, is_kafka, plan)))
             })
             .map(|run| run.join().unwrap())
     });

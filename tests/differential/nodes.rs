@@ -13,7 +13,13 @@ const SHARED_SETTINGS: &str = "\
 node.id=1
 process.roles=broker,controller
 controller.listener.names=CONTROLLER
-listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT
+listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,GUEST:SASL_PLAINTEXT
+authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
+super.users=User:ANONYMOUS
+listener.name.guest.sasl.enabled.mechanisms=PLAIN
+listener.name.guest.plain.sasl.jaas.config=org.apache.kafka.common.security.plain.PlainLoginModule \
+    required user_nobody=secret user_viewer=secret;
+connection.failed.authentication.delay.ms=0
 broker.rack=north
 num.partitions=2
 offsets.topic.num.partitions=3
@@ -23,8 +29,8 @@ group.initial.rebalance.delay.ms=0
 
 pub struct Node {
     process: Process,
-    /// For clients and for the controller.
-    ports: [ReservedPort; 2],
+    /// For clients that may do everything, for those that log in, and for the controller.
+    ports: [ReservedPort; 3],
 }
 
 impl Node {
@@ -49,11 +55,12 @@ impl Node {
     }
 
     fn start(scratch: &Scratch, name: &str, mut command: Command, own_settings: &str) -> Self {
-        let ports = [(); 2].map(|()| ReservedPort::new().unwrap());
-        let [client, controller] = [ports[0].port, ports[1].port];
+        let ports = [(); 3].map(|()| ReservedPort::new().unwrap());
+        let [client, guest, controller] = ports.each_ref().map(|reserved| reserved.port);
         let settings = format!(
             "{SHARED_SETTINGS}{own_settings}\n\
-             listeners=PLAINTEXT://127.0.0.1:{client},CONTROLLER://127.0.0.1:{controller}\n\
+             listeners=PLAINTEXT://127.0.0.1:{client},GUEST://127.0.0.1:{guest},\
+             CONTROLLER://127.0.0.1:{controller}\n\
              controller.quorum.voters=1@127.0.0.1:{controller}\n\
              log.dirs={name}-data\n"
         );
@@ -65,6 +72,10 @@ impl Node {
 
     pub fn port(&self) -> u16 {
         self.ports[0].port
+    }
+
+    pub fn ports(&self) -> [u16; 2] {
+        [self.port(), self.ports[1].port]
     }
 
     pub fn assert_running(&mut self) {

@@ -69,22 +69,24 @@ pub struct Side<'a> {
     pub transcript: Transcript,
     scenario: String,
     port: u16,
+    guest_port: u16,
     is_kafka: bool,
     stream: TcpStream,
     normaliser: Normaliser,
 }
 
 impl<'a> Side<'a> {
-    pub fn new(port: u16, is_kafka: bool, plan: &'a Plan) -> Self {
+    pub fn new(ports @ [port, guest_port]: [u16; 2], is_kafka: bool, plan: &'a Plan) -> Self {
         Self {
             plan,
             rng: Rng::with_seed(plan.seed),
             transcript: Transcript::default(),
             scenario: String::new(),
             port,
+            guest_port,
             is_kafka,
             stream: connect(port).unwrap(),
-            normaliser: Normaliser::new(port, plan.started_ms),
+            normaliser: Normaliser::new(ports, plan.started_ms),
         }
     }
 
@@ -93,6 +95,15 @@ impl<'a> Side<'a> {
         self.rng.seed(self.plan.seed ^ u64::from(crc32c::crc32c(scenario.as_bytes())) << 32);
         self.stream = connect(self.port).unwrap();
         self.normaliser.forget();
+    }
+
+    /// Later requests go to the listener with SASL, until one ends the connection.
+    pub fn become_guest(&mut self) {
+        self.stream = connect(self.guest_port).unwrap();
+    }
+
+    pub fn become_admin(&mut self) {
+        self.stream = connect(self.port).unwrap();
     }
 
     /// A name for a topic or a group that no other scenario uses.

@@ -45,7 +45,7 @@ impl<'a> Parser<'a> {
 
     fn word(&mut self) -> &'a str {
         self.0 = self.0.trim_start();
-        let end = self.0.find(|c: char| !c.is_alphanumeric() && !"-_".contains(c));
+        let end = self.0.find(|c: char| !c.is_alphanumeric() && !"-_.".contains(c));
         assert_ne!(end, Some(0), "a word was expected at {}", self.0);
         self.take(end.unwrap_or(self.0.len()))
     }

@@ -101,9 +101,9 @@ def produce(client: str, bootstrap: str, topic: str, lines: list[str], *settings
 
 
 @contextmanager
-def consume(client: str, bootstrap: str, topic: str, group: str) -> Iterator[Member]:
+def consume(client: str, bootstrap: str, topic: str, group: str, *more: str) -> Iterator[Member]:
     # From the earliest offset, so that a lost commit shows as records that are read again.
-    settings = [f"group.id={group}", "auto.offset.reset=earliest"]
+    settings = [f"group.id={group}", "auto.offset.reset=earliest", *more]
     with (
         tempfile.NamedTemporaryFile() as output,
         background([*driver(client), "consume", bootstrap, topic, *settings], output.file) as child,

@@ -4,7 +4,7 @@ import json
 import socket
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,16 +46,24 @@ class Partition:
 class Cluster:
     """Three combined nodes, which keep their ports and their data over restarts."""
 
-    def __init__(self, binary: Path, directory: Path) -> None:
+    def __init__(
+        self, binary: Path, directory: Path, listeners: Sequence[str] = (), settings: str = ""
+    ) -> None:
+        """`listeners` are those beside PLAINTEXT, and `settings` are lines for every node."""
         self.binary = binary
         self.directory = directory
         self._clients = {node: reserve_port() for node in NODES}
         self._controllers = {node: reserve_port() for node in NODES}
+        self._others = {name: {node: reserve_port() for node in NODES} for name in listeners}
+        self._settings = settings
         self._running: dict[int, subprocess.Popen[bytes]] = {}
 
     @property
     def bootstrap(self) -> str:
         return ",".join(address_of(self._clients[node]) for node in self._running)
+
+    def bootstrap_of(self, listener: str) -> str:
+        return ",".join(address_of(self._others[listener][node]) for node in self._running)
 
     def data_dir(self, node: int) -> Path:
         return self.directory / f"node-{node}"
@@ -75,14 +83,15 @@ class Cluster:
     def _spawn(self, node: int) -> None:
         client, controller = address_of(self._clients[node]), address_of(self._controllers[node])
         voters = ",".join(f"{n}@{address_of(port)}" for n, port in self._controllers.items())
+        others = "".join(f",{name}://{address_of(it[node])}" for name, it in self._others.items())
         settings = self.directory / f"node-{node}.properties"
         settings.write_text(
             f"node.id={node}\n"
-            f"listeners=PLAINTEXT://{client},CONTROLLER://{controller}\n"
+            f"listeners=PLAINTEXT://{client},CONTROLLER://{controller}{others}\n"
             f"controller.quorum.voters={voters}\n"
             f"log.dirs={self.data_dir(node)}\n"
             # Three nodes and a JVM may share two cores.
-            "broker.session.timeout.ms=6000\n"
+            f"broker.session.timeout.ms=6000\n{self._settings}"
         )
         with (
             settings.with_suffix(".out").open("w") as out,
@@ -111,8 +120,9 @@ class Cluster:
         crashed = [node for node, process in self._running.items() if process.poll() is not None]
         for node in list(self._running):
             self.kill(node)
-        for holder in [*self._clients.values(), *self._controllers.values()]:
-            holder.close()
+        for holders in [self._clients, self._controllers, *self._others.values()]:
+            for holder in holders.values():
+                holder.close()
         for log in sorted(self.directory.glob("node-*.log")):
             # pytest shows this only for a test that failed.
             print(f"---- {log.name} ----", *log.read_text().splitlines()[-60:], sep="\n")

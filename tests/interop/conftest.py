@@ -6,7 +6,7 @@ Run them with `pytest tests/interop`. They need Java 17, Maven, Go, kcat and the
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -32,12 +32,14 @@ def kafka_is_installed() -> None:
 
 
 @contextmanager
-def running_cluster(binary: Path) -> Iterator[Cluster]:
+def running_cluster(
+    binary: Path, listeners: Sequence[str] = (), settings: str = ""
+) -> Iterator[Cluster]:
     # Not under /tmp, which is often a tmpfs and then has no direct I/O.
     TARGET.mkdir(exist_ok=True)
     with (
         tempfile.TemporaryDirectory(prefix="interop-", dir=TARGET) as directory,
-        closing(Cluster(binary, Path(directory))) as nodes,
+        closing(Cluster(binary, Path(directory), listeners, settings)) as nodes,
     ):
         nodes.start()
         yield nodes

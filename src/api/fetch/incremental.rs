@@ -8,7 +8,7 @@ use futures_lite::FutureExt;
 use super::cache::Lease;
 use super::room::read_within_budget;
 use super::session::{Key, Moment};
-use super::{Served, Terms, is_enough, read_share, route};
+use super::{Served, Terms, is_enough, read_share, readable, route};
 use crate::shard::{Connection, Shard, sleep_until};
 use crate::wire::TopicKey;
 
@@ -21,7 +21,7 @@ pub(super) async fn wait_for_enough(
 ) -> Vec<(TopicKey, Served)> {
     let terms = Terms { session: Some(lease.slot), ..terms };
     loop {
-        let read = async |terms| read_due(shard, lease, terms).await;
+        let read = async |terms| read_due((shard, connection), lease, terms).await;
         let (served, (keys, read_at), bytes) =
             read_within_budget((shard, connection), terms, read).await;
         let mut reply = Vec::new();
@@ -49,13 +49,13 @@ pub(super) async fn wait_for_enough(
 }
 
 async fn read_due(
-    shard: &Rc<Shard>,
+    (shard, connection): (&Rc<Shard>, &Connection),
     lease: &Lease,
     terms: Terms,
 ) -> (Vec<Served>, (Vec<Key>, Moment)) {
     let (mut keys, mut wanted) = (Vec::new(), Vec::new());
     let read_at = lease.session.borrow_mut().start_read(|key, request| {
-        let (owner, id) = route(shard, &shard.topic(&key.0), key.1);
+        let (owner, id) = route(shard, &readable(shard, connection, &key.0, terms), key.1);
         keys.push(key.clone());
         wanted.push((owner, (id, *request)));
         id.ok()

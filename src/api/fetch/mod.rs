@@ -18,9 +18,12 @@ use kafka_protocol::ResponseError;
 
 pub(super) use self::cache::SessionCache;
 use self::room::read_within_budget;
+use super::access::check_topic;
+use super::context::Context;
 use super::redirect::leader_hint;
 use crate::ids::{Offset, PartitionId};
 use crate::log::{Limit, LogKey, ReadError, Records};
+use crate::metadata::{Action, Flow};
 use crate::replication::{Waiter, Watcher};
 use crate::shard::{Connection, Reply, Shard, TopicEntry, sleep_until};
 use crate::wire::batch::batches;
@@ -66,11 +69,13 @@ pub(super) fn handle(
     shard: Rc<Shard>,
     sessions: Rc<RefCell<SessionCache>>,
     connection: Rc<Connection>,
-    (correlation_id, version): (i32, i16),
+    (correlation_id, cx): (i32, Context),
     request: Request,
 ) -> Reply {
-    let now = Instant::now();
-    let max_bytes = (request.max_bytes.max(0) as usize).min(shard.config.fetch_max_bytes);
+    let (now, version, client_id) = (Instant::now(), cx.version, cx.client_id);
+    let bytes_max =
+        shard.config.fetch_max_bytes.min(shard.fetch_allowance((&connection, &client_id)));
+    let max_bytes = (request.max_bytes.max(0) as usize).min(bytes_max);
     let terms = Terms {
         max_bytes,
         shard_bytes: max_bytes,
@@ -115,6 +120,8 @@ pub(super) fn handle(
             }
         };
         answers.sort_by_key(|(_, served)| served.response.is_unknown());
+        let bytes = answers.iter().map(|(_, served)| served.bytes).sum();
+        response.throttle_time_ms = shard.throttle((&connection, &client_id), Flow::Fetch, bytes);
         for (topic, Served { response: mut partition, bytes, .. }) in answers {
             let (at, endpoints) = ((&topic, partition.index), &mut response.node_endpoints);
             let error = partition.error.filter(|_| version >= ENDPOINTS_FROM);
@@ -177,7 +184,7 @@ async fn wait_for_enough(
     let wanted = distinct(request);
     loop {
         connection.forget_news();
-        let read = async |terms| (read_all(shard, &wanted, terms).await, ());
+        let read = async |terms| (read_all((shard, connection), &wanted, terms).await, ());
         let (served, (), bytes) = read_within_budget((shard, connection), terms, read).await;
         if served.is_empty() || is_enough(&served, bytes, request.min_bytes, terms.deadline) {
             return wanted.into_iter().map(|(topic, _)| topic).zip(served).collect();
@@ -194,6 +201,17 @@ fn is_enough(served: &[Served], bytes: usize, min_bytes: i32, deadline: Instant)
     bytes >= min_bytes.max(0) as usize || served.iter().any(is_urgent) || Instant::now() >= deadline
 }
 
+/// Asked before each read, so that a fetch which waits does not outlast its ACL.
+fn readable(
+    shard: &Shard,
+    connection: &Connection,
+    topic: &TopicKey,
+    terms: Terms,
+) -> Result<Rc<TopicEntry>, ResponseError> {
+    let action = if terms.is_replica { Action::CLUSTER_ACTION } else { Action::READ };
+    check_topic(shard, &connection.caller.borrow(), action, topic)
+}
+
 /// The shard to ask about a partition, and what to ask it for.
 fn route(
     shard: &Shard,
@@ -208,13 +226,13 @@ fn route(
 
 /// One result for each partition, in their order.
 fn read_all(
-    shard: &Rc<Shard>,
+    (shard, connection): (&Rc<Shard>, &Connection),
     partitions: &[(TopicKey, PartitionRequest)],
     terms: Terms,
 ) -> impl Future<Output = Vec<Served>> {
     let mut wanted = Vec::new();
     for of_one_topic in partitions.chunk_by(|a, b| a.0 == b.0) {
-        let entry = shard.topic(&of_one_topic[0].0);
+        let entry = readable(shard, connection, &of_one_topic[0].0, terms);
         for (_, partition) in of_one_topic {
             let (owner, id) = route(shard, &entry, partition.index);
             wanted.push((owner, (id, *partition)));

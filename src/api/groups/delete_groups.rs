@@ -4,15 +4,25 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use futures_util::future::join_all;
+use kafka_protocol::ResponseError::GroupAuthorizationFailed;
 use kafka_protocol::messages::delete_groups_response::DeletableGroupResult;
 use kafka_protocol::messages::{DeleteGroupsRequest, DeleteGroupsResponse, GroupId};
 
 use super::{code, owner_of, replicated};
+use crate::api::access::group;
+use crate::api::context::Context;
+use crate::metadata::Action;
 use crate::shard::Shard;
 
-pub async fn handle(shard: &Rc<Shard>, request: DeleteGroupsRequest) -> DeleteGroupsResponse {
+pub async fn handle(
+    shard: &Rc<Shard>,
+    cx: &Context,
+    request: DeleteGroupsRequest,
+) -> DeleteGroupsResponse {
     let mut seen = BTreeSet::new();
     let ids = request.groups_names.into_iter().filter(|id| seen.insert(id.clone()));
+    let (ids, denied): (Vec<_>, Vec<_>) =
+        ids.partition(|id| cx.require(Action::DELETE, group(id)).is_ok());
     let delete_all = |owner: Rc<Shard>, ids: Vec<GroupId>| {
         join_all(ids.into_iter().map(|id| {
             let written = owner.coordinate(&id, |turn| turn.delete(&id)).flatten();
@@ -22,6 +32,9 @@ pub async fn handle(shard: &Rc<Shard>, request: DeleteGroupsRequest) -> DeleteGr
             }
         }))
     };
-    let results = shard.scatter(ids.map(|id| (owner_of(shard, &id), id)), delete_all).await;
+    let mut results =
+        shard.scatter(ids.into_iter().map(|id| (owner_of(shard, &id), id)), delete_all).await;
+    let refused = DeletableGroupResult::default().with_error_code(GroupAuthorizationFailed.code());
+    results.extend(denied.into_iter().map(|id| refused.clone().with_group_id(id)));
     DeleteGroupsResponse::default().with_results(results)
 }

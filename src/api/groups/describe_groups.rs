@@ -8,30 +8,36 @@ use kafka_protocol::messages::describe_groups_response::DescribedGroup;
 use kafka_protocol::messages::{DescribeGroupsRequest, DescribeGroupsResponse, GroupId};
 
 use super::owner_of;
-use crate::api::context::Mentions;
+use crate::api::access;
+use crate::api::context::{Context, Mentions};
 use crate::group::dead_group;
+use crate::metadata::Action;
 use crate::shard::Shard;
 
 const GROUP_ID_NOT_FOUND_FROM: i16 = 6;
-/// Without ACLs, everything that can be done to a group. Each bit's position is an operation's code.
-const GROUP_OPERATIONS: i32 = 0b1101_0100_1000;
 
 pub async fn handle(
     shard: &Rc<Shard>,
-    version: i16,
+    cx: &Context,
     request: DescribeGroupsRequest,
 ) -> DescribeGroupsResponse {
-    let mut mentions = Mentions::default();
+    let (version, mut mentions) = (cx.version, Mentions::default());
     let wanted = request.groups.into_iter().filter(|id| mentions.admit(id.clone()));
+    let (wanted, denied): (Vec<_>, Vec<_>) =
+        wanted.partition(|id| cx.require(Action::DESCRIBE, access::group(id)).is_ok());
     let describe_all = move |owner: Rc<Shard>, ids: Vec<GroupId>| {
         ready(ids.into_iter().map(|id| describe(&owner, version, id)).collect())
     };
-    let mut groups = shard.scatter(wanted.map(|id| (owner_of(shard, &id), id)), describe_all).await;
-    if request.include_authorized_operations {
-        let found = groups.iter_mut().filter(|group| group.error_code == 0);
-        found.for_each(|group| group.authorized_operations = GROUP_OPERATIONS);
+    let wanted = wanted.into_iter().map(|id| (owner_of(shard, &id), id));
+    let mut groups = shard.scatter(wanted, describe_all).await;
+    for group in groups.iter_mut().filter(|group| group.error_code == 0) {
+        group.authorized_operations =
+            cx.operations(request.include_authorized_operations, access::group(&group.group_id));
     }
-    DescribeGroupsResponse::default().with_groups(groups)
+    let refused =
+        DescribedGroup::default().with_error_code(ResponseError::GroupAuthorizationFailed.code());
+    let denied = denied.into_iter().map(|id| refused.clone().with_group_id(id));
+    DescribeGroupsResponse::default().with_groups(denied.chain(groups).collect())
 }
 
 fn describe(owner: &Rc<Shard>, version: i16, id: GroupId) -> DescribedGroup {

@@ -7,9 +7,19 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{HeartbeatRequest, HeartbeatResponse};
 
 use super::{code, coordinate_named, owner_of};
+use crate::api::access::group;
+use crate::api::context::Context;
+use crate::metadata::Action;
 use crate::shard::Shard;
 
-pub async fn handle(shard: &Rc<Shard>, request: HeartbeatRequest) -> HeartbeatResponse {
+pub async fn handle(
+    shard: &Rc<Shard>,
+    cx: &Context,
+    request: HeartbeatRequest,
+) -> HeartbeatResponse {
+    if let Err(denied) = cx.require(Action::READ, group(&request.group_id)) {
+        return HeartbeatResponse::default().with_error_code(denied.code());
+    }
     let target = owner_of(shard, &request.group_id);
     let beat = move |owner| {
         ready(coordinate_named(&owner, &request.group_id, |turn| turn.heartbeat(&request)))

@@ -7,8 +7,10 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
 
 use super::{answer, coordinate_named, owner_of};
+use crate::api::access::group;
 use crate::api::context::Context;
 use crate::group::{Joiner, refused_join};
+use crate::metadata::Action;
 use crate::shard::Shard;
 
 const NULLABLE_PROTOCOL_FROM: i16 = 7;
@@ -29,7 +31,10 @@ pub async fn handle(
             .into(),
     };
     let target = owner_of(shard, &request.group_id);
-    let mut response = shard.call(target, move |owner| join(owner, joiner, request)).await;
+    let mut response = match cx.require(Action::READ, group(&request.group_id)) {
+        Ok(()) => shard.call(target, move |owner| join(owner, joiner, request)).await,
+        Err(denied) => refused_join(denied.into(), Default::default()),
+    };
     if cx.version < NULLABLE_PROTOCOL_FROM {
         response.protocol_name.get_or_insert_default();
     }

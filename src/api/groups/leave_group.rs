@@ -8,17 +8,23 @@ use kafka_protocol::messages::leave_group_response::MemberResponse;
 use kafka_protocol::messages::{LeaveGroupRequest, LeaveGroupResponse};
 
 use super::{code, coordinate_named, owner_of};
+use crate::api::access::group;
+use crate::api::context::Context;
+use crate::metadata::Action;
 use crate::shard::Shard;
 
 const BATCHED_FROM: i16 = 3;
 
 pub async fn handle(
     shard: &Rc<Shard>,
-    version: i16,
+    cx: &Context,
     request: LeaveGroupRequest,
 ) -> LeaveGroupResponse {
     let LeaveGroupRequest { group_id, member_id, mut members, .. } = request;
-    if version < BATCHED_FROM {
+    if let Err(denied) = cx.require(Action::READ, group(&group_id)) {
+        return LeaveGroupResponse::default().with_error_code(denied.code());
+    }
+    if cx.version < BATCHED_FROM {
         members = vec![MemberIdentity::default().with_member_id(member_id)];
     }
     let (target, leaving) = (owner_of(shard, &group_id), members.clone());
@@ -28,7 +34,7 @@ pub async fn handle(
     let response = LeaveGroupResponse::default();
     match shard.call(target, leave).await {
         Err(error) => response.with_error_code(error.code()),
-        Ok(results) if version < BATCHED_FROM => response.with_error_code(code(results[0])),
+        Ok(results) if cx.version < BATCHED_FROM => response.with_error_code(code(results[0])),
         Ok(results) => {
             let outcomes = members.into_iter().zip(results).map(|(member, result)| {
                 MemberResponse::default()

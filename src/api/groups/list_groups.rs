@@ -7,9 +7,16 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use kafka_protocol::messages::{ListGroupsRequest, ListGroupsResponse};
 
+use crate::api::access::{CLUSTER, group};
+use crate::api::context::Context;
+use crate::metadata::Action;
 use crate::shard::Shard;
 
-pub async fn handle(shard: &Rc<Shard>, request: ListGroupsRequest) -> ListGroupsResponse {
+pub async fn handle(
+    shard: &Rc<Shard>,
+    cx: &Context,
+    request: ListGroupsRequest,
+) -> ListGroupsResponse {
     let request = Arc::new(request);
     let ask = |target| {
         let request = request.clone();
@@ -18,7 +25,13 @@ pub async fn handle(shard: &Rc<Shard>, request: ListGroupsRequest) -> ListGroups
     let lists = join_all((0..shard.shard_count()).map(ask)).await;
     let response = ListGroupsResponse::default();
     match lists.into_iter().collect::<Result<Vec<_>, _>>() {
-        Ok(lists) => response.with_groups(lists.into_iter().flatten().flatten().collect()),
+        Ok(lists) => {
+            let mut groups: Vec<_> = lists.into_iter().flatten().flatten().collect();
+            if !cx.may(Action::DESCRIBE, CLUSTER) {
+                groups.retain(|listed| cx.may(Action::DESCRIBE, group(&listed.group_id)));
+            }
+            response.with_groups(groups)
+        }
         Err(error) => response.with_error_code(error.code()),
     }
 }

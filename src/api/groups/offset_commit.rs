@@ -9,16 +9,36 @@ use kafka_protocol::messages::offset_commit_response::{
 use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse};
 
 use super::{UNKNOWN, code, exists, owner_of, replicated, unknown_first};
+use crate::api::access::{group, topic};
+use crate::api::context::Context;
 use crate::group::Commit;
+use crate::metadata::Action;
 use crate::shard::Shard;
 
 pub async fn handle(
     shard: &Rc<Shard>,
-    version: i16,
-    request: OffsetCommitRequest,
+    cx: &Context,
+    mut request: OffsetCommitRequest,
 ) -> OffsetCommitResponse {
-    let target = owner_of(shard, &request.group_id);
-    shard.call(target, move |owner| commit(owner, version, request)).await
+    let (admitted, mut denied) = (cx.require(Action::READ, group(&request.group_id)), Vec::new());
+    request.topics.retain(|asked| {
+        let verdict = admitted.and_then(|()| cx.require(Action::READ, topic(&asked.name)));
+        denied.extend(verdict.err().map(|refusal| {
+            let failed = OffsetCommitResponsePartition::default().with_error_code(refusal.code());
+            let each = asked
+                .partitions
+                .iter()
+                .map(|it| failed.clone().with_partition_index(it.partition_index));
+            OffsetCommitResponseTopic::default()
+                .with_name(asked.name.clone())
+                .with_partitions(each.collect())
+        }));
+        verdict.is_ok()
+    });
+    let (target, version) = (owner_of(shard, &request.group_id), cx.version);
+    let mut response = shard.call(target, move |owner| commit(owner, version, request)).await;
+    response.topics.splice(..0, denied);
+    response
 }
 
 async fn commit(

@@ -9,14 +9,36 @@ use kafka_protocol::messages::offset_delete_response::{
 use kafka_protocol::messages::{OffsetDeleteRequest, OffsetDeleteResponse};
 
 use super::{UNKNOWN, code, coordinate_named, exists, owner_of, replicated, unknown_first};
+use crate::api::access::{group, topic};
+use crate::api::context::Context;
 use crate::group::Commit;
+use crate::metadata::Action;
 use crate::shard::Shard;
 
-pub async fn handle(shard: &Rc<Shard>, request: OffsetDeleteRequest) -> OffsetDeleteResponse {
-    let target = owner_of(shard, &request.group_id);
+pub async fn handle(
+    shard: &Rc<Shard>,
+    cx: &Context,
+    mut request: OffsetDeleteRequest,
+) -> OffsetDeleteResponse {
     let response = OffsetDeleteResponse::default();
+    if let Err(denied) = cx.require(Action::DELETE, group(&request.group_id)) {
+        return response.with_error_code(denied.code());
+    }
+    let denied = request
+        .topics
+        .extract_if(.., |asked| cx.require(Action::READ, topic(&asked.name)).is_err());
+    let failed = OffsetDeleteResponsePartition::default()
+        .with_error_code(ResponseError::TopicAuthorizationFailed.code());
+    let denied = denied.map(|asked| {
+        let each = asked
+            .partitions
+            .iter()
+            .map(|it| failed.clone().with_partition_index(it.partition_index));
+        OffsetDeleteResponseTopic::default().with_partitions(each.collect()).with_name(asked.name)
+    });
+    let (denied, target): (Vec<_>, _) = (denied.collect(), owner_of(shard, &request.group_id));
     match shard.call(target, move |owner| delete(owner, request)).await {
-        Ok(topics) => response.with_topics(topics),
+        Ok(topics) => response.with_topics([denied, topics].concat()),
         Err(error) => response.with_error_code(error.code()),
     }
 }

@@ -3,6 +3,7 @@
 use std::future::ready;
 use std::rc::Rc;
 
+use kafka_protocol::ResponseError;
 use kafka_protocol::messages::offset_fetch_request::{
     OffsetFetchRequestGroup, OffsetFetchRequestTopic, OffsetFetchRequestTopics,
 };
@@ -13,8 +14,10 @@ use kafka_protocol::messages::offset_fetch_response::{
 use kafka_protocol::messages::{GroupId, OffsetFetchRequest, OffsetFetchResponse, TopicName};
 
 use super::owner_of;
-use crate::api::context::Mentions;
+use crate::api::access;
+use crate::api::context::{Context, Mentions};
 use crate::group::{Committed, Turn};
+use crate::metadata::Action;
 use crate::shard::Shard;
 
 const TOP_LEVEL_ERROR_FROM: i16 = 2;
@@ -22,10 +25,10 @@ const BATCHED_FROM: i16 = 8;
 
 pub async fn handle(
     shard: &Rc<Shard>,
-    version: i16,
+    cx: &Context,
     request: OffsetFetchRequest,
 ) -> OffsetFetchResponse {
-    let mut asked = request.groups;
+    let (version, mut asked) = (cx.version, request.groups);
     if version < BATCHED_FROM {
         let as_batched = |topic: &OffsetFetchRequestTopic| {
             OffsetFetchRequestTopics::default()
@@ -38,11 +41,19 @@ pub async fn handle(
     }
     let mut mentions = Mentions::default();
     asked.retain(|group| mentions.admit(group.group_id.clone()));
+    let denied = asked
+        .extract_if(.., |it| cx.require(Action::DESCRIBE, access::group(&it.group_id)).is_err());
+    let refused = OffsetFetchResponseGroup::default()
+        .with_error_code(ResponseError::GroupAuthorizationFailed.code());
+    let denied: Vec<_> = denied.map(|it| refused.clone().with_group_id(it.group_id)).collect();
+    let names_topics: Vec<_> = asked.iter().map(|group| group.topics.is_some()).collect();
     let asked = asked.into_iter().map(|group| (owner_of(shard, &group.group_id), group));
     let fetch_all = |owner: Rc<Shard>, groups: Vec<OffsetFetchRequestGroup>| {
         ready(groups.into_iter().map(|group| fetch(&owner, group)).collect())
     };
     let mut groups = shard.scatter(asked, fetch_all).await;
+    groups.iter_mut().zip(names_topics).for_each(|(group, are_named)| hide(cx, group, are_named));
+    groups.extend(denied);
     if version >= BATCHED_FROM {
         return OffsetFetchResponse::default().with_groups(groups);
     }
@@ -55,6 +66,20 @@ pub async fn handle(
     OffsetFetchResponse::default()
         .with_error_code(if version < TOP_LEVEL_ERROR_FROM { 0 } else { error_code })
         .with_topics(topics.into_iter().map(unbatched).collect())
+}
+
+/// Takes out the offsets in topics that the caller may not describe.
+fn hide(cx: &Context, group: &mut OffsetFetchResponseGroup, are_named: bool) {
+    let hidden =
+        group.topics.extract_if(.., |it| !cx.may(Action::DESCRIBE, access::topic(&it.name)));
+    let failed = |index| {
+        partition(index, None).with_error_code(ResponseError::TopicAuthorizationFailed.code())
+    };
+    let refusals = hidden.filter(|_| are_named).map(|it| {
+        topic(it.name, it.partitions.iter().map(|it| failed(it.partition_index)).collect())
+    });
+    let refusals: Vec<_> = refusals.collect();
+    group.topics.extend(refusals);
 }
 
 fn fetch(owner: &Rc<Shard>, request: OffsetFetchRequestGroup) -> OffsetFetchResponseGroup {

@@ -6,19 +6,25 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{SyncGroupRequest, SyncGroupResponse};
 
 use super::{answer, coordinate_named, owner_of};
+use crate::api::access::group;
+use crate::api::context::Context;
 use crate::group::refused_sync;
+use crate::metadata::Action;
 use crate::shard::Shard;
 
 const PROTOCOL_REQUIRED_FROM: i16 = 5;
 
 pub async fn handle(
     shard: &Rc<Shard>,
-    version: i16,
+    cx: &Context,
     request: SyncGroupRequest,
 ) -> SyncGroupResponse {
     let names_protocol = request.protocol_type.is_some() && request.protocol_name.is_some();
-    if version >= PROTOCOL_REQUIRED_FROM && !names_protocol {
+    if cx.version >= PROTOCOL_REQUIRED_FROM && !names_protocol {
         return refused_sync(ResponseError::InconsistentGroupProtocol);
+    }
+    if let Err(denied) = cx.require(Action::READ, group(&request.group_id)) {
+        return refused_sync(denied.into());
     }
     let target = owner_of(shard, &request.group_id);
     let sync = move |owner| {

@@ -16,7 +16,7 @@ use super::reader::Reader;
 use super::recorder::Recorder;
 use super::workload::Workload;
 use super::writer::Writer;
-use crate::client::{Client, Topic};
+use crate::client::{Client, Connection, Identity, Topic};
 
 /// A writer's token is its index; a reader's is its index plus this.
 const READERS_FROM: usize = usize::MAX / 2;
@@ -58,6 +58,7 @@ pub struct Generator<'a> {
     poll: Poll,
     /// Each leader's address and partitions.
     leaders: Vec<(String, Vec<i32>)>,
+    identity: Identity,
     writers: Vec<Writer<'a>>,
     readers: Vec<Reader<'a>>,
     pacer: Option<Pacer>,
@@ -87,7 +88,8 @@ impl<'a> Generator<'a> {
         let mut writers = Vec::new();
         for producer in 0..workload.producers {
             for (address, led) in &leaders {
-                let mut writer = Writer::new(address, producer, led.clone(), workload, &books)?;
+                let connection = Connection::open(address, &client.identity)?;
+                let mut writer = Writer::new(connection, producer, led.clone(), workload, &books)?;
                 writer.link.register(poll.registry(), Token(writers.len()))?;
                 writers.push(writer);
             }
@@ -95,7 +97,8 @@ impl<'a> Generator<'a> {
         let pacer =
             workload.rate.map(|rate| Pacer::new(rate, poll.registry(), PACER)).transpose()?;
         books.clock = Clock::start();
-        Ok(Self { books, workload, progress, poll, leaders, writers, readers: Vec::new(), pacer })
+        let (identity, readers) = (client.identity.clone(), Vec::new());
+        Ok(Self { books, workload, progress, poll, leaders, identity, writers, readers, pacer })
     }
 
     /// Writes until the window ends, then waits for the last acknowledgement.
@@ -125,7 +128,8 @@ impl<'a> Generator<'a> {
     /// Connects no sooner than needed, since brokers close connections that stay idle.
     fn start_reading(&mut self) -> Result<()> {
         for (address, led) in &self.leaders {
-            let mut reader = Reader::new(address, led.clone(), &self.books.topic.name)?;
+            let connection = Connection::open(address, &self.identity)?;
+            let mut reader = Reader::new(connection, led.clone(), &self.books.topic.name)?;
             reader.link.register(self.poll.registry(), Token(READERS_FROM + self.readers.len()))?;
             reader.ask(&self.books)?;
             self.readers.push(reader);

@@ -8,13 +8,13 @@ use mio::net::TcpStream;
 use mio::{Interest, Registry, Token};
 
 use crate::client::Connection;
+use crate::security::Stream;
 
 /// A shorter slice is cheaper to copy than to hand to the kernel as a piece of its own.
 const LEND_BYTES_MIN: usize = 4096;
 const PIECES_PER_WRITE: usize = 32;
 const INBOX_BYTES: usize = 8 << 10;
 const REPLY_BYTES_MAX: usize = 256 << 20;
-pub const CLIENT_ID: &str = "corelane-bench";
 
 /// Bytes to send: its own, with borrowed slices spliced in.
 #[derive(Default)]
@@ -55,7 +55,10 @@ impl<'a> Outbox<'a> {
         self.own.clear();
         self.lent.clear();
         (self.own_sent, self.lent_sent) = (0, 0);
-        Ok(())
+        match socket.flush() {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
+            outcome => outcome,
+        }
     }
 
     fn write_some(&self, socket: &mut impl Write) -> io::Result<usize> {
@@ -90,7 +93,7 @@ impl<'a> Outbox<'a> {
 }
 
 pub struct Link<'a> {
-    socket: TcpStream,
+    stream: Stream<TcpStream>,
     pub outbox: Outbox<'a>,
     inbox: Vec<u8>,
     parsed: usize,
@@ -100,11 +103,11 @@ pub struct Link<'a> {
 }
 
 impl Link<'_> {
-    pub fn open(address: &str, (key, version): (ApiKey, i16)) -> Result<Self> {
-        let socket = Connection::open(address, CLIENT_ID)?.into_stream(key, version)?;
+    pub fn new(connection: Connection, (key, version): (ApiKey, i16)) -> Result<Self> {
+        let Stream { socket, session } = connection.into_stream(key, version)?;
         socket.set_nonblocking(true)?;
         Ok(Self {
-            socket: TcpStream::from_std(socket),
+            stream: Stream { socket: TcpStream::from_std(socket), session },
             outbox: Outbox::default(),
             inbox: vec![0; INBOX_BYTES],
             parsed: 0,
@@ -115,7 +118,7 @@ impl Link<'_> {
     }
 
     pub fn register(&mut self, registry: &Registry, token: Token) -> io::Result<()> {
-        registry.register(&mut self.socket, token, Interest::READABLE | Interest::WRITABLE)
+        registry.register(&mut self.stream.socket, token, Interest::READABLE | Interest::WRITABLE)
     }
 
     /// Queues a request's `opening`, under the next correlation id.
@@ -126,11 +129,11 @@ impl Link<'_> {
     }
 
     pub fn flush(&mut self) -> Result<()> {
-        self.outbox.flush(&mut self.socket).context("cannot write to a broker")
+        self.outbox.flush(&mut self.stream).context("cannot write to a broker")
     }
 
-    /// Reads once, and says whether more may be waiting. A short read has emptied the socket, so
-    /// no second call is spent on learning that.
+    /// Reads once, and says whether more may be waiting. Without TLS a short read has emptied the
+    /// socket, so no second call is spent on learning that.
     pub fn fill(&mut self) -> Result<bool> {
         if self.parsed > 0 {
             self.inbox.copy_within(self.parsed..self.filled, 0);
@@ -141,11 +144,11 @@ impl Link<'_> {
         if needed >= self.inbox.len() {
             self.inbox.resize(needed + INBOX_BYTES, 0);
         }
-        match self.socket.read(&mut self.inbox[self.filled..]) {
+        match self.stream.read(&mut self.inbox[self.filled..]) {
             Ok(0) => bail!("a broker closed its connection"),
             Ok(count) => {
                 self.filled += count;
-                Ok(self.filled == self.inbox.len())
+                Ok(self.filled == self.inbox.len() || self.stream.session.is_some())
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
             Err(error) => Err(error).context("cannot read from a broker"),
@@ -176,6 +179,7 @@ impl Opening {
     /// For a request about one topic, in which `bytes_after` more bytes always follow.
     pub fn new(
         (key, version): (ApiKey, i16),
+        client_id: &str,
         fields: &[&[u8]],
         topic: &str,
         partitions: usize,
@@ -187,7 +191,7 @@ impl Opening {
             &(key as i16).to_be_bytes(),
             &version.to_be_bytes(),
             &[0; 4],
-            &string(CLIENT_ID),
+            &string(client_id),
             &fields.concat(),
             &1_i32.to_be_bytes(),
             &string(topic),

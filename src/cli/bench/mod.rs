@@ -39,7 +39,7 @@ use self::trial::Trial;
 use self::workload::{Name, Overrides, Workload};
 use super::interrupt;
 use super::local::{LocalCluster, LocalOptions};
-use super::tool::{self, Pair, parse_pair};
+use super::tool::{self, Pair, PropertiesFile, parse_pair};
 use crate::client::Client;
 use crate::client::admin::NewTopic;
 
@@ -48,9 +48,12 @@ const SECONDS_MAX: u64 = 86_400;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// The cluster to load [default: a local one, started for the purpose and then removed]
+    /// The cluster to load [default: bootstrap.servers, or a local one that is then removed]
     #[arg(long, value_name = "HOST:PORT")]
     bootstrap_server: Option<String>,
+    /// A file of Kafka's client settings, for the client id, TLS and SASL
+    #[arg(long, value_name = "FILE", value_parser = PropertiesFile::read)]
+    command_config: Option<PropertiesFile>,
     /// The workloads to run, separated by commas [default: all]
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     workload: Vec<Name>,
@@ -142,7 +145,9 @@ impl Local {
     }
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(mut args: Args) -> Result<()> {
+    let listed = args.command_config.as_ref().and_then(|file| file.get("bootstrap.servers"));
+    args.bootstrap_server = args.bootstrap_server.take().or(listed.map(String::from));
     let saved = args.output.prepare()?;
     if args.output.no_run {
         return args.output.write(saved, Vec::new());
@@ -236,7 +241,9 @@ fn load(
     pids: &[u32],
     bar: &ProgressBar,
 ) -> Result<Report> {
-    let mut client = Client::connect(bootstrap, link::CLIENT_ID)?;
+    let file = args.command_config.as_ref();
+    let client_id = file.and_then(|file| file.get("client.id")).unwrap_or("corelane-bench");
+    let mut client = Client::connect(bootstrap, tool::identity(file, client_id)?)?;
     let is_local = args.bootstrap_server.is_none();
     if is_local {
         topic::await_brokers(&mut client, pids.len())?;

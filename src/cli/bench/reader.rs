@@ -5,7 +5,7 @@ use kafka_protocol::messages::ApiKey;
 
 use super::generator::Books;
 use super::link::{Fields, Link, Opening};
-use crate::client::Error;
+use crate::client::{Connection, Error};
 use crate::wire::batch;
 
 /// The newest version without varints.
@@ -29,14 +29,21 @@ pub struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    pub fn new(address: &str, partitions: Vec<i32>, topic: &str) -> Result<Self> {
+    pub fn new(connection: Connection, partitions: Vec<i32>, topic: &str) -> Result<Self> {
         let (replica, read_uncommitted, session, session_epoch) = (&NONE, &[0], &[0; 4], &NONE);
         let limits = [WAIT_MS, BYTES_MIN, BYTES_MAX].map(i32::to_be_bytes).concat();
         let fields: [&[u8]; 5] = [replica, &limits, read_uncommitted, session, session_epoch];
         let bytes_after = partitions.len() * PARTITION_FIELDS_BYTES + CLOSING.len();
         Ok(Self {
-            link: Link::open(address, FETCH)?,
-            opening: Opening::new(FETCH, &fields, topic, partitions.len(), bytes_after),
+            opening: Opening::new(
+                FETCH,
+                &connection.client_id,
+                &fields,
+                topic,
+                partitions.len(),
+                bytes_after,
+            ),
+            link: Link::new(connection, FETCH)?,
             partitions,
         })
     }

@@ -8,7 +8,7 @@ use kafka_protocol::messages::ApiKey;
 use super::generator::Books;
 use super::link::{Link, Opening};
 use super::workload::Workload;
-use crate::client::Error;
+use crate::client::{Connection, Error};
 
 /// The newest version whose replies have fields of fixed size only.
 const PRODUCE: (ApiKey, i16) = (ApiKey::Produce, 7);
@@ -35,7 +35,7 @@ pub struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     pub fn new(
-        address: &str,
+        connection: Connection,
         producer: u32,
         partitions: Vec<i32>,
         workload: &Workload,
@@ -46,8 +46,15 @@ impl<'a> Writer<'a> {
             [&NO_TRANSACTION.to_be_bytes(), &ACKS_ALL.to_be_bytes(), &TIMEOUT_MS.to_be_bytes()];
         let bytes_after = per_request * (8 + books.payloads.batch_bytes());
         Ok(Self {
-            link: Link::open(address, PRODUCE)?,
-            opening: Opening::new(PRODUCE, &fields, &books.topic.name, per_request, bytes_after),
+            opening: Opening::new(
+                PRODUCE,
+                &connection.client_id,
+                &fields,
+                &books.topic.name,
+                per_request,
+                bytes_after,
+            ),
+            link: Link::new(connection, PRODUCE)?,
             producer,
             // Producers start evenly spaced, or they would all be at the same partition.
             turn: partitions.len() * producer as usize / workload.producers as usize,

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::Common;
 use super::layout::{Layout, Placed};
-use crate::cli::groups::table::Table;
+use crate::cli::table::Table;
 use crate::cli::tool;
 use crate::client::Client;
 use crate::client::nodes::{Controller, Quorum};

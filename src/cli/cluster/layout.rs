@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::balance::{self, Goal};
-use crate::cli::groups::table::Table;
+use crate::cli::table::Table;
 use crate::cli::tool;
 use crate::client::admin::PATIENCE;
 use crate::client::moves::{Ongoing, PartitionName};

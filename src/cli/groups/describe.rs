@@ -7,7 +7,7 @@ use kafka_protocol::messages::describe_groups_response::{DescribedGroup, Describ
 use serde_json::json;
 
 use super::partitions::offsets_at;
-use super::table::Table;
+use crate::cli::table::Table;
 use crate::cli::tool;
 use crate::client::Client;
 use crate::client::admin::LogEnd;

@@ -3,7 +3,6 @@
 mod describe;
 mod partitions;
 mod reset;
-pub(super) mod table;
 
 use std::time::Duration;
 
@@ -12,7 +11,7 @@ use clap::ArgGroup;
 use serde_json::{Value, json};
 
 use self::partitions::Selection;
-use self::table::Table;
+use super::table::{self, Table};
 use super::tool::{self, Bootstrap};
 use crate::client::Client;
 

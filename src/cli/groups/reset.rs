@@ -10,8 +10,8 @@ use jiff::{Span, SpanRelativeTo, Timestamp, Unit, civil};
 use serde_json::json;
 
 use super::partitions::offsets_at;
-use super::table::Table;
 use super::{Args, for_each};
+use crate::cli::table::Table;
 use crate::cli::tool;
 use crate::client::Client;
 use crate::client::admin::LogEnd;

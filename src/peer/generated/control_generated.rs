@@ -178,10 +178,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Admission {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 33;
+pub const ENUM_MAX_BODY: u8 = 34;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 34] = [
+pub const ENUM_VALUES_BODY: [Body; 35] = [
   Body::NONE,
   Body::Identify,
   Body::Identity,
@@ -216,6 +216,7 @@ pub const ENUM_VALUES_BODY: [Body; 34] = [
   Body::DescribeQuorum,
   Body::QuorumAnswer,
   Body::ChangeVoter,
+  Body::ChangeGrants,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -257,9 +258,10 @@ impl Body {
   pub const DescribeQuorum: Self = Self(31);
   pub const QuorumAnswer: Self = Self(32);
   pub const ChangeVoter: Self = Self(33);
+  pub const ChangeGrants: Self = Self(34);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 33;
+  pub const ENUM_MAX: u8 = 34;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Identify,
@@ -295,6 +297,7 @@ impl Body {
     Self::DescribeQuorum,
     Self::QuorumAnswer,
     Self::ChangeVoter,
+    Self::ChangeGrants,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -333,6 +336,7 @@ impl Body {
       Self::DescribeQuorum => Some("DescribeQuorum"),
       Self::QuorumAnswer => Some("QuorumAnswer"),
       Self::ChangeVoter => Some("ChangeVoter"),
+      Self::ChangeGrants => Some("ChangeGrants"),
       _ => None,
     }
   }
@@ -5999,6 +6003,103 @@ impl ::core::fmt::Debug for ChangeVoter<'_> {
       ds.finish()
   }
 }
+pub enum ChangeGrantsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ChangeGrants<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ChangeGrants<'a> {
+  type Inner = ChangeGrants<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ChangeGrants<'a> {
+  pub const VT_CHANGES: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ChangeGrants { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ChangeGrantsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ChangeGrants<'bldr>> {
+    let mut builder = ChangeGrantsBuilder::new(_fbb);
+    if let Some(x) = args.changes { builder.add_changes(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn changes(&self) -> ::flatbuffers::Vector<'a, u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(ChangeGrants::VT_CHANGES, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ChangeGrants<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("changes", Self::VT_CHANGES, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ChangeGrantsArgs<'a> {
+    pub changes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for ChangeGrantsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ChangeGrantsArgs {
+      changes: None, // required field
+    }
+  }
+}
+
+pub struct ChangeGrantsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ChangeGrantsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_changes(&mut self, changes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ChangeGrants::VT_CHANGES, changes);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ChangeGrantsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ChangeGrantsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ChangeGrants<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ChangeGrants::VT_CHANGES,"changes");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ChangeGrants<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ChangeGrants");
+      ds.field("changes", &self.changes());
+      ds.finish()
+  }
+}
 pub enum OutcomesOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -6616,6 +6717,20 @@ impl<'a> Envelope<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_change_grants(&self) -> Option<ChangeGrants<'a>> {
+    if self.body_type() == Body::ChangeGrants {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { ChangeGrants::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Envelope<'_> {
@@ -6660,6 +6775,7 @@ impl ::flatbuffers::Verifiable for Envelope<'_> {
           Body::DescribeQuorum => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<DescribeQuorum>>("Body::DescribeQuorum", pos),
           Body::QuorumAnswer => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<QuorumAnswer>>("Body::QuorumAnswer", pos),
           Body::ChangeVoter => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ChangeVoter>>("Body::ChangeVoter", pos),
+          Body::ChangeGrants => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ChangeGrants>>("Body::ChangeGrants", pos),
           _ => Ok(()),
         }
      })?
@@ -6948,6 +7064,13 @@ impl ::core::fmt::Debug for Envelope<'_> {
         },
         Body::ChangeVoter => {
           if let Some(x) = self.body_as_change_voter() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ChangeGrants => {
+          if let Some(x) = self.body_as_change_grants() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

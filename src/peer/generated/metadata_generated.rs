@@ -1702,6 +1702,7 @@ impl<'a> Delta<'a> {
   pub const VT_BROKER_CONFIGS: ::flatbuffers::VOffsetT = 20;
   pub const VT_REMOVED_BROKERS: ::flatbuffers::VOffsetT = 22;
   pub const VT_CONTROLLERS: ::flatbuffers::VOffsetT = 24;
+  pub const VT_GRANTS: ::flatbuffers::VOffsetT = 26;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1716,6 +1717,7 @@ impl<'a> Delta<'a> {
     builder.add_next_producer_id(args.next_producer_id);
     builder.add_version(args.version);
     builder.add_base_version(args.base_version);
+    if let Some(x) = args.grants { builder.add_grants(x); }
     if let Some(x) = args.controllers { builder.add_controllers(x); }
     if let Some(x) = args.removed_brokers { builder.add_removed_brokers(x); }
     if let Some(x) = args.broker_configs { builder.add_broker_configs(x); }
@@ -1805,6 +1807,13 @@ impl<'a> Delta<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Seat>>>>(Delta::VT_CONTROLLERS, None)}
   }
+  #[inline]
+  pub fn grants(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Delta::VT_GRANTS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Delta<'_> {
@@ -1824,6 +1833,7 @@ impl ::flatbuffers::Verifiable for Delta<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<BrokerConfigs>>>>("broker_configs", Self::VT_BROKER_CONFIGS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>("removed_brokers", Self::VT_REMOVED_BROKERS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Seat>>>>("controllers", Self::VT_CONTROLLERS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("grants", Self::VT_GRANTS, false)?
      .finish();
     Ok(())
   }
@@ -1840,6 +1850,7 @@ pub struct DeltaArgs<'a> {
     pub broker_configs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<BrokerConfigs<'a>>>>>,
     pub removed_brokers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
     pub controllers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Seat<'a>>>>>,
+    pub grants: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
 }
 impl<'a> Default for DeltaArgs<'a> {
   #[inline]
@@ -1856,6 +1867,7 @@ impl<'a> Default for DeltaArgs<'a> {
       broker_configs: None,
       removed_brokers: None,
       controllers: None,
+      grants: None,
     }
   }
 }
@@ -1910,6 +1922,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DeltaBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Delta::VT_CONTROLLERS, controllers);
   }
   #[inline]
+  pub fn add_grants(&mut self, grants: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Delta::VT_GRANTS, grants);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DeltaBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     DeltaBuilder {
@@ -1943,6 +1959,7 @@ impl ::core::fmt::Debug for Delta<'_> {
       ds.field("broker_configs", &self.broker_configs());
       ds.field("removed_brokers", &self.removed_brokers());
       ds.field("controllers", &self.controllers());
+      ds.field("grants", &self.grants());
       ds.finish()
   }
 }

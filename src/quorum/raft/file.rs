@@ -7,7 +7,7 @@
 use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -35,7 +35,16 @@ impl FrameFile {
                 sync_parent(directory)?;
             }
             let unfinished = path.with_extension("new");
-            let file = with_room(path, || patiently(|| File::create(&unfinished)))?;
+            // The metadata holds SCRAM keys, with which passwords can be guessed at leisure.
+            let create = || {
+                File::options()
+                    .write(true)
+                    .create(true)
+                    .truncate(true)
+                    .mode(0o600)
+                    .open(&unfinished)
+            };
+            let file = with_room(path, || patiently(create))?;
             let bytes = [&MAGIC[..], &FORMAT_VERSION.to_le_bytes(), &frame(payload)].concat();
             with_room(path, || file.write_all_at(&bytes, 0))?;
             file.sync_all()?;

@@ -1,5 +1,6 @@
 //! The scenarios. Each is played once for each version of the request that it is listed under.
 
+mod access;
 mod cluster;
 mod configs;
 mod fetch;
@@ -10,8 +11,10 @@ mod offsets;
 mod positions;
 mod produce;
 mod quorum;
+mod quotas;
 mod sessions;
 mod topics;
+mod users;
 mod walks;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -69,6 +72,12 @@ const SCENARIOS: &[(ApiKey, &str, Scenario)] = &[
     (OffsetDelete, "uncommit", offsets::delete),
     (ListOffsets, "log-walk", walks::log),
     (OffsetCommit, "group-walk", walks::group),
+    (SaslHandshake, "handshake", users::handshake),
+    (SaslAuthenticate, "login", users::authenticate),
+    (AlterUserScramCredentials, "passwords", users::passwords),
+    (CreateAcls, "acls", access::acls),
+    (AlterClientQuotas, "quotas", quotas::alter_and_describe),
+    (OffsetDelete, "guests", access::every_request),
     // Last, since it leaves Kafka without a broker.
     (UnregisterBroker, "unregister", moves::unregister),
 ];

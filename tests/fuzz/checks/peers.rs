@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use corelane::config::{Edit, Operation, Overrides};
+use corelane::config::{Edit, Operation, Overrides, ScramHash};
 use corelane::ids::*;
 use corelane::log::{EpochEnd, Records};
 use corelane::metadata::*;
@@ -12,6 +12,7 @@ use corelane::peer::control::{Grounds, Message};
 use corelane::peer::metadata::{decode_delta, encode_delta};
 use corelane::peer::replica::{self, Encoder, PREAMBLE};
 use corelane::replication::message::{Fetch, FromFollower, Hello, News, Part, Subscribe};
+use corelane::security::scram;
 use corelane::wire::Output;
 use kafka_protocol::ResponseError;
 use uuid::Uuid;
@@ -195,9 +196,28 @@ fn partition() -> Partition {
     }
 }
 
+fn grants() -> Vec<GrantChange> {
+    let rule = Rule { host: "*".into(), action: Action::READ, permission: Permission::ALLOW };
+    let (name, principal) = ("orders".into(), "User:app".into());
+    let acl = Acl { resource: Resource::TOPIC, pattern: Pattern::PREFIXED, name, principal, rule };
+    let (hash, entity) = (
+        ScramHash::Sha256,
+        QuotaEntity { user: Party::Default, client: Party::Named("id".into()) },
+    );
+    vec![
+        GrantChange::Acl(acl, true),
+        GrantChange::Credential(
+            ("app".into(), hash),
+            Some(scram::credential(hash, b"key", b"salt", 4096)),
+        ),
+        GrantChange::Quota((entity, Flow::Fetch), Some(1000)),
+    ]
+}
+
 pub fn snapshot() -> Delta {
     let (name, configs, partitions) = ("orders".into(), settings(), vec![partition(); 2]);
     Delta {
+        grants: grants(),
         version: 9,
         cluster_id: CLUSTER,
         next_producer_id: 1000,
@@ -277,6 +297,7 @@ fn requests() -> Vec<Request> {
         Request::ElectLeaders { election: Election::Unclean, partitions: vec![PARTITION; 2] },
         Request::Reassign { partitions: relocations.into(), may_change_factor: true },
         Request::UnregisterBroker(NodeId(4)),
+        Request::ChangeGrants(vec![grants(), Vec::new()]),
         Request::DescribeQuorum,
         Request::ChangeVoter(VoterChange {
             node: NodeId(4),

@@ -300,6 +300,35 @@ fn group_sample(key: ApiKey, version: i16) -> (Bytes, Read) {
                 .with_topic_partitions(Some(two()));
             guarded(request, version)
         }
+        _ => security_sample(key, version),
+    }
+}
+
+fn security_sample(key: ApiKey, version: i16) -> (Bytes, Read) {
+    match key {
+        ApiKey::SaslHandshake => guarded(SaslHandshakeRequest::default(), version),
+        ApiKey::SaslAuthenticate => {
+            guarded(SaslAuthenticateRequest::default().with_auth_bytes("message".into()), version)
+        }
+        ApiKey::DescribeAcls => guarded(DescribeAclsRequest::default(), version),
+        ApiKey::CreateAcls => guarded(CreateAclsRequest::default().with_creations(two()), version),
+        ApiKey::DeleteAcls => guarded(DeleteAclsRequest::default().with_filters(two()), version),
+        ApiKey::DescribeClientQuotas => {
+            guarded(DescribeClientQuotasRequest::default().with_components(two()), version)
+        }
+        ApiKey::AlterClientQuotas => {
+            let entry = alter_client_quotas_request::EntryData::default()
+                .with_entity(two())
+                .with_ops(two());
+            guarded(AlterClientQuotasRequest::default().with_entries(vec![entry; 2]), version)
+        }
+        ApiKey::DescribeUserScramCredentials => {
+            guarded(DescribeUserScramCredentialsRequest::default().with_users(Some(two())), version)
+        }
+        ApiKey::AlterUserScramCredentials => {
+            let request = AlterUserScramCredentialsRequest::default();
+            guarded(request.with_deletions(two()).with_upsertions(two()), version)
+        }
         _ => panic!("{key:?} is served, so it needs a sample here"),
     }
 }

@@ -9,6 +9,12 @@ from typing import Any
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 
 
+def give_up_if_refused(error: KafkaError) -> None:
+    """librdkafka would try a wrong password or a bad certificate again for ever."""
+    if error.name() in ("_AUTHENTICATION", "_SSL"):
+        raise KafkaException(error)
+
+
 def produce(topic: str, settings: dict[str, Any]) -> None:
     producer = Producer(settings)
     if "transactional.id" in settings:
@@ -39,4 +45,6 @@ def consume(topic: str, settings: dict[str, Any]) -> None:
 if __name__ == "__main__":
     action, bootstrap, topic, *pairs = sys.argv[1:]
     settings = {"bootstrap.servers": bootstrap} | dict(pair.split("=", 1) for pair in pairs)
-    {"produce": produce, "consume": consume}[action](topic, settings)
+    {"produce": produce, "consume": consume}[action](
+        topic, settings | {"error_cb": give_up_if_refused}
+    )

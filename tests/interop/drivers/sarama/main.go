@@ -32,6 +32,7 @@ func main() {
 			config.Net.MaxOpenRequests = 1
 		case setting == "auto.offset.reset=earliest":
 			config.Consumer.Offsets.Initial = sarama.OffsetOldest
+		case secure(config, key, value):
 		default:
 			log.Fatalf("this driver cannot set %s", setting)
 		}

@@ -5,14 +5,12 @@ use std::collections::BTreeMap;
 use std::fmt::Arguments;
 use std::time::{Duration, Instant};
 
-use super::state::Shard;
-
 const PERIOD: Duration = Duration::from_secs(10);
 const LINES_PER_PERIOD: usize = 10;
 
 /// For each kind of line, when its period began and how many were asked for since.
 #[derive(Default)]
-pub(super) struct Warnings(RefCell<BTreeMap<&'static str, (Instant, usize)>>);
+pub struct Warnings(RefCell<BTreeMap<&'static str, (Instant, usize)>>);
 
 impl Warnings {
     /// If this line is to be written, how many were left out before it.
@@ -27,13 +25,9 @@ impl Warnings {
         *count += 1;
         (*count <= LINES_PER_PERIOD).then_some(left_out)
     }
-}
 
-impl Shard {
-    /// `line` names the limit that a client met, and the remedy.
-    #[cold]
-    pub fn warn_of_limit(&self, kind: &'static str, line: Arguments<'_>) {
-        match self.warnings.admit(kind, self.coarse_now.get()) {
+    pub fn warn(&self, kind: &'static str, now: Instant, line: Arguments<'_>) {
+        match self.admit(kind, now) {
             None => {}
             Some(0) => tracing::warn!("{line}"),
             Some(left_out) => tracing::warn!("{line} ({left_out} such lines were left out)"),

@@ -1,0 +1,206 @@
+//! The `sasl.*` settings of a listener or a client.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Secret;
+use super::jaas::{self, Jaas};
+use super::values::Scope;
+use crate::config::{Result, quoted, refuse};
+
+const CHOICE: &str = "PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512";
+
+/// `as i8` gives the protocol's number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum ScramHash {
+    Sha256 = 1,
+    Sha512 = 2,
+}
+
+impl ScramHash {
+    pub const ALL: [Self; 2] = [Self::Sha256, Self::Sha512];
+
+    pub fn from_wire(number: i8) -> Option<Self> {
+        Self::ALL.into_iter().find(|&hash| hash as i8 == number)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Mechanism {
+    Plain,
+    Scram(ScramHash),
+}
+
+impl Mechanism {
+    pub const ALL: [Self; 3] =
+        [Self::Plain, Self::Scram(ScramHash::Sha256), Self::Scram(ScramHash::Sha512)];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Plain => "PLAIN",
+            Self::Scram(ScramHash::Sha256) => "SCRAM-SHA-256",
+            Self::Scram(ScramHash::Sha512) => "SCRAM-SHA-512",
+        }
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|mechanism| mechanism.name().eq_ignore_ascii_case(name))
+    }
+
+    pub(super) fn key(self, key: &str) -> String {
+        format!("{}.{key}", self.name().to_lowercase())
+    }
+
+    fn module(self) -> &'static str {
+        if self == Self::Plain { "PlainLoginModule" } else { "ScramLoginModule" }
+    }
+
+    pub(super) fn chosen(scope: Scope<'_>, key: &str) -> Result<Option<Self>> {
+        let Some(entry) = scope.entry(key)? else { return Ok(None) };
+        match Self::named(&entry.value) {
+            Some(mechanism) => Ok(Some(mechanism)),
+            None => {
+                refuse!("{}: {key} is {}, expected {CHOICE}", entry.place, quoted(&entry.value))
+            }
+        }
+    }
+
+    /// Never empty.
+    pub(super) fn enabled(scope: Scope<'_>, warnings: &mut Vec<String>) -> Result<Vec<Self>> {
+        let (listener, mut enabled) = (scope.listener.unwrap_or_default(), Vec::new());
+        for name in scope.list("sasl.enabled.mechanisms")? {
+            match Self::named(&name) {
+                Some(mechanism) if enabled.contains(&mechanism) => {}
+                Some(mechanism) => enabled.push(mechanism),
+                None if ["GSSAPI", "OAUTHBEARER"].contains(&name.as_str()) => warnings
+                    .push(format!("{name} is not supported, so listener {listener} lacks it")),
+                None => refuse!("sasl.enabled.mechanisms has {}, expected {CHOICE}", quoted(&name)),
+            }
+        }
+        if enabled.is_empty() {
+            refuse!("listener {listener} uses SASL; set sasl.enabled.mechanisms to {CHOICE}");
+        }
+        Ok(enabled)
+    }
+}
+
+impl fmt::Display for Mechanism {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Login {
+    pub mechanism: Mechanism,
+    pub user: String,
+    pub password: Secret,
+}
+
+impl Login {
+    pub(super) fn of(scope: Scope<'_>, mechanism: Mechanism) -> Result<Option<Self>> {
+        let mut options = jaas(scope, mechanism)?.map(|jaas| jaas.options).unwrap_or_default();
+        match (options.remove("username"), options.remove("password")) {
+            (Some(user), Some(password)) if !user.is_empty() && !password.is_empty() => {
+                Ok(Some(Self { mechanism, user, password: Secret(password) }))
+            }
+            (None, None) => Ok(None),
+            _ => refuse!("{} needs both a username and a password", scope.jaas_key(mechanism)),
+        }
+    }
+
+    pub(super) fn of_client(scope: Scope<'_>) -> Result<Self> {
+        let Some(mechanism) = Mechanism::chosen(scope, "sasl.mechanism")? else {
+            refuse!("security.protocol asks for SASL; set sasl.mechanism to {CHOICE}");
+        };
+        match Self::of(scope, mechanism)? {
+            Some(login) => Ok(login),
+            None => refuse!(
+                "security.protocol asks for SASL; set sasl.jaas.config={} required \
+                 username=\"...\" password=\"...\";",
+                mechanism.module()
+            ),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct SaslConfig {
+    /// Never empty.
+    pub mechanisms: Vec<Mechanism>,
+    /// Those in the settings. Other SCRAM users are in the metadata.
+    pub users: Vec<Login>,
+    pub session_lifetime: Option<Duration>,
+}
+
+impl SaslConfig {
+    pub(super) fn of(scope: Scope<'_>, mechanisms: Vec<Mechanism>) -> Result<Self> {
+        let lifetime = |key: &str| Ok(Some(scope.millis(key)?).filter(|time| !time.is_zero()));
+        let session_lifetime = lifetime("connections.max.reauth.ms")?;
+        let mut config =
+            Self { mechanisms: mechanisms.clone(), users: Vec::new(), session_lifetime };
+        scope.refuse_plug_in("sasl.server.callback.handler.class")?;
+        for mechanism in mechanisms {
+            scope.refuse_plug_in(&mechanism.key("sasl.server.callback.handler.class"))?;
+            config.session_lifetime = shorter(config.session_lifetime, scope, mechanism)?;
+            let jaas = jaas(scope, mechanism)?;
+            if jaas.is_none() && mechanism == Mechanism::Plain {
+                refuse!(
+                    "PLAIN has no users; set {}=PlainLoginModule required user_NAME=\"PASSWORD\";",
+                    scope.jaas_key(mechanism)
+                );
+            }
+            for (option, password) in jaas.into_iter().flat_map(|jaas| jaas.options) {
+                if let Some(user) = option.strip_prefix("user_").filter(|_| !password.is_empty()) {
+                    let (user, password) = (user.into(), Secret(password));
+                    config.users.push(Login { mechanism, user, password });
+                }
+            }
+            if let Some(own) =
+                Login::of(scope, mechanism)?.filter(|_| mechanism != Mechanism::Plain)
+            {
+                config.add_user(&own);
+            }
+        }
+        Ok(config)
+    }
+
+    pub(super) fn add_user(&mut self, new: &Login) {
+        if !self.users.iter().any(|old| (old.mechanism, &old.user) == (new.mechanism, &new.user)) {
+            self.users.push(new.clone());
+        }
+    }
+}
+
+/// Kafka takes a lifetime for each mechanism. Here a listener's shortest holds for all.
+fn shorter(
+    lifetime: Option<Duration>,
+    scope: Scope<'_>,
+    mechanism: Mechanism,
+) -> Result<Option<Duration>> {
+    let key = mechanism.key("connections.max.reauth.ms");
+    let Some(entry) = scope.entry(&key)? else { return Ok(lifetime) };
+    let Ok(millis) = entry.value.parse() else {
+        refuse!("{}: {key} is {}, expected milliseconds", entry.place, quoted(&entry.value));
+    };
+    let own = (millis > 0).then(|| crate::config::settings::bounded_millis(millis));
+    Ok(lifetime.into_iter().chain(own).min())
+}
+
+fn jaas(scope: Scope<'_>, mechanism: Mechanism) -> Result<Option<Jaas>> {
+    let own = scope.entry(&mechanism.key("sasl.jaas.config"))?;
+    let Some(entry) = own.or(scope.entry("sasl.jaas.config")?) else { return Ok(None) };
+    let jaas = match jaas::parse(&entry.value) {
+        Ok(jaas) => jaas,
+        Err(fault) => refuse!("{}: sasl.jaas.config cannot be read: {fault}", entry.place),
+    };
+    // Kafka takes either module's options for either mechanism.
+    if !Mechanism::ALL.iter().any(|any| jaas.module.ends_with(any.module())) {
+        refuse!("{}: sasl.jaas.config for {mechanism} needs {}", entry.place, mechanism.module());
+    }
+    // One without a mechanism is meant for its module's.
+    let applies = own.is_some() || scope.listener.is_none();
+    Ok((applies || jaas.module.ends_with(mechanism.module())).then_some(jaas))
+}

@@ -1,0 +1,100 @@
+use super::*;
+
+const SCRAM: &str = "ScramLoginModule required username=\"node\" password=\"hunter2\";";
+const VOTERS: (&str, &str) = ("controller.quorum.voters", "1@a:9093,2@b:9093,3@c:9093");
+const SASL: [(&str, &str); 3] = [
+    ("listeners", "SASL_PLAINTEXT://:9092"),
+    ("sasl.enabled.mechanisms", "SCRAM-SHA-512"),
+    ("listener.name.sasl_plaintext.scram-sha-512.sasl.jaas.config", SCRAM),
+];
+const TLS: [(&str, &str); 3] = [
+    ("listeners", "SSL://:9092"),
+    ("ssl.keystore.location", "node.pem"),
+    ("ssl.truststore.location", "ca.pem"),
+];
+
+fn load(base: &[(&str, &str)], more: &[(&str, &str)]) -> Result<NodeConfig> {
+    NodeConfig::from_pairs(&[base, more].concat())
+}
+
+#[test]
+fn a_listeners_own_keys_win_and_sasl_takes_only_its_own_client_auth() {
+    let more = [
+        ("listeners", "SSL://:1,SASL_SSL://:2,Inner://:3"),
+        ("listener.security.protocol.map", "INNER:sasl_ssl"),
+        ("ssl.client.auth", "required"),
+        ("listener.name.Inner.ssl.client.auth", "requested"),
+        ("listener.name.inner.ssl.keystore.location", "inner.pem"),
+        ("sasl.enabled.mechanisms", "GSSAPI,SCRAM-SHA-256"),
+        ("listener.name.outer.ssl.client.auth", "required"),
+    ];
+    let config = load(&TLS, &more).unwrap();
+    let tls = |name: &str| config.security.listeners[name].tls.clone().unwrap();
+    let asks = ["SSL", "SASL_SSL", "INNER"].map(|name| tls(name).client_auth);
+    assert_eq!(asks, [ClientAuth::Required, ClientAuth::None, ClientAuth::Requested]);
+    assert_eq!(tls("INNER").keystore, [Pem::File("ssl.keystore.location", "inner.pem".into())]);
+    let warnings = config.warnings.join("\n");
+    assert!(
+        warnings.contains("GSSAPI is not") && warnings.contains("listener.name.outer."),
+        "{warnings}"
+    );
+    assert!(!warnings.contains("no effect"), "{warnings}");
+}
+
+#[test]
+fn an_open_controller_listener_is_guarded_as_the_brokers_is() {
+    let combined = load(&SASL, &[VOTERS]).unwrap().security;
+    assert_eq!(combined.listeners["CONTROLLER"].login.as_ref().unwrap().user, "node");
+    assert_eq!(combined.to_controllers, [combined.listeners["CONTROLLER"].clone()]);
+
+    let broker = load(&SASL, &[VOTERS, ("node.id", "4"), ("process.roles", "broker")]).unwrap();
+    let ways = broker.security.to_controllers.iter().map(Protection::authenticates);
+    assert_eq!(ways.collect::<Vec<_>>(), [true, false]);
+
+    let certified = load(&TLS, &[("ssl.client.auth", "required")]).unwrap();
+    assert!(certified.security.listeners["CONTROLLER"].authenticates());
+    assert!(!load(&TLS, &[]).unwrap().security.is_closed());
+}
+
+#[test]
+fn only_a_cluster_of_one_does_without_a_login() {
+    let alone = load(&SASL[..2], &[]).unwrap().security;
+    let login = alone.listeners["SASL_PLAINTEXT"].login.as_ref().unwrap();
+    assert!(alone.super_users.contains(&format!("User:{}", login.user)));
+    let error = load(&SASL[..2], &[VOTERS]).unwrap_err().to_string();
+    assert!(error.ends_with(SASL[2].0), "{error}");
+}
+
+#[test]
+fn a_refusal_names_its_remedy_and_no_secret() {
+    let jaas = SASL[2].0;
+    for (base, key, value, remedy) in [
+        (&TLS, "ssl.keystore.type", "JKS", "keytool -importkeystore -srckeystore node.pem"),
+        (&TLS, "ssl.truststore.type", "PKCS12", "`openssl pkcs12 -in ca.pem -nokeys"),
+        (&TLS, "ssl.keystore.location", "", "has no certificate"),
+        (&TLS, "ssl.keystore.location", "-----BEGIN hunter2", "put PEM text in ssl.keystore.key"),
+        (&TLS, "ssl.client.auth", "yes", "expected none or requested or required"),
+        (&TLS, "principal.builder.class", "com.example.Builder", "names a Java class"),
+        (&TLS, "http.token", "hunter2", "at least 16"),
+        (&TLS, "super.users", "User:a,User:b", "User:admin;User:ops"),
+        (&TLS, "authorizer.class.name", "kafka.security.authorizer.AclAuthorizer", AUTHORIZER),
+        (&TLS, "security.inter.broker.protocol", "SASL_SSL", "one of the client listeners: SSL"),
+        (&SASL, "sasl.enabled.mechanisms", "GSSAPI", "set sasl.enabled.mechanisms"),
+        (&SASL, "sasl.enabled.mechanisms", "PLAIN", "sasl_plaintext.plain.sasl.jaas.config="),
+        (&SASL, "sasl.mechanism.inter.broker.protocol", "SCRAM-SHA-256", "add it to sasl.enabled"),
+        (&SASL, jaas, "ScramLoginModule required password=hunter2", "must end with `;`"),
+        (&SASL, jaas, "ScramLoginModule required password=hunter2;", "both a username and"),
+        (&SASL, jaas, "hunter2 required;", "needs ScramLoginModule"),
+    ] {
+        let error = load(base, &[(key, value)]).unwrap_err().to_string();
+        assert!(error.contains(remedy) && !error.contains("hunter2"), "{key}: {error}");
+    }
+}
+
+#[test]
+fn nothing_that_shows_a_nodes_settings_has_a_secret() {
+    let more =
+        [("ssl.key.password", "hunter2"), ("http.token", "hunter2-hunter2-"), ("MIIhunter2", "")];
+    let config = load(&SASL, &more).unwrap();
+    assert!(!format!("{config:?}").contains("hunter2"));
+}

@@ -1,0 +1,131 @@
+//! Finds a security key's value: with a listener's prefix first, and then without.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::Mechanism;
+use super::keys::{self, PREFIX};
+use crate::config::key::{Kind, items};
+use crate::config::properties::Entry;
+use crate::config::settings::bounded_millis;
+use crate::config::{Properties, Result, quoted, refuse};
+
+pub(in crate::config) struct Values {
+    entries: BTreeMap<String, Entry>,
+}
+
+/// The values as one listener sees them, or those without a prefix.
+#[derive(Clone, Copy)]
+pub(in crate::config) struct Scope<'a> {
+    values: &'a Values,
+    pub(super) listener: Option<&'a str>,
+}
+
+impl Values {
+    pub fn of(properties: &Properties) -> Self {
+        let entries = properties.entries.iter();
+        Self { entries: entries.map(|(key, entry)| (key.to_lowercase(), entry.clone())).collect() }
+    }
+
+    pub fn all(&self) -> Scope<'_> {
+        Scope { values: self, listener: None }
+    }
+
+    pub(super) fn listener<'a>(&'a self, name: &'a str) -> Scope<'a> {
+        Scope { values: self, listener: Some(name) }
+    }
+
+    /// A warning, if some keys' prefixes name none of `listeners`.
+    pub(super) fn unknown_listeners<T>(&self, listeners: &BTreeMap<String, T>) -> Option<String> {
+        let prefixes: Vec<_> = listeners.keys().map(|name| prefix(name)).collect();
+        let is_stray = |key: &&String| {
+            key.starts_with(PREFIX)
+                && keys::is_read(key)
+                && !prefixes.iter().any(|prefix| key.starts_with(prefix))
+        };
+        let strays: BTreeSet<_> = self.entries.keys().filter(is_stray).map(|k| quoted(k)).collect();
+        let strays = Vec::from_iter(strays).join(", ");
+        (!strays.is_empty()).then(|| format!("these name no listener of this node: {strays}"))
+    }
+}
+
+fn prefix(listener: &str) -> String {
+    format!("{PREFIX}{}.", listener.to_lowercase())
+}
+
+impl<'a> Scope<'a> {
+    fn own(&self, key: &str) -> Option<&'a Entry> {
+        self.values.entries.get(&(prefix(self.listener?) + key))
+    }
+
+    pub(super) fn is_own(&self, key: &str) -> bool {
+        self.own(key).is_some()
+    }
+
+    /// Also one that is set to nothing.
+    pub(super) fn written(&self, key: &str) -> Option<&'a Entry> {
+        self.own(key).or(self.values.entries.get(key))
+    }
+
+    pub(super) fn entry(&self, key: &str) -> Result<Option<&'a Entry>> {
+        let entry = self.written(key).filter(|entry| !entry.value.is_empty());
+        // A password may well hold these characters.
+        let has_providers = self.values.entries.contains_key("config.providers");
+        if let Some(entry) = entry.filter(|entry| has_providers && entry.value.contains("${")) {
+            refuse!(
+                "{}: {key} has a variable, and config.providers is not supported; write the \
+                 value, or give the key as a CORELANE_* variable",
+                entry.place
+            );
+        }
+        Ok(entry)
+    }
+
+    pub(super) fn text(&self, key: &str) -> Result<&'a str> {
+        let default = keys::find(key).and_then(|key| key.default_value()).unwrap_or_default();
+        Ok(self.entry(key)?.map_or(default, |entry| &entry.value))
+    }
+
+    pub(super) fn list(&self, key: &str) -> Result<Vec<String>> {
+        Ok(items(self.text(key)?).map(String::from).collect())
+    }
+
+    /// The word of the key's table that was written, in any case.
+    pub fn word(&self, key: &str) -> Result<Option<&'static str>> {
+        let kind = keys::find(key).expect("the key is in a table").kind;
+        let words = if let Kind::OneOf(words) = kind { words } else { &["true", "false"] };
+        let Some(Entry { value, place, .. }) = self.entry(key)? else { return Ok(None) };
+        match words.iter().find(|word| word.eq_ignore_ascii_case(value)) {
+            Some(word) => Ok(Some(word)),
+            None => refuse!("{place}: {key} is {}, expected {}", quoted(value), kind.expectation()),
+        }
+    }
+
+    pub(super) fn number(&self, key: &str) -> Result<u64> {
+        let (kind, text) = (keys::find(key).expect("the key is in a table").kind, self.text(key)?);
+        match kind.canonical(text).and_then(|number| number.parse().ok()) {
+            Some(number) => Ok(number),
+            None => refuse!("{key} is {}, expected {}", quoted(text), kind.expectation()),
+        }
+    }
+
+    pub(super) fn millis(&self, key: &str) -> Result<Duration> {
+        self.number(key).map(bounded_millis)
+    }
+
+    pub(super) fn jaas_key(&self, mechanism: Mechanism) -> String {
+        match self.listener {
+            Some(name) => prefix(name) + &mechanism.key("sasl.jaas.config"),
+            None => "sasl.jaas.config".into(),
+        }
+    }
+
+    pub(super) fn refuse_plug_in(&self, key: &str) -> Result<()> {
+        match self.entry(key)? {
+            Some(Entry { value, place, .. }) if !value.starts_with("org.apache.kafka.common.") => {
+                refuse!("{place}: {key} names a Java class, which cannot run here; remove the key")
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! What the cluster knows of its users: ACLs, SCRAM credentials and quotas.
+//!
+//! A [`GrantChange`] is stored in postcard's encoding, so variants and fields keep their order.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Acl, AclFilter, Acls};
+use crate::config::{Mechanism, ScramHash};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Grants {
+    pub acls: Arc<Acls>,
+    pub credentials: Arc<BTreeMap<(String, ScramHash), Credential>>,
+    pub quotas: Arc<Quotas>,
+}
+
+/// Bytes a second, on each broker.
+pub type Quotas = BTreeMap<(QuotaEntity, Flow), u64>;
+
+/// Enough to check a SCRAM login, but not to make one (RFC 5802).
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Credential {
+    pub salt: Vec<u8>,
+    pub iterations: u32,
+    pub stored_key: Vec<u8>,
+    pub server_key: Vec<u8>,
+}
+
+impl fmt::Debug for Credential {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Credential").field("iterations", &self.iterations).finish_non_exhaustive()
+    }
+}
+
+/// How a quota names its user, or its client id.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Party {
+    /// All share it.
+    Unnamed,
+    /// Each has one, unless it is named elsewhere.
+    Default,
+    Named(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct QuotaEntity {
+    pub user: Party,
+    pub client: Party,
+}
+
+impl QuotaEntity {
+    pub const USER: &str = "user";
+    pub const CLIENT: &str = "client-id";
+
+    /// As the protocol lists it: each type with a name, or none for the default.
+    pub fn parts(&self) -> impl Iterator<Item = (&'static str, Option<&str>)> {
+        [(Self::USER, &self.user), (Self::CLIENT, &self.client)].into_iter().filter_map(
+            |(kind, party)| match party {
+                Party::Unnamed => None,
+                Party::Default => Some((kind, None)),
+                Party::Named(name) => Some((kind, Some(name.as_str()))),
+            },
+        )
+    }
+}
+
+impl fmt::Display for QuotaEntity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts = self.parts().map(|(kind, name)| match name {
+            Some(name) => format!("{kind} {name:?}"),
+            None => format!("each {kind}"),
+        });
+        f.write_str(&parts.collect::<Vec<_>>().join(", "))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Flow {
+    Produce,
+    Fetch,
+}
+
+impl Flow {
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Produce => "producer_byte_rate",
+            Self::Fetch => "consumer_byte_rate",
+        }
+    }
+
+    pub fn of_key(key: &str) -> Option<Self> {
+        [Self::Produce, Self::Fetch].into_iter().find(|flow| flow.key() == key)
+    }
+}
+
+/// `None` and `false` remove.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum GrantChange {
+    Acl(Acl, bool),
+    Credential((String, ScramHash), Option<Credential>),
+    Quota((QuotaEntity, Flow), Option<u64>),
+}
+
+impl fmt::Display for GrantChange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let verb = |stays| if stays { "set" } else { "removed" };
+        match self {
+            Self::Acl(acl, stays) => write!(f, "{} the ACL {acl}", verb(*stays)),
+            Self::Credential((user, hash), credential) => {
+                let (verb, mechanism) = (verb(credential.is_some()), Mechanism::Scram(*hash));
+                write!(f, "{verb} the {mechanism} password of {user:?}")
+            }
+            Self::Quota((entity, flow), rate) => {
+                write!(f, "{} the {} of {entity}", verb(rate.is_some()), flow.key())?;
+                rate.map_or(Ok(()), |rate| write!(f, " to {rate}"))
+            }
+        }
+    }
+}
+
+impl Grants {
+    pub fn count(&self) -> usize {
+        self.acls.count() + self.credentials.len() + self.quotas.len()
+    }
+
+    /// Whether `change` would leave all as it is.
+    pub fn reflects(&self, change: &GrantChange) -> bool {
+        match change {
+            GrantChange::Acl(acl, stays) => self.acls.contains(acl) == *stays,
+            GrantChange::Credential(key, value) => self.credentials.get(key) == value.as_ref(),
+            GrantChange::Quota(key, value) => self.quotas.get(key) == value.as_ref(),
+        }
+    }
+
+    pub fn apply(&mut self, change: GrantChange) {
+        match change {
+            GrantChange::Acl(acl, true) => Arc::make_mut(&mut self.acls).insert(acl),
+            GrantChange::Acl(acl, false) => Arc::make_mut(&mut self.acls).remove(&acl),
+            GrantChange::Credential(key, value) => set(&mut self.credentials, key, value),
+            GrantChange::Quota(key, value) => set(&mut self.quotas, key, value),
+        }
+    }
+
+    pub fn changes_to(&self, new: &Self) -> Vec<GrantChange> {
+        let mut changes = Vec::new();
+        if !Arc::ptr_eq(&self.acls, &new.acls) {
+            for (from, other, stays) in [(self, new, false), (new, self, true)] {
+                let all = from.acls.matching(&AclFilter::ALL).into_iter();
+                let only_here = all.filter(|acl| !other.acls.contains(acl));
+                changes.extend(only_here.map(|acl| GrantChange::Acl(acl, stays)));
+            }
+        }
+        changes.extend(differences(&self.credentials, &new.credentials, GrantChange::Credential));
+        changes.extend(differences(&self.quotas, &new.quotas, GrantChange::Quota));
+        changes
+    }
+}
+
+fn set<K: Ord + Clone, V: Clone>(map: &mut Arc<BTreeMap<K, V>>, key: K, value: Option<V>) {
+    match value {
+        Some(value) => Arc::make_mut(map).insert(key, value),
+        None => Arc::make_mut(map).remove(&key),
+    };
+}
+
+fn differences<K: Ord + Clone, V: PartialEq + Clone>(
+    old: &Arc<BTreeMap<K, V>>,
+    new: &Arc<BTreeMap<K, V>>,
+    change: fn(K, Option<V>) -> GrantChange,
+) -> Vec<GrantChange> {
+    if Arc::ptr_eq(old, new) {
+        return Vec::new();
+    }
+    let removed = old.keys().filter(|key| !new.contains_key(key));
+    let changed = new.keys().filter(|key| old.get(key) != new.get(key));
+    removed.chain(changed).map(|key| change(key.clone(), new.get(key).cloned())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::metadata::{Action, Pattern, Permission, Resource, Rule};
+
+    fn one_of_each() -> Vec<GrantChange> {
+        let rule = Rule { host: "*".into(), action: Action::WRITE, permission: Permission::DENY };
+        let (name, principal) = ("t".into(), "User:u".into());
+        let acl =
+            Acl { resource: Resource::GROUP, pattern: Pattern::PREFIXED, name, principal, rule };
+        let keys =
+            Credential { salt: vec![7], iterations: 5, stored_key: vec![8], server_key: vec![9] };
+        let entity = QuotaEntity { user: Party::Default, client: Party::Named("c".into()) };
+        vec![
+            GrantChange::Acl(acl, true),
+            GrantChange::Credential(("u".into(), ScramHash::Sha512), Some(keys)),
+            GrantChange::Quota((entity, Flow::Fetch), Some(6)),
+        ]
+    }
+
+    #[test]
+    fn the_stored_form_never_changes() {
+        let stored = b"\x03\0\x03\x04\x01t\x06User:u\x01*\x04\x02\x01\
+                       \x01\x01u\x01\x01\x01\x07\x05\x01\x08\x01\x09\x02\x01\x02\x01c\x01\x01\x06";
+        assert_eq!(postcard::from_bytes::<Vec<GrantChange>>(stored).unwrap(), one_of_each());
+    }
+
+    #[test]
+    fn the_changes_between_two_states_lead_from_one_to_the_other() {
+        let mut full = Grants::default();
+        one_of_each().into_iter().for_each(|change| full.apply(change));
+        assert_eq!(Grants::default().changes_to(&full), one_of_each());
+        full.changes_to(&Grants::default()).into_iter().for_each(|change| full.apply(change));
+        assert_eq!(full, Grants::default());
+    }
+}

@@ -1,0 +1,186 @@
+//! One listener's TLS and users: who gets in, and how this node calls its like on another.
+
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use rustls::pki_types::CertificateDer;
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+use tokio_rustls::{TlsAcceptor, TlsConnector};
+
+use super::sasl::Users;
+use super::tls::{check_server_name, server_name};
+use super::{Authorizer, Caller, Link, Tls, certificate, explain, peer_login};
+use crate::config::{Login, NodeConfig, Protection};
+use crate::metadata::{Action, CLUSTER_NAME, Grants, Resource};
+
+pub struct Door {
+    pub listener: String,
+    pub tls: Option<Arc<Tls>>,
+    pub users: Option<Users>,
+    pub login: Option<Login>,
+    /// Whether callers must say who they are.
+    pub authenticates: bool,
+    /// Only an ACL makes a node of a user, never the lack of one.
+    strict: Authorizer,
+    authorizer: Option<Authorizer>,
+    voter_hosts: Vec<String>,
+}
+
+/// What a caller has shown of itself.
+#[derive(Clone, Debug)]
+pub struct Papers {
+    pub caller: Caller,
+    /// It has logged in as a node, or has a certificate that makes it one.
+    is_node: bool,
+}
+
+impl Papers {
+    pub fn none(address: IpAddr) -> Self {
+        Self { caller: Caller::new(Caller::ANONYMOUS, address), is_node: false }
+    }
+}
+
+fn in_words(error: io::Error) -> anyhow::Error {
+    explain(&error).map_or_else(|| error.into(), |words| anyhow!("TLS failed: {words}"))
+}
+
+impl Door {
+    pub(super) fn new(
+        config: &NodeConfig,
+        listener: &str,
+        protection: &Protection,
+    ) -> Result<Self> {
+        let super_users = config.security.super_users.clone();
+        Ok(Self {
+            listener: listener.into(),
+            tls: protection.tls.as_ref().map(Tls::load).transpose()?.map(Arc::new),
+            users: protection.sasl.as_ref().map(Users::new),
+            login: protection.login.clone(),
+            authenticates: protection.authenticates(),
+            strict: Authorizer { super_users, allows_without_acl: false },
+            authorizer: Authorizer::of(&config.security),
+            voter_hosts: config.voters.iter().map(|voter| voter.host.clone()).collect(),
+        })
+    }
+
+    pub fn has_handshake(&self) -> bool {
+        self.tls.is_some() || self.users.is_some()
+    }
+
+    /// Does the TLS handshake, if there is one.
+    pub async fn accept(&self, socket: TcpStream) -> Result<(Link, Papers)> {
+        let mut papers = Papers::none(socket.peer_addr()?.ip());
+        let Some(tls) = &self.tls else { return Ok((Link::Plain(socket), papers)) };
+        let config = tls.current().server.clone().context("the listener has no certificate")?;
+        let stream = TlsAcceptor::from(config).accept(socket).await.map_err(in_words)?;
+        // Under SASL the login alone says who is calling.
+        if let (Some([shown, ..]), None) = (stream.get_ref().1.peer_certificates(), &self.users) {
+            papers.caller = Caller::new(&tls.user(shown)?, papers.caller.address);
+            papers.is_node = self.is_of_a_node(tls, shown);
+        }
+        Ok((Link::Tls(Box::new(stream.into())), papers))
+    }
+
+    /// Serves a node's login if the caller begins one. Returns the bytes that it began otherwise.
+    pub async fn greet(
+        &self,
+        link: &mut Link,
+        papers: &mut Papers,
+        grants: &Grants,
+    ) -> Result<Vec<u8>> {
+        let Some(users) = &self.users else { return Ok(Vec::new()) };
+        let mut first = [0; peer_login::PREAMBLE.len()];
+        link.read_exact(&mut first).await.map_err(in_words)?;
+        if first != peer_login::PREAMBLE {
+            return Ok(first.into());
+        }
+        let address = papers.caller.address;
+        let check = |user: &str| match &self.login {
+            Some(own) if own.user == user => Ok(()),
+            _ => self.check_grant(&Caller::new(user, address), grants),
+        };
+        let user = peer_login::serve(link, (users, grants), check).await?;
+        *papers = Papers { caller: Caller::new(&user, address), is_node: true };
+        Ok(Vec::new())
+    }
+
+    /// Whether the caller may speak as a node here. On a listener that is open, all may.
+    pub fn check_node(&self, papers: &Papers, grants: &Grants) -> Result<()> {
+        if papers.is_node || !self.authenticates {
+            return Ok(());
+        }
+        ensure!(self.users.is_none(), "it has not logged in as a node");
+        self.check_grant(&papers.caller, grants)
+    }
+
+    /// A follower reads every topic, so ACLs hold for it even on an open listener.
+    pub fn check_follower(&self, papers: &Papers, grants: &Grants) -> Result<()> {
+        self.check_node(papers, grants)?;
+        match &self.authorizer {
+            Some(authorizer) if !self.authenticates && !papers.is_node => {
+                check_cluster_action(authorizer, &papers.caller, grants)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn check_grant(&self, caller: &Caller, grants: &Grants) -> Result<()> {
+        check_cluster_action(&self.strict, caller, grants)
+    }
+
+    /// Without ACLs there is no list of nodes, so a certificate counts that could pass for a
+    /// controller's anyway.
+    fn is_of_a_node(&self, tls: &Tls, shown: &CertificateDer) -> bool {
+        let own = tls.current().certificate.as_ref().and_then(|own| tls.user(own).ok());
+        let is_for = |host: &String| {
+            server_name(host).is_ok_and(|name| certificate::check_name(shown, &name).is_ok())
+        };
+        tls.user(shown).is_ok_and(|user| {
+            self.strict.super_users.contains(&format!("User:{user}")) || own == Some(user)
+        }) || (self.authorizer.is_none() && self.voter_hosts.iter().any(is_for))
+    }
+
+    /// Calls another node's listener. `name` is what its certificate must be for, if that is known.
+    pub async fn dial(&self, (host, port): (&str, u16), name: Option<&str>) -> Result<Link> {
+        let socket = TcpStream::connect((host, port)).await?;
+        socket.set_nodelay(true)?;
+        let mut link = match &self.tls {
+            None => Link::Plain(socket),
+            Some(tls) => {
+                let called = server_name(name.unwrap_or(host))?;
+                let connector = TlsConnector::from(tls.current().client.clone());
+                let stream = connector.connect(called.clone(), socket).await.map_err(in_words)?;
+                let state = stream.get_ref().1;
+                if name.is_some() && tls.config.checks_names {
+                    check_server_name(state, &called).map_err(in_words)?;
+                } else if self.login.is_none() && self.authenticates {
+                    let shown = state.peer_certificates().and_then(<[_]>::first);
+                    let shown = shown.context("it has no certificate")?;
+                    ensure!(
+                        self.is_of_a_node(tls, shown),
+                        "its certificate is no node's; add User:{} to super.users",
+                        tls.user(shown)?.escape_debug()
+                    );
+                }
+                Link::Tls(Box::new(stream.into()))
+            }
+        };
+        if let Some(login) = &self.login {
+            peer_login::log_in(&mut link, login).await?;
+        }
+        Ok(link)
+    }
+}
+
+fn check_cluster_action(authorizer: &Authorizer, caller: &Caller, grants: &Grants) -> Result<()> {
+    let cluster = (Resource::CLUSTER, CLUSTER_NAME);
+    ensure!(
+        authorizer.allows(&grants.acls, caller, Action::CLUSTER_ACTION, cluster),
+        "{} may not act as a node; add it to super.users, or allow it ClusterAction",
+        caller.principal.escape_debug()
+    );
+    Ok(())
+}

@@ -1,0 +1,168 @@
+//! Byte-rate quotas. A connection that has none touches nothing shared.
+//!
+//! Clients with one quota may be on any shard, so they share one atomic word: the time until
+//! which they have used it up.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use super::Caller;
+use crate::metadata::{Flow, Party, QuotaEntity, Quotas};
+
+/// Past this many, those that no connection uses are forgotten.
+const BUCKETS_KEPT: usize = 100_000;
+/// The most that Kafka's `throttle_time_ms` can say.
+const THROTTLE_MAX: Duration = Duration::from_millis(i32::MAX as u64);
+
+pub struct Buckets {
+    burst: Duration,
+    started: Instant,
+    /// A key is a hash, since a client id may be 32 KiB long.
+    by_key: Mutex<HashMap<u64, Arc<AtomicU64>>>,
+    keys: RandomState,
+}
+
+struct Limit {
+    bytes_per_second: u64,
+    /// In nanoseconds since the start.
+    spent_until: Arc<AtomicU64>,
+}
+
+/// One connection's quota for one flow, looked up again when anything that decides it changes.
+#[derive(Default)]
+pub struct Tab {
+    decided_by: Option<(Arc<Quotas>, Arc<str>, Vec<u8>)>,
+    limit: Option<Limit>,
+}
+
+impl Buckets {
+    pub fn new(burst: Duration) -> Self {
+        Self { burst, started: Instant::now(), by_key: Mutex::default(), keys: RandomState::new() }
+    }
+
+    fn limit(&self, quotas: &Quotas, flow: Flow, user: &str, client: &str) -> Option<Limit> {
+        let parties = |name: &str| [Party::Named(name.into()), Party::Default, Party::Unnamed];
+        let mut entities = parties(user).into_iter().flat_map(|user| {
+            parties(client).map(|client| (QuotaEntity { user: user.clone(), client }, flow))
+        });
+        let ((entity, _), &rate) = entities.find_map(|key| quotas.get_key_value(&key))?;
+        let user = (entity.user != Party::Unnamed).then_some(user);
+        let client = (entity.client != Party::Unnamed).then_some(client);
+        // With the rate in the key, a quota that is raised brings no debt along.
+        let key = self.keys.hash_one((flow, rate, user, client));
+        let mut buckets = self.by_key.lock().expect("its holders do not panic");
+        if buckets.len() >= BUCKETS_KEPT && buckets.len() == buckets.capacity() {
+            buckets.retain(|_, bucket| Arc::strong_count(bucket) > 1);
+        }
+        Some(Limit { bytes_per_second: rate, spent_until: buckets.entry(key).or_default().clone() })
+    }
+
+    fn nanos_at(&self, now: Instant) -> u64 {
+        now.saturating_duration_since(self.started).as_nanos() as u64
+    }
+}
+
+impl Tab {
+    pub fn renew(
+        &mut self,
+        (buckets, quotas): (&Buckets, &Arc<Quotas>),
+        flow: Flow,
+        (caller, client_id): (&Caller, &[u8]),
+    ) {
+        let is_current = self.decided_by.as_ref().is_some_and(|(known, principal, id)| {
+            Arc::ptr_eq(known, quotas) && *principal == caller.principal && id == client_id
+        });
+        if !is_current {
+            let client = String::from_utf8_lossy(client_id);
+            self.limit = buckets.limit(quotas, flow, caller.user(), &client);
+            self.decided_by = Some((quotas.clone(), caller.principal.clone(), client_id.into()));
+        }
+    }
+
+    /// How many bytes to offer a fetch: what is left of the burst, and at least a second's worth.
+    pub fn allowance(&self, buckets: &Buckets, now: Instant) -> usize {
+        let Some(limit) = &self.limit else { return usize::MAX };
+        let ahead = limit.spent_until.load(Ordering::Relaxed).saturating_sub(buckets.nanos_at(now));
+        let left = buckets.burst.saturating_sub(Duration::from_nanos(ahead));
+        (left.as_secs_f64().max(1.0) * limit.bytes_per_second as f64) as usize
+    }
+
+    /// Returns how long the client must now hold back.
+    pub fn charge(&self, buckets: &Buckets, bytes: usize, now: Instant) -> Duration {
+        let Some(limit) = &self.limit else { return Duration::ZERO };
+        let now = buckets.nanos_at(now);
+        let cost = (bytes as f64 * 1e9 / limit.bytes_per_second as f64) as u64;
+        let after = |before: u64| before.max(now).saturating_add(cost);
+        let before = limit.spent_until.update(Ordering::Relaxed, Ordering::Relaxed, after);
+        Duration::from_nanos(after(before) - now).saturating_sub(buckets.burst).min(THROTTLE_MAX)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    fn party(name: &str) -> Party {
+        match name {
+            "-" => Party::Unnamed,
+            "*" => Party::Default,
+            name => Party::Named(name.into()),
+        }
+    }
+
+    fn quotas(entities: &[(&str, &str)]) -> Arc<Quotas> {
+        let key = |&(user, client)| {
+            (QuotaEntity { user: party(user), client: party(client) }, Flow::Fetch)
+        };
+        Arc::new(entities.iter().map(key).zip((1..).map(|step| step * 1000)).collect())
+    }
+
+    fn tab(buckets: &Buckets, quotas: &Arc<Quotas>, user: &str, client: &str) -> Tab {
+        let (mut tab, caller) = (Tab::default(), Caller::new(user, Ipv4Addr::LOCALHOST.into()));
+        tab.renew((buckets, quotas), Flow::Fetch, (&caller, client.as_bytes()));
+        tab
+    }
+
+    #[test]
+    fn the_most_specific_quota_holds_in_kafkas_order() {
+        let buckets = Buckets::new(SECOND);
+        let order = [
+            ("u", "c"),
+            ("u", "*"),
+            ("u", "-"),
+            ("*", "c"),
+            ("*", "*"),
+            ("*", "-"),
+            ("-", "c"),
+            ("-", "*"),
+        ];
+        for first in 0..order.len() {
+            let tab = tab(&buckets, &quotas(&order[first..]), "u", "c");
+            assert_eq!(tab.allowance(&buckets, buckets.started), 1000, "{first}");
+        }
+        let unlimited = tab(&buckets, &quotas(&order[..4]), "v", "d");
+        assert_eq!(unlimited.charge(&buckets, 1 << 30, buckets.started), Duration::ZERO);
+    }
+
+    #[test]
+    fn a_users_clients_share_a_burst_and_then_wait_for_the_excess() {
+        let (buckets, quotas) = (Buckets::new(10 * SECOND), quotas(&[("*", "-")]));
+        let [first, second, other] =
+            [("u", "a"), ("u", "b"), ("v", "a")].map(|(u, c)| tab(&buckets, &quotas, u, c));
+        let start = buckets.started;
+        assert_eq!(first.charge(&buckets, 6000, start), Duration::ZERO);
+        assert_eq!(second.allowance(&buckets, start), 4000);
+        assert_eq!(second.charge(&buckets, 7000, start), 3 * SECOND);
+        assert_eq!(other.charge(&buckets, 7000, start), Duration::ZERO);
+        assert_eq!(first.allowance(&buckets, start), 1000);
+        assert_eq!(first.charge(&buckets, 1000, start + 3 * SECOND), SECOND);
+        assert_eq!(first.charge(&buckets, 11_000, start + 100 * SECOND), SECOND);
+    }
+}

@@ -1,0 +1,214 @@
+//! A listener's users, and the server's side of a login.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::{LazyLock, OnceLock};
+use std::time::Duration;
+
+use subtle::ConstantTimeEq;
+
+use super::scram::{self, Challenge, Fault, Opening};
+use crate::config::{Mechanism, SaslConfig, ScramHash, Secret};
+use crate::metadata::{Credential, Grants};
+
+/// Makes up the salts of unknown users, so that a challenge does not tell who exists.
+static DECOY_KEY: LazyLock<[u8; 24]> = LazyLock::new(scram::random_bytes);
+
+/// A user of the settings file.
+struct User {
+    password: Secret,
+    credential: OnceLock<Credential>,
+}
+
+pub struct Users {
+    pub mechanisms: Vec<Mechanism>,
+    pub session_lifetime: Option<Duration>,
+    by_mechanism: BTreeMap<Mechanism, BTreeMap<String, User>>,
+}
+
+/// What a login waits for.
+pub enum Exchange {
+    Plain,
+    /// With a PLAIN user's password too, between nodes.
+    ScramOpening(Mechanism),
+    ScramProof {
+        mechanism: Mechanism,
+        user: String,
+        challenge: Box<Challenge>,
+    },
+}
+
+/// Each with the message to send.
+pub enum Step {
+    Continue(Exchange, String),
+    LoggedIn { user: String, message: String },
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Failure {
+    /// The name stays out of the log, since it may be a password in the wrong field.
+    UnknownUser,
+    WrongPassword(String),
+    Protocol(Fault),
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::UnknownUser => f.write_str("the user is unknown"),
+            Self::WrongPassword(user) => write!(f, "the password of {user:?} is wrong"),
+            Self::Protocol(fault) => f.write_str(fault),
+        }
+    }
+}
+
+impl Failure {
+    /// What the caller may learn of it.
+    pub fn in_public(&self) -> &'static str {
+        if let Self::Protocol(fault) = self { fault } else { "Invalid username or password" }
+    }
+}
+
+impl From<Fault> for Failure {
+    fn from(fault: Fault) -> Self {
+        Self::Protocol(fault)
+    }
+}
+
+impl Exchange {
+    pub fn of(mechanism: Mechanism) -> Self {
+        if mechanism == Mechanism::Plain { Self::Plain } else { Self::ScramOpening(mechanism) }
+    }
+}
+
+pub(super) fn hash_of(mechanism: Mechanism) -> ScramHash {
+    if let Mechanism::Scram(hash) = mechanism { hash } else { ScramHash::Sha256 }
+}
+
+impl User {
+    fn credential(&self, hash: ScramHash) -> &Credential {
+        self.credential.get_or_init(|| {
+            let (salt, rounds) = (scram::random_bytes(), *scram::ITERATIONS.start());
+            let salted = scram::salted_password(hash, &self.password, &salt, rounds);
+            scram::credential(hash, &salted, &salt, rounds)
+        })
+    }
+}
+
+impl Users {
+    pub fn new(config: &SaslConfig) -> Self {
+        let mut by_mechanism = BTreeMap::<_, BTreeMap<_, _>>::new();
+        for login in &config.users {
+            let user = User { password: login.password.clone(), credential: OnceLock::new() };
+            // Hashed now, so that no shard has to.
+            if let Mechanism::Scram(hash) = login.mechanism {
+                user.credential(hash);
+            }
+            by_mechanism.entry(login.mechanism).or_default().insert(login.user.clone(), user);
+        }
+        let (mechanisms, session_lifetime) = (config.mechanisms.clone(), config.session_lifetime);
+        Self { mechanisms, session_lifetime, by_mechanism }
+    }
+
+    pub fn step(
+        &self,
+        exchange: Exchange,
+        message: &[u8],
+        grants: &Grants,
+    ) -> Result<Step, Failure> {
+        match exchange {
+            Exchange::Plain => self.check_plain(message),
+            Exchange::ScramOpening(mechanism) => {
+                let (opening, hash) = (Opening::parse(message)?, hash_of(mechanism));
+                let known = self.credential(mechanism, &opening.user, grants).cloned();
+                let (challenge, message) =
+                    opening.challenge(hash, known.unwrap_or_else(|| decoy(hash, &opening.user)));
+                let (user, challenge) = (opening.user, challenge.into());
+                Ok(Step::Continue(Exchange::ScramProof { mechanism, user, challenge }, message))
+            }
+            Exchange::ScramProof { mechanism, user, challenge } => {
+                // Looked up again, since it may have been removed meanwhile.
+                match (challenge.verify(message)?, self.credential(mechanism, &user, grants)) {
+                    (Some(message), Some(current)) if *current == challenge.credential => {
+                        Ok(Step::LoggedIn { user, message })
+                    }
+                    (_, Some(_)) => Err(Failure::WrongPassword(user)),
+                    (_, None) => Err(Failure::UnknownUser),
+                }
+            }
+        }
+    }
+
+    /// The settings win, so that no request can lock the nodes out of their own cluster.
+    fn credential<'a>(
+        &'a self,
+        mechanism: Mechanism,
+        name: &str,
+        grants: &'a Grants,
+    ) -> Option<&'a Credential> {
+        match (self.user(mechanism, name), mechanism) {
+            (Some(user), _) => Some(user.credential(hash_of(mechanism))),
+            (None, Mechanism::Scram(hash)) => grants.credentials.get(&(name.to_owned(), hash)),
+            (None, Mechanism::Plain) => None,
+        }
+    }
+
+    fn user(&self, mechanism: Mechanism, name: &str) -> Option<&User> {
+        self.by_mechanism.get(&mechanism)?.get(name)
+    }
+
+    fn check_plain(&self, message: &[u8]) -> Result<Step, Failure> {
+        let parts = str::from_utf8(message).map(|text| text.split('\0').collect::<Vec<_>>());
+        let Ok(&[acts_as, name, password]) = parts.as_deref() else {
+            return Err("a PLAIN message is malformed".into());
+        };
+        if !acts_as.is_empty() && acts_as != name {
+            return Err("a user may act only as itself".into());
+        }
+        // Digests, so that the time taken tells nothing of the length either.
+        let digest = |password| scram::digest(ScramHash::Sha256, password);
+        let known = self.user(Mechanism::Plain, name).map(|user| user.password.reveal());
+        let matches = digest(known.unwrap_or_default()).ct_eq(&digest(password.as_bytes()));
+        match known {
+            None => Err(Failure::UnknownUser),
+            Some(_) if matches.into() => {
+                Ok(Step::LoggedIn { user: name.into(), message: String::new() })
+            }
+            Some(_) => Err(Failure::WrongPassword(name.into())),
+        }
+    }
+}
+
+/// No proof fits it, since no digest is empty.
+fn decoy(hash: ScramHash, user: &str) -> Credential {
+    Credential {
+        salt: scram::sign(hash, &*DECOY_KEY, user)[..DECOY_KEY.len()].into(),
+        iterations: *scram::ITERATIONS.start(),
+        stored_key: Vec::new(),
+        server_key: Vec::new(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Login;
+
+    #[test]
+    fn plain_takes_only_a_users_own_name_and_whole_password() {
+        let (mechanism, password) = (Mechanism::Plain, Secret::new("secret"));
+        let users = vec![Login { mechanism, user: "app".into(), password }];
+        let users =
+            Users::new(&SaslConfig { mechanisms: vec![mechanism], users, session_lifetime: None });
+        let failure =
+            |text: &str| users.step(Exchange::Plain, text.as_bytes(), &Grants::default()).err();
+        assert_eq!([failure("\0app\0secret"), failure("app\0app\0secret")], [None, None]);
+        for wrong in ["\0app\0secre", "\0app\0", "\0app\0secrets"] {
+            assert_eq!(failure(wrong), Some(Failure::WrongPassword("app".into())));
+        }
+        assert_eq!(failure("\0other\0"), Some(Failure::UnknownUser));
+        for malformed in ["", "app\0secret", "\0app\0secret\0", "admin\0app\0secret"] {
+            assert!(matches!(failure(malformed), Some(Failure::Protocol(_))), "{malformed:?}");
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! A shard's part in security: it sends handshakes away, asks the ACLs, and keeps to quotas.
+
+use std::fmt::Arguments;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::client::Connection;
+use super::socket::Socket;
+use super::state::Shard;
+use crate::metadata::{Action, Endpoint, Flow, Resource};
+use crate::security::{Caller, Door, Papers, Tab};
+
+pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+
+impl Shard {
+    /// `None`, with a line in the log if that is of use, when the handshake fails.
+    pub(super) async fn pass_gate(
+        &self,
+        socket: Socket,
+        door: &Arc<Door>,
+        patience: Duration,
+    ) -> Option<(Socket, Papers)> {
+        let peer = socket.peer()?;
+        let expects_nodes = door.listener == self.config.inter_broker_listener;
+        if door.tls.is_none() && !(expects_nodes && door.users.is_some()) {
+            return Some((socket, Papers::none(peer.ip())));
+        }
+        let (socket, own_door) = (socket.detach().ok()?.socket, door.clone());
+        let grants = self.image().grants.clone();
+        let handshake = async move {
+            socket.set_nonblocking(true)?;
+            let (mut link, mut papers) = own_door.accept(socket.try_into()?).await?;
+            let unread = match expects_nodes {
+                true => own_door.greet(&mut link, &mut papers, &grants).await?,
+                false => Vec::new(),
+            };
+            Ok((link.leave_tokio(unread)?, papers))
+        };
+        let (on_done, outcome) = self.answer_slot();
+        self.security.gate.run(patience, handshake, on_done);
+        match outcome.await {
+            Ok((opened, papers)) => return Some((Socket::attach(opened), papers)),
+            Err(error) if error.is::<io::Error>() => tracing::debug!("{peer} went away: {error}"),
+            Err(error) => self.warn_of_login(&door.listener, Some(peer), format_args!("{error:#}")),
+        }
+        None
+    }
+
+    pub(super) async fn dial_broker(&self, endpoint: Endpoint) -> io::Result<Socket> {
+        let Endpoint { listener, host, port } = endpoint;
+        let door = self.security.door(&listener).clone();
+        if !door.has_handshake() {
+            return Socket::connect(&host, port, CONNECT_TIMEOUT).await;
+        }
+        let dial = async move {
+            Ok(door.dial((&host, port), Some(&host)).await?.leave_tokio(Vec::new())?)
+        };
+        let (on_done, outcome) = self.answer_slot();
+        self.security.gate.run(CONNECT_TIMEOUT, dial, on_done);
+        outcome.await.map(Socket::attach).map_err(|error| io::Error::other(format!("{error:#}")))
+    }
+
+    /// `line` names the limit that a client met, and the remedy.
+    #[cold]
+    pub fn warn_of_limit(&self, kind: &'static str, line: Arguments<'_>) {
+        self.warnings.warn(kind, self.coarse_now.get(), line);
+    }
+
+    pub fn warn_of_login(&self, listener: &str, peer: Option<SocketAddr>, why: Arguments<'_>) {
+        let peer = peer.map(|peer| SocketAddr::new(peer.ip().to_canonical(), peer.port()));
+        let peer = peer.map(|peer| peer.to_string()).unwrap_or_default();
+        let line = format_args!("authentication failed for {peer} on listener {listener}: {why}");
+        self.warn_of_limit("login", line);
+    }
+
+    /// For deciding what to show.
+    #[inline]
+    pub fn allows(&self, caller: &Caller, action: Action, what: (Resource, &str)) -> bool {
+        self.security.authorizer.as_ref().is_none_or(|authorizer| {
+            authorizer.allows(&self.replicas().image().grants.acls, caller, action, what)
+        })
+    }
+
+    /// For what the caller has asked to do: a refusal is logged.
+    #[inline]
+    pub fn permits(&self, caller: &Caller, action: Action, what: (Resource, &str)) -> bool {
+        let is_allowed = self.allows(caller, action, what);
+        if !is_allowed {
+            let (Caller { principal, address }, (resource, name)) = (caller, what);
+            let [action, resource] =
+                [action.name(), resource.name()].map(Option::unwrap_or_default);
+            let name = &name[..name.floor_char_boundary(256)];
+            let line = format_args!(
+                "denied {principal:?} from {address}: {action} on {resource} {name:?}"
+            );
+            self.warn_of_limit("denied", line);
+        }
+        is_allowed
+    }
+
+    /// `None` while the cluster has no quota.
+    #[inline]
+    fn with_tab<T>(
+        &self,
+        (connection, client_id): (&Connection, &[u8]),
+        flow: Flow,
+        work: impl FnOnce(&Tab) -> T,
+    ) -> Option<T> {
+        let replicas = self.replicas();
+        let quotas = Some(&replicas.image().grants.quotas).filter(|quotas| !quotas.is_empty())?;
+        let tab = &mut connection.tabs.borrow_mut()[flow as usize];
+        tab.renew((&self.security.buckets, quotas), flow, (&connection.caller.borrow(), client_id));
+        Some(work(tab))
+    }
+
+    /// The most that a fetch should now be given.
+    pub fn fetch_allowance(&self, client: (&Connection, &[u8])) -> usize {
+        let allowance = |tab: &Tab| tab.allowance(&self.security.buckets, Instant::now());
+        self.with_tab(client, Flow::Fetch, allowance).unwrap_or(usize::MAX)
+    }
+
+    /// Counts bytes against the client's quota. Returns the `throttle_time_ms` for which its
+    /// connection is now not read.
+    #[inline]
+    pub fn throttle(&self, client: (&Connection, &[u8]), flow: Flow, bytes: usize) -> i32 {
+        let charge = |tab: &Tab| {
+            let now = Instant::now();
+            let pause = tab.charge(&self.security.buckets, bytes, now);
+            if pause.as_millis() > 0 {
+                client.0.mute_until(now + pause);
+            }
+            pause.as_millis() as i32
+        };
+        self.with_tab(client, flow, charge).unwrap_or(0)
+    }
+}

@@ -1,0 +1,51 @@
+//! Byte-rate quotas.
+
+use std::time::Duration;
+
+use kafka_protocol::messages::MetadataRequest;
+use serde_json::json;
+
+use super::{ADMIN, connect_as, start_with_admin, with_sasl};
+use crate::support::{
+    ALL, BY_NAME, Connection, Layout, batch_of, fetch_request, produce_request, values_in,
+};
+
+fn produce(connection: &mut Connection, bytes: usize) -> i32 {
+    let reply = connection
+        .call(BY_NAME, &produce_request("orders", 0, ALL, batch_of(&[&"x".repeat(bytes)])));
+    assert_eq!(reply.responses[0].partition_responses[0].error_code, 0);
+    reply.throttle_time_ms
+}
+
+#[test]
+fn a_user_over_its_quota_is_told_to_wait_and_is_not_read_meanwhile() {
+    let cluster = start_with_admin(with_sasl(Layout::combined(1), "SASL_PLAINTEXT", &["app"]));
+    cluster.run(&format!("quotas --user app --producer-byte-rate 100 {ADMIN}"));
+    cluster.run(&format!("topics --create --topic orders {ADMIN}"));
+    let [mut first, mut second, mut admin] =
+        ["app", "app", "admin"].map(|user| connect_as(&cluster, user));
+
+    // 1,000 seconds' worth, less the burst of ten. The two are on different shards.
+    assert!((989_000..995_000).contains(&produce(&mut first, 100_000)));
+    assert!(produce(&mut second, 1) > 800_000);
+    first.send(1, &MetadataRequest::default()).unwrap();
+    assert_eq!(produce(&mut admin, 100_000), 0);
+    cluster.run(&format!("quotas --user app --producer-byte-rate none {ADMIN}"));
+    assert_eq!(cluster.run_json(&format!("quotas --list {ADMIN}")), json!([]));
+    assert_eq!(produce(&mut connect_as(&cluster, "app"), 100_000), 0);
+    assert!(!first.has_reply());
+}
+
+#[test]
+fn a_throttled_consumer_gets_everything_in_smaller_parts() {
+    let cluster = Layout::combined(1).with("quota.window.num=2").start();
+    cluster.run("quotas --client-defaults --consumer-byte-rate 100000");
+    cluster.create_topic("orders", 1, 1, &[]);
+    let mut connection = cluster.connect(1);
+    (0..3).for_each(|_| assert_eq!(produce(&mut connection, 110_000), 0));
+    for offset in 0..3 {
+        let reply = connection.call(BY_NAME, &fetch_request("orders", 0, offset, Duration::ZERO));
+        assert_eq!(values_in(&reply.responses[0].partitions[0]).len(), 1);
+        assert!((100..1200).contains(&reply.throttle_time_ms), "{}", reply.throttle_time_ms);
+    }
+}
