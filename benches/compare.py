@@ -23,7 +23,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TextIO
 
-from comparison import charts, kafka_tools
+from comparison import charts, kafka_tools, tls
 from comparison.machine import (
     BenchError,
     Layout,
@@ -38,6 +38,7 @@ from comparison.results import (
     JAVA_LATENCY,
     JAVA_WORKLOADS,
     SYSTEMS,
+    TLS_WORKLOADS,
     WORKLOADS,
     Report,
     Run,
@@ -59,7 +60,8 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--nodes", nargs="+", type=int, choices=[1, 3], default=[1, 3])
-    add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    workloads = WORKLOADS + TLS_WORKLOADS
+    add("--workloads", nargs="+", choices=workloads, default=workloads)
     add("--systems", nargs="+", choices=list(SYSTEMS), default=list(SYSTEMS))
     add("--runs", type=int, default=3, help="runs of each, for the median (default: 3)")
     add("--duration", type=int, default=10, help="seconds measured in a run (default: 10)")
@@ -82,11 +84,13 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def schedule(arguments: argparse.Namespace) -> Iterator[tuple[str, System]]:
+def schedule(arguments: argparse.Namespace, workloads: list[str]) -> Iterator[tuple[str, System]]:
     """The systems alternate. Those at their defaults go first, before the others add topics."""
     systems = [system for name, system in SYSTEMS.items() if name in arguments.systems]
-    for workload in (name for name in WORKLOADS if name in arguments.workloads):
-        for at_defaults in (True,) if workload in JAVA_WORKLOADS else (True, False):
+    for workload in workloads:
+        for at_defaults in (
+            (True,) if workload in (*JAVA_WORKLOADS, *TLS_WORKLOADS) else (True, False)
+        ):
             for _ in range(arguments.runs):
                 yield from ((workload, s) for s in systems if s.at_defaults == at_defaults)
 
@@ -101,18 +105,27 @@ class Session:
         self.runs: list[Run] = []
 
     def compare_on(self, layout: Layout) -> None:
+        place, wanted = (self.arguments.corelane, layout, self.scratch), self.arguments.workloads
+        if plain := [name for name in WORKLOADS if name in wanted]:
+            self.compare_with(Generator(*place), plain)
+        if secure := [name for name in TLS_WORKLOADS if name in wanted]:
+            settings = tls.broker_settings(self.scratch)
+            self.compare_with(Generator(*place, settings, tls.client_flags(self.scratch)), secure)
+
+    def compare_with(self, generator: Generator, workloads: list[str]) -> None:
         arguments = self.arguments
-        generator = Generator(arguments.corelane, layout, self.scratch)
         fio = direct_write_rate(self.scratch, min(arguments.duration, 5))
-        say(f"{layout.nodes} node(s): fio writes {fio:.0f} MB/s")
+        say(f"{generator.layout.nodes} node(s): fio writes {fio:.0f} MB/s")
         run_bytes = fio * 1e6 * WRITE_RATE_MARGIN * (arguments.warmup + arguments.duration)
         kafka = Kafka(generator, arguments.port)
         try:
-            for workload, system in schedule(arguments):
+            for workload, system in schedule(arguments, workloads):
                 self.make_room(kafka, run_bytes)
                 if system.is_kafka and not kafka.pids:
                     kafka.start()
-                    kafka.warm(arguments.workloads, arguments.kafka_warmup)
+                    kafka.warm(
+                        [name.removeprefix("tls-") for name in workloads], arguments.kafka_warmup
+                    )
                     self.require_room(run_bytes)
                 self.save(self.measure(kafka, workload, system, fio))
         finally:
@@ -155,6 +168,7 @@ class Session:
             own = kafka_tools.corelane_servers(generator, arguments.port + KAFKA_PORTS)
             with nullcontext(kafka.servers) if system.is_kafka else own as servers:
                 return kafka_tools.run(generator, servers, workload, arguments.duration)
+        workload = workload.removeprefix("tls-")
         warmup = max(arguments.warmup, PACED_WARMUP_SECONDS * (workload == "paced"))
         flags = generator.timing(workload, warmup, arguments.duration) + system.flags()
         if system.is_kafka:
@@ -170,7 +184,7 @@ class Session:
 def compare(arguments: argparse.Namespace) -> list[Run]:
     if not os.access(arguments.corelane, os.X_OK):
         raise BenchError(f"{arguments.corelane} is missing: run `cargo build --release`")
-    require_tools("fio", "taskset")
+    require_tools("fio", "openssl", "taskset")
     layouts = [Layout.of(nodes) for nodes in arguments.nodes]
     path = arguments.output or ROOT / time.strftime("target/compare-%Y%m%d-%H%M%S.jsonl")
     path.parent.mkdir(parents=True, exist_ok=True)

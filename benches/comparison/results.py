@@ -13,6 +13,8 @@ Report = dict[str, Any]
 JAVA_TINY, JAVA_KEYED, JAVA_LATENCY = JAVA_WORKLOADS = ("java-tiny", "java-keyed", "java-latency")
 # In running order. The partitions of `keyed` would weigh on whatever came after it.
 WORKLOADS = ["paced", JAVA_LATENCY, "tiny", JAVA_TINY, "stream", "bulk", "keyed", JAVA_KEYED]
+# These get clusters of their own.
+TLS_WORKLOADS = ["tls-tiny", "tls-stream"]
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,15 @@ TARGETS: list[Goal] = [
 CONFIRMATIONS: list[Goal] = [
     (workload, nodes, MEAN if workload == JAVA_LATENCY else RECORDS, 0)
     for workload in JAVA_WORKLOADS
+    for nodes in (1, 3)
+]
+OVER_TLS: list[Goal] = [
+    (workload, nodes, wanted, 0)
+    for workload, wanted in [
+        ("tls-tiny", REQUESTS),
+        ("tls-stream", THROUGHPUT),
+        ("tls-stream", CPU),
+    ]
     for nodes in (1, 3)
 ]
 
@@ -245,5 +256,6 @@ def sections(runs: list[Run]) -> dict[str, str]:
     return {
         "targets": f"{setting}\n\n{ratios_table(runs, TARGETS)}\n\n{listed}".strip(),
         "confirmations": ratios_table(runs, CONFIRMATIONS),
+        "tls": ratios_table(runs, OVER_TLS),
         "details": details_table(runs),
     }

@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from .machine import BenchError, Layout, cpu_seconds, say
@@ -39,19 +39,23 @@ class Generator:
     binary: Path
     layout: Layout
     scratch: Path
+    # For TLS.
+    broker_settings: dict[str, str] = field(default_factory=dict)
+    client_flags: list[str] = field(default_factory=list)
 
     def timing(self, workload: str, warmup: int, duration: int) -> list[str]:
         return ["--workload", workload, "--warmup", str(warmup), "--duration", str(duration)]
 
     def own_cluster(self) -> list[str]:
         flags = ["--nodes", str(self.layout.nodes), "--broker-cores", self.layout.broker_cores]
+        flags += [f"--override={key}={value}" for key, value in self.broker_settings.items()]
         return [*flags, "--data-dir", str(self.scratch)]
 
     def run(self, flags: list[str]) -> Report:
         """A run that could not start is void like any other that failed."""
         layout = self.layout
         command = ["taskset", "-c", f"{layout.broker_cores},{layout.generator_cores}"]
-        command += [str(self.binary.resolve()), "bench", "--json", *flags]
+        command += [str(self.binary.resolve()), "bench", "--json", *flags, *self.client_flags]
         command += ["--replication-factor", str(layout.nodes)]
         if layout.generator_cores != layout.broker_cores:
             command += ["--cores", layout.generator_cores]
@@ -100,6 +104,7 @@ class Kafka:
             "socket.receive.buffer.bytes": -1,
             "socket.send.buffer.bytes": -1,
             "replica.socket.receive.buffer.bytes": -1,
+            **self.generator.broker_settings,
         }
         return "".join(f"{key}={value}\n" for key, value in settings.items())
 
@@ -125,7 +130,8 @@ class Kafka:
 
     def answers(self, node: int) -> bool:
         self.require_alive()
-        command = [str(self.generator.binary.resolve()), "topics", "--list", "--bootstrap-server"]
+        command = [str(self.generator.binary.resolve()), "topics", "--list"]
+        command += [*self.generator.client_flags, "--bootstrap-server"]
         done = subprocess.run([*command, self.address(node)], capture_output=True, check=False)
         return done.returncode == 0
 
