@@ -7,7 +7,7 @@ from pathlib import Path
 def broker_settings(directory: Path) -> dict[str, str]:
     """Makes a certificate, and the file that `client_flags` names."""
     key, certificate, store = (directory / name for name in ("tls.key", "tls.crt", "tls.pem"))
-    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=bench -days 1".split()
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=bench"]
     command += ["-addext", "subjectAltName=IP:127.0.0.1"]
     subprocess.run([*command, "-keyout", key, "-out", certificate], check=True, capture_output=True)
     store.write_text(key.read_text() + certificate.read_text())

@@ -1,5 +1,6 @@
 """The confluent-kafka driver. ../clients.py describes its arguments and output."""
 
+import os
 import signal
 import sys
 from contextlib import closing
@@ -11,8 +12,10 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 
 def give_up_if_refused(error: KafkaError) -> None:
     """librdkafka would try a wrong password or a bad certificate again for ever."""
-    if error.name() in ("_AUTHENTICATION", "_SSL"):
-        raise KafkaException(error)
+    if error.name() in ("_AUTHENTICATION", "_SSL") or "alert" in error.str():
+        print(error, file=sys.stderr, flush=True)
+        # An exception from here would wait for the end of `flush`.
+        os._exit(1)
 
 
 def produce(topic: str, settings: dict[str, Any]) -> None:
