@@ -22,7 +22,7 @@ use crate::wire::{self, RequestHeader};
 /// Ends a connection that may not send this request now.
 pub(super) fn check_pass(connection: &Connection, api_key: ApiKey) -> Result<(), Close> {
     match (connection.pass.get(), api_key) {
-        (Pass::Refused, _) => Err(Close(String::new())),
+        (Pass::Refused(_), _) => Err(Close(String::new())),
         (_, ApiKey::ApiVersions | ApiKey::SaslHandshake | ApiKey::SaslAuthenticate) => Ok(()),
         (Pass::Awaited(_), _) => {
             Err(Close(format!("it sent {api_key:?} without a login; check its security.protocol")))
@@ -51,7 +51,8 @@ pub(super) fn handshake(
         return Err(Close("it sent a second SaslHandshake during its login".into()));
     }
     if !matches!(connection.pass.get(), Pass::Awaited(_)) {
-        connection.pass.set(Pass::Awaited(Instant::now() + LOGIN_TIME_MAX));
+        // It is no stranger, and its reply may have to wait behind a fetch or a rebalance.
+        connection.pass.set(Pass::Awaited(Instant::now() + shard.config.connections_max_idle));
     }
     let response =
         response.with_mechanisms(users.mechanisms.iter().map(|it| it.name().into()).collect());
@@ -147,9 +148,9 @@ fn refuse(
     write: impl FnOnce(&Connection) -> Result<(), Close> + 'static,
 ) -> Reply {
     shard.warn_of_login(&connection.listener, connection.peer, format_args!("{failure}"));
-    connection.pass.set(Pass::Refused);
     let (connection, at) =
         (connection.clone(), Instant::now() + shard.config.security.failed_login_delay);
+    connection.pass.set(Pass::Refused(at + LOGIN_TIME_MAX));
     Box::pin(async move {
         sleep_until(at).await;
         write(&connection)?;

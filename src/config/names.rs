@@ -27,7 +27,9 @@ pub fn intended_broker_key(name: &str) -> Option<String> {
 
 /// What does not may be a line of a private key that lost the backslash before it.
 pub fn looks_like_a_key(name: &str) -> bool {
-    name.contains('.') || !name.contains(|c: char| c.is_ascii_uppercase() || c.is_ascii_digit())
+    let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+    let is_a_word = !name.contains(|c: char| c.is_ascii_uppercase() || c.is_ascii_digit());
+    is_plain && (name.contains('.') || is_a_word)
 }
 
 /// The topic key that `name` is a misspelling of, or the broker's name for.

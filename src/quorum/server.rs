@@ -1,6 +1,8 @@
 //! The controller listener.
 
+use std::collections::HashMap;
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -26,6 +28,8 @@ use crate::security::{Door, LOGIN_TIME_MAX, Warnings};
 
 /// Per listener. Further callers wait in the kernel's backlog.
 const CONNECTIONS_MAX: usize = 2048;
+/// Of those, how many one address may hold before they have said who they are.
+const STRANGERS_MAX: usize = 128;
 /// Frees the connections of hosts that vanished without closing them.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -52,6 +56,7 @@ async fn accept(
     let listener = TcpListener::from_std(listener)?;
     let room = Arc::new(Semaphore::new(CONNECTIONS_MAX));
     let warnings = Arc::new(Mutex::new(Warnings::default()));
+    let mut strangers = HashMap::<IpAddr, Arc<()>>::new();
     loop {
         let permit = room.clone().acquire_owned().await?;
         let Ok((stream, caller)) = listener.accept().await else {
@@ -59,10 +64,15 @@ async fn accept(
             sleep(RETRY_PAUSE).await;
             continue;
         };
+        strangers.retain(|_, places| Arc::strong_count(places) > 1);
+        let place = strangers.entry(caller.ip()).or_default().clone();
+        if door.authenticates && Arc::strong_count(&place) > STRANGERS_MAX + 1 {
+            continue;
+        }
         let id = ConnectionId(accepted.fetch_add(1, Ordering::Relaxed) + 1);
         let (voter, door, warnings) = (voter.clone(), door.clone(), warnings.clone());
         tokio::spawn(async move {
-            match converse(&voter, (stream, &door), id).await {
+            match converse(&voter, (stream, &door), id, place).await {
                 Err(error) if !error.is::<std::io::Error>() && !error.is::<Elapsed>() => {
                     let line =
                         format_args!("closed {caller}'s connection to the controller: {error:#}");
@@ -83,10 +93,12 @@ async fn converse(
     voter: &Voter,
     (stream, door): (TcpStream, &Door),
     id: ConnectionId,
+    strangers_place: Arc<()>,
 ) -> Result<()> {
     let grants = voter.image.borrow().grants.clone();
     let (mut connection, opening) =
         timeout(LOGIN_TIME_MAX, Connection::accept(stream, door, &grants)).await??;
+    drop(strangers_place);
     match opening {
         Message::Identify => {
             let is_empty = !voter.raft.is_initialized().await?;

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rustls::pki_types::CertificateDer;
@@ -27,6 +28,7 @@ pub struct Door {
     strict: Authorizer,
     authorizer: Option<Authorizer>,
     voter_hosts: Vec<String>,
+    failed_login_delay: Duration,
 }
 
 /// What a caller has shown of itself.
@@ -62,6 +64,7 @@ impl Door {
             authenticates: protection.authenticates(),
             strict: Authorizer { super_users, allows_without_acl: false },
             authorizer: Authorizer::of(&config.security),
+            failed_login_delay: config.security.failed_login_delay,
             voter_hosts: config.voters.iter().map(|voter| voter.host.clone()).collect(),
         })
     }
@@ -97,33 +100,28 @@ impl Door {
         if first != peer_login::PREAMBLE {
             return Ok(first.into());
         }
-        let address = papers.caller.address;
+        // Without ACLs any client can put a password in the metadata, under any name.
+        let (address, none) = (papers.caller.address, Grants::default());
+        let grants = if self.authorizer.is_some() { grants } else { &none };
         let check = |user: &str| match &self.login {
             Some(own) if own.user == user => Ok(()),
             _ => self.check_grant(&Caller::new(user, address), grants),
         };
-        let user = peer_login::serve(link, (users, grants), check).await?;
+        let user = peer_login::serve(link, (users, grants), self.failed_login_delay, check).await?;
         *papers = Papers { caller: Caller::new(&user, address), is_node: true };
         Ok(Vec::new())
     }
 
-    /// Whether the caller may speak as a node here. On a listener that is open, all may.
+    /// Whether the caller may speak as a node here. Where nobody has to log in, only ACLs can say no.
     pub fn check_node(&self, papers: &Papers, grants: &Grants) -> Result<()> {
-        if papers.is_node || !self.authenticates {
+        if papers.is_node {
             return Ok(());
         }
         ensure!(self.users.is_none(), "it has not logged in as a node");
-        self.check_grant(&papers.caller, grants)
-    }
-
-    /// A follower reads every topic, so ACLs hold for it even on an open listener.
-    pub fn check_follower(&self, papers: &Papers, grants: &Grants) -> Result<()> {
-        self.check_node(papers, grants)?;
         match &self.authorizer {
-            Some(authorizer) if !self.authenticates && !papers.is_node => {
-                check_cluster_action(authorizer, &papers.caller, grants)
-            }
-            _ => Ok(()),
+            _ if self.authenticates => self.check_grant(&papers.caller, grants),
+            Some(authorizer) => check_cluster_action(authorizer, &papers.caller, grants),
+            None => Ok(()),
         }
     }
 

@@ -4,6 +4,8 @@
 //! sends it. After [`PREAMBLE`], each message is a big-endian `u16` length and text: the mechanism's
 //! name, and then SCRAM's four. A refusal is `e=` and the reason.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -57,6 +59,7 @@ pub(super) async fn log_in(link: &mut Link, login: &Login) -> Result<()> {
 pub(super) async fn serve(
     link: &mut Link,
     (users, grants): (&Users, &Grants),
+    failure_delay: Duration,
     check: impl Fn(&str) -> Result<()>,
 ) -> Result<String> {
     let mechanism = Mechanism::named(&String::from_utf8_lossy(&receive(link).await?));
@@ -78,6 +81,7 @@ pub(super) async fn serve(
                 return send(link, Vec::new(), &[&message]).await.map(|()| user);
             }
             Err(failure) => {
+                tokio::time::sleep(failure_delay).await;
                 return refuse(link, Some(failure.in_public()), anyhow!("{failure}")).await;
             }
         }

@@ -83,9 +83,13 @@ impl Tab {
     }
 
     /// How many bytes to offer a fetch: what is left of the burst, and at least a second's worth.
+    /// A client that should still be holding back gets none.
     pub fn allowance(&self, buckets: &Buckets, now: Instant) -> usize {
         let Some(limit) = &self.limit else { return usize::MAX };
         let ahead = limit.spent_until.load(Ordering::Relaxed).saturating_sub(buckets.nanos_at(now));
+        if Duration::from_nanos(ahead).saturating_sub(buckets.burst).as_millis() > 0 {
+            return 0;
+        }
         let left = buckets.burst.saturating_sub(Duration::from_nanos(ahead));
         (left.as_secs_f64().max(1.0) * limit.bytes_per_second as f64) as usize
     }
@@ -161,7 +165,7 @@ mod tests {
         assert_eq!(second.allowance(&buckets, start), 4000);
         assert_eq!(second.charge(&buckets, 7000, start), 3 * SECOND);
         assert_eq!(other.charge(&buckets, 7000, start), Duration::ZERO);
-        assert_eq!(first.allowance(&buckets, start), 1000);
+        assert_eq!([0, 3].map(|s| first.allowance(&buckets, start + s * SECOND)), [0, 1000]);
         assert_eq!(first.charge(&buckets, 1000, start + 3 * SECOND), SECOND);
         assert_eq!(first.charge(&buckets, 11_000, start + 100 * SECOND), SECOND);
     }

@@ -7,6 +7,9 @@ use std::io::{self, IoSlice, Read, Write};
 pub const SEALED_BYTES_MAX: usize = 128 << 10;
 const READ_BYTES_MIN: usize = 4 << 10;
 const READ_BYTES_MAX: usize = 128 << 10;
+/// A record of one byte takes under this many. Beyond that a peer only keeps a thread busy.
+const SEALED_PER_BYTE_MAX: usize = 64;
+const WASTED_BYTES_MAX: usize = 256 << 10;
 
 thread_local! {
     /// rustls by itself would read 4 KiB to a system call.
@@ -17,12 +20,13 @@ pub struct Session {
     tls: Box<rustls::Connection>,
     /// Read from the socket, and not yet opened for want of room.
     unopened: Vec<u8>,
+    wasted_bytes: usize,
 }
 
 impl Session {
     pub(super) fn new(mut tls: rustls::Connection) -> Self {
         tls.set_buffer_limit(Some(SEALED_BYTES_MAX));
-        Self { tls: tls.into(), unopened: Vec::new() }
+        Self { tls: tls.into(), unopened: Vec::new(), wasted_bytes: 0 }
     }
 
     /// As [`Read::read`]. It fails with `WouldBlock` only if `socket` just did.
@@ -36,7 +40,11 @@ impl Session {
                 if count == 0 {
                     break;
                 }
+                self.wasted_bytes += count;
                 filled = self.open(&staging[..count], into)?;
+                if self.wasted_bytes > WASTED_BYTES_MAX {
+                    return Err(io::Error::other("its TLS records hold next to nothing"));
+                }
             }
             Ok(filled)
         })
@@ -58,6 +66,7 @@ impl Session {
             }
         }
         self.unopened = sealed.into();
+        self.wasted_bytes = self.wasted_bytes.saturating_sub(filled * SEALED_PER_BYTE_MAX);
         Ok(filled)
     }
 

@@ -116,7 +116,7 @@ impl Shard {
         };
         // A follower does not count as a client.
         drop(ticket);
-        if let Err(error) = door.check_follower(&papers, &self.image().grants) {
+        if let Err(error) = door.check_node(&papers, &self.image().grants) {
             self.warn_of_login(&listener, socket.peer(), format_args!("a follower: {error}"));
         } else if hello.shard == self.index {
             self.serve_follower(socket, hello).await;

@@ -67,8 +67,8 @@ pub enum Pass {
     Awaited(Instant),
     Until(Instant),
     ForEver,
-    /// Its login has failed, and only the refusal remains to be sent.
-    Refused,
+    /// Its login has failed, and only the refusal remains to be sent, by this time.
+    Refused(Instant),
 }
 
 pub struct Connection {
@@ -273,7 +273,7 @@ impl Client<'_> {
         loop {
             let held = self.socket.inbox.bytes().len();
             let is_drained = self.read_requests(cx)?;
-            if let Pass::Awaited(deadline) = self.connection.pass.get()
+            if let Pass::Awaited(deadline) | Pass::Refused(deadline) = self.connection.pass.get()
                 && self.has_come(cx, deadline)
             {
                 let seconds = LOGIN_TIME_MAX.as_secs();
@@ -365,7 +365,9 @@ impl Client<'_> {
     /// A request that has memory is read to its end first, and a login is never held up.
     fn is_muted(&mut self, cx: &mut Context<'_>) -> bool {
         let Some(end) = self.connection.muted_until.get() else { return false };
-        if self.intake.is_arriving() || matches!(self.connection.pass.get(), Pass::Awaited(_)) {
+        if self.intake.is_arriving()
+            || matches!(self.connection.pass.get(), Pass::Awaited(_) | Pass::Refused(_))
+        {
             return false;
         }
         let is_muted = !self.has_come(cx, end);

@@ -67,7 +67,7 @@ impl Intake {
         (shard, connection): (&Shard, &Rc<Connection>),
         socket: &mut Socket,
     ) -> Result<Bytes, Halt> {
-        if let Pass::Awaited(_) | Pass::Refused = connection.pass.get() {
+        if let Pass::Awaited(_) | Pass::Refused(_) = connection.pass.get() {
             return next_of_login(cx, shard, socket);
         }
         let is_calm = shard.is_free(Share::Appends)

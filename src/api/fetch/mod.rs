@@ -45,6 +45,8 @@ struct Terms {
     /// The most that one shard reads.
     shard_bytes: usize,
     may_read_disk: bool,
+    /// Its client is over its quota, and gets not even one batch.
+    is_throttled: bool,
     watcher: Watcher,
     /// The slot of the session that is to hear of changes, in place of the connection.
     session: Option<u32>,
@@ -73,19 +75,23 @@ pub(super) fn handle(
     request: Request,
 ) -> Reply {
     let (now, version, client_id) = (Instant::now(), cx.version, cx.client_id);
-    let bytes_max =
-        shard.config.fetch_max_bytes.min(shard.fetch_allowance((&connection, &client_id)));
-    let max_bytes = (request.max_bytes.max(0) as usize).min(bytes_max);
+    let max_bytes = (request.max_bytes.max(0) as usize).min(shard.config.fetch_max_bytes);
     let terms = Terms {
         max_bytes,
         shard_bytes: max_bytes,
         may_read_disk: false,
+        is_throttled: false,
         watcher: connection.watcher(),
         session: None,
         is_replica: request.replica.is_some(),
         deadline: now + Duration::from_millis(request.max_wait_ms.max(0) as u64),
     };
     Box::pin(async move {
+        // Only now, when the fetches before it have been counted.
+        let allowance = shard.fetch_allowance((&connection, &client_id));
+        let max_bytes = max_bytes.min(allowance);
+        let terms =
+            Terms { max_bytes, shard_bytes: max_bytes, is_throttled: allowance == 0, ..terms };
         let read_committed = request.read_committed == Some(true);
         let mut response = Response { read_committed, ..Response::default() };
         let by_id = version >= TOPIC_IDS_FROM;
@@ -267,7 +273,7 @@ async fn read_share(
         let limit = Limit {
             end: Offset::MAX,
             bytes: partition_max.min(terms.shard_bytes.saturating_sub(total)),
-            at_least_one: total == 0,
+            at_least_one: total == 0 && !terms.is_throttled,
         };
         let read = async { read_partition(&owner, id?, &request, limit, (terms, now)).await };
         let mut partition = read.await.unwrap_or_else(|error| {

@@ -17,9 +17,9 @@ pub(super) fn parse(text: &str) -> Result<Jaas, &'static str> {
     }
     let mut options = BTreeMap::new();
     loop {
-        rest = rest.trim_start();
+        rest = past_comments(rest);
         match rest.strip_prefix(';') {
-            Some(after) if after.trim().is_empty() => return Ok(Jaas { module, options }),
+            Some(after) if past_comments(after).is_empty() => return Ok(Jaas { module, options }),
             Some(_) => return Err("there is more after the `;`"),
             None if rest.is_empty() => {
                 return Err("it must end with `;`, and each line before the last with `\\`");
@@ -32,8 +32,17 @@ pub(super) fn parse(text: &str) -> Result<Jaas, &'static str> {
     }
 }
 
+fn past_comments(mut text: &str) -> &str {
+    while let Some((_, after)) =
+        text.trim_start().strip_prefix("/*").and_then(|it| it.split_once("*/"))
+    {
+        text = after;
+    }
+    text.trim_start()
+}
+
 fn word(rest: &mut &str) -> Result<String, &'static str> {
-    let text = rest.trim_start();
+    let text = past_comments(rest);
     let mut characters = text.chars();
     let Some(quote @ ('"' | '\'')) = characters.next() else {
         let ends = |c: char| c.is_whitespace() || "=;\"'".contains(c);
@@ -64,7 +73,8 @@ mod tests {
 
     #[test]
     fn values_may_be_bare_or_in_either_quotes() {
-        let jaas = parse(r#" a.B  REQUIRED x=1 y = 'a "b";' "user_c@d"="e\"\\=" ; "#).unwrap();
+        let jaas =
+            parse(r#" a.B  REQUIRED /* z=2; */ x=1 y = 'a "b";' "user_c@d"="e\"\\=" ; "#).unwrap();
         assert_eq!(jaas.module, "a.B");
         let options: Vec<_> = jaas.options.iter().map(|(k, v)| format!("{k} {v}")).collect();
         assert_eq!(options, [r#"user_c@d e"\="#, "x 1", r#"y a "b";"#]);

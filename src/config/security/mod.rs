@@ -134,6 +134,20 @@ impl SecurityConfig {
         }
         config.share_scram_users();
         config.guard_controllers(node, &controller);
+        let lacks_tls =
+            |name: &String| config.listeners.get(name).is_some_and(|it| it.tls.is_none());
+        if node.is_controller
+            && node.is_broker
+            && node.voters.len() > 1
+            && lacks_tls(&controller)
+            && !lacks_tls(&node.inter_broker_listener)
+        {
+            warnings.push(format!(
+                "listener {controller} has no TLS, so ACLs and SCRAM keys travel in the clear; give \
+                 it the protocol of {}",
+                node.inter_broker_listener
+            ));
+        }
         warnings.extend(values.unknown_listeners(&config.listeners));
         Ok((config, warnings))
     }
@@ -164,7 +178,13 @@ impl SecurityConfig {
                 );
             }
             // As in Kafka, whose SASL listeners once ignored the key.
-            if protocol.has_sasl && !scope.is_own("ssl.client.auth") {
+            if protocol.has_sasl
+                && !scope.is_own("ssl.client.auth")
+                && tls.client_auth != ClientAuth::None
+            {
+                let own = format!("{}{}.", keys::PREFIX, name.to_lowercase());
+                warnings
+                    .push(format!("ssl.client.auth holds for {name} only with {own} before it"));
                 tls.client_auth = ClientAuth::None;
             }
             protection.tls = Some(tls);
@@ -182,8 +202,11 @@ impl SecurityConfig {
             (None, Some(mechanism)) => SaslConfig::of(scope, vec![mechanism])?,
             _ => SaslConfig::of(scope, Mechanism::enabled(scope, warnings)?)?,
         };
+        // Kafka ignores SCRAM passwords in a file, so one may be an example's that was left there.
+        let mechanism = chosen.unwrap_or(sasl.mechanisms[0]);
+        let is_of_nodes = |user: &Login| key.is_some() && user.mechanism == mechanism;
+        sasl.users.retain(|user| user.mechanism == Mechanism::Plain || is_of_nodes(user));
         if let Some(key) = key {
-            let mechanism = chosen.unwrap_or(sasl.mechanisms[0]);
             if !sasl.mechanisms.contains(&mechanism) {
                 refuse!("{key} is {mechanism}; add it to sasl.enabled.mechanisms of {name}");
             }

@@ -10,6 +10,7 @@ use super::jaas::{self, Jaas};
 use super::values::Scope;
 use crate::config::{Result, quoted, refuse};
 
+pub(super) const UNSUPPORTED: [&str; 2] = ["GSSAPI", "OAUTHBEARER"];
 const CHOICE: &str = "PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512";
 
 /// `as i8` gives the protocol's number.
@@ -74,7 +75,7 @@ impl Mechanism {
             match Self::named(&name) {
                 Some(mechanism) if enabled.contains(&mechanism) => {}
                 Some(mechanism) => enabled.push(mechanism),
-                None if ["GSSAPI", "OAUTHBEARER"].contains(&name.as_str()) => warnings
+                None if UNSUPPORTED.contains(&name.as_str()) => warnings
                     .push(format!("{name} is not supported, so listener {listener} lacks it")),
                 None => refuse!("sasl.enabled.mechanisms has {}, expected {CHOICE}", quoted(&name)),
             }
@@ -157,11 +158,6 @@ impl SaslConfig {
                     let (user, password) = (user.into(), Secret(password));
                     config.users.push(Login { mechanism, user, password });
                 }
-            }
-            if let Some(own) =
-                Login::of(scope, mechanism)?.filter(|_| mechanism != Mechanism::Plain)
-            {
-                config.add_user(&own);
             }
         }
         Ok(config)

@@ -27,6 +27,7 @@ fn a_listeners_own_keys_win_and_sasl_takes_only_its_own_client_auth() {
         ("listener.name.inner.ssl.keystore.location", "inner.pem"),
         ("sasl.enabled.mechanisms", "GSSAPI,SCRAM-SHA-256"),
         ("listener.name.outer.ssl.client.auth", "required"),
+        ("listener.name.inner.plian.sasl.jaas.config", SCRAM),
     ];
     let config = load(&TLS, &more).unwrap();
     let tls = |name: &str| config.security.listeners[name].tls.clone().unwrap();
@@ -36,6 +37,10 @@ fn a_listeners_own_keys_win_and_sasl_takes_only_its_own_client_auth() {
     let warnings = config.warnings.join("\n");
     assert!(
         warnings.contains("GSSAPI is not") && warnings.contains("listener.name.outer."),
+        "{warnings}"
+    );
+    assert!(
+        warnings.contains("plian") && warnings.contains("holds for SASL_SSL only"),
         "{warnings}"
     );
     assert!(!warnings.contains("no effect"), "{warnings}");
@@ -54,6 +59,20 @@ fn an_open_controller_listener_is_guarded_as_the_brokers_is() {
     let certified = load(&TLS, &[("ssl.client.auth", "required")]).unwrap();
     assert!(certified.security.listeners["CONTROLLER"].authenticates());
     assert!(!load(&TLS, &[]).unwrap().security.is_closed());
+}
+
+#[test]
+fn a_scram_password_in_the_file_makes_a_user_only_if_nodes_log_in_with_it() {
+    let example = "ScramLoginModule required username=admin password=example user_other=example;";
+    let more = [
+        ("listeners", "SASL_PLAINTEXT://:1,OUTER://:2"),
+        ("listener.security.protocol.map", "OUTER:SASL_PLAINTEXT"),
+        ("listener.name.outer.scram-sha-512.sasl.jaas.config", example),
+    ];
+    for protection in load(&SASL, &more).unwrap().security.listeners.into_values() {
+        let users = protection.sasl.unwrap().users.into_iter().map(|login| login.user);
+        assert_eq!(users.collect::<Vec<_>>(), ["node"]);
+    }
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::Mechanism;
 use super::keys::{self, PREFIX};
+use super::sasl::UNSUPPORTED;
 use crate::config::key::{Kind, items};
 use crate::config::properties::Entry;
 use crate::config::settings::bounded_millis;
@@ -38,14 +39,19 @@ impl Values {
     /// A warning, if some keys' prefixes name none of `listeners`.
     pub(super) fn unknown_listeners<T>(&self, listeners: &BTreeMap<String, T>) -> Option<String> {
         let prefixes: Vec<_> = listeners.keys().map(|name| prefix(name)).collect();
+        let is_known = |rest: &str| {
+            let mut mechanisms = Mechanism::ALL.map(Mechanism::name).into_iter().chain(UNSUPPORTED);
+            let bare = mechanisms.find_map(|it| rest.strip_prefix(&(it.to_lowercase() + ".")));
+            keys::is_read(bare.unwrap_or(rest))
+        };
         let is_stray = |key: &&String| {
-            key.starts_with(PREFIX)
-                && keys::is_read(key)
-                && !prefixes.iter().any(|prefix| key.starts_with(prefix))
+            let mut rests = prefixes.iter().filter_map(|prefix| key.strip_prefix(prefix));
+            key.starts_with(PREFIX) && keys::is_read(key) && !rests.any(is_known)
         };
         let strays: BTreeSet<_> = self.entries.keys().filter(is_stray).map(|k| quoted(k)).collect();
         let strays = Vec::from_iter(strays).join(", ");
-        (!strays.is_empty()).then(|| format!("these name no listener of this node: {strays}"))
+        (!strays.is_empty())
+            .then(|| format!("these name no listener of this node, or no mechanism: {strays}"))
     }
 }
 

@@ -2,14 +2,18 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::time::Duration;
 
 use kafka_protocol::messages::{
-    ApiVersionsRequest, MetadataRequest, SaslAuthenticateRequest, SaslHandshakeRequest,
+    ApiVersionsRequest, FetchRequest, MetadataRequest, SaslAuthenticateRequest,
+    SaslHandshakeRequest,
 };
 use serde_json::json;
 
 use super::{ADMIN, client_file, connect_as, sasl_client, start_with_admin, with_sasl};
-use crate::support::{ALL, Layout, PATIENCE, batch_of, produce_request, wait_until};
+use crate::support::{
+    ALL, BY_NAME, Layout, PATIENCE, batch_of, fetch_request, produce_request, wait_until,
+};
 
 fn one_node() -> Layout {
     with_sasl(Layout::combined(1), "SASL_PLAINTEXT", &["app"])
@@ -75,8 +79,16 @@ fn a_stranger_gets_little_room_little_time_and_no_service() {
     }
     let _ = hopeful.stream.read_to_end(&mut Vec::new());
 
+    // A second login may wait behind a fetch for longer than a stranger gets.
     let mut app = connect_as(&cluster, "app");
+    let wait = corelane::security::LOGIN_TIME_MAX + Duration::from_millis(500);
+    let fetch = app.send(BY_NAME, &fetch_request("orders", 0, 0, wait)).unwrap();
+    let again =
+        app.send(1, &SaslHandshakeRequest::default().with_mechanism("PLAIN".into())).unwrap();
     assert!(silent.gets_closed() && talkative.gets_closed());
+    app.receive::<FetchRequest>(BY_NAME, fetch).unwrap();
+    app.receive::<SaslHandshakeRequest>(1, again).unwrap();
+    app.call(2, &SaslAuthenticateRequest::default().with_auth_bytes("\0app\0app-secret".into()));
     assert_eq!(app.produce("orders", 0, ALL, &[&"x".repeat(100_000)]), Ok(0));
 }
 

@@ -83,6 +83,31 @@ fn a_clients_certificate_makes_no_node() {
 }
 
 #[test]
+fn where_certificates_are_optional_acls_keep_a_node_without_one_out() {
+    let layout = with_acls(Layout::separate(2, 1))
+        .with("listener.security.protocol.map=CONTROLLER:SSL")
+        .with("ssl.client.auth=requested");
+    let (mut cluster, _) = with_certificates(layout);
+    cluster.start_all();
+    assert_shut_out(
+        &mut cluster,
+        &["ssl.keystore.location="],
+        "User:ANONYMOUS may not act as a node",
+    );
+}
+
+#[test]
+fn without_acls_a_password_that_a_client_set_makes_no_node() {
+    let mut cluster = start_with_admin(with_sasl(Layout::separate(2, 1), "SASL_PLAINTEXT", &[]));
+    cluster.run_with_input(&format!("users --add admin {ADMIN}"), "chosen\n");
+    let settings = [
+        "sasl.enabled.mechanisms=SCRAM-SHA-256",
+        "sasl.jaas.config=ScramLoginModule required username=admin password=chosen;",
+    ];
+    assert_shut_out(&mut cluster, &settings, "the user is unknown");
+}
+
+#[test]
 fn a_plaintext_controller_listener_asks_for_the_brokers_login_where_it_has_one() {
     let open = "listener.security.protocol.map=PLAINTEXT:SASL_PLAINTEXT,CONTROLLER:PLAINTEXT";
     // A controller that is no broker has none, and is joined all the same.

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use kafka_protocol::messages::MetadataRequest;
+use kafka_protocol::messages::{FetchRequest, MetadataRequest};
 use serde_json::json;
 
 use super::{ADMIN, connect_as, start_with_admin, with_sasl};
 use crate::support::{
-    ALL, BY_NAME, Connection, Layout, batch_of, fetch_request, produce_request, values_in,
+    ALL, BY_NAME, Connection, Layout, PATIENCE, batch_of, fetch_request, produce_request, values_in,
 };
 
 fn produce(connection: &mut Connection, bytes: usize) -> i32 {
@@ -48,4 +48,19 @@ fn a_throttled_consumer_gets_everything_in_smaller_parts() {
         assert_eq!(values_in(&reply.responses[0].partitions[0]).len(), 1);
         assert!((100..1200).contains(&reply.throttle_time_ms), "{}", reply.throttle_time_ms);
     }
+}
+
+#[test]
+fn neither_pipelining_nor_reconnecting_gets_a_consumer_past_its_quota() {
+    let cluster = Layout::combined(1).start();
+    cluster.run("quotas --client test --consumer-byte-rate 10");
+    cluster.create_topic("orders", 1, 1, &[]);
+    let (mut first, fetch) = (cluster.connect(1), fetch_request("orders", 0, 0, PATIENCE));
+    // The first waits for the record, so both are read before either is counted.
+    let ids = [(); 2].map(|()| first.send(BY_NAME, &fetch).unwrap());
+    produce(&mut cluster.connect(1), 100_000);
+    let [served, pipelined] = ids.map(|id| first.receive::<FetchRequest>(BY_NAME, id).unwrap());
+    let replies = [served, pipelined, cluster.connect(1).call(BY_NAME, &fetch)];
+    assert!(replies.iter().all(|reply| reply.throttle_time_ms > 9_000_000));
+    assert_eq!(replies.map(|it| values_in(&it.responses[0].partitions[0]).len()), [1, 0, 0]);
 }

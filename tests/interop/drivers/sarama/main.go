@@ -63,7 +63,11 @@ func produce(brokers []string, topic string, config *sarama.Config) {
 	config.Producer.Return.Successes = true // A SyncProducer demands it.
 	producer, err := sarama.NewSyncProducer(brokers, config)
 	check(err)
-	check(producer.SendMessages(messages))
+	err = producer.SendMessages(messages)
+	if failures, ok := err.(sarama.ProducerErrors); ok {
+		err = failures[0] // Together they say only how many there are.
+	}
+	check(err)
 	check(producer.Close())
 }
 
