@@ -19,6 +19,8 @@ use crate::watch::{Phase, Watch};
 
 /// How long a stopping node waits for its leaderships to move.
 const LEAVE_DEADLINE: Duration = Duration::from_secs(5);
+/// And then for its clients to turn to the new leaders.
+const LINGER_MAX: Duration = Duration::from_secs(1);
 
 /// Each thread sends a few of these in its life.
 enum Event {
@@ -179,6 +181,7 @@ impl Node {
         self.watch.enter(Phase::Stopping);
         if config.controlled_shutdown {
             self.control.leave(LEAVE_DEADLINE);
+            self.linger().await;
         }
         self.recipients.lock().expect("its holders do not panic").clear();
         self.mailboxes.iter().for_each(|mailbox| mailbox.post(|shard| shard.stop()));
@@ -193,6 +196,22 @@ impl Node {
             }
         }
         Ok(())
+    }
+
+    async fn linger(&self) {
+        let (lingers, mut all_done) = unbounded_channel::<()>();
+        for mailbox in self.mailboxes.iter() {
+            let lingers = lingers.clone();
+            mailbox.post(|shard| {
+                let owned = shard.clone();
+                shard.spawn(async move {
+                    owned.until_clients_are_quiet().await;
+                    drop(lingers);
+                });
+            });
+        }
+        drop(lingers);
+        let _ = tokio::time::timeout(LINGER_MAX, all_done.recv()).await;
     }
 
     fn print_metrics(&self) {

@@ -33,6 +33,9 @@ const SWEEP_INTERVAL_MAX: Duration = Duration::from_secs(30);
 /// Between the counts of what has a limit and no counter of its own.
 const COUNT_INTERVAL: Duration = Duration::from_millis(250);
 
+/// Twice the pause that clients make before they retry or ask for metadata, and a little more.
+const CLIENTS_QUIET_AFTER: Duration = Duration::from_millis(250);
+
 /// Lets a test put faults between the logs and the real disk.
 pub type WrapDisk = fn(Rc<dyn Disk>) -> Rc<dyn Disk>;
 
@@ -138,6 +141,21 @@ async fn run(setup: Setup) -> io::Result<()> {
 }
 
 impl Shard {
+    /// For a node that has handed its partitions over, and can still tell clients where they went.
+    /// One that loses its connection first calls again and again, and backs off for so long that
+    /// it is late when the node's next process has taken over from another.
+    pub async fn until_clients_are_quiet(&self) {
+        let image = self.image();
+        let is_heir = |&node| node != self.config.node_id && image.is_active(node);
+        while image.brokers.keys().any(is_heir) && !self.connections.borrow().is_empty() {
+            let requests = self.meters.requests.get();
+            sleep_until(Instant::now() + CLIENTS_QUIET_AFTER).await;
+            if self.meters.requests.get() == requests {
+                break;
+            }
+        }
+    }
+
     async fn carry_out_effects(self: Rc<Self>) {
         poll_fn(|cx| {
             let effects = &mut self.replicas().effects;

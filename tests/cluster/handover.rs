@@ -1,5 +1,7 @@
 //! Leaders, followers and controllers that are replaced without waiting for a timeout.
 
+use std::time::{Duration, Instant};
+
 use kafka_protocol::ResponseError::{self, NotLeaderOrFollower};
 use kafka_protocol::messages::ElectLeadersRequest;
 use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
@@ -86,6 +88,25 @@ fn a_stopping_leader_drains_to_its_successor() {
     cluster.start(1);
     assert_eq!(cluster.leader("orders", 0), 2);
     assert_eq!(cluster.values("orders", 0), ["on the leader alone"]);
+}
+
+#[test]
+fn a_stopping_node_stays_until_its_clients_have_been_quiet_for_a_while() {
+    let mut cluster = Layout::separate(2, 1).start();
+    cluster.create_topic_on("orders", &[1, 2], &[]);
+    let mut client = cluster.connect_leader("orders", 0);
+    let request = produce_request("orders", 0, ALL, batch_of(&["order"]));
+    let mut last_asked = Instant::now();
+    cluster.process(1).signal(rustix::process::Signal::TERM);
+    wait_until("the node refuses or has gone", || {
+        let asked = Instant::now();
+        let Ok(reply) = client.try_call(BY_NAME, &request) else { return true };
+        last_asked = asked;
+        reply.responses[0].partition_responses[0].error_code == NotLeaderOrFollower.code()
+    });
+    assert!(client.gets_closed());
+    assert!(last_asked.elapsed() >= Duration::from_millis(250));
+    assert!(cluster.process(1).wait_exit().success());
 }
 
 #[test]
