@@ -24,7 +24,9 @@ SETTINGS = {"log.retention.check.interval.ms": "500", "log.cleaner.backoff.ms": 
 SMALL_SEGMENTS = {"segment.bytes": str(16 << 20), "file.delete.delay.ms": "0"}
 KEYED_MEGABYTES = 1000
 ABSENT_SECONDS = 5
-FULL_LOAD_SECONDS = 30
+# The second keeps more in flight than a follower's reads do, so it gets more of the disk.
+FULL_LOADS = [("stream", 16), ("bulk", 12)]
+FULL_LOAD_SECONDS_MAX = 90
 
 
 def read_bytes(cluster: Cluster) -> int:
@@ -93,22 +95,34 @@ def tails(rig: Rig) -> Iterator[Sample]:
             yield from one_round(rig, cluster)
 
 
-def catch_up(rig: Rig) -> Iterator[Sample]:
-    """A follower misses some seconds of `stream`, which goes on at full speed."""
-    for _ in range(rig.runs):
-        with rig.cluster(Layout.of(3)) as cluster, ThreadPoolExecutor() as pool:
-            cluster.create("stream", PLACES, REPLICATED)
-            flags = ("--topic", "stream", "--consumers", "0")
-            loading = pool.submit(rig.load, cluster, "stream", *flags, duration=FULL_LOAD_SECONDS)
-            cluster.wait_for_writes(FOLLOWER, "stream")
+def rejoin(rig: Rig, cluster: Cluster, workload: str, producers: int) -> Iterator[Sample]:
+    cluster.create("load", PLACES, REPLICATED)
+    flags = ["--workload", workload, "--producers", str(producers), "--consumers", "0"]
+    flags += ["--topic", "load", "--duration", str(FULL_LOAD_SECONDS_MAX), "--no-verify"]
+    with subprocess.Popen(rig.command(cluster, "bench", *flags), stdout=subprocess.DEVNULL) as load:
+        try:
+            cluster.wait_for_writes(FOLLOWER, "load")
             cluster.end(FOLLOWER, signal.SIGTERM)
             time.sleep(ABSENT_SECONDS)
-            missed = cluster.stored_bytes(1) - cluster.stored_bytes(FOLLOWER)
+            stored = cluster.stored_bytes(1)
+            missed = stored - cluster.stored_bytes(FOLLOWER)
             cluster.spawn(FOLLOWER)
             started = time.monotonic()
-            cluster.wait_whole("stream")
-            if loading.done():
+            cluster.wait_whole("load")
+            seconds, produced = time.monotonic() - started, cluster.stored_bytes(1) - stored
+            if load.poll() is not None:
                 raise BenchError("the follower caught up only after the load had ended")
-            case = f"A follower misses {ABSENT_SECONDS} s of `stream`, which goes on"
-            yield Sample(case, "MB missed", missed / 1e6)
-            yield Sample(case, "s until it is in every ISR", time.monotonic() - started)
+        finally:
+            load.kill()
+    case = f"`{workload}` with {producers} producers"
+    yield Sample(case, f"MB missed in {ABSENT_SECONDS} s", missed / 1e6)
+    yield Sample(case, "s until it is in every ISR", seconds)
+    yield Sample(case, "MB/s produced meanwhile", produced / seconds / 1e6)
+
+
+def catch_up(rig: Rig) -> Iterator[Sample]:
+    """A follower misses some seconds of a load that goes on as fast as it can."""
+    for _ in range(rig.runs):
+        for workload, producers in FULL_LOADS:
+            with rig.cluster(Layout.of(3)) as cluster:
+                yield from rejoin(rig, cluster, workload, producers)

@@ -193,11 +193,17 @@ impl Isr {
 
     /// How far every replica that counts has stored. `None` while one has not said, and while the
     /// ISR is below its minimum: replicas that left it then stay eligible only if nothing commits.
-    pub fn committed_end(&self, own: Offset, image: &Image, now: Instant) -> Option<Offset> {
+    pub fn committed_end(
+        &self,
+        own: Offset,
+        image: &Image,
+        is_outrun: impl Fn(&Progress) -> bool,
+        now: Instant,
+    ) -> Option<Offset> {
         let counts = |follower: &&Progress| {
             follower.is_member
                 || follower.is_joining
-                || (follower.caught_up_within(NEARLY_IN_SYNC, now)
+                || ((follower.caught_up_within(NEARLY_IN_SYNC, now) || is_outrun(follower))
                     && self.may_admit(follower, image))
         };
         let mut ends = self.followers.iter().filter(counts).map(Progress::stored_end);

@@ -282,6 +282,9 @@ impl Replicas {
                 for follower in &mut leader.isr.followers {
                     follower.on_append(base, terms.now);
                     self.sessions.announce(key, follower, true);
+                    if !follower.is_member {
+                        self.sessions.charge_chase(key, follower, batch.len());
+                    }
                 }
                 if !std::mem::replace(&mut leader.has_uncommitted, true) {
                     self.uncommitted.push(key);
@@ -318,7 +321,8 @@ impl Replicas {
         leader.for_own_copy.settle_through(log.stored(), Ok(()));
         let own = (self.config.node_id, log.stored());
         leader.sampler.observe(&leader.isr, own, &mut self.delays, now);
-        let committed = leader.isr.committed_end(log.stored(), &self.image, now);
+        let is_outrun = |follower: &_| self.sessions.is_outrun(key, follower);
+        let committed = leader.isr.committed_end(log.stored(), &self.image, is_outrun, now);
         if committed.is_some_and(|end| log.raise_high_watermark(end)) {
             leader.wake_watchers(&mut self.effects);
             for follower in &mut leader.isr.followers {

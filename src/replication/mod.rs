@@ -4,6 +4,7 @@
 //! peers' messages, completed commits and the time, and does no I/O: what it wants done waits in
 //! its [`Effects`], sessions and links until the shard comes for it.
 
+mod chase;
 mod delays;
 mod drain;
 mod follower;

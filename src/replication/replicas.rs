@@ -215,10 +215,10 @@ impl Replicas {
 
     pub fn tick(&mut self, store: &mut Store, now: Instant) {
         self.expire_producers_waiting(store, now);
+        self.sessions.tick(now);
         self.watch_for_stragglers(store, now);
         self.delays.tick(now);
         self.tend_damage(store, now);
-        self.sessions.credit_throttles(now);
         if !self.proposing.is_empty() {
             self.effects.proposals.raise();
         }

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
+use super::chase::Chase;
 use super::isr::Progress;
 use super::message::{
     FORGOTTEN, Fetch, FromFollower, Hello, News, Part, Subscribe, SubscriptionId,
@@ -57,6 +58,7 @@ struct Session {
     changed: VecDeque<(SubscriptionId, LogKey)>,
     cold: VecDeque<ColdRead>,
     throttle: Throttle,
+    chase: Chase,
     /// Parts that are ready to go.
     outbox: Vec<Part>,
     outbox_bytes: usize,
@@ -91,6 +93,21 @@ impl Sessions {
         }
     }
 
+    /// A follower that is outside the partition's ISR has this much more to catch up with.
+    pub fn charge_chase(&mut self, key: LogKey, follower: &Progress, bytes: usize) {
+        if let Some(session) = follower.feed.as_ref().and_then(|f| self.open.get_mut(&f.session))
+            && !session.throttle.applies_to(key)
+        {
+            session.chase.on_append(bytes);
+        }
+    }
+
+    /// Whether the partition's producers are to wait for a follower that they [outrun](Chase).
+    pub fn is_outrun(&self, key: LogKey, follower: &Progress) -> bool {
+        let session = follower.feed.as_ref().and_then(|feed| self.open.get(&feed.session));
+        session.is_some_and(|it| it.chase.is_awaited() && !it.throttle.applies_to(key))
+    }
+
     pub fn fetched_at(&self, feed: &Feed, now: Instant) -> Option<Instant> {
         let session = self.open.get(&feed.session)?;
         Some(if session.parked.is_some() { now } else { session.fetched_at })
@@ -105,8 +122,9 @@ impl Sessions {
         self.allowances = allowances;
     }
 
-    pub fn credit_throttles(&mut self, now: Instant) {
+    pub fn tick(&mut self, now: Instant) {
         for session in self.open.values_mut() {
+            session.chase.tick(now);
             session.throttle.credit(now);
             if session.throttle.is_open() {
                 session.release_held();
@@ -134,6 +152,13 @@ impl Session {
         if !self.throttle.held.is_empty() {
             self.changed.extend(self.throttle.held.drain(..));
             self.wake();
+        }
+    }
+
+    fn account_for(&mut self, key: LogKey, bytes: usize, is_member: bool) {
+        self.throttle.charge(key, bytes);
+        if !is_member {
+            self.chase.on_send(bytes);
         }
     }
 
@@ -189,6 +214,7 @@ impl Replicas {
             changed: VecDeque::new(),
             cold: VecDeque::new(),
             throttle: Throttle::new(allowance, now),
+            chase: Chase::new(self.config.replica_fetch_response_max_bytes),
             outbox: Vec::new(),
             outbox_bytes: 0,
             has_records: false,
@@ -377,7 +403,7 @@ impl Replicas {
         };
         let feed = follower.feed.as_mut().expect("the subscription feeds it");
         feed.is_queued = false;
-        session.throttle.charge(read.key, records.len);
+        session.account_for(read.key, records.len, follower.is_member);
         feed.send(session, records, &store[read.key]);
         self.sessions.announce(read.key, follower, true);
     }
@@ -422,8 +448,8 @@ impl Session {
                 break;
             }
             let (subscription, key) = self.changed.pop_front().expect("it was counted");
-            let follower = self.progress(id, table, (subscription, key));
-            let Some(feed) = follower.and_then(|follower| follower.feed.as_mut()) else { continue };
+            let Some(follower) = self.progress(id, table, (subscription, key)) else { continue };
+            let feed = follower.feed.as_mut().expect("the subscription feeds it");
             if feed.next < store[key].start() {
                 (feed.next, feed.sent) = (store[key].start(), None);
             }
@@ -441,7 +467,7 @@ impl Session {
                 self.cold_ready.raise();
                 continue;
             };
-            self.throttle.charge(key, records.len);
+            self.account_for(key, records.len, follower.is_member);
             feed.send(self, records, &store[key]);
             feed.is_queued = feed.next < store[key].end();
             if feed.is_queued {

@@ -39,16 +39,20 @@ impl Throttle {
         Self { allowance, balance: 0.0, credited_at: now, held: Vec::new() }
     }
 
+    pub fn applies_to(&self, key: LogKey) -> bool {
+        self.allowance.throttled.contains(&key)
+    }
+
     /// How many of the `wanted` bytes may be read from the log now. `None` means to wait.
     pub fn permit(&self, key: LogKey, wanted: usize) -> Option<usize> {
-        if !self.allowance.throttled.contains(&key) {
+        if !self.applies_to(key) {
             return Some(wanted);
         }
         self.is_open().then(|| wanted.min(self.balance as usize))
     }
 
     pub fn charge(&mut self, key: LogKey, bytes: usize) {
-        if self.allowance.throttled.contains(&key) {
+        if self.applies_to(key) {
             self.balance -= bytes as f64;
         }
     }

@@ -23,6 +23,7 @@ pub const C: NodeId = NodeId(3);
 pub const ALL: [NodeId; 3] = [A, B, C];
 pub const LAG: Duration = Duration::from_secs(2);
 pub const FETCH_WAIT: Duration = Duration::from_millis(500);
+pub const REPLY_BYTES_MAX: usize = 1 << 20;
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A producer's answer: the offset of its batch, or an error.
@@ -109,6 +110,7 @@ impl Cluster {
         (config.replica_lag_time_max, config.replica_straggler_time_max) = self.times;
         (config.node_id, config.shard_cores, config.replica_fetch_wait_max) =
             (id, vec![0], FETCH_WAIT);
+        config.replica_fetch_response_max_bytes = REPLY_BYTES_MAX;
         config.replica_socket_timeout = Duration::from_secs(3600);
         let (storage, executor) = (machine.shards[0].clone(), machine.executor.clone());
         let neighbours = (self.network.clone(), self.running.clone());

@@ -1,5 +1,6 @@
 //! Stories of three replicas.
 
+mod chasing;
 mod cleaning;
 mod cluster;
 mod divergence;

@@ -28,7 +28,7 @@ fn behind(settings: impl FnOnce(&mut Cluster), age: Duration) -> Cluster {
 }
 
 impl Cluster {
-    fn throttle(&mut self, side: Side, replicas: &str, broker: Option<NodeId>, rate: u64) {
+    pub fn throttle(&mut self, side: Side, replicas: &str, broker: Option<NodeId>, rate: u64) {
         let topic = self.image.topics.values_mut().next().unwrap();
         Arc::make_mut(topic).configs.insert(side.replicas_key().into(), replicas.into());
         let rates = Arc::make_mut(&mut self.image.broker_configs).entry(broker).or_default();
