@@ -213,7 +213,7 @@ impl Shard {
         let sweep_interval = (config.connections_max_idle.min(config.producer_id_expiration) / 4)
             .min(SWEEP_INTERVAL_MAX);
         let (mut next_sweep, mut disk) = (Instant::now(), StallWatch::default());
-        let mut next_count = Instant::now();
+        let (mut next_count, mut counted_at_bytes) = (Instant::now(), None);
         loop {
             let (now, now_ms) = (Instant::now(), wall_clock_ms());
             self.coarse_now.set(now);
@@ -228,7 +228,11 @@ impl Shard {
             if now >= next_count {
                 next_count = now + COUNT_INTERVAL;
                 self.storage.store().keep_segments_open(self.open_segments_max());
-                self.count_producers(now_ms, false);
+                let bytes =
+                    self.meters.produced_bytes.get() + self.meters.replicated_in_bytes.get();
+                if counted_at_bytes.replace(bytes) != Some(bytes) {
+                    self.count_producers(now_ms, false);
+                }
             }
             if now >= next_sweep {
                 next_sweep = now + sweep_interval;
