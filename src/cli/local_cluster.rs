@@ -132,10 +132,11 @@ fn node_id(index: usize) -> NodeId {
     NodeId(index as i32 + 1)
 }
 
-/// An equal share of the cores for each node, or all of them where there are too few to divide.
+/// An equal share of the cores for each node, or one each in turn where there are too few to divide:
+/// more shards on the same cores only add journals and wake-ups.
 fn share(cores: &[usize], index: usize, nodes: usize) -> &[usize] {
     match cores.len() / nodes {
-        0 => cores,
+        0 => &cores[index % cores.len()..][..1],
         each => &cores[index * each..][..each],
     }
 }
@@ -305,9 +306,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn cores_are_divided_only_when_each_node_gets_one() {
+    fn cores_are_divided_or_else_dealt_in_turn() {
         let cores = [0, 1, 2, 3, 8, 9, 10];
         assert_eq!([0, 1, 2].map(|index| share(&cores, index, 3)), [[0, 1], [2, 3], [8, 9]]);
-        assert_eq!(share(&[0, 1], 2, 3), [0, 1]);
+        assert_eq!([0, 1, 2].map(|index| share(&[4, 5], index, 3)), [[4], [5], [4]]);
     }
 }
