@@ -13,7 +13,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 
 use super::disk::{BLOCK_BYTES, Disk, Mode, is_out_of_descriptors, is_out_of_space, write_padded};
-use super::entry::Ticket;
+use super::entry::{Ticket, in_one_piece};
 use super::frame::{self, CHECKPOINT_MAGIC, Envelope};
 use super::layout::{index_path, segment_path};
 use super::segment::SegmentId;
@@ -45,6 +45,10 @@ pub(super) struct CheckpointHeader {
 }
 
 pub(super) type SavedLog = (LogState, Vec<u8>);
+
+/// Is read back as a [`SavedLog`].
+#[derive(Serialize)]
+struct LogToSave<'a>(&'a LogState, #[serde(serialize_with = "in_one_piece")] Vec<u8>);
 
 pub(super) fn encode(value: &impl Serialize) -> Vec<u8> {
     postcard::to_stdvec(value).expect("writing to a vector cannot fail")
@@ -174,7 +178,8 @@ impl Storage {
         let ticket = store.journal.want_sync();
         (store.journal.replay_from, store.journal.bytes_since_checkpoint) = (ticket, 0);
         store.prune_turns();
-        let logs: Vec<_> = store.logs().map(|(_, log)| (&log.state, log.last_block())).collect();
+        let logs: Vec<_> =
+            store.logs().map(|(_, log)| LogToSave(&log.state, log.last_block())).collect();
         let has_lost_track = store.has_lost_track;
         let header = CheckpointHeader { run: self.run, replay_from: ticket, has_lost_track };
         let body = encode(&(header, logs));

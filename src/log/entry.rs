@@ -1,6 +1,6 @@
 //! What the journal records. The order of fields and variants is part of the format on disk.
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::producers::Producers;
 use super::segment::Segment;
@@ -71,10 +71,17 @@ pub(super) enum Entry {
         segment: Offset,
         position: u64,
         high_watermark: Offset,
+        #[serde(serialize_with = "in_one_piece")]
         headers: Vec<u8>,
         /// The segment's partial block after them.
+        #[serde(serialize_with = "in_one_piece")]
         last_block: Vec<u8>,
     },
+}
+
+/// Encodes the same bytes as a vector's own `Serialize`, which takes them one at a time.
+pub(super) fn in_one_piece<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_bytes(bytes)
 }
 
 impl Entry {

@@ -34,9 +34,10 @@ const WRITE_BYTES_MAX: usize = 2 << 20;
 const ALLOWANCE_TICKS: usize = 5;
 /// The allowance is at least this for each tail, or the writes would be too many.
 const ALLOWANCE_PER_LOG_MIN: usize = 32 << 10;
-/// It is at most the larger of these.
-const ALLOWANCE_PER_LOG_MAX: usize = 64 << 10;
 const ALLOWANCE_FOR_FEW_MAX: usize = 8 << 20;
+/// For each of many tails, at any rate: their writes are small even so, and each costs the file
+/// system an allocation.
+const ALLOWANCE_PER_LOG_MAX: usize = 64 << 10;
 /// The journal's writes queue behind these, so they are few.
 const IN_FLIGHT_BYTES_MAX: usize = 4 << 20;
 const IN_FLIGHT_MAX: usize = 32;
@@ -133,8 +134,10 @@ impl FlushQueue {
 
     fn is_over_allowance(&self) -> bool {
         let logs = self.turns.len();
-        let most = (logs * ALLOWANCE_PER_LOG_MAX).max(ALLOWANCE_FOR_FEW_MAX);
-        let allowance = self.recent_bytes.clamp(logs * ALLOWANCE_PER_LOG_MIN, most);
+        let allowance = match logs * ALLOWANCE_PER_LOG_MAX {
+            for_many if for_many > ALLOWANCE_FOR_FEW_MAX => for_many,
+            _ => self.recent_bytes.clamp(logs * ALLOWANCE_PER_LOG_MIN, ALLOWANCE_FOR_FEW_MAX),
+        };
         self.unflushed_bytes > allowance.min(self.memory_bytes / 4) + self.in_flight_bytes
     }
 
