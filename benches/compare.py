@@ -204,10 +204,14 @@ def load(paths: list[Path]) -> list[Run]:
 
 
 def write_page(runs: list[Run]) -> None:
-    for name, text in sections(runs).items():
-        publish("performance.md", name, text)
     charts.draw_ratios(runs, DOCS / "images/ratios.svg")
     charts.draw_latency(runs, DOCS / "images/latency.svg")
+    images = (
+        "![How many times better than Kafka, beside each target](images/ratios.svg)\n\n"
+        "![The percentiles of `paced`, end to end](images/latency.svg)"
+    )
+    for name, text in (sections(runs) | {"charts": images}).items():
+        publish("performance.md", name, text)
 
 
 def main() -> int:
