@@ -42,6 +42,11 @@ impl Chase {
         self.debt_bytes = (self.debt_bytes - bytes as i64).max(self.floor_bytes);
     }
 
+    /// The follower has been losing ground, and has used up half of what it may lose.
+    pub fn is_pressed(&self) -> bool {
+        self.debt_bytes > self.floor_bytes / 2
+    }
+
     pub fn is_awaited(&self) -> bool {
         matches!(self.phase, Phase::AwaitedSince(_))
     }

@@ -23,6 +23,11 @@ use crate::metadata::Image;
 const ENTRIES_MAX: usize = 1 << 20;
 /// Reading from disk for a follower pauses while this much waits for its next fetch.
 const READ_AHEAD_BYTES: usize = 4 << 20;
+/// And while it has yet to store this much of what was read: its other partitions' new records queue
+/// behind that, and would make it a straggler there.
+const UNSTORED_BYTES_MAX: usize = 2 << 20;
+/// One that producers are outrunning needs more of its disk's time.
+const UNSTORED_BYTES_MAX_PRESSED: usize = 8 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SessionId(u64);
@@ -48,6 +53,13 @@ pub struct ColdRead {
     pub limit: Limit,
 }
 
+/// What a read from disk has sent, until the follower has stored it.
+struct Unstored {
+    feed: (SubscriptionId, LogKey),
+    end: Offset,
+    bytes: usize,
+}
+
 struct Session {
     follower: NodeId,
     broker_epoch: BrokerEpoch,
@@ -57,6 +69,7 @@ struct Session {
     waiting: BTreeMap<SubscriptionId, (Subscribe, Option<Range<Offset>>)>,
     changed: VecDeque<(SubscriptionId, LogKey)>,
     cold: VecDeque<ColdRead>,
+    unstored: Vec<Unstored>,
     throttle: Throttle,
     chase: Chase,
     /// Parts that are ready to go.
@@ -176,6 +189,18 @@ impl Session {
         self.outbox.push(Part { subscription, news });
     }
 
+    fn may_read_ahead(&mut self, id: SessionId, table: &mut Table) -> bool {
+        let mut unstored = std::mem::take(&mut self.unstored);
+        unstored.retain(|sent| {
+            self.progress(id, table, sent.feed).is_some_and(|it| it.stored_end() < Some(sent.end))
+        });
+        self.unstored = unstored;
+        let limit =
+            if self.chase.is_pressed() { UNSTORED_BYTES_MAX_PRESSED } else { UNSTORED_BYTES_MAX };
+        self.outbox_bytes < READ_AHEAD_BYTES
+            && self.unstored.iter().map(|sent| sent.bytes).sum::<usize>() < limit
+    }
+
     /// The follower's progress, if this subscription is still the one that feeds it.
     fn progress<'a>(
         &self,
@@ -213,6 +238,7 @@ impl Replicas {
             waiting: BTreeMap::new(),
             changed: VecDeque::new(),
             cold: VecDeque::new(),
+            unstored: Vec::new(),
             throttle: Throttle::new(allowance, now),
             chase: Chase::new(self.config.replica_fetch_response_max_bytes),
             outbox: Vec::new(),
@@ -247,6 +273,9 @@ impl Replicas {
         if session.entries() + message.subscribe.len() > ENTRIES_MAX {
             session.reply_ready.raise();
             return self.close_session(id);
+        }
+        if !session.cold.is_empty() {
+            session.cold_ready.raise();
         }
         if let Some(fetch) = message.fetch {
             session.parked = Some((fetch, now + fetch.max_wait));
@@ -379,9 +408,8 @@ impl Replicas {
     /// The next read from disk that the session needs; its result goes to [`Self::on_cold_read`].
     pub fn poll_cold_read(&mut self, cx: &Context<'_>, id: SessionId) -> Poll<ColdRead> {
         let Some(session) = self.sessions.open.get_mut(&id) else { return Poll::Pending };
-        while session.outbox_bytes < READ_AHEAD_BYTES
-            && let Some(read) = session.cold.pop_front()
-        {
+        let may_read = session.may_read_ahead(id, &mut self.table);
+        while may_read && let Some(read) = session.cold.pop_front() {
             // The reads before it may have spent what it was permitted.
             match session.throttle.permit(read.key, read.limit.bytes) {
                 Some(bytes) => {
@@ -404,6 +432,10 @@ impl Replicas {
         let feed = follower.feed.as_mut().expect("the subscription feeds it");
         feed.is_queued = false;
         session.account_for(read.key, records.len, follower.is_member);
+        if records.len > 0 {
+            let feed = (read.subscription, read.key);
+            session.unstored.push(Unstored { feed, end: records.next, bytes: records.len });
+        }
         feed.send(session, records, &store[read.key]);
         self.sessions.announce(read.key, follower, true);
     }

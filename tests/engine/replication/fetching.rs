@@ -64,6 +64,24 @@ fn a_follower_catches_up_from_disk() {
 }
 
 #[test]
+fn a_follower_that_catches_up_is_sent_little_more_than_it_has_stored() {
+    let mut cluster = Cluster::new(2);
+    cluster.lose_power(C);
+    cluster.set_isr(&[A, B]);
+    cluster.pass(FETCH_WAIT);
+    for _ in 0..70 {
+        cluster.produce(A, Acks::Leader, &"x".repeat(100_000));
+    }
+    cluster.start(C);
+    cluster.machines[&C].disk.hold("journal");
+    cluster.publish();
+    assert!((20..=30).contains(&cluster.log(C).end()), "it has {}", cluster.log(C).end());
+    cluster.machines[&C].disk.release("journal");
+    cluster.settle();
+    assert_eq!(cluster.log(C).stored(), 70);
+}
+
+#[test]
 fn a_late_subscription_on_an_abandoned_connection_is_ignored() {
     let mut cluster = Cluster::new(2);
     cluster.elect(A, &ALL);
