@@ -39,8 +39,11 @@ def paced(rig: Rig, cluster: Cluster, case: str) -> Iterator[Sample]:
     started, read = time.monotonic(), read_bytes(cluster)
     report = rig.load(cluster, "paced", "--topic", "paced", warmup=0)
     rate = (read_bytes(cluster) - read) / (time.monotonic() - started) / 1e6
+    # A rate that was not held is a result here, and has its own column. Any other fault is not.
+    report["void"] = [fault for fault in report["void"] if not fault.startswith("the brokers held")]
     for wanted in (P50, P99):
         yield Sample(case, wanted.title, value(report, wanted.path), QUIET)
+    yield Sample(case, "requests/s, of 500", value(report, "requests_per_second"))
     yield Sample(case, "MB/s read from disk", rate)
 
 
