@@ -166,8 +166,8 @@ class Session:
         generator, arguments = kafka.generator, self.arguments
         if workload in JAVA_WORKLOADS:
             own = kafka_tools.corelane_servers(generator, arguments.port + KAFKA_PORTS)
-            with nullcontext(kafka.servers) if system.is_kafka else own as servers:
-                return kafka_tools.run(generator, servers, workload, arguments.duration)
+            with nullcontext((kafka.servers, kafka.pids)) if system.is_kafka else own as brokers:
+                return kafka_tools.run(generator, brokers, workload, arguments.duration)
         workload = workload.removeprefix("tls-")
         warmup = max(arguments.warmup, PACED_WARMUP_SECONDS * (workload == "paced"))
         flags = generator.timing(workload, warmup, arguments.duration) + system.flags()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .cluster import Corelane
+from .machine import cpu_seconds
 from .results import JAVA_KEYED, JAVA_LATENCY, JAVA_TINY, Report
 from .systems import LAUNCHER, Generator
 
@@ -25,15 +26,19 @@ CLIENT_WARMUP_SECONDS = 10
 ROUND_TRIPS = 10_000
 PATIENCE_SECONDS = 300
 
+# Their addresses and their processes.
+Brokers = tuple[str, list[int]]
+
 
 @contextmanager
-def corelane_servers(generator: Generator, first_port: int) -> Iterator[str]:
+def corelane_servers(generator: Generator, first_port: int) -> Iterator[Brokers]:
     directory = generator.scratch / "corelane"
     with Corelane(directory, first_port, generator.layout, generator.binary).running() as cluster:
-        yield cluster.servers
+        yield cluster.servers, cluster.pids
 
 
-def run(generator: Generator, servers: str, load: str, duration: int) -> Report:
+def run(generator: Generator, brokers: Brokers, load: str, duration: int) -> Report:
+    servers, pids = brokers
     target = ["--bootstrap-server", servers, "--topic", load]
     # A moment of the generator creates the topic, and returns when every replica works.
     flags = [*generator.timing("tiny", 0, 1), "--rate", "100", "--producers", "1", "--no-verify"]
@@ -41,7 +46,7 @@ def run(generator: Generator, servers: str, load: str, duration: int) -> Report:
     launch = ["taskset", "-c", generator.layout.generator_cores, str(LAUNCHER)]
     if load == JAVA_LATENCY:
         return round_trips([*launch, "e2e-latency", *target])
-    return produce([*launch, "producer-perf-test", *target, *PRODUCER_FLAGS[load]], duration)
+    return produce([*launch, "producer-perf-test", *target, *PRODUCER_FLAGS[load]], pids, duration)
 
 
 def round_trips(command: list[str]) -> Report:
@@ -55,10 +60,10 @@ def round_trips(command: list[str]) -> Report:
     return {"void": [f"e2e-latency failed: {done.stderr[-500:]}"]}
 
 
-def produce(command: list[str], duration: int) -> Report:
+def produce(command: list[str], pids: list[int], duration: int) -> Report:
     """The tool stops after a count and not a time, so its progress lines are read instead."""
     flags = ["--num-records", str(10**9), "--throughput", "-1", "--reporting-interval", "1000"]
-    records, seconds = 0, 0.0
+    records, seconds, cpu_before = 0, 0.0, 0.0
     with subprocess.Popen(
         [*command, *flags, *UNBATCHED], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as tool:
@@ -71,8 +76,12 @@ def produce(command: list[str], duration: int) -> Report:
                 if progress and time.monotonic() > measured_from:
                     records += int(progress[1])
                     seconds += int(progress[1]) / float(progress[2])
+                elif progress:
+                    cpu_before = sum(map(cpu_seconds, pids))
                 if seconds >= duration:
-                    return {"void": [], "records_per_second": records / seconds}
+                    cost = (sum(map(cpu_seconds, pids)) - cpu_before) * 1e6 / records
+                    rate = records / seconds
+                    return {"void": [], "records_per_second": rate, "cpu_us_per_record": cost}
         finally:
             tool.kill()
     return {"void": ["producer-perf-test ended early"]}

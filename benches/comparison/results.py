@@ -61,9 +61,10 @@ CPU = Figure("CPU-s per GB", "usage.brokers.cpu_seconds_per_gb")
 P50 = Figure("p50 end to end, ms", "end_to_end_latency.ms.p50")
 P99 = Figure("p99 end to end, ms", "end_to_end_latency.ms.p99")
 RECORDS = Figure("records/s", "records_per_second", is_cost=False)
+RECORD_COST = Figure("brokers' CPU µs per record", "cpu_us_per_record")
 MEAN = Figure("mean end to end, ms", "mean_ms")
 DISK = Figure("Disk MB/s", "usage.brokers.disk_mb_per_second")
-SUMMARY = [RECORDS, THROUGHPUT, CPU, P50, P99, MEAN]
+SUMMARY = [RECORDS, RECORD_COST, THROUGHPUT, CPU, P50, P99, MEAN]
 DETAILS = [
     THROUGHPUT,
     Figure("p99 to the ack, ms", "ack_latency.ms.p99"),
@@ -93,8 +94,9 @@ TARGETS: list[Goal] = [
     ("paced", 3, P99, 8),
 ]
 CONFIRMATIONS: list[Goal] = [
-    (workload, nodes, MEAN if workload == JAVA_LATENCY else RECORDS, 0)
+    (workload, nodes, wanted, 0)
     for workload in JAVA_WORKLOADS
+    for wanted in ([MEAN] if workload == JAVA_LATENCY else [RECORDS, RECORD_COST])
     for nodes in (1, 3)
 ]
 OVER_TLS: list[Goal] = [
