@@ -4,9 +4,6 @@ use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::sync::LazyLock;
-use std::sync::mpsc::{SyncSender, sync_channel};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -15,6 +12,7 @@ use glommio::io::{Directory, DmaFile, OpenOptions};
 use rustix::fs::{FlockOperation, OFlags, flock};
 
 use super::admission::descriptors_max;
+use super::freeing;
 use crate::log::{BLOCK_BYTES, Disk, File, Io, Mode};
 
 /// How long recovery waits for the last writes of a killed process.
@@ -22,7 +20,6 @@ const PREDECESSOR_PATIENCE: Duration = Duration::from_secs(30);
 const PREDECESSOR_PAUSE: Duration = Duration::from_millis(2);
 /// A longer read is made in steps, so that it does not need its length in fresh memory twice.
 const READ_STEP_BYTES: usize = 2 << 20;
-const UNFREED_FILES_MAX: u64 = 128;
 
 /// A killed process loses the directory's lock before the kernel has finished its writes. A file's
 /// own lock lasts until then, so shards lock what they write, and recovery waits for that.
@@ -79,23 +76,6 @@ async fn pin(path: &Path, mode: Mode) -> io::Result<OwnedFd> {
         }
         pinned => pinned.map_err(|error| at(path, "open", error.into())),
     }
-}
-
-/// Freeing a segment's blocks can take far longer than removing its name, above all where the file
-/// system discards them. It happens at the last close, so one thread does that, a file at a time.
-fn unlink_and_free_later(path: &Path) -> io::Result<()> {
-    static CLOSER: LazyLock<SyncSender<std::fs::File>> = LazyLock::new(|| {
-        let (closer, files) = sync_channel(UNFREED_FILES_MAX.min(descriptors_max() / 16) as usize);
-        // Without the thread, or with its queue full, the sender closes the file itself.
-        let _ = thread::Builder::new().name("closer".into()).spawn(|| files.into_iter().count());
-        closer
-    });
-    let held = std::fs::File::open(path).ok();
-    std::fs::remove_file(path)?;
-    if let Some(file) = held {
-        let _ = CLOSER.try_send(file);
-    }
-    Ok(())
 }
 
 fn descriptor(file: &DmaFile) -> BorrowedFd<'_> {
@@ -160,24 +140,15 @@ impl Disk for UringDisk {
     }
 
     fn remove(&self, path: &Path) -> Io<()> {
-        let disk = *self;
-        blocking(path, "remove", move |path| {
-            let removed = if path.is_dir() {
-                std::fs::remove_dir_all(path)
-            } else if matches!(disk, Self::Recovering) {
-                unlink_and_free_later(path)
-            } else {
-                std::fs::remove_file(path)
-            };
-            removed.or_else(
-                |error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) },
-            )
+        blocking(path, "remove", |path| match freeing::remove(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            removed => removed,
         })
     }
 
     fn rename(&self, from: &Path, to: &Path) -> Io<()> {
         let to = to.to_owned();
-        blocking(from, "rename", move |from| std::fs::rename(from, to))
+        blocking(from, "rename", move |from| freeing::rename(from, &to))
     }
 
     fn sync_dir(&self, path: &Path) -> Io<()> {
@@ -257,6 +228,7 @@ impl File for UringFile {
 #[cfg(test)]
 mod tests {
     use std::sync::atomic::{AtomicBool, Ordering};
+    use std::thread;
 
     use super::*;
 
@@ -293,25 +265,6 @@ mod tests {
                 }
             }
         });
-    }
-
-    #[test]
-    fn a_file_that_recovery_removes_is_gone_at_once_and_closed_soon() {
-        let directory = tempfile::tempdir().unwrap();
-        let path = directory.path().join("file");
-        std::fs::write(&path, "records").unwrap();
-        unlink_and_free_later(&path).unwrap();
-        assert_eq!(unlink_and_free_later(&path).unwrap_err().kind(), ErrorKind::NotFound);
-        let is_open = || {
-            let descriptors = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
-            let mut targets = descriptors.filter_map(|entry| entry.path().read_link().ok());
-            targets.any(|target| target.starts_with(directory.path()))
-        };
-        let deadline = Instant::now() + Duration::from_secs(60);
-        while is_open() {
-            assert!(Instant::now() < deadline, "the file stays open");
-            thread::yield_now();
-        }
     }
 
     #[test]

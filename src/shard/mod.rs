@@ -13,6 +13,7 @@ mod coordinators;
 mod departures;
 mod disk;
 mod following;
+mod freeing;
 mod guarding;
 mod inbox;
 mod intake;
