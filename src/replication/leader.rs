@@ -282,7 +282,7 @@ impl Replicas {
                 for follower in &mut leader.isr.followers {
                     follower.on_append(base, terms.now);
                     self.sessions.announce(key, follower, true);
-                    if !follower.is_member {
+                    if !follower.is_member && !follower.probation.lasts(terms.now) {
                         self.sessions.charge_chase(key, follower, batch.len());
                     }
                 }

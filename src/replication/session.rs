@@ -48,6 +48,8 @@ pub(super) struct Feed {
 #[derive(Clone, Copy, Debug)]
 pub struct ColdRead {
     subscription: SubscriptionId,
+    /// Producers wait for it, so it goes before the reads that only catch up.
+    is_for_member: bool,
     pub key: LogKey,
     pub from: Offset,
     pub limit: Limit,
@@ -197,8 +199,9 @@ impl Session {
         self.unstored = unstored;
         let limit =
             if self.chase.is_pressed() { UNSTORED_BYTES_MAX_PRESSED } else { UNSTORED_BYTES_MAX };
+        let is_awaited = self.cold.front().is_some_and(|read| read.is_for_member);
         self.outbox_bytes < READ_AHEAD_BYTES
-            && self.unstored.iter().map(|sent| sent.bytes).sum::<usize>() < limit
+            && (is_awaited || self.unstored.iter().map(|sent| sent.bytes).sum::<usize>() < limit)
     }
 
     /// The follower's progress, if this subscription is still the one that feeds it.
@@ -495,7 +498,9 @@ impl Session {
             let limit =
                 Limit { end: Offset::MAX, bytes: permitted.unwrap_or(0), at_least_one: true };
             let Some(records) = store.read_hot(key, feed.next, limit) else {
-                self.cold.push_back(ColdRead { subscription, key, from: feed.next, limit });
+                let (is_for_member, from) = (follower.is_member, feed.next);
+                let place = self.cold.partition_point(|it| it.is_for_member || !is_for_member);
+                self.cold.insert(place, ColdRead { subscription, is_for_member, key, from, limit });
                 self.cold_ready.raise();
                 continue;
             };

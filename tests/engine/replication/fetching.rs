@@ -1,5 +1,6 @@
 //! Subscriptions and fetches.
 
+use corelane::ids::NodeId;
 use corelane::log::TICK;
 use corelane::replication::Acks;
 use corelane::replication::message::{FromFollower, Hello, News, Subscribe};
@@ -63,11 +64,11 @@ fn a_follower_catches_up_from_disk() {
     assert!(cluster.contents(C) == cluster.contents(A));
 }
 
-#[test]
-fn a_follower_that_catches_up_is_sent_little_more_than_it_has_stored() {
+/// `C` returns to 70 large records that it has missed, and can store none of them.
+fn with_slow_returner(isr: &[NodeId]) -> Cluster {
     let mut cluster = Cluster::new(2);
     cluster.lose_power(C);
-    cluster.set_isr(&[A, B]);
+    cluster.set_isr(isr);
     cluster.pass(FETCH_WAIT);
     for _ in 0..70 {
         cluster.produce(A, Acks::Leader, &"x".repeat(100_000));
@@ -75,10 +76,21 @@ fn a_follower_that_catches_up_is_sent_little_more_than_it_has_stored() {
     cluster.start(C);
     cluster.machines[&C].disk.hold("journal");
     cluster.publish();
+    cluster
+}
+
+#[test]
+fn a_follower_that_catches_up_is_sent_little_more_than_it_has_stored() {
+    let mut cluster = with_slow_returner(&[A, B]);
     assert!((20..=30).contains(&cluster.log(C).end()), "it has {}", cluster.log(C).end());
     cluster.machines[&C].disk.release("journal");
     cluster.settle();
     assert_eq!(cluster.log(C).stored(), 70);
+}
+
+#[test]
+fn reads_for_a_member_are_not_held_back() {
+    assert_eq!(with_slow_returner(&[A, B, C]).log(C).end(), 70);
 }
 
 #[test]
