@@ -35,7 +35,6 @@ from comparison.machine import (
 )
 from comparison.pages import DOCS, publish
 from comparison.results import (
-    JAVA_LATENCY,
     JAVA_WORKLOADS,
     SYSTEMS,
     TLS_WORKLOADS,
@@ -50,8 +49,8 @@ from comparison.systems import ROOT, Generator, Kafka
 # No run is expected to write faster than this many times fio's rate: Kafka's cache absorbs bursts.
 WRITE_RATE_MARGIN = 1.5
 KAFKA_PORTS = 6
-# A new node takes this long under `paced` until it recycles its journal files.
-PACED_WARMUP_SECONDS = 6
+# By then a new node recycles its journal files, and has made every partition's directory.
+WARMUP_SECONDS_MIN = {"paced": 6, "keyed": 8}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -147,8 +146,8 @@ class Session:
 
     def measure(self, kafka: Kafka, workload: str, system: System, fio: float) -> Run:
         kafka.settle()
-        if workload in ("paced", JAVA_LATENCY):
-            await_quiet_disk(self.scratch)
+        # Each run of Corelane ends with the removal of its data.
+        await_quiet_disk(self.scratch)
         started, kafka_cpu = time.monotonic(), kafka.cpu_seconds()
         report = self.load(kafka, workload, system)
         kafka_cores = (kafka.cpu_seconds() - kafka_cpu) / (time.monotonic() - started)
@@ -169,7 +168,7 @@ class Session:
             with nullcontext((kafka.servers, kafka.pids)) if system.is_kafka else own as brokers:
                 return kafka_tools.run(generator, brokers, workload, arguments.duration)
         workload = workload.removeprefix("tls-")
-        warmup = max(arguments.warmup, PACED_WARMUP_SECONDS * (workload == "paced"))
+        warmup = max(arguments.warmup, WARMUP_SECONDS_MIN.get(workload, 0))
         flags = generator.timing(workload, warmup, arguments.duration) + system.flags()
         if system.is_kafka:
             return generator.run(flags + kafka.flags(f"{workload}-{system.name}"))
@@ -211,7 +210,8 @@ def write_page(runs: list[Run]) -> None:
         "![The percentiles of `paced`, end to end](images/latency.svg)"
     )
     for name, text in (sections(runs) | {"charts": images}).items():
-        publish("performance.md", name, text)
+        if text:
+            publish("performance.md", name, text)
 
 
 def main() -> int:

@@ -73,7 +73,9 @@ def render(samples: list[Sample]) -> str:
     return table(["", *titles], ([case, *(cell(case, t) for t in titles)] for case in cases))
 
 
-def measure(arguments: argparse.Namespace) -> None:
+def measure(arguments: argparse.Namespace) -> bool:
+    """A trial that fails does not keep the others from running. Returns whether none did."""
+    is_sound = True
     if not os.access(arguments.corelane, os.X_OK):
         raise BenchError(f"{arguments.corelane} is missing: run `cargo build --release`")
     require_tools("taskset", "chrt")
@@ -83,25 +85,30 @@ def measure(arguments: argparse.Namespace) -> None:
         rig = Rig(arguments.corelane, scratch, arguments.port, arguments.runs, arguments.duration)
         for trial in (trial for trial in TRIALS if trial in arguments.trials):
             samples = []
-            for sample in TRIALS[trial](rig):
-                say(f"{sample.case}: {sample.title} {number(sample.value)}")
-                samples.append(sample)
+            try:
+                for sample in TRIALS[trial](rig):
+                    say(f"{sample.case}: {sample.title} {number(sample.value)}")
+                    samples.append(sample)
+            except (BenchError, KafkaException) as error:
+                say(f"error: {trial}: {error}")
+                is_sound = False
+                continue
             print(f"\n{render(samples)}", flush=True)
             if arguments.publish:
                 publish("performance.md", trial, render(samples))
+    return is_sound
 
 
 def main() -> int:
     arguments = parse_arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        measure(arguments)
+        return 0 if measure(arguments) else 1
     except (BenchError, KafkaException, OSError, subprocess.SubprocessError) as error:
         say(f"error: {error}")
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections import abc
+from collections import Counter, abc
 from contextlib import closing
 from dataclasses import asdict
 from itertools import groupby, product
@@ -27,7 +27,16 @@ from comparison.pages import publish
 from comparison.systems import ROOT, Generator
 from outages import faults
 from outages.saturation import SEGMENT_BYTES, Saturation
-from outages.table import EVENTS, ROWS, Figures, Result, Row, corelane_meets_targets, render
+from outages.table import (
+    EVENTS,
+    ROWS,
+    UNFINISHED,
+    Figures,
+    Result,
+    Row,
+    corelane_meets_targets,
+    render,
+)
 
 SYSTEMS = ["corelane", "kafka"]
 # For journals, and for what is written between two checks of retention.
@@ -126,6 +135,29 @@ def run_stage(
                 shutil.copy(log, logs / f"{system}-{rows[0].event}-{log.name}")
 
 
+def run_to_the_end(
+    system: str, rows: list[Row], arguments: argparse.Namespace, logs: Path
+) -> abc.Iterator[Result]:
+    """An event that a cluster does not get over is a result too. The rest get a new cluster."""
+    while rows:
+        done: Counter[str] = Counter()
+        try:
+            with closing(run_stage(system, rows, arguments, logs)) as runs:
+                for result in runs:
+                    done[result.row] += 1
+                    yield result
+            return
+        except (BenchError, KafkaException) as error:
+            repeats = arguments.kafka_repeats if system == "kafka" else arguments.repeats
+            failed, *rows = (
+                row
+                for row in rows
+                if done[row.name] < (1 if row.event == "saturation" else repeats)
+            )
+            say(f"{system}, {failed.name}: {error}")
+            yield Result(system.title(), failed.name, hardware(), {UNFINISHED: 1})
+
+
 def measure(arguments: argparse.Namespace) -> list[Result]:
     if not os.access(arguments.corelane, os.X_OK):
         raise BenchError(f"{arguments.corelane} is missing: run `cargo build --release`")
@@ -139,10 +171,9 @@ def measure(arguments: argparse.Namespace) -> list[Result]:
     with path.open("a") as output:
         systems = (system for system in SYSTEMS if system in arguments.systems)
         for system, rows in product(systems, stages(arguments.events)):
-            with closing(run_stage(system, rows, arguments, logs)) as runs:
-                for result in runs:
-                    results.append(result)
-                    print(json.dumps(asdict(result)), file=output, flush=True)
+            for result in run_to_the_end(system, rows, arguments, logs):
+                results.append(result)
+                print(json.dumps(asdict(result)), file=output, flush=True)
     return results
 
 

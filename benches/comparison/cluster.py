@@ -8,7 +8,7 @@ import subprocess
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from confluent_kafka.admin import AdminClient
@@ -179,8 +179,17 @@ class Cluster(ABC):
         return sum(map(size, self.data(node).glob(f"{topic}-*/*.log")))
 
     def wait_for_writes(self, node: int, topic: str) -> None:
-        idle = self.stored_bytes(node, topic)
-        self.wait("the load begins", lambda: self.stored_bytes(node, topic) > idle, 0.2)
+        """By time and not by size, which retention may be bringing down."""
+
+        def last_write() -> int:
+            times = [0]
+            for path in self.data(node).glob(f"{topic}-*/*.log"):
+                with suppress(FileNotFoundError):
+                    times.append(path.stat().st_mtime_ns)
+            return max(times)
+
+        idle = last_write()
+        self.wait("the load begins", lambda: last_write() > idle, 0.2)
 
 
 class Corelane(Cluster):
@@ -189,6 +198,13 @@ class Corelane(Cluster):
     def __init__(self, directory: Path, first_port: int, layout: Layout, binary: Path) -> None:
         super().__init__(directory, first_port, layout)
         self.binary = binary
+        # As `corelane bench` lays its own nodes out.
+        self.has_one_shard_each = False
+
+    def properties(self, node: int) -> str:
+        cores = self.layout.broker_cores.split(",")
+        own = f"shard.cores={cores[(node - 1) % len(cores)]}\n"
+        return super().properties(node) + own * self.has_one_shard_each
 
     def command(self, properties: Path) -> list[str]:
         return [str(self.binary.resolve()), "serve", str(properties)]
@@ -204,8 +220,7 @@ class Corelane(Cluster):
 
     def partition_changes(self) -> int:
         logs = "".join(map(self.log, self.nodes))
-        counted = re.findall(r"(\d+) more changes of leader or ISR", logs)
-        return len(re.findall(r"ISR \[[\d, ]*\] -> \[", logs)) + sum(map(int, counted))
+        return len(re.findall(r"ISR \[[\d, ]*\] -> \[", logs))
 
 
 class Kafka(Cluster):

@@ -33,16 +33,21 @@ Brokers = tuple[str, list[int]]
 @contextmanager
 def corelane_servers(generator: Generator, first_port: int) -> Iterator[Brokers]:
     directory = generator.scratch / "corelane"
-    with Corelane(directory, first_port, generator.layout, generator.binary).running() as cluster:
+    cluster = Corelane(directory, first_port, generator.layout, generator.binary)
+    cluster.has_one_shard_each = True
+    with cluster.running():
         yield cluster.servers, cluster.pids
 
 
 def run(generator: Generator, brokers: Brokers, load: str, duration: int) -> Report:
     servers, pids = brokers
-    target = ["--bootstrap-server", servers, "--topic", load]
+    # The generator's own topic of that kind, so that Kafka is left with no more partitions.
+    target = ["--bootstrap-server", servers, "--topic", load.removeprefix("java-") + "-kafka"]
     # A moment of the generator creates the topic, and returns when every replica works.
     flags = [*generator.timing("tiny", 0, 1), "--rate", "100", "--producers", "1", "--no-verify"]
-    generator.run([*flags, *target, "--partitions", str(PARTITIONS[load])])
+    flags += [*target, "--partitions", str(PARTITIONS[load])]
+    if faults := generator.run(flags)["void"]:
+        return {"void": faults}
     launch = ["taskset", "-c", generator.layout.generator_cores, str(LAUNCHER)]
     if load == JAVA_LATENCY:
         return round_trips([*launch, "e2e-latency", *target])
@@ -52,9 +57,8 @@ def run(generator: Generator, brokers: Brokers, load: str, duration: int) -> Rep
 def round_trips(command: list[str]) -> Report:
     """The tool gives its percentiles in whole milliseconds, so only its mean is of use."""
     flags = ["--num-records", str(ROUND_TRIPS), "--producer-acks", "all", "--record-size", "1024"]
-    done = subprocess.run(
-        [*command, *flags], capture_output=True, text=True, check=False, timeout=PATIENCE_SECONDS
-    )
+    limited = ["timeout", str(PATIENCE_SECONDS), *command, *flags]
+    done = subprocess.run(limited, capture_output=True, text=True, check=False)
     if mean := re.search(r"Avg latency: ([\d.]+) ms", done.stdout):
         return {"void": [], "mean_ms": float(mean[1])}
     return {"void": [f"e2e-latency failed: {done.stderr[-500:]}"]}

@@ -12,7 +12,7 @@ Report = dict[str, Any]
 # Those that Kafka's own tools run.
 JAVA_TINY, JAVA_KEYED, JAVA_LATENCY = JAVA_WORKLOADS = ("java-tiny", "java-keyed", "java-latency")
 # In running order. The partitions of `keyed` would weigh on whatever came after it.
-WORKLOADS = ["paced", JAVA_LATENCY, "tiny", JAVA_TINY, "stream", "bulk", "keyed", JAVA_KEYED]
+WORKLOADS = ["paced", JAVA_LATENCY, "tiny", JAVA_TINY, "stream", "bulk", JAVA_KEYED, "keyed"]
 # These get clusters of their own.
 TLS_WORKLOADS = ["tls-tiny", "tls-stream"]
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 Figures = dict[str, float]
+# The only figure of a run that had to be given up.
+UNFINISHED = "unfinished"
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ def describe(row: Row, runs: list[Figures]) -> str:
     """The worst of the runs, in bold if it misses the target."""
     if not runs:
         return "not run"
+    if any(UNFINISHED in run for run in runs):
+        return "**given up**"
     worst = {name: max(run[name] for run in runs) for name in runs[0]}
     if row.event == "saturation":
         text = (
@@ -83,7 +87,8 @@ def describe(row: Row, runs: list[Figures]) -> str:
 
 
 def meets(row: Row, run: Figures) -> bool:
-    return all(run.get(name, 0) < limit for name, limit in row.limits.items())
+    limits = row.limits | {UNFINISHED: 1}
+    return all(run.get(name, 0) < limit for name, limit in limits.items())
 
 
 def corelane_meets_targets(results: list[Result]) -> bool:

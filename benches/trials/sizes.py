@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from comparison.cluster import NODES
-from comparison.machine import Layout, cpu_seconds
+from comparison.machine import BenchError, Layout, cpu_seconds
 from outages.faults import REPLICATED, spread
 
 from .rig import Rig, Sample, microseconds_per_request
@@ -44,7 +44,9 @@ def long_log(rig: Rig) -> Iterator[Sample]:
         for case, gigabytes in zip(cases, LOG_GIGABYTES, strict=True):
             rig.configure(node, "log", f"retention.bytes={gigabytes * 10**9 // 16}")
             while node.stored_bytes(1) < gigabytes * 1e9:
-                rig.load(node, "bulk", "--topic", "log", warmup=0, duration=2)
+                report = rig.load(node, "bulk", "--topic", "log", warmup=0, duration=2)
+                if not report.get("mb_per_second"):
+                    raise BenchError(f"the log takes no load: {report['stderr']}")
             for _ in range(rig.runs):
                 report = rig.load(node, "stream", "--topic", "log", "--rate", "4000")
                 yield Sample(case, COST, microseconds_per_request(report), cases[0])
