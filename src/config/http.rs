@@ -1,5 +1,6 @@
 //! Where a node serves HTTP.
 
+use super::listeners::parse_address;
 use super::{Result, Settings, quoted, refuse};
 use crate::ids::NodeId;
 
@@ -24,14 +25,8 @@ impl HttpListener {
             return Ok(None);
         }
         let address = text.strip_prefix("http://").unwrap_or(text).trim_end_matches('/');
-        let parsed = address.rsplit_once(':').and_then(|(host, port)| {
-            let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
-            let is_plain = |c: char| c.is_ascii_alphanumeric() || ".-_".contains(c);
-            let host = bracketed.or(host.chars().all(is_plain).then_some(host))?;
-            Some(Self { host: host.into(), port: port.parse().ok()?, is_default: false })
-        });
-        match parsed {
-            Some(listener) => Ok(Some(listener)),
+        match parse_address(address) {
+            Some((host, port)) => Ok(Some(Self { host, port, is_default: false })),
             None => refuse!(
                 "http.listener is {}, expected host:port, such as 127.0.0.1:9641, or none",
                 quoted(text)
@@ -56,7 +51,7 @@ mod tests {
             assert_eq!(address("http.listener", value), Ok(Some((host.into(), 80))));
         }
         assert_eq!(address("http.listener", "None"), Ok(None));
-        for bad in ["80", "a:", "a:99999", "::1:80", "https://a:80", "a:1,b:2"] {
+        for bad in ["80", "a:", "a:99999", "::1:80", "[a]:80", "https://a:80", "a:1,b:2"] {
             assert!(address("http.listener", bad).unwrap_err().contains("host:port"), "{bad}");
         }
     }
