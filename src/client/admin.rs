@@ -25,6 +25,8 @@ use super::{Backoff, Client, Error, Result, Topic};
 pub const PATIENCE: Duration = Duration::from_secs(30);
 const TOPIC_RESOURCE: i8 = 2;
 const SOURCE_DEFAULT: i8 = 5;
+/// Even with the longest names, so many fit in a request.
+const TOPICS_PER_REQUEST: usize = 1000;
 
 #[derive(Clone, Debug, Default)]
 pub struct NewTopic {
@@ -146,6 +148,14 @@ impl Client {
 
     /// The effective settings of those of the topics that exist.
     pub fn topic_settings(&mut self, names: &[&str]) -> Result<BTreeMap<String, Settings>> {
+        let mut topics = BTreeMap::new();
+        for some in names.chunks(TOPICS_PER_REQUEST) {
+            topics.append(&mut self.ask_for_settings(some)?);
+        }
+        Ok(topics)
+    }
+
+    fn ask_for_settings(&mut self, names: &[&str]) -> Result<BTreeMap<String, Settings>> {
         let resources = names.iter().map(|name| {
             DescribeConfigsResource::default()
                 .with_resource_type(TOPIC_RESOURCE)

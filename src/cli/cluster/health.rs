@@ -179,10 +179,7 @@ fn troubles(client: &mut Client, layout: &Layout) -> Result<Vec<Trouble>> {
     let is_short = |placed: &Placed| placed.state.isr.len() < placed.original().len();
     let short: Vec<_> = layout.partitions.iter().filter(|(_, placed)| is_short(placed)).collect();
     let topics: BTreeSet<_> = short.iter().map(|((topic, _), _)| &topic[..]).collect();
-    let mut settings = BTreeMap::new();
-    for some in Vec::from_iter(topics).chunks(1000) {
-        settings.append(&mut client.topic_settings(some)?);
-    }
+    let settings = client.topic_settings(&Vec::from_iter(topics))?;
     let min_isr = |topic: &str| settings.get(topic)?.get("min.insync.replicas")?.value.parse().ok();
     let describe = |((topic, partition), placed): (&(String, i32), &Placed)| {
         let state = &placed.state;

@@ -50,11 +50,9 @@ pub fn lift(client: &mut Client, topics: &[&str]) -> Result<()> {
     let rates = Side::BOTH.map(|side| (side.rate_key().to_owned(), None));
     client.alter_configs(&Entity::BrokerDefaults, &rates)?;
     let lists = Side::BOTH.map(|side| (side.replicas_key().to_owned(), None));
-    for some in topics.chunks(1000) {
-        for (topic, settings) in client.topic_settings(some)? {
-            if lists.iter().any(|(key, _)| settings.get(key).is_some_and(|it| !it.is_default)) {
-                client.alter_configs(&Entity::Topic(topic), &lists)?;
-            }
+    for (topic, settings) in client.topic_settings(topics)? {
+        if lists.iter().any(|(key, _)| settings.get(key).is_some_and(|it| !it.is_default)) {
+            client.alter_configs(&Entity::Topic(topic), &lists)?;
         }
     }
     Ok(())
