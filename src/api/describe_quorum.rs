@@ -12,11 +12,10 @@ use kafka_protocol::messages::{
 
 use super::access::CLUSTER;
 use super::context::{Context, code_and_message};
+use crate::metadata::topic_names::METADATA_TOPIC;
 use crate::metadata::{Action, QuorumMember, QuorumStatus, Request, Response, Unanswered};
 use crate::shard::wall_clock_ms;
 
-/// Kafka keeps its metadata in partition 0 of this topic.
-const METADATA_TOPIC: &str = "__cluster_metadata";
 /// Longer than an election, and short enough for a report to say soon that there is no quorum.
 const TIMEOUT: Duration = Duration::from_secs(5);
 

@@ -18,6 +18,7 @@ use crate::client::admin::LogEnd;
 use crate::client::consumer::{Consumed, Consumer, Position};
 use crate::client::membership::Membership;
 use crate::client::{self, Client, Subscription, Topic};
+use crate::config::whole_name_pattern;
 
 const POLL_WAIT: Duration = Duration::from_secs(1);
 const SESSION_TIMEOUT_MS: i32 = 45_000;
@@ -34,7 +35,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     topic: Option<String>,
     /// Read every topic whose whole name matches this regular expression
-    #[arg(long, value_name = "REGEX", value_parser = tool::whole_name_pattern)]
+    #[arg(long, value_name = "REGEX", value_parser = whole_name_pattern)]
     #[arg(conflicts_with = "partition")]
     include: Option<Regex>,
     /// read_committed leaves out open and aborted transactions [default: read_uncommitted]

@@ -8,10 +8,10 @@ use kafka_protocol::ResponseError;
 
 use super::{interrupt, tool};
 use crate::client::admin::LogEnd;
-use crate::client::consumer::{Consumer, Place, Position};
+use crate::client::consumer::{Consumer, Position};
 use crate::client::groups::Offsets;
 use crate::client::membership::{Membership, calls_for_joining};
-use crate::client::{Backoff, Result};
+use crate::client::{Backoff, PartitionName, Result};
 
 /// Between heartbeats, and between commits.
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
@@ -21,7 +21,7 @@ const COMMIT_PATIENCE: Duration = Duration::from_secs(15);
 pub struct GroupMember {
     membership: Membership,
     /// For partitions in which the group has no offset. One that came later is read whole.
-    starts: BTreeMap<Place, Position>,
+    starts: BTreeMap<PartitionName, Position>,
     has_joined: bool,
     report_at: Instant,
     printed: Offsets,
@@ -29,7 +29,7 @@ pub struct GroupMember {
 }
 
 impl GroupMember {
-    pub fn new(membership: Membership, starts: BTreeMap<Place, Position>) -> Self {
+    pub fn new(membership: Membership, starts: BTreeMap<PartitionName, Position>) -> Self {
         let (printed, committed) = Default::default();
         Self {
             membership,

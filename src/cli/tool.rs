@@ -6,7 +6,6 @@ use std::io;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail};
-use regex_lite::Regex;
 
 use crate::client::{Client, Identity};
 use crate::config::{self, ConfigError, Protection};
@@ -77,12 +76,6 @@ impl Debug for PropertiesFile {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.debug_set().entries(self.0.keys()).finish()
     }
-}
-
-/// A regular expression that a whole name must match.
-pub fn whole_name_pattern(text: &str) -> Result<Regex, regex_lite::Error> {
-    // Checked alone first, so that a stray parenthesis cannot undo the anchors.
-    Regex::new(text).and_then(|_| Regex::new(&format!("^(?:{text})$")))
 }
 
 pub type Pair = (String, String);

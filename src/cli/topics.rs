@@ -14,6 +14,7 @@ use serde_json::json;
 use super::tool::{self, Bootstrap, Pair, commas, parse_pair, print_json};
 use crate::client::admin::{NewTopic, PATIENCE, Settings};
 use crate::client::{Backoff, Client, Partition, Topic};
+use crate::config::whole_name_pattern;
 
 #[derive(Debug, clap::Args)]
 #[command(group(ArgGroup::new("action").required(true).args(["create", "list", "describe", "alter", "delete"])))]
@@ -233,7 +234,7 @@ fn select(client: &mut Client, args: &Args) -> Result<Vec<Topic>> {
 /// Read as Kafka reads it: commas separate alternatives, and the whole name must match.
 fn name_pattern(text: &str) -> Result<Regex> {
     let pattern = text.replace(' ', "").trim_matches(['"', '\'', ',', '|']).replace(',', "|");
-    tool::whole_name_pattern(&pattern)
+    whole_name_pattern(&pattern)
         .with_context(|| format!("--topic {text:?} is not a regular expression"))
 }
 

@@ -21,6 +21,9 @@ const FIRST_CONTACT_PATIENCE: Duration = Duration::from_secs(3);
 /// For requests that a broker answers from memory; after that another broker is asked.
 pub(super) const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// A topic's name and a partition's index.
+pub type PartitionName = (String, i32);
+
 #[derive(Clone, Debug)]
 pub struct Topic {
     pub name: String,

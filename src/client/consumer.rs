@@ -17,7 +17,7 @@ use super::aborted::Aborted;
 use super::admin::LogEnd;
 use super::cluster::{LOOKUP_TIMEOUT, topic_name};
 use super::groups::Offsets;
-use super::{Client, Connection, Error, Result, Subscription, Topic};
+use super::{Client, Connection, Error, PartitionName, Result, Subscription, Topic};
 use crate::wire::batch::{self, BatchHeader};
 use crate::wire::records::{Record, for_each_record};
 
@@ -33,9 +33,6 @@ pub enum Position {
     At(i64),
 }
 
-/// A topic's name and a partition's index.
-pub type Place = (String, i32);
-
 pub struct Consumed<'a> {
     pub topic: &'a str,
     pub partition: i32,
@@ -47,7 +44,7 @@ pub struct Consumed<'a> {
 struct Link {
     connection: Connection,
     asked_at: Option<Instant>,
-    asked: BTreeSet<Place>,
+    asked: BTreeSet<PartitionName>,
 }
 
 pub struct Consumer {
@@ -56,7 +53,7 @@ pub struct Consumer {
     topics: BTreeMap<String, Topic>,
     refresh_at: Instant,
     is_assigned: bool,
-    positions: BTreeMap<Place, Position>,
+    positions: BTreeMap<PartitionName, Position>,
     links: BTreeMap<i32, Link>,
     /// Rotates the order within a fetch, so that no partition always comes last to its budget.
     turn: usize,
@@ -83,19 +80,19 @@ impl Consumer {
     }
 
     /// Reads these partitions from now on, and no others.
-    pub fn assign(&mut self, positions: BTreeMap<Place, Position>) {
+    pub fn assign(&mut self, positions: BTreeMap<PartitionName, Position>) {
         (self.positions, self.is_assigned, self.refresh_at) = (positions, true, Instant::now());
         self.links.clear();
     }
 
     /// Where it stands in each partition.
-    pub fn positions(&self) -> &BTreeMap<Place, Position> {
+    pub fn positions(&self) -> &BTreeMap<PartitionName, Position> {
         &self.positions
     }
 
     /// The offset of the next record to deliver, in the partitions where that is known.
     pub fn offsets(&self) -> Offsets {
-        let known = |(place, position): (&Place, &Position)| match *position {
+        let known = |(place, position): (&PartitionName, &Position)| match *position {
             Position::At(offset) => Some((place.clone(), offset)),
             Position::End(_) => None,
         };
@@ -186,7 +183,7 @@ impl Consumer {
     }
 
     /// Makes sure that a fetch is in flight to `leader`.
-    fn ask(&mut self, leader: i32, mut partitions: Vec<Place>) -> Result<()> {
+    fn ask(&mut self, leader: i32, mut partitions: Vec<PartitionName>) -> Result<()> {
         if self.links.get(&leader).is_some_and(|link| link.asked_at.is_some()) {
             return Ok(());
         }
@@ -207,7 +204,7 @@ impl Consumer {
         Ok(())
     }
 
-    fn resolve(&mut self, leader: i32, of_topic: &[Place], end: LogEnd) -> Result<()> {
+    fn resolve(&mut self, leader: i32, of_topic: &[PartitionName], end: LogEnd) -> Result<()> {
         let at_end = of_topic.iter().filter(|place| self.positions[place] == Position::End(end));
         let unresolved: Vec<_> = at_end.map(|place| place.1).collect();
         if !unresolved.is_empty() {
@@ -220,8 +217,8 @@ impl Consumer {
         Ok(())
     }
 
-    fn request(&self, partitions: &[Place]) -> FetchRequest {
-        let wanted = |place: &Place| {
+    fn request(&self, partitions: &[PartitionName]) -> FetchRequest {
+        let wanted = |place: &PartitionName| {
             let Position::At(offset) = self.positions[place] else { return None };
             let partition = FetchPartition::default().with_partition(place.1);
             Some(
@@ -265,7 +262,7 @@ impl Consumer {
         Ok(due.map(|(leader, _)| *leader).collect())
     }
 
-    fn receive(&mut self, leader: i32) -> Result<Vec<(Place, PartitionData)>> {
+    fn receive(&mut self, leader: i32) -> Result<Vec<(PartitionName, PartitionData)>> {
         let Some(link) = self.links.get_mut(&leader) else { return Ok(Vec::new()) };
         link.asked_at = None;
         let reply = link.connection.receive::<FetchRequest>(FETCH_WAIT * 4)?;
@@ -283,7 +280,7 @@ impl Consumer {
     fn deliver(
         &mut self,
         leader: i32,
-        place: &Place,
+        place: &PartitionName,
         data: &PartitionData,
         visit: &mut impl FnMut(Consumed<'_>) -> ControlFlow<()>,
     ) -> Result<ControlFlow<()>> {
@@ -334,7 +331,12 @@ impl Consumer {
     }
 
     /// Moves a partition to the nearer end of its log, and returns the error that says so.
-    fn move_into_range(&mut self, leader: i32, place: &Place, offset: i64) -> Result<Error> {
+    fn move_into_range(
+        &mut self,
+        leader: i32,
+        place: &PartitionName,
+        offset: i64,
+    ) -> Result<Error> {
         let (topic, index, mut moved) = (&self.topics[&place.0], place.1, offset);
         for end in [LogEnd::Earliest, LogEnd::Latest] {
             for (_, bound) in self.client.offsets(topic, leader, &[index], end)? {
@@ -350,7 +352,7 @@ impl Consumer {
     }
 }
 
-fn places(topic: &Topic) -> impl Iterator<Item = Place> {
+fn places(topic: &Topic) -> impl Iterator<Item = PartitionName> {
     topic.partitions.iter().map(|partition| (topic.name.clone(), partition.index))
 }
 

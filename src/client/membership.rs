@@ -13,9 +13,8 @@ use kafka_protocol::protocol::{Request, StrBytes};
 
 use super::assignor::{self, Subscriber};
 use super::cluster::LOOKUP_TIMEOUT;
-use super::consumer::Place;
 use super::groups::{Offsets, check_commit, check_group, commit_request, group_id};
-use super::{Client, Connection, Error, Result, Subscription};
+use super::{Client, Connection, Error, PartitionName, Result, Subscription};
 use crate::wire::consumer_protocol::{self, PROTOCOL_TYPE};
 
 const REBALANCE_TIMEOUT: Duration = Duration::from_secs(300);
@@ -77,7 +76,10 @@ impl Membership {
 
     /// One try at joining, which ends early if `go_on` says so. Returns this member's partitions,
     /// each with the group's offset.
-    pub fn join(&mut self, go_on: &dyn Fn() -> bool) -> Result<BTreeMap<Place, Option<i64>>> {
+    pub fn join(
+        &mut self,
+        go_on: &dyn Fn() -> bool,
+    ) -> Result<BTreeMap<PartitionName, Option<i64>>> {
         self.topics = self.subscription.names(&mut self.client)?;
         let joined = self.enter_generation(go_on)?;
         let protocol = joined.protocol_name.clone();

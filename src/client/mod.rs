@@ -20,7 +20,7 @@ mod retry;
 mod subscription;
 pub mod survey;
 
-pub use cluster::{Client, Partition, Topic};
+pub use cluster::{Client, Partition, PartitionName, Topic};
 pub use connection::Connection;
 pub use error::{Error, Result};
 pub use login::Identity;

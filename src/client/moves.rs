@@ -15,13 +15,10 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::admin::PATIENCE;
 use super::cluster::{LOOKUP_TIMEOUT, topic_name, topic_subject};
-use super::{Backoff, Client, Error, Result};
+use super::{Backoff, Client, Error, PartitionName, Result};
 
 /// Even with the longest topic names, so many fit in a request.
 const PARTITIONS_PER_REQUEST: usize = 1000;
-
-/// A topic's name and a partition's index.
-pub type PartitionName = (String, i32);
 
 #[derive(Clone, Debug)]
 pub struct Ongoing {

@@ -13,9 +13,8 @@ use uuid::Uuid;
 use super::admin::PATIENCE;
 use super::cluster::{LOOKUP_TIMEOUT, join_address, topic_name, unknown_topic};
 use super::{Backoff, Client, Error, Result};
+use crate::metadata::topic_names::METADATA_TOPIC;
 use crate::wire::lag::{self, Lags, PartitionLags};
-
-const METADATA_TOPIC: &str = "__cluster_metadata";
 
 #[derive(Clone, Debug)]
 pub struct Broker {

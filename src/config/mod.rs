@@ -13,6 +13,7 @@ mod key;
 mod listeners;
 mod names;
 mod node;
+mod pattern;
 mod properties;
 mod security;
 mod settings;
@@ -32,6 +33,7 @@ pub use groups::GroupConfig;
 pub use http::HttpListener;
 pub use listeners::{Listener, host_and_port};
 pub use node::NodeConfig;
+pub use pattern::whole_name_pattern;
 pub use properties::Properties;
 pub use security::{
     ClientAuth, Login, Mechanism, Pem, Protection, SaslConfig, ScramHash, Secret, SecurityConfig,

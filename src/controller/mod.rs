@@ -28,6 +28,7 @@ use std::time::Instant;
 pub use brokers::{ConnectionId, Probe};
 pub use draft::Draft;
 use kafka_protocol::ResponseError::NotController;
+pub(crate) use topics::refuse;
 use uuid::Uuid;
 
 use crate::config::NodeConfig;
@@ -105,12 +106,10 @@ impl Controller {
             Request::ChangeGrants(lists) => Response::Outcomes(
                 lists.into_iter().map(|list| grants::change(draft, list)).collect(),
             ),
-            Request::DescribeQuorum | Request::ChangeVoter(_) => {
-                Response::Outcomes(vec![topics::refuse(
-                    NotController,
-                    "Only the quorum's driver knows its voters.",
-                )])
-            }
+            Request::DescribeQuorum | Request::ChangeVoter(_) => Response::Outcomes(vec![refuse(
+                NotController,
+                "Only the quorum's driver knows its voters.",
+            )]),
             Request::AllocateProducerIds => {
                 let start = draft.image().next_producer_id;
                 draft.edit().next_producer_id += PRODUCER_ID_BLOCK;

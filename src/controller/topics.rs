@@ -19,7 +19,7 @@ use crate::metadata::{
 const TOPIC_PARTITIONS_MAX: usize = 20_000;
 const CLUSTER_PARTITIONS_MAX: usize = 200_000;
 
-pub(super) fn refuse<T>(error: ResponseError, message: impl Into<String>) -> Result<T, Refusal> {
+pub(crate) fn refuse<T>(error: ResponseError, message: impl Into<String>) -> Result<T, Refusal> {
     Err(Refusal { error, message: message.into() })
 }
 
@@ -266,7 +266,7 @@ pub(super) fn new_partition(
 }
 
 fn check_name(name: &str) -> Result<(), Refusal> {
-    if name == "__cluster_metadata" {
+    if name == topic_names::METADATA_TOPIC {
         return refuse(ResponseError::InvalidRequest, "Kafka reserves this name. Choose another.");
     }
     topic_names::check(name)

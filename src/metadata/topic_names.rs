@@ -6,6 +6,8 @@ use super::Refusal;
 
 /// Kafka's limit, which leaves room in a file name for the partition's number.
 pub const BYTES_MAX: usize = 249;
+/// Kafka keeps its metadata in partition 0 of this topic.
+pub const METADATA_TOPIC: &str = "__cluster_metadata";
 
 pub fn check(name: &str) -> Result<(), Refusal> {
     let is_legal = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-');

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use kafka_protocol::ResponseError::{
-    self, DuplicateVoter, InvalidRequest, RequestTimedOut, VoterNotFound,
+    DuplicateVoter, InvalidRequest, RequestTimedOut, VoterNotFound,
 };
 use openraft::ChangeMembers;
 use tokio::time::timeout;
@@ -18,6 +18,7 @@ use super::formation::JOIN_INTERVAL;
 use super::raft::MemberId;
 use super::voter::Voter;
 use super::voters::Address;
+use crate::controller::refuse;
 use crate::ids::{ClusterId, NodeId};
 use crate::metadata::{Refusal, Seat, VoterChange};
 use crate::peer::control::Message;
@@ -183,10 +184,6 @@ pub(super) async fn change(voter: &Voter, change: VoterChange) -> Option<Result<
         Err(unfinished(anyhow!("the controllers took {} s", CHANGE_TIMEOUT.as_secs())))
     });
     (outcome.is_ok() || voter.raft.is_leader()).then_some(outcome)
-}
-
-fn refuse(error: ResponseError, message: String) -> Result<(), Refusal> {
-    Err(Refusal { error, message })
 }
 
 fn unfinished(cause: anyhow::Error) -> Refusal {

@@ -3,6 +3,8 @@
 use anyhow::{Context, Result, bail};
 use regex_lite::Regex;
 
+use crate::config::whole_name_pattern;
+
 const FORM: &str = "ssl.principal.mapping.rules must list DEFAULT or RULE:pattern/replacement/";
 
 enum Rule {
@@ -25,9 +27,8 @@ impl Naming {
                 let (replacement, rest) = up_to_slash(rest).context(FORM)?;
                 let case = rest.chars().next().filter(|c| "LU".contains(*c));
                 text = &rest[usize::from(case.is_some())..];
-                let pattern =
-                    Regex::new(pattern).and_then(|_| Regex::new(&format!("^(?:{pattern})$")));
-                let pattern = pattern.context("ssl.principal.mapping.rules has a bad pattern")?;
+                let pattern = whole_name_pattern(pattern)
+                    .context("ssl.principal.mapping.rules has a bad pattern")?;
                 rules.push(Rule::Replace { pattern, replacement: replacement.into(), case });
             } else if text.is_empty() {
                 return Ok(Self(rules));

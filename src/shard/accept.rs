@@ -80,10 +80,11 @@ impl Shard {
         let Ok(socket) = Socket::new(stream) else { return };
         self.until_image(|image| image.version > 0).await;
         let door = self.security.door(&listener).clone();
+        let idle = self.config.connections_max_idle.min(Duration::from_secs(86_400));
         let patience = match ticket.refusal {
             Some(_) => TRIAL,
             None if door.has_handshake() => LOGIN_TIME_MAX,
-            None => self.config.connections_max_idle.min(Duration::from_secs(86_400)),
+            None => idle,
         };
         let deadline = Instant::now() + patience;
         let Some((mut socket, papers)) = self.pass_gate(socket, &door, patience).await else {
@@ -95,7 +96,6 @@ impl Shard {
                 // A client that needs no login may well connect long before its first request.
                 let is_known =
                     door.tls.is_some() && door.users.is_none() && ticket.refusal.is_none();
-                let idle = self.config.connections_max_idle.min(Duration::from_secs(86_400));
                 sleep_until(if is_known { deadline + idle } else { deadline }).await;
                 Err(io::ErrorKind::TimedOut.into())
             };

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tools import run
+from tools import kafka, run
 
 NODES = (1, 2, 3)
 PATIENCE_SECONDS = 120
@@ -130,6 +130,10 @@ class Cluster:
 
     def corelane(self, *args: str, stdin: str = "") -> str:
         return run([str(self.binary), *args, "--bootstrap-server", self.bootstrap], stdin)
+
+    def tool(self, name: str, *args: str, stdin: str = "") -> str:
+        """Runs one of Kafka's tools."""
+        return kafka(name, "--bootstrap-server", self.bootstrap, *args, stdin=stdin)
 
     def create_topic(self, topic: str, partitions: int, *configs: str) -> None:
         """With a replica on every node."""

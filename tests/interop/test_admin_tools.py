@@ -10,10 +10,6 @@ from groups import Group
 from tools import kafka, kcat_lines
 
 
-def tool(cluster: Cluster, name: str, *args: str, stdin: str = "") -> str:
-    return kafka(name, "--bootstrap-server", cluster.bootstrap, *args, stdin=stdin)
-
-
 def table(printed: str) -> list[dict[str, str]]:
     """Rows by column heading, for a table that has no space inside a cell."""
     headings, *rows = (line.split() for line in printed[printed.index("GROUP") :].splitlines())
@@ -54,7 +50,7 @@ def test_added_partitions_show_in_get_offsets_and_log_dirs(cluster: Cluster) -> 
 
 def test_configs_sets_describes_and_deletes(shared_cluster: Cluster) -> None:
     def configs(*args: str) -> str:
-        return tool(shared_cluster, "configs", *args)
+        return shared_cluster.tool("configs", *args)
 
     def own_settings() -> dict[str, str]:
         return dict(re.findall(r"(?m)^ +(\S+)=(\S*) sens", configs("--topic=tuned", "--describe")))
@@ -78,19 +74,19 @@ def test_the_console_consumer_resumes_what_the_console_producer_wrote(
     def read(count: int) -> list[str]:
         flags = ["--topic=console", "--group=readers", "--from-beginning"]
         flags += ["--formatter-property=print.key=true", f"--max-messages={count}"]
-        return tool(shared_cluster, "console-consumer", *flags).splitlines()
+        return shared_cluster.tool("console-consumer", *flags).splitlines()
 
     # The producer creates the topic by asking for it.
     lines = [f"key {number}\tvalue {number}" for number in range(30)]
     flags = ["--topic=console", "--reader-property=parse.key=true"]
-    tool(shared_cluster, "console-producer", *flags, stdin="\n".join(lines))
+    shared_cluster.tool("console-producer", *flags, stdin="\n".join(lines))
     assert read(10) == lines[:10]
     assert read(20) == lines[10:]
 
 
 def test_consumer_groups_lists_describes_resets_and_deletes(shared_cluster: Cluster) -> None:
     def groups(*args: str) -> str:
-        return tool(shared_cluster, "consumer-groups", *args)
+        return shared_cluster.tool("consumer-groups", *args)
 
     def progress() -> list[str]:
         (row,) = table(groups("--describe", "--group=audit"))
@@ -123,7 +119,7 @@ def test_delete_records_moves_the_start_that_get_offsets_shows(
     shared_cluster: Cluster, tmp_path: Path
 ) -> None:
     def offset_at(time: str) -> str:
-        return tool(shared_cluster, "get-offsets", "--topic=trimmed", f"--time={time}").strip()
+        return shared_cluster.tool("get-offsets", "--topic=trimmed", f"--time={time}").strip()
 
     shared_cluster.create_topic("trimmed", 1)
     for label in ("early", "late"):
@@ -131,7 +127,7 @@ def test_delete_records_moves_the_start_that_get_offsets_shows(
     plan = tmp_path / "plan.json"
     head = {"topic": "trimmed", "partition": 0, "offset": 40}
     plan.write_text(json.dumps({"version": 1, "partitions": [head]}))
-    deleted = tool(shared_cluster, "delete-records", f"--offset-json-file={plan}")
+    deleted = shared_cluster.tool("delete-records", f"--offset-json-file={plan}")
     assert "partition: trimmed-0\tlow_watermark: 40" in deleted
 
     times = [int(time) for time in kcat_lines(shared_cluster.bootstrap, "trimmed", "%T")]
@@ -144,7 +140,7 @@ def test_delete_records_moves_the_start_that_get_offsets_shows(
 def test_log_dirs_shows_every_replica_and_its_size(shared_cluster: Cluster) -> None:
     shared_cluster.create_topic("sized", 1)
     produce("kcat", shared_cluster.bootstrap, "sized", ["key:" + "." * 1000] * 100)
-    printed = tool(shared_cluster, "log-dirs", "--describe", "--topic-list=sized")
+    printed = shared_cluster.tool("log-dirs", "--describe", "--topic-list=sized")
 
     brokers = json.loads(printed.splitlines()[-1])["brokers"]
     assert sorted(broker["broker"] for broker in brokers) == list(NODES)
@@ -162,9 +158,7 @@ def test_leader_election_returns_partitions_to_their_first_replica(cluster: Clus
     cluster.stop(1)
     cluster.start()
     cluster.wait_until_whole("orders")
-    printed = tool(
-        cluster, "leader-election", "--election-type=preferred", "--all-topic-partitions"
-    )
+    printed = cluster.tool("leader-election", "--election-type=preferred", "--all-topic-partitions")
     assert "Successfully completed leader election (PREFERRED) for partitions orders-" in printed
     wait_until(
         "every first replica leads",

@@ -5,11 +5,7 @@ import re
 from pathlib import Path
 
 from cluster import Cluster, wait_until
-from tools import kafka, kcat_lines
-
-
-def tool(cluster: Cluster, name: str, *args: str) -> str:
-    return kafka(name, "--bootstrap-server", cluster.bootstrap, *args)
+from tools import kcat_lines
 
 
 def test_a_throttled_reassignment_is_listed_cancelled_and_then_done(
@@ -20,7 +16,7 @@ def test_a_throttled_reassignment_is_listed_cancelled_and_then_done(
     plan.write_text(json.dumps({"version": 1, "partitions": [move]}))
 
     def reassign(*args: str) -> str:
-        return tool(cluster, "reassign-partitions", f"--reassignment-json-file={plan}", *args)
+        return cluster.tool("reassign-partitions", f"--reassignment-json-file={plan}", *args)
 
     cluster.corelane("topics", "--create", "--topic=orders", "--replica-assignment=1")
     # Several batches: the first always passes, and at a byte a second the next one never does.
@@ -28,7 +24,7 @@ def test_a_throttled_reassignment_is_listed_cancelled_and_then_done(
     cluster.corelane("produce", "--topic=orders", stdin="\n".join(values) + "\n")
 
     assert "Successfully started" in reassign("--execute", "--throttle=1")
-    listed = tool(cluster, "reassign-partitions", "--list")
+    listed = cluster.tool("reassign-partitions", "--list")
     assert "orders-0: replicas: 3,2,1. adding: 3,2." in listed
     assert "Successfully cancelled" in reassign("--cancel")
     assert cluster.partitions("orders")[0].replicas == [1]
@@ -40,7 +36,7 @@ def test_a_throttled_reassignment_is_listed_cancelled_and_then_done(
         assert "throttled" not in cluster.corelane("configs", "--describe", entity)
 
     flags = ["--election-type=preferred", "--topic=orders", "--partition=0"]
-    assert "Successfully completed" in tool(cluster, "leader-election", *flags)
+    assert "Successfully completed" in cluster.tool("leader-election", *flags)
     wait_until("broker 3 leads", lambda: cluster.partitions("orders")[0].leader == 3)
     assert [line.decode() for line in kcat_lines(cluster.bootstrap, "orders")] == values
 
@@ -51,13 +47,13 @@ def test_metadata_quorum_shows_the_voters_and_removes_one(shared_cluster: Cluste
         assert found, status
         return list(json.loads(found[1]))
 
-    status = tool(shared_cluster, "metadata-quorum", "describe", "--status")
+    status = shared_cluster.tool("metadata-quorum", "describe", "--status")
     voters = nodes(status, "CurrentVoters")
     assert [voter["id"] for voter in voters] == [1, 2, 3]
     assert all("CONTROLLER://127.0.0.1:" in str(voter["endpoints"]) for voter in voters)
 
     flags = ["--controller-id=3", f"--controller-directory-id={voters[2]['directoryId']}"]
-    tool(shared_cluster, "metadata-quorum", "remove-controller", *flags)
-    rows = tool(shared_cluster, "metadata-quorum", "describe", "--replication").splitlines()[1:]
+    shared_cluster.tool("metadata-quorum", "remove-controller", *flags)
+    rows = shared_cluster.tool("metadata-quorum", "describe", "--replication").splitlines()[1:]
     assert [row.split()[-1] for row in rows] == ["Leader", "Follower", "Observer"]
     assert rows[2].split()[0] == "3"

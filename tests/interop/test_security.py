@@ -11,7 +11,7 @@ import pytest
 from clients import consume, driver, numbered, produce, wait_until_read
 from cluster import PATIENCE_SECONDS, Cluster
 from conftest import running_cluster
-from tools import kafka, run
+from tools import run
 
 CLIENTS = ["java", "confluent-kafka", "sarama"]
 MODULES = "org.apache.kafka.common.security"
@@ -79,20 +79,19 @@ group.initial.rebalance.delay.ms=0
 """
     with running_cluster(binary, LISTENERS, settings) as cluster:
         for mechanism in ("SCRAM-SHA-256", "SCRAM-SHA-512"):
-            tool(
-                cluster,
+            cluster.tool(
                 "configs",
-                f"--alter --user app --add-config {mechanism}=[password=app-secret]",
+                "--alter",
+                "--user",
+                "app",
+                "--add-config",
+                f"{mechanism}=[password=app-secret]",
             )
         principals = "--allow-principal User:app --allow-principal User:CN=app,O=Example"
         names = "--topic app- --group app- --resource-pattern-type prefixed"
-        tool(cluster, "acls", f"--add {principals} --producer --consumer {names}")
+        cluster.tool("acls", *f"--add {principals} --producer --consumer {names}".split())
         cluster.create_topic("payroll", 1)
         yield cluster
-
-
-def tool(cluster: Cluster, name: str, words: str) -> str:
-    return kafka(name, "--bootstrap-server", cluster.bootstrap, *words.split())
 
 
 @dataclass(frozen=True)
@@ -213,12 +212,14 @@ def test_a_fault_gives_its_own_error(client: str, fault: str, secured: Cluster, 
 def test_kafkas_tools_manage_acls_users_and_quotas(secured: Cluster) -> None:
     secured.corelane("acls", "--add", "--deny-principal", "User:intern", "--topic", "payroll")
     denial = "principal=User:intern, host=*, operation=ALL, permissionType=DENY"
-    assert denial in tool(secured, "acls", "--list --topic payroll")
-    tool(secured, "acls", "--remove --force --topic payroll")
+    assert denial in secured.tool("acls", "--list", "--topic", "payroll")
+    secured.tool("acls", "--remove", "--force", "--topic", "payroll")
     assert not secured.corelane("acls", "--list", "--topic", "payroll")
 
     secured.corelane("users", "--add", "intern", "--iterations", "8192", stdin="secret\n")
-    tool(secured, "configs", "--alter --user intern --add-config producer_byte_rate=1024")
-    described = tool(secured, "configs", "--describe --user intern")
+    secured.tool(
+        "configs", "--alter", "--user", "intern", "--add-config", "producer_byte_rate=1024"
+    )
+    described = secured.tool("configs", "--describe", "--user", "intern")
     assert "producer_byte_rate=1024.0" in described
     assert "SCRAM-SHA-512=iterations=8192" in described

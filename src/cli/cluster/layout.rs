@@ -11,9 +11,9 @@ use super::balance::{self, Goal};
 use crate::cli::table::Table;
 use crate::cli::tool;
 use crate::client::admin::PATIENCE;
-use crate::client::moves::{Ongoing, PartitionName};
+use crate::client::moves::Ongoing;
 use crate::client::nodes::Broker;
-use crate::client::{Backoff, Client, Partition};
+use crate::client::{Backoff, Client, Partition, PartitionName};
 
 pub struct Layout {
     pub cluster_id: String,

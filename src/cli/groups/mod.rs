@@ -14,6 +14,7 @@ use self::partitions::Selection;
 use super::table::{self, Table};
 use super::tool::{self, Bootstrap};
 use crate::client::Client;
+use crate::config::whole_name_pattern;
 
 /// Those of every group protocol, since this works against Kafka too.
 const STATES: [&str; 8] = [
@@ -125,7 +126,7 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn validate_regex(pattern: &str, json: bool) -> Result<()> {
-    tool::whole_name_pattern(pattern)
+    whole_name_pattern(pattern)
         .with_context(|| format!("{pattern:?} is not a regular expression"))?;
     match json {
         true => tool::print_json(&json!({"regex": pattern, "valid": true})),
