@@ -138,7 +138,8 @@ fn their_partition(ours: &PartitionResponse, whole: &Response, version: i16) -> 
     let lists_aborted = match ours.error.map(|error| error.code()) {
         _ if whole.error.is_some() => true,
         None => whole.read_committed && ours.diverging_epoch.is_none(),
-        Some(code) => code == 3 || code == 100,
+        // An unknown topic, by name or id, and one that the caller may not see.
+        Some(code) => [3, 100, 29].contains(&code),
     };
     let divergence = ours
         .diverging_epoch

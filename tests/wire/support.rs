@@ -95,8 +95,9 @@ pub fn any_bytes() -> impl Strategy<Value = Bytes> {
     (any::<u8>(), 0..300usize).prop_map(|(byte, count)| vec![byte; count].into())
 }
 
+/// Often none, since an error on a whole reply hides how its parts are written.
 pub fn any_error() -> impl Strategy<Value = Option<ResponseError>> {
-    (-1..100i16).prop_map(ResponseError::try_from_code)
+    prop_oneof![Just(0), -1..=120i16].prop_map(ResponseError::try_from_code)
 }
 
 pub fn any_hint() -> impl Strategy<Value = Option<LeaderHint>> {
