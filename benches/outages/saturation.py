@@ -94,8 +94,9 @@ class Saturation:
             started = time.monotonic()
             lost = self.serve(victim, own)
             serving = time.monotonic() - started
-        cluster.wait_whole(TOPIC)
-        in_sync = time.monotonic() - started
+            # Leaving the pool waits for the load to end, which must not count.
+            cluster.wait_whole(TOPIC)
+            in_sync = time.monotonic() - started
         if cluster.partition_changes() == changes:
             raise BenchError(f"no ISR change of {cluster.title} was counted, although a node died")
         cluster.delete(own)
