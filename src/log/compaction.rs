@@ -14,7 +14,7 @@ use super::disk::Mode;
 use super::draft::Draft;
 use super::entry::{Entry, Replacement};
 use super::key_map::KeyMap;
-use super::layout::{draft_path, root_above};
+use super::layout::draft_path;
 use super::partition::{FileWork, Log, LogSettings};
 use super::read::{ReadError, View};
 use super::segment::{Segment, SegmentId};
@@ -279,7 +279,7 @@ impl<P: AsyncFn()> Pass<'_, P> {
     ) -> Result<Segment, ReadError> {
         let storage = self.view.storage;
         let file = storage.disk.open(&draft_path(&self.view.directory, id), Mode::Write).await?;
-        let (mut draft, mut delete_horizon_ms) = (Draft::new(file, id), None);
+        let (mut draft, mut delete_horizon_ms) = (Draft::new(storage, file, id), None);
         for &source in group {
             let copy = async |pass: &mut Self, header: &BatchHeader, batch: &[u8], position| {
                 let cleaned =
@@ -297,11 +297,8 @@ impl<P: AsyncFn()> Pass<'_, P> {
             };
             self.walk(source, copy).await?;
         }
-        let mut segment =
-            Segment { delete_horizon_ms, opened_ms: i64::MAX, ..draft.finish().await? };
-        storage.disk.sync_dir(&self.view.directory).await?;
-        // No checkpoint may have synced the directory's own name yet.
-        storage.disk.sync_dir(root_above(&self.view.directory)).await?;
+        let written = draft.finish(&self.view.directory).await?;
+        let mut segment = Segment { delete_horizon_ms, opened_ms: i64::MAX, ..written };
         self.check_settings()?;
         for source in group {
             self.view.segment(source.id, |old| {

@@ -1,16 +1,21 @@
 //! A compacted or repaired segment while it is written.
 
 use std::io;
+use std::path::Path;
 use std::rc::Rc;
 
-use super::disk::{BLOCK_BYTES, File, write_padded};
+use super::disk::{BLOCK_BYTES, File, is_out_of_descriptors, is_out_of_space, write_padded};
+use super::layout::root_above;
 use super::segment::{Segment, SegmentId};
+use super::storage::Storage;
 use crate::ids::Offset;
 use crate::wire::batch::BatchHeader;
 
 const WRITE_BYTES: usize = 256 << 10;
 
-pub(super) struct Draft {
+/// Its errors are those worth another try. A failure of the disk halts the storage instead.
+pub(super) struct Draft<'a> {
+    storage: &'a Storage,
     file: Rc<dyn File>,
     segment: Segment,
     end: Offset,
@@ -18,10 +23,11 @@ pub(super) struct Draft {
     unwritten: Vec<u8>,
 }
 
-impl Draft {
-    pub fn new(file: Rc<dyn File>, SegmentId { base, revision }: SegmentId) -> Self {
+impl<'a> Draft<'a> {
+    pub fn new(storage: &'a Storage, file: Rc<dyn File>, id: SegmentId) -> Self {
+        let SegmentId { base, revision } = id;
         let segment = Segment { revision, ..Segment::starting_at(base) };
-        Self { file, segment, end: base, unwritten: Vec::new() }
+        Self { storage, file, segment, end: base, unwritten: Vec::new() }
     }
 
     /// The offset after its last batch.
@@ -41,16 +47,30 @@ impl Draft {
 
     async fn write(&mut self, len: usize) -> io::Result<()> {
         let position = self.segment.bytes - self.unwritten.len() as u64;
-        write_padded(&self.file, position, [&self.unwritten[..len]].into_iter()).await?;
+        let write = write_padded(&self.file, position, [&self.unwritten[..len]].into_iter());
+        self.storage.halt_on_failure(write, is_out_of_space).await?;
         self.unwritten.drain(..len);
         Ok(())
     }
 
-    /// Syncs the file, but not its name.
-    pub async fn finish(mut self) -> io::Result<Segment> {
+    /// Syncs the file, and its name in `directory`.
+    pub async fn finish(mut self, directory: &Path) -> io::Result<Segment> {
         self.write(self.unwritten.len()).await?;
-        self.file.clone().set_len(self.segment.bytes).await?;
-        self.file.sync().await?;
-        Ok(self.segment)
+        self.storage
+            .halt_on_failure(self.file.clone().set_len(self.segment.bytes), is_out_of_space)
+            .await?;
+        self.storage.halt_on_failure(self.file.clone().sync(), |_| false).await?;
+        let Self { storage, file, segment, .. } = self;
+        drop(file);
+        // No checkpoint may have synced the directory's own name yet.
+        for path in [directory, root_above(directory)] {
+            storage.halt_on_failure(storage.disk.sync_dir(path), was_not_opened).await?;
+        }
+        Ok(segment)
     }
+}
+
+/// Then no sync was tried.
+fn was_not_opened(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::NotFound || is_out_of_descriptors(error)
 }

@@ -16,7 +16,7 @@ use super::disk::Mode;
 use super::draft::Draft;
 use super::entry::{Entry, Replacement};
 use super::holes::Hole;
-use super::layout::{draft_path, root_above};
+use super::layout::draft_path;
 use super::partition::{FileWork, Log};
 use super::read::{ReadError, View};
 use super::segment::{Segment, SegmentId};
@@ -282,7 +282,7 @@ impl Repair<'_> {
         let (view, disk) = (&self.view, &self.view.storage.disk);
         view.check_room()?;
         let file = disk.open(&draft_path(&view.directory, id), Mode::Write).await?;
-        let (mut draft, mut place) = (Draft::new(file, id), (0, id.base));
+        let (mut draft, mut place) = (Draft::new(view.storage, file, id), (0, id.base));
         let (mut patch, mut first_filled) = (Patch::default(), Offset::MAX);
         while let Some(found) = self.step(&mut place).await? {
             view.check_room()?;
@@ -307,9 +307,7 @@ impl Repair<'_> {
             batch::stamp(&mut last, end - 1, epoch);
             draft.push(&last).await?;
         }
-        let new = draft.finish().await?;
-        disk.sync_dir(&view.directory).await?;
-        disk.sync_dir(root_above(&view.directory)).await?;
+        let new = draft.finish(&view.directory).await?;
         let segment = view.segment(self.id, |old| Segment {
             opened_ms: old.opened_ms,
             written_ms: old.written_ms,
@@ -322,7 +320,7 @@ impl Repair<'_> {
 
     async fn fill(
         &self,
-        draft: &mut Draft,
+        draft: &mut Draft<'_>,
         hole: &Hole,
         patch: &mut Patch,
     ) -> Result<(), ReadError> {

@@ -30,6 +30,8 @@ pub struct Storage {
     /// A partition's directory was made or removed since the last checkpoint.
     pub(super) root_changed: Cell<bool>,
     ticked: RefCell<Signal>,
+    /// A failure of the disk under work that `run` does not await.
+    failure: Cell<Option<io::Error>>,
 }
 
 impl Storage {
@@ -63,6 +65,7 @@ impl Storage {
             schedule: RefCell::new(Schedule::new(now)),
             root_changed: Cell::new(false),
             ticked: RefCell::default(),
+            failure: Cell::new(None),
         }
     }
 
@@ -83,7 +86,7 @@ impl Storage {
         let report_flushes = std::future::poll_fn(|cx| {
             self.store().progress.register(cx.waker());
             on_flushed();
-            Poll::Pending
+            self.failure.take().map_or(Poll::Pending, |error| Poll::Ready(Err(error)))
         });
         // Each gets a waker of its own, so that a commit polls nothing else.
         let tasks: [futures_util::future::LocalBoxFuture<'_, io::Result<()>>; 7] = [
@@ -140,6 +143,23 @@ impl Storage {
                 result => return result,
             }
             self.next_tick().await;
+        }
+    }
+
+    /// Returns only an error that `is_harmless`. Any other ends [`run`](Self::run), and this call
+    /// never returns, so that its caller cannot try again.
+    pub(super) async fn halt_on_failure(
+        &self,
+        operation: Io<()>,
+        is_harmless: fn(&io::Error) -> bool,
+    ) -> io::Result<()> {
+        match operation.await {
+            Err(error) if !is_harmless(&error) => {
+                self.failure.set(Some(error));
+                self.store().progress.raise();
+                std::future::pending().await
+            }
+            outcome => outcome,
         }
     }
 

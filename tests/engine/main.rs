@@ -6,6 +6,7 @@ mod bypass;
 mod cleaning;
 mod crashes;
 mod damage;
+mod failing;
 mod full;
 mod replication;
 mod sim;

@@ -29,6 +29,8 @@ struct Device {
     capacity: Cell<u64>,
     /// A file, and the position from which its reads fail.
     unreadable: RefCell<Option<(PathBuf, u64)>>,
+    /// The writes and syncs that succeed before one fails. It is negative from then on.
+    spared: Cell<isize>,
 }
 
 struct Event {
@@ -66,6 +68,7 @@ impl MemoryDisk {
             read_bytes: Cell::new(0),
             capacity: Cell::new(u64::MAX),
             unreadable: RefCell::default(),
+            spared: Cell::new(isize::MAX),
         }))
     }
 
@@ -109,6 +112,15 @@ impl MemoryDisk {
 
     pub fn fail_reads(&self, path: &str, from: u64) {
         self.0.unreadable.replace(Some((path.into(), from)));
+    }
+
+    /// The write or sync after the next `count` fails, and changes nothing.
+    pub fn fail_once_after(&self, count: usize) {
+        self.0.spared.set(count as isize);
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.0.spared.get() < 0
     }
 
     pub fn limit_descriptors(&self, count: usize) {
@@ -219,6 +231,13 @@ impl MemoryDisk {
         Ok(self.0.descriptors.clone())
     }
 
+    fn fail_if_due(&self, path: &Path) -> io::Result<()> {
+        match self.0.spared.replace(self.0.spared.get() - 1) {
+            0 => Err(failure(ErrorKind::Other, path)),
+            _ => Ok(()),
+        }
+    }
+
     fn schedule(&self, path: Rc<Path>, action: impl FnOnce() + 'static) {
         let mut random = self.0.random.borrow_mut();
         let delay = if random.u8(..16) == 0 { random.u64(..400) } else { random.u64(..10) };
@@ -299,6 +318,7 @@ impl Disk for MemoryDisk {
         self.start(path, |disk, path| {
             disk.take_descriptor(path)?;
             let directory = disk.directory(path)?;
+            disk.fail_if_due(path)?;
             let version = directory.borrow().version();
             directory.borrow_mut().sync(version);
             Ok(())
@@ -319,6 +339,7 @@ impl MemoryFile {
             if reach.saturating_sub(node.borrow().current.0.len()) as u64 > disk.room() {
                 return Err(failure(ErrorKind::StorageFull, path));
             }
+            disk.fail_if_due(path)?;
             let at = node.borrow().version();
             node.borrow_mut().change(edit, false);
             Ok((node, at))
@@ -369,7 +390,8 @@ impl File for MemoryFile {
 
     fn sync(self: Rc<Self>) -> Io<()> {
         let (node, version) = (self.node.clone(), self.node.borrow().version());
-        self.disk.start(&self.path, move |_, _| {
+        self.disk.start(&self.path, move |disk, path| {
+            disk.fail_if_due(path)?;
             node.borrow_mut().sync(version);
             Ok(())
         })
