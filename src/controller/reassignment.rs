@@ -150,12 +150,12 @@ fn aim(current: &Partition, target: Vec<NodeId>) -> Partition {
 /// An old replica that stays need not be in sync, or one dead broker would hold up every move.
 fn is_ready(partition: &Partition, moving: &Reassignment, min_isr: u16) -> bool {
     let Reassignment { original, target } = moving;
-    if original == target {
-        return keeps_every_record(partition, original);
-    }
     let in_sync = |nodes: &[NodeId]| nodes.iter().filter(|n| partition.isr.contains(n)).count();
-    let as_safe = in_sync(original).min(target.len());
     let as_writable = partition.isr.len().min(min_isr.into());
+    if original == target {
+        return keeps_every_record(partition, original) && in_sync(original) >= as_writable;
+    }
+    let as_safe = in_sync(original).min(target.len());
     target.iter().all(|node| original.contains(node) || partition.isr.contains(node))
         && in_sync(target) >= as_safe.max(as_writable).max(1)
 }

@@ -120,6 +120,18 @@ fn cancelling_never_drops_the_only_complete_copy() {
 }
 
 #[test]
+fn cancelling_keeps_a_new_replica_while_it_makes_up_the_minimum() {
+    let mut cluster = Cluster::on(&[1, 2, 3]);
+    cluster.relocate(Some(&[1, 4, 5])).unwrap();
+    cluster.catch_up(&[1, 4]);
+    cluster.relocate(None).unwrap();
+    cluster.expect_replicas(&[1, 2, 3, 4], true);
+    cluster.catch_up(&[1, 2, 4]);
+    cluster.expect_replicas(&[1, 2, 3], false);
+    cluster.expect(Some(1), &[1, 2], &[]);
+}
+
+#[test]
 fn a_new_order_takes_effect_at_once_and_bad_targets_are_refused() {
     let mut cluster = Cluster::on(&[1, 2]);
     for target in [&[][..], &[1, 1], &[1, 9]] {
