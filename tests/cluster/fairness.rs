@@ -7,7 +7,7 @@ use corelane::config::allowed_cores;
 use kafka_protocol::messages::ApiVersionsRequest;
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
-use crate::support::{BY_NAME, Cluster, Layout, batch_of, fetch_request, wait_until};
+use crate::support::{ALL, BY_NAME, Cluster, Layout, batch_of, fetch_request, wait_until};
 
 fn one_shard(layout: Layout) -> Cluster {
     let cluster = layout.with(&format!("shard.cores={}", allowed_cores()[0])).start();
@@ -35,6 +35,16 @@ fn a_connection_with_a_backlog_gives_the_others_a_turn() {
     let records = cluster.consumer("orders", 0).read(4);
     let values: Vec<_> = records.into_iter().map(|record| record.value).collect();
     assert_eq!(values, ["before", "before", "after", "after"]);
+}
+
+#[test]
+fn a_shard_that_never_sleeps_still_sees_its_sockets_timers_and_disk() {
+    let mut cluster = one_shard(Layout::combined(1).with("shard.spin.us=1000000"));
+    let mut client = cluster.connect_leader("orders", 0);
+    let empty = client.fetch("orders", 0, 0, Duration::from_millis(10)).unwrap();
+    assert_eq!(empty.high_watermark, 0);
+    assert_eq!(client.produce_batch("orders", 0, ALL, batch_of(&["x"])), Ok(0));
+    cluster.stop(1);
 }
 
 #[test]

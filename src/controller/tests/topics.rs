@@ -53,6 +53,15 @@ fn a_bad_topic_gets_kafkas_code_and_changes_nothing() {
 }
 
 #[test]
+fn a_cluster_takes_two_hundred_thousand_partitions() {
+    let sized = |number, partitions| new_topic(&format!("t{number}"), spread(partitions, 1), &[]);
+    let topics = (0..10).map(|number| sized(number, 20_000)).chain([sized(10, 1)]).collect();
+    let mut outcomes = Cluster::new(1, &[]).create_all(topics, true);
+    assert_eq!(outcomes.pop(), Some(Err(PolicyViolation)));
+    assert!(outcomes.iter().all(Result::is_ok));
+}
+
+#[test]
 fn validation_answers_as_creation_would_and_creates_nothing() {
     let mut cluster = Cluster::new(3, &[("num.partitions", "4")]);
     let topics = ["a.b", "a_b"].map(|name| new_topic(name, DEFAULTS, &[])).to_vec();

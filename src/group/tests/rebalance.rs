@@ -14,6 +14,25 @@ fn a_new_member_is_sent_away_with_an_id_that_lapses() {
 }
 
 #[test]
+fn no_more_ids_are_given_out_while_ten_thousand_are_unused() {
+    let mut world = World::new(&[]);
+    let knock = |world: &mut World| answered(world.rejoin(&"".into())).error_code;
+    assert!((0..10_000).all(|_| knock(&mut world) == MemberIdRequired.code()));
+    assert_eq!(knock(&mut world), CoordinatorLoadInProgress.code());
+    world.pass(SESSION_MS);
+    assert_eq!(knock(&mut world), MemberIdRequired.code());
+}
+
+#[test]
+fn a_member_may_offer_thirty_two_protocols() {
+    let mut world = World::new(&[]);
+    for (count, error) in [(32, MemberIdRequired), (33, InvalidRequest)] {
+        let request = join_request(&"".into(), &vec!["a"; count]);
+        assert_eq!(answered(world.send_join(4, &request)).error_code, error.code());
+    }
+}
+
+#[test]
 fn the_first_rebalance_waits_while_members_keep_coming_but_not_past_their_timeout() {
     let mut world = World::new(&[]);
     let mut first = world.arrive();

@@ -36,6 +36,17 @@ fn a_fetch_waits_for_records_or_its_max_wait() {
 }
 
 #[test]
+fn an_idle_partition_is_in_no_reply() {
+    let mut cluster = Cluster::new(2);
+    cluster.produce(A, Acks::All, "x");
+    cluster.pass(FETCH_WAIT);
+    cluster.take_replies();
+    cluster.pass(FETCH_WAIT);
+    let sizes: Vec<_> = cluster.take_replies().iter().map(|(_, parts)| parts.len()).collect();
+    assert_eq!(sizes, [0, 0]);
+}
+
+#[test]
 fn a_subscription_waits_for_the_leaders_image() {
     let mut cluster = Cluster::new(2);
     cluster.isolate(&[C]);
