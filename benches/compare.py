@@ -49,6 +49,8 @@ from comparison.systems import ROOT, Generator, Kafka
 # No run is expected to write faster than this many times fio's rate: Kafka's cache absorbs bursts.
 WRITE_RATE_MARGIN = 1.5
 KAFKA_PORTS = 6
+# A void run is made again. It is still listed.
+TRIES = 2
 # By then a new node recycles its journal files, and has made every partition's directory.
 WARMUP_SECONDS_MIN = {"paced": 6, "keyed": 8}
 
@@ -113,6 +115,9 @@ class Session:
 
     def compare_with(self, generator: Generator, workloads: list[str]) -> None:
         arguments = self.arguments
+        # The last Kafka's data has just been removed.
+        os.sync()
+        await_quiet_disk(self.scratch)
         fio = direct_write_rate(self.scratch, min(arguments.duration, 5))
         say(f"{generator.layout.nodes} node(s): fio writes {fio:.0f} MB/s")
         run_bytes = fio * 1e6 * WRITE_RATE_MARGIN * (arguments.warmup + arguments.duration)
@@ -126,7 +131,12 @@ class Session:
                         [name.removeprefix("tls-") for name in workloads], arguments.kafka_warmup
                     )
                     self.require_room(run_bytes)
-                self.save(self.measure(kafka, workload, system, fio))
+                for _ in range(TRIES):
+                    run = self.measure(kafka, workload, system, fio)
+                    self.save(run)
+                    # A Kafka that syncs cannot hold some loads, however often it tries.
+                    if not run.void or not system.at_defaults:
+                        break
         finally:
             kafka.stop()
 

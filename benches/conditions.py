@@ -89,7 +89,7 @@ def measure(arguments: argparse.Namespace) -> bool:
                 for sample in TRIALS[trial](rig):
                     say(f"{sample.case}: {sample.title} {number(sample.value)}")
                     samples.append(sample)
-            except (BenchError, KafkaException) as error:
+            except (BenchError, KafkaException, OSError, subprocess.SubprocessError) as error:
                 say(f"error: {trial}: {error}")
                 is_sound = False
                 continue

@@ -67,7 +67,7 @@ def round_trips(command: list[str]) -> Report:
 def produce(command: list[str], pids: list[int], duration: int) -> Report:
     """The tool stops after a count and not a time, so its progress lines are read instead."""
     flags = ["--num-records", str(10**9), "--throughput", "-1", "--reporting-interval", "1000"]
-    records, seconds, cpu_before = 0, 0.0, 0.0
+    records, seconds, cpu_before = 0, 0.0, sum(map(cpu_seconds, pids))
     with subprocess.Popen(
         [*command, *flags, *UNBATCHED], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as tool:

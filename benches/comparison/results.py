@@ -111,7 +111,7 @@ OVER_TLS: list[Goal] = [
 
 # Records not yet in their segments wait in memory. So if memory grows by more than this share of
 # what the window stored, and by more than allocators' noise, Corelane was putting work off.
-DEFERRED_SHARE_MAX = 0.25
+DEFERRED_SHARE_MAX = 0.05
 MEMORY_NOISE_BYTES = 32e6
 # Above this, an idle Kafka took enough from Corelane's run to be worth a note.
 IDLE_KAFKA_CORES_MAX = 0.1

@@ -20,7 +20,7 @@ IDLE_CORES = 0.06
 SETTLE_SECONDS = 15
 # A JVM's rate rises in steps, so it is warm only after some rounds in a row without a gain.
 WARM_ROUND_SECONDS = 10
-WARM_SECONDS_MIN = 60
+WARM_SECONDS_PER_NODE = 60
 WARM_GAIN = 1.03
 WARM_FLAT_ROUNDS = 2
 # Then it meets each other kind of load. The narrow `keyed` leaves no thousand partitions behind.
@@ -28,7 +28,7 @@ WARM_ALSO = {
     "stream": (5, []),
     "bulk": (3, []),
     "keyed": (5, ["--partitions", "96"]),
-    "paced": (10, []),
+    "paced": (20, []),
 }
 
 
@@ -144,7 +144,7 @@ class Kafka:
     def warm(self, workloads: list[str], seconds_max: int) -> None:
         """Small requests until their rate stops rising, then the other loads to be measured."""
         best, flat_rounds, spent = 0.0, 0, 0
-        while spent < WARM_SECONDS_MIN or flat_rounds < WARM_FLAT_ROUNDS:
+        while spent < WARM_SECONDS_PER_NODE * len(self.ids) or flat_rounds < WARM_FLAT_ROUNDS:
             if spent >= seconds_max:
                 say("warning: Kafka may not be warm yet; raise --kafka-warmup")
                 break
