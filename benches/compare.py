@@ -5,7 +5,7 @@ Needs a release build, the packages of .ci/requirements.txt, fio, taskset, Java 
 cores, and an otherwise idle machine. It installs Kafka from Maven by itself.
 
 Both get the same generator, cores and disk, and take turns. Corelane starts afresh for each run.
-Kafka is warmed once and stays up: while Corelane runs it is idle and its pages are synced.
+Kafka is warmed and stays up: while Corelane runs it is idle and its pages are synced.
 Freezing it would expire its sessions, and its next run would then pay for elections.
 """
 
@@ -18,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
@@ -46,11 +47,13 @@ from comparison.results import (
 )
 from comparison.systems import ROOT, Generator, Kafka
 
-# No run is expected to write faster than this many times fio's rate: Kafka's cache absorbs bursts.
-WRITE_RATE_MARGIN = 1.5
+# On a slow disk, Kafka's page cache may still take this many MB/s.
+CACHED_WRITE_RATE = 1000
 KAFKA_PORTS = 6
 # A void run is made again. It is still listed.
 TRIES = 2
+# Each load makes the JVMs compile anew. Up to this many such runs of one only warm them.
+WARMING_RUNS_MAX = 5
 # By then a new node recycles its journal files, and has made every partition's directory.
 WARMUP_SECONDS_MIN = {"paced": 6, "keyed": 8}
 
@@ -70,8 +73,8 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--kafka-warmup",
         type=int,
-        default=300,
-        help="the most seconds to warm Kafka, which ends when its rate stops rising (default: 300)",
+        default=600,
+        help="the most seconds to warm Kafka, which ends when its rate stops rising (default: 600)",
     )
     add("--corelane", type=Path, default=ROOT / "target/release/corelane", help="the binary")
     add("--data-dir", type=Path, default=ROOT / "target", help="a directory on the disk to measure")
@@ -120,31 +123,33 @@ class Session:
         await_quiet_disk(self.scratch)
         fio = direct_write_rate(self.scratch, min(arguments.duration, 5))
         say(f"{generator.layout.nodes} node(s): fio writes {fio:.0f} MB/s")
-        run_bytes = fio * 1e6 * WRITE_RATE_MARGIN * (arguments.warmup + arguments.duration)
+        run_bytes = max(fio, CACHED_WRITE_RATE) * 1e6 * (arguments.warmup + arguments.duration)
         kafka = Kafka(generator, arguments.port)
+        warming_runs: Counter[str] = Counter()
         try:
             for workload, system in schedule(arguments, workloads):
-                self.make_room(kafka, run_bytes)
-                if system.is_kafka and not kafka.pids:
-                    kafka.start()
-                    kafka.warm(
-                        [name.removeprefix("tls-") for name in workloads], arguments.kafka_warmup
-                    )
-                    self.require_room(run_bytes)
-                for _ in range(TRIES):
+                # A Kafka that syncs cannot hold some loads, however often it tries.
+                tries = TRIES if system.at_defaults else 1
+                while tries:
+                    self.prepare(kafka, system, run_bytes)
                     run = self.measure(kafka, workload, system, fio)
+                    if run.is_cold and warming_runs[workload] < WARMING_RUNS_MAX:
+                        warming_runs[workload] += 1
+                        say(f"warming: {run.summary()}")
+                        continue
                     self.save(run)
-                    # A Kafka that syncs cannot hold some loads, however often it tries.
-                    if not run.void or not system.at_defaults:
-                        break
+                    tries = tries - 1 if run.void else 0
         finally:
             kafka.stop()
 
-    def make_room(self, kafka: Kafka, needed: float) -> None:
+    def prepare(self, kafka: Kafka, system: System, needed: float) -> None:
         """Kafka's topics are never deleted, since that slows what runs next; it starts over."""
         if kafka.pids and shutil.disk_usage(self.scratch).free < needed:
             say("the disk is nearly full: removing Kafka, to start and warm it again")
             kafka.stop()
+        if system.is_kafka and not kafka.pids:
+            kafka.start()
+            kafka.warm(self.arguments.kafka_warmup)
         self.require_room(needed)
 
     def require_room(self, needed: float) -> None:
@@ -158,9 +163,10 @@ class Session:
         kafka.settle()
         # Each run of Corelane ends with the removal of its data.
         await_quiet_disk(self.scratch)
-        started, kafka_cpu = time.monotonic(), kafka.cpu_seconds()
+        started, before = time.monotonic(), kafka.effort()
         report = self.load(kafka, workload, system)
-        kafka_cores = (kafka.cpu_seconds() - kafka_cpu) / (time.monotonic() - started)
+        after = kafka.effort()
+        kafka_cores = (after.seconds - before.seconds) / (time.monotonic() - started)
         return Run(
             nodes=kafka.generator.layout.nodes,
             workload=workload,
@@ -169,6 +175,7 @@ class Session:
             fio_mb_per_second=fio,
             idle_kafka_cores=0.0 if system.is_kafka else kafka_cores,
             report=report,
+            compiling_share=after.compiling_since(before) if system.is_kafka else 0.0,
         )
 
     def load(self, kafka: Kafka, workload: str, system: System) -> Report:

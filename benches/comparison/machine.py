@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,10 +56,24 @@ def hardware() -> str:
     return f"two cores of {next(models, platform.machine())}, Linux {platform.release()}"
 
 
-def cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    user, system = fields[11:13]
+def cpu_seconds_in(stat: str) -> float:
+    user, system = stat.rpartition(")")[2].split()[11:13]
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def cpu_seconds(pid: int) -> float:
+    return cpu_seconds_in(Path(f"/proc/{pid}/stat").read_text())
+
+
+def compiler_seconds(pid: int) -> float:
+    """The CPU time of a JVM's compiler threads."""
+    seconds = 0.0
+    for path in Path(f"/proc/{pid}/task").glob("*/stat"):
+        # A thread may end meanwhile.
+        with suppress(FileNotFoundError, ProcessLookupError):
+            if " CompilerThre" in (stat := path.read_text()):
+                seconds += cpu_seconds_in(stat)
+    return seconds
 
 
 def direct_write_rate(directory: Path, seconds: int) -> float:

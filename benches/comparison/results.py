@@ -115,6 +115,8 @@ DEFERRED_SHARE_MAX = 0.05
 MEMORY_NOISE_BYTES = 32e6
 # Above this, an idle Kafka took enough from Corelane's run to be worth a note.
 IDLE_KAFKA_CORES_MAX = 0.1
+# A Kafka that spends more of its CPU time compiling is not yet warm for its load.
+COMPILING_SHARE_MAX = 0.05
 
 
 def figure(report: Report, path: str) -> float | None:
@@ -133,6 +135,11 @@ class Run:
     fio_mb_per_second: float
     idle_kafka_cores: float
     report: Report
+    compiling_share: float = 0.0
+
+    @property
+    def is_cold(self) -> bool:
+        return self.compiling_share > COMPILING_SHARE_MAX
 
     @property
     def void(self) -> str:
@@ -163,6 +170,8 @@ class Run:
         is_deferring = growth > max(stored * DEFERRED_SHARE_MAX, MEMORY_NOISE_BYTES)
         if is_deferring and not SYSTEMS[self.system].is_kafka:
             yield f"not steady: memory grew {growth / 1e6:.0f} MB; repeat with a longer --warmup"
+        if self.is_cold:
+            yield f"not quite warm: {self.compiling_share:.0%} of its CPU went to compiling"
         if self.idle_kafka_cores > IDLE_KAFKA_CORES_MAX:
             yield f"Kafka, though idle, used {self.idle_kafka_cores:.2f} cores meanwhile"
 

@@ -8,8 +8,8 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .machine import BenchError, Layout, cpu_seconds, say
-from .results import Report, figure
+from .machine import BenchError, Layout, compiler_seconds, cpu_seconds, say
+from .results import COMPILING_SHARE_MAX, Report, figure
 
 ROOT = Path(__file__).resolve().parents[2]
 LAUNCHER = ROOT / "tests/interop/kafka"
@@ -23,13 +23,6 @@ WARM_ROUND_SECONDS = 10
 WARM_SECONDS_PER_NODE = 60
 WARM_GAIN = 1.03
 WARM_FLAT_ROUNDS = 2
-# Then it meets each other kind of load. The narrow `keyed` leaves no thousand partitions behind.
-WARM_ALSO = {
-    "stream": (5, []),
-    "bulk": (3, []),
-    "keyed": (5, ["--partitions", "96"]),
-    "paced": (20, []),
-}
 
 
 @dataclass(frozen=True)
@@ -63,6 +56,18 @@ class Generator:
         report: Report = json.loads(done.stdout)[0] if done.stdout else {"void": [done.stderr]}
         report["stderr"] = done.stderr
         return report
+
+
+@dataclass(frozen=True)
+class Effort:
+    """The CPU time that Kafka has used so far."""
+
+    seconds: float
+    compiler_seconds: float
+
+    def compiling_since(self, before: "Effort") -> float:
+        spent = self.seconds - before.seconds
+        return (self.compiler_seconds - before.compiler_seconds) / spent if spent else 0.0
 
 
 class Kafka:
@@ -141,32 +146,33 @@ class Kafka:
                 log = (self.directory / f"{node}.log").read_text(errors="replace")
                 raise BenchError(f"Kafka's node {node} stopped. Its log ends:\n{log[-2000:]}")
 
-    def warm(self, workloads: list[str], seconds_max: int) -> None:
-        """Small requests until their rate stops rising, then the other loads to be measured."""
+    def warm(self, seconds_max: int) -> None:
+        """Small requests, until their rate stops rising and the JVMs have compiled their code."""
         best, flat_rounds, spent = 0.0, 0, 0
         while spent < WARM_SECONDS_PER_NODE * len(self.ids) or flat_rounds < WARM_FLAT_ROUNDS:
             if spent >= seconds_max:
                 say("warning: Kafka may not be warm yet; raise --kafka-warmup")
                 break
             seconds = min(WARM_ROUND_SECONDS, seconds_max - spent)
-            rate = self.warm_on("tiny", seconds, [])
-            flat_rounds = 0 if rate > best * WARM_GAIN else flat_rounds + 1
+            before = self.effort()
+            rate = self.warm_for(seconds)
+            compiling = self.effort().compiling_since(before)
+            say(f"warming Kafka: {rate:,.0f} requests/s, {compiling:.0%} of its CPU compiling")
+            is_flat = rate <= best * WARM_GAIN and compiling <= COMPILING_SHARE_MAX
+            flat_rounds = flat_rounds + 1 if is_flat else 0
             best, spent = max(best, rate), spent + seconds
-        for workload, (seconds, flags) in WARM_ALSO.items():
-            if workload in workloads and seconds_max > 0:
-                self.warm_on(workload, min(seconds, seconds_max), flags)
 
-    def warm_on(self, workload: str, seconds: int, changes: list[str]) -> float:
-        self.require_alive()
-        # Where it can, it shares the measured topic: idle partitions cost Kafka a little too.
-        topic = f"{workload}-warm" if changes else f"{workload}-kafka"
-        flags = self.generator.timing(workload, 0, seconds) + self.flags(topic)
-        report = self.generator.run([*flags, *changes, "--no-verify"])
+    def warm_for(self, seconds: int) -> float:
+        # It shares the measured topic: idle partitions cost Kafka a little too.
+        flags = self.generator.timing("tiny", 0, seconds) + self.flags("tiny-kafka")
+        report = self.generator.run([*flags, "--no-verify"])
         rate = figure(report, "requests_per_second")
         if rate is None:
             raise BenchError(f"Kafka could not be warmed: {report['stderr']}")
-        say(f"warming Kafka on {workload}: {rate:,.0f} requests/s")
         return rate
+
+    def effort(self) -> Effort:
+        return Effort(self.cpu_seconds(), sum(map(compiler_seconds, self.pids)))
 
     def cpu_seconds(self) -> float:
         self.require_alive()
