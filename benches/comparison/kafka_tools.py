@@ -44,7 +44,7 @@ def run(generator: Generator, brokers: Brokers, load: str, duration: int) -> Rep
     # The generator's own topic of that kind, so that Kafka is left with no more partitions.
     target = ["--bootstrap-server", servers, "--topic", load.removeprefix("java-") + "-kafka"]
     # A moment of the generator creates the topic, and returns when every replica works.
-    flags = [*generator.timing("tiny", 0, 1), "--rate", "100", "--producers", "1", "--no-verify"]
+    flags = [*generator.timing("tiny", 0, 1), "--producers", "1", "--no-verify"]
     flags += [*target, "--partitions", str(PARTITIONS[load])]
     if faults := generator.run(flags)["void"]:
         return {"void": faults}
