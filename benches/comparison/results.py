@@ -172,8 +172,6 @@ class Run:
             yield f"not steady: memory grew {growth / 1e6:.0f} MB; repeat with a longer --warmup"
         if self.is_cold:
             yield f"not quite warm: {self.compiling_share:.0%} of its CPU went to compiling"
-        if self.idle_kafka_cores > IDLE_KAFKA_CORES_MAX:
-            yield f"Kafka, though idle, used {self.idle_kafka_cores:.2f} cores meanwhile"
 
 
 def number(value: float) -> str:
@@ -260,6 +258,9 @@ def sections(runs: list[Run]) -> dict[str, str]:
     machines = "; ".join(dict.fromkeys(run.hardware for run in runs))
     fio = " and ".join(dict.fromkeys(number(run.fio_mb_per_second) for run in runs))
     notes = Counter(f"{run.label}: {note}" for run in runs for note in run.notes())
+    if disturbed := [r.idle_kafka_cores for r in runs if r.idle_kafka_cores > IDLE_KAFKA_CORES_MAX]:
+        note = f"Kafka, though idle, used up to {max(disturbed):.2f} cores while Corelane ran"
+        notes[note] = len(disturbed)
     listed = "\n".join(
         f"- {note}" + f" ({count} runs)" * (count > 1) for note, count in notes.items()
     )
