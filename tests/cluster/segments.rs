@@ -2,9 +2,12 @@
 
 use std::time::Duration;
 
+use corelane::config::allowed_cores;
 use corelane::wire::batch::{Codec, batches, checksum_holds};
 
-use crate::support::{ALL, Layout, now_ms, padded, timed_batch};
+use crate::support::{
+    ALL, BY_NAME, Layout, fetch_request, now_ms, padded, timed_batch, wait_until,
+};
 
 const SEGMENT_BYTES: usize = 1 << 20;
 
@@ -70,6 +73,36 @@ fn a_log_larger_than_memory_rolls_and_is_read_back_by_consumers_and_a_late_follo
         assert_eq!(batches(&segment).map(|(_, batch)| batch.len()).sum::<usize>(), segment.len());
     }
     assert_eq!(next, 3000);
+}
+
+#[test]
+fn a_read_from_disk_whose_batch_does_not_fit_uses_up_the_reply() {
+    let one_shard = format!("shard.cores={}", allowed_cores()[0]);
+    let mut cluster = Layout::combined(1).with(&one_shard).start();
+    cluster.create_topic("orders", 3, 1, &[]);
+    for (partition, bytes) in (0..).zip([100, 5000, 100]) {
+        let mut leader = cluster.connect_leader("orders", partition);
+        leader.produce("orders", partition, ALL, &[&"x".repeat(bytes)]).unwrap();
+    }
+    cluster.stop(1);
+    cluster.start(1);
+    let mut leader = cluster.connect(1);
+    for partition in 0..3 {
+        wait_until("it is led", || leader.fetch("orders", partition, 1, Duration::ZERO).is_ok());
+    }
+    let mut served = |max_bytes, partition_max_bytes| {
+        let mut request = fetch_request("orders", 0, 0, Duration::ZERO).with_max_bytes(max_bytes);
+        let first = request.topics[0].partitions[0].clone();
+        let wanted = (0..3).map(|index| first.clone().with_partition(index));
+        request.topics[0].partitions =
+            wanted.map(|it| it.with_partition_max_bytes(partition_max_bytes)).collect();
+        let partitions = leader.call(BY_NAME, &request).responses.remove(0).partitions;
+        partitions.into_iter().map(|it| !it.records.unwrap().is_empty()).collect::<Vec<_>>()
+    };
+    assert_eq!(served(10_000, 10_000), [true, true, true]);
+    assert_eq!(served(1000, 10_000), [true, false, false], "the reply's limit");
+    assert_eq!(served(10_000, 1000), [true, false, false], "the partition's limit");
+    assert_eq!(served(1 << 20, 1000), [true, false, true], "there is room left");
 }
 
 #[test]

@@ -37,6 +37,8 @@ use crate::wire::{TOPIC_IDS_FROM, TopicKey};
 const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 /// Fewer records than this are copied out of what was read from disk, which is far more.
 const COPIED_BYTES_MAX: usize = 64 << 10;
+/// About what a read from disk takes beyond its limit, as it starts at a mark of the index.
+const DISK_READ_BYTES_MIN: usize = 64 << 10;
 
 /// What the shards that a fetch reads from all need to know.
 #[derive(Clone, Copy)]
@@ -267,12 +269,12 @@ async fn read_share(
     terms: Terms,
 ) -> Vec<Served> {
     let (mut served, mut total) = (Vec::with_capacity(wanted.len()), 0);
-    let now = Instant::now();
+    let (mut room, now) = (terms.shard_bytes, Instant::now());
     for (id, request) in wanted {
         let partition_max = request.max_bytes.max(0) as usize;
         let limit = Limit {
             end: Offset::MAX,
-            bytes: partition_max.min(terms.shard_bytes.saturating_sub(total)),
+            bytes: partition_max.min(room),
             at_least_one: total == 0 && !terms.is_throttled,
         };
         let read = async { read_partition(&owner, id?, &request, limit, (terms, now)).await };
@@ -281,6 +283,11 @@ async fn read_share(
         });
         partition.is_oversized = partition.bytes > partition_max;
         total += partition.bytes;
+        // A batch that does not fit has been read from disk all the same. Were that free, a nearly
+        // full reply would cost a read of every partition that is left.
+        let is_in_vain = terms.may_read_disk && partition.bytes == 0 && partition.has_more;
+        let cost = if is_in_vain { limit.bytes + DISK_READ_BYTES_MIN } else { partition.bytes };
+        room = room.saturating_sub(cost);
         served.push(partition);
     }
     served
