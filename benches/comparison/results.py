@@ -256,7 +256,8 @@ def details_table(runs: list[Run]) -> str:
 def sections(runs: list[Run]) -> dict[str, str]:
     """By the names that mark their places in docs/performance.md."""
     machines = "; ".join(dict.fromkeys(run.hardware for run in runs))
-    fio = " and ".join(dict.fromkeys(number(run.fio_mb_per_second) for run in runs))
+    rates = [run.fio_mb_per_second for run in runs]
+    fio = " to ".join(dict.fromkeys(number(pick(rates, default=0)) for pick in (min, max)))
     notes = Counter(f"{run.label}: {note}" for run in runs for note in run.notes())
     if disturbed := [r.idle_kafka_cores for r in runs if r.idle_kafka_cores > IDLE_KAFKA_CORES_MAX]:
         note = f"Kafka, though idle, used up to {max(disturbed):.2f} cores while Corelane ran"
