@@ -76,33 +76,42 @@ fn a_log_larger_than_memory_rolls_and_is_read_back_by_consumers_and_a_late_follo
 }
 
 #[test]
-fn a_read_from_disk_whose_batch_does_not_fit_uses_up_the_reply() {
+fn a_fetch_reads_only_so_much_from_disk_and_the_next_gets_the_rest() {
+    const LAST_COLD: i32 = 30;
+    const HOT: i32 = LAST_COLD + 1;
+    const MIB: i32 = 1 << 20;
     let one_shard = format!("shard.cores={}", allowed_cores()[0]);
     let mut cluster = Layout::combined(1).with(&one_shard).start();
-    cluster.create_topic("orders", 3, 1, &[]);
-    for (partition, bytes) in (0..).zip([100, 5000, 100]) {
-        let mut leader = cluster.connect_leader("orders", partition);
+    cluster.create_topic("orders", HOT + 1, 1, &[]);
+    let mut leader = cluster.connect_leader("orders", 0);
+    for partition in 0..=LAST_COLD {
+        let bytes = if [0, LAST_COLD].contains(&partition) { 100 } else { 5000 };
         leader.produce("orders", partition, ALL, &[&"x".repeat(bytes)]).unwrap();
     }
     cluster.stop(1);
     cluster.start(1);
     let mut leader = cluster.connect(1);
-    for partition in 0..3 {
+    for partition in 0..=LAST_COLD {
         wait_until("it is led", || leader.fetch("orders", partition, 1, Duration::ZERO).is_ok());
     }
-    let mut served = |max_bytes, partition_max_bytes| {
+    cluster.connect_leader("orders", HOT).produce("orders", HOT, ALL, &["new"]).unwrap();
+    let mut served = |wanted: &[i32], max_bytes, partition_max_bytes| -> Vec<i32> {
         let mut request = fetch_request("orders", 0, 0, Duration::ZERO).with_max_bytes(max_bytes);
-        let first = request.topics[0].partitions[0].clone();
-        let wanted = (0..3).map(|index| first.clone().with_partition(index));
-        request.topics[0].partitions =
-            wanted.map(|it| it.with_partition_max_bytes(partition_max_bytes)).collect();
-        let partitions = leader.call(BY_NAME, &request).responses.remove(0).partitions;
-        partitions.into_iter().map(|it| !it.records.unwrap().is_empty()).collect::<Vec<_>>()
+        let partitions = &mut request.topics[0].partitions;
+        let each = partitions.remove(0).with_partition_max_bytes(partition_max_bytes);
+        partitions.extend(wanted.iter().map(|&index| each.clone().with_partition(index)));
+        let answers = leader.call(BY_NAME, &request).responses.remove(0).partitions.into_iter();
+        let with_records = answers.filter(|it| !it.records.as_ref().unwrap().is_empty());
+        with_records.map(|it| it.partition_index).collect()
     };
-    assert_eq!(served(10_000, 10_000), [true, true, true]);
-    assert_eq!(served(1000, 10_000), [true, false, false], "the reply's limit");
-    assert_eq!(served(10_000, 1000), [true, false, false], "the partition's limit");
-    assert_eq!(served(1 << 20, 1000), [true, false, true], "there is room left");
+    let all: Vec<_> = (0..=HOT).collect();
+    assert_eq!(served(&[0, 1, LAST_COLD], 1000, MIB), [0, LAST_COLD], "one batch is passed over");
+    assert_eq!(served(&all, 1000, MIB), [0, HOT], "many do not fit the reply");
+    assert_eq!(served(&all, MIB, 1000), [0, HOT], "many do not fit their partitions' limits");
+    let first = served(&all, MIB, MIB);
+    let rest: Vec<_> = all.into_iter().filter(|index| !first.contains(index)).collect();
+    assert!(first.contains(&HOT) && rest.contains(&LAST_COLD), "small reads count too: {first:?}");
+    assert!(served(&rest, MIB, MIB).starts_with(&rest[..10]));
 }
 
 #[test]

@@ -17,7 +17,7 @@ use futures_lite::FutureExt;
 use kafka_protocol::ResponseError;
 
 pub(super) use self::cache::SessionCache;
-use self::room::read_within_budget;
+use self::room::{DiskBudget, read_within_budget};
 use super::access::check_topic;
 use super::context::Context;
 use super::redirect::leader_hint;
@@ -37,8 +37,6 @@ use crate::wire::{TOPIC_IDS_FROM, TopicKey};
 const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 /// Fewer records than this are copied out of what was read from disk, which is far more.
 const COPIED_BYTES_MAX: usize = 64 << 10;
-/// About what a read from disk takes beyond its limit, as it starts at a mark of the index.
-const DISK_READ_BYTES_MIN: usize = 64 << 10;
 
 /// What the shards that a fetch reads from all need to know.
 #[derive(Clone, Copy)]
@@ -269,25 +267,21 @@ async fn read_share(
     terms: Terms,
 ) -> Vec<Served> {
     let (mut served, mut total) = (Vec::with_capacity(wanted.len()), 0);
-    let (mut room, now) = (terms.shard_bytes, Instant::now());
+    let (mut disk, now) = (DiskBudget::of(terms), Instant::now());
     for (id, request) in wanted {
         let partition_max = request.max_bytes.max(0) as usize;
         let limit = Limit {
             end: Offset::MAX,
-            bytes: partition_max.min(room),
+            bytes: partition_max.min(terms.shard_bytes.saturating_sub(total)),
             at_least_one: total == 0 && !terms.is_throttled,
         };
-        let read = async { read_partition(&owner, id?, &request, limit, (terms, now)).await };
+        let read =
+            async { read_partition(&owner, id?, &request, (limit, &mut disk), (terms, now)).await };
         let mut partition = read.await.unwrap_or_else(|error| {
             Served::without_records(PartitionResponse::failed(request.index, error))
         });
         partition.is_oversized = partition.bytes > partition_max;
         total += partition.bytes;
-        // A batch that does not fit has been read from disk all the same. Were that free, a nearly
-        // full reply would cost a read of every partition that is left.
-        let is_in_vain = terms.may_read_disk && partition.bytes == 0 && partition.has_more;
-        let cost = if is_in_vain { limit.bytes + DISK_READ_BYTES_MIN } else { partition.bytes };
-        room = room.saturating_sub(cost);
         served.push(partition);
     }
     served
@@ -297,7 +291,7 @@ async fn read_partition(
     owner: &Rc<Shard>,
     id: PartitionId,
     request: &PartitionRequest,
-    mut limit: Limit,
+    (mut limit, disk): (Limit, &mut DiskBudget),
     (terms, now): (Terms, Instant),
 ) -> Result<Served, ResponseError> {
     let from = request.fetch_offset;
@@ -341,7 +335,7 @@ async fn read_partition(
     };
     let records = match hot {
         Some(records) => records,
-        None if limit.bytes == 0 && !limit.at_least_one => Records::default(),
+        None if !disk.allows(limit) => Records::default(),
         None if !terms.may_read_disk => {
             return Ok(Served {
                 has_more: true,
@@ -351,6 +345,7 @@ async fn read_partition(
         }
         None => {
             let mut cold = read_cold(owner, key, from, limit).await?;
+            disk.charge(limit, cold.len);
             if cold.len < COPIED_BYTES_MAX {
                 cold.parts.iter_mut().for_each(|part| *part = Bytes::copy_from_slice(part));
             }
