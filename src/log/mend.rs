@@ -219,6 +219,7 @@ impl Repair<'_> {
             Ok(chunk) => {
                 let next = batches(&chunk).last().map_or(place.1, |(last, _)| last.next_offset());
                 *place = (place.0 + chunk.len() as u64, next);
+                self.learn_producers(&chunk)?;
                 Ok(Some(Ok(chunk)))
             }
             Err(ReadError::Damaged { hole, .. }) => {
@@ -227,6 +228,15 @@ impl Repair<'_> {
             }
             Err(error) => Err(error),
         }
+    }
+
+    /// The segment may hold batches whose journal entries are lost. Dated by the segment, a
+    /// producer that had expired does so again.
+    fn learn_producers(&self, chunk: &[u8]) -> Result<(), ReadError> {
+        let written_ms = self.view.segment(self.id, |segment| segment.written_ms)?;
+        self.view.log(|log| {
+            batches(chunk).for_each(|(header, _)| log.state.producers.mend(header, written_ms));
+        })
     }
 
     fn want(&self, from: Offset, end: Offset) -> Result<(), ReadError> {

@@ -1,10 +1,11 @@
 //! Files that were damaged after they had been synced.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use corelane::ids::{LeaderEpoch, Offset, PartitionId};
 use corelane::log::{Disk, LogSettings, ReadError, RecoveryError, TICK};
-use corelane::wire::batch::batches;
+use corelane::wire::batch::{Codec, batches};
+use corelane::wire::records::BatchBuilder;
 
 use crate::sim::{EVERYTHING, Machine, ROOT, batch, identity, keyed, values};
 use crate::storage::{Fixture, SEGMENT};
@@ -118,6 +119,24 @@ fn a_lost_commit_puts_every_replica_in_doubt_until_the_controller_knows() {
     log.find().0.store().clear_suspicion();
     log.restart();
     assert_eq!(log.machine.suspects, []);
+}
+
+#[test]
+fn a_lost_commit_whose_batch_reached_its_segment_is_still_counted_for_its_producer() {
+    let (mut log, mut builder) = (Fixture::new(), BatchBuilder::new(Codec::None));
+    log.append(1, 100);
+    let now_ms = log.machine.clock.now_ms();
+    log.commit(&builder.producer(7, 0, 0).push(now_ms, None, Some(b"once"), &[]).finish());
+    while log.machine.disk.files(ROOT).get(Path::new(SEGMENT)).is_none_or(|&len| len == 0) {
+        log.append(1, 40_000);
+    }
+    log.machine.crash();
+    log.machine.disk.tamper(JOURNAL, |journal| journal[4096..8192].fill(0));
+    log.machine.start(1).unwrap();
+    assert_eq!(log.machine.suspects, [PartitionId::EVERY]);
+    assert_eq!((log.is_damaged(), log.served()), (false, (0..log.end()).collect()));
+    let (shard, key) = log.find();
+    assert_eq!(shard.store()[key].producers().next_sequence(7, 0), Some(1));
 }
 
 #[test]
