@@ -112,6 +112,10 @@ impl Controller {
                 session.renew(connection.max(session.connection), expires);
                 return Admission::Granted(old.epoch);
             }
+            // A dead process's request may be delayed, but it connected before its successor did.
+            if connection < session.connection {
+                return Admission::Duplicate;
+            }
             // A data directory is locked, so whoever holds the old one has outlived its process.
             let is_unfenced = old.status != BrokerStatus::Fenced;
             let may_run_elsewhere = is_unfenced && old.directory != registration.broker.directory;

@@ -37,6 +37,18 @@ fn a_stalled_controller_lets_no_late_registration_replace_a_live_process() {
 }
 
 #[test]
+fn a_late_registration_does_not_replace_a_successor_that_has_lost_its_connection() {
+    let mut cluster = Cluster::new(1, &[]);
+    cluster.disconnect(1);
+    let (dead, old_connection) = (cluster.process(1), cluster.connect());
+    cluster.start(1);
+    let epoch = cluster.broker(1).epoch;
+    cluster.disconnect(1);
+    let answer = cluster.step(|c, draft, now| c.register(draft, old_connection, dead.clone(), now));
+    assert_eq!((answer, cluster.broker(1).epoch), (Admission::Duplicate, epoch));
+}
+
+#[test]
 fn a_restarted_sole_replica_leads_under_a_new_epoch_even_if_suspect() {
     let mut cluster = Cluster::new(1, &[]);
     cluster.create(new_topic("t", spread(1, 1), &[])).unwrap();
