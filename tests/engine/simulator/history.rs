@@ -69,6 +69,8 @@ struct Seen {
     compared: Offset,
     /// A fault has taken records from it, and the controller may not know yet.
     is_excused: bool,
+    /// It was left as the only copy while excused, so its registration may yet raise the epoch.
+    is_left_alone: bool,
 }
 
 pub struct History {
@@ -187,8 +189,9 @@ impl History {
         // It becomes the only copy before the controller has heard of its loss.
         if let [node] = new.replicas[..]
             && old.replicas != new.replicas
-            && self.seen.get(&node).is_some_and(|seen| seen.is_excused)
+            && let Some(seen) = self.seen.get_mut(&node).filter(|seen| seen.is_excused)
         {
+            seen.is_left_alone = true;
             self.forgive(LeaderEpoch(new.leader_epoch.0 + 1));
         }
         self.compare_newly_binding();
@@ -252,6 +255,11 @@ impl History {
         seen.led_by = seen.led_by.max(state.epoch);
         // It has a role, so the controller has seen its registration.
         seen.is_excused &= state.epoch < LeaderEpoch(0);
+        if !seen.is_excused && std::mem::take(&mut seen.is_left_alone) {
+            // Had it registered before it was left alone, the awaited epoch would never come.
+            let current = self.partition.leader_epoch;
+            self.forgiven_before = self.forgiven_before.map(|epoch| epoch.min(current));
+        }
         if seen.epochs != *log.epochs() {
             seen.epochs = log.epochs().clone();
         }

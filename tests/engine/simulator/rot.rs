@@ -48,7 +48,16 @@ fn vouched_commits(disk: &MemoryDisk, files: impl Iterator<Item = PathBuf>) -> V
         let vouches = |by: &Commit| by.journal == commit.journal && by.synced >= commit.entries.end;
         !commit.entries.is_empty() && commits.iter().any(vouches)
     };
-    commits.iter().filter(is_vouched).map(|commit| commit.place.clone()).collect()
+    // In a recycled file, an unsynced commit may lie over an old one, and the flip would hit both.
+    let is_current = |Commit { place: (path, bytes), .. }: &&Commit| {
+        disk.contents(path).get(bytes.clone()) == disk.durable_contents(path).get(bytes.clone())
+    };
+    commits
+        .iter()
+        .filter(is_vouched)
+        .filter(is_current)
+        .map(|commit| commit.place.clone())
+        .collect()
 }
 
 fn commits_in(disk: &MemoryDisk, path: PathBuf) -> Vec<Commit> {
