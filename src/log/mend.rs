@@ -231,7 +231,8 @@ impl Repair<'_> {
     }
 
     /// The segment may hold batches whose journal entries are lost. Dated by the segment, a
-    /// producer that had expired does so again.
+    /// producer that had expired does so again. A survey stops at the first hole, so the rewrite
+    /// learns too.
     fn learn_producers(&self, chunk: &[u8]) -> Result<(), ReadError> {
         let written_ms = self.view.segment(self.id, |segment| segment.written_ms)?;
         self.view.log(|log| {

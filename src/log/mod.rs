@@ -48,7 +48,7 @@ pub use epochs::{EpochEnd, Epochs};
 pub use holes::Hole;
 pub use partition::{Log, LogSettings};
 pub use producers::{Admission, Producers};
-pub use read::ReadError;
+pub use read::{COLD_READ_EXTRA_BYTES, ReadError};
 pub use recovery::{Recovered, RecoveryError, recover};
 pub use search::TimedOffset;
 pub use signal::Signal;

@@ -19,6 +19,8 @@ use crate::ids::Offset;
 use crate::wire::batch::{BatchHeader, HEADER_BYTES, batches};
 
 pub(super) const SCAN_BYTES: usize = 2 * INTERVAL_BYTES as usize;
+/// What a read from disk takes beyond its limit, as it starts at a mark of the index.
+pub const COLD_READ_EXTRA_BYTES: usize = INTERVAL_BYTES as usize;
 const READ_BYTES_MAX: usize = 4 << 20;
 
 #[derive(Debug, thiserror::Error)]
@@ -236,7 +238,7 @@ impl Storage {
         from: Offset,
         limit: Limit,
     ) -> Result<Records, ReadError> {
-        let read_bytes = limit.bytes.min(READ_BYTES_MAX) + INTERVAL_BYTES as usize;
+        let read_bytes = limit.bytes.min(READ_BYTES_MAX) + COLD_READ_EXTRA_BYTES;
         let view = self.view(key)?;
         view.persist(async || {
             if from < view.log(|log| log.start())? {

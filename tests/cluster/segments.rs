@@ -109,9 +109,16 @@ fn a_fetch_reads_only_so_much_from_disk_and_the_next_gets_the_rest() {
     assert_eq!(served(&all, 1000, MIB), [0, HOT], "many do not fit the reply");
     assert_eq!(served(&all, MIB, 1000), [0, HOT], "many do not fit their partitions' limits");
     let first = served(&all, MIB, MIB);
-    let rest: Vec<_> = all.into_iter().filter(|index| !first.contains(index)).collect();
+    let mut rest: Vec<_> = all.into_iter().filter(|index| !first.contains(index)).collect();
     assert!(first.contains(&HOT) && rest.contains(&LAST_COLD), "small reads count too: {first:?}");
-    assert!(served(&rest, MIB, MIB).starts_with(&rest[..10]));
+    while !rest.is_empty() {
+        let next = served(&rest, MIB, MIB);
+        assert!(
+            next.len() >= rest.len().min(10) && rest.starts_with(&next),
+            "{next:?} of {rest:?}"
+        );
+        rest.drain(..next.len());
+    }
 }
 
 #[test]

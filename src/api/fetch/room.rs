@@ -3,15 +3,13 @@
 use std::rc::Rc;
 
 use super::{Served, Terms, keep_within};
-use crate::log::Limit;
+use crate::log::{COLD_READ_EXTRA_BYTES, Limit};
 use crate::shard::{Connection, Shard, Share};
 
 /// Each shard that a fetch reads from may return this much, however many there are.
 const SHARD_BYTES_MIN: usize = 1 << 20;
 /// About what a partition takes in a reply, besides its records.
 const PARTITION_REPLY_BYTES: usize = 48;
-/// About what a read from disk takes beyond its limit, as it starts at a mark of the index.
-const DISK_READ_EXTRA_BYTES: usize = 64 << 10;
 
 /// The bytes that a shard may still read from disk for one reply. The reply's own limit does not
 /// bound them: a batch that turns out not to fit has been read all the same.
@@ -28,7 +26,7 @@ impl DiskBudget {
 
     pub fn charge(&mut self, limit: Limit, returned_bytes: usize) {
         let read = if returned_bytes == 0 { limit.bytes } else { returned_bytes };
-        self.0 = self.0.saturating_sub(read + DISK_READ_EXTRA_BYTES);
+        self.0 = self.0.saturating_sub(read + COLD_READ_EXTRA_BYTES);
     }
 }
 

@@ -17,6 +17,8 @@ struct Commit {
     journal: (String, u64),
     entries: Range<u64>,
     synced: u64,
+    /// In a recycled file, an unsynced commit may lie over an old one, and a flip would hit both.
+    is_current: bool,
 }
 
 /// Returns where it struck. Of a checkpoint's two copies it only ever strikes the one numbered `copy`.
@@ -48,28 +50,22 @@ fn vouched_commits(disk: &MemoryDisk, files: impl Iterator<Item = PathBuf>) -> V
         let vouches = |by: &Commit| by.journal == commit.journal && by.synced >= commit.entries.end;
         !commit.entries.is_empty() && commits.iter().any(vouches)
     };
-    // In a recycled file, an unsynced commit may lie over an old one, and the flip would hit both.
-    let is_current = |Commit { place: (path, bytes), .. }: &&Commit| {
-        disk.contents(path).get(bytes.clone()) == disk.durable_contents(path).get(bytes.clone())
-    };
-    commits
-        .iter()
-        .filter(is_vouched)
-        .filter(is_current)
-        .map(|commit| commit.place.clone())
-        .collect()
+    let targets = commits.iter().filter(|commit| commit.is_current).filter(is_vouched);
+    targets.map(|commit| commit.place.clone()).collect()
 }
 
 fn commits_in(disk: &MemoryDisk, path: PathBuf) -> Vec<Commit> {
-    let contents = disk.durable_contents(&path);
+    let (contents, latest) = (disk.durable_contents(&path), disk.contents(&path));
     let shard = path.to_string_lossy().split('-').next().unwrap().to_owned();
     let commit_at = |start: usize| {
         let bytes = contents[start..].strip_prefix(b"CLJN")?;
         let word = |at: usize| u32::from_le_bytes(bytes[at..at + 4].try_into().unwrap());
         let number = |at: usize| u64::from_le_bytes(bytes[at..at + 8].try_into().unwrap());
         let checked = bytes.get(4..12 + word(8) as usize)?;
+        let whole = start..start + 8 + checked.len();
         (crc32c::crc32c(checked) == word(0)).then(|| Commit {
-            place: (path.clone(), start..start + 8 + checked.len()),
+            is_current: latest.get(whole.clone()) == contents.get(whole.clone()),
+            place: (path.clone(), whole),
             journal: (shard.clone(), number(12)),
             entries: number(20)..number(28),
             synced: number(36),
