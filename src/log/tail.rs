@@ -12,6 +12,8 @@ use crate::ids::Offset;
 use crate::wire::batch::batches;
 
 const CHUNK_BYTES_MAX: usize = 128 * 1024;
+/// A chunk for fewer batches would waste too much at its end, unless it fits them exactly.
+const ROUNDED_BATCHES_MIN: usize = 8;
 
 /// Adjacent batches of one segment that went to the journal as one entry.
 #[derive(Clone, Debug)]
@@ -104,7 +106,12 @@ impl Tail {
     pub fn make_room_for(&mut self, len: usize) {
         debug_assert!(self.open.is_empty());
         let batches = (self.unflushed_bytes / 2).min(CHUNK_BYTES_MAX).div_ceil(len).max(1);
-        self.open = BytesMut::with_capacity(batches * len);
+        let mut bytes = batches * len;
+        // The allocator keeps pages for each size in use. A full chunk must still hold a bypass.
+        if batches >= ROUNDED_BATCHES_MIN && bytes < CHUNK_BYTES_MAX {
+            bytes = 1 << bytes.ilog2();
+        }
+        self.open = BytesMut::with_capacity(bytes);
     }
 
     /// Copies a batch in, which frees the receive buffer that it came in, and returns the copy.
