@@ -7,7 +7,6 @@
 use std::io;
 use std::path::Path;
 use std::task::Poll;
-use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
@@ -16,21 +15,12 @@ use super::disk::{BLOCK_BYTES, Disk, Mode, is_out_of_descriptors, is_out_of_spac
 use super::entry::{Ticket, in_one_piece};
 use super::frame::{self, CHECKPOINT_MAGIC, Envelope};
 use super::layout::{index_path, segment_path};
+use super::schedule::Occasion;
 use super::segment::SegmentId;
-use super::signal::Signal;
 use super::state::LogState;
 use super::storage::Storage;
 use super::store::LogKey;
 
-/// A checkpoint syncs every partition that was written, so it waits for this much journal for each.
-const BYTES_PER_LOG: u64 = 256 << 10;
-const BYTES_MIN: u64 = 32 << 20;
-const BYTES_MAX: u64 = 256 << 20;
-/// A restart replays what the last checkpoint left, so a fast shard does not wait for the interval
-/// once it has this many times what makes a checkpoint worthwhile.
-const HASTE_FACTOR: u64 = 2;
-const INTERVAL_MIN: Duration = Duration::from_secs(2);
-const INTERVAL_MAX: Duration = Duration::from_secs(30);
 /// After a restart, a reader scans at most this much of a segment for want of an index.
 const UNINDEXED_BYTES_MAX: u64 = 4 << 20;
 
@@ -68,30 +58,6 @@ pub(super) async fn write_checkpoint(disk: &dyn Disk, path: &Path, body: &[u8]) 
     disk.rename(&draft, path).await
 }
 
-pub(super) struct Schedule {
-    last: Instant,
-    pub is_stopping: bool,
-    pub work: Signal,
-}
-
-impl Schedule {
-    pub fn new(now: Instant) -> Self {
-        Self { last: now, is_stopping: false, work: Signal::default() }
-    }
-
-    pub fn stop(&mut self) {
-        self.is_stopping = true;
-        self.work.raise();
-    }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Occasion {
-    Busy,
-    Quiet,
-    Stop,
-}
-
 impl Storage {
     pub(super) async fn checkpoint_until_stopped(&self) -> io::Result<()> {
         loop {
@@ -115,20 +81,9 @@ impl Storage {
     }
 
     fn occasion(&self) -> Option<Occasion> {
-        let (schedule, store) = (self.schedule.borrow(), self.store());
-        let (bytes, age) = (store.journal.bytes_since_checkpoint, store.now - schedule.last);
-        let worthwhile = (store.flush.waiting_logs() as u64 * BYTES_PER_LOG).max(BYTES_MIN);
-        if schedule.is_stopping {
-            Some(Occasion::Stop)
-        } else if bytes >= BYTES_MAX.min(worthwhile * HASTE_FACTOR)
-            || (bytes >= worthwhile && age >= INTERVAL_MIN)
-        {
-            Some(Occasion::Busy)
-        } else {
-            // A full disk gets the journal's files back by it.
-            let interval = if store.has_room() { INTERVAL_MAX } else { INTERVAL_MIN };
-            (age >= interval).then_some(Occasion::Quiet)
-        }
+        let store = self.store();
+        let (bytes, logs) = (store.journal.bytes_since_checkpoint, store.flush.waiting_logs());
+        self.schedule.borrow().occasion(store.now, bytes, logs, store.has_room())
     }
 
     /// The last checkpoint syncs everything, so a reboot leaves no log in doubt.
@@ -177,18 +132,17 @@ impl Storage {
         store.seal_all();
         let ticket = store.journal.want_sync();
         (store.journal.replay_from, store.journal.bytes_since_checkpoint) = (ticket, 0);
-        store.prune_turns();
+        store.release_quiet_logs();
         let logs: Vec<_> =
             store.logs().map(|(_, log)| LogToSave(&log.state, log.last_block())).collect();
         let has_lost_track = store.has_lost_track;
         let header = CheckpointHeader { run: self.run, replay_from: ticket, has_lost_track };
         let body = encode(&(header, logs));
+        self.schedule.borrow_mut().state_bytes = body.len() as u64;
 
         let mut dirty: Vec<_> = store
             .all_logs()
-            .filter(|(_, log)| {
-                log.oldest_unflushed().is_some() || !log.flushing.unsynced.is_empty()
-            })
+            .filter(|(_, log)| log.needs_checkpoint())
             .map(|(key, log)| (log.oldest_unflushed(), key))
             .collect();
         dirty.sort_unstable();
@@ -196,18 +150,20 @@ impl Storage {
     }
 
     async fn sync_log(&self, key: LogKey) -> io::Result<()> {
-        let (directory, segments, mut open, directory_changed) = {
+        let (directory, segments, open, directory_changed) = {
             let mut store = self.store();
             let Some(log) = store.get_mut(key) else { return Ok(()) };
             let directory = self.layout.directory(log);
             let flushing = &mut log.flushing;
             let changed = std::mem::take(&mut flushing.directory_changed);
-            (directory, std::mem::take(&mut flushing.unsynced), flushing.open.take(), changed)
+            let segments = std::mem::take(&mut flushing.unsynced);
+            let open = flushing.open.clone().filter(|(base, _)| segments.contains(base));
+            (directory, segments, open, changed)
         };
-        if let Some((_, file)) = &open {
-            file.clone().sync().await?;
+        let synced = open.as_ref().map(|&(base, _)| base);
+        if let Some((_, file)) = open {
+            file.sync().await?;
         }
-        let synced = open.take().map(|(base, _)| base);
         for base in segments.into_iter().filter(|&base| Some(base) != synced) {
             let path = segment_path(&directory, base);
             match self.patiently(|disk| disk.open(&path, Mode::Read)).await {

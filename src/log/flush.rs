@@ -308,10 +308,14 @@ impl Store {
         }
     }
 
-    /// Takes the logs that are gone out of the turns, which a quiet shard never works through.
-    pub(super) fn prune_turns(&mut self) {
+    /// Logs that were not written since the last checkpoint close their files, and leave the turns,
+    /// which a quiet shard never works through.
+    pub(super) fn release_quiet_logs(&mut self) {
+        for (_, log) in self.logs_mut().filter(|(_, log)| !log.needs_checkpoint()) {
+            (log.flushing.open, log.flushing.is_waiting_turn) = (None, false);
+        }
         let mut turns = std::mem::take(&mut self.flush.turns);
-        turns.retain(|&key| self.get(key).is_some());
+        turns.retain(|&key| self.get(key).is_some_and(|log| log.flushing.is_waiting_turn));
         self.flush.turns = turns;
     }
 

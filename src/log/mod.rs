@@ -31,6 +31,7 @@ mod recovery;
 mod replay;
 mod retention;
 mod salvage;
+mod schedule;
 mod search;
 mod segment;
 mod signal;

@@ -79,7 +79,7 @@ pub(super) struct Flushing {
     pub work: VecDeque<(Ticket, FileWork)>,
     /// The segments written since the last checkpoint.
     pub unsynced: Vec<Offset>,
-    /// The one written last, kept open until then unless descriptors run out.
+    /// The one written last, kept open while the log is busy unless descriptors run out.
     pub open: Option<(Offset, Rc<dyn File>)>,
     /// It is among those that count as keeping one open.
     pub is_listed_open: bool,
@@ -217,6 +217,11 @@ impl Log {
         let run = self.tail.unflushed().next().map(|run| run.ticket);
         let work = self.flushing.work.front().map(|&(ticket, _)| ticket);
         run.into_iter().chain(work).min()
+    }
+
+    /// Whether it has anything to flush or to sync.
+    pub(super) fn needs_checkpoint(&self) -> bool {
+        self.oldest_unflushed().is_some() || !self.flushing.unsynced.is_empty()
     }
 
     /// The bytes of the active segment's last, partial block.

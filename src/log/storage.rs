@@ -6,18 +6,15 @@ use std::rc::Rc;
 use std::task::Poll;
 use std::time::Instant;
 
-use super::checkpoint::Schedule;
 use super::disk::{Disk, Io, is_out_of_descriptors};
 use super::journal_files::JournalFiles;
 use super::layout::Layout;
 use super::partition::Log;
 use super::recovery::Recovered;
+use super::schedule::Schedule;
 use super::signal::Signal;
 use super::space::Space;
 use super::store::{LogKey, Store};
-
-/// Appends must pause while the journal holds more than this, which bounds a restart's replay.
-const JOURNAL_BYTES_MAX: u64 = 512 << 20;
 
 pub struct Storage {
     store: RefCell<Store>,
@@ -62,7 +59,7 @@ impl Storage {
             shard: recovered.shard,
             run: recovered.run,
             files: RefCell::new(JournalFiles::new(recovered.journal_slots, memory_bytes)),
-            schedule: RefCell::new(Schedule::new(now)),
+            schedule: RefCell::new(Schedule::new(now, memory_bytes)),
             root_changed: Cell::new(false),
             ticked: RefCell::default(),
             failure: Cell::new(None),
@@ -117,7 +114,8 @@ impl Storage {
 
     /// Never while every disk is full: appends are refused then, and deletions must get through.
     pub fn journal_is_full(&self) -> bool {
-        self.files.borrow().live_bytes() > JOURNAL_BYTES_MAX && self.store().has_room_anywhere()
+        let bytes_max = self.schedule.borrow().journal_bytes_max();
+        self.files.borrow().live_bytes() > bytes_max && self.store().has_room_anywhere()
     }
 
     pub(super) async fn until(&self, holds: impl Fn(&Store) -> bool) {

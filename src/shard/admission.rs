@@ -31,6 +31,8 @@ pub(super) struct Census {
     by_address: RefCell<HashMap<IpAddr, usize>>,
     clients: Cell<usize>,
     on_trial: Cell<usize>,
+    /// How many segment files each shard was last told that it may keep open.
+    open_segments_max: Cell<Option<usize>>,
 }
 
 /// A connection's place in the census, until it is dropped.
@@ -72,6 +74,7 @@ impl Shard {
             None => {
                 census.clients.set(census.clients.get() + 1);
                 *census.by_address.borrow_mut().entry(address).or_default() += 1;
+                self.share_out_descriptors();
             }
             Some(_) if may_be_follower && census.on_trial.get() < ON_TRIAL_MAX => {
                 census.on_trial.set(census.on_trial.get() + 1);
@@ -111,8 +114,33 @@ impl Shard {
         Some(Refusal { limit, line })
     }
 
-    /// How many segment files this shard may keep open between writes.
-    pub(super) fn open_segments_max(&self) -> usize {
-        (descriptors_max() / 8) as usize / self.shard_count()
+    /// For the shard that accepts: tells all shards how many segments they may keep open.
+    pub(super) fn share_out_descriptors(&self) {
+        let all = open_segments_max(descriptors_max() as usize, self.census.clients.get());
+        let each = all / self.shard_count();
+        if self.census.open_segments_max.replace(Some(each)) != Some(each) {
+            for mailbox in self.mailboxes.iter() {
+                mailbox.post(move |shard| shard.storage.store().keep_segments_open(each));
+            }
+        }
+    }
+}
+
+/// An eighth of the descriptors, and what `clients` leave of another half. It moves in steps, so
+/// that few connections cause mail.
+fn open_segments_max(descriptors: usize, clients: usize) -> usize {
+    let taken = clients.next_multiple_of((descriptors / 16).max(1));
+    descriptors / 8 + (descriptors / 2).saturating_sub(taken)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn segments_and_clients_together_leave_an_eighth_of_the_descriptors() {
+        let most = |clients| open_segments_max(1600, clients);
+        assert_eq!([0, 1, 100, 101, 800, 1200].map(most), [1000, 900, 900, 800, 200, 200]);
+        assert!((0..=1200).all(|clients| clients + most(clients) <= 1400));
     }
 }

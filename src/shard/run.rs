@@ -227,7 +227,9 @@ impl Shard {
             self.backlog.end_stretch();
             if now >= next_count {
                 next_count = now + COUNT_INTERVAL;
-                self.storage.store().keep_segments_open(self.open_segments_max());
+                if self.index == 0 {
+                    self.share_out_descriptors();
+                }
                 let bytes =
                     self.meters.produced_bytes.get() + self.meters.replicated_in_bytes.get();
                 if counted_at_bytes.replace(bytes) != Some(bytes) {

@@ -171,6 +171,24 @@ fn a_checkpoint_waits_for_the_deletion_that_overtook_it() {
 }
 
 #[test]
+fn a_segment_stays_open_until_a_checkpoint_finds_its_log_quiet() {
+    let (mut log, busy) = (Fixture::new(), identity("busy", 2, 0));
+    let shard = log.machine.shards[0].clone();
+    let key = shard.store().create(busy, LogSettings::default());
+    let open_after_checkpoint = |log: &mut Fixture| {
+        shard.store().append(key, &batch(0, "news"), LeaderEpoch(0));
+        log.machine.checkpoint();
+        log.machine.disk.open_descriptors()
+    };
+    let usual = open_after_checkpoint(&mut log);
+    for _ in 0..2 {
+        log.append(1, 10);
+        assert_eq!(open_after_checkpoint(&mut log), usual + 1);
+    }
+    assert_eq!(open_after_checkpoint(&mut log), usual);
+}
+
+#[test]
 fn more_busy_logs_than_descriptors_are_all_flushed() {
     let mut machine = Machine::new(1);
     machine.start(1).unwrap();

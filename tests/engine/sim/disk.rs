@@ -127,6 +127,10 @@ impl MemoryDisk {
         self.0.descriptors_max.set(count);
     }
 
+    pub fn open_descriptors(&self) -> usize {
+        Rc::strong_count(&self.0.descriptors) - 1
+    }
+
     /// The process is gone. Of its operations, some had reached the kernel.
     pub fn abandon_operations(&self) {
         for (_, event) in self.0.events.take() {
