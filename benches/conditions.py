@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Measures Corelane against itself: in untidy conditions, at larger sizes, and across shards.
 
-Needs a release build, the packages of .ci/requirements.txt, taskset, two cores, 30 GB of disk and
-an otherwise idle machine. docs/performance.md has the method.
+Needs a release build, the packages of .ci/requirements.txt, taskset, perf, two cores, 30 GB of disk
+and an otherwise idle machine. docs/performance.md has the method.
 """
 
 import argparse
@@ -22,10 +22,11 @@ from comparison.machine import BenchError, hardware, require_tools, say
 from comparison.pages import publish
 from comparison.results import number, spread_of, table
 from comparison.systems import ROOT
-from trials import shards, sizes, untidy
+from trials import profile, shards, sizes, untidy
 from trials.rig import Rig, Sample
 
 TRIALS: dict[str, Callable[[Rig], Iterable[Sample]]] = {
+    "profile": profile.profile,
     "spin": shards.spin,
     "crossing": shards.crossing,
     "idle": sizes.idle,

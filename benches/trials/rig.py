@@ -42,10 +42,15 @@ class Rig:
     duration: int
 
     def cluster(
-        self, layout: Layout, settings: dict[str, str] | None = None
+        self,
+        layout: Layout,
+        settings: dict[str, str] | None = None,
+        *,
+        one_shard_each: bool = False,
     ) -> AbstractContextManager[Cluster]:
         cluster = Corelane(self.scratch / "cluster", self.first_port, layout, self.binary)
         cluster.overrides = settings or {}
+        cluster.has_one_shard_each = one_shard_each
         return cluster.running()
 
     def load(

@@ -2,38 +2,73 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from comparison.cluster import NODES
 from comparison.machine import BenchError, Layout, cpu_seconds
 from outages.faults import REPLICATED, spread
 
-from .rig import Rig, Sample, microseconds_per_request
+from .rig import Rig, Sample, microseconds_per_request, value
 
 COST = "CPU µs per request"
-# For each workload, the changes that make it ten times as large.
-LARGER = {
-    "tiny": {"640 partitions": "--partitions=640", "640 connections": "--producers=640"},
-    "keyed": {"10,000 partitions": "--partitions=10000"},
-}
-# The first flush of a partition makes its directory, which is no part of a steady state.
-WARMUP_SECONDS = {"tiny": 2, "keyed": 8}
+# By then a node has its memory and every partition's directory.
+WARMUP_SECONDS = 8
+DEFAULT_MEMORY_BYTES = 256 << 20
 LOG_GIGABYTES = (1, 10)
 IDLE_PARTITIONS = (1000, 10_000)
 # After this, a new topic's checkpoint is behind the nodes.
 IDLE_SETTLE_SECONDS = 35
 
 
+@dataclass(frozen=True)
+class Size:
+    title: str
+    flags: tuple[str, ...] = ()
+    # The times are multiplied too, so that they span as many checkpoints.
+    memory_factor: int = 1
+    # Each holds a few records.
+    idle_partitions: int = 0
+
+
+# The first size of each workload is the base.
+SIZES = {
+    "tiny": [
+        Size(""),
+        Size(", 640 partitions", ("--partitions=640",)),
+        Size(", 640 connections", ("--producers=640",)),
+    ],
+    "keyed": [
+        Size(""),
+        Size(", 10,000 partitions", ("--partitions=10000",)),
+        Size(", 10,000 partitions, four times the memory", ("--partitions=10000",), 4),
+    ],
+    "stream": [
+        Size(" beside 1,000 idle partitions", idle_partitions=1000),
+        Size(" beside 10,000 idle partitions", idle_partitions=10_000),
+    ],
+}
+
+
+def cost_at(rig: Rig, workload: str, size: Size) -> float:
+    factor, idle_count = size.memory_factor, size.idle_partitions
+    settings = {"shard.memory.bytes": str(factor * DEFAULT_MEMORY_BYTES)}
+    with rig.cluster(Layout.of(1), settings) as node:
+        if idle_count:
+            topic = ("--topic=idle", f"--partitions={idle_count}")
+            if not value(rig.load(node, "keyed", *topic, warmup=0, duration=3), "mb_per_second"):
+                raise BenchError("the idle partitions took no records")
+        warmup, duration = factor * WARMUP_SECONDS, factor * rig.duration
+        report = rig.load(node, workload, *size.flags, warmup=warmup, duration=duration)
+    return microseconds_per_request(report)
+
+
 def busy(rig: Rig) -> Iterator[Sample]:
-    for workload, changes in LARGER.items():
-        base = f"`{workload}`"
-        cases: dict[str, list[str]] = {base: []}
-        cases |= {f"{base}, {case}": [flag] for case, flag in changes.items()}
+    for workload, sizes in SIZES.items():
+        cases = [f"`{workload}`{size.title}" for size in sizes]
         for _ in range(rig.runs):
-            for case, flags in cases.items():
-                with rig.cluster(Layout.of(1)) as node:
-                    report = rig.load(node, workload, *flags, warmup=WARMUP_SECONDS[workload])
-                yield Sample(case, COST, microseconds_per_request(report), base)
+            for case, size in zip(cases, sizes, strict=True):
+                yield Sample(case, COST, cost_at(rig, workload, size), cases[0])
 
 
 def long_log(rig: Rig) -> Iterator[Sample]:
