@@ -363,8 +363,7 @@ impl Repair<'_> {
                 let fault = format!("the leader's batch at offset {from} is not the one lost");
                 return Err(io::Error::other(fault).into());
             }
-            self.view
-                .log(|log| log.state.producers.mend(&header, log.state.active().written_ms))?;
+            self.learn_producers(&batch)?;
             draft.push(&batch).await?;
         }
     }

@@ -140,6 +140,25 @@ fn a_lost_commit_whose_batch_reached_its_segment_is_still_counted_for_its_produc
 }
 
 #[test]
+fn a_producer_that_a_repair_brings_back_does_not_expire_early() {
+    let (mut log, mut builder) = (Fixture::new(), BatchBuilder::new(Codec::None));
+    log.append(1, 100);
+    let now_ms = log.machine.clock.now_ms();
+    log.commit(&builder.producer(7, 0, 0).push(now_ms, None, Some(b"once"), &[]).finish());
+    log.append(2, 100);
+    let copy = log.read(1, EVERYTHING).unwrap().parts.concat();
+    log.machine.crash();
+    log.machine.disk.tamper(JOURNAL, |journal| journal[4096..8192].fill(0));
+    log.machine.start(1).unwrap();
+    assert!(log.is_damaged());
+    let (shard, key) = log.find();
+    shard.store().offer_patch(key, 1, &copy);
+    assert!(!log.is_damaged());
+    shard.store().expire_producers(now_ms - 1);
+    assert_eq!(shard.store()[key].producers().next_sequence(7, 0), Some(1));
+}
+
+#[test]
 fn the_files_of_a_log_whose_creation_is_lost_are_kept() {
     let mut log = Fixture::new();
     log.commit(&batch(0, "flushed"));
