@@ -73,6 +73,8 @@ impl Storage {
             }
             if occasion == Occasion::Busy || self.store().journal.bytes_since_checkpoint > 0 {
                 self.checkpoint().await?;
+            } else {
+                self.store().release_quiet_logs();
             }
             if occasion == Occasion::Quiet {
                 self.remove_spare_journal_files().await?;

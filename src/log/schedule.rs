@@ -9,8 +9,10 @@ const BYTES_PER_LOG: u64 = 256 << 10;
 /// It also saves every log, idle or not, so it waits for this many times what those take.
 const BYTES_PER_STATE_BYTE: u64 = 16;
 const BYTES_MIN: u64 = 32 << 20;
-/// It waits for no more journal than the shard has memory, or than this if that is less.
+/// It waits for no more journal than the shard has memory, within these bounds: a restart holds the
+/// journal in memory.
 const BYTES_MAX_LEAST: u64 = 256 << 20;
+const BYTES_MAX_MOST: u64 = 1 << 30;
 /// A restart replays what the last checkpoint left, so a fast shard does not wait for the interval
 /// once it has this many times what makes a checkpoint worthwhile.
 const HASTE_FACTOR: u64 = 2;
@@ -38,7 +40,7 @@ pub(super) struct Schedule {
 
 impl Schedule {
     pub fn new(now: Instant, memory_bytes: usize) -> Self {
-        let bytes_max = BYTES_MAX_LEAST.max(memory_bytes as u64);
+        let bytes_max = (memory_bytes as u64).clamp(BYTES_MAX_LEAST, BYTES_MAX_MOST);
         Self { last: now, state_bytes: 0, bytes_max, is_stopping: false, work: Signal::default() }
     }
 
@@ -48,7 +50,7 @@ impl Schedule {
     }
 
     pub fn journal_bytes_max(&self) -> u64 {
-        self.bytes_max.saturating_mul(PAUSE_FACTOR)
+        self.bytes_max * PAUSE_FACTOR
     }
 
     /// `bytes` have been journaled since the last one, and `logs` wait to be flushed.
@@ -100,7 +102,7 @@ mod tests {
 
     #[test]
     fn more_memory_lengthens_the_journal_only_for_many_logs() {
-        assert_eq!([16, 256, 2048].map(|memory| due_at(memory, 0, 10_000)), [256, 256, 2048]);
+        assert_eq!([16, 512, 2048].map(|memory| due_at(memory, 0, 10_000)), [256, 512, 1024]);
         assert_eq!(due_at(2048, 0, 16), 32);
     }
 }

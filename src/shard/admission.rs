@@ -93,17 +93,13 @@ impl Shard {
 
     fn refusal_for(&self, address: IpAddr) -> Option<Refusal> {
         let (config, shards) = (&self.config, self.shard_count());
-        let descriptors = descriptors_max();
-        // A link in each direction between each shard and each other broker.
-        let links = 2 * shards * self.image().brokers.len().saturating_sub(1);
-        let kept = (descriptors / 4).max(reserved_descriptors(shards)) + links as u64;
         let all = self.census.clients.get();
         let own = self.census.by_address.borrow().get(&address).copied().unwrap_or(0);
         let by_memory = config.shard_memory_bytes / MEMORY_PER_CONNECTION * shards;
         let limits = [
             (own, config.connections_per_address_max, "max.connections.per.ip"),
             (all, config.connections_max, "max.connections"),
-            (all, descriptors.saturating_sub(kept) as usize, "the limit on open files (ulimit -n)"),
+            (all, self.lendable(descriptors_max()), "the limit on open files (ulimit -n)"),
             (all, by_memory, "shard.memory.bytes"),
         ];
         let (_, most, limit) = limits.into_iter().find(|(count, most, _)| count >= most)?;
@@ -114,9 +110,19 @@ impl Shard {
         Some(Refusal { limit, line })
     }
 
+    /// How many of its `descriptors` the node does not keep for itself.
+    fn lendable(&self, descriptors: u64) -> usize {
+        let shards = self.shard_count();
+        // A link in each direction between each shard and each other broker.
+        let links = 2 * shards * self.image().brokers.len().saturating_sub(1);
+        let kept = (descriptors / 4).max(reserved_descriptors(shards)) + links as u64;
+        descriptors.saturating_sub(kept) as usize
+    }
+
     /// For the shard that accepts: tells all shards how many segments they may keep open.
     pub(super) fn share_out_descriptors(&self) {
-        let all = open_segments_max(descriptors_max() as usize, self.census.clients.get());
+        let (descriptors, clients) = (descriptors_max(), self.census.clients.get());
+        let all = open_segments_max(descriptors as usize, self.lendable(descriptors), clients);
         let each = all / self.shard_count();
         if self.census.open_segments_max.replace(Some(each)) != Some(each) {
             for mailbox in self.mailboxes.iter() {
@@ -126,11 +132,11 @@ impl Shard {
     }
 }
 
-/// An eighth of the descriptors, and what `clients` leave of another half. It moves in steps, so
-/// that few connections cause mail.
-fn open_segments_max(descriptors: usize, clients: usize) -> usize {
+/// What `clients` leave of the `lendable` descriptors, but at least an eighth of all. It moves in
+/// steps, so that few connections cause mail.
+fn open_segments_max(descriptors: usize, lendable: usize, clients: usize) -> usize {
     let taken = clients.next_multiple_of((descriptors / 16).max(1));
-    descriptors / 8 + (descriptors / 2).saturating_sub(taken)
+    lendable.saturating_sub(taken).max(descriptors / 8)
 }
 
 #[cfg(test)]
@@ -138,9 +144,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn segments_and_clients_together_leave_an_eighth_of_the_descriptors() {
-        let most = |clients| open_segments_max(1600, clients);
-        assert_eq!([0, 1, 100, 101, 800, 1200].map(most), [1000, 900, 900, 800, 200, 200]);
-        assert!((0..=1200).all(|clients| clients + most(clients) <= 1400));
+    fn segments_get_the_descriptors_that_the_node_and_its_clients_leave() {
+        let beside = |clients| open_segments_max(1600, 1200, clients);
+        assert_eq!([0, 1, 100, 101, 1000, 1200].map(beside), [1200, 1100, 1100, 1000, 200, 200]);
+        assert_eq!([464, 0].map(|lendable| open_segments_max(1024, lendable, 0)), [464, 128]);
     }
 }

@@ -171,21 +171,23 @@ fn a_checkpoint_waits_for_the_deletion_that_overtook_it() {
 }
 
 #[test]
-fn a_segment_stays_open_until_a_checkpoint_finds_its_log_quiet() {
-    let (mut log, busy) = (Fixture::new(), identity("busy", 2, 0));
+fn a_segment_stays_open_until_its_log_is_quiet() {
+    let mut log = Fixture::new();
     let shard = log.machine.shards[0].clone();
-    let key = shard.store().create(busy, LogSettings::default());
-    let open_after_checkpoint = |log: &mut Fixture| {
-        shard.store().append(key, &batch(0, "news"), LeaderEpoch(0));
-        log.machine.checkpoint();
-        log.machine.disk.open_descriptors()
+    let other = shard.store().create(identity("other", 2, 0), LogSettings::default());
+    log.machine.settle();
+    let (own, none) = (log.find().1, log.machine.disk.open_descriptors());
+    let mut open_after_writing = |keys: &[LogKey]| {
+        for &key in keys {
+            shard.store().append(key, &batch(0, "news"), LeaderEpoch(0));
+        }
+        log.machine.settle();
+        log.machine.tick(Duration::from_secs(31));
+        log.machine.settle();
+        log.machine.disk.open_descriptors() - none
     };
-    let usual = open_after_checkpoint(&mut log);
-    for _ in 0..2 {
-        log.append(1, 10);
-        assert_eq!(open_after_checkpoint(&mut log), usual + 1);
-    }
-    assert_eq!(open_after_checkpoint(&mut log), usual);
+    let rounds: [&[LogKey]; 4] = [&[own, other], &[own, other], &[own], &[]];
+    assert_eq!(rounds.map(&mut open_after_writing), [2, 2, 1, 0]);
 }
 
 #[test]
