@@ -235,9 +235,9 @@ def ratios_table(runs: list[Run], wanted_rows: Sequence[Goal]) -> str:
     return table(headings + [system.title for system in systems], rows) if rows else ""
 
 
-def details_table(runs: list[Run]) -> str:
+def details_table(runs: list[Run], workloads: Sequence[str]) -> str:
     rows = []
-    shown = (r for r in runs if r.workload not in JAVA_WORKLOADS and SYSTEMS[r.system].at_defaults)
+    shown = (r for r in runs if r.workload in workloads and SYSTEMS[r.system].at_defaults)
     for workload, nodes, system in dict.fromkeys((r.workload, r.nodes, r.system) for r in shown):
         group = select(runs, workload, nodes, system)
         sound = [run for run in group if not run.report["void"]]
@@ -250,7 +250,7 @@ def details_table(runs: list[Run]) -> str:
         rows.append(row)
     titles = [wanted.title for wanted in DETAILS]
     headings = ["Workload", "Nodes", "System", "Sound runs", *titles, "Stored/fio", "Disk/fio"]
-    return table(headings, rows)
+    return table(headings, rows) if rows else ""
 
 
 def sections(runs: list[Run]) -> dict[str, str]:
@@ -270,5 +270,6 @@ def sections(runs: list[Run]) -> dict[str, str]:
         "targets": f"{setting}\n\n{ratios_table(runs, TARGETS)}\n\n{listed}".strip(),
         "confirmations": ratios_table(runs, CONFIRMATIONS),
         "tls": ratios_table(runs, OVER_TLS),
-        "details": details_table(runs),
+        "details": details_table(runs, [w for w in WORKLOADS if w not in JAVA_WORKLOADS]),
+        "tls-details": details_table(runs, TLS_WORKLOADS),
     }
