@@ -161,10 +161,11 @@ impl Simulation {
                 let (world, own, id) = (self.world.clone(), shard.clone(), replica.id);
                 let end = shard.storage.store()[key].high_watermark();
                 audits.push(shard.executor.spawn(async move {
-                    // Retention, or a deletion that was on its way, may cut a read short.
+                    // Retention, or a deletion or move that was on its way, may cut a read short.
                     let is_owed = |from| {
+                        let start = own.storage.store().get(key).map(Log::start);
                         world.image().partition(id).is_some()
-                            && own.storage.store()[key].start().max(from) < end
+                            && start.is_some_and(|start| start.max(from) < end)
                     };
                     while is_owed(world.audit(&own, key).await) {
                         world.sleep(50..100).await;
