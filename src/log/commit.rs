@@ -84,6 +84,7 @@ impl Storage {
         }
         self.store().journal.complete(commit, stores);
         file.position += commit.frame_bytes as u64;
+        self.files.borrow_mut().note_filled(file.position);
         if writes_through {
             self.mark_synced();
         } else if must_sync {

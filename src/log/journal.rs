@@ -63,6 +63,8 @@ pub(super) struct Journal {
     /// What the last frame called synced, and what was issued at the last tick.
     vouched: Ticket,
     issued_at_tick: Ticket,
+    /// Something was issued between the last two ticks.
+    was_busy: bool,
     /// An empty frame is to vouch for the last one, whose damage would pass for a torn write.
     pub owes_voucher: bool,
     pub bytes_since_checkpoint: u64,
@@ -120,11 +122,15 @@ impl Journal {
         self.synced < self.sync_wanted.min(self.ready_end())
     }
 
+    pub fn is_busy(&self) -> bool {
+        self.was_busy
+    }
+
     pub fn tick(&mut self) {
-        let is_quiet = std::mem::replace(&mut self.issued_at_tick, self.issued) == self.issued;
+        self.was_busy = std::mem::replace(&mut self.issued_at_tick, self.issued) != self.issued;
         if self.synced < self.next_ticket() {
             self.want_sync();
-        } else if is_quiet && self.vouched < self.synced {
+        } else if !self.was_busy && self.vouched < self.synced {
             self.owes_voucher = true;
             self.work.raise();
         }

@@ -6,7 +6,7 @@ use std::io;
 use std::rc::Rc;
 use std::task::Poll;
 
-use super::disk::{File, Mode, is_out_of_space};
+use super::disk::{BLOCK_BYTES, File, Mode, is_out_of_space};
 use super::entry::Ticket;
 use super::signal::Signal;
 use super::storage::Storage;
@@ -15,6 +15,8 @@ use super::storage::Storage;
 const FILE_BYTES_MIN: usize = 64 << 10;
 const FILE_BYTES_MAX: usize = 16 << 20;
 const ZEROING_STEP_BYTES: usize = 256 << 10;
+/// Each commit waits for the zeroes that were written before it.
+const ZEROING_STEP_BYTES_BUSY: usize = 32 << 10;
 /// How many unused files a quiet shard keeps.
 const QUIET_SPARES: usize = 2;
 
@@ -35,6 +37,8 @@ pub(super) struct JournalFiles {
     next_taken: Signal,
     next_ready: Signal,
     is_awaited: bool,
+    /// How far the file in use is written.
+    filled_bytes: u64,
 }
 
 impl JournalFiles {
@@ -49,6 +53,7 @@ impl JournalFiles {
             next_taken: Signal::default(),
             next_ready: Signal::default(),
             is_awaited: false,
+            filled_bytes: 0,
         }
     }
 
@@ -58,6 +63,13 @@ impl JournalFiles {
 
     pub fn has_next(&self) -> bool {
         self.next.is_some()
+    }
+
+    pub fn note_filled(&mut self, bytes: u64) {
+        self.filled_bytes = bytes;
+        if self.next.is_none() {
+            self.next_taken.raise();
+        }
     }
 
     pub fn close(&mut self, file: OpenFile, end: Ticket) {
@@ -77,6 +89,7 @@ impl Storage {
         std::future::poll_fn(|cx| {
             let mut files = self.files.borrow_mut();
             files.is_awaited = files.next.is_none();
+            files.filled_bytes = 0;
             files.next_taken.raise();
             files.next.take().map(Poll::Ready).unwrap_or_else(|| {
                 files.next_ready.register(cx.waker());
@@ -119,21 +132,42 @@ impl Storage {
         let plain = self.with_room(|disk| disk.open(&path, Mode::Write)).await?;
         let through = self.patiently(|disk| disk.open(&path, Mode::WriteThrough)).await?;
         if recycled.is_none() {
-            let file_bytes = self.files.borrow().file_bytes;
-            let step = ZEROING_STEP_BYTES.min(file_bytes as usize);
-            let mut position = 0;
-            // A journal that outruns this has large commits, which gain little from it.
-            while position < file_bytes && !self.files.borrow().is_awaited {
-                match plain.clone().write(position, step, &mut |zeroes| zeroes.fill(0)).await {
-                    Err(error) if is_out_of_space(&error) => self.await_room(&error).await,
-                    written => position += written.map(|()| step as u64)?,
-                }
-            }
+            self.zero(&plain).await?;
             plain.clone().sync().await?;
             let directory = self.layout.journals(self.layout.journal_root(self.shard, slot));
             self.patiently(|disk| disk.sync_dir(&directory)).await?;
         }
         Ok(OpenFile { slot, plain, through, position: 0 })
+    }
+
+    /// While commits go on, it only keeps well ahead of them.
+    async fn zero(&self, file: &Rc<dyn File>) -> io::Result<()> {
+        let (file_bytes, mut position) = (self.files.borrow().file_bytes, 0);
+        // A journal that outruns this has large commits, which gain little from it.
+        while position < file_bytes && !self.files.borrow().is_awaited {
+            let behind = (self.files.borrow().filled_bytes * 3 / 2).saturating_sub(position);
+            let step = match self.store().journal.is_busy() {
+                true => (behind as usize).clamp(ZEROING_STEP_BYTES_BUSY, ZEROING_STEP_BYTES),
+                false => ZEROING_STEP_BYTES,
+            };
+            let step = step.next_multiple_of(BLOCK_BYTES).min((file_bytes - position) as usize);
+            match file.clone().write(position, step, &mut |zeroes| zeroes.fill(0)).await {
+                Err(error) if is_out_of_space(&error) => self.await_room(&error).await,
+                written => position += written.map(|()| step as u64)?,
+            }
+            let is_wanted = std::future::poll_fn(|cx| {
+                let mut files = self.files.borrow_mut();
+                files.next_taken.register(cx.waker());
+                let is_due = files.is_awaited || files.filled_bytes * 3 / 2 > position;
+                if is_due || !self.store().journal.is_busy() {
+                    Poll::Ready(())
+                } else {
+                    Poll::Pending
+                }
+            });
+            futures_lite::future::or(is_wanted, self.next_tick()).await;
+        }
+        Ok(())
     }
 
     /// Gives back the space that a burst of writes took.

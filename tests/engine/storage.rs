@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use corelane::ids::{LeaderEpoch, Offset};
-use corelane::log::{Identity, Limit, LogKey, LogSettings, ReadError, Records, Storage};
+use corelane::log::{Identity, Limit, LogKey, LogSettings, ReadError, Records, Storage, TICK};
 
 use crate::sim::{EVERYTHING, Machine, batch, identity};
 
@@ -108,6 +108,28 @@ fn journal_files_are_recycled_and_a_quiet_shard_gives_them_back() {
     log.machine.lose_power();
     log.machine.start(1).unwrap();
     assert_eq!(log.end(), 70);
+}
+
+#[test]
+fn a_busy_shard_zeroes_its_next_journal_file_just_ahead_of_its_commits() {
+    let mut log = Fixture::new();
+    let lengths = |machine: &Machine| Vec::from_iter(machine.disk.files("/journal").into_values());
+    log.machine.settle();
+    let whole = lengths(&log.machine)[1];
+    let commit_until = |log: &mut Fixture, holds: &dyn Fn(Vec<u64>) -> bool| {
+        let commit = |_: &usize| {
+            log.append(1, 100);
+            holds(lengths(&log.machine))
+        };
+        (1..100).find(commit).expect("the zeroing goes on")
+    };
+    log.append(1, 100);
+    log.machine.tick(TICK);
+    commit_until(&mut log, &|lengths| lengths.len() == 3);
+    assert_eq!(lengths(&log.machine), [whole, whole, 32 << 10]);
+    let commits = commit_until(&mut log, &|lengths| lengths[2] == 64 << 10);
+    assert_eq!(commits, 5, "each takes a block");
+    log.machine.tick_until(|machine| lengths(machine) == [whole; 3]);
 }
 
 #[test]
