@@ -15,12 +15,13 @@ use std::time::{Duration, Instant};
 
 use super::admission::descriptors_max;
 
-const STEP_BYTES: u64 = 2 << 20;
+/// A device may take as long to discard blocks as to write them.
+const STEP_BYTES: u64 = 512 << 10;
 /// After each step the disk is left alone for this many times as long, within the bounds below.
 const REST_FACTOR: u32 = 4;
 /// A journaling file system does the work later, so a step may seem to take no time.
-const REST_MIN: Duration = Duration::from_millis(2);
-const REST_MAX: Duration = Duration::from_millis(20);
+const REST_MIN: Duration = Duration::from_micros(500);
+const REST_MAX: Duration = Duration::from_millis(5);
 const FILES_MAX: u64 = 1024;
 /// No more than this fraction of the free space waits, so a disk that fills gets it back at once.
 const FREE_SPACE_DIVISOR: u64 = 8;
