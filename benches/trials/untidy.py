@@ -22,6 +22,8 @@ FOLLOWER = 3
 PLACES = spread(16, [1, 2])
 SETTINGS = {"log.retention.check.interval.ms": "500", "log.cleaner.backoff.ms": "500"}
 SMALL_SEGMENTS = {"segment.bytes": str(16 << 20), "file.delete.delay.ms": "0"}
+# What each adds to the name of a case.
+PACES = {"": {}, ", unpaced": {"shard.background.percent": "100"}}
 KEYED_MEGABYTES = 1000
 ABSENT_SECONDS = 5
 # The second keeps more in flight than a follower's reads do, so it gets more of the disk.
@@ -60,7 +62,7 @@ def write_keyed(rig: Rig, cluster: Cluster, topic: str) -> None:
         raise BenchError("the keyed records could not be written")
 
 
-def one_round(rig: Rig, cluster: Cluster) -> Iterator[Sample]:
+def one_round(rig: Rig, cluster: Cluster, pace: str) -> Iterator[Sample]:
     for topic in ("paced", "backlog", "keyed"):
         cluster.create(topic, PLACES, REPLICATED | SMALL_SEGMENTS)
     write_keyed(rig, cluster, "keyed")
@@ -73,29 +75,31 @@ def one_round(rig: Rig, cluster: Cluster) -> Iterator[Sample]:
     await_quiet_disk(rig.scratch)
     cluster.spawn(FOLLOWER)
     cluster.wait_whole("paced")
-    yield from paced(rig, cluster, "A follower catches up")
+    yield from paced(rig, cluster, f"A follower catches up{pace}")
     cluster.wait_whole("backlog")
     await_quiet_disk(rig.scratch)
-    yield from paced(rig, cluster, QUIET)
+    if not pace:
+        yield from paced(rig, cluster, QUIET)
 
     # The reader shares the cores only because there are no others, so it gives way.
     consume = rig.command(cluster, "consume", "--topic", "backlog", "--from-beginning")
     with subprocess.Popen(["chrt", "--idle", "0", *consume], stdout=subprocess.DEVNULL) as reader:
         try:
-            yield from paced(rig, cluster, "A consumer reads cold data")
+            yield from paced(rig, cluster, f"A consumer reads cold data{pace}")
         finally:
             reader.kill()
 
     rig.configure(cluster, "keyed", "cleanup.policy=compact")
     rig.configure(cluster, "backlog", "retention.bytes=1")
-    yield from paced(rig, cluster, "Retention and compaction")
+    yield from paced(rig, cluster, f"Retention and compaction{pace}")
 
 
 def tails(rig: Rig) -> Iterator[Sample]:
     for _ in range(rig.runs):
-        os.sync()
-        with rig.cluster(Layout.of(3), SETTINGS) as cluster:
-            yield from one_round(rig, cluster)
+        for pace, settings in PACES.items():
+            os.sync()
+            with rig.cluster(Layout.of(3), SETTINGS | settings) as cluster:
+                yield from one_round(rig, cluster, pace)
 
 
 def rejoin(rig: Rig, cluster: Cluster, workload: str, producers: int) -> Iterator[Sample]:

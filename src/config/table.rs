@@ -127,6 +127,15 @@ pub const KEYS: &[Key] = &[
               CPU each time, so set it only where the shards have their cores to themselves.",
     },
     Key {
+        name: "shard.background.percent",
+        topic_name: None,
+        kind: Int(1, 100),
+        default: Value("20"),
+        doc: "The share of the time that cold reads, catch-up and compaction get on a node that \
+              producers write to. More finishes them sooner and lengthens the producers' tail \
+              latency; 100 turns [pacing](storage.md#pacing) off.",
+    },
+    Key {
         name: "http.listener",
         topic_name: None,
         kind: Text,

@@ -207,6 +207,11 @@ impl Log {
         self.settings = settings;
     }
 
+    /// Whether the records from `offset` on are in memory.
+    pub fn is_hot(&self, offset: Offset) -> bool {
+        offset >= self.tail.first().map_or(self.sealed_end, |run| run.offsets.start)
+    }
+
     /// Keeps flushed records in memory for a while, since a consumer is reading along.
     pub fn note_consumer(&mut self, now: Instant) {
         self.consumed_at = Some(now);

@@ -174,6 +174,11 @@ impl Replicas {
         partitions.any(|partition| partition.isr.contains(&self.config.node_id))
     }
 
+    /// A count of the bytes fetched before they were committed, which catching up does not raise.
+    pub fn awaited_bytes(&self) -> u64 {
+        self.awaited_bytes
+    }
+
     /// The log is damaged, so it stops following once it is known to agree with the leader's.
     pub(super) fn turn_to_patching(&mut self, key: LogKey) {
         let follower = self.table.follower_mut(key);
@@ -310,6 +315,9 @@ impl Replicas {
                     let (partition, leader) = (store[key].identity(), id.leader);
                     tracing::warn!("{partition}: broker {leader} sent {fault}; fetching again");
                 } else {
+                    if store[key].end() > high_watermark {
+                        self.awaited_bytes += records.len() as u64;
+                    }
                     store[key].raise_high_watermark(high_watermark);
                     store.advance_start(key, log_start);
                     if is_taken || records.is_empty() {

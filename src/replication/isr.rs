@@ -173,13 +173,17 @@ impl Isr {
         self.min_members.max(2)
     }
 
+    pub fn is_below_floor(&self) -> bool {
+        self.size() < self.floor()
+    }
+
     pub fn is_proposing(&self) -> bool {
         self.proposal.is_some()
     }
 
     fn may_admit(&self, follower: &Progress, image: &Image) -> bool {
         follower.may_join(image)
-            && (!follower.probation.lasts(follower.fetched_at) || self.size() < self.floor())
+            && (!follower.probation.lasts(follower.fetched_at) || self.is_below_floor())
     }
 
     /// Of the members that are `kept` otherwise, those that have held a record back for too long.

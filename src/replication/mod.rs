@@ -27,4 +27,4 @@ pub use leader::{Acks, Appended, Leader, Terms, Waiter, Watcher};
 pub use receipt::Receipt;
 pub use refusals::Sequenced;
 pub use replicas::{Effects, Replica, Replicas};
-pub use session::{ColdRead, SessionId};
+pub use session::{ColdRead, Gait, SessionId};

@@ -122,6 +122,7 @@ pub struct Replicas {
     pub(super) sessions: Sessions,
     pub(super) links: BTreeMap<LinkId, Link>,
     pub(super) next_subscription: SubscriptionId,
+    pub(super) awaited_bytes: u64,
     /// Leaders that may have producers waiting, whose deadlines the tick watches.
     pub(super) awaited: Vec<LogKey>,
     /// Leaders that may have an ISR proposal to send.
@@ -162,6 +163,7 @@ impl Replicas {
             sessions: Sessions::default(),
             links: BTreeMap::new(),
             next_subscription: 0,
+            awaited_bytes: 0,
             awaited: Vec::new(),
             proposing: Vec::new(),
             uncommitted: Vec::new(),

@@ -50,9 +50,20 @@ pub struct ColdRead {
     subscription: SubscriptionId,
     /// Producers wait for it, so it goes before the reads that only catch up.
     is_for_member: bool,
+    /// It is one of [`Gait::InSteps`].
+    pub is_step: bool,
     pub key: LogKey,
     pub from: Offset,
     pub limit: Limit,
+}
+
+/// How a follower may catch up from disk, unless it is urgent that it does.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Gait {
+    Free,
+    /// This many bytes at a time, each step once it has stored the last.
+    InSteps(usize),
+    Resting,
 }
 
 /// What a read from disk has sent, until the follower has stored it.
@@ -191,17 +202,27 @@ impl Session {
         self.outbox.push(Part { subscription, news });
     }
 
-    fn may_read_ahead(&mut self, id: SessionId, table: &mut Table) -> bool {
+    /// Takes the next read from disk, if the follower is ready for it.
+    fn next_cold_read(&mut self, id: SessionId, table: &mut Table, gait: Gait) -> Option<ColdRead> {
         let mut unstored = std::mem::take(&mut self.unstored);
         unstored.retain(|sent| {
             self.progress(id, table, sent.feed).is_some_and(|it| it.stored_end() < Some(sent.end))
         });
         self.unstored = unstored;
-        let limit =
-            if self.chase.is_pressed() { UNSTORED_BYTES_MAX_PRESSED } else { UNSTORED_BYTES_MAX };
-        let is_awaited = self.cold.front().is_some_and(|read| read.is_for_member);
-        self.outbox_bytes < READ_AHEAD_BYTES
-            && (is_awaited || self.unstored.iter().map(|sent| sent.bytes).sum::<usize>() < limit)
+        let mut read = *self.cold.front().filter(|_| self.outbox_bytes < READ_AHEAD_BYTES)?;
+        let unstored_bytes: usize = self.unstored.iter().map(|sent| sent.bytes).sum();
+        let is_endangered = table.leader_mut(read.key).is_some_and(|it| it.isr.is_below_floor());
+        let is_ready = match if is_endangered { Gait::Free } else { gait } {
+            _ if read.is_for_member => true,
+            _ if self.chase.is_pressed() => unstored_bytes < UNSTORED_BYTES_MAX_PRESSED,
+            Gait::Free => unstored_bytes < UNSTORED_BYTES_MAX,
+            Gait::InSteps(bytes) => {
+                (read.is_step, read.limit.bytes) = (true, bytes.min(read.limit.bytes));
+                unstored_bytes == 0
+            }
+            Gait::Resting => false,
+        };
+        self.cold.pop_front_if(|_| is_ready).map(|_| read)
     }
 
     /// The follower's progress, if this subscription is still the one that feeds it.
@@ -409,10 +430,14 @@ impl Replicas {
     }
 
     /// The next read from disk that the session needs; its result goes to [`Self::on_cold_read`].
-    pub fn poll_cold_read(&mut self, cx: &Context<'_>, id: SessionId) -> Poll<ColdRead> {
+    pub fn poll_cold_read(
+        &mut self,
+        cx: &Context<'_>,
+        id: SessionId,
+        gait: Gait,
+    ) -> Poll<ColdRead> {
         let Some(session) = self.sessions.open.get_mut(&id) else { return Poll::Pending };
-        let may_read = session.may_read_ahead(id, &mut self.table);
-        while may_read && let Some(read) = session.cold.pop_front() {
+        while let Some(read) = session.next_cold_read(id, &mut self.table, gait) {
             // The reads before it may have spent what it was permitted.
             match session.throttle.permit(read.key, read.limit.bytes) {
                 Some(bytes) => {
@@ -500,7 +525,9 @@ impl Session {
             let Some(records) = store.read_hot(key, feed.next, limit) else {
                 let (is_for_member, from) = (follower.is_member, feed.next);
                 let place = self.cold.partition_point(|it| it.is_for_member || !is_for_member);
-                self.cold.insert(place, ColdRead { subscription, is_for_member, key, from, limit });
+                let read =
+                    ColdRead { subscription, is_for_member, is_step: false, key, from, limit };
+                self.cold.insert(place, read);
                 self.cold_ready.raise();
                 continue;
             };

@@ -1,10 +1,11 @@
 //! The tasks that apply retention and compaction.
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::state::{Shard, sleep_until};
-use crate::log::{LogKey, ReadError, TICK};
+use crate::log::{COMPACTION_SLICE_BYTES, LogKey, ReadError, TICK};
 
 /// Compaction's map of keys may take this fraction of the shard's memory budget.
 const KEY_MAP_DIVISOR: usize = 8;
@@ -40,7 +41,12 @@ impl Shard {
     async fn compact(self: &Rc<Self>, key: LogKey) -> bool {
         let memory_bytes = self.config.shard_memory_bytes / KEY_MAP_DIVISOR;
         let pass = self.in_background(|shard| async move {
-            let pause = async || sleep_until(Instant::now() + PAUSE).await;
+            let started = Cell::new(Instant::now());
+            let pause = async || {
+                let rested = shard.background.book(started.get(), COMPACTION_SLICE_BYTES);
+                sleep_until(rested.max(Instant::now() + PAUSE)).await;
+                started.set(Instant::now());
+            };
             shard.storage.compact(key, memory_bytes, pause).await
         });
         match pass.await {

@@ -8,6 +8,8 @@ use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
+use futures_lite::FutureExt as _;
+use futures_util::FutureExt as _;
 use glommio::timer::Timer;
 
 use super::socket::Socket;
@@ -16,8 +18,8 @@ use super::turn::{Turn, cost_of};
 use crate::ids::NodeId;
 use crate::log::{ReadError, Records};
 use crate::peer::replica::{Encoder, MESSAGE_BYTES_MAX, decode_follower_message};
-use crate::replication::SessionId;
 use crate::replication::message::Hello;
+use crate::replication::{ColdRead, Gait, SessionId};
 use crate::wire::Output;
 
 /// Before a read that failed is tried again.
@@ -66,22 +68,50 @@ impl Shard {
 
     /// A follower's reads from disk go on beside its replies, so they delay no other partition.
     async fn read_for_follower(self: Rc<Self>, id: SessionId) {
+        let mut last_step = None;
         loop {
-            let read = poll_fn(|cx| self.replicas().poll_cold_read(cx, id)).await;
-            let reading = |shard: Rc<Self>| async move {
-                shard.storage.read(read.key, read.from, read.limit).await
-            };
-            let records = match self.in_background(reading).await {
-                Ok(records) => records,
-                Err(ReadError::Changed | ReadError::BeforeStart) => Records::default(),
-                Err(error) => {
-                    tracing::error!("cannot serve a follower: {error}");
-                    sleep_until(Instant::now() + READ_PAUSE).await;
-                    Records::default()
-                }
-            };
-            self.replicas().on_cold_read(&self.storage.store(), id, read, records);
+            let read = poll_fn(|cx| {
+                let gait = self.background.step_bytes().map_or(Gait::Free, Gait::InSteps);
+                self.replicas().poll_cold_read(cx, id, gait)
+            });
+            let read = read.await;
+            // A step lasts until the follower has stored it, since that is most of its cost.
+            if let Some((started, bytes)) = last_step.take().filter(|_| read.is_step) {
+                self.read_only_urgently(id, self.background.book(started, bytes)).await;
+            }
+            let started = Instant::now();
+            let bytes = self.carry_out_read(id, read).await;
+            last_step = read.is_step.then_some((started, bytes));
         }
+    }
+
+    async fn read_only_urgently(self: &Rc<Self>, id: SessionId, until: Instant) {
+        while Instant::now() < until {
+            let urgent =
+                poll_fn(|cx| self.replicas().poll_cold_read(cx, id, Gait::Resting).map(Some));
+            if let Some(read) = urgent.or(sleep_until(until).map(|()| None)).await {
+                self.carry_out_read(id, read).await;
+            }
+        }
+    }
+
+    /// Returns how many bytes it found.
+    async fn carry_out_read(self: &Rc<Self>, id: SessionId, read: ColdRead) -> usize {
+        let reading = |shard: Rc<Self>| async move {
+            shard.storage.read(read.key, read.from, read.limit).await
+        };
+        let records = match self.in_background(reading).await {
+            Ok(records) => records,
+            Err(ReadError::Changed | ReadError::BeforeStart) => Records::default(),
+            Err(error) => {
+                tracing::error!("cannot serve a follower: {error}");
+                sleep_until(Instant::now() + READ_PAUSE).await;
+                Records::default()
+            }
+        };
+        let bytes = records.len;
+        self.replicas().on_cold_read(&self.storage.store(), id, read, records);
+        bytes
     }
 }
 

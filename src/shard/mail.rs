@@ -11,6 +11,7 @@ use std::time::Duration;
 use crossbeam_queue::SegQueue;
 use futures_util::future::{Either, join_all};
 
+use super::background::PostedTraffic;
 use super::state::Shard;
 use crate::log::Signal;
 use crate::metadata::{Request, Response, Unanswered};
@@ -26,6 +27,7 @@ pub struct Mailbox {
     is_rung: AtomicBool,
     /// Of a task that lives as long as the shard: no other waker ever crosses a thread.
     reader: OnceLock<Waker>,
+    pub(super) traffic: PostedTraffic,
 }
 
 impl Mailbox {

@@ -6,6 +6,7 @@
 mod accept;
 mod admission;
 mod appending;
+mod background;
 mod budget;
 mod cleaning;
 mod client;
@@ -21,6 +22,7 @@ mod latencies;
 mod leading;
 mod mail;
 mod meters;
+mod pace;
 mod producer_ids;
 mod run;
 mod socket;

@@ -223,6 +223,7 @@ impl Shard {
                 self.controller.pulse(self.index);
             }
             self.review_holders();
+            self.review_pace(now);
             self.collect_timings();
             self.backlog.end_stretch();
             if now >= next_count {

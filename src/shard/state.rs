@@ -7,13 +7,12 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant, SystemTime};
 
-use glommio::sync::Semaphore;
 use glommio::timer::Timer;
-use glommio::{Latency, Shares, TaskQueueHandle};
 use slab::Slab;
 
 use super::admission::Census;
 use super::appending::Backlog;
+use super::background::Background;
 use super::budget::{Budget, Share};
 use super::client::{Connection, Handler};
 use super::coordinators::Tenures;
@@ -29,10 +28,6 @@ use crate::metadata::{BrokerStatus, ControllerLink, Image, OUTLOOK_WAIT_MAX};
 use crate::replication::Replicas;
 use crate::security::{Security, Warnings};
 
-/// Of the default queue's 1,000.
-const BACKGROUND_SHARES: usize = 200;
-/// How many reads of old records may be with the disk at once.
-const BACKGROUND_DEPTH: u64 = 4;
 const OUTLOOK_POLL: Duration = Duration::from_millis(5);
 
 pub struct Shard {
@@ -60,8 +55,7 @@ pub struct Shard {
     departures: RefCell<Departures>,
     room_freed: RefCell<Signal>,
     image_changed: RefCell<Signal>,
-    background: TaskQueueHandle,
-    background_depth: Semaphore,
+    pub(super) background: Background,
 }
 
 pub fn wall_clock_ms() -> i64 {
@@ -84,7 +78,7 @@ impl Shard {
         let now = Instant::now();
         let replicas = Replicas::new(config.clone(), index, &storage.store(), now);
         let budget = Budget::new(config.shard_memory_bytes);
-        let shares = Shares::Static(BACKGROUND_SHARES);
+        let background = Background::new(config.shard_background_percent, now);
         Self {
             index,
             config,
@@ -109,12 +103,7 @@ impl Shard {
             departures: RefCell::default(),
             room_freed: RefCell::default(),
             image_changed: RefCell::default(),
-            background: glommio::executor().create_task_queue(
-                shares,
-                Latency::NotImportant,
-                "background",
-            ),
-            background_depth: Semaphore::new(BACKGROUND_DEPTH),
+            background,
         }
     }
 
@@ -180,21 +169,8 @@ impl Shard {
     /// Starts a task once the caller's has let go; glommio's own `spawn_local` runs it at once,
     /// inside whatever the caller has borrowed.
     pub fn spawn(&self, task: impl Future<Output = ()> + 'static) {
-        let queue = TaskQueueHandle::default();
+        let queue = glommio::TaskQueueHandle::default();
         glommio::spawn_local_into(task, queue).expect("the default queue exists").detach();
-    }
-
-    /// Runs work on old records at low priority, a few at a time.
-    pub async fn in_background<T: 'static, F: Future<Output = T> + 'static>(
-        self: &Rc<Self>,
-        work: impl FnOnce(Rc<Self>) -> F,
-    ) -> T {
-        let (shard, work) = (self.clone(), work(self.clone()));
-        let task = async move {
-            let _permit = shard.background_depth.acquire_permit(1).await;
-            work.await
-        };
-        glommio::spawn_local_into(task, self.background).expect("the queue exists").await
     }
 
     /// Whether the logs may take more from clients. Another shard's clients wait on this too.

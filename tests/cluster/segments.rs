@@ -122,6 +122,36 @@ fn a_fetch_reads_only_so_much_from_disk_and_the_next_gets_the_rest() {
 }
 
 #[test]
+fn a_fetch_that_is_paced_for_a_producer_gets_the_same_batches() {
+    let mut cluster = Layout::combined(1).start();
+    cluster.create_topic("orders", 2, 1, &[]);
+    let mut leader = cluster.connect_leader("orders", 0);
+    for kilobytes in [100; 12].into_iter().chain([400; 5]) {
+        leader.produce("orders", 0, ALL, &[&"x".repeat(kilobytes * 1000)]).unwrap();
+    }
+    cluster.stop(1);
+    cluster.start(1);
+    let mut leader = cluster.connect_leader("orders", 0);
+    // The offset, the limit, and how many batches fit.
+    let cases =
+        [(0, 950_000, 9), (3, 350_000, 3), (10, 500_000, 2), (12, 1_300_000, 3), (12, 9, 1)];
+    // Enough rounds to span several ticks, at which the shards learn of the producer.
+    for round in 0..30 {
+        cluster.connect_leader("orders", 1).produce("orders", 1, ALL, &["live"]).unwrap();
+        for (from, max_bytes, count) in cases {
+            let mut request = fetch_request("orders", 0, from, Duration::ZERO);
+            request.topics[0].partitions[0].partition_max_bytes = max_bytes;
+            let answer = leader.call(BY_NAME, &request).responses.remove(0).partitions.remove(0);
+            let records = answer.records.unwrap();
+            let bases: Vec<_> = batches(&records).map(|(header, _)| header.base_offset()).collect();
+            // The first round builds the index, without which a read may stop early.
+            let count = if round == 0 { count.min(bases.len() as i64) } else { count };
+            assert_eq!(bases, Vec::from_iter(from..from + count), "{max_bytes} bytes from {from}");
+        }
+    }
+}
+
+#[test]
 fn the_internal_segment_size_may_be_tiny() {
     let mut cluster = Layout::combined(1).start();
     cluster.create_topic("orders", 1, 1, &["internal.segment.bytes=100"]);

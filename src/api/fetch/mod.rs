@@ -344,7 +344,7 @@ async fn read_partition(
             });
         }
         None => {
-            let mut cold = read_cold(owner, key, from, limit).await?;
+            let mut cold = owner.read_paced(key, from, limit).await.map_err(read_failure)?;
             disk.charge(limit, cold.len);
             if cold.len < COPIED_BYTES_MAX {
                 cold.parts.iter_mut().for_each(|part| *part = Bytes::copy_from_slice(part));
@@ -373,17 +373,6 @@ fn continue_from_memory(owner: &Shard, key: LogKey, mut cold: Records, limit: Li
         (cold.len, cold.next) = (cold.len + hot.len, hot.next);
     }
     cold
-}
-
-async fn read_cold(
-    owner: &Rc<Shard>,
-    key: LogKey,
-    from: Offset,
-    limit: Limit,
-) -> Result<Records, ResponseError> {
-    let read =
-        owner.in_background(|owner| async move { owner.storage.read(key, from, limit).await });
-    read.await.map_err(read_failure)
 }
 
 /// What a client is told when a leader cannot read its log.

@@ -2,8 +2,10 @@
 
 use corelane::ids::NodeId;
 use corelane::log::TICK;
-use corelane::replication::Acks;
-use corelane::replication::message::{FromFollower, Hello, News, Subscribe};
+use corelane::peer::replica::Encoder;
+use corelane::replication::message::{FromFollower, Hello, Subscribe};
+use corelane::replication::{Acks, Gait};
+use corelane::wire::Output;
 
 use super::cluster::{A, ALL, B, C, Cluster, FETCH_WAIT};
 use crate::sim::EVERYTHING;
@@ -18,8 +20,12 @@ fn a_reply_holds_the_very_buffers_of_the_tail() {
     let tail = cluster.node(A).storage.store().read_hot(key, 0, EVERYTHING).unwrap();
     let mut sent = Vec::new();
     for (follower, parts) in cluster.take_replies() {
-        let News::Records { records, .. } = &parts[0].news else { panic!("no log diverged") };
-        sent.push((follower, records.parts[0].as_ptr_range()));
+        let mut output = Output::default();
+        Encoder::default().fetch_reply(parts, &mut output);
+        // These are what a socket gives to `sendmsg`: the reply's table, then its records.
+        let slices: Vec<_> = output.io_slices().map(|slice| slice.as_ptr_range()).collect();
+        assert_eq!(slices.len(), 2);
+        sent.push((follower, slices[1].clone()));
     }
     assert_eq!(sent, [B, C].map(|follower| (follower, tail.parts[0].as_ptr_range())));
 }
@@ -76,8 +82,9 @@ fn a_follower_catches_up_from_disk() {
 }
 
 /// `C` returns to 70 large records that it has missed, and can store none of them.
-fn with_slow_returner(isr: &[NodeId]) -> Cluster {
+fn with_slow_returner(isr: &[NodeId], gait: Gait) -> Cluster {
     let mut cluster = Cluster::new(2);
+    cluster.node(A).gait.set(gait);
     cluster.lose_power(C);
     cluster.set_isr(isr);
     cluster.pass(FETCH_WAIT);
@@ -92,7 +99,7 @@ fn with_slow_returner(isr: &[NodeId]) -> Cluster {
 
 #[test]
 fn a_follower_that_catches_up_is_sent_little_more_than_it_has_stored() {
-    let mut cluster = with_slow_returner(&[A, B]);
+    let mut cluster = with_slow_returner(&[A, B], Gait::Free);
     assert!((20..=30).contains(&cluster.log(C).end()), "it has {}", cluster.log(C).end());
     cluster.machines[&C].disk.release("journal");
     cluster.settle();
@@ -100,8 +107,40 @@ fn a_follower_that_catches_up_is_sent_little_more_than_it_has_stored() {
 }
 
 #[test]
+fn a_paced_follower_gets_a_step_once_it_has_stored_the_last() {
+    assert_eq!(with_slow_returner(&[A, B], Gait::Resting).log(C).end(), 0);
+    let mut cluster = with_slow_returner(&[A, B], Gait::InSteps(350_000));
+    assert_eq!(cluster.log(C).end(), 3);
+    cluster.machines[&C].disk.release("journal");
+    cluster.settle();
+    assert_eq!(cluster.log(C).stored(), 70);
+}
+
+#[test]
 fn reads_for_a_member_are_not_held_back() {
-    assert_eq!(with_slow_returner(&[A, B, C]).log(C).end(), 70);
+    assert_eq!(with_slow_returner(&[A, B, C], Gait::Resting).log(C).end(), 70);
+}
+
+#[test]
+fn a_second_copy_is_not_paced() {
+    let sent = |gait| with_slow_returner(&[A], gait).log(C).end();
+    assert_eq!(sent(Gait::Resting), sent(Gait::Free));
+    assert!(sent(Gait::Resting) >= 20);
+}
+
+#[test]
+fn only_records_that_are_not_yet_committed_count_as_awaited() {
+    let mut cluster = Cluster::new(2);
+    cluster.lose_power(C);
+    cluster.produce(A, Acks::Leader, &"x".repeat(10_000));
+    cluster.set_isr(&[A, B]);
+    cluster.pass(FETCH_WAIT);
+    assert_eq!(cluster.log(A).high_watermark(), 1);
+    cluster.start(C);
+    cluster.publish();
+    let awaited = |id| cluster.node(id).replicas.borrow().awaited_bytes();
+    assert_eq!((cluster.log(C).end(), awaited(C)), (1, 0));
+    assert_eq!(awaited(B), cluster.log(A).size_bytes());
 }
 
 #[test]

@@ -12,7 +12,7 @@ use corelane::config::NodeConfig;
 use corelane::ids::NodeId;
 use corelane::log::{ReadError, Records, Signal, Storage};
 use corelane::replication::message::{FromFollower, Hello, News, Part};
-use corelane::replication::{LinkId, Replicas, SessionId, Truncation, Watcher};
+use corelane::replication::{Gait, LinkId, Replicas, SessionId, Truncation, Watcher};
 
 use super::{Alarm, Clock, End, Executor, Network, Task};
 
@@ -31,6 +31,7 @@ pub struct Shard {
     pub replicas: RefCell<Replicas>,
     pub executor: Rc<Executor>,
     pub woken: RefCell<Vec<Watcher>>,
+    pub gait: Cell<Gait>,
     pub cold_reads: Cell<usize>,
     pub truncations_begun: Cell<usize>,
     /// The fetch replies that it has taken, if a test wants them.
@@ -56,6 +57,7 @@ impl Shard {
             replicas,
             executor,
             woken: RefCell::default(),
+            gait: Cell::new(Gait::Free),
             cold_reads: Cell::new(0),
             truncations_begun: Cell::new(0),
             replies: RefCell::default(),
@@ -186,7 +188,9 @@ impl Shard {
 
     async fn read_for_follower(&self, id: SessionId) {
         loop {
-            let read = poll_fn(|cx| self.replicas.borrow_mut().poll_cold_read(cx, id)).await;
+            let read =
+                poll_fn(|cx| self.replicas.borrow_mut().poll_cold_read(cx, id, self.gait.get()))
+                    .await;
             self.cold_reads.update(|count| count + 1);
             let records = self.storage.read(read.key, read.from, read.limit).await;
             if !matches!(records, Ok(_) | Err(ReadError::Changed | ReadError::BeforeStart)) {

@@ -12,6 +12,7 @@ use corelane::config::NodeConfig;
 use corelane::ids::{BrokerEpoch, DirectoryId, NodeId, PartitionId};
 use corelane::log::{ReadError, RecoveryError, Storage, TICK, recover};
 use corelane::metadata::{Broker, BrokerStatus, Endpoint, Image, Registration, Response};
+use corelane::replication::Gait;
 use futures_channel::{mpsc, oneshot};
 use futures_util::StreamExt;
 
@@ -91,6 +92,9 @@ impl Process {
             Shard::new((config.clone(), index), storage, executor.clone(), neighbours)
         };
         let shards: Vec<_> = recovered.into_iter().enumerate().map(open).collect();
+        if node.0 % 2 == 0 {
+            shards.iter().for_each(|shard| shard.gait.set(Gait::InSteps(16 << 10)));
+        }
         let (mailboxes, letters): (_, Vec<_>) = shards.iter().map(|_| mpsc::unbounded()).unzip();
         let process = Rc::new(Self {
             world: world.clone(),
