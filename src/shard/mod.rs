@@ -24,6 +24,7 @@ mod mail;
 mod meters;
 mod pace;
 mod producer_ids;
+mod rings;
 mod run;
 mod socket;
 mod state;

@@ -15,6 +15,7 @@ use glommio::{LocalExecutorBuilder, Placement, PoolPlacement};
 use super::client::Handler;
 use super::disk::UringDisk;
 use super::mail::Mailbox;
+use super::rings;
 use super::state::{Shard, sleep_until, wall_clock_ms};
 use crate::config::NodeConfig;
 use crate::log::{self, Disk, LogKey, Recovered, StallWatch, Storage, TICK};
@@ -96,6 +97,9 @@ pub fn recover(
 pub fn spawn(setup: Setup, exit: Exit) -> Result<()> {
     let (index, core) = (setup.index, setup.config.shard_cores[setup.index]);
     let spin = setup.config.shard_spin;
+    if spin.is_zero() {
+        rings::make_cooperative();
+    }
     let (has_started, started) = std::sync::mpsc::channel();
     let work = move || async move {
         let _ = has_started.send(());
