@@ -27,7 +27,7 @@ use crate::wire::rewrite;
 
 const READ_BYTES: usize = 256 << 10;
 /// A pass lets others run after this much work, counted in bytes and in records.
-pub const SLICE_BYTES: usize = 256 << 10;
+const SLICE_BYTES: usize = 256 << 10;
 const RECORD_COST_BYTES: usize = 256;
 /// A record's length field, and what its timestamp can grow by when counted from a horizon.
 const RECORD_GROWTH_BYTES_MAX: usize = 15;

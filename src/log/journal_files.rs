@@ -25,6 +25,8 @@ pub(super) struct OpenFile {
     pub plain: Rc<dyn File>,
     pub through: Rc<dyn File>,
     pub position: u64,
+    /// It was not zeroed to its end, so a full disk may refuse its writes.
+    is_short: bool,
 }
 
 pub(super) struct JournalFiles {
@@ -39,6 +41,7 @@ pub(super) struct JournalFiles {
     is_awaited: bool,
     /// How far the file in use is written.
     filled_bytes: u64,
+    is_short: bool,
 }
 
 impl JournalFiles {
@@ -54,6 +57,7 @@ impl JournalFiles {
             next_ready: Signal::default(),
             is_awaited: false,
             filled_bytes: 0,
+            is_short: true,
         }
     }
 
@@ -90,6 +94,7 @@ impl Storage {
             let mut files = self.files.borrow_mut();
             files.is_awaited = files.next.is_none();
             files.filled_bytes = 0;
+            files.is_short = files.next.as_ref().is_none_or(|next| next.is_short);
             files.next_taken.raise();
             files.next.take().map(Poll::Ready).unwrap_or_else(|| {
                 files.next_ready.register(cx.waker());
@@ -131,22 +136,28 @@ impl Storage {
         let path = self.layout.journal(self.shard, slot);
         let plain = self.with_room(|disk| disk.open(&path, Mode::Write)).await?;
         let through = self.patiently(|disk| disk.open(&path, Mode::WriteThrough)).await?;
+        let mut is_short = false;
         if recycled.is_none() {
-            self.zero(&plain).await?;
+            is_short = self.zero(&plain).await? < self.files.borrow().file_bytes;
             plain.clone().sync().await?;
             let directory = self.layout.journals(self.layout.journal_root(self.shard, slot));
             self.patiently(|disk| disk.sync_dir(&directory)).await?;
         }
-        Ok(OpenFile { slot, plain, through, position: 0 })
+        Ok(OpenFile { slot, plain, through, position: 0, is_short })
     }
 
-    /// While commits go on, it only keeps well ahead of them.
-    async fn zero(&self, file: &Rc<dyn File>) -> io::Result<()> {
+    /// The next file is a short one's way out of a full disk, so then it cannot wait.
+    fn may_zero_slowly(&self) -> bool {
+        self.store().journal.is_busy() && !self.files.borrow().is_short
+    }
+
+    /// Returns how far it got. While commits go on, it only keeps well ahead of them.
+    async fn zero(&self, file: &Rc<dyn File>) -> io::Result<u64> {
         let (file_bytes, mut position) = (self.files.borrow().file_bytes, 0);
         // A journal that outruns this has large commits, which gain little from it.
         while position < file_bytes && !self.files.borrow().is_awaited {
             let behind = (self.files.borrow().filled_bytes * 3 / 2).saturating_sub(position);
-            let step = match self.store().journal.is_busy() {
+            let step = match self.may_zero_slowly() {
                 true => (behind as usize).clamp(ZEROING_STEP_BYTES_BUSY, ZEROING_STEP_BYTES),
                 false => ZEROING_STEP_BYTES,
             };
@@ -156,18 +167,15 @@ impl Storage {
                 written => position += written.map(|()| step as u64)?,
             }
             let is_wanted = std::future::poll_fn(|cx| {
+                let may_wait = self.may_zero_slowly();
                 let mut files = self.files.borrow_mut();
                 files.next_taken.register(cx.waker());
                 let is_due = files.is_awaited || files.filled_bytes * 3 / 2 > position;
-                if is_due || !self.store().journal.is_busy() {
-                    Poll::Ready(())
-                } else {
-                    Poll::Pending
-                }
+                if is_due || !may_wait { Poll::Ready(()) } else { Poll::Pending }
             });
             futures_lite::future::or(is_wanted, self.next_tick()).await;
         }
-        Ok(())
+        Ok(position)
     }
 
     /// Gives back the space that a burst of writes took.

@@ -43,7 +43,6 @@ mod store;
 mod tail;
 mod tidy;
 
-pub use compaction::SLICE_BYTES as COMPACTION_SLICE_BYTES;
 pub use disk::{BLOCK_BYTES, Disk, File, Io, Mode};
 pub use entry::Cut;
 pub use epochs::{EpochEnd, Epochs};

@@ -28,6 +28,10 @@ impl Identity {
         Self { name, topic_name: topic_name.to_owned(), created_version, lane: lane.0 }
     }
 
+    pub fn topic_name(&self) -> &str {
+        &self.topic_name
+    }
+
     pub fn id(&self) -> PartitionId {
         PartitionId { topic: TopicId(Uuid::from_bytes(self.name.topic)), index: self.name.index }
     }

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::message::{
     FORGOTTEN, Fetch, FromFollower, Hello, News, Part, Subscribe, SubscriptionId,
 };
-use super::replicas::{Replicas, Role};
+use super::replicas::{Replicas, Role, awaited_part};
 use crate::ids::{NodeId, Offset};
 use crate::log::{Cut, EpochEnd, LogKey, Signal, Store};
 use crate::metadata::Endpoint;
@@ -174,11 +174,6 @@ impl Replicas {
         partitions.any(|partition| partition.isr.contains(&self.config.node_id))
     }
 
-    /// A count of the bytes fetched before they were committed, which catching up does not raise.
-    pub fn awaited_bytes(&self) -> u64 {
-        self.awaited_bytes
-    }
-
     /// The log is damaged, so it stops following once it is known to agree with the leader's.
     pub(super) fn turn_to_patching(&mut self, key: LogKey) {
         let follower = self.table.follower_mut(key);
@@ -316,7 +311,7 @@ impl Replicas {
                     tracing::warn!("{partition}: broker {leader} sent {fault}; fetching again");
                 } else {
                     if store[key].end() > high_watermark {
-                        self.awaited_bytes += records.len() as u64;
+                        self.awaited_bytes += awaited_part(&store[key], records.len());
                     }
                     store[key].raise_high_watermark(high_watermark);
                     store.advance_start(key, log_start);

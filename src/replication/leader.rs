@@ -11,7 +11,7 @@ use super::drain::Drain;
 use super::isr::Isr;
 use super::receipt::{Claim, Receipt};
 use super::refusals::{EXPLAINS_FOR, Sequenced};
-use super::replicas::{Effects, Replicas, Role};
+use super::replicas::{Effects, Replicas, Role, awaited_part};
 use super::timing::Probes;
 use crate::ids::{LeaderEpoch, NodeId, Offset, PartitionId};
 use crate::log::{Admission, LogKey, LogSettings, Store};
@@ -279,6 +279,7 @@ impl Replicas {
             Admission::Duplicate { base, end, max_timestamp } => (base, end, max_timestamp),
             Admission::New => {
                 let base = store.append(key, &batch, epoch);
+                self.awaited_bytes += awaited_part(&store[key], batch.len());
                 for follower in &mut leader.isr.followers {
                     follower.on_append(base, terms.now);
                     self.sessions.announce(key, follower, true);

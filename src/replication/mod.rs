@@ -5,6 +5,7 @@
 //! its [`Effects`], sessions and links until the shard comes for it.
 
 mod chase;
+mod cold;
 mod delays;
 mod drain;
 mod follower;
@@ -22,9 +23,10 @@ mod stragglers;
 mod throttle;
 mod timing;
 
+pub use cold::{ColdRead, Gait};
 pub use follower::{LinkId, Truncation};
 pub use leader::{Acks, Appended, Leader, Terms, Waiter, Watcher};
 pub use receipt::Receipt;
 pub use refusals::Sequenced;
 pub use replicas::{Effects, Replica, Replicas};
-pub use session::{ColdRead, Gait, SessionId};
+pub use session::SessionId;

@@ -20,8 +20,8 @@ use super::stragglers::Stopwatch;
 use super::timing::Timing;
 use crate::config::{NodeConfig, TopicConfig};
 use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, PartitionId};
-use crate::log::{LogKey, Signal, Store};
-use crate::metadata::{Image, Request};
+use crate::log::{Log, LogKey, Signal, Store};
+use crate::metadata::{Image, Request, topic_names};
 
 /// The ISR is reviewed eight times within the allowed lag, and at least this often.
 const REVIEW_INTERVAL_MAX: Duration = Duration::from_secs(1);
@@ -139,6 +139,11 @@ pub struct Replicas {
     pub effects: Effects,
 }
 
+/// Commits of offsets do not count, or a consumer of old records would hold itself back.
+pub(super) fn awaited_part(log: &Log, bytes: usize) -> u64 {
+    if topic_names::is_internal(log.identity().topic_name()) { 0 } else { bytes as u64 }
+}
+
 impl Replicas {
     /// The logs in `store` do nothing until the first image gives them a role.
     pub fn new(config: Arc<NodeConfig>, shard: usize, store: &Store, now: Instant) -> Self {
@@ -175,6 +180,11 @@ impl Replicas {
             refusals: Refusals::default(),
             effects: Effects::default(),
         }
+    }
+
+    /// A count of producers' records that were appended, or fetched before they were committed.
+    pub fn awaited_bytes(&self) -> u64 {
+        self.awaited_bytes
     }
 
     pub fn image(&self) -> &Arc<Image> {

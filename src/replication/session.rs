@@ -9,6 +9,7 @@ use std::time::Instant;
 use rustc_hash::FxHashMap;
 
 use super::chase::Chase;
+use super::cold::{ColdQueue, ColdRead, Gait, Need};
 use super::isr::Progress;
 use super::message::{
     FORGOTTEN, Fetch, FromFollower, Hello, News, Part, Subscribe, SubscriptionId,
@@ -23,11 +24,6 @@ use crate::metadata::Image;
 const ENTRIES_MAX: usize = 1 << 20;
 /// Reading from disk for a follower pauses while this much waits for its next fetch.
 const READ_AHEAD_BYTES: usize = 4 << 20;
-/// And while it has yet to store this much of what was read: its other partitions' new records queue
-/// behind that, and would make it a straggler there.
-const UNSTORED_BYTES_MAX: usize = 2 << 20;
-/// One that producers are outrunning needs more of its disk's time.
-const UNSTORED_BYTES_MAX_PRESSED: usize = 8 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SessionId(u64);
@@ -44,35 +40,6 @@ pub(super) struct Feed {
     is_queued: bool,
 }
 
-/// Records that a follower needs and the tail no longer holds.
-#[derive(Clone, Copy, Debug)]
-pub struct ColdRead {
-    subscription: SubscriptionId,
-    /// Producers wait for it, so it goes before the reads that only catch up.
-    is_for_member: bool,
-    /// It is one of [`Gait::InSteps`].
-    pub is_step: bool,
-    pub key: LogKey,
-    pub from: Offset,
-    pub limit: Limit,
-}
-
-/// How a follower may catch up from disk, unless it is urgent that it does.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Gait {
-    Free,
-    /// This many bytes at a time, each step once it has stored the last.
-    InSteps(usize),
-    Resting,
-}
-
-/// What a read from disk has sent, until the follower has stored it.
-struct Unstored {
-    feed: (SubscriptionId, LogKey),
-    end: Offset,
-    bytes: usize,
-}
-
 struct Session {
     follower: NodeId,
     broker_epoch: BrokerEpoch,
@@ -81,8 +48,7 @@ struct Session {
     /// election first; each with the last stored offsets reported.
     waiting: BTreeMap<SubscriptionId, (Subscribe, Option<Range<Offset>>)>,
     changed: VecDeque<(SubscriptionId, LogKey)>,
-    cold: VecDeque<ColdRead>,
-    unstored: Vec<Unstored>,
+    cold: ColdQueue,
     throttle: Throttle,
     chase: Chase,
     /// Parts that are ready to go.
@@ -170,7 +136,7 @@ impl Sessions {
 
 impl Session {
     fn entries(&self) -> usize {
-        let queued = self.changed.len() + self.cold.len() + self.outbox.len();
+        let queued = self.changed.len() + self.cold.reads.len() + self.outbox.len();
         self.admitted.len() + self.waiting.len() + self.throttle.held.len() + queued
     }
 
@@ -202,27 +168,14 @@ impl Session {
         self.outbox.push(Part { subscription, news });
     }
 
-    /// Takes the next read from disk, if the follower is ready for it.
     fn next_cold_read(&mut self, id: SessionId, table: &mut Table, gait: Gait) -> Option<ColdRead> {
-        let mut unstored = std::mem::take(&mut self.unstored);
+        let mut unstored = std::mem::take(&mut self.cold.unstored);
         unstored.retain(|sent| {
             self.progress(id, table, sent.feed).is_some_and(|it| it.stored_end() < Some(sent.end))
         });
-        self.unstored = unstored;
-        let mut read = *self.cold.front().filter(|_| self.outbox_bytes < READ_AHEAD_BYTES)?;
-        let unstored_bytes: usize = self.unstored.iter().map(|sent| sent.bytes).sum();
-        let is_endangered = table.leader_mut(read.key).is_some_and(|it| it.isr.is_below_floor());
-        let is_ready = match if is_endangered { Gait::Free } else { gait } {
-            _ if read.is_for_member => true,
-            _ if self.chase.is_pressed() => unstored_bytes < UNSTORED_BYTES_MAX_PRESSED,
-            Gait::Free => unstored_bytes < UNSTORED_BYTES_MAX,
-            Gait::InSteps(bytes) => {
-                (read.is_step, read.limit.bytes) = (true, bytes.min(read.limit.bytes));
-                unstored_bytes == 0
-            }
-            Gait::Resting => false,
-        };
-        self.cold.pop_front_if(|_| is_ready).map(|_| read)
+        self.cold.unstored = unstored;
+        let has_room = self.outbox_bytes < READ_AHEAD_BYTES;
+        has_room.then(|| self.cold.pop(gait, self.chase.is_pressed()))?
     }
 
     /// The follower's progress, if this subscription is still the one that feeds it.
@@ -261,8 +214,7 @@ impl Replicas {
             admitted: FxHashMap::default(),
             waiting: BTreeMap::new(),
             changed: VecDeque::new(),
-            cold: VecDeque::new(),
-            unstored: Vec::new(),
+            cold: ColdQueue::default(),
             throttle: Throttle::new(allowance, now),
             chase: Chase::new(self.config.replica_fetch_response_max_bytes),
             outbox: Vec::new(),
@@ -298,7 +250,7 @@ impl Replicas {
             session.reply_ready.raise();
             return self.close_session(id);
         }
-        if !session.cold.is_empty() {
+        if !session.cold.reads.is_empty() {
             session.cold_ready.raise();
         }
         if let Some(fetch) = message.fetch {
@@ -460,10 +412,7 @@ impl Replicas {
         let feed = follower.feed.as_mut().expect("the subscription feeds it");
         feed.is_queued = false;
         session.account_for(read.key, records.len, follower.is_member);
-        if records.len > 0 {
-            let feed = (read.subscription, read.key);
-            session.unstored.push(Unstored { feed, end: records.next, bytes: records.len });
-        }
+        session.cold.note_sent(&read, &records);
         feed.send(session, records, &store[read.key]);
         self.sessions.announce(read.key, follower, true);
     }
@@ -523,11 +472,17 @@ impl Session {
             let limit =
                 Limit { end: Offset::MAX, bytes: permitted.unwrap_or(0), at_least_one: true };
             let Some(records) = store.read_hot(key, feed.next, limit) else {
-                let (is_for_member, from) = (follower.is_member, feed.next);
-                let place = self.cold.partition_point(|it| it.is_for_member || !is_for_member);
-                let read =
-                    ColdRead { subscription, is_for_member, is_step: false, key, from, limit };
-                self.cold.insert(place, read);
+                let from = feed.next;
+                // A subscription for a patch reports nothing as stored.
+                let (is_member, is_patch) = (follower.is_member, follower.stored_end().is_none());
+                let isr = &table.leader_mut(key).expect("it has a follower").isr;
+                let need = match () {
+                    () if is_member => Need::Member,
+                    () if is_patch || isr.is_below_floor() => Need::Pressing,
+                    () if self.throttle.applies_to(key) => Need::Throttled,
+                    () => Need::Ordinary,
+                };
+                self.cold.push(ColdRead { subscription, need, is_step: false, key, from, limit });
                 self.cold_ready.raise();
                 continue;
             };

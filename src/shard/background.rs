@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use glommio::sync::Semaphore;
 use glommio::{Latency, Shares, TaskQueueHandle};
@@ -35,8 +35,12 @@ impl Background {
     }
 
     /// Accounts for a step that has just ended, and returns when its worker may take the next.
-    pub fn book(&self, started: Instant, bytes: usize) -> Instant {
+    pub fn book(&self, started: Instant, bytes: Option<usize>) -> Instant {
         self.pace.borrow_mut().book(started, bytes, Instant::now())
+    }
+
+    pub fn is_too_slow(&self, started: Instant, bytes: usize) -> bool {
+        self.pace.borrow().is_too_slow(started.elapsed(), bytes)
     }
 
     pub fn step_bytes(&self) -> Option<usize> {
@@ -65,12 +69,14 @@ impl Shard {
         glommio::spawn_local_into(task, self.background.queue).expect("the queue exists").await
     }
 
-    /// Reads old records for a consumer, at the pace that producers allow.
+    /// Reads old records for a consumer, at the pace that producers allow. It spends `patience` on
+    /// its rests, and returns what it has once that is gone.
     pub async fn read_paced(
         self: &Rc<Self>,
         key: LogKey,
         from: Offset,
         limit: Limit,
+        patience: &mut Duration,
     ) -> Result<Records, ReadError> {
         let mut records = Records { next: from, ..Records::default() };
         loop {
@@ -83,10 +89,11 @@ impl Shard {
                 let started = Instant::now();
                 let read = shard.storage.read(key, from, step).await;
                 let len = read.as_ref().map_or(0, |read| read.len);
-                (read, shard.background.book(started, len))
+                (read, shard.background.book(started, Some(len)))
             };
             let (read, rested) = self.in_background(reading).await;
-            if rested > Instant::now() {
+            if let Some(rest) = rested.checked_duration_since(Instant::now()) {
+                *patience = patience.saturating_sub(rest);
                 sleep_until(rested).await;
             }
             let read = match read {
@@ -100,14 +107,15 @@ impl Shard {
             let is_rest_hot = self.storage.store().get(key).is_none_or(|log| log.is_hot(read.next));
             // Another batch that is larger than a step could be read only to be dropped.
             let is_full = records.len + if read.len > bytes { read.len } else { 1 } > limit.bytes;
-            if is_last || is_rest_hot || is_full || records.next >= limit.end {
+            let is_done = is_last || is_rest_hot || is_full || records.next >= limit.end;
+            if is_done || patience.is_zero() {
                 return Ok(records);
             }
         }
     }
 
     pub(super) fn review_pace(&self, now: Instant) {
-        let live_bytes = self.meters.produced_bytes.get() + self.replicas().awaited_bytes();
+        let live_bytes = self.replicas().awaited_bytes();
         let mut pace = self.background.pace.borrow_mut();
         let (own, posted) = (pace.tick(live_bytes, now), &self.mailboxes[self.index].traffic);
         posted.live_bytes_per_second.store(own.live_bytes_per_second, Ordering::Relaxed);

@@ -1,11 +1,12 @@
 //! The tasks that apply retention and compaction.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::state::{Shard, sleep_until};
-use crate::log::{COMPACTION_SLICE_BYTES, LogKey, ReadError, TICK};
+use crate::log::{LogKey, ReadError, TICK};
 
 /// Compaction's map of keys may take this fraction of the shard's memory budget.
 const KEY_MAP_DIVISOR: usize = 8;
@@ -26,25 +27,30 @@ impl Shard {
 
     /// One log at a time. It rests when there is nothing to do, or after a failure.
     pub(super) async fn compact_logs(self: Rc<Self>) {
+        let mut just_compacted = BTreeSet::new();
         loop {
             let due = self.storage.store().logs_to_compact();
+            // A log that is due again at once is outgrowing its passes.
+            let is_paced = !due.iter().any(|key| just_compacted.contains(key));
             let mut may_rest = due.is_empty();
-            for key in due {
-                may_rest |= !self.compact(key).await;
+            for &key in &due {
+                may_rest |= !self.compact(key, is_paced).await;
             }
+            just_compacted = BTreeSet::from_iter(due);
             let rest = if may_rest { self.config.cleaner_backoff.max(TICK) } else { TICK };
             sleep_until(Instant::now() + rest).await;
         }
     }
 
     /// False if it failed.
-    async fn compact(self: &Rc<Self>, key: LogKey) -> bool {
+    async fn compact(self: &Rc<Self>, key: LogKey, is_paced: bool) -> bool {
         let memory_bytes = self.config.shard_memory_bytes / KEY_MAP_DIVISOR;
         let pass = self.in_background(|shard| async move {
             let started = Cell::new(Instant::now());
             let pause = async || {
-                let rested = shard.background.book(started.get(), COMPACTION_SLICE_BYTES);
-                sleep_until(rested.max(Instant::now() + PAUSE)).await;
+                let rested = is_paced.then(|| shard.background.book(started.get(), None));
+                let soonest = Instant::now() + PAUSE;
+                sleep_until(rested.map_or(soonest, |rested| rested.max(soonest))).await;
                 started.set(Instant::now());
             };
             shard.storage.compact(key, memory_bytes, pause).await

@@ -24,6 +24,8 @@ use crate::wire::Output;
 
 /// Before a read that failed is tried again.
 const READ_PAUSE: Duration = Duration::from_secs(1);
+/// How long a follower goes unpaced once its steps have proved too slow to gain on producers.
+const FREE_RUN: Duration = Duration::from_secs(1);
 
 struct Session<'a> {
     shard: &'a Shard,
@@ -68,20 +70,24 @@ impl Shard {
 
     /// A follower's reads from disk go on beside its replies, so they delay no other partition.
     async fn read_for_follower(self: Rc<Self>, id: SessionId) {
-        let mut last_step = None;
+        let (mut last_step, mut free_until) = (None, Instant::now());
         loop {
             let read = poll_fn(|cx| {
-                let gait = self.background.step_bytes().map_or(Gait::Free, Gait::InSteps);
+                let step = self.background.step_bytes().filter(|_| free_until <= Instant::now());
+                let gait = step.map_or(Gait::Free, Gait::InSteps);
                 self.replicas().poll_cold_read(cx, id, gait)
             });
             let read = read.await;
             // A step lasts until the follower has stored it, since that is most of its cost.
             if let Some((started, bytes)) = last_step.take().filter(|_| read.is_step) {
-                self.read_only_urgently(id, self.background.book(started, bytes)).await;
+                if self.background.is_too_slow(started, bytes) {
+                    free_until = Instant::now() + FREE_RUN;
+                }
+                self.read_only_urgently(id, self.background.book(started, Some(bytes))).await;
             }
             let started = Instant::now();
             let bytes = self.carry_out_read(id, read).await;
-            last_step = read.is_step.then_some((started, bytes));
+            last_step = (read.is_step && bytes > 0).then_some((started, bytes));
         }
     }
 

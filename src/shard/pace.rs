@@ -10,11 +10,12 @@ const STEP_BYTES_MIN: usize = 256 << 10;
 const STEP_TIME: Duration = Duration::from_millis(10);
 /// Producers that earn a step of this size wait for the disk anyway, and nothing is held back.
 const STEP_BYTES_MAX: usize = 1 << 20;
-/// Old records move at least this many times as fast as new ones, so that readers gain and
-/// compaction, which reads twice and writes once, keeps up.
+/// Each reader may move this many times as fast as the node's producers, so that it gains on them.
 const LEAD_FACTOR: f64 = 4.0;
 /// A step that met a stalled disk says nothing about its cost.
-const SLOT_MAX: Duration = Duration::from_millis(50);
+const COST_MAX: Duration = Duration::from_millis(10);
+/// However many share the time, each gets a step this often.
+const PERIOD_MAX: Duration = Duration::from_millis(250);
 /// A producer's rate and a shard's work count for this long.
 const MEMORY: Duration = Duration::from_secs(1);
 
@@ -59,18 +60,28 @@ impl Pace {
             .then_some(earned.max(STEP_BYTES_MIN))
     }
 
-    /// Accounts for a step that has just ended, and returns when its worker may take the next.
-    pub fn book(&mut self, started: Instant, bytes: usize, now: Instant) -> Instant {
+    /// Whether steps like this one would hardly gain on the producers, even with no rests. One that
+    /// is short, as at a segment's end, is judged as a whole one.
+    pub fn is_too_slow(&self, took: Duration, bytes: usize) -> bool {
+        let written = self.node.live_bytes_per_second as f64 * took.as_secs_f64();
+        self.step_bytes().is_some_and(|step| 2.0 * written > bytes.max(step) as f64)
+    }
+
+    /// Accounts for a step that has just ended, and returns when its worker may take the next. A
+    /// reader says how many bytes it read.
+    pub fn book(&mut self, started: Instant, bytes: Option<usize>, now: Instant) -> Instant {
         if self.step_bytes().is_none() {
             return now;
         }
-        let by_share = (now - started).as_secs_f64() * 100.0 / f64::from(self.percent);
-        let by_lead = bytes as f64 / (self.node.live_bytes_per_second as f64 * LEAD_FACTOR);
         // The node's shards have the same disks, and so one share between them.
-        let slot = Duration::from_secs_f64(by_share.min(by_lead) * self.node.workers.max(1) as f64);
-        let until =
-            self.booked_until.map_or(started, |until| until.max(started)) + slot.min(SLOT_MAX);
-        *self.booked_until.insert(until)
+        let sharers = self.node.workers.max(1) as u32;
+        let slot = (now - started).min(COST_MAX) * sharers * 100 / self.percent;
+        let free_from = self.booked_until.map_or(started, |until| until.max(started));
+        let lead_rate = self.node.live_bytes_per_second as f64 * LEAD_FACTOR;
+        let by_lead = bytes.map(|bytes| Duration::from_secs_f64(bytes as f64 / lead_rate));
+        let next = (free_from + slot).min(started + by_lead.unwrap_or(PERIOD_MAX).min(PERIOD_MAX));
+        self.booked_until = Some(next.max(free_from));
+        next
     }
 }
 
@@ -87,7 +98,7 @@ mod tests {
 
     /// The whole milliseconds from the start of a step of 256 KB to that of the next.
     fn period((mut pace, start): (Pace, Instant), took_ms: u32) -> u128 {
-        let next = pace.book(start, 256_000, start + took_ms * MS);
+        let next = pace.book(start, Some(256_000), start + took_ms * MS);
         (next - start + MS / 2).as_millis()
     }
 
@@ -104,21 +115,36 @@ mod tests {
 
     #[test]
     fn the_shards_divide_one_share_of_the_time() {
-        assert_eq!([1, 4].map(|workers| period(beside(1000, workers, 20), 2)), [10, 40]);
+        assert_eq!([1, 4, 20].map(|workers| period(beside(1000, workers, 20), 2)), [10, 40, 200]);
         assert_eq!(period(beside(1000, 1, 50), 2), 4);
     }
 
     #[test]
     fn the_workers_of_a_shard_take_turns() {
         let (mut pace, start) = beside(1000, 1, 25);
-        let turns = [(); 3].map(|()| (pace.book(start, 256_000, start + MS) - start).as_millis());
+        let turns =
+            [(); 3].map(|()| (pace.book(start, Some(256_000), start + MS) - start).as_millis());
         assert_eq!(turns, [4, 8, 12]);
     }
 
     #[test]
-    fn old_records_outpace_new_ones_and_a_stall_is_not_multiplied() {
-        assert_eq!(period(beside(16_000_000, 1, 1), 1), 4);
-        assert_eq!(period(beside(1000, 1, 20), 40), SLOT_MAX.as_millis());
+    fn every_reader_outpaces_the_producers_however_many_there_are() {
+        let (mut pace, start) = beside(16_000_000, 8, 1);
+        let turns =
+            [(); 3].map(|()| (pace.book(start, Some(256_000), start + MS) - start).as_millis());
+        assert_eq!(turns, [4; 3]);
+    }
+
+    #[test]
+    fn steps_must_move_twice_what_producers_write_meanwhile() {
+        let is_too_slow = |ms: u32| beside(50_000_000, 1, 20).0.is_too_slow(ms * MS, 1000);
+        assert_eq!([4, 6].map(is_too_slow), [false, true]);
+    }
+
+    #[test]
+    fn neither_a_stall_nor_a_crowd_stops_the_work() {
+        assert_eq!(period(beside(1000, 1, 20), 40), 50);
+        assert_eq!(period(beside(1000, 64, 1), 2), PERIOD_MAX.as_millis());
     }
 
     #[test]

@@ -344,7 +344,10 @@ async fn read_partition(
             });
         }
         None => {
-            let mut cold = owner.read_paced(key, from, limit).await.map_err(read_failure)?;
+            let mut cold = owner
+                .read_paced(key, from, limit, &mut disk.patience)
+                .await
+                .map_err(read_failure)?;
             disk.charge(limit, cold.len);
             if cold.len < COPIED_BYTES_MAX {
                 cold.parts.iter_mut().for_each(|part| *part = Bytes::copy_from_slice(part));

@@ -1,6 +1,7 @@
 //! Keeps what fetches read within the shard's memory for replies, and in proportion to them.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use super::{Served, Terms, keep_within};
 use crate::log::{COLD_READ_EXTRA_BYTES, Limit};
@@ -10,23 +11,28 @@ use crate::shard::{Connection, Shard, Share};
 const SHARD_BYTES_MIN: usize = 1 << 20;
 /// About what a partition takes in a reply, besides its records.
 const PARTITION_REPLY_BYTES: usize = 48;
+/// How long a shard may rest between its reads for one reply.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 /// The bytes that a shard may still read from disk for one reply. The reply's own limit does not
 /// bound them: a batch that turns out not to fit has been read all the same.
-pub(super) struct DiskBudget(usize);
+pub(super) struct DiskBudget {
+    bytes: usize,
+    pub patience: Duration,
+}
 
 impl DiskBudget {
     pub fn of(terms: Terms) -> Self {
-        Self(terms.shard_bytes.max(SHARD_BYTES_MIN))
+        Self { bytes: terms.shard_bytes.max(SHARD_BYTES_MIN), patience: PATIENCE }
     }
 
     pub fn allows(&self, limit: Limit) -> bool {
-        limit.at_least_one || (limit.bytes > 0 && self.0 > 0)
+        limit.at_least_one || (limit.bytes > 0 && self.bytes > 0 && !self.patience.is_zero())
     }
 
     pub fn charge(&mut self, limit: Limit, returned_bytes: usize) {
         let read = if returned_bytes == 0 { limit.bytes } else { returned_bytes };
-        self.0 = self.0.saturating_sub(read + COLD_READ_EXTRA_BYTES);
+        self.bytes = self.bytes.saturating_sub(read + COLD_READ_EXTRA_BYTES);
     }
 }
 
