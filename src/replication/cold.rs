@@ -56,12 +56,21 @@ pub(super) struct Unstored {
 pub(super) struct ColdQueue {
     pub reads: VecDeque<ColdRead>,
     pub unstored: Vec<Unstored>,
+    /// The reads' needs may have changed since they were judged.
+    pub is_stale: bool,
+}
+
+fn rank(read: &ColdRead) -> Need {
+    read.need.min(Need::Throttled)
 }
 
 impl ColdQueue {
     pub fn push(&mut self, read: ColdRead) {
-        let rank = |read: &ColdRead| read.need.min(Need::Throttled);
         self.reads.insert(self.reads.partition_point(|it| rank(it) <= rank(&read)), read);
+    }
+
+    pub fn reorder(&mut self) {
+        self.reads.make_contiguous().sort_by_key(rank);
     }
 
     /// Takes the next read, if the follower is ready for it.

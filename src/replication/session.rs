@@ -117,6 +117,10 @@ impl Sessions {
     pub fn tick(&mut self, now: Instant) {
         for session in self.open.values_mut() {
             session.chase.tick(now);
+            if !session.cold.reads.is_empty() {
+                session.cold.is_stale = true;
+                session.cold_ready.raise();
+            }
             session.throttle.credit(now);
             if session.throttle.is_open() {
                 session.release_held();
@@ -168,12 +172,30 @@ impl Session {
         self.outbox.push(Part { subscription, news });
     }
 
+    fn need(&self, table: &mut Table, key: LogKey) -> Need {
+        let Some(isr) = table.leader_mut(key).map(|it| &mut it.isr) else { return Need::Ordinary };
+        let is_endangered = isr.is_below_floor();
+        match isr.follower_mut(self.follower) {
+            Some(follower) if follower.is_member => Need::Member,
+            // A subscription for a patch reports nothing as stored.
+            Some(follower) if is_endangered || follower.stored_end().is_none() => Need::Pressing,
+            _ if self.throttle.applies_to(key) => Need::Throttled,
+            _ => Need::Ordinary,
+        }
+    }
+
     fn next_cold_read(&mut self, id: SessionId, table: &mut Table, gait: Gait) -> Option<ColdRead> {
         let mut unstored = std::mem::take(&mut self.cold.unstored);
         unstored.retain(|sent| {
             self.progress(id, table, sent.feed).is_some_and(|it| it.stored_end() < Some(sent.end))
         });
         self.cold.unstored = unstored;
+        if std::mem::take(&mut self.cold.is_stale) {
+            for at in 0..self.cold.reads.len() {
+                self.cold.reads[at].need = self.need(table, self.cold.reads[at].key);
+            }
+            self.cold.reorder();
+        }
         let has_room = self.outbox_bytes < READ_AHEAD_BYTES;
         has_room.then(|| self.cold.pop(gait, self.chase.is_pressed()))?
     }
@@ -473,15 +495,7 @@ impl Session {
                 Limit { end: Offset::MAX, bytes: permitted.unwrap_or(0), at_least_one: true };
             let Some(records) = store.read_hot(key, feed.next, limit) else {
                 let from = feed.next;
-                // A subscription for a patch reports nothing as stored.
-                let (is_member, is_patch) = (follower.is_member, follower.stored_end().is_none());
-                let isr = &table.leader_mut(key).expect("it has a follower").isr;
-                let need = match () {
-                    () if is_member => Need::Member,
-                    () if is_patch || isr.is_below_floor() => Need::Pressing,
-                    () if self.throttle.applies_to(key) => Need::Throttled,
-                    () => Need::Ordinary,
-                };
+                let need = self.need(table, key);
                 self.cold.push(ColdRead { subscription, need, is_step: false, key, from, limit });
                 self.cold_ready.raise();
                 continue;

@@ -35,7 +35,7 @@ impl Background {
     }
 
     /// Accounts for a step that has just ended, and returns when its worker may take the next.
-    pub fn book(&self, started: Instant, bytes: Option<usize>) -> Instant {
+    pub fn book(&self, started: Instant, bytes: usize) -> Instant {
         self.pace.borrow_mut().book(started, bytes, Instant::now())
     }
 
@@ -89,7 +89,7 @@ impl Shard {
                 let started = Instant::now();
                 let read = shard.storage.read(key, from, step).await;
                 let len = read.as_ref().map_or(0, |read| read.len);
-                (read, shard.background.book(started, Some(len)))
+                (read, shard.background.book(started, len))
             };
             let (read, rested) = self.in_background(reading).await;
             if let Some(rest) = rested.checked_duration_since(Instant::now()) {

@@ -12,6 +12,8 @@ use crate::log::{LogKey, ReadError, TICK};
 const KEY_MAP_DIVISOR: usize = 8;
 /// Between slices of a compaction. A timer that is due already would not let the sockets be read.
 const PAUSE: Duration = Duration::from_micros(200);
+/// What a slice gets through if its records are small.
+const SLICE_BYTES_MIN: usize = 64 << 10;
 /// By then the logs have their roles, and a node that restarts often still gets to a check.
 const FIRST_CHECK_DELAY: Duration = Duration::from_secs(30);
 
@@ -33,34 +35,35 @@ impl Shard {
             // A log that is due again at once is outgrowing its passes.
             let is_paced = !due.iter().any(|key| just_compacted.contains(key));
             let mut may_rest = due.is_empty();
-            for &key in &due {
-                may_rest |= !self.compact(key, is_paced).await;
+            just_compacted.clear();
+            for key in due {
+                match self.compact(key, is_paced).await {
+                    Ok(()) => drop(just_compacted.insert(key)),
+                    Err(ReadError::Changed) => {}
+                    Err(error) => {
+                        tracing::error!("cannot compact a log, and will try again: {error}");
+                        may_rest = true;
+                    }
+                }
             }
-            just_compacted = BTreeSet::from_iter(due);
             let rest = if may_rest { self.config.cleaner_backoff.max(TICK) } else { TICK };
             sleep_until(Instant::now() + rest).await;
         }
     }
 
-    /// False if it failed.
-    async fn compact(self: &Rc<Self>, key: LogKey, is_paced: bool) -> bool {
+    async fn compact(self: &Rc<Self>, key: LogKey, is_paced: bool) -> Result<(), ReadError> {
         let memory_bytes = self.config.shard_memory_bytes / KEY_MAP_DIVISOR;
         let pass = self.in_background(|shard| async move {
             let started = Cell::new(Instant::now());
             let pause = async || {
-                let rested = is_paced.then(|| shard.background.book(started.get(), None));
+                let rested =
+                    is_paced.then(|| shard.background.book(started.get(), SLICE_BYTES_MIN));
                 let soonest = Instant::now() + PAUSE;
                 sleep_until(rested.map_or(soonest, |rested| rested.max(soonest))).await;
                 started.set(Instant::now());
             };
             shard.storage.compact(key, memory_bytes, pause).await
         });
-        match pass.await {
-            Ok(()) | Err(ReadError::Changed) => true,
-            Err(error) => {
-                tracing::error!("cannot compact a log, and will try again: {error}");
-                false
-            }
-        }
+        pass.await
     }
 }

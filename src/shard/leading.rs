@@ -26,6 +26,8 @@ use crate::wire::Output;
 const READ_PAUSE: Duration = Duration::from_secs(1);
 /// How long a follower goes unpaced once its steps have proved too slow to gain on producers.
 const FREE_RUN: Duration = Duration::from_secs(1);
+/// An older step was the last of an earlier catch-up.
+const STEP_TIME_MAX: Duration = Duration::from_secs(10);
 
 struct Session<'a> {
     shard: &'a Shard,
@@ -79,15 +81,19 @@ impl Shard {
             });
             let read = read.await;
             // A step lasts until the follower has stored it, since that is most of its cost.
-            if let Some((started, bytes)) = last_step.take().filter(|_| read.is_step) {
+            if let Some((started, bytes)) = last_step.take_if(|_| read.is_step)
+                && Instant::now() < started + STEP_TIME_MAX
+            {
                 if self.background.is_too_slow(started, bytes) {
                     free_until = Instant::now() + FREE_RUN;
                 }
-                self.read_only_urgently(id, self.background.book(started, Some(bytes))).await;
+                self.read_only_urgently(id, self.background.book(started, bytes)).await;
             }
             let started = Instant::now();
             let bytes = self.carry_out_read(id, read).await;
-            last_step = (read.is_step && bytes > 0).then_some((started, bytes));
+            if read.is_step && bytes > 0 {
+                last_step = Some((started, bytes));
+            }
         }
     }
 

@@ -10,7 +10,7 @@ const STEP_BYTES_MIN: usize = 256 << 10;
 const STEP_TIME: Duration = Duration::from_millis(10);
 /// Producers that earn a step of this size wait for the disk anyway, and nothing is held back.
 const STEP_BYTES_MAX: usize = 1 << 20;
-/// Each reader may move this many times as fast as the node's producers, so that it gains on them.
+/// Each worker may move this many times as fast as the node's producers, so that it gains on them.
 const LEAD_FACTOR: f64 = 4.0;
 /// A step that met a stalled disk says nothing about its cost.
 const COST_MAX: Duration = Duration::from_millis(10);
@@ -67,9 +67,8 @@ impl Pace {
         self.step_bytes().is_some_and(|step| 2.0 * written > bytes.max(step) as f64)
     }
 
-    /// Accounts for a step that has just ended, and returns when its worker may take the next. A
-    /// reader says how many bytes it read.
-    pub fn book(&mut self, started: Instant, bytes: Option<usize>, now: Instant) -> Instant {
+    /// Accounts for a step that has just ended, and returns when its worker may take the next.
+    pub fn book(&mut self, started: Instant, bytes: usize, now: Instant) -> Instant {
         if self.step_bytes().is_none() {
             return now;
         }
@@ -78,8 +77,8 @@ impl Pace {
         let slot = (now - started).min(COST_MAX) * sharers * 100 / self.percent;
         let free_from = self.booked_until.map_or(started, |until| until.max(started));
         let lead_rate = self.node.live_bytes_per_second as f64 * LEAD_FACTOR;
-        let by_lead = bytes.map(|bytes| Duration::from_secs_f64(bytes as f64 / lead_rate));
-        let next = (free_from + slot).min(started + by_lead.unwrap_or(PERIOD_MAX).min(PERIOD_MAX));
+        let by_lead = Duration::from_secs_f64(bytes as f64 / lead_rate);
+        let next = (free_from + slot).min(started + by_lead.min(PERIOD_MAX));
         self.booked_until = Some(next.max(free_from));
         next
     }
@@ -98,7 +97,7 @@ mod tests {
 
     /// The whole milliseconds from the start of a step of 256 KB to that of the next.
     fn period((mut pace, start): (Pace, Instant), took_ms: u32) -> u128 {
-        let next = pace.book(start, Some(256_000), start + took_ms * MS);
+        let next = pace.book(start, 256_000, start + took_ms * MS);
         (next - start + MS / 2).as_millis()
     }
 
@@ -122,16 +121,14 @@ mod tests {
     #[test]
     fn the_workers_of_a_shard_take_turns() {
         let (mut pace, start) = beside(1000, 1, 25);
-        let turns =
-            [(); 3].map(|()| (pace.book(start, Some(256_000), start + MS) - start).as_millis());
+        let turns = [(); 3].map(|()| (pace.book(start, 256_000, start + MS) - start).as_millis());
         assert_eq!(turns, [4, 8, 12]);
     }
 
     #[test]
     fn every_reader_outpaces_the_producers_however_many_there_are() {
         let (mut pace, start) = beside(16_000_000, 8, 1);
-        let turns =
-            [(); 3].map(|()| (pace.book(start, Some(256_000), start + MS) - start).as_millis());
+        let turns = [(); 3].map(|()| (pace.book(start, 256_000, start + MS) - start).as_millis());
         assert_eq!(turns, [4; 3]);
     }
 

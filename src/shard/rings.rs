@@ -22,8 +22,8 @@ struct Parameters {
 
 /// Applies to the rings made from now on. It is not for a shard that spins: that makes no system
 /// call while it does, and would see nothing.
-pub(super) fn make_cooperative() {
-    IS_COOPERATIVE.store(true, Ordering::Relaxed);
+pub(super) fn set_cooperative(is_cooperative: bool) {
+    IS_COOPERATIVE.store(is_cooperative, Ordering::Relaxed);
 }
 
 fn set_up(entries: c_uint, parameters: &mut Parameters) -> c_int {
@@ -72,7 +72,7 @@ mod tests {
         // SAFETY: the descriptor is new, and nothing else has it.
         let is_known = (probed >= 0).then(|| unsafe { OwnedFd::from_raw_fd(probed) }).is_some();
 
-        make_cooperative();
+        set_cooperative(true);
         let (mut ring, mut parameters) = ([0; 64], Parameters::default());
         // SAFETY: both are large enough, and the ring is closed only once it has been made.
         unsafe {

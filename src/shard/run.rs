@@ -97,9 +97,7 @@ pub fn recover(
 pub fn spawn(setup: Setup, exit: Exit) -> Result<()> {
     let (index, core) = (setup.index, setup.config.shard_cores[setup.index]);
     let spin = setup.config.shard_spin;
-    if spin.is_zero() {
-        rings::make_cooperative();
-    }
+    rings::set_cooperative(spin.is_zero());
     let (has_started, started) = std::sync::mpsc::channel();
     let work = move || async move {
         let _ = has_started.send(());

@@ -126,6 +126,12 @@ fn a_second_copy_is_not_paced() {
     let sent = |gait| with_slow_returner(&[A], gait).log(C).end();
     assert_eq!(sent(Gait::Resting), sent(Gait::Free));
     assert!(sent(Gait::Resting) >= 20);
+
+    let mut cluster = with_slow_returner(&[A, B], Gait::Resting);
+    cluster.lose_power(B);
+    cluster.set_isr(&[A]);
+    cluster.pass(TICK);
+    assert!(cluster.log(C).end() >= 20, "a read that was already waiting goes ahead");
 }
 
 #[test]
