@@ -33,6 +33,7 @@ from comparison.machine import (
     hardware,
     require_tools,
     say,
+    sync_milliseconds,
 )
 from comparison.pages import DOCS, publish
 from comparison.results import (
@@ -56,6 +57,9 @@ TRIES = 2
 WARMING_RUNS_MAX = 5
 # By then a new node recycles its journal files, and has made every partition's directory.
 WARMUP_SECONDS_MIN = {"paced": 6, "keyed": 8}
+# The rate of `paced`, by the number of nodes.
+PACED_PER_SECOND = {1: 2000, 3: 500}
+FIO_SECONDS_MAX = 5
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -121,7 +125,7 @@ class Session:
         # The last Kafka's data has just been removed.
         os.sync()
         await_quiet_disk(self.scratch)
-        fio = direct_write_rate(self.scratch, min(arguments.duration, 5))
+        fio = direct_write_rate(self.scratch, min(arguments.duration, FIO_SECONDS_MAX))
         say(f"{generator.layout.nodes} node(s): fio writes {fio:.0f} MB/s")
         run_bytes = max(fio, CACHED_WRITE_RATE) * 1e6 * (arguments.warmup + arguments.duration)
         kafka = Kafka(generator, arguments.port)
@@ -163,12 +167,16 @@ class Session:
         kafka.settle()
         # Each run of Corelane ends with the removal of its data.
         await_quiet_disk(self.scratch)
+        nodes, sync_ms = kafka.generator.layout.nodes, {}
+        if (workload, system.name) == ("paced", "corelane"):
+            seconds = min(self.arguments.duration, FIO_SECONDS_MAX)
+            sync_ms = sync_milliseconds(self.scratch, seconds, PACED_PER_SECOND[nodes])
         started, before = time.monotonic(), kafka.effort()
         report = self.load(kafka, workload, system)
         after = kafka.effort()
         kafka_cores = (after.seconds - before.seconds) / (time.monotonic() - started)
         return Run(
-            nodes=kafka.generator.layout.nodes,
+            nodes=nodes,
             workload=workload,
             system=system.name,
             hardware=hardware(),
@@ -176,6 +184,7 @@ class Session:
             idle_kafka_cores=0.0 if system.is_kafka else kafka_cores,
             report=report,
             compiling_share=after.compiling_since(before) if system.is_kafka else 0.0,
+            sync_ms=sync_ms,
         )
 
     def load(self, kafka: Kafka, workload: str, system: System) -> Report:

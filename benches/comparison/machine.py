@@ -11,7 +11,9 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+FIO_READINGS = 3
 STALL_SECONDS = 0.025
 QUIET_SECONDS = 5
 QUIET_WAIT_SECONDS_MAX = 60
@@ -76,17 +78,32 @@ def compiler_seconds(pid: int) -> float:
     return seconds
 
 
-def direct_write_rate(directory: Path, seconds: int) -> float:
-    """The MB/s of large sequential direct writes to a new file."""
+def fio_writes(directory: Path, *flags: str) -> dict[str, Any]:
+    """What fio reports of sequential direct writes to a file of its own."""
     os.sync()
-    size = min(seconds << 30, shutil.disk_usage(directory).free // 2)
     command = ["fio", "--name=direct", "--filename=fio.data", "--unlink=1", "--output-format=json"]
-    command += ["--rw=write", "--direct=1", "--bs=1M", "--ioengine=io_uring", "--iodepth=8"]
-    command += [f"--size={size}", f"--runtime={seconds}", "--end_fsync=1"]
+    command += ["--rw=write", "--direct=1", *flags]
     done = subprocess.run(command, cwd=directory, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         raise BenchError(f"fio failed in {directory}: {done.stderr.strip()}")
-    return float(json.loads(done.stdout)["jobs"][0]["write"]["bw_bytes"]) / 1e6
+    writes: dict[str, Any] = json.loads(done.stdout)["jobs"][0]["write"]
+    return writes
+
+
+def direct_write_rate(directory: Path, seconds: int) -> float:
+    """The MB/s of large writes to a new file. A low reading would flatter, so the best counts."""
+    size = min(seconds << 30, shutil.disk_usage(directory).free // 2)
+    flags = ["--bs=1M", "--ioengine=io_uring", "--iodepth=8", "--end_fsync=1"]
+    flags += [f"--size={size}", f"--runtime={seconds}"]
+    return max(float(fio_writes(directory, *flags)["bw_bytes"]) for _ in range(FIO_READINGS)) / 1e6
+
+
+def sync_milliseconds(directory: Path, seconds: int, per_second: int) -> dict[str, float]:
+    """The p50 and p99 of the cheapest durable write: one block, over one that is there already."""
+    flags = ["--bs=4k", "--sync=dsync", "--size=16M", "--overwrite=1", "--time_based"]
+    writes = fio_writes(directory, *flags, f"--rate_iops={per_second}", f"--runtime={seconds}")
+    percentiles = writes["clat_ns"]["percentile"]
+    return {f"p{rank}": percentiles[f"{rank}.000000"] / 1e6 for rank in (50, 99)}
 
 
 def await_quiet_disk(directory: Path) -> None:

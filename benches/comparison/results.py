@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
@@ -136,6 +136,8 @@ class Run:
     idle_kafka_cores: float
     report: Report
     compiling_share: float = 0.0
+    # The percentiles of one synced write, just before the run.
+    sync_ms: dict[str, float] = field(default_factory=dict)
 
     @property
     def is_cold(self) -> bool:
@@ -235,6 +237,28 @@ def ratios_table(runs: list[Run], wanted_rows: Sequence[Goal]) -> str:
     return table(headings + [system.title for system in systems], rows) if rows else ""
 
 
+def disk_limits(runs: list[Run], wanted: Figure) -> list[float]:
+    """The figure of a broker that had only to store each byte once, or to sync once."""
+    if wanted == THROUGHPUT:
+        return list({run.fio_mb_per_second / run.nodes for run in runs})
+    percentile = {P50: "p50", P99: "p99"}.get(wanted)
+    return [run.sync_ms[percentile] for run in runs if percentile in run.sync_ms]
+
+
+def ceilings_table(runs: list[Run]) -> str:
+    """What each target asks for, beside the best that the disk allows."""
+    rows = []
+    for workload, nodes, wanted, target in TARGETS:
+        own = select(runs, workload, nodes, "corelane")
+        kafka = values(select(runs, workload, nodes, "kafka"), wanted)
+        if kafka and (limits := disk_limits(own, wanted)):
+            needed = median(kafka) / target if wanted.is_cost else median(kafka) * target
+            row = [f"`{workload}`", str(nodes), wanted.title, number(needed)]
+            rows.append([*row, spread_of(limits)])
+    headings = ["Workload", "Nodes", "Figure", "The target needs", "The disk alone"]
+    return table(headings, rows) if rows else ""
+
+
 def details_table(runs: list[Run], workloads: Sequence[str]) -> str:
     rows = []
     shown = (r for r in runs if r.workload in workloads and SYSTEMS[r.system].at_defaults)
@@ -268,6 +292,7 @@ def sections(runs: list[Run]) -> dict[str, str]:
     setting = f"On {machines}. `fio` wrote {fio} MB/s direct."
     return {
         "targets": f"{setting}\n\n{ratios_table(runs, TARGETS)}\n\n{listed}".strip(),
+        "ceilings": ceilings_table(runs),
         "confirmations": ratios_table(runs, CONFIRMATIONS),
         "tls": ratios_table(runs, OVER_TLS),
         "details": details_table(runs, [w for w in WORKLOADS if w not in JAVA_WORKLOADS]),
