@@ -30,6 +30,7 @@ from comparison.machine import (
     Layout,
     await_quiet_disk,
     direct_write_rate,
+    giving_way,
     hardware,
     require_tools,
     say,
@@ -171,8 +172,11 @@ class Session:
         if (workload, system.name) == ("paced", "corelane"):
             seconds = min(self.arguments.duration, FIO_SECONDS_MAX)
             sync_ms = sync_milliseconds(self.scratch, seconds, PACED_PER_SECOND[nodes])
+            await_quiet_disk(self.scratch)
         started, before = time.monotonic(), kafka.effort()
-        report = self.load(kafka, workload, system)
+        # Its timers alone would set a p99. Under a full load, giving way would starve it.
+        with giving_way(kafka.pids if workload == "paced" and not system.is_kafka else []):
+            report = self.load(kafka, workload, system)
         after = kafka.effort()
         kafka_cores = (after.seconds - before.seconds) / (time.monotonic() - started)
         return Run(

@@ -8,7 +8,8 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -76,6 +77,31 @@ def compiler_seconds(pid: int) -> float:
             if " CompilerThre" in (stat := path.read_text()):
                 seconds += cpu_seconds_in(stat)
     return seconds
+
+
+def set_policy(pids: list[int], policy: int) -> None:
+    """A thread that starts meanwhile has its parent's, so this repeats until none is left."""
+    is_done = False
+    while not is_done:
+        is_done = True
+        for thread in (int(name) for pid in pids for name in os.listdir(f"/proc/{pid}/task")):
+            with suppress(ProcessLookupError):
+                if os.sched_getscheduler(thread) != policy:
+                    os.sched_setscheduler(thread, policy, os.sched_param(0))
+                    is_done = False
+
+
+@contextmanager
+def giving_way(pids: list[int]) -> Iterator[None]:
+    """These processes run only when nothing else wants the core. Only root can undo that."""
+    if pids and os.geteuid() != 0:
+        say("warning: the idle Kafka will lengthen Corelane's tail; run as root to avoid that")
+        pids = []
+    try:
+        set_policy(pids, os.SCHED_IDLE)
+        yield
+    finally:
+        set_policy(pids, os.SCHED_OTHER)
 
 
 def fio_writes(directory: Path, *flags: str) -> dict[str, Any]:
