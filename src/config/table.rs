@@ -638,7 +638,7 @@ pub const KEYS: &[Key] = &[
         topic_name: Some("preallocate"),
         kind: Boolean,
         default: Value("false"),
-        doc: "Has no effect: segments are written in large pieces, behind the journal.",
+        doc: "Has no effect: a segment is given its blocks ahead whenever it is busy.",
     },
 ];
 

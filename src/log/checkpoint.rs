@@ -69,7 +69,9 @@ impl Storage {
             self.schedule.borrow_mut().last = self.store().now;
             if occasion == Occasion::Stop {
                 self.prepare_to_stop();
-                return self.checkpoint().await;
+                self.checkpoint().await?;
+                self.release_all_allocations().await;
+                return Ok(());
             }
             if occasion == Occasion::Busy || self.store().journal.bytes_since_checkpoint > 0 {
                 self.checkpoint().await?;

@@ -1,6 +1,7 @@
 //! The log's only way to the disk.
 
 use std::io;
+use std::ops::Range;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -48,6 +49,17 @@ pub trait File {
     /// Writes `len` bytes at `position`, both whole blocks. `fill` is called before this returns
     /// and sets every byte, so that data is copied once, straight into the device's buffer.
     fn write(self: Rc<Self>, position: u64, len: usize, fill: &mut dyn FnMut(&mut [u8])) -> Io<()>;
+    /// Writes `parts` end to end from the block at `position`, padded with zeroes. Those that lie in
+    /// memory as they will in their blocks need not be copied.
+    fn write_parts(self: Rc<Self>, position: u64, parts: Vec<Bytes>) -> Io<()> {
+        let parts = parts.iter().map(|part| &part[..]);
+        self.write(position, padded_len(parts.clone()), &mut |buffer| gather(buffer, parts.clone()))
+    }
+    /// Makes the file reach to the end of `bytes`, with blocks for all of them. What is new reads
+    /// as zeroes.
+    fn allocate(self: Rc<Self>, _bytes: Range<u64>) -> Io<()> {
+        Box::pin(async { Err(io::ErrorKind::Unsupported.into()) })
+    }
     /// Returns fewer bytes only at the end of the file.
     fn read(self: Rc<Self>, position: u64, len: usize) -> Io<Bytes>;
     fn sync(self: Rc<Self>) -> Io<()>;
@@ -58,8 +70,12 @@ pub(super) fn block_start(position: u64) -> u64 {
     position - position % BLOCK_BYTES as u64
 }
 
+pub(crate) fn padded_len<'a>(parts: impl Iterator<Item = &'a [u8]>) -> usize {
+    parts.map(<[u8]>::len).sum::<usize>().next_multiple_of(BLOCK_BYTES)
+}
+
 /// Copies `parts` to the start of `buffer`, and zeroes the rest.
-pub(super) fn gather<'a>(mut buffer: &mut [u8], parts: impl Iterator<Item = &'a [u8]>) {
+pub(crate) fn gather<'a>(mut buffer: &mut [u8], parts: impl Iterator<Item = &'a [u8]>) {
     for part in parts {
         let (filled, rest) = buffer.split_at_mut(part.len());
         filled.copy_from_slice(part);
@@ -74,7 +90,7 @@ pub(super) fn write_padded<'a>(
     position: u64,
     parts: impl Iterator<Item = &'a [u8]> + Clone,
 ) -> Io<()> {
-    let len = parts.clone().map(<[u8]>::len).sum::<usize>().next_multiple_of(BLOCK_BYTES);
+    let len = padded_len(parts.clone());
     if len == 0 {
         return Box::pin(async { Ok(()) });
     }

@@ -11,12 +11,14 @@ use std::rc::Rc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
+use super::allocation::{Allocation, UNUSED_TIME_MAX};
 use super::bypass;
 use super::disk::{
-    File, Mode, block_start, is_out_of_descriptors, is_out_of_space, rename_if_there, write_padded,
+    File, Mode, block_start, is_out_of_descriptors, is_out_of_space, rename_if_there,
 };
 use super::entry::Ticket;
 use super::layout::{draft_path, index_path, retired_path, root_above, segment_path};
@@ -151,7 +153,7 @@ impl FlushQueue {
 enum Step {
     /// Writes `runs`, led by the bytes that share their first block.
     Write {
-        last_block: Vec<u8>,
+        last_block: Bytes,
         runs: Vec<Run>,
         /// Some of them bypass the journal.
         must_sync: bool,
@@ -187,7 +189,7 @@ fn next_step(log: &Log, synced: Ticket) -> Option<Step> {
     };
     let runs: Vec<Run> = log.tail.unflushed().take_while(fits).cloned().collect();
     let starts_segment = runs.first()?.position == 0;
-    let last_block = if starts_segment { Vec::new() } else { log.tail.last_block.clone() };
+    let last_block = if starts_segment { Bytes::new() } else { log.tail.last_block.clone().into() };
     let must_sync = log.flushing.bypass.holds_any_through(runs.last()?.ticket);
     Some(Step::Write { last_block, runs, must_sync })
 }
@@ -317,6 +319,7 @@ impl Store {
         let mut turns = std::mem::take(&mut self.flush.turns);
         turns.retain(|&key| self.get(key).is_some_and(|log| log.flushing.is_waiting_turn));
         self.flush.turns = turns;
+        self.release_allocations(UNUSED_TIME_MAX);
     }
 
     pub(super) fn retry_flushes(&mut self) {
@@ -394,9 +397,12 @@ impl Storage {
             Step::Write { last_block, runs, must_sync } => {
                 let opened = self.open_segment(job.key, &directory, runs[0].segment).await;
                 let Some(file) = opened? else { return Ok(Outcome::Stalled) };
-                let parts =
-                    [&last_block[..]].into_iter().chain(runs.iter().map(|run| &run.bytes[..]));
-                write_padded(&file, block_start(runs[0].position), parts).await?;
+                let (start, len) =
+                    (runs[0].position, runs.iter().map(|run| run.bytes.len() as u64));
+                let bytes = start..start + len.sum::<u64>();
+                self.allocate_ahead(job.key, (runs[0].segment, &file), bytes).await?;
+                let parts = [last_block].into_iter().chain(runs.iter().map(|run| &run.bytes));
+                file.clone().write_parts(block_start(start), parts.cloned().collect()).await?;
                 self.list_unsynced(job.key, runs[0].segment, file.clone(), runs[0].position == 0);
                 if *must_sync {
                     // Whatever its cause, a failed sync must not pass for something to try again.
@@ -410,7 +416,19 @@ impl Storage {
                 let opened = self.open_segment(job.key, &directory, *segment).await;
                 let Some(file) = opened? else { return Ok(Outcome::Stalled) };
                 file.clone().set_len(*bytes).await?;
+                self.store()[job.key].flushing.allocation.take_if(|of| of.segment == *segment);
                 self.list_unsynced(job.key, *segment, file, true);
+            }
+            Step::Files(FileWork::Release) => {
+                let allocation = self.store()[job.key].flushing.allocation;
+                let Some(Allocation { segment, filled, .. }) = allocation else {
+                    return Ok(Outcome::Done);
+                };
+                let opened = self.open_segment(job.key, &directory, segment).await;
+                let Some(file) = opened? else { return Ok(Outcome::Stalled) };
+                // Recovery takes either length, so this needs no sync.
+                file.set_len(filled).await?;
+                self.store()[job.key].flushing.allocation = None;
             }
             // Until it owns the directory, whatever is there is another topic's.
             Step::Files(_) if !self.store()[job.key].flushing.owns_directory => {}
@@ -451,6 +469,7 @@ impl Storage {
         let flushing = &mut self.store()[key].flushing;
         flushing.open.take_if(|(open, _)| *open == base);
         flushing.bypass.named.take_if(|named| *named == base);
+        flushing.allocation.take_if(|of| of.segment == base);
     }
 
     /// Opens a segment for writing. `None` means "later": its directory is still an older

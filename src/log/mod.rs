@@ -4,6 +4,7 @@
 //! the tasks of [`Storage`] commit tails to the journal, flush them to segments, and checkpoint,
 //! through the [`Disk`] trait alone.
 
+mod allocation;
 mod bypass;
 mod checkpoint;
 mod commit;
@@ -44,6 +45,7 @@ mod tail;
 mod tidy;
 
 pub use disk::{BLOCK_BYTES, Disk, File, Io, Mode};
+pub(crate) use disk::{gather, padded_len};
 pub use entry::Cut;
 pub use epochs::{EpochEnd, Epochs};
 pub use holes::Hole;

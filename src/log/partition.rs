@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use super::allocation::Allocation;
 use super::bypass::Bypass;
 use super::disk::File;
 use super::entry::Ticket;
@@ -57,6 +58,8 @@ pub(super) enum FileWork {
         segment: Offset,
         bytes: u64,
     },
+    /// Cuts off what was allocated ahead and has not been filled.
+    Release,
     RemoveSegment(Offset),
     /// Sets a segment's file aside, for `RemoveRetired`.
     Retire(Offset),
@@ -85,6 +88,7 @@ pub(super) struct Flushing {
     pub is_listed_open: bool,
     pub directory_changed: bool,
     pub bypass: Bypass,
+    pub allocation: Option<Allocation>,
 }
 
 pub struct Log {

@@ -170,7 +170,8 @@ impl Store {
         }
         if !self[key].tail.has_room_for(batch.len()) {
             self.seal(key);
-            self[key].tail.make_room_for(batch.len());
+            let log = &mut self[key];
+            log.tail.make_room_for(batch.len(), log.state.active().bytes);
         }
         if self[key].tail.open_bytes() == 0 {
             self.open.push(key);

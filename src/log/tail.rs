@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use bytes::{Bytes, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 use smallvec::SmallVec;
 
 use super::disk::BLOCK_BYTES;
@@ -14,6 +14,8 @@ use crate::wire::batch::batches;
 const CHUNK_BYTES_MAX: usize = 128 * 1024;
 /// A chunk for fewer batches would waste too much at its end, unless it fits them exactly.
 const ROUNDED_BATCHES_MIN: usize = 8;
+/// From this size a chunk lies in memory as it will in its blocks, so that the disk can take it as it is.
+const ALIGNED_BYTES_MIN: usize = 64 * 1024;
 
 /// Adjacent batches of one segment that went to the journal as one entry.
 #[derive(Clone, Debug)]
@@ -102,8 +104,9 @@ impl Tail {
         self.open.capacity() - self.open.len() >= len
     }
 
-    /// Starts a new chunk, sized by the log's pace so that a quiet log wastes little.
-    pub fn make_room_for(&mut self, len: usize) {
+    /// Starts a new chunk, sized by the log's pace so that a quiet log wastes little. It is for
+    /// the bytes from `position` in their segment.
+    pub fn make_room_for(&mut self, len: usize, position: u64) {
         debug_assert!(self.open.is_empty());
         let batches = (self.unflushed_bytes / 2).min(CHUNK_BYTES_MAX).div_ceil(len).max(1);
         let mut bytes = batches * len;
@@ -111,7 +114,14 @@ impl Tail {
         if batches >= ROUNDED_BATCHES_MIN && bytes < CHUNK_BYTES_MAX {
             bytes = 1 << bytes.ilog2();
         }
-        self.open = BytesMut::with_capacity(bytes);
+        if bytes < ALIGNED_BYTES_MIN {
+            self.open = BytesMut::with_capacity(bytes);
+            return;
+        }
+        self.open = BytesMut::with_capacity(bytes + BLOCK_BYTES);
+        let skipped = (position as usize).wrapping_sub(self.open.as_ptr().addr()) % BLOCK_BYTES;
+        self.open.resize(skipped, 0);
+        self.open.advance(skipped);
     }
 
     /// Copies a batch in, which frees the receive buffer that it came in, and returns the copy.

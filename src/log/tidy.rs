@@ -125,10 +125,7 @@ impl Tidier<'_> {
 
     async fn copy_aside(&self, path: &Path, bytes: std::ops::Range<u64>) -> io::Result<()> {
         let (source, aside) = (self.disk.open(path, Mode::Read).await?, aside_path(path, self.run));
-        let len = (bytes.end - bytes.start) as usize;
-        if len < BLOCK_BYTES
-            && read_readable(&source, bytes.start, len).await?.iter().all(|&b| b == 0)
-        {
+        if is_all_zeroes(&source, bytes.clone()).await? {
             return Ok(());
         }
         tracing::warn!("{path:?} goes on past its log's end; the rest is kept as {aside:?}");
@@ -140,6 +137,18 @@ impl Tidier<'_> {
         copy.sync().await?;
         self.disk.sync_dir(path.parent().expect("a segment is in a directory")).await
     }
+}
+
+/// As padding is, and what was allocated ahead.
+async fn is_all_zeroes(file: &Rc<dyn File>, bytes: std::ops::Range<u64>) -> io::Result<bool> {
+    for position in bytes.clone().step_by(COPY_BYTES) {
+        let len = COPY_BYTES.min((bytes.end - position) as usize);
+        let chunk = read_readable(file, position, len).await?;
+        if chunk.len() < len || chunk.iter().any(|&byte| byte != 0) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 /// As [`write_padded`], through buffers of at most [`STEP_BYTES`].

@@ -358,6 +358,22 @@ fn a_journal_whose_end_cannot_be_read_is_not_taken_for_torn() {
 }
 
 #[test]
+fn blocks_that_were_only_allocated_are_not_kept_aside() {
+    let mut log = Fixture::new();
+    log.append(8, 200_000);
+    log.machine.checkpoint();
+    log.commit(&batch(0, "beyond the bad block"));
+    log.machine.crash();
+    assert!(log.machine.disk.contents(SEGMENT).len() > 9 * 200_000);
+    let at = find(&log.machine.disk.contents(JOURNAL), "beyond the bad block").unwrap();
+    log.machine.disk.fail_reads(JOURNAL, at as u64);
+    log.machine.start(1).unwrap();
+    assert!(log.kept_aside("beyond the bad block"));
+    let mut files = log.machine.disk.files("/t-0").into_keys();
+    assert_eq!(files.find(|path| path.to_str().unwrap().contains(".damaged")), None);
+}
+
+#[test]
 fn an_empty_directory_that_no_log_knows_does_not_keep_its_name_from_use() {
     let mut log = Fixture::new();
     log.machine.stop();

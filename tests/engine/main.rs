@@ -2,6 +2,7 @@
 //!
 //! `CORELANE_SEEDS=5000` runs more seeds, and `CORELANE_SEEDS=41..42` only those.
 
+mod allocation;
 mod bypass;
 mod cleaning;
 mod crashes;

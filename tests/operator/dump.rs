@@ -77,9 +77,15 @@ fn a_segment_is_printed_and_every_kind_of_damage_to_it_is_found() {
     let copy = cluster.scratch.join("copy.log");
     fs::write(&copy, &whole).unwrap();
     assert_eq!(of_type(&dump(&["--json"], &[&copy]).success(), "segment", "records"), [3]);
-    for bytes in
-        [&flipped(&whole, second + 66)[..], &flipped(&whole, second + 6), &whole[..third + 9]]
-    {
+    let allocated = [&whole[..], &[0; 100_000]].concat();
+    fs::write(&copy, &allocated).unwrap();
+    assert_eq!(of_type(&dump(&["--json"], &[&copy]).success(), "segment", "records"), [3]);
+    for bytes in [
+        &flipped(&whole, second + 66)[..],
+        &flipped(&whole, second + 6),
+        &whole[..third + 9],
+        &flipped(&allocated, allocated.len() - 1),
+    ] {
         fs::write(&copy, bytes).unwrap();
         dump(&[], &[&copy]).failure("copy.log");
     }

@@ -92,10 +92,15 @@ impl Source<'_> {
         Ok(self.len)
     }
 
+    /// Whether only zeroes follow: the rest of a block, and what was allocated ahead.
     fn is_padding(&mut self, position: u64) -> io::Result<bool> {
-        let len = (self.len - position) as usize;
-        Ok(len < BLOCK_BYTES
-            && self.read(position, len)?.is_some_and(|b| b.iter().all(|&b| b == 0)))
+        for at in (position..self.len).step_by(BLOCK_BYTES) {
+            let block = self.read(at, BLOCK_BYTES.min((self.len - at) as usize))?;
+            if block.is_none_or(|block| block.iter().any(|&byte| byte != 0)) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 }
 

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::task::Poll;
@@ -371,6 +372,11 @@ impl File for MemoryFile {
         let mut bytes = vec![0xAA; len];
         fill(&mut bytes);
         self.edit(Edit::Write(position, bytes))
+    }
+
+    fn allocate(self: Rc<Self>, bytes: Range<u64>) -> Io<()> {
+        let len = self.node.borrow().current.0.len();
+        self.edit(Edit::SetLen(len.max(bytes.end as usize)))
     }
 
     fn read(self: Rc<Self>, position: u64, len: usize) -> Io<Bytes> {
