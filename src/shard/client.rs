@@ -269,6 +269,7 @@ impl Client<'_> {
         if self.connection.has_expired.get() {
             return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
         }
+        self.shard.attend_to_disk();
         self.turn.begin();
         loop {
             let held = self.socket.inbox.bytes().len();
@@ -352,6 +353,7 @@ impl Client<'_> {
             self.waiting_bytes += cost;
         }
         self.turn.spend(cx, cost);
+        self.shard.attend_to_disk();
         Ok(())
     }
 

@@ -1,7 +1,8 @@
 //! The real disk: direct I/O through the shard's io_uring.
 
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -12,22 +13,26 @@ use glommio::io::{Directory, DmaFile, OpenOptions};
 use rustix::fs::{FlockOperation, OFlags, flock};
 
 use super::admission::descriptors_max;
+use super::disk_ring::DiskRing;
 use super::freeing;
-use crate::log::{BLOCK_BYTES, Disk, File, Io, Mode};
+use super::outlay::Outlay;
+use crate::log::{BLOCK_BYTES, Disk, File, Io, Mode, gather, padded_len};
 
 /// How long recovery waits for the last writes of a killed process.
 const PREDECESSOR_PATIENCE: Duration = Duration::from_secs(30);
 const PREDECESSOR_PAUSE: Duration = Duration::from_millis(2);
 /// A longer read is made in steps, so that it does not need its length in fresh memory twice.
 const READ_STEP_BYTES: usize = 2 << 20;
+/// A write of this size shows that the shard is busy, and takes its [`DiskRing`].
+const BUSY_WRITE_BYTES: usize = 64 << 10;
 
 /// A killed process loses the directory's lock before the kernel has finished its writes. A file's
 /// own lock lasts until then, so shards lock what they write, and recovery waits for that.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) enum UringDisk {
     /// It syncs on its helper threads, of which it has more than io_uring would start.
     Recovering,
-    Serving,
+    Serving(Rc<DiskRing>),
 }
 
 struct UringFile {
@@ -102,7 +107,7 @@ async fn outwait_writers(file: &DmaFile, path: &Path) -> io::Result<()> {
 
 impl Disk for UringDisk {
     fn open(&self, path: &Path, mode: Mode) -> Io<Rc<dyn File>> {
-        let (disk, path) = (*self, path.to_owned());
+        let (disk, path) = (self.clone(), path.to_owned());
         Box::pin(async move {
             let mut options = OpenOptions::new();
             // glommio tests a device for polled I/O by reading the first file opened on it, and takes
@@ -116,10 +121,12 @@ impl Disk for UringDisk {
             let pinned = pin(&path, mode).await?;
             let opened = options.dma_open(format!("/proc/self/fd/{}", pinned.as_raw_fd())).await;
             let file = opened.map_err(|error| failed(&path, "open", error))?;
-            match (disk, mode) {
+            match (&disk, mode) {
                 (_, Mode::Read) => {}
                 (Self::Recovering, _) => outwait_writers(&file, &path).await?,
-                (Self::Serving, _) => drop(try_lock(&file, FlockOperation::NonBlockingLockShared)),
+                (Self::Serving(_), _) => {
+                    try_lock(&file, FlockOperation::NonBlockingLockShared);
+                }
             }
             Ok(Rc::new(UringFile { file, path, disk }) as Rc<dyn File>)
         })
@@ -175,16 +182,65 @@ impl Disk for UringDisk {
     }
 }
 
+impl AsRawFd for UringFile {
+    fn as_raw_fd(&self) -> RawFd {
+        self.file.as_raw_fd()
+    }
+}
+
+impl UringFile {
+    /// `None` if a write of `len` bytes is better left to glommio.
+    fn ring_for(&self, len: usize) -> Option<Rc<DiskRing>> {
+        let UringDisk::Serving(ring) = &self.disk else { return None };
+        (len >= BUSY_WRITE_BYTES || ring.is_busy()).then(|| ring.clone())
+    }
+
+    fn write_on(self: Rc<Self>, ring: Rc<DiskRing>, position: u64, outlay: Outlay) -> Io<()> {
+        Box::pin(async move {
+            let len = outlay.len();
+            let written = ring.write(self.clone(), position, outlay).await;
+            self.check_whole(written.map_err(|error| at(&self.path, "write", error))?, len)
+        })
+    }
+
+    fn check_whole(&self, written: usize, len: usize) -> io::Result<()> {
+        match written == len {
+            true => Ok(()),
+            false => Err(at(&self.path, "write", ErrorKind::StorageFull.into())),
+        }
+    }
+}
+
 impl File for UringFile {
     fn write(self: Rc<Self>, position: u64, len: usize, fill: &mut dyn FnMut(&mut [u8])) -> Io<()> {
         let mut buffer = self.file.alloc_dma_buffer(len);
         fill(buffer.as_bytes_mut());
+        if let Some(ring) = self.ring_for(len) {
+            return self.write_on(ring, position, Outlay::of_buffer(buffer));
+        }
         Box::pin(async move {
-            match self.file.write_at(buffer, position).await {
-                Ok(written) if written == len => Ok(()),
-                Ok(_) => Err(at(&self.path, "write", ErrorKind::StorageFull.into())),
-                Err(error) => Err(failed(&self.path, "write", error)),
-            }
+            let written = self.file.write_at(buffer, position).await;
+            self.check_whole(written.map_err(|error| failed(&self.path, "write", error))?, len)
+        })
+    }
+
+    fn write_parts(self: Rc<Self>, position: u64, parts: Vec<Bytes>) -> Io<()> {
+        let slices = parts.iter().map(|part| &part[..]);
+        let len = padded_len(slices.clone());
+        let Some(ring) = self.ring_for(len) else {
+            return self.write(position, len, &mut |buffer| gather(buffer, slices.clone()));
+        };
+        let outlay = Outlay::of_parts(parts, |len| self.file.alloc_dma_buffer(len));
+        self.write_on(ring, position, outlay)
+    }
+
+    fn allocate(self: Rc<Self>, bytes: Range<u64>) -> Io<()> {
+        Box::pin(async move {
+            let allocated = match &self.disk {
+                UringDisk::Recovering => Err(ErrorKind::Unsupported.into()),
+                UringDisk::Serving(ring) => ring.allocate(self.clone(), bytes).await,
+            };
+            allocated.map_err(|error| at(&self.path, "extend", error))
         })
     }
 
@@ -209,12 +265,12 @@ impl File for UringFile {
     }
 
     fn sync(self: Rc<Self>) -> Io<()> {
-        if matches!(self.disk, UringDisk::Recovering) {
+        let UringDisk::Serving(ring) = self.disk.clone() else {
             let copy = descriptor(&self.file).try_clone_to_owned();
             return blocking(&self.path, "sync", |_| std::fs::File::from(copy?).sync_data());
-        }
+        };
         Box::pin(async move {
-            self.file.fdatasync().await.map_err(|error| failed(&self.path, "sync", error))
+            ring.sync(self.clone()).await.map_err(|error| at(&self.path, "sync", error))
         })
     }
 
@@ -232,13 +288,88 @@ mod tests {
 
     use super::*;
 
+    /// Runs `test` as a shard would.
+    fn serving(test: impl AsyncFnOnce(UringDisk)) {
+        let executor = glommio::LocalExecutorBuilder::default().io_memory(64 << 10);
+        executor.make().unwrap().run(async {
+            let ring = Rc::new(DiskRing::new().unwrap());
+            let listen = async { ring.listen().await.unwrap() };
+            futures_lite::future::or(test(UringDisk::Serving(ring.clone())), listen).await;
+        });
+    }
+
+    #[test]
+    fn writes_of_any_size_land_in_allocated_blocks_and_beyond() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("file");
+        let mut contents = vec![0; 3 << 20];
+        fastrand::fill(&mut contents);
+        let start = contents.as_ptr().align_offset(BLOCK_BYTES);
+        let contents = Bytes::from(contents).slice(start..start + (2 << 20) + 5);
+        serving(async |disk| {
+            let file = disk.open(&path, Mode::Write).await.unwrap();
+            match file.clone().allocate(0..1 << 20).await {
+                Err(error) => assert_eq!(error.kind(), ErrorKind::Unsupported, "{error}"),
+                Ok(()) => assert!(std::fs::read(&path).unwrap() == vec![0; 1 << 20]),
+            }
+            for cut in [0, BLOCK_BYTES, BUSY_WRITE_BYTES * 4, contents.len()].windows(2) {
+                let parts =
+                    vec![contents.slice(cut[0]..cut[0] + 9), contents.slice(cut[0] + 9..cut[1])];
+                file.clone().write_parts(cut[0] as u64, parts).await.unwrap();
+            }
+            file.sync().await.unwrap();
+        });
+        let expected = [&contents[..], &[0; BLOCK_BYTES - 5]].concat();
+        assert!(std::fs::read(&path).unwrap() == expected);
+    }
+
+    #[test]
+    fn more_calls_than_the_ring_holds_all_complete() {
+        let directory = tempfile::tempdir().unwrap();
+        serving(async |disk| {
+            let file = disk.open(&directory.path().join("file"), Mode::Write).await.unwrap();
+            let mut syncs: Vec<_> = (0..1000).map(|_| file.clone().sync()).collect();
+            for sync in &mut syncs {
+                assert!(futures_lite::future::poll_once(sync).await.is_none());
+            }
+            futures_util::future::try_join_all(syncs).await.unwrap();
+        });
+    }
+
+    #[test]
+    fn a_write_keeps_its_bytes_after_its_caller_has_gone() {
+        let directory = tempfile::tempdir().unwrap();
+        serving(async |disk| {
+            let file = disk.open(&directory.path().join("file"), Mode::Write).await.unwrap();
+            let bytes = Bytes::from(vec![7; 1 << 20]);
+            let write = file.clone().write_parts(0, vec![bytes.clone()]);
+            assert!(futures_lite::future::poll_once(write).await.is_none());
+            assert!(!bytes.is_unique());
+            while !bytes.is_unique() {
+                file.clone().sync().await.unwrap();
+            }
+        });
+    }
+
+    #[test]
+    fn a_refused_write_names_its_file() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("file");
+        std::fs::write(&path, "").unwrap();
+        serving(async |disk| {
+            let file = disk.open(&path, Mode::Read).await.unwrap();
+            let write = file.write_parts(0, vec![vec![7; BUSY_WRITE_BYTES].into()]);
+            let error = write.await.unwrap_err().to_string();
+            assert!(error.starts_with(&format!("cannot write {}", path.display())), "{error}");
+        });
+    }
+
     #[test]
     fn recovery_waits_until_no_earlier_writer_has_the_file() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("file");
-        let executor = glommio::LocalExecutorBuilder::default().io_memory(64 << 10);
-        executor.make().unwrap().run(async {
-            let writer = UringDisk::Serving.open(&path, Mode::Write).await.unwrap();
+        serving(async |disk| {
+            let writer = disk.open(&path, Mode::Write).await.unwrap();
             let mut opening = UringDisk::Recovering.open(&path, Mode::Write);
             let pause = Box::pin(glommio::timer::sleep(Duration::from_millis(100)));
             let first = futures_util::future::select(&mut opening, pause).await;
@@ -254,9 +385,8 @@ mod tests {
         let (path, size) = (directory.path().join("file"), 2 * READ_STEP_BYTES + 5000);
         let contents: Vec<u8> = (0..size).map(|at| (at % 251) as u8).collect();
         std::fs::write(&path, &contents).unwrap();
-        let executor = glommio::LocalExecutorBuilder::default().io_memory(64 << 10);
-        executor.make().unwrap().run(async {
-            let file = UringDisk::Serving.open(&path, Mode::Read).await.unwrap();
+        serving(async |disk| {
+            let file = disk.open(&path, Mode::Read).await.unwrap();
             for start in [0, 1, BLOCK_BYTES, READ_STEP_BYTES - 1, size, size + 1] {
                 for len in [0, 1, READ_STEP_BYTES, READ_STEP_BYTES + 1, 2 * size] {
                     let read = file.clone().read(start as u64, len).await.unwrap();
@@ -271,9 +401,9 @@ mod tests {
     fn a_file_may_vanish_while_it_is_opened() {
         let directory = tempfile::tempdir().unwrap();
         let (path, is_over) = (directory.path().join("file"), AtomicBool::new(false));
-        let open_often = async {
+        let open_often = async |disk: UringDisk| {
             for mode in [Mode::Write, Mode::WriteThrough, Mode::Read].repeat(300) {
-                if let Err(error) = UringDisk::Serving.open(&path, mode).await {
+                if let Err(error) = disk.open(&path, mode).await {
                     assert_eq!((mode, error.kind()), (Mode::Read, ErrorKind::NotFound), "{error}");
                 }
             }
@@ -285,8 +415,7 @@ mod tests {
                     std::fs::remove_file(&path).unwrap();
                 }
             });
-            let executor = glommio::LocalExecutorBuilder::default().io_memory(64 << 10);
-            let run = std::panic::AssertUnwindSafe(|| executor.make().unwrap().run(open_often));
+            let run = std::panic::AssertUnwindSafe(|| serving(open_often));
             let outcome = std::panic::catch_unwind(run);
             is_over.store(true, Ordering::Relaxed);
             assert!(outcome.is_ok());

@@ -142,6 +142,7 @@ impl Link<'_> {
             shard.meters.replicated_in_bytes.add(len);
             self.heard_at = now;
             parts.pop_front();
+            shard.attend_to_disk();
         }
         self.parts = None;
         shard.replicas().on_reply_end(self.id);

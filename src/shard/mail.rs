@@ -55,6 +55,7 @@ impl Shard {
             // Later letters have rung again, so sockets get their turn first.
             for letter in (0..mailbox.letters.len()).map_while(|_| mailbox.letters.pop()) {
                 letter(&self);
+                self.attend_to_disk();
             }
             Poll::Pending
         })

@@ -26,6 +26,10 @@ pub(super) fn set_cooperative(is_cooperative: bool) {
     IS_COOPERATIVE.store(is_cooperative, Ordering::Relaxed);
 }
 
+pub(super) fn is_cooperative() -> bool {
+    IS_COOPERATIVE.load(Ordering::Relaxed)
+}
+
 fn set_up(entries: c_uint, parameters: &mut Parameters) -> c_int {
     // SAFETY: the kernel reads and writes one `io_uring_params`, which `parameters` is.
     unsafe { libc::syscall(libc::SYS_io_uring_setup, entries, &raw mut *parameters) as c_int }
@@ -35,7 +39,7 @@ fn set_up(entries: c_uint, parameters: &mut Parameters) -> c_int {
 #[unsafe(export_name = "__wrap___sys_io_uring_setup")]
 extern "C" fn set_up_ring(entries: c_uint, parameters: &mut Parameters) -> c_int {
     let asked = parameters.flags;
-    if IS_COOPERATIVE.load(Ordering::Relaxed) {
+    if is_cooperative() {
         parameters.flags |= IORING_SETUP_COOP_TASKRUN;
         let ring = set_up(entries, parameters);
         if ring >= 0 {

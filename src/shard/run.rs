@@ -14,6 +14,7 @@ use glommio::{LocalExecutorBuilder, Placement, PoolPlacement};
 
 use super::client::Handler;
 use super::disk::UringDisk;
+use super::disk_ring::DiskRing;
 use super::mail::Mailbox;
 use super::rings;
 use super::state::{Shard, sleep_until, wall_clock_ms};
@@ -116,11 +117,21 @@ pub fn spawn(setup: Setup, exit: Exit) -> Result<()> {
 
 async fn run(setup: Setup) -> io::Result<()> {
     let Setup { index, config, security, recovered, mailboxes, controller, listeners, .. } = setup;
-    let disk = (setup.wrap_disk)(Rc::new(UringDisk::Serving));
+    let ring = Rc::new(DiskRing::new().map_err(|error| {
+        io::Error::new(error.kind(), format!("cannot start io_uring for the disk: {error}"))
+    })?);
+    let disk = (setup.wrap_disk)(Rc::new(UringDisk::Serving(ring.clone())));
     let storage =
         Storage::new(disk, recovered, config.shard_memory_bytes, Instant::now(), wall_clock_ms());
     storage.reserve(config.log_dir_reserved_bytes);
-    let shard = Rc::new(Shard::new(index, config, security, storage, mailboxes, controller));
+    let shard = Rc::new(Shard::new(
+        index,
+        config,
+        security,
+        (storage, ring.clone()),
+        mailboxes,
+        controller,
+    ));
     shard.handler.get_or_init(|| (setup.handler)(shard.clone()));
 
     shard.spawn(shard.clone().read_mail());
@@ -134,15 +145,19 @@ async fn run(setup: Setup) -> io::Result<()> {
     for (name, socket) in listeners {
         shard.spawn(shard.clone().accept_forever(name, socket, turn.clone()));
     }
-    let on_stored = |keys: &[LogKey]| {
-        shard.meters.commits.add(1);
-        shard.backlog.end_stretch();
-        shard.replicas().on_stored(&mut shard.storage.store(), keys, Instant::now());
-    };
-    shard.storage.run(on_stored, || shard.on_room_freed()).await
+    futures_lite::future::or(ring.listen(), shard.run_first(Box::pin(shard.clone().store()))).await
 }
 
 impl Shard {
+    async fn store(self: Rc<Self>) -> io::Result<()> {
+        let on_stored = |keys: &[LogKey]| {
+            self.meters.commits.add(1);
+            self.backlog.end_stretch();
+            self.replicas().on_stored(&mut self.storage.store(), keys, Instant::now());
+        };
+        self.storage.run(on_stored, || self.on_room_freed()).await
+    }
+
     /// For a node that has handed its partitions over, and can still tell clients where they went.
     /// One that loses its connection first calls again and again, and backs off for so long that
     /// it is late when the node's next process has taken over from another.
@@ -233,8 +248,7 @@ impl Shard {
                 if self.index == 0 {
                     self.share_out_descriptors();
                 }
-                let bytes =
-                    self.meters.produced_bytes.get() + self.meters.replicated_in_bytes.get();
+                let bytes = self.incoming_bytes();
                 if counted_at_bytes.replace(bytes) != Some(bytes) {
                     self.count_producers(now_ms, false);
                 }

@@ -17,6 +17,8 @@ use super::budget::{Budget, Share};
 use super::client::{Connection, Handler};
 use super::coordinators::Tenures;
 use super::departures::Departures;
+use super::disk_first::DiskFirst;
+use super::disk_ring::DiskRing;
 use super::inbox::BufferPool;
 use super::mail::Mailbox;
 use super::meters::Meters;
@@ -35,6 +37,7 @@ pub struct Shard {
     pub config: Arc<NodeConfig>,
     pub security: Arc<Security>,
     pub storage: Storage,
+    pub(super) disk_first: DiskFirst,
     pub meters: Meters,
     replicas: RefCell<Replicas>,
     pub(super) handler: OnceCell<Rc<dyn Handler>>,
@@ -71,7 +74,7 @@ impl Shard {
         index: usize,
         config: Arc<NodeConfig>,
         security: Arc<Security>,
-        storage: Storage,
+        (storage, ring): (Storage, Rc<DiskRing>),
         mailboxes: Arc<[Arc<Mailbox>]>,
         controller: Arc<dyn ControllerLink>,
     ) -> Self {
@@ -84,6 +87,7 @@ impl Shard {
             config,
             security,
             storage,
+            disk_first: DiskFirst::new(ring),
             meters: Meters::default(),
             replicas: RefCell::new(replicas),
             handler: OnceCell::new(),

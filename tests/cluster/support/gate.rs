@@ -3,6 +3,7 @@
 //! The product has no such switch, so the test binary runs itself as the node, on a wrapped disk.
 //! While the gate's file exists, a sync is carried out but its completion is not reported.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::rc::Rc;
@@ -111,6 +112,15 @@ impl File for GatedFile {
     fn write(self: Rc<Self>, position: u64, len: usize, fill: &mut dyn FnMut(&mut [u8])) -> Io<()> {
         let write = self.file.clone().write(position, len, fill);
         if self.mode == Mode::WriteThrough { behind_gate(write) } else { write }
+    }
+
+    fn write_parts(self: Rc<Self>, position: u64, parts: Vec<Bytes>) -> Io<()> {
+        let write = self.file.clone().write_parts(position, parts);
+        if self.mode == Mode::WriteThrough { behind_gate(write) } else { write }
+    }
+
+    fn allocate(self: Rc<Self>, bytes: Range<u64>) -> Io<()> {
+        self.file.clone().allocate(bytes)
     }
 
     fn read(self: Rc<Self>, position: u64, len: usize) -> Io<Bytes> {
