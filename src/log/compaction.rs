@@ -25,9 +25,10 @@ use crate::wire::batch::{BatchHeader, batches};
 use crate::wire::records::{EXPANDED_BYTES_MAX, Record, RecordsError, for_each_record};
 use crate::wire::rewrite;
 
-const READ_BYTES: usize = 256 << 10;
-/// A pass lets others run after this much work, counted in bytes and in records.
-const SLICE_BYTES: usize = 256 << 10;
+const READ_BYTES: usize = 128 << 10;
+/// A pass lets others run after this much work, counted in bytes and in records. Twice as much
+/// makes it a third faster, and doubles the producers' p99.
+const SLICE_BYTES: usize = 128 << 10;
 const RECORD_COST_BYTES: usize = 256;
 /// A record's length field, and what its timestamp can grow by when counted from a horizon.
 const RECORD_GROWTH_BYTES_MAX: usize = 15;

@@ -11,7 +11,7 @@ use super::storage::Storage;
 use crate::ids::Offset;
 use crate::wire::batch::BatchHeader;
 
-const WRITE_BYTES: usize = 256 << 10;
+const WRITE_BYTES: usize = 128 << 10;
 
 /// Its errors are those worth another try. A failure of the disk halts the storage instead.
 pub(super) struct Draft<'a> {

@@ -11,9 +11,9 @@ use crate::log::{LogKey, ReadError, TICK};
 /// Compaction's map of keys may take this fraction of the shard's memory budget.
 const KEY_MAP_DIVISOR: usize = 8;
 /// Between slices of a compaction. A timer that is due already would not let the sockets be read.
-const PAUSE: Duration = Duration::from_micros(200);
+const PAUSE: Duration = Duration::from_micros(100);
 /// What a slice gets through if its records are small.
-const SLICE_BYTES_MIN: usize = 64 << 10;
+const SLICE_BYTES_MIN: usize = 32 << 10;
 /// By then the logs have their roles, and a node that restarts often still gets to a check.
 const FIRST_CHECK_DELAY: Duration = Duration::from_secs(30);
 
