@@ -79,7 +79,15 @@ fn a_segment_is_printed_and_every_kind_of_damage_to_it_is_found() {
     assert_eq!(of_type(&dump(&["--json"], &[&copy]).success(), "segment", "records"), [3]);
     let allocated = [&whole[..], &[0; 100_000]].concat();
     fs::write(&copy, &allocated).unwrap();
-    assert_eq!(of_type(&dump(&["--json"], &[&copy]).success(), "segment", "records"), [3]);
+    let output = dump(&["--json"], &[&copy]).success();
+    assert_eq!(of_type(&output, "segment", "records"), [3]);
+    assert!(output.contains("not written yet"), "{output}");
+    // A closed segment has nothing allocated ahead.
+    let [closed, open] = [0, 3].map(|base| cluster.scratch.join(format!("{base:020}.log")));
+    fs::write(&closed, &allocated).unwrap();
+    dump(&[], &[&closed]).success();
+    fs::write(&open, "").unwrap();
+    dump(&[], &[&closed]).failure("0.log");
     for bytes in [
         &flipped(&whole, second + 66)[..],
         &flipped(&whole, second + 6),

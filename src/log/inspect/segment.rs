@@ -2,7 +2,8 @@
 
 use std::ops::ControlFlow;
 use std::path::Path;
-use std::{fs, io};
+use std::time::Duration;
+use std::{fs, io, thread};
 
 use bytes::Bytes;
 
@@ -11,6 +12,7 @@ use super::{Finding, Tell};
 use crate::ids::{LeaderEpoch, Offset};
 use crate::log::disk::BLOCK_BYTES;
 use crate::log::holes::intact_prefix;
+use crate::log::layout::parse_segment_name;
 use crate::log::replay::{Piece, ReplayedLog};
 use crate::log::segment::Segment;
 use crate::wire::batch::{BatchHeader, HEADER_BYTES, checksum_holds};
@@ -22,6 +24,8 @@ const SKIPPED_OFFSETS_MAX: Offset = 1 << 32;
 /// Where a batch states its format, and the one that logs hold.
 const MAGIC_AT: usize = 16;
 const MAGIC: u8 = 2;
+/// How long a write that is under way gets to complete.
+const WRITE_PATIENCE: Duration = Duration::from_millis(200);
 
 /// A file, with the journal's pieces laid over it.
 struct Source<'a> {
@@ -29,6 +33,8 @@ struct Source<'a> {
     pieces: Vec<&'a Piece>,
     len: u64,
     window: (u64, Bytes),
+    /// It may be the segment that a running node writes to.
+    may_be_open: bool,
 }
 
 impl Source<'_> {
@@ -92,8 +98,23 @@ impl Source<'_> {
         Ok(self.len)
     }
 
-    /// Whether only zeroes follow: the rest of a block, and what was allocated ahead.
+    /// Whether the batch at `position`, which seemed damaged up to `end`, was only being written.
+    fn has_arrived(&mut self, position: u64, end: u64) -> io::Result<bool> {
+        if !self.may_be_open {
+            return Ok(false);
+        }
+        if end == self.len {
+            thread::sleep(WRITE_PATIENCE);
+        }
+        self.window = (0, Bytes::new());
+        Ok(self.batch(position)?.is_ok())
+    }
+
+    /// Whether only zeroes follow: the rest of a block, and what may have been allocated ahead.
     fn is_padding(&mut self, position: u64) -> io::Result<bool> {
+        if !self.may_be_open && self.len - position >= BLOCK_BYTES as u64 {
+            return Ok(false);
+        }
         for at in (position..self.len).step_by(BLOCK_BYTES) {
             let block = self.read(at, BLOCK_BYTES.min((self.len - at) as usize))?;
             if block.is_none_or(|block| block.iter().any(|&byte| byte != 0)) {
@@ -164,13 +185,24 @@ impl Walk<'_> {
                     }
                     (position + bytes.len() as u64, fault)
                 }
-                Err(fault) => (source.end_of_damage(position, self.next)?, Some(fault.into())),
+                Err(fault) => match source.end_of_damage(position, self.next)? {
+                    end if source.has_arrived(position, end)? => continue,
+                    end => (end, Some(fault.into())),
+                },
             };
             if let Some(cause) = fault {
                 (self.follows_damage, self.is_damaged) = (true, true);
                 tell(Finding::Damage { bytes: Some(position..end), cause })?;
             }
             position = end;
+        }
+        if let zeroes = source.len - position
+            && zeroes >= BLOCK_BYTES as u64
+        {
+            source.len = position;
+            tell(Finding::Note(format!(
+                "its last {zeroes} bytes are zeroes, and count as not written yet"
+            )))?;
         }
         Ok(())
     }
@@ -186,7 +218,8 @@ pub(super) fn check(
         opened => Some(opened?),
     };
     let file_len = file.as_ref().map_or(Ok(0), |file| file.metadata().map(|file| file.len()))?;
-    let mut source = Source { file, pieces: Vec::new(), len: file_len, window: (0, Bytes::new()) };
+    let (window, may_be_open) = ((0, Bytes::new()), expected.is_none() && !has_successor(path));
+    let mut source = Source { file, pieces: Vec::new(), len: file_len, window, may_be_open };
     let mut walk = Walk {
         expected,
         next: expected.map_or_else(|| base_in_name(path), |(_, segment)| Some(segment.base)),
@@ -226,6 +259,14 @@ pub(super) fn check(
         totals.push(("bytes_only_in_journal", (source.len - file_len) as i64));
     }
     tell(Finding::Checked { kind: "segment", totals })
+}
+
+fn has_successor(path: &Path) -> bool {
+    let Some(base) = base_in_name(path) else { return false };
+    let files = fs::read_dir(path.with_file_name(".")).into_iter().flatten().flatten();
+    files
+        .filter_map(|file| parse_segment_name(file.file_name().to_str()?))
+        .any(|other| other > base)
 }
 
 fn base_in_name(path: &Path) -> Option<Offset> {
