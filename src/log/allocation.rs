@@ -20,7 +20,7 @@ const AHEAD_BYTES_MAX: u64 = 16 << 20;
 /// It takes at most this fraction of the room, so that the last of a disk goes to records.
 const ROOM_DIVISOR: u64 = 64;
 /// A log that has not been written for this long gives back what it has not filled.
-pub(super) const UNUSED_TIME_MAX: Duration = Duration::from_secs(30);
+const UNUSED_TIME_MAX: Duration = Duration::from_secs(30);
 
 /// A segment whose file may go on past its records.
 #[derive(Clone, Copy)]
@@ -59,8 +59,13 @@ impl Store {
         Some(end)
     }
 
+    /// A full disk gets back all of them.
+    pub(super) fn release_unused_allocations(&mut self) {
+        self.release_allocations(if self.has_room() { UNUSED_TIME_MAX } else { Duration::ZERO });
+    }
+
     /// Has the flusher cut the files of the logs that were not written for `unused`.
-    pub(super) fn release_allocations(&mut self, unused: Duration) {
+    fn release_allocations(&mut self, unused: Duration) {
         let is_stale = |allocation: Allocation| allocation.written_at + unused <= self.now;
         let stale = self.logs().filter(|(_, log)| {
             log.flushing.allocation.is_some_and(is_stale) && log.oldest_unflushed().is_none()

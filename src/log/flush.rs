@@ -15,7 +15,7 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
-use super::allocation::{Allocation, UNUSED_TIME_MAX};
+use super::allocation::Allocation;
 use super::bypass;
 use super::disk::{
     File, Mode, block_start, is_out_of_descriptors, is_out_of_space, rename_if_there,
@@ -319,7 +319,7 @@ impl Store {
         let mut turns = std::mem::take(&mut self.flush.turns);
         turns.retain(|&key| self.get(key).is_some_and(|log| log.flushing.is_waiting_turn));
         self.flush.turns = turns;
-        self.release_allocations(UNUSED_TIME_MAX);
+        self.release_unused_allocations();
     }
 
     pub(super) fn retry_flushes(&mut self) {

@@ -91,6 +91,20 @@ fn a_quiet_log_gives_them_back_and_goes_on() {
 }
 
 #[test]
+fn a_full_disk_gets_them_back_within_seconds() {
+    let mut log = busy_log();
+    assert!(ahead_bytes(&log) > 0);
+    let used: u64 = log.machine.disk.files("/").values().sum();
+    log.machine.disk.limit_bytes(used + 20_000_000);
+    log.machine.shards[0].reserve(50_000_000);
+    for _ in 0..3 {
+        log.machine.tick(Duration::from_secs(3));
+        log.machine.settle();
+    }
+    assert_eq!(ahead_bytes(&log), 0);
+}
+
+#[test]
 fn a_stop_gives_them_back() {
     let mut log = busy_log();
     assert!(ahead_bytes(&log) > 0);

@@ -361,7 +361,6 @@ fn a_journal_whose_end_cannot_be_read_is_not_taken_for_torn() {
 fn blocks_that_were_only_allocated_are_not_kept_aside() {
     let mut log = Fixture::new();
     log.append(8, 200_000);
-    log.machine.checkpoint();
     log.commit(&batch(0, "beyond the bad block"));
     log.machine.crash();
     assert!(log.machine.disk.contents(SEGMENT).len() > 9 * 200_000);
