@@ -286,6 +286,8 @@ mod tests {
     use std::sync::atomic::{AtomicBool, Ordering};
     use std::thread;
 
+    use futures_util::future::{MaybeDone, maybe_done};
+
     use super::*;
 
     /// Runs `test` as a shard would.
@@ -328,11 +330,14 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         serving(async |disk| {
             let file = disk.open(&directory.path().join("file"), Mode::Write).await.unwrap();
-            let mut syncs: Vec<_> = (0..1000).map(|_| file.clone().sync()).collect();
+            let mut syncs: Vec<_> = (0..1000).map(|_| maybe_done(file.clone().sync())).collect();
             for sync in &mut syncs {
-                assert!(futures_lite::future::poll_once(sync).await.is_none());
+                futures_lite::future::poll_once(sync).await;
             }
-            futures_util::future::try_join_all(syncs).await.unwrap();
+            for mut sync in syncs {
+                (&mut sync).await;
+                assert!(matches!(sync, MaybeDone::Done(Ok(()))));
+            }
         });
     }
 

@@ -22,6 +22,8 @@ use slab::Slab;
 use super::outlay::Outlay;
 use super::rings;
 
+/// One is in use at a time, but before Linux 5.12 a ring has no more workers than entries.
+const ENTRIES: u32 = 64;
 /// Several times what the logs keep in flight. The kernel holds on to any more.
 const COMPLETIONS_MAX: u32 = 256;
 
@@ -44,8 +46,10 @@ impl DiskRing {
         let mut plain = IoUring::builder();
         plain.setup_cqsize(COMPLETIONS_MAX);
         let ring = match rings::is_cooperative() {
-            true => plain.clone().setup_coop_taskrun().build(1).or_else(|_| plain.build(1)),
-            false => plain.build(1),
+            true => {
+                plain.clone().setup_coop_taskrun().build(ENTRIES).or_else(|_| plain.build(ENTRIES))
+            }
+            false => plain.build(ENTRIES),
         }?;
         let bell = eventfd(0, EventfdFlags::CLOEXEC)?;
         ring.submitter().register_eventfd(bell.as_raw_fd())?;
