@@ -237,7 +237,7 @@ def ratios_table(runs: list[Run], wanted_rows: Sequence[Goal]) -> str:
     return table(headings + [system.title for system in systems], rows) if rows else ""
 
 
-def disk_limits(runs: list[Run], wanted: Figure) -> list[float]:
+def disk_alone(runs: list[Run], wanted: Figure) -> list[float]:
     """The figure of a broker that had only to store each byte once, or to sync once."""
     if wanted == THROUGHPUT:
         return list({run.fio_mb_per_second / run.nodes for run in runs})
@@ -246,15 +246,15 @@ def disk_limits(runs: list[Run], wanted: Figure) -> list[float]:
 
 
 def ceilings_table(runs: list[Run]) -> str:
-    """What each target asks for, beside the best that the disk allows."""
+    """What each target asks for, beside what the disk does with no broker on it."""
     rows = []
     for workload, nodes, wanted, target in TARGETS:
         own = select(runs, workload, nodes, "corelane")
         kafka = values(select(runs, workload, nodes, "kafka"), wanted)
-        if kafka and (limits := disk_limits(own, wanted)):
+        if kafka and (alone := disk_alone(own, wanted)):
             needed = median(kafka) / target if wanted.is_cost else median(kafka) * target
             row = [f"`{workload}`", str(nodes), wanted.title, number(needed)]
-            rows.append([*row, spread_of(limits)])
+            rows.append([*row, spread_of(alone)])
     headings = ["Workload", "Nodes", "Figure", "The target needs", "The disk alone"]
     return table(headings, rows) if rows else ""
 
