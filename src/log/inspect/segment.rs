@@ -2,8 +2,7 @@
 
 use std::ops::ControlFlow;
 use std::path::Path;
-use std::time::Duration;
-use std::{fs, io, thread};
+use std::{fs, io};
 
 use bytes::Bytes;
 
@@ -24,8 +23,6 @@ const SKIPPED_OFFSETS_MAX: Offset = 1 << 32;
 /// Where a batch states its format, and the one that logs hold.
 const MAGIC_AT: usize = 16;
 const MAGIC: u8 = 2;
-/// How long a write that is under way gets to complete.
-const WRITE_PATIENCE: Duration = Duration::from_millis(200);
 
 /// A file, with the journal's pieces laid over it.
 struct Source<'a> {
@@ -98,13 +95,10 @@ impl Source<'_> {
         Ok(self.len)
     }
 
-    /// Whether the batch at `position`, which seemed damaged up to `end`, was only being written.
-    fn has_arrived(&mut self, position: u64, end: u64) -> io::Result<bool> {
+    /// Whether the batch at `position`, which seemed damaged, was only being written.
+    fn has_arrived(&mut self, position: u64) -> io::Result<bool> {
         if !self.may_be_open {
             return Ok(false);
-        }
-        if end == self.len {
-            thread::sleep(WRITE_PATIENCE);
         }
         self.window = (0, Bytes::new());
         Ok(self.batch(position)?.is_ok())
@@ -186,7 +180,7 @@ impl Walk<'_> {
                     (position + bytes.len() as u64, fault)
                 }
                 Err(fault) => match source.end_of_damage(position, self.next)? {
-                    end if source.has_arrived(position, end)? => continue,
+                    _ if source.has_arrived(position)? => continue,
                     end => (end, Some(fault.into())),
                 },
             };
