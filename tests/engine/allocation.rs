@@ -84,10 +84,7 @@ fn a_quiet_log_gives_them_back_and_goes_on() {
     }
     assert_eq!(ahead_bytes(&log), 0);
     log.append(2, LARGE);
-    let contents = log.machine.read_all(&log.identity).unwrap();
-    log.machine.lose_power();
-    log.machine.start(1).unwrap();
-    assert!(log.machine.read_all(&log.identity).unwrap() == contents);
+    log.assert_survives_a_power_loss();
 }
 
 #[test]

@@ -17,13 +17,6 @@ fn bypassed_bytes(log: &Fixture) -> u64 {
     log.machine.shards[0].store().bypassed_bytes()
 }
 
-fn assert_survives_a_power_loss(log: &mut Fixture) {
-    let contents = log.machine.read_all(&log.identity).unwrap();
-    log.machine.lose_power();
-    log.machine.start(1).unwrap();
-    assert!(log.machine.read_all(&log.identity).unwrap() == contents);
-}
-
 #[test]
 fn a_large_run_is_written_once_and_outlasts_a_power_loss() {
     let mut log = Fixture::new();
@@ -34,7 +27,7 @@ fn a_large_run_is_written_once_and_outlasts_a_power_loss() {
     let journals = log.machine.disk.files("/journal").into_keys();
     let journaled = journals.flat_map(|path| log.machine.disk.contents(path));
     assert!(journaled.filter(|&byte| byte == b'x').count() < LARGE / 10);
-    assert_survives_a_power_loss(&mut log);
+    log.assert_survives_a_power_loss();
 }
 
 #[test]
@@ -58,7 +51,7 @@ fn it_goes_through_the_journal_when_its_segment_cannot_be_opened() {
     log.machine.settle();
     assert_eq!((stored(&log), bypassed_bytes(&log)), (2, 0));
     log.machine.disk.limit_descriptors(usize::MAX);
-    assert_survives_a_power_loss(&mut log);
+    log.assert_survives_a_power_loss();
 }
 
 #[test]

@@ -83,10 +83,7 @@ fn writes_that_another_program_left_no_room_for_wait_and_lose_nothing() {
     log.machine.disk.limit_bytes(u64::MAX);
     log.machine.tick_until(|machine| machine.shards[0].store().has_room());
     assert_eq!(shard.store()[key].stored(), 41);
-    let contents = log.machine.read_all(&log.identity).unwrap();
-    log.machine.lose_power();
-    log.machine.start(1).unwrap();
-    assert!(log.machine.read_all(&log.identity).unwrap() == contents);
+    log.assert_survives_a_power_loss();
 }
 
 #[test]

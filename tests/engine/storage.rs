@@ -59,6 +59,13 @@ impl Fixture {
         self.machine.block_on(async move { shard.read(key, from, limit).await })
     }
 
+    pub fn assert_survives_a_power_loss(&mut self) {
+        let contents = self.machine.read_all(&self.identity).unwrap();
+        self.machine.lose_power();
+        self.machine.start(1).unwrap();
+        assert!(self.machine.read_all(&self.identity).unwrap() == contents);
+    }
+
     pub fn restart(&mut self) {
         self.machine.stop();
         self.machine.start(1).unwrap();
