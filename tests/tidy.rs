@@ -102,3 +102,21 @@ fn state_machines_are_told_the_time() {
 fn only_shards_know_glommio() {
     assert_absent(&["glommio::", "use glommio"], |module| module != "shard");
 }
+
+/// The poller would sleep beside a task that it does not know of, and never looks at glommio's
+/// timers or sockets.
+#[test]
+fn the_poller_hears_of_every_task_and_wait() {
+    let owners: [(&str, &[&str]); 4] = [
+        ("spawn_local", &["shard/tasks.rs", "shard/poller.rs"]),
+        ("spawn_blocking", &["shard/tasks.rs"]),
+        ("glommio::timer", &["shard/disk.rs"]),
+        ("glommio::net", &[]),
+    ];
+    for Source { path, code, .. } in sources() {
+        for (word, files) in owners {
+            let is_owner = files.iter().any(|file| path == Path::new(file));
+            assert!(is_owner || !code.contains(word), "{} must do without {word}", path.display());
+        }
+    }
+}

@@ -70,7 +70,7 @@ pub(super) fn block_start(position: u64) -> u64 {
     position - position % BLOCK_BYTES as u64
 }
 
-pub(crate) fn padded_len<'a>(parts: impl Iterator<Item = &'a [u8]>) -> usize {
+fn padded_len<'a>(parts: impl Iterator<Item = &'a [u8]>) -> usize {
     parts.map(<[u8]>::len).sum::<usize>().next_multiple_of(BLOCK_BYTES)
 }
 
@@ -85,7 +85,7 @@ pub(crate) fn gather<'a>(mut buffer: &mut [u8], parts: impl Iterator<Item = &'a 
 }
 
 /// Writes `parts` end to end from the block at `position`, padded with zeroes.
-pub(super) fn write_padded<'a>(
+pub(crate) fn write_padded<'a>(
     file: &Rc<dyn File>,
     position: u64,
     parts: impl Iterator<Item = &'a [u8]> + Clone,

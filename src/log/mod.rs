@@ -45,7 +45,7 @@ mod tail;
 mod tidy;
 
 pub use disk::{BLOCK_BYTES, Disk, File, Io, Mode};
-pub(crate) use disk::{gather, padded_len};
+pub(crate) use disk::{gather, write_padded};
 pub use entry::Cut;
 pub use epochs::{EpochEnd, Epochs};
 pub use holes::Hole;

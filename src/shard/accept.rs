@@ -3,18 +3,19 @@
 use std::cell::Cell;
 use std::future::poll_fn;
 use std::io;
-use std::os::fd::{FromRawFd, IntoRawFd};
+use std::net::TcpStream;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use futures_lite::FutureExt;
-use glommio::net::{TcpListener, TcpStream};
 
 use super::admission::Ticket;
 use super::client::Arrival;
 use super::socket::Socket;
-use super::state::{Shard, sleep_until};
-use super::turn::Turn;
+use super::state::Shard;
+use super::stream::{Listener, Stream};
+use super::tasks::next_turn;
+use super::timer::sleep_until;
 use crate::peer::replica::{HELLO_BYTES_MAX, PREAMBLE, decode_hello};
 use crate::replication::message::Hello;
 use crate::security::LOGIN_TIME_MAX;
@@ -30,34 +31,29 @@ impl Shard {
     pub(super) async fn accept_forever(
         self: Rc<Self>,
         name: String,
-        socket: std::net::TcpListener,
+        mut listener: Listener,
         turn: Rc<Cell<usize>>,
     ) {
-        // SAFETY: the descriptor is a listening TCP socket, and its ownership passes on.
-        let listener = unsafe { TcpListener::from_raw_fd(socket.into_raw_fd()) };
         self.until_active().await;
         let may_be_follower = name == self.config.inter_broker_listener;
         for count in 1usize.. {
             if count % ACCEPTS_PER_TURN == 0 {
-                Turn::pass().await;
+                next_turn().await;
             }
-            let accepted = match listener.shared_accept().await {
+            let (accepted, peer) = match listener.accept().await {
                 Ok(accepted) => accepted,
                 Err(error) => {
-                    self.pause_accepting(&name, error.into()).await;
+                    self.pause_accepting(&name, error).await;
                     continue;
                 }
             };
-            // glommio's `peer_addr` closes the descriptor when it fails, as it does after a reset.
-            let Ok(peer) = accepted.peer_addr() else { continue };
             let Some(ticket) = self.admit(peer.ip().to_canonical(), may_be_follower) else {
-                drop(accepted.bind_to_executor());
                 continue;
             };
             let (target, name) =
                 (turn.replace((turn.get() + 1) % self.shard_count()), name.clone());
             self.mailboxes[target].post(move |shard| {
-                shard.spawn(shard.clone().serve(accepted.bind_to_executor(), name.into(), ticket));
+                shard.spawn(shard.clone().serve(accepted, name.into(), ticket));
             });
         }
     }
@@ -77,7 +73,7 @@ impl Shard {
     }
 
     async fn serve(self: Rc<Self>, stream: TcpStream, listener: Rc<str>, ticket: Ticket) {
-        let Ok(socket) = Socket::new(stream) else { return };
+        let Ok(socket) = Socket::new(Stream::new(&self.ring, stream)) else { return };
         self.until_image(|image| image.version > 0).await;
         let door = self.security.door(&listener).clone();
         let idle = self.config.connections_max_idle.min(Duration::from_secs(86_400));
@@ -120,11 +116,12 @@ impl Shard {
             self.warn_of_login(&listener, socket.peer(), format_args!("a follower: {error}"));
         } else if hello.shard == self.index {
             self.serve_follower(socket, hello).await;
-        } else if let (Some(mailbox), Ok(opened)) =
-            (self.mailboxes.get(hello.shard), socket.detach())
-        {
+        } else if let Some(mailbox) = self.mailboxes.get(hello.shard) {
+            let opened = socket.detach();
             mailbox.post(move |shard| {
-                shard.spawn(shard.clone().serve_follower(Socket::attach(opened), hello));
+                shard.spawn(
+                    shard.clone().serve_follower(Socket::attach(&shard.ring, opened), hello),
+                );
             });
         }
     }

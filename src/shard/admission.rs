@@ -17,7 +17,7 @@ const ON_TRIAL_MAX: usize = 16;
 
 /// What a node needs with no client: its own, and each shard's rings, journal and reads.
 pub fn reserved_descriptors(shard_count: usize) -> u64 {
-    80 + 14 * shard_count as u64
+    80 + 15 * shard_count as u64
 }
 
 /// Read each time, since `prlimit` can change it.

@@ -15,7 +15,8 @@ use kafka_protocol::ResponseError;
 use rustc_hash::FxHashMap;
 
 use super::state::Shard;
-use super::turn::{Turn, cost_of};
+use super::tasks::{next_turn, on_helper_thread};
+use super::turn::cost_of;
 use crate::ids::PartitionId;
 use crate::replication::{Appended, Receipt, Terms};
 use crate::wire::validate::{BRIEF_EFFORT_MAX, Rejection, Rules, validate, validate_briefly};
@@ -176,15 +177,14 @@ impl Shard {
             match hindrance {
                 Hindrance::Lengthy(rules) => break rules,
                 Hindrance::StretchIsOver => {
-                    Turn::pass().await;
+                    next_turn().await;
                     self.backlog.end_stretch();
                 }
             }
         };
         let _permit = self.backlog.helper.acquire_permit(1).await;
         let (unchecked, now_ms) = (records.clone(), terms.now_ms);
-        let checked =
-            glommio::executor().spawn_blocking(move || validate(unchecked, &rules, now_ms)).await;
+        let checked = on_helper_thread(move || validate(unchecked, &rules, now_ms)).await;
         terms.now = Instant::now();
         let (mut replicas, mut store) = (self.replicas(), self.storage.store());
         replicas.append_checked(&mut store, (id, records), &terms, claim, |_, _| checked)

@@ -6,32 +6,25 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use glommio::sync::Semaphore;
-use glommio::{Latency, Shares, TaskQueueHandle};
 
 use super::pace::{Pace, Traffic};
-use super::state::{Shard, sleep_until};
+use super::state::Shard;
+use super::tasks::{self, after_others};
+use super::timer::sleep_until;
 use crate::ids::Offset;
 use crate::log::{Limit, LogKey, ReadError, Records};
 
-/// Of the default queue's 1,000.
-const SHARES: usize = 200;
 /// How many reads of old records may be with the disk at once.
 const DEPTH: u64 = 4;
 
 pub(super) struct Background {
-    queue: TaskQueueHandle,
     depth: Semaphore,
     pub pace: RefCell<Pace>,
 }
 
 impl Background {
     pub fn new(percent: u32, now: Instant) -> Self {
-        let (executor, shares) = (glommio::executor(), Shares::Static(SHARES));
-        Self {
-            queue: executor.create_task_queue(shares, Latency::NotImportant, "background"),
-            depth: Semaphore::new(DEPTH),
-            pace: RefCell::new(Pace::new(percent, now)),
-        }
+        Self { depth: Semaphore::new(DEPTH), pace: RefCell::new(Pace::new(percent, now)) }
     }
 
     /// Accounts for a step that has just ended, and returns when its worker may take the next.
@@ -66,7 +59,7 @@ impl Shard {
             let _permit = shard.background.depth.acquire_permit(1).await;
             work.await
         };
-        glommio::spawn_local_into(task, self.background.queue).expect("the queue exists").await
+        tasks::spawn(after_others(task)).await
     }
 
     /// Reads old records for a consumer, at the pace that producers allow. It spends `patience` on

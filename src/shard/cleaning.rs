@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use super::state::{Shard, sleep_until};
+use super::state::Shard;
+use super::timer::sleep_until;
 use crate::log::{LogKey, ReadError, TICK};
 
 /// Compaction's map of keys may take this fraction of the shard's memory budget.

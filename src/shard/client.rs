@@ -12,13 +12,13 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
-use glommio::timer::Timer;
 
 use super::budget::{SMALL_REPLY_BYTES, Share, Stake, Stakes};
 use super::inbox::SMALL_BYTES;
 use super::intake::{Halt, Intake, is_produce};
 use super::socket::Socket;
 use super::state::Shard;
+use super::timer::{Timer, sleep_until};
 use super::turn::{Turn, cost_of};
 use crate::ids::PartitionId;
 use crate::replication::{Waiter, Watcher};
@@ -360,8 +360,7 @@ impl Client<'_> {
     /// If `time` has not come, the connection is woken when it does.
     #[cold]
     fn has_come(&mut self, cx: &mut Context<'_>, time: Instant) -> bool {
-        let Some(left) = time.checked_duration_since(Instant::now()) else { return true };
-        Pin::new(self.alarm.insert(Timer::new(left))).poll(cx).is_ready()
+        Pin::new(self.alarm.insert(sleep_until(time))).poll(cx).is_ready()
     }
 
     /// A request that has memory is read to its end first, and a login is never held up.

@@ -12,7 +12,8 @@ use futures_lite::FutureExt;
 use kafka_protocol::ResponseError;
 use uuid::Uuid;
 
-use super::state::{Shard, sleep_until, wall_clock_ms};
+use super::state::{Shard, wall_clock_ms};
+use super::timer::sleep_until;
 use super::topics::Route;
 use crate::group::{self, Coordinator, Host, Loader, OFFSETS_TOPIC, Turn};
 use crate::ids::{LeaderEpoch, Offset, PartitionId, TopicId};

@@ -13,18 +13,17 @@ use glommio::io::{Directory, DmaFile, OpenOptions};
 use rustix::fs::{FlockOperation, OFlags, flock};
 
 use super::admission::descriptors_max;
-use super::disk_ring::DiskRing;
 use super::freeing;
 use super::outlay::Outlay;
-use crate::log::{BLOCK_BYTES, Disk, File, Io, Mode, gather, padded_len};
+use super::ring::Ring;
+use super::tasks::{in_glommio, on_helper_thread, owe_glommio_a_visit};
+use crate::log::{BLOCK_BYTES, Disk, File, Io, Mode, write_padded};
 
 /// How long recovery waits for the last writes of a killed process.
 const PREDECESSOR_PATIENCE: Duration = Duration::from_secs(30);
 const PREDECESSOR_PAUSE: Duration = Duration::from_millis(2);
 /// A longer read is made in steps, so that it does not need its length in fresh memory twice.
 const READ_STEP_BYTES: usize = 2 << 20;
-/// A write of this size shows that the shard is busy, and takes its [`DiskRing`].
-const BUSY_WRITE_BYTES: usize = 64 << 10;
 
 /// A killed process loses the directory's lock before the kernel has finished its writes. A file's
 /// own lock lasts until then, so shards lock what they write, and recovery waits for that.
@@ -32,7 +31,7 @@ const BUSY_WRITE_BYTES: usize = 64 << 10;
 pub(super) enum UringDisk {
     /// It syncs on its helper threads, of which it has more than io_uring would start.
     Recovering,
-    Serving(Rc<DiskRing>),
+    Serving(Rc<Ring>),
 }
 
 struct UringFile {
@@ -68,7 +67,7 @@ fn blocking<T: Send + 'static>(
 ) -> Io<T> {
     let path = path.to_owned();
     let call = move || call(&path).map_err(|error| at(&path, action, error));
-    Box::pin(async move { glommio::executor().spawn_blocking(call).await })
+    Box::pin(on_helper_thread(call))
 }
 
 /// Holds on to a file, whatever becomes of its name.
@@ -108,7 +107,7 @@ async fn outwait_writers(file: &DmaFile, path: &Path) -> io::Result<()> {
 impl Disk for UringDisk {
     fn open(&self, path: &Path, mode: Mode) -> Io<Rc<dyn File>> {
         let (disk, path) = (self.clone(), path.to_owned());
-        Box::pin(async move {
+        Box::pin(in_glommio(async move {
             let mut options = OpenOptions::new();
             // glommio tests a device for polled I/O by reading the first file opened on it, and takes
             // an empty file's success for a yes. It cannot read a write-only file, and so settles
@@ -129,7 +128,7 @@ impl Disk for UringDisk {
                 }
             }
             Ok(Rc::new(UringFile { file, path, disk }) as Rc<dyn File>)
-        })
+        }))
     }
 
     fn create_dir(&self, path: &Path) -> Io<()> {
@@ -163,11 +162,11 @@ impl Disk for UringDisk {
             return blocking(path, "sync", |path| std::fs::File::open(path)?.sync_data());
         }
         let path = path.to_owned();
-        Box::pin(async move {
+        Box::pin(in_glommio(async move {
             let directory =
                 Directory::open(&path).await.map_err(|error| failed(&path, "open", error))?;
             directory.sync().await.map_err(|error| failed(&path, "sync", error))
-        })
+        }))
     }
 
     fn free_bytes(&self, path: &Path) -> io::Result<u64> {
@@ -188,14 +187,15 @@ impl AsRawFd for UringFile {
     }
 }
 
-impl UringFile {
-    /// `None` if a write of `len` bytes is better left to glommio.
-    fn ring_for(&self, len: usize) -> Option<Rc<DiskRing>> {
-        let UringDisk::Serving(ring) = &self.disk else { return None };
-        (len >= BUSY_WRITE_BYTES || ring.is_busy()).then(|| ring.clone())
+impl Drop for UringFile {
+    /// glommio closes it through its ring.
+    fn drop(&mut self) {
+        owe_glommio_a_visit();
     }
+}
 
-    fn write_on(self: Rc<Self>, ring: Rc<DiskRing>, position: u64, outlay: Outlay) -> Io<()> {
+impl UringFile {
+    fn write_on(self: Rc<Self>, ring: Rc<Ring>, position: u64, outlay: Outlay) -> Io<()> {
         Box::pin(async move {
             let len = outlay.len();
             let written = ring.write(self.clone(), position, outlay).await;
@@ -215,7 +215,7 @@ impl File for UringFile {
     fn write(self: Rc<Self>, position: u64, len: usize, fill: &mut dyn FnMut(&mut [u8])) -> Io<()> {
         let mut buffer = self.file.alloc_dma_buffer(len);
         fill(buffer.as_bytes_mut());
-        if let Some(ring) = self.ring_for(len) {
+        if let UringDisk::Serving(ring) = self.disk.clone() {
             return self.write_on(ring, position, Outlay::of_buffer(buffer));
         }
         Box::pin(async move {
@@ -225,10 +225,8 @@ impl File for UringFile {
     }
 
     fn write_parts(self: Rc<Self>, position: u64, parts: Vec<Bytes>) -> Io<()> {
-        let slices = parts.iter().map(|part| &part[..]);
-        let len = padded_len(slices.clone());
-        let Some(ring) = self.ring_for(len) else {
-            return self.write(position, len, &mut |buffer| gather(buffer, slices.clone()));
+        let UringDisk::Serving(ring) = self.disk.clone() else {
+            return write_padded(&(self as Rc<dyn File>), position, parts.iter().map(|it| &it[..]));
         };
         let outlay = Outlay::of_parts(parts, |len| self.file.alloc_dma_buffer(len));
         self.write_on(ring, position, outlay)
@@ -245,7 +243,7 @@ impl File for UringFile {
     }
 
     fn read(self: Rc<Self>, position: u64, len: usize) -> Io<Bytes> {
-        Box::pin(async move {
+        Box::pin(in_glommio(async move {
             // glommio's buffers cannot leave their thread, and a reply may have to.
             let mut bytes = Vec::with_capacity(len);
             while bytes.len() < len {
@@ -261,7 +259,7 @@ impl File for UringFile {
                 }
             }
             Ok(bytes.into_boxed_slice().into())
-        })
+        }))
     }
 
     fn sync(self: Rc<Self>) -> Io<()> {
@@ -275,28 +273,27 @@ impl File for UringFile {
     }
 
     fn set_len(self: Rc<Self>, len: u64) -> Io<()> {
-        Box::pin(async move {
+        Box::pin(in_glommio(async move {
             self.file.truncate(len).await.map_err(|error| failed(&self.path, "trim", error))
-        })
+        }))
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
     use std::sync::atomic::{AtomicBool, Ordering};
     use std::thread;
 
     use futures_util::future::{MaybeDone, maybe_done};
 
     use super::*;
+    use crate::shard::poller::tests::{as_a_shard, connected};
+    use crate::shard::sleep_until;
 
-    /// Runs `test` as a shard would.
     fn serving(test: impl AsyncFnOnce(UringDisk)) {
-        let executor = glommio::LocalExecutorBuilder::default().io_memory(64 << 10);
-        executor.make().unwrap().run(async {
-            let ring = Rc::new(DiskRing::new().unwrap());
-            let listen = async { ring.listen().await.unwrap() };
-            futures_lite::future::or(test(UringDisk::Serving(ring.clone())), listen).await;
+        as_a_shard(Arc::default(), Duration::ZERO, async |ring| {
+            test(UringDisk::Serving(ring)).await
         });
     }
 
@@ -314,7 +311,7 @@ mod tests {
                 Err(error) => assert_eq!(error.kind(), ErrorKind::Unsupported, "{error}"),
                 Ok(()) => assert!(std::fs::read(&path).unwrap() == vec![0; 1 << 20]),
             }
-            for cut in [0, BLOCK_BYTES, BUSY_WRITE_BYTES * 4, contents.len()].windows(2) {
+            for cut in [0, BLOCK_BYTES, 256 << 10, contents.len()].windows(2) {
                 let parts =
                     vec![contents.slice(cut[0]..cut[0] + 9), contents.slice(cut[0] + 9..cut[1])];
                 file.clone().write_parts(cut[0] as u64, parts).await.unwrap();
@@ -363,7 +360,7 @@ mod tests {
         std::fs::write(&path, "").unwrap();
         serving(async |disk| {
             let file = disk.open(&path, Mode::Read).await.unwrap();
-            let write = file.write_parts(0, vec![vec![7; BUSY_WRITE_BYTES].into()]);
+            let write = file.write_parts(0, vec![vec![7; BLOCK_BYTES].into()]);
             let error = write.await.unwrap_err().to_string();
             assert!(error.starts_with(&format!("cannot write {}", path.display())), "{error}");
         });
@@ -376,12 +373,34 @@ mod tests {
         serving(async |disk| {
             let writer = disk.open(&path, Mode::Write).await.unwrap();
             let mut opening = UringDisk::Recovering.open(&path, Mode::Write);
-            let pause = Box::pin(glommio::timer::sleep(Duration::from_millis(100)));
+            let pause = sleep_until(Instant::now() + Duration::from_millis(100));
             let first = futures_util::future::select(&mut opening, pause).await;
             assert!(matches!(first, futures_util::future::Either::Right(_)));
             drop((first, writer));
             opening.await.unwrap();
         });
+    }
+
+    #[test]
+    fn a_file_that_is_dropped_is_closed_before_the_shard_sleeps() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("file");
+        serving(async |disk| {
+            let writer = disk.open(&path, Mode::Write).await.unwrap();
+            writer.clone().sync().await.unwrap();
+            let rival = std::fs::File::open(&path).unwrap();
+            assert!(rival.try_lock().is_err());
+            drop(writer);
+            on_another_thread(&disk, move || rival.lock().unwrap()).await;
+        });
+    }
+
+    /// Unlike a helper thread, it does not make the shard visit glommio.
+    async fn on_another_thread(disk: &UringDisk, call: impl FnOnce() + Send + 'static) {
+        let UringDisk::Serving(ring) = disk else { unreachable!() };
+        let (mut own, theirs) = connected(ring);
+        thread::spawn(|| (call(), drop(theirs)));
+        assert_eq!(std::future::poll_fn(|cx| own.poll_read(cx, &mut [0])).await.unwrap(), 0);
     }
 
     #[test]

@@ -7,12 +7,10 @@ use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
-use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
 use futures_util::future::{LocalBoxFuture, MaybeDone, maybe_done};
 
-use super::disk_ring::DiskRing;
 use super::state::Shard;
 
 /// So many new records are worth a commit of their own. Fewer wait for the rest of the turn.
@@ -20,18 +18,12 @@ const COMMIT_BYTES: u64 = 192 << 10;
 
 type Work = MaybeDone<LocalBoxFuture<'static, io::Result<()>>>;
 
+#[derive(Default)]
 pub(super) struct DiskFirst {
-    ring: Rc<DiskRing>,
     /// With the waker of the task that awaits it.
     work: RefCell<Option<(Work, Waker)>>,
     /// The bytes of records that had come in when the work last ran.
     seen_bytes: Cell<u64>,
-}
-
-impl DiskFirst {
-    pub fn new(ring: Rc<DiskRing>) -> Self {
-        Self { ring, work: RefCell::new(None), seen_bytes: Cell::new(0) }
-    }
 }
 
 impl Shard {
@@ -53,8 +45,9 @@ impl Shard {
 
     /// For a task that is between two messages, and has nothing of the shard borrowed.
     pub(super) fn attend_to_disk(&self) {
-        let DiskFirst { ring, work, seen_bytes } = &self.disk_first;
-        let is_due = ring.reap() || self.incoming_bytes() - seen_bytes.get() >= COMMIT_BYTES;
+        let DiskFirst { work, seen_bytes } = &self.disk_first;
+        let is_due =
+            self.ring.reap_disk() || self.incoming_bytes() - seen_bytes.get() >= COMMIT_BYTES;
         if is_due && self.advance_disk_work() {
             work.borrow().iter().for_each(|(_, waker)| waker.wake_by_ref());
         }

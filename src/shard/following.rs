@@ -8,11 +8,10 @@ use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use glommio::timer::Timer;
-
 use super::guarding::CONNECT_TIMEOUT;
 use super::socket::Socket;
-use super::state::{Shard, sleep_until};
+use super::state::Shard;
+use super::timer::{Timer, sleep_until};
 use crate::log::ReadError;
 use crate::metadata::Endpoint;
 use crate::peer::replica::{Encoder, MESSAGE_BYTES_MAX, decode_fetch_reply};
@@ -33,7 +32,7 @@ struct Link<'a> {
     /// The parts of the present reply whose records are still to come.
     parts: Option<VecDeque<Part<usize>>>,
     heard_at: Instant,
-    alarm: (Instant, Timer),
+    alarm: Timer,
 }
 
 impl Shard {
@@ -71,7 +70,7 @@ impl Shard {
         let (mut encoder, mut output): (Encoder, _) = Default::default();
         encoder.hello(&hello, &mut output);
         let heard_at = Instant::now();
-        let alarm = (heard_at, Timer::new(Duration::ZERO));
+        let alarm = sleep_until(heard_at);
         let mut link =
             Link { shard: self, id, hello, socket, encoder, output, parts: None, heard_at, alarm };
         poll_fn(|cx| link.poll(cx)).await
@@ -111,14 +110,15 @@ impl Link<'_> {
             }
         }
 
-        while self.alarm.0 <= Instant::now() {
+        while self.alarm.deadline() <= Instant::now() {
             let deadline = self.heard_at
                 + shard.config.replica_socket_timeout
                 + shard.config.replica_fetch_wait_max;
-            let left =
-                deadline.checked_duration_since(Instant::now()).ok_or(io::ErrorKind::TimedOut)?;
-            self.alarm = (deadline, Timer::new(left));
-            ready!(Pin::new(&mut self.alarm.1).poll(cx));
+            if deadline < Instant::now() {
+                return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
+            }
+            self.alarm = sleep_until(deadline);
+            ready!(Pin::new(&mut self.alarm).poll(cx));
         }
         Poll::Pending
     }

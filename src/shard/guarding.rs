@@ -27,7 +27,7 @@ impl Shard {
         if door.tls.is_none() && !(expects_nodes && door.users.is_some()) {
             return Some((socket, Papers::none(peer.ip())));
         }
-        let (socket, own_door) = (socket.detach().ok()?.socket, door.clone());
+        let (socket, own_door) = (socket.detach().socket, door.clone());
         let grants = self.image().grants.clone();
         let handshake = async move {
             socket.set_nonblocking(true)?;
@@ -41,7 +41,7 @@ impl Shard {
         let (on_done, outcome) = self.answer_slot();
         self.security.gate.run(patience, handshake, on_done);
         match outcome.await {
-            Ok((opened, papers)) => return Some((Socket::attach(opened), papers)),
+            Ok((opened, papers)) => return Some((Socket::attach(&self.ring, opened), papers)),
             Err(error) if error.is::<io::Error>() => tracing::debug!("{peer} went away: {error}"),
             Err(error) => self.warn_of_login(&door.listener, Some(peer), format_args!("{error:#}")),
         }
@@ -52,14 +52,15 @@ impl Shard {
         let Endpoint { listener, host, port } = endpoint;
         let door = self.security.door(&listener).clone();
         if !door.has_handshake() {
-            return Socket::connect(&host, port, CONNECT_TIMEOUT).await;
+            return Socket::connect(&self.ring, &host, port, CONNECT_TIMEOUT).await;
         }
         let dial = async move {
             Ok(door.dial((&host, port), Some(&host)).await?.leave_tokio(Vec::new())?)
         };
         let (on_done, outcome) = self.answer_slot();
         self.security.gate.run(CONNECT_TIMEOUT, dial, on_done);
-        outcome.await.map(Socket::attach).map_err(|error| io::Error::other(format!("{error:#}")))
+        let opened = outcome.await.map_err(|error| io::Error::other(format!("{error:#}")))?;
+        Ok(Socket::attach(&self.ring, opened))
     }
 
     /// `line` names the limit that a client met, and the remedy.

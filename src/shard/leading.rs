@@ -10,10 +10,11 @@ use std::time::{Duration, Instant};
 
 use futures_lite::FutureExt as _;
 use futures_util::FutureExt as _;
-use glommio::timer::Timer;
 
 use super::socket::Socket;
-use super::state::{Shard, sleep_until};
+use super::state::Shard;
+use super::tasks;
+use super::timer::{Timer, sleep_until};
 use super::turn::{Turn, cost_of};
 use crate::ids::NodeId;
 use crate::log::{ReadError, Records};
@@ -39,7 +40,7 @@ struct Session<'a> {
     heard_at: Instant,
     /// Set for no later than the next deadline. It is moved only when it rings or a deadline
     /// comes closer, and not for each fetch.
-    alarm: (Instant, Timer),
+    alarm: Timer,
 }
 
 impl Shard {
@@ -51,9 +52,9 @@ impl Shard {
             Ok(id) => id,
             Err(reason) => return tracing::warn!("refused follower {}: {reason}", hello.follower),
         };
-        let reader = glommio::spawn_local(self.clone().read_for_follower(id));
+        let reader = tasks::spawn(self.clone().read_for_follower(id));
         let (encoder, output, turn) = Default::default();
-        let alarm = (now, Timer::new(Duration::ZERO));
+        let alarm = sleep_until(now);
         let mut session =
             Session { shard: &self, id, socket, encoder, output, turn, heard_at: now, alarm };
         let Err(error) = poll_fn(|cx| session.poll(cx)).await;
@@ -169,11 +170,11 @@ impl Session<'_> {
                 self.encoder.fetch_reply(parts, &mut self.output);
                 shard.meters.replicated_out_bytes.add(self.output.len());
             }
-            if deadline >= self.alarm.0 && self.alarm.0 > now {
+            if deadline >= self.alarm.deadline() && self.alarm.deadline() > now {
                 return Poll::Pending;
             }
-            self.alarm = (deadline, Timer::new(deadline.saturating_duration_since(now)));
-            ready!(Pin::new(&mut self.alarm.1).poll(cx));
+            self.alarm = sleep_until(deadline);
+            ready!(Pin::new(&mut self.alarm).poll(cx));
         }
     }
 }

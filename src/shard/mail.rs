@@ -3,15 +3,15 @@
 use std::any::Any;
 use std::cell::RefCell;
 use std::rc::Rc;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Poll, Waker};
+use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use crossbeam_queue::SegQueue;
 use futures_util::future::{Either, join_all};
 
 use super::background::PostedTraffic;
+use super::doorbell::Doorbell;
 use super::state::Shard;
 use crate::log::Signal;
 use crate::metadata::{Request, Response, Unanswered};
@@ -23,21 +23,14 @@ type Letter = Box<dyn FnOnce(&Rc<Shard>) + Send>;
 #[derive(Default)]
 pub struct Mailbox {
     letters: SegQueue<Letter>,
-    /// Set from the first letter until the shard comes for them, so that a batch costs one wake-up.
-    is_rung: AtomicBool,
-    /// Of a task that lives as long as the shard: no other waker ever crosses a thread.
-    reader: OnceLock<Waker>,
+    pub(super) doorbell: Arc<Doorbell>,
     pub(super) traffic: PostedTraffic,
 }
 
 impl Mailbox {
     pub fn post(&self, letter: impl FnOnce(&Rc<Shard>) + Send + 'static) {
         self.letters.push(Box::new(letter));
-        if !self.is_rung.swap(true, Ordering::SeqCst)
-            && let Some(reader) = self.reader.get()
-        {
-            reader.wake_by_ref();
-        }
+        self.doorbell.ring();
     }
 }
 
@@ -50,8 +43,7 @@ impl Shard {
     pub(super) async fn read_mail(self: Rc<Self>) {
         let mailbox = &self.mailboxes[self.index];
         std::future::poll_fn(|cx| {
-            mailbox.reader.get_or_init(|| cx.waker().clone());
-            mailbox.is_rung.swap(false, Ordering::SeqCst);
+            mailbox.doorbell.answer(cx);
             // Later letters have rung again, so sockets get their turn first.
             for letter in (0..mailbox.letters.len()).map_while(|_| mailbox.letters.pop()) {
                 letter(&self);

@@ -14,10 +14,11 @@ use glommio::{LocalExecutorBuilder, Placement, PoolPlacement};
 
 use super::client::Handler;
 use super::disk::UringDisk;
-use super::disk_ring::DiskRing;
 use super::mail::Mailbox;
-use super::rings;
-use super::state::{Shard, sleep_until, wall_clock_ms};
+use super::state::{Shard, wall_clock_ms};
+use super::stream::Listener;
+use super::timer::sleep_until;
+use super::{poller, tasks};
 use crate::config::NodeConfig;
 use crate::log::{self, Disk, LogKey, Recovered, StallWatch, Storage, TICK};
 use crate::metadata::{ControllerLink, Response};
@@ -97,18 +98,16 @@ pub fn recover(
 /// Starts the shard on its core. Its thread lasts until the process ends.
 pub fn spawn(setup: Setup, exit: Exit) -> Result<()> {
     let (index, core) = (setup.index, setup.config.shard_cores[setup.index]);
-    let spin = setup.config.shard_spin;
-    rings::set_cooperative(spin.is_zero());
     let (has_started, started) = std::sync::mpsc::channel();
     let work = move || async move {
         let _ = has_started.send(());
-        exit(run(setup).await);
-        // Other threads may still post mail, which needs this executor's waker to stay valid.
+        exit(tasks::tracked(run(setup)).await);
+        // Other threads may still post mail, and wait for the answer.
         std::future::pending::<()>().await;
     };
     let failed = |error| anyhow!("cannot start shard {index} on core {core}: {error}");
     let builder = executor(Placement::Fixed(core), &format!("shard-{index}"), HELPER_THREADS);
-    let thread = builder.spin_before_park(spin).spawn(work).map_err(failed)?;
+    let thread = builder.spawn(work).map_err(failed)?;
     if started.recv().is_err() {
         thread.join().map_err(failed)?;
     }
@@ -117,9 +116,8 @@ pub fn spawn(setup: Setup, exit: Exit) -> Result<()> {
 
 async fn run(setup: Setup) -> io::Result<()> {
     let Setup { index, config, security, recovered, mailboxes, controller, listeners, .. } = setup;
-    let ring = Rc::new(DiskRing::new().map_err(|error| {
-        io::Error::new(error.kind(), format!("cannot start io_uring for the disk: {error}"))
-    })?);
+    let ring = poller::start(mailboxes[index].doorbell.clone(), config.shard_spin)
+        .map_err(|error| io::Error::new(error.kind(), format!("cannot start io_uring: {error}")))?;
     let disk = (setup.wrap_disk)(Rc::new(UringDisk::Serving(ring.clone())));
     let storage =
         Storage::new(disk, recovered, config.shard_memory_bytes, Instant::now(), wall_clock_ms());
@@ -143,9 +141,13 @@ async fn run(setup: Setup) -> io::Result<()> {
     shard.spawn(shard.clone().compact_logs());
     let turn = Rc::new(Cell::new(0));
     for (name, socket) in listeners {
-        shard.spawn(shard.clone().accept_forever(name, socket, turn.clone()));
+        shard.spawn(shard.clone().accept_forever(
+            name,
+            Listener::new(&ring, socket)?,
+            turn.clone(),
+        ));
     }
-    futures_lite::future::or(ring.listen(), shard.run_first(Box::pin(shard.clone().store()))).await
+    shard.run_first(Box::pin(shard.clone().store())).await
 }
 
 impl Shard {

@@ -2,18 +2,20 @@
 
 use std::io::{self, IoSlice, Read, Write};
 use std::net::ToSocketAddrs;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd};
-use std::pin::Pin;
+use std::rc::Rc;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
-use futures_lite::{AsyncRead, AsyncWrite};
-use glommio::net::TcpStream;
-use rustix::net::{SendAncillaryBuffer, SendFlags};
+use futures_lite::FutureExt;
+use futures_util::FutureExt as _;
 use smallvec::SmallVec;
 
 use super::inbox::{BufferPool, Inbox};
+use super::ring::Ring;
+use super::stream::Stream;
+use super::tasks::on_helper_thread;
+use super::timer::sleep_until;
 use crate::security::{Opened, SEALED_BYTES_MAX, Session};
 use crate::wire::Output;
 
@@ -21,20 +23,15 @@ const IOV_MAX: usize = 1024;
 pub(super) const LENGTH_BYTES: usize = 4;
 
 pub(super) struct Socket {
-    stream: TcpStream,
+    stream: Stream,
     session: Option<Session>,
     pub inbox: Inbox,
 }
 
 /// The stream as `std` sees one: where it would wait, it arranges a wake-up and says `WouldBlock`.
 struct Wire<'a, 'b> {
-    stream: &'a mut TcpStream,
+    stream: &'a mut Stream,
     cx: &'a mut Context<'b>,
-}
-
-fn descriptor(stream: &TcpStream) -> BorrowedFd<'_> {
-    // SAFETY: the stream keeps its descriptor open for as long as it is borrowed.
-    unsafe { BorrowedFd::borrow_raw(stream.as_raw_fd()) }
 }
 
 fn or_would_block<T>(poll: Poll<io::Result<T>>) -> io::Result<T> {
@@ -50,7 +47,7 @@ fn or_pending<T>(outcome: io::Result<T>) -> Poll<io::Result<T>> {
 
 impl Read for Wire<'_, '_> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        or_would_block(Pin::new(&mut *self.stream).poll_read(self.cx, into))
+        or_would_block(self.stream.poll_read(self.cx, into))
     }
 }
 
@@ -59,20 +56,8 @@ impl Write for Wire<'_, '_> {
         self.write_vectored(&[IoSlice::new(bytes)])
     }
 
-    /// glommio's vectored write sends one slice only, so this calls `sendmsg` itself and leaves it
-    /// the waiting.
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        let (socket, flags) = (descriptor(self.stream), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
-        let sent = match slices {
-            [only] => rustix::net::send(socket, only, flags),
-            _ => rustix::net::sendmsg(socket, slices, &mut SendAncillaryBuffer::default(), flags),
-        };
-        match sent {
-            Err(rustix::io::Errno::AGAIN) => {
-                or_would_block(Pin::new(&mut *self.stream).poll_write(self.cx, &slices[0]))
-            }
-            sent => Ok(sent?),
-        }
+        or_would_block(self.stream.poll_write(self.cx, slices))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -81,34 +66,38 @@ impl Write for Wire<'_, '_> {
 }
 
 impl Socket {
-    pub fn new(stream: TcpStream) -> io::Result<Self> {
-        stream.set_nodelay(true)?;
+    pub fn new(stream: Stream) -> io::Result<Self> {
+        stream.socket.set_nodelay(true)?;
         Ok(Self { stream, session: None, inbox: Inbox::default() })
     }
 
-    pub fn attach(Opened { socket, session, unread }: Opened) -> Self {
-        // SAFETY: the descriptor is an open TCP socket, and its ownership passes to the stream.
-        let stream = unsafe { TcpStream::from_raw_fd(socket.into_raw_fd()) };
-        Self { stream, session, inbox: Inbox::holding(&unread) }
+    pub fn attach(ring: &Rc<Ring>, Opened { socket, session, unread }: Opened) -> Self {
+        Self { stream: Stream::new(ring, socket), session, inbox: Inbox::holding(&unread) }
     }
 
-    pub async fn connect(host: &str, port: u16, timeout: Duration) -> io::Result<Self> {
+    pub async fn connect(
+        ring: &Rc<Ring>,
+        host: &str,
+        port: u16,
+        timeout: Duration,
+    ) -> io::Result<Self> {
         let name = (host.to_owned(), port);
-        let addresses = glommio::executor().spawn_blocking(move || name.to_socket_addrs()).await?;
         let mut failure = io::ErrorKind::AddrNotAvailable.into();
-        for address in addresses {
-            match TcpStream::connect_timeout(address, timeout).await {
+        for address in on_helper_thread(move || name.to_socket_addrs()).await? {
+            let give_up =
+                sleep_until(Instant::now() + timeout).map(|()| Err(io::ErrorKind::TimedOut.into()));
+            match Stream::connect(ring, address).or(give_up).await {
                 Ok(stream) => return Self::new(stream),
-                Err(error) => failure = error.into(),
+                Err(error) => failure = error,
             }
         }
         Err(failure)
     }
 
     /// For another thread, with what has been read from it.
-    pub fn detach(self) -> io::Result<Opened> {
-        let socket = descriptor(&self.stream).try_clone_to_owned()?.into();
-        Ok(Opened { socket, session: self.session, unread: self.inbox.bytes().to_vec() })
+    pub fn detach(self) -> Opened {
+        let unread = self.inbox.bytes().to_vec();
+        Opened { socket: self.stream.socket, session: self.session, unread }
     }
 
     /// The most that TLS holds of what has left the output.
@@ -117,7 +106,7 @@ impl Socket {
     }
 
     pub fn peer(&self) -> Option<std::net::SocketAddr> {
-        self.stream.peer_addr().ok()
+        self.stream.socket.peer_addr().ok()
     }
 
     /// Waits until the inbox holds `len` bytes.
@@ -129,7 +118,7 @@ impl Socket {
     ) -> Poll<io::Result<()>> {
         while self.inbox.bytes().len() < len {
             let read = |into: &mut [u8]| match &mut self.session {
-                None => Pin::new(&mut self.stream).poll_read(cx, into),
+                None => self.stream.poll_read(cx, into),
                 Some(tls) => or_pending(tls.read(&mut Wire { stream: &mut self.stream, cx }, into)),
             };
             ready!(self.inbox.poll_fill(read, pool, len))?;
@@ -139,7 +128,7 @@ impl Socket {
 
     /// What has arrived and has not been read.
     pub fn unread_bytes(&self) -> usize {
-        rustix::io::ioctl_fionread(descriptor(&self.stream)).map_or(0, |bytes| bytes as usize)
+        rustix::io::ioctl_fionread(&self.stream.socket).map_or(0, |bytes| bytes as usize)
     }
 
     /// The size of the next frame with its length. A length above `bytes_max` is `InvalidData`.

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant, SystemTime};
 
-use glommio::timer::Timer;
 use slab::Slab;
 
 use super::admission::Census;
@@ -18,10 +17,12 @@ use super::client::{Connection, Handler};
 use super::coordinators::Tenures;
 use super::departures::Departures;
 use super::disk_first::DiskFirst;
-use super::disk_ring::DiskRing;
 use super::inbox::BufferPool;
 use super::mail::Mailbox;
 use super::meters::Meters;
+use super::ring::Ring;
+use super::tasks;
+use super::timer::sleep_until;
 use super::topics::Topics;
 use crate::config::NodeConfig;
 use crate::ids::{BrokerEpoch, NodeId};
@@ -37,6 +38,7 @@ pub struct Shard {
     pub config: Arc<NodeConfig>,
     pub security: Arc<Security>,
     pub storage: Storage,
+    pub(super) ring: Rc<Ring>,
     pub(super) disk_first: DiskFirst,
     pub meters: Meters,
     replicas: RefCell<Replicas>,
@@ -65,16 +67,12 @@ pub fn wall_clock_ms() -> i64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as i64)
 }
 
-pub async fn sleep_until(deadline: Instant) {
-    Timer::new(deadline.saturating_duration_since(Instant::now())).await;
-}
-
 impl Shard {
     pub(super) fn new(
         index: usize,
         config: Arc<NodeConfig>,
         security: Arc<Security>,
-        (storage, ring): (Storage, Rc<DiskRing>),
+        (storage, ring): (Storage, Rc<Ring>),
         mailboxes: Arc<[Arc<Mailbox>]>,
         controller: Arc<dyn ControllerLink>,
     ) -> Self {
@@ -87,7 +85,8 @@ impl Shard {
             config,
             security,
             storage,
-            disk_first: DiskFirst::new(ring),
+            ring,
+            disk_first: DiskFirst::default(),
             meters: Meters::default(),
             replicas: RefCell::new(replicas),
             handler: OnceCell::new(),
@@ -170,11 +169,9 @@ impl Shard {
         self.storage.stop();
     }
 
-    /// Starts a task once the caller's has let go; glommio's own `spawn_local` runs it at once,
-    /// inside whatever the caller has borrowed.
+    /// Starts a task once the caller's has let go.
     pub fn spawn(&self, task: impl Future<Output = ()> + 'static) {
-        let queue = glommio::TaskQueueHandle::default();
-        glommio::spawn_local_into(task, queue).expect("the default queue exists").detach();
+        tasks::spawn(task).detach();
     }
 
     /// Whether the logs may take more from clients. Another shard's clients wait on this too.

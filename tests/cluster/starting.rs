@@ -282,7 +282,7 @@ fn a_low_hard_limit_on_open_files_stops_the_start_with_the_remedy() {
 fn recovery_works_within_the_lowest_limit_on_open_files() {
     let (scratch, partitions) = (Scratch::new(), 150);
     let start = || {
-        let lowest = Rlimit { current: Some(110), maximum: Some(110) };
+        let lowest = Rlimit { current: Some(111), maximum: Some(111) };
         let mut command = serve_restricted(move || Ok(setrlimit(Resource::Nofile, lowest)?));
         command.args(["--override", &format!("num.partitions={partitions}")]);
         command.args(["--override", &format!("shard.cores={}", allowed_cores()[0])]);

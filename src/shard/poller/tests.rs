@@ -1,0 +1,224 @@
+//! Nothing ticks here, so a wake-up that is lost makes its test hang.
+
+use std::cell::{Cell, RefCell};
+use std::io::{ErrorKind, IoSlice, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::pin::pin;
+use std::sync::mpsc::channel;
+use std::thread;
+
+use futures_lite::FutureExt;
+use futures_lite::future::{pending, poll_once, yield_now};
+use futures_util::future::join_all;
+
+use super::*;
+use crate::shard::stream::{Listener, Stream};
+use crate::shard::tasks::{after_others, in_glommio, next_turn, on_helper_thread, spawn};
+use crate::shard::timer::sleep_until;
+
+const MOMENT: Duration = Duration::from_millis(2);
+
+pub fn as_a_shard(doorbell: Arc<Doorbell>, spin: Duration, test: impl AsyncFnOnce(Rc<Ring>)) {
+    let executor = glommio::LocalExecutorBuilder::default().io_memory(64 << 10);
+    executor.make().unwrap().run(tasks::tracked(async {
+        test(start(doorbell, spin).unwrap()).await;
+        // Only glommio can end the run.
+        tasks::owe_glommio_a_visit();
+    }));
+}
+
+pub fn connected(ring: &Rc<Ring>) -> (Stream, TcpStream) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let theirs = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    (Stream::new(ring, listener.accept().unwrap().0), theirs)
+}
+
+/// Runs `test` on a shard that sleeps in its ring, one that spins first, and one that has to sleep
+/// in glommio.
+fn however_it_waits(test: impl AsyncFn(Rc<Ring>, Arc<Doorbell>) + Sync) {
+    for (spin, has_errand) in
+        [(Duration::ZERO, false), (MOMENT / 50, false), (Duration::ZERO, true)]
+    {
+        let doorbell = Arc::<Doorbell>::default();
+        let shard = || {
+            as_a_shard(doorbell.clone(), spin, async |ring| {
+                let errand = async {
+                    if has_errand { in_glommio(pending()).await } else { pending().await }
+                };
+                test(ring, doorbell.clone()).or(errand).await;
+            });
+        };
+        thread::scope(|scope| scope.spawn(shard).join().unwrap());
+    }
+}
+
+async fn read_byte(stream: &mut Stream) -> u8 {
+    let mut bytes = [0; 2];
+    assert_eq!(poll_fn(|cx| stream.poll_read(cx, &mut bytes)).await.unwrap(), 1);
+    bytes[0]
+}
+
+#[test]
+fn a_timer_rings_on_time_though_the_shard_has_slept_for_a_later_one() {
+    however_it_waits(async |_, _| {
+        let mut late = sleep_until(Instant::now() + Duration::from_secs(86_400));
+        assert!(poll_once(&mut late).await.is_none());
+        on_helper_thread(|| ()).await;
+        for _ in 0..3 {
+            let deadline = Instant::now() + MOMENT;
+            sleep_until(deadline).await;
+            assert!(Instant::now() >= deadline);
+        }
+        drop(late);
+        assert_eq!(timer::next_deadline(), None);
+    });
+}
+
+#[test]
+fn no_ring_of_the_doorbell_is_missed() {
+    however_it_waits(async |_, doorbell| {
+        let ((send, letters), (answer, answers)) = (channel(), channel());
+        let bell = doorbell.clone();
+        let writer = thread::spawn(move || {
+            for number in 0..2000 {
+                send.send(number).unwrap();
+                bell.ring();
+                assert_eq!(answers.recv(), Ok(number));
+            }
+        });
+        poll_fn(|cx| {
+            doorbell.answer(cx);
+            let last = letters.try_iter().inspect(|&it| answer.send(it).unwrap()).last();
+            if last == Some(1999) { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
+        writer.join().unwrap();
+    });
+}
+
+#[test]
+fn sockets_and_helper_threads_take_turns() {
+    however_it_waits(async |ring, _| {
+        let (mut own, mut theirs) = connected(&ring);
+        thread::spawn(move || io::copy(&mut theirs.try_clone()?, &mut theirs));
+        for byte in 0..=u8::MAX {
+            let sent = [on_helper_thread(move || byte).await];
+            poll_fn(|cx| own.poll_write(cx, &[IoSlice::new(&sent)])).await.unwrap();
+            assert_eq!(read_byte(&mut own).await, byte);
+        }
+    });
+}
+
+#[test]
+fn a_full_socket_takes_more_once_it_is_read() {
+    however_it_waits(async |ring, _| {
+        let ((mut own, mut theirs), chunk) = (connected(&ring), vec![7; 1 << 20]);
+        let mut write = async || poll_fn(|cx| own.poll_write(cx, &[IoSlice::new(&chunk)])).await;
+        let mut sent = 0;
+        while let Some(count) = poll_once(write()).await {
+            sent += count.unwrap();
+        }
+        let reader = thread::spawn(move || io::copy(&mut theirs, &mut io::sink()).unwrap());
+        while sent < 32 << 20 {
+            sent += write().await.unwrap();
+        }
+        drop(own);
+        assert_eq!(on_helper_thread(|| reader.join().unwrap()).await, sent as u64);
+    });
+}
+
+#[test]
+fn a_socket_that_is_dropped_while_it_is_watched_is_closed() {
+    however_it_waits(async |ring, _| {
+        for is_in_kernel in [false, true] {
+            let (mut own, mut theirs) = connected(&ring);
+            assert!(poll_once(read_byte(&mut own)).await.is_none());
+            if is_in_kernel {
+                next_turn().await;
+            }
+            drop(own);
+            assert_eq!(on_helper_thread(move || theirs.read(&mut [0])).await.unwrap(), 0);
+        }
+    });
+}
+
+#[test]
+fn more_watches_than_the_ring_holds_all_fire() {
+    however_it_waits(async |ring, _| {
+        let (signal, fired) = (eventfd(0, EventfdFlags::CLOEXEC).unwrap(), Cell::new(0));
+        let watch = async || {
+            let mut watch = Watch::for_reading(&ring);
+            watch.arm(signal.as_fd());
+            poll_fn(|cx| watch.poll(cx)).await;
+            fired.set(fired.get() + 1);
+        };
+        let mut all = pin!(join_all((0..3000).map(|_| watch())));
+        for _ in 0..3 {
+            assert!(poll_once(&mut all).await.is_none());
+            next_turn().await;
+        }
+        add_to(signal.as_fd());
+        all.await;
+        assert_eq!(fired.get(), 3000);
+    });
+}
+
+#[test]
+fn a_connection_is_accepted_or_refused() {
+    however_it_waits(async |ring, _| {
+        let unused = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None);
+        let socket = unused.unwrap();
+        socket.bind(&std::net::SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
+        let address = socket.local_addr().unwrap().as_socket().unwrap();
+        let refusal = Stream::connect(&ring, address).await.err().map(|error| error.kind());
+        assert_eq!(refusal, Some(ErrorKind::ConnectionRefused));
+
+        socket.listen(1).unwrap();
+        let mut listener = Listener::new(&ring, socket.into()).unwrap();
+        let accepted = spawn(async move { listener.accept().await.unwrap() });
+        next_turn().await;
+        let own = Stream::connect(&ring, address).await.unwrap();
+        assert_eq!(accepted.await.1, own.socket.local_addr().unwrap());
+    });
+}
+
+#[test]
+fn a_task_that_never_rests_keeps_no_socket_waiting() {
+    however_it_waits(async |ring, _| {
+        let restless = spawn(async {
+            loop {
+                yield_now().await;
+            }
+        });
+        let (mut own, mut theirs) = connected(&ring);
+        assert!(poll_once(read_byte(&mut own)).await.is_none());
+        theirs.write_all(&[9]).unwrap();
+        assert_eq!(read_byte(&mut own).await, 9);
+        restless.cancel().await;
+    });
+}
+
+#[test]
+fn a_task_hears_that_another_has_been_cancelled() {
+    however_it_waits(async |_, _| {
+        let (held, released) = futures_channel::oneshot::channel::<()>();
+        let holder = spawn(async move { (pending::<()>().await, held) });
+        next_turn().await;
+        drop(holder);
+        assert!(released.await.is_err());
+    });
+}
+
+#[test]
+fn background_work_lets_later_tasks_go_first() {
+    however_it_waits(async |_, _| {
+        let order = Rc::new(RefCell::new(Vec::new()));
+        let note = |name| {
+            let order = order.clone();
+            async move { order.borrow_mut().push(name) }
+        };
+        let (old, new) = (spawn(after_others(note("old records"))), spawn(note("producer")));
+        futures_lite::future::zip(old, new).await;
+        assert_eq!(*order.borrow(), ["producer", "old records"]);
+    });
+}

@@ -1,0 +1,315 @@
+//! A ring beside glommio's, for a shard's sockets, timers and writes.
+//!
+//! glommio starts what was asked of it only once every task has had its turn, and the disk idles
+//! meanwhile. It also writes only from buffers of its own. This ring can start a call at once, and
+//! writes from any memory. The [poller](super::poller) waits for it.
+
+use std::any::Any;
+use std::cell::{Cell, RefCell};
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Instant;
+
+use futures_channel::oneshot;
+use io_uring::types::{Fd, FsyncFlags, Timespec};
+use io_uring::{IoUring, opcode, squeue};
+use slab::Slab;
+
+use super::outlay::Outlay;
+
+/// Before Linux 5.12 a ring has no more workers than entries, and they count as locked memory.
+const ENTRIES: u32 = 128;
+/// The kernel holds on to any more.
+const COMPLETIONS_MAX: u32 = 1024;
+/// A write of this size shows that the shard is busy, and that its turn may be long.
+const BUSY_WRITE_BYTES: usize = 64 << 10;
+/// Names an entry whose completion is of no interest.
+const UNHEEDED: u64 = u64::MAX;
+
+enum Call {
+    Disk {
+        reply: oneshot::Sender<i32>,
+        /// What the kernel uses until the call completes, even if its caller has gone.
+        _lent: Box<dyn Any>,
+    },
+    Alarm {
+        at: Instant,
+        _lent: Box<Timespec>,
+    },
+    Watched(Option<Waker>),
+    /// The kernel is done with it, and its [`Watch`] has yet to look.
+    Ready,
+    /// Its [`Watch`] has gone, and the kernel has yet to let go.
+    Abandoned,
+}
+
+pub(super) struct Ring {
+    ring: RefCell<IoUring>,
+    calls: RefCell<Slab<Call>>,
+    disk_calls: Cell<usize>,
+    /// When the alarms in the kernel ring, the earliest last.
+    alarms: RefCell<Vec<Instant>>,
+    /// Tasks whose sockets are ready. They wait for the next turn, or this one might never end.
+    ready: RefCell<Vec<Waker>>,
+    /// Something has completed since [`Self::wake_ready`].
+    has_news: Cell<bool>,
+}
+
+/// Waits for a descriptor to become readable, or writable.
+pub(super) struct Watch {
+    ring: Rc<Ring>,
+    events: u32,
+    call: Option<usize>,
+}
+
+impl Ring {
+    pub fn new() -> io::Result<Self> {
+        let mut plain = IoUring::builder();
+        plain.setup_cqsize(COMPLETIONS_MAX);
+        // A busy shard makes a system call every few microseconds, and so needs no interrupt for
+        // each completion. Linux can leave that out from 5.19 on.
+        let cooperative = plain.clone().setup_coop_taskrun().build(ENTRIES);
+        let ring = cooperative.or_else(|_| plain.build(ENTRIES))?.into();
+        let (calls, disk_calls, alarms, ready, has_news) = Default::default();
+        Ok(Self { ring, calls, disk_calls, alarms, ready, has_news })
+    }
+
+    /// From now on, each completion adds to this eventfd.
+    pub fn report_to(&self, bell: BorrowedFd<'_>) -> io::Result<()> {
+        self.ring.borrow().submitter().register_eventfd(bell.as_raw_fd())
+    }
+
+    /// Hands over what is queued, and sleeps until `completions` are there. It may return early.
+    pub fn enter(&self, completions: usize) {
+        use ErrorKind::{Interrupted, OutOfMemory, ResourceBusy, WouldBlock};
+        if let Err(error) = self.ring.borrow().submit_and_wait(completions) {
+            let passes = [Interrupted, OutOfMemory, ResourceBusy, WouldBlock];
+            assert!(passes.contains(&error.kind()), "io_uring takes no more work: {error}");
+        }
+    }
+
+    /// An entry cannot be taken back, so this goes on until the kernel has them all.
+    pub fn submit(&self) {
+        let has_queued = || !self.ring.borrow_mut().submission().is_empty();
+        while has_queued() {
+            self.enter(0);
+            if has_queued() {
+                self.reap();
+                std::thread::yield_now();
+            }
+        }
+    }
+
+    /// Whether [`Self::wake_ready`] has anything to do.
+    pub fn has_news(&self) -> bool {
+        self.has_news.get() || !self.ring.borrow_mut().completion().is_empty()
+    }
+
+    /// Wakes those who wait for the disk, and then those who wait for sockets.
+    pub fn wake_ready(&self) {
+        self.reap();
+        self.has_news.set(false);
+        self.ready.borrow_mut().drain(..).for_each(Waker::wake);
+    }
+
+    /// Wakes those whose calls to the disk have completed, and returns whether there were any.
+    pub fn reap_disk(&self) -> bool {
+        let before = self.disk_calls.get();
+        if before > 0 {
+            self.reap();
+        }
+        self.disk_calls.get() < before
+    }
+
+    fn reap(&self) {
+        let mut ring = self.ring.borrow_mut();
+        loop {
+            for completion in ring.completion().filter(|it| it.user_data() != UNHEEDED) {
+                self.complete(completion.user_data() as usize, completion.result());
+            }
+            if !ring.submission().cq_overflow() {
+                break;
+            }
+            // It hands over the completions that did not fit.
+            let _ = ring.submit();
+        }
+    }
+
+    fn complete(&self, key: usize, result: i32) {
+        self.has_news.set(true);
+        let mut calls = self.calls.borrow_mut();
+        if let Call::Watched(waker) = &mut calls[key] {
+            self.ready.borrow_mut().extend(waker.take());
+            calls[key] = Call::Ready;
+            return;
+        }
+        match calls.remove(key) {
+            Call::Disk { reply, .. } => {
+                self.disk_calls.set(self.disk_calls.get() - 1);
+                let _ = reply.send(result);
+            }
+            Call::Alarm { at, .. } => self.alarms.borrow_mut().retain(|&other| other != at),
+            Call::Watched(_) | Call::Ready | Call::Abandoned => {}
+        }
+    }
+
+    /// Makes sure that something completes by `at`. One that is no longer needed is left to ring,
+    /// which costs less than setting a timer for each sleep.
+    pub fn set_alarm(&self, at: Instant) {
+        if self.alarms.borrow().last().is_some_and(|&earliest| earliest <= at) {
+            return;
+        }
+        self.alarms.borrow_mut().push(at);
+        let delay = Box::new(Timespec::from(at.saturating_duration_since(Instant::now())));
+        let entry = opcode::Timeout::new(&raw const *delay).build();
+        // SAFETY: the call keeps the delay, which is on the heap.
+        unsafe { self.queue(entry, Some(Call::Alarm { at, _lent: delay })) };
+    }
+
+    /// Returns how many bytes it wrote. A lone small write waits for the end of the turn, so that
+    /// followers get its records first.
+    pub async fn write(
+        &self,
+        file: Rc<impl AsRawFd + 'static>,
+        position: u64,
+        outlay: Outlay,
+    ) -> io::Result<usize> {
+        let may_wait = outlay.len() < BUSY_WRITE_BYTES && self.disk_calls.get() == 0;
+        let (fd, vectors) = (Fd(file.as_raw_fd()), outlay.vectors());
+        let write = opcode::Writev::new(fd, vectors.as_ptr(), vectors.len() as u32);
+        // SAFETY: the vectors and the bytes that they name are on the heap, and are lent.
+        unsafe { self.call(write.offset(position).build(), (file, vectors, outlay), may_wait) }
+            .await
+    }
+
+    pub async fn sync(&self, file: Rc<impl AsRawFd + 'static>) -> io::Result<()> {
+        let sync = opcode::Fsync::new(Fd(file.as_raw_fd())).flags(FsyncFlags::DATASYNC);
+        // SAFETY: it names no memory.
+        unsafe { self.call(sync.build(), file, false) }.await.map(drop)
+    }
+
+    pub async fn allocate(
+        &self,
+        file: Rc<impl AsRawFd + 'static>,
+        bytes: Range<u64>,
+    ) -> io::Result<()> {
+        let allocate = opcode::Fallocate::new(Fd(file.as_raw_fd()), bytes.end - bytes.start);
+        // SAFETY: it names no memory.
+        unsafe { self.call(allocate.offset(bytes.start).build(), file, false) }.await.map(drop)
+    }
+
+    /// # Safety
+    ///
+    /// `lent` must keep the descriptor and the memory that `entry` names valid, wherever it moves.
+    async unsafe fn call(
+        &self,
+        entry: squeue::Entry,
+        lent: impl Any,
+        may_wait: bool,
+    ) -> io::Result<usize> {
+        let (reply, result) = oneshot::channel();
+        self.disk_calls.set(self.disk_calls.get() + 1);
+        // SAFETY: the call keeps `lent`.
+        unsafe { self.queue(entry, Some(Call::Disk { reply, _lent: Box::new(lent) })) };
+        if !may_wait {
+            self.submit();
+        }
+        let result = result.await.expect("the ring outlives its callers");
+        usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result))
+    }
+
+    /// Returns the key of `call`, which is kept until the entry has completed.
+    ///
+    /// # Safety
+    ///
+    /// `call` must keep the memory that `entry` names valid.
+    unsafe fn queue(&self, entry: squeue::Entry, call: Option<Call>) -> Option<usize> {
+        if self.ring.borrow_mut().submission().is_full() {
+            self.submit();
+        }
+        let key = call.map(|call| self.calls.borrow_mut().insert(call));
+        let entry = entry.user_data(key.map_or(UNHEEDED, |key| key as u64));
+        // SAFETY: the caller vouches for the memory.
+        unsafe { self.ring.borrow_mut().submission().push(&entry) }.expect("there is room");
+        key
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        // The kernel may go on with them after the ring is closed.
+        self.calls.get_mut().drain().for_each(std::mem::forget);
+    }
+}
+
+impl Watch {
+    pub fn for_reading(ring: &Rc<Ring>) -> Self {
+        Self { ring: ring.clone(), events: libc::POLLIN as u32, call: None }
+    }
+
+    pub fn for_writing(ring: &Rc<Ring>) -> Self {
+        Self { ring: ring.clone(), events: libc::POLLOUT as u32, call: None }
+    }
+
+    /// The descriptor is not ready now, so [`Self::poll`] is to wait until it is, or has failed.
+    pub fn arm(&mut self, descriptor: BorrowedFd<'_>) {
+        assert!(self.call.is_none(), "a watch is armed only once it was ready");
+        let entry = opcode::PollAdd::new(Fd(descriptor.as_raw_fd()), self.events).build();
+        // SAFETY: it names no memory. If the descriptor is closed first, a poll does no harm.
+        self.call = unsafe { self.ring.queue(entry, Some(Call::Watched(None))) };
+    }
+
+    pub fn poll(&mut self, cx: &Context<'_>) -> Poll<()> {
+        let Some(key) = self.call else { return Poll::Ready(()) };
+        let mut calls = self.ring.calls.borrow_mut();
+        if let Call::Watched(waker) = &mut calls[key] {
+            waker.get_or_insert_with(|| cx.waker().clone()).clone_from(cx.waker());
+            return Poll::Pending;
+        }
+        calls.remove(key);
+        self.call = None;
+        Poll::Ready(())
+    }
+
+    /// Wakes the task once the descriptor, which is not ready now, is.
+    pub fn wait(&mut self, cx: &Context<'_>, descriptor: BorrowedFd<'_>) {
+        while self.poll(cx).is_ready() {
+            self.arm(descriptor);
+        }
+    }
+
+    /// Makes `attempt`, which must not block, unless the descriptor is known not to be ready.
+    pub fn poll_with<T>(
+        &mut self,
+        cx: &Context<'_>,
+        descriptor: BorrowedFd<'_>,
+        attempt: impl FnOnce() -> io::Result<T>,
+    ) -> Poll<io::Result<T>> {
+        ready!(self.poll(cx));
+        match attempt() {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                self.wait(cx, descriptor);
+                Poll::Pending
+            }
+            outcome => Poll::Ready(outcome),
+        }
+    }
+}
+
+impl Drop for Watch {
+    /// The kernel keeps a socket open for as long as it is watched.
+    fn drop(&mut self) {
+        let Some(key) = self.call else { return };
+        let call = std::mem::replace(&mut self.ring.calls.borrow_mut()[key], Call::Abandoned);
+        if let Call::Ready = call {
+            self.ring.calls.borrow_mut().remove(key);
+            return;
+        }
+        // The key may be free again before the kernel reads this, but its next call comes later.
+        // SAFETY: it names no memory.
+        unsafe { self.ring.queue(opcode::AsyncCancel::new(key as u64).build(), None) };
+    }
+}

@@ -1,0 +1,84 @@
+//! TCP sockets that wait on a shard's [`Ring`].
+
+use std::future::poll_fn;
+use std::io::{self, IoSlice};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::AsFd;
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+
+use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags};
+use socket2::{Domain, Socket, Type};
+
+use super::ring::{Ring, Watch};
+
+pub(super) struct Stream {
+    readable: Watch,
+    writable: Watch,
+    pub socket: TcpStream,
+}
+
+pub(super) struct Listener {
+    readable: Watch,
+    socket: TcpListener,
+}
+
+impl Stream {
+    pub fn new(ring: &Rc<Ring>, socket: TcpStream) -> Self {
+        Self { readable: Watch::for_reading(ring), writable: Watch::for_writing(ring), socket }
+    }
+
+    pub async fn connect(ring: &Rc<Ring>, address: SocketAddr) -> io::Result<Self> {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+        match socket.connect(&address.into()) {
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
+            _ => {}
+        }
+        let mut stream = Self::new(ring, socket.into());
+        stream.writable.arm(stream.socket.as_fd());
+        poll_fn(|cx| stream.writable.poll(cx)).await;
+        stream.socket.take_error()?.map_or(Ok(stream), Err)
+    }
+
+    pub fn poll_read(&mut self, cx: &Context<'_>, into: &mut [u8]) -> Poll<io::Result<usize>> {
+        let socket = self.socket.as_fd();
+        let receive = || Ok(rustix::net::recv(socket, &mut *into, RecvFlags::DONTWAIT)?.0);
+        let count = ready!(self.readable.poll_with(cx, socket, receive))?;
+        // That was all there is, which saves a call to find out.
+        if (1..into.len()).contains(&count) {
+            self.readable.arm(socket);
+        }
+        Poll::Ready(Ok(count))
+    }
+
+    pub fn poll_write(
+        &mut self,
+        cx: &Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let (socket, flags) = (self.socket.as_fd(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        // Always tried: a socket takes more long before it calls itself writable, and a slow
+        // reader's progress must be seen.
+        let sent = match slices {
+            [only] => rustix::net::send(socket, only, flags),
+            _ => rustix::net::sendmsg(socket, slices, &mut SendAncillaryBuffer::default(), flags),
+        };
+        if sent == Err(rustix::io::Errno::AGAIN) {
+            self.writable.wait(cx, socket);
+            return Poll::Pending;
+        }
+        Poll::Ready(Ok(sent?))
+    }
+}
+
+impl Listener {
+    pub fn new(ring: &Rc<Ring>, socket: TcpListener) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        Ok(Self { readable: Watch::for_reading(ring), socket })
+    }
+
+    pub async fn accept(&mut self) -> io::Result<(TcpStream, SocketAddr)> {
+        poll_fn(|cx| self.readable.poll_with(cx, self.socket.as_fd(), || self.socket.accept()))
+            .await
+    }
+}

@@ -1,0 +1,158 @@
+//! Tells the [poller](super::poller) what glommio does not: whether any task can still run, and
+//! whether any waits for glommio itself. Every task and every such wait must pass through here.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
+
+use futures_lite::future::yield_now;
+use glommio::{Task, TaskQueueHandle};
+
+/// A turn ends after its tasks have woken one another this often, even if they would go on.
+const PASSES_MAX: usize = 1024;
+
+struct Tasks {
+    has_run: Cell<bool>,
+    /// The poller, while it waits in glommio.
+    parked: Cell<Option<Waker>>,
+    errands: Cell<usize>,
+    /// glommio may have queued something that nobody waits for, such as closing a file.
+    owes_visit: Cell<bool>,
+    for_next_turn: RefCell<Vec<Waker>>,
+}
+
+thread_local! {
+    static TASKS: Tasks = const {
+        Tasks {
+            has_run: Cell::new(false),
+            parked: Cell::new(None),
+            errands: Cell::new(0),
+            owes_visit: Cell::new(false),
+            for_next_turn: RefCell::new(Vec::new()),
+        }
+    };
+}
+
+fn note_run() {
+    TASKS.with(|tasks| {
+        tasks.has_run.set(true);
+        tasks.parked.take().into_iter().for_each(Waker::wake);
+    });
+}
+
+/// A task that is cancelled is not polled, but may wake others as it goes.
+struct RunsWhenDropped;
+
+impl Drop for RunsWhenDropped {
+    fn drop(&mut self) {
+        note_run();
+    }
+}
+
+/// For the whole of a task.
+pub(super) fn tracked<T>(task: impl Future<Output = T>) -> impl Future<Output = T> {
+    // On the heap, or the wrapper would hold it twice.
+    let (mut task, guard) = (Box::pin(task), RunsWhenDropped);
+    poll_fn(move |cx| {
+        let _ = &guard;
+        note_run();
+        task.as_mut().poll(cx)
+    })
+}
+
+/// Starts a task once the caller's has let go; glommio's own `spawn_local` runs it at once,
+/// inside whatever the caller has borrowed.
+pub(super) fn spawn<T: 'static>(task: impl Future<Output = T> + 'static) -> Task<T> {
+    glommio::spawn_local_into(tracked(task), TaskQueueHandle::default()).expect("the queue exists")
+}
+
+struct Errand;
+
+impl Drop for Errand {
+    fn drop(&mut self) {
+        TASKS.with(|tasks| tasks.errands.set(tasks.errands.get() - 1));
+        owe_glommio_a_visit();
+    }
+}
+
+/// For work that waits for glommio's rings, timers or helper threads.
+pub async fn in_glommio<T>(work: impl Future<Output = T>) -> T {
+    TASKS.with(|tasks| tasks.errands.set(tasks.errands.get() + 1));
+    let _errand = Errand;
+    work.await
+}
+
+pub(super) async fn on_helper_thread<T: Send + 'static>(
+    call: impl FnOnce() -> T + Send + 'static,
+) -> T {
+    in_glommio(async { glommio::executor().spawn_blocking(call).await }).await
+}
+
+pub(super) fn owe_glommio_a_visit() {
+    TASKS.with(|tasks| tasks.owes_visit.set(true));
+}
+
+/// Wakes the task after the sockets, the disk and the mail have had a turn.
+pub(super) fn wake_next_turn(cx: &Context<'_>) {
+    TASKS.with(|tasks| tasks.for_next_turn.borrow_mut().push(cx.waker().clone()));
+}
+
+/// Completes after the sockets, the disk and the mail have had a turn.
+pub(super) async fn next_turn() {
+    let mut has_asked = false;
+    poll_fn(|cx| {
+        if std::mem::replace(&mut has_asked, true) {
+            return Poll::Ready(());
+        }
+        wake_next_turn(cx);
+        Poll::Pending
+    })
+    .await;
+}
+
+/// Each time that `work` is woken, it lets all who are ready by then go first.
+pub(super) async fn after_others<T>(work: impl Future<Output = T>) -> T {
+    let (mut work, mut has_waited) = (pin!(work), false);
+    poll_fn(|cx| {
+        if std::mem::take(&mut has_waited) {
+            return work.as_mut().poll(cx);
+        }
+        has_waited = true;
+        wake_next_turn(cx);
+        Poll::Pending
+    })
+    .await
+}
+
+/// The poller's side. Lets the other tasks run, and returns whether none is left that can.
+pub(super) async fn run_all() -> bool {
+    for _ in 0..PASSES_MAX {
+        // Tasks run in the order in which they woke, so this comes back after all that have.
+        yield_now().await;
+        if !TASKS.with(|tasks| tasks.has_run.take()) {
+            return true;
+        }
+    }
+    false
+}
+
+/// Whether the poller must let glommio look at its own rings. It must then do so.
+pub(super) fn take_need_of_glommio() -> bool {
+    TASKS.with(|tasks| tasks.owes_visit.take() || tasks.errands.get() > 0)
+}
+
+pub(super) fn wake_when_any_runs(cx: &Context<'_>) {
+    TASKS.with(|tasks| tasks.parked.set(Some(cx.waker().clone())));
+}
+
+pub(super) fn is_next_turn_wanted() -> bool {
+    TASKS.with(|tasks| !tasks.for_next_turn.borrow().is_empty())
+}
+
+pub(super) fn begin_turn() {
+    TASKS.with(|tasks| {
+        tasks.parked.take();
+        tasks.for_next_turn.borrow_mut().drain(..).for_each(Waker::wake);
+    });
+}
