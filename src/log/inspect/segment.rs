@@ -1,5 +1,6 @@
 //! Walks a segment's batches, and goes on past damage.
 
+use std::cell::LazyCell;
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::{fs, io};
@@ -31,7 +32,7 @@ struct Source<'a> {
     len: u64,
     window: (u64, Bytes),
     /// It may be the segment that a running node writes to.
-    may_be_open: bool,
+    may_be_open: &'a dyn Fn() -> bool,
 }
 
 impl Source<'_> {
@@ -97,7 +98,7 @@ impl Source<'_> {
 
     /// Whether the batch at `position`, which seemed damaged, was only being written.
     fn has_arrived(&mut self, position: u64) -> io::Result<bool> {
-        if !self.may_be_open {
+        if !(self.may_be_open)() {
             return Ok(false);
         }
         self.window = (0, Bytes::new());
@@ -106,16 +107,13 @@ impl Source<'_> {
 
     /// Whether only zeroes follow: the rest of a block, and what may have been allocated ahead.
     fn is_padding(&mut self, position: u64) -> io::Result<bool> {
-        if !self.may_be_open && self.len - position >= BLOCK_BYTES as u64 {
-            return Ok(false);
-        }
         for at in (position..self.len).step_by(BLOCK_BYTES) {
             let block = self.read(at, BLOCK_BYTES.min((self.len - at) as usize))?;
             if block.is_none_or(|block| block.iter().any(|&byte| byte != 0)) {
                 return Ok(false);
             }
         }
-        Ok(true)
+        Ok(self.len - position < BLOCK_BYTES as u64 || (self.may_be_open)())
     }
 }
 
@@ -212,7 +210,9 @@ pub(super) fn check(
         opened => Some(opened?),
     };
     let file_len = file.as_ref().map_or(Ok(0), |file| file.metadata().map(|file| file.len()))?;
-    let (window, may_be_open) = ((0, Bytes::new()), expected.is_none() && !has_successor(path));
+    // Few files need to know, and a listing for each would grow with the square of their number.
+    let is_last = LazyCell::new(|| expected.is_none() && !has_successor(path));
+    let (window, may_be_open) = ((0, Bytes::new()), &|| *is_last);
     let mut source = Source { file, pieces: Vec::new(), len: file_len, window, may_be_open };
     let mut walk = Walk {
         expected,
@@ -265,4 +265,41 @@ fn has_successor(path: &Path) -> bool {
 
 fn base_in_name(path: &Path) -> Option<Offset> {
     path.file_name()?.to_str()?.split('.').next().filter(|base| base.len() == 20)?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::FileExt;
+
+    use super::*;
+    use crate::wire::batch::stamp;
+    use crate::wire::records::{BatchBuilder, Codec};
+
+    #[test]
+    fn a_batch_that_was_being_written_is_no_damage() {
+        let batch = |offset| {
+            let mut builder = BatchBuilder::new(Codec::None);
+            let mut batch = builder.push(0, None, Some(&[7; 100]), &[]).finish().to_vec();
+            stamp(&mut batch, offset, LeaderEpoch(0));
+            batch
+        };
+        let directory = tempfile::tempdir().unwrap();
+        let (path, whole) =
+            (directory.path().join(format!("{:020}.log", 0)), [batch(0), batch(1)].concat());
+        let file = fs::File::create(&path).unwrap();
+        file.set_len(BLOCK_BYTES as u64).unwrap();
+        file.write_all_at(&whole[..whole.len() - 50], 0).unwrap();
+
+        let mut positions = Vec::new();
+        let tell: Tell = &mut |finding| match finding {
+            Finding::Damage { cause, .. } => panic!("{cause}"),
+            Finding::Batch { position, .. } => {
+                positions.extend(position);
+                file.write_all_at(&whole, 0)
+            }
+            _ => Ok(()),
+        };
+        check(&path, None, tell).unwrap();
+        assert_eq!(positions, [0, whole.len() as u64 / 2]);
+    }
 }
