@@ -344,11 +344,9 @@ async fn read_partition(
             });
         }
         None => {
-            let mut cold = owner
-                .read_paced(key, from, limit, &mut disk.patience)
-                .await
-                .map_err(read_failure)?;
-            disk.charge(limit, cold.len);
+            let read = owner.read_paced(key, from, limit, &mut disk.patience).await;
+            disk.charge(limit, read.as_ref().map_or(0, |cold| cold.len));
+            let mut cold = read.map_err(read_failure)?;
             if cold.len < COPIED_BYTES_MAX {
                 cold.parts.iter_mut().for_each(|part| *part = Bytes::copy_from_slice(part));
             }
