@@ -39,6 +39,8 @@ pub(super) struct Follower<'a> {
     registration: Registration,
     epoch: Option<BrokerEpoch>,
     is_unregistered: bool,
+    /// It has long been refused as a duplicate, and has called once more.
+    is_last_try: bool,
     image: Arc<Image>,
 }
 
@@ -84,8 +86,18 @@ impl<'a> Follower<'a> {
             suspect_partitions: setup.suspect_partitions,
         };
         let (images, image) = (setup.images, Arc::default());
-        let (epoch, is_unregistered) = (None, false);
-        Follower { config, link, images, signals, registration, epoch, is_unregistered, image }
+        let (epoch, is_unregistered, is_last_try) = (None, false, false);
+        Follower {
+            config,
+            link,
+            images,
+            signals,
+            registration,
+            epoch,
+            is_unregistered,
+            is_last_try,
+            image,
+        }
     }
 
     pub async fn run(mut self, voters: &Voters, cluster: &ClusterGuard) -> Result<Infallible> {
@@ -232,11 +244,16 @@ impl<'a> Follower<'a> {
                 session.next_beat = now;
                 self.publish()
             }
-            // A dead predecessor's session would have ended by now.
+            Admission::Duplicate if self.is_last_try => {
+                Err(self.duplicate("is in use by another running broker"))
+            }
+            // A dead predecessor's session would have ended by now. But if it called after this
+            // process did, only a new connection shows which of them is the later.
             Admission::Duplicate
                 if now > *session.duplicate_since.get_or_insert(now) + 2 * session.timeout =>
             {
-                Err(self.duplicate("is in use by another running broker"))
+                self.is_last_try = true;
+                Err(anyhow!("it takes this broker's node id to be in use").into())
             }
             Admission::Duplicate | Admission::Later => Ok(()),
         }

@@ -13,9 +13,11 @@ use uuid::Uuid;
 use super::*;
 use crate::ids::NodeId;
 use crate::metadata::{
-    BrokerStatus, Image, Layout, NewTopic, Partition, QuorumStatus, Request, Response, TopicRef,
-    Unanswered, VoterChange,
+    BrokerStatus, Heartbeat, Image, Layout, NewTopic, Partition, QuorumStatus, Request, Response,
+    TopicRef, Unanswered, VoterChange,
 };
+use crate::peer::control::Message;
+use crate::security::Link;
 
 /// Only bounds a failing test.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -403,6 +405,36 @@ fn a_second_broker_with_one_node_id_is_refused() {
     assert!(message.contains("node.id 5") && message.contains(&expected), "{message}");
     first[0].allocate();
     assert_eq!(first[0].image().brokers[&NodeId(5)].epoch, epoch);
+}
+
+#[test]
+fn a_broker_succeeds_one_that_called_the_controller_after_it_and_then_died() {
+    let mut controller = quorum_of(1, "controller", true);
+    start_all(&mut controller);
+    let mut first = [Node::broker_of(&controller[0], 5)];
+    start_all(&mut first);
+    let (node, image) = (NodeId(5), first[0].image());
+    let epoch = image.brokers[&node].epoch;
+
+    let mut second = Node::broker_of(&controller[0], 5);
+    second.start();
+    // It learns the cluster's id on its first connection.
+    first[0].await_image(|_| second.disk.cluster.lock().unwrap().is_some());
+    let last_words = async {
+        let stream =
+            tokio::net::TcpStream::connect(controller[0].controller_port.address()).await?;
+        let mut call = connection::Connection::open(Link::Plain(stream), &Message::Follow).await?;
+        assert!(matches!(call.reader.receive().await?, Message::Welcome { .. }));
+        let beat = Heartbeat { node, epoch, version: image.version, leaving: false };
+        call.writer.send(&Message::Heartbeat(beat)).await?;
+        while !matches!(call.reader.receive().await?, Message::HeartbeatAnswer) {}
+        anyhow::Ok(())
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(last_words).unwrap();
+    first[0].kill();
+    second.await_ready();
+    assert!(second.image().brokers[&node].epoch > epoch);
 }
 
 #[test]
