@@ -209,10 +209,16 @@ pub(super) fn check(
         Err(error) if error.kind() == io::ErrorKind::NotFound && expected.is_some() => None,
         opened => Some(opened?),
     };
-    let file_len = file.as_ref().map_or(Ok(0), |file| file.metadata().map(|file| file.len()))?;
+    let version_of = |file: fs::Metadata| (file.len(), file.modified().ok());
+    let first_version = file.as_ref().map(fs::File::metadata).transpose()?.map(version_of);
+    let file_len = first_version.map_or(0, |(len, _)| len);
     // Few files need to know, and a listing for each would grow with the square of their number.
-    let is_last = LazyCell::new(|| expected.is_none() && !has_successor(path));
-    let (window, may_be_open) = ((0, Bytes::new()), &|| *is_last);
+    // One that has been closed since the walk began has changed.
+    let version = || fs::metadata(path).ok().map(version_of);
+    let was_last = LazyCell::new(|| {
+        expected.is_none() && (!has_successor(path) || version() != first_version)
+    });
+    let (window, may_be_open) = ((0, Bytes::new()), &|| *was_last);
     let mut source = Source { file, pieces: Vec::new(), len: file_len, window, may_be_open };
     let mut walk = Walk {
         expected,
@@ -272,34 +278,48 @@ mod tests {
     use std::os::unix::fs::FileExt;
 
     use super::*;
+    use crate::log::layout::segment_path;
     use crate::wire::batch::stamp;
     use crate::wire::records::{BatchBuilder, Codec};
 
-    #[test]
-    fn a_batch_that_was_being_written_is_no_damage() {
+    /// Walks two batches in an allocated file, from which the last `missing` bytes are absent until
+    /// `meanwhile` has been given the file and all the bytes.
+    fn assert_whole(missing: usize, meanwhile: impl Fn(&Path, &fs::File, &[u8]) -> io::Result<()>) {
         let batch = |offset| {
             let mut builder = BatchBuilder::new(Codec::None);
             let mut batch = builder.push(0, None, Some(&[7; 100]), &[]).finish().to_vec();
             stamp(&mut batch, offset, LeaderEpoch(0));
             batch
         };
-        let directory = tempfile::tempdir().unwrap();
-        let (path, whole) =
-            (directory.path().join(format!("{:020}.log", 0)), [batch(0), batch(1)].concat());
+        let (directory, whole) = (tempfile::tempdir().unwrap(), [batch(0), batch(1)].concat());
+        let path = segment_path(directory.path(), 0);
         let file = fs::File::create(&path).unwrap();
-        file.set_len(BLOCK_BYTES as u64).unwrap();
-        file.write_all_at(&whole[..whole.len() - 50], 0).unwrap();
+        file.set_len(3 * BLOCK_BYTES as u64).unwrap();
+        file.write_all_at(&whole[..whole.len() - missing], 0).unwrap();
 
         let mut positions = Vec::new();
         let tell: Tell = &mut |finding| match finding {
             Finding::Damage { cause, .. } => panic!("{cause}"),
             Finding::Batch { position, .. } => {
                 positions.extend(position);
-                file.write_all_at(&whole, 0)
+                meanwhile(directory.path(), &file, &whole)
             }
             _ => Ok(()),
         };
         check(&path, None, tell).unwrap();
         assert_eq!(positions, [0, whole.len() as u64 / 2]);
+    }
+
+    #[test]
+    fn a_batch_that_was_being_written_is_no_damage() {
+        assert_whole(50, |_, file, whole| file.write_all_at(whole, 0));
+    }
+
+    #[test]
+    fn a_segment_may_be_closed_during_its_walk() {
+        assert_whole(0, |directory, file, whole| {
+            file.set_len(whole.len() as u64)?;
+            fs::write(segment_path(directory, 2), "")
+        });
     }
 }
