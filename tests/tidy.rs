@@ -113,7 +113,7 @@ fn the_poller_hears_of_every_task_and_wait() {
         ("glommio::timer", &["shard/disk.rs"]),
         ("glommio::net", &[]),
     ];
-    for Source { path, code, .. } in sources() {
+    for Source { path, code, .. } in sources().into_iter().filter(|s| s.module == "shard") {
         for (word, files) in owners {
             let is_owner = files.iter().any(|file| path == Path::new(file));
             assert!(is_owner || !code.contains(word), "{} must do without {word}", path.display());

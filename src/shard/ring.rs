@@ -41,7 +41,7 @@ enum Call {
     },
     Watched(Option<Waker>),
     /// The kernel is done with it, and its [`Watch`] has yet to look.
-    Ready,
+    Ready(i32),
     /// Its [`Watch`] has gone, and the kernel has yet to let go.
     Abandoned,
 }
@@ -52,8 +52,9 @@ pub(super) struct Ring {
     disk_calls: Cell<usize>,
     /// When the alarms in the kernel ring, the earliest last.
     alarms: RefCell<Vec<Instant>>,
-    /// Tasks whose sockets are ready. They wait for the next turn, or this one might never end.
-    ready: RefCell<Vec<Waker>>,
+    /// The keys and results of the watches that have fired. They count only from the next turn on,
+    /// or this one might never end.
+    fired: RefCell<Vec<(usize, i32)>>,
     /// Something has completed since [`Self::wake_ready`].
     has_news: Cell<bool>,
 }
@@ -63,6 +64,8 @@ pub(super) struct Watch {
     ring: Rc<Ring>,
     events: u32,
     call: Option<usize>,
+    /// The peer will send no more. From then on the kernel ends every wait at once.
+    pub has_seen_end: bool,
 }
 
 impl Ring {
@@ -73,8 +76,8 @@ impl Ring {
         // each completion. Linux can leave that out from 5.19 on.
         let cooperative = plain.clone().setup_coop_taskrun().build(ENTRIES);
         let ring = cooperative.or_else(|_| plain.build(ENTRIES))?.into();
-        let (calls, disk_calls, alarms, ready, has_news) = Default::default();
-        Ok(Self { ring, calls, disk_calls, alarms, ready, has_news })
+        let (calls, disk_calls, alarms, fired, has_news) = Default::default();
+        Ok(Self { ring, calls, disk_calls, alarms, fired, has_news })
     }
 
     /// From now on, each completion adds to this eventfd.
@@ -112,7 +115,13 @@ impl Ring {
     pub fn wake_ready(&self) {
         self.reap();
         self.has_news.set(false);
-        self.ready.borrow_mut().drain(..).for_each(Waker::wake);
+        let mut calls = self.calls.borrow_mut();
+        for (key, result) in self.fired.borrow_mut().drain(..) {
+            match std::mem::replace(&mut calls[key], Call::Ready(result)) {
+                Call::Watched(waker) => waker.into_iter().for_each(Waker::wake),
+                _ => drop(calls.remove(key)),
+            }
+        }
     }
 
     /// Wakes those whose calls to the disk have completed, and returns whether there were any.
@@ -141,10 +150,8 @@ impl Ring {
     fn complete(&self, key: usize, result: i32) {
         self.has_news.set(true);
         let mut calls = self.calls.borrow_mut();
-        if let Call::Watched(waker) = &mut calls[key] {
-            self.ready.borrow_mut().extend(waker.take());
-            calls[key] = Call::Ready;
-            return;
+        if let Call::Watched(_) = calls[key] {
+            return self.fired.borrow_mut().push((key, result));
         }
         match calls.remove(key) {
             Call::Disk { reply, .. } => {
@@ -152,7 +159,7 @@ impl Ring {
                 let _ = reply.send(result);
             }
             Call::Alarm { at, .. } => self.alarms.borrow_mut().retain(|&other| other != at),
-            Call::Watched(_) | Call::Ready | Call::Abandoned => {}
+            Call::Watched(_) | Call::Ready(_) | Call::Abandoned => {}
         }
     }
 
@@ -247,11 +254,11 @@ impl Drop for Ring {
 
 impl Watch {
     pub fn for_reading(ring: &Rc<Ring>) -> Self {
-        Self { ring: ring.clone(), events: libc::POLLIN as u32, call: None }
+        Self { ring: ring.clone(), events: libc::POLLIN as u32, call: None, has_seen_end: false }
     }
 
     pub fn for_writing(ring: &Rc<Ring>) -> Self {
-        Self { ring: ring.clone(), events: libc::POLLOUT as u32, call: None }
+        Self { ring: ring.clone(), events: libc::POLLOUT as u32, call: None, has_seen_end: false }
     }
 
     /// The descriptor is not ready now, so [`Self::poll`] is to wait until it is, or has failed.
@@ -269,7 +276,9 @@ impl Watch {
             waker.get_or_insert_with(|| cx.waker().clone()).clone_from(cx.waker());
             return Poll::Pending;
         }
-        calls.remove(key);
+        if let Call::Ready(events @ 0..) = calls.remove(key) {
+            self.has_seen_end |= events & i32::from(libc::POLLRDHUP) != 0;
+        }
         self.call = None;
         Poll::Ready(())
     }
@@ -304,7 +313,7 @@ impl Drop for Watch {
     fn drop(&mut self) {
         let Some(key) = self.call else { return };
         let call = std::mem::replace(&mut self.ring.calls.borrow_mut()[key], Call::Abandoned);
-        if let Call::Ready = call {
+        if let Call::Ready(_) = call {
             self.ring.calls.borrow_mut().remove(key);
             return;
         }

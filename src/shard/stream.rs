@@ -4,17 +4,25 @@ use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
+use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
 
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags};
 use socket2::{Domain, Socket, Type};
 
 use super::ring::{Ring, Watch};
+use super::tasks::wake_next_turn;
+use super::timer::{Timer, sleep_until};
+
+pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
 pub(super) struct Stream {
     readable: Watch,
     writable: Watch,
+    /// Stands in for `writable` once the peer has shut its own half down.
+    retry: Option<Timer>,
     pub socket: TcpStream,
 }
 
@@ -25,7 +33,8 @@ pub(super) struct Listener {
 
 impl Stream {
     pub fn new(ring: &Rc<Ring>, socket: TcpStream) -> Self {
-        Self { readable: Watch::for_reading(ring), writable: Watch::for_writing(ring), socket }
+        let (readable, writable) = (Watch::for_reading(ring), Watch::for_writing(ring));
+        Self { readable, writable, retry: None, socket }
     }
 
     pub async fn connect(ring: &Rc<Ring>, address: SocketAddr) -> io::Result<Self> {
@@ -53,7 +62,7 @@ impl Stream {
 
     pub fn poll_write(
         &mut self,
-        cx: &Context<'_>,
+        cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let (socket, flags) = (self.socket.as_fd(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
@@ -64,7 +73,14 @@ impl Stream {
             _ => rustix::net::sendmsg(socket, slices, &mut SendAncillaryBuffer::default(), flags),
         };
         if sent == Err(rustix::io::Errno::AGAIN) {
-            self.writable.wait(cx, socket);
+            if self.writable.has_seen_end {
+                let retry = self.retry.insert(sleep_until(Instant::now() + RETRY_PAUSE));
+                if Pin::new(retry).poll(cx).is_ready() {
+                    wake_next_turn(cx);
+                }
+            } else {
+                self.writable.wait(cx, socket);
+            }
             return Poll::Pending;
         }
         Poll::Ready(Ok(sent?))

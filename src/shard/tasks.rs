@@ -5,12 +5,14 @@ use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
 
 use futures_lite::future::yield_now;
 use glommio::{Task, TaskQueueHandle};
 
-/// A turn ends after its tasks have woken one another this often, even if they would go on.
-const PASSES_MAX: usize = 1024;
+/// A turn ends once it has lasted this long, even if its tasks would go on waking one another. Most
+/// must end by themselves, since only then can glommio have a look at its rings.
+pub(super) const TURN_TIME_MAX: Duration = Duration::from_millis(10);
 
 struct Tasks {
     has_run: Cell<bool>,
@@ -127,14 +129,17 @@ pub(super) async fn after_others<T>(work: impl Future<Output = T>) -> T {
 
 /// The poller's side. Lets the other tasks run, and returns whether none is left that can.
 pub(super) async fn run_all() -> bool {
-    for _ in 0..PASSES_MAX {
+    let deadline = Instant::now() + TURN_TIME_MAX;
+    loop {
         // Tasks run in the order in which they woke, so this comes back after all that have.
         yield_now().await;
         if !TASKS.with(|tasks| tasks.has_run.take()) {
             return true;
         }
+        if Instant::now() >= deadline {
+            return false;
+        }
     }
-    false
 }
 
 /// Whether the poller must let glommio look at its own rings. It must then do so.

@@ -12,8 +12,10 @@ use futures_lite::future::{pending, poll_once, yield_now};
 use futures_util::future::join_all;
 
 use super::*;
-use crate::shard::stream::{Listener, Stream};
-use crate::shard::tasks::{after_others, in_glommio, next_turn, on_helper_thread, spawn};
+use crate::shard::stream::{Listener, RETRY_PAUSE, Stream};
+use crate::shard::tasks::{
+    TURN_TIME_MAX, after_others, in_glommio, next_turn, on_helper_thread, spawn,
+};
 use crate::shard::timer::sleep_until;
 
 const MOMENT: Duration = Duration::from_millis(2);
@@ -128,6 +130,24 @@ fn a_full_socket_takes_more_once_it_is_read() {
 }
 
 #[test]
+fn a_peer_that_neither_sends_nor_reads_is_not_called_on_without_pause() {
+    however_it_waits(async |ring, _| {
+        let ((mut own, mut theirs), chunk) = (connected(&ring), vec![7; 1 << 20]);
+        theirs.shutdown(std::net::Shutdown::Write).unwrap();
+        let (started, mut refusals) = (Instant::now(), 0);
+        poll_fn(|cx| {
+            while own.poll_write(cx, &[IoSlice::new(&chunk)]).map(Result::unwrap).is_ready() {}
+            refusals += 1;
+            if refusals < 10 { Poll::Pending } else { Poll::Ready(()) }
+        })
+        .await;
+        assert!(started.elapsed() >= RETRY_PAUSE);
+        thread::spawn(move || io::copy(&mut theirs, &mut io::sink()));
+        assert!(poll_fn(|cx| own.poll_write(cx, &[IoSlice::new(&chunk)])).await.unwrap() > 0);
+    });
+}
+
+#[test]
 fn a_socket_that_is_dropped_while_it_is_watched_is_closed() {
     however_it_waits(async |ring, _| {
         for is_in_kernel in [false, true] {
@@ -184,9 +204,12 @@ fn a_connection_is_accepted_or_refused() {
 
 #[test]
 fn a_task_that_never_rests_keeps_no_socket_waiting() {
+    thread_local!(static PASSES: Cell<usize> = const { Cell::new(0) });
     however_it_waits(async |ring, _| {
         let restless = spawn(async {
             loop {
+                thread::sleep(TURN_TIME_MAX);
+                PASSES.set(PASSES.get() + 1);
                 yield_now().await;
             }
         });
@@ -194,6 +217,7 @@ fn a_task_that_never_rests_keeps_no_socket_waiting() {
         assert!(poll_once(read_byte(&mut own)).await.is_none());
         theirs.write_all(&[9]).unwrap();
         assert_eq!(read_byte(&mut own).await, 9);
+        assert!(PASSES.get() < 20, "{} passes", PASSES.get());
         restless.cancel().await;
     });
 }
