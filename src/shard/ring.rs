@@ -254,11 +254,15 @@ impl Drop for Ring {
 
 impl Watch {
     pub fn for_reading(ring: &Rc<Ring>) -> Self {
-        Self { ring: ring.clone(), events: libc::POLLIN as u32, call: None, has_seen_end: false }
+        Self::new(ring, libc::POLLIN)
     }
 
     pub fn for_writing(ring: &Rc<Ring>) -> Self {
-        Self { ring: ring.clone(), events: libc::POLLOUT as u32, call: None, has_seen_end: false }
+        Self::new(ring, libc::POLLOUT)
+    }
+
+    fn new(ring: &Rc<Ring>, events: libc::c_short) -> Self {
+        Self { ring: ring.clone(), events: events as u32, call: None, has_seen_end: false }
     }
 
     /// The descriptor is not ready now, so [`Self::poll`] is to wait until it is, or has failed.

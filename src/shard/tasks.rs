@@ -102,15 +102,7 @@ pub(super) fn wake_next_turn(cx: &Context<'_>) {
 
 /// Completes after the sockets, the disk and the mail have had a turn.
 pub(super) async fn next_turn() {
-    let mut has_asked = false;
-    poll_fn(|cx| {
-        if std::mem::replace(&mut has_asked, true) {
-            return Poll::Ready(());
-        }
-        wake_next_turn(cx);
-        Poll::Pending
-    })
-    .await;
+    after_others(async {}).await;
 }
 
 /// Each time that `work` is woken, it lets all who are ready by then go first.
