@@ -330,6 +330,7 @@ impl Replicas {
                 self.sessions.announce(key, follower, false);
             }
         }
+        // After the watchers, so that the shard knows of them when it comes to these producers.
         leader.for_all_copies.settle_through(log.high_watermark().min(log.stored()), Ok(()));
         leader.probes.advance(log, now, &mut self.effects.timings);
         if !leader.for_deletion.0.is_empty() {

@@ -236,6 +236,7 @@ impl Shard {
     }
 
     pub(super) fn wake_watcher(&self, waiter: Waiter) {
+        self.has_woken_consumer.set(true);
         match waiter {
             Waiter::Connection(number) => self.wake_connection(number),
             Waiter::Session { slot, partition } => {
@@ -268,6 +269,11 @@ impl Client<'_> {
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Close>> {
         if self.connection.has_expired.get() {
             return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
+        }
+        // A commit wakes the consumer one task later than the producer, and delivery comes first.
+        if self.shard.has_woken_consumer.take() && self.owes_acknowledgement() {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
         }
         self.shard.attend_to_disk();
         self.turn.begin();
@@ -390,6 +396,11 @@ impl Client<'_> {
         self.closing.is_none() && !self.turn.is_over() && (has_room || self.intake.is_arriving())
     }
 
+    /// Whether its next reply waits for the logs, or did until now.
+    fn owes_acknowledgement(&self) -> bool {
+        self.replies.front().is_some_and(|first| first.is_produce && first.has_begun)
+    }
+
     fn unsent_bytes_max(&self) -> usize {
         if self.shard.is_free(Share::Replies) { UNSENT_BYTES_MAX } else { SMALL_BYTES }
     }
@@ -440,9 +451,7 @@ impl Client<'_> {
         let (arriving, giant) = self.intake.park(shard, &mut self.socket);
         // Only those that wait for disks or replicas may hold up other producers. A holder of
         // `Requests` can be closed.
-        let awaits_logs =
-            self.replies.front().is_some_and(|first| first.is_produce && first.has_begun);
-        let stuck = if awaits_logs { 0 } else { self.appending_bytes };
+        let stuck = if self.owes_acknowledgement() { 0 } else { self.appending_bytes };
         shard.budget.hold(connection, Share::Appends, self.appending_bytes - stuck);
         let waiting = self.waiting_bytes + stuck;
         let requests = above(arriving, SMALL_BYTES) + above(waiting, 2 * SMALL_BYTES);

@@ -45,11 +45,23 @@ impl Shard {
 
     /// For a task that is between two messages, and has nothing of the shard borrowed.
     pub(super) fn attend_to_disk(&self) {
-        let DiskFirst { work, seen_bytes } = &self.disk_first;
-        let is_due =
-            self.ring.reap_disk() || self.incoming_bytes() - seen_bytes.get() >= COMMIT_BYTES;
-        if is_due && self.advance_disk_work() {
-            work.borrow().iter().for_each(|(_, waker)| waker.wake_by_ref());
+        let unseen_bytes = self.incoming_bytes() - self.disk_first.seen_bytes.get();
+        if self.ring.reap_disk() || unseen_bytes >= COMMIT_BYTES {
+            self.advance_out_of_turn();
+        }
+    }
+
+    /// As [`Self::attend_to_disk`], but an idle disk gets even a few records, and at once.
+    pub(super) fn start_idle_disk(&self) {
+        if self.ring.is_disk_idle() {
+            self.advance_out_of_turn();
+            self.ring.submit();
+        }
+    }
+
+    fn advance_out_of_turn(&self) {
+        if self.advance_disk_work() {
+            self.disk_first.work.borrow().iter().for_each(|(_, waker)| waker.wake_by_ref());
         }
     }
 

@@ -134,6 +134,7 @@ impl Link<'_> {
                 self.parts.insert(decode_fetch_reply(&frame).map_err(io::Error::other)?.into())
             }
         };
+        let before = shard.incoming_bytes();
         while let Some(part) = parts.front() {
             let len = if let News::Records { records, .. } = part.news { records } else { 0 };
             ready!(self.socket.poll_hold(cx, &shard.buffers, len))?;
@@ -146,6 +147,10 @@ impl Link<'_> {
         }
         self.parts = None;
         shard.replicas().on_reply_end(self.id);
+        if shard.incoming_bytes() > before {
+            // The next fetch can be sent while the disk works.
+            shard.start_idle_disk();
+        }
         Poll::Ready(Ok(()))
     }
 }

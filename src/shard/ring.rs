@@ -124,6 +124,10 @@ impl Ring {
         }
     }
 
+    pub fn is_disk_idle(&self) -> bool {
+        self.disk_calls.get() == 0
+    }
+
     /// Wakes those whose calls to the disk have completed, and returns whether there were any.
     pub fn reap_disk(&self) -> bool {
         let before = self.disk_calls.get();
@@ -184,7 +188,7 @@ impl Ring {
         position: u64,
         outlay: Outlay,
     ) -> io::Result<usize> {
-        let may_wait = outlay.len() < BUSY_WRITE_BYTES && self.disk_calls.get() == 0;
+        let may_wait = outlay.len() < BUSY_WRITE_BYTES && self.is_disk_idle();
         let (fd, vectors) = (Fd(file.as_raw_fd()), outlay.vectors());
         let write = opcode::Writev::new(fd, vectors.as_ptr(), vectors.len() as u32);
         // SAFETY: the vectors and the bytes that they name are on the heap, and are lent.

@@ -56,6 +56,8 @@ pub struct Shard {
     pub(super) backlog: Backlog,
     pub(super) census: Census,
     pub(super) has_too_many_producers: Cell<bool>,
+    /// Since any connection last ran.
+    pub(super) has_woken_consumer: Cell<bool>,
     pub(super) warnings: Warnings,
     departures: RefCell<Departures>,
     room_freed: RefCell<Signal>,
@@ -102,6 +104,7 @@ impl Shard {
             backlog: Backlog::default(),
             census: Census::default(),
             has_too_many_producers: Cell::new(false),
+            has_woken_consumer: Cell::new(false),
             warnings: Warnings::default(),
             departures: RefCell::default(),
             room_freed: RefCell::default(),
