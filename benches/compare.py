@@ -56,8 +56,11 @@ KAFKA_PORTS = 6
 TRIES = 2
 # Each load makes the JVMs compile anew. Up to this many such runs of one only warm them.
 WARMING_RUNS_MAX = 5
-# By then a new node recycles its journal files, and has made every partition's directory.
-WARMUP_SECONDS_MIN = {"paced": 6, "keyed": 8}
+# By then a new node has made every partition's directory.
+KEYED_WARMUP_SECONDS = 8
+# Each request takes 4 KiB of journal. A new node zeroes new files until it has filled about three,
+# of 16 MiB each, and recycles them from then on.
+PACED_WARMUP_REQUESTS = 12_000
 # The rate of `paced`, by the number of nodes.
 PACED_PER_SECOND = {1: 2000, 3: 500}
 FIO_SECONDS_MAX = 5
@@ -198,7 +201,9 @@ class Session:
             with nullcontext((kafka.servers, kafka.pids)) if system.is_kafka else own as brokers:
                 return kafka_tools.run(generator, brokers, workload, arguments.duration)
         workload = workload.removeprefix("tls-")
-        warmup = max(arguments.warmup, WARMUP_SECONDS_MIN.get(workload, 0))
+        paced_seconds = PACED_WARMUP_REQUESTS // PACED_PER_SECOND[generator.layout.nodes]
+        least = {"paced": paced_seconds, "keyed": KEYED_WARMUP_SECONDS}
+        warmup = max(arguments.warmup, least.get(workload, 0))
         flags = generator.timing(workload, warmup, arguments.duration) + system.flags()
         if system.is_kafka:
             return generator.run(flags + kafka.flags(f"{workload}-{system.name}"))
