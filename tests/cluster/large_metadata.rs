@@ -1,0 +1,1 @@
+//! Metadata at the sizes that large installations have.

@@ -1,0 +1,1 @@
+//! Requests that Kafka carries out, however they are encoded or delivered.

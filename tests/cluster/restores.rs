@@ -1,0 +1,1 @@
+//! Directories that were restored, copied or not mounted.

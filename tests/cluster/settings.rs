@@ -1,0 +1,1 @@
+//! Kafka's settings files: each setting is obeyed or refused.
