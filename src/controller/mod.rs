@@ -9,6 +9,7 @@ mod configs;
 mod damage;
 mod draft;
 mod election;
+mod feature_level;
 mod grants;
 mod growth;
 mod isr;
@@ -27,6 +28,7 @@ use std::time::Instant;
 
 pub use brokers::{ConnectionId, Probe};
 pub use draft::Draft;
+pub use feature_level::BrokerLevels;
 use kafka_protocol::ResponseError::NotController;
 pub(crate) use topics::refuse;
 use uuid::Uuid;

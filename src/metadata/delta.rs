@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Broker, BrokerConfigs, GrantChange, Image, Partition, Seat, Topic};
+use super::{Broker, BrokerConfigs, FeatureLevel, GrantChange, Image, Partition, Seat, Topic};
 use crate::ids::{ClusterId, NodeId, PartitionId, TopicId};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -11,6 +11,7 @@ pub struct Delta {
     pub base_version: u64,
     pub version: u64,
     pub cluster_id: ClusterId,
+    pub feature_level: FeatureLevel,
     pub next_producer_id: i64,
     pub brokers: Vec<Arc<Broker>>,
     pub removed_brokers: Vec<NodeId>,
@@ -42,6 +43,7 @@ impl Delta {
             base_version: old.version,
             version: new.version,
             cluster_id: new.cluster_id,
+            feature_level: new.feature_level,
             next_producer_id: new.next_producer_id,
             brokers: brokers.cloned().collect(),
             removed_brokers: unregistered.copied().collect(),
@@ -93,6 +95,7 @@ impl Image {
         let mut image = self.clone();
         image.version = delta.version;
         image.cluster_id = delta.cluster_id;
+        image.feature_level = delta.feature_level;
         image.next_producer_id = delta.next_producer_id;
         image.brokers.retain(|id, _| !delta.removed_brokers.contains(id));
         image.brokers.extend(delta.brokers.into_iter().map(|broker| (broker.id, broker)));

@@ -22,7 +22,7 @@ pub struct Grants {
 pub type Quotas = BTreeMap<(QuotaEntity, Flow), u64>;
 
 /// Enough to check a SCRAM login, but not to make one (RFC 5802).
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Credential {
     pub salt: Vec<u8>,
     pub iterations: u32,

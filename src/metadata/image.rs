@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Grants, Seat};
+use super::{FeatureLevel, Grants, Seat};
 use crate::config::{NodeConfig, Overrides, TopicDefaults};
 use crate::ids::{
     BrokerEpoch, ClusterId, DirectoryId, Lane, LeaderEpoch, NodeId, PartitionEpoch, PartitionId,
@@ -21,6 +21,7 @@ pub struct Image {
     /// Rises with every change, and is the same on every node.
     pub version: u64,
     pub cluster_id: ClusterId,
+    pub feature_level: FeatureLevel,
     pub brokers: BTreeMap<NodeId, Arc<Broker>>,
     pub topics: BTreeMap<TopicId, Arc<Topic>>,
     pub topic_ids: BTreeMap<Arc<str>, TopicId>,

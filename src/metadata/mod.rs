@@ -2,6 +2,7 @@
 
 mod acls;
 mod delta;
+mod feature_level;
 mod grants;
 mod image;
 mod membership;
@@ -11,6 +12,7 @@ pub mod topic_names;
 
 pub use acls::*;
 pub use delta::*;
+pub use feature_level::*;
 pub use grants::*;
 pub use image::*;
 pub use membership::*;

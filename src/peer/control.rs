@@ -14,7 +14,9 @@ use super::metadata::{
 };
 use super::requests;
 use crate::ids::{BrokerEpoch, ClusterId, NodeId, PartitionId, TopicId};
-use crate::metadata::{Admission, Delta, Heartbeat, Registration, Request, Response, Seat};
+use crate::metadata::{
+    Admission, Delta, FeatureLevel, Heartbeat, Registration, Request, Response, Seat,
+};
 
 /// A connection opens with `Identify`, `Consult`, `OpenRaft`, `Join` or `Follow`. Only the active
 /// controller answers the last two; the others hold them until they are elected.
@@ -29,6 +31,7 @@ pub enum Message {
     JoinAnswer { cluster: ClusterId, refusal: Option<String>, is_waiting: bool },
     Follow,
     Welcome { session_timeout: Duration, snapshot: Delta },
+    Refused { cluster: ClusterId, reason: String },
     Changed(Delta),
     Outlook { is_settled: bool },
     Register(Registration),
@@ -58,7 +61,11 @@ impl Message {
         };
         flat::write(|b| {
             let (body_type, body) = self.write_body(b);
-            fb::Envelope::create(b, &fb::EnvelopeArgs { correlation, body_type, body: Some(body) })
+            let (body, feature_level) = (Some(body), FeatureLevel::LATEST.0);
+            fb::Envelope::create(
+                b,
+                &fb::EnvelopeArgs { correlation, body_type, body, feature_level },
+            )
         })
     }
 
@@ -99,6 +106,10 @@ impl Message {
                 let snapshot = Some(b.create_vector(&encode_delta(snapshot)));
                 body!(b, Welcome(fb::WelcomeArgs { session_timeout_ms, snapshot }))
             }
+            Message::Refused { cluster, reason } => {
+                let (cluster, reason) = (write_uuid(cluster.0), Some(b.create_string(reason)));
+                body!(b, Refused(fb::RefusedArgs { cluster: Some(&cluster), reason }))
+            }
             Message::Changed(delta) => {
                 let delta = Some(b.create_vector(&encode_delta(delta)));
                 body!(b, Changed(fb::ChangedArgs { delta }))
@@ -123,7 +134,16 @@ impl Message {
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Message, Malformed> {
-        let e = flat::read::<fb::Envelope>(bytes)?;
+        Ok(Self::decode_with_level(bytes)?.0)
+    }
+
+    /// With the highest feature level that the sender reads.
+    pub fn decode_with_level(bytes: &[u8]) -> Result<(Message, FeatureLevel), Malformed> {
+        let envelope = flat::read::<fb::Envelope>(bytes)?;
+        Ok((Self::read_body(envelope)?, FeatureLevel(envelope.feature_level())))
+    }
+
+    fn read_body(e: fb::Envelope) -> Result<Message, Malformed> {
         Ok(if e.body_as_identify().is_some() {
             Message::Identify
         } else if let Some(m) = e.body_as_identity() {
@@ -158,6 +178,9 @@ impl Message {
         } else if let Some(m) = e.body_as_welcome() {
             let session_timeout = Duration::from_millis(m.session_timeout_ms());
             Message::Welcome { session_timeout, snapshot: decode_delta(m.snapshot().bytes())? }
+        } else if let Some(m) = e.body_as_refused() {
+            let cluster = ClusterId(read_uuid(m.cluster()));
+            Message::Refused { cluster, reason: m.reason().to_owned() }
         } else if let Some(m) = e.body_as_changed() {
             Message::Changed(decode_delta(m.delta().bytes())?)
         } else if let Some(m) = e.body_as_register() {

@@ -6,6 +6,8 @@ use flatbuffers::{
     VerifierOptions, WIPOffset,
 };
 
+use crate::metadata::TooOld;
+
 pub type Builder = FlatBufferBuilder<'static>;
 
 #[derive(Debug, thiserror::Error)]
@@ -14,6 +16,8 @@ pub enum Malformed {
     Layout(#[from] InvalidFlatbuffer),
     #[error("it holds an invalid {0}")]
     Value(&'static str),
+    #[error(transparent)]
+    Level(#[from] TooOld),
 }
 
 /// Verifies `bytes` and returns their root table.

@@ -15,7 +15,8 @@ use crate::ids::{
     BrokerEpoch, ClusterId, DirectoryId, Lane, LeaderEpoch, NodeId, PartitionEpoch, TopicId,
 };
 use crate::metadata::{
-    Broker, BrokerStatus, Delta, Endpoint, Partition, Reassignment, Seat, Topic,
+    Broker, BrokerStatus, Delta, Endpoint, FeatureLevel, Partition, Reassignment, Seat, TooOld,
+    Topic,
 };
 
 /// More cores than Linux supports.
@@ -28,6 +29,7 @@ pub fn encode_delta(delta: &Delta) -> Bytes {
             base_version: delta.base_version,
             version: delta.version,
             cluster_id: Some(&write_uuid(delta.cluster_id.0)),
+            feature_level: delta.feature_level.0,
             next_producer_id: delta.next_producer_id,
             brokers: Some(tables(b, &delta.brokers, |b, broker| write_broker(b, broker))),
             controllers: delta.controllers.as_ref().map(|seats| tables(b, seats, write_seat)),
@@ -56,6 +58,9 @@ pub fn encode_delta(delta: &Delta) -> Bytes {
 
 pub fn decode_delta(bytes: &[u8]) -> Result<Delta, Malformed> {
     let delta = flat::read::<fb::Delta>(bytes)?;
+    let feature_level = FeatureLevel(delta.feature_level());
+    // Fields that this release does not know would be dropped without a trace.
+    TooOld::check(feature_level, FeatureLevel::LATEST)?;
     let brokers = delta.brokers().iter().map(|broker| read_broker(broker).map(Arc::new));
     let changed = |topic: fb::ChangedPartitions| {
         let partitions = topic.partitions().iter().map(|p| (p.index(), read_partition(p)));
@@ -65,6 +70,7 @@ pub fn decode_delta(bytes: &[u8]) -> Result<Delta, Malformed> {
         base_version: delta.base_version(),
         version: delta.version(),
         cluster_id: ClusterId(read_uuid(delta.cluster_id())),
+        feature_level,
         next_producer_id: delta.next_producer_id(),
         brokers: brokers.collect::<Result<_, _>>()?,
         controllers: delta.controllers().map(|seats| seats.iter().map(read_seat).collect()),
@@ -78,6 +84,11 @@ pub fn decode_delta(bytes: &[u8]) -> Result<Delta, Malformed> {
         topics: delta.topics().iter().map(|topic| Arc::new(read_topic(topic))).collect(),
         partitions: delta.partitions().iter().map(changed).collect(),
     })
+}
+
+/// The feature level of an encoded delta.
+pub fn delta_level(bytes: &[u8]) -> Result<FeatureLevel, Malformed> {
+    Ok(FeatureLevel(flat::read::<fb::Delta>(bytes)?.feature_level()))
 }
 
 pub(super) fn write_grants(

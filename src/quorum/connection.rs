@@ -1,7 +1,10 @@
 //! Frames on a controller listener's connections.
 //!
-//! After TLS and a login, if the listener has them, the caller sends [`GREETING`] once. After
-//! that, each frame in either direction is a little-endian `u32` length and a FlatBuffer.
+//! After TLS and a login, if the listener has them, the caller sends a [`greeting`] once.
+//! After that, each frame in either direction is a little-endian `u32` length and a FlatBuffer.
+//!
+//! The greeting names the lowest feature level that the listener must read, and each message the
+//! highest that its sender reads. Any two releases whose levels overlap can therefore talk.
 
 use std::time::Duration;
 
@@ -11,12 +14,11 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use crate::metadata::Grants;
+use crate::metadata::{FeatureLevel, Grants, TooOld};
 use crate::peer::control::Message;
 use crate::security::{Door, LOGIN_PREAMBLE, Link};
 
-/// Its last byte is the protocol's version.
-pub(super) const GREETING: &[u8; 8] = b"CLCTRL\0\x01";
+const MAGIC: &[u8; 6] = b"CLCTRL";
 /// Holds a snapshot of the most partitions that the controller allows.
 const FRAME_BYTES_MAX: usize = 256 << 20;
 const OPENING_BYTES_MAX: usize = 1024;
@@ -24,6 +26,10 @@ const OPENING_BYTES_MAX: usize = 1024;
 const TLS_HELLO: [u8; 2] = [22, 3];
 const READ_BYTES: usize = 16 << 10;
 const SEND_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(super) fn greeting(needed: FeatureLevel) -> Vec<u8> {
+    [&MAGIC[..], &needed.0.to_be_bytes()].concat()
+}
 
 pub(super) struct Connection {
     pub reader: Reader,
@@ -33,14 +39,16 @@ pub(super) struct Connection {
 pub(super) struct Reader {
     stream: ReadHalf<Link>,
     buffer: BytesMut,
+    /// The highest that the other end reads, known from its first message on.
+    pub peer_level: FeatureLevel,
 }
 
 pub(super) struct Writer(WriteHalf<Link>);
 
 impl Connection {
-    pub async fn open(link: Link, opening: &Message) -> Result<Self> {
+    pub async fn open(link: Link, needed: FeatureLevel, opening: &Message) -> Result<Self> {
         let mut connection = Connection::new(link);
-        connection.writer.0.write_all(GREETING).await?;
+        connection.writer.0.write_all(&greeting(needed)).await?;
         connection.writer.send(opening).await?;
         Ok(connection)
     }
@@ -57,25 +65,26 @@ impl Connection {
             door.check_node(&papers, grants).map(|()| link)
         };
         let mut connection = Connection::new(admitted.await.context("authentication failed")?);
-        let mut greeting = [0; GREETING.len()];
+        let mut greeting = [0; MAGIC.len() + size_of::<u16>()];
         connection.reader.stream.read_exact(&mut greeting).await?;
         if greeting.starts_with(&LOGIN_PREAMBLE) || greeting.starts_with(&TLS_HELLO) {
             // A broker tries its inter-broker login first, and calls again without.
             return Err(std::io::Error::from(std::io::ErrorKind::Unsupported).into());
         }
+        let [magic @ .., high, low] = greeting;
         ensure!(
-            greeting == *GREETING,
-            "it does not speak this version of the controller protocol; Kafka clients must use a \
-             broker listener"
+            magic == *MAGIC,
+            "it does not speak the controller protocol; Kafka clients must use a broker listener"
         );
-        let opening = Message::decode(&connection.reader.frame_within(OPENING_BYTES_MAX).await?)?;
+        TooOld::check(FeatureLevel(u16::from_be_bytes([high, low])), FeatureLevel::LATEST)?;
+        let opening = connection.reader.receive_within(OPENING_BYTES_MAX).await?;
         Ok((connection, opening))
     }
 
     fn new(link: Link) -> Self {
         let (stream, write_half) = tokio::io::split(link);
         Connection {
-            reader: Reader { stream, buffer: BytesMut::new() },
+            reader: Reader { stream, buffer: BytesMut::new(), peer_level: FeatureLevel::V1 },
             writer: Writer(write_half),
         }
     }
@@ -84,7 +93,13 @@ impl Connection {
 /// Cancelling a read loses nothing.
 impl Reader {
     pub async fn receive(&mut self) -> Result<Message> {
-        Ok(Message::decode(&self.frame().await?)?)
+        self.receive_within(FRAME_BYTES_MAX).await
+    }
+
+    async fn receive_within(&mut self, bytes_max: usize) -> Result<Message> {
+        let (message, level) = Message::decode_with_level(&self.frame_within(bytes_max).await?)?;
+        self.peer_level = level;
+        Ok(message)
     }
 
     pub async fn frame(&mut self) -> Result<Bytes> {

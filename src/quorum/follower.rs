@@ -107,6 +107,9 @@ impl<'a> Follower<'a> {
                 Some(answered) => answered,
                 None => self.find_controller(voters).await,
             };
+            if let Message::Refused { reason, .. } = answer {
+                return Err(anyhow!(reason));
+            }
             if let Message::Welcome { session_timeout, snapshot } = answer {
                 cluster.accept(snapshot.cluster_id).await?;
                 voters.cluster.get_or_init(|| snapshot.cluster_id);

@@ -8,6 +8,7 @@ mod cluster;
 mod connection;
 mod follower;
 mod formation;
+mod levels;
 mod link;
 mod office;
 pub mod raft;

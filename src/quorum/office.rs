@@ -15,9 +15,12 @@ use tokio::time::{sleep, timeout, timeout_at};
 use super::link::REQUESTS_MAX;
 use super::raft::{Proposal, Types};
 use super::voter::Voter;
-use super::{seats, status};
-use crate::controller::{ConnectionId, Controller, Draft, Probe};
-use crate::metadata::{Delta, Endpoint, Heartbeat, Registration, Request, Response, VoterChange};
+use super::{levels, seats, status};
+use crate::controller::{BrokerLevels, ConnectionId, Controller, Draft, Probe};
+use crate::ids::ClusterId;
+use crate::metadata::{
+    Delta, Endpoint, FeatureLevel, Heartbeat, Registration, Request, Response, VoterChange,
+};
 use crate::peer::control::Message;
 
 /// When it is full, brokers' connections are not read.
@@ -27,12 +30,14 @@ const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
 /// A leader that no majority has answered for this many election timeouts lets its brokers go.
 const ISOLATION_TIMEOUTS: u32 = 2;
+/// How often the log names the nodes that hold the feature level back.
+const REMINDER_INTERVAL: Duration = Duration::from_secs(60);
 
 pub(super) type Outbox = mpsc::Sender<Message>;
 
 pub(super) enum Input {
-    Register(ConnectionId, Registration, Outbox),
-    Heartbeat(ConnectionId, Heartbeat),
+    Register(ConnectionId, Registration, FeatureLevel, Outbox),
+    Heartbeat(ConnectionId, Heartbeat, FeatureLevel),
     Request { connection: ConnectionId, correlation: u64, request: Request, outbox: Outbox },
     Closed(ConnectionId),
     Refused(Probe),
@@ -49,6 +54,7 @@ pub(super) async fn hold_when_elected(voter: &Arc<Voter>) -> Infallible {
         };
         let reason = tokio::select! {
             Err(error) = hold(voter, term) => format!("{error:#}"),
+            never = levels::ask_members_until_latest(voter) => match never {},
             () = deposed => "a majority no longer follows it".to_owned(),
         };
         if voter.office.send_replace(None).is_some() {
@@ -68,9 +74,15 @@ fn leads(voter: &Voter, metrics: &RaftMetrics<Types>) -> bool {
 async fn hold(voter: &Arc<Voter>, term: u64) -> Result<Infallible> {
     // No image has this base. Once it has been passed over, all earlier entries are in the image.
     propose(voter, &Delta { base_version: u64::MAX, ..Delta::default() }).await?;
+    if voter.image.borrow().cluster_id == ClusterId::default() {
+        // So that a new cluster's first image has its level already.
+        levels::ask_members(voter).await;
+    }
     let new_draft = || Draft::new(voter.image.borrow().clone());
     let (mut draft, seed) = (new_draft(), uuid::Uuid::new_v4().as_u64_pair().1);
     let mut controller = Controller::new(voter.config.clone(), &mut draft, seed, Instant::now());
+    let (mut broker_levels, mut reminded_at) = (BrokerLevels::default(), Instant::now());
+    broker_levels.raise_feature_level(&mut draft, levels::of_controllers(voter));
     commit(voter, draft).await?;
 
     let (sender, mut inputs) = mpsc::channel(INPUTS_MAX);
@@ -83,13 +95,23 @@ async fn hold(voter: &Arc<Voter>, term: u64) -> Result<Infallible> {
         let _ = timeout_at(next_tick.into(), inputs.recv_many(&mut batch, INPUTS_MAX)).await;
 
         let (mut draft, now) = (new_draft(), Instant::now());
-        let decide = |input| decide(voter, &mut controller, &mut draft, input, now);
+        let decide =
+            |input| decide(voter, &mut controller, &mut broker_levels, &mut draft, input, now);
         let answers: Vec<_> = batch.into_iter().filter_map(decide).collect();
         if voter.has_every_seat() {
             controller.note_controllers(&mut draft, voter.seats());
         }
         for probe in controller.tick(&mut draft, now) {
             tokio::spawn(run_probe(probe, sender.clone()));
+        }
+        let behind = broker_levels.raise_feature_level(&mut draft, levels::of_controllers(voter));
+        if !behind.is_empty() && now > reminded_at + REMINDER_INTERVAL {
+            reminded_at = now;
+            tracing::info!(
+                "the feature level stays at {} until nodes {:?} run this release or a later one",
+                draft.image().feature_level,
+                behind.iter().map(|node| node.0).collect::<Vec<_>>()
+            );
         }
         tell_outlook(voter, &controller);
         let has_committed = commit(voter, draft).await?;
@@ -113,12 +135,15 @@ fn tell_outlook(voter: &Voter, controller: &Controller) {
 fn decide(
     voter: &Arc<Voter>,
     controller: &mut Controller,
+    broker_levels: &mut BrokerLevels,
     draft: &mut Draft,
     input: Input,
     now: Instant,
 ) -> Option<(Outbox, Message)> {
     match input {
-        Input::Register(connection, registration, outbox) => {
+        // The level has risen since it called. Its connection is about to be closed.
+        Input::Register(.., level, _) if level < draft.image().feature_level => {}
+        Input::Register(connection, registration, _, outbox) => {
             let admission = controller.register(draft, connection, registration, now);
             return Some((outbox, Message::RegisterAnswer(admission)));
         }
@@ -136,7 +161,10 @@ fn decide(
             };
             return Some((outbox, Message::Response(correlation, response)));
         }
-        Input::Heartbeat(connection, beat) => controller.heartbeat(draft, connection, beat, now),
+        Input::Heartbeat(connection, beat, level) => {
+            broker_levels.note(draft, beat.node, beat.epoch, level);
+            controller.heartbeat(draft, connection, beat, now);
+        }
         Input::Closed(connection) => controller.closed(connection, now),
         Input::Refused(probe) => controller.refused(draft, &probe),
     }

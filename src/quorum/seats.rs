@@ -31,7 +31,7 @@ const CANDIDATES_MAX: usize = 64;
 
 #[derive(Clone)]
 pub(super) struct Candidate {
-    member: MemberId,
+    pub member: MemberId,
     pub seat: Seat,
     pub heard_at: Instant,
 }

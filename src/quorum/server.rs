@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures_util::future::select_all;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, mpsc};
@@ -20,9 +20,9 @@ use super::office::{Input, Outbox};
 use super::raft::{self, MemberId};
 use super::voter::Voter;
 use super::voters::RETRY_PAUSE;
-use super::{seats, suspicion};
+use super::{levels, seats, suspicion};
 use crate::controller::ConnectionId;
-use crate::metadata::Delta;
+use crate::metadata::{Delta, FeatureLevel, TooOld};
 use crate::peer::control::Message;
 use crate::security::{Door, LOGIN_TIME_MAX, Warnings};
 
@@ -99,6 +99,7 @@ async fn converse(
     let (mut connection, opening) =
         timeout(LOGIN_TIME_MAX, Connection::accept(stream, door, &grants)).await??;
     drop(strangers_place);
+    let level = connection.reader.peer_level;
     match opening {
         Message::Identify => {
             let is_empty = !voter.raft.is_initialized().await?;
@@ -118,11 +119,24 @@ async fn converse(
         }
         Message::Join { member, cluster, seat, has_log } => {
             await_office(voter, &mut connection.reader).await?;
+            if let Err(cause) = TooOld::check(voter.network.needed_level(), level) {
+                let (cluster, refusal) = (voter.image.borrow().cluster_id, Some(cause.to_string()));
+                let answer = Message::JoinAnswer { cluster, refusal, is_waiting: false };
+                connection.writer.send(&answer).await?;
+                return Err(too_old(cause));
+            }
+            voter.levels.note(MemberId(member), level);
             let answer = seats::admit(voter, (MemberId(member), seat), cluster, has_log).await;
             connection.writer.send(&answer.context("it cannot become a voter yet")?).await
         }
         Message::Follow => {
             let office = await_office(voter, &mut connection.reader).await?;
+            let image = voter.image.borrow().clone();
+            if let Err(cause) = TooOld::check(image.feature_level, level) {
+                // It may have hung up already, which is no reason to keep quiet about it.
+                let _ = levels::refuse_broker(connection, image.cluster_id, cause).await;
+                return Err(too_old(cause));
+            }
             let outcome = serve_broker(voter, connection, id, &office).await;
             let _ = office.send(Input::Closed(id)).await;
             outcome
@@ -131,9 +145,18 @@ async fn converse(
     }
 }
 
+fn too_old(TooOld { needed, supported }: TooOld) -> anyhow::Error {
+    anyhow!(
+        "its release reads feature levels up to {supported}, and the cluster is at level \
+         {needed}; upgrade that node"
+    )
+}
+
 async fn serve_voter(voter: &Voter, mut connection: Connection) -> Result<Infallible> {
     loop {
         let request = timeout(IDLE_TIMEOUT, connection.reader.frame()).await??;
+        TooOld::check(voter.network.needed_level(), connection.reader.peer_level)
+            .map_err(too_old)?;
         connection.writer.send_frame(&raft::answer(&voter.raft, &request).await?).await?;
     }
 }
@@ -157,10 +180,11 @@ async fn serve_broker(
     office: &mpsc::Sender<Input>,
 ) -> Result<()> {
     let (outbox, answers) = mpsc::channel(2 * REQUESTS_MAX);
+    let level = connection.reader.peer_level;
     tokio::select! {
         biased;
         () = office.closed() => Ok(()),
-        outcome = write_to_broker(voter, connection.writer, answers) => outcome,
+        outcome = write_to_broker(voter, connection.writer, level, answers) => outcome,
         outcome = read_from_broker(connection.reader, id, office, outbox) => outcome,
     }
 }
@@ -178,8 +202,10 @@ async fn read_from_broker(
             let _ = outbox.try_send(Message::HeartbeatAnswer);
         }
         let input = match message {
-            Message::Heartbeat(beat) => Input::Heartbeat(connection, beat),
-            Message::Register(new) => Input::Register(connection, new, outbox.clone()),
+            Message::Heartbeat(beat) => Input::Heartbeat(connection, beat, reader.peer_level),
+            Message::Register(new) => {
+                Input::Register(connection, new, reader.peer_level, outbox.clone())
+            }
             Message::Request(correlation, request) => {
                 Input::Request { connection, correlation, request, outbox: outbox.clone() }
             }
@@ -196,10 +222,12 @@ async fn read_from_broker(
 async fn write_to_broker(
     voter: &Voter,
     mut writer: Writer,
+    level: FeatureLevel,
     mut answers: mpsc::Receiver<Message>,
 ) -> Result<()> {
     let mut images = voter.image.clone();
     let mut sent = images.borrow_and_update().clone();
+    TooOld::check(sent.feature_level, level).map_err(too_old)?;
     let session_timeout = voter.config.broker_session_timeout;
     writer.send(&Message::Welcome { session_timeout, snapshot: Delta::snapshot(&sent) }).await?;
     let (mut outlook, mut told) = (voter.is_settled.subscribe(), None);
@@ -215,6 +243,7 @@ async fn write_to_broker(
         let is_settled = *outlook.borrow_and_update();
         let latest = images.borrow_and_update().clone();
         if latest.version != sent.version {
+            TooOld::check(latest.feature_level, level).map_err(too_old)?;
             writer.send(&Message::Changed(Delta::between(&sent, &latest))).await?;
             sent = latest;
         }

@@ -83,7 +83,7 @@ async fn depose(voter: &Voter, grounds: Grounds) {
     };
     let (lost, next) = (allegiance.leader().node(), candidate.node());
     tracing::info!("asking controller {next} to take over from controller {lost}: {why}");
-    let hand_over = raft::hand_over_for(allegiance, candidate, voter.voters.clone());
+    let hand_over = raft::hand_over_for(allegiance, candidate, &voter.network);
     let _ = timeout(CONSULTATION_TIMEOUT, hand_over).await;
 }
 

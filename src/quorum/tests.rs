@@ -13,8 +13,8 @@ use uuid::Uuid;
 use super::*;
 use crate::ids::NodeId;
 use crate::metadata::{
-    BrokerStatus, Heartbeat, Image, Layout, NewTopic, Partition, QuorumStatus, Request, Response,
-    TopicRef, Unanswered, VoterChange,
+    BrokerStatus, Delta, FeatureLevel, Heartbeat, Image, Layout, NewTopic, Partition, QuorumStatus,
+    Request, Response, TopicRef, Unanswered, VoterChange,
 };
 use crate::peer::control::Message;
 use crate::security::Link;
@@ -120,6 +120,7 @@ impl Node {
         let images = Box::new(move |new: Arc<Image>, _| {
             let mut image = image.lock().unwrap();
             assert!(new.version > image.version);
+            assert_eq!(new.feature_level, FeatureLevel::LATEST, "a new cluster starts there");
             *image = new;
         });
         let setup = Setup {
@@ -423,7 +424,9 @@ fn a_broker_succeeds_one_that_called_the_controller_after_it_and_then_died() {
     let last_words = async {
         let stream =
             tokio::net::TcpStream::connect(controller[0].controller_port.address()).await?;
-        let mut call = connection::Connection::open(Link::Plain(stream), &Message::Follow).await?;
+        let mut call =
+            connection::Connection::open(Link::Plain(stream), FeatureLevel::V1, &Message::Follow)
+                .await?;
         assert!(matches!(call.reader.receive().await?, Message::Welcome { .. }));
         let beat = Heartbeat { node, epoch, version: image.version, leaving: false };
         call.writer.send(&Message::Heartbeat(beat)).await?;
@@ -574,11 +577,12 @@ fn a_removal_that_would_leave_no_majority_is_refused() {
 #[test]
 fn garbage_closes_only_its_own_connection() {
     let node = &combined(1)[0];
-    let greeted = |bytes: &[u8]| [&connection::GREETING[..], bytes].concat();
+    let greeted = |bytes: &[u8]| [&connection::greeting(FeatureLevel::V1)[..], bytes].concat();
     for garbage in [
         b"GET / HTTP/1.1\r\n\r\n".to_vec(),
         greeted(&u32::MAX.to_le_bytes()),
         greeted(&[0, 0, 0, 0]),
+        connection::greeting(FeatureLevel(FeatureLevel::LATEST.0 + 1)),
         greeted(&[8, 0, 0, 0, 4, 0, 0, 0, 255, 255, 255, 127]),
     ] {
         let mut stream = TcpStream::connect(node.controller_port.address()).unwrap();
@@ -588,6 +592,38 @@ fn garbage_closes_only_its_own_connection() {
         assert!(matches!(outcome, Ok(0) | Err(std::io::ErrorKind::ConnectionReset)), "{outcome:?}");
     }
     assert_eq!(node.allocate(), 0..1000);
+}
+
+#[test]
+fn a_broker_that_is_too_old_for_its_cluster_stops_and_joins_nothing() {
+    let later_release = quorum_of(1, "controller", true);
+    let listener = later_release[0].controller_port.listen();
+    let mut broker = Node::broker_of(&later_release[0], 5);
+    broker.start();
+    let (cluster, feature_level) = (ClusterId(Uuid::new_v4()), FeatureLevel(u16::MAX));
+    let snapshot = Delta { version: 9, cluster_id: cluster, feature_level, ..Delta::default() };
+    let mut answers = [
+        Message::Welcome { session_timeout: PATIENCE, snapshot },
+        Message::Refused { cluster, reason: "too old".into() },
+    ]
+    .into_iter();
+    let mut streams = Vec::new();
+    while answers.len() > 0 {
+        let (mut stream, mut start) = (listener.accept().unwrap().0, [0; 12]);
+        stream.read_exact(&mut start).unwrap();
+        let mut opening = vec![0; u32::from_le_bytes(*start.last_chunk().unwrap()) as usize];
+        stream.read_exact(&mut opening).unwrap();
+        if Message::decode_with_level(&opening).unwrap() == (Message::Follow, FeatureLevel::LATEST)
+        {
+            let answer = answers.next().unwrap().encode();
+            stream
+                .write_all(&[&(answer.len() as u32).to_le_bytes()[..], &answer].concat())
+                .unwrap();
+            streams.push(stream);
+        }
+    }
+    assert_eq!(broker.await_fatal(), "too old");
+    assert_eq!((*broker.disk.cluster.lock().unwrap(), broker.image().version), (None, 0));
 }
 
 #[test]

@@ -9,6 +9,7 @@ use openraft::async_runtime::WatchReceiver;
 use openraft::{Instant as _, RaftMetrics, ServerState, SnapshotPolicy};
 use tokio::sync::{Mutex, Notify, mpsc, watch};
 
+use super::levels::ControllerLevels;
 use super::office::{self, Input};
 use super::raft::{self, LogStore, MemberId, Network, Raft, StateMachine, Types};
 use super::seats::Candidates;
@@ -29,6 +30,7 @@ pub(super) struct Voter {
     pub cluster: Arc<ClusterGuard>,
     pub member: MemberId,
     pub raft: Raft,
+    pub network: Network,
     /// The committed metadata.
     pub image: watch::Receiver<Arc<Image>>,
     /// The way to the controller while this node is the active one.
@@ -40,6 +42,7 @@ pub(super) struct Voter {
     /// Held while the quorum's membership changes.
     pub admitting: Mutex<()>,
     pub candidates: Candidates,
+    pub levels: ControllerLevels,
 }
 
 impl Voter {
@@ -56,7 +59,8 @@ impl Voter {
         let (log, machine) = tokio::task::spawn_blocking(open).await??;
         let (member, image) = (log.member(), machine.images());
         let settings = Arc::new(raft_settings(config.election_timeout).validate()?);
-        let raft = Raft::new(member, settings, Network(voters.clone()), log, machine).await;
+        let network = Network::new(voters.clone(), &log, &machine);
+        let raft = Raft::new(member, settings, network.clone(), log, machine).await;
         let raft = raft.context("cannot load the metadata log")?;
         let (office, admitting) = (watch::Sender::new(None), Mutex::new(()));
         let (is_settled, raft_connection_closed) = (watch::Sender::new(false), Notify::new());
@@ -66,12 +70,14 @@ impl Voter {
             cluster,
             member,
             raft,
+            network,
             image,
             office,
             is_settled,
             raft_connection_closed,
             admitting,
             candidates: Candidates::default(),
+            levels: ControllerLevels::default(),
         }))
     }
 

@@ -17,7 +17,7 @@ use super::connection::Connection;
 use super::raft::MemberId;
 use crate::config::{NodeConfig, host_and_port};
 use crate::ids::{ClusterId, NodeId};
-use crate::metadata::Seat;
+use crate::metadata::{FeatureLevel, Seat};
 use crate::peer::control::{Grounds, Message};
 use crate::security::Security;
 
@@ -44,6 +44,7 @@ pub(super) struct Identity {
     pub member: MemberId,
     pub is_empty: bool,
     pub cluster: Option<ClusterId>,
+    pub feature_level: FeatureLevel,
     seats: Vec<Seat>,
 }
 
@@ -60,11 +61,16 @@ impl Address {
         Self { node: Some(seat.node), host, port, is_own: false }
     }
 
-    async fn open(&self, security: &Security, opening: &Message) -> Result<Connection> {
+    async fn open(
+        &self,
+        security: &Security,
+        needed: FeatureLevel,
+        opening: &Message,
+    ) -> Result<Connection> {
         let (name, mut failure) = ((!self.is_own).then_some(self.host.as_str()), None);
         for door in &security.to_controllers {
             match door.dial((&self.host, self.port), name).await {
-                Ok(link) => return Connection::open(link, opening).await,
+                Ok(link) => return Connection::open(link, needed, opening).await,
                 // A refusal in words comes from a listener that does expect this way.
                 Err(error) if error.is::<io::Error>() => failure = Some(error),
                 Err(error) => return Err(error),
@@ -80,7 +86,7 @@ impl Address {
         patience: Duration,
     ) -> Result<(Connection, Message)> {
         let call = async {
-            let mut connection = self.open(security, opening).await?;
+            let mut connection = self.open(security, FeatureLevel::V1, opening).await?;
             let answer = connection.reader.receive().await?;
             Ok((connection, answer))
         };
@@ -89,7 +95,7 @@ impl Address {
 
     pub async fn identify(&self, security: &Security) -> Result<Identity> {
         let answer = self.call(security, &Message::Identify, IDENTIFY_TIMEOUT).await;
-        let (_, answer) = answer.with_context(|| format!("cannot reach {self}"))?;
+        let (connection, answer) = answer.with_context(|| format!("cannot reach {self}"))?;
         let Message::Identity { member, is_empty, cluster, seats } = answer else {
             bail!("{self} is no controller")
         };
@@ -99,7 +105,8 @@ impl Address {
             "{self} is node {}, not the node that controller.quorum.voters names",
             member.node()
         );
-        Ok(Identity { member, is_empty, cluster, seats })
+        let feature_level = connection.reader.peer_level;
+        Ok(Identity { member, is_empty, cluster, feature_level, seats })
     }
 
     pub async fn consult(&self, security: &Security, grounds: Grounds) -> Result<Message> {
@@ -201,10 +208,15 @@ impl Voters {
         self.addresses().into_iter().filter(|address| address.may_be(node)).collect()
     }
 
-    pub async fn connect(&self, node: NodeId, opening: &Message) -> Result<Connection> {
+    pub async fn connect(
+        &self,
+        node: NodeId,
+        needed: FeatureLevel,
+        opening: &Message,
+    ) -> Result<Connection> {
         match self.configured.iter().find(|address| address.node == Some(node)) {
-            Some(address) => address.open(&self.security, opening).await,
-            None => self.find(node).await?.0.open(&self.security, opening).await,
+            Some(address) => address.open(&self.security, needed, opening).await,
+            None => self.find(node).await?.0.open(&self.security, needed, opening).await,
         }
     }
 
@@ -274,7 +286,7 @@ impl Voters {
     fn check_cluster(&self, answer: &Message) -> Result<()> {
         let theirs = match answer {
             Message::Welcome { snapshot, .. } => snapshot.cluster_id,
-            Message::JoinAnswer { cluster, .. } => *cluster,
+            Message::JoinAnswer { cluster, .. } | Message::Refused { cluster, .. } => *cluster,
             _ => return Ok(()),
         };
         ensure!(self.may_be_ours(theirs), "it belongs to another cluster, {theirs}");

@@ -3,6 +3,7 @@
 mod brokers;
 mod configs;
 mod damage;
+mod feature_level;
 mod growth;
 mod isr;
 mod moves;
@@ -66,6 +67,7 @@ impl Cluster {
         let config = Arc::new(NodeConfig::from_pairs(&pairs).unwrap());
         let (now, mut draft) = (Instant::now(), Draft::new(Arc::default()));
         let controller = Controller::new(config.clone(), &mut draft, 0, now);
+        BrokerLevels::default().raise_feature_level(&mut draft, []);
         let (image, connections) = Default::default();
         let mut cluster = Cluster { config, controller, image, now, connections, counter: 0 };
         cluster.commit(draft);

@@ -178,10 +178,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Admission {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 34;
+pub const ENUM_MAX_BODY: u8 = 35;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 35] = [
+pub const ENUM_VALUES_BODY: [Body; 36] = [
   Body::NONE,
   Body::Identify,
   Body::Identity,
@@ -217,6 +217,7 @@ pub const ENUM_VALUES_BODY: [Body; 35] = [
   Body::QuorumAnswer,
   Body::ChangeVoter,
   Body::ChangeGrants,
+  Body::Refused,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -259,9 +260,10 @@ impl Body {
   pub const QuorumAnswer: Self = Self(32);
   pub const ChangeVoter: Self = Self(33);
   pub const ChangeGrants: Self = Self(34);
+  pub const Refused: Self = Self(35);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 34;
+  pub const ENUM_MAX: u8 = 35;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Identify,
@@ -298,6 +300,7 @@ impl Body {
     Self::QuorumAnswer,
     Self::ChangeVoter,
     Self::ChangeGrants,
+    Self::Refused,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -337,6 +340,7 @@ impl Body {
       Self::QuorumAnswer => Some("QuorumAnswer"),
       Self::ChangeVoter => Some("ChangeVoter"),
       Self::ChangeGrants => Some("ChangeGrants"),
+      Self::Refused => Some("Refused"),
       _ => None,
     }
   }
@@ -1945,6 +1949,121 @@ impl ::core::fmt::Debug for Welcome<'_> {
     let mut ds = f.debug_struct("Welcome");
       ds.field("session_timeout_ms", &self.session_timeout_ms());
       ds.field("snapshot", &self.snapshot());
+      ds.finish()
+  }
+}
+pub enum RefusedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Refused<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Refused<'a> {
+  type Inner = Refused<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Refused<'a> {
+  pub const VT_CLUSTER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_REASON: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Refused { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RefusedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Refused<'bldr>> {
+    let mut builder = RefusedBuilder::new(_fbb);
+    if let Some(x) = args.reason { builder.add_reason(x); }
+    if let Some(x) = args.cluster { builder.add_cluster(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn cluster(&self) -> &'a Uuid {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Uuid>(Refused::VT_CLUSTER, None).unwrap()}
+  }
+  #[inline]
+  pub fn reason(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Refused::VT_REASON, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Refused<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<Uuid>("cluster", Self::VT_CLUSTER, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("reason", Self::VT_REASON, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RefusedArgs<'a> {
+    pub cluster: Option<&'a Uuid>,
+    pub reason: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for RefusedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RefusedArgs {
+      cluster: None, // required field
+      reason: None, // required field
+    }
+  }
+}
+
+pub struct RefusedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RefusedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_cluster(&mut self, cluster: &Uuid) {
+    self.fbb_.push_slot_always::<&Uuid>(Refused::VT_CLUSTER, cluster);
+  }
+  #[inline]
+  pub fn add_reason(&mut self, reason: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Refused::VT_REASON, reason);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RefusedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RefusedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Refused<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Refused::VT_CLUSTER,"cluster");
+    self.fbb_.required(o, Refused::VT_REASON,"reason");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Refused<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Refused");
+      ds.field("cluster", &self.cluster());
+      ds.field("reason", &self.reason());
       ds.finish()
   }
 }
@@ -6216,6 +6335,7 @@ impl<'a> Envelope<'a> {
   pub const VT_CORRELATION: ::flatbuffers::VOffsetT = 4;
   pub const VT_BODY_TYPE: ::flatbuffers::VOffsetT = 6;
   pub const VT_BODY: ::flatbuffers::VOffsetT = 8;
+  pub const VT_FEATURE_LEVEL: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -6229,6 +6349,7 @@ impl<'a> Envelope<'a> {
     let mut builder = EnvelopeBuilder::new(_fbb);
     builder.add_correlation(args.correlation);
     if let Some(x) = args.body { builder.add_body(x); }
+    builder.add_feature_level(args.feature_level);
     builder.add_body_type(args.body_type);
     builder.finish()
   }
@@ -6254,6 +6375,13 @@ impl<'a> Envelope<'a> {
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Table<'a>>>(Envelope::VT_BODY, None).unwrap()}
+  }
+  #[inline]
+  pub fn feature_level(&self) -> u16 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u16>(Envelope::VT_FEATURE_LEVEL, Some(1)).unwrap()}
   }
   #[inline]
   #[allow(non_snake_case)]
@@ -6731,6 +6859,20 @@ impl<'a> Envelope<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_refused(&self) -> Option<Refused<'a>> {
+    if self.body_type() == Body::Refused {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { Refused::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Envelope<'_> {
@@ -6776,9 +6918,11 @@ impl ::flatbuffers::Verifiable for Envelope<'_> {
           Body::QuorumAnswer => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<QuorumAnswer>>("Body::QuorumAnswer", pos),
           Body::ChangeVoter => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ChangeVoter>>("Body::ChangeVoter", pos),
           Body::ChangeGrants => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ChangeGrants>>("Body::ChangeGrants", pos),
+          Body::Refused => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Refused>>("Body::Refused", pos),
           _ => Ok(()),
         }
      })?
+     .visit_field::<u16>("feature_level", Self::VT_FEATURE_LEVEL, false)?
      .finish();
     Ok(())
   }
@@ -6787,6 +6931,7 @@ pub struct EnvelopeArgs {
     pub correlation: u64,
     pub body_type: Body,
     pub body: Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>>,
+    pub feature_level: u16,
 }
 impl<'a> Default for EnvelopeArgs {
   #[inline]
@@ -6795,6 +6940,7 @@ impl<'a> Default for EnvelopeArgs {
       correlation: 0,
       body_type: Body::NONE,
       body: None, // required field
+      feature_level: 1,
     }
   }
 }
@@ -6815,6 +6961,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> EnvelopeBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_body(&mut self, body: ::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Envelope::VT_BODY, body);
+  }
+  #[inline]
+  pub fn add_feature_level(&mut self, feature_level: u16) {
+    self.fbb_.push_slot::<u16>(Envelope::VT_FEATURE_LEVEL, feature_level, 1);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> EnvelopeBuilder<'a, 'b, A> {
@@ -7076,11 +7226,19 @@ impl ::core::fmt::Debug for Envelope<'_> {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
+        Body::Refused => {
+          if let Some(x) = self.body_as_refused() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
         _ => {
           let x: Option<()> = None;
           ds.field("body", &x)
         },
       };
+      ds.field("feature_level", &self.feature_level());
       ds.finish()
   }
 }

@@ -1703,6 +1703,7 @@ impl<'a> Delta<'a> {
   pub const VT_REMOVED_BROKERS: ::flatbuffers::VOffsetT = 22;
   pub const VT_CONTROLLERS: ::flatbuffers::VOffsetT = 24;
   pub const VT_GRANTS: ::flatbuffers::VOffsetT = 26;
+  pub const VT_FEATURE_LEVEL: ::flatbuffers::VOffsetT = 28;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1726,6 +1727,7 @@ impl<'a> Delta<'a> {
     if let Some(x) = args.removed_topics { builder.add_removed_topics(x); }
     if let Some(x) = args.brokers { builder.add_brokers(x); }
     if let Some(x) = args.cluster_id { builder.add_cluster_id(x); }
+    builder.add_feature_level(args.feature_level);
     builder.finish()
   }
 
@@ -1814,6 +1816,13 @@ impl<'a> Delta<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Delta::VT_GRANTS, None)}
   }
+  #[inline]
+  pub fn feature_level(&self) -> u16 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u16>(Delta::VT_FEATURE_LEVEL, Some(1)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Delta<'_> {
@@ -1834,6 +1843,7 @@ impl ::flatbuffers::Verifiable for Delta<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>("removed_brokers", Self::VT_REMOVED_BROKERS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Seat>>>>("controllers", Self::VT_CONTROLLERS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("grants", Self::VT_GRANTS, false)?
+     .visit_field::<u16>("feature_level", Self::VT_FEATURE_LEVEL, false)?
      .finish();
     Ok(())
   }
@@ -1851,6 +1861,7 @@ pub struct DeltaArgs<'a> {
     pub removed_brokers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
     pub controllers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Seat<'a>>>>>,
     pub grants: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub feature_level: u16,
 }
 impl<'a> Default for DeltaArgs<'a> {
   #[inline]
@@ -1868,6 +1879,7 @@ impl<'a> Default for DeltaArgs<'a> {
       removed_brokers: None,
       controllers: None,
       grants: None,
+      feature_level: 1,
     }
   }
 }
@@ -1926,6 +1938,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DeltaBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Delta::VT_GRANTS, grants);
   }
   #[inline]
+  pub fn add_feature_level(&mut self, feature_level: u16) {
+    self.fbb_.push_slot::<u16>(Delta::VT_FEATURE_LEVEL, feature_level, 1);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DeltaBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     DeltaBuilder {
@@ -1960,6 +1976,7 @@ impl ::core::fmt::Debug for Delta<'_> {
       ds.field("removed_brokers", &self.removed_brokers());
       ds.field("controllers", &self.controllers());
       ds.field("grants", &self.grants());
+      ds.field("feature_level", &self.feature_level());
       ds.finish()
   }
 }

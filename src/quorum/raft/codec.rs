@@ -41,7 +41,7 @@ pub(super) fn write_entry(b: &mut Builder, entry: &Entry) -> WIPOffset<fb::Entry
 
 pub(super) fn read_entry(entry: fb::Entry) -> Result<Entry, Malformed> {
     let payload = match (entry.delta(), entry.membership()) {
-        (Some(delta), _) => EntryPayload::Normal(Proposal(read_delta(delta.bytes())?)),
+        (Some(delta), _) => EntryPayload::Normal(read_delta(delta.bytes())?),
         (None, Some(membership)) => EntryPayload::Membership(read_membership(membership)?),
         (None, None) => EntryPayload::Blank,
     };
@@ -70,13 +70,13 @@ pub(super) fn read_snapshot(snapshot: fb::Snapshot) -> Result<Snapshot, Malforme
         last_log_id: snapshot.last().map(read_log_id),
         last_membership: StoredMembership::new(membership_id, membership),
     };
-    Ok(Snapshot { meta, snapshot: read_delta(snapshot.image().bytes())? })
+    Ok(Snapshot { meta, snapshot: read_delta(snapshot.image().bytes())?.0 })
 }
 
 /// Checked on arrival: a committed entry that does not decode would stop every voter for good.
-fn read_delta(bytes: &[u8]) -> Result<Bytes, Malformed> {
-    decode_delta(bytes)?;
-    Ok(Bytes::copy_from_slice(bytes))
+fn read_delta(bytes: &[u8]) -> Result<Proposal, Malformed> {
+    let level = decode_delta(bytes)?.feature_level;
+    Ok(Proposal(Bytes::copy_from_slice(bytes), level))
 }
 
 fn write_membership(b: &mut Builder, of: &Membership) -> WIPOffset<fb::Membership<'static>> {

@@ -1,5 +1,8 @@
 //! The quorum's files: a header, then frames. Everything here blocks.
 //!
+//! The header's format version is the highest feature level that the file has held, so a release
+//! that is too old refuses it.
+//!
 //! A frame is its payload's length, the payload's CRC-32C, the CRC-32C of those eight bytes, and
 //! the payload. Numbers are little-endian. Each frame is synced before the next is written, so
 //! only the last can be torn, and a bad frame with a good one after it is damage.
@@ -11,8 +14,9 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use crate::metadata::{FeatureLevel, TooOld};
+
 const MAGIC: &[u8; 8] = b"CLQUORUM";
-const FORMAT_VERSION: u32 = 1;
 const HEADER_BYTES: usize = 12;
 const FRAME_HEADER_BYTES: usize = 12;
 /// One warning for this many attempts.
@@ -27,7 +31,7 @@ pub(super) struct FrameFile {
 
 impl FrameFile {
     /// Atomically replaces whatever is at `path` with a file of one frame.
-    pub fn replace(path: &Path, payload: &[u8]) -> io::Result<Self> {
+    pub fn replace(path: &Path, level: FeatureLevel, payload: &[u8]) -> io::Result<Self> {
         let write = || {
             let directory = path.parent().expect("it is a file's path");
             if !directory.is_dir() {
@@ -45,7 +49,7 @@ impl FrameFile {
                     .open(&unfinished)
             };
             let file = with_room(path, || patiently(create))?;
-            let bytes = [&MAGIC[..], &FORMAT_VERSION.to_le_bytes(), &frame(payload)].concat();
+            let bytes = [&MAGIC[..], &u32::from(level.0).to_le_bytes(), &frame(payload)].concat();
             with_room(path, || file.write_all_at(&bytes, 0))?;
             file.sync_all()?;
             with_room(path, || fs::rename(&unfinished, path))?;
@@ -65,22 +69,26 @@ impl FrameFile {
     }
 }
 
-/// The payloads up to a torn tail, which are at least one, or `None` if there is no such file.
-pub(super) fn read(path: &Path) -> io::Result<Option<Vec<Vec<u8>>>> {
+pub(super) struct Contents {
+    pub level: FeatureLevel,
+    /// Up to a torn tail. There is at least one.
+    pub payloads: Vec<Vec<u8>>,
+}
+
+/// `None` if there is no such file.
+pub(super) fn read(path: &Path) -> io::Result<Option<Contents>> {
     let bytes = match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         read => read.map_err(|error| failed("read", path, error))?,
     };
-    match bytes.strip_prefix(MAGIC).and_then(|rest| number_at(rest, 0)) {
-        Some(FORMAT_VERSION) => {}
-        Some(version) => {
-            return Err(io::Error::other(format!(
-                "{path:?} has format version {version}, and this release reads only \
-                 {FORMAT_VERSION}; run the release that wrote it"
-            )));
-        }
-        None => return Err(damaged(path, "its header is not a quorum file's")),
-    }
+    let version = bytes.strip_prefix(MAGIC).and_then(|rest| number_at(rest, 0));
+    let Some(Ok(level @ 1..)) = version.map(u16::try_from) else {
+        return Err(damaged(path, "its header is not a quorum file's"));
+    };
+    let level = FeatureLevel(level);
+    TooOld::check(level, FeatureLevel::LATEST).map_err(|cause| {
+        io::Error::other(format!("{path:?} has format version {level}, so {cause}"))
+    })?;
     let (mut payloads, mut position) = (Vec::new(), HEADER_BYTES);
     while let Some(payload) = payload_at(&bytes, position) {
         position += FRAME_HEADER_BYTES + payload.len();
@@ -89,7 +97,7 @@ pub(super) fn read(path: &Path) -> io::Result<Option<Vec<Vec<u8>>>> {
     if payloads.is_empty() || (position..bytes.len()).any(|at| payload_at(&bytes, at).is_some()) {
         return Err(damaged(path, format!("the checksum at byte {position} fails")));
     }
-    Ok(Some(payloads))
+    Ok(Some(Contents { level, payloads }))
 }
 
 pub(super) fn damaged(path: &Path, cause: impl Display) -> io::Error {

@@ -10,12 +10,13 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use bytes::Bytes;
 use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::{EntryPayload, LogState, RaftLogReader};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 
 use super::codec::{read_entry, read_log_id, read_vote, write_entry, write_log_id, write_vote};
 use super::file::{self, FrameFile};
 use super::{Entry, LogId, MemberId, Types, Vote, machine};
 use crate::ids::NodeId;
+use crate::metadata::FeatureLevel;
 use crate::peer::flat::{self, Malformed, tables};
 use crate::peer::generated::raft_generated as fb;
 
@@ -47,6 +48,14 @@ impl Record {
             };
             fb::LogRecord::create(b, &args)
         })
+    }
+
+    fn level(&self) -> FeatureLevel {
+        let level = |entry: &Entry| match &entry.payload {
+            EntryPayload::Normal(proposal) => proposal.1,
+            _ => FeatureLevel::V1,
+        };
+        self.entries.iter().map(level).max().unwrap_or_default()
     }
 
     fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
@@ -97,13 +106,16 @@ impl Log {
 
 struct Write {
     record: Record,
-    replaces_file: bool,
+    /// The level of a new file, if the record is to replace the present one.
+    new_file: Option<FeatureLevel>,
     on_synced: Box<dyn FnOnce(io::Result<()>) + Send>,
 }
 
 #[derive(Clone)]
 pub struct LogStore {
     log: Arc<Mutex<Log>>,
+    /// The highest that any entry has had.
+    level: watch::Sender<FeatureLevel>,
     writes: mpsc::Sender<Write>,
 }
 
@@ -111,12 +123,13 @@ impl LogStore {
     /// Blocks. The writer that it starts runs until the store is dropped.
     pub fn open(directory: &Path, node: NodeId) -> io::Result<Self> {
         let path = directory.join("log");
-        let payloads = file::read(&path)?;
-        if payloads.is_none() && machine::snapshot_path(directory).exists() {
+        let contents = file::read(&path)?;
+        let level = contents.as_ref().map(|contents| contents.level).unwrap_or_default();
+        if contents.is_none() && machine::snapshot_path(directory).exists() {
             return Err(file::damaged(&path, "it is missing"));
         }
         let mut log = Log { member: MemberId::draw(node), ..Log::default() };
-        for payload in payloads.into_iter().flatten() {
+        for payload in contents.into_iter().flat_map(|contents| contents.payloads) {
             log.apply(Record::decode(&payload).map_err(|cause| file::damaged(&path, cause))?);
         }
         if log.member.node() != node {
@@ -126,14 +139,18 @@ impl LogStore {
             )));
         }
         // This drops a torn tail, and syncs what a killed process had only written.
-        let file = FrameFile::replace(&path, &log.as_one_record().encode())?;
+        let file = FrameFile::replace(&path, level, &log.as_one_record().encode())?;
         let (writes, queue) = mpsc::channel(WRITES_MAX);
         tokio::task::spawn_blocking(move || write_in_order(path, file, queue));
-        Ok(LogStore { log: Arc::new(Mutex::new(log)), writes })
+        Ok(LogStore { log: Arc::new(Mutex::new(log)), level: watch::Sender::new(level), writes })
     }
 
     pub fn member(&self) -> MemberId {
         self.log().member
+    }
+
+    pub(super) fn levels(&self) -> watch::Receiver<FeatureLevel> {
+        self.level.subscribe()
     }
 
     fn log(&self) -> MutexGuard<'_, Log> {
@@ -145,13 +162,15 @@ impl LogStore {
         record: Record,
         on_synced: impl FnOnce(io::Result<()>) + Send + 'static,
     ) -> io::Result<()> {
-        let replaces_file = record.purged.is_some();
+        let level = record.level().max(*self.level.borrow());
+        let replaces_file = self.level.send_replace(level) < level || record.purged.is_some();
         let record = {
             let mut log = self.log();
             log.apply(record.clone());
             if replaces_file { log.as_one_record() } else { record }
         };
-        let write = Write { record, replaces_file, on_synced: Box::new(on_synced) };
+        let new_file = replaces_file.then_some(level);
+        let write = Write { record, new_file, on_synced: Box::new(on_synced) };
         self.writes.send(write).await.map_err(|_| writer_stopped())
     }
 
@@ -170,9 +189,9 @@ fn writer_stopped() -> io::Error {
 fn write_in_order(path: PathBuf, mut file: FrameFile, mut queue: mpsc::Receiver<Write>) {
     while let Some(write) = queue.blocking_recv() {
         let payload = write.record.encode();
-        let outcome = match write.replaces_file {
-            true => FrameFile::replace(&path, &payload).map(|new| file = new),
-            false => file.append(&payload),
+        let outcome = match write.new_file {
+            Some(level) => FrameFile::replace(&path, level, &payload).map(|new| file = new),
+            None => file.append(&payload),
         };
         let has_failed = outcome.is_err();
         (write.on_synced)(outcome);

@@ -18,7 +18,7 @@ use super::{LogId, Proposal, Snapshot, SnapshotMeta, Types};
 use crate::metadata::{Delta, DeltaMismatch, Image};
 use crate::peer::flat;
 use crate::peer::generated::raft_generated as fb;
-use crate::peer::metadata::{decode_delta, encode_delta};
+use crate::peer::metadata::{decode_delta, delta_level, encode_delta};
 
 pub(super) fn snapshot_path(directory: &Path) -> PathBuf {
     directory.join("snapshot")
@@ -44,7 +44,10 @@ impl StoredSnapshot {
             return Ok(());
         }
         let (path, copy) = (self.path.clone(), snapshot.clone());
-        let write = move || FrameFile::replace(&path, &flat::write(|b| write_snapshot(b, &copy)));
+        let write = move || {
+            let level = delta_level(&copy.snapshot).map_err(io::Error::other)?;
+            FrameFile::replace(&path, level, &flat::write(|b| write_snapshot(b, &copy)))
+        };
         spawn_blocking(write).await??;
         *current = Some(snapshot);
         Ok(())
@@ -55,7 +58,7 @@ impl StateMachine {
     /// Blocks.
     pub fn open(directory: &Path) -> io::Result<Self> {
         let path = snapshot_path(directory);
-        let decode = |payloads: Vec<Vec<u8>>| {
+        let decode = |file::Contents { payloads, .. }| {
             let snapshot = flat::read::<fb::Snapshot>(&payloads[0]).and_then(read_snapshot);
             snapshot.map_err(|cause| file::damaged(&path, cause))
         };

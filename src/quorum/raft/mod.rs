@@ -22,7 +22,7 @@ pub use self::machine::StateMachine;
 pub use self::message::{Answer, Call};
 pub(super) use self::network::{Network, answer, hand_over_for};
 use crate::ids::NodeId;
-use crate::metadata::{Delta, Seat};
+use crate::metadata::{Delta, FeatureLevel, Seat};
 use crate::peer::metadata::encode_delta;
 
 openraft::declare_raft_types!(
@@ -90,13 +90,13 @@ impl Allegiance {
     }
 }
 
-/// An encoded [`Delta`]. Applying it answers whether it fitted the image.
+/// An encoded [`Delta`] and its level. Applying it answers whether it fitted the image.
 #[derive(Clone, PartialEq)]
-pub struct Proposal(Bytes);
+pub struct Proposal(Bytes, FeatureLevel);
 
 impl Proposal {
     pub fn of(delta: &Delta) -> Self {
-        Proposal(encode_delta(delta))
+        Proposal(encode_delta(delta), delta.feature_level)
     }
 }
 

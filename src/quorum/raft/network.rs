@@ -12,10 +12,13 @@ use openraft::raft::{
     TransferLeaderResponse, VoteRequest, VoteResponse,
 };
 use openraft::{AnyError, RaftNetworkFactory, RaftNetworkV2};
+use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{Allegiance, Answer, Call, MemberId, Raft, Snapshot, Types, Vote};
-use crate::metadata::Seat;
+use super::{
+    Allegiance, Answer, Call, LogStore, MemberId, Raft, Snapshot, StateMachine, Types, Vote,
+};
+use crate::metadata::{FeatureLevel, Image, Seat};
 use crate::peer::control::Message;
 use crate::quorum::connection::Connection;
 use crate::quorum::voters::Voters;
@@ -24,19 +27,43 @@ use crate::quorum::voters::Voters;
 const CALL_TIMEOUT: Duration = Duration::from_secs(3);
 const UNREACHABLE_PAUSE: Duration = Duration::from_millis(200);
 
-pub(in crate::quorum) struct Network(pub Arc<Voters>);
+#[derive(Clone)]
+pub(in crate::quorum) struct Network {
+    voters: Arc<Voters>,
+    log_level: watch::Receiver<FeatureLevel>,
+    image: watch::Receiver<Arc<Image>>,
+}
+
+impl Network {
+    pub fn new(voters: Arc<Voters>, log: &LogStore, machine: &StateMachine) -> Self {
+        Network { voters, log_level: log.levels(), image: machine.images() }
+    }
+
+    /// What another voter must read. An entry counts before it is committed, since an older
+    /// release would store it without the parts that it does not know.
+    pub fn needed_level(&self) -> FeatureLevel {
+        self.image.borrow().feature_level.max(*self.log_level.borrow())
+    }
+
+    fn client(&self, target: MemberId) -> Client {
+        let (network, level) = (self.clone(), self.needed_level());
+        Client { network, target, level, connection: None, unanswered: None }
+    }
+}
 
 impl RaftNetworkFactory<Types> for Network {
     type Network = Client;
 
     async fn new_client(&mut self, target: MemberId, _: &Option<Seat>) -> Client {
-        Client { voters: self.0.clone(), target, connection: None, unanswered: None }
+        self.client(target)
     }
 }
 
 pub(in crate::quorum) struct Client {
-    voters: Arc<Voters>,
+    network: Network,
     target: MemberId,
+    /// What the connection was opened with, so that the other end reads at least this.
+    level: FeatureLevel,
     /// Only between calls, so that a cancelled call's answer is never read as the next one's.
     connection: Option<Connection>,
     /// The connection of a call that was sent, and until when its answer is awaited.
@@ -64,9 +91,13 @@ impl Client {
             let _ = timeout_at(deadline, self.receive()).await;
             self.unanswered = None;
         }
+        let (needed, node) = (self.network.needed_level(), self.target.node());
+        if std::mem::replace(&mut self.level, needed) != needed {
+            self.connection = None;
+        }
         let mut connection = match self.connection.take() {
             Some(connection) => connection,
-            None => self.voters.connect(self.target.node(), &self.opening()).await?,
+            None => self.network.voters.connect(node, needed, &self.opening()).await?,
         };
         connection.writer.send_frame(request).await?;
         self.unanswered = Some((connection, Instant::now() + CALL_TIMEOUT));
@@ -157,9 +188,9 @@ impl RaftNetworkV2<Types> for Client {
 pub(in crate::quorum) async fn hand_over_for(
     lost: Allegiance,
     successor: MemberId,
-    voters: Arc<Voters>,
+    network: &Network,
 ) {
-    let mut client = Client { voters, target: successor, connection: None, unanswered: None };
+    let mut client = network.client(successor);
     let request = TransferLeaderRequest::new(lost.vote, successor, None);
     // If it fails, an ordinary election follows.
     let _ = client.transfer_leader(request, RPCOption::new(CALL_TIMEOUT)).await;

@@ -55,9 +55,45 @@ async fn a_reopened_log_holds_its_identity_vote_and_entries() {
     assert_ne!(LogStore::open(directory.path(), NODE).unwrap().member(), member);
 }
 
+#[tokio::test]
+async fn the_log_gets_a_new_format_version_with_its_first_entry_of_a_new_level() {
+    let directory = TempDir::new().unwrap();
+    let path = directory.path().join("log");
+    let version = || file::read(&path).unwrap().unwrap().level;
+    let mut log = LogStore::open(directory.path(), NODE).unwrap();
+    log.blocking_append([entry(1, 0)]).await.unwrap();
+    assert_eq!(version(), FeatureLevel::V1);
+
+    let delta = Delta { feature_level: FeatureLevel::V2, ..Delta::default() };
+    let raising = Entry { payload: EntryPayload::Normal(Proposal::of(&delta)), ..entry(1, 1) };
+    log.blocking_append([raising.clone()]).await.unwrap();
+    assert_eq!(version(), FeatureLevel::V2);
+    drop(log);
+    let mut log = LogStore::open(directory.path(), NODE).unwrap();
+    assert_eq!(log.try_get_log_entries(..).await.unwrap(), [entry(1, 0), raising]);
+    assert_eq!(version(), FeatureLevel::V2);
+}
+
+#[tokio::test]
+async fn files_of_a_later_level_are_refused_and_left_alone() {
+    let directory = TempDir::new().unwrap();
+    let paths = ["log", "snapshot"].map(|name| directory.path().join(name));
+    for path in &paths {
+        FrameFile::replace(path, FeatureLevel(FeatureLevel::LATEST.0 + 1), b"unknown").unwrap();
+    }
+    let read_all = || paths.each_ref().map(|path| fs::read(path).unwrap());
+    let before = read_all();
+    let errors =
+        [LogStore::open(directory.path(), NODE).err(), StateMachine::open(directory.path()).err()];
+    for error in errors.map(|error| error.unwrap().to_string()) {
+        assert!(error.contains("too old") && error.contains("Upgrade this node"), "{error}");
+    }
+    assert_eq!(read_all(), before);
+}
+
 /// Returns the file's bytes, and where its last frame starts.
 fn three_frames(path: &Path) -> (Vec<u8>, usize) {
-    let mut file = FrameFile::replace(path, b"first").unwrap();
+    let mut file = FrameFile::replace(path, FeatureLevel::V1, b"first").unwrap();
     file.append(b"second").unwrap();
     let last_start = fs::read(path).unwrap().len();
     file.append(b"third").unwrap();
@@ -72,7 +108,7 @@ fn a_torn_last_frame_is_dropped() {
     for length in last_start..bytes.len() {
         for zeroes in [0, 64] {
             fs::write(&path, [&bytes[..length], &vec![0; zeroes]].concat()).unwrap();
-            assert_eq!(file::read(&path).unwrap().unwrap(), [&b"first"[..], b"second"]);
+            assert_eq!(file::read(&path).unwrap().unwrap().payloads, [&b"first"[..], b"second"]);
         }
     }
 }
