@@ -351,7 +351,9 @@ impl Replicas {
         (now, deadline): (Instant, Instant),
     ) -> Result<(Offset, Receipt), ResponseError> {
         let (key, replica, _) = self.leading(id, None)?;
-        if replica.config.cleanup.compacts && !replica.config.cleanup.deletes {
+        let only_compacts = replica.config.cleanup.compacts && !replica.config.cleanup.deletes;
+        // Giving up damaged records is the last remedy for a sole copy of any topic.
+        if only_compacts && !store.is_damaged(key) {
             return Err(ResponseError::PolicyViolation);
         }
         let high_watermark = store[key].high_watermark();
