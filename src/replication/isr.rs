@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::leader::Leader;
 use super::replicas::Replicas;
-use super::session::Feed;
+use super::session::{Feed, Sessions};
 use super::stragglers::{Backlog, Probation};
 use crate::ids::{BrokerEpoch, NodeId, Offset, PartitionEpoch};
 use crate::log::{LogKey, Store};
@@ -68,6 +68,11 @@ impl Progress {
             self.caught_up_at = self.caught_up_at.max(Some(reached));
             self.goal = (log_end, now);
         }
+    }
+
+    fn last_fetch(&self, sessions: &Sessions, now: Instant) -> Instant {
+        let in_session = self.feed.as_ref().and_then(|feed| sessions.fetched_at(feed, now));
+        in_session.map_or(self.fetched_at, |at| at.max(self.fetched_at))
     }
 
     fn caught_up_within(&self, lag: Duration, now: Instant) -> bool {
@@ -236,6 +241,13 @@ impl Isr {
 }
 
 impl Replicas {
+    /// Whether a follower in the ISR has not fetched for `silence`. Nothing commits until it
+    /// returns or the controller removes it.
+    pub fn has_silent_member(&self, leader: &Leader, silence: Duration, now: Instant) -> bool {
+        let mut members = leader.isr.followers.iter().filter(|follower| follower.is_member);
+        members.any(|follower| follower.last_fetch(&self.sessions, now) + silence < now)
+    }
+
     pub(super) fn review_all(&mut self, store: &mut Store, now: Instant) {
         let leaders = self.table.iter().filter(|(_, replica)| replica.leader().is_some());
         for key in leaders.map(|(key, _)| key).collect::<Vec<_>>() {
@@ -249,10 +261,7 @@ impl Replicas {
         let Some(leader) = self.table.leader_mut(key) else { return };
         let (isr, log, lag) = (&mut leader.isr, &store[key], self.config.replica_lag_time_max);
         for follower in &mut isr.followers {
-            let fetched_at =
-                follower.feed.as_ref().and_then(|feed| self.sessions.fetched_at(feed, now));
-            follower.fetched_at =
-                follower.fetched_at.max(fetched_at.unwrap_or(follower.fetched_at));
+            follower.fetched_at = follower.last_fetch(&self.sessions, now);
         }
         if isr.proposal.is_some() {
             return;
