@@ -58,10 +58,15 @@ impl Session {
                 Ok(0) => break,
                 Ok(count) => filled += count,
                 Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
-                Err(_) if sealed.is_empty() => break,
                 Err(_) => {
+                    // What came before a fatal alert is still read. rustls repeats the error.
+                    match self.tls.process_new_packets() {
+                        Err(error) if filled == 0 => return Err(io::Error::other(error)),
+                        Ok(_) if !sealed.is_empty() => {}
+                        _ => break,
+                    }
                     self.tls.read_tls(&mut sealed).map_err(io::Error::other)?;
-                    self.tls.process_new_packets().map_err(io::Error::other)?;
+                    let _ = self.tls.process_new_packets();
                 }
             }
         }
