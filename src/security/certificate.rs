@@ -4,12 +4,12 @@ use std::fmt::Write;
 
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
-use rustls::{CertificateError, Error};
-use x509_cert::Certificate;
+use rustls::{CertificateError, DistinguishedName, Error};
 use x509_cert::attr::AttributeTypeAndValue;
 use x509_cert::der::{Decode, Encode, Tag, Tagged};
-use x509_cert::ext::pkix::SubjectAltName;
 use x509_cert::ext::pkix::name::GeneralName;
+use x509_cert::ext::pkix::{BasicConstraints, KeyUsage, SubjectAltName};
+use x509_cert::{Certificate, Version};
 
 const COMMON_NAME: &str = "2.5.4.3";
 /// The attributes that Java spells by name.
@@ -81,6 +81,24 @@ pub(super) fn check_name(certificate: &CertificateDer, name: &ServerName) -> Res
     let is_named =
         common.and_then(text_of).is_some_and(|it| it.eq_ignore_ascii_case(host.as_ref()));
     if is_named && !has_dns_names { Ok(()) } else { checked }
+}
+
+/// Whether it may sign other certificates. One of version 1 cannot say so, and counts if it names
+/// itself as its issuer.
+pub(super) fn is_authority(certificate: &CertificateDer) -> bool {
+    let Ok(certificate) = parse(certificate) else { return false };
+    let signed = certificate.tbs_certificate();
+    if signed.version() == Version::V1 {
+        return signed.issuer() == signed.subject();
+    }
+    let (constraints, usage) =
+        (signed.get_extension::<BasicConstraints>(), signed.get_extension::<KeyUsage>());
+    constraints.is_ok_and(|found| found.is_some_and(|(_, constraints)| constraints.ca))
+        && usage.is_ok_and(|found| found.is_none_or(|(_, usage)| usage.key_cert_sign()))
+}
+
+pub(super) fn issuer(certificate: &CertificateDer) -> Option<DistinguishedName> {
+    Some(parse(certificate).ok()?.tbs_certificate().issuer().to_der().ok()?.into())
 }
 
 pub(super) fn check_dates(certificate: &CertificateDer, now: UnixTime) -> Result<(), Error> {

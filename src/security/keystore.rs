@@ -14,6 +14,8 @@ const FILE_BYTES_MAX: u64 = 16 << 20;
 const JKS_MAGIC: [u8; 4] = [0xfe, 0xed, 0xfe, 0xed];
 /// PKCS#12 begins with an ASN.1 sequence.
 const SEQUENCE: u8 = 0x30;
+const BEGIN: &str = "-----BEGIN ";
+const CUT_SHORT: &str = "a block has no -----END line; copy the whole file";
 const REENCRYPT: &str =
     "encrypt it anew with `openssl pkcs8 -topk8 -v2 aes-256-cbc -in OLD -out NEW`";
 
@@ -42,7 +44,7 @@ fn text(source: &Pem) -> Result<String> {
         }
     }
     let text = encoding_rs::UTF_8.decode(&bytes).0.into_owned();
-    if !text.contains("-----BEGIN ") {
+    if !text.contains(BEGIN) {
         let is_jks = bytes.starts_with(&JKS_MAGIC);
         ensure!(is_jks || bytes.first() == Some(&SEQUENCE), "it has no -----BEGIN line of PEM");
         bail!("it is a binary store, and only PEM is read; {}", source.conversion(is_jks));
@@ -53,11 +55,12 @@ fn text(source: &Pem) -> Result<String> {
 impl Contents {
     /// By hand, because a settings file joins the lines of a block, which PEM readers refuse.
     fn add(&mut self, text: &str, password: Option<&Secret>) -> Result<()> {
-        for block in text.split("-----BEGIN ").skip(1) {
-            let parts = block
-                .split_once("-----")
-                .and_then(|(label, rest)| Some((label, rest.split_once("-----END ")?.0)));
-            let (label, body) = parts.context("a block has no -----END line")?;
+        let last_line = text.rsplit('\n').next().unwrap_or_default();
+        ensure!(last_line.is_empty() || !BEGIN.starts_with(last_line), CUT_SHORT);
+        for block in text.split(BEGIN).skip(1) {
+            let (label, rest) = block.split_once("-----").context(CUT_SHORT)?;
+            let ended = rest.split_once("-----END ").filter(|(_, end)| end.contains("-----"));
+            let (body, _) = ended.context(CUT_SHORT)?;
             ensure!(!body.contains("Proc-Type:"), "its key's encryption is outdated; {REENCRYPT}");
             let der = BASE64_STANDARD.decode(body.replace(char::is_whitespace, ""));
             let der = der.map_err(|_| anyhow!("a block is not Base64"))?;

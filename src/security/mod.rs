@@ -12,6 +12,7 @@ mod quotas;
 pub mod sasl;
 pub mod scram;
 mod session;
+mod store;
 mod tls;
 mod trust;
 mod warnings;
@@ -67,6 +68,11 @@ impl Security {
             gate: Gate::start(doors.values().any(|door| door.has_handshake()))?,
             doors,
         }))
+    }
+
+    /// Whether some listener is serving one.
+    pub fn has_expired_certificate(&self) -> bool {
+        self.doors.values().flat_map(|door| &door.tls).any(|tls| tls.has_expired_certificate())
     }
 
     /// `listener` must be one of this node's.

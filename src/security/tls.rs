@@ -2,7 +2,6 @@
 
 use std::io;
 use std::net::TcpStream;
-use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -11,21 +10,26 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{
     AlertDescription, CertificateError, ClientConfig, ClientConnection, CommonState, Error,
-    ServerConfig, SupportedProtocolVersion,
+    RootCertStore, ServerConfig, SupportedProtocolVersion,
 };
 
 use super::naming::Naming;
+use super::store::Store;
 use super::trust::Trust;
 use super::{Session, certificate, keystore};
-use crate::config::{ClientAuth, Pem, TlsConfig};
-
-/// Each file's inode, length and time of change.
-type Stamps = Vec<Option<(u64, u64, i64, i64)>>;
+use crate::config::{ClientAuth, TlsConfig};
 
 pub struct Tls {
     pub(super) config: TlsConfig,
     naming: Naming,
-    latest: Mutex<(Stamps, Arc<Loaded>)>,
+    latest: Mutex<Latest>,
+}
+
+/// The stores change apart, so that a bad key does not keep a removed authority trusted.
+struct Latest {
+    keystore: Store<Option<Arc<CertifiedKey>>>,
+    truststore: Store<Vec<CertificateDer<'static>>>,
+    loaded: Arc<Loaded>,
 }
 
 pub(super) struct Loaded {
@@ -37,28 +41,41 @@ pub(super) struct Loaded {
 
 impl Tls {
     pub fn load(config: &TlsConfig) -> Result<Self> {
+        let truststore = Store::open(config.truststore.as_slice(), || trusted(config))?;
+        let keystore = Store::open(&config.keystore, || own_key(config))?;
+        if let Some((own, store)) = keystore.contents.as_ref().zip(config.keystore.last())
+            && let Err(error) = certificate::check_dates(&own.cert[0], UnixTime::now())
+        {
+            tracing::warn!("{store} will be refused: {}", describe(&error));
+        }
+        let loaded = set_up(config, &keystore.contents, &truststore.contents)?.into();
         Ok(Self {
             naming: Naming::parse(&config.principal_rules)?,
-            latest: Mutex::new((stamps(config), load(config)?.into())),
+            latest: Mutex::new(Latest { keystore, truststore, loaded }),
             config: config.clone(),
         })
     }
 
     /// Looks at the files before each handshake, so a replaced one counts at once.
     pub(super) fn current(&self) -> Arc<Loaded> {
+        self.at(UnixTime::now())
+    }
+
+    fn at(&self, now: UnixTime) -> Arc<Loaded> {
         let mut latest = self.latest.lock().expect("its holders do not panic");
-        let stamps = stamps(&self.config);
-        if latest.0 != stamps {
-            latest.0 = stamps;
-            match load(&self.config) {
-                Ok(loaded) => {
-                    latest.1 = loaded.into();
-                    tracing::info!("read the changed TLS files");
-                }
-                Err(error) => tracing::warn!("the earlier TLS files stay in use: {error:#}"),
-            }
+        let (Latest { keystore, truststore, loaded }, config) = (&mut *latest, &self.config);
+        let has_new_key = keystore.refresh(now, |old| renewed_key(config, old.as_deref(), now));
+        if truststore.refresh(now, |old| renewed_trust(config, old, now)) || has_new_key {
+            let new = set_up(config, &keystore.contents, &truststore.contents);
+            *loaded = new.expect("the same settings passed at the start").into();
         }
-        latest.1.clone()
+        loaded.clone()
+    }
+
+    pub(super) fn has_expired_certificate(&self) -> bool {
+        let dates = |own| certificate::check_dates(own, UnixTime::now());
+        self.current().certificate.as_ref().map(dates)
+            == Some(Err(CertificateError::Expired.into()))
     }
 
     pub(super) fn user(&self, certificate: &CertificateDer) -> Result<String> {
@@ -93,19 +110,19 @@ pub(super) fn check_server_name(tls: &CommonState, name: &ServerName) -> io::Res
     shown.and_then(|shown| certificate::check_name(shown, name)).map_err(io::Error::other)
 }
 
-fn stamps(config: &TlsConfig) -> Stamps {
-    let stamp = |source: &Pem| {
-        let Pem::File(_, path) = source else { return None };
-        let file = path.metadata().ok()?;
-        Some((file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
-    };
-    config.keystore.iter().chain(&config.truststore).map(stamp).collect()
-}
-
-fn load(config: &TlsConfig) -> Result<Loaded> {
+fn set_up(
+    config: &TlsConfig,
+    own: &Option<Arc<CertifiedKey>>,
+    trusted: &[CertificateDer<'static>],
+) -> Result<Loaded> {
     let (provider, versions) = (provider(config)?, versions(config)?);
-    let trust =
-        Trust::new(trusted(config)?, &provider, config.client_auth == ClientAuth::Required)?;
+    let certificate = own.as_ref().map(|own| own.cert[0].clone());
+    let trust = Trust::new(
+        trusted.into(),
+        certificate.clone().filter(|_| config.trusts_own_certificate),
+        &provider,
+        config.client_auth == ClientAuth::Required,
+    );
     let unfit = "ssl.cipher.suites has none for ssl.enabled.protocols";
     let client = ClientConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&versions)
@@ -117,14 +134,13 @@ fn load(config: &TlsConfig) -> Result<Loaded> {
         client.resumption = rustls::client::Resumption::disabled();
         Arc::new(client)
     };
-    let Some(own) = own_key(config, &provider)? else {
+    let Some(own) = own.clone() else {
         return Ok(Loaded {
             server: None,
             certificate: None,
             client: finish(client.with_no_client_auth()),
         });
     };
-    let certificate = own.cert.first().cloned();
     let own = Arc::new(SingleCertAndKey::from(own));
     let server = ServerConfig::builder_with_provider(provider).with_protocol_versions(&versions)?;
     let server = match config.client_auth {
@@ -145,20 +161,59 @@ fn trusted(config: &TlsConfig) -> Result<Vec<CertificateDer<'static>>> {
     let certificates =
         keystore::read(std::slice::from_ref(store), config.key_password.as_ref())?.certificates;
     ensure!(!certificates.is_empty(), "{store} has no certificate; put the authority's there");
+    let (_, unreadable) = RootCertStore::empty().add_parsable_certificates(certificates.clone());
+    ensure!(unreadable == 0, "{store} has a damaged certificate; remove it, or copy it anew");
     Ok(certificates)
 }
 
-fn own_key(config: &TlsConfig, provider: &CryptoProvider) -> Result<Option<CertifiedKey>> {
+/// A store with no valid certificate does not replace one that has some.
+fn renewed_trust(
+    config: &TlsConfig,
+    old: &[CertificateDer],
+    now: UnixTime,
+) -> Result<Vec<CertificateDer<'static>>> {
+    let is_valid =
+        |certificate: &CertificateDer| certificate::check_dates(certificate, now).is_ok();
+    let new = trusted(config)?;
+    if let Some(store) = &config.truststore {
+        ensure!(
+            new.iter().any(is_valid) || !old.iter().any(is_valid),
+            "every certificate in {store} has expired or is not valid yet; add one that is valid"
+        );
+    }
+    Ok(new)
+}
+
+fn own_key(config: &TlsConfig) -> Result<Option<Arc<CertifiedKey>>> {
     let Some(store) = config.keystore.last() else { return Ok(None) };
     let contents = keystore::read(&config.keystore, config.key_password.as_ref())?;
-    let Some((key, first)) = contents.key.zip(contents.certificates.first()) else {
+    let Some(key) = contents.key.filter(|_| !contents.certificates.is_empty()) else {
         bail!("{store} needs a private key and its certificate; join the two with `cat`");
     };
-    if let Err(error) = certificate::check_dates(first, UnixTime::now()) {
-        tracing::warn!("{store} will be refused: {}", describe(&error));
+    let own = CertifiedKey::from_der(contents.certificates, key, &*provider(config)?);
+    Ok(Some(own.map_err(|error| anyhow!("cannot use {store}: {}", describe(&error)))?.into()))
+}
+
+/// A valid certificate is replaced only by a valid one. The rest of the chain is compared apart,
+/// since some authorities append an expired certificate for old clients.
+fn renewed_key(
+    config: &TlsConfig,
+    old: Option<&CertifiedKey>,
+    now: UnixTime,
+) -> Result<Option<Arc<CertifiedKey>>> {
+    let new = own_key(config)?;
+    let (Some(old), Some(own), Some(store)) = (old, &new, config.keystore.last()) else {
+        return Ok(new);
+    };
+    for (length, part) in [(1, "use"), (usize::MAX, "use an issuer in")] {
+        let check = |key: &CertifiedKey| {
+            key.cert.iter().take(length).try_for_each(|it| certificate::check_dates(it, now))
+        };
+        if let (Ok(()), Err(error)) = (check(old), check(own)) {
+            bail!("cannot {part} {store}: {}", describe(&error));
+        }
     }
-    let own = CertifiedKey::from_der(contents.certificates, key, provider);
-    own.map(Some).map_err(|error| anyhow!("cannot use {store}: {}", describe(&error)))
+    Ok(new)
 }
 
 fn provider(config: &TlsConfig) -> Result<Arc<CryptoProvider>> {
@@ -210,7 +265,10 @@ fn describe(error: &Error) -> String {
         Error::InvalidCertificate(Bad::Other(cause)) if cause.to_string().contains("CaUsedAs") => {
             "its certificate is an authority's own; add that to ssl.truststore.location"
         }
-        Error::NoCertificatesPresented => "it has no certificate; give it ssl.keystore.location",
+        Error::NoCertificatesPresented => {
+            "it has no certificate, or none from an authority in ssl.truststore.location; give it \
+             one in ssl.keystore.location"
+        }
         Error::InconsistentKeys(_) => "the key is not that of the first certificate",
         Error::InvalidMessage(_) => "it does not speak TLS; check security.protocol and the port",
         Error::AlertReceived(
@@ -224,3 +282,6 @@ fn describe(error: &Error) -> String {
     };
     words.into()
 }
+
+#[cfg(test)]
+mod tests;

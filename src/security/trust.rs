@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use anyhow::ensure;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::verify_server_cert_signed_by_trust_anchor;
 use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms};
@@ -13,12 +12,20 @@ use rustls::{DigitallySignedStruct, DistinguishedName, Error, RootCertStore, Sig
 
 use super::certificate;
 
+/// Java takes a handshake message of 32 KiB at most.
+const HINT_BYTES_MAX: usize = 30 << 10;
+
 /// As in Java, a certificate passes if an authority in the store signed it, or if it is in the
 /// store itself. The name in a server's certificate is checked after the handshake.
 #[derive(Debug)]
 pub(super) struct Trust {
     certificates: Vec<CertificateDer<'static>>,
+    /// Only those that may sign. webpki takes any anchor for an authority.
     authorities: Arc<RootCertStore>,
+    /// This node's, where it calls itself.
+    own: Option<CertificateDer<'static>>,
+    /// The issuers that a client is told to choose its certificate by.
+    hints: Vec<DistinguishedName>,
     clients: Option<Arc<dyn ClientCertVerifier>>,
     algorithms: WebPkiSupportedAlgorithms,
     requires_certificate: bool,
@@ -27,34 +34,50 @@ pub(super) struct Trust {
 impl Trust {
     pub fn new(
         certificates: Vec<CertificateDer<'static>>,
+        own: Option<CertificateDer<'static>>,
         provider: &Arc<CryptoProvider>,
         requires_certificate: bool,
-    ) -> anyhow::Result<Arc<Self>> {
+    ) -> Arc<Self> {
+        let (signers, pinned): (Vec<_>, Vec<_>) =
+            certificates.iter().partition(|it| certificate::is_authority(it));
         let mut authorities = RootCertStore::empty();
-        let (usable, _) = authorities.add_parsable_certificates(certificates.iter().cloned());
-        ensure!(usable > 0 || certificates.is_empty(), "no certificate to trust can be read");
+        authorities.add_parsable_certificates(signers.into_iter().cloned());
+        let mut hints = authorities.subjects();
+        hints.extend(pinned.into_iter().filter_map(certificate::issuer));
+        hints.sort_by(|a, b| a.as_ref().cmp(b.as_ref()));
+        hints.dedup_by(|a, b| a.as_ref() == b.as_ref());
+        // No hint means any issuer, whereas some of them would shut the rest out.
+        if hints.iter().map(|hint| 2 + hint.as_ref().len()).sum::<usize>() > HINT_BYTES_MAX {
+            hints.clear();
+        }
         let authorities = Arc::new(authorities);
         let clients =
             WebPkiClientVerifier::builder_with_provider(authorities.clone(), provider.clone());
-        Ok(Arc::new(Self {
+        Arc::new(Self {
             certificates,
             authorities,
+            own,
+            hints,
             clients: clients.build().ok(),
             algorithms: provider.signature_verification_algorithms,
             requires_certificate,
-        }))
+        })
     }
 
     fn verify(
         &self,
-        own: &CertificateDer,
+        (shown, chain): (&CertificateDer, &[CertificateDer]),
         now: UnixTime,
-        by_chain: impl FnOnce() -> Result<(), Error>,
+        by_chain: impl FnOnce(&[CertificateDer]) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        if self.certificates.contains(own) {
-            certificate::check_dates(own, now)
+        if self.own.as_ref() == Some(shown) {
+            Ok(())
+        } else if self.certificates.contains(shown) {
+            certificate::check_dates(shown, now)
         } else {
-            by_chain()
+            // webpki does not look at an intermediate's key usage.
+            let signers = chain.iter().filter(|it| certificate::is_authority(it));
+            by_chain(&signers.cloned().collect::<Vec<_>>())
         }
     }
 }
@@ -105,7 +128,7 @@ impl ServerCertVerifier for Trust {
         _: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        self.verify(own, now, || {
+        self.verify((own, chain), now, |chain| {
             let (own, all) = (ParsedCertificate::try_from(own)?, self.algorithms.all);
             verify_server_cert_signed_by_trust_anchor(&own, &self.authorities, chain, now, all)
         })?;
@@ -120,10 +143,8 @@ impl ClientCertVerifier for Trust {
         self.requires_certificate
     }
 
-    /// With hints, a client whose certificate is from another authority sends none, and the log
-    /// could not say what is wrong with it.
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        &[]
+        &self.hints
     }
 
     fn verify_client_cert(
@@ -132,7 +153,7 @@ impl ClientCertVerifier for Trust {
         chain: &[CertificateDer],
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        self.verify(own, now, || {
+        self.verify((own, chain), now, |chain| {
             let clients = self.clients.as_ref().ok_or(rustls::CertificateError::UnknownIssuer)?;
             clients.verify_client_cert(own, chain, now).map(drop)
         })?;

@@ -30,6 +30,8 @@ pub struct TlsConfig {
     pub client_auth: ClientAuth,
     pub principal_rules: String,
     pub checks_names: bool,
+    /// For a node that calls itself, though its authority need not be in the trust store.
+    pub trusts_own_certificate: bool,
     pub versions: Vec<String>,
     /// Empty for all.
     pub cipher_suites: Vec<String>,
@@ -53,6 +55,7 @@ impl TlsConfig {
             },
             principal_rules: scope.text("ssl.principal.mapping.rules")?.into(),
             checks_names: identification.is_none_or(|entry| !entry.value.is_empty()),
+            trusts_own_certificate: false,
             versions: scope.list("ssl.enabled.protocols")?,
             cipher_suites: scope.list("ssl.cipher.suites")?,
         };
