@@ -119,7 +119,7 @@ fn step(shard: &Shard, connection: &Connection, message: &[u8]) -> Option<Result
             connection.login.replace(Some((exchange, is_bare)));
             Ok(message)
         }
-        Step::LoggedIn { user, message } => {
+        Step::LoggedIn { user, message, .. } => {
             let mut caller = connection.caller.borrow_mut();
             if connection.has_logged_in.replace(true) && caller.user() != user {
                 return Err("a connection may log in again only as the same user".into());

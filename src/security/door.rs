@@ -11,7 +11,7 @@ use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use super::sasl::Users;
+use super::sasl::{StoredLogin, Users};
 use super::tls::{check_server_name, server_name};
 use super::{Authorizer, Caller, Link, Tls, certificate, explain, peer_login};
 use crate::config::{Login, NodeConfig, Protection};
@@ -35,13 +35,16 @@ pub struct Door {
 #[derive(Clone, Debug)]
 pub struct Papers {
     pub caller: Caller,
-    /// It has logged in as a node, or has a certificate that makes it one.
+    /// The settings make it a node, whatever the metadata says.
     is_node: bool,
+    has_logged_in: bool,
+    stored_login: Option<StoredLogin>,
 }
 
 impl Papers {
     pub fn none(address: IpAddr) -> Self {
-        Self { caller: Caller::new(Caller::ANONYMOUS, address), is_node: false }
+        let caller = Caller::new(Caller::ANONYMOUS, address);
+        Self { caller, is_node: false, has_logged_in: false, stored_login: None }
     }
 }
 
@@ -103,21 +106,34 @@ impl Door {
         // Without ACLs any client can put a password in the metadata, under any name.
         let (address, none) = (papers.caller.address, Grants::default());
         let grants = if self.authorizer.is_some() { grants } else { &none };
-        let check = |user: &str| match &self.login {
+        let check = |user: &str, grants| match &self.login {
             Some(own) if own.user == user => Ok(()),
             _ => self.check_grant(&Caller::new(user, address), grants),
         };
-        let user = peer_login::serve(link, (users, grants), self.failed_login_delay, check).await?;
-        *papers = Papers { caller: Caller::new(&user, address), is_node: true };
+        let (delay, check_now) = (self.failed_login_delay, |user: &str| check(user, grants));
+        let (user, stored_login) =
+            peer_login::serve(link, (users, grants), delay, check_now).await?;
+        let (caller, is_node) = (Caller::new(&user, address), check(&user, &none).is_ok());
+        *papers = Papers { caller, is_node, has_logged_in: true, stored_login };
         Ok(Vec::new())
+    }
+
+    /// Whether a change to the metadata can make [`Self::check_node`] refuse a caller who has passed.
+    pub fn may_revoke(&self, papers: &Papers) -> bool {
+        papers.stored_login.is_some() || (self.authenticates && !papers.is_node)
     }
 
     /// Whether the caller may speak as a node here. Where nobody has to log in, only ACLs can say no.
     pub fn check_node(&self, papers: &Papers, grants: &Grants) -> Result<()> {
+        ensure!(
+            !papers.stored_login.as_ref().is_some_and(|login| login.is_deleted(grants)),
+            "the password of {} was deleted",
+            papers.caller.principal.escape_debug()
+        );
         if papers.is_node {
             return Ok(());
         }
-        ensure!(self.users.is_none(), "it has not logged in as a node");
+        ensure!(self.users.is_none() || papers.has_logged_in, "it has not logged in as a node");
         match &self.authorizer {
             _ if self.authenticates => self.check_grant(&papers.caller, grants),
             Some(authorizer) => check_cluster_action(authorizer, &papers.caller, grants),

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::sasl::{Exchange, Step, Users, hash_of};
+use super::sasl::{Exchange, Step, StoredLogin, Users, hash_of};
 use super::{LOGIN_BYTES_MAX, Link, scram};
 use crate::config::{Login, Mechanism};
 use crate::metadata::Grants;
@@ -61,7 +61,7 @@ pub(super) async fn serve(
     (users, grants): (&Users, &Grants),
     failure_delay: Duration,
     check: impl Fn(&str) -> Result<()>,
-) -> Result<String> {
+) -> Result<(String, Option<StoredLogin>)> {
     let mechanism = Mechanism::named(&String::from_utf8_lossy(&receive(link).await?));
     let mut message = receive(link).await?;
     let mut exchange = match mechanism.filter(|it| users.mechanisms.contains(it)) {
@@ -74,11 +74,11 @@ pub(super) async fn serve(
                 send(link, Vec::new(), &[&challenge]).await?;
                 (exchange, message) = (next, receive(link).await?);
             }
-            Ok(Step::LoggedIn { user, message }) => {
+            Ok(Step::LoggedIn { user, stored, message }) => {
                 if let Err(error) = check(&user) {
                     return refuse(link, None, error).await;
                 }
-                return send(link, Vec::new(), &[&message]).await.map(|()| user);
+                return send(link, Vec::new(), &[&message]).await.map(|()| (user, stored));
             }
             Err(failure) => {
                 tokio::time::sleep(failure_delay).await;

@@ -41,7 +41,20 @@ pub enum Exchange {
 /// Each with the message to send.
 pub enum Step {
     Continue(Exchange, String),
-    LoggedIn { user: String, message: String },
+    LoggedIn { user: String, stored: Option<StoredLogin>, message: String },
+}
+
+/// The credential in the metadata that a connection logged in with.
+#[derive(Clone, Debug)]
+pub struct StoredLogin {
+    key: (String, ScramHash),
+}
+
+impl StoredLogin {
+    /// A change of password does not count.
+    pub fn is_deleted(&self, grants: &Grants) -> bool {
+        !grants.credentials.contains_key(&self.key)
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -130,7 +143,9 @@ impl Users {
                 // Looked up again, since it may have been removed meanwhile.
                 match (challenge.verify(message)?, self.credential(mechanism, &user, grants)) {
                     (Some(message), Some(current)) if *current == challenge.credential => {
-                        Ok(Step::LoggedIn { user, message })
+                        let stored = (self.user(mechanism, &user).is_none())
+                            .then(|| StoredLogin { key: (user.clone(), hash_of(mechanism)) });
+                        Ok(Step::LoggedIn { user, stored, message })
                     }
                     (_, Some(_)) => Err(Failure::WrongPassword(user)),
                     (_, None) => Err(Failure::UnknownUser),
@@ -172,7 +187,7 @@ impl Users {
         match known {
             None => Err(Failure::UnknownUser),
             Some(_) if matches.into() => {
-                Ok(Step::LoggedIn { user: name.into(), message: String::new() })
+                Ok(Step::LoggedIn { user: name.into(), stored: None, message: String::new() })
             }
             Some(_) => Err(Failure::WrongPassword(name.into())),
         }

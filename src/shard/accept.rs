@@ -114,14 +114,10 @@ impl Shard {
         drop(ticket);
         if let Err(error) = door.check_node(&papers, &self.image().grants) {
             self.warn_of_login(&listener, socket.peer(), format_args!("a follower: {error}"));
-        } else if hello.shard == self.index {
-            self.serve_follower(socket, hello).await;
         } else if let Some(mailbox) = self.mailboxes.get(hello.shard) {
             let opened = socket.detach();
             mailbox.post(move |shard| {
-                shard.spawn(
-                    shard.clone().serve_follower(Socket::attach(&shard.ring, opened), hello),
-                );
+                shard.spawn(shard.clone().serve_until_revoked(opened, hello, (door, papers)));
             });
         }
     }

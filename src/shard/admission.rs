@@ -87,22 +87,33 @@ impl Shard {
         Some(Ticket { home: self.mailboxes[self.index].clone(), address, refusal })
     }
 
+    /// Whether the next client would be refused, whatever its address. Only the shard that accepts
+    /// knows.
+    #[allow(dead_code)]
+    pub(super) fn is_at_connection_limit(&self) -> bool {
+        self.node_limits().into_iter().any(|(count, most, _)| count >= most)
+    }
+
     pub(super) fn warn_of_refusal(&self, refusal: &Refusal) {
         self.warn_of_limit(refusal.limit, format_args!("{}", refusal.line));
     }
 
-    fn refusal_for(&self, address: IpAddr) -> Option<Refusal> {
-        let (config, shards) = (&self.config, self.shard_count());
-        let all = self.census.clients.get();
-        let own = self.census.by_address.borrow().get(&address).copied().unwrap_or(0);
-        let by_memory = config.shard_memory_bytes / MEMORY_PER_CONNECTION * shards;
-        let limits = [
-            (own, config.connections_per_address_max, "max.connections.per.ip"),
+    /// Each limit's count of clients, its greatest value and its name.
+    fn node_limits(&self) -> [(usize, usize, &'static str); 3] {
+        let (config, all) = (&self.config, self.census.clients.get());
+        let by_memory = config.shard_memory_bytes / MEMORY_PER_CONNECTION * self.shard_count();
+        [
             (all, config.connections_max, "max.connections"),
             (all, self.lendable(descriptors_max()), "the limit on open files (ulimit -n)"),
             (all, by_memory, "shard.memory.bytes"),
-        ];
-        let (_, most, limit) = limits.into_iter().find(|(count, most, _)| count >= most)?;
+        ]
+    }
+
+    fn refusal_for(&self, address: IpAddr) -> Option<Refusal> {
+        let own = self.census.by_address.borrow().get(&address).copied().unwrap_or(0);
+        let own = (own, self.config.connections_per_address_max, "max.connections.per.ip");
+        let mut limits = [own].into_iter().chain(self.node_limits());
+        let (_, most, limit) = limits.find(|(count, most, _)| count >= most)?;
         let line = format!(
             "refused a connection from {address}: {limit} allows {most} clients; raise it, or \
              close some"

@@ -2,15 +2,18 @@
 
 use std::fmt::Arguments;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Shutdown, SocketAddr};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::client::Connection;
 use super::socket::Socket;
 use super::state::Shard;
+use super::tasks;
 use crate::metadata::{Action, Endpoint, Flow, Resource};
-use crate::security::{Caller, Door, Papers, Tab};
+use crate::replication::message::Hello;
+use crate::security::{Caller, Door, Opened, Papers, Tab};
 
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -46,6 +49,30 @@ impl Shard {
             Err(error) => self.warn_of_login(&door.listener, Some(peer), format_args!("{error:#}")),
         }
         None
+    }
+
+    /// Serves a follower until its credential or its ACL is deleted.
+    pub(super) async fn serve_until_revoked(
+        self: Rc<Self>,
+        opened: Opened,
+        hello: Hello,
+        (door, papers): (Arc<Door>, Papers),
+    ) {
+        let handle = door.may_revoke(&papers).then(|| opened.socket.try_clone());
+        // Out of descriptors. The follower calls again.
+        let Ok(handle) = handle.transpose() else { return };
+        let watcher = handle.map(|handle| {
+            let shard = self.clone();
+            tasks::spawn(async move {
+                shard.until_image(|image| door.check_node(&papers, &image.grants).is_err()).await;
+                // The session then ends as after any lost connection.
+                let _ = handle.shutdown(Shutdown::Both);
+            })
+        });
+        self.clone().serve_follower(Socket::attach(&self.ring, opened), hello).await;
+        if let Some(watcher) = watcher {
+            watcher.cancel().await;
+        }
     }
 
     pub(super) async fn dial_broker(&self, endpoint: Endpoint) -> io::Result<Socket> {
