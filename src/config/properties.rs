@@ -17,7 +17,7 @@ const FILE_BYTES_MAX: u64 = 4 << 20;
 #[derive(Clone, Default)]
 pub struct Properties {
     pub(super) entries: BTreeMap<String, Entry>,
-    pub(super) warnings: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone)]

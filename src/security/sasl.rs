@@ -199,8 +199,7 @@ fn decoy(hash: ScramHash, user: &str) -> Credential {
     Credential {
         salt: scram::sign(hash, &*DECOY_KEY, user)[..DECOY_KEY.len()].into(),
         iterations: *scram::ITERATIONS.start(),
-        stored_key: Vec::new(),
-        server_key: Vec::new(),
+        ..Credential::default()
     }
 }
 

@@ -62,6 +62,7 @@ pub fn credential(hash: ScramHash, salted: &[u8], salt: &[u8], iterations: u32) 
         iterations,
         stored_key: digest(hash, &sign(hash, salted, "Client Key")),
         server_key: sign(hash, salted, "Server Key"),
+        ..Credential::default()
     }
 }
 
