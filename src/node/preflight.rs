@@ -1,10 +1,14 @@
 //! Checks that the machine can run shards, so that a failure comes with its remedy.
 
+use std::fs::{self, Permissions};
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::fs::Mode;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
 
 use crate::config::NodeConfig;
 use crate::shard::reserved_descriptors;
@@ -16,8 +20,13 @@ const LOCKED_BYTES_MIN: u64 = 512 * 1024;
 const LOCKED_MEMORY_REMEDY: &str = "raise it with `ulimit -l 8192` as root, a memlock line in \
     /etc/security/limits.conf, LimitMEMLOCK=8M under systemd, or --ulimit memlock=8388608 in Docker";
 
-/// Raises the limits that a process may raise for itself, then checks what shards need.
+/// The permission bits of the group and of others.
+const NOT_OWNER: u32 = 0o077;
+
+/// Sets the limits and the umask that a process may set for itself, then checks what shards need.
 pub fn check(config: &NodeConfig) -> Result<()> {
+    // Nearly every file of a node holds records or credentials.
+    umask(Mode::from_raw_mode(NOT_OWNER));
     raise_soft_limit(Resource::Nofile);
     raise_soft_limit(Resource::Memlock);
     if !config.is_broker {
@@ -27,6 +36,27 @@ pub fn check(config: &NodeConfig) -> Result<()> {
     check_locked_memory(getrlimit(Resource::Memlock).current)?;
     check_open_files(getrlimit(Resource::Nofile).current, config.shard_cores.len())?;
     open_ring().map(drop).map_err(|error| explain_ring_failure(&error))
+}
+
+/// Closes the data directories to other users, since the umask does not reach what an operator or
+/// an earlier release has made. A directory that all users share, as `/tmp`, stays as it is.
+#[allow(dead_code)]
+pub fn make_data_private(config: &NodeConfig) {
+    let open_mode = |path: &Path| {
+        path.metadata().ok().map(|file| file.mode()).filter(|mode| mode & NOT_OWNER != 0)
+    };
+    for directory in config.log_dirs() {
+        let Some(mode) = open_mode(directory) else { continue };
+        let is_closed = mode & libc::S_ISVTX == 0
+            && fs::set_permissions(directory, Permissions::from_mode(mode & !NOT_OWNER)).is_ok();
+        let is_open = |name: &&str| open_mode(&directory.join(name)).is_some();
+        if !is_closed && ["journal", "quorum"].iter().any(is_open) {
+            tracing::warn!(
+                "other users can read the data in {directory:?}; run `chmod -R go=` on the node's \
+                 files there"
+            );
+        }
+    }
 }
 
 fn raise_soft_limit(resource: Resource) {
