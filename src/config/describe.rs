@@ -125,7 +125,8 @@ fn derived_value(config: &NodeConfig, name: &str) -> Option<String> {
             listeners.map(|l| url(&l.name, &l.advertised_host, l.advertised_port)).collect()
         }
         "listener.security.protocol.map" => {
-            listeners.map(|l| format!("{}:PLAINTEXT", l.name)).collect()
+            let protocol = |name: &str| config.security.listeners[name].protocol();
+            listeners.map(|l| format!("{}:{}", l.name, protocol(&l.name))).collect()
         }
         "inter.broker.listener.name" => vec![config.inter_broker_listener.clone()],
         "shard.cores" => config.shard_cores.iter().map(usize::to_string).collect(),

@@ -143,6 +143,14 @@ fn add_defaults(
 }
 
 pub(super) fn protocol(settings: &Settings, name: &str, is_controller: bool) -> Result<Protocol> {
+    match named_protocol(settings, name)?.or(is_controller.then(Protocol::default)) {
+        Some(protocol) => Ok(protocol),
+        None => refuse!("listener {name} has no protocol; add {name}:PLAINTEXT to {PROTOCOL_MAP}"),
+    }
+}
+
+/// The one that the map gives a listener, or that it is named after.
+pub(super) fn named_protocol(settings: &Settings, name: &str) -> Result<Option<Protocol>> {
     let mut mapped = None;
     for item in items(settings.text(PROTOCOL_MAP).unwrap_or_default()) {
         let pair = item.split_once(':').and_then(|(listener, protocol)| {
@@ -155,10 +163,7 @@ pub(super) fn protocol(settings: &Settings, name: &str, is_controller: bool) -> 
             refuse!("{PROTOCOL_MAP} lists {name} twice");
         }
     }
-    match mapped.or(Protocol::named(name)).or(is_controller.then(Protocol::default)) {
-        Some(protocol) => Ok(protocol),
-        None => refuse!("listener {name} has no protocol; add {name}:PLAINTEXT to {PROTOCOL_MAP}"),
-    }
+    Ok(mapped.or(Protocol::named(name)))
 }
 
 fn advertise(

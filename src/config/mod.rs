@@ -36,8 +36,8 @@ pub use node::NodeConfig;
 pub use pattern::whole_name_pattern;
 pub use properties::Properties;
 pub use security::{
-    ClientAuth, Login, Mechanism, Pem, Protection, SaslConfig, ScramHash, Secret, SecurityConfig,
-    TlsConfig,
+    ClientAuth, Login, Mechanism, Pem, Plaintext, Protection, SaslConfig, ScramHash, Secret,
+    SecurityConfig, TlsConfig,
 };
 pub use settings::Settings;
 pub use throttle::{Side, ThrottledReplicas};

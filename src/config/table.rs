@@ -45,7 +45,9 @@ pub const KEYS: &[Key] = &[
         name: "listener.security.protocol.map",
         topic_name: None,
         kind: List,
-        default: Derived("a listener's own name; `PLAINTEXT` for a controller's"),
+        default: Derived(
+            "a listener's own name; for a controller's, [the brokers' TLS and login](security.md#between-nodes)",
+        ),
         doc: "Each listener's [protocol](security.md), as `NAME:PROTOCOL`: `PLAINTEXT`, `SSL`, \
               `SASL_PLAINTEXT` or `SASL_SSL`.",
     },

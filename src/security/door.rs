@@ -9,13 +9,14 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rustls::pki_types::CertificateDer;
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
+use tokio::sync::watch;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::sasl::{StoredLogin, Users};
 use super::tls::{check_server_name, server_name};
 use super::{Authorizer, Caller, Link, Tls, certificate, explain, peer_login};
-use crate::config::{Login, NodeConfig, Protection};
-use crate::metadata::{Action, CLUSTER_NAME, Grants, Resource};
+use crate::config::{Login, NodeConfig, Plaintext, Protection};
+use crate::metadata::{Action, CLUSTER_NAME, Grants, Image, Resource};
 
 pub struct Door {
     pub listener: String,
@@ -24,6 +25,7 @@ pub struct Door {
     pub login: Option<Login>,
     /// Whether callers must say who they are.
     pub authenticates: bool,
+    pub(super) plaintext: Plaintext,
     /// Only an ACL makes a node of a user, never the lack of one.
     strict: Authorizer,
     authorizer: Option<Authorizer>,
@@ -65,6 +67,7 @@ impl Door {
             users: protection.sasl.as_ref().map(Users::new),
             login: protection.login.clone(),
             authenticates: protection.authenticates(),
+            plaintext: protection.plaintext,
             strict: Authorizer { super_users, allows_without_acl: false },
             authorizer: Authorizer::of(&config.security),
             failed_login_delay: config.security.failed_login_delay,
@@ -121,6 +124,19 @@ impl Door {
     /// Whether a change to the metadata can make [`Self::check_node`] refuse a caller who has passed.
     pub fn may_revoke(&self, papers: &Papers) -> bool {
         papers.stored_login.is_some() || (self.authenticates && !papers.is_node)
+    }
+
+    /// Completes once `images` shows that a node which has passed may no longer be one.
+    pub async fn until_revoked<T>(
+        &self,
+        papers: &Papers,
+        mut images: watch::Receiver<Arc<Image>>,
+    ) -> Result<T> {
+        while self.may_revoke(papers) {
+            self.check_node(papers, &images.borrow_and_update().grants)?;
+            images.changed().await?;
+        }
+        std::future::pending().await
     }
 
     /// Whether the caller may speak as a node here. Where nobody has to log in, only ACLs can say no.

@@ -2,6 +2,7 @@
 
 mod authorizer;
 mod certificate;
+mod controllers;
 mod door;
 mod gate;
 mod keystore;
@@ -24,6 +25,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 pub use self::authorizer::{Authorizer, Caller};
+pub use self::controllers::ControllerAccess;
 pub use self::door::{Door, Papers};
 pub use self::gate::Gate;
 pub use self::link::{Link, Opened};
@@ -44,6 +46,7 @@ pub struct Security {
     doors: BTreeMap<String, Arc<Door>>,
     /// To be tried in order.
     pub to_controllers: Vec<Door>,
+    pub controllers: ControllerAccess,
     pub authorizer: Option<Authorizer>,
     pub buckets: Buckets,
     pub gate: Gate,
@@ -61,8 +64,10 @@ impl Security {
         }
         let controller = config.settings.list("controller.listener.names")[0];
         let ways = config.security.to_controllers.iter();
+        let new_ways = ways.clone().map(|way| open(controller, way)).collect::<Result<_>>()?;
         Ok(Arc::new(Self {
             to_controllers: ways.map(|way| open(controller, way)).collect::<Result<_>>()?,
+            controllers: ControllerAccess::new(new_ways),
             authorizer: Authorizer::of(&config.security),
             buckets: Buckets::new(config.security.quota_burst),
             gate: Gate::start(doors.values().any(|door| door.has_handshake()))?,

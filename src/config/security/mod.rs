@@ -3,6 +3,7 @@
 //! These keys stay out of [`Settings`](super::Settings), so nothing that describes a node can
 //! show a secret.
 
+mod controllers;
 mod jaas;
 pub(super) mod keys;
 mod sasl;
@@ -15,6 +16,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
 
+pub use self::controllers::Plaintext;
 pub use self::sasl::{Login, Mechanism, SaslConfig, ScramHash};
 pub use self::tls::{ClientAuth, Pem, TlsConfig};
 pub(super) use self::values::Values;
@@ -65,6 +67,7 @@ pub struct Protection {
     pub sasl: Option<SaslConfig>,
     /// With which to call such a listener.
     pub login: Option<Login>,
+    pub plaintext: Plaintext,
 }
 
 impl Protection {
@@ -77,6 +80,7 @@ impl Protection {
             tls: protocol.has_tls.then(|| TlsConfig::of(values.all())).transpose()?,
             sasl: None,
             login: protocol.has_sasl.then(|| Login::of_client(values.all())).transpose()?,
+            plaintext: Plaintext::ByProtocol,
         })
     }
 
@@ -85,14 +89,10 @@ impl Protection {
             || self.tls.as_ref().is_some_and(|tls| tls.client_auth == ClientAuth::Required)
     }
 
-    /// This open protection, with the authentication of `other` added.
-    fn guarded_like(&self, other: &Self) -> Self {
-        if other.sasl.is_some() {
-            return Self { tls: self.tls.clone(), ..other.clone() };
-        }
-        // The certificates were not made for the controllers' names.
-        let tls = other.tls.clone().map(|tls| TlsConfig { checks_names: false, ..tls });
-        Self { tls, ..Self::default() }
+    /// The name of its protocol.
+    pub(super) fn protocol(&self) -> &'static str {
+        let has_tls = self.tls.is_some() && self.plaintext != Plaintext::Preferred;
+        Protocol::NAMES[usize::from(has_tls) + 2 * usize::from(self.sasl.is_some())]
     }
 }
 
@@ -133,21 +133,7 @@ impl SecurityConfig {
             config.listeners.insert(name.clone(), protection);
         }
         config.share_scram_users();
-        config.guard_controllers(node, &controller);
-        let lacks_tls =
-            |name: &String| config.listeners.get(name).is_some_and(|it| it.tls.is_none());
-        if node.is_controller
-            && node.is_broker
-            && node.voters.len() > 1
-            && lacks_tls(&controller)
-            && !lacks_tls(&node.inter_broker_listener)
-        {
-            warnings.push(format!(
-                "listener {controller} has no TLS, so ACLs and SCRAM keys travel in the clear; give \
-                 it the protocol of {}",
-                node.inter_broker_listener
-            ));
-        }
+        warnings.extend(config.guard_controllers(node, &controller)?);
         warnings.extend(values.unknown_listeners(&config.listeners));
         Ok((config, warnings))
     }
@@ -244,28 +230,6 @@ impl SecurityConfig {
         let shared: Vec<_> = users.filter(|it| it.mechanism != Mechanism::Plain).cloned().collect();
         for sasl in self.listeners.values_mut().flat_map(|it| &mut it.sasl) {
             shared.iter().for_each(|user| sasl.add_user(user));
-        }
-    }
-
-    /// An open controller listener would undo a guarded inter-broker one, so it is guarded alike.
-    fn guard_controllers(&mut self, node: &NodeConfig, first: &str) {
-        let configured = self.listeners[first].clone();
-        let brokers = self.listeners.get(&node.inter_broker_listener);
-        let brokers = brokers.filter(|brokers| brokers.authenticates()).cloned();
-        let guarded = |own: &Protection| match &brokers {
-            Some(brokers) if !own.authenticates() => own.guarded_like(brokers),
-            _ => own.clone(),
-        };
-        for listener in node.listeners.iter().filter(|listener| listener.is_controller) {
-            let own = self.listeners.get_mut(&listener.name).expect("each has a protection");
-            *own = guarded(own);
-        }
-        self.to_controllers.push(guarded(&configured));
-        if !node.is_controller {
-            self.listeners.get_mut(first).into_iter().for_each(|it| *it = Protection::default());
-            // Controllers that are no brokers have no inter-broker login to ask for.
-            self.to_controllers.push(configured);
-            self.to_controllers.dedup();
         }
     }
 }
