@@ -220,6 +220,9 @@ pub trait ControllerLink: Send + Sync {
     /// The version of the latest image; `None` while some process seems to have died and the
     /// controller has yet to act on that.
     fn settled_version(&self) -> Option<u64>;
+
+    /// Whether this node's voter is the active controller, or has lately heard from a leader.
+    fn has_majority(&self) -> bool;
 }
 
 /// Takes images in version order, from the first that holds this process's own registration,

@@ -1,6 +1,7 @@
 //! Carries other threads' requests to whichever controller is active.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
@@ -23,6 +24,7 @@ pub(super) struct Link {
     /// How many ISR changes wait for their answers.
     isr_changes: watch::Sender<usize>,
     pub signs: Signs,
+    pub has_majority: AtomicBool,
 }
 
 impl Link {
@@ -31,7 +33,7 @@ impl Link {
         let signs =
             Signs::new(config.shard_cores.len(), config.broker_session_timeout, Instant::now());
         let (session, isr_changes) = (watch::Sender::new(None), watch::Sender::new(0));
-        Link { runtime, room, session, isr_changes, signs }
+        Link { runtime, room, session, isr_changes, signs, has_majority: false.into() }
     }
 
     pub async fn until_isr_change_waits(&self) {
@@ -73,6 +75,10 @@ impl ControllerLink for Link {
 
     fn settled_version(&self) -> Option<u64> {
         self.signs.settled_version(Instant::now())
+    }
+
+    fn has_majority(&self) -> bool {
+        self.has_majority.load(Ordering::Relaxed)
     }
 }
 

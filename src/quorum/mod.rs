@@ -25,6 +25,7 @@ mod voters;
 use std::convert::Infallible;
 use std::future::pending;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, mpsc as std_mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -176,6 +177,7 @@ async fn run(
         tokio::select! {
             failure = voter.run(setup.controller_listeners) => failure,
             never = suspicion::replace_lost_leaders(voter, link) => match never {},
+            never = voter.report_majority(&link.has_majority) => match never {},
         }
     };
     let join = async {
@@ -183,6 +185,7 @@ async fn run(
             let seat = formation::own_seat(&config, setup.directory);
             let is_voter = formation::join(voter, &seat).await?;
             if !is_broker {
+                link.has_majority.store(true, Ordering::Relaxed);
                 on_ready();
             }
             return formation::stay(voter, &seat, is_voter).await;

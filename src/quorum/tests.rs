@@ -575,6 +575,18 @@ fn a_removal_that_would_leave_no_majority_is_refused() {
 }
 
 #[test]
+fn a_controller_knows_when_the_majority_is_lost() {
+    let mut nodes = quorum_of(3, "controller", true);
+    start_all(&mut nodes);
+    let has_majority = |node: &Node| node.process().control.link().has_majority();
+    nodes[0].await_image(|_| nodes.iter().all(has_majority));
+    nodes[1..].iter_mut().for_each(Node::kill);
+    nodes[0].await_image(|_| !has_majority(&nodes[0]));
+    nodes[1].start();
+    nodes[0].await_image(|_| has_majority(&nodes[0]));
+}
+
+#[test]
 fn garbage_closes_only_its_own_connection() {
     let node = &combined(1)[0];
     let greeted = |bytes: &[u8]| [&connection::greeting(FeatureLevel::V1)[..], bytes].concat();

@@ -2,7 +2,8 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use openraft::async_runtime::WatchReceiver;
@@ -11,7 +12,7 @@ use tokio::sync::{Mutex, Notify, mpsc, watch};
 
 use super::levels::ControllerLevels;
 use super::office::{self, Input};
-use super::raft::{self, LogStore, MemberId, Network, Raft, StateMachine, Types};
+use super::raft::{self, Allegiance, LogStore, MemberId, Network, Raft, StateMachine, Types};
 use super::seats::Candidates;
 use super::voters::Voters;
 use super::{ClusterGuard, formation, server};
@@ -23,6 +24,8 @@ pub(super) const ENTRIES_PER_SNAPSHOT: u64 = 256;
 /// Lets a voter that is only a little behind catch up without a snapshot.
 const ENTRIES_KEPT: u64 = 32;
 const HAND_OVER_TIMEOUT: Duration = Duration::from_millis(500);
+/// A follower takes the majority to be lost after this many election timeouts without a leader.
+const LEADERLESS_TIMEOUTS: u32 = 3;
 
 pub(super) struct Voter {
     pub config: Arc<NodeConfig>,
@@ -110,6 +113,24 @@ impl Voter {
             if metrics.changed().await.is_err() {
                 return std::future::pending().await;
             }
+        }
+    }
+
+    /// Keeps `has_majority` current, for other threads to read.
+    pub async fn report_majority(&self, has_majority: &AtomicBool) -> Infallible {
+        let patience = LEADERLESS_TIMEOUTS * self.config.election_timeout;
+        let mut heard_at = None;
+        loop {
+            let followed = Allegiance::of(&self.raft).await.filter(|it| it.leader() != self.member);
+            let is_active = self.office.borrow().is_some();
+            let silence =
+                if is_active { Some(Duration::ZERO) } else { followed.map(|it| it.silence) };
+            // Remembered, so that an ordinary election does not count.
+            heard_at =
+                silence.and_then(|silence| Instant::now().checked_sub(silence)).max(heard_at);
+            let is_recent = heard_at.is_some_and(|at| at.elapsed() < patience);
+            has_majority.store(is_recent, Ordering::Relaxed);
+            tokio::time::sleep(self.config.election_timeout / 5).await;
         }
     }
 
