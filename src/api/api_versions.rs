@@ -3,11 +3,17 @@
 use std::ops::RangeInclusive;
 
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::api_versions_response::ApiVersion;
+use kafka_protocol::messages::api_versions_response::{
+    ApiVersion, FinalizedFeatureKey, SupportedFeatureKey,
+};
 use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, ApiVersionsResponse};
 
 use super::context::Context;
+use crate::metadata::FeatureLevel;
 use crate::wire::{fetch, produce};
+
+/// Not one of Kafka's features, whose levels clients would take to promise Kafka's behaviour.
+const FEATURE: &str = "corelane.version";
 
 pub const SERVED: &[(ApiKey, RangeInclusive<i16>)] = &[
     (ApiKey::Produce, produce::VERSIONS),
@@ -69,7 +75,25 @@ pub async fn handle(cx: &Context, request: ApiVersionsRequest) -> ApiVersionsRes
         return ApiVersionsResponse::default()
             .with_error_code(ResponseError::InvalidRequest.code());
     }
-    ApiVersionsResponse::default().with_api_keys(SERVED.iter().map(advertise).collect())
+    let level = cx.broker.image().feature_level.0 as i16;
+    let supported = SupportedFeatureKey::default()
+        .with_name(FEATURE.into())
+        .with_min_version(FeatureLevel::V1.0 as i16)
+        .with_max_version(FeatureLevel::LATEST.0 as i16);
+    let finalized = FinalizedFeatureKey::default()
+        .with_name(FEATURE.into())
+        .with_min_version_level(level)
+        .with_max_version_level(level);
+    let response =
+        ApiVersionsResponse::default().with_api_keys(SERVED.iter().map(advertise).collect());
+    if cx.version < 3 {
+        return response;
+    }
+    response
+        .with_supported_features(vec![supported])
+        // An epoch need only rise whenever a level changes.
+        .with_finalized_features_epoch(level.into())
+        .with_finalized_features(vec![finalized])
 }
 
 /// Whether the client is one that shows users only an error's code.
