@@ -4,7 +4,7 @@ use kafka_protocol::ResponseError::{PolicyViolation, ResourceNotFound};
 
 use super::Draft;
 use super::topics::refuse;
-use crate::metadata::{GrantChange, Refusal};
+use crate::metadata::{FeatureLevel, GrantChange, Refusal};
 
 /// Of all three kinds together. With the limit on their names, it keeps a snapshot small.
 const GRANTS_MAX: usize = 100_000;
@@ -16,6 +16,13 @@ pub(super) fn change(draft: &mut Draft, mut changes: Vec<GrantChange>) -> Result
     };
     if changes.iter().any(misses) {
         return refuse(ResourceNotFound, "The user has no password for this mechanism.");
+    }
+    let is_dated = draft.image().feature_level >= FeatureLevel::V2;
+    let now = if is_dated { draft.next_version() } else { 0 };
+    for change in &mut changes {
+        if let GrantChange::Credential(key, Some(new)) = change {
+            new.created = grants.credentials.get(key).map_or(now, |old| old.created);
+        }
     }
     changes.retain(|change| !grants.reflects(change));
     let is_new = |change: &&GrantChange| match change {

@@ -2,8 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::{Deserialize, Serialize};
-
 /// The name of the one cluster resource.
 pub const CLUSTER_NAME: &str = "kafka-cluster";
 /// As a literal name or a host, it stands for all.
@@ -12,7 +10,7 @@ pub const WILDCARD: &str = "*";
 /// A number of the protocol. In a filter, 1 matches all; an ACL holds one of the named ones.
 macro_rules! codes {
     ($kind:ident { $($name:ident = $code:literal),* }) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
         pub struct $kind(pub i8);
 
         impl $kind {
@@ -59,7 +57,7 @@ impl Pattern {
     pub const MATCH: Self = Self(2);
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Acl {
     pub resource: Resource,
     pub pattern: Pattern,
@@ -68,7 +66,7 @@ pub struct Acl {
     pub rule: Rule,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rule {
     pub host: String,
     pub action: Action,

@@ -1,12 +1,8 @@
 //! What the cluster knows of its users: ACLs, SCRAM credentials and quotas.
-//!
-//! A [`GrantChange`] is stored in postcard's encoding, so variants and fields keep their order.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
-
-use serde::{Deserialize, Serialize};
 
 use super::{Acl, AclFilter, Acls};
 use crate::config::{Mechanism, ScramHash};
@@ -22,12 +18,15 @@ pub struct Grants {
 pub type Quotas = BTreeMap<(QuotaEntity, Flow), u64>;
 
 /// Enough to check a SCRAM login, but not to make one (RFC 5802).
-#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Eq)]
 pub struct Credential {
     pub salt: Vec<u8>,
     pub iterations: u32,
     pub stored_key: Vec<u8>,
     pub server_key: Vec<u8>,
+    /// The metadata version in which the user got this mechanism, or 0 if that was before feature
+    /// level 2. A change of password keeps it, which tells that from a deletion and a creation.
+    pub created: u64,
 }
 
 impl fmt::Debug for Credential {
@@ -37,7 +36,7 @@ impl fmt::Debug for Credential {
 }
 
 /// How a quota names its user, or its client id.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Party {
     /// All share it.
     Unnamed,
@@ -46,7 +45,7 @@ pub enum Party {
     Named(String),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct QuotaEntity {
     pub user: Party,
     pub client: Party,
@@ -78,7 +77,7 @@ impl fmt::Display for QuotaEntity {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Flow {
     Produce,
     Fetch,
@@ -98,7 +97,7 @@ impl Flow {
 }
 
 /// `None` and `false` remove.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum GrantChange {
     Acl(Acl, bool),
     Credential((String, ScramHash), Option<Credential>),
@@ -185,33 +184,34 @@ mod tests {
     use super::*;
     use crate::metadata::{Action, Pattern, Permission, Resource, Rule};
 
-    fn one_of_each() -> Vec<GrantChange> {
-        let rule = Rule { host: "*".into(), action: Action::WRITE, permission: Permission::DENY };
-        let (name, principal) = ("t".into(), "User:u".into());
-        let acl =
-            Acl { resource: Resource::GROUP, pattern: Pattern::PREFIXED, name, principal, rule };
-        let keys =
-            Credential { salt: vec![7], iterations: 5, stored_key: vec![8], server_key: vec![9] };
-        let entity = QuotaEntity { user: Party::Default, client: Party::Named("c".into()) };
-        vec![
-            GrantChange::Acl(acl, true),
-            GrantChange::Credential(("u".into(), ScramHash::Sha512), Some(keys)),
-            GrantChange::Quota((entity, Flow::Fetch), Some(6)),
-        ]
-    }
-
-    #[test]
-    fn the_stored_form_never_changes() {
-        let stored = b"\x03\0\x03\x04\x01t\x06User:u\x01*\x04\x02\x01\
-                       \x01\x01u\x01\x01\x01\x07\x05\x01\x08\x01\x09\x02\x01\x02\x01c\x01\x01\x06";
-        assert_eq!(postcard::from_bytes::<Vec<GrantChange>>(stored).unwrap(), one_of_each());
+    impl GrantChange {
+        pub(crate) fn one_of_each() -> [Self; 3] {
+            let rule =
+                Rule { host: "*".into(), action: Action::WRITE, permission: Permission::DENY };
+            let (name, principal) = ("t".into(), "User:u".into());
+            let acl = Acl {
+                resource: Resource::GROUP,
+                pattern: Pattern::PREFIXED,
+                name,
+                principal,
+                rule,
+            };
+            let (salt, stored_key, server_key) = (vec![7], vec![8], vec![9]);
+            let keys = Credential { salt, iterations: 5, stored_key, server_key, created: 0 };
+            let entity = QuotaEntity { user: Party::Default, client: Party::Named("c".into()) };
+            [
+                Self::Acl(acl, true),
+                Self::Credential(("u".into(), ScramHash::Sha512), Some(keys)),
+                Self::Quota((entity, Flow::Fetch), Some(6)),
+            ]
+        }
     }
 
     #[test]
     fn the_changes_between_two_states_lead_from_one_to_the_other() {
         let mut full = Grants::default();
-        one_of_each().into_iter().for_each(|change| full.apply(change));
-        assert_eq!(Grants::default().changes_to(&full), one_of_each());
+        GrantChange::one_of_each().into_iter().for_each(|change| full.apply(change));
+        assert_eq!(Grants::default().changes_to(&full), GrantChange::one_of_each());
         full.changes_to(&Grants::default()).into_iter().for_each(|change| full.apply(change));
         assert_eq!(full, Grants::default());
     }

@@ -132,7 +132,7 @@ pub struct Endpoint {
     pub port: u16,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Topic {
     pub id: TopicId,
     pub name: Arc<str>,

@@ -4,12 +4,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use flatbuffers::{ForwardsUOffset, Vector, WIPOffset};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use uuid::Uuid;
 
 use super::flat::{self, Builder, Malformed, tables};
 use super::generated::metadata_generated as fb;
+use super::grants;
 use crate::config::Overrides;
 use crate::ids::{
     BrokerEpoch, ClusterId, DirectoryId, Lane, LeaderEpoch, NodeId, PartitionEpoch, TopicId,
@@ -33,7 +32,7 @@ pub fn encode_delta(delta: &Delta) -> Bytes {
             next_producer_id: delta.next_producer_id,
             brokers: Some(tables(b, &delta.brokers, |b, broker| write_broker(b, broker))),
             controllers: delta.controllers.as_ref().map(|seats| tables(b, seats, write_seat)),
-            grants: (!delta.grants.is_empty()).then(|| write_grants(b, &delta.grants)),
+            grants: (!delta.grants.is_empty()).then(|| grants::write_changes(b, &delta.grants)),
             removed_brokers: Some(write_nodes(b, &delta.removed_brokers)),
             removed_topics: Some(b.create_vector_from_iter(removed)),
             topics: Some(tables(b, &delta.topics, |b, topic| write_topic(b, topic))),
@@ -74,7 +73,7 @@ pub fn decode_delta(bytes: &[u8]) -> Result<Delta, Malformed> {
         next_producer_id: delta.next_producer_id(),
         brokers: brokers.collect::<Result<_, _>>()?,
         controllers: delta.controllers().map(|seats| seats.iter().map(read_seat).collect()),
-        grants: delta.grants().map(read_grants).transpose()?.unwrap_or_default(),
+        grants: delta.grants().map(grants::read_changes).transpose()?.unwrap_or_default(),
         removed_brokers: delta.removed_brokers().map(read_nodes).unwrap_or_default(),
         broker_configs: delta.broker_configs().map(|all| {
             let each = all.iter().map(|c| (c.broker().map(NodeId), read_settings(c.configs())));
@@ -89,17 +88,6 @@ pub fn decode_delta(bytes: &[u8]) -> Result<Delta, Malformed> {
 /// The feature level of an encoded delta.
 pub fn delta_level(bytes: &[u8]) -> Result<FeatureLevel, Malformed> {
     Ok(FeatureLevel(flat::read::<fb::Delta>(bytes)?.feature_level()))
-}
-
-pub(super) fn write_grants(
-    b: &mut Builder,
-    changes: &impl Serialize,
-) -> WIPOffset<Vector<'static, u8>> {
-    b.create_vector(&postcard::to_stdvec(changes).expect("a vector has room for anything"))
-}
-
-pub(super) fn read_grants<T: DeserializeOwned>(bytes: Vector<u8>) -> Result<T, Malformed> {
-    postcard::from_bytes(bytes.bytes()).map_err(|_| Malformed::Value("ACL, credential or quota"))
 }
 
 pub(super) fn encode_broker(broker: &Broker) -> Bytes {

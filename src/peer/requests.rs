@@ -10,7 +10,8 @@ use super::changes::{
 use super::control::{Body, read_partition_id, read_uuid, write_partition_id, write_uuid};
 use super::flat::{Builder, body, tables};
 use super::generated::control_generated as fb;
-use super::metadata::{read_grants, read_nodes, write_grants, write_nodes};
+use super::grants;
+use super::metadata::{read_nodes, write_nodes};
 use super::quorum::{read_status, write_status};
 use crate::ids::{BrokerEpoch, DirectoryId, LeaderEpoch, NodeId, PartitionEpoch, TopicId};
 use crate::metadata::{
@@ -62,7 +63,7 @@ pub(super) fn write_request(b: &mut Builder, request: &Request) -> Body {
             body!(b, ChangeVoter(fb::ChangeVoterArgs { node: node.0, directory, adds }))
         }
         Request::ChangeGrants(changes) => {
-            let changes = Some(write_grants(b, changes));
+            let changes = Some(grants::write_lists(b, changes));
             body!(b, ChangeGrants(fb::ChangeGrantsArgs { changes }))
         }
         Request::UnregisterBroker(node) => {
@@ -112,7 +113,7 @@ pub(super) fn read_request(e: fb::Envelope) -> Option<Request> {
         let (node, directory) = (NodeId(m.node()), DirectoryId(read_uuid(m.directory())));
         Some(Request::ChangeVoter(VoterChange { node, directory, adds: m.adds() }))
     } else if let Some(m) = e.body_as_change_grants() {
-        read_grants(m.changes()).ok().map(Request::ChangeGrants)
+        grants::read_lists(m.changes()).ok().map(Request::ChangeGrants)
     } else if let Some(m) = e.body_as_unregister_broker() {
         Some(Request::UnregisterBroker(NodeId(m.node())))
     } else {

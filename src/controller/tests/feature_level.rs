@@ -46,3 +46,19 @@ fn a_brokers_word_ends_with_its_process() {
     cluster.ask(Request::UnregisterBroker(NodeId(1)));
     assert_eq!(cluster.raise(&levels, NEW), (NEW, vec![]));
 }
+
+#[test]
+fn a_credential_is_dated_from_level_2_on_and_a_new_password_keeps_the_date() {
+    let mut cluster = Cluster::new(1, &[]).at_first_level();
+    let key = ("u".to_owned(), crate::config::ScramHash::Sha256);
+    let set = |cluster: &mut Cluster, salt: Option<u8>| {
+        let keys = salt.map(|salt| Credential { salt: vec![salt], ..Credential::default() });
+        cluster.ask(Request::ChangeGrants(vec![vec![GrantChange::Credential(key.clone(), keys)]]));
+        cluster.image.grants.credentials.get(&key).map(|credential| credential.created)
+    };
+    assert_eq!([Some(1), None].map(|salt| set(&mut cluster, salt)), [Some(0), None]);
+    Arc::make_mut(&mut cluster.image).feature_level = NEW;
+    let next = cluster.image.version + 1;
+    let dates = [Some(1), Some(2), None, Some(2)].map(|salt| set(&mut cluster, salt));
+    assert_eq!(dates, [Some(next), Some(next), None, Some(next + 3)]);
+}
