@@ -15,7 +15,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use super::page::View;
-use super::{Watch, token};
+use super::{Watch, exposition, token};
 
 /// Further ones wait in the kernel's queue.
 const CONNECTIONS_MAX: usize = 32;
@@ -73,7 +73,7 @@ async fn route(watch: &Watch, request: Request<()>) -> Response {
     }
     let (kind, body) = match request.uri().path() {
         "/" => (HTML, watch.page(&View::parse(request.uri().query().unwrap_or_default())).await),
-        "/metrics" => (prometheus::TEXT_FORMAT, watch.metrics().await),
+        "/metrics" => (exposition::CONTENT_TYPE, watch.metrics().await),
         "/healthz" => (TEXT, watch.ask_shards(|_| ()).await.map(|_| "ok\n".into())),
         "/readyz" => match watch.unreadiness() {
             Some(reason) => (TEXT, Err(anyhow::anyhow!(reason))),

@@ -41,7 +41,7 @@ impl Watch {
     pub async fn metrics(&self) -> Result<String> {
         let shards = self.ask_shards(Shard::vitals).await?;
         let (groups, state) = (self.own_groups().await, self.state().clone());
-        let mut out = Exposition::default();
+        let mut out = Exposition::new();
         let ready = u8::from(self.unreadiness().is_none());
         out.add_one("corelane_ready", "1 while clients may be sent here.", ready.into());
         add_process(&mut out, &self.config);
@@ -56,7 +56,7 @@ impl Watch {
             let epoch = quorum.map(|quorum| (Vec::new(), quorum.term as f64));
             out.add("corelane_controller_epoch", "Rises with each controller election.", epoch);
         }
-        out.finish()
+        Ok(out.finish())
     }
 }
 
@@ -68,9 +68,8 @@ fn add_process(out: &mut Exposition, config: &NodeConfig) {
     let mut identity = label("node", config.node_id);
     identity.extend(label("version", env!("CARGO_PKG_VERSION")));
     out.add("corelane_node_info", "Always 1.", [(identity, 1.0)]);
-    let cpu = clock_gettime(ClockId::ProcessCPUTime);
-    let cpu = cpu.tv_sec as f64 + cpu.tv_nsec as f64 / 1e9;
-    out.add_one("process_cpu_seconds_total", "User and system time.", cpu);
+    let cpu = clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default();
+    out.add_seconds("process_cpu_seconds_total", "User and system time.", [(Vec::new(), cpu)]);
     let resident = resident_bytes().map(|bytes| (Vec::new(), bytes as f64));
     out.add("process_resident_memory_bytes", "Resident memory.", resident);
 
@@ -101,8 +100,8 @@ fn add_shards(out: &mut Exposition, shards: &[Vitals], config: &NodeConfig) {
     for (name, help, value) in BY_SHARD {
         out.add(name, help, numbered().map(|(at, shard)| (at, value(shard) as f64)));
     }
-    let cpu = numbered().map(|(at, shard)| (at, shard.activity.cpu.as_secs_f64()));
-    out.add("corelane_shard_cpu_seconds_total", "Time on the shard's core.", cpu);
+    let cpu = numbered().map(|(at, shard)| (at, shard.activity.cpu));
+    out.add_seconds("corelane_shard_cpu_seconds_total", "Time on the shard's core.", cpu);
     let budget = config.shard_memory_bytes as f64;
     out.add_one("corelane_shard_memory_limit_bytes", "Each shard's memory budget.", budget);
 }
