@@ -8,10 +8,11 @@ use clap::{ArgGroup, ValueEnum};
 use kafka_protocol::messages::describe_configs_response::DescribeConfigsResourceResult;
 use serde_json::json;
 
-use super::tool::{self, Bootstrap, Pair, PropertiesFile, parse_pair};
+use super::tool::{self, Bootstrap, Pair, parse_pair};
 use crate::client::admin::PATIENCE;
 use crate::client::configs::Entity;
 use crate::client::{Backoff, Client};
+use crate::config::Properties;
 
 /// Kafka's names, by the protocol's number.
 const SOURCES: [&str; 6] = [
@@ -114,7 +115,9 @@ impl Args {
         let Some(path) = &self.add_config_file else {
             return Ok(self.add_config.iter().flat_map(|pairs| pairs.0.clone()).collect());
         };
-        Ok(PropertiesFile::read(path)?.0.into_iter().collect())
+        let file = Properties::read(path.as_ref())?;
+        ensure!(file.warnings.is_empty(), "nothing was changed: {}", file.warnings.join("; "));
+        Ok(file.into_pairs().collect())
     }
 }
 

@@ -11,6 +11,7 @@ mod group_member;
 mod groups;
 mod interrupt;
 mod line_parser;
+mod line_reader;
 pub mod local;
 pub mod local_cluster;
 mod logging;

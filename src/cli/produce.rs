@@ -1,19 +1,19 @@
 //! `corelane produce`: sends each line of standard input as a record.
 
-use std::io::{self, BufRead, BufReader, IsTerminal, Read};
+use std::io::{self, IsTerminal, Read};
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 
 use super::line_parser::LineParser;
+use super::line_reader::LineReader;
 use super::tool::{self, Bootstrap, Pair, Properties, PropertiesFile, parse_pair};
 use crate::client::producer::{Acks, Producer, Record, Settings};
 use crate::wire::records::Codec;
 
 /// Input is read ahead in chunks while a round is in flight. One flush takes all that are ready.
-const CHUNK_BYTES: usize = 64 << 10;
 const CHUNKS_AHEAD: usize = 32;
 /// How many ranges of lines an error lists.
 const RANGES_LISTED: usize = 20;
@@ -175,13 +175,13 @@ fn ranges(numbers: &[u64]) -> String {
 fn read_ahead(line_bytes_max: usize) -> Receiver<Vec<Result<Vec<u8>>>> {
     let (sender, chunks) = mpsc::sync_channel(CHUNKS_AHEAD);
     thread::spawn(move || {
-        let mut input = BufReader::with_capacity(CHUNK_BYTES, io::stdin().lock());
+        let mut input = LineReader::new(io::stdin().lock());
         let mut chunk = Vec::new();
         while let Some(line) = read_line(&mut input, line_bytes_max).transpose() {
             let failed = line.is_err();
             chunk.push(line);
             // Without another whole line in the buffer, the next read may block for long.
-            if !failed && input.buffer().contains(&b'\n') {
+            if !failed && input.has_whole_line() {
                 continue;
             }
             if sender.send(std::mem::take(&mut chunk)).is_err() || failed {
@@ -192,22 +192,14 @@ fn read_ahead(line_bytes_max: usize) -> Receiver<Vec<Result<Vec<u8>>>> {
     chunks
 }
 
-/// A line's bytes without its LF or CRLF, which the last line may lack.
-fn read_line(input: &mut impl BufRead, bytes_max: usize) -> Result<Option<Vec<u8>>> {
-    let mut line = Vec::new();
-    let read = input.take(bytes_max as u64 + 2).read_until(b'\n', &mut line);
-    if read.context("cannot read standard input")? == 0 {
-        return Ok(None);
-    }
-    if line.pop_if(|byte| *byte == b'\n').is_some() {
-        line.pop_if(|byte| *byte == b'\r');
-    }
+fn read_line(input: &mut LineReader<impl Read>, bytes_max: usize) -> Result<Option<Vec<u8>>> {
+    let line = input.next_line(bytes_max)?;
     ensure!(
-        line.len() <= bytes_max,
+        line.as_ref().is_none_or(|line| line.len() <= bytes_max),
         "it is longer than {bytes_max} bytes; raise --producer-property max.request.size, and the \
          topic's max.message.bytes"
     );
-    Ok(Some(line))
+    Ok(line)
 }
 
 #[cfg(test)]
@@ -215,16 +207,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn lines_keep_their_bytes_and_lose_only_their_ending() {
-        let mut input = &b"a\r\n\n\xff\rb\nlast"[..];
-        let lines: Vec<_> = std::iter::from_fn(|| read_line(&mut input, 4).unwrap()).collect();
-        assert_eq!(lines, [&b"a"[..], b"", b"\xff\rb", b"last"]);
-    }
-
-    #[test]
     fn a_long_line_is_refused_rather_than_cut() {
-        assert_eq!(read_line(&mut &b"1234\r\n"[..], 4).unwrap().unwrap(), b"1234");
-        assert!(read_line(&mut &b"12345\n"[..], 4).is_err());
+        let mut input = LineReader::new(&b"1234\r\n12345\n"[..]);
+        assert_eq!(read_line(&mut input, 4).unwrap().unwrap(), b"1234");
+        assert!(read_line(&mut input, 4).is_err());
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Debug, Display};
 use std::io;
+use std::path::Path;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail};
@@ -58,7 +59,9 @@ pub struct PropertiesFile(pub BTreeMap<String, String>);
 
 impl PropertiesFile {
     pub fn read(path: &str) -> Result<Self, ConfigError> {
-        Ok(Self(config::Properties::read(path.as_ref())?.into_pairs().collect()))
+        let properties = config::Properties::read(path.as_ref())?;
+        properties.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
+        Ok(Self(properties.into_pairs().collect()))
     }
 
     pub fn get(&self, key: &str) -> Option<&str> {
@@ -76,6 +79,12 @@ impl Debug for PropertiesFile {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.debug_set().entries(self.0.keys()).finish()
     }
+}
+
+/// A file's text, in UTF-8 or in the encoding that its byte-order mark names.
+pub fn read_text(path: &Path) -> Result<String> {
+    let bytes = std::fs::read(path).with_context(|| format!("cannot read {path:?}"))?;
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
 
 pub type Pair = (String, String);

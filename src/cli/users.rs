@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, value_parser};
 use serde_json::json;
 
+use super::line_reader::LineReader;
 use super::table::Table;
 use super::tool::{self, Bootstrap};
 use crate::config::{Mechanism, ScramHash, Secret};
@@ -19,10 +20,10 @@ pub struct Args {
     /// Show the users, but for those in the nodes' own settings
     #[arg(long)]
     list: bool,
-    /// Add a user or change its password, which is read from standard input
+    /// Add a user or change its password, which is the first line of standard input
     #[arg(long, value_name = "NAME")]
     add: Option<String>,
-    /// Remove a user's passwords. Its ACLs and its open connections stay
+    /// Remove a user's passwords, and close the connections that used them. Its ACLs stay
     #[arg(long, value_name = "NAME")]
     delete: Option<String>,
     /// SCRAM-SHA-256 or SCRAM-SHA-512 [default: both]
@@ -61,6 +62,9 @@ pub fn run(args: Args) -> Result<()> {
     }
     if let Some(user) = &args.delete {
         ensure!(!passwords.is_empty(), "user {user:?} has no such password; --list shows them");
+        // A user who deletes itself loses this connection with the password that opened it.
+        let own = client.identity.login.as_ref().map(|login| login.mechanism);
+        passwords.sort_by_key(|(_, hash, _)| own == Some(Mechanism::Scram(*hash)));
         passwords.iter().try_for_each(|(_, hash, _)| client.set_password(user, *hash, None))?;
     }
     let mut table = Table::new(&["USER", "MECHANISM", "ITERATIONS"]);
@@ -73,14 +77,13 @@ pub fn run(args: Args) -> Result<()> {
 
 /// Never from a flag, which other users of the machine could see.
 fn read_password(user: &str) -> Result<Secret> {
-    let mut line = String::new();
-    if io::stdin().is_terminal() {
+    let password = if io::stdin().is_terminal() {
         tool::note(format_args!("Password for {user:?}:"));
-        line = console::Term::stderr().read_secure_line()?;
+        console::Term::stderr().read_secure_line()?
     } else {
-        io::stdin().read_line(&mut line).context("cannot read the password as UTF-8")?;
-    }
-    let password = line.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
+        let line = LineReader::new(io::stdin()).next_line(usize::MAX)?.unwrap_or_default();
+        String::from_utf8(line).context("cannot read the password as UTF-8")?
+    };
     ensure!(!password.is_empty(), "the password is empty; give it on standard input");
-    Ok(Secret::new(password))
+    Ok(Secret::new(&password))
 }

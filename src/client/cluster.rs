@@ -161,13 +161,20 @@ impl Client {
 
     /// One try at a request that any broker can answer.
     pub fn call_any<R: Request>(&mut self, request: &R, timeout: Duration) -> Result<R::Response> {
-        let mut contact = match self.contact.take() {
-            Some(contact) => contact,
-            None => self.find_contact()?,
-        };
+        let mut contact = self.take_contact()?;
         let reply = contact.call(request, timeout)?;
         self.contact = Some(contact);
         Ok(reply)
+    }
+
+    /// Whether the broker that is asked for metadata takes this request.
+    pub(super) fn offers<R: Request>(&mut self) -> Result<bool> {
+        let contact = self.take_contact()?;
+        Ok(self.contact.insert(contact).offers::<R>())
+    }
+
+    fn take_contact(&mut self) -> Result<Connection> {
+        self.contact.take().map_or_else(|| self.find_contact(), Ok)
     }
 
     /// Runs `exchange` on the kept connection to a broker, which is dropped if that fails.

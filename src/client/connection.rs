@@ -119,6 +119,10 @@ impl Connection {
         }
     }
 
+    pub(super) fn offers<R: Request>(&self) -> bool {
+        self.version::<R>().is_ok()
+    }
+
     fn offer(&self, key: i16) -> Option<&ApiVersion> {
         self.offered.iter().find(|offer| offer.api_key == key)
     }

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use kafka_protocol::messages::describe_groups_response::DescribedGroup;
 use kafka_protocol::messages::list_groups_response::ListedGroup;
 use kafka_protocol::messages::offset_commit_request::{
     OffsetCommitRequestPartition, OffsetCommitRequestTopic,
@@ -12,9 +11,8 @@ use kafka_protocol::messages::offset_delete_request::{
     OffsetDeleteRequestPartition, OffsetDeleteRequestTopic,
 };
 use kafka_protocol::messages::{
-    DeleteGroupsRequest, DescribeGroupsRequest, FindCoordinatorRequest, GroupId, ListGroupsRequest,
-    OffsetCommitRequest, OffsetCommitResponse, OffsetDeleteRequest, OffsetFetchRequest,
-    OffsetFetchResponse,
+    DeleteGroupsRequest, FindCoordinatorRequest, GroupId, ListGroupsRequest, OffsetCommitRequest,
+    OffsetCommitResponse, OffsetDeleteRequest, OffsetFetchRequest, OffsetFetchResponse,
 };
 use kafka_protocol::protocol::Request;
 
@@ -97,7 +95,7 @@ impl Client {
     }
 
     /// Follows the coordinator until `read` accepts a reply, or finds a lasting error in it.
-    fn ask_coordinator<R: Request, T>(
+    pub(super) fn ask_coordinator<R: Request, T>(
         &mut self,
         group: &str,
         request: &R,
@@ -124,16 +122,6 @@ impl Client {
                     .extend(reply.groups.into_iter().map(|group| (group.group_id.clone(), group)));
             }
             Ok(groups.into_values().collect())
-        })
-    }
-
-    /// `None` if the group does not exist.
-    pub fn describe_group(&mut self, group: &str) -> Result<Option<DescribedGroup>> {
-        let request = DescribeGroupsRequest::default().with_groups(vec![group_id(group)]);
-        self.ask_coordinator(group, &request, |mut reply| {
-            let described = reply.groups.pop();
-            check_group(described.as_ref().map_or(0, |described| described.error_code), group)?;
-            Ok(described.filter(|described| &*described.group_state != "Dead"))
         })
     }
 

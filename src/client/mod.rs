@@ -9,6 +9,7 @@ pub mod configs;
 mod connection;
 pub mod consumer;
 mod error;
+pub mod group_description;
 pub mod groups;
 mod login;
 pub mod membership;

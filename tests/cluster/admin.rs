@@ -139,3 +139,50 @@ fn configs_leaves_out_a_broker_that_has_just_been_fenced() {
     let complaint = run(&cluster, 1, "configs --describe --broker 2").unwrap_err();
     assert!(complaint.contains("broker 2 is not running; these are: [1]"), "{complaint}");
 }
+
+#[test]
+fn a_file_of_offsets_is_used_whole_or_not_at_all() {
+    let cluster = Layout::combined(1).start();
+    cluster.create_topic("orders", 2, 1, &[]);
+    cluster.run_with_input("produce --topic orders", &"order\n".repeat(20));
+    let reset = |groups: &str, bytes: &[u8]| {
+        let path = cluster.scratch.join("plan.csv");
+        std::fs::write(&path, bytes).unwrap();
+        let flags = format!("{groups} --execute --from-file {}", path.display());
+        run(&cluster, 1, &format!("groups --reset-offsets {flags}"))
+    };
+    let committed = |group: &str| {
+        let rows = cluster.run_json(&format!("groups --describe --group {group}"));
+        [0, 1].map(|at| rows[at]["current_offset"].as_i64().unwrap())
+    };
+    let both = "--group a --group b";
+    reset(both, "\u{feff}a,orders,0,1\r\nb,orders,0,2\r\norders,1,3".as_bytes()).unwrap();
+    assert_eq!(["a", "b"].map(committed), [[1, 3], [2, 3]]);
+
+    for bad in ["orders,0,\"1,200\"", "c,orders,0,9"] {
+        let error = reset(both, format!("orders,1,9\n{bad}\n").as_bytes()).unwrap_err();
+        assert!(error.contains(&format!("line 2 ({bad})")), "{error}");
+    }
+    assert!(reset(both, b"a,orders,0,9").unwrap_err().contains("is for group \"b\""));
+    let error = reset(both, b"orders,0,9\norders,2,9").unwrap_err();
+    assert!(error.contains("partition 2 of topic \"orders\": it does not exist"), "{error}");
+    let utf_16 = "\u{feff}b,orders,1,4".encode_utf16().flat_map(u16::to_le_bytes);
+    reset("--all-groups", &utf_16.collect::<Vec<_>>()).unwrap();
+    cluster.run("groups --reset-offsets --group a --group a --all-topics --shift-by 1 --execute");
+    assert_eq!(["a", "b"].map(committed), [[2, 4], [2, 4]]);
+}
+
+#[test]
+fn a_line_of_a_settings_file_that_another_replaces_is_named() {
+    let cluster = Layout::combined(1).start();
+    cluster.create_topic("orders", 1, 1, &[]);
+    let path = cluster.scratch.join("twice.properties");
+    std::fs::write(&path, "retention.ms=1000\nretention.ms=2000\n").unwrap();
+    let path = path.display();
+    let error =
+        cluster.refusal(&format!("configs --alter --topic orders --add-config-file {path}"));
+    let warning = cluster.run(&format!("topics --list --command-config {path}")).stderr;
+    for message in [error, warning] {
+        assert!(message.contains("set twice") && message.contains("line 1"), "{message}");
+    }
+}

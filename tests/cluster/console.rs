@@ -30,6 +30,14 @@ fn keyed_lines_go_where_the_java_partitioner_puts_them_and_stay_in_order() {
 }
 
 #[test]
+fn line_ends_and_a_byte_order_mark_do_not_reach_the_records() {
+    let cluster = Layout::combined(1).start();
+    cluster.create_topic("orders", 1, 1, &[]);
+    cluster.run_with_input("produce --topic orders", "\u{feff}one\rtwo\r\nthree\nfour\r");
+    assert_eq!(cluster.values("orders", 0), ["one", "two", "three", "four"]);
+}
+
+#[test]
 fn keyless_lines_go_round_robin() {
     let cluster = Layout::combined(1).start();
     cluster.create_topic("orders", 3, 1, &[]);

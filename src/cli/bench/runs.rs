@@ -1,6 +1,5 @@
 //! Whole runs of the command, new or saved, arranged for comparison.
 
-use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -9,6 +8,7 @@ use clap::ValueEnum;
 use super::report::Report;
 use super::sweep;
 use super::workload::Name;
+use crate::cli::tool;
 
 pub struct Run {
     pub label: String,
@@ -18,9 +18,9 @@ pub struct Run {
 impl Run {
     /// Reads what `--json` printed. Without a label of its own, it goes by its file's name.
     pub fn load(path: &Path) -> Result<Self> {
-        let text = fs::read(path).with_context(|| format!("--compare: cannot read {path:?}"))?;
+        let text = tool::read_text(path).context("--compare")?;
         let remedy = || format!("--compare: {path:?} is not the output of `corelane bench --json`");
-        let reports: Vec<Report> = serde_json::from_slice(&text).with_context(remedy)?;
+        let reports: Vec<Report> = serde_json::from_str(&text).with_context(remedy)?;
         ensure!(!reports.is_empty(), "{}: it holds no workload", remedy());
         let name = || path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         Ok(Self { label: reports[0].label.clone().unwrap_or_else(name), reports })

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
-use kafka_protocol::messages::describe_groups_response::{DescribedGroup, DescribedGroupMember};
 use serde_json::json;
 
 use super::partitions::offsets_at;
@@ -11,7 +10,7 @@ use crate::cli::table::Table;
 use crate::cli::tool;
 use crate::client::Client;
 use crate::client::admin::LogEnd;
-use crate::wire::consumer_protocol::{self, Assignment, PROTOCOL_TYPE};
+use crate::client::group_description::{Group, Member};
 
 const OFFSETS: &[&str] = &[
     "GROUP",
@@ -73,7 +72,7 @@ impl View {
         })?;
         if shows_state {
             let id = client.coordinator(name)?;
-            let (strategy, state) = (&*group.protocol_data, &*group.group_state);
+            let (strategy, state) = (&group.assignor, &group.state);
             table.push(json!([
                 name,
                 client.address(id)?,
@@ -84,44 +83,34 @@ impl View {
             ]));
             return Ok(());
         }
-        match &*group.group_state {
+        match &*group.state {
             "Stable" => {}
             "Empty" => tool::note(format_args!("Group {name:?} has no active members.")),
             _ => tool::note(format_args!("Group {name:?} is rebalancing.")),
         }
         if !self.members {
-            return describe_offsets(client, &group, table);
+            return describe_offsets(client, name, &group, table);
         }
         for member in &group.members {
-            let assigned = assignment(&group, member);
-            let count: usize = assigned.values().map(Vec::len).sum();
-            let (id, instance) = (&*member.member_id, member.group_instance_id.as_deref());
-            table.push(json!([
-                name,
-                id,
-                instance,
-                &*member.client_host,
-                &*member.client_id,
-                count,
-                assigned
-            ]));
+            let count: usize = member.assignment.values().map(Vec::len).sum();
+            let Member { id, instance, host, client_id, assignment } = member;
+            table.push(json!([name, id, instance, host, client_id, count, assignment]));
         }
         Ok(())
     }
 }
 
-fn assignment(group: &DescribedGroup, member: &DescribedGroupMember) -> Assignment {
-    let assigned = consumer_protocol::assigned_partitions(&member.member_assignment);
-    assigned.filter(|_| &*group.protocol_type == PROTOCOL_TYPE).unwrap_or_default()
-}
-
-fn describe_offsets(client: &mut Client, group: &DescribedGroup, table: &mut Table) -> Result<()> {
-    let name = &**group.group_id;
+fn describe_offsets(
+    client: &mut Client,
+    name: &str,
+    group: &Group,
+    table: &mut Table,
+) -> Result<()> {
     let committed = client.committed(name)?;
     let mut readers = BTreeMap::new();
     for member in &group.members {
-        for (topic, partitions) in assignment(group, member) {
-            readers.extend(partitions.into_iter().map(|index| ((topic.clone(), index), member)));
+        for (topic, partitions) in &member.assignment {
+            readers.extend(partitions.iter().map(|&index| ((topic.clone(), index), member)));
         }
     }
     let partitions: BTreeSet<_> = committed.keys().chain(readers.keys()).collect();
@@ -132,8 +121,7 @@ fn describe_offsets(client: &mut Client, group: &DescribedGroup, table: &mut Tab
     for partition @ (topic, index) in partitions {
         let (offset, end) = (committed.get(partition), ends.get(partition));
         let lag = end.zip(offset).map(|(end, offset)| end - offset);
-        let reader =
-            readers.get(partition).map(|m| [&*m.member_id, &*m.client_host, &*m.client_id]);
+        let reader = readers.get(partition).map(|m| [&m.id, &m.host, &m.client_id]);
         let [id, host, client_id] = reader.map_or([None; 3], |reader| reader.map(Some));
         table.push(json!([name, topic, index, offset, end, lag, id, host, client_id]));
     }

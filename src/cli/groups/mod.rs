@@ -2,8 +2,10 @@
 
 mod describe;
 mod partitions;
+mod plan_file;
 mod reset;
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -14,6 +16,7 @@ use self::partitions::Selection;
 use super::table::{self, Table};
 use super::tool::{self, Bootstrap};
 use crate::client::Client;
+use crate::client::group_description::is_consumer_group;
 use crate::config::whole_name_pattern;
 
 /// Those of every group protocol, since this works against Kafka too.
@@ -96,10 +99,14 @@ pub fn run(args: Args) -> Result<()> {
     if args.list {
         return list(client, &args);
     }
-    let groups = match args.all_groups {
-        true => client.groups()?.iter().map(|group| group.group_id.to_string()).collect(),
-        false => args.group.clone(),
-    };
+    let mut groups = args.group.clone();
+    if args.all_groups {
+        let all = client.groups()?.into_iter().filter(is_consumer_group);
+        groups.extend(all.map(|group| group.group_id.to_string()));
+    }
+    // A group that is named twice must not be shifted twice.
+    let mut seen = BTreeSet::new();
+    groups.retain(|group| seen.insert(group.clone()));
     if args.describe {
         let mut table = args.view.table(args.state.is_some());
         let outcome = for_each(&groups, |group| {
@@ -152,8 +159,11 @@ fn list(client: &mut Client, args: &Args) -> Result<()> {
         wanted.is_empty() || wanted.iter().any(|wanted| wanted.eq_ignore_ascii_case(value))
     };
     let mut groups = client.groups()?;
+    let names_types = args.kind.as_ref().is_some_and(|types| !types.is_empty());
     groups.retain(|group| {
-        passes(&args.state, &group.group_state) && passes(&args.kind, &group.group_type)
+        (names_types || is_consumer_group(group))
+            && passes(&args.state, &group.group_state)
+            && passes(&args.kind, &group.group_type)
     });
     if !args.json && args.state.is_none() && args.kind.is_none() {
         let lines = groups.iter().map(|group| table::printable(&group.group_id) + "\n");

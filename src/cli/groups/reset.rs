@@ -1,15 +1,15 @@
 //! `--reset-offsets`: works out new offsets, shows them, and commits them if told to.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use jiff::tz::TimeZone;
 use jiff::{Span, SpanRelativeTo, Timestamp, Unit, civil};
 use serde_json::json;
 
 use super::partitions::offsets_at;
+use super::plan_file::{self, Plan};
 use super::{Args, for_each};
 use crate::cli::table::Table;
 use crate::cli::tool;
@@ -83,39 +83,44 @@ pub fn run(client: &mut Client, groups: &[String], args: &Args) -> Result<()> {
         all_topics || !args.topic.is_empty() || args.scenario.from_file.is_some(),
         "say which offsets to move, with --topic or --all-topics"
     );
-    let (mut table, mut csv) =
-        (Table::new(&["GROUP", "TOPIC", "PARTITION", "NEW-OFFSET"]), String::new());
-    let outcome = for_each(groups, |group| {
-        if let Some(found) =
-            client.describe_group(group)?.filter(|found| &*found.group_state != "Empty")
-        {
-            bail!(
-                "group {group:?} is {}: stop its consumers, then move its offsets",
-                found.group_state
-            );
+    let from_file = args.scenario.from_file.as_deref();
+    let from_file = from_file.map(|path| read_plan(path, groups, args.all_groups)).transpose()?;
+    let planned_groups = from_file.as_ref().map(|plan| Vec::from_iter(plan.keys().cloned()));
+    let mut table = Table::new(&["GROUP", "TOPIC", "PARTITION", "NEW-OFFSET"]);
+    let mut moved = Plan::new();
+    let outcome = for_each(planned_groups.as_deref().unwrap_or(groups), |group| {
+        if let Some(found) = client.describe_group(group)?.filter(|found| found.state != "Empty") {
+            bail!("group {group:?} is {}: stop its consumers, then move its offsets", found.state);
         }
-        let offsets = plan(client, group, args)?;
+        let offsets = plan(client, group, from_file.as_ref().map(|plan| &plan[group]), args)?;
         if execute && !offsets.is_empty() {
             client.commit(group, &offsets)?;
         }
-        let prefix = if groups.len() > 1 { format!("{group},") } else { String::new() };
-        for ((topic, index), offset) in offsets {
-            csv += &format!("{prefix}{topic},{index},{offset}\n");
+        for ((topic, index), offset) in &offsets {
             table.push(json!([group, topic, index, offset]));
         }
+        moved.insert(group.to_owned(), offsets);
         Ok(())
     });
-    if export { tool::print(&csv) } else { table.print(args.json) }?;
+    match export {
+        true => tool::print(&plan_file::format(&moved, groups.len() > 1)?)?,
+        false => table.print(args.json)?,
+    }
     if outcome.is_ok() && !execute && !dry_run {
         tool::note("Nothing was changed: add --execute to commit these offsets.");
     }
     outcome
 }
 
-fn plan(client: &mut Client, group: &str, args: &Args) -> Result<Offsets> {
+fn plan(
+    client: &mut Client,
+    group: &str,
+    from_file: Option<&Offsets>,
+    args: &Args,
+) -> Result<Offsets> {
     let (scenario, committed) = (&args.scenario, client.committed(group)?);
-    let from_file = scenario.from_file.as_deref().map(|path| read_plan(path, group)).transpose()?;
-    let mut partitions: Partitions = from_file.iter().flat_map(Offsets::keys).cloned().collect();
+    let mut partitions: Partitions =
+        from_file.into_iter().flat_map(Offsets::keys).cloned().collect();
     partitions.extend(committed.keys().filter(|_| args.reset.all_topics).cloned());
     for selection in &args.topic {
         let indexes = selection.partitions(client)?.into_iter();
@@ -137,7 +142,7 @@ fn plan(client: &mut Client, group: &str, args: &Args) -> Result<Offsets> {
             current.with_context(missing)?.saturating_add(by)
         } else if let Some(by_time) = &listed {
             by_time.get(partition).copied().filter(|&offset| offset >= 0).unwrap_or(end)
-        } else if let Some(planned) = &from_file {
+        } else if let Some(planned) = from_file {
             planned.get(partition).copied().unwrap_or(end)
         } else if scenario.to_current {
             return Ok((partition.clone(), current.copied().unwrap_or(end)));
@@ -155,29 +160,13 @@ fn plan(client: &mut Client, group: &str, args: &Args) -> Result<Offsets> {
     ends.iter().map(place).collect()
 }
 
-fn read_plan(path: &Path, group: &str) -> Result<Offsets> {
-    let text =
-        fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    parse_plan(&text, group).with_context(|| path.display().to_string())
-}
-
-fn parse_plan(text: &str, group: &str) -> Result<Offsets> {
-    let mut offsets = Offsets::new();
-    for (line, number) in text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty()) {
-        // From the right, since only a group's name can hold a comma.
-        let mut fields = line.rsplitn(4, ',').map(|field| field.trim().trim_matches('"'));
-        let mut entry = || {
-            let (offset, index) = (fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
-            Some(((fields.next()?.to_owned(), index), offset))
-        };
-        let entry = entry()
-            .with_context(|| format!("line {number} is not [group,]topic,partition,offset"))?;
-        if fields.next().is_none_or(|name| name == group) {
-            offsets.insert(entry.0, entry.1);
-        }
+fn read_plan(path: &Path, groups: &[String], are_all_groups: bool) -> Result<Plan> {
+    let plan = plan_file::parse(&tool::read_text(path)?, groups)
+        .map_err(|error| anyhow!("nothing was changed, because of {path:?}:\n{error}"))?;
+    match groups.iter().find(|group| !are_all_groups && !plan.contains_key(*group)) {
+        Some(group) => bail!("nothing was changed: no line of {path:?} is for group {group:?}"),
+        None => Ok(plan),
     }
-    ensure!(!offsets.is_empty(), "no line is for group {group:?}");
-    Ok(offsets)
 }
 
 #[cfg(test)]
@@ -190,12 +179,5 @@ mod tests {
         assert_eq!(parse_time_ms("1970-01-01T01:00:00.250+01:00"), Ok(250));
         assert_eq!(parse_duration_ms("P1DT0H1M0.5S"), Ok(86_460_500));
         assert!(parse_time_ms("noon").is_err() && parse_duration_ms("P1M").is_err());
-    }
-
-    #[test]
-    fn a_plan_may_name_groups_and_a_bad_line_is_pointed_at() {
-        let plan = parse_plan("t,0,5\n\n\"a,b\",t,1,6\nother,t,2,7\n", "a,b").unwrap();
-        assert_eq!(plan, [(("t".into(), 0), 5), (("t".into(), 1), 6)].into());
-        assert!(parse_plan("t,0,5\nt,x,5", "g").unwrap_err().to_string().starts_with("line 2 "));
     }
 }
