@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use kafka_protocol::messages::ApiKey;
-use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion};
+use kafka_protocol::protocol::{Encodable, HeaderVersion, Request as KafkaRequest};
 
 use super::context::{Broker, Context, ProducerIds};
 use super::fetch::SessionCache;
@@ -30,10 +30,12 @@ use crate::ids::PartitionId;
 use crate::metadata::{Action, Flow, Image, Request, Resource, Response, Unanswered};
 use crate::security::{Authorizer, Caller};
 use crate::shard::{Close, Connection, Handler, Pass, Reply, Shard, Share};
-use crate::wire::{self, DecodeError, RequestHeader};
+use crate::wire::{self, Checked, DecodeError, RequestHeader};
 
-/// What a topic or partition that a Produce or Fetch request lists takes until it is answered.
+/// What a topic, partition or other entry that a request lists takes until it is answered.
 const ELEMENT_BYTES: usize = 128;
+/// A larger request has a receive buffer to itself.
+const COPIED_BYTES_MAX: usize = 2 << 20;
 
 struct Dispatcher {
     shard: Rc<Shard>,
@@ -122,7 +124,9 @@ impl Handler for Dispatcher {
         }
 
         // These may wait for long, which is no reason to keep the receive buffer from reuse.
-        let body = Bytes::copy_from_slice(&body);
+        if body.len() <= COPIED_BYTES_MAX {
+            body = Bytes::copy_from_slice(&body);
+        }
         let shard = self.shard.clone();
         let cx = Context {
             version,
@@ -224,12 +228,14 @@ struct Call {
 
 impl Call {
     fn answer_for_groups(self, api_key: ApiKey, shard: Rc<Shard>) -> Result<Reply, Close> {
-        let peer = self.connection.peer;
+        let connection = self.connection.clone();
         match api_key {
             ApiKey::ConsumerGroupHeartbeat => self.answer(consumer_group_heartbeat::handle),
-            ApiKey::JoinGroup => {
-                self.answer(async move |cx, q| join_group::handle(&shard, cx, peer, q).await)
-            }
+            ApiKey::JoinGroup => self.answer(async move |cx, q| {
+                // The group counts a member's subscription while it waits for the others.
+                connection.release_request();
+                join_group::handle(&shard, cx, connection.peer, q).await
+            }),
             ApiKey::SyncGroup => {
                 self.answer(async move |cx, q| sync_group::handle(&shard, cx, q).await)
             }
@@ -261,7 +267,7 @@ impl Call {
         }
     }
 
-    fn checked<Q: Decodable>(self, check: fn(&Q) -> Result<(), Close>) -> Result<Self, Close> {
+    fn checked<Q: KafkaRequest>(self, check: fn(&Q) -> Result<(), Close>) -> Result<Self, Close> {
         check(&wire::decode(self.body.clone(), self.cx.version)?).map(|()| self)
     }
 
@@ -271,13 +277,15 @@ impl Call {
         handle: impl AsyncFnOnce(&Context, Q) -> A + 'static,
     ) -> Result<Reply, Close>
     where
-        Q: Decodable + 'static,
+        Q: KafkaRequest + 'static,
         A: Encodable + HeaderVersion,
     {
         let Self { cx, connection, correlation_id, body } = self;
+        let body = check::<Q>(&connection, body, cx.version)?;
         Ok(Box::pin(async move {
             // Not before, since a request takes many times its size once it is decoded.
-            let request = wire::decode::<Q>(body, cx.version)?;
+            let request = body.decode()?;
+            drop(body);
             send(&connection, &handle(&cx, request).await, correlation_id, cx.version)
         }))
     }
@@ -290,22 +298,33 @@ impl Call {
         handle: impl AsyncFn(&Context, Q) -> A + 'static,
     ) -> Result<Reply, Close>
     where
-        Q: Decodable + 'static,
+        Q: KafkaRequest + 'static,
         A: Encodable + HeaderVersion,
     {
         let Self { cx, connection, correlation_id, body } = self;
+        let body = check::<Q>(&connection, body, cx.version)?;
         Ok(Box::pin(async move {
-            let response = handle(&cx, wire::decode::<Q>(body.clone(), cx.version)?).await;
+            let response = handle(&cx, body.decode()?).await;
             let bytes = response.compute_size(cx.version).unwrap_or(0);
-            if shard.may_reply(bytes) {
+            if shard.may_reply(&connection, bytes) {
                 return send(&connection, &response, correlation_id, cx.version);
             }
             drop(response);
             let _room = shard.reserve(&connection, Share::Replies, bytes).await;
-            let response = handle(&cx, wire::decode::<Q>(body, cx.version)?).await;
+            let response = handle(&cx, body.decode()?).await;
             send(&connection, &response, correlation_id, cx.version)
         }))
     }
+}
+
+fn check<Q: KafkaRequest>(
+    connection: &Connection,
+    body: Bytes,
+    version: i16,
+) -> Result<Checked<Q>, Close> {
+    let body = Checked::new(body, version)?;
+    connection.charge(body.elements * ELEMENT_BYTES);
+    Ok(body)
 }
 
 pub(super) fn send<A: Encodable + HeaderVersion>(

@@ -111,6 +111,7 @@ impl Broker for Fake {
             created_version: 1,
             configs: [("max.message.bytes".into(), "1000".into())].into(),
             partitions: [Some(1), Some(2), None].map(partition).into(),
+            ..Topic::default()
         };
         image.topic_ids.insert(orders.name.clone(), ORDERS);
         image.topics.insert(ORDERS, Arc::new(orders));

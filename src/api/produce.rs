@@ -97,7 +97,7 @@ pub(super) fn handle(
             }
         }
         let bytes = reply_bytes(&response);
-        if !shard.may_reply(bytes) {
+        if !shard.may_reply(&connection, bytes) {
             Box::pin(shard.reserve(&connection, crate::shard::Share::Replies, bytes)).await;
         }
         response.encode(correlation_id, version, &mut connection.output.borrow_mut());

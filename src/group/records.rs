@@ -139,12 +139,13 @@ fn read_offset(mut value: Reader<'_>) -> Result<Committed, DecodeError> {
     if version == EXPIRING_OFFSET_VERSION {
         committed.expire_ms = Some(value.i64()?).filter(|&at| at != -1);
     }
-    value.tags(|tag, mut field| {
-        if tag == usize::from(TOPIC_ID_TAG) {
+    value.tags(|tag, field| {
+        let is_known = tag == i32::from(TOPIC_ID_TAG);
+        if is_known {
             let id = Uuid::from_u64_pair(field.i64()? as u64, field.i64()? as u64);
             committed.topic_id = (!id.is_nil()).then_some(TopicId(id));
         }
-        Ok(())
+        Ok(is_known)
     })?;
     Ok(committed)
 }

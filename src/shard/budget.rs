@@ -30,11 +30,11 @@ pub enum Share {
     Appends,
     /// Requests that have arrived in part, and unanswered ones other than Produce.
     Requests,
-    /// One Produce request at a time that is too large for `Requests`.
+    /// One request at a time that is too large for `Requests`.
     Giant,
-    /// Replies that their sockets have not taken, and those being read.
+    /// Replies that their sockets have not taken.
     Replies,
-    /// Keeps consumers that read from disk from taking all of `Replies`.
+    /// Records that are being read from disk for a reply.
     DiskReads,
 }
 
@@ -85,6 +85,8 @@ struct Account {
     waiting: Cell<usize>,
     has_called: Cell<bool>,
     newest_is_next: Cell<bool>,
+    /// Since the last tick, somebody found it spent and did without.
+    was_missed: Cell<bool>,
 }
 
 pub(super) struct Budget([Account; SHARES.len()]);
@@ -96,7 +98,7 @@ impl Budget {
             Share::Appends => 6 * sixteenth,
             Share::Requests => 2 * sixteenth,
             Share::Giant => 1,
-            Share::Replies => 3 * sixteenth,
+            Share::Replies => 2 * sixteenth,
             Share::DiskReads => sixteenth,
         };
         Self(SHARES.map(|share| Account { limit: limit(share), ..Account::default() }))
@@ -175,8 +177,22 @@ impl Shard {
     }
 
     /// Whether a reply of this size may be queued without [`Self::reserve`].
-    pub fn may_reply(&self, bytes: usize) -> bool {
-        bytes <= SMALL_REPLY_BYTES || self.is_free(Share::Replies)
+    pub fn may_reply(&self, connection: &Connection, bytes: usize) -> bool {
+        bytes <= SMALL_REPLY_BYTES
+            || self.reply_bytes_max(connection).is_none_or(|max| bytes <= max)
+    }
+
+    /// `None` while there is memory for replies. Otherwise what the connection's socket takes at
+    /// once, which needs none. So clients that read do not wait for those that have stopped.
+    pub fn reply_bytes_max(&self, connection: &Connection) -> Option<usize> {
+        if self.is_free(Share::Replies) {
+            return None;
+        }
+        let account = self.budget.of(Share::Replies);
+        account.was_missed.set(true);
+        // A kernel that is short of memory itself takes less than it has room for.
+        let is_overspent = account.held.get() >= 2 * account.limit;
+        Some(if is_overspent { 0 } else { connection.send_room() })
     }
 
     /// For the reply that `connection` is making.
@@ -246,7 +262,7 @@ impl Shard {
     }
 
     fn review(&self, share: Share) {
-        let is_wanted = self.budget.is_awaited(share);
+        let is_wanted = self.budget.of(share).was_missed.take() || self.budget.is_awaited(share);
         let connections = self.connections.borrow();
         let all = connections.iter().map(|(_, connection)| &**connection);
         let holders: Vec<_> = all.filter(|holder| holder.stake(share).held() > 0).collect();
@@ -303,7 +319,7 @@ impl Shard {
                      others need the memory; fix the client or raise shard.memory.bytes"
                 ),
             );
-            holder.expire();
+            holder.shut_down();
         }
     }
 }

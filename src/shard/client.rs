@@ -1,4 +1,7 @@
 //! A Kafka client's connection: requests overlap, and replies leave in order.
+//!
+//! A request that has arrived whole is carried out, even if its client has gone since. So the task
+//! outlives the socket's end until it has read and run them all.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -11,10 +14,12 @@ use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
 use bytes::Bytes;
+use futures_lite::FutureExt;
 use futures_util::future::LocalBoxFuture;
+use kafka_protocol::messages::ApiKey;
 
 use super::budget::{SMALL_REPLY_BYTES, Share, Stake, Stakes};
-use super::inbox::SMALL_BYTES;
+use super::inbox::{Inbox, SMALL_BYTES};
 use super::intake::{Halt, Intake, is_produce};
 use super::socket::Socket;
 use super::state::Shard;
@@ -22,7 +27,7 @@ use super::timer::{Timer, sleep_until};
 use super::turn::{Turn, cost_of};
 use crate::ids::PartitionId;
 use crate::replication::{Waiter, Watcher};
-use crate::security::sasl::Exchange;
+use crate::security::sasl::{Exchange, StoredLogin};
 use crate::security::{Caller, Door, LOGIN_TIME_MAX, Tab};
 use crate::wire::Output;
 
@@ -79,6 +84,8 @@ pub struct Connection {
     /// The login that is under way, and whether its messages come without a request around them.
     pub login: RefCell<Option<(Exchange, bool)>>,
     pub has_logged_in: Cell<bool>,
+    /// `None` unless it logged in with a credential of the metadata.
+    pub stored_login: RefCell<Option<StoredLogin>>,
     pub(super) tabs: RefCell<[Tab; 2]>,
     muted_until: Cell<Option<Instant>>,
     pub peer: Option<SocketAddr>,
@@ -92,17 +99,44 @@ pub struct Connection {
     /// Since when nothing has moved; `None` while it is being read and waits for a reply.
     idle_since: Cell<Option<Instant>>,
     has_expired: Cell<bool>,
+    must_shut_down: Cell<bool>,
+    /// Its client will send nothing more.
+    has_ended: Cell<bool>,
+    /// What its socket takes at once. Measured only while the memory for replies is spent.
+    send_room: Cell<usize>,
     stakes: Stakes,
     /// It holds memory for a request whose rest is still to come.
     is_arriving: Cell<bool>,
     /// For the request that is being handled.
     surcharge: Cell<usize>,
+    /// The request that is being answered no longer takes memory.
+    is_released: Cell<bool>,
 }
 
 impl Connection {
     /// The request that is being handled takes this much memory beyond its own bytes.
     pub fn charge(&self, bytes: usize) {
         self.surcharge.set(bytes);
+    }
+
+    /// The request that is being answered is dropped before its reply waits.
+    pub fn release_request(&self) {
+        self.is_released.set(true);
+    }
+
+    pub fn send_room(&self) -> usize {
+        self.send_room.get()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.has_ended.get()
+    }
+
+    /// For this connection's own replies: completes at `deadline`, or once its client has gone.
+    pub async fn wait_until(&self, deadline: Instant) {
+        let ended =
+            |_: &mut Context| if self.has_ended() { Poll::Ready(()) } else { Poll::Pending };
+        std::future::poll_fn(ended).or(sleep_until(deadline)).await;
     }
 
     pub(super) fn mute_until(&self, end: Instant) {
@@ -121,7 +155,14 @@ impl Connection {
         self.waker.wake_by_ref();
     }
 
-    /// Closes it without sending what is left.
+    /// Closes the socket without sending what is left, and stops waiting for the first reply. The
+    /// requests that have arrived behind that are still carried out.
+    pub(super) fn shut_down(&self) {
+        self.must_shut_down.set(true);
+        self.wake();
+    }
+
+    /// Closes it at once, and starts no further request.
     pub(super) fn expire(&self) {
         self.has_expired.set(true);
         self.wake();
@@ -169,6 +210,8 @@ struct Client<'a> {
     appending_bytes: usize,
     waiting_bytes: usize,
     closing: Option<Close>,
+    /// No reply can reach the client any more.
+    is_shut_down: bool,
     turn: Turn,
     /// For the end of a throttle, or of the time to log in.
     alarm: Option<Timer>,
@@ -191,6 +234,7 @@ impl Shard {
             caller: RefCell::new(caller.into()),
             login: RefCell::default(),
             has_logged_in: Cell::new(false),
+            stored_login: RefCell::default(),
             tabs: RefCell::default(),
             muted_until: Cell::new(None),
             peer: socket.peer(),
@@ -202,9 +246,13 @@ impl Shard {
             waker,
             idle_since: Cell::new(None),
             has_expired: Cell::new(false),
+            must_shut_down: Cell::new(false),
+            has_ended: Cell::new(false),
+            send_room: Cell::new(0),
             stakes: Stakes::default(),
             is_arriving: Cell::new(false),
             surcharge: Cell::new(0),
+            is_released: Cell::new(false),
         });
         self.connections.borrow_mut().insert(connection.clone());
         let mut client = Client {
@@ -217,18 +265,15 @@ impl Shard {
             appending_bytes: 0,
             waiting_bytes: 0,
             closing: None,
+            is_shut_down: false,
             turn: Turn::default(),
             alarm: None,
         };
-        let ended = std::future::poll_fn(|cx| client.poll(cx)).await;
-        let peer = client.connection.peer_name();
-        match ended {
-            Ok(Close(reason)) if reason.is_empty() => {}
-            Ok(Close(reason)) => self.warn_of_limit(
-                "closed",
-                format_args!("closed the connection from {peer}: {}", reason.escape_debug()),
-            ),
-            Err(error) => tracing::debug!("the connection from {peer} ended: {error}"),
+        let Close(reason) = std::future::poll_fn(|cx| client.poll(cx)).await;
+        if !reason.is_empty() {
+            let (peer, reason) = (client.connection.peer_name(), reason.escape_debug());
+            let line = format_args!("closed the connection from {peer}: {reason}");
+            self.warn_of_limit("closed", line);
         }
         client.replies.clear();
         self.leave_budget(&client.connection);
@@ -259,16 +304,22 @@ impl Shard {
             let idle =
                 connection.idle_since.get().map(|since| now.saturating_duration_since(since));
             if idle > Some(self.config.connections_max_idle) {
-                connection.expire();
+                connection.shut_down();
             }
         }
     }
 }
 
 impl Client<'_> {
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Close>> {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Close> {
         if self.connection.has_expired.get() {
-            return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
+            return Poll::Ready(Close(String::new()));
+        }
+        if self.connection.must_shut_down.take() {
+            self.shut_down();
+            if self.replies.front().is_some_and(|first| first.has_begun) {
+                self.finish_first();
+            }
         }
         // A commit wakes the consumer one task later than the producer, and delivery comes first.
         if self.shard.has_woken_consumer.take() && self.owes_acknowledgement() {
@@ -279,25 +330,25 @@ impl Client<'_> {
         self.turn.begin();
         loop {
             let held = self.socket.inbox.bytes().len();
-            let is_drained = self.read_requests(cx)?;
+            let is_drained = self.read_requests(cx);
             if let Pass::Awaited(deadline) | Pass::Refused(deadline) = self.connection.pass.get()
                 && self.has_come(cx, deadline)
             {
                 let seconds = LOGIN_TIME_MAX.as_secs();
-                return Poll::Ready(Ok(Close(format!("it did not log in within {seconds} s"))));
+                return Poll::Ready(Close(format!("it did not log in within {seconds} s")));
             }
             let unsent_max = self.unsent_bytes_max();
             let answered_any = self.write_replies(cx, unsent_max);
-            let mut output = self.connection.output.borrow_mut();
-            let unsent = output.len();
+            let unsent = self.connection.output.borrow().len();
             let was_backed_up = unsent >= unsent_max;
-            let is_sent = self.socket.poll_send(cx, &mut output)?.is_ready();
+            let is_sent = self.send(cx);
+            let output = self.connection.output.borrow();
             self.connection.stake(Share::Replies).note_progress(unsent - output.len());
             if is_sent
                 && self.replies.is_empty()
                 && let Some(close) = self.closing.take()
             {
-                return Poll::Ready(Ok(close));
+                return Poll::Ready(close);
             }
             if answered_any || output.len() != unsent || self.socket.inbox.bytes().len() != held {
                 self.connection.idle_since.set(None);
@@ -315,22 +366,56 @@ impl Client<'_> {
         }
     }
 
+    /// Returns whether nothing is left to send.
+    fn send(&mut self, cx: &mut Context<'_>) -> bool {
+        if !self.is_shut_down {
+            match self.socket.poll_send(cx, &mut self.connection.output.borrow_mut()) {
+                Poll::Ready(Err(error)) => self.note_end(&error),
+                sent => return sent.is_ready(),
+            }
+            // A first reply that waits may now be one to drop.
+            cx.waker().wake_by_ref();
+        }
+        self.shut_down();
+        true
+    }
+
+    /// The kernel still hands over what it had received, and then reports the end.
+    #[cold]
+    fn shut_down(&mut self) {
+        if !std::mem::replace(&mut self.is_shut_down, true) {
+            self.socket.shut_down();
+        }
+        self.connection.output.take();
+    }
+
+    #[cold]
+    fn note_end(&self, error: &io::Error) {
+        tracing::debug!("the connection from {} ended: {error}", self.connection.peer_name());
+        self.connection.has_ended.set(true);
+    }
+
     /// Starts requests until a limit is met, or the socket is drained, which returns true.
-    fn read_requests(&mut self, cx: &mut Context<'_>) -> io::Result<bool> {
+    fn read_requests(&mut self, cx: &mut Context<'_>) -> bool {
         // The clock is read once for all the requests that came together.
         let mut now = None;
         while self.may_read() && !self.is_muted(cx) {
             let started =
                 match self.intake.next(cx, (self.shard, &self.connection), &mut self.socket) {
                     Ok(frame) => self.start(cx, frame, *now.get_or_insert_with(Instant::now)),
-                    Err(Halt::Drained) => return Ok(true),
+                    Err(Halt::Drained) => return true,
                     Err(Halt::Queued) => break,
                     Err(Halt::TooLarge(reason)) => Err(Close(reason)),
-                    Err(Halt::Failed(error)) => return Err(error),
+                    Err(Halt::Failed(error)) => {
+                        self.note_end(&error);
+                        // What is left is part of a request at most.
+                        (self.intake, self.socket.inbox) = (Intake::default(), Inbox::default());
+                        Err(Close(String::new()))
+                    }
                 };
             self.closing = started.err();
         }
-        Ok(false)
+        false
     }
 
     fn start(
@@ -410,21 +495,34 @@ impl Client<'_> {
         let before = self.replies.len();
         let has_room = |connection: &Connection| connection.output.borrow().len() < unsent_max;
         let mut now = None;
-        while let Some(Unanswered { reply, started_at, api_key, cost, is_produce, has_begun }) =
-            self.replies.front_mut()
-            && (*has_begun || has_room(&self.connection))
+        while let Some(first) = self.replies.front_mut()
+            && (first.has_begun || has_room(&self.connection))
         {
-            *has_begun = true;
-            let Poll::Ready(outcome) = reply.as_mut().poll(cx) else { break };
+            // A fetch changes nothing, so it is of no use without its reply.
+            if self.is_shut_down && first.api_key == ApiKey::Fetch as u16 {
+                self.finish_first();
+                continue;
+            }
+            first.has_begun = true;
+            if !first.is_produce {
+                self.connection.send_room.set(match self.shard.is_free(Share::Replies) {
+                    true => 0,
+                    false => self.socket.send_room(&self.connection.output.borrow()),
+                });
+            }
+            let polled = first.reply.as_mut().poll(cx);
+            if !first.is_produce {
+                self.connection.send_room.set(0);
+                if self.connection.is_released.take() {
+                    self.waiting_bytes -= std::mem::take(&mut first.cost) as usize;
+                }
+            }
+            let Poll::Ready(outcome) = polled else { break };
             // Any other request may have done its work just now.
-            let answered_at = now.filter(|_| *is_produce).unwrap_or_else(Instant::now);
+            let answered_at = now.filter(|_| first.is_produce).unwrap_or_else(Instant::now);
             now = Some(answered_at);
-            self.shard.meters.time_request(*api_key, answered_at - *started_at);
-            let held =
-                if *is_produce { &mut self.appending_bytes } else { &mut self.waiting_bytes };
-            *held -= *cost as usize;
-            self.connection.stake(Share::Requests).note_progress(*cost as usize);
-            self.replies.pop_front();
+            self.shard.meters.time_request(first.api_key, answered_at - first.started_at);
+            self.finish_first();
             if let Err(close) = outcome {
                 self.replies.clear();
                 (self.appending_bytes, self.waiting_bytes) = (0, 0);
@@ -433,6 +531,14 @@ impl Client<'_> {
         }
         self.shard.budget.hold(&self.connection, Share::Appends, self.appending_bytes);
         self.replies.len() < before
+    }
+
+    #[inline]
+    fn finish_first(&mut self) {
+        let Some(Unanswered { cost, is_produce, .. }) = self.replies.pop_front() else { return };
+        let held = if is_produce { &mut self.appending_bytes } else { &mut self.waiting_bytes };
+        *held -= cost as usize;
+        self.connection.stake(Share::Requests).note_progress(cost as usize);
     }
 
     /// Lets go of what it can, and tells the budget of the rest. A little is always free.

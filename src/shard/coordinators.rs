@@ -41,6 +41,8 @@ pub(super) struct Tenure {
     stirred: RefCell<Signal>,
     /// The coordinator's, as of its last turn.
     memory_bytes: Cell<usize>,
+    /// The last attempt to read the log for its groups failed.
+    cannot_load: Cell<bool>,
 }
 
 /// The log as the coordinator sees it during one turn.
@@ -128,6 +130,13 @@ impl Shard {
         self.tenures.borrow().values().map(|tenure| tenure.memory_bytes.get()).sum()
     }
 
+    /// The led partitions of `__consumer_offsets` that refuse groups, other than while they load.
+    #[allow(dead_code)]
+    pub(super) fn failed_coordinators(&self) -> Vec<PartitionId> {
+        let tenures = self.tenures.borrow();
+        tenures.values().filter(|it| it.cannot_load.get()).map(|tenure| tenure.id).collect()
+    }
+
     fn holds(&self, tenure: &Tenure) -> bool {
         self.replicas().leading(tenure.id, Some(tenure.epoch)).is_ok()
     }
@@ -204,9 +213,16 @@ impl Shard {
             });
             for (id, epoch, key) in self.led_offset_partitions() {
                 self.tenures.borrow_mut().entry(id.index).or_insert_with(|| {
-                    let (coordinator, stirred, memory_bytes) = Default::default();
-                    let tenure =
-                        Rc::new(Tenure { id, epoch, key, coordinator, stirred, memory_bytes });
+                    let (coordinator, stirred, memory_bytes, cannot_load) = Default::default();
+                    let tenure = Rc::new(Tenure {
+                        id,
+                        epoch,
+                        key,
+                        coordinator,
+                        stirred,
+                        memory_bytes,
+                        cannot_load,
+                    });
                     self.spawn(self.clone().serve_tenure(tenure.clone()));
                     tenure
                 });
@@ -258,13 +274,17 @@ impl Shard {
         while from < end && self.holds(tenure) {
             let loader = loader.clone();
             match self.in_background(|shard| shard.replay(loader, key, from..end)).await {
-                Ok(next) => from = next,
+                Ok(next) => {
+                    tenure.cannot_load.set(false);
+                    from = next;
+                }
                 Err(error)
                     if matches!(
                         error.downcast_ref(),
                         Some(ReadError::Changed | ReadError::BeforeStart)
                     ) => {}
                 Err(error) => {
+                    tenure.cannot_load.set(true);
                     tracing::error!("cannot load the groups in {name}, and will retry: {error}");
                     sleep_until(Instant::now() + LOAD_RETRY_PAUSE).await;
                 }

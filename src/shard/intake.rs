@@ -13,12 +13,6 @@ use super::inbox::{BUFFER_BYTES, SMALL_BYTES};
 use super::socket::{LENGTH_BYTES, Socket};
 use super::state::Shard;
 use crate::security::LOGIN_BYTES_MAX;
-use crate::wire::{DecodeError, GUARDED_BYTES_MAX};
-
-/// Room for as many partitions as a request may list.
-const FETCH_BYTES_MAX: usize = 16 << 20;
-/// For the longest client id.
-const HEADER_BYTES_MAX: usize = 33 << 10;
 
 /// Why no request was read.
 pub(super) enum Halt {
@@ -43,11 +37,7 @@ pub(super) struct Intake {
 }
 
 pub(super) fn is_produce(request: &[u8]) -> bool {
-    is_of_kind(request, ApiKey::Produce)
-}
-
-fn is_of_kind(request: &[u8], key: ApiKey) -> bool {
-    request.starts_with(&(key as i16).to_be_bytes())
+    request.starts_with(&(ApiKey::Produce as i16).to_be_bytes())
 }
 
 fn arrived<T>(read: Poll<io::Result<T>>) -> Result<T, Halt> {
@@ -144,21 +134,18 @@ fn admit(
 ) -> Result<Admitted, Halt> {
     let (held, request) = (socket.inbox.bytes().len(), &socket.inbox.bytes()[LENGTH_BYTES..]);
     let is_produce = is_produce(request);
-    let limit =
-        if is_of_kind(request, ApiKey::Fetch) { FETCH_BYTES_MAX } else { GUARDED_BYTES_MAX };
-    if !is_produce && bytes > limit + HEADER_BYTES_MAX {
-        return Err(Halt::TooLarge(DecodeError::TooLarge { bytes, limit }.to_string()));
-    }
     let is_giant = bytes > BUFFER_BYTES.max(shard.budget.limit(Share::Requests) / 4);
-    let share = if is_produce && is_giant { Share::Giant } else { Share::Requests };
+    let share = if is_giant { Share::Giant } else { Share::Requests };
     let place = connection.stake(share).place.get();
-    // What was read ahead while there was room is better in a log than in a receive buffer.
-    let may_append = || {
-        held > SMALL_BYTES
-            || (place == Place::Called && shard.has_room(Share::Appends))
-            || shard.enter(connection, Share::Appends)
+    // The share that will hold it once it has arrived.
+    let may_enter =
+        |next| (place == Place::Called && shard.has_room(next)) || shard.enter(connection, next);
+    let is_held_up = || match is_produce {
+        // What was read ahead while there was room is better in a log than in a receive buffer.
+        true => held <= SMALL_BYTES && !may_enter(Share::Appends),
+        false => is_giant && !may_enter(Share::Requests),
     };
-    if place == Place::Queued || (is_produce && !may_append()) {
+    if place == Place::Queued || is_held_up() {
         return Err(Halt::Queued);
     }
     // A Produce request that has all arrived is gone again before anyone misses its memory.

@@ -1,7 +1,7 @@
 //! A TCP connection on a shard's ring, read in length-prefixed frames and written by reference.
 
 use std::io::{self, IoSlice, Read, Write};
-use std::net::ToSocketAddrs;
+use std::net::{Shutdown, SocketAddr, ToSocketAddrs};
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
@@ -26,6 +26,8 @@ pub(super) struct Socket {
     stream: Stream,
     session: Option<Session>,
     pub inbox: Inbox,
+    /// The kernel no longer tells it once the peer has reset the connection.
+    peer: Option<SocketAddr>,
 }
 
 /// The stream as `std` sees one: where it would wait, it arranges a wake-up and says `WouldBlock`.
@@ -68,11 +70,20 @@ impl Write for Wire<'_, '_> {
 impl Socket {
     pub fn new(stream: Stream) -> io::Result<Self> {
         stream.socket.set_nodelay(true)?;
-        Ok(Self { stream, session: None, inbox: Inbox::default() })
+        Ok(Self { stream, session: None, inbox: Inbox::default(), peer: None })
+    }
+
+    pub fn accepted(stream: Stream, peer: SocketAddr) -> io::Result<Self> {
+        Ok(Self { peer: Some(peer), ..Self::new(stream)? })
     }
 
     pub fn attach(ring: &Rc<Ring>, Opened { socket, session, unread }: Opened) -> Self {
-        Self { stream: Stream::new(ring, socket), session, inbox: Inbox::holding(&unread) }
+        Self {
+            stream: Stream::new(ring, socket),
+            session,
+            inbox: Inbox::holding(&unread),
+            peer: None,
+        }
     }
 
     pub async fn connect(
@@ -105,8 +116,18 @@ impl Socket {
         if self.session.as_ref().is_some_and(Session::has_unsent) { SEALED_BYTES_MAX } else { 0 }
     }
 
-    pub fn peer(&self) -> Option<std::net::SocketAddr> {
-        self.stream.socket.peer_addr().ok()
+    pub fn peer(&self) -> Option<SocketAddr> {
+        self.peer.or_else(|| self.stream.socket.peer_addr().ok())
+    }
+
+    pub fn shut_down(&self) {
+        // It fails only if the connection has ended already.
+        let _ = self.stream.socket.shutdown(Shutdown::Both);
+    }
+
+    /// About how much the kernel would take at once, after `output`.
+    pub fn send_room(&self, output: &Output) -> usize {
+        self.stream.send_room().unwrap_or(0).saturating_sub(output.len() + self.sealed_bytes())
     }
 
     /// Waits until the inbox holds `len` bytes.

@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
@@ -58,6 +58,17 @@ impl Stream {
             self.readable.arm(socket);
         }
         Poll::Ready(Ok(count))
+    }
+
+    /// The free part of the kernel's send buffer, less a quarter for the kernel's own overhead.
+    pub fn send_room(&self) -> io::Result<usize> {
+        let mut queued: libc::c_int = 0;
+        // SAFETY: the descriptor is open, and this request writes one int to `queued`.
+        if unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut queued) } < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        let size = rustix::net::sockopt::socket_send_buffer_size(&self.socket)?;
+        Ok((size / 4 * 3).saturating_sub(queued as usize))
     }
 
     pub fn poll_write(

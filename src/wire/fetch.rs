@@ -6,6 +6,7 @@ use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 use smallvec::SmallVec;
+use uuid::Uuid;
 
 use super::reader::{DecodeError, Reader};
 use super::writer::Writer;
@@ -18,7 +19,11 @@ const SESSIONS_FROM: i16 = 7;
 const FLEXIBLE_FROM: i16 = 12;
 const REPLICA_STATE_FROM: i16 = 15;
 pub const ENDPOINTS_FROM: i16 = 16;
-const REPLICA_STATE_TAG: usize = 1;
+const CLUSTER_ID_TAG: i32 = 0;
+const REPLICA_STATE_TAG: i32 = 1;
+/// A partition's tagged fields, which only Kafka's own followers send.
+const DIRECTORY_ID_TAG: i32 = 0;
+const HIGH_WATERMARK_TAG: i32 = 1;
 
 /// Fields that the request's version lacks have Kafka's defaults.
 #[derive(Clone, Debug, PartialEq)]
@@ -84,12 +89,14 @@ impl Request {
             forgotten: if sessions { read_forgotten(reader, version)? } else { Vec::new() },
             rack: if version >= 11 { reader.string()? } else { StrBytes::new() },
         };
-        reader.tags(|tag, mut field| {
-            if tag == REPLICA_STATE_TAG && version >= REPLICA_STATE_FROM {
-                request.replica = read_replica(&mut field)?;
+        reader.tags(|tag, field| match (tag, version) {
+            (CLUSTER_ID_TAG, _) => field.string_bytes().map(|_| true),
+            (REPLICA_STATE_TAG, REPLICA_STATE_FROM..) => {
+                request.replica = read_replica(field)?;
                 request.replica_epoch = Some(BrokerEpoch(field.i64()?)).filter(|e| e.0 != -1);
+                field.skip_tags().map(|()| true)
             }
-            Ok(())
+            _ => Ok(false),
         })?;
         Ok(request)
     }
@@ -107,7 +114,11 @@ impl TopicRequest {
                 log_start_offset: if version >= 5 { reader.i64()? } else { -1 },
                 max_bytes: reader.i32()?,
             };
-            reader.skip_tags()?;
+            reader.tags(|tag, field| match (tag, version) {
+                (DIRECTORY_ID_TAG, 17..) => field.take(size_of::<Uuid>()).map(|_| true),
+                (HIGH_WATERMARK_TAG, 18..) => field.i64().map(|_| true),
+                _ => Ok(false),
+            })?;
             Ok(partition)
         })?;
         reader.skip_tags()?;

@@ -10,6 +10,7 @@ pub mod fetch;
 mod frame;
 mod guard;
 pub mod lag;
+mod layouts;
 mod output;
 pub mod produce;
 pub(crate) mod reader;
@@ -21,7 +22,7 @@ pub(crate) mod varint;
 mod writer;
 
 pub use frame::{RequestHeader, encode};
-pub use guard::{GUARDED_BYTES_MAX, decode};
+pub use guard::{Checked, decode};
 pub use output::Output;
 pub use reader::{DecodeError, ELEMENTS_MAX};
 pub use routing::{LeaderHint, NodeEndpoint, TOPIC_IDS_FROM, TopicKey};

@@ -1,5 +1,7 @@
 //! Reads a request's fields, trusting no length that it claims.
 
+use std::borrow::Cow;
+
 use bytes::Bytes;
 use kafka_protocol::protocol::StrBytes;
 use smallvec::{Array, SmallVec};
@@ -9,9 +11,10 @@ use super::routing::{TOPIC_IDS_FROM, TopicKey};
 use super::varint;
 use crate::ids::TopicId;
 
-/// The most topics and partitions, together, in one Produce or Fetch request. An empty entry takes
-/// 3 bytes on the wire and about 100 in memory, so the request's size alone is too loose a bound.
-pub const ELEMENTS_MAX: usize = 250_000;
+/// The most entries in all the arrays of one request, which is Kafka's limit for one array. An
+/// entry may take 3 bytes on the wire and 100 in memory, so the request's size is too loose a bound.
+pub const ELEMENTS_MAX: usize = 1_000_000;
+const STRING_BYTES_MAX: usize = i16::MAX as usize;
 
 /// Why a request could not be read. Its connection should be closed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -24,15 +27,25 @@ pub enum DecodeError {
     UnknownApi(i16),
     #[error("version {0} of the request is not supported")]
     UnsupportedVersion(i16),
-    #[error("the request lists more than {ELEMENTS_MAX} topics and partitions; split it")]
+    #[error(
+        "the request lists more than {ELEMENTS_MAX} topics, partitions or other entries; split it"
+    )]
     TooManyElements,
-    #[error("the request has {bytes} bytes and its kind is limited to {limit}; split it")]
-    TooLarge { bytes: usize, limit: usize },
     #[error("the request is malformed: {0:?}")]
     Malformed(Box<str>),
 }
 
 type Result<T> = std::result::Result<T, DecodeError>;
+
+/// Kafka reads any bytes as a string, with U+FFFD for those that are not UTF-8. What that adds
+/// beyond the longest string is cut off, so that the text can be written again.
+pub(super) fn repaired_text(bytes: &[u8]) -> Cow<'_, str> {
+    let mut text = String::from_utf8_lossy(bytes);
+    if let Cow::Owned(text) = &mut text {
+        text.truncate(text.floor_char_boundary(STRING_BYTES_MAX));
+    }
+    text
+}
 
 pub struct Reader<'a> {
     source: &'a Bytes,
@@ -56,7 +69,7 @@ impl<'a> Reader<'a> {
     }
 
     #[inline]
-    fn take(&mut self, bytes: usize) -> Result<&'a [u8]> {
+    pub(super) fn take(&mut self, bytes: usize) -> Result<&'a [u8]> {
         let Some(taken) = self.rest.split_off(..bytes) else { return Err(DecodeError::Truncated) };
         Ok(taken)
     }
@@ -86,34 +99,43 @@ impl<'a> Reader<'a> {
         self.fixed().map(i64::from_be_bytes)
     }
 
+    /// An unsigned varint, which Kafka holds in a signed number.
     #[inline]
-    fn varint(&mut self) -> Result<usize> {
+    fn varint(&mut self) -> Result<i32> {
         match varint::take_u32(&mut self.rest) {
-            Some(value) => Ok(value as usize),
+            Some(value) => Ok(value as i32),
             None => Err(DecodeError::Invalid("an unfinished varint")),
         }
     }
 
-    /// The length of an array or of bytes; `None` is null.
+    /// The length of an array or of bytes. Any negative one is null, and gives `None`.
     #[inline]
-    fn length(&mut self) -> Result<Option<usize>> {
-        Ok(if self.flexible { self.varint()?.checked_sub(1) } else { self.i32()?.try_into().ok() })
+    pub(super) fn length(&mut self) -> Result<Option<usize>> {
+        let length = if self.flexible { self.varint()?.wrapping_sub(1) } else { self.i32()? };
+        Ok(length.try_into().ok())
+    }
+
+    #[inline]
+    pub(super) fn string_bytes(&mut self) -> Result<Option<&'a [u8]>> {
+        let length = if self.flexible { self.length()? } else { self.i16()?.try_into().ok() };
+        if length > Some(STRING_BYTES_MAX) {
+            return Err(DecodeError::Invalid("a string of more than 32767 bytes"));
+        }
+        length.map(|length| self.take(length)).transpose()
     }
 
     /// A string's bytes, not checked to be text; `None` is null.
     #[inline]
     pub fn raw_string(&mut self) -> Result<Option<Bytes>> {
-        let length = if self.flexible { self.length()? } else { self.i16()?.try_into().ok() };
-        if length > Some(i16::MAX as usize) {
-            return Err(DecodeError::Invalid("a string of more than 32767 bytes"));
-        }
-        self.slice(length)
+        Ok(self.string_bytes()?.map(|bytes| self.source.slice_ref(bytes)))
     }
 
     #[inline]
     pub fn nullable_string(&mut self) -> Result<Option<StrBytes>> {
-        let text = self.raw_string()?.map(StrBytes::from_utf8).transpose();
-        text.map_err(|_| DecodeError::Invalid("a string that is not UTF-8"))
+        Ok(self.string_bytes()?.map(|bytes| {
+            StrBytes::from_utf8(self.source.slice_ref(bytes))
+                .unwrap_or_else(|_| repaired_text(bytes).into_owned().into())
+        }))
     }
 
     #[inline]
@@ -123,13 +145,7 @@ impl<'a> Reader<'a> {
 
     #[inline]
     pub fn nullable_bytes(&mut self) -> Result<Option<Bytes>> {
-        let length = self.length()?;
-        self.slice(length)
-    }
-
-    #[inline]
-    fn slice(&mut self, length: Option<usize>) -> Result<Option<Bytes>> {
-        length.map(|length| Ok(self.source.slice_ref(self.take(length)?))).transpose()
+        self.length()?.map(|length| Ok(self.source.slice_ref(self.take(length)?))).transpose()
     }
 
     #[inline]
@@ -149,11 +165,7 @@ impl<'a> Reader<'a> {
         mut element: impl FnMut(&mut Self) -> Result<A::Item>,
     ) -> Result<SmallVec<A>> {
         let count = self.length()?.ok_or(DecodeError::Invalid("null for a required array"))?;
-        if count.saturating_mul(element_bytes_min) > self.rest.len() {
-            return Err(DecodeError::Truncated);
-        }
-        self.elements_left =
-            self.elements_left.checked_sub(count).ok_or(DecodeError::TooManyElements)?;
+        self.admit_array(count, element_bytes_min)?;
         let mut elements = SmallVec::with_capacity(count);
         for _ in 0..count {
             elements.push(element(self)?);
@@ -161,14 +173,38 @@ impl<'a> Reader<'a> {
         Ok(elements)
     }
 
-    /// Ends a structure, showing `field` each tagged field's tag and contents.
     #[inline]
-    pub fn tags(&mut self, mut field: impl FnMut(usize, Self) -> Result<()>) -> Result<()> {
+    pub(super) fn admit_array(&mut self, count: usize, element_bytes_min: usize) -> Result<()> {
+        if count.saturating_mul(element_bytes_min) > self.rest.len() {
+            return Err(DecodeError::Truncated);
+        }
+        self.count_elements(count)
+    }
+
+    #[inline]
+    pub(super) fn count_elements(&mut self, count: usize) -> Result<()> {
+        self.elements_left =
+            self.elements_left.checked_sub(count).ok_or(DecodeError::TooManyElements)?;
+        Ok(())
+    }
+
+    pub(super) fn elements(&self) -> usize {
+        ELEMENTS_MAX - self.elements_left
+    }
+
+    /// Ends a structure. `read_known` reads the field of a tag that it knows, and says whether it
+    /// did. As in Kafka, a field's stated size serves only to skip an unknown one.
+    #[inline]
+    pub fn tags(
+        &mut self,
+        mut read_known: impl FnMut(i32, &mut Self) -> Result<bool>,
+    ) -> Result<()> {
         if self.flexible {
             for _ in 0..self.varint()? {
-                let (tag, length) = (self.varint()?, self.varint()?);
-                let rest = self.take(length)?;
-                field(tag, Self { rest, ..*self })?;
+                let (tag, size) = (self.varint()?, self.varint()?);
+                if !read_known(tag, self)? {
+                    self.take(size as u32 as usize)?;
+                }
             }
         }
         Ok(())
@@ -176,6 +212,6 @@ impl<'a> Reader<'a> {
 
     #[inline]
     pub fn skip_tags(&mut self) -> Result<()> {
-        self.tags(|_, _| Ok(()))
+        self.tags(|_, _| Ok(false))
     }
 }

@@ -104,6 +104,7 @@ pub fn odd(time: i64) -> Vec<(String, Bytes)> {
         ("an unknown codec", with_attributes(&good, 5)),
         ("a control batch", with_attributes(&good, 0x20)),
         ("an unknown attribute", with_attributes(&good, 0x80)),
+        ("unknown high attributes", edited(&good, ATTRIBUTES, &[0xff])),
         ("no records", edited(&good[..RECORDS], RECORD_COUNT, &[0; 4])),
         ("a negative count", edited(&good, RECORD_COUNT, &[255; 4])),
         ("a wrong last offset", edited(&good, LAST_OFFSET_DELTA + 3, &[5])),
@@ -118,6 +119,8 @@ pub fn odd(time: i64) -> Vec<(String, Bytes)> {
     }
     for codec in [Codec::Gzip, Codec::Snappy, Codec::Lz4, Codec::Zstd] {
         let (good, name) = (timed(codec, &[time]).finish(), codec.name());
+        cases.push((format!("a spare byte after {name}"), edited(&good, good.len(), &[0])));
+        cases.push((format!("spare bytes after {name}"), edited(&good, good.len(), &[7; 30])));
         cases.push((format!("not {name} at all"), edited(&good, RECORDS, &[255; 12])));
         cases.push((
             format!("{name} cut short"),
@@ -155,5 +158,10 @@ fn odd_records(time: i64, codec: Codec) -> Vec<(&'static str, Bytes)> {
         ("a header name that is not text", second(&[0, 0, 2, 1, 1, 2, 2, 255, 1])),
         ("spare bytes in a record", second(&[0, 0, 2, 1, 1, 0, 0])),
         ("an empty record", second(&[])),
+        ("overlong numbers", second(&[0, 0x80, 0, 0x82, 0x80, 0, 0x81, 0, 1, 0x80, 0])),
+        ("a number with spare bits", second(&[0, 0, 0x82, 0x80, 0x80, 0x80, 0x70, 1, 1, 0])),
+        ("a number of six bytes", second(&[0, 0, 0x82, 0x80, 0x80, 0x80, 0x80, 0, 1, 1, 0])),
+        ("a time of ten bytes", second(&[&[0], &[0x80; 9][..], &[0, 2, 1, 1, 0]].concat())),
+        ("a time of eleven bytes", second(&[&[0], &[0x80; 10][..], &[0, 2, 1, 1, 0]].concat())),
     ]
 }

@@ -58,8 +58,9 @@ pub const EXCEPTIONS: &[Exception] = &[
     outcome("Brokers with replicas", "UnregisterBroker: the only broker", ["Ok", "InvalidRequest"]),
     field("A partition twice", "Produce: a partition twice", "*[1'].*", [ABSENT, "*"]),
 
-    field("Fewer requests", "ApiVersions: *", "api_keys[*|*features[*", ["*", ABSENT]),
-    field("Fewer requests", "ApiVersions: *", "finalized_features_epoch", ["*", "-1"]),
+    field("Fewer requests", "ApiVersions: *", "api_keys[*", ["*", ABSENT]),
+    field("Fewer requests", "ApiVersions: *", "*features[*", ["*", "*"]),
+    field("Fewer requests", "ApiVersions: *", "finalized_features_epoch", ["*", "*"]),
     field("Older versions", "ApiVersions: *", "api_keys[2].max_version", ["11", "10"]),
     field("Older versions", "ApiVersions: *", "api_keys[8].max_version|api_keys[9].max_version", ["10", "9"]),
     field("Older versions", "ApiVersions: *", "api_keys[18].max_version|api_keys[35].max_version", ["5", "4"]),

@@ -160,6 +160,29 @@ impl<'a> Side<'a> {
         self.write_down(case, (key, version), &Bytes::copy_from_slice(body), &reply);
     }
 
+    /// Sends a client id and a body that `kafka-protocol` cannot encode.
+    pub fn call_encoded<R>(&mut self, case: &str, version: i16, client_id: &[u8], body: &[u8])
+    where
+        R: Request<Response: Debug>,
+    {
+        let usual = header(R::KEY, version, 1);
+        let no_tags = vec![0; usize::from(R::header_version(version) >= 2)];
+        let length = (client_id.len() as i16).to_be_bytes();
+        write_frame(&mut self.stream, &[&usual[..8], &length, client_id, &no_tags, body].concat());
+        let reply = receive::<R>(&mut self.stream, version);
+        self.write_down(case, (ApiKey::try_from(R::KEY).unwrap(), version), &body.len(), &reply);
+    }
+
+    /// Compares only the reply, of a request that is too large to write down.
+    pub fn call_for_outcome<R>(&mut self, case: &str, version: i16, request: &R)
+    where
+        R: Request<Response: Debug>,
+    {
+        let mut body = Vec::new();
+        request.encode(&mut body, version).unwrap();
+        self.call_encoded::<R>(case, version, b"large", &body);
+    }
+
     pub fn start<R: Request>(&mut self, case: &str, version: i16, request: R) -> Pending<R> {
         let mut stream = connect(self.port).unwrap();
         send(&mut stream, version, &request);

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use corelane::api::api_versions::SERVED;
-use corelane::wire::{self, DecodeError, ELEMENTS_MAX, GUARDED_BYTES_MAX, Output};
+use corelane::wire::{self, DecodeError, ELEMENTS_MAX, Output};
 use kafka_protocol::messages::{MetadataRequest, MetadataResponse, ProduceRequest, RequestHeader};
 
 use crate::support::*;
@@ -30,8 +30,10 @@ fn headers_are_read_at_every_version() {
 
 #[test]
 fn a_truthful_request_is_bounded_too() {
-    let outcome = wire::decode::<MetadataRequest>(vec![0; GUARDED_BYTES_MAX + 1].into(), 1);
-    assert!(matches!(outcome, Err(DecodeError::TooLarge { .. })));
+    let names = |count: usize| [&(count as i32).to_be_bytes()[..], &vec![0; 2 * count]].concat();
+    let check = |count| wire::Checked::<MetadataRequest>::new(names(count).into(), 1).err();
+    assert_eq!(check(ELEMENTS_MAX), None);
+    assert_eq!(check(ELEMENTS_MAX + 1), Some(DecodeError::TooManyElements));
 
     let request =
         ProduceRequest::default().with_topic_data(vec![Default::default(); ELEMENTS_MAX + 1]);

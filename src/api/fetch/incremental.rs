@@ -9,7 +9,7 @@ use super::cache::Lease;
 use super::room::read_within_budget;
 use super::session::{Key, Moment};
 use super::{Served, Terms, is_enough, read_share, readable, route};
-use crate::shard::{Connection, Shard, sleep_until};
+use crate::shard::{Connection, Shard};
 use crate::wire::TopicKey;
 
 /// The partitions to reply with. In a new session that is all of them, in the request's order.
@@ -28,6 +28,7 @@ pub(super) async fn wait_for_enough(
         {
             let mut session = lease.session.borrow_mut();
             let is_done = is_enough(&served, bytes, min_bytes, terms.deadline)
+                || connection.has_ended()
                 || session.is_closed()
                 || session.len() == 0;
             for (key, served) in keys.into_iter().zip(served) {
@@ -44,7 +45,7 @@ pub(super) async fn wait_for_enough(
             }
         }
         let change = poll_fn(|cx| lease.session.borrow_mut().poll_change(cx, read_at));
-        change.or(sleep_until(terms.deadline)).await;
+        change.or(connection.wait_until(terms.deadline)).await;
     }
 }
 

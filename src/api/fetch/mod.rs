@@ -25,7 +25,7 @@ use crate::ids::{Offset, PartitionId};
 use crate::log::{Limit, LogKey, ReadError, Records};
 use crate::metadata::{Action, Flow};
 use crate::replication::{Waiter, Watcher};
-use crate::shard::{Connection, Reply, Shard, TopicEntry, sleep_until};
+use crate::shard::{Connection, Reply, Shard, TopicEntry};
 use crate::wire::batch::batches;
 use crate::wire::fetch::{
     ENDPOINTS_FROM, PartitionRequest, PartitionResponse, Request, Response, TopicRequest,
@@ -192,11 +192,14 @@ async fn wait_for_enough(
         connection.forget_news();
         let read = async |terms| (read_all((shard, connection), &wanted, terms).await, ());
         let (served, (), bytes) = read_within_budget((shard, connection), terms, read).await;
-        if served.is_empty() || is_enough(&served, bytes, request.min_bytes, terms.deadline) {
+        if served.is_empty()
+            || connection.has_ended()
+            || is_enough(&served, bytes, request.min_bytes, terms.deadline)
+        {
             return wanted.into_iter().map(|(topic, _)| topic).zip(served).collect();
         }
         drop(served);
-        connection.news().or(sleep_until(terms.deadline)).await;
+        connection.news().or(connection.wait_until(terms.deadline)).await;
     }
 }
 

@@ -38,7 +38,11 @@ impl DiskBudget {
 
 impl Terms {
     fn capped(self, bytes: usize) -> Self {
-        let max_bytes = self.max_bytes.min(bytes.max(SHARD_BYTES_MIN));
+        self.limited_to(bytes.max(SHARD_BYTES_MIN))
+    }
+
+    fn limited_to(self, bytes: usize) -> Self {
+        let max_bytes = self.max_bytes.min(bytes);
         Self { max_bytes, shard_bytes: max_bytes, ..self }
     }
 }
@@ -46,35 +50,44 @@ impl Terms {
 /// Returns what `read` does, cut to size, and the bytes of its records. The caller must reply or
 /// drop them before it waits for anything.
 ///
-/// Records in memory cost nothing until a socket refuses them, so those are tried first. Only a
-/// fetch that needs the disk, or finds the memory for replies spent, reserves room.
+/// Records in memory cost nothing until a socket refuses them, so those are tried first. If the
+/// memory for replies is spent, the reply is cut to what its socket takes. Only one that cannot be
+/// cut so far waits for that memory.
 pub(super) async fn read_within_budget<T>(
     (shard, connection): (&Shard, &Rc<Connection>),
-    terms: Terms,
+    asked: Terms,
     read: impl AsyncFn(Terms) -> (Vec<Served>, T),
 ) -> (Vec<Served>, T, usize) {
     let memory = shard.config.shard_memory_bytes;
-    let (needs_disk, partitions, bytes) = {
-        let terms = terms.capped(memory / 32);
+    let mut terms = asked.capped(memory / 32);
+    let (mut is_cut, mut reservation) = (false, None);
+    loop {
+        let disk = match terms.may_read_disk {
+            true => Some(shard.reserve(connection, Share::DiskReads, memory / 64).await),
+            false => None,
+        };
         let (mut served, rest) = read(terms).await;
         let bytes = keep_within(&mut served, terms.max_bytes);
+        let (partitions, framing) = (served.len(), served.len() * PARTITION_REPLY_BYTES);
         let needs_disk = served.iter().any(|partition| partition.needs_disk);
-        if !needs_disk && shard.may_reply(bytes + served.len() * PARTITION_REPLY_BYTES) {
+        if !needs_disk && (reservation.is_some() || shard.may_reply(connection, bytes + framing)) {
             return (served, rest, bytes);
         }
-        (needs_disk, served.len(), bytes)
-    };
-    let mut terms = Terms { may_read_disk: needs_disk, ..terms.capped(memory / 64) };
-    let (mut room, mut _disk) = (bytes.min(terms.max_bytes), None);
-    if needs_disk {
-        let even = terms.max_bytes / partitions.min(shard.shard_count());
-        terms.shard_bytes = even.max(SHARD_BYTES_MIN).min(terms.max_bytes);
-        room = terms.max_bytes;
-        _disk = Some(shard.reserve(connection, Share::DiskReads, memory / 64).await);
+        drop((served, rest, disk));
+        if is_cut && !needs_disk {
+            terms = Terms { may_read_disk: terms.may_read_disk, ..asked.capped(memory / 64) };
+            let room = terms.max_bytes.max(bytes) + framing;
+            reservation = Some(shard.reserve(connection, Share::Replies, room).await);
+        } else if let Some(room) = shard.reply_bytes_max(connection)
+            && reservation.is_none()
+        {
+            terms = terms.limited_to(room.saturating_sub(framing));
+            is_cut = true;
+        }
+        if needs_disk || terms.may_read_disk {
+            terms = Terms { may_read_disk: true, ..terms.capped(memory / 64) };
+            let even = terms.max_bytes / partitions.min(shard.shard_count());
+            terms.shard_bytes = even.max(SHARD_BYTES_MIN).min(terms.max_bytes);
+        }
     }
-    let _room =
-        shard.reserve(connection, Share::Replies, room + partitions * PARTITION_REPLY_BYTES).await;
-    let (mut served, rest) = read(terms).await;
-    let bytes = keep_within(&mut served, terms.max_bytes);
-    (served, rest, bytes)
 }

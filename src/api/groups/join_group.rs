@@ -49,5 +49,6 @@ async fn join(owner: Rc<Shard>, joiner: Joiner, request: JoinGroupRequest) -> Jo
         return refused_join(ResponseError::InvalidSessionTimeout, request.member_id);
     }
     let later = coordinate_named(&owner, &request.group_id, |turn| turn.join(joiner, &request));
+    drop(request);
     answer(later).await.unwrap_or_else(|error| refused_join(error, Default::default()))
 }

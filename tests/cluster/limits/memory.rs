@@ -11,7 +11,7 @@ use kafka_protocol::messages::{ApiKey, HeartbeatRequest};
 use super::{Capped, MIB, assert_served};
 use crate::support::{
     ALL, BY_NAME, Connection, Layout, batch_of, fetch_request, now_ms, produce_request,
-    timed_batch, wait_until,
+    timed_batch, values_in, wait_until,
 };
 
 const LARGE: usize = 900_000;
@@ -80,20 +80,16 @@ fn requests_beyond_their_share_of_memory_are_served_in_turn() {
 #[test]
 fn an_oversized_request_is_refused_from_its_first_bytes() {
     let mut node = Capped::start(Layout::combined(1), 16 * MIB);
-    for (key, claimed, remedy) in [
-        (ApiKey::Produce, 101 * MIB, "raise socket.request.max.bytes"),
-        (ApiKey::Fetch, 17 * MIB, "its kind is limited to 16777216; split it"),
-        (ApiKey::Metadata, 2 * MIB, "its kind is limited to 1048576; split it"),
-    ] {
+    for key in [ApiKey::Produce, ApiKey::Fetch, ApiKey::Metadata] {
         let mut client = node.cluster.connect(1);
-        half_send(&mut client, key, claimed, 4096);
+        half_send(&mut client, key, 101 * MIB, 4096);
         assert!(client.gets_closed());
-        node.wait_for_log(remedy);
     }
+    node.wait_for_log("raise socket.request.max.bytes");
     let mut wide = fetch_request("orders", 0, 0, Duration::ZERO);
-    wide.topics = vec![Default::default(); 250_001];
+    wide.topics = vec![Default::default(); 1_000_001];
     assert!(node.cluster.connect(1).try_call(BY_NAME, &wide).is_err());
-    node.wait_for_log("more than 250000 topics and partitions; split it");
+    node.wait_for_log("more than 1000000 topics, partitions or other entries; split it");
     node.assert_within_budget(0);
 }
 
@@ -115,6 +111,59 @@ fn consumers_that_never_read_are_closed_when_others_need_their_memory() {
     let names: Vec<_> = names.iter().map(String::as_str).collect();
     assert_eq!(client.metadata(&names).topics.len(), names.len());
     node.assert_within_budget(0);
+}
+
+#[test]
+fn a_consumer_that_reads_waits_for_none_that_have_stopped() {
+    let mut node = Capped::start(Layout::combined(1), 64 * MIB);
+    let mut client = node.cluster.connect_leader("orders", 0);
+    (0..100).for_each(|_| assert_served(&mut client, 100_000));
+    let mut crowd: Vec<_> = (0..200).map(|_| node.cluster.connect(1)).collect();
+    let request = fetch_request("orders", 0, 0, Duration::ZERO);
+    for stalled in &mut crowd {
+        (0..20).for_each(|_| drop(stalled.send(BY_NAME, &request)));
+    }
+    let queued = |node: &mut Capped| node.gauge("corelane_connections_awaiting_memory");
+    wait_until("they queue", || queued(&mut node) > 150);
+    // The queue moves only as stalled consumers are closed, a few at a time. A consumer that
+    // took its turn there for each record would see the queue's end before its last.
+    for offset in 0..100 {
+        let mut request = fetch_request("orders", 0, offset, Duration::ZERO);
+        request.max_bytes = 150_000;
+        let reply = client.call(BY_NAME, &request);
+        assert_eq!(values_in(&reply.responses[0].partitions[0]).len(), 1);
+    }
+    assert!(queued(&mut node) > 0);
+    // One that asks for more than its socket takes gets less.
+    assert!(!values_in(&client.fetch("orders", 0, 0, Duration::ZERO).unwrap()).is_empty());
+    node.assert_within_budget(0);
+}
+
+#[test]
+fn a_write_that_waits_for_memory_outlives_its_client() {
+    let mut node = Capped::start(Layout::combined(1).gated(), 16 * MIB);
+    let mut client = node.cluster.connect_leader("orders", 0);
+    assert_served(&mut client, 10);
+    let (mut hog, mut leaver) = (node.cluster.connect(1), node.cluster.connect(1));
+    node.cluster.hold_syncs(1);
+    let batch = batch_of(&[&"x".repeat(LARGE)]);
+    let hog = thread::spawn(move || {
+        let ids = [(); 10].map(|()| hog.send_produce("orders", 0, ALL, batch.clone()));
+        ids.into_iter().for_each(|id| assert!(hog.produced(id).is_ok()));
+    });
+    let mut waiting = 0;
+    wait_until("a write waits for memory", || {
+        leaver.send_produce("orders", 0, ALL, batch_of(&["small"]));
+        waiting += 1;
+        node.gauge("corelane_connections_awaiting_memory") > 0
+    });
+    for _ in 0..5 {
+        leaver.send_produce("orders", 0, ALL, batch_of(&["last"]));
+    }
+    drop(leaver);
+    node.cluster.release_syncs(1);
+    hog.join().unwrap();
+    wait_until("every write is stored", || client.high_watermark("orders", 0) == 16 + waiting);
 }
 
 #[test]

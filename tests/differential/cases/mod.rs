@@ -3,6 +3,7 @@
 mod access;
 mod cluster;
 mod configs;
+mod encodings;
 mod fetch;
 mod groups;
 mod membership;
@@ -70,6 +71,10 @@ const SCENARIOS: &[(ApiKey, &str, Scenario)] = &[
     (OffsetCommit, "commit", offsets::commit),
     (OffsetFetch, "committed", offsets::fetch),
     (OffsetDelete, "uncommit", offsets::delete),
+    (OffsetCommit, "odd-commit", encodings::commits),
+    (JoinGroup, "odd-join", encodings::groups),
+    (Produce, "odd-produce", encodings::topics),
+    (SyncGroup, "large", encodings::large_groups),
     (ListOffsets, "log-walk", walks::log),
     (OffsetCommit, "group-walk", walks::group),
     (SaslHandshake, "handshake", users::handshake),

@@ -62,9 +62,9 @@ fn key_of(name: &TopicName, id: Uuid, version: i16) -> TopicKey {
 }
 
 /// Where `kafka-protocol` reads the same bytes, it finds the same request.
-fn read_produce(body: Bytes, version: i16) -> bool {
+fn read_produce(mut body: Bytes, version: i16) -> bool {
     let Ok(ours) = wire::produce::Request::decode(&body, version) else { return false };
-    let Ok(theirs) = wire::decode::<ProduceRequest>(body, version) else { return true };
+    let Ok(theirs) = ProduceRequest::decode(&mut body, version) else { return true };
     assert_eq!(
         (ours.transactional_id, ours.acks, ours.timeout_ms, ours.topics.len()),
         (
@@ -83,9 +83,9 @@ fn read_produce(body: Bytes, version: i16) -> bool {
     true
 }
 
-fn read_fetch(body: Bytes, version: i16) -> bool {
+fn read_fetch(mut body: Bytes, version: i16) -> bool {
     let Ok(ours) = wire::fetch::Request::decode(&body, version) else { return false };
-    let Ok(theirs) = wire::decode::<FetchRequest>(body, version) else { return true };
+    let Ok(theirs) = FetchRequest::decode(&mut body, version) else { return true };
     assert_eq!(
         [ours.max_wait_ms, ours.min_bytes, ours.max_bytes, ours.session_id, ours.session_epoch],
         [
@@ -115,7 +115,7 @@ fn encoded(message: &impl Encodable, version: i16) -> Bytes {
     bytes.into()
 }
 
-fn guarded<T: Encodable + Decodable + PartialEq + Debug>(
+fn guarded<T: kafka_protocol::protocol::Request + PartialEq + Debug>(
     request: T,
     version: i16,
 ) -> (Bytes, Read) {
@@ -124,6 +124,10 @@ fn guarded<T: Encodable + Decodable + PartialEq + Debug>(
         wire::decode::<T>(sound.clone(), version).unwrap(),
         T::decode(&mut sound.clone(), version).unwrap()
     );
+    // The layout ends where the encoding does.
+    if let Some(last) = sound.len().checked_sub(1) {
+        assert!(wire::Checked::<T>::new(sound.slice(..last), version).is_err());
+    }
     (sound, |body, version| wire::decode::<T>(body, version).is_ok())
 }
 
