@@ -6,6 +6,7 @@ use kafka_protocol::ResponseError;
 
 use super::state::Shard;
 use crate::ids::PartitionId;
+use crate::replication::Sequenced;
 use crate::wire::batch::BatchHeader;
 use crate::wire::validate::Rejection;
 
@@ -51,6 +52,11 @@ impl Shard {
             self.producers_max()
         );
         self.warn_of_limit("producers", format_args!("refused producer {producer}: {message}"));
-        Err(Rejection { message: Some(message), ..ResponseError::PolicyViolation.into() })
+        if let Some(batch) = Sequenced::of(records, id.index) {
+            // It will be sent again, and its producer's next batch must not overtake it.
+            self.replicas().refusals.note(batch, self.coarse_now.get());
+        }
+        // Every client retries this code, and keeps its leader. Kafka uses it for other waits too.
+        Err(Rejection { message: Some(message), ..ResponseError::NotEnoughReplicas.into() })
     }
 }

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use corelane::wire::records::{BatchBuilder, Codec};
 use kafka_protocol::ResponseError::{
-    self, GroupMaxSizeReached, InvalidCommitOffsetSize, PolicyViolation,
+    self, GroupMaxSizeReached, InvalidCommitOffsetSize, NotEnoughReplicas, PolicyViolation,
 };
 use kafka_protocol::error::ParseResponseErrorCode;
 use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
@@ -90,7 +90,7 @@ fn too_many_producers_are_refused_and_known_ones_go_on() {
         let request: ProduceRequest = produce_request("orders", 0, ALL, Bytes::new())
             .with_topic_data((first..first + 2000).map(one).collect());
         let partitions = client.call(BY_NAME, &request).responses.remove(0).partition_responses;
-        partitions.iter().any(|partition| partition.error_code == PolicyViolation.code())
+        partitions.iter().any(|partition| partition.error_code == NotEnoughReplicas.code())
     };
     let refused_at = (0..500_000).step_by(2000).find(|&id| is_refused_among(&mut client, id));
     assert!(refused_at.unwrap() >= 16_000);
