@@ -1,6 +1,5 @@
 //! Versions, pipelining and listeners.
 
-use std::net::{Ipv6Addr, TcpListener};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -162,8 +161,5 @@ fn a_second_client_listener_serves_the_same_topics() {
 
 #[test]
 fn a_listener_serves_over_ipv6() {
-    if let Err(error) = TcpListener::bind((Ipv6Addr::LOCALHOST, 0)) {
-        return eprintln!("skipped: this machine has no IPv6 loopback: {error}");
-    }
     assert_both_listeners_serve("[::1]");
 }
