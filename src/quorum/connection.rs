@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use crate::metadata::{FeatureLevel, Grants, TooOld};
 use crate::peer::control::Message;
-use crate::security::{Door, LOGIN_PREAMBLE, Link};
+use crate::security::{ControllerAccess, Door, LOGIN_PREAMBLE, Link, Papers};
 
 const MAGIC: &[u8; 6] = b"CLCTRL";
 /// Holds a snapshot of the most partitions that the controller allows.
@@ -55,16 +55,13 @@ impl Connection {
 
     pub async fn accept(
         stream: TcpStream,
-        door: &Door,
+        (access, door): (&ControllerAccess, &Door),
         grants: &Grants,
-    ) -> Result<(Self, Message)> {
+    ) -> Result<(Self, Papers, Message)> {
         stream.set_nodelay(true)?;
-        let admitted = async {
-            let (mut link, mut papers) = door.accept(stream).await?;
-            door.greet(&mut link, &mut papers, grants).await?;
-            door.check_node(&papers, grants).map(|()| link)
-        };
-        let mut connection = Connection::new(admitted.await.context("authentication failed")?);
+        let admitted = access.admit(door, stream, grants).await;
+        let (link, papers) = admitted.context("authentication failed")?;
+        let mut connection = Connection::new(link);
         let mut greeting = [0; MAGIC.len() + size_of::<u16>()];
         connection.reader.stream.read_exact(&mut greeting).await?;
         if greeting.starts_with(&LOGIN_PREAMBLE) || greeting.starts_with(&TLS_HELLO) {
@@ -78,7 +75,7 @@ impl Connection {
         );
         TooOld::check(FeatureLevel(u16::from_be_bytes([high, low])), FeatureLevel::LATEST)?;
         let opening = connection.reader.receive_within(OPENING_BYTES_MAX).await?;
-        Ok((connection, opening))
+        Ok((connection, papers, opening))
     }
 
     fn new(link: Link) -> Self {

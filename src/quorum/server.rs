@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use futures_lite::FutureExt;
 use futures_util::future::select_all;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, mpsc};
@@ -96,8 +97,10 @@ async fn converse(
     strangers_place: Arc<()>,
 ) -> Result<()> {
     let grants = voter.image.borrow().grants.clone();
-    let (mut connection, opening) =
-        timeout(LOGIN_TIME_MAX, Connection::accept(stream, door, &grants)).await??;
+    let access = &voter.voters.security.controllers;
+    access.note_feature_level(voter.network.needed_level());
+    let (mut connection, papers, opening) =
+        timeout(LOGIN_TIME_MAX, Connection::accept(stream, (access, door), &grants)).await??;
     drop(strangers_place);
     let level = connection.reader.peer_level;
     match opening {
@@ -110,7 +113,8 @@ async fn converse(
         // What is meant for this node's earlier log, or for another cluster, never reaches Raft.
         Message::OpenRaft { member } if MemberId(member) != voter.member => Ok(()),
         Message::OpenRaft { .. } => {
-            let Err(error) = serve_voter(voter, connection).await;
+            let revoked = door.until_revoked(&papers, voter.image.clone());
+            let Err(error) = revoked.or(serve_voter(voter, connection)).await;
             voter.raft_connection_closed.notify_one();
             Err(error)
         }
@@ -137,7 +141,8 @@ async fn converse(
                 let _ = levels::refuse_broker(connection, image.cluster_id, cause).await;
                 return Err(too_old(cause));
             }
-            let outcome = serve_broker(voter, connection, id, &office).await;
+            let revoked = door.until_revoked(&papers, voter.image.clone());
+            let outcome = revoked.or(serve_broker(voter, connection, id, &office)).await;
             let _ = office.send(Input::Closed(id)).await;
             outcome
         }

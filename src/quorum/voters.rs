@@ -67,16 +67,9 @@ impl Address {
         needed: FeatureLevel,
         opening: &Message,
     ) -> Result<Connection> {
-        let (name, mut failure) = ((!self.is_own).then_some(self.host.as_str()), None);
-        for door in &security.to_controllers {
-            match door.dial((&self.host, self.port), name).await {
-                Ok(link) => return Connection::open(link, needed, opening).await,
-                // A refusal in words comes from a listener that does expect this way.
-                Err(error) if error.is::<io::Error>() => failure = Some(error),
-                Err(error) => return Err(error),
-            }
-        }
-        Err(failure.expect("there is a way to call controllers"))
+        let name = (!self.is_own).then_some(self.host.as_str());
+        let link = security.controllers.dial((&self.host, self.port), name).await?;
+        Connection::open(link, needed, opening).await
     }
 
     async fn call(
