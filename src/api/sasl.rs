@@ -111,6 +111,25 @@ pub(super) fn bare_message(
     })
 }
 
+/// Lets a user who deletes its own credential have the answer before its connection closes.
+#[allow(dead_code)]
+pub(super) fn answer_before_closing(
+    shard: Rc<Shard>,
+    connection: Rc<Connection>,
+    reply: Reply,
+) -> Reply {
+    Box::pin(async move {
+        let login = connection.stored_login.take();
+        reply.await?;
+        let Some(login) = login else { return Ok(()) };
+        if login.is_deleted(&shard.image().grants) {
+            return Err(Close("it deleted its own password".into()));
+        }
+        connection.stored_login.borrow_mut().get_or_insert(login);
+        Ok(())
+    })
+}
+
 /// `None` if no login is under way.
 fn step(shard: &Shard, connection: &Connection, message: &[u8]) -> Option<Result<String, Failure>> {
     let (users, (exchange, is_bare)) = (connection.door.users.as_ref()?, connection.login.take()?);
@@ -119,12 +138,13 @@ fn step(shard: &Shard, connection: &Connection, message: &[u8]) -> Option<Result
             connection.login.replace(Some((exchange, is_bare)));
             Ok(message)
         }
-        Step::LoggedIn { user, message, .. } => {
+        Step::LoggedIn { user, stored, message } => {
             let mut caller = connection.caller.borrow_mut();
             if connection.has_logged_in.replace(true) && caller.user() != user {
                 return Err("a connection may log in again only as the same user".into());
             }
             *caller = Caller::new(&user, caller.address).into();
+            connection.stored_login.replace(stored);
             let limited = |lifetime| Pass::Until(Instant::now() + lifetime);
             connection.pass.set(users.session_lifetime.map_or(Pass::ForEver, limited));
             Ok(message)

@@ -40,7 +40,6 @@ pub fn check(config: &NodeConfig) -> Result<()> {
 
 /// Closes the data directories to other users, since the umask does not reach what an operator or
 /// an earlier release has made. A directory that all users share, as `/tmp`, stays as it is.
-#[allow(dead_code)]
 pub fn make_data_private(config: &NodeConfig) {
     let open_mode = |path: &Path| {
         path.metadata().ok().map(|file| file.mode()).filter(|mode| mode & NOT_OWNER != 0)

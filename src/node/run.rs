@@ -38,6 +38,7 @@ pub fn serve_on(mut config: NodeConfig, wrap_disk: WrapDisk) -> Result<()> {
     preflight::check(&config)?;
     let security = Security::load(&config)?;
     let data_dir = Arc::new(DataDir::open(&mut config)?);
+    preflight::make_data_private(&config);
     let ballasts = Ballast::all(&config);
     ballasts.iter().for_each(Ballast::make_room_to_start);
     data_dir.advance_generation()?;

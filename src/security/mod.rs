@@ -44,8 +44,6 @@ pub const LOGIN_BYTES_MAX: usize = 16 << 10;
 /// What all of a node's threads share of its security.
 pub struct Security {
     doors: BTreeMap<String, Arc<Door>>,
-    /// To be tried in order.
-    pub to_controllers: Vec<Door>,
     pub controllers: ControllerAccess,
     pub authorizer: Option<Authorizer>,
     pub buckets: Buckets,
@@ -63,11 +61,9 @@ impl Security {
             doors.insert(name.clone(), Arc::new(open(name, &config.security.listeners[name])?));
         }
         let controller = config.settings.list("controller.listener.names")[0];
-        let ways = config.security.to_controllers.iter();
-        let new_ways = ways.clone().map(|way| open(controller, way)).collect::<Result<_>>()?;
+        let ways = config.security.to_controllers.iter().map(|way| open(controller, way));
         Ok(Arc::new(Self {
-            to_controllers: ways.map(|way| open(controller, way)).collect::<Result<_>>()?,
-            controllers: ControllerAccess::new(new_ways),
+            controllers: ControllerAccess::new(ways.collect::<Result<_>>()?),
             authorizer: Authorizer::of(&config.security),
             buckets: Buckets::new(config.security.quota_burst),
             gate: Gate::start(doors.values().any(|door| door.has_handshake()))?,

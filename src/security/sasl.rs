@@ -48,12 +48,13 @@ pub enum Step {
 #[derive(Clone, Debug)]
 pub struct StoredLogin {
     key: (String, ScramHash),
+    created: u64,
 }
 
 impl StoredLogin {
-    /// A change of password does not count.
+    /// Also if it has been made again since. A change of password does not count.
     pub fn is_deleted(&self, grants: &Grants) -> bool {
-        !grants.credentials.contains_key(&self.key)
+        grants.credentials.get(&self.key).is_none_or(|now| now.created != self.created)
     }
 }
 
@@ -143,8 +144,10 @@ impl Users {
                 // Looked up again, since it may have been removed meanwhile.
                 match (challenge.verify(message)?, self.credential(mechanism, &user, grants)) {
                     (Some(message), Some(current)) if *current == challenge.credential => {
-                        let stored = (self.user(mechanism, &user).is_none())
-                            .then(|| StoredLogin { key: (user.clone(), hash_of(mechanism)) });
+                        let stored = (self.user(mechanism, &user).is_none()).then(|| StoredLogin {
+                            key: (user.clone(), hash_of(mechanism)),
+                            created: current.created,
+                        });
                         Ok(Step::LoggedIn { user, stored, message })
                     }
                     (_, Some(_)) => Err(Failure::WrongPassword(user)),

@@ -11,7 +11,7 @@ use super::client::Connection;
 use super::socket::Socket;
 use super::state::Shard;
 use super::tasks;
-use crate::metadata::{Action, Endpoint, Flow, Resource};
+use crate::metadata::{Action, Endpoint, Flow, Grants, Resource};
 use crate::replication::message::Hello;
 use crate::security::{Caller, Door, Opened, Papers, Tab};
 
@@ -49,6 +49,23 @@ impl Shard {
             Err(error) => self.warn_of_login(&door.listener, Some(peer), format_args!("{error:#}")),
         }
         None
+    }
+
+    /// For before `new` replaces the shard's image.
+    pub(super) fn close_connections_of_deleted_users(&self, new: &Grants) {
+        if Arc::ptr_eq(&self.image().grants.credentials, &new.credentials) {
+            return;
+        }
+        for (_, connection) in self.connections.borrow().iter() {
+            if connection.stored_login.borrow().as_ref().is_some_and(|it| it.is_deleted(new)) {
+                let (peer, user) = (connection.peer_name(), &connection.caller.borrow().principal);
+                let line = format_args!(
+                    "closed the connection from {peer}: the password of {user:?} was deleted"
+                );
+                self.warn_of_limit("deleted user", line);
+                connection.expire();
+            }
+        }
     }
 
     /// Serves a follower until its credential or its ACL is deleted.

@@ -128,6 +128,7 @@ impl Shard {
     pub fn apply_image(&self, image: Arc<Image>, epoch: BrokerEpoch) {
         let now = Instant::now();
         self.security.controllers.note_feature_level(image.feature_level);
+        self.close_connections_of_deleted_users(&image.grants);
         self.topics.borrow_mut().apply(&image, self.shard_count());
         self.departures.borrow_mut().note(&self.image(), &image, now);
         self.replicas().apply_image(&mut self.storage.store(), image, epoch, now);

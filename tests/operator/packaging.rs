@@ -42,6 +42,22 @@ fn the_sample_settings_pass_without_a_warning() {
 }
 
 #[test]
+fn installing_over_an_older_package_makes_the_files_for_passwords_private() {
+    let root = tempfile::tempdir().unwrap();
+    // Stand-ins, since the group does not exist here and dpkg may not.
+    let script = r#"cd "$DPKG_ROOT"; mkdir -p etc/corelane etc/default
+        install -m 644 /dev/null etc/corelane/server.properties
+        install -m 644 /dev/null etc/default/corelane
+        chgrp() { echo "$1"; }; dpkg-statoverride() { false; }
+        source "$0" configure 0.1.0
+        stat -c %a etc/corelane/server.properties etc/default/corelane"#;
+    let mut bash = Command::new("bash");
+    bash.args(["-c", script, &format!("{PACKAGING}/debian/postinst")]);
+    let outcome = Outcome::of(bash.env("DPKG_ROOT", root.path()));
+    assert_eq!(outcome.success(), "corelane\nroot\n640\n600\n");
+}
+
+#[test]
 fn bash_completes_a_flag_through_the_installed_file() {
     let binaries = Path::new(env!("CARGO_BIN_EXE_corelane")).parent().unwrap();
     let script = r#"PATH=$2:$PATH; source "$1/completions/corelane.bash"

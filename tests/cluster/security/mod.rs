@@ -1,8 +1,10 @@
 //! TLS, SASL, ACLs and quotas.
 
+mod deleted_users;
 mod logins;
 mod peers;
 mod pki;
+mod privacy;
 mod quotas;
 mod requests;
 mod rules;

@@ -12,7 +12,7 @@ use super::{ADMIN, connect_as, start_with_admin, with_acls, with_sasl};
 use crate::support::{Cluster, Layout, wait_until};
 
 #[track_caller]
-fn wait_for_log(cluster: &mut Cluster, node: i32, text: &str) {
+pub fn wait_for_log(cluster: &mut Cluster, node: i32, text: &str) {
     wait_until(&format!("node {node} logs {text:?}"), || {
         cluster.process(node).stderr().contains(text)
     });
