@@ -17,8 +17,9 @@ use crate::metadata::{Action, ConfigTarget, Refusal, topic_names};
 
 pub(super) const TOPIC: i8 = 2;
 pub(super) const BROKER: i8 = 4;
+const BROKER_LOGGER: i8 = 8;
 /// Every kind of resource that Kafka has. Any other fails the whole request.
-const KINDS: [i8; 5] = [TOPIC, BROKER, 8, 16, 32];
+const KINDS: [i8; 5] = [TOPIC, BROKER, BROKER_LOGGER, 16, 32];
 
 pub async fn handle(cx: &Context, request: DescribeConfigsRequest) -> DescribeConfigsResponse {
     let mut mentions = Mentions::default();
@@ -68,6 +69,10 @@ pub(super) fn target(cx: &Context, kind: i8, name: &str) -> Result<ConfigTarget,
         (BROKER, _) => Err(refusal(
             InvalidRequest,
             format!("This is broker {me}. Ask each broker about its own settings."),
+        )),
+        (BROKER_LOGGER, _) => Err(refusal(
+            InvalidRequest,
+            "The log level cannot change while a broker runs. Start it with --log-level.",
         )),
         _ => Err(refusal(InvalidRequest, "Only topics and brokers have settings here.")),
     }

@@ -16,9 +16,6 @@ use super::metadata::broker_ids;
 use crate::ids::NodeId;
 use crate::metadata::{Action, BrokerStatus, Image, Partition, topic_names};
 
-/// The default of Kafka's `max.request.partition.size.limit`.
-const PAGE_PARTITIONS_MAX: i32 = 2000;
-
 pub async fn handle(
     cx: &Context,
     request: DescribeTopicPartitionsRequest,
@@ -43,7 +40,8 @@ pub async fn handle(
         return DescribeTopicPartitionsResponse::default().with_topics(topics.collect());
     }
     let start = cursor.unwrap_or_default();
-    let room = request.response_partition_limit.clamp(1, PAGE_PARTITIONS_MAX) as usize;
+    let room = request.response_partition_limit.clamp(1, cx.broker.config().describe_partitions_max)
+        as usize;
     if asked.is_empty() {
         let all = image.topic_ids.keys().map(|name| &**name);
         let shown = all.filter(|name| cx.may(Action::DESCRIBE, access::topic(name)));

@@ -130,6 +130,7 @@ fn derived_value(config: &NodeConfig, name: &str) -> Option<String> {
         }
         "inter.broker.listener.name" => vec![config.inter_broker_listener.clone()],
         "shard.cores" => config.shard_cores.iter().map(usize::to_string).collect(),
+        "shard.memory.bytes" => vec![config.shard_memory_bytes.to_string()],
         "broker.session.timeout.ms" => vec![config.broker_session_timeout.as_millis().to_string()],
         "broker.heartbeat.interval.ms" => {
             vec![config.broker_heartbeat_interval.as_millis().to_string()]

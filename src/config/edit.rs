@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use super::describe::{ValueType, value_type};
 use super::key::{Key, items};
-use super::{Result, quoted, refuse, table, validate_topic_configs};
+use super::security::keys;
+use super::{Result, names, quoted, refuse, restricted, table, validate_topic_configs};
 
 /// The settings that were given to one topic or broker, under the names that they have there.
 pub type Overrides = BTreeMap<String, String>;
@@ -102,17 +103,7 @@ fn as_topic_settings(overrides: &Overrides) -> Result<Overrides> {
     let rename = |(name, value): (&String, &String)| {
         let default = table::broker_key(name).filter(|key| key.topic_name.is_some());
         let Some(key) = default.or_else(|| table::rate_key(name)) else {
-            if let Some(key) = table::topic_key(name).filter(|key| key.name != name) {
-                refuse!("{name} is a topic's key; a broker's is {}", key.name);
-            }
-            if name.contains("ssl.keystore.") || name.contains("ssl.truststore.") {
-                refuse!("{} needs no change: a node reads a replaced file by itself", quoted(name));
-            }
-            refuse!(
-                "{} cannot be changed while the broker runs, as only the throttles and the \
-                 defaults of topic settings can; set it in the broker's file and restart the broker",
-                quoted(name)
-            );
+            refuse!("{} {}", quoted(name), why_not_while_running(name));
         };
         if key.kind.canonical(value).is_none() {
             refuse!("{name} is {}, expected {}", quoted(value), key.kind.expectation());
@@ -120,6 +111,37 @@ fn as_topic_settings(overrides: &Overrides) -> Result<Overrides> {
         Ok(key.topic_name.map(|name| (name.to_owned(), value.clone())))
     };
     overrides.iter().map(rename).filter_map(Result::transpose).collect()
+}
+
+/// Completes a sentence about a broker's key, with advice that has an effect.
+fn why_not_while_running(name: &str) -> String {
+    const FIXED: &str = "cannot be changed while the broker runs";
+    let is_store = name.ends_with("store.location") || name.ends_with("store.type");
+    let is_in_file = table::broker_key(name).is_some()
+        || table::ALIASES.iter().any(|(alias, _)| *alias == name)
+        || keys::is_read(name);
+    if keys::PLUG_IN_KEYS.iter().any(|key| name.ends_with(key)) {
+        "names a Java class, which cannot run here; leave it out".into()
+    } else if let Some((_, finer, _)) = table::FALLBACKS.iter().find(|it| it.0 == name) {
+        format!("{FIXED}; set {finer} instead")
+    } else if is_in_file && is_store {
+        format!("{FIXED}; replace the contents of the store's file, which it reads by itself")
+    } else if is_in_file {
+        format!(
+            "{FIXED}, as only the throttles and the defaults of topic settings can; set it in the \
+             broker's file and restart the broker"
+        )
+    } else if let Some(key) = table::topic_key(name).filter(|key| key.name != name) {
+        format!("is a topic's key; a broker's is {}", key.name)
+    } else if let Some(advice) = names::where_to_set(name) {
+        format!("is no setting of a broker; {advice}")
+    } else if let Some(key) = restricted::find(name) {
+        format!("cannot be obeyed: {}", key.advice)
+    } else if let Some(meant) = names::intended_broker_key(name) {
+        format!("is unknown; did you mean {meant}?")
+    } else {
+        "has no effect in Corelane, neither here nor in the broker's file; leave it out".into()
+    }
 }
 
 #[cfg(test)]
@@ -166,6 +188,22 @@ mod tests {
         assert_eq!(check("message.max.bytes", "1"), Ok(()));
         assert!(check("message.max.bytes", "x").unwrap_err().starts_with("message.max.bytes is"));
         assert!(check("max.message.bytes", "1").unwrap_err().ends_with("is message.max.bytes"));
-        assert!(check("node.id", "1").unwrap_err().contains("while the broker runs"));
+        for (key, advice) in [
+            ("node.id", "set it in the broker's file"),
+            ("listener.name.a.max.connections", "set it in the broker's file"),
+            ("listener.name.a.ssl.keystore.key", "set it in the broker's file"),
+            ("listener.name.a.ssl.keystore.location", "replace the contents"),
+            ("log.level", "--log-level"),
+            ("log.retention.hours", "set log.retention.ms instead"),
+            ("leader.replication.throttled.replicas", "only a topic takes it"),
+            ("log.cleaner.enable", "cleanup.policy"),
+            ("principal.builder.class", "leave it out"),
+            ("num.io.threads", "leave it out"),
+            ("ssl.keystore.password", "leave it out"),
+            ("message.max.byte", "did you mean message.max.bytes?"),
+        ] {
+            let error = check(key, "1").unwrap_err();
+            assert!(error.contains(advice), "{error}");
+        }
     }
 }

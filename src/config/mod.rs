@@ -3,6 +3,7 @@
 //! `table` lists every key that works. [`Properties`] holds what the user wrote, `settings` checks
 //! it against the table, and [`NodeConfig`] and [`TopicConfig`] are the typed results.
 
+mod connections;
 mod cores;
 mod describe;
 mod edit;
@@ -15,6 +16,8 @@ mod names;
 mod node;
 mod pattern;
 mod properties;
+mod resources;
+mod restricted;
 mod security;
 mod settings;
 mod table;
@@ -22,6 +25,7 @@ mod throttle;
 mod topic;
 mod voters;
 
+pub use connections::{ConnectionLimit, ConnectionLimits};
 pub use cores::{allowed_cores, parse_cores};
 pub use describe::{
     Description, Source, Synonym, ValueType, describe_broker, describe_cluster_defaults,
@@ -35,6 +39,7 @@ pub use listeners::{Listener, host_and_port};
 pub use node::NodeConfig;
 pub use pattern::whole_name_pattern;
 pub use properties::Properties;
+pub use resources::Resources;
 pub use security::{
     ClientAuth, Login, Mechanism, Pem, Plaintext, Protection, SaslConfig, ScramHash, Secret,
     SecurityConfig, TlsConfig,

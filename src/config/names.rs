@@ -12,10 +12,9 @@ fn topic_names() -> impl Iterator<Item = &'static str> {
 
 /// The broker key that `name` looks like a misspelling of. A key of Kafka's is never one.
 pub fn intended_broker_key(name: &str) -> Option<String> {
-    if let Some((listener, rest)) =
-        name.strip_prefix(keys::PREFIX).and_then(|it| it.split_once('.'))
-    {
-        return intended_broker_key(rest).map(|key| format!("{}{listener}.{key}", keys::PREFIX));
+    if let Some(rest) = keys::without_prefix(name) {
+        let prefix = &name[..name.len() - rest.len()];
+        return intended_broker_key(rest).map(|key| format!("{prefix}{key}"));
     }
     let known =
         || KEYS.iter().map(|key| key.name).chain(keys::names()).chain(KAFKA_BROKER_KEYS.lines());
@@ -23,6 +22,26 @@ pub fn intended_broker_key(name: &str) -> Option<String> {
         return None;
     }
     nearest(name, known()).map(String::from)
+}
+
+/// The client's security key that `name` looks like a misspelling of.
+pub fn intended_client_key(name: &str) -> Option<&'static str> {
+    let known = || keys::LISTENER_KEYS.iter().chain(keys::CLIENT_KEYS).map(|key| key.name);
+    let is_known = known().chain(KAFKA_BROKER_KEYS.lines()).any(|key| key == name);
+    nearest(name, known()).filter(|_| !is_known)
+}
+
+/// Advice for a key that works, but not in a node's file.
+pub fn where_to_set(name: &str) -> Option<&'static str> {
+    match name {
+        "log.level" => Some("start the node with --log-level, or with CORELANE_LOG_LEVEL set"),
+        "log.format" => Some("start the node with --log-format, or with CORELANE_LOG_FORMAT set"),
+        _ if table::rate_key(name).is_some() => Some("set it with `corelane configs --alter`"),
+        _ if table::topic_key(name).is_some() && table::broker_key(name).is_none() => {
+            Some("only a topic takes it")
+        }
+        _ => None,
+    }
 }
 
 /// What does not may be a line of a private key that lost the backslash before it.

@@ -9,7 +9,10 @@ use super::security::{SecurityConfig, Values};
 use super::settings::{A_CENTURY, Settings, bounded_millis};
 use super::topic::check_together;
 use super::voters::{self, Voter};
-use super::{GroupConfig, Properties, Result, TopicDefaults, cores, quoted, refuse};
+use super::{
+    ConnectionLimits, GroupConfig, Properties, Resources, Result, TopicDefaults, cores, quoted,
+    refuse,
+};
 use crate::ids::NodeId;
 
 /// Everything that a node is started with. The table of keys says what each field means.
@@ -38,8 +41,8 @@ pub struct NodeConfig {
     pub socket_request_max_bytes: usize,
     pub fetch_max_bytes: usize,
     pub fetch_session_slots: usize,
-    pub connections_max: usize,
-    pub connections_per_address_max: usize,
+    pub describe_partitions_max: i32,
+    pub connection_limits: ConnectionLimits,
     pub connections_max_idle: Duration,
     pub replica_fetch_wait_max: Duration,
     pub replica_lag_time_max: Duration,
@@ -100,6 +103,8 @@ impl NodeConfig {
         check_together(&topic_defaults.resolve(&Default::default()))?;
         let (log_dir, other_log_dirs) = log_dirs(&settings)?;
         let security = Values::of(properties);
+        let connection_limits = ConnectionLimits::of(&settings, &security, &listeners)?;
+        let (shard_cores, shard_memory_bytes) = shards(&settings, node_id)?;
         let mut config = Self {
             node_id,
             is_broker: roles.broker,
@@ -112,15 +117,15 @@ impl NodeConfig {
             other_log_dirs,
             log_dir_reserved_bytes: settings.get("log.dir.reserved.bytes"),
             rack: settings.optional("broker.rack"),
-            shard_cores: shard_cores(&settings)?,
-            shard_memory_bytes: settings.get("shard.memory.bytes"),
+            shard_cores,
+            shard_memory_bytes,
             shard_background_percent: settings.get("shard.background.percent"),
             shard_spin: Duration::from_micros(settings.get("shard.spin.us")),
             socket_request_max_bytes: settings.get("socket.request.max.bytes"),
             fetch_max_bytes: settings.get("fetch.max.bytes"),
             fetch_session_slots: settings.get("max.incremental.fetch.session.cache.slots"),
-            connections_max: settings.get("max.connections"),
-            connections_per_address_max: settings.get("max.connections.per.ip"),
+            describe_partitions_max: settings.get("max.request.partition.size.limit"),
+            connection_limits,
             connections_max_idle: match settings.get::<i64>("connections.max.idle.ms") {
                 ..=0 => A_CENTURY,
                 millis => bounded_millis(millis.unsigned_abs()),
@@ -238,13 +243,17 @@ fn log_dirs(settings: &Settings) -> Result<(PathBuf, Vec<PathBuf>)> {
     Ok((first.clone(), others.into()))
 }
 
-fn shard_cores(settings: &Settings) -> Result<Vec<usize>> {
+/// The shards' cores, and the memory of each.
+fn shards(settings: &Settings, node: NodeId) -> Result<(Vec<usize>, usize)> {
     let allowed = cores::allowed_cores();
     if allowed.is_empty() {
         refuse!("cannot tell which cores this process may use: sched_getaffinity failed");
     }
-    match settings.text("shard.cores") {
-        Some(list) => cores::parse_cores("shard.cores", list, &allowed),
-        None => Ok(allowed),
-    }
+    let resources = Resources::of_process();
+    let cores = match settings.text("shard.cores") {
+        Some(list) => cores::parse_cores("shard.cores", list, &allowed)?,
+        None => resources.shard_cores(node.0 as usize),
+    };
+    let fitting = resources.shard_memory_bytes(cores.len());
+    Ok((cores, settings.optional("shard.memory.bytes").unwrap_or(fitting)))
 }

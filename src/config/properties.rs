@@ -80,6 +80,11 @@ impl Properties {
         self.insert(key, value, place);
     }
 
+    /// `None` for a key that is set to nothing, too.
+    pub(super) fn value(&self, key: &str) -> Option<&str> {
+        self.entries.get(key).map(|entry| entry.value.as_str()).filter(|value| !value.is_empty())
+    }
+
     pub fn into_pairs(self) -> impl Iterator<Item = (String, String)> {
         self.entries.into_iter().map(|(key, entry)| (key, entry.untrimmed))
     }

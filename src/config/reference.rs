@@ -3,6 +3,7 @@
 use std::{env, fs};
 
 use super::key::{Key, Kind, Unset};
+use super::restricted::{self, Allowed, Restricted};
 use super::security::keys::{LISTENER_KEYS, NODE_KEYS};
 use super::table::{FIXED_TOPIC_KEYS, KEYS, RATE_KEYS, THROTTLE_KEYS, TOPIC_ONLY_KEYS};
 
@@ -35,6 +36,20 @@ fn rows<'a>(keys: impl IntoIterator<Item = &'a Key>) -> String {
     keys.into_iter().map(|key| format!("| `{}` | {}", key.name, cells(key))).collect()
 }
 
+fn restricted_row(key: &Restricted) -> String {
+    let any = |words: &[&str]| format!("`{}`", words.join("` or `"));
+    let allowed = match key.allowed {
+        Allowed::Values([]) => "Never".into(),
+        Allowed::Values(values) => format!("As {}", any(values)),
+        Allowed::AtLeast(i64::MAX) => "As 2^63-1".into(),
+        Allowed::AtLeast(least) => format!("From {least} up"),
+        Allowed::Beside(keys) => format!("Beside {}", any(keys)),
+        Allowed::FirstLogDir => "As the first of `log.dirs`".into(),
+    };
+    let (first, rest) = key.advice.split_at(1);
+    format!("| `{}` | {allowed} | {}{rest}. |\n", key.name, first.to_uppercase())
+}
+
 fn tables() -> String {
     let node = rows(KEYS.iter().filter(|key| key.topic_name.is_none()));
     let topic: String = KEYS
@@ -51,6 +66,8 @@ fn tables() -> String {
             format!("| `{}` | `{}` | {} |\n", key.name, key.default_value().unwrap(), key.doc)
         })
         .collect();
+    let refused: String =
+        restricted::NODE_KEYS.iter().chain(restricted::TLS_KEYS).map(restricted_row).collect();
     format!(
         "\n## Node settings\n\n\
          | Key | Values | Default | Meaning |\n|---|---|---|---|\n{node}\n\
@@ -67,8 +84,12 @@ fn tables() -> String {
          The lists are set on topics. The rates are set with `corelane configs` on one broker or on \
          all, and have no\neffect in a file. [Operations](operations.md#throttles) has the rules.\n\n\
          | Key | Values | Default | Meaning |\n|---|---|---|---|\n{throttles}\n\
+         ## Node settings that are refused\n\n\
+         Corelane cannot obey these, and to ignore them would change who gets in, a limit, or what \
+         is stored.\nThe last five count only on a listener with TLS.\n\n\
+         | Key | Accepted | Otherwise |\n|---|---|---|\n{refused}\n\
          ## Topic settings that are refused\n\n\
-         These take only their default. Their broker-wide forms only warn.\n\n\
+         These take only their default.\n\n\
          | Key | Default | Reason |\n|---|---|---|\n{fixed}"
     )
 }

@@ -8,8 +8,9 @@ use std::time::Duration;
 use super::environment::variable_for;
 use super::key::{Key, Kind, items};
 use super::properties::{Entry, Properties};
+use super::restricted::Allowed;
 use super::security::keys;
-use super::{Result, names, quoted, refuse, table};
+use super::{Result, names, quoted, refuse, restricted, table};
 
 /// The keys that were set, under their broker names and in their usual spelling.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -18,10 +19,13 @@ pub struct Settings(BTreeMap<&'static str, String>);
 impl Settings {
     /// Checks each key by itself. Keys that have no meaning here share one warning.
     pub fn check(properties: &Properties, warnings: &mut Vec<String>) -> Result<Self> {
+        restricted::check(restricted::NODE_KEYS, properties)?;
         let mut settings = Self::default();
         let mut ignored = Vec::new();
         for (name, entry) in &properties.entries {
-            if keys::is_read(name) {
+            let is_met = restricted::find(name)
+                .is_some_and(|key| !matches!(key.allowed, Allowed::Beside(_)));
+            if is_met || keys::is_read(name) {
                 continue;
             }
             let written = match entry.is_variable || !names::looks_like_a_key(name) {
@@ -29,17 +33,28 @@ impl Settings {
                 false => quoted(name),
             };
             let spelt = |key: &str| if entry.is_variable { variable_for(key) } else { key.into() };
-            let alias = table::ALIASES.iter().find(|(alias, _)| alias == name);
-            if let Some(key) = table::broker_key(alias.map_or(name, |alias| alias.1)) {
-                if alias.is_none() || !properties.entries.contains_key(key.name) {
+            let aliases = table::ALIASES.iter().filter(|(alias, _)| alias == name);
+            if let Some(key) = table::broker_key(name) {
+                settings.add(key, name, entry, warnings)?;
+            } else if aliases.clone().next().is_some() {
+                for (_, newer) in aliases.filter(|(_, it)| !properties.entries.contains_key(*it)) {
+                    let key = table::broker_key(newer).expect("it is in the table");
                     settings.add(key, name, entry, warnings)?;
                 }
+            } else if let Some(key) = keys::without_prefix(name).and_then(table::broker_key) {
+                refuse!(
+                    "{}: {} holds for the whole node; write it without the listener's prefix",
+                    entry.place,
+                    key.name
+                );
             } else if let Some(meant) = names::intended_broker_key(name) {
                 let meant = spelt(&meant);
                 refuse!("{}: unknown setting {}; did you mean {meant}?", entry.place, quoted(name));
             } else if let Some(key) = table::topic_key(name).filter(|key| key.name != name) {
                 ignored
                     .push(format!("{written} (a topic's key; a broker's is {})", spelt(key.name)));
+            } else if let Some(advice) = names::where_to_set(name) {
+                ignored.push(format!("{written} ({advice})"));
             } else {
                 ignored.push(written);
             }
@@ -69,7 +84,7 @@ impl Settings {
         warnings: &mut Vec<String>,
     ) -> Result<()> {
         let free_form = matches!(key.kind, Kind::Text | Kind::List);
-        if value.is_empty() && free_form && key.default_value().is_none() {
+        if value.is_empty() && free_form && key.default_value().is_none_or(str::is_empty) {
             return Ok(());
         }
         let shown = quoted(value);

@@ -7,6 +7,8 @@ use super::key::{Key, Kind};
 /// 2^63-1, Kafka's way to say that a limit is never reached.
 const NEVER: &str = "9223372036854775807";
 
+pub const SHARD_MEMORY_MIN: usize = 16 << 20;
+
 pub const KEYS: &[Key] = &[
     Key {
         name: "node.id",
@@ -108,15 +110,17 @@ pub const KEYS: &[Key] = &[
         name: "shard.cores",
         topic_name: None,
         kind: List,
-        default: Derived("every core that the process may use"),
+        default: Derived(
+            "every core that the process may use, or as many as [fit its cgroup](#in-a-container)",
+        ),
         doc: "The cores to run shards on, one on each, such as `0-3,8`. It may change between \
               runs.",
     },
     Key {
         name: "shard.memory.bytes",
         topic_name: None,
-        kind: Long(16 << 20),
-        default: Value("268435456"),
+        kind: Long(SHARD_MEMORY_MIN as i64),
+        default: Derived("256 MiB, or what [fits the memory limit](#in-a-container)"),
         doc: "Each shard's budget for recent records, requests, replies and groups, taken as \
               needed. [limits.md](limits.md#memory) divides it.",
     },
@@ -172,14 +176,39 @@ pub const KEYS: &[Key] = &[
         topic_name: None,
         kind: Int(0, i32::MAX),
         default: Value("2147483647"),
-        doc: "The most client connections. Further ones are closed. Followers do not count.",
+        doc: "The most client connections. Further ones are closed. Followers do not count. With \
+              `listener.name.<name>.` before it, a second limit for that listener.",
+    },
+    Key {
+        name: "max.connection.creation.rate",
+        topic_name: None,
+        kind: Int(0, i32::MAX),
+        default: Value("2147483647"),
+        doc: "The most new connections a second, over the quota windows. Further ones wait. It \
+              spares the inter-broker listener if clients have another. With \
+              `listener.name.<name>.` before it, a second limit for that listener.",
     },
     Key {
         name: "max.connections.per.ip",
         topic_name: None,
-        kind: Int(1, i32::MAX),
+        kind: Int(0, i32::MAX),
         default: Value("2147483647"),
         doc: "The most client connections from one address. Further ones are closed.",
+    },
+    Key {
+        name: "max.connections.per.ip.overrides",
+        topic_name: None,
+        kind: Text,
+        default: Value(""),
+        doc: "That limit for single hosts, such as `gateway.example:200,10.0.0.7:0`. Names are \
+              looked up at the start.",
+    },
+    Key {
+        name: "max.request.partition.size.limit",
+        topic_name: None,
+        kind: Int(1, i32::MAX),
+        default: Value("2000"),
+        doc: "The most partitions in one reply to DescribeTopicPartitions.",
     },
     Key {
         name: "connections.max.idle.ms",
@@ -452,14 +481,16 @@ pub const KEYS: &[Key] = &[
         topic_name: Some("message.timestamp.before.max.ms"),
         kind: Long(0),
         default: Value(NEVER),
-        doc: "How far a producer's timestamp may lie before the broker's clock.",
+        doc: "How far a producer's timestamp may lie before the broker's clock. A broker reads \
+              `log.message.timestamp.difference.max.ms` in its absence.",
     },
     Key {
         name: "log.message.timestamp.after.max.ms",
         topic_name: Some("message.timestamp.after.max.ms"),
         kind: Long(0),
         default: Value("3600000"),
-        doc: "How far a producer's timestamp may lie after the broker's clock.",
+        doc: "How far a producer's timestamp may lie after the broker's clock. A broker reads \
+              `log.message.timestamp.difference.max.ms` in its absence.",
     },
     Key {
         name: "log.cleanup.policy",
@@ -732,8 +763,13 @@ pub const FALLBACKS: &[(&str, &str, i64)] = &[
     ("log.flush.scheduler.interval.ms", "log.flush.interval.ms", 1),
 ];
 
-/// Older names that Kafka still reads, each with the key that it stands in for.
-pub const ALIASES: &[(&str, &str)] = &[("broker.id", "node.id"), ("log.dir", "log.dirs")];
+/// Older names, each with the key that it stands in for.
+pub const ALIASES: &[(&str, &str)] = &[
+    ("broker.id", "node.id"),
+    ("log.dir", "log.dirs"),
+    ("log.message.timestamp.difference.max.ms", "log.message.timestamp.before.max.ms"),
+    ("log.message.timestamp.difference.max.ms", "log.message.timestamp.after.max.ms"),
+];
 
 pub fn broker_key(name: &str) -> Option<&'static Key> {
     KEYS.iter().find(|key| key.name == name)

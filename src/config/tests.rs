@@ -43,8 +43,9 @@ fn no_settings_give_one_combined_node_on_loopback() {
     );
     assert_eq!(config.voters, [voter(Some(1), "127.0.0.1", 9093)]);
     assert_eq!(config.log_dir, Path::new("./corelane-data"));
-    assert_eq!(config.shard_cores, allowed_cores());
-    assert_eq!(config.shard_memory_bytes, 256 << 20);
+    let resources = Resources::of_process();
+    assert_eq!(config.shard_cores, resources.shard_cores(1));
+    assert_eq!(config.shard_memory_bytes, resources.shard_memory_bytes(config.shard_cores.len()));
     assert_eq!(config.default_replication_factor, None);
     assert_eq!(config.warnings, ["file holds no settings"]);
 }
@@ -185,6 +186,22 @@ const REFUSED: &[(&str, &str)] = &[
     ("controller.quorum.voters=1@a:1,1@b:1", "lists node 1 twice"),
     ("controller.quorum.voters=1@a:1,2@a:1", "lists a:1 twice"),
     ("controller.quorum.voters=1@0.0.0.0:1", "that others can reach"),
+    ("broker.id=-1;port=1;zookeeper.connect=a:2181", "line 3: zookeeper.connect cannot be obeyed"),
+    ("zookeeper.connect=a:2181;controller.quorum.voters=", "controller.quorum.voters=1@host1:9093"),
+    ("port=9092", "write listeners="),
+    ("listeners=PLAINTEXT://:1;advertised.host.name=a", "write advertised.listeners="),
+    ("log.cleaner.enable=false", "cannot be turned off"),
+    ("log.cleaner.threads=0", "cannot be turned off"),
+    ("log.dirs=a,b;metadata.log.dir=b", "the first of log.dirs"),
+    ("create.topic.policy.class.name=a.B", "with ACLs"),
+    ("quota.producer.default=1000", "corelane quotas"),
+    ("listener.name.a.sasl.server.max.receive.size=100", "16 KiB"),
+    ("max.connections.per.ip=0", "must name who may connect"),
+    ("max.connections.per.ip.overrides=a:1,b", "has \"b\", expected host:count"),
+    ("listener.name.plaintext.max.connections=-1", "expected a whole number from 0"),
+    ("listener.name.controller.max.connections=5", "serves only nodes"),
+    ("listener.name.plaintext.max.connections.per.ip=5", "holds for the whole node"),
+    ("listener.name.a.plain.sasl.jaas.confg=x", "did you mean listener.name.a.plain.sasl.jaas.config?"),
     ("replica.lag.time.max.ms=499", "must not exceed replica.lag.time.max.ms (499)"),
     ("replica.socket.timeout.ms=499", "must not exceed replica.socket.timeout.ms (499)"),
     ("broker.heartbeat.interval.ms=9;broker.session.timeout.ms=9", "must be below"),
@@ -195,6 +212,48 @@ fn each_refusal_names_its_cause_on_one_line() {
     for (file, cause) in REFUSED {
         let error = load(file).expect_err(file).to_string();
         assert!(error.contains(cause) && !error.contains('\n'), "{file}: {error}");
+    }
+}
+
+#[test]
+fn a_key_that_cannot_be_obeyed_passes_where_it_changes_nothing() {
+    let equal = "log.cleaner.enable=TRUE;log.cleaner.threads=4;remote.log.storage.system.enable=false;\
+        log.dirs=a,b;metadata.log.dir=a/;cordoned.log.dirs=;max.connections.per.ip.overrides=;\
+        sasl.server.max.receive.size=524288";
+    assert_eq!(load(equal).unwrap().warnings, [""; 0]);
+    let void = load("zookeeper.connect=a:2181;controller.quorum.voters=1@a:9093").unwrap();
+    assert_eq!(void.warnings, [r#"these settings have no effect here: "zookeeper.connect""#]);
+}
+
+#[test]
+fn the_older_limit_on_timestamps_holds_both_ways() {
+    let file = "log.message.timestamp.difference.max.ms=5;log.message.timestamp.after.max.ms=7";
+    for (file, expected) in [(file, (5, 7)), (file.split(';').next().unwrap(), (5, 5))] {
+        let topic = load(file).unwrap().topic_defaults.resolve(&map(&[]));
+        assert_eq!((topic.timestamp_before_max_ms, topic.timestamp_after_max_ms), expected);
+    }
+}
+
+/// Parts of the names of Kafka's keys that only tune how it does its work.
+const TUNING: &str = "threads buffer. .timeout. backoff purgatory .linger. .interval. queued. \
+    .quota.window. controller.performance. controller.quorum.fetch. metadata.log. metadata.max. \
+    internal.metadata. metric early.start.listeners log.cleaner.io. log.initial.task.delay.ms \
+    num.replica.fetchers offsets.topic.compression.codec replica.fetch.min.bytes \
+    replica.selector.class server.max.startup.time.ms socket.listen.backlog.size \
+    ssl.secure.random.implementation";
+/// And of those of features that nobody can turn on or use here.
+const OF_ABSENT_FEATURES: &str = "transaction share. group.consumer. group.streams. \
+    group.coordinator.rebalance.protocols errors.deadletterqueue. remote. tiered \
+    log.local.retention. delegation.token. sasl.kerberos. sasl.oauthbearer. sasl.login.refresh. \
+    telemetry. unstable. config.providers ssl.allow. store.password";
+
+#[test]
+fn of_kafkas_keys_only_those_are_ignored_that_tune_it_or_a_feature_that_is_absent() {
+    for name in include_str!("kafka_broker_keys.txt").lines() {
+        let is_ignored = load(&format!("{name}=1"))
+            .is_ok_and(|config| config.warnings.concat().contains("no effect"));
+        let mut parts = TUNING.split(' ').chain(OF_ABSENT_FEATURES.split(' '));
+        assert!(!is_ignored || parts.any(|part| name.contains(part)), "{name}");
     }
 }
 

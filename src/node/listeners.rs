@@ -1,7 +1,8 @@
 //! Binds a node's listeners.
 
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 
 use anyhow::{Result, anyhow};
 use socket2::{Domain, Socket, Type};
@@ -60,6 +61,7 @@ pub fn warn_of_open_http(socket: &TcpListener, config: &NodeConfig) {
 
 /// Binds every listener. Where `config` has port 0, it gets the port taken.
 pub fn bind(config: &mut NodeConfig) -> Result<Bound> {
+    config.connection_limits.overrides = by_address(&config.connection_limits.overrides)?;
     let mut bound = Vec::new();
     for listener in &mut config.listeners {
         let socket = predecessor::outwait(ErrorKind::AddrInUse, || {
@@ -79,6 +81,22 @@ pub fn bind(config: &mut NodeConfig) -> Result<Bound> {
         bound.push((listener.clone(), socket));
     }
     Ok(Bound(bound))
+}
+
+/// A name's limit holds for each of its addresses, unless that has one of its own.
+fn by_address(limits: &BTreeMap<String, usize>) -> Result<BTreeMap<String, usize>> {
+    let mut resolved = BTreeMap::new();
+    for (host, &limit) in limits {
+        let addresses = (host.as_str(), 0).to_socket_addrs().map_err(|error| {
+            anyhow!("max.connections.per.ip.overrides has {host:?}: {error}; give its address")
+        })?;
+        for address in addresses.map(|address| address.ip().to_canonical().to_string()) {
+            if host.parse::<IpAddr>().is_ok() || !resolved.contains_key(&address) {
+                resolved.insert(address, limit);
+            }
+        }
+    }
+    Ok(resolved)
 }
 
 /// Listens at once, so that health checks are answered during recovery.
@@ -186,6 +204,17 @@ mod tests {
             assert_eq!(listener.advertised_port, address.port());
         }
         assert_eq!(config.voters[0].port, config.listeners[1].bind_port);
+    }
+
+    #[test]
+    fn limits_for_hosts_become_limits_for_addresses() {
+        let hosts = "localhost:1, [::ffff:10.0.0.7]:2, 0:0::1:3";
+        let pairs =
+            [("listeners", "PLAINTEXT://127.0.0.1:0"), ("max.connections.per.ip.overrides", hosts)];
+        let mut config = NodeConfig::from_pairs(&pairs).unwrap();
+        bind(&mut config).unwrap();
+        let limit = |address| config.connection_limits.overrides[address];
+        assert_eq!(["127.0.0.1", "10.0.0.7", "::1"].map(limit), [1, 2, 3]);
     }
 
     #[test]

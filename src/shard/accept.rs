@@ -3,13 +3,14 @@
 use std::cell::Cell;
 use std::future::poll_fn;
 use std::io;
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_lite::FutureExt;
 
-use super::admission::Ticket;
+use super::admission::{CreationRate, Ticket};
 use super::client::Arrival;
 use super::socket::Socket;
 use super::state::Shard;
@@ -35,7 +36,7 @@ impl Shard {
         turn: Rc<Cell<usize>>,
     ) {
         self.until_active().await;
-        let may_be_follower = name == self.config.inter_broker_listener;
+        let (name, rate) = (Arc::<str>::from(name), CreationRate::default());
         for count in 1usize.. {
             if count % ACCEPTS_PER_TURN == 0 {
                 next_turn().await;
@@ -47,13 +48,22 @@ impl Shard {
                     continue;
                 }
             };
-            let Some(ticket) = self.admit(peer.ip().to_canonical(), may_be_follower) else {
+            let delay = self.creation_delay(&name, &rate);
+            if !delay.is_zero() {
+                let line = format_args!(
+                    "listener {name} delays new connections to keep to \
+                     max.connection.creation.rate; raise it, or have clients reconnect less"
+                );
+                self.warn_of_limit("max.connection.creation.rate", line);
+                sleep_until(Instant::now() + delay).await;
+            }
+            let Some(ticket) = self.admit(peer.ip().to_canonical(), name.clone()) else {
                 continue;
             };
             let (target, name) =
                 (turn.replace((turn.get() + 1) % self.shard_count()), name.clone());
             self.mailboxes[target].post(move |shard| {
-                shard.spawn(shard.clone().serve(accepted, name.into(), ticket));
+                shard.spawn(shard.clone().serve((accepted, peer), (*name).into(), ticket));
             });
         }
     }
@@ -72,8 +82,13 @@ impl Shard {
         sleep_until(Instant::now() + ACCEPT_PAUSE).await;
     }
 
-    async fn serve(self: Rc<Self>, stream: TcpStream, listener: Rc<str>, ticket: Ticket) {
-        let Ok(socket) = Socket::new(Stream::new(&self.ring, stream)) else { return };
+    async fn serve(
+        self: Rc<Self>,
+        (stream, peer): (TcpStream, SocketAddr),
+        listener: Rc<str>,
+        ticket: Ticket,
+    ) {
+        let Ok(socket) = Socket::accepted(Stream::new(&self.ring, stream), peer) else { return };
         self.until_image(|image| image.version > 0).await;
         let door = self.security.door(&listener).clone();
         let idle = self.config.connections_max_idle.min(Duration::from_secs(86_400));

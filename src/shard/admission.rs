@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, getrlimit};
 
@@ -29,16 +30,38 @@ pub(super) fn descriptors_max() -> u64 {
 #[derive(Default)]
 pub(super) struct Census {
     by_address: RefCell<HashMap<IpAddr, usize>>,
+    by_listener: RefCell<HashMap<Arc<str>, usize>>,
+    creation_rate: CreationRate,
     clients: Cell<usize>,
     on_trial: Cell<usize>,
     /// How many segment files each shard was last told that it may keep open.
     open_segments_max: Cell<Option<usize>>,
 }
 
+/// Holds new connections to `max.connection.creation.rate`.
+#[derive(Default)]
+pub(super) struct CreationRate {
+    /// Until when the connections so far have used the rate up.
+    spent_until: Cell<Option<Instant>>,
+}
+
+impl CreationRate {
+    /// Counts a connection, and returns how long it must wait. As in Kafka, a rate of 0 lets one in
+    /// each second.
+    fn charge(&self, per_second: Option<u32>, burst: Duration, now: Instant) -> Duration {
+        let Some(per_second) = per_second else { return Duration::ZERO };
+        let start = self.spent_until.get().map_or(now, |end| end.max(now));
+        let end = start + Duration::from_secs(1) / per_second.max(1);
+        self.spent_until.set(Some(end));
+        (end - now).saturating_sub(burst)
+    }
+}
+
 /// A connection's place in the census, until it is dropped.
 pub(super) struct Ticket {
     home: Arc<Mailbox>,
     address: IpAddr,
+    listener: Arc<str>,
     /// Why it may stay only if it is a follower.
     pub refusal: Option<Refusal>,
 }
@@ -51,12 +74,14 @@ pub(super) struct Refusal {
 impl Drop for Ticket {
     fn drop(&mut self) {
         let (address, is_on_trial) = (self.address, self.refusal.is_some());
+        let listener = self.listener.clone();
         self.home.post(move |shard| {
             let census = &shard.census;
             if is_on_trial {
                 return census.on_trial.set(census.on_trial.get() - 1);
             }
             census.clients.set(census.clients.get() - 1);
+            census.by_listener.borrow_mut().entry(listener).and_modify(|count| *count -= 1);
             let mut by_address = census.by_address.borrow_mut();
             match by_address.get_mut(&address) {
                 Some(count) if *count > 1 => *count -= 1,
@@ -67,13 +92,27 @@ impl Drop for Ticket {
 }
 
 impl Shard {
+    /// How long a new connection must wait. `own` is its listener's rate.
+    pub(super) fn creation_delay(&self, listener: &str, own: &CreationRate) -> Duration {
+        let (config, now) = (&self.config, Instant::now());
+        let (limits, burst) = (&config.connection_limits, config.security.quota_burst);
+        // As in Kafka, a flood of clients must not hold up followers that have their own listener.
+        let is_spared = listener == config.inter_broker_listener
+            && config.listeners.iter().filter(|it| !it.is_controller).count() > 1;
+        let shared = limits.node.per_second.filter(|_| !is_spared);
+        let delay = own.charge(limits.listeners[listener].per_second, burst, now);
+        delay.max(self.census.creation_rate.charge(shared, burst, now))
+    }
+
     /// `None` if the connection is to be closed at once.
-    pub(super) fn admit(&self, address: IpAddr, may_be_follower: bool) -> Option<Ticket> {
-        let (census, refusal) = (&self.census, self.refusal_for(address));
+    pub(super) fn admit(&self, address: IpAddr, listener: Arc<str>) -> Option<Ticket> {
+        let (census, refusal) = (&self.census, self.refusal_for(address, &listener));
+        let may_be_follower = *listener == self.config.inter_broker_listener;
         match &refusal {
             None => {
                 census.clients.set(census.clients.get() + 1);
                 *census.by_address.borrow_mut().entry(address).or_default() += 1;
+                *census.by_listener.borrow_mut().entry(listener.clone()).or_default() += 1;
                 self.share_out_descriptors();
             }
             Some(_) if may_be_follower && census.on_trial.get() < ON_TRIAL_MAX => {
@@ -84,7 +123,7 @@ impl Shard {
                 return None;
             }
         }
-        Some(Ticket { home: self.mailboxes[self.index].clone(), address, refusal })
+        Some(Ticket { home: self.mailboxes[self.index].clone(), address, listener, refusal })
     }
 
     /// Whether the next client would be refused, whatever its address. Only the shard that accepts
@@ -103,16 +142,23 @@ impl Shard {
         let (config, all) = (&self.config, self.census.clients.get());
         let by_memory = config.shard_memory_bytes / MEMORY_PER_CONNECTION * self.shard_count();
         [
-            (all, config.connections_max, "max.connections"),
+            (all, config.connection_limits.node.count, "max.connections"),
             (all, self.lendable(descriptors_max()), "the limit on open files (ulimit -n)"),
             (all, by_memory, "shard.memory.bytes"),
         ]
     }
 
-    fn refusal_for(&self, address: IpAddr) -> Option<Refusal> {
-        let own = self.census.by_address.borrow().get(&address).copied().unwrap_or(0);
-        let own = (own, self.config.connections_per_address_max, "max.connections.per.ip");
-        let mut limits = [own].into_iter().chain(self.node_limits());
+    fn refusal_for(&self, address: IpAddr, listener: &str) -> Option<Refusal> {
+        let (census, limits) = (&self.census, &self.config.connection_limits);
+        let own = census.by_address.borrow().get(&address).copied().unwrap_or(0);
+        let of_address = match limits.overrides.get(&address.to_string()) {
+            Some(&most) => (own, most, "max.connections.per.ip.overrides"),
+            None => (own, limits.per_address, "max.connections.per.ip"),
+        };
+        let beside = census.by_listener.borrow().get(listener).copied().unwrap_or(0);
+        let of_listener =
+            (beside, limits.listeners[listener].count, "its listener's max.connections");
+        let mut limits = [of_address, of_listener].into_iter().chain(self.node_limits());
         let (_, most, limit) = limits.find(|(count, most, _)| count >= most)?;
         let line = format!(
             "refused a connection from {address}: {limit} allows {most} clients; raise it, or \
@@ -153,6 +199,16 @@ fn open_segments_max(descriptors: usize, lendable: usize, clients: usize) -> usi
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn connections_wait_once_a_burst_is_spent_and_until_it_has_refilled() {
+        let (rate, start, second) =
+            (CreationRate::default(), Instant::now(), Duration::from_secs(1));
+        let delay = |now| rate.charge(Some(2), second, now).as_millis();
+        assert_eq!([start; 4].map(delay), [0, 0, 500, 1000]);
+        assert_eq!([start + 60 * second; 3].map(delay), [0, 0, 500]);
+        assert!(rate.charge(None, second, start).is_zero());
+    }
 
     #[test]
     fn segments_get_the_descriptors_that_the_node_and_its_clients_leave() {

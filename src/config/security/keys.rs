@@ -1,6 +1,8 @@
 //! Every security setting that works. `docs/configuration.md` is generated from these tables.
 
-use super::Protocol;
+use super::sasl::UNSUPPORTED;
+use super::{Mechanism, Protocol};
+use crate::config::connections::LISTENER_LIMITS;
 use crate::config::key::Kind::{Boolean, Int, List, Long, OneOf, Text};
 use crate::config::key::Unset::{Derived, Value};
 use crate::config::key::{Key, Kind, Unset};
@@ -142,11 +144,25 @@ pub const CLIENT_KEYS: &[Key] = &[
 pub const PLUG_IN_KEYS: &[&str] = &[
     "client.quota.callback.class",
     "principal.builder.class",
+    "sasl.client.callback.handler.class",
+    "sasl.login.callback.handler.class",
+    "sasl.login.class",
     "sasl.server.callback.handler.class",
     "ssl.engine.factory.class",
 ];
 
 pub const PREFIX: &str = "listener.name.";
+
+/// What follows `listener.name.<name>.`, and a mechanism if there is one.
+pub fn without_prefix(name: &str) -> Option<&str> {
+    let (_, rest) = name.strip_prefix(PREFIX)?.split_once('.')?;
+    Some(without_mechanism(rest))
+}
+
+pub(super) fn without_mechanism(key: &str) -> &str {
+    let mut mechanisms = Mechanism::ALL.map(Mechanism::name).into_iter().chain(UNSUPPORTED);
+    mechanisms.find_map(|it| key.strip_prefix(&(it.to_lowercase() + "."))).unwrap_or(key)
+}
 
 pub fn names() -> impl Iterator<Item = &'static str> {
     NODE_KEYS.iter().chain(LISTENER_KEYS).map(|key| key.name)
@@ -160,9 +176,9 @@ pub(super) fn find(name: &str) -> Option<&'static Key> {
 pub fn is_read(name: &str) -> bool {
     let of_listeners = LISTENER_KEYS.iter().map(|key| key.name).chain(PLUG_IN_KEYS.iter().copied());
     match name.strip_prefix(PREFIX) {
-        Some(rest) => {
-            { of_listeners }.any(|key| rest.strip_suffix(key).is_some_and(|it| it.ends_with('.')))
-        }
+        Some(rest) => of_listeners
+            .chain(LISTENER_LIMITS)
+            .any(|key| rest.strip_suffix(key).is_some_and(|it| it.ends_with('.'))),
         None => names().chain(of_listeners).any(|key| key == name),
     }
 }

@@ -20,7 +20,7 @@ pub use self::controllers::Plaintext;
 pub use self::sasl::{Login, Mechanism, SaslConfig, ScramHash};
 pub use self::tls::{ClientAuth, Pem, TlsConfig};
 pub(super) use self::values::Values;
-use super::{NodeConfig, Properties, Result, listeners, quoted, refuse};
+use super::{NodeConfig, Properties, Result, listeners, quoted, refuse, restricted};
 
 const AUTHORIZER: &str = "org.apache.kafka.metadata.authorizer.StandardAuthorizer";
 const TOKEN_BYTES_MIN: usize = 16;
@@ -73,6 +73,8 @@ pub struct Protection {
 impl Protection {
     /// Reads Kafka's client properties.
     pub fn of_client(properties: &Properties) -> Result<Self> {
+        restricted::check(restricted::CLIENT_KEYS, properties)?;
+        restricted::check_client_spelling(properties)?;
         let values = Values::of(properties);
         let name = values.all().word("security.protocol")?.unwrap_or(Protocol::NAMES[0]);
         let protocol = Protocol::named(name).expect("the table lists the protocols");
@@ -186,7 +188,7 @@ impl SecurityConfig {
         let chosen = key.map(|key| Mechanism::chosen(values.all(), key)).transpose()?.flatten();
         let mut sasl = match (listener, chosen) {
             (None, Some(mechanism)) => SaslConfig::of(scope, vec![mechanism])?,
-            _ => SaslConfig::of(scope, Mechanism::enabled(scope, warnings)?)?,
+            _ => SaslConfig::of(scope, Mechanism::enabled(scope)?)?,
         };
         // Kafka ignores SCRAM passwords in a file, so one may be an example's that was left there.
         let mechanism = chosen.unwrap_or(sasl.mechanisms[0]);

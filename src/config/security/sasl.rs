@@ -3,8 +3,6 @@
 use std::fmt;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::Secret;
 use super::jaas::{self, Jaas};
 use super::values::Scope;
@@ -14,7 +12,7 @@ pub(super) const UNSUPPORTED: [&str; 2] = ["GSSAPI", "OAUTHBEARER"];
 const CHOICE: &str = "PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512";
 
 /// `as i8` gives the protocol's number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ScramHash {
     Sha256 = 1,
     Sha512 = 2,
@@ -69,14 +67,16 @@ impl Mechanism {
     }
 
     /// Never empty.
-    pub(super) fn enabled(scope: Scope<'_>, warnings: &mut Vec<String>) -> Result<Vec<Self>> {
+    pub(super) fn enabled(scope: Scope<'_>) -> Result<Vec<Self>> {
         let (listener, mut enabled) = (scope.listener.unwrap_or_default(), Vec::new());
         for name in scope.list("sasl.enabled.mechanisms")? {
             match Self::named(&name) {
                 Some(mechanism) if enabled.contains(&mechanism) => {}
                 Some(mechanism) => enabled.push(mechanism),
-                None if UNSUPPORTED.contains(&name.as_str()) => warnings
-                    .push(format!("{name} is not supported, so listener {listener} lacks it")),
+                None if UNSUPPORTED.contains(&name.as_str()) => refuse!(
+                    "{name} is not supported, so its users could not log in to listener {listener}; \
+                     set sasl.enabled.mechanisms to {CHOICE}"
+                ),
                 None => refuse!("sasl.enabled.mechanisms has {}, expected {CHOICE}", quoted(&name)),
             }
         }
@@ -116,6 +116,7 @@ impl Login {
         let Some(mechanism) = Mechanism::chosen(scope, "sasl.mechanism")? else {
             refuse!("security.protocol asks for SASL; set sasl.mechanism to {CHOICE}");
         };
+        scope.refuse_sasl_plug_ins(mechanism)?;
         match Self::of(scope, mechanism)? {
             Some(login) => Ok(login),
             None => refuse!(
@@ -142,9 +143,8 @@ impl SaslConfig {
         let session_lifetime = lifetime("connections.max.reauth.ms")?;
         let mut config =
             Self { mechanisms: mechanisms.clone(), users: Vec::new(), session_lifetime };
-        scope.refuse_plug_in("sasl.server.callback.handler.class")?;
         for mechanism in mechanisms {
-            scope.refuse_plug_in(&mechanism.key("sasl.server.callback.handler.class"))?;
+            scope.refuse_sasl_plug_ins(mechanism)?;
             config.session_lifetime = shorter(config.session_lifetime, scope, mechanism)?;
             let jaas = jaas(scope, mechanism)?;
             if jaas.is_none() && mechanism == Mechanism::Plain {

@@ -25,7 +25,7 @@ fn a_listeners_own_keys_win_and_sasl_takes_only_its_own_client_auth() {
         ("ssl.client.auth", "required"),
         ("listener.name.Inner.ssl.client.auth", "requested"),
         ("listener.name.inner.ssl.keystore.location", "inner.pem"),
-        ("sasl.enabled.mechanisms", "GSSAPI,SCRAM-SHA-256"),
+        ("sasl.enabled.mechanisms", "SCRAM-SHA-256"),
         ("listener.name.outer.ssl.client.auth", "required"),
         ("listener.name.inner.plian.sasl.jaas.config", SCRAM),
     ];
@@ -35,10 +35,7 @@ fn a_listeners_own_keys_win_and_sasl_takes_only_its_own_client_auth() {
     assert_eq!(asks, [ClientAuth::Required, ClientAuth::None, ClientAuth::Requested]);
     assert_eq!(tls("INNER").keystore, [Pem::File("ssl.keystore.location", "inner.pem".into())]);
     let warnings = config.warnings.join("\n");
-    assert!(
-        warnings.contains("GSSAPI is not") && warnings.contains("listener.name.outer."),
-        "{warnings}"
-    );
+    assert!(warnings.contains("listener.name.outer."), "{warnings}");
     assert!(
         warnings.contains("plian") && warnings.contains("holds for SASL_SSL only"),
         "{warnings}"
@@ -59,6 +56,48 @@ fn an_open_controller_listener_is_guarded_as_the_brokers_is() {
     let certified = load(&TLS, &[("ssl.client.auth", "required")]).unwrap();
     assert!(certified.security.listeners["CONTROLLER"].authenticates());
     assert!(!load(&TLS, &[]).unwrap().security.is_closed());
+}
+
+#[test]
+fn a_controller_listener_takes_the_brokers_tls_unless_it_has_a_protocol() {
+    let ways = |brokers: &str, more: &[(&str, &str)]| {
+        let listeners = format!("{brokers}://:9092");
+        let base = [VOTERS, TLS[1], TLS[2], SASL[1], ("sasl.jaas.config", SCRAM)];
+        let config = load(&base, &[&[("listeners", &*listeners)], more].concat()).unwrap();
+        let ways = config.security.to_controllers.iter().map(Protection::protocol);
+        (ways.collect::<Vec<_>>().join(" "), config.warnings.concat().contains("in the clear"))
+    };
+    let named = |protocol| [("listener.security.protocol.map", protocol)];
+    let broker = [("node.id", "4"), ("process.roles", "broker")];
+    assert_eq!(ways("SASL_SSL", &[]), ("SASL_SSL SASL_PLAINTEXT".into(), false));
+    assert_eq!(ways("SASL_SSL", &broker), ("SASL_SSL SASL_PLAINTEXT PLAINTEXT".into(), false));
+    assert_eq!(ways("SSL", &[]), ("SSL PLAINTEXT".into(), false));
+    assert_eq!(ways("SSL", &named("CONTROLLER:PLAINTEXT")), ("PLAINTEXT".into(), true));
+    let own = named("CONTROLLER:SASL_PLAINTEXT");
+    assert_eq!(ways("SASL_SSL", &own), ("SASL_PLAINTEXT".into(), true));
+    assert_eq!(ways("PLAINTEXT", &[]), ("PLAINTEXT".into(), false));
+}
+
+#[test]
+fn a_clients_security_keys_are_obeyed_or_refused() {
+    let client = |lines: &str| {
+        Protection::of_client(&Properties::parse(lines.replace(' ', "\n").as_bytes(), "file")?)
+    };
+    for (lines, remedy) in [
+        ("security.protocl=SSL", "did you mean security.protocol?"),
+        ("security.protocol=SSL ssl.truststore.locaton=ca.pem", "ssl.truststore.location?"),
+        ("security.protocol=SSL ssl.ca.location=ca.pem", "in ssl.truststore.location instead"),
+        ("security.protocol=SSL ssl.provider=BCJSSE", "security providers"),
+        ("security.protocol=SASL_SSL sasl.mechanism=PLAIN sasl.login.class=a.B", "a Java class"),
+        ("sasl.username=app", "write sasl.jaas.config"),
+        ("bootstrap.controllers=a:9093", "set bootstrap.servers"),
+    ] {
+        let error = client(lines).unwrap_err().to_string();
+        assert!(error.contains(remedy), "{lines}: {error}");
+    }
+    let shared = "security.protocol=SSL ssl.protocol=TLSv1.2 ssl.ca.location=ca.pem linger.ms=5 \
+                  ssl.truststore.location=ca.pem ssl.truststore.password=x ssl.key.location=key";
+    assert!(client(shared).unwrap().tls.is_some());
 }
 
 #[test]
@@ -99,6 +138,10 @@ fn a_refusal_names_its_remedy_and_no_secret() {
         (&TLS, "authorizer.class.name", "kafka.security.authorizer.AclAuthorizer", AUTHORIZER),
         (&TLS, "security.inter.broker.protocol", "SASL_SSL", "one of the client listeners: SSL"),
         (&SASL, "sasl.enabled.mechanisms", "GSSAPI", "set sasl.enabled.mechanisms"),
+        (&SASL, "sasl.enabled.mechanisms", "SCRAM-SHA-512,OAUTHBEARER", "OAUTHBEARER is not"),
+        (&SASL, "sasl.login.class", "com.example.Login", "names a Java class"),
+        (&SASL, "delegation.token.secret.key", "hunter2", "use SCRAM"),
+        (&TLS, "listener.name.ssl.ssl.trustmanager.algorithm", "Spiffe", "security providers"),
         (&SASL, "sasl.enabled.mechanisms", "PLAIN", "sasl_plaintext.plain.sasl.jaas.config="),
         (&SASL, "sasl.mechanism.inter.broker.protocol", "SCRAM-SHA-256", "add it to sasl.enabled"),
         (&SASL, jaas, "ScramLoginModule required password=hunter2", "must end with `;`"),

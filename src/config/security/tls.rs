@@ -40,6 +40,7 @@ pub struct TlsConfig {
 impl TlsConfig {
     pub(super) fn of(scope: Scope<'_>) -> Result<Self> {
         scope.refuse_plug_in("ssl.engine.factory.class")?;
+        scope.check_tls_keys()?;
         let keys = ["ssl.keystore.key", "ssl.keystore.certificate.chain"];
         let trusted = ["ssl.truststore.certificates"];
         let identification = scope.written("ssl.endpoint.identification.algorithm");

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use super::Mechanism;
 use super::keys::{self, PREFIX};
-use super::sasl::UNSUPPORTED;
+use crate::config::connections::LISTENER_LIMITS;
 use crate::config::key::{Kind, items};
 use crate::config::properties::Entry;
 use crate::config::settings::bounded_millis;
-use crate::config::{Properties, Result, quoted, refuse};
+use crate::config::{Properties, Result, quoted, refuse, restricted};
 
 pub(in crate::config) struct Values {
     entries: BTreeMap<String, Entry>,
@@ -32,7 +32,7 @@ impl Values {
         Scope { values: self, listener: None }
     }
 
-    pub(super) fn listener<'a>(&'a self, name: &'a str) -> Scope<'a> {
+    pub fn listener<'a>(&'a self, name: &'a str) -> Scope<'a> {
         Scope { values: self, listener: Some(name) }
     }
 
@@ -40,9 +40,7 @@ impl Values {
     pub(super) fn unknown_listeners<T>(&self, listeners: &BTreeMap<String, T>) -> Option<String> {
         let prefixes: Vec<_> = listeners.keys().map(|name| prefix(name)).collect();
         let is_known = |rest: &str| {
-            let mut mechanisms = Mechanism::ALL.map(Mechanism::name).into_iter().chain(UNSUPPORTED);
-            let bare = mechanisms.find_map(|it| rest.strip_prefix(&(it.to_lowercase() + ".")));
-            keys::is_read(bare.unwrap_or(rest))
+            keys::is_read(keys::without_mechanism(rest)) || LISTENER_LIMITS.contains(&rest)
         };
         let is_stray = |key: &&String| {
             let mut rests = prefixes.iter().filter_map(|prefix| key.strip_prefix(prefix));
@@ -60,7 +58,7 @@ fn prefix(listener: &str) -> String {
 }
 
 impl<'a> Scope<'a> {
-    fn own(&self, key: &str) -> Option<&'a Entry> {
+    pub fn own(&self, key: &str) -> Option<&'a Entry> {
         self.values.entries.get(&(prefix(self.listener?) + key))
     }
 
@@ -124,6 +122,21 @@ impl<'a> Scope<'a> {
             Some(name) => prefix(name) + &mechanism.key("sasl.jaas.config"),
             None => "sasl.jaas.config".into(),
         }
+    }
+
+    pub(super) fn check_tls_keys(&self) -> Result<()> {
+        restricted::TLS_KEYS.iter().try_for_each(|key| {
+            self.written(key.name).map_or(Ok(()), |entry| key.check(entry, &Properties::default()))
+        })
+    }
+
+    /// Those that would find a password, or check one.
+    pub(super) fn refuse_sasl_plug_ins(&self, mechanism: Mechanism) -> Result<()> {
+        for key in keys::PLUG_IN_KEYS.iter().filter(|key| key.starts_with("sasl.")) {
+            self.refuse_plug_in(key)?;
+            self.refuse_plug_in(&mechanism.key(key))?;
+        }
+        Ok(())
     }
 
     pub(super) fn refuse_plug_in(&self, key: &str) -> Result<()> {

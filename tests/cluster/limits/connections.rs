@@ -51,6 +51,41 @@ fn clients_past_a_limit_are_closed_until_others_leave() {
 }
 
 #[test]
+fn an_override_replaces_the_limit_of_its_address_and_a_listener_has_its_own() {
+    let layout = Layout::combined(1)
+        .with("max.connections.per.ip=2")
+        .with("max.connections.per.ip.overrides=127.0.0.2:4, 127.0.0.3:0, localhost:100")
+        .with("listener.name.plaintext.max.connections=7");
+    let mut node = Capped::start(layout, 16 * MIB);
+    let mut clients = Vec::new();
+    for (host, most, limit) in [
+        (2, 4, "max.connections.per.ip.overrides allows 4"),
+        (3, 0, "max.connections.per.ip.overrides allows 0"),
+        (4, 2, "max.connections.per.ip allows 2"),
+        (5, 1, "its listener's max.connections allows 7"),
+    ] {
+        clients.extend((0..most).map(|_| wait_for("there is room", || node.try_connect(host))));
+        assert!(node.try_connect(host).is_none());
+        node.wait_for_log(&format!("from 127.0.0.{host}: {limit}"));
+    }
+    clients.pop();
+    wait_for("there is room again", || node.try_connect(5));
+}
+
+#[test]
+fn clients_past_the_creation_rate_wait_and_are_served() {
+    for prefix in ["", "listener.name.plaintext."] {
+        let rate = format!("{prefix}max.connection.creation.rate=10");
+        let mut cluster = Layout::combined(1).with(&rate).with("quota.window.num=2").start();
+        wait_until("a crowd is delayed", || {
+            let mut crowd: Vec<_> = (0..15).map(|_| cluster.connect(1)).collect();
+            assert!(crowd.iter_mut().all(is_answered));
+            cluster.process(1).stderr().contains("delays new connections")
+        });
+    }
+}
+
+#[test]
 fn a_crowd_leaves_descriptors_for_followers_and_for_many_partitions() {
     let mut node = Capped::start(Layout::separate(2, 1), 32 * MIB);
     let mut client = node.cluster.connect(1);
