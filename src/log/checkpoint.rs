@@ -9,10 +9,10 @@ use std::path::Path;
 use std::task::Poll;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use serde::{Deserialize, Serialize};
 
 use super::disk::{BLOCK_BYTES, Disk, Mode, is_out_of_descriptors, is_out_of_space, write_padded};
-use super::entry::{Ticket, in_one_piece};
+use super::entry::Ticket;
+use super::format::{Body, encode_checkpoint};
 use super::frame::{self, CHECKPOINT_MAGIC, Envelope};
 use super::layout::{index_path, segment_path};
 use super::schedule::Occasion;
@@ -24,9 +24,19 @@ use super::store::LogKey;
 /// After a restart, a reader scans at most this much of a segment for want of an index.
 const UNINDEXED_BYTES_MAX: u64 = 4 << 20;
 
-/// Followed in the file by its logs, each with the bytes of its last, partial block: a later
-/// flush rewrites that block when the journal no longer holds it.
-#[derive(Debug, Serialize, Deserialize)]
+/// Of the checkpoint that recovery ends with.
+#[derive(Debug)]
+pub(super) struct BaseHeader {
+    pub run: u64,
+    pub shard_count: usize,
+    /// While the machine stays up, a write that completed is not lost, synced or not.
+    pub boot_id: String,
+    /// Journal entries were lost, and the controller has yet to hear of it.
+    pub has_lost_track: bool,
+}
+
+/// Of a shard's checkpoint.
+#[derive(Debug)]
 pub(super) struct CheckpointHeader {
     pub run: u64,
     pub replay_from: Ticket,
@@ -34,22 +44,18 @@ pub(super) struct CheckpointHeader {
     pub has_lost_track: bool,
 }
 
+/// A log with the bytes of its last, partial block: a later flush rewrites that block when the
+/// journal no longer holds it.
 pub(super) type SavedLog = (LogState, Vec<u8>);
 
-/// Is read back as a [`SavedLog`].
-#[derive(Serialize)]
-struct LogToSave<'a>(&'a LogState, #[serde(serialize_with = "in_one_piece")] Vec<u8>);
-
-pub(super) fn encode(value: &impl Serialize) -> Vec<u8> {
-    postcard::to_stdvec(value).expect("writing to a vector cannot fail")
-}
-
 /// Replaces the file at `path` in one step. It holds `body` twice, since every log rests on it.
-pub(super) async fn write_checkpoint(disk: &dyn Disk, path: &Path, body: &[u8]) -> io::Result<()> {
+pub(super) async fn write_checkpoint(disk: &dyn Disk, path: &Path, body: &Body) -> io::Result<()> {
     let draft = path.with_extension("new");
     let file = disk.open(&draft, Mode::Write).await?;
-    let len = (size_of::<Envelope>() + body.len()).next_multiple_of(BLOCK_BYTES);
-    let mut fill = |buffer: &mut [u8]| frame::seal(buffer, CHECKPOINT_MAGIC, [body].into_iter());
+    let len = (size_of::<Envelope>() + body.bytes.len()).next_multiple_of(BLOCK_BYTES);
+    let mut fill = |buffer: &mut [u8]| {
+        frame::seal(buffer, (CHECKPOINT_MAGIC, body.version), [&body.bytes[..]].into_iter())
+    };
     file.clone().write(0, len, &mut fill).await?;
     file.clone().write(len as u64, len, &mut fill).await?;
     file.clone().set_len(2 * len as u64).await?;
@@ -131,18 +137,17 @@ impl Storage {
     }
 
     /// The checkpoint's body, the ticket that it stands for, and the logs with files to sync.
-    fn snapshot(&self) -> (Vec<u8>, Ticket, Vec<LogKey>) {
+    fn snapshot(&self) -> (Body, Ticket, Vec<LogKey>) {
         let mut store = self.store();
         store.seal_all();
         let ticket = store.journal.want_sync();
         (store.journal.replay_from, store.journal.bytes_since_checkpoint) = (ticket, 0);
         store.release_quiet_logs();
-        let logs: Vec<_> =
-            store.logs().map(|(_, log)| LogToSave(&log.state, log.last_block())).collect();
+        let logs: Vec<_> = store.logs().map(|(_, log)| (&log.state, log.last_block())).collect();
         let has_lost_track = store.has_lost_track;
         let header = CheckpointHeader { run: self.run, replay_from: ticket, has_lost_track };
-        let body = encode(&(header, logs));
-        self.schedule.borrow_mut().state_bytes = body.len() as u64;
+        let body = encode_checkpoint(&header, &logs);
+        self.schedule.borrow_mut().state_bytes = body.bytes.len() as u64;
 
         let mut dirty: Vec<_> = store
             .all_logs()

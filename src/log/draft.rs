@@ -35,6 +35,10 @@ impl<'a> Draft<'a> {
         self.end
     }
 
+    pub fn bytes(&self) -> u64 {
+        self.segment.bytes
+    }
+
     pub async fn push(&mut self, batch: &[u8]) -> io::Result<()> {
         let header = BatchHeader::peek(batch).expect("a batch starts with its header");
         self.segment.observe(header, std::mem::replace(&mut self.end, header.next_offset()), 0);

@@ -1,6 +1,4 @@
-//! What the journal records. The order of fields and variants is part of the format on disk.
-
-use serde::{Deserialize, Serialize, Serializer};
+//! What the journal records. The [format](super::format) says how it is stored.
 
 use super::producers::Producers;
 use super::segment::Segment;
@@ -10,13 +8,13 @@ use crate::ids::Offset;
 /// An entry's number in its shard's journal, counted from the start of the process.
 pub(super) type Ticket = u64;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct LogName {
     pub topic: [u8; 16],
     pub index: i32,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(super) enum Entry {
     Create(Identity),
     /// `len` bytes of batches follow.
@@ -71,17 +69,14 @@ pub(super) enum Entry {
         segment: Offset,
         position: u64,
         high_watermark: Offset,
-        #[serde(serialize_with = "in_one_piece")]
         headers: Vec<u8>,
         /// The segment's partial block after them.
-        #[serde(serialize_with = "in_one_piece")]
         last_block: Vec<u8>,
     },
-}
-
-/// Encodes the same bytes as a vector's own `Serialize`, which takes them one at a time.
-pub(super) fn in_one_piece<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_bytes(bytes)
+    TombstonesRemoved {
+        log: LogName,
+        below: Offset,
+    },
 }
 
 impl Entry {
@@ -98,13 +93,14 @@ impl Entry {
             | Self::AdvanceStart { log, .. }
             | Self::Restart { log, .. }
             | Self::Replace { log, .. }
+            | Self::TombstonesRemoved { log, .. }
             | Self::Mend { log, .. } => *log,
         }
     }
 }
 
 /// What compaction made of the segments from `segment.base` to `end`. Its draft is synced.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(super) struct Replacement {
     pub segment: Segment,
     pub end: Offset,
@@ -112,7 +108,7 @@ pub(super) struct Replacement {
 }
 
 /// The place between two batches at which a log is to end. One below the log's start empties it.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub struct Cut {
     pub(super) end: Offset,
     pub(super) segment: Offset,

@@ -1,13 +1,11 @@
 //! Where each leader epoch starts in a log, to find where two logs part (KIP-101, KIP-279).
 
-use serde::{Deserialize, Serialize};
-
 use crate::ids::{LeaderEpoch, Offset};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Epochs {
     /// Epoch and first offset, both rising. An epoch that wrote nothing is not listed.
-    starts: Vec<(i32, Offset)>,
+    pub(super) starts: Vec<(i32, Offset)>,
 }
 
 /// A log holds nothing of `epoch` or earlier from `end` on.

@@ -176,7 +176,8 @@ fn next_step(log: &Log, synced: Ticket) -> Option<Step> {
         && first.is_none_or(|run| *ticket < run.ticket)
     {
         // A compaction must stop writing to the directory before that can go.
-        let must_wait = matches!(work, FileWork::RemoveLog) && log.is_compacting;
+        let must_wait =
+            matches!(work, FileWork::RemoveLog | FileWork::SetAside { .. }) && log.is_compacting;
         return (*ticket < synced && !must_wait).then(|| Step::Files(work.clone()));
     }
     let writable = log.flushing.bypass.writable_below(synced);
@@ -275,6 +276,11 @@ impl Store {
         log.flushing.is_running = false;
         match job.step {
             Step::Files(FileWork::RemoveLog) => return self.forget(job.key),
+            Step::Files(FileWork::SetAside { deletion }) => {
+                queue.cached_bytes -= log.tail.evict(Offset::MAX);
+                self.journal.release(deletion, None);
+                return self.forget(job.key);
+            }
             _ if log.generation != job.generation => {}
             Step::Files(_) => drop(log.flushing.work.pop_front()),
             Step::Write { runs, .. } => {
@@ -440,6 +446,10 @@ impl Storage {
                     let synced = self.patiently(|disk| disk.sync_dir(root_above(&directory))).await;
                     synced.map_err(io::Error::other)?;
                 }
+            }
+            &Step::Files(FileWork::SetAside { deletion }) => {
+                // Whatever its cause, a failed sync must not pass for something to try again.
+                self.move_aside(job.key, &directory, deletion).await.map_err(io::Error::other)?;
             }
             &Step::Files(FileWork::RemoveSegment(base)) => {
                 self.disk.remove(&segment_path(&directory, base)).await?;

@@ -1,25 +1,37 @@
 //! The checksummed envelopes of journal commits and of checkpoint files.
 
+use std::path::Path;
+
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::disk::gather;
+use super::format::Version;
+use super::recovery::RecoveryError;
 
-pub(super) const FORMAT_VERSION: u32 = 1;
 pub(super) const JOURNAL_MAGIC: [u8; 4] = *b"CLJN";
 pub(super) const CHECKPOINT_MAGIC: [u8; 4] = *b"CLCP";
 
+/// The same in every format, so that any release can tell a later format from damage.
 #[derive(Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub(super) struct Envelope {
     magic: [u8; 4],
     /// CRC-32C of everything after this field, to the end of the body.
     checksum: U32,
-    pub version: U32,
+    version: U32,
     body_bytes: U32,
 }
 
 const CHECKED_FROM: usize = 8;
+
+impl Envelope {
+    /// The format of an intact envelope in the file at `path`.
+    pub fn version(&self, path: &Path) -> Result<Version, RecoveryError> {
+        let number = self.version.get();
+        Version::from_number(number).ok_or_else(|| RecoveryError::OtherFormat(path.into(), number))
+    }
+}
 
 /// The start of a journal frame's body; its entries follow.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -35,14 +47,18 @@ pub(super) struct CommitHeader {
 }
 
 /// Fills `buffer` with an envelope, the `body` and padding.
-pub(super) fn seal<'a>(buffer: &mut [u8], magic: [u8; 4], body: impl Iterator<Item = &'a [u8]>) {
+pub(super) fn seal<'a>(
+    buffer: &mut [u8],
+    (magic, version): ([u8; 4], Version),
+    body: impl Iterator<Item = &'a [u8]>,
+) {
     let mut body_bytes = 0;
     gather(&mut buffer[size_of::<Envelope>()..], body.inspect(|part| body_bytes += part.len()));
     let sealed = &mut buffer[..size_of::<Envelope>() + body_bytes];
     let envelope = Envelope {
         magic,
         checksum: 0.into(),
-        version: FORMAT_VERSION.into(),
+        version: (version as u32).into(),
         body_bytes: u32::try_from(body_bytes).expect("a frame is far below 4 GiB").into(),
     };
     sealed[..size_of::<Envelope>()].copy_from_slice(envelope.as_bytes());

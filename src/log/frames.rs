@@ -8,7 +8,9 @@ use zerocopy::FromBytes;
 
 use super::disk::{BLOCK_BYTES, Disk, Mode, read_readable};
 use super::entry::{Entry, Ticket};
+use super::format::Version;
 use super::frame::{self, CommitHeader, JOURNAL_MAGIC};
+use super::recovery::RecoveryError;
 
 /// Files that are read whole at once.
 const CONCURRENT_FILES: usize = 4;
@@ -23,6 +25,7 @@ pub(super) struct Frame {
     pub is_intact: bool,
     pub path: PathBuf,
     pub position: usize,
+    version: Version,
     body: Bytes,
 }
 
@@ -31,8 +34,7 @@ impl Frame {
     pub fn entries(&self) -> Option<Vec<(Entry, Bytes)>> {
         let mut rest = self.body.clone();
         let take = |_| {
-            let (entry, after) = postcard::take_from_bytes::<Entry>(&rest).ok()?;
-            let entry_bytes = rest.len() - after.len();
+            let (entry, entry_bytes) = self.version.decode_entry(&rest)?;
             rest.advance(entry_bytes);
             let len = if let Entry::Append { len, .. } = entry { len as usize } else { 0 };
             (len <= rest.len()).then(|| (entry, rest.split_to(len)))
@@ -43,15 +45,16 @@ impl Frame {
 }
 
 /// The header of the file's first frame, if that is intact.
-async fn first_header(disk: &dyn Disk, path: &Path) -> std::io::Result<Option<CommitHeader>> {
+async fn first_header(disk: &dyn Disk, path: &Path) -> Result<Option<CommitHeader>, RecoveryError> {
     let file = disk.open(path, Mode::Read).await?;
     let mut bytes = read_readable(&file, 0, BLOCK_BYTES).await?;
     let len = frame::claimed_len(&bytes);
     if bytes.starts_with(&JOURNAL_MAGIC) && (BLOCK_BYTES..=FIRST_FRAME_BYTES_MAX).contains(&len) {
         bytes = read_readable(&file, 0, len).await?;
     }
-    let body = frame::open(&bytes, JOURNAL_MAGIC).map(|(_, body)| body);
-    Ok(body.and_then(|body| Some(CommitHeader::read_from_prefix(body).ok()?.0)))
+    let Some((envelope, body)) = frame::open(&bytes, JOURNAL_MAGIC) else { return Ok(None) };
+    envelope.version(path)?;
+    Ok(CommitHeader::read_from_prefix(body).ok().map(|(header, _)| header))
 }
 
 /// Every frame of `run` that reaches past entry `from`, in order, and the files that may hold more
@@ -62,7 +65,7 @@ pub(super) async fn read_frames(
     run: u64,
     from: Ticket,
     width: usize,
-) -> std::io::Result<(Vec<Frame>, Vec<PathBuf>)> {
+) -> Result<(Vec<Frame>, Vec<PathBuf>), RecoveryError> {
     let headers = stream::iter(files).map(|(path, _)| first_header(disk, path));
     let headers: Vec<_> = headers.buffered(width).try_collect().await?;
     let starts = headers.iter().flatten().filter(|header| header.run == run);
@@ -86,7 +89,7 @@ pub(super) async fn read_file(
     disk: &dyn Disk,
     (path, len): &(PathBuf, u64),
     run: u64,
-) -> std::io::Result<(Vec<Frame>, Option<PathBuf>)> {
+) -> Result<(Vec<Frame>, Option<PathBuf>), RecoveryError> {
     let (file, len) = (disk.open(path, Mode::Read).await?, *len as usize);
     let (mut frames, mut position, mut rest) = (Vec::new(), 0, Bytes::new());
     let mut is_whole = true;
@@ -97,17 +100,21 @@ pub(super) async fn read_file(
         }
         let mut frame_bytes = BLOCK_BYTES;
         if let Some((header, body)) = frame::peek_commit(&rest, run) {
-            let is_intact = frame::open(&rest, JOURNAL_MAGIC).is_some();
-            if is_intact {
+            let intact = frame::open(&rest, JOURNAL_MAGIC);
+            // Each format so far reads the entries of those before it.
+            let mut version = Version::LATEST;
+            if let Some((envelope, _)) = intact {
+                version = envelope.version(path)?;
                 frame_bytes = frame::claimed_len(&rest).next_multiple_of(BLOCK_BYTES);
             }
             frames.push(Frame {
                 first: header.first_ticket.get(),
                 end: header.end_ticket.get(),
                 synced: header.synced_ticket.get(),
-                is_intact,
+                is_intact: intact.is_some(),
                 path: path.clone(),
                 position,
+                version,
                 body: rest.slice_ref(body),
             });
         }

@@ -3,7 +3,6 @@
 //! It may have gaps: a reader scans forward from the nearest entry and fills them in as it goes,
 //! which is also how a lost or damaged index file is rebuilt.
 
-use serde::{Deserialize, Serialize};
 use zerocopy::little_endian::{I64, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -69,7 +68,7 @@ impl Mark {
 }
 
 /// What an index file must hold. The checkpoint keeps this, so a stale file is never believed.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct SavedIndex {
     pub len: usize,
     pub checksum: u32,
@@ -77,16 +76,19 @@ pub(super) struct SavedIndex {
     pub covers_bytes: u64,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Index {
     pub saved: Option<SavedIndex>,
-    #[serde(skip)]
     marks: Vec<Mark>,
-    #[serde(skip)]
     file_is_loaded: bool,
 }
 
 impl Index {
+    /// One whose marks are all still to be read from its file, if it has one.
+    pub fn in_file(saved: Option<SavedIndex>) -> Self {
+        Self { saved, ..Self::default() }
+    }
+
     /// Adds a mark past all others, if it is far enough from the last.
     pub fn push(&mut self, mark: Mark) {
         if mark.position() >= self.marks.last().map_or(0, Mark::position) + INTERVAL_BYTES {

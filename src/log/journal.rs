@@ -6,9 +6,9 @@ use std::ops::Range;
 use bytes::Bytes;
 use zerocopy::IntoBytes;
 
-use super::checkpoint::encode;
 use super::disk::BLOCK_BYTES;
 use super::entry::{Entry, Ticket};
+use super::format::{Version, encode_entry};
 use super::frame::{self, CommitHeader, Envelope, JOURNAL_MAGIC};
 use super::signal::Signal;
 use super::store::LogKey;
@@ -51,6 +51,8 @@ pub(super) struct Commit {
 pub(super) struct Journal {
     queue: VecDeque<Queued>,
     encoded: Vec<u8>,
+    /// The latest format that any entry of this run has needed.
+    version: Version,
     /// Entries that wait for their [bypass](super::bypass), and so keep all later ones waiting.
     held: BTreeSet<Ticket>,
     /// Where the latest checkpoint has replay start, once it is written.
@@ -79,8 +81,7 @@ impl Journal {
 
     pub fn push(&mut self, entry: &Entry, batches: Bytes, stores: Option<Stores>) -> Ticket {
         let start = self.encoded.len();
-        self.encoded = postcard::to_extend(entry, std::mem::take(&mut self.encoded))
-            .expect("writing to a vector cannot fail");
+        self.version = self.version.max(encode_entry(entry, &mut self.encoded));
         self.queue.push_back(Queued { entry: start..self.encoded.len(), batches, stores });
         self.work.raise();
         self.next_ticket() - 1
@@ -104,7 +105,9 @@ impl Journal {
         if let Some(entry) = instead {
             let queued = &mut self.queue[(ticket - self.issued) as usize];
             queued.entry.end = queued.entry.start;
-            queued.batches = encode(entry).into();
+            let mut encoded = Vec::new();
+            self.version = self.version.max(encode_entry(entry, &mut encoded));
+            queued.batches = encoded.into();
         }
         self.work.raise();
     }
@@ -164,7 +167,11 @@ impl Journal {
         let entries = self.queue.range(..commit.count);
         let body =
             entries.flat_map(|queued| [&self.encoded[queued.entry.clone()], &queued.batches]);
-        frame::seal(buffer, JOURNAL_MAGIC, [header.as_bytes()].into_iter().chain(body));
+        frame::seal(
+            buffer,
+            (JOURNAL_MAGIC, self.version),
+            [header.as_bytes()].into_iter().chain(body),
+        );
     }
 
     /// The commit is written: adds what that means to `stores`.

@@ -53,6 +53,10 @@ impl KeyMap {
         true
     }
 
+    pub fn clear(&mut self) {
+        self.latest.clear();
+    }
+
     pub fn is_superseded(&self, key: &[u8], offset: Offset) -> bool {
         self.latest.get(&self.digest(key)).is_some_and(|&latest| latest > offset)
     }

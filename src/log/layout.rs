@@ -83,12 +83,12 @@ pub(super) fn retired_path(partition: &Path, base: Offset) -> PathBuf {
     partition.join(format!("{base:020}.log.deleted"))
 }
 
-/// Where recovery leaves a file or directory for the operator. Nothing reads or removes it.
-pub(super) fn aside_path(path: &Path, run: u64) -> PathBuf {
+/// Where a file or directory is left for the operator. Nothing reads or removes it.
+pub(super) fn aside_path(path: &Path, id: u64, extension: &str) -> PathBuf {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     // The longest topic name leaves no room for a suffix.
     let name = name.get(name.len().saturating_sub(200)..).unwrap_or(&name);
-    path.with_file_name(format!("{name}.{run:016x}.damaged"))
+    path.with_file_name(format!("{name}.{id:016x}.{extension}"))
 }
 
 /// Whether the file is a draft or a retired segment.

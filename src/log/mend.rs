@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::compaction::Claim;
 use super::disk::Mode;
 use super::draft::Draft;
 use super::entry::{Entry, Replacement};
@@ -19,6 +18,7 @@ use super::holes::Hole;
 use super::layout::draft_path;
 use super::partition::{FileWork, Log};
 use super::read::{ReadError, View};
+use super::rewrite::Claim;
 use super::segment::{Segment, SegmentId};
 use super::signal::Signal;
 use super::storage::Storage;
@@ -72,7 +72,7 @@ impl Log {
         self.damaged_segment().is_some()
     }
 
-    fn damaged_segment(&self) -> Option<SegmentId> {
+    pub(super) fn damaged_segment(&self) -> Option<SegmentId> {
         self.state.segments.iter().find(|segment| segment.is_damaged).map(Segment::id)
     }
 }
@@ -273,7 +273,7 @@ impl Repair<'_> {
             storage.store().roll(key);
         }
         storage.flush_all(key).await;
-        let _claim = Claim::take(view)?.ok_or(ReadError::Changed)?;
+        let _claim = Claim::take(view)?;
         let id = SegmentId { revision: view.log(|log| log.state.revisions + 1)?, ..self.id };
         match self.write_draft(id).await {
             Ok(with) => {

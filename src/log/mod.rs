@@ -5,15 +5,18 @@
 //! through the [`Disk`] trait alone.
 
 mod allocation;
+mod aside;
 mod bypass;
 mod checkpoint;
 mod commit;
 mod compaction;
+mod consumer_read;
 mod disk;
 mod draft;
 mod entry;
 mod epochs;
 mod flush;
+mod format;
 mod frame;
 mod frames;
 mod holes;
@@ -31,6 +34,7 @@ mod read;
 mod recovery;
 mod replay;
 mod retention;
+mod rewrite;
 mod salvage;
 mod schedule;
 mod search;
@@ -41,6 +45,7 @@ mod stall;
 mod state;
 mod storage;
 mod store;
+mod superseded;
 mod tail;
 mod tidy;
 

@@ -67,6 +67,10 @@ pub(super) enum FileWork {
     /// Gives a compacted segment's draft its proper name.
     Swap(SegmentId),
     RemoveLog,
+    /// Renames the directory, and lets this held entry be committed.
+    SetAside {
+        deletion: Ticket,
+    },
 }
 
 /// Where a log stands with the flusher.
@@ -107,6 +111,9 @@ pub struct Log {
     pub(super) has_unstored_cut: bool,
     pub(super) is_deleted: bool,
     pub(super) is_compacting: bool,
+    pub(super) tombstone_bound: Offset,
+    /// What `cleaned_end` was, while the entry that raises it may not be synced.
+    pub(super) synced_cleaned_end: Option<Offset>,
     pub(super) consumed_at: Option<Instant>,
     pub(super) was_read_cold: bool,
     pub(super) flushing: Flushing,
@@ -126,6 +133,8 @@ impl Log {
             has_unstored_cut: false,
             is_deleted: false,
             is_compacting: false,
+            tombstone_bound: Offset::MAX,
+            synced_cleaned_end: None,
             consumed_at: None,
             was_read_cold: false,
             flushing: Flushing::default(),

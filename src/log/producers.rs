@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use kafka_protocol::ResponseError;
-use serde::{Deserialize, Serialize};
 
 use crate::ids::Offset;
 use crate::wire::batch::BatchHeader;
@@ -11,29 +10,29 @@ use crate::wire::batch::BatchHeader;
 /// An idempotent producer has at most this many batches in flight, so it retries no older one.
 const WINDOW: usize = 5;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Producers {
-    by_id: BTreeMap<i64, Producer>,
+    pub(super) by_id: BTreeMap<i64, Producer>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Producer {
-    epoch: i16,
-    next_sequence: i32,
-    window: VecDeque<Written>,
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Producer {
+    pub epoch: i16,
+    pub next_sequence: i32,
+    pub window: VecDeque<Written>,
     /// The end of the last batch that left the window.
-    forgotten_end: Option<Offset>,
+    pub forgotten_end: Option<Offset>,
     /// By this node's clock: a record's own timestamp may be back-dated.
-    seen_ms: i64,
+    pub seen_ms: i64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-struct Written {
-    first_sequence: i32,
-    last_sequence: i32,
-    base: Offset,
-    end: Offset,
-    max_timestamp: i64,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Written {
+    pub first_sequence: i32,
+    pub last_sequence: i32,
+    pub base: Offset,
+    pub end: Offset,
+    pub max_timestamp: i64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

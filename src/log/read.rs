@@ -54,6 +54,10 @@ pub(super) struct Found {
     pub batches: Bytes,
 }
 
+pub(super) fn read_bytes_for(limit: Limit) -> usize {
+    limit.bytes.min(READ_BYTES_MAX) + COLD_READ_EXTRA_BYTES
+}
+
 impl View<'_> {
     pub fn log<T>(&self, look: impl FnOnce(&mut Log) -> T) -> Result<T, ReadError> {
         let mut store = self.storage.store();
@@ -67,6 +71,10 @@ impl View<'_> {
         look: impl FnOnce(&mut Segment) -> T,
     ) -> Result<T, ReadError> {
         self.log(|log| log.state.segment_mut(id).map(look))?.ok_or(ReadError::Changed)
+    }
+
+    pub fn check_start(&self, from: Offset) -> Result<(), ReadError> {
+        self.log(|log| from >= log.start())?.then_some(()).ok_or(ReadError::BeforeStart)
     }
 
     /// Repeats an `attempt` that only retention or compaction got in the way of.
@@ -238,14 +246,11 @@ impl Storage {
         from: Offset,
         limit: Limit,
     ) -> Result<Records, ReadError> {
-        let read_bytes = limit.bytes.min(READ_BYTES_MAX) + COLD_READ_EXTRA_BYTES;
         let view = self.view(key)?;
         view.persist(async || {
-            if from < view.log(|log| log.start())? {
-                return Err(ReadError::BeforeStart);
-            }
+            view.check_start(from)?;
             let mut records = Records::default();
-            if let Some((_, found)) = view.seek(from, read_bytes).await? {
+            if let Some((_, found)) = view.seek(from, read_bytes_for(limit)).await? {
                 records.take(&found.batches, from, limit);
             }
             Ok(records)

@@ -12,15 +12,14 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use futures_util::future::try_join;
-use futures_util::{StreamExt, TryStreamExt, stream};
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 
 pub(super) use self::rehearsal::{Rehearsal, rehearse};
-use super::checkpoint::{CheckpointHeader, SavedLog, encode, write_checkpoint};
+use super::checkpoint::{BaseHeader, SavedLog, write_checkpoint};
 use super::disk::{Disk, Mode, ensure_dir, is_out_of_space, read_readable};
 use super::entry::Ticket;
-use super::frame::{self, CHECKPOINT_MAGIC, FORMAT_VERSION};
+use super::format::{Version, encode_base};
+use super::frame::{self, CHECKPOINT_MAGIC};
 use super::frames::{Frame, read_frames};
 use super::layout::{Layout, is_partition_name, parse_journal_name};
 use super::replay::{Replayed, ReplayedLog, Trust, replay};
@@ -43,7 +42,7 @@ const REMEDY: &str = "Nothing was removed. If every partition here has another r
 pub enum RecoveryError {
     #[error("{}: the checkpoint is damaged. {REMEDY}", .0.display())]
     CheckpointDamaged(PathBuf),
-    #[error("{}: written in format {}, and this version reads format {FORMAT_VERSION}; run the Corelane that wrote it", .0.display(), .1)]
+    #[error("{}: written in format {}, and this release reads formats up to {}. Nothing was changed; run the Corelane that wrote it, or a later one", .0.display(), .1, Version::LATEST as u32)]
     OtherFormat(PathBuf, u32),
     #[error("{}: journal entry {ticket} had been synced, but is damaged or missing. {REMEDY}", path.display())]
     JournalDamaged { path: PathBuf, ticket: Ticket },
@@ -85,16 +84,6 @@ impl Recovered {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-struct BaseHeader {
-    run: u64,
-    shard_count: usize,
-    /// While the machine stays up, a write that completed is not lost, synced or not.
-    boot_id: String,
-    /// Journal entries were lost, and the controller has yet to hear of it.
-    has_lost_track: bool,
-}
-
 /// Recovers the logs under `roots`, of which the first holds the checkpoints, for `shard_count`
 /// shards. `run` must be a fresh random number.
 pub async fn recover(
@@ -106,12 +95,14 @@ pub async fn recover(
     now_ms: i64,
 ) -> Result<Vec<Recovered>, RecoveryError> {
     let layout = Layout::new(roots);
-    for directory in layout.all_journals() {
-        ensure_dir(disk, &directory).await?;
-    }
     ensure_dir(disk, &layout.checkpoints()).await?;
     let mut recovery = Recovery::new(disk, layout, run);
-    let mut journals = recovery.journals().await?;
+    // First, so that a directory of a later format is left as it is.
+    let base = recovery.read_base().await?;
+    for directory in recovery.layout.all_journals() {
+        ensure_dir(disk, &directory).await?;
+    }
+    let mut journals = recovery.journals(base.is_some()).await?;
     if roots.len() > 1 {
         // A directory that a killed process removed must stay away, now that its name may move.
         recovery.sync_roots().await?;
@@ -119,7 +110,7 @@ pub async fn recover(
     }
 
     let mut logs = Vec::new();
-    if let Some((base, base_logs)) = recovery.read_base(&journals).await? {
+    if let Some((base, base_logs)) = base {
         logs = recovery.replay_shards(&base, base_logs, &journals, now_ms).await?;
         for (state, _) in &mut logs {
             state.suspect |= std::mem::take(&mut state.relaxed) && base.boot_id != boot_id;
@@ -129,7 +120,7 @@ pub async fn recover(
 
     let (layout, has_lost_track) = (&recovery.layout, recovery.has_lost_track);
     let header = BaseHeader { run, shard_count, boot_id: boot_id.to_owned(), has_lost_track };
-    write_checkpoint(disk, &layout.base_checkpoint(), &encode(&(header, &logs))).await?;
+    write_checkpoint(disk, &layout.base_checkpoint(), &encode_base(&header, &logs)).await?;
     disk.sync_dir(&layout.checkpoints()).await?;
     for path in &recovery.damaged_files {
         recovery.tidier().set_aside(path).await?;
@@ -182,8 +173,8 @@ fn files_of(shard: usize, journals: &[JournalFile]) -> Vec<(PathBuf, u64)> {
 struct Recovery<'a> {
     disk: &'a dyn Disk,
     layout: Layout,
-    /// For each partition directory, the latest topic known to have had its name.
-    owners: BTreeMap<String, u64>,
+    /// For each partition directory that was ever named, the latest topic that still has a log there.
+    owners: BTreeMap<String, Option<u64>>,
     run: u64,
     has_lost_track: bool,
     /// Journal files with entries that could not all be replayed.
@@ -201,7 +192,7 @@ impl<'a> Recovery<'a> {
         Tidier { disk: self.disk, layout: &self.layout, run: self.run, keeps_surplus }
     }
 
-    async fn journals(&self) -> io::Result<Vec<JournalFile>> {
+    async fn journals(&self, has_base: bool) -> Result<Vec<JournalFile>, RecoveryError> {
         let mut journals = Vec::new();
         for directory in self.layout.all_journals() {
             let parse = |(name, len): (String, u64)| {
@@ -209,6 +200,9 @@ impl<'a> Recovery<'a> {
                 Some(JournalFile { shard, slot, path: directory.join(name), len })
             };
             journals.extend(self.disk.list(&directory).await?.into_iter().filter_map(parse));
+        }
+        if !has_base && !journals.is_empty() {
+            return Err(RecoveryError::CheckpointDamaged(self.layout.base_checkpoint()));
         }
         Ok(journals)
     }
@@ -247,22 +241,17 @@ impl<'a> Recovery<'a> {
     }
 
     /// `None` before the first run.
-    async fn read_base(
-        &self,
-        journals: &[JournalFile],
-    ) -> Result<Option<(BaseHeader, Vec<SavedLog>)>, RecoveryError> {
+    async fn read_base(&self) -> Result<Option<(BaseHeader, Vec<SavedLog>)>, RecoveryError> {
         let path = self.layout.base_checkpoint();
-        let base = self.read_checkpoint::<BaseHeader>(&path).await?;
-        let is_sound = match &base {
-            Some((base, _)) => (1..=SHARDS_MAX).contains(&base.shard_count),
-            None => journals.is_empty(),
-        };
+        let base = self.read_checkpoint(&path, Version::decode_base).await?;
+        let is_sound = base.iter().all(|(base, _)| (1..=SHARDS_MAX).contains(&base.shard_count));
         if is_sound { Ok(base) } else { Err(RecoveryError::CheckpointDamaged(path)) }
     }
 
-    async fn read_checkpoint<H: DeserializeOwned>(
+    async fn read_checkpoint<H>(
         &self,
         path: &Path,
+        decode: impl Fn(Version, &[u8]) -> Option<(H, Vec<SavedLog>)>,
     ) -> Result<Option<(H, Vec<SavedLog>)>, RecoveryError> {
         let files = self.disk.list(&self.layout.checkpoints()).await?;
         let Some((_, len)) = files.into_iter().find(|(name, _)| path.ends_with(name)) else {
@@ -276,11 +265,7 @@ impl<'a> Recovery<'a> {
         }
         let damaged = || RecoveryError::CheckpointDamaged(path.to_owned());
         let (envelope, body) = frame::open(&bytes, CHECKPOINT_MAGIC).ok_or_else(damaged)?;
-        if envelope.version != FORMAT_VERSION {
-            return Err(RecoveryError::OtherFormat(path.to_owned(), envelope.version.get()));
-        }
-        let (header, logs): (_, Vec<SavedLog>) =
-            postcard::from_bytes(body).map_err(|_| damaged())?;
+        let (header, logs) = decode(envelope.version(path)?, body).ok_or_else(damaged)?;
         if !logs.iter().all(|(state, _)| state.has_ordered_segments()) {
             return Err(damaged());
         }
@@ -289,12 +274,12 @@ impl<'a> Recovery<'a> {
 
     fn note_owner(&mut self, identity: &Identity) {
         let latest = self.owners.entry(identity.to_string()).or_default();
-        *latest = identity.created_version.max(*latest);
+        *latest = Some(identity.created_version).max(*latest);
     }
 
     /// False for a topic whose deletion was cut short, when a newer one has taken its name.
     fn is_owner(&self, identity: &Identity) -> bool {
-        self.owners.get(&identity.to_string()) == Some(&identity.created_version)
+        self.owners.get(&identity.to_string()) == Some(&Some(identity.created_version))
     }
 
     /// For each shard of the last run, the entry at which its replay starts, and its logs there.
@@ -310,13 +295,12 @@ impl<'a> Recovery<'a> {
         }
         for (shard, start) in starts.iter_mut().enumerate() {
             let saved = self
-                .read_checkpoint::<CheckpointHeader>(&self.layout.shard_checkpoint(shard))
+                .read_checkpoint(&self.layout.shard_checkpoint(shard), Version::decode_checkpoint)
                 .await?;
             if let Some((header, logs)) = saved.filter(|(header, _)| header.run == base.run) {
                 self.has_lost_track &= header.has_lost_track;
                 *start = (header.replay_from, logs);
             }
-            start.1.iter().for_each(|(state, _)| self.note_owner(&state.identity));
         }
         Ok(starts)
     }
@@ -380,8 +364,10 @@ impl<'a> Recovery<'a> {
         }
         self.has_lost_track |= replayed.has_lost_track;
         self.damaged_files.extend(replayed.damaged_files.iter().cloned());
-        let live = replayed.logs.values().map(|log| &log.state.identity);
-        live.chain(&replayed.deleted).for_each(|identity| self.note_owner(identity));
+        replayed.logs.values().for_each(|log| self.note_owner(&log.state.identity));
+        for identity in &replayed.deleted {
+            self.owners.entry(identity.to_string()).or_default();
+        }
         Ok(replayed)
     }
 
@@ -423,11 +409,11 @@ async fn read_journal(
     files: Vec<(PathBuf, u64)>,
     run: u64,
     from: Ticket,
-) -> io::Result<(Vec<Frame>, Vec<PathBuf>)> {
+) -> Result<(Vec<Frame>, Vec<PathBuf>), RecoveryError> {
     // Opening a file for writing waits for a killed process's last writes, so no read comes first.
     let opened = || stream::iter(&files).then(|(path, _)| disk.open(path, Mode::Write));
     opened().try_for_each(async |_| Ok(())).await?;
-    let syncs = opened().try_for_each_concurrent(width(disk), |file| file.sync());
+    let syncs = opened().try_for_each_concurrent(width(disk), |file| file.sync()).err_into();
     Ok(try_join(syncs, read_frames(disk, &files, run, from, width(disk))).await?.1)
 }
 

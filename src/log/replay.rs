@@ -153,6 +153,9 @@ impl Replayed {
                 let replaced = log.state.replace(with);
                 log.forget_pieces(&replaced);
             }
+            Entry::TombstonesRemoved { log, below } => {
+                self.logs.get_mut(&log)?.state.tombstones_removed_below = below;
+            }
             Entry::Mend { log, with, producers } => {
                 let log = self.logs.get_mut(&log)?;
                 log.forget_pieces(&[with.segment.base]);

@@ -60,7 +60,9 @@ impl Replayed {
             (entry, Trust::Sure) | (entry @ (Entry::Relax { .. } | Entry::Restart { .. }), _) => {
                 self.apply(entry, bytes, now_ms)
             }
-            (entry @ Entry::Bypass { .. }, _) => self.apply(entry, bytes, now_ms),
+            (entry @ (Entry::Bypass { .. } | Entry::TombstonesRemoved { .. }), _) => {
+                self.apply(entry, bytes, now_ms)
+            }
             // The next append tells where the segment ended.
             (Entry::Roll { .. }, _) => Some(()),
             (entry @ Entry::AdvanceStart { start, .. }, _) if start <= log.state.end => {

@@ -1,7 +1,5 @@
 //! What is known of one segment without reading it.
 
-use serde::{Deserialize, Serialize};
-
 use super::index::{Index, Mark};
 use crate::ids::Offset;
 use crate::wire::batch::BatchHeader;
@@ -13,7 +11,7 @@ pub(super) struct SegmentId {
     pub revision: u64,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(super) struct Segment {
     pub base: Offset,
     /// 0 unless compaction or a repair wrote it.
@@ -28,6 +26,8 @@ pub(super) struct Segment {
     pub written_ms: i64,
     /// When the first of the tombstones that compaction kept may go.
     pub delete_horizon_ms: Option<i64>,
+    /// The first that compaction kept past that time, for other replicas. It is not stored.
+    pub first_held_tombstone: Option<Offset>,
     /// Offsets are missing between its batches, as after a compaction.
     pub has_gaps: bool,
     /// The wrapping sum of its batches' base offsets, which their checksums do not cover.
@@ -48,6 +48,7 @@ impl Segment {
             opened_ms: 0,
             written_ms: 0,
             delete_horizon_ms: None,
+            first_held_tombstone: None,
             has_gaps: false,
             offset_sum: 0,
             is_damaged: false,

@@ -2,7 +2,6 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::entry::{Cut, LogName, Replacement};
@@ -13,13 +12,13 @@ use crate::ids::{Lane, OFFSETS_TOPIC, Offset, PartitionId, TopicId};
 use crate::wire::batch::BatchHeader;
 
 /// Which partition a log holds.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Identity {
     pub(super) name: LogName,
-    topic_name: String,
+    pub(super) topic_name: String,
     /// Of two topics that want the same directory, the one created later owns it.
     pub(super) created_version: u64,
-    lane: u32,
+    pub(super) lane: u32,
 }
 
 impl Identity {
@@ -34,6 +33,11 @@ impl Identity {
 
     pub fn id(&self) -> PartitionId {
         PartitionId { topic: TopicId(Uuid::from_bytes(self.name.topic)), index: self.name.index }
+    }
+
+    /// The version of the metadata that created its topic.
+    pub fn created_version(&self) -> u64 {
+        self.created_version
     }
 
     pub(super) fn holds_groups(&self) -> bool {
@@ -51,7 +55,7 @@ impl fmt::Display for Identity {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(super) struct LogState {
     pub identity: Identity,
     pub start: Offset,
@@ -61,6 +65,8 @@ pub(super) struct LogState {
     pub segments: Vec<Segment>,
     /// Below this, compaction has left at most one record of each key.
     pub cleaned_end: Offset,
+    /// Compaction has removed no tombstone from here on, on this replica or on one that it copied.
+    pub tombstones_removed_below: Offset,
     /// How many segments compaction has written.
     pub revisions: u64,
     pub epochs: Epochs,
@@ -80,6 +86,7 @@ impl LogState {
             high_watermark: 0,
             segments: vec![Segment::starting_at(0)],
             cleaned_end: 0,
+            tombstones_removed_below: 0,
             revisions: 0,
             epochs: Epochs::default(),
             producers: Producers::default(),

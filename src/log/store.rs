@@ -51,6 +51,7 @@ pub struct Store {
     pub(super) bypassed_bytes: u64,
     /// Recovery lost journal entries, and the controller has yet to hear of it.
     pub(super) has_lost_track: bool,
+    pub(super) may_write_format_2: bool,
     /// Raised whenever a sync or a flush completes.
     pub(super) progress: Signal,
     /// The time of the last tick.
@@ -87,6 +88,7 @@ impl Store {
             mending: Mending::default(),
             bypassed_bytes: 0,
             has_lost_track: false,
+            may_write_format_2: false,
             progress: Signal::default(),
             now,
             now_ms,
@@ -351,6 +353,11 @@ impl Store {
     pub fn clear_suspicion(&mut self) {
         self.has_lost_track = false;
         self.logs_mut().for_each(|(_, log)| log.state.suspect = false);
+    }
+
+    /// To be called once no node will go back to a release that reads only format 1.
+    pub fn allow_format_2(&mut self) {
+        self.may_write_format_2 = true;
     }
 
     pub fn expire_producers(&mut self, seen_before_ms: i64) {

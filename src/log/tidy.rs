@@ -118,13 +118,14 @@ impl Tidier<'_> {
     }
 
     pub async fn set_aside(&self, path: &Path) -> io::Result<()> {
-        let aside = aside_path(path, self.run);
+        let aside = aside_path(path, self.run, "damaged");
         tracing::warn!("{path:?} may hold records that are not served, and is kept as {aside:?}");
         self.disk.rename(path, &aside).await
     }
 
     async fn copy_aside(&self, path: &Path, bytes: std::ops::Range<u64>) -> io::Result<()> {
-        let (source, aside) = (self.disk.open(path, Mode::Read).await?, aside_path(path, self.run));
+        let (source, aside) =
+            (self.disk.open(path, Mode::Read).await?, aside_path(path, self.run, "damaged"));
         if is_all_zeroes(&source, bytes.clone()).await? {
             return Ok(());
         }

@@ -80,7 +80,7 @@ impl Shard {
             let step = Limit { bytes, at_least_one: may_exceed || !is_last, ..limit };
             let reading = |shard: Rc<Self>| async move {
                 let started = Instant::now();
-                let read = shard.storage.read(key, from, step).await;
+                let read = shard.storage.read_for_consumer(key, from, step).await;
                 let len = read.as_ref().map_or(0, |read| read.len);
                 (read, shard.background.book(started, len))
             };
@@ -90,6 +90,8 @@ impl Shard {
                 sleep_until(rested).await;
             }
             let read = match read {
+                // The next fetch gets it, and may wait for records to follow.
+                Ok(read) if read.is_empty_batch() && !is_first => return Ok(records),
                 Ok(read) if read.len > 0 && (read.len <= left || may_exceed) => read,
                 Err(error) if is_first => return Err(error),
                 // The next fetch meets the error, after the records before it.

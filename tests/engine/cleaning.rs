@@ -14,32 +14,32 @@ use corelane::wire::records::{BatchBuilder, Codec, EXPANDED_BYTES_MAX, Header, f
 use crate::sim::{EVERYTHING, batch, keyed, pairs};
 use crate::storage::{Fixture, SEGMENT};
 
-const HOUR: Duration = Duration::from_secs(3600);
-const HOUR_MS: i64 = 3_600_000;
-const MAP_BYTES: usize = 1 << 20;
+pub const HOUR: Duration = Duration::from_secs(3600);
+pub const HOUR_MS: i64 = 3_600_000;
+pub const MAP_BYTES: usize = 1 << 20;
 
 impl Fixture {
-    fn with(change: impl FnOnce(&mut Cleanup)) -> Self {
+    pub fn with(change: impl FnOnce(&mut Cleanup)) -> Self {
         let log = Self::new();
         log.configure(|settings| change(&mut settings.cleanup));
         log
     }
 
     /// Its segments close after a minute.
-    fn compacted(change: impl FnOnce(&mut Cleanup)) -> Self {
+    pub fn compacted(change: impl FnOnce(&mut Cleanup)) -> Self {
         Self::with(|cleanup| {
             (cleanup.compacts, cleanup.deletes, cleanup.segment_ms) = (true, false, 60_000);
             change(cleanup);
         })
     }
 
-    fn wait(&mut self, time: Duration) {
+    pub fn wait(&mut self, time: Duration) {
         self.machine.tick(time);
         self.machine.settle();
     }
 
     /// Applies retention, and returns the log's start.
-    fn retain(&mut self) -> Offset {
+    pub fn retain(&mut self) -> Offset {
         let (shard, key) = self.find();
         shard.store().roll_if_aged(key);
         shard.store().enforce_retention(key);
@@ -48,23 +48,23 @@ impl Fixture {
     }
 
     /// One batch for each of `records`, written as for [`keyed`].
-    fn write(&mut self, records: &[&str]) {
+    pub fn write(&mut self, records: &[&str]) {
         records.iter().for_each(|record| self.commit(&keyed(self.machine.clock.now_ms(), record)));
     }
 
     /// Returns the number of passes that were due.
-    fn compact(&mut self, map_bytes: usize) -> usize {
+    pub fn compact(&mut self, map_bytes: usize) -> usize {
         let passes = self.machine.compact(map_bytes).unwrap();
         self.machine.settle();
         passes
     }
 
-    fn pairs(&mut self) -> String {
+    pub fn pairs(&mut self) -> String {
         pairs(&self.machine.read_all(&self.identity).unwrap())
     }
 
     /// The names of its files but for indexes, without leading zeroes.
-    fn files(&self) -> Vec<String> {
+    pub fn files(&self) -> Vec<String> {
         let paths = self.machine.disk.files("/t-0").into_keys();
         let names = paths.map(|path| path.to_str().unwrap()["/t-0/".len() + 18..].to_owned());
         names.filter(|name| !name.ends_with(".idx")).collect()
@@ -238,12 +238,12 @@ fn an_uncommitted_record_supersedes_nothing() {
 }
 
 #[test]
-fn more_keys_than_the_map_holds_take_more_passes() {
+fn more_records_than_the_memory_can_mark_take_more_passes() {
     let mut log = Fixture::compacted(|cleanup| cleanup.min_dirty_ratio = 0.0);
     let round = |value| (0..50).map(|key| format!("{key}={value}")).collect::<Vec<_>>().join(" ");
     log.write(&[&round(1), &round(2)]);
     log.wait(HOUR);
-    assert!(log.compact(400) > 5);
+    assert!(log.compact(0) > 5);
     assert_eq!(
         log.pairs(),
         (0..50).map(|key| format!("{}:{key}=2", key + 50)).collect::<Vec<_>>().join(" ")

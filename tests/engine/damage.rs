@@ -384,3 +384,28 @@ fn an_empty_directory_that_no_log_knows_does_not_keep_its_name_from_use() {
     log.machine.checkpoint();
     assert_eq!(shard.store().unflushed_bytes(), 0);
 }
+
+/// Gives the envelope at `start` format 99, and the checksum that goes with it.
+fn raise_format(file: &mut [u8], start: usize) {
+    let envelope = &mut file[start..];
+    envelope[8] = 99;
+    let body_bytes = u32::from_le_bytes(envelope[12..16].try_into().unwrap()) as usize;
+    let checksum = crc32c::crc32c(&envelope[8..16 + body_bytes]);
+    envelope[4..8].copy_from_slice(&checksum.to_le_bytes());
+}
+
+#[test]
+fn a_later_format_is_refused_wherever_it_begins() {
+    let places =
+        [("/checkpoint/base", 0), ("/checkpoint/shard-0", 0), (JOURNAL, 0), (JOURNAL, 2 * 4096)];
+    for (path, start) in places {
+        let mut log = Fixture::new();
+        log.append(1, 100);
+        log.machine.checkpoint();
+        log.append(3, 100);
+        log.machine.crash();
+        log.machine.disk.tamper(path, |file| raise_format(file, start));
+        let error = refusal(&mut log.machine).to_string();
+        assert!(error.starts_with(&format!("{path}: written in format 99")), "{error}");
+    }
+}

@@ -3,8 +3,10 @@
 //! `CORELANE_SEEDS=5000` runs more seeds, and `CORELANE_SEEDS=41..42` only those.
 
 mod allocation;
+mod aside;
 mod bypass;
 mod cleaning;
+mod compaction;
 mod crashes;
 mod damage;
 mod failing;

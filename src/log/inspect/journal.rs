@@ -39,7 +39,7 @@ pub(super) fn check(path: &Path, survey: Option<&Survey>, tell: Tell) -> io::Res
     let file = (path.to_owned(), bytes.len() as u64);
     let run = latest_run(&bytes);
     let frames = match run {
-        Some(run) => block_on(read_file(&ReadOnlyDisk, &file, run))?.0,
+        Some(run) => block_on(read_file(&ReadOnlyDisk, &file, run)).map_err(io::Error::other)?.0,
         None => Vec::new(),
     };
     let intact = || frames.iter().filter(|frame| frame.is_intact);
@@ -89,7 +89,7 @@ fn tell_commit(frame: &Frame, len: usize, names: &mut Names, tell: Tell) -> io::
         synced_below: frame.synced,
     })?;
     let Some(entries) = frame.entries() else {
-        let cause = "the commit's entries cannot be decoded; did a later Corelane write it?".into();
+        let cause = "the commit's entries cannot be decoded".into();
         return tell(Finding::Damage { bytes: Some(position..position + bytes), cause });
     };
     for (number, (entry, appended)) in numbers.zip(entries) {
@@ -145,6 +145,9 @@ fn describe(entry: &Entry) -> (&'static str, Vec<Figure>) {
             ("compact", vec![("segment", with.segment.base), ("end_offset", with.end)])
         }
         Entry::Mend { ref with, .. } => ("repair", vec![("segment", with.segment.base)]),
+        Entry::TombstonesRemoved { below, .. } => {
+            ("remove_tombstones", vec![("end_offset", below)])
+        }
         Entry::Bypass { .. } => ("begin_bypass", vec![]),
     }
 }

@@ -147,7 +147,9 @@ fn check_checkpoint(path: &Path, tell: Tell) -> io::Result<()> {
     let bytes = fs::read(path)?;
     let half = bytes.len() / 2;
     for (copy, range) in [("first", 0..half), ("second", half..bytes.len())] {
-        if frame::open(&bytes[range.clone()], CHECKPOINT_MAGIC).is_none() {
+        if let Some((envelope, _)) = frame::open(&bytes[range.clone()], CHECKPOINT_MAGIC) {
+            envelope.version(path).map_err(io::Error::other)?;
+        } else {
             let cause = format!("the {copy} of its two copies fails its checksum");
             tell(Finding::Damage { bytes: Some(range.start as u64..range.end as u64), cause })?;
         }

@@ -31,8 +31,9 @@ pub(in crate::log) async fn rehearse(
         .await?
         .iter()
         .any(|(name, _)| name == "journal" || name == "checkpoint");
-    let journals = if has_logs { recovery.journals().await? } else { Vec::new() };
-    if has_logs && let Some((base, base_logs)) = recovery.read_base(&journals).await? {
+    let base = if has_logs { recovery.read_base().await? } else { None };
+    let journals = if has_logs { recovery.journals(base.is_some()).await? } else { Vec::new() };
+    if let Some((base, base_logs)) = base {
         for (shard, start) in recovery.starts(&base, base_logs).await?.into_iter().enumerate() {
             let files = files_of(shard, &journals);
             let journal = read_frames(disk, &files, base.run, start.0, width(disk)).await?;

@@ -215,7 +215,8 @@ impl World {
     }
 
     fn compact(&mut self, Target { shard, key, .. }: Target) {
-        let map_bytes = self.random.choice([0, 1 << 20]).unwrap();
+        let map_bytes = self.random.choice([0, 100, 1 << 20]).unwrap();
+        shard.store().allow_format_2();
         shard.store().roll_if_aged(key);
         self.spawn(async move {
             unless_disturbed(shard.compact(key, map_bytes, futures_lite::future::yield_now).await);

@@ -27,6 +27,7 @@ struct Device {
     descriptors: Rc<()>,
     descriptors_max: Cell<usize>,
     read_bytes: Cell<usize>,
+    written_bytes: Cell<usize>,
     capacity: Cell<u64>,
     /// A file, and the position from which its reads fail.
     unreadable: RefCell<Option<(PathBuf, u64)>>,
@@ -67,6 +68,7 @@ impl MemoryDisk {
             descriptors: Rc::default(),
             descriptors_max: Cell::new(usize::MAX),
             read_bytes: Cell::new(0),
+            written_bytes: Cell::new(0),
             capacity: Cell::new(u64::MAX),
             unreadable: RefCell::default(),
             spared: Cell::new(isize::MAX),
@@ -150,6 +152,10 @@ impl MemoryDisk {
 
     pub fn take_read_bytes(&self) -> usize {
         self.0.read_bytes.take()
+    }
+
+    pub fn take_written_bytes(&self) -> usize {
+        self.0.written_bytes.take()
     }
 
     /// Every file under `directory`, with its length.
@@ -371,6 +377,7 @@ impl File for MemoryFile {
         // A real buffer holds whatever was there before.
         let mut bytes = vec![0xAA; len];
         fill(&mut bytes);
+        self.disk.0.written_bytes.update(|written| written + len);
         self.edit(Edit::Write(position, bytes))
     }
 

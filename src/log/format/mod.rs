@@ -1,0 +1,127 @@
+//! Encodes and decodes journal entries and checkpoints.
+//!
+//! Each format has record types of its own, so the structs that the log works with can change
+//! freely. A format never changes once it is released: to store something more, add a [`Version`].
+//!
+//! Everything is written in the oldest format that can hold it. So a node can go back to an earlier
+//! release for as long as it keeps no state that needs a later format, which it begins to only
+//! after [`Store::allow_format_2`](super::Store::allow_format_2).
+
+#[cfg(test)]
+mod tests;
+mod v1;
+mod v2;
+
+use std::borrow::Borrow;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::checkpoint::{BaseHeader, CheckpointHeader, SavedLog};
+use super::entry::Entry;
+use super::state::LogState;
+
+/// The format of one commit or checkpoint, as its envelope states it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Version {
+    #[default]
+    V1 = 1,
+    V2 = 2,
+}
+
+/// A checkpoint, ready for its envelope.
+pub(super) struct Body {
+    pub version: Version,
+    pub bytes: Vec<u8>,
+}
+
+impl Version {
+    pub const LATEST: Self = Self::V2;
+
+    /// `None` if this release cannot read it.
+    pub fn from_number(number: u32) -> Option<Self> {
+        [Self::V1, Self::V2].into_iter().find(|&version| version as u32 == number)
+    }
+
+    /// The entry at the start of `bytes`, and its length.
+    pub fn decode_entry(self, bytes: &[u8]) -> Option<(Entry, usize)> {
+        let (entry, rest) = match bytes {
+            [v2::TOMBSTONES_REMOVED, record @ ..] if self >= Self::V2 => {
+                let (v2::TombstonesRemoved { log, below }, rest) =
+                    postcard::take_from_bytes(record).ok()?;
+                (Entry::TombstonesRemoved { log: log.into(), below }, rest)
+            }
+            _ => postcard::take_from_bytes::<v1::Entry>(bytes)
+                .map(|(record, rest)| (record.into(), rest))
+                .ok()?,
+        };
+        Some((entry, bytes.len() - rest.len()))
+    }
+
+    pub fn decode_base(self, body: &[u8]) -> Option<(BaseHeader, Vec<SavedLog>)> {
+        self.decode_logs::<v1::BaseHeader, _>(body)
+    }
+
+    pub fn decode_checkpoint(self, body: &[u8]) -> Option<(CheckpointHeader, Vec<SavedLog>)> {
+        self.decode_logs::<v1::CheckpointHeader, _>(body)
+    }
+
+    fn decode_logs<R: DeserializeOwned, H: From<R>>(
+        self,
+        body: &[u8],
+    ) -> Option<(H, Vec<SavedLog>)> {
+        let ((header, logs), rest) = postcard::take_from_bytes::<(R, Vec<v1::Log>)>(body).ok()?;
+        let mut logs: Vec<_> = logs.into_iter().map(SavedLog::from).collect();
+        if self >= Self::V2 {
+            let extensions: Vec<v2::LogExtension> = postcard::from_bytes(rest).ok()?;
+            (extensions.len() == logs.len()).then_some(())?;
+            for ((state, _), extension) in logs.iter_mut().zip(extensions) {
+                state.tombstones_removed_below = extension.tombstones_removed_below;
+            }
+        }
+        Some((header.into(), logs))
+    }
+}
+
+fn append(record: &impl Serialize, buffer: &mut Vec<u8>) {
+    *buffer =
+        postcard::to_extend(record, std::mem::take(buffer)).expect("a vector takes every write");
+}
+
+/// Adds the entry to `buffer`, and returns the format that its commit needs. The records of
+/// appends borrow all that they hold.
+pub(super) fn encode_entry(entry: &Entry, buffer: &mut Vec<u8>) -> Version {
+    if let Entry::TombstonesRemoved { ref log, below } = *entry {
+        append(&(v2::TOMBSTONES_REMOVED, v2::TombstonesRemoved { log: log.into(), below }), buffer);
+        return Version::V2;
+    }
+    append(&v1::Entry::of(entry).expect("format 1 has all other entries"), buffer);
+    Version::V1
+}
+
+pub(super) fn encode_base(header: &BaseHeader, logs: &[SavedLog]) -> Body {
+    encode_logs(&v1::BaseHeader::from(header), logs)
+}
+
+pub(super) fn encode_checkpoint(
+    header: &CheckpointHeader,
+    logs: &[(impl Borrow<LogState>, Vec<u8>)],
+) -> Body {
+    encode_logs(&v1::CheckpointHeader::from(header), logs)
+}
+
+/// One log at a time, so that a checkpoint never holds a second copy of them all.
+fn encode_logs(header: &impl Serialize, logs: &[(impl Borrow<LogState>, Vec<u8>)]) -> Body {
+    let (mut bytes, mut extensions) = (Vec::new(), Vec::new());
+    append(&(header, logs.len()), &mut bytes);
+    for (state, last_block) in logs {
+        let state @ &LogState { tombstones_removed_below, .. } = state.borrow();
+        append(&v1::Log::from((state, &last_block[..])), &mut bytes);
+        extensions.push(v2::LogExtension { tombstones_removed_below });
+    }
+    if extensions.iter().all(|extension| extension.tombstones_removed_below == 0) {
+        return Body { version: Version::V1, bytes };
+    }
+    append(&extensions, &mut bytes);
+    Body { version: Version::V2, bytes }
+}

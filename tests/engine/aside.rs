@@ -1,0 +1,65 @@
+//! Logs that are taken out of service, and whose records are kept.
+
+use corelane::ids::LeaderEpoch;
+use corelane::log::{Identity, LogSettings};
+
+use crate::sim::{Machine, ROOT, batch, for_each_seed, identity, values};
+
+/// Returns whether the record is stored.
+fn create_with(machine: &Machine, identity: &Identity, value: &str) -> impl Fn() -> bool + use<> {
+    let shard = machine.shards[0].clone();
+    let key = shard.store().create(identity.clone(), LogSettings::default());
+    shard.store().append(key, &batch(0, value), LeaderEpoch(0));
+    move || shard.store()[key].stored() == 1
+}
+
+fn kept_aside(machine: &Machine) -> Vec<String> {
+    let paths = machine.disk.files(ROOT).into_keys();
+    let segments = paths.filter(|path| path.to_str().unwrap().contains(".aside/"));
+    let segments = segments.filter(|path| path.extension().is_some_and(|it| it == "log"));
+    segments.flat_map(|path| values(&machine.disk.contents(path))).collect()
+}
+
+#[test]
+fn no_crash_loses_a_log_that_is_set_aside_or_the_one_that_takes_its_place() {
+    for_each_seed(200, |seed| {
+        let (mut machine, old) = (Machine::new(seed), identity("t", 5, 0));
+        let new = identity("t", [4, 5, 6][seed as usize % 3], 0);
+        machine.start(1).unwrap();
+        drop(create_with(&machine, &old, "flushed"));
+        machine.checkpoint();
+        let (shard, key) = machine.find(&old).unwrap();
+        shard.store().append(key, &batch(0, "journaled"), LeaderEpoch(0));
+        machine.settle();
+
+        shard.store().set_aside(key);
+        let is_stored = create_with(&machine, &new, "successor");
+        (0..seed).for_each(|_| _ = machine.step());
+        let was_stored = is_stored();
+        assert!(was_stored || seed < 150, "the last seeds run to the end");
+        machine.lose_power();
+        machine.start(1).unwrap();
+
+        if kept_aside(&machine) != ["flushed", "journaled"] {
+            assert_eq!(values(&machine.read_all(&old).unwrap()), ["flushed", "journaled"]);
+        }
+        if was_stored {
+            assert_eq!(values(&machine.read_all(&new).unwrap()), ["successor"]);
+        }
+    });
+}
+
+#[test]
+fn one_name_can_be_set_aside_again_and_again() {
+    let (mut machine, log) = (Machine::new(1), identity("t", 1, 0));
+    machine.start(1).unwrap();
+    for _ in 0..3 {
+        drop(create_with(&machine, &log, "kept"));
+        let (shard, key) = machine.find(&log).unwrap();
+        shard.store().set_aside(key);
+    }
+    machine.stop();
+    machine.start(1).unwrap();
+    assert_eq!(kept_aside(&machine), ["kept"; 3]);
+    assert!(machine.find(&log).is_none());
+}
