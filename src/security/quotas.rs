@@ -125,7 +125,7 @@ mod tests {
         let key = |&(user, client)| {
             (QuotaEntity { user: party(user), client: party(client) }, Flow::Fetch)
         };
-        Arc::new(entities.iter().map(key).zip((1..).map(|step| step * 1000)).collect())
+        Arc::new(entities.iter().map(key).zip((1_u64..).map(|step| step * 1000)).collect())
     }
 
     fn tab(buckets: &Buckets, quotas: &Arc<Quotas>, user: &str, client: &str) -> Tab {

@@ -3,7 +3,7 @@
 mod deleted_users;
 mod logins;
 mod peers;
-mod pki;
+pub mod pki;
 mod privacy;
 mod quotas;
 mod requests;
