@@ -15,7 +15,7 @@ from tools import run
 
 CLIENTS = ["java", "confluent-kafka", "sarama"]
 MODULES = "org.apache.kafka.common.security"
-LISTENERS = ["SSL", "SASL_PLAINTEXT", "SASL_SSL", "EXPIRED"]
+LISTENERS = ["SSL", "SASL_PLAINTEXT", "SASL_SSL", "EXPIRED", "REQUESTED"]
 KEY_PASSWORD = "for-the-key"
 
 
@@ -34,11 +34,12 @@ def make_certificates(directory: Path) -> None:
         ("node", 1, f"-passout pass:{KEY_PASSWORD}"),
         ("app", 1, "-nodes"),
         ("expired", -1, "-nodes"),
+        ("stranger", 1, "-nodes"),
     ]:
+        ca = "other" if name == "stranger" else "ca"
         openssl(f"req -newkey rsa:2048 {lock} -subj /O=Example/CN={name} -keyout key -out request")
-        openssl(
-            f"x509 -req -in request -CA ca.crt -CAkey ca.key -days {days} -extfile names -out crt"
-        )
+        signer = f"-CA {ca}.crt -CAkey {ca}.key"
+        openssl(f"x509 -req -in request {signer} -days {days} -extfile names -out crt")
         if name == "node":
             # Some versions of `req` would have locked it with 3DES.
             unlock = lock.replace("passout", "passin")
@@ -59,7 +60,7 @@ def pki(tmp_path_factory: pytest.TempPathFactory) -> Path:
 def secured(binary: Path, pki: Path) -> Iterator[Cluster]:
     """`app` may use the topics and groups that begin with `app-`."""
     settings = f"""
-listener.security.protocol.map=EXPIRED:SSL
+listener.security.protocol.map=EXPIRED:SSL,REQUESTED:SSL
 ssl.keystore.type=PEM
 ssl.keystore.location={pki}/node.pem
 ssl.key.password={KEY_PASSWORD}
@@ -67,6 +68,7 @@ listener.name.expired.ssl.keystore.location={pki}/expired.pem
 ssl.truststore.type=PEM
 ssl.truststore.location={pki}/ca.crt
 ssl.client.auth=required
+listener.name.requested.ssl.client.auth=requested
 sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512
 listener.name.sasl_plaintext.plain.sasl.jaas.config={MODULES}.plain.PlainLoginModule required \\
     user_app="app-secret";
@@ -105,7 +107,7 @@ class Way:
     certificate: str = "app"
 
     def settings(self, client: str, pki: Path) -> list[str]:
-        protocol = "SSL" if self.listener == "EXPIRED" else self.listener
+        protocol = "SSL" if self.listener in ("EXPIRED", "REQUESTED") else self.listener
         is_java, own = client == "java", pki / f"{self.certificate}.pem"
         found = [f"security.protocol={protocol}"]
         if protocol.endswith("SSL"):
@@ -141,6 +143,13 @@ def test_each_mechanism_works(client: str, secured: Cluster, pki: Path) -> None:
     with consume(client, bootstrap, topic, topic, *SCRAM.settings(client, pki)) as member:
         wait_until_read(sent, member)
         member.leave()
+
+
+def test_java_withholds_a_certificate_of_another_authority(secured: Cluster, pki: Path) -> None:
+    """It is then `User:ANONYMOUS`, who alone may write to this topic."""
+    way = Way("REQUESTED", certificate="stranger")
+    bootstrap = secured.bootstrap_of(way.listener)
+    produce("java", bootstrap, "payroll", numbered("anonymous"), *way.settings("java", pki))
 
 
 # What the Java client, librdkafka and sarama then say.

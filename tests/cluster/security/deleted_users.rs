@@ -5,8 +5,9 @@ use std::time::Duration;
 use corelane::config::{Mechanism, ScramHash, Secret};
 use corelane::security::scram;
 use kafka_protocol::messages::alter_user_scram_credentials_request::ScramCredentialDeletion;
+use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
 use kafka_protocol::messages::{
-    AlterUserScramCredentialsRequest, MetadataRequest, SaslAuthenticateRequest,
+    AlterUserScramCredentialsRequest, DeleteAclsRequest, MetadataRequest, SaslAuthenticateRequest,
     SaslHandshakeRequest,
 };
 
@@ -84,8 +85,8 @@ fn a_broker_that_missed_the_deletion_closes_them_though_the_user_is_back() {
     wait_for_log(&mut cluster, 2, "the password of \"User:app\" was deleted");
 }
 
-#[test]
-fn a_node_loses_its_sessions_with_its_credential() {
+/// Broker 2 follows broker 1, and logs in as `app`, a user of the metadata.
+fn with_a_node_of_the_metadata() -> Cluster {
     let layout = with_acls(with_sasl(Layout::separate(2, 1), "SASL_PLAINTEXT", &[]));
     let mut cluster = start_with_admin(layout);
     cluster.run_with_input(&format!("users --add app {ADMIN}"), "own\n");
@@ -103,9 +104,32 @@ fn a_node_loses_its_sessions_with_its_credential() {
     let topic = "--topic orders --replica-assignment 1:2 --config min.insync.replicas=2";
     cluster.run(&format!("topics --create {topic} {ADMIN}"));
     cluster.run_with_input(&format!("produce --topic orders {ADMIN}"), "a\n");
+    cluster
+}
 
+#[test]
+fn a_node_loses_its_sessions_with_its_credential() {
+    let mut cluster = with_a_node_of_the_metadata();
     delete(&mut connect_as(&cluster, "admin"), ScramHash::Sha256);
     wait_for_log(&mut cluster, 100, "the password of User:app was deleted");
     // The follower has had to log in again.
     wait_for_log(&mut cluster, 1, "on listener PLAINTEXT: the user is unknown");
+}
+
+#[test]
+fn a_node_loses_its_sessions_with_its_acl() {
+    let mut cluster = with_a_node_of_the_metadata();
+    let of_any_kind = DeleteAclsFilter::default()
+        .with_resource_type_filter(1)
+        .with_resource_name_filter(None)
+        .with_pattern_type_filter(1)
+        .with_principal_filter(Some("User:app".into()))
+        .with_host_filter(None)
+        .with_operation(1)
+        .with_permission_type(1);
+    let request = DeleteAclsRequest::default().with_filters(vec![of_any_kind]);
+    let reply = connect_as(&cluster, "admin").call(2, &request);
+    assert_eq!(reply.filter_results[0].matching_acls.len(), 1);
+    wait_for_log(&mut cluster, 100, "to the controller: User:app may not act as a node");
+    wait_for_log(&mut cluster, 1, "on listener PLAINTEXT: User:app may not act as a node");
 }
