@@ -1,4 +1,5 @@
 # Prometheus alert rules for Corelane. They expect one job for each cluster, named corelane.
+# corelane_health_problems is the verdict of `corelane cluster`, and every kind of it raises an alert.
 groups:
   - name: corelane
     rules:
@@ -15,40 +16,52 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} runs but does not serve. /readyz says why."
       - alert: CorelaneNoController
-        expr: max by (job) (corelane_controller_id) < 0
+        expr: min by (job) (corelane_health_problems{kind="no-controller"}) > 0
         for: 30s
         labels: {severity: critical}
         annotations:
           summary: "No controller is active, so no failure is handled. Start a majority of them."
       - alert: CorelaneOfflinePartitions
-        expr: max by (job) (corelane_offline_partitions) > 0
+        expr: max by (job) (corelane_health_problems{kind="offline"}) > 0
         for: 30s
         labels: {severity: critical}
         annotations:
           summary: "{{ $value }} partitions have no leader. Start a broker that was in their ISR."
       - alert: CorelaneUnderMinIsr
-        expr: sum by (job) (corelane_under_min_isr_partitions) > 0
+        expr: max by (job) (corelane_health_problems{kind="under-min-isr"}) > 0
         for: 30s
         labels: {severity: critical}
         annotations:
           summary: "{{ $value }} partitions refuse acks=all. corelane cluster names the missing replicas."
       - alert: CorelaneUnderReplicated
-        expr: sum by (job) (corelane_under_replicated_partitions) > 0
+        expr: max by (job) (corelane_health_problems{kind="under-replicated"}) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} partitions lack a replica. corelane cluster names the broker."
+      - alert: CorelaneRefusingClients
+        expr: max by (job, kind) (corelane_health_problems{kind=~"certificate-expired|connection-limit|coordinator-failed|leader-disk-full|stalled|too-few-brokers"}) > 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "Clients are refused: {{ $labels.kind }}. corelane cluster names the brokers and partitions."
+      - alert: CorelaneUnhealthy
+        expr: max by (job, kind) (corelane_health_problems{kind=~"broker-fenced|broker-unreachable|controller-down|slow-broker|unknown-fault"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The cluster is unhealthy: {{ $labels.kind }}. corelane cluster names the node."
       - alert: CorelaneIsrFlapping
         expr: sum by (job) (changes(corelane_isr_shrinks_total[15m])) > 8
         labels: {severity: warning}
         annotations:
           summary: "Replicas keep leaving ISRs. corelane cluster names the slow broker."
       - alert: CorelaneDamagedReplica
-        expr: sum by (job, instance) (corelane_damaged_replicas) > 0
+        expr: max by (job) (corelane_health_problems{kind="damaged"}) > 0
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} cannot repair a replica. Its log says where; check the disk."
+          summary: "{{ $value }} partitions have a copy that is not repaired. corelane cluster names the broker; check its disk."
       - alert: CorelaneDiskFilling
         expr: corelane_disk_free_bytes / corelane_disk_size_bytes < 0.15
         for: 5m
@@ -56,10 +69,10 @@ groups:
         annotations:
           summary: "{{ $labels.directory }} on {{ $labels.instance }} is over 85% full. Lower retention or add space."
       - alert: CorelaneDiskFull
-        expr: max by (job, instance) (corelane_disk_full) > 0
+        expr: max by (job) (corelane_health_problems{kind="disk-full"}) > 0
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} refuses writes. Delete records or add space."
+          summary: "{{ $value }} brokers have a full disk. corelane cluster names them; delete records or add space."
       - alert: CorelaneSlowDisk
         expr: histogram_quantile(0.99, rate(corelane_append_stage_duration_seconds_bucket{stage="disk"}[5m])) > 0.25
         for: 10m

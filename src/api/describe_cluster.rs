@@ -1,7 +1,6 @@
 //! DescribeCluster: the brokers, as a client of one listener reaches them.
 
 use std::rc::Rc;
-use std::time::Instant;
 
 use futures_util::future::join_all;
 use kafka_protocol::ResponseError;
@@ -13,7 +12,7 @@ use super::context::Context;
 use super::metadata::controller_id;
 use crate::metadata::{Action, BrokerStatus};
 use crate::shard::Shard;
-use crate::wire::lag::{self, Lags, PartitionLags};
+use crate::wire::lag::{self, BrokerReport, PartitionLags};
 
 const BROKER_ENDPOINTS: i8 = 1;
 const CONTROLLER_ENDPOINTS: i8 = 2;
@@ -29,11 +28,14 @@ pub async fn handle(
     // Kafka shows the brokers to all, but these name topics.
     for tag in tags.into_iter().filter(|_| cx.require(Action::DESCRIBE, CLUSTER).is_ok()) {
         let json = match tag {
-            lag::TAG => serde_json::to_vec(&replica_lags(shard).await),
+            lag::TAG => serde_json::to_vec(&report(shard).await.lags),
+            lag::FAULTS_TAG => serde_json::to_vec(&report(shard).await.faults),
             lag::PARTITIONS_TAG => serde_json::to_vec(&partition_lags(shard).await),
             _ => continue,
         };
-        response.unknown_tagged_fields.insert(tag, json.expect("numbers always serialize").into());
+        response
+            .unknown_tagged_fields
+            .insert(tag, json.expect("numbers and names always serialize").into());
     }
     response
 }
@@ -51,14 +53,9 @@ async fn partition_lags(shard: &Rc<Shard>) -> PartitionLags {
     lags
 }
 
-async fn replica_lags(shard: &Rc<Shard>) -> Lags {
-    let own_lags = |owner: Rc<Shard>| async move {
-        owner.replicas().lags(&owner.storage.store(), Instant::now())
-    };
-    let shares = join_all((0..shard.shard_count()).map(|owner| shard.call(owner, own_lags))).await;
-    let mut lags = Lags::new();
-    shares.into_iter().for_each(|share| lag::merge(&mut lags, share));
-    lags
+async fn report(shard: &Rc<Shard>) -> BrokerReport {
+    let own = |owner: Rc<Shard>| async move { owner.report() };
+    BrokerReport::sum(join_all((0..shard.shard_count()).map(|at| shard.call(at, own))).await)
 }
 
 async fn answer(cx: &Context, request: DescribeClusterRequest) -> DescribeClusterResponse {

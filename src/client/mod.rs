@@ -11,6 +11,7 @@ pub mod consumer;
 mod error;
 pub mod group_description;
 pub mod groups;
+pub mod health;
 mod login;
 pub mod membership;
 pub mod moves;

@@ -1,5 +1,8 @@
 //! Lists, adds and removes a cluster's brokers and controllers.
 
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
 use kafka_protocol::messages::describe_quorum_response::ReplicaState;
@@ -12,9 +15,9 @@ use uuid::Uuid;
 
 use super::admin::PATIENCE;
 use super::cluster::{LOOKUP_TIMEOUT, join_address, topic_name, unknown_topic};
-use super::{Backoff, Client, Error, Result};
+use super::{Backoff, Client, Connection, Error, Result};
 use crate::metadata::topic_names::METADATA_TOPIC;
-use crate::wire::lag::{self, Lags, PartitionLags};
+use crate::wire::lag::{self, BrokerReport, PartitionLags};
 
 #[derive(Clone, Debug)]
 pub struct Broker {
@@ -40,6 +43,30 @@ pub struct Controller {
     pub silence_ms: Option<i64>,
 }
 
+impl Connection {
+    /// One try at asking a broker about its replicas and its faults. Kafka has nothing to say.
+    pub fn report(&mut self) -> Result<BrokerReport> {
+        let reply = self.ask_for_tags(&[lag::TAG, lag::FAULTS_TAG])?;
+        let lags = self.read_tag(&reply, lag::TAG)?;
+        Ok(BrokerReport { lags, faults: self.read_tag(&reply, lag::FAULTS_TAG)? })
+    }
+
+    fn ask_for_tags(&mut self, tags: &[i32]) -> Result<BTreeMap<i32, Bytes>> {
+        let tags = tags.iter().map(|&tag| (tag, Bytes::new())).collect();
+        let request = DescribeClusterRequest::default().with_unknown_tagged_fields(tags);
+        Ok(self.call(&request, LOOKUP_TIMEOUT)?.unknown_tagged_fields)
+    }
+
+    fn read_tag<T>(&self, reply: &BTreeMap<i32, Bytes>, tag: i32) -> Result<T>
+    where
+        T: DeserializeOwned + Default,
+    {
+        let Some(json) = reply.get(&tag) else { return Ok(T::default()) };
+        serde_json::from_slice(json)
+            .map_err(|error| self.violation(format!("sent a malformed report: {error}")))
+    }
+}
+
 impl Client {
     /// The cluster's id, and every registered broker.
     pub fn brokers(&mut self) -> Result<(String, Vec<Broker>)> {
@@ -55,23 +82,10 @@ impl Client {
         Ok((reply.cluster_id.to_string(), brokers.collect()))
     }
 
-    /// One try at asking a leader about its replicas. Kafka has nothing to say.
-    pub fn lags(&self, broker: i32) -> Result<Lags> {
-        self.tagged(broker, lag::TAG)
-    }
-
     pub fn partition_lags(&self, broker: i32) -> Result<PartitionLags> {
-        self.tagged(broker, lag::PARTITIONS_TAG)
-    }
-
-    fn tagged<T: DeserializeOwned + Default>(&self, broker: i32, tag: i32) -> Result<T> {
-        let request =
-            DescribeClusterRequest::default().with_unknown_tagged_field(tag, Default::default());
         let mut connection = self.open(broker)?;
-        let reply = connection.call(&request, LOOKUP_TIMEOUT)?;
-        let Some(json) = reply.unknown_tagged_fields.get(&tag) else { return Ok(T::default()) };
-        serde_json::from_slice(json)
-            .map_err(|error| connection.violation(format!("sent malformed lags: {error}")))
+        let reply = connection.ask_for_tags(&[lag::PARTITIONS_TAG])?;
+        connection.read_tag(&reply, lag::PARTITIONS_TAG)
     }
 
     /// One try.

@@ -24,6 +24,17 @@ pub struct GroupSummary {
     pub lags: BTreeMap<String, Option<u64>>,
 }
 
+impl GroupSummary {
+    /// Over the topics whose ends are known.
+    pub fn known_lag(&self) -> u64 {
+        self.lags.values().flatten().sum()
+    }
+
+    pub fn has_unknown_lag(&self) -> bool {
+        self.lags.values().any(Option::is_none)
+    }
+}
+
 impl Client {
     /// One try at the groups that `broker` coordinates.
     pub fn survey_groups(&mut self, broker: i32) -> Result<Vec<GroupSummary>> {

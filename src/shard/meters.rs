@@ -8,10 +8,14 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::latencies::Latencies;
 use super::state::Shard;
+use crate::group::OFFSETS_TOPIC;
 use crate::ids::{NodeId, PartitionId};
+use crate::wire::lag::{BrokerReport, Fault};
 
 /// At most one append in this time is followed through its stages.
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(1);
+/// A working follower always has a fetch waiting, or sends its next within a sync.
+const FOLLOWER_SILENCE_MAX: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Default)]
 pub struct Count(Cell<u64>);
@@ -116,6 +120,50 @@ impl Shard {
         self.collect_timings();
         let cpu = clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default();
         Activity { meters: self.meters.clone(), cpu }
+    }
+
+    /// This shard's part of the facts from which health is judged.
+    pub fn report(&self) -> BrokerReport {
+        let (image, failed_coordinators) = (self.image(), self.failed_coordinators());
+        // The first shard reports what is the same for all.
+        let is_first = self.index == 0;
+        let of_broker = [
+            (self.is_at_connection_limit(), Fault::ConnectionLimit),
+            (is_first && self.security.has_expired_certificate(), Fault::CertificateExpired),
+            (is_first && self.lacks_brokers_for_groups(), Fault::TooFewBrokers),
+            (!self.storage.store().has_room(), Fault::DiskFull),
+        ];
+        let of_broker = of_broker.into_iter().filter(|(holds, _)| *holds);
+        let mut faults: Vec<_> = of_broker.map(|(_, fault)| (None, fault)).collect();
+        let (replicas, store, now) = (self.replicas(), self.storage.store(), Instant::now());
+        let is_stalled = |leader| replicas.has_silent_member(leader, FOLLOWER_SILENCE_MAX, now);
+        for (key, replica) in replicas.iter() {
+            let of_replica = [
+                (failed_coordinators.contains(&replica.id), Fault::CoordinatorFailed),
+                (store[key].is_damaged(), Fault::Damaged),
+                (replica.leader().is_some() && !store.has_room_in(key), Fault::DiskFull),
+                (replica.leader().is_some_and(is_stalled), Fault::Stalled),
+            ];
+            for (_, fault) in of_replica.into_iter().filter(|(holds, _)| *holds) {
+                let topic = image.topics.get(&replica.id.topic).map(|topic| topic.name.to_string());
+                faults.extend(topic.map(|topic| (Some((topic, replica.id.index)), fault)));
+            }
+        }
+        BrokerReport { lags: replicas.lags(&store, now), faults }
+    }
+
+    fn lacks_brokers_for_groups(&self) -> bool {
+        let (image, set) = (self.image(), self.config.groups.topic_replication_factor);
+        let wanted = set.map_or(image.usual_replication_factor(&self.config), |set| set as usize);
+        image.topic_named(OFFSETS_TOPIC).is_none() && (1..wanted).contains(&image.brokers.len())
+    }
+
+    /// Whether a partition that it leads can commit a record without a controller's help.
+    pub fn can_commit(&self) -> bool {
+        let (image, replicas, now) = (self.image(), self.replicas(), Instant::now());
+        let is_followed = |leader| !replicas.has_silent_member(leader, FOLLOWER_SILENCE_MAX, now);
+        let has_min_isr = |id| image.partition(id).is_some_and(|p| p.isr.len() >= p.min_isr.into());
+        replicas.iter().any(|(_, it)| it.leader().is_some_and(is_followed) && has_min_isr(it.id))
     }
 
     pub fn vitals(&self) -> Vitals {

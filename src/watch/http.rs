@@ -75,9 +75,9 @@ async fn route(watch: &Watch, request: Request<()>) -> Response {
         "/" => (HTML, watch.page(&View::parse(request.uri().query().unwrap_or_default())).await),
         "/metrics" => (exposition::CONTENT_TYPE, watch.metrics().await),
         "/healthz" => (TEXT, watch.ask_shards(|_| ()).await.map(|_| "ok\n".into())),
-        "/readyz" => match watch.unreadiness() {
-            Some(reason) => (TEXT, Err(anyhow::anyhow!(reason))),
-            None => (TEXT, watch.ask_shards(|_| ()).await.map(|_| "ready\n".into())),
+        "/readyz" => match watch.unreadiness().await {
+            Ok(Some(reason)) => (TEXT, Err(anyhow::anyhow!(reason))),
+            outcome => (TEXT, outcome.map(|_| "ready\n".into())),
         },
         _ => {
             let routes = "there are /, /metrics, /healthz and /readyz\n";

@@ -3,11 +3,14 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use futures_util::future::join;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::exposition::{Exposition, Labels};
+use super::health::{Health, replication};
 use super::survey::Findings;
 use super::{State, Watch};
+use crate::client::health::{KINDS, Kind};
 use crate::config::NodeConfig;
 use crate::ids::NodeId;
 use crate::metadata::BrokerStatus;
@@ -40,17 +43,21 @@ const BY_SHARD: &[ShardMetric] = &[
 impl Watch {
     pub async fn metrics(&self) -> Result<String> {
         let shards = self.ask_shards(Shard::vitals).await?;
-        let (groups, state) = (self.own_groups().await, self.state().clone());
+        let state = self.state().clone();
+        let (groups, health) = join(self.own_groups(), self.health(&state.image)).await;
+        let Health { verdict, quorum, unreadiness, .. } = health?;
         let mut out = Exposition::new();
-        let ready = u8::from(self.unreadiness().is_none());
+        let ready = u8::from(unreadiness.is_none());
         out.add_one("corelane_ready", "1 while clients may be sent here.", ready.into());
+        let problems =
+            KINDS.map(|(kind, name, _)| (label("kind", name), verdict.count(kind) as f64));
+        out.add("corelane_health_problems", "Nodes or partitions with a problem.", problems);
         add_process(&mut out, &self.config);
         if !shards.is_empty() {
             add_shards(&mut out, &shards, &self.config);
             add_latencies(&mut out, &shards);
             add_partitions(&mut out, &state, &shards, self.config.node_id);
             add_groups(&mut out, &groups);
-            let quorum = self.quorum().await;
             let id = quorum.as_ref().map_or(-1, |quorum| quorum.leader.0);
             out.add_one("corelane_controller_id", "The active controller, or -1.", id.into());
             let epoch = quorum.map(|quorum| (Vec::new(), quorum.term as f64));
@@ -130,9 +137,10 @@ fn add_partitions(out: &mut Exposition, state: &State, shards: &[Vitals], me: No
     let State { image, changes, .. } = state;
     let (mut offline, mut under_min_isr, mut lags) = (0, 0, BTreeMap::new());
     for (_, partition) in image.partitions() {
-        offline += u64::from(partition.leader.is_none());
+        let has = |kind| u64::from(replication(partition).troubles().any(|it| it == kind));
+        offline += has(Kind::Offline);
         if partition.leader == Some(me) {
-            under_min_isr += u64::from(partition.isr.len() < partition.min_isr.into());
+            under_min_isr += has(Kind::UnderMinIsr);
             lags.extend(
                 partition.replicas.iter().filter(|&&node| node != me).map(|&node| (node, 0)),
             );

@@ -6,6 +6,7 @@
 mod changes;
 mod chart;
 mod exposition;
+mod health;
 mod history;
 mod http;
 mod metrics;
@@ -22,8 +23,9 @@ use futures_util::future::try_join_all;
 use tokio::sync::{Semaphore, oneshot};
 
 use self::changes::Changes;
+use self::health::BrokerSurveys;
 use self::history::History;
-use self::survey::Survey;
+use self::survey::{Findings, Survey};
 use crate::config::NodeConfig;
 use crate::metadata::{ControllerLink, Image, QuorumStatus, Request, Response};
 use crate::security::Security;
@@ -59,8 +61,9 @@ pub struct Watch {
     controller: OnceLock<Arc<dyn ControllerLink>>,
     questions: Arc<Semaphore>,
     history: Mutex<History>,
-    own_groups: Survey,
-    whole_cluster: Survey,
+    own_groups: Survey<Findings>,
+    whole_cluster: Survey<Findings>,
+    brokers: BrokerSurveys,
 }
 
 impl Watch {
@@ -79,6 +82,7 @@ impl Watch {
             history: Mutex::default(),
             own_groups: Survey::default(),
             whole_cluster: Survey::default(),
+            brokers: Mutex::default(),
         });
         let Some(socket) = socket else { return Ok(watch) };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -135,16 +139,5 @@ impl Watch {
         self.controller.get()?.submit(Request::DescribeQuorum, CONTROLLER_PATIENCE, on_answer);
         let Ok(Ok(Response::DescribeQuorum(status))) = answered.await else { return None };
         Some(status)
-    }
-
-    /// Why clients should not be sent here, if they should not.
-    fn unreadiness(&self) -> Option<&'static str> {
-        let state = self.state();
-        let is_fenced = self.config.is_broker && !state.image.is_active(self.config.node_id);
-        match state.phase {
-            Phase::Starting => Some("starting"),
-            Phase::Stopping => Some("stopping"),
-            Phase::Serving => is_fenced.then_some("fenced"),
-        }
     }
 }

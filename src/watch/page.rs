@@ -1,17 +1,21 @@
 //! The live page. It is made whole on the server and reloads itself, so it needs no script.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use futures_util::future::join;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::Watch;
 use super::chart::chart;
+use super::health::Health;
 use super::history::{History, Point};
 use super::survey::Findings;
+use crate::client::health::{BrokerState, Kind, Verdict};
 use crate::config::host_and_port;
 use crate::ids::{NodeId, PartitionId};
-use crate::metadata::{BrokerStatus, Image, Partition, Topic, topic_names};
+use crate::metadata::{Broker, BrokerStatus, Image, Partition, Topic, topic_names};
 use crate::shard::{Shard, Vitals};
 
 const RELOAD_SECONDS: u32 = 2;
@@ -40,9 +44,10 @@ type Lags = BTreeMap<PartitionId, u64>;
 
 impl Watch {
     pub(super) async fn page(&self, view: &View) -> Result<String> {
-        let (vitals, findings) =
-            (self.ask_shards(Shard::vitals).await?, self.whole_cluster().await);
+        let vitals = self.ask_shards(Shard::vitals).await?;
         let (image, me) = (self.state().image.clone(), self.config.node_id);
+        let (findings, health) = join(self.whole_cluster(), self.health(&image)).await;
+        let health = health?;
         let history = self.history.lock().expect("its holders do not panic").clone();
         let chosen = view.topic.as_deref().and_then(|name| image.topic_named(name));
         let query = chosen.map(|topic| format!("topic={}&", topic.name)).unwrap_or_default();
@@ -60,18 +65,21 @@ impl Watch {
                 body {
                     header {
                         h1 { "Corelane node " (me) }
-                        (verdict(self.unreadiness(), &image))
+                        (headline(&health))
                         span.note { "version " (env!("CARGO_PKG_VERSION")) }
                         @if view.is_paused { a href={ "?" (query) } { "Resume" } }
                         @else { a href={ "?" (query) "paused" } { "Pause" } }
                     }
+                    @if !health.verdict.problems.is_empty() {
+                        ul #problems { @for it in &health.verdict.problems { li { (it.text) } } }
+                    }
                     @if self.config.is_broker {
                         .pair { (charts(&history)) }
-                        .pair { (brokers(&image, me)) (shards(&vitals, history.back())) }
+                        .pair { (brokers(&image, &health.brokers, me)) (shards(&vitals, history.back())) }
                         (groups(&findings))
                         @match chosen {
-                            Some(topic) => (partitions(topic, lags)),
-                            None => (topics(&image, lags)),
+                            Some(topic) => (partitions(topic, &health.verdict, lags)),
+                            None => (topics(&image, &health.verdict, lags)),
                         }
                     } @else {
                         p { "This node is only a controller. A broker's page shows the cluster." }
@@ -83,46 +91,24 @@ impl Watch {
     }
 }
 
-/// The worst first.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Condition {
-    Offline,
-    UnderMinIsr,
-    UnderReplicated,
-    Healthy,
+/// Orders the worst trouble first, and none last.
+fn rank(trouble: Option<Kind>) -> (bool, Option<Kind>) {
+    (trouble.is_none(), trouble)
 }
 
-impl Condition {
-    fn of(partition: &Partition) -> Self {
-        match partition.isr.len() {
-            _ if partition.leader.is_none() => Self::Offline,
-            size if size < partition.min_isr.into() => Self::UnderMinIsr,
-            size if size < partition.replication_factor() => Self::UnderReplicated,
-            _ => Self::Healthy,
-        }
-    }
-
-    fn worst<'a>(partitions: impl IntoIterator<Item = &'a Partition>) -> Self {
-        partitions.into_iter().map(Self::of).min().unwrap_or(Self::Healthy)
-    }
-
-    fn show(self) -> Markup {
-        match self {
-            Self::Offline => html! { span.bad { "offline" } },
-            Self::UnderMinIsr => html! { span.bad { "under min ISR" } },
-            Self::UnderReplicated => html! { span.bad { "under-replicated" } },
-            Self::Healthy => html! { span.good { "healthy" } },
-        }
+fn condition(trouble: Option<Kind>) -> Markup {
+    match trouble {
+        Some(kind) => html! { span.bad { (kind.name()) } },
+        None => html! { span.good { "healthy" } },
     }
 }
 
-fn verdict(unreadiness: Option<&str>, image: &Image) -> Markup {
-    let worst = Condition::worst(image.partitions().map(|(_, partition)| partition));
+fn headline(health: &Health) -> Markup {
     html! {
         span #verdict {
-            @match unreadiness {
-                Some(reason) => span.bad { (reason) },
-                None => (worst.show()),
+            @match health.unreadiness {
+                Some(reason) => span.bad { "not ready: " (reason) },
+                None => (condition(health.verdict.problems.first().map(|problem| problem.kind))),
             }
         }
     }
@@ -176,7 +162,7 @@ fn nodes(ids: &[NodeId]) -> String {
     ids.iter().map(NodeId::to_string).collect::<Vec<_>>().join(", ")
 }
 
-fn brokers(image: &Image, me: NodeId) -> Markup {
+fn brokers(image: &Image, states: &BTreeMap<i32, BrokerState>, me: NodeId) -> Markup {
     let mut counts = BTreeMap::<NodeId, [usize; 3]>::new();
     for (_, partition) in image.partitions() {
         for node in &partition.replicas {
@@ -186,17 +172,20 @@ fn brokers(image: &Image, me: NodeId) -> Markup {
             *behind += usize::from(!partition.isr.contains(node));
         }
     }
-    let rows = image.brokers.values().map(|broker| {
-        let [leaders, replicas, behind] = counts.get(&broker.id).copied().unwrap_or_default();
+    let state = |broker: &Broker| match (broker.status, states.get(&broker.id.0)) {
+        (BrokerStatus::Fenced, _) => "down",
+        (_, Some(BrokerState::Unreachable(_))) => "unreachable",
+        (BrokerStatus::ShuttingDown, _) => "stopping",
+        (BrokerStatus::Active, _) => "up",
+    };
+    let counts = |broker: &Broker| counts.get(&broker.id).copied().unwrap_or_default();
+    let mut brokers: Vec<_> = image.brokers.values().collect();
+    brokers.sort_by_key(|broker| (state(broker) == "up", Reverse(counts(broker)[2])));
+    let rows = brokers.into_iter().map(|broker| {
+        let ([leaders, replicas, behind], state) = (counts(broker), state(broker));
         html! {
             td { (broker.id) @if broker.id == me { span.note { " (this)" } } }
-            td {
-                @match broker.status {
-                    BrokerStatus::Active => span.good { "up" },
-                    BrokerStatus::ShuttingDown => span.bad { "stopping" },
-                    BrokerStatus::Fenced => span.bad { "down" },
-                }
-            }
+            td { span.good[state == "up"].bad[state != "up"] { (state) } }
             td { @if let Some(at) = broker.endpoints.first() { (name(&host_and_port(&at.host, at.port))) } }
             td { (name(broker.rack.as_deref().unwrap_or("–"))) }
             td { (leaders) } td { (replicas) } td.bad[behind > 0] { (behind) }
@@ -207,8 +196,14 @@ fn brokers(image: &Image, me: NodeId) -> Markup {
 }
 
 fn shards(vitals: &[Vitals], latest: Option<&Point>) -> Markup {
-    let rows = vitals.iter().enumerate().map(|(at, shard)| {
-        let load = latest.and_then(|point| point.loads.get(at)).copied().unwrap_or(0.0);
+    let load = |at: usize| latest.and_then(|point| point.loads.get(at)).copied().unwrap_or(0.0);
+    let mut shards: Vec<_> = vitals.iter().enumerate().collect();
+    // Rows that changed places at every reload would be hard to read.
+    if shards.len() > ROWS_MAX {
+        shards.sort_by(|a, b| load(b.0).total_cmp(&load(a.0)));
+    }
+    let rows = shards.into_iter().map(|(at, shard)| {
+        let load = load(at);
         html! {
             td { (at) }
             td { meter value=(format!("{load:.2}")) high="0.8" {} (format!("{:.0}%", load * 100.0)) }
@@ -222,16 +217,19 @@ fn shards(vitals: &[Vitals], latest: Option<&Point>) -> Markup {
 
 fn groups(findings: &Findings) -> Markup {
     let rows = findings.groups.iter().map(|group| {
-        let lags = group.lags.iter().map(|(topic, lag)| {
+        let mut lags: Vec<_> = group.lags.iter().collect();
+        lags.sort_by_key(|(_, lag)| Reverse((lag.unwrap_or(0), lag.is_none())));
+        let lags = lags.into_iter().map(|(topic, lag)| {
             html! { (name(topic)) ": " (lag.map_or("unknown".into(), |lag| lag.to_string())) }
         });
         html! {
             td { (name(&group.name)) } td { (group.state) } td { (group.coordinator) }
             td { (few(group.clients.iter().map(|client| name(client)))) }
+            td { @if group.has_unknown_lag() { span.bad { "at least " } } (group.known_lag()) }
             td { (few(lags)) }
         }
     });
-    let columns = ["Group", "State", "Coordinator", "Members", "Lag in records"];
+    let columns = ["Group", "State", "Coordinator", "Members", "Lag in records", "Lag by topic"];
     html! {
         section #groups {
             (table("Groups", &columns, rows))
@@ -240,44 +238,53 @@ fn groups(findings: &Findings) -> Markup {
     }
 }
 
-fn topics(image: &Image, lags: &Lags) -> Markup {
-    let mut topics: Vec<_> =
-        image.topics.values().map(|topic| (Condition::worst(&topic.partitions), topic)).collect();
-    topics
-        .sort_by_key(|&(worst, topic)| (worst, topic_names::is_internal(&topic.name), &topic.name));
-    let rows = topics.into_iter().map(|(worst, topic)| {
+fn topics(image: &Image, verdict: &Verdict, lags: &Lags) -> Markup {
+    let topics = image.topics.values().map(|topic| {
+        let name = |index| (topic.name.to_string(), index);
+        let worst = verdict.troubles.range(name(0)..=name(i32::MAX)).map(|(_, &kind)| kind).min();
+        let id = |index| PartitionId { topic: topic.id, index };
+        (topic, worst, lags.range(id(0)..=id(i32::MAX)).map(|(_, lag)| lag).sum::<u64>())
+    });
+    let mut topics: Vec<_> = topics.collect();
+    topics.sort_by_key(|&(topic, worst, lag)| {
+        (rank(worst), Reverse(lag), topic_names::is_internal(&topic.name), &topic.name)
+    });
+    let rows = topics.into_iter().map(|(topic, worst, lag)| {
         let mut led = BTreeMap::<NodeId, usize>::new();
         topic
             .partitions
             .iter()
             .filter_map(|p| p.leader)
             .for_each(|id| *led.entry(id).or_default() += 1);
+        let mut led = Vec::from_iter(led);
+        led.sort_by_key(|&(_, count)| Reverse(count));
         let leaders = led.iter().map(|(node, count)| html! { (node) span.note { " ×" (count) } });
         let sum = |of: fn(&Partition) -> usize| topic.partitions.iter().map(of).sum::<usize>();
-        let ids = PartitionId { topic: topic.id, index: 0 }..=PartitionId {
-            topic: topic.id,
-            index: i32::MAX,
-        };
         html! {
             td { a href={ "?topic=" (topic.name) } { (name(&topic.name)) } }
-            td { (worst.show()) } td { (topic.partitions.len()) } td { (few(leaders)) }
+            td { (condition(worst)) } td { (topic.partitions.len()) } td { (few(leaders)) }
             td { (sum(|p| p.isr.len())) " of " (sum(|p| p.replicas.len())) }
-            td { (lags.range(ids).map(|(_, lag)| lag).sum::<u64>()) }
+            td { (lag) }
         }
     });
     let columns = ["Topic", "State", "Partitions", "Leaders", "Replicas in sync", "Follower lag"];
     html! { section #topics { (table("Topics", &columns, rows)) } }
 }
 
-fn partitions(topic: &Topic, lags: &Lags) -> Markup {
-    let mut partitions: Vec<_> = (0..).zip(&topic.partitions).collect();
-    partitions.sort_by_key(|(_, partition)| Condition::of(partition));
-    let rows = partitions.into_iter().map(|(index, partition)| {
+fn partitions(topic: &Topic, verdict: &Verdict, lags: &Lags) -> Markup {
+    let partitions = (0..).zip(&topic.partitions).map(|(index, partition)| {
+        let trouble = verdict.troubles.get(&(topic.name.to_string(), index)).copied();
+        let lag = lags.get(&PartitionId { topic: topic.id, index }).copied().unwrap_or(0);
+        (index, partition, trouble, lag)
+    });
+    let mut partitions: Vec<_> = partitions.collect();
+    partitions.sort_by_key(|&(.., trouble, lag)| (rank(trouble), Reverse(lag)));
+    let rows = partitions.into_iter().map(|(index, partition, trouble, lag)| {
         html! {
-            td { (index) } td { (Condition::of(partition).show()) }
+            td { (index) } td { (condition(trouble)) }
             td { (nodes(partition.leader.as_slice())) }
             td { (nodes(&partition.replicas)) } td { (nodes(&partition.isr)) }
-            td { (lags.get(&PartitionId { topic: topic.id, index }).unwrap_or(&0)) }
+            td { (lag) }
         }
     });
     let columns = ["Partition", "State", "Leader", "Replicas", "ISR", "Follower lag"];

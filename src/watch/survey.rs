@@ -1,6 +1,7 @@
 //! Asks brokers what one node cannot know: their groups, where partitions end, and how far their
 //! followers lag. It asks as a client would.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,14 +16,17 @@ use crate::client::{Client, Identity};
 use crate::config::host_and_port;
 use crate::group::OFFSETS_TOPIC;
 use crate::ids::{NodeId, PartitionId, TopicId};
+use crate::metadata::Broker;
 
 const FRESH_FOR: Duration = Duration::from_secs(1);
 /// A frozen broker holds a survey up for much longer. The last one's findings serve meanwhile.
 const PATIENCE: Duration = Duration::from_secs(1);
-const USABLE_FOR: Duration = Duration::from_secs(120);
+/// With many groups, or a frozen broker, a survey of groups may take minutes.
+const GROUPS_USABLE_FOR: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
 pub(super) struct Findings {
+    /// The furthest behind first, then those whose lag is unknown.
     pub groups: Vec<GroupSummary>,
     /// The records that the slowest follower lacks, where it lacks any.
     pub follower_lags: BTreeMap<PartitionId, u64>,
@@ -31,21 +35,31 @@ pub(super) struct Findings {
 }
 
 /// One runs at a time, and only when asked for.
-#[derive(Default)]
-pub(super) struct Survey {
-    latest: watch::Sender<Option<(Instant, Arc<Findings>)>>,
+pub(super) struct Survey<T> {
+    latest: watch::Sender<Option<(Instant, Arc<T>)>>,
     is_running: Arc<AtomicBool>,
 }
 
-impl Survey {
-    async fn findings(&self, run: impl FnOnce() -> Findings + Send + 'static) -> Arc<Findings> {
+impl<T> Default for Survey<T> {
+    fn default() -> Self {
+        Self { latest: watch::Sender::new(None), is_running: Arc::default() }
+    }
+}
+
+impl<T: Send + Sync + 'static> Survey<T> {
+    /// `None` if `run` is slow, and the last findings are older than `usable_for`.
+    pub async fn findings(
+        &self,
+        usable_for: Duration,
+        run: impl FnOnce() -> T + Send + 'static,
+    ) -> Option<Arc<T>> {
         let within = |age| {
             let latest = self.latest.borrow().clone();
             latest.filter(|(at, _)| at.elapsed() < age).map(|(_, findings)| findings)
         };
         let mut news = self.latest.subscribe();
         if let Some(findings) = within(FRESH_FOR) {
-            return findings;
+            return Some(findings);
         }
         if !self.is_running.swap(true, Ordering::AcqRel) {
             let (latest, is_running) = (self.latest.clone(), self.is_running.clone());
@@ -56,8 +70,7 @@ impl Survey {
             });
         }
         let _ = tokio::time::timeout(PATIENCE, news.changed()).await;
-        let failures = vec!["the brokers have not answered yet".to_owned()];
-        within(USABLE_FOR).unwrap_or_else(|| Arc::new(Findings { failures, ..Findings::default() }))
+        within(usable_for)
     }
 }
 
@@ -78,20 +91,32 @@ impl Watch {
         self.run(&self.whole_cluster, active.collect(), true).await
     }
 
-    async fn run(&self, survey: &Survey, brokers: Vec<NodeId>, wants_lags: bool) -> Arc<Findings> {
-        let me = self.state().image.brokers.get(&self.config.node_id).cloned();
-        let Some(me) = me.as_ref().and_then(|me| me.endpoints.first()) else {
-            return Arc::default();
-        };
-        let address = host_and_port(&me.host, me.port);
-        let door = self.security.door(&me.listener);
+    /// A broker's address on the inter-broker listener, and how this node logs in there.
+    pub(super) fn way_to(&self, broker: &Broker) -> Option<(String, Identity)> {
+        let listener = &self.config.inter_broker_listener;
+        let (endpoint, door) = (broker.endpoint(listener)?, self.security.door(listener));
         let (tls, login) = (door.tls.clone(), door.login.clone());
         let identity = Identity { client_id: "corelane-monitor".into(), tls, login };
+        Some((host_and_port(&endpoint.host, endpoint.port), identity))
+    }
+
+    async fn run(
+        &self,
+        survey: &Survey<Findings>,
+        brokers: Vec<NodeId>,
+        wants_lags: bool,
+    ) -> Arc<Findings> {
+        let me = self.state().image.brokers.get(&self.config.node_id).cloned();
+        let Some((address, identity)) = me.and_then(|me| self.way_to(&me)) else {
+            return Arc::default();
+        };
+        let failed = |why: String| Findings { failures: vec![why], ..Findings::default() };
         let run = move || match Client::connect(&address, identity) {
             Ok(mut client) => ask_each(&mut client, &brokers, wants_lags),
-            Err(error) => Findings { failures: vec![error.to_string()], ..Findings::default() },
+            Err(error) => failed(error.to_string()),
         };
-        survey.findings(run).await
+        let findings = survey.findings(GROUPS_USABLE_FOR, run).await;
+        findings.unwrap_or_else(|| Arc::new(failed("the brokers have not answered yet".into())))
     }
 }
 
@@ -111,6 +136,8 @@ fn ask_each(client: &mut Client, brokers: &[NodeId], wants_lags: bool) -> Findin
             Err(error) => findings.failures.push(format!("broker {node}: {error}")),
         }
     }
-    findings.groups.sort_by(|a, b| a.name.cmp(&b.name));
+    findings.groups.sort_by_cached_key(|group| {
+        (Reverse((group.known_lag(), group.has_unknown_lag())), group.name.clone())
+    });
     findings
 }

@@ -1,15 +1,62 @@
-//! What a leader knows of its replicas' pace. It is Corelane's one addition to the protocol: a
-//! DescribeCluster request with the tagged field [`TAG`] gets it back there, as JSON.
+//! What a broker knows of its replicas' pace and of its own faults. It is Corelane's one addition to
+//! the protocol: a DescribeCluster request with one of these tagged fields gets it back there, as
+//! JSON.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// Kafka numbers its own tags from 0. This one still takes a single byte.
+/// Asks for [`Lags`]. Kafka numbers its own tags from 0. This one still takes a single byte.
 pub const TAG: i32 = 100;
 
 /// Asks for [`PartitionLags`] in the same way.
 pub const PARTITIONS_TAG: i32 = 101;
+
+/// Asks for [`Faults`].
+pub const FAULTS_TAG: i32 = 102;
+
+/// Keeps a reply small however many partitions a broker has.
+const FAULTS_MAX: usize = 10_000;
+
+/// What makes a broker refuse clients and does not show in the metadata.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Fault {
+    CertificateExpired,
+    ConnectionLimit,
+    CoordinatorFailed,
+    Damaged,
+    DiskFull,
+    /// A follower in the ISR does not fetch.
+    Stalled,
+    /// For the replication factor with which `__consumer_offsets` is to be created.
+    TooFewBrokers,
+    /// One that a newer release has added.
+    #[serde(other)]
+    Unknown,
+}
+
+/// Each with its partition's topic and index, unless it is the whole broker's.
+pub type Faults = Vec<(Option<(String, i32)>, Fault)>;
+
+#[derive(Clone, Debug, Default)]
+pub struct BrokerReport {
+    pub lags: Lags,
+    pub faults: Faults,
+}
+
+impl BrokerReport {
+    pub fn sum(shards: Vec<Self>) -> Self {
+        let mut sum = Self::default();
+        for shard in shards {
+            merge(&mut sum.lags, shard.lags);
+            sum.faults.extend(shard.faults);
+        }
+        sum.faults.sort_by_key(|(partition, fault)| (partition.is_some(), *fault));
+        sum.faults.truncate(FAULTS_MAX);
+        sum
+    }
+}
 
 /// The partitions that the broker leads and whose followers are furthest behind: each one's topic
 /// id and index, and the records that its slowest follower lacks.
@@ -31,6 +78,11 @@ pub struct Lag {
 }
 
 impl Lag {
+    /// On average. `None` if nothing was written lately that waited for it.
+    pub fn held_ms(&self) -> Option<f64> {
+        self.held_us.checked_div(self.samples).map(|us| us as f64 / 1000.0)
+    }
+
     pub fn merge(&mut self, other: Self) {
         self.samples = self.samples.saturating_add(other.samples);
         self.held_us = self.held_us.saturating_add(other.held_us);

@@ -5,9 +5,9 @@ use std::net::{TcpListener, TcpStream};
 
 use corelane::client::Client;
 
-use crate::support::{ALL, Cluster, Layout, PATIENCE, wait_until};
+use crate::support::{ALL, Cluster, Layout, PATIENCE, wait_for, wait_until};
 
-fn address(cluster: &mut Cluster, node: i32) -> String {
+pub fn address(cluster: &mut Cluster, node: i32) -> String {
     cluster.process(node).wait_for_line("monitoring on http://")
 }
 
@@ -21,13 +21,13 @@ fn exchange(address: &str, request: &[u8]) -> String {
 }
 
 /// The status and the body.
-fn get(address: &str, path: &str) -> (u16, String) {
+pub fn get(address: &str, path: &str) -> (u16, String) {
     let reply = exchange(address, format!("GET {path} HTTP/1.1\r\nHost: a\r\n\r\n").as_bytes());
     (reply[9..12].parse().unwrap(), reply.split_once("\r\n\r\n").unwrap().1.to_owned())
 }
 
 /// Of the series that start with `prefix`, over these nodes.
-fn sum(addresses: &[String], prefix: &str) -> f64 {
+pub fn sum(addresses: &[String], prefix: &str) -> f64 {
     let texts: Vec<_> = addresses.iter().map(|address| get(address, "/metrics").1).collect();
     let lines = texts.iter().flat_map(|text| text.lines()).filter(|line| line.starts_with(prefix));
     lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
@@ -113,6 +113,30 @@ fn a_groups_lag_is_reported_once_and_goes_with_the_group() {
     wait_for_sum(&nodes, "corelane_consumer_lag_records{group=\"g\",topic=\"orders\"}", 9.0);
     cluster.run("groups --delete --group g");
     wait_for_sum(&nodes, "corelane_consumer_lag_records", 0.0);
+}
+
+#[test]
+fn the_page_shows_total_lag_and_cuts_off_only_what_is_least_behind() {
+    let mut cluster = Layout::combined(1).with("offsets.topic.num.partitions=1").start();
+    let topics = ["a", "b", "c", "d", "e", "f"];
+    for topic in topics {
+        cluster.create_topic(topic, 1, 1, &[]);
+        cluster.connect(1).produce(topic, 0, ALL, &["order"; 9]).unwrap();
+    }
+    let mut client = Client::connect(&cluster.bootstrap_servers(), Default::default()).unwrap();
+    let offsets = |e, f| topics.map(|topic| (topic.into(), 0)).into_iter().zip([9, 9, 9, 9, e, f]);
+    for group in 0..204 {
+        client.commit(&format!("group-{group}"), &offsets(9, 9).collect()).unwrap();
+    }
+    client.commit("last", &offsets(7, 2).collect()).unwrap();
+
+    let address = address(&mut cluster, 1);
+    let page = wait_for("the page has the groups", || {
+        Some(get(&address, "/").1).filter(|page| page.contains("And 5 more."))
+    });
+    let first = page.split("<h2>Groups</h2>").nth(1).unwrap().split("<tr>").nth(2).unwrap();
+    assert!(first.starts_with("<td><bdi>last</bdi>"), "{first}");
+    assert!(first.contains("<td>9</td><td><bdi>f</bdi>: 7, <bdi>e</bdi>: 2, "), "{first}");
 }
 
 #[test]

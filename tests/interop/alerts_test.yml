@@ -4,15 +4,17 @@ evaluation_interval: 30s
 tests:
   - interval: 1m
     input_series:
-      # A restart, and later a broker that stays away. Both survivors report what is offline.
-      - series: corelane_under_replicated_partitions{job="corelane", instance="a", shard="0"}
-        values: 0 4 4 0 0 0 4x10
-      - series: corelane_under_replicated_partitions{job="corelane", instance="b", shard="1"}
-        values: 0 3 3 0 0 0 3x10
-      - series: corelane_offline_partitions{job="corelane", instance="a"}
+      # A restart, and later a broker that stays away. Both survivors give the whole verdict.
+      - series: corelane_health_problems{job="corelane", instance="a", kind="under-replicated"}
+        values: 0 7 7 0 0 0 7x10
+      - series: corelane_health_problems{job="corelane", instance="b", kind="under-replicated"}
+        values: 0 7 7 0 0 0 7x10
+      - series: corelane_health_problems{job="corelane", instance="a", kind="offline"}
         values: 0x5 2x10
-      - series: corelane_offline_partitions{job="corelane", instance="b"}
+      - series: corelane_health_problems{job="corelane", instance="b", kind="offline"}
         values: 0x5 2x10
+      - series: corelane_health_problems{job="corelane", instance="a", kind="coordinator-failed"}
+        values: 0x5 1x10
       - series: corelane_isr_shrinks_total{job="corelane", instance="a"}
         values: 0 500x4 1000x10
     alert_rule_test:
@@ -30,3 +32,9 @@ tests:
           - exp_labels: {job: corelane, severity: critical}
             exp_annotations:
               summary: 2 partitions have no leader. Start a broker that was in their ISR.
+      - eval_time: 7m
+        alertname: CorelaneRefusingClients
+        exp_alerts:
+          - exp_labels: {job: corelane, kind: coordinator-failed, severity: critical}
+            exp_annotations:
+              summary: "Clients are refused: coordinator-failed. corelane cluster names the brokers and partitions."

@@ -103,7 +103,8 @@ def test_the_page_shows_the_cluster_and_keeps_names_as_text(
     assert not {"script", "img"} & set(page.tags)
     assert page.tags.count("svg") == 2
     (group,) = page.rows["groups"][1:]
-    assert group[:2] + group[3:] == [GROUP.replace("\n", "\ufffd"), "Stable", CLIENT, "orders: 4"]
+    assert group[:2] == [GROUP.replace("\n", "\ufffd"), "Stable"]
+    assert group[3:] == [CLIENT, "4", "orders: 4"]
     assert [row[:2] for row in page.rows["brokers"][1:]] == [
         ["1", "up"],
         ["2 (this)", "up"],
@@ -143,3 +144,9 @@ def test_alerts_and_dashboard_are_valid_and_use_served_metrics(
 
     used = set(re.findall(r"(?:corelane|process)_\w+", ALERTS.read_text() + " ".join(queries)))
     assert used <= set(re.findall(r"(?m)^\w+", "".join(metrics(watched))))
+
+
+def test_every_kind_of_problem_is_documented_and_raises_an_alert(watched: Cluster) -> None:
+    kinds = set(re.findall(r'kind="(.*?)"', "".join(metrics(watched))))
+    assert kinds == set("|".join(re.findall(r'kind=~?"(.*?)"', ALERTS.read_text())).split("|"))
+    assert kinds == set(re.findall(r"(?m)^\| `([a-z-]+)` \|", (DOCS / "monitoring.md").read_text()))

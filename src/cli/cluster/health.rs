@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::thread;
 
 use anyhow::{Result, ensure};
+use kafka_protocol::ResponseError::RequestTimedOut;
 use serde::Serialize;
 use serde_json::json;
 
@@ -11,12 +12,11 @@ use super::Common;
 use super::layout::{Layout, Placed};
 use crate::cli::table::Table;
 use crate::cli::tool;
-use crate::client::Client;
-use crate::client::nodes::{Controller, Quorum};
-use crate::wire::lag::{self, Lags};
+use crate::client::health::{self, BrokerState, Facts, Replication, Verdict};
+use crate::client::nodes::{Broker, Controller, Quorum};
+use crate::client::{Client, Partition};
+use crate::wire::lag::Lags;
 
-/// Many of the leader's heartbeats.
-const VOTER_SILENCE_MS_MAX: i64 = 3000;
 /// JSON lists them all.
 const PARTITIONS_SHOWN: usize = 20;
 
@@ -26,7 +26,7 @@ pub struct Args {
     #[command(flatten)]
     common: Common,
     /// A broker is slow if acknowledgements wait this long for it alone, on average
-    #[arg(long, value_name = "MS", default_value_t = 100)]
+    #[arg(long, value_name = "MS", default_value_t = health::SLOW_MS)]
     slow_ms: u32,
 }
 
@@ -70,12 +70,6 @@ struct Trouble {
     isr: Vec<i32>,
 }
 
-const TROUBLES: [(&str, &str); 3] = [
-    ("offline", "have no leader"),
-    ("under-min-isr", "are below min.insync.replicas and refuse acks=all"),
-    ("under-replicated", "have replicas out of sync"),
-];
-
 pub fn run(args: &Args) -> Result<()> {
     let report = examine(&mut args.common.connect()?, args.slow_ms)?;
     if args.common.json { tool::print_json(&report) } else { report.print() }?;
@@ -84,71 +78,91 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn examine(client: &mut Client, slow_ms: u32) -> Result<Report> {
-    let (layout, mut problems) = (Layout::read(client)?, Vec::new());
-    let troubled_partitions = troubles(client, &layout)?;
-    let quorum = client.quorum().inspect_err(|error| problems.push(error.to_string())).ok();
-    let mut nodes = brokers(client, &layout, &mut problems);
-    if let Some(quorum) = &quorum {
-        quorum.controllers.iter().for_each(|it| add_controller(&mut nodes, it, quorum));
-    }
-    for node in nodes.values() {
-        let id = node.id;
-        if node.controller == Some("down") {
-            problems.push(format!("controller {id} does not answer the active controller"));
+    let layout = Layout::read(client)?;
+    let min_isrs = min_isrs(client, &layout)?;
+    let (quorum, brokers) = (client.quorum(), broker_states(client, &layout));
+    let down_voters = match &quorum {
+        Ok(quorum) => {
+            let down = quorum.controllers.iter().filter(|it| role(it, quorum) == "down");
+            Ok(down.map(|it| it.id).collect())
         }
-        if let Some(ms) = node.holds_acks_ms.filter(|&ms| ms >= slow_ms.into()) {
-            problems
-                .push(format!("broker {id} holds back acknowledgements by {ms:.0} ms on average"));
+        Err(error) if error.code() == Some(RequestTimedOut) => Err(health::NO_CONTROLLER.into()),
+        Err(error) => Err(error.to_string()),
+    };
+    let partitions = layout.partitions.iter().map(|((topic, index), placed)| {
+        let replication = Replication {
+            has_leader: placed.state.leader.is_some(),
+            in_sync: placed.state.isr.len(),
+            replication_factor: placed.original().len(),
+            min_isr: min_isrs.get(topic).copied().unwrap_or(1),
+        };
+        (&topic[..], *index, replication)
+    });
+    let verdict = Verdict::of(Facts { down_voters, brokers: &brokers, partitions, slow_ms });
+
+    let mut nodes = broker_rows(&layout, &brokers, &verdict.lags);
+    if let Ok(quorum) = &quorum {
+        for controller in &quorum.controllers {
+            let (id, address) = (controller.id, controller.address.clone());
+            let node = nodes.entry(id).or_insert(Node { id, address, ..Node::default() });
+            node.controller.get_or_insert(role(controller, quorum));
         }
-    }
-    for (kind, words) in TROUBLES {
-        let count = troubled_partitions.iter().filter(|it| it.trouble == kind).count();
-        problems.extend((count > 0).then(|| format!("{count} partition(s) {words}")));
     }
     Ok(Report {
-        healthy: problems.is_empty(),
-        problems,
-        active_controller: quorum.map(|quorum| quorum.leader),
+        healthy: verdict.problems.is_empty(),
+        troubled_partitions: troubles(&layout, &verdict),
+        problems: verdict.problems.into_iter().map(|problem| problem.text).collect(),
+        active_controller: quorum.ok().map(|quorum| quorum.leader),
         nodes: nodes.into_values().collect(),
         partitions: layout.partitions.len(),
         reassignments: layout.partitions.values().filter(|it| it.ongoing.is_some()).count(),
-        troubled_partitions,
         cluster_id: layout.cluster_id,
     })
 }
 
-fn brokers(client: &Client, layout: &Layout, problems: &mut Vec<String>) -> BTreeMap<i32, Node> {
-    // All at once, so that frozen brokers cost one timeout together.
-    let answers: Vec<_> = thread::scope(|scope| {
-        let ask = |id| scope.spawn(move || client.lags(id));
-        let asked: Vec<_> =
-            layout.brokers.iter().map(|b| (!b.is_fenced).then(|| ask(b.id))).collect();
-        asked.into_iter().map(|it| it.map(|it| it.join().expect("a panic aborts"))).collect()
+/// Of the topics that lack a replica somewhere.
+fn min_isrs(client: &mut Client, layout: &Layout) -> Result<BTreeMap<String, usize>> {
+    let short = layout.partitions.iter().filter(|(_, it)| it.state.isr.len() < it.original().len());
+    let topics: BTreeSet<_> = short.map(|((topic, _), _)| &topic[..]).collect();
+    let topics = client.topic_settings(&Vec::from_iter(topics))?.into_iter();
+    let min_isrs = topics.filter_map(|(topic, settings)| {
+        Some((topic, settings.get("min.insync.replicas")?.value.parse().ok()?))
     });
-    let (mut nodes, mut lags) = (BTreeMap::new(), Lags::new());
-    for (broker, answer) in layout.brokers.iter().zip(answers) {
-        let (id, address, rack) = (broker.id, Some(broker.address.clone()), broker.rack.clone());
-        let state = match answer {
-            Some(Ok(own)) => {
-                lag::merge(&mut lags, own);
-                "up"
-            }
-            Some(Err(error)) => {
-                problems.push(format!("broker {id} does not answer: {error}"));
-                "unreachable"
-            }
-            None => {
-                problems.push(format!("broker {id} is fenced: it is down, or cut off"));
-                "fenced"
-            }
+    Ok(min_isrs.collect())
+}
+
+/// Asks all at once, so that frozen brokers cost one timeout together.
+fn broker_states(client: &Client, layout: &Layout) -> BTreeMap<i32, BrokerState> {
+    let ask = |broker: &Broker| match broker.is_fenced {
+        true => BrokerState::Fenced,
+        false => client.open(broker.id).and_then(|mut it| it.report()).into(),
+    };
+    thread::scope(|scope| {
+        let asked = layout.brokers.iter().map(|it| (it.id, scope.spawn(move || ask(it))));
+        let asked: Vec<_> = asked.collect();
+        asked.into_iter().map(|(id, it)| (id, it.join().expect("a panic aborts"))).collect()
+    })
+}
+
+fn broker_rows(
+    layout: &Layout,
+    states: &BTreeMap<i32, BrokerState>,
+    lags: &Lags,
+) -> BTreeMap<i32, Node> {
+    let mut nodes = BTreeMap::new();
+    for Broker { id, address, rack, .. } in layout.brokers.iter().cloned() {
+        let lag = lags.get(&id).copied().unwrap_or_default();
+        let node = Node {
+            id,
+            address: Some(address),
+            rack,
+            broker: Some(states[&id].name()),
+            records_behind: lag.records_behind,
+            holds_acks_ms: lag.held_ms(),
+            holds_acks_ms_max: lag.held_ms().map(|_| lag.held_us_max as f64 / 1000.0),
+            ..Node::default()
         };
-        nodes.insert(id, Node { id, address, rack, broker: Some(state), ..Node::default() });
-    }
-    for node in nodes.values_mut() {
-        let lag = lags.get(&node.id).copied().unwrap_or_default();
-        node.records_behind = lag.records_behind;
-        node.holds_acks_ms = lag.held_us.checked_div(lag.samples).map(|us| us as f64 / 1000.0);
-        node.holds_acks_ms_max = node.holds_acks_ms.map(|_| lag.held_us_max as f64 / 1000.0);
+        nodes.insert(id, node);
     }
     for Placed { state, .. } in layout.partitions.values() {
         for &id in &state.replicas {
@@ -162,39 +176,27 @@ fn brokers(client: &Client, layout: &Layout, problems: &mut Vec<String>) -> BTre
     nodes
 }
 
-fn add_controller(nodes: &mut BTreeMap<i32, Node>, controller: &Controller, quorum: &Quorum) {
-    let (id, address) = (controller.id, controller.address.clone());
-    let node = nodes.entry(id).or_insert(Node { id, address, ..Node::default() });
-    node.controller.get_or_insert(match controller.silence_ms {
+fn role(controller: &Controller, quorum: &Quorum) -> &'static str {
+    match controller.id {
         _ if !controller.is_voter => "waiting",
-        _ if id == quorum.leader => "active",
-        Some(..VOTER_SILENCE_MS_MAX) => "voter",
-        _ => "down",
-    });
+        id if id == quorum.leader => "active",
+        _ if health::is_voter_down(controller.silence_ms) => "down",
+        _ => "voter",
+    }
 }
 
-/// The worst first, and users' topics before the many partitions of internal ones. A replica that a
-/// reassignment is still copying is no trouble.
-fn troubles(client: &mut Client, layout: &Layout) -> Result<Vec<Trouble>> {
-    let is_short = |placed: &Placed| placed.state.isr.len() < placed.original().len();
-    let short: Vec<_> = layout.partitions.iter().filter(|(_, placed)| is_short(placed)).collect();
-    let topics: BTreeSet<_> = short.iter().map(|((topic, _), _)| &topic[..]).collect();
-    let settings = client.topic_settings(&Vec::from_iter(topics))?;
-    let min_isr = |topic: &str| settings.get(topic)?.get("min.insync.replicas")?.value.parse().ok();
-    let describe = |((topic, partition), placed): (&(String, i32), &Placed)| {
-        let state = &placed.state;
-        let rank = match state.leader {
-            None => 0,
-            Some(_) if Some(state.isr.len()) < min_isr(topic) => 1,
-            Some(_) => 2,
-        };
-        let (topic, replicas, isr) = (topic.clone(), state.replicas.clone(), state.isr.clone());
-        let (partition, trouble, leader) = (*partition, TROUBLES[rank].0, state.leader);
-        ((rank, placed.is_internal), Trouble { topic, partition, trouble, leader, replicas, isr })
-    };
-    let mut ranked: Vec<_> = short.into_iter().map(describe).collect();
-    ranked.sort_by_key(|(rank, _)| *rank);
-    Ok(ranked.into_iter().map(|(_, trouble)| trouble).collect())
+/// The worst first, and users' topics before the many partitions of internal ones.
+fn troubles(layout: &Layout, verdict: &Verdict) -> Vec<Trouble> {
+    let known = verdict.troubles.iter().filter_map(|(name, &kind)| {
+        layout.partitions.get(name).map(|placed| (name.clone(), kind, placed))
+    });
+    let mut ranked: Vec<_> = known.collect();
+    ranked.sort_by_key(|(_, kind, placed)| (*kind, placed.is_internal));
+    let troubles = ranked.into_iter().map(|((topic, partition), kind, placed)| {
+        let Partition { leader, replicas, isr, .. } = placed.state.clone();
+        Trouble { topic, partition, trouble: kind.name(), leader, replicas, isr }
+    });
+    troubles.collect()
 }
 
 impl Report {

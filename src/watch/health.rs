@@ -1,0 +1,131 @@
+//! Gathers the facts for the verdict of health, and decides whether this node is ready.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use anyhow::Result;
+use futures_util::future::{join, join_all};
+
+use super::survey::Survey;
+use super::{Phase, Watch};
+use crate::client::Connection;
+use crate::client::health::{self, BrokerState, Facts, Replication, Verdict};
+use crate::ids::NodeId;
+use crate::metadata::{Broker, BrokerStatus, Image, Partition, QuorumStatus};
+use crate::shard::Shard;
+use crate::wire::lag::BrokerReport;
+
+/// Bridges one slow answer, and lets no old one hide a broker that has frozen since.
+const REPORT_USABLE_FOR: Duration = Duration::from_secs(5);
+
+/// One for each other broker, so that a frozen one delays no other's answer.
+pub(super) type BrokerSurveys = Mutex<BTreeMap<NodeId, Arc<Survey<BrokerState>>>>;
+
+pub(super) struct Health {
+    pub verdict: Verdict,
+    pub brokers: BTreeMap<i32, BrokerState>,
+    pub quorum: Option<QuorumStatus>,
+    /// Why clients should not be sent here, if they should not.
+    pub unreadiness: Option<&'static str>,
+}
+
+pub(super) fn replication(partition: &Partition) -> Replication {
+    Replication {
+        has_leader: partition.leader.is_some(),
+        in_sync: partition.isr.len(),
+        replication_factor: partition.replication_factor(),
+        min_isr: partition.min_isr.into(),
+    }
+}
+
+impl Watch {
+    pub(super) async fn health(&self, image: &Image) -> Result<Health> {
+        if !self.config.is_broker {
+            let verdict = Verdict::of_controller(self.has_majority());
+            let unreadiness = self.unreadiness().await?;
+            return Ok(Health { verdict, brokers: BTreeMap::new(), quorum: None, unreadiness });
+        }
+        self.broker_surveys().retain(|node, _| image.brokers.contains_key(node));
+        let states = image
+            .brokers
+            .values()
+            .map(async |broker| anyhow::Ok((broker.id.0, self.broker_state(broker).await?)));
+        let (quorum, states) = join(self.quorum(), join_all(states)).await;
+        let brokers = states.into_iter().collect::<Result<_>>()?;
+        let partitions = image.topics.values().flat_map(|topic| {
+            (0..).zip(&topic.partitions).map(|(at, it)| (&*topic.name, at, replication(it)))
+        });
+        let verdict = Verdict::of(Facts {
+            down_voters: quorum.as_ref().map(down_voters).ok_or(health::NO_CONTROLLER.into()),
+            brokers: &brokers,
+            partitions,
+            slow_ms: health::SLOW_MS,
+        });
+        let unreadiness = self.unreadiness_given(async { quorum.is_some() }).await?;
+        Ok(Health { verdict, brokers, quorum, unreadiness })
+    }
+
+    /// Why clients should not be sent here, if they should not.
+    pub(super) async fn unreadiness(&self) -> Result<Option<&'static str>> {
+        let has_controller = async {
+            match self.config.is_broker {
+                true => self.quorum().await.is_some(),
+                false => self.has_majority(),
+            }
+        };
+        self.unreadiness_given(has_controller).await
+    }
+
+    /// Brokers go on serving while their separate controllers are down, so a node that can still
+    /// commit stays ready, and does not wait to hear of a controller.
+    async fn unreadiness_given(
+        &self,
+        has_controller: impl Future<Output = bool>,
+    ) -> Result<Option<&'static str>> {
+        let (phase, is_active) = {
+            let state = self.state();
+            (state.phase, state.image.is_active(self.config.node_id))
+        };
+        Ok(match phase {
+            Phase::Starting => Some("starting"),
+            Phase::Stopping => Some("stopping"),
+            Phase::Serving if self.config.is_broker && !is_active => Some("fenced"),
+            Phase::Serving => {
+                let can_commit = self.ask_shards(Shard::can_commit).await?.contains(&true);
+                (!can_commit && !has_controller.await).then_some("no-controller")
+            }
+        })
+    }
+
+    fn has_majority(&self) -> bool {
+        self.controller.get().is_some_and(|link| link.has_majority())
+    }
+
+    async fn broker_state(&self, broker: &Broker) -> Result<BrokerState> {
+        if broker.status == BrokerStatus::Fenced {
+            return Ok(BrokerState::Fenced);
+        }
+        if broker.id == self.config.node_id {
+            return Ok(BrokerState::Up(BrokerReport::sum(self.ask_shards(Shard::report).await?)));
+        }
+        let unreachable = |why: &str| BrokerState::Unreachable(why.to_owned());
+        let Some((address, identity)) = self.way_to(broker) else {
+            return Ok(unreachable("it lacks this node's inter-broker listener"));
+        };
+        let ask = move || Connection::open(&address, &identity).and_then(|mut it| it.report());
+        let survey = self.broker_surveys().entry(broker.id).or_default().clone();
+        let state = survey.findings(REPORT_USABLE_FOR, move || ask().into()).await;
+        Ok(state.map_or_else(|| unreachable("it did not answer in time"), Arc::unwrap_or_clone))
+    }
+
+    fn broker_surveys(&self) -> MutexGuard<'_, BTreeMap<NodeId, Arc<Survey<BrokerState>>>> {
+        self.brokers.lock().expect("its holders do not panic")
+    }
+}
+
+fn down_voters(quorum: &QuorumStatus) -> Vec<i32> {
+    let voters = quorum.members.iter().filter(|member| member.is_voter);
+    let down = voters.filter(|it| health::is_voter_down(it.silence.map(|t| t.as_millis() as i64)));
+    down.map(|member| member.node.0).collect()
+}
