@@ -67,8 +67,8 @@ pub struct Args {
     /// Print each record as one line of JSON
     #[arg(long, conflicts_with_all = ["property", "formatter_config"])]
     json: bool,
-    /// A client setting: auto.offset.reset (earliest or latest), client.id, group.id,
-    /// isolation.level, session.timeout.ms
+    /// A client setting: auto.offset.reset (earliest or latest), client.id, enable.auto.commit,
+    /// group.id, isolation.level, session.timeout.ms
     #[arg(long, visible_alias = "command-property", value_name = "KEY=VALUE")]
     #[arg(value_parser = parse_pair)]
     consumer_property: Vec<Pair>,
@@ -152,7 +152,16 @@ pub fn run(args: Args) -> Result<()> {
     let client_id = given.text("client.id").unwrap_or_else(|| "corelane-consume".to_owned());
     let group = args.group.or(given.text("group.id"));
     let session_timeout_ms = given.parse("session.timeout.ms")?.unwrap_or(SESSION_TIMEOUT_MS);
+    let commits = given.parse("enable.auto.commit")?.unwrap_or(true);
     given.finish()?;
+    args.bootstrap.refuse("interceptor.classes", "", tool::NO_JAVA)?;
+    if args.include.is_some() {
+        let why = "--include never matches internal topics";
+        args.bootstrap.refuse("exclude.internal.topics", "true", why)?;
+    }
+    if group.is_some() {
+        args.bootstrap.refuse("group.instance.id", "", "this command joins as a dynamic member")?;
+    }
     ensure!(
         group.is_none() || args.partition.is_none(),
         "a group assigns the partitions: give --group or --partition, not both"
@@ -189,6 +198,7 @@ pub fn run(args: Args) -> Result<()> {
     let mut member = GroupMember::new(
         Membership::new(client, group, subscription, session_timeout_ms),
         consumer.positions().clone(),
+        commits,
     );
     interrupt::listen()?;
     let outcome = print_records(consumer, Some(&mut member), &printer, limit, vigil);

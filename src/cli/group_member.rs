@@ -22,6 +22,7 @@ pub struct GroupMember {
     membership: Membership,
     /// For partitions in which the group has no offset. One that came later is read whole.
     starts: BTreeMap<PartitionName, Position>,
+    commits: bool,
     has_joined: bool,
     report_at: Instant,
     printed: Offsets,
@@ -29,11 +30,16 @@ pub struct GroupMember {
 }
 
 impl GroupMember {
-    pub fn new(membership: Membership, starts: BTreeMap<PartitionName, Position>) -> Self {
+    pub fn new(
+        membership: Membership,
+        starts: BTreeMap<PartitionName, Position>,
+        commits: bool,
+    ) -> Self {
         let (printed, committed) = Default::default();
         Self {
             membership,
             starts,
+            commits,
             has_joined: false,
             report_at: Instant::now(),
             printed,
@@ -78,7 +84,7 @@ impl GroupMember {
     }
 
     fn commit(&mut self) -> Result<()> {
-        if self.printed != self.committed && !self.printed.is_empty() {
+        if self.commits && self.printed != self.committed && !self.printed.is_empty() {
             self.membership.commit(&self.printed)?;
             self.committed = self.printed.clone();
         }

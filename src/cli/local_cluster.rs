@@ -16,7 +16,7 @@ use rustix::process::{
 use rustix::thread::{CpuSet, sched_setaffinity};
 use tracing::Level;
 
-use crate::config::{NodeConfig, Properties, VARIABLE_PREFIX, allowed_cores};
+use crate::config::{NodeConfig, Properties, Resources, VARIABLE_PREFIX};
 use crate::ids::NodeId;
 use crate::node::listeners::ReservedPort;
 
@@ -107,10 +107,14 @@ impl LocalOptions {
             format!("controller.quorum.voters={}", voters.join(",")),
             format!("log.dirs={dir}"),
         ];
-        let cores = self.cores.clone().unwrap_or_else(allowed_cores);
+        // The nodes share one cgroup.
+        let resources = Resources::of_process();
+        let cores = self.cores.clone().unwrap_or_else(|| resources.shard_cores(0));
         let own: Vec<_> =
             share(&cores, index, clients.len()).iter().map(usize::to_string).collect();
         settings.push(format!("shard.cores={}", own.join(",")));
+        let memory_bytes = resources.shard_memory_bytes(cores.len().max(clients.len()));
+        settings.push(format!("shard.memory.bytes={memory_bytes}"));
         for assignment in
             self.overrides.iter().chain(self.node_overrides.get(&id).into_iter().flatten())
         {

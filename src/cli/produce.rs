@@ -17,6 +17,7 @@ use crate::wire::records::Codec;
 const CHUNKS_AHEAD: usize = 32;
 /// How many ranges of lines an error lists.
 const RANGES_LISTED: usize = 20;
+const DEFAULT_PARTITIONER: &str = "org.apache.kafka.clients.producer.internals.DefaultPartitioner";
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -82,10 +83,14 @@ impl Args {
     fn settings(&self) -> Result<(Settings, String)> {
         let mut given = Properties::new("--producer-property", &self.producer_property)
             .over(&self.bootstrap.command_config);
-        ensure!(
-            self.bootstrap.setting("transactional.id").is_none(),
-            "--command-config has a transactional.id, but transactions are not supported; remove it"
-        );
+        for (key, harmless, why) in [
+            ("transactional.id", "", "transactions are not supported"),
+            ("partitioner.class", DEFAULT_PARTITIONER, tool::NO_JAVA),
+            ("partitioner.ignore.keys", "false", "a record's key always chooses its partition"),
+            ("interceptor.classes", "", tool::NO_JAVA),
+        ] {
+            self.bootstrap.refuse(key, harmless, why)?;
+        }
         let default = Settings::default();
         let acks = self.request_required_acks.or(given.parse_with("acks", parse_acks)?);
         let codec = self.compression_codec.or(given.parse_with("compression.type", parse_codec)?);

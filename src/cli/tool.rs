@@ -6,20 +6,21 @@ use std::io;
 use std::path::Path;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::client::{Client, Identity};
 use crate::config::{self, ConfigError, Protection};
 use crate::security::Tls;
 
 const DEFAULT_SERVER: &str = "127.0.0.1:9092";
+pub const NO_JAVA: &str = "a Java class cannot run here";
 
 #[derive(Debug, clap::Args)]
 pub struct Bootstrap {
     /// One or more of the cluster's brokers, separated by commas [default: 127.0.0.1:9092]
     #[arg(long, value_name = "HOST:PORT")]
     bootstrap_server: Option<String>,
-    /// A file of Kafka's client settings. Flags win over it, and keys of no use are passed over
+    /// A file of Kafka's client settings. Flags win over it. Keys for tuning are passed over
     #[arg(long, value_name = "FILE", value_parser = PropertiesFile::read)]
     #[arg(aliases = ["consumer.config", "producer.config"])]
     pub command_config: Option<PropertiesFile>,
@@ -35,6 +36,16 @@ impl Bootstrap {
         let servers = self.bootstrap_server.as_deref().or(self.setting("bootstrap.servers"));
         let identity = identity(self.command_config.as_ref(), client_id)?;
         Ok(Client::connect(servers.unwrap_or(DEFAULT_SERVER), identity)?)
+    }
+
+    /// For a key of the file that would change what is written or read. `harmless` is its default.
+    pub fn refuse(&self, key: &str, harmless: &str, why: &str) -> Result<()> {
+        let value = self.setting(key).unwrap_or_default();
+        ensure!(
+            value.is_empty() || value.eq_ignore_ascii_case(harmless),
+            "--command-config has {key}, but {why}; remove it"
+        );
+        Ok(())
     }
 
     pub fn setting(&self, key: &str) -> Option<&str> {

@@ -160,6 +160,32 @@ fn settings_come_from_files_and_flags_win_over_them() {
 }
 
 #[test]
+fn a_key_that_changes_what_is_written_or_read_is_obeyed_or_refused() {
+    let cluster = Layout::combined(1).with("group.initial.rebalance.delay.ms=0").start();
+    cluster.create_topic("orders", 1, 1, &[]);
+    cluster.run_with_input("produce --topic orders", "one\ntwo\n");
+    let with = |command: &str, setting: &str| {
+        let path = cluster.scratch.join("client.properties");
+        std::fs::write(&path, setting).unwrap();
+        format!("{command} --command-config {}", path.display())
+    };
+    let consume = "consume --include orders --group g --from-beginning --max-messages 1";
+    for _ in 0..2 {
+        assert_eq!(cluster.run(&with(consume, "enable.auto.commit=false")).stdout, "one\n");
+    }
+    for (command, key, value) in [
+        ("produce --topic orders", "partitioner.class", "com.example.ByRegion"),
+        ("produce --topic orders", "partitioner.ignore.keys", "true"),
+        (consume, "interceptor.classes", "com.example.Decrypt"),
+        (consume, "exclude.internal.topics", "false"),
+        (consume, "group.instance.id", "one"),
+    ] {
+        let error = cluster.refusal(&with(command, &format!("{key}={value}")));
+        assert!(error.contains(&format!("--command-config has {key}, but")), "{error}");
+    }
+}
+
+#[test]
 fn groups_gives_up_on_a_coordinator_after_its_timeout() {
     let cluster = Layout::combined(1).with("offsets.topic.replication.factor=3").start();
     let error = cluster.refusal("groups --describe --group g --timeout 50");
