@@ -128,7 +128,6 @@ impl Shard {
 
     /// Whether the next client would be refused, whatever its address. Only the shard that accepts
     /// knows.
-    #[allow(dead_code)]
     pub(super) fn is_at_connection_limit(&self) -> bool {
         self.node_limits().into_iter().any(|(count, most, _)| count >= most)
     }

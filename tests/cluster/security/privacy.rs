@@ -76,5 +76,5 @@ fn nothing_in_a_data_directory_is_open_to_other_users() {
     cluster.run_with_input("produce --topic orders", &"a record\n".repeat(50_000));
     cluster.stop(1);
     assert!(data.join("orders-0").is_dir() && data.join("quorum").is_dir());
-    assert_eq!(open_paths(&data), [Path::new(""); 0]);
+    assert_eq!(open_paths(&data), Vec::<PathBuf>::new());
 }
