@@ -24,7 +24,7 @@ use crate::metadata::{
 };
 use crate::shard::Close;
 
-/// Each filter visits every ACL, and a shard does nothing else meanwhile.
+/// A filter that gives no name visits every ACL, and a shard does nothing else meanwhile.
 const VISITS_MAX: usize = 10_000_000;
 
 fn admit(cx: &Context, action: Action) -> Result<(), Refusal> {
@@ -174,8 +174,8 @@ fn find(acls: &Acls, filters: &[DeleteAclsFilter]) -> Vec<Result<Vec<Acl>, Refus
         if visits > VISITS_MAX {
             return Err(refusal(InvalidRequest, "The request has too many filters. Split it."));
         }
-        let mut found = acls.matching(&filter_of!(asked));
-        visits += acls.count() + 20 * found.len();
+        let (mut found, cost) = acls.search(&filter_of!(asked));
+        visits += cost + 20 * found.len();
         found.retain(|acl| taken.insert(acl.clone()));
         Ok(found)
     };

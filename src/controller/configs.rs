@@ -15,18 +15,21 @@ const ELECTION_KEYS: [&str; 2] = [MIN_ISR, "unclean.leader.election.enable"];
 
 impl Controller {
     pub(super) fn alter_configs(
-        &self,
+        &mut self,
         draft: &mut Draft,
         changes: &[ConfigChange],
         validate_only: bool,
     ) -> Vec<Result<(), Refusal>> {
         let mut bears_on_elections = false;
+        let mut census = self.census.of(draft.image());
         let alter = |change: &ConfigChange| {
             let before = current(draft, &change.target)?;
             let after = edited(&before, change)?;
+            census.check_settings(&before, &after)?;
             if !validate_only && after != before {
                 bears_on_elections |= ELECTION_KEYS.iter().any(|&k| before.get(k) != after.get(k));
                 draft.note(format!("the settings of {} are now {after:?}", change.target));
+                census.replace_settings(&before, &after);
                 store(draft, &change.target, after);
             }
             Ok(())

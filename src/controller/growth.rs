@@ -6,19 +6,20 @@ use kafka_protocol::ResponseError::{
     InvalidPartitions, InvalidReplicaAssignment, InvalidReplicationFactor, UnknownTopicOrPartition,
 };
 
+use super::census::Census;
 use super::placement::Placement;
-use super::topics::{Census, check_assignment, new_partition, refuse};
+use super::topics::{check_assignment, new_partition, refuse};
 use super::{Controller, Draft};
 use crate::metadata::{Growth, Image, Refusal, Topic};
 
 impl Controller {
     pub(super) fn create_partitions(
-        &self,
+        &mut self,
         draft: &mut Draft,
         topics: &[Growth],
         validate_only: bool,
     ) -> Vec<Result<(), Refusal>> {
-        let mut census = Census::of(draft.image());
+        let mut census = self.census.of(draft.image());
         let grow = |growth: &Growth| {
             let image = draft.image();
             let Some(topic) = image.topic_named(&growth.topic) else {

@@ -5,8 +5,10 @@
 //! passes on the answers. If the commit fails, the driver discards the controller too.
 
 mod brokers;
+mod census;
 mod configs;
 mod damage;
+mod default_replicas;
 mod draft;
 mod election;
 mod feature_level;
@@ -35,7 +37,7 @@ use uuid::Uuid;
 
 use crate::config::NodeConfig;
 use crate::ids::{ClusterId, NodeId};
-use crate::metadata::{Request, Response, Seat};
+use crate::metadata::{Relocation, Request, Response, Seat};
 
 /// As in Kafka: large enough that a broker seldom asks, small enough to waste on a restart.
 const PRODUCER_ID_BLOCK: i64 = 1000;
@@ -43,6 +45,8 @@ const PRODUCER_ID_BLOCK: i64 = 1000;
 pub struct Controller {
     config: Arc<NodeConfig>,
     sessions: BTreeMap<NodeId, brokers::Session>,
+    census: census::Census,
+    underreplicated: default_replicas::Underreplicated,
     moves: moves::Moves,
     log_ends: unclean::LogEnds,
     took_office: Instant,
@@ -55,6 +59,8 @@ impl Controller {
     pub fn new(config: Arc<NodeConfig>, draft: &mut Draft, seed: u64, now: Instant) -> Self {
         let mut controller = Controller {
             moves: moves::Moves::new(now + config.leader_imbalance_check_interval),
+            census: census::Census::default(),
+            underreplicated: default_replicas::Underreplicated::default(),
             log_ends: unclean::LogEnds::default(),
             config,
             sessions: BTreeMap::new(),
@@ -99,9 +105,16 @@ impl Controller {
             Request::ElectLeaders { election, partitions } => Response::Outcomes(
                 partitions.into_iter().map(|id| self.elect(draft, id, election)).collect(),
             ),
-            Request::Reassign { partitions, may_change_factor } => Response::Outcomes(
-                partitions.iter().map(|p| self.reassign(draft, p, may_change_factor)).collect(),
-            ),
+            Request::Reassign { partitions, may_change_factor } => {
+                let reassign = |relocation: &Relocation| {
+                    let before = draft.image().partition(relocation.partition).cloned();
+                    self.reassign(draft, relocation, may_change_factor)?;
+                    let before = before.expect("it was reassigned");
+                    default_replicas::respect_choice(draft, relocation, &before);
+                    Ok(())
+                };
+                Response::Outcomes(partitions.iter().map(reassign).collect())
+            }
             Request::UnregisterBroker(node) => {
                 Response::Outcomes(vec![self.unregister(draft, node)])
             }

@@ -23,6 +23,11 @@ impl Count {
         self.leaders += u32::from(is_leader);
         self.replicas += 1;
     }
+
+    fn remove(&mut self, is_leader: bool) {
+        self.leaders -= u32::from(is_leader);
+        self.replicas -= 1;
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -38,6 +43,7 @@ impl Load {
     }
 }
 
+#[derive(Clone)]
 struct Host {
     broker: Arc<Broker>,
     load: Load,
@@ -60,11 +66,13 @@ impl Host {
 pub(super) type Placement = (Vec<NodeId>, Lane);
 
 /// Inside it, a broker is named by its position in `hosts`.
+#[derive(Clone, Default)]
 pub(super) struct Placer {
     hosts: Vec<Host>,
 }
 
 impl Placer {
+    /// It has counted no partition yet.
     pub(super) fn new(image: &Image) -> Self {
         let host = |broker: &Arc<Broker>| Host {
             broker: broker.clone(),
@@ -72,12 +80,48 @@ impl Placer {
             shards: vec![Load::default(); broker.shard_count as usize],
             heirs: BTreeMap::new(),
         };
-        let mut placer = Placer { hosts: image.brokers.values().map(host).collect() };
-        for partition in image.topics.values().flat_map(|topic| &topic.partitions) {
-            let replicas = placer.count_assigned(&partition.replicas);
-            placer.count_lane(&replicas, partition.lane);
+        Placer { hosts: image.brokers.values().map(host).collect() }
+    }
+
+    /// Takes the brokers' present status and racks. False if its counts no longer fit them.
+    pub(super) fn renew_brokers(&mut self, image: &Image) -> bool {
+        let shape = |broker: &Arc<Broker>| (broker.id, broker.shard_count);
+        let known = self.hosts.iter().map(|host| shape(&host.broker));
+        if !known.eq(image.brokers.values().map(shape)) {
+            return false;
         }
-        placer
+        let pairs = self.hosts.iter_mut().zip(image.brokers.values());
+        pairs.for_each(|(host, broker)| host.broker = broker.clone());
+        true
+    }
+
+    pub(super) fn count(&mut self, partitions: &[Partition]) {
+        self.tally(partitions, Count::add, |heirs| heirs + 1);
+    }
+
+    pub(super) fn discount(&mut self, partitions: &[Partition]) {
+        self.tally(partitions, Count::remove, |heirs| heirs - 1);
+    }
+
+    fn tally(
+        &mut self,
+        partitions: &[Partition],
+        count: fn(&mut Count, bool),
+        step: fn(u32) -> u32,
+    ) {
+        for partition in partitions {
+            let replicas = self.positions(&partition.replicas);
+            for (rank, &position) in replicas.iter().enumerate() {
+                let host = &mut self.hosts[position];
+                let shard = partition.lane.shard(host.shards.len());
+                count(&mut host.load.cluster, rank == 0);
+                count(&mut host.shards[shard].cluster, rank == 0);
+            }
+            if let [leader, heir, ..] = *replicas {
+                let heirs = self.hosts[leader].heirs.entry(heir).or_default();
+                *heirs = step(*heirs);
+            }
+        }
     }
 
     /// Needs one active broker and `factor` registered ones. It uses those that are down only
@@ -117,8 +161,18 @@ impl Placer {
         assignment.iter().map(place).collect()
     }
 
+    /// Adds `count` replicas to a partition of the topic that was started last. As many active
+    /// brokers must be without one.
+    pub(super) fn extend(&mut self, present: &[NodeId], count: usize) -> Vec<NodeId> {
+        let mut replicas = self.positions(present);
+        for _ in 0..count {
+            replicas.push(self.take_follower(&replicas));
+        }
+        replicas.into_iter().map(|position| self.hosts[position].broker.id).collect()
+    }
+
     /// Turns to a topic that has the `present` partitions already.
-    fn start_topic(&mut self, present: &[Partition]) {
+    pub(super) fn start_topic(&mut self, present: &[Partition]) {
         for host in &mut self.hosts {
             host.load.topic = Count::default();
             host.shards.iter_mut().for_each(|shard| shard.topic = Count::default());
@@ -204,9 +258,13 @@ impl Placer {
         (nodes, lane)
     }
 
-    fn count_assigned(&mut self, nodes: &[NodeId]) -> Vec<usize> {
+    fn positions(&self, nodes: &[NodeId]) -> Vec<usize> {
         let position = |node| self.hosts.binary_search_by_key(node, |host| host.broker.id).ok();
-        let replicas: Vec<_> = nodes.iter().filter_map(position).collect();
+        nodes.iter().filter_map(position).collect()
+    }
+
+    fn count_assigned(&mut self, nodes: &[NodeId]) -> Vec<usize> {
+        let replicas = self.positions(nodes);
         for (rank, &position) in replicas.iter().enumerate() {
             self.hosts[position].load.add(rank == 0);
         }

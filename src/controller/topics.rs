@@ -5,76 +5,19 @@ use std::sync::Arc;
 
 use kafka_protocol::ResponseError;
 
+use super::census::Census;
 use super::election::effective_min_isr;
-use super::placement::{Placement, Placer};
+use super::placement::Placement;
 use super::{Controller, Draft};
 use crate::config::{TopicConfig, validate_topic_configs};
-use crate::ids::{LeaderEpoch, NodeId, PartitionEpoch, TopicId};
+use crate::ids::{LeaderEpoch, NodeId, OFFSETS_TOPIC, PartitionEpoch, TopicId};
 use crate::metadata::{
     CreatedTopic, DeletedTopic, Image, Layout, NewTopic, Partition, Refusal, Topic, TopicRef,
     topic_names,
 };
 
-/// These two keep a typing mistake from exhausting every node's memory.
-const TOPIC_PARTITIONS_MAX: usize = 20_000;
-const CLUSTER_PARTITIONS_MAX: usize = 200_000;
-
 pub(crate) fn refuse<T>(error: ResponseError, message: impl Into<String>) -> Result<T, Refusal> {
     Err(Refusal { error, message: message.into() })
-}
-
-/// What one request's topics need to know of all the others, gathered once.
-pub(super) struct Census {
-    pub placer: Placer,
-    pub partitions: usize,
-    /// Existing names, under the spelling that they share with those they collide with.
-    spellings: BTreeMap<String, Arc<str>>,
-}
-
-impl Census {
-    pub fn of(image: &Image) -> Self {
-        Census {
-            placer: Placer::new(image),
-            partitions: image.topics.values().map(|topic| topic.partitions.len()).sum(),
-            spellings: image.topic_ids.keys().map(|name| (spelling(name), name.clone())).collect(),
-        }
-    }
-
-    fn check_unused(&self, name: &str) -> Result<(), Refusal> {
-        match self.spellings.get(&spelling(name)) {
-            None => Ok(()),
-            Some(other) if **other == *name => {
-                refuse(ResponseError::TopicAlreadyExists, format!("Topic '{name}' already exists."))
-            }
-            Some(other) => refuse(
-                ResponseError::InvalidTopicException,
-                format!(
-                    "Topic '{name}' collides with topic '{other}', because metric names do not \
-                     tell '.' from '_'. Choose another name."
-                ),
-            ),
-        }
-    }
-
-    /// For a topic that is to have `partitions`, of which `added` are new.
-    pub fn check_room(&self, partitions: usize, added: usize) -> Result<(), Refusal> {
-        let message = if partitions > TOPIC_PARTITIONS_MAX {
-            format!("A topic may have {TOPIC_PARTITIONS_MAX} partitions at most, not {partitions}.")
-        } else if self.partitions + added > CLUSTER_PARTITIONS_MAX {
-            format!(
-                "The cluster has {} partitions and may have {CLUSTER_PARTITIONS_MAX}. Ask for \
-                 fewer than {added} more, or delete a topic.",
-                self.partitions
-            )
-        } else {
-            return Ok(());
-        };
-        refuse(ResponseError::PolicyViolation, message)
-    }
-}
-
-fn spelling(name: &str) -> String {
-    name.replace('.', "_")
 }
 
 impl Controller {
@@ -84,7 +27,7 @@ impl Controller {
         topics: &[NewTopic],
         validate_only: bool,
     ) -> Vec<Result<CreatedTopic, Refusal>> {
-        let mut census = Census::of(draft.image());
+        let mut census = self.census.of(draft.image());
         let mut mentions = BTreeMap::<&str, usize>::new();
         for topic in topics {
             *mentions.entry(&topic.name).or_default() += 1;
@@ -99,8 +42,7 @@ impl Controller {
             let topic = self.plan_topic(draft, &mut census, new)?;
             let (partitions, factor) = (topic.partitions.len(), topic.partitions[0].replicas.len());
             let id = topic.id;
-            census.partitions += partitions;
-            census.spellings.insert(spelling(&topic.name), topic.name.clone());
+            census.add_placed(&topic);
             if !validate_only {
                 let name = &topic.name;
                 draft.note(format!(
@@ -128,8 +70,11 @@ impl Controller {
         if let Err(cause) = validate_topic_configs(&new.configs) {
             return refuse(ResponseError::InvalidConfig, cause.to_string());
         }
+        census.check_settings(&BTreeMap::new(), &new.configs)?;
         let image = draft.image();
-        let placements = self.place(image, census, &new.layout)?;
+        let placements = self.place(image, census, new)?;
+        let is_unset = matches!(new.layout, Layout::Spread { replication_factor: None, .. })
+            && self.default_factor(new).is_none();
         let config = image.topic_defaults(&self.config).resolve(&new.configs);
         Ok(Topic {
             id: TopicId(self.new_uuid()),
@@ -137,6 +82,7 @@ impl Controller {
             created_version: draft.next_version(),
             configs: new.configs.clone(),
             partitions: placements.into_iter().map(|p| new_partition(image, p, &config)).collect(),
+            follows_brokers: is_unset && image.replicas_follow_brokers(&self.config),
         })
     }
 
@@ -144,9 +90,9 @@ impl Controller {
         &self,
         image: &Image,
         census: &mut Census,
-        layout: &Layout,
+        new: &NewTopic,
     ) -> Result<Vec<Placement>, Refusal> {
-        match layout {
+        match &new.layout {
             Layout::Assigned(assignment) => {
                 census.check_room(assignment.len(), assignment.len())?;
                 let Some(first) = assignment.first() else {
@@ -165,17 +111,23 @@ impl Controller {
                 }
                 let partitions = partitions.max(0) as usize;
                 census.check_room(partitions, partitions)?;
-                let factor = self.replication_factor(image, *replication_factor)?;
+                let factor = self
+                    .replication_factor(image, replication_factor.or(self.default_factor(new)))?;
                 Ok(census.placer.spread(&[], partitions, factor))
             }
         }
+    }
+
+    /// The offsets topic has a setting of its own, which the asking broker has applied.
+    fn default_factor(&self, new: &NewTopic) -> Option<i16> {
+        self.config.default_replication_factor.filter(|_| new.name != OFFSETS_TOPIC)
     }
 
     fn replication_factor(&self, image: &Image, asked: Option<i16>) -> Result<usize, Refusal> {
         let brokers = image.brokers.len();
         let invalid = |message: String| refuse(ResponseError::InvalidReplicationFactor, message);
         let usual = image.usual_replication_factor(&self.config);
-        let factor = match asked.or(self.config.default_replication_factor) {
+        let factor = match asked {
             Some(factor @ ..=0) => {
                 return invalid(format!("The replication factor must be 1 or more, not {factor}."));
             }

@@ -1,6 +1,13 @@
 //! Access control lists, in the numbers of Kafka's protocol.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{Included, Unbounded};
+
+use imbl::ordset::DiffItem;
+use imbl::{OrdMap, OrdSet};
+
+use super::GrantChange;
+use super::topic_changes::sides;
 
 /// The name of the one cluster resource.
 pub const CLUSTER_NAME: &str = "kafka-cluster";
@@ -140,11 +147,11 @@ fn is_or_any(wanted: &Option<String>, text: &str) -> bool {
 }
 
 /// The rules of one resource name or prefix, by principal. Neither level is ever empty.
-pub type Rules = BTreeMap<String, BTreeSet<Rule>>;
+pub type Rules = OrdMap<String, OrdSet<Rule>>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Acls {
-    by_name: BTreeMap<(Resource, Pattern), BTreeMap<String, Rules>>,
+    by_name: BTreeMap<(Resource, Pattern), OrdMap<String, Rules>>,
     count: usize,
 }
 
@@ -162,7 +169,7 @@ impl Acls {
     pub fn insert(&mut self, acl: Acl) {
         let names = self.by_name.entry((acl.resource, acl.pattern)).or_default();
         let rules = names.entry(acl.name).or_default().entry(acl.principal).or_default();
-        self.count += usize::from(rules.insert(acl.rule));
+        self.count += usize::from(rules.insert(acl.rule).is_none());
     }
 
     pub fn remove(&mut self, acl: &Acl) {
@@ -170,7 +177,7 @@ impl Acls {
         let Some(names) = self.by_name.get_mut(&kind) else { return };
         let Some(principals) = names.get_mut(&acl.name) else { return };
         let Some(rules) = principals.get_mut(&acl.principal) else { return };
-        self.count -= usize::from(rules.remove(&acl.rule));
+        self.count -= usize::from(rules.remove(&acl.rule).is_some());
         if rules.is_empty() {
             principals.remove(&acl.principal);
         }
@@ -184,22 +191,50 @@ impl Acls {
 
     /// In order.
     pub fn matching(&self, filter: &AclFilter) -> Vec<Acl> {
-        let mut found = Vec::new();
-        for &(resource, pattern) in self.by_name.keys().filter(|it| filter.resource.admits(it.0)) {
-            let names = self.named(resource, pattern);
-            for (name, principals) in names.filter(|(name, _)| filter.admits_name(pattern, name)) {
-                let wanted = principals.iter().filter(|(it, _)| is_or_any(&filter.principal, it));
-                for (principal, rules) in wanted {
-                    found.extend(rules.iter().filter(|rule| filter.admits_rule(rule)).map(
-                        |rule| {
-                            let (name, principal) = (name.to_owned(), principal.clone());
-                            Acl { resource, pattern, name, principal, rule: rule.clone() }
-                        },
-                    ));
+        self.search(filter).0
+    }
+
+    /// Those that match, in order, and how many entries it looked at. A filter that gives a name or
+    /// a principal goes straight to it.
+    pub fn search(&self, filter: &AclFilter) -> (Vec<Acl>, usize) {
+        let (mut found, mut visits) = (Vec::new(), 0);
+        let exact_name = filter.name.as_ref().filter(|_| filter.pattern != Pattern::MATCH);
+        let kinds = self.by_name.iter().filter(|(kind, _)| filter.resource.admits(kind.0));
+        for (&(resource, pattern), names) in kinds {
+            for (name, principals) in one_or_all(names, exact_name) {
+                visits += 1;
+                if !filter.admits_name(pattern, name) {
+                    continue;
+                }
+                for (principal, rules) in one_or_all(principals, filter.principal.as_ref()) {
+                    visits += rules.len();
+                    let rules = rules.iter().filter(|rule| filter.admits_rule(rule));
+                    found.extend(rules.map(|rule| acl((resource, pattern), name, principal, rule)));
                 }
             }
         }
-        found
+        (found, visits)
+    }
+
+    /// It passes over all that the two share.
+    pub(super) fn changes_to(&self, new: &Self) -> Vec<GrantChange> {
+        let (no_names, no_principals, no_rules) = Default::default();
+        let mut changes = Vec::new();
+        for &kind in self.by_name.keys().chain(new.by_name.keys()).collect::<BTreeSet<_>>() {
+            let [old, new] = [self, new].map(|acls| acls.by_name.get(&kind).unwrap_or(&no_names));
+            for (name, old, new) in old.diff(new).map(sides) {
+                let [old, new] = [old, new].map(|it| it.unwrap_or(&no_principals));
+                for (principal, old, new) in old.diff(new).map(sides) {
+                    let [old, new] = [old, new].map(|it| it.unwrap_or(&no_rules));
+                    changes.extend(old.diff(new).map(|change| {
+                        let (DiffItem::Add(rule) | DiffItem::Remove(rule)) = change;
+                        let stays = matches!(change, DiffItem::Add(_));
+                        GrantChange::Acl(acl(kind, name, principal, rule), stays)
+                    }));
+                }
+            }
+        }
+        changes
     }
 
     pub fn named(
@@ -225,8 +260,7 @@ impl Acls {
         let prefixes = std::iter::from_fn(move || {
             loop {
                 let bound = longest?;
-                let up_to = (std::ops::Bound::Unbounded, std::ops::Bound::Included(bound));
-                let (key, rules) = prefixed?.range::<str, _>(up_to).next_back()?;
+                let (key, rules) = prefixed?.get_prev(bound)?;
                 let shared = key.bytes().zip(bound.bytes()).take_while(|(a, b)| a == b).count();
                 let is_prefix = shared == key.len();
                 let next = shared.checked_sub(is_prefix.into());
@@ -238,6 +272,18 @@ impl Acls {
         });
         exact.chain(prefixes)
     }
+}
+
+fn one_or_all<'a, V>(
+    map: &'a OrdMap<String, V>,
+    key: Option<&String>,
+) -> impl Iterator<Item = (&'a String, &'a V)> + use<'a, V> {
+    let bound = key.map_or(Unbounded, Included);
+    map.range::<_, String>((bound, bound))
+}
+
+fn acl((resource, pattern): (Resource, Pattern), name: &str, principal: &str, rule: &Rule) -> Acl {
+    Acl { resource, pattern, name: name.into(), principal: principal.into(), rule: rule.clone() }
 }
 
 #[cfg(test)]
@@ -272,6 +318,38 @@ mod tests {
 
             all.iter().for_each(|(is_prefix, name)| acls.remove(&acl(*is_prefix, name)));
             prop_assert_eq!(acls, Acls::default());
+        }
+
+        #[test]
+        fn filters_and_changes_agree_with_a_plain_set(
+            edits in prop::collection::vec((any::<[bool; 2]>(), "[a-e]{1,3}", 0..2_u8, 0..2_u8), 0..400),
+            split in 0..400_usize,
+        ) {
+            let (mut acls, mut set) = (Acls::default(), BTreeSet::new());
+            let mut old = (acls.clone(), set.clone());
+            for (step, ([stays, is_prefix], name, user, host)) in edits.into_iter().enumerate() {
+                let mut acl = Acl { principal: format!("User:{user}"), ..acl(is_prefix, &name) };
+                acl.rule.host = host.to_string();
+                if stays {
+                    acls.insert(acl.clone());
+                    set.insert(acl);
+                } else {
+                    acls.remove(&acl);
+                    set.remove(&acl);
+                }
+                if step == split {
+                    old = (acls.clone(), set.clone());
+                }
+            }
+            let changed = old.1.symmetric_difference(&set);
+            let expected = changed.map(|acl| GrantChange::Acl(acl.clone(), set.contains(acl)));
+            prop_assert_eq!(old.0.changes_to(&acls), expected.collect::<Vec<_>>());
+
+            let (name, principal) = (Some("a".into()), Some("User:1".into()));
+            let (found, visits) = acls.search(&AclFilter { name, principal, ..AclFilter::ALL });
+            set.retain(|acl| acl.name == "a" && acl.principal == "User:1");
+            prop_assert!(visits <= 2 + found.len());
+            prop_assert_eq!(found, Vec::from_iter(set));
         }
     }
 }

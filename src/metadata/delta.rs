@@ -37,7 +37,6 @@ pub enum DeltaMismatch {
 impl Delta {
     pub fn between(old: &Image, new: &Image) -> Delta {
         let brokers = new.brokers.values().filter(|b| old.brokers.get(&b.id) != Some(b));
-        let removed = old.topics.keys().filter(|id| !new.topics.contains_key(id));
         let unregistered = old.brokers.keys().filter(|id| !new.brokers.contains_key(id));
         let mut delta = Delta {
             base_version: old.version,
@@ -51,19 +50,19 @@ impl Delta {
                 .then(|| new.broker_configs.clone()),
             controllers: (old.controllers != new.controllers).then(|| new.controllers.clone()),
             grants: old.grants.changes_to(&new.grants),
-            removed_topics: removed.copied().collect(),
             ..Delta::default()
         };
-        for topic in new.topics.values() {
-            match old.topics.get(&topic.id) {
-                Some(before) if Arc::ptr_eq(before, topic) => {}
-                Some(before)
+        for change in new.topic_changes(old) {
+            match (change.old, change.new) {
+                (_, None) => delta.removed_topics.push(change.id),
+                (Some(before), Some(topic))
                     if before.configs == topic.configs
+                        && before.follows_brokers == topic.follows_brokers
                         && before.partitions.len() == topic.partitions.len() =>
                 {
                     delta.add_changed_partitions(before, topic);
                 }
-                _ => delta.topics.push(topic.clone()),
+                (_, Some(topic)) => delta.topics.push(topic.clone()),
             }
         }
         delta

@@ -1,21 +1,23 @@
 //! What the cluster knows of its users: ACLs, SCRAM credentials and quotas.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Acl, AclFilter, Acls};
+use imbl::OrdMap;
+
+use super::topic_changes::sides;
+use super::{Acl, Acls};
 use crate::config::{Mechanism, ScramHash};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Grants {
     pub acls: Arc<Acls>,
-    pub credentials: Arc<BTreeMap<(String, ScramHash), Credential>>,
+    pub credentials: Arc<OrdMap<(String, ScramHash), Credential>>,
     pub quotas: Arc<Quotas>,
 }
 
 /// Bytes a second, on each broker.
-pub type Quotas = BTreeMap<(QuotaEntity, Flow), u64>;
+pub type Quotas = OrdMap<(QuotaEntity, Flow), u64>;
 
 /// Enough to check a SCRAM login, but not to make one (RFC 5802).
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -145,21 +147,14 @@ impl Grants {
     }
 
     pub fn changes_to(&self, new: &Self) -> Vec<GrantChange> {
-        let mut changes = Vec::new();
-        if !Arc::ptr_eq(&self.acls, &new.acls) {
-            for (from, other, stays) in [(self, new, false), (new, self, true)] {
-                let all = from.acls.matching(&AclFilter::ALL).into_iter();
-                let only_here = all.filter(|acl| !other.acls.contains(acl));
-                changes.extend(only_here.map(|acl| GrantChange::Acl(acl, stays)));
-            }
-        }
+        let mut changes = self.acls.changes_to(&new.acls);
         changes.extend(differences(&self.credentials, &new.credentials, GrantChange::Credential));
         changes.extend(differences(&self.quotas, &new.quotas, GrantChange::Quota));
         changes
     }
 }
 
-fn set<K: Ord + Clone, V: Clone>(map: &mut Arc<BTreeMap<K, V>>, key: K, value: Option<V>) {
+fn set<K: Ord + Clone, V: Clone>(map: &mut Arc<OrdMap<K, V>>, key: K, value: Option<V>) {
     match value {
         Some(value) => Arc::make_mut(map).insert(key, value),
         None => Arc::make_mut(map).remove(&key),
@@ -167,16 +162,11 @@ fn set<K: Ord + Clone, V: Clone>(map: &mut Arc<BTreeMap<K, V>>, key: K, value: O
 }
 
 fn differences<K: Ord + Clone, V: PartialEq + Clone>(
-    old: &Arc<BTreeMap<K, V>>,
-    new: &Arc<BTreeMap<K, V>>,
+    old: &OrdMap<K, V>,
+    new: &OrdMap<K, V>,
     change: fn(K, Option<V>) -> GrantChange,
 ) -> Vec<GrantChange> {
-    if Arc::ptr_eq(old, new) {
-        return Vec::new();
-    }
-    let removed = old.keys().filter(|key| !new.contains_key(key));
-    let changed = new.keys().filter(|key| old.get(key) != new.get(key));
-    removed.chain(changed).map(|key| change(key.clone(), new.get(key).cloned())).collect()
+    old.diff(new).map(sides).map(|(key, _, value)| change(key.clone(), value.cloned())).collect()
 }
 
 #[cfg(test)]

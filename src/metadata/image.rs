@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use imbl::OrdMap;
+
 use super::{FeatureLevel, Grants, Seat};
 use crate::config::{NodeConfig, Overrides, TopicDefaults};
 use crate::ids::{
@@ -13,9 +15,11 @@ use crate::ids::{
 
 /// How long a leader gets to drain to its successor.
 pub const DRAIN_TIME_MAX: Duration = Duration::from_secs(3);
+/// What a topic gets if no replication factor is set and the cluster is large enough.
+pub const DEFAULT_REPLICAS: usize = 3;
 
-/// The cluster as of one metadata version. A topic that a change leaves alone keeps its `Arc`,
-/// so a shard finds what changed by comparing pointers.
+/// The cluster as of one metadata version. The next image shares with it all that a change leaves
+/// alone, so copying one is cheap, and so is [`Image::topic_changes`].
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Image {
     /// Rises with every change, and is the same on every node.
@@ -23,8 +27,8 @@ pub struct Image {
     pub cluster_id: ClusterId,
     pub feature_level: FeatureLevel,
     pub brokers: BTreeMap<NodeId, Arc<Broker>>,
-    pub topics: BTreeMap<TopicId, Arc<Topic>>,
-    pub topic_ids: BTreeMap<Arc<str>, TopicId>,
+    pub topics: OrdMap<TopicId, Arc<Topic>>,
+    pub topic_ids: OrdMap<Arc<str>, TopicId>,
     /// The lowest producer id that no broker has been given.
     pub next_producer_id: i64,
     pub broker_configs: Arc<BrokerConfigs>,
@@ -43,16 +47,30 @@ impl Image {
         node.topic_defaults.with_changes(configs.get(&None), configs.get(&Some(node.node_id)))
     }
 
-    /// What holds while no replication factor is set. It never goes by who is up yet, or a
-    /// cluster's first topics would get one replica.
+    /// What holds while no replication factor is set. It goes by who is up yet only where
+    /// topics can grow later, or a cluster's first topics would keep one replica.
     pub fn usual_replication_factor(&self, node: &NodeConfig) -> usize {
+        if self.replicas_follow_brokers(node) {
+            return self.brokers.len().clamp(1, DEFAULT_REPLICAS);
+        }
         let named = node.voters.iter().filter_map(|voter| voter.id);
         let mut voters = named.chain(self.controllers.iter().map(|seat| seat.node));
         let is_combined = node.is_broker
             && (node.is_controller || voters.any(|id| self.brokers.contains_key(&id)));
-        let count =
-            if self.controllers.is_empty() { node.voters.len() } else { self.controllers.len() };
-        if is_combined { count.clamp(1, 3) } else { 3 }
+        if is_combined {
+            self.voter_count(node).clamp(1, DEFAULT_REPLICAS)
+        } else {
+            DEFAULT_REPLICAS
+        }
+    }
+
+    /// One voter says nothing of how many brokers there will be.
+    pub fn replicas_follow_brokers(&self, node: &NodeConfig) -> bool {
+        self.feature_level >= FeatureLevel::V2 && self.voter_count(node) <= 1
+    }
+
+    fn voter_count(&self, node: &NodeConfig) -> usize {
+        if self.controllers.is_empty() { node.voters.len() } else { self.controllers.len() }
     }
 
     pub fn topic_named(&self, name: &str) -> Option<&Arc<Topic>> {
@@ -132,7 +150,8 @@ pub struct Endpoint {
     pub port: u16,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+/// Being `Eq` lets an `Arc` of it compare pointers first.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Topic {
     pub id: TopicId,
     pub name: Arc<str>,
@@ -141,6 +160,8 @@ pub struct Topic {
     /// Only the settings that were set on the topic itself.
     pub configs: BTreeMap<String, String>,
     pub partitions: Vec<Partition>,
+    /// Nobody chose its replication factor, and it grows to [`DEFAULT_REPLICAS`] as brokers join.
+    pub follows_brokers: bool,
 }
 
 impl Topic {
@@ -149,7 +170,7 @@ impl Topic {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Partition {
     pub lane: Lane,
     /// In order of preference. During a reassignment: its target, then those that will go.
@@ -168,7 +189,7 @@ pub struct Partition {
     pub reassignment: Option<Box<Reassignment>>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reassignment {
     /// The replicas before it began, however often its target has changed since.
     pub original: Vec<NodeId>,

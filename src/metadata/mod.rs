@@ -8,6 +8,7 @@ mod image;
 mod membership;
 mod quorum;
 mod request;
+mod topic_changes;
 pub mod topic_names;
 
 pub use acls::*;
@@ -18,3 +19,4 @@ pub use image::*;
 pub use membership::*;
 pub use quorum::*;
 pub use request::*;
+pub use topic_changes::*;

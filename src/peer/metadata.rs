@@ -215,6 +215,7 @@ fn write_topic(b: &mut Builder, topic: &Topic) -> WIPOffset<fb::Topic<'static>> 
         id: Some(&write_uuid(topic.id.0)),
         name: Some(b.create_string(&topic.name)),
         created_version: topic.created_version,
+        follows_brokers: topic.follows_brokers,
         configs: Some(write_settings(b, &topic.configs)),
         partitions: Some(tables(b, partitions, |b, (index, p)| write_partition(b, index, p))),
     };
@@ -226,6 +227,7 @@ fn read_topic(topic: fb::Topic) -> Topic {
         id: TopicId(read_uuid(topic.id())),
         name: topic.name().into(),
         created_version: topic.created_version(),
+        follows_brokers: topic.follows_brokers(),
         configs: read_settings(topic.configs()),
         partitions: topic.partitions().iter().map(read_partition).collect(),
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
+use kafka_protocol::ResponseError::{InvalidReplicationFactor, LeaderNotAvailable};
 use openraft::errors::{ClientWriteError, ForwardReason, RaftError};
 use openraft::{Instant as _, RaftMetrics, ReadPolicy, ServerState};
 use tokio::net::{TcpStream, lookup_host};
@@ -22,6 +23,7 @@ use crate::metadata::{
     Delta, Endpoint, FeatureLevel, Heartbeat, Registration, Request, Response, VoterChange,
 };
 use crate::peer::control::Message;
+use crate::security::Warnings;
 
 /// When it is full, brokers' connections are not read.
 const INPUTS_MAX: usize = 4 * REQUESTS_MAX;
@@ -85,6 +87,7 @@ async fn hold(voter: &Arc<Voter>, term: u64) -> Result<Infallible> {
     broker_levels.raise_feature_level(&mut draft, levels::of_controllers(voter));
     commit(voter, draft).await?;
 
+    let warnings = Warnings::default();
     let (sender, mut inputs) = mpsc::channel(INPUTS_MAX);
     tell_outlook(voter, &controller);
     voter.office.send_replace(Some(sender.clone()));
@@ -101,6 +104,7 @@ async fn hold(voter: &Arc<Voter>, term: u64) -> Result<Infallible> {
         if voter.has_every_seat() {
             controller.note_controllers(&mut draft, voter.seats());
         }
+        controller.add_default_replicas(&mut draft);
         for probe in controller.tick(&mut draft, now) {
             tokio::spawn(run_probe(probe, sender.clone()));
         }
@@ -121,9 +125,22 @@ async fn hold(voter: &Arc<Voter>, term: u64) -> Result<Infallible> {
             confirm_leadership(voter).await?;
         }
         for (outbox, answer) in answers {
+            warn_of_missing_brokers(&warnings, &answer);
             // A broker that reads nothing loses its answers, and soon its connection.
             let _ = outbox.try_send(answer);
         }
+    }
+}
+
+/// Most clients ask again and again for such a topic, and show their users nothing.
+fn warn_of_missing_brokers(warnings: &Warnings, answer: &Message) {
+    let Message::Response(_, Response::CreateTopics(outcomes)) = answer else { return };
+    let mut refusals = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
+    if let Some(refusal) =
+        refusals.find(|it| matches!(it.error, LeaderNotAvailable | InvalidReplicationFactor))
+    {
+        let line = format_args!("a topic cannot be created: {}", refusal.message);
+        warnings.warn("", Instant::now(), line);
     }
 }
 

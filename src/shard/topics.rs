@@ -37,21 +37,25 @@ impl TopicEntry {
 /// The image's topics in hash tables, which share no reference count with another shard.
 #[derive(Default)]
 pub(super) struct Topics {
+    /// The image that the tables were made from.
+    image: Image,
     by_id: FxHashMap<TopicId, Rc<TopicEntry>>,
     by_name: FxHashMap<Arc<str>, Rc<TopicEntry>>,
 }
 
 impl Topics {
     pub fn apply(&mut self, image: &Image, shard_count: usize) {
-        self.by_id.retain(|id, _| image.topics.contains_key(id));
-        self.by_name.retain(|_, entry| image.topics.contains_key(&entry.topic.id));
-        for topic in image.topics.values() {
-            if self.by_id.get(&topic.id).is_none_or(|known| !Arc::ptr_eq(&known.topic, topic)) {
-                let name = StrBytes::from_string(topic.name.to_string());
-                let entry = Rc::new(TopicEntry { topic: topic.clone(), name, shard_count });
-                self.by_id.insert(topic.id, entry.clone());
-                self.by_name.insert(topic.name.clone(), entry);
-            }
+        let old = std::mem::replace(&mut self.image, image.clone());
+        // Removals first, since a new topic may have the name of a deleted one.
+        for topic in image.topic_changes(&old).filter_map(|change| change.old) {
+            self.by_id.remove(&topic.id);
+            self.by_name.remove(&topic.name);
+        }
+        for topic in image.topic_changes(&old).filter_map(|change| change.new) {
+            let name = StrBytes::from_string(topic.name.to_string());
+            let entry = Rc::new(TopicEntry { topic: topic.clone(), name, shard_count });
+            self.by_id.insert(topic.id, entry.clone());
+            self.by_name.insert(topic.name.clone(), entry);
         }
     }
 }

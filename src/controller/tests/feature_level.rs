@@ -4,7 +4,7 @@ const NEW: FeatureLevel = FeatureLevel::LATEST;
 const OLD: FeatureLevel = FeatureLevel::V1;
 
 impl Cluster {
-    fn at_first_level(mut self) -> Self {
+    pub(super) fn at_first_level(mut self) -> Self {
         Arc::make_mut(&mut self.image).feature_level = OLD;
         self
     }

@@ -3,6 +3,7 @@
 mod brokers;
 mod configs;
 mod damage;
+mod default_replicas;
 mod feature_level;
 mod growth;
 mod isr;

@@ -78,7 +78,7 @@ fn validation_answers_as_creation_would_and_creates_nothing() {
 
 #[test]
 fn the_default_replication_factor_waits_for_three_brokers() {
-    let mut cluster = Cluster::new(2, &[]);
+    let mut cluster = Cluster::new(2, &[super::default_replicas::THREE_VOTERS]);
     assert!(cluster.create(new_topic("t", DEFAULTS, &[])).unwrap_err().is_retriable());
     cluster.start(3);
     cluster.kill(1);

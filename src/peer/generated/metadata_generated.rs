@@ -1413,6 +1413,7 @@ impl<'a> Topic<'a> {
   pub const VT_CREATED_VERSION: ::flatbuffers::VOffsetT = 8;
   pub const VT_CONFIGS: ::flatbuffers::VOffsetT = 10;
   pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_FOLLOWS_BROKERS: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1429,6 +1430,7 @@ impl<'a> Topic<'a> {
     if let Some(x) = args.configs { builder.add_configs(x); }
     if let Some(x) = args.name { builder.add_name(x); }
     if let Some(x) = args.id { builder.add_id(x); }
+    builder.add_follows_brokers(args.follows_brokers);
     builder.finish()
   }
 
@@ -1468,6 +1470,13 @@ impl<'a> Topic<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Partition>>>>(Topic::VT_PARTITIONS, None).unwrap()}
   }
+  #[inline]
+  pub fn follows_brokers(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Topic::VT_FOLLOWS_BROKERS, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Topic<'_> {
@@ -1481,6 +1490,7 @@ impl ::flatbuffers::Verifiable for Topic<'_> {
      .visit_field::<u64>("created_version", Self::VT_CREATED_VERSION, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Setting>>>>("configs", Self::VT_CONFIGS, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Partition>>>>("partitions", Self::VT_PARTITIONS, true)?
+     .visit_field::<bool>("follows_brokers", Self::VT_FOLLOWS_BROKERS, false)?
      .finish();
     Ok(())
   }
@@ -1491,6 +1501,7 @@ pub struct TopicArgs<'a> {
     pub created_version: u64,
     pub configs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Setting<'a>>>>>,
     pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Partition<'a>>>>>,
+    pub follows_brokers: bool,
 }
 impl<'a> Default for TopicArgs<'a> {
   #[inline]
@@ -1501,6 +1512,7 @@ impl<'a> Default for TopicArgs<'a> {
       created_version: 0,
       configs: None, // required field
       partitions: None, // required field
+      follows_brokers: false,
     }
   }
 }
@@ -1531,6 +1543,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TopicBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Topic::VT_PARTITIONS, partitions);
   }
   #[inline]
+  pub fn add_follows_brokers(&mut self, follows_brokers: bool) {
+    self.fbb_.push_slot::<bool>(Topic::VT_FOLLOWS_BROKERS, follows_brokers, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TopicBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     TopicBuilder {
@@ -1557,6 +1573,7 @@ impl ::core::fmt::Debug for Topic<'_> {
       ds.field("created_version", &self.created_version());
       ds.field("configs", &self.configs());
       ds.field("partitions", &self.partitions());
+      ds.field("follows_brokers", &self.follows_brokers());
       ds.finish()
   }
 }

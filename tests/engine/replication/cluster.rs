@@ -79,6 +79,7 @@ impl Cluster {
             created_version: 1,
             configs: BTreeMap::new(),
             partitions: vec![partition],
+            follows_brokers: false,
         }));
         let (machines, running, clock): (_, _, Rc<Clock>) = Default::default();
         let mut cluster = Self {

@@ -29,7 +29,7 @@ fn behind(settings: impl FnOnce(&mut Cluster), age: Duration) -> Cluster {
 
 impl Cluster {
     pub fn throttle(&mut self, side: Side, replicas: &str, broker: Option<NodeId>, rate: u64) {
-        let topic = self.image.topics.values_mut().next().unwrap();
+        let (_, topic) = self.image.topics.iter_mut().next().unwrap();
         Arc::make_mut(topic).configs.insert(side.replicas_key().into(), replicas.into());
         let rates = Arc::make_mut(&mut self.image.broker_configs).entry(broker).or_default();
         rates.insert(side.rate_key().into(), rate.to_string());

@@ -224,7 +224,17 @@ pub fn snapshot() -> Delta {
         controllers: Some(vec![seat()]),
         brokers: vec![broker().into()],
         broker_configs: Some(Arc::new([(None, settings()), (Some(NodeId(1)), settings())].into())),
-        topics: vec![Topic { id: TOPIC, name, created_version: 7, configs, partitions }.into()],
+        topics: vec![
+            Topic {
+                id: TOPIC,
+                name,
+                created_version: 7,
+                configs,
+                partitions,
+                follows_brokers: true,
+            }
+            .into(),
+        ],
         ..Delta::default()
     }
 }
@@ -254,6 +264,7 @@ fn control_messages() -> Vec<Message> {
         Message::JoinAnswer { cluster: CLUSTER, refusal: Some("no".into()), is_waiting: true },
         Message::Follow,
         Message::Welcome { session_timeout: Duration::from_secs(2), snapshot: snapshot() },
+        Message::Refused { cluster: CLUSTER, reason: "no".into() },
         Message::Changed(change()),
         Message::Register(Registration { broker: broker(), incarnation: 5, suspect_partitions }),
         Message::RegisterAnswer(Admission::Granted(epoch)),
