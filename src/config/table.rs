@@ -383,7 +383,8 @@ pub const KEYS: &[Key] = &[
         topic_name: None,
         kind: Int(1, i16::MAX as i32),
         default: Derived(
-            "with combined nodes, the number of voters up to 3; with separate controllers, 3",
+            "with one voter, the number of brokers up to 3, growing as more join; with two \
+             combined nodes, 2; otherwise 3",
         ),
         doc: "The replicas that `__consumer_offsets` is created with. Kafka's default is 3.",
     },
@@ -420,7 +421,8 @@ pub const KEYS: &[Key] = &[
         topic_name: None,
         kind: Int(1, i16::MAX as i32),
         default: Derived(
-            "with combined nodes, the number of voters up to 3; with separate controllers, 3",
+            "with one voter, the number of brokers up to 3, growing as more join; with two \
+             combined nodes, 2; otherwise 3",
         ),
         doc: "The replicas of a topic that is created without a count. Kafka's default is 1.",
     },
