@@ -18,6 +18,7 @@ const SNAPPY_RATIO_MAX: usize = 22;
 /// LZ4 spends at least one byte on every 255 that it copies.
 const LZ4_RATIO_MAX: usize = 255;
 const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
+const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
 const LZ4_MAGIC: &[u8] = &[0x04, 0x22, 0x4d, 0x18];
 const STREAM_STEP_BYTES: usize = 128 << 10;
 
@@ -50,6 +51,8 @@ pub enum ExpandError {
     TooLarge,
     #[error("the records are not valid {} data", .0.name())]
     Damaged(Codec),
+    #[error("{0} bytes follow the compressed records")]
+    SpareBytes(usize),
 }
 
 /// How hard to compress. Snappy has one level only.
@@ -150,6 +153,7 @@ impl Expander {
         let plain = &mut self.plain;
         plain.filled = 0;
         plain.overflowed = false;
+        plain.spare_bytes = 0;
         plain.bytes_max = BYTES_MAX.get();
         let outcome = match codec {
             Codec::None => plain.copy(payload),
@@ -161,6 +165,7 @@ impl Expander {
         let reached = if plain.overflowed { plain.bytes_max + 1 } else { plain.filled };
         LARGEST.set(LARGEST.get().max(reached));
         match outcome {
+            Some(()) if plain.spare_bytes > 0 => Err(ExpandError::SpareBytes(plain.spare_bytes)),
             Some(()) => Ok(&plain.buffer[..plain.filled]),
             None if plain.overflowed => Err(ExpandError::TooLarge),
             None => Err(ExpandError::Damaged(codec)),
@@ -182,6 +187,8 @@ struct Plain {
     filled: usize,
     bytes_max: usize,
     overflowed: bool,
+    /// What was left of the payload after a gzip or LZ4 stream.
+    spare_bytes: usize,
 }
 
 impl Plain {
@@ -212,12 +219,15 @@ impl Plain {
     }
 }
 
-fn expand_gzip(payload: &[u8], plain: &mut Plain) -> Option<()> {
-    let mut decoder = flate2::bufread::MultiGzDecoder::new(payload);
+fn expand_gzip(mut payload: &[u8], plain: &mut Plain) -> Option<()> {
     loop {
-        match decoder.read(plain.room(STREAM_STEP_BYTES)).ok()? {
-            0 => return Some(()),
-            bytes => plain.advance(bytes)?,
+        let mut member = flate2::bufread::GzDecoder::new(&mut payload);
+        while let bytes @ 1.. = member.read(plain.room(STREAM_STEP_BYTES)).ok()? {
+            plain.advance(bytes)?;
+        }
+        if !payload.starts_with(GZIP_MAGIC) {
+            plain.spare_bytes = payload.len();
+            return Some(());
         }
     }
 }
@@ -272,7 +282,8 @@ fn expand_lz4(payload: &[u8], plain: &mut Plain) -> Option<()> {
     if frame.content_checksum {
         take_lz4_checksum(&mut rest, &plain.buffer[..plain.filled])?;
     }
-    require(rest.is_empty() && frame.content_bytes.is_none_or(|bytes| bytes == plain.filled as u64))
+    plain.spare_bytes = rest.len();
+    require(frame.content_bytes.is_none_or(|bytes| bytes == plain.filled as u64))
 }
 
 struct Lz4Frame {

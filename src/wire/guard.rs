@@ -63,14 +63,11 @@ impl Walk<'_> {
         for field in fields.iter().filter(|field| field.is_in(version)) {
             self.value(&field.kind)?;
         }
-        let (start, mut count) = (self.reader.position(), 0);
+        let mut count = 0;
         self.reader.tags(|_, _| {
             count += 1;
             Ok(false)
         })?;
-        if self.flexible && count == 0 {
-            self.spell(start, &[0]);
-        }
         self.reader.count_elements(count)
     }
 

@@ -200,7 +200,8 @@ impl<'a> Reader<'a> {
         mut read_known: impl FnMut(i32, &mut Self) -> Result<bool>,
     ) -> Result<()> {
         if self.flexible {
-            for _ in 0..self.varint()? {
+            // A negative count is a very large one here, and fails as in Kafka.
+            for _ in 0..self.varint()? as u32 {
                 let (tag, size) = (self.varint()?, self.varint()?);
                 if !read_known(tag, self)? {
                     self.take(size as u32 as usize)?;

@@ -19,6 +19,8 @@ pub struct Record<'a> {
     pub headers: Headers<'a>,
     /// The bytes that it takes before compression, without its length field.
     pub size: usize,
+    /// Some null has a length below -1. Kafka reads it, but librdkafka never gets past the record.
+    pub has_odd_null: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,8 +38,13 @@ impl<'a> Iterator for Headers<'a> {
 
     #[inline]
     fn next(&mut self) -> Option<Header<'a>> {
-        Some(Header { key: take_field(&mut self.0)??, value: take_field(&mut self.0)? })
+        take_header(&mut self.0, &mut false)
     }
+}
+
+#[inline(always)]
+fn take_header<'a>(rest: &mut &'a [u8], has_odd_null: &mut bool) -> Option<Header<'a>> {
+    Some(Header { key: take_field(rest, has_odd_null)??, value: take_field(rest, has_odd_null)? })
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -76,36 +83,40 @@ pub fn for_each_record(
 
 #[inline(always)]
 fn take_record<'a>(rest: &mut &'a [u8], header: &BatchHeader) -> Option<Record<'a>> {
-    let mut body = take_field(rest)??;
+    let mut has_odd_null = false;
+    let mut body = take_field(rest, &mut has_odd_null)??;
     let size = body.len();
     let _attributes = body.split_off_first()?;
     let created = header.base_timestamp.get().wrapping_add(varint::take_i64(&mut body)?);
     let timestamp = if header.has_log_append_time() { header.max_timestamp() } else { created };
     let offset = header.base_offset().wrapping_add(varint::take_i32(&mut body)?.into());
-    let key = take_field(&mut body)?;
-    let value = take_field(&mut body)?;
+    let key = take_field(&mut body, &mut has_odd_null)?;
+    let value = take_field(&mut body, &mut has_odd_null)?;
     let header_count = u32::try_from(varint::take_i32(&mut body)?).ok()?;
-    let mut unread = Headers(body);
+    let mut unread = body;
     for _ in 0..header_count {
-        unread.next()?;
+        take_header(&mut unread, &mut has_odd_null)?;
     }
-    unread.0.is_empty().then_some(Record {
+    unread.is_empty().then_some(Record {
         offset,
         timestamp,
         key,
         value,
         headers: Headers(body),
         size,
+        has_odd_null,
     })
 }
 
 /// Takes a length and that many bytes. The outer `None` is malformed input; the inner one is null.
 #[inline(always)]
-fn take_field<'a>(rest: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
+fn take_field<'a>(rest: &mut &'a [u8], has_odd_null: &mut bool) -> Option<Option<&'a [u8]>> {
     match varint::take_i32(rest)? {
-        // Kafka takes every negative length for null, but librdkafka never reads past such a record.
-        -1 => Some(None),
-        length => rest.split_off(..usize::try_from(length).ok()?).map(Some),
+        length @ 0.. => rest.split_off(..length as usize).map(Some),
+        length => {
+            *has_odd_null |= length != -1;
+            Some(None)
+        }
     }
 }
 

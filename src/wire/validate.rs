@@ -121,10 +121,11 @@ pub fn validate(mut records: Bytes, rules: &Rules, now_ms: i64) -> Result<Bytes,
         // Kafka lets the mark pass here, and the records' own timestamps count.
         records = with_timestamp(records, header.max_timestamp(), false);
     }
-    let survey = check_records(&records, &header, rules, now_ms)?;
-    if survey.misnumbered {
+    let survey = check_records(&mut records, &header, rules, now_ms)?;
+    if survey.misnumbered || survey.has_odd_null {
         // Kafka fails on a compressed batch, unless it has to build it again anyway.
-        if codec != Codec::None && rules.codec.is_none_or(|(wanted, _)| wanted == codec) {
+        let is_kept = rules.codec.is_none_or(|(wanted, _)| wanted == codec);
+        if survey.misnumbered && codec != Codec::None && is_kept {
             return reject(UnknownServerError, "the batch's records must be numbered from 0");
         }
         records = renumber(&records, &header, codec);
@@ -226,21 +227,24 @@ struct Survey {
     max_timestamp: i64,
     /// The records' offsets do not count up from 0.
     misnumbered: bool,
+    has_odd_null: bool,
 }
 
 fn check_records(
-    batch: &[u8],
+    batch: &mut Bytes,
     header: &BatchHeader,
     rules: &Rules,
     now_ms: i64,
 ) -> Result<Survey, Rejection> {
     let checks = RecordChecks::new(header, rules, now_ms);
-    let mut survey = Survey { max_timestamp: NO_TIMESTAMP, misnumbered: false };
+    let mut survey =
+        Survey { max_timestamp: NO_TIMESTAMP, misnumbered: false, has_odd_null: false };
     let mut faults = Vec::new();
     let mut position = 0;
     let outcome = for_each_record(batch, |record| {
         survey.max_timestamp = survey.max_timestamp.max(record.timestamp);
         survey.misnumbered |= record.offset != i64::from(position);
+        survey.has_odd_null |= record.has_odd_null;
         if let Some(fault) = checks.fault(&record) {
             faults.push((position, fault));
             if faults.len() == RECORD_ERRORS_MAX {
@@ -253,6 +257,13 @@ fn check_records(
     match outcome {
         Ok(()) if faults.is_empty() => Ok(survey),
         Ok(()) => Err(checks.rejection(&faults)),
+        // Kafka takes such a batch, though not every client can read it.
+        Err(RecordsError::Expand(ExpandError::SpareBytes(spare))) => {
+            let mut trimmed = batch[..batch.len() - spare].to_vec();
+            batch::seal(&mut trimmed);
+            *batch = trimmed.into();
+            check_records(batch, header, rules, now_ms)
+        }
         Err(error @ RecordsError::Expand(ExpandError::TooLarge)) => reject(MessageTooLarge, error),
         Err(error @ RecordsError::Expand(_)) => reject(UnknownServerError, error),
         Err(error) => reject(InvalidRecord, error),
@@ -340,7 +351,7 @@ impl RecordChecks {
     }
 }
 
-/// Builds the batch again with its records numbered from 0.
+/// Builds the batch again with its records numbered from 0, and their nulls as usual.
 #[cold]
 fn renumber(batch: &[u8], header: &BatchHeader, codec: Codec) -> Bytes {
     let mut builder = BatchBuilder::new(codec);

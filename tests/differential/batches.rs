@@ -104,7 +104,6 @@ pub fn odd(time: i64) -> Vec<(String, Bytes)> {
         ("an unknown codec", with_attributes(&good, 5)),
         ("a control batch", with_attributes(&good, 0x20)),
         ("an unknown attribute", with_attributes(&good, 0x80)),
-        ("unknown high attributes", edited(&good, ATTRIBUTES, &[0xff])),
         ("no records", edited(&good[..RECORDS], RECORD_COUNT, &[0; 4])),
         ("a negative count", edited(&good, RECORD_COUNT, &[255; 4])),
         ("a wrong last offset", edited(&good, LAST_OFFSET_DELTA + 3, &[5])),
@@ -127,6 +126,7 @@ pub fn odd(time: i64) -> Vec<(String, Bytes)> {
             edited(&good[..RECORDS + 12.min(good.len() - RECORDS - 2)], 0, &[]),
         ));
     }
+    cases.push(("unknown high attributes".into(), edited(&good, ATTRIBUTES, &[0xff])));
     cases
 }
 

@@ -30,7 +30,7 @@ const fn field(
 const BROKER: &str = "DescribeConfigs: every broker setting";
 const SESSION: &str = "`broker.session.timeout.ms`, `broker.heartbeat.interval.ms`";
 const FIXED_KEYS: &str = "*[listener.security.protocol.map].read_only|*[log.cleaner.backoff.ms].read_only|\
-                          *[max.connections*].read_only|*[producer.id.expiration.ms].read_only";
+                          *[max.connection*].read_only|*[producer.id.expiration.ms].read_only";
 
 #[rustfmt::skip]
 pub const EXCEPTIONS: &[Exception] = &[
@@ -48,7 +48,10 @@ pub const EXCEPTIONS: &[Exception] = &[
 
     outcome("Unanswered requests", "Produce: null records", ["Silent", "InvalidRecord"]),
     outcome("Unanswered requests", "AlterConfigs: a topic twice", ["Silent", "InvalidRequest"]),
-    outcome("Lengths below -1", "Produce: *length of -2*", ["Ok", "InvalidRecord"]),
+    field("Lengths below -1", "Fetch: *length of -2*", "*.payload", ["b'*", "<rebuilt>"]),
+    field("Spare bytes", "Fetch: *spare byte* after *", "*.payload", ["* bytes, crc *", "<rebuilt>"]),
+    field("Spare bytes", "Fetch: *spare byte* after *", "*].records", ["*SpareBytes*", "*b'k'*b'v'*Ok(())"]),
+    field("Surrogates", "OffsetFetch: after a surrogate", "*.metadata", ["\"\u{fffd}a\"", "\"\u{fffd}\u{fffd}\u{fffd}a\""]),
     field("Wrong inner offsets", "Fetch: *inner offset*", "*.payload", ["b'*", "<rebuilt>"]),
     field("Wrong inner offsets", "Fetch: *inner offset*", "*].records", ["[(19, *(24, *|[(21, *(21, *", "[(19, *b'k'*b'v'*(20, *|[(21, *b'k'*b'v'*(22, *"]),
     field("An emptied log", "ListOffsets: after a deletion before -1, time -3", "*.offset", ["7", "-1"]),
@@ -56,6 +59,7 @@ pub const EXCEPTIONS: &[Exception] = &[
     outcome("A quorum that can always change", "RemoveRaftVoter: a stranger", ["UnsupportedVersion", "VoterNotFound"]),
     field("A quorum that can always change", "DescribeQuorum: *", "*.replica_directory_id", ["00000000-*", "<uuid *"]),
     outcome("Brokers with replicas", "UnregisterBroker: the only broker", ["Ok", "InvalidRequest"]),
+    field("A static member's new topics", "JoinGroup: an instance with another topic", "generation_id|leader|members[*|skip_assignment", ["*", "*"]),
     field("A partition twice", "Produce: a partition twice", "*[1'].*", [ABSENT, "*"]),
 
     field("Fewer requests", "ApiVersions: *", "api_keys[*", ["*", ABSENT]),

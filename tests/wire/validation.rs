@@ -79,13 +79,27 @@ fn each_fault_has_its_code() {
         ("a negative header count", headers(&[1]), 87),
         ("bytes after the headers", headers(&[0, 0]), 87),
         ("a header's key of length -2", headers(&[2, 3, 0]), 87),
-        ("a header's value of length -2", headers(&[2, 0, 3]), 87),
         ("unknown codec", edited(&[(ATTRIBUTES, &[5])]), -1),
         ("not gzip", with_payload(Codec::Gzip, &sound[HEADER_BYTES..]), -1),
         ("no room for a producer id", resealed(sound[..50].to_vec()), -1),
     ];
     for (name, batch, expected) in cases {
         assert_eq!(code(batch, &RULES), expected, "{name}");
+    }
+}
+
+#[test]
+fn what_kafka_takes_and_some_consumers_cannot_read_is_stored_as_usual() {
+    let stored = |batch| {
+        let batch = validate(batch, &RULES, NOW).unwrap();
+        assert!(checksum_holds(&batch));
+        batch.slice(HEADER_BYTES..)
+    };
+    let odd_nulls = with_payload(Codec::None, &bare_records([0, 1, 2], &[2, 0, 3]));
+    assert_eq!(stored(odd_nulls), bare_records([0, 1, 2], &[2, 0, 1]));
+    for codec in [Codec::Gzip, Codec::Lz4] {
+        let sound = sample_batch(codec);
+        assert_eq!(stored(resealed([&sound[..], &[7; 9]].concat())), sound[HEADER_BYTES..]);
     }
 }
 

@@ -100,14 +100,10 @@ pub fn requests(side: &mut Side, version: i16) {
 
 pub fn odd_batches(side: &mut Side, version: i16) {
     let topic = Topic::new(side, "a", 1, &[]);
-    // Those that only Kafka stores come last, where they cannot shift the others' offsets.
-    let mut cases = batches::odd(past_ms(side));
-    let is_disputed = |case: &str| case.contains("length of -2");
-    cases.sort_by_key(|(case, _)| is_disputed(case));
-    for (case, batch) in cases {
+    for (case, batch) in batches::odd(past_ms(side)) {
         let reply = side.call(&case, version, &produce_to(version, &[(&topic, 0, batch)]));
         let stored = reply.unwrap().responses[0].partition_responses[0].base_offset;
-        if stored >= 0 && !is_disputed(&case) {
+        if stored >= 0 {
             side.call(&case, 12, &fetch_of(12, &[(&topic, wanted(0, stored))]));
         }
     }
