@@ -32,6 +32,8 @@ pub struct Context {
     pub caller: Rc<Caller>,
     /// The client shows users an error's code, but never its message.
     pub drops_messages: bool,
+    /// The client may fail if Metadata lists a broker that is dead.
+    pub minds_dead_brokers: bool,
     pub broker: Rc<dyn Broker>,
     /// One for each shard.
     pub producer_ids: Rc<ProducerIds>,

@@ -134,6 +134,7 @@ impl Handler for Dispatcher {
             client_id: Bytes::copy_from_slice(&header.client_id),
             caller: connection.caller.borrow().clone(),
             drops_messages: connection.drops_messages.get(),
+            minds_dead_brokers: connection.minds_dead_brokers.get(),
             broker: shard.clone(),
             producer_ids: self.producer_ids.clone(),
         };
@@ -165,7 +166,10 @@ impl Handler for Dispatcher {
             ApiKey::DescribeUserScramCredentials => {
                 call.describe(shard, scram_credentials::describe)
             }
-            ApiKey::AlterUserScramCredentials => call.answer(scram_credentials::alter),
+            ApiKey::AlterUserScramCredentials => {
+                let reply = call.answer(scram_credentials::alter)?;
+                Ok(sasl::answer_before_closing(shard, connection.clone(), reply))
+            }
             ApiKey::ListOffsets => call
                 .answer(async move |cx, request| list_offsets::handle(&shard, cx, request).await),
             ApiKey::DeleteRecords => call
@@ -177,6 +181,7 @@ impl Handler for Dispatcher {
                 let connection = connection.clone();
                 call.answer(async move |cx, request| {
                     connection.drops_messages.set(api_versions::drops_messages(&request));
+                    connection.minds_dead_brokers.set(metadata::minds_dead_brokers(&request));
                     api_versions::handle(cx, request).await
                 })
             }

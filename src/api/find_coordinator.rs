@@ -14,7 +14,9 @@ use super::access;
 use super::context::{Context, refusal};
 use crate::config::NodeConfig;
 use crate::group::{OFFSETS_TOPIC, partition_for};
-use crate::metadata::{Action, BrokerStatus, Image, Layout, NewTopic, Refusal, Request, Response};
+use crate::metadata::{
+    Action, BrokerStatus, FeatureLevel, Image, Layout, NewTopic, Refusal, Request, Response,
+};
 use crate::wire::validate::NO_TRANSACTIONS;
 
 const GROUP: i8 = 0;
@@ -110,8 +112,10 @@ async fn image_with_offsets_topic(cx: &Context) -> Result<Arc<Image>, Refusal> {
 }
 
 pub(super) fn offsets_topic(config: &NodeConfig, image: &Image) -> NewTopic {
-    // Neither `default.replication.factor` nor who is up yet may leave offsets with too few copies.
-    let usual = image.usual_replication_factor(config) as i16;
+    // From level 2 on the controller decides, and lets the topic grow as brokers join. An older one
+    // would take `default.replication.factor`, which may leave offsets with too few copies.
+    let usual = (image.feature_level < FeatureLevel::V2)
+        .then(|| image.usual_replication_factor(config) as i16);
     let configs = [
         ("cleanup.policy", "compact".into()),
         ("compression.type", "producer".into()),
@@ -121,7 +125,7 @@ pub(super) fn offsets_topic(config: &NodeConfig, image: &Image) -> NewTopic {
         name: OFFSETS_TOPIC.to_owned(),
         layout: Layout::Spread {
             partitions: Some(config.groups.topic_partitions),
-            replication_factor: Some(config.groups.topic_replication_factor.unwrap_or(usual)),
+            replication_factor: config.groups.topic_replication_factor.or(usual),
         },
         configs: configs.map(|(key, value)| (key.to_owned(), value)).into(),
     }

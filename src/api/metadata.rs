@@ -7,7 +7,9 @@ use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::{
     MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
 };
-use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, TopicName};
+use kafka_protocol::messages::{
+    ApiVersionsRequest, BrokerId, MetadataRequest, MetadataResponse, TopicName,
+};
 
 use super::access::{self, CLUSTER};
 use super::context::{CONTROLLER_TIMEOUT, Context};
@@ -53,6 +55,12 @@ pub async fn handle(cx: &Context, request: MetadataRequest) -> MetadataResponse 
         .with_cluster_authorized_operations(operations)
 }
 
+/// kafka-python raises an error from `poll` if its search for a coordinator meets a dead broker
+/// twice running. librdkafka, which needs one listed, goes by many names and cannot be singled out.
+pub(super) fn minds_dead_brokers(request: &ApiVersionsRequest) -> bool {
+    &*request.client_software_name == "kafka-python"
+}
+
 /// Any broker forwards admin requests, and this one's image will show their effect first.
 pub(super) fn controller_id(cx: &Context, alive: impl Iterator<Item = BrokerId>) -> BrokerId {
     alive.min_by_key(|id| id.0 != cx.broker.config().node_id.0).unwrap_or(BrokerId(-1))
@@ -93,8 +101,8 @@ impl View<'_> {
     /// new leaders too. So fenced brokers are listed in those two cases.
     fn brokers(&self) -> Vec<MetadataResponseBroker> {
         let is_any_alive = self.image.brokers.keys().any(|&node| self.endpoint(node).is_some());
-        let is_shown =
-            |node| !is_any_alive || self.is_alive(node) || self.cx.broker.was_just_fenced(node);
+        let lingers = |node| !self.cx.minds_dead_brokers && self.cx.broker.was_just_fenced(node);
+        let is_shown = |node| !is_any_alive || self.is_alive(node) || lingers(node);
         let shown = self.image.brokers.values().filter(|broker| is_shown(broker.id));
         let reachable = shown.filter_map(|broker| {
             let endpoint = broker.endpoint(&self.cx.listener)?;
@@ -293,6 +301,18 @@ mod tests {
         let brokers: Vec<_> = response.brokers.iter().map(|b| (b.node_id.0, b.port)).collect();
         assert_eq!((brokers, response.controller_id.0), (vec![(1, 9001), (3, 9003)], -1));
         assert!(response.topics[0].partitions.iter().all(|partition| partition.leader_id == -1));
+    }
+
+    #[test]
+    fn a_broker_that_was_just_fenced_is_not_shown_to_kafka_python() {
+        let fake = Fake::new();
+        fake.just_fenced.set(Some(NodeId(3)));
+        for (software, listed) in [("kafka-python", 1), ("confluent-kafka-python", 2), ("", 2)] {
+            let hello = ApiVersionsRequest::default().with_client_software_name(software.into());
+            let cx = Context { minds_dead_brokers: minds_dead_brokers(&hello), ..fake.context(13) };
+            let response = futures_lite::future::block_on(handle(&cx, by_name(&["orders"])));
+            assert_eq!(response.brokers.len(), listed, "{software}");
+        }
     }
 
     #[test]

@@ -92,6 +92,8 @@ pub struct Connection {
     pub output: RefCell<Output>,
     /// Its client shows users an error's code, but never its message.
     pub drops_messages: Cell<bool>,
+    /// Its client may fail if Metadata lists a broker that is dead.
+    pub minds_dead_brokers: Cell<bool>,
     shard: usize,
     number: usize,
     has_news: Cell<bool>,
@@ -240,6 +242,7 @@ impl Shard {
             peer: socket.peer(),
             output: RefCell::default(),
             drops_messages: Cell::new(false),
+            minds_dead_brokers: Cell::new(false),
             shard: self.index,
             number: self.connections.borrow().vacant_key(),
             has_news: Cell::new(false),

@@ -334,7 +334,7 @@ async fn read_partition(
         } else if now < terms.deadline {
             replicas.watch(key, terms.watcher, terms.deadline, now);
         }
-        (key, epoch, response, store.read_hot(key, from, limit))
+        (key, epoch, response, store.read_hot_for_consumer(key, from, limit))
     };
     let records = match hot {
         Some(records) => records,
@@ -358,12 +358,11 @@ async fn read_partition(
         }
     };
     let next = if records.len > 0 { records.next } else { from };
+    // It only tells where the log ends. A client that ignores it must not be answered at once,
+    // again and again.
+    let bytes = if records.is_empty_batch() { 0 } else { records.len };
     response.records = records.parts.into_vec();
-    Ok(Served {
-        bytes: records.len,
-        has_more: next < limit.end,
-        ..Served::without_records(response)
-    })
+    Ok(Served { bytes, has_more: next < limit.end, ..Served::without_records(response) })
 }
 
 /// A read from disk ends where the records in memory begin, which is no reason for a reply to.

@@ -74,14 +74,14 @@ pub(super) async fn read_within_budget<T>(
             return (served, rest, bytes);
         }
         drop((served, rest, disk));
-        if is_cut && !needs_disk {
+        let socket_room = shard.reply_bytes_max(connection).filter(|_| reservation.is_none());
+        // Nothing is read from disk for a socket that is full.
+        if (is_cut && !needs_disk) || socket_room.is_some_and(|room| room <= framing) {
             terms = Terms { may_read_disk: terms.may_read_disk, ..asked.capped(memory / 64) };
             let room = terms.max_bytes.max(bytes) + framing;
             reservation = Some(shard.reserve(connection, Share::Replies, room).await);
-        } else if let Some(room) = shard.reply_bytes_max(connection)
-            && reservation.is_none()
-        {
-            terms = terms.limited_to(room.saturating_sub(framing));
+        } else if let Some(room) = socket_room {
+            terms = terms.limited_to(room - framing);
             is_cut = true;
         }
         if needs_disk || terms.may_read_disk {
