@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::delete_records_response::{
     DeleteRecordsPartitionResult, DeleteRecordsTopicResult,
@@ -12,6 +13,7 @@ use kafka_protocol::messages::{DeleteRecordsRequest, DeleteRecordsResponse};
 
 use super::access::topic;
 use super::context::Context;
+use crate::group::OFFSETS_TOPIC;
 use crate::ids::{Offset, PartitionId};
 use crate::metadata::Action;
 use crate::metadata::topic_names::is_internal;
@@ -19,8 +21,14 @@ use crate::shard::Shard;
 
 const HIGH_WATERMARK: Offset = -1;
 
-/// A partition, and the offset to delete up to if that is not its high watermark.
-type Query = Result<(PartitionId, Option<Offset>), ResponseError>;
+enum Deletion {
+    /// Up to this offset, or else the high watermark.
+    Records(PartitionId, Option<Offset>),
+    /// For a partition of the offsets topic, whose coordinator decides.
+    DamagedOffsets(PartitionId),
+}
+
+type Query = Result<Deletion, ResponseError>;
 
 pub(super) async fn handle(
     shard: &Rc<Shard>,
@@ -39,8 +47,11 @@ pub(super) async fn handle(
             allowed.and(shard.topic_named(name)).and_then(|topic| Ok(topic.route(index)?.0));
         let offset = Some(offset).filter(|&offset| offset != HIGH_WATERMARK);
         match routed {
+            Ok(route) if name.as_str() == OFFSETS_TOPIC => {
+                (route.shard, Ok(Deletion::DamagedOffsets(route.id)))
+            }
             Ok(_) if is_internal(name) => (shard.index, Err(ResponseError::InvalidTopicException)),
-            Ok(route) => (route.shard, Ok((route.id, offset))),
+            Ok(route) => (route.shard, Ok(Deletion::Records(route.id, offset))),
             Err(error) => (shard.index, Err(error)),
         }
     });
@@ -69,15 +80,13 @@ async fn delete(
     deadline: Instant,
 ) -> Vec<Result<Offset, ResponseError>> {
     let times = (Instant::now(), deadline);
-    let start =
-        |query: Query| owner.replicas().delete_records(&mut owner.storage.store(), query?, times);
-    let started: Vec<_> = queries.into_iter().map(start).collect();
-    let mut outcomes = Vec::with_capacity(started.len());
-    for deletion in started {
-        outcomes.push(match deletion {
-            Ok((start, receipt)) => receipt.await.pop().map_or(Ok(start), |(_, error)| Err(error)),
-            Err(error) => Err(error),
-        });
-    }
-    outcomes
+    let delete = async |query: Query| match query? {
+        Deletion::DamagedOffsets(id) => owner.delete_damaged_offsets(id, deadline).await,
+        Deletion::Records(id, offset) => {
+            let (start, receipt) =
+                owner.replicas().delete_records(&mut owner.storage.store(), (id, offset), times)?;
+            receipt.await.pop().map_or(Ok(start), |(_, error)| Err(error))
+        }
+    };
+    join_all(queries.into_iter().map(|query| delete(query))).await
 }

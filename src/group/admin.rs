@@ -77,7 +77,7 @@ impl Turn<'_> {
 
     /// The group's own tombstone goes last, so that no prefix of the log has orphaned offsets.
     pub(super) fn bury_group(&mut self, id: &StrBytes) -> Result<Offset, ResponseError> {
-        let doomed = self.offsets.logged(id).into_keys().cloned().collect();
+        let doomed = self.offsets.logged(id).into_keys().collect();
         self.bury_offsets(id, doomed)?;
         let end = self.env.append(id, [records::group(id, None)])?;
         self.groups.remove(id);

@@ -12,10 +12,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 
-use super::member::Member;
+use super::Activity;
+use super::deadlines::Deadlines;
+use super::member::{Member, Terms};
+use super::members::{MemberMut, Members};
 use crate::ids::Offset;
 use crate::wire::consumer_protocol::{self, PROTOCOL_TYPE};
 
@@ -57,13 +61,16 @@ pub(super) struct Group {
     pub protocol_type: Option<StrBytes>,
     pub protocol: Option<StrBytes>,
     pub leader: Option<StrBytes>,
-    pub members: BTreeMap<StrBytes, Member>,
+    pub members: Members,
+    /// When each member is removed, unless it is heard from.
+    pub sessions: Deadlines,
     /// Member ids by instance id.
     pub instances: BTreeMap<StrBytes, StrBytes>,
     /// Ids that were handed out with MEMBER_ID_REQUIRED, and when they lapse.
-    pub invited: BTreeMap<StrBytes, Instant>,
+    pub invited: Deadlines,
     /// This generation's topics, if the members are consumers whose metadata can be read.
     pub subscribed: Option<BTreeSet<StrBytes>>,
+    pub subscribed_bytes: usize,
     pub gathering: Option<Gathering>,
     /// When joining ends, or after that, when members must have asked for their assignments.
     pub phase_ends: Option<Instant>,
@@ -73,21 +80,32 @@ pub(super) struct Group {
     pub wake_at: Option<Instant>,
     /// Its [`Self::memory_bytes`] when it was last changed.
     pub counted_bytes: usize,
+    /// The same with its offsets if it was active then, and otherwise 0.
+    pub active_bytes: usize,
 }
 
 impl Group {
-    /// Its own places in the coordinator's trees, and the first node of its offsets' tree.
-    pub const OVERHEAD_BYTES: usize = 2560;
+    /// Itself, and its places in the coordinator's trees.
+    pub const OVERHEAD_BYTES: usize = size_of::<Self>() + 256;
+    /// The first nodes of the trees that hold its members.
+    const TREES_BYTES: usize = 4096;
     /// A name's place in a tree.
     const ENTRY_BYTES: usize = 96;
 
     /// An estimate, without its offsets.
     pub fn memory_bytes(&self) -> usize {
-        let names = self.members.keys().chain(self.invited.keys());
-        let names = names.chain(self.subscribed.iter().flatten()).chain(&self.protocol_type);
-        let names: usize = names.map(|name| Self::ENTRY_BYTES + name.len()).sum();
-        let members: usize = self.members.values().map(Member::memory_bytes).sum();
-        Self::OVERHEAD_BYTES + self.id.len() + names + members
+        let names = self.id.len() + self.protocol_type.as_ref().map_or(0, |name| name.len());
+        let deadlines = self.sessions.memory_bytes() + self.invited.memory_bytes();
+        let trees = if self.members.is_empty() { 0 } else { Self::TREES_BYTES };
+        let members = trees + self.members.memory_bytes() + deadlines + self.subscribed_bytes;
+        Self::OVERHEAD_BYTES + names + members
+    }
+
+    pub fn activity(&self) -> Activity {
+        match self.members.is_empty() && self.invited.is_empty() {
+            true => Activity::Idle,
+            false => Activity::Active,
+        }
     }
 
     pub fn new(id: StrBytes, now_ms: i64) -> Self {
@@ -109,14 +127,14 @@ impl Group {
     }
 
     pub fn renew_session(&mut self, id: &StrBytes, now: Instant) {
-        if let Some(member) = self.members.get_mut(id) {
+        if let Some((id, member)) = self.members.entry(id) {
             let deadline = now + member.terms.session_timeout;
-            member.expires = Some(deadline);
+            self.sessions.set(id.clone(), deadline);
             self.wake_by(deadline);
         }
     }
 
-    pub fn member(&mut self, id: &StrBytes) -> &mut Member {
+    pub fn member(&mut self, id: &StrBytes) -> MemberMut<'_> {
         self.members.get_mut(id).expect("the member was checked")
     }
 
@@ -136,7 +154,7 @@ impl Group {
         match instance.map(|instance| self.instances.get(instance)) {
             Some(None) => Err(ResponseError::UnknownMemberId),
             Some(Some(current)) if current != id => Err(ResponseError::FencedInstanceId),
-            _ if self.members.contains_key(id) => Ok(()),
+            _ if self.members.contains(id) => Ok(()),
             _ => Err(ResponseError::UnknownMemberId),
         }
     }
@@ -155,13 +173,18 @@ impl Group {
 
     pub fn remove(&mut self, id: &StrBytes) {
         self.invited.remove(id);
+        self.sessions.remove(id);
         let Some(mut member) = self.members.remove(id) else { return };
         member.dismiss(ResponseError::UnknownMemberId, StrBytes::default());
         if let Some(instance) = &member.instance {
             self.instances.remove(instance);
         }
         if self.is_leader(id) {
-            self.leader = self.members.keys().next().cloned();
+            self.leader = self.members.iter().next().map(|(id, _)| id.clone());
+        }
+        if self.members.is_empty() {
+            // An emptied tree keeps its first node.
+            self.instances = BTreeMap::new();
         }
     }
 
@@ -169,15 +192,19 @@ impl Group {
         self.members.values().map(|member| member.terms.rebalance_timeout).max().unwrap_or_default()
     }
 
-    pub fn all_support(&self, protocol: &str) -> bool {
-        self.members.values().all(|member| member.terms.metadata(protocol).is_some())
+    pub fn clear_assignments(&mut self) {
+        for id in self.ids_of(|member| !member.assignment.is_empty()) {
+            self.member(&id).assignment = Bytes::new();
+        }
     }
 
     /// Each member votes for its favourite of those that all support. The leader breaks a tie.
     pub fn elect_protocol(&self) -> Option<StrBytes> {
         let offered = self.members.get(self.leader.as_ref()?)?.terms.protocols.iter();
-        let mut votes: Vec<_> =
-            offered.filter(|(name, _)| self.all_support(name)).map(|(name, _)| (name, 0)).collect();
+        let mut votes: Vec<_> = offered
+            .filter(|(name, _)| self.members.all_offer(name))
+            .map(|(name, _)| (name, 0))
+            .collect();
         for member in self.members.values() {
             let mut names = member.terms.protocols.iter().map(|(name, _)| name);
             let favourite = names.find_map(|name| votes.iter().position(|vote| vote.0 == name))?;
@@ -190,13 +217,19 @@ impl Group {
         self.protocol_type.as_deref() == Some(PROTOCOL_TYPE)
     }
 
+    /// What a member with these terms reads, if it is a consumer whose metadata can be read.
+    pub fn topics_of(&self, terms: &Terms) -> Option<BTreeSet<StrBytes>> {
+        let metadata =
+            terms.metadata(self.protocol.as_ref().filter(|_| self.is_of_consumers())?)?;
+        Some(consumer_protocol::subscribed_topics(metadata)?.into_iter().collect())
+    }
+
     pub fn note_subscriptions(&mut self) {
-        let topics = |member: &Member| {
-            consumer_protocol::subscribed_topics(member.terms.metadata(self.protocol.as_ref()?)?)
-        };
-        let lists = self.members.values().map(topics);
+        let lists = self.members.values().map(|member| self.topics_of(&member.terms));
         let lists = self.is_of_consumers().then(|| lists.collect::<Option<Vec<_>>>()).flatten();
         self.subscribed = lists.map(|lists| lists.into_iter().flatten().collect());
+        let names = self.subscribed.iter().flatten();
+        self.subscribed_bytes = names.map(|name| Self::ENTRY_BYTES + name.len()).sum();
     }
 
     /// Consumers whose subscriptions are unknown may be reading anything.

@@ -8,15 +8,15 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::classic::{Group, State};
 use super::offsets::{Change, Committed, TopicPartition};
-use super::{TEXT_BYTES_MAX, Turn, Written, own, records};
+use super::{Activity, TEXT_BYTES_MAX, Turn, Written, own, records};
 use crate::ids::Offset;
 
 const GROUP_ID_NOT_FOUND_FROM: i16 = 9;
 /// Commits are refused while this many offsets wait for replicas, as they do when those stall.
 const UNREPLICATED_MAX: usize = 100_000;
 const UNREPLICATED_BYTES_MAX: usize = 32 << 20;
-/// What a tombstone takes beyond its group's and topic's names, and a batch beyond its records.
-const FRAMING_BYTES_MAX: usize = 64;
+/// What a record takes beyond its names and metadata, and a batch beyond its records.
+const FRAMING_BYTES_MAX: usize = 80;
 
 /// A request that was accepted as a whole.
 pub struct Commit {
@@ -33,16 +33,16 @@ impl Turn<'_> {
         request: &OffsetCommitRequest,
     ) -> Result<Commit, ResponseError> {
         let now = self.env.now;
-        let checked = self.with_sessions(&request.group_id, |group, _| {
+        let checked = self.with_group(&request.group_id, |group, _| {
             group.check_commit(request)?;
             group.renew_session(&request.member_id, now);
-            Ok::<_, ResponseError>(group.id.clone())
+            Ok::<_, ResponseError>((group.id.clone(), group.activity()))
         });
-        let (id, created) = match checked {
-            Some(id) => (id?, None),
+        let ((id, activity), created) = match checked {
+            Some(checked) => (checked?, None),
             None if request.generation_id_or_member_epoch < 0 => {
-                let group = self.new_group(&request.group_id)?;
-                (group.id.clone(), Some(group))
+                let group = self.new_group(&request.group_id, Activity::Idle)?;
+                ((group.id.clone(), Activity::Idle), Some(group))
             }
             None if version >= GROUP_ID_NOT_FOUND_FROM => {
                 return Err(ResponseError::GroupIdNotFound);
@@ -56,9 +56,7 @@ impl Turn<'_> {
             return Err(ResponseError::CoordinatorNotAvailable);
         }
         let (results, changes) = self.changes_of(request);
-        if !self.env.may_grow(&id, self.offsets.growth(&id, &changes)) {
-            return Err(ResponseError::InvalidCommitOffsetSize);
-        }
+        self.env.check_room(&id, activity, self.offsets.growth(&id, &changes))?;
         let end = (!changes.is_empty()).then(|| self.change_offsets(&id, changes)).transpose()?;
         if let Some(group) = created.filter(|_| end.is_some()) {
             self.groups.insert(group);
@@ -100,13 +98,13 @@ impl Turn<'_> {
     }
 
     pub fn offset(&self, group: &StrBytes, partition: &TopicPartition) -> Option<&Committed> {
-        let committed = self.offsets.replicated(group)?.get(partition)?;
+        let committed = self.offsets.get(group, partition)?;
         self.is_current(partition, committed).then_some(committed)
     }
 
     /// By topic and partition.
-    pub fn offsets(&self, group: &StrBytes) -> impl Iterator<Item = (&TopicPartition, &Committed)> {
-        let all = self.offsets.replicated(group).into_iter().flatten();
+    pub fn offsets(&self, group: &StrBytes) -> impl Iterator<Item = (TopicPartition, &Committed)> {
+        let all = self.offsets.replicated(group);
         all.filter(|(partition, committed)| self.is_current(partition, committed))
     }
 
@@ -131,7 +129,7 @@ impl Turn<'_> {
             if group.is_subscribed_to(&partition.0) {
                 return Err(ResponseError::GroupSubscribedToTopic);
             }
-            doomed.extend(logged.get_key_value(partition).map(|(known, _)| (*known).clone()));
+            doomed.extend(logged.get_key_value(partition).map(|(known, _)| known.clone()));
             Ok(())
         };
         let results = partitions.iter().map(judge).collect();
@@ -139,18 +137,28 @@ impl Turn<'_> {
         Ok(Commit { results, written: self.env.written(end) })
     }
 
-    /// Writes tombstones, in as many batches as they need.
     pub(super) fn bury_offsets(
         &mut self,
         group: &StrBytes,
         doomed: Vec<TopicPartition>,
     ) -> Result<Option<Offset>, ResponseError> {
-        let longest = doomed.iter().map(|(topic, _)| topic.len()).max().unwrap_or(0);
+        self.change_offsets_in_batches(group, doomed.into_iter().map(|key| (key, None)).collect())
+    }
+
+    /// Writes as many batches as `changes` need, and returns the end of the last.
+    pub(super) fn change_offsets_in_batches(
+        &mut self,
+        group: &StrBytes,
+        changes: Vec<Change>,
+    ) -> Result<Option<Offset>, ResponseError> {
+        let text_bytes = |((topic, _), committed): &Change| {
+            topic.len() + committed.as_ref().map_or(0, |committed| committed.metadata.len())
+        };
+        let longest = changes.iter().map(text_bytes).max().unwrap_or(0);
         let room = self.env.host.batch_bytes_max().saturating_sub(FRAMING_BYTES_MAX);
         let mut end = None;
-        for batch in doomed.chunks((room / (group.len() + longest + FRAMING_BYTES_MAX)).max(1)) {
-            let changes = batch.iter().map(|partition| (partition.clone(), None)).collect();
-            end = Some(self.change_offsets(group, changes)?);
+        for batch in changes.chunks((room / (group.len() + longest + FRAMING_BYTES_MAX)).max(1)) {
+            end = Some(self.change_offsets(group, batch.to_vec())?);
         }
         Ok(end)
     }
@@ -163,6 +171,7 @@ impl Turn<'_> {
         let end =
             self.env.append(group, changes.iter().map(|change| records::offset(group, change)))?;
         self.offsets.on_appended(end, group, changes);
+        self.groups.recount(group, self.offsets);
         Ok(end)
     }
 }

@@ -1,7 +1,7 @@
-//! The groups of one partition: loading them, and letting time pass for them.
+//! The groups of one partition, and the passing of time for them.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::ops::ControlFlow;
+use std::mem::replace;
 use std::time::Instant;
 
 use kafka_protocol::ResponseError;
@@ -10,24 +10,23 @@ use kafka_protocol::protocol::StrBytes;
 use super::classic::Group;
 use super::expiry::Sweep;
 use super::offsets::Offsets;
-use super::records::{self, Entry};
 use super::writes::{Awaited, Env, Then};
-use super::{Host, TEXT_BYTES_MAX, own};
+use super::{Activity, Host, TEXT_BYTES_MAX, own};
 use crate::config::GroupConfig;
-use crate::wire::batch;
-use crate::wire::records::{RecordsError, for_each_record};
 
 /// Groups by id, and by when they next need attention.
 #[derive(Default)]
 pub(super) struct Groups {
-    by_id: BTreeMap<StrBytes, Group>,
+    by_id: BTreeMap<StrBytes, Box<Group>>,
     alarms: BTreeSet<(Instant, StrBytes)>,
     bytes: usize,
+    /// Of the active groups, with their offsets.
+    active_bytes: usize,
 }
 
 impl Groups {
     pub fn get(&self, id: &StrBytes) -> Option<&Group> {
-        self.by_id.get(id)
+        self.by_id.get(id).map(Box::as_ref)
     }
 
     pub fn contains(&self, id: &StrBytes) -> bool {
@@ -35,7 +34,7 @@ impl Groups {
     }
 
     pub fn starting_at<'a>(&'a self, id: &StrBytes) -> impl Iterator<Item = &'a Group> + use<'a> {
-        self.by_id.range::<StrBytes, _>(id..).map(|(_, group)| group)
+        self.by_id.range::<StrBytes, _>(id..).map(|(_, group)| &**group)
     }
 
     pub fn insert(&mut self, mut group: Group) {
@@ -43,85 +42,29 @@ impl Groups {
         group.counted_bytes = group.memory_bytes();
         self.bytes += group.counted_bytes;
         self.alarms.extend(group.wake_at.map(|at| (at, group.id.clone())));
-        self.by_id.insert(group.id.clone(), group);
+        self.by_id.insert(group.id.clone(), group.into());
+    }
+
+    /// To be called after any change to the group or its offsets.
+    pub fn recount(&mut self, id: &StrBytes, offsets: &Offsets) {
+        let Some(group) = self.by_id.get_mut(id) else { return };
+        let bytes = group.memory_bytes();
+        let active_bytes = match group.activity() {
+            Activity::Active => bytes + offsets.memory_bytes_of(id),
+            Activity::Idle => 0,
+        };
+        self.bytes = self.bytes + bytes - replace(&mut group.counted_bytes, bytes);
+        self.active_bytes += active_bytes;
+        self.active_bytes -= replace(&mut group.active_bytes, active_bytes);
     }
 
     pub fn remove(&mut self, id: &StrBytes) {
         let Some(group) = self.by_id.remove(id) else { return };
         self.bytes -= group.counted_bytes;
+        self.active_bytes -= group.active_bytes;
         if let Some(at) = group.wake_at {
             self.alarms.remove(&(at, group.id));
         }
-    }
-}
-
-/// Replays a partition's log.
-#[derive(Default)]
-pub struct Loader {
-    groups: Groups,
-    offsets: Offsets,
-    /// Records of other kinds of group, or in formats that are not known.
-    pub skipped: usize,
-}
-
-impl Loader {
-    /// Takes whole batches, in the log's order.
-    pub fn replay(&mut self, bytes: &[u8]) -> Result<(), RecordsError> {
-        for (_, batch) in batch::batches(bytes).filter(|(header, _)| !header.is_control()) {
-            for_each_record(batch, |record| {
-                match record.key.and_then(|key| records::decode(key, record.value)) {
-                    Some(entry) => self.apply(entry),
-                    None => self.skipped += 1,
-                }
-                ControlFlow::Continue(())
-            })?;
-        }
-        Ok(())
-    }
-
-    fn apply(&mut self, entry: Entry) {
-        match entry {
-            Entry::Group(group) => self.groups.insert(*group),
-            Entry::GroupDeleted(id) => self.groups.remove(&id),
-            Entry::Offset(id, change) => {
-                if change.1.is_some() && !self.groups.contains(&id) {
-                    self.groups.insert(Group { id: id.clone(), ..Group::default() });
-                }
-                self.offsets.on_appended(0, &id, vec![change]);
-                self.offsets.on_replicated(0);
-            }
-        }
-    }
-
-    /// All that was replayed must be replicated by now. Every member gets a fresh session.
-    pub fn finish(
-        self,
-        config: GroupConfig,
-        now: Instant,
-        now_ms: i64,
-        host: &mut dyn Host,
-    ) -> Coordinator {
-        let Self { groups, offsets, .. } = self;
-        let ids: Vec<_> = groups.by_id.keys().cloned().collect();
-        let mut coordinator = Coordinator {
-            next_expiry: now + config.offsets_retention_check_interval,
-            config,
-            groups,
-            offsets,
-            awaited: VecDeque::new(),
-            // Topics may have been deleted while nobody coordinated.
-            sweep: Some((now, Sweep::default())),
-        };
-        let mut turn = coordinator.turn(now, now_ms, host);
-        for id in &ids {
-            turn.with_group(id, |group, env| {
-                group.ids_of(|_| true).iter().for_each(|id| group.renew_session(id, now));
-                if group.members.len() > env.config.max_size {
-                    group.rebalance(env, "it is larger than group.max.size");
-                }
-            });
-        }
-        coordinator
     }
 }
 
@@ -143,6 +86,18 @@ pub struct Turn<'a> {
 }
 
 impl Coordinator {
+    pub(super) fn new(config: GroupConfig, groups: Groups, offsets: Offsets, now: Instant) -> Self {
+        Self {
+            next_expiry: now + config.offsets_retention_check_interval,
+            config,
+            groups,
+            offsets,
+            awaited: VecDeque::new(),
+            // Topics may have been deleted while nobody coordinated.
+            sweep: Some((now, Sweep::default())),
+        }
+    }
+
     /// First acts on what has been replicated and on what is due. Take a turn whenever an append is
     /// replicated, and at [`Self::next_deadline`].
     pub fn turn<'a>(&'a mut self, now: Instant, now_ms: i64, host: &'a mut dyn Host) -> Turn<'a> {
@@ -160,9 +115,19 @@ impl Coordinator {
         turn
     }
 
-    /// An estimate of what its groups and offsets take.
-    pub fn memory_bytes(&self) -> usize {
-        self.groups.bytes + self.offsets.memory_bytes()
+    /// An estimate of what its groups of this kind take, with their offsets.
+    pub fn memory_bytes(&self, kind: Activity) -> usize {
+        match kind {
+            Activity::Active => self.groups.active_bytes,
+            Activity::Idle => {
+                self.groups.bytes + self.offsets.memory_bytes() - self.groups.active_bytes
+            }
+        }
+    }
+
+    /// Whether damage to the log keeps it from serving some offsets.
+    pub fn has_unknown_offsets(&self) -> bool {
+        !self.offsets.unknown.is_empty()
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -187,21 +152,6 @@ impl Turn<'_> {
         id: &StrBytes,
         work: impl FnOnce(&mut Group, &mut Env<'_>) -> T,
     ) -> Option<T> {
-        let (result, before, after) = self.with_sessions(id, |group, env| {
-            let (result, before) = (work(group, env), group.counted_bytes);
-            group.counted_bytes = group.memory_bytes();
-            (result, before, group.counted_bytes)
-        })?;
-        self.groups.bytes = self.groups.bytes - before + after;
-        Some(result)
-    }
-
-    /// For work that changes only deadlines, and need not pay for a look at every member.
-    pub(super) fn with_sessions<T>(
-        &mut self,
-        id: &StrBytes,
-        work: impl FnOnce(&mut Group, &mut Env<'_>) -> T,
-    ) -> Option<T> {
         let group = self.groups.by_id.get_mut(id)?;
         let before = group.wake_at;
         let result = work(group, &mut self.env);
@@ -211,23 +161,24 @@ impl Turn<'_> {
             }
             self.groups.alarms.extend(group.wake_at.map(|at| (at, group.id.clone())));
         }
+        self.groups.recount(id, self.offsets);
         Some(result)
     }
 
     /// For the caller to insert once the log has a record of it.
-    pub(super) fn new_group(&self, id: &str) -> Result<Group, ResponseError> {
+    pub(super) fn new_group(&self, id: &str, kind: Activity) -> Result<Group, ResponseError> {
         if id.len() > TEXT_BYTES_MAX {
             return Err(ResponseError::InvalidGroupId);
         }
-        if !self.env.may_grow(id, Group::OVERHEAD_BYTES + id.len()) {
-            return Err(ResponseError::PolicyViolation);
-        }
+        self.env.check_room(id, kind, Group::OVERHEAD_BYTES + id.len())?;
         Ok(Group::new(own(id), self.env.now_ms))
     }
 
     fn settle_writes(&mut self) {
         let (replicated, now) = (self.env.host.replicated(), self.env.now);
-        self.offsets.on_replicated(replicated);
+        while let Some(id) = self.offsets.pop_replicated(replicated) {
+            self.groups.recount(&id, self.offsets);
+        }
         let is_over = |awaited: &mut Awaited| awaited.end <= replicated || awaited.deadline <= now;
         while let Some(Awaited { end, then, .. }) = self.env.awaited.pop_front_if(is_over) {
             let result =

@@ -41,8 +41,10 @@ impl Turn<'_> {
         let retention_ms = self.env.config.offsets_retention.as_millis() as i64;
         let doomed = logged.iter().filter(|(partition, committed)| {
             let expiry_ms = group.expiry_ms(&partition.0, committed, retention_ms);
-            !self.is_current(partition, committed)
-                || expiry_ms.is_some_and(|at| expires && at <= self.env.now_ms)
+            let is_over = !self.is_current(partition, committed)
+                || expiry_ms.is_some_and(|at| expires && at <= self.env.now_ms);
+            // A damaged record may have renewed it.
+            is_over && !self.offsets.unknown.contains(id, partition)
         });
         let doomed: Vec<_> = doomed.map(|(partition, _)| (*partition).clone()).collect();
         let count = logged.len();

@@ -11,7 +11,7 @@ use kafka_protocol::protocol::StrBytes;
 use super::classic::{Group, State};
 use super::member::{Member, Terms, millis};
 use super::writes::{Env, Then};
-use super::{Later, TEXT_BYTES_MAX, Turn, Waiter, own};
+use super::{Activity, Later, TEXT_BYTES_MAX, Turn, Waiter, own};
 
 const MEMBER_ID_REQUIRED_FROM: i16 = 4;
 const SKIP_ASSIGNMENT_FROM: i16 = 9;
@@ -99,7 +99,7 @@ impl Turn<'_> {
             return refuse(ResponseError::InvalidRequest, id);
         };
         if id.is_empty() && !self.groups.contains(group_id) {
-            let created = self.new_group(group_id).and_then(|group| {
+            let created = self.new_group(group_id, Activity::Active).and_then(|group| {
                 self.env.save(&group)?;
                 self.groups.insert(group);
                 Ok(())
@@ -120,15 +120,16 @@ impl Group {
         if !self.has_room_for(&known_as, &join.terms, env.config.max_size) {
             let limit = "it has group.max.size members, or 32 MiB of their metadata; split it";
             env.warn_of(&self.id, limit);
-            let was_member = self.members.contains_key(id);
+            let was_member = self.members.contains(id);
             self.remove(id);
             if was_member {
                 self.rebalance(env, "it is too large");
             }
             return refuse(ResponseError::GroupMaxSizeReached, &StrBytes::default());
         }
-        if !env.may_grow(&self.id, self.growth(&known_as, &join)) {
-            return refuse(ResponseError::GroupMaxSizeReached, id);
+        let growth = self.growth(&known_as, &join);
+        if let Err(error) = env.check_room(&self.id, Activity::Active, growth) {
+            return refuse(error, id);
         }
         if !self.accepts_protocols(&join) {
             return refuse(ResponseError::InconsistentGroupProtocol, id);
@@ -154,7 +155,7 @@ impl Group {
             refuse(ResponseError::CoordinatorLoadInProgress, id)
         } else {
             let deadline = env.now + join.terms.session_timeout;
-            self.invited.insert(new_id.clone(), deadline);
+            self.invited.set(new_id.clone(), deadline);
             self.wake_by(deadline);
             refuse(ResponseError::MemberIdRequired, &new_id)
         }
@@ -173,15 +174,17 @@ impl Group {
     }
 
     fn has_room_for(&self, id: &StrBytes, terms: &Terms, members_max: usize) -> bool {
-        let others = || self.members.iter().filter(|(other, _)| *other != id).map(|(_, m)| m);
+        let known = self.members.get(id);
         let fits = match self.state {
             // Counting only those who came lets a group that is too large shrink.
             State::PreparingRebalance => {
-                others().filter(|member| member.joining.is_some()).count() < members_max
+                let has_come = known.is_some_and(|member| member.joining.is_some());
+                self.members.joining() - usize::from(has_come) < members_max
             }
-            _ => self.members.contains_key(id) || self.members.len() < members_max,
+            _ => known.is_some() || self.members.len() < members_max,
         };
-        fits && others().map(Member::memory_bytes).sum::<usize>() + terms.bytes() <= GROUP_BYTES_MAX
+        let others = self.members.memory_bytes() - known.map_or(0, Member::memory_bytes);
+        fits && others + terms.bytes() <= GROUP_BYTES_MAX
     }
 
     fn accepts_protocols(&self, join: &Join) -> bool {
@@ -189,7 +192,7 @@ impl Group {
             State::Empty => !join.protocol_type.is_empty(),
             _ => self.protocol_type.as_ref() == Some(&join.protocol_type),
         };
-        type_fits && join.terms.protocols.iter().any(|(name, _)| self.all_support(name))
+        type_fits && join.terms.protocols.iter().any(|(name, _)| self.members.all_offer(name))
     }
 
     fn admit(&mut self, env: &mut Env<'_>, id: StrBytes, join: Join) -> Later<JoinGroupResponse> {
@@ -200,13 +203,13 @@ impl Group {
             client_id: join.joiner.client_id,
             client_host: join.joiner.client_host,
             terms: join.terms,
-            expires: Some(deadline),
             is_new: true,
             joining: Some(waiter),
             ..Member::default()
         };
         let reason = format!("{:?} joined", id.as_str());
         self.protocol_type = Some(join.protocol_type);
+        self.sessions.set(id.clone(), deadline);
         self.insert(id, member);
         self.wake_by(deadline);
         if let Some(gathering) = &mut self.gathering {
@@ -222,7 +225,7 @@ impl Group {
         id: &StrBytes,
         terms: Terms,
     ) -> Later<JoinGroupResponse> {
-        let is_unchanged = self.members[id].terms.protocols == terms.protocols;
+        let is_unchanged = self.member(id).terms.protocols == terms.protocols;
         let only_missed_the_reply = match self.state {
             State::CompletingRebalance => is_unchanged,
             // A leader joins again when something changed that only it can see, such as a topic.
@@ -240,7 +243,7 @@ impl Group {
     }
 
     fn await_generation(&mut self, id: &StrBytes, waiter: Waiter<JoinGroupResponse>) {
-        let member = self.member(id);
+        let mut member = self.member(id);
         member.answer_join(refused_join(ResponseError::RebalanceInProgress, id.clone()));
         member.joining = Some(waiter);
     }
@@ -254,12 +257,15 @@ impl Group {
         join: Join,
     ) -> Later<JoinGroupResponse> {
         let previous_leader = self.leader.clone().unwrap_or_default();
+        let old_topics = self.members.get(&old_id).and_then(|old| self.topics_of(&old.terms));
+        let keeps_topics = old_topics == self.topics_of(&join.terms);
         self.rename(&old_id, &id);
         let old_terms = std::mem::replace(&mut self.member(&id).terms, join.terms);
         let client = (join.joiner.client_id, join.joiner.client_host);
         let old_client = self.swap_client(&id, client);
+        // Kafka does not compare the topics, and so leaves a member with those of its last process.
         let keeps_generation =
-            self.state == State::Stable && self.elect_protocol() == self.protocol;
+            self.state == State::Stable && keeps_topics && self.elect_protocol() == self.protocol;
         if keeps_generation {
             match env.save(self) {
                 Ok(end) => {
@@ -277,9 +283,8 @@ impl Group {
             }
         }
         let (waiter, later) = oneshot::channel();
-        let member = self.member(&id);
-        member.dismiss(ResponseError::FencedInstanceId, old_id);
-        member.owes_sync = false;
+        self.member(&id).dismiss(ResponseError::FencedInstanceId, old_id);
+        self.member(&id).owes_sync = false;
         self.await_generation(&id, waiter);
         self.renew_session(&id, env.now);
         if !keeps_generation {
@@ -291,17 +296,20 @@ impl Group {
     fn rename(&mut self, from: &StrBytes, to: &StrBytes) {
         let member = self.members.remove(from).expect("every instance has a member");
         self.leader.take_if(|leader| leader == from);
+        if let Some(deadline) = self.sessions.remove(from) {
+            self.sessions.set(to.clone(), deadline);
+        }
         self.insert(to.clone(), member);
     }
 
     fn swap_client(&mut self, id: &StrBytes, new: (StrBytes, StrBytes)) -> (StrBytes, StrBytes) {
-        let Member { client_id, client_host, .. } = self.member(id);
+        let Member { client_id, client_host, .. } = &mut *self.member(id);
         (std::mem::replace(client_id, new.0), std::mem::replace(client_host, new.1))
     }
 
     pub fn finish_return(&mut self, env: &Env<'_>, back: Return, saved: Result<(), ResponseError>) {
         // A rebalance that has begun since answers it instead.
-        if self.state != State::Stable || !self.members.contains_key(&back.member) {
+        if self.state != State::Stable || !self.members.contains(&back.member) {
             return;
         }
         let generation = self.generation_for(&back.member);

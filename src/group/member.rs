@@ -1,6 +1,6 @@
 //! One member of a classic group.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
@@ -26,7 +26,6 @@ pub(super) struct Member {
     pub client_host: StrBytes,
     pub terms: Terms,
     pub assignment: Bytes,
-    pub expires: Option<Instant>,
     /// It has not been part of a generation yet.
     pub is_new: bool,
     /// It was told of this generation and has not asked for its assignment.
@@ -42,6 +41,13 @@ pub(super) fn millis(ms: i32) -> Duration {
 impl Terms {
     pub fn metadata(&self, protocol: &str) -> Option<&Bytes> {
         self.protocols.iter().find(|(name, _)| **name == *protocol).map(|(_, metadata)| metadata)
+    }
+
+    pub fn distinct_protocols(&self) -> impl Iterator<Item = &StrBytes> {
+        let is_first =
+            |at: usize, name| self.protocols[..at].iter().all(|(other, _)| other != name);
+        let names = self.protocols.iter().map(|(name, _)| name).enumerate();
+        names.filter(move |&(at, name)| is_first(at, name)).map(|(_, name)| name)
     }
 
     pub fn bytes(&self) -> usize {

@@ -12,9 +12,13 @@ mod admin;
 mod classic;
 mod commits;
 mod coordinator;
+mod damage;
+mod deadlines;
 mod expiry;
 mod join;
+mod loader;
 mod member;
+mod members;
 mod offsets;
 mod rebalance;
 mod records;
@@ -30,8 +34,9 @@ use uuid::Uuid;
 
 pub use admin::dead_group;
 pub use commits::Commit;
-pub use coordinator::{Coordinator, Loader, Turn};
+pub use coordinator::{Coordinator, Turn};
 pub use join::{Joiner, refused_join};
+pub use loader::Loader;
 pub use offsets::{Committed, TopicPartition};
 pub use session::refused_sync;
 pub use writes::Written;
@@ -47,6 +52,15 @@ const TEXT_BYTES_MAX: usize = i16::MAX as usize;
 pub type Later<T> = futures_channel::oneshot::Receiver<T>;
 type Waiter<T> = futures_channel::oneshot::Sender<T>;
 
+/// The two kinds of group have separate limits on memory, so that neither can lock the other out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    /// It has members, or expects some.
+    Active,
+    /// It only keeps offsets.
+    Idle,
+}
+
 /// The partition and the cluster, as a coordinator sees them.
 pub trait Host {
     /// Returns the offset after the batch. After an error, nothing of it is in the log.
@@ -61,8 +75,8 @@ pub trait Host {
 
     fn random_id(&mut self) -> Uuid;
 
-    /// How much more memory groups may take, as of the start of this turn.
-    fn spare_bytes(&self) -> usize;
+    /// How much more memory groups of this kind may take, as of the start of this turn.
+    fn spare_bytes(&self, kind: Activity) -> usize;
 
     /// Logs that a client met a limit, unless lines of this `kind` come too often.
     fn warn(&self, kind: &'static str, line: std::fmt::Arguments<'_>);

@@ -21,7 +21,7 @@ impl Group {
             tracing::info!("group {id:?} rebalances after generation {generation}: {reason}");
             self.prepare(env);
         }
-        let all_joined = self.members.values().all(|member| member.joining.is_some());
+        let all_joined = self.members.joining() == self.members.len();
         if all_joined && self.invited.is_empty() && self.gathering.is_none() {
             self.complete_join(env);
         }
@@ -44,7 +44,7 @@ impl Group {
     }
 
     pub fn withdraw_assignment(&mut self, error: ResponseError, now: Instant) {
-        self.members.values_mut().for_each(|member| member.assignment = Bytes::new());
+        self.clear_assignments();
         for id in self.ids_of(|member| member.syncing.is_some()) {
             self.member(&id).answer_sync(refused_sync(error));
             self.renew_session(&id, now);
@@ -77,9 +77,10 @@ impl Group {
         self.end_phase_at(env.now + self.rebalance_timeout());
         for id in self.ids_of(|_| true) {
             let response = self.generation_for(&id);
-            let member = self.member(&id);
+            let mut member = self.member(&id);
             member.answer_join(response);
             (member.is_new, member.owes_sync) = (false, true);
+            drop(member);
             self.renew_session(&id, env.now);
         }
     }
@@ -113,20 +114,16 @@ impl Group {
         if self.phase_ends.take_if(|deadline| *deadline <= env.now).is_some() {
             self.end_phase(env);
         }
-        let sessions = self.members.values().filter_map(|member| member.expires);
-        self.wake_at = sessions.chain(self.invited.values().copied()).chain(self.phase_ends).min();
+        let deadlines = [self.sessions.next(), self.invited.next(), self.phase_ends];
+        self.wake_at = deadlines.into_iter().flatten().min();
     }
 
     fn expire_sessions(&mut self, env: &mut Env<'_>) {
         let (now, invited) = (env.now, self.invited.len());
-        self.invited.retain(|_, deadline| *deadline > now);
-        let mut silent = Vec::new();
-        for (id, member) in &mut self.members {
-            if member.expires.take_if(|deadline| *deadline <= now).is_some() && !member.is_excused()
-            {
-                silent.push(id.clone());
-            }
-        }
+        while self.invited.pop_due(now).is_some() {}
+        let due = std::iter::from_fn(|| self.sessions.pop_due(now));
+        let is_silent = |id: &StrBytes| self.members.get(id).is_some_and(|it| !it.is_excused());
+        let silent: Vec<_> = due.filter(is_silent).collect();
         silent.iter().for_each(|id| self.remove(id));
         if let Some(id) = silent.first() {
             self.rebalance(env, &format!("the session of {:?} timed out", id.as_str()));

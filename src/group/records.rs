@@ -79,7 +79,7 @@ fn group_value(group: &Group) -> Vec<u8> {
     put_text(&mut value, group.leader.as_deref());
     value.put_i64(group.state_since_ms.unwrap_or(-1));
     value.put_i32(group.members.len() as i32);
-    for (id, member) in &group.members {
+    for (id, member) in group.members.iter() {
         put_text(&mut value, Some(id));
         put_text(&mut value, member.instance.as_deref());
         put_text(&mut value, Some(&member.client_id));
@@ -168,7 +168,7 @@ fn read_group(id: StrBytes, mut value: Reader<'_>) -> Result<Group, DecodeError>
         group.insert(id, member);
         group.state = State::Stable;
     }
-    if let Some(leader) = leader.filter(|leader| group.members.contains_key(leader)) {
+    if let Some(leader) = leader.filter(|leader| group.members.contains(leader)) {
         group.leader = Some(leader);
     }
     group.note_subscriptions();

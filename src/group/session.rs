@@ -10,7 +10,7 @@ use kafka_protocol::protocol::StrBytes;
 use super::classic::{Group, State};
 use super::member::Member;
 use super::writes::{Env, Then};
-use super::{Later, Turn};
+use super::{Activity, Later, Turn};
 
 pub fn refused_sync(error: ResponseError) -> SyncGroupResponse {
     SyncGroupResponse::default().with_error_code(error.code())
@@ -35,7 +35,7 @@ impl Turn<'_> {
                 _ => Ok(()),
             }
         };
-        self.with_sessions(&request.group_id, beat).unwrap_or(Err(ResponseError::UnknownMemberId))
+        self.with_group(&request.group_id, beat).unwrap_or(Err(ResponseError::UnknownMemberId))
     }
 
     /// One result for each of `members`.
@@ -76,9 +76,10 @@ impl Group {
             return Err(ResponseError::RebalanceInProgress);
         }
         let (waiter, later) = oneshot::channel();
-        let member = self.member(id);
+        let mut member = self.member(id);
         member.answer_sync(refused_sync(ResponseError::RebalanceInProgress));
         (member.syncing, member.owes_sync) = (Some(waiter), false);
+        drop(member);
         if self.state == State::Stable {
             self.hand_out_assignment(env, id);
         } else if self.is_leader(id) && self.saving.is_none() {
@@ -88,17 +89,16 @@ impl Group {
     }
 
     fn assign(&mut self, env: &mut Env<'_>, request: &SyncGroupRequest) {
-        self.members.values_mut().for_each(|member| member.assignment = Bytes::new());
+        self.clear_assignments();
         for share in &request.assignments {
-            if let Some(member) = self.members.get_mut(&share.member_id) {
+            if let Some(mut member) = self.members.get_mut(&share.member_id) {
                 member.assignment = Bytes::copy_from_slice(&share.assignment);
             }
         }
         // Ordinary assignments always fit, or full memory would stop the groups that are there.
         let assigned: usize = self.members.values().map(|member| member.assignment.len()).sum();
         let unusual = assigned.saturating_sub(self.members.len() * Member::OVERHEAD_BYTES);
-        let fits = env.may_grow(&self.id, unusual);
-        match if fits { env.save(self) } else { Err(ResponseError::UnknownServerError) } {
+        match env.check_room(&self.id, Activity::Active, unusual).and_then(|()| env.save(self)) {
             Ok(end) => {
                 self.saving = Some(end);
                 env.once_replicated(end, Then::Assign(self.id.clone()));
@@ -124,7 +124,7 @@ impl Group {
         let response = SyncGroupResponse::default()
             .with_protocol_type(self.protocol_type.clone())
             .with_protocol_name(self.protocol.clone())
-            .with_assignment(self.members[id].assignment.clone());
+            .with_assignment(self.member(id).assignment.clone());
         self.member(id).answer_sync(response);
         self.renew_session(id, env.now);
     }
@@ -137,7 +137,7 @@ impl Group {
             self.remove(&id.ok_or(ResponseError::UnknownMemberId)?.clone());
             return Ok(());
         }
-        if !self.invited.contains_key(id) {
+        if !self.invited.contains(id) {
             self.check_member(id, instance)?;
         }
         self.remove(id);

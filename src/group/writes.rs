@@ -10,7 +10,7 @@ use kafka_protocol::protocol::StrBytes;
 use super::classic::Group;
 use super::join::Return;
 use super::records::{self, Encoded};
-use super::{Host, Later, OFFSETS_TOPIC, Waiter};
+use super::{Activity, Host, Later, OFFSETS_TOPIC, Waiter};
 use crate::config::GroupConfig;
 use crate::ids::Offset;
 use crate::wire::records::{BatchBuilder, Codec};
@@ -74,15 +74,27 @@ impl Env<'_> {
         })
     }
 
-    /// Whether `group` may take this much more memory.
-    pub fn may_grow(&self, group: &str, bytes: usize) -> bool {
-        let fits = bytes == 0 || bytes <= self.host.spare_bytes();
-        if !fits {
-            let limit = "the shard's groups and offsets fill their eighth of shard.memory.bytes; \
-                         raise it, or delete unused groups";
-            self.warn_of(group, limit);
+    /// Fails, with an error that clients retry, unless `group` may take this much more memory.
+    pub fn check_room(
+        &self,
+        group: &str,
+        kind: Activity,
+        bytes: usize,
+    ) -> Result<(), ResponseError> {
+        if bytes == 0 || bytes <= self.host.spare_bytes(kind) {
+            return Ok(());
         }
-        fits
+        let limit = match kind {
+            Activity::Active => {
+                "the shard's groups with members fill their eighth of shard.memory.bytes; raise it"
+            }
+            Activity::Idle => {
+                "the shard's groups without members take as much as shard.memory.bytes; raise it, \
+                 or delete unused groups"
+            }
+        };
+        self.warn_of(group, limit);
+        Err(ResponseError::CoordinatorNotAvailable)
     }
 
     pub fn warn_of(&self, group: &str, limit: &'static str) {

@@ -2,7 +2,11 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::future::poll_fn;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::rc::Rc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
@@ -13,9 +17,10 @@ use kafka_protocol::ResponseError;
 use uuid::Uuid;
 
 use super::state::{Shard, wall_clock_ms};
+use super::tasks::on_helper_thread;
 use super::timer::sleep_until;
 use super::topics::Route;
-use crate::group::{self, Coordinator, Host, Loader, OFFSETS_TOPIC, Turn};
+use crate::group::{self, Activity, Coordinator, Host, Loader, OFFSETS_TOPIC, Turn};
 use crate::ids::{LeaderEpoch, Offset, PartitionId, TopicId};
 use crate::log::{Limit, LogKey, ReadError, Signal};
 use crate::replication::{Acks, Receipt, Terms};
@@ -24,6 +29,8 @@ use crate::replication::{Acks, Receipt, Terms};
 const LOAD_STEP_BYTES: usize = 128 << 10;
 /// Between the steps of a load or a sweep. A timer that is due already would not yield.
 const STEP_PAUSE: Duration = Duration::from_micros(100);
+/// More damage than this in one place is not looked into.
+const DAMAGED_BYTES_MAX: u64 = 2 << 20;
 const LOAD_RETRY_PAUSE: Duration = Duration::from_secs(5);
 const REPLICATION_POLL_MAX: Duration = Duration::from_millis(200);
 
@@ -39,10 +46,10 @@ pub(super) struct Tenure {
     coordinator: RefCell<Option<Coordinator>>,
     /// Raised when the tenure ends, or its next deadline comes nearer.
     stirred: RefCell<Signal>,
-    /// The coordinator's, as of its last turn.
-    memory_bytes: Cell<usize>,
-    /// The last attempt to read the log for its groups failed.
-    cannot_load: Cell<bool>,
+    /// The coordinator's for each [`Activity`], as of its last turn.
+    memory_bytes: Cell<[usize; 2]>,
+    /// Its log cannot be read, or damage to it has left some offsets unknown.
+    is_failing: Cell<bool>,
 }
 
 /// The log as the coordinator sees it during one turn.
@@ -79,8 +86,10 @@ impl Host for Desk<'_> {
         Uuid::new_v4()
     }
 
-    fn spare_bytes(&self) -> usize {
-        (self.shard.config.shard_memory_bytes / 8).saturating_sub(self.shard.group_bytes())
+    fn spare_bytes(&self, kind: Activity) -> usize {
+        let memory = self.shard.config.shard_memory_bytes;
+        let limit = if kind == Activity::Active { memory / 8 } else { memory };
+        limit.saturating_sub(self.shard.group_bytes_of(kind))
     }
 
     fn warn(&self, kind: &'static str, line: std::fmt::Arguments<'_>) {
@@ -126,15 +135,42 @@ impl Shard {
         outcome.ok_or(ResponseError::CoordinatorLoadInProgress)
     }
 
+    /// DeleteRecords for a partition of the offsets topic, which only a damaged one allows. All that
+    /// its coordinator holds is written again first, and everything before that goes. Returns the
+    /// log's new start.
+    pub async fn delete_damaged_offsets(
+        self: &Rc<Self>,
+        id: PartitionId,
+        deadline: Instant,
+    ) -> Result<Offset, ResponseError> {
+        let (key, epoch) = self.replicas().leading(id, None).map(|it| (it.0, it.1.leader_epoch))?;
+        if !self.storage.store().is_damaged(key) {
+            return Err(ResponseError::InvalidTopicException);
+        }
+        let end = self.storage.store()[key].end();
+        let written = self.coordinate_partition(id, |turn| turn.write_all_again())??;
+        written.await.map_err(|_| ResponseError::NotLeaderOrFollower)??;
+        self.replicas().leading(id, Some(epoch))?;
+        let times = (Instant::now(), deadline);
+        let (start, receipt) =
+            self.replicas().delete_records(&mut self.storage.store(), (id, Some(end)), times)?;
+        self.coordinate_partition(id, |turn| turn.forget_damage())?;
+        tracing::warn!("gave up the damaged records of {OFFSETS_TOPIC}-{}, as asked", id.index);
+        receipt.await.pop().map_or(Ok(start), |(_, error)| Err(error))
+    }
+
     pub(super) fn group_bytes(&self) -> usize {
-        self.tenures.borrow().values().map(|tenure| tenure.memory_bytes.get()).sum()
+        self.group_bytes_of(Activity::Active) + self.group_bytes_of(Activity::Idle)
+    }
+
+    fn group_bytes_of(&self, kind: Activity) -> usize {
+        self.tenures.borrow().values().map(|tenure| tenure.memory_bytes.get()[kind as usize]).sum()
     }
 
     /// The led partitions of `__consumer_offsets` that refuse groups, other than while they load.
-    #[allow(dead_code)]
     pub(super) fn failed_coordinators(&self) -> Vec<PartitionId> {
         let tenures = self.tenures.borrow();
-        tenures.values().filter(|it| it.cannot_load.get()).map(|tenure| tenure.id).collect()
+        tenures.values().filter(|it| it.is_failing.get()).map(|tenure| tenure.id).collect()
     }
 
     fn holds(&self, tenure: &Tenure) -> bool {
@@ -159,7 +195,9 @@ impl Shard {
         let before = coordinator.next_deadline();
         let result = self
             .at_desk(tenure, |now, now_ms, desk| work(&mut coordinator.turn(now, now_ms, desk)));
-        tenure.memory_bytes.set(coordinator.memory_bytes());
+        let kinds = [Activity::Active, Activity::Idle];
+        tenure.memory_bytes.set(kinds.map(|kind| coordinator.memory_bytes(kind)));
+        tenure.is_failing.set(coordinator.has_unknown_offsets());
         if coordinator.next_deadline().is_some_and(|next| before.is_none_or(|at| next < at)) {
             tenure.stirred.borrow_mut().raise();
         }
@@ -213,7 +251,7 @@ impl Shard {
             });
             for (id, epoch, key) in self.led_offset_partitions() {
                 self.tenures.borrow_mut().entry(id.index).or_insert_with(|| {
-                    let (coordinator, stirred, memory_bytes, cannot_load) = Default::default();
+                    let (coordinator, stirred, memory_bytes, is_failing) = Default::default();
                     let tenure = Rc::new(Tenure {
                         id,
                         epoch,
@@ -221,7 +259,7 @@ impl Shard {
                         coordinator,
                         stirred,
                         memory_bytes,
-                        cannot_load,
+                        is_failing,
                     });
                     self.spawn(self.clone().serve_tenure(tenure.clone()));
                     tenure
@@ -230,7 +268,7 @@ impl Shard {
             self.until_image(|image| !std::ptr::eq(image, &*seen)).await;
             let (old, now) = (std::mem::replace(&mut seen, self.image()), Instant::now());
             let tenures = self.tenures.borrow();
-            if !tenures.is_empty() && old.topics.keys().any(|id| !seen.topics.contains_key(id)) {
+            if !tenures.is_empty() && seen.topic_changes(&old).any(|change| change.new.is_none()) {
                 for tenure in tenures.values() {
                     if let Some(coordinator) = &mut *tenure.coordinator.borrow_mut() {
                         coordinator.on_topics_deleted(now);
@@ -275,7 +313,7 @@ impl Shard {
             let loader = loader.clone();
             match self.in_background(|shard| shard.replay(loader, key, from..end)).await {
                 Ok(next) => {
-                    tenure.cannot_load.set(false);
+                    tenure.is_failing.set(false);
                     from = next;
                 }
                 Err(error)
@@ -284,7 +322,7 @@ impl Shard {
                         Some(ReadError::Changed | ReadError::BeforeStart)
                     ) => {}
                 Err(error) => {
-                    tenure.cannot_load.set(true);
+                    tenure.is_failing.set(true);
                     tracing::error!("cannot load the groups in {name}, and will retry: {error}");
                     sleep_until(Instant::now() + LOAD_RETRY_PAUSE).await;
                 }
@@ -310,15 +348,38 @@ impl Shard {
         self: Rc<Self>,
         loader: Rc<RefCell<Loader>>,
         key: LogKey,
-        offsets: std::ops::Range<Offset>,
+        offsets: Range<Offset>,
     ) -> anyhow::Result<Offset> {
         let limit = Limit { end: offsets.end, bytes: LOAD_STEP_BYTES, at_least_one: true };
         // The start moves only if the topic's cleanup policy has been changed to delete.
         let start = self.storage.store().get(key).map_or(0, |log| log.start());
-        let records = self.storage.read(key, offsets.start.max(start), limit).await?;
+        let records = match self.storage.read(key, offsets.start.max(start), limit).await {
+            Err(ReadError::Damaged { path, hole }) => {
+                tracing::error!(
+                    "{}: offsets {} to {} are damaged. Groups go on, but a committed offset that \
+                     may have been among them is not served. If no other replica repairs them, stop \
+                     the node and restore the file. Or go back to the last commits that can be read, \
+                     with kafka-delete-records on this partition at offset -1",
+                    path.display(),
+                    hole.offsets.start,
+                    hole.offsets.end - 1
+                );
+                let bytes = on_helper_thread(move || read_damaged(&path, hole.bytes)).await;
+                loader.borrow_mut().replay_damaged(bytes.as_deref());
+                return Ok(hole.offsets.end.max(offsets.start + 1));
+            }
+            read => read?,
+        };
         for part in &records.parts {
             loader.borrow_mut().replay(part)?;
         }
         Ok(if records.len > 0 { records.next } else { offsets.end })
     }
+}
+
+fn read_damaged(path: &Path, place: Range<u64>) -> Option<Vec<u8>> {
+    let len = Some(place.end - place.start).filter(|&len| len <= DAMAGED_BYTES_MAX)?;
+    let mut bytes = vec![0; len as usize];
+    File::open(path).ok()?.read_exact_at(&mut bytes, place.start).ok()?;
+    Some(bytes)
 }

@@ -11,7 +11,7 @@ pub const HEADER_BYTES: usize = 61;
 pub(super) const PREFIX_BYTES: usize = 12;
 pub(super) const MAGIC: u8 = 2;
 /// The checksum starts at the attributes, so stamping an offset and an epoch leaves it valid.
-const CHECKSUM_FROM: usize = 21;
+pub(super) const CHECKSUM_FROM: usize = 21;
 
 pub(super) const CODEC_MASK: i16 = 0b111;
 pub(super) const LOG_APPEND_TIME: i16 = 1 << 3;

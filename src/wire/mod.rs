@@ -6,6 +6,7 @@
 pub mod batch;
 mod compression;
 pub mod consumer_protocol;
+pub mod correction;
 pub mod fetch;
 mod frame;
 mod guard;

@@ -1,5 +1,7 @@
 //! Consumer groups, with librdkafka, raw requests and the command line.
 
+mod damaged_offsets;
+
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -161,6 +163,8 @@ fn members_share_the_partitions_and_take_over_from_one_that_leaves() {
         });
         assert_eq!((&first.seen, &second.seen), (&vec![], &vec![]));
         drop(first);
+        // What it read before an eager rebalance, and did not commit, it would read again.
+        wait_until("the other has taken over", || second.poll().len() == 4);
         second.read_exactly(&write(&cluster, "later"));
         second.commit();
     }

@@ -6,6 +6,7 @@ use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
 use std::time::Duration;
 
+use kafka_protocol::ResponseError::NotCoordinator;
 use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::offset_commit_request::{
@@ -15,11 +16,10 @@ use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopic;
 use kafka_protocol::messages::sync_group_request::SyncGroupRequestAssignment;
 use kafka_protocol::messages::{
     ApiVersionsRequest, DescribeGroupsRequest, FindCoordinatorRequest, GroupId, JoinGroupRequest,
-    JoinGroupResponse, LeaveGroupRequest, MetadataRequest, OffsetCommitRequest, OffsetFetchRequest,
-    ProduceRequest, RequestHeader, SyncGroupRequest,
+    JoinGroupResponse, LeaveGroupRequest, ListGroupsRequest, MetadataRequest, OffsetCommitRequest,
+    OffsetFetchRequest, ProduceRequest, RequestHeader, SyncGroupRequest,
 };
 use kafka_protocol::protocol::{Encodable, Request};
-use rustls::crypto::ring::default_provider;
 use socket2::SockRef;
 
 use crate::support::{
@@ -43,12 +43,18 @@ fn start_with_coordinator(mut cluster: Cluster) -> (Cluster, Connection) {
     cluster.set(1, "group.initial.rebalance.delay.ms=0");
     cluster.start_all();
     cluster.create_topic("orders", 1, 1, &[]);
+    let client = wait_for_coordinator(&cluster);
+    (cluster, client)
+}
+
+pub fn wait_for_coordinator(cluster: &Cluster) -> Connection {
     let mut client = cluster.connect_leader("orders", 0);
     wait_until("the coordinator serves", || {
         client.call(1, &FindCoordinatorRequest::default().with_key("any".into()));
-        committed(&mut client, "any").is_ok()
+        committed(&mut client, "any") != Err(NotCoordinator.code())
+            && client.call(0, &ListGroupsRequest::default()).error_code == 0
     });
-    (cluster, client)
+    client
 }
 
 /// For partition 0 of `orders`, from outside the group's membership.
@@ -223,7 +229,9 @@ fn requests_over_tls_are_carried_out_with_or_without_a_closing_alert() {
     let address = cluster.process(1).wait_for_line("listening on SSL://");
     let mut roots = rustls::RootCertStore::empty();
     roots.add(identity.cert.der().clone()).unwrap();
-    let config = rustls::ClientConfig::builder_with_provider(default_provider().into());
+    #[allow(deprecated, reason = "the node has no other provider")]
+    let provider = rustls::crypto::ring::default_provider();
+    let config = rustls::ClientConfig::builder_with_provider(provider.into());
     let config =
         config.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots);
     let config = Arc::new(config.with_no_client_auth());
@@ -253,7 +261,9 @@ fn requests_over_tls_are_carried_out_with_or_without_a_closing_alert() {
 
 #[test]
 fn requests_of_many_megabytes_are_served() {
-    let (_cluster, mut client) = with_coordinator(Layout::combined(1));
+    // As in Kafka, a group's subscriptions and assignments must fit in one batch.
+    let (_cluster, mut client) =
+        with_coordinator(Layout::combined(1).with("message.max.bytes=3000000"));
     // Together they are too large for the memory that requests share.
     let names = (0..80_000).map(|number| topic_name(&format!("{number:0240}")));
     let names: Vec<_> = names.collect();
@@ -270,4 +280,5 @@ fn requests_of_many_megabytes_are_served() {
 
     let member = join(&mut client, "wide", 1_200_000);
     assert_eq!(member.members[0].metadata.len(), 1_200_000);
+    assert_eq!(assign(&mut client, ("wide", &member), 1_200_000), Ok(1_200_000));
 }

@@ -89,7 +89,7 @@ fn fetch(owner: &Rc<Shard>, request: OffsetFetchRequestGroup) -> OffsetFetchResp
         None => all_offsets(turn, &group_id),
     });
     let response = OffsetFetchResponseGroup::default().with_group_id(group_id);
-    match found {
+    match found.flatten() {
         Ok(topics) => response.with_topics(topics),
         Err(error) => response.with_error_code(error.code()),
     }
@@ -99,27 +99,35 @@ fn chosen_offsets(
     turn: &Turn<'_>,
     group: &GroupId,
     topics: Vec<OffsetFetchRequestTopics>,
-) -> Vec<OffsetFetchResponseTopics> {
+) -> Result<Vec<OffsetFetchResponseTopics>, ResponseError> {
     let mut mentions = Mentions::default();
     let answer = |asked: OffsetFetchRequestTopics| {
         let keys = asked.partition_indexes.iter().map(|&index| (asked.name.0.clone(), index));
         let keys = keys.filter(|key| mentions.admit(key.clone()));
-        let partitions = keys.map(|key| partition(key.1, turn.offset(group, &key))).collect();
-        topic(asked.name, partitions)
+        let partitions = keys.map(|key| {
+            turn.check_known(group, Some(&key))?;
+            Ok(partition(key.1, turn.offset(group, &key)))
+        });
+        let partitions = partitions.collect::<Result<_, ResponseError>>()?;
+        Ok(topic(asked.name, partitions))
     };
     topics.into_iter().map(answer).collect()
 }
 
-fn all_offsets(turn: &Turn<'_>, group: &GroupId) -> Vec<OffsetFetchResponseTopics> {
+fn all_offsets(
+    turn: &Turn<'_>,
+    group: &GroupId,
+) -> Result<Vec<OffsetFetchResponseTopics>, ResponseError> {
+    turn.check_known(group, None)?;
     let mut topics: Vec<OffsetFetchResponseTopics> = Vec::new();
     for ((name, index), committed) in turn.offsets(group) {
-        let partition = partition(*index, Some(committed));
-        match topics.last_mut().filter(|last| last.name.0 == *name) {
+        let partition = partition(index, Some(committed));
+        match topics.last_mut().filter(|last| last.name.0 == name) {
             Some(last) => last.partitions.push(partition),
-            None => topics.push(topic(TopicName(name.clone()), vec![partition])),
+            None => topics.push(topic(TopicName(name), vec![partition])),
         }
     }
-    topics
+    Ok(topics)
 }
 
 fn topic(

@@ -1,5 +1,7 @@
 //! Scripted stories, on a virtual clock and a log that replicates when told to.
 
+mod costs;
+mod damage;
 mod offsets;
 mod rebalance;
 mod static_members;
@@ -37,7 +39,9 @@ struct Log {
     refusal: Option<ResponseError>,
     topics: BTreeMap<&'static str, TopicId>,
     ids: u128,
-    is_out_of_memory: bool,
+    batch_bytes_max: Option<usize>,
+    /// The kind of group that may not grow.
+    full: Option<Activity>,
 }
 
 impl Host for Log {
@@ -48,7 +52,7 @@ impl Host for Log {
     }
 
     fn batch_bytes_max(&self) -> usize {
-        10_000
+        self.batch_bytes_max.unwrap_or(10_000)
     }
 
     fn replicated(&self) -> Offset {
@@ -64,8 +68,8 @@ impl Host for Log {
         Uuid::from_u128(self.ids)
     }
 
-    fn spare_bytes(&self) -> usize {
-        if self.is_out_of_memory { 0 } else { usize::MAX }
+    fn spare_bytes(&self, kind: Activity) -> usize {
+        if self.full == Some(kind) { 0 } else { usize::MAX }
     }
 
     fn warn(&self, _: &'static str, _: std::fmt::Arguments<'_>) {}

@@ -4,7 +4,11 @@ const MINUTE_MS: u64 = 60_000;
 const SHORT_RETENTION: &[(&str, &str)] =
     &[("offsets.retention.minutes", "1"), ("offsets.retention.check.interval.ms", "1000")];
 
-fn commit_request(topic: &'static str, partitions: i32, offset: i64) -> OffsetCommitRequest {
+pub(super) fn commit_request(
+    topic: &'static str,
+    partitions: i32,
+    offset: i64,
+) -> OffsetCommitRequest {
     let partition = |index| {
         OffsetCommitRequestPartition::default()
             .with_partition_index(index)
@@ -17,7 +21,7 @@ fn commit_request(topic: &'static str, partitions: i32, offset: i64) -> OffsetCo
 }
 
 impl World {
-    fn commit(
+    pub(super) fn commit(
         &mut self,
         by: Option<&JoinGroupResponse>,
         topic: &'static str,
@@ -39,10 +43,10 @@ fn full_memory_stops_growth_but_no_group_that_is_there() {
     let mut world = World::new(&[]);
     let [first, second] = world.stable();
     drop(world.commit(Some(&first), "t", 1).unwrap());
-    world.log.is_out_of_memory = true;
+    world.log.full = Some(Activity::Active);
     assert!(world.commit(Some(&first), "t", 2).is_ok());
-    assert_eq!(world.commit(Some(&first), "u", 1).err(), Some(InvalidCommitOffsetSize));
-    assert_eq!(answered(world.arrive()).error_code, GroupMaxSizeReached.code());
+    assert_eq!(world.commit(Some(&first), "u", 1).err(), Some(CoordinatorNotAvailable));
+    assert_eq!(answered(world.arrive()).error_code, CoordinatorNotAvailable.code());
     world.leave(&second);
     let again = world.rejoin(&first.member_id);
     world.settle([again]);
@@ -55,11 +59,27 @@ fn a_deleted_group_gives_all_its_memory_back() {
     let [member] = world.stable();
     (1..4).for_each(|offset| drop(world.commit(Some(&member), "t", offset).unwrap()));
     world.fail_over();
-    assert!(world.coordinator.memory_bytes() > 0);
+    let uses = |world: &World| {
+        [Activity::Active, Activity::Idle].map(|kind| world.coordinator.memory_bytes(kind) > 0)
+    };
+    assert_eq!(uses(&world), [true, false]);
     world.leave(&member);
+    assert_eq!(uses(&world), [false, true]);
     drop(world.turn().delete(&GROUP).unwrap());
     world.replicate();
-    assert_eq!(world.coordinator.memory_bytes(), 0);
+    assert_eq!(uses(&world), [false, false]);
+}
+
+#[test]
+fn idle_groups_that_fill_their_memory_stop_no_group_with_members() {
+    let mut world = World::new(&[]);
+    world.log.full = Some(Activity::Idle);
+    assert_eq!(world.commit(None, "t", 1).err(), Some(CoordinatorNotAvailable));
+    let [member] = world.stable();
+    drop(world.commit(Some(&member), "t", 2).unwrap());
+    world.leave(&member);
+    drop(world.commit(None, "t", 3).unwrap());
+    assert_eq!(world.visible(), [3]);
 }
 
 #[test]

@@ -96,3 +96,26 @@ fn an_operator_removes_members_by_instance_id() {
     );
     assert_eq!(world.state(), "PreparingRebalance 1");
 }
+
+#[test]
+fn a_return_rebalances_if_its_topics_have_changed() {
+    for (topics, state) in [
+        (&["t", "t"][..], "Stable 2"),
+        (&["u"], "PreparingRebalance 2"),
+        (&["t", "u"], "PreparingRebalance 2"),
+        (&[], "PreparingRebalance 2"),
+    ] {
+        for fails_over in [false, true] {
+            let mut world = World::new(&[]);
+            pair(&mut world);
+            if fails_over {
+                world.fail_over();
+            }
+            let mut request =
+                join_request(&"".into(), &["range"]).with_group_instance_id(Some("b".into()));
+            request.protocols[0].metadata = subscription(topics);
+            drop(world.send_join(9, &request));
+            assert_eq!(world.state(), state, "{topics:?}");
+        }
+    }
+}

@@ -2,75 +2,76 @@
 
 use bytes::Bytes;
 use corelane::wire::records::{BatchBuilder, Codec};
-use kafka_protocol::ResponseError::{
-    self, GroupMaxSizeReached, InvalidCommitOffsetSize, NotEnoughReplicas, PolicyViolation,
-};
-use kafka_protocol::error::ParseResponseErrorCode;
-use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
-use kafka_protocol::messages::offset_commit_request::{
-    OffsetCommitRequestPartition, OffsetCommitRequestTopic,
-};
+use kafka_protocol::ResponseError::{CoordinatorNotAvailable, NotEnoughReplicas, PolicyViolation};
 use kafka_protocol::messages::{
-    DeleteGroupsRequest, FindCoordinatorRequest, GroupId, JoinGroupRequest, OffsetCommitRequest,
-    ProduceRequest,
+    DeleteGroupsRequest, GroupId, OffsetCommitRequest, OffsetFetchRequest, ProduceRequest,
 };
 
 use super::{Capped, MIB, assert_served};
-use crate::support::{
-    ALL, BY_NAME, Connection, Layout, now_ms, produce_request, topic_name, wait_until,
-};
+use crate::requests::{assign, commit_request, committed, join, wait_for_coordinator};
+use crate::support::{ALL, BY_NAME, Connection, Layout, now_ms, produce_request, topic_name};
 
-fn group_id(name: &str) -> GroupId {
-    GroupId(name.to_owned().into())
+/// With one coordinator, and a topic `wide` of 100 partitions.
+fn start_for_groups(budget: usize) -> (Capped, Connection) {
+    let layout = Layout::combined(1).with("group.initial.rebalance.delay.ms=0");
+    let node = Capped::start(layout.with("offsets.topic.num.partitions=1"), budget);
+    node.cluster.create_topic("wide", 100, 1, &[]);
+    let client = wait_for_coordinator(&node.cluster);
+    (node, client)
 }
 
-fn commit(client: &mut Connection, group: &str, text_bytes: usize) -> Result<(), ResponseError> {
-    let partition = OffsetCommitRequestPartition::default()
-        .with_committed_metadata(Some("m".repeat(text_bytes).into()));
-    let topic = OffsetCommitRequestTopic::default()
-        .with_name(topic_name("orders"))
-        .with_partitions(vec![partition]);
-    let request =
-        OffsetCommitRequest::default().with_group_id(group_id(group)).with_topics(vec![topic]);
-    client.call(8, &request).topics[0].partitions[0].error_code.err().map_or(Ok(()), Err)
+fn wide_commit(group: &str, metadata_bytes: usize) -> OffsetCommitRequest {
+    let mut request = commit_request(group, 1, &"m".repeat(metadata_bytes));
+    let topic = &mut request.topics[0];
+    let first = topic.partitions.remove(0);
+    topic.partitions.extend((0..100).map(|index| first.clone().with_partition_index(index)));
+    topic.name = topic_name("wide");
+    request
 }
 
-fn join(client: &mut Connection, group: &str, metadata_bytes: usize) -> Result<(), ResponseError> {
-    let protocol = JoinGroupRequestProtocol::default()
-        .with_name("range".into())
-        .with_metadata(vec![0; metadata_bytes].into());
-    let request = JoinGroupRequest::default()
-        .with_group_id(group_id(group))
-        .with_session_timeout_ms(600_000)
-        .with_rebalance_timeout_ms(600_000)
-        .with_protocol_type("any".into())
-        .with_protocols(vec![protocol]);
-    client.call(3, &request).error_code.err().map_or(Ok(()), Err)
+fn commit(client: &mut Connection, request: &OffsetCommitRequest) -> i16 {
+    client.call(8, request).topics[0].partitions[0].error_code
+}
+
+#[track_caller]
+fn assert_a_new_group_works(client: &mut Connection) {
+    let member = join(client, "live", 100);
+    assert_eq!(assign(client, ("live", &member), 100), Ok(100));
+    let request = wide_commit("live", 4000)
+        .with_member_id(member.member_id)
+        .with_generation_id_or_member_epoch(member.generation_id);
+    assert_eq!(commit(client, &request), 0);
 }
 
 #[test]
-fn full_group_memory_refuses_growth_and_serves_what_is_there() {
-    let layout = Layout::combined(1).with("group.initial.rebalance.delay.ms=0");
-    let mut node = Capped::start(layout.with("offsets.topic.num.partitions=2"), 16 * MIB);
-    let mut client = node.cluster.connect_leader("orders", 0);
-    wait_until("both coordinators serve", || {
-        client.call(1, &FindCoordinatorRequest::default().with_key("a".into()));
-        ["a", "b"].iter().all(|group| commit(&mut client, group, 0).is_ok())
-    });
+fn idle_groups_lock_out_no_live_one_and_lose_no_offset() {
+    let (mut node, mut client) = start_for_groups(16 * MIB);
+    let name = |number: usize| format!("idle-{number}");
+    let refused = (0..1000).find(|&n| commit(&mut client, &wide_commit(&name(n), 4000)) != 0);
+    let refused = wide_commit(&name(refused.unwrap()), 4000);
+    assert_eq!(commit(&mut client, &refused), CoordinatorNotAvailable.code());
+    node.wait_for_log("take as much as shard.memory.bytes; raise it, or delete unused groups");
+    assert!((15 * MIB..=16 * MIB + 4096).contains(&node.gauge("corelane_group_bytes")));
 
-    let mut refusal = |attempt: fn(&mut Connection, &str) -> Result<(), ResponseError>, name| {
-        (0..1000).find_map(|number| attempt(&mut client, &format!("{name}-{number}")).err())
-    };
-    assert_eq!(refusal(|c, group| join(c, group, 200_000), "wide"), Some(GroupMaxSizeReached));
-    assert_eq!(refusal(|c, group| commit(c, group, 0), "small"), Some(PolicyViolation));
-    node.wait_for_log("fill their eighth of shard.memory.bytes; raise it, or delete unused groups");
-    assert!(node.gauge("corelane_group_bytes") <= 2 * MIB + 4096);
-    assert_eq!(commit(&mut client, "a", 4000), Err(InvalidCommitOffsetSize));
-    assert_eq!(commit(&mut client, "a", 0), Ok(()));
+    assert_a_new_group_works(&mut client);
+    assert_eq!(commit(&mut client, &wide_commit(&name(0), 4000)), 0);
+    let second = GroupId(name(1).into());
+    let all = OffsetFetchRequest::default().with_group_id(second.clone()).with_topics(None);
+    assert_eq!(client.call(7, &all).topics[0].partitions.len(), 100);
+    client.call(2, &DeleteGroupsRequest::default().with_groups_names(vec![second]));
+    assert_eq!(commit(&mut client, &refused), 0);
+    node.assert_within_budget(16 * MIB);
+}
 
-    let doomed = ["b", "small-0", "small-1"].map(group_id).to_vec();
-    client.call(2, &DeleteGroupsRequest::default().with_groups_names(doomed));
-    assert_eq!(commit(&mut client, "a", 4000), Ok(()));
+#[test]
+fn live_groups_that_fill_their_memory_are_told_to_retry() {
+    let (mut node, mut client) = start_for_groups(16 * MIB);
+    let mut codes = (0..100).map(|n| join(&mut client, &format!("wide-{n}"), 200_000).error_code);
+    assert_eq!(codes.find(|&code| code != 0), Some(CoordinatorNotAvailable.code()));
+    node.wait_for_log("groups with members fill their eighth of shard.memory.bytes; raise it");
+    assert!(node.gauge("corelane_group_bytes") <= 2 * MIB + 16_384);
+    assert_eq!(commit(&mut client, &commit_request("idle", 1, "")), 0);
+    assert_eq!(committed(&mut client, "idle"), Ok(1));
     assert_served(&mut client, 10);
     node.assert_within_budget(0);
 }

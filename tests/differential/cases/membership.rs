@@ -253,7 +253,7 @@ pub fn static_members(side: &mut Side, version: i16) {
     side.call("the new instance", 5, &new.syncing(5, &[]));
     let stranger = Member { instance: Some("host-2"), ..new.clone() };
     side.call("an unknown instance", version, &stranger.joining(version, &["range"]));
-    let mut changed = Member { topic: "payments".into(), ..fresh.clone() };
+    let mut changed = fresh.clone();
     changed.enter(side, version);
     changed.adopt(side.call(
         "an instance with another protocol",
@@ -263,6 +263,13 @@ pub fn static_members(side: &mut Side, version: i16) {
     fresh.clone().enter(side, version);
     side.call("an instance by its name alone", 5, &fresh.leaving(5));
     look_at(side, "after the instance left", &new.group);
+
+    let fresh = Member { group: side.name("b"), ..fresh };
+    let mut first = fresh.clone();
+    first.enter(side, version);
+    first.assign(side, 5, &[]);
+    let changed = Member { topic: "payments".into(), ..fresh };
+    side.call("an instance with another topic", version, &changed.joining(version, &["range"]));
 }
 
 pub fn sync(side: &mut Side, version: i16) {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bytes::{BufMut, Bytes};
 use corelane::config::{GroupConfig, NodeConfig};
-use corelane::group::{Coordinator, Host, Loader};
+use corelane::group::{Activity, Coordinator, Host, Loader};
 use corelane::ids::{Offset, TopicId};
 use corelane::wire::consumer_protocol::{self, Assignment};
 use corelane::wire::records::{BatchBuilder, Codec};
@@ -119,7 +119,7 @@ impl Host for Log {
         Uuid::nil()
     }
 
-    fn spare_bytes(&self) -> usize {
+    fn spare_bytes(&self, _: Activity) -> usize {
         usize::MAX
     }
 

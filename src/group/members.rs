@@ -1,0 +1,146 @@
+//! A group's members, with totals that spare each request a look at all of them.
+
+use std::collections::BTreeMap;
+use std::ops::{Deref, DerefMut};
+
+use kafka_protocol::protocol::StrBytes;
+
+use super::member::Member;
+
+#[cfg(test)]
+thread_local! {
+    /// How many members have been looked at in passes over a whole group.
+    pub(super) static VISITS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Members {
+    by_id: BTreeMap<StrBytes, Member>,
+    totals: Totals,
+}
+
+#[derive(Debug, Default)]
+struct Totals {
+    bytes: usize,
+    /// Members that wait for the next generation.
+    joining: usize,
+    /// How many members offer each protocol.
+    offers: BTreeMap<StrBytes, usize>,
+}
+
+impl Totals {
+    fn add(&mut self, member: &Member) {
+        self.bytes += member.memory_bytes();
+        self.joining += usize::from(member.joining.is_some());
+        for name in member.terms.distinct_protocols() {
+            *self.offers.entry(name.clone()).or_default() += 1;
+        }
+    }
+
+    fn subtract(&mut self, member: &Member) {
+        self.bytes -= member.memory_bytes();
+        self.joining -= usize::from(member.joining.is_some());
+        for name in member.terms.distinct_protocols() {
+            let count = self.offers.get_mut(name).expect("it was added with the member");
+            *count -= 1;
+            if *count == 0 {
+                self.offers.remove(name);
+            }
+        }
+    }
+}
+
+/// A member that is left out of the totals while it is being changed.
+pub(super) struct MemberMut<'a> {
+    member: &'a mut Member,
+    totals: &'a mut Totals,
+}
+
+impl Deref for MemberMut<'_> {
+    type Target = Member;
+
+    fn deref(&self) -> &Member {
+        self.member
+    }
+}
+
+impl DerefMut for MemberMut<'_> {
+    fn deref_mut(&mut self) -> &mut Member {
+        self.member
+    }
+}
+
+impl Drop for MemberMut<'_> {
+    fn drop(&mut self) {
+        self.totals.add(self.member);
+    }
+}
+
+impl Members {
+    pub fn len(&self) -> usize {
+        self.by_id.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.by_id.is_empty()
+    }
+
+    pub fn contains(&self, id: &StrBytes) -> bool {
+        self.by_id.contains_key(id)
+    }
+
+    pub fn get(&self, id: &StrBytes) -> Option<&Member> {
+        self.by_id.get(id)
+    }
+
+    /// With the group's own copy of the id, which keeps no request in memory.
+    pub fn entry(&self, id: &StrBytes) -> Option<(&StrBytes, &Member)> {
+        self.by_id.get_key_value(id)
+    }
+
+    pub fn get_mut(&mut self, id: &StrBytes) -> Option<MemberMut<'_>> {
+        let member = self.by_id.get_mut(id)?;
+        self.totals.subtract(member);
+        Some(MemberMut { member, totals: &mut self.totals })
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&StrBytes, &Member)> {
+        self.by_id.iter().inspect(|_| {
+            #[cfg(test)]
+            VISITS.set(VISITS.get() + 1);
+        })
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &Member> {
+        self.iter().map(|(_, member)| member)
+    }
+
+    pub fn insert(&mut self, id: StrBytes, member: Member) {
+        self.totals.add(&member);
+        if let Some(replaced) = self.by_id.insert(id, member) {
+            self.totals.subtract(&replaced);
+        }
+    }
+
+    pub fn remove(&mut self, id: &StrBytes) -> Option<Member> {
+        let member = self.by_id.remove(id)?;
+        self.totals.subtract(&member);
+        if self.is_empty() {
+            // An emptied tree keeps its first node.
+            *self = Self::default();
+        }
+        Some(member)
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        self.totals.bytes
+    }
+
+    pub fn joining(&self) -> usize {
+        self.totals.joining
+    }
+
+    pub fn all_offer(&self, protocol: &StrBytes) -> bool {
+        self.totals.offers.get(protocol).copied().unwrap_or(0) == self.len()
+    }
+}
