@@ -41,6 +41,11 @@ impl Terms {
         self.limited_to(bytes.max(SHARD_BYTES_MIN))
     }
 
+    fn on_disk(self, shards: usize) -> Self {
+        let shard_bytes = (self.max_bytes / shards).max(SHARD_BYTES_MIN).min(self.max_bytes);
+        Self { may_read_disk: true, shard_bytes, ..self }
+    }
+
     fn limited_to(self, bytes: usize) -> Self {
         let max_bytes = self.max_bytes.min(bytes);
         Self { max_bytes, shard_bytes: max_bytes, ..self }
@@ -59,35 +64,47 @@ pub(super) async fn read_within_budget<T>(
     read: impl AsyncFn(Terms) -> (Vec<Served>, T),
 ) -> (Vec<Served>, T, usize) {
     let memory = shard.config.shard_memory_bytes;
-    let mut terms = asked.capped(memory / 32);
-    let (mut is_cut, mut reservation) = (false, None);
+    let (mut needs_disk, mut partitions, mut reservation) = (false, 0, None);
     loop {
-        let disk = match terms.may_read_disk {
+        let disk = match needs_disk {
             true => Some(shard.reserve(connection, Share::DiskReads, memory / 64).await),
             false => None,
         };
+        let socket_room = || shard.reply_bytes_max(connection).filter(|_| reservation.is_none());
+        let is_first = !needs_disk && reservation.is_none();
+        let mut terms = asked.capped(memory / if is_first { 32 } else { 64 });
+        if needs_disk {
+            let bytes = socket_room().unwrap_or(usize::MAX);
+            terms = terms.limited_to(bytes).on_disk(partitions.min(shard.shard_count()));
+        }
         let (mut served, rest) = read(terms).await;
         let bytes = keep_within(&mut served, terms.max_bytes);
-        let (partitions, framing) = (served.len(), served.len() * PARTITION_REPLY_BYTES);
-        let needs_disk = served.iter().any(|partition| partition.needs_disk);
-        if !needs_disk && (reservation.is_some() || shard.may_reply(connection, bytes + framing)) {
+        partitions = served.len();
+        let framing = partitions * PARTITION_REPLY_BYTES;
+        if served.iter().any(|partition| partition.needs_disk) {
+            needs_disk = true;
+            // Nothing is read from disk for a socket that is full.
+            if socket_room().is_none_or(|room| room > framing) {
+                continue;
+            }
+        } else if reservation.is_some() || shard.may_reply(connection, bytes + framing) {
+            return (served, rest, bytes);
+        } else if let Some(room) = socket_room().and_then(|room| room.checked_sub(framing))
+            && let Some(bytes) = cut(&mut served, room)
+        {
             return (served, rest, bytes);
         }
         drop((served, rest, disk));
-        let socket_room = shard.reply_bytes_max(connection).filter(|_| reservation.is_none());
-        // Nothing is read from disk for a socket that is full.
-        if (is_cut && !needs_disk) || socket_room.is_some_and(|room| room <= framing) {
-            terms = Terms { may_read_disk: terms.may_read_disk, ..asked.capped(memory / 64) };
-            let room = terms.max_bytes.max(bytes) + framing;
-            reservation = Some(shard.reserve(connection, Share::Replies, room).await);
-        } else if let Some(room) = socket_room {
-            terms = terms.limited_to(room - framing);
-            is_cut = true;
-        }
-        if needs_disk || terms.may_read_disk {
-            terms = Terms { may_read_disk: true, ..terms.capped(memory / 64) };
-            let even = terms.max_bytes / partitions.min(shard.shard_count());
-            terms.shard_bytes = even.max(SHARD_BYTES_MIN).min(terms.max_bytes);
-        }
+        let room = asked.capped(memory / 64).max_bytes + framing;
+        reservation = Some(shard.reserve(connection, Share::Replies, room).await);
     }
+}
+
+/// Returns the bytes that are left, or `None` if not even the first batch fits.
+fn cut(served: &mut [Served], room: usize) -> Option<usize> {
+    let first = served.iter_mut().find(|partition| partition.bytes > 0)?;
+    if first.bytes > room {
+        first.cut_to(room);
+    }
+    (first.bytes > 0).then(|| keep_within(served, room))
 }
