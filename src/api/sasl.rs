@@ -112,7 +112,6 @@ pub(super) fn bare_message(
 }
 
 /// Lets a user who deletes its own credential have the answer before its connection closes.
-#[allow(dead_code)]
 pub(super) fn answer_before_closing(
     shard: Rc<Shard>,
     connection: Rc<Connection>,
