@@ -72,14 +72,17 @@ impl Storage {
                 self.occasion().map_or(Poll::Pending, Poll::Ready)
             })
             .await;
-            self.schedule.borrow_mut().last = self.store().now;
+            // One that is demanded must not put off what a quiet shard does besides.
+            if occasion != Occasion::Demanded {
+                self.schedule.borrow_mut().last = self.store().now;
+            }
             if occasion == Occasion::Stop {
                 self.prepare_to_stop();
                 self.checkpoint().await?;
                 self.release_all_allocations().await;
                 return Ok(());
             }
-            if occasion == Occasion::Busy || self.store().journal.bytes_since_checkpoint > 0 {
+            if occasion != Occasion::Quiet || self.store().journal.bytes_since_checkpoint > 0 {
                 self.checkpoint().await?;
             } else {
                 self.store().release_quiet_logs();
@@ -132,6 +135,7 @@ impl Storage {
         .await?;
         self.patiently(|disk| disk.sync_dir(&self.layout.checkpoints())).await?;
         self.files.borrow_mut().retire_below(ticket);
+        self.schedule.borrow_mut().reached = ticket;
         self.store().progress.raise();
         Ok(())
     }

@@ -20,7 +20,9 @@ impl Storage {
         loop {
             self.commit_wanted().await;
             self.store().seal_all();
-            if !self.store().journal.has_entries() && self.store().journal.owes_sync() {
+            if self.store().journal.wants_next_file {
+                self.switch_file(&mut file).await?;
+            } else if !self.store().journal.has_entries() && self.store().journal.owes_sync() {
                 self.sync_journal(&file).await?;
             } else if !self.store().journal.has_entries() && !self.store().journal.owes_voucher {
                 continue;
@@ -28,13 +30,22 @@ impl Storage {
                 self.mark_stored(&mut stores, &mut advanced);
                 on_stored(&advanced);
             } else {
-                // Replay takes a gap before a later file for damage, so none may be left behind.
-                self.sync_journal(&file).await?;
-                let full = std::mem::replace(&mut file, self.next_journal_file().await);
-                self.files.borrow_mut().close(full, self.store().journal.issued);
-                self.schedule.borrow_mut().work.raise();
+                self.switch_file(&mut file).await?;
             }
         }
+    }
+
+    async fn switch_file(&self, file: &mut OpenFile) -> io::Result<()> {
+        // Replay takes a gap before a later file for damage, so none may be left behind.
+        self.sync_journal(file).await?;
+        let closed = std::mem::replace(file, self.next_journal_file().await);
+        let (mut files, mut schedule) = (self.files.borrow_mut(), self.schedule.borrow_mut());
+        let journal = &mut self.store().journal;
+        journal.wants_next_file = false;
+        files.close(closed, journal.issued);
+        files.retire_below(schedule.reached);
+        schedule.work.raise();
+        Ok(())
     }
 
     async fn commit_wanted(&self) {
@@ -45,6 +56,7 @@ impl Storage {
                 || journal.has_entries()
                 || journal.owes_sync()
                 || journal.owes_voucher
+                || journal.wants_next_file
             {
                 return Poll::Ready(());
             }
@@ -68,11 +80,12 @@ impl Storage {
         // Recovery skips a recycled file unless its first frame is new, so that is always synced.
         let must_sync = commit.must_sync || file.position == 0;
         let writes_through = must_sync && is_synced_so_far;
-        let handle = if writes_through { &file.through } else { &file.plain };
+        let handle = if writes_through { &file.through } else { &file.plain }.clone();
         let mut fill = |buffer: &mut [u8]| self.store().journal.encode(commit, self.run, buffer);
         loop {
             match handle.clone().write(file.position, commit.frame_bytes, &mut fill).await {
                 Err(error) if is_out_of_space(&error) => {
+                    file.note_refused_write(commit.frame_bytes);
                     self.await_room(&error).await;
                     // This file was never zeroed to its end, but the next may have been.
                     if self.files.borrow().has_next() {

@@ -9,8 +9,9 @@ use zerocopy::FromBytes;
 use super::disk::{BLOCK_BYTES, Disk, Mode, read_readable};
 use super::entry::{Entry, Ticket};
 use super::format::Version;
-use super::frame::{self, CommitHeader, JOURNAL_MAGIC};
+use super::frame::{self, CommitHeader, Envelope, JOURNAL_MAGIC};
 use super::recovery::RecoveryError;
+use super::synced::read_synced;
 
 /// Files that are read whole at once.
 const CONCURRENT_FILES: usize = 4;
@@ -29,7 +30,21 @@ pub(super) struct Frame {
     body: Bytes,
 }
 
+/// What recovery has of one shard's journal.
+pub(super) struct Journal {
+    /// In order.
+    pub frames: Vec<Frame>,
+    /// The files that may hold more in blocks that cannot be read.
+    pub unreadable: Vec<PathBuf>,
+    /// Every entry below this is known to have been synced, whatever the frames say.
+    pub synced: Ticket,
+}
+
 impl Frame {
+    pub fn is_one_block(&self) -> bool {
+        size_of::<Envelope>() + size_of::<CommitHeader>() + self.body.len() <= BLOCK_BYTES
+    }
+
     /// Each entry with its batches. `None` unless they make up the frame exactly.
     pub fn entries(&self) -> Option<Vec<(Entry, Bytes)>> {
         let mut rest = self.body.clone();
@@ -57,15 +72,16 @@ async fn first_header(disk: &dyn Disk, path: &Path) -> Result<Option<CommitHeade
     Ok(CommitHeader::read_from_prefix(body).ok().map(|(header, _)| header))
 }
 
-/// Every frame of `run` that reaches past entry `from`, in order, and the files that may hold more
-/// in blocks that cannot be read. It looks into `width` files at a time.
+/// Every frame of `run` that reaches past entry `from`. It looks into `width` files at a time.
 pub(super) async fn read_frames(
     disk: &dyn Disk,
-    files: &[(PathBuf, u64)],
+    (files, synced): (&[(PathBuf, u64)], &Path),
     run: u64,
     from: Ticket,
     width: usize,
-) -> Result<(Vec<Frame>, Vec<PathBuf>), RecoveryError> {
+) -> Result<Journal, RecoveryError> {
+    // First, so that it is no newer than the frames even if a node is running.
+    let synced = read_synced(disk, synced, run).await?;
     let headers = stream::iter(files).map(|(path, _)| first_header(disk, path));
     let headers: Vec<_> = headers.buffered(width).try_collect().await?;
     let starts = headers.iter().flatten().filter(|header| header.run == run);
@@ -81,7 +97,7 @@ pub(super) async fn read_frames(
     let mut frames: Vec<Frame> = read.into_iter().flat_map(|(frames, _)| frames).collect();
     frames.retain(|frame| frame.end > from);
     frames.sort_by_key(|frame| (frame.first, !frame.is_intact, frame.end));
-    Ok((frames, unreadable))
+    Ok(Journal { frames, unreadable, synced })
 }
 
 /// Also returns the path if some of the file cannot be read.

@@ -69,9 +69,17 @@ pub(super) struct Journal {
     was_busy: bool,
     /// An empty frame is to vouch for the last one, whose damage would pass for a torn write.
     pub owes_voucher: bool,
+    /// The file in use is to be closed before it is full.
+    pub wants_next_file: bool,
     pub bytes_since_checkpoint: u64,
     /// Raised when there is something to commit.
     pub work: Signal,
+}
+
+/// A frame that only says that the entries below `synced` are.
+pub(super) fn encode_empty_commit(run: u64, synced: Ticket, buffer: &mut [u8]) {
+    let journal = Journal { issued: synced, synced, ..Journal::default() };
+    journal.encode(journal.plan(0), run, buffer);
 }
 
 impl Journal {
@@ -92,6 +100,11 @@ impl Journal {
         self.sync_wanted = self.next_ticket();
         self.work.raise();
         self.sync_wanted
+    }
+
+    pub fn want_next_file(&mut self) {
+        self.wants_next_file = true;
+        self.work.raise();
     }
 
     pub fn hold_next(&mut self) -> Ticket {

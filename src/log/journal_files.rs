@@ -5,23 +5,35 @@ use std::collections::VecDeque;
 use std::io;
 use std::rc::Rc;
 use std::task::Poll;
+use std::time::Instant;
 
 use super::disk::{BLOCK_BYTES, File, Mode, is_out_of_space};
 use super::entry::Ticket;
+use super::erasure::Contents;
 use super::signal::Signal;
 use super::storage::Storage;
 
 /// A file takes a sixteenth of the shard's memory budget, within these bounds.
 const FILE_BYTES_MIN: usize = 64 << 10;
 const FILE_BYTES_MAX: usize = 16 << 20;
-const ZEROING_STEP_BYTES: usize = 256 << 10;
+pub(super) const ZEROING_STEP_BYTES: usize = 256 << 10;
 /// Each commit waits for the zeroes that were written before it.
 const ZEROING_STEP_BYTES_BUSY: usize = 32 << 10;
 /// How many unused files a quiet shard keeps.
 const QUIET_SPARES: usize = 2;
 
+/// One file of the pool.
+#[derive(Clone, Copy)]
+pub(super) struct Slot {
+    pub number: u32,
+    pub contents: Contents,
+}
+
 pub(super) struct OpenFile {
-    pub slot: u32,
+    /// As it was before this use.
+    slot: Slot,
+    /// The first entry of this use.
+    first: Ticket,
     pub plain: Rc<dyn File>,
     pub through: Rc<dyn File>,
     pub position: u64,
@@ -29,13 +41,24 @@ pub(super) struct OpenFile {
     is_short: bool,
 }
 
+impl OpenFile {
+    /// Some of those bytes may have been written.
+    pub fn note_refused_write(&mut self, len: usize) {
+        let contents = &mut self.slot.contents;
+        *contents = contents.partly_overwritten(self.position + len as u64, self.first);
+    }
+}
+
 pub(super) struct JournalFiles {
     pub file_bytes: u64,
     next: Option<OpenFile>,
-    spare: Vec<u32>,
+    spare: Vec<Slot>,
     unused_slot: u32,
     /// Full files that a restart would replay, each with the ticket after its last entry.
-    live: VecDeque<(u32, Ticket)>,
+    live: VecDeque<(Slot, Ticket)>,
+    /// What the file in use may hold, and since when it is in use.
+    in_use: Contents,
+    pub switched_at: Instant,
     next_taken: Signal,
     next_ready: Signal,
     is_awaited: bool,
@@ -45,14 +68,16 @@ pub(super) struct JournalFiles {
 }
 
 impl JournalFiles {
-    pub fn new(spare: Vec<u32>, memory_bytes: usize) -> Self {
+    pub fn new(spare: Vec<Slot>, memory_bytes: usize, now: Instant) -> Self {
         let file_bytes = (memory_bytes / 16).next_power_of_two();
         Self {
             file_bytes: file_bytes.clamp(FILE_BYTES_MIN, FILE_BYTES_MAX) as u64,
             next: None,
-            unused_slot: spare.iter().max().map_or(0, |slot| slot + 1),
+            unused_slot: spare.iter().map(|slot| slot.number + 1).max().unwrap_or(0),
             spare,
             live: VecDeque::new(),
+            in_use: Contents::default(),
+            switched_at: now,
             next_taken: Signal::default(),
             next_ready: Signal::default(),
             is_awaited: false,
@@ -77,7 +102,8 @@ impl JournalFiles {
     }
 
     pub fn close(&mut self, file: OpenFile, end: Ticket) {
-        self.live.push_back((file.slot, end));
+        let contents = file.slot.contents.overwritten(file.position, file.first);
+        self.live.push_back((Slot { contents, ..file.slot }, end));
     }
 
     /// Frees the files that hold no entry from `ticket` on.
@@ -85,6 +111,43 @@ impl JournalFiles {
         while let Some((slot, _)) = self.live.pop_front_if(|(_, end)| *end <= ticket) {
             self.spare.push(slot);
         }
+    }
+
+    pub fn add_spare(&mut self, slot: Slot) {
+        self.spare.push(slot);
+    }
+
+    /// A spare file, or else the next one if it `may_take_next`.
+    pub fn take_unused_with_entries_before(
+        &mut self,
+        ticket: Ticket,
+        may_take_next: bool,
+    ) -> Option<Slot> {
+        if let Some(at) = self.spare.iter().rposition(|it| it.contents.has_any_before(ticket)) {
+            return Some(self.spare.remove(at));
+        }
+        let next =
+            self.next.take_if(|it| may_take_next && it.slot.contents.has_any_before(ticket))?;
+        self.next_taken.raise();
+        Some(next.slot)
+    }
+
+    pub fn spare_bytes_before(&self, ticket: Ticket) -> u64 {
+        self.spare.iter().map(|it| it.contents.before(ticket)).map(|it| it.end - it.start).sum()
+    }
+
+    pub fn has_next_without_entries_before(&self, ticket: Ticket) -> bool {
+        self.next.as_ref().is_some_and(|next| !next.slot.contents.has_any_before(ticket))
+    }
+
+    pub fn writes_to_a_file_with_entries_before(&self, ticket: Ticket) -> bool {
+        self.in_use.has_any_before(ticket)
+    }
+
+    /// The ticket that a checkpoint must reach, for no full file to have an entry before `ticket`.
+    pub fn checkpoint_that_frees_entries_before(&self, ticket: Ticket) -> Ticket {
+        let holders = self.live.iter().filter(|(slot, _)| slot.contents.has_any_before(ticket));
+        holders.map(|&(_, end)| end).fold(ticket, Ticket::max)
     }
 }
 
@@ -96,10 +159,15 @@ impl Storage {
             files.filled_bytes = 0;
             files.is_short = files.next.as_ref().is_none_or(|next| next.is_short);
             files.next_taken.raise();
-            files.next.take().map(Poll::Ready).unwrap_or_else(|| {
+            let Some(next) = files.next.take() else {
                 files.next_ready.register(cx.waker());
-                Poll::Pending
-            })
+                return Poll::Pending;
+            };
+            let store = self.store();
+            let first = store.journal.issued;
+            files.in_use = next.slot.contents.partly_overwritten(u64::MAX, first);
+            files.switched_at = store.now;
+            Poll::Ready(OpenFile { first, ..next })
         })
         .await
     }
@@ -132,18 +200,19 @@ impl Storage {
 
     async fn prepare_journal_file(&self) -> io::Result<OpenFile> {
         let recycled = self.files.borrow_mut().spare.pop();
-        let slot = recycled.unwrap_or_else(|| self.new_slot());
-        let path = self.layout.journal(self.shard, slot);
+        let slot = recycled
+            .unwrap_or_else(|| Slot { number: self.new_slot(), contents: Contents::default() });
+        let path = self.layout.journal(self.shard, slot.number);
         let plain = self.with_room(|disk| disk.open(&path, Mode::Write)).await?;
         let through = self.patiently(|disk| disk.open(&path, Mode::WriteThrough)).await?;
         let mut is_short = false;
         if recycled.is_none() {
             is_short = self.zero(&plain).await? < self.files.borrow().file_bytes;
             plain.clone().sync().await?;
-            let directory = self.layout.journals(self.layout.journal_root(self.shard, slot));
+            let directory = self.layout.journals(self.layout.journal_root(self.shard, slot.number));
             self.patiently(|disk| disk.sync_dir(&directory)).await?;
         }
-        Ok(OpenFile { slot, plain, through, position: 0, is_short })
+        Ok(OpenFile { slot, first: 0, plain, through, position: 0, is_short })
     }
 
     /// The next file is a short one's way out of a full disk, so then it cannot wait.
@@ -185,7 +254,7 @@ impl Storage {
             spare.split_off(spare.len().min(QUIET_SPARES))
         };
         for slot in surplus {
-            self.disk.remove(&self.layout.journal(self.shard, slot)).await?;
+            self.disk.remove(&self.layout.journal(self.shard, slot.number)).await?;
         }
         Ok(())
     }

@@ -50,6 +50,11 @@ impl Layout {
         self.checkpoints().join(format!("shard-{shard}"))
     }
 
+    /// See [`synced`](super::synced).
+    pub fn synced(&self, shard: usize) -> PathBuf {
+        self.checkpoints().join(format!("synced-{shard}"))
+    }
+
     /// For recovery, which has no [`Log`] to ask yet.
     pub fn partition(&self, identity: &Identity) -> PathBuf {
         self.roots[self.placement.root_of(identity)].join(identity.to_string())
@@ -100,6 +105,11 @@ pub(super) fn is_transient(path: &Path) -> bool {
 pub(super) fn parse_segment_name(name: &str) -> Option<Offset> {
     let digits = name.strip_suffix(".log").or_else(|| name.strip_suffix(".idx"))?;
     (digits.len() == 20).then(|| digits.parse().ok())?
+}
+
+/// Whether a file among the checkpoints is one that a shard writes.
+pub(super) fn is_of_a_shard(name: &str) -> bool {
+    name.starts_with("shard-") || name.starts_with("synced-")
 }
 
 /// The shard and slot in the name of a journal file.

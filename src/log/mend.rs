@@ -23,7 +23,7 @@ use super::segment::{Segment, SegmentId};
 use super::signal::Signal;
 use super::storage::Storage;
 use super::store::{LogKey, Store};
-use crate::ids::Offset;
+use crate::ids::{LeaderEpoch, Offset};
 use crate::wire::batch::{self, BatchHeader, Codec, batches, checksum_holds};
 use crate::wire::records::BatchBuilder;
 use crate::wire::rewrite;
@@ -199,6 +199,14 @@ impl Storage {
     }
 }
 
+/// A batch that takes up `offset`, and has no record.
+pub(super) fn empty_batch(offset: Offset, epoch: LeaderEpoch) -> Vec<u8> {
+    let any = BatchBuilder::new(Codec::None).push(-1, None, None, &[]).finish();
+    let mut batch = rewrite::emptied(BatchHeader::peek(&any).expect("it was just built"));
+    batch::stamp(&mut batch, offset, epoch);
+    batch
+}
+
 struct Repair<'a> {
     view: View<'a>,
     id: SegmentId,
@@ -313,10 +321,7 @@ impl Repair<'_> {
         if draft.end() < end {
             // The other replica has compacted the batch that ended this segment.
             let epoch = view.log(|log| log.epochs().at(end - 1))?.unwrap_or_default();
-            let any = BatchBuilder::new(Codec::None).push(-1, None, None, &[]).finish();
-            let mut last = rewrite::emptied(BatchHeader::peek(&any).expect("it was just built"));
-            batch::stamp(&mut last, end - 1, epoch);
-            draft.push(&last).await?;
+            draft.push(&empty_batch(end - 1, epoch)).await?;
         }
         let new = draft.finish(&view.directory).await?;
         let segment = view.segment(self.id, |old| Segment {

@@ -114,6 +114,8 @@ pub struct Log {
     pub(super) tombstone_bound: Offset,
     /// What `cleaned_end` was, while the entry that raises it may not be synced.
     pub(super) synced_cleaned_end: Option<Offset>,
+    /// When its first segment must no longer hold records from before its start.
+    pub(super) purge_at: Option<Instant>,
     pub(super) consumed_at: Option<Instant>,
     pub(super) was_read_cold: bool,
     pub(super) flushing: Flushing,
@@ -135,6 +137,7 @@ impl Log {
             is_compacting: false,
             tombstone_bound: Offset::MAX,
             synced_cleaned_end: None,
+            purge_at: None,
             consumed_at: None,
             was_read_cold: false,
             flushing: Flushing::default(),

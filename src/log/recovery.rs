@@ -5,6 +5,7 @@
 //! rename makes all older shard checkpoints and journal frames void. Until then recovery changes
 //! nothing that it could not do again, so it may itself be interrupted.
 
+mod leftovers;
 mod rehearsal;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,9 +19,11 @@ pub(super) use self::rehearsal::{Rehearsal, rehearse};
 use super::checkpoint::{BaseHeader, SavedLog, write_checkpoint};
 use super::disk::{Disk, Mode, ensure_dir, is_out_of_space, read_readable};
 use super::entry::Ticket;
+use super::erasure::Contents;
 use super::format::{Version, encode_base};
 use super::frame::{self, CHECKPOINT_MAGIC};
-use super::frames::{Frame, read_frames};
+use super::frames::{Journal, read_frames};
+use super::journal_files::Slot;
 use super::layout::{Layout, is_partition_name, parse_journal_name};
 use super::replay::{Replayed, ReplayedLog, Trust, replay};
 use super::state::Identity;
@@ -72,13 +75,13 @@ pub struct Recovered {
     pub(super) run: u64,
     pub(super) has_lost_track: bool,
     pub(super) logs: Vec<SavedLog>,
-    pub(super) journal_slots: Vec<u32>,
+    pub(super) journal_slots: Vec<Slot>,
 }
 
 impl Recovered {
     /// The partitions that may have lost records which had counted as stored.
     pub fn suspects(&self) -> impl Iterator<Item = PartitionId> {
-        let logs = self.logs.iter().filter(|(state, _)| state.suspect);
+        let logs = self.logs.iter().filter(|(state, _)| state.suspect && !self.has_lost_track);
         let every = self.has_lost_track.then_some(PartitionId::EVERY);
         logs.map(|(state, _)| state.identity.id()).chain(every)
     }
@@ -111,9 +114,10 @@ pub async fn recover(
 
     let mut logs = Vec::new();
     if let Some((base, base_logs)) = base {
+        recovery.has_rebooted = base.boot_id != boot_id;
         logs = recovery.replay_shards(&base, base_logs, &journals, now_ms).await?;
         for (state, _) in &mut logs {
-            state.suspect |= std::mem::take(&mut state.relaxed) && base.boot_id != boot_id;
+            state.suspect |= std::mem::take(&mut state.relaxed) && recovery.has_rebooted;
         }
     }
     recovery.tidy(&mut logs).await?;
@@ -143,10 +147,11 @@ pub async fn recover(
         layout.placement.claim(&log.0.identity);
         shards[log.0.identity.lane().shard(shard_count)].logs.push(log);
     }
-    for JournalFile { shard, slot, path, .. } in journals {
+    for JournalFile { shard, slot, path, len } in journals {
+        let contents = Contents::of_an_earlier_run(len);
         // With other roots, or in another order, its slot stands for another path.
         match shards.get_mut(shard).filter(|_| path == layout.journal(shard, slot)) {
-            Some(shard) => shard.journal_slots.push(slot),
+            Some(shard) => shard.journal_slots.push(Slot { number: slot, contents }),
             None => disk.remove(&path).await?,
         }
     }
@@ -154,6 +159,7 @@ pub async fn recover(
     for directory in layout.all_journals() {
         disk.sync_dir(&directory).await?;
     }
+    leftovers::clear_checkpoints(disk, layout, &header, &shards).await?;
     Ok(shards)
 }
 
@@ -176,19 +182,32 @@ struct Recovery<'a> {
     /// For each partition directory that was ever named, the latest topic that still has a log there.
     owners: BTreeMap<String, Option<u64>>,
     run: u64,
+    has_rebooted: bool,
     has_lost_track: bool,
+    /// This recovery lost entries, so the files may hold records that no log knows of.
+    keeps_surplus: bool,
     /// Journal files with entries that could not all be replayed.
     damaged_files: BTreeSet<PathBuf>,
 }
 
 impl<'a> Recovery<'a> {
     fn new(disk: &'a dyn Disk, layout: Layout, run: u64) -> Self {
-        let (owners, damaged_files) = Default::default();
-        Self { disk, layout, run, owners, has_lost_track: false, damaged_files }
+        let (owners, has_lost_track, keeps_surplus, damaged_files) = Default::default();
+        let has_rebooted = true;
+        Self {
+            disk,
+            layout,
+            run,
+            owners,
+            has_rebooted,
+            has_lost_track,
+            keeps_surplus,
+            damaged_files,
+        }
     }
 
     fn tidier(&self) -> Tidier<'_> {
-        let keeps_surplus = !self.damaged_files.is_empty();
+        let keeps_surplus = self.keeps_surplus;
         Tidier { disk: self.disk, layout: &self.layout, run: self.run, keeps_surplus }
     }
 
@@ -316,8 +335,11 @@ impl<'a> Recovery<'a> {
 
         // A later shard's journal may create the topic that owns an earlier one's directory, so
         // all are replayed before any is written.
-        let disk = self.disk;
-        let read = |shard| read_journal(disk, files_of(shard, journals), base.run, starts[shard].0);
+        let (disk, layout) = (self.disk, self.layout.clone());
+        let read = |shard| {
+            let files = (files_of(shard, journals), layout.synced(shard));
+            read_journal(disk, files, base.run, starts[shard].0)
+        };
         let mut reads = stream::iter(0..starts.len()).map(read).buffered(CONCURRENT_JOURNALS);
         let (mut kept, mut kept_bytes, mut dropped) = (Vec::new(), 0, Vec::new());
         for (shard, start) in starts.iter().enumerate() {
@@ -345,23 +367,19 @@ impl<'a> Recovery<'a> {
         logs.retain(|log| self.is_owner(&log.state.identity));
         let (tidier, writes) = (self.tidier(), stream::iter(&mut logs).map(Ok));
         writes.try_for_each_concurrent(width(self.disk), |log| tidier.write_pieces(log)).await?;
+        logs.iter_mut().for_each(|log| log.state.suspect |= log.trust != Trust::Sure);
         Ok(logs.into_iter().map(|log| (log.state, log.last_block)).collect())
     }
 
     /// Replays one journal in memory, and notes the topics that it names.
     fn replay_shard(
         &mut self,
-        (frames, unreadable): (Vec<Frame>, Vec<PathBuf>),
-        (from, logs): (Ticket, Vec<SavedLog>),
+        journal: Journal,
+        start: (Ticket, Vec<SavedLog>),
         now_ms: i64,
     ) -> Result<Replayed, RecoveryError> {
-        let mut replayed = replay(frames, from, logs, now_ms)?;
-        // Nothing tells whether such a block held the last commits.
-        for path in unreadable {
-            replayed.faults.push(format!("{path:?}: the disk cannot read all of it"));
-            replayed.damaged_files.push(path);
-            replayed.lose_track();
-        }
+        let replayed = replay(journal, start, self.has_rebooted, now_ms)?;
+        self.keeps_surplus |= replayed.has_lost_track;
         self.has_lost_track |= replayed.has_lost_track;
         self.damaged_files.extend(replayed.damaged_files.iter().cloned());
         replayed.logs.values().for_each(|log| self.note_owner(&log.state.identity));
@@ -406,15 +424,15 @@ impl<'a> Recovery<'a> {
 /// As [`read_frames`], and syncs the files: the segments are about to rest on what they hold.
 async fn read_journal(
     disk: &dyn Disk,
-    files: Vec<(PathBuf, u64)>,
+    (files, synced): (Vec<(PathBuf, u64)>, PathBuf),
     run: u64,
     from: Ticket,
-) -> Result<(Vec<Frame>, Vec<PathBuf>), RecoveryError> {
+) -> Result<Journal, RecoveryError> {
     // Opening a file for writing waits for a killed process's last writes, so no read comes first.
     let opened = || stream::iter(&files).then(|(path, _)| disk.open(path, Mode::Write));
     opened().try_for_each(async |_| Ok(())).await?;
     let syncs = opened().try_for_each_concurrent(width(disk), |file| file.sync()).err_into();
-    Ok(try_join(syncs, read_frames(disk, &files, run, from, width(disk))).await?.1)
+    Ok(try_join(syncs, read_frames(disk, (&files, &synced), run, from, width(disk))).await?.1)
 }
 
 /// How many files to work on at once. On a busy disk, each round of waiting is slow.
@@ -429,7 +447,7 @@ fn report(replayed: &Replayed) {
     }
     tracing::error!(
         "journal entries are lost, so this node leads no partition that has another replica until \
-         it has caught up. A sole copy goes on from its last sure record"
+         it has caught up. A sole copy skips the offsets that it may have lost"
     );
     for log in replayed.logs.values().filter(|log| log.trust != Trust::Sure) {
         let (partition, end) = (&log.state.identity, log.state.end);

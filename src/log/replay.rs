@@ -8,7 +8,8 @@ use bytes::Bytes;
 use super::checkpoint::SavedLog;
 use super::disk::{BLOCK_BYTES, block_start};
 use super::entry::{Cut, Entry, LogName, Ticket};
-use super::frames::Frame;
+use super::frames::{Frame, Journal};
+use super::lost::LostBatches;
 use super::recovery::RecoveryError;
 use super::salvage::entries_around_bad_batches;
 use super::state::{Identity, LogState};
@@ -37,6 +38,7 @@ pub(super) struct ReplayedLog {
     pub last_block: Vec<u8>,
     /// What the journal says its segments must hold, in order.
     pub pieces: Vec<Piece>,
+    pub lost: Vec<LostBatches>,
     pub trust: Trust,
 }
 
@@ -52,11 +54,11 @@ pub(super) struct Replayed {
     pub damaged_files: Vec<PathBuf>,
 }
 
-/// Applies `frames` from entry `from` on.
+/// Applies the journal from entry `from` on.
 pub(super) fn replay(
-    frames: Vec<Frame>,
-    from: Ticket,
-    logs: Vec<SavedLog>,
+    Journal { frames, unreadable, synced }: Journal,
+    (from, logs): (Ticket, Vec<SavedLog>),
+    has_rebooted: bool,
     now_ms: i64,
 ) -> Result<Replayed, RecoveryError> {
     let mut replayed = Replayed::default();
@@ -64,17 +66,26 @@ pub(super) fn replay(
         replayed.logs.insert(state.identity.name, ReplayedLog::new(state, last_block));
     }
     let intact = frames.iter().filter(|frame| frame.is_intact);
-    let synced = intact.map(|frame| frame.synced).max().unwrap_or(0);
-    let (mut next, mut last_path) = (from, None);
+    let mut synced = intact.map(|frame| frame.synced).fold(synced, Ticket::max);
+    let (mut next, mut last_path, mut bad_path) = (from, None, None);
     for frame in &frames {
         let Frame { path, position, .. } = frame;
         let damaged = || RecoveryError::JournalDamaged { path: path.clone(), ticket: next };
         let entries = if frame.is_intact {
             frame.entries().ok_or_else(damaged)?
         } else {
-            let is_next = (frame.first..frame.end).contains(&next) && frame.end <= synced;
-            let entries = is_next.then(|| entries_around_bad_batches(frame)).flatten();
-            let Some(entries) = entries else { continue };
+            if !(frame.first..frame.end).contains(&next) {
+                continue;
+            }
+            // A kill can stop a write between two blocks, but only a power loss tears one.
+            let was_whole = !has_rebooted && frame.is_one_block();
+            let is_damaged = was_whole || frame.end <= synced;
+            synced = synced.max(next + Ticket::from(was_whole));
+            let Some(entries) = is_damaged.then(|| entries_around_bad_batches(frame)).flatten()
+            else {
+                bad_path = Some(path.clone());
+                continue;
+            };
             replayed.faults.push(format!("{path:?}: the commit at byte {position} is damaged"));
             entries
         };
@@ -106,6 +117,20 @@ pub(super) fn replay(
         }
         (next, last_path) = (next.max(frame.end), Some(path.clone()));
     }
+    if next < synced {
+        replayed.faults.push(format!(
+            "the journal ends before entry {next}, which had been written: its last commits are \
+             damaged, or its newest file is missing"
+        ));
+        replayed.damaged_files.extend(last_path.into_iter().chain(bad_path));
+        replayed.lose_track();
+    }
+    // Nothing tells whether such a block held the last commits.
+    for path in unreadable {
+        replayed.faults.push(format!("{path:?}: the disk cannot read all of it"));
+        replayed.damaged_files.push(path);
+        replayed.lose_track();
+    }
     // The last block of a segment with a hole is not known, so no flush may rewrite it.
     for log in replayed.logs.values_mut().filter(|_| !replayed.faults.is_empty()) {
         if log.state.active().is_damaged && log.state.active().bytes > 0 {
@@ -125,6 +150,8 @@ impl Replayed {
             Entry::Append { log, segment, position, high_watermark, .. } => {
                 let log = self.logs.get_mut(&log)?;
                 log.append(Piece { segment, position, bytes: batches }, now_ms)?;
+                // A log takes records only once the controller has heard of any earlier loss.
+                log.state.suspect = false;
                 log.state.high_watermark = high_watermark.min(log.state.end);
             }
             Entry::Bypass { log } => self.logs.get_mut(&log)?.guard_last_block(),
@@ -169,7 +196,7 @@ impl Replayed {
 
 impl ReplayedLog {
     fn new(state: LogState, last_block: Vec<u8>) -> Self {
-        Self { state, last_block, pieces: Vec::new(), trust: Trust::Sure }
+        Self { state, last_block, pieces: Vec::new(), lost: Vec::new(), trust: Trust::Sure }
     }
 
     pub fn roll(&mut self) {

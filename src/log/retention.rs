@@ -68,16 +68,19 @@ impl Store {
         if start == self[key].end() {
             self.roll(key);
         }
-        let log = &mut self[key];
+        let (now, log) = (self.now, &mut self[key]);
         let entry = Entry::AdvanceStart { log: log.state.identity.name, start };
         let (removed, delay) =
             (log.state.advance_start(start), log.settings.cleanup.file_delete_delay);
+        let pending = log.purge_at.filter(|_| removed.is_empty());
+        log.purge_at = (log.state.segments[0].base < start).then(|| pending.unwrap_or(now + delay));
         if delay.is_zero() {
             self.record(key, &entry, removed.into_iter().map(FileWork::RemoveSegment));
         } else {
             self.retired.extend(removed.iter().map(|&base| (self.now + delay, key, base)));
             self.record(key, &entry, removed.into_iter().map(FileWork::Retire));
         }
+        self.erase_after(delay);
         true
     }
 

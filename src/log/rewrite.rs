@@ -249,6 +249,6 @@ impl Store {
         let entry = Entry::Replace { log: log.state.identity.name, with: with.clone() };
         let merged = log.state.replace(with).into_iter().skip(1).map(FileWork::RemoveSegment);
         self.record(key, &entry, [swap].into_iter().chain(merged));
-        let _ = delay;
+        self.erase_after(delay);
     }
 }

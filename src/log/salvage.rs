@@ -7,6 +7,7 @@ use bytes::Bytes;
 
 use super::entry::Entry;
 use super::frames::Frame;
+use super::lost::LostBatches;
 use super::replay::{Piece, Replayed, ReplayedLog, Trust};
 use crate::ids::Offset;
 use crate::wire::batch::{BatchHeader, batches, checksum_holds};
@@ -100,6 +101,8 @@ impl ReplayedLog {
                 // A flush may have left a good copy in the segment.
                 self.pieces.pop();
                 self.state.observe_hole(0, self.state.end);
+                let bytes = position..self.state.active().bytes;
+                self.lost.push(LostBatches { segment, bytes, first: base });
             }
         }
         Some(())
@@ -121,6 +124,11 @@ impl ReplayedLog {
         if missing > 0 {
             self.guard_last_block();
             self.state.observe_hole(missing, base);
+            self.lost.push(LostBatches {
+                segment,
+                bytes: position - missing..position,
+                first: end,
+            });
         }
         Some(())
     }

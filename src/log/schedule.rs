@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::entry::Ticket;
 use super::signal::Signal;
 
 /// A checkpoint syncs every partition that was written, so it waits for this much journal for each.
@@ -26,6 +27,7 @@ const PAUSE_FACTOR: u64 = 2;
 pub(super) enum Occasion {
     Busy,
     Quiet,
+    Demanded,
     Stop,
 }
 
@@ -34,6 +36,9 @@ pub(super) struct Schedule {
     /// What the last checkpoint saved.
     pub state_bytes: u64,
     bytes_max: u64,
+    /// The entry from which the last one has replay start, and the least that is wanted.
+    pub reached: Ticket,
+    demanded: Ticket,
     pub is_stopping: bool,
     pub work: Signal,
 }
@@ -41,7 +46,15 @@ pub(super) struct Schedule {
 impl Schedule {
     pub fn new(now: Instant, memory_bytes: usize) -> Self {
         let bytes_max = (memory_bytes as u64).clamp(BYTES_MAX_LEAST, BYTES_MAX_MOST);
-        Self { last: now, state_bytes: 0, bytes_max, is_stopping: false, work: Signal::default() }
+        let (state_bytes, reached, demanded, is_stopping, work) = Default::default();
+        Self { last: now, state_bytes, bytes_max, reached, demanded, is_stopping, work }
+    }
+
+    /// Asks for a checkpoint past the entries below `ticket`. Returns whether there is one already.
+    pub fn demand(&mut self, ticket: Ticket) -> bool {
+        self.demanded = self.demanded.max(ticket);
+        self.work.raise();
+        self.reached >= ticket
     }
 
     pub fn stop(&mut self) {
@@ -71,6 +84,8 @@ impl Schedule {
             || (bytes >= worthwhile && age >= INTERVAL_MIN)
         {
             Some(Occasion::Busy)
+        } else if self.reached < self.demanded {
+            Some(Occasion::Demanded)
         } else {
             // A full disk gets the journal's files back by it.
             let interval = if has_room { INTERVAL_MAX } else { INTERVAL_MIN };

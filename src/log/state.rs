@@ -73,7 +73,8 @@ pub(super) struct LogState {
     pub producers: Producers,
     /// Records have counted as stored before they were synced.
     pub relaxed: bool,
-    /// A relaxed log met a reboot, and the controller has yet to hear of it.
+    /// It may have lost its last records, as a relaxed log that met a reboot may, and the controller
+    /// has yet to hear of it.
     pub suspect: bool,
 }
 

@@ -7,6 +7,7 @@ use std::task::Poll;
 use std::time::Instant;
 
 use super::disk::{Disk, Io, is_out_of_descriptors};
+use super::erasure::{self, Erasure};
 use super::journal_files::JournalFiles;
 use super::layout::Layout;
 use super::partition::Log;
@@ -43,10 +44,15 @@ impl Storage {
         store.space = Space::new(recovered.shard_count, recovered.layout.roots.len());
         store.placement = recovered.layout.placement.clone();
         store.has_lost_track = recovered.has_lost_track;
+        // Nothing tells whether the last run had erased all that it removed.
+        let soon = now + erasure::INTERVAL_MIN;
+        let has_leftovers = !recovered.journal_slots.is_empty();
+        store.erasure = has_leftovers.then_some(Erasure { due: soon, below: 0 });
         for (state, last_block) in recovered.logs {
             let root = store.placement.root_of(&state.identity);
             let mut log = Log::new(state, last_block, root);
             log.flushing.owns_directory = true;
+            log.purge_at = (log.state.segments[0].base < log.start()).then_some(soon);
             let key = store.insert(log);
             if store[key].is_damaged() {
                 store.note_damage(key);
@@ -58,7 +64,7 @@ impl Storage {
             layout: recovered.layout,
             shard: recovered.shard,
             run: recovered.run,
-            files: RefCell::new(JournalFiles::new(recovered.journal_slots, memory_bytes)),
+            files: RefCell::new(JournalFiles::new(recovered.journal_slots, memory_bytes, now)),
             schedule: RefCell::new(Schedule::new(now, memory_bytes)),
             root_changed: Cell::new(false),
             ticked: RefCell::default(),
@@ -86,13 +92,15 @@ impl Storage {
             self.failure.take().map_or(Poll::Pending, |error| Poll::Ready(Err(error)))
         });
         // Each gets a waker of its own, so that a commit polls nothing else.
-        let tasks: [futures_util::future::LocalBoxFuture<'_, io::Result<()>>; 7] = [
+        let tasks: [futures_util::future::LocalBoxFuture<'_, io::Result<()>>; 9] = [
             Box::pin(self.commit_forever(&on_stored)),
             Box::pin(self.mend_forever(&on_stored)),
             Box::pin(self.stop_without_room()),
             Box::pin(self.prepare_journal_files()),
             Box::pin(self.flush_forever()),
             Box::pin(self.checkpoint_until_stopped()),
+            Box::pin(self.erase_forever()),
+            Box::pin(self.note_syncs_forever()),
             Box::pin(report_flushes),
         ];
         let mut tasks: futures_util::stream::FuturesUnordered<_> = tasks.into_iter().collect();

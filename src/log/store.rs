@@ -9,6 +9,7 @@ use bytes::Bytes;
 use slab::Slab;
 
 use super::entry::{Cut, Entry};
+use super::erasure::Erasure;
 use super::flush::FlushQueue;
 use super::journal::{Journal, Stores};
 use super::mend::Mending;
@@ -57,6 +58,7 @@ pub struct Store {
     /// The time of the last tick.
     pub(super) now: Instant,
     pub(super) now_ms: i64,
+    pub(super) erasure: Option<Erasure>,
     /// Retired segments, by the time at which their files go.
     pub(super) retired: BTreeSet<(Instant, LogKey, Offset)>,
 }
@@ -92,6 +94,7 @@ impl Store {
             progress: Signal::default(),
             now,
             now_ms,
+            erasure: None,
             retired: BTreeSet::new(),
         }
     }
@@ -134,6 +137,8 @@ impl Store {
         let root = self.placement.claim(&identity);
         let mut log = Log::new(LogState::new(identity), Vec::new(), root);
         log.settings = settings;
+        // The entries that were lost may have created it before.
+        log.state.suspect = self.has_lost_track;
         self.insert(log)
     }
 
@@ -147,6 +152,7 @@ impl Store {
         log.is_deleted = true;
         log.flushing.work = [(ticket, FileWork::RemoveLog)].into();
         self.flush_soon(key);
+        self.erase_after(self[key].settings.cleanup.file_delete_delay);
     }
 
     /// Appends one validated batch as its leader, and returns its base offset.
@@ -311,6 +317,7 @@ impl Store {
 
         let work = removed.into_iter().map(FileWork::RemoveSegment).chain([trim]);
         self.record(key, &Entry::Truncate { log: name, cut }, work);
+        self.erase_after(self[key].settings.cleanup.file_delete_delay);
     }
 
     /// Drops every record, so that a follower can go on from offset `at`.
@@ -322,6 +329,7 @@ impl Store {
         log.sealed_end = at;
         let entry = Entry::Restart { log: log.state.identity.name, at };
         self.record(key, &entry, removed.into_iter().map(FileWork::RemoveSegment));
+        self.erase_after(self[key].settings.cleanup.file_delete_delay);
     }
 
     fn drop_tail(&mut self, key: LogKey, last_block: Vec<u8>) {

@@ -79,6 +79,9 @@ impl Tidier<'_> {
             write_in_steps(&file, block_start(start), parts).await?;
             file.sync().await?;
         }
+        for lost in &log.lost {
+            lost.reread(self.disk, self.layout, &mut log.state).await?;
+        }
         self.disk.sync_dir(&directory).await
     }
 

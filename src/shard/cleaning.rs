@@ -1,4 +1,4 @@
-//! The tasks that apply retention and compaction.
+//! The tasks that apply retention and compaction, and that scrub.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::state::Shard;
+use super::tasks::after_others;
 use super::timer::sleep_until;
 use crate::log::{LogKey, ReadError, TICK};
 
@@ -17,6 +18,9 @@ const PAUSE: Duration = Duration::from_micros(100);
 const SLICE_BYTES_MIN: usize = 32 << 10;
 /// By then the logs have their roles, and a node that restarts often still gets to a check.
 const FIRST_CHECK_DELAY: Duration = Duration::from_secs(30);
+const PURGE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// A node that has just started has its replicas to bring up to date first.
+const FIRST_SCRUB_DELAY: Duration = Duration::from_secs(5);
 
 impl Shard {
     pub(super) async fn enforce_retention(self: Rc<Self>) {
@@ -55,16 +59,53 @@ impl Shard {
     async fn compact(self: &Rc<Self>, key: LogKey, is_paced: bool) -> Result<(), ReadError> {
         let memory_bytes = self.config.shard_memory_bytes / KEY_MAP_DIVISOR;
         let pass = self.in_background(|shard| async move {
-            let started = Cell::new(Instant::now());
-            let pause = async || {
-                let rested =
-                    is_paced.then(|| shard.background.book(started.get(), SLICE_BYTES_MIN));
-                let soonest = Instant::now() + PAUSE;
-                sleep_until(rested.map_or(soonest, |rested| rested.max(soonest))).await;
-                started.set(Instant::now());
-            };
-            shard.storage.compact(key, memory_bytes, pause).await
+            shard.storage.compact(key, memory_bytes, shard.pause_between_slices(is_paced)).await
         });
         pass.await
+    }
+
+    fn pause_between_slices(&self, is_paced: bool) -> impl AsyncFn() {
+        let started = Cell::new(Instant::now());
+        async move || {
+            let rested = is_paced.then(|| self.background.book(started.get(), SLICE_BYTES_MIN));
+            let soonest = Instant::now() + PAUSE;
+            sleep_until(rested.map_or(soonest, |rested| rested.max(soonest))).await;
+            started.set(Instant::now());
+        }
+    }
+
+    /// A task of its own, since a round of compaction can take far longer than this may wait.
+    pub(super) async fn purge_logs(self: Rc<Self>) {
+        loop {
+            let (due, mut rest) = (self.storage.store().logs_to_purge(), PURGE_CHECK_INTERVAL);
+            for key in due {
+                let purge = self.in_background(|shard| async move {
+                    shard.storage.purge(key, shard.pause_between_slices(true)).await
+                });
+                if let Err(error @ (ReadError::Damaged { .. } | ReadError::Io(_))) = purge.await {
+                    tracing::warn!("cannot erase deleted records yet, and will try again: {error}");
+                    rest = rest.max(self.config.cleaner_backoff);
+                }
+            }
+            sleep_until(Instant::now() + rest).await;
+        }
+    }
+
+    pub(super) async fn scrub_logs(self: Rc<Self>) {
+        let mut next = Instant::now() + FIRST_SCRUB_DELAY;
+        loop {
+            sleep_until(next).await;
+            let round = self.storage.plan_scrub(self.shard_count());
+            next = Instant::now() + round.period();
+            // Rests count from the end of the last one, so that a step's own time is part of them.
+            let rested = Cell::new(Instant::now());
+            let pause = async |bytes| {
+                let is_busy = self.background.pace.borrow().node.live_bytes_per_second > 0;
+                let until = rested.get() + round.rest(bytes, is_busy);
+                rested.set(until.max(Instant::now() + PAUSE));
+                sleep_until(rested.get()).await;
+            };
+            after_others(self.storage.scrub(&round, pause)).await;
+        }
     }
 }

@@ -2,19 +2,21 @@
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, RawFd};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use glommio::GlommioError;
-use glommio::io::{Directory, DmaFile, OpenOptions};
+use glommio::io::{BufferedFile, Directory};
+use glommio::{GlommioError, allocate_dma_buffer};
 use rustix::fs::{FlockOperation, OFlags, flock};
 
 use super::admission::descriptors_max;
 use super::freeing;
 use super::outlay::Outlay;
+use super::resubmit::until_done;
 use super::ring::Ring;
 use super::tasks::{in_glommio, on_helper_thread, owe_glommio_a_visit};
 use crate::log::{BLOCK_BYTES, Disk, File, Io, Mode, write_padded};
@@ -29,13 +31,15 @@ const READ_STEP_BYTES: usize = 2 << 20;
 /// own lock lasts until then, so shards lock what they write, and recovery waits for that.
 #[derive(Clone)]
 pub(super) enum UringDisk {
-    /// It syncs on its helper threads, of which it has more than io_uring would start.
+    /// It writes and syncs on its helper threads, of which it has more than io_uring would start.
     Recovering,
     Serving(Rc<Ring>),
 }
 
 struct UringFile {
-    file: DmaFile,
+    /// Direct all the same. glommio's `DmaFile` looks its device up in `/sys` by the major number
+    /// alone, and panics if it finds a partition there.
+    file: BufferedFile,
     disk: UringDisk,
     path: PathBuf,
 }
@@ -50,13 +54,20 @@ fn at(path: &Path, action: &str, error: io::Error) -> io::Error {
 }
 
 /// glommio's own conversion drops the OS error code.
-fn failed(path: &Path, action: &str, error: GlommioError<()>) -> io::Error {
+fn os_error(error: GlommioError<()>) -> io::Error {
     match error {
-        GlommioError::IoError(source) | GlommioError::EnhancedIoError { source, .. } => {
-            at(path, action, source)
-        }
-        other => at(path, action, other.into()),
+        GlommioError::IoError(source) | GlommioError::EnhancedIoError { source, .. } => source,
+        other => other.into(),
     }
+}
+
+async fn in_glommio_until_done<T>(
+    path: &Path,
+    action: &str,
+    call: impl AsyncFn() -> Result<T, GlommioError<()>>,
+) -> io::Result<T> {
+    let done = in_glommio(until_done(async |_| call().await.map_err(os_error))).await;
+    done.map_err(|error| at(path, action, error))
 }
 
 /// Runs a call that io_uring does not offer on the shard's helper thread.
@@ -70,29 +81,41 @@ fn blocking<T: Send + 'static>(
     Box::pin(on_helper_thread(call))
 }
 
-/// Holds on to a file, whatever becomes of its name.
-async fn pin(path: &Path, mode: Mode) -> io::Result<OwnedFd> {
-    match rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, rustix::fs::Mode::empty()) {
-        Err(rustix::io::Errno::NOENT) if mode != Mode::Read => {
-            let create =
-                |path: &Path| std::fs::File::options().append(true).create(true).open(path);
-            blocking(path, "create", create).await.map(OwnedFd::from)
-        }
-        pinned => pinned.map_err(|error| at(path, "open", error.into())),
+fn open_direct(path: &Path, mode: Mode, creates: bool) -> io::Result<std::fs::File> {
+    let flags = if mode == Mode::WriteThrough { libc::O_DSYNC } else { 0 };
+    let mut options = std::fs::File::options();
+    options.read(mode == Mode::Read).write(mode != Mode::Read).create(creates).custom_flags(flags);
+    let file = options.open(path)?;
+    // tmpfs has no device behind its cache, and refuses the flag before Linux 6.6.
+    if rustix::fs::fstatfs(&file)?.f_type != libc::TMPFS_MAGIC as rustix::fs::FsWord {
+        rustix::fs::fcntl_setfl(&file, OFlags::DIRECT)?;
     }
+    Ok(file)
 }
 
-fn descriptor(file: &DmaFile) -> BorrowedFd<'_> {
+/// Creating a file may wait for the file system's journal, so a helper thread does that.
+async fn open(path: &Path, mode: Mode) -> io::Result<BufferedFile> {
+    let file = match open_direct(path, mode, false) {
+        Err(error) if error.kind() == ErrorKind::NotFound && mode != Mode::Read => {
+            blocking(path, "create", move |path| open_direct(path, mode, true)).await?
+        }
+        opened => opened.map_err(|error| at(path, "open", error))?,
+    };
+    // SAFETY: the descriptor is open, and `file` gives it up.
+    Ok(unsafe { BufferedFile::from_raw_fd(file.into_raw_fd()) })
+}
+
+fn descriptor(file: &BufferedFile) -> BorrowedFd<'_> {
     // SAFETY: `file` keeps its descriptor open for as long as it is borrowed.
     unsafe { BorrowedFd::borrow_raw(file.as_raw_fd()) }
 }
 
 /// False if another lock is in the way. A file system without locks has none.
-fn try_lock(file: &DmaFile, operation: FlockOperation) -> bool {
+fn try_lock(file: &BufferedFile, operation: FlockOperation) -> bool {
     flock(descriptor(file), operation) != Err(rustix::io::Errno::WOULDBLOCK)
 }
 
-async fn outwait_writers(file: &DmaFile, path: &Path) -> io::Result<()> {
+async fn outwait_writers(file: &BufferedFile, path: &Path) -> io::Result<()> {
     let deadline = Instant::now() + PREDECESSOR_PATIENCE;
     while !try_lock(file, FlockOperation::NonBlockingLockExclusive) {
         if Instant::now() > deadline {
@@ -108,18 +131,7 @@ impl Disk for UringDisk {
     fn open(&self, path: &Path, mode: Mode) -> Io<Rc<dyn File>> {
         let (disk, path) = (self.clone(), path.to_owned());
         Box::pin(in_glommio(async move {
-            let mut options = OpenOptions::new();
-            // glommio tests a device for polled I/O by reading the first file opened on it, and takes
-            // an empty file's success for a yes. It cannot read a write-only file, and so settles
-            // for interrupts, which work everywhere.
-            options.read(mode == Mode::Read).write(mode != Mode::Read);
-            if mode == Mode::WriteThrough {
-                options.custom_flags(libc::O_DSYNC);
-            }
-            // glommio looks the name up again after opening it, and panics if it has gone.
-            let pinned = pin(&path, mode).await?;
-            let opened = options.dma_open(format!("/proc/self/fd/{}", pinned.as_raw_fd())).await;
-            let file = opened.map_err(|error| failed(&path, "open", error))?;
+            let file = open(&path, mode).await?;
             match (&disk, mode) {
                 (_, Mode::Read) => {}
                 (Self::Recovering, _) => outwait_writers(&file, &path).await?,
@@ -162,11 +174,10 @@ impl Disk for UringDisk {
             return blocking(path, "sync", |path| std::fs::File::open(path)?.sync_data());
         }
         let path = path.to_owned();
-        Box::pin(in_glommio(async move {
-            let directory =
-                Directory::open(&path).await.map_err(|error| failed(&path, "open", error))?;
-            directory.sync().await.map_err(|error| failed(&path, "sync", error))
-        }))
+        Box::pin(async move {
+            let directory = in_glommio_until_done(&path, "open", || Directory::open(&path)).await?;
+            in_glommio_until_done(&path, "sync", || directory.sync()).await
+        })
     }
 
     fn free_bytes(&self, path: &Path) -> io::Result<u64> {
@@ -197,38 +208,39 @@ impl Drop for UringFile {
 impl UringFile {
     fn write_on(self: Rc<Self>, ring: Rc<Ring>, position: u64, outlay: Outlay) -> Io<()> {
         Box::pin(async move {
-            let len = outlay.len();
             let written = ring.write(self.clone(), position, outlay).await;
-            self.check_whole(written.map_err(|error| at(&self.path, "write", error))?, len)
+            written.map_err(|error| at(&self.path, "write", error))
         })
     }
 
-    fn check_whole(&self, written: usize, len: usize) -> io::Result<()> {
-        match written == len {
-            true => Ok(()),
-            false => Err(at(&self.path, "write", ErrorKind::StorageFull.into())),
-        }
+    fn blocking(
+        &self,
+        action: &'static str,
+        call: impl FnOnce(std::fs::File) -> io::Result<()> + Send + 'static,
+    ) -> Io<()> {
+        let copy = descriptor(&self.file).try_clone_to_owned();
+        blocking(&self.path, action, |_| call(copy?.into()))
     }
 }
 
 impl File for UringFile {
     fn write(self: Rc<Self>, position: u64, len: usize, fill: &mut dyn FnMut(&mut [u8])) -> Io<()> {
-        let mut buffer = self.file.alloc_dma_buffer(len);
-        fill(buffer.as_bytes_mut());
         if let UringDisk::Serving(ring) = self.disk.clone() {
+            let mut buffer = allocate_dma_buffer(len);
+            fill(buffer.as_bytes_mut());
             return self.write_on(ring, position, Outlay::of_buffer(buffer));
         }
-        Box::pin(async move {
-            let written = self.file.write_at(buffer, position).await;
-            self.check_whole(written.map_err(|error| failed(&self.path, "write", error))?, len)
-        })
+        let mut buffer = vec![0; len + BLOCK_BYTES];
+        let start = buffer.as_ptr().align_offset(BLOCK_BYTES);
+        fill(&mut buffer[start..][..len]);
+        self.blocking("write", move |file| file.write_all_at(&buffer[start..][..len], position))
     }
 
     fn write_parts(self: Rc<Self>, position: u64, parts: Vec<Bytes>) -> Io<()> {
         let UringDisk::Serving(ring) = self.disk.clone() else {
             return write_padded(&(self as Rc<dyn File>), position, parts.iter().map(|it| &it[..]));
         };
-        let outlay = Outlay::of_parts(parts, |len| self.file.alloc_dma_buffer(len));
+        let outlay = Outlay::of_parts(parts, allocate_dma_buffer);
         self.write_on(ring, position, outlay)
     }
 
@@ -243,29 +255,29 @@ impl File for UringFile {
     }
 
     fn read(self: Rc<Self>, position: u64, len: usize) -> Io<Bytes> {
-        Box::pin(in_glommio(async move {
+        Box::pin(async move {
             // glommio's buffers cannot leave their thread, and a reply may have to.
             let mut bytes = Vec::with_capacity(len);
             while bytes.len() < len {
                 let (at, left) = (position + bytes.len() as u64, len - bytes.len());
                 let skipped = (at % BLOCK_BYTES as u64) as usize;
                 let step = (skipped + left).next_multiple_of(BLOCK_BYTES).min(READ_STEP_BYTES);
-                let read = self.file.read_at_aligned(at - skipped as u64, step).await;
-                let blocks = read.map_err(|error| failed(&self.path, "read", error))?;
+                let read = || self.file.read_at(at - skipped as u64, step);
+                let blocks = in_glommio_until_done(&self.path, "read", read).await?;
                 let wanted = blocks.get(skipped..).unwrap_or_default();
                 bytes.extend_from_slice(&wanted[..left.min(wanted.len())]);
-                if blocks.len() < step {
+                // A read that stops between two blocks may only have been cut short.
+                if wanted.is_empty() || !blocks.len().is_multiple_of(BLOCK_BYTES) {
                     break;
                 }
             }
             Ok(bytes.into_boxed_slice().into())
-        }))
+        })
     }
 
     fn sync(self: Rc<Self>) -> Io<()> {
         let UringDisk::Serving(ring) = self.disk.clone() else {
-            let copy = descriptor(&self.file).try_clone_to_owned();
-            return blocking(&self.path, "sync", |_| std::fs::File::from(copy?).sync_data());
+            return self.blocking("sync", |file| file.sync_data());
         };
         Box::pin(async move {
             ring.sync(self.clone()).await.map_err(|error| at(&self.path, "sync", error))
@@ -273,9 +285,9 @@ impl File for UringFile {
     }
 
     fn set_len(self: Rc<Self>, len: u64) -> Io<()> {
-        Box::pin(in_glommio(async move {
-            self.file.truncate(len).await.map_err(|error| failed(&self.path, "trim", error))
-        }))
+        Box::pin(async move {
+            in_glommio_until_done(&self.path, "trim", || self.file.truncate(len)).await
+        })
     }
 }
 
@@ -320,6 +332,22 @@ mod tests {
         });
         let expected = [&contents[..], &[0; BLOCK_BYTES - 5]].concat();
         assert!(std::fs::read(&path).unwrap() == expected);
+    }
+
+    #[test]
+    fn a_write_that_the_kernel_takes_in_parts_arrives_whole() {
+        let (mut reader, writer) = io::pipe().unwrap();
+        rustix::fs::fcntl_setfl(&writer, OFlags::NONBLOCK).unwrap();
+        let contents: Bytes = (0..1 << 20).map(|at| (at % 251) as u8).collect();
+        let reading = thread::spawn(move || {
+            let mut read = Vec::new();
+            io::copy(&mut reader, &mut read).map(|_| read)
+        });
+        as_a_shard(Arc::default(), Duration::ZERO, async |ring| {
+            let outlay = Outlay::of_parts(vec![contents.clone()], allocate_dma_buffer);
+            ring.write(Rc::new(writer), 0, outlay).await.unwrap();
+        });
+        assert!(reading.join().unwrap().unwrap() == contents);
     }
 
     #[test]

@@ -28,6 +28,7 @@ mod outlay;
 mod pace;
 mod poller;
 mod producer_ids;
+mod resubmit;
 mod ring;
 mod run;
 mod socket;

@@ -19,6 +19,7 @@ use io_uring::{IoUring, opcode, squeue};
 use slab::Slab;
 
 use super::outlay::Outlay;
+use super::resubmit::{after, until_done, write_all};
 
 /// Before Linux 5.12 a ring has no more workers than entries, and they count as locked memory.
 const ENTRIES: u32 = 128;
@@ -33,7 +34,7 @@ enum Call {
     Disk {
         reply: oneshot::Sender<i32>,
         /// What the kernel uses until the call completes, even if its caller has gone.
-        _lent: Box<dyn Any>,
+        _lent: Rc<dyn Any>,
     },
     Alarm {
         at: Instant,
@@ -180,20 +181,24 @@ impl Ring {
         unsafe { self.queue(entry, Some(Call::Alarm { at, _lent: delay })) };
     }
 
-    /// Returns how many bytes it wrote. A lone small write waits for the end of the turn, so that
-    /// followers get its records first.
+    /// A lone small write waits for the end of the turn, so that followers get its records first.
     pub async fn write(
         &self,
         file: Rc<impl AsRawFd + 'static>,
         position: u64,
         outlay: Outlay,
-    ) -> io::Result<usize> {
+    ) -> io::Result<()> {
         let may_wait = outlay.len() < BUSY_WRITE_BYTES && self.is_disk_idle();
-        let (fd, vectors) = (Fd(file.as_raw_fd()), outlay.vectors());
-        let write = opcode::Writev::new(fd, vectors.as_ptr(), vectors.len() as u32);
-        // SAFETY: the vectors and the bytes that they name are on the heap, and are lent.
-        unsafe { self.call(write.offset(position).build(), (file, vectors, outlay), may_wait) }
-            .await
+        let outlay = Rc::new(outlay);
+        write_all(outlay.len(), async |done| {
+            let (fd, vectors) = (Fd(file.as_raw_fd()), after(done, outlay.vectors()));
+            let write = opcode::Writev::new(fd, vectors.as_ptr(), vectors.len() as u32);
+            let (write, lent) =
+                (write.offset(position + done as u64), (file.clone(), vectors, outlay.clone()));
+            // SAFETY: the vectors and the bytes that they name are on the heap, and are lent.
+            unsafe { self.call(write.build(), lent, may_wait) }.await
+        })
+        .await
     }
 
     pub async fn sync(&self, file: Rc<impl AsRawFd + 'static>) -> io::Result<()> {
@@ -221,15 +226,22 @@ impl Ring {
         lent: impl Any,
         may_wait: bool,
     ) -> io::Result<usize> {
-        let (reply, result) = oneshot::channel();
-        self.disk_calls.set(self.disk_calls.get() + 1);
-        // SAFETY: the call keeps `lent`.
-        unsafe { self.queue(entry, Some(Call::Disk { reply, _lent: Box::new(lent) })) };
-        if !may_wait {
-            self.submit();
-        }
-        let result = result.await.expect("the ring outlives its callers");
-        usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result))
+        let lent: Rc<dyn Any> = Rc::new(lent);
+        until_done(async |is_repeat| {
+            // A kernel thread may block, and so has no reason to refuse it again.
+            let flags = if is_repeat { squeue::Flags::ASYNC } else { squeue::Flags::empty() };
+            let (reply, result) = oneshot::channel();
+            let call = Call::Disk { reply, _lent: lent.clone() };
+            self.disk_calls.set(self.disk_calls.get() + 1);
+            // SAFETY: the call keeps `lent`.
+            unsafe { self.queue(entry.clone().flags(flags), Some(call)) };
+            if !may_wait {
+                self.submit();
+            }
+            let result = result.await.expect("the ring outlives its callers");
+            usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result))
+        })
+        .await
     }
 
     /// Returns the key of `call`, which is kept until the entry has completed.

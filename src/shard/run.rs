@@ -139,6 +139,8 @@ async fn run(setup: Setup) -> io::Result<()> {
     shard.spawn(shard.clone().tick());
     shard.spawn(shard.clone().enforce_retention());
     shard.spawn(shard.clone().compact_logs());
+    shard.spawn(shard.clone().purge_logs());
+    shard.spawn(shard.clone().scrub_logs());
     let turn = Rc::new(Cell::new(0));
     for (name, socket) in listeners {
         shard.spawn(shard.clone().accept_forever(

@@ -103,3 +103,17 @@ fn a_wiped_node_rejoins_and_refills() {
     assert!(cluster.records("orders", 0) == written);
     cluster.assert_same_segments("orders", &[1, 2, 3]);
 }
+
+#[test]
+fn damage_in_a_segment_that_nobody_reads_is_found_and_repaired() {
+    let mut cluster = Layout::separate(2, 1).start();
+    cluster.create_topic_on("orders", &[1, 2], &["segment.ms=1"]);
+    write_one_by_one(&cluster);
+    cluster.stop(2);
+    let whole = fs::read(segment(&cluster, 2)).unwrap();
+    flip(segment(&cluster, 2), "first");
+    cluster.start(2);
+    wait_for_log(&mut cluster, 2, "orders-0: repaired");
+    wait_until("the file is whole", || fs::read(segment(&cluster, 2)).unwrap() == whole);
+    cluster.wait_for_isr("orders", &[1, 2]);
+}

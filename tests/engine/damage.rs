@@ -22,11 +22,11 @@ fn refusal(machine: &mut Machine) -> RecoveryError {
     error
 }
 
-const JOURNAL: &str = "/journal/0-0.journal";
+pub const JOURNAL: &str = "/journal/0-0.journal";
 
 impl Fixture {
     /// The base offset of every batch that can be read.
-    fn served(&mut self) -> Vec<Offset> {
+    pub fn served(&mut self) -> Vec<Offset> {
         let (mut bases, mut next) = (Vec::new(), 0);
         while next < self.end() {
             next = match self.read(next, EVERYTHING) {
@@ -42,20 +42,20 @@ impl Fixture {
         bases
     }
 
-    fn is_damaged(&mut self) -> bool {
+    pub fn is_damaged(&mut self) -> bool {
         self.machine.settle();
         let (shard, key) = self.find();
         shard.store()[key].is_damaged()
     }
 
-    fn kept_aside(&self, text: &str) -> bool {
+    pub fn kept_aside(&self, text: &str) -> bool {
         let files = self.machine.disk.files(ROOT).into_keys();
         let mut aside = files.filter(|path| path.to_str().unwrap().contains(".damaged"));
         aside.any(|path| find(&self.machine.disk.contents(path), text).is_some())
     }
 }
 
-fn find(bytes: &[u8], text: &str) -> Option<usize> {
+pub fn find(bytes: &[u8], text: &str) -> Option<usize> {
     bytes.windows(text.len()).position(|window| window == text.as_bytes())
 }
 
@@ -133,10 +133,10 @@ fn a_lost_commit_whose_batch_reached_its_segment_is_still_counted_for_its_produc
     log.machine.crash();
     log.machine.disk.tamper(JOURNAL, |journal| journal[4096..8192].fill(0));
     log.machine.start(1).unwrap();
+    let (shard, key) = log.find();
+    assert_eq!(shard.store()[key].producers().next_sequence(7, 0), Some(1), "before any task runs");
     assert_eq!(log.machine.suspects, [PartitionId::EVERY]);
     assert_eq!((log.is_damaged(), log.served()), (false, (0..log.end()).collect()));
-    let (shard, key) = log.find();
-    assert_eq!(shard.store()[key].producers().next_sequence(7, 0), Some(1));
 }
 
 #[test]
@@ -185,13 +185,13 @@ fn a_quiet_journal_vouches_for_its_last_commit() {
 }
 
 #[test]
-fn a_damaged_last_commit_is_a_torn_tail() {
+fn a_bad_last_commit_after_a_power_loss_is_a_torn_tail() {
     let mut log = Fixture::new();
     log.append(3, 100);
-    log.machine.crash();
+    log.machine.lose_power();
     log.machine.disk.tamper("/journal/0-0.journal", |journal| journal[2 * 4096 + 80] ^= 1);
     log.machine.start(1).unwrap();
-    assert_eq!(log.end(), 2);
+    assert_eq!((log.end(), log.machine.suspects.len()), (2, 0));
 }
 
 #[test]
@@ -407,5 +407,30 @@ fn a_later_format_is_refused_wherever_it_begins() {
         log.machine.disk.tamper(path, |file| raise_format(file, start));
         let error = refusal(&mut log.machine).to_string();
         assert!(error.starts_with(&format!("{path}: written in format 99")), "{error}");
+    }
+}
+
+#[test]
+fn a_scrub_finds_damage_that_nobody_reads_and_reads_each_byte_once() {
+    let mut log = Fixture::new();
+    log.configure(|settings| settings.segment_bytes = 500_000);
+    log.append(120, 10_000);
+    log.restart();
+    let scrub = |log: &mut Fixture| {
+        let shard = log.find().0;
+        log.machine.block_on(async move { shard.scrub(&shard.plan_scrub(1), async |_| {}).await });
+        log.is_damaged()
+    };
+    log.machine.disk.take_read_bytes();
+    assert!(!scrub(&mut log));
+    assert!((1_200_000..1_350_000).contains(&log.machine.disk.take_read_bytes()));
+    for (segment, at) in [(SEGMENT, 400_000), ("/t-0/00000000000000000098.log", 200_000)] {
+        log.machine.disk.tamper(segment, |bytes| bytes[at] ^= 1);
+        assert!(scrub(&mut log));
+        let (shard, key) = log.find();
+        assert!(shard.store().wanted_patch(key).is_some());
+        log.machine.disk.tamper(segment, |bytes| bytes[at] ^= 1);
+        log.restart();
+        assert!(!log.is_damaged());
     }
 }

@@ -205,6 +205,7 @@ fn a_segment_stays_open_until_its_log_is_quiet() {
     let shard = log.machine.shards[0].clone();
     let other = shard.store().create(identity("other", 2, 0), LogSettings::default());
     log.machine.settle();
+    log.wait(TICK);
     let (own, none) = (log.find().1, log.machine.disk.open_descriptors());
     let mut open_after_writing = |keys: &[LogKey]| {
         for &key in keys {

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use kafka_protocol::messages::DescribeLogDirsRequest;
 
 use crate::dump::{dump, of_type};
 use crate::support::{
-    ALL, BY_NAME, Cluster, Layout, Process, fetch_request, values_in, wait_for, wait_until,
+    ALL, BY_NAME, Cluster, Layout, Process, Scratch, fetch_request, values_in, wait_until,
 };
 
 const PARTITIONS: i32 = 6;
@@ -138,27 +139,29 @@ fn a_node_that_lost_a_disk_starts_only_empty_and_fetches_everything() {
     assert_eq!(of_type(&all, "segment", "records"), [1; PARTITIONS as usize]);
 }
 
-/// A file system of 8 MiB that lasts as long as the process. `None` without user namespaces.
-fn small_disk(cluster: &Cluster) -> Option<(Process, PathBuf)> {
+/// Runs `script` as root in new user and mount namespaces, which the machine must allow. Its `$0`
+/// is the built binary.
+fn with_own_mounts(scratch: &Scratch, script: &str) -> Process {
     let mut command = Command::new("unshare");
-    let script =
-        "mkdir small && mount -t tmpfs -o size=8m small small && echo ready && exec sleep 900";
-    command.args(["--map-root-user", "--mount", "sh", "-c", script]);
-    let mut holder = Process::spawn(&cluster.scratch, "disk", command);
-    let is_mounted = wait_for("the disk is mounted or refused", || {
-        let is_ready = holder.stdout().contains("ready");
-        (is_ready || holder.exit_status().is_some()).then_some(is_ready)
-    });
-    let path = Path::new("/proc").join(holder.pid().to_string()).join("cwd/small");
-    is_mounted.then_some((holder, path))
+    command.args([
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        script,
+        env!("CARGO_BIN_EXE_corelane"),
+    ]);
+    Process::spawn(scratch, "mounts", command)
 }
 
 #[test]
 fn a_disk_below_its_reserve_refuses_only_its_own_partitions() {
     let mut cluster = layout(1).with("log.dir.reserved.bytes=16777216").stopped();
-    let Some((_holder, small)) = small_disk(&cluster) else {
-        return eprintln!("skipped: this machine allows no user namespaces");
-    };
+    let script =
+        "mkdir small && mount -t tmpfs -o size=8m small small && echo ready && exec sleep 900";
+    let mut holder = with_own_mounts(&cluster.scratch, script);
+    holder.wait_ready();
+    let small = Path::new("/proc").join(holder.pid().to_string()).join("cwd/small");
     cluster.set(1, &format!("log.dirs=large,{}", small.display()));
     cluster.start(1);
     cluster.create_topic("orders", 2, 1, &[]);
@@ -168,4 +171,17 @@ fn a_disk_below_its_reserve_refuses_only_its_own_partitions() {
     // Several journal files' worth, of which every other would be the small disk's turn.
     (0..40).for_each(|offset| assert_eq!(write(placement["large"][0]), Ok(offset)));
     assert_eq!(fs::read_dir(small.join("journal")).unwrap().count(), 0);
+}
+
+/// Minor number 0 of the disk's major number is a partition, which has no `queue` in `/sys`.
+#[test]
+fn a_node_starts_whatever_sys_says_of_its_disk() {
+    let scratch = Scratch::new();
+    let major = rustix::fs::major(fs::metadata(scratch.path()).unwrap().dev());
+    let script = format!(
+        "mount -t tmpfs sys /sys/dev/block && mkdir /sys/dev/block/{major}:0 && exec \"$0\" serve \
+         --override listeners=PLAINTEXT://127.0.0.1:0 --override log.dirs=data"
+    );
+    with_own_mounts(&scratch, &script).wait_ready();
+    assert!(scratch.join("data/checkpoint/base").exists());
 }

@@ -35,8 +35,9 @@ pub(in crate::log) async fn rehearse(
     let journals = if has_logs { recovery.journals(base.is_some()).await? } else { Vec::new() };
     if let Some((base, base_logs)) = base {
         for (shard, start) in recovery.starts(&base, base_logs).await?.into_iter().enumerate() {
-            let files = files_of(shard, &journals);
-            let journal = read_frames(disk, &files, base.run, start.0, width(disk)).await?;
+            let (files, synced) = (files_of(shard, &journals), recovery.layout.synced(shard));
+            let journal =
+                read_frames(disk, (&files, &synced), base.run, start.0, width(disk)).await?;
             let replayed = recovery.replay_shard(journal, start, 0)?;
             faults.extend(replayed.faults);
             logs.extend(replayed.logs.into_values());

@@ -48,6 +48,7 @@ impl World {
             (49..58, Some(target)) if target.subject.borrow().settings.cleanup.compacts => {
                 self.compact(target)
             }
+            (58..61, Some(target)) => self.purge(target),
             (_, Some(target)) => self.append(&target),
         }
         let steps = if self.random.u8(..8) == 0 { 100 } else { 10 };
@@ -220,6 +221,12 @@ impl World {
         shard.store().roll_if_aged(key);
         self.spawn(async move {
             unless_disturbed(shard.compact(key, map_bytes, futures_lite::future::yield_now).await);
+        });
+    }
+
+    fn purge(&mut self, Target { shard, key, .. }: Target) {
+        self.spawn(async move {
+            unless_disturbed(shard.purge(key, futures_lite::future::yield_now).await);
         });
     }
 
