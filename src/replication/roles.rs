@@ -29,7 +29,6 @@ impl Replicas {
         if std::mem::replace(&mut self.broker_epoch, epoch) != epoch {
             self.links.values_mut().for_each(Link::wake);
         }
-        store.clear_suspicion();
 
         let is_gone =
             |replica: &Replica| image.partition(replica.id).is_none_or(|p| !self.hosts(p));
@@ -54,6 +53,7 @@ impl Replicas {
                 self.apply_topic(store, topic, Rc::new(defaults.resolve(&topic.configs)), now);
             }
         }
+        store.clear_suspicion();
         self.sessions.close_stale(&image);
         self.share_out_throttles();
         self.admit_waiting(store, now);
@@ -94,6 +94,9 @@ impl Replicas {
                 key
             });
             store[key].configure(settings);
+            if partition.replicas.len() == 1 {
+                store.skip_lost_offsets(key);
+            }
             self.table[key].config = config.clone();
             self.apply_partition(store, key, partition, now);
         }

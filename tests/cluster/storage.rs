@@ -39,3 +39,24 @@ fn no_file_keeps_a_deleted_topic_or_deleted_records() {
     cluster.start(1);
     assert_eq!(cluster.values("orders", 0), ["kept"]);
 }
+
+#[test]
+fn a_sole_copy_whose_journal_has_lost_its_end_uses_no_offset_twice() {
+    let mut cluster = one_node().start();
+    cluster.create_topic("orders", 1, 1, &[]);
+    for value in ["kept", "lost"] {
+        cluster.connect(1).produce("orders", 0, ALL, &[value]).unwrap();
+    }
+    cluster.kill(1);
+    let journal = files_with("lost", &cluster.data_dir(1).join("journal")).remove(0);
+    let mut bytes = fs::read(&journal).unwrap();
+    let commit = bytes.windows(4).position(|bytes| bytes == b"lost").unwrap() / 4096 * 4096;
+    // The kind of its first entry, which follows the commit's header.
+    bytes[commit + 48] = u8::MAX;
+    fs::write(&journal, bytes).unwrap();
+
+    cluster.start(1);
+    let offset = cluster.connect_leader("orders", 0).produce("orders", 0, ALL, &["next"]).unwrap();
+    assert!(offset > 1, "{offset}");
+    assert_eq!(cluster.values("orders", 0), ["kept", "next"]);
+}
