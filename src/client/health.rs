@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::PartitionName;
 use crate::metadata::topic_names;
-use crate::wire::lag::{self, BrokerReport, Fault, Lags};
+pub use crate::wire::lag::BrokerReport;
+use crate::wire::lag::{self, Fault, Lags};
 
 /// A broker is slow if acknowledgements wait this long for it alone, on average.
 pub const SLOW_MS: u32 = 100;

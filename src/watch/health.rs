@@ -10,11 +10,10 @@ use futures_util::future::{join, join_all};
 use super::survey::Survey;
 use super::{Phase, Watch};
 use crate::client::Connection;
-use crate::client::health::{self, BrokerState, Facts, Replication, Verdict};
+use crate::client::health::{self, BrokerReport, BrokerState, Facts, Replication, Verdict};
 use crate::ids::NodeId;
 use crate::metadata::{Broker, BrokerStatus, Image, Partition, QuorumStatus};
 use crate::shard::Shard;
-use crate::wire::lag::BrokerReport;
 
 /// Bridges one slow answer, and lets no old one hide a broker that has frozen since.
 const REPORT_USABLE_FOR: Duration = Duration::from_secs(5);
