@@ -102,7 +102,7 @@ fn explain(code: ResponseError) -> &'static str {
              group.max.session.timeout.ms"
         }
         NotCoordinator | CoordinatorNotAvailable | CoordinatorLoadInProgress => {
-            "its coordinator is not ready"
+            "its coordinator is not ready; if that lasts, `corelane cluster` says why"
         }
         TopicAuthorizationFailed | GroupAuthorizationFailed | ClusterAuthorizationFailed => {
             "no ACL allows this user that; the broker's log names what was denied"
