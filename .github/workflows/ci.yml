@@ -25,6 +25,8 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          # The upgrade tests build the first release from the history.
+          fetch-depth: 0
       - name: Install Java, Maven and Python
         run: |
           apt-get update --quiet

@@ -7,12 +7,12 @@ use serde_json::{Value, json};
 
 use crate::support::{ALL, Cluster, Layout, Producer, Record, padded, wait_until};
 
-const PARTITIONS: i32 = 4;
+pub const PARTITIONS: i32 = 4;
 /// The first consumer has the offsets topic made, which moves like any other.
-const FOUR_MORE: &str = "offsets.topic.num.partitions=4";
+pub const FOUR_MORE: &str = "offsets.topic.num.partitions=4";
 
 /// Runs `change` while a producer writes, and then finds every record once, where it was stored.
-fn under_load(cluster: &mut Cluster, change: impl FnOnce(&mut Cluster)) {
+pub fn under_load(cluster: &mut Cluster, change: impl FnOnce(&mut Cluster)) {
     struct Stop<'a>(&'a AtomicBool);
     impl Drop for Stop<'_> {
         fn drop(&mut self) {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, thread};
 
@@ -11,7 +11,7 @@ use corelane::node::listeners::ReservedPort;
 use rustix::process::Signal;
 
 use super::proxy::{Flow, Pids, Proxy};
-use super::{Process, Scratch, corelane, gate};
+use super::{Process, Scratch, corelane, corelane_at, gate};
 
 /// The id of the first separate controller. Brokers count from 1.
 const FIRST_CONTROLLER: i32 = 100;
@@ -43,6 +43,8 @@ struct Node {
     client: Option<ReservedPort>,
     controller: Option<ReservedPort>,
     proxy: Option<Proxy>,
+    /// If it is not the one that was just built.
+    binary: Option<PathBuf>,
 }
 
 impl Layout {
@@ -107,6 +109,7 @@ impl Layout {
                 client: reserve(is_broker),
                 controller: reserve(!is_broker || self.separate_controllers == 0),
                 proxy: reserve(is_broker && self.proxied).map(|port| Proxy::start(port, &pids)),
+                binary: None,
             };
             nodes.insert(id, node);
         }
@@ -157,9 +160,10 @@ impl Node {
     }
 }
 
-fn serve(settings: &[String]) -> Command {
+fn serve(binary: Option<&Path>, settings: &[String]) -> Command {
     let level = env::var("TEST_LOG_LEVEL").unwrap_or("info".into());
-    let mut command = corelane(&["serve", "--log-level", &level]);
+    let args = ["serve", "--log-level", &level];
+    let mut command = binary.map_or_else(|| corelane(&args), |binary| corelane_at(binary, &args));
     command.args(settings.iter().flat_map(|setting| ["--override", setting]));
     command
 }
@@ -206,13 +210,21 @@ impl Cluster {
         self.node(id).settings.push(setting.into());
     }
 
+    /// Runs another release from the node's next start on, or with `None` this one again.
+    pub fn set_binary(&mut self, id: i32, binary: Option<&Path>) {
+        self.node(id).binary = binary.map(Path::to_owned);
+    }
+
     /// Starts a node without waiting for it, as one must while there is no quorum.
     pub fn spawn(&mut self, id: i32) -> &mut Process {
         let previous = self.node(id).runs.last_mut();
         assert!(previous.is_none_or(|run| run.exit_status().is_some()), "node {id} is running");
-        let settings = &self.nodes[&id].settings;
-        let command =
-            if self.gated { gate::serve(settings, &self.gate(id)) } else { serve(settings) };
+        let Node { settings, binary, .. } = &self.nodes[&id];
+        let command = if self.gated {
+            gate::serve(settings, &self.gate(id))
+        } else {
+            serve(binary.as_deref(), settings)
+        };
         let run = Process::spawn(&self.scratch, &format!("node-{id}"), command);
         self.pids.lock().unwrap().insert(id, run.pid());
         self.node(id).runs.push(run);

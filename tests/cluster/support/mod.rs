@@ -15,7 +15,7 @@ mod wait;
 pub use clients::{Consumer, Producer, Record, numbered, padded};
 pub use cluster::{Cluster, Layout};
 pub use inspect::Partition;
-pub use process::{Process, corelane};
+pub use process::{Process, corelane, corelane_at};
 pub use proxy::{Flow, Proxy, Way};
 pub use raw::{
     ALL, BY_NAME, Connection, EARLIEST, LATEST, MAX_TIMESTAMP, batch_of, fetch_request, now_ms,

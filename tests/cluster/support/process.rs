@@ -1,7 +1,7 @@
 //! One run of the built binary.
 
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
@@ -15,7 +15,11 @@ const LOG_LINES_SHOWN: usize = 60;
 
 /// The built binary with these arguments.
 pub fn corelane(args: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_corelane"));
+    corelane_at(env!("CARGO_BIN_EXE_corelane").as_ref(), args)
+}
+
+pub fn corelane_at(binary: &Path, args: &[&str]) -> Command {
+    let mut command = Command::new(binary);
     command.args(args).stdin(Stdio::null());
     command
 }
