@@ -1,7 +1,7 @@
 //! CreateTopics. The controller judges each topic; this checks only the request's own shape.
 
 use kafka_protocol::ResponseError::{
-    InvalidConfig, InvalidReplicaAssignment, InvalidRequest, TopicAlreadyExists,
+    InvalidConfig, InvalidReplicaAssignment, InvalidRequest, PolicyViolation, TopicAlreadyExists,
     TopicAuthorizationFailed,
 };
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
@@ -15,6 +15,9 @@ use super::context::{Context, refusal, repeated};
 use crate::config::describe_topic;
 use crate::ids::NodeId;
 use crate::metadata::{Action, CreatedTopic, Layout, NewTopic, Refusal, Request, Response};
+
+/// Each takes kilobytes in a reply. Kafka creates no more partitions than this in one request.
+const DESCRIBED_MAX: usize = 10_000;
 
 pub async fn handle(cx: &Context, request: CreateTopicsRequest) -> CreateTopicsResponse {
     let repeated = repeated(request.topics.iter().map(|topic| &topic.name));
@@ -34,10 +37,10 @@ pub async fn handle(cx: &Context, request: CreateTopicsRequest) -> CreateTopicsR
     });
     let mut answers = answers.await.into_iter();
 
-    let results = plans.into_iter().map(|(name, plan)| {
+    let results = plans.into_iter().enumerate().map(|(position, (name, plan))| {
         let outcome = plan.and_then(|plan| {
             let created = answers.next().expect("there is an answer for each topic asked about")?;
-            Ok(success(cx, &plan, &created))
+            Ok(success(cx, &plan, &created, position < DESCRIBED_MAX))
         });
         outcome.unwrap_or_else(failure).with_name(name.clone())
     });
@@ -100,11 +103,19 @@ fn layout(topic: &CreatableTopic) -> Result<Layout, Refusal> {
     Ok(Layout::Assigned(replicas.collect()))
 }
 
-fn success(cx: &Context, plan: &NewTopic, created: &CreatedTopic) -> CreatableTopicResult {
+fn success(
+    cx: &Context,
+    plan: &NewTopic,
+    created: &CreatedTopic,
+    has_room: bool,
+) -> CreatableTopicResult {
     let result =
         CreatableTopicResult::default().with_topic_id(created.id.0).with_error_message(None);
     if !cx.may(Action::DESCRIBE_CONFIGS, access::topic(&plan.name)) {
         return result.with_topic_config_error_code(TopicAuthorizationFailed.code());
+    }
+    if !has_room {
+        return result.with_topic_config_error_code(PolicyViolation.code());
     }
     let defaults = &cx.broker.image().topic_defaults(cx.broker.config());
     let mut settings = describe_topic(defaults, &plan.configs, created.replication_factor as usize);
@@ -196,6 +207,20 @@ mod tests {
                 assert_eq!(setting("min.insync.replicas"), (Some("2"), 5));
             }
         }
+    }
+
+    #[test]
+    fn a_huge_request_is_carried_out_but_not_all_of_it_is_described() {
+        let (fake, count) = (Fake::new(), DESCRIBED_MAX + 1);
+        let created = CreatedTopic { id: ORDERS, partitions: 1, replication_factor: 1 };
+        fake.will_answer(Response::CreateTopics(vec![Ok(created); count]));
+        let numbered = |number: usize| topic("").with_name(TopicName(number.to_string().into()));
+        let request =
+            CreateTopicsRequest::default().with_topics((0..count).map(numbered).collect());
+        let last = fake.call(7, handle, request).topics.split_off(count - 2);
+        let errors: Vec<_> =
+            last.iter().map(|it| (it.error_code, it.topic_config_error_code)).collect();
+        assert_eq!(errors, [(0, 0), (0, PolicyViolation.code())]);
     }
 
     #[test]
