@@ -103,7 +103,7 @@ impl Message {
             Message::Follow => body!(b, Follow(fb::FollowArgs {})),
             Message::Welcome { session_timeout, snapshot } => {
                 let session_timeout_ms = session_timeout.as_millis() as u64;
-                let snapshot = Some(b.create_vector(&encode_delta(snapshot)));
+                let snapshot = Some(flat::bytes(b, &encode_delta(snapshot)));
                 body!(b, Welcome(fb::WelcomeArgs { session_timeout_ms, snapshot }))
             }
             Message::Refused { cluster, reason } => {
@@ -111,7 +111,7 @@ impl Message {
                 body!(b, Refused(fb::RefusedArgs { cluster: Some(&cluster), reason }))
             }
             Message::Changed(delta) => {
-                let delta = Some(b.create_vector(&encode_delta(delta)));
+                let delta = Some(flat::bytes(b, &encode_delta(delta)));
                 body!(b, Changed(fb::ChangedArgs { delta }))
             }
             Message::Register(registration) => write_registration(b, registration),

@@ -43,6 +43,11 @@ pub fn write<T>(root: impl FnOnce(&mut Builder) -> WIPOffset<T>) -> Bytes {
     Bytes::from(buffer).slice(start..)
 }
 
+/// Writes a vector of bytes with one copy. `create_vector` goes byte by byte unless it is optimised.
+pub fn bytes(builder: &mut Builder, bytes: &[u8]) -> WIPOffset<Vector<'static, u8>> {
+    WIPOffset::new(builder.create_byte_string(bytes).value())
+}
+
 /// Writes a vector with one table for each item.
 pub fn tables<I, T: 'static>(
     builder: &mut Builder,

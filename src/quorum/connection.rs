@@ -6,6 +6,7 @@
 //! The greeting names the lowest feature level that the listener must read, and each message the
 //! highest that its sender reads. Any two releases whose levels overlap can therefore talk.
 
+use std::pin::Pin;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -14,13 +15,15 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
+use super::bulk::{self, BULK_BYTES};
 use crate::metadata::{FeatureLevel, Grants, TooOld};
 use crate::peer::control::Message;
+use crate::peer::flat::Malformed;
 use crate::security::{ControllerAccess, Door, LOGIN_PREAMBLE, Link, Papers};
 
 const MAGIC: &[u8; 6] = b"CLCTRL";
-/// Holds a snapshot of the most partitions that the controller allows.
-const FRAME_BYTES_MAX: usize = 256 << 20;
+/// Whatever can be encoded can be sent. The controller keeps the metadata well below this.
+const FRAME_BYTES_MAX: usize = flatbuffers::FLATBUFFERS_MAX_BUFFER_SIZE;
 const OPENING_BYTES_MAX: usize = 1024;
 /// A handshake record's type and major version.
 const TLS_HELLO: [u8; 2] = [22, 3];
@@ -39,9 +42,14 @@ pub(super) struct Connection {
 pub(super) struct Reader {
     stream: ReadHalf<Link>,
     buffer: BytesMut,
+    /// Kept here, so that it outlasts a cancelled read.
+    decoding: Option<Decoding>,
     /// The highest that the other end reads, known from its first message on.
     pub peer_level: FeatureLevel,
 }
+
+type Decoding =
+    Pin<Box<dyn Future<Output = Result<(Message, FeatureLevel), Malformed>> + Send + Sync>>;
 
 pub(super) struct Writer(WriteHalf<Link>);
 
@@ -81,7 +89,12 @@ impl Connection {
     fn new(link: Link) -> Self {
         let (stream, write_half) = tokio::io::split(link);
         Connection {
-            reader: Reader { stream, buffer: BytesMut::new(), peer_level: FeatureLevel::V1 },
+            reader: Reader {
+                stream,
+                buffer: BytesMut::new(),
+                decoding: None,
+                peer_level: FeatureLevel::V1,
+            },
             writer: Writer(write_half),
         }
     }
@@ -94,7 +107,14 @@ impl Reader {
     }
 
     async fn receive_within(&mut self, bytes_max: usize) -> Result<Message> {
-        let (message, level) = Message::decode_with_level(&self.frame_within(bytes_max).await?)?;
+        if self.decoding.is_none() {
+            let frame = self.frame_within(bytes_max).await?;
+            let decoding = bulk::run(frame.len(), move || Message::decode_with_level(&frame));
+            self.decoding = Some(Box::pin(decoding));
+        }
+        let decoded = self.decoding.as_mut().expect("it was just set").await;
+        self.decoding = None;
+        let (message, level) = decoded?;
         self.peer_level = level;
         Ok(message)
     }
@@ -103,22 +123,46 @@ impl Reader {
         self.frame_within(FRAME_BYTES_MAX).await
     }
 
+    /// Waits until a whole frame has arrived, however long it is, unless nothing comes for
+    /// `silence_max`.
+    pub async fn await_frame(&mut self, silence_max: Duration) -> Result<()> {
+        while self.whole_frame(FRAME_BYTES_MAX)?.is_none() {
+            timeout(silence_max, self.read()).await??;
+        }
+        Ok(())
+    }
+
     async fn frame_within(&mut self, bytes_max: usize) -> Result<Bytes> {
         loop {
-            if let Some(&prefix) = self.buffer.first_chunk() {
-                let length = u32::from_le_bytes(prefix) as usize;
-                ensure!(length <= bytes_max, "a frame of {length} bytes is over {bytes_max}");
-                if self.buffer.len() >= prefix.len() + length {
-                    self.buffer.advance(prefix.len());
-                    return Ok(self.buffer.split_to(length).freeze());
+            if let Some(length) = self.whole_frame(bytes_max)? {
+                self.buffer.advance(size_of::<u32>());
+                let frame = self.buffer.split_to(length).freeze();
+                if length >= BULK_BYTES {
+                    // Or the connection would keep that much memory for good.
+                    self.buffer = BytesMut::from(&self.buffer[..]);
                 }
+                return Ok(frame);
             }
-            // Memory follows the bytes that arrive, not the length that was claimed.
-            self.buffer.reserve(READ_BYTES);
-            if self.stream.read_buf(&mut self.buffer).await? == 0 {
-                return Err(std::io::Error::from(std::io::ErrorKind::UnexpectedEof).into());
-            }
+            self.read().await?;
         }
+    }
+
+    /// The next frame's length, if all of it is in the buffer.
+    fn whole_frame(&self, bytes_max: usize) -> Result<Option<usize>> {
+        let Some((&prefix, rest)) = self.buffer.split_first_chunk() else { return Ok(None) };
+        let length = u32::from_le_bytes(prefix) as usize;
+        ensure!(length <= bytes_max, "a frame of {length} bytes is over {bytes_max}");
+        Ok((rest.len() >= length).then_some(length))
+    }
+
+    /// Waits for any more bytes.
+    pub async fn read(&mut self) -> Result<()> {
+        // Memory follows the bytes that arrive, not the length that was claimed.
+        self.buffer.reserve(READ_BYTES);
+        if self.stream.read_buf(&mut self.buffer).await? == 0 {
+            return Err(std::io::Error::from(std::io::ErrorKind::UnexpectedEof).into());
+        }
+        Ok(())
     }
 }
 
@@ -136,6 +180,6 @@ impl Writer {
             self.0.write_all_buf(&mut bytes).await?;
             self.0.flush().await
         };
-        Ok(timeout(SEND_TIMEOUT, send).await??)
+        Ok(timeout(SEND_TIMEOUT + bulk::extra_time(frame.len()), send).await??)
     }
 }

@@ -4,6 +4,7 @@
 //! the controller role runs a [`voter`]; one with the broker role runs a [`follower`], which
 //! reaches the active controller over TCP even when that is its own node.
 
+mod bulk;
 mod cluster;
 mod connection;
 mod follower;

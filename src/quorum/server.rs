@@ -12,6 +12,7 @@ use futures_lite::FutureExt;
 use futures_util::future::select_all;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, mpsc};
+use tokio::task::spawn_blocking;
 use tokio::time::error::Elapsed;
 use tokio::time::{sleep, timeout};
 
@@ -33,6 +34,7 @@ const CONNECTIONS_MAX: usize = 2048;
 const STRANGERS_MAX: usize = 128;
 /// Frees the connections of hosts that vanished without closing them.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) async fn serve(
     voter: &Arc<Voter>,
@@ -159,10 +161,11 @@ fn too_old(TooOld { needed, supported }: TooOld) -> anyhow::Error {
 
 async fn serve_voter(voter: &Voter, mut connection: Connection) -> Result<Infallible> {
     loop {
-        let request = timeout(IDLE_TIMEOUT, connection.reader.frame()).await??;
+        connection.reader.await_frame(IDLE_TIMEOUT).await?;
+        let request = connection.reader.frame().await?;
         TooOld::check(voter.network.needed_level(), connection.reader.peer_level)
             .map_err(too_old)?;
-        connection.writer.send_frame(&raft::answer(&voter.raft, &request).await?).await?;
+        connection.writer.send_frame(&raft::answer(&voter.raft, request).await?).await?;
     }
 }
 
@@ -234,7 +237,17 @@ async fn write_to_broker(
     let mut sent = images.borrow_and_update().clone();
     TooOld::check(sent.feature_level, level).map_err(too_old)?;
     let session_timeout = voter.config.broker_session_timeout;
-    writer.send(&Message::Welcome { session_timeout, snapshot: Delta::snapshot(&sent) }).await?;
+    let image = sent.clone();
+    let welcome = move || Message::Welcome { session_timeout, snapshot: Delta::snapshot(&image) };
+    let mut encoding = spawn_blocking(move || welcome().encode());
+    loop {
+        match timeout(KEEP_ALIVE_INTERVAL, &mut encoding).await {
+            Ok(frame) => break writer.send_frame(&frame?).await?,
+            // Or the broker would call again, and never get metadata that takes long to encode.
+            Err(_) if level > FeatureLevel::V1 => writer.send(&Message::HeartbeatAnswer).await?,
+            Err(_) => {}
+        }
+    }
     let (mut outlook, mut told) = (voter.is_settled.subscribe(), None);
     outlook.mark_changed();
     loop {

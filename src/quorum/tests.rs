@@ -265,7 +265,7 @@ fn a_lone_node_keeps_its_metadata_across_a_snapshot_and_a_restart() {
     node.create("gone", 1);
     let delete = Request::DeleteTopics(vec![TopicRef::Name("gone".into())]);
     node.ask_within(delete, PATIENCE).unwrap();
-    let last_ids = (0..voter::ENTRIES_PER_SNAPSHOT + 50).map(|_| node.allocate()).last().unwrap();
+    let last_ids = (0..raft::ENTRIES_PER_SNAPSHOT + 50).map(|_| node.allocate()).last().unwrap();
     let snapshot = node.disk.directory.path().join("quorum/snapshot");
     node.await_image(|_| snapshot.exists());
     let before = node.image();
@@ -340,7 +340,7 @@ fn a_wiped_voter_takes_its_old_seat_as_a_new_member() {
     let mut nodes = combined(3);
     nodes[1].create("orders", 3);
     // So that the log has been purged, and it needs a snapshot.
-    for _ in 0..voter::ENTRIES_PER_SNAPSHOT + 50 {
+    for _ in 0..raft::ENTRIES_PER_SNAPSHOT + 50 {
         nodes[1].allocate();
     }
     nodes[0].kill();

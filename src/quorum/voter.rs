@@ -19,8 +19,6 @@ use super::{ClusterGuard, formation, server};
 use crate::config::NodeConfig;
 use crate::metadata::{Image, Seat};
 
-/// An entry can be megabytes, and the log is kept in memory too.
-pub(super) const ENTRIES_PER_SNAPSHOT: u64 = 256;
 /// Lets a voter that is only a little behind catch up without a snapshot.
 const ENTRIES_KEPT: u64 = 32;
 const HAND_OVER_TIMEOUT: Duration = Duration::from_millis(500);
@@ -46,6 +44,7 @@ pub(super) struct Voter {
     pub admitting: Mutex<()>,
     pub candidates: Candidates,
     pub levels: ControllerLevels,
+    snapshot_due: Arc<Notify>,
 }
 
 impl Voter {
@@ -62,6 +61,7 @@ impl Voter {
         let (log, machine) = tokio::task::spawn_blocking(open).await??;
         let (member, image) = (log.member(), machine.images());
         let settings = Arc::new(raft_settings(config.election_timeout).validate()?);
+        let snapshot_due = machine.snapshot_due();
         let network = Network::new(voters.clone(), &log, &machine);
         let raft = Raft::new(member, settings, network.clone(), log, machine).await;
         let raft = raft.context("cannot load the metadata log")?;
@@ -81,6 +81,7 @@ impl Voter {
             admitting,
             candidates: Candidates::default(),
             levels: ControllerLevels::default(),
+            snapshot_due,
         }))
     }
 
@@ -96,6 +97,7 @@ impl Voter {
             failure = server::serve(self, listeners) => failure,
             failure = govern => failure,
             never = self.follow_membership() => match never {},
+            never = self.take_snapshots() => match never {},
             failure = self.failure() => Err(failure),
         }
     }
@@ -113,6 +115,14 @@ impl Voter {
             if metrics.changed().await.is_err() {
                 return std::future::pending().await;
             }
+        }
+    }
+
+    async fn take_snapshots(&self) -> Infallible {
+        loop {
+            self.snapshot_due.notified().await;
+            // If Raft has stopped, `failure` says why.
+            let _ = self.raft.trigger().snapshot().await;
         }
     }
 
@@ -215,7 +225,8 @@ fn raft_settings(election_timeout: Duration) -> openraft::Config {
         enable_pre_vote: Some(true),
         // The commit index is not stored, so a restarted leader must be elected again.
         enable_leader_restore: Some(false),
-        snapshot_policy: SnapshotPolicy::LogsSinceLast(ENTRIES_PER_SNAPSHOT),
+        // openraft counts only entries, so the state machine decides.
+        snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: ENTRIES_KEPT,
         ..openraft::Config::default()
     }

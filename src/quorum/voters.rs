@@ -80,10 +80,18 @@ impl Address {
     ) -> Result<(Connection, Message)> {
         let call = async {
             let mut connection = self.open(security, FeatureLevel::V1, opening).await?;
-            let answer = connection.reader.receive().await?;
-            Ok((connection, answer))
+            connection.reader.read().await?;
+            anyhow::Ok(connection)
         };
-        timeout(patience, call).await.context("no answer")?
+        let mut connection = timeout(patience, call).await.context("no answer")??;
+        // A `Welcome` holds all the metadata, and may take any time as long as it keeps coming.
+        loop {
+            connection.reader.await_frame(patience).await?;
+            match connection.reader.receive().await? {
+                Message::HeartbeatAnswer if *opening == Message::Follow => {}
+                answer => return Ok((connection, answer)),
+            }
+        }
     }
 
     pub async fn identify(&self, security: &Security) -> Result<Identity> {

@@ -230,3 +230,31 @@ fn leaders_and_replicas_are_even_over_the_shards_of_every_node() {
         }
     }
 }
+
+#[test]
+fn with_one_controller_and_one_broker_topics_are_made_and_grow_as_brokers_join() {
+    let mut cluster = Layout::separate(3, 1).with("offsets.topic.num.partitions=2").stopped();
+    [100, 1].into_iter().for_each(|node| cluster.start(node));
+    cluster.producer(&[]).write("orders", 0, &["first", "second"]);
+    let consume = "consume --topic orders --group g --from-beginning --max-messages 1";
+    assert_eq!(cluster.run(consume).stdout, "first\n");
+    for broker in [2, 3] {
+        cluster.start(broker);
+        for (topic, index) in [("orders", 0), ("__consumer_offsets", 0), ("__consumer_offsets", 1)]
+        {
+            let has_grown = |state: &Partition| state.isr.len() == broker as usize;
+            cluster.wait_for_partition(topic, index, "the new broker has a copy", has_grown);
+        }
+    }
+    cluster.stop(1);
+    assert_eq!(cluster.run(consume).stdout, "second\n");
+}
+
+#[test]
+fn with_three_controllers_creation_waits_for_three_brokers_and_the_log_says_so() {
+    let mut cluster = Layout::separate(1, 3).start();
+    let refusal = cluster.connect(1).create_topic("orders", 1, -1, &[]).unwrap_err();
+    assert!(refusal.is_retriable(), "{refusal}");
+    let logs = [100, 101, 102].map(|node| cluster.process(node).stderr()).concat();
+    assert!(logs.contains("a topic cannot be created: Topics get 3 replicas by default"), "{logs}");
+}

@@ -91,3 +91,29 @@ fn allowing_unclean_elections_brings_an_offline_partition_back_at_once() {
         cluster.expect(Some(3), &[3], &[]);
     }
 }
+
+#[test]
+fn settings_stop_growing_at_what_every_node_can_load_and_may_always_shrink() {
+    let mut cluster = Cluster::with_partition(&[]);
+    // As an earlier release may have left it: over the limit of level 1, and below that of level 2.
+    let image = Arc::make_mut(&mut cluster.image);
+    let configs = [("retention.ms".to_owned(), "0".repeat(129 << 20))].into();
+    image.insert_topic(Arc::new(Topic { name: "large".into(), configs, ..Topic::default() }));
+    let mut cluster = cluster.at_first_level();
+    let set = |cluster: &mut Cluster, topic: &str| {
+        let (key, value) = ("retention.ms".into(), "1".into());
+        let edits =
+            vec![crate::config::Edit { key, operation: crate::config::Operation::Set, value }];
+        let change =
+            ConfigChange { target: ConfigTarget::Topic(topic.into()), replaces_all: true, edits };
+        let response =
+            cluster.ask(Request::AlterConfigs { changes: vec![change], validate_only: false });
+        let Response::Outcomes(mut outcomes) = response else { panic!("{response:?}") };
+        outcomes.remove(0).map_err(|refusal| refusal.error)
+    };
+    let with_setting = new_topic("u", spread(1, 1), &[("retention.ms", "1")]);
+    assert_eq!(cluster.create(with_setting), Err(ResponseError::PolicyViolation));
+    assert_eq!(set(&mut cluster, "t"), Err(ResponseError::PolicyViolation));
+    cluster.create(new_topic("plain", spread(1, 1), &[])).unwrap();
+    assert_eq!([set(&mut cluster, "large"), set(&mut cluster, "t")], [Ok(()), Ok(())]);
+}

@@ -8,7 +8,7 @@ use openraft::impls::leader_id_adv::LeaderId;
 use openraft::{EntryPayload, StoredMembership};
 
 use super::{Entry, LogId, MemberId, Membership, Proposal, Snapshot, SnapshotMeta, Vote};
-use crate::peer::flat::{Builder, Malformed, tables};
+use crate::peer::flat::{self, Builder, Malformed, tables};
 use crate::peer::generated::raft_generated as fb;
 use crate::peer::metadata::{decode_delta, decode_seat, encode_seat};
 
@@ -33,7 +33,7 @@ pub(super) fn write_entry(b: &mut Builder, entry: &Entry) -> WIPOffset<fb::Entry
     let mut args = fb::EntryArgs { id: Some(&write_log_id(entry.log_id)), ..Default::default() };
     match &entry.payload {
         EntryPayload::Blank => {}
-        EntryPayload::Normal(proposal) => args.delta = Some(b.create_vector(&proposal.0)),
+        EntryPayload::Normal(proposal) => args.delta = Some(flat::bytes(b, &proposal.0)),
         EntryPayload::Membership(new) => args.membership = Some(write_membership(b, new)),
     }
     fb::Entry::create(b, &args)
@@ -58,7 +58,7 @@ pub(super) fn write_snapshot(
         last: last.as_ref(),
         membership_id: membership_id.as_ref(),
         membership: Some(write_membership(b, snapshot.meta.last_membership.membership())),
-        image: Some(b.create_vector(&snapshot.snapshot)),
+        image: Some(flat::bytes(b, &snapshot.snapshot)),
     };
     fb::Snapshot::create(b, &args)
 }

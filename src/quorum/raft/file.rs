@@ -32,6 +32,15 @@ pub(super) struct FrameFile {
 impl FrameFile {
     /// Atomically replaces whatever is at `path` with a file of one frame.
     pub fn replace(path: &Path, level: FeatureLevel, payload: &[u8]) -> io::Result<Self> {
+        Self::replace_with_all(path, level, [payload])
+    }
+
+    /// The same with several frames, which are all synced before the file takes its place.
+    pub fn replace_with_all(
+        path: &Path,
+        level: FeatureLevel,
+        payloads: impl IntoIterator<Item = impl AsRef<[u8]>>,
+    ) -> io::Result<Self> {
         let write = || {
             let directory = path.parent().expect("it is a file's path");
             if !directory.is_dir() {
@@ -49,12 +58,18 @@ impl FrameFile {
                     .open(&unfinished)
             };
             let file = with_room(path, || patiently(create))?;
-            let bytes = [&MAGIC[..], &u32::from(level.0).to_le_bytes(), &frame(payload)].concat();
-            with_room(path, || file.write_all_at(&bytes, 0))?;
+            let header = [&MAGIC[..], &u32::from(level.0).to_le_bytes()].concat();
+            let mut len = 0;
+            for bytes in
+                [header].into_iter().chain(payloads.into_iter().map(|it| frame(it.as_ref())))
+            {
+                with_room(path, || file.write_all_at(&bytes, len))?;
+                len += bytes.len() as u64;
+            }
             file.sync_all()?;
             with_room(path, || fs::rename(&unfinished, path))?;
             sync_parent(path)?;
-            Ok(FrameFile { file, path: path.to_owned(), len: bytes.len() as u64 })
+            Ok(FrameFile { file, path: path.to_owned(), len })
         };
         write().map_err(|error| failed("write", path, error))
     }

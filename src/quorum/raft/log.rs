@@ -14,7 +14,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use super::codec::{read_entry, read_log_id, read_vote, write_entry, write_log_id, write_vote};
 use super::file::{self, FrameFile};
-use super::{Entry, LogId, MemberId, Types, Vote, machine};
+use super::{Entry, LogId, MemberId, Types, Vote, entry_bytes, machine};
 use crate::ids::NodeId;
 use crate::metadata::FeatureLevel;
 use crate::peer::flat::{self, Malformed, tables};
@@ -24,6 +24,8 @@ use crate::peer::generated::raft_generated as fb;
 const WRITES_MAX: usize = 256;
 /// An append to a follower stops at the first entry that takes it past this.
 const APPEND_BYTES: usize = 1 << 20;
+/// The same for a record of a rewritten file. The whole log could outgrow a FlatBuffer.
+const RECORD_BYTES: usize = 64 << 20;
 
 /// One change to the log. Its parts take effect in order.
 #[derive(Clone, Default)]
@@ -50,6 +52,18 @@ impl Record {
         })
     }
 
+    /// Encodes it as records that have the same effect in order, each of a bounded size.
+    fn encode_in_parts(mut self) -> impl Iterator<Item = Bytes> {
+        let mut entries = std::mem::take(&mut self.entries).into_iter().peekable();
+        let mut first = Some(self);
+        std::iter::from_fn(move || {
+            let mut part = first.take().or_else(|| entries.peek().map(|_| Record::default()))?;
+            let mut has_room = room_for(RECORD_BYTES);
+            part.entries.extend(std::iter::from_fn(|| entries.next_if(&mut has_room)));
+            Some(part.encode())
+        })
+    }
+
     fn level(&self) -> FeatureLevel {
         let level = |entry: &Entry| match &entry.payload {
             EntryPayload::Normal(proposal) => proposal.1,
@@ -68,6 +82,16 @@ impl Record {
             truncate_from: record.truncate_from(),
             entries: entries.collect::<Result<_, _>>()?,
         })
+    }
+}
+
+/// Admits entries up to and with the first that takes them past `bytes_max`.
+fn room_for(bytes_max: usize) -> impl FnMut(&Entry) -> bool {
+    let mut bytes = 0;
+    move |entry| {
+        let has_room = bytes < bytes_max;
+        bytes += entry_bytes(entry);
+        has_room
     }
 }
 
@@ -139,7 +163,8 @@ impl LogStore {
             )));
         }
         // This drops a torn tail, and syncs what a killed process had only written.
-        let file = FrameFile::replace(&path, level, &log.as_one_record().encode())?;
+        let file =
+            FrameFile::replace_with_all(&path, level, log.as_one_record().encode_in_parts())?;
         let (writes, queue) = mpsc::channel(WRITES_MAX);
         tokio::task::spawn_blocking(move || write_in_order(path, file, queue));
         Ok(LogStore { log: Arc::new(Mutex::new(log)), level: watch::Sender::new(level), writes })
@@ -188,10 +213,12 @@ fn writer_stopped() -> io::Error {
 /// Stops at the first failure: after a failed sync, nothing is known about the file.
 fn write_in_order(path: PathBuf, mut file: FrameFile, mut queue: mpsc::Receiver<Write>) {
     while let Some(write) = queue.blocking_recv() {
-        let payload = write.record.encode();
         let outcome = match write.new_file {
-            Some(level) => FrameFile::replace(&path, level, &payload).map(|new| file = new),
-            None => file.append(&payload),
+            Some(level) => {
+                FrameFile::replace_with_all(&path, level, write.record.encode_in_parts())
+                    .map(|new| file = new)
+            }
+            None => file.append(&write.record.encode()),
         };
         let has_failed = outcome.is_err();
         (write.on_synced)(outcome);
@@ -215,14 +242,7 @@ impl RaftLogReader<Types> for LogStore {
 
     async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
         let mut entries = self.try_get_log_entries(start..end).await?;
-        let mut bytes = 0;
-        entries.retain(|entry| {
-            let has_room = bytes < APPEND_BYTES;
-            if let EntryPayload::Normal(proposal) = &entry.payload {
-                bytes += proposal.0.len();
-            }
-            has_room
-        });
+        entries.retain(room_for(APPEND_BYTES));
         Ok(entries)
     }
 

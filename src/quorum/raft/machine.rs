@@ -3,15 +3,17 @@
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use openraft::storage::{EntryResponder, RaftStateMachine};
 use openraft::type_config::alias::StoredMembershipOf;
 use openraft::{EntryPayload, RaftSnapshotBuilder, StoredMembership};
-use tokio::sync::{Mutex, watch};
+use tokio::sync::{Mutex, Notify, watch};
 use tokio::task::spawn_blocking;
 
+use super::backlog::Backlog;
 use super::codec::{read_snapshot, write_snapshot};
 use super::file::{self, FrameFile};
 use super::{LogId, Proposal, Snapshot, SnapshotMeta, Types};
@@ -19,6 +21,7 @@ use crate::metadata::{Delta, DeltaMismatch, Image};
 use crate::peer::flat;
 use crate::peer::generated::raft_generated as fb;
 use crate::peer::metadata::{decode_delta, delta_level, encode_delta};
+use crate::quorum::bulk;
 
 pub(super) fn snapshot_path(directory: &Path) -> PathBuf {
     directory.join("snapshot")
@@ -28,12 +31,15 @@ pub struct StateMachine {
     applied: SnapshotMeta,
     image: watch::Sender<Arc<Image>>,
     stored: Arc<StoredSnapshot>,
+    backlog: Backlog,
+    snapshot_due: Arc<Notify>,
 }
 
 struct StoredSnapshot {
     path: PathBuf,
     /// Locked while the file is written.
     current: Mutex<Option<Snapshot>>,
+    bytes: AtomicUsize,
 }
 
 impl StoredSnapshot {
@@ -43,6 +49,7 @@ impl StoredSnapshot {
         if current.as_ref().is_some_and(|old| old.meta.last_log_id > snapshot.meta.last_log_id) {
             return Ok(());
         }
+        self.bytes.store(snapshot.snapshot.len(), Ordering::Relaxed);
         let (path, copy) = (self.path.clone(), snapshot.clone());
         let write = move || {
             let level = delta_level(&copy.snapshot).map_err(io::Error::other)?;
@@ -67,8 +74,21 @@ impl StateMachine {
             Some(snapshot) => (snapshot.meta.clone(), image_of(&snapshot.snapshot)?),
             None => Default::default(),
         };
-        let stored = Arc::new(StoredSnapshot { path, current: Mutex::new(snapshot) });
-        Ok(StateMachine { applied, image: watch::Sender::new(image), stored })
+        let bytes = snapshot.as_ref().map_or(0, |snapshot| snapshot.snapshot.len()).into();
+        let stored = Arc::new(StoredSnapshot { path, current: Mutex::new(snapshot), bytes });
+        let (backlog, snapshot_due) = Default::default();
+        Ok(StateMachine {
+            applied,
+            image: watch::Sender::new(image),
+            stored,
+            backlog,
+            snapshot_due,
+        })
+    }
+
+    /// Notified with each entry until a snapshot is begun.
+    pub fn snapshot_due(&self) -> Arc<Notify> {
+        self.snapshot_due.clone()
     }
 
     pub fn images(&self) -> watch::Receiver<Arc<Image>> {
@@ -76,10 +96,15 @@ impl StateMachine {
     }
 
     /// Every voter passes over a delta that was decided on another version of the image.
-    fn apply_proposal(&self, proposal: &Proposal) -> io::Result<bool> {
-        let delta = decode_delta(&proposal.0).map_err(io::Error::other)?;
-        let next = self.image.borrow().apply(delta);
-        match next {
+    async fn apply_proposal(&mut self, Proposal(encoded, _): Proposal) -> io::Result<bool> {
+        self.backlog.add(encoded.len());
+        if self.backlog.calls_for_snapshot(self.stored.bytes.load(Ordering::Relaxed)) {
+            self.snapshot_due.notify_one();
+        }
+        let image = self.image.borrow().clone();
+        let next =
+            bulk::run(encoded.len(), move || decode_delta(&encoded).map(|it| image.apply(it)));
+        match next.await.map_err(io::Error::other)? {
             Ok(image) => self.image.send_replace(Arc::new(image)),
             Err(DeltaMismatch::Version { .. }) => return Ok(false),
             Err(broken) => return Err(io::Error::other(broken)),
@@ -109,7 +134,7 @@ impl RaftStateMachine<Types> for StateMachine {
             let id = Some(entry.log_id);
             let has_applied = match entry.payload {
                 EntryPayload::Blank => true,
-                EntryPayload::Normal(proposal) => self.apply_proposal(&proposal)?,
+                EntryPayload::Normal(proposal) => self.apply_proposal(proposal).await?,
                 EntryPayload::Membership(membership) => {
                     self.applied.last_membership = StoredMembership::new(id, membership);
                     true
@@ -124,12 +149,15 @@ impl RaftStateMachine<Types> for StateMachine {
     }
 
     async fn get_snapshot_builder(&mut self) -> SnapshotBuilder {
+        self.backlog = Backlog::default();
         let image = self.image.borrow().clone();
         SnapshotBuilder { meta: self.applied.clone(), image, stored: self.stored.clone() }
     }
 
     async fn install_snapshot(&mut self, meta: &SnapshotMeta, snapshot: Bytes) -> io::Result<()> {
-        let image = image_of(&snapshot)?;
+        let encoded = snapshot.clone();
+        let image = bulk::run(encoded.len(), move || image_of(&encoded)).await?;
+        self.backlog = Backlog::default();
         self.stored.store_if_newer(Snapshot { meta: meta.clone(), snapshot }).await?;
         self.applied = meta.clone();
         self.image.send_replace(image);

@@ -11,7 +11,7 @@ use super::codec::{
     read_entry, read_log_id, read_snapshot, read_vote, write_entry, write_log_id, write_snapshot,
     write_vote,
 };
-use super::{MemberId, Snapshot, Types, Vote};
+use super::{MemberId, Snapshot, Types, Vote, entry_bytes};
 use crate::peer::flat::{self, Builder, body, tables};
 use crate::peer::generated::raft_generated as fb;
 
@@ -30,6 +30,15 @@ pub enum Answer {
 }
 
 impl Call {
+    /// Of the metadata that it carries.
+    pub fn bytes(&self) -> usize {
+        match self {
+            Call::Append(request) => request.entries.iter().map(entry_bytes).sum(),
+            Call::Snapshot(_, snapshot) => snapshot.snapshot.len(),
+            Call::Canvass { .. } | Call::HandOver(_) => 0,
+        }
+    }
+
     pub fn encode(&self) -> Bytes {
         match self {
             Call::Append(request) => envelope(Some(request.vote), |b| {

@@ -1,6 +1,7 @@
 //! What openraft needs from us: storage, a state machine and a network. Its types stop here; files
 //! and messages follow `schemas/raft.fbs`.
 
+mod backlog;
 mod codec;
 mod file;
 mod log;
@@ -17,6 +18,8 @@ use bytes::Bytes;
 use openraft::Instant as _;
 use openraft::type_config::alias;
 
+#[cfg(test)]
+pub(super) use self::backlog::ENTRIES_PER_SNAPSHOT;
 pub use self::log::LogStore;
 pub use self::machine::StateMachine;
 pub use self::message::{Answer, Call};
@@ -97,6 +100,13 @@ pub struct Proposal(Bytes, FeatureLevel);
 impl Proposal {
     pub fn of(delta: &Delta) -> Self {
         Proposal(encode_delta(delta), delta.feature_level)
+    }
+}
+
+fn entry_bytes(entry: &Entry) -> usize {
+    match &entry.payload {
+        openraft::EntryPayload::Normal(proposal) => proposal.0.len(),
+        _ => 0,
     }
 }
 

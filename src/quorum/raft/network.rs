@@ -20,6 +20,7 @@ use super::{
 };
 use crate::metadata::{FeatureLevel, Image, Seat};
 use crate::peer::control::Message;
+use crate::quorum::bulk;
 use crate::quorum::connection::Connection;
 use crate::quorum::voters::Voters;
 
@@ -78,7 +79,9 @@ impl Client {
         read: impl FnOnce(Answer) -> Option<T>,
     ) -> Result<T, Unreachable<Types>> {
         let outcome = async {
-            let answer = timeout(patience, self.exchange(&call.encode())).await??;
+            let request = bulk::run(call.bytes(), move || call.encode()).await;
+            let patience = patience + bulk::extra_time(request.len());
+            let answer = timeout(patience, self.exchange(&request)).await??;
             read(Answer::decode(&answer)?).context("the answer does not fit the call")
         };
         outcome.await.map_err(|error| Unreachable::new(&AnyError::error(format!("{error:#}"))))
@@ -197,8 +200,8 @@ pub(in crate::quorum) async fn hand_over_for(
 }
 
 /// Serves one call from another voter.
-pub(in crate::quorum) async fn answer(raft: &Raft, request: &[u8]) -> Result<Bytes> {
-    let answer = match Call::decode(request)? {
+pub(in crate::quorum) async fn answer(raft: &Raft, request: Bytes) -> Result<Bytes> {
+    let answer = match bulk::run(request.len(), move || Call::decode(&request)).await? {
         Call::Append(request) => Answer::Append(raft.append_entries(request).await?),
         Call::Canvass { request, is_pre_vote: true } => {
             Answer::Canvass(raft.pre_vote(request).await?)
