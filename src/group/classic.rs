@@ -88,7 +88,7 @@ impl Group {
     /// Itself, and its places in the coordinator's trees.
     pub const OVERHEAD_BYTES: usize = size_of::<Self>() + 256;
     /// The first nodes of the trees that hold its members.
-    const TREES_BYTES: usize = 4096;
+    const TREES_BYTES: usize = 1920;
     /// A name's place in a tree.
     const ENTRY_BYTES: usize = 96;
 

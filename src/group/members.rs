@@ -15,7 +15,8 @@ thread_local! {
 
 #[derive(Debug, Default)]
 pub(super) struct Members {
-    by_id: BTreeMap<StrBytes, Member>,
+    /// Boxed, because a tree takes room for eleven as soon as it has one.
+    by_id: BTreeMap<StrBytes, Box<Member>>,
     totals: Totals,
 }
 
@@ -90,12 +91,12 @@ impl Members {
     }
 
     pub fn get(&self, id: &StrBytes) -> Option<&Member> {
-        self.by_id.get(id)
+        self.by_id.get(id).map(Box::as_ref)
     }
 
     /// With the group's own copy of the id, which keeps no request in memory.
     pub fn entry(&self, id: &StrBytes) -> Option<(&StrBytes, &Member)> {
-        self.by_id.get_key_value(id)
+        self.by_id.get_key_value(id).map(|(id, member)| (id, &**member))
     }
 
     pub fn get_mut(&mut self, id: &StrBytes) -> Option<MemberMut<'_>> {
@@ -105,7 +106,7 @@ impl Members {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&StrBytes, &Member)> {
-        self.by_id.iter().inspect(|_| {
+        self.by_id.iter().map(|(id, member)| (id, &**member)).inspect(|_| {
             #[cfg(test)]
             VISITS.set(VISITS.get() + 1);
         })
@@ -117,7 +118,7 @@ impl Members {
 
     pub fn insert(&mut self, id: StrBytes, member: Member) {
         self.totals.add(&member);
-        if let Some(replaced) = self.by_id.insert(id, member) {
+        if let Some(replaced) = self.by_id.insert(id, member.into()) {
             self.totals.subtract(&replaced);
         }
     }
@@ -129,7 +130,7 @@ impl Members {
             // An emptied tree keeps its first node.
             *self = Self::default();
         }
-        Some(member)
+        Some(*member)
     }
 
     pub fn memory_bytes(&self) -> usize {
