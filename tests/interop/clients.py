@@ -4,6 +4,7 @@
         Sends each line of its input, KEY:VALUE, and succeeds once all are acknowledged.
     DRIVER consume BOOTSTRAP TOPIC [SETTING=VALUE]...
         Prints PARTITION OFFSET KEY:VALUE for each record, and closes its consumer on SIGTERM.
+        A tombstone's VALUE is NULL.
 
 Whatever is not set keeps the client's default, so consumers commit by themselves.
 """
@@ -22,7 +23,7 @@ from typing import NamedTuple
 from cluster import PATIENCE_SECONDS, wait_until
 from tools import QUICK_JVM, background, kafka, run
 
-NAMES = ("java", "confluent-kafka", "kcat", "sarama", "kafka-python")
+NAMES = ("java", "confluent-kafka", "kcat", "sarama", "kafka-python", "kafkajs")
 DRIVERS = Path(__file__).resolve().with_name("drivers")
 BUILT = DRIVERS.parents[2] / "target" / "drivers"
 
@@ -53,6 +54,9 @@ def driver(name: str) -> list[str]:
             return [built]
         case "kafka-python":
             return [sys.executable, str(DRIVERS / "kafka_python_driver.py")]
+        case "kafkajs":
+            run(["npm", "ci", "--prefix", str(DRIVERS / "kafkajs"), "--no-audit", "--no-fund"])
+            return ["node", str(DRIVERS / "kafkajs" / "driver.js")]
     raise ValueError(f"there is no driver for {name}")
 
 

@@ -164,3 +164,11 @@ def test_leader_election_returns_partitions_to_their_first_replica(cluster: Clus
         "every first replica leads",
         lambda: all(p.leader == p.replicas[0] for p in cluster.partitions("orders")),
     )
+
+
+def test_features_shows_the_level_that_a_new_cluster_reaches(cluster: Cluster) -> None:
+    def levels() -> list[str]:
+        (line,) = re.findall(r"Feature: corelane\.version.*", cluster.tool("features", "describe"))
+        return re.findall(r"(?:SupportedM..Version|FinalizedVersionLevel): (\d+)", line)
+
+    wait_until("the level has risen to the highest", lambda: levels() == ["1", "2", "2"])

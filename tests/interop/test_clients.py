@@ -40,7 +40,8 @@ def test_a_group_rebalances_and_outlives_its_coordinator(client: str, cluster: C
 
     cluster.create_topic(TOPIC, PARTITIONS)
     group = Group(cluster.bootstrap, GROUP)
-    halves = [0, 1, 2], [3, 4, 5]
+    # KafkaJS deals partitions round robin, and the others in ranges.
+    halves = ([0, 2, 4], [1, 3, 5]) if client == "kafkajs" else ([0, 1, 2], [3, 4, 5])
 
     with consume(client, cluster.bootstrap, TOPIC, GROUP) as first:
         alone = send("alone")

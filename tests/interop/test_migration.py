@@ -2,17 +2,17 @@
 
 import json
 import re
-import socket
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
 
+from apache_kafka import running_kafka
 from clients import consume, numbered, produce, stop, wait_until_read
-from cluster import Cluster, address_of, reserve_port, wait_until
+from cluster import Cluster, wait_until
 from groups import Group, offsets
-from tools import KAFKA, QUICK_KAFKA, background, kafka, kcat_lines, run
+from tools import QUICK_KAFKA, background, kafka, kcat_lines, run
 
 GUIDE = Path(__file__).resolve().parents[2] / "docs" / "migration.md"
 PARTITIONS = 3
@@ -22,30 +22,8 @@ DELETED = 10
 @pytest.fixture
 def apache_kafka(tmp_path: Path) -> Iterator[str]:
     """The address of a single Kafka broker."""
-    with reserve_port() as client, reserve_port() as controller:
-        settings = tmp_path / "server.properties"
-        settings.write_text(
-            "node.id=1\n"
-            "process.roles=broker,controller\n"
-            f"listeners=PLAINTEXT://{address_of(client)},CONTROLLER://{address_of(controller)}\n"
-            "controller.listener.names=CONTROLLER\n"
-            f"controller.quorum.voters=1@{address_of(controller)}\n"
-            f"log.dirs={tmp_path / 'data'}\n"
-            "offsets.topic.replication.factor=1\n"
-            "offsets.topic.num.partitions=1\n"
-            "group.initial.rebalance.delay.ms=0\n"
-        )
-        # The launcher gives a broker Kafka's own collector, so it cannot have the serial one.
-        small = ["env", "KAFKA_HEAP_OPTS=-Xmx400M -XX:TieredStopAtLevel=1"]
-        with background([*small, KAFKA, "server", str(settings)], sys.stderr.fileno()) as broker:
-
-            def listens() -> bool:
-                assert broker.poll() is None, "Kafka ended while starting"
-                with socket.socket() as probe:
-                    return probe.connect_ex(client.getsockname()) == 0
-
-            wait_until("Kafka listens", listens)
-            yield address_of(client)
+    with running_kafka(tmp_path, "group.initial.rebalance.delay.ms=0\n") as address:
+        yield address
 
 
 def documented_settings(source: str, target: str) -> str:

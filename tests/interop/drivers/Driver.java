@@ -5,6 +5,7 @@ import java.io.InputStreamReader;
 import java.time.Duration;
 import java.util.ArrayList;
 import java.util.List;
+import java.util.Objects;
 import java.util.Properties;
 import java.util.concurrent.Future;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
@@ -57,8 +58,8 @@ public final class Driver {
       consumer.subscribe(List.of(topic));
       while (!stop.hasCome()) {
         for (var read : consumer.poll(Duration.ofMillis(200))) {
-          System.out.println(
-              read.partition() + " " + read.offset() + " " + read.key() + ":" + read.value());
+          var line = read.key() + ":" + Objects.requireNonNullElse(read.value(), "NULL");
+          System.out.println(read.partition() + " " + read.offset() + " " + line);
         }
       }
     }

@@ -41,7 +41,7 @@ def consume(topic: str, settings: dict[str, Any]) -> None:
                 continue
             if error := read.error():
                 raise KafkaException(error)
-            line = b"%s:%s" % (read.key(), read.value())
+            line = b"%s:%s" % (read.key(), b"NULL" if read.value() is None else read.value())
             print(read.partition(), read.offset(), line.decode(), flush=True)
 
 

@@ -2,11 +2,10 @@
 
 import signal
 import sys
-from contextlib import closing, suppress
+from contextlib import closing
 from threading import Event
 
 from kafka import KafkaConsumer, KafkaProducer  # type: ignore[import-untyped]
-from kafka.errors import KafkaConnectionError  # type: ignore[import-untyped]
 
 
 def produce(topic: str, settings: dict[str, str]) -> None:
@@ -23,13 +22,9 @@ def consume(topic: str, settings: dict[str, str]) -> None:
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     with closing(KafkaConsumer(topic, **settings)) as consumer:
         while not stop.is_set():
-            polled = {}
-            # The search for a coordinator gives up if it tries a dead broker twice running.
-            with suppress(KafkaConnectionError):
-                polled = consumer.poll(timeout_ms=200)
-            for records in polled.values():
+            for records in consumer.poll(timeout_ms=200).values():
                 for read in records:
-                    line = b"%s:%s" % (read.key, read.value)
+                    line = b"%s:%s" % (read.key, b"NULL" if read.value is None else read.value)
                     print(read.partition, read.offset, line.decode(), flush=True)
 
 

@@ -92,7 +92,11 @@ func (printer) Cleanup(sarama.ConsumerGroupSession) error { return nil }
 
 func (printer) ConsumeClaim(session sarama.ConsumerGroupSession, claim sarama.ConsumerGroupClaim) error {
 	for message := range claim.Messages() {
-		fmt.Printf("%d %d %s:%s\n", message.Partition, message.Offset, message.Key, message.Value)
+		value := message.Value
+		if value == nil {
+			value = []byte("NULL")
+		}
+		fmt.Printf("%d %d %s:%s\n", message.Partition, message.Offset, message.Key, value)
 		session.MarkMessage(message, "")
 	}
 	return nil
