@@ -168,27 +168,20 @@ fn broker(
     };
     let broker = metadata::Broker {
         id: NodeId(id),
-        epoch: Default::default(),
-        directory: Default::default(),
         status,
-        rack: None,
         shard_count: 1,
         endpoints: listeners.iter().map(endpoint).collect(),
+        ..Default::default()
     };
     (broker.id, Arc::new(broker))
 }
 
 fn partition(leader: Option<i32>) -> Partition {
     Partition {
-        lane: Default::default(),
         replicas: [1, 2, 3].map(NodeId).into(),
         leader: leader.map(NodeId),
-        leader_epoch: Default::default(),
-        epoch: Default::default(),
         isr: leader.map(NodeId).into_iter().collect(),
-        successor: None,
-        eligible: Vec::new(),
         min_isr: 1,
-        reassignment: None,
+        ..Partition::default()
     }
 }

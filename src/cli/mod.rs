@@ -19,6 +19,7 @@ mod node_settings;
 mod produce;
 mod quotas;
 mod record_printer;
+mod recover;
 mod serve;
 mod table;
 mod tool;
@@ -65,6 +66,8 @@ enum Command {
     Bench(Box<bench::Args>),
     /// Print and verify a stopped node's segments and journals
     Dump(dump::Args),
+    /// Restart the metadata quorum from one stopped controller, after losing the majority
+    Recover(recover::Args),
     /// Check this host against a tuning profile, and make or undo its changes
     Tune(tune::Args),
     /// Print a script that completes these commands in a shell
@@ -87,6 +90,7 @@ impl Cli {
             Command::Quotas(args) => quotas::run(args),
             Command::Bench(args) => bench::run(*args),
             Command::Dump(args) => dump::run(args),
+            Command::Recover(args) => recover::run(args),
             Command::Tune(args) => tune::run(args),
             Command::Completions(args) => completions::run(args),
         }

@@ -1,4 +1,4 @@
-//! Where `serve` and `tune` get a node's settings from.
+//! Where `serve`, `recover` and `tune` get a node's settings from.
 
 use std::path::PathBuf;
 

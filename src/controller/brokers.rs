@@ -2,24 +2,25 @@
 //!
 //! ```text
 //! registers -> Fenced        (from any status, with a new broker epoch)
-//! Fenced -> Active           it heartbeats, having seen its own registration
+//! Fenced -> Active           it heartbeats, having stored its own registration
 //! Active -> ShuttingDown     it asks to leave
 //! ShuttingDown -> Fenced     it has drained, and every active broker has seen the new leaders
 //! any -> Fenced              its session ends, or its process is gone
 //! any -> unregistered        an operator asks, and it holds no replica
 //! ```
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kafka_protocol::ResponseError::{BrokerIdNotRegistered, InvalidRequest};
 
+use super::directories::Arrival;
 use super::topics::refuse;
 use super::{Controller, Draft};
-use crate::ids::{BrokerEpoch, NodeId, PartitionId};
+use crate::ids::{BrokerEpoch, NodeId};
 use crate::metadata::{
-    Admission, Broker, BrokerStatus, Endpoint, Heartbeat, Image, Refusal, Registration,
+    Admission, Broker, BrokerStatus, Endpoint, FeatureLevel, Heartbeat, Image, Refusal,
+    Registration,
 };
 
 /// How long live brokers get to find a new controller before it probes them.
@@ -53,6 +54,7 @@ pub(super) struct Session {
     /// Known if it registered with this controller.
     incarnation: Option<u64>,
     seen_version: u64,
+    stored_version: u64,
     heard_at: Option<Instant>,
     /// A version in which it leads nothing any more, if it is shutting down.
     left_version: Option<u64>,
@@ -67,6 +69,7 @@ impl Session {
             lost_at: None,
             incarnation: None,
             seen_version: 0,
+            stored_version: 0,
             heard_at: None,
             left_version: None,
         }
@@ -103,6 +106,9 @@ impl Controller {
         now: Instant,
     ) -> Admission {
         self.excuse_own_stall(now);
+        if registration.applied.is_some_and(|applied| !draft.image().follows(applied)) {
+            return Admission::OlderMetadata;
+        }
         let node = registration.broker.id;
         let expires = now + self.config.broker_session_timeout;
         let epoch = BrokerEpoch(draft.next_version() as i64);
@@ -144,29 +150,24 @@ impl Controller {
     }
 
     fn admit(&self, draft: &mut Draft, registration: Registration, epoch: BrokerEpoch) {
-        let broker = Broker { epoch, status: BrokerStatus::Fenced, ..registration.broker };
-        let (node, directory) = (broker.id, broker.directory);
-        let old = draft.edit().brokers.insert(node, Arc::new(broker));
-        let is_wiped = old.is_some_and(|old| old.directory != directory);
-        let has_other_replicas = |id: &PartitionId| {
-            draft.image().partition(*id).is_some_and(|partition| partition.replicas != [node])
-        };
-        let mut suspects = registration.suspect_partitions;
-        if suspects.contains(&PartitionId::EVERY) {
-            let hosted = draft.image().partitions().filter(|(_, p)| p.replicas.contains(&node));
-            suspects = hosted.map(|(id, _)| id).collect();
+        let arrival = Arrival::new(draft.image(), &registration, epoch);
+        let mut broker = Broker { epoch, status: BrokerStatus::Fenced, ..registration.broker };
+        let (node, image) = (broker.id, draft.edit());
+        if image.feature_level >= FeatureLevel::V2 {
+            broker.incarnation = registration.incarnation;
+            broker.applied_version = registration.applied.map(|position| position.version);
+            image.stored_versions.insert(node, broker.applied_version.unwrap_or(0));
         }
-        let suspects: BTreeSet<_> = suspects.into_iter().filter(has_other_replicas).collect();
-        let mut reason = format!("broker {node} registered with epoch {epoch}");
-        if is_wiped {
-            reason += " and a new data directory";
-        } else if !suspects.is_empty() {
-            reason += &format!(" and {} replicas that may have lost records", suspects.len());
-        }
-        self.review_partitions(draft, &reason, |id, replica| {
-            replica == node && (is_wiped || suspects.contains(&id))
-        });
+        image.brokers.insert(node, Arc::new(broker));
+        let reason = format!("broker {node} registered with epoch {epoch}{}", arrival.describe());
+        self.review_partitions_after(draft, &reason, |id, partition| arrival.judge(id, partition));
         draft.note(reason);
+    }
+
+    /// What the brokers have said that they stored.
+    pub(super) fn stored_versions(&self) -> impl Iterator<Item = (NodeId, u64)> {
+        let all = self.sessions.iter().map(|(&node, session)| (node, session.stored_version));
+        all.filter(|&(_, version)| version > 0)
     }
 
     /// Only an empty broker may go. Once its data directory is forgotten, nothing could tell whether
@@ -187,6 +188,7 @@ impl Controller {
         // Its session stays: the committed image lists it until this draft replaces that.
         let image = draft.edit();
         image.brokers.remove(&node);
+        image.stored_versions.remove(&node);
         Arc::make_mut(&mut image.broker_configs).remove(&Some(node));
         draft.note(format!("broker {node} is unregistered: an operator asked"));
         Ok(())
@@ -207,8 +209,12 @@ impl Controller {
         }
         session.renew(connection, now + self.config.broker_session_timeout);
         (session.seen_version, session.heard_at) = (beat.version, Some(now));
+        session.stored_version = beat.stored_version;
+        // From then on, any earlier copy of its directory is known to be older.
+        let has_history = draft.image().position().is_some();
+        let applied = if has_history { beat.stored_version } else { beat.version };
         match (broker.status, beat.leaving) {
-            (BrokerStatus::Fenced, false) if beat.version >= beat.epoch.0 as u64 => {
+            (BrokerStatus::Fenced, false) if applied >= beat.epoch.0 as u64 => {
                 self.set_status(draft, &[beat.node], BrokerStatus::Active, "it has caught up");
             }
             (BrokerStatus::Active, true) => {
@@ -266,6 +272,8 @@ impl Controller {
         }
         self.tend_moves(draft, now);
         self.finish_shutdowns(draft);
+        self.note_term(draft);
+        self.record_stored_versions(draft);
         self.due_probes(draft.image(), now)
     }
 
@@ -335,7 +343,7 @@ impl Controller {
             draft.note(format!("broker {node} is {state}: {why}"));
             reasons.push(format!("broker {node} is {state}"));
         }
-        self.review_partitions(draft, &reasons.join(", "), |_, _| false);
+        self.review_partitions(draft, &reasons.join(", "));
     }
 }
 

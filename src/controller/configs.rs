@@ -38,7 +38,7 @@ impl Controller {
         if bears_on_elections {
             let reason = "its settings changed";
             self.review_min_isr(draft, reason);
-            self.review_partitions(draft, reason, |_, _| false);
+            self.review_partitions(draft, reason);
         }
         outcomes
     }

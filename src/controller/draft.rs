@@ -9,12 +9,13 @@ use crate::metadata::{Delta, Image, Partition};
 pub struct Draft {
     base: Arc<Image>,
     image: Arc<Image>,
+    next_version: u64,
     notes: Vec<String>,
 }
 
 impl Draft {
     pub fn new(base: Arc<Image>) -> Self {
-        Draft { image: base.clone(), base, notes: Vec::new() }
+        Draft { image: base.clone(), next_version: base.version + 1, base, notes: Vec::new() }
     }
 
     pub fn image(&self) -> &Image {
@@ -28,7 +29,16 @@ impl Draft {
     }
 
     pub(super) fn next_version(&self) -> u64 {
-        self.base.version + 1
+        self.next_version
+    }
+
+    pub(super) fn base_version(&self) -> u64 {
+        self.base.version
+    }
+
+    /// Must come before anything that is numbered by the version.
+    pub(super) fn skip_to_version(&mut self, version: u64) {
+        self.next_version = self.next_version.max(version);
     }
 
     pub(super) fn edit(&mut self) -> &mut Image {
@@ -78,6 +88,10 @@ fn describe(old: &Partition, new: &Partition) -> String {
     }
     if old.min_isr != new.min_isr {
         text += &format!(", min ISR {} -> {}", old.min_isr, new.min_isr);
+    }
+    if !new.absent.is_empty() {
+        let absent: Vec<_> = new.absent.iter().map(|copy| copy.node).collect();
+        text += &format!(", whole copies missing from {:?}", ids(&absent));
     }
     if !new.eligible.is_empty() {
         text += &format!(", eligible {:?}", ids(&new.eligible));

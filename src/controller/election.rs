@@ -7,36 +7,44 @@ use crate::ids::{NodeId, PartitionId};
 use crate::metadata::{BrokerStatus, Image, Partition};
 
 impl Controller {
-    /// Brings every partition in line with its brokers' status. `lost_records` names replicas
-    /// that can no longer be trusted to hold what they once did.
-    pub(super) fn review_partitions(
+    /// Brings every partition in line with its brokers' status.
+    pub(super) fn review_partitions(&self, draft: &mut Draft, reason: &str) {
+        self.review_partitions_after(draft, reason, |_, _| {});
+    }
+
+    /// The same, once `judge` has said which replicas can be trusted.
+    pub(super) fn review_partitions_after(
         &self,
         draft: &mut Draft,
         reason: &str,
-        lost_records: impl Fn(PartitionId, NodeId) -> bool,
+        judge: impl Fn(PartitionId, &mut Partition),
     ) {
         let image = draft.image();
         let defaults = image.topic_defaults(&self.config);
         let mut changes = Vec::new();
         for topic in image.topics.values() {
             for (index, current) in (0..).zip(&topic.partitions) {
-                let id = PartitionId { topic: topic.id, index };
-                let mut next = elect_cleanly(image, current, |node| lost_records(id, node));
-                let unclean = next.leader.is_none()
-                    && defaults.resolve(&topic.configs).unclean_leader_election
-                    && self.log_ends.elect(image, id, &mut next);
+                let (id, mut next) = (PartitionId { topic: topic.id, index }, current.clone());
+                judge(id, &mut next);
+                settle(image, &mut next);
+                let warning = if next.leader.is_some() {
+                    ""
+                } else if self.log_ends.elect_restored(image, id, &mut next) {
+                    "no replica is known to be whole, so the one that reaches furthest leads: "
+                } else if defaults.resolve(&topic.configs).unclean_leader_election
+                    && self.log_ends.elect(image, id, &mut next)
+                {
+                    "UNCLEAN election, records may be lost: "
+                } else {
+                    ""
+                };
                 if next != *current {
-                    changes.push((id, next, unclean));
+                    changes.push((id, next, warning));
                 }
             }
         }
-        for (id, next, unclean) in changes {
-            if unclean {
-                let reason = format!("UNCLEAN election, records may be lost: {reason}");
-                draft.change_partition(id, next, &reason);
-            } else {
-                draft.change_partition(id, next, reason);
-            }
+        for (id, next, warning) in changes {
+            draft.change_partition(id, next, &format!("{warning}{reason}"));
         }
     }
 
@@ -57,6 +65,7 @@ impl Controller {
                 // and they are the partition's only way back.
                 if !next.isr.is_empty() {
                     next.eligible.clear();
+                    next.absent.clear();
                 }
                 changes.push((PartitionId { topic: topic.id, index }, next));
             }
@@ -70,19 +79,18 @@ pub(super) fn effective_min_isr(config: &TopicConfig, replicas: usize) -> u16 {
     config.min_isr(replicas).min(replicas as u16)
 }
 
-pub(super) fn elect_cleanly(
-    image: &Image,
-    current: &Partition,
-    lost: impl Fn(NodeId) -> bool,
-) -> Partition {
+pub(super) fn elect_cleanly(image: &Image, current: &Partition) -> Partition {
     let mut next = current.clone();
-    next.isr.retain(|&node| !lost(node));
-    next.eligible.retain(|&node| !lost(node));
+    settle(image, &mut next);
+    next
+}
+
+fn settle(image: &Image, next: &mut Partition) {
     // A leader that is shutting down stays for as long as it has somebody to drain to.
     let leaving =
         next.leader.filter(|&node| image.status(node) == Some(BrokerStatus::ShuttingDown));
     let mut heirs = next.successor.iter().chain(leaving.map_or(&[][..], |_| &next.replicas));
-    let successor = heirs.find(|&&node| may_succeed(image, &next, node)).copied();
+    let successor = heirs.find(|&&node| may_succeed(image, next, node)).copied();
     let stays =
         |&node: &NodeId| image.is_active(node) || (successor.is_some() && leaving == Some(node));
     let mut isr: Vec<_> = next.isr.iter().copied().filter(stays).collect();
@@ -90,13 +98,12 @@ pub(super) fn elect_cleanly(
         let usable = |node: &&NodeId| next.eligible.contains(node) && image.is_active(**node);
         isr.extend(next.replicas.iter().find(usable));
     }
-    set_isr(&mut next, isr);
+    set_isr(next, isr);
     next.successor = successor;
     if !next.leader.is_some_and(|leader| next.isr.contains(&leader)) {
         let first = next.replicas.iter().copied().find(|node| next.isr.contains(node));
         next.leader = next.successor.take().or(first);
     }
-    next
 }
 
 /// Below min ISR the high watermark stands still, so whoever leaves the ISR on the way there
@@ -108,5 +115,7 @@ pub(super) fn set_isr(partition: &mut Partition, isr: Vec<NodeId>) {
         .filter(|&node| frozen && was_complete(node) && !isr.contains(node))
         .copied()
         .collect();
+    let replicas = &partition.replicas;
+    partition.absent.retain(|it| frozen && replicas.contains(&it.node) && !isr.contains(&it.node));
     partition.isr = isr;
 }

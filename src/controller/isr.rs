@@ -3,7 +3,7 @@
 use kafka_protocol::ResponseError;
 
 use super::election::{elect_cleanly, set_isr};
-use super::{Draft, damage, moves};
+use super::{Draft, moves, withdrawal};
 use crate::ids::{BrokerEpoch, NodeId};
 use crate::metadata::{Image, IsrProposal, Partition};
 
@@ -18,7 +18,7 @@ pub(super) fn alter(
         return Err(ResponseError::StaleBrokerEpoch);
     }
     if proposal.is_withdrawal() {
-        return damage::withdraw(draft, leader, proposal);
+        return withdrawal::withdraw(draft, leader, proposal);
     }
     let topic = image.topics.get(&proposal.partition.topic).ok_or(ResponseError::UnknownTopicId)?;
     let current =
@@ -36,7 +36,7 @@ pub(super) fn alter(
     let mut next = current.clone();
     set_isr(&mut next, isr);
     // The successor may be the one that has left.
-    next = elect_cleanly(image, &next, |_| false);
+    next = elect_cleanly(image, &next);
     if proposal.hands_over {
         next = moves::complete(image, &next);
     }

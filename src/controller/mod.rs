@@ -7,8 +7,8 @@
 mod brokers;
 mod census;
 mod configs;
-mod damage;
 mod default_replicas;
+mod directories;
 mod draft;
 mod election;
 mod feature_level;
@@ -19,10 +19,12 @@ mod moves;
 mod placement;
 mod reassignment;
 mod requested;
+pub mod restore;
 #[cfg(test)]
 mod tests;
 mod topics;
 mod unclean;
+mod withdrawal;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -49,6 +51,8 @@ pub struct Controller {
     underreplicated: default_replicas::Underreplicated,
     moves: moves::Moves,
     log_ends: unclean::LogEnds,
+    /// Its id in the history.
+    term: u64,
     took_office: Instant,
     last_tick: Instant,
     rng: fastrand::Rng,
@@ -64,6 +68,7 @@ impl Controller {
             log_ends: unclean::LogEnds::default(),
             config,
             sessions: BTreeMap::new(),
+            term: seed,
             took_office: now,
             last_tick: now,
             rng: fastrand::Rng::with_seed(seed),
@@ -73,11 +78,12 @@ impl Controller {
             draft.edit().cluster_id = id;
             draft.note(format!("formed cluster {id}"));
         }
+        controller.note_term(draft);
         controller.inherit_sessions(draft.image(), now);
         // This controller's settings may allow an election that the last one's did not.
         let reason = "a controller took office";
         controller.review_min_isr(draft, reason);
-        controller.review_partitions(draft, reason, |_, _| false);
+        controller.review_partitions(draft, reason);
         controller
     }
 

@@ -71,7 +71,7 @@ pub(super) fn begin(draft: &mut Draft, id: PartitionId, successor: NodeId, reaso
 /// The partition once its successor leads.
 pub(super) fn complete(image: &Image, partition: &Partition) -> Partition {
     let leader = partition.successor.or(partition.leader);
-    elect_cleanly(image, &Partition { leader, successor: None, ..partition.clone() }, |_| false)
+    elect_cleanly(image, &Partition { leader, successor: None, ..partition.clone() })
 }
 
 impl Controller {

@@ -147,17 +147,25 @@ fn aim(current: &Partition, target: Vec<NodeId>) -> Partition {
 }
 
 /// The target must be as safe and as writable as the partition is now, as far as its size allows.
-/// An old replica that stays need not be in sync, or one dead broker would hold up every move.
+/// An old replica that stays need not be in sync, or one dead broker would hold up every move. But
+/// no copy is deleted while only one of those that stay is in sync.
 fn is_ready(partition: &Partition, moving: &Reassignment, min_isr: u16) -> bool {
     let Reassignment { original, target } = moving;
     let in_sync = |nodes: &[NodeId]| nodes.iter().filter(|n| partition.isr.contains(n)).count();
     let as_writable = partition.isr.len().min(min_isr.into());
+    let is_leaving = |node: &NodeId| !target.contains(node);
+    let two_copies = target.len().min(2);
     if original == target {
-        return keeps_every_record(partition, original) && in_sync(original) >= as_writable;
+        let keeps_copies =
+            in_sync(original) >= two_copies || !partition.complete().any(|node| is_leaving(&node));
+        return keeps_every_record(partition, original)
+            && keeps_copies
+            && in_sync(original) >= as_writable;
     }
+    let floor = if partition.replicas.iter().any(is_leaving) { two_copies } else { 1 };
     let as_safe = in_sync(original).min(target.len());
     target.iter().all(|node| original.contains(node) || partition.isr.contains(node))
-        && in_sync(target) >= as_safe.max(as_writable).max(1)
+        && in_sync(target) >= as_safe.max(as_writable).max(floor)
 }
 
 fn finish(current: &Partition, target: Vec<NodeId>, min_isr: u16) -> Partition {

@@ -213,6 +213,8 @@ pub(super) fn new_partition(
         successor: None,
         eligible: Vec::new(),
         min_isr,
+        absent: Vec::new(),
+        unclean_epoch: LeaderEpoch(0),
         reassignment: None,
     }
 }

@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::{Controller, Draft};
-use crate::ids::{BrokerEpoch, NodeId, PartitionId};
-use crate::metadata::{Image, LogEnd, Partition};
+use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, PartitionId};
+use crate::metadata::{AbsentCopy, FeatureLevel, Image, LogEnd, Partition};
 
 /// Where the logs of leaderless partitions end. Replicas repeat this, so it is not replicated.
 #[derive(Default)]
@@ -21,25 +21,74 @@ fn still_holds(image: &Image, node: NodeId, (epoch, log): &(BrokerEpoch, LogEnd)
 }
 
 impl LogEnds {
+    /// `None` until all of `nodes` have reported.
+    fn of(
+        &self,
+        image: &Image,
+        id: PartitionId,
+        nodes: impl Iterator<Item = NodeId>,
+    ) -> Option<Vec<(NodeId, LogEnd)>> {
+        let told = |node| self.0.get(&(id, node)).filter(|told| still_holds(image, node, told));
+        nodes.map(|node| Some((node, told(node)?.1))).collect()
+    }
+
     /// Gives the partition to the active replica with the highest (last epoch, end offset), once
     /// every active one has reported. Returns whether it did.
     pub fn elect(&self, image: &Image, id: PartitionId, partition: &mut Partition) -> bool {
-        let active = partition.replicas.iter().filter(|&&node| image.is_active(node));
-        let reach = |&node: &NodeId| {
-            let (_, log) = self.0.get(&(id, node)).filter(|told| still_holds(image, node, told))?;
-            Some((node, (log.last_epoch, log.end)))
-        };
-        let candidates: Vec<_> = active.map(reach).collect::<Option<_>>().unwrap_or_default();
-        // Of equals, the first in replica order.
-        let Some((leader, _)) = candidates.into_iter().min_by_key(|&(_, reach)| Reverse(reach))
-        else {
+        let active = partition.replicas.iter().copied().filter(|&node| image.is_active(node));
+        let logs = self.of(image, id, active).unwrap_or_default();
+        let Some((leader, _)) = best(logs.iter(), |log| (log.last_epoch, log.end)) else {
             return false;
         };
-        partition.leader = Some(leader);
-        partition.isr = vec![leader];
-        partition.eligible.clear();
+        if image.feature_level >= FeatureLevel::V2 {
+            partition.unclean_epoch = LeaderEpoch(partition.leader_epoch.0 + 1);
+        }
+        start_over_with(partition, leader);
         true
     }
+
+    /// Elects a leader if the last whole copies are back as older ones, as after a restore. It
+    /// waits for every replica, and for any directory that may only be unmounted.
+    pub fn elect_restored(
+        &self,
+        image: &Image,
+        id: PartitionId,
+        partition: &mut Partition,
+    ) -> bool {
+        let is_back = |copy: &AbsentCopy| {
+            image.brokers.get(&copy.node).is_some_and(|broker| broker.directory == copy.directory)
+        };
+        if partition.absent.is_empty()
+            || !partition.eligible.is_empty()
+            || !partition.absent.iter().all(is_back)
+            || !partition.replicas.iter().all(|&node| image.is_active(node))
+        {
+            return false;
+        }
+        let logs = self.of(image, id, partition.replicas.iter().copied()).unwrap_or_default();
+        // A later epoch may hold only what a leader that was behind took meanwhile.
+        let committed =
+            |log: &LogEnd| (log.last_epoch >= Some(partition.unclean_epoch), log.high_watermark);
+        let Some((_, surest)) = best(logs.iter(), committed) else { return false };
+        let in_its_epoch = logs.iter().filter(|(_, log)| log.last_epoch == surest.last_epoch);
+        let (leader, _) = best(in_its_epoch, |log| log.end).expect("the surest is among them");
+        start_over_with(partition, leader);
+        true
+    }
+}
+
+/// Of equals, the first in replica order.
+fn best<'a, K: Ord>(
+    logs: impl Iterator<Item = &'a (NodeId, LogEnd)>,
+    rank: impl Fn(&LogEnd) -> K,
+) -> Option<(NodeId, LogEnd)> {
+    logs.min_by_key(|(_, log)| Reverse(rank(log))).copied()
+}
+
+fn start_over_with(partition: &mut Partition, leader: NodeId) {
+    (partition.leader, partition.isr) = (Some(leader), vec![leader]);
+    partition.eligible.clear();
+    partition.absent.clear();
 }
 
 impl Controller {
@@ -59,7 +108,7 @@ impl Controller {
             }
         }
         if has_news {
-            self.review_partitions(draft, "its replicas said where their logs end", |_, _| false);
+            self.review_partitions(draft, "its replicas said where their logs end");
         }
     }
 }

@@ -1,8 +1,11 @@
 //! The difference between two images: what the quorum's log holds and what brokers are sent.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Broker, BrokerConfigs, FeatureLevel, GrantChange, Image, Partition, Seat, Topic};
+use super::{
+    Broker, BrokerConfigs, FeatureLevel, GrantChange, History, Image, Partition, Seat, Topic,
+};
 use crate::ids::{ClusterId, NodeId, PartitionId, TopicId};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -20,6 +23,10 @@ pub struct Delta {
     /// All of them, if any changed.
     pub controllers: Option<Vec<Seat>>,
     pub grants: Vec<GrantChange>,
+    /// All of it, if it changed.
+    pub history: Option<Arc<History>>,
+    /// All of them, if any changed.
+    pub stored_versions: Option<BTreeMap<NodeId, u64>>,
     pub removed_topics: Vec<TopicId>,
     /// Topics that are new, or whose settings or partition count changed.
     pub topics: Vec<Arc<Topic>>,
@@ -49,6 +56,9 @@ impl Delta {
             broker_configs: (old.broker_configs != new.broker_configs)
                 .then(|| new.broker_configs.clone()),
             controllers: (old.controllers != new.controllers).then(|| new.controllers.clone()),
+            history: (old.history != new.history).then(|| new.history.clone()),
+            stored_versions: (old.stored_versions != new.stored_versions)
+                .then(|| new.stored_versions.clone()),
             grants: old.grants.changes_to(&new.grants),
             ..Delta::default()
         };
@@ -100,6 +110,12 @@ impl Image {
         image.brokers.extend(delta.brokers.into_iter().map(|broker| (broker.id, broker)));
         if let Some(configs) = delta.broker_configs {
             image.broker_configs = configs;
+        }
+        if let Some(history) = delta.history {
+            image.history = history;
+        }
+        if let Some(versions) = delta.stored_versions {
+            image.stored_versions = versions;
         }
         if let Some(controllers) = delta.controllers {
             image.controllers = controllers;

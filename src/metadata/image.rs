@@ -1,12 +1,13 @@
 //! An immutable picture of the cluster.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use imbl::OrdMap;
 
-use super::{FeatureLevel, Grants, Seat};
+use super::{FeatureLevel, Grants, History, Seat};
 use crate::config::{NodeConfig, Overrides, TopicDefaults};
 use crate::ids::{
     BrokerEpoch, ClusterId, DirectoryId, Lane, LeaderEpoch, NodeId, PartitionEpoch, PartitionId,
@@ -35,6 +36,9 @@ pub struct Image {
     /// A copy of the quorum's voters. It is empty until all have said where they listen.
     pub controllers: Vec<Seat>,
     pub grants: Grants,
+    pub history: Arc<History>,
+    /// For each broker, a version that it has stored in its data directory as applied.
+    pub stored_versions: BTreeMap<NodeId, u64>,
 }
 
 /// The settings that were changed while running: each broker's, and under `None` those of all.
@@ -115,11 +119,16 @@ impl Image {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Broker {
     pub id: NodeId,
     pub epoch: BrokerEpoch,
+    /// Drawn when the process started. A copy of the cluster may reach the same epoch, but not
+    /// this. It is 0 below feature level 2.
+    pub incarnation: u64,
     pub directory: DirectoryId,
+    /// The version that its directory had applied when it registered, if it said.
+    pub applied_version: Option<u64>,
     pub status: BrokerStatus,
     pub rack: Option<String>,
     pub shard_count: u32,
@@ -134,9 +143,10 @@ impl Broker {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum BrokerStatus {
     /// Hidden from clients; may neither lead nor be in an ISR.
+    #[default]
     Fenced,
     Active,
     /// Still reachable, but only leads until it has drained, and may not join an ISR.
@@ -148,6 +158,12 @@ pub struct Endpoint {
     pub listener: String,
     pub host: String,
     pub port: u16,
+}
+
+impl Endpoint {
+    pub fn has_address_of(&self, other: &Endpoint) -> bool {
+        (&self.host, self.port) == (&other.host, other.port)
+    }
 }
 
 /// Being `Eq` lets an `Arc` of it compare pointers first.
@@ -170,7 +186,7 @@ impl Topic {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Partition {
     pub lane: Lane,
     /// In order of preference. During a reassignment: its target, then those that will go.
@@ -183,10 +199,23 @@ pub struct Partition {
     pub isr: Vec<NodeId>,
     /// Replicas outside the ISR that still hold every committed record (KIP-966).
     pub eligible: Vec<NodeId>,
+    /// Directories that would be eligible, but whose brokers came back without them.
+    pub absent: Vec<AbsentCopy>,
+    /// The leader epoch of the last unclean election. Committed records from before it may be cut.
+    pub unclean_epoch: LeaderEpoch,
     /// The effective `min.insync.replicas`. The controller decides it, so that it and the leader
     /// always agree on when the high watermark froze.
     pub min_isr: u16,
     pub reassignment: Option<Box<Reassignment>>,
+}
+
+/// A data directory as it was when it last held every committed record of a partition.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AbsentCopy {
+    pub node: NodeId,
+    pub directory: DirectoryId,
+    /// It shows one of these as applied. An older copy shows less, and more once it has run.
+    pub versions: Range<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -198,6 +227,19 @@ pub struct Reassignment {
 }
 
 impl Partition {
+    /// The replicas that hold every committed record.
+    pub fn complete(&self) -> impl Iterator<Item = NodeId> {
+        self.isr.iter().chain(&self.eligible).copied()
+    }
+
+    /// Takes `node` out of the ISR and the eligible set. Returns whether it was in either.
+    pub fn disqualify(&mut self, node: NodeId) -> bool {
+        let was_complete = self.complete().any(|complete| complete == node);
+        self.isr.retain(|&member| member != node);
+        self.eligible.retain(|&member| member != node);
+        was_complete
+    }
+
     /// Replicas that a reassignment is adding do not count until it is over.
     pub fn replication_factor(&self) -> usize {
         self.reassignment.as_ref().map_or(self.replicas.len(), |moving| moving.original.len())

@@ -1,16 +1,20 @@
 //! How a broker process joins the cluster and stays in it.
 
-use super::Broker;
+use super::{Broker, Position};
 use crate::ids::{BrokerEpoch, NodeId, PartitionId};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Registration {
-    /// The controller sets its epoch and status.
+    /// The controller sets its epoch, its status and what it copies from the fields below.
     pub broker: Broker,
     /// Drawn when the process starts, so that its retry is not taken for a second process.
     pub incarnation: u64,
     /// Replicas that may have lost records which they had reported as stored.
     pub suspect_partitions: Vec<PartitionId>,
+    /// The metadata that its data directory had applied.
+    pub applied: Option<Position>,
+    /// Its data directory is a copy that was taken while the node ran, or after a crash.
+    pub is_snapshot: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +24,8 @@ pub enum Admission {
     Duplicate,
     /// Ask again in a moment.
     Later,
+    /// The cluster's metadata lacks changes that this broker has applied.
+    OlderMetadata,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +34,8 @@ pub struct Heartbeat {
     pub epoch: BrokerEpoch,
     /// The version of the broker's image.
     pub version: u64,
+    /// The version that its data directory shows as applied, once this process has stored one.
+    pub stored_version: u64,
     /// Asks for a controlled shutdown.
     pub leaving: bool,
 }

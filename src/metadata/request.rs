@@ -160,11 +160,26 @@ pub struct IsrProposal {
     pub isr: Vec<(NodeId, BrokerEpoch)>,
     /// The leader has drained, so its successor may take over.
     pub hands_over: bool,
+    /// Why a replica withdraws. It means nothing in any other proposal.
+    pub cause: Cause,
+}
+
+/// All but the first are a leader's, from feature level 2 on.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Cause {
+    #[default]
+    Damage,
+    /// Its disk is full, and that of `heir` is not.
+    NoRoom { heir: NodeId },
+    /// A follower knows records to be committed that it does not have.
+    LacksCommitted,
+    /// It has appended nothing, and this process of `heir` has stored its whole log and more.
+    Shorter { heir: NodeId, epoch: BrokerEpoch },
 }
 
 impl IsrProposal {
-    /// With no members, it is any replica's report that its own copy is damaged. `hands_over`
-    /// then says that a leader will not wait to drain.
+    /// With no members, it is a replica's request to do without it. `hands_over` then
+    /// says that a leader will not wait to drain.
     pub fn is_withdrawal(&self) -> bool {
         self.isr.is_empty()
     }
@@ -196,6 +211,7 @@ pub struct LogEnd {
     /// Of its last record.
     pub last_epoch: Option<LeaderEpoch>,
     pub end: Offset,
+    pub high_watermark: Offset,
 }
 
 /// No controller answered in time. The request may or may not have been applied.

@@ -10,10 +10,12 @@ use std::sync::{Mutex, MutexGuard};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::copies;
 use super::directory::{Directory, is_in_use};
 use super::identity::{IDENTITY_FILE, Identity};
 use crate::config::NodeConfig;
 use crate::ids::{ClusterId, DirectoryId, NodeId};
+use crate::metadata::FeatureLevel;
 
 const IF_LOST: &str = "If it is lost, move the contents of all of this node's directories aside: \
                        the node then fetches every partition that has another replica";
@@ -55,6 +57,14 @@ impl DataDir {
             Some(main) => directories[..=main].rotate_right(1),
             None => directories[0].store(Identity::alone(node))?,
         }
+        let mut found = identity_of(&directories[0]).clone();
+        for directory in &directories {
+            let Some(identity) = &directory.identity else { continue };
+            let copied = copies::inspect(&directory.path, identity)?;
+            found.is_snapshot |= copied.is_snapshot;
+            found.has_copied_quorum |= copied.has_quorum;
+        }
+        directories[0].identity = Some(found);
         // No identity lists a new directory before that has its own, or a crash would leave it missed.
         let Identity { main, generation, members, .. } = newest(&directories).clone();
         for new in directories.iter_mut().filter(|directory| directory.identity.is_none()) {
@@ -69,9 +79,34 @@ impl DataDir {
         Ok(Self(Mutex::new(directories)))
     }
 
+    /// It must come before any other write.
+    pub fn note_start(&self) -> Result<()> {
+        // Storing the others erases the signs of their being copies, so the main one goes first.
+        let main = Identity { is_running: true, ..self.main() };
+        self.directories()[0].store(main)?;
+        self.advance_generation(true)
+    }
+
+    /// It must come after the last write of any log.
+    pub fn note_clean_stop(&self) -> Result<()> {
+        self.advance_generation(false)?;
+        self.update(|main| main.is_running = false)
+    }
+
+    /// Takes the directories as they are, even if they are copies.
+    pub fn trust(&self, feature_level: FeatureLevel) -> Result<()> {
+        let main =
+            Identity { feature_level, is_snapshot: false, has_copied_quorum: false, ..self.main() };
+        let mut directories = self.directories();
+        for directory in &mut directories[1..] {
+            directory.store(identity_of(directory).clone())?;
+        }
+        directories[0].store(main)
+    }
+
     /// Tells every directory of the others, and leaves any earlier copy of one two generations
-    /// behind. A crash on the way leaves them at most one apart. It must come before any other write.
-    pub fn advance_generation(&self) -> Result<()> {
+    /// behind. A crash on the way leaves them at most one apart.
+    fn advance_generation(&self, is_running: bool) -> Result<()> {
         let mut directories = self.directories();
         if directories.len() == 1 {
             return Ok(());
@@ -83,10 +118,28 @@ impl DataDir {
             for behind in directories.iter_mut().filter(|d| identity_of(d).generation < generation)
             {
                 let members = members.clone();
-                behind.store(Identity { generation, members, ..identity_of(behind).clone() })?;
+                behind.store(Identity {
+                    generation,
+                    members,
+                    is_running,
+                    ..identity_of(behind).clone()
+                })?;
             }
         }
         Ok(())
+    }
+
+    /// The identity of the main directory.
+    pub(super) fn main(&self) -> Identity {
+        identity_of(&self.directories()[0]).clone()
+    }
+
+    /// Changes that durably.
+    pub(super) fn update(&self, change: impl FnOnce(&mut Identity)) -> Result<()> {
+        let main = &mut self.directories()[0];
+        let mut identity = identity_of(main).clone();
+        change(&mut identity);
+        if identity == *identity_of(main) { Ok(()) } else { main.store(identity) }
     }
 
     pub fn directory_id(&self) -> DirectoryId {
@@ -196,8 +249,8 @@ mod tests {
     use uuid::Uuid;
 
     use super::*;
-    use crate::node::identity::IDENTITY_DRAFT;
 
+    const IDENTITY_DRAFT: &str = "corelane.identity.tmp";
     const NODE: NodeId = NodeId(1);
 
     fn refusal(path: &Path, node: NodeId) -> String {
@@ -265,7 +318,7 @@ mod tests {
 
         fn start(&self, names: &str) -> DirectoryId {
             let opened = self.open(names).unwrap();
-            opened.advance_generation().unwrap();
+            opened.note_start().unwrap();
             opened.directory_id()
         }
 
@@ -309,7 +362,7 @@ mod tests {
         for broken in "abcbbcaacc".chars() {
             let obstacle = disks.path(broken).join(IDENTITY_DRAFT);
             fs::create_dir_all(&obstacle).unwrap();
-            let error = disks.open("abc").and_then(|all| all.advance_generation()).unwrap_err();
+            let error = disks.open("abc").and_then(|all| all.note_start()).unwrap_err();
             assert!(error.to_string().starts_with("cannot update"), "{error:#}");
             fs::remove_dir(obstacle).unwrap();
         }

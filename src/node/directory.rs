@@ -57,7 +57,7 @@ impl Directory {
         Ok(Self { path: path.into(), identity, locked })
     }
 
-    pub fn store(&mut self, identity: Identity) -> Result<()> {
+    pub fn store(&mut self, mut identity: Identity) -> Result<()> {
         let path = &self.path;
         identity
             .store(path)

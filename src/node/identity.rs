@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -10,15 +10,18 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use uuid::Uuid;
 
+use super::copies::BirthTimes;
 use crate::ids::{ClusterId, DirectoryId, NodeId};
+use crate::metadata::{FeatureLevel, Position, TooOld};
 
 pub(super) const IDENTITY_FILE: &str = "corelane.identity";
-pub(super) const IDENTITY_DRAFT: &str = "corelane.identity.tmp";
 const VERSION_ALONE: &str = "1";
 /// A release that would open one directory of several, and miss the others, refuses this.
 const VERSION_AMONG_OTHERS: &str = "2";
+/// A release that would overlook the feature level refuses this.
+const VERSION_WITH_LEVEL: &str = "3";
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Identity {
     pub node: NodeId,
     pub directory: DirectoryId,
@@ -30,19 +33,22 @@ pub(super) struct Identity {
     pub generation: u64,
     /// All of the node's directories and where each was last seen. Empty while it has only one.
     pub members: BTreeMap<DirectoryId, PathBuf>,
+    /// The node has started, and has not stopped cleanly since.
+    pub is_running: bool,
+    /// As they were when this was stored.
+    pub birth_times: BirthTimes,
+    /// Only the main directory has this and the rest.
+    pub feature_level: FeatureLevel,
+    pub applied: Option<Position>,
+    /// Some directory was found to be a copy of a running node's. The controller has yet to hear.
+    pub is_snapshot: bool,
+    pub has_copied_quorum: bool,
 }
 
 impl Identity {
     pub fn alone(node: NodeId) -> Self {
         let directory = DirectoryId(Uuid::new_v4());
-        Self {
-            node,
-            directory,
-            cluster: None,
-            main: directory,
-            generation: 0,
-            members: BTreeMap::new(),
-        }
+        Self { node, directory, main: directory, ..Self::default() }
     }
 
     /// `None` if the directory has none.
@@ -56,9 +62,13 @@ impl Identity {
 
     /// Lines of `key=value`, so that an operator can read it. The last is a checksum of the rest.
     fn encode(&self) -> String {
-        let Self { node, directory, cluster, main, generation, members } = self;
+        let Self { node, directory, cluster, main, generation, members, .. } = self;
         let is_alone = main == directory && members.is_empty();
-        let version = if is_alone { VERSION_ALONE } else { VERSION_AMONG_OTHERS };
+        let version = match is_alone {
+            _ if self.feature_level > FeatureLevel::V1 => VERSION_WITH_LEVEL,
+            true => VERSION_ALONE,
+            false => VERSION_AMONG_OTHERS,
+        };
         let mut body = format!("version={version}\nnode.id={node}\ndirectory.id={directory}\n");
         body.extend(cluster.map(|id| format!("cluster.id={id}\n")));
         if !is_alone {
@@ -68,6 +78,29 @@ impl Identity {
             let path = path.to_string_lossy().replace(char::is_control, "?");
             body += &format!("member={id} {path}\n");
         }
+        body += &format!("feature.level={}\n", self.feature_level);
+        body.extend(
+            self.applied
+                .map(|at| format!("metadata.term={}\nmetadata.version={}\n", at.term, at.version)),
+        );
+        let flags = [
+            ("running", self.is_running),
+            ("copied.logs", self.is_snapshot),
+            ("copied.quorum", self.has_copied_quorum),
+        ];
+        body.extend(
+            flags.iter().filter(|(_, is_set)| *is_set).map(|(key, _)| format!("{key}=true\n")),
+        );
+        let BirthTimes { identity, quorum, checkpoint, journal } = self.birth_times;
+        let times = [
+            ("identity", identity),
+            ("quorum", quorum),
+            ("checkpoint", checkpoint),
+            ("journal", journal),
+        ];
+        body.extend(
+            times.iter().filter_map(|(name, time)| Some(format!("btime.{name}={}\n", (*time)?))),
+        );
         seal(&body)
     }
 
@@ -81,10 +114,15 @@ impl Identity {
         let field = |key| fields(key).next();
         let version = field("version=").with_context(damaged)?;
         ensure!(
-            [VERSION_ALONE, VERSION_AMONG_OTHERS].contains(&version),
+            [VERSION_ALONE, VERSION_AMONG_OTHERS, VERSION_WITH_LEVEL].contains(&version),
             "it has format version {version:?}, and this Corelane reads only up to \
-             {VERSION_AMONG_OTHERS}; run the release that wrote it, or a later one"
+             {VERSION_WITH_LEVEL}; run the release that wrote it, or a later one"
         );
+        let feature_level =
+            FeatureLevel(field("feature.level=").unwrap_or("1").parse().with_context(damaged)?);
+        TooOld::check(feature_level, FeatureLevel::LATEST)?;
+        let number = |key| field(key).map(str::parse::<u64>).transpose().with_context(damaged);
+        let applied = number("metadata.term=")?.zip(number("metadata.version=")?);
         let id = |text: Option<&str>| {
             let bytes = text.and_then(|text| URL_SAFE_NO_PAD.decode(text).ok());
             bytes.and_then(|bytes| Uuid::from_slice(&bytes).ok()).with_context(damaged)
@@ -100,20 +138,39 @@ impl Identity {
             main: DirectoryId(id(field("main.directory.id=").or(field("directory.id=")))?),
             generation: field("generation=").unwrap_or("0").parse().with_context(damaged)?,
             members: fields("member=").map(member).collect::<Result<_>>()?,
+            is_running: field("running=").is_some(),
+            birth_times: BirthTimes {
+                identity: number("btime.identity=")?,
+                quorum: number("btime.quorum=")?,
+                checkpoint: number("btime.checkpoint=")?,
+                journal: number("btime.journal=")?,
+            },
+            feature_level,
+            applied: applied.map(|(term, version)| Position { term, version }),
+            is_snapshot: field("copied.logs=").is_some(),
+            has_copied_quorum: field("copied.quorum=").is_some(),
         })
     }
 
-    /// A crash leaves the old file or the new one, never a part.
-    pub fn store(&self, directory: &Path) -> Result<()> {
-        let write = || {
-            let mut draft = File::create(directory.join(IDENTITY_DRAFT))?;
-            draft.write_all(self.encode().as_bytes())?;
-            draft.sync_all()?;
-            fs::rename(directory.join(IDENTITY_DRAFT), directory.join(IDENTITY_FILE))?;
-            File::open(directory)?.sync_all()
+    pub fn store(&mut self, directory: &Path) -> Result<()> {
+        let contents = |draft: &File| {
+            self.birth_times = BirthTimes::of(directory, draft.metadata());
+            self.encode()
         };
-        write().with_context(|| format!("cannot write {IDENTITY_FILE}"))
+        replace_file(&directory.join(IDENTITY_FILE), contents)
+            .with_context(|| format!("cannot write {IDENTITY_FILE}"))
     }
+}
+
+/// A crash leaves the old file or the new one, never a part.
+pub(super) fn replace_file(path: &Path, contents: impl FnOnce(&File) -> String) -> io::Result<()> {
+    let draft_path = path.with_added_extension("tmp");
+    let mut draft = File::create(&draft_path)?;
+    let text = contents(&draft);
+    draft.write_all(text.as_bytes())?;
+    draft.sync_all()?;
+    fs::rename(draft_path, path)?;
+    File::open(path.parent().expect("a file is in a directory"))?.sync_all()
 }
 
 fn seal(body: &str) -> String {
@@ -134,7 +191,16 @@ mod tests {
         assert!(
             alone.encode().starts_with("version=1\n") && second.encode().starts_with("version=2\n")
         );
-        for identity in [alone, second] {
+        let current = Identity {
+            is_running: true,
+            birth_times: BirthTimes { identity: Some(1), journal: Some(2), ..Default::default() },
+            feature_level: FeatureLevel::V2,
+            applied: Some(Position { term: u64::MAX, version: 9 }),
+            has_copied_quorum: true,
+            ..alone.clone()
+        };
+        assert!(current.encode().starts_with("version=3\n"));
+        for identity in [alone, second, current] {
             let bytes = identity.encode().into_bytes();
             assert_eq!(Identity::decode(&bytes).unwrap(), identity);
             for position in 0..bytes.len() {
@@ -149,7 +215,12 @@ mod tests {
 
     #[test]
     fn a_newer_format_is_refused() {
-        let error = Identity::decode(seal("version=3\n").as_bytes()).unwrap_err().to_string();
-        assert!(error.contains("format version \"3\""), "{error}");
+        for (body, cause) in [
+            ("version=4\n", "format version \"4\""),
+            ("version=3\nfeature.level=3\n", "too old for the cluster"),
+        ] {
+            let error = Identity::decode(seal(body).as_bytes()).unwrap_err().to_string();
+            assert!(error.contains(cause), "{error}");
+        }
     }
 }

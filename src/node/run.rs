@@ -10,9 +10,10 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::ballast::Ballast;
 use super::data_dir::DataDir;
+use super::record::Record;
 use super::{listeners, preflight};
 use crate::config::{NodeConfig, host_and_port};
-use crate::quorum::{self, BrokerSetup, Control};
+use crate::quorum::{self, BrokerSetup, Control, DirectoryState};
 use crate::security::Security;
 use crate::shard::{self, Mailbox, WrapDisk};
 use crate::watch::{Phase, Watch};
@@ -41,7 +42,8 @@ pub fn serve_on(mut config: NodeConfig, wrap_disk: WrapDisk) -> Result<()> {
     preflight::make_data_private(&config);
     let ballasts = Ballast::all(&config);
     ballasts.iter().for_each(Ballast::make_room_to_start);
-    data_dir.advance_generation()?;
+    data_dir.note_start()?;
+    let has_fixed_address = config.voters.iter().all(|voter| voter.port != 0);
     let sockets = listeners::bind(&mut config)?;
     sockets.warn_of_open_listeners(&config);
     let config = Arc::new(config);
@@ -54,14 +56,23 @@ pub fn serve_on(mut config: NodeConfig, wrap_disk: WrapDisk) -> Result<()> {
     let watch = Watch::start(config.clone(), security.clone(), http)?;
 
     let (sender, events) = unbounded_channel();
-    let mut node = Node::start(&config, &security, &data_dir, sockets, wrap_disk, watch, sender)?;
+    let (record, state) = Record::open(config.clone(), data_dir.clone(), has_fixed_address)?;
+    let mut node = Node::start(
+        &config,
+        &security,
+        (&data_dir, record, state),
+        sockets,
+        wrap_disk,
+        watch,
+        sender,
+    )?;
     ballasts.into_iter().try_for_each(Ballast::keep)?;
     let outcome = runtime.block_on(node.run(&config, events));
     // A survey of groups may be waiting for a frozen broker.
     runtime.shutdown_background();
     outcome?;
     // A full disk must not turn a clean stop into a failure.
-    if let Err(error) = data_dir.advance_generation() {
+    if let Err(error) = data_dir.note_clean_stop() {
         tracing::warn!("{error:#}");
     }
     Ok(())
@@ -80,7 +91,7 @@ impl Node {
     fn start(
         config: &Arc<NodeConfig>,
         security: &Arc<Security>,
-        data_dir: &Arc<DataDir>,
+        (data_dir, record, state): (&DataDir, Record, DirectoryState),
         sockets: listeners::Bound,
         wrap_disk: WrapDisk,
         watch: Arc<Watch>,
@@ -107,13 +118,14 @@ impl Node {
                 watcher.on_image(&image);
             }),
         });
-        let (directory, sender) = (data_dir.clone(), events.clone());
+        let sender = events.clone();
         let setup = quorum::Setup {
             config: config.clone(),
             security: security.clone(),
             directory: data_dir.directory_id(),
             cluster: data_dir.cluster_id(),
-            adopt_cluster: Box::new(move |cluster| directory.adopt_cluster(cluster)),
+            state,
+            record: Arc::new(record),
             controller_listeners: controller_sockets
                 .into_iter()
                 .map(|(_, socket)| socket)

@@ -1,5 +1,6 @@
 //! What is said on a controller listener, to and from `schemas/control.fbs`.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -15,7 +16,7 @@ use super::metadata::{
 use super::requests;
 use crate::ids::{BrokerEpoch, ClusterId, NodeId, PartitionId, TopicId};
 use crate::metadata::{
-    Admission, Delta, FeatureLevel, Heartbeat, Registration, Request, Response, Seat,
+    Admission, Delta, FeatureLevel, Heartbeat, Position, Registration, Request, Response, Seat,
 };
 
 /// A connection opens with `Identify`, `Consult`, `OpenRaft`, `Join` or `Follow`. Only the active
@@ -23,23 +24,66 @@ use crate::metadata::{
 #[derive(Clone, Debug, PartialEq)]
 pub enum Message {
     Identify,
-    Identity { member: u64, is_empty: bool, cluster: Option<ClusterId>, seats: Vec<Seat> },
+    Identity {
+        member: u64,
+        is_empty: bool,
+        cluster: Option<ClusterId>,
+        seats: Vec<Seat>,
+        log: LogSummary,
+    },
     Consult(Grounds),
-    Opinion { member: u64, lost_term: Option<u64>, last_index: u64 },
-    OpenRaft { member: u64 },
-    Join { member: u64, cluster: Option<ClusterId>, seat: Option<Seat>, has_log: bool },
-    JoinAnswer { cluster: ClusterId, refusal: Option<String>, is_waiting: bool },
+    Opinion {
+        member: u64,
+        lost_term: Option<u64>,
+        last_index: u64,
+    },
+    OpenRaft {
+        member: u64,
+        seat: Option<Seat>,
+    },
+    Join {
+        member: u64,
+        cluster: Option<ClusterId>,
+        seat: Option<Seat>,
+        has_log: bool,
+    },
+    JoinAnswer {
+        cluster: ClusterId,
+        refusal: Option<String>,
+        is_waiting: bool,
+        version: u64,
+    },
     Follow,
-    Welcome { session_timeout: Duration, snapshot: Delta },
-    Refused { cluster: ClusterId, reason: String },
+    Welcome {
+        session_timeout: Duration,
+        snapshot: Delta,
+    },
+    Refused {
+        cluster: ClusterId,
+        reason: String,
+    },
     Changed(Delta),
-    Outlook { is_settled: bool },
+    Outlook {
+        is_settled: bool,
+    },
     Register(Registration),
     RegisterAnswer(Admission),
     Heartbeat(Heartbeat),
     HeartbeatAnswer,
     Request(u64, Request),
     Response(u64, Response),
+}
+
+/// The term, leader and index of a log's last entry. Raft orders logs by them.
+pub type LastEntry = Option<(u64, u64, u64)>;
+
+/// What a controller's metadata log holds, committed or not.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct LogSummary {
+    pub last: LastEntry,
+    pub stored_versions: BTreeMap<NodeId, u64>,
+    /// The version at which an operator last recovered the metadata, or 0.
+    pub recovered_version: u64,
 }
 
 /// Why a voter suspects the quorum's leader.
@@ -72,11 +116,23 @@ impl Message {
     fn write_body(&self, b: &mut Builder) -> Body {
         match self {
             Message::Identify => body!(b, Identify(fb::IdentifyArgs {})),
-            &Message::Identity { member, is_empty, cluster, ref seats } => {
+            &Message::Identity { member, is_empty, cluster, ref seats, ref log } => {
                 let seats = Some(b.create_vector(&encode_seats(seats)));
                 let cluster = cluster.map(|id| write_uuid(id.0));
-                let cluster = cluster.as_ref();
-                body!(b, Identity(fb::IdentityArgs { member, is_empty, cluster, seats }))
+                let last =
+                    log.last.map(|(term, leader, index)| fb::LogId::new(term, leader, index));
+                let stored = log.stored_versions.iter();
+                let stored = stored.map(|(node, &version)| fb::StoredVersion::new(version, node.0));
+                let args = fb::IdentityArgs {
+                    member,
+                    is_empty,
+                    cluster: cluster.as_ref(),
+                    seats,
+                    last_log: last.as_ref(),
+                    stored_versions: Some(b.create_vector_from_iter(stored)),
+                    recovered_version: log.recovered_version,
+                };
+                body!(b, Identity(args))
             }
             Message::Consult(grounds) => {
                 let grounds = match grounds {
@@ -89,16 +145,19 @@ impl Message {
                 body!(b, Opinion(fb::OpinionArgs { member, lost_term, last_index }))
             }
             &Message::Outlook { is_settled } => body!(b, Outlook(fb::OutlookArgs { is_settled })),
-            &Message::OpenRaft { member } => body!(b, OpenRaft(fb::OpenRaftArgs { member })),
+            &Message::OpenRaft { member, ref seat } => {
+                let seat = seat.as_ref().map(|seat| b.create_vector(&encode_seat(seat)));
+                body!(b, OpenRaft(fb::OpenRaftArgs { member, seat }))
+            }
             &Message::Join { member, cluster, ref seat, has_log } => {
                 let seat = seat.as_ref().map(|seat| b.create_vector(&encode_seat(seat)));
                 let cluster = cluster.map(|id| write_uuid(id.0));
                 body!(b, Join(fb::JoinArgs { member, cluster: cluster.as_ref(), seat, has_log }))
             }
-            &Message::JoinAnswer { cluster, ref refusal, is_waiting } => {
+            &Message::JoinAnswer { cluster, ref refusal, is_waiting, version } => {
                 let refusal = refusal.as_ref().map(|text| b.create_string(text));
                 let cluster = Some(&write_uuid(cluster.0));
-                body!(b, JoinAnswer(fb::JoinAnswerArgs { cluster, refusal, is_waiting }))
+                body!(b, JoinAnswer(fb::JoinAnswerArgs { cluster, refusal, is_waiting, version }))
             }
             Message::Follow => body!(b, Follow(fb::FollowArgs {})),
             Message::Welcome { session_timeout, snapshot } => {
@@ -120,12 +179,16 @@ impl Message {
                     Admission::Granted(epoch) => (fb::Admission::Granted, epoch.0),
                     Admission::Duplicate => (fb::Admission::Duplicate, 0),
                     Admission::Later => (fb::Admission::Later, 0),
+                    Admission::OlderMetadata => (fb::Admission::OlderMetadata, 0),
                 };
                 body!(b, RegisterAnswer(fb::RegisterAnswerArgs { admission, epoch }))
             }
-            &Message::Heartbeat(Heartbeat { node, epoch, version, leaving }) => {
-                let args = fb::HeartbeatArgs { node: node.0, epoch: epoch.0, version, leaving };
-                body!(b, Heartbeat(args))
+            &Message::Heartbeat(Heartbeat { node, epoch, version, stored_version, leaving }) => {
+                let (node, epoch) = (node.0, epoch.0);
+                body!(
+                    b,
+                    Heartbeat(fb::HeartbeatArgs { node, epoch, version, leaving, stored_version })
+                )
             }
             Message::HeartbeatAnswer => body!(b, HeartbeatAnswer(fb::HeartbeatAnswerArgs {})),
             Message::Request(_, request) => requests::write_request(b, request),
@@ -149,7 +212,13 @@ impl Message {
         } else if let Some(m) = e.body_as_identity() {
             let cluster = m.cluster().map(read_uuid).map(ClusterId);
             let seats = m.seats().map_or(Ok(Vec::new()), |seats| decode_seats(seats.bytes()))?;
-            Message::Identity { member: m.member(), is_empty: m.is_empty(), cluster, seats }
+            let stored = m.stored_versions().into_iter().flatten();
+            let log = LogSummary {
+                last: m.last_log().map(|id| (id.term(), id.leader(), id.index())),
+                stored_versions: stored.map(|it| (NodeId(it.node()), it.version())).collect(),
+                recovered_version: m.recovered_version(),
+            };
+            Message::Identity { member: m.member(), is_empty: m.is_empty(), cluster, seats, log }
         } else if let Some(m) = e.body_as_consult() {
             Message::Consult(match m.grounds() {
                 fb::Grounds::Silent => Grounds::Silent,
@@ -161,7 +230,8 @@ impl Message {
         } else if let Some(m) = e.body_as_outlook() {
             Message::Outlook { is_settled: m.is_settled() }
         } else if let Some(m) = e.body_as_open_raft() {
-            Message::OpenRaft { member: m.member() }
+            let seat = m.seat().map(|seat| decode_seat(seat.bytes())).transpose()?;
+            Message::OpenRaft { member: m.member(), seat }
         } else if let Some(m) = e.body_as_join() {
             let cluster = m.cluster().map(read_uuid).map(ClusterId);
             let seat = m.seat().map(|seat| decode_seat(seat.bytes())).transpose()?;
@@ -172,6 +242,7 @@ impl Message {
                 cluster: ClusterId(read_uuid(m.cluster())),
                 refusal,
                 is_waiting: m.is_waiting(),
+                version: m.version(),
             }
         } else if e.body_as_follow().is_some() {
             Message::Follow
@@ -188,17 +259,20 @@ impl Message {
                 broker: decode_broker(m.broker().bytes())?,
                 incarnation: m.incarnation(),
                 suspect_partitions: m.suspect_partitions().iter().map(read_partition_id).collect(),
+                applied: m.applied().map(|at| Position { term: at.term(), version: at.version() }),
+                is_snapshot: m.is_snapshot(),
             })
         } else if let Some(m) = e.body_as_register_answer() {
             Message::RegisterAnswer(match m.admission() {
                 fb::Admission::Granted => Admission::Granted(BrokerEpoch(m.epoch())),
                 fb::Admission::Duplicate => Admission::Duplicate,
+                fb::Admission::OlderMetadata => Admission::OlderMetadata,
                 _ => Admission::Later,
             })
         } else if let Some(m) = e.body_as_heartbeat() {
             let (node, epoch) = (NodeId(m.node()), BrokerEpoch(m.epoch()));
-            let (version, leaving) = (m.version(), m.leaving());
-            Message::Heartbeat(Heartbeat { node, epoch, version, leaving })
+            let (version, stored_version, leaving) = (m.version(), m.stored_version(), m.leaving());
+            Message::Heartbeat(Heartbeat { node, epoch, version, stored_version, leaving })
         } else if e.body_as_heartbeat_answer().is_some() {
             Message::HeartbeatAnswer
         } else if let Some(request) = requests::read_request(e) {
@@ -213,7 +287,10 @@ impl Message {
 
 fn write_registration(b: &mut Builder, registration: &Registration) -> Body {
     let suspects = registration.suspect_partitions.iter().copied().map(write_partition_id);
+    let applied = registration.applied.map(|at| fb::Position::new(at.term, at.version));
     let args = fb::RegisterArgs {
+        applied: applied.as_ref(),
+        is_snapshot: registration.is_snapshot,
         broker: Some(b.create_vector(&encode_broker(&registration.broker))),
         incarnation: registration.incarnation,
         suspect_partitions: Some(b.create_vector_from_iter(suspects)),

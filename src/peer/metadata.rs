@@ -1,5 +1,6 @@
 //! Metadata to and from `schemas/metadata.fbs`.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -14,8 +15,8 @@ use crate::ids::{
     BrokerEpoch, ClusterId, DirectoryId, Lane, LeaderEpoch, NodeId, PartitionEpoch, TopicId,
 };
 use crate::metadata::{
-    Broker, BrokerStatus, Delta, Endpoint, FeatureLevel, Partition, Reassignment, Seat, TooOld,
-    Topic,
+    AbsentCopy, Broker, BrokerStatus, Delta, Endpoint, FeatureLevel, History, Partition,
+    Reassignment, Recovery, Seat, Term, TooOld, Topic,
 };
 
 /// More cores than Linux supports.
@@ -33,6 +34,12 @@ pub fn encode_delta(delta: &Delta) -> Bytes {
             brokers: Some(tables(b, &delta.brokers, |b, broker| write_broker(b, broker))),
             controllers: delta.controllers.as_ref().map(|seats| tables(b, seats, write_seat)),
             grants: (!delta.grants.is_empty()).then(|| grants::write_changes(b, &delta.grants)),
+            history: delta.history.as_ref().map(|history| write_history(b, history)),
+            stored_versions: delta.stored_versions.as_ref().map(|all| {
+                let each =
+                    all.iter().map(|(node, &version)| fb::StoredVersion::new(version, node.0));
+                b.create_vector_from_iter(each)
+            }),
             removed_brokers: Some(write_nodes(b, &delta.removed_brokers)),
             removed_topics: Some(b.create_vector_from_iter(removed)),
             topics: Some(tables(b, &delta.topics, |b, topic| write_topic(b, topic))),
@@ -74,6 +81,8 @@ pub fn decode_delta(bytes: &[u8]) -> Result<Delta, Malformed> {
         brokers: brokers.collect::<Result<_, _>>()?,
         controllers: delta.controllers().map(|seats| seats.iter().map(read_seat).collect()),
         grants: delta.grants().map(grants::read_changes).transpose()?.unwrap_or_default(),
+        history: delta.history().map(|history| Arc::new(read_history(history))),
+        stored_versions: read_stored_versions(delta),
         removed_brokers: delta.removed_brokers().map(read_nodes).unwrap_or_default(),
         broker_configs: delta.broker_configs().map(|all| {
             let each = all.iter().map(|c| (c.broker().map(NodeId), read_settings(c.configs())));
@@ -88,6 +97,34 @@ pub fn decode_delta(bytes: &[u8]) -> Result<Delta, Malformed> {
 /// The feature level of an encoded delta.
 pub fn delta_level(bytes: &[u8]) -> Result<FeatureLevel, Malformed> {
     Ok(FeatureLevel(flat::read::<fb::Delta>(bytes)?.feature_level()))
+}
+
+/// Without decoding the rest.
+pub fn delta_stored_versions(bytes: &[u8]) -> Result<Option<BTreeMap<NodeId, u64>>, Malformed> {
+    flat::read::<fb::Delta>(bytes).map(read_stored_versions)
+}
+
+fn read_stored_versions(delta: fb::Delta) -> Option<BTreeMap<NodeId, u64>> {
+    Some(delta.stored_versions()?.iter().map(|it| (NodeId(it.node()), it.version())).collect())
+}
+
+fn write_history(b: &mut Builder, history: &History) -> WIPOffset<fb::History<'static>> {
+    let terms = history.terms.iter().map(|term| fb::Term::new(term.id, term.base_version));
+    let terms = Some(b.create_vector_from_iter(terms));
+    let recovery = history.recovery.map(|it| fb::Recovery::new(it.version, it.leader_epoch.0));
+    fb::History::create(b, &fb::HistoryArgs { terms, recovery: recovery.as_ref() })
+}
+
+fn read_history(history: fb::History) -> History {
+    let term = |it: &fb::Term| Term { id: it.id(), base_version: it.base_version() };
+    let recovery = |it: &fb::Recovery| Recovery {
+        version: it.version(),
+        leader_epoch: LeaderEpoch(it.leader_epoch()),
+    };
+    History {
+        terms: history.terms().iter().map(term).collect(),
+        recovery: history.recovery().map(recovery),
+    }
 }
 
 pub(super) fn encode_broker(broker: &Broker) -> Bytes {
@@ -163,6 +200,8 @@ fn write_broker(b: &mut Builder, broker: &Broker) -> WIPOffset<fb::Broker<'stati
     let args = fb::BrokerArgs {
         id: broker.id.0,
         epoch: broker.epoch.0,
+        incarnation: broker.incarnation,
+        applied_version: broker.applied_version,
         directory: Some(&write_uuid(broker.directory.0)),
         status: match broker.status {
             BrokerStatus::Fenced => fb::BrokerStatus::Fenced,
@@ -180,6 +219,8 @@ fn read_broker(broker: fb::Broker) -> Result<Broker, Malformed> {
     Ok(Broker {
         id: NodeId(broker.id()),
         epoch: BrokerEpoch(broker.epoch()),
+        incarnation: broker.incarnation(),
+        applied_version: broker.applied_version(),
         directory: DirectoryId(read_uuid(broker.directory())),
         status: match broker.status() {
             fb::BrokerStatus::Fenced => BrokerStatus::Fenced,
@@ -248,6 +289,13 @@ fn write_partition(
         epoch: partition.epoch.0,
         isr: Some(write_nodes(b, &partition.isr)),
         eligible: Some(write_nodes(b, &partition.eligible)),
+        absent: (!partition.absent.is_empty()).then(|| {
+            b.create_vector_from_iter(partition.absent.iter().map(|copy| {
+                let AbsentCopy { node, directory, versions } = copy;
+                fb::AbsentCopy::new(&write_uuid(directory.0), versions.start, versions.end, node.0)
+            }))
+        }),
+        unclean_epoch: partition.unclean_epoch.0,
         min_isr: partition.min_isr,
         reassignment: partition.reassignment.as_ref().map(|moving| {
             let original = Some(write_nodes(b, &moving.original));
@@ -256,6 +304,11 @@ fn write_partition(
         }),
     };
     fb::Partition::create(b, &args)
+}
+
+fn read_absent_copy(copy: &fb::AbsentCopy) -> AbsentCopy {
+    let (node, directory) = (NodeId(copy.node()), DirectoryId(read_uuid(copy.directory())));
+    AbsentCopy { node, directory, versions: copy.from()..copy.until() }
 }
 
 fn read_partition(partition: fb::Partition) -> Partition {
@@ -268,6 +321,8 @@ fn read_partition(partition: fb::Partition) -> Partition {
         epoch: PartitionEpoch(partition.epoch()),
         isr: read_nodes(partition.isr()),
         eligible: read_nodes(partition.eligible()),
+        absent: partition.absent().into_iter().flatten().map(read_absent_copy).collect(),
+        unclean_epoch: LeaderEpoch(partition.unclean_epoch()),
         min_isr: partition.min_isr(),
         reassignment: partition.reassignment().map(|moving| {
             let (original, target) = (read_nodes(moving.original()), read_nodes(moving.target()));

@@ -9,7 +9,9 @@ use super::flat::{Builder, Malformed, read};
 use super::generated::replication_generated as fb;
 use crate::ids::{BrokerEpoch, ClusterId, LeaderEpoch, NodeId, PartitionId, TopicId};
 use crate::log::EpochEnd;
-use crate::replication::message::{Fetch, FromFollower, Hello, News, Part, Subscribe};
+use crate::replication::message::{
+    Divergence, Fetch, FromFollower, Hello, LeaderState, News, Objection, Part, Status, Subscribe,
+};
 use crate::wire::Output;
 
 /// Opens a follower's connection. As a Kafka request's length it would be negative.
@@ -56,6 +58,7 @@ impl Encoder {
             cluster: Some(&uuid_to(hello.cluster.0)),
             follower: hello.follower.0,
             broker_epoch: hello.broker_epoch.0,
+            incarnation: hello.incarnation,
             leader: hello.leader.0,
             shard: saturate(hello.shard),
         };
@@ -83,7 +86,17 @@ impl Encoder {
                 saturate(partition_max_bytes),
             )
         });
+        let statuses = message
+            .statuses
+            .iter()
+            .map(|(id, it)| fb::Status::new(*id, it.compacted_end, it.is_full));
+        let objections = message.objections.iter().map(|it| {
+            let PartitionId { topic, index } = it.partition;
+            fb::Objection::new(&uuid_to(topic.0), it.cut, index, it.leader_epoch.0, it.is_committed)
+        });
         let args = fb::FromFollowerArgs {
+            statuses: self.vector(statuses),
+            objections: self.vector(objections),
             unsubscribe: self.vector(message.unsubscribe.iter().copied()),
             subscribe: self.vector(subscribe),
             stored: self.vector(
@@ -105,14 +118,30 @@ impl Encoder {
                 *high_watermark,
                 saturate(records.len),
             )),
-            News::Diverged(_) => None,
+            _ => None,
         });
-        let diverged = parts.iter().filter_map(|part| match &part.news {
-            News::Diverged(at) => Some(fb::Diverged::new(part.subscription, at.end, at.epoch.0)),
-            News::Records { .. } => None,
+        let divergences = parts.iter().filter_map(|part| match part.news {
+            News::Diverged(divergence) => Some((part.subscription, divergence)),
+            _ => None,
         });
-        let args =
-            fb::FetchReplyArgs { records: self.vector(records), diverged: self.vector(diverged) };
+        let diverged =
+            divergences.clone().map(|(id, it)| fb::Diverged::new(id, it.at.end, it.at.epoch.0));
+        // The feature level may have risen between the first and the last.
+        let leaders = divergences.map_while(|(_, divergence)| divergence.leader);
+        let leaders =
+            leaders.map(|it| fb::LeaderState::new(it.high_watermark, it.yields_to_longer));
+        let tombstones = parts.iter().filter_map(|part| match part.news {
+            News::Tombstones { bound, removed_below } => {
+                Some(fb::Tombstones::new(part.subscription, bound, removed_below))
+            }
+            _ => None,
+        });
+        let args = fb::FetchReplyArgs {
+            records: self.vector(records),
+            diverged: self.vector(diverged),
+            leader_states: self.vector(leaders),
+            tombstones: self.vector(tombstones),
+        };
         let root = fb::FetchReply::create(&mut self.0, &args);
         self.finish(root, output);
         for part in parts {
@@ -129,6 +158,7 @@ pub fn decode_hello(bytes: &[u8]) -> Result<Hello, Malformed> {
         cluster: ClusterId(uuid_from(hello.cluster())),
         follower: NodeId(hello.follower()),
         broker_epoch: BrokerEpoch(hello.broker_epoch()),
+        incarnation: hello.incarnation(),
         leader: NodeId(hello.leader()),
         shard: hello.shard() as usize,
     })
@@ -149,7 +179,18 @@ pub fn decode_follower_message(bytes: &[u8]) -> Result<FromFollower, Malformed> 
             last_epoch,
         })
     });
+    let statuses = message.statuses().into_iter().flatten().map(|it| {
+        (it.subscription(), Status { compacted_end: it.compacted_end(), is_full: it.is_full() })
+    });
+    let objections = message.objections().into_iter().flatten().map(|it| Objection {
+        partition: PartitionId { topic: TopicId(uuid_from(it.topic())), index: it.partition() },
+        leader_epoch: LeaderEpoch(it.leader_epoch()),
+        cut: it.cut(),
+        is_committed: it.is_committed(),
+    });
     Ok(FromFollower {
+        statuses: statuses.collect(),
+        objections: objections.collect(),
         unsubscribe: message.unsubscribe().into_iter().flatten().collect(),
         subscribe: subscribe.collect::<Result<_, _>>()?,
         stored: message
@@ -177,9 +218,18 @@ pub fn decode_fetch_reply(bytes: &[u8]) -> Result<Vec<Part<usize>>, Malformed> {
             news: News::Records { from, log_start: part.log_start(), high_watermark, records },
         }
     });
+    let mut leaders = reply.leader_states().into_iter().flatten().map(|it| LeaderState {
+        high_watermark: it.high_watermark(),
+        yields_to_longer: it.yields_to_longer(),
+    });
     let diverged = reply.diverged().into_iter().flatten().map(|part| {
         let at = EpochEnd { epoch: LeaderEpoch(part.epoch()), end: part.end() };
-        Part { subscription: part.subscription(), news: News::Diverged(at) }
+        let news = News::Diverged(Divergence { at, leader: leaders.next() });
+        Part { subscription: part.subscription(), news }
     });
-    Ok(records.chain(diverged).collect())
+    let tombstones = reply.tombstones().into_iter().flatten().map(|part| {
+        let news = News::Tombstones { bound: part.bound(), removed_below: part.removed_below() };
+        Part { subscription: part.subscription(), news }
+    });
+    Ok(tombstones.chain(records).chain(diverged).collect())
 }

@@ -15,8 +15,8 @@ use super::metadata::{read_nodes, write_nodes};
 use super::quorum::{read_status, write_status};
 use crate::ids::{BrokerEpoch, DirectoryId, LeaderEpoch, NodeId, PartitionEpoch, TopicId};
 use crate::metadata::{
-    CreatedTopic, DeletedTopic, Election, IsrProposal, Layout, LogEnd, NewTopic, Refusal, Request,
-    Response, TopicRef, VoterChange,
+    Cause, CreatedTopic, DeletedTopic, Election, IsrProposal, Layout, LogEnd, NewTopic, Refusal,
+    Request, Response, TopicRef, VoterChange,
 };
 
 pub(super) fn write_request(b: &mut Builder, request: &Request) -> Body {
@@ -44,8 +44,11 @@ pub(super) fn write_request(b: &mut Builder, request: &Request) -> Body {
         }
         Request::ReportLogEnds { replica, broker_epoch, logs } => {
             let (replica, broker_epoch) = (replica.0, broker_epoch.0);
+            let high_watermarks = logs.iter().map(|log| log.high_watermark);
+            let high_watermarks = Some(b.create_vector_from_iter(high_watermarks));
             let logs = Some(b.create_vector_from_iter(logs.iter().map(write_log_end)));
-            body!(b, ReportLogEnds(fb::ReportLogEndsArgs { replica, broker_epoch, logs }))
+            let args = fb::ReportLogEndsArgs { replica, broker_epoch, logs, high_watermarks };
+            body!(b, ReportLogEnds(args))
         }
         Request::ElectLeaders { election, partitions } => {
             let ids = partitions.iter().copied().map(write_partition_id);
@@ -85,7 +88,7 @@ pub(super) fn read_request(e: fb::Envelope) -> Option<Request> {
         Some(Request::AlterIsr {
             leader: NodeId(m.leader()),
             broker_epoch: BrokerEpoch(m.broker_epoch()),
-            proposals: m.proposals().iter().map(read_proposal).collect(),
+            proposals: m.proposals().iter().map(read_proposal).collect::<Option<_>>()?,
         })
     } else if let Some(m) = e.body_as_alter_configs() {
         let changes = m.changes().iter().map(read_config_change).collect::<Option<_>>()?;
@@ -94,10 +97,11 @@ pub(super) fn read_request(e: fb::Envelope) -> Option<Request> {
         let topics = m.topics().iter().map(read_growth).collect();
         Some(Request::CreatePartitions { topics, validate_only: m.validate_only() })
     } else if let Some(m) = e.body_as_report_log_ends() {
+        let high_watermarks = m.high_watermarks().into_iter().flatten().chain(std::iter::repeat(0));
         Some(Request::ReportLogEnds {
             replica: NodeId(m.replica()),
             broker_epoch: BrokerEpoch(m.broker_epoch()),
-            logs: m.logs().iter().map(read_log_end).collect(),
+            logs: m.logs().iter().zip(high_watermarks).map(read_log_end).collect(),
         })
     } else if let Some(m) = e.body_as_elect_leaders() {
         Some(Request::ElectLeaders {
@@ -232,7 +236,17 @@ fn read_topic_ref(topic: fb::TopicRef) -> Option<TopicRef> {
 
 fn write_proposal(b: &mut Builder, proposal: &IsrProposal) -> WIPOffset<fb::IsrProposal<'static>> {
     let isr = proposal.isr.iter().map(|(node, epoch)| fb::IsrMember::new(epoch.0, node.0));
+    let (cause, heir) = match proposal.cause {
+        Cause::Damage => (fb::Cause::Damage, None),
+        Cause::NoRoom { heir } => (fb::Cause::NoRoom, Some(fb::IsrMember::new(0, heir.0))),
+        Cause::LacksCommitted => (fb::Cause::LacksCommitted, None),
+        Cause::Shorter { heir, epoch } => {
+            (fb::Cause::Shorter, Some(fb::IsrMember::new(epoch.0, heir.0)))
+        }
+    };
     let args = fb::IsrProposalArgs {
+        cause,
+        heir: heir.as_ref(),
         partition: Some(&write_partition_id(proposal.partition)),
         leader_epoch: proposal.leader_epoch.0,
         partition_epoch: proposal.partition_epoch.0,
@@ -242,15 +256,23 @@ fn write_proposal(b: &mut Builder, proposal: &IsrProposal) -> WIPOffset<fb::IsrP
     fb::IsrProposal::create(b, &args)
 }
 
-fn read_proposal(proposal: fb::IsrProposal) -> IsrProposal {
+fn read_proposal(proposal: fb::IsrProposal) -> Option<IsrProposal> {
     let member = |m: &fb::IsrMember| (NodeId(m.node()), BrokerEpoch(m.broker_epoch()));
-    IsrProposal {
+    let cause = match (proposal.cause(), proposal.heir().map(member)) {
+        (fb::Cause::Damage, _) => Cause::Damage,
+        (fb::Cause::NoRoom, Some((heir, _))) => Cause::NoRoom { heir },
+        (fb::Cause::LacksCommitted, _) => Cause::LacksCommitted,
+        (fb::Cause::Shorter, Some((heir, epoch))) => Cause::Shorter { heir, epoch },
+        _ => return None,
+    };
+    Some(IsrProposal {
+        cause,
         partition: read_partition_id(proposal.partition()),
         leader_epoch: LeaderEpoch(proposal.leader_epoch()),
         partition_epoch: PartitionEpoch(proposal.partition_epoch()),
         isr: proposal.isr().iter().map(member).collect(),
         hands_over: proposal.hands_over(),
-    }
+    })
 }
 
 fn write_log_end(log: &LogEnd) -> fb::LogEnd {
@@ -258,12 +280,13 @@ fn write_log_end(log: &LogEnd) -> fb::LogEnd {
     fb::LogEnd::new(&write_partition_id(log.partition), log.end, log.leader_epoch.0, last_epoch)
 }
 
-fn read_log_end(log: &fb::LogEnd) -> LogEnd {
+fn read_log_end((log, high_watermark): (&fb::LogEnd, i64)) -> LogEnd {
     LogEnd {
         partition: read_partition_id(log.partition()),
         leader_epoch: LeaderEpoch(log.leader_epoch()),
         last_epoch: LeaderEpoch::from_wire(log.last_epoch()),
         end: log.end(),
+        high_watermark,
     }
 }
 

@@ -1,28 +1,27 @@
 //! Keeps the data directory to the first cluster that it joins.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use anyhow::{Result, bail};
 
+use super::DirectoryRecord;
 use crate::config::NodeConfig;
 use crate::ids::ClusterId;
 
-type AdoptCluster = Box<dyn Fn(ClusterId) -> Result<()> + Send>;
-
 pub(super) struct ClusterGuard {
     id: tokio::sync::Mutex<Option<ClusterId>>,
-    adopt: Arc<Mutex<AdoptCluster>>,
+    record: Arc<dyn DirectoryRecord>,
     log_dir: PathBuf,
 }
 
 impl ClusterGuard {
-    pub fn new(config: &NodeConfig, id: Option<ClusterId>, adopt: AdoptCluster) -> Self {
-        ClusterGuard {
-            id: id.into(),
-            adopt: Arc::new(Mutex::new(adopt)),
-            log_dir: config.log_dir.clone(),
-        }
+    pub fn new(
+        config: &NodeConfig,
+        id: Option<ClusterId>,
+        record: Arc<dyn DirectoryRecord>,
+    ) -> Self {
+        ClusterGuard { id: id.into(), record, log_dir: config.log_dir.clone() }
     }
 
     pub async fn id(&self) -> Option<ClusterId> {
@@ -40,9 +39,8 @@ impl ClusterGuard {
                 self.log_dir
             ),
             None => {
-                let adopt = self.adopt.clone();
-                let store = move || adopt.lock().expect("it is called once")(theirs);
-                tokio::task::spawn_blocking(store).await??;
+                let record = self.record.clone();
+                tokio::task::spawn_blocking(move || record.adopt_cluster(theirs)).await??;
                 *id = Some(theirs);
             }
         }

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::connection::Connection;
 use super::link::{Call, Link};
 use super::voters::{Address, Answered, Outage, RETRY_PAUSE, Voters};
-use super::{BrokerSetup, ClusterGuard};
+use super::{BrokerSetup, ClusterGuard, DirectoryState};
 use crate::config::NodeConfig;
 use crate::ids::{BrokerEpoch, DirectoryId};
 use crate::metadata::{
@@ -20,15 +20,23 @@ use crate::metadata::{
     Response,
 };
 use crate::peer::control::Message;
+use crate::security::Warnings;
 
 /// After this long without an answer, a broker also asks whether another controller has taken over.
 const SECOND_OPINION_AFTER: Duration = Duration::from_millis(100);
+
+const OLDER_METADATA: &str = "the cluster's metadata is older than what this node has applied, as \
+    when quorum/ is restored without the rest. Put back the quorum/ folders that the controllers \
+    last used. If those are lost, stop the controllers and run `corelane recover` on one of them";
 
 pub(super) struct Signals<'a> {
     pub on_ready: Option<&'a dyn Fn()>,
     pub is_leaving: watch::Receiver<bool>,
     /// Dropped when the broker has left, or cannot.
     pub has_left: Option<oneshot::Sender<()>>,
+    /// Each image that the shards get goes here too, and its version comes back once it is stored.
+    pub published: watch::Sender<Arc<Image>>,
+    pub stored: watch::Receiver<u64>,
 }
 
 pub(super) struct Follower<'a> {
@@ -63,6 +71,8 @@ struct Session {
 enum Ending {
     Lost(anyhow::Error),
     Superseded(Box<Answered>),
+    /// A deposed controller can answer so for a moment.
+    OlderMetadata,
     Fatal(anyhow::Error),
 }
 
@@ -75,7 +85,7 @@ impl<E: Into<anyhow::Error>> From<E> for Ending {
 impl<'a> Follower<'a> {
     pub fn new(
         config: &'a NodeConfig,
-        directory: DirectoryId,
+        (directory, state): (DirectoryId, &DirectoryState),
         setup: BrokerSetup,
         link: &'a Link,
         signals: Signals<'a>,
@@ -84,6 +94,8 @@ impl<'a> Follower<'a> {
             broker: describe(config, directory),
             incarnation: uuid::Uuid::new_v4().as_u64_pair().1,
             suspect_partitions: setup.suspect_partitions,
+            applied: state.applied,
+            is_snapshot: state.is_snapshot,
         };
         let (images, image) = (setup.images, Arc::default());
         let (epoch, is_unregistered, is_last_try) = (None, false, false);
@@ -101,7 +113,7 @@ impl<'a> Follower<'a> {
     }
 
     pub async fn run(mut self, voters: &Voters, cluster: &ClusterGuard) -> Result<Infallible> {
-        let mut successor = None;
+        let (mut successor, warnings) = (None, Warnings::default());
         loop {
             let Answered { address, connection, answer } = match successor.take() {
                 Some(answered) => answered,
@@ -120,6 +132,12 @@ impl<'a> Follower<'a> {
                         continue;
                     }
                     Err(Ending::Fatal(error)) => return Err(error),
+                    Err(Ending::OlderMetadata) => {
+                        let line =
+                            format_args!("ignoring the controller at {address}: {OLDER_METADATA}");
+                        warnings.warn("", Instant::now().into_std(), line);
+                        sleep(RETRY_PAUSE).await;
+                    }
                     Err(Ending::Lost(error)) => {
                         if error.is::<std::io::Error>() && self.may_be_active_broker(&address) {
                             self.link.signs.doubt(Instant::now().into_std());
@@ -159,9 +177,7 @@ impl<'a> Follower<'a> {
         snapshot: Delta,
     ) -> Result<Infallible, Ending> {
         let theirs = Image::default().apply(snapshot)?;
-        if theirs.version < self.image.version {
-            return Err(anyhow!("its metadata is older than this broker's").into());
-        }
+        self.check_history(&theirs)?;
         // Applied as a difference, so that unchanged topics keep their `Arc`s.
         self.apply(Delta::between(&self.image, &theirs))?;
         drop(theirs);
@@ -184,6 +200,7 @@ impl<'a> Follower<'a> {
                     self.on_message(&mut session, message?)?;
                 }
                 Ok(()) = self.signals.is_leaving.changed() => session.next_beat = Instant::now(),
+                Ok(()) = self.signals.stored.changed() => session.next_beat = Instant::now(),
                 Some(call) = next_call(&mut session.calls) => session.ask(call).await?,
                 answered = successor => return Err(Ending::Superseded(Box::new(answered))),
                 () = sleep_until(give_up.unwrap_or(session.next_beat)), if give_up.is_some() => {
@@ -192,6 +209,24 @@ impl<'a> Follower<'a> {
                 () = sleep_until(session.next_beat) => {}
             }
         }
+    }
+
+    /// Before it has registered, a broker has applied nothing, and the controller is the judge.
+    fn check_history(&mut self, theirs: &Image) -> Result<(), Ending> {
+        if self.epoch.is_none() {
+            self.image = Arc::default();
+        } else if theirs.history.recovery.map(|it| it.version)
+            > self.image.history.recovery.map(|it| it.version)
+        {
+            let text =
+                "`corelane recover` has replaced the cluster's metadata; start this node again";
+            return Err(Ending::Fatal(anyhow!(text)));
+        }
+        let is_continued = self.image.position().is_none_or(|applied| theirs.follows(applied));
+        if theirs.version < self.image.version || !is_continued {
+            return Err(Ending::OlderMetadata);
+        }
+        Ok(())
     }
 
     async fn beat(&self, session: &mut Session) -> Result<()> {
@@ -205,7 +240,8 @@ impl<'a> Follower<'a> {
             Some(epoch) => {
                 session.calls.get_or_insert_with(|| self.link.open_session());
                 let (node, version) = (self.config.node_id, self.image.version);
-                Message::Heartbeat(Heartbeat { node, epoch, version, leaving: self.is_leaving() })
+                let (stored_version, leaving) = (*self.signals.stored.borrow(), self.is_leaving());
+                Message::Heartbeat(Heartbeat { node, epoch, version, stored_version, leaving })
             }
         };
         session.next_beat = now + self.config.broker_heartbeat_interval.min(session.timeout / 4);
@@ -247,6 +283,7 @@ impl<'a> Follower<'a> {
                 session.next_beat = now;
                 self.publish()
             }
+            Admission::OlderMetadata => Err(Ending::Fatal(anyhow!(OLDER_METADATA))),
             Admission::Duplicate if self.is_last_try => {
                 Err(self.duplicate("is in use by another running broker"))
             }
@@ -285,6 +322,7 @@ impl<'a> Follower<'a> {
             _ => {}
         }
         (self.images)(self.image.clone(), epoch);
+        self.signals.published.send_replace(self.image.clone());
         self.link.signs.published(self.image.version);
         if self.image.is_active(self.config.node_id)
             && let Some(on_ready) = self.signals.on_ready.take()
@@ -373,11 +411,10 @@ fn describe(config: &NodeConfig, directory: DirectoryId) -> Broker {
     endpoints.sort_by_key(|endpoint| endpoint.listener != config.inter_broker_listener);
     Broker {
         id: config.node_id,
-        epoch: BrokerEpoch::default(),
         directory,
-        status: BrokerStatus::Fenced,
         rack: config.rack.clone(),
         shard_count: config.shard_cores.len() as u32,
         endpoints,
+        ..Broker::default()
     }
 }

@@ -10,7 +10,7 @@ use tokio::time::sleep;
 
 use super::raft::{Allegiance, MemberId};
 use super::voter::Voter;
-use super::voters::{Outage, RETRY_PAUSE};
+use super::voters::{Address, Outage, RETRY_PAUSE};
 use crate::config::NodeConfig;
 use crate::ids::{ClusterId, DirectoryId};
 use crate::metadata::{Endpoint, Seat};
@@ -18,6 +18,15 @@ use crate::peer::control::Message;
 
 /// How often a controller that no leader speaks to introduces itself again.
 pub(super) const JOIN_INTERVAL: Duration = Duration::from_millis(500);
+
+/// A cluster calls a voter that it has lost twice within this time.
+const CALL_WAIT: Duration = Duration::from_millis(400);
+
+/// The cluster that the data directory belongs to, or whose disk is not mounted there.
+pub(super) async fn known_cluster(voter: &Voter) -> Option<ClusterId> {
+    let missing = voter.directory.missing_disk.as_ref();
+    voter.cluster.id().await.or(missing.map(|(cluster, _)| *cluster))
+}
 
 /// The address that the settings give this node among the voters, or else its listener's.
 pub(super) fn own_seat(config: &NodeConfig, directory: DirectoryId) -> Seat {
@@ -56,7 +65,8 @@ pub(super) async fn stay(voter: &Voter, seat: &Seat, mut is_voter: bool) -> Resu
         sleep(JOIN_INTERVAL).await;
         let patience = voter.config.election_timeout;
         let is_led = Allegiance::of(&voter.raft).await.is_some_and(|it| it.silence < patience);
-        if !is_voter || !(is_led || voter.raft.is_leader()) {
+        let has_seat = voter.membership().get_node(&voter.member).is_some_and(Option::is_some);
+        if !is_voter || !has_seat || !(is_led || voter.raft.is_leader()) {
             is_voter = introduce(voter, seat, &Outage::default()).await?;
         }
     }
@@ -68,8 +78,11 @@ async fn introduce(voter: &Voter, seat: &Seat, outage: &Outage) -> Result<bool> 
         Message::Join { member: voter.member.0, cluster, seat: Some(seat.clone()), has_log };
     match voter.voters.call_active(&opening, None, outage).await.answer {
         Message::JoinAnswer { refusal: Some(refusal), .. } => bail!(refusal),
-        Message::JoinAnswer { cluster: theirs, is_waiting, .. } => {
+        Message::JoinAnswer { cluster: theirs, is_waiting, version, .. } => {
             voter.cluster.accept(theirs).await?;
+            if !is_waiting {
+                voter.guard.note_leader(version);
+            }
             voter.voters.cluster.get_or_init(|| theirs);
             Ok(!is_waiting)
         }
@@ -84,7 +97,9 @@ pub(super) async fn rule_out_rival_cluster(voter: &Voter) -> Result<()> {
     let addresses = &voter.voters.configured;
     let seats =
         voter.raft.with_raft_state(|raft| raft.membership_state.effective().voter_ids().count());
-    if !(1..addresses.len()).contains(&seats.await?) {
+    // After `corelane recover` the settings still name the voters that were lost.
+    let is_recovered = voter.image.borrow().history.recovery.is_some();
+    if is_recovered || !(1..addresses.len()).contains(&seats.await?) {
         return Ok(());
     }
     let Some(ours) = voter.cluster.id().await else { return Ok(()) };
@@ -108,35 +123,30 @@ pub(super) async fn rule_out_rival_cluster(voter: &Voter) -> Result<()> {
     }
 }
 
-/// Forms a cluster only when every configured voter says that it is empty. A majority would not
-/// do: two wiped voters would start a second cluster beside the one that holds the data.
+/// Forms a cluster only when every controller that it knows of says that it is empty. A majority
+/// would not do: two wiped voters would start a second cluster beside the one that holds the data.
 async fn form_if_new(voter: &Voter) -> Result<Infallible> {
-    let (mut complaint, joined) = (None, voter.cluster.id().await);
+    let former = voter.directory.former_controllers.as_ref();
+    voter.voters.add_hearsay(former.iter().flat_map(|(seats, _)| seats).map(Address::of).collect());
+    if voter.voters.configured.len() == 1 && voter.directory.has_fixed_address {
+        // It may be the wiped first node of a cluster that has grown since.
+        sleep(CALL_WAIT).await;
+    }
+    let mut complaint = None;
     while !voter.raft.is_initialized().await? {
-        let founders = founders(voter).await;
-        if let (Some(cluster), Ok(Some(_))) = (joined, &founders) {
-            bail!(
-                "the data directory belongs to cluster {cluster}, but no controller has that \
-                 cluster's metadata; restore {:?} from a backup, or check \
-                 controller.quorum.voters. An empty log.dirs starts a new cluster",
-                voter.config.log_dir.join("quorum")
-            );
-        }
-        match founders {
+        match survey(voter).await {
+            Ok(Survey::HasLog) => {}
+            Ok(Survey::HasLostLog) => explain_lost_log(voter).await?,
             // One founder acts, so that there is only one first entry.
-            Ok(Some(members)) if members.first() == Some(&voter.member) => {
+            Ok(Survey::New(members)) if members.first() == Some(&voter.member) => {
                 let members: BTreeMap<_, _> = members.into_iter().map(|id| (id, None)).collect();
                 voter.raft.initialize(members).await.context("cannot form the cluster")?;
                 break;
             }
-            Ok(Some(members)) => ensure!(
-                members.contains(&voter.member),
-                "this node has the controller role, but none of the quorum's addresses leads to \
-                 it; check controller.quorum.voters or controller.quorum.bootstrap.servers"
-            ),
-            Ok(None) => {}
+            Ok(Survey::New(_)) => {}
             Err(error) => {
-                let text = format!("{error:#}");
+                let advice = former.map(|(_, advice)| format!("; {advice}")).unwrap_or_default();
+                let text = format!("{error:#}{advice}");
                 if complaint.replace(text.clone()).as_ref() != Some(&text) {
                     tracing::info!("waiting for every controller before forming a cluster: {text}");
                 }
@@ -147,18 +157,50 @@ async fn form_if_new(voter: &Voter) -> Result<Infallible> {
     std::future::pending().await
 }
 
-/// Every voter, if all of them are empty.
-async fn founders(voter: &Voter) -> Result<Option<BTreeSet<MemberId>>> {
-    let answers = join_all(
-        voter.voters.configured.iter().map(|address| address.identify(&voter.voters.security)),
-    )
-    .await;
-    if answers.iter().flatten().any(|identity| !identity.is_empty) {
-        return Ok(None);
+/// Stops the node if it is one of those that know of the cluster. The others then wait for it.
+async fn explain_lost_log(voter: &Voter) -> Result<()> {
+    if let Some((_, text)) = &voter.directory.missing_disk {
+        bail!("this node forms no new cluster: {text}");
     }
-    let members = answers.into_iter().map(|answer| Ok(answer?.member));
-    let members: BTreeSet<_> = members.collect::<Result<_>>()?;
+    if let Some(cluster) = voter.cluster.id().await {
+        bail!(
+            "the data directory belongs to cluster {cluster}, but no controller has that cluster's \
+             metadata; restore {:?} from a backup and run `corelane recover`, or check \
+             controller.quorum.voters. An empty log.dirs starts a new cluster",
+            voter.config.log_dir.join("quorum")
+        );
+    }
+    Ok(())
+}
+
+enum Survey {
+    /// Some controller has a metadata log.
+    HasLog,
+    /// None has, but some controller has belonged to a cluster.
+    HasLostLog,
+    /// The configured voters.
+    New(BTreeSet<MemberId>),
+}
+
+async fn survey(voter: &Voter) -> Result<Survey> {
+    let addresses = voter.voters.addresses();
+    let answers = join_all(addresses.iter().map(|it| it.identify(&voter.voters.security))).await;
+    if answers.iter().flatten().any(|identity| !identity.is_empty) {
+        return Ok(Survey::HasLog);
+    }
+    let mut identities: Vec<_> = answers.into_iter().collect::<Result<_>>()?;
+    if identities.iter().any(|identity| identity.cluster.is_some()) {
+        return Ok(Survey::HasLostLog);
+    }
+    identities.truncate(voter.voters.configured.len());
+    let members: BTreeSet<_> = identities.iter().map(|identity| identity.member).collect();
     let nodes: BTreeSet<_> = members.iter().map(|member| member.node()).collect();
     ensure!(nodes.len() == members.len(), "two controllers have the same node.id");
-    Ok(Some(members))
+    // The others may be about to form a cluster that this node is to be added to.
+    ensure!(
+        members.contains(&voter.member),
+        "none of the quorum's addresses leads to this node; unless it is to be added later, check \
+         controller.quorum.voters or controller.quorum.bootstrap.servers"
+    );
+    Ok(Survey::New(members))
 }

@@ -4,6 +4,7 @@
 //! the controller role runs a [`voter`]; one with the broker role runs a [`follower`], which
 //! reaches the active controller over TCP even when that is its own node.
 
+mod applied;
 mod bulk;
 mod cluster;
 mod connection;
@@ -13,6 +14,7 @@ mod levels;
 mod link;
 mod office;
 pub mod raft;
+mod recovery;
 mod seats;
 mod server;
 mod signs;
@@ -20,6 +22,7 @@ mod status;
 mod suspicion;
 #[cfg(test)]
 mod tests;
+mod vote_guard;
 mod voter;
 mod voters;
 
@@ -34,9 +37,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use tokio::sync::{oneshot, watch};
 
+pub use self::applied::{DirectoryRecord, DirectoryState};
 use self::cluster::ClusterGuard;
 use self::follower::Follower;
 use self::link::Link;
+pub use self::recovery::Survivor;
 use self::voter::Voter;
 use self::voters::Voters;
 use crate::config::NodeConfig;
@@ -50,8 +55,8 @@ pub struct Setup {
     pub directory: DirectoryId,
     /// The cluster that the data directory belongs to, if it has joined one.
     pub cluster: Option<ClusterId>,
-    /// Stores the id of the first cluster joined. It may block.
-    pub adopt_cluster: Box<dyn Fn(ClusterId) -> Result<()> + Send>,
+    pub state: DirectoryState,
+    pub record: Arc<dyn DirectoryRecord>,
     pub controller_listeners: Vec<std::net::TcpListener>,
     pub broker: Option<BrokerSetup>,
 }
@@ -150,23 +155,35 @@ async fn run(
     on_ready: &dyn Fn(),
 ) -> Result<Infallible> {
     let config = setup.config;
-    let cluster = Arc::new(ClusterGuard::new(&config, setup.cluster, setup.adopt_cluster));
-    let voters =
-        Arc::new(Voters::new(&config, setup.security, setup.controller_listeners.first())?);
+    let cluster = Arc::new(ClusterGuard::new(&config, setup.cluster, setup.record.clone()));
+    let seat = config.is_controller.then(|| formation::own_seat(&config, setup.directory));
+    let listener = setup.controller_listeners.first();
+    let voters = Arc::new(Voters::new(&config, setup.security, listener, seat.clone())?);
     let voter = match config.is_controller {
-        true => Some(Voter::open(config.clone(), voters.clone(), cluster.clone()).await?),
+        true => Some(
+            Voter::open(config.clone(), voters.clone(), cluster.clone(), setup.state.clone())
+                .await?,
+        ),
         false => None,
     };
+    let (published, mut applied) = watch::channel(Arc::default());
+    if let Some(voter) = voter.as_ref().filter(|_| setup.broker.is_none()) {
+        applied = voter.image.clone();
+    }
+    let (has_stored, stored) = watch::channel(0);
     let is_broker = setup.broker.is_some();
     let (broker_has_left, broker_left) = oneshot::channel::<()>();
     let Departure { mut is_leaving, has_left } = departure;
+    let store = applied::keep_stored(setup.record.clone(), applied, has_stored, is_leaving.clone());
     let follower = setup.broker.map(|broker| {
         let signals = follower::Signals {
             on_ready: Some(on_ready),
             is_leaving: is_leaving.clone(),
             has_left: Some(broker_has_left),
+            published,
+            stored,
         };
-        Follower::new(&config, setup.directory, broker, link, signals)
+        Follower::new(&config, (setup.directory, &setup.state), broker, link, signals)
     });
 
     let follow = async {
@@ -177,19 +194,19 @@ async fn run(
         let Some(voter) = &voter else { return pending().await };
         tokio::select! {
             failure = voter.run(setup.controller_listeners) => failure,
+            failure = vote_guard::run(voter, setup.record.clone()) => failure,
             never = suspicion::replace_lost_leaders(voter, link) => match never {},
             never = voter.report_majority(&link.has_majority) => match never {},
         }
     };
     let join = async {
-        if let Some(voter) = &voter {
-            let seat = formation::own_seat(&config, setup.directory);
-            let is_voter = formation::join(voter, &seat).await?;
+        if let Some((voter, seat)) = voter.as_ref().zip(seat.as_ref()) {
+            let is_voter = formation::join(voter, seat).await?;
             if !is_broker {
                 link.has_majority.store(true, Ordering::Relaxed);
                 on_ready();
             }
-            return formation::stay(voter, &seat, is_voter).await;
+            return formation::stay(voter, seat, is_voter).await;
         }
         pending().await
     };
@@ -209,6 +226,7 @@ async fn run(
         failure = vote => failure,
         failure = join => failure,
         failure = leave => failure,
+        failure = store => failure,
         never = link.signs.report_stuck_shards(voter.as_deref()) => match never {},
     }
 }

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::io::ErrorKind;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, bail, ensure};
 use kafka_protocol::ResponseError::{InvalidReplicationFactor, LeaderNotAvailable};
@@ -17,7 +17,7 @@ use super::link::REQUESTS_MAX;
 use super::raft::{Proposal, Types};
 use super::voter::Voter;
 use super::{levels, seats, status};
-use crate::controller::{BrokerLevels, ConnectionId, Controller, Draft, Probe};
+use crate::controller::{BrokerLevels, ConnectionId, Controller, Draft, Probe, restore};
 use crate::ids::ClusterId;
 use crate::metadata::{
     Delta, Endpoint, FeatureLevel, Heartbeat, Registration, Request, Response, VoterChange,
@@ -80,8 +80,17 @@ async fn hold(voter: &Arc<Voter>, term: u64) -> Result<Infallible> {
         // So that a new cluster's first image has its level already.
         levels::ask_members(voter).await;
     }
+    let is_copy = voter.guard.is_copy();
+    if is_copy {
+        seats::forget_addresses(voter).await?;
+    }
     let new_draft = || Draft::new(voter.image.borrow().clone());
     let (mut draft, seed) = (new_draft(), uuid::Uuid::new_v4().as_u64_pair().1);
+    let now_ms = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as i64);
+    restore::skip_issued_producer_ids(&mut draft, now_ms);
+    if is_copy {
+        restore::resume_from_copy(&mut draft, now_ms);
+    }
     let mut controller = Controller::new(voter.config.clone(), &mut draft, seed, Instant::now());
     let (mut broker_levels, mut reminded_at) = (BrokerLevels::default(), Instant::now());
     broker_levels.raise_feature_level(&mut draft, levels::of_controllers(voter));

@@ -82,7 +82,7 @@ pub(super) async fn admit(
     };
     let is_waiting = matches!(verdict, Verdict::Waiting);
     let refusal = if let Verdict::Refused(reason) = verdict { Some(reason) } else { None };
-    Ok(Message::JoinAnswer { cluster, refusal, is_waiting })
+    Ok(Message::JoinAnswer { cluster, refusal, is_waiting, version: voter.image.borrow().version })
 }
 
 async fn judge(
@@ -131,6 +131,13 @@ async fn judge(
             Ok(Verdict::Waiting)
         }
     }
+}
+
+/// The addresses in a copy are its original's. Each controller tells its own again as it joins.
+pub(super) async fn forget_addresses(voter: &Voter) -> Result<()> {
+    let unseated = voter.membership().nodes().map(|(&member, _)| (member, None)).collect();
+    voter.raft.change_membership(ChangeMembers::SetNodes(unseated), false).await?;
+    Ok(())
 }
 
 fn is_seated(voter: &Voter, member: MemberId) -> bool {

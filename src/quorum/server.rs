@@ -21,8 +21,8 @@ use super::link::REQUESTS_MAX;
 use super::office::{Input, Outbox};
 use super::raft::{self, MemberId};
 use super::voter::Voter;
-use super::voters::RETRY_PAUSE;
-use super::{levels, seats, suspicion};
+use super::voters::{Address, RETRY_PAUSE};
+use super::{formation, levels, seats, suspicion};
 use crate::controller::ConnectionId;
 use crate::metadata::{Delta, FeatureLevel, TooOld};
 use crate::peer::control::Message;
@@ -108,13 +108,26 @@ async fn converse(
     match opening {
         Message::Identify => {
             let is_empty = !voter.raft.is_initialized().await?;
-            let (member, cluster) = (voter.member.0, voter.cluster.id().await);
-            let identity = Message::Identity { member, is_empty, cluster, seats: voter.seats() };
-            connection.writer.send(&identity).await
+            let cluster = formation::known_cluster(voter).await;
+            let seats = if voter.guard.is_copy() { Vec::new() } else { voter.seats() };
+            let (member, log) = (voter.member.0, voter.summary());
+            connection
+                .writer
+                .send(&Message::Identity { member, is_empty, cluster, seats, log })
+                .await
         }
-        // What is meant for this node's earlier log, or for another cluster, never reaches Raft.
-        Message::OpenRaft { member } if MemberId(member) != voter.member => Ok(()),
-        Message::OpenRaft { .. } => {
+        Message::OpenRaft { member, seat } => {
+            let is_own = MemberId(member) == voter.member;
+            let knows_no_cluster = !voter.raft.is_initialized().await?;
+            if MemberId(member).node() == voter.member.node()
+                && (knows_no_cluster || (is_own && voter.guard.is_copy()))
+            {
+                voter.voters.add_hearsay(seat.iter().map(Address::of).collect());
+            }
+            // What is meant for this node's earlier log, or for another cluster, never reaches Raft.
+            if !is_own {
+                return Ok(());
+            }
             let revoked = door.until_revoked(&papers, voter.image.clone());
             let Err(error) = revoked.or(serve_voter(voter, connection)).await;
             voter.raft_connection_closed.notify_one();
@@ -127,7 +140,8 @@ async fn converse(
             await_office(voter, &mut connection.reader).await?;
             if let Err(cause) = TooOld::check(voter.network.needed_level(), level) {
                 let (cluster, refusal) = (voter.image.borrow().cluster_id, Some(cause.to_string()));
-                let answer = Message::JoinAnswer { cluster, refusal, is_waiting: false };
+                let answer =
+                    Message::JoinAnswer { cluster, refusal, is_waiting: false, version: 0 };
                 connection.writer.send(&answer).await?;
                 return Err(too_old(cause));
             }
@@ -165,7 +179,10 @@ async fn serve_voter(voter: &Voter, mut connection: Connection) -> Result<Infall
         let request = connection.reader.frame().await?;
         TooOld::check(voter.network.needed_level(), connection.reader.peer_level)
             .map_err(too_old)?;
-        connection.writer.send_frame(&raft::answer(&voter.raft, request).await?).await?;
+        connection
+            .writer
+            .send_frame(&raft::answer(&voter.raft, &voter.guard, request).await?)
+            .await?;
     }
 }
 

@@ -13,8 +13,8 @@ use uuid::Uuid;
 use super::*;
 use crate::ids::NodeId;
 use crate::metadata::{
-    BrokerStatus, Delta, FeatureLevel, Heartbeat, Image, Layout, NewTopic, Partition, QuorumStatus,
-    Request, Response, TopicRef, Unanswered, VoterChange,
+    BrokerStatus, Delta, FeatureLevel, Heartbeat, Image, Layout, NewTopic, Partition, Position,
+    QuorumStatus, Request, Response, TopicRef, Unanswered, VoterChange,
 };
 use crate::peer::control::Message;
 use crate::security::Link;
@@ -51,13 +51,35 @@ impl Port {
 struct Disk {
     directory: TempDir,
     id: DirectoryId,
-    cluster: Arc<Mutex<Option<ClusterId>>>,
+    noted: Arc<Noted>,
+}
+
+#[derive(Default)]
+struct Noted {
+    cluster: Mutex<Option<ClusterId>>,
+    applied: Mutex<Option<Position>>,
+}
+
+impl DirectoryRecord for Noted {
+    fn adopt_cluster(&self, cluster: ClusterId) -> Result<()> {
+        *self.cluster.lock().unwrap() = Some(cluster);
+        Ok(())
+    }
+
+    fn store_applied(&self, image: &Image) -> Result<()> {
+        *self.applied.lock().unwrap() = image.position();
+        Ok(())
+    }
+
+    fn confirm_quorum(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
 impl Disk {
     fn new() -> Disk {
         let directory = TempDir::new().unwrap();
-        Disk { directory, id: DirectoryId(Uuid::new_v4()), cluster: Arc::default() }
+        Disk { directory, id: DirectoryId(Uuid::new_v4()), noted: Arc::default() }
     }
 }
 
@@ -116,7 +138,7 @@ impl Node {
         let config = Arc::new(self.config());
         let client_listener = self.client_port.listen();
         self.image = Arc::default();
-        let (image, cluster) = (self.image.clone(), self.disk.cluster.clone());
+        let image = self.image.clone();
         let images = Box::new(move |new: Arc<Image>, _| {
             let mut image = image.lock().unwrap();
             assert!(new.version > image.version);
@@ -126,11 +148,13 @@ impl Node {
         let setup = Setup {
             security: crate::security::Security::load(&config).unwrap(),
             directory: self.disk.id,
-            cluster: *self.disk.cluster.lock().unwrap(),
-            adopt_cluster: Box::new(move |id| {
-                *cluster.lock().unwrap() = Some(id);
-                Ok(())
-            }),
+            cluster: *self.disk.noted.cluster.lock().unwrap(),
+            state: DirectoryState {
+                applied: *self.disk.noted.applied.lock().unwrap(),
+                has_fixed_address: true,
+                ..DirectoryState::default()
+            },
+            record: self.disk.noted.clone(),
             controller_listeners: Vec::from_iter(
                 config.is_controller.then(|| self.controller_port.listen()),
             ),
@@ -288,7 +312,7 @@ fn voters_without_ids_find_each_other() {
     start_all(&mut nodes);
     nodes[2].create("orders", 3);
     let cluster = nodes[2].image().cluster_id;
-    assert!(nodes.iter().all(|node| *node.disk.cluster.lock().unwrap() == Some(cluster)));
+    assert!(nodes.iter().all(|node| *node.disk.noted.cluster.lock().unwrap() == Some(cluster)));
     assert!(partitions(&nodes[2].image()).all(|partition| partition.replicas.len() == 3));
 }
 
@@ -354,7 +378,7 @@ fn a_wiped_voter_takes_its_old_seat_as_a_new_member() {
     nodes[2].kill();
     let ids = nodes[1].allocate();
     assert!(ids.start > 0);
-    assert_eq!(*nodes[0].disk.cluster.lock().unwrap(), Some(nodes[1].image().cluster_id));
+    assert_eq!(*nodes[0].disk.noted.cluster.lock().unwrap(), Some(nodes[1].image().cluster_id));
 }
 
 #[test]
@@ -420,7 +444,7 @@ fn a_broker_succeeds_one_that_called_the_controller_after_it_and_then_died() {
     let mut second = Node::broker_of(&controller[0], 5);
     second.start();
     // It learns the cluster's id on its first connection.
-    first[0].await_image(|_| second.disk.cluster.lock().unwrap().is_some());
+    first[0].await_image(|_| second.disk.noted.cluster.lock().unwrap().is_some());
     let last_words = async {
         let stream =
             tokio::net::TcpStream::connect(controller[0].controller_port.address()).await?;
@@ -428,7 +452,8 @@ fn a_broker_succeeds_one_that_called_the_controller_after_it_and_then_died() {
             connection::Connection::open(Link::Plain(stream), FeatureLevel::V1, &Message::Follow)
                 .await?;
         assert!(matches!(call.reader.receive().await?, Message::Welcome { .. }));
-        let beat = Heartbeat { node, epoch, version: image.version, leaving: false };
+        let beat =
+            Heartbeat { node, epoch, version: image.version, stored_version: 0, leaving: false };
         call.writer.send(&Message::Heartbeat(beat)).await?;
         while !matches!(call.reader.receive().await?, Message::HeartbeatAnswer) {}
         anyhow::Ok(())
@@ -445,7 +470,7 @@ fn a_directory_of_another_cluster_is_refused() {
     let mut nodes = quorum_of(3, "controller", true);
     start_all(&mut nodes);
     let mut broker = Node::broker_of(&nodes[0], 5);
-    *broker.disk.cluster.lock().unwrap() = Some(ClusterId(Uuid::new_v4()));
+    *broker.disk.noted.cluster.lock().unwrap() = Some(ClusterId(Uuid::new_v4()));
     broker.start();
     assert!(broker.await_fatal().contains("belongs to cluster"));
 
@@ -528,13 +553,34 @@ fn a_dead_controllers_id_moves_to_a_new_address_only_when_an_operator_says_so() 
 }
 
 #[test]
-fn a_wiped_first_node_that_forms_its_own_cluster_does_not_stop_the_others() {
+fn a_wiped_first_node_that_names_only_itself_joins_the_cluster_that_calls_it() {
     let mut nodes = grown_to(3);
+    let old = nodes[0].disk.id;
     nodes[0].kill();
+    nodes[1].allocate();
     nodes[0].disk = Disk::new();
     nodes[0].start();
     nodes[0].await_ready();
-    assert_ne!(nodes[0].image().cluster_id, nodes[1].image().cluster_id);
+    assert_eq!(nodes[0].image().cluster_id, nodes[1].image().cluster_id);
+    nodes[0].await_image(|image| {
+        image.controllers.len() == 3 && image.controllers.iter().all(|seat| seat.directory != old)
+    });
+}
+
+#[test]
+fn a_node_that_has_formed_its_own_cluster_does_not_stop_the_others() {
+    let mut nodes = grown_to(3);
+    let cluster = nodes[0].image().cluster_id;
+    nodes.iter_mut().for_each(Node::kill);
+    nodes[0].disk = Disk::new();
+    nodes[0].start();
+    nodes[0].await_ready();
+    nodes[0].kill();
+    nodes[1..].iter_mut().for_each(Node::start);
+    nodes[1..].iter().for_each(Node::await_ready);
+    nodes[0].start();
+    nodes[0].await_ready();
+    assert_ne!(nodes[0].image().cluster_id, cluster);
     for node in &nodes[1..] {
         node.allocate();
     }
@@ -635,7 +681,7 @@ fn a_broker_that_is_too_old_for_its_cluster_stops_and_joins_nothing() {
         }
     }
     assert_eq!(broker.await_fatal(), "too old");
-    assert_eq!((*broker.disk.cluster.lock().unwrap(), broker.image().version), (None, 0));
+    assert_eq!((*broker.disk.noted.cluster.lock().unwrap(), broker.image().version), (None, 0));
 }
 
 #[test]

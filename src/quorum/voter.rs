@@ -10,14 +10,19 @@ use openraft::async_runtime::WatchReceiver;
 use openraft::{Instant as _, RaftMetrics, ServerState, SnapshotPolicy};
 use tokio::sync::{Mutex, Notify, mpsc, watch};
 
+use super::applied::DirectoryState;
 use super::levels::ControllerLevels;
 use super::office::{self, Input};
-use super::raft::{self, Allegiance, LogStore, MemberId, Network, Raft, StateMachine, Types};
+use super::raft::{
+    self, Allegiance, LogStore, LogView, MemberId, Network, Raft, StateMachine, Types,
+};
 use super::seats::Candidates;
+use super::vote_guard::VoteGuard;
 use super::voters::Voters;
 use super::{ClusterGuard, formation, server};
 use crate::config::NodeConfig;
 use crate::metadata::{Image, Seat};
+use crate::peer::control::LogSummary;
 
 /// Lets a voter that is only a little behind catch up without a snapshot.
 const ENTRIES_KEPT: u64 = 32;
@@ -32,6 +37,9 @@ pub(super) struct Voter {
     pub member: MemberId,
     pub raft: Raft,
     pub network: Network,
+    pub log: LogView,
+    pub guard: VoteGuard,
+    pub directory: DirectoryState,
     /// The committed metadata.
     pub image: watch::Receiver<Arc<Image>>,
     /// The way to the controller while this node is the active one.
@@ -52,6 +60,7 @@ impl Voter {
         config: Arc<NodeConfig>,
         voters: Arc<Voters>,
         cluster: Arc<ClusterGuard>,
+        state: DirectoryState,
     ) -> Result<Arc<Voter>> {
         let (directory, node) = (config.log_dir.join("quorum"), config.node_id);
         let open = move || {
@@ -59,12 +68,19 @@ impl Voter {
             std::io::Result::Ok((LogStore::open(&directory, node)?, machine))
         };
         let (log, machine) = tokio::task::spawn_blocking(open).await??;
-        let (member, image) = (log.member(), machine.images());
+        let (member, image, view) = (log.member(), machine.images(), log.view());
         let settings = Arc::new(raft_settings(config.election_timeout).validate()?);
         let snapshot_due = machine.snapshot_due();
         let network = Network::new(voters.clone(), &log, &machine);
         let raft = Raft::new(member, settings, network.clone(), log, machine).await;
         let raft = raft.context("cannot load the metadata log")?;
+        let stored =
+            raft.with_raft_state(|it| it.membership_state.effective().membership().clone()).await?;
+        let own_seat = voters.own_seat.as_ref().expect("a controller has a seat");
+        // A cloned machine keeps every trace but its address. A lone node may take any free port.
+        let has_moved = stored.voter_ids().count() > 1
+            && matches!(stored.get_node(&member), Some(Some(old)) if !old.endpoint.has_address_of(&own_seat.endpoint));
+        let guard = VoteGuard::new(view.last().is_some() && (state.has_copied_quorum || has_moved));
         let (office, admitting) = (watch::Sender::new(None), Mutex::new(()));
         let (is_settled, raft_connection_closed) = (watch::Sender::new(false), Notify::new());
         Ok(Arc::new(Voter {
@@ -74,6 +90,9 @@ impl Voter {
             member,
             raft,
             network,
+            log: view,
+            guard,
+            directory: state,
             image,
             office,
             is_settled,
@@ -104,6 +123,9 @@ impl Voter {
 
     /// Raft's calls need the members' addresses before anything is committed.
     async fn follow_membership(&self) -> Infallible {
+        if self.guard.is_copy() {
+            self.guard.until_open().await;
+        }
         let mut metrics = self.raft.metrics();
         let mut known = None;
         loop {
@@ -179,6 +201,18 @@ impl Voter {
         seats
     }
 
+    pub fn summary(&self) -> LogSummary {
+        let image = self.image.borrow();
+        LogSummary {
+            last: self.log.last(),
+            stored_versions: self
+                .log
+                .stored_versions()
+                .unwrap_or_else(|| image.stored_versions.clone()),
+            recovered_version: image.history.recovery.map_or(0, |recovery| recovery.version),
+        }
+    }
+
     pub fn has_every_seat(&self) -> bool {
         let membership = self.membership();
         membership.voter_ids().all(|id| matches!(membership.get_node(&id), Some(Some(_))))
@@ -223,6 +257,10 @@ fn raft_settings(election_timeout: Duration) -> openraft::Config {
         election_timeout_max: percent(65),
         install_snapshot_timeout: 60_000,
         enable_pre_vote: Some(true),
+        // Until the `VoteGuard` allows it.
+        enable_elect: false,
+        // A follower that was restored from a backup is sent what it has lost.
+        allow_log_reversion: Some(true),
         // The commit index is not stored, so a restarted leader must be elected again.
         enable_leader_restore: Some(false),
         // openraft counts only entries, so the state machine decides.

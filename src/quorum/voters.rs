@@ -18,7 +18,7 @@ use super::raft::MemberId;
 use crate::config::{NodeConfig, host_and_port};
 use crate::ids::{ClusterId, NodeId};
 use crate::metadata::{FeatureLevel, Seat};
-use crate::peer::control::{Grounds, Message};
+use crate::peer::control::{Grounds, LogSummary, Message};
 use crate::security::Security;
 
 pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(50);
@@ -45,6 +45,7 @@ pub(super) struct Identity {
     pub is_empty: bool,
     pub cluster: Option<ClusterId>,
     pub feature_level: FeatureLevel,
+    pub log: LogSummary,
     seats: Vec<Seat>,
 }
 
@@ -97,7 +98,7 @@ impl Address {
     pub async fn identify(&self, security: &Security) -> Result<Identity> {
         let answer = self.call(security, &Message::Identify, IDENTIFY_TIMEOUT).await;
         let (connection, answer) = answer.with_context(|| format!("cannot reach {self}"))?;
-        let Message::Identity { member, is_empty, cluster, seats } = answer else {
+        let Message::Identity { member, is_empty, cluster, seats, log } = answer else {
             bail!("{self} is no controller")
         };
         let member = MemberId(member);
@@ -107,7 +108,7 @@ impl Address {
             member.node()
         );
         let feature_level = connection.reader.peer_level;
-        Ok(Identity { member, is_empty, cluster, feature_level, seats })
+        Ok(Identity { member, is_empty, cluster, feature_level, log, seats })
     }
 
     pub async fn consult(&self, security: &Security, grounds: Grounds) -> Result<Message> {
@@ -128,6 +129,8 @@ impl std::fmt::Display for Address {
 pub(super) struct Voters {
     pub security: Arc<Security>,
     pub configured: Vec<Address>,
+    /// Where this node listens, if it is a controller.
+    pub own_seat: Option<Seat>,
     learned: watch::Sender<Learned>,
     /// Once a controller has confirmed it, those of other clusters are passed over.
     pub cluster: OnceLock<ClusterId>,
@@ -146,6 +149,7 @@ impl Voters {
         config: &NodeConfig,
         security: Arc<Security>,
         own_listener: Option<&TcpListener>,
+        own_seat: Option<Seat>,
     ) -> Result<Self> {
         let own = own_listener.map(TcpListener::local_addr).transpose()?;
         let address = |voter: &crate::config::Voter| {
@@ -162,6 +166,7 @@ impl Voters {
         Ok(Voters {
             security,
             configured,
+            own_seat,
             learned: watch::Sender::default(),
             cluster: OnceLock::new(),
         })
@@ -191,6 +196,16 @@ impl Voters {
 
     pub fn set_hearsay(&self, seats: &[Seat]) {
         self.learn(|learned| learned.hearsay = seats.iter().map(Address::of).collect());
+    }
+
+    pub fn add_hearsay(&self, mut told: Vec<Address>) {
+        self.learn(|learned| {
+            told.append(&mut learned.hearsay);
+            told.sort_by_key(|address| address.node);
+            told.dedup_by_key(|address| address.node);
+            told.truncate(HEARSAY_MAX);
+            learned.hearsay = told;
+        });
     }
 
     /// Calls that are under way start again only if there is another address to call.
@@ -307,14 +322,7 @@ impl Voters {
             let ours = answers.iter().flatten().filter(|identity| {
                 identity.cluster.is_some_and(|cluster| self.may_be_ours(cluster))
             });
-            let mut told: Vec<_> = ours.flat_map(|it| it.seats.iter().map(Address::of)).collect();
-            self.learn(|learned| {
-                told.append(&mut learned.hearsay);
-                told.sort_by_key(|address| address.node);
-                told.dedup_by_key(|address| address.node);
-                told.truncate(HEARSAY_MAX);
-                learned.hearsay = told;
-            });
+            self.add_hearsay(ours.flat_map(|it| it.seats.iter().map(Address::of)).collect());
         }
     }
 }
@@ -344,7 +352,7 @@ impl Outage {
             let failures: String = self.failures().iter().map(|line| format!("; {line}")).collect();
             tracing::warn!(
                 "no controller is active: a majority of them must run, and all of them for a new \
-                 cluster to form{failures}"
+                 cluster to form. If most have lost their disks, see `corelane recover`{failures}"
             );
             pause = (2 * pause).min(Duration::from_secs(60));
         }

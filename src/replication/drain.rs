@@ -1,5 +1,5 @@
 //! A leader's part in a planned move: it takes no more writes, waits until the ISR has stored all
-//! that it has, and then tells the controller.
+//! that it has and knows the high watermark, and then tells the controller.
 
 use std::time::{Duration, Instant};
 
@@ -53,14 +53,22 @@ impl Replicas {
         if leader.drain.until.is_none_or(|until| until <= now) {
             return leader.drain.end();
         }
-        let (isr, log) = (&leader.isr, &store[key]);
+        let (isr, log) = (&mut leader.isr, &store[key]);
         let mut members = isr.followers.iter().filter(|follower| follower.is_member);
         // With the high watermark at the end, no producer has to send a stored batch again.
-        if !isr.is_proposing()
+        let has_drained = !isr.is_proposing()
             && log.stored() == log.end()
             && members.all(|follower| follower.stored_end() == Some(log.end()))
-            && (log.high_watermark() == log.end() || !isr.has_minimum())
-        {
+            && (log.high_watermark() == log.end() || !isr.has_minimum());
+        if !has_drained {
+            return;
+        }
+        // A successor that is left below the minimum could not raise it by itself.
+        let mut all_know = true;
+        for member in isr.followers.iter_mut().filter(|follower| follower.is_member) {
+            all_know &= self.sessions.confirm_high_watermark(key, member, log.high_watermark());
+        }
+        if all_know {
             let members = isr.members(self.config.node_id, &self.image, |f| f.is_member);
             self.propose(key, members, true, now);
         }

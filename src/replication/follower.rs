@@ -2,15 +2,18 @@
 
 use std::collections::BTreeSet;
 use std::task::{Context, Poll};
+use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
 use super::message::{
-    FORGOTTEN, Fetch, FromFollower, Hello, News, Part, Subscribe, SubscriptionId,
+    Divergence, Fetch, FromFollower, Hello, News, Objection, Part, Status, Subscribe,
+    SubscriptionId,
 };
 use super::replicas::{Replicas, Role, awaited_part};
+use super::truncation::{Election, Verdict, judge};
 use crate::ids::{NodeId, Offset};
-use crate::log::{Cut, EpochEnd, LogKey, Signal, Store};
+use crate::log::{Cut, Log, LogKey, Signal, Store};
 use crate::metadata::Endpoint;
 use crate::wire::batch::{batches, checksum_holds};
 
@@ -32,6 +35,8 @@ pub(super) struct Follower {
     pub link: LinkId,
     state: State,
     has_report: bool,
+    /// What its subscription has said last.
+    status: Status,
     /// This leader has found no divergence in the log.
     is_checked: bool,
     /// Its subscription, present or next, is for a patch and not for the log's end.
@@ -52,6 +57,9 @@ pub(super) struct Link {
     to_subscribe: BTreeSet<LogKey>,
     to_unsubscribe: Vec<SubscriptionId>,
     to_report: Vec<LogKey>,
+    /// Those whose status may have changed.
+    to_review: BTreeSet<LogKey>,
+    objections: Vec<Objection>,
     /// To subscribe again after a pause, or when a repair has moved on.
     failed: BTreeSet<LogKey>,
     is_fetching: bool,
@@ -97,7 +105,23 @@ fn catch_up_with_start(
     from
 }
 
-fn start_again(store: &mut Store, key: LogKey, at: Offset) {
+fn warn_of_committed_cut(log: &Log, from: Offset, leader: NodeId) {
+    if from < log.high_watermark() {
+        tracing::warn!(
+            "{}: cutting acknowledged records at offsets {from} to {}, which leader {leader} lacks",
+            log.identity(),
+            log.high_watermark() - 1
+        );
+    }
+}
+
+fn status_of(store: &Store, key: LogKey) -> Status {
+    let log = &store[key];
+    let compacted_end = if log.settings().cleanup.compacts { log.compacted_end() } else { 0 };
+    Status { compacted_end, is_full: !store.has_room_in(key) }
+}
+
+pub(super) fn start_again(store: &mut Store, key: LogKey, at: Offset) {
     let partition = store[key].identity();
     tracing::info!("{partition}: starting again at offset {at}, where the leader's log starts");
     store.restart(key, at);
@@ -109,6 +133,7 @@ impl Replicas {
             link: id,
             state: State::Unsubscribed,
             has_report: false,
+            status: Status::default(),
             is_checked: false,
             is_patching: false,
         });
@@ -161,6 +186,11 @@ impl Replicas {
             cluster: self.image.cluster_id,
             follower: self.config.node_id,
             broker_epoch: self.broker_epoch,
+            incarnation: self
+                .image
+                .brokers
+                .get(&self.config.node_id)
+                .map_or(0, |me| me.incarnation),
             leader: id.leader,
             shard: id.shard,
         };
@@ -182,7 +212,7 @@ impl Replicas {
         }
     }
 
-    fn subscribe_again(&mut self, key: LogKey) {
+    pub(super) fn subscribe_again(&mut self, key: LogKey) {
         let follower = self.table.follower_mut(key).expect("only a follower subscribes");
         let link = self.links.get_mut(&follower.link).expect("a follower has a link");
         match follower.state {
@@ -195,9 +225,21 @@ impl Replicas {
         link.work.raise();
     }
 
+    pub(super) fn report_changed_statuses(&mut self, store: &Store) {
+        for (key, replica) in self.table.iter() {
+            if let Role::Follower(follower) = &replica.role
+                && follower.status != status_of(store, key)
+                && let Some(link) = self.links.get_mut(&follower.link)
+            {
+                link.to_review.insert(key);
+                link.work.raise();
+            }
+        }
+    }
+
     pub(super) fn report_stored(&mut self, key: LogKey) {
         let Some(follower) = self.table.follower_mut(key) else { return };
-        if follower.is_patching {
+        if follower.is_patching || follower.state == State::Unsubscribed {
             return self.subscribe_again(key);
         }
         if matches!(follower.state, State::Subscribed(_))
@@ -225,6 +267,7 @@ impl Replicas {
         }
         let mut message = FromFollower {
             unsubscribe: std::mem::take(&mut link.to_unsubscribe),
+            objections: std::mem::take(&mut link.objections),
             ..Default::default()
         };
         for key in std::mem::take(&mut link.to_subscribe) {
@@ -239,10 +282,12 @@ impl Replicas {
                     continue;
                 }
             };
-            follower.state = State::Subscribed(subscription);
+            (follower.state, follower.status) =
+                (State::Subscribed(subscription), Status::default());
             self.next_subscription += 1;
             link.subscriptions.insert(subscription, key);
             link.to_report.push(key);
+            link.to_review.insert(key);
             let replica = &self.table[key];
             message.subscribe.push(Subscribe {
                 id: subscription,
@@ -251,6 +296,14 @@ impl Replicas {
                 from,
                 last_epoch,
             });
+        }
+        while let Some(key) = link.to_review.pop_first() {
+            if let Some(follower) = self.table.follower_mut(key).filter(|f| f.link == id)
+                && let State::Subscribed(subscription) = follower.state
+                && std::mem::replace(&mut follower.status, status_of(store, key)) != follower.status
+            {
+                message.statuses.push((subscription, follower.status));
+            }
         }
         for key in link.to_report.drain(..) {
             let Some(follower) = self.table.follower_mut(key).filter(|f| f.link == id) else {
@@ -289,11 +342,18 @@ impl Replicas {
     }
 
     /// Takes one part of a fetch reply, with the record bytes that came for it.
-    pub fn on_part(&mut self, store: &mut Store, id: LinkId, part: &Part<usize>, records: &[u8]) {
+    pub fn on_part(
+        &mut self,
+        store: &mut Store,
+        id: LinkId,
+        part: &Part<usize>,
+        records: &[u8],
+        now: Instant,
+    ) {
         let subscription = part.subscription;
         let Some(&key) = self.link(id).subscriptions.get(&subscription) else { return };
         let follower = self.table.follower_mut(key).expect("only a follower subscribes");
-        follower.is_checked = matches!(part.news, News::Records { .. });
+        follower.is_checked = !matches!(part.news, News::Diverged(_));
         let is_patch = follower.is_patching;
         let state = match part.news {
             News::Records { from, log_start, high_watermark, .. } => {
@@ -325,24 +385,68 @@ impl Replicas {
                 self.link(id).failed.insert(key);
                 State::Unsubscribed
             }
-            News::Diverged(EpochEnd { epoch: FORGOTTEN, end }) => {
-                start_again(store, key, end);
-                self.link(id).to_subscribe.insert(key);
-                State::Unsubscribed
+            News::Tombstones { bound, removed_below } => {
+                return self.on_tombstones(store, key, bound, removed_below);
             }
-            News::Diverged(leaders) => {
-                let own = store[key].epochs().end_of(leaders.epoch, store[key].end());
-                self.effects.truncations.push(Truncation {
-                    key,
-                    offset: own.end.min(leaders.end),
-                    subscription,
-                });
-                self.effects.work.raise();
-                State::Truncating(subscription)
+            News::Diverged(divergence) => {
+                let Some(state) =
+                    self.on_divergence(store, (id, key), subscription, divergence, now)
+                else {
+                    return;
+                };
+                state
             }
         };
         self.link(id).unsubscribe(subscription);
         self.table.follower_mut(key).expect("only a follower subscribes").state = state;
+    }
+
+    /// The follower's next state, or `None` if it has been replaced.
+    fn on_divergence(
+        &mut self,
+        store: &mut Store,
+        (id, key): (LinkId, LogKey),
+        subscription: SubscriptionId,
+        divergence: Divergence,
+        now: Instant,
+    ) -> Option<State> {
+        let replica = &self.table[key];
+        let election = Election {
+            partition: replica.id,
+            leader_epoch: replica.leader_epoch,
+            unclean_epoch: self.image.partition(replica.id).expect("it has a role").unclean_epoch,
+        };
+        let link = self.link(id);
+        match judge(&store[key], &election, divergence) {
+            Verdict::Cut(offset) => {
+                self.effects.truncations.push(Truncation { key, offset, subscription });
+                self.effects.work.raise();
+                return Some(State::Truncating(subscription));
+            }
+            Verdict::StartAgain(at) => {
+                warn_of_committed_cut(&store[key], at, id.leader);
+                start_again(store, key, at);
+                link.to_subscribe.insert(key);
+            }
+            Verdict::Object(objection) => {
+                link.objections.push(objection);
+                link.failed.insert(key);
+            }
+            Verdict::Wait => drop(link.failed.insert(key)),
+            Verdict::SetAside(from) => {
+                tracing::error!(
+                    "{}: its acknowledged records at offsets {from} to {} are no longer served, \
+                     since leader {} had lost them and has committed others there. This replica \
+                     is set aside with them, and fetched anew",
+                    store[key].identity(),
+                    store[key].high_watermark() - 1,
+                    id.leader
+                );
+                self.replace_log(store, key, now);
+                return None;
+            }
+        }
+        Some(State::Unsubscribed)
     }
 
     fn store_records(
@@ -394,6 +498,7 @@ impl Replicas {
             return;
         };
         let old_end = store[key].end();
+        warn_of_committed_cut(&store[key], truncation.offset, id.leader);
         store.truncate(key, cut);
         let (partition, end, leader) = (store[key].identity(), store[key].end(), id.leader);
         tracing::info!(

@@ -10,12 +10,13 @@ use kafka_protocol::ResponseError;
 use smallvec::SmallVec;
 
 use super::leader::Leader;
+use super::message::Status;
 use super::replicas::Replicas;
 use super::session::{Feed, Sessions};
 use super::stragglers::{Backlog, Probation};
 use crate::ids::{BrokerEpoch, NodeId, Offset, PartitionEpoch};
 use crate::log::{LogKey, Store};
-use crate::metadata::{BrokerStatus, Image, IsrProposal, Partition, Request};
+use crate::metadata::{BrokerStatus, Cause, Image, IsrProposal, Partition, Request};
 
 /// A follower outside the ISR that is this close holds the high watermark back too. Under steady
 /// load it could otherwise chase it for ever.
@@ -33,6 +34,7 @@ pub(super) struct Progress {
     stored: Option<(Offset, BrokerEpoch)>,
     /// The log start that it has reported as stored.
     pub start: Offset,
+    pub status: Status,
     /// It has stored all that the leader had at this time.
     caught_up_at: Option<Instant>,
     /// The log's end at a recent time: reaching it makes that time `caught_up_at`.
@@ -48,7 +50,7 @@ impl Progress {
 
     pub fn on_subscribe(&mut self, feed: Feed, log_end: Offset, now: Instant) {
         self.feed = Some(feed);
-        self.stored = None;
+        (self.stored, self.status) = (None, Status::default());
         self.goal = (log_end, now);
         self.fetched_at = now;
     }
@@ -101,7 +103,7 @@ struct Proposal {
 
 pub(super) struct Isr {
     pub epoch_start: Offset,
-    partition_epoch: PartitionEpoch,
+    pub partition_epoch: PartitionEpoch,
     min_members: usize,
     replication_factor: usize,
     pub followers: SmallVec<[Progress; 2]>,
@@ -148,6 +150,7 @@ impl Isr {
                     feed: None,
                     stored: None,
                     start: 0,
+                    status: Status::default(),
                     caught_up_at: is_member.then_some(now),
                     goal: (self.epoch_start, now),
                     fetched_at: now,
@@ -258,17 +261,24 @@ impl Replicas {
     /// Proposes the ISR that the followers' progress calls for, and advances the high watermark.
     pub(super) fn review(&mut self, store: &mut Store, key: LogKey, now: Instant) {
         self.advance(store, key, now);
+        self.share_tombstone_bound(store, key);
         let Some(leader) = self.table.leader_mut(key) else { return };
         let (isr, log, lag) = (&mut leader.isr, &store[key], self.config.replica_lag_time_max);
         for follower in &mut isr.followers {
             follower.fetched_at = follower.last_fetch(&self.sessions, now);
         }
-        if isr.proposal.is_some() {
+        // A new partition epoch would void its request to step down.
+        if isr.proposal.is_some() || leader.standing.cause().is_some() {
             return;
         }
         // A new leader's high watermark may be stale: the start of its epoch is not.
         let needed = log.high_watermark().max(isr.epoch_start);
+        let is_spare = isr.size() > isr.min_members;
         let belongs = |follower: &Progress| {
+            // It drops what it fetches, so waiting for it is of no use.
+            if follower.status.is_full && follower.stored_end() < Some(log.end()) && is_spare {
+                return false;
+            }
             let may_stay = follower.is_member
                 || (follower.stored_end() >= Some(needed) && isr.may_admit(follower, &self.image));
             may_stay && follower.is_in_sync(log.end(), lag, now)
@@ -306,7 +316,8 @@ impl Replicas {
     /// The proposals that are due, as one request. Refusals go to [`Self::on_isr_refusal`].
     /// With none due, it may be a report on leaderless partitions, whose answer needs no call.
     pub fn take_proposals(&mut self, now: Instant) -> Option<(Request, Vec<IsrProposal>)> {
-        let mut proposals = std::mem::take(&mut self.withdrawals.due);
+        let mut proposals: Vec<_> =
+            std::mem::take(&mut self.withdrawals.due).into_values().collect();
         self.proposing.retain(|&key| {
             let Some(replica) = self.table.get_mut(key) else { return false };
             let (partition, leader_epoch) = (replica.id, replica.leader_epoch);
@@ -322,6 +333,7 @@ impl Replicas {
                     partition_epoch,
                     isr,
                     hands_over,
+                    cause: Cause::default(),
                 });
             }
             proposal.send_at.is_some()
@@ -341,7 +353,7 @@ impl Replicas {
         error: Option<ResponseError>,
         now: Instant,
     ) {
-        let Ok((key, ..)) = self.leading(sent.partition, Some(sent.leader_epoch)) else { return };
+        let Ok((key, ..)) = self.elected(sent.partition, Some(sent.leader_epoch)) else { return };
         let isr = &mut self.table.leader_mut(key).expect("it was just found").isr;
         if isr.partition_epoch != sent.partition_epoch || sent.is_withdrawal() {
             return;

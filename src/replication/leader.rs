@@ -12,6 +12,7 @@ use super::isr::Isr;
 use super::receipt::{Claim, Receipt};
 use super::refusals::{EXPLAINS_FOR, Sequenced};
 use super::replicas::{Effects, Replicas, Role, awaited_part};
+use super::standing::Standing;
 use super::timing::Probes;
 use crate::ids::{LeaderEpoch, NodeId, Offset, PartitionId};
 use crate::log::{Admission, LogKey, LogSettings, Store};
@@ -99,6 +100,7 @@ impl WaitQueue {
 
 pub struct Leader {
     since: Instant,
+    pub(super) standing: Standing,
     pub(super) isr: Isr,
     pub(super) drain: Drain,
     pub(super) sampler: Sampler,
@@ -115,9 +117,16 @@ pub struct Leader {
 }
 
 impl Leader {
-    pub(super) fn new(me: NodeId, partition: &Partition, log_end: Offset, now: Instant) -> Self {
+    pub(super) fn new(
+        me: NodeId,
+        partition: &Partition,
+        log_end: Offset,
+        standing: Standing,
+        now: Instant,
+    ) -> Self {
         Self {
             since: now,
+            standing,
             isr: Isr::new(me, partition, log_end, now),
             drain: Drain::default(),
             sampler: Sampler::new(now),
@@ -151,6 +160,7 @@ impl Leader {
     pub(super) fn adopt(&mut self, me: NodeId, partition: &Partition, now: Instant) {
         self.isr.adopt(me, partition, now);
         self.drain.adopt(partition, now);
+        self.standing.on_partition_epoch(partition.epoch);
     }
 
     pub(super) fn resign(mut self, error: ResponseError, effects: &mut Effects) {
@@ -324,7 +334,10 @@ impl Replicas {
         leader.sampler.observe(&leader.isr, own, &mut self.delays, now);
         let is_outrun = |follower: &_| self.sessions.is_outrun(key, follower);
         let committed = leader.isr.committed_end(log.stored(), &self.image, is_outrun, now);
-        if committed.is_some_and(|end| log.raise_high_watermark(end)) {
+        // A leader that yields must commit nothing that its successor would cut.
+        if leader.standing.cause().is_none()
+            && committed.is_some_and(|end| log.raise_high_watermark(end))
+        {
             leader.wake_watchers(&mut self.effects);
             for follower in &mut leader.isr.followers {
                 self.sessions.announce(key, follower, false);

@@ -19,6 +19,7 @@ impl Replicas {
                 leader_epoch: partition.leader_epoch,
                 last_epoch: store[key].epochs().last(),
                 end: store[key].end(),
+                high_watermark: store[key].high_watermark(),
             })
         });
         let logs: Vec<_> = logs.collect();

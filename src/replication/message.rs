@@ -18,6 +18,8 @@ pub struct Hello {
     pub cluster: ClusterId,
     pub follower: NodeId,
     pub broker_epoch: BrokerEpoch,
+    /// As the metadata has it for that epoch.
+    pub incarnation: u64,
     pub leader: NodeId,
     /// The leader's shard that is to take the connection.
     pub shard: usize,
@@ -30,7 +32,29 @@ pub struct FromFollower {
     pub subscribe: Vec<Subscribe>,
     /// The offsets that the follower would hold after a crash.
     pub stored: Vec<(SubscriptionId, Range<Offset>)>,
+    pub statuses: Vec<(SubscriptionId, Status)>,
+    pub objections: Vec<Objection>,
     pub fetch: Option<Fetch>,
+}
+
+/// Sent when it changes. A new subscription starts with the default.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Status {
+    /// Below this, the follower has no record left that a tombstone hides.
+    pub compacted_end: Offset,
+    /// Its disk has no room for the partition's records.
+    pub is_full: bool,
+}
+
+/// A follower's refusal to cut its log.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Objection {
+    pub partition: PartitionId,
+    pub leader_epoch: LeaderEpoch,
+    pub cut: Offset,
+    /// It knows its record there to be committed. Otherwise it has stored all that the leader has
+    /// below `cut`, and more.
+    pub is_committed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -66,7 +90,24 @@ pub enum News<R> {
     Records { from: Offset, log_start: Offset, high_watermark: Offset, records: R },
     /// The follower holds records that the leader does not. The subscription is over. With the
     /// epoch [`FORGOTTEN`], it is to drop all that it has and start again at the offset.
-    Diverged(EpochEnd),
+    Diverged(Divergence),
+    /// Every replica has compacted up to `bound`, so tombstones below it may go. The leader has
+    /// dropped some below `removed_below`.
+    Tombstones { bound: Offset, removed_below: Offset },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Divergence {
+    pub at: EpochEnd,
+    /// `None` from a leader that takes no objections.
+    pub leader: Option<LeaderState>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LeaderState {
+    pub high_watermark: Offset,
+    /// Its log ends where they part, and it would give way to a follower that has all of it.
+    pub yields_to_longer: bool,
 }
 
 /// The leader has deleted the records by which it could tell whether a follower's log agrees.

@@ -15,13 +15,16 @@ mod leaderless;
 pub mod message;
 mod receipt;
 mod refusals;
-mod repair;
 mod replicas;
 mod roles;
 mod session;
+mod standing;
 mod stragglers;
 mod throttle;
 mod timing;
+mod tombstones;
+mod truncation;
+mod withdrawal;
 
 pub use cold::{ColdRead, Gait};
 pub use follower::{LinkId, Truncation};

@@ -14,10 +14,10 @@ use super::follower::{Follower, Link, LinkId, Truncation};
 use super::leader::{Leader, Watcher};
 use super::message::SubscriptionId;
 use super::refusals::Refusals;
-use super::repair::Withdrawals;
 use super::session::Sessions;
 use super::stragglers::Stopwatch;
 use super::timing::Timing;
+use super::withdrawal::Withdrawals;
 use crate::config::{NodeConfig, TopicConfig};
 use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, PartitionId};
 use crate::log::{Log, LogKey, Signal, Store};
@@ -31,6 +31,10 @@ pub struct Replica {
     pub config: Rc<TopicConfig>,
     pub leader_epoch: LeaderEpoch,
     pub(super) role: Role,
+    /// This process was in the ISR by the last image, so the log has not been reopened since.
+    pub(super) was_in_sync: bool,
+    /// A leader has told this process which tombstones are gone.
+    pub(super) knows_removed_tombstones: bool,
 }
 
 pub(super) enum Role {
@@ -41,6 +45,17 @@ pub(super) enum Role {
 }
 
 impl Replica {
+    pub(super) fn idle(id: PartitionId, config: Rc<TopicConfig>) -> Self {
+        Self {
+            id,
+            config,
+            leader_epoch: LeaderEpoch(-1),
+            role: Role::Idle,
+            was_in_sync: false,
+            knows_removed_tombstones: false,
+        }
+    }
+
     pub fn leader(&self) -> Option<&Leader> {
         if let Role::Leader(leader) = &self.role { Some(leader) } else { None }
     }
@@ -68,6 +83,11 @@ pub struct Effects {
 pub(super) struct Table(Vec<Option<(LogKey, Replica)>>);
 
 impl Table {
+    pub fn get(&self, key: LogKey) -> Option<&Replica> {
+        let (known, replica) = self.0.get(key.slot())?.as_ref()?;
+        (*known == key).then_some(replica)
+    }
+
     pub fn get_mut(&mut self, key: LogKey) -> Option<&mut Replica> {
         let (known, replica) = self.0.get_mut(key.slot())?.as_mut()?;
         (*known == key).then_some(replica)
@@ -129,6 +149,8 @@ pub struct Replicas {
     pub(super) proposing: Vec<LogKey>,
     /// Leaders whose high watermark may be short of their end, where the tick looks for stragglers.
     pub(super) uncommitted: Vec<LogKey>,
+    /// Leaders that may be comparing logs or yielding.
+    pub(super) unsettled: BTreeSet<LogKey>,
     pub(super) stopwatch: Stopwatch,
     pub(super) delays: Delays,
     /// A report on leaderless partitions that has yet to be sent.
@@ -152,10 +174,7 @@ impl Replicas {
         for (key, log) in store.logs() {
             let (id, config) = (log.identity().id(), defaults.clone());
             keys.insert(id, key);
-            table.set(
-                key,
-                Some(Replica { id, config, leader_epoch: LeaderEpoch(-1), role: Role::Idle }),
-            );
+            table.set(key, Some(Replica::idle(id, config)));
         }
         Self {
             config,
@@ -172,6 +191,7 @@ impl Replicas {
             awaited: Vec::new(),
             proposing: Vec::new(),
             uncommitted: Vec::new(),
+            unsettled: BTreeSet::new(),
             stopwatch: Stopwatch::new(now),
             delays: Delays::new(now),
             log_ends: None,
@@ -199,8 +219,19 @@ impl Replicas {
         self.table.iter()
     }
 
-    /// The replica of `id`, if it leads, and under `claimed` where the client named an epoch.
+    /// The replica of `id`, if it leads for clients, and under `claimed` where they named an epoch.
     pub fn leading(
+        &self,
+        id: PartitionId,
+        claimed: Option<LeaderEpoch>,
+    ) -> Result<(LogKey, &Replica, &Leader), ResponseError> {
+        let (key, replica, leader) = self.elected(id, claimed)?;
+        let serves = leader.standing.serves_clients();
+        serves.then_some((key, replica, leader)).ok_or(ResponseError::NotLeaderOrFollower)
+    }
+
+    /// As [`Self::leading`], even while the leader keeps clients waiting to compare logs.
+    pub fn elected(
         &self,
         id: PartitionId,
         claimed: Option<LeaderEpoch>,
@@ -230,7 +261,8 @@ impl Replicas {
         self.sessions.tick(now);
         self.watch_for_stragglers(store, now);
         self.delays.tick(now);
-        self.tend_damage(store, now);
+        self.tend_unsettled(now);
+        self.tend_withdrawals(store, now);
         if !self.proposing.is_empty() {
             self.effects.proposals.raise();
         }
@@ -239,6 +271,7 @@ impl Replicas {
                 now + (self.config.replica_lag_time_max / 8).min(REVIEW_INTERVAL_MAX);
             self.review_all(store, now);
             self.report_leaderless(store);
+            self.report_changed_statuses(store);
             self.links.values_mut().for_each(Link::retry_failed);
         }
     }

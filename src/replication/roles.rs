@@ -9,10 +9,11 @@ use kafka_protocol::ResponseError;
 use super::follower::{Link, LinkId};
 use super::leader::Leader;
 use super::replicas::{Replica, Replicas, Role};
+use super::standing::Standing;
 use crate::config::TopicConfig;
 use crate::ids::{BrokerEpoch, LeaderEpoch, PartitionId};
-use crate::log::{Identity, LogKey, LogSettings, Store};
-use crate::metadata::{Image, Partition, Topic};
+use crate::log::{Identity, Log, LogKey, LogSettings, Store};
+use crate::metadata::{FeatureLevel, Image, Partition, Recovery, Topic};
 
 impl Replicas {
     pub fn apply_image(
@@ -29,16 +30,24 @@ impl Replicas {
         if std::mem::replace(&mut self.broker_epoch, epoch) != epoch {
             self.links.values_mut().for_each(Link::wake);
         }
+        if image.feature_level >= FeatureLevel::V2 {
+            store.allow_format_2();
+        }
 
         let is_gone =
             |replica: &Replica| image.partition(replica.id).is_none_or(|p| !self.hosts(p));
         let gone: Vec<_> =
             self.table.iter().filter(|(_, replica)| is_gone(replica)).map(|(key, _)| key).collect();
         for key in gone {
-            self.resign(key, ResponseError::NotLeaderOrFollower);
-            self.keys.remove(&self.table[key].id);
-            self.table.set(key, None);
-            store.delete(key);
+            let is_recorded = self.is_deletion_recorded(key, &store[key]);
+            self.remove(key);
+            if is_recorded {
+                store.delete(key);
+            } else {
+                let partition = store[key].identity();
+                tracing::warn!("{partition}: the metadata neither has it nor shows it deleted");
+                store.set_aside(key);
+            }
         }
 
         // A broker that came back may have another number of shards, and may rejoin ISRs.
@@ -67,6 +76,41 @@ impl Replicas {
         keys.into_iter().for_each(|key| self.resign(key, ResponseError::NotLeaderOrFollower));
     }
 
+    /// A log that the metadata does not give this node was deleted, or moved, if the metadata
+    /// once had it. After a restore, that is not known for any log that has been idle since.
+    fn is_deletion_recorded(&self, key: LogKey, log: &Log) -> bool {
+        let (replica, image) = (&self.table[key], &self.image);
+        if replica.leader_epoch >= LeaderEpoch(0) {
+            return true;
+        }
+        let created = log.identity().created_version();
+        let me = image.brokers.get(&self.config.node_id);
+        let was_known = match image.topics.get(&replica.id.topic) {
+            Some(topic) => topic.partition(replica.id.index).is_some(),
+            // The controller has checked that its metadata follows from what this node had applied.
+            None => created <= me.and_then(|me| me.applied_version).unwrap_or(image.version),
+        };
+        let is_in_use_since = |recovery: Recovery| {
+            created >= recovery.version || log.epochs().last() >= Some(recovery.leader_epoch)
+        };
+        was_known && image.history.recovery.is_none_or(is_in_use_since)
+    }
+
+    fn remove(&mut self, key: LogKey) {
+        self.resign(key, ResponseError::NotLeaderOrFollower);
+        self.keys.remove(&self.table[key].id);
+        self.table.set(key, None);
+    }
+
+    /// Sets a replica's log aside, and gives it an empty one.
+    pub(super) fn replace_log(&mut self, store: &mut Store, key: LogKey, now: Instant) {
+        let Replica { id, ref config, .. } = self.table[key];
+        let (topic, config) = (self.image.topics[&id.topic].clone(), config.clone());
+        self.remove(key);
+        store.set_aside(key);
+        self.apply_topic(store, &topic, config, now);
+    }
+
     fn hosts(&self, partition: &Partition) -> bool {
         partition.lane.shard(self.config.shard_cores.len()) == self.shard
             && partition.replicas.contains(&self.config.node_id)
@@ -89,8 +133,7 @@ impl Replicas {
                 let identity =
                     Identity::new(id, &topic.name, topic.created_version, partition.lane);
                 let key = store.create(identity, settings);
-                let (config, leader_epoch) = (config.clone(), LeaderEpoch(-1));
-                self.table.set(key, Some(Replica { id, config, leader_epoch, role: Role::Idle }));
+                self.table.set(key, Some(Replica::idle(id, config.clone())));
                 key
             });
             store[key].configure(settings);
@@ -120,18 +163,35 @@ impl Replicas {
         if replica.leader_epoch != partition.leader_epoch || has_moved {
             self.resign(key, ResponseError::NotLeaderOrFollower);
             self.table[key].leader_epoch = partition.leader_epoch;
+            // An unclean election may give its offsets to other records.
+            store[key].set_tombstone_bound(0);
             if partition.leader == Some(me) {
-                let leader = Leader::new(me, partition, store[key].end(), now);
+                let standing = Standing::new(self.is_unproven(key, partition), now);
+                if !standing.serves_clients() {
+                    self.unsettled.insert(key);
+                }
+                let leader = Leader::new(me, partition, store[key].end(), standing, now);
                 self.table[key].role = Role::Leader(Box::new(leader));
                 self.uncommitted.push(key);
             } else if let Some(link) = link {
                 self.follow(key, link);
             }
         }
+        self.table[key].was_in_sync = partition.isr.contains(&me);
         if let Some(leader) = self.table.leader_mut(key) {
             leader.adopt(me, partition, now);
             self.review(store, key, now);
         }
+    }
+
+    /// Whether a new leader comes from outside the ISR, and has followers that may know better.
+    fn is_unproven(&self, key: LogKey, partition: &Partition) -> bool {
+        // The first epoch has no records before it, and an unclean election has compared the logs.
+        self.image.feature_level >= FeatureLevel::V2
+            && !self.table[key].was_in_sync
+            && partition.isr.len() == 1
+            && partition.replicas.len() > 1
+            && partition.leader_epoch > partition.unclean_epoch
     }
 
     /// Nothing survives a leader epoch: a producer that waits could otherwise be acknowledged for

@@ -1,7 +1,7 @@
 //! A leader's end of a follower's connection. Its work follows the partitions that have news,
 //! however many are subscribed.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::task::{Context, Poll};
 use std::time::Instant;
@@ -12,12 +12,13 @@ use super::chase::Chase;
 use super::cold::{ColdQueue, ColdRead, Gait, Need};
 use super::isr::Progress;
 use super::message::{
-    FORGOTTEN, Fetch, FromFollower, Hello, News, Part, Subscribe, SubscriptionId,
+    Divergence, FORGOTTEN, Fetch, FromFollower, Hello, News, Part, Status, Subscribe,
+    SubscriptionId,
 };
 use super::replicas::{Replicas, Table};
 use super::throttle::{Allowance, Throttle};
 use crate::ids::{BrokerEpoch, NodeId, Offset};
-use crate::log::{EpochEnd, Limit, Log, LogKey, Records, Signal, Store};
+use crate::log::{EpochEnd, Limit, Log, LogKey, Records, Signal, Store, TICK};
 use crate::metadata::Image;
 
 /// Of subscriptions and what is queued for them; several for each partition that a cluster may have.
@@ -36,6 +37,10 @@ pub(super) struct Feed {
     next: Offset,
     /// The log start and the high watermark that the follower was told last.
     sent: Option<(Offset, Offset)>,
+    /// The number of the reply that carries it.
+    sent_in: u64,
+    /// The tombstone bound that it was told last, and how far tombstones were gone.
+    tombstones: (Offset, Offset),
     /// It is in its session's `changed` or `cold`, held by its throttle, or being read from disk.
     is_queued: bool,
 }
@@ -45,8 +50,8 @@ struct Session {
     broker_epoch: BrokerEpoch,
     admitted: FxHashMap<SubscriptionId, LogKey>,
     /// Subscriptions that this shard does not lead for, perhaps because the follower heard of the
-    /// election first; each with the last stored offsets reported.
-    waiting: BTreeMap<SubscriptionId, (Subscribe, Option<Range<Offset>>)>,
+    /// election first; each with the last stored offsets and status reported.
+    waiting: BTreeMap<SubscriptionId, (Subscribe, Option<Range<Offset>>, Status)>,
     changed: VecDeque<(SubscriptionId, LogKey)>,
     cold: ColdQueue,
     throttle: Throttle,
@@ -54,7 +59,12 @@ struct Session {
     /// Parts that are ready to go.
     outbox: Vec<Part>,
     outbox_bytes: usize,
-    /// A high watermark alone waits for the next reply; records do not.
+    /// How many replies have gone out, and how many of them the follower has answered with a fetch.
+    replies: u64,
+    replies_taken: u64,
+    /// Draining leaders that wait for that fetch.
+    awaiting_fetch: BTreeSet<LogKey>,
+    /// A high watermark alone waits for the next reply, or a tick or two; records do not.
     has_records: bool,
     parked: Option<(Fetch, Instant)>,
     fetched_at: Instant,
@@ -82,6 +92,41 @@ impl Sessions {
         }
         if has_records {
             session.wake();
+        }
+    }
+
+    /// Whether the follower is known to have taken this high watermark. If not, it is sent at once,
+    /// and the leader's drain is looked at again with the follower's next fetch.
+    pub fn confirm_high_watermark(
+        &mut self,
+        key: LogKey,
+        follower: &mut Progress,
+        high_watermark: Offset,
+    ) -> bool {
+        let Some(feed) = &follower.feed else { return false };
+        let Some(session) = self.open.get_mut(&feed.session) else { return false };
+        let is_sent = feed.sent.map_or(0, |(_, sent)| sent) == high_watermark;
+        if is_sent && feed.sent_in <= session.replies_taken {
+            return true;
+        }
+        session.awaiting_fetch.insert(key);
+        session.wake();
+        self.announce(key, follower, true);
+        false
+    }
+
+    /// Goes with the next reply, if the follower does not know it yet.
+    pub fn tell_tombstones(
+        &mut self,
+        follower: &mut Progress,
+        bound: Offset,
+        removed_below: Offset,
+    ) {
+        if let Some(feed) = &mut follower.feed
+            && let Some(session) = self.open.get_mut(&feed.session)
+            && std::mem::replace(&mut feed.tombstones, (bound, removed_below)) != feed.tombstones
+        {
+            session.post(feed.subscription, News::Tombstones { bound, removed_below });
         }
     }
 
@@ -117,6 +162,10 @@ impl Sessions {
     pub fn tick(&mut self, now: Instant) {
         for session in self.open.values_mut() {
             session.chase.tick(now);
+            // Should the leader die, the follower shows consumers what it knows to be committed.
+            if !session.changed.is_empty() && session.fetched_at + TICK <= now {
+                session.wake();
+            }
             if !session.cold.reads.is_empty() {
                 session.cold.is_stale = true;
                 session.cold_ready.raise();
@@ -133,7 +182,7 @@ impl Sessions {
         self.open.retain(|_, session| {
             let current = image.brokers.get(&session.follower).map(|broker| broker.epoch);
             session.reply_ready.raise();
-            current.is_none_or(|epoch| epoch <= session.broker_epoch)
+            current == Some(session.broker_epoch)
         });
     }
 }
@@ -219,13 +268,16 @@ impl Replicas {
         if hello.cluster != self.image.cluster_id || hello.leader != self.config.node_id {
             return Err("it meant another cluster or node");
         }
-        if self
-            .image
-            .brokers
-            .get(&hello.follower)
-            .is_some_and(|known| known.epoch > hello.broker_epoch)
-        {
-            return Err("a newer process has its node id");
+        let registered = self.image.brokers.get(&hello.follower);
+        match registered.map(|broker| (broker.epoch, broker.incarnation)) {
+            Some(process) if process == (hello.broker_epoch, hello.incarnation) => {}
+            Some((epoch, _)) if epoch > hello.broker_epoch => {
+                return Err("a newer process has its node id");
+            }
+            _ => {
+                return Err("this cluster's controller has not registered that process; if it is \
+                            a copy of a node, it belongs to another cluster and should be stopped");
+            }
         }
         let id = SessionId(self.sessions.opened);
         self.sessions.opened += 1;
@@ -241,6 +293,9 @@ impl Replicas {
             chase: Chase::new(self.config.replica_fetch_response_max_bytes),
             outbox: Vec::new(),
             outbox_bytes: 0,
+            replies: 0,
+            replies_taken: 0,
+            awaiting_fetch: BTreeSet::new(),
             has_records: false,
             parked: None,
             fetched_at: now,
@@ -252,7 +307,8 @@ impl Replicas {
     }
 
     pub fn close_session(&mut self, id: SessionId) {
-        let Some(session) = self.sessions.open.remove(&id) else { return };
+        let Some(mut session) = self.sessions.open.remove(&id) else { return };
+        session.reply_ready.raise();
         for (&subscription, &key) in &session.admitted {
             if let Some(follower) = session.progress(id, &mut self.table, (subscription, key)) {
                 follower.feed = None;
@@ -269,15 +325,16 @@ impl Replicas {
     ) {
         let Some(session) = self.sessions.open.get_mut(&id) else { return };
         if session.entries() + message.subscribe.len() > ENTRIES_MAX {
-            session.reply_ready.raise();
             return self.close_session(id);
         }
         if !session.cold.reads.is_empty() {
             session.cold_ready.raise();
         }
+        let (process, mut draining) = ((session.follower, session.broker_epoch), BTreeSet::new());
         if let Some(fetch) = message.fetch {
             session.parked = Some((fetch, now + fetch.max_wait));
-            session.fetched_at = now;
+            (session.fetched_at, session.replies_taken) = (now, session.replies);
+            draining = std::mem::take(&mut session.awaiting_fetch);
             session.reply_ready.raise();
         }
         for subscription in message.unsubscribe {
@@ -292,46 +349,64 @@ impl Replicas {
         for subscribe in message.subscribe {
             self.admit(store, id, subscribe, now);
         }
+        for (subscription, status) in message.statuses {
+            self.on_follower_status(id, subscription, status);
+        }
         for (subscription, stored) in message.stored {
             self.on_follower_stored(store, id, subscription, stored, now);
         }
+        for objection in message.objections {
+            self.on_objection(store, process, objection, now);
+        }
+        draining.into_iter().for_each(|key| self.tend_drain(store, key, now));
     }
 
     /// Starts a feed if we lead under the subscription's epoch and the two logs agree.
-    fn admit(&mut self, store: &Store, id: SessionId, subscribe: Subscribe, now: Instant) {
-        let key = self
-            .leading(subscribe.partition, Some(subscribe.leader_epoch))
-            .ok()
-            .map(|(key, ..)| key);
-        let session = self.sessions.open.get_mut(&id).expect("the session is open");
+    fn admit(&mut self, store: &mut Store, id: SessionId, subscribe: Subscribe, now: Instant) {
+        let key =
+            self.elected(subscribe.partition, Some(subscribe.leader_epoch)).ok().map(|it| it.0);
+        let diverged = key.and_then(|key| {
+            let at = divergence(&store[key], &subscribe)?;
+            Some(Divergence { at, leader: self.leader_state(store, key, at.end) })
+        });
+        let Some(session) = self.sessions.open.get_mut(&id) else { return };
         let follower =
             key.and_then(|key| self.table.leader_mut(key)?.isr.follower_mut(session.follower));
         let Some((key, follower)) = key.zip(follower) else {
-            session.waiting.insert(subscribe.id, (subscribe, None));
+            session.waiting.insert(subscribe.id, (subscribe, None, Status::default()));
             return;
         };
-        // A connection that the follower has given up may still deliver its last words.
+        // A connection that the follower has given up may still deliver its last words. Whichever
+        // loses is closed: if it is in use after all, its follower calls and subscribes again.
         let age = (session.broker_epoch, subscribe.id);
-        if follower.feed.as_ref().is_some_and(|feed| (feed.broker_epoch, feed.subscription) > age) {
-            return;
+        let rival =
+            follower.feed.as_ref().map(|it| (it.session, (it.broker_epoch, it.subscription)));
+        if rival.is_some_and(|(_, rivals_age)| rivals_age > age) {
+            return self.close_session(id);
         }
-        let log = &store[key];
-        if let Some(end) = divergence(log, &subscribe) {
-            session.post(subscribe.id, News::Diverged(end));
+        if let Some(diverged) = diverged {
+            session.post(subscribe.id, News::Diverged(diverged));
             return session.wake();
         }
         session.admitted.insert(subscribe.id, key);
-        let (subscription, next) = (subscribe.id, subscribe.from);
+        let (log, subscription, next) = (&store[key], subscribe.id, subscribe.from);
         let feed = Feed {
             session: id,
             broker_epoch: session.broker_epoch,
             subscription,
             next,
             sent: None,
+            sent_in: 0,
+            tombstones: (0, 0),
             is_queued: false,
         };
         follower.on_subscribe(feed, log.end(), now);
         self.sessions.announce(key, follower, next < log.end() || log.start() > 0);
+        if let Some((displaced, _)) = rival.filter(|&(session, _)| session != id) {
+            self.close_session(displaced);
+        }
+        self.share_tombstone_bound(store, key);
+        self.finish_comparing(key, now);
     }
 
     pub(super) fn admit_waiting(&mut self, store: &mut Store, now: Instant) {
@@ -339,12 +414,24 @@ impl Replicas {
         let waiting: Vec<_> =
             open.map(|(&id, session)| (id, std::mem::take(&mut session.waiting))).collect();
         for (id, subscriptions) in waiting {
-            for (subscribe, stored) in subscriptions.into_values() {
+            for (subscribe, stored, status) in subscriptions.into_values() {
                 self.admit(store, id, subscribe, now);
+                self.on_follower_status(id, subscribe.id, status);
                 if let Some(stored) = stored {
                     self.on_follower_stored(store, id, subscribe.id, stored, now);
                 }
             }
+        }
+    }
+
+    fn on_follower_status(&mut self, id: SessionId, subscription: SubscriptionId, status: Status) {
+        let Some(session) = self.sessions.open.get_mut(&id) else { return };
+        let Some(&key) = session.admitted.get(&subscription) else {
+            session.waiting.entry(subscription).and_modify(|(.., known)| *known = status);
+            return;
+        };
+        if let Some(follower) = session.progress(id, &mut self.table, (subscription, key)) {
+            follower.status = status;
         }
     }
 
@@ -356,9 +443,9 @@ impl Replicas {
         stored: Range<Offset>,
         now: Instant,
     ) {
-        let session = self.sessions.open.get_mut(&id).expect("the session is open");
+        let Some(session) = self.sessions.open.get_mut(&id) else { return };
         let Some(&key) = session.admitted.get(&subscription) else {
-            session.waiting.entry(subscription).and_modify(|(_, known)| *known = Some(stored));
+            session.waiting.entry(subscription).and_modify(|(_, known, _)| *known = Some(stored));
             return;
         };
         let Some(follower) = session.progress(id, &mut self.table, (subscription, key)) else {
@@ -395,6 +482,7 @@ impl Replicas {
             session.gather(id, &mut self.table, store, fetch);
             if !session.outbox.is_empty() || due <= now {
                 (session.parked, session.outbox_bytes) = (None, 0);
+                session.replies += 1;
                 session.cold_ready.raise();
                 return Poll::Ready(Some(std::mem::take(&mut session.outbox)));
             }
@@ -464,7 +552,7 @@ impl Feed {
         } else if self.sent == Some((log_start, high_watermark)) {
             return;
         }
-        self.sent = Some((log_start, high_watermark));
+        (self.sent, self.sent_in) = (Some((log_start, high_watermark)), session.replies + 1);
         session.post(self.subscription, News::Records { from, log_start, high_watermark, records });
     }
 }

@@ -70,7 +70,7 @@ impl Host for Desk<'_> {
 
     fn batch_bytes_max(&self) -> usize {
         let replicas = self.shard.replicas();
-        let config = replicas.leading(self.tenure.id, None).map(|(_, replica, _)| &replica.config);
+        let config = replicas.elected(self.tenure.id, None).map(|(_, replica, _)| &replica.config);
         config.map_or(0, |config| config.max_message_bytes.min(config.segment_bytes as usize))
     }
 
@@ -174,7 +174,7 @@ impl Shard {
     }
 
     fn holds(&self, tenure: &Tenure) -> bool {
-        self.replicas().leading(tenure.id, Some(tenure.epoch)).is_ok()
+        self.replicas().elected(tenure.id, Some(tenure.epoch)).is_ok()
     }
 
     fn replicated(&self, key: LogKey) -> Offset {
@@ -231,7 +231,7 @@ impl Shard {
         let replicas = self.replicas();
         let led = |index: usize| {
             let id = PartitionId { topic: entry.topic.id, index: index as i32 };
-            let (key, replica, _) = replicas.leading(id, None).ok()?;
+            let (key, replica, _) = replicas.elected(id, None).ok()?;
             Some((id, replica.leader_epoch, key))
         };
         (0..entry.topic.partitions.len()).filter_map(led).collect()

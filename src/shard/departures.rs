@@ -34,8 +34,7 @@ mod tests {
 
     fn image(statuses: &[BrokerStatus]) -> Image {
         let broker = |(id, &status)| {
-            let (id, (epoch, directory, rack, endpoints)) = (NodeId(id), Default::default());
-            (id, Arc::new(Broker { id, epoch, directory, status, rack, shard_count: 1, endpoints }))
+            (NodeId(id), Arc::new(Broker { id: NodeId(id), status, ..Broker::default() }))
         };
         Image { brokers: (0..).zip(statuses).map(broker).collect(), ..Image::default() }
     }

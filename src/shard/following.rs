@@ -139,7 +139,7 @@ impl Link<'_> {
             let len = if let News::Records { records, .. } = part.news { records } else { 0 };
             ready!(self.socket.poll_hold(cx, &shard.buffers, len))?;
             let records = self.socket.inbox.take(len);
-            shard.replicas().on_part(&mut shard.storage.store(), self.id, part, &records);
+            shard.replicas().on_part(&mut shard.storage.store(), self.id, part, &records, now);
             shard.meters.replicated_in_bytes.add(len);
             self.heard_at = now;
             parts.pop_front();

@@ -23,6 +23,7 @@ use crate::replication::message::Hello;
 use crate::replication::{ColdRead, Gait, SessionId};
 use crate::wire::Output;
 
+const REGISTRATION_WAIT_MAX: Duration = Duration::from_secs(1);
 /// Before a read that failed is tried again.
 const READ_PAUSE: Duration = Duration::from_secs(1);
 /// How long a follower goes unpaced once its steps have proved too slow to gain on producers.
@@ -46,11 +47,17 @@ struct Session<'a> {
 impl Shard {
     pub(super) async fn serve_follower(self: Rc<Self>, socket: Socket, hello: Hello) {
         self.until_image(|image| image.version > 0).await;
+        // The follower may have heard of its registration first.
+        let is_known = self.until_image(|image| image.version as i64 >= hello.broker_epoch.0);
+        is_known.or(sleep_until(Instant::now() + REGISTRATION_WAIT_MAX)).await;
         let now = Instant::now();
         let opened = self.replicas().open_session(&hello, now);
         let id = match opened {
             Ok(id) => id,
-            Err(reason) => return tracing::warn!("refused follower {}: {reason}", hello.follower),
+            Err(reason) => {
+                let line = format_args!("refused follower {}: {reason}", hello.follower);
+                return self.warn_of_limit("follower", line);
+            }
         };
         let reader = tasks::spawn(self.clone().read_for_follower(id));
         let (encoder, output, turn) = Default::default();
@@ -166,7 +173,7 @@ impl Session<'_> {
                     break;
                 };
                 let parts =
-                    parts.ok_or_else(|| io::Error::other("a newer process has its node id"))?;
+                    parts.ok_or_else(|| io::Error::other("a newer connection has replaced it"))?;
                 self.encoder.fetch_reply(parts, &mut self.output);
                 shard.meters.replicated_out_bytes.add(self.output.len());
             }

@@ -1,17 +1,14 @@
-//! Anyone who can reach the inter-broker listener can open a connection as a follower does.
+//! Followers that are not what they say, or that say what no follower does.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::Shutdown;
 use std::time::Duration;
 
-use base64::Engine;
-use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use corelane::config::allowed_cores;
-use corelane::ids::{BrokerEpoch, ClusterId, LeaderEpoch, NodeId, PartitionId, TopicId};
+use corelane::ids::{BrokerEpoch, LeaderEpoch, NodeId, PartitionId};
 use corelane::peer::replica::{Encoder, PREAMBLE};
-use corelane::replication::message::{Fetch, FromFollower, Hello, Subscribe};
+use corelane::replication::message::{Fetch, FromFollower, Hello, Objection, Status, Subscribe};
 use corelane::wire::Output;
-use uuid::Uuid;
 
 use crate::support::{Cluster, Layout};
 
@@ -31,16 +28,17 @@ impl Scene {
         let leader_epoch = LeaderEpoch(cluster.wait_for_isr("orders", &[1]).leader_epoch);
         let mut leader = cluster.connect_leader("orders", 0);
         assert_eq!(leader.produce("orders", 0, 1, &["a", "b", "c"]), Ok(0));
-        let metadata = leader.metadata(&["orders"]);
-        let id = URL_SAFE_NO_PAD.decode(metadata.cluster_id.unwrap().as_bytes()).unwrap();
+        let image = cluster.image(100);
+        let process = &image.brokers[&NodeId(2)];
         let hello = Hello {
-            cluster: ClusterId(Uuid::from_slice(&id).unwrap()),
-            follower: NodeId(2),
-            broker_epoch: BrokerEpoch(i64::MAX),
+            cluster: image.cluster_id,
+            follower: process.id,
+            broker_epoch: process.epoch,
+            incarnation: process.incarnation,
             leader: NodeId(1),
             shard: 0,
         };
-        let partition = PartitionId { topic: TopicId(metadata.topics[0].topic_id), index: 0 };
+        let partition = PartitionId { topic: image.topic_ids["orders"], index: 0 };
         let subscribe = Subscribe { id: 1, partition, leader_epoch, from: 0, last_epoch: None };
         Self { cluster, hello, subscribe }
     }
@@ -74,10 +72,13 @@ fn fetch(bytes: usize) -> Option<Fetch> {
 #[test]
 fn no_damage_to_a_followers_bytes_harms_the_leader() {
     let scene = Scene::new();
+    let Subscribe { partition, leader_epoch, .. } = scene.subscribe;
     let sound = scene.conversation(&[FromFollower {
         unsubscribe: vec![7],
         subscribe: vec![scene.subscribe],
         stored: vec![(1, 0..0)],
+        statuses: vec![(1, Status::default())],
+        objections: vec![Objection { partition, leader_epoch, cut: 1, is_committed: false }],
         fetch: fetch(100),
     }]);
     for at in PREAMBLE.len()..sound.len() {
@@ -98,12 +99,12 @@ fn no_offset_that_a_follower_claims_harms_the_leader() {
         for last_epoch in [None, Some(LeaderEpoch(0)), Some(LeaderEpoch(i32::MAX))] {
             let mut claimant = scene.cluster.connect(1).stream;
             let message = FromFollower {
-                unsubscribe: vec![],
                 subscribe: vec![Subscribe { from, last_epoch, ..scene.subscribe }; 2],
                 stored: [(1, i64::MIN), (1, i64::MAX), (1, from), (u64::MAX, 0)]
                     .map(|(id, end)| (id, from..end))
                     .into(),
                 fetch: fetch(0),
+                ..FromFollower::default()
             };
             claimant.write_all(&scene.conversation(&[message])).unwrap();
             claimant.read_exact(&mut [0; 4]).expect("the fetch is answered");
@@ -121,5 +122,29 @@ fn a_follower_that_subscribes_for_ever_and_never_fetches_is_dropped() {
     let mut stream = scene.cluster.connect(1).stream;
     stream.write_all(&greeting).unwrap();
     assert!((0..64).any(|_| stream.write_all(&whole[greeting.len()..]).is_err()));
+    scene.assert_leader_is_unharmed();
+}
+
+#[test]
+fn only_the_process_that_the_controller_registered_may_follow() {
+    let mut scene = Scene::new();
+    let (granted, message) =
+        (scene.hello, FromFollower { fetch: fetch(0), ..FromFollower::default() });
+    let is_answered = |scene: &Scene| {
+        let mut stream = scene.cluster.connect(1).stream;
+        stream.write_all(&scene.conversation(std::slice::from_ref(&message))).unwrap();
+        stream.read_exact(&mut [0; 4]).is_ok()
+    };
+    assert!(is_answered(&scene));
+    for hello in [
+        Hello { incarnation: granted.incarnation ^ 1, ..granted },
+        Hello { broker_epoch: BrokerEpoch(granted.broker_epoch.0 + 1), ..granted },
+        Hello { broker_epoch: BrokerEpoch(i64::MAX), ..granted },
+        Hello { follower: NodeId(3), ..granted },
+    ] {
+        scene.hello = hello;
+        assert!(!is_answered(&scene), "{hello:?}");
+    }
+    assert!(scene.cluster.process(1).stderr().contains("has not registered that process"));
     scene.assert_leader_is_unharmed();
 }

@@ -9,13 +9,14 @@ use std::time::Duration;
 use kafka_protocol::ResponseError::KafkaStorageError;
 
 use crate::retention::delete_records;
-use crate::support::{ALL, Cluster, Layout, Process, Scratch, values_in, wait_for, wait_until};
+use crate::support::{
+    ALL, Cluster, Layout, Process, Scratch, padded, values_in, wait_for, wait_until,
+};
 
 const MIB: u64 = 1 << 20;
 
-/// A small file system, which lasts as long as the process whose namespace holds it. `None` where
-/// users may not make namespaces.
-fn small_disk(scratch: &Scratch, bytes: u64) -> Option<(Process, PathBuf)> {
+/// A small file system, which lasts as long as the process whose namespace holds it.
+fn small_disk(scratch: &Scratch, bytes: u64) -> (Process, PathBuf) {
     let point = scratch.join("small");
     fs::create_dir(&point).unwrap();
     let script =
@@ -23,25 +24,19 @@ fn small_disk(scratch: &Scratch, bytes: u64) -> Option<(Process, PathBuf)> {
     let mut command = Command::new("unshare");
     command.args(["--map-root-user", "--mount", "sh", "-c", &script]).stdin(Stdio::null());
     let mut holder = Process::spawn(scratch, "disk", command);
-    let is_mounted = wait_for("the disk is mounted or refused", || {
-        let is_ready = holder.stdout().contains("ready");
-        (is_ready || holder.exit_status().is_some()).then_some(is_ready)
-    });
+    holder.wait_ready();
     let path = format!("/proc/{}/root{}", holder.pid(), point.display());
-    is_mounted.then(|| (holder, path.into()))
+    (holder, path.into())
 }
 
-/// One node with 16 MiB in reserve, on a disk of 64 MiB.
-fn cramped() -> Option<(Cluster, Process, PathBuf)> {
-    let mut cluster = Layout::combined(1).with("shard.memory.bytes=16777216").stopped();
-    let Some((holder, disk)) = small_disk(&cluster.scratch, 64 * MIB) else {
-        eprintln!("skipped: this machine allows no user namespaces");
-        return None;
-    };
+/// Node 1 has 16 MiB in reserve, on a disk of 64 MiB.
+fn cramped(layout: Layout) -> (Cluster, Process, PathBuf) {
+    let mut cluster = layout.with("shard.memory.bytes=16777216").stopped();
+    let (holder, disk) = small_disk(&cluster.scratch, 64 * MIB);
     cluster.set(1, &format!("log.dirs={}/data", disk.display()));
     cluster.set(1, &format!("log.dir.reserved.bytes={}", 16 * MIB));
-    cluster.start(1);
-    Some((cluster, holder, disk))
+    cluster.start_all();
+    (cluster, holder, disk)
 }
 
 /// Writes until the broker refuses, and returns the offset after the last record.
@@ -82,8 +77,9 @@ fn below_its_reserve_a_node_refuses_records_and_serves_everything_else() {
 }
 
 #[test]
+#[ignore = "needs mount namespaces"]
 fn a_disk_that_producers_filled_restarts_and_resumes_once_records_are_deleted() {
-    let Some((mut cluster, _holder, _)) = cramped() else { return };
+    let (mut cluster, _holder, _) = cramped(Layout::combined(1));
     cluster.create_topic("orders", 1, 1, &[&format!("segment.bytes={MIB}")]);
     let end = write_until_refused(&cluster, "orders");
     cluster.kill(1);
@@ -96,8 +92,9 @@ fn a_disk_that_producers_filled_restarts_and_resumes_once_records_are_deleted() 
 }
 
 #[test]
+#[ignore = "needs mount namespaces"]
 fn a_disk_that_another_program_filled_restarts_and_resumes_once_a_topic_is_deleted() {
-    let Some((mut cluster, _holder, disk)) = cramped() else { return };
+    let (mut cluster, _holder, disk) = cramped(Layout::combined(1));
     cluster.create_topic("orders", 1, 1, &[]);
     cluster.create_topic("bulk", 1, 1, &[]);
     write_until_refused(&cluster, "bulk");
@@ -119,4 +116,27 @@ fn a_disk_that_another_program_filled_restarts_and_resumes_once_a_topic_is_delet
     assert_eq!(wait_for_room(&cluster, "orders"), 0);
     wait_until("the ballast is back", || ballast() == 4 * MIB);
     cluster.stop(1);
+}
+
+#[test]
+#[ignore = "needs mount namespaces"]
+fn a_leader_whose_disk_fills_hands_over_to_a_replica_with_room() {
+    let (cluster, _holder, _) = cramped(Layout::combined(3));
+    cluster.create_topic_on("orders", &[1, 2, 3], &[]);
+    let values = padded("order", 0..400, 200_000);
+    cluster.producer(&["enable.idempotence=true"]).write("orders", 0, &values);
+    assert_ne!(cluster.wait_for_isr("orders", &[2, 3]).leader, Some(1));
+    assert!(cluster.values("orders", 0) == values);
+}
+
+#[test]
+#[ignore = "needs mount namespaces"]
+fn so_does_one_that_has_no_room_at_all() {
+    let (cluster, _holder, disk) = cramped(Layout::separate(3, 1));
+    cluster.create_topic_on("orders", &[1, 2, 3], &[]);
+    wait_until("another broker leads", || {
+        take_all_room(&disk);
+        cluster.leader("orders", 0) != 1
+    });
+    cluster.producer(&[]).write("orders", 0, &["taken"]);
 }

@@ -231,3 +231,12 @@ fn a_leader_whose_disk_is_stuck_is_fenced_until_it_works_again() {
     cluster.release_syncs(1);
     cluster.wait_for_isr("orders", &[1, 2]);
 }
+
+#[test]
+fn a_successor_that_is_left_alone_shows_all_that_was_committed() {
+    let mut cluster = Layout::separate(2, 1).start();
+    cluster.create_topic_on("orders", &[1, 2], &["min.insync.replicas=2"]);
+    assert_eq!(cluster.connect_leader("orders", 0).produce("orders", 0, ALL, &["order"]), Ok(0));
+    cluster.stop(1);
+    assert_eq!(cluster.values("orders", 0), ["order"]);
+}

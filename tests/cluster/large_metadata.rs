@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use corelane::config::NodeConfig;
 use corelane::controller::{Controller, Draft};
-use corelane::ids::{BrokerEpoch, DirectoryId, NodeId};
+use corelane::ids::{BrokerEpoch, NodeId};
 use corelane::metadata::{
     Acl, Action, Broker, BrokerStatus, Delta, GrantChange, Image, Layout as Placement, NewTopic,
     Pattern, Permission, Request, Resource, Rule,
@@ -70,8 +70,7 @@ struct ControlPlane {
 impl ControlPlane {
     fn new() -> Self {
         let (id, epoch, status) = (NodeId(1), BrokerEpoch(0), BrokerStatus::Active);
-        let (directory, rack, endpoints) = (DirectoryId::default(), None, Vec::new());
-        let broker = Broker { id, epoch, directory, status, rack, shard_count: 2, endpoints };
+        let broker = Broker { id, epoch, status, shard_count: 2, ..Broker::default() };
         let image = Image { brokers: [(id, Arc::new(broker))].into(), ..Image::default() };
         let config = Arc::new(NodeConfig::from_pairs(&[]).unwrap());
         let mut draft = Draft::new(Arc::new(image.clone()));

@@ -4,6 +4,7 @@ mod brokers;
 mod configs;
 mod damage;
 mod default_replicas;
+mod directories;
 mod feature_level;
 mod growth;
 mod isr;
@@ -114,14 +115,13 @@ impl Cluster {
         let endpoint = Endpoint { listener: "PLAINTEXT".into(), host: "broker".into(), port: 9092 };
         let broker = Broker {
             id: NodeId(node),
-            epoch: BrokerEpoch(0),
             directory: known.map_or_else(|| self.new_directory(), |broker| broker.directory),
-            status: BrokerStatus::Fenced,
-            rack: None,
             shard_count: 1,
             endpoints: vec![endpoint],
+            ..Broker::default()
         };
-        Registration { broker, incarnation: self.counter, suspect_partitions: vec![] }
+        let applied = known.and(self.image.position());
+        Registration { broker, incarnation: self.counter, applied, ..Registration::default() }
     }
 
     fn new_directory(&self) -> DirectoryId {
@@ -160,7 +160,7 @@ impl Cluster {
 
     fn heartbeat_of(&self, node: i32) -> Heartbeat {
         let (epoch, version) = (self.broker(node).epoch, self.image.version);
-        Heartbeat { node: NodeId(node), epoch, version, leaving: false }
+        Heartbeat { node: NodeId(node), epoch, version, stored_version: version, leaving: false }
     }
 
     fn send(&mut self, beat: Heartbeat) {
@@ -249,13 +249,18 @@ impl Cluster {
             partition_epoch: self.partition().epoch,
             isr: nodes(isr).into_iter().map(|node| (node, epoch(node))).collect(),
             hands_over: false,
+            cause: Cause::default(),
         }
     }
 
     fn report(&mut self, node: i32, last_epoch: i32, end: i64) {
+        self.report_committed(node, last_epoch, 0, end);
+    }
+
+    fn report_committed(&mut self, node: i32, last_epoch: i32, high_watermark: i64, end: i64) {
         let (partition, leader_epoch) = (self.id(), self.partition().leader_epoch);
         let last_epoch = LeaderEpoch::from_wire(last_epoch);
-        let logs = vec![LogEnd { partition, leader_epoch, last_epoch, end }];
+        let logs = vec![LogEnd { partition, leader_epoch, last_epoch, end, high_watermark }];
         let broker_epoch = self.broker(node).epoch;
         self.ask(Request::ReportLogEnds { replica: NodeId(node), broker_epoch, logs });
     }

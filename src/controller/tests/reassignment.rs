@@ -156,3 +156,18 @@ fn only_an_empty_broker_is_unregistered_and_it_may_return() {
     cluster.start(3);
     assert!(cluster.image.is_active(NodeId(3)));
 }
+
+#[test]
+fn no_copy_is_deleted_while_only_one_that_stays_is_in_sync() {
+    let mut cluster = Cluster::on(&[1, 2]);
+    cluster.kill(2);
+    cluster.relocate(Some(&[3, 2])).unwrap();
+    cluster.catch_up(&[1, 3]);
+    cluster.expect_replicas(&[3, 2, 1], true);
+    assert_eq!(cluster.partition().successor, None);
+    cluster.relocate(None).unwrap();
+    cluster.expect_replicas(&[1, 2, 3], true);
+    cluster.start(2);
+    cluster.catch_up(&[1, 2, 3]);
+    cluster.expect_replicas(&[1, 2], false);
+}

@@ -90,13 +90,14 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Grounds {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_ADMISSION: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_ADMISSION: u8 = 2;
+pub const ENUM_MAX_ADMISSION: u8 = 3;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_ADMISSION: [Admission; 3] = [
+pub const ENUM_VALUES_ADMISSION: [Admission; 4] = [
   Admission::Later,
   Admission::Duplicate,
   Admission::Granted,
+  Admission::OlderMetadata,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -107,13 +108,15 @@ impl Admission {
   pub const Later: Self = Self(0);
   pub const Duplicate: Self = Self(1);
   pub const Granted: Self = Self(2);
+  pub const OlderMetadata: Self = Self(3);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_MAX: u8 = 3;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Later,
     Self::Duplicate,
     Self::Granted,
+    Self::OlderMetadata,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -121,6 +124,7 @@ impl Admission {
       Self::Later => Some("Later"),
       Self::Duplicate => Some("Duplicate"),
       Self::Granted => Some("Granted"),
+      Self::OlderMetadata => Some("OlderMetadata"),
       _ => None,
     }
   }
@@ -175,6 +179,98 @@ impl<'a> ::flatbuffers::Verifiable for Admission {
 }
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Admission {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_CAUSE: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_CAUSE: u8 = 3;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_CAUSE: [Cause; 4] = [
+  Cause::Damage,
+  Cause::NoRoom,
+  Cause::LacksCommitted,
+  Cause::Shorter,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Cause(pub u8);
+#[allow(non_upper_case_globals)]
+impl Cause {
+  pub const Damage: Self = Self(0);
+  pub const NoRoom: Self = Self(1);
+  pub const LacksCommitted: Self = Self(2);
+  pub const Shorter: Self = Self(3);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 3;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Damage,
+    Self::NoRoom,
+    Self::LacksCommitted,
+    Self::Shorter,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Damage => Some("Damage"),
+      Self::NoRoom => Some("NoRoom"),
+      Self::LacksCommitted => Some("LacksCommitted"),
+      Self::Shorter => Some("Shorter"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Cause {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Cause {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Cause {
+    type Output = Cause;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Cause {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Cause {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Cause {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
@@ -761,6 +857,419 @@ impl<'a> IsrMember {
 
 }
 
+// struct LogId, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct LogId(pub [u8; 24]);
+impl Default for LogId { 
+  fn default() -> Self { 
+    Self([0; 24])
+  }
+}
+impl ::core::fmt::Debug for LogId {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("LogId")
+      .field("term", &self.term())
+      .field("leader", &self.leader())
+      .field("index", &self.index())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for LogId {}
+impl<'a> ::flatbuffers::Follow<'a> for LogId {
+  type Inner = &'a LogId;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a LogId>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a LogId {
+  type Inner = &'a LogId;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<LogId>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for LogId {
+    type Output = LogId;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const LogId as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for LogId {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> LogId {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    term: u64,
+    leader: u64,
+    index: u64,
+  ) -> Self {
+    let mut s = Self([0; 24]);
+    s.set_term(term);
+    s.set_leader(leader);
+    s.set_index(index);
+    s
+  }
+
+  pub fn term(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_term(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn leader(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_leader(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn index(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[16..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_index(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[16..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
+// struct StoredVersion, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct StoredVersion(pub [u8; 16]);
+impl Default for StoredVersion { 
+  fn default() -> Self { 
+    Self([0; 16])
+  }
+}
+impl ::core::fmt::Debug for StoredVersion {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("StoredVersion")
+      .field("version", &self.version())
+      .field("node", &self.node())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for StoredVersion {}
+impl<'a> ::flatbuffers::Follow<'a> for StoredVersion {
+  type Inner = &'a StoredVersion;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a StoredVersion>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a StoredVersion {
+  type Inner = &'a StoredVersion;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<StoredVersion>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for StoredVersion {
+    type Output = StoredVersion;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const StoredVersion as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for StoredVersion {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> StoredVersion {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    version: u64,
+    node: i32,
+  ) -> Self {
+    let mut s = Self([0; 16]);
+    s.set_version(version);
+    s.set_node(node);
+    s
+  }
+
+  pub fn version(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_version(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn node(&self) -> i32 {
+    let mut mem = ::core::mem::MaybeUninit::<<i32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_node(&mut self, x: i32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
+// struct Position, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Position(pub [u8; 16]);
+impl Default for Position { 
+  fn default() -> Self { 
+    Self([0; 16])
+  }
+}
+impl ::core::fmt::Debug for Position {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("Position")
+      .field("term", &self.term())
+      .field("version", &self.version())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Position {}
+impl<'a> ::flatbuffers::Follow<'a> for Position {
+  type Inner = &'a Position;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a Position>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Position {
+  type Inner = &'a Position;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<Position>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for Position {
+    type Output = Position;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const Position as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Position {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> Position {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    term: u64,
+    version: u64,
+  ) -> Self {
+    let mut s = Self([0; 16]);
+    s.set_term(term);
+    s.set_version(version);
+    s
+  }
+
+  pub fn term(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_term(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn version(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_version(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
 // struct LogEnd, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
@@ -1033,6 +1542,9 @@ impl<'a> Identity<'a> {
   pub const VT_IS_EMPTY: ::flatbuffers::VOffsetT = 6;
   pub const VT_CLUSTER: ::flatbuffers::VOffsetT = 8;
   pub const VT_SEATS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_LAST_LOG: ::flatbuffers::VOffsetT = 12;
+  pub const VT_STORED_VERSIONS: ::flatbuffers::VOffsetT = 14;
+  pub const VT_RECOVERED_VERSION: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1044,7 +1556,10 @@ impl<'a> Identity<'a> {
     args: &'args IdentityArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Identity<'bldr>> {
     let mut builder = IdentityBuilder::new(_fbb);
+    builder.add_recovered_version(args.recovered_version);
     builder.add_member(args.member);
+    if let Some(x) = args.stored_versions { builder.add_stored_versions(x); }
+    if let Some(x) = args.last_log { builder.add_last_log(x); }
     if let Some(x) = args.seats { builder.add_seats(x); }
     if let Some(x) = args.cluster { builder.add_cluster(x); }
     builder.add_is_empty(args.is_empty);
@@ -1080,6 +1595,27 @@ impl<'a> Identity<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Identity::VT_SEATS, None)}
   }
+  #[inline]
+  pub fn last_log(&self) -> Option<&'a LogId> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<LogId>(Identity::VT_LAST_LOG, None)}
+  }
+  #[inline]
+  pub fn stored_versions(&self) -> Option<::flatbuffers::Vector<'a, StoredVersion>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, StoredVersion>>>(Identity::VT_STORED_VERSIONS, None)}
+  }
+  #[inline]
+  pub fn recovered_version(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Identity::VT_RECOVERED_VERSION, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Identity<'_> {
@@ -1092,6 +1628,9 @@ impl ::flatbuffers::Verifiable for Identity<'_> {
      .visit_field::<bool>("is_empty", Self::VT_IS_EMPTY, false)?
      .visit_field::<Uuid>("cluster", Self::VT_CLUSTER, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("seats", Self::VT_SEATS, false)?
+     .visit_field::<LogId>("last_log", Self::VT_LAST_LOG, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, StoredVersion>>>("stored_versions", Self::VT_STORED_VERSIONS, false)?
+     .visit_field::<u64>("recovered_version", Self::VT_RECOVERED_VERSION, false)?
      .finish();
     Ok(())
   }
@@ -1101,6 +1640,9 @@ pub struct IdentityArgs<'a> {
     pub is_empty: bool,
     pub cluster: Option<&'a Uuid>,
     pub seats: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub last_log: Option<&'a LogId>,
+    pub stored_versions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, StoredVersion>>>,
+    pub recovered_version: u64,
 }
 impl<'a> Default for IdentityArgs<'a> {
   #[inline]
@@ -1110,6 +1652,9 @@ impl<'a> Default for IdentityArgs<'a> {
       is_empty: false,
       cluster: None,
       seats: None,
+      last_log: None,
+      stored_versions: None,
+      recovered_version: 0,
     }
   }
 }
@@ -1136,6 +1681,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> IdentityBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Identity::VT_SEATS, seats);
   }
   #[inline]
+  pub fn add_last_log(&mut self, last_log: &LogId) {
+    self.fbb_.push_slot_always::<&LogId>(Identity::VT_LAST_LOG, last_log);
+  }
+  #[inline]
+  pub fn add_stored_versions(&mut self, stored_versions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , StoredVersion>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Identity::VT_STORED_VERSIONS, stored_versions);
+  }
+  #[inline]
+  pub fn add_recovered_version(&mut self, recovered_version: u64) {
+    self.fbb_.push_slot::<u64>(Identity::VT_RECOVERED_VERSION, recovered_version, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> IdentityBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     IdentityBuilder {
@@ -1157,6 +1714,9 @@ impl ::core::fmt::Debug for Identity<'_> {
       ds.field("is_empty", &self.is_empty());
       ds.field("cluster", &self.cluster());
       ds.field("seats", &self.seats());
+      ds.field("last_log", &self.last_log());
+      ds.field("stored_versions", &self.stored_versions());
+      ds.field("recovered_version", &self.recovered_version());
       ds.finish()
   }
 }
@@ -1403,6 +1963,7 @@ impl<'a> ::flatbuffers::Follow<'a> for OpenRaft<'a> {
 
 impl<'a> OpenRaft<'a> {
   pub const VT_MEMBER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SEAT: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1411,10 +1972,11 @@ impl<'a> OpenRaft<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args OpenRaftArgs
+    args: &'args OpenRaftArgs<'args>
   ) -> ::flatbuffers::WIPOffset<OpenRaft<'bldr>> {
     let mut builder = OpenRaftBuilder::new(_fbb);
     builder.add_member(args.member);
+    if let Some(x) = args.seat { builder.add_seat(x); }
     builder.finish()
   }
 
@@ -1426,6 +1988,13 @@ impl<'a> OpenRaft<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(OpenRaft::VT_MEMBER, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn seat(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(OpenRaft::VT_SEAT, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for OpenRaft<'_> {
@@ -1435,18 +2004,21 @@ impl ::flatbuffers::Verifiable for OpenRaft<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<u64>("member", Self::VT_MEMBER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("seat", Self::VT_SEAT, false)?
      .finish();
     Ok(())
   }
 }
-pub struct OpenRaftArgs {
+pub struct OpenRaftArgs<'a> {
     pub member: u64,
+    pub seat: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
 }
-impl<'a> Default for OpenRaftArgs {
+impl<'a> Default for OpenRaftArgs<'a> {
   #[inline]
   fn default() -> Self {
     OpenRaftArgs {
       member: 0,
+      seat: None,
     }
   }
 }
@@ -1459,6 +2031,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OpenRaftBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_member(&mut self, member: u64) {
     self.fbb_.push_slot::<u64>(OpenRaft::VT_MEMBER, member, 0);
+  }
+  #[inline]
+  pub fn add_seat(&mut self, seat: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(OpenRaft::VT_SEAT, seat);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OpenRaftBuilder<'a, 'b, A> {
@@ -1479,6 +2055,7 @@ impl ::core::fmt::Debug for OpenRaft<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("OpenRaft");
       ds.field("member", &self.member());
+      ds.field("seat", &self.seat());
       ds.finish()
   }
 }
@@ -1648,6 +2225,7 @@ impl<'a> JoinAnswer<'a> {
   pub const VT_CLUSTER: ::flatbuffers::VOffsetT = 4;
   pub const VT_REFUSAL: ::flatbuffers::VOffsetT = 6;
   pub const VT_IS_WAITING: ::flatbuffers::VOffsetT = 8;
+  pub const VT_VERSION: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1659,6 +2237,7 @@ impl<'a> JoinAnswer<'a> {
     args: &'args JoinAnswerArgs<'args>
   ) -> ::flatbuffers::WIPOffset<JoinAnswer<'bldr>> {
     let mut builder = JoinAnswerBuilder::new(_fbb);
+    builder.add_version(args.version);
     if let Some(x) = args.refusal { builder.add_refusal(x); }
     if let Some(x) = args.cluster { builder.add_cluster(x); }
     builder.add_is_waiting(args.is_waiting);
@@ -1687,6 +2266,13 @@ impl<'a> JoinAnswer<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(JoinAnswer::VT_IS_WAITING, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn version(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(JoinAnswer::VT_VERSION, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for JoinAnswer<'_> {
@@ -1698,6 +2284,7 @@ impl ::flatbuffers::Verifiable for JoinAnswer<'_> {
      .visit_field::<Uuid>("cluster", Self::VT_CLUSTER, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("refusal", Self::VT_REFUSAL, false)?
      .visit_field::<bool>("is_waiting", Self::VT_IS_WAITING, false)?
+     .visit_field::<u64>("version", Self::VT_VERSION, false)?
      .finish();
     Ok(())
   }
@@ -1706,6 +2293,7 @@ pub struct JoinAnswerArgs<'a> {
     pub cluster: Option<&'a Uuid>,
     pub refusal: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub is_waiting: bool,
+    pub version: u64,
 }
 impl<'a> Default for JoinAnswerArgs<'a> {
   #[inline]
@@ -1714,6 +2302,7 @@ impl<'a> Default for JoinAnswerArgs<'a> {
       cluster: None, // required field
       refusal: None,
       is_waiting: false,
+      version: 0,
     }
   }
 }
@@ -1734,6 +2323,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JoinAnswerBuilder<'a, 'b, A> 
   #[inline]
   pub fn add_is_waiting(&mut self, is_waiting: bool) {
     self.fbb_.push_slot::<bool>(JoinAnswer::VT_IS_WAITING, is_waiting, false);
+  }
+  #[inline]
+  pub fn add_version(&mut self, version: u64) {
+    self.fbb_.push_slot::<u64>(JoinAnswer::VT_VERSION, version, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JoinAnswerBuilder<'a, 'b, A> {
@@ -1757,6 +2350,7 @@ impl ::core::fmt::Debug for JoinAnswer<'_> {
       ds.field("cluster", &self.cluster());
       ds.field("refusal", &self.refusal());
       ds.field("is_waiting", &self.is_waiting());
+      ds.field("version", &self.version());
       ds.finish()
   }
 }
@@ -2279,6 +2873,8 @@ impl<'a> Register<'a> {
   pub const VT_BROKER: ::flatbuffers::VOffsetT = 4;
   pub const VT_INCARNATION: ::flatbuffers::VOffsetT = 6;
   pub const VT_SUSPECT_PARTITIONS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_APPLIED: ::flatbuffers::VOffsetT = 10;
+  pub const VT_IS_SNAPSHOT: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2291,8 +2887,10 @@ impl<'a> Register<'a> {
   ) -> ::flatbuffers::WIPOffset<Register<'bldr>> {
     let mut builder = RegisterBuilder::new(_fbb);
     builder.add_incarnation(args.incarnation);
+    if let Some(x) = args.applied { builder.add_applied(x); }
     if let Some(x) = args.suspect_partitions { builder.add_suspect_partitions(x); }
     if let Some(x) = args.broker { builder.add_broker(x); }
+    builder.add_is_snapshot(args.is_snapshot);
     builder.finish()
   }
 
@@ -2318,6 +2916,20 @@ impl<'a> Register<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, PartitionId>>>(Register::VT_SUSPECT_PARTITIONS, None).unwrap()}
   }
+  #[inline]
+  pub fn applied(&self) -> Option<&'a Position> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Position>(Register::VT_APPLIED, None)}
+  }
+  #[inline]
+  pub fn is_snapshot(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Register::VT_IS_SNAPSHOT, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Register<'_> {
@@ -2329,6 +2941,8 @@ impl ::flatbuffers::Verifiable for Register<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("broker", Self::VT_BROKER, true)?
      .visit_field::<u64>("incarnation", Self::VT_INCARNATION, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, PartitionId>>>("suspect_partitions", Self::VT_SUSPECT_PARTITIONS, true)?
+     .visit_field::<Position>("applied", Self::VT_APPLIED, false)?
+     .visit_field::<bool>("is_snapshot", Self::VT_IS_SNAPSHOT, false)?
      .finish();
     Ok(())
   }
@@ -2337,6 +2951,8 @@ pub struct RegisterArgs<'a> {
     pub broker: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub incarnation: u64,
     pub suspect_partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, PartitionId>>>,
+    pub applied: Option<&'a Position>,
+    pub is_snapshot: bool,
 }
 impl<'a> Default for RegisterArgs<'a> {
   #[inline]
@@ -2345,6 +2961,8 @@ impl<'a> Default for RegisterArgs<'a> {
       broker: None, // required field
       incarnation: 0,
       suspect_partitions: None, // required field
+      applied: None,
+      is_snapshot: false,
     }
   }
 }
@@ -2365,6 +2983,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RegisterBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_suspect_partitions(&mut self, suspect_partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , PartitionId>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Register::VT_SUSPECT_PARTITIONS, suspect_partitions);
+  }
+  #[inline]
+  pub fn add_applied(&mut self, applied: &Position) {
+    self.fbb_.push_slot_always::<&Position>(Register::VT_APPLIED, applied);
+  }
+  #[inline]
+  pub fn add_is_snapshot(&mut self, is_snapshot: bool) {
+    self.fbb_.push_slot::<bool>(Register::VT_IS_SNAPSHOT, is_snapshot, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RegisterBuilder<'a, 'b, A> {
@@ -2389,6 +3015,8 @@ impl ::core::fmt::Debug for Register<'_> {
       ds.field("broker", &self.broker());
       ds.field("incarnation", &self.incarnation());
       ds.field("suspect_partitions", &self.suspect_partitions());
+      ds.field("applied", &self.applied());
+      ds.field("is_snapshot", &self.is_snapshot());
       ds.finish()
   }
 }
@@ -2525,6 +3153,7 @@ impl<'a> Heartbeat<'a> {
   pub const VT_EPOCH: ::flatbuffers::VOffsetT = 6;
   pub const VT_VERSION: ::flatbuffers::VOffsetT = 8;
   pub const VT_LEAVING: ::flatbuffers::VOffsetT = 10;
+  pub const VT_STORED_VERSION: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2536,6 +3165,7 @@ impl<'a> Heartbeat<'a> {
     args: &'args HeartbeatArgs
   ) -> ::flatbuffers::WIPOffset<Heartbeat<'bldr>> {
     let mut builder = HeartbeatBuilder::new(_fbb);
+    builder.add_stored_version(args.stored_version);
     builder.add_version(args.version);
     builder.add_epoch(args.epoch);
     builder.add_node(args.node);
@@ -2572,6 +3202,13 @@ impl<'a> Heartbeat<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Heartbeat::VT_LEAVING, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn stored_version(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Heartbeat::VT_STORED_VERSION, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Heartbeat<'_> {
@@ -2584,6 +3221,7 @@ impl ::flatbuffers::Verifiable for Heartbeat<'_> {
      .visit_field::<i64>("epoch", Self::VT_EPOCH, false)?
      .visit_field::<u64>("version", Self::VT_VERSION, false)?
      .visit_field::<bool>("leaving", Self::VT_LEAVING, false)?
+     .visit_field::<u64>("stored_version", Self::VT_STORED_VERSION, false)?
      .finish();
     Ok(())
   }
@@ -2593,6 +3231,7 @@ pub struct HeartbeatArgs {
     pub epoch: i64,
     pub version: u64,
     pub leaving: bool,
+    pub stored_version: u64,
 }
 impl<'a> Default for HeartbeatArgs {
   #[inline]
@@ -2602,6 +3241,7 @@ impl<'a> Default for HeartbeatArgs {
       epoch: 0,
       version: 0,
       leaving: false,
+      stored_version: 0,
     }
   }
 }
@@ -2628,6 +3268,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HeartbeatBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Heartbeat::VT_LEAVING, leaving, false);
   }
   #[inline]
+  pub fn add_stored_version(&mut self, stored_version: u64) {
+    self.fbb_.push_slot::<u64>(Heartbeat::VT_STORED_VERSION, stored_version, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HeartbeatBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     HeartbeatBuilder {
@@ -2649,6 +3293,7 @@ impl ::core::fmt::Debug for Heartbeat<'_> {
       ds.field("epoch", &self.epoch());
       ds.field("version", &self.version());
       ds.field("leaving", &self.leaving());
+      ds.field("stored_version", &self.stored_version());
       ds.finish()
   }
 }
@@ -3811,6 +4456,8 @@ impl<'a> IsrProposal<'a> {
   pub const VT_PARTITION_EPOCH: ::flatbuffers::VOffsetT = 8;
   pub const VT_ISR: ::flatbuffers::VOffsetT = 10;
   pub const VT_HANDS_OVER: ::flatbuffers::VOffsetT = 12;
+  pub const VT_CAUSE: ::flatbuffers::VOffsetT = 14;
+  pub const VT_HEIR: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3822,10 +4469,12 @@ impl<'a> IsrProposal<'a> {
     args: &'args IsrProposalArgs<'args>
   ) -> ::flatbuffers::WIPOffset<IsrProposal<'bldr>> {
     let mut builder = IsrProposalBuilder::new(_fbb);
+    if let Some(x) = args.heir { builder.add_heir(x); }
     if let Some(x) = args.isr { builder.add_isr(x); }
     builder.add_partition_epoch(args.partition_epoch);
     builder.add_leader_epoch(args.leader_epoch);
     if let Some(x) = args.partition { builder.add_partition(x); }
+    builder.add_cause(args.cause);
     builder.add_hands_over(args.hands_over);
     builder.finish()
   }
@@ -3866,6 +4515,20 @@ impl<'a> IsrProposal<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(IsrProposal::VT_HANDS_OVER, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn cause(&self) -> Cause {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Cause>(IsrProposal::VT_CAUSE, Some(Cause::Damage)).unwrap()}
+  }
+  #[inline]
+  pub fn heir(&self) -> Option<&'a IsrMember> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<IsrMember>(IsrProposal::VT_HEIR, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for IsrProposal<'_> {
@@ -3879,6 +4542,8 @@ impl ::flatbuffers::Verifiable for IsrProposal<'_> {
      .visit_field::<i32>("partition_epoch", Self::VT_PARTITION_EPOCH, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, IsrMember>>>("isr", Self::VT_ISR, true)?
      .visit_field::<bool>("hands_over", Self::VT_HANDS_OVER, false)?
+     .visit_field::<Cause>("cause", Self::VT_CAUSE, false)?
+     .visit_field::<IsrMember>("heir", Self::VT_HEIR, false)?
      .finish();
     Ok(())
   }
@@ -3889,6 +4554,8 @@ pub struct IsrProposalArgs<'a> {
     pub partition_epoch: i32,
     pub isr: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, IsrMember>>>,
     pub hands_over: bool,
+    pub cause: Cause,
+    pub heir: Option<&'a IsrMember>,
 }
 impl<'a> Default for IsrProposalArgs<'a> {
   #[inline]
@@ -3899,6 +4566,8 @@ impl<'a> Default for IsrProposalArgs<'a> {
       partition_epoch: 0,
       isr: None, // required field
       hands_over: false,
+      cause: Cause::Damage,
+      heir: None,
     }
   }
 }
@@ -3929,6 +4598,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> IsrProposalBuilder<'a, 'b, A>
     self.fbb_.push_slot::<bool>(IsrProposal::VT_HANDS_OVER, hands_over, false);
   }
   #[inline]
+  pub fn add_cause(&mut self, cause: Cause) {
+    self.fbb_.push_slot::<Cause>(IsrProposal::VT_CAUSE, cause, Cause::Damage);
+  }
+  #[inline]
+  pub fn add_heir(&mut self, heir: &IsrMember) {
+    self.fbb_.push_slot_always::<&IsrMember>(IsrProposal::VT_HEIR, heir);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> IsrProposalBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     IsrProposalBuilder {
@@ -3953,6 +4630,8 @@ impl ::core::fmt::Debug for IsrProposal<'_> {
       ds.field("partition_epoch", &self.partition_epoch());
       ds.field("isr", &self.isr());
       ds.field("hands_over", &self.hands_over());
+      ds.field("cause", &self.cause());
+      ds.field("heir", &self.heir());
       ds.finish()
   }
 }
@@ -4203,6 +4882,7 @@ impl<'a> ReportLogEnds<'a> {
   pub const VT_REPLICA: ::flatbuffers::VOffsetT = 4;
   pub const VT_BROKER_EPOCH: ::flatbuffers::VOffsetT = 6;
   pub const VT_LOGS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_HIGH_WATERMARKS: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4215,6 +4895,7 @@ impl<'a> ReportLogEnds<'a> {
   ) -> ::flatbuffers::WIPOffset<ReportLogEnds<'bldr>> {
     let mut builder = ReportLogEndsBuilder::new(_fbb);
     builder.add_broker_epoch(args.broker_epoch);
+    if let Some(x) = args.high_watermarks { builder.add_high_watermarks(x); }
     if let Some(x) = args.logs { builder.add_logs(x); }
     builder.add_replica(args.replica);
     builder.finish()
@@ -4242,6 +4923,13 @@ impl<'a> ReportLogEnds<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, LogEnd>>>(ReportLogEnds::VT_LOGS, None).unwrap()}
   }
+  #[inline]
+  pub fn high_watermarks(&self) -> Option<::flatbuffers::Vector<'a, i64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i64>>>(ReportLogEnds::VT_HIGH_WATERMARKS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ReportLogEnds<'_> {
@@ -4253,6 +4941,7 @@ impl ::flatbuffers::Verifiable for ReportLogEnds<'_> {
      .visit_field::<i32>("replica", Self::VT_REPLICA, false)?
      .visit_field::<i64>("broker_epoch", Self::VT_BROKER_EPOCH, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, LogEnd>>>("logs", Self::VT_LOGS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i64>>>("high_watermarks", Self::VT_HIGH_WATERMARKS, false)?
      .finish();
     Ok(())
   }
@@ -4261,6 +4950,7 @@ pub struct ReportLogEndsArgs<'a> {
     pub replica: i32,
     pub broker_epoch: i64,
     pub logs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, LogEnd>>>,
+    pub high_watermarks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i64>>>,
 }
 impl<'a> Default for ReportLogEndsArgs<'a> {
   #[inline]
@@ -4269,6 +4959,7 @@ impl<'a> Default for ReportLogEndsArgs<'a> {
       replica: 0,
       broker_epoch: 0,
       logs: None, // required field
+      high_watermarks: None,
     }
   }
 }
@@ -4289,6 +4980,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReportLogEndsBuilder<'a, 'b, 
   #[inline]
   pub fn add_logs(&mut self, logs: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , LogEnd>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReportLogEnds::VT_LOGS, logs);
+  }
+  #[inline]
+  pub fn add_high_watermarks(&mut self, high_watermarks: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , i64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReportLogEnds::VT_HIGH_WATERMARKS, high_watermarks);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReportLogEndsBuilder<'a, 'b, A> {
@@ -4312,6 +5007,7 @@ impl ::core::fmt::Debug for ReportLogEnds<'_> {
       ds.field("replica", &self.replica());
       ds.field("broker_epoch", &self.broker_epoch());
       ds.field("logs", &self.logs());
+      ds.field("high_watermarks", &self.high_watermarks());
       ds.finish()
   }
 }

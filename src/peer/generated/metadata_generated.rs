@@ -218,6 +218,561 @@ impl<'a> Uuid {
 
 }
 
+// struct AbsentCopy, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct AbsentCopy(pub [u8; 40]);
+impl Default for AbsentCopy { 
+  fn default() -> Self { 
+    Self([0; 40])
+  }
+}
+impl ::core::fmt::Debug for AbsentCopy {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("AbsentCopy")
+      .field("directory", &self.directory())
+      .field("from", &self.from())
+      .field("until", &self.until())
+      .field("node", &self.node())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for AbsentCopy {}
+impl<'a> ::flatbuffers::Follow<'a> for AbsentCopy {
+  type Inner = &'a AbsentCopy;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a AbsentCopy>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a AbsentCopy {
+  type Inner = &'a AbsentCopy;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<AbsentCopy>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for AbsentCopy {
+    type Output = AbsentCopy;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const AbsentCopy as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for AbsentCopy {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> AbsentCopy {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    directory: &Uuid,
+    from: u64,
+    until: u64,
+    node: i32,
+  ) -> Self {
+    let mut s = Self([0; 40]);
+    s.set_directory(directory);
+    s.set_from(from);
+    s.set_until(until);
+    s.set_node(node);
+    s
+  }
+
+  pub fn directory(&self) -> &Uuid {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid struct in this slot
+    unsafe { &*(self.0[0..].as_ptr() as *const Uuid) }
+  }
+
+  #[allow(clippy::identity_op)]
+  pub fn set_directory(&mut self, x: &Uuid) {
+    self.0[0..0 + 16].copy_from_slice(&x.0)
+  }
+
+  pub fn from(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[16..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_from(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[16..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn until(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[24..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_until(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[24..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn node(&self) -> i32 {
+    let mut mem = ::core::mem::MaybeUninit::<<i32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[32..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_node(&mut self, x: i32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[32..].as_mut_ptr(),
+        ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
+// struct Term, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Term(pub [u8; 16]);
+impl Default for Term { 
+  fn default() -> Self { 
+    Self([0; 16])
+  }
+}
+impl ::core::fmt::Debug for Term {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("Term")
+      .field("id", &self.id())
+      .field("base_version", &self.base_version())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Term {}
+impl<'a> ::flatbuffers::Follow<'a> for Term {
+  type Inner = &'a Term;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a Term>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Term {
+  type Inner = &'a Term;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<Term>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for Term {
+    type Output = Term;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const Term as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Term {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> Term {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    id: u64,
+    base_version: u64,
+  ) -> Self {
+    let mut s = Self([0; 16]);
+    s.set_id(id);
+    s.set_base_version(base_version);
+    s
+  }
+
+  pub fn id(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_id(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn base_version(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_base_version(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
+// struct Recovery, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Recovery(pub [u8; 16]);
+impl Default for Recovery { 
+  fn default() -> Self { 
+    Self([0; 16])
+  }
+}
+impl ::core::fmt::Debug for Recovery {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("Recovery")
+      .field("version", &self.version())
+      .field("leader_epoch", &self.leader_epoch())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Recovery {}
+impl<'a> ::flatbuffers::Follow<'a> for Recovery {
+  type Inner = &'a Recovery;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a Recovery>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Recovery {
+  type Inner = &'a Recovery;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<Recovery>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for Recovery {
+    type Output = Recovery;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const Recovery as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Recovery {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> Recovery {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    version: u64,
+    leader_epoch: i32,
+  ) -> Self {
+    let mut s = Self([0; 16]);
+    s.set_version(version);
+    s.set_leader_epoch(leader_epoch);
+    s
+  }
+
+  pub fn version(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_version(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn leader_epoch(&self) -> i32 {
+    let mut mem = ::core::mem::MaybeUninit::<<i32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_leader_epoch(&mut self, x: i32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
+// struct StoredVersion, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct StoredVersion(pub [u8; 16]);
+impl Default for StoredVersion { 
+  fn default() -> Self { 
+    Self([0; 16])
+  }
+}
+impl ::core::fmt::Debug for StoredVersion {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("StoredVersion")
+      .field("version", &self.version())
+      .field("node", &self.node())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for StoredVersion {}
+impl<'a> ::flatbuffers::Follow<'a> for StoredVersion {
+  type Inner = &'a StoredVersion;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a StoredVersion>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a StoredVersion {
+  type Inner = &'a StoredVersion;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<StoredVersion>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for StoredVersion {
+    type Output = StoredVersion;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const StoredVersion as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for StoredVersion {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> StoredVersion {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    version: u64,
+    node: i32,
+  ) -> Self {
+    let mut s = Self([0; 16]);
+    s.set_version(version);
+    s.set_node(node);
+    s
+  }
+
+  pub fn version(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_version(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn node(&self) -> i32 {
+    let mut mem = ::core::mem::MaybeUninit::<<i32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_node(&mut self, x: i32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
 pub enum EndpointOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -373,6 +928,8 @@ impl<'a> Broker<'a> {
   pub const VT_RACK: ::flatbuffers::VOffsetT = 12;
   pub const VT_SHARD_COUNT: ::flatbuffers::VOffsetT = 14;
   pub const VT_ENDPOINTS: ::flatbuffers::VOffsetT = 16;
+  pub const VT_INCARNATION: ::flatbuffers::VOffsetT = 18;
+  pub const VT_APPLIED_VERSION: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -384,6 +941,8 @@ impl<'a> Broker<'a> {
     args: &'args BrokerArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Broker<'bldr>> {
     let mut builder = BrokerBuilder::new(_fbb);
+    if let Some(x) = args.applied_version { builder.add_applied_version(x); }
+    builder.add_incarnation(args.incarnation);
     builder.add_epoch(args.epoch);
     if let Some(x) = args.endpoints { builder.add_endpoints(x); }
     builder.add_shard_count(args.shard_count);
@@ -444,6 +1003,20 @@ impl<'a> Broker<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Endpoint>>>>(Broker::VT_ENDPOINTS, None).unwrap()}
   }
+  #[inline]
+  pub fn incarnation(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Broker::VT_INCARNATION, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn applied_version(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Broker::VT_APPLIED_VERSION, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Broker<'_> {
@@ -459,6 +1032,8 @@ impl ::flatbuffers::Verifiable for Broker<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("rack", Self::VT_RACK, false)?
      .visit_field::<u32>("shard_count", Self::VT_SHARD_COUNT, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Endpoint>>>>("endpoints", Self::VT_ENDPOINTS, true)?
+     .visit_field::<u64>("incarnation", Self::VT_INCARNATION, false)?
+     .visit_field::<u64>("applied_version", Self::VT_APPLIED_VERSION, false)?
      .finish();
     Ok(())
   }
@@ -471,6 +1046,8 @@ pub struct BrokerArgs<'a> {
     pub rack: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub shard_count: u32,
     pub endpoints: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Endpoint<'a>>>>>,
+    pub incarnation: u64,
+    pub applied_version: Option<u64>,
 }
 impl<'a> Default for BrokerArgs<'a> {
   #[inline]
@@ -483,6 +1060,8 @@ impl<'a> Default for BrokerArgs<'a> {
       rack: None,
       shard_count: 0,
       endpoints: None, // required field
+      incarnation: 0,
+      applied_version: None,
     }
   }
 }
@@ -521,6 +1100,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BrokerBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Broker::VT_ENDPOINTS, endpoints);
   }
   #[inline]
+  pub fn add_incarnation(&mut self, incarnation: u64) {
+    self.fbb_.push_slot::<u64>(Broker::VT_INCARNATION, incarnation, 0);
+  }
+  #[inline]
+  pub fn add_applied_version(&mut self, applied_version: u64) {
+    self.fbb_.push_slot_always::<u64>(Broker::VT_APPLIED_VERSION, applied_version);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BrokerBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     BrokerBuilder {
@@ -547,6 +1134,8 @@ impl ::core::fmt::Debug for Broker<'_> {
       ds.field("rack", &self.rack());
       ds.field("shard_count", &self.shard_count());
       ds.field("endpoints", &self.endpoints());
+      ds.field("incarnation", &self.incarnation());
+      ds.field("applied_version", &self.applied_version());
       ds.finish()
   }
 }
@@ -921,6 +1510,8 @@ impl<'a> Partition<'a> {
   pub const VT_MIN_ISR: ::flatbuffers::VOffsetT = 20;
   pub const VT_SUCCESSOR: ::flatbuffers::VOffsetT = 22;
   pub const VT_REASSIGNMENT: ::flatbuffers::VOffsetT = 24;
+  pub const VT_ABSENT: ::flatbuffers::VOffsetT = 26;
+  pub const VT_UNCLEAN_EPOCH: ::flatbuffers::VOffsetT = 28;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -932,6 +1523,8 @@ impl<'a> Partition<'a> {
     args: &'args PartitionArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Partition<'bldr>> {
     let mut builder = PartitionBuilder::new(_fbb);
+    builder.add_unclean_epoch(args.unclean_epoch);
+    if let Some(x) = args.absent { builder.add_absent(x); }
     if let Some(x) = args.reassignment { builder.add_reassignment(x); }
     if let Some(x) = args.successor { builder.add_successor(x); }
     if let Some(x) = args.eligible { builder.add_eligible(x); }
@@ -1024,6 +1617,20 @@ impl<'a> Partition<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Reassignment>>(Partition::VT_REASSIGNMENT, None)}
   }
+  #[inline]
+  pub fn absent(&self) -> Option<::flatbuffers::Vector<'a, AbsentCopy>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, AbsentCopy>>>(Partition::VT_ABSENT, None)}
+  }
+  #[inline]
+  pub fn unclean_epoch(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(Partition::VT_UNCLEAN_EPOCH, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Partition<'_> {
@@ -1043,6 +1650,8 @@ impl ::flatbuffers::Verifiable for Partition<'_> {
      .visit_field::<u16>("min_isr", Self::VT_MIN_ISR, false)?
      .visit_field::<i32>("successor", Self::VT_SUCCESSOR, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Reassignment>>("reassignment", Self::VT_REASSIGNMENT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, AbsentCopy>>>("absent", Self::VT_ABSENT, false)?
+     .visit_field::<i32>("unclean_epoch", Self::VT_UNCLEAN_EPOCH, false)?
      .finish();
     Ok(())
   }
@@ -1059,6 +1668,8 @@ pub struct PartitionArgs<'a> {
     pub min_isr: u16,
     pub successor: Option<i32>,
     pub reassignment: Option<::flatbuffers::WIPOffset<Reassignment<'a>>>,
+    pub absent: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, AbsentCopy>>>,
+    pub unclean_epoch: i32,
 }
 impl<'a> Default for PartitionArgs<'a> {
   #[inline]
@@ -1075,6 +1686,8 @@ impl<'a> Default for PartitionArgs<'a> {
       min_isr: 0,
       successor: None,
       reassignment: None,
+      absent: None,
+      unclean_epoch: 0,
     }
   }
 }
@@ -1129,6 +1742,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PartitionBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Reassignment>>(Partition::VT_REASSIGNMENT, reassignment);
   }
   #[inline]
+  pub fn add_absent(&mut self, absent: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , AbsentCopy>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Partition::VT_ABSENT, absent);
+  }
+  #[inline]
+  pub fn add_unclean_epoch(&mut self, unclean_epoch: i32) {
+    self.fbb_.push_slot::<i32>(Partition::VT_UNCLEAN_EPOCH, unclean_epoch, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PartitionBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     PartitionBuilder {
@@ -1160,6 +1781,8 @@ impl ::core::fmt::Debug for Partition<'_> {
       ds.field("min_isr", &self.min_isr());
       ds.field("successor", &self.successor());
       ds.field("reassignment", &self.reassignment());
+      ds.field("absent", &self.absent());
+      ds.field("unclean_epoch", &self.unclean_epoch());
       ds.finish()
   }
 }
@@ -1692,6 +2315,120 @@ impl ::core::fmt::Debug for ChangedPartitions<'_> {
       ds.finish()
   }
 }
+pub enum HistoryOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct History<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for History<'a> {
+  type Inner = History<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> History<'a> {
+  pub const VT_TERMS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_RECOVERY: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    History { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args HistoryArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<History<'bldr>> {
+    let mut builder = HistoryBuilder::new(_fbb);
+    if let Some(x) = args.recovery { builder.add_recovery(x); }
+    if let Some(x) = args.terms { builder.add_terms(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn terms(&self) -> ::flatbuffers::Vector<'a, Term> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Term>>>(History::VT_TERMS, None).unwrap()}
+  }
+  #[inline]
+  pub fn recovery(&self) -> Option<&'a Recovery> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Recovery>(History::VT_RECOVERY, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for History<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Term>>>("terms", Self::VT_TERMS, true)?
+     .visit_field::<Recovery>("recovery", Self::VT_RECOVERY, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct HistoryArgs<'a> {
+    pub terms: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Term>>>,
+    pub recovery: Option<&'a Recovery>,
+}
+impl<'a> Default for HistoryArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    HistoryArgs {
+      terms: None, // required field
+      recovery: None,
+    }
+  }
+}
+
+pub struct HistoryBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HistoryBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_terms(&mut self, terms: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Term>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(History::VT_TERMS, terms);
+  }
+  #[inline]
+  pub fn add_recovery(&mut self, recovery: &Recovery) {
+    self.fbb_.push_slot_always::<&Recovery>(History::VT_RECOVERY, recovery);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HistoryBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    HistoryBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<History<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, History::VT_TERMS,"terms");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for History<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("History");
+      ds.field("terms", &self.terms());
+      ds.field("recovery", &self.recovery());
+      ds.finish()
+  }
+}
 pub enum DeltaOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -1721,6 +2458,8 @@ impl<'a> Delta<'a> {
   pub const VT_CONTROLLERS: ::flatbuffers::VOffsetT = 24;
   pub const VT_GRANTS: ::flatbuffers::VOffsetT = 26;
   pub const VT_FEATURE_LEVEL: ::flatbuffers::VOffsetT = 28;
+  pub const VT_HISTORY: ::flatbuffers::VOffsetT = 30;
+  pub const VT_STORED_VERSIONS: ::flatbuffers::VOffsetT = 32;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1735,6 +2474,8 @@ impl<'a> Delta<'a> {
     builder.add_next_producer_id(args.next_producer_id);
     builder.add_version(args.version);
     builder.add_base_version(args.base_version);
+    if let Some(x) = args.stored_versions { builder.add_stored_versions(x); }
+    if let Some(x) = args.history { builder.add_history(x); }
     if let Some(x) = args.grants { builder.add_grants(x); }
     if let Some(x) = args.controllers { builder.add_controllers(x); }
     if let Some(x) = args.removed_brokers { builder.add_removed_brokers(x); }
@@ -1840,6 +2581,20 @@ impl<'a> Delta<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u16>(Delta::VT_FEATURE_LEVEL, Some(1)).unwrap()}
   }
+  #[inline]
+  pub fn history(&self) -> Option<History<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<History>>(Delta::VT_HISTORY, None)}
+  }
+  #[inline]
+  pub fn stored_versions(&self) -> Option<::flatbuffers::Vector<'a, StoredVersion>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, StoredVersion>>>(Delta::VT_STORED_VERSIONS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Delta<'_> {
@@ -1861,6 +2616,8 @@ impl ::flatbuffers::Verifiable for Delta<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Seat>>>>("controllers", Self::VT_CONTROLLERS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("grants", Self::VT_GRANTS, false)?
      .visit_field::<u16>("feature_level", Self::VT_FEATURE_LEVEL, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<History>>("history", Self::VT_HISTORY, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, StoredVersion>>>("stored_versions", Self::VT_STORED_VERSIONS, false)?
      .finish();
     Ok(())
   }
@@ -1879,6 +2636,8 @@ pub struct DeltaArgs<'a> {
     pub controllers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Seat<'a>>>>>,
     pub grants: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub feature_level: u16,
+    pub history: Option<::flatbuffers::WIPOffset<History<'a>>>,
+    pub stored_versions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, StoredVersion>>>,
 }
 impl<'a> Default for DeltaArgs<'a> {
   #[inline]
@@ -1897,6 +2656,8 @@ impl<'a> Default for DeltaArgs<'a> {
       controllers: None,
       grants: None,
       feature_level: 1,
+      history: None,
+      stored_versions: None,
     }
   }
 }
@@ -1959,6 +2720,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DeltaBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u16>(Delta::VT_FEATURE_LEVEL, feature_level, 1);
   }
   #[inline]
+  pub fn add_history(&mut self, history: ::flatbuffers::WIPOffset<History<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<History>>(Delta::VT_HISTORY, history);
+  }
+  #[inline]
+  pub fn add_stored_versions(&mut self, stored_versions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , StoredVersion>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Delta::VT_STORED_VERSIONS, stored_versions);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DeltaBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     DeltaBuilder {
@@ -1994,6 +2763,8 @@ impl ::core::fmt::Debug for Delta<'_> {
       ds.field("controllers", &self.controllers());
       ds.field("grants", &self.grants());
       ds.field("feature_level", &self.feature_level());
+      ds.field("history", &self.history());
+      ds.field("stored_versions", &self.stored_versions());
       ds.finish()
   }
 }

@@ -686,6 +686,371 @@ impl<'a> Fetch {
 
 }
 
+// struct Status, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Status(pub [u8; 24]);
+impl Default for Status { 
+  fn default() -> Self { 
+    Self([0; 24])
+  }
+}
+impl ::core::fmt::Debug for Status {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("Status")
+      .field("subscription", &self.subscription())
+      .field("compacted_end", &self.compacted_end())
+      .field("is_full", &self.is_full())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Status {}
+impl<'a> ::flatbuffers::Follow<'a> for Status {
+  type Inner = &'a Status;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a Status>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Status {
+  type Inner = &'a Status;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<Status>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for Status {
+    type Output = Status;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const Status as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Status {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> Status {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    subscription: u64,
+    compacted_end: i64,
+    is_full: bool,
+  ) -> Self {
+    let mut s = Self([0; 24]);
+    s.set_subscription(subscription);
+    s.set_compacted_end(compacted_end);
+    s.set_is_full(is_full);
+    s
+  }
+
+  pub fn subscription(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_subscription(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn compacted_end(&self) -> i64 {
+    let mut mem = ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_compacted_end(&mut self, x: i64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn is_full(&self) -> bool {
+    let mut mem = ::core::mem::MaybeUninit::<<bool as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[16..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_is_full(&mut self, x: bool) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[16..].as_mut_ptr(),
+        ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
+// struct Objection, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Objection(pub [u8; 40]);
+impl Default for Objection { 
+  fn default() -> Self { 
+    Self([0; 40])
+  }
+}
+impl ::core::fmt::Debug for Objection {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("Objection")
+      .field("topic", &self.topic())
+      .field("cut", &self.cut())
+      .field("partition", &self.partition())
+      .field("leader_epoch", &self.leader_epoch())
+      .field("is_committed", &self.is_committed())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Objection {}
+impl<'a> ::flatbuffers::Follow<'a> for Objection {
+  type Inner = &'a Objection;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a Objection>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Objection {
+  type Inner = &'a Objection;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<Objection>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for Objection {
+    type Output = Objection;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const Objection as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Objection {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> Objection {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    topic: &Uuid,
+    cut: i64,
+    partition: i32,
+    leader_epoch: i32,
+    is_committed: bool,
+  ) -> Self {
+    let mut s = Self([0; 40]);
+    s.set_topic(topic);
+    s.set_cut(cut);
+    s.set_partition(partition);
+    s.set_leader_epoch(leader_epoch);
+    s.set_is_committed(is_committed);
+    s
+  }
+
+  pub fn topic(&self) -> &Uuid {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid struct in this slot
+    unsafe { &*(self.0[0..].as_ptr() as *const Uuid) }
+  }
+
+  #[allow(clippy::identity_op)]
+  pub fn set_topic(&mut self, x: &Uuid) {
+    self.0[0..0 + 16].copy_from_slice(&x.0)
+  }
+
+  pub fn cut(&self) -> i64 {
+    let mut mem = ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[16..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_cut(&mut self, x: i64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[16..].as_mut_ptr(),
+        ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn partition(&self) -> i32 {
+    let mut mem = ::core::mem::MaybeUninit::<<i32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[24..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_partition(&mut self, x: i32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[24..].as_mut_ptr(),
+        ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn leader_epoch(&self) -> i32 {
+    let mut mem = ::core::mem::MaybeUninit::<<i32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[28..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_leader_epoch(&mut self, x: i32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[28..].as_mut_ptr(),
+        ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn is_committed(&self) -> bool {
+    let mut mem = ::core::mem::MaybeUninit::<<bool as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[32..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_is_committed(&mut self, x: bool) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[32..].as_mut_ptr(),
+        ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
 // struct Records, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
@@ -1068,6 +1433,292 @@ impl<'a> Diverged {
 
 }
 
+// struct LeaderState, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct LeaderState(pub [u8; 16]);
+impl Default for LeaderState { 
+  fn default() -> Self { 
+    Self([0; 16])
+  }
+}
+impl ::core::fmt::Debug for LeaderState {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("LeaderState")
+      .field("high_watermark", &self.high_watermark())
+      .field("yields_to_longer", &self.yields_to_longer())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for LeaderState {}
+impl<'a> ::flatbuffers::Follow<'a> for LeaderState {
+  type Inner = &'a LeaderState;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a LeaderState>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a LeaderState {
+  type Inner = &'a LeaderState;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<LeaderState>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for LeaderState {
+    type Output = LeaderState;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const LeaderState as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for LeaderState {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> LeaderState {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    high_watermark: i64,
+    yields_to_longer: bool,
+  ) -> Self {
+    let mut s = Self([0; 16]);
+    s.set_high_watermark(high_watermark);
+    s.set_yields_to_longer(yields_to_longer);
+    s
+  }
+
+  pub fn high_watermark(&self) -> i64 {
+    let mut mem = ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_high_watermark(&mut self, x: i64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn yields_to_longer(&self) -> bool {
+    let mut mem = ::core::mem::MaybeUninit::<<bool as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_yields_to_longer(&mut self, x: bool) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
+// struct Tombstones, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Tombstones(pub [u8; 24]);
+impl Default for Tombstones { 
+  fn default() -> Self { 
+    Self([0; 24])
+  }
+}
+impl ::core::fmt::Debug for Tombstones {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("Tombstones")
+      .field("subscription", &self.subscription())
+      .field("bound", &self.bound())
+      .field("removed_below", &self.removed_below())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Tombstones {}
+impl<'a> ::flatbuffers::Follow<'a> for Tombstones {
+  type Inner = &'a Tombstones;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a Tombstones>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Tombstones {
+  type Inner = &'a Tombstones;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<Tombstones>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for Tombstones {
+    type Output = Tombstones;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const Tombstones as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Tombstones {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> Tombstones {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    subscription: u64,
+    bound: i64,
+    removed_below: i64,
+  ) -> Self {
+    let mut s = Self([0; 24]);
+    s.set_subscription(subscription);
+    s.set_bound(bound);
+    s.set_removed_below(removed_below);
+    s
+  }
+
+  pub fn subscription(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_subscription(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn bound(&self) -> i64 {
+    let mut mem = ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_bound(&mut self, x: i64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn removed_below(&self) -> i64 {
+    let mut mem = ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[16..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_removed_below(&mut self, x: i64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[16..].as_mut_ptr(),
+        ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
 pub enum HelloOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -1089,6 +1740,7 @@ impl<'a> Hello<'a> {
   pub const VT_BROKER_EPOCH: ::flatbuffers::VOffsetT = 8;
   pub const VT_LEADER: ::flatbuffers::VOffsetT = 10;
   pub const VT_SHARD: ::flatbuffers::VOffsetT = 12;
+  pub const VT_INCARNATION: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1100,6 +1752,7 @@ impl<'a> Hello<'a> {
     args: &'args HelloArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Hello<'bldr>> {
     let mut builder = HelloBuilder::new(_fbb);
+    builder.add_incarnation(args.incarnation);
     builder.add_broker_epoch(args.broker_epoch);
     builder.add_shard(args.shard);
     builder.add_leader(args.leader);
@@ -1144,6 +1797,13 @@ impl<'a> Hello<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Hello::VT_SHARD, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn incarnation(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Hello::VT_INCARNATION, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Hello<'_> {
@@ -1157,6 +1817,7 @@ impl ::flatbuffers::Verifiable for Hello<'_> {
      .visit_field::<i64>("broker_epoch", Self::VT_BROKER_EPOCH, false)?
      .visit_field::<i32>("leader", Self::VT_LEADER, false)?
      .visit_field::<u32>("shard", Self::VT_SHARD, false)?
+     .visit_field::<u64>("incarnation", Self::VT_INCARNATION, false)?
      .finish();
     Ok(())
   }
@@ -1167,6 +1828,7 @@ pub struct HelloArgs<'a> {
     pub broker_epoch: i64,
     pub leader: i32,
     pub shard: u32,
+    pub incarnation: u64,
 }
 impl<'a> Default for HelloArgs<'a> {
   #[inline]
@@ -1177,6 +1839,7 @@ impl<'a> Default for HelloArgs<'a> {
       broker_epoch: 0,
       leader: 0,
       shard: 0,
+      incarnation: 0,
     }
   }
 }
@@ -1207,6 +1870,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HelloBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u32>(Hello::VT_SHARD, shard, 0);
   }
   #[inline]
+  pub fn add_incarnation(&mut self, incarnation: u64) {
+    self.fbb_.push_slot::<u64>(Hello::VT_INCARNATION, incarnation, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HelloBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     HelloBuilder {
@@ -1230,6 +1897,7 @@ impl ::core::fmt::Debug for Hello<'_> {
       ds.field("broker_epoch", &self.broker_epoch());
       ds.field("leader", &self.leader());
       ds.field("shard", &self.shard());
+      ds.field("incarnation", &self.incarnation());
       ds.finish()
   }
 }
@@ -1253,6 +1921,8 @@ impl<'a> FromFollower<'a> {
   pub const VT_SUBSCRIBE: ::flatbuffers::VOffsetT = 6;
   pub const VT_STORED: ::flatbuffers::VOffsetT = 8;
   pub const VT_FETCH: ::flatbuffers::VOffsetT = 10;
+  pub const VT_STATUSES: ::flatbuffers::VOffsetT = 12;
+  pub const VT_OBJECTIONS: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1264,6 +1934,8 @@ impl<'a> FromFollower<'a> {
     args: &'args FromFollowerArgs<'args>
   ) -> ::flatbuffers::WIPOffset<FromFollower<'bldr>> {
     let mut builder = FromFollowerBuilder::new(_fbb);
+    if let Some(x) = args.objections { builder.add_objections(x); }
+    if let Some(x) = args.statuses { builder.add_statuses(x); }
     if let Some(x) = args.fetch { builder.add_fetch(x); }
     if let Some(x) = args.stored { builder.add_stored(x); }
     if let Some(x) = args.subscribe { builder.add_subscribe(x); }
@@ -1300,6 +1972,20 @@ impl<'a> FromFollower<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<Fetch>(FromFollower::VT_FETCH, None)}
   }
+  #[inline]
+  pub fn statuses(&self) -> Option<::flatbuffers::Vector<'a, Status>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Status>>>(FromFollower::VT_STATUSES, None)}
+  }
+  #[inline]
+  pub fn objections(&self) -> Option<::flatbuffers::Vector<'a, Objection>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Objection>>>(FromFollower::VT_OBJECTIONS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for FromFollower<'_> {
@@ -1312,6 +1998,8 @@ impl ::flatbuffers::Verifiable for FromFollower<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Subscribe>>>("subscribe", Self::VT_SUBSCRIBE, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Stored>>>("stored", Self::VT_STORED, false)?
      .visit_field::<Fetch>("fetch", Self::VT_FETCH, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Status>>>("statuses", Self::VT_STATUSES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Objection>>>("objections", Self::VT_OBJECTIONS, false)?
      .finish();
     Ok(())
   }
@@ -1321,6 +2009,8 @@ pub struct FromFollowerArgs<'a> {
     pub subscribe: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Subscribe>>>,
     pub stored: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Stored>>>,
     pub fetch: Option<&'a Fetch>,
+    pub statuses: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Status>>>,
+    pub objections: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Objection>>>,
 }
 impl<'a> Default for FromFollowerArgs<'a> {
   #[inline]
@@ -1330,6 +2020,8 @@ impl<'a> Default for FromFollowerArgs<'a> {
       subscribe: None,
       stored: None,
       fetch: None,
+      statuses: None,
+      objections: None,
     }
   }
 }
@@ -1356,6 +2048,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FromFollowerBuilder<'a, 'b, A
     self.fbb_.push_slot_always::<&Fetch>(FromFollower::VT_FETCH, fetch);
   }
   #[inline]
+  pub fn add_statuses(&mut self, statuses: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Status>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FromFollower::VT_STATUSES, statuses);
+  }
+  #[inline]
+  pub fn add_objections(&mut self, objections: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Objection>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FromFollower::VT_OBJECTIONS, objections);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FromFollowerBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     FromFollowerBuilder {
@@ -1377,6 +2077,8 @@ impl ::core::fmt::Debug for FromFollower<'_> {
       ds.field("subscribe", &self.subscribe());
       ds.field("stored", &self.stored());
       ds.field("fetch", &self.fetch());
+      ds.field("statuses", &self.statuses());
+      ds.field("objections", &self.objections());
       ds.finish()
   }
 }
@@ -1398,6 +2100,8 @@ impl<'a> ::flatbuffers::Follow<'a> for FetchReply<'a> {
 impl<'a> FetchReply<'a> {
   pub const VT_RECORDS: ::flatbuffers::VOffsetT = 4;
   pub const VT_DIVERGED: ::flatbuffers::VOffsetT = 6;
+  pub const VT_LEADER_STATES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_TOMBSTONES: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1409,6 +2113,8 @@ impl<'a> FetchReply<'a> {
     args: &'args FetchReplyArgs<'args>
   ) -> ::flatbuffers::WIPOffset<FetchReply<'bldr>> {
     let mut builder = FetchReplyBuilder::new(_fbb);
+    if let Some(x) = args.tombstones { builder.add_tombstones(x); }
+    if let Some(x) = args.leader_states { builder.add_leader_states(x); }
     if let Some(x) = args.diverged { builder.add_diverged(x); }
     if let Some(x) = args.records { builder.add_records(x); }
     builder.finish()
@@ -1429,6 +2135,20 @@ impl<'a> FetchReply<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Diverged>>>(FetchReply::VT_DIVERGED, None)}
   }
+  #[inline]
+  pub fn leader_states(&self) -> Option<::flatbuffers::Vector<'a, LeaderState>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, LeaderState>>>(FetchReply::VT_LEADER_STATES, None)}
+  }
+  #[inline]
+  pub fn tombstones(&self) -> Option<::flatbuffers::Vector<'a, Tombstones>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Tombstones>>>(FetchReply::VT_TOMBSTONES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for FetchReply<'_> {
@@ -1439,6 +2159,8 @@ impl ::flatbuffers::Verifiable for FetchReply<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Records>>>("records", Self::VT_RECORDS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Diverged>>>("diverged", Self::VT_DIVERGED, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, LeaderState>>>("leader_states", Self::VT_LEADER_STATES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Tombstones>>>("tombstones", Self::VT_TOMBSTONES, false)?
      .finish();
     Ok(())
   }
@@ -1446,6 +2168,8 @@ impl ::flatbuffers::Verifiable for FetchReply<'_> {
 pub struct FetchReplyArgs<'a> {
     pub records: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Records>>>,
     pub diverged: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Diverged>>>,
+    pub leader_states: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, LeaderState>>>,
+    pub tombstones: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Tombstones>>>,
 }
 impl<'a> Default for FetchReplyArgs<'a> {
   #[inline]
@@ -1453,6 +2177,8 @@ impl<'a> Default for FetchReplyArgs<'a> {
     FetchReplyArgs {
       records: None,
       diverged: None,
+      leader_states: None,
+      tombstones: None,
     }
   }
 }
@@ -1469,6 +2195,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FetchReplyBuilder<'a, 'b, A> 
   #[inline]
   pub fn add_diverged(&mut self, diverged: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Diverged>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FetchReply::VT_DIVERGED, diverged);
+  }
+  #[inline]
+  pub fn add_leader_states(&mut self, leader_states: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , LeaderState>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FetchReply::VT_LEADER_STATES, leader_states);
+  }
+  #[inline]
+  pub fn add_tombstones(&mut self, tombstones: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Tombstones>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FetchReply::VT_TOMBSTONES, tombstones);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FetchReplyBuilder<'a, 'b, A> {
@@ -1490,6 +2224,8 @@ impl ::core::fmt::Debug for FetchReply<'_> {
     let mut ds = f.debug_struct("FetchReply");
       ds.field("records", &self.records());
       ds.field("diverged", &self.diverged());
+      ds.field("leader_states", &self.leader_states());
+      ds.field("tombstones", &self.tombstones());
       ds.finish()
   }
 }

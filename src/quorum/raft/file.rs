@@ -120,7 +120,7 @@ pub(super) fn damaged(path: &Path, cause: impl Display) -> io::Error {
     io::Error::other(format!(
         "{path:?} is damaged: {cause}. If a majority of the controllers is healthy, move \
          {directory:?} away and this one will copy the metadata from them; otherwise restore it \
-         from a backup"
+         from a backup and run `corelane recover`"
     ))
 }
 

@@ -14,11 +14,13 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use super::codec::{read_entry, read_log_id, read_vote, write_entry, write_log_id, write_vote};
 use super::file::{self, FrameFile};
-use super::{Entry, LogId, MemberId, Types, Vote, entry_bytes, machine};
+use super::{Entry, LogId, MemberId, Types, Vote, entry_bytes, last_entry, machine};
 use crate::ids::NodeId;
 use crate::metadata::FeatureLevel;
+use crate::peer::control::LastEntry;
 use crate::peer::flat::{self, Malformed, tables};
 use crate::peer::generated::raft_generated as fb;
+use crate::peer::metadata::delta_stored_versions;
 
 /// When the disk is this far behind, Raft waits for it.
 const WRITES_MAX: usize = 256;
@@ -96,14 +98,47 @@ fn room_for(bytes_max: usize) -> impl FnMut(&Entry) -> bool {
 }
 
 #[derive(Default)]
-struct Log {
-    member: MemberId,
-    vote: Option<Vote>,
-    purged: Option<LogId>,
-    entries: BTreeMap<u64, Entry>,
+pub(super) struct Log {
+    pub member: MemberId,
+    pub vote: Option<Vote>,
+    pub purged: Option<LogId>,
+    pub entries: BTreeMap<u64, Entry>,
+}
+
+pub(super) fn path_in(directory: &Path) -> PathBuf {
+    directory.join("log")
 }
 
 impl Log {
+    /// The log and the level of its file. Without a file, it is a new member's.
+    pub fn read(directory: &Path, node: NodeId) -> io::Result<(Self, FeatureLevel)> {
+        let path = path_in(directory);
+        let contents = file::read(&path)?;
+        let level = contents.as_ref().map(|contents| contents.level).unwrap_or_default();
+        if contents.is_none() && machine::snapshot_path(directory).exists() {
+            return Err(file::damaged(&path, "it is missing"));
+        }
+        let mut log = Log { member: MemberId::draw(node), ..Log::default() };
+        for payload in contents.into_iter().flat_map(|contents| contents.payloads) {
+            log.apply(Record::decode(&payload).map_err(|cause| file::damaged(&path, cause))?);
+        }
+        if log.member.node() != node {
+            return Err(io::Error::other(format!(
+                "{path:?} belongs to node {}, not {node}; correct node.id or log.dirs",
+                log.member.node()
+            )));
+        }
+        Ok((log, level))
+    }
+
+    pub fn write(&self, path: &Path, level: FeatureLevel) -> io::Result<FrameFile> {
+        FrameFile::replace_with_all(path, level, self.as_one_record().encode_in_parts())
+    }
+
+    fn last(&self) -> Option<LogId> {
+        self.entries.values().next_back().map(|entry| entry.log_id).or(self.purged)
+    }
+
     fn apply(&mut self, record: Record) {
         self.member = record.member.unwrap_or(self.member);
         self.vote = record.vote.or(self.vote);
@@ -128,6 +163,26 @@ impl Log {
     }
 }
 
+/// The log as it is in memory, for others than Raft.
+pub struct LogView(Arc<Mutex<Log>>);
+
+impl LogView {
+    pub fn last(&self) -> LastEntry {
+        last_entry(self.0.lock().expect("its holders do not panic").last())
+    }
+
+    /// The last that any entry holds, committed or not.
+    pub fn stored_versions(&self) -> Option<BTreeMap<NodeId, u64>> {
+        let log = self.0.lock().expect("its holders do not panic");
+        log.entries.values().rev().find_map(|entry| match &entry.payload {
+            EntryPayload::Normal(proposal) if proposal.1 >= FeatureLevel::V2 => {
+                delta_stored_versions(&proposal.0).ok()?
+            }
+            _ => None,
+        })
+    }
+}
+
 struct Write {
     record: Record,
     /// The level of a new file, if the record is to replace the present one.
@@ -146,25 +201,9 @@ pub struct LogStore {
 impl LogStore {
     /// Blocks. The writer that it starts runs until the store is dropped.
     pub fn open(directory: &Path, node: NodeId) -> io::Result<Self> {
-        let path = directory.join("log");
-        let contents = file::read(&path)?;
-        let level = contents.as_ref().map(|contents| contents.level).unwrap_or_default();
-        if contents.is_none() && machine::snapshot_path(directory).exists() {
-            return Err(file::damaged(&path, "it is missing"));
-        }
-        let mut log = Log { member: MemberId::draw(node), ..Log::default() };
-        for payload in contents.into_iter().flat_map(|contents| contents.payloads) {
-            log.apply(Record::decode(&payload).map_err(|cause| file::damaged(&path, cause))?);
-        }
-        if log.member.node() != node {
-            return Err(io::Error::other(format!(
-                "{path:?} belongs to node {}, not {node}; correct node.id or log.dirs",
-                log.member.node()
-            )));
-        }
+        let ((log, level), path) = (Log::read(directory, node)?, path_in(directory));
         // This drops a torn tail, and syncs what a killed process had only written.
-        let file =
-            FrameFile::replace_with_all(&path, level, log.as_one_record().encode_in_parts())?;
+        let file = log.write(&path, level)?;
         let (writes, queue) = mpsc::channel(WRITES_MAX);
         tokio::task::spawn_blocking(move || write_in_order(path, file, queue));
         Ok(LogStore { log: Arc::new(Mutex::new(log)), level: watch::Sender::new(level), writes })
@@ -172,6 +211,10 @@ impl LogStore {
 
     pub fn member(&self) -> MemberId {
         self.log().member
+    }
+
+    pub(in crate::quorum) fn view(&self) -> LogView {
+        LogView(self.log.clone())
     }
 
     pub(super) fn levels(&self) -> watch::Receiver<FeatureLevel> {
@@ -256,8 +299,7 @@ impl RaftLogStorage<Types> for LogStore {
 
     async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
         let log = self.log();
-        let last = log.entries.values().next_back().map(|entry| entry.log_id);
-        Ok(LogState { last_purged_log_id: log.purged, last_log_id: last.or(log.purged) })
+        Ok(LogState { last_purged_log_id: log.purged, last_log_id: log.last() })
     }
 
     async fn get_log_reader(&mut self) -> Self {

@@ -16,7 +16,7 @@ use tokio::task::spawn_blocking;
 use super::backlog::Backlog;
 use super::codec::{read_snapshot, write_snapshot};
 use super::file::{self, FrameFile};
-use super::{LogId, Proposal, Snapshot, SnapshotMeta, Types};
+use super::{Entry, LogId, Proposal, Snapshot, SnapshotMeta, Types};
 use crate::metadata::{Delta, DeltaMismatch, Image};
 use crate::peer::flat;
 use crate::peer::generated::raft_generated as fb;
@@ -25,6 +25,11 @@ use crate::quorum::bulk;
 
 pub(super) fn snapshot_path(directory: &Path) -> PathBuf {
     directory.join("snapshot")
+}
+
+pub(super) fn write_file(path: &Path, snapshot: &Snapshot) -> io::Result<()> {
+    let level = delta_level(&snapshot.snapshot).map_err(io::Error::other)?;
+    FrameFile::replace(path, level, &flat::write(|b| write_snapshot(b, snapshot))).map(drop)
 }
 
 pub struct StateMachine {
@@ -51,11 +56,7 @@ impl StoredSnapshot {
         }
         self.bytes.store(snapshot.snapshot.len(), Ordering::Relaxed);
         let (path, copy) = (self.path.clone(), snapshot.clone());
-        let write = move || {
-            let level = delta_level(&copy.snapshot).map_err(io::Error::other)?;
-            FrameFile::replace(&path, level, &flat::write(|b| write_snapshot(b, &copy)))
-        };
-        spawn_blocking(write).await??;
+        spawn_blocking(move || write_file(&path, &copy)).await??;
         *current = Some(snapshot);
         Ok(())
     }
@@ -95,6 +96,25 @@ impl StateMachine {
         self.image.subscribe()
     }
 
+    pub(super) fn applied(&self) -> SnapshotMeta {
+        self.applied.clone()
+    }
+
+    /// Returns whether it took effect.
+    pub(super) async fn apply_entry(&mut self, entry: Entry) -> io::Result<bool> {
+        let id = Some(entry.log_id);
+        let has_applied = match entry.payload {
+            EntryPayload::Blank => true,
+            EntryPayload::Normal(proposal) => self.apply_proposal(proposal).await?,
+            EntryPayload::Membership(membership) => {
+                self.applied.last_membership = StoredMembership::new(id, membership);
+                true
+            }
+        };
+        self.applied.last_log_id = id;
+        Ok(has_applied)
+    }
+
     /// Every voter passes over a delta that was decided on another version of the image.
     async fn apply_proposal(&mut self, Proposal(encoded, _): Proposal) -> io::Result<bool> {
         self.backlog.add(encoded.len());
@@ -131,16 +151,7 @@ impl RaftStateMachine<Types> for StateMachine {
         S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
     {
         while let Some((entry, responder)) = entries.try_next().await? {
-            let id = Some(entry.log_id);
-            let has_applied = match entry.payload {
-                EntryPayload::Blank => true,
-                EntryPayload::Normal(proposal) => self.apply_proposal(proposal).await?,
-                EntryPayload::Membership(membership) => {
-                    self.applied.last_membership = StoredMembership::new(id, membership);
-                    true
-                }
-            };
-            self.applied.last_log_id = id;
+            let has_applied = self.apply_entry(entry).await?;
             if let Some(responder) = responder {
                 responder.send(has_applied);
             }

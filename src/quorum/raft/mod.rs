@@ -8,6 +8,7 @@ mod log;
 mod machine;
 mod message;
 mod network;
+mod offline;
 #[cfg(test)]
 mod tests;
 
@@ -21,11 +22,14 @@ use openraft::type_config::alias;
 #[cfg(test)]
 pub(super) use self::backlog::ENTRIES_PER_SNAPSHOT;
 pub use self::log::LogStore;
+pub(super) use self::log::LogView;
 pub use self::machine::StateMachine;
 pub use self::message::{Answer, Call};
 pub(super) use self::network::{Network, answer, hand_over_for};
+pub(super) use self::offline::StoredQuorum;
 use crate::ids::NodeId;
 use crate::metadata::{Delta, FeatureLevel, Seat};
+use crate::peer::control::LastEntry;
 use crate::peer::metadata::encode_delta;
 
 openraft::declare_raft_types!(
@@ -41,6 +45,10 @@ pub type Vote = alias::VoteOf<Types>;
 pub type SnapshotMeta = alias::SnapshotMetaOf<Types>;
 /// Its data is the encoded delta that builds the image from nothing.
 pub type Snapshot = alias::SnapshotOf<Types, Bytes>;
+
+fn last_entry(id: Option<LogId>) -> LastEntry {
+    id.map(|id| (id.leader_id.term, id.leader_id.node_id.0, id.index))
+}
 
 /// A node id and a number drawn when its log was created. Raft's promises are made by a log, so a
 /// node that has lost its log is a stranger to the quorum.

@@ -17,11 +17,13 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{
     Allegiance, Answer, Call, LogStore, MemberId, Raft, Snapshot, StateMachine, Types, Vote,
+    last_entry,
 };
 use crate::metadata::{FeatureLevel, Image, Seat};
 use crate::peer::control::Message;
 use crate::quorum::bulk;
 use crate::quorum::connection::Connection;
+use crate::quorum::vote_guard::VoteGuard;
 use crate::quorum::voters::Voters;
 
 /// openraft suggests one heartbeat interval, which a sync on a busy disk often exceeds.
@@ -115,7 +117,7 @@ impl Client {
     }
 
     fn opening(&self) -> Message {
-        Message::OpenRaft { member: self.target.0 }
+        Message::OpenRaft { member: self.target.0, seat: self.network.voters.own_seat.clone() }
     }
 
     async fn canvass(
@@ -200,8 +202,16 @@ pub(in crate::quorum) async fn hand_over_for(
 }
 
 /// Serves one call from another voter.
-pub(in crate::quorum) async fn answer(raft: &Raft, request: Bytes) -> Result<Bytes> {
-    let answer = match bulk::run(request.len(), move || Call::decode(&request)).await? {
+pub(in crate::quorum) async fn answer(
+    raft: &Raft,
+    guard: &VoteGuard,
+    request: Bytes,
+) -> Result<Bytes> {
+    let call = bulk::run(request.len(), move || Call::decode(&request)).await?;
+    if let Call::Canvass { request, .. } = &call {
+        guard.check_candidate(last_entry(request.last_log_id)).await?;
+    }
+    let answer = match call {
         Call::Append(request) => Answer::Append(raft.append_entries(request).await?),
         Call::Canvass { request, is_pre_vote: true } => {
             Answer::Canvass(raft.pre_vote(request).await?)
@@ -210,6 +220,7 @@ pub(in crate::quorum) async fn answer(raft: &Raft, request: Bytes) -> Result<Byt
         Call::Snapshot(vote, snapshot) => {
             Answer::Done(Some(raft.install_full_snapshot(vote, snapshot).await?.vote))
         }
+        Call::HandOver(_) if !guard.is_open() => Answer::Done(None),
         Call::HandOver(request) => {
             // If it is declined, an ordinary election follows.
             let _ = raft.handle_transfer_leader(request).await?;

@@ -37,6 +37,7 @@ fn a_clients_login_makes_neither_a_broker_nor_a_follower_until_an_acl_says_so() 
         cluster: ClusterId::default(),
         follower,
         broker_epoch: BrokerEpoch(9),
+        incarnation: 0,
         leader,
         shard: 0,
     };

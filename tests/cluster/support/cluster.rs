@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, thread};
+use std::{env, fs, thread};
 
 use corelane::config::allowed_cores;
 use corelane::node::listeners::ReservedPort;
@@ -43,6 +43,7 @@ struct Node {
     client: Option<ReservedPort>,
     controller: Option<ReservedPort>,
     proxy: Option<Proxy>,
+    is_mounted: bool,
     /// If it is not the one that was just built.
     binary: Option<PathBuf>,
 }
@@ -105,6 +106,7 @@ impl Layout {
             let node = Node {
                 runs: Vec::new(),
                 running: false,
+                is_mounted: false,
                 settings: Vec::new(),
                 client: reserve(is_broker),
                 controller: reserve(!is_broker || self.separate_controllers == 0),
@@ -160,12 +162,24 @@ impl Node {
     }
 }
 
+fn with_settings(mut command: Command, settings: &[String]) -> Command {
+    command.args(settings.iter().flat_map(|setting| ["--override", setting]));
+    command
+}
+
 fn serve(binary: Option<&Path>, settings: &[String]) -> Command {
     let level = env::var("TEST_LOG_LEVEL").unwrap_or("info".into());
     let args = ["serve", "--log-level", &level];
-    let mut command = binary.map_or_else(|| corelane(&args), |binary| corelane_at(binary, &args));
-    command.args(settings.iter().flat_map(|setting| ["--override", setting]));
-    command
+    with_settings(binary.map_or_else(|| corelane(&args), |it| corelane_at(it, &args)), settings)
+}
+
+/// Runs `command` in a namespace of its own, in which `disk` is mounted on `point`.
+fn with_mount(command: &Command, disk: &Path, point: &Path) -> Command {
+    let script = r#"mount --bind "$1" "$2" && shift 2 && exec "$@""#;
+    let mut wrapped = Command::new("unshare");
+    wrapped.args(["--map-root-user", "--mount", "sh", "-c", script, "sh"]).args([disk, point]);
+    wrapped.arg(command.get_program()).args(command.get_args());
+    wrapped
 }
 
 impl Cluster {
@@ -215,16 +229,39 @@ impl Cluster {
         self.node(id).binary = binary.map(Path::to_owned);
     }
 
+    /// The directory that [`Self::set_mounted`] mounts on the node's data directory.
+    pub fn disk(&self, id: i32) -> PathBuf {
+        self.scratch.join(format!("disk-{id}"))
+    }
+
+    /// Counts from the node's next start on.
+    pub fn set_mounted(&mut self, id: i32, is_mounted: bool) {
+        [self.disk(id), self.data_dir(id)].iter().for_each(|it| fs::create_dir_all(it).unwrap());
+        self.node(id).is_mounted = is_mounted;
+    }
+
+    /// Starts a command that takes the settings of a stopped node.
+    pub fn spawn_offline(&self, id: i32, args: &[&str]) -> Process {
+        Process::spawn(
+            &self.scratch,
+            "tool",
+            with_settings(corelane(args), &self.nodes[&id].settings),
+        )
+    }
+
     /// Starts a node without waiting for it, as one must while there is no quorum.
     pub fn spawn(&mut self, id: i32) -> &mut Process {
         let previous = self.node(id).runs.last_mut();
         assert!(previous.is_none_or(|run| run.exit_status().is_some()), "node {id} is running");
         let Node { settings, binary, .. } = &self.nodes[&id];
-        let command = if self.gated {
+        let mut command = if self.gated {
             gate::serve(settings, &self.gate(id))
         } else {
             serve(binary.as_deref(), settings)
         };
+        if self.nodes[&id].is_mounted {
+            command = with_mount(&command, &self.disk(id), &self.data_dir(id));
+        }
         let run = Process::spawn(&self.scratch, &format!("node-{id}"), command);
         self.pids.lock().unwrap().insert(id, run.pid());
         self.node(id).runs.push(run);

@@ -2,6 +2,7 @@
 
 mod clients;
 mod cluster;
+mod controller;
 mod files;
 mod gate;
 mod inspect;

@@ -38,7 +38,7 @@ impl Process {
         static RUNS: AtomicUsize = AtomicUsize::new(0);
         let name = format!("{name}.run-{}", RUNS.fetch_add(1, Ordering::Relaxed));
         let [stdout, stderr] = ["out", "log"].map(|kind| scratch.join(format!("{name}.{kind}")));
-        command.current_dir(scratch.path());
+        command.current_dir(scratch.path()).env("XDG_STATE_HOME", scratch.join("state"));
         command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
         die_with_parent(&mut command);
         Self { name, child: command.spawn().unwrap(), stdout, stderr }

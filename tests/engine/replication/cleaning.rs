@@ -179,7 +179,7 @@ fn a_follower_that_must_cut_below_its_start_copies_the_log_anew() {
         cluster.revive(B);
         assert_eq!(cluster.bounds(follower), (3, 3));
         cluster.start(C);
-        cluster.elect(C, &[C]);
+        cluster.elect_uncleanly(C);
         assert_eq!((cluster.bounds(follower), cluster.pairs(follower)), ((0, 1), "0:a=1".into()));
     }
 }
@@ -250,6 +250,49 @@ fn a_log_that_is_cut_in_a_gap_can_still_be_copied_to_its_end() {
     cluster.write(A, &["a=2"]);
     cluster.compact(A);
     cluster.start(B);
-    cluster.elect(B, &[B]);
+    cluster.elect_uncleanly(B);
     assert_eq!((cluster.bounds(A), cluster.pairs(A)), ((0, 2), "0:k=1 1:a=1".into()));
+}
+
+/// Every running replica compacts twice, with its tombstones' time up in between.
+fn compact_past_tombstones(cluster: &mut Cluster, replicas: &[NodeId]) {
+    for round in 0..3 {
+        cluster.pass(FETCH_WAIT);
+        cluster.write(A, &[&format!("round={round}")]);
+        replicas.iter().for_each(|&id| cluster.compact(id));
+        cluster.pass(4 * FETCH_WAIT);
+    }
+}
+
+fn with_short_lived_tombstones() -> Cluster {
+    let mut cluster = Cluster::new(1);
+    cluster.configure(&[COMPACTED, &[("delete.retention.ms", "100")]].concat());
+    cluster.write(A, &["gone=1"]);
+    cluster
+}
+
+#[test]
+fn a_tombstone_stays_until_a_replica_that_was_away_has_acted_on_it() {
+    let mut cluster = with_short_lived_tombstones();
+    cluster.fence(C);
+    cluster.write(A, &["gone="]);
+    compact_past_tombstones(&mut cluster, &[A, B]);
+    assert!(cluster.pairs(A).starts_with("1:gone") && cluster.pairs(B).starts_with("1:gone"));
+    cluster.revive(C);
+    compact_past_tombstones(&mut cluster, &ALL);
+    assert_eq!(ALL.map(|id| cluster.pairs(id).contains("gone")), [false; 3]);
+}
+
+#[test]
+fn a_restored_replica_that_has_missed_a_tombstone_starts_again() {
+    let mut cluster = with_short_lived_tombstones();
+    let backup = cluster.machines[&C].disk.snapshot(1);
+    cluster.write(A, &["gone="]);
+    compact_past_tombstones(&mut cluster, &ALL);
+    assert!(!cluster.pairs(A).contains("gone"));
+    cluster.fence(C);
+    cluster.machines.get_mut(&C).unwrap().disk = backup;
+    cluster.revive(C);
+    cluster.pass(FETCH_WAIT);
+    assert_eq!(cluster.pairs(C), cluster.pairs(A));
 }

@@ -8,9 +8,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use corelane::config::NodeConfig;
-use corelane::ids::{BrokerEpoch, Lane, LeaderEpoch, NodeId, Offset, PartitionEpoch, PartitionId};
+use corelane::ids::{BrokerEpoch, NodeId, Offset, PartitionId};
 use corelane::log::{Identity, Log, LogKey, TICK};
-use corelane::metadata::{Broker, BrokerStatus, Image, IsrProposal, Partition, Topic};
+use corelane::metadata::{
+    Broker, BrokerStatus, FeatureLevel, Image, IsrProposal, Partition, Topic,
+};
 use corelane::replication::message::Part;
 use corelane::replication::{Acks, Receipt, Terms};
 use kafka_protocol::ResponseError;
@@ -44,8 +46,13 @@ pub struct Cluster {
 }
 
 fn broker(id: NodeId, epoch: BrokerEpoch) -> Arc<Broker> {
-    let (directory, status) = (Default::default(), BrokerStatus::Active);
-    Arc::new(Broker { id, epoch, directory, status, rack: None, shard_count: 1, endpoints: vec![] })
+    Arc::new(Broker {
+        id,
+        epoch,
+        status: BrokerStatus::Active,
+        shard_count: 1,
+        ..Broker::default()
+    })
 }
 
 impl Cluster {
@@ -60,18 +67,16 @@ impl Cluster {
     }
 
     pub fn with_times(seed: u64, min_isr: u16, lag: Duration, straggler: Duration) -> Self {
-        let (identity, mut image) = (identity("t", 1, 0), Image::default());
+        let (identity, mut image) = (
+            identity("t", 1, 0),
+            Image { feature_level: FeatureLevel::LATEST, ..Image::default() },
+        );
         let partition = Partition {
-            lane: Lane(0),
             replicas: ALL.to_vec(),
             leader: Some(A),
-            successor: None,
-            leader_epoch: LeaderEpoch(0),
-            epoch: PartitionEpoch(0),
             isr: ALL.to_vec(),
-            eligible: Vec::new(),
             min_isr,
-            reassignment: None,
+            ..Partition::default()
         };
         image.insert_topic(Arc::new(Topic {
             id: identity.id().topic,
@@ -221,6 +226,14 @@ impl Cluster {
         self.change(|partition| {
             partition.leader_epoch.0 += 1;
             (partition.leader, partition.isr) = (Some(leader), isr.to_vec());
+        });
+    }
+
+    pub fn elect_uncleanly(&mut self, leader: NodeId) {
+        self.change(|partition| {
+            partition.leader_epoch.0 += 1;
+            partition.unclean_epoch = partition.leader_epoch;
+            (partition.leader, partition.isr) = (Some(leader), vec![leader]);
         });
     }
 

@@ -29,7 +29,7 @@ fn logs_that_forked_over_several_epochs_converge() {
     cluster.produce(A, Acks::All, "shared");
     cluster.isolate(&ALL);
     for (leader, records) in [(A, 1), (B, 2), (A, 3), (B, 1), (A, 1), (B, 1)] {
-        cluster.elect(leader, &[leader]);
+        cluster.elect_uncleanly(leader);
         for _ in 0..records {
             cluster.produce(leader, Acks::Leader, &leader.to_string());
         }
@@ -45,7 +45,7 @@ fn an_empty_leader_empties_its_followers() {
     cluster.isolate(&[C]);
     cluster.set_isr(&[A, B]);
     cluster.produce(A, Acks::All, "lost in an unclean election");
-    cluster.elect(C, &[C]);
+    cluster.elect_uncleanly(C);
     cluster.heal();
     assert_eq!(cluster.log(A).end(), 0);
     assert_eq!(cluster.log(A).high_watermark(), 0);
@@ -59,7 +59,7 @@ fn a_follower_rejoins_only_once_its_cut_is_stored() {
     cluster.isolate(&[C]);
     cluster.set_isr(&[A, B]);
     cluster.produce(A, Acks::All, "lost in an unclean election");
-    cluster.elect(C, &[C]);
+    cluster.elect_uncleanly(C);
     cluster.machines[&A].disk.hold("journal");
     cluster.isolate(&[B]);
     cluster.pass(LAG / 2);

@@ -31,14 +31,16 @@ fn a_reply_holds_the_very_buffers_of_the_tail() {
 }
 
 #[test]
-fn a_fetch_waits_for_records_or_its_max_wait() {
+fn a_fetch_waits_for_records_a_tick_for_a_high_watermark_or_else_its_max_wait() {
     let mut cluster = Cluster::new(2);
     cluster.produce(A, Acks::All, "x");
-    assert_eq!(cluster.take_replies().len(), 2);
-    cluster.pass(FETCH_WAIT - TICK);
-    assert_eq!((cluster.take_replies().len(), cluster.log(B).high_watermark()), (0, 0));
+    assert_eq!((cluster.take_replies().len(), cluster.log(B).high_watermark()), (2, 0));
     cluster.pass(TICK);
     assert_eq!((cluster.take_replies().len(), cluster.log(B).high_watermark()), (2, 1));
+    cluster.pass(FETCH_WAIT - TICK);
+    assert_eq!(cluster.take_replies().len(), 0);
+    cluster.pass(TICK);
+    assert_eq!(cluster.take_replies().len(), 2);
 }
 
 #[test]
@@ -156,8 +158,14 @@ fn a_late_subscription_on_an_abandoned_connection_is_ignored() {
     let (node, now) = (cluster.node(A), cluster.clock.now());
     let (broker_epoch, leader_epoch) =
         (cluster.image.brokers[&B].epoch, cluster.partition().leader_epoch);
-    let hello =
-        Hello { cluster: cluster.image.cluster_id, follower: B, broker_epoch, leader: A, shard: 0 };
+    let hello = Hello {
+        cluster: cluster.image.cluster_id,
+        follower: B,
+        broker_epoch,
+        incarnation: 0,
+        leader: A,
+        shard: 0,
+    };
     let session = node.replicas.borrow_mut().open_session(&hello, now).unwrap();
     let late =
         Subscribe { id: 0, partition: cluster.id(), leader_epoch, from: 0, last_epoch: None };
@@ -178,4 +186,29 @@ fn a_follower_that_registers_again_calls_again_without_a_timeout() {
     cluster.set_isr(&[A, B]);
     cluster.pass(RECONNECT_PAUSE);
     assert_eq!(cluster.proposed_isr(A).unwrap(), ALL);
+}
+
+#[test]
+fn a_follower_that_another_connection_has_displaced_gets_back_in() {
+    let mut cluster = Cluster::new(2);
+    let (node, now) = (cluster.node(A), cluster.clock.now());
+    let (id, broker_epoch) = (cluster.image.cluster_id, cluster.image.brokers[&B].epoch);
+    let hello =
+        Hello { cluster: id, follower: B, broker_epoch, incarnation: 0, leader: A, shard: 0 };
+    let session = node.replicas.borrow_mut().open_session(&hello, now).unwrap();
+    let leader_epoch = cluster.partition().leader_epoch;
+    let usurper =
+        Subscribe { id: 1000, partition: cluster.id(), leader_epoch, from: 0, last_epoch: None };
+    let message = FromFollower { subscribe: vec![usurper], ..Default::default() };
+    node.replicas.borrow_mut().on_follower_message(
+        &mut node.storage.store(),
+        session,
+        message,
+        now,
+    );
+    cluster.pass(2 * RECONNECT_PAUSE);
+    node.replicas.borrow_mut().close_session(session);
+    let answer = cluster.produce(A, Acks::All, "x");
+    cluster.pass(2 * RECONNECT_PAUSE);
+    assert_eq!(answer.take(), Some(Ok(0)));
 }

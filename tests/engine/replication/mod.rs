@@ -9,5 +9,6 @@ mod isr;
 mod moves;
 mod producing;
 mod repair;
+mod restored;
 mod stragglers;
 mod throttles;

@@ -111,3 +111,15 @@ fn a_disk_is_stalled_only_while_a_write_waits_for_it() {
     cluster.settle();
     assert_eq!(look_twice(&cluster), [false, false]);
 }
+
+#[test]
+fn a_leader_hands_over_only_once_its_successor_knows_the_high_watermark() {
+    let mut cluster = Cluster::new(2);
+    cluster.produce(A, Acks::All, "read");
+    cluster.isolate(&[B]);
+    cluster.change(|partition| partition.successor = Some(B));
+    assert_eq!((cluster.proposal(A), cluster.log(B).high_watermark()), (None, 0));
+    cluster.heal();
+    assert!(cluster.proposal(A).unwrap().hands_over);
+    assert_eq!(cluster.log(B).high_watermark(), 1);
+}

@@ -20,7 +20,7 @@ impl Default for Clock {
 }
 
 impl Clock {
-    const ORIGIN_MS: i64 = 1_700_000_000_000;
+    const ORIGIN_MS: i64 = 1_800_000_000_000;
 
     pub fn now(&self) -> Instant {
         self.now.get()

@@ -75,6 +75,16 @@ impl MemoryDisk {
         }))
     }
 
+    /// Another disk with what this one holds now.
+    pub fn snapshot(&self, seed: u64) -> Self {
+        let Node::Directory(root) = Node::Directory(self.0.root.clone()).snapshot() else {
+            unreachable!("a directory's copy is one")
+        };
+        let copy = Self::new(seed);
+        copy.0.root.swap(&root);
+        copy
+    }
+
     /// Takes the next step of some operation. False if there is none to take.
     pub fn step(&self) -> bool {
         let is_held = |event: &Event| {

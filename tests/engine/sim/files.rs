@@ -174,6 +174,23 @@ impl Node {
         if let Self::File(file) = self { file.borrow().current.0.len() as u64 } else { 0 }
     }
 
+    /// A copy of what it holds now, all of it synced.
+    pub fn snapshot(&self) -> Self {
+        fn settled<C: Contents>(contents: C) -> Rc<RefCell<Volatile<C>>> {
+            let volatile =
+                Volatile { current: contents.clone(), synced: contents, ..Volatile::default() };
+            Rc::new(volatile.into())
+        }
+        match self {
+            Self::File(file) => Self::File(settled(file.borrow().current.clone())),
+            Self::Directory(directory) => {
+                let children = &directory.borrow().current.0;
+                let copies = children.iter().map(|(name, child)| (name.clone(), child.snapshot()));
+                Self::Directory(settled(Names(copies.collect())))
+            }
+        }
+    }
+
     /// Returns the number of changes that were not synced.
     pub fn lose_power(&self, random: &mut Rng) -> usize {
         match self {

@@ -136,7 +136,7 @@ impl Shard {
         let (mut replicas, mut store) = (self.replicas.borrow_mut(), self.storage.store());
         for part in &parts {
             let (part, records) = as_received(part);
-            replicas.on_part(&mut store, id, &part, &records);
+            replicas.on_part(&mut store, id, &part, &records, self.clock.now());
         }
         replicas.on_reply_end(id);
         if let Some(replies) = &mut *self.replies.borrow_mut() {
@@ -158,7 +158,7 @@ impl Shard {
         Poll::Ready(())
     }
 
-    async fn serve(self: Rc<Self>, hello: Hello, end: ToFollower) {
+    pub async fn serve(self: Rc<Self>, hello: Hello, end: ToFollower) {
         let opened = self.replicas.borrow_mut().open_session(&hello, self.clock.now());
         let Ok(id) = opened else { return };
         futures_lite::future::or(self.run_session(id, end), self.read_for_follower(id)).await;
@@ -209,6 +209,9 @@ fn as_received(part: &Part<Records>) -> (Part<usize>, Vec<u8>) {
             records.parts.concat(),
         ),
         News::Diverged(end) => (News::Diverged(end), Vec::new()),
+        News::Tombstones { bound, removed_below } => {
+            (News::Tombstones { bound, removed_below }, Vec::new())
+        }
     };
     (Part { subscription: part.subscription, news }, bytes)
 }

@@ -7,9 +7,11 @@ use std::time::Duration;
 use corelane::config::{Edit, Operation, Side};
 use corelane::ids::PartitionId;
 use corelane::metadata::{
-    ConfigChange, ConfigTarget, Growth, Layout, NewTopic, Relocation, Request, Topic, TopicRef,
+    ConfigChange, ConfigTarget, Growth, Layout, NewTopic, Relocation, Request, Response, Topic,
+    TopicRef,
 };
 
+use super::ensure;
 use super::world::World;
 
 /// Few, so that a new topic often wants the directories of one that is still being deleted.
@@ -28,13 +30,14 @@ pub async fn administer(world: Rc<World>) {
             (Some(_), 3..5) => {
                 world.submit(setting(name, "min.insync.replicas", world.among(&["1", "2", "3"])));
             }
-            (Some(topic), 5) if topic.partitions.len() == 1 => {
+            (Some(topic), 5) if topic.partitions.len() == 1 && !world.quorum.is_restored.get() => {
                 let topics = vec![Growth { topic: name.into(), count: 2, assignment: None }];
                 world.submit(Request::CreatePartitions { topics, validate_only: false });
             }
             (Some(topic), 6..8) => delete_records(&world, topic),
             (Some(topic), 8..14) => reassign(&world, topic).await,
             (Some(_), 14) => throttle(&world, name),
+            (Some(_), 15..18) => allocate_producer_ids(&world),
             _ => {}
         }
         world.sleep(if image.topics.len() < NAMES.len() { 10..100 } else { 100..1000 }).await;
@@ -111,6 +114,23 @@ async fn reassign(world: &World, topic: &Topic) {
         world.sleep(world.among(&[0..10, 0..200])).await;
         submit(world.one_in(2).then(any_replicas));
     }
+}
+
+fn allocate_producer_ids(world: &Rc<World>) {
+    let Some(process) = world.processes.borrow().get(&world.among(&world.nodes)).cloned() else {
+        return;
+    };
+    process.shards[0].executor.clone().spawn(async move {
+        let Response::AllocateProducerIds(ids) =
+            process.link.ask(Request::AllocateProducerIds).await
+        else {
+            unreachable!("the answer fits the request")
+        };
+        let mut issued = process.world.producer_ids.borrow_mut();
+        let is_new = issued.range(..ids.end).next_back().is_none_or(|(_, &end)| end <= ids.start);
+        ensure!(is_new, "no producer id is issued twice", "{ids:?}");
+        issued.insert(ids.start, ids.end);
+    });
 }
 
 fn throttle(world: &World, topic: &str) {

@@ -55,7 +55,8 @@ async fn fetch(
         let (log, history) = (&mut shard.storage.store()[key], world.history(id));
         if from.offset >= log.start() && log.divergence(from.epoch, from.offset).is_some() {
             ensure!(
-                history.forgiven_before.is_some_and(|epoch| from.leader_epoch < epoch),
+                history.forgiven_before.is_some_and(|epoch| from.leader_epoch < epoch)
+                    || history.behind.contains(&shard.config.node_id),
                 "nothing read is taken back",
                 "{}: the leader of epoch {leader_epoch} lacks what was read up to {}",
                 history.name,

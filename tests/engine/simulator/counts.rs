@@ -33,6 +33,14 @@ kinds!(Event {
     ReassignmentsCancelled,
     /// A node became a replica of a partition that it had been taken off.
     ReplicasReturned,
+    /// A leader gave way to a follower that was not known to be whole, or was deposed for one.
+    LeadersRefuted,
+    /// Elections among older copies, with no whole one left.
+    ElectionsOfRestored,
+    /// A directory became eligible again after a run without it.
+    DirectoriesReturned,
+    MetadataRecoveries,
+    TombstonesDropped,
     Truncations,
     Compactions,
     LogStartsRaised,
@@ -54,6 +62,18 @@ kinds!(Fault {
     /// Every node loses power at once, and the controller too.
     Blackout,
     WipedDisk,
+    /// The directory is put back from an older copy, which it may or may not show itself to be.
+    RestoredDirectory,
+    /// The metadata is put back from an older copy, while every node is stopped.
+    RestoredQuorum,
+    /// The node runs on an empty directory for a while, and then on its own again.
+    EmptyMount,
+    /// A copy of the node, in a cluster of its own, calls the node's leaders.
+    ClonedNode,
+    /// The node is down for several times `delete.retention.ms`.
+    LongAbsence,
+    /// A crash, and a flipped bit in one of a journal's last commits.
+    DamagedJournalEnd,
     FlippedBit,
     FullDisk,
     SlowDisk,

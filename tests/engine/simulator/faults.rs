@@ -28,7 +28,12 @@ pub struct Faults {
 impl Faults {
     pub fn new(world: &World) -> Self {
         // These leave less to check afterwards, or little time for anything else.
-        let is_drastic = |fault: Fault| matches!(fault, Fault::WipedDisk | Fault::Blackout);
+        let is_drastic = |fault: Fault| {
+            matches!(
+                fault,
+                Fault::WipedDisk | Fault::Blackout | Fault::RestoredQuorum | Fault::LongAbsence
+            )
+        };
         let is_chosen = |&fault: &Fault| world.one_in(3) == is_drastic(fault);
         let mut kinds: Vec<_> = Fault::ALL.iter().copied().filter(is_chosen).collect();
         kinds.push(Fault::Partition);
@@ -49,6 +54,7 @@ impl Simulation {
         if world.is_gentle && !self.is_in_sync() {
             return;
         }
+        self.take_backups();
         // A leader's fault is the likelier to matter.
         let image = world.image();
         let partitions = image.topics.values().flat_map(|topic| &topic.partitions);
@@ -91,8 +97,8 @@ impl Simulation {
         let world = self.world.clone();
         let fault = world.among(if during.is_some() { Fault::ALL } else { &self.faults.kinds });
         let time = world.millis(world.among(&[0..50, 50..600, 400..1000, 400..2500]));
-        let rotting =
-            world.rotting.get().filter(|_| fault == Fault::FlippedBit && during.is_none());
+        let flips = matches!(fault, Fault::FlippedBit | Fault::DamagedJournalEnd);
+        let rotting = world.rotting.get().filter(|_| flips && during.is_none());
         let index = world.nodes.iter().position(|&node| Some(node) == rotting).unwrap_or(index);
         let (host, node) = (&mut self.hosts[index], world.nodes[index]);
         let has_nothing_to_strike = match fault {
@@ -101,6 +107,10 @@ impl Simulation {
             Fault::ControllerFailover => !world
                 .depose_controller(world.among(&[Duration::ZERO, world.millis(0..1000)]), time),
             Fault::FlippedBit => !host.flip_bit(),
+            Fault::DamagedJournalEnd => !host.damage_journal_end(time),
+            Fault::RestoredDirectory => !host.restore(time),
+            Fault::EmptyMount => !host.unmount(time),
+            Fault::RestoredQuorum => !world.may_restore_quorum(),
             Fault::FullDisk => false,
             _ => host.is_down(),
         };
@@ -124,7 +134,20 @@ impl Simulation {
             Fault::LostConnections => world.network.reset(node),
             Fault::PlannedStop => host.stop(),
             Fault::FullDisk => host.fill_disk(time),
-            Fault::ControllerFailover | Fault::FlippedBit => {}
+            Fault::RestoredQuorum => self.restore_quorum(time),
+            Fault::ClonedNode => world.run_clone(node, time),
+            Fault::LongAbsence => host.kill(world.millis(1500..4000)),
+            Fault::ControllerFailover
+            | Fault::FlippedBit
+            | Fault::DamagedJournalEnd
+            | Fault::RestoredDirectory
+            | Fault::EmptyMount => {}
+        }
+        if matches!(fault, Fault::RestoredDirectory | Fault::DamagedJournalEnd) && world.one_in(2) {
+            // With the others down too, the node that has lost records may be the first to lead.
+            let others = self.hosts.iter_mut().filter(|host| host.node != node);
+            others.for_each(|host| host.kill(time + world.millis(0..600)));
+            world.depose_controller(Duration::ZERO, time);
         }
         if matches!(fault, Fault::Crash | Fault::PowerLoss | Fault::Blackout) && world.one_in(4) {
             // Perhaps in the middle of the recovery.

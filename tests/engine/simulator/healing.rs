@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use corelane::ids::PartitionId;
 use corelane::log::{Log, ReadError};
-use corelane::metadata::{Request, TopicRef};
+use corelane::metadata::{AbsentCopy, Request, TopicRef};
 
 use super::admin::setting;
 use super::ensure;
+use super::host::Host;
 use super::simulation::Simulation;
 use crate::sim::{EVERYTHING, ROOT, Task};
 
@@ -45,9 +46,15 @@ impl Simulation {
     /// A partition may run out of replicas that it can trust, and then waits for its operator.
     fn revive_stranded(&self) {
         let image = self.world.image();
+        if self.inactive_host().is_some() {
+            return;
+        }
+        let is_back = |copy: &AbsentCopy| image.brokers[&copy.node].directory == copy.directory;
         for id in self.partitions() {
             let history = self.world.history(id);
-            if history.partition.isr.is_empty() && history.partition.eligible.is_empty() {
+            let absent = &history.partition.absent;
+            let elects_itself = !absent.is_empty() && absent.iter().all(is_back);
+            if history.partition.complete().next().is_none() && !elects_itself {
                 ensure!(
                     history.is_robbed,
                     "the cluster heals",
@@ -60,9 +67,12 @@ impl Simulation {
         }
     }
 
-    /// Deletes the topic if its leader has the only copy of a damaged record.
+    /// Deletes the topic if its leader has the only copy of a damaged record, or has skipped offsets.
     fn give_up_if_ruined(&self, id: PartitionId) {
         let world = self.world.clone();
+        if world.history(id).has_skipped {
+            return world.submit(Request::DeleteTopics(vec![TopicRef::Id(id.topic)]));
+        }
         let partition = world.history(id).partition.clone();
         let Some(leader) = partition.leader.filter(|&node| partition.isr == [node]) else { return };
         let Some(shard) = world.shard(leader, id) else { return };
@@ -87,13 +97,19 @@ impl Simulation {
         self.missing_member().is_none()
     }
 
-    fn missing_member(&self) -> Option<String> {
+    fn inactive_host(&self) -> Option<&Host> {
         let image = self.world.image();
-        for host in &self.hosts {
+        self.hosts.iter().find(|host| {
             let epoch = host.process().and_then(|process| process.link.serving_epoch());
-            if !image.is_active(host.node) || epoch != Some(image.brokers[&host.node].epoch) {
-                return Some(format!("node {} is not active", host.node));
-            }
+            !image.is_active(host.node)
+                || epoch != Some(image.brokers[&host.node].epoch)
+                || host.unmounted.is_some()
+        })
+    }
+
+    fn missing_member(&self) -> Option<String> {
+        if let Some(host) = self.inactive_host() {
+            return Some(format!("node {} is not active", host.node));
         }
         self.partitions().into_iter().find_map(|id| {
             let history = self.world.history(id);
@@ -108,7 +124,7 @@ impl Simulation {
         let lagging = |id| {
             let history = self.world.history(id);
             let (name, end) = (&history.name, history.committed_end());
-            if !history.is_writable {
+            if !history.is_writable || history.has_skipped {
                 return Some(format!("{name} has acknowledged nothing new"));
             }
             history.partition.replicas.iter().find_map(|&node| {
@@ -123,6 +139,7 @@ impl Simulation {
         (self.missing_member())
             .or_else(|| self.partitions().into_iter().find_map(lagging))
             .or_else(|| self.leftover())
+            .or_else(|| self.hosts.iter().find_map(Host::deleted_unknown_log))
     }
 
     fn check_leader_acks(&self) {
@@ -147,7 +164,9 @@ impl Simulation {
             let mut segments = host.disk.files(ROOT).into_keys();
             let stray = segments.find(|path| {
                 path.extension().is_some_and(|extension| extension == "log")
-                    && !path.to_string_lossy().contains(".damaged")
+                    && ![".damaged", ".aside"]
+                        .iter()
+                        .any(|mark| path.to_string_lossy().contains(mark))
                     && !directories.iter().any(|directory| path.starts_with(directory))
             })?;
             Some(format!("node {} still has {}", host.node, stray.display()))

@@ -3,7 +3,7 @@
 //! A leader epoch and an offset name one record for ever, so a replica's table of epochs says
 //! what it claims to hold. The checks here compare those claims; `reads` compares the bytes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use bytes::Bytes;
@@ -92,7 +92,12 @@ pub struct History {
     pub leader_acks: Vec<(Offset, Rc<Batch>)>,
     /// A batch made after the faults has been acknowledged at `acks=all`.
     pub is_writable: bool,
-    is_deleted: bool,
+    pub is_deleted: bool,
+    /// Its sole copy has lost records and skipped billions of offsets, which the checks cannot walk.
+    pub has_skipped: bool,
+    /// Replicas that may lack committed records while the controller takes them for whole: one
+    /// whose disk went back in time unnoticed, and those that have followed it since.
+    pub behind: BTreeSet<NodeId>,
     allows_unclean: bool,
     /// The node and process that led in each epoch.
     leaders: BTreeMap<LeaderEpoch, (NodeId, u64)>,
@@ -127,6 +132,8 @@ impl History {
             leader_acks: Vec::new(),
             is_writable: false,
             is_deleted: false,
+            has_skipped: false,
+            behind: BTreeSet::new(),
             allows_unclean: false,
             leaders: BTreeMap::new(),
             producers: BTreeMap::new(),
@@ -152,37 +159,37 @@ impl History {
     /// has yet to rejoin the ISR need not. Nor need one whose high watermark from before is above
     /// what it, or the new leader, has stored yet.
     pub fn is_binding(&self, node: NodeId, state: State) -> bool {
-        self.forgiven_before.is_none_or(|epoch| {
-            let has_joined =
-                self.partition.leader_epoch >= epoch && self.partition.isr.contains(&node);
-            let by_leader = self.partition.leader.map_or(0, |leader| self.state(leader).stored);
-            (state.leads || has_joined)
-                && state.epoch >= epoch
-                && state.high_watermark <= state.stored.min(by_leader.max(self.committed_end()))
-        })
+        !self.has_skipped
+            && self.forgiven_before.is_none_or(|epoch| {
+                let has_joined =
+                    self.partition.leader_epoch >= epoch && self.partition.isr.contains(&node);
+                let by_leader = self.partition.leader.map_or(0, |leader| self.state(leader).stored);
+                (state.leads || has_joined)
+                    && state.epoch >= epoch
+                    && state.high_watermark <= state.stored.min(by_leader.max(self.committed_end()))
+            })
     }
 
     pub fn has_left(&self, node: NodeId) -> bool {
         self.left_at.contains_key(&node)
     }
 
-    pub fn on_deletion(&mut self) {
-        self.is_deleted = true;
-    }
-
-    /// Returns whether it was an unclean election.
-    pub fn on_change(&mut self, topic: &Topic, new: &Partition) -> bool {
+    pub fn on_change(&mut self, topic: &Topic, new: &Partition) {
         let old = std::mem::replace(&mut self.partition, new.clone());
         let allows_unclean = is_set(topic, "unclean.leader.election.enable", "true");
-        let was_complete = |node| old.isr.contains(&node) || old.eligible.contains(&node);
-        // One entry may elect a leader and fence it.
-        let mut elected =
-            new.leader.iter().chain(new.eligible.iter().filter(|_| old.leader.is_none()));
-        let is_unclean = (std::mem::replace(&mut self.allows_unclean, allows_unclean)
-            || allows_unclean)
-            && elected.any(|&node| !was_complete(node));
-        if is_unclean {
-            self.forgive(new.leader_epoch);
+        let may_be_unclean =
+            std::mem::replace(&mut self.allows_unclean, allows_unclean) || allows_unclean;
+        if new.epoch < old.epoch {
+            return self.on_restored_metadata();
+        }
+        if new.unclean_epoch > old.unclean_epoch {
+            ensure!(may_be_unclean, "no unclean election is unasked", "{}", self.name);
+            self.forgive(new.unclean_epoch);
+        } else if old.complete().next().is_none() && !old.absent.is_empty() {
+            // The directory that is back may be the whole one, which `on_swap` has not doubted.
+            let is_restored =
+                |node: &NodeId| self.is_robbed && !old.complete().any(|it| it == *node);
+            self.behind.extend(new.complete().filter(is_restored).collect::<Vec<_>>());
         }
         let leavers = old.replicas.iter().filter(|node| !new.replicas.contains(node));
         self.left_at.extend(leavers.map(|&node| (node, new.leader_epoch)));
@@ -196,7 +203,6 @@ impl History {
         }
         self.compare_newly_binding();
         self.check_electable();
-        is_unclean
     }
 
     /// Starts over from whatever the leader of `epoch` holds.
@@ -214,6 +220,24 @@ impl History {
         if self.partition.replicas == [node] {
             self.forgive(LeaderEpoch(self.partition.leader_epoch.0 + 1));
         }
+    }
+
+    /// As [`Self::on_loss`], where neither the node nor the controller can tell.
+    pub fn on_unnoticed_loss(&mut self, node: NodeId) {
+        self.on_loss(node);
+        self.behind.insert(node);
+    }
+
+    /// The node has another directory, and nothing is lost of the one that it had.
+    pub fn on_swap(&mut self, node: NodeId) {
+        self.seen.insert(node, Seen { is_excused: true, ..Seen::default() });
+    }
+
+    /// The metadata has forgotten which replicas were in sync, or held the partition at all.
+    fn on_restored_metadata(&mut self) {
+        let nodes: Vec<_> = self.seen.keys().chain(&self.partition.replicas).copied().collect();
+        nodes.into_iter().for_each(|node| self.on_unnoticed_loss(node));
+        self.forgive(LeaderEpoch(self.leaders.keys().next_back().map_or(0, |last| last.0) + 1));
     }
 
     /// `end` is `None` if recovery found no log.
@@ -249,6 +273,10 @@ impl History {
             state.start
         );
         self.start = self.start.max(state.start);
+        if state.end > i32::MAX.into() && !std::mem::replace(&mut self.has_skipped, true) {
+            ensure!(self.is_robbed || self.has_left(node), "only a loss skips offsets", "{name}");
+            self.forgive(LeaderEpoch(i32::MAX));
+        }
 
         let seen = self.seen.entry(node).or_default();
         seen.state = state;
@@ -263,10 +291,32 @@ impl History {
         if seen.epochs != *log.epochs() {
             seen.epochs = log.epochs().clone();
         }
+        if self.behind.contains(&node) {
+            self.follow_replica_behind(node, state, log);
+        }
         let commits = self.compare(node);
         self.compare_newly_binding();
         self.check_electable();
         commits
+    }
+
+    /// A leader that is behind loses records only by appending, since until then any follower
+    /// that has them takes over.
+    fn follow_replica_behind(&mut self, node: NodeId, state: State, log: &Log) {
+        let has_appended = log.epochs().last() == Some(state.epoch);
+        if state.leads && (has_appended || self.forgiven_before.is_some()) {
+            if self.forgiven_before < Some(state.epoch) {
+                self.forgive(state.epoch);
+            }
+        } else if state.epoch == self.partition.leader_epoch
+            && self.partition.isr.contains(&node)
+            && self.is_binding(node, state)
+            && self.holds_committed(node)
+            // A deposed leader may yet commit what this one once reported.
+            && self.seen.values().all(|seen| !seen.state.leads || seen.state.epoch == state.epoch)
+        {
+            self.behind.remove(&node);
+        }
     }
 
     /// After a forgiven loss, a replica can become binding with no change of its own.
@@ -342,21 +392,31 @@ impl History {
         *known = None;
     }
 
+    fn holds_committed(&self, node: NodeId) -> bool {
+        let Some(Some(last)) = self.committed.last() else { return true };
+        let end = self.committed_end();
+        self.seen.get(&node).is_some_and(|Seen { state, epochs, .. }| {
+            state.stored >= end && (state.start >= end || epochs.at(end - 1) == Some(last.epoch))
+        })
+    }
+
     /// Whoever the controller could elect must have stored every committed record.
-    fn check_electable(&self) {
-        let Some(Some(last)) = self.committed.last().filter(|_| !self.is_deleted) else { return };
-        let (end, unseen) = (self.committed_end(), Seen::default());
-        for node in self.partition.isr.iter().chain(&self.partition.eligible) {
-            let Seen { state, epochs, is_excused, .. } = self.seen.get(node).unwrap_or(&unseen);
-            let agrees = state.start >= end || epochs.at(end - 1) == Some(last.epoch);
-            ensure!(
-                *is_excused || (state.stored >= end && agrees),
-                "every electable replica holds the committed records",
-                "{}: they end at {end} in epoch {}, but node {node} has {state:?}, {epochs:?}",
-                self.name,
-                last.epoch
-            );
-        }
+    fn check_electable(&mut self) {
+        let is_excused = |node| self.seen.get(&node).is_some_and(|seen| seen.is_excused);
+        let mut lacking = self.partition.complete().filter(|&node| !self.holds_committed(node));
+        let Some(node) = lacking.find(|&node| !is_excused(node) && !self.behind.contains(&node))
+        else {
+            return;
+        };
+        ensure!(
+            self.is_deleted || !self.behind.is_empty(),
+            "every electable replica holds the committed records",
+            "{}: they end at {}, but node {node} has {:?}",
+            self.name,
+            self.committed_end(),
+            self.seen.get(&node).map(|seen| (seen.state, &seen.epochs))
+        );
+        self.behind.insert(node);
     }
 
     /// The leader of `epoch` on `node` tells a producer that its batch is at `base`.
@@ -370,9 +430,10 @@ impl History {
             return self.leader_acks.push((base, batch.clone()));
         }
         let end = base + batch.records.len() as Offset;
-        let is_forgiven = self.forgiven_before.is_some_and(|at| {
-            epoch < at || base < self.start || !self.is_binding(node, self.state(node))
-        });
+        let is_forgiven = self.has_skipped
+            || self.forgiven_before.is_some_and(|at| {
+                epoch < at || base < self.start || !self.is_binding(node, self.state(node))
+            });
         ensure!(
             is_forgiven || self.holds(end - 1, batch),
             "an acknowledged record is committed",

@@ -1,5 +1,6 @@
 //! A machine: its disk, the process on it, and the pace of both.
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,7 @@ use corelane::log::LogKey;
 use super::counts::{Activity, Event};
 use super::ensure;
 use super::history::State;
-use super::process::{Process, Setup};
+use super::process::{Identity, Process, Setup};
 use super::rot;
 use super::world::{RESERVE_BYTES, World};
 use crate::sim::{Executor, MemoryDisk, ROOT, Task};
@@ -33,10 +34,15 @@ pub enum Turn {
 pub struct Host {
     pub node: NodeId,
     pub disk: MemoryDisk,
-    world: Rc<World>,
+    pub world: Rc<World>,
     executor: Rc<Executor>,
     life: Life,
-    directory: DirectoryId,
+    pub identity: Rc<Cell<Identity>>,
+    pub backup: Option<(MemoryDisk, Identity)>,
+    /// Its own disk, and when that is mounted again.
+    pub unmounted: Option<(Instant, MemoryDisk, Rc<Cell<Identity>>)>,
+    /// Logs that the restored metadata does not know, and that must be kept.
+    pub unknown_logs: Vec<String>,
     boot: u32,
     cpu_due: Option<Instant>,
     disk_due: Option<Instant>,
@@ -49,22 +55,27 @@ pub struct Host {
     seen: Vec<Vec<(LogKey, State)>>,
 }
 
-fn new_disk(world: &World) -> (MemoryDisk, DirectoryId) {
+pub fn new_disk(world: &World) -> (MemoryDisk, Rc<Cell<Identity>>) {
     world.draw(|random| {
-        (MemoryDisk::new(random.u64(..)), DirectoryId(uuid::Uuid::from_u128(random.u128(..))))
+        let directory = DirectoryId(uuid::Uuid::from_u128(random.u128(..)));
+        let identity = Identity { directory, applied: None, is_snapshot: false };
+        (MemoryDisk::new(random.u64(..)), Rc::new(identity.into()))
     })
 }
 
 impl Host {
     pub fn new(world: &Rc<World>, node: NodeId) -> Self {
-        let ((disk, directory), now) = (new_disk(world), world.clock.now());
+        let ((disk, identity), now) = (new_disk(world), world.clock.now());
         Self {
             node,
             disk,
             world: world.clone(),
             executor: Rc::new(Executor::new(world.draw(|random| random.u64(..)))),
             life: Life::Down { until: now },
-            directory,
+            identity,
+            backup: None,
+            unmounted: None,
+            unknown_logs: Vec::new(),
             boot: 0,
             cpu_due: None,
             disk_due: None,
@@ -93,6 +104,7 @@ impl Host {
         if self.full_until.take_if(|until| *until <= now).is_some() {
             self.disk.limit_bytes(u64::MAX);
         }
+        self.mount_if_due(now);
         if let Life::Down { until } = self.life {
             return Some((until, Turn::Start));
         }
@@ -149,7 +161,8 @@ impl Host {
         world.network.set_dark(node, false);
         world.listening.borrow_mut().insert(node);
         let (disk, executor) = (self.disk.clone(), self.executor.clone());
-        let setup = Setup { node, disk, executor, directory: self.directory, boot: self.boot };
+        let setup =
+            Setup { node, disk, executor, identity: self.identity.clone(), boot: self.boot };
         self.life = Life::Recovering(self.executor.spawn(Process::start(world.clone(), setup)));
     }
 
@@ -181,6 +194,19 @@ impl Host {
                         Event::DamageGone
                     });
                 }
+                let is_emptied = state.end == state.start;
+                ensure!(
+                    old.is_none_or(|old| state.high_watermark >= old.high_watermark)
+                        || is_emptied
+                        || replicas
+                            .image()
+                            .partition(replica.id)
+                            .is_some_and(|it| it.unclean_epoch.0 > 0),
+                    "only an unclean election cuts what a replica knows to be committed",
+                    "{} on node {}",
+                    store[key].identity(),
+                    self.node
+                );
                 if old.is_some_and(|old| state.end < old.end) {
                     world.count(Event::Truncations);
                     began = Some(Activity::Truncation);
@@ -226,7 +252,8 @@ impl Host {
 
     pub fn wipe(&mut self, downtime: Duration) {
         self.kill(downtime);
-        (self.disk, self.directory) = new_disk(&self.world);
+        (self.disk, self.identity) = new_disk(&self.world);
+        (self.backup, self.unmounted, self.unknown_logs) = Default::default();
         let mut histories = self.world.histories.borrow_mut();
         let own = histories.values_mut().filter(|h| h.partition.replicas.contains(&self.node));
         own.for_each(|history| history.on_loss(self.node));

@@ -17,7 +17,7 @@ use corelane::peer::control::Message;
 use futures_channel::oneshot;
 
 use super::ensure;
-use super::process::Process;
+use super::process::{Identity, Process};
 use super::quorum::Connection;
 use crate::sim::Alarm;
 
@@ -28,6 +28,8 @@ pub struct Link {
     image: RefCell<Arc<Image>>,
     epoch: Cell<Option<BrokerEpoch>>,
     is_leaving: Cell<bool>,
+    stored_version: Cell<u64>,
+    published: RefCell<Signal>,
     calls: RefCell<Vec<(Request, Option<oneshot::Sender<Response>>)>>,
     work: RefCell<Signal>,
 }
@@ -74,6 +76,7 @@ struct Session<'a> {
     next_beat: Option<Instant>,
     silent_since: Option<Instant>,
     has_said_leaving: bool,
+    said_stored: u64,
     asked: BTreeMap<u64, oneshot::Sender<Response>>,
     next_number: u64,
 }
@@ -90,12 +93,36 @@ impl Process {
                     next_beat: None,
                     silent_since: Some(self.world.clock.now()),
                     has_said_leaving: false,
+                    said_stored: 0,
                     asked: BTreeMap::new(),
                     next_number: 0,
                 };
                 poll_fn(|cx| session.poll(cx)).await;
             }
             self.world.clock.sleep(RETRY_PAUSE / 5).await;
+        }
+    }
+
+    /// As `src/quorum/applied.rs`.
+    pub async fn store_applied(self: Rc<Self>) {
+        let link = &self.link;
+        loop {
+            let applied = poll_fn(|cx| {
+                link.published.borrow_mut().register(cx.waker());
+                let position = link.epoch.get().and(link.image.borrow().position());
+                let news = position.filter(|it| it.version != link.stored_version.get());
+                news.map_or(Poll::Pending, Poll::Ready)
+            })
+            .await;
+            self.world.sleep(0..3).await;
+            self.identity.update(|old| Identity {
+                applied: Some(applied),
+                is_snapshot: false,
+                ..old
+            });
+            link.stored_version.set(applied.version);
+            link.work.borrow_mut().raise();
+            self.world.sleep(0..50).await;
         }
     }
 
@@ -114,12 +141,14 @@ impl Session<'_> {
         while let Poll::Ready(message) = self.connection.poll_receive(cx) {
             let Some(message) = message else { return Poll::Ready(()) };
             self.on_message(message, now);
+            if self.process.has_exited.get() {
+                return Poll::Pending;
+            }
         }
         link.work.borrow_mut().register(cx.waker());
-        if self
-            .next_beat
-            .is_some_and(|at| at <= now || link.is_leaving.get() != self.has_said_leaving)
-        {
+        let has_news = link.is_leaving.get() != self.has_said_leaving
+            || link.stored_version.get() != self.said_stored;
+        if self.next_beat.is_some_and(|at| at <= now || has_news) {
             self.beat(now);
         }
         if self.next_beat.is_some() && link.epoch.get().is_some() {
@@ -138,12 +167,20 @@ impl Session<'_> {
 
     fn beat(&mut self, now: Instant) {
         let Process { world, link, node, .. } = self.process;
-        self.has_said_leaving = link.is_leaving.get();
+        (self.has_said_leaving, self.said_stored) =
+            (link.is_leaving.get(), link.stored_version.get());
         self.connection.send(match link.epoch.get() {
             None => Message::Register(self.registration.clone()),
             Some(epoch) => {
                 let (version, leaving) = (link.image.borrow().version, self.has_said_leaving);
-                Message::Heartbeat(Heartbeat { node: *node, epoch, version, leaving })
+                let stored_version = self.said_stored;
+                Message::Heartbeat(Heartbeat {
+                    node: *node,
+                    epoch,
+                    version,
+                    stored_version,
+                    leaving,
+                })
             }
         });
         self.next_beat = Some(now + world.config.broker_heartbeat_interval);
@@ -156,6 +193,11 @@ impl Session<'_> {
         match message {
             Message::Welcome { snapshot, .. } => {
                 let theirs = Image::default().apply(snapshot).unwrap();
+                if link.epoch.get().is_none() {
+                    link.image.take();
+                } else if theirs.history.recovery != link.image.borrow().history.recovery {
+                    return self.process.has_exited.set(true);
+                }
                 let delta = Delta::between(&link.image.borrow(), &theirs);
                 self.apply(delta);
                 self.next_beat = Some(now);
@@ -172,6 +214,10 @@ impl Session<'_> {
                 link.epoch.set(Some(epoch));
                 self.next_beat = Some(now);
                 self.publish();
+            }
+            Message::RegisterAnswer(Admission::OlderMetadata) => {
+                self.process.world.on_older_metadata(self.process.node);
+                self.process.has_exited.set(true);
             }
             Message::RegisterAnswer(_) => self.next_beat = Some(now + RETRY_PAUSE),
             Message::Response(number, response) => {
@@ -198,5 +244,6 @@ impl Session<'_> {
             "node {node} has lost its registration {epoch}"
         );
         self.process.post_image(&image, epoch);
+        link.published.borrow_mut().raise();
     }
 }

@@ -2,6 +2,7 @@
 //! modelled and what is checked.
 
 mod admin;
+mod clone;
 mod consumer;
 mod counts;
 mod faults;
@@ -13,6 +14,7 @@ mod process;
 mod producer;
 mod quorum;
 mod reads;
+mod restore;
 mod rot;
 mod simulation;
 mod sweep;

@@ -11,7 +11,7 @@ use std::time::Duration;
 use corelane::config::NodeConfig;
 use corelane::ids::{BrokerEpoch, DirectoryId, NodeId, PartitionId};
 use corelane::log::{ReadError, RecoveryError, Storage, TICK, recover};
-use corelane::metadata::{Broker, BrokerStatus, Endpoint, Image, Registration, Response};
+use corelane::metadata::{Broker, Endpoint, Image, Position, Registration, Response};
 use corelane::replication::Gait;
 use futures_channel::{mpsc, oneshot};
 use futures_util::StreamExt;
@@ -27,12 +27,20 @@ const LEAVE_DEADLINE: Duration = Duration::from_secs(5);
 
 type Letter = Box<dyn FnOnce(&Shard)>;
 
+/// What a data directory's identity file holds.
+#[derive(Clone, Copy)]
+pub struct Identity {
+    pub directory: DirectoryId,
+    pub applied: Option<Position>,
+    pub is_snapshot: bool,
+}
+
 /// What a process finds on its machine.
 pub struct Setup {
     pub node: NodeId,
     pub disk: MemoryDisk,
     pub executor: Rc<Executor>,
-    pub directory: DirectoryId,
+    pub identity: Rc<Cell<Identity>>,
     pub boot: u32,
 }
 
@@ -42,6 +50,7 @@ pub struct Process {
     pub incarnation: u64,
     pub shards: Vec<Rc<Shard>>,
     pub link: Link,
+    pub identity: Rc<Cell<Identity>>,
     /// What its last step began, for the faults that are aimed at it.
     pub began: Cell<Option<Activity>>,
     pub has_exited: Cell<bool>,
@@ -49,24 +58,23 @@ pub struct Process {
     storages: RefCell<Vec<Task<()>>>,
 }
 
-fn registration(config: &NodeConfig, directory: DirectoryId, incarnation: u64) -> Registration {
+fn registration(config: &NodeConfig, identity: Identity, incarnation: u64) -> Registration {
+    let Identity { directory, applied, is_snapshot } = identity;
     let listener = config.inter_broker_listener.clone();
     let broker = Broker {
         id: config.node_id,
-        epoch: BrokerEpoch::default(),
         directory,
-        status: BrokerStatus::Fenced,
-        rack: None,
         shard_count: config.shard_cores.len() as u32,
         endpoints: vec![Endpoint { listener, host: String::new(), port: 0 }],
+        ..Broker::default()
     };
-    Registration { broker, incarnation, suspect_partitions: Vec::new() }
+    Registration { broker, incarnation, suspect_partitions: Vec::new(), applied, is_snapshot }
 }
 
 impl Process {
     /// `None` if the disk has no room for the recovery.
     pub async fn start(world: Rc<World>, setup: Setup) -> Option<Rc<Self>> {
-        let Setup { node, disk, executor, directory, boot } = setup;
+        let Setup { node, disk, executor, identity, boot } = setup;
         let (shard_count, incarnation) = (world.among(&[1, 1, 2]), world.draw(|r| r.u64(..)));
         let shard_cores = (0..shard_count).collect();
         let config = Arc::new(NodeConfig { node_id: node, shard_cores, ..(*world.config).clone() });
@@ -81,7 +89,7 @@ impl Process {
         ensure!(recovered.is_ok(), "a node recovers", "node {node}: {}", recovered.err().unwrap());
         let recovered = recovered.unwrap();
 
-        let mut registration = registration(&config, directory, incarnation);
+        let mut registration = registration(&config, identity.get(), incarnation);
         registration.suspect_partitions = recovered.iter().flat_map(|r| r.suspects()).collect();
         let open = |(index, recovered)| {
             let (disk, memory_bytes) = (Rc::new(disk.clone()), config.shard_memory_bytes);
@@ -103,6 +111,7 @@ impl Process {
             storages: RefCell::new(shards.iter().map(Shard::run).collect()),
             shards,
             link: Link::default(),
+            identity,
             began: Cell::new(None),
             has_exited: Cell::new(false),
             mailboxes,
@@ -116,6 +125,7 @@ impl Process {
             executor.spawn(process.clone().compact(index));
             executor.spawn(process.clone().audit_now_and_then(index));
         }
+        executor.spawn(process.clone().store_applied());
         executor.spawn(process.clone().follow_controller(registration));
         world.peers.borrow_mut().insert(node, process.shards.clone());
         world.processes.borrow_mut().insert(node, process.clone());
@@ -227,6 +237,14 @@ impl Process {
                 let map_bytes = world.among(&[0, 1 << 20]);
                 match shard.storage.compact(key, map_bytes, futures_lite::future::yield_now).await {
                     Ok(()) => world.count(Event::Compactions),
+                    Err(ReadError::Io(error)) if error.kind() == ErrorKind::StorageFull => {}
+                    Err(error) => world.check_read_error(self.node, &error),
+                }
+            }
+            let due = shard.storage.store().logs_to_purge();
+            for key in due {
+                match shard.storage.purge(key, futures_lite::future::yield_now).await {
+                    Ok(()) => {}
                     Err(ReadError::Io(error)) if error.kind() == ErrorKind::StorageFull => {}
                     Err(error) => world.check_read_error(self.node, &error),
                 }

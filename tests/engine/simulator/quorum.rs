@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use corelane::controller::{ConnectionId, Controller, Draft, Probe};
+use corelane::controller::{BrokerLevels, ConnectionId, Controller, Draft, Probe, restore};
 use corelane::ids::{NodeId, PartitionId};
 use corelane::log::Signal;
 use corelane::metadata::{Delta, Image, Registration, Topic};
@@ -35,6 +35,11 @@ pub struct Quorum {
     proposed: RefCell<Option<(Delta, Vec<String>)>>,
     office: RefCell<Weak<Office>>,
     elected: RefCell<Signal>,
+    pub backup: RefCell<Option<Arc<Image>>>,
+    /// The backup has been put back, which happens once in a run.
+    pub is_restored: Cell<bool>,
+    /// And no controller has committed an entry since.
+    pub is_copy: Cell<bool>,
 }
 
 /// One term.
@@ -135,9 +140,15 @@ impl World {
 
     async fn hold(self: &Rc<Self>, office: &Rc<Office>) {
         let (mut draft, seed) = (Draft::new(self.image()), self.draw(|random| random.u64(..)));
+        restore::skip_issued_producer_ids(&mut draft, self.clock.now_ms());
+        if self.quorum.is_copy.get() {
+            restore::resume_from_copy(&mut draft, self.clock.now_ms());
+        }
+        BrokerLevels::default().raise_feature_level(&mut draft, []);
         let mut controller =
             Controller::new(self.config.clone(), &mut draft, seed, self.clock.now());
         self.commit(office, draft.finish()).await;
+        self.quorum.is_copy.set(false);
         tracing::info!("a controller takes office");
         self.quorum.office.replace(Rc::downgrade(office));
         self.quorum.elected.borrow_mut().raise();
@@ -203,15 +214,26 @@ impl World {
         None
     }
 
-    /// A node that has lost everything is not trusted even with a partition made since.
+    /// A node that has lost everything is not trusted even with a partition made since. A disk
+    /// that was only not mounted costs nothing, unless it has missed something meanwhile.
     fn note_losses(&self, image: &Image, registration: &Registration) {
         let Registration { broker, suspect_partitions, .. } = registration;
-        let is_wiped =
-            image.brokers.get(&broker.id).is_some_and(|old| old.directory != broker.directory);
-        if is_wiped || suspect_partitions.contains(&PartitionId::EVERY) {
-            let mut histories = self.histories.borrow_mut();
-            let own = histories.values_mut().filter(|h| h.partition.replicas.contains(&broker.id));
-            own.for_each(|history| history.is_robbed = true);
+        let is_other =
+            image.brokers.get(&broker.id).is_some_and(|old| old.directory != broker.directory)
+                && !self.stand_ins.borrow().contains(&broker.directory);
+        for (id, partition) in image.partitions().filter(|(_, p)| p.replicas.contains(&broker.id)) {
+            let is_awaited = partition.absent.iter().any(|copy| {
+                let applied = registration.applied.filter(|_| !registration.is_snapshot);
+                copy.directory == broker.directory
+                    && applied.is_some_and(|applied| copy.versions.contains(&applied.version))
+            });
+            if is_other && is_awaited {
+                self.count(Event::DirectoriesReturned);
+            }
+            if let Some(history) = self.histories.borrow_mut().get_mut(&id) {
+                history.is_robbed |=
+                    (is_other && !is_awaited) || suspect_partitions.contains(&PartitionId::EVERY);
+            }
         }
     }
 
@@ -237,18 +259,40 @@ impl World {
     fn apply_proposal(self: &Rc<Self>) {
         let Some((delta, notes)) = self.quorum.proposed.take() else { return };
         notes.iter().for_each(|note| tracing::info!("controller: {note}"));
-        let (old, removed) = (self.image(), delta.removed_topics.clone());
-        let new = Arc::new(old.apply(delta).expect("it was decided on this image"));
-        self.quorum.image.replace(new.clone());
-        self.counts.borrow_mut().add(Event::TopicsDeleted, removed.len());
+        let new = self.image().apply(delta).expect("it was decided on this image");
+        self.set_image(Arc::new(new));
+    }
+
+    /// Stops the controller, with whatever it was writing, and gives the next one `image`.
+    pub fn replace_metadata(self: &Rc<Self>, image: Arc<Image>, downtime: Duration) {
+        assert!(self.depose_controller(Duration::ZERO, downtime), "a controller was in office");
+        self.quorum.proposed.take();
+        self.set_image(image);
+    }
+
+    pub fn has_controller(&self) -> bool {
+        self.quorum.office.borrow().upgrade().is_some()
+    }
+
+    fn set_image(self: &Rc<Self>, new: Arc<Image>) {
+        let old = self.quorum.image.replace(new.clone());
+        let removed = old.topics.keys().filter(|id| !new.topics.contains_key(*id));
+        self.counts.borrow_mut().add(Event::TopicsDeleted, removed.count());
         for (id, history) in self.histories.borrow_mut().iter_mut() {
-            if removed.contains(&id.topic) {
-                history.on_deletion();
+            if history.is_deleted && new.partition(*id).is_some() {
+                self.start_clients(*id);
             }
+            history.is_deleted = new.partition(*id).is_none();
         }
         for topic in new.topics.values() {
             (0..topic.partitions.len()).for_each(|index| self.note_partition(topic, index as i32));
         }
+    }
+
+    fn start_clients(self: &Rc<Self>, id: PartitionId) {
+        self.executor.spawn(Producer::new(self.clone(), id, Acks::All).run());
+        self.executor.spawn(Producer::new(self.clone(), id, Acks::Leader).run());
+        self.executor.spawn(consume(self.clone(), id));
     }
 
     fn note_partition(self: &Rc<Self>, topic: &Topic, index: i32) {
@@ -261,9 +305,7 @@ impl World {
                 new.replicas,
                 topic.configs
             );
-            self.executor.spawn(Producer::new(self.clone(), id, Acks::All).run());
-            self.executor.spawn(Producer::new(self.clone(), id, Acks::Leader).run());
-            self.executor.spawn(consume(self.clone(), id));
+            self.start_clients(id);
             History::new(topic, index)
         });
         let old = &history.partition;
@@ -287,8 +329,19 @@ impl World {
         if new.replicas.iter().any(|n| !old.replicas.contains(n) && history.has_left(*n)) {
             self.count(Event::ReplicasReturned);
         }
-        if history.on_change(topic, new) {
+        let is_new_whole = |node| old.complete().any(|whole| whole == node);
+        if new.unclean_epoch > old.unclean_epoch {
             self.count(Event::UncleanElections);
+        } else if old.leader.is_none() && old.eligible.is_empty() && new.leader.is_some() {
+            self.count(Event::ElectionsOfRestored);
+        } else if new
+            .absent
+            .iter()
+            .any(|copy| copy.versions.is_empty() && Some(copy.node) == old.leader)
+            || (old.leader.is_some() && new.leader.is_some_and(|leader| !is_new_whole(leader)))
+        {
+            self.count(Event::LeadersRefuted);
         }
+        history.on_change(topic, new);
     }
 }

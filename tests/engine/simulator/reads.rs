@@ -1,5 +1,6 @@
 //! Reads a replica below its high watermark, and compares the bytes with what was produced.
 
+use std::collections::BTreeMap;
 use std::ops::{ControlFlow, Range};
 
 use corelane::ids::{LeaderEpoch, NodeId, Offset};
@@ -20,9 +21,20 @@ impl World {
     /// Returns where the read ended, and in which epoch. `None` if it found nothing.
     pub async fn read(
         &self,
+        log: (&Shard, LogKey),
+        from: Offset,
+        bytes: usize,
+    ) -> Option<(Offset, LeaderEpoch)> {
+        self.read_noting(log, from, bytes, &mut Vec::new()).await
+    }
+
+    /// Also adds the offset of each record to `kept`.
+    async fn read_noting(
+        &self,
         (shard, key): (&Shard, LogKey),
         from: Offset,
         bytes: usize,
+        kept: &mut Vec<Offset>,
     ) -> Option<(Offset, LeaderEpoch)> {
         let (id, state) = {
             let replicas = shard.replicas.borrow();
@@ -44,8 +56,19 @@ impl World {
                 return None;
             }
         };
+        if history.has_skipped {
+            return None;
+        }
         let is_binding = history.is_binding(node, state);
         let epochs = history.check_read((node, is_binding), from, &records);
+        for (_, batch) in
+            records.parts.iter().flat_map(|part| batches(part)).filter(|_| history.compacts)
+        {
+            let _ = for_each_record(batch, |record| {
+                kept.push(record.offset);
+                ControlFlow::Continue(())
+            });
+        }
         self.counts.borrow_mut().add(Event::BatchesRead, epochs.len());
         Some((records.next, *epochs.last()?))
     }
@@ -61,9 +84,25 @@ impl World {
 
     /// Reads a whole replica, and returns how far it came.
     pub async fn audit(&self, shard: &Shard, key: LogKey) -> Offset {
-        let mut from = 0;
-        while let Some((next, _)) = self.read((shard, key), from, 1 << 20).await {
+        let (mut from, mut kept) = (0, Vec::new());
+        while let Some((next, _)) = self.read_noting((shard, key), from, 1 << 20, &mut kept).await {
             from = next;
+        }
+        let log = shard.storage.store().get(key).map(|log| (log.identity().id(), log.start()));
+        let Some((id, start)) = log else { return from };
+        let dropped = self.history(id).dropped_tombstones(start..from, &kept);
+        self.counts.borrow_mut().add(Event::TombstonesDropped, dropped.len());
+        for (tombstone, value) in dropped {
+            // The value may have gone too since it was read.
+            let (Some(value), mut again) = (value, Vec::new()) else { continue };
+            self.read_noting((shard, key), value, 1, &mut again).await;
+            ensure!(
+                !again.contains(&value) || self.history(id).forgiven_before.is_some(),
+                "a deleted key stays deleted",
+                "{} on node {} has offset {value}, but not its tombstone at {tombstone}",
+                self.history(id).name,
+                shard.config.node_id
+            );
         }
         from
     }
@@ -115,9 +154,39 @@ impl History {
         epochs
     }
 
+    fn record_at(&self, at: Offset) -> Option<(u8, Option<&'static [u8]>)> {
+        self.committed_at(at).map(|written| written.batch.records[(at - written.base) as usize])
+    }
+
+    /// The tombstones among `offsets` that are not `kept`, each with a value that it hid and that is.
+    fn dropped_tombstones(
+        &self,
+        offsets: Range<Offset>,
+        kept: &[Offset],
+    ) -> Vec<(Offset, Option<Offset>)> {
+        let (mut values, mut dropped) = (BTreeMap::new(), Vec::new());
+        for offset in offsets.filter(|_| self.compacts) {
+            let Some((key, value)) = self.record_at(offset) else { continue };
+            if kept.binary_search(&offset).is_ok() {
+                values.insert(key, value.map(|_| offset));
+            } else if value.is_none() {
+                dropped.push((offset, values.get(&key).copied().flatten()));
+            }
+        }
+        // A later record of the key supersedes the value just as well.
+        let is_last = |key, value: &Offset| values.get(&key) == Some(&Some(*value));
+        let revived = |(offset, value): (Offset, Option<Offset>)| {
+            let key = self.record_at(offset).expect("it was just found").0;
+            let is_final = (offset + 1..self.committed_end())
+                .all(|at| self.record_at(at).is_none_or(|it| it.0 != key));
+            (offset, value.filter(|value| is_final && is_last(key, value)))
+        };
+        dropped.into_iter().map(revived).collect()
+    }
+
     /// Whether compaction may have dropped the record.
     fn is_expendable(&self, offset: Offset) -> bool {
-        let record = |at| self.committed_at(at).map(|w| w.batch.records[(at - w.base) as usize]);
+        let record = |at| self.record_at(at);
         let is_superseded = |(key, value): (u8, Option<_>)| {
             let mut later = (offset + 1..self.committed_end()).filter_map(record);
             value.is_none() || later.any(|(other, _)| other == key)

@@ -1,4 +1,4 @@
-//! Flips one bit on a disk, in any place where the documented limits promise a defence.
+//! Flips one bit on a disk, in any place where there is a defence.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -35,22 +35,39 @@ pub fn flip_bit(disk: &MemoryDisk, copy: usize, random: &mut Rng) -> Option<Stri
         _ => files.filter(|(path, _)| has(path, "log") || has(path, "cleaned")).collect(),
     };
     targets.retain(|(_, bytes)| !bytes.is_empty());
-    let (path, bytes) = random.choice(targets)?;
+    Some(flip_in(disk, random.choice(targets)?, random))
+}
+
+/// Strikes a commit with entries that no later one calls synced, as a torn write would.
+pub fn flip_at_journal_end(disk: &MemoryDisk, random: &mut Rng) -> Option<String> {
+    let files =
+        disk.files(ROOT).into_keys().filter(|it| it.extension().is_some_and(|e| e == "journal"));
+    let commits: Vec<_> = files.flat_map(|path| commits_in(disk, path)).collect();
+    let last = commits
+        .iter()
+        .filter(|it| it.is_current && !it.entries.is_empty() && !it.is_vouched(&commits));
+    let target = random.choice(last.map(|commit| commit.place.clone()).collect::<Vec<_>>())?;
+    Some(flip_in(disk, target, random))
+}
+
+fn flip_in(disk: &MemoryDisk, (path, bytes): Target, random: &mut Rng) -> String {
     // Headers come first, and padding last.
     let end = random.usize(bytes.start + 1..=bytes.end);
     let (position, bit) = (random.usize(bytes.start..end), random.u8(..8));
     disk.flip(&path, position, bit);
-    Some(format!("bit {bit} of byte {position} of {path:?}"))
+    format!("bit {bit} of byte {position} of {path:?}")
 }
 
-/// Damage to any other commit looks like a torn write.
+impl Commit {
+    fn is_vouched(&self, commits: &[Commit]) -> bool {
+        let vouches = |by: &Commit| by.journal == self.journal && by.synced >= self.entries.end;
+        !self.entries.is_empty() && commits.iter().any(vouches)
+    }
+}
+
 fn vouched_commits(disk: &MemoryDisk, files: impl Iterator<Item = PathBuf>) -> Vec<Target> {
     let commits: Vec<_> = files.flat_map(|path| commits_in(disk, path)).collect();
-    let is_vouched = |commit: &&Commit| {
-        let vouches = |by: &Commit| by.journal == commit.journal && by.synced >= commit.entries.end;
-        !commit.entries.is_empty() && commits.iter().any(vouches)
-    };
-    let targets = commits.iter().filter(|commit| commit.is_current).filter(is_vouched);
+    let targets = commits.iter().filter(|commit| commit.is_current && commit.is_vouched(&commits));
     targets.map(|commit| commit.place.clone()).collect()
 }
 

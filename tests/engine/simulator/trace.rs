@@ -42,6 +42,8 @@ impl Write for Lines {
 
 /// Runs `work`, and returns what it logged too.
 pub fn record<T>(work: impl FnOnce() -> T) -> (T, String) {
+    // With only one dispatcher, a line that another thread reaches first is switched off for all.
+    let _second = tracing::Dispatch::new(tracing::subscriber::NoSubscriber::new());
     ORIGIN.set(None);
     let lines = Lines::default();
     let writer = lines.clone();

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use corelane::config::NodeConfig;
-use corelane::ids::{NodeId, PartitionId};
+use corelane::ids::{DirectoryId, NodeId, PartitionId};
 use corelane::metadata::Image;
 use fastrand::Rng;
 
@@ -49,6 +49,10 @@ pub struct World {
     pub peers: Rc<Peers>,
     /// Of every partition that there has ever been.
     pub histories: RefCell<BTreeMap<PartitionId, History>>,
+    /// The empty directories that have stood in for a disk that was not mounted.
+    pub stand_ins: RefCell<BTreeSet<DirectoryId>>,
+    /// The start and end of each block of producer ids that a broker has been given.
+    pub producer_ids: RefCell<BTreeMap<i64, i64>>,
     pub counts: RefCell<Counts>,
     random: RefCell<Rng>,
 }
@@ -95,6 +99,8 @@ impl World {
             processes: RefCell::default(),
             peers: Rc::default(),
             histories: RefCell::default(),
+            stand_ins: RefCell::default(),
+            producer_ids: RefCell::default(),
             counts: RefCell::default(),
             random: RefCell::new(random),
         }

@@ -8,10 +8,12 @@ use corelane::config::{Edit, Operation, Overrides, ScramHash};
 use corelane::ids::*;
 use corelane::log::{EpochEnd, Records};
 use corelane::metadata::*;
-use corelane::peer::control::{Grounds, Message};
+use corelane::peer::control::{Grounds, LogSummary, Message};
 use corelane::peer::metadata::{decode_delta, encode_delta};
 use corelane::peer::replica::{self, Encoder, PREAMBLE};
-use corelane::replication::message::{Fetch, FromFollower, Hello, News, Part, Subscribe};
+use corelane::replication::message::{
+    Divergence, Fetch, FromFollower, Hello, LeaderState, News, Objection, Part, Status, Subscribe,
+};
 use corelane::security::scram;
 use corelane::wire::Output;
 use kafka_protocol::ResponseError;
@@ -120,6 +122,9 @@ impl Said for Vec<Part<usize>> {
                     News::Records { from, log_start, high_watermark, records }
                 }
                 News::Diverged(at) => News::Diverged(at),
+                News::Tombstones { bound, removed_below } => {
+                    News::Tombstones { bound, removed_below }
+                }
             };
             Part { subscription: part.subscription, news }
         });
@@ -135,12 +140,21 @@ fn replication_samples() -> Vec<Sample> {
     let (follower, leader, broker_epoch) = (NodeId(1), NodeId(2), BrokerEpoch(3));
     let (leader_epoch, last_epoch) = (LeaderEpoch(5), Some(LeaderEpoch(4)));
     let max_wait = Duration::from_millis(500);
+    let state = Some(LeaderState { high_watermark: 20, yields_to_longer: true });
     let news = [
+        News::Tombstones { bound: 20, removed_below: 15 },
         News::Records { from: 40, log_start: 10, high_watermark: 30, records: 1000_usize },
-        News::Diverged(EpochEnd { epoch: leader_epoch, end: 35 }),
+        News::Diverged(Divergence { at: EpochEnd { epoch: leader_epoch, end: 35 }, leader: state }),
     ];
     vec![
-        sample(Hello { cluster: CLUSTER, follower, broker_epoch, leader, shard: 4 }),
+        sample(Hello {
+            cluster: CLUSTER,
+            follower,
+            broker_epoch,
+            incarnation: 6,
+            leader,
+            shard: 4,
+        }),
         sample(FromFollower {
             unsubscribe: vec![1, 2],
             subscribe: vec![Subscribe {
@@ -151,6 +165,13 @@ fn replication_samples() -> Vec<Sample> {
                 last_epoch,
             }],
             stored: vec![(4, 10..40)],
+            statuses: vec![(4, Status { compacted_end: 20, is_full: true })],
+            objections: vec![Objection {
+                partition: PARTITION,
+                leader_epoch,
+                cut: 30,
+                is_committed: true,
+            }],
             fetch: Some(Fetch { max_wait, max_bytes: 2000, partition_max_bytes: 1000 }),
         }),
         sample(news.map(|news| Part { subscription: 3, news }).to_vec()),
@@ -165,7 +186,9 @@ fn broker() -> Broker {
     Broker {
         id: NodeId(1),
         epoch: BrokerEpoch(3),
+        incarnation: 5,
         directory: DirectoryId(Uuid::from_u128(4)),
+        applied_version: Some(2),
         status: BrokerStatus::Active,
         rack: Some("north".into()),
         shard_count: 2,
@@ -188,6 +211,8 @@ fn partition() -> Partition {
         epoch: PartitionEpoch(6),
         isr: vec![NodeId(1), NodeId(2)],
         eligible: vec![NodeId(3)],
+        absent: vec![AbsentCopy { node: NodeId(4), directory: broker().directory, versions: 3..8 }],
+        unclean_epoch: LeaderEpoch(2),
         min_isr: 2,
         reassignment: Some(Box::new(Reassignment {
             original: vec![NodeId(1), NodeId(3)],
@@ -221,6 +246,11 @@ pub fn snapshot() -> Delta {
         version: 9,
         cluster_id: CLUSTER,
         next_producer_id: 1000,
+        history: Some(Arc::new(History {
+            terms: vec![Term { id: 1, base_version: 4 }],
+            recovery: Some(Recovery { version: 3, leader_epoch: LeaderEpoch(2) }),
+        })),
+        stored_versions: Some([(NodeId(1), 8)].into()),
         controllers: Some(vec![seat()]),
         brokers: vec![broker().into()],
         broker_configs: Some(Arc::new([(None, settings()), (Some(NodeId(1)), settings())].into())),
@@ -252,24 +282,43 @@ pub fn change() -> Delta {
 
 fn control_messages() -> Vec<Message> {
     let (member, cluster, epoch) = (7, Some(CLUSTER), BrokerEpoch(3));
-    let suspect_partitions = vec![PARTITION];
+    let (suspect_partitions, applied) = (vec![PARTITION], Some(Position { term: 1, version: 8 }));
+    let stored_versions = [(NodeId(1), 8)].into();
+    let log = LogSummary { last: Some((2, member, 4)), stored_versions, recovered_version: 3 };
     vec![
         Message::Identify,
-        Message::Identity { member, is_empty: true, cluster, seats: vec![seat(); 2] },
+        Message::Identity { member, is_empty: true, cluster, seats: vec![seat(); 2], log },
         Message::Consult(Grounds::Silent),
         Message::Opinion { member, lost_term: Some(2), last_index: 4 },
         Message::Outlook { is_settled: true },
-        Message::OpenRaft { member },
+        Message::OpenRaft { member, seat: Some(seat()) },
         Message::Join { member, cluster, seat: Some(seat()), has_log: true },
-        Message::JoinAnswer { cluster: CLUSTER, refusal: Some("no".into()), is_waiting: true },
+        Message::JoinAnswer {
+            cluster: CLUSTER,
+            refusal: Some("no".into()),
+            is_waiting: true,
+            version: 9,
+        },
         Message::Follow,
         Message::Welcome { session_timeout: Duration::from_secs(2), snapshot: snapshot() },
         Message::Refused { cluster: CLUSTER, reason: "no".into() },
         Message::Changed(change()),
-        Message::Register(Registration { broker: broker(), incarnation: 5, suspect_partitions }),
+        Message::Register(Registration {
+            broker: broker(),
+            incarnation: 5,
+            suspect_partitions,
+            applied,
+            is_snapshot: true,
+        }),
         Message::RegisterAnswer(Admission::Granted(epoch)),
         Message::RegisterAnswer(Admission::Duplicate),
-        Message::Heartbeat(Heartbeat { node: NodeId(1), epoch, version: 9, leaving: true }),
+        Message::Heartbeat(Heartbeat {
+            node: NodeId(1),
+            epoch,
+            version: 9,
+            stored_version: 8,
+            leaving: true,
+        }),
         Message::HeartbeatAnswer,
     ]
 }
@@ -288,9 +337,16 @@ fn requests() -> Vec<Request> {
         partition_epoch: PartitionEpoch(6),
         isr: vec![(NodeId(1), broker_epoch)],
         hands_over: true,
+        cause: Cause::Shorter { heir: NodeId(2), epoch: broker_epoch },
     };
     let (leader_epoch, last_epoch) = (LeaderEpoch(5), Some(LeaderEpoch(4)));
-    let logs = vec![LogEnd { partition: PARTITION, leader_epoch, last_epoch, end: 40 }];
+    let logs = vec![LogEnd {
+        partition: PARTITION,
+        leader_epoch,
+        last_epoch,
+        end: 40,
+        high_watermark: 30,
+    }];
     let edits = vec![Edit { key: "key".into(), operation: Operation::Append, value: "1".into() }];
     let changes = [ConfigTarget::Topic(name()), ConfigTarget::Brokers(Some(NodeId(1)))]
         .map(|target| ConfigChange { target, replaces_all: true, edits: edits.clone() });

@@ -1,0 +1,97 @@
+//! What a broker's data directory is worth when its process registers.
+//!
+//! A broker stores the metadata version that it has applied, and the metadata records that in turn.
+//! So a directory that shows a lower one has been put back from an older copy.
+
+use std::collections::BTreeSet;
+
+use super::{Controller, Draft};
+use crate::ids::{BrokerEpoch, DirectoryId, NodeId, PartitionId};
+use crate::metadata::{AbsentCopy, FeatureLevel, Image, Partition, Registration};
+
+/// A registering broker's directory, against the one that it last had.
+pub(super) struct Arrival {
+    node: NodeId,
+    directory: DirectoryId,
+    /// `None` for a copy of a running node, which may lack records of any version.
+    version: Option<u64>,
+    kind: Kind,
+    /// The directory that it last had, if this is not it and the feature level can record that.
+    replaced: Option<AbsentCopy>,
+    /// `None` for all.
+    suspects: Option<BTreeSet<PartitionId>>,
+}
+
+#[derive(PartialEq)]
+enum Kind {
+    Current,
+    Older,
+    Other,
+}
+
+impl Arrival {
+    pub fn new(image: &Image, registration: &Registration, epoch: BrokerEpoch) -> Self {
+        let Registration { broker, suspect_partitions, is_snapshot, .. } = registration;
+        let (node, directory) = (broker.id, broker.directory);
+        let version = (!is_snapshot).then(|| registration.applied.map_or(0, |at| at.version));
+        let recorded = image.stored_versions.get(&node).copied().unwrap_or(0);
+        let last = image.brokers.get(&node).map(|old| old.directory);
+        let kind = match last {
+            Some(last) if last != directory => Kind::Other,
+            Some(_) if version < Some(recorded) => Kind::Older,
+            _ => Kind::Current,
+        };
+        let replaced = last
+            .filter(|_| kind != Kind::Current && image.feature_level >= FeatureLevel::V2)
+            .map(|directory| AbsentCopy { node, directory, versions: recorded..epoch.0 as u64 });
+        let suspects = (!suspect_partitions.contains(&PartitionId::EVERY))
+            .then(|| suspect_partitions.iter().copied().collect());
+        Self { node, directory, version, kind, replaced, suspects }
+    }
+
+    /// What is unusual about it, for the log.
+    pub fn describe(&self) -> &'static str {
+        match self.kind {
+            Kind::Other => " and another data directory",
+            Kind::Older => " and an older copy of its data directory",
+            Kind::Current if self.suspects.as_ref().is_some_and(BTreeSet::is_empty) => "",
+            Kind::Current => " and replicas that may have lost records",
+        }
+    }
+
+    /// Takes the replica out of the ISR and the eligible set if it may lack committed records, and
+    /// makes it eligible again if the directory that had them is back.
+    pub fn judge(&self, id: PartitionId, partition: &mut Partition) {
+        let node = self.node;
+        // A sole copy has nothing better to wait for, unless its directory is missing altogether.
+        let has_others = partition.replicas != [node];
+        let is_suspect = has_others && self.suspects.as_ref().is_none_or(|ids| ids.contains(&id));
+        let is_replaced = self.kind == Kind::Other || (self.kind == Kind::Older && has_others);
+        if (is_replaced || is_suspect) && partition.disqualify(node) && is_replaced {
+            partition.absent.extend(self.replaced.clone());
+        }
+        let is_this = |copy: &mut AbsentCopy| {
+            let is_whole = !has_others || self.version.is_some_and(|v| copy.versions.contains(&v));
+            (copy.node, copy.directory) == (node, self.directory) && is_whole
+        };
+        if !is_suspect && partition.absent.extract_if(.., is_this).count() > 0 {
+            partition.eligible.push(node);
+        }
+    }
+}
+
+impl Controller {
+    /// Only beside another change, or each of these would bring on the next.
+    pub(super) fn record_stored_versions(&self, draft: &mut Draft) {
+        if draft.base_version() == draft.image().version {
+            return;
+        }
+        for (node, stored) in self.stored_versions() {
+            let image = draft.image();
+            if image.brokers.contains_key(&node) && image.stored_versions.get(&node) < Some(&stored)
+            {
+                draft.edit().stored_versions.insert(node, stored);
+            }
+        }
+    }
+}

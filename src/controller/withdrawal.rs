@@ -1,0 +1,101 @@
+//! Replicas that ask the controller to do without them.
+
+use kafka_protocol::ResponseError;
+
+use super::election::{elect_cleanly, set_isr};
+use super::{Draft, moves};
+use crate::ids::{BrokerEpoch, NodeId, PartitionId};
+use crate::metadata::{AbsentCopy, Cause, IsrProposal, Partition};
+
+pub(super) fn withdraw(
+    draft: &mut Draft,
+    node: NodeId,
+    report: &IsrProposal,
+) -> Result<(), ResponseError> {
+    let id = report.partition;
+    let current = draft.image().partition(id).ok_or(ResponseError::UnknownTopicOrPartition)?;
+    if report.partition_epoch != current.epoch {
+        return Err(ResponseError::InvalidUpdateVersion);
+    }
+    if report.cause != Cause::Damage && current.leader != Some(node) {
+        return Err(ResponseError::InvalidRequest);
+    }
+    let current = current.clone();
+    match report.cause {
+        Cause::Damage => return withdraw_damaged(draft, node, report, current),
+        Cause::NoRoom { heir } => return move_to_room(draft, (node, heir), report, current),
+        Cause::LacksCommitted => depose(draft, node, id, current),
+        Cause::Shorter { heir, epoch } => prefer_longer(draft, (heir, epoch), id, current),
+    }
+    Ok(())
+}
+
+/// Takes `node` out of the ISR and the eligible set, unless nobody else could lead. A leader first
+/// drains to its successor, and then reports again.
+fn withdraw_damaged(
+    draft: &mut Draft,
+    node: NodeId,
+    report: &IsrProposal,
+    current: Partition,
+) -> Result<(), ResponseError> {
+    let (image, id, mut without) = (draft.image(), report.partition, current.clone());
+    without.disqualify(node);
+    let next = elect_cleanly(image, &without);
+    let heir = next.leader.ok_or(ResponseError::EligibleLeadersNotAvailable)?;
+    let reason = format!("the copy on broker {node} is damaged");
+    if current.leader == Some(node) && !report.hands_over {
+        if current.successor.is_none() && moves::may_succeed(image, &current, heir) {
+            moves::begin(draft, id, heir, &reason);
+        }
+    } else if next != current {
+        draft.change_partition(id, next, &reason);
+    }
+    Ok(())
+}
+
+/// A leader with no room at all cannot store its own end, so it may never drain.
+fn move_to_room(
+    draft: &mut Draft,
+    (node, heir): (NodeId, NodeId),
+    report: &IsrProposal,
+    current: Partition,
+) -> Result<(), ResponseError> {
+    if !moves::may_succeed(draft.image(), &current, heir) {
+        return Err(ResponseError::EligibleLeadersNotAvailable);
+    }
+    let reason = format!("the disk of broker {node} is full");
+    if report.hands_over {
+        let next = moves::complete(draft.image(), &Partition { successor: Some(heir), ..current });
+        draft.change_partition(report.partition, next, &reason);
+    } else if current.successor.is_none() {
+        moves::begin(draft, report.partition, heir, &reason);
+    }
+    Ok(())
+}
+
+/// With no other replica that is known to be whole, the partition waits until all can be compared.
+fn depose(draft: &mut Draft, node: NodeId, id: PartitionId, mut partition: Partition) {
+    let directory = draft.image().brokers[&node].directory;
+    partition.disqualify(node);
+    partition.absent.push(AbsentCopy { node, directory, versions: 0..0 });
+    let next = elect_cleanly(draft.image(), &partition);
+    let reason = format!("broker {node} lacks records that a follower knows to be committed");
+    draft.change_partition(id, next, &reason);
+}
+
+/// The heir has all that the leader has, so it is as fit to lead. If it has gone meanwhile, only
+/// the partition epoch rises, which tells the leader to go on.
+fn prefer_longer(
+    draft: &mut Draft,
+    (heir, epoch): (NodeId, BrokerEpoch),
+    id: PartitionId,
+    mut next: Partition,
+) {
+    let image = draft.image();
+    if next.replicas.contains(&heir) && image.is_active(heir) && image.brokers[&heir].epoch == epoch
+    {
+        set_isr(&mut next, vec![heir]);
+        (next.leader, next.successor) = (Some(heir), None);
+    }
+    draft.change_partition(id, next, &format!("broker {heir} has a longer log than its leader"));
+}

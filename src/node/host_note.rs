@@ -1,0 +1,161 @@
+//! What the host remembers of a data directory, outside it.
+//!
+//! An empty directory looks like a first start, and would form a new cluster that acknowledges
+//! writes. The note tells two other cases from that: its disk is not mounted, or it was wiped and
+//! its cluster has controllers that the settings do not name. Only directories on a mount of their
+//! own, or with such controllers, have a note.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::identity::replace_file;
+use crate::config::{NodeConfig, Voter};
+use crate::ids::{ClusterId, DirectoryId, NodeId};
+use crate::metadata::{Endpoint, Image, Seat};
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Contents {
+    directory: PathBuf,
+    cluster: u128,
+    mount_point: PathBuf,
+    /// The addresses in the settings. Other settings are meant for another cluster.
+    named_controllers: Vec<(String, u16)>,
+    other_controllers: Vec<(i32, String, u16)>,
+}
+
+pub(super) struct HostNote {
+    /// One of `log.dirs`, as an absolute path with its links unresolved.
+    directory: PathBuf,
+    path: PathBuf,
+    contents: Option<Contents>,
+}
+
+fn folder() -> Option<PathBuf> {
+    let chosen = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from);
+    let state = chosen.filter(|path| path.is_absolute());
+    Some(state.or_else(|| Some(std::env::home_dir()?.join(".local/state")))?.join("corelane"))
+}
+
+fn is_mount_point(path: &Path) -> bool {
+    statx(CWD, path, AtFlags::empty(), StatxFlags::empty())
+        .is_ok_and(|file| file.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+}
+
+fn named_controllers(config: &NodeConfig) -> Vec<(String, u16)> {
+    config.voters.iter().map(|voter| (voter.host.clone(), voter.port)).collect()
+}
+
+impl HostNote {
+    /// One for each of `log.dirs`, if the user has a place for them outside those.
+    pub fn all(config: &NodeConfig) -> Result<Vec<Self>> {
+        let directories = config.log_dirs().map(std::path::absolute);
+        let directories: Vec<_> = directories.collect::<Result<_, _>>()?;
+        let is_outside = |folder: &PathBuf| !directories.iter().any(|it| folder.starts_with(it));
+        let Some(folder) = folder().filter(is_outside) else { return Ok(Vec::new()) };
+        let read = |directory: &PathBuf| {
+            let name = ring::digest::digest(
+                &ring::digest::SHA256,
+                directory.as_os_str().as_encoded_bytes(),
+            );
+            let name = Uuid::from_slice(&name.as_ref()[..16]).expect("an id has 16 bytes");
+            let path = folder.join(format!("{}.json", name.simple()));
+            let contents = fs::read(&path).ok().and_then(|text| serde_json::from_slice(&text).ok());
+            Self { directory: directory.clone(), path, contents }
+        };
+        Ok(directories.iter().map(read).collect())
+    }
+
+    /// The cluster whose data was on a file system that is not mounted now, and words for that.
+    pub fn missing_disk(&self) -> Option<(ClusterId, String)> {
+        let noted = self.contents.as_ref()?;
+        let (cluster, point) = (ClusterId(Uuid::from_u128(noted.cluster)), &noted.mount_point);
+        let text = format!(
+            "{:?} held cluster {cluster} on the file system at {point:?}, which is not mounted. \
+             Mount it and start the node again; or, to start a new cluster without it, remove {:?}",
+            self.directory, self.path
+        );
+        (point != Path::new("/") && !is_mount_point(point)).then_some((cluster, text))
+    }
+
+    /// The controllers that the settings leave out, and words for what to do if they are gone.
+    pub fn former_controllers(&self, config: &NodeConfig) -> Option<(Vec<Seat>, String)> {
+        let is_relevant = |noted: &&Contents| {
+            noted.named_controllers == named_controllers(config)
+                && !noted.other_controllers.is_empty()
+        };
+        let seat = |(node, host, port): &(i32, String, u16)| Seat {
+            node: NodeId(*node),
+            directory: DirectoryId::default(),
+            endpoint: Endpoint { listener: String::new(), host: host.clone(), port: *port },
+        };
+        let seats = self.contents.as_ref().filter(is_relevant)?.other_controllers.iter().map(seat);
+        let text = format!(
+            "this node's last cluster had controllers that its settings do not name; start them, \
+             or, to start a new cluster without them, remove {:?}",
+            self.path
+        );
+        Some((seats.collect(), text))
+    }
+
+    /// A node that runs without its disk leaves the note of that disk as it is.
+    pub fn update(&mut self, config: &NodeConfig, image: &Image) -> Result<()> {
+        if image.controllers.is_empty() || self.missing_disk().is_some() {
+            return Ok(());
+        }
+        let resolved = self.directory.canonicalize()?;
+        let mount_point = resolved.ancestors().find(|path| is_mount_point(path));
+        let is_named = |Seat { node, endpoint, .. }: &&Seat| {
+            let is_it = |it: &Voter| {
+                it.id == Some(*node) || (&it.host, it.port) == (&endpoint.host, endpoint.port)
+            };
+            *node == config.node_id || config.voters.iter().any(is_it)
+        };
+        let others =
+            image.controllers.iter().filter(|seat| config.is_controller && !is_named(seat));
+        let others: Vec<_> =
+            others.map(|it| (it.node.0, it.endpoint.host.clone(), it.endpoint.port)).collect();
+        let contents = Contents {
+            directory: self.directory.clone(),
+            cluster: image.cluster_id.0.as_u128(),
+            mount_point: mount_point.unwrap_or(Path::new("/")).into(),
+            named_controllers: if others.is_empty() {
+                Vec::new()
+            } else {
+                named_controllers(config)
+            },
+            other_controllers: others,
+        };
+        let is_needed =
+            contents.mount_point != Path::new("/") || !contents.other_controllers.is_empty();
+        let contents = is_needed.then_some(contents);
+        // A failure is reported once, and not for each change to the metadata.
+        if std::mem::replace(&mut self.contents, contents) == self.contents {
+            return Ok(());
+        }
+        self.write().with_context(|| {
+            format!(
+                "cannot write {:?}, so a start with the disk not mounted would go unnoticed; set \
+                 XDG_STATE_HOME to a writable directory outside log.dirs",
+                self.path
+            )
+        })
+    }
+
+    fn write(&self) -> Result<()> {
+        let Some(contents) = &self.contents else {
+            return match fs::remove_file(&self.path) {
+                Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
+                _ => Ok(()),
+            };
+        };
+        fs::create_dir_all(self.path.parent().expect("a note is in a folder"))?;
+        let text = serde_json::to_string_pretty(contents)?;
+        Ok(replace_file(&self.path, |_| text)?)
+    }
+}

@@ -1,0 +1,162 @@
+//! Keeps a metadata log that has gone back in time from electing a leader that lacks entries.
+//!
+//! Raft relies on each voter remembering what it has stored. So a starting voter neither votes nor
+//! stands until a majority has answered, and none knows that its data directory was further on.
+//! If one does, or the directory is a copy, it waits for every voter, and then votes only for a log
+//! as long as the longest. Either wait ends once an active controller has brought it up to date.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::sync::watch;
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+
+use super::applied::DirectoryRecord;
+use super::formation::JOIN_INTERVAL;
+use super::voter::Voter;
+use super::voters::RETRY_PAUSE;
+use crate::ids::NodeId;
+use crate::peer::control::{LastEntry, LogSummary};
+
+/// A candidate that calls is up, so the survey is about to hear from it.
+const SURVEY_WAIT: Duration = RETRY_PAUSE.saturating_mul(4);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Permit {
+    Nobody,
+    From(LastEntry),
+    Anybody,
+}
+
+pub(super) struct VoteGuard {
+    permit: watch::Sender<Permit>,
+    is_copy: AtomicBool,
+    /// The active controller's version when it last answered this voter.
+    leaders_version: watch::Sender<Option<u64>>,
+}
+
+impl VoteGuard {
+    pub fn new(is_copy: bool) -> Self {
+        let (permit, leaders_version) =
+            (watch::Sender::new(Permit::Nobody), watch::Sender::new(None));
+        Self { permit, is_copy: is_copy.into(), leaders_version }
+    }
+
+    /// The addresses in a copy's metadata may be its original's, which it must never call.
+    pub fn is_copy(&self) -> bool {
+        self.is_copy.load(Ordering::Relaxed)
+    }
+
+    pub fn is_open(&self) -> bool {
+        *self.permit.borrow() == Permit::Anybody
+    }
+
+    pub async fn until_open(&self) {
+        let _ = self.permit.subscribe().wait_for(|permit| *permit == Permit::Anybody).await;
+    }
+
+    pub fn note_leader(&self, version: u64) {
+        self.leaders_version.send_replace(Some(version));
+    }
+
+    pub async fn check_candidate(&self, last: LastEntry) -> Result<()> {
+        let mut permits = self.permit.subscribe();
+        let allows = |permit: &Permit| match *permit {
+            Permit::Nobody => false,
+            Permit::From(longest) => last >= longest,
+            Permit::Anybody => true,
+        };
+        let is_allowed = timeout(SURVEY_WAIT, permits.wait_for(allows)).await.is_ok();
+        ensure!(
+            is_allowed,
+            "it asks for a vote before this controller has compared every voter's log"
+        );
+        Ok(())
+    }
+}
+
+pub(super) async fn run(voter: &Voter, record: Arc<dyn DirectoryRecord>) -> Result<Infallible> {
+    let confirm = async {
+        if voter.raft.is_initialized().await? {
+            until_up_to_date(voter).await?;
+        }
+        voter.guard.is_copy.store(false, Ordering::Relaxed);
+        permit(voter, Permit::Anybody);
+        if voter.directory.has_copied_quorum
+            && let Err(error) = spawn_blocking(move || record.confirm_quorum()).await?
+        {
+            tracing::warn!("{error:#}");
+        }
+        Ok(())
+    };
+    tokio::try_join!(confirm, survey(voter))?;
+    std::future::pending().await
+}
+
+async fn until_up_to_date(voter: &Voter) -> Result<()> {
+    let wanted = *voter.guard.leaders_version.subscribe().wait_for(Option::is_some).await?;
+    voter.image.clone().wait_for(|image| Some(image.version) >= wanted).await?;
+    Ok(())
+}
+
+fn permit(voter: &Voter, permit: Permit) {
+    let may_stand = match permit {
+        Permit::Nobody => false,
+        Permit::From(longest) => voter.log.last() >= longest,
+        Permit::Anybody => true,
+    };
+    voter.raft.runtime_config().elect(may_stand);
+    voter.guard.permit.send_replace(permit);
+}
+
+/// Asks each other voter once, however long that takes.
+async fn survey(voter: &Voter) -> Result<()> {
+    let (me, own) = (voter.member.node(), voter.summary());
+    let members = voter.raft.with_raft_state(|it| it.membership_state.effective().clone()).await?;
+    let voters: BTreeSet<_> = members.voter_ids().map(|member| member.node()).collect();
+    let others = voters.iter().filter(|&&node| node != me);
+    let mut answers: FuturesUnordered<_> = others.map(|&node| ask(voter, node)).collect();
+    let mut heard = BTreeMap::from([(me, own.clone())]);
+    let applied = voter.directory.applied.map_or(0, |position| position.version);
+    let mut has_explained = false;
+    loop {
+        let is_older = heard.values().any(|log| log.stored_versions.get(&me) > Some(&applied));
+        let is_doubtful = !voter.guard.is_open() && (is_older || voter.guard.is_copy());
+        if !is_doubtful && 2 * heard.len() > voters.len() {
+            permit(voter, Permit::Anybody);
+        } else if is_doubtful && answers.is_empty() {
+            permit(voter, Permit::From(heard.values().filter_map(|log| log.last).max()));
+        } else if is_doubtful && !std::mem::replace(&mut has_explained, true) {
+            tracing::warn!(
+                "this node's data directory is a copy, and may lack changes to the metadata. It \
+                 votes once every controller is up, or the others have elected a leader without \
+                 it. It calls only the controllers that its settings name"
+            );
+        }
+        let Some((node, log)) = answers.next().await else { return Ok(()) };
+        ensure!(
+            log.recovered_version <= own.recovered_version,
+            "the quorum was restarted from controller {node} by `corelane recover`, and this node \
+             has the metadata from before; move {:?} aside, and start it again",
+            voter.config.log_dir.join("quorum")
+        );
+        heard.insert(node, log);
+    }
+}
+
+async fn ask(voter: &Voter, node: NodeId) -> (NodeId, LogSummary) {
+    loop {
+        if let Ok((_, identity)) = voter.voters.find(node).await {
+            let is_ours = identity.cluster == voter.cluster.id().await;
+            return (node, if is_ours { identity.log } else { LogSummary::default() });
+        }
+        sleep(if voter.guard.is_open() { JOIN_INTERVAL } else { RETRY_PAUSE }).await;
+    }
+}
