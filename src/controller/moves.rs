@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use super::election::elect_cleanly;
 use super::{Controller, Draft};
 use crate::ids::{LeaderEpoch, NodeId, PartitionId};
-use crate::metadata::{DRAIN_TIME_MAX, Image, Partition};
+use crate::metadata::{DRAIN_TIME_MAX, Image, Partition, TopicSubset};
 
 /// So many partitions move back at a time, which keeps each one's pause short.
 const RETURNS_MAX: usize = 1000;
@@ -24,6 +24,8 @@ pub(super) struct Moves {
     deadlines: BTreeMap<(PartitionId, LeaderEpoch), Instant>,
     /// The version of the image that `deadlines` was made from.
     version: Option<u64>,
+    draining: TopicSubset,
+    pub reassigning: TopicSubset,
     next_rebalance: Instant,
     /// Set when a reassignment's drain was overdue, so that producers get a turn before the next.
     reassignments_resume_at: Option<Instant>,
@@ -34,6 +36,8 @@ impl Moves {
         Self {
             deadlines: BTreeMap::new(),
             version: None,
+            draining: TopicSubset::default(),
+            reassigning: TopicSubset::default(),
             next_rebalance,
             reassignments_resume_at: None,
         }
@@ -47,7 +51,10 @@ impl Moves {
         if self.version.replace(image.version) == Some(image.version) {
             return;
         }
-        let moving = image.partitions().filter(|(_, partition)| partition.successor.is_some());
+        let is_moving = |partition: &Partition| partition.successor.is_some();
+        let topics = self.draining.of(image, |topic| topic.partitions.iter().any(is_moving));
+        let partitions = topics.into_iter().flat_map(|topic| topic.partitions_by_id());
+        let moving = partitions.filter(|(_, partition)| is_moving(partition));
         let with_deadline =
             |key| (key, self.deadlines.get(&key).copied().unwrap_or(now + DRAIN_TIME_MAX));
         self.deadlines = moving.map(|(id, p)| (id, p.leader_epoch)).map(with_deadline).collect();

@@ -21,7 +21,7 @@ use super::topics::refuse;
 use super::{Controller, Draft, moves};
 use crate::config::TopicConfig;
 use crate::ids::{NodeId, PartitionId};
-use crate::metadata::{Image, Partition, Reassignment, Refusal, Relocation};
+use crate::metadata::{Image, Partition, Reassignment, Refusal, Relocation, Topic};
 
 impl Controller {
     pub(super) fn reassign(
@@ -50,10 +50,11 @@ impl Controller {
     }
 
     /// Takes each reassignment as far as it can go now.
-    pub(super) fn tend_reassignments(&self, draft: &mut Draft, may_drain: bool) {
+    pub(super) fn tend_reassignments(&mut self, draft: &mut Draft, may_drain: bool) {
         let image = draft.image();
         let mut ready = Vec::new();
-        for topic in image.topics.values() {
+        let is_moving = |topic: &Topic| topic.partitions.iter().any(|p| p.reassignment.is_some());
+        for topic in self.moves.reassigning.of(image, is_moving) {
             let mut config = None;
             for (index, partition) in (0..).zip(&topic.partitions) {
                 let Some(moving) = &partition.reassignment else { continue };

@@ -86,10 +86,7 @@ impl Image {
     }
 
     pub fn partitions(&self) -> impl Iterator<Item = (PartitionId, &Partition)> {
-        self.topics.values().flat_map(|topic| {
-            let with_id = |(index, partition)| (PartitionId { topic: topic.id, index }, partition);
-            (0..).zip(&topic.partitions).map(with_id)
-        })
+        self.topics.values().flat_map(|topic| topic.partitions_by_id())
     }
 
     pub fn status(&self, node: NodeId) -> Option<BrokerStatus> {
@@ -181,6 +178,11 @@ pub struct Topic {
 }
 
 impl Topic {
+    pub fn partitions_by_id(&self) -> impl Iterator<Item = (PartitionId, &Partition)> {
+        let with_id = |(index, partition)| (PartitionId { topic: self.id, index }, partition);
+        (0..).zip(&self.partitions).map(with_id)
+    }
+
     pub fn partition(&self, index: i32) -> Option<&Partition> {
         self.partitions.get(usize::try_from(index).ok()?)
     }

@@ -2,20 +2,21 @@
 
 use super::replicas::{Replicas, Role};
 use crate::log::Store;
-use crate::metadata::{LogEnd, Request};
+use crate::metadata::{LogEnd, Request, Topic};
 
 impl Replicas {
     /// Called for each image and with each review, since a new controller knows nothing of earlier
     /// reports. A log waits until its end is stored: it will lead with the high watermark that it
     /// has, and no other replica need have those records.
     pub(super) fn report_leaderless(&mut self, store: &Store) {
-        let idle = self.table.iter().filter(|(key, replica)| {
-            matches!(replica.role, Role::Idle) && store[*key].is_end_stored()
-        });
-        let logs = idle.filter_map(|(key, replica)| {
-            let partition = self.image.partition(replica.id).filter(|p| p.leader.is_none())?;
-            Some(LogEnd {
-                partition: replica.id,
+        let lacks_leader = |topic: &Topic| topic.partitions.iter().any(|p| p.leader.is_none());
+        let topics = self.topics_leaderless.of(&self.image, lacks_leader);
+        let partitions = topics.into_iter().flat_map(|topic| topic.partitions_by_id());
+        let logs = partitions.filter(|(_, p)| p.leader.is_none()).filter_map(|(id, partition)| {
+            let key = *self.keys.get(&id)?;
+            let is_ready = matches!(self.table[key].role, Role::Idle) && store[key].is_end_stored();
+            is_ready.then(|| LogEnd {
+                partition: id,
                 leader_epoch: partition.leader_epoch,
                 last_epoch: store[key].epochs().last(),
                 end: store[key].end(),

@@ -21,7 +21,7 @@ use super::withdrawal::Withdrawals;
 use crate::config::{NodeConfig, TopicConfig};
 use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, PartitionId};
 use crate::log::{Log, LogKey, Signal, Store};
-use crate::metadata::{Image, Request, topic_names};
+use crate::metadata::{Image, Request, TopicSubset, topic_names};
 
 /// The ISR is reviewed eight times within the allowed lag, and at least this often.
 const REVIEW_INTERVAL_MAX: Duration = Duration::from_secs(1);
@@ -135,6 +135,8 @@ pub struct Replicas {
     pub(super) config: Arc<NodeConfig>,
     pub(super) shard: usize,
     pub(super) image: Arc<Image>,
+    pub(super) topics_catching_up: TopicSubset,
+    pub(super) topics_leaderless: TopicSubset,
     pub(super) broker_epoch: BrokerEpoch,
     pub(super) is_stopped: bool,
     pub(super) keys: FxHashMap<PartitionId, LogKey>,
@@ -180,6 +182,8 @@ impl Replicas {
             config,
             shard,
             image: Arc::default(),
+            topics_catching_up: TopicSubset::default(),
+            topics_leaderless: TopicSubset::default(),
             broker_epoch: BrokerEpoch(-1),
             is_stopped: false,
             keys,

@@ -12,7 +12,7 @@ use super::replicas::Replicas;
 use crate::config::Side;
 use crate::ids::{NodeId, PartitionId};
 use crate::log::{LogKey, TICK};
-use crate::metadata::Image;
+use crate::metadata::{Image, Topic, TopicSubset};
 
 /// What is not used within this time is lost, which bounds a burst.
 const SAVINGS_MAX: Duration = TICK.saturating_mul(4);
@@ -75,12 +75,15 @@ struct Transfer {
     rates: Vec<((NodeId, Side), u64)>,
 }
 
-fn throttled_copies(image: &Image) -> Vec<Transfer> {
+fn throttled_copies(image: &Image, catching_up: &mut TopicSubset) -> Vec<Transfer> {
     let rate = |node, side: Side| {
         [Some(node), None].iter().find_map(|whose| side.rate(image.broker_configs.get(whose)?))
     };
     let mut copies = Vec::new();
-    for topic in image.topics.values() {
+    let has_copies = |topic: &Topic| {
+        topic.partitions.iter().any(|p| p.leader.is_some() && p.isr.len() < p.replicas.len())
+    };
+    for topic in catching_up.of(image, has_copies) {
         let lists = Side::BOTH.map(|side| side.replicas(&topic.configs));
         if lists.iter().all(Option::is_none) {
             continue;
@@ -111,7 +114,7 @@ fn throttled_copies(image: &Image) -> Vec<Transfer> {
 impl Replicas {
     /// Called for each image, once the roles follow it.
     pub(super) fn share_out_throttles(&mut self) {
-        let copies = throttled_copies(&self.image);
+        let copies = throttled_copies(&self.image, &mut self.topics_catching_up);
         let mut sharers = BTreeMap::<_, f64>::new();
         for (end, _) in copies.iter().flat_map(|copy| &copy.rates) {
             *sharers.entry(end).or_default() += 1.0;
