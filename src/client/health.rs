@@ -30,6 +30,7 @@ pub enum Kind {
     UnknownFault,
     SlowBroker,
     Offline,
+    LeaderUnreachable,
     CoordinatorFailed,
     Damaged,
     LeaderDiskFull,
@@ -40,7 +41,7 @@ pub enum Kind {
 
 /// Each kind's name, which JSON and metrics promise, and what is said of a node or of partitions.
 #[rustfmt::skip]
-pub const KINDS: [(Kind, &str, &str); 17] = [
+pub const KINDS: [(Kind, &str, &str); 18] = [
     (Kind::NoController, "no-controller", NO_CONTROLLER),
     (Kind::BrokerFenced, "broker-fenced", "is fenced: it is down, or cut off"),
     (Kind::BrokerUnreachable, "broker-unreachable", "does not answer"),
@@ -52,6 +53,7 @@ pub const KINDS: [(Kind, &str, &str); 17] = [
     (Kind::UnknownFault, "unknown-fault", "reports a fault that only a newer release can name"),
     (Kind::SlowBroker, "slow-broker", "holds back acknowledgements"),
     (Kind::Offline, "offline", "have no leader"),
+    (Kind::LeaderUnreachable, "leader-unreachable", "have a leader that does not answer"),
     (Kind::CoordinatorFailed, "coordinator-failed", "refuse groups whose offsets cannot be loaded; the broker's log has the remedy"),
     (Kind::Damaged, "damaged", "have a damaged copy; the broker's log names the file"),
     (Kind::LeaderDiskFull, "leader-disk-full", "refuse writes because their leader's disk is full"),
@@ -86,7 +88,7 @@ impl Kind {
 
 /// What the metadata says of a partition. A replica that a reassignment is adding does not count.
 pub struct Replication {
-    pub has_leader: bool,
+    pub leader: Option<i32>,
     pub in_sync: usize,
     pub replication_factor: usize,
     pub min_isr: usize,
@@ -94,9 +96,9 @@ pub struct Replication {
 
 impl Replication {
     pub fn troubles(&self) -> impl Iterator<Item = Kind> + use<> {
-        let is_below = |wanted: usize| self.has_leader && self.in_sync < wanted;
+        let is_below = |wanted: usize| self.leader.is_some() && self.in_sync < wanted;
         let troubles = [
-            (!self.has_leader, Kind::Offline),
+            (self.leader.is_none(), Kind::Offline),
             (is_below(self.min_isr.min(self.replication_factor)), Kind::UnderMinIsr),
             (is_below(self.replication_factor), Kind::UnderReplicated),
         ];
@@ -179,7 +181,9 @@ impl Verdict {
             }
         }
         for (topic, index, replication) in facts.partitions {
-            for kind in replication.troubles() {
+            let leader = replication.leader.and_then(|id| facts.brokers.get(&id));
+            let is_lost = matches!(leader, Some(BrokerState::Unreachable(_)));
+            for kind in replication.troubles().chain(is_lost.then_some(Kind::LeaderUnreachable)) {
                 troubled.entry(kind).or_default().insert((topic.into(), index), BTreeSet::new());
             }
         }
@@ -263,8 +267,8 @@ mod tests {
         let faults = serde_json::from_str(faults).unwrap();
         let brokers = [(2, BrokerState::Up(BrokerReport { faults, ..Default::default() }))].into();
         let partitions = partitions.iter().map(|&(topic, in_sync)| {
-            let has_leader = in_sync > 0;
-            (topic, 0, Replication { has_leader, in_sync, replication_factor: 3, min_isr: 2 })
+            let leader = (in_sync > 0).then_some(2);
+            (topic, 0, Replication { leader, in_sync, replication_factor: 3, min_isr: 2 })
         });
         let down_voters = Ok(Vec::new());
         Verdict::of(Facts { down_voters, brokers: &brokers, partitions, slow_ms: SLOW_MS })

@@ -31,7 +31,7 @@ pub(super) struct Health {
 
 pub(super) fn replication(partition: &Partition) -> Replication {
     Replication {
-        has_leader: partition.leader.is_some(),
+        leader: partition.leader.map(|node| node.0),
         in_sync: partition.isr.len(),
         replication_factor: partition.replication_factor(),
         min_isr: partition.min_isr.into(),

@@ -79,11 +79,13 @@ fn the_report_names_a_slow_follower_and_then_dead_brokers() {
 fn the_survivor_of_three_nodes_is_neither_healthy_nor_ready() {
     let mut cluster = Layout::combined(3).start();
     cluster.create_topic_on("orders", &[3, 1, 2], &[]);
+    cluster.create_topic_on("theirs", &[1, 2, 3], &[]);
     let address = address(&mut cluster, 3);
     cluster.kill_together(&[1, 2]);
     wait_until("it is not ready", || get(&address, "/readyz") == (503, "no-controller\n".into()));
     wait_until_named(&mut cluster, 3, "no-controller", "start a majority");
     wait_until_named(&mut cluster, 3, "stalled", "does not fetch (orders-0 on broker 3)");
+    wait_until_shown(&address, "leader-unreachable", "does not answer (theirs-0)");
     wait_until_shown(&address, "broker-unreachable", "broker 2 does not answer");
     assert_eq!(get(&address, "/").1.matches(">unreachable<").count(), 2);
     assert_eq!(

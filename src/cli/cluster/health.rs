@@ -91,7 +91,7 @@ fn examine(client: &mut Client, slow_ms: u32) -> Result<Report> {
     };
     let partitions = layout.partitions.iter().map(|((topic, index), placed)| {
         let replication = Replication {
-            has_leader: placed.state.leader.is_some(),
+            leader: placed.state.leader,
             in_sync: placed.state.isr.len(),
             replication_factor: placed.original().len(),
             min_isr: min_isrs.get(topic).copied().unwrap_or(1),
