@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Included, Unbounded};
 
 use imbl::ordset::DiffItem;
-use imbl::{OrdMap, OrdSet};
+use imbl::shared_ptr::DefaultSharedPtr;
+use imbl::{GenericHashMap, OrdMap, OrdSet};
+use rustc_hash::FxBuildHasher;
 
 use super::GrantChange;
 use super::topic_changes::sides;
@@ -149,9 +151,13 @@ fn is_or_any(wanted: &Option<String>, text: &str) -> bool {
 /// The rules of one resource name or prefix, by principal. Neither level is ever empty.
 pub type Rules = OrdMap<String, OrdSet<Rule>>;
 
+type RulesByHash = GenericHashMap<String, Rules, FxBuildHasher, DefaultSharedPtr>;
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Acls {
     by_name: BTreeMap<(Resource, Pattern), OrdMap<String, Rules>>,
+    /// The literal names again, for authorizing requests: an ordered lookup takes twice as long.
+    literal: BTreeMap<Resource, RulesByHash>,
     count: usize,
 }
 
@@ -168,8 +174,9 @@ impl Acls {
 
     pub fn insert(&mut self, acl: Acl) {
         let names = self.by_name.entry((acl.resource, acl.pattern)).or_default();
-        let rules = names.entry(acl.name).or_default().entry(acl.principal).or_default();
+        let rules = names.entry(acl.name.clone()).or_default().entry(acl.principal).or_default();
         self.count += usize::from(rules.insert(acl.rule).is_none());
+        self.index((acl.resource, acl.pattern), &acl.name);
     }
 
     pub fn remove(&mut self, acl: &Acl) {
@@ -186,6 +193,21 @@ impl Acls {
         }
         if names.is_empty() {
             self.by_name.remove(&kind);
+        }
+        self.index(kind, &acl.name);
+    }
+
+    fn index(&mut self, kind @ (resource, pattern): (Resource, Pattern), name: &str) {
+        if pattern != Pattern::LITERAL {
+            return;
+        }
+        let index = self.literal.entry(resource).or_default();
+        match self.by_name.get(&kind).and_then(|names| names.get(name)) {
+            Some(rules) => index.insert(name.to_owned(), rules.clone()),
+            None => index.remove(name),
+        };
+        if index.is_empty() {
+            self.literal.remove(&resource);
         }
     }
 
@@ -252,8 +274,8 @@ impl Acls {
         resource: Resource,
         name: &'a str,
     ) -> impl Iterator<Item = &'a Rules> {
-        let [literal, prefixed] =
-            [Pattern::LITERAL, Pattern::PREFIXED].map(|it| self.by_name.get(&(resource, it)));
+        let literal = self.literal.get(&resource);
+        let prefixed = self.by_name.get(&(resource, Pattern::PREFIXED));
         let exact = [name, WILDCARD].into_iter().filter_map(move |name| literal?.get(name));
         let mut longest = Some(name);
         // Each look finds a prefix, or shows how much shorter the next one must be.
