@@ -10,7 +10,13 @@ from zlib import crc32
 
 import pytest
 from confluent_kafka import KafkaError, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient, NewTopic  # type: ignore[attr-defined]
+from confluent_kafka.admin import (  # type: ignore[attr-defined]
+    AdminClient,
+    AlterConfigOpType,
+    ConfigEntry,
+    ConfigResource,
+    NewTopic,
+)
 
 from apache_kafka import running_kafka
 from clients import NAMES, Member, consume, wait_until_read
@@ -88,9 +94,9 @@ def roll(label: str) -> Write:
 
 ROLL = roll("roll")
 TOPICS = {
-    # Whole segments lose every record.
-    "compacted-one-to-a-batch": Topic(
-        COMPACTED, [Write([(f"key-{n % 1500}", value_of(1000)) for n in range(5000)]), ROLL]
+    "compacted-one-to-a-batch": Topic(COMPACTED, [Write(updates(5000, 1500)), ROLL]),
+    "compacted-by-whole-segments": Topic(
+        COMPACTED, [Write([(f"key-{n % 500}", value_of(1000)) for n in range(3000)], 20), ROLL]
     ),
     "compacted-with-tombstones": Topic(COMPACTED, [*in_every_codec(600, 1000, 0.2), ROLL]),
     "compacted-past-its-tombstones": Topic(
@@ -150,9 +156,15 @@ def wait_until_cleaned(bootstrap: str, name: str, topic: Topic) -> None:
 
 def fill(bootstrap: str, name: str) -> None:
     admin, topic = AdminClient({"bootstrap.servers": bootstrap}), TOPICS[name]
-    admin.create_topics([NewTopic(name, 1, config=topic.configs)])[name].result()
+    # One cleaning of the whole log leaves each segment to itself, often with empty batches at its
+    # end. Cleanings along the way would merge the segments.
+    configs = topic.configs | {"min.compaction.lag.ms": "3600000"}
+    admin.create_topics([NewTopic(name, 1, config=configs)])[name].result()
     for write in topic.writes:
         send(bootstrap, name, write)
+    no_lag = ConfigEntry("min.compaction.lag.ms", "0", incremental_operation=AlterConfigOpType.SET)
+    resource = ConfigResource("topic", name, incremental_configs=[no_lag])
+    admin.incremental_alter_configs([resource])[resource].result()
     if topic.start:
         (deletion,) = admin.delete_records([TopicPartition(name, 0, topic.start)]).values()
         deletion.result()
