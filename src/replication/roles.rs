@@ -34,10 +34,19 @@ impl Replicas {
             store.allow_format_2();
         }
 
-        let is_gone =
-            |replica: &Replica| image.partition(replica.id).is_none_or(|p| !self.hosts(p));
-        let gone: Vec<_> =
-            self.table.iter().filter(|(_, replica)| is_gone(replica)).map(|(key, _)| key).collect();
+        // A broker that came back may have another number of shards, and may rejoin ISRs. The
+        // first image differs in its brokers too, and is compared with the logs on disk.
+        let affects_all =
+            old.brokers != image.brokers || old.broker_configs != image.broker_configs;
+        let (mut gone, topics): (Vec<_>, Vec<_>) = if affects_all {
+            (self.table.iter().map(|(key, _)| key).collect(), image.topics.values().collect())
+        } else {
+            let before = image.topic_changes(&old).filter_map(|change| change.old);
+            let partitions = before.flat_map(|topic| topic.partitions_by_id());
+            let keys = partitions.filter_map(|(id, _)| self.keys.get(&id).copied());
+            (keys.collect(), image.topic_changes(&old).filter_map(|change| change.new).collect())
+        };
+        gone.retain(|&key| image.partition(self.table[key].id).is_none_or(|p| !self.hosts(p)));
         for key in gone {
             let is_recorded = self.is_deletion_recorded(key, &store[key]);
             self.remove(key);
@@ -50,17 +59,9 @@ impl Replicas {
             }
         }
 
-        // A broker that came back may have another number of shards, and may rejoin ISRs.
-        let brokers_changed = old.brokers != image.brokers;
-        let defaults_changed = old.broker_configs != image.broker_configs;
         let defaults = image.topic_defaults(&self.config);
-        for topic in image.topics.values() {
-            if brokers_changed
-                || defaults_changed
-                || old.topics.get(&topic.id).is_none_or(|known| !Arc::ptr_eq(known, topic))
-            {
-                self.apply_topic(store, topic, Rc::new(defaults.resolve(&topic.configs)), now);
-            }
+        for topic in topics {
+            self.apply_topic(store, topic, Rc::new(defaults.resolve(&topic.configs)), now);
         }
         store.clear_suspicion();
         self.sessions.close_stale(&image);
