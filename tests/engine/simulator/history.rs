@@ -104,7 +104,7 @@ pub struct History {
     /// Each producer's next sequence number, and where its batches begin. `None` is not checked.
     producers: BTreeMap<i64, Option<(i32, Batches)>>,
     /// The highest start that any replica has had.
-    start: Offset,
+    pub start: Offset,
     seen: BTreeMap<NodeId, Seen>,
     /// The leader epoch with which each node was last taken off the partition.
     left_at: BTreeMap<NodeId, LeaderEpoch>,
@@ -190,6 +190,10 @@ impl History {
             let is_restored =
                 |node: &NodeId| self.is_robbed && !old.complete().any(|it| it == *node);
             self.behind.extend(new.complete().filter(is_restored).collect::<Vec<_>>());
+            let is_kept = new.replicas.iter().any(|&node| self.holds_committed(node));
+            if self.is_robbed && new.leader.is_some() && !is_kept {
+                self.forgive(new.leader_epoch);
+            }
         }
         let leavers = old.replicas.iter().filter(|node| !new.replicas.contains(node));
         self.left_at.extend(leavers.map(|&node| (node, new.leader_epoch)));
@@ -234,7 +238,7 @@ impl History {
     }
 
     /// The metadata has forgotten which replicas were in sync, or held the partition at all.
-    fn on_restored_metadata(&mut self) {
+    pub fn on_restored_metadata(&mut self) {
         let nodes: Vec<_> = self.seen.keys().chain(&self.partition.replicas).copied().collect();
         nodes.into_iter().for_each(|node| self.on_unnoticed_loss(node));
         self.forgive(LeaderEpoch(self.leaders.keys().next_back().map_or(0, |last| last.0) + 1));
@@ -300,11 +304,17 @@ impl History {
         commits
     }
 
-    /// A leader that is behind loses records only by appending, since until then any follower
-    /// that has them takes over.
+    /// A leader that is behind loses records only by having others in their place, since until
+    /// then any follower that has them takes over.
     fn follow_replica_behind(&mut self, node: NodeId, state: State, log: &Log) {
         let has_appended = log.epochs().last() == Some(state.epoch);
-        if state.leads && (has_appended || self.forgiven_before.is_some()) {
+        let epochs = (state.start..state.end).filter_map(|at| Some((at, log.epochs().at(at)?)));
+        let has_other_records = || {
+            epochs
+                .clone()
+                .any(|(at, epoch)| self.committed_at(at).is_some_and(|it| it.epoch != epoch))
+        };
+        if state.leads && (has_appended || self.forgiven_before.is_some() || has_other_records()) {
             if self.forgiven_before < Some(state.epoch) {
                 self.forgive(state.epoch);
             }

@@ -144,7 +144,9 @@ impl Process {
         for (id, history) in self.world.histories.borrow_mut().iter_mut() {
             let is_hosted = history.partition.replicas.contains(&self.node);
             ensure!(
-                !suspects.contains(id) || (history.skips_syncs && has_rebooted),
+                !suspects.contains(id)
+                    || (history.skips_syncs && has_rebooted)
+                    || self.world.may_be_damaged(self.node),
                 "what is stored survives a restart",
                 "node {} doubts {} for no reason",
                 self.node,

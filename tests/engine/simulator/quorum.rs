@@ -59,6 +59,7 @@ struct Broker {
     sent: RefCell<Arc<Image>>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly every input is a message")]
 enum Input {
     Message(Rc<Broker>, Message),
     Closed(ConnectionId),
@@ -280,6 +281,7 @@ impl World {
         self.counts.borrow_mut().add(Event::TopicsDeleted, removed.count());
         for (id, history) in self.histories.borrow_mut().iter_mut() {
             if history.is_deleted && new.partition(*id).is_some() {
+                history.on_restored_metadata();
                 self.start_clients(*id);
             }
             history.is_deleted = new.partition(*id).is_none();

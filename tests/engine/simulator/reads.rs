@@ -138,7 +138,7 @@ impl History {
             );
             for offset in (next..base).chain(dropped.into_iter().flatten()) {
                 ensure!(
-                    self.is_expendable(offset),
+                    offset < self.start || self.is_expendable(offset),
                     "no committed record is lost",
                     "{name} on node {node} lacks offset {offset}"
                 );
