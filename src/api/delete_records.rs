@@ -47,7 +47,7 @@ pub(super) async fn handle(
             allowed.and(shard.topic_named(name)).and_then(|topic| Ok(topic.route(index)?.0));
         let offset = Some(offset).filter(|&offset| offset != HIGH_WATERMARK);
         match routed {
-            Ok(route) if name.as_str() == OFFSETS_TOPIC => {
+            Ok(route) if name.as_str() == OFFSETS_TOPIC && offset.is_none() => {
                 (route.shard, Ok(Deletion::DamagedOffsets(route.id)))
             }
             Ok(_) if is_internal(name) => (shard.index, Err(ResponseError::InvalidTopicException)),
@@ -88,5 +88,5 @@ async fn delete(
             receipt.await.pop().map_or(Ok(start), |(_, error)| Err(error))
         }
     };
-    join_all(queries.into_iter().map(|query| delete(query))).await
+    join_all(queries.into_iter().map(&delete)).await
 }

@@ -20,6 +20,9 @@ use crate::metadata::{
     Action, BrokerStatus, Endpoint, Image, Layout, NewTopic, Partition, Request, Topic, topic_names,
 };
 
+/// For one request. A client asks again for the topics that are still missing.
+const CREATIONS_MAX: usize = 1000;
+
 const LOOKUP_BY_ID_FROM: i16 = 12;
 
 pub async fn handle(cx: &Context, request: MetadataRequest) -> MetadataResponse {
@@ -187,7 +190,7 @@ impl View<'_> {
                 configs: Default::default(),
             }),
         };
-        let topics: Vec<_> = names.iter().filter_map(plan).collect();
+        let topics: Vec<_> = names.iter().filter_map(plan).take(CREATIONS_MAX).collect();
         if !topics.is_empty() {
             let request = Request::CreateTopics { topics, validate_only: false };
             drop(self.cx.broker.ask_controller(request, CONTROLLER_TIMEOUT));

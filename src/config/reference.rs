@@ -44,6 +44,7 @@ fn restricted_row(key: &Restricted) -> String {
         Allowed::AtLeast(i64::MAX) => "As 2^63-1".into(),
         Allowed::AtLeast(least) => format!("From {least} up"),
         Allowed::Beside(keys) => format!("Beside {}", any(keys)),
+        Allowed::PortBeside(key) => format!("As `9092`, or beside `{key}`"),
         Allowed::FirstLogDir => "As the first of `log.dirs`".into(),
     };
     let (first, rest) = key.advice.split_at(1);

@@ -24,9 +24,11 @@ pub(super) enum Allowed {
     AtLeast(i64),
     /// Any value, if one of these keys is set, since Kafka then ignores it too.
     Beside(&'static [&'static str]),
+    /// Likewise, or the port that is used anyway.
+    PortBeside(&'static str),
     FirstLogDir,
 }
-use Allowed::{AtLeast, Beside, FirstLogDir, Values};
+use Allowed::{AtLeast, Beside, FirstLogDir, PortBeside, Values};
 
 const NOTHING: Allowed = Values(&[]);
 const QUOTAS: &str = "remove it, and set a default quota with `corelane quotas`";
@@ -55,7 +57,7 @@ pub(super) const NODE_KEYS: &[Restricted] = &[
         "nothing is read from ZooKeeper; remove it, and copy the topics with MirrorMaker",
     ),
     key("host.name", Beside(&["listeners"]), LISTENERS),
-    key("port", Beside(&["listeners"]), LISTENERS),
+    key("port", PortBeside("listeners"), LISTENERS),
     key("advertised.host.name", Beside(&["advertised.listeners"]), ADVERTISED),
     key("advertised.port", Beside(&["advertised.listeners"]), ADVERTISED),
     key(
@@ -149,6 +151,7 @@ impl Restricted {
             Values(values) => values.iter().any(|allowed| allowed.eq_ignore_ascii_case(value)),
             AtLeast(least) => value.parse().is_ok_and(|number: i64| number >= least),
             Beside(keys) => keys.iter().any(|key| properties.value(key).is_some()),
+            PortBeside(key) => value == "9092" || properties.value(key).is_some(),
             FirstLogDir => (properties.value("log.dirs").or(properties.value("log.dir")))
                 .and_then(|list| items(list).next())
                 .is_some_and(|first| Path::new(first) == Path::new(value)),

@@ -188,7 +188,7 @@ const REFUSED: &[(&str, &str)] = &[
     ("controller.quorum.voters=1@0.0.0.0:1", "that others can reach"),
     ("broker.id=-1;port=1;zookeeper.connect=a:2181", "line 3: zookeeper.connect cannot be obeyed"),
     ("zookeeper.connect=a:2181;controller.quorum.voters=", "controller.quorum.voters=1@host1:9093"),
-    ("port=9092", "write listeners="),
+    ("port=9192", "write listeners="),
     ("listeners=PLAINTEXT://:1;advertised.host.name=a", "write advertised.listeners="),
     ("log.cleaner.enable=false", "cannot be turned off"),
     ("log.cleaner.threads=0", "cannot be turned off"),

@@ -14,6 +14,9 @@ use super::layouts::{self, Field, Kind};
 use super::reader::{DecodeError, Reader, repaired_text};
 use super::varint;
 
+/// Repairs can treble a text, and a request's memory was reserved by its size.
+const GROWTH_MAX: usize = 1 << 20;
+
 /// The body of a request `T`, safe to decode. It takes far less memory than the decoded request.
 pub struct Checked<T> {
     body: Bytes,
@@ -78,6 +81,9 @@ impl Walk<'_> {
             Kind::String => match self.reader.string_bytes()?.map(repaired_text) {
                 None => self.spell_null(start, size_of::<i16>()),
                 Some(Cow::Borrowed(_)) => {}
+                Some(Cow::Owned(_)) if self.rewritten.len() > self.copied + GROWTH_MAX => {
+                    return Err(DecodeError::Invalid("too much text that is not UTF-8"));
+                }
                 Some(Cow::Owned(text)) => self.spell_text(start, &text),
             },
             Kind::Bytes => match self.reader.length()? {
