@@ -14,9 +14,11 @@ RUN cargo build --locked --release
 FROM debian:bookworm-slim
 RUN groupadd --gid 10001 corelane \
     && useradd --uid 10001 --gid corelane --no-log-init --home-dir /var/lib/corelane corelane \
-    && install --directory --mode 700 --owner corelane --group corelane /var/lib/corelane
+    && install --directory --mode 700 --owner corelane --group corelane \
+        /var/lib/corelane /var/lib/corelane-host
 COPY --from=build /src/target/release/corelane /usr/local/bin/corelane
 COPY packaging/docker/server.properties /etc/corelane/server.properties
+ENV XDG_STATE_HOME=/var/lib/corelane-host
 USER 10001:10001
 VOLUME /var/lib/corelane
 EXPOSE 9092

@@ -12,6 +12,8 @@ use anyhow::{Result, ensure};
 
 use super::identity::{IDENTITY_FILE, Identity};
 
+const CHECKPOINT: &str = "checkpoint/base";
+
 /// Nanoseconds since 1970, where the file exists and its file system records it.
 pub(super) type BirthTime = Option<u64>;
 
@@ -35,6 +37,34 @@ impl BirthTimes {
     }
 }
 
+/// Of `checkpoint/base`, which shows an older one that was written over it. The file holds its
+/// contents twice, so that one half may be damaged.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Fingerprint {
+    pub half_bytes: u64,
+    pub checksums: [u64; 2],
+}
+
+impl Fingerprint {
+    pub fn of(directory: &Path) -> Option<Self> {
+        let bytes = std::fs::read(directory.join(CHECKPOINT)).ok()?;
+        Some(Self::in_halves(&bytes, (bytes.len() as u64 / 2).max(1)))
+    }
+
+    fn in_halves(bytes: &[u8], half_bytes: u64) -> Self {
+        let half = |index| bytes.chunks(half_bytes.max(1) as usize).nth(index).unwrap_or_default();
+        Self { half_bytes, checksums: [0, 1].map(|index| crc32c::crc32c(half(index)).into()) }
+    }
+
+    /// Recovery has its own words for a file that cannot be read.
+    fn is_replaced(&self, directory: &Path) -> bool {
+        std::fs::read(directory.join(CHECKPOINT)).is_ok_and(|bytes| {
+            let found = Self::in_halves(&bytes, self.half_bytes).checksums;
+            found.iter().zip(self.checksums).all(|(&found, noted)| found != noted)
+        })
+    }
+}
+
 /// What is a copy in one directory.
 pub(super) struct Copied {
     /// Its logs may lack what its identity says that the node had applied.
@@ -54,6 +84,12 @@ pub(super) fn inspect(directory: &Path, identity: &Identity) -> Result<Copied> {
         "{:?} has been replaced by a copy, and the rest of the directory has not; put back the \
          folder that this node last used, or restore the whole directory from one backup",
         directory.join("checkpoint")
+    );
+    ensure!(
+        !identity.checkpoint.is_some_and(|noted| noted.is_replaced(directory)),
+        "{:?} is damaged, or is not the one that this node left; put that one back, or restore the \
+         whole directory from one backup",
+        directory.join(CHECKPOINT)
     );
     Ok(Copied {
         is_snapshot: identity.is_running && (is_copy || differs(noted.journal, found.journal)),

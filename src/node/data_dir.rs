@@ -82,7 +82,7 @@ impl DataDir {
     /// It must come before any other write.
     pub fn note_start(&self) -> Result<()> {
         // Storing the others erases the signs of their being copies, so the main one goes first.
-        let main = Identity { is_running: true, ..self.main() };
+        let main = Identity { is_running: true, checkpoint: None, ..self.main() };
         self.directories()[0].store(main)?;
         self.advance_generation(true)
     }
@@ -90,7 +90,12 @@ impl DataDir {
     /// It must come after the last write of any log.
     pub fn note_clean_stop(&self) -> Result<()> {
         self.advance_generation(false)?;
-        self.update(|main| main.is_running = false)
+        let checkpoint = copies::Fingerprint::of(&self.directories()[0].path);
+        self.update(|main| {
+            main.is_running = false;
+            // At level 1 an older release may run next, and it would leave this in place.
+            main.checkpoint = checkpoint.filter(|_| main.feature_level > FeatureLevel::V1);
+        })
     }
 
     /// Takes the directories as they are, even if they are copies.

@@ -10,7 +10,6 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -18,12 +17,16 @@ use super::identity::replace_file;
 use crate::config::{NodeConfig, Voter};
 use crate::ids::{ClusterId, DirectoryId, NodeId};
 use crate::metadata::{Endpoint, Image, Seat};
+use crate::tuning::{Host, Mount};
+
+const REMEDY: &str = "set XDG_STATE_HOME to a writable directory outside log.dirs";
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Contents {
     directory: PathBuf,
     cluster: u128,
-    mount_point: PathBuf,
+    /// `None` on the root file system.
+    place: Option<Place>,
     /// The addresses in the settings. Other settings are meant for another cluster.
     named_controllers: Vec<(String, u16)>,
     other_controllers: Vec<(i32, String, u16)>,
@@ -34,6 +37,8 @@ pub(super) struct HostNote {
     directory: PathBuf,
     path: PathBuf,
     contents: Option<Contents>,
+    /// As it was when the node started.
+    place: Option<Place>,
 }
 
 fn folder() -> Option<PathBuf> {
@@ -42,9 +47,29 @@ fn folder() -> Option<PathBuf> {
     Some(state.or_else(|| Some(std::env::home_dir()?.join(".local/state")))?.join("corelane"))
 }
 
-fn is_mount_point(path: &Path) -> bool {
-    statx(CWD, path, AtFlags::empty(), StatxFlags::empty())
-        .is_ok_and(|file| file.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+/// Where a directory is. Mount points alone say little, since systemd and Docker bind one over the
+/// directory whether or not its disk is there.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Place {
+    mount_point: PathBuf,
+    /// From the root of its own file system. Without the disk, it is longer.
+    inner_path: PathBuf,
+}
+
+impl Place {
+    fn of(directory: &Path) -> Option<Self> {
+        let resolved = directory.canonicalize().ok()?;
+        let mount = Mount::holding(&Host::under(Path::new("/")).ok()?, &resolved).ok()?;
+        let inner_path = mount.root.join(resolved.strip_prefix(&mount.point).ok()?);
+        (inner_path != resolved).then_some(Self { mount_point: mount.point, inner_path })
+    }
+
+    fn is_unmounted(&self, now: Option<&Self>) -> bool {
+        let depth = |place: &Self| place.inner_path.components().count();
+        now.is_none_or(|now| {
+            depth(now) > depth(self) || !now.mount_point.starts_with(&self.mount_point)
+        })
+    }
 }
 
 fn named_controllers(config: &NodeConfig) -> Vec<(String, u16)> {
@@ -57,7 +82,12 @@ impl HostNote {
         let directories = config.log_dirs().map(std::path::absolute);
         let directories: Vec<_> = directories.collect::<Result<_, _>>()?;
         let is_outside = |folder: &PathBuf| !directories.iter().any(|it| folder.starts_with(it));
-        let Some(folder) = folder().filter(is_outside) else { return Ok(Vec::new()) };
+        let Some(folder) = folder().filter(is_outside) else {
+            if directories.iter().any(|directory| Place::of(directory).is_some()) {
+                tracing::warn!("a start with the disk not mounted would go unnoticed; {REMEDY}");
+            }
+            return Ok(Vec::new());
+        };
         let read = |directory: &PathBuf| {
             let name = ring::digest::digest(
                 &ring::digest::SHA256,
@@ -66,7 +96,7 @@ impl HostNote {
             let name = Uuid::from_slice(&name.as_ref()[..16]).expect("an id has 16 bytes");
             let path = folder.join(format!("{}.json", name.simple()));
             let contents = fs::read(&path).ok().and_then(|text| serde_json::from_slice(&text).ok());
-            Self { directory: directory.clone(), path, contents }
+            Self { directory: directory.clone(), path, contents, place: Place::of(directory) }
         };
         Ok(directories.iter().map(read).collect())
     }
@@ -74,13 +104,14 @@ impl HostNote {
     /// The cluster whose data was on a file system that is not mounted now, and words for that.
     pub fn missing_disk(&self) -> Option<(ClusterId, String)> {
         let noted = self.contents.as_ref()?;
-        let (cluster, point) = (ClusterId(Uuid::from_u128(noted.cluster)), &noted.mount_point);
+        let place = noted.place.as_ref().filter(|place| place.is_unmounted(self.place.as_ref()))?;
+        let (cluster, point) = (ClusterId(Uuid::from_u128(noted.cluster)), &place.mount_point);
         let text = format!(
             "{:?} held cluster {cluster} on the file system at {point:?}, which is not mounted. \
              Mount it and start the node again; or, to start a new cluster without it, remove {:?}",
             self.directory, self.path
         );
-        (point != Path::new("/") && !is_mount_point(point)).then_some((cluster, text))
+        Some((cluster, text))
     }
 
     /// The controllers that the settings leave out, and words for what to do if they are gone.
@@ -108,8 +139,6 @@ impl HostNote {
         if image.controllers.is_empty() || self.missing_disk().is_some() {
             return Ok(());
         }
-        let resolved = self.directory.canonicalize()?;
-        let mount_point = resolved.ancestors().find(|path| is_mount_point(path));
         let is_named = |Seat { node, endpoint, .. }: &&Seat| {
             let is_it = |it: &Voter| {
                 it.id == Some(*node) || (&it.host, it.port) == (&endpoint.host, endpoint.port)
@@ -123,7 +152,7 @@ impl HostNote {
         let contents = Contents {
             directory: self.directory.clone(),
             cluster: image.cluster_id.0.as_u128(),
-            mount_point: mount_point.unwrap_or(Path::new("/")).into(),
+            place: self.place.clone(),
             named_controllers: if others.is_empty() {
                 Vec::new()
             } else {
@@ -131,8 +160,7 @@ impl HostNote {
             },
             other_controllers: others,
         };
-        let is_needed =
-            contents.mount_point != Path::new("/") || !contents.other_controllers.is_empty();
+        let is_needed = contents.place.is_some() || !contents.other_controllers.is_empty();
         let contents = is_needed.then_some(contents);
         // A failure is reported once, and not for each change to the metadata.
         if std::mem::replace(&mut self.contents, contents) == self.contents {
@@ -140,8 +168,8 @@ impl HostNote {
         }
         self.write().with_context(|| {
             format!(
-                "cannot write {:?}, so a start with the disk not mounted would go unnoticed; set \
-                 XDG_STATE_HOME to a writable directory outside log.dirs",
+                "cannot write {:?}, so a start with the disk not mounted would go unnoticed; \
+                 {REMEDY}",
                 self.path
             )
         })

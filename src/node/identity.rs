@@ -10,7 +10,7 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use uuid::Uuid;
 
-use super::copies::BirthTimes;
+use super::copies::{BirthTimes, Fingerprint};
 use crate::ids::{ClusterId, DirectoryId, NodeId};
 use crate::metadata::{FeatureLevel, Position, TooOld};
 
@@ -43,6 +43,8 @@ pub(super) struct Identity {
     /// Some directory was found to be a copy of a running node's. The controller has yet to hear.
     pub is_snapshot: bool,
     pub has_copied_quorum: bool,
+    /// Only between a clean stop and the next start.
+    pub checkpoint: Option<Fingerprint>,
 }
 
 impl Identity {
@@ -83,6 +85,9 @@ impl Identity {
             self.applied
                 .map(|at| format!("metadata.term={}\nmetadata.version={}\n", at.term, at.version)),
         );
+        body.extend(self.checkpoint.map(|Fingerprint { half_bytes, checksums: [a, b] }| {
+            format!("checkpoint.half={half_bytes}\ncheckpoint.first={a}\ncheckpoint.second={b}\n")
+        }));
         let flags = [
             ("running", self.is_running),
             ("copied.logs", self.is_snapshot),
@@ -123,6 +128,8 @@ impl Identity {
         TooOld::check(feature_level, FeatureLevel::LATEST)?;
         let number = |key| field(key).map(str::parse::<u64>).transpose().with_context(damaged);
         let applied = number("metadata.term=")?.zip(number("metadata.version=")?);
+        let checksums = number("checkpoint.first=")?.zip(number("checkpoint.second=")?);
+        let checkpoint = number("checkpoint.half=")?.zip(checksums);
         let id = |text: Option<&str>| {
             let bytes = text.and_then(|text| URL_SAFE_NO_PAD.decode(text).ok());
             bytes.and_then(|bytes| Uuid::from_slice(&bytes).ok()).with_context(damaged)
@@ -147,6 +154,8 @@ impl Identity {
             },
             feature_level,
             applied: applied.map(|(term, version)| Position { term, version }),
+            checkpoint: checkpoint
+                .map(|(half_bytes, both)| Fingerprint { half_bytes, checksums: both.into() }),
             is_snapshot: field("copied.logs=").is_some(),
             has_copied_quorum: field("copied.quorum=").is_some(),
         })

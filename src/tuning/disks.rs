@@ -9,8 +9,10 @@ use super::host::Host;
 /// Deeper than any real stack of encryption, volumes and RAID.
 const LAYERS_MAX: usize = 8;
 
-pub(super) struct Mount {
+pub(crate) struct Mount {
     pub point: PathBuf,
+    /// What is mounted, as a path in its own file system. It is `/` unless this is a bind mount.
+    pub root: PathBuf,
     pub file_system: String,
     pub options: Vec<String>,
     /// `major:minor`.
@@ -22,15 +24,18 @@ impl Mount {
     fn parse(line: &str) -> Option<Self> {
         let (mount, volume) = line.split_once(" - ")?;
         let (mount, volume) = (Vec::from_iter(mount.split(' ')), Vec::from_iter(volume.split(' ')));
-        let ([_, _, device, _, point, options, ..], [file_system, _, volume_options, ..]) =
+        let ([_, _, device, root, point, options, ..], [file_system, _, volume_options, ..]) =
             (&mount[..], &volume[..])
         else {
             return None;
         };
         let escapes = [("\\040", " "), ("\\011", "\t"), ("\\012", "\n"), ("\\134", "\\")];
-        let point = escapes.iter().fold(point.to_string(), |path, (code, c)| path.replace(code, c));
+        let [point, root] = [point, root].map(|path| {
+            escapes.iter().fold(path.to_string(), |path, (code, c)| path.replace(code, c))
+        });
         Some(Self {
             point: point.into(),
+            root: root.into(),
             file_system: file_system.to_string(),
             options: options.split(',').chain(volume_options.split(',')).map(Into::into).collect(),
             device: device.to_string(),

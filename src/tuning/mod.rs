@@ -9,6 +9,7 @@ mod review;
 mod sync_time;
 mod undo;
 
+pub(crate) use disks::Mount;
 pub use host::Host;
 pub use profile::{Item, Profile};
 pub use review::{Finding, Node, Verdict, review};

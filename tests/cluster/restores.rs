@@ -234,6 +234,18 @@ fn a_checkpoint_that_was_restored_alone_is_refused() {
     assert!(cluster.spawn(1).wait_refusal().contains("restore the whole directory"));
     cluster.restore(1);
     cluster.start(1);
+
+    cluster.create_topic("later", 1, 1, &[]);
+    cluster.write("later", &["kept".into()]);
+    cluster.stop(1);
+    let [older, base] =
+        [cluster.backup_of(1), cluster.data_dir(1)].map(|it| it.join("checkpoint/base"));
+    let latest = fs::read(&base).unwrap();
+    fs::copy(older, &base).unwrap();
+    assert!(cluster.spawn(1).wait_refusal().contains("restore the whole directory"));
+    fs::write(&base, latest).unwrap();
+    cluster.start(1);
+    assert_eq!(cluster.values("later", 0), ["kept"]);
 }
 
 /// A cluster on other ports, with its own list of voters, on copies of the directories.
