@@ -52,7 +52,7 @@ impl Arrival {
     /// What is unusual about it, for the log.
     pub fn describe(&self) -> &'static str {
         match self.kind {
-            Kind::Other => " and another data directory",
+            Kind::Other => " and another data directory, which is filled from the leaders",
             Kind::Older => " and an older copy of its data directory",
             Kind::Current if self.suspects.as_ref().is_some_and(BTreeSet::is_empty) => "",
             Kind::Current => " and replicas that may have lost records",
@@ -67,7 +67,8 @@ impl Arrival {
         let has_others = partition.replicas != [node];
         let is_suspect = has_others && self.suspects.as_ref().is_none_or(|ids| ids.contains(&id));
         let is_replaced = self.kind == Kind::Other || (self.kind == Kind::Older && has_others);
-        if (is_replaced || is_suspect) && partition.disqualify(node) && is_replaced {
+        let was_complete = (is_replaced || is_suspect) && partition.disqualify(node);
+        if was_complete && is_replaced {
             partition.absent.extend(self.replaced.clone());
         }
         let is_this = |copy: &mut AbsentCopy| {

@@ -67,8 +67,9 @@ impl LogEnds {
         }
         let logs = self.of(image, id, partition.replicas.iter().copied()).unwrap_or_default();
         // A later epoch may hold only what a leader that was behind took meanwhile.
-        let committed =
-            |log: &LogEnd| (log.last_epoch >= Some(partition.unclean_epoch), log.high_watermark);
+        let committed = |log: &LogEnd| {
+            (log.last_epoch >= Some(partition.unclean_epoch), log.high_watermark, log.last_epoch)
+        };
         let Some((_, surest)) = best(logs.iter(), committed) else { return false };
         let in_its_epoch = logs.iter().filter(|(_, log)| log.last_epoch == surest.last_epoch);
         let (leader, _) = best(in_its_epoch, |log| log.end).expect("the surest is among them");

@@ -81,6 +81,7 @@ pub type LastEntry = Option<(u64, u64, u64)>;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LogSummary {
     pub last: LastEntry,
+    pub version: u64,
     pub stored_versions: BTreeMap<NodeId, u64>,
     /// The version at which an operator last recovered the metadata, or 0.
     pub recovered_version: u64,
@@ -131,6 +132,7 @@ impl Message {
                     last_log: last.as_ref(),
                     stored_versions: Some(b.create_vector_from_iter(stored)),
                     recovered_version: log.recovered_version,
+                    version: log.version,
                 };
                 body!(b, Identity(args))
             }
@@ -217,6 +219,7 @@ impl Message {
                 last: m.last_log().map(|id| (id.term(), id.leader(), id.index())),
                 stored_versions: stored.map(|it| (NodeId(it.node()), it.version())).collect(),
                 recovered_version: m.recovered_version(),
+                version: m.version(),
             };
             Message::Identity { member: m.member(), is_empty: m.is_empty(), cluster, seats, log }
         } else if let Some(m) = e.body_as_consult() {

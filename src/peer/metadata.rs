@@ -100,6 +100,11 @@ pub fn delta_level(bytes: &[u8]) -> Result<FeatureLevel, Malformed> {
 }
 
 /// Without decoding the rest.
+pub fn delta_version(bytes: &[u8]) -> Result<u64, Malformed> {
+    flat::read::<fb::Delta>(bytes).map(|delta| delta.version())
+}
+
+/// Likewise.
 pub fn delta_stored_versions(bytes: &[u8]) -> Result<Option<BTreeMap<NodeId, u64>>, Malformed> {
     flat::read::<fb::Delta>(bytes).map(read_stored_versions)
 }

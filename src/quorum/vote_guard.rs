@@ -1,8 +1,8 @@
 //! Keeps a metadata log that has gone back in time from electing a leader that lacks entries.
 //!
 //! Raft relies on each voter remembering what it has stored. So a starting voter neither votes nor
-//! stands until a majority has answered, and none knows that its data directory was further on.
-//! If one does, or the directory is a copy, it waits for every voter, and then votes only for a log
+//! stands until another has answered, and nothing shows that its data directory was further on.
+//! If it was, or the directory is a copy, it waits for every voter, and then votes only for a log
 //! as long as the longest. Either wait ends once an active controller has brought it up to date.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -66,10 +66,11 @@ impl VoteGuard {
         self.leaders_version.send_replace(Some(version));
     }
 
-    pub async fn check_candidate(&self, last: LastEntry) -> Result<()> {
+    /// The survey never hears a candidate that became a voter while this one was down.
+    pub async fn check_candidate(&self, last: LastEntry, is_new_voter: bool) -> Result<()> {
         let mut permits = self.permit.subscribe();
         let allows = |permit: &Permit| match *permit {
-            Permit::Nobody => false,
+            Permit::Nobody => is_new_voter && !self.is_copy(),
             Permit::From(longest) => last >= longest,
             Permit::Anybody => true,
         };
@@ -127,9 +128,11 @@ async fn survey(voter: &Voter) -> Result<()> {
     let applied = voter.directory.applied.map_or(0, |position| position.version);
     let mut has_explained = false;
     loop {
-        let is_older = heard.values().any(|log| log.stored_versions.get(&me) > Some(&applied));
+        let is_older = heard.values().any(|log| log.stored_versions.get(&me) > Some(&applied))
+            || (heard.len() > 1 && heard.values().all(|log| log.version < applied));
         let is_doubtful = !voter.guard.is_open() && (is_older || voter.guard.is_copy());
-        if !is_doubtful && 2 * heard.len() > voters.len() {
+        // Not a majority, since the voters that this log names may have been replaced since.
+        if !is_doubtful && (heard.len() > 1 || answers.is_empty()) {
             permit(voter, Permit::Anybody);
         } else if is_doubtful && answers.is_empty() {
             permit(voter, Permit::From(heard.values().filter_map(|log| log.last).max()));
@@ -137,7 +140,8 @@ async fn survey(voter: &Voter) -> Result<()> {
             tracing::warn!(
                 "this node's data directory is a copy, and may lack changes to the metadata. It \
                  votes once every controller is up, or the others have elected a leader without \
-                 it. It calls only the controllers that its settings name"
+                 it. It calls only the controllers that its settings name, so name every one in \
+                 controller.quorum.voters"
             );
         }
         let Some((node, log)) = answers.next().await else { return Ok(()) };

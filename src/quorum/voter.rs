@@ -205,6 +205,7 @@ impl Voter {
         let image = self.image.borrow();
         LogSummary {
             last: self.log.last(),
+            version: self.log.version().unwrap_or(0).max(image.version),
             stored_versions: self
                 .log
                 .stored_versions()

@@ -334,8 +334,8 @@ impl Replicas {
         leader.sampler.observe(&leader.isr, own, &mut self.delays, now);
         let is_outrun = |follower: &_| self.sessions.is_outrun(key, follower);
         let committed = leader.isr.committed_end(log.stored(), &self.image, is_outrun, now);
-        // A leader that yields must commit nothing that its successor would cut.
-        if leader.standing.cause().is_none()
+        // A leader that may yet yield must commit nothing that its successor would cut.
+        if leader.standing.serves_clients()
             && committed.is_some_and(|end| log.raise_high_watermark(end))
         {
             leader.wake_watchers(&mut self.effects);

@@ -265,7 +265,7 @@ impl Replicas {
         self.sessions.tick(now);
         self.watch_for_stragglers(store, now);
         self.delays.tick(now);
-        self.tend_unsettled(now);
+        self.tend_unsettled(store, now);
         self.tend_withdrawals(store, now);
         if !self.proposing.is_empty() {
             self.effects.proposals.raise();

@@ -406,7 +406,7 @@ impl Replicas {
             self.close_session(displaced);
         }
         self.share_tombstone_bound(store, key);
-        self.finish_comparing(key, now);
+        self.finish_comparing(store, key, now);
     }
 
     pub(super) fn admit_waiting(&mut self, store: &mut Store, now: Instant) {

@@ -129,7 +129,7 @@ impl Replicas {
     }
 
     /// A fenced replica is waited for only until another has agreed.
-    pub(super) fn finish_comparing(&mut self, key: LogKey, now: Instant) {
+    pub(super) fn finish_comparing(&mut self, store: &mut Store, key: LogKey, now: Instant) {
         let Some(leader) = self.table.leader_mut(key) else { return };
         let State::Comparing { until } = leader.standing.state else { return };
         let followers = || leader.isr.followers.iter();
@@ -137,12 +137,13 @@ impl Replicas {
             && followers().all(|it| it.feed.is_some() || !self.image.is_active(it.node));
         if all_agree || until <= now {
             leader.standing.state = State::Serving;
+            self.advance(store, key, now);
         }
     }
 
-    pub(super) fn tend_unsettled(&mut self, now: Instant) {
+    pub(super) fn tend_unsettled(&mut self, store: &mut Store, now: Instant) {
         for key in std::mem::take(&mut self.unsettled) {
-            self.finish_comparing(key, now);
+            self.finish_comparing(store, key, now);
             if self.table.leader_mut(key).is_some_and(|leader| !leader.standing.serves_clients()) {
                 self.unsettled.insert(key);
             }

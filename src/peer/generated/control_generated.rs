@@ -1545,6 +1545,7 @@ impl<'a> Identity<'a> {
   pub const VT_LAST_LOG: ::flatbuffers::VOffsetT = 12;
   pub const VT_STORED_VERSIONS: ::flatbuffers::VOffsetT = 14;
   pub const VT_RECOVERED_VERSION: ::flatbuffers::VOffsetT = 16;
+  pub const VT_VERSION: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1556,6 +1557,7 @@ impl<'a> Identity<'a> {
     args: &'args IdentityArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Identity<'bldr>> {
     let mut builder = IdentityBuilder::new(_fbb);
+    builder.add_version(args.version);
     builder.add_recovered_version(args.recovered_version);
     builder.add_member(args.member);
     if let Some(x) = args.stored_versions { builder.add_stored_versions(x); }
@@ -1616,6 +1618,13 @@ impl<'a> Identity<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Identity::VT_RECOVERED_VERSION, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn version(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Identity::VT_VERSION, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Identity<'_> {
@@ -1631,6 +1640,7 @@ impl ::flatbuffers::Verifiable for Identity<'_> {
      .visit_field::<LogId>("last_log", Self::VT_LAST_LOG, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, StoredVersion>>>("stored_versions", Self::VT_STORED_VERSIONS, false)?
      .visit_field::<u64>("recovered_version", Self::VT_RECOVERED_VERSION, false)?
+     .visit_field::<u64>("version", Self::VT_VERSION, false)?
      .finish();
     Ok(())
   }
@@ -1643,6 +1653,7 @@ pub struct IdentityArgs<'a> {
     pub last_log: Option<&'a LogId>,
     pub stored_versions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, StoredVersion>>>,
     pub recovered_version: u64,
+    pub version: u64,
 }
 impl<'a> Default for IdentityArgs<'a> {
   #[inline]
@@ -1655,6 +1666,7 @@ impl<'a> Default for IdentityArgs<'a> {
       last_log: None,
       stored_versions: None,
       recovered_version: 0,
+      version: 0,
     }
   }
 }
@@ -1693,6 +1705,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> IdentityBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Identity::VT_RECOVERED_VERSION, recovered_version, 0);
   }
   #[inline]
+  pub fn add_version(&mut self, version: u64) {
+    self.fbb_.push_slot::<u64>(Identity::VT_VERSION, version, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> IdentityBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     IdentityBuilder {
@@ -1717,6 +1733,7 @@ impl ::core::fmt::Debug for Identity<'_> {
       ds.field("last_log", &self.last_log());
       ds.field("stored_versions", &self.stored_versions());
       ds.field("recovered_version", &self.recovered_version());
+      ds.field("version", &self.version());
       ds.finish()
   }
 }

@@ -20,7 +20,7 @@ use crate::metadata::FeatureLevel;
 use crate::peer::control::LastEntry;
 use crate::peer::flat::{self, Malformed, tables};
 use crate::peer::generated::raft_generated as fb;
-use crate::peer::metadata::delta_stored_versions;
+use crate::peer::metadata::{delta_stored_versions, delta_version};
 
 /// When the disk is this far behind, Raft waits for it.
 const WRITES_MAX: usize = 256;
@@ -169,6 +169,15 @@ pub struct LogView(Arc<Mutex<Log>>);
 impl LogView {
     pub fn last(&self) -> LastEntry {
         last_entry(self.0.lock().expect("its holders do not panic").last())
+    }
+
+    /// Of the metadata, if every entry were committed.
+    pub fn version(&self) -> Option<u64> {
+        let log = self.0.lock().expect("its holders do not panic");
+        log.entries.values().rev().find_map(|entry| match &entry.payload {
+            EntryPayload::Normal(proposal) => delta_version(&proposal.0).ok(),
+            _ => None,
+        })
     }
 
     /// The last that any entry holds, committed or not.

@@ -209,7 +209,11 @@ pub(in crate::quorum) async fn answer(
 ) -> Result<Bytes> {
     let call = bulk::run(request.len(), move || Call::decode(&request)).await?;
     if let Call::Canvass { request, .. } = &call {
-        guard.check_candidate(last_entry(request.last_log_id)).await?;
+        let members = raft.with_raft_state(|it| it.membership_state.effective().clone()).await?;
+        let candidate = request.vote.leader_id.node_id;
+        let is_new_voter = members.voter_ids().next().is_some()
+            && members.voter_ids().all(|member| member.node() != candidate.node());
+        guard.check_candidate(last_entry(request.last_log_id), is_new_voter).await?;
     }
     let answer = match call {
         Call::Append(request) => Answer::Append(raft.append_entries(request).await?),

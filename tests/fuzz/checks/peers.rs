@@ -284,7 +284,12 @@ fn control_messages() -> Vec<Message> {
     let (member, cluster, epoch) = (7, Some(CLUSTER), BrokerEpoch(3));
     let (suspect_partitions, applied) = (vec![PARTITION], Some(Position { term: 1, version: 8 }));
     let stored_versions = [(NodeId(1), 8)].into();
-    let log = LogSummary { last: Some((2, member, 4)), stored_versions, recovered_version: 3 };
+    let log = LogSummary {
+        last: Some((2, member, 4)),
+        version: 9,
+        stored_versions,
+        recovered_version: 3,
+    };
     vec![
         Message::Identify,
         Message::Identity { member, is_empty: true, cluster, seats: vec![seat(); 2], log },
