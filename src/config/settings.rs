@@ -23,8 +23,9 @@ impl Settings {
         let mut settings = Self::default();
         let mut ignored = Vec::new();
         for (name, entry) in &properties.entries {
-            let is_met = restricted::find(name)
-                .is_some_and(|key| !matches!(key.allowed, Allowed::Beside(_)));
+            let is_met = restricted::find(name).is_some_and(|key| {
+                !matches!(key.allowed, Allowed::Beside(_) | Allowed::PortBeside(_))
+            });
             if is_met || keys::is_read(name) {
                 continue;
             }
