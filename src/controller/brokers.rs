@@ -29,6 +29,8 @@ const TAKEOVER_GRACE: Duration = Duration::from_millis(200);
 const SURVEY_TIME: Duration = Duration::from_millis(350);
 /// Probes repeat because a dying process may close its listener after its connections.
 const PROBE_INTERVAL: Duration = Duration::from_millis(50);
+/// A broker whose disk is full or stalled holds up another's shutdown no longer than this.
+const STORE_WAIT_MAX: Duration = Duration::from_secs(1);
 
 /// Numbers a controller's connections in the order that it accepted them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -56,8 +58,8 @@ pub(super) struct Session {
     seen_version: u64,
     stored_version: u64,
     heard_at: Option<Instant>,
-    /// A version in which it leads nothing any more, if it is shutting down.
-    left_version: Option<u64>,
+    /// A version in which it leads nothing any more, if it is shutting down, and since when.
+    left_version: Option<(u64, Instant)>,
 }
 
 impl Session {
@@ -271,7 +273,7 @@ impl Controller {
             self.set_status(draft, &silent, BrokerStatus::Fenced, &why);
         }
         self.tend_moves(draft, now);
-        self.finish_shutdowns(draft);
+        self.finish_shutdowns(draft, now);
         self.note_term(draft);
         self.record_stored_versions(draft);
         self.due_probes(draft.image(), now)
@@ -291,7 +293,7 @@ impl Controller {
         probes.fold(self.last_tick + self.config.broker_session_timeout / 8, Instant::min)
     }
 
-    fn finish_shutdowns(&mut self, draft: &mut Draft) {
+    fn finish_shutdowns(&mut self, draft: &mut Draft, now: Instant) {
         let image = draft.image();
         let with_status = |status| unfenced(image).filter(move |b| b.status == status);
         for node in with_status(BrokerStatus::ShuttingDown).map(|broker| broker.id) {
@@ -299,15 +301,24 @@ impl Controller {
             if session.left_version.is_none()
                 && image.partitions().all(|(_, p)| p.leader != Some(node))
             {
-                session.left_version = Some(image.version);
+                session.left_version = Some((image.version, now));
             }
         }
         let seen_by_all = with_status(BrokerStatus::Active)
             .map(|broker| self.sessions[&broker.id].seen_version)
             .fold(draft.next_version() - 1, u64::min);
+        // The entry that ends the shutdown then records it, so the node that stops will know an
+        // earlier copy of any other's directory when it returns.
+        let stored_by_all = with_status(BrokerStatus::Active)
+            .map(|broker| self.sessions[&broker.id].stored_version)
+            .filter(|&version| version > 0)
+            .fold(u64::MAX, u64::min);
+        let may_go = |(left, since)| {
+            left <= seen_by_all && (left <= stored_by_all || since + STORE_WAIT_MAX <= now)
+        };
         let done: Vec<_> = with_status(BrokerStatus::ShuttingDown)
             .map(|broker| broker.id)
-            .filter(|node| self.sessions[node].left_version.is_some_and(|left| left <= seen_by_all))
+            .filter(|node| self.sessions[node].left_version.is_some_and(may_go))
             .collect();
         if !done.is_empty() {
             self.set_status(draft, &done, BrokerStatus::Fenced, "its shutdown is complete");

@@ -20,7 +20,7 @@ pub fn corelane(args: &[&str]) -> Command {
 
 pub fn corelane_at(binary: &Path, args: &[&str]) -> Command {
     let mut command = Command::new(binary);
-    command.args(args).stdin(Stdio::null());
+    command.args(args).stdin(Stdio::null()).env_remove("CORELANE_FIRST_RELEASE");
     command
 }
 
