@@ -145,7 +145,9 @@ impl Producers {
     pub(super) fn truncate(&mut self, end: Offset) {
         self.by_id.retain(|_, producer| {
             while let Some(cut) = producer.window.pop_back_if(|written| written.end > end) {
-                producer.next_sequence = cut.first_sequence;
+                // Damage may have hidden a batch between these two.
+                let after = |kept: &Written| kept.last_sequence.checked_add(1).unwrap_or(0);
+                producer.next_sequence = producer.window.back().map_or(cut.first_sequence, after);
             }
             !producer.window.is_empty() || producer.forgotten_end.is_some_and(|known| known <= end)
         });
@@ -209,6 +211,14 @@ mod tests {
             [Err(OutOfOrderSequenceNumber); 3]
         );
         assert_eq!(log.end, 12);
+    }
+
+    #[test]
+    fn a_cut_goes_back_past_a_batch_that_damage_has_hidden() {
+        let mut log = Log::with_batches(3);
+        log.producers.by_id.values_mut().for_each(|it| it.window.retain(|batch| batch.base != 2));
+        log.truncate(2);
+        assert_eq!([4, 2].map(|it| log.send(0, it)), [Err(OutOfOrderSequenceNumber), Ok(2)]);
     }
 
     #[test]
