@@ -190,7 +190,11 @@ impl History {
             let is_restored =
                 |node: &NodeId| self.is_robbed && !old.complete().any(|it| it == *node);
             self.behind.extend(new.complete().filter(is_restored).collect::<Vec<_>>());
-            let is_kept = new.replicas.iter().any(|&node| self.holds_committed(node));
+            // After an earlier loss, replicas may have committed different records at one offset.
+            let has_one_past = self.forgiven_before.is_none();
+            let mut heirs =
+                new.replicas.iter().filter(|&&it| has_one_past || new.leader == Some(it));
+            let is_kept = heirs.any(|&node| self.holds_committed(node));
             if self.is_robbed && new.leader.is_some() && !is_kept {
                 self.forgive(new.leader_epoch);
             }
