@@ -77,6 +77,8 @@ pub(super) struct Sessions {
     open: BTreeMap<SessionId, Session>,
     opened: u64,
     allowances: BTreeMap<NodeId, Allowance>,
+    /// The throttle debt of each follower's last session, so that reconnecting gains nothing.
+    debts: BTreeMap<NodeId, f64>,
 }
 
 impl Sessions {
@@ -182,6 +184,7 @@ impl Sessions {
         self.open.retain(|_, session| {
             let current = image.brokers.get(&session.follower).map(|broker| broker.epoch);
             session.reply_ready.raise();
+            self.debts.insert(session.follower, session.throttle.debt_bytes());
             current == Some(session.broker_epoch)
         });
     }
@@ -282,6 +285,9 @@ impl Replicas {
         let id = SessionId(self.sessions.opened);
         self.sessions.opened += 1;
         let allowance = self.sessions.allowances.get(&hello.follower).cloned().unwrap_or_default();
+        let last = self.sessions.open.values().rfind(|it| it.follower == hello.follower);
+        let closed = self.sessions.debts.remove(&hello.follower);
+        let debt_bytes = last.map(|it| it.throttle.debt_bytes()).or(closed).unwrap_or(0.0);
         let session = Session {
             follower: hello.follower,
             broker_epoch: hello.broker_epoch,
@@ -289,7 +295,7 @@ impl Replicas {
             waiting: BTreeMap::new(),
             changed: VecDeque::new(),
             cold: ColdQueue::default(),
-            throttle: Throttle::new(allowance, now),
+            throttle: Throttle::new(allowance, debt_bytes, now),
             chase: Chase::new(self.config.replica_fetch_response_max_bytes),
             outbox: Vec::new(),
             outbox_bytes: 0,
@@ -309,6 +315,7 @@ impl Replicas {
     pub fn close_session(&mut self, id: SessionId) {
         let Some(mut session) = self.sessions.open.remove(&id) else { return };
         session.reply_ready.raise();
+        self.sessions.debts.insert(session.follower, session.throttle.debt_bytes());
         for (&subscription, &key) in &session.admitted {
             if let Some(follower) = session.progress(id, &mut self.table, (subscription, key)) {
                 follower.feed = None;

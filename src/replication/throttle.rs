@@ -35,8 +35,13 @@ pub(super) struct Throttle {
 }
 
 impl Throttle {
-    pub fn new(allowance: Allowance, now: Instant) -> Self {
-        Self { allowance, balance: 0.0, credited_at: now, held: Vec::new() }
+    pub fn new(allowance: Allowance, debt_bytes: f64, now: Instant) -> Self {
+        Self { allowance, balance: -debt_bytes, credited_at: now, held: Vec::new() }
+    }
+
+    /// What the follower has been sent ahead of its rate.
+    pub fn debt_bytes(&self) -> f64 {
+        (-self.balance).max(0.0)
     }
 
     pub fn applies_to(&self, key: LogKey) -> bool {
@@ -90,8 +95,7 @@ fn throttled_copies(image: &Image, catching_up: &mut TopicSubset) -> Vec<Transfe
         }
         for (index, partition) in (0..).zip(&topic.partitions) {
             let Some(leader) = partition.leader else { continue };
-            let is_copying =
-                |node: &&NodeId| !partition.isr.contains(node) && image.is_active(**node);
+            let is_copying = |node: &&NodeId| !partition.isr.contains(node);
             for &follower in partition.replicas.iter().filter(is_copying) {
                 let ends = [leader, follower].into_iter().zip(Side::BOTH).zip(&lists);
                 let listed = ends.filter(|((node, _), list)| {
@@ -116,16 +120,20 @@ impl Replicas {
     pub(super) fn share_out_throttles(&mut self) {
         let copies = throttled_copies(&self.image, &mut self.topics_catching_up);
         let mut sharers = BTreeMap::<_, f64>::new();
-        for (end, _) in copies.iter().flat_map(|copy| &copy.rates) {
+        let is_active = |copy: &&Transfer| self.image.is_active(copy.follower);
+        for (end, _) in copies.iter().filter(is_active).flat_map(|copy| &copy.rates) {
             *sharers.entry(end).or_default() += 1.0;
         }
         let mut allowances = BTreeMap::<_, Allowance>::new();
         for copy in &copies {
-            let Ok((key, ..)) = self.leading(copy.partition, None) else { continue };
+            let Ok((key, ..)) = self.elected(copy.partition, None) else { continue };
             let parts = copy.rates.iter().map(|(end, rate)| *rate as f64 / sharers[end]);
             let allowance = allowances.entry(copy.follower).or_default();
             allowance.throttled.insert(key);
-            allowance.bytes_per_second += parts.fold(f64::INFINITY, f64::min);
+            // A broker that is starting may fetch before it is active, and has no share until then.
+            if is_active(&copy) {
+                allowance.bytes_per_second += parts.fold(f64::INFINITY, f64::min);
+            }
         }
         self.sessions.set_allowances(allowances);
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use corelane::config::Side;
 use corelane::ids::NodeId;
+use corelane::metadata::BrokerStatus;
 use corelane::replication::Acks;
 
 use super::cluster::{A, B, C, Cluster};
@@ -71,4 +72,19 @@ fn members_of_the_isr_are_never_throttled() {
     let mut cluster = Cluster::new(2);
     Side::BOTH.into_iter().for_each(|side| cluster.throttle(side, "*", None, 0));
     assert_eq!(cluster.produce(A, Acks::All, "at once").take(), Some(Ok(0)));
+}
+
+#[test]
+fn a_follower_that_restarts_gains_nothing_on_its_throttle() {
+    let mut cluster = behind(|c| c.throttle(Side::Follower, "0:2", None, 1), SECOND);
+    cluster.pass(SECOND);
+    assert_eq!(cluster.log(B).end(), 1);
+    cluster.lose_power(B);
+    cluster.start(B);
+    for status in [BrokerStatus::Fenced, BrokerStatus::Active] {
+        Arc::make_mut(cluster.image.brokers.get_mut(&B).unwrap()).status = status;
+        cluster.publish();
+        cluster.pass(SECOND);
+        assert_eq!(cluster.log(B).end(), 1, "{status:?}");
+    }
 }
