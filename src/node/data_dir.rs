@@ -158,10 +158,13 @@ impl DataDir {
 
     /// Ties the directories to `cluster`, durably. Fails if they belong to another.
     pub fn adopt_cluster(&self, cluster: ClusterId) -> Result<()> {
-        let main = &mut self.directories()[0];
-        let Some(own) = identity_of(main).cluster else {
-            return main.store(Identity { cluster: Some(cluster), ..identity_of(main).clone() });
-        };
+        self.check_cluster(cluster)?;
+        self.update(|main| main.cluster = Some(cluster))
+    }
+
+    pub fn check_cluster(&self, cluster: ClusterId) -> Result<()> {
+        let main = &self.directories()[0];
+        let own = identity_of(main).cluster.unwrap_or(cluster);
         ensure!(
             own == cluster,
             "the data directory {:?} belongs to cluster {own}, but the controllers lead cluster \

@@ -50,11 +50,12 @@ pub fn recover(
     }
     let data_dir = DataDir::open(&mut config)?;
     let survivor = Survivor::read(&config)?;
-    data_dir.adopt_cluster(survivor.image().cluster_id)?;
+    data_dir.check_cluster(survivor.image().cluster_id)?;
     survivor.check_that_no_other_runs(Security::load(&config)?)?;
     if !confirm(&losses(&config, &data_dir, &survivor)?)? {
         return Ok(None);
     }
+    data_dir.adopt_cluster(survivor.image().cluster_id)?;
     let (image, kept) = survivor.restart_quorum(wall_clock_ms())?;
     // The operator has chosen this directory, whatever it is a copy of.
     data_dir.trust(image.feature_level)?;

@@ -31,6 +31,8 @@ const SURVEY_WAIT: Duration = RETRY_PAUSE.saturating_mul(4);
 #[derive(Clone, Copy, PartialEq)]
 enum Permit {
     Nobody,
+    /// The survey never hears a candidate that became a voter while this one was down.
+    NewVoters,
     From(LastEntry),
     Anybody,
 }
@@ -44,8 +46,8 @@ pub(super) struct VoteGuard {
 
 impl VoteGuard {
     pub fn new(is_copy: bool) -> Self {
-        let (permit, leaders_version) =
-            (watch::Sender::new(Permit::Nobody), watch::Sender::new(None));
+        let permit = watch::Sender::new(if is_copy { Permit::Nobody } else { Permit::NewVoters });
+        let leaders_version = watch::Sender::new(None);
         Self { permit, is_copy: is_copy.into(), leaders_version }
     }
 
@@ -66,11 +68,11 @@ impl VoteGuard {
         self.leaders_version.send_replace(Some(version));
     }
 
-    /// The survey never hears a candidate that became a voter while this one was down.
     pub async fn check_candidate(&self, last: LastEntry, is_new_voter: bool) -> Result<()> {
         let mut permits = self.permit.subscribe();
         let allows = |permit: &Permit| match *permit {
-            Permit::Nobody => is_new_voter && !self.is_copy(),
+            Permit::Nobody => false,
+            Permit::NewVoters => is_new_voter,
             Permit::From(longest) => last >= longest,
             Permit::Anybody => true,
         };
@@ -109,7 +111,7 @@ async fn until_up_to_date(voter: &Voter) -> Result<()> {
 
 fn permit(voter: &Voter, permit: Permit) {
     let may_stand = match permit {
-        Permit::Nobody => false,
+        Permit::Nobody | Permit::NewVoters => false,
         Permit::From(longest) => voter.log.last() >= longest,
         Permit::Anybody => true,
     };
@@ -137,6 +139,7 @@ async fn survey(voter: &Voter) -> Result<()> {
         } else if is_doubtful && answers.is_empty() {
             permit(voter, Permit::From(heard.values().filter_map(|log| log.last).max()));
         } else if is_doubtful && !std::mem::replace(&mut has_explained, true) {
+            permit(voter, Permit::Nobody);
             tracing::warn!(
                 "this node's data directory is a copy, and may lack changes to the metadata. It \
                  votes once every controller is up, or the others have elected a leader without \
