@@ -2,7 +2,8 @@
 //!
 //! The journal records this as a deletion. That entry is held, and with it all later ones, until
 //! the log's records are synced in their directory and that has its new name. After a crash
-//! before then, the log is still there, to be set aside again.
+//! before the rename, the log is still there, to be set aside again. After a later one, recovery
+//! knows the directory by its new name.
 
 use std::io;
 use std::path::Path;
@@ -11,7 +12,7 @@ use bytes::Bytes;
 
 use super::disk::Mode;
 use super::entry::{Entry, Ticket};
-use super::layout::{aside_path, root_above, segment_path};
+use super::layout::{aside_directory, root_above, segment_path};
 use super::partition::FileWork;
 use super::storage::Storage;
 use super::store::{LogKey, Store};
@@ -49,9 +50,7 @@ impl Storage {
             }
         }
         self.patiently(|disk| disk.sync_dir(directory)).await?;
-        // One name may be set aside several times in a run, and by any shard.
-        let aside =
-            aside_path(directory, self.run ^ deletion ^ ((self.shard as u64) << 48), "aside");
+        let aside = aside_directory(directory, (self.run, self.shard), deletion);
         self.with_room(|disk| disk.rename(directory, &aside)).await?;
         self.patiently(|disk| disk.sync_dir(root_above(directory))).await?;
         tracing::warn!(

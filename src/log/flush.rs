@@ -278,8 +278,11 @@ impl Store {
             Step::Files(FileWork::RemoveLog) => return self.forget(job.key),
             Step::Files(FileWork::SetAside { deletion }) => {
                 queue.cached_bytes -= log.tail.evict(Offset::MAX);
-                self.journal.release(deletion, None);
-                return self.forget(job.key);
+                // Its name is free once the deletion is synced.
+                log.flushing.owns_directory = false;
+                log.flushing.work = [(deletion, FileWork::RemoveLog)].into();
+                queue.consider(job.key, log);
+                return self.journal.release(deletion, None);
             }
             _ if log.generation != job.generation => {}
             Step::Files(_) => drop(log.flushing.work.pop_front()),

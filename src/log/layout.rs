@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::entry::Ticket;
 use super::partition::Log;
 use super::placement::Placement;
 use super::segment::SegmentId;
@@ -94,6 +95,15 @@ pub(super) fn aside_path(path: &Path, id: u64, extension: &str) -> PathBuf {
     // The longest topic name leaves no room for a suffix.
     let name = name.get(name.len().saturating_sub(200)..).unwrap_or(&name);
     path.with_file_name(format!("{name}.{id:016x}.{extension}"))
+}
+
+/// The new name of a partition's directory that is set aside by journal entry `deletion`.
+pub(super) fn aside_directory(
+    path: &Path,
+    (run, shard): (u64, usize),
+    deletion: Ticket,
+) -> PathBuf {
+    aside_path(path, run ^ deletion ^ ((shard as u64) << 48), "aside")
 }
 
 /// Whether the file is a draft or a retired segment.

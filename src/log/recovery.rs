@@ -24,7 +24,7 @@ use super::format::{Version, encode_base};
 use super::frame::{self, CHECKPOINT_MAGIC};
 use super::frames::{Journal, read_frames};
 use super::journal_files::Slot;
-use super::layout::{Layout, is_partition_name, parse_journal_name};
+use super::layout::{Layout, aside_directory, is_partition_name, parse_journal_name};
 use super::replay::{Replayed, ReplayedLog, Trust, replay};
 use super::state::Identity;
 use super::tidy::Tidier;
@@ -144,8 +144,9 @@ pub async fn recover(
         .collect();
     for log in logs {
         // Not left to its shard: one that starts earlier could give the name up meanwhile.
-        layout.placement.claim(&log.0.identity);
-        shards[log.0.identity.lane().shard(shard_count)].logs.push(log);
+        let shard = log.0.identity.lane().shard(shard_count);
+        layout.placement.claim(&log.0.identity, shard);
+        shards[shard].logs.push(log);
     }
     for JournalFile { shard, slot, path, len } in journals {
         let contents = Contents::of_an_earlier_run(len);
@@ -181,6 +182,8 @@ struct Recovery<'a> {
     layout: Layout,
     /// For each partition directory that was ever named, the latest topic that still has a log there.
     owners: BTreeMap<String, Option<u64>>,
+    /// The names of the directories that have been set aside.
+    aside: BTreeSet<PathBuf>,
     run: u64,
     has_rebooted: bool,
     has_lost_track: bool,
@@ -199,6 +202,7 @@ impl<'a> Recovery<'a> {
             layout,
             run,
             owners,
+            aside: BTreeSet::new(),
             has_rebooted,
             has_lost_track,
             keeps_surplus,
@@ -309,6 +313,10 @@ impl<'a> Recovery<'a> {
     ) -> Result<Vec<(Ticket, Vec<SavedLog>)>, RecoveryError> {
         let mut starts: Vec<(Ticket, Vec<SavedLog>)> = vec![(0, Vec::new()); base.shard_count];
         self.has_lost_track = base.has_lost_track;
+        for root in &self.layout.roots {
+            let names = self.disk.list(root).await?.into_iter().map(|(name, _)| name);
+            self.aside.extend(names.filter(|name| name.ends_with(".aside")).map(PathBuf::from));
+        }
         for log in base_logs {
             starts[log.0.identity.lane().shard(base.shard_count)].1.push(log);
         }
@@ -344,7 +352,7 @@ impl<'a> Recovery<'a> {
         let (mut kept, mut kept_bytes, mut dropped) = (Vec::new(), 0, Vec::new());
         for (shard, start) in starts.iter().enumerate() {
             let journal = reads.next().await.expect("each shard has a read")?;
-            let replayed = self.replay_shard(journal, start.clone(), now_ms)?;
+            let replayed = self.replay_shard((base.run, shard), journal, start.clone(), now_ms)?;
             report(&replayed);
             let pieces = replayed.logs.values().flat_map(|log| &log.pieces);
             kept_bytes += pieces.map(|piece| piece.bytes.len()).sum::<usize>();
@@ -356,7 +364,8 @@ impl<'a> Recovery<'a> {
         }
         let mut recovered = self.write_logs(kept).await?;
         for shard in dropped {
-            let replayed = self.replay_shard(read(shard).await?, starts[shard].clone(), now_ms)?;
+            let (journal, start) = (read(shard).await?, starts[shard].clone());
+            let replayed = self.replay_shard((base.run, shard), journal, start, now_ms)?;
             recovered.extend(self.write_logs(replayed.logs.into_values().collect()).await?);
         }
         Ok(recovered)
@@ -374,11 +383,17 @@ impl<'a> Recovery<'a> {
     /// Replays one journal in memory, and notes the topics that it names.
     fn replay_shard(
         &mut self,
+        (run, shard): (u64, usize),
         journal: Journal,
         start: (Ticket, Vec<SavedLog>),
         now_ms: i64,
     ) -> Result<Replayed, RecoveryError> {
-        let replayed = replay(journal, start, self.has_rebooted, now_ms)?;
+        let mut replayed = replay(journal, start, self.has_rebooted, now_ms)?;
+        // A log is set aside before the entry that deletes it is committed.
+        replayed.logs.retain(|_, log| {
+            let name = PathBuf::from(log.state.identity.to_string());
+            !self.aside.contains(&aside_directory(&name, (run, shard), replayed.end))
+        });
         self.keeps_surplus |= replayed.has_lost_track;
         self.has_lost_track |= replayed.has_lost_track;
         self.damaged_files.extend(replayed.damaged_files.iter().cloned());

@@ -46,6 +46,8 @@ pub(super) struct ReplayedLog {
 pub(super) struct Replayed {
     pub logs: BTreeMap<LogName, ReplayedLog>,
     pub deleted: Vec<Identity>,
+    /// The entry that would have come next.
+    pub end: Ticket,
     /// Where the journal is damaged, for the operator.
     pub faults: Vec<String>,
     /// Entries were lost. Any log may lack records, and any may be missing.
@@ -117,6 +119,7 @@ pub(super) fn replay(
         }
         (next, last_path) = (next.max(frame.end), Some(path.clone()));
     }
+    replayed.end = next;
     if next < synced {
         replayed.faults.push(format!(
             "the journal ends before entry {next}, which had been written: its last commits are \

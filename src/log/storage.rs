@@ -43,6 +43,7 @@ impl Storage {
         let mut store = Store::new(memory_bytes, now, now_ms);
         store.space = Space::new(recovered.shard_count, recovered.layout.roots.len());
         store.placement = recovered.layout.placement.clone();
+        store.shard = recovered.shard;
         store.has_lost_track = recovered.has_lost_track;
         // Nothing tells whether the last run had erased all that it removed.
         let soon = now + erasure::INTERVAL_MIN;

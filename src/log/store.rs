@@ -48,6 +48,7 @@ pub struct Store {
     pub(super) flush: FlushQueue,
     pub(super) space: Space,
     pub(super) placement: Arc<Placement>,
+    pub(super) shard: usize,
     pub(super) mending: Mending,
     pub(super) bypassed_bytes: u64,
     /// Recovery lost journal entries, and the controller has yet to hear of it.
@@ -87,6 +88,7 @@ impl Store {
             flush: FlushQueue::new(memory_bytes),
             space: Space::new(1, 1),
             placement: Arc::new(Placement::new(1)),
+            shard: 0,
             mending: Mending::default(),
             bypassed_bytes: 0,
             has_lost_track: false,
@@ -132,9 +134,14 @@ impl Store {
         self.placement.release(log.identity());
     }
 
+    /// Whether a log of this name may be created now. Another shard may still have an older one.
+    pub fn reserve_name(&self, identity: &Identity) -> bool {
+        self.placement.reserve(identity, self.shard)
+    }
+
     pub fn create(&mut self, identity: Identity, settings: LogSettings) -> LogKey {
         self.journal.push(&Entry::Create(identity.clone()), Bytes::new(), None);
-        let root = self.placement.claim(&identity);
+        let root = self.placement.claim(&identity, self.shard);
         let mut log = Log::new(LogState::new(identity), Vec::new(), root);
         log.settings = settings;
         // The entries that were lost may have created it before.

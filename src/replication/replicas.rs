@@ -19,7 +19,7 @@ use super::stragglers::Stopwatch;
 use super::timing::Timing;
 use super::withdrawal::Withdrawals;
 use crate::config::{NodeConfig, TopicConfig};
-use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, PartitionId};
+use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, PartitionId, TopicId};
 use crate::log::{Log, LogKey, Signal, Store};
 use crate::metadata::{Image, Request, TopicSubset, topic_names};
 
@@ -137,6 +137,8 @@ pub struct Replicas {
     pub(super) image: Arc<Image>,
     pub(super) topics_catching_up: TopicSubset,
     pub(super) topics_leaderless: TopicSubset,
+    /// Topics with a log that waits for its name to be free.
+    pub(super) deferred_topics: BTreeSet<TopicId>,
     pub(super) broker_epoch: BrokerEpoch,
     pub(super) is_stopped: bool,
     pub(super) keys: FxHashMap<PartitionId, LogKey>,
@@ -184,6 +186,7 @@ impl Replicas {
             image: Arc::default(),
             topics_catching_up: TopicSubset::default(),
             topics_leaderless: TopicSubset::default(),
+            deferred_topics: BTreeSet::new(),
             broker_epoch: BrokerEpoch(-1),
             is_stopped: false,
             keys,
@@ -261,6 +264,7 @@ impl Replicas {
     }
 
     pub fn tick(&mut self, store: &mut Store, now: Instant) {
+        self.create_deferred_logs(store, now);
         self.expire_producers_waiting(store, now);
         self.sessions.tick(now);
         self.watch_for_stragglers(store, now);

@@ -63,11 +63,33 @@ impl Replicas {
         for topic in topics {
             self.apply_topic(store, topic, Rc::new(defaults.resolve(&topic.configs)), now);
         }
-        store.clear_suspicion();
+        self.confirm_logs(store);
         self.sessions.close_stale(&image);
         self.share_out_throttles();
         self.admit_waiting(store, now);
         self.report_leaderless(store);
+    }
+
+    /// Creates the logs that had to wait for another shard to drop one of the same name.
+    pub(super) fn create_deferred_logs(&mut self, store: &mut Store, now: Instant) {
+        if self.deferred_topics.is_empty() || self.is_stopped {
+            return;
+        }
+        let (image, ids) = (self.image.clone(), std::mem::take(&mut self.deferred_topics));
+        let defaults = image.topic_defaults(&self.config);
+        for topic in ids.iter().filter_map(|id| image.topics.get(id)) {
+            self.apply_topic(store, topic, Rc::new(defaults.resolve(&topic.configs)), now);
+        }
+        self.confirm_logs(store);
+        self.share_out_throttles();
+        self.admit_waiting(store, now);
+    }
+
+    /// The controller has heard of any loss, and every log that may have had one exists.
+    fn confirm_logs(&self, store: &mut Store) {
+        if self.deferred_topics.is_empty() {
+            store.clear_suspicion();
+        }
     }
 
     /// Gives up every role for good, so that no log changes any more.
@@ -130,13 +152,18 @@ impl Replicas {
                 continue;
             }
             let id = PartitionId { topic: topic.id, index };
-            let key = *self.keys.entry(id).or_insert_with(|| {
+            if !self.keys.contains_key(&id) {
                 let identity =
                     Identity::new(id, &topic.name, topic.created_version, partition.lane);
+                if !store.reserve_name(&identity) {
+                    self.deferred_topics.insert(topic.id);
+                    continue;
+                }
                 let key = store.create(identity, settings);
                 self.table.set(key, Some(Replica::idle(id, config.clone())));
-                key
-            });
+                self.keys.insert(id, key);
+            }
+            let key = self.keys[&id];
             store[key].configure(settings);
             if partition.replicas.len() == 1 {
                 store.skip_lost_offsets(key);

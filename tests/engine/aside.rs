@@ -7,7 +7,7 @@ use crate::sim::{Machine, ROOT, batch, for_each_seed, identity, values};
 
 /// Returns whether the record is stored.
 fn create_with(machine: &Machine, identity: &Identity, value: &str) -> impl Fn() -> bool + use<> {
-    let shard = machine.shards[0].clone();
+    let shard = machine.shards[identity.lane().shard(machine.shards.len())].clone();
     let key = shard.store().create(identity.clone(), LogSettings::default());
     shard.store().append(key, &batch(0, value), LeaderEpoch(0));
     move || shard.store()[key].stored() == 1
@@ -42,6 +42,8 @@ fn no_crash_loses_a_log_that_is_set_aside_or_the_one_that_takes_its_place() {
 
         if kept_aside(&machine) != ["flushed", "journaled"] {
             assert_eq!(values(&machine.read_all(&old).unwrap()), ["flushed", "journaled"]);
+        } else {
+            assert!(machine.find(&old).is_none(), "it is both served and set aside");
         }
         if was_stored {
             assert_eq!(values(&machine.read_all(&new).unwrap()), ["successor"]);
@@ -62,4 +64,34 @@ fn one_name_can_be_set_aside_again_and_again() {
     machine.start(1).unwrap();
     assert_eq!(kept_aside(&machine), ["kept"; 3]);
     assert!(machine.find(&log).is_none());
+}
+
+#[test]
+fn another_shard_gets_the_name_only_when_no_crash_can_bring_the_old_log_back() {
+    for_each_seed(20, |seed| {
+        let (mut machine, old, new) =
+            (Machine::new(seed), identity("t", 5, 0), identity("t", 4, 1));
+        machine.start(2).unwrap();
+        drop(create_with(&machine, &old, "old"));
+        machine.checkpoint();
+        let (shard, key) = machine.find(&old).unwrap();
+        let is_free = |machine: &Machine| machine.shards[1].store().reserve_name(&new);
+        assert!(!is_free(&machine));
+        if seed % 2 == 0 {
+            shard.store().set_aside(key)
+        } else {
+            shard.store().delete(key)
+        }
+        while !is_free(&machine) {
+            assert!(machine.step());
+        }
+        let is_stored = create_with(&machine, &new, "new");
+        while !is_stored() {
+            assert!(machine.step());
+        }
+        machine.lose_power();
+        machine.start(2).unwrap();
+        assert_eq!(values(&machine.read_all(&new).unwrap()), ["new"]);
+        assert_eq!(kept_aside(&machine).len(), usize::from(seed % 2 == 0));
+    });
 }

@@ -38,7 +38,7 @@ pub(in crate::log) async fn rehearse(
             let (files, synced) = (files_of(shard, &journals), recovery.layout.synced(shard));
             let journal =
                 read_frames(disk, (&files, &synced), base.run, start.0, width(disk)).await?;
-            let replayed = recovery.replay_shard(journal, start, 0)?;
+            let replayed = recovery.replay_shard((base.run, shard), journal, start, 0)?;
             faults.extend(replayed.faults);
             logs.extend(replayed.logs.into_values());
         }

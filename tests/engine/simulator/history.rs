@@ -397,8 +397,13 @@ impl History {
             return bases.push((sequence, *base));
         }
         let witness = bases.iter().rfind(|(earlier, _)| *earlier <= sequence);
+        // If only damaged logs have the batch, the retry may be its one readable copy.
+        let is_unreadable = |at| {
+            let holders = || self.seen.values().filter(|seen| seen.state.stored > at);
+            holders().next().is_some() && holders().all(|seen| seen.state.is_damaged)
+        };
         ensure!(
-            witness.is_some_and(|&(_, at)| at < self.start),
+            witness.is_some_and(|&(_, at)| at < self.start || is_unreadable(at)),
             "no record is duplicated or reordered",
             "{} at {base}: producer {producer} has sequence {sequence} where {next} is due",
             self.name

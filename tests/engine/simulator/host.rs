@@ -1,11 +1,12 @@
 //! A machine: its disk, the process on it, and the pace of both.
 
 use std::cell::Cell;
+use std::io::ErrorKind;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use corelane::ids::{DirectoryId, NodeId};
-use corelane::log::LogKey;
+use corelane::log::{LogKey, RecoveryError};
 
 use super::counts::{Activity, Event};
 use super::ensure;
@@ -20,7 +21,7 @@ const CPU_DELAY_MICROS_MAX: u64 = 40;
 
 enum Life {
     Down { until: Instant },
-    Recovering(Task<Option<Rc<Process>>>),
+    Recovering(Task<Result<Rc<Process>, RecoveryError>>),
     Running(Rc<Process>),
 }
 
@@ -138,10 +139,7 @@ impl Host {
                 self.cpu_due = None;
                 self.executor.step();
                 if let Life::Recovering(task) = &self.life {
-                    let Some(process) = task.take()? else {
-                        self.kill(self.world.millis(100..300));
-                        return None;
-                    };
+                    let process = task.take()?.map_err(|error| self.on_refusal(&error)).ok()?;
                     self.seen = vec![Vec::new(); process.shards.len()];
                     self.life = Life::Running(process);
                 }
@@ -154,6 +152,25 @@ impl Host {
             }
         }
         None
+    }
+
+    /// The node has refused to start, and its operator does what the message says.
+    fn on_refusal(&mut self, error: &RecoveryError) {
+        tracing::info!("cannot start: {error}");
+        let (node, downtime) = (self.node, self.world.millis(100..300));
+        match error {
+            RecoveryError::Io(error) if error.kind() == ErrorKind::StorageFull => {
+                self.kill(downtime)
+            }
+            // Damage that leaves no trace in the journal looks like files that were moved.
+            RecoveryError::JournalDamaged { ticket: 0, .. }
+            | RecoveryError::UnknownDirectory(_)
+                if self.world.may_be_damaged(node) =>
+            {
+                self.wipe(downtime);
+            }
+            _ => ensure!(false, "a node recovers", "node {node}: {error}"),
+        }
     }
 
     fn start(&mut self) {

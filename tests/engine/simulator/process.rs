@@ -72,22 +72,13 @@ fn registration(config: &NodeConfig, identity: Identity, incarnation: u64) -> Re
 }
 
 impl Process {
-    /// `None` if the disk has no room for the recovery.
-    pub async fn start(world: Rc<World>, setup: Setup) -> Option<Rc<Self>> {
+    pub async fn start(world: Rc<World>, setup: Setup) -> Result<Rc<Self>, RecoveryError> {
         let Setup { node, disk, executor, identity, boot } = setup;
         let (shard_count, incarnation) = (world.among(&[1, 1, 2]), world.draw(|r| r.u64(..)));
         let shard_cores = (0..shard_count).collect();
         let config = Arc::new(NodeConfig { node_id: node, shard_cores, ..(*world.config).clone() });
         let (root, boot, now_ms) = (&[ROOT.into()], boot.to_string(), world.clock.now_ms());
-        let recovered = recover(&disk, root, shard_count, incarnation, &boot, now_ms).await;
-        if let Err(RecoveryError::Io(error)) = &recovered
-            && error.kind() == ErrorKind::StorageFull
-        {
-            tracing::info!("cannot start: {error}");
-            return None;
-        }
-        ensure!(recovered.is_ok(), "a node recovers", "node {node}: {}", recovered.err().unwrap());
-        let recovered = recovered.unwrap();
+        let recovered = recover(&disk, root, shard_count, incarnation, &boot, now_ms).await?;
 
         let mut registration = registration(&config, identity.get(), incarnation);
         registration.suspect_partitions = recovered.iter().flat_map(|r| r.suspects()).collect();
@@ -129,7 +120,7 @@ impl Process {
         executor.spawn(process.clone().follow_controller(registration));
         world.peers.borrow_mut().insert(node, process.shards.clone());
         world.processes.borrow_mut().insert(node, process.clone());
-        Some(process)
+        Ok(process)
     }
 
     fn check_recovery(&self, suspects: &[PartitionId], has_rebooted: bool) {
