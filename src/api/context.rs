@@ -10,7 +10,7 @@ use futures_util::future::LocalBoxFuture;
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 
-pub use super::init_producer_id::ProducerIds;
+pub use super::records::init_producer_id::ProducerIds;
 use crate::config::NodeConfig;
 use crate::ids::{NodeId, PartitionId};
 use crate::metadata::{

@@ -10,19 +10,24 @@ use futures_util::future::LocalBoxFuture;
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::{Encodable, HeaderVersion, Request as KafkaRequest};
 
-use super::context::{Broker, Context, ProducerIds};
-use super::fetch::SessionCache;
-use super::groups::{
-    consumer_group_heartbeat, delete_groups, describe_groups, heartbeat, join_group, leave_group,
-    list_groups, offset_commit, offset_delete, offset_fetch, sync_group,
-};
-use super::{
-    acls, alter_configs, alter_partition_reassignments, api_versions, client_quotas,
-    create_partitions, create_topics, delete_records, delete_topics, describe_cluster,
-    describe_configs, describe_log_dirs, describe_quorum, describe_topic_partitions, elect_leaders,
-    fetch, find_coordinator, init_producer_id, list_offsets, list_partition_reassignments,
-    metadata, offset_for_leader_epoch, produce, raft_voters, sasl, scram_credentials,
+use super::cluster::{
+    api_versions, describe_cluster, describe_log_dirs, describe_quorum, metadata, raft_voters,
     unregister_broker,
+};
+use super::configs::{alter_configs, describe_configs};
+use super::context::{Broker, Context, ProducerIds};
+use super::groups::{
+    consumer_group_heartbeat, delete_groups, describe_groups, find_coordinator, heartbeat,
+    join_group, leave_group, list_groups, offset_commit, offset_delete, offset_fetch, sync_group,
+};
+use super::records::fetch::SessionCache;
+use super::records::{
+    delete_records, fetch, init_producer_id, list_offsets, offset_for_leader_epoch, produce,
+};
+use super::security::{acls, client_quotas, sasl, scram_credentials};
+use super::topics::{
+    alter_partition_reassignments, create_partitions, create_topics, delete_topics,
+    describe_topic_partitions, elect_leaders, list_partition_reassignments,
 };
 use crate::config::NodeConfig;
 use crate::ids::NodeId;

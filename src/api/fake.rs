@@ -14,7 +14,7 @@ use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::{Decodable, Encodable};
 use uuid::Uuid;
 
-use super::api_versions::SERVED;
+use super::cluster::api_versions::SERVED;
 use super::context::{Broker, Context, ProducerIds};
 use crate::config::NodeConfig;
 use crate::ids::{NodeId, TopicId};

@@ -13,10 +13,10 @@ use super::data_dir::DataDir;
 use super::record::Record;
 use super::{listeners, preflight};
 use crate::config::{NodeConfig, host_and_port};
+use crate::monitoring::{Phase, Watch};
 use crate::quorum::{self, BrokerSetup, Control, DirectoryState};
 use crate::security::Security;
 use crate::shard::{self, Mailbox, WrapDisk};
-use crate::watch::{Phase, Watch};
 
 /// How long a stopping node waits for its leaderships to move.
 const LEAVE_DEADLINE: Duration = Duration::from_secs(5);

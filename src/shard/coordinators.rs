@@ -20,7 +20,7 @@ use super::state::{Shard, wall_clock_ms};
 use super::tasks::on_helper_thread;
 use super::timer::sleep_until;
 use super::topics::Route;
-use crate::group::{self, Activity, Coordinator, Host, Loader, OFFSETS_TOPIC, Turn};
+use crate::coordinator::group::{self, Activity, Coordinator, Host, Loader, OFFSETS_TOPIC, Turn};
 use crate::ids::{LeaderEpoch, Offset, PartitionId, TopicId};
 use crate::log::{Limit, LogKey, ReadError, Signal};
 use crate::replication::{Acks, Receipt, Terms};

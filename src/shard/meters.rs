@@ -8,7 +8,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::latencies::Latencies;
 use super::state::Shard;
-use crate::group::OFFSETS_TOPIC;
+use crate::coordinator::group::OFFSETS_TOPIC;
 use crate::ids::{NodeId, PartitionId};
 use crate::wire::lag::{BrokerReport, Fault};
 

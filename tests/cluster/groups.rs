@@ -5,7 +5,7 @@ mod damaged_offsets;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use corelane::group::{OFFSETS_TOPIC, partition_for};
+use corelane::coordinator::group::{OFFSETS_TOPIC, partition_for};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
 use kafka_protocol::messages::offset_commit_request::{

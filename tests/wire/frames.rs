@@ -1,7 +1,7 @@
 //! Headers, and the bounds on whole requests and replies.
 
 use bytes::Bytes;
-use corelane::api::api_versions::SERVED;
+use corelane::api::cluster::api_versions::SERVED;
 use corelane::wire::{self, DecodeError, ELEMENTS_MAX, Output};
 use kafka_protocol::messages::{MetadataRequest, MetadataResponse, ProduceRequest, RequestHeader};
 

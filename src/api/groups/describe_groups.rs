@@ -10,7 +10,7 @@ use kafka_protocol::messages::{DescribeGroupsRequest, DescribeGroupsResponse, Gr
 use super::owner_of;
 use crate::api::access;
 use crate::api::context::{Context, Mentions};
-use crate::group::dead_group;
+use crate::coordinator::group::dead_group;
 use crate::metadata::Action;
 use crate::shard::Shard;
 

@@ -9,7 +9,7 @@ use kafka_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
 use super::{answer, coordinate_named, owner_of};
 use crate::api::access::group;
 use crate::api::context::Context;
-use crate::group::{Joiner, refused_join};
+use crate::coordinator::group::{Joiner, refused_join};
 use crate::metadata::Action;
 use crate::shard::Shard;
 

@@ -3,6 +3,7 @@
 pub mod consumer_group_heartbeat;
 pub mod delete_groups;
 pub mod describe_groups;
+pub mod find_coordinator;
 pub mod heartbeat;
 pub mod join_group;
 pub mod leave_group;
@@ -17,7 +18,7 @@ use std::rc::Rc;
 
 use kafka_protocol::ResponseError;
 
-use crate::group::{Later, Turn, Written};
+use crate::coordinator::group::{Later, Turn, Written};
 use crate::shard::Shard;
 
 /// Without the offsets topic, any shard can say that it is not the coordinator.

@@ -11,7 +11,7 @@ use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse};
 use super::{UNKNOWN, code, exists, owner_of, replicated, unknown_first};
 use crate::api::access::{group, topic};
 use crate::api::context::Context;
-use crate::group::Commit;
+use crate::coordinator::group::Commit;
 use crate::metadata::Action;
 use crate::shard::Shard;
 

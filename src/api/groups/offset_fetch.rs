@@ -16,7 +16,7 @@ use kafka_protocol::messages::{GroupId, OffsetFetchRequest, OffsetFetchResponse,
 use super::owner_of;
 use crate::api::access;
 use crate::api::context::{Context, Mentions};
-use crate::group::{Committed, Turn};
+use crate::coordinator::group::{Committed, Turn};
 use crate::metadata::Action;
 use crate::shard::Shard;
 

@@ -8,7 +8,7 @@ use kafka_protocol::messages::{SyncGroupRequest, SyncGroupResponse};
 use super::{answer, coordinate_named, owner_of};
 use crate::api::access::group;
 use crate::api::context::Context;
-use crate::group::refused_sync;
+use crate::coordinator::group::refused_sync;
 use crate::metadata::Action;
 use crate::shard::Shard;
 

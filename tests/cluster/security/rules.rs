@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 
-use corelane::api::api_versions::SERVED;
+use corelane::api::cluster::api_versions::SERVED;
 use kafka_protocol::ResponseError::TopicAuthorizationFailed;
 use kafka_protocol::messages::ApiKey::{self, *};
 use kafka_protocol::messages::create_acls_request::AclCreation;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bytes::{BufMut, Bytes};
 use corelane::config::{GroupConfig, NodeConfig};
-use corelane::group::{Activity, Coordinator, Host, Loader};
+use corelane::coordinator::group::{Activity, Coordinator, Host, Loader};
 use corelane::ids::{Offset, TopicId};
 use corelane::wire::consumer_protocol::{self, Assignment};
 use corelane::wire::records::{BatchBuilder, Codec};

@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::sync::LazyLock;
 
 use bytes::Bytes;
-use corelane::api::api_versions::SERVED;
+use corelane::api::cluster::api_versions::SERVED;
 use corelane::ids::TopicId;
 use corelane::wire::{self, TOPIC_IDS_FROM, TopicKey};
 use kafka_protocol::messages::*;

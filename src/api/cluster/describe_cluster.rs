@@ -1,0 +1,125 @@
+//! DescribeCluster: the brokers, as a client of one listener reaches them.
+
+use std::rc::Rc;
+
+use futures_util::future::join_all;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
+use kafka_protocol::messages::{BrokerId, DescribeClusterRequest, DescribeClusterResponse};
+
+use super::metadata::controller_id;
+use crate::api::access::CLUSTER;
+use crate::api::context::Context;
+use crate::metadata::{Action, BrokerStatus};
+use crate::shard::Shard;
+use crate::wire::lag::{self, BrokerReport, PartitionLags};
+
+const BROKER_ENDPOINTS: i8 = 1;
+const CONTROLLER_ENDPOINTS: i8 = 2;
+const LAGGING_PARTITIONS_MAX: usize = 10_000;
+
+pub async fn handle(
+    shard: &Rc<Shard>,
+    cx: &Context,
+    request: DescribeClusterRequest,
+) -> DescribeClusterResponse {
+    let tags: Vec<_> = request.unknown_tagged_fields.keys().copied().collect();
+    let mut response = answer(cx, request).await;
+    // Kafka shows the brokers to all, but these name topics.
+    for tag in tags.into_iter().filter(|_| cx.require(Action::DESCRIBE, CLUSTER).is_ok()) {
+        let json = match tag {
+            lag::TAG => serde_json::to_vec(&report(shard).await.lags),
+            lag::FAULTS_TAG => serde_json::to_vec(&report(shard).await.faults),
+            lag::PARTITIONS_TAG => serde_json::to_vec(&partition_lags(shard).await),
+            _ => continue,
+        };
+        response
+            .unknown_tagged_fields
+            .insert(tag, json.expect("numbers and names always serialize").into());
+    }
+    response
+}
+
+async fn partition_lags(shard: &Rc<Shard>) -> PartitionLags {
+    let own_lags = |owner: Rc<Shard>| async move { owner.vitals().lags };
+    let shares = join_all((0..shard.shard_count()).map(|owner| shard.call(owner, own_lags))).await;
+    let slowest = shares.iter().flat_map(|share| share.chunk_by(|a, b| a.0 == b.0)).map(|lags| {
+        let (id, records) = (lags[0].0, lags.iter().map(|lag| lag.2).max().unwrap_or(0));
+        (id.topic.0.as_u128(), id.index, records)
+    });
+    let mut lags: PartitionLags = slowest.collect();
+    lags.sort_unstable_by_key(|lag| std::cmp::Reverse(lag.2));
+    lags.truncate(LAGGING_PARTITIONS_MAX);
+    lags
+}
+
+async fn report(shard: &Rc<Shard>) -> BrokerReport {
+    let own = |owner: Rc<Shard>| async move { owner.report() };
+    BrokerReport::sum(join_all((0..shard.shard_count()).map(|at| shard.call(at, own))).await)
+}
+
+async fn answer(cx: &Context, request: DescribeClusterRequest) -> DescribeClusterResponse {
+    let error = match request.endpoint_type {
+        BROKER_ENDPOINTS => return describe(cx, &request),
+        CONTROLLER_ENDPOINTS => ResponseError::MismatchedEndpointType,
+        _ => ResponseError::UnsupportedEndpointType,
+    };
+    let message = "This is a broker's listener, which describes only brokers.";
+    DescribeClusterResponse::default()
+        .with_error_code(error.code())
+        .with_error_message(Some(message.into()))
+}
+
+fn describe(cx: &Context, request: &DescribeClusterRequest) -> DescribeClusterResponse {
+    let image = cx.broker.image();
+    let reachable = image.brokers.values().filter_map(|broker| {
+        let endpoint = broker.endpoint(&cx.listener)?;
+        let listed = DescribeClusterBroker::default()
+            .with_broker_id(BrokerId(broker.id.0))
+            .with_host(endpoint.host.clone().into())
+            .with_port(endpoint.port.into())
+            .with_rack(broker.rack.clone().map(Into::into))
+            .with_is_fenced(broker.status == BrokerStatus::Fenced);
+        Some(listed)
+    });
+    let brokers: Vec<_> =
+        reachable.filter(|broker| request.include_fenced_brokers || !broker.is_fenced).collect();
+    let alive = brokers.iter().filter(|broker| !broker.is_fenced).map(|broker| broker.broker_id);
+    let operations = cx.operations(request.include_cluster_authorized_operations, CLUSTER);
+    DescribeClusterResponse::default()
+        .with_cluster_id(image.cluster_id.to_string().into())
+        .with_controller_id(controller_id(cx, alive))
+        .with_brokers(brokers)
+        .with_cluster_authorized_operations(operations)
+}
+
+#[cfg(test)]
+mod tests {
+    use kafka_protocol::messages::ApiKey;
+
+    use super::*;
+    use crate::api::fake::{Fake, versions};
+
+    fn brokers(version: i16, request: DescribeClusterRequest) -> Vec<(i32, i32, bool)> {
+        let response = Fake::new().call(version, answer, request);
+        assert_eq!(response.controller_id, 1);
+        response.brokers.iter().map(|b| (b.broker_id.0, b.port, b.is_fenced)).collect()
+    }
+
+    #[test]
+    fn fenced_brokers_are_listed_only_when_asked_for() {
+        for version in versions(ApiKey::DescribeCluster) {
+            assert_eq!(brokers(version, DescribeClusterRequest::default()), [(1, 9001, false)]);
+        }
+        let request = DescribeClusterRequest::default().with_include_fenced_brokers(true);
+        assert_eq!(brokers(2, request), [(1, 9001, false), (3, 9003, true)]);
+    }
+
+    #[test]
+    fn other_endpoints_are_refused() {
+        for (endpoint_type, code) in [(2, 114), (7, 115)] {
+            let request = DescribeClusterRequest::default().with_endpoint_type(endpoint_type);
+            assert_eq!(Fake::new().call(1, answer, request).error_code, code);
+        }
+    }
+}

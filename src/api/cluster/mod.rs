@@ -1,0 +1,9 @@
+//! Requests about brokers, controllers and the protocol itself.
+
+pub mod api_versions;
+pub mod describe_cluster;
+pub mod describe_log_dirs;
+pub mod describe_quorum;
+pub mod metadata;
+pub mod raft_voters;
+pub mod unregister_broker;

@@ -1,0 +1,415 @@
+//! Fetch, for consumers: only from a leader, and only below the high watermark. Followers have a
+//! protocol of their own.
+
+mod cache;
+mod incremental;
+mod room;
+mod session;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::future::ready;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_lite::FutureExt;
+use kafka_protocol::ResponseError;
+
+pub(in crate::api) use self::cache::SessionCache;
+use self::room::{DiskBudget, read_within_budget};
+use super::redirect::leader_hint;
+use crate::api::access::check_topic;
+use crate::api::context::Context;
+use crate::ids::{Offset, PartitionId};
+use crate::log::{Limit, LogKey, ReadError, Records};
+use crate::metadata::{Action, Flow};
+use crate::replication::{Waiter, Watcher};
+use crate::shard::{Connection, Reply, Shard, TopicEntry};
+use crate::wire::batch::batches;
+use crate::wire::fetch::{
+    ENDPOINTS_FROM, PartitionRequest, PartitionResponse, Request, Response, TopicRequest,
+    TopicResponse,
+};
+use crate::wire::{TOPIC_IDS_FROM, TopicKey};
+
+/// A session watches a partition until it changes, however long that takes.
+const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+/// Fewer records than this are copied out of what was read from disk, which is far more.
+const COPIED_BYTES_MAX: usize = 64 << 10;
+
+/// What the shards that a fetch reads from all need to know.
+#[derive(Clone, Copy)]
+struct Terms {
+    max_bytes: usize,
+    /// The most that one shard reads.
+    shard_bytes: usize,
+    may_read_disk: bool,
+    /// Its client is over its quota, and gets not even one batch.
+    is_throttled: bool,
+    watcher: Watcher,
+    /// The slot of the session that is to hear of changes, in place of the connection.
+    session: Option<u32>,
+    /// It claims to be a follower, though none sends Fetch.
+    is_replica: bool,
+    /// Until when it may wait for more.
+    deadline: Instant,
+}
+
+struct Served {
+    response: PartitionResponse,
+    bytes: usize,
+    /// There are records beyond these, so waiting would not help.
+    has_more: bool,
+    /// One batch that is larger than the partition's limit.
+    is_oversized: bool,
+    /// Its records have left memory, and the terms did not allow for that.
+    needs_disk: bool,
+}
+
+pub(in crate::api) fn handle(
+    shard: Rc<Shard>,
+    sessions: Rc<RefCell<SessionCache>>,
+    connection: Rc<Connection>,
+    (correlation_id, cx): (i32, Context),
+    request: Request,
+) -> Reply {
+    let (now, version, client_id) = (Instant::now(), cx.version, cx.client_id);
+    let max_bytes = (request.max_bytes.max(0) as usize).min(shard.config.fetch_max_bytes);
+    let terms = Terms {
+        max_bytes,
+        shard_bytes: max_bytes,
+        may_read_disk: false,
+        is_throttled: false,
+        watcher: connection.watcher(),
+        session: None,
+        is_replica: request.replica.is_some(),
+        deadline: now + Duration::from_millis(request.max_wait_ms.max(0) as u64),
+    };
+    Box::pin(async move {
+        // Only now, when the fetches before it have been counted.
+        let allowance = shard.fetch_allowance((&connection, &client_id));
+        let max_bytes = max_bytes.min(allowance);
+        let terms =
+            Terms { max_bytes, shard_bytes: max_bytes, is_throttled: allowance == 0, ..terms };
+        let read_committed = request.read_committed == Some(true);
+        let mut response = Response { read_committed, ..Response::default() };
+        let by_id = version >= TOPIC_IDS_FROM;
+        let admission = match request.read_committed {
+            Some(_) => sessions.borrow_mut().admit(&request, by_id, now),
+            None => Err(ResponseError::UnknownServerError),
+        };
+        unwatch(&shard, sessions.borrow_mut().take_abandoned());
+        let mut answers = match admission {
+            Err(error) => {
+                response.error = Some(error);
+                // Old versions have no place for an error but the partitions.
+                let is_for_each = request.read_committed.is_none() && !by_id;
+                let failed = |(topic, partition): (TopicKey, PartitionRequest)| {
+                    (
+                        topic,
+                        Served::without_records(PartitionResponse::failed(partition.index, error)),
+                    )
+                };
+                distinct(&request).into_iter().filter(|_| is_for_each).map(failed).collect()
+            }
+            Ok(None) => wait_for_enough(&shard, &connection, &request, terms).await,
+            Ok(Some(lease)) => {
+                response.session_id = lease.id;
+                incremental::wait_for_enough(
+                    (&shard, &connection),
+                    &lease,
+                    request.min_bytes,
+                    terms,
+                )
+                .await
+            }
+        };
+        answers.sort_by_key(|(_, served)| served.response.is_unknown());
+        let bytes = answers.iter().map(|(_, served)| served.bytes).sum();
+        response.throttle_time_ms = shard.throttle((&connection, &client_id), Flow::Fetch, bytes);
+        for (topic, Served { response: mut partition, bytes, .. }) in answers {
+            let (at, endpoints) = ((&topic, partition.index), &mut response.node_endpoints);
+            let error = partition.error.filter(|_| version >= ENDPOINTS_FROM);
+            partition.current_leader =
+                leader_hint(&shard, &connection.listener, at, error, endpoints);
+            shard.meters.fetched_bytes.add(bytes);
+            match response.topics.last_mut() {
+                Some(last) if last.topic == topic => last.partitions.push(partition),
+                _ => response.topics.push(TopicResponse { topic, partitions: [partition].into() }),
+            }
+        }
+        if terms.is_replica {
+            // A broker knows where the others are.
+            response.node_endpoints.clear();
+        }
+        response.encode(correlation_id, version, &mut connection.output.borrow_mut());
+        Ok(())
+    })
+}
+
+/// Takes back the watches of sessions that have ended or have dropped a partition. Calls to a shard
+/// take effect in order, so this cannot undo a later watch from the same slot.
+fn unwatch(shard: &Rc<Shard>, abandoned: Vec<(u32, PartitionId)>) {
+    if abandoned.is_empty() {
+        return;
+    }
+    let watches = abandoned.into_iter().map(|(slot, partition)| {
+        let (owner, _) =
+            route(shard, &shard.topic(&TopicKey::Id(partition.topic)), partition.index);
+        let watcher = Watcher { shard: shard.index, waiter: Waiter::Session { slot, partition } };
+        (owner, (partition, watcher))
+    });
+    drop(shard.scatter(watches, |owner, watches| {
+        watches.into_iter().for_each(|(id, watcher)| owner.replicas().unwatch(id, watcher));
+        ready(Vec::<()>::new())
+    }));
+}
+
+/// The request's partitions. One that is repeated has its first place and its last offset.
+fn distinct(request: &Request) -> Vec<(TopicKey, PartitionRequest)> {
+    let (mut wanted, mut places) = (Vec::new(), HashMap::new());
+    for TopicRequest { topic, partitions } in &request.topics {
+        for partition in partitions {
+            let place = *places.entry((topic, partition.index)).or_insert(wanted.len());
+            match wanted.get_mut(place) {
+                Some((_, earlier)) => *earlier = *partition,
+                None => wanted.push((topic.clone(), *partition)),
+            }
+        }
+    }
+    wanted
+}
+
+async fn wait_for_enough(
+    shard: &Rc<Shard>,
+    connection: &Rc<Connection>,
+    request: &Request,
+    terms: Terms,
+) -> Vec<(TopicKey, Served)> {
+    let wanted = distinct(request);
+    loop {
+        connection.forget_news();
+        let read = async |terms| (read_all((shard, connection), &wanted, terms).await, ());
+        let (served, (), bytes) = read_within_budget((shard, connection), terms, read).await;
+        if served.is_empty()
+            || connection.has_ended()
+            || is_enough(&served, bytes, request.min_bytes, terms.deadline)
+        {
+            return wanted.into_iter().map(|(topic, _)| topic).zip(served).collect();
+        }
+        drop(served);
+        connection.news().or(connection.wait_until(terms.deadline)).await;
+    }
+}
+
+fn is_enough(served: &[Served], bytes: usize, min_bytes: i32, deadline: Instant) -> bool {
+    let is_urgent = |s: &Served| {
+        s.has_more || s.response.error.is_some() || s.response.diverging_epoch.is_some()
+    };
+    bytes >= min_bytes.max(0) as usize || served.iter().any(is_urgent) || Instant::now() >= deadline
+}
+
+/// Asked before each read, so that a fetch which waits does not outlast its ACL.
+fn readable(
+    shard: &Shard,
+    connection: &Connection,
+    topic: &TopicKey,
+    terms: Terms,
+) -> Result<Rc<TopicEntry>, ResponseError> {
+    let action = if terms.is_replica { Action::CLUSTER_ACTION } else { Action::READ };
+    check_topic(shard, &connection.caller.borrow(), action, topic)
+}
+
+/// The shard to ask about a partition, and what to ask it for.
+fn route(
+    shard: &Shard,
+    topic: &Result<Rc<TopicEntry>, ResponseError>,
+    index: i32,
+) -> (usize, Result<PartitionId, ResponseError>) {
+    match topic.as_ref().map_err(|error| *error).and_then(|topic| topic.route(index)) {
+        Ok((route, _)) => (route.shard, Ok(route.id)),
+        Err(error) => (shard.index, Err(error)),
+    }
+}
+
+/// One result for each partition, in their order.
+fn read_all(
+    (shard, connection): (&Rc<Shard>, &Connection),
+    partitions: &[(TopicKey, PartitionRequest)],
+    terms: Terms,
+) -> impl Future<Output = Vec<Served>> {
+    let mut wanted = Vec::new();
+    for of_one_topic in partitions.chunk_by(|a, b| a.0 == b.0) {
+        let entry = readable(shard, connection, &of_one_topic[0].0, terms);
+        for (_, partition) in of_one_topic {
+            let (owner, id) = route(shard, &entry, partition.index);
+            wanted.push((owner, (id, *partition)));
+        }
+    }
+    shard.scatter(wanted, move |owner, wanted| read_share(owner, wanted, terms))
+}
+
+/// Each shard read up to the whole limit, since none knows what the others found. The first
+/// partition with records keeps them whatever their size, so that the consumer gets on.
+fn keep_within(served: &mut [Served], max_bytes: usize) -> usize {
+    let mut total = 0;
+    for partition in served {
+        let room = if partition.is_oversized { 0 } else { max_bytes.saturating_sub(total) };
+        if total > 0 && partition.bytes > room {
+            partition.cut_to(room);
+        }
+        total += partition.bytes;
+    }
+    total
+}
+
+async fn read_share(
+    owner: Rc<Shard>,
+    wanted: Vec<(Result<PartitionId, ResponseError>, PartitionRequest)>,
+    terms: Terms,
+) -> Vec<Served> {
+    let (mut served, mut total) = (Vec::with_capacity(wanted.len()), 0);
+    let (mut disk, now) = (DiskBudget::of(terms), Instant::now());
+    for (id, request) in wanted {
+        let partition_max = request.max_bytes.max(0) as usize;
+        let limit = Limit {
+            end: Offset::MAX,
+            bytes: partition_max.min(terms.shard_bytes.saturating_sub(total)),
+            at_least_one: total == 0 && !terms.is_throttled,
+        };
+        let read =
+            async { read_partition(&owner, id?, &request, (limit, &mut disk), (terms, now)).await };
+        let mut partition = read.await.unwrap_or_else(|error| {
+            Served::without_records(PartitionResponse::failed(request.index, error))
+        });
+        partition.is_oversized = partition.bytes > partition_max;
+        total += partition.bytes;
+        served.push(partition);
+    }
+    served
+}
+
+async fn read_partition(
+    owner: &Rc<Shard>,
+    id: PartitionId,
+    request: &PartitionRequest,
+    (mut limit, disk): (Limit, &mut DiskBudget),
+    (terms, now): (Terms, Instant),
+) -> Result<Served, ResponseError> {
+    let from = request.fetch_offset;
+    let (key, epoch, mut response, hot) = {
+        let (mut replicas, mut store) = (owner.replicas(), owner.storage.store());
+        let (key, replica, _) = replicas.leading(id, request.current_leader_epoch)?;
+        if terms.is_replica {
+            return Err(match request.current_leader_epoch {
+                Some(_) => ResponseError::UnknownLeaderEpoch,
+                None => ResponseError::NotLeaderOrFollower,
+            });
+        }
+        if request.last_fetched_epoch > Some(replica.leader_epoch) {
+            return Err(ResponseError::OffsetOutOfRange);
+        }
+        let (epoch, log) = (replica.leader_epoch, &mut store[key]);
+        let mut response =
+            PartitionResponse::served(request.index, log.high_watermark(), log.start(), Vec::new());
+        if from >= log.start()
+            && let Some(at) = log.divergence(request.last_fetched_epoch, from)
+        {
+            response.diverging_epoch = Some((at.epoch, at.end));
+            return Ok(Served::without_records(response));
+        }
+        // Above the high watermark is in range: a new leader's may trail the last one's.
+        if !(log.start()..=log.end()).contains(&from) {
+            return Err(ResponseError::OffsetOutOfRange);
+        }
+        if request.max_bytes < 0 && from < log.high_watermark() {
+            return Err(ResponseError::UnknownServerError);
+        }
+        log.note_consumer(now);
+        limit.end = log.high_watermark();
+        if let Some(slot) = terms.session {
+            let waiter = Waiter::Session { slot, partition: id };
+            replicas.watch(key, Watcher { waiter, ..terms.watcher }, now + FOR_EVER, now);
+        } else if now < terms.deadline {
+            replicas.watch(key, terms.watcher, terms.deadline, now);
+        }
+        (key, epoch, response, store.read_hot_for_consumer(key, from, limit))
+    };
+    let records = match hot {
+        Some(records) => records,
+        None if !disk.allows(limit) => Records::default(),
+        None if !terms.may_read_disk => {
+            return Ok(Served {
+                has_more: true,
+                needs_disk: true,
+                ..Served::without_records(response)
+            });
+        }
+        None => {
+            let read = owner.read_paced(key, from, limit, &mut disk.patience).await;
+            disk.charge(limit, read.as_ref().map_or(0, |cold| cold.len));
+            let mut cold = read.map_err(read_failure)?;
+            if cold.len < COPIED_BYTES_MAX {
+                cold.parts.iter_mut().for_each(|part| *part = Bytes::copy_from_slice(part));
+            }
+            let (key, ..) = owner.replicas().leading(id, Some(epoch))?;
+            continue_from_memory(owner, key, cold, limit)
+        }
+    };
+    let next = if records.len > 0 { records.next } else { from };
+    // It only tells where the log ends. A client that ignores it must not be answered at once,
+    // again and again.
+    let bytes = if records.is_empty_batch() { 0 } else { records.len };
+    response.records = records.parts.into_vec();
+    Ok(Served { bytes, has_more: next < limit.end, ..Served::without_records(response) })
+}
+
+/// A read from disk ends where the records in memory begin, which is no reason for a reply to.
+fn continue_from_memory(owner: &Shard, key: LogKey, mut cold: Records, limit: Limit) -> Records {
+    let rest = Limit { bytes: limit.bytes.saturating_sub(cold.len), at_least_one: false, ..limit };
+    if cold.len > 0
+        && let Some(hot) = owner.storage.store().read_hot(key, cold.next, rest)
+        && hot.len > 0
+    {
+        cold.parts.extend(hot.parts);
+        (cold.len, cold.next) = (cold.len + hot.len, hot.next);
+    }
+    cold
+}
+
+/// What a client is told when a leader cannot read its log.
+pub(in crate::api) fn read_failure(error: ReadError) -> ResponseError {
+    match error {
+        ReadError::Changed => return ResponseError::NotLeaderOrFollower,
+        ReadError::BeforeStart => return ResponseError::OffsetOutOfRange,
+        ReadError::Damaged { .. } | ReadError::Io(_) => {}
+    }
+    tracing::error!("cannot serve a consumer: {error}");
+    ResponseError::KafkaStorageError
+}
+
+impl Served {
+    /// Keeps the batches that fit in `room` bytes.
+    fn cut_to(&mut self, room: usize) {
+        (self.bytes, self.has_more) = (0, true);
+        let mut is_full = false;
+        self.response.records.retain_mut(|part| {
+            let mut kept = 0;
+            for (_, batch) in batches(part) {
+                is_full |= self.bytes + kept + batch.len() > room;
+                if is_full {
+                    break;
+                }
+                kept += batch.len();
+            }
+            part.truncate(kept);
+            self.bytes += kept;
+            kept > 0
+        });
+    }
+
+    fn without_records(response: PartitionResponse) -> Self {
+        Self { response, bytes: 0, has_more: false, is_oversized: false, needs_disk: false }
+    }
+}

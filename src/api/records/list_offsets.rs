@@ -1,0 +1,137 @@
+//! ListOffsets.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::list_offsets_response::{
+    ListOffsetsPartitionResponse, ListOffsetsTopicResponse,
+};
+use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
+
+use super::fetch::read_failure;
+use crate::api::access::topic;
+use crate::api::context::Context;
+use crate::ids::{LeaderEpoch, PartitionId};
+use crate::log::TimedOffset;
+use crate::metadata::Action;
+use crate::shard::Shard;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Target {
+    Latest,
+    Earliest,
+    LatestTimestamp,
+    /// Nothing is ever in tiered storage.
+    LatestTiered,
+    Time(i64),
+}
+
+impl Target {
+    fn parse(timestamp: i64, version: i16) -> Result<Self, ResponseError> {
+        match timestamp {
+            0.. => Ok(Self::Time(timestamp)),
+            -1 => Ok(Self::Latest),
+            -2 => Ok(Self::Earliest),
+            -3 if version >= 7 => Ok(Self::LatestTimestamp),
+            -4 if version >= 8 => Ok(Self::Earliest),
+            -5 if version >= 9 => Ok(Self::LatestTiered),
+            _ => Err(ResponseError::UnsupportedVersion),
+        }
+    }
+}
+
+struct Query {
+    id: PartitionId,
+    epoch: Option<LeaderEpoch>,
+    target: Target,
+}
+
+type Found = Result<Option<TimedOffset>, ResponseError>;
+
+pub(in crate::api) async fn handle(
+    shard: &Rc<Shard>,
+    cx: &Context,
+    request: ListOffsetsRequest,
+) -> ListOffsetsResponse {
+    // A partition that is named twice gets one answer, an error.
+    let mut asked = BTreeMap::new();
+    for topic in &request.topics {
+        for partition in &topic.partitions {
+            let entry = asked.entry((&topic.name, partition.partition_index));
+            entry.and_modify(|earlier| *earlier = None).or_insert(Some(partition));
+        }
+    }
+    let queries = asked.iter().map(|((name, index), partition)| {
+        cx.require(Action::DESCRIBE, topic(name))?;
+        if !matches!(request.isolation_level, 0 | 1) {
+            return Err(ResponseError::UnknownServerError);
+        }
+        let partition = partition.ok_or(ResponseError::InvalidRequest)?;
+        let target = Target::parse(partition.timestamp, cx.version)?;
+        let (route, _) = shard.topic_named(name)?.route(*index)?;
+        let epoch = LeaderEpoch::from_wire(partition.current_leader_epoch);
+        Ok((route.shard, Query { id: route.id, epoch, target }))
+    });
+    let found = shard.scatter_each(queries, find).await;
+
+    let answers: Vec<_> = asked.into_keys().zip(found).collect();
+    let topics = answers.chunk_by(|a, b| a.0.0 == b.0.0).map(|answers| {
+        let partitions =
+            answers.iter().map(|((_, index), found)| answer(*index, *found, cx.version));
+        ListOffsetsTopicResponse::default()
+            .with_name(answers[0].0.0.clone())
+            .with_partitions(partitions.collect())
+    });
+    ListOffsetsResponse::default().with_topics(topics.collect())
+}
+
+fn answer(index: i32, found: Found, version: i16) -> ListOffsetsPartitionResponse {
+    let response = ListOffsetsPartitionResponse::default().with_partition_index(index);
+    match found {
+        Ok(None) => response,
+        Ok(Some(TimedOffset { offset, timestamp, epoch })) => response
+            .with_offset(offset)
+            .with_timestamp(timestamp)
+            .with_leader_epoch(if version >= 4 { epoch.0 } else { -1 }),
+        Err(ResponseError::OffsetNotAvailable) if version < 5 => {
+            response.with_error_code(ResponseError::LeaderNotAvailable.code())
+        }
+        Err(error) => response.with_error_code(error.code()),
+    }
+}
+
+async fn find(owner: Rc<Shard>, Query { id, epoch, target }: Query) -> Found {
+    let (key, high_watermark, is_settled) = {
+        let (replicas, store) = (owner.replicas(), owner.storage.store());
+        let (key, replica, leader) = replicas.leading(id, epoch)?;
+        let log = &store[key];
+        let untimed = |offset, epoch| Ok(Some(TimedOffset { offset, timestamp: -1, epoch }));
+        // Until then the last leader may have shown a later end, and the end must never go back.
+        let is_settled = log.high_watermark() >= leader.epoch_start();
+        match target {
+            Target::Earliest => {
+                return untimed(
+                    log.start(),
+                    log.epochs().at(log.start()).unwrap_or(replica.leader_epoch),
+                );
+            }
+            Target::Latest if is_settled => {
+                return untimed(log.high_watermark(), replica.leader_epoch);
+            }
+            Target::Latest => return Err(ResponseError::OffsetNotAvailable),
+            Target::LatestTiered => return Ok(None),
+            Target::LatestTimestamp | Target::Time(_) => (key, log.high_watermark(), is_settled),
+        }
+    };
+    let search = owner.in_background(|owner| async move {
+        match target {
+            Target::Time(timestamp) => owner.storage.find_time(key, timestamp).await,
+            _ => owner.storage.find_latest_time(key).await,
+        }
+    });
+    match search.await.map_err(read_failure)?.filter(|hit| hit.offset < high_watermark) {
+        None if !is_settled => Err(ResponseError::OffsetNotAvailable),
+        hit => Ok(hit),
+    }
+}

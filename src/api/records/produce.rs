@@ -1,0 +1,267 @@
+//! Produce. Its appends start as the request is read, so that pipelined ones share a commit.
+
+use std::future::{poll_fn, ready};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use kafka_protocol::ResponseError;
+use smallvec::SmallVec;
+
+use super::redirect::leader_hint;
+use crate::api::access::check_topic;
+use crate::ids::{Offset, PartitionId};
+use crate::metadata::{Action, topic_names};
+use crate::replication::{Acks, Appended, Receipt, Sequenced, Terms};
+use crate::security::Caller;
+use crate::shard::{Appending, Close, Connection, Reply, Shard, Verdict, wall_clock_ms};
+use crate::wire::produce::{PartitionResponse, Request, Response, TopicResponse, ZSTD_FROM};
+use crate::wire::validate::Rejection;
+use crate::wire::{RequestHeader, TopicKey};
+
+/// The refusals of a shard's share may be this much longer than its batches.
+const EXPLANATION_BYTES: usize = 2 << 10;
+/// About what a partition takes in a reply.
+const PARTITION_REPLY_BYTES: usize = 40;
+
+/// The topic's and the partition's place in the request, and so in the response.
+type Place = (u32, u32);
+
+/// One shard's share of a request.
+type Share = SmallVec<[(Place, PartitionId, Bytes); 1]>;
+
+/// Each share with its shard.
+type Shares = SmallVec<[(usize, Share); 1]>;
+
+struct Outcome {
+    place: Place,
+    /// A rejection comes with the log start to report.
+    result: Result<Appended, Box<(Rejection, Offset)>>,
+    /// Why a batch that was appended is not acknowledged.
+    failure: Option<ResponseError>,
+}
+
+pub(in crate::api) fn handle(
+    shard: &Rc<Shard>,
+    connection: &Rc<Connection>,
+    header: &RequestHeader,
+    request: Request,
+    throttle_time_ms: i32,
+) -> Reply {
+    let &RequestHeader { version, correlation_id, .. } = header;
+    let acks = match request.acks {
+        0 => Ok(Acks::None),
+        1 => Ok(Acks::Leader),
+        -1 => Ok(Acks::All),
+        _ => Err(ResponseError::InvalidRequiredAcks),
+    };
+    let now = Instant::now();
+    let terms = Terms {
+        acks: acks.unwrap_or(Acks::All),
+        zstd_allowed: version >= ZSTD_FROM,
+        now,
+        now_ms: wall_clock_ms(),
+        deadline: now + Duration::from_millis(request.timeout_ms.max(0) as u64),
+    };
+    let (mut response, shares, unrouted) =
+        split(shard, &connection.caller.borrow(), request, acks.err());
+    response.throttle_time_ms = throttle_time_ms;
+    let notices = tell_every_shard(shard, unrouted, now);
+    let call = |(target, share)| shard.call(target, move |owner| append(owner, share, &terms));
+    let mut calls = shares.into_iter().map(call);
+    // Nearly every request is for one shard, and then needs no list.
+    let (first, others) = (calls.next(), calls.collect::<Vec<_>>());
+
+    let (shard, connection) = (shard.clone(), connection.clone());
+    Box::pin(async move {
+        for notice in notices {
+            notice.await;
+        }
+        for call in first.into_iter().chain(others) {
+            call.await.into_iter().for_each(|outcome| outcome.fill_in(&mut response));
+        }
+        if terms.acks == Acks::None {
+            // Closing the connection is the only way to make such a producer look for the leader.
+            let error =
+                response.topics.iter().flat_map(|topic| &topic.partitions).find_map(|p| p.error);
+            return error.map_or(Ok(()), |error| {
+                Err(Close(format!("a write with acks=0 failed: {error}")))
+            });
+        }
+        merge_topics(&mut response.topics);
+        for TopicResponse { topic, partitions } in &mut response.topics {
+            for partition in partitions {
+                let (at, endpoints) = ((&*topic, partition.index), &mut response.node_endpoints);
+                partition.current_leader =
+                    leader_hint(&shard, &connection.listener, at, partition.error, endpoints);
+            }
+        }
+        let bytes = reply_bytes(&response);
+        if !shard.may_reply(&connection, bytes) {
+            Box::pin(shard.reserve(&connection, crate::shard::Share::Replies, bytes)).await;
+        }
+        response.encode(correlation_id, version, &mut connection.output.borrow_mut());
+        Ok(())
+    })
+}
+
+fn reply_bytes(response: &Response) -> usize {
+    let partitions = response.topics.iter().flat_map(|topic| &topic.partitions);
+    let errors = partitions.flat_map(|partition| &partition.record_errors);
+    let count: usize = response.topics.iter().map(|topic| topic.partitions.len()).sum();
+    count * PARTITION_REPLY_BYTES + errors.map(|(_, text)| text.len()).sum::<usize>()
+}
+
+/// Any shard may come to own the partitions that these batches were too early for.
+fn tell_every_shard(
+    shard: &Rc<Shard>,
+    refused: Vec<Sequenced>,
+    now: Instant,
+) -> Vec<impl Future<Output = ()> + use<>> {
+    let targets = if refused.is_empty() { 0 } else { shard.config.shard_cores.len() };
+    let tell = |target| {
+        let refused = refused.clone();
+        shard.call(target, move |other| {
+            refused.into_iter().for_each(|batch| other.replicas().refusals.note(batch, now));
+            ready(())
+        })
+    };
+    (0..targets).map(tell).collect()
+}
+
+/// Sorts the batches by shard, and lays out the response with the errors known so far. Also returns
+/// the idempotent batches that will be sent again.
+fn split(
+    shard: &Shard,
+    caller: &Caller,
+    request: Request,
+    refusal: Option<ResponseError>,
+) -> (Response, Shares, Vec<Sequenced>) {
+    let mut unrouted = Vec::new();
+    let (mut response, mut shares) = (Response::default(), Shares::new());
+    for (topic_at, topic) in (0..).zip(request.topics) {
+        let entry = check_topic(shard, caller, Action::WRITE, &topic.topic);
+        // Only a coordinator writes to these, or its memory would no longer match its log.
+        let is_internal = entry.as_ref().is_ok_and(|entry| topic_names::is_internal(&entry.name));
+        let refusal = refusal.or(is_internal.then_some(ResponseError::InvalidTopicException));
+        let mut partitions = SmallVec::with_capacity(topic.partitions.len());
+        for (partition_at, partition) in (0..).zip(topic.partitions) {
+            let routed = entry
+                .as_ref()
+                .map_err(|error| *error)
+                .and_then(|entry| entry.route(partition.index));
+            match routed.and_then(|(route, _)| refusal.map_or(Ok(route), Err)) {
+                Ok(route) => {
+                    let part = ((topic_at, partition_at), route.id, partition.records);
+                    match shares.iter_mut().find(|(target, _)| *target == route.shard) {
+                        Some((_, share)) => share.push(part),
+                        None => shares.push((route.shard, Share::from_buf([part]))),
+                    }
+                    partitions.push(PartitionResponse::appended(partition.index, -1, -1));
+                }
+                Err(error) => {
+                    let batch = Sequenced::of(&partition.records, partition.index);
+                    unrouted.extend(batch.filter(|_| error.is_retriable()));
+                    partitions.push(PartitionResponse::failed(partition.index, error));
+                }
+            }
+        }
+        let topic = match (topic.topic, entry) {
+            (TopicKey::Name(_), Ok(entry)) => TopicKey::Name(entry.name.clone()),
+            // A copy, or the reply would keep the whole receive buffer.
+            (TopicKey::Name(name), Err(_)) => TopicKey::Name(name.to_string().into()),
+            (id, _) => id,
+        };
+        response.topics.push(TopicResponse { topic, partitions });
+    }
+    (response, shares, unrouted)
+}
+
+/// Appends at once, or else in its turn; the future waits for the acknowledgements.
+fn append(
+    owner: Rc<Shard>,
+    share: Share,
+    terms: &Terms,
+) -> impl Future<Output = SmallVec<[Outcome; 1]>> + use<> {
+    let (receipt, mut deferred) = (Receipt::default(), Vec::new());
+    let spare_bytes = EXPLANATION_BYTES / share.len();
+    let append = |(number, (place, id, records)): (usize, (Place, PartitionId, Bytes))| {
+        owner.meters.produced_bytes.add(records.len());
+        let explanation_bytes = records.len() + spare_bytes;
+        let result = match owner.append((id, records), terms, (&receipt, number), explanation_bytes)
+        {
+            Appending::Done(verdict) => with_log_start(&owner, id, verdict),
+            Appending::Deferred(verdict) => {
+                deferred.push((number, id, verdict));
+                Err(Box::new((ResponseError::RequestTimedOut.into(), -1)))
+            }
+        };
+        Outcome { place, result, failure: None }
+    };
+    let mut outcomes: SmallVec<[Outcome; 1]> = share.into_iter().enumerate().map(append).collect();
+    async move {
+        for (number, id, verdict) in deferred {
+            if let Ok(verdict) = verdict.await {
+                outcomes[number].result = with_log_start(&owner, id, verdict);
+            }
+        }
+        for (number, error) in receipt.await {
+            outcomes[number].failure = Some(error);
+        }
+        // An unfinished request is what slows its producer down, whichever shard reads it.
+        poll_fn(|cx| owner.poll_room_for_appends(cx)).await;
+        outcomes
+    }
+}
+
+fn with_log_start(
+    owner: &Shard,
+    id: PartitionId,
+    verdict: Verdict,
+) -> Result<Appended, Box<(Rejection, Offset)>> {
+    verdict.map_err(|rejection| {
+        let (replicas, store) = (owner.replicas(), owner.storage.store());
+        let leading = replicas.leading(id, None).ok().filter(|_| tells_start(&rejection));
+        Box::new((rejection, leading.map_or(-1, |(key, ..)| store[key].start())))
+    })
+}
+
+/// Whether Kafka gives the log start with it, by which a producer tells whether retention is why
+/// its sequence was refused.
+fn tells_start(rejection: &Rejection) -> bool {
+    use ResponseError::{CorruptMessage, MessageTooLarge, RecordListTooLarge};
+    !rejection.is_misframed
+        && !matches!(rejection.error, CorruptMessage | MessageTooLarge | RecordListTooLarge)
+}
+
+/// Leaves one entry for each topic that has partitions.
+fn merge_topics(topics: &mut SmallVec<[TopicResponse; 1]>) {
+    topics.retain(|topic| !topic.partitions.is_empty());
+    topics.sort_by(|a, b| a.topic.cmp(&b.topic));
+    topics.dedup_by(|later, first| {
+        let is_repeat = later.topic == first.topic;
+        if is_repeat {
+            first.partitions.append(&mut later.partitions);
+        }
+        is_repeat
+    });
+}
+
+impl Outcome {
+    fn fill_in(self, response: &mut Response) {
+        let partition =
+            &mut response.topics[self.place.0 as usize].partitions[self.place.1 as usize];
+        match self.result {
+            Ok(Appended { base, log_start, log_append_time_ms }) => {
+                partition.error = self.failure;
+                partition.base_offset = base;
+                partition.log_start_offset = log_start;
+                partition.log_append_time_ms = log_append_time_ms.unwrap_or(-1);
+            }
+            Err(rejected) => {
+                *partition = PartitionResponse::rejected(partition.index, rejected.0);
+                partition.log_start_offset = rejected.1;
+            }
+        }
+    }
+}
