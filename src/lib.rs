@@ -1,7 +1,7 @@
 //! Corelane's internals, public only so that its tests and benches can reach them.
 //!
 //! The promised interface is the wire protocol, the command line, the settings and the files on
-//! disk. `docs/architecture.md` maps these modules.
+//! disk. `docs/internals/architecture.md` maps these modules.
 #![doc(hidden)]
 
 pub mod api;

@@ -1,4 +1,4 @@
-//! Holds the source to the layers that `docs/architecture.md` describes.
+//! Holds the source to the layers that `docs/internals/architecture.md` describes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -42,7 +42,7 @@ fn sources() -> Vec<Source> {
 
 /// Each module of the table, with those that it may use.
 fn layers() -> BTreeMap<String, BTreeSet<String>> {
-    let page = fs::read_to_string(root().join("docs/architecture.md")).unwrap();
+    let page = fs::read_to_string(root().join("docs/internals/architecture.md")).unwrap();
     let table = page.lines().skip_while(|line| !line.starts_with("| `src/` |")).skip(2);
     let mut layers = BTreeMap::new();
     for row in table.take_while(|line| line.starts_with('|')) {
@@ -79,7 +79,7 @@ fn modules_use_only_what_the_architecture_allows() {
             faults.insert(format!("{} uses crate::{used}", path.display()));
         }
     }
-    assert!(faults.is_empty(), "against docs/architecture.md: {faults:#?}");
+    assert!(faults.is_empty(), "against docs/internals/architecture.md: {faults:#?}");
 }
 
 #[track_caller]

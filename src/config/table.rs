@@ -88,7 +88,7 @@ pub const KEYS: &[Key] = &[
         topic_name: None,
         kind: List,
         default: Value("./corelane-data"),
-        doc: "The data directories, [one on each disk](storage.md#several-disks), created if \
+        doc: "The data directories, [one on each disk](operations.md#several-disks), created if \
               missing. `log.dir` is read in its absence.",
     },
     Key {
@@ -139,7 +139,7 @@ pub const KEYS: &[Key] = &[
         default: Value("20"),
         doc: "The share of the time that cold reads, catch-up and compaction get on a node that \
               producers write to. More finishes them sooner and lengthens the producers' tail \
-              latency; 100 turns [pacing](storage.md#pacing) off.",
+              latency; 100 turns [pacing](internals/shard.md#pacing) off.",
     },
     Key {
         name: "http.listener",

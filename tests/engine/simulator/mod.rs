@@ -1,4 +1,4 @@
-//! A whole cluster under faults, from one seed. `docs/testing.md` says what is real, what is
+//! A whole cluster under faults, from one seed. `docs/internals/testing.md` says what is real, what is
 //! modelled and what is checked.
 
 mod admin;
