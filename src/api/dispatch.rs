@@ -32,7 +32,7 @@ use super::topics::{
 use crate::config::NodeConfig;
 use crate::ids::NodeId;
 use crate::ids::PartitionId;
-use crate::metadata::{Action, Flow, Image, Request, Resource, Response, Unanswered};
+use crate::metadata::{Action, Image, QuotaKind, Request, Resource, Response, Unanswered};
 use crate::security::{Authorizer, Caller};
 use crate::shard::{Close, Connection, Handler, Pass, Reply, Shard, Share};
 use crate::wire::{self, Checked, DecodeError, RequestHeader};
@@ -115,7 +115,7 @@ impl Handler for Dispatcher {
             // The first partition is part of what every request is charged.
             connection.charge(elements.sum::<usize>().saturating_sub(2) * ELEMENT_BYTES);
             let throttle_ms =
-                self.shard.throttle((connection, &header.client_id), Flow::Produce, bytes);
+                self.shard.throttle((connection, &header.client_id), QuotaKind::Produce, bytes);
             return Ok(produce::handle(&self.shard, connection, &header, request, throttle_ms));
         }
         if !api_versions::is_served(api_key, version) {

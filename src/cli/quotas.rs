@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::table::Table;
 use super::tool::Bootstrap;
-use crate::metadata::{Flow, Party, QuotaEntity};
+use crate::metadata::{QuotaEntity, QuotaKind, QuotaName};
 
 #[derive(Debug, clap::Args)]
 #[command(group(ArgGroup::new("action").required(true).multiple(true).args(["list", "producer_byte_rate", "consumer_byte_rate"])))]
@@ -50,8 +50,9 @@ fn parse_rate(text: &str) -> Result<Rate, &'static str> {
     }
 }
 
-fn party(name: &Option<String>, is_default: bool) -> Party {
-    name.clone().map_or(if is_default { Party::Default } else { Party::Unnamed }, Party::Named)
+fn party(name: &Option<String>, is_default: bool) -> QuotaName {
+    name.clone()
+        .map_or(if is_default { QuotaName::Default } else { QuotaName::Unnamed }, QuotaName::Named)
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -64,8 +65,10 @@ pub fn run(args: Args) -> Result<()> {
     );
     let mut client = args.bootstrap.connect("corelane-quotas")?;
     if !args.list {
-        let rates =
-            [(Flow::Produce, args.producer_byte_rate), (Flow::Fetch, args.consumer_byte_rate)];
+        let rates = [
+            (QuotaKind::Produce, args.producer_byte_rate),
+            (QuotaKind::Fetch, args.consumer_byte_rate),
+        ];
         let edits = rates.into_iter().filter_map(|(flow, rate)| Some((flow.key().into(), rate?.0)));
         client.alter_quotas(&asked, &edits.collect::<Vec<_>>())?;
     }
@@ -73,9 +76,9 @@ pub fn run(args: Args) -> Result<()> {
     for (entity, key, value) in client.quotas()? {
         if asked.parts().all(|part| entity.parts().any(|own| own == part)) {
             let [user, client] = [entity.user, entity.client].map(|party| match party {
-                Party::Unnamed => None,
-                Party::Default => Some("<default>".into()),
-                Party::Named(name) => Some(name),
+                QuotaName::Unnamed => None,
+                QuotaName::Default => Some("<default>".into()),
+                QuotaName::Named(name) => Some(name),
             });
             table.push(json!([user, client, key, value as u64]));
         }

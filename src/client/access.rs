@@ -17,7 +17,7 @@ use super::cluster::LOOKUP_TIMEOUT;
 use super::{Backoff, Client, Error, Result};
 use crate::config::{ScramHash, Secret};
 use crate::metadata::{
-    Acl, AclFilter, Action, Party, Pattern, Permission, QuotaEntity, Resource, Rule,
+    Acl, AclFilter, Action, Pattern, Permission, QuotaEntity, QuotaName, Resource, Rule,
 };
 use crate::security::scram;
 
@@ -153,11 +153,11 @@ impl Client {
         let each = reply.entries.iter().flatten().flat_map(|entry| {
             let [user, client] = [QuotaEntity::USER, QuotaEntity::CLIENT].map(|kind| {
                 match entry.entity.iter().find(|part| *part.entity_type == *kind) {
-                    None => Party::Unnamed,
+                    None => QuotaName::Unnamed,
                     Some(part) => part
                         .entity_name
                         .as_ref()
-                        .map_or(Party::Default, |it| Party::Named(it.to_string())),
+                        .map_or(QuotaName::Default, |it| QuotaName::Named(it.to_string())),
                 }
             });
             let entity = QuotaEntity { user, client };

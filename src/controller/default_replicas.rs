@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use super::{Controller, Draft};
 use crate::ids::{NodeId, PartitionId};
-use crate::metadata::{DEFAULT_REPLICAS, Partition, Reassignment, Relocation, Topic, TopicSubset};
+use crate::metadata::{
+    DEFAULT_REPLICAS, NewReassignment, Partition, Reassignment, Topic, TopicSubset,
+};
 
 /// The topics that one of the `active` brokers could give another replica.
 #[derive(Default)]
@@ -52,7 +54,7 @@ impl Controller {
 
 /// An operator who cancels a move or changes a replica count has chosen the replication factor.
 /// `before` is the partition as it was until `relocation` was accepted.
-pub(super) fn respect_choice(draft: &mut Draft, relocation: &Relocation, before: &Partition) {
+pub(super) fn respect_choice(draft: &mut Draft, relocation: &NewReassignment, before: &Partition) {
     let count =
         before.reassignment.as_ref().map_or(&before.replicas, |moving| &moving.target).len();
     let id = relocation.partition.topic;

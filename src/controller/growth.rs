@@ -10,17 +10,17 @@ use super::census::Census;
 use super::placement::Placement;
 use super::topics::{check_assignment, new_partition, refuse};
 use super::{Controller, Draft};
-use crate::metadata::{Growth, Image, Refusal, Topic};
+use crate::metadata::{Image, NewPartitions, Refusal, Topic};
 
 impl Controller {
     pub(super) fn create_partitions(
         &mut self,
         draft: &mut Draft,
-        topics: &[Growth],
+        topics: &[NewPartitions],
         validate_only: bool,
     ) -> Vec<Result<(), Refusal>> {
         let mut census = self.census.of(draft.image());
-        let grow = |growth: &Growth| {
+        let grow = |growth: &NewPartitions| {
             let image = draft.image();
             let Some(topic) = image.topic_named(&growth.topic) else {
                 return refuse(UnknownTopicOrPartition, "No topic has this name.");
@@ -45,7 +45,7 @@ fn place(
     image: &Image,
     census: &mut Census,
     topic: &Topic,
-    growth: &Growth,
+    growth: &NewPartitions,
 ) -> Result<Vec<Placement>, Refusal> {
     let (present, factor) = (topic.partitions.len(), topic.partitions[0].replication_factor());
     let Some(count) = usize::try_from(growth.count).ok().filter(|&count| count > present) else {

@@ -39,7 +39,7 @@ use uuid::Uuid;
 
 use crate::config::NodeConfig;
 use crate::ids::{ClusterId, NodeId};
-use crate::metadata::{Relocation, Request, Response, Seat};
+use crate::metadata::{ControllerAddress, NewReassignment, Request, Response};
 
 /// As in Kafka: large enough that a broker seldom asks, small enough to waste on a restart.
 const PRODUCER_ID_BLOCK: i64 = 1000;
@@ -112,7 +112,7 @@ impl Controller {
                 partitions.into_iter().map(|id| self.elect(draft, id, election)).collect(),
             ),
             Request::Reassign { partitions, may_change_factor } => {
-                let reassign = |relocation: &Relocation| {
+                let reassign = |relocation: &NewReassignment| {
                     let before = draft.image().partition(relocation.partition).cloned();
                     self.reassign(draft, relocation, may_change_factor)?;
                     let before = before.expect("it was reassigned");
@@ -140,7 +140,7 @@ impl Controller {
     }
 
     /// Keeps the image's copy of the quorum's voters current.
-    pub fn note_controllers(&self, draft: &mut Draft, seats: Vec<Seat>) {
+    pub fn note_controllers(&self, draft: &mut Draft, seats: Vec<ControllerAddress>) {
         if draft.image().controllers != seats {
             draft.edit().controllers = seats;
         }

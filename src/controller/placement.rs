@@ -117,8 +117,8 @@ impl Placer {
                 count(&mut host.load.cluster, rank == 0);
                 count(&mut host.shards[shard].cluster, rank == 0);
             }
-            if let [leader, heir, ..] = *replicas {
-                let heirs = self.hosts[leader].heirs.entry(heir).or_default();
+            if let [leader, successor, ..] = *replicas {
+                let heirs = self.hosts[leader].heirs.entry(successor).or_default();
                 *heirs = step(*heirs);
             }
         }
@@ -273,8 +273,8 @@ impl Placer {
     }
 
     fn count_heir(&mut self, replicas: &[usize]) {
-        if let [leader, heir, ..] = *replicas {
-            *self.hosts[leader].heirs.entry(heir).or_default() += 1;
+        if let [leader, successor, ..] = *replicas {
+            *self.hosts[leader].heirs.entry(successor).or_default() += 1;
         }
     }
 

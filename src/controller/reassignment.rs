@@ -21,13 +21,13 @@ use super::topics::refuse;
 use super::{Controller, Draft, moves};
 use crate::config::TopicConfig;
 use crate::ids::{NodeId, PartitionId};
-use crate::metadata::{Image, Partition, Reassignment, Refusal, Relocation, Topic};
+use crate::metadata::{Image, NewReassignment, Partition, Reassignment, Refusal, Topic};
 
 impl Controller {
     pub(super) fn reassign(
         &self,
         draft: &mut Draft,
-        Relocation { partition: id, target }: &Relocation,
+        NewReassignment { partition: id, target }: &NewReassignment,
         may_change_factor: bool,
     ) -> Result<(), Refusal> {
         let image = draft.image();
@@ -80,9 +80,10 @@ impl Controller {
                 draft.change_partition(id, next, "its reassignment is over");
             } else if may_drain
                 && current.successor.is_none()
-                && let Some(&heir) = target.iter().find(|&&n| moves::may_succeed(image, current, n))
+                && let Some(&successor) =
+                    target.iter().find(|&&n| moves::may_succeed(image, current, n))
             {
-                moves::begin(draft, id, heir, "its reassignment removes its leader");
+                moves::begin(draft, id, successor, "its reassignment removes its leader");
             }
         }
     }

@@ -5,7 +5,7 @@ use kafka_protocol::ResponseError;
 use super::election::{elect_cleanly, set_isr};
 use super::{Draft, moves};
 use crate::ids::{BrokerEpoch, NodeId, PartitionId};
-use crate::metadata::{AbsentCopy, Cause, IsrProposal, Partition};
+use crate::metadata::{AbsentCopy, IsrProposal, Partition, WithdrawalCause};
 
 pub(super) fn withdraw(
     draft: &mut Draft,
@@ -17,15 +17,19 @@ pub(super) fn withdraw(
     if report.partition_epoch != current.epoch {
         return Err(ResponseError::InvalidUpdateVersion);
     }
-    if report.cause != Cause::Damage && current.leader != Some(node) {
+    if report.cause != WithdrawalCause::Damage && current.leader != Some(node) {
         return Err(ResponseError::InvalidRequest);
     }
     let current = current.clone();
     match report.cause {
-        Cause::Damage => return withdraw_damaged(draft, node, report, current),
-        Cause::NoRoom { heir } => return move_to_room(draft, (node, heir), report, current),
-        Cause::LacksCommitted => depose(draft, node, id, current),
-        Cause::Shorter { heir, epoch } => prefer_longer(draft, (heir, epoch), id, current),
+        WithdrawalCause::Damage => return withdraw_damaged(draft, node, report, current),
+        WithdrawalCause::NoRoom { successor } => {
+            return move_to_room(draft, (node, successor), report, current);
+        }
+        WithdrawalCause::LacksCommitted => depose(draft, node, id, current),
+        WithdrawalCause::Shorter { successor, epoch } => {
+            prefer_longer(draft, (successor, epoch), id, current)
+        }
     }
     Ok(())
 }
@@ -41,11 +45,11 @@ fn withdraw_damaged(
     let (image, id, mut without) = (draft.image(), report.partition, current.clone());
     without.disqualify(node);
     let next = elect_cleanly(image, &without);
-    let heir = next.leader.ok_or(ResponseError::EligibleLeadersNotAvailable)?;
+    let successor = next.leader.ok_or(ResponseError::EligibleLeadersNotAvailable)?;
     let reason = format!("the copy on broker {node} is damaged");
     if current.leader == Some(node) && !report.hands_over {
-        if current.successor.is_none() && moves::may_succeed(image, &current, heir) {
-            moves::begin(draft, id, heir, &reason);
+        if current.successor.is_none() && moves::may_succeed(image, &current, successor) {
+            moves::begin(draft, id, successor, &reason);
         }
     } else if next != current {
         draft.change_partition(id, next, &reason);
@@ -56,19 +60,20 @@ fn withdraw_damaged(
 /// A leader with no room at all cannot store its own end, so it may never drain.
 fn move_to_room(
     draft: &mut Draft,
-    (node, heir): (NodeId, NodeId),
+    (node, successor): (NodeId, NodeId),
     report: &IsrProposal,
     current: Partition,
 ) -> Result<(), ResponseError> {
-    if !moves::may_succeed(draft.image(), &current, heir) {
+    if !moves::may_succeed(draft.image(), &current, successor) {
         return Err(ResponseError::EligibleLeadersNotAvailable);
     }
     let reason = format!("the disk of broker {node} is full");
     if report.hands_over {
-        let next = moves::complete(draft.image(), &Partition { successor: Some(heir), ..current });
+        let next =
+            moves::complete(draft.image(), &Partition { successor: Some(successor), ..current });
         draft.change_partition(report.partition, next, &reason);
     } else if current.successor.is_none() {
-        moves::begin(draft, report.partition, heir, &reason);
+        moves::begin(draft, report.partition, successor, &reason);
     }
     Ok(())
 }
@@ -83,19 +88,25 @@ fn depose(draft: &mut Draft, node: NodeId, id: PartitionId, mut partition: Parti
     draft.change_partition(id, next, &reason);
 }
 
-/// The heir has all that the leader has, so it is as fit to lead. If it has gone meanwhile, only
+/// The successor has all that the leader has, so it is as fit to lead. If it has gone meanwhile, only
 /// the partition epoch rises, which tells the leader to go on.
 fn prefer_longer(
     draft: &mut Draft,
-    (heir, epoch): (NodeId, BrokerEpoch),
+    (successor, epoch): (NodeId, BrokerEpoch),
     id: PartitionId,
     mut next: Partition,
 ) {
     let image = draft.image();
-    if next.replicas.contains(&heir) && image.is_active(heir) && image.brokers[&heir].epoch == epoch
+    if next.replicas.contains(&successor)
+        && image.is_active(successor)
+        && image.brokers[&successor].epoch == epoch
     {
-        set_isr(&mut next, vec![heir]);
-        (next.leader, next.successor) = (Some(heir), None);
+        set_isr(&mut next, vec![successor]);
+        (next.leader, next.successor) = (Some(successor), None);
     }
-    draft.change_partition(id, next, &format!("broker {heir} has a longer log than its leader"));
+    draft.change_partition(
+        id,
+        next,
+        &format!("broker {successor} has a longer log than its leader"),
+    );
 }

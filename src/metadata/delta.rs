@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{
-    Broker, BrokerConfigs, FeatureLevel, GrantChange, History, Image, Partition, Seat, Topic,
+    Broker, BrokerConfigs, ControllerAddress, FeatureLevel, GrantChange, History, Image, Partition,
+    Topic,
 };
 use crate::ids::{ClusterId, NodeId, PartitionId, TopicId};
 
@@ -21,7 +22,7 @@ pub struct Delta {
     /// All of them, if any changed.
     pub broker_configs: Option<Arc<BrokerConfigs>>,
     /// All of them, if any changed.
-    pub controllers: Option<Vec<Seat>>,
+    pub controllers: Option<Vec<ControllerAddress>>,
     pub grants: Vec<GrantChange>,
     /// All of it, if it changed.
     pub history: Option<Arc<History>>,

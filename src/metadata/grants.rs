@@ -17,7 +17,7 @@ pub struct Grants {
 }
 
 /// Bytes a second, on each broker.
-pub type Quotas = OrdMap<(QuotaEntity, Flow), u64>;
+pub type Quotas = OrdMap<(QuotaEntity, QuotaKind), u64>;
 
 /// Enough to check a SCRAM login, but not to make one (RFC 5802).
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -39,7 +39,7 @@ impl fmt::Debug for Credential {
 
 /// How a quota names its user, or its client id.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Party {
+pub enum QuotaName {
     /// All share it.
     Unnamed,
     /// Each has one, unless it is named elsewhere.
@@ -49,8 +49,8 @@ pub enum Party {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct QuotaEntity {
-    pub user: Party,
-    pub client: Party,
+    pub user: QuotaName,
+    pub client: QuotaName,
 }
 
 impl QuotaEntity {
@@ -61,9 +61,9 @@ impl QuotaEntity {
     pub fn parts(&self) -> impl Iterator<Item = (&'static str, Option<&str>)> {
         [(Self::USER, &self.user), (Self::CLIENT, &self.client)].into_iter().filter_map(
             |(kind, party)| match party {
-                Party::Unnamed => None,
-                Party::Default => Some((kind, None)),
-                Party::Named(name) => Some((kind, Some(name.as_str()))),
+                QuotaName::Unnamed => None,
+                QuotaName::Default => Some((kind, None)),
+                QuotaName::Named(name) => Some((kind, Some(name.as_str()))),
             },
         )
     }
@@ -80,12 +80,12 @@ impl fmt::Display for QuotaEntity {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Flow {
+pub enum QuotaKind {
     Produce,
     Fetch,
 }
 
-impl Flow {
+impl QuotaKind {
     pub fn key(self) -> &'static str {
         match self {
             Self::Produce => "producer_byte_rate",
@@ -103,7 +103,7 @@ impl Flow {
 pub enum GrantChange {
     Acl(Acl, bool),
     Credential((String, ScramHash), Option<Credential>),
-    Quota((QuotaEntity, Flow), Option<u64>),
+    Quota((QuotaEntity, QuotaKind), Option<u64>),
 }
 
 impl fmt::Display for GrantChange {
@@ -188,11 +188,12 @@ mod tests {
             };
             let (salt, stored_key, server_key) = (vec![7], vec![8], vec![9]);
             let keys = Credential { salt, iterations: 5, stored_key, server_key, created: 0 };
-            let entity = QuotaEntity { user: Party::Default, client: Party::Named("c".into()) };
+            let entity =
+                QuotaEntity { user: QuotaName::Default, client: QuotaName::Named("c".into()) };
             [
                 Self::Acl(acl, true),
                 Self::Credential(("u".into(), ScramHash::Sha512), Some(keys)),
-                Self::Quota((entity, Flow::Fetch), Some(6)),
+                Self::Quota((entity, QuotaKind::Fetch), Some(6)),
             ]
         }
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use imbl::OrdMap;
 
-use super::{FeatureLevel, Grants, History, Seat};
+use super::{ControllerAddress, FeatureLevel, Grants, History};
 use crate::config::{NodeConfig, Overrides, TopicDefaults};
 use crate::ids::{
     BrokerEpoch, ClusterId, DirectoryId, Lane, LeaderEpoch, NodeId, PartitionEpoch, PartitionId,
@@ -34,7 +34,7 @@ pub struct Image {
     pub next_producer_id: i64,
     pub broker_configs: Arc<BrokerConfigs>,
     /// A copy of the quorum's voters. It is empty until all have said where they listen.
-    pub controllers: Vec<Seat>,
+    pub controllers: Vec<ControllerAddress>,
     pub grants: Grants,
     pub history: Arc<History>,
     /// For each broker, a version that it has stored in its data directory as applied.

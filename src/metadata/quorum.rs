@@ -7,7 +7,7 @@ use crate::ids::{DirectoryId, NodeId};
 
 /// A controller, and where it says that it listens.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Seat {
+pub struct ControllerAddress {
     pub node: NodeId,
     pub directory: DirectoryId,
     pub endpoint: Endpoint,
@@ -36,7 +36,7 @@ pub struct QuorumMember {
     pub node: NodeId,
     pub directory: DirectoryId,
     /// Known for a controller that has introduced itself.
-    pub seat: Option<Seat>,
+    pub seat: Option<ControllerAddress>,
     pub is_voter: bool,
     /// How many entries it has. A broker has those that its image shows.
     pub log_end: Option<u64>,

@@ -33,7 +33,7 @@ pub enum Request {
         validate_only: bool,
     },
     CreatePartitions {
-        topics: Vec<Growth>,
+        topics: Vec<NewPartitions>,
         validate_only: bool,
     },
     ReportLogEnds {
@@ -46,7 +46,7 @@ pub enum Request {
         partitions: Vec<PartitionId>,
     },
     Reassign {
-        partitions: Vec<Relocation>,
+        partitions: Vec<NewReassignment>,
         may_change_factor: bool,
     },
     UnregisterBroker(NodeId),
@@ -137,7 +137,7 @@ impl fmt::Display for ConfigTarget {
 
 /// More partitions for a topic.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Growth {
+pub struct NewPartitions {
     pub topic: String,
     /// How many it is to have in all.
     pub count: i32,
@@ -146,7 +146,7 @@ pub struct Growth {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Relocation {
+pub struct NewReassignment {
     pub partition: PartitionId,
     /// The replicas that it is to have. `None` cancels its reassignment.
     pub target: Option<Vec<NodeId>>,
@@ -161,20 +161,20 @@ pub struct IsrProposal {
     /// The leader has drained, so its successor may take over.
     pub hands_over: bool,
     /// Why a replica withdraws. It means nothing in any other proposal.
-    pub cause: Cause,
+    pub cause: WithdrawalCause,
 }
 
 /// All but the first are a leader's, from feature level 2 on.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Cause {
+pub enum WithdrawalCause {
     #[default]
     Damage,
-    /// Its disk is full, and that of `heir` is not.
-    NoRoom { heir: NodeId },
+    /// Its disk is full, and that of `successor` is not.
+    NoRoom { successor: NodeId },
     /// A follower knows records to be committed that it does not have.
     LacksCommitted,
-    /// It has appended nothing, and this process of `heir` has stored its whole log and more.
-    Shorter { heir: NodeId, epoch: BrokerEpoch },
+    /// It has appended nothing, and this process of `successor` has stored its whole log and more.
+    Shorter { successor: NodeId, epoch: BrokerEpoch },
 }
 
 impl IsrProposal {

@@ -16,7 +16,7 @@ use uuid::Uuid;
 use super::identity::replace_file;
 use crate::config::{NodeConfig, Voter};
 use crate::ids::{ClusterId, DirectoryId, NodeId};
-use crate::metadata::{Endpoint, Image, Seat};
+use crate::metadata::{ControllerAddress, Endpoint, Image};
 use crate::tuning::{Host, Mount};
 
 const REMEDY: &str = "set XDG_STATE_HOME to a writable directory outside log.dirs";
@@ -115,12 +115,15 @@ impl HostNote {
     }
 
     /// The controllers that the settings leave out, and words for what to do if they are gone.
-    pub fn former_controllers(&self, config: &NodeConfig) -> Option<(Vec<Seat>, String)> {
+    pub fn former_controllers(
+        &self,
+        config: &NodeConfig,
+    ) -> Option<(Vec<ControllerAddress>, String)> {
         let is_relevant = |noted: &&Contents| {
             noted.named_controllers == named_controllers(config)
                 && !noted.other_controllers.is_empty()
         };
-        let seat = |(node, host, port): &(i32, String, u16)| Seat {
+        let seat = |(node, host, port): &(i32, String, u16)| ControllerAddress {
             node: NodeId(*node),
             directory: DirectoryId::default(),
             endpoint: Endpoint { listener: String::new(), host: host.clone(), port: *port },
@@ -139,7 +142,7 @@ impl HostNote {
         if image.controllers.is_empty() || self.missing_disk().is_some() {
             return Ok(());
         }
-        let is_named = |Seat { node, endpoint, .. }: &&Seat| {
+        let is_named = |ControllerAddress { node, endpoint, .. }: &&ControllerAddress| {
             let is_it = |it: &Voter| {
                 it.id == Some(*node) || (&it.host, it.port) == (&endpoint.host, endpoint.port)
             };

@@ -8,7 +8,7 @@ use super::generated::control_generated as fb;
 use super::metadata::{read_nodes, write_nodes};
 use crate::config::{Edit, Operation};
 use crate::ids::NodeId;
-use crate::metadata::{ConfigChange, ConfigTarget, Growth, Relocation};
+use crate::metadata::{ConfigChange, ConfigTarget, NewPartitions, NewReassignment};
 
 pub(super) fn write_config_change(
     b: &mut Builder,
@@ -41,7 +41,10 @@ pub(super) fn read_config_change(change: fb::ConfigChange) -> Option<ConfigChang
     })
 }
 
-pub(super) fn write_growth(b: &mut Builder, growth: &Growth) -> WIPOffset<fb::Growth<'static>> {
+pub(super) fn write_growth(
+    b: &mut Builder,
+    growth: &NewPartitions,
+) -> WIPOffset<fb::NewPartitions<'static>> {
     let topic = Some(b.create_string(&growth.topic));
     let assignment = growth.assignment.as_ref().map(|assignment| {
         tables(b, assignment, |b, nodes| {
@@ -49,11 +52,11 @@ pub(super) fn write_growth(b: &mut Builder, growth: &Growth) -> WIPOffset<fb::Gr
             fb::Replicas::create(b, &fb::ReplicasArgs { nodes })
         })
     });
-    fb::Growth::create(b, &fb::GrowthArgs { topic, count: growth.count, assignment })
+    fb::NewPartitions::create(b, &fb::NewPartitionsArgs { topic, count: growth.count, assignment })
 }
 
-pub(super) fn read_growth(growth: fb::Growth) -> Growth {
-    Growth {
+pub(super) fn read_growth(growth: fb::NewPartitions) -> NewPartitions {
+    NewPartitions {
         topic: growth.topic().to_owned(),
         count: growth.count(),
         assignment: (growth.assignment())
@@ -63,14 +66,14 @@ pub(super) fn read_growth(growth: fb::Growth) -> Growth {
 
 pub(super) fn write_relocation(
     b: &mut Builder,
-    relocation: &Relocation,
-) -> WIPOffset<fb::Relocation<'static>> {
+    relocation: &NewReassignment,
+) -> WIPOffset<fb::NewReassignment<'static>> {
     let partition = Some(&write_partition_id(relocation.partition));
     let target = relocation.target.as_ref().map(|nodes| write_nodes(b, nodes));
-    fb::Relocation::create(b, &fb::RelocationArgs { partition, target })
+    fb::NewReassignment::create(b, &fb::NewReassignmentArgs { partition, target })
 }
 
-pub(super) fn read_relocation(relocation: fb::Relocation) -> Relocation {
+pub(super) fn read_relocation(relocation: fb::NewReassignment) -> NewReassignment {
     let partition = read_partition_id(relocation.partition());
-    Relocation { partition, target: relocation.target().map(read_nodes) }
+    NewReassignment { partition, target: relocation.target().map(read_nodes) }
 }

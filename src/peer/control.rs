@@ -16,7 +16,8 @@ use super::metadata::{
 use super::requests;
 use crate::ids::{BrokerEpoch, ClusterId, NodeId, PartitionId, TopicId};
 use crate::metadata::{
-    Admission, Delta, FeatureLevel, Heartbeat, Position, Registration, Request, Response, Seat,
+    Admission, ControllerAddress, Delta, FeatureLevel, Heartbeat, Position, Registration, Request,
+    Response,
 };
 
 /// A connection opens with `Identify`, `Consult`, `OpenRaft`, `Join` or `Follow`. Only the active
@@ -28,10 +29,10 @@ pub enum Message {
         member: u64,
         is_empty: bool,
         cluster: Option<ClusterId>,
-        seats: Vec<Seat>,
+        seats: Vec<ControllerAddress>,
         log: LogSummary,
     },
-    Consult(Grounds),
+    Consult(FailoverReason),
     Opinion {
         member: u64,
         lost_term: Option<u64>,
@@ -39,12 +40,12 @@ pub enum Message {
     },
     OpenRaft {
         member: u64,
-        seat: Option<Seat>,
+        seat: Option<ControllerAddress>,
     },
     Join {
         member: u64,
         cluster: Option<ClusterId>,
-        seat: Option<Seat>,
+        seat: Option<ControllerAddress>,
         has_log: bool,
     },
     JoinAnswer {
@@ -89,7 +90,7 @@ pub struct LogSummary {
 
 /// Why a voter suspects the quorum's leader.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Grounds {
+pub enum FailoverReason {
     /// Its connection closed, and its port refuses new ones.
     Gone,
     /// It has missed heartbeats while an ISR change waits for it.
@@ -138,8 +139,8 @@ impl Message {
             }
             Message::Consult(grounds) => {
                 let grounds = match grounds {
-                    Grounds::Gone => fb::Grounds::Gone,
-                    Grounds::Silent => fb::Grounds::Silent,
+                    FailoverReason::Gone => fb::FailoverReason::Gone,
+                    FailoverReason::Silent => fb::FailoverReason::Silent,
                 };
                 body!(b, Consult(fb::ConsultArgs { grounds }))
             }
@@ -224,8 +225,8 @@ impl Message {
             Message::Identity { member: m.member(), is_empty: m.is_empty(), cluster, seats, log }
         } else if let Some(m) = e.body_as_consult() {
             Message::Consult(match m.grounds() {
-                fb::Grounds::Silent => Grounds::Silent,
-                _ => Grounds::Gone,
+                fb::FailoverReason::Silent => FailoverReason::Silent,
+                _ => FailoverReason::Gone,
             })
         } else if let Some(m) = e.body_as_opinion() {
             let (lost_term, last_index) = (m.lost_term(), m.last_index());

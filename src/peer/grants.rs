@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::flat::{Builder, Malformed};
 use crate::config::ScramHash;
 use crate::metadata::{
-    Acl, Action, Credential, Flow, GrantChange, Party, Pattern, Permission, QuotaEntity, Resource,
-    Rule,
+    Acl, Action, Credential, GrantChange, Pattern, Permission, QuotaEntity, QuotaKind, QuotaName,
+    Resource, Rule,
 };
 
 #[derive(Serialize, Deserialize)]
@@ -148,13 +148,13 @@ impl From<GrantChange> for Record {
             }
             GrantChange::Quota((QuotaEntity { user, client }, flow), rate) => {
                 let [user, client] = [user, client].map(|party| match party {
-                    Party::Unnamed => PartyV1::Unnamed,
-                    Party::Default => PartyV1::Default,
-                    Party::Named(name) => PartyV1::Named(name),
+                    QuotaName::Unnamed => PartyV1::Unnamed,
+                    QuotaName::Default => PartyV1::Default,
+                    QuotaName::Named(name) => PartyV1::Named(name),
                 });
                 let flow = match flow {
-                    Flow::Produce => FlowV1::Produce,
-                    Flow::Fetch => FlowV1::Fetch,
+                    QuotaKind::Produce => FlowV1::Produce,
+                    QuotaKind::Fetch => FlowV1::Fetch,
                 };
                 Self::QuotaV1 { user, client, flow, rate }
             }
@@ -178,13 +178,13 @@ impl From<Record> for GrantChange {
             }
             Record::QuotaV1 { user, client, flow, rate } => {
                 let [user, client] = [user, client].map(|party| match party {
-                    PartyV1::Unnamed => Party::Unnamed,
-                    PartyV1::Default => Party::Default,
-                    PartyV1::Named(name) => Party::Named(name),
+                    PartyV1::Unnamed => QuotaName::Unnamed,
+                    PartyV1::Default => QuotaName::Default,
+                    PartyV1::Named(name) => QuotaName::Named(name),
                 });
                 let flow = match flow {
-                    FlowV1::Produce => Flow::Produce,
-                    FlowV1::Fetch => Flow::Fetch,
+                    FlowV1::Produce => QuotaKind::Produce,
+                    FlowV1::Fetch => QuotaKind::Fetch,
                 };
                 Self::Quota((QuotaEntity { user, client }, flow), rate)
             }

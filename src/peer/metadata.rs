@@ -15,8 +15,8 @@ use crate::ids::{
     BrokerEpoch, ClusterId, DirectoryId, Lane, LeaderEpoch, NodeId, PartitionEpoch, TopicId,
 };
 use crate::metadata::{
-    AbsentCopy, Broker, BrokerStatus, Delta, Endpoint, FeatureLevel, History, Partition,
-    Reassignment, Recovery, Seat, Term, TooOld, Topic,
+    AbsentCopy, Broker, BrokerStatus, ControllerAddress, Delta, Endpoint, FeatureLevel, History,
+    Partition, Reassignment, Recovery, Term, TooOld, Topic,
 };
 
 /// More cores than Linux supports.
@@ -140,34 +140,44 @@ pub(super) fn decode_broker(bytes: &[u8]) -> Result<Broker, Malformed> {
     read_broker(flat::read::<fb::Broker>(bytes)?)
 }
 
-pub fn encode_seat(seat: &Seat) -> Bytes {
+pub fn encode_seat(seat: &ControllerAddress) -> Bytes {
     flat::write(|b| write_seat(b, seat))
 }
 
-pub fn decode_seat(bytes: &[u8]) -> Result<Seat, Malformed> {
-    flat::read::<fb::Seat>(bytes).map(read_seat)
+pub fn decode_seat(bytes: &[u8]) -> Result<ControllerAddress, Malformed> {
+    flat::read::<fb::ControllerAddress>(bytes).map(read_seat)
 }
 
-pub(super) fn encode_seats(seats: &[Seat]) -> Bytes {
+pub(super) fn encode_seats(seats: &[ControllerAddress]) -> Bytes {
     flat::write(|b| {
         let seats = Some(tables(b, seats, write_seat));
         fb::Seats::create(b, &fb::SeatsArgs { seats })
     })
 }
 
-pub(super) fn decode_seats(bytes: &[u8]) -> Result<Vec<Seat>, Malformed> {
+pub(super) fn decode_seats(bytes: &[u8]) -> Result<Vec<ControllerAddress>, Malformed> {
     Ok(flat::read::<fb::Seats>(bytes)?.seats().iter().map(read_seat).collect())
 }
 
-fn write_seat(b: &mut Builder, seat: &Seat) -> WIPOffset<fb::Seat<'static>> {
+fn write_seat(
+    b: &mut Builder,
+    seat: &ControllerAddress,
+) -> WIPOffset<fb::ControllerAddress<'static>> {
     let directory = Some(&write_uuid(seat.directory.0));
     let endpoint = Some(write_endpoint(b, &seat.endpoint));
-    fb::Seat::create(b, &fb::SeatArgs { node: seat.node.0, directory, endpoint })
+    fb::ControllerAddress::create(
+        b,
+        &fb::ControllerAddressArgs { node: seat.node.0, directory, endpoint },
+    )
 }
 
-fn read_seat(seat: fb::Seat) -> Seat {
+fn read_seat(seat: fb::ControllerAddress) -> ControllerAddress {
     let directory = DirectoryId(read_uuid(seat.directory()));
-    Seat { node: NodeId(seat.node()), directory, endpoint: read_endpoint(seat.endpoint()) }
+    ControllerAddress {
+        node: NodeId(seat.node()),
+        directory,
+        endpoint: read_endpoint(seat.endpoint()),
+    }
 }
 
 fn write_endpoint(b: &mut Builder, endpoint: &Endpoint) -> WIPOffset<fb::Endpoint<'static>> {

@@ -10,7 +10,8 @@ use super::generated::replication_generated as fb;
 use crate::ids::{BrokerEpoch, ClusterId, LeaderEpoch, NodeId, PartitionId, TopicId};
 use crate::log::EpochEnd;
 use crate::replication::message::{
-    Divergence, Fetch, FromFollower, Hello, LeaderState, News, Objection, Part, Status, Subscribe,
+    Divergence, Fetch, FromFollower, Hello, LeaderState, Objection, Part, Payload, Status,
+    Subscribe,
 };
 use crate::wire::Output;
 
@@ -110,18 +111,20 @@ impl Encoder {
 
     /// Queues the reply's table, then its records by reference.
     pub fn fetch_reply(&mut self, parts: Vec<Part>, output: &mut Output) {
-        let records = parts.iter().filter_map(|part| match &part.news {
-            News::Records { from, log_start, high_watermark, records } => Some(fb::Records::new(
-                part.subscription,
-                *from,
-                *log_start,
-                *high_watermark,
-                saturate(records.len),
-            )),
+        let records = parts.iter().filter_map(|part| match &part.payload {
+            Payload::Records { from, log_start, high_watermark, records } => {
+                Some(fb::Records::new(
+                    part.subscription,
+                    *from,
+                    *log_start,
+                    *high_watermark,
+                    saturate(records.len),
+                ))
+            }
             _ => None,
         });
-        let divergences = parts.iter().filter_map(|part| match part.news {
-            News::Diverged(divergence) => Some((part.subscription, divergence)),
+        let divergences = parts.iter().filter_map(|part| match part.payload {
+            Payload::Diverged(divergence) => Some((part.subscription, divergence)),
             _ => None,
         });
         let diverged =
@@ -130,8 +133,8 @@ impl Encoder {
         let leaders = divergences.map_while(|(_, divergence)| divergence.leader);
         let leaders =
             leaders.map(|it| fb::LeaderState::new(it.high_watermark, it.yields_to_longer));
-        let tombstones = parts.iter().filter_map(|part| match part.news {
-            News::Tombstones { bound, removed_below } => {
+        let tombstones = parts.iter().filter_map(|part| match part.payload {
+            Payload::Tombstones { bound, removed_below } => {
                 Some(fb::Tombstones::new(part.subscription, bound, removed_below))
             }
             _ => None,
@@ -145,7 +148,7 @@ impl Encoder {
         let root = fb::FetchReply::create(&mut self.0, &args);
         self.finish(root, output);
         for part in parts {
-            if let News::Records { records, .. } = part.news {
+            if let Payload::Records { records, .. } = part.payload {
                 records.parts.into_iter().for_each(|bytes| output.push_shared(bytes));
             }
         }
@@ -215,7 +218,12 @@ pub fn decode_fetch_reply(bytes: &[u8]) -> Result<Vec<Part<usize>>, Malformed> {
             (part.start(), part.high_watermark(), part.length() as usize);
         Part {
             subscription: part.subscription(),
-            news: News::Records { from, log_start: part.log_start(), high_watermark, records },
+            payload: Payload::Records {
+                from,
+                log_start: part.log_start(),
+                high_watermark,
+                records,
+            },
         }
     });
     let mut leaders = reply.leader_states().into_iter().flatten().map(|it| LeaderState {
@@ -224,12 +232,13 @@ pub fn decode_fetch_reply(bytes: &[u8]) -> Result<Vec<Part<usize>>, Malformed> {
     });
     let diverged = reply.diverged().into_iter().flatten().map(|part| {
         let at = EpochEnd { epoch: LeaderEpoch(part.epoch()), end: part.end() };
-        let news = News::Diverged(Divergence { at, leader: leaders.next() });
-        Part { subscription: part.subscription(), news }
+        let payload = Payload::Diverged(Divergence { at, leader: leaders.next() });
+        Part { subscription: part.subscription(), payload }
     });
     let tombstones = reply.tombstones().into_iter().flatten().map(|part| {
-        let news = News::Tombstones { bound: part.bound(), removed_below: part.removed_below() };
-        Part { subscription: part.subscription(), news }
+        let payload =
+            Payload::Tombstones { bound: part.bound(), removed_below: part.removed_below() };
+        Part { subscription: part.subscription(), payload }
     });
     Ok(tombstones.chain(records).chain(diverged).collect())
 }

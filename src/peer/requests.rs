@@ -15,8 +15,8 @@ use super::metadata::{read_nodes, write_nodes};
 use super::quorum::{read_status, write_status};
 use crate::ids::{BrokerEpoch, DirectoryId, LeaderEpoch, NodeId, PartitionEpoch, TopicId};
 use crate::metadata::{
-    Cause, CreatedTopic, DeletedTopic, Election, IsrProposal, Layout, LogEnd, NewTopic, Refusal,
-    Request, Response, TopicRef, VoterChange,
+    CreatedTopic, DeletedTopic, Election, IsrProposal, Layout, LogEnd, NewTopic, Refusal, Request,
+    Response, TopicRef, VoterChange, WithdrawalCause,
 };
 
 pub(super) fn write_request(b: &mut Builder, request: &Request) -> Body {
@@ -236,17 +236,19 @@ fn read_topic_ref(topic: fb::TopicRef) -> Option<TopicRef> {
 
 fn write_proposal(b: &mut Builder, proposal: &IsrProposal) -> WIPOffset<fb::IsrProposal<'static>> {
     let isr = proposal.isr.iter().map(|(node, epoch)| fb::IsrMember::new(epoch.0, node.0));
-    let (cause, heir) = match proposal.cause {
-        Cause::Damage => (fb::Cause::Damage, None),
-        Cause::NoRoom { heir } => (fb::Cause::NoRoom, Some(fb::IsrMember::new(0, heir.0))),
-        Cause::LacksCommitted => (fb::Cause::LacksCommitted, None),
-        Cause::Shorter { heir, epoch } => {
-            (fb::Cause::Shorter, Some(fb::IsrMember::new(epoch.0, heir.0)))
+    let (cause, successor) = match proposal.cause {
+        WithdrawalCause::Damage => (fb::WithdrawalCause::Damage, None),
+        WithdrawalCause::NoRoom { successor } => {
+            (fb::WithdrawalCause::NoRoom, Some(fb::IsrMember::new(0, successor.0)))
+        }
+        WithdrawalCause::LacksCommitted => (fb::WithdrawalCause::LacksCommitted, None),
+        WithdrawalCause::Shorter { successor, epoch } => {
+            (fb::WithdrawalCause::Shorter, Some(fb::IsrMember::new(epoch.0, successor.0)))
         }
     };
     let args = fb::IsrProposalArgs {
         cause,
-        heir: heir.as_ref(),
+        successor: successor.as_ref(),
         partition: Some(&write_partition_id(proposal.partition)),
         leader_epoch: proposal.leader_epoch.0,
         partition_epoch: proposal.partition_epoch.0,
@@ -258,11 +260,15 @@ fn write_proposal(b: &mut Builder, proposal: &IsrProposal) -> WIPOffset<fb::IsrP
 
 fn read_proposal(proposal: fb::IsrProposal) -> Option<IsrProposal> {
     let member = |m: &fb::IsrMember| (NodeId(m.node()), BrokerEpoch(m.broker_epoch()));
-    let cause = match (proposal.cause(), proposal.heir().map(member)) {
-        (fb::Cause::Damage, _) => Cause::Damage,
-        (fb::Cause::NoRoom, Some((heir, _))) => Cause::NoRoom { heir },
-        (fb::Cause::LacksCommitted, _) => Cause::LacksCommitted,
-        (fb::Cause::Shorter, Some((heir, epoch))) => Cause::Shorter { heir, epoch },
+    let cause = match (proposal.cause(), proposal.successor().map(member)) {
+        (fb::WithdrawalCause::Damage, _) => WithdrawalCause::Damage,
+        (fb::WithdrawalCause::NoRoom, Some((successor, _))) => {
+            WithdrawalCause::NoRoom { successor }
+        }
+        (fb::WithdrawalCause::LacksCommitted, _) => WithdrawalCause::LacksCommitted,
+        (fb::WithdrawalCause::Shorter, Some((successor, epoch))) => {
+            WithdrawalCause::Shorter { successor, epoch }
+        }
         _ => return None,
     };
     Some(IsrProposal {

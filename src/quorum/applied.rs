@@ -10,7 +10,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
 use crate::ids::ClusterId;
-use crate::metadata::{Image, Position, Seat};
+use crate::metadata::{ControllerAddress, Image, Position};
 
 /// Each store takes two syncs, so a burst of changes shares one.
 const STORE_INTERVAL: Duration = Duration::from_millis(50);
@@ -28,7 +28,7 @@ pub struct DirectoryState {
     pub missing_disk: Option<(ClusterId, String)>,
     /// It is empty, and its last cluster had these controllers, which the settings do not name.
     /// The text says how to forget them.
-    pub former_controllers: Option<(Vec<Seat>, String)>,
+    pub former_controllers: Option<(Vec<ControllerAddress>, String)>,
     /// The settings fix the controller's port, so a cluster may know this node by it.
     pub has_fixed_address: bool,
 }

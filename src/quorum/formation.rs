@@ -13,7 +13,7 @@ use super::voter::Voter;
 use super::voters::{Address, Outage, RETRY_PAUSE};
 use crate::config::NodeConfig;
 use crate::ids::{ClusterId, DirectoryId};
-use crate::metadata::{Endpoint, Seat};
+use crate::metadata::{ControllerAddress, Endpoint};
 use crate::peer::control::Message;
 
 /// How often a controller that no leader speaks to introduces itself again.
@@ -29,7 +29,7 @@ pub(super) async fn known_cluster(voter: &Voter) -> Option<ClusterId> {
 }
 
 /// The address that the settings give this node among the voters, or else its listener's.
-pub(super) fn own_seat(config: &NodeConfig, directory: DirectoryId) -> Seat {
+pub(super) fn own_seat(config: &NodeConfig, directory: DirectoryId) -> ControllerAddress {
     let own = config.listeners.iter().find(|listener| listener.is_controller);
     let own = own.expect("a controller has a listener");
     let (host, port) = match config.voters.iter().find(|voter| voter.id == Some(config.node_id)) {
@@ -37,11 +37,11 @@ pub(super) fn own_seat(config: &NodeConfig, directory: DirectoryId) -> Seat {
         None => (own.advertised_host.clone(), own.advertised_port),
     };
     let endpoint = Endpoint { listener: own.name.clone(), host, port };
-    Seat { node: config.node_id, directory, endpoint }
+    ControllerAddress { node: config.node_id, directory, endpoint }
 }
 
 /// Returns once an active controller has answered: whether this node is a voter.
-pub(super) async fn join(voter: &Voter, seat: &Seat) -> Result<bool> {
+pub(super) async fn join(voter: &Voter, seat: &ControllerAddress) -> Result<bool> {
     let outage = Outage::default();
     tokio::select! {
         biased;
@@ -53,7 +53,11 @@ pub(super) async fn join(voter: &Voter, seat: &Seat) -> Result<bool> {
 }
 
 /// A controller that was removed, or never added, stays ready to be added.
-pub(super) async fn stay(voter: &Voter, seat: &Seat, mut is_voter: bool) -> Result<Infallible> {
+pub(super) async fn stay(
+    voter: &Voter,
+    seat: &ControllerAddress,
+    mut is_voter: bool,
+) -> Result<Infallible> {
     let mut was_voter = true;
     loop {
         if std::mem::replace(&mut was_voter, is_voter) && !is_voter {
@@ -72,7 +76,7 @@ pub(super) async fn stay(voter: &Voter, seat: &Seat, mut is_voter: bool) -> Resu
     }
 }
 
-async fn introduce(voter: &Voter, seat: &Seat, outage: &Outage) -> Result<bool> {
+async fn introduce(voter: &Voter, seat: &ControllerAddress, outage: &Outage) -> Result<bool> {
     let (cluster, has_log) = (voter.cluster.id().await, voter.raft.is_initialized().await?);
     let opening =
         Message::Join { member: voter.member.0, cluster, seat: Some(seat.clone()), has_log };

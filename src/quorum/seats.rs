@@ -20,7 +20,7 @@ use super::voter::Voter;
 use super::voters::Address;
 use crate::controller::refuse;
 use crate::ids::{ClusterId, NodeId};
-use crate::metadata::{Refusal, Seat, VoterChange};
+use crate::metadata::{ControllerAddress, Refusal, VoterChange};
 use crate::peer::control::Message;
 
 const ADMISSION_TIMEOUT: Duration = Duration::from_secs(60);
@@ -32,7 +32,7 @@ const CANDIDATES_MAX: usize = 64;
 #[derive(Clone)]
 pub(super) struct Candidate {
     pub member: MemberId,
-    pub seat: Seat,
+    pub seat: ControllerAddress,
     pub heard_at: Instant,
 }
 
@@ -51,7 +51,7 @@ impl Candidates {
         edit(&mut all)
     }
 
-    fn note(&self, member: MemberId, seat: Seat) {
+    fn note(&self, member: MemberId, seat: ControllerAddress) {
         self.edit(|all| {
             if all.len() < CANDIDATES_MAX || all.contains_key(&member.node()) {
                 all.insert(member.node(), Candidate { member, seat, heard_at: Instant::now() });
@@ -69,7 +69,7 @@ enum Verdict {
 /// The answer to `Join`. After an error, the candidate asks again.
 pub(super) async fn admit(
     voter: &Voter,
-    (member, seat): (MemberId, Option<Seat>),
+    (member, seat): (MemberId, Option<ControllerAddress>),
     its_cluster: Option<ClusterId>,
     has_log: bool,
 ) -> Result<Message> {
@@ -88,7 +88,7 @@ pub(super) async fn admit(
 async fn judge(
     voter: &Voter,
     member: MemberId,
-    seat: Option<Seat>,
+    seat: Option<ControllerAddress>,
     has_log: bool,
 ) -> Result<Verdict> {
     let node = member.node();
@@ -153,7 +153,11 @@ async fn finish_last_change(voter: &Voter) -> Result<()> {
 }
 
 /// The candidate copies the log as a learner, and then takes the place of its node's old log.
-async fn make_voter(voter: &Voter, candidate: MemberId, seat: Option<Seat>) -> Result<()> {
+async fn make_voter(
+    voter: &Voter,
+    candidate: MemberId,
+    seat: Option<ControllerAddress>,
+) -> Result<()> {
     finish_last_change(voter).await?;
     let as_learner = ChangeMembers::SetNodes([(candidate, seat)].into());
     let added = voter.raft.change_membership(as_learner, true).await?.log_id;
@@ -240,7 +244,7 @@ async fn remove(
 ) -> Result<(), Refusal> {
     finish_last_change(voter).await.map_err(unfinished)?;
     let membership = voter.membership();
-    let is_meant = |(member, seat): (&MemberId, &Option<Seat>)| {
+    let is_meant = |(member, seat): (&MemberId, &Option<ControllerAddress>)| {
         member.node() == node && seat.as_ref().is_none_or(|seat| seat.directory == directory)
     };
     if !membership.nodes().any(is_meant) {

@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use super::link::Link;
 use super::raft::{self, Allegiance, MemberId};
 use super::voter::Voter;
-use crate::peer::control::{Grounds, Message};
+use crate::peer::control::{FailoverReason, Message};
 
 /// A dying process may close its listener after its connections.
 const PROBES: usize = 5;
@@ -31,7 +31,7 @@ pub(super) async fn replace_lost_leaders(voter: &Voter, link: &Link) -> Infallib
         loop {
             voter.raft_connection_closed.notified().await;
             for _ in 0..PROBES {
-                depose(voter, Grounds::Gone).await;
+                depose(voter, FailoverReason::Gone).await;
                 sleep(PAUSE).await;
             }
         }
@@ -40,7 +40,7 @@ pub(super) async fn replace_lost_leaders(voter: &Voter, link: &Link) -> Infallib
         loop {
             link.until_isr_change_waits().await;
             sleep(PAUSE).await;
-            depose(voter, Grounds::Silent).await;
+            depose(voter, FailoverReason::Silent).await;
         }
     };
     tokio::select! {
@@ -50,7 +50,7 @@ pub(super) async fn replace_lost_leaders(voter: &Voter, link: &Link) -> Infallib
 }
 
 /// The answer to another voter's `Consult`.
-pub(super) async fn opinion(voter: &Voter, grounds: Grounds) -> Message {
+pub(super) async fn opinion(voter: &Voter, grounds: FailoverReason) -> Message {
     Message::Opinion {
         member: voter.member.0,
         lost_term: suspect(voter, grounds).await.map(|allegiance| allegiance.term()),
@@ -59,13 +59,13 @@ pub(super) async fn opinion(voter: &Voter, grounds: Grounds) -> Message {
 }
 
 /// The leader that this voter follows, if `grounds` hold for it as seen from here.
-async fn suspect(voter: &Voter, grounds: Grounds) -> Option<Allegiance> {
+async fn suspect(voter: &Voter, grounds: FailoverReason) -> Option<Allegiance> {
     let allegiance = Allegiance::of(&voter.raft).await.filter(|a| a.leader() != voter.member)?;
     let holds = match grounds {
-        Grounds::Silent => {
+        FailoverReason::Silent => {
             allegiance.silence >= voter.config.election_timeout * SILENCE_PERCENT / 100
         }
-        Grounds::Gone => {
+        FailoverReason::Gone => {
             let is_gone = voter.voters.is_gone(allegiance.leader().node());
             timeout(PROBE_TIMEOUT, is_gone).await == Ok(true)
         }
@@ -73,13 +73,13 @@ async fn suspect(voter: &Voter, grounds: Grounds) -> Option<Allegiance> {
     holds.then_some(allegiance)
 }
 
-async fn depose(voter: &Voter, grounds: Grounds) {
+async fn depose(voter: &Voter, grounds: FailoverReason) {
     let Some(allegiance) = suspect(voter, grounds).await else { return };
     let consultation = choose_candidate(voter, grounds, allegiance.term());
     let Ok(Some(candidate)) = timeout(CONSULTATION_TIMEOUT, consultation).await else { return };
     let why = match grounds {
-        Grounds::Gone => "its port refuses connections",
-        Grounds::Silent => "it is silent while an ISR change waits",
+        FailoverReason::Gone => "its port refuses connections",
+        FailoverReason::Silent => "it is silent while an ISR change waits",
     };
     let (lost, next) = (allegiance.leader().node(), candidate.node());
     tracing::info!("asking controller {next} to take over from controller {lost}: {why}");
@@ -88,7 +88,7 @@ async fn depose(voter: &Voter, grounds: Grounds) {
 }
 
 /// Of the first majority that has lost the leader of `term`, one whose log the rest can vote for.
-async fn choose_candidate(voter: &Voter, grounds: Grounds, term: u64) -> Option<MemberId> {
+async fn choose_candidate(voter: &Voter, grounds: FailoverReason, term: u64) -> Option<MemberId> {
     let seats: Vec<_> = voter.membership().voter_ids().collect();
     let addresses = voter.voters.addresses();
     let mut opinions: FuturesUnordered<_> =

@@ -21,7 +21,7 @@ use super::vote_guard::VoteGuard;
 use super::voters::Voters;
 use super::{ClusterGuard, formation, server};
 use crate::config::NodeConfig;
-use crate::metadata::{Image, Seat};
+use crate::metadata::{ControllerAddress, Image};
 use crate::peer::control::LogSummary;
 
 /// Lets a voter that is only a little behind catch up without a snapshot.
@@ -193,7 +193,7 @@ impl Voter {
     }
 
     /// Of the voters, one for each node.
-    pub fn seats(&self) -> Vec<Seat> {
+    pub fn seats(&self) -> Vec<ControllerAddress> {
         let membership = self.membership();
         let seats = membership.voter_ids().filter_map(|id| membership.get_node(&id)?.clone());
         let mut seats: Vec<_> = seats.collect();

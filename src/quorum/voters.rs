@@ -17,8 +17,8 @@ use super::connection::Connection;
 use super::raft::MemberId;
 use crate::config::{NodeConfig, host_and_port};
 use crate::ids::{ClusterId, NodeId};
-use crate::metadata::{FeatureLevel, Seat};
-use crate::peer::control::{Grounds, LogSummary, Message};
+use crate::metadata::{ControllerAddress, FeatureLevel};
+use crate::peer::control::{FailoverReason, LogSummary, Message};
 use crate::security::Security;
 
 pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(50);
@@ -46,7 +46,7 @@ pub(super) struct Identity {
     pub cluster: Option<ClusterId>,
     pub feature_level: FeatureLevel,
     pub log: LogSummary,
-    seats: Vec<Seat>,
+    seats: Vec<ControllerAddress>,
 }
 
 /// The active controller's answer.
@@ -57,7 +57,7 @@ pub(super) struct Answered {
 }
 
 impl Address {
-    pub fn of(seat: &Seat) -> Self {
+    pub fn of(seat: &ControllerAddress) -> Self {
         let (host, port) = (seat.endpoint.host.clone(), seat.endpoint.port);
         Self { node: Some(seat.node), host, port, is_own: false }
     }
@@ -111,7 +111,7 @@ impl Address {
         Ok(Identity { member, is_empty, cluster, feature_level, log, seats })
     }
 
-    pub async fn consult(&self, security: &Security, grounds: Grounds) -> Result<Message> {
+    pub async fn consult(&self, security: &Security, grounds: FailoverReason) -> Result<Message> {
         Ok(self.call(security, &Message::Consult(grounds), IDENTIFY_TIMEOUT).await?.1)
     }
 
@@ -130,7 +130,7 @@ pub(super) struct Voters {
     pub security: Arc<Security>,
     pub configured: Vec<Address>,
     /// Where this node listens, if it is a controller.
-    pub own_seat: Option<Seat>,
+    pub own_seat: Option<ControllerAddress>,
     learned: watch::Sender<Learned>,
     /// Once a controller has confirmed it, those of other clusters are passed over.
     pub cluster: OnceLock<ClusterId>,
@@ -149,7 +149,7 @@ impl Voters {
         config: &NodeConfig,
         security: Arc<Security>,
         own_listener: Option<&TcpListener>,
-        own_seat: Option<Seat>,
+        own_seat: Option<ControllerAddress>,
     ) -> Result<Self> {
         let own = own_listener.map(TcpListener::local_addr).transpose()?;
         let address = |voter: &crate::config::Voter| {
@@ -190,11 +190,11 @@ impl Voters {
         all
     }
 
-    pub fn set_members(&self, seats: &[Seat]) {
+    pub fn set_members(&self, seats: &[ControllerAddress]) {
         self.learn(|learned| learned.members = seats.iter().map(Address::of).collect());
     }
 
-    pub fn set_hearsay(&self, seats: &[Seat]) {
+    pub fn set_hearsay(&self, seats: &[ControllerAddress]) {
         self.learn(|learned| learned.hearsay = seats.iter().map(Address::of).collect());
     }
 

@@ -26,19 +26,19 @@ pub(super) enum Need {
 
 /// How a follower may catch up, if nothing presses.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Gait {
-    Free,
+pub enum CatchUpMode {
+    Unpaced,
     /// This many bytes at a time, each step once it has stored the last.
-    InSteps(usize),
-    Resting,
+    Stepped(usize),
+    Paused,
 }
 
 /// Records that a follower needs and the tail no longer holds.
 #[derive(Clone, Copy, Debug)]
-pub struct ColdRead {
+pub struct DiskRead {
     pub(super) subscription: SubscriptionId,
     pub(super) need: Need,
-    /// It is one of [`Gait::InSteps`].
+    /// It is one of [`CatchUpMode::Stepped`].
     pub is_step: bool,
     pub key: LogKey,
     pub from: Offset,
@@ -54,18 +54,18 @@ pub(super) struct Unstored {
 
 #[derive(Default)]
 pub(super) struct ColdQueue {
-    pub reads: VecDeque<ColdRead>,
+    pub reads: VecDeque<DiskRead>,
     pub unstored: Vec<Unstored>,
     /// The reads' needs may have changed since they were judged.
     pub is_stale: bool,
 }
 
-fn rank(read: &ColdRead) -> Need {
+fn rank(read: &DiskRead) -> Need {
     read.need.min(Need::Throttled)
 }
 
 impl ColdQueue {
-    pub fn push(&mut self, read: ColdRead) {
+    pub fn push(&mut self, read: DiskRead) {
         self.reads.insert(self.reads.partition_point(|it| rank(it) <= rank(&read)), read);
     }
 
@@ -74,14 +74,14 @@ impl ColdQueue {
     }
 
     /// Takes the next read, if the follower is ready for it.
-    pub fn pop(&mut self, gait: Gait, is_losing_ground: bool) -> Option<ColdRead> {
+    pub fn pop(&mut self, mode: CatchUpMode, is_losing_ground: bool) -> Option<DiskRead> {
         let mut read = *self.reads.front()?;
         let unstored_bytes: usize = self.unstored.iter().map(|sent| sent.bytes).sum();
-        let is_ready = match (read.need, gait) {
+        let is_ready = match (read.need, mode) {
             (Need::Member, _) => true,
             _ if is_losing_ground => unstored_bytes < UNSTORED_BYTES_MAX_PRESSED,
-            (Need::Ordinary, Gait::Resting) => false,
-            (Need::Ordinary, Gait::InSteps(bytes)) => {
+            (Need::Ordinary, CatchUpMode::Paused) => false,
+            (Need::Ordinary, CatchUpMode::Stepped(bytes)) => {
                 (read.is_step, read.limit.bytes) = (true, bytes.min(read.limit.bytes));
                 unstored_bytes == 0
             }
@@ -90,7 +90,7 @@ impl ColdQueue {
         self.reads.pop_front_if(|_| is_ready).map(|_| read)
     }
 
-    pub fn note_sent(&mut self, read: &ColdRead, records: &Records) {
+    pub fn note_sent(&mut self, read: &DiskRead, records: &Records) {
         if records.len > 0 {
             let feed = (read.subscription, read.key);
             self.unstored.push(Unstored { feed, end: records.next, bytes: records.len });
@@ -108,16 +108,16 @@ mod tests {
     use crate::log::{Identity, LogSettings, Store};
 
     /// The reads that come out, in order, of these that went in.
-    fn served(needs: &[Need], gait: Gait, is_losing_ground: bool) -> Vec<(Need, bool)> {
+    fn served(needs: &[Need], mode: CatchUpMode, is_losing_ground: bool) -> Vec<(Need, bool)> {
         let id = PartitionId { topic: TopicId(uuid::Uuid::nil()), index: 0 };
         let key = Store::new(1 << 20, Instant::now(), 0)
             .create(Identity::new(id, "t", 1, Lane(0)), LogSettings::default());
         let limit = Limit { end: Offset::MAX, bytes: 1 << 20, at_least_one: true };
         let mut queue = ColdQueue::default();
         for &need in needs {
-            queue.push(ColdRead { subscription: 0, need, is_step: false, key, from: 0, limit });
+            queue.push(DiskRead { subscription: 0, need, is_step: false, key, from: 0, limit });
         }
-        let reads = std::iter::from_fn(|| queue.pop(gait, is_losing_ground));
+        let reads = std::iter::from_fn(|| queue.pop(mode, is_losing_ground));
         reads.map(|read| (read.need, read.is_step)).collect()
     }
 
@@ -125,9 +125,12 @@ mod tests {
     fn urgent_reads_overtake_and_only_ordinary_ones_are_paced() {
         let needs = [Throttled, Ordinary, Throttled, Pressing, Member];
         let all = [Member, Pressing, Throttled, Ordinary, Throttled];
-        assert_eq!(served(&needs, Gait::InSteps(1), false), all.map(|it| (it, it == Ordinary)));
+        assert_eq!(
+            served(&needs, CatchUpMode::Stepped(1), false),
+            all.map(|it| (it, it == Ordinary))
+        );
         let unpaced = all.map(|it| (it, false));
-        assert_eq!(served(&needs, Gait::Resting, false), unpaced[..3]);
-        assert_eq!(served(&needs, Gait::Resting, true), unpaced);
+        assert_eq!(served(&needs, CatchUpMode::Paused, false), unpaced[..3]);
+        assert_eq!(served(&needs, CatchUpMode::Paused, true), unpaced);
     }
 }

@@ -7,7 +7,7 @@ use std::time::Instant;
 use rustc_hash::FxHashMap;
 
 use super::message::{
-    Divergence, Fetch, FromFollower, Hello, News, Objection, Part, Status, Subscribe,
+    Divergence, Fetch, FromFollower, Hello, Objection, Part, Payload, Status, Subscribe,
     SubscriptionId,
 };
 use super::replicas::{Replicas, Role, awaited_part};
@@ -18,7 +18,7 @@ use crate::metadata::Endpoint;
 use crate::wire::batch::{batches, checksum_holds};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct LinkId {
+pub struct LeaderLinkId {
     pub leader: NodeId,
     pub shard: usize,
 }
@@ -32,7 +32,7 @@ pub struct Truncation {
 }
 
 pub(super) struct Follower {
-    pub link: LinkId,
+    pub link: LeaderLinkId,
     state: State,
     has_report: bool,
     /// What its subscription has said last.
@@ -128,7 +128,7 @@ pub(super) fn start_again(store: &mut Store, key: LogKey, at: Offset) {
 }
 
 impl Replicas {
-    pub(super) fn follow(&mut self, key: LogKey, id: LinkId) {
+    pub(super) fn follow(&mut self, key: LogKey, id: LeaderLinkId) {
         self.table[key].role = Role::Follower(Follower {
             link: id,
             state: State::Unsubscribed,
@@ -158,13 +158,13 @@ impl Replicas {
         link.work.raise();
     }
 
-    fn link(&mut self, id: LinkId) -> &mut Link {
+    fn link(&mut self, id: LeaderLinkId) -> &mut Link {
         self.links.get_mut(&id).expect("a link lasts until its driver retires it")
     }
 
     /// Starts the link afresh: whom to call, and what to say first. `None` retires a link that no
     /// partition needs any more, and its driver must end.
-    pub fn restart_link(&mut self, id: LinkId) -> Option<(Option<Endpoint>, Hello)> {
+    pub fn restart_link(&mut self, id: LeaderLinkId) -> Option<(Option<Endpoint>, Hello)> {
         let partitions = self.links.remove(&id)?.partitions;
         if partitions.is_empty() {
             return None;
@@ -198,7 +198,7 @@ impl Replicas {
     }
 
     /// Whether some ISR waits for what this link fetches.
-    pub fn is_awaited(&self, id: LinkId) -> bool {
+    pub fn is_awaited(&self, id: LeaderLinkId) -> bool {
         let partition = |&key: &LogKey| self.image.partition(self.table[key].id);
         let mut partitions = self.links[&id].partitions.iter().filter_map(partition);
         partitions.any(|partition| partition.isr.contains(&self.config.node_id))
@@ -258,7 +258,7 @@ impl Replicas {
         &mut self,
         cx: &Context<'_>,
         store: &Store,
-        (id, hello): (LinkId, &Hello),
+        (id, hello): (LeaderLinkId, &Hello),
         may_fetch: bool,
     ) -> Poll<Option<FromFollower>> {
         let link = self.links.get_mut(&id).expect("a link lasts until its driver retires it");
@@ -335,7 +335,7 @@ impl Replicas {
     }
 
     /// All of a fetch reply's parts have been given to [`Self::on_part`].
-    pub fn on_reply_end(&mut self, id: LinkId) {
+    pub fn on_reply_end(&mut self, id: LeaderLinkId) {
         let link = self.link(id);
         link.is_fetching = false;
         link.work.raise();
@@ -345,7 +345,7 @@ impl Replicas {
     pub fn on_part(
         &mut self,
         store: &mut Store,
-        id: LinkId,
+        id: LeaderLinkId,
         part: &Part<usize>,
         records: &[u8],
         now: Instant,
@@ -353,10 +353,10 @@ impl Replicas {
         let subscription = part.subscription;
         let Some(&key) = self.link(id).subscriptions.get(&subscription) else { return };
         let follower = self.table.follower_mut(key).expect("only a follower subscribes");
-        follower.is_checked = !matches!(part.news, News::Diverged(_));
+        follower.is_checked = !matches!(part.payload, Payload::Diverged(_));
         let is_patch = follower.is_patching;
-        let state = match part.news {
-            News::Records { from, log_start, high_watermark, .. } => {
+        let state = match part.payload {
+            Payload::Records { from, log_start, high_watermark, .. } => {
                 // Records that find no room are dropped, but the new start may make some.
                 let is_taken = !is_patch && (records.is_empty() || store.has_room_in(key));
                 let mut stored = Ok(());
@@ -385,10 +385,10 @@ impl Replicas {
                 self.link(id).failed.insert(key);
                 State::Unsubscribed
             }
-            News::Tombstones { bound, removed_below } => {
+            Payload::Tombstones { bound, removed_below } => {
                 return self.on_tombstones(store, key, bound, removed_below);
             }
-            News::Diverged(divergence) => {
+            Payload::Diverged(divergence) => {
                 let Some(state) =
                     self.on_divergence(store, (id, key), subscription, divergence, now)
                 else {
@@ -405,7 +405,7 @@ impl Replicas {
     fn on_divergence(
         &mut self,
         store: &mut Store,
-        (id, key): (LinkId, LogKey),
+        (id, key): (LeaderLinkId, LogKey),
         subscription: SubscriptionId,
         divergence: Divergence,
         now: Instant,

@@ -16,7 +16,7 @@ use super::session::{Feed, Sessions};
 use super::stragglers::{Backlog, Probation};
 use crate::ids::{BrokerEpoch, NodeId, Offset, PartitionEpoch};
 use crate::log::{LogKey, Store};
-use crate::metadata::{BrokerStatus, Cause, Image, IsrProposal, Partition, Request};
+use crate::metadata::{BrokerStatus, Image, IsrProposal, Partition, Request, WithdrawalCause};
 
 /// A follower outside the ISR that is this close holds the high watermark back too. Under steady
 /// load it could otherwise chase it for ever.
@@ -333,7 +333,7 @@ impl Replicas {
                     partition_epoch,
                     isr,
                     hands_over,
-                    cause: Cause::default(),
+                    cause: WithdrawalCause::default(),
                 });
             }
             proposal.send_at.is_some()

@@ -9,10 +9,10 @@ use kafka_protocol::ResponseError;
 use super::delays::Sampler;
 use super::drain::Drain;
 use super::isr::Isr;
-use super::receipt::{Claim, Receipt};
-use super::refusals::{EXPLAINS_FOR, Sequenced};
+use super::receipt::{Claim, PendingAcks};
+use super::refusals::{BatchSequence, EXPLAINS_FOR};
 use super::replicas::{Effects, Replicas, Role, awaited_part};
-use super::standing::Standing;
+use super::standing::Leadership;
 use super::timing::Probes;
 use crate::ids::{LeaderEpoch, NodeId, Offset, PartitionId};
 use crate::log::{Admission, LogKey, LogSettings, Store};
@@ -31,11 +31,20 @@ pub enum Acks {
     All,
 }
 
-/// The terms that the appends of one request share.
+/// Who wrote a batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// A producer. Old versions of the Produce request may not carry zstd.
+    Client { zstd_allowed: bool },
+    /// A coordinator on this shard, writing to its internal topic.
+    Coordinator,
+}
+
+/// The options that the appends of one request share.
 #[derive(Clone, Copy, Debug)]
-pub struct Terms {
+pub struct AppendOptions {
     pub acks: Acks,
-    pub zstd_allowed: bool,
+    pub origin: Origin,
     pub now: Instant,
     pub now_ms: i64,
     pub deadline: Instant,
@@ -100,7 +109,7 @@ impl WaitQueue {
 
 pub struct Leader {
     since: Instant,
-    pub(super) standing: Standing,
+    pub(super) standing: Leadership,
     pub(super) isr: Isr,
     pub(super) drain: Drain,
     pub(super) sampler: Sampler,
@@ -121,7 +130,7 @@ impl Leader {
         me: NodeId,
         partition: &Partition,
         log_end: Offset,
-        standing: Standing,
+        standing: Leadership,
         now: Instant,
     ) -> Self {
         Self {
@@ -186,8 +195,8 @@ impl Replicas {
         &mut self,
         store: &mut Store,
         batch: (PartitionId, Bytes),
-        terms: &Terms,
-        claim: (&Receipt, usize),
+        terms: &AppendOptions,
+        claim: (&PendingAcks, usize),
     ) -> Result<Appended, Rejection> {
         let check = |records, rules: &Rules| validate(records, rules, terms.now_ms);
         self.append_checked(store, batch, terms, claim, check)
@@ -198,11 +207,11 @@ impl Replicas {
         &mut self,
         store: &mut Store,
         (id, records): (PartitionId, Bytes),
-        terms: &Terms,
-        claim: (&Receipt, usize),
+        terms: &AppendOptions,
+        claim: (&PendingAcks, usize),
         check: impl FnOnce(Bytes, &Rules) -> Result<Bytes, Rejection>,
     ) -> Result<Appended, Rejection> {
-        let sequenced = Sequenced::of(&records, id.index);
+        let sequenced = BatchSequence::of(&records, id.index);
         self.try_append(store, (id, records), terms, claim, check).map_err(|rejection| {
             let Some(batch) = sequenced else { return rejection };
             if rejection.error.is_retriable() {
@@ -224,7 +233,7 @@ impl Replicas {
         &self,
         store: &Store,
         id: PartitionId,
-        batch: Sequenced,
+        batch: BatchSequence,
         now: Instant,
     ) -> bool {
         self.leading(id, None).is_ok_and(|(key, replica, leader)| {
@@ -240,8 +249,8 @@ impl Replicas {
         &mut self,
         store: &mut Store,
         (id, records): (PartitionId, Bytes),
-        terms: &Terms,
-        (receipt, number): (&Receipt, usize),
+        terms: &AppendOptions,
+        (receipt, number): (&PendingAcks, usize),
         check: impl FnOnce(Bytes, &Rules) -> Result<Bytes, Rejection>,
     ) -> Result<Appended, Rejection> {
         let (key, replica, leader) = self.leading(id, None)?;
@@ -261,7 +270,7 @@ impl Replicas {
         let LogSettings { codec, levels, .. } = store[key].settings();
         let rules = Rules {
             max_bytes: config.max_message_bytes,
-            zstd_allowed: terms.zstd_allowed,
+            zstd_allowed: terms.origin == Origin::Client { zstd_allowed: true },
             log_append_time: config.log_append_time,
             timestamp_before_max_ms: config.timestamp_before_max_ms,
             timestamp_after_max_ms: config.timestamp_after_max_ms,
@@ -276,7 +285,7 @@ impl Replicas {
         let header = BatchHeader::peek(&batch).expect("the batch was validated");
         let is_new = store[key].end() == 0;
         let is_stranger = |_: &_| !store[key].producers().knows(header.producer_id());
-        let latest_start = match Sequenced::of(&batch, id.index).filter(is_stranger) {
+        let latest_start = match BatchSequence::of(&batch, id.index).filter(is_stranger) {
             None => i32::MAX,
             // What an earlier leader refused is not known here.
             Some(_) if is_new && epoch > LeaderEpoch(0) => 0,
@@ -362,7 +371,7 @@ impl Replicas {
         store: &mut Store,
         (id, offset): (PartitionId, Option<Offset>),
         (now, deadline): (Instant, Instant),
-    ) -> Result<(Offset, Receipt), ResponseError> {
+    ) -> Result<(Offset, PendingAcks), ResponseError> {
         let (key, replica, _) = self.leading(id, None)?;
         let only_compacts = replica.config.cleanup.compacts && !replica.config.cleanup.deletes;
         // Giving up damaged records is the last remedy for a sole copy of any topic.
@@ -377,7 +386,7 @@ impl Replicas {
         if store.advance_start(key, offset) {
             self.announce_start(key);
         }
-        let (start, receipt) = (store[key].start(), Receipt::default());
+        let (start, receipt) = (store[key].start(), PendingAcks::default());
         let leader = self.table.leader_mut(key).expect("it was just found");
         leader.for_deletion.add(Waiting { end: start, deadline, claim: receipt.join(0) });
         if !std::mem::replace(&mut leader.is_awaited, true) {

@@ -80,11 +80,11 @@ pub struct Fetch {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Part<R = Records> {
     pub subscription: SubscriptionId,
-    pub news: News<R>,
+    pub payload: Payload<R>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum News<R> {
+pub enum Payload<R> {
     /// Records that follow on from offset `from`; there may be none. If the follower ends before
     /// `from` and the leader's `log_start` is not before that, the follower starts again there.
     Records { from: Offset, log_start: Offset, high_watermark: Offset, records: R },

@@ -26,10 +26,10 @@ mod tombstones;
 mod truncation;
 mod withdrawal;
 
-pub use cold::{ColdRead, Gait};
-pub use follower::{LinkId, Truncation};
-pub use leader::{Acks, Appended, Leader, Terms, Waiter, Watcher};
-pub use receipt::Receipt;
-pub use refusals::Sequenced;
+pub use cold::{CatchUpMode, DiskRead};
+pub use follower::{LeaderLinkId, Truncation};
+pub use leader::{Acks, AppendOptions, Appended, Leader, Origin, Waiter, Watcher};
+pub use receipt::PendingAcks;
+pub use refusals::BatchSequence;
 pub use replicas::{Effects, Replica, Replicas};
-pub use session::SessionId;
+pub use session::FollowerSessionId;

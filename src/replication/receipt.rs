@@ -10,7 +10,7 @@ use kafka_protocol::ResponseError;
 /// Completes once each append that joined it is acknowledged or has failed, with the failures by
 /// the number under which they joined.
 #[derive(Clone, Default)]
-pub struct Receipt(Rc<RefCell<Outcome>>);
+pub struct PendingAcks(Rc<RefCell<Outcome>>);
 
 #[derive(Default)]
 struct Outcome {
@@ -19,13 +19,13 @@ struct Outcome {
     waker: Option<Waker>,
 }
 
-/// One append's claim on a [`Receipt`].
+/// One append's claim on a [`PendingAcks`].
 pub(super) struct Claim {
-    receipt: Receipt,
+    receipt: PendingAcks,
     number: usize,
 }
 
-impl Receipt {
+impl PendingAcks {
     pub(super) fn join(&self, number: usize) -> Claim {
         self.0.borrow_mut().outstanding += 1;
         Claim { receipt: self.clone(), number }
@@ -47,7 +47,7 @@ impl Claim {
     }
 }
 
-impl Future for Receipt {
+impl Future for PendingAcks {
     type Output = Vec<(usize, ResponseError)>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {

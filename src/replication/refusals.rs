@@ -23,12 +23,12 @@ type Stream = (i64, i16, i32);
 
 /// A batch's place among its producer's.
 #[derive(Clone, Copy, Debug)]
-pub struct Sequenced {
+pub struct BatchSequence {
     stream: Stream,
     sequence: i32,
 }
 
-impl Sequenced {
+impl BatchSequence {
     /// `None` unless `records` are an idempotent producer's.
     pub fn of(records: &[u8], partition: i32) -> Option<Self> {
         let header = BatchHeader::peek(records).filter(|header| header.producer_id() >= 0)?;
@@ -50,8 +50,8 @@ pub struct Refusals {
 }
 
 impl Refusals {
-    pub fn note(&mut self, batch: Sequenced, now: Instant) {
-        let Sequenced { stream, sequence } = batch;
+    pub fn note(&mut self, batch: BatchSequence, now: Instant) {
+        let BatchSequence { stream, sequence } = batch;
         let (lowest, highest) =
             self.within(LIFETIME, stream, now).unwrap_or(sequence..=sequence).into_inner();
         let refused = lowest.min(sequence)..=highest.max(sequence);
@@ -64,12 +64,17 @@ impl Refusals {
     }
 
     /// The highest sequence with which the producer of `batch` overtakes nothing.
-    pub(super) fn latest_start(&self, batch: Sequenced, now: Instant) -> i32 {
+    pub(super) fn latest_start(&self, batch: BatchSequence, now: Instant) -> i32 {
         self.within(LIFETIME, batch.stream, now).map_or(i32::MAX, |refused| *refused.start())
     }
 
     /// Whether the batch that the log waits for is an earlier one that was refused.
-    pub(super) fn explain_gap(&self, batch: Sequenced, known: &Producers, now: Instant) -> bool {
+    pub(super) fn explain_gap(
+        &self,
+        batch: BatchSequence,
+        known: &Producers,
+        now: Instant,
+    ) -> bool {
         let (producer, epoch, _) = batch.stream;
         self.within(EXPLAINS_FOR, batch.stream, now).is_some_and(|refused| {
             let awaited = known.next_sequence(producer, epoch).unwrap_or(*refused.start());
@@ -87,8 +92,8 @@ impl Refusals {
 mod tests {
     use super::*;
 
-    fn batch(producer: i64, sequence: i32) -> Sequenced {
-        Sequenced { stream: (producer, 0, 0), sequence }
+    fn batch(producer: i64, sequence: i32) -> BatchSequence {
+        BatchSequence { stream: (producer, 0, 0), sequence }
     }
 
     #[test]

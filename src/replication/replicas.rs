@@ -10,10 +10,10 @@ use kafka_protocol::ResponseError;
 use rustc_hash::FxHashMap;
 
 use super::delays::Delays;
-use super::follower::{Follower, Link, LinkId, Truncation};
+use super::follower::{Follower, LeaderLinkId, Link, Truncation};
 use super::leader::{Leader, Watcher};
 use super::message::SubscriptionId;
-use super::refusals::Refusals;
+use super::refusals::{BatchSequence, Refusals};
 use super::session::Sessions;
 use super::stragglers::Stopwatch;
 use super::timing::Timing;
@@ -67,7 +67,7 @@ pub struct Effects {
     /// Consumers whose partitions have news.
     pub woken: Vec<Watcher>,
     /// Links that need a connection for as long as they last.
-    pub new_links: Vec<LinkId>,
+    pub new_links: Vec<LeaderLinkId>,
     pub truncations: Vec<Truncation>,
     /// Followers for the other shards' [`Replicas::remove_straggler`].
     pub stragglers: BTreeSet<NodeId>,
@@ -144,7 +144,7 @@ pub struct Replicas {
     pub(super) keys: FxHashMap<PartitionId, LogKey>,
     pub(super) table: Table,
     pub(super) sessions: Sessions,
-    pub(super) links: BTreeMap<LinkId, Link>,
+    pub(super) links: BTreeMap<LeaderLinkId, Link>,
     pub(super) next_subscription: SubscriptionId,
     pub(super) awaited_bytes: u64,
     /// Leaders that may have producers waiting, whose deadlines the tick watches.
@@ -161,7 +161,7 @@ pub struct Replicas {
     pub(super) log_ends: Option<Request>,
     pub(super) withdrawals: Withdrawals,
     next_review: Instant,
-    pub refusals: Refusals,
+    pub(super) refusals: Refusals,
     pub effects: Effects,
 }
 
@@ -216,6 +216,11 @@ impl Replicas {
 
     pub fn image(&self) -> &Arc<Image> {
         &self.image
+    }
+
+    /// Remembers a batch that was refused with a retriable error before it reached `append`.
+    pub fn note_refusal(&mut self, batch: BatchSequence, now: Instant) {
+        self.refusals.note(batch, now);
     }
 
     pub fn is_stopped(&self) -> bool {

@@ -6,10 +6,10 @@ use std::time::Instant;
 
 use kafka_protocol::ResponseError;
 
-use super::follower::{Link, LinkId};
+use super::follower::{LeaderLinkId, Link};
 use super::leader::Leader;
 use super::replicas::{Replica, Replicas, Role};
-use super::standing::Standing;
+use super::standing::Leadership;
 use crate::config::TopicConfig;
 use crate::ids::{BrokerEpoch, LeaderEpoch, PartitionId};
 use crate::log::{Identity, Log, LogKey, LogSettings, Store};
@@ -183,7 +183,7 @@ impl Replicas {
         let me = self.config.node_id;
         let link = partition.leader.filter(|&leader| leader != me).and_then(|leader| {
             let shard_count = self.image.brokers.get(&leader)?.shard_count as usize;
-            Some(LinkId { leader, shard: partition.lane.shard(shard_count) })
+            Some(LeaderLinkId { leader, shard: partition.lane.shard(shard_count) })
         });
         let replica = &self.table[key];
         let has_moved =
@@ -194,7 +194,7 @@ impl Replicas {
             // An unclean election may give its offsets to other records.
             store[key].set_tombstone_bound(0);
             if partition.leader == Some(me) {
-                let standing = Standing::new(self.is_unproven(key, partition), now);
+                let standing = Leadership::new(self.is_unproven(key, partition), now);
                 if !standing.serves_clients() {
                     self.unsettled.insert(key);
                 }

@@ -9,10 +9,10 @@ use std::time::Instant;
 use rustc_hash::FxHashMap;
 
 use super::chase::Chase;
-use super::cold::{ColdQueue, ColdRead, Gait, Need};
+use super::cold::{CatchUpMode, ColdQueue, DiskRead, Need};
 use super::isr::Progress;
 use super::message::{
-    Divergence, FORGOTTEN, Fetch, FromFollower, Hello, News, Part, Status, Subscribe,
+    Divergence, FORGOTTEN, Fetch, FromFollower, Hello, Part, Payload, Status, Subscribe,
     SubscriptionId,
 };
 use super::replicas::{Replicas, Table};
@@ -27,11 +27,11 @@ const ENTRIES_MAX: usize = 1 << 20;
 const READ_AHEAD_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct SessionId(u64);
+pub struct FollowerSessionId(u64);
 
 /// One partition's flow of records to one follower.
 pub(super) struct Feed {
-    session: SessionId,
+    session: FollowerSessionId,
     broker_epoch: BrokerEpoch,
     subscription: SubscriptionId,
     next: Offset,
@@ -74,7 +74,7 @@ struct Session {
 
 #[derive(Default)]
 pub(super) struct Sessions {
-    open: BTreeMap<SessionId, Session>,
+    open: BTreeMap<FollowerSessionId, Session>,
     opened: u64,
     allowances: BTreeMap<NodeId, Allowance>,
     /// The throttle debt of each follower's last session, so that reconnecting gains nothing.
@@ -128,7 +128,7 @@ impl Sessions {
             && let Some(session) = self.open.get_mut(&feed.session)
             && std::mem::replace(&mut feed.tombstones, (bound, removed_below)) != feed.tombstones
         {
-            session.post(feed.subscription, News::Tombstones { bound, removed_below });
+            session.post(feed.subscription, Payload::Tombstones { bound, removed_below });
         }
     }
 
@@ -217,11 +217,11 @@ impl Session {
         }
     }
 
-    fn post(&mut self, subscription: SubscriptionId, news: News<Records>) {
-        if let News::Records { records, .. } = &news {
+    fn post(&mut self, subscription: SubscriptionId, payload: Payload<Records>) {
+        if let Payload::Records { records, .. } = &payload {
             self.outbox_bytes += records.len;
         }
-        self.outbox.push(Part { subscription, news });
+        self.outbox.push(Part { subscription, payload });
     }
 
     fn need(&self, table: &mut Table, key: LogKey) -> Need {
@@ -236,7 +236,12 @@ impl Session {
         }
     }
 
-    fn next_cold_read(&mut self, id: SessionId, table: &mut Table, gait: Gait) -> Option<ColdRead> {
+    fn next_cold_read(
+        &mut self,
+        id: FollowerSessionId,
+        table: &mut Table,
+        mode: CatchUpMode,
+    ) -> Option<DiskRead> {
         let mut unstored = std::mem::take(&mut self.cold.unstored);
         unstored.retain(|sent| {
             self.progress(id, table, sent.feed).is_some_and(|it| it.stored_end() < Some(sent.end))
@@ -249,13 +254,13 @@ impl Session {
             self.cold.reorder();
         }
         let has_room = self.outbox_bytes < READ_AHEAD_BYTES;
-        has_room.then(|| self.cold.pop(gait, self.chase.is_pressed()))?
+        has_room.then(|| self.cold.pop(mode, self.chase.is_pressed()))?
     }
 
     /// The follower's progress, if this subscription is still the one that feeds it.
     fn progress<'a>(
         &self,
-        id: SessionId,
+        id: FollowerSessionId,
         table: &'a mut Table,
         (subscription, key): (SubscriptionId, LogKey),
     ) -> Option<&'a mut Progress> {
@@ -267,7 +272,11 @@ impl Session {
 
 impl Replicas {
     /// Refuses with the reason, for the log.
-    pub fn open_session(&mut self, hello: &Hello, now: Instant) -> Result<SessionId, &'static str> {
+    pub fn open_session(
+        &mut self,
+        hello: &Hello,
+        now: Instant,
+    ) -> Result<FollowerSessionId, &'static str> {
         if hello.cluster != self.image.cluster_id || hello.leader != self.config.node_id {
             return Err("it meant another cluster or node");
         }
@@ -282,7 +291,7 @@ impl Replicas {
                             a copy of a node, it belongs to another cluster and should be stopped");
             }
         }
-        let id = SessionId(self.sessions.opened);
+        let id = FollowerSessionId(self.sessions.opened);
         self.sessions.opened += 1;
         let allowance = self.sessions.allowances.get(&hello.follower).cloned().unwrap_or_default();
         let last = self.sessions.open.values().rfind(|it| it.follower == hello.follower);
@@ -312,7 +321,7 @@ impl Replicas {
         Ok(id)
     }
 
-    pub fn close_session(&mut self, id: SessionId) {
+    pub fn close_session(&mut self, id: FollowerSessionId) {
         let Some(mut session) = self.sessions.open.remove(&id) else { return };
         session.reply_ready.raise();
         self.sessions.debts.insert(session.follower, session.throttle.debt_bytes());
@@ -326,7 +335,7 @@ impl Replicas {
     pub fn on_follower_message(
         &mut self,
         store: &mut Store,
-        id: SessionId,
+        id: FollowerSessionId,
         message: FromFollower,
         now: Instant,
     ) {
@@ -369,7 +378,13 @@ impl Replicas {
     }
 
     /// Starts a feed if we lead under the subscription's epoch and the two logs agree.
-    fn admit(&mut self, store: &mut Store, id: SessionId, subscribe: Subscribe, now: Instant) {
+    fn admit(
+        &mut self,
+        store: &mut Store,
+        id: FollowerSessionId,
+        subscribe: Subscribe,
+        now: Instant,
+    ) {
         let key =
             self.elected(subscribe.partition, Some(subscribe.leader_epoch)).ok().map(|it| it.0);
         let diverged = key.and_then(|key| {
@@ -392,7 +407,7 @@ impl Replicas {
             return self.close_session(id);
         }
         if let Some(diverged) = diverged {
-            session.post(subscribe.id, News::Diverged(diverged));
+            session.post(subscribe.id, Payload::Diverged(diverged));
             return session.wake();
         }
         session.admitted.insert(subscribe.id, key);
@@ -431,7 +446,12 @@ impl Replicas {
         }
     }
 
-    fn on_follower_status(&mut self, id: SessionId, subscription: SubscriptionId, status: Status) {
+    fn on_follower_status(
+        &mut self,
+        id: FollowerSessionId,
+        subscription: SubscriptionId,
+        status: Status,
+    ) {
         let Some(session) = self.sessions.open.get_mut(&id) else { return };
         let Some(&key) = session.admitted.get(&subscription) else {
             session.waiting.entry(subscription).and_modify(|(.., known)| *known = status);
@@ -445,7 +465,7 @@ impl Replicas {
     fn on_follower_stored(
         &mut self,
         store: &mut Store,
-        id: SessionId,
+        id: FollowerSessionId,
         subscription: SubscriptionId,
         stored: Range<Offset>,
         now: Instant,
@@ -470,7 +490,7 @@ impl Replicas {
     }
 
     /// When the session's parked fetch must be answered at the latest.
-    pub fn fetch_due(&self, id: SessionId) -> Option<Instant> {
+    pub fn fetch_due(&self, id: FollowerSessionId) -> Option<Instant> {
         self.sessions.open.get(&id)?.parked.map(|(_, due)| due)
     }
 
@@ -479,7 +499,7 @@ impl Replicas {
         &mut self,
         cx: &Context<'_>,
         store: &mut Store,
-        id: SessionId,
+        id: FollowerSessionId,
         now: Instant,
     ) -> Poll<Option<Vec<Part>>> {
         let Some(session) = self.sessions.open.get_mut(&id) else { return Poll::Ready(None) };
@@ -498,19 +518,19 @@ impl Replicas {
         Poll::Pending
     }
 
-    /// The next read from disk that the session needs; its result goes to [`Self::on_cold_read`].
-    pub fn poll_cold_read(
+    /// The next read from disk that the session needs; its result goes to [`Self::on_disk_read`].
+    pub fn poll_disk_read(
         &mut self,
         cx: &Context<'_>,
-        id: SessionId,
-        gait: Gait,
-    ) -> Poll<ColdRead> {
+        id: FollowerSessionId,
+        mode: CatchUpMode,
+    ) -> Poll<DiskRead> {
         let Some(session) = self.sessions.open.get_mut(&id) else { return Poll::Pending };
-        while let Some(read) = session.next_cold_read(id, &mut self.table, gait) {
+        while let Some(read) = session.next_cold_read(id, &mut self.table, mode) {
             // The reads before it may have spent what it was permitted.
             match session.throttle.permit(read.key, read.limit.bytes) {
                 Some(bytes) => {
-                    return Poll::Ready(ColdRead { limit: Limit { bytes, ..read.limit }, ..read });
+                    return Poll::Ready(DiskRead { limit: Limit { bytes, ..read.limit }, ..read });
                 }
                 None => session.throttle.held.push((read.subscription, read.key)),
             }
@@ -520,7 +540,13 @@ impl Replicas {
     }
 
     /// Empty `records` make the feed try again.
-    pub fn on_cold_read(&mut self, store: &Store, id: SessionId, read: ColdRead, records: Records) {
+    pub fn on_disk_read(
+        &mut self,
+        store: &Store,
+        id: FollowerSessionId,
+        read: DiskRead,
+        records: Records,
+    ) {
         let Some(session) = self.sessions.open.get_mut(&id) else { return };
         let Some(follower) = session.progress(id, &mut self.table, (read.subscription, read.key))
         else {
@@ -560,13 +586,20 @@ impl Feed {
             return;
         }
         (self.sent, self.sent_in) = (Some((log_start, high_watermark)), session.replies + 1);
-        session.post(self.subscription, News::Records { from, log_start, high_watermark, records });
+        session
+            .post(self.subscription, Payload::Records { from, log_start, high_watermark, records });
     }
 }
 
 impl Session {
     /// Fills the outbox from the tails. Partitions that have more go to the back of the queue.
-    fn gather(&mut self, id: SessionId, table: &mut Table, store: &mut Store, fetch: Fetch) {
+    fn gather(
+        &mut self,
+        id: FollowerSessionId,
+        table: &mut Table,
+        store: &mut Store,
+        fetch: Fetch,
+    ) {
         self.has_records = false;
         for _ in 0..self.changed.len() {
             if self.outbox_bytes > 0 && self.outbox_bytes >= fetch.max_bytes {
@@ -591,7 +624,7 @@ impl Session {
             let Some(records) = store.read_hot(key, feed.next, limit) else {
                 let from = feed.next;
                 let need = self.need(table, key);
-                self.cold.push(ColdRead { subscription, need, is_step: false, key, from, limit });
+                self.cold.push(DiskRead { subscription, need, is_step: false, key, from, limit });
                 self.cold_ready.raise();
                 continue;
             };

@@ -17,7 +17,7 @@ use super::message::{LeaderState, Objection};
 use super::replicas::Replicas;
 use crate::ids::{BrokerEpoch, NodeId, Offset, PartitionEpoch};
 use crate::log::{LogKey, Store};
-use crate::metadata::{Cause, FeatureLevel};
+use crate::metadata::{FeatureLevel, WithdrawalCause};
 
 /// Replicas that start together subscribe within this time of each other.
 const COMPARING_TIME_MAX: Duration = Duration::from_secs(1);
@@ -30,18 +30,18 @@ enum State {
     },
     /// A request to step down may be applied until the partition epoch rises.
     Yielding {
-        cause: Cause,
+        cause: WithdrawalCause,
         since: PartitionEpoch,
     },
 }
 
-pub(super) struct Standing {
+pub(super) struct Leadership {
     state: State,
     /// Its log may have lost its end while it was outside the ISR.
     is_unproven: bool,
 }
 
-impl Standing {
+impl Leadership {
     pub fn new(is_unproven: bool, now: Instant) -> Self {
         let until = now + COMPARING_TIME_MAX;
         Self {
@@ -55,12 +55,12 @@ impl Standing {
     }
 
     /// Why it wants to step down.
-    pub fn cause(&self) -> Option<Cause> {
+    pub fn cause(&self) -> Option<WithdrawalCause> {
         if let State::Yielding { cause, .. } = self.state { Some(cause) } else { None }
     }
 
     pub fn on_partition_epoch(&mut self, epoch: PartitionEpoch) {
-        if matches!(self.state, State::Yielding { cause: Cause::Shorter { .. }, since } if since < epoch)
+        if matches!(self.state, State::Yielding { cause: WithdrawalCause::Shorter { .. }, since } if since < epoch)
         {
             self.state = State::Serving;
         }
@@ -99,23 +99,22 @@ impl Replicas {
         let Some(own) = self.leader_state(store, key, objection.cut) else { return };
         let cause = match objection {
             Objection { is_committed: true, cut, .. } if own.high_watermark <= cut => {
-                Cause::LacksCommitted
+                WithdrawalCause::LacksCommitted
             }
             Objection { is_committed: false, .. } if own.yields_to_longer => {
-                Cause::Shorter { heir: follower, epoch }
+                WithdrawalCause::Shorter { successor: follower, epoch }
             }
             _ => return,
         };
         let leader = self.table.leader_mut(key).expect("it was just found");
-        let is_news = leader
-            .standing
-            .cause()
-            .is_none_or(|known| known != Cause::LacksCommitted && cause == Cause::LacksCommitted);
+        let is_news = leader.standing.cause().is_none_or(|known| {
+            known != WithdrawalCause::LacksCommitted && cause == WithdrawalCause::LacksCommitted
+        });
         if !is_news || leader.isr.follower_mut(follower).is_none() {
             return;
         }
         let (partition, cut) = (store[key].identity(), objection.cut);
-        if cause == Cause::LacksCommitted {
+        if cause == WithdrawalCause::LacksCommitted {
             tracing::error!(
                 "{partition}: stepping down, since broker {follower} has committed records from \
                  offset {cut} on that this replica has lost"

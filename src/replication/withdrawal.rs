@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use super::replicas::Replicas;
 use crate::ids::{NodeId, PartitionEpoch};
 use crate::log::{LogKey, Store};
-use crate::metadata::{Cause, FeatureLevel, IsrProposal};
+use crate::metadata::{FeatureLevel, IsrProposal, WithdrawalCause};
 
 const REPORT_RETRY: Duration = Duration::from_millis(500);
 /// After this a leader goes without having drained: its followers may need the damaged records, or
@@ -28,7 +28,7 @@ pub(super) struct Withdrawals {
 
 struct Report {
     first_at: Instant,
-    last: Option<(PartitionEpoch, Cause, Instant)>,
+    last: Option<(PartitionEpoch, WithdrawalCause, Instant)>,
 }
 
 impl Replicas {
@@ -38,7 +38,7 @@ impl Replicas {
         // Of several causes, the last counts.
         let mut causes: BTreeMap<_, _> = self.leaders_without_room(store).collect();
         let replaceable = damaged.into_iter().filter(|&key| self.is_replaceable(key));
-        causes.extend(replaceable.map(|key| (key, Cause::Damage)));
+        causes.extend(replaceable.map(|key| (key, WithdrawalCause::Damage)));
         let yielding = |&key| Some((key, self.table.get(key)?.leader()?.standing.cause()?));
         causes.extend(self.unsettled.iter().filter_map(yielding));
 
@@ -78,19 +78,22 @@ impl Replicas {
     }
 
     /// Below feature level 2 a follower may not say whether it has room.
-    fn leaders_without_room(&self, store: &Store) -> impl Iterator<Item = (LogKey, Cause)> {
+    fn leaders_without_room(
+        &self,
+        store: &Store,
+    ) -> impl Iterator<Item = (LogKey, WithdrawalCause)> {
         let applies = !store.has_room() && self.image.feature_level >= FeatureLevel::V2;
         let replicas = applies.then(|| self.table.iter()).into_iter().flatten();
         replicas.filter_map(|(key, replica)| {
             let mut followers =
                 replica.leader().filter(|_| !store.has_room_in(key))?.isr.followers.iter();
-            let heir = followers.find(|follower| {
+            let successor = followers.find(|follower| {
                 follower.is_member
                     && follower.stored_end().is_some()
                     && !follower.status.is_full
                     && self.image.is_active(follower.node)
             })?;
-            Some((key, Cause::NoRoom { heir: heir.node }))
+            Some((key, WithdrawalCause::NoRoom { successor: successor.node }))
         })
     }
 }

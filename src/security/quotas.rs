@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::Caller;
-use crate::metadata::{Flow, Party, QuotaEntity, Quotas};
+use crate::metadata::{QuotaEntity, QuotaKind, QuotaName, Quotas};
 
 /// Past this many, those that no connection uses are forgotten.
 const BUCKETS_KEPT: usize = 100_000;
@@ -43,14 +43,15 @@ impl Buckets {
         Self { burst, started: Instant::now(), by_key: Mutex::default(), keys: RandomState::new() }
     }
 
-    fn limit(&self, quotas: &Quotas, flow: Flow, user: &str, client: &str) -> Option<Limit> {
-        let parties = |name: &str| [Party::Named(name.into()), Party::Default, Party::Unnamed];
+    fn limit(&self, quotas: &Quotas, flow: QuotaKind, user: &str, client: &str) -> Option<Limit> {
+        let parties =
+            |name: &str| [QuotaName::Named(name.into()), QuotaName::Default, QuotaName::Unnamed];
         let mut entities = parties(user).into_iter().flat_map(|user| {
             parties(client).map(|client| (QuotaEntity { user: user.clone(), client }, flow))
         });
         let ((entity, _), &rate) = entities.find_map(|key| quotas.get_key_value(&key))?;
-        let user = (entity.user != Party::Unnamed).then_some(user);
-        let client = (entity.client != Party::Unnamed).then_some(client);
+        let user = (entity.user != QuotaName::Unnamed).then_some(user);
+        let client = (entity.client != QuotaName::Unnamed).then_some(client);
         // With the rate in the key, a quota that is raised brings no debt along.
         let key = self.keys.hash_one((flow, rate, user, client));
         let mut buckets = self.by_key.lock().expect("its holders do not panic");
@@ -69,7 +70,7 @@ impl Tab {
     pub fn renew(
         &mut self,
         (buckets, quotas): (&Buckets, &Arc<Quotas>),
-        flow: Flow,
+        flow: QuotaKind,
         (caller, client_id): (&Caller, &[u8]),
     ) {
         let is_current = self.decided_by.as_ref().is_some_and(|(known, principal, id)| {
@@ -113,24 +114,24 @@ mod tests {
 
     const SECOND: Duration = Duration::from_secs(1);
 
-    fn party(name: &str) -> Party {
+    fn party(name: &str) -> QuotaName {
         match name {
-            "-" => Party::Unnamed,
-            "*" => Party::Default,
-            name => Party::Named(name.into()),
+            "-" => QuotaName::Unnamed,
+            "*" => QuotaName::Default,
+            name => QuotaName::Named(name.into()),
         }
     }
 
     fn quotas(entities: &[(&str, &str)]) -> Arc<Quotas> {
         let key = |&(user, client)| {
-            (QuotaEntity { user: party(user), client: party(client) }, Flow::Fetch)
+            (QuotaEntity { user: party(user), client: party(client) }, QuotaKind::Fetch)
         };
         Arc::new(entities.iter().map(key).zip((1_u64..).map(|step| step * 1000)).collect())
     }
 
     fn tab(buckets: &Buckets, quotas: &Arc<Quotas>, user: &str, client: &str) -> Tab {
         let (mut tab, caller) = (Tab::default(), Caller::new(user, Ipv4Addr::LOCALHOST.into()));
-        tab.renew((buckets, quotas), Flow::Fetch, (&caller, client.as_bytes()));
+        tab.renew((buckets, quotas), QuotaKind::Fetch, (&caller, client.as_bytes()));
         tab
     }
 

@@ -18,7 +18,7 @@ use super::state::Shard;
 use super::tasks::{next_turn, on_helper_thread};
 use super::turn::cost_of;
 use crate::ids::PartitionId;
-use crate::replication::{Appended, Receipt, Terms};
+use crate::replication::{AppendOptions, Appended, PendingAcks};
 use crate::wire::validate::{BRIEF_EFFORT_MAX, Rejection, Rules, validate, validate_briefly};
 
 /// After this much effort on brief batches, the next waits until the sockets have had a turn.
@@ -34,8 +34,8 @@ pub enum Appending {
 
 struct Deferred {
     records: Bytes,
-    terms: Terms,
-    claim: (Receipt, usize),
+    terms: AppendOptions,
+    claim: (PendingAcks, usize),
     explanation_bytes: usize,
     verdict: oneshot::Sender<Verdict>,
 }
@@ -76,8 +76,8 @@ impl Shard {
     pub fn append(
         self: &Rc<Self>,
         (id, records): (PartitionId, Bytes),
-        terms: &Terms,
-        (receipt, number): (&Receipt, usize),
+        terms: &AppendOptions,
+        (receipt, number): (&PendingAcks, usize),
         explanation_bytes: usize,
     ) -> Appending {
         if let Err(rejection) = self.check_producer(id, &records) {
@@ -119,8 +119,8 @@ impl Shard {
     fn append_briefly(
         &self,
         batch: (PartitionId, Bytes),
-        terms: &Terms,
-        claim: (&Receipt, usize),
+        terms: &AppendOptions,
+        claim: (&PendingAcks, usize),
     ) -> Result<Verdict, Box<(Bytes, Hindrance)>> {
         let (effort, mut hindered) = (&self.backlog.effort, None);
         let check = |records: Bytes, rules: &Rules| {
@@ -164,8 +164,8 @@ impl Shard {
     async fn append_patiently(
         &self,
         (id, mut records): (PartitionId, Bytes),
-        mut terms: Terms,
-        claim: (&Receipt, usize),
+        mut terms: AppendOptions,
+        claim: (&PendingAcks, usize),
     ) -> Verdict {
         let rules = loop {
             terms.now = Instant::now();

@@ -23,7 +23,7 @@ use super::topics::Route;
 use crate::coordinator::group::{self, Activity, Coordinator, Host, Loader, OFFSETS_TOPIC, Turn};
 use crate::ids::{LeaderEpoch, Offset, PartitionId, TopicId};
 use crate::log::{Limit, LogKey, ReadError, Signal};
-use crate::replication::{Acks, Receipt, Terms};
+use crate::replication::{Acks, AppendOptions, Origin, PendingAcks};
 
 /// How much of the log is replayed before other tasks get a turn.
 const LOAD_STEP_BYTES: usize = 128 << 10;
@@ -56,8 +56,8 @@ pub(super) struct Tenure {
 struct Desk<'a> {
     shard: &'a Shard,
     tenure: &'a Tenure,
-    terms: Terms,
-    receipt: Option<Receipt>,
+    terms: AppendOptions,
+    receipt: Option<PendingAcks>,
 }
 
 impl Host for Desk<'_> {
@@ -212,7 +212,8 @@ impl Shard {
     ) -> T {
         let (now, now_ms) = (Instant::now(), wall_clock_ms());
         let deadline = now + self.config.groups.commit_timeout;
-        let terms = Terms { acks: Acks::All, zstd_allowed: false, now, now_ms, deadline };
+        let terms =
+            AppendOptions { acks: Acks::All, origin: Origin::Coordinator, now, now_ms, deadline };
         let mut desk = Desk { shard: self, tenure, terms, receipt: None };
         let result = work(now, now_ms, &mut desk);
         if let Some(receipt) = desk.receipt {
@@ -221,7 +222,7 @@ impl Shard {
         result
     }
 
-    async fn turn_after(self: Rc<Self>, receipt: Receipt, tenure: Rc<Tenure>) {
+    async fn turn_after(self: Rc<Self>, receipt: PendingAcks, tenure: Rc<Tenure>) {
         receipt.await;
         self.take_turn(&tenure, |_| ());
     }

@@ -15,8 +15,8 @@ use super::timer::{Timer, sleep_until};
 use crate::log::ReadError;
 use crate::metadata::Endpoint;
 use crate::peer::replica::{Encoder, MESSAGE_BYTES_MAX, decode_fetch_reply};
-use crate::replication::message::{Hello, News, Part};
-use crate::replication::{LinkId, Truncation};
+use crate::replication::message::{Hello, Part, Payload};
+use crate::replication::{LeaderLinkId, Truncation};
 use crate::wire::Output;
 
 const RECONNECT_PAUSE_MIN: Duration = Duration::from_millis(20);
@@ -24,7 +24,7 @@ const RECONNECT_PAUSE_MAX: Duration = Duration::from_millis(250);
 
 struct Link<'a> {
     shard: &'a Shard,
-    id: LinkId,
+    id: LeaderLinkId,
     hello: Hello,
     socket: Socket,
     encoder: Encoder,
@@ -37,7 +37,7 @@ struct Link<'a> {
 
 impl Shard {
     /// Runs until no partition needs the link.
-    pub(super) async fn follow(self: Rc<Self>, id: LinkId) {
+    pub(super) async fn follow(self: Rc<Self>, id: LeaderLinkId) {
         let mut pause = RECONNECT_PAUSE_MIN;
         loop {
             let Some((endpoint, hello)) = self.replicas().restart_link(id) else { return };
@@ -59,7 +59,7 @@ impl Shard {
 
     async fn run_link(
         &self,
-        id: LinkId,
+        id: LeaderLinkId,
         endpoint: Option<Endpoint>,
         hello: Hello,
     ) -> io::Result<()> {
@@ -136,7 +136,7 @@ impl Link<'_> {
         };
         let before = shard.incoming_bytes();
         while let Some(part) = parts.front() {
-            let len = if let News::Records { records, .. } = part.news { records } else { 0 };
+            let len = if let Payload::Records { records, .. } = part.payload { records } else { 0 };
             ready!(self.socket.poll_hold(cx, &shard.buffers, len))?;
             let records = self.socket.inbox.take(len);
             shard.replicas().on_part(&mut shard.storage.store(), self.id, part, &records, now);

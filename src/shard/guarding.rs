@@ -11,7 +11,7 @@ use super::client::Connection;
 use super::socket::Socket;
 use super::state::Shard;
 use super::tasks;
-use crate::metadata::{Action, Endpoint, Flow, Grants, Resource};
+use crate::metadata::{Action, Endpoint, Grants, QuotaKind, Resource};
 use crate::replication::message::Hello;
 use crate::security::{Caller, Door, Opened, Papers, Tab};
 
@@ -150,7 +150,7 @@ impl Shard {
     fn with_tab<T>(
         &self,
         (connection, client_id): (&Connection, &[u8]),
-        flow: Flow,
+        flow: QuotaKind,
         work: impl FnOnce(&Tab) -> T,
     ) -> Option<T> {
         let replicas = self.replicas();
@@ -163,13 +163,13 @@ impl Shard {
     /// The most that a fetch should now be given.
     pub fn fetch_allowance(&self, client: (&Connection, &[u8])) -> usize {
         let allowance = |tab: &Tab| tab.allowance(&self.security.buckets, Instant::now());
-        self.with_tab(client, Flow::Fetch, allowance).unwrap_or(usize::MAX)
+        self.with_tab(client, QuotaKind::Fetch, allowance).unwrap_or(usize::MAX)
     }
 
     /// Counts bytes against the client's quota. Returns the `throttle_time_ms` for which its
     /// connection is now not read.
     #[inline]
-    pub fn throttle(&self, client: (&Connection, &[u8]), flow: Flow, bytes: usize) -> i32 {
+    pub fn throttle(&self, client: (&Connection, &[u8]), flow: QuotaKind, bytes: usize) -> i32 {
         let charge = |tab: &Tab| {
             let now = Instant::now();
             let pause = tab.charge(&self.security.buckets, bytes, now);

@@ -20,7 +20,7 @@ use crate::ids::NodeId;
 use crate::log::{ReadError, Records};
 use crate::peer::replica::{Encoder, MESSAGE_BYTES_MAX, decode_follower_message};
 use crate::replication::message::Hello;
-use crate::replication::{ColdRead, Gait, SessionId};
+use crate::replication::{CatchUpMode, DiskRead, FollowerSessionId};
 use crate::wire::Output;
 
 const REGISTRATION_WAIT_MAX: Duration = Duration::from_secs(1);
@@ -33,7 +33,7 @@ const STEP_TIME_MAX: Duration = Duration::from_secs(10);
 
 struct Session<'a> {
     shard: &'a Shard,
-    id: SessionId,
+    id: FollowerSessionId,
     socket: Socket,
     encoder: Encoder,
     output: Output,
@@ -79,13 +79,13 @@ impl Shard {
     }
 
     /// A follower's reads from disk go on beside its replies, so they delay no other partition.
-    async fn read_for_follower(self: Rc<Self>, id: SessionId) {
+    async fn read_for_follower(self: Rc<Self>, id: FollowerSessionId) {
         let (mut last_step, mut free_until) = (None, Instant::now());
         loop {
             let read = poll_fn(|cx| {
                 let step = self.background.step_bytes().filter(|_| free_until <= Instant::now());
-                let gait = step.map_or(Gait::Free, Gait::InSteps);
-                self.replicas().poll_cold_read(cx, id, gait)
+                let mode = step.map_or(CatchUpMode::Unpaced, CatchUpMode::Stepped);
+                self.replicas().poll_disk_read(cx, id, mode)
             });
             let read = read.await;
             // A step lasts until the follower has stored it, since that is most of its cost.
@@ -105,10 +105,10 @@ impl Shard {
         }
     }
 
-    async fn read_only_urgently(self: &Rc<Self>, id: SessionId, until: Instant) {
+    async fn read_only_urgently(self: &Rc<Self>, id: FollowerSessionId, until: Instant) {
         while Instant::now() < until {
             let urgent =
-                poll_fn(|cx| self.replicas().poll_cold_read(cx, id, Gait::Resting).map(Some));
+                poll_fn(|cx| self.replicas().poll_disk_read(cx, id, CatchUpMode::Paused).map(Some));
             if let Some(read) = urgent.or(sleep_until(until).map(|()| None)).await {
                 self.carry_out_read(id, read).await;
             }
@@ -116,7 +116,7 @@ impl Shard {
     }
 
     /// Returns how many bytes it found.
-    async fn carry_out_read(self: &Rc<Self>, id: SessionId, read: ColdRead) -> usize {
+    async fn carry_out_read(self: &Rc<Self>, id: FollowerSessionId, read: DiskRead) -> usize {
         let reading = |shard: Rc<Self>| async move {
             shard.storage.read(read.key, read.from, read.limit).await
         };
@@ -130,7 +130,7 @@ impl Shard {
             }
         };
         let bytes = records.len;
-        self.replicas().on_cold_read(&self.storage.store(), id, read, records);
+        self.replicas().on_disk_read(&self.storage.store(), id, read, records);
         bytes
     }
 }

@@ -6,7 +6,7 @@ use kafka_protocol::ResponseError;
 
 use super::state::Shard;
 use crate::ids::PartitionId;
-use crate::replication::Sequenced;
+use crate::replication::BatchSequence;
 use crate::wire::batch::BatchHeader;
 use crate::wire::validate::Rejection;
 
@@ -52,9 +52,9 @@ impl Shard {
             self.producers_max()
         );
         self.warn_of_limit("producers", format_args!("refused producer {producer}: {message}"));
-        if let Some(batch) = Sequenced::of(records, id.index) {
+        if let Some(batch) = BatchSequence::of(records, id.index) {
             // It will be sent again, and its producer's next batch must not overtake it.
-            self.replicas().refusals.note(batch, self.coarse_now.get());
+            self.replicas().note_refusal(batch, self.coarse_now.get());
         }
         // Every client retries this code, and keeps its leader. Kafka uses it for other waits too.
         Err(Rejection { message: Some(message), ..ResponseError::NotEnoughReplicas.into() })

@@ -12,7 +12,7 @@ use super::redirect::leader_hint;
 use crate::api::access::check_topic;
 use crate::ids::{Offset, PartitionId};
 use crate::metadata::{Action, topic_names};
-use crate::replication::{Acks, Appended, Receipt, Sequenced, Terms};
+use crate::replication::{Acks, AppendOptions, Appended, BatchSequence, Origin, PendingAcks};
 use crate::security::Caller;
 use crate::shard::{Appending, Close, Connection, Reply, Shard, Verdict, wall_clock_ms};
 use crate::wire::produce::{PartitionResponse, Request, Response, TopicResponse, ZSTD_FROM};
@@ -56,9 +56,9 @@ pub(in crate::api) fn handle(
         _ => Err(ResponseError::InvalidRequiredAcks),
     };
     let now = Instant::now();
-    let terms = Terms {
+    let terms = AppendOptions {
         acks: acks.unwrap_or(Acks::All),
-        zstd_allowed: version >= ZSTD_FROM,
+        origin: Origin::Client { zstd_allowed: version >= ZSTD_FROM },
         now,
         now_ms: wall_clock_ms(),
         deadline: now + Duration::from_millis(request.timeout_ms.max(0) as u64),
@@ -115,14 +115,14 @@ fn reply_bytes(response: &Response) -> usize {
 /// Any shard may come to own the partitions that these batches were too early for.
 fn tell_every_shard(
     shard: &Rc<Shard>,
-    refused: Vec<Sequenced>,
+    refused: Vec<BatchSequence>,
     now: Instant,
 ) -> Vec<impl Future<Output = ()> + use<>> {
     let targets = if refused.is_empty() { 0 } else { shard.config.shard_cores.len() };
     let tell = |target| {
         let refused = refused.clone();
         shard.call(target, move |other| {
-            refused.into_iter().for_each(|batch| other.replicas().refusals.note(batch, now));
+            refused.into_iter().for_each(|batch| other.replicas().note_refusal(batch, now));
             ready(())
         })
     };
@@ -136,7 +136,7 @@ fn split(
     caller: &Caller,
     request: Request,
     refusal: Option<ResponseError>,
-) -> (Response, Shares, Vec<Sequenced>) {
+) -> (Response, Shares, Vec<BatchSequence>) {
     let mut unrouted = Vec::new();
     let (mut response, mut shares) = (Response::default(), Shares::new());
     for (topic_at, topic) in (0..).zip(request.topics) {
@@ -160,7 +160,7 @@ fn split(
                     partitions.push(PartitionResponse::appended(partition.index, -1, -1));
                 }
                 Err(error) => {
-                    let batch = Sequenced::of(&partition.records, partition.index);
+                    let batch = BatchSequence::of(&partition.records, partition.index);
                     unrouted.extend(batch.filter(|_| error.is_retriable()));
                     partitions.push(PartitionResponse::failed(partition.index, error));
                 }
@@ -181,9 +181,9 @@ fn split(
 fn append(
     owner: Rc<Shard>,
     share: Share,
-    terms: &Terms,
+    terms: &AppendOptions,
 ) -> impl Future<Output = SmallVec<[Outcome; 1]>> + use<> {
-    let (receipt, mut deferred) = (Receipt::default(), Vec::new());
+    let (receipt, mut deferred) = (PendingAcks::default(), Vec::new());
     let spare_bytes = EXPLANATION_BYTES / share.len();
     let append = |(number, (place, id, records)): (usize, (Place, PartitionId, Bytes))| {
         owner.meters.produced_bytes.add(records.len());

@@ -11,7 +11,7 @@ use kafka_protocol::messages::{
 
 use crate::api::access::CLUSTER;
 use crate::api::context::{Context, NAME_BYTES_MAX, code_and_message, refusal, repeated};
-use crate::metadata::{Action, Flow, GrantChange, Party, QuotaEntity, Refusal};
+use crate::metadata::{Action, GrantChange, QuotaEntity, QuotaKind, QuotaName, Refusal};
 
 const EXACT: i8 = 0;
 const DEFAULT: i8 = 1;
@@ -110,7 +110,7 @@ pub async fn alter(cx: &Context, request: AlterClientQuotasRequest) -> AlterClie
 }
 
 fn entity(entry: &EntryData) -> Result<QuotaEntity, Refusal> {
-    let mut entity = QuotaEntity { user: Party::Unnamed, client: Party::Unnamed };
+    let mut entity = QuotaEntity { user: QuotaName::Unnamed, client: QuotaName::Unnamed };
     for part in &entry.entity {
         let party = match &*part.entity_type {
             QuotaEntity::USER => &mut entity.user,
@@ -118,8 +118,8 @@ fn entity(entry: &EntryData) -> Result<QuotaEntity, Refusal> {
             _ => return invalid("Quotas are for a user or a client-id; others are not supported."),
         };
         *party = match &part.entity_name {
-            None => Party::Default,
-            Some(name) if name.len() <= NAME_BYTES_MAX => Party::Named(name.to_string()),
+            None => QuotaName::Default,
+            Some(name) if name.len() <= NAME_BYTES_MAX => QuotaName::Named(name.to_string()),
             Some(_) => return invalid(format!("A name may have {NAME_BYTES_MAX} bytes at most.")),
         };
     }
@@ -127,7 +127,7 @@ fn entity(entry: &EntryData) -> Result<QuotaEntity, Refusal> {
 }
 
 fn change(entity: &QuotaEntity, op: &OpData) -> Result<GrantChange, Refusal> {
-    let Some(flow) = Flow::of_key(&op.key) else {
+    let Some(flow) = QuotaKind::of_key(&op.key) else {
         return invalid("Only producer_byte_rate and consumer_byte_rate are supported.");
     };
     let is_rate = (1.0..=i64::MAX as f64).contains(&op.value) && op.value.fract() == 0.0;

@@ -10,7 +10,7 @@ use kafka_protocol::messages::{
 use crate::api::access::CLUSTER;
 use crate::api::context::{Context, code_and_message, find_partition};
 use crate::ids::NodeId;
-use crate::metadata::{Action, Refusal, Relocation, Request};
+use crate::metadata::{Action, NewReassignment, Refusal, Request};
 
 pub async fn handle(
     cx: &Context,
@@ -28,7 +28,7 @@ pub async fn handle(
         let partition = find_partition(&image, name, wanted.partition_index)?;
         let target =
             wanted.replicas.as_ref().map(|ids| ids.iter().map(|id| NodeId(id.0)).collect());
-        Ok(Relocation { partition, target })
+        Ok(NewReassignment { partition, target })
     });
     let ask = |partitions| Request::Reassign { partitions, may_change_factor };
     let mut outcomes = cx.change_each(plans.collect(), request.timeout_ms, ask).await.into_iter();

@@ -13,7 +13,7 @@ use crate::api::access;
 use crate::api::context::{Context, code_and_message, refusal, repeated};
 use crate::coordinator::group::OFFSETS_TOPIC;
 use crate::ids::NodeId;
-use crate::metadata::{Action, Growth, Request};
+use crate::metadata::{Action, NewPartitions, Request};
 
 pub async fn handle(cx: &Context, request: CreatePartitionsRequest) -> CreatePartitionsResponse {
     let repeats = repeated(request.topics.iter().map(|topic| &topic.name));
@@ -44,10 +44,10 @@ pub async fn handle(cx: &Context, request: CreatePartitionsRequest) -> CreatePar
     CreatePartitionsResponse::default().with_results(results.collect())
 }
 
-fn growth(topic: &CreatePartitionsTopic) -> Growth {
+fn growth(topic: &CreatePartitionsTopic) -> NewPartitions {
     let nodes =
         |list: &CreatePartitionsAssignment| list.broker_ids.iter().map(|id| NodeId(id.0)).collect();
-    Growth {
+    NewPartitions {
         topic: topic.name.to_string(),
         count: topic.count,
         assignment: topic.assignments.as_ref().map(|lists| lists.iter().map(nodes).collect()),
@@ -77,7 +77,7 @@ mod tests {
             let results = fake.call(version, handle, request.clone()).results;
             let codes: Vec<_> = results.iter().map(|r| (r.name.as_str(), r.error_code)).collect();
             assert_eq!(codes, [("a", 42), ("b", 0)]);
-            let topics = vec![Growth { topic: "b".into(), count: 5, assignment: None }];
+            let topics = vec![NewPartitions { topic: "b".into(), count: 5, assignment: None }];
             assert_eq!(fake.asked(), [Request::CreatePartitions { topics, validate_only: false }]);
         }
     }

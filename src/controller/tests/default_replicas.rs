@@ -68,7 +68,7 @@ fn an_operators_choice_of_replicas_stays() {
         let mut cluster = Cluster::new(1, &[]);
         cluster.create_unset("t", 1).unwrap();
         cluster.join(2);
-        let partitions = vec![Relocation { partition: cluster.id(), target }];
+        let partitions = vec![NewReassignment { partition: cluster.id(), target }];
         cluster.ask(Request::Reassign { partitions, may_change_factor: true });
         cluster.tick();
         cluster.join(3);

@@ -149,7 +149,7 @@ fn a_leader_that_lacks_committed_records_is_not_elected_again() {
     let mut cluster = Cluster::with_partition(&[]);
     cluster.kill_all();
     cluster.start(1);
-    let report = IsrProposal { cause: Cause::LacksCommitted, ..cluster.proposal(&[]) };
+    let report = IsrProposal { cause: WithdrawalCause::LacksCommitted, ..cluster.proposal(&[]) };
     assert_eq!(cluster.propose(2, report.clone()), Err(ResponseError::InvalidRequest));
     cluster.propose(1, report).unwrap();
     cluster.expect(None, &[], &[2]);
@@ -162,7 +162,7 @@ fn a_longer_log_takes_over_only_as_the_process_that_had_it() {
     cluster.start(1);
     cluster.start(3);
     let shorter = |cluster: &Cluster, epoch| IsrProposal {
-        cause: Cause::Shorter { heir: NodeId(3), epoch },
+        cause: WithdrawalCause::Shorter { successor: NodeId(3), epoch },
         ..cluster.proposal(&[])
     };
     let before = cluster.partition().epoch;

@@ -6,7 +6,7 @@ fn grow(
     assignment: Option<&[&[i32]]>,
 ) -> Result<(), ResponseError> {
     let assignment = assignment.map(|lists| lists.iter().map(|ids| nodes(ids)).collect());
-    let topics = vec![Growth { topic: "t".into(), count, assignment }];
+    let topics = vec![NewPartitions { topic: "t".into(), count, assignment }];
     let version = cluster.image.version;
     let foreseen =
         cluster.ask(Request::CreatePartitions { topics: topics.clone(), validate_only: true });

@@ -249,7 +249,7 @@ impl Cluster {
             partition_epoch: self.partition().epoch,
             isr: nodes(isr).into_iter().map(|node| (node, epoch(node))).collect(),
             hands_over: false,
-            cause: Cause::default(),
+            cause: WithdrawalCause::default(),
         }
     }
 

@@ -21,7 +21,7 @@ impl Cluster {
     }
 
     fn relocate(&mut self, target: Option<&[i32]>) -> Result<(), ResponseError> {
-        let partitions = vec![Relocation { partition: self.id(), target: target.map(nodes) }];
+        let partitions = vec![NewReassignment { partition: self.id(), target: target.map(nodes) }];
         self.outcome(Request::Reassign { partitions, may_change_factor: true })
     }
 
@@ -137,7 +137,7 @@ fn a_new_order_takes_effect_at_once_and_bad_targets_are_refused() {
     for target in [&[][..], &[1, 1], &[1, 9]] {
         assert_eq!(cluster.relocate(Some(target)), Err(InvalidReplicaAssignment));
     }
-    let partitions = vec![Relocation { partition: cluster.id(), target: Some(nodes(&[1])) }];
+    let partitions = vec![NewReassignment { partition: cluster.id(), target: Some(nodes(&[1])) }];
     let request = Request::Reassign { partitions, may_change_factor: false };
     assert_eq!(cluster.outcome(request), Err(InvalidReplicationFactor));
     cluster.relocate(Some(&[2, 1])).unwrap();

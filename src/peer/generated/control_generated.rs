@@ -4,21 +4,21 @@ extern crate alloc;
 
 
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MIN_GROUNDS: u8 = 0;
+pub const ENUM_MIN_FAILOVER_REASON: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_GROUNDS: u8 = 1;
+pub const ENUM_MAX_FAILOVER_REASON: u8 = 1;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_GROUNDS: [Grounds; 2] = [
-  Grounds::Gone,
-  Grounds::Silent,
+pub const ENUM_VALUES_FAILOVER_REASON: [FailoverReason; 2] = [
+  FailoverReason::Gone,
+  FailoverReason::Silent,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
 #[repr(transparent)]
-pub struct Grounds(pub u8);
+pub struct FailoverReason(pub u8);
 #[allow(non_upper_case_globals)]
-impl Grounds {
+impl FailoverReason {
   pub const Gone: Self = Self(0);
   pub const Silent: Self = Self(1);
 
@@ -37,7 +37,7 @@ impl Grounds {
     }
   }
 }
-impl ::core::fmt::Debug for Grounds {
+impl ::core::fmt::Debug for FailoverReason {
   fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
     if let Some(name) = self.variant_name() {
       f.write_str(name)
@@ -46,7 +46,7 @@ impl ::core::fmt::Debug for Grounds {
     }
   }
 }
-impl<'a> ::flatbuffers::Follow<'a> for Grounds {
+impl<'a> ::flatbuffers::Follow<'a> for FailoverReason {
   type Inner = Self;
   #[inline]
   unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
@@ -55,15 +55,15 @@ impl<'a> ::flatbuffers::Follow<'a> for Grounds {
   }
 }
 
-impl ::flatbuffers::Push for Grounds {
-    type Output = Grounds;
+impl ::flatbuffers::Push for FailoverReason {
+    type Output = FailoverReason;
     #[inline]
     unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
         unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
     }
 }
 
-impl ::flatbuffers::EndianScalar for Grounds {
+impl ::flatbuffers::EndianScalar for FailoverReason {
   type Scalar = u8;
   #[inline]
   fn to_little_endian(self) -> u8 {
@@ -77,7 +77,7 @@ impl ::flatbuffers::EndianScalar for Grounds {
   }
 }
 
-impl<'a> ::flatbuffers::Verifiable for Grounds {
+impl<'a> ::flatbuffers::Verifiable for FailoverReason {
   #[inline]
   fn run_verifier(
     v: &mut ::flatbuffers::Verifier, pos: usize
@@ -86,7 +86,7 @@ impl<'a> ::flatbuffers::Verifiable for Grounds {
   }
 }
 
-impl ::flatbuffers::SimpleToVerifyInSlice for Grounds {}
+impl ::flatbuffers::SimpleToVerifyInSlice for FailoverReason {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_ADMISSION: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
@@ -180,23 +180,23 @@ impl<'a> ::flatbuffers::Verifiable for Admission {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Admission {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MIN_CAUSE: u8 = 0;
+pub const ENUM_MIN_WITHDRAWAL_CAUSE: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_CAUSE: u8 = 3;
+pub const ENUM_MAX_WITHDRAWAL_CAUSE: u8 = 3;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CAUSE: [Cause; 4] = [
-  Cause::Damage,
-  Cause::NoRoom,
-  Cause::LacksCommitted,
-  Cause::Shorter,
+pub const ENUM_VALUES_WITHDRAWAL_CAUSE: [WithdrawalCause; 4] = [
+  WithdrawalCause::Damage,
+  WithdrawalCause::NoRoom,
+  WithdrawalCause::LacksCommitted,
+  WithdrawalCause::Shorter,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
 #[repr(transparent)]
-pub struct Cause(pub u8);
+pub struct WithdrawalCause(pub u8);
 #[allow(non_upper_case_globals)]
-impl Cause {
+impl WithdrawalCause {
   pub const Damage: Self = Self(0);
   pub const NoRoom: Self = Self(1);
   pub const LacksCommitted: Self = Self(2);
@@ -221,7 +221,7 @@ impl Cause {
     }
   }
 }
-impl ::core::fmt::Debug for Cause {
+impl ::core::fmt::Debug for WithdrawalCause {
   fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
     if let Some(name) = self.variant_name() {
       f.write_str(name)
@@ -230,7 +230,7 @@ impl ::core::fmt::Debug for Cause {
     }
   }
 }
-impl<'a> ::flatbuffers::Follow<'a> for Cause {
+impl<'a> ::flatbuffers::Follow<'a> for WithdrawalCause {
   type Inner = Self;
   #[inline]
   unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
@@ -239,15 +239,15 @@ impl<'a> ::flatbuffers::Follow<'a> for Cause {
   }
 }
 
-impl ::flatbuffers::Push for Cause {
-    type Output = Cause;
+impl ::flatbuffers::Push for WithdrawalCause {
+    type Output = WithdrawalCause;
     #[inline]
     unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
         unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
     }
 }
 
-impl ::flatbuffers::EndianScalar for Cause {
+impl ::flatbuffers::EndianScalar for WithdrawalCause {
   type Scalar = u8;
   #[inline]
   fn to_little_endian(self) -> u8 {
@@ -261,7 +261,7 @@ impl ::flatbuffers::EndianScalar for Cause {
   }
 }
 
-impl<'a> ::flatbuffers::Verifiable for Cause {
+impl<'a> ::flatbuffers::Verifiable for WithdrawalCause {
   #[inline]
   fn run_verifier(
     v: &mut ::flatbuffers::Verifier, pos: usize
@@ -270,7 +270,7 @@ impl<'a> ::flatbuffers::Verifiable for Cause {
   }
 }
 
-impl ::flatbuffers::SimpleToVerifyInSlice for Cause {}
+impl ::flatbuffers::SimpleToVerifyInSlice for WithdrawalCause {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
@@ -1771,11 +1771,11 @@ impl<'a> Consult<'a> {
 
 
   #[inline]
-  pub fn grounds(&self) -> Grounds {
+  pub fn grounds(&self) -> FailoverReason {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<Grounds>(Consult::VT_GROUNDS, Some(Grounds::Gone)).unwrap()}
+    unsafe { self._tab.get::<FailoverReason>(Consult::VT_GROUNDS, Some(FailoverReason::Gone)).unwrap()}
   }
 }
 
@@ -1785,19 +1785,19 @@ impl ::flatbuffers::Verifiable for Consult<'_> {
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
-     .visit_field::<Grounds>("grounds", Self::VT_GROUNDS, false)?
+     .visit_field::<FailoverReason>("grounds", Self::VT_GROUNDS, false)?
      .finish();
     Ok(())
   }
 }
 pub struct ConsultArgs {
-    pub grounds: Grounds,
+    pub grounds: FailoverReason,
 }
 impl<'a> Default for ConsultArgs {
   #[inline]
   fn default() -> Self {
     ConsultArgs {
-      grounds: Grounds::Gone,
+      grounds: FailoverReason::Gone,
     }
   }
 }
@@ -1808,8 +1808,8 @@ pub struct ConsultBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ConsultBuilder<'a, 'b, A> {
   #[inline]
-  pub fn add_grounds(&mut self, grounds: Grounds) {
-    self.fbb_.push_slot::<Grounds>(Consult::VT_GROUNDS, grounds, Grounds::Gone);
+  pub fn add_grounds(&mut self, grounds: FailoverReason) {
+    self.fbb_.push_slot::<FailoverReason>(Consult::VT_GROUNDS, grounds, FailoverReason::Gone);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ConsultBuilder<'a, 'b, A> {
@@ -4474,7 +4474,7 @@ impl<'a> IsrProposal<'a> {
   pub const VT_ISR: ::flatbuffers::VOffsetT = 10;
   pub const VT_HANDS_OVER: ::flatbuffers::VOffsetT = 12;
   pub const VT_CAUSE: ::flatbuffers::VOffsetT = 14;
-  pub const VT_HEIR: ::flatbuffers::VOffsetT = 16;
+  pub const VT_SUCCESSOR: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4486,7 +4486,7 @@ impl<'a> IsrProposal<'a> {
     args: &'args IsrProposalArgs<'args>
   ) -> ::flatbuffers::WIPOffset<IsrProposal<'bldr>> {
     let mut builder = IsrProposalBuilder::new(_fbb);
-    if let Some(x) = args.heir { builder.add_heir(x); }
+    if let Some(x) = args.successor { builder.add_successor(x); }
     if let Some(x) = args.isr { builder.add_isr(x); }
     builder.add_partition_epoch(args.partition_epoch);
     builder.add_leader_epoch(args.leader_epoch);
@@ -4533,18 +4533,18 @@ impl<'a> IsrProposal<'a> {
     unsafe { self._tab.get::<bool>(IsrProposal::VT_HANDS_OVER, Some(false)).unwrap()}
   }
   #[inline]
-  pub fn cause(&self) -> Cause {
+  pub fn cause(&self) -> WithdrawalCause {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<Cause>(IsrProposal::VT_CAUSE, Some(Cause::Damage)).unwrap()}
+    unsafe { self._tab.get::<WithdrawalCause>(IsrProposal::VT_CAUSE, Some(WithdrawalCause::Damage)).unwrap()}
   }
   #[inline]
-  pub fn heir(&self) -> Option<&'a IsrMember> {
+  pub fn successor(&self) -> Option<&'a IsrMember> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<IsrMember>(IsrProposal::VT_HEIR, None)}
+    unsafe { self._tab.get::<IsrMember>(IsrProposal::VT_SUCCESSOR, None)}
   }
 }
 
@@ -4559,8 +4559,8 @@ impl ::flatbuffers::Verifiable for IsrProposal<'_> {
      .visit_field::<i32>("partition_epoch", Self::VT_PARTITION_EPOCH, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, IsrMember>>>("isr", Self::VT_ISR, true)?
      .visit_field::<bool>("hands_over", Self::VT_HANDS_OVER, false)?
-     .visit_field::<Cause>("cause", Self::VT_CAUSE, false)?
-     .visit_field::<IsrMember>("heir", Self::VT_HEIR, false)?
+     .visit_field::<WithdrawalCause>("cause", Self::VT_CAUSE, false)?
+     .visit_field::<IsrMember>("successor", Self::VT_SUCCESSOR, false)?
      .finish();
     Ok(())
   }
@@ -4571,8 +4571,8 @@ pub struct IsrProposalArgs<'a> {
     pub partition_epoch: i32,
     pub isr: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, IsrMember>>>,
     pub hands_over: bool,
-    pub cause: Cause,
-    pub heir: Option<&'a IsrMember>,
+    pub cause: WithdrawalCause,
+    pub successor: Option<&'a IsrMember>,
 }
 impl<'a> Default for IsrProposalArgs<'a> {
   #[inline]
@@ -4583,8 +4583,8 @@ impl<'a> Default for IsrProposalArgs<'a> {
       partition_epoch: 0,
       isr: None, // required field
       hands_over: false,
-      cause: Cause::Damage,
-      heir: None,
+      cause: WithdrawalCause::Damage,
+      successor: None,
     }
   }
 }
@@ -4615,12 +4615,12 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> IsrProposalBuilder<'a, 'b, A>
     self.fbb_.push_slot::<bool>(IsrProposal::VT_HANDS_OVER, hands_over, false);
   }
   #[inline]
-  pub fn add_cause(&mut self, cause: Cause) {
-    self.fbb_.push_slot::<Cause>(IsrProposal::VT_CAUSE, cause, Cause::Damage);
+  pub fn add_cause(&mut self, cause: WithdrawalCause) {
+    self.fbb_.push_slot::<WithdrawalCause>(IsrProposal::VT_CAUSE, cause, WithdrawalCause::Damage);
   }
   #[inline]
-  pub fn add_heir(&mut self, heir: &IsrMember) {
-    self.fbb_.push_slot_always::<&IsrMember>(IsrProposal::VT_HEIR, heir);
+  pub fn add_successor(&mut self, successor: &IsrMember) {
+    self.fbb_.push_slot_always::<&IsrMember>(IsrProposal::VT_SUCCESSOR, successor);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> IsrProposalBuilder<'a, 'b, A> {
@@ -4648,7 +4648,7 @@ impl ::core::fmt::Debug for IsrProposal<'_> {
       ds.field("isr", &self.isr());
       ds.field("hands_over", &self.hands_over());
       ds.field("cause", &self.cause());
-      ds.field("heir", &self.heir());
+      ds.field("successor", &self.successor());
       ds.finish()
   }
 }
@@ -5613,36 +5613,36 @@ impl ::core::fmt::Debug for AlterConfigs<'_> {
       ds.finish()
   }
 }
-pub enum GrowthOffset {}
+pub enum NewPartitionsOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-pub struct Growth<'a> {
+pub struct NewPartitions<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Growth<'a> {
-  type Inner = Growth<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for NewPartitions<'a> {
+  type Inner = NewPartitions<'a>;
   #[inline]
   unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
     Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
   }
 }
 
-impl<'a> Growth<'a> {
+impl<'a> NewPartitions<'a> {
   pub const VT_TOPIC: ::flatbuffers::VOffsetT = 4;
   pub const VT_COUNT: ::flatbuffers::VOffsetT = 6;
   pub const VT_ASSIGNMENT: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-    Growth { _tab: table }
+    NewPartitions { _tab: table }
   }
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args GrowthArgs<'args>
-  ) -> ::flatbuffers::WIPOffset<Growth<'bldr>> {
-    let mut builder = GrowthBuilder::new(_fbb);
+    args: &'args NewPartitionsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<NewPartitions<'bldr>> {
+    let mut builder = NewPartitionsBuilder::new(_fbb);
     if let Some(x) = args.assignment { builder.add_assignment(x); }
     builder.add_count(args.count);
     if let Some(x) = args.topic { builder.add_topic(x); }
@@ -5655,25 +5655,25 @@ impl<'a> Growth<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Growth::VT_TOPIC, None).unwrap()}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(NewPartitions::VT_TOPIC, None).unwrap()}
   }
   #[inline]
   pub fn count(&self) -> i32 {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<i32>(Growth::VT_COUNT, Some(0)).unwrap()}
+    unsafe { self._tab.get::<i32>(NewPartitions::VT_COUNT, Some(0)).unwrap()}
   }
   #[inline]
   pub fn assignment(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Replicas<'a>>>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Replicas>>>>(Growth::VT_ASSIGNMENT, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Replicas>>>>(NewPartitions::VT_ASSIGNMENT, None)}
   }
 }
 
-impl ::flatbuffers::Verifiable for Growth<'_> {
+impl ::flatbuffers::Verifiable for NewPartitions<'_> {
   #[inline]
   fn run_verifier(
     v: &mut ::flatbuffers::Verifier, pos: usize
@@ -5686,15 +5686,15 @@ impl ::flatbuffers::Verifiable for Growth<'_> {
     Ok(())
   }
 }
-pub struct GrowthArgs<'a> {
+pub struct NewPartitionsArgs<'a> {
     pub topic: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub count: i32,
     pub assignment: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Replicas<'a>>>>>,
 }
-impl<'a> Default for GrowthArgs<'a> {
+impl<'a> Default for NewPartitionsArgs<'a> {
   #[inline]
   fn default() -> Self {
-    GrowthArgs {
+    NewPartitionsArgs {
       topic: None, // required field
       count: 0,
       assignment: None,
@@ -5702,42 +5702,42 @@ impl<'a> Default for GrowthArgs<'a> {
   }
 }
 
-pub struct GrowthBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct NewPartitionsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> GrowthBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> NewPartitionsBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_topic(&mut self, topic: ::flatbuffers::WIPOffset<&'b  str>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Growth::VT_TOPIC, topic);
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(NewPartitions::VT_TOPIC, topic);
   }
   #[inline]
   pub fn add_count(&mut self, count: i32) {
-    self.fbb_.push_slot::<i32>(Growth::VT_COUNT, count, 0);
+    self.fbb_.push_slot::<i32>(NewPartitions::VT_COUNT, count, 0);
   }
   #[inline]
   pub fn add_assignment(&mut self, assignment: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Replicas<'b >>>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Growth::VT_ASSIGNMENT, assignment);
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(NewPartitions::VT_ASSIGNMENT, assignment);
   }
   #[inline]
-  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> GrowthBuilder<'a, 'b, A> {
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> NewPartitionsBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
-    GrowthBuilder {
+    NewPartitionsBuilder {
       fbb_: _fbb,
       start_: start,
     }
   }
   #[inline]
-  pub fn finish(self) -> ::flatbuffers::WIPOffset<Growth<'a>> {
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<NewPartitions<'a>> {
     let o = self.fbb_.end_table(self.start_);
-    self.fbb_.required(o, Growth::VT_TOPIC,"topic");
+    self.fbb_.required(o, NewPartitions::VT_TOPIC,"topic");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
 
-impl ::core::fmt::Debug for Growth<'_> {
+impl ::core::fmt::Debug for NewPartitions<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-    let mut ds = f.debug_struct("Growth");
+    let mut ds = f.debug_struct("NewPartitions");
       ds.field("topic", &self.topic());
       ds.field("count", &self.count());
       ds.field("assignment", &self.assignment());
@@ -5780,11 +5780,11 @@ impl<'a> CreatePartitions<'a> {
 
 
   #[inline]
-  pub fn topics(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Growth<'a>>> {
+  pub fn topics(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NewPartitions<'a>>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Growth>>>>(CreatePartitions::VT_TOPICS, None).unwrap()}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NewPartitions>>>>(CreatePartitions::VT_TOPICS, None).unwrap()}
   }
   #[inline]
   pub fn validate_only(&self) -> bool {
@@ -5801,14 +5801,14 @@ impl ::flatbuffers::Verifiable for CreatePartitions<'_> {
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Growth>>>>("topics", Self::VT_TOPICS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<NewPartitions>>>>("topics", Self::VT_TOPICS, true)?
      .visit_field::<bool>("validate_only", Self::VT_VALIDATE_ONLY, false)?
      .finish();
     Ok(())
   }
 }
 pub struct CreatePartitionsArgs<'a> {
-    pub topics: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Growth<'a>>>>>,
+    pub topics: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NewPartitions<'a>>>>>,
     pub validate_only: bool,
 }
 impl<'a> Default for CreatePartitionsArgs<'a> {
@@ -5827,7 +5827,7 @@ pub struct CreatePartitionsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a>
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CreatePartitionsBuilder<'a, 'b, A> {
   #[inline]
-  pub fn add_topics(&mut self, topics: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Growth<'b >>>>) {
+  pub fn add_topics(&mut self, topics: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<NewPartitions<'b >>>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(CreatePartitions::VT_TOPICS, topics);
   }
   #[inline]
@@ -5972,35 +5972,35 @@ impl ::core::fmt::Debug for ElectLeaders<'_> {
       ds.finish()
   }
 }
-pub enum RelocationOffset {}
+pub enum NewReassignmentOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-pub struct Relocation<'a> {
+pub struct NewReassignment<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Relocation<'a> {
-  type Inner = Relocation<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for NewReassignment<'a> {
+  type Inner = NewReassignment<'a>;
   #[inline]
   unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
     Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
   }
 }
 
-impl<'a> Relocation<'a> {
+impl<'a> NewReassignment<'a> {
   pub const VT_PARTITION: ::flatbuffers::VOffsetT = 4;
   pub const VT_TARGET: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-    Relocation { _tab: table }
+    NewReassignment { _tab: table }
   }
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args RelocationArgs<'args>
-  ) -> ::flatbuffers::WIPOffset<Relocation<'bldr>> {
-    let mut builder = RelocationBuilder::new(_fbb);
+    args: &'args NewReassignmentArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<NewReassignment<'bldr>> {
+    let mut builder = NewReassignmentBuilder::new(_fbb);
     if let Some(x) = args.target { builder.add_target(x); }
     if let Some(x) = args.partition { builder.add_partition(x); }
     builder.finish()
@@ -6012,18 +6012,18 @@ impl<'a> Relocation<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<PartitionId>(Relocation::VT_PARTITION, None).unwrap()}
+    unsafe { self._tab.get::<PartitionId>(NewReassignment::VT_PARTITION, None).unwrap()}
   }
   #[inline]
   pub fn target(&self) -> Option<::flatbuffers::Vector<'a, i32>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i32>>>(Relocation::VT_TARGET, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i32>>>(NewReassignment::VT_TARGET, None)}
   }
 }
 
-impl ::flatbuffers::Verifiable for Relocation<'_> {
+impl ::flatbuffers::Verifiable for NewReassignment<'_> {
   #[inline]
   fn run_verifier(
     v: &mut ::flatbuffers::Verifier, pos: usize
@@ -6035,52 +6035,52 @@ impl ::flatbuffers::Verifiable for Relocation<'_> {
     Ok(())
   }
 }
-pub struct RelocationArgs<'a> {
+pub struct NewReassignmentArgs<'a> {
     pub partition: Option<&'a PartitionId>,
     pub target: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
 }
-impl<'a> Default for RelocationArgs<'a> {
+impl<'a> Default for NewReassignmentArgs<'a> {
   #[inline]
   fn default() -> Self {
-    RelocationArgs {
+    NewReassignmentArgs {
       partition: None, // required field
       target: None,
     }
   }
 }
 
-pub struct RelocationBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct NewReassignmentBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RelocationBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> NewReassignmentBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_partition(&mut self, partition: &PartitionId) {
-    self.fbb_.push_slot_always::<&PartitionId>(Relocation::VT_PARTITION, partition);
+    self.fbb_.push_slot_always::<&PartitionId>(NewReassignment::VT_PARTITION, partition);
   }
   #[inline]
   pub fn add_target(&mut self, target: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , i32>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Relocation::VT_TARGET, target);
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(NewReassignment::VT_TARGET, target);
   }
   #[inline]
-  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RelocationBuilder<'a, 'b, A> {
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> NewReassignmentBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
-    RelocationBuilder {
+    NewReassignmentBuilder {
       fbb_: _fbb,
       start_: start,
     }
   }
   #[inline]
-  pub fn finish(self) -> ::flatbuffers::WIPOffset<Relocation<'a>> {
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<NewReassignment<'a>> {
     let o = self.fbb_.end_table(self.start_);
-    self.fbb_.required(o, Relocation::VT_PARTITION,"partition");
+    self.fbb_.required(o, NewReassignment::VT_PARTITION,"partition");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
 
-impl ::core::fmt::Debug for Relocation<'_> {
+impl ::core::fmt::Debug for NewReassignment<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-    let mut ds = f.debug_struct("Relocation");
+    let mut ds = f.debug_struct("NewReassignment");
       ds.field("partition", &self.partition());
       ds.field("target", &self.target());
       ds.finish()
@@ -6122,11 +6122,11 @@ impl<'a> Reassign<'a> {
 
 
   #[inline]
-  pub fn partitions(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Relocation<'a>>> {
+  pub fn partitions(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NewReassignment<'a>>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Relocation>>>>(Reassign::VT_PARTITIONS, None).unwrap()}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NewReassignment>>>>(Reassign::VT_PARTITIONS, None).unwrap()}
   }
   #[inline]
   pub fn may_change_factor(&self) -> bool {
@@ -6143,14 +6143,14 @@ impl ::flatbuffers::Verifiable for Reassign<'_> {
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Relocation>>>>("partitions", Self::VT_PARTITIONS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<NewReassignment>>>>("partitions", Self::VT_PARTITIONS, true)?
      .visit_field::<bool>("may_change_factor", Self::VT_MAY_CHANGE_FACTOR, false)?
      .finish();
     Ok(())
   }
 }
 pub struct ReassignArgs<'a> {
-    pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Relocation<'a>>>>>,
+    pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NewReassignment<'a>>>>>,
     pub may_change_factor: bool,
 }
 impl<'a> Default for ReassignArgs<'a> {
@@ -6169,7 +6169,7 @@ pub struct ReassignBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReassignBuilder<'a, 'b, A> {
   #[inline]
-  pub fn add_partitions(&mut self, partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Relocation<'b >>>>) {
+  pub fn add_partitions(&mut self, partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<NewReassignment<'b >>>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Reassign::VT_PARTITIONS, partitions);
   }
   #[inline]

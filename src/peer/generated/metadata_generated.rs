@@ -1139,36 +1139,36 @@ impl ::core::fmt::Debug for Broker<'_> {
       ds.finish()
   }
 }
-pub enum SeatOffset {}
+pub enum ControllerAddressOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-pub struct Seat<'a> {
+pub struct ControllerAddress<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Seat<'a> {
-  type Inner = Seat<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for ControllerAddress<'a> {
+  type Inner = ControllerAddress<'a>;
   #[inline]
   unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
     Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
   }
 }
 
-impl<'a> Seat<'a> {
+impl<'a> ControllerAddress<'a> {
   pub const VT_NODE: ::flatbuffers::VOffsetT = 4;
   pub const VT_DIRECTORY: ::flatbuffers::VOffsetT = 6;
   pub const VT_ENDPOINT: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-    Seat { _tab: table }
+    ControllerAddress { _tab: table }
   }
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args SeatArgs<'args>
-  ) -> ::flatbuffers::WIPOffset<Seat<'bldr>> {
-    let mut builder = SeatBuilder::new(_fbb);
+    args: &'args ControllerAddressArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ControllerAddress<'bldr>> {
+    let mut builder = ControllerAddressBuilder::new(_fbb);
     if let Some(x) = args.endpoint { builder.add_endpoint(x); }
     if let Some(x) = args.directory { builder.add_directory(x); }
     builder.add_node(args.node);
@@ -1181,25 +1181,25 @@ impl<'a> Seat<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<i32>(Seat::VT_NODE, Some(0)).unwrap()}
+    unsafe { self._tab.get::<i32>(ControllerAddress::VT_NODE, Some(0)).unwrap()}
   }
   #[inline]
   pub fn directory(&self) -> &'a Uuid {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<Uuid>(Seat::VT_DIRECTORY, None).unwrap()}
+    unsafe { self._tab.get::<Uuid>(ControllerAddress::VT_DIRECTORY, None).unwrap()}
   }
   #[inline]
   pub fn endpoint(&self) -> Endpoint<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Endpoint>>(Seat::VT_ENDPOINT, None).unwrap()}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Endpoint>>(ControllerAddress::VT_ENDPOINT, None).unwrap()}
   }
 }
 
-impl ::flatbuffers::Verifiable for Seat<'_> {
+impl ::flatbuffers::Verifiable for ControllerAddress<'_> {
   #[inline]
   fn run_verifier(
     v: &mut ::flatbuffers::Verifier, pos: usize
@@ -1212,15 +1212,15 @@ impl ::flatbuffers::Verifiable for Seat<'_> {
     Ok(())
   }
 }
-pub struct SeatArgs<'a> {
+pub struct ControllerAddressArgs<'a> {
     pub node: i32,
     pub directory: Option<&'a Uuid>,
     pub endpoint: Option<::flatbuffers::WIPOffset<Endpoint<'a>>>,
 }
-impl<'a> Default for SeatArgs<'a> {
+impl<'a> Default for ControllerAddressArgs<'a> {
   #[inline]
   fn default() -> Self {
-    SeatArgs {
+    ControllerAddressArgs {
       node: 0,
       directory: None, // required field
       endpoint: None, // required field
@@ -1228,43 +1228,43 @@ impl<'a> Default for SeatArgs<'a> {
   }
 }
 
-pub struct SeatBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct ControllerAddressBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SeatBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ControllerAddressBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_node(&mut self, node: i32) {
-    self.fbb_.push_slot::<i32>(Seat::VT_NODE, node, 0);
+    self.fbb_.push_slot::<i32>(ControllerAddress::VT_NODE, node, 0);
   }
   #[inline]
   pub fn add_directory(&mut self, directory: &Uuid) {
-    self.fbb_.push_slot_always::<&Uuid>(Seat::VT_DIRECTORY, directory);
+    self.fbb_.push_slot_always::<&Uuid>(ControllerAddress::VT_DIRECTORY, directory);
   }
   #[inline]
   pub fn add_endpoint(&mut self, endpoint: ::flatbuffers::WIPOffset<Endpoint<'b >>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Endpoint>>(Seat::VT_ENDPOINT, endpoint);
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Endpoint>>(ControllerAddress::VT_ENDPOINT, endpoint);
   }
   #[inline]
-  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SeatBuilder<'a, 'b, A> {
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ControllerAddressBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
-    SeatBuilder {
+    ControllerAddressBuilder {
       fbb_: _fbb,
       start_: start,
     }
   }
   #[inline]
-  pub fn finish(self) -> ::flatbuffers::WIPOffset<Seat<'a>> {
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ControllerAddress<'a>> {
     let o = self.fbb_.end_table(self.start_);
-    self.fbb_.required(o, Seat::VT_DIRECTORY,"directory");
-    self.fbb_.required(o, Seat::VT_ENDPOINT,"endpoint");
+    self.fbb_.required(o, ControllerAddress::VT_DIRECTORY,"directory");
+    self.fbb_.required(o, ControllerAddress::VT_ENDPOINT,"endpoint");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
 
-impl ::core::fmt::Debug for Seat<'_> {
+impl ::core::fmt::Debug for ControllerAddress<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-    let mut ds = f.debug_struct("Seat");
+    let mut ds = f.debug_struct("ControllerAddress");
       ds.field("node", &self.node());
       ds.field("directory", &self.directory());
       ds.field("endpoint", &self.endpoint());
@@ -1305,11 +1305,11 @@ impl<'a> Seats<'a> {
 
 
   #[inline]
-  pub fn seats(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Seat<'a>>> {
+  pub fn seats(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ControllerAddress<'a>>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Seat>>>>(Seats::VT_SEATS, None).unwrap()}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ControllerAddress>>>>(Seats::VT_SEATS, None).unwrap()}
   }
 }
 
@@ -1319,13 +1319,13 @@ impl ::flatbuffers::Verifiable for Seats<'_> {
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Seat>>>>("seats", Self::VT_SEATS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ControllerAddress>>>>("seats", Self::VT_SEATS, true)?
      .finish();
     Ok(())
   }
 }
 pub struct SeatsArgs<'a> {
-    pub seats: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Seat<'a>>>>>,
+    pub seats: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ControllerAddress<'a>>>>>,
 }
 impl<'a> Default for SeatsArgs<'a> {
   #[inline]
@@ -1342,7 +1342,7 @@ pub struct SeatsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SeatsBuilder<'a, 'b, A> {
   #[inline]
-  pub fn add_seats(&mut self, seats: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Seat<'b >>>>) {
+  pub fn add_seats(&mut self, seats: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ControllerAddress<'b >>>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Seats::VT_SEATS, seats);
   }
   #[inline]
@@ -2561,11 +2561,11 @@ impl<'a> Delta<'a> {
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i32>>>(Delta::VT_REMOVED_BROKERS, None)}
   }
   #[inline]
-  pub fn controllers(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Seat<'a>>>> {
+  pub fn controllers(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ControllerAddress<'a>>>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Seat>>>>(Delta::VT_CONTROLLERS, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ControllerAddress>>>>(Delta::VT_CONTROLLERS, None)}
   }
   #[inline]
   pub fn grants(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
@@ -2613,7 +2613,7 @@ impl ::flatbuffers::Verifiable for Delta<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ChangedPartitions>>>>("partitions", Self::VT_PARTITIONS, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<BrokerConfigs>>>>("broker_configs", Self::VT_BROKER_CONFIGS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>("removed_brokers", Self::VT_REMOVED_BROKERS, false)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Seat>>>>("controllers", Self::VT_CONTROLLERS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ControllerAddress>>>>("controllers", Self::VT_CONTROLLERS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("grants", Self::VT_GRANTS, false)?
      .visit_field::<u16>("feature_level", Self::VT_FEATURE_LEVEL, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<History>>("history", Self::VT_HISTORY, false)?
@@ -2633,7 +2633,7 @@ pub struct DeltaArgs<'a> {
     pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ChangedPartitions<'a>>>>>,
     pub broker_configs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<BrokerConfigs<'a>>>>>,
     pub removed_brokers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
-    pub controllers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Seat<'a>>>>>,
+    pub controllers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ControllerAddress<'a>>>>>,
     pub grants: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub feature_level: u16,
     pub history: Option<::flatbuffers::WIPOffset<History<'a>>>,
@@ -2708,7 +2708,7 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DeltaBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Delta::VT_REMOVED_BROKERS, removed_brokers);
   }
   #[inline]
-  pub fn add_controllers(&mut self, controllers: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Seat<'b >>>>) {
+  pub fn add_controllers(&mut self, controllers: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ControllerAddress<'b >>>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Delta::VT_CONTROLLERS, controllers);
   }
   #[inline]

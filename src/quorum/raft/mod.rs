@@ -28,17 +28,17 @@ pub use self::message::{Answer, Call};
 pub(super) use self::network::{Network, answer, hand_over_for};
 pub(super) use self::offline::StoredQuorum;
 use crate::ids::NodeId;
-use crate::metadata::{Delta, FeatureLevel, Seat};
+use crate::metadata::{ControllerAddress, Delta, FeatureLevel};
 use crate::peer::control::LastEntry;
 use crate::peer::metadata::encode_delta;
 
 openraft::declare_raft_types!(
-    pub Types: D = Proposal, R = bool, NodeId = MemberId, Node = Option<Seat>
+    pub Types: D = Proposal, R = bool, NodeId = MemberId, Node = Option<ControllerAddress>
 );
 
 pub(super) type Raft = openraft::Raft<Types, StateMachine>;
 /// A member has no seat until it has told the active controller where it listens.
-pub type Membership = openraft::Membership<MemberId, Option<Seat>>;
+pub type Membership = openraft::Membership<MemberId, Option<ControllerAddress>>;
 pub type Entry = alias::EntryOf<Types>;
 pub type LogId = alias::LogIdOf<Types>;
 pub type Vote = alias::VoteOf<Types>;

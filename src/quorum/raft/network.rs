@@ -19,7 +19,7 @@ use super::{
     Allegiance, Answer, Call, LogStore, MemberId, Raft, Snapshot, StateMachine, Types, Vote,
     last_entry,
 };
-use crate::metadata::{FeatureLevel, Image, Seat};
+use crate::metadata::{ControllerAddress, FeatureLevel, Image};
 use crate::peer::control::Message;
 use crate::quorum::bulk;
 use crate::quorum::connection::Connection;
@@ -57,7 +57,7 @@ impl Network {
 impl RaftNetworkFactory<Types> for Network {
     type Network = Client;
 
-    async fn new_client(&mut self, target: MemberId, _: &Option<Seat>) -> Client {
+    async fn new_client(&mut self, target: MemberId, _: &Option<ControllerAddress>) -> Client {
         self.client(target)
     }
 }

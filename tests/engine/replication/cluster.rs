@@ -14,7 +14,7 @@ use corelane::metadata::{
     Broker, BrokerStatus, FeatureLevel, Image, IsrProposal, Partition, Topic,
 };
 use corelane::replication::message::Part;
-use corelane::replication::{Acks, Receipt, Terms};
+use corelane::replication::{Acks, AppendOptions, Origin, PendingAcks};
 use kafka_protocol::ResponseError;
 
 use crate::sim::{Clock, Machine, Network, Peers, Shard, Task, batch, identity, values};
@@ -253,9 +253,15 @@ impl Cluster {
 
     /// Hands a batch to a node, and leaves the rest to later steps.
     pub fn submit(&self, id: NodeId, acks: Acks, batch: Bytes) -> Answer {
-        let (node, receipt) = (self.node(id), Receipt::default());
+        let (node, receipt) = (self.node(id), PendingAcks::default());
         let (now, now_ms) = (self.clock.now(), self.clock.now_ms());
-        let terms = Terms { acks, zstd_allowed: true, now, now_ms, deadline: now + TIMEOUT };
+        let terms = AppendOptions {
+            acks,
+            origin: Origin::Client { zstd_allowed: true },
+            now,
+            now_ms,
+            deadline: now + TIMEOUT,
+        };
         let (mut replicas, mut store) = (node.replicas.borrow_mut(), node.storage.store());
         let appended = replicas.append(&mut store, (self.id(), batch), &terms, (&receipt, 0));
         node.executor.spawn(async move {

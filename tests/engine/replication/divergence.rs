@@ -91,18 +91,18 @@ fn no_acknowledged_record_is_lost_to_clean_elections() {
         let mut answers = Vec::new();
         for number in 0..150 {
             let (node, isr) = (random.choice(ALL).unwrap(), cluster.partition().isr.clone());
-            let (leader, heir) =
+            let (leader, successor) =
                 (cluster.partition().leader.unwrap(), *random.choice(&isr).unwrap());
             match random.u8(..30) {
                 0 => cluster.isolate(&[node]),
                 1 => cluster.deaf = vec![node],
                 2 | 3 => cluster.heal(),
-                4 => cluster.elect(heir, &isr),
+                4 => cluster.elect(successor, &isr),
                 5 => {
                     cluster.lose_power(node);
                     cluster.start(node);
                     cluster.deaf.clear();
-                    cluster.elect(heir, &isr);
+                    cluster.elect(successor, &isr);
                 }
                 6 => cluster.pass(LAG / 2),
                 7..12 => accept_proposal(&mut cluster, leader),

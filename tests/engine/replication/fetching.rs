@@ -4,7 +4,7 @@ use corelane::ids::NodeId;
 use corelane::log::TICK;
 use corelane::peer::replica::Encoder;
 use corelane::replication::message::{FromFollower, Hello, Subscribe};
-use corelane::replication::{Acks, Gait};
+use corelane::replication::{Acks, CatchUpMode};
 use corelane::wire::Output;
 
 use super::cluster::{A, ALL, B, C, Cluster, FETCH_WAIT};
@@ -84,9 +84,9 @@ fn a_follower_catches_up_from_disk() {
 }
 
 /// `C` returns to 70 large records that it has missed, and can store none of them.
-fn with_slow_returner(isr: &[NodeId], gait: Gait) -> Cluster {
+fn with_slow_returner(isr: &[NodeId], mode: CatchUpMode) -> Cluster {
     let mut cluster = Cluster::new(2);
-    cluster.node(A).gait.set(gait);
+    cluster.node(A).catch_up_mode.set(mode);
     cluster.lose_power(C);
     cluster.set_isr(isr);
     cluster.pass(FETCH_WAIT);
@@ -101,7 +101,7 @@ fn with_slow_returner(isr: &[NodeId], gait: Gait) -> Cluster {
 
 #[test]
 fn a_follower_that_catches_up_is_sent_little_more_than_it_has_stored() {
-    let mut cluster = with_slow_returner(&[A, B], Gait::Free);
+    let mut cluster = with_slow_returner(&[A, B], CatchUpMode::Unpaced);
     assert!((20..=30).contains(&cluster.log(C).end()), "it has {}", cluster.log(C).end());
     cluster.machines[&C].disk.release("journal");
     cluster.settle();
@@ -110,8 +110,8 @@ fn a_follower_that_catches_up_is_sent_little_more_than_it_has_stored() {
 
 #[test]
 fn a_paced_follower_gets_a_step_once_it_has_stored_the_last() {
-    assert_eq!(with_slow_returner(&[A, B], Gait::Resting).log(C).end(), 0);
-    let mut cluster = with_slow_returner(&[A, B], Gait::InSteps(350_000));
+    assert_eq!(with_slow_returner(&[A, B], CatchUpMode::Paused).log(C).end(), 0);
+    let mut cluster = with_slow_returner(&[A, B], CatchUpMode::Stepped(350_000));
     assert_eq!(cluster.log(C).end(), 3);
     cluster.machines[&C].disk.release("journal");
     cluster.settle();
@@ -120,16 +120,16 @@ fn a_paced_follower_gets_a_step_once_it_has_stored_the_last() {
 
 #[test]
 fn reads_for_a_member_are_not_held_back() {
-    assert_eq!(with_slow_returner(&[A, B, C], Gait::Resting).log(C).end(), 70);
+    assert_eq!(with_slow_returner(&[A, B, C], CatchUpMode::Paused).log(C).end(), 70);
 }
 
 #[test]
 fn a_second_copy_is_not_paced() {
-    let sent = |gait| with_slow_returner(&[A], gait).log(C).end();
-    assert_eq!(sent(Gait::Resting), sent(Gait::Free));
-    assert!(sent(Gait::Resting) >= 20);
+    let sent = |mode| with_slow_returner(&[A], mode).log(C).end();
+    assert_eq!(sent(CatchUpMode::Paused), sent(CatchUpMode::Unpaced));
+    assert!(sent(CatchUpMode::Paused) >= 20);
 
-    let mut cluster = with_slow_returner(&[A, B], Gait::Resting);
+    let mut cluster = with_slow_returner(&[A, B], CatchUpMode::Paused);
     cluster.lose_power(B);
     cluster.set_isr(&[A]);
     cluster.pass(TICK);

@@ -1,6 +1,6 @@
 //! A leader that has lost records without knowing it.
 
-use corelane::metadata::Cause;
+use corelane::metadata::WithdrawalCause;
 use corelane::replication::Acks;
 use kafka_protocol::ResponseError::NotLeaderOrFollower;
 
@@ -28,7 +28,7 @@ fn it_steps_down_and_no_committed_record_is_cut() {
     cluster.elect(A, &[A]);
     assert_eq!(cluster.produce(A, Acks::Leader, "refused").take(), Some(Err(NotLeaderOrFollower)));
     cluster.pass(2 * LAG);
-    assert_eq!(cluster.proposal(A).unwrap().cause, Cause::LacksCommitted);
+    assert_eq!(cluster.proposal(A).unwrap().cause, WithdrawalCause::LacksCommitted);
     assert_eq!(cluster.produce(A, Acks::Leader, "refused").take(), Some(Err(NotLeaderOrFollower)));
     cluster.elect(B, &[B, C]);
     assert_eq!(ALL.map(|id| cluster.values(id)), ALL.map(|_| ["first", "second"]));
@@ -43,7 +43,7 @@ fn it_steps_down_even_if_it_has_appended_meanwhile() {
     assert_eq!(cluster.produce(A, Acks::Leader, "not committed").take(), Some(Ok(1)));
     cluster.heal();
     cluster.pass(LAG);
-    assert_eq!(cluster.proposal(A).unwrap().cause, Cause::LacksCommitted);
+    assert_eq!(cluster.proposal(A).unwrap().cause, WithdrawalCause::LacksCommitted);
     assert_eq!(cluster.values(B), ["first", "second"]);
 }
 
@@ -53,7 +53,7 @@ fn it_gives_way_to_a_longer_log_whose_end_nobody_knows_to_be_committed() {
     cluster.elect(A, &[A]);
     cluster.pass(RECONNECT_PAUSE);
     assert_eq!(cluster.log(B).high_watermark(), 1);
-    assert!(matches!(cluster.proposal(A).unwrap().cause, Cause::Shorter { .. }));
+    assert!(matches!(cluster.proposal(A).unwrap().cause, WithdrawalCause::Shorter { .. }));
     cluster.pass(2 * LAG);
     assert_eq!([B, C].map(|id| cluster.values(id)), [["first", "second"]; 2]);
 }

@@ -11,8 +11,10 @@ use std::time::Duration;
 use corelane::config::NodeConfig;
 use corelane::ids::NodeId;
 use corelane::log::{ReadError, Records, Signal, Storage};
-use corelane::replication::message::{FromFollower, Hello, News, Part};
-use corelane::replication::{Gait, LinkId, Replicas, SessionId, Truncation, Watcher};
+use corelane::replication::message::{FromFollower, Hello, Part, Payload};
+use corelane::replication::{
+    CatchUpMode, FollowerSessionId, LeaderLinkId, Replicas, Truncation, Watcher,
+};
 
 use super::{Alarm, Clock, End, Executor, Network, Task};
 
@@ -31,7 +33,7 @@ pub struct Shard {
     pub replicas: RefCell<Replicas>,
     pub executor: Rc<Executor>,
     pub woken: RefCell<Vec<Watcher>>,
-    pub gait: Cell<Gait>,
+    pub catch_up_mode: Cell<CatchUpMode>,
     pub cold_reads: Cell<usize>,
     pub truncations_begun: Cell<usize>,
     /// The fetch replies that it has taken, if a test wants them.
@@ -57,7 +59,7 @@ impl Shard {
             replicas,
             executor,
             woken: RefCell::default(),
-            gait: Cell::new(Gait::Free),
+            catch_up_mode: Cell::new(CatchUpMode::Unpaced),
             cold_reads: Cell::new(0),
             truncations_begun: Cell::new(0),
             replies: RefCell::default(),
@@ -99,7 +101,7 @@ impl Shard {
         self.replicas.borrow_mut().finish_truncation(&mut self.storage.store(), truncation, cut);
     }
 
-    async fn follow(self: Rc<Self>, id: LinkId) {
+    async fn follow(self: Rc<Self>, id: LeaderLinkId) {
         loop {
             let Some((_, hello)) = self.replicas.borrow_mut().restart_link(id) else { return };
             if self.run_link(id, hello).await.is_none() {
@@ -109,7 +111,7 @@ impl Shard {
     }
 
     /// `None` if the connection failed.
-    async fn run_link(&self, id: LinkId, hello: Hello) -> Option<()> {
+    async fn run_link(&self, id: LeaderLinkId, hello: Hello) -> Option<()> {
         let (ours, theirs) = self.network.connect(hello.follower, hello.leader).await?;
         let leader = self.peers.borrow().get(&hello.leader)?.get(hello.shard)?.clone();
         leader.executor.spawn(leader.clone().serve(hello, theirs));
@@ -132,7 +134,7 @@ impl Shard {
         self.config.replica_socket_timeout + self.config.replica_fetch_wait_max
     }
 
-    fn take_reply(&self, id: LinkId, parts: Vec<Part>) {
+    fn take_reply(&self, id: LeaderLinkId, parts: Vec<Part>) {
         let (mut replicas, mut store) = (self.replicas.borrow_mut(), self.storage.store());
         for part in &parts {
             let (part, records) = as_received(part);
@@ -145,7 +147,12 @@ impl Shard {
     }
 
     /// Ready when the link must start afresh.
-    fn poll_messages(&self, cx: &Context<'_>, link: (LinkId, &Hello), end: &ToLeader) -> Poll<()> {
+    fn poll_messages(
+        &self,
+        cx: &Context<'_>,
+        link: (LeaderLinkId, &Hello),
+        end: &ToLeader,
+    ) -> Poll<()> {
         let (mut replicas, store) = (self.replicas.borrow_mut(), self.storage.store());
         let may_fetch = store.unflushed_bytes() <= self.config.shard_memory_bytes / 8 * 7;
         if !may_fetch {
@@ -165,7 +172,7 @@ impl Shard {
         self.replicas.borrow_mut().close_session(id);
     }
 
-    async fn run_session(&self, id: SessionId, end: ToFollower) {
+    async fn run_session(&self, id: FollowerSessionId, end: ToFollower) {
         let (mut alarm, mut deadline) = (Alarm::default(), self.clock.now() + self.silence_max());
         poll_fn(|cx| {
             let (mut replicas, mut store) = (self.replicas.borrow_mut(), self.storage.store());
@@ -186,32 +193,33 @@ impl Shard {
         .await;
     }
 
-    async fn read_for_follower(&self, id: SessionId) {
+    async fn read_for_follower(&self, id: FollowerSessionId) {
         loop {
-            let read =
-                poll_fn(|cx| self.replicas.borrow_mut().poll_cold_read(cx, id, self.gait.get()))
-                    .await;
+            let read = poll_fn(|cx| {
+                self.replicas.borrow_mut().poll_disk_read(cx, id, self.catch_up_mode.get())
+            })
+            .await;
             self.cold_reads.update(|count| count + 1);
             let records = self.storage.read(read.key, read.from, read.limit).await;
             if !matches!(records, Ok(_) | Err(ReadError::Changed | ReadError::BeforeStart)) {
                 self.clock.sleep(READ_PAUSE).await;
             }
             let records = records.unwrap_or_default();
-            self.replicas.borrow_mut().on_cold_read(&self.storage.store(), id, read, records);
+            self.replicas.borrow_mut().on_disk_read(&self.storage.store(), id, read, records);
         }
     }
 }
 
 fn as_received(part: &Part<Records>) -> (Part<usize>, Vec<u8>) {
-    let (news, bytes) = match part.news {
-        News::Records { from, log_start, high_watermark, ref records } => (
-            News::Records { from, log_start, high_watermark, records: records.len },
+    let (payload, bytes) = match part.payload {
+        Payload::Records { from, log_start, high_watermark, ref records } => (
+            Payload::Records { from, log_start, high_watermark, records: records.len },
             records.parts.concat(),
         ),
-        News::Diverged(end) => (News::Diverged(end), Vec::new()),
-        News::Tombstones { bound, removed_below } => {
-            (News::Tombstones { bound, removed_below }, Vec::new())
+        Payload::Diverged(end) => (Payload::Diverged(end), Vec::new()),
+        Payload::Tombstones { bound, removed_below } => {
+            (Payload::Tombstones { bound, removed_below }, Vec::new())
         }
     };
-    (Part { subscription: part.subscription, news }, bytes)
+    (Part { subscription: part.subscription, payload }, bytes)
 }

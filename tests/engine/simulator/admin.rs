@@ -7,8 +7,8 @@ use std::time::Duration;
 use corelane::config::{Edit, Operation, Side};
 use corelane::ids::PartitionId;
 use corelane::metadata::{
-    ConfigChange, ConfigTarget, Growth, Layout, NewTopic, Relocation, Request, Response, Topic,
-    TopicRef,
+    ConfigChange, ConfigTarget, Layout, NewPartitions, NewReassignment, NewTopic, Request,
+    Response, Topic, TopicRef,
 };
 
 use super::ensure;
@@ -31,7 +31,7 @@ pub async fn administer(world: Rc<World>) {
                 world.submit(setting(name, "min.insync.replicas", world.among(&["1", "2", "3"])));
             }
             (Some(topic), 5) if topic.partitions.len() == 1 && !world.quorum.is_restored.get() => {
-                let topics = vec![Growth { topic: name.into(), count: 2, assignment: None }];
+                let topics = vec![NewPartitions { topic: name.into(), count: 2, assignment: None }];
                 world.submit(Request::CreatePartitions { topics, validate_only: false });
             }
             (Some(topic), 6..8) => delete_records(&world, topic),
@@ -100,7 +100,7 @@ async fn reassign(world: &World, topic: &Topic) {
     let index = world.draw(|random| random.i32(0..topic.partitions.len() as i32));
     let partition = PartitionId { topic: topic.id, index };
     let submit = |target| {
-        let partitions = vec![Relocation { partition, target }];
+        let partitions = vec![NewReassignment { partition, target }];
         world.submit(Request::Reassign { partitions, may_change_factor: true });
     };
     let any_replicas = || {

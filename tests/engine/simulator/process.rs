@@ -12,7 +12,7 @@ use corelane::config::NodeConfig;
 use corelane::ids::{BrokerEpoch, DirectoryId, NodeId, PartitionId};
 use corelane::log::{ReadError, RecoveryError, Storage, TICK, recover};
 use corelane::metadata::{Broker, Endpoint, Image, Position, Registration, Response};
-use corelane::replication::Gait;
+use corelane::replication::CatchUpMode;
 use futures_channel::{mpsc, oneshot};
 use futures_util::StreamExt;
 
@@ -92,7 +92,7 @@ impl Process {
         };
         let shards: Vec<_> = recovered.into_iter().enumerate().map(open).collect();
         if node.0 % 2 == 0 {
-            shards.iter().for_each(|shard| shard.gait.set(Gait::InSteps(16 << 10)));
+            shards.iter().for_each(|shard| shard.catch_up_mode.set(CatchUpMode::Stepped(16 << 10)));
         }
         let (mailboxes, letters): (_, Vec<_>) = shards.iter().map(|_| mpsc::unbounded()).unzip();
         let process = Rc::new(Self {

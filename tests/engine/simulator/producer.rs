@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use corelane::ids::{NodeId, PartitionId};
-use corelane::replication::{Acks, Receipt, Terms};
+use corelane::replication::{Acks, AppendOptions, Origin, PendingAcks};
 use corelane::wire::records::{BatchBuilder, Codec};
 use kafka_protocol::ResponseError;
 
@@ -155,9 +155,15 @@ async fn serve(
 ) {
     let (end, node) = (Rc::new(end), shard.config.node_id);
     while let Some(batch) = end.receive().await {
-        let (now, now_ms, receipt) = (world.clock.now(), world.clock.now_ms(), Receipt::default());
-        let terms =
-            Terms { acks, zstd_allowed: true, now, now_ms, deadline: now + REQUEST_TIMEOUT };
+        let (now, now_ms, receipt) =
+            (world.clock.now(), world.clock.now_ms(), PendingAcks::default());
+        let terms = AppendOptions {
+            acks,
+            origin: Origin::Client { zstd_allowed: true },
+            now,
+            now_ms,
+            deadline: now + REQUEST_TIMEOUT,
+        };
         let (mut replicas, mut store) = (shard.replicas.borrow_mut(), shard.storage.store());
         let before = replicas.leading(id, None).ok();
         let before = before.map(|(key, replica, _)| (replica.leader_epoch, store[key].end()));

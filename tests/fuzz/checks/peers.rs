@@ -8,11 +8,12 @@ use corelane::config::{Edit, Operation, Overrides, ScramHash};
 use corelane::ids::*;
 use corelane::log::{EpochEnd, Records};
 use corelane::metadata::*;
-use corelane::peer::control::{Grounds, LogSummary, Message};
+use corelane::peer::control::{FailoverReason, LogSummary, Message};
 use corelane::peer::metadata::{decode_delta, encode_delta};
 use corelane::peer::replica::{self, Encoder, PREAMBLE};
 use corelane::replication::message::{
-    Divergence, Fetch, FromFollower, Hello, LeaderState, News, Objection, Part, Status, Subscribe,
+    Divergence, Fetch, FromFollower, Hello, LeaderState, Objection, Part, Payload, Status,
+    Subscribe,
 };
 use corelane::security::scram;
 use corelane::wire::Output;
@@ -116,17 +117,17 @@ impl Said for FromFollower {
 impl Said for Vec<Part<usize>> {
     fn write(&self) -> Vec<u8> {
         let parts = self.iter().map(|part| {
-            let news = match part.news {
-                News::Records { from, log_start, high_watermark, records: len } => {
+            let payload = match part.payload {
+                Payload::Records { from, log_start, high_watermark, records: len } => {
                     let records = Records { len, ..Records::default() };
-                    News::Records { from, log_start, high_watermark, records }
+                    Payload::Records { from, log_start, high_watermark, records }
                 }
-                News::Diverged(at) => News::Diverged(at),
-                News::Tombstones { bound, removed_below } => {
-                    News::Tombstones { bound, removed_below }
+                Payload::Diverged(at) => Payload::Diverged(at),
+                Payload::Tombstones { bound, removed_below } => {
+                    Payload::Tombstones { bound, removed_below }
                 }
             };
-            Part { subscription: part.subscription, news }
+            Part { subscription: part.subscription, payload }
         });
         written(LENGTH_BYTES, |encoder, output| encoder.fetch_reply(parts.collect(), output))
     }
@@ -141,10 +142,13 @@ fn replication_samples() -> Vec<Sample> {
     let (leader_epoch, last_epoch) = (LeaderEpoch(5), Some(LeaderEpoch(4)));
     let max_wait = Duration::from_millis(500);
     let state = Some(LeaderState { high_watermark: 20, yields_to_longer: true });
-    let news = [
-        News::Tombstones { bound: 20, removed_below: 15 },
-        News::Records { from: 40, log_start: 10, high_watermark: 30, records: 1000_usize },
-        News::Diverged(Divergence { at: EpochEnd { epoch: leader_epoch, end: 35 }, leader: state }),
+    let payload = [
+        Payload::Tombstones { bound: 20, removed_below: 15 },
+        Payload::Records { from: 40, log_start: 10, high_watermark: 30, records: 1000_usize },
+        Payload::Diverged(Divergence {
+            at: EpochEnd { epoch: leader_epoch, end: 35 },
+            leader: state,
+        }),
     ];
     vec![
         sample(Hello {
@@ -174,7 +178,7 @@ fn replication_samples() -> Vec<Sample> {
             }],
             fetch: Some(Fetch { max_wait, max_bytes: 2000, partition_max_bytes: 1000 }),
         }),
-        sample(news.map(|news| Part { subscription: 3, news }).to_vec()),
+        sample(payload.map(|payload| Part { subscription: 3, payload }).to_vec()),
     ]
 }
 
@@ -196,9 +200,9 @@ fn broker() -> Broker {
     }
 }
 
-pub fn seat() -> Seat {
+pub fn seat() -> ControllerAddress {
     let Broker { id, directory, mut endpoints, .. } = broker();
-    Seat { node: id, directory, endpoint: endpoints.remove(0) }
+    ControllerAddress { node: id, directory, endpoint: endpoints.remove(0) }
 }
 
 fn partition() -> Partition {
@@ -227,7 +231,7 @@ fn grants() -> Vec<GrantChange> {
     let acl = Acl { resource: Resource::TOPIC, pattern: Pattern::PREFIXED, name, principal, rule };
     let (hash, entity) = (
         ScramHash::Sha256,
-        QuotaEntity { user: Party::Default, client: Party::Named("id".into()) },
+        QuotaEntity { user: QuotaName::Default, client: QuotaName::Named("id".into()) },
     );
     vec![
         GrantChange::Acl(acl, true),
@@ -235,7 +239,7 @@ fn grants() -> Vec<GrantChange> {
             ("app".into(), hash),
             Some(scram::credential(hash, b"key", b"salt", 4096)),
         ),
-        GrantChange::Quota((entity, Flow::Fetch), Some(1000)),
+        GrantChange::Quota((entity, QuotaKind::Fetch), Some(1000)),
     ]
 }
 
@@ -293,7 +297,7 @@ fn control_messages() -> Vec<Message> {
     vec![
         Message::Identify,
         Message::Identity { member, is_empty: true, cluster, seats: vec![seat(); 2], log },
-        Message::Consult(Grounds::Silent),
+        Message::Consult(FailoverReason::Silent),
         Message::Opinion { member, lost_term: Some(2), last_index: 4 },
         Message::Outlook { is_settled: true },
         Message::OpenRaft { member, seat: Some(seat()) },
@@ -342,7 +346,7 @@ fn requests() -> Vec<Request> {
         partition_epoch: PartitionEpoch(6),
         isr: vec![(NodeId(1), broker_epoch)],
         hands_over: true,
-        cause: Cause::Shorter { heir: NodeId(2), epoch: broker_epoch },
+        cause: WithdrawalCause::Shorter { successor: NodeId(2), epoch: broker_epoch },
     };
     let (leader_epoch, last_epoch) = (LeaderEpoch(5), Some(LeaderEpoch(4)));
     let logs = vec![LogEnd {
@@ -355,9 +359,9 @@ fn requests() -> Vec<Request> {
     let edits = vec![Edit { key: "key".into(), operation: Operation::Append, value: "1".into() }];
     let changes = [ConfigTarget::Topic(name()), ConfigTarget::Brokers(Some(NodeId(1)))]
         .map(|target| ConfigChange { target, replaces_all: true, edits: edits.clone() });
-    let relocations =
-        [Some(vec![NodeId(2)]), None].map(|target| Relocation { partition: PARTITION, target });
-    let growth = Growth { topic: name(), count: 4, assignment: Some(assignment) };
+    let relocations = [Some(vec![NodeId(2)]), None]
+        .map(|target| NewReassignment { partition: PARTITION, target });
+    let growth = NewPartitions { topic: name(), count: 4, assignment: Some(assignment) };
     vec![
         Request::CreateTopics { topics: topics.into(), validate_only },
         Request::DeleteTopics(vec![TopicRef::Name(name()), TopicRef::Id(TOPIC)]),

@@ -23,7 +23,7 @@ use crate::api::access::check_topic;
 use crate::api::context::Context;
 use crate::ids::{Offset, PartitionId};
 use crate::log::{Limit, LogKey, ReadError, Records};
-use crate::metadata::{Action, Flow};
+use crate::metadata::{Action, QuotaKind};
 use crate::replication::{Waiter, Watcher};
 use crate::shard::{Connection, Reply, Shard, TopicEntry};
 use crate::wire::batch::batches;
@@ -127,7 +127,8 @@ pub(in crate::api) fn handle(
         };
         answers.sort_by_key(|(_, served)| served.response.is_unknown());
         let bytes = answers.iter().map(|(_, served)| served.bytes).sum();
-        response.throttle_time_ms = shard.throttle((&connection, &client_id), Flow::Fetch, bytes);
+        response.throttle_time_ms =
+            shard.throttle((&connection, &client_id), QuotaKind::Fetch, bytes);
         for (topic, Served { response: mut partition, bytes, .. }) in answers {
             let (at, endpoints) = ((&topic, partition.index), &mut response.node_endpoints);
             let error = partition.error.filter(|_| version >= ENDPOINTS_FROM);
