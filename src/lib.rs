@@ -18,6 +18,7 @@ pub mod node;
 pub mod peer;
 pub mod quorum;
 pub mod replication;
+pub mod runtime;
 pub mod security;
 pub mod shard;
 pub mod tuning;

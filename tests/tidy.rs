@@ -99,8 +99,8 @@ fn state_machines_are_told_the_time() {
 }
 
 #[test]
-fn only_shards_know_glommio() {
-    assert_absent(&["glommio::", "use glommio"], |module| module != "shard");
+fn only_the_runtime_knows_glommio() {
+    assert_absent(&["glommio::", "use glommio"], |module| module != "runtime");
 }
 
 /// The poller would sleep beside a task that it does not know of, and never looks at glommio's
@@ -108,12 +108,12 @@ fn only_shards_know_glommio() {
 #[test]
 fn the_poller_hears_of_every_task_and_wait() {
     let owners: [(&str, &[&str]); 4] = [
-        ("spawn_local", &["shard/tasks.rs", "shard/poller.rs"]),
-        ("spawn_blocking", &["shard/tasks.rs"]),
-        ("glommio::timer", &["shard/disk.rs"]),
+        ("spawn_local", &["runtime/uring/tasks.rs", "runtime/uring/poller.rs"]),
+        ("spawn_blocking", &["runtime/uring/tasks.rs"]),
+        ("glommio::timer", &["runtime/uring/disk.rs"]),
         ("glommio::net", &[]),
     ];
-    for Source { path, code, .. } in sources().into_iter().filter(|s| s.module == "shard") {
+    for Source { path, code, .. } in sources().into_iter().filter(|s| s.module == "runtime") {
         for (word, files) in owners {
             let is_owner = files.iter().any(|file| path == Path::new(file));
             assert!(is_owner || !code.contains(word), "{} must do without {word}", path.display());

@@ -8,6 +8,7 @@ use kafka_protocol::ResponseError::{
 
 use super::context::{Context, refusal};
 use crate::metadata::{Action, CLUSTER_NAME, Refusal, Resource};
+use crate::runtime::Runtime;
 use crate::security::Caller;
 use crate::shard::{Shard, TopicEntry};
 use crate::wire::TopicKey;
@@ -24,8 +25,8 @@ pub(super) fn group(name: &str) -> (Resource, &str) {
 
 /// Finds a topic. Of a name that the caller may not use, it is not told whether it exists.
 #[inline]
-pub(super) fn check_topic(
-    shard: &Shard,
+pub(super) fn check_topic<R: Runtime>(
+    shard: &Shard<R>,
     caller: &Caller,
     action: Action,
     key: &TopicKey,

@@ -44,6 +44,8 @@ pub trait Broker {
 
     fn config(&self) -> &NodeConfig;
 
+    fn wall_clock_ms(&self) -> i64;
+
     fn was_just_fenced(&self, node: NodeId) -> bool;
 
     fn authorizer(&self) -> Option<&Authorizer>;

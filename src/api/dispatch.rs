@@ -33,6 +33,7 @@ use crate::config::NodeConfig;
 use crate::ids::NodeId;
 use crate::ids::PartitionId;
 use crate::metadata::{Action, Image, QuotaKind, Request, Resource, Response, Unanswered};
+use crate::runtime::Runtime;
 use crate::security::{Authorizer, Caller};
 use crate::shard::{Close, Connection, Handler, Pass, Reply, Shard, Share};
 use crate::wire::{self, Checked, DecodeError, RequestHeader};
@@ -42,19 +43,24 @@ const ELEMENT_BYTES: usize = 128;
 /// A larger request has a receive buffer to itself.
 const COPIED_BYTES_MAX: usize = 2 << 20;
 
-struct Dispatcher {
-    shard: Rc<Shard>,
+struct Dispatcher<R: Runtime> {
+    shard: Rc<Shard<R>>,
     producer_ids: Rc<ProducerIds>,
     fetch_sessions: Rc<RefCell<SessionCache>>,
 }
 
-pub fn handler(shard: Rc<Shard>) -> Rc<dyn Handler> {
+pub fn handler<R: Runtime>(shard: Rc<Shard<R>>) -> Rc<dyn Handler> {
     let slots = shard.config.fetch_session_slots.div_ceil(shard.shard_count());
-    let fetch_sessions = Rc::new(RefCell::new(SessionCache::new(slots, fastrand::u64(..))));
+    let seed = shard.runtime.random_uuid().as_u64_pair().1;
+    let fetch_sessions = Rc::new(RefCell::new(SessionCache::new(slots, seed)));
     Rc::new(Dispatcher { shard, producer_ids: Rc::default(), fetch_sessions })
 }
 
-impl Broker for Shard {
+impl<R: Runtime> Broker for Shard<R> {
+    fn wall_clock_ms(&self) -> i64 {
+        self.runtime.wall_clock_ms()
+    }
+
     fn image(&self) -> Arc<Image> {
         Shard::image(self)
     }
@@ -94,7 +100,7 @@ impl From<DecodeError> for Close {
     }
 }
 
-impl Handler for Dispatcher {
+impl<R: Runtime> Handler for Dispatcher<R> {
     fn on_news(&self, slot: u32, partition: PartitionId) {
         self.fetch_sessions.borrow().on_news(slot, partition);
     }
@@ -107,7 +113,7 @@ impl Handler for Dispatcher {
         let header = RequestHeader::parse(&mut body)?;
         let RequestHeader { api_key, version, correlation_id, .. } = header;
         if is_checked {
-            sasl::check_pass(connection, api_key)?;
+            sasl::check_pass(&self.shard, connection, api_key)?;
         }
         if api_key == ApiKey::Produce && wire::produce::VERSIONS.contains(&version) {
             let request = wire::produce::Request::decode(&body, version)?;
@@ -237,7 +243,11 @@ struct Call {
 }
 
 impl Call {
-    fn answer_for_groups(self, api_key: ApiKey, shard: Rc<Shard>) -> Result<Reply, Close> {
+    fn answer_for_groups<R: Runtime>(
+        self,
+        api_key: ApiKey,
+        shard: Rc<Shard<R>>,
+    ) -> Result<Reply, Close> {
         let connection = self.connection.clone();
         match api_key {
             ApiKey::ConsumerGroupHeartbeat => self.answer(consumer_group_heartbeat::handle),
@@ -302,9 +312,9 @@ impl Call {
 
     /// As [`Self::answer`], for a request that may be repeated and whose reply may be far larger
     /// than itself. A reply that finds no memory is dropped, and made again when there is some.
-    fn describe<Q, A>(
+    fn describe<R: Runtime, Q, A>(
         self,
-        shard: Rc<Shard>,
+        shard: Rc<Shard<R>>,
         handle: impl AsyncFn(&Context, Q) -> A + 'static,
     ) -> Result<Reply, Close>
     where

@@ -119,6 +119,10 @@ impl Broker for Fake {
         Arc::new(image)
     }
 
+    fn wall_clock_ms(&self) -> i64 {
+        1_800_000_000_000
+    }
+
     fn was_just_fenced(&self, node: NodeId) -> bool {
         self.just_fenced.get() == Some(node)
     }

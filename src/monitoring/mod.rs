@@ -28,6 +28,7 @@ use self::history::History;
 use self::survey::{Findings, Survey};
 use crate::config::NodeConfig;
 use crate::metadata::{ControllerLink, Image, QuorumStatus, Request, Response};
+use crate::runtime::Native;
 use crate::security::Security;
 use crate::shard::{Mailbox, Shard};
 
@@ -57,7 +58,7 @@ pub struct Watch {
     security: Arc<Security>,
     state: Mutex<State>,
     /// Set once they run.
-    shards: OnceLock<Arc<[Arc<Mailbox>]>>,
+    shards: OnceLock<Arc<[Arc<Mailbox<Native>>]>>,
     controller: OnceLock<Arc<dyn ControllerLink>>,
     questions: Arc<Semaphore>,
     history: Mutex<History>,
@@ -102,7 +103,11 @@ impl Watch {
         self.state().phase = phase;
     }
 
-    pub fn on_shards_started(&self, mailboxes: Arc<[Arc<Mailbox>]>, link: Arc<dyn ControllerLink>) {
+    pub fn on_shards_started(
+        &self,
+        mailboxes: Arc<[Arc<Mailbox<Native>>]>,
+        link: Arc<dyn ControllerLink>,
+    ) {
         self.controller.get_or_init(|| link);
         self.shards.get_or_init(|| mailboxes);
     }
@@ -118,7 +123,7 @@ impl Watch {
     }
 
     /// Each shard's answer, or why there is none. Before they start there are no shards to ask.
-    async fn ask_shards<T: Send + 'static>(&self, ask: fn(&Shard) -> T) -> Result<Vec<T>> {
+    async fn ask_shards<T: Send + 'static>(&self, ask: fn(&Shard<Native>) -> T) -> Result<Vec<T>> {
         let answers = async {
             let permit = Arc::new(self.questions.clone().acquire_owned().await?);
             let mailboxes = self.shards.get().map_or(&[][..], |shards| shards);

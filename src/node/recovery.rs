@@ -11,8 +11,8 @@ use super::identity::IDENTITY_FILE;
 use crate::config::NodeConfig;
 use crate::ids::{ClusterId, NodeId};
 use crate::quorum::Survivor;
+use crate::runtime::wall_clock_ms;
 use crate::security::Security;
-use crate::shard::wall_clock_ms;
 
 /// The indexes of each topic's.
 pub type Partitions = BTreeMap<String, BTreeSet<i32>>;

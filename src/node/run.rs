@@ -1,6 +1,7 @@
 //! A node's life: recover, start the control thread and the shards, wait, and stop in order.
 
 use std::io::{self, Write};
+use std::net::TcpListener;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -13,10 +14,12 @@ use super::data_dir::DataDir;
 use super::record::Record;
 use super::{listeners, preflight};
 use crate::config::{NodeConfig, host_and_port};
+use crate::log::{self, Recovered};
 use crate::monitoring::{Phase, Watch};
 use crate::quorum::{self, BrokerSetup, Control, DirectoryState};
+use crate::runtime::{self, Native, ShardThread, WrapDisk};
 use crate::security::Security;
-use crate::shard::{self, Mailbox, WrapDisk};
+use crate::shard::{self, Mailbox, Shard};
 
 /// How long a stopping node waits for its leaderships to move.
 const LEAVE_DEADLINE: Duration = Duration::from_secs(5);
@@ -80,10 +83,10 @@ pub fn serve_on(mut config: NodeConfig, wrap_disk: WrapDisk) -> Result<()> {
 
 struct Node {
     control: Control,
-    mailboxes: Arc<[Arc<Mailbox>]>,
+    mailboxes: Arc<[Arc<Mailbox<Native>>]>,
     /// Those who still get images. All shards must stop at the same one, or a topic that was made
     /// again could wait for a directory that another shard never removes.
-    recipients: Arc<Mutex<Vec<Arc<Mailbox>>>>,
+    recipients: Arc<Mutex<Vec<Arc<Mailbox<Native>>>>>,
     watch: Arc<Watch>,
 }
 
@@ -97,12 +100,9 @@ impl Node {
         watch: Arc<Watch>,
         events: UnboundedSender<Event>,
     ) -> Result<Self> {
-        let recovered = if config.is_broker {
-            shard::recover(config, boot_id()?, wrap_disk)?
-        } else {
-            Vec::new()
-        };
-        let mailboxes: Arc<[Arc<Mailbox>]> = recovered.iter().map(|_| Arc::default()).collect();
+        let recovered = if config.is_broker { recover(config, wrap_disk)? } else { Vec::new() };
+        let mailboxes: Arc<[Arc<Mailbox<Native>>]> =
+            recovered.iter().map(|_| Arc::default()).collect();
         let (controller_sockets, client_sockets): (Vec<_>, Vec<_>) =
             sockets.listen()?.into_iter().partition(|(listener, _)| listener.is_controller);
 
@@ -145,15 +145,19 @@ impl Node {
                 recovered,
                 mailboxes: mailboxes.clone(),
                 controller: control.link(),
-                listeners: std::mem::take(&mut listeners),
                 handler: crate::api::handler,
+            };
+            let thread = ShardThread {
+                index,
+                core: config.shard_cores[index],
+                spin: config.shard_spin,
+                doorbell: mailboxes[index].doorbell.clone(),
                 wrap_disk,
             };
-            let sender = events.clone();
-            shard::spawn(
-                setup,
-                Box::new(move |result| drop(sender.send(Event::ShardEnded(result)))),
-            )?;
+            let (sender, listeners) = (events.clone(), std::mem::take(&mut listeners));
+            thread.spawn(async move |runtime| {
+                drop(sender.send(Event::ShardEnded(run_shard(runtime, setup, listeners).await)));
+            })?;
         }
         watch.on_shards_started(mailboxes.clone(), control.link());
         Ok(Self { control, mailboxes, recipients, watch })
@@ -236,6 +240,27 @@ impl Node {
             }
         });
     }
+}
+
+/// Replays the journals, and returns what each shard starts from.
+fn recover(config: &NodeConfig, wrap_disk: WrapDisk) -> Result<Vec<Recovered>> {
+    let roots: Vec<_> = config.log_dirs().map(std::path::absolute).collect::<io::Result<_>>()?;
+    let (shard_count, boot_id) = (config.shard_cores.len(), boot_id()?);
+    let run = uuid::Uuid::new_v4().as_u64_pair().1;
+    runtime::recover(async move |disk| {
+        let now_ms = runtime::wall_clock_ms();
+        Ok(log::recover(&*wrap_disk(disk), &roots, shard_count, run, &boot_id, now_ms).await?)
+    })
+}
+
+async fn run_shard(
+    runtime: Native,
+    setup: shard::Setup<Native>,
+    sockets: Vec<(String, TcpListener)>,
+) -> io::Result<()> {
+    let listen = |(name, socket)| Ok((name, runtime.listen(socket)?));
+    let listeners = sockets.into_iter().map(listen).collect::<io::Result<_>>()?;
+    Shard::start(runtime, setup, listeners).run().await
 }
 
 const DISK_FAILED: &str =

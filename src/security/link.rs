@@ -17,8 +17,8 @@ pub enum Link {
 }
 
 /// A link on its way to a shard.
-pub struct Opened {
-    pub socket: std::net::TcpStream,
+pub struct Opened<S = std::net::TcpStream> {
+    pub socket: S,
     pub session: Option<Session>,
     /// Read already, and meant for the shard.
     pub unread: Vec<u8>,

@@ -3,10 +3,10 @@
 use std::cell::Cell;
 use std::future::poll_fn;
 use std::io;
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_lite::FutureExt;
 
@@ -14,11 +14,9 @@ use super::admission::{CreationRate, Ticket};
 use super::client::Arrival;
 use super::socket::Socket;
 use super::state::Shard;
-use super::stream::{Listener, Stream};
-use super::tasks::next_turn;
-use super::timer::sleep_until;
 use crate::peer::replica::{HELLO_BYTES_MAX, PREAMBLE, decode_hello};
 use crate::replication::message::Hello;
+use crate::runtime::{Listener as _, Runtime, RuntimeExt};
 use crate::security::LOGIN_TIME_MAX;
 
 /// After a failed accept, which mostly means that descriptors have run out.
@@ -28,20 +26,20 @@ const TRIAL: Duration = Duration::from_secs(1);
 /// After this many, the shard's other work gets a turn.
 const ACCEPTS_PER_TURN: usize = 64;
 
-impl Shard {
+impl<R: Runtime> Shard<R> {
     pub(super) async fn accept_forever(
         self: Rc<Self>,
         name: String,
-        mut listener: Listener,
+        mut listener: R::Listener,
         turn: Rc<Cell<usize>>,
     ) {
         self.until_active().await;
         let (name, rate) = (Arc::<str>::from(name), CreationRate::default());
         for count in 1usize.. {
             if count % ACCEPTS_PER_TURN == 0 {
-                next_turn().await;
+                self.runtime.next_turn().await;
             }
-            let (accepted, peer) = match listener.accept().await {
+            let (accepted, peer) = match poll_fn(|cx| listener.poll_accept(cx)).await {
                 Ok(accepted) => accepted,
                 Err(error) => {
                     self.pause_accepting(&name, error).await;
@@ -55,7 +53,7 @@ impl Shard {
                      max.connection.creation.rate; raise it, or have clients reconnect less"
                 );
                 self.warn_of_limit("max.connection.creation.rate", line);
-                sleep_until(Instant::now() + delay).await;
+                self.runtime.sleep(delay).await;
             }
             let Some(ticket) = self.admit(peer.ip().to_canonical(), name.clone()) else {
                 continue;
@@ -79,16 +77,17 @@ impl Shard {
         for mailbox in self.mailboxes.iter() {
             mailbox.post(|shard| shard.storage.store().close_segments());
         }
-        sleep_until(Instant::now() + ACCEPT_PAUSE).await;
+        self.runtime.sleep(ACCEPT_PAUSE).await;
     }
 
     async fn serve(
         self: Rc<Self>,
-        (stream, peer): (TcpStream, SocketAddr),
+        (stream, peer): (R::Socket, SocketAddr),
         listener: Rc<str>,
-        ticket: Ticket,
+        ticket: Ticket<R>,
     ) {
-        let Ok(socket) = Socket::accepted(Stream::new(&self.ring, stream), peer) else { return };
+        let Ok(socket) = self.runtime.attach(stream) else { return };
+        let socket = Socket::new(socket, Some(peer));
         self.until_image(|image| image.version > 0).await;
         let door = self.security.door(&listener).clone();
         let idle = self.config.connections_max_idle.min(Duration::from_secs(86_400));
@@ -97,7 +96,7 @@ impl Shard {
             None if door.has_handshake() => LOGIN_TIME_MAX,
             None => idle,
         };
-        let deadline = Instant::now() + patience;
+        let deadline = self.runtime.now() + patience;
         let Some((mut socket, papers)) = self.pass_gate(socket, &door, patience).await else {
             return ticket.refusal.iter().for_each(|refusal| self.warn_of_refusal(refusal));
         };
@@ -107,7 +106,7 @@ impl Shard {
                 // A client that needs no login may well connect long before its first request.
                 let is_known =
                     door.tls.is_some() && door.users.is_none() && ticket.refusal.is_none();
-                sleep_until(if is_known { deadline + idle } else { deadline }).await;
+                self.runtime.sleep_until(if is_known { deadline + idle } else { deadline }).await;
                 Err(io::ErrorKind::TimedOut.into())
             };
             socket.inbox.is_frugal = true;
@@ -138,7 +137,7 @@ impl Shard {
     }
 
     /// `None`, with nothing taken from the socket, if a Kafka client is calling.
-    async fn read_hello(&self, socket: &mut Socket) -> io::Result<Option<Hello>> {
+    async fn read_hello(&self, socket: &mut Socket<R>) -> io::Result<Option<Hello>> {
         poll_fn(|cx| socket.poll_hold(cx, &self.buffers, PREAMBLE.len())).await?;
         if !socket.inbox.bytes().starts_with(&PREAMBLE) {
             return Ok(None);

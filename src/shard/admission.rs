@@ -6,10 +6,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Resource, getrlimit};
-
 use super::mail::Mailbox;
 use super::state::Shard;
+use crate::runtime::Runtime;
 
 /// A shard has this much of its memory for each connection that it may serve.
 const MEMORY_PER_CONNECTION: usize = 8 << 10;
@@ -19,11 +18,6 @@ const ON_TRIAL_MAX: usize = 16;
 /// What a node needs with no client: its own, and each shard's rings, journal and reads.
 pub fn reserved_descriptors(shard_count: usize) -> u64 {
     80 + 15 * shard_count as u64
-}
-
-/// Read each time, since `prlimit` can change it.
-pub(super) fn descriptors_max() -> u64 {
-    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
 /// Of the whole node, kept by the shard that accepts.
@@ -58,8 +52,8 @@ impl CreationRate {
 }
 
 /// A connection's place in the census, until it is dropped.
-pub(super) struct Ticket {
-    home: Arc<Mailbox>,
+pub(super) struct Ticket<R: Runtime> {
+    home: Arc<Mailbox<R>>,
     address: IpAddr,
     listener: Arc<str>,
     /// Why it may stay only if it is a follower.
@@ -71,7 +65,7 @@ pub(super) struct Refusal {
     line: String,
 }
 
-impl Drop for Ticket {
+impl<R: Runtime> Drop for Ticket<R> {
     fn drop(&mut self) {
         let (address, is_on_trial) = (self.address, self.refusal.is_some());
         let listener = self.listener.clone();
@@ -91,10 +85,10 @@ impl Drop for Ticket {
     }
 }
 
-impl Shard {
+impl<R: Runtime> Shard<R> {
     /// How long a new connection must wait. `own` is its listener's rate.
     pub(super) fn creation_delay(&self, listener: &str, own: &CreationRate) -> Duration {
-        let (config, now) = (&self.config, Instant::now());
+        let (config, now) = (&self.config, self.runtime.now());
         let (limits, burst) = (&config.connection_limits, config.security.quota_burst);
         // As in Kafka, a flood of clients must not hold up followers that have their own listener.
         let is_spared = listener == config.inter_broker_listener
@@ -105,7 +99,7 @@ impl Shard {
     }
 
     /// `None` if the connection is to be closed at once.
-    pub(super) fn admit(&self, address: IpAddr, listener: Arc<str>) -> Option<Ticket> {
+    pub(super) fn admit(&self, address: IpAddr, listener: Arc<str>) -> Option<Ticket<R>> {
         let (census, refusal) = (&self.census, self.refusal_for(address, &listener));
         let may_be_follower = *listener == self.config.inter_broker_listener;
         match &refusal {
@@ -142,7 +136,11 @@ impl Shard {
         let by_memory = config.shard_memory_bytes / MEMORY_PER_CONNECTION * self.shard_count();
         [
             (all, config.connection_limits.node.count, "max.connections"),
-            (all, self.lendable(descriptors_max()), "the limit on open files (ulimit -n)"),
+            (
+                all,
+                self.lendable(self.runtime.descriptors_max()),
+                "the limit on open files (ulimit -n)",
+            ),
             (all, by_memory, "shard.memory.bytes"),
         ]
     }
@@ -177,7 +175,7 @@ impl Shard {
 
     /// For the shard that accepts: tells all shards how many segments they may keep open.
     pub(super) fn share_out_descriptors(&self) {
-        let (descriptors, clients) = (descriptors_max(), self.census.clients.get());
+        let (descriptors, clients) = (self.runtime.descriptors_max(), self.census.clients.get());
         let all = open_segments_max(descriptors as usize, self.lendable(descriptors), clients);
         let each = all / self.shard_count();
         if self.census.open_segments_max.replace(Some(each)) != Some(each) {

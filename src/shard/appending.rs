@@ -6,19 +6,18 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
-use std::time::Instant;
 
 use bytes::Bytes;
 use futures_channel::oneshot;
-use glommio::sync::Semaphore;
 use kafka_protocol::ResponseError;
 use rustc_hash::FxHashMap;
+use tokio::sync::Semaphore;
 
 use super::state::Shard;
-use super::tasks::{next_turn, on_helper_thread};
 use super::turn::cost_of;
 use crate::ids::PartitionId;
 use crate::replication::{AppendOptions, Appended, PendingAcks};
+use crate::runtime::{Runtime, RuntimeExt};
 use crate::wire::validate::{BRIEF_EFFORT_MAX, Rejection, Rules, validate, validate_briefly};
 
 /// After this much effort on brief batches, the next waits until the sockets have had a turn.
@@ -69,7 +68,7 @@ enum Hindrance {
     Lengthy(Rules),
 }
 
-impl Shard {
+impl<R: Runtime> Shard<R> {
     /// Batches for one partition are appended in the order of these calls. A refusal names no more
     /// records than fit in `explanation_bytes`.
     #[inline]
@@ -168,7 +167,7 @@ impl Shard {
         claim: (&PendingAcks, usize),
     ) -> Verdict {
         let rules = loop {
-            terms.now = Instant::now();
+            terms.now = self.runtime.now();
             let hindrance;
             (records, hindrance) = match self.append_briefly((id, records), &terms, claim) {
                 Ok(verdict) => return verdict,
@@ -177,15 +176,15 @@ impl Shard {
             match hindrance {
                 Hindrance::Lengthy(rules) => break rules,
                 Hindrance::StretchIsOver => {
-                    next_turn().await;
+                    self.runtime.next_turn().await;
                     self.backlog.end_stretch();
                 }
             }
         };
-        let _permit = self.backlog.helper.acquire_permit(1).await;
+        let _permit = self.backlog.helper.acquire().await;
         let (unchecked, now_ms) = (records.clone(), terms.now_ms);
-        let checked = on_helper_thread(move || validate(unchecked, &rules, now_ms)).await;
-        terms.now = Instant::now();
+        let checked = self.runtime.run_blocking(move || validate(unchecked, &rules, now_ms)).await;
+        terms.now = self.runtime.now();
         let (mut replicas, mut store) = (self.replicas(), self.storage.store());
         replicas.append_checked(&mut store, (id, records), &terms, claim, |_, _| checked)
     }

@@ -5,17 +5,16 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use glommio::sync::Semaphore;
+use tokio::sync::Semaphore;
 
 use super::pace::{Pace, Traffic};
 use super::state::Shard;
-use super::tasks::{self, after_others};
-use super::timer::sleep_until;
 use crate::ids::Offset;
 use crate::log::{Limit, LogKey, ReadError, Records};
+use crate::runtime::{Runtime, RuntimeExt};
 
 /// How many reads of old records may be with the disk at once.
-const DEPTH: u64 = 4;
+const DEPTH: usize = 4;
 
 pub(super) struct Background {
     depth: Semaphore,
@@ -28,12 +27,12 @@ impl Background {
     }
 
     /// Accounts for a step that has just ended, and returns when its worker may take the next.
-    pub fn book(&self, started: Instant, bytes: usize) -> Instant {
-        self.pace.borrow_mut().book(started, bytes, Instant::now())
+    pub fn book(&self, started: Instant, bytes: usize, now: Instant) -> Instant {
+        self.pace.borrow_mut().book(started, bytes, now)
     }
 
-    pub fn is_too_slow(&self, started: Instant, bytes: usize) -> bool {
-        self.pace.borrow().is_too_slow(started.elapsed(), bytes)
+    pub fn is_too_slow(&self, took: Duration, bytes: usize) -> bool {
+        self.pace.borrow().is_too_slow(took, bytes)
     }
 
     pub fn step_bytes(&self) -> Option<usize> {
@@ -48,7 +47,7 @@ pub(super) struct PostedTraffic {
     workers: AtomicU64,
 }
 
-impl Shard {
+impl<R: Runtime> Shard<R> {
     /// Runs work on old records at low priority, a few at a time.
     pub async fn in_background<T: 'static, F: Future<Output = T> + 'static>(
         self: &Rc<Self>,
@@ -56,10 +55,11 @@ impl Shard {
     ) -> T {
         let (shard, work) = (self.clone(), work(self.clone()));
         let task = async move {
-            let _permit = shard.background.depth.acquire_permit(1).await;
+            let _permit = shard.background.depth.acquire().await;
             work.await
         };
-        tasks::spawn(after_others(task)).await
+        let runtime = self.runtime.clone();
+        self.runtime.spawn_task(async move { runtime.after_others(task).await }).await
     }
 
     /// Reads old records for a consumer, at the pace that producers allow. It spends `patience` on
@@ -79,15 +79,15 @@ impl Shard {
             let may_exceed = is_first && limit.at_least_one;
             let step = Limit { bytes, at_least_one: may_exceed || !is_last, ..limit };
             let reading = |shard: Rc<Self>| async move {
-                let started = Instant::now();
+                let started = shard.runtime.now();
                 let read = shard.storage.read_for_consumer(key, from, step).await;
                 let len = read.as_ref().map_or(0, |read| read.len);
-                (read, shard.background.book(started, len))
+                (read, shard.background.book(started, len, shard.runtime.now()))
             };
             let (read, rested) = self.in_background(reading).await;
-            if let Some(rest) = rested.checked_duration_since(Instant::now()) {
+            if let Some(rest) = rested.checked_duration_since(self.runtime.now()) {
                 *patience = patience.saturating_sub(rest);
-                sleep_until(rested).await;
+                self.runtime.sleep_until(rested).await;
             }
             let read = match read {
                 // The next fetch gets it, and may wait for records to follow.

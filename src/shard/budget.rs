@@ -12,6 +12,7 @@ use std::task::Poll;
 
 use super::client::Connection;
 use super::state::Shard;
+use crate::runtime::Runtime;
 
 /// A reply of this size is made whatever is spent, since an empty socket takes it at once.
 pub(super) const SMALL_REPLY_BYTES: usize = 16 << 10;
@@ -147,7 +148,7 @@ impl Drop for Reservation<'_> {
     }
 }
 
-impl Shard {
+impl<R: Runtime> Shard<R> {
     pub(super) fn has_room(&self, share: Share) -> bool {
         let (held, limit) = (self.budget.held(share), self.budget.limit(share));
         match share {

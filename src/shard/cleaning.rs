@@ -3,12 +3,11 @@
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::state::Shard;
-use super::tasks::after_others;
-use super::timer::sleep_until;
 use crate::log::{LogKey, ReadError, TICK};
+use crate::runtime::{Runtime, RuntimeExt};
 
 /// Compaction's map of keys may take this fraction of the shard's memory budget.
 const KEY_MAP_DIVISOR: usize = 8;
@@ -22,13 +21,13 @@ const PURGE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// A node that has just started has its replicas to bring up to date first.
 const FIRST_SCRUB_DELAY: Duration = Duration::from_secs(5);
 
-impl Shard {
+impl<R: Runtime> Shard<R> {
     pub(super) async fn enforce_retention(self: Rc<Self>) {
         let interval = self.config.retention_check_interval.max(TICK);
-        sleep_until(Instant::now() + interval.min(FIRST_CHECK_DELAY)).await;
+        self.runtime.sleep(interval.min(FIRST_CHECK_DELAY)).await;
         loop {
             self.replicas().enforce_retention(&mut self.storage.store());
-            sleep_until(Instant::now() + interval).await;
+            self.runtime.sleep(interval).await;
         }
     }
 
@@ -52,7 +51,7 @@ impl Shard {
                 }
             }
             let rest = if may_rest { self.config.cleaner_backoff.max(TICK) } else { TICK };
-            sleep_until(Instant::now() + rest).await;
+            self.runtime.sleep(rest).await;
         }
     }
 
@@ -65,12 +64,13 @@ impl Shard {
     }
 
     fn pause_between_slices(&self, is_paced: bool) -> impl AsyncFn() {
-        let started = Cell::new(Instant::now());
+        let started = Cell::new(self.runtime.now());
         async move || {
-            let rested = is_paced.then(|| self.background.book(started.get(), SLICE_BYTES_MIN));
-            let soonest = Instant::now() + PAUSE;
-            sleep_until(rested.map_or(soonest, |rested| rested.max(soonest))).await;
-            started.set(Instant::now());
+            let rested = is_paced
+                .then(|| self.background.book(started.get(), SLICE_BYTES_MIN, self.runtime.now()));
+            let soonest = self.runtime.now() + PAUSE;
+            self.runtime.sleep_until(rested.map_or(soonest, |rested| rested.max(soonest))).await;
+            started.set(self.runtime.now());
         }
     }
 
@@ -87,25 +87,25 @@ impl Shard {
                     rest = rest.max(self.config.cleaner_backoff);
                 }
             }
-            sleep_until(Instant::now() + rest).await;
+            self.runtime.sleep(rest).await;
         }
     }
 
     pub(super) async fn scrub_logs(self: Rc<Self>) {
-        let mut next = Instant::now() + FIRST_SCRUB_DELAY;
+        let mut next = self.runtime.now() + FIRST_SCRUB_DELAY;
         loop {
-            sleep_until(next).await;
+            self.runtime.sleep_until(next).await;
             let round = self.storage.plan_scrub(self.shard_count());
-            next = Instant::now() + round.period();
+            next = self.runtime.now() + round.period();
             // Rests count from the end of the last one, so that a step's own time is part of them.
-            let rested = Cell::new(Instant::now());
+            let rested = Cell::new(self.runtime.now());
             let pause = async |bytes| {
                 let is_busy = self.background.pace.borrow().node.live_bytes_per_second > 0;
                 let until = rested.get() + round.rest(bytes, is_busy);
-                rested.set(until.max(Instant::now() + PAUSE));
-                sleep_until(rested.get()).await;
+                rested.set(until.max(self.runtime.now() + PAUSE));
+                self.runtime.sleep_until(rested.get()).await;
             };
-            after_others(self.storage.scrub(&round, pause)).await;
+            self.runtime.after_others(self.storage.scrub(&round, pause)).await;
         }
     }
 }

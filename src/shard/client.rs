@@ -23,10 +23,10 @@ use super::inbox::{Inbox, SMALL_BYTES};
 use super::intake::{Halt, Intake, is_produce};
 use super::socket::Socket;
 use super::state::Shard;
-use super::timer::{Timer, sleep_until};
 use super::turn::{Turn, cost_of};
 use crate::ids::PartitionId;
 use crate::replication::{Waiter, Watcher};
+use crate::runtime::{Runtime, Timer};
 use crate::security::sasl::{Exchange, StoredLogin};
 use crate::security::{Caller, Door, LOGIN_TIME_MAX, Tab};
 use crate::wire::Output;
@@ -134,11 +134,11 @@ impl Connection {
         self.has_ended.get()
     }
 
-    /// For this connection's own replies: completes at `deadline`, or once its client has gone.
-    pub async fn wait_until(&self, deadline: Instant) {
+    /// For this connection's own replies: completes with `timer`, or once its client has gone.
+    pub async fn wait_until(&self, timer: impl Timer) {
         let ended =
             |_: &mut Context| if self.has_ended() { Poll::Ready(()) } else { Poll::Pending };
-        std::future::poll_fn(ended).or(sleep_until(deadline)).await;
+        std::future::poll_fn(ended).or(timer).await;
     }
 
     pub(super) fn mute_until(&self, end: Instant) {
@@ -201,10 +201,10 @@ struct Unanswered {
     has_begun: bool,
 }
 
-struct Client<'a> {
-    shard: &'a Shard,
+struct Client<'a, R: Runtime> {
+    shard: &'a Shard<R>,
     handler: &'a dyn Handler,
-    socket: Socket,
+    socket: Socket<R>,
     connection: Rc<Connection>,
     intake: Intake,
     replies: VecDeque<Unanswered>,
@@ -216,14 +216,14 @@ struct Client<'a> {
     is_shut_down: bool,
     turn: Turn,
     /// For the end of a throttle, or of the time to log in.
-    alarm: Option<Timer>,
+    alarm: Option<R::Timer>,
 }
 
-impl Shard {
+impl<R: Runtime> Shard<R> {
     pub(super) async fn serve_client(
         &self,
         handler: &dyn Handler,
-        socket: Socket,
+        socket: Socket<R>,
         Arrival { listener, door, caller, login_deadline }: Arrival,
     ) {
         let waker = std::future::poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
@@ -313,7 +313,7 @@ impl Shard {
     }
 }
 
-impl Client<'_> {
+impl<R: Runtime> Client<'_, R> {
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Close> {
         if self.connection.has_expired.get() {
             return Poll::Ready(Close(String::new()));
@@ -405,7 +405,9 @@ impl Client<'_> {
         while self.may_read() && !self.is_muted(cx) {
             let started =
                 match self.intake.next(cx, (self.shard, &self.connection), &mut self.socket) {
-                    Ok(frame) => self.start(cx, frame, *now.get_or_insert_with(Instant::now)),
+                    Ok(frame) => {
+                        self.start(cx, frame, *now.get_or_insert_with(|| self.shard.runtime.now()))
+                    }
                     Err(Halt::Drained) => return true,
                     Err(Halt::Queued) => break,
                     Err(Halt::TooLarge(reason)) => Err(Close(reason)),
@@ -446,7 +448,7 @@ impl Client<'_> {
         } else {
             self.waiting_bytes += cost;
         }
-        self.turn.spend(cx, cost);
+        self.turn.spend(&self.shard.runtime, cx, cost);
         self.shard.attend_to_disk();
         Ok(())
     }
@@ -454,7 +456,7 @@ impl Client<'_> {
     /// If `time` has not come, the connection is woken when it does.
     #[cold]
     fn has_come(&mut self, cx: &mut Context<'_>, time: Instant) -> bool {
-        Pin::new(self.alarm.insert(sleep_until(time))).poll(cx).is_ready()
+        Pin::new(self.alarm.insert(self.shard.runtime.sleep_until(time))).poll(cx).is_ready()
     }
 
     /// A request that has memory is read to its end first, and a login is never held up.
@@ -522,7 +524,8 @@ impl Client<'_> {
             }
             let Poll::Ready(outcome) = polled else { break };
             // Any other request may have done its work just now.
-            let answered_at = now.filter(|_| first.is_produce).unwrap_or_else(Instant::now);
+            let answered_at =
+                now.filter(|_| first.is_produce).unwrap_or_else(|| self.shard.runtime.now());
             now = Some(answered_at);
             self.shard.meters.time_request(first.api_key, answered_at - first.started_at);
             self.finish_first();

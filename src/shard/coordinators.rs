@@ -2,10 +2,8 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::future::poll_fn;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::rc::Rc;
 use std::task::Poll;
@@ -16,14 +14,13 @@ use futures_lite::FutureExt;
 use kafka_protocol::ResponseError;
 use uuid::Uuid;
 
-use super::state::{Shard, wall_clock_ms};
-use super::tasks::on_helper_thread;
-use super::timer::sleep_until;
+use super::state::Shard;
 use super::topics::Route;
 use crate::coordinator::group::{self, Activity, Coordinator, Host, Loader, OFFSETS_TOPIC, Turn};
 use crate::ids::{LeaderEpoch, Offset, PartitionId, TopicId};
-use crate::log::{Limit, LogKey, ReadError, Signal};
+use crate::log::{Disk, Limit, LogKey, Mode, ReadError, Signal};
 use crate::replication::{Acks, AppendOptions, Origin, PendingAcks};
+use crate::runtime::{Runtime, RuntimeExt};
 
 /// How much of the log is replayed before other tasks get a turn.
 const LOAD_STEP_BYTES: usize = 128 << 10;
@@ -53,14 +50,14 @@ pub(super) struct Tenure {
 }
 
 /// The log as the coordinator sees it during one turn.
-struct Desk<'a> {
-    shard: &'a Shard,
+struct Desk<'a, R: Runtime> {
+    shard: &'a Shard<R>,
     tenure: &'a Tenure,
     terms: AppendOptions,
     receipt: Option<PendingAcks>,
 }
 
-impl Host for Desk<'_> {
+impl<R: Runtime> Host for Desk<'_, R> {
     fn append(&mut self, batch: Bytes) -> Result<Offset, ResponseError> {
         let (mut replicas, mut store) = (self.shard.replicas(), self.shard.storage.store());
         let receipt = (&*self.receipt.get_or_insert_default(), 0);
@@ -83,7 +80,7 @@ impl Host for Desk<'_> {
     }
 
     fn random_id(&mut self) -> Uuid {
-        Uuid::new_v4()
+        self.shard.runtime.random_uuid()
     }
 
     fn spare_bytes(&self, kind: Activity) -> usize {
@@ -97,7 +94,7 @@ impl Host for Desk<'_> {
     }
 }
 
-impl Shard {
+impl<R: Runtime> Shard<R> {
     /// The partition that holds a group, if the offsets topic exists.
     pub fn route_group(&self, group: &str) -> Option<Route> {
         let entry = self.topic_named(OFFSETS_TOPIC).ok()?;
@@ -151,7 +148,7 @@ impl Shard {
         let written = self.coordinate_partition(id, |turn| turn.write_all_again())??;
         written.await.map_err(|_| ResponseError::NotLeaderOrFollower)??;
         self.replicas().leading(id, Some(epoch))?;
-        let times = (Instant::now(), deadline);
+        let times = (self.runtime.now(), deadline);
         let (start, receipt) =
             self.replicas().delete_records(&mut self.storage.store(), (id, Some(end)), times)?;
         self.coordinate_partition(id, |turn| turn.forget_damage())?;
@@ -208,9 +205,9 @@ impl Shard {
     fn at_desk<T>(
         self: &Rc<Self>,
         tenure: &Rc<Tenure>,
-        work: impl FnOnce(Instant, i64, &mut Desk<'_>) -> T,
+        work: impl FnOnce(Instant, i64, &mut Desk<'_, R>) -> T,
     ) -> T {
-        let (now, now_ms) = (Instant::now(), wall_clock_ms());
+        let (now, now_ms) = (self.runtime.now(), self.runtime.wall_clock_ms());
         let deadline = now + self.config.groups.commit_timeout;
         let terms =
             AppendOptions { acks: Acks::All, origin: Origin::Coordinator, now, now_ms, deadline };
@@ -267,7 +264,7 @@ impl Shard {
                 });
             }
             self.until_image(|image| !std::ptr::eq(image, &*seen)).await;
-            let (old, now) = (std::mem::replace(&mut seen, self.image()), Instant::now());
+            let (old, now) = (std::mem::replace(&mut seen, self.image()), self.runtime.now());
             let tenures = self.tenures.borrow();
             if !tenures.is_empty() && seen.topic_changes(&old).any(|change| change.new.is_none()) {
                 for tenure in tenures.values() {
@@ -294,7 +291,9 @@ impl Shard {
             });
             match armed {
                 Some(deadline) => {
-                    moved.or(sleep_until(deadline.max(Instant::now() + STEP_PAUSE))).await
+                    moved
+                        .or(self.runtime.sleep_until(deadline.max(self.runtime.now() + STEP_PAUSE)))
+                        .await
                 }
                 None => moved.await,
             }
@@ -325,16 +324,16 @@ impl Shard {
                 Err(error) => {
                     tenure.is_failing.set(true);
                     tracing::error!("cannot load the groups in {name}, and will retry: {error}");
-                    sleep_until(Instant::now() + LOAD_RETRY_PAUSE).await;
+                    self.runtime.sleep(LOAD_RETRY_PAUSE).await;
                 }
             }
-            sleep_until(Instant::now() + STEP_PAUSE).await;
+            self.runtime.sleep(STEP_PAUSE).await;
         }
         // Records above the high watermark may have been acknowledged by the last leader, or may
         // yet be lost. Neither showing nor hiding them is safe, so they must be replicated first.
         let mut pause = Duration::from_millis(1);
         while self.holds(tenure) && self.replicated(key) < end {
-            sleep_until(Instant::now() + pause).await;
+            self.runtime.sleep(pause).await;
             pause = (pause * 2).min(REPLICATION_POLL_MAX);
         }
         let loader = loader.take();
@@ -365,7 +364,7 @@ impl Shard {
                     hole.offsets.start,
                     hole.offsets.end - 1
                 );
-                let bytes = on_helper_thread(move || read_damaged(&path, hole.bytes)).await;
+                let bytes = read_damaged(&*self.runtime.disk(), &path, hole.bytes).await;
                 loader.borrow_mut().replay_damaged(bytes.as_deref());
                 return Ok(hole.offsets.end.max(offsets.start + 1));
             }
@@ -378,9 +377,8 @@ impl Shard {
     }
 }
 
-fn read_damaged(path: &Path, place: Range<u64>) -> Option<Vec<u8>> {
-    let len = Some(place.end - place.start).filter(|&len| len <= DAMAGED_BYTES_MAX)?;
-    let mut bytes = vec![0; len as usize];
-    File::open(path).ok()?.read_exact_at(&mut bytes, place.start).ok()?;
-    Some(bytes)
+async fn read_damaged(disk: &dyn Disk, path: &Path, place: Range<u64>) -> Option<Bytes> {
+    let len = Some(place.end - place.start).filter(|&len| len <= DAMAGED_BYTES_MAX)? as usize;
+    let file = disk.open(path, Mode::Read).await.ok()?;
+    file.read(place.start, len).await.ok().filter(|bytes| bytes.len() == len)
 }

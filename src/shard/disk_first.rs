@@ -12,6 +12,7 @@ use std::task::{Context, Poll, Waker};
 use futures_util::future::{LocalBoxFuture, MaybeDone, maybe_done};
 
 use super::state::Shard;
+use crate::runtime::Runtime;
 
 /// So many new records are worth a commit of their own. Fewer wait for the rest of the turn.
 const COMMIT_BYTES: u64 = 192 << 10;
@@ -26,7 +27,7 @@ pub(super) struct DiskFirst {
     seen_bytes: Cell<u64>,
 }
 
-impl Shard {
+impl<R: Runtime> Shard<R> {
     pub(super) fn incoming_bytes(&self) -> u64 {
         self.meters.produced_bytes.get() + self.meters.replicated_in_bytes.get()
     }
@@ -46,16 +47,16 @@ impl Shard {
     /// For a task that is between two messages, and has nothing of the shard borrowed.
     pub(super) fn attend_to_disk(&self) {
         let unseen_bytes = self.incoming_bytes() - self.disk_first.seen_bytes.get();
-        if self.ring.reap_disk() || unseen_bytes >= COMMIT_BYTES {
+        if self.runtime.reap_disk() || unseen_bytes >= COMMIT_BYTES {
             self.advance_out_of_turn();
         }
     }
 
     /// As [`Self::attend_to_disk`], but an idle disk gets even a few records, and at once.
     pub(super) fn start_idle_disk(&self) {
-        if self.ring.is_disk_idle() {
+        if self.runtime.is_disk_idle() {
             self.advance_out_of_turn();
-            self.ring.submit();
+            self.runtime.submit_disk();
         }
     }
 

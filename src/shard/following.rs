@@ -11,39 +11,39 @@ use std::time::{Duration, Instant};
 use super::guarding::CONNECT_TIMEOUT;
 use super::socket::Socket;
 use super::state::Shard;
-use super::timer::{Timer, sleep_until};
 use crate::log::ReadError;
 use crate::metadata::Endpoint;
 use crate::peer::replica::{Encoder, MESSAGE_BYTES_MAX, decode_fetch_reply};
 use crate::replication::message::{Hello, Part, Payload};
 use crate::replication::{LeaderLinkId, Truncation};
+use crate::runtime::{Runtime, RuntimeExt, Timer as _};
 use crate::wire::Output;
 
 const RECONNECT_PAUSE_MIN: Duration = Duration::from_millis(20);
 const RECONNECT_PAUSE_MAX: Duration = Duration::from_millis(250);
 
-struct Link<'a> {
-    shard: &'a Shard,
+struct Link<'a, R: Runtime> {
+    shard: &'a Shard<R>,
     id: LeaderLinkId,
     hello: Hello,
-    socket: Socket,
+    socket: Socket<R>,
     encoder: Encoder,
     output: Output,
     /// The parts of the present reply whose records are still to come.
     parts: Option<VecDeque<Part<usize>>>,
     heard_at: Instant,
-    alarm: Timer,
+    alarm: R::Timer,
 }
 
-impl Shard {
+impl<R: Runtime> Shard<R> {
     /// Runs until no partition needs the link.
     pub(super) async fn follow(self: Rc<Self>, id: LeaderLinkId) {
         let mut pause = RECONNECT_PAUSE_MIN;
         loop {
             let Some((endpoint, hello)) = self.replicas().restart_link(id) else { return };
-            let started = Instant::now();
+            let started = self.runtime.now();
             let Err(error) = self.run_link(id, endpoint, hello).await else { continue };
-            if started.elapsed() > CONNECT_TIMEOUT + RECONNECT_PAUSE_MAX {
+            if self.runtime.now() - started > CONNECT_TIMEOUT + RECONNECT_PAUSE_MAX {
                 pause = RECONNECT_PAUSE_MIN;
             }
             if pause == RECONNECT_PAUSE_MIN {
@@ -52,7 +52,7 @@ impl Shard {
                 }
                 tracing::info!("cannot fetch from broker {}: {error}; trying again", id.leader);
             }
-            sleep_until(Instant::now() + pause).await;
+            self.runtime.sleep(pause).await;
             pause = (pause * 2).min(RECONNECT_PAUSE_MAX);
         }
     }
@@ -69,8 +69,8 @@ impl Shard {
         let socket = self.dial_broker(endpoint).await?;
         let (mut encoder, mut output): (Encoder, _) = Default::default();
         encoder.hello(&hello, &mut output);
-        let heard_at = Instant::now();
-        let alarm = sleep_until(heard_at);
+        let heard_at = self.runtime.now();
+        let alarm = self.runtime.sleep_until(heard_at);
         let mut link =
             Link { shard: self, id, hello, socket, encoder, output, parts: None, heard_at, alarm };
         poll_fn(|cx| link.poll(cx)).await
@@ -89,10 +89,10 @@ impl Shard {
     }
 }
 
-impl Link<'_> {
+impl<R: Runtime> Link<'_, R> {
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let shard = self.shard;
-        let now = Instant::now();
+        let now = shard.runtime.now();
         while self.poll_reply(cx, now)?.is_ready() {}
 
         // A link that only catches up would keep the logs too full for clients if it had the reserve.
@@ -110,14 +110,14 @@ impl Link<'_> {
             }
         }
 
-        while self.alarm.deadline() <= Instant::now() {
+        while self.alarm.deadline() <= shard.runtime.now() {
             let deadline = self.heard_at
                 + shard.config.replica_socket_timeout
                 + shard.config.replica_fetch_wait_max;
-            if deadline < Instant::now() {
+            if deadline < shard.runtime.now() {
                 return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
             }
-            self.alarm = sleep_until(deadline);
+            self.alarm = shard.runtime.sleep_until(deadline);
             ready!(Pin::new(&mut self.alarm).poll(cx));
         }
         Poll::Pending

@@ -2,35 +2,35 @@
 
 use std::fmt::Arguments;
 use std::io;
-use std::net::{Shutdown, SocketAddr};
+use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::client::Connection;
 use super::socket::Socket;
 use super::state::Shard;
-use super::tasks;
 use crate::metadata::{Action, Endpoint, Grants, QuotaKind, Resource};
 use crate::replication::message::Hello;
+use crate::runtime::{Runtime, RuntimeExt, Socket as _};
 use crate::security::{Caller, Door, Opened, Papers, Tab};
 
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
-impl Shard {
+impl<R: Runtime> Shard<R> {
     /// `None`, with a line in the log if that is of use, when the handshake fails.
     pub(super) async fn pass_gate(
         &self,
-        socket: Socket,
+        socket: Socket<R>,
         door: &Arc<Door>,
         patience: Duration,
-    ) -> Option<(Socket, Papers)> {
+    ) -> Option<(Socket<R>, Papers)> {
         let peer = socket.peer()?;
         let expects_nodes = door.listener == self.config.inter_broker_listener;
         if door.tls.is_none() && !(expects_nodes && door.users.is_some()) {
             return Some((socket, Papers::none(peer.ip())));
         }
-        let (socket, own_door) = (socket.detach().socket, door.clone());
+        let (socket, own_door) = (socket.detach().socket.into_tcp().ok()?, door.clone());
         let grants = self.image().grants.clone();
         let handshake = async move {
             socket.set_nonblocking(true)?;
@@ -44,7 +44,9 @@ impl Shard {
         let (on_done, outcome) = self.answer_slot();
         self.security.gate.run(patience, handshake, on_done);
         match outcome.await {
-            Ok((opened, papers)) => return Some((Socket::attach(&self.ring, opened), papers)),
+            Ok((opened, papers)) => {
+                return Some((Socket::adopt(&self.runtime, opened).ok()?, papers));
+            }
             Err(error) if error.is::<io::Error>() => tracing::debug!("{peer} went away: {error}"),
             Err(error) => self.warn_of_login(&door.listener, Some(peer), format_args!("{error:#}")),
         }
@@ -71,32 +73,28 @@ impl Shard {
     /// Serves a follower until its credential or its ACL is deleted.
     pub(super) async fn serve_until_revoked(
         self: Rc<Self>,
-        opened: Opened,
+        opened: Opened<R::Socket>,
         hello: Hello,
         (door, papers): (Arc<Door>, Papers),
     ) {
-        let handle = door.may_revoke(&papers).then(|| opened.socket.try_clone());
-        // Out of descriptors. The follower calls again.
-        let Ok(handle) = handle.transpose() else { return };
-        let watcher = handle.map(|handle| {
+        let Ok(socket) = Socket::attach(&self.runtime, opened) else { return };
+        let revoked = door.may_revoke(&papers).then(|| {
             let shard = self.clone();
-            tasks::spawn(async move {
+            self.runtime.spawn_task(async move {
                 shard.until_image(|image| door.check_node(&papers, &image.grants).is_err()).await;
-                // The session then ends as after any lost connection.
-                let _ = handle.shutdown(Shutdown::Both);
             })
         });
-        self.clone().serve_follower(Socket::attach(&self.ring, opened), hello).await;
-        if let Some(watcher) = watcher {
-            watcher.cancel().await;
-        }
+        self.serve_follower(socket, hello, revoked).await;
     }
 
-    pub(super) async fn dial_broker(&self, endpoint: Endpoint) -> io::Result<Socket> {
+    pub(super) async fn dial_broker(&self, endpoint: Endpoint) -> io::Result<Socket<R>> {
         let Endpoint { listener, host, port } = endpoint;
         let door = self.security.door(&listener).clone();
         if !door.has_handshake() {
-            return Socket::connect(&self.ring, &host, port, CONNECT_TIMEOUT).await;
+            return Ok(Socket::new(
+                self.runtime.connect(&host, port, CONNECT_TIMEOUT).await?,
+                None,
+            ));
         }
         let dial = async move {
             Ok(door.dial((&host, port), Some(&host)).await?.leave_tokio(Vec::new())?)
@@ -104,7 +102,7 @@ impl Shard {
         let (on_done, outcome) = self.answer_slot();
         self.security.gate.run(CONNECT_TIMEOUT, dial, on_done);
         let opened = outcome.await.map_err(|error| io::Error::other(format!("{error:#}")))?;
-        Ok(Socket::attach(&self.ring, opened))
+        Socket::adopt(&self.runtime, opened)
     }
 
     /// `line` names the limit that a client met, and the remedy.
@@ -162,7 +160,7 @@ impl Shard {
 
     /// The most that a fetch should now be given.
     pub fn fetch_allowance(&self, client: (&Connection, &[u8])) -> usize {
-        let allowance = |tab: &Tab| tab.allowance(&self.security.buckets, Instant::now());
+        let allowance = |tab: &Tab| tab.allowance(&self.security.buckets, self.runtime.now());
         self.with_tab(client, QuotaKind::Fetch, allowance).unwrap_or(usize::MAX)
     }
 
@@ -171,7 +169,7 @@ impl Shard {
     #[inline]
     pub fn throttle(&self, client: (&Connection, &[u8]), flow: QuotaKind, bytes: usize) -> i32 {
         let charge = |tab: &Tab| {
-            let now = Instant::now();
+            let now = self.runtime.now();
             let pause = tab.charge(&self.security.buckets, bytes, now);
             if pause.as_millis() > 0 {
                 client.0.mute_until(now + pause);

@@ -12,6 +12,7 @@ use super::client::{Connection, Pass};
 use super::inbox::{BUFFER_BYTES, SMALL_BYTES};
 use super::socket::{LENGTH_BYTES, Socket};
 use super::state::Shard;
+use crate::runtime::Runtime;
 use crate::security::LOGIN_BYTES_MAX;
 
 /// Why no request was read.
@@ -51,11 +52,11 @@ fn arrived<T>(read: Poll<io::Result<T>>) -> Result<T, Halt> {
 }
 
 impl Intake {
-    pub fn next(
+    pub fn next<R: Runtime>(
         &mut self,
         cx: &mut Context<'_>,
-        (shard, connection): (&Shard, &Rc<Connection>),
-        socket: &mut Socket,
+        (shard, connection): (&Shard<R>, &Rc<Connection>),
+        socket: &mut Socket<R>,
     ) -> Result<Bytes, Halt> {
         if let Pass::Awaited(_) | Pass::Refused(_) = connection.pass.get() {
             return next_of_login(cx, shard, socket);
@@ -89,7 +90,7 @@ impl Intake {
 
     /// Gives back what memory it can before its connection waits, and returns what it then holds
     /// of [`Share::Requests`] and of [`Share::Giant`].
-    pub fn park(&self, shard: &Shard, socket: &mut Socket) -> (usize, usize) {
+    pub fn park<R: Runtime>(&self, shard: &Shard<R>, socket: &mut Socket<R>) -> (usize, usize) {
         let (inbox, budget) = (&mut socket.inbox, &shard.budget);
         let wanted = self.admitted.map_or(0, |admitted| admitted.bytes);
         inbox.rest(&shard.buffers);
@@ -106,7 +107,11 @@ impl Intake {
 
 /// A stranger gets no place in any queue for memory.
 #[cold]
-fn next_of_login(cx: &mut Context<'_>, shard: &Shard, socket: &mut Socket) -> Result<Bytes, Halt> {
+fn next_of_login<R: Runtime>(
+    cx: &mut Context<'_>,
+    shard: &Shard<R>,
+    socket: &mut Socket<R>,
+) -> Result<Bytes, Halt> {
     socket.inbox.is_frugal = true;
     match socket.poll_frame(cx, &shard.buffers, LOGIN_BYTES_MAX) {
         Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::InvalidData => {
@@ -121,15 +126,19 @@ fn next_of_login(cx: &mut Context<'_>, shard: &Shard, socket: &mut Socket) -> Re
 }
 
 /// Waits for a small request, or for the start of a large one: a mere claim reserves nothing.
-fn poll_start(cx: &mut Context<'_>, shard: &Shard, socket: &mut Socket) -> Poll<io::Result<usize>> {
+fn poll_start<R: Runtime>(
+    cx: &mut Context<'_>,
+    shard: &Shard<R>,
+    socket: &mut Socket<R>,
+) -> Poll<io::Result<usize>> {
     let (pool, bytes_max) = (&shard.buffers, shard.config.socket_request_max_bytes);
     let bytes = ready!(socket.poll_frame_bytes(cx, pool, bytes_max))?;
     socket.poll_hold(cx, pool, bytes.min(SMALL_BYTES)).map_ok(|()| bytes)
 }
 
-fn admit(
-    (shard, connection): (&Shard, &Rc<Connection>),
-    socket: &Socket,
+fn admit<R: Runtime>(
+    (shard, connection): (&Shard<R>, &Rc<Connection>),
+    socket: &Socket<R>,
     bytes: usize,
 ) -> Result<Admitted, Halt> {
     let (held, request) = (socket.inbox.bytes().len(), &socket.inbox.bytes()[LENGTH_BYTES..]);

@@ -11,24 +11,30 @@ use crossbeam_queue::SegQueue;
 use futures_util::future::{Either, join_all};
 
 use super::background::PostedTraffic;
-use super::doorbell::Doorbell;
 use super::state::Shard;
 use crate::log::Signal;
 use crate::metadata::{Request, Response, Unanswered};
+use crate::runtime::{Doorbell as _, Runtime};
 
-type Letter = Box<dyn FnOnce(&Rc<Shard>) + Send>;
+type Letter<R> = Box<dyn FnOnce(&Rc<Shard<R>>) + Send>;
 
 /// A lock-free queue. What may be in it is bounded by its senders: each connection has only so
 /// many requests in flight, and each of those at most one letter for each shard.
-#[derive(Default)]
-pub struct Mailbox {
-    letters: SegQueue<Letter>,
-    pub(super) doorbell: Arc<Doorbell>,
+pub struct Mailbox<R: Runtime> {
+    letters: SegQueue<Letter<R>>,
+    pub doorbell: Arc<R::Doorbell>,
     pub(super) traffic: PostedTraffic,
 }
 
-impl Mailbox {
-    pub fn post(&self, letter: impl FnOnce(&Rc<Shard>) + Send + 'static) {
+impl<R: Runtime> Default for Mailbox<R> {
+    fn default() -> Self {
+        let (letters, doorbell, traffic) = Default::default();
+        Self { letters, doorbell, traffic }
+    }
+}
+
+impl<R: Runtime> Mailbox<R> {
+    pub fn post(&self, letter: impl FnOnce(&Rc<Shard<R>>) + Send + 'static) {
         self.letters.push(Box::new(letter));
         self.doorbell.ring();
     }
@@ -39,7 +45,7 @@ struct Answer<T> {
     arrived: Signal,
 }
 
-impl Shard {
+impl<R: Runtime> Shard<R> {
     pub(super) async fn read_mail(self: Rc<Self>) {
         let mailbox = &self.mailboxes[self.index];
         std::future::poll_fn(|cx| {
@@ -57,7 +63,7 @@ impl Shard {
     /// A function that any thread may call, and the future of the value that it is given.
     pub fn answer_slot<T: Send + 'static>(
         &self,
-    ) -> (impl FnOnce(T) + Send + use<T>, impl Future<Output = T> + use<T>) {
+    ) -> (impl FnOnce(T) + Send + use<R, T>, impl Future<Output = T> + use<R, T>) {
         let answer = Rc::new(RefCell::new(Answer { value: None::<T>, arrived: Signal::default() }));
         let slot = self.answers.borrow_mut().insert(answer.clone() as Rc<dyn Any>);
         let home = self.mailboxes[self.index].clone();
@@ -87,11 +93,11 @@ impl Shard {
         self: &Rc<Self>,
         target: usize,
         work: W,
-    ) -> impl Future<Output = T> + use<T, F, W>
+    ) -> impl Future<Output = T> + use<R, T, F, W>
     where
         T: Send + 'static,
         F: Future<Output = T> + 'static,
-        W: FnOnce(Rc<Shard>) -> F + Send + 'static,
+        W: FnOnce(Rc<Shard<R>>) -> F + Send + 'static,
     {
         if target == self.index {
             return Either::Left(work(self.clone()));
@@ -110,12 +116,12 @@ impl Shard {
         self: &Rc<Self>,
         items: S,
         work: W,
-    ) -> impl Future<Output = Vec<T>> + use<I, T, F, W, S>
+    ) -> impl Future<Output = Vec<T>> + use<R, I, T, F, W, S>
     where
         I: Send + 'static,
         T: Send + 'static,
         F: Future<Output = Vec<T>> + 'static,
-        W: FnOnce(Rc<Shard>, Vec<I>) -> F + Clone + Send + 'static,
+        W: FnOnce(Rc<Shard<R>>, Vec<I>) -> F + Clone + Send + 'static,
         S: IntoIterator<Item = (usize, I)>,
     {
         let mut shares: Vec<(usize, Vec<I>)> = Vec::new();
@@ -146,7 +152,7 @@ impl Shard {
     pub async fn scatter_each<I, T, E, F>(
         self: &Rc<Self>,
         items: impl Iterator<Item = Result<(usize, I), E>>,
-        work: impl Fn(Rc<Shard>, I) -> F + Clone + Send + 'static,
+        work: impl Fn(Rc<Shard<R>>, I) -> F + Clone + Send + 'static,
     ) -> Vec<Result<T, E>>
     where
         I: Send + 'static,
@@ -158,7 +164,7 @@ impl Shard {
             Ok((target, item)) => (target, Ok(item)),
             Err(error) => (self.index, Err(error)),
         });
-        let each = move |shard: Rc<Shard>, items: Vec<Result<I, E>>| async move {
+        let each = move |shard: Rc<Shard<R>>, items: Vec<Result<I, E>>| async move {
             let mut results = Vec::with_capacity(items.len());
             for item in items {
                 results.push(async { work(shard.clone(), item?).await }.await);
@@ -173,7 +179,7 @@ impl Shard {
         &self,
         request: Request,
         timeout: Duration,
-    ) -> impl Future<Output = Result<Response, Unanswered>> + use<> {
+    ) -> impl Future<Output = Result<Response, Unanswered>> + use<R> {
         let (send, arrival) = self.answer_slot();
         self.controller.submit(request, timeout, Box::new(send));
         arrival

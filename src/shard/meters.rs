@@ -4,12 +4,12 @@ use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
 use kafka_protocol::messages::ApiKey;
-use rustix::time::{ClockId, clock_gettime};
 
 use super::latencies::Latencies;
 use super::state::Shard;
 use crate::coordinator::group::OFFSETS_TOPIC;
 use crate::ids::{NodeId, PartitionId};
+use crate::runtime::Runtime;
 use crate::wire::lag::{BrokerReport, Fault};
 
 /// At most one append in this time is followed through its stages.
@@ -96,12 +96,12 @@ pub struct Vitals {
     pub lags: Vec<(PartitionId, NodeId, u64)>,
 }
 
-impl Shard {
+impl<R: Runtime> Shard<R> {
     /// The partition has just taken a batch that was read at `read_at`.
     #[inline]
     pub(super) fn sample_append(&self, id: PartitionId, read_at: Instant) {
         if self.meters.next_sample.get() <= Some(read_at) {
-            let now = Instant::now();
+            let now = self.runtime.now();
             self.meters.next_sample.set(Some(read_at + SAMPLE_INTERVAL));
             self.meters.stages.borrow_mut().queue.record(now - read_at);
             self.replicas().time_last_append(&self.storage.store(), id, now);
@@ -118,7 +118,7 @@ impl Shard {
 
     pub fn activity(&self) -> Activity {
         self.collect_timings();
-        let cpu = clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default();
+        let cpu = self.runtime.cpu_time();
         Activity { meters: self.meters.clone(), cpu }
     }
 
@@ -135,7 +135,7 @@ impl Shard {
         ];
         let of_broker = of_broker.into_iter().filter(|(holds, _)| *holds);
         let mut faults: Vec<_> = of_broker.map(|(_, fault)| (None, fault)).collect();
-        let (replicas, store, now) = (self.replicas(), self.storage.store(), Instant::now());
+        let (replicas, store, now) = (self.replicas(), self.storage.store(), self.runtime.now());
         let is_stalled = |leader| replicas.has_silent_member(leader, FOLLOWER_SILENCE_MAX, now);
         for (key, replica) in replicas.iter() {
             let of_replica = [
@@ -160,7 +160,7 @@ impl Shard {
 
     /// Whether a partition that it leads can commit a record without a controller's help.
     pub fn can_commit(&self) -> bool {
-        let (image, replicas, now) = (self.image(), self.replicas(), Instant::now());
+        let (image, replicas, now) = (self.image(), self.replicas(), self.runtime.now());
         let is_followed = |leader| !replicas.has_silent_member(leader, FOLLOWER_SILENCE_MAX, now);
         let has_min_isr = |id| image.partition(id).is_some_and(|p| p.isr.len() >= p.min_isr.into());
         replicas.iter().any(|(_, it)| it.leader().is_some_and(is_followed) && has_min_isr(it.id))

@@ -1,7 +1,7 @@
 //! One pinned executor and everything that it owns: sockets, disk, logs and replicas.
 //!
-//! Shards share no lock and no mutable state. They reach one another only by [`Mailbox`], and
-//! glommio does not show outside this module.
+//! Shards share no lock and no mutable state. They reach one another only by [`Mailbox`],
+//! and the outside only through their [`Runtime`](crate::runtime::Runtime).
 
 mod accept;
 mod admission;
@@ -12,11 +12,8 @@ mod cleaning;
 mod client;
 mod coordinators;
 mod departures;
-mod disk;
 mod disk_first;
-mod doorbell;
 mod following;
-mod freeing;
 mod guarding;
 mod inbox;
 mod intake;
@@ -24,18 +21,11 @@ mod latencies;
 mod leading;
 mod mail;
 mod meters;
-mod outlay;
 mod pace;
-mod poller;
 mod producer_ids;
-mod resubmit;
-mod ring;
 mod run;
 mod socket;
 mod state;
-mod stream;
-mod tasks;
-mod timer;
 mod topics;
 mod turn;
 
@@ -46,8 +36,6 @@ pub use client::{Close, Connection, Handler, Pass, Reply};
 pub use latencies::Latencies;
 pub use mail::Mailbox;
 pub use meters::{Activity, Vitals};
-pub use run::{Exit, Setup, WrapDisk, recover, spawn};
-pub use state::{Shard, wall_clock_ms};
-pub use tasks::in_glommio;
-pub use timer::sleep_until;
+pub use run::Setup;
+pub use state::Shard;
 pub use topics::{Route, TopicEntry};

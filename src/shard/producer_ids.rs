@@ -7,6 +7,7 @@ use kafka_protocol::ResponseError;
 use super::state::Shard;
 use crate::ids::PartitionId;
 use crate::replication::BatchSequence;
+use crate::runtime::Runtime;
 use crate::wire::batch::BatchHeader;
 use crate::wire::validate::Rejection;
 
@@ -15,7 +16,7 @@ const MEMORY_PER_PRODUCER: usize = 1024;
 /// No producer is forgotten sooner to make room. Clients give up retrying after 2 to 5 minutes.
 const IDLE_MIN: Duration = Duration::from_secs(15 * 60);
 
-impl Shard {
+impl<R: Runtime> Shard<R> {
     fn producers_max(&self) -> usize {
         self.config.shard_memory_bytes / MEMORY_PER_PRODUCER
     }

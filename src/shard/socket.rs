@@ -1,29 +1,22 @@
-//! A TCP connection on a shard's ring, read in length-prefixed frames and written by reference.
+//! A TCP connection on a shard, read in length-prefixed frames and written by reference.
 
 use std::io::{self, IoSlice, Read, Write};
-use std::net::{Shutdown, SocketAddr, ToSocketAddrs};
-use std::rc::Rc;
+use std::net::SocketAddr;
 use std::task::{Context, Poll, ready};
-use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
-use futures_lite::FutureExt;
-use futures_util::FutureExt as _;
 use smallvec::SmallVec;
 
 use super::inbox::{BufferPool, Inbox};
-use super::ring::Ring;
-use super::stream::Stream;
-use super::tasks::on_helper_thread;
-use super::timer::sleep_until;
+use crate::runtime::{Runtime, Socket as _, Stream};
 use crate::security::{Opened, SEALED_BYTES_MAX, Session};
 use crate::wire::Output;
 
 const IOV_MAX: usize = 1024;
 pub(super) const LENGTH_BYTES: usize = 4;
 
-pub(super) struct Socket {
-    stream: Stream,
+pub(super) struct Socket<R: Runtime> {
+    stream: R::Stream,
     session: Option<Session>,
     pub inbox: Inbox,
     /// The kernel no longer tells it once the peer has reset the connection.
@@ -31,8 +24,8 @@ pub(super) struct Socket {
 }
 
 /// The stream as `std` sees one: where it would wait, it arranges a wake-up and says `WouldBlock`.
-struct Wire<'a, 'b> {
-    stream: &'a mut Stream,
+struct Wire<'a, 'b, S> {
+    stream: &'a mut S,
     cx: &'a mut Context<'b>,
 }
 
@@ -47,13 +40,13 @@ fn or_pending<T>(outcome: io::Result<T>) -> Poll<io::Result<T>> {
     }
 }
 
-impl Read for Wire<'_, '_> {
+impl<S: Stream> Read for Wire<'_, '_, S> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         or_would_block(self.stream.poll_read(self.cx, into))
     }
 }
 
-impl Write for Wire<'_, '_> {
+impl<S: Stream> Write for Wire<'_, '_, S> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.write_vectored(&[IoSlice::new(bytes)])
     }
@@ -67,48 +60,32 @@ impl Write for Wire<'_, '_> {
     }
 }
 
-impl Socket {
-    pub fn new(stream: Stream) -> io::Result<Self> {
-        stream.socket.set_nodelay(true)?;
-        Ok(Self { stream, session: None, inbox: Inbox::default(), peer: None })
+impl<R: Runtime> Socket<R> {
+    pub fn new(stream: R::Stream, peer: Option<SocketAddr>) -> Self {
+        Self { stream, session: None, inbox: Inbox::default(), peer }
     }
 
-    pub fn accepted(stream: Stream, peer: SocketAddr) -> io::Result<Self> {
-        Ok(Self { peer: Some(peer), ..Self::new(stream)? })
-    }
-
-    pub fn attach(ring: &Rc<Ring>, Opened { socket, session, unread }: Opened) -> Self {
-        Self {
-            stream: Stream::new(ring, socket),
+    pub fn attach(
+        runtime: &R,
+        Opened { socket, session, unread }: Opened<R::Socket>,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            stream: runtime.attach(socket)?,
             session,
             inbox: Inbox::holding(&unread),
             peer: None,
-        }
+        })
     }
 
-    pub async fn connect(
-        ring: &Rc<Ring>,
-        host: &str,
-        port: u16,
-        timeout: Duration,
-    ) -> io::Result<Self> {
-        let name = (host.to_owned(), port);
-        let mut failure = io::ErrorKind::AddrNotAvailable.into();
-        for address in on_helper_thread(move || name.to_socket_addrs()).await? {
-            let give_up =
-                sleep_until(Instant::now() + timeout).map(|()| Err(io::ErrorKind::TimedOut.into()));
-            match Stream::connect(ring, address).or(give_up).await {
-                Ok(stream) => return Self::new(stream),
-                Err(error) => failure = error,
-            }
-        }
-        Err(failure)
+    /// Takes a connection back from the thread that did its handshake.
+    pub fn adopt(runtime: &R, Opened { socket, session, unread }: Opened) -> io::Result<Self> {
+        Self::attach(runtime, Opened { socket: R::Socket::from_tcp(socket)?, session, unread })
     }
 
     /// For another thread, with what has been read from it.
-    pub fn detach(self) -> Opened {
+    pub fn detach(self) -> Opened<R::Socket> {
         let unread = self.inbox.bytes().to_vec();
-        Opened { socket: self.stream.socket, session: self.session, unread }
+        Opened { socket: self.stream.detach(), session: self.session, unread }
     }
 
     /// The most that TLS holds of what has left the output.
@@ -117,17 +94,16 @@ impl Socket {
     }
 
     pub fn peer(&self) -> Option<SocketAddr> {
-        self.peer.or_else(|| self.stream.socket.peer_addr().ok())
+        self.peer.or_else(|| self.stream.peer())
     }
 
     pub fn shut_down(&self) {
-        // It fails only if the connection has ended already.
-        let _ = self.stream.socket.shutdown(Shutdown::Both);
+        self.stream.shut_down();
     }
 
     /// About how much the kernel would take at once, after `output`.
     pub fn send_room(&self, output: &Output) -> usize {
-        self.stream.send_room().unwrap_or(0).saturating_sub(output.len() + self.sealed_bytes())
+        self.stream.send_room().saturating_sub(output.len() + self.sealed_bytes())
     }
 
     /// Waits until the inbox holds `len` bytes.
@@ -149,7 +125,7 @@ impl Socket {
 
     /// What has arrived and has not been read.
     pub fn unread_bytes(&self) -> usize {
-        rustix::io::ioctl_fionread(&self.stream.socket).map_or(0, |bytes| bytes as usize)
+        self.stream.unread_bytes()
     }
 
     /// The size of the next frame with its length. A length above `bytes_max` is `InvalidData`.

@@ -5,7 +5,7 @@ use std::cell::{Cell, OnceCell, RefCell, RefMut};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use slab::Slab;
 
@@ -20,32 +20,30 @@ use super::disk_first::DiskFirst;
 use super::inbox::BufferPool;
 use super::mail::Mailbox;
 use super::meters::Meters;
-use super::ring::Ring;
-use super::tasks;
-use super::timer::sleep_until;
 use super::topics::Topics;
 use crate::config::NodeConfig;
 use crate::ids::{BrokerEpoch, NodeId};
 use crate::log::{Signal, Storage};
 use crate::metadata::{BrokerStatus, ControllerLink, Image, OUTLOOK_WAIT_MAX};
 use crate::replication::Replicas;
+use crate::runtime::{Runtime, RuntimeExt};
 use crate::security::{Security, Warnings};
 
 const OUTLOOK_POLL: Duration = Duration::from_millis(5);
 
-pub struct Shard {
+pub struct Shard<R: Runtime> {
     pub index: usize,
     pub config: Arc<NodeConfig>,
     pub security: Arc<Security>,
     pub storage: Storage,
-    pub(super) ring: Rc<Ring>,
+    pub runtime: R,
     pub(super) disk_first: DiskFirst,
     pub meters: Meters,
     replicas: RefCell<Replicas>,
     pub(super) handler: OnceCell<Rc<dyn Handler>>,
     pub(super) topics: RefCell<Topics>,
     pub(super) tenures: RefCell<Tenures>,
-    pub(super) mailboxes: Arc<[Arc<Mailbox>]>,
+    pub(super) mailboxes: Arc<[Arc<Mailbox<R>>]>,
     pub(super) answers: RefCell<Slab<Rc<dyn Any>>>,
     pub(super) controller: Arc<dyn ControllerLink>,
     pub(super) connections: RefCell<Slab<Rc<Connection>>>,
@@ -65,20 +63,16 @@ pub struct Shard {
     pub(super) background: Background,
 }
 
-pub fn wall_clock_ms() -> i64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as i64)
-}
-
-impl Shard {
+impl<R: Runtime> Shard<R> {
     pub(super) fn new(
         index: usize,
         config: Arc<NodeConfig>,
         security: Arc<Security>,
-        (storage, ring): (Storage, Rc<Ring>),
-        mailboxes: Arc<[Arc<Mailbox>]>,
+        (storage, runtime): (Storage, R),
+        mailboxes: Arc<[Arc<Mailbox<R>>]>,
         controller: Arc<dyn ControllerLink>,
     ) -> Self {
-        let now = Instant::now();
+        let now = runtime.now();
         let replicas = Replicas::new(config.clone(), index, &storage.store(), now);
         let budget = Budget::new(config.shard_memory_bytes);
         let background = Background::new(config.shard_background_percent, now);
@@ -87,7 +81,7 @@ impl Shard {
             config,
             security,
             storage,
-            ring,
+            runtime,
             disk_first: DiskFirst::default(),
             meters: Meters::default(),
             replicas: RefCell::new(replicas),
@@ -126,7 +120,7 @@ impl Shard {
     }
 
     pub fn apply_image(&self, image: Arc<Image>, epoch: BrokerEpoch) {
-        let now = Instant::now();
+        let now = self.runtime.now();
         self.security.controllers.note_feature_level(image.feature_level);
         self.close_connections_of_deleted_users(&image.grants);
         self.topics.borrow_mut().apply(&image, self.shard_count());
@@ -136,7 +130,7 @@ impl Shard {
     }
 
     pub fn was_just_fenced(&self, node: NodeId) -> bool {
-        self.departures.borrow().contains(node, Instant::now())
+        self.departures.borrow().contains(node, self.runtime.now())
     }
 
     /// Waits until `holds` for the shard's image.
@@ -154,12 +148,12 @@ impl Shard {
     /// Waits a moment if a broker seems to have just died. A client that is still sent to it would
     /// not ask again for a second.
     pub async fn until_leaders_are_settled(&self) {
-        let deadline = Instant::now() + OUTLOOK_WAIT_MAX;
+        let deadline = self.runtime.now() + OUTLOOK_WAIT_MAX;
         while self.controller.settled_version().is_none_or(|latest| self.image().version < latest)
             && !self.replicas().is_stopped()
-            && Instant::now() < deadline
+            && self.runtime.now() < deadline
         {
-            sleep_until(Instant::now() + OUTLOOK_POLL).await;
+            self.runtime.sleep(OUTLOOK_POLL).await;
         }
     }
 
@@ -176,7 +170,7 @@ impl Shard {
 
     /// Starts a task once the caller's has let go.
     pub fn spawn(&self, task: impl Future<Output = ()> + 'static) {
-        tasks::spawn(task).detach();
+        self.runtime.spawn(Box::pin(task));
     }
 
     /// Whether the logs may take more from clients. Another shard's clients wait on this too.

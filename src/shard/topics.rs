@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use super::state::Shard;
 use crate::ids::{PartitionId, TopicId};
 use crate::metadata::{Image, Partition, Topic};
+use crate::runtime::Runtime;
 use crate::wire::TopicKey;
 
 pub struct TopicEntry {
@@ -60,7 +61,7 @@ impl Topics {
     }
 }
 
-impl Shard {
+impl<R: Runtime> Shard<R> {
     pub fn topic_named(&self, name: &str) -> Result<Rc<TopicEntry>, ResponseError> {
         self.topics
             .borrow()

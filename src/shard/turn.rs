@@ -2,7 +2,7 @@
 
 use std::task::Context;
 
-use super::tasks::wake_next_turn;
+use crate::runtime::Runtime;
 
 /// After this much at a stretch, a connection lets the others and the disk have a turn.
 const TURN_BYTES: usize = 1 << 20;
@@ -29,10 +29,10 @@ impl Turn {
         self.spent >= TURN_BYTES
     }
 
-    pub fn spend(&mut self, cx: &Context<'_>, cost: usize) {
+    pub fn spend(&mut self, runtime: &impl Runtime, cx: &Context<'_>, cost: usize) {
         self.spent += cost;
         if self.is_over() {
-            wake_next_turn(cx);
+            runtime.wake_next_turn(cx);
         }
     }
 }

@@ -11,6 +11,7 @@ use super::metadata::controller_id;
 use crate::api::access::CLUSTER;
 use crate::api::context::Context;
 use crate::metadata::{Action, BrokerStatus};
+use crate::runtime::Runtime;
 use crate::shard::Shard;
 use crate::wire::lag::{self, BrokerReport, PartitionLags};
 
@@ -18,8 +19,8 @@ const BROKER_ENDPOINTS: i8 = 1;
 const CONTROLLER_ENDPOINTS: i8 = 2;
 const LAGGING_PARTITIONS_MAX: usize = 10_000;
 
-pub async fn handle(
-    shard: &Rc<Shard>,
+pub async fn handle<R: Runtime>(
+    shard: &Rc<Shard<R>>,
     cx: &Context,
     request: DescribeClusterRequest,
 ) -> DescribeClusterResponse {
@@ -40,8 +41,8 @@ pub async fn handle(
     response
 }
 
-async fn partition_lags(shard: &Rc<Shard>) -> PartitionLags {
-    let own_lags = |owner: Rc<Shard>| async move { owner.vitals().lags };
+async fn partition_lags<R: Runtime>(shard: &Rc<Shard<R>>) -> PartitionLags {
+    let own_lags = |owner: Rc<Shard<R>>| async move { owner.vitals().lags };
     let shares = join_all((0..shard.shard_count()).map(|owner| shard.call(owner, own_lags))).await;
     let slowest = shares.iter().flat_map(|share| share.chunk_by(|a, b| a.0 == b.0)).map(|lags| {
         let (id, records) = (lags[0].0, lags.iter().map(|lag| lag.2).max().unwrap_or(0));
@@ -53,8 +54,8 @@ async fn partition_lags(shard: &Rc<Shard>) -> PartitionLags {
     lags
 }
 
-async fn report(shard: &Rc<Shard>) -> BrokerReport {
-    let own = |owner: Rc<Shard>| async move { owner.report() };
+async fn report<R: Runtime>(shard: &Rc<Shard<R>>) -> BrokerReport {
+    let own = |owner: Rc<Shard<R>>| async move { owner.report() };
     BrokerReport::sum(join_all((0..shard.shard_count()).map(|at| shard.call(at, own))).await)
 }
 

@@ -1,6 +1,7 @@
 //! DescribeLogDirs: the size of each replica in each of this broker's directories.
 
 use std::collections::BTreeSet;
+use std::io;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -15,12 +16,13 @@ use crate::api::access::CLUSTER;
 use crate::api::context::Context;
 use crate::ids::PartitionId;
 use crate::metadata::{Action, Image};
+use crate::runtime::Runtime;
 use crate::shard::Shard;
 
 const ERROR_FROM: i16 = 3;
 
-pub(in crate::api) async fn handle(
-    shard: &Rc<Shard>,
+pub(in crate::api) async fn handle<R: Runtime>(
+    shard: &Rc<Shard<R>>,
     cx: &Context,
     request: DescribeLogDirsRequest,
 ) -> DescribeLogDirsResponse {
@@ -43,7 +45,7 @@ pub(in crate::api) async fn handle(
     let results = shard.config.log_dirs().enumerate().map(|(root, path)| {
         let own: Vec<_> =
             sizes.iter().filter(|log| log.0 == root).map(|log| (log.1, log.2)).collect();
-        directory(path, by_topic(&image, &own))
+        directory(path, shard.runtime.volume_bytes(path), by_topic(&image, &own))
     });
     DescribeLogDirsResponse::default().with_results(results.collect())
 }
@@ -64,7 +66,7 @@ fn by_topic(image: &Image, sizes: &[(PartitionId, u64)]) -> Vec<DescribeLogDirsT
 }
 
 /// Each with the number of its directory.
-async fn log_sizes(owner: Rc<Shard>) -> Vec<(usize, PartitionId, u64)> {
+async fn log_sizes<R: Runtime>(owner: Rc<Shard<R>>) -> Vec<(usize, PartitionId, u64)> {
     let (replicas, store) = (owner.replicas(), owner.storage.store());
     replicas
         .iter()
@@ -72,17 +74,21 @@ async fn log_sizes(owner: Rc<Shard>) -> Vec<(usize, PartitionId, u64)> {
         .collect()
 }
 
-fn directory(path: &Path, topics: Vec<DescribeLogDirsTopic>) -> DescribeLogDirsResult {
+fn directory(
+    path: &Path,
+    volume: io::Result<(u64, u64)>,
+    topics: Vec<DescribeLogDirsTopic>,
+) -> DescribeLogDirsResult {
     let absolute = std::path::absolute(path).unwrap_or_else(|_| path.into());
     let result =
         DescribeLogDirsResult::default().with_log_dir(absolute.display().to_string().into());
-    match rustix::fs::statvfs(path) {
-        Ok(volume) => {
-            let bytes = |blocks: u64| blocks.saturating_mul(volume.f_frsize).min(i64::MAX as u64);
+    match volume {
+        Ok((total, usable)) => {
+            let bytes = |bytes: u64| bytes.min(i64::MAX as u64);
             result
                 .with_topics(topics)
-                .with_total_bytes(bytes(volume.f_blocks) as i64)
-                .with_usable_bytes(bytes(volume.f_bavail) as i64)
+                .with_total_bytes(bytes(total) as i64)
+                .with_usable_bytes(bytes(usable) as i64)
         }
         Err(error) => {
             tracing::warn!("cannot measure the volume of {absolute:?}: {error}");

@@ -14,7 +14,6 @@ use crate::api::access::CLUSTER;
 use crate::api::context::{Context, code_and_message};
 use crate::metadata::topic_names::METADATA_TOPIC;
 use crate::metadata::{Action, QuorumMember, QuorumStatus, Request, Response, Unanswered};
-use crate::shard::wall_clock_ms;
 
 /// Longer than an election, and short enough for a report to say soon that there is no quorum.
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -31,7 +30,9 @@ pub async fn handle(cx: &Context, request: DescribeQuorumRequest) -> DescribeQuo
         return refuse_each(request);
     }
     match cx.broker.ask_controller(Request::DescribeQuorum, TIMEOUT).await {
-        Ok(Response::DescribeQuorum(status)) => describe(&status, cx.version),
+        Ok(Response::DescribeQuorum(status)) => {
+            describe(&status, cx.version, cx.broker.wall_clock_ms())
+        }
         _ => DescribeQuorumResponse::default()
             .with_error_code(RequestTimedOut.code())
             .with_error_message(Some(Unanswered.to_string().into())),
@@ -51,10 +52,10 @@ fn refuse_each(request: DescribeQuorumRequest) -> DescribeQuorumResponse {
     DescribeQuorumResponse::default().with_topics(topics.collect())
 }
 
-fn describe(status: &QuorumStatus, version: i16) -> DescribeQuorumResponse {
+fn describe(status: &QuorumStatus, version: i16, now_ms: i64) -> DescribeQuorumResponse {
     let states = |are_voters: bool| {
         let members = status.members.iter().filter(|member| member.is_voter == are_voters);
-        members.map(|member| state(member, status.committed, version)).collect()
+        members.map(|member| state(member, status.committed, version, now_ms)).collect()
     };
     let partition = PartitionData::default()
         .with_leader_id(BrokerId(status.leader.0))
@@ -77,8 +78,8 @@ fn describe(status: &QuorumStatus, version: i16) -> DescribeQuorumResponse {
     DescribeQuorumResponse::default().with_topics(vec![topic]).with_nodes(nodes.collect())
 }
 
-fn state(member: &QuorumMember, committed: u64, version: i16) -> ReplicaState {
-    let heard_ms = member.silence.map_or(-1, |ago| wall_clock_ms() - ago.as_millis() as i64);
+fn state(member: &QuorumMember, committed: u64, version: i16, now_ms: i64) -> ReplicaState {
+    let heard_ms = member.silence.map_or(-1, |ago| now_ms - ago.as_millis() as i64);
     let caught_up_ms = if member.log_end >= Some(committed) { heard_ms } else { -1 };
     ReplicaState::default()
         .with_replica_id(BrokerId(member.node.0))

@@ -12,10 +12,11 @@ use super::{code, owner_of, replicated};
 use crate::api::access::group;
 use crate::api::context::Context;
 use crate::metadata::Action;
+use crate::runtime::Runtime;
 use crate::shard::Shard;
 
-pub async fn handle(
-    shard: &Rc<Shard>,
+pub async fn handle<R: Runtime>(
+    shard: &Rc<Shard<R>>,
     cx: &Context,
     request: DeleteGroupsRequest,
 ) -> DeleteGroupsResponse {
@@ -23,7 +24,7 @@ pub async fn handle(
     let ids = request.groups_names.into_iter().filter(|id| seen.insert(id.clone()));
     let (ids, denied): (Vec<_>, Vec<_>) =
         ids.partition(|id| cx.require(Action::DELETE, group(id)).is_ok());
-    let delete_all = |owner: Rc<Shard>, ids: Vec<GroupId>| {
+    let delete_all = |owner: Rc<Shard<R>>, ids: Vec<GroupId>| {
         join_all(ids.into_iter().map(|id| {
             let written = owner.coordinate(&id, |turn| turn.delete(&id)).flatten();
             async move {

@@ -12,12 +12,13 @@ use crate::api::access;
 use crate::api::context::{Context, Mentions};
 use crate::coordinator::group::dead_group;
 use crate::metadata::Action;
+use crate::runtime::Runtime;
 use crate::shard::Shard;
 
 const GROUP_ID_NOT_FOUND_FROM: i16 = 6;
 
-pub async fn handle(
-    shard: &Rc<Shard>,
+pub async fn handle<R: Runtime>(
+    shard: &Rc<Shard<R>>,
     cx: &Context,
     request: DescribeGroupsRequest,
 ) -> DescribeGroupsResponse {
@@ -25,7 +26,7 @@ pub async fn handle(
     let wanted = request.groups.into_iter().filter(|id| mentions.admit(id.clone()));
     let (wanted, denied): (Vec<_>, Vec<_>) =
         wanted.partition(|id| cx.require(Action::DESCRIBE, access::group(id)).is_ok());
-    let describe_all = move |owner: Rc<Shard>, ids: Vec<GroupId>| {
+    let describe_all = move |owner: Rc<Shard<R>>, ids: Vec<GroupId>| {
         ready(ids.into_iter().map(|id| describe(&owner, version, id)).collect())
     };
     let wanted = wanted.into_iter().map(|id| (owner_of(shard, &id), id));
@@ -40,7 +41,7 @@ pub async fn handle(
     DescribeGroupsResponse::default().with_groups(denied.chain(groups).collect())
 }
 
-fn describe(owner: &Rc<Shard>, version: i16, id: GroupId) -> DescribedGroup {
+fn describe<R: Runtime>(owner: &Rc<Shard<R>>, version: i16, id: GroupId) -> DescribedGroup {
     match owner.coordinate(&id, |turn| turn.describe(&id)) {
         Ok(Some(group)) => group,
         Ok(None) if version < GROUP_ID_NOT_FOUND_FROM => dead_group(id),

@@ -10,10 +10,11 @@ use super::{code, coordinate_named, owner_of};
 use crate::api::access::group;
 use crate::api::context::Context;
 use crate::metadata::Action;
+use crate::runtime::Runtime;
 use crate::shard::Shard;
 
-pub async fn handle(
-    shard: &Rc<Shard>,
+pub async fn handle<R: Runtime>(
+    shard: &Rc<Shard<R>>,
     cx: &Context,
     request: HeartbeatRequest,
 ) -> HeartbeatResponse {

@@ -11,12 +11,13 @@ use crate::api::access::group;
 use crate::api::context::Context;
 use crate::coordinator::group::{Joiner, refused_join};
 use crate::metadata::Action;
+use crate::runtime::Runtime;
 use crate::shard::Shard;
 
 const NULLABLE_PROTOCOL_FROM: i16 = 7;
 
-pub async fn handle(
-    shard: &Rc<Shard>,
+pub async fn handle<R: Runtime>(
+    shard: &Rc<Shard<R>>,
     cx: &Context,
     peer: Option<SocketAddr>,
     request: JoinGroupRequest,
@@ -41,7 +42,11 @@ pub async fn handle(
     response
 }
 
-async fn join(owner: Rc<Shard>, joiner: Joiner, request: JoinGroupRequest) -> JoinGroupResponse {
+async fn join<R: Runtime>(
+    owner: Rc<Shard<R>>,
+    joiner: Joiner,
+    request: JoinGroupRequest,
+) -> JoinGroupResponse {
     if request.group_id.is_empty() {
         return refused_join(ResponseError::InvalidGroupId, request.member_id);
     }

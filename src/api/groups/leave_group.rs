@@ -11,12 +11,13 @@ use super::{code, coordinate_named, owner_of};
 use crate::api::access::group;
 use crate::api::context::Context;
 use crate::metadata::Action;
+use crate::runtime::Runtime;
 use crate::shard::Shard;
 
 const BATCHED_FROM: i16 = 3;
 
-pub async fn handle(
-    shard: &Rc<Shard>,
+pub async fn handle<R: Runtime>(
+    shard: &Rc<Shard<R>>,
     cx: &Context,
     request: LeaveGroupRequest,
 ) -> LeaveGroupResponse {

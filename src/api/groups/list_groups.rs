@@ -10,10 +10,11 @@ use kafka_protocol::messages::{ListGroupsRequest, ListGroupsResponse};
 use crate::api::access::{CLUSTER, group};
 use crate::api::context::Context;
 use crate::metadata::Action;
+use crate::runtime::Runtime;
 use crate::shard::Shard;
 
-pub async fn handle(
-    shard: &Rc<Shard>,
+pub async fn handle<R: Runtime>(
+    shard: &Rc<Shard<R>>,
     cx: &Context,
     request: ListGroupsRequest,
 ) -> ListGroupsResponse {

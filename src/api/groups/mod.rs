@@ -19,16 +19,17 @@ use std::rc::Rc;
 use kafka_protocol::ResponseError;
 
 use crate::coordinator::group::{Later, Turn, Written};
+use crate::runtime::Runtime;
 use crate::shard::Shard;
 
 /// Without the offsets topic, any shard can say that it is not the coordinator.
-fn owner_of(shard: &Shard, group: &str) -> usize {
+fn owner_of<R: Runtime>(shard: &Shard<R>, group: &str) -> usize {
     shard.route_group(group).map_or(shard.index, |route| route.shard)
 }
 
 /// As [`Shard::coordinate`], for the requests that have never allowed an empty group id.
-fn coordinate_named<T>(
-    owner: &Rc<Shard>,
+fn coordinate_named<R: Runtime, T>(
+    owner: &Rc<Shard<R>>,
     group: &str,
     work: impl FnOnce(&mut Turn<'_>) -> T,
 ) -> Result<T, ResponseError> {
@@ -51,7 +52,7 @@ fn code(result: Result<(), ResponseError>) -> i16 {
     result.err().map_or(0, |error| error.code())
 }
 
-fn exists(shard: &Shard, topic: &str, partition: i32) -> bool {
+fn exists<R: Runtime>(shard: &Shard<R>, topic: &str, partition: i32) -> bool {
     shard.topic_named(topic).is_ok_and(|entry| entry.topic.partition(partition).is_some())
 }
 
@@ -59,8 +60,8 @@ const UNKNOWN: ResponseError = ResponseError::UnknownTopicOrPartition;
 
 /// Puts a reply in Kafka's order, in which unknown topics and partitions come first. A topic that
 /// exists and was asked about with no partition is left out.
-fn unknown_first<T, P>(
-    shard: &Shard,
+fn unknown_first<R: Runtime, T, P>(
+    shard: &Shard<R>,
     topics: &mut Vec<T>,
     parts: impl Fn(&mut T) -> (&str, &mut Vec<P>),
     error_code: impl Fn(&P) -> i16,

@@ -13,10 +13,11 @@ use crate::api::access::{group, topic};
 use crate::api::context::Context;
 use crate::coordinator::group::Commit;
 use crate::metadata::Action;
+use crate::runtime::Runtime;
 use crate::shard::Shard;
 
-pub async fn handle(
-    shard: &Rc<Shard>,
+pub async fn handle<R: Runtime>(
+    shard: &Rc<Shard<R>>,
     cx: &Context,
     mut request: OffsetCommitRequest,
 ) -> OffsetCommitResponse {
@@ -41,8 +42,8 @@ pub async fn handle(
     response
 }
 
-async fn commit(
-    owner: Rc<Shard>,
+async fn commit<R: Runtime>(
+    owner: Rc<Shard<R>>,
     version: i16,
     mut request: OffsetCommitRequest,
 ) -> OffsetCommitResponse {
@@ -66,8 +67,8 @@ async fn commit(
 }
 
 /// Lays out the response, and leaves in the request only the partitions that exist.
-fn take_unknown(
-    owner: &Shard,
+fn take_unknown<R: Runtime>(
+    owner: &Shard<R>,
     request: &mut OffsetCommitRequest,
 ) -> Vec<OffsetCommitResponseTopic> {
     let topics = request.topics.iter_mut().map(|topic| {

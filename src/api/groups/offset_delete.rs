@@ -13,10 +13,11 @@ use crate::api::access::{group, topic};
 use crate::api::context::Context;
 use crate::coordinator::group::Commit;
 use crate::metadata::Action;
+use crate::runtime::Runtime;
 use crate::shard::Shard;
 
-pub async fn handle(
-    shard: &Rc<Shard>,
+pub async fn handle<R: Runtime>(
+    shard: &Rc<Shard<R>>,
     cx: &Context,
     mut request: OffsetDeleteRequest,
 ) -> OffsetDeleteResponse {
@@ -43,8 +44,8 @@ pub async fn handle(
     }
 }
 
-async fn delete(
-    owner: Rc<Shard>,
+async fn delete<R: Runtime>(
+    owner: Rc<Shard<R>>,
     OffsetDeleteRequest { group_id, topics, .. }: OffsetDeleteRequest,
 ) -> Result<Vec<OffsetDeleteResponseTopic>, ResponseError> {
     let asked = topics.iter().flat_map(|topic| {

@@ -18,13 +18,14 @@ use crate::api::access;
 use crate::api::context::{Context, Mentions};
 use crate::coordinator::group::{Committed, Turn};
 use crate::metadata::Action;
+use crate::runtime::Runtime;
 use crate::shard::Shard;
 
 const TOP_LEVEL_ERROR_FROM: i16 = 2;
 const BATCHED_FROM: i16 = 8;
 
-pub async fn handle(
-    shard: &Rc<Shard>,
+pub async fn handle<R: Runtime>(
+    shard: &Rc<Shard<R>>,
     cx: &Context,
     request: OffsetFetchRequest,
 ) -> OffsetFetchResponse {
@@ -48,7 +49,7 @@ pub async fn handle(
     let denied: Vec<_> = denied.map(|it| refused.clone().with_group_id(it.group_id)).collect();
     let names_topics: Vec<_> = asked.iter().map(|group| group.topics.is_some()).collect();
     let asked = asked.into_iter().map(|group| (owner_of(shard, &group.group_id), group));
-    let fetch_all = |owner: Rc<Shard>, groups: Vec<OffsetFetchRequestGroup>| {
+    let fetch_all = |owner: Rc<Shard<R>>, groups: Vec<OffsetFetchRequestGroup>| {
         ready(groups.into_iter().map(|group| fetch(&owner, group)).collect())
     };
     let mut groups = shard.scatter(asked, fetch_all).await;
@@ -82,7 +83,10 @@ fn hide(cx: &Context, group: &mut OffsetFetchResponseGroup, are_named: bool) {
     group.topics.extend(refusals);
 }
 
-fn fetch(owner: &Rc<Shard>, request: OffsetFetchRequestGroup) -> OffsetFetchResponseGroup {
+fn fetch<R: Runtime>(
+    owner: &Rc<Shard<R>>,
+    request: OffsetFetchRequestGroup,
+) -> OffsetFetchResponseGroup {
     let OffsetFetchRequestGroup { group_id, topics, .. } = request;
     let found = owner.coordinate(&group_id, |turn| match topics {
         Some(topics) => chosen_offsets(turn, &group_id, topics),

@@ -10,12 +10,13 @@ use crate::api::access::group;
 use crate::api::context::Context;
 use crate::coordinator::group::refused_sync;
 use crate::metadata::Action;
+use crate::runtime::Runtime;
 use crate::shard::Shard;
 
 const PROTOCOL_REQUIRED_FROM: i16 = 5;
 
-pub async fn handle(
-    shard: &Rc<Shard>,
+pub async fn handle<R: Runtime>(
+    shard: &Rc<Shard<R>>,
     cx: &Context,
     request: SyncGroupRequest,
 ) -> SyncGroupResponse {

@@ -17,6 +17,7 @@ use crate::coordinator::group::OFFSETS_TOPIC;
 use crate::ids::{Offset, PartitionId};
 use crate::metadata::Action;
 use crate::metadata::topic_names::is_internal;
+use crate::runtime::Runtime;
 use crate::shard::Shard;
 
 const HIGH_WATERMARK: Offset = -1;
@@ -30,12 +31,12 @@ enum Deletion {
 
 type Query = Result<Deletion, ResponseError>;
 
-pub(in crate::api) async fn handle(
-    shard: &Rc<Shard>,
+pub(in crate::api) async fn handle<R: Runtime>(
+    shard: &Rc<Shard<R>>,
     cx: &Context,
     request: DeleteRecordsRequest,
 ) -> DeleteRecordsResponse {
-    let deadline = Instant::now() + Duration::from_millis(request.timeout_ms.max(0) as u64);
+    let deadline = shard.runtime.now() + Duration::from_millis(request.timeout_ms.max(0) as u64);
     // Of two offsets for one partition, the last counts.
     let mut asked = BTreeMap::new();
     for topic in &request.topics {
@@ -74,12 +75,12 @@ pub(in crate::api) async fn handle(
 }
 
 /// Starts every deletion before it waits for any.
-async fn delete(
-    owner: Rc<Shard>,
+async fn delete<R: Runtime>(
+    owner: Rc<Shard<R>>,
     queries: Vec<Query>,
     deadline: Instant,
 ) -> Vec<Result<Offset, ResponseError>> {
-    let times = (Instant::now(), deadline);
+    let times = (owner.runtime.now(), deadline);
     let delete = async |query: Query| match query? {
         Deletion::DamagedOffsets(id) => owner.delete_damaged_offsets(id, deadline).await,
         Deletion::Records(id, offset) => {

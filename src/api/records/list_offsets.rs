@@ -15,6 +15,7 @@ use crate::api::context::Context;
 use crate::ids::{LeaderEpoch, PartitionId};
 use crate::log::TimedOffset;
 use crate::metadata::Action;
+use crate::runtime::Runtime;
 use crate::shard::Shard;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -49,8 +50,8 @@ struct Query {
 
 type Found = Result<Option<TimedOffset>, ResponseError>;
 
-pub(in crate::api) async fn handle(
-    shard: &Rc<Shard>,
+pub(in crate::api) async fn handle<R: Runtime>(
+    shard: &Rc<Shard<R>>,
     cx: &Context,
     request: ListOffsetsRequest,
 ) -> ListOffsetsResponse {
@@ -101,7 +102,7 @@ fn answer(index: i32, found: Found, version: i16) -> ListOffsetsPartitionRespons
     }
 }
 
-async fn find(owner: Rc<Shard>, Query { id, epoch, target }: Query) -> Found {
+async fn find<R: Runtime>(owner: Rc<Shard<R>>, Query { id, epoch, target }: Query) -> Found {
     let (key, high_watermark, is_settled) = {
         let (replicas, store) = (owner.replicas(), owner.storage.store());
         let (key, replica, leader) = replicas.leading(id, epoch)?;

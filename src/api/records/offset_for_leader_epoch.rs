@@ -13,6 +13,7 @@ use crate::api::context::Context;
 use crate::ids::{LeaderEpoch, PartitionId};
 use crate::log::EpochEnd;
 use crate::metadata::Action;
+use crate::runtime::Runtime;
 use crate::shard::Shard;
 
 struct Query {
@@ -21,8 +22,8 @@ struct Query {
     asked: Option<LeaderEpoch>,
 }
 
-pub(in crate::api) async fn handle(
-    shard: &Rc<Shard>,
+pub(in crate::api) async fn handle<R: Runtime>(
+    shard: &Rc<Shard<R>>,
     cx: &Context,
     request: OffsetForLeaderEpochRequest,
 ) -> OffsetForLeaderEpochResponse {
@@ -61,7 +62,10 @@ pub(in crate::api) async fn handle(
     OffsetForLeaderEpochResponse::default().with_topics(topics.collect())
 }
 
-async fn find(owner: Rc<Shard>, query: Query) -> Result<Option<EpochEnd>, ResponseError> {
+async fn find<R: Runtime>(
+    owner: Rc<Shard<R>>,
+    query: Query,
+) -> Result<Option<EpochEnd>, ResponseError> {
     let (replicas, store) = (owner.replicas(), owner.storage.store());
     let (key, replica, _) = replicas.leading(query.id, query.current)?;
     let log = &store[key];

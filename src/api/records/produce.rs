@@ -13,8 +13,9 @@ use crate::api::access::check_topic;
 use crate::ids::{Offset, PartitionId};
 use crate::metadata::{Action, topic_names};
 use crate::replication::{Acks, AppendOptions, Appended, BatchSequence, Origin, PendingAcks};
+use crate::runtime::Runtime;
 use crate::security::Caller;
-use crate::shard::{Appending, Close, Connection, Reply, Shard, Verdict, wall_clock_ms};
+use crate::shard::{Appending, Close, Connection, Reply, Shard, Verdict};
 use crate::wire::produce::{PartitionResponse, Request, Response, TopicResponse, ZSTD_FROM};
 use crate::wire::validate::Rejection;
 use crate::wire::{RequestHeader, TopicKey};
@@ -41,8 +42,8 @@ struct Outcome {
     failure: Option<ResponseError>,
 }
 
-pub(in crate::api) fn handle(
-    shard: &Rc<Shard>,
+pub(in crate::api) fn handle<R: Runtime>(
+    shard: &Rc<Shard<R>>,
     connection: &Rc<Connection>,
     header: &RequestHeader,
     request: Request,
@@ -55,12 +56,12 @@ pub(in crate::api) fn handle(
         -1 => Ok(Acks::All),
         _ => Err(ResponseError::InvalidRequiredAcks),
     };
-    let now = Instant::now();
+    let now = shard.runtime.now();
     let terms = AppendOptions {
         acks: acks.unwrap_or(Acks::All),
         origin: Origin::Client { zstd_allowed: version >= ZSTD_FROM },
         now,
-        now_ms: wall_clock_ms(),
+        now_ms: shard.runtime.wall_clock_ms(),
         deadline: now + Duration::from_millis(request.timeout_ms.max(0) as u64),
     };
     let (mut response, shares, unrouted) =
@@ -113,11 +114,11 @@ fn reply_bytes(response: &Response) -> usize {
 }
 
 /// Any shard may come to own the partitions that these batches were too early for.
-fn tell_every_shard(
-    shard: &Rc<Shard>,
+fn tell_every_shard<R: Runtime>(
+    shard: &Rc<Shard<R>>,
     refused: Vec<BatchSequence>,
     now: Instant,
-) -> Vec<impl Future<Output = ()> + use<>> {
+) -> Vec<impl Future<Output = ()> + use<R>> {
     let targets = if refused.is_empty() { 0 } else { shard.config.shard_cores.len() };
     let tell = |target| {
         let refused = refused.clone();
@@ -131,8 +132,8 @@ fn tell_every_shard(
 
 /// Sorts the batches by shard, and lays out the response with the errors known so far. Also returns
 /// the idempotent batches that will be sent again.
-fn split(
-    shard: &Shard,
+fn split<R: Runtime>(
+    shard: &Shard<R>,
     caller: &Caller,
     request: Request,
     refusal: Option<ResponseError>,
@@ -178,11 +179,11 @@ fn split(
 }
 
 /// Appends at once, or else in its turn; the future waits for the acknowledgements.
-fn append(
-    owner: Rc<Shard>,
+fn append<R: Runtime>(
+    owner: Rc<Shard<R>>,
     share: Share,
     terms: &AppendOptions,
-) -> impl Future<Output = SmallVec<[Outcome; 1]>> + use<> {
+) -> impl Future<Output = SmallVec<[Outcome; 1]>> + use<R> {
     let (receipt, mut deferred) = (PendingAcks::default(), Vec::new());
     let spare_bytes = EXPLANATION_BYTES / share.len();
     let append = |(number, (place, id, records)): (usize, (Place, PartitionId, Bytes))| {
@@ -214,8 +215,8 @@ fn append(
     }
 }
 
-fn with_log_start(
-    owner: &Shard,
+fn with_log_start<R: Runtime>(
+    owner: &Shard<R>,
     id: PartitionId,
     verdict: Verdict,
 ) -> Result<Appended, Box<(Rejection, Offset)>> {

@@ -2,12 +2,13 @@
 
 use kafka_protocol::ResponseError;
 
+use crate::runtime::Runtime;
 use crate::shard::Shard;
 use crate::wire::{LeaderHint, NodeEndpoint, TopicKey};
 
 /// The hint that goes with `error`, if any. Its leader's address is added to `endpoints`.
-pub(super) fn leader_hint(
-    shard: &Shard,
+pub(super) fn leader_hint<R: Runtime>(
+    shard: &Shard<R>,
     listener: &str,
     (topic, index): (&TopicKey, i32),
     error: Option<ResponseError>,

@@ -2,7 +2,6 @@
 //! requests sent behind it are judged by its outcome.
 
 use std::rc::Rc;
-use std::time::Instant;
 
 use bytes::Bytes;
 use kafka_protocol::ResponseError::{
@@ -14,28 +13,33 @@ use kafka_protocol::messages::{
 };
 
 use crate::api::dispatch::send;
+use crate::runtime::Runtime;
 use crate::security::sasl::{Exchange, Failure, Step};
 use crate::security::{Caller, LOGIN_TIME_MAX};
-use crate::shard::{Close, Connection, Pass, Reply, Shard, sleep_until};
+use crate::shard::{Close, Connection, Pass, Reply, Shard};
 use crate::wire::{self, RequestHeader};
 
 /// Ends a connection that may not send this request now.
-pub(in crate::api) fn check_pass(connection: &Connection, api_key: ApiKey) -> Result<(), Close> {
+pub(in crate::api) fn check_pass<R: Runtime>(
+    shard: &Shard<R>,
+    connection: &Connection,
+    api_key: ApiKey,
+) -> Result<(), Close> {
     match (connection.pass.get(), api_key) {
         (Pass::Refused(_), _) => Err(Close(String::new())),
         (_, ApiKey::ApiVersions | ApiKey::SaslHandshake | ApiKey::SaslAuthenticate) => Ok(()),
         (Pass::Awaited(_), _) => {
             Err(Close(format!("it sent {api_key:?} without a login; check its security.protocol")))
         }
-        (Pass::Until(end), _) if end < Instant::now() => {
+        (Pass::Until(end), _) if end < shard.runtime.now() => {
             Err(Close("it did not log in again within connections.max.reauth.ms".into()))
         }
         _ => Ok(()),
     }
 }
 
-pub(in crate::api) fn handshake(
-    shard: &Shard,
+pub(in crate::api) fn handshake<R: Runtime>(
+    shard: &Shard<R>,
     connection: &Rc<Connection>,
     header: &RequestHeader,
     body: Bytes,
@@ -52,7 +56,7 @@ pub(in crate::api) fn handshake(
     }
     if !matches!(connection.pass.get(), Pass::Awaited(_)) {
         // It is no stranger, and its reply may have to wait behind a fetch or a rebalance.
-        connection.pass.set(Pass::Awaited(Instant::now() + shard.config.connections_max_idle));
+        connection.pass.set(Pass::Awaited(shard.runtime.now() + shard.config.connections_max_idle));
     }
     let response =
         response.with_mechanisms(users.mechanisms.iter().map(|it| it.name().into()).collect());
@@ -65,8 +69,8 @@ pub(in crate::api) fn handshake(
     Ok(answer(connection, reply(response)))
 }
 
-pub(in crate::api) fn authenticate(
-    shard: &Shard,
+pub(in crate::api) fn authenticate<R: Runtime>(
+    shard: &Shard<R>,
     connection: &Rc<Connection>,
     header: &RequestHeader,
     body: Bytes,
@@ -96,8 +100,8 @@ pub(in crate::api) fn authenticate(
 }
 
 /// After version 0 of the handshake, a frame is a SASL message with no request around it.
-pub(in crate::api) fn bare_message(
-    shard: &Shard,
+pub(in crate::api) fn bare_message<R: Runtime>(
+    shard: &Shard<R>,
     connection: &Rc<Connection>,
     frame: &[u8],
 ) -> Option<Reply> {
@@ -112,8 +116,8 @@ pub(in crate::api) fn bare_message(
 }
 
 /// Lets a user who deletes its own credential have the answer before its connection closes.
-pub(in crate::api) fn answer_before_closing(
-    shard: Rc<Shard>,
+pub(in crate::api) fn answer_before_closing<R: Runtime>(
+    shard: Rc<Shard<R>>,
     connection: Rc<Connection>,
     reply: Reply,
 ) -> Reply {
@@ -130,7 +134,11 @@ pub(in crate::api) fn answer_before_closing(
 }
 
 /// `None` if no login is under way.
-fn step(shard: &Shard, connection: &Connection, message: &[u8]) -> Option<Result<String, Failure>> {
+fn step<R: Runtime>(
+    shard: &Shard<R>,
+    connection: &Connection,
+    message: &[u8],
+) -> Option<Result<String, Failure>> {
     let (users, (exchange, is_bare)) = (connection.door.users.as_ref()?, connection.login.take()?);
     Some(users.step(exchange, message, &shard.image().grants).and_then(|step| match step {
         Step::Continue(exchange, message) => {
@@ -144,7 +152,7 @@ fn step(shard: &Shard, connection: &Connection, message: &[u8]) -> Option<Result
             }
             *caller = Caller::new(&user, caller.address).into();
             connection.stored_login.replace(stored);
-            let limited = |lifetime| Pass::Until(Instant::now() + lifetime);
+            let limited = |lifetime| Pass::Until(shard.runtime.now() + lifetime);
             connection.pass.set(users.session_lifetime.map_or(Pass::ForEver, limited));
             Ok(message)
         }
@@ -160,18 +168,19 @@ fn answer(
 }
 
 /// Ends the connection after a pause, which slows guessing down.
-fn refuse(
-    shard: &Shard,
+fn refuse<R: Runtime>(
+    shard: &Shard<R>,
     connection: &Rc<Connection>,
     failure: &Failure,
     write: impl FnOnce(&Connection) -> Result<(), Close> + 'static,
 ) -> Reply {
     shard.warn_of_login(&connection.listener, connection.peer, format_args!("{failure}"));
     let (connection, at) =
-        (connection.clone(), Instant::now() + shard.config.security.failed_login_delay);
+        (connection.clone(), shard.runtime.now() + shard.config.security.failed_login_delay);
     connection.pass.set(Pass::Refused(at + LOGIN_TIME_MAX));
+    let pause = shard.runtime.sleep_until(at);
     Box::pin(async move {
-        sleep_until(at).await;
+        pause.await;
         write(&connection)?;
         Err(Close(String::new()))
     })

@@ -13,16 +13,17 @@ use crate::api::access::CLUSTER;
 use crate::api::context::{Context, Mentions, code_and_message, find_partition, refusal};
 use crate::ids::PartitionId;
 use crate::metadata::{Action, Election, Image, Refusal, Request};
-use crate::shard::{Shard, sleep_until};
+use crate::runtime::Runtime;
+use crate::shard::Shard;
 
 type Wanted = Vec<(TopicName, Vec<i32>)>;
 
-pub async fn handle(
-    shard: &Shard,
+pub async fn handle<R: Runtime>(
+    shard: &Shard<R>,
     cx: &Context,
     request: ElectLeadersRequest,
 ) -> ElectLeadersResponse {
-    let deadline = Instant::now() + Duration::from_millis(request.timeout_ms.max(0) as u64);
+    let deadline = shard.runtime.now() + Duration::from_millis(request.timeout_ms.max(0) as u64);
     let (image, names_all) = (cx.broker.image(), request.topic_partitions.is_none());
     let named = request.topic_partitions.map(|topics| {
         let mut mentions = Mentions::default();
@@ -78,9 +79,13 @@ fn in_need(image: &Image, election: Election) -> Wanted {
 }
 
 /// The leader drains first, and the move is called off if that takes too long.
-async fn await_move(shard: &Shard, id: PartitionId, deadline: Instant) -> Result<(), Refusal> {
+async fn await_move<R: Runtime>(
+    shard: &Shard<R>,
+    id: PartitionId,
+    deadline: Instant,
+) -> Result<(), Refusal> {
     let is_over = |image: &Image| image.partition(id).is_none_or(|p| p.successor.is_none());
-    futures_lite::future::or(shard.until_image(is_over), sleep_until(deadline)).await;
+    futures_lite::future::or(shard.until_image(is_over), shard.runtime.sleep_until(deadline)).await;
     let image = shard.image();
     if !is_over(&image) {
         Err(refusal(RequestTimedOut, "The leader is still draining to the first replica."))

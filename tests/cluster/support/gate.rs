@@ -66,7 +66,7 @@ fn behind_gate(sync: Io<()>) -> Io<()> {
         let gate = PathBuf::from(env::var_os(GATE).unwrap());
         while gate.exists() {
             fs::write(marker(&gate), "")?;
-            corelane::shard::in_glommio(glommio::timer::sleep(Duration::from_millis(10))).await;
+            corelane::runtime::in_glommio(glommio::timer::sleep(Duration::from_millis(10))).await;
         }
         Ok(())
     })

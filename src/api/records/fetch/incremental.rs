@@ -9,12 +9,13 @@ use super::cache::Lease;
 use super::room::read_within_budget;
 use super::session::{Key, Moment};
 use super::{Served, Terms, is_enough, read_share, readable, route};
+use crate::runtime::Runtime;
 use crate::shard::{Connection, Shard};
 use crate::wire::TopicKey;
 
 /// The partitions to reply with. In a new session that is all of them, in the request's order.
-pub(super) async fn wait_for_enough(
-    (shard, connection): (&Rc<Shard>, &Rc<Connection>),
+pub(super) async fn wait_for_enough<R: Runtime>(
+    (shard, connection): (&Rc<Shard<R>>, &Rc<Connection>),
     lease: &Lease,
     min_bytes: i32,
     terms: Terms,
@@ -27,7 +28,7 @@ pub(super) async fn wait_for_enough(
         let mut reply = Vec::new();
         {
             let mut session = lease.session.borrow_mut();
-            let is_done = is_enough(&served, bytes, min_bytes, terms.deadline)
+            let is_done = is_enough(&shard.runtime, &served, bytes, min_bytes, terms.deadline)
                 || connection.has_ended()
                 || session.is_closed()
                 || session.len() == 0;
@@ -45,12 +46,12 @@ pub(super) async fn wait_for_enough(
             }
         }
         let change = poll_fn(|cx| lease.session.borrow_mut().poll_change(cx, read_at));
-        change.or(connection.wait_until(terms.deadline)).await;
+        change.or(connection.wait_until(shard.runtime.sleep_until(terms.deadline))).await;
     }
 }
 
-async fn read_due(
-    (shard, connection): (&Rc<Shard>, &Connection),
+async fn read_due<R: Runtime>(
+    (shard, connection): (&Rc<Shard<R>>, &Connection),
     lease: &Lease,
     terms: Terms,
 ) -> (Vec<Served>, (Vec<Key>, Moment)) {

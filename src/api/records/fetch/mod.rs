@@ -25,6 +25,7 @@ use crate::ids::{Offset, PartitionId};
 use crate::log::{Limit, LogKey, ReadError, Records};
 use crate::metadata::{Action, QuotaKind};
 use crate::replication::{Waiter, Watcher};
+use crate::runtime::Runtime;
 use crate::shard::{Connection, Reply, Shard, TopicEntry};
 use crate::wire::batch::batches;
 use crate::wire::fetch::{
@@ -67,14 +68,14 @@ struct Served {
     needs_disk: bool,
 }
 
-pub(in crate::api) fn handle(
-    shard: Rc<Shard>,
+pub(in crate::api) fn handle<R: Runtime>(
+    shard: Rc<Shard<R>>,
     sessions: Rc<RefCell<SessionCache>>,
     connection: Rc<Connection>,
     (correlation_id, cx): (i32, Context),
     request: Request,
 ) -> Reply {
-    let (now, version, client_id) = (Instant::now(), cx.version, cx.client_id);
+    let (now, version, client_id) = (shard.runtime.now(), cx.version, cx.client_id);
     let max_bytes = (request.max_bytes.max(0) as usize).min(shard.config.fetch_max_bytes);
     let terms = Terms {
         max_bytes,
@@ -151,7 +152,7 @@ pub(in crate::api) fn handle(
 
 /// Takes back the watches of sessions that have ended or have dropped a partition. Calls to a shard
 /// take effect in order, so this cannot undo a later watch from the same slot.
-fn unwatch(shard: &Rc<Shard>, abandoned: Vec<(u32, PartitionId)>) {
+fn unwatch<R: Runtime>(shard: &Rc<Shard<R>>, abandoned: Vec<(u32, PartitionId)>) {
     if abandoned.is_empty() {
         return;
     }
@@ -182,8 +183,8 @@ fn distinct(request: &Request) -> Vec<(TopicKey, PartitionRequest)> {
     wanted
 }
 
-async fn wait_for_enough(
-    shard: &Rc<Shard>,
+async fn wait_for_enough<R: Runtime>(
+    shard: &Rc<Shard<R>>,
     connection: &Rc<Connection>,
     request: &Request,
     terms: Terms,
@@ -195,25 +196,34 @@ async fn wait_for_enough(
         let (served, (), bytes) = read_within_budget((shard, connection), terms, read).await;
         if served.is_empty()
             || connection.has_ended()
-            || is_enough(&served, bytes, request.min_bytes, terms.deadline)
+            || is_enough(&shard.runtime, &served, bytes, request.min_bytes, terms.deadline)
         {
             return wanted.into_iter().map(|(topic, _)| topic).zip(served).collect();
         }
         drop(served);
-        connection.news().or(connection.wait_until(terms.deadline)).await;
+        connection
+            .news()
+            .or(connection.wait_until(shard.runtime.sleep_until(terms.deadline)))
+            .await;
     }
 }
 
-fn is_enough(served: &[Served], bytes: usize, min_bytes: i32, deadline: Instant) -> bool {
+fn is_enough(
+    runtime: &impl Runtime,
+    served: &[Served],
+    bytes: usize,
+    min_bytes: i32,
+    deadline: Instant,
+) -> bool {
     let is_urgent = |s: &Served| {
         s.has_more || s.response.error.is_some() || s.response.diverging_epoch.is_some()
     };
-    bytes >= min_bytes.max(0) as usize || served.iter().any(is_urgent) || Instant::now() >= deadline
+    bytes >= min_bytes.max(0) as usize || served.iter().any(is_urgent) || runtime.now() >= deadline
 }
 
 /// Asked before each read, so that a fetch which waits does not outlast its ACL.
-fn readable(
-    shard: &Shard,
+fn readable<R: Runtime>(
+    shard: &Shard<R>,
     connection: &Connection,
     topic: &TopicKey,
     terms: Terms,
@@ -223,8 +233,8 @@ fn readable(
 }
 
 /// The shard to ask about a partition, and what to ask it for.
-fn route(
-    shard: &Shard,
+fn route<R: Runtime>(
+    shard: &Shard<R>,
     topic: &Result<Rc<TopicEntry>, ResponseError>,
     index: i32,
 ) -> (usize, Result<PartitionId, ResponseError>) {
@@ -235,8 +245,8 @@ fn route(
 }
 
 /// One result for each partition, in their order.
-fn read_all(
-    (shard, connection): (&Rc<Shard>, &Connection),
+fn read_all<R: Runtime>(
+    (shard, connection): (&Rc<Shard<R>>, &Connection),
     partitions: &[(TopicKey, PartitionRequest)],
     terms: Terms,
 ) -> impl Future<Output = Vec<Served>> {
@@ -265,13 +275,13 @@ fn keep_within(served: &mut [Served], max_bytes: usize) -> usize {
     total
 }
 
-async fn read_share(
-    owner: Rc<Shard>,
+async fn read_share<R: Runtime>(
+    owner: Rc<Shard<R>>,
     wanted: Vec<(Result<PartitionId, ResponseError>, PartitionRequest)>,
     terms: Terms,
 ) -> Vec<Served> {
     let (mut served, mut total) = (Vec::with_capacity(wanted.len()), 0);
-    let (mut disk, now) = (DiskBudget::of(terms), Instant::now());
+    let (mut disk, now) = (DiskBudget::of(terms), owner.runtime.now());
     for (id, request) in wanted {
         let partition_max = request.max_bytes.max(0) as usize;
         let limit = Limit {
@@ -291,8 +301,8 @@ async fn read_share(
     served
 }
 
-async fn read_partition(
-    owner: &Rc<Shard>,
+async fn read_partition<R: Runtime>(
+    owner: &Rc<Shard<R>>,
     id: PartitionId,
     request: &PartitionRequest,
     (mut limit, disk): (Limit, &mut DiskBudget),
@@ -367,7 +377,12 @@ async fn read_partition(
 }
 
 /// A read from disk ends where the records in memory begin, which is no reason for a reply to.
-fn continue_from_memory(owner: &Shard, key: LogKey, mut cold: Records, limit: Limit) -> Records {
+fn continue_from_memory<R: Runtime>(
+    owner: &Shard<R>,
+    key: LogKey,
+    mut cold: Records,
+    limit: Limit,
+) -> Records {
     let rest = Limit { bytes: limit.bytes.saturating_sub(cold.len), at_least_one: false, ..limit };
     if cold.len > 0
         && let Some(hot) = owner.storage.store().read_hot(key, cold.next, rest)

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::{Served, Terms, keep_within};
 use crate::log::{COLD_READ_EXTRA_BYTES, Limit};
+use crate::runtime::Runtime;
 use crate::shard::{Connection, Shard, Share};
 
 /// Each shard that a fetch reads from may return this much, however many there are.
@@ -58,8 +59,8 @@ impl Terms {
 /// Records in memory cost nothing until a socket refuses them, so those are tried first. If the
 /// memory for replies is spent, the reply is cut to what its socket takes. Only one that cannot be
 /// cut so far waits for that memory.
-pub(super) async fn read_within_budget<T>(
-    (shard, connection): (&Shard, &Rc<Connection>),
+pub(super) async fn read_within_budget<R: Runtime, T>(
+    (shard, connection): (&Shard<R>, &Rc<Connection>),
     asked: Terms,
     read: impl AsyncFn(Terms) -> (Vec<Served>, T),
 ) -> (Vec<Served>, T, usize) {

@@ -18,8 +18,8 @@ use io_uring::types::{Fd, FsyncFlags, Timespec};
 use io_uring::{IoUring, opcode, squeue};
 use slab::Slab;
 
-use super::outlay::Outlay;
 use super::resubmit::{after, until_done, write_all};
+use super::write_layout::WriteLayout;
 
 /// Before Linux 5.12 a ring has no more workers than entries, and they count as locked memory.
 const ENTRIES: u32 = 128;
@@ -186,15 +186,15 @@ impl Ring {
         &self,
         file: Rc<impl AsRawFd + 'static>,
         position: u64,
-        outlay: Outlay,
+        layout: WriteLayout,
     ) -> io::Result<()> {
-        let may_wait = outlay.len() < BUSY_WRITE_BYTES && self.is_disk_idle();
-        let outlay = Rc::new(outlay);
-        write_all(outlay.len(), async |done| {
-            let (fd, vectors) = (Fd(file.as_raw_fd()), after(done, outlay.vectors()));
+        let may_wait = layout.len() < BUSY_WRITE_BYTES && self.is_disk_idle();
+        let layout = Rc::new(layout);
+        write_all(layout.len(), async |done| {
+            let (fd, vectors) = (Fd(file.as_raw_fd()), after(done, layout.vectors()));
             let write = opcode::Writev::new(fd, vectors.as_ptr(), vectors.len() as u32);
             let (write, lent) =
-                (write.offset(position + done as u64), (file.clone(), vectors, outlay.clone()));
+                (write.offset(position + done as u64), (file.clone(), vectors, layout.clone()));
             // SAFETY: the vectors and the bytes that they name are on the heap, and are lent.
             unsafe { self.call(write.build(), lent, may_wait) }.await
         })

@@ -13,7 +13,7 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::admission::descriptors_max;
+use super::descriptors_max;
 
 /// A device may take as long to discard blocks as to write them.
 const STEP_BYTES: u64 = 512 << 10;

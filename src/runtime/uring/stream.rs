@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, AsRawFd};
 use std::pin::Pin;
 use std::rc::Rc;
@@ -15,10 +15,11 @@ use socket2::{Domain, Socket, Type};
 use super::ring::{Ring, Watch};
 use super::tasks::wake_next_turn;
 use super::timer::{Timer, sleep_until};
+use crate::runtime;
 
 pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
-pub(super) struct Stream {
+pub struct Stream {
     readable: Watch,
     writable: Watch,
     /// Stands in for `writable` once the peer has shut its own half down.
@@ -26,18 +27,18 @@ pub(super) struct Stream {
     pub socket: TcpStream,
 }
 
-pub(super) struct Listener {
+pub struct Listener {
     readable: Watch,
     socket: TcpListener,
 }
 
 impl Stream {
-    pub fn new(ring: &Rc<Ring>, socket: TcpStream) -> Self {
+    pub(super) fn new(ring: &Rc<Ring>, socket: TcpStream) -> Self {
         let (readable, writable) = (Watch::for_reading(ring), Watch::for_writing(ring));
         Self { readable, writable, retry: None, socket }
     }
 
-    pub async fn connect(ring: &Rc<Ring>, address: SocketAddr) -> io::Result<Self> {
+    pub(super) async fn connect(ring: &Rc<Ring>, address: SocketAddr) -> io::Result<Self> {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
         match socket.connect(&address.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
@@ -48,8 +49,12 @@ impl Stream {
         poll_fn(|cx| stream.writable.poll(cx)).await;
         stream.socket.take_error()?.map_or(Ok(stream), Err)
     }
+}
 
-    pub fn poll_read(&mut self, cx: &Context<'_>, into: &mut [u8]) -> Poll<io::Result<usize>> {
+impl runtime::Stream for Stream {
+    type Socket = TcpStream;
+
+    fn poll_read(&mut self, cx: &mut Context<'_>, into: &mut [u8]) -> Poll<io::Result<usize>> {
         let socket = self.socket.as_fd();
         let receive = || Ok(rustix::net::recv(socket, &mut *into, RecvFlags::DONTWAIT)?.0);
         let count = ready!(self.readable.poll_with(cx, socket, receive))?;
@@ -61,17 +66,34 @@ impl Stream {
     }
 
     /// The free part of the kernel's send buffer, less a quarter for the kernel's own overhead.
-    pub fn send_room(&self) -> io::Result<usize> {
+    fn send_room(&self) -> usize {
         let mut queued: libc::c_int = 0;
         // SAFETY: the descriptor is open, and this request writes one int to `queued`.
         if unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut queued) } < 0 {
-            return Err(io::Error::last_os_error());
+            return 0;
         }
-        let size = rustix::net::sockopt::socket_send_buffer_size(&self.socket)?;
-        Ok((size / 4 * 3).saturating_sub(queued as usize))
+        let size = rustix::net::sockopt::socket_send_buffer_size(&self.socket).unwrap_or(0);
+        (size / 4 * 3).saturating_sub(queued as usize)
     }
 
-    pub fn poll_write(
+    fn unread_bytes(&self) -> usize {
+        rustix::io::ioctl_fionread(&self.socket).map_or(0, |bytes| bytes as usize)
+    }
+
+    fn peer(&self) -> Option<SocketAddr> {
+        self.socket.peer_addr().ok()
+    }
+
+    fn shut_down(&self) {
+        // It fails only if the connection has ended already.
+        let _ = self.socket.shutdown(Shutdown::Both);
+    }
+
+    fn detach(self) -> TcpStream {
+        self.socket
+    }
+
+    fn poll_write(
         &mut self,
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
@@ -99,13 +121,26 @@ impl Stream {
 }
 
 impl Listener {
-    pub fn new(ring: &Rc<Ring>, socket: TcpListener) -> io::Result<Self> {
+    pub(super) fn new(ring: &Rc<Ring>, socket: TcpListener) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         Ok(Self { readable: Watch::for_reading(ring), socket })
     }
+}
 
-    pub async fn accept(&mut self) -> io::Result<(TcpStream, SocketAddr)> {
-        poll_fn(|cx| self.readable.poll_with(cx, self.socket.as_fd(), || self.socket.accept()))
-            .await
+impl runtime::Listener for Listener {
+    type Socket = TcpStream;
+
+    fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<(TcpStream, SocketAddr)>> {
+        self.readable.poll_with(cx, self.socket.as_fd(), || self.socket.accept())
+    }
+}
+
+impl runtime::Socket for TcpStream {
+    fn into_tcp(self) -> io::Result<TcpStream> {
+        Ok(self)
+    }
+
+    fn from_tcp(socket: TcpStream) -> io::Result<Self> {
+        Ok(socket)
     }
 }

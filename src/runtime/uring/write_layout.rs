@@ -16,7 +16,7 @@ const SHARED_BYTES_MIN: usize = 4 * BLOCK_BYTES;
 const SHARED_SPANS_MAX: usize = 500;
 
 /// The memory of one write.
-pub(super) struct Outlay {
+pub(super) struct WriteLayout {
     /// The addresses of its whole blocks, in order. The other fields own them.
     spans: Vec<Range<usize>>,
     _copies: Option<DmaBuffer>,
@@ -36,7 +36,7 @@ fn shareable(adjacent: &[Bytes], before: usize) -> Option<Range<usize>> {
         .then_some(blocks)
 }
 
-impl Outlay {
+impl WriteLayout {
     pub fn of_buffer(buffer: DmaBuffer) -> Self {
         let spans = Vec::from([addresses(buffer.as_bytes())]);
         Self { spans, _copies: Some(buffer), _parts: Vec::new() }
@@ -111,18 +111,18 @@ mod tests {
         let executor = glommio::LocalExecutorBuilder::default().io_memory(64 << 10);
         executor.make().unwrap().run(async {
             let mut copied = 0;
-            let outlay = Outlay::of_parts(parts, |len| {
+            let layout = WriteLayout::of_parts(parts, |len| {
                 copied = len;
                 glommio::allocate_dma_buffer(len)
             });
             let mut written: Vec<u8> = Vec::new();
-            for libc::iovec { iov_base, iov_len } in outlay.vectors() {
+            for libc::iovec { iov_base, iov_len } in layout.vectors() {
                 assert_eq!((iov_base.addr() % BLOCK_BYTES, iov_len % BLOCK_BYTES), (0, 0));
-                // SAFETY: `outlay` is alive.
+                // SAFETY: `layout` is alive.
                 written.extend(unsafe { std::slice::from_raw_parts(iov_base.cast(), iov_len) });
             }
-            assert!(written == expected && outlay.len() == expected.len());
-            assert!(outlay.vectors().len() <= libc::UIO_MAXIOV as usize);
+            assert!(written == expected && layout.len() == expected.len());
+            assert!(layout.vectors().len() <= libc::UIO_MAXIOV as usize);
             copied
         })
     }

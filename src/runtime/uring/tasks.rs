@@ -3,11 +3,11 @@
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
-use std::pin::pin;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
 use futures_lite::future::yield_now;
+use futures_util::future::LocalBoxFuture;
 use glommio::{Task, TaskQueueHandle};
 
 /// A turn ends once it has lasted this long, even if its tasks would go on waking one another. Most
@@ -18,7 +18,7 @@ struct Tasks {
     has_run: Cell<bool>,
     /// The poller, while it waits in glommio.
     parked: Cell<Option<Waker>>,
-    errands: Cell<usize>,
+    pending_io: Cell<usize>,
     /// glommio may have queued something that nobody waits for, such as closing a file.
     owes_visit: Cell<bool>,
     for_next_turn: RefCell<Vec<Waker>>,
@@ -29,7 +29,7 @@ thread_local! {
         Tasks {
             has_run: Cell::new(false),
             parked: Cell::new(None),
-            errands: Cell::new(0),
+            pending_io: Cell::new(0),
             owes_visit: Cell::new(false),
             for_next_turn: RefCell::new(Vec::new()),
         }
@@ -53,9 +53,8 @@ impl Drop for RunsWhenDropped {
 }
 
 /// For the whole of a task.
-pub(super) fn tracked<T>(task: impl Future<Output = T>) -> impl Future<Output = T> {
-    // On the heap, or the wrapper would hold it twice.
-    let (mut task, guard) = (Box::pin(task), RunsWhenDropped);
+pub(super) fn tracked<T>(mut task: LocalBoxFuture<'_, T>) -> impl Future<Output = T> {
+    let guard = RunsWhenDropped;
     poll_fn(move |cx| {
         let _ = &guard;
         note_run();
@@ -65,23 +64,23 @@ pub(super) fn tracked<T>(task: impl Future<Output = T>) -> impl Future<Output = 
 
 /// Starts a task once the caller's has let go; glommio's own `spawn_local` runs it at once,
 /// inside whatever the caller has borrowed.
-pub(super) fn spawn<T: 'static>(task: impl Future<Output = T> + 'static) -> Task<T> {
+pub(super) fn spawn<T: 'static>(task: LocalBoxFuture<'static, T>) -> Task<T> {
     glommio::spawn_local_into(tracked(task), TaskQueueHandle::default()).expect("the queue exists")
 }
 
-struct Errand;
+struct PendingIo;
 
-impl Drop for Errand {
+impl Drop for PendingIo {
     fn drop(&mut self) {
-        TASKS.with(|tasks| tasks.errands.set(tasks.errands.get() - 1));
+        TASKS.with(|tasks| tasks.pending_io.set(tasks.pending_io.get() - 1));
         owe_glommio_a_visit();
     }
 }
 
 /// For work that waits for glommio's rings, timers or helper threads.
 pub async fn in_glommio<T>(work: impl Future<Output = T>) -> T {
-    TASKS.with(|tasks| tasks.errands.set(tasks.errands.get() + 1));
-    let _errand = Errand;
+    TASKS.with(|tasks| tasks.pending_io.set(tasks.pending_io.get() + 1));
+    let _pending_io = PendingIo;
     work.await
 }
 
@@ -98,25 +97,6 @@ pub(super) fn owe_glommio_a_visit() {
 /// Wakes the task after the sockets, the disk and the mail have had a turn.
 pub(super) fn wake_next_turn(cx: &Context<'_>) {
     TASKS.with(|tasks| tasks.for_next_turn.borrow_mut().push(cx.waker().clone()));
-}
-
-/// Completes after the sockets, the disk and the mail have had a turn.
-pub(super) async fn next_turn() {
-    after_others(async {}).await;
-}
-
-/// Each time that `work` is woken, it lets all who are ready by then go first.
-pub(super) async fn after_others<T>(work: impl Future<Output = T>) -> T {
-    let (mut work, mut has_waited) = (pin!(work), false);
-    poll_fn(|cx| {
-        if std::mem::take(&mut has_waited) {
-            return work.as_mut().poll(cx);
-        }
-        has_waited = true;
-        wake_next_turn(cx);
-        Poll::Pending
-    })
-    .await
 }
 
 /// The poller's side. Lets the other tasks run, and returns whether none is left that can.
@@ -136,7 +116,7 @@ pub(super) async fn run_all() -> bool {
 
 /// Whether the poller must let glommio look at its own rings. It must then do so.
 pub(super) fn take_need_of_glommio() -> bool {
-    TASKS.with(|tasks| tasks.owes_visit.take() || tasks.errands.get() > 0)
+    TASKS.with(|tasks| tasks.owes_visit.take() || tasks.pending_io.get() > 0)
 }
 
 pub(super) fn wake_when_any_runs(cx: &Context<'_>) {

@@ -12,21 +12,30 @@ use futures_lite::future::{pending, poll_once, yield_now};
 use futures_util::future::join_all;
 
 use super::*;
-use crate::shard::stream::{Listener, RETRY_PAUSE, Stream};
-use crate::shard::tasks::{
-    TURN_TIME_MAX, after_others, in_glommio, next_turn, on_helper_thread, spawn,
-};
-use crate::shard::timer::sleep_until;
+use crate::runtime::RuntimeExt;
+use crate::runtime::uring::stream::{Listener, RETRY_PAUSE, Stream};
+use crate::runtime::uring::tasks::{TURN_TIME_MAX, in_glommio, on_helper_thread};
+use crate::runtime::uring::timer::sleep_until;
+use crate::runtime::uring::{Native, UringDisk};
+use crate::runtime::{Doorbell as _, Listener as _, Stream as _};
 
 const MOMENT: Duration = Duration::from_millis(2);
 
 pub fn as_a_shard(doorbell: Arc<Doorbell>, spin: Duration, test: impl AsyncFnOnce(Rc<Ring>)) {
     let executor = glommio::LocalExecutorBuilder::default().io_memory(64 << 10);
-    executor.make().unwrap().run(tasks::tracked(async {
+    executor.make().unwrap().run(tasks::tracked(Box::pin(async {
         test(start(doorbell, spin).unwrap()).await;
         // Only glommio can end the run.
         tasks::owe_glommio_a_visit();
-    }));
+    })));
+}
+
+fn spawn<T: 'static>(task: impl Future<Output = T> + 'static) -> glommio::Task<T> {
+    tasks::spawn(Box::pin(task))
+}
+
+fn native(ring: Rc<Ring>) -> Native {
+    Native { disk: Rc::new(UringDisk::Serving(ring.clone())), ring }
 }
 
 pub fn connected(ring: &Rc<Ring>) -> (Stream, TcpStream) {
@@ -38,16 +47,16 @@ pub fn connected(ring: &Rc<Ring>) -> (Stream, TcpStream) {
 /// Runs `test` on a shard that sleeps in its ring, one that spins first, and one that has to sleep
 /// in glommio.
 fn however_it_waits(test: impl AsyncFn(Rc<Ring>, Arc<Doorbell>) + Sync) {
-    for (spin, has_errand) in
+    for (spin, has_pending_io) in
         [(Duration::ZERO, false), (MOMENT / 50, false), (Duration::ZERO, true)]
     {
         let doorbell = Arc::<Doorbell>::default();
         let shard = || {
             as_a_shard(doorbell.clone(), spin, async |ring| {
-                let errand = async {
-                    if has_errand { in_glommio(pending()).await } else { pending().await }
+                let pending_io = async {
+                    if has_pending_io { in_glommio(pending()).await } else { pending().await }
                 };
-                test(ring, doorbell.clone()).or(errand).await;
+                test(ring, doorbell.clone()).or(pending_io).await;
             });
         };
         thread::scope(|scope| scope.spawn(shard).join().unwrap());
@@ -154,7 +163,7 @@ fn a_socket_that_is_dropped_while_it_is_watched_is_closed() {
             let (mut own, mut theirs) = connected(&ring);
             assert!(poll_once(read_byte(&mut own)).await.is_none());
             if is_in_kernel {
-                next_turn().await;
+                native(ring.clone()).next_turn().await;
             }
             drop(own);
             assert_eq!(on_helper_thread(move || theirs.read(&mut [0])).await.unwrap(), 0);
@@ -175,7 +184,7 @@ fn more_watches_than_the_ring_holds_all_fire() {
         let mut all = pin!(join_all((0..3000).map(|_| watch())));
         for _ in 0..3 {
             assert!(poll_once(&mut all).await.is_none());
-            next_turn().await;
+            native(ring.clone()).next_turn().await;
         }
         add_to(signal.as_fd());
         all.await;
@@ -195,8 +204,8 @@ fn a_connection_is_accepted_or_refused() {
 
         socket.listen(1).unwrap();
         let mut listener = Listener::new(&ring, socket.into()).unwrap();
-        let accepted = spawn(async move { listener.accept().await.unwrap() });
-        next_turn().await;
+        let accepted = spawn(async move { poll_fn(|cx| listener.poll_accept(cx)).await.unwrap() });
+        native(ring.clone()).next_turn().await;
         let own = Stream::connect(&ring, address).await.unwrap();
         assert_eq!(accepted.await.1, own.socket.local_addr().unwrap());
     });
@@ -224,10 +233,10 @@ fn a_task_that_never_rests_keeps_no_socket_waiting() {
 
 #[test]
 fn a_task_hears_that_another_has_been_cancelled() {
-    however_it_waits(async |_, _| {
+    however_it_waits(async |ring, _| {
         let (held, released) = futures_channel::oneshot::channel::<()>();
         let holder = spawn(async move { (pending::<()>().await, held) });
-        next_turn().await;
+        native(ring.clone()).next_turn().await;
         drop(holder);
         assert!(released.await.is_err());
     });
@@ -235,13 +244,15 @@ fn a_task_hears_that_another_has_been_cancelled() {
 
 #[test]
 fn background_work_lets_later_tasks_go_first() {
-    however_it_waits(async |_, _| {
+    however_it_waits(async |ring, _| {
         let order = Rc::new(RefCell::new(Vec::new()));
         let note = |name| {
             let order = order.clone();
             async move { order.borrow_mut().push(name) }
         };
-        let (old, new) = (spawn(after_others(note("old records"))), spawn(note("producer")));
+        let old = note("old records");
+        let old = spawn(async move { native(ring).after_others(old).await });
+        let new = spawn(note("producer"));
         futures_lite::future::zip(old, new).await;
         assert_eq!(*order.borrow(), ["producer", "old records"]);
     });

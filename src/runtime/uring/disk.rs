@@ -13,12 +13,12 @@ use glommio::io::{BufferedFile, Directory};
 use glommio::{GlommioError, allocate_dma_buffer};
 use rustix::fs::{FlockOperation, OFlags, flock};
 
-use super::admission::descriptors_max;
-use super::freeing;
-use super::outlay::Outlay;
+use super::deferred_unlink;
+use super::descriptors_max;
 use super::resubmit::until_done;
 use super::ring::Ring;
 use super::tasks::{in_glommio, on_helper_thread, owe_glommio_a_visit};
+use super::write_layout::WriteLayout;
 use crate::log::{BLOCK_BYTES, Disk, File, Io, Mode, write_padded};
 
 /// How long recovery waits for the last writes of a killed process.
@@ -158,7 +158,7 @@ impl Disk for UringDisk {
     }
 
     fn remove(&self, path: &Path) -> Io<()> {
-        blocking(path, "remove", |path| match freeing::remove(path) {
+        blocking(path, "remove", |path| match deferred_unlink::remove(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             removed => removed,
         })
@@ -166,7 +166,7 @@ impl Disk for UringDisk {
 
     fn rename(&self, from: &Path, to: &Path) -> Io<()> {
         let to = to.to_owned();
-        blocking(from, "rename", move |from| freeing::rename(from, &to))
+        blocking(from, "rename", move |from| deferred_unlink::rename(from, &to))
     }
 
     fn sync_dir(&self, path: &Path) -> Io<()> {
@@ -206,9 +206,9 @@ impl Drop for UringFile {
 }
 
 impl UringFile {
-    fn write_on(self: Rc<Self>, ring: Rc<Ring>, position: u64, outlay: Outlay) -> Io<()> {
+    fn write_on(self: Rc<Self>, ring: Rc<Ring>, position: u64, layout: WriteLayout) -> Io<()> {
         Box::pin(async move {
-            let written = ring.write(self.clone(), position, outlay).await;
+            let written = ring.write(self.clone(), position, layout).await;
             written.map_err(|error| at(&self.path, "write", error))
         })
     }
@@ -228,7 +228,7 @@ impl File for UringFile {
         if let UringDisk::Serving(ring) = self.disk.clone() {
             let mut buffer = allocate_dma_buffer(len);
             fill(buffer.as_bytes_mut());
-            return self.write_on(ring, position, Outlay::of_buffer(buffer));
+            return self.write_on(ring, position, WriteLayout::of_buffer(buffer));
         }
         let mut buffer = vec![0; len + BLOCK_BYTES];
         let start = buffer.as_ptr().align_offset(BLOCK_BYTES);
@@ -240,8 +240,8 @@ impl File for UringFile {
         let UringDisk::Serving(ring) = self.disk.clone() else {
             return write_padded(&(self as Rc<dyn File>), position, parts.iter().map(|it| &it[..]));
         };
-        let outlay = Outlay::of_parts(parts, allocate_dma_buffer);
-        self.write_on(ring, position, outlay)
+        let layout = WriteLayout::of_parts(parts, allocate_dma_buffer);
+        self.write_on(ring, position, layout)
     }
 
     fn allocate(self: Rc<Self>, bytes: Range<u64>) -> Io<()> {
@@ -300,8 +300,9 @@ mod tests {
     use futures_util::future::{MaybeDone, maybe_done};
 
     use super::*;
-    use crate::shard::poller::tests::{as_a_shard, connected};
-    use crate::shard::sleep_until;
+    use crate::runtime::Stream as _;
+    use crate::runtime::uring::poller::tests::{as_a_shard, connected};
+    use crate::runtime::uring::timer::sleep_until;
 
     fn serving(test: impl AsyncFnOnce(UringDisk)) {
         as_a_shard(Arc::default(), Duration::ZERO, async |ring| {
@@ -344,8 +345,8 @@ mod tests {
             io::copy(&mut reader, &mut read).map(|_| read)
         });
         as_a_shard(Arc::default(), Duration::ZERO, async |ring| {
-            let outlay = Outlay::of_parts(vec![contents.clone()], allocate_dma_buffer);
-            ring.write(Rc::new(writer), 0, outlay).await.unwrap();
+            let layout = WriteLayout::of_parts(vec![contents.clone()], allocate_dma_buffer);
+            ring.write(Rc::new(writer), 0, layout).await.unwrap();
         });
         assert!(reading.join().unwrap().unwrap() == contents);
     }

@@ -12,7 +12,7 @@ use rustix::event::{EventfdFlags, eventfd};
 /// Whoever rings sets `is_rung` and then reads `is_asleep`, and the shard does the reverse, so one
 /// of them sees the other.
 #[derive(Default)]
-pub(super) struct Doorbell {
+pub struct Doorbell {
     /// Set from the first letter until the shard comes for them, so that a batch costs one wake-up.
     is_rung: AtomicBool,
     is_asleep: AtomicBool,
@@ -25,19 +25,20 @@ pub(super) fn add_to(eventfd: BorrowedFd<'_>) {
     rustix::io::write(eventfd, &1u64.to_ne_bytes()).expect("an eventfd takes far more");
 }
 
-impl Doorbell {
-    pub fn ring(&self) {
+impl crate::runtime::Doorbell for Doorbell {
+    fn ring(&self) {
         if !self.is_rung.swap(true, SeqCst) && self.is_asleep.load(SeqCst) {
             add_to(self.descriptor());
         }
     }
 
-    /// For the reader, before it takes the letters.
-    pub fn answer(&self, cx: &Context<'_>) {
+    fn answer(&self, cx: &Context<'_>) {
         self.reader.get_or_init(|| cx.waker().clone());
         self.is_rung.swap(false, SeqCst);
     }
+}
 
+impl Doorbell {
     /// Must come before the shard first sleeps.
     pub fn install(&self) -> io::Result<()> {
         let made = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;

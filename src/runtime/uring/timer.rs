@@ -27,8 +27,8 @@ pub fn sleep_until(deadline: Instant) -> Timer {
     Timer { deadline, serial: None }
 }
 
-impl Timer {
-    pub(super) fn deadline(&self) -> Instant {
+impl crate::runtime::Timer for Timer {
+    fn deadline(&self) -> Instant {
         self.deadline
     }
 }
