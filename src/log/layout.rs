@@ -103,7 +103,9 @@ pub(super) fn aside_directory(
     (run, shard): (u64, usize),
     deletion: Ticket,
 ) -> PathBuf {
-    aside_path(path, run ^ deletion ^ ((shard as u64) << 48), "aside")
+    // Two long names may be alike once they are shortened.
+    let name = crc32c::crc32c(path.file_name().unwrap_or_default().as_encoded_bytes());
+    aside_path(path, run ^ deletion ^ (u64::from(name) << 16) ^ ((shard as u64) << 48), "aside")
 }
 
 /// Whether the file is a draft or a retired segment.

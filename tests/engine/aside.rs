@@ -23,9 +23,12 @@ fn kept_aside(machine: &Machine) -> Vec<String> {
 #[test]
 fn no_crash_loses_a_log_that_is_set_aside_or_the_one_that_takes_its_place() {
     for_each_seed(200, |seed| {
-        let (mut machine, old) = (Machine::new(seed), identity("t", 5, 0));
-        let new = identity("t", [4, 5, 6][seed as usize % 3], 0);
+        let [name, similar] = ["a", "b"].map(|start| format!("{start}{}", "t".repeat(240)));
+        let (mut machine, old) = (Machine::new(seed), identity(&name, 5, 0));
+        let new = identity(&name, [4, 5, 6][seed as usize % 3], 0);
+        let bystander = identity(&similar, 1, 0);
         machine.start(1).unwrap();
+        drop(create_with(&machine, &bystander, "untouched"));
         drop(create_with(&machine, &old, "flushed"));
         machine.checkpoint();
         let (shard, key) = machine.find(&old).unwrap();
@@ -42,9 +45,10 @@ fn no_crash_loses_a_log_that_is_set_aside_or_the_one_that_takes_its_place() {
 
         if kept_aside(&machine) != ["flushed", "journaled"] {
             assert_eq!(values(&machine.read_all(&old).unwrap()), ["flushed", "journaled"]);
-        } else {
+        } else if old != new {
             assert!(machine.find(&old).is_none(), "it is both served and set aside");
         }
+        assert_eq!(values(&machine.read_all(&bystander).unwrap()), ["untouched"]);
         if was_stored {
             assert_eq!(values(&machine.read_all(&new).unwrap()), ["successor"]);
         }
