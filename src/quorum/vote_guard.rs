@@ -86,11 +86,13 @@ impl VoteGuard {
 }
 
 pub(super) async fn run(voter: &Voter, record: Arc<dyn DirectoryRecord>) -> Result<Infallible> {
+    let is_confirmed = AtomicBool::new(false);
     let confirm = async {
         if voter.raft.is_initialized().await? {
             until_up_to_date(voter).await?;
         }
         voter.guard.is_copy.store(false, Ordering::Relaxed);
+        is_confirmed.store(true, Ordering::Relaxed);
         permit(voter, Permit::Anybody);
         if voter.directory.has_copied_quorum
             && let Err(error) = spawn_blocking(move || record.confirm_quorum()).await?
@@ -99,7 +101,7 @@ pub(super) async fn run(voter: &Voter, record: Arc<dyn DirectoryRecord>) -> Resu
         }
         Ok(())
     };
-    tokio::try_join!(confirm, survey(voter))?;
+    tokio::try_join!(confirm, survey(voter, &is_confirmed))?;
     std::future::pending().await
 }
 
@@ -119,8 +121,9 @@ fn permit(voter: &Voter, permit: Permit) {
     voter.guard.permit.send_replace(permit);
 }
 
-/// Asks each other voter once, however long that takes.
-async fn survey(voter: &Voter) -> Result<()> {
+/// Asks each other voter once, however long that takes. A late answer may still show that this one
+/// has gone back in time, until an active controller has brought it up to date.
+async fn survey(voter: &Voter, is_confirmed: &AtomicBool) -> Result<()> {
     let (me, own) = (voter.member.node(), voter.summary());
     let members = voter.raft.with_raft_state(|it| it.membership_state.effective().clone()).await?;
     let voters: BTreeSet<_> = members.voter_ids().map(|member| member.node()).collect();
@@ -132,14 +135,17 @@ async fn survey(voter: &Voter) -> Result<()> {
     loop {
         let is_older = heard.values().any(|log| log.stored_versions.get(&me) > Some(&applied))
             || (heard.len() > 1 && heard.values().all(|log| log.version < applied));
-        let is_doubtful = !voter.guard.is_open() && (is_older || voter.guard.is_copy());
+        let is_doubtful =
+            !is_confirmed.load(Ordering::Relaxed) && (is_older || voter.guard.is_copy());
         // Not a majority, since the voters that this log names may have been replaced since.
         if !is_doubtful && (heard.len() > 1 || answers.is_empty()) {
             permit(voter, Permit::Anybody);
         } else if is_doubtful && answers.is_empty() {
             permit(voter, Permit::From(heard.values().filter_map(|log| log.last).max()));
-        } else if is_doubtful && !std::mem::replace(&mut has_explained, true) {
+        } else if is_doubtful {
             permit(voter, Permit::Nobody);
+        }
+        if is_doubtful && !answers.is_empty() && !std::mem::replace(&mut has_explained, true) {
             tracing::warn!(
                 "this node's data directory is a copy, and may lack changes to the metadata. It \
                  votes once every controller is up, or the others have elected a leader without \
@@ -165,5 +171,19 @@ async fn ask(voter: &Voter, node: NodeId) -> (NodeId, LogSummary) {
             return (node, if is_ours { identity.log } else { LogSummary::default() });
         }
         sleep(if voter.guard.is_open() { JOIN_INTERVAL } else { RETRY_PAUSE }).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn before_the_survey_only_a_new_voter_gets_a_vote_and_not_from_a_copy() {
+        let votes = async |is_copy, is_new_voter| {
+            VoteGuard::new(is_copy).check_candidate(None, is_new_voter).await.is_ok()
+        };
+        let votes = tokio::join!(votes(false, true), votes(false, false), votes(true, true));
+        assert_eq!(votes, (true, false, false));
     }
 }
