@@ -40,6 +40,7 @@ pub struct State {
     pub stored: Offset,
     pub end: Offset,
     pub epoch: LeaderEpoch,
+    pub last_record_epoch: Option<LeaderEpoch>,
     pub leads: bool,
     pub is_damaged: bool,
 }
@@ -52,6 +53,7 @@ impl State {
             stored: log.stored(),
             end: log.end(),
             epoch: replica.leader_epoch,
+            last_record_epoch: log.epochs().last(),
             leads: replica.leader().is_some(),
             is_damaged: log.is_damaged(),
         }
@@ -211,6 +213,7 @@ impl History {
         }
         self.compare_newly_binding();
         self.check_electable();
+        self.behind.retain(|node| new.replicas.contains(node));
     }
 
     /// Starts over from whatever the leader of `epoch` holds.

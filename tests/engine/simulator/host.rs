@@ -162,11 +162,8 @@ impl Host {
             RecoveryError::Io(error) if error.kind() == ErrorKind::StorageFull => {
                 self.kill(downtime)
             }
-            // Damage that leaves no trace in the journal looks like files that were moved.
-            RecoveryError::JournalDamaged { ticket: 0, .. }
-            | RecoveryError::UnknownDirectory(_)
-                if self.world.may_be_damaged(node) =>
-            {
+            // A journal without its first commit looks like one whose files were moved.
+            RecoveryError::JournalDamaged { ticket: 0, .. } if self.world.may_be_damaged(node) => {
                 self.wipe(downtime);
             }
             _ => ensure!(false, "a node recovers", "node {node}: {error}"),
@@ -212,13 +209,12 @@ impl Host {
                     });
                 }
                 let is_emptied = state.end == state.start;
+                let unclean = replicas.image().partition(replica.id).map(|it| it.unclean_epoch);
+                let may_cut = |old: State| {
+                    state.high_watermark >= old.high_watermark || old.last_record_epoch < unclean
+                };
                 ensure!(
-                    old.is_none_or(|old| state.high_watermark >= old.high_watermark)
-                        || is_emptied
-                        || replicas
-                            .image()
-                            .partition(replica.id)
-                            .is_some_and(|it| it.unclean_epoch.0 > 0),
+                    old.is_none_or(may_cut) || is_emptied,
                     "only an unclean election cuts what a replica knows to be committed",
                     "{} on node {}",
                     store[key].identity(),

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use corelane::config::NodeConfig;
 use corelane::ids::{BrokerEpoch, DirectoryId, NodeId, PartitionId};
-use corelane::log::{ReadError, RecoveryError, Storage, TICK, recover};
+use corelane::log::{Disk, ReadError, RecoveryError, Storage, TICK, recover};
 use corelane::metadata::{Broker, Endpoint, Image, Position, Registration, Response};
 use corelane::replication::CatchUpMode;
 use futures_channel::{mpsc, oneshot};
@@ -78,7 +78,18 @@ impl Process {
         let shard_cores = (0..shard_count).collect();
         let config = Arc::new(NodeConfig { node_id: node, shard_cores, ..(*world.config).clone() });
         let (root, boot, now_ms) = (&[ROOT.into()], boot.to_string(), world.clock.now_ms());
-        let recovered = recover(&disk, root, shard_count, incarnation, &boot, now_ms).await?;
+        let recovered = loop {
+            match recover(&disk, root, shard_count, incarnation, &boot, now_ms).await {
+                // The damaged commit had created it. The operator moves it, as the message says.
+                Err(RecoveryError::UnknownDirectory(path))
+                    if world.has_damaged_journal_end.get() && world.may_be_damaged(node) =>
+                {
+                    let moved = path.with_added_extension(format!("{incarnation}.aside"));
+                    disk.rename(&path, &moved).await?;
+                }
+                recovered => break recovered?,
+            }
+        };
 
         let mut registration = registration(&config, identity.get(), incarnation);
         registration.suspect_partitions = recovered.iter().flat_map(|r| r.suspects()).collect();

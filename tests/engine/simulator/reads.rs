@@ -96,8 +96,9 @@ impl World {
             // The value may have gone too since it was read.
             let (Some(value), mut again) = (value, Vec::new()) else { continue };
             self.read_noting((shard, key), value, 1, &mut again).await;
+            let epoch = self.history(id).committed_at(value).map(|written| written.epoch);
             ensure!(
-                !again.contains(&value) || self.history(id).forgiven_before.is_some(),
+                !again.contains(&value) || epoch < self.history(id).forgiven_before,
                 "a deleted key stays deleted",
                 "{} on node {} has offset {value}, but not its tombstone at {tombstone}",
                 self.history(id).name,

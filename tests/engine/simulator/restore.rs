@@ -64,6 +64,7 @@ impl Host {
         tracing::info!("flipped {place}");
         world.rotting.set(Some(self.node));
         world.has_lost_bits.set(true);
+        world.has_damaged_journal_end.set(true);
         self.lose_records(false);
         true
     }

@@ -36,6 +36,7 @@ pub struct World {
     pub rotting: Cell<Option<NodeId>>,
     /// A flip there has struck what a checksum cannot get around: a segment or a journal.
     pub has_lost_bits: Cell<bool>,
+    pub has_damaged_journal_end: Cell<bool>,
     /// Producers aim at it, so that it finds records on their way.
     pub next_fault: Cell<Instant>,
     pub clock: Rc<Clock>,
@@ -90,6 +91,7 @@ impl World {
             is_calm: Cell::new(false),
             rotting: Cell::new(None),
             has_lost_bits: Cell::new(false),
+            has_damaged_journal_end: Cell::new(false),
             next_fault: Cell::new(clock.now() + Duration::from_millis(random.u64(..1500))),
             clock,
             network: Rc::new(network),
