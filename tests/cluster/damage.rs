@@ -30,12 +30,6 @@ fn write_one_by_one(cluster: &Cluster) {
     }
 }
 
-fn wait_for_log(cluster: &mut Cluster, node: i32, text: &str) {
-    wait_until(&format!("node {node} logs {text:?}"), || {
-        cluster.process(node).stderr().contains(text)
-    });
-}
-
 #[test]
 fn two_replicas_damaged_in_different_places_repair_each_other() {
     let mut cluster = Layout::separate(2, 1).start();
@@ -57,8 +51,8 @@ fn two_replicas_damaged_in_different_places_repair_each_other() {
     });
     assert_eq!(served, VALUES);
     for (node, offset) in [(1, 0), (2, 2)] {
-        wait_for_log(&mut cluster, node, &format!("0.log: offsets {offset} to {offset}, at bytes"));
-        wait_for_log(&mut cluster, node, "orders-0: repaired");
+        cluster.wait_for_log(node, &format!("0.log: offsets {offset} to {offset}, at bytes"));
+        cluster.wait_for_log(node, "orders-0: repaired");
     }
     cluster.wait_for_isr("orders", &[1, 2]);
     cluster.stop(1);
@@ -80,7 +74,7 @@ fn a_sole_copy_with_a_damaged_journal_serves_all_that_is_intact() {
     flip(journals.map(|entry| entry.unwrap().path()).find(holds_it).unwrap(), "second");
     cluster.start(1);
 
-    wait_for_log(&mut cluster, 1, "offsets 1 to 1, at bytes");
+    cluster.wait_for_log(1, "offsets 1 to 1, at bytes");
     assert_eq!(cluster.values("other", 0), ["unharmed"]);
     let mut leader = cluster.connect_leader("orders", 0);
     let mut read = |at| leader.fetch("orders", 0, at, Duration::ZERO).map(|data| values_in(&data));
@@ -102,6 +96,9 @@ fn a_wiped_node_rejoins_and_refills() {
     cluster.wait_for_isr("orders", &[1, 2, 3]);
     assert!(cluster.records("orders", 0) == written);
     cluster.assert_same_segments("orders", &[1, 2, 3]);
+    let mut is_told =
+        |id| cluster.process(id).stderr().contains("which is filled from the leaders");
+    wait_until("the active controller logs the refill", || (1..=3).any(&mut is_told));
 }
 
 #[test]
@@ -113,7 +110,7 @@ fn damage_in_a_segment_that_nobody_reads_is_found_and_repaired() {
     let whole = fs::read(segment(&cluster, 2)).unwrap();
     flip(segment(&cluster, 2), "first");
     cluster.start(2);
-    wait_for_log(&mut cluster, 2, "orders-0: repaired");
+    cluster.wait_for_log(2, "orders-0: repaired");
     wait_until("the file is whole", || fs::read(segment(&cluster, 2)).unwrap() == whole);
     cluster.wait_for_isr("orders", &[1, 2]);
 }

@@ -94,6 +94,8 @@ fn a_replica_that_may_lack_records_leads_only_by_unclean_election() {
         cluster.wait_for_isr(topic, &[1]);
         write(&cluster, topic, "on one");
     }
+    // An append stores the high watermark of those before it.
+    write(&cluster, "unclean", "last");
     cluster.kill(1);
     cluster.start(2);
 
@@ -110,6 +112,7 @@ fn a_replica_that_may_lack_records_leads_only_by_unclean_election() {
     assert_eq!(cluster.values("eligible", 0), ["on both"]);
     cluster.wait_for_isr("unclean", &[1, 2]);
     cluster.assert_same_segments("unclean", &[1, 2]);
+    cluster.wait_for_log(1, "unclean-0: cutting acknowledged records at offsets 1 to");
 }
 
 /// Writes to each partition, and checks that each holds all that was ever acknowledged.

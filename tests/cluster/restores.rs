@@ -47,12 +47,6 @@ impl Cluster {
         self.producer(&["enable.idempotence=true"]).write(topic, 0, values);
     }
 
-    fn wait_for_log(&mut self, id: i32, text: &str) {
-        wait_until(&format!("node {id} logs {text:?}"), || {
-            self.process(id).stderr().contains(text)
-        });
-    }
-
     fn producer_id(&self) -> i64 {
         let request = InitProducerIdRequest::default().with_transactional_id(None);
         let mut connection = self.connect(self.running_brokers()[0]);
@@ -284,7 +278,7 @@ fn a_copy_never_calls_its_originals_addresses() {
         .collect();
     rehearsal.start_all();
     rehearsal.wait_until_whole("orders");
-    assert_eq!(rehearsal.health("")["healthy"], true);
+    wait_until("the copy is healthy", || rehearsal.health("")["healthy"] == true);
     for trap in traps {
         trap.set_nonblocking(true).unwrap();
         assert_eq!(trap.accept().map(drop).unwrap_err().kind(), ErrorKind::WouldBlock);

@@ -30,7 +30,9 @@ fn no_file_keeps_a_deleted_topic_or_deleted_records() {
     cluster.kill(1);
     cluster.start(1);
     cluster.connect_leader("doomed", 0).produce("doomed", 0, ALL, &["secret"]).unwrap();
-    assert!(files_with("secret", &cluster.data_dir(1)).len() > 3);
+    for holder in ["doomed-0", "orders-0", "journal"] {
+        assert!(!files_with("secret", &cluster.data_dir(1).join(holder)).is_empty(), "{holder}");
+    }
 
     cluster.run("topics --delete --topic doomed");
     assert_eq!(delete_records(&mut cluster.connect_leader("orders", 0), 2, 0, 1), Ok(1));

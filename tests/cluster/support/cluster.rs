@@ -202,6 +202,12 @@ impl Cluster {
         format!("127.0.0.1:{}", self.nodes[&id].controller.as_ref().expect("a controller").port)
     }
 
+    pub fn wait_for_log(&mut self, id: i32, text: &str) {
+        super::wait_until(&format!("node {id} logs {text:?}"), || {
+            self.process(id).stderr().contains(text)
+        });
+    }
+
     pub fn bootstrap_servers(&self) -> String {
         self.running_brokers().into_iter().map(|id| self.address(id)).collect::<Vec<_>>().join(",")
     }
