@@ -111,7 +111,7 @@ pub const KEYS: &[Key] = &[
         topic_name: None,
         kind: List,
         default: Derived(
-            "every core that the process may use, or as many as [fit its cgroup](#in-a-container)",
+            "every core that the process may use, or as many as [fit its cgroup](#cores-and-memory)",
         ),
         doc: "The cores to run shards on, one on each, such as `0-3,8`. It may change between \
               runs.",
@@ -120,7 +120,7 @@ pub const KEYS: &[Key] = &[
         name: "shard.memory.bytes",
         topic_name: None,
         kind: Long(SHARD_MEMORY_MIN as i64),
-        default: Derived("256 MiB, or what [fits the memory limit](#in-a-container)"),
+        default: Derived("256 MiB, or what [fits the memory limit](#cores-and-memory)"),
         doc: "Each shard's budget for recent records, requests, replies and groups, taken as \
               needed. [limits.md](limits.md#memory) divides it.",
     },
