@@ -30,7 +30,7 @@ impl Connection {
             }
             Mechanism::Scram(hash) => {
                 let client = scram::Client::new(hash, &login.user);
-                let challenge = self.say(client.opening().into())?.auth_bytes;
+                let challenge = self.say(client.first_message().into())?.auth_bytes;
                 let distrust = |connection: &Self, fault| {
                     connection.violation(format!("is not trusted: {fault}"))
                 };

@@ -94,8 +94,8 @@ impl Watch {
     /// A broker's address on the inter-broker listener, and how this node logs in there.
     pub(super) fn way_to(&self, broker: &Broker) -> Option<(String, Identity)> {
         let listener = &self.config.inter_broker_listener;
-        let (endpoint, door) = (broker.endpoint(listener)?, self.security.door(listener));
-        let (tls, login) = (door.tls.clone(), door.login.clone());
+        let (endpoint, own) = (broker.endpoint(listener)?, self.security.listener(listener));
+        let (tls, login) = (own.tls.clone(), own.login.clone());
         let identity = Identity { client_id: "corelane-monitor".into(), tls, login };
         Some((host_and_port(&endpoint.host, endpoint.port), identity))
     }

@@ -19,7 +19,9 @@ use super::bulk::{self, BULK_BYTES};
 use crate::metadata::{FeatureLevel, Grants, TooOld};
 use crate::peer::control::Message;
 use crate::peer::flat::Malformed;
-use crate::security::{ControllerAccess, Door, LOGIN_PREAMBLE, Link, Papers};
+use crate::security::{
+    ControllerAccess, LOGIN_PREAMBLE, ListenerSecurity, MaybeTlsStream, PeerIdentity,
+};
 
 const MAGIC: &[u8; 6] = b"CLCTRL";
 /// Whatever can be encoded can be sent. The controller keeps the metadata well below this.
@@ -40,7 +42,7 @@ pub(super) struct Connection {
 }
 
 pub(super) struct Reader {
-    stream: ReadHalf<Link>,
+    stream: ReadHalf<MaybeTlsStream>,
     buffer: BytesMut,
     /// Kept here, so that it outlasts a cancelled read.
     decoding: Option<Decoding>,
@@ -51,10 +53,14 @@ pub(super) struct Reader {
 type Decoding =
     Pin<Box<dyn Future<Output = Result<(Message, FeatureLevel), Malformed>> + Send + Sync>>;
 
-pub(super) struct Writer(WriteHalf<Link>);
+pub(super) struct Writer(WriteHalf<MaybeTlsStream>);
 
 impl Connection {
-    pub async fn open(link: Link, needed: FeatureLevel, opening: &Message) -> Result<Self> {
+    pub async fn open(
+        link: MaybeTlsStream,
+        needed: FeatureLevel,
+        opening: &Message,
+    ) -> Result<Self> {
         let mut connection = Connection::new(link);
         connection.writer.0.write_all(&greeting(needed)).await?;
         connection.writer.send(opening).await?;
@@ -63,12 +69,12 @@ impl Connection {
 
     pub async fn accept(
         stream: TcpStream,
-        (access, door): (&ControllerAccess, &Door),
+        (access, security): (&ControllerAccess, &ListenerSecurity),
         grants: &Grants,
-    ) -> Result<(Self, Papers, Message)> {
+    ) -> Result<(Self, PeerIdentity, Message)> {
         stream.set_nodelay(true)?;
-        let admitted = access.admit(door, stream, grants).await;
-        let (link, papers) = admitted.context("authentication failed")?;
+        let admitted = access.admit(security, stream, grants).await;
+        let (link, identity) = admitted.context("authentication failed")?;
         let mut connection = Connection::new(link);
         let mut greeting = [0; MAGIC.len() + size_of::<u16>()];
         connection.reader.stream.read_exact(&mut greeting).await?;
@@ -83,10 +89,10 @@ impl Connection {
         );
         TooOld::check(FeatureLevel(u16::from_be_bytes([high, low])), FeatureLevel::LATEST)?;
         let opening = connection.reader.receive_within(OPENING_BYTES_MAX).await?;
-        Ok((connection, papers, opening))
+        Ok((connection, identity, opening))
     }
 
-    fn new(link: Link) -> Self {
+    fn new(link: MaybeTlsStream) -> Self {
         let (stream, write_half) = tokio::io::split(link);
         Connection {
             reader: Reader {

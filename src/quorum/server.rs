@@ -26,7 +26,7 @@ use super::{formation, levels, seats, suspicion};
 use crate::controller::ConnectionId;
 use crate::metadata::{Delta, FeatureLevel, TooOld};
 use crate::peer::control::Message;
-use crate::security::{Door, LOGIN_TIME_MAX, Warnings};
+use crate::security::{LOGIN_TIME_MAX, ListenerSecurity, Warnings};
 
 /// Per listener. Further callers wait in the kernel's backlog.
 const CONNECTIONS_MAX: usize = 2048;
@@ -44,15 +44,15 @@ pub(super) async fn serve(
     let accepted = AtomicU64::new(0);
     // They are in the order of the settings.
     let names = voter.config.listeners.iter().filter(|it| it.is_controller).map(|it| &it.name);
-    let doors = names.map(|name| voter.voters.security.door(name));
-    select_all(listeners.into_iter().zip(doors).map(|it| Box::pin(accept(voter, it, &accepted))))
+    let secured = names.map(|name| voter.voters.security.listener(name));
+    select_all(listeners.into_iter().zip(secured).map(|it| Box::pin(accept(voter, it, &accepted))))
         .await
         .0
 }
 
 async fn accept(
     voter: &Arc<Voter>,
-    (listener, door): (std::net::TcpListener, &Arc<Door>),
+    (listener, security): (std::net::TcpListener, &Arc<ListenerSecurity>),
     accepted: &AtomicU64,
 ) -> Result<Infallible> {
     listener.set_nonblocking(true)?;
@@ -69,13 +69,13 @@ async fn accept(
         };
         strangers.retain(|_, places| Arc::strong_count(places) > 1);
         let place = strangers.entry(caller.ip()).or_default().clone();
-        if door.authenticates && Arc::strong_count(&place) > STRANGERS_MAX + 1 {
+        if security.authenticates && Arc::strong_count(&place) > STRANGERS_MAX + 1 {
             continue;
         }
         let id = ConnectionId(accepted.fetch_add(1, Ordering::Relaxed) + 1);
-        let (voter, door, warnings) = (voter.clone(), door.clone(), warnings.clone());
+        let (voter, security, warnings) = (voter.clone(), security.clone(), warnings.clone());
         tokio::spawn(async move {
-            match converse(&voter, (stream, &door), id, place).await {
+            match converse(&voter, (stream, &security), id, place).await {
                 Err(error) if !error.is::<std::io::Error>() && !error.is::<Elapsed>() => {
                     let line =
                         format_args!("closed {caller}'s connection to the controller: {error:#}");
@@ -94,15 +94,15 @@ async fn accept(
 
 async fn converse(
     voter: &Voter,
-    (stream, door): (TcpStream, &Door),
+    (stream, security): (TcpStream, &ListenerSecurity),
     id: ConnectionId,
     strangers_place: Arc<()>,
 ) -> Result<()> {
     let grants = voter.image.borrow().grants.clone();
     let access = &voter.voters.security.controllers;
     access.note_feature_level(voter.network.needed_level());
-    let (mut connection, papers, opening) =
-        timeout(LOGIN_TIME_MAX, Connection::accept(stream, (access, door), &grants)).await??;
+    let (mut connection, identity, opening) =
+        timeout(LOGIN_TIME_MAX, Connection::accept(stream, (access, security), &grants)).await??;
     drop(strangers_place);
     let level = connection.reader.peer_level;
     match opening {
@@ -128,7 +128,7 @@ async fn converse(
             if !is_own {
                 return Ok(());
             }
-            let revoked = door.until_revoked(&papers, voter.image.clone());
+            let revoked = security.until_revoked(&identity, voter.image.clone());
             let Err(error) = revoked.or(serve_voter(voter, connection)).await;
             voter.raft_connection_closed.notify_one();
             Err(error)
@@ -157,7 +157,7 @@ async fn converse(
                 let _ = levels::refuse_broker(connection, image.cluster_id, cause).await;
                 return Err(too_old(cause));
             }
-            let revoked = door.until_revoked(&papers, voter.image.clone());
+            let revoked = security.until_revoked(&identity, voter.image.clone());
             let outcome = revoked.or(serve_broker(voter, connection, id, &office)).await;
             let _ = office.send(Input::Closed(id)).await;
             outcome

@@ -17,7 +17,7 @@ use crate::metadata::{
     QuorumStatus, Request, Response, TopicRef, Unanswered, VoterChange,
 };
 use crate::peer::control::Message;
-use crate::security::Link;
+use crate::security::MaybeTlsStream;
 
 /// Only bounds a failing test.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -448,9 +448,12 @@ fn a_broker_succeeds_one_that_called_the_controller_after_it_and_then_died() {
     let last_words = async {
         let stream =
             tokio::net::TcpStream::connect(controller[0].controller_port.address()).await?;
-        let mut call =
-            connection::Connection::open(Link::Plain(stream), FeatureLevel::V1, &Message::Follow)
-                .await?;
+        let mut call = connection::Connection::open(
+            MaybeTlsStream::Plain(stream),
+            FeatureLevel::V1,
+            &Message::Follow,
+        )
+        .await?;
         assert!(matches!(call.reader.receive().await?, Message::Welcome { .. }));
         let beat =
             Heartbeat { node, epoch, version: image.version, stored_version: 0, leaving: false };

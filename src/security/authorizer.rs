@@ -27,7 +27,7 @@ impl Caller {
         &self.principal["User:".len()..]
     }
 
-    /// Those of `rules` that speak of this caller and of `action`.
+    /// The rules that apply to this caller and to `action`.
     fn rules_for<'a>(&'a self, rules: &'a Rules, action: Action) -> impl Iterator<Item = &'a Rule> {
         let own = [&*self.principal, EVERY_USER].into_iter().filter_map(|name| rules.get(name));
         own.flatten().filter(move |rule| covers(rule, action) && is_host(&rule.host, self.address))
@@ -38,7 +38,8 @@ impl Caller {
     }
 }
 
-/// Whoever may use a thing may describe it, but to deny its use does not hide it.
+/// Whether `rule` applies to the action. Allowing an operation also allows describing the resource,
+/// but denying one does not deny describing it.
 fn covers(rule: &Rule, asked: Action) -> bool {
     let implied = match rule.action {
         Action::READ | Action::WRITE | Action::DELETE | Action::ALTER => Some(Action::DESCRIBE),
@@ -103,7 +104,7 @@ impl Authorizer {
     /// Whether some topic could exist that `caller` may write to.
     pub fn allows_some_write(&self, acls: &Acls, caller: &Caller) -> bool {
         let (action, topic) = (Action::WRITE, Resource::TOPIC);
-        // No topic has a NUL in its name, so only wildcards and prefixes bear on these.
+        // No topic has a NUL in its name, so only wildcard and prefix ACLs match these names.
         let allows_under =
             |prefix: &str| self.allows(acls, caller, action, (topic, &format!("{prefix}\0")));
         let granted = |pattern| {

@@ -1,4 +1,4 @@
-//! What a certificate says of its owner.
+//! Reads a certificate's subject, names, dates and key usage.
 
 use std::fmt::Write;
 
@@ -29,7 +29,7 @@ fn parse(certificate: &CertificateDer) -> Result<Certificate, Error> {
     Certificate::from_der(certificate).or(Err(CertificateError::BadEncoding.into()))
 }
 
-/// As Java writes it (RFC 2253), which is how ACLs name it: `CN=app,O=Example`.
+/// The subject in Java's format (RFC 2253), which ACLs use: `CN=app,O=Example`.
 pub(super) fn subject(certificate: &CertificateDer) -> Result<String, Error> {
     let certificate = parse(certificate)?;
     let parts = certificate.tbs_certificate().subject().iter_rdn();
@@ -67,7 +67,8 @@ fn spell(attribute: &AttributeTypeAndValue) -> String {
     spelt
 }
 
-/// As in Java, a certificate without DNS names is taken by its common name.
+/// Checks that the certificate is for `name`. As in Java, its common name counts if it has no DNS
+/// names.
 pub(super) fn check_name(certificate: &CertificateDer, name: &ServerName) -> Result<(), Error> {
     let checked =
         rustls::client::verify_server_name(&ParsedCertificate::try_from(certificate)?, name);
@@ -83,8 +84,8 @@ pub(super) fn check_name(certificate: &CertificateDer, name: &ServerName) -> Res
     if is_named && !has_dns_names { Ok(()) } else { checked }
 }
 
-/// Whether it may sign other certificates. One of version 1 cannot say so, and counts if it names
-/// itself as its issuer.
+/// Whether the certificate may sign others. Version 1 has no field for that, so there a self-issued
+/// one counts.
 pub(super) fn is_authority(certificate: &CertificateDer) -> bool {
     let Ok(certificate) = parse(certificate) else { return false };
     let signed = certificate.tbs_certificate();

@@ -25,7 +25,7 @@ pub(super) struct Contents {
     pub key: Option<PrivateKeyDer<'static>>,
 }
 
-/// `password` is asked only for an encrypted key.
+/// `password` is needed only for an encrypted key.
 pub(super) fn read(sources: &[Pem], password: Option<&Secret>) -> Result<Contents> {
     let mut contents = Contents::default();
     for source in sources {
@@ -53,7 +53,8 @@ fn text(source: &Pem) -> Result<String> {
 }
 
 impl Contents {
-    /// By hand, because a settings file joins the lines of a block, which PEM readers refuse.
+    /// Parses PEM itself, because a settings file joins the lines of a block, and PEM libraries
+    /// refuse that.
     fn add(&mut self, text: &str, password: Option<&Secret>) -> Result<()> {
         let last_line = text.rsplit('\n').next().unwrap_or_default();
         ensure!(last_line.is_empty() || !BEGIN.starts_with(last_line), CUT_SHORT);

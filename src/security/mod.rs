@@ -3,19 +3,19 @@
 mod authorizer;
 mod certificate;
 mod controllers;
-mod door;
-mod gate;
+mod handshake_thread;
 mod keystore;
-mod link;
-mod naming;
+mod listener;
+mod maybe_tls;
 mod peer_login;
+mod principal_mapping;
 mod quotas;
+mod reloading;
 pub mod sasl;
 pub mod scram;
-mod session;
-mod store;
 mod tls;
-mod trust;
+mod tls_session;
+mod verifier;
 mod warnings;
 
 use std::collections::BTreeMap;
@@ -26,58 +26,59 @@ use anyhow::{Context, Result};
 
 pub use self::authorizer::{Authorizer, Caller};
 pub use self::controllers::ControllerAccess;
-pub use self::door::{Door, Papers};
-pub use self::gate::Gate;
-pub use self::link::{Link, Opened};
+pub use self::handshake_thread::HandshakeThread;
+pub use self::listener::{ListenerSecurity, PeerIdentity};
+pub use self::maybe_tls::{DetachedSocket, MaybeTlsStream};
 pub use self::peer_login::PREAMBLE as LOGIN_PREAMBLE;
-pub use self::quotas::{Buckets, Tab};
-pub use self::session::{SEALED_BYTES_MAX, Session, Stream};
+pub use self::quotas::{ConnectionQuota, QuotaBuckets};
 pub use self::tls::{Tls, explain};
+pub use self::tls_session::{ENCRYPTED_BYTES_MAX, Stream, TlsSession};
 pub use self::warnings::Warnings;
 use crate::config::{NodeConfig, Protection};
 
-/// From connecting to having logged in.
+/// The time that a new connection has to log in.
 pub const LOGIN_TIME_MAX: Duration = Duration::from_secs(10);
-/// Of a request before that.
+/// The largest request that a connection may send before it has logged in.
 pub const LOGIN_BYTES_MAX: usize = 16 << 10;
 
-/// What all of a node's threads share of its security.
+/// A node's security settings and state, shared by all of its threads.
 pub struct Security {
-    doors: BTreeMap<String, Arc<Door>>,
+    listeners: BTreeMap<String, Arc<ListenerSecurity>>,
     pub controllers: ControllerAccess,
     pub authorizer: Option<Authorizer>,
-    pub buckets: Buckets,
-    pub gate: Gate,
+    pub buckets: QuotaBuckets,
+    pub handshakes: HandshakeThread,
 }
 
 impl Security {
     /// Reads every certificate, so that a bad one stops the start.
     pub fn load(config: &NodeConfig) -> Result<Arc<Self>> {
         let open = |name: &str, protection: &Protection| {
-            Door::new(config, name, protection).with_context(|| format!("listener {name}"))
+            ListenerSecurity::new(config, name, protection)
+                .with_context(|| format!("listener {name}"))
         };
-        let mut doors = BTreeMap::new();
+        let mut listeners = BTreeMap::new();
         for name in config.listeners.iter().map(|listener| &listener.name) {
-            doors.insert(name.clone(), Arc::new(open(name, &config.security.listeners[name])?));
+            listeners.insert(name.clone(), Arc::new(open(name, &config.security.listeners[name])?));
         }
         let controller = config.settings.list("controller.listener.names")[0];
-        let ways = config.security.to_controllers.iter().map(|way| open(controller, way));
+        let to_controllers = config.security.to_controllers.iter().map(|it| open(controller, it));
         Ok(Arc::new(Self {
-            controllers: ControllerAccess::new(ways.collect::<Result<_>>()?),
+            controllers: ControllerAccess::new(to_controllers.collect::<Result<_>>()?),
             authorizer: Authorizer::of(&config.security),
-            buckets: Buckets::new(config.security.quota_burst),
-            gate: Gate::start(doors.values().any(|door| door.has_handshake()))?,
-            doors,
+            buckets: QuotaBuckets::new(config.security.quota_burst),
+            handshakes: HandshakeThread::start(listeners.values().any(|it| it.has_handshake()))?,
+            listeners,
         }))
     }
 
-    /// Whether some listener is serving one.
+    /// Whether any listener is presenting an expired certificate.
     pub fn has_expired_certificate(&self) -> bool {
-        self.doors.values().flat_map(|door| &door.tls).any(|tls| tls.has_expired_certificate())
+        self.listeners.values().flat_map(|it| &it.tls).any(|tls| tls.has_expired_certificate())
     }
 
-    /// `listener` must be one of this node's.
-    pub fn door(&self, listener: &str) -> &Arc<Door> {
-        &self.doors[listener]
+    /// Panics unless `name` is one of this node's listeners.
+    pub fn listener(&self, name: &str) -> &Arc<ListenerSecurity> {
+        &self.listeners[name]
     }
 }

@@ -1,4 +1,4 @@
-//! Byte-rate quotas. A connection that has none touches nothing shared.
+//! Byte-rate quotas. A connection without a quota touches no shared state.
 //!
 //! Clients with one quota may be on any shard, so they share one atomic word: the time until
 //! which they have used it up.
@@ -12,12 +12,12 @@ use std::time::{Duration, Instant};
 use super::Caller;
 use crate::metadata::{QuotaEntity, QuotaKind, QuotaName, Quotas};
 
-/// Past this many, those that no connection uses are forgotten.
+/// Above this many buckets, those that no connection uses are dropped.
 const BUCKETS_KEPT: usize = 100_000;
 /// The most that Kafka's `throttle_time_ms` can say.
 const THROTTLE_MAX: Duration = Duration::from_millis(i32::MAX as u64);
 
-pub struct Buckets {
+pub struct QuotaBuckets {
     burst: Duration,
     started: Instant,
     /// A key is a hash, since a client id may be 32 KiB long.
@@ -31,14 +31,15 @@ struct Limit {
     spent_until: Arc<AtomicU64>,
 }
 
-/// One connection's quota for one flow, looked up again when anything that decides it changes.
+/// One connection's produce or fetch quota. It is looked up again when the quotas, the user or the
+/// client id change.
 #[derive(Default)]
-pub struct Tab {
+pub struct ConnectionQuota {
     decided_by: Option<(Arc<Quotas>, Arc<str>, Vec<u8>)>,
     limit: Option<Limit>,
 }
 
-impl Buckets {
+impl QuotaBuckets {
     pub fn new(burst: Duration) -> Self {
         Self { burst, started: Instant::now(), by_key: Mutex::default(), keys: RandomState::new() }
     }
@@ -52,7 +53,8 @@ impl Buckets {
         let ((entity, _), &rate) = entities.find_map(|key| quotas.get_key_value(&key))?;
         let user = (entity.user != QuotaName::Unnamed).then_some(user);
         let client = (entity.client != QuotaName::Unnamed).then_some(client);
-        // With the rate in the key, a quota that is raised brings no debt along.
+        // The rate is part of the key, so that a client whose quota is raised does not keep its old
+        // debt.
         let key = self.keys.hash_one((flow, rate, user, client));
         let mut buckets = self.by_key.lock().expect("its holders do not panic");
         if buckets.len() >= BUCKETS_KEPT && buckets.len() == buckets.capacity() {
@@ -66,10 +68,10 @@ impl Buckets {
     }
 }
 
-impl Tab {
-    pub fn renew(
+impl ConnectionQuota {
+    pub fn refresh(
         &mut self,
-        (buckets, quotas): (&Buckets, &Arc<Quotas>),
+        (buckets, quotas): (&QuotaBuckets, &Arc<Quotas>),
         flow: QuotaKind,
         (caller, client_id): (&Caller, &[u8]),
     ) {
@@ -83,9 +85,9 @@ impl Tab {
         }
     }
 
-    /// How many bytes to offer a fetch: what is left of the burst, and at least a second's worth.
-    /// A client that should still be holding back gets none.
-    pub fn allowance(&self, buckets: &Buckets, now: Instant) -> usize {
+    /// How many bytes a fetch may return: what is left of the burst, and at least a second's worth.
+    /// A client that is still throttled gets none.
+    pub fn allowance(&self, buckets: &QuotaBuckets, now: Instant) -> usize {
         let Some(limit) = &self.limit else { return usize::MAX };
         let ahead = limit.spent_until.load(Ordering::Relaxed).saturating_sub(buckets.nanos_at(now));
         if Duration::from_nanos(ahead).saturating_sub(buckets.burst).as_millis() > 0 {
@@ -95,8 +97,8 @@ impl Tab {
         (left.as_secs_f64().max(1.0) * limit.bytes_per_second as f64) as usize
     }
 
-    /// Returns how long the client must now hold back.
-    pub fn charge(&self, buckets: &Buckets, bytes: usize, now: Instant) -> Duration {
+    /// Counts `bytes` against the quota, and returns how long the client is now throttled.
+    pub fn charge(&self, buckets: &QuotaBuckets, bytes: usize, now: Instant) -> Duration {
         let Some(limit) = &self.limit else { return Duration::ZERO };
         let now = buckets.nanos_at(now);
         let cost = (bytes as f64 * 1e9 / limit.bytes_per_second as f64) as u64;
@@ -129,15 +131,21 @@ mod tests {
         Arc::new(entities.iter().map(key).zip((1_u64..).map(|step| step * 1000)).collect())
     }
 
-    fn tab(buckets: &Buckets, quotas: &Arc<Quotas>, user: &str, client: &str) -> Tab {
-        let (mut tab, caller) = (Tab::default(), Caller::new(user, Ipv4Addr::LOCALHOST.into()));
-        tab.renew((buckets, quotas), QuotaKind::Fetch, (&caller, client.as_bytes()));
-        tab
+    fn quota(
+        buckets: &QuotaBuckets,
+        quotas: &Arc<Quotas>,
+        user: &str,
+        client: &str,
+    ) -> ConnectionQuota {
+        let (mut quota, caller) =
+            (ConnectionQuota::default(), Caller::new(user, Ipv4Addr::LOCALHOST.into()));
+        quota.refresh((buckets, quotas), QuotaKind::Fetch, (&caller, client.as_bytes()));
+        quota
     }
 
     #[test]
     fn the_most_specific_quota_holds_in_kafkas_order() {
-        let buckets = Buckets::new(SECOND);
+        let buckets = QuotaBuckets::new(SECOND);
         let order = [
             ("u", "c"),
             ("u", "*"),
@@ -149,18 +157,18 @@ mod tests {
             ("-", "*"),
         ];
         for first in 0..order.len() {
-            let tab = tab(&buckets, &quotas(&order[first..]), "u", "c");
-            assert_eq!(tab.allowance(&buckets, buckets.started), 1000, "{first}");
+            let quota = quota(&buckets, &quotas(&order[first..]), "u", "c");
+            assert_eq!(quota.allowance(&buckets, buckets.started), 1000, "{first}");
         }
-        let unlimited = tab(&buckets, &quotas(&order[..4]), "v", "d");
+        let unlimited = quota(&buckets, &quotas(&order[..4]), "v", "d");
         assert_eq!(unlimited.charge(&buckets, 1 << 30, buckets.started), Duration::ZERO);
     }
 
     #[test]
     fn a_users_clients_share_a_burst_and_then_wait_for_the_excess() {
-        let (buckets, quotas) = (Buckets::new(10 * SECOND), quotas(&[("*", "-")]));
+        let (buckets, quotas) = (QuotaBuckets::new(10 * SECOND), quotas(&[("*", "-")]));
         let [first, second, other] =
-            [("u", "a"), ("u", "b"), ("v", "a")].map(|(u, c)| tab(&buckets, &quotas, u, c));
+            [("u", "a"), ("u", "b"), ("v", "a")].map(|(u, c)| quota(&buckets, &quotas, u, c));
         let start = buckets.started;
         assert_eq!(first.charge(&buckets, 6000, start), Duration::ZERO);
         assert_eq!(second.allowance(&buckets, start), 4000);

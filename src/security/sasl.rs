@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use subtle::ConstantTimeEq;
 
-use super::scram::{self, Challenge, Fault, Opening};
+use super::scram::{self, Challenge, ClientFirst, Fault};
 use crate::config::{Mechanism, SaslConfig, ScramHash, Secret};
 use crate::metadata::{Credential, Grants};
 
@@ -26,11 +26,11 @@ pub struct Users {
     by_mechanism: BTreeMap<Mechanism, BTreeMap<String, User>>,
 }
 
-/// What a login waits for.
+/// The message that a login expects next.
 pub enum Exchange {
     Plain,
-    /// With a PLAIN user's password too, between nodes.
-    ScramOpening(Mechanism),
+    /// Nodes log in to each other with SCRAM even if their mechanism is PLAIN.
+    ScramFirst(Mechanism),
     ScramProof {
         mechanism: Mechanism,
         user: String,
@@ -38,7 +38,7 @@ pub enum Exchange {
     },
 }
 
-/// Each with the message to send.
+/// The outcome of one message of a login, with the reply to send.
 pub enum Step {
     Continue(Exchange, String),
     LoggedIn { user: String, stored: Option<StoredLogin>, message: String },
@@ -52,7 +52,8 @@ pub struct StoredLogin {
 }
 
 impl StoredLogin {
-    /// Also if it has been made again since. A change of password does not count.
+    /// True also if the credential was deleted and created again. A change of password does not
+    /// count.
     pub fn is_deleted(&self, grants: &Grants) -> bool {
         grants.credentials.get(&self.key).is_none_or(|now| now.created != self.created)
     }
@@ -77,8 +78,8 @@ impl fmt::Display for Failure {
 }
 
 impl Failure {
-    /// What the caller may learn of it.
-    pub fn in_public(&self) -> &'static str {
+    /// The text for the client, which does not reveal whether the user exists.
+    pub fn public_message(&self) -> &'static str {
         if let Self::Protocol(fault) = self { fault } else { "Invalid username or password" }
     }
 }
@@ -91,7 +92,7 @@ impl From<Fault> for Failure {
 
 impl Exchange {
     pub fn of(mechanism: Mechanism) -> Self {
-        if mechanism == Mechanism::Plain { Self::Plain } else { Self::ScramOpening(mechanism) }
+        if mechanism == Mechanism::Plain { Self::Plain } else { Self::ScramFirst(mechanism) }
     }
 }
 
@@ -132,8 +133,8 @@ impl Users {
     ) -> Result<Step, Failure> {
         match exchange {
             Exchange::Plain => self.check_plain(message),
-            Exchange::ScramOpening(mechanism) => {
-                let (opening, hash) = (Opening::parse(message)?, hash_of(mechanism));
+            Exchange::ScramFirst(mechanism) => {
+                let (opening, hash) = (ClientFirst::parse(message)?, hash_of(mechanism));
                 let known = self.credential(mechanism, &opening.user, grants).cloned();
                 let (challenge, message) =
                     opening.challenge(hash, known.unwrap_or_else(|| decoy(hash, &opening.user)));
@@ -157,7 +158,8 @@ impl Users {
         }
     }
 
-    /// The settings win, so that no request can lock the nodes out of their own cluster.
+    /// Users in the settings file take precedence over those in the metadata, so that no request
+    /// can lock the nodes out of their own cluster.
     fn credential<'a>(
         &'a self,
         mechanism: Mechanism,
@@ -183,7 +185,7 @@ impl Users {
         if !acts_as.is_empty() && acts_as != name {
             return Err("a user may act only as itself".into());
         }
-        // Digests, so that the time taken tells nothing of the length either.
+        // Compares digests, so that the time taken does not reveal the password's length.
         let digest = |password| scram::digest(ScramHash::Sha256, password);
         let known = self.user(Mechanism::Plain, name).map(|user| user.password.reveal());
         let matches = digest(known.unwrap_or_default()).ct_eq(&digest(password.as_bytes()));
@@ -197,7 +199,7 @@ impl Users {
     }
 }
 
-/// No proof fits it, since no digest is empty.
+/// A credential for an unknown user. Its stored key is empty, so no proof matches it.
 fn decoy(hash: ScramHash, user: &str) -> Credential {
     Credential {
         salt: scram::sign(hash, &*DECOY_KEY, user)[..DECOY_KEY.len()].into(),

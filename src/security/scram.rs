@@ -15,7 +15,7 @@ use crate::metadata::Credential;
 /// Kafka's bounds.
 pub const ITERATIONS: RangeInclusive<u32> = 4096..=16_384;
 
-/// Why an exchange ends. It never quotes a message.
+/// Why a login failed. It never quotes the peer's message, which may hold a secret.
 pub type Fault = &'static str;
 
 const MALFORMED: Fault = "a SCRAM message is malformed";
@@ -83,14 +83,14 @@ fn decode(base64: &str) -> Result<Vec<u8>, Fault> {
 }
 
 /// A client's first message.
-pub struct Opening<'a> {
+pub struct ClientFirst<'a> {
     pub user: String,
     header: &'a str,
     bare: &'a str,
     nonce: &'a str,
 }
 
-impl<'a> Opening<'a> {
+impl<'a> ClientFirst<'a> {
     pub fn parse(message: &'a [u8]) -> Result<Self, Fault> {
         let message = text(message)?;
         let [binding, acts_as, bare] = message.splitn(3, ',').collect::<Vec<_>>()[..] else {
@@ -109,7 +109,7 @@ impl<'a> Opening<'a> {
         Ok(Self { user, header, bare, nonce })
     }
 
-    /// Returns the server's first message too.
+    /// Returns the state that checks the client's proof, and the server's first message.
     pub fn challenge(&self, hash: ScramHash, credential: Credential) -> (Challenge, String) {
         self.challenge_with(hash, credential, &BASE64.encode(random_bytes()))
     }
@@ -136,7 +136,7 @@ pub struct Challenge {
 }
 
 impl Challenge {
-    /// The server's last message, if the client's proves that it knows the password.
+    /// The server's final message, or `None` if the client's proof does not match the password.
     pub fn verify(&self, message: &[u8]) -> Result<Option<String>, Fault> {
         let (signed, proof) = text(message)?.rsplit_once(",p=").ok_or(MALFORMED)?;
         let mut parts = signed.split(',');
@@ -160,8 +160,8 @@ pub struct Client {
     bare: String,
 }
 
-/// What only a server that knows the credential can answer.
-pub struct Expected(String);
+/// The final message that the client expects. Only a server that has the credential can make it.
+pub struct ServerSignature(String);
 
 impl Client {
     pub fn new(hash: ScramHash, user: &str) -> Self {
@@ -173,11 +173,15 @@ impl Client {
         Self { hash, bare: format!("n={user},r={nonce}"), nonce }
     }
 
-    pub fn opening(&self) -> String {
+    pub fn first_message(&self) -> String {
         format!("n,,{}", self.bare)
     }
 
-    pub fn prove(&self, password: &Secret, challenge: &[u8]) -> Result<(String, Expected), Fault> {
+    pub fn prove(
+        &self,
+        password: &Secret,
+        challenge: &[u8],
+    ) -> Result<(String, ServerSignature), Fault> {
         let (hash, challenge) = (self.hash, text(challenge)?);
         let mut parts = challenge.split(',');
         let (nonce, salt) = (attribute(&mut parts, "r=")?, decode(attribute(&mut parts, "s=")?)?);
@@ -192,11 +196,11 @@ impl Client {
         let proof =
             xor(&sign(hash, &salted, "Client Key"), &sign(hash, &keys.stored_key, &history));
         let expected = format!("v={}", BASE64.encode(sign(hash, &keys.server_key, &history)));
-        Ok((format!("{signed},p={}", BASE64.encode(proof)), Expected(expected)))
+        Ok((format!("{signed},p={}", BASE64.encode(proof)), ServerSignature(expected)))
     }
 }
 
-impl Expected {
+impl ServerSignature {
     pub fn check(&self, message: &[u8]) -> Result<(), Fault> {
         let is_proven: bool = self.0.as_bytes().ct_eq(message).into();
         is_proven.then_some(()).ok_or("the server does not know this user's password")
@@ -218,7 +222,7 @@ mod tests {
         let hash = ScramHash::Sha256;
         let client = Client::with_nonce(hash, "user", "rOprNGfwEbeRWgbNEkqO".into());
         let stored = stored(hash, "pencil", &decode("W22ZaJ0SNY7soEsUEjb6gQ==").unwrap());
-        let (challenge, first) = Opening::parse(client.opening().as_bytes())
+        let (challenge, first) = ClientFirst::parse(client.first_message().as_bytes())
             .unwrap()
             .challenge_with(hash, stored, "%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0");
         let (proof, expected) = client.prove(&Secret::new("pencil"), first.as_bytes()).unwrap();
@@ -232,8 +236,8 @@ mod tests {
     fn a_wrong_password_or_a_replayed_proof_fails() {
         let (hash, user) = (ScramHash::Sha512, "a=2C,b");
         let (client, stored) = (Client::new(hash, user), stored(hash, "right", b"salt"));
-        let opening = client.opening();
-        let opening = Opening::parse(opening.as_bytes()).unwrap();
+        let opening = client.first_message();
+        let opening = ClientFirst::parse(opening.as_bytes()).unwrap();
         assert_eq!(opening.user, user);
         let (challenge, first) = opening.challenge(hash, stored.clone());
         let prove = |password| client.prove(&Secret::new(password), first.as_bytes()).unwrap().0;
@@ -246,7 +250,7 @@ mod tests {
         #[test]
         fn no_made_up_message_passes(message in "([nyp],(a=u)?,)?([nrcp]=[a-zé=]{0,5},?){0,4}") {
             let hash = ScramHash::Sha256;
-            let opening = Opening::parse(message.as_bytes()).or(Opening::parse(b"n,,n=u,r=a")).unwrap();
+            let opening = ClientFirst::parse(message.as_bytes()).or(ClientFirst::parse(b"n,,n=u,r=a")).unwrap();
             let (challenge, _) = opening.challenge_with(hash, credential(hash, b"", b"", 1), "");
             prop_assert!(!matches!(challenge.verify(message.as_bytes()), Ok(Some(_))));
         }

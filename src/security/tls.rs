@@ -13,27 +13,28 @@ use rustls::{
     RootCertStore, ServerConfig, SupportedProtocolVersion,
 };
 
-use super::naming::Naming;
-use super::store::Store;
-use super::trust::Trust;
-use super::{Session, certificate, keystore};
+use super::principal_mapping::PrincipalMapping;
+use super::reloading::Reloading;
+use super::verifier::CertificateVerifier;
+use super::{TlsSession, certificate, keystore};
 use crate::config::{ClientAuth, TlsConfig};
 
 pub struct Tls {
     pub(super) config: TlsConfig,
-    naming: Naming,
+    mapping: PrincipalMapping,
     latest: Mutex<Latest>,
 }
 
-/// The stores change apart, so that a bad key does not keep a removed authority trusted.
+/// The two stores are reloaded separately, so that a bad key file cannot keep a removed authority
+/// trusted.
 struct Latest {
-    keystore: Store<Option<Arc<CertifiedKey>>>,
-    truststore: Store<Vec<CertificateDer<'static>>>,
+    keystore: Reloading<Option<Arc<CertifiedKey>>>,
+    truststore: Reloading<Vec<CertificateDer<'static>>>,
     loaded: Arc<Loaded>,
 }
 
 pub(super) struct Loaded {
-    /// Both are `None` without a certificate of one's own.
+    /// This and `certificate` are `None` if there is no key store.
     pub server: Option<Arc<ServerConfig>>,
     pub certificate: Option<CertificateDer<'static>>,
     pub client: Arc<ClientConfig>,
@@ -41,8 +42,8 @@ pub(super) struct Loaded {
 
 impl Tls {
     pub fn load(config: &TlsConfig) -> Result<Self> {
-        let truststore = Store::open(config.truststore.as_slice(), || trusted(config))?;
-        let keystore = Store::open(&config.keystore, || own_key(config))?;
+        let truststore = Reloading::open(config.truststore.as_slice(), || trusted(config))?;
+        let keystore = Reloading::open(&config.keystore, || own_key(config))?;
         if let Some((own, store)) = keystore.contents.as_ref().zip(config.keystore.last())
             && let Err(error) = certificate::check_dates(&own.cert[0], UnixTime::now())
         {
@@ -50,13 +51,13 @@ impl Tls {
         }
         let loaded = set_up(config, &keystore.contents, &truststore.contents)?.into();
         Ok(Self {
-            naming: Naming::parse(&config.principal_rules)?,
+            mapping: PrincipalMapping::parse(&config.principal_rules)?,
             latest: Mutex::new(Latest { keystore, truststore, loaded }),
             config: config.clone(),
         })
     }
 
-    /// Looks at the files before each handshake, so a replaced one counts at once.
+    /// Checks the files for changes, so that the next handshake uses a replaced one.
     pub(super) fn current(&self) -> Arc<Loaded> {
         self.at(UnixTime::now())
     }
@@ -80,12 +81,12 @@ impl Tls {
 
     pub(super) fn user(&self, certificate: &CertificateDer) -> Result<String> {
         let subject = certificate::subject(certificate)?;
-        let user = self.naming.user(&subject);
+        let user = self.mapping.user(&subject);
         user.with_context(|| format!("no ssl.principal.mapping.rules match {subject:?}"))
     }
 
-    /// A blocking handshake with the server that is called as `host`.
-    pub fn connect(&self, socket: &mut TcpStream, host: &str) -> io::Result<Session> {
+    /// Does a blocking handshake as the client of `host`.
+    pub fn connect(&self, socket: &mut TcpStream, host: &str) -> io::Result<TlsSession> {
         let name = server_name(host)?;
         let mut tls = ClientConnection::new(self.current().client.clone(), name.clone())
             .map_err(io::Error::other)?;
@@ -95,7 +96,7 @@ impl Tls {
         if self.config.checks_names {
             check_server_name(&tls, &name)?;
         }
-        Ok(Session::new(tls.into()))
+        Ok(TlsSession::new(tls.into()))
     }
 }
 
@@ -117,7 +118,7 @@ fn set_up(
 ) -> Result<Loaded> {
     let (provider, versions) = (provider(config)?, versions(config)?);
     let certificate = own.as_ref().map(|own| own.cert[0].clone());
-    let trust = Trust::new(
+    let trust = CertificateVerifier::new(
         trusted.into(),
         certificate.clone().filter(|_| config.trusts_own_certificate),
         &provider,
@@ -194,8 +195,8 @@ fn own_key(config: &TlsConfig) -> Result<Option<Arc<CertifiedKey>>> {
     Ok(Some(own.map_err(|error| anyhow!("cannot use {store}: {}", describe(&error)))?.into()))
 }
 
-/// A valid certificate is replaced only by a valid one. The rest of the chain is compared apart,
-/// since some authorities append an expired certificate for old clients.
+/// A valid certificate is replaced only by a valid one. The rest of the chain is checked
+/// separately, since some authorities append an expired certificate for old clients.
 fn renewed_key(
     config: &TlsConfig,
     old: Option<&CertifiedKey>,

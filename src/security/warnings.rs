@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 const PERIOD: Duration = Duration::from_secs(10);
 const LINES_PER_PERIOD: usize = 10;
 
-/// For each kind of line, when its period began and how many were asked for since.
+/// Rate-limits warnings. For each kind it keeps when the present period began, and how many lines
+/// came since.
 #[derive(Default)]
 pub struct Warnings(RefCell<BTreeMap<&'static str, (Instant, usize)>>);
 
 impl Warnings {
-    /// If this line is to be written, how many were left out before it.
+    /// `None` if this line is to be dropped. Otherwise the number of lines dropped before it.
     fn admit(&self, kind: &'static str, now: Instant) -> Option<usize> {
         let mut kinds = self.0.borrow_mut();
         let (since, count) = kinds.entry(kind).or_insert((now, 0));

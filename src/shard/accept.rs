@@ -89,15 +89,15 @@ impl<R: Runtime> Shard<R> {
         let Ok(socket) = self.runtime.attach(stream) else { return };
         let socket = Socket::new(socket, Some(peer));
         self.until_image(|image| image.version > 0).await;
-        let door = self.security.door(&listener).clone();
+        let security = self.security.listener(&listener).clone();
         let idle = self.config.connections_max_idle.min(Duration::from_secs(86_400));
         let patience = match ticket.refusal {
             Some(_) => TRIAL,
-            None if door.has_handshake() => LOGIN_TIME_MAX,
+            None if security.has_handshake() => LOGIN_TIME_MAX,
             None => idle,
         };
         let deadline = self.runtime.now() + patience;
-        let Some((mut socket, papers)) = self.pass_gate(socket, &door, patience).await else {
+        let Some((mut socket, identity)) = self.pass_gate(socket, &security, patience).await else {
             return ticket.refusal.iter().for_each(|refusal| self.warn_of_refusal(refusal));
         };
         let mut hello = Ok(None);
@@ -105,7 +105,7 @@ impl<R: Runtime> Shard<R> {
             let silent = async {
                 // A client that needs no login may well connect long before its first request.
                 let is_known =
-                    door.tls.is_some() && door.users.is_none() && ticket.refusal.is_none();
+                    security.tls.is_some() && security.users.is_none() && ticket.refusal.is_none();
                 self.runtime.sleep_until(if is_known { deadline + idle } else { deadline }).await;
                 Err(io::ErrorKind::TimedOut.into())
             };
@@ -121,17 +121,17 @@ impl<R: Runtime> Shard<R> {
         let Some(hello) = hello else {
             let handler = self.handler.get().expect("it is set before any task runs");
             let arrival =
-                Arrival { listener, door, caller: papers.caller, login_deadline: deadline };
+                Arrival { listener, security, caller: identity.caller, login_deadline: deadline };
             return self.serve_client(&**handler, socket, arrival).await;
         };
         // A follower does not count as a client.
         drop(ticket);
-        if let Err(error) = door.check_node(&papers, &self.image().grants) {
+        if let Err(error) = security.check_node(&identity, &self.image().grants) {
             self.warn_of_login(&listener, socket.peer(), format_args!("a follower: {error}"));
         } else if let Some(mailbox) = self.mailboxes.get(hello.shard) {
             let opened = socket.detach();
             mailbox.post(move |shard| {
-                shard.spawn(shard.clone().serve_until_revoked(opened, hello, (door, papers)));
+                shard.spawn(shard.clone().serve_until_revoked(opened, hello, (security, identity)));
             });
         }
     }

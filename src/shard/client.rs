@@ -28,7 +28,7 @@ use crate::ids::PartitionId;
 use crate::replication::{Waiter, Watcher};
 use crate::runtime::{Runtime, Timer};
 use crate::security::sasl::{Exchange, StoredLogin};
-use crate::security::{Caller, Door, LOGIN_TIME_MAX, Tab};
+use crate::security::{Caller, ConnectionQuota, LOGIN_TIME_MAX, ListenerSecurity};
 use crate::wire::Output;
 
 /// A connection is not read while it has this many requests, or bytes of them, unanswered.
@@ -60,7 +60,7 @@ pub trait Handler {
 
 pub(super) struct Arrival {
     pub listener: Rc<str>,
-    pub door: Arc<Door>,
+    pub security: Arc<ListenerSecurity>,
     pub caller: Caller,
     pub login_deadline: Instant,
 }
@@ -78,7 +78,7 @@ pub enum Pass {
 
 pub struct Connection {
     pub listener: Rc<str>,
-    pub door: Arc<Door>,
+    pub security: Arc<ListenerSecurity>,
     pub caller: RefCell<Rc<Caller>>,
     pub pass: Cell<Pass>,
     /// The login that is under way, and whether its messages come without a request around them.
@@ -86,7 +86,7 @@ pub struct Connection {
     pub has_logged_in: Cell<bool>,
     /// `None` unless it logged in with a credential of the metadata.
     pub stored_login: RefCell<Option<StoredLogin>>,
-    pub(super) tabs: RefCell<[Tab; 2]>,
+    pub(super) tabs: RefCell<[ConnectionQuota; 2]>,
     muted_until: Cell<Option<Instant>>,
     pub peer: Option<SocketAddr>,
     pub output: RefCell<Output>,
@@ -224,15 +224,15 @@ impl<R: Runtime> Shard<R> {
         &self,
         handler: &dyn Handler,
         socket: Socket<R>,
-        Arrival { listener, door, caller, login_deadline }: Arrival,
+        Arrival { listener, security, caller, login_deadline }: Arrival,
     ) {
         let waker = std::future::poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
         let connection = Rc::new(Connection {
             listener,
             pass: Cell::new(
-                door.users.as_ref().map_or(Pass::ForEver, |_| Pass::Awaited(login_deadline)),
+                security.users.as_ref().map_or(Pass::ForEver, |_| Pass::Awaited(login_deadline)),
             ),
-            door,
+            security,
             caller: RefCell::new(caller.into()),
             login: RefCell::default(),
             has_logged_in: Cell::new(false),

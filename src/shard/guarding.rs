@@ -13,7 +13,7 @@ use super::state::Shard;
 use crate::metadata::{Action, Endpoint, Grants, QuotaKind, Resource};
 use crate::replication::message::Hello;
 use crate::runtime::{Runtime, RuntimeExt, Socket as _};
-use crate::security::{Caller, Door, Opened, Papers, Tab};
+use crate::security::{Caller, ConnectionQuota, DetachedSocket, ListenerSecurity, PeerIdentity};
 
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -22,33 +22,33 @@ impl<R: Runtime> Shard<R> {
     pub(super) async fn pass_gate(
         &self,
         socket: Socket<R>,
-        door: &Arc<Door>,
+        security: &Arc<ListenerSecurity>,
         patience: Duration,
-    ) -> Option<(Socket<R>, Papers)> {
+    ) -> Option<(Socket<R>, PeerIdentity)> {
         let peer = socket.peer()?;
-        let expects_nodes = door.listener == self.config.inter_broker_listener;
-        if door.tls.is_none() && !(expects_nodes && door.users.is_some()) {
-            return Some((socket, Papers::none(peer.ip())));
+        let expects_nodes = security.name == self.config.inter_broker_listener;
+        if security.tls.is_none() && !(expects_nodes && security.users.is_some()) {
+            return Some((socket, PeerIdentity::anonymous(peer.ip())));
         }
-        let (socket, own_door) = (socket.detach().socket.into_tcp().ok()?, door.clone());
+        let (socket, own_security) = (socket.detach().socket.into_tcp().ok()?, security.clone());
         let grants = self.image().grants.clone();
         let handshake = async move {
             socket.set_nonblocking(true)?;
-            let (mut link, mut papers) = own_door.accept(socket.try_into()?).await?;
+            let (mut link, mut identity) = own_security.accept(socket.try_into()?).await?;
             let unread = match expects_nodes {
-                true => own_door.greet(&mut link, &mut papers, &grants).await?,
+                true => own_security.accept_node_login(&mut link, &mut identity, &grants).await?,
                 false => Vec::new(),
             };
-            Ok((link.leave_tokio(unread)?, papers))
+            Ok((link.detach(unread)?, identity))
         };
         let (on_done, outcome) = self.answer_slot();
-        self.security.gate.run(patience, handshake, on_done);
+        self.security.handshakes.run(patience, handshake, on_done);
         match outcome.await {
-            Ok((opened, papers)) => {
-                return Some((Socket::adopt(&self.runtime, opened).ok()?, papers));
+            Ok((opened, identity)) => {
+                return Some((Socket::adopt(&self.runtime, opened).ok()?, identity));
             }
             Err(error) if error.is::<io::Error>() => tracing::debug!("{peer} went away: {error}"),
-            Err(error) => self.warn_of_login(&door.listener, Some(peer), format_args!("{error:#}")),
+            Err(error) => self.warn_of_login(&security.name, Some(peer), format_args!("{error:#}")),
         }
         None
     }
@@ -73,15 +73,17 @@ impl<R: Runtime> Shard<R> {
     /// Serves a follower until its credential or its ACL is deleted.
     pub(super) async fn serve_until_revoked(
         self: Rc<Self>,
-        opened: Opened<R::Socket>,
+        opened: DetachedSocket<R::Socket>,
         hello: Hello,
-        (door, papers): (Arc<Door>, Papers),
+        (security, identity): (Arc<ListenerSecurity>, PeerIdentity),
     ) {
         let Ok(socket) = Socket::attach(&self.runtime, opened) else { return };
-        let revoked = door.may_revoke(&papers).then(|| {
+        let revoked = security.may_revoke(&identity).then(|| {
             let shard = self.clone();
             self.runtime.spawn_task(async move {
-                shard.until_image(|image| door.check_node(&papers, &image.grants).is_err()).await;
+                shard
+                    .until_image(|image| security.check_node(&identity, &image.grants).is_err())
+                    .await;
             })
         });
         self.serve_follower(socket, hello, revoked).await;
@@ -89,18 +91,17 @@ impl<R: Runtime> Shard<R> {
 
     pub(super) async fn dial_broker(&self, endpoint: Endpoint) -> io::Result<Socket<R>> {
         let Endpoint { listener, host, port } = endpoint;
-        let door = self.security.door(&listener).clone();
-        if !door.has_handshake() {
+        let security = self.security.listener(&listener).clone();
+        if !security.has_handshake() {
             return Ok(Socket::new(
                 self.runtime.connect(&host, port, CONNECT_TIMEOUT).await?,
                 None,
             ));
         }
-        let dial = async move {
-            Ok(door.dial((&host, port), Some(&host)).await?.leave_tokio(Vec::new())?)
-        };
+        let dial =
+            async move { Ok(security.dial((&host, port), Some(&host)).await?.detach(Vec::new())?) };
         let (on_done, outcome) = self.answer_slot();
-        self.security.gate.run(CONNECT_TIMEOUT, dial, on_done);
+        self.security.handshakes.run(CONNECT_TIMEOUT, dial, on_done);
         let opened = outcome.await.map_err(|error| io::Error::other(format!("{error:#}")))?;
         Socket::adopt(&self.runtime, opened)
     }
@@ -149,18 +150,23 @@ impl<R: Runtime> Shard<R> {
         &self,
         (connection, client_id): (&Connection, &[u8]),
         flow: QuotaKind,
-        work: impl FnOnce(&Tab) -> T,
+        work: impl FnOnce(&ConnectionQuota) -> T,
     ) -> Option<T> {
         let replicas = self.replicas();
         let quotas = Some(&replicas.image().grants.quotas).filter(|quotas| !quotas.is_empty())?;
         let tab = &mut connection.tabs.borrow_mut()[flow as usize];
-        tab.renew((&self.security.buckets, quotas), flow, (&connection.caller.borrow(), client_id));
+        tab.refresh(
+            (&self.security.buckets, quotas),
+            flow,
+            (&connection.caller.borrow(), client_id),
+        );
         Some(work(tab))
     }
 
     /// The most that a fetch should now be given.
     pub fn fetch_allowance(&self, client: (&Connection, &[u8])) -> usize {
-        let allowance = |tab: &Tab| tab.allowance(&self.security.buckets, self.runtime.now());
+        let allowance =
+            |tab: &ConnectionQuota| tab.allowance(&self.security.buckets, self.runtime.now());
         self.with_tab(client, QuotaKind::Fetch, allowance).unwrap_or(usize::MAX)
     }
 
@@ -168,7 +174,7 @@ impl<R: Runtime> Shard<R> {
     /// connection is now not read.
     #[inline]
     pub fn throttle(&self, client: (&Connection, &[u8]), flow: QuotaKind, bytes: usize) -> i32 {
-        let charge = |tab: &Tab| {
+        let charge = |tab: &ConnectionQuota| {
             let now = self.runtime.now();
             let pause = tab.charge(&self.security.buckets, bytes, now);
             if pause.as_millis() > 0 {

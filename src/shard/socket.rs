@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::inbox::{BufferPool, Inbox};
 use crate::runtime::{Runtime, Socket as _, Stream};
-use crate::security::{Opened, SEALED_BYTES_MAX, Session};
+use crate::security::{DetachedSocket, ENCRYPTED_BYTES_MAX, TlsSession};
 use crate::wire::Output;
 
 const IOV_MAX: usize = 1024;
@@ -17,7 +17,7 @@ pub(super) const LENGTH_BYTES: usize = 4;
 
 pub(super) struct Socket<R: Runtime> {
     stream: R::Stream,
-    session: Option<Session>,
+    session: Option<TlsSession>,
     pub inbox: Inbox,
     /// The kernel no longer tells it once the peer has reset the connection.
     peer: Option<SocketAddr>,
@@ -67,7 +67,7 @@ impl<R: Runtime> Socket<R> {
 
     pub fn attach(
         runtime: &R,
-        Opened { socket, session, unread }: Opened<R::Socket>,
+        DetachedSocket { socket, session, unread }: DetachedSocket<R::Socket>,
     ) -> io::Result<Self> {
         Ok(Self {
             stream: runtime.attach(socket)?,
@@ -78,19 +78,29 @@ impl<R: Runtime> Socket<R> {
     }
 
     /// Takes a connection back from the thread that did its handshake.
-    pub fn adopt(runtime: &R, Opened { socket, session, unread }: Opened) -> io::Result<Self> {
-        Self::attach(runtime, Opened { socket: R::Socket::from_tcp(socket)?, session, unread })
+    pub fn adopt(
+        runtime: &R,
+        DetachedSocket { socket, session, unread }: DetachedSocket,
+    ) -> io::Result<Self> {
+        Self::attach(
+            runtime,
+            DetachedSocket { socket: R::Socket::from_tcp(socket)?, session, unread },
+        )
     }
 
     /// For another thread, with what has been read from it.
-    pub fn detach(self) -> Opened<R::Socket> {
+    pub fn detach(self) -> DetachedSocket<R::Socket> {
         let unread = self.inbox.bytes().to_vec();
-        Opened { socket: self.stream.detach(), session: self.session, unread }
+        DetachedSocket { socket: self.stream.detach(), session: self.session, unread }
     }
 
     /// The most that TLS holds of what has left the output.
     pub fn sealed_bytes(&self) -> usize {
-        if self.session.as_ref().is_some_and(Session::has_unsent) { SEALED_BYTES_MAX } else { 0 }
+        if self.session.as_ref().is_some_and(TlsSession::has_unsent) {
+            ENCRYPTED_BYTES_MAX
+        } else {
+            0
+        }
     }
 
     pub fn peer(&self) -> Option<SocketAddr> {

@@ -48,7 +48,7 @@ pub(in crate::api) fn handshake<R: Runtime>(
     let response = SaslHandshakeResponse::default();
     let (id, version) = (header.correlation_id, header.version);
     let reply = |response| move |connection: &Connection| send(connection, &response, id, version);
-    let Some(users) = &connection.door.users else {
+    let Some(users) = &connection.security.users else {
         return Ok(answer(connection, reply(response.with_error_code(IllegalSaslState.code()))));
     };
     if connection.login.borrow().is_some() {
@@ -85,11 +85,12 @@ pub(in crate::api) fn authenticate<R: Runtime>(
     Ok(match step(shard, connection, &message) {
         None => answer(connection, failed(IllegalSaslState, "No login is under way.".into())),
         Some(Err(failure)) => {
-            let message = format!("Authentication failed: {}", failure.in_public());
+            let message = format!("Authentication failed: {}", failure.public_message());
             refuse(shard, connection, &failure, failed(SaslAuthenticationFailed, message))
         }
         Some(Ok(message)) => {
-            let lifetime = connection.door.users.as_ref().and_then(|users| users.session_lifetime);
+            let lifetime =
+                connection.security.users.as_ref().and_then(|users| users.session_lifetime);
             let lifetime = lifetime.filter(|_| version > 0 && connection.login.borrow().is_none());
             let response = SaslAuthenticateResponse::default()
                 .with_auth_bytes(message.into())
@@ -139,7 +140,8 @@ fn step<R: Runtime>(
     connection: &Connection,
     message: &[u8],
 ) -> Option<Result<String, Failure>> {
-    let (users, (exchange, is_bare)) = (connection.door.users.as_ref()?, connection.login.take()?);
+    let (users, (exchange, is_bare)) =
+        (connection.security.users.as_ref()?, connection.login.take()?);
     Some(users.step(exchange, message, &shard.image().grants).and_then(|step| match step {
         Step::Continue(exchange, message) => {
             connection.login.replace(Some((exchange, is_bare)));

@@ -24,7 +24,7 @@ fn log_in(cluster: &Cluster, node: i32, hash: ScramHash, password: &str) -> Conn
         let mut step = |message: String| {
             connection.call(2, &SaslAuthenticateRequest::default().with_auth_bytes(message.into()))
         };
-        let challenge = step(client.opening()).auth_bytes;
+        let challenge = step(client.first_message()).auth_bytes;
         let (proof, _) = client.prove(&Secret::new(password), &challenge).unwrap();
         (step(proof).error_code == 0).then_some(connection)
     })

@@ -10,7 +10,7 @@ use crate::config::Pem;
 /// Each file's inode, length and time of change.
 type Stamps = Vec<Option<(u64, u64, i64, i64)>>;
 
-pub(super) struct Store<T> {
+pub(super) struct Reloading<T> {
     sources: Vec<Pem>,
     stamps: Stamps,
     /// The second in which the files, as they are now, were last refused.
@@ -18,14 +18,15 @@ pub(super) struct Store<T> {
     pub contents: T,
 }
 
-impl<T> Store<T> {
+impl<T> Reloading<T> {
     pub fn open(sources: &[Pem], read: impl FnOnce() -> Result<T>) -> Result<Self> {
         let stamps = stamps(sources);
         Ok(Self { sources: sources.into(), stamps, refused_at: None, contents: read()? })
     }
 
-    /// Returns whether `read`, which is given the contents in use, has replaced them. Refused files
-    /// are tried again once a second, since a certificate may become valid, or a read succeed.
+    /// Calls `read` with the present contents if the files have changed, and returns whether its
+    /// result replaced them. Refused files are tried again once a second, since a certificate may
+    /// become valid, or a failed read may succeed.
     pub fn refresh(&mut self, now: UnixTime, read: impl FnOnce(&T) -> Result<T>) -> bool {
         let stamps = stamps(&self.sources);
         let has_changed = self.stamps != stamps;

@@ -1,4 +1,4 @@
-//! Whose certificates are believed.
+//! Verifies a peer's certificate against the trust store.
 
 use std::sync::Arc;
 
@@ -18,11 +18,11 @@ const HINT_BYTES_MAX: usize = 30 << 10;
 /// As in Java, a certificate passes if an authority in the store signed it, or if it is in the
 /// store itself. The name in a server's certificate is checked after the handshake.
 #[derive(Debug)]
-pub(super) struct Trust {
+pub(super) struct CertificateVerifier {
     certificates: Vec<CertificateDer<'static>>,
-    /// Only those that may sign. webpki takes any anchor for an authority.
+    /// The certificates that may sign others. webpki would let any trust anchor sign.
     authorities: Arc<RootCertStore>,
-    /// This node's, where it calls itself.
+    /// This node's own certificate, which is trusted so that the node can connect to itself.
     own: Option<CertificateDer<'static>>,
     /// The issuers that a client is told to choose its certificate by.
     hints: Vec<DistinguishedName>,
@@ -31,7 +31,7 @@ pub(super) struct Trust {
     requires_certificate: bool,
 }
 
-impl Trust {
+impl CertificateVerifier {
     pub fn new(
         certificates: Vec<CertificateDer<'static>>,
         own: Option<CertificateDer<'static>>,
@@ -46,7 +46,8 @@ impl Trust {
         hints.extend(pinned.into_iter().filter_map(certificate::issuer));
         hints.sort_by(|a, b| a.as_ref().cmp(b.as_ref()));
         hints.dedup_by(|a, b| a.as_ref() == b.as_ref());
-        // No hint means any issuer, whereas some of them would shut the rest out.
+        // With no hints a client may offer any certificate. A shortened list would exclude the
+        // issuers left out.
         if hints.iter().map(|hint| 2 + hint.as_ref().len()).sum::<usize>() > HINT_BYTES_MAX {
             hints.clear();
         }
@@ -119,7 +120,7 @@ macro_rules! signatures {
     };
 }
 
-impl ServerCertVerifier for Trust {
+impl ServerCertVerifier for CertificateVerifier {
     fn verify_server_cert(
         &self,
         own: &CertificateDer,
@@ -138,7 +139,7 @@ impl ServerCertVerifier for Trust {
     signatures!();
 }
 
-impl ClientCertVerifier for Trust {
+impl ClientCertVerifier for CertificateVerifier {
     fn client_auth_mandatory(&self) -> bool {
         self.requires_certificate
     }

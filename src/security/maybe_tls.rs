@@ -8,24 +8,24 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsStream;
 
-use super::Session;
+use super::TlsSession;
 
 /// What is written must be flushed.
-pub enum Link {
+pub enum MaybeTlsStream {
     Plain(TcpStream),
     Tls(Box<TlsStream<TcpStream>>),
 }
 
-/// A link on its way to a shard.
-pub struct Opened<S = std::net::TcpStream> {
+/// A connection that is being moved to another thread.
+pub struct DetachedSocket<S = std::net::TcpStream> {
     pub socket: S,
-    pub session: Option<Session>,
-    /// Read already, and meant for the shard.
+    pub session: Option<TlsSession>,
+    /// Bytes that were read from the socket but not yet used.
     pub unread: Vec<u8>,
 }
 
-impl Link {
-    pub fn leave_tokio(self, unread: Vec<u8>) -> io::Result<Opened> {
+impl MaybeTlsStream {
+    pub fn detach(self, unread: Vec<u8>) -> io::Result<DetachedSocket> {
         let (socket, tls) = match self {
             Self::Plain(socket) => (socket, None),
             Self::Tls(stream) => match *stream {
@@ -41,20 +41,20 @@ impl Link {
         };
         let socket = socket.into_std()?;
         socket.set_nonblocking(false)?;
-        Ok(Opened { socket, session: tls.map(Session::new), unread })
+        Ok(DetachedSocket { socket, session: tls.map(TlsSession::new), unread })
     }
 }
 
 macro_rules! on_either {
-    ($link:ident.$method:ident($($argument:expr),*)) => {
-        match $link.get_mut() {
-            Link::Plain(stream) => Pin::new(stream).$method($($argument),*),
-            Link::Tls(stream) => Pin::new(stream).$method($($argument),*),
+    ($stream:ident.$method:ident($($argument:expr),*)) => {
+        match $stream.get_mut() {
+            MaybeTlsStream::Plain(stream) => Pin::new(stream).$method($($argument),*),
+            MaybeTlsStream::Tls(stream) => Pin::new(stream).$method($($argument),*),
         }
     };
 }
 
-impl AsyncRead for Link {
+impl AsyncRead for MaybeTlsStream {
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context,
@@ -64,7 +64,7 @@ impl AsyncRead for Link {
     }
 }
 
-impl AsyncWrite for Link {
+impl AsyncWrite for MaybeTlsStream {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         on_either!(self.poll_write(cx, bytes))
     }

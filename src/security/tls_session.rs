@@ -3,12 +3,13 @@
 use std::cell::RefCell;
 use std::io::{self, IoSlice, Read, Write};
 
-/// The most that a session holds for a socket that takes nothing.
-pub const SEALED_BYTES_MAX: usize = 128 << 10;
+/// The most encrypted output that a session buffers while its socket is full.
+pub const ENCRYPTED_BYTES_MAX: usize = 128 << 10;
 const READ_BYTES_MIN: usize = 4 << 10;
 const READ_BYTES_MAX: usize = 128 << 10;
-/// A record of one byte takes under this many. Beyond that a peer only keeps a thread busy.
-const SEALED_PER_BYTE_MAX: usize = 64;
+/// Even a TLS record with one byte of data is smaller than this. A peer that sends more for each
+/// byte is only keeping the thread busy.
+const ENCRYPTED_PER_BYTE_MAX: usize = 64;
 const WASTED_BYTES_MAX: usize = 256 << 10;
 
 thread_local! {
@@ -16,23 +17,23 @@ thread_local! {
     static STAGING: RefCell<Vec<u8>> = RefCell::new(vec![0; READ_BYTES_MAX]);
 }
 
-pub struct Session {
+pub struct TlsSession {
     tls: Box<rustls::Connection>,
-    /// Read from the socket, and not yet opened for want of room.
-    unopened: Vec<u8>,
+    /// Read from the socket but not yet decrypted, because the caller's buffer was full.
+    undecrypted: Vec<u8>,
     wasted_bytes: usize,
 }
 
-impl Session {
+impl TlsSession {
     pub(super) fn new(mut tls: rustls::Connection) -> Self {
-        tls.set_buffer_limit(Some(SEALED_BYTES_MAX));
-        Self { tls: tls.into(), unopened: Vec::new(), wasted_bytes: 0 }
+        tls.set_buffer_limit(Some(ENCRYPTED_BYTES_MAX));
+        Self { tls: tls.into(), undecrypted: Vec::new(), wasted_bytes: 0 }
     }
 
     /// As [`Read::read`]. It fails with `WouldBlock` only if `socket` just did.
     pub fn read(&mut self, socket: &mut impl Read, into: &mut [u8]) -> io::Result<usize> {
-        let unopened = std::mem::take(&mut self.unopened);
-        let mut filled = self.open(&unopened, into)?;
+        let undecrypted = std::mem::take(&mut self.undecrypted);
+        let mut filled = self.decrypt(&undecrypted, into)?;
         STAGING.with_borrow_mut(|staging| {
             let staging = &mut staging[..into.len().clamp(READ_BYTES_MIN, READ_BYTES_MAX)];
             while filled == 0 && !into.is_empty() {
@@ -41,7 +42,7 @@ impl Session {
                     break;
                 }
                 self.wasted_bytes += count;
-                filled = self.open(&staging[..count], into)?;
+                filled = self.decrypt(&staging[..count], into)?;
                 if self.wasted_bytes > WASTED_BYTES_MAX {
                     return Err(io::Error::other("its TLS records hold next to nothing"));
                 }
@@ -50,7 +51,7 @@ impl Session {
         })
     }
 
-    fn open(&mut self, mut sealed: &[u8], into: &mut [u8]) -> io::Result<usize> {
+    fn decrypt(&mut self, mut encrypted: &[u8], into: &mut [u8]) -> io::Result<usize> {
         let mut filled = 0;
         while filled < into.len() {
             match self.tls.reader().read(&mut into[filled..]) {
@@ -62,20 +63,20 @@ impl Session {
                     // What came before a fatal alert is still read. rustls repeats the error.
                     match self.tls.process_new_packets() {
                         Err(error) if filled == 0 => return Err(io::Error::other(error)),
-                        Ok(_) if !sealed.is_empty() => {}
+                        Ok(_) if !encrypted.is_empty() => {}
                         _ => break,
                     }
-                    self.tls.read_tls(&mut sealed).map_err(io::Error::other)?;
+                    self.tls.read_tls(&mut encrypted).map_err(io::Error::other)?;
                     let _ = self.tls.process_new_packets();
                 }
             }
         }
-        self.unopened = sealed.into();
-        self.wasted_bytes = self.wasted_bytes.saturating_sub(filled * SEALED_PER_BYTE_MAX);
+        self.undecrypted = encrypted.into();
+        self.wasted_bytes = self.wasted_bytes.saturating_sub(filled * ENCRYPTED_PER_BYTE_MAX);
         Ok(filled)
     }
 
-    /// Takes some of `slices`, which leave by the next write or flush at the latest.
+    /// Encrypts a prefix of `slices`. It is sent by the next write or flush at the latest.
     pub fn write(&mut self, socket: &mut impl Write, slices: &[IoSlice]) -> io::Result<usize> {
         self.flush(socket)?;
         self.tls.writer().write_vectored(slices)
@@ -98,7 +99,7 @@ impl Session {
 /// A socket with or without TLS. What is written must be flushed.
 pub struct Stream<S> {
     pub socket: S,
-    pub session: Option<Session>,
+    pub session: Option<TlsSession>,
 }
 
 impl<S: Read> Read for Stream<S> {

@@ -12,9 +12,9 @@ enum Rule {
     Replace { pattern: Regex, replacement: String, case: Option<char> },
 }
 
-pub(super) struct Naming(Vec<Rule>);
+pub(super) struct PrincipalMapping(Vec<Rule>);
 
-impl Naming {
+impl PrincipalMapping {
     pub fn parse(mut text: &str) -> Result<Self> {
         let mut rules = Vec::new();
         loop {
@@ -81,13 +81,16 @@ mod tests {
     #[test]
     fn the_first_rule_that_matches_the_whole_subject_names_the_user() {
         let rules = r"RULE:CN=(.*?),OU=a\/b/$1_x\/y/L, RULE:^CN=([a-z]+)$/$1/U";
-        let naming = Naming::parse(rules).unwrap();
-        assert_eq!(naming.user("CN=App,OU=a/b").unwrap(), "app_x/y");
-        assert_eq!(naming.user("CN=app").unwrap(), "APP");
-        assert_eq!(naming.user("CN=App,OU=a/b,O=c"), None);
-        assert_eq!(Naming::parse(&format!("{rules},DEFAULT")).unwrap().user("O=c").unwrap(), "O=c");
+        let mapping = PrincipalMapping::parse(rules).unwrap();
+        assert_eq!(mapping.user("CN=App,OU=a/b").unwrap(), "app_x/y");
+        assert_eq!(mapping.user("CN=app").unwrap(), "APP");
+        assert_eq!(mapping.user("CN=App,OU=a/b,O=c"), None);
+        assert_eq!(
+            PrincipalMapping::parse(&format!("{rules},DEFAULT")).unwrap().user("O=c").unwrap(),
+            "O=c"
+        );
         for bad in ["RULE:a/b", "RULE:(/b/", "default", "RULE:a/b/X"] {
-            assert!(Naming::parse(bad).is_err(), "{bad}");
+            assert!(PrincipalMapping::parse(bad).is_err(), "{bad}");
         }
     }
 }

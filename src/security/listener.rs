@@ -1,4 +1,5 @@
-//! One listener's TLS and users: who gets in, and how this node calls its like on another.
+//! TLS and SASL settings of one listener, for accepting connections and for connecting to other
+//! nodes.
 
 use std::io;
 use std::net::IpAddr;
@@ -14,47 +15,48 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::sasl::{StoredLogin, Users};
 use super::tls::{check_server_name, server_name};
-use super::{Authorizer, Caller, Link, Tls, certificate, explain, peer_login};
+use super::{Authorizer, Caller, MaybeTlsStream, Tls, certificate, explain, peer_login};
 use crate::config::{Login, NodeConfig, Plaintext, Protection};
 use crate::metadata::{Action, CLUSTER_NAME, Grants, Image, Resource};
 
-pub struct Door {
-    pub listener: String,
+pub struct ListenerSecurity {
+    pub name: String,
     pub tls: Option<Arc<Tls>>,
     pub users: Option<Users>,
     pub login: Option<Login>,
-    /// Whether callers must say who they are.
+    /// Whether peers must authenticate, by SASL or by a client certificate.
     pub authenticates: bool,
     pub(super) plaintext: Plaintext,
-    /// Only an ACL makes a node of a user, never the lack of one.
+    /// Ignores `allow.everyone.if.no.acl.found`, so that a missing ACL never lets a user act as a
+    /// node.
     strict: Authorizer,
     authorizer: Option<Authorizer>,
     voter_hosts: Vec<String>,
     failed_login_delay: Duration,
 }
 
-/// What a caller has shown of itself.
+/// What a peer proved about itself in the TLS handshake and the node login.
 #[derive(Clone, Debug)]
-pub struct Papers {
+pub struct PeerIdentity {
     pub caller: Caller,
-    /// The settings make it a node, whatever the metadata says.
+    /// This node's own settings recognise the peer as a node, so it needs no ACL.
     is_node: bool,
     has_logged_in: bool,
     stored_login: Option<StoredLogin>,
 }
 
-impl Papers {
-    pub fn none(address: IpAddr) -> Self {
+impl PeerIdentity {
+    pub fn anonymous(address: IpAddr) -> Self {
         let caller = Caller::new(Caller::ANONYMOUS, address);
         Self { caller, is_node: false, has_logged_in: false, stored_login: None }
     }
 }
 
-fn in_words(error: io::Error) -> anyhow::Error {
+fn explained(error: io::Error) -> anyhow::Error {
     explain(&error).map_or_else(|| error.into(), |words| anyhow!("TLS failed: {words}"))
 }
 
-impl Door {
+impl ListenerSecurity {
     pub(super) fn new(
         config: &NodeConfig,
         listener: &str,
@@ -62,7 +64,7 @@ impl Door {
     ) -> Result<Self> {
         let super_users = config.security.super_users.clone();
         Ok(Self {
-            listener: listener.into(),
+            name: listener.into(),
             tls: protection.tls.as_ref().map(Tls::load).transpose()?.map(Arc::new),
             users: protection.sasl.as_ref().map(Users::new),
             login: protection.login.clone(),
@@ -80,34 +82,36 @@ impl Door {
     }
 
     /// Does the TLS handshake, if there is one.
-    pub async fn accept(&self, socket: TcpStream) -> Result<(Link, Papers)> {
-        let mut papers = Papers::none(socket.peer_addr()?.ip());
-        let Some(tls) = &self.tls else { return Ok((Link::Plain(socket), papers)) };
+    pub async fn accept(&self, socket: TcpStream) -> Result<(MaybeTlsStream, PeerIdentity)> {
+        let mut identity = PeerIdentity::anonymous(socket.peer_addr()?.ip());
+        let Some(tls) = &self.tls else { return Ok((MaybeTlsStream::Plain(socket), identity)) };
         let config = tls.current().server.clone().context("the listener has no certificate")?;
-        let stream = TlsAcceptor::from(config).accept(socket).await.map_err(in_words)?;
-        // Under SASL the login alone says who is calling.
-        if let (Some([shown, ..]), None) = (stream.get_ref().1.peer_certificates(), &self.users) {
-            papers.caller = Caller::new(&tls.user(shown)?, papers.caller.address);
-            papers.is_node = self.is_of_a_node(tls, shown);
+        let stream = TlsAcceptor::from(config).accept(socket).await.map_err(explained)?;
+        // With SASL the login determines the principal, and the certificate does not.
+        if let (Some([presented, ..]), None) = (stream.get_ref().1.peer_certificates(), &self.users)
+        {
+            identity.caller = Caller::new(&tls.user(presented)?, identity.caller.address);
+            identity.is_node = self.is_node_certificate(tls, presented);
         }
-        Ok((Link::Tls(Box::new(stream.into())), papers))
+        Ok((MaybeTlsStream::Tls(Box::new(stream.into())), identity))
     }
 
-    /// Serves a node's login if the caller begins one. Returns the bytes that it began otherwise.
-    pub async fn greet(
+    /// Serves the login between nodes if the peer starts one. Otherwise returns the bytes that were
+    /// read, which begin a Kafka request.
+    pub async fn accept_node_login(
         &self,
-        link: &mut Link,
-        papers: &mut Papers,
+        stream: &mut MaybeTlsStream,
+        identity: &mut PeerIdentity,
         grants: &Grants,
     ) -> Result<Vec<u8>> {
         let Some(users) = &self.users else { return Ok(Vec::new()) };
         let mut first = [0; peer_login::PREAMBLE.len()];
-        link.read_exact(&mut first).await.map_err(in_words)?;
+        stream.read_exact(&mut first).await.map_err(explained)?;
         if first != peer_login::PREAMBLE {
             return Ok(first.into());
         }
         // Without ACLs any client can put a password in the metadata, under any name.
-        let (address, none) = (papers.caller.address, Grants::default());
+        let (address, none) = (identity.caller.address, Grants::default());
         let grants = if self.authorizer.is_some() { grants } else { &none };
         let check = |user: &str, grants| match &self.login {
             Some(own) if own.user == user => Ok(()),
@@ -115,44 +119,46 @@ impl Door {
         };
         let (delay, check_now) = (self.failed_login_delay, |user: &str| check(user, grants));
         let (user, stored_login) =
-            peer_login::serve(link, (users, grants), delay, check_now).await?;
+            peer_login::serve(stream, (users, grants), delay, check_now).await?;
         let (caller, is_node) = (Caller::new(&user, address), check(&user, &none).is_ok());
-        *papers = Papers { caller, is_node, has_logged_in: true, stored_login };
+        *identity = PeerIdentity { caller, is_node, has_logged_in: true, stored_login };
         Ok(Vec::new())
     }
 
-    /// Whether a change to the metadata can make [`Self::check_node`] refuse a caller who has passed.
-    pub fn may_revoke(&self, papers: &Papers) -> bool {
-        papers.stored_login.is_some() || (self.authenticates && !papers.is_node)
+    /// Whether a later change to the metadata can make [`Self::check_node`] refuse this peer.
+    pub fn may_revoke(&self, identity: &PeerIdentity) -> bool {
+        identity.stored_login.is_some() || (self.authenticates && !identity.is_node)
     }
 
-    /// Completes once `images` shows that a node which has passed may no longer be one.
+    /// Fails as soon as an image no longer lets the peer act as a node, and otherwise never
+    /// completes.
     pub async fn until_revoked<T>(
         &self,
-        papers: &Papers,
+        identity: &PeerIdentity,
         mut images: watch::Receiver<Arc<Image>>,
     ) -> Result<T> {
-        while self.may_revoke(papers) {
-            self.check_node(papers, &images.borrow_and_update().grants)?;
+        while self.may_revoke(identity) {
+            self.check_node(identity, &images.borrow_and_update().grants)?;
             images.changed().await?;
         }
         std::future::pending().await
     }
 
-    /// Whether the caller may speak as a node here. Where nobody has to log in, only ACLs can say no.
-    pub fn check_node(&self, papers: &Papers, grants: &Grants) -> Result<()> {
+    /// Whether the peer may act as a node. On a listener without authentication, only ACLs can
+    /// refuse it.
+    pub fn check_node(&self, identity: &PeerIdentity, grants: &Grants) -> Result<()> {
         ensure!(
-            !papers.stored_login.as_ref().is_some_and(|login| login.is_deleted(grants)),
+            !identity.stored_login.as_ref().is_some_and(|login| login.is_deleted(grants)),
             "the password of {} was deleted",
-            papers.caller.principal.escape_debug()
+            identity.caller.principal.escape_debug()
         );
-        if papers.is_node {
+        if identity.is_node {
             return Ok(());
         }
-        ensure!(self.users.is_none() || papers.has_logged_in, "it has not logged in as a node");
+        ensure!(self.users.is_none() || identity.has_logged_in, "it has not logged in as a node");
         match &self.authorizer {
-            _ if self.authenticates => self.check_grant(&papers.caller, grants),
-            Some(authorizer) => check_cluster_action(authorizer, &papers.caller, grants),
+            _ if self.authenticates => self.check_grant(&identity.caller, grants),
+            Some(authorizer) => check_cluster_action(authorizer, &identity.caller, grants),
             None => Ok(()),
         }
     }
@@ -161,47 +167,53 @@ impl Door {
         check_cluster_action(&self.strict, caller, grants)
     }
 
-    /// Without ACLs there is no list of nodes, so a certificate counts that could pass for a
-    /// controller's anyway.
-    fn is_of_a_node(&self, tls: &Tls, shown: &CertificateDer) -> bool {
+    /// A certificate is a node's if it names a super user or this node's own user. Without ACLs
+    /// there is no list of nodes, so one that is valid for a controller's host counts too: its
+    /// holder could impersonate that controller anyway.
+    fn is_node_certificate(&self, tls: &Tls, presented: &CertificateDer) -> bool {
         let own = tls.current().certificate.as_ref().and_then(|own| tls.user(own).ok());
         let is_for = |host: &String| {
-            server_name(host).is_ok_and(|name| certificate::check_name(shown, &name).is_ok())
+            server_name(host).is_ok_and(|name| certificate::check_name(presented, &name).is_ok())
         };
-        tls.user(shown).is_ok_and(|user| {
+        tls.user(presented).is_ok_and(|user| {
             self.strict.super_users.contains(&format!("User:{user}")) || own == Some(user)
         }) || (self.authorizer.is_none() && self.voter_hosts.iter().any(is_for))
     }
 
-    /// Calls another node's listener. `name` is what its certificate must be for, if that is known.
-    pub async fn dial(&self, (host, port): (&str, u16), name: Option<&str>) -> Result<Link> {
+    /// Connects to another node's listener. If `name` is given, its certificate must be issued for
+    /// that name.
+    pub async fn dial(
+        &self,
+        (host, port): (&str, u16),
+        name: Option<&str>,
+    ) -> Result<MaybeTlsStream> {
         let socket = TcpStream::connect((host, port)).await?;
         socket.set_nodelay(true)?;
-        let mut link = match &self.tls {
-            None => Link::Plain(socket),
+        let mut stream = match &self.tls {
+            None => MaybeTlsStream::Plain(socket),
             Some(tls) => {
                 let called = server_name(name.unwrap_or(host))?;
                 let connector = TlsConnector::from(tls.current().client.clone());
-                let stream = connector.connect(called.clone(), socket).await.map_err(in_words)?;
+                let stream = connector.connect(called.clone(), socket).await.map_err(explained)?;
                 let state = stream.get_ref().1;
                 if name.is_some() && tls.config.checks_names {
-                    check_server_name(state, &called).map_err(in_words)?;
+                    check_server_name(state, &called).map_err(explained)?;
                 } else if self.login.is_none() && self.authenticates {
-                    let shown = state.peer_certificates().and_then(<[_]>::first);
-                    let shown = shown.context("it has no certificate")?;
+                    let presented = state.peer_certificates().and_then(<[_]>::first);
+                    let presented = presented.context("it has no certificate")?;
                     ensure!(
-                        self.is_of_a_node(tls, shown),
+                        self.is_node_certificate(tls, presented),
                         "its certificate is no node's; add User:{} to super.users",
-                        tls.user(shown)?.escape_debug()
+                        tls.user(presented)?.escape_debug()
                     );
                 }
-                Link::Tls(Box::new(stream.into()))
+                MaybeTlsStream::Tls(Box::new(stream.into()))
             }
         };
         if let Some(login) = &self.login {
-            peer_login::log_in(&mut link, login).await?;
+            peer_login::log_in(&mut stream, login).await?;
         }
-        Ok(link)
+        Ok(stream)
     }
 }
 
