@@ -10,6 +10,7 @@ use futures_util::future::LocalBoxFuture;
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 
+use super::access::{CLUSTER, Denied};
 pub use super::records::init_producer_id::ProducerIds;
 use crate::config::NodeConfig;
 use crate::ids::{NodeId, PartitionId};
@@ -20,7 +21,7 @@ use crate::security::{Authorizer, Caller};
 
 /// How long to wait for the controller when the client gives no time of its own.
 pub(super) const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(30);
-/// Of each name in an ACL, a SCRAM credential or a quota.
+/// The longest name in an ACL, a SCRAM credential or a quota.
 pub(super) const NAME_BYTES_MAX: usize = 512;
 
 #[derive(Clone)]
@@ -50,11 +51,11 @@ pub trait Broker {
 
     fn authorizer(&self) -> Option<&Authorizer>;
 
-    /// For deciding what to show.
+    /// Logs nothing, so it suits a reply that lists only what the caller may see.
     fn allows(&self, caller: &Caller, action: Action, what: (Resource, &str)) -> bool;
 
-    /// For what the caller has asked to do: a refusal is logged.
-    fn permits(&self, caller: &Caller, action: Action, what: (Resource, &str)) -> bool;
+    /// As [`Self::allows`], for something that the caller has asked to do. A denial is logged.
+    fn authorize(&self, caller: &Caller, action: Action, what: (Resource, &str)) -> bool;
 
     /// Sends `request` now, even if the future is dropped.
     fn ask_controller(
@@ -65,6 +66,37 @@ pub trait Broker {
 }
 
 impl Context {
+    pub(super) fn may(&self, action: Action, what: (Resource, &str)) -> bool {
+        self.broker.allows(&self.caller, action, what)
+    }
+
+    pub(super) fn require(&self, action: Action, what: (Resource, &str)) -> Result<(), Denied> {
+        self.broker
+            .authorize(&self.caller, action, what)
+            .then_some(())
+            .ok_or(Denied(action, what.0))
+    }
+
+    /// As [`Self::require`], for what may also be allowed for the whole cluster.
+    pub(super) fn require_here_or_on_cluster(
+        &self,
+        action: Action,
+        what: (Resource, &str),
+    ) -> Result<(), Denied> {
+        if self.may(action, CLUSTER) { Ok(()) } else { self.require(action, what) }
+    }
+
+    /// The protocol's `authorized_operations`: each bit's position is an action's code.
+    pub(super) fn operations(&self, is_asked_for: bool, what: (Resource, &str)) -> i32 {
+        if !is_asked_for {
+            return i32::MIN;
+        } else if what == CLUSTER && !self.may(Action::DESCRIBE, CLUSTER) {
+            return 0;
+        }
+        let actions = Action::NAMED.iter().map(|&(action, _)| action);
+        actions.filter(|&it| what.0.takes(it) && self.may(it, what)).map(|it| 1 << it.0).sum()
+    }
+
     /// Asks the controller about `count` things, and returns a result for each.
     pub(super) async fn ask_about_each<T: Clone>(
         &self,
@@ -81,7 +113,8 @@ impl Context {
             _ => Duration::from_millis(timeout_ms as u64),
         };
         let refusal = match self.broker.ask_controller(request, timeout).await.map(results) {
-            // Kafka always times out. Clients take that as "under way", so the change is made.
+            // Kafka always answers these with a timeout. Clients take that to mean that the change
+            // is under way, so it is still made.
             _ if timeout_ms <= 0 => refusal(
                 ResponseError::RequestTimedOut,
                 "The request allowed no time to wait for its outcome. Give it a timeout above 0.",

@@ -35,10 +35,10 @@ use crate::ids::PartitionId;
 use crate::metadata::{Action, Image, QuotaKind, Request, Resource, Response, Unanswered};
 use crate::runtime::Runtime;
 use crate::security::{Authorizer, Caller};
-use crate::shard::{Close, Connection, Handler, Pass, Reply, Shard, Share};
+use crate::shard::{AuthState, Close, Connection, Handler, Reply, Shard, Share};
 use crate::wire::{self, Checked, DecodeError, RequestHeader};
 
-/// What a topic, partition or other entry that a request lists takes until it is answered.
+/// The memory that is charged for each topic, partition or other entry of an unanswered request.
 const ELEMENT_BYTES: usize = 128;
 /// A larger request has a receive buffer to itself.
 const COPIED_BYTES_MAX: usize = 2 << 20;
@@ -70,7 +70,7 @@ impl<R: Runtime> Broker for Shard<R> {
     }
 
     fn was_just_fenced(&self, node: NodeId) -> bool {
-        Shard::was_just_fenced(self, node)
+        self.metadata.was_just_fenced(node, self.runtime.now())
     }
 
     fn authorizer(&self) -> Option<&Authorizer> {
@@ -78,11 +78,11 @@ impl<R: Runtime> Broker for Shard<R> {
     }
 
     fn allows(&self, caller: &Caller, action: Action, what: (Resource, &str)) -> bool {
-        Shard::allows(self, caller, action, what)
+        self.access.allows(caller, action, what)
     }
 
-    fn permits(&self, caller: &Caller, action: Action, what: (Resource, &str)) -> bool {
-        Shard::permits(self, caller, action, what)
+    fn authorize(&self, caller: &Caller, action: Action, what: (Resource, &str)) -> bool {
+        self.access.authorize(caller, action, what)
     }
 
     fn ask_controller(
@@ -96,37 +96,42 @@ impl<R: Runtime> Broker for Shard<R> {
 
 impl From<DecodeError> for Close {
     fn from(error: DecodeError) -> Self {
-        Self(format!("malformed request: {error}"))
+        Self::because(format!("malformed request: {error}"))
     }
 }
 
 impl<R: Runtime> Handler for Dispatcher<R> {
-    fn on_news(&self, slot: u32, partition: PartitionId) {
-        self.fetch_sessions.borrow().on_news(slot, partition);
+    fn on_partition_change(&self, slot: u32, partition: PartitionId) {
+        self.fetch_sessions.borrow().on_partition_change(slot, partition);
     }
 
     fn handle(&self, connection: &Rc<Connection>, mut body: Bytes) -> Result<Reply, Close> {
-        let (bytes, is_checked) = (body.len(), connection.pass.get() != Pass::ForEver);
-        if is_checked && let Some(reply) = sasl::bare_message(&self.shard, connection, &body) {
+        let (bytes, checks_login) = (body.len(), connection.auth.state() != AuthState::Valid);
+        if checks_login && let Some(reply) = sasl::bare_message(&self.shard, connection, &body) {
             return Ok(reply);
         }
         let header = RequestHeader::parse(&mut body)?;
         let RequestHeader { api_key, version, correlation_id, .. } = header;
-        if is_checked {
-            sasl::check_pass(&self.shard, connection, api_key)?;
+        if checks_login {
+            sasl::check_login(&self.shard, connection, api_key)?;
         }
         if api_key == ApiKey::Produce && wire::produce::VERSIONS.contains(&version) {
             let request = wire::produce::Request::decode(&body, version)?;
             let elements = request.topics.iter().map(|topic| 1 + topic.partitions.len());
             // The first partition is part of what every request is charged.
             connection.charge(elements.sum::<usize>().saturating_sub(2) * ELEMENT_BYTES);
-            let throttle_ms =
-                self.shard.throttle((connection, &header.client_id), QuotaKind::Produce, bytes);
+            let throttle_ms = self.shard.quotas.charge(
+                (connection, &header.client_id),
+                QuotaKind::Produce,
+                bytes,
+            );
             return Ok(produce::handle(&self.shard, connection, &header, request, throttle_ms));
         }
         if !api_versions::is_served(api_key, version) {
             if api_key != ApiKey::ApiVersions {
-                return Err(Close(format!("version {version} of {api_key:?} is not supported")));
+                return Err(Close::because(format!(
+                    "version {version} of {api_key:?} is not supported"
+                )));
             }
             let connection = connection.clone();
             return Ok(Box::pin(async move {
@@ -134,7 +139,7 @@ impl<R: Runtime> Handler for Dispatcher<R> {
             }));
         }
 
-        // These may wait for long, which is no reason to keep the receive buffer from reuse.
+        // These requests may wait for a long time, so they are copied out of the receive buffer.
         if body.len() <= COPIED_BYTES_MAX {
             body = Bytes::copy_from_slice(&body);
         }
@@ -143,7 +148,7 @@ impl<R: Runtime> Handler for Dispatcher<R> {
             version,
             listener: connection.listener.clone(),
             client_id: Bytes::copy_from_slice(&header.client_id),
-            caller: connection.caller.borrow().clone(),
+            caller: connection.auth.caller().clone(),
             drops_messages: connection.drops_messages.get(),
             minds_dead_brokers: connection.minds_dead_brokers.get(),
             broker: shard.clone(),
@@ -283,7 +288,7 @@ impl Call {
             ApiKey::DeleteGroups => {
                 self.answer(async move |cx, q| delete_groups::handle(&shard, cx, q).await)
             }
-            _ => Err(Close(format!("{api_key:?} is not supported"))),
+            _ => Err(Close::because(format!("{api_key:?} is not supported"))),
         }
     }
 
@@ -303,7 +308,7 @@ impl Call {
         let Self { cx, connection, correlation_id, body } = self;
         let body = check::<Q>(&connection, body, cx.version)?;
         Ok(Box::pin(async move {
-            // Not before, since a request takes many times its size once it is decoded.
+            // It is decoded only now, since a decoded request takes many times as much memory.
             let request = body.decode()?;
             drop(body);
             send(&connection, &handle(&cx, request).await, correlation_id, cx.version)
@@ -326,11 +331,11 @@ impl Call {
         Ok(Box::pin(async move {
             let response = handle(&cx, body.decode()?).await;
             let bytes = response.compute_size(cx.version).unwrap_or(0);
-            if shard.may_reply(&connection, bytes) {
+            if shard.memory.may_reply(&connection.memory, bytes) {
                 return send(&connection, &response, correlation_id, cx.version);
             }
             drop(response);
-            let _room = shard.reserve(&connection, Share::Replies, bytes).await;
+            let _room = shard.memory.reserve(&connection.memory, Share::Replies, bytes).await;
             let response = handle(&cx, body.decode()?).await;
             send(&connection, &response, correlation_id, cx.version)
         }))
@@ -354,5 +359,5 @@ pub(super) fn send<A: Encodable + HeaderVersion>(
     version: i16,
 ) -> Result<(), Close> {
     wire::encode(response, correlation_id, version, &mut connection.output.borrow_mut())
-        .map_err(|error| Close(format!("its reply cannot be encoded: {error}")))
+        .map_err(|error| Close::because(format!("its reply cannot be encoded: {error}")))
 }

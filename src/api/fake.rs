@@ -135,7 +135,7 @@ impl Broker for Fake {
         true
     }
 
-    fn permits(&self, _: &Caller, _: Action, _: (Resource, &str)) -> bool {
+    fn authorize(&self, _: &Caller, _: Action, _: (Resource, &str)) -> bool {
         true
     }
 

@@ -27,7 +27,7 @@ const BY_SHARD: &[ShardMetric] = &[
     ("corelane_replicated_out_bytes_total", "Record bytes to followers.", |s| s.activity.meters.replicated_out_bytes.get()),
     ("corelane_journal_commits_total", "Writes of the journal.", |s| s.activity.meters.commits.get()),
     ("corelane_journal_bypassed_bytes_total", "Record bytes that were written only once.", |s| s.bypassed_bytes),
-    ("corelane_cross_shard_calls_total", "Calls to other shards.", |s| s.activity.meters.letters.get()),
+    ("corelane_cross_shard_calls_total", "Calls to other shards.", |s| s.activity.meters.cross_shard_calls.get()),
     ("corelane_connections", "Open client connections.", |s| s.connections as u64),
     ("corelane_connections_awaiting_memory", "Connections paused by the memory budget.", |s| s.connections_awaiting_memory as u64),
     ("corelane_group_bytes", "Memory of consumer groups.", |s| s.group_bytes as u64),

@@ -19,7 +19,7 @@ use crate::monitoring::{Phase, Watch};
 use crate::quorum::{self, BrokerSetup, Control, DirectoryState};
 use crate::runtime::{self, Native, ShardThread, WrapDisk};
 use crate::security::Security;
-use crate::shard::{self, Mailbox, Shard};
+use crate::shard::{self, Mailbox};
 
 /// How long a stopping node waits for its leaderships to move.
 const LEAVE_DEADLINE: Duration = Duration::from_secs(5);
@@ -260,7 +260,7 @@ async fn run_shard(
 ) -> io::Result<()> {
     let listen = |(name, socket)| Ok((name, runtime.listen(socket)?));
     let listeners = sockets.into_iter().map(listen).collect::<io::Result<_>>()?;
-    Shard::start(runtime, setup, listeners).run().await
+    shard::start(runtime, setup, listeners).run().await
 }
 
 const DISK_FAILED: &str =

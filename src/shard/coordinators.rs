@@ -14,8 +14,8 @@ use futures_lite::FutureExt;
 use kafka_protocol::ResponseError;
 use uuid::Uuid;
 
+use super::metadata_cache::Route;
 use super::state::Shard;
-use super::topics::Route;
 use crate::coordinator::group::{self, Activity, Coordinator, Host, Loader, OFFSETS_TOPIC, Turn};
 use crate::ids::{LeaderEpoch, Offset, PartitionId, TopicId};
 use crate::log::{Disk, Limit, LogKey, Mode, ReadError, Signal};
@@ -76,7 +76,7 @@ impl<R: Runtime> Host for Desk<'_, R> {
     }
 
     fn topic_id(&self, name: &str) -> Option<TopicId> {
-        self.shard.topic_named(name).ok().map(|entry| entry.topic.id)
+        self.shard.metadata.topic_named(name).ok().map(|entry| entry.topic.id)
     }
 
     fn random_id(&mut self) -> Uuid {
@@ -90,14 +90,14 @@ impl<R: Runtime> Host for Desk<'_, R> {
     }
 
     fn warn(&self, kind: &'static str, line: std::fmt::Arguments<'_>) {
-        self.shard.warn_of_limit(kind, line);
+        self.shard.warnings.warn(kind, line);
     }
 }
 
 impl<R: Runtime> Shard<R> {
     /// The partition that holds a group, if the offsets topic exists.
     pub fn route_group(&self, group: &str) -> Option<Route> {
-        let entry = self.topic_named(OFFSETS_TOPIC).ok()?;
+        let entry = self.metadata.topic_named(OFFSETS_TOPIC).ok()?;
         let index = group::partition_for(group, entry.topic.partitions.len());
         entry.route(index).ok().map(|(route, _)| route)
     }
@@ -225,7 +225,7 @@ impl<R: Runtime> Shard<R> {
     }
 
     fn led_offset_partitions(&self) -> Vec<(PartitionId, LeaderEpoch, LogKey)> {
-        let Ok(entry) = self.topic_named(OFFSETS_TOPIC) else { return Vec::new() };
+        let Ok(entry) = self.metadata.topic_named(OFFSETS_TOPIC) else { return Vec::new() };
         let replicas = self.replicas();
         let led = |index: usize| {
             let id = PartitionId { topic: entry.topic.id, index: index as i32 };
@@ -263,7 +263,7 @@ impl<R: Runtime> Shard<R> {
                     tenure
                 });
             }
-            self.until_image(|image| !std::ptr::eq(image, &*seen)).await;
+            self.metadata.until(|image| !std::ptr::eq(image, &*seen)).await;
             let (old, now) = (std::mem::replace(&mut seen, self.image()), self.runtime.now());
             let tenures = self.tenures.borrow();
             if !tenures.is_empty() && seen.topic_changes(&old).any(|change| change.new.is_none()) {
@@ -310,8 +310,8 @@ impl<R: Runtime> Shard<R> {
         let (mut from, end) = self.holds(tenure).then(bounds)?;
         let loader = Rc::new(RefCell::new(Loader::default()));
         while from < end && self.holds(tenure) {
-            let loader = loader.clone();
-            match self.in_background(|shard| shard.replay(loader, key, from..end)).await {
+            let (shard, loader) = (self.clone(), loader.clone());
+            match self.disk.run(async move |_| shard.replay(loader, key, from..end).await).await {
                 Ok(next) => {
                     tenure.is_failing.set(false);
                     from = next;

@@ -1,41 +1,40 @@
-//! Work handed to a shard from another thread.
+//! Messages to a shard from other threads. A message is a closure that runs on that shard.
 
 use std::any::Any;
 use std::cell::RefCell;
+use std::future::poll_fn;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::task::Poll;
-use std::time::Duration;
+use std::task::{Context, Poll};
 
 use crossbeam_queue::SegQueue;
-use futures_util::future::{Either, join_all};
+use slab::Slab;
 
-use super::background::PostedTraffic;
+use super::schedule::SharedLoad;
 use super::state::Shard;
 use crate::log::Signal;
-use crate::metadata::{Request, Response, Unanswered};
 use crate::runtime::{Doorbell as _, Runtime};
 
-type Letter<R> = Box<dyn FnOnce(&Rc<Shard<R>>) + Send>;
+type Message<R> = Box<dyn FnOnce(&Rc<Shard<R>>) + Send>;
 
-/// A lock-free queue. What may be in it is bounded by its senders: each connection has only so
-/// many requests in flight, and each of those at most one letter for each shard.
+/// A lock-free queue. Its senders bound its length: a connection has only so many requests in
+/// flight, and each of those sends at most one message to each shard.
 pub struct Mailbox<R: Runtime> {
-    letters: SegQueue<Letter<R>>,
+    messages: SegQueue<Message<R>>,
     pub doorbell: Arc<R::Doorbell>,
-    pub(super) traffic: PostedTraffic,
+    load: SharedLoad,
 }
 
 impl<R: Runtime> Default for Mailbox<R> {
     fn default() -> Self {
-        let (letters, doorbell, traffic) = Default::default();
-        Self { letters, doorbell, traffic }
+        let (messages, doorbell, load) = Default::default();
+        Self { messages, doorbell, load }
     }
 }
 
 impl<R: Runtime> Mailbox<R> {
-    pub fn post(&self, letter: impl FnOnce(&Rc<Shard<R>>) + Send + 'static) {
-        self.letters.push(Box::new(letter));
+    pub fn post(&self, message: impl FnOnce(&Rc<Shard<R>>) + Send + 'static) {
+        self.messages.push(Box::new(message));
         self.doorbell.ring();
     }
 }
@@ -45,143 +44,74 @@ struct Answer<T> {
     arrived: Signal,
 }
 
-impl<R: Runtime> Shard<R> {
-    pub(super) async fn read_mail(self: Rc<Self>) {
-        let mailbox = &self.mailboxes[self.index];
-        std::future::poll_fn(|cx| {
-            mailbox.doorbell.answer(cx);
-            // Later letters have rung again, so sockets get their turn first.
-            for letter in (0..mailbox.letters.len()).map_while(|_| mailbox.letters.pop()) {
-                letter(&self);
-                self.attend_to_disk();
-            }
-            Poll::Pending
-        })
-        .await
+/// One shard's access to the mailboxes of all, and the answers that it waits for.
+pub(super) struct Mail<R: Runtime> {
+    index: usize,
+    mailboxes: Arc<[Arc<Mailbox<R>>]>,
+    answers: RefCell<Slab<Rc<dyn Any>>>,
+}
+
+impl<R: Runtime> Mail<R> {
+    pub fn new(index: usize, mailboxes: Arc<[Arc<Mailbox<R>>]>) -> Self {
+        Self { index, mailboxes, answers: RefCell::default() }
     }
 
-    /// A function that any thread may call, and the future of the value that it is given.
-    pub fn answer_slot<T: Send + 'static>(
-        &self,
-    ) -> (impl FnOnce(T) + Send + use<R, T>, impl Future<Output = T> + use<R, T>) {
+    pub fn shard_count(&self) -> usize {
+        self.mailboxes.len()
+    }
+
+    pub fn post(&self, target: usize, message: impl FnOnce(&Rc<Shard<R>>) + Send + 'static) {
+        self.mailboxes[target].post(message);
+    }
+
+    /// Posts to every shard, this one included.
+    pub fn broadcast(&self, message: impl FnOnce(&Rc<Shard<R>>) + Copy + Send + 'static) {
+        self.mailboxes.iter().for_each(|mailbox| mailbox.post(message));
+    }
+
+    /// The messages that are here now. Later ones ring the doorbell again, and so wait until the
+    /// sockets have had a turn.
+    pub fn receive(&self, cx: &Context<'_>) -> impl Iterator<Item = Message<R>> {
+        let mailbox = &self.mailboxes[self.index];
+        mailbox.doorbell.answer(cx);
+        (0..mailbox.messages.len()).map_while(|_| mailbox.messages.pop())
+    }
+
+    pub fn own_load(&self) -> &SharedLoad {
+        &self.mailboxes[self.index].load
+    }
+
+    pub fn all_loads(&self) -> impl Iterator<Item = &SharedLoad> {
+        self.mailboxes.iter().map(|mailbox| &mailbox.load)
+    }
+
+    /// A key for [`Self::deliver`], and the future of the value that is delivered.
+    pub fn expect_answer<T: 'static>(&self) -> (usize, impl Future<Output = T> + use<R, T>) {
         let answer = Rc::new(RefCell::new(Answer { value: None::<T>, arrived: Signal::default() }));
-        let slot = self.answers.borrow_mut().insert(answer.clone() as Rc<dyn Any>);
-        let home = self.mailboxes[self.index].clone();
-        let send = move |value: T| {
-            home.post(move |shard| {
-                let answer = shard.answers.borrow_mut().remove(slot);
-                let answer =
-                    answer.downcast::<RefCell<Answer<T>>>().expect("the slot is this call's");
-                let mut answer = answer.borrow_mut();
-                answer.value = Some(value);
-                answer.arrived.raise();
-            });
-        };
-        let arrival = std::future::poll_fn(move |cx| {
+        let key = self.answers.borrow_mut().insert(answer.clone() as Rc<dyn Any>);
+        let arrival = poll_fn(move |cx| {
             let mut answer = answer.borrow_mut();
             answer.value.take().map(Poll::Ready).unwrap_or_else(|| {
                 answer.arrived.register(cx.waker());
                 Poll::Pending
             })
         });
-        (send, arrival)
+        (key, arrival)
     }
 
-    /// Runs `work` on shard `target`. The closure itself runs at once, or as its letter is read,
-    /// so calls from one shard to another take effect in order whenever their futures are polled.
-    pub fn call<T, F, W>(
-        self: &Rc<Self>,
-        target: usize,
-        work: W,
-    ) -> impl Future<Output = T> + use<R, T, F, W>
-    where
-        T: Send + 'static,
-        F: Future<Output = T> + 'static,
-        W: FnOnce(Rc<Shard<R>>) -> F + Send + 'static,
-    {
-        if target == self.index {
-            return Either::Left(work(self.clone()));
-        }
-        let (send, arrival) = self.answer_slot();
-        self.meters.letters.add(1);
-        self.mailboxes[target].post(move |shard| {
-            let outcome = work(shard.clone());
-            shard.spawn(async move { send(outcome.await) });
-        });
-        Either::Right(arrival)
+    pub fn deliver<T: 'static>(&self, key: usize, value: T) {
+        let answer = self.answers.borrow_mut().remove(key);
+        let answer = answer.downcast::<RefCell<Answer<T>>>().expect("the key was made for a `T`");
+        let mut answer = answer.borrow_mut();
+        answer.value = Some(value);
+        answer.arrived.raise();
     }
 
-    /// Gives each shard its `items` in one call, and returns the results in the items' order.
-    pub fn scatter<I, T, F, W, S>(
-        self: &Rc<Self>,
-        items: S,
-        work: W,
-    ) -> impl Future<Output = Vec<T>> + use<R, I, T, F, W, S>
-    where
-        I: Send + 'static,
-        T: Send + 'static,
-        F: Future<Output = Vec<T>> + 'static,
-        W: FnOnce(Rc<Shard<R>>, Vec<I>) -> F + Clone + Send + 'static,
-        S: IntoIterator<Item = (usize, I)>,
-    {
-        let mut shares: Vec<(usize, Vec<I>)> = Vec::new();
-        let mut share_of_item = Vec::new();
-        for (target, item) in items {
-            let share =
-                shares.iter().position(|(known, _)| *known == target).unwrap_or_else(|| {
-                    shares.push((target, Vec::new()));
-                    shares.len() - 1
-                });
-            shares[share].1.push(item);
-            share_of_item.push(share);
-        }
-        let call = |(target, items)| {
-            let work = work.clone();
-            self.call(target, move |shard| work(shard, items))
-        };
-        let calls = join_all(shares.into_iter().map(call).collect::<Vec<_>>());
-        async move {
-            let mut results: Vec<_> = calls.await.into_iter().map(Vec::into_iter).collect();
-            let next = |share: usize| results[share].next().expect("each item has a result");
-            share_of_item.into_iter().map(next).collect()
-        }
-    }
-
-    /// As [`Self::scatter`], for work that is done item by item. An item that has failed already
-    /// keeps its error.
-    pub async fn scatter_each<I, T, E, F>(
-        self: &Rc<Self>,
-        items: impl Iterator<Item = Result<(usize, I), E>>,
-        work: impl Fn(Rc<Shard<R>>, I) -> F + Clone + Send + 'static,
-    ) -> Vec<Result<T, E>>
-    where
-        I: Send + 'static,
-        T: Send + 'static,
-        E: Send + 'static,
-        F: Future<Output = Result<T, E>> + 'static,
-    {
-        let items = items.map(|item| match item {
-            Ok((target, item)) => (target, Ok(item)),
-            Err(error) => (self.index, Err(error)),
-        });
-        let each = move |shard: Rc<Shard<R>>, items: Vec<Result<I, E>>| async move {
-            let mut results = Vec::with_capacity(items.len());
-            for item in items {
-                results.push(async { work(shard.clone(), item?).await }.await);
-            }
-            results
-        };
-        self.scatter(items, each).await
-    }
-
-    /// Sends `request` now, even if the future is dropped.
-    pub fn ask_controller(
+    /// A function that any thread may call, and the future of the value that it is given.
+    pub fn answer_slot<T: Send + 'static>(
         &self,
-        request: Request,
-        timeout: Duration,
-    ) -> impl Future<Output = Result<Response, Unanswered>> + use<R> {
-        let (send, arrival) = self.answer_slot();
-        self.controller.submit(request, timeout, Box::new(send));
-        arrival
+    ) -> (impl FnOnce(T) + Send + use<R, T>, impl Future<Output = T> + use<R, T>) {
+        let ((key, arrival), home) = (self.expect_answer(), self.mailboxes[self.index].clone());
+        (move |value: T| home.post(move |shard| shard.mail.deliver(key, value)), arrival)
     }
 }

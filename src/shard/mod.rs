@@ -1,41 +1,33 @@
-//! One pinned executor and everything that it owns: sockets, disk, logs and replicas.
+//! One core's part of a node: its connections, logs and replicas, and the tasks that drive them.
 //!
-//! Shards share no lock and no mutable state. They reach one another only by [`Mailbox`],
-//! and the outside only through their [`Runtime`](crate::runtime::Runtime).
+//! Shards share no lock. They reach one another only by [`Mailbox`], and the outside world only
+//! through a [`Runtime`](crate::runtime::Runtime). Each folder may use those above it in this list:
+//!
+//! - `stats/`: counters, and the snapshots for monitoring.
+//! - `memory/`: the memory plan, and who holds or waits for each share.
+//! - `schedule/`: the disk scheduler, and the order of work on the core.
+//! - `connection/`: sockets, authentication, limits, and the task that serves a client.
+//! - `drivers/`: the standing tasks. Only they see the whole [`Shard`].
 
-mod accept;
-mod admission;
-mod appending;
-mod background;
-mod budget;
-mod cleaning;
-mod client;
+mod appender;
+mod connection;
 mod coordinators;
-mod departures;
-mod disk_first;
-mod following;
-mod guarding;
-mod inbox;
-mod intake;
-mod latencies;
-mod leading;
+mod drivers;
 mod mail;
-mod meters;
-mod pace;
-mod producer_ids;
-mod run;
-mod socket;
+mod memory;
+mod metadata_cache;
+mod producer_limit;
+mod schedule;
+mod start;
 mod state;
-mod topics;
-mod turn;
+mod stats;
+mod warnings;
 
-pub use admission::reserved_descriptors;
-pub use appending::{Appending, Verdict};
-pub use budget::Share;
-pub use client::{Close, Connection, Handler, Pass, Reply};
-pub use latencies::Latencies;
+pub use appender::{AppendResult, Appending};
+pub use connection::{AuthState, Close, Connection, Handler, Reply, reserved_descriptors};
 pub use mail::Mailbox;
-pub use meters::{Activity, Vitals};
-pub use run::Setup;
-pub use state::Shard;
-pub use topics::{Route, TopicEntry};
+pub use memory::{MemoryPlan, Share};
+pub use metadata_cache::{Route, TopicEntry};
+pub use start::start;
+pub use state::{Setup, Shard};
+pub use stats::{Activity, Latencies, Vitals};

@@ -1,114 +1,164 @@
-//! What a shard's tasks share.
+//! The shard: the parts that its tasks share, and the operations that involve several of them.
 
-use std::any::Any;
-use std::cell::{Cell, OnceCell, RefCell, RefMut};
-use std::rc::Rc;
+use std::cell::{OnceCell, RefCell, RefMut};
+use std::io;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
-use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use slab::Slab;
+use futures_util::future::{Either, join_all};
 
-use super::admission::Census;
-use super::appending::Backlog;
-use super::background::Background;
-use super::budget::{Budget, Share};
-use super::client::{Connection, Handler};
-use super::coordinators::Tenures;
-use super::departures::Departures;
-use super::disk_first::DiskFirst;
-use super::inbox::BufferPool;
-use super::mail::Mailbox;
-use super::meters::Meters;
-use super::topics::Topics;
+use super::appender::Appender;
+use super::connection::{
+    AccessControl, BufferPool, ClientQuotas, ConnectionLimits, Connections, Handler,
+};
+use super::mail::{Mail, Mailbox};
+use super::memory::{Budget, MemoryPlan};
+use super::metadata_cache::MetadataCache;
+use super::schedule::{CommitLoop, DiskScheduler};
+use super::stats::{Activity, Health, Meters, Vitals};
+use super::warnings::ClientWarnings;
 use crate::config::NodeConfig;
-use crate::ids::{BrokerEpoch, NodeId};
-use crate::log::{Signal, Storage};
-use crate::metadata::{BrokerStatus, ControllerLink, Image, OUTLOOK_WAIT_MAX};
+use crate::coordinator::group::OFFSETS_TOPIC;
+use crate::ids::BrokerEpoch;
+use crate::log::{LogKey, Recovered, Storage};
+use crate::metadata::{ControllerLink, Image, OUTLOOK_WAIT_MAX, Request, Response, Unanswered};
 use crate::replication::Replicas;
 use crate::runtime::{Runtime, RuntimeExt};
-use crate::security::{Security, Warnings};
+use crate::security::Security;
+use crate::wire::lag::{BrokerReport, Fault};
 
-const OUTLOOK_POLL: Duration = Duration::from_millis(5);
+const SETTLED_POLL: Duration = Duration::from_millis(5);
+/// A little more than twice the pause that clients make before they retry or ask for metadata.
+const CLIENTS_QUIET_AFTER: Duration = Duration::from_millis(250);
 
-pub struct Shard<R: Runtime> {
+pub struct Setup<R: Runtime> {
     pub index: usize,
     pub config: Arc<NodeConfig>,
     pub security: Arc<Security>,
-    pub storage: Storage,
+    pub recovered: Recovered,
+    pub mailboxes: Arc<[Arc<Mailbox<R>>]>,
+    pub controller: Arc<dyn ControllerLink>,
+    pub handler: fn(Rc<Shard<R>>) -> Rc<dyn Handler>,
+}
+
+/// Each part owns its state, and knows only the other parts that it was built from.
+pub struct Shard<R: Runtime> {
+    pub index: usize,
     pub runtime: R,
-    pub(super) disk_first: DiskFirst,
-    pub meters: Meters,
-    replicas: RefCell<Replicas>,
-    pub(super) handler: OnceCell<Rc<dyn Handler>>,
-    pub(super) topics: RefCell<Topics>,
-    pub(super) tenures: RefCell<Tenures>,
-    pub(super) mailboxes: Arc<[Arc<Mailbox<R>>]>,
-    pub(super) answers: RefCell<Slab<Rc<dyn Any>>>,
+    pub config: Arc<NodeConfig>,
+    pub security: Arc<Security>,
     pub(super) controller: Arc<dyn ControllerLink>,
-    pub(super) connections: RefCell<Slab<Rc<Connection>>>,
+    pub(super) mail: Mail<R>,
+    pub metadata: Rc<MetadataCache>,
+
+    pub storage: Rc<Storage>,
+    replicas: Rc<RefCell<Replicas>>,
+    pub appender: Rc<Appender<R>>,
+    pub(super) tenures: RefCell<super::coordinators::Tenures>,
+
+    pub memory: Rc<Budget>,
+    pub disk: Rc<DiskScheduler<R>>,
+    pub(super) commits: CommitLoop<R>,
+
+    pub(super) connections: Connections,
+    pub(super) limits: ConnectionLimits<R>,
     pub(super) buffers: BufferPool,
-    /// The time of the last tick.
-    pub(super) coarse_now: Cell<Instant>,
-    pub(super) budget: Budget,
-    pub(super) backlog: Backlog,
-    pub(super) census: Census,
-    pub(super) has_too_many_producers: Cell<bool>,
-    /// Since any connection last ran.
-    pub(super) has_woken_consumer: Cell<bool>,
-    pub(super) warnings: Warnings,
-    departures: RefCell<Departures>,
-    room_freed: RefCell<Signal>,
-    image_changed: RefCell<Signal>,
-    pub(super) background: Background,
+    pub access: AccessControl,
+    pub quotas: ClientQuotas<R>,
+    /// Weak, because the handler holds the shard. A task keeps it alive.
+    handler: OnceCell<Weak<dyn Handler>>,
+
+    pub meters: Rc<Meters>,
+    pub warnings: Rc<ClientWarnings>,
 }
 
 impl<R: Runtime> Shard<R> {
-    pub(super) fn new(
-        index: usize,
-        config: Arc<NodeConfig>,
-        security: Arc<Security>,
-        (storage, runtime): (Storage, R),
-        mailboxes: Arc<[Arc<Mailbox<R>>]>,
-        controller: Arc<dyn ControllerLink>,
-    ) -> Self {
-        let now = runtime.now();
+    pub(super) fn new(runtime: R, setup: Setup<R>) -> (Rc<Self>, Rc<dyn Handler>) {
+        let Setup { index, config, security, recovered, mailboxes, controller, handler } = setup;
+        let (now, now_ms, shards) = (runtime.now(), runtime.wall_clock_ms(), mailboxes.len());
+        let plan = MemoryPlan::new(config.shard_memory_bytes);
+        let storage = Rc::new(Storage::new(
+            runtime.disk(),
+            recovered,
+            config.shard_memory_bytes,
+            now,
+            now_ms,
+        ));
+        storage.reserve(config.log_dir_reserved_bytes);
         let replicas = Replicas::new(config.clone(), index, &storage.store(), now);
-        let budget = Budget::new(config.shard_memory_bytes);
-        let background = Background::new(config.shard_background_percent, now);
-        Self {
+        let replicas = Rc::new(RefCell::new(replicas));
+        let memory = Rc::new(Budget::new(plan, storage.clone()));
+        let metadata = Rc::new(MetadataCache::new(shards));
+        let (meters, warnings) = (Rc::<Meters>::default(), Rc::new(ClientWarnings::new(now)));
+        let background_percent = config.shard_background_percent;
+        let shard = Rc::new(Self {
+            mail: Mail::new(index, mailboxes),
+            appender: Rc::new(Appender::new(
+                runtime.clone(),
+                storage.clone(),
+                replicas.clone(),
+                memory.clone(),
+                meters.clone(),
+                warnings.clone(),
+            )),
+            tenures: RefCell::default(),
+            disk: Rc::new(DiskScheduler::new(runtime.clone(), storage.clone(), background_percent)),
+            commits: CommitLoop::new(runtime.clone(), meters.clone()),
+            connections: Connections::new(index, warnings.clone(), now),
+            limits: ConnectionLimits::new(
+                runtime.clone(),
+                config.clone(),
+                metadata.clone(),
+                &plan,
+                shards,
+            ),
+            buffers: BufferPool::default(),
+            access: AccessControl::new(security.clone(), metadata.clone(), warnings.clone()),
+            quotas: ClientQuotas::new(runtime.clone(), security.clone(), metadata.clone()),
+            handler: OnceCell::new(),
             index,
+            runtime,
             config,
             security,
-            storage,
-            runtime,
-            disk_first: DiskFirst::default(),
-            meters: Meters::default(),
-            replicas: RefCell::new(replicas),
-            handler: OnceCell::new(),
-            topics: RefCell::default(),
-            tenures: RefCell::default(),
-            mailboxes,
-            answers: RefCell::default(),
             controller,
-            connections: RefCell::default(),
-            buffers: BufferPool::default(),
-            coarse_now: Cell::new(now),
-            budget,
-            backlog: Backlog::default(),
-            census: Census::default(),
-            has_too_many_producers: Cell::new(false),
-            has_woken_consumer: Cell::new(false),
-            warnings: Warnings::default(),
-            departures: RefCell::default(),
-            room_freed: RefCell::default(),
-            image_changed: RefCell::default(),
-            background,
-        }
+            metadata,
+            storage,
+            replicas,
+            memory,
+            meters,
+            warnings,
+        });
+        let handler = handler(shard.clone());
+        shard.handler.get_or_init(|| Rc::downgrade(&handler));
+        (shard, handler)
+    }
+
+    /// Does the storage's work, until the last checkpoint after [`Self::stop`] or a disk failure.
+    pub async fn run(self: Rc<Self>) -> io::Result<()> {
+        // The shard stores this future, so it must not hold the shard.
+        let Self { runtime, storage, replicas, appender, memory, meters, .. } = &*self;
+        let (runtime, storage, replicas) = (runtime.clone(), storage.clone(), replicas.clone());
+        let (appender, memory, meters) = (appender.clone(), memory.clone(), meters.clone());
+        let work = async move {
+            let on_stored = |keys: &[LogKey]| {
+                meters.commits.add(1);
+                appender.reset_effort();
+                replicas.borrow_mut().on_stored(&mut storage.store(), keys, runtime.now());
+            };
+            storage.run(on_stored, || memory.on_log_memory_freed()).await
+        };
+        self.commits.run(Box::pin(work)).await
+    }
+
+    /// Gives up the shard's roles, and has [`Self::run`] end with a checkpoint.
+    pub fn stop(&self) {
+        self.replicas().stop();
+        self.storage.stop();
     }
 
     pub fn shard_count(&self) -> usize {
-        self.mailboxes.len()
+        self.mail.shard_count()
     }
 
     pub fn replicas(&self) -> RefMut<'_, Replicas> {
@@ -116,87 +166,203 @@ impl<R: Runtime> Shard<R> {
     }
 
     pub fn image(&self) -> Arc<Image> {
-        self.replicas().image().clone()
+        self.metadata.image()
+    }
+
+    pub(super) fn handler(&self) -> Rc<dyn Handler> {
+        self.handler.get().and_then(Weak::upgrade).expect("it lives as long as the shard's tasks")
+    }
+
+    /// The task starts after the caller has yielded.
+    pub fn spawn(&self, task: impl Future<Output = ()> + 'static) {
+        self.runtime.spawn(Box::pin(task));
     }
 
     pub fn apply_image(&self, image: Arc<Image>, epoch: BrokerEpoch) {
         let now = self.runtime.now();
         self.security.controllers.note_feature_level(image.feature_level);
-        self.close_connections_of_deleted_users(&image.grants);
-        self.topics.borrow_mut().apply(&image, self.shard_count());
-        self.departures.borrow_mut().note(&self.image(), &image, now);
+        if !Arc::ptr_eq(&self.metadata.grants().credentials, &image.grants.credentials) {
+            self.connections.close_those_of_deleted_users(&image.grants);
+        }
+        self.metadata.apply(&image, now);
         self.replicas().apply_image(&mut self.storage.store(), image, epoch, now);
-        self.image_changed.borrow_mut().raise();
     }
 
-    pub fn was_just_fenced(&self, node: NodeId) -> bool {
-        self.departures.borrow().contains(node, self.runtime.now())
-    }
-
-    /// Waits until `holds` for the shard's image.
-    pub async fn until_image(&self, holds: impl Fn(&Image) -> bool) {
-        std::future::poll_fn(|cx| {
-            if holds(&self.image()) {
-                return Poll::Ready(());
-            }
-            self.image_changed.borrow_mut().register(cx.waker());
-            Poll::Pending
-        })
-        .await;
-    }
-
-    /// Waits a moment if a broker seems to have just died. A client that is still sent to it would
-    /// not ask again for a second.
+    /// Waits briefly for new leaders if a broker seems to have just died. A client that is sent to
+    /// the dead broker would not ask again for a second.
     pub async fn until_leaders_are_settled(&self) {
         let deadline = self.runtime.now() + OUTLOOK_WAIT_MAX;
         while self.controller.settled_version().is_none_or(|latest| self.image().version < latest)
             && !self.replicas().is_stopped()
             && self.runtime.now() < deadline
         {
-            self.runtime.sleep(OUTLOOK_POLL).await;
+            self.runtime.sleep(SETTLED_POLL).await;
         }
     }
 
-    pub(super) async fn until_active(&self) {
-        let status = |image: &Image| image.brokers.get(&self.config.node_id).map(|me| me.status);
-        self.until_image(|image| status(image) == Some(BrokerStatus::Active)).await;
-    }
-
-    /// Hands the node's roles back and ends with a checkpoint.
-    pub fn stop(&self) {
-        self.replicas().stop();
-        self.storage.stop();
-    }
-
-    /// Starts a task once the caller's has let go.
-    pub fn spawn(&self, task: impl Future<Output = ()> + 'static) {
-        self.runtime.spawn(Box::pin(task));
-    }
-
-    /// Whether the logs may take more from clients. Another shard's clients wait on this too.
-    pub fn poll_room_for_appends(&self, cx: &Context<'_>) -> Poll<()> {
-        self.poll_room(cx, self.budget.limit(Share::Appends))
-    }
-
-    pub(super) fn poll_room_for_replication(&self, cx: &Context<'_>) -> Poll<()> {
-        self.poll_room(cx, self.config.shard_memory_bytes / 16 * 7)
-    }
-
-    pub(super) fn logs_have_room(&self, also_held: usize, limit: usize) -> bool {
-        self.storage.store().unflushed_bytes() + self.backlog.bytes.get() + also_held <= limit
-            && !self.storage.journal_is_full()
-    }
-
-    fn poll_room(&self, cx: &Context<'_>, limit: usize) -> Poll<()> {
-        if self.logs_have_room(0, limit) {
-            return Poll::Ready(());
+    /// Lets a node that has handed its partitions over tell its clients where they went. A client
+    /// that loses its connection first keeps reconnecting, and backs off for so long that it is
+    /// late when this node has restarted and taken partitions over again.
+    pub async fn until_clients_are_quiet(&self) {
+        let image = self.image();
+        let is_successor = |&node| node != self.config.node_id && image.is_active(node);
+        while image.brokers.keys().any(is_successor) && self.connections.count() > 0 {
+            let requests = self.meters.requests.get();
+            self.runtime.sleep(CLIENTS_QUIET_AFTER).await;
+            if self.meters.requests.get() == requests {
+                break;
+            }
         }
-        self.room_freed.borrow_mut().register(cx.waker());
-        Poll::Pending
     }
 
-    pub(super) fn on_room_freed(&self) {
-        self.room_freed.borrow_mut().raise();
-        self.call_next(Share::Appends);
+    /// For the shard that accepts: tells all shards how many segments they may keep open.
+    pub(super) fn share_out_descriptors(&self) {
+        if let Some(max) = self.limits.new_open_segments_max() {
+            self.mail.broadcast(move |shard| shard.storage.store().keep_segments_open(max));
+        }
+    }
+
+    /// Runs `work` on shard `target`. The closure itself runs at once, or as its message is read,
+    /// so calls from one shard to another take effect in order whenever their futures are polled.
+    pub fn call<T, F, W>(
+        self: &Rc<Self>,
+        target: usize,
+        work: W,
+    ) -> impl Future<Output = T> + use<R, T, F, W>
+    where
+        T: Send + 'static,
+        F: Future<Output = T> + 'static,
+        W: FnOnce(Rc<Self>) -> F + Send + 'static,
+    {
+        if target == self.index {
+            return Either::Left(work(self.clone()));
+        }
+        let ((key, arrival), origin) = (self.mail.expect_answer(), self.index);
+        self.meters.cross_shard_calls.add(1);
+        self.mail.post(target, move |shard| {
+            let (outcome, target) = (work(shard.clone()), shard.clone());
+            shard.spawn(async move {
+                let value = outcome.await;
+                target.mail.post(origin, move |origin| origin.mail.deliver(key, value));
+            });
+        });
+        Either::Right(arrival)
+    }
+
+    /// Gives each shard its `items` in one call, and returns the results in the items' order.
+    pub fn scatter<I, T, F, W, S>(
+        self: &Rc<Self>,
+        items: S,
+        work: W,
+    ) -> impl Future<Output = Vec<T>> + use<R, I, T, F, W, S>
+    where
+        I: Send + 'static,
+        T: Send + 'static,
+        F: Future<Output = Vec<T>> + 'static,
+        W: FnOnce(Rc<Self>, Vec<I>) -> F + Clone + Send + 'static,
+        S: IntoIterator<Item = (usize, I)>,
+    {
+        let mut groups: Vec<(usize, Vec<I>)> = Vec::new();
+        let mut group_of_item = Vec::new();
+        for (target, item) in items {
+            let group =
+                groups.iter().position(|(known, _)| *known == target).unwrap_or_else(|| {
+                    groups.push((target, Vec::new()));
+                    groups.len() - 1
+                });
+            groups[group].1.push(item);
+            group_of_item.push(group);
+        }
+        let call = |(target, items)| {
+            let work = work.clone();
+            self.call(target, move |shard| work(shard, items))
+        };
+        let calls = join_all(groups.into_iter().map(call).collect::<Vec<_>>());
+        async move {
+            let mut results: Vec<_> = calls.await.into_iter().map(Vec::into_iter).collect();
+            let next = |group: usize| results[group].next().expect("each item has a result");
+            group_of_item.into_iter().map(next).collect()
+        }
+    }
+
+    /// As [`Self::scatter`], for work that is done item by item. An item that has failed already
+    /// keeps its error.
+    pub async fn scatter_each<I, T, E, F>(
+        self: &Rc<Self>,
+        items: impl Iterator<Item = Result<(usize, I), E>>,
+        work: impl Fn(Rc<Self>, I) -> F + Clone + Send + 'static,
+    ) -> Vec<Result<T, E>>
+    where
+        I: Send + 'static,
+        T: Send + 'static,
+        E: Send + 'static,
+        F: Future<Output = Result<T, E>> + 'static,
+    {
+        let items = items.map(|item| match item {
+            Ok((target, item)) => (target, Ok(item)),
+            Err(error) => (self.index, Err(error)),
+        });
+        let each = move |shard: Rc<Self>, items: Vec<Result<I, E>>| async move {
+            let mut results = Vec::with_capacity(items.len());
+            for item in items {
+                results.push(async { work(shard.clone(), item?).await }.await);
+            }
+            results
+        };
+        self.scatter(items, each).await
+    }
+
+    /// Sends `request` now, even if the future is dropped.
+    pub fn ask_controller(
+        &self,
+        request: Request,
+        timeout: Duration,
+    ) -> impl Future<Output = Result<Response, Unanswered>> + use<R> {
+        let (send, arrival) = self.mail.answer_slot();
+        self.controller.submit(request, timeout, Box::new(send));
+        arrival
+    }
+
+    pub fn activity(&self) -> Activity {
+        self.meters.collect_timings(&mut self.replicas());
+        Activity { meters: Meters::clone(&self.meters), cpu: self.runtime.cpu_time() }
+    }
+
+    pub fn vitals(&self) -> Vitals {
+        Vitals {
+            activity: self.activity(),
+            connections: self.connections.count(),
+            connections_awaiting_memory: self.memory.total_waiting(),
+            connection_bytes: self.memory.total_held(),
+            group_bytes: self.group_bytes(),
+            ..Vitals::of_replicas(&self.replicas(), &self.storage.store())
+        }
+    }
+
+    /// This shard's part of the facts from which the cluster's health is judged.
+    pub fn report(&self) -> BrokerReport {
+        // The first shard reports what is the same for all.
+        let (is_first, failed_coordinators) = (self.index == 0, self.failed_coordinators());
+        let (replicas, store) = (self.replicas(), self.storage.store());
+        let broker_faults = [
+            (self.limits.is_full(), Fault::ConnectionLimit),
+            (is_first && self.security.has_expired_certificate(), Fault::CertificateExpired),
+            (is_first && self.lacks_brokers_for_groups(), Fault::TooFewBrokers),
+            (!store.has_room(), Fault::DiskFull),
+        ];
+        let health = Health { replicas: &replicas, store: &store, now: self.runtime.now() };
+        health.report(&broker_faults, &failed_coordinators)
+    }
+
+    fn lacks_brokers_for_groups(&self) -> bool {
+        let (image, set) = (self.image(), self.config.groups.topic_replication_factor);
+        let wanted = set.map_or(image.usual_replication_factor(&self.config), |set| set as usize);
+        image.topic_named(OFFSETS_TOPIC).is_none() && (1..wanted).contains(&image.brokers.len())
+    }
+
+    /// Whether some partition that the shard leads can commit a record without a controller.
+    pub fn can_commit(&self) -> bool {
+        let now = self.runtime.now();
+        Health { replicas: &self.replicas(), store: &self.storage.store(), now }.can_commit()
     }
 }

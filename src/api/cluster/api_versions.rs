@@ -12,7 +12,8 @@ use crate::api::context::Context;
 use crate::metadata::FeatureLevel;
 use crate::wire::{fetch, produce};
 
-/// Not one of Kafka's features, whose levels clients would take to promise Kafka's behaviour.
+/// A name of our own, since clients would take a level of a Kafka feature to promise Kafka's
+/// behaviour.
 const FEATURE: &str = "corelane.version";
 
 pub const SERVED: &[(ApiKey, RangeInclusive<i16>)] = &[

@@ -26,7 +26,7 @@ pub async fn handle<R: Runtime>(
 ) -> DescribeClusterResponse {
     let tags: Vec<_> = request.unknown_tagged_fields.keys().copied().collect();
     let mut response = answer(cx, request).await;
-    // Kafka shows the brokers to all, but these name topics.
+    // Kafka shows the brokers to anyone, but health reports name topics and so need permission.
     for tag in tags.into_iter().filter(|_| cx.require(Action::DESCRIBE, CLUSTER).is_ok()) {
         let json = match tag {
             lag::TAG => serde_json::to_vec(&report(shard).await.lags),

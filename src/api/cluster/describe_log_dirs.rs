@@ -65,7 +65,7 @@ fn by_topic(image: &Image, sizes: &[(PartitionId, u64)]) -> Vec<DescribeLogDirsT
     topics
 }
 
-/// Each with the number of its directory.
+/// Each replica comes with the index of its directory.
 async fn log_sizes<R: Runtime>(owner: Rc<Shard<R>>) -> Vec<(usize, PartitionId, u64)> {
     let (replicas, store) = (owner.replicas(), owner.storage.store());
     replicas

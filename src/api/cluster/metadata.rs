@@ -20,7 +20,7 @@ use crate::metadata::{
     Action, BrokerStatus, Endpoint, Image, Layout, NewTopic, Partition, Request, Topic, topic_names,
 };
 
-/// For one request. A client asks again for the topics that are still missing.
+/// The most topics that one request creates. A client asks again for those that are still missing.
 const CREATIONS_MAX: usize = 1000;
 
 const LOOKUP_BY_ID_FROM: i16 = 12;

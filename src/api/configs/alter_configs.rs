@@ -15,7 +15,7 @@ use crate::api::context::{CONTROLLER_TIMEOUT, Context, code_and_message, refusal
 use crate::config::{Edit, Operation};
 use crate::metadata::{Action, ConfigChange, Refusal, Request};
 
-/// What both requests say of a resource.
+/// A resource, as both requests describe it.
 struct Resource<'a> {
     kind: i8,
     name: &'a StrBytes,

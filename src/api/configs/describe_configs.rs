@@ -59,7 +59,7 @@ pub(in crate::api) fn check_access(
     Ok(cx.require(action, if kind == TOPIC { access::topic(name) } else { CLUSTER })?)
 }
 
-/// Whose settings a resource means. As in Kafka, a broker's own go through that broker alone.
+/// Finds the settings that a resource names. As in Kafka, only a broker itself describes its own.
 pub(in crate::api) fn target(cx: &Context, kind: i8, name: &str) -> Result<ConfigTarget, Refusal> {
     let me = cx.broker.config().node_id;
     match (kind, name) {

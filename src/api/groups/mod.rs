@@ -53,7 +53,7 @@ fn code(result: Result<(), ResponseError>) -> i16 {
 }
 
 fn exists<R: Runtime>(shard: &Shard<R>, topic: &str, partition: i32) -> bool {
-    shard.topic_named(topic).is_ok_and(|entry| entry.topic.partition(partition).is_some())
+    shard.metadata.topic_named(topic).is_ok_and(|entry| entry.topic.partition(partition).is_some())
 }
 
 const UNKNOWN: ResponseError = ResponseError::UnknownTopicOrPartition;
@@ -73,7 +73,7 @@ fn unknown_first<R: Runtime, T, P>(
         partitions.sort_by_key(is_known);
         match partitions.first().map(is_known) {
             Some(true) => known.push(topic),
-            None if shard.topic_named(name).is_ok() => {}
+            None if shard.metadata.topic_named(name).is_ok() => {}
             _ => topics.push(topic),
         }
     }

@@ -60,7 +60,7 @@ async fn commit<R: Runtime>(
         for partition in partitions.filter(|partition| partition.error_code == 0) {
             partition.error_code = code(outcome.and(results.next().unwrap_or(Ok(()))));
         }
-        poll_fn(|cx| owner.poll_room_for_appends(cx)).await;
+        poll_fn(|cx| owner.memory.poll_room_for_appends(cx)).await;
     }
     unknown_first(&owner, &mut topics, |t| (&t.name, &mut t.partitions), |p| p.error_code);
     OffsetCommitResponse::default().with_topics(topics)

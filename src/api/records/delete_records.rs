@@ -44,8 +44,9 @@ pub(in crate::api) async fn handle<R: Runtime>(
     }
     let queries = asked.iter().map(|(&(name, index), &offset)| {
         let allowed = cx.require(Action::DELETE, topic(name)).map_err(ResponseError::from);
-        let routed =
-            allowed.and(shard.topic_named(name)).and_then(|topic| Ok(topic.route(index)?.0));
+        let routed = allowed
+            .and(shard.metadata.topic_named(name))
+            .and_then(|topic| Ok(topic.route(index)?.0));
         let offset = Some(offset).filter(|&offset| offset != HIGH_WATERMARK);
         match routed {
             Ok(route) if name.as_str() == OFFSETS_TOPIC && offset.is_none() => {

@@ -70,7 +70,7 @@ pub(in crate::api) async fn handle<R: Runtime>(
         }
         let partition = partition.ok_or(ResponseError::InvalidRequest)?;
         let target = Target::parse(partition.timestamp, cx.version)?;
-        let (route, _) = shard.topic_named(name)?.route(*index)?;
+        let (route, _) = shard.metadata.topic_named(name)?.route(*index)?;
         let epoch = LeaderEpoch::from_wire(partition.current_leader_epoch);
         Ok((route.shard, Query { id: route.id, epoch, target }))
     });
@@ -125,11 +125,9 @@ async fn find<R: Runtime>(owner: Rc<Shard<R>>, Query { id, epoch, target }: Quer
             Target::LatestTimestamp | Target::Time(_) => (key, log.high_watermark(), is_settled),
         }
     };
-    let search = owner.in_background(|owner| async move {
-        match target {
-            Target::Time(timestamp) => owner.storage.find_time(key, timestamp).await,
-            _ => owner.storage.find_latest_time(key).await,
-        }
+    let search = owner.disk.run(async move |storage| match target {
+        Target::Time(timestamp) => storage.find_time(key, timestamp).await,
+        _ => storage.find_latest_time(key).await,
     });
     match search.await.map_err(read_failure)?.filter(|hit| hit.offset < high_watermark) {
         None if !is_settled => Err(ResponseError::OffsetNotAvailable),

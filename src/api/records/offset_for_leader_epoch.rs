@@ -35,7 +35,7 @@ pub(in crate::api) async fn handle<R: Runtime>(
         if !cx.may(Action::CLUSTER_ACTION, CLUSTER) {
             cx.require(Action::DESCRIBE, topic(name))?;
         }
-        let (route, _) = shard.topic_named(name)?.route(partition.partition)?;
+        let (route, _) = shard.metadata.topic_named(name)?.route(partition.partition)?;
         let current = LeaderEpoch::from_wire(partition.current_leader_epoch);
         Ok((
             route.shard,

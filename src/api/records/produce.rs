@@ -1,4 +1,4 @@
-//! Produce. Its appends start as the request is read, so that pipelined ones share a commit.
+//! Produce. Its appends start as the request is read, so that pipelined ones batches a commit.
 
 use std::future::{poll_fn, ready};
 use std::rc::Rc;
@@ -15,12 +15,12 @@ use crate::metadata::{Action, topic_names};
 use crate::replication::{Acks, AppendOptions, Appended, BatchSequence, Origin, PendingAcks};
 use crate::runtime::Runtime;
 use crate::security::Caller;
-use crate::shard::{Appending, Close, Connection, Reply, Shard, Verdict};
+use crate::shard::{AppendResult, Appending, Close, Connection, Reply, Shard, Share};
 use crate::wire::produce::{PartitionResponse, Request, Response, TopicResponse, ZSTD_FROM};
 use crate::wire::validate::Rejection;
 use crate::wire::{RequestHeader, TopicKey};
 
-/// The refusals of a shard's share may be this much longer than its batches.
+/// The rejections from one shard may take this many bytes more than its batches did.
 const EXPLANATION_BYTES: usize = 2 << 10;
 /// About what a partition takes in a reply.
 const PARTITION_REPLY_BYTES: usize = 40;
@@ -28,11 +28,11 @@ const PARTITION_REPLY_BYTES: usize = 40;
 /// The topic's and the partition's place in the request, and so in the response.
 type Place = (u32, u32);
 
-/// One shard's share of a request.
-type Share = SmallVec<[(Place, PartitionId, Bytes); 1]>;
+/// The batches of a request that go to one shard.
+type Batches = SmallVec<[(Place, PartitionId, Bytes); 1]>;
 
-/// Each share with its shard.
-type Shares = SmallVec<[(usize, Share); 1]>;
+/// Each shard's index, with its batches.
+type ByShard = SmallVec<[(usize, Batches); 1]>;
 
 struct Outcome {
     place: Place,
@@ -57,19 +57,20 @@ pub(in crate::api) fn handle<R: Runtime>(
         _ => Err(ResponseError::InvalidRequiredAcks),
     };
     let now = shard.runtime.now();
-    let terms = AppendOptions {
+    let options = AppendOptions {
         acks: acks.unwrap_or(Acks::All),
         origin: Origin::Client { zstd_allowed: version >= ZSTD_FROM },
         now,
         now_ms: shard.runtime.wall_clock_ms(),
         deadline: now + Duration::from_millis(request.timeout_ms.max(0) as u64),
     };
-    let (mut response, shares, unrouted) =
-        split(shard, &connection.caller.borrow(), request, acks.err());
+    let (mut response, by_shard, unrouted) =
+        split(shard, &connection.auth.caller(), request, acks.err());
     response.throttle_time_ms = throttle_time_ms;
-    let notices = tell_every_shard(shard, unrouted, now);
-    let call = |(target, share)| shard.call(target, move |owner| append(owner, share, &terms));
-    let mut calls = shares.into_iter().map(call);
+    let notices = note_refusals(shard, unrouted, now);
+    let call =
+        |(target, batches)| shard.call(target, move |owner| append(owner, batches, &options));
+    let mut calls = by_shard.into_iter().map(call);
     // Nearly every request is for one shard, and then needs no list.
     let (first, others) = (calls.next(), calls.collect::<Vec<_>>());
 
@@ -81,12 +82,12 @@ pub(in crate::api) fn handle<R: Runtime>(
         for call in first.into_iter().chain(others) {
             call.await.into_iter().for_each(|outcome| outcome.fill_in(&mut response));
         }
-        if terms.acks == Acks::None {
+        if options.acks == Acks::None {
             // Closing the connection is the only way to make such a producer look for the leader.
             let error =
                 response.topics.iter().flat_map(|topic| &topic.partitions).find_map(|p| p.error);
             return error.map_or(Ok(()), |error| {
-                Err(Close(format!("a write with acks=0 failed: {error}")))
+                Err(Close::because(format!("a write with acks=0 failed: {error}")))
             });
         }
         merge_topics(&mut response.topics);
@@ -98,8 +99,8 @@ pub(in crate::api) fn handle<R: Runtime>(
             }
         }
         let bytes = reply_bytes(&response);
-        if !shard.may_reply(&connection, bytes) {
-            Box::pin(shard.reserve(&connection, crate::shard::Share::Replies, bytes)).await;
+        if !shard.memory.may_reply(&connection.memory, bytes) {
+            Box::pin(shard.memory.reserve(&connection.memory, Share::Replies, bytes)).await;
         }
         response.encode(correlation_id, version, &mut connection.output.borrow_mut());
         Ok(())
@@ -113,8 +114,9 @@ fn reply_bytes(response: &Response) -> usize {
     count * PARTITION_REPLY_BYTES + errors.map(|(_, text)| text.len()).sum::<usize>()
 }
 
-/// Any shard may come to own the partitions that these batches were too early for.
-fn tell_every_shard<R: Runtime>(
+/// Tells every shard of batches for partitions that this one does not know yet. Any shard may come
+/// to own those, and must not let a later batch overtake the refused one.
+fn note_refusals<R: Runtime>(
     shard: &Rc<Shard<R>>,
     refused: Vec<BatchSequence>,
     now: Instant,
@@ -137,9 +139,9 @@ fn split<R: Runtime>(
     caller: &Caller,
     request: Request,
     refusal: Option<ResponseError>,
-) -> (Response, Shares, Vec<BatchSequence>) {
+) -> (Response, ByShard, Vec<BatchSequence>) {
     let mut unrouted = Vec::new();
-    let (mut response, mut shares) = (Response::default(), Shares::new());
+    let (mut response, mut by_shard) = (Response::default(), ByShard::new());
     for (topic_at, topic) in (0..).zip(request.topics) {
         let entry = check_topic(shard, caller, Action::WRITE, &topic.topic);
         // Only a coordinator writes to these, or its memory would no longer match its log.
@@ -154,9 +156,9 @@ fn split<R: Runtime>(
             match routed.and_then(|(route, _)| refusal.map_or(Ok(route), Err)) {
                 Ok(route) => {
                     let part = ((topic_at, partition_at), route.id, partition.records);
-                    match shares.iter_mut().find(|(target, _)| *target == route.shard) {
-                        Some((_, share)) => share.push(part),
-                        None => shares.push((route.shard, Share::from_buf([part]))),
+                    match by_shard.iter_mut().find(|(target, _)| *target == route.shard) {
+                        Some((_, batches)) => batches.push(part),
+                        None => by_shard.push((route.shard, Batches::from_buf([part]))),
                     }
                     partitions.push(PartitionResponse::appended(partition.index, -1, -1));
                 }
@@ -175,42 +177,45 @@ fn split<R: Runtime>(
         };
         response.topics.push(TopicResponse { topic, partitions });
     }
-    (response, shares, unrouted)
+    (response, by_shard, unrouted)
 }
 
-/// Appends at once, or else in its turn; the future waits for the acknowledgements.
+/// Starts the appends now. The future waits for their acknowledgements.
 fn append<R: Runtime>(
     owner: Rc<Shard<R>>,
-    share: Share,
-    terms: &AppendOptions,
+    batches: Batches,
+    options: &AppendOptions,
 ) -> impl Future<Output = SmallVec<[Outcome; 1]>> + use<R> {
-    let (receipt, mut deferred) = (PendingAcks::default(), Vec::new());
-    let spare_bytes = EXPLANATION_BYTES / share.len();
+    let (acks, mut deferred) = (PendingAcks::default(), Vec::new());
+    let spare_bytes = EXPLANATION_BYTES / batches.len();
     let append = |(number, (place, id, records)): (usize, (Place, PartitionId, Bytes))| {
         owner.meters.produced_bytes.add(records.len());
         let explanation_bytes = records.len() + spare_bytes;
-        let result = match owner.append((id, records), terms, (&receipt, number), explanation_bytes)
-        {
-            Appending::Done(verdict) => with_log_start(&owner, id, verdict),
-            Appending::Deferred(verdict) => {
-                deferred.push((number, id, verdict));
-                Err(Box::new((ResponseError::RequestTimedOut.into(), -1)))
-            }
-        };
+        let result =
+            match owner.appender.append((id, records), options, (&acks, number), explanation_bytes)
+            {
+                Appending::Done(result) => with_log_start(&owner, id, result),
+                Appending::Deferred(result) => {
+                    deferred.push((number, id, result));
+                    Err(Box::new((ResponseError::RequestTimedOut.into(), -1)))
+                }
+            };
         Outcome { place, result, failure: None }
     };
-    let mut outcomes: SmallVec<[Outcome; 1]> = share.into_iter().enumerate().map(append).collect();
+    let mut outcomes: SmallVec<[Outcome; 1]> =
+        batches.into_iter().enumerate().map(append).collect();
     async move {
-        for (number, id, verdict) in deferred {
-            if let Ok(verdict) = verdict.await {
-                outcomes[number].result = with_log_start(&owner, id, verdict);
+        for (number, id, result) in deferred {
+            if let Ok(result) = result.await {
+                outcomes[number].result = with_log_start(&owner, id, result);
             }
         }
-        for (number, error) in receipt.await {
+        for (number, error) in acks.await {
             outcomes[number].failure = Some(error);
         }
-        // An unfinished request is what slows its producer down, whichever shard reads it.
-        poll_fn(|cx| owner.poll_room_for_appends(cx)).await;
+        // Back-pressure: the request stays unanswered while this shard's logs are full, which slows
+        // its producer whichever shard reads the connection.
+        poll_fn(|cx| owner.memory.poll_room_for_appends(cx)).await;
         outcomes
     }
 }
@@ -218,18 +223,18 @@ fn append<R: Runtime>(
 fn with_log_start<R: Runtime>(
     owner: &Shard<R>,
     id: PartitionId,
-    verdict: Verdict,
+    result: AppendResult,
 ) -> Result<Appended, Box<(Rejection, Offset)>> {
-    verdict.map_err(|rejection| {
+    result.map_err(|rejection| {
         let (replicas, store) = (owner.replicas(), owner.storage.store());
-        let leading = replicas.leading(id, None).ok().filter(|_| tells_start(&rejection));
+        let leading = replicas.leading(id, None).ok().filter(|_| reports_log_start(&rejection));
         Box::new((rejection, leading.map_or(-1, |(key, ..)| store[key].start())))
     })
 }
 
-/// Whether Kafka gives the log start with it, by which a producer tells whether retention is why
-/// its sequence was refused.
-fn tells_start(rejection: &Rejection) -> bool {
+/// Whether Kafka reports the log start with this rejection. A producer uses it to tell whether
+/// retention is why its sequence was refused.
+fn reports_log_start(rejection: &Rejection) -> bool {
     use ResponseError::{CorruptMessage, MessageTooLarge, RecordListTooLarge};
     !rejection.is_misframed
         && !matches!(rejection.error, CorruptMessage | MessageTooLarge | RecordListTooLarge)

@@ -17,7 +17,7 @@ pub(super) fn leader_hint<R: Runtime>(
     error.filter(|error| {
         matches!(error, ResponseError::NotLeaderOrFollower | ResponseError::FencedLeaderEpoch)
     })?;
-    let (entry, image) = (shard.topic(topic).ok()?, shard.image());
+    let (entry, image) = (shard.metadata.topic(topic).ok()?, shard.image());
     let partition = entry.topic.partition(index)?;
     let broker = image.brokers.get(&partition.leader?)?;
     let endpoint = broker.endpoint(listener)?;

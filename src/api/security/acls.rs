@@ -24,7 +24,8 @@ use crate::metadata::{
 };
 use crate::shard::Close;
 
-/// A filter that gives no name visits every ACL, and a shard does nothing else meanwhile.
+/// Bounds the work of one request: a filter without a name visits every ACL, and blocks its shard
+/// meanwhile.
 const VISITS_MAX: usize = 10_000_000;
 
 fn admit(cx: &Context, action: Action) -> Result<(), Refusal> {
@@ -33,7 +34,7 @@ fn admit(cx: &Context, action: Action) -> Result<(), Refusal> {
     cx.broker.authorizer().map(drop).ok_or_else(|| refusal(SecurityDisabled, remedy))
 }
 
-/// The two requests spell a filter alike.
+/// DescribeAcls and DeleteAcls have the same fields for a filter.
 macro_rules! filter_of {
     ($asked:expr) => {
         AclFilter {
@@ -48,14 +49,14 @@ macro_rules! filter_of {
     };
 }
 
-/// As in Kafka, a number that means nothing makes a request malformed.
+/// As in Kafka, an unknown code makes the request malformed.
 fn check_codes([resource, pattern, action, permission]: [i8; 4]) -> Result<(), Close> {
     let is_known = (Resource::ANY.0..=Resource::USER.0).contains(&resource)
         && (Pattern::ANY.0..=Pattern::PREFIXED.0).contains(&pattern)
         && (Action::ANY.0..=Action::TWO_PHASE_COMMIT.0).contains(&action)
         && (Permission::ANY.0..=Permission::ALLOW.0).contains(&permission);
     let fault = "an ACL has an unknown resource type, pattern type, operation or permission";
-    is_known.then_some(()).ok_or_else(|| Close(fault.into()))
+    is_known.then_some(()).ok_or_else(|| Close::because(fault))
 }
 
 pub fn check_description(it: &DescribeAclsRequest) -> Result<(), Close> {
@@ -167,7 +168,7 @@ pub async fn delete(cx: &Context, request: DeleteAclsRequest) -> DeleteAclsRespo
     DeleteAclsResponse::default().with_filter_results(results.collect())
 }
 
-/// An ACL goes with the first filter that matches it, so no reply is larger than all of them.
+/// Each ACL is reported under the first filter that matches it, so a reply lists no ACL twice.
 fn find(acls: &Acls, filters: &[DeleteAclsFilter]) -> Vec<Result<Vec<Acl>, Refusal>> {
     let (mut taken, mut visits) = (BTreeSet::new(), 0);
     let find = |asked: &DeleteAclsFilter| {

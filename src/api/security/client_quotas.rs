@@ -16,7 +16,7 @@ use crate::metadata::{Action, GrantChange, QuotaEntity, QuotaKind, QuotaName, Re
 const EXACT: i8 = 0;
 const DEFAULT: i8 = 1;
 const ANY_NAME: i8 = 2;
-/// Kafka's tool asks for these too, and there are none.
+/// Kafka's tool asks for quotas of this entity type too. There never are any.
 const ADDRESS: &str = "ip";
 /// Kafka's other quotas, which a script may remove though they cannot be set.
 const NEVER_SET: [&str; 2] = ["request_percentage", "controller_mutation_rate"];

@@ -14,25 +14,25 @@ use kafka_protocol::messages::{
 
 use crate::api::dispatch::send;
 use crate::runtime::Runtime;
-use crate::security::sasl::{Exchange, Failure, Step};
-use crate::security::{Caller, LOGIN_TIME_MAX};
-use crate::shard::{Close, Connection, Pass, Reply, Shard};
+use crate::security::LOGIN_TIME_MAX;
+use crate::security::sasl::Failure;
+use crate::shard::{AuthState, Close, Connection, Reply, Shard};
 use crate::wire::{self, RequestHeader};
 
-/// Ends a connection that may not send this request now.
-pub(in crate::api) fn check_pass<R: Runtime>(
+/// Closes the connection if its state of authentication does not allow this request.
+pub(in crate::api) fn check_login<R: Runtime>(
     shard: &Shard<R>,
     connection: &Connection,
     api_key: ApiKey,
 ) -> Result<(), Close> {
-    match (connection.pass.get(), api_key) {
-        (Pass::Refused(_), _) => Err(Close(String::new())),
+    match (connection.auth.state(), api_key) {
+        (AuthState::Refused(_), _) => Err(Close(None)),
         (_, ApiKey::ApiVersions | ApiKey::SaslHandshake | ApiKey::SaslAuthenticate) => Ok(()),
-        (Pass::Awaited(_), _) => {
-            Err(Close(format!("it sent {api_key:?} without a login; check its security.protocol")))
-        }
-        (Pass::Until(end), _) if end < shard.runtime.now() => {
-            Err(Close("it did not log in again within connections.max.reauth.ms".into()))
+        (AuthState::LoggingIn(_), _) => Err(Close::because(format!(
+            "it sent {api_key:?} without a login; check its security.protocol"
+        ))),
+        (AuthState::ValidUntil(end), _) if end < shard.runtime.now() => {
+            Err(Close::because("it did not log in again within connections.max.reauth.ms"))
         }
         _ => Ok(()),
     }
@@ -48,15 +48,11 @@ pub(in crate::api) fn handshake<R: Runtime>(
     let response = SaslHandshakeResponse::default();
     let (id, version) = (header.correlation_id, header.version);
     let reply = |response| move |connection: &Connection| send(connection, &response, id, version);
-    let Some(users) = &connection.security.users else {
+    let Some(users) = connection.auth.users() else {
         return Ok(answer(connection, reply(response.with_error_code(IllegalSaslState.code()))));
     };
-    if connection.login.borrow().is_some() {
-        return Err(Close("it sent a second SaslHandshake during its login".into()));
-    }
-    if !matches!(connection.pass.get(), Pass::Awaited(_)) {
-        // It is no stranger, and its reply may have to wait behind a fetch or a rebalance.
-        connection.pass.set(Pass::Awaited(shard.runtime.now() + shard.config.connections_max_idle));
+    if connection.auth.is_mid_login() {
+        return Err(Close::because("it sent a second SaslHandshake during its login"));
     }
     let response =
         response.with_mechanisms(users.mechanisms.iter().map(|it| it.name().into()).collect());
@@ -65,7 +61,10 @@ pub(in crate::api) fn handshake<R: Runtime>(
         let failure = Failure::Protocol("its sasl.mechanism is not in sasl.enabled.mechanisms");
         return Ok(refuse(shard, connection, &failure, reply(response)));
     };
-    connection.login.replace(Some((Exchange::of(mechanism), version == 0)));
+    // A second login gets more time than the first, since its replies may wait behind a fetch or a
+    // rebalance.
+    let deadline = shard.runtime.now() + shard.config.connections_max_idle;
+    connection.auth.begin_login(mechanism, version == 0, deadline);
     Ok(answer(connection, reply(response)))
 }
 
@@ -89,9 +88,8 @@ pub(in crate::api) fn authenticate<R: Runtime>(
             refuse(shard, connection, &failure, failed(SaslAuthenticationFailed, message))
         }
         Some(Ok(message)) => {
-            let lifetime =
-                connection.security.users.as_ref().and_then(|users| users.session_lifetime);
-            let lifetime = lifetime.filter(|_| version > 0 && connection.login.borrow().is_none());
+            let lifetime = connection.auth.users().and_then(|users| users.session_lifetime);
+            let lifetime = lifetime.filter(|_| version > 0 && !connection.auth.is_mid_login());
             let response = SaslAuthenticateResponse::default()
                 .with_auth_bytes(message.into())
                 .with_session_lifetime_ms(lifetime.map_or(0, |time| time.as_millis() as i64));
@@ -106,7 +104,7 @@ pub(in crate::api) fn bare_message<R: Runtime>(
     connection: &Rc<Connection>,
     frame: &[u8],
 ) -> Option<Reply> {
-    connection.login.borrow().as_ref().filter(|(_, is_bare)| *is_bare)?;
+    connection.auth.expects_bare_message().then_some(())?;
     Some(match step(shard, connection, frame)? {
         Err(failure) => refuse(shard, connection, &failure, |_| Ok(())),
         Ok(message) => answer(connection, move |connection| {
@@ -123,13 +121,10 @@ pub(in crate::api) fn answer_before_closing<R: Runtime>(
     reply: Reply,
 ) -> Reply {
     Box::pin(async move {
-        let login = connection.stored_login.take();
-        reply.await?;
-        let Some(login) = login else { return Ok(()) };
-        if login.is_deleted(&shard.image().grants) {
-            return Err(Close("it deleted its own password".into()));
+        connection.auth.despite_deletion(reply).await?;
+        if connection.auth.is_credential_deleted(&shard.image().grants) {
+            return Err(Close::because("it deleted its own password"));
         }
-        connection.stored_login.borrow_mut().get_or_insert(login);
         Ok(())
     })
 }
@@ -140,25 +135,7 @@ fn step<R: Runtime>(
     connection: &Connection,
     message: &[u8],
 ) -> Option<Result<String, Failure>> {
-    let (users, (exchange, is_bare)) =
-        (connection.security.users.as_ref()?, connection.login.take()?);
-    Some(users.step(exchange, message, &shard.image().grants).and_then(|step| match step {
-        Step::Continue(exchange, message) => {
-            connection.login.replace(Some((exchange, is_bare)));
-            Ok(message)
-        }
-        Step::LoggedIn { user, stored, message } => {
-            let mut caller = connection.caller.borrow_mut();
-            if connection.has_logged_in.replace(true) && caller.user() != user {
-                return Err("a connection may log in again only as the same user".into());
-            }
-            *caller = Caller::new(&user, caller.address).into();
-            connection.stored_login.replace(stored);
-            let limited = |lifetime| Pass::Until(shard.runtime.now() + lifetime);
-            connection.pass.set(users.session_lifetime.map_or(Pass::ForEver, limited));
-            Ok(message)
-        }
-    }))
+    connection.auth.step(message, &shard.image().grants, shard.runtime.now())
 }
 
 fn answer(
@@ -176,14 +153,14 @@ fn refuse<R: Runtime>(
     failure: &Failure,
     write: impl FnOnce(&Connection) -> Result<(), Close> + 'static,
 ) -> Reply {
-    shard.warn_of_login(&connection.listener, connection.peer, format_args!("{failure}"));
+    shard.warnings.login_failed(&connection.listener, connection.peer, format_args!("{failure}"));
     let (connection, at) =
         (connection.clone(), shard.runtime.now() + shard.config.security.failed_login_delay);
-    connection.pass.set(Pass::Refused(at + LOGIN_TIME_MAX));
+    connection.auth.refuse(at + LOGIN_TIME_MAX);
     let pause = shard.runtime.sleep_until(at);
     Box::pin(async move {
         pause.await;
         write(&connection)?;
-        Err(Close(String::new()))
+        Err(Close(None))
     })
 }

@@ -18,7 +18,7 @@ pub async fn handle(
 ) -> AlterPartitionReassignmentsResponse {
     let admitted = cx.require(Action::ALTER, CLUSTER).map_err(Refusal::from);
     if request.topics.is_empty() && admitted.is_ok() {
-        // Kafka answers this without a look at the rest.
+        // Kafka answers this case without looking at the rest of the request.
         return AlterPartitionReassignmentsResponse::default();
     }
     let (image, may_change_factor) = (cx.broker.image(), request.allow_replication_factor_change);

@@ -16,7 +16,8 @@ use crate::config::describe_topic;
 use crate::ids::NodeId;
 use crate::metadata::{Action, CreatedTopic, Layout, NewTopic, Refusal, Request, Response};
 
-/// Each takes kilobytes in a reply. Kafka creates no more partitions than this in one request.
+/// Bounds the reply, in which each topic takes kilobytes. Kafka creates no more partitions than
+/// this in one request.
 const DESCRIBED_MAX: usize = 10_000;
 
 pub async fn handle(cx: &Context, request: CreateTopicsRequest) -> CreateTopicsResponse {
@@ -56,7 +57,7 @@ fn plan(cx: &Context, topic: &CreatableTopic) -> Result<NewTopic, Refusal> {
     new_topic(topic).map_err(|fault| first_fault(cx, topic, fault))
 }
 
-/// That a topic exists comes before whatever else is wrong with it.
+/// `TOPIC_ALREADY_EXISTS` takes precedence over any other error in the topic's entry.
 fn first_fault(cx: &Context, topic: &CreatableTopic, fault: Refusal) -> Refusal {
     match cx.broker.image().topic_named(&topic.name) {
         Some(found) => {
@@ -121,7 +122,7 @@ fn success(
     let mut settings = describe_topic(defaults, &plan.configs, created.replication_factor as usize);
     settings.sort_by_key(|setting| setting.name);
     let configs = settings.into_iter().map(|setting| {
-        // Here alone Kafka repeats a value in the client's own spelling.
+        // This is the only reply in which Kafka repeats a value exactly as the client wrote it.
         let value = plan.configs.get(setting.name).cloned().or(setting.value);
         CreatableTopicConfigs::default()
             .with_name(setting.name.into())

@@ -78,14 +78,16 @@ fn in_need(image: &Image, election: Election) -> Wanted {
     topics.collect()
 }
 
-/// The leader drains first, and the move is called off if that takes too long.
+/// The present leader first finishes its pending writes. The move is called off if that takes too
+/// long.
 async fn await_move<R: Runtime>(
     shard: &Shard<R>,
     id: PartitionId,
     deadline: Instant,
 ) -> Result<(), Refusal> {
     let is_over = |image: &Image| image.partition(id).is_none_or(|p| p.successor.is_none());
-    futures_lite::future::or(shard.until_image(is_over), shard.runtime.sleep_until(deadline)).await;
+    futures_lite::future::or(shard.metadata.until(is_over), shard.runtime.sleep_until(deadline))
+        .await;
     let image = shard.image();
     if !is_over(&image) {
         Err(refusal(RequestTimedOut, "The leader is still draining to the first replica."))

@@ -9,7 +9,7 @@ use kafka_protocol::protocol::StrBytes;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use super::session::Session;
+use super::session::FetchSession;
 use crate::ids::PartitionId;
 use crate::metadata::topic_names;
 use crate::wire::TopicKey;
@@ -23,10 +23,10 @@ const TENURE: Duration = Duration::from_secs(120);
 /// A session while a fetch uses it.
 pub(super) struct Lease {
     pub id: i32,
-    /// Names the session to leaders. A watch that a read leaves behind as its session ends means
-    /// at worst one needless read to the slot's next holder.
+    /// Identifies the session to the partitions' leaders. If a watch outlives its session, the
+    /// slot's next holder at worst reads once for nothing.
     pub slot: u32,
-    pub session: Rc<RefCell<Session>>,
+    pub session: Rc<RefCell<FetchSession>>,
 }
 
 struct Slot {
@@ -35,7 +35,7 @@ struct Slot {
     uses_topic_ids: bool,
     opened_at: Instant,
     used_at: Instant,
-    session: Rc<RefCell<Session>>,
+    session: Rc<RefCell<FetchSession>>,
 }
 
 pub struct SessionCache {
@@ -59,9 +59,9 @@ impl SessionCache {
         std::mem::take(&mut self.abandoned)
     }
 
-    pub fn on_news(&self, slot: u32, partition: PartitionId) {
+    pub fn on_partition_change(&self, slot: u32, partition: PartitionId) {
         if let Some(slot) = self.slots.get(slot as usize) {
-            slot.session.borrow_mut().on_news(partition);
+            slot.session.borrow_mut().on_partition_change(partition);
         }
     }
 
@@ -115,8 +115,8 @@ impl SessionCache {
         Some(self.update(at, request))
     }
 
-    /// Evicts sessions that have gone unused, and then older ones that save less than this one
-    /// would. It evicts none unless that makes room.
+    /// Evicts unused sessions, and then old ones with fewer partitions than the new one. It evicts
+    /// none unless that makes enough room.
     fn make_room(&mut self, wanted: usize, now: Instant) -> bool {
         let (mut slots, mut partitions) = (self.slots.len() + 1, self.partitions + wanted);
         let slots_max = self.slots_max;
@@ -175,7 +175,7 @@ fn partition_count(request: &Request) -> usize {
     request.topics.iter().map(|topic| topic.partitions.len()).sum()
 }
 
-/// Keeps the count of partitions a true measure of memory.
+/// Rejects oversized names, so that the count of partitions bounds a session's memory.
 fn is_storable(request: &Request) -> bool {
     let is_long =
         |key: &TopicKey| matches!(key, TopicKey::Name(n) if n.len() > topic_names::BYTES_MAX);

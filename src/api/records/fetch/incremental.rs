@@ -5,10 +5,10 @@ use std::rc::Rc;
 
 use futures_lite::FutureExt;
 
+use super::budget::read_within_budget;
 use super::cache::Lease;
-use super::room::read_within_budget;
 use super::session::{Key, Moment};
-use super::{Served, Terms, is_enough, read_share, readable, route};
+use super::{FetchParams, PartitionRead, is_enough, read_on_owner, readable, route};
 use crate::runtime::Runtime;
 use crate::shard::{Connection, Shard};
 use crate::wire::TopicKey;
@@ -18,17 +18,17 @@ pub(super) async fn wait_for_enough<R: Runtime>(
     (shard, connection): (&Rc<Shard<R>>, &Rc<Connection>),
     lease: &Lease,
     min_bytes: i32,
-    terms: Terms,
-) -> Vec<(TopicKey, Served)> {
-    let terms = Terms { session: Some(lease.slot), ..terms };
+    params: FetchParams,
+) -> Vec<(TopicKey, PartitionRead)> {
+    let params = FetchParams { session: Some(lease.slot), ..params };
     loop {
-        let read = async |terms| read_due((shard, connection), lease, terms).await;
+        let read = async |params| read_due((shard, connection), lease, params).await;
         let (served, (keys, read_at), bytes) =
-            read_within_budget((shard, connection), terms, read).await;
+            read_within_budget((shard, connection), params, read).await;
         let mut reply = Vec::new();
         {
             let mut session = lease.session.borrow_mut();
-            let is_done = is_enough(&shard.runtime, &served, bytes, min_bytes, terms.deadline)
+            let is_done = is_enough(&shard.runtime, &served, bytes, min_bytes, params.deadline)
                 || connection.has_ended()
                 || session.is_closed()
                 || session.len() == 0;
@@ -46,22 +46,23 @@ pub(super) async fn wait_for_enough<R: Runtime>(
             }
         }
         let change = poll_fn(|cx| lease.session.borrow_mut().poll_change(cx, read_at));
-        change.or(connection.wait_until(shard.runtime.sleep_until(terms.deadline))).await;
+        change.or(connection.wait_until(shard.runtime.sleep_until(params.deadline))).await;
     }
 }
 
 async fn read_due<R: Runtime>(
     (shard, connection): (&Rc<Shard<R>>, &Connection),
     lease: &Lease,
-    terms: Terms,
-) -> (Vec<Served>, (Vec<Key>, Moment)) {
+    params: FetchParams,
+) -> (Vec<PartitionRead>, (Vec<Key>, Moment)) {
     let (mut keys, mut wanted) = (Vec::new(), Vec::new());
     let read_at = lease.session.borrow_mut().start_read(|key, request| {
-        let (owner, id) = route(shard, &readable(shard, connection, &key.0, terms), key.1);
+        let (owner, id) = route(shard, &readable(shard, connection, &key.0, params), key.1);
         keys.push(key.clone());
         wanted.push((owner, (id, *request)));
         id.ok()
     });
-    let served = shard.scatter(wanted, move |owner, wanted| read_share(owner, wanted, terms)).await;
+    let served =
+        shard.scatter(wanted, move |owner, wanted| read_on_owner(owner, wanted, params)).await;
     (served, (keys, read_at))
 }

@@ -1,9 +1,10 @@
 //! Fetch, for consumers: only from a leader, and only below the high watermark. Followers have a
 //! protocol of their own.
 
+mod budget;
 mod cache;
 mod incremental;
-mod room;
+mod params;
 mod session;
 
 use std::cell::RefCell;
@@ -16,8 +17,9 @@ use bytes::Bytes;
 use futures_lite::FutureExt;
 use kafka_protocol::ResponseError;
 
+use self::budget::{DiskBudget, read_within_budget};
 pub(in crate::api) use self::cache::SessionCache;
-use self::room::{DiskBudget, read_within_budget};
+use self::params::FetchParams;
 use super::redirect::leader_hint;
 use crate::api::access::check_topic;
 use crate::api::context::Context;
@@ -39,32 +41,14 @@ const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 /// Fewer records than this are copied out of what was read from disk, which is far more.
 const COPIED_BYTES_MAX: usize = 64 << 10;
 
-/// What the shards that a fetch reads from all need to know.
-#[derive(Clone, Copy)]
-struct Terms {
-    max_bytes: usize,
-    /// The most that one shard reads.
-    shard_bytes: usize,
-    may_read_disk: bool,
-    /// Its client is over its quota, and gets not even one batch.
-    is_throttled: bool,
-    watcher: Watcher,
-    /// The slot of the session that is to hear of changes, in place of the connection.
-    session: Option<u32>,
-    /// It claims to be a follower, though none sends Fetch.
-    is_replica: bool,
-    /// Until when it may wait for more.
-    deadline: Instant,
-}
-
-struct Served {
+struct PartitionRead {
     response: PartitionResponse,
     bytes: usize,
     /// There are records beyond these, so waiting would not help.
     has_more: bool,
     /// One batch that is larger than the partition's limit.
     is_oversized: bool,
-    /// Its records have left memory, and the terms did not allow for that.
+    /// The records are no longer in memory, and this attempt was not allowed to read the disk.
     needs_disk: bool,
 }
 
@@ -77,7 +61,7 @@ pub(in crate::api) fn handle<R: Runtime>(
 ) -> Reply {
     let (now, version, client_id) = (shard.runtime.now(), cx.version, cx.client_id);
     let max_bytes = (request.max_bytes.max(0) as usize).min(shard.config.fetch_max_bytes);
-    let terms = Terms {
+    let params = FetchParams {
         max_bytes,
         shard_bytes: max_bytes,
         may_read_disk: false,
@@ -88,11 +72,16 @@ pub(in crate::api) fn handle<R: Runtime>(
         deadline: now + Duration::from_millis(request.max_wait_ms.max(0) as u64),
     };
     Box::pin(async move {
-        // Only now, when the fetches before it have been counted.
-        let allowance = shard.fetch_allowance((&connection, &client_id));
+        // The quota is checked only now, after the earlier fetches on this connection have been
+        // charged.
+        let allowance = shard.quotas.fetch_allowance((&connection, &client_id));
         let max_bytes = max_bytes.min(allowance);
-        let terms =
-            Terms { max_bytes, shard_bytes: max_bytes, is_throttled: allowance == 0, ..terms };
+        let params = FetchParams {
+            max_bytes,
+            shard_bytes: max_bytes,
+            is_throttled: allowance == 0,
+            ..params
+        };
         let read_committed = request.read_committed == Some(true);
         let mut response = Response { read_committed, ..Response::default() };
         let by_id = version >= TOPIC_IDS_FROM;
@@ -109,19 +98,22 @@ pub(in crate::api) fn handle<R: Runtime>(
                 let failed = |(topic, partition): (TopicKey, PartitionRequest)| {
                     (
                         topic,
-                        Served::without_records(PartitionResponse::failed(partition.index, error)),
+                        PartitionRead::without_records(PartitionResponse::failed(
+                            partition.index,
+                            error,
+                        )),
                     )
                 };
                 distinct(&request).into_iter().filter(|_| is_for_each).map(failed).collect()
             }
-            Ok(None) => wait_for_enough(&shard, &connection, &request, terms).await,
+            Ok(None) => wait_for_enough(&shard, &connection, &request, params).await,
             Ok(Some(lease)) => {
                 response.session_id = lease.id;
                 incremental::wait_for_enough(
                     (&shard, &connection),
                     &lease,
                     request.min_bytes,
-                    terms,
+                    params,
                 )
                 .await
             }
@@ -129,8 +121,8 @@ pub(in crate::api) fn handle<R: Runtime>(
         answers.sort_by_key(|(_, served)| served.response.is_unknown());
         let bytes = answers.iter().map(|(_, served)| served.bytes).sum();
         response.throttle_time_ms =
-            shard.throttle((&connection, &client_id), QuotaKind::Fetch, bytes);
-        for (topic, Served { response: mut partition, bytes, .. }) in answers {
+            shard.quotas.charge((&connection, &client_id), QuotaKind::Fetch, bytes);
+        for (topic, PartitionRead { response: mut partition, bytes, .. }) in answers {
             let (at, endpoints) = ((&topic, partition.index), &mut response.node_endpoints);
             let error = partition.error.filter(|_| version >= ENDPOINTS_FROM);
             partition.current_leader =
@@ -141,8 +133,8 @@ pub(in crate::api) fn handle<R: Runtime>(
                 _ => response.topics.push(TopicResponse { topic, partitions: [partition].into() }),
             }
         }
-        if terms.is_replica {
-            // A broker knows where the others are.
+        if params.is_replica {
+            // Brokers know each other's addresses, so Kafka sends them none.
             response.node_endpoints.clear();
         }
         response.encode(correlation_id, version, &mut connection.output.borrow_mut());
@@ -158,7 +150,7 @@ fn unwatch<R: Runtime>(shard: &Rc<Shard<R>>, abandoned: Vec<(u32, PartitionId)>)
     }
     let watches = abandoned.into_iter().map(|(slot, partition)| {
         let (owner, _) =
-            route(shard, &shard.topic(&TopicKey::Id(partition.topic)), partition.index);
+            route(shard, &shard.metadata.topic(&TopicKey::Id(partition.topic)), partition.index);
         let watcher = Watcher { shard: shard.index, waiter: Waiter::Session { slot, partition } };
         (owner, (partition, watcher))
     });
@@ -187,49 +179,49 @@ async fn wait_for_enough<R: Runtime>(
     shard: &Rc<Shard<R>>,
     connection: &Rc<Connection>,
     request: &Request,
-    terms: Terms,
-) -> Vec<(TopicKey, Served)> {
+    params: FetchParams,
+) -> Vec<(TopicKey, PartitionRead)> {
     let wanted = distinct(request);
     loop {
-        connection.forget_news();
-        let read = async |terms| (read_all((shard, connection), &wanted, terms).await, ());
-        let (served, (), bytes) = read_within_budget((shard, connection), terms, read).await;
+        connection.forget_changes();
+        let read = async |params| (read_all((shard, connection), &wanted, params).await, ());
+        let (served, (), bytes) = read_within_budget((shard, connection), params, read).await;
         if served.is_empty()
             || connection.has_ended()
-            || is_enough(&shard.runtime, &served, bytes, request.min_bytes, terms.deadline)
+            || is_enough(&shard.runtime, &served, bytes, request.min_bytes, params.deadline)
         {
             return wanted.into_iter().map(|(topic, _)| topic).zip(served).collect();
         }
         drop(served);
         connection
-            .news()
-            .or(connection.wait_until(shard.runtime.sleep_until(terms.deadline)))
+            .partition_change()
+            .or(connection.wait_until(shard.runtime.sleep_until(params.deadline)))
             .await;
     }
 }
 
 fn is_enough(
     runtime: &impl Runtime,
-    served: &[Served],
+    served: &[PartitionRead],
     bytes: usize,
     min_bytes: i32,
     deadline: Instant,
 ) -> bool {
-    let is_urgent = |s: &Served| {
+    let is_urgent = |s: &PartitionRead| {
         s.has_more || s.response.error.is_some() || s.response.diverging_epoch.is_some()
     };
     bytes >= min_bytes.max(0) as usize || served.iter().any(is_urgent) || runtime.now() >= deadline
 }
 
-/// Asked before each read, so that a fetch which waits does not outlast its ACL.
+/// Checked before each read, so that a waiting fetch stops when its ACL is deleted.
 fn readable<R: Runtime>(
     shard: &Shard<R>,
     connection: &Connection,
     topic: &TopicKey,
-    terms: Terms,
+    params: FetchParams,
 ) -> Result<Rc<TopicEntry>, ResponseError> {
-    let action = if terms.is_replica { Action::CLUSTER_ACTION } else { Action::READ };
-    check_topic(shard, &connection.caller.borrow(), action, topic)
+    let action = if params.is_replica { Action::CLUSTER_ACTION } else { Action::READ };
+    check_topic(shard, &connection.auth.caller(), action, topic)
 }
 
 /// The shard to ask about a partition, and what to ask it for.
@@ -248,22 +240,23 @@ fn route<R: Runtime>(
 fn read_all<R: Runtime>(
     (shard, connection): (&Rc<Shard<R>>, &Connection),
     partitions: &[(TopicKey, PartitionRequest)],
-    terms: Terms,
-) -> impl Future<Output = Vec<Served>> {
+    params: FetchParams,
+) -> impl Future<Output = Vec<PartitionRead>> {
     let mut wanted = Vec::new();
     for of_one_topic in partitions.chunk_by(|a, b| a.0 == b.0) {
-        let entry = readable(shard, connection, &of_one_topic[0].0, terms);
+        let entry = readable(shard, connection, &of_one_topic[0].0, params);
         for (_, partition) in of_one_topic {
             let (owner, id) = route(shard, &entry, partition.index);
             wanted.push((owner, (id, *partition)));
         }
     }
-    shard.scatter(wanted, move |owner, wanted| read_share(owner, wanted, terms))
+    shard.scatter(wanted, move |owner, wanted| read_on_owner(owner, wanted, params))
 }
 
-/// Each shard read up to the whole limit, since none knows what the others found. The first
-/// partition with records keeps them whatever their size, so that the consumer gets on.
-fn keep_within(served: &mut [Served], max_bytes: usize) -> usize {
+/// Cuts the reply to `max_bytes`. Each shard has read up to that limit, since none knows what the
+/// others found. The first partition with records keeps them whatever their size, so that the
+/// consumer makes progress.
+fn keep_within(served: &mut [PartitionRead], max_bytes: usize) -> usize {
     let mut total = 0;
     for partition in served {
         let room = if partition.is_oversized { 0 } else { max_bytes.saturating_sub(total) };
@@ -275,24 +268,25 @@ fn keep_within(served: &mut [Served], max_bytes: usize) -> usize {
     total
 }
 
-async fn read_share<R: Runtime>(
+async fn read_on_owner<R: Runtime>(
     owner: Rc<Shard<R>>,
     wanted: Vec<(Result<PartitionId, ResponseError>, PartitionRequest)>,
-    terms: Terms,
-) -> Vec<Served> {
+    params: FetchParams,
+) -> Vec<PartitionRead> {
     let (mut served, mut total) = (Vec::with_capacity(wanted.len()), 0);
-    let (mut disk, now) = (DiskBudget::of(terms), owner.runtime.now());
+    let (mut disk, now) = (DiskBudget::of(params), owner.runtime.now());
     for (id, request) in wanted {
         let partition_max = request.max_bytes.max(0) as usize;
         let limit = Limit {
             end: Offset::MAX,
-            bytes: partition_max.min(terms.shard_bytes.saturating_sub(total)),
-            at_least_one: total == 0 && !terms.is_throttled,
+            bytes: partition_max.min(params.shard_bytes.saturating_sub(total)),
+            at_least_one: total == 0 && !params.is_throttled,
         };
-        let read =
-            async { read_partition(&owner, id?, &request, (limit, &mut disk), (terms, now)).await };
+        let read = async {
+            read_partition(&owner, id?, &request, (limit, &mut disk), (params, now)).await
+        };
         let mut partition = read.await.unwrap_or_else(|error| {
-            Served::without_records(PartitionResponse::failed(request.index, error))
+            PartitionRead::without_records(PartitionResponse::failed(request.index, error))
         });
         partition.is_oversized = partition.bytes > partition_max;
         total += partition.bytes;
@@ -306,13 +300,13 @@ async fn read_partition<R: Runtime>(
     id: PartitionId,
     request: &PartitionRequest,
     (mut limit, disk): (Limit, &mut DiskBudget),
-    (terms, now): (Terms, Instant),
-) -> Result<Served, ResponseError> {
+    (params, now): (FetchParams, Instant),
+) -> Result<PartitionRead, ResponseError> {
     let from = request.fetch_offset;
     let (key, epoch, mut response, hot) = {
         let (mut replicas, mut store) = (owner.replicas(), owner.storage.store());
         let (key, replica, _) = replicas.leading(id, request.current_leader_epoch)?;
-        if terms.is_replica {
+        if params.is_replica {
             return Err(match request.current_leader_epoch {
                 Some(_) => ResponseError::UnknownLeaderEpoch,
                 None => ResponseError::NotLeaderOrFollower,
@@ -328,7 +322,7 @@ async fn read_partition<R: Runtime>(
             && let Some(at) = log.divergence(request.last_fetched_epoch, from)
         {
             response.diverging_epoch = Some((at.epoch, at.end));
-            return Ok(Served::without_records(response));
+            return Ok(PartitionRead::without_records(response));
         }
         // Above the high watermark is in range: a new leader's may trail the last one's.
         if !(log.start()..=log.end()).contains(&from) {
@@ -339,26 +333,26 @@ async fn read_partition<R: Runtime>(
         }
         log.note_consumer(now);
         limit.end = log.high_watermark();
-        if let Some(slot) = terms.session {
+        if let Some(slot) = params.session {
             let waiter = Waiter::Session { slot, partition: id };
-            replicas.watch(key, Watcher { waiter, ..terms.watcher }, now + FOR_EVER, now);
-        } else if now < terms.deadline {
-            replicas.watch(key, terms.watcher, terms.deadline, now);
+            replicas.watch(key, Watcher { waiter, ..params.watcher }, now + FOR_EVER, now);
+        } else if now < params.deadline {
+            replicas.watch(key, params.watcher, params.deadline, now);
         }
         (key, epoch, response, store.read_hot_for_consumer(key, from, limit))
     };
     let records = match hot {
         Some(records) => records,
         None if !disk.allows(limit) => Records::default(),
-        None if !terms.may_read_disk => {
-            return Ok(Served {
+        None if !params.may_read_disk => {
+            return Ok(PartitionRead {
                 has_more: true,
                 needs_disk: true,
-                ..Served::without_records(response)
+                ..PartitionRead::without_records(response)
             });
         }
         None => {
-            let read = owner.read_paced(key, from, limit, &mut disk.patience).await;
+            let read = owner.disk.read_for_consumer(key, from, limit, &mut disk.rest_left).await;
             disk.charge(limit, read.as_ref().map_or(0, |cold| cold.len));
             let mut cold = read.map_err(read_failure)?;
             if cold.len < COPIED_BYTES_MAX {
@@ -369,14 +363,18 @@ async fn read_partition<R: Runtime>(
         }
     };
     let next = if records.len > 0 { records.next } else { from };
-    // It only tells where the log ends. A client that ignores it must not be answered at once,
-    // again and again.
+    // An empty batch only tells where the log ends, so it does not count towards `min_bytes`.
+    // Otherwise a client that ignores it would be answered at once, again and again.
     let bytes = if records.is_empty_batch() { 0 } else { records.len };
     response.records = records.parts.into_vec();
-    Ok(Served { bytes, has_more: next < limit.end, ..Served::without_records(response) })
+    Ok(PartitionRead {
+        bytes,
+        has_more: next < limit.end,
+        ..PartitionRead::without_records(response)
+    })
 }
 
-/// A read from disk ends where the records in memory begin, which is no reason for a reply to.
+/// A read from disk ends where the records in memory begin. This adds those to the reply.
 fn continue_from_memory<R: Runtime>(
     owner: &Shard<R>,
     key: LogKey,
@@ -405,7 +403,7 @@ pub(in crate::api) fn read_failure(error: ReadError) -> ResponseError {
     ResponseError::KafkaStorageError
 }
 
-impl Served {
+impl PartitionRead {
     /// Keeps the batches that fit in `room` bytes.
     fn cut_to(&mut self, room: usize) {
         (self.bytes, self.has_more) = (0, true);

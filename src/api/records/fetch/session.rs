@@ -1,8 +1,8 @@
 //! What a broker remembers of one consumer's partitions (KIP-227).
 //!
 //! A partition is either due or watched. It becomes due when the consumer names it or its leader
-//! has news, and is watched again once a read finds nothing to tell. A fetch reads only what is
-//! due, so idle partitions cost it nothing.
+//! reports a change, and is watched again once a read finds nothing new. A fetch reads only the
+//! partitions that are due, so idle ones cost it nothing.
 
 use std::collections::{BTreeMap, HashMap};
 use std::task::{Context, Poll, Waker};
@@ -21,7 +21,7 @@ pub(super) type Moment = u64;
 
 struct Entry {
     request: PartitionRequest,
-    /// The partition whose news is this entry's.
+    /// The partition that this entry watches.
     id: Option<PartitionId>,
     /// The high watermark and log start that the consumer was last told.
     told: Option<(Offset, Offset)>,
@@ -31,7 +31,7 @@ struct Entry {
 }
 
 #[derive(Default)]
-pub(super) struct Session {
+pub(super) struct FetchSession {
     /// Clients choose these keys, so the hash must be one that they cannot steer.
     entries: HashMap<Key, Entry>,
     keys: FxHashMap<PartitionId, Key>,
@@ -43,7 +43,7 @@ pub(super) struct Session {
     is_closed: bool,
 }
 
-impl Session {
+impl FetchSession {
     pub fn len(&self) -> usize {
         self.entries.len()
     }
@@ -70,13 +70,13 @@ impl Session {
         self.keys.keys().copied()
     }
 
-    pub fn on_news(&mut self, id: PartitionId) {
+    pub fn on_partition_change(&mut self, id: PartitionId) {
         if let Some(key) = self.keys.get(&id) {
             self.make_due(key.clone());
         }
     }
 
-    /// Ends a fetch that waits, since no more news will come.
+    /// Closes the session and wakes a waiting fetch, which would hear of no further change.
     pub fn close(&mut self) {
         self.is_closed = true;
         self.wake();
@@ -131,8 +131,8 @@ impl Session {
         is_unfinished(response) || self.entries.get(key).is_none_or(|e| e.told != Some(bounds))
     }
 
-    /// Takes a result of the read that began at `read_at`, which the consumer now has or never
-    /// needed. `has_more` says that records were held back.
+    /// Records the result of the read that began at `read_at`, once it has been sent or found to
+    /// hold nothing new. `has_more` says that records were held back.
     pub fn settle(
         &mut self,
         key: &Key,
@@ -147,7 +147,8 @@ impl Session {
         if is_idle || was_served {
             entry.turn.take().and_then(|turn| self.due.remove(&turn));
         }
-        // To the back, so that one that the size limit left out comes first next time.
+        // It goes to the back, so that a partition that the size limit left out comes first next
+        // time.
         if was_served {
             self.now += 1;
             entry.turn = Some(self.now);
@@ -156,7 +157,7 @@ impl Session {
     }
 }
 
-/// These are repeated until the consumer moves on.
+/// Whether the response has something that is sent in every reply until the consumer moves on.
 fn is_unfinished(response: &PartitionResponse) -> bool {
     !response.records.is_empty() || response.error.is_some() || response.diverging_epoch.is_some()
 }
@@ -192,7 +193,7 @@ pub(super) mod tests {
         PartitionResponse::served(0, high_watermark, 0, Vec::new())
     }
 
-    fn read(session: &mut Session) -> (Vec<i32>, Moment) {
+    fn read(session: &mut FetchSession) -> (Vec<i32>, Moment) {
         let mut due = Vec::new();
         let at = session.start_read(|key, _| {
             due.push(key.1);
@@ -201,8 +202,8 @@ pub(super) mod tests {
         (due, at)
     }
 
-    fn idle_session(partitions: i32) -> Session {
-        let mut session = Session::default();
+    fn idle_session(partitions: i32) -> FetchSession {
+        let mut session = FetchSession::default();
         (0..partitions).for_each(|index| session.want(key(index), request(index)));
         let (due, at) = read(&mut session);
         due.into_iter().for_each(|index| session.settle(&key(index), &empty(0), false, at));
@@ -214,7 +215,7 @@ pub(super) mod tests {
         let mut session = idle_session(1000);
         assert!(read(&mut session).0.is_empty());
         session.forget(&key(8));
-        [7, 8, 7, 5000].into_iter().for_each(|index| session.on_news(id(index)));
+        [7, 8, 7, 5000].into_iter().for_each(|index| session.on_partition_change(id(index)));
         session.want(key(3), request(3));
         assert_eq!(read(&mut session).0, [7, 3]);
         assert!(!session.is_worth_telling(&key(3), &empty(0)));
@@ -224,9 +225,9 @@ pub(super) mod tests {
     #[test]
     fn news_during_a_read_is_not_lost() {
         let mut session = idle_session(1);
-        session.on_news(id(0));
+        session.on_partition_change(id(0));
         let (_, at) = read(&mut session);
-        session.on_news(id(0));
+        session.on_partition_change(id(0));
         session.settle(&key(0), &empty(0), false, at);
         assert_eq!(read(&mut session).0, [0]);
     }
@@ -234,7 +235,7 @@ pub(super) mod tests {
     #[test]
     fn a_served_partition_yields_to_those_left_out_or_failed() {
         let mut session = idle_session(3);
-        (0..3).for_each(|index| session.on_news(id(index)));
+        (0..3).for_each(|index| session.on_partition_change(id(index)));
         let (_, at) = read(&mut session);
         let served = PartitionResponse::served(0, 1, 0, vec![Bytes::from_static(b"batch")]);
         let failed = PartitionResponse::failed(2, ResponseError::NotLeaderOrFollower);

@@ -1,0 +1,102 @@
+//! Keeps what a fetch reads within the shard's memory, and in proportion to its reply.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::params::{FetchParams, SHARD_BYTES_MIN};
+use super::{PartitionRead, keep_within};
+use crate::log::{COLD_READ_EXTRA_BYTES, Limit};
+use crate::runtime::Runtime;
+use crate::shard::{Connection, MemoryPlan, Shard, Share};
+
+/// About what a partition takes in a reply, besides its records.
+const PARTITION_REPLY_BYTES: usize = 48;
+/// How long a shard may rest between its reads for one reply.
+const REST_MAX: Duration = Duration::from_secs(1);
+
+/// The bytes that a shard may still read from disk for one reply. The reply's own limit does not
+/// bound them: a batch that turns out not to fit has been read all the same.
+pub(super) struct DiskBudget {
+    bytes: usize,
+    pub rest_left: Duration,
+}
+
+impl DiskBudget {
+    pub fn of(params: FetchParams) -> Self {
+        Self { bytes: params.shard_bytes.max(SHARD_BYTES_MIN), rest_left: REST_MAX }
+    }
+
+    pub fn allows(&self, limit: Limit) -> bool {
+        limit.at_least_one || (limit.bytes > 0 && self.bytes > 0 && !self.rest_left.is_zero())
+    }
+
+    pub fn charge(&mut self, limit: Limit, returned_bytes: usize) {
+        let read = if returned_bytes == 0 { limit.bytes } else { returned_bytes };
+        self.bytes = self.bytes.saturating_sub(read + COLD_READ_EXTRA_BYTES);
+    }
+}
+
+/// Returns what `read` does, cut to size, and the bytes of its records. The caller must reply or
+/// drop them before it waits for anything.
+///
+/// Records in memory cost nothing until a socket refuses them, so those are tried first. If the
+/// memory for replies is spent, the reply is cut to what its socket takes. Only one that cannot be
+/// cut so far waits for that memory.
+pub(super) async fn read_within_budget<R: Runtime, T>(
+    (shard, connection): (&Shard<R>, &Rc<Connection>),
+    asked: FetchParams,
+    read: impl AsyncFn(FetchParams) -> (Vec<PartitionRead>, T),
+) -> (Vec<PartitionRead>, T, usize) {
+    let MemoryPlan { fetch_bytes, reserved_fetch_bytes, .. } = shard.memory.plan;
+    let (mut needs_disk, mut partitions, mut reservation) = (false, 0, None);
+    loop {
+        let disk = match needs_disk {
+            true => Some(
+                shard
+                    .memory
+                    .reserve(&connection.memory, Share::DiskReads, reserved_fetch_bytes)
+                    .await,
+            ),
+            false => None,
+        };
+        let socket_room =
+            || shard.memory.reply_bytes_max(&connection.memory).filter(|_| reservation.is_none());
+        let is_first = !needs_disk && reservation.is_none();
+        let mut params = asked.capped(if is_first { fetch_bytes } else { reserved_fetch_bytes });
+        if needs_disk {
+            let bytes = socket_room().unwrap_or(usize::MAX);
+            params = params.limited_to(bytes).on_disk(partitions.min(shard.shard_count()));
+        }
+        let (mut served, rest) = read(params).await;
+        let bytes = keep_within(&mut served, params.max_bytes);
+        partitions = served.len();
+        let framing = partitions * PARTITION_REPLY_BYTES;
+        if served.iter().any(|partition| partition.needs_disk) {
+            needs_disk = true;
+            // Nothing is read from disk for a socket that is full.
+            if socket_room().is_none_or(|room| room > framing) {
+                continue;
+            }
+        } else if reservation.is_some()
+            || shard.memory.may_reply(&connection.memory, bytes + framing)
+        {
+            return (served, rest, bytes);
+        } else if let Some(room) = socket_room().and_then(|room| room.checked_sub(framing))
+            && let Some(bytes) = cut(&mut served, room)
+        {
+            return (served, rest, bytes);
+        }
+        drop((served, rest, disk));
+        let room = asked.capped(reserved_fetch_bytes).max_bytes + framing;
+        reservation = Some(shard.memory.reserve(&connection.memory, Share::Replies, room).await);
+    }
+}
+
+/// Returns the bytes that are left, or `None` if not even the first batch fits.
+fn cut(served: &mut [PartitionRead], room: usize) -> Option<usize> {
+    let first = served.iter_mut().find(|partition| partition.bytes > 0)?;
+    if first.bytes > room {
+        first.cut_to(room);
+    }
+    (first.bytes > 0).then(|| keep_within(served, room))
+}

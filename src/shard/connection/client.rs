@@ -1,0 +1,380 @@
+//! The task that serves one Kafka client: requests overlap, and replies leave in order.
+//!
+//! A request that has arrived whole is carried out even if its client has gone since. So the task
+//! outlives the socket until it has read and run all such requests.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use bytes::Bytes;
+use kafka_protocol::messages::ApiKey;
+
+use super::auth::Authentication;
+use super::handle::{Close, Connection, Interrupt};
+use super::handler::{Handler, Reply};
+use super::recv_buffer::{BufferPool, RecvBuffer, SMALL_BYTES};
+use super::registry::Connections;
+use super::request_reader::{NoRequest, RequestReader, is_produce};
+use super::socket::Socket;
+use crate::runtime::Runtime;
+use crate::security::LOGIN_TIME_MAX;
+use crate::shard::memory::{Budget, SMALL_REPLY_BYTES, Share};
+use crate::shard::schedule::{CommitLoop, Turn, cost_of};
+use crate::shard::stats::Meters;
+use crate::shard::warnings::ClientWarnings;
+use crate::wire::Output;
+
+/// A connection is not read while it has this many requests, or bytes of them, unanswered.
+const IN_FLIGHT_MAX: usize = 1024;
+const IN_FLIGHT_BYTES_MAX: usize = 8 << 20;
+/// No further reply is made while this much waits for a client that does not read.
+const UNSENT_BYTES_MAX: usize = 256 << 10;
+/// After a burst of requests, a connection shrinks its buffers back to these sizes.
+const KEPT_OUTPUT_BYTES: usize = 8 << 10;
+const KEPT_REPLIES: usize = 128;
+
+/// The parts of a shard that a connection uses.
+pub struct Resources<'a, R> {
+    pub runtime: &'a R,
+    pub handler: &'a dyn Handler,
+    pub connections: &'a Connections,
+    pub budget: &'a Budget,
+    pub buffers: &'a BufferPool,
+    pub commits: &'a CommitLoop<R>,
+    pub meters: &'a Meters,
+    pub warnings: &'a ClientWarnings,
+    pub request_bytes_max: usize,
+}
+
+struct Unanswered {
+    reply: Reply,
+    started_at: Instant,
+    api_key: u16,
+    cost: u32,
+    is_produce: bool,
+    /// It has been polled, and so may hold a reservation. It must then be allowed to finish.
+    has_begun: bool,
+}
+
+pub struct ClientTask<'a, R: Runtime> {
+    shard: Resources<'a, R>,
+    socket: Socket<R>,
+    connection: Rc<Connection>,
+    reader: RequestReader<'a>,
+    replies: VecDeque<Unanswered>,
+    /// The memory that the unanswered Produce requests count for.
+    produce_bytes: usize,
+    /// The same for all other requests.
+    other_bytes: usize,
+    closing: Option<Close>,
+    /// No reply can reach the client any more.
+    is_shut_down: bool,
+    turn: Turn,
+    /// The shard's count of consumer wake-ups when this task last ran. `None` if it has just yielded.
+    seen_wakeups: Option<u64>,
+    /// For the end of a throttle, or of the time to log in.
+    alarm: Option<R::Timer>,
+}
+
+impl<'a, R: Runtime> ClientTask<'a, R> {
+    /// Serves the client until its connection is closed.
+    pub async fn run(
+        shard: Resources<'a, R>,
+        socket: Socket<R>,
+        listener: Rc<str>,
+        auth: Authentication,
+    ) {
+        let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+        let make = |watcher| Connection::new(listener, socket.peer(), auth, watcher, waker);
+        let (key, connection) = shard.connections.insert(make);
+        let mut task = Self {
+            reader: RequestReader::new(shard.budget, shard.buffers, shard.request_bytes_max),
+            shard,
+            socket,
+            connection,
+            replies: VecDeque::new(),
+            produce_bytes: 0,
+            other_bytes: 0,
+            closing: None,
+            is_shut_down: false,
+            turn: Turn::default(),
+            seen_wakeups: None,
+            alarm: None,
+        };
+        if let Close(Some(reason)) = poll_fn(|cx| task.poll(cx)).await {
+            let (peer, reason) = (task.connection.peer_name(), reason.escape_debug());
+            let line = format_args!("closed the connection from {peer}: {reason}");
+            task.shard.warnings.warn("closed", line);
+        }
+        task.replies.clear();
+        task.shard.budget.remove(&task.connection.memory);
+        task.shard.connections.remove(key);
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Close> {
+        match self.connection.take_interrupt() {
+            None => {}
+            Some(Interrupt::Abort) => return Poll::Ready(Close(None)),
+            Some(Interrupt::ShutDown) => {
+                self.shut_down();
+                if self.replies.front().is_some_and(|first| first.has_begun) {
+                    self.finish_first();
+                }
+            }
+        }
+        if self.yields_to_consumers() {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        self.shard.commits.poll_if_due();
+        self.turn.begin();
+        loop {
+            let buffered = self.socket.received.bytes().len();
+            let is_drained = self.read_requests(cx);
+            if self.connection.auth.login_deadline().is_some_and(|at| self.has_come(cx, at)) {
+                let seconds = LOGIN_TIME_MAX.as_secs();
+                return Poll::Ready(Close::because(format!(
+                    "it did not log in within {seconds} s"
+                )));
+            }
+            let unsent_max = self.unsent_bytes_max();
+            let answered_any = self.write_replies(cx, unsent_max);
+            let unsent = self.connection.output.borrow().len();
+            let is_sent = self.send(cx);
+            let sent = unsent - self.connection.output.borrow().len();
+            self.connection.memory.note_progress(Share::Replies, sent);
+            if is_sent
+                && self.replies.is_empty()
+                && let Some(close) = self.closing.take()
+            {
+                return Poll::Ready(close);
+            }
+            let idle_since = &self.connection.idle_since;
+            if answered_any || sent > 0 || self.socket.received.bytes().len() != buffered {
+                idle_since.set(None);
+            }
+            let may_go_on = (answered_any && !is_drained) || (unsent >= unsent_max && is_sent);
+            if !may_go_on {
+                // A connection that is not being read may have lost its client unnoticed.
+                let is_idle = self.replies.is_empty() || !is_sent || !is_drained;
+                let since = idle_since.get().unwrap_or(self.shard.connections.last_tick());
+                idle_since.set(is_idle.then_some(since));
+                self.park();
+                return Poll::Pending;
+            }
+        }
+    }
+
+    /// Records are delivered before they are acknowledged. A commit wakes its producers before its
+    /// consumers, so a producer's task goes to the back of the queue once. It does not if it has
+    /// further requests in flight, since a late acknowledgement would then cost throughput.
+    fn yields_to_consumers(&mut self) -> bool {
+        let wakeups = self.shard.connections.consumer_wakeups();
+        let yields = self.seen_wakeups.is_some_and(|seen| seen != wakeups)
+            && self.replies.len() == 1
+            && self.awaits_acknowledgement();
+        self.seen_wakeups = (!yields).then_some(wakeups);
+        yields
+    }
+
+    /// Returns whether nothing is left to send.
+    fn send(&mut self, cx: &mut Context<'_>) -> bool {
+        if !self.is_shut_down {
+            match self.socket.poll_send(cx, &mut self.connection.output.borrow_mut()) {
+                Poll::Ready(Err(error)) => self.note_end(&error),
+                sent => return sent.is_ready(),
+            }
+            // The first reply may be a waiting fetch, which the next poll drops.
+            cx.waker().wake_by_ref();
+        }
+        self.shut_down();
+        true
+    }
+
+    /// The socket still hands over what it had received, and then reports the end.
+    #[cold]
+    fn shut_down(&mut self) {
+        if !std::mem::replace(&mut self.is_shut_down, true) {
+            self.socket.shut_down();
+        }
+        self.connection.output.take();
+    }
+
+    #[cold]
+    fn note_end(&self, error: &io::Error) {
+        tracing::debug!("the connection from {} ended: {error}", self.connection.peer_name());
+        self.connection.note_end();
+    }
+
+    /// Starts requests until it meets a limit or has drained the socket. Returns true in that case.
+    fn read_requests(&mut self, cx: &mut Context<'_>) -> bool {
+        // The clock is read once for all the requests that came together.
+        let mut now = None;
+        while self.may_read() && !self.is_muted(cx) {
+            let started = match self.reader.next(cx, &self.connection, &mut self.socket) {
+                Ok(frame) => {
+                    self.start(cx, frame, *now.get_or_insert_with(|| self.shard.runtime.now()))
+                }
+                Err(NoRequest::Drained) => return true,
+                Err(NoRequest::AwaitingMemory) => break,
+                Err(NoRequest::TooLarge(reason)) => Err(Close::because(reason)),
+                Err(NoRequest::Ended(error)) => {
+                    self.note_end(&error);
+                    // What is left in the buffer is part of a request at most.
+                    self.socket.received = RecvBuffer::default();
+                    self.reader.abandon_request();
+                    Err(Close(None))
+                }
+            };
+            self.closing = started.err();
+        }
+        false
+    }
+
+    fn start(&mut self, cx: &Context<'_>, frame: Bytes, started_at: Instant) -> Result<(), Close> {
+        let api_key = frame.first_chunk().map_or(0, |&key| u16::from_be_bytes(key));
+        let (cost, is_produce) = (cost_of(&frame), is_produce(&frame));
+        self.shard.meters.requests.add(1);
+        let reply = self.shard.handler.handle(&self.connection, frame)?;
+        let cost = cost + self.connection.take_charge();
+        self.replies.push_back(Unanswered {
+            reply,
+            started_at,
+            api_key,
+            cost: cost as u32,
+            is_produce,
+            has_begun: false,
+        });
+        if is_produce {
+            self.produce_bytes += cost;
+            self.hold(Share::Appends, self.produce_bytes);
+        } else {
+            self.other_bytes += cost;
+        }
+        self.turn.spend(self.shard.runtime, cx, cost);
+        self.shard.commits.poll_if_due();
+        Ok(())
+    }
+
+    fn hold(&self, share: Share, bytes: usize) {
+        self.shard.budget.hold(&self.connection.memory, share, bytes);
+    }
+
+    /// If `time` has not come, the task is woken when it does.
+    #[cold]
+    fn has_come(&mut self, cx: &mut Context<'_>, time: Instant) -> bool {
+        Pin::new(self.alarm.insert(self.shard.runtime.sleep_until(time))).poll(cx).is_ready()
+    }
+
+    /// A throttle holds up neither a login nor the rest of a request that already has memory.
+    fn is_muted(&mut self, cx: &mut Context<'_>) -> bool {
+        let Some(end) = self.connection.muted_until.get() else { return false };
+        if self.reader.is_mid_request() || self.connection.auth.login_deadline().is_some() {
+            return false;
+        }
+        let is_muted = !self.has_come(cx, end);
+        self.connection.muted_until.set(is_muted.then_some(end));
+        is_muted
+    }
+
+    /// A connection at its limit needs no waker here: the reply that makes room wakes it.
+    fn may_read(&self) -> bool {
+        // Long pipelines stop when a share is half full, which leaves the rest to other clients.
+        let allowance = |share| match self.shard.budget.is_over_half(share) {
+            true => SMALL_BYTES,
+            false => IN_FLIGHT_BYTES_MAX,
+        };
+        let has_room = self.replies.len() < IN_FLIGHT_MAX
+            && self.produce_bytes < allowance(Share::Appends)
+            && self.other_bytes < allowance(Share::Requests);
+        self.closing.is_none() && !self.turn.is_over() && (has_room || self.reader.is_mid_request())
+    }
+
+    /// Whether the next reply was waiting for disks or replicas when it was last polled.
+    fn awaits_acknowledgement(&self) -> bool {
+        self.replies.front().is_some_and(|first| first.is_produce && first.has_begun)
+    }
+
+    fn unsent_bytes_max(&self) -> usize {
+        if self.shard.budget.is_free(Share::Replies) { UNSENT_BYTES_MAX } else { SMALL_BYTES }
+    }
+
+    /// Returns whether any request was finished.
+    fn write_replies(&mut self, cx: &mut Context<'_>, unsent_max: usize) -> bool {
+        let (before, mut now) = (self.replies.len(), None);
+        while let Some(first) = self.replies.front_mut()
+            && (first.has_begun || self.connection.output.borrow().len() < unsent_max)
+        {
+            // A fetch changes nothing, so it is of no use without its reply.
+            if self.is_shut_down && first.api_key == ApiKey::Fetch as u16 {
+                self.finish_first();
+                continue;
+            }
+            first.has_begun = true;
+            if !first.is_produce && !self.shard.budget.is_free(Share::Replies) {
+                let room = self.socket.send_room(&self.connection.output.borrow());
+                self.connection.memory.set_send_room(room);
+            }
+            let polled = first.reply.as_mut().poll(cx);
+            if !first.is_produce {
+                self.connection.memory.set_send_room(0);
+                if self.connection.take_release() {
+                    self.other_bytes -= std::mem::take(&mut first.cost) as usize;
+                }
+            }
+            let Poll::Ready(outcome) = polled else { break };
+            // Produce replies share one reading of the clock. Other requests work as they are polled.
+            let answered_at =
+                now.filter(|_| first.is_produce).unwrap_or_else(|| self.shard.runtime.now());
+            now = Some(answered_at);
+            self.shard.meters.time_request(first.api_key, answered_at - first.started_at);
+            self.finish_first();
+            if let Err(close) = outcome {
+                self.replies.clear();
+                (self.produce_bytes, self.other_bytes) = (0, 0);
+                self.closing = Some(close);
+            }
+        }
+        self.hold(Share::Appends, self.produce_bytes);
+        self.replies.len() < before
+    }
+
+    #[inline]
+    fn finish_first(&mut self) {
+        let Some(Unanswered { cost, is_produce, .. }) = self.replies.pop_front() else { return };
+        let held = if is_produce { &mut self.produce_bytes } else { &mut self.other_bytes };
+        *held -= cost as usize;
+        self.connection.memory.note_progress(Share::Requests, cost as usize);
+    }
+
+    /// Before the task waits, frees what it can and reports the rest. Small amounts are not counted.
+    fn park(&mut self) {
+        let mut output = self.connection.output.borrow_mut();
+        if output.is_empty() && output.memory_bytes() > KEPT_OUTPUT_BYTES {
+            *output = Output::default();
+        } else if output.len() <= SMALL_REPLY_BYTES {
+            output.unpin();
+        }
+        if self.replies.is_empty() {
+            self.replies.shrink_to(KEPT_REPLIES);
+        }
+        let above = |bytes, free| if bytes > free { bytes } else { 0 };
+        let (arriving, oversized) = self.reader.park(&mut self.socket.received);
+        // Only requests that wait for disks or replicas may hold up other producers. Those that are
+        // stuck behind another reply count as `Requests`, whose holders can be closed.
+        let stuck = if self.awaits_acknowledgement() { 0 } else { self.produce_bytes };
+        self.hold(Share::Appends, self.produce_bytes - stuck);
+        let waiting = self.other_bytes + stuck;
+        self.hold(Share::Requests, above(arriving, SMALL_BYTES) + above(waiting, 2 * SMALL_BYTES));
+        self.hold(Share::Oversized, oversized);
+        let unsent = output.memory_bytes() + self.socket.encrypted_bytes();
+        self.hold(Share::Replies, above(unsent, KEPT_OUTPUT_BYTES));
+        self.connection.is_mid_request.set(self.reader.is_mid_request());
+        self.shard.budget.end_poll(&self.connection.memory);
+    }
+}

@@ -1,0 +1,167 @@
+//! The part of a client's connection that request handlers and the rest of the shard can see.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::task::{Poll, Waker};
+use std::time::Instant;
+
+use futures_lite::FutureExt;
+
+use super::auth::Authentication;
+use crate::replication::Watcher;
+use crate::runtime::Timer;
+use crate::security::ConnectionQuota;
+use crate::shard::memory::Holder;
+use crate::wire::Output;
+
+/// Closes a connection once the earlier replies have been sent. It holds the reason to log, or
+/// `None` if there is nothing more to log.
+#[derive(Debug)]
+pub struct Close(pub Option<String>);
+
+impl Close {
+    pub fn because(reason: impl Into<String>) -> Self {
+        Self(Some(reason.into()))
+    }
+}
+
+/// What another task has asked the connection's task to do.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Interrupt {
+    /// Close the socket without sending what is left, and drop the first reply. The requests that
+    /// have arrived behind it are still carried out.
+    ShutDown,
+    /// Close at once, and start no further request.
+    Abort,
+}
+
+pub struct Connection {
+    pub listener: Rc<str>,
+    pub peer: Option<SocketAddr>,
+    pub auth: Authentication,
+    pub memory: Rc<Holder>,
+    pub output: RefCell<Output>,
+    /// Its client shows users an error's code, but never its message.
+    pub drops_messages: Cell<bool>,
+    /// Its client may fail if Metadata lists a broker that is dead.
+    pub minds_dead_brokers: Cell<bool>,
+    /// By `QuotaKind`.
+    pub(super) quotas: RefCell<[ConnectionQuota; 2]>,
+    /// It is over a quota, and is not read until then.
+    pub(super) muted_until: Cell<Option<Instant>>,
+    /// Since when nothing has moved. `None` while the client is only waiting for a reply.
+    pub(super) idle_since: Cell<Option<Instant>>,
+    /// It holds memory for a request that has not fully arrived.
+    pub(super) is_mid_request: Cell<bool>,
+    watcher: Watcher,
+    waker: Waker,
+    has_change: Cell<bool>,
+    has_ended: Cell<bool>,
+    interrupt: Cell<Option<Interrupt>>,
+    extra_request_bytes: Cell<usize>,
+    is_request_released: Cell<bool>,
+}
+
+impl Connection {
+    pub(super) fn new(
+        listener: Rc<str>,
+        peer: Option<SocketAddr>,
+        auth: Authentication,
+        watcher: Watcher,
+        waker: Waker,
+    ) -> Self {
+        Self {
+            listener,
+            peer,
+            auth,
+            memory: Rc::new(Holder::new(waker.clone())),
+            output: RefCell::default(),
+            drops_messages: Cell::new(false),
+            minds_dead_brokers: Cell::new(false),
+            quotas: RefCell::default(),
+            muted_until: Cell::new(None),
+            idle_since: Cell::new(None),
+            is_mid_request: Cell::new(false),
+            watcher,
+            waker,
+            has_change: Cell::new(false),
+            has_ended: Cell::new(false),
+            interrupt: Cell::new(None),
+            extra_request_bytes: Cell::new(0),
+            is_request_released: Cell::new(false),
+        }
+    }
+
+    pub(super) fn peer_name(&self) -> String {
+        self.peer.map(|peer| peer.to_string()).unwrap_or_default()
+    }
+
+    /// Says that the request being handled takes this much memory beyond its own bytes.
+    pub fn charge(&self, bytes: usize) {
+        self.extra_request_bytes.set(bytes);
+    }
+
+    pub(super) fn take_charge(&self) -> usize {
+        self.extra_request_bytes.take()
+    }
+
+    /// Says that the request being answered no longer takes memory, though its reply will wait.
+    pub fn release_request(&self) {
+        self.is_request_released.set(true);
+    }
+
+    pub(super) fn take_release(&self) -> bool {
+        self.is_request_released.take()
+    }
+
+    /// Whether the client will send nothing more.
+    pub fn has_ended(&self) -> bool {
+        self.has_ended.get()
+    }
+
+    pub(super) fn note_end(&self) {
+        self.has_ended.set(true);
+    }
+
+    /// Completes with `timer`, or once the client has gone. It registers no waker for the latter,
+    /// so only this connection's own replies may await it.
+    pub async fn wait_until(&self, timer: impl Timer) {
+        poll_fn(|_| if self.has_ended() { Poll::Ready(()) } else { Poll::Pending }).or(timer).await;
+    }
+
+    /// Identifies the connection to the shards whose partitions its fetches wait for.
+    pub fn watcher(&self) -> Watcher {
+        self.watcher
+    }
+
+    /// Call this before reading partitions, and then wait with [`Self::partition_change`].
+    pub fn forget_changes(&self) {
+        self.has_change.set(false);
+    }
+
+    /// Completes once a watched partition has changed. Only this connection's replies may await it.
+    pub async fn partition_change(&self) {
+        poll_fn(|_| if self.has_change.get() { Poll::Ready(()) } else { Poll::Pending }).await;
+    }
+
+    pub(super) fn note_partition_change(&self) {
+        if !self.has_change.replace(true) {
+            self.wake();
+        }
+    }
+
+    pub(super) fn interrupt(&self, interrupt: Interrupt) {
+        self.interrupt.update(|earlier| earlier.max(Some(interrupt)));
+        self.wake();
+    }
+
+    pub(super) fn take_interrupt(&self) -> Option<Interrupt> {
+        self.interrupt.take()
+    }
+
+    pub(super) fn wake(&self) {
+        self.waker.wake_by_ref();
+    }
+}

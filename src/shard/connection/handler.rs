@@ -1,0 +1,22 @@
+//! The interface between connections and the handlers of Kafka's requests.
+
+use std::rc::Rc;
+
+use bytes::Bytes;
+use futures_util::future::LocalBoxFuture;
+
+use super::handle::{Close, Connection};
+use crate::ids::PartitionId;
+
+/// Writes a request's reply, if it has one, to the connection's output. It is first polled once all
+/// earlier replies are written, so any work that should overlap with those must start before it.
+pub type Reply = LocalBoxFuture<'static, Result<(), Close>>;
+
+pub trait Handler {
+    /// Takes one request, without its length. `frame` points into a large receive buffer, so
+    /// anything that is kept for long must be copied out.
+    fn handle(&self, connection: &Rc<Connection>, frame: Bytes) -> Result<Reply, Close>;
+
+    /// A partition that the fetch session in `slot` watches has changed.
+    fn on_partition_change(&self, slot: u32, partition: PartitionId);
+}

@@ -1,0 +1,128 @@
+//! The background tasks for retention, compaction, the erasure of deleted records, and the scrub.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::rc::Rc;
+use std::time::Duration;
+
+use crate::log::{LogKey, ReadError, TICK};
+use crate::runtime::{Runtime, RuntimeExt};
+use crate::shard::schedule::Class;
+use crate::shard::state::Shard;
+
+/// The shortest rest between two steps. A timer that is already due would not let sockets be read.
+const REST_MIN: Duration = Duration::from_micros(100);
+/// What a step of compaction gets through at least, if its records are small.
+const STEP_BYTES_MIN: usize = 32 << 10;
+/// By then the logs have their roles, and a node that restarts often still gets to a check.
+const FIRST_RETENTION_DELAY: Duration = Duration::from_secs(30);
+const PURGE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// A node that has just started must bring its replicas up to date first.
+const FIRST_SCRUB_DELAY: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct Cleaner<R: Runtime> {
+    shard: Rc<Shard<R>>,
+}
+
+impl<R: Runtime> Cleaner<R> {
+    /// Each job is a task of its own, since a round of compaction takes longer than the others
+    /// may wait.
+    pub fn spawn(shard: &Rc<Shard<R>>) {
+        let cleaner = Self { shard: shard.clone() };
+        shard.spawn(cleaner.clone().enforce_retention());
+        shard.spawn(cleaner.clone().compact_logs());
+        shard.spawn(cleaner.clone().purge_logs());
+        shard.spawn(cleaner.scrub_logs());
+    }
+
+    async fn enforce_retention(self) {
+        let shard = &self.shard;
+        let interval = shard.config.retention_check_interval.max(TICK);
+        shard.runtime.sleep(interval.min(FIRST_RETENTION_DELAY)).await;
+        loop {
+            shard.replicas().enforce_retention(&mut shard.storage.store());
+            shard.runtime.sleep(interval).await;
+        }
+    }
+
+    /// Compacts one log at a time, and backs off when none is due or one has failed.
+    async fn compact_logs(self) {
+        let (shard, mut just_compacted) = (&self.shard, BTreeSet::new());
+        loop {
+            let due = shard.storage.store().logs_to_compact();
+            // If a log is due again at once, compaction has fallen behind the producers.
+            let is_behind = due.iter().any(|key| just_compacted.contains(key));
+            let class = if is_behind { Class::Urgent } else { Class::Cleanup };
+            let mut backs_off = due.is_empty();
+            just_compacted.clear();
+            for key in due {
+                match self.compact(key, class).await {
+                    Ok(()) => drop(just_compacted.insert(key)),
+                    Err(ReadError::Changed) => {}
+                    Err(error) => {
+                        tracing::error!("cannot compact a log, and will try again: {error}");
+                        backs_off = true;
+                    }
+                }
+            }
+            let pause = if backs_off { shard.config.cleaner_backoff.max(TICK) } else { TICK };
+            shard.runtime.sleep(pause).await;
+        }
+    }
+
+    async fn compact(&self, key: LogKey, class: Class) -> Result<(), ReadError> {
+        let (this, map_bytes) = (self.clone(), self.shard.memory.plan.key_map_bytes);
+        let pass = self.shard.disk.run(async move |storage| {
+            storage.compact(key, map_bytes, this.rest_between_steps(class)).await
+        });
+        pass.await
+    }
+
+    fn rest_between_steps(&self, class: Class) -> impl AsyncFn() {
+        let (runtime, disk) = (&self.shard.runtime, &self.shard.disk);
+        let started = Cell::new(runtime.now());
+        async move || {
+            let end = disk.charge(class, STEP_BYTES_MIN, started.get());
+            runtime.sleep_until(end.max(runtime.now() + REST_MIN)).await;
+            started.set(runtime.now());
+        }
+    }
+
+    async fn purge_logs(self) {
+        let shard = &self.shard;
+        loop {
+            let (due, mut pause) = (shard.storage.store().logs_to_purge(), PURGE_CHECK_INTERVAL);
+            for key in due {
+                let this = self.clone();
+                let purge = shard.disk.run(async move |storage| {
+                    storage.purge(key, this.rest_between_steps(Class::Cleanup)).await
+                });
+                if let Err(error @ (ReadError::Damaged { .. } | ReadError::Io(_))) = purge.await {
+                    tracing::warn!("cannot erase deleted records yet, and will try again: {error}");
+                    pause = pause.max(shard.config.cleaner_backoff);
+                }
+            }
+            shard.runtime.sleep(pause).await;
+        }
+    }
+
+    /// The scrub has a rate of its own, which follows from the time that a round may take.
+    async fn scrub_logs(self) {
+        let (shard, runtime) = (&self.shard, &self.shard.runtime);
+        let mut next = runtime.now() + FIRST_SCRUB_DELAY;
+        loop {
+            runtime.sleep_until(next).await;
+            let round = shard.storage.plan_scrub(shard.shard_count());
+            next = runtime.now() + round.period();
+            // Each rest counts from the end of the last, so that it includes the step's own time.
+            let rest_end = Cell::new(runtime.now());
+            let rest = async |bytes| {
+                let end = rest_end.get() + round.rest(bytes, shard.disk.has_producers());
+                rest_end.set(end.max(runtime.now() + REST_MIN));
+                runtime.sleep_until(rest_end.get()).await;
+            };
+            runtime.after_others(shard.storage.scrub(&round, rest)).await;
+        }
+    }
+}

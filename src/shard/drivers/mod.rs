@@ -1,0 +1,10 @@
+//! The tasks of a shard. Each drives a state machine, by connecting it to sockets, disk and time.
+
+pub mod acceptor;
+mod catch_up_reader;
+pub mod cleaner;
+pub mod effects;
+mod follower_session;
+mod incoming;
+mod leader_link;
+pub mod ticker;

@@ -1,0 +1,77 @@
+//! Derives every memory limit of a shard from `shard.memory.bytes`.
+//!
+//! The budget is divided in sixteenths. The shares are separate, so that a client who fills one
+//! does not slow down the clients who need another.
+//!
+//! | Sixteenths | Hold |
+//! |---|---|
+//! | 7 | Records that are not yet in their segments, and unanswered Produce requests |
+//! | 2 | Flushed records, for readers that are a little behind |
+//! | 2 | Other requests |
+//! | 2 | Replies that their sockets have not taken |
+//! | 1 | Records that are being read from disk |
+//! | 2 | Groups with members |
+//!
+//! The other limits subdivide these, or bound something that `docs/limits.md` lists as coming on
+//! top of the budget.
+
+/// An idle connection takes far less, so this leaves room for those that are busy.
+const BYTES_PER_CONNECTION: usize = 8 << 10;
+/// About twice what a partition needs to remember one idempotent producer.
+const BYTES_PER_PRODUCER: usize = 1 << 10;
+
+#[derive(Clone, Copy, Debug)]
+pub struct MemoryPlan {
+    /// Unflushed records and unanswered Produce requests, above which producers are not read.
+    pub append_bytes: usize,
+    /// Unflushed records above which even in-sync followers stop fetching. It is higher than
+    /// `append_bytes`, because the acknowledgements that free memory depend on those fetches.
+    pub replication_bytes: usize,
+    /// Requests that have arrived in part, and unanswered ones other than Produce.
+    pub request_bytes: usize,
+    /// A larger request would crowd the others out of `request_bytes`, so such requests are read
+    /// one at a time, on top of the budget.
+    pub oversized_request_bytes: usize,
+    /// Replies that their sockets have not taken.
+    pub reply_bytes: usize,
+    /// The records in one Fetch reply. It takes several stalled consumers to fill `reply_bytes`.
+    pub fetch_bytes: usize,
+    /// Records that are being read from disk for replies.
+    pub disk_read_bytes: usize,
+    /// The records in a Fetch reply that reads from disk or had to wait for memory. It is reserved
+    /// in advance, and four reservations fill `disk_read_bytes`, which keeps the disk's queue full.
+    pub reserved_fetch_bytes: usize,
+    /// Groups with members, and their offsets.
+    pub active_group_bytes: usize,
+    /// Groups without members. They come on top of the budget, so that they never keep a consumer
+    /// from joining, and no offset has to be deleted to make room.
+    pub idle_group_bytes: usize,
+    /// Compaction's map of keys, on top of the budget. A smaller map needs more passes.
+    pub key_map_bytes: usize,
+    pub connections_max: usize,
+    /// Idempotent producers, counted once for each partition that remembers them.
+    pub producers_max: usize,
+}
+
+impl MemoryPlan {
+    pub fn new(memory_bytes: usize) -> Self {
+        let sixteenth = memory_bytes / 16;
+        let (request_bytes, reply_bytes, disk_read_bytes) =
+            (2 * sixteenth, 2 * sixteenth, sixteenth);
+        Self {
+            append_bytes: 6 * sixteenth,
+            replication_bytes: 7 * sixteenth,
+            request_bytes,
+            oversized_request_bytes: request_bytes / 4,
+            reply_bytes,
+            fetch_bytes: reply_bytes / 4,
+            disk_read_bytes,
+            reserved_fetch_bytes: disk_read_bytes / 4,
+            active_group_bytes: 2 * sixteenth,
+            idle_group_bytes: memory_bytes,
+            key_map_bytes: 2 * sixteenth,
+            connections_max: memory_bytes / BYTES_PER_CONNECTION,
+            producers_max: memory_bytes / BYTES_PER_PRODUCER,
+        }
+    }
+}

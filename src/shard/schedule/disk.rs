@@ -1,0 +1,126 @@
+//! The disk scheduler. It runs the work on old records so that commits hardly wait for it.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::Semaphore;
+
+use super::shares::{Class, SharedLoad, Shares};
+use crate::ids::Offset;
+use crate::log::{Limit, LogKey, ReadError, Records, Storage};
+use crate::runtime::{Runtime, RuntimeExt};
+
+/// How many jobs may be with the disk at once.
+const QUEUE_DEPTH: usize = 4;
+
+pub struct DiskScheduler<R> {
+    runtime: R,
+    storage: Rc<Storage>,
+    queue: Semaphore,
+    shares: RefCell<Shares>,
+}
+
+impl<R: Runtime> DiskScheduler<R> {
+    pub(crate) fn new(runtime: R, storage: Rc<Storage>, background_percent: u32) -> Self {
+        let shares = RefCell::new(Shares::new(background_percent, runtime.now()));
+        Self { runtime, storage, queue: Semaphore::new(QUEUE_DEPTH), shares }
+    }
+
+    /// Runs `job` once the queue has a place for it. Whenever it is woken, all other ready tasks go
+    /// first. A job that is never [charged](Self::charge) is in effect [`Class::Urgent`].
+    pub async fn run<T: 'static>(
+        self: &Rc<Self>,
+        job: impl AsyncFnOnce(&Storage) -> T + 'static,
+    ) -> T {
+        let this = self.clone();
+        let task = async move {
+            let queued = async {
+                let _place = this.queue.acquire().await;
+                job(&this.storage).await
+            };
+            this.runtime.after_others(queued).await
+        };
+        self.runtime.spawn_task(task).await
+    }
+
+    /// The size of the class's next step, or `None` if it may run at full speed.
+    pub fn step_bytes(&self, class: Class) -> Option<usize> {
+        self.shares.borrow().step_bytes(class)
+    }
+
+    /// Charges a step that has just ended, and returns when its worker may take the next.
+    pub fn charge(&self, class: Class, bytes: usize, started: Instant) -> Instant {
+        self.shares.borrow_mut().charge(class, bytes, started, self.runtime.now())
+    }
+
+    /// Whether the step that has just ended was so slow that its worker must become urgent.
+    pub fn is_falling_behind(&self, class: Class, bytes: usize, started: Instant) -> bool {
+        self.shares.borrow().is_falling_behind(class, self.runtime.now() - started, bytes)
+    }
+
+    /// Whether producers have lately written to any shard of the node.
+    pub fn has_producers(&self) -> bool {
+        self.shares.borrow().has_producers()
+    }
+
+    /// Publishes this shard's load in `own`, and takes the node's from `all`.
+    pub fn tick<'a>(
+        &self,
+        (produced_bytes, now): (u64, Instant),
+        own: &SharedLoad,
+        all: impl Iterator<Item = &'a SharedLoad>,
+    ) {
+        let mut shares = self.shares.borrow_mut();
+        own.set(shares.measure(produced_bytes, now));
+        shares.set_node_load(all.map(SharedLoad::get).sum());
+    }
+
+    /// Reads old records for a consumer, in steps of [`Class::Fetch`]. The rests between them are
+    /// taken from `rest_left`, and when that runs out it returns what it has.
+    pub async fn read_for_consumer(
+        self: &Rc<Self>,
+        key: LogKey,
+        from: Offset,
+        limit: Limit,
+        rest_left: &mut Duration,
+    ) -> Result<Records, ReadError> {
+        let mut records = Records { next: from, ..Records::default() };
+        loop {
+            let (from, left) = (records.next, limit.bytes - records.len);
+            let bytes = self.step_bytes(Class::Fetch).map_or(left, |step| step.min(left));
+            let (is_last, is_first) = (bytes == left, records.len == 0);
+            let may_exceed = is_first && limit.at_least_one;
+            let step = Limit { bytes, at_least_one: may_exceed || !is_last, ..limit };
+            let this = self.clone();
+            let job = self.run(async move |storage| {
+                let started = this.runtime.now();
+                let read = storage.read_for_consumer(key, from, step).await;
+                let len = read.as_ref().map_or(0, |read| read.len);
+                (read, this.charge(Class::Fetch, len, started))
+            });
+            let (read, rest_end) = job.await;
+            if let Some(rest) = rest_end.checked_duration_since(self.runtime.now()) {
+                *rest_left = rest_left.saturating_sub(rest);
+                self.runtime.sleep_until(rest_end).await;
+            }
+            let read = match read {
+                // An empty batch is left to the next fetch, which may wait for records to follow.
+                Ok(read) if read.is_empty_batch() && !is_first => return Ok(records),
+                Ok(read) if read.len > 0 && (read.len <= left || may_exceed) => read,
+                Err(error) if is_first => return Err(error),
+                // The records before an error are served, and the next fetch meets the error.
+                _ => return Ok(records),
+            };
+            records.parts.extend(read.parts);
+            (records.len, records.next) = (records.len + read.len, read.next);
+            let is_rest_hot = self.storage.store().get(key).is_none_or(|log| log.is_hot(read.next));
+            // After a batch that is larger than a step, the next may be too, and might not fit.
+            let is_full = records.len + if read.len > bytes { read.len } else { 1 } > limit.bytes;
+            let is_done = is_last || is_rest_hot || is_full || records.next >= limit.end;
+            if is_done || rest_left.is_zero() {
+                return Ok(records);
+            }
+        }
+    }
+}

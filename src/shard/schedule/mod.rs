@@ -1,0 +1,11 @@
+//! Decides which work gets the shard's core and disk next.
+
+mod commits;
+mod disk;
+mod shares;
+mod turn;
+
+pub use commits::CommitLoop;
+pub use disk::DiskScheduler;
+pub use shares::{Class, SharedLoad};
+pub use turn::{Turn, cost_of};

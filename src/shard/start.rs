@@ -1,0 +1,45 @@
+//! Builds a shard and spawns its standing tasks.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::task::Poll;
+
+use super::drivers::acceptor::Acceptor;
+use super::drivers::cleaner::Cleaner;
+use super::drivers::effects::{EffectRunner, propose_isr_changes};
+use super::drivers::ticker::Ticker;
+use super::state::{Setup, Shard};
+use crate::runtime::Runtime;
+
+/// The caller must then await [`Shard::run`]. A shard that has `listeners` deals their connections
+/// to all shards.
+pub fn start<R: Runtime>(
+    runtime: R,
+    setup: Setup<R>,
+    listeners: Vec<(String, R::Listener)>,
+) -> Rc<Shard<R>> {
+    let (shard, handler) = Shard::new(runtime, setup);
+    shard.spawn(read_mail(shard.clone()));
+    shard.spawn(EffectRunner::new(shard.clone(), handler).run());
+    shard.spawn(propose_isr_changes(shard.clone()));
+    shard.spawn(shard.clone().follow_offsets_topic());
+    shard.spawn(Ticker::new(shard.clone()).run());
+    Cleaner::spawn(&shard);
+    let next_shard = Rc::new(Cell::new(0));
+    for (name, listener) in listeners {
+        shard.spawn(Acceptor::new(shard.clone(), name, next_shard.clone()).run(listener));
+    }
+    shard
+}
+
+async fn read_mail<R: Runtime>(shard: Rc<Shard<R>>) {
+    poll_fn(|cx| {
+        for message in shard.mail.receive(cx) {
+            message(&shard);
+            shard.commits.poll_if_due();
+        }
+        Poll::Pending
+    })
+    .await
+}

@@ -1,0 +1,54 @@
+//! The facts about a shard's partitions from which the cluster's health is judged.
+
+use std::time::{Duration, Instant};
+
+use crate::ids::PartitionId;
+use crate::log::Store;
+use crate::replication::Replicas;
+use crate::wire::lag::{BrokerReport, Fault};
+
+/// A working follower always has a fetch waiting, or sends its next one within a sync.
+const FOLLOWER_SILENCE_MAX: Duration = Duration::from_secs(3);
+
+pub struct Health<'a> {
+    pub replicas: &'a Replicas,
+    pub store: &'a Store,
+    pub now: Instant,
+}
+
+impl Health<'_> {
+    /// The report lists the `broker_faults` that hold, and then the faults of the replicas.
+    pub fn report(
+        &self,
+        broker_faults: &[(bool, Fault)],
+        failed_coordinators: &[PartitionId],
+    ) -> BrokerReport {
+        let Self { replicas, store, now } = *self;
+        let present = broker_faults.iter().filter(|(holds, _)| *holds);
+        let mut faults: Vec<_> = present.map(|&(_, fault)| (None, fault)).collect();
+        let is_stalled = |leader| replicas.has_silent_member(leader, FOLLOWER_SILENCE_MAX, now);
+        for (key, replica) in replicas.iter() {
+            let of_replica = [
+                (failed_coordinators.contains(&replica.id), Fault::CoordinatorFailed),
+                (store[key].is_damaged(), Fault::Damaged),
+                (replica.leader().is_some() && !store.has_room_in(key), Fault::DiskFull),
+                (replica.leader().is_some_and(is_stalled), Fault::Stalled),
+            ];
+            for (_, fault) in of_replica.into_iter().filter(|(holds, _)| *holds) {
+                let topic = replicas.image().topics.get(&replica.id.topic);
+                let place = topic.map(|topic| (topic.name.to_string(), replica.id.index));
+                faults.extend(place.map(|place| (Some(place), fault)));
+            }
+        }
+        BrokerReport { lags: replicas.lags(store, now), faults }
+    }
+
+    /// Whether some partition that the shard leads can commit a record without a controller.
+    pub fn can_commit(&self) -> bool {
+        let Self { replicas, now, .. } = *self;
+        let is_followed = |leader| !replicas.has_silent_member(leader, FOLLOWER_SILENCE_MAX, now);
+        let has_min_isr =
+            |id| replicas.image().partition(id).is_some_and(|p| p.isr.len() >= p.min_isr.into());
+        replicas.iter().any(|(_, it)| it.leader().is_some_and(is_followed) && has_min_isr(it.id))
+    }
+}
