@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use corelane::ids::{Lane, LeaderEpoch, Offset, PartitionId, TopicId};
-use corelane::log::{Identity, Limit, LogKey, LogSettings, Store};
+use corelane::log::{AppendOrigin, Identity, Limit, LogKey, LogSettings, MemoryLimits, Store};
 use corelane::wire::records::{BatchBuilder, Codec};
 use criterion::{BatchSize, BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 
@@ -14,7 +14,7 @@ const BATCHES_PER_COMMIT: usize = 64;
 const EVERYTHING: Limit = Limit { end: Offset::MAX, bytes: usize::MAX, at_least_one: true };
 
 fn store_with(partitions: i32) -> (Store, Vec<(LogKey, Offset)>) {
-    let mut store = Store::new(256 << 20, Instant::now(), 0);
+    let mut store = Store::new(MemoryLimits::for_shard(256 << 20), Instant::now(), 0);
     let create = |index| {
         let identity =
             Identity::new(PartitionId { topic: TopicId::default(), index }, "t", 1, Lane(0));
@@ -29,7 +29,11 @@ fn fill(store: &mut Store, logs: &mut [(LogKey, Offset)], batch: &[u8], count: u
     for first in (0..count).step_by(BATCHES_PER_COMMIT) {
         let turns = first..count.min(first + BATCHES_PER_COMMIT);
         for turn in turns.clone() {
-            store.append(logs[turn % logs.len()].0, black_box(batch), LeaderEpoch(0));
+            store.append(
+                logs[turn % logs.len()].0,
+                black_box(batch),
+                AppendOrigin::Client(LeaderEpoch(0)),
+            );
         }
         for turn in turns.take(logs.len()) {
             let (key, next) = &mut logs[turn % logs.len()];

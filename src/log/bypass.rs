@@ -19,14 +19,6 @@ use super::store::{LogKey, Store};
 use crate::ids::Offset;
 use crate::wire::batch::batches;
 
-/// Below this, a sync of its own costs more than a second write.
-const RUN_BYTES_MIN: usize = 128 << 10;
-
-/// The size from which a run bypasses the journal.
-pub(super) fn run_bytes_min(memory_bytes: usize) -> usize {
-    RUN_BYTES_MIN.min(memory_bytes / 16)
-}
-
 /// Where a log stands with the bypass.
 #[derive(Default)]
 pub(super) struct Bypass {

@@ -16,12 +16,12 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
 use super::allocation::Allocation;
-use super::bypass;
 use super::disk::{
     File, Mode, block_start, is_out_of_descriptors, is_out_of_space, rename_if_there,
 };
 use super::entry::Ticket;
 use super::layout::{draft_path, index_path, retired_path, root_above, segment_path};
+use super::limits::MemoryLimits;
 use super::partition::{FileWork, Log};
 use super::signal::Signal;
 use super::storage::Storage;
@@ -47,7 +47,7 @@ const IN_FLIGHT_MAX: usize = 32;
 const CACHE_TIME: Duration = Duration::from_secs(2);
 
 pub(super) struct FlushQueue {
-    memory_bytes: usize,
+    limits: MemoryLimits,
     pub bypass_bytes_min: usize,
     /// Logs with runs that the journal waits for.
     urgent: Vec<LogKey>,
@@ -71,10 +71,10 @@ pub(super) struct FlushQueue {
 }
 
 impl FlushQueue {
-    pub fn new(memory_bytes: usize) -> Self {
+    pub fn new(limits: MemoryLimits) -> Self {
         Self {
-            memory_bytes,
-            bypass_bytes_min: bypass::run_bytes_min(memory_bytes),
+            limits,
+            bypass_bytes_min: limits.bypass_run_bytes,
             urgent: Vec::new(),
             due: VecDeque::new(),
             turns: VecDeque::new(),
@@ -140,7 +140,7 @@ impl FlushQueue {
             for_many if for_many > ALLOWANCE_FOR_FEW_MAX => for_many,
             _ => self.recent_bytes.clamp(logs * ALLOWANCE_PER_LOG_MIN, ALLOWANCE_FOR_FEW_MAX),
         };
-        self.unflushed_bytes > allowance.min(self.memory_bytes / 4) + self.in_flight_bytes
+        self.unflushed_bytes > allowance.min(self.limits.unflushed_bytes) + self.in_flight_bytes
     }
 
     pub fn wake_if_wanted(&mut self) {
@@ -340,7 +340,8 @@ impl Store {
 
     pub(super) fn trim_cache(&mut self) {
         while let Some(&(at, key, end)) = self.flush.cached.front()
-            && (at + CACHE_TIME < self.now || self.flush.cached_bytes > self.flush.memory_bytes / 8)
+            && (at + CACHE_TIME < self.now
+                || self.flush.cached_bytes > self.flush.limits.cached_bytes)
         {
             self.flush.cached.pop_front();
             if let Some((log, queue)) = self.with_queue(key) {

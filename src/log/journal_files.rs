@@ -13,9 +13,6 @@ use super::erasure::Contents;
 use super::signal::Signal;
 use super::storage::Storage;
 
-/// A file takes a sixteenth of the shard's memory budget, within these bounds.
-const FILE_BYTES_MIN: usize = 64 << 10;
-const FILE_BYTES_MAX: usize = 16 << 20;
 pub(super) const ZEROING_STEP_BYTES: usize = 256 << 10;
 /// Each commit waits for the zeroes that were written before it.
 const ZEROING_STEP_BYTES_BUSY: usize = 32 << 10;
@@ -68,10 +65,9 @@ pub(super) struct JournalFiles {
 }
 
 impl JournalFiles {
-    pub fn new(spare: Vec<Slot>, memory_bytes: usize, now: Instant) -> Self {
-        let file_bytes = (memory_bytes / 16).next_power_of_two();
+    pub fn new(spare: Vec<Slot>, file_bytes: u64, now: Instant) -> Self {
         Self {
-            file_bytes: file_bytes.clamp(FILE_BYTES_MIN, FILE_BYTES_MAX) as u64,
+            file_bytes,
             next: None,
             unused_slot: spare.iter().map(|slot| slot.number + 1).max().unwrap_or(0),
             spare,

@@ -8,7 +8,7 @@ use super::holes::intact_prefix;
 use super::layout::{Layout, segment_path};
 use super::mend::empty_batch;
 use super::state::LogState;
-use super::store::{LogKey, Store};
+use super::store::{AppendOrigin, LogKey, Store};
 use crate::ids::Offset;
 use crate::wire::batch::{BatchHeader, batches};
 
@@ -78,6 +78,6 @@ impl Store {
              records. So that none is used twice, the next record gets offset {next}",
             log.identity()
         );
-        self.append_replicated(key, &empty_batch(next - 1, epoch));
+        self.append(key, &empty_batch(next - 1, epoch), AppendOrigin::Leader);
     }
 }

@@ -10,10 +10,6 @@ const BYTES_PER_LOG: u64 = 256 << 10;
 /// It also saves every log, idle or not, so it waits for this many times what those take.
 const BYTES_PER_STATE_BYTE: u64 = 16;
 const BYTES_MIN: u64 = 32 << 20;
-/// It waits for no more journal than the shard has memory, within these bounds: a restart holds the
-/// journal in memory.
-const BYTES_MAX_LEAST: u64 = 256 << 20;
-const BYTES_MAX_MOST: u64 = 1 << 30;
 /// A restart replays what the last checkpoint left, so a fast shard does not wait for the interval
 /// once it has this many times what makes a checkpoint worthwhile.
 const HASTE_FACTOR: u64 = 2;
@@ -44,8 +40,7 @@ pub(super) struct Schedule {
 }
 
 impl Schedule {
-    pub fn new(now: Instant, memory_bytes: usize) -> Self {
-        let bytes_max = (memory_bytes as u64).clamp(BYTES_MAX_LEAST, BYTES_MAX_MOST);
+    pub fn new(now: Instant, bytes_max: u64) -> Self {
         let (state_bytes, reached, demanded, is_stopping, work) = Default::default();
         Self { last: now, state_bytes, bytes_max, reached, demanded, is_stopping, work }
     }
@@ -97,10 +92,12 @@ impl Schedule {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::log::limits::MemoryLimits;
 
     /// The MiB of journal that call for a checkpoint once the least interval is over.
     fn due_at(memory_mib: usize, state_mib: u64, logs: usize) -> u64 {
-        let mut schedule = Schedule::new(Instant::now(), memory_mib << 20);
+        let limits = MemoryLimits::for_shard(memory_mib << 20);
+        let mut schedule = Schedule::new(Instant::now(), limits.checkpoint_journal_bytes);
         schedule.state_bytes = state_mib << 20;
         let now = schedule.last + INTERVAL_MIN;
         let due =

@@ -144,6 +144,7 @@ impl Storage {
         &self,
         key: LogKey,
         timestamp: i64,
+        end: Offset,
     ) -> Result<Option<TimedOffset>, ReadError> {
         let view = self.view(key)?;
         view.persist(async || {
@@ -152,7 +153,7 @@ impl Storage {
                 if latest >= timestamp
                     && let Some(hit) = view.first_at_or_after(id, timestamp, start).await?
                 {
-                    return Ok(Some(hit));
+                    return Ok(Some(hit).filter(|hit| hit.offset < end));
                 }
             }
             Ok(None)
@@ -162,7 +163,11 @@ impl Storage {
 
     /// The first record with the log's latest timestamp. As in Kafka, a deleted record counts
     /// until its segment goes.
-    pub async fn find_latest_time(&self, key: LogKey) -> Result<Option<TimedOffset>, ReadError> {
+    pub async fn find_latest_time(
+        &self,
+        key: LogKey,
+        end: Offset,
+    ) -> Result<Option<TimedOffset>, ReadError> {
         let view = self.view(key)?;
         view.persist(async || {
             loop {
@@ -173,7 +178,7 @@ impl Storage {
                 };
                 match view.first_at_or_after(id, claimed, id.base).await? {
                     None => view.recount_latest_time(id).await?,
-                    hit => return Ok(hit),
+                    hit => return Ok(hit.filter(|hit| hit.offset < end)),
                 }
             }
         })

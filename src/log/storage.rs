@@ -10,6 +10,7 @@ use super::disk::{Disk, Io, is_out_of_descriptors};
 use super::erasure::{self, Erasure};
 use super::journal_files::JournalFiles;
 use super::layout::Layout;
+use super::limits::MemoryLimits;
 use super::partition::Log;
 use super::recovery::Recovered;
 use super::schedule::Schedule;
@@ -36,11 +37,11 @@ impl Storage {
     pub fn new(
         disk: Rc<dyn Disk>,
         recovered: Recovered,
-        memory_bytes: usize,
+        limits: MemoryLimits,
         now: Instant,
         now_ms: i64,
     ) -> Self {
-        let mut store = Store::new(memory_bytes, now, now_ms);
+        let mut store = Store::new(limits, now, now_ms);
         store.space = Space::new(recovered.shard_count, recovered.layout.roots.len());
         store.placement = recovered.layout.placement.clone();
         store.shard = recovered.shard;
@@ -65,8 +66,12 @@ impl Storage {
             layout: recovered.layout,
             shard: recovered.shard,
             run: recovered.run,
-            files: RefCell::new(JournalFiles::new(recovered.journal_slots, memory_bytes, now)),
-            schedule: RefCell::new(Schedule::new(now, memory_bytes)),
+            files: RefCell::new(JournalFiles::new(
+                recovered.journal_slots,
+                limits.journal_file_bytes,
+                now,
+            )),
+            schedule: RefCell::new(Schedule::new(now, limits.checkpoint_journal_bytes)),
             root_changed: Cell::new(false),
             ticked: RefCell::default(),
             failure: Cell::new(None),

@@ -12,6 +12,7 @@ use super::entry::{Cut, Entry};
 use super::erasure::Erasure;
 use super::flush::FlushQueue;
 use super::journal::{Journal, Stores};
+use super::limits::MemoryLimits;
 use super::mend::Mending;
 use super::partition::{FileWork, Log, LogSettings};
 use super::placement::Placement;
@@ -37,6 +38,15 @@ impl LogKey {
     pub fn slot(self) -> usize {
         self.slot as usize
     }
+}
+
+/// Where an appended batch comes from.
+#[derive(Clone, Copy, Debug)]
+pub enum AppendOrigin {
+    /// This replica leads in the given epoch, and gives the batch its offsets.
+    Client(LeaderEpoch),
+    /// The batch keeps its offsets and its epoch. It must not start below the log's end.
+    Leader,
 }
 
 pub struct Store {
@@ -79,13 +89,13 @@ impl IndexMut<LogKey> for Store {
 }
 
 impl Store {
-    pub fn new(memory_bytes: usize, now: Instant, now_ms: i64) -> Self {
+    pub fn new(limits: MemoryLimits, now: Instant, now_ms: i64) -> Self {
         Self {
             logs: Slab::new(),
             next_serial: 0,
             open: Vec::new(),
             journal: Journal::default(),
-            flush: FlushQueue::new(memory_bytes),
+            flush: FlushQueue::new(limits),
             space: Space::new(1, 1),
             placement: Arc::new(Placement::new(1)),
             shard: 0,
@@ -162,19 +172,8 @@ impl Store {
         self.erase_after(self[key].settings.cleanup.file_delete_delay);
     }
 
-    /// Appends one validated batch as its leader, and returns its base offset.
-    pub fn append(&mut self, key: LogKey, batch: &[u8], epoch: LeaderEpoch) -> Offset {
-        let base = self[key].end();
-        self.push_batch(key, batch, |copy| batch::stamp(copy, base, epoch));
-        base
-    }
-
-    /// Appends one verified batch from the leader, unchanged. It must not start below the end.
-    pub fn append_replicated(&mut self, key: LogKey, batch: &[u8]) {
-        self.push_batch(key, batch, |_| {});
-    }
-
-    fn push_batch(&mut self, key: LogKey, batch: &[u8], stamp: impl FnOnce(&mut [u8])) {
+    /// Appends one validated batch, and returns its base offset.
+    pub fn append(&mut self, key: LogKey, batch: &[u8], origin: AppendOrigin) -> Offset {
         let log = &self[key];
         let active_bytes = log.state.active().bytes;
         let timestamp = BatchHeader::peek(batch).expect("the batch was validated").max_timestamp();
@@ -196,13 +195,17 @@ impl Store {
         let log = &mut self.logs[key.slot()].1;
         self.space.spend(log.root(), batch.len());
         let copy = log.tail.push(batch);
-        stamp(copy);
+        if let AppendOrigin::Client(epoch) = origin {
+            batch::stamp(copy, log.state.end, epoch);
+        }
         let header = BatchHeader::peek(copy).expect("the batch was validated");
         assert!(header.base_offset() >= log.state.end, "offsets only rise");
+        let base = header.base_offset();
         log.state.observe(header, now_ms);
         if log.tail.open_bytes() >= self.flush.bypass_bytes_min {
             self.seal(key);
         }
+        base
     }
 
     /// Closes the active segment, unless it is empty.

@@ -13,7 +13,7 @@ use super::message::{
 use super::replicas::{Replicas, Role, awaited_part};
 use super::truncation::{Election, Verdict, judge};
 use crate::ids::{NodeId, Offset};
-use crate::log::{Cut, Log, LogKey, Signal, Store};
+use crate::log::{AppendOrigin, Cut, Log, LogKey, Signal, Store};
 use crate::metadata::Endpoint;
 use crate::wire::batch::{batches, checksum_holds};
 
@@ -471,7 +471,7 @@ impl Replicas {
             if !offsets_rise || !epochs.contains(&header.leader_epoch()) {
                 return Err("a batch whose offset or epoch is out of order");
             }
-            store.append_replicated(key, batch);
+            store.append(key, batch, AppendOrigin::Leader);
             stored_bytes += batch.len();
         }
         if stored_bytes == records.len() { Ok(()) } else { Err("part of a batch") }

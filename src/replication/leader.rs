@@ -15,7 +15,7 @@ use super::replicas::{Effects, Replicas, Role, awaited_part};
 use super::standing::Leadership;
 use super::timing::Probes;
 use crate::ids::{LeaderEpoch, NodeId, Offset, PartitionId};
-use crate::log::{Admission, LogKey, LogSettings, Store};
+use crate::log::{Admission, AppendOrigin, LogKey, LogSettings, Store};
 use crate::metadata::Partition;
 use crate::wire::batch::BatchHeader;
 use crate::wire::validate::{Rejection, Rules, validate};
@@ -297,7 +297,7 @@ impl Replicas {
         let (base, end, timestamp) = match admission {
             Admission::Duplicate { base, end, max_timestamp } => (base, end, max_timestamp),
             Admission::New => {
-                let base = store.append(key, &batch, epoch);
+                let base = store.append(key, &batch, AppendOrigin::Client(epoch));
                 self.awaited_bytes += awaited_part(&store[key], batch.len());
                 for follower in &mut leader.isr.followers {
                     follower.on_append(base, terms.now);

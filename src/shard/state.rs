@@ -21,7 +21,7 @@ use super::warnings::ClientWarnings;
 use crate::config::NodeConfig;
 use crate::coordinator::group::OFFSETS_TOPIC;
 use crate::ids::BrokerEpoch;
-use crate::log::{LogKey, Recovered, Storage};
+use crate::log::{LogKey, MemoryLimits, Recovered, Storage};
 use crate::metadata::{ControllerLink, Image, OUTLOOK_WAIT_MAX, Request, Response, Unanswered};
 use crate::replication::Replicas;
 use crate::runtime::{Runtime, RuntimeExt};
@@ -81,7 +81,7 @@ impl<R: Runtime> Shard<R> {
         let storage = Rc::new(Storage::new(
             runtime.disk(),
             recovered,
-            config.shard_memory_bytes,
+            MemoryLimits::for_shard(config.shard_memory_bytes),
             now,
             now_ms,
         ));

@@ -1,7 +1,7 @@
 //! Logs that are taken out of service, and whose records are kept.
 
 use corelane::ids::LeaderEpoch;
-use corelane::log::{Identity, LogSettings};
+use corelane::log::{AppendOrigin, Identity, LogSettings};
 
 use crate::sim::{Machine, ROOT, batch, for_each_seed, identity, values};
 
@@ -9,7 +9,7 @@ use crate::sim::{Machine, ROOT, batch, for_each_seed, identity, values};
 fn create_with(machine: &Machine, identity: &Identity, value: &str) -> impl Fn() -> bool + use<> {
     let shard = machine.shards[identity.lane().shard(machine.shards.len())].clone();
     let key = shard.store().create(identity.clone(), LogSettings::default());
-    shard.store().append(key, &batch(0, value), LeaderEpoch(0));
+    shard.store().append(key, &batch(0, value), AppendOrigin::Client(LeaderEpoch(0)));
     move || shard.store()[key].stored() == 1
 }
 
@@ -32,7 +32,7 @@ fn no_crash_loses_a_log_that_is_set_aside_or_the_one_that_takes_its_place() {
         drop(create_with(&machine, &old, "flushed"));
         machine.checkpoint();
         let (shard, key) = machine.find(&old).unwrap();
-        shard.store().append(key, &batch(0, "journaled"), LeaderEpoch(0));
+        shard.store().append(key, &batch(0, "journaled"), AppendOrigin::Client(LeaderEpoch(0)));
         machine.settle();
 
         shard.store().set_aside(key);

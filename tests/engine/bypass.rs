@@ -1,7 +1,7 @@
 //! Large runs, which go to their segment without passing through the journal.
 
 use corelane::ids::LeaderEpoch;
-use corelane::log::{LogSettings, TICK};
+use corelane::log::{AppendOrigin, LogSettings, TICK};
 
 use crate::sim::{batch, for_each_seed, identity};
 use crate::storage::Fixture;
@@ -60,7 +60,7 @@ fn a_log_deleted_meanwhile_holds_up_no_other() {
     let shard = log.machine.shards[0].clone();
     let doomed = shard.store().create(identity("doomed", 2, 0), LogSettings::default());
     log.machine.disk.hold("doomed");
-    shard.store().append(doomed, &batch(0, [0; LARGE]), LeaderEpoch(0));
+    shard.store().append(doomed, &batch(0, [0; LARGE]), AppendOrigin::Client(LeaderEpoch(0)));
     log.append(1, 10);
     shard.store().delete(doomed);
     log.machine.settle();
@@ -76,7 +76,7 @@ fn a_power_loss_at_any_step_spares_the_checkpointed_block_that_it_rewrites() {
         log.machine.checkpoint();
         let before = log.machine.read_all(&log.identity).unwrap();
         let (shard, key) = log.find();
-        shard.store().append(key, &batch(0, [0; LARGE]), LeaderEpoch(0));
+        shard.store().append(key, &batch(0, [0; LARGE]), AppendOrigin::Client(LeaderEpoch(0)));
         for _ in 0..steps {
             log.machine.step();
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use corelane::config::Cleanup;
 use corelane::ids::{LeaderEpoch, Offset};
-use corelane::log::ReadError;
+use corelane::log::{AppendOrigin, ReadError};
 use corelane::wire::batch::{HEADER_BYTES, batches};
 use corelane::wire::records::{BatchBuilder, Codec, EXPANDED_BYTES_MAX, Header, for_each_record};
 
@@ -111,7 +111,7 @@ fn retention_stops_at_the_high_watermark_and_obeys_the_policy() {
     let (shard, key) = log.find();
     log.append(1, 10);
     log.wait(HOUR);
-    shard.store().append(key, &batch(0, "not committed"), LeaderEpoch(0));
+    shard.store().append(key, &batch(0, "not committed"), AppendOrigin::Client(LeaderEpoch(0)));
     assert_eq!(log.retain(), 0);
     log.configure(|settings| settings.cleanup.deletes = true);
     assert_eq!(log.retain(), 1);
@@ -232,7 +232,7 @@ fn an_uncommitted_record_supersedes_nothing() {
     let (shard, key) = log.find();
     log.write(&["a=1"]);
     log.wait(HOUR);
-    shard.store().append(key, &keyed(0, "a=2"), LeaderEpoch(0));
+    shard.store().append(key, &keyed(0, "a=2"), AppendOrigin::Client(LeaderEpoch(0)));
     log.wait(HOUR);
     assert_eq!((log.compact(MAP_BYTES), log.pairs()), (1, "0:a=1 1:a=2".into()));
 }

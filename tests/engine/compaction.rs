@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use corelane::ids::{LeaderEpoch, Offset};
-use corelane::log::{Limit, Records};
+use corelane::log::{AppendOrigin, Limit, Records};
 use corelane::wire::batch::{BatchHeader, batches, stamp};
 use corelane::wire::records::{BatchBuilder, Codec, for_each_record};
 use corelane::wire::rewrite::emptied;
@@ -110,7 +110,7 @@ fn a_consumer_gets_past_whole_segments_of_empty_batches_in_memory_and_on_disk() 
         if offset % 9 != 8 {
             batch = emptied(BatchHeader::peek(&batch).unwrap());
         }
-        shard.store().append_replicated(key, &batch);
+        shard.store().append(key, &batch, AppendOrigin::Leader);
     }
     assert_eq!(log.consume(1), [8, 17]);
     log.restart();

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use corelane::ids::{LeaderEpoch, Offset, PartitionId};
-use corelane::log::{Disk, LogSettings, ReadError, RecoveryError, TICK};
+use corelane::log::{AppendOrigin, Disk, LogSettings, ReadError, RecoveryError, TICK};
 use corelane::wire::batch::{Codec, batches};
 use corelane::wire::records::BatchBuilder;
 
@@ -65,9 +65,13 @@ fn a_damaged_batch_in_the_journal_costs_only_itself() {
     let (shard, key) = log.find();
     let other_key = shard.store().create(other.clone(), LogSettings::default());
     for value in ["first", "second", "third"] {
-        shard.store().append(key, &batch(log.machine.clock.now_ms(), value), LeaderEpoch(0));
+        shard.store().append(
+            key,
+            &batch(log.machine.clock.now_ms(), value),
+            AppendOrigin::Client(LeaderEpoch(0)),
+        );
     }
-    shard.store().append(other_key, &batch(0, "neighbour"), LeaderEpoch(0));
+    shard.store().append(other_key, &batch(0, "neighbour"), AppendOrigin::Client(LeaderEpoch(0)));
     log.machine.settle();
     log.append(1, 100);
     log.machine.crash();
@@ -105,7 +109,7 @@ fn a_lost_commit_puts_every_replica_in_doubt_until_the_controller_knows() {
     log.append(2, 100);
     let (shard, key) = log.find();
     // Nobody can tell where this epoch began, so the log cannot go on past the gap.
-    shard.store().append(key, &batch(0, "unplaced"), LeaderEpoch(1));
+    shard.store().append(key, &batch(0, "unplaced"), AppendOrigin::Client(LeaderEpoch(1)));
     log.machine.settle();
     log.machine.crash();
     log.machine.disk.tamper(JOURNAL, |journal| journal[4096..8192].fill(0));
@@ -380,7 +384,7 @@ fn an_empty_directory_that_no_log_knows_does_not_keep_its_name_from_use() {
     log.machine.start(1).unwrap();
     let shard = log.machine.shards[0].clone();
     let key = shard.store().create(identity("late", 2, 0), LogSettings::default());
-    shard.store().append(key, &batch(0, "flushed"), LeaderEpoch(0));
+    shard.store().append(key, &batch(0, "flushed"), AppendOrigin::Client(LeaderEpoch(0)));
     log.machine.checkpoint();
     assert_eq!(shard.store().unflushed_bytes(), 0);
 }

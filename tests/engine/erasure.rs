@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use corelane::ids::{LeaderEpoch, Offset};
-use corelane::log::{LogSettings, TICK};
+use corelane::log::{AppendOrigin, LogSettings, TICK};
 
 use crate::cleaning::{HOUR, MAP_BYTES};
 use crate::damage::find;
@@ -126,7 +126,11 @@ fn a_busy_shard_erases_them_too_and_writes_little_more_for_it() {
         let shard = log.machine.shards[0].clone();
         let doomed = shard.store().create(identity("doomed", 2, 0), LogSettings::default());
         for _ in 0..30 {
-            shard.store().append(doomed, &batch(0, SECRET.repeat(2000)), LeaderEpoch(0));
+            shard.store().append(
+                doomed,
+                &batch(0, SECRET.repeat(2000)),
+                AppendOrigin::Client(LeaderEpoch(0)),
+            );
             log.machine.settle();
         }
         if deletes {

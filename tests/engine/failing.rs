@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use corelane::ids::{LeaderEpoch, Offset};
-use corelane::log::LogSettings;
+use corelane::log::{AppendOrigin, LogSettings};
 
 use crate::sim::{Machine, identity, keyed};
 
@@ -19,7 +19,11 @@ fn work_until_failure(spared: usize) -> bool {
     (settings.cleanup.compacts, settings.cleanup.segment_ms) = (true, 1000);
     let key = shard.store().create(identity.clone(), settings);
     for record in ["a=1".to_owned(), format!("a={}", "x".repeat(300_000))] {
-        shard.store().append(key, &keyed(machine.clock.now_ms(), &record), LeaderEpoch(0));
+        shard.store().append(
+            key,
+            &keyed(machine.clock.now_ms(), &record),
+            AppendOrigin::Client(LeaderEpoch(0)),
+        );
         machine.settle();
     }
     shard.store()[key].raise_high_watermark(Offset::MAX);

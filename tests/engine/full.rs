@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use corelane::ids::LeaderEpoch;
-use corelane::log::{LogSettings, TICK};
+use corelane::log::{AppendOrigin, LogSettings, TICK};
 
 use crate::sim::{EVERYTHING, batch, identity};
 use crate::storage::Fixture;
@@ -60,7 +60,11 @@ fn shards_that_share_a_disk_leave_the_reserve_between_them() {
         for shard in &shards {
             let key = shard.store().logs().next().unwrap().0;
             while shard.store().has_room() {
-                shard.store().append(key, &batch(0, [0; 10_000]), LeaderEpoch(0));
+                shard.store().append(
+                    key,
+                    &batch(0, [0; 10_000]),
+                    AppendOrigin::Client(LeaderEpoch(0)),
+                );
             }
         }
         log.machine.settle();
@@ -91,10 +95,10 @@ fn with_no_room_at_all_a_log_is_deleted_and_the_shard_stops() {
     let (mut log, doomed) = (Fixture::new(), identity("doomed", 2, 0));
     let shard = log.machine.shards[0].clone();
     let key = shard.store().create(doomed.clone(), LogSettings::default());
-    shard.store().append(key, &batch(0, "flushed"), LeaderEpoch(0));
+    shard.store().append(key, &batch(0, "flushed"), AppendOrigin::Client(LeaderEpoch(0)));
     log.machine.checkpoint();
     log.machine.disk.limit_bytes(0);
-    shard.store().append(key, &batch(0, [0; 10_000]), LeaderEpoch(0));
+    shard.store().append(key, &batch(0, [0; 10_000]), AppendOrigin::Client(LeaderEpoch(0)));
     log.append(1, 10_000);
     log.machine.tick(Duration::from_secs(31));
     log.machine.settle();

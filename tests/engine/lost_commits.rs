@@ -1,7 +1,7 @@
 //! A journal that has lost its end, and a log that no other replica can complete.
 
 use corelane::ids::{LeaderEpoch, Offset, PartitionId};
-use corelane::log::{LogSettings, TICK};
+use corelane::log::{AppendOrigin, LogSettings, TICK};
 
 use crate::damage::{JOURNAL, find};
 use crate::sim::{EVERYTHING, batch, identity, values};
@@ -18,7 +18,7 @@ impl Fixture {
         };
         shard.store().skip_lost_offsets(key);
         shard.store().clear_suspicion();
-        shard.store().append(key, &batch(0, "next"), LeaderEpoch(1))
+        shard.store().append(key, &batch(0, "next"), AppendOrigin::Client(LeaderEpoch(1)))
     }
 
     fn has_lost_track(&self) -> bool {
@@ -91,7 +91,7 @@ fn a_log_whose_later_append_shows_where_it_ends_skips_nothing() {
     let shard = log.machine.shards[0].clone();
     let other = shard.store().create(identity("other", 2, 0), LogSettings::default());
     log.append(1, 100);
-    shard.store().append(other, &batch(0, "lost"), LeaderEpoch(0));
+    shard.store().append(other, &batch(0, "lost"), AppendOrigin::Client(LeaderEpoch(0)));
     log.machine.settle();
     log.append(1, 100);
     log.machine.crash();

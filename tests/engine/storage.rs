@@ -4,7 +4,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use corelane::ids::{LeaderEpoch, Offset};
-use corelane::log::{Identity, Limit, LogKey, LogSettings, ReadError, Records, Storage, TICK};
+use corelane::log::{
+    AppendOrigin, Identity, Limit, LogKey, LogSettings, ReadError, Records, Storage, TICK,
+};
 
 use crate::sim::{EVERYTHING, Machine, batch, identity};
 
@@ -44,7 +46,7 @@ impl Fixture {
 
     pub fn commit(&mut self, batch: &[u8]) {
         let (shard, key) = self.find();
-        shard.store().append(key, batch, LeaderEpoch(0));
+        shard.store().append(key, batch, AppendOrigin::Client(LeaderEpoch(0)));
         self.machine.settle();
         shard.store()[key].raise_high_watermark(Offset::MAX);
     }
@@ -209,7 +211,7 @@ fn a_segment_stays_open_until_its_log_is_quiet() {
     let (own, none) = (log.find().1, log.machine.disk.open_descriptors());
     let mut open_after_writing = |keys: &[LogKey]| {
         for &key in keys {
-            shard.store().append(key, &batch(0, "news"), LeaderEpoch(0));
+            shard.store().append(key, &batch(0, "news"), AppendOrigin::Client(LeaderEpoch(0)));
         }
         log.machine.settle();
         log.machine.tick(Duration::from_secs(31));
@@ -229,7 +231,7 @@ fn more_busy_logs_than_descriptors_are_all_flushed() {
     for log in &logs {
         let mut store = machine.shards[0].store();
         let key = store.create(log.clone(), LogSettings::default());
-        store.append(key, &batch(0, "value"), LeaderEpoch(0));
+        store.append(key, &batch(0, "value"), AppendOrigin::Client(LeaderEpoch(0)));
     }
     machine.stop();
     machine.disk.limit_descriptors(usize::MAX);

@@ -126,10 +126,10 @@ async fn find<R: Runtime>(owner: Rc<Shard<R>>, Query { id, epoch, target }: Quer
         }
     };
     let search = owner.disk.run(async move |storage| match target {
-        Target::Time(timestamp) => storage.find_time(key, timestamp).await,
-        _ => storage.find_latest_time(key).await,
+        Target::Time(timestamp) => storage.find_time(key, timestamp, high_watermark).await,
+        _ => storage.find_latest_time(key, high_watermark).await,
     });
-    match search.await.map_err(read_failure)?.filter(|hit| hit.offset < high_watermark) {
+    match search.await.map_err(read_failure)? {
         None if !is_settled => Err(ResponseError::OffsetNotAvailable),
         hit => Ok(hit),
     }

@@ -69,7 +69,8 @@ impl World {
         subject.history.start = start;
         subject.history.truncate(end);
         subject.history.check_state(&shard.store()[key]);
-        let latest = self.machine.block_on(async move { shard.find_latest_time(key).await });
+        let latest =
+            self.machine.block_on(async move { shard.find_latest_time(key, Offset::MAX).await });
         subject.history.check_latest(start..end, latest.unwrap());
 
         subject.note_synced();

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use corelane::config::{Cleanup, TopicConfig};
 use corelane::ids::LeaderEpoch;
-use corelane::log::{Limit, LogKey, LogSettings, ReadError, Storage, TICK};
+use corelane::log::{AppendOrigin, Limit, LogKey, LogSettings, ReadError, Storage, TICK};
 
 use super::model::History;
 use super::{Life, Subject, World};
@@ -142,9 +142,12 @@ impl World {
             let (base, now_ms) = (subject.history.end(), self.machine.clock.now_ms());
             let batch = subject.history.extend(&mut self.random, subject.epoch, now_ms);
             if self.random.bool() {
-                shard.store().append_replicated(*key, &batch);
+                shard.store().append(*key, &batch, AppendOrigin::Leader);
             } else {
-                assert_eq!(shard.store().append(*key, &batch, subject.epoch), base);
+                assert_eq!(
+                    shard.store().append(*key, &batch, AppendOrigin::Client(subject.epoch)),
+                    base
+                );
             }
         }
     }
@@ -257,7 +260,9 @@ impl World {
         self.spawn(async move {
             // What is appended or dropped during a search may or may not be found.
             let (start, end) = (subject.borrow().history.start, subject.borrow().history.end());
-            if let Some(found) = unless_disturbed(shard.find_time(key, timestamp).await) {
+            if let Some(found) =
+                unless_disturbed(shard.find_time(key, timestamp, Offset::MAX).await)
+            {
                 let history = &subject.borrow().history;
                 history.check_search(history.start..end, timestamp, found);
                 assert!(found.is_none_or(|at| at.offset >= start));

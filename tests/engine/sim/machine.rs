@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use corelane::ids::{Lane, Offset, PartitionId, TopicId};
 use corelane::log::{
-    Disk, Identity, Limit, LogKey, ReadError, RecoveryError, Storage, TICK, recover,
+    Disk, Identity, Limit, LogKey, MemoryLimits, ReadError, RecoveryError, Storage, TICK, recover,
 };
 
 use super::executor::Task;
@@ -81,8 +81,15 @@ impl Machine {
         let recovered = self.finish(&recovery)?;
         self.suspects = recovered.iter().flat_map(|shard| shard.suspects()).collect();
         let (now, now_ms) = (self.clock.now(), self.clock.now_ms());
-        let open =
-            |shard| Storage::new(Rc::new(self.disk.clone()), shard, self.memory_bytes, now, now_ms);
+        let open = |shard| {
+            Storage::new(
+                Rc::new(self.disk.clone()),
+                shard,
+                MemoryLimits::for_shard(self.memory_bytes),
+                now,
+                now_ms,
+            )
+        };
         self.shards = recovered.into_iter().map(open).map(Rc::new).collect();
         Ok(())
     }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use corelane::config::NodeConfig;
 use corelane::ids::{BrokerEpoch, DirectoryId, NodeId, PartitionId};
-use corelane::log::{Disk, ReadError, RecoveryError, Storage, TICK, recover};
+use corelane::log::{Disk, MemoryLimits, ReadError, RecoveryError, Storage, TICK, recover};
 use corelane::metadata::{Broker, Endpoint, Image, Position, Registration, Response};
 use corelane::replication::CatchUpMode;
 use futures_channel::{mpsc, oneshot};
@@ -96,7 +96,13 @@ impl Process {
         let open = |(index, recovered)| {
             let (disk, memory_bytes) = (Rc::new(disk.clone()), config.shard_memory_bytes);
             let (now, now_ms) = (world.clock.now(), world.clock.now_ms());
-            let storage = Rc::new(Storage::new(disk, recovered, memory_bytes, now, now_ms));
+            let storage = Rc::new(Storage::new(
+                disk,
+                recovered,
+                MemoryLimits::for_shard(memory_bytes),
+                now,
+                now_ms,
+            ));
             storage.reserve(RESERVE_BYTES);
             let neighbours = (world.network.clone(), world.peers.clone());
             Shard::new((config.clone(), index), storage, executor.clone(), neighbours)

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use bytes::Bytes;
 use corelane::ids::{LeaderEpoch, Offset};
-use corelane::log::{Disk, Identity, LogKey, LogSettings, Mode, ReadError, Store};
+use corelane::log::{AppendOrigin, Disk, Identity, LogKey, LogSettings, Mode, ReadError, Store};
 use corelane::wire::batch::batches;
 use corelane::wire::records::{BatchBuilder, Codec};
 
@@ -101,7 +101,7 @@ impl Story {
 
     fn append(&mut self, log: &Identity, epoch: i32, batch: Bytes) {
         self.change(log, |store, key| {
-            store.append(key, &batch, LeaderEpoch(epoch));
+            store.append(key, &batch, AppendOrigin::Client(LeaderEpoch(epoch)));
             store[key].raise_high_watermark(Offset::MAX)
         });
     }

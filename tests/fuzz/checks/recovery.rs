@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use corelane::ids::LeaderEpoch;
-use corelane::log::{BLOCK_BYTES, RecoveryError};
+use corelane::log::{AppendOrigin, BLOCK_BYTES, RecoveryError};
 use corelane::wire::batch::batches;
 
 use super::batches::resealed;
@@ -169,8 +169,9 @@ fn append_and_crash(machine: &mut Machine) -> Result<Logs, RecoveryError> {
     for log in identities(machine) {
         let (shard, key) = machine.find(&log).unwrap();
         let epoch = shard.store()[key].epochs().last().unwrap_or_default();
-        shard.store().append(key, &added, epoch);
-        let _found_or_damaged = machine.block_on(async move { shard.find_latest_time(key).await });
+        shard.store().append(key, &added, AppendOrigin::Client(epoch));
+        let _found_or_damaged =
+            machine.block_on(async move { shard.find_latest_time(key, i64::MAX).await });
     }
     machine.settle();
     machine.crash();
