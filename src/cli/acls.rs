@@ -28,7 +28,7 @@ pub struct Args {
     /// Add ACLs
     #[arg(long)]
     add: bool,
-    /// Remove ACLs; without a principal, all of the resources'
+    /// Remove ACLs. Without a principal, remove all ACLs of the named resources
     #[arg(long)]
     remove: bool,
     /// A topic, or * for all; may be repeated
@@ -40,13 +40,14 @@ pub struct Args {
     /// The cluster
     #[arg(long)]
     cluster: bool,
-    /// How names are read. `any` and `match` only find ACLs; `match` finds all that bear on a name
+    /// How to match names. `any` and `match` are only for --list and --remove; `match` finds every
+    /// ACL that applies to a name
     #[arg(long, value_name = "TYPE", default_value = "literal", ignore_case = true)]
     resource_pattern_type: PatternType,
     /// Whom to allow, such as User:alice or User:*; may be repeated
     #[arg(long, value_name = "PRINCIPAL", value_parser = parse_principal)]
     allow_principal: Vec<String>,
-    /// Whom to deny, whatever allows it; may be repeated
+    /// Whom to deny, even if another ACL allows them; may be repeated
     #[arg(long, value_name = "PRINCIPAL", value_parser = parse_principal)]
     deny_principal: Vec<String>,
     /// From which address to allow; may be repeated [default: *]
@@ -67,7 +68,7 @@ pub struct Args {
     /// With --producer: IdempotentWrite on the cluster, which Write on any topic implies
     #[arg(long, requires = "producer")]
     idempotent: bool,
-    /// With --list: only this principal's; may be repeated
+    /// With --list: only the ACLs of this principal; may be repeated
     #[arg(long, value_name = "PRINCIPAL", requires = "list", value_parser = parse_principal)]
     principal: Vec<String>,
     /// Remove without asking

@@ -37,7 +37,7 @@ pub struct Args {
     /// Change settings
     #[arg(long, requires = "edits")]
     alter: bool,
-    /// What kind of thing; without a name, --describe shows each of them
+    /// The kind of entity. Without a name, --describe shows every entity of that kind
     #[arg(long, value_name = "TYPE")]
     entity_type: Option<EntityType>,
     /// The topic's name or the broker's id
@@ -237,7 +237,7 @@ fn alter(client: &mut Client, entity: Entity, additions: Vec<Pair>, args: &Args)
     let Description { entity_type, entity_name, configs: before, .. } =
         describe(client, entity.clone(), false)?;
     for key in args.delete_config.iter().map(|key| key.trim()) {
-        // Brokers take a misspelt deletion without a word.
+        // Brokers accept the deletion of an unset key, so warn of what may be a typo.
         if before.iter().all(|setting| setting.in_force.name != key) {
             tool::note(format_args!("warning: {key:?} is not set for {entity}"));
         }

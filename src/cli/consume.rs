@@ -23,8 +23,8 @@ use crate::config::whole_name_pattern;
 const POLL_WAIT: Duration = Duration::from_secs(1);
 const SESSION_TIMEOUT_MS: i32 = 45_000;
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
-/// Trouble that passes sooner, as a failover does, is not worth a warning.
-const TROUBLE_GRACE: Duration = Duration::from_secs(3);
+/// Errors that end sooner than this, as those of a failover do, get no warning.
+const WARN_AFTER: Duration = Duration::from_secs(3);
 
 #[derive(Debug, clap::Args)]
 #[command(group(ArgGroup::new("topics").required(true).args(["topic", "include"])))]
@@ -61,7 +61,7 @@ pub struct Args {
     #[arg(long, visible_alias = "formatter-property", value_name = "KEY=VALUE")]
     #[arg(value_parser = parse_pair)]
     property: Vec<Pair>,
-    /// A file of those, which --property wins over
+    /// A file of --property settings. The flag wins over the file
     #[arg(long, value_name = "FILE", value_parser = PropertiesFile::read)]
     formatter_config: Option<PropertiesFile>,
     /// Print each record as one line of JSON
@@ -101,26 +101,27 @@ fn parse_position(text: &str) -> Result<Position, &'static str> {
 }
 
 /// Decides when to give up waiting for records, and says why none come.
-struct Vigil {
+struct Watchdog {
     timeout: Option<Duration>,
     last_record: Instant,
-    trouble_since: Option<Instant>,
+    failing_since: Option<Instant>,
     warned: bool,
 }
 
-impl Vigil {
+impl Watchdog {
     fn time_left(&self) -> Duration {
         let left = |timeout: Duration| timeout.saturating_sub(self.last_record.elapsed());
         self.timeout.map_or(Duration::MAX, left)
     }
 
-    /// Pauses for another try. Running out of time in trouble is a failure, not an empty topic.
-    fn endure(&mut self, error: client::Error) -> Result<()> {
+    /// Pauses before a retry. If the timeout has passed, returns the error, so that it is not
+    /// mistaken for an empty topic.
+    fn retry_after(&mut self, error: client::Error) -> Result<()> {
         if !error.is_retriable() || self.time_left().is_zero() {
             return Err(error.into());
         }
-        let since = *self.trouble_since.get_or_insert_with(Instant::now);
-        if !self.warned && since.elapsed() > TROUBLE_GRACE {
+        let since = *self.failing_since.get_or_insert_with(Instant::now);
+        if !self.warned && since.elapsed() > WARN_AFTER {
             tool::note(format_args!("warning: {error}; still trying"));
             self.warned = true;
         }
@@ -128,8 +129,8 @@ impl Vigil {
         Ok(())
     }
 
-    fn all_is_well(&mut self) {
-        (self.trouble_since, self.warned) = (None, false);
+    fn clear_errors(&mut self) {
+        (self.failing_since, self.warned) = (None, false);
     }
 }
 
@@ -142,10 +143,10 @@ pub fn run(args: Args) -> Result<()> {
     let mut given = Properties::new("--consumer-property", &args.consumer_property)
         .over(&args.bootstrap.command_config);
     if args.partition.is_some() {
-        given.pass_over("group.id");
+        given.ignore_from_file("group.id");
     }
     if args.from_beginning || args.offset.is_some() {
-        given.pass_over("auto.offset.reset");
+        given.ignore_from_file("auto.offset.reset");
     }
     let isolation = given.parse_with("isolation.level", parse_reads_committed)?;
     let reset = given.parse_with("auto.offset.reset", parse_end)?;
@@ -170,13 +171,13 @@ pub fn run(args: Args) -> Result<()> {
     let mut client = args.bootstrap.connect_as(&client_id)?;
     client.reads_committed = args.isolation_level.or(isolation).unwrap_or(false);
     let timeout = args.timeout_ms.map(Duration::from_millis);
-    let mut vigil =
-        Vigil { timeout, last_record: Instant::now(), trouble_since: None, warned: false };
+    let mut watchdog =
+        Watchdog { timeout, last_record: Instant::now(), failing_since: None, warned: false };
     let subscription = match args.include {
         Some(pattern) => Subscription::Matching(pattern),
         None => Subscription::Topic(args.topic.unwrap_or_default()),
     };
-    let (topics, is_new) = await_topics(&mut client, &subscription, &mut vigil)?;
+    let (topics, is_new) = await_topics(&mut client, &subscription, &mut watchdog)?;
     let only = args.partition.zip(topics.first()).map(|(index, topic)| {
         let count = topic.partitions.len();
         ensure!((index as usize) < count, "{} has partitions 0 to {}", topic.name, count - 1);
@@ -189,11 +190,13 @@ pub fn run(args: Args) -> Result<()> {
         None => reset.unwrap_or(Position::End(LogEnd::Latest)),
     };
     let mut consumer = Consumer::new(client, subscription.clone(), topics, start);
-    if let Some(place) = only {
-        consumer.assign([(place, start)].into());
+    if let Some(partition) = only {
+        consumer.assign([(partition, start)].into());
     }
     let limit = args.max_messages.unwrap_or(u64::MAX);
-    let Some(group) = group else { return print_records(consumer, None, &printer, limit, vigil) };
+    let Some(group) = group else {
+        return print_records(consumer, None, &printer, limit, watchdog);
+    };
     let client = args.bootstrap.connect_as(&client_id)?;
     let mut member = GroupMember::new(
         Membership::new(client, group, subscription, session_timeout_ms),
@@ -201,7 +204,7 @@ pub fn run(args: Args) -> Result<()> {
         commits,
     );
     interrupt::listen()?;
-    let outcome = print_records(consumer, Some(&mut member), &printer, limit, vigil);
+    let outcome = print_records(consumer, Some(&mut member), &printer, limit, watchdog);
     outcome.and(member.finish())
 }
 
@@ -209,7 +212,7 @@ pub fn run(args: Args) -> Result<()> {
 fn await_topics(
     client: &mut Client,
     wanted: &Subscription,
-    vigil: &mut Vigil,
+    watchdog: &mut Watchdog,
 ) -> Result<(Vec<Topic>, bool)> {
     let mut is_new = false;
     loop {
@@ -217,7 +220,7 @@ fn await_topics(
             Ok(topics) => return Ok((topics, is_new)),
             Err(error) => {
                 is_new |= error.code() == Some(ResponseError::UnknownTopicOrPartition);
-                vigil.endure(error)?;
+                watchdog.retry_after(error)?;
             }
         }
     }
@@ -228,18 +231,19 @@ fn print_records(
     mut member: Option<&mut GroupMember>,
     printer: &RecordPrinter,
     limit: u64,
-    mut vigil: Vigil,
+    mut watchdog: Watchdog,
 ) -> Result<()> {
     let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
     let mut printed = 0;
     while printed < limit && interrupt::check().is_ok() {
-        match member.as_mut().map_or(Ok(false), |member| member.keep_place(&mut consumer)) {
-            // Waiting for the other members says nothing of whether records are coming.
-            Ok(true) => vigil.last_record = Instant::now(),
+        match member.as_mut().map_or(Ok(false), |member| member.heartbeat_or_rejoin(&mut consumer))
+        {
+            // Time spent in a rebalance does not count towards the timeout.
+            Ok(true) => watchdog.last_record = Instant::now(),
             Ok(false) => {}
             Err(_) if interrupt::check().is_err() => break,
             Err(error) => {
-                vigil.endure(error)?;
+                watchdog.retry_after(error)?;
                 continue;
             }
         }
@@ -251,7 +255,7 @@ fn print_records(
             let more = written.is_ok() && printed < limit;
             if more { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         };
-        let outcome = consumer.poll(vigil.time_left().min(POLL_WAIT), &mut print);
+        let outcome = consumer.poll(watchdog.time_left().min(POLL_WAIT), &mut print);
         if let Err(error) = written.and_then(|()| out.flush()) {
             return tool::finish_output(Err(error));
         }
@@ -259,16 +263,16 @@ fn print_records(
             member.note_printed(&consumer);
         }
         if printed > printed_before {
-            vigil.last_record = Instant::now();
+            watchdog.last_record = Instant::now();
         }
         match outcome {
             Err(_) if printed == limit => {}
             Err(error) if error.code() == Some(ResponseError::OffsetOutOfRange) => {
                 tool::note(format_args!("warning: {error}"));
             }
-            Err(error) => vigil.endure(error)?,
-            Ok(()) if vigil.time_left().is_zero() => break,
-            Ok(()) => vigil.all_is_well(),
+            Err(error) => watchdog.retry_after(error)?,
+            Ok(()) if watchdog.time_left().is_zero() => break,
+            Ok(()) => watchdog.clear_errors(),
         }
     }
     tool::note(format_args!("Processed a total of {printed} messages"));

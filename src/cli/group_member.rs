@@ -20,7 +20,8 @@ const COMMIT_PATIENCE: Duration = Duration::from_secs(15);
 
 pub struct GroupMember {
     membership: Membership,
-    /// For partitions in which the group has no offset. One that came later is read whole.
+    /// Where to start in partitions for which the group has no offset. A partition that was added
+    /// later is read from its beginning.
     starts: BTreeMap<PartitionName, Position>,
     commits: bool,
     has_joined: bool,
@@ -48,7 +49,7 @@ impl GroupMember {
     }
 
     /// Call before each poll. Returns whether it went through a rebalance.
-    pub fn keep_place(&mut self, consumer: &mut Consumer) -> Result<bool> {
+    pub fn heartbeat_or_rejoin(&mut self, consumer: &mut Consumer) -> Result<bool> {
         if self.has_joined && Instant::now() >= self.report_at {
             // In this order, so that the last commit before a rebalance is not skipped.
             let (committed, alive) = (self.commit(), self.membership.heartbeat());
@@ -69,9 +70,9 @@ impl GroupMember {
                 result => break result?,
             }
         };
-        let positions = assigned.into_iter().map(|(place, committed)| {
-            let position = committed.map(Position::At).or(self.starts.get(&place).copied());
-            (place, position.unwrap_or(Position::End(LogEnd::Earliest)))
+        let positions = assigned.into_iter().map(|(partition, committed)| {
+            let position = committed.map(Position::At).or(self.starts.get(&partition).copied());
+            (partition, position.unwrap_or(Position::End(LogEnd::Earliest)))
         });
         consumer.assign(positions.collect());
         self.has_joined = true;

@@ -23,7 +23,7 @@ use crate::node::listeners::ReservedPort;
 /// Covers the recovery of a large directory on a busy machine.
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 const STOP_TIMEOUT: Duration = Duration::from_secs(30);
-/// What makes the nodes one cluster, and so cannot be overridden.
+/// The keys that make the nodes one cluster, and so cannot be overridden.
 const LAYOUT_KEYS: &[&str] =
     &["node.id", "process.roles", "listeners", "controller.quorum.voters", "log.dirs"];
 

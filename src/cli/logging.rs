@@ -12,7 +12,8 @@ pub enum LogFormat {
     Json,
 }
 
-/// Libraries narrate every retry, so they are heard only when debugging.
+/// Starts logging. Libraries log every retry, so their lines appear only at the debug level and
+/// below.
 pub fn start(level: Level, format: LogFormat) {
     let libraries = match level {
         Level::TRACE => LevelFilter::DEBUG,

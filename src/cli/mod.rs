@@ -41,37 +41,106 @@ pub struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run one node
+    #[command(after_help = examples(&[
+        "corelane serve",
+        "corelane serve server.properties --override node.id=2",
+        "corelane serve server.properties --check",
+    ]))]
     Serve(serve::Args),
     /// Run a cluster on this machine, to try things out
+    #[command(after_help = examples(&[
+        "corelane local --nodes 3",
+        "corelane local --port 19092 --data-dir trial --override num.partitions=6",
+    ]))]
     Local(local::Args),
     /// Create, list, describe, grow or delete topics
+    #[command(after_help = examples(&[
+        "corelane topics --create --topic orders --partitions 6 --replication-factor 3",
+        "corelane topics --describe --under-replicated-partitions",
+    ]))]
     Topics(topics::Args),
     /// Show or change the settings of topics and brokers
+    #[command(after_help = examples(&[
+        "corelane configs --alter --topic orders --add-config retention.ms=86400000",
+        "corelane configs --describe --broker 1 --all",
+    ]))]
     Configs(configs::Args),
     /// Send each line of standard input as a record
+    #[command(after_help = examples(&[
+        "seq 3 | corelane produce --topic orders",
+        "corelane produce --topic orders --property parse.key=true --property key.separator=:",
+    ]))]
     Produce(produce::Args),
     /// Print a topic's records
+    #[command(after_help = examples(&[
+        "corelane consume --topic orders --from-beginning --max-messages 3",
+        "corelane consume --topic orders --group billing --json",
+    ]))]
     Consume(consume::Args),
     /// List, describe or delete consumer groups, or move their offsets
+    #[command(after_help = examples(&[
+        "corelane groups --describe --group billing",
+        "corelane groups --reset-offsets --group billing --topic orders --to-earliest --execute",
+    ]))]
     Groups(Box<groups::Args>),
     /// Show the health of a cluster, even out its partitions, or remove a broker
+    #[command(after_help = examples(&[
+        "corelane cluster --bootstrap-server 10.0.0.1:9092",
+        "corelane cluster --json",
+    ]))]
     Cluster(cluster::Args),
     /// List, add or delete users with SCRAM passwords
+    #[command(after_help = examples(&[
+        "cat password.txt | corelane users --command-config admin.properties --add billing",
+        "corelane users --command-config admin.properties --list",
+    ]))]
     Users(users::Args),
     /// List, add or remove ACLs
+    #[command(after_help = examples(&[
+        "corelane acls --add --allow-principal User:billing --consumer --topic orders --group billing",
+        "corelane acls --list --topic orders",
+    ]))]
     Acls(Box<acls::Args>),
     /// Show or set the byte rates of users and client ids
+    #[command(after_help = examples(&[
+        "corelane quotas --user billing --producer-byte-rate 10000000",
+        "corelane quotas --list",
+    ]))]
     Quotas(quotas::Args),
     /// Measure a cluster's throughput and latency
+    #[command(after_help = examples(&[
+        "corelane bench --bootstrap-server 10.0.0.1:9092 --workload stream --duration 30",
+        "corelane bench --workload paced --sweep-p99 5 --report out.html",
+    ]))]
     Bench(Box<bench::Args>),
     /// Print and verify a stopped node's segments and journals
+    #[command(after_help = examples(&[
+        "corelane dump --summary /var/lib/corelane",
+        "corelane dump --records /var/lib/corelane/orders-0",
+    ]))]
     Dump(dump::Args),
     /// Restart the metadata quorum from one stopped controller, after losing the majority
+    #[command(after_help = examples(&[
+        "corelane recover server.properties",
+        "corelane recover server.properties --execute",
+    ]))]
     Recover(recover::Args),
     /// Check this host against a tuning profile, and make or undo its changes
+    #[command(after_help = examples(&[
+        "corelane tune server.properties",
+        "sudo corelane tune server.properties --profile low-latency --apply",
+    ]))]
     Tune(tune::Args),
     /// Print a script that completes these commands in a shell
+    #[command(after_help = examples(&[
+        "corelane completions bash > ~/.local/share/bash-completion/completions/corelane",
+    ]))]
     Completions(completions::Args),
+}
+
+/// The end of a subcommand's `--help`. `tests/operator/help.rs` checks that each line parses.
+fn examples(lines: &[&str]) -> String {
+    format!("Examples:\n  {}", lines.join("\n  "))
 }
 
 impl Cli {

@@ -31,7 +31,7 @@ pub struct Args {
     #[arg(long, visible_alias = "reader-property", value_name = "KEY=VALUE")]
     #[arg(value_parser = parse_pair)]
     property: Vec<Pair>,
-    /// A file of those, which --property wins over
+    /// A file of --property settings. The flag wins over the file
     #[arg(long, value_name = "FILE", value_parser = PropertiesFile::read)]
     reader_config: Option<PropertiesFile>,
     /// A client setting: acks, compression.type, enable.idempotence, batch.size,

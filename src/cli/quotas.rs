@@ -50,14 +50,16 @@ fn parse_rate(text: &str) -> Result<Rate, &'static str> {
     }
 }
 
-fn party(name: &Option<String>, is_default: bool) -> QuotaName {
+fn quota_name(name: &Option<String>, is_default: bool) -> QuotaName {
     name.clone()
         .map_or(if is_default { QuotaName::Default } else { QuotaName::Unnamed }, QuotaName::Named)
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let (user, client) =
-        (party(&args.user, args.user_defaults), party(&args.client, args.client_defaults));
+    let (user, client) = (
+        quota_name(&args.user, args.user_defaults),
+        quota_name(&args.client, args.client_defaults),
+    );
     let asked = QuotaEntity { user, client };
     ensure!(
         args.list || asked.parts().count() > 0,
@@ -69,13 +71,13 @@ pub fn run(args: Args) -> Result<()> {
             (QuotaKind::Produce, args.producer_byte_rate),
             (QuotaKind::Fetch, args.consumer_byte_rate),
         ];
-        let edits = rates.into_iter().filter_map(|(flow, rate)| Some((flow.key().into(), rate?.0)));
+        let edits = rates.into_iter().filter_map(|(kind, rate)| Some((kind.key().into(), rate?.0)));
         client.alter_quotas(&asked, &edits.collect::<Vec<_>>())?;
     }
     let mut table = Table::new(&["USER", "CLIENT", "KEY", "VALUE"]);
     for (entity, key, value) in client.quotas()? {
         if asked.parts().all(|part| entity.parts().any(|own| own == part)) {
-            let [user, client] = [entity.user, entity.client].map(|party| match party {
+            let [user, client] = [entity.user, entity.client].map(|quota_name| match quota_name {
                 QuotaName::Unnamed => None,
                 QuotaName::Default => Some("<default>".into()),
                 QuotaName::Named(name) => Some(name),

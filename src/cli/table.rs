@@ -10,7 +10,8 @@ pub struct Table {
     rows: Vec<Vec<Value>>,
 }
 
-/// Clients choose these names, so they may not move the cursor or start a line.
+/// Escapes control characters, so that a name chosen by a client cannot move the cursor or start a
+/// line.
 pub fn printable(text: &str) -> String {
     let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
     text.chars().map(escape).collect()

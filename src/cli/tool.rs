@@ -20,14 +20,15 @@ pub struct Bootstrap {
     /// One or more of the cluster's brokers, separated by commas [default: 127.0.0.1:9092]
     #[arg(long, value_name = "HOST:PORT")]
     bootstrap_server: Option<String>,
-    /// A file of Kafka's client settings. Flags win over it. Keys for tuning are passed over
+    /// A file of Kafka's client settings, such as those for TLS and SASL. Flags win over it, and
+    /// tuning keys are ignored
     #[arg(long, value_name = "FILE", value_parser = PropertiesFile::read)]
     #[arg(aliases = ["consumer.config", "producer.config"])]
     pub command_config: Option<PropertiesFile>,
 }
 
 impl Bootstrap {
-    /// `client_id` counts unless the file has one.
+    /// Connects as `client_id`, unless the settings file names a client id.
     pub fn connect(&self, client_id: &str) -> Result<Client> {
         self.connect_as(self.setting("client.id").unwrap_or(client_id))
     }
@@ -38,7 +39,8 @@ impl Bootstrap {
         Ok(Client::connect(servers.unwrap_or(DEFAULT_SERVER), identity)?)
     }
 
-    /// For a key of the file that would change what is written or read. `harmless` is its default.
+    /// Refuses a key of the settings file that this command cannot obey, unless it has the
+    /// `harmless` value.
     pub fn refuse(&self, key: &str, harmless: &str, why: &str) -> Result<()> {
         let value = self.setting(key).unwrap_or_default();
         ensure!(
@@ -53,7 +55,7 @@ impl Bootstrap {
     }
 }
 
-/// With the TLS and the login that a file of Kafka's client settings asks for.
+/// A client identity with the TLS and login settings of `file`.
 pub fn identity(file: Option<&PropertiesFile>, client_id: &str) -> Result<Identity> {
     let mut properties = config::Properties::default();
     for (key, value) in file.iter().flat_map(|file| &file.0) {
@@ -79,14 +81,14 @@ impl PropertiesFile {
         self.0.get(key).map(|value| value.trim())
     }
 
-    /// The file's pairs, then those that win over them.
+    /// The file's pairs, followed by `pairs`, which override them.
     pub fn under(file: &Option<Self>, pairs: &[Pair]) -> Vec<Pair> {
         file.iter().flat_map(|file| file.0.clone()).chain(pairs.to_vec()).collect()
     }
 }
 
 impl Debug for PropertiesFile {
-    /// A value may be a secret.
+    /// Shows only the keys, since a value may be a secret.
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.debug_set().entries(self.0.keys()).finish()
     }
@@ -111,7 +113,7 @@ pub fn parse_pair(text: &str) -> Result<Pair, String> {
 pub struct Properties {
     flag: &'static str,
     given: BTreeMap<String, String>,
-    /// From a file that other programs share, so its unknown keys are no mistake.
+    /// Pairs from a file that other programs also read, so unknown keys there are not errors.
     shared: BTreeMap<String, String>,
     supported: Vec<&'static str>,
 }
@@ -126,8 +128,8 @@ impl Properties {
         Self { shared: file.clone().map(|file| file.0).unwrap_or_default(), ..self }
     }
 
-    /// Ignores the file's value, which a flag has made void.
-    pub fn pass_over(&mut self, key: &str) {
+    /// Ignores the file's value for `key`, because a flag overrides it.
+    pub fn ignore_from_file(&mut self, key: &str) {
         self.shared.remove(key);
     }
 
@@ -159,7 +161,7 @@ impl Properties {
         text.replace("\\t", "\t").replace("\\n", "\n").replace("\\r", "\r").into_bytes()
     }
 
-    /// Refuses whatever was not asked for.
+    /// Refuses any given key that the command did not read.
     pub fn finish(self) -> Result<()> {
         let Some(key) = self.given.keys().next() else { return Ok(()) };
         let near = self.supported.iter().find(|known| strsim::damerau_levenshtein(key, known) <= 2);
@@ -171,7 +173,7 @@ impl Properties {
     }
 }
 
-/// A reader that has had enough, as `head` does, is not a failure.
+/// Treats a closed pipe as success, since a reader such as `head` may stop early.
 pub fn finish_output(outcome: io::Result<()>) -> Result<()> {
     match outcome {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),

@@ -17,7 +17,7 @@ use crate::security::scram::ITERATIONS;
 pub struct Args {
     #[command(flatten)]
     bootstrap: Bootstrap,
-    /// Show the users, but for those in the nodes' own settings
+    /// Show the users, except those in the nodes' own settings
     #[arg(long)]
     list: bool,
     /// Add a user or change its password, which is the first line of standard input
@@ -75,7 +75,7 @@ pub fn run(args: Args) -> Result<()> {
     table.print(args.json)
 }
 
-/// Never from a flag, which other users of the machine could see.
+/// Reads the password from standard input. A flag would show it to other users of the machine.
 fn read_password(user: &str) -> Result<Secret> {
     let password = if io::stdin().is_terminal() {
         tool::note(format_args!("Password for {user:?}:"));

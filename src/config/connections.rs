@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 
 use super::key::items;
-use super::security::Values;
+use super::security::SecurityValues;
 use super::{Listener, Result, Settings, quoted, refuse, table};
 
 const COUNT: &str = "max.connections";
 const RATE: &str = "max.connection.creation.rate";
 const PER_ADDRESS: &str = "max.connections.per.ip";
 const OVERRIDES: &str = "max.connections.per.ip.overrides";
-/// A listener may have these for itself, besides the node's.
+/// A listener may set these limits for itself, in addition to the node's.
 pub(super) const LISTENER_LIMITS: [&str; 2] = [COUNT, RATE];
 
 #[derive(Clone, Debug, PartialEq)]
@@ -19,7 +19,8 @@ pub struct ConnectionLimits {
     /// For every client listener.
     pub listeners: BTreeMap<String, ConnectionLimit>,
     pub per_address: usize,
-    /// By host, which is an address in its usual spelling once the node has bound its listeners.
+    /// Per-address limits by host. Host names are replaced by addresses once the node has bound its
+    /// listeners.
     pub overrides: BTreeMap<String, usize>,
 }
 
@@ -36,7 +37,11 @@ impl ConnectionLimit {
 }
 
 impl ConnectionLimits {
-    pub(super) fn of(settings: &Settings, values: &Values, listeners: &[Listener]) -> Result<Self> {
+    pub(super) fn of(
+        settings: &Settings,
+        values: &SecurityValues,
+        listeners: &[Listener],
+    ) -> Result<Self> {
         let mut limits = Self {
             node: ConnectionLimit::new(LISTENER_LIMITS.map(|key| settings.get(key))),
             listeners: BTreeMap::new(),
@@ -54,7 +59,7 @@ impl ConnectionLimits {
     }
 }
 
-fn own_limit(values: &Values, listener: &Listener, key: &str) -> Result<u32> {
+fn own_limit(values: &SecurityValues, listener: &Listener, key: &str) -> Result<u32> {
     let Some(entry) = values.listener(&listener.name).own(key) else { return Ok(i32::MAX as u32) };
     let (kind, place) = (table::broker_key(key).expect("it is in the table").kind, &entry.place);
     let Some(limit) = kind.canonical(&entry.value).and_then(|limit| limit.parse().ok()) else {

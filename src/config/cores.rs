@@ -1,4 +1,4 @@
-//! `shard.cores`.
+//! Parses lists of cores, such as `shard.cores`.
 
 use super::key::items;
 use super::{Result, quoted, refuse};

@@ -93,7 +93,7 @@ pub fn describe_broker(config: &NodeConfig, defaults: &TopicDefaults) -> Vec<Des
     table::KEYS.iter().map(describe_key).collect()
 }
 
-/// What was set while running for all brokers.
+/// The defaults for all brokers that were set while the cluster runs.
 pub fn describe_cluster_defaults(defaults: &TopicDefaults) -> Vec<Description> {
     let describe_key =
         |key| describe(key, [level(key, &defaults.for_cluster, Source::DynamicCluster)]);
@@ -115,7 +115,7 @@ fn level(key: &Key, settings: &Settings, source: Source) -> (&'static str, Optio
     (key.name, settings.explicit(key.name).map(String::from), source)
 }
 
-/// What an unset key came to on this node, where that is one value.
+/// The value that this node derived for an unset key, if it is a single value.
 fn derived_value(config: &NodeConfig, name: &str) -> Option<String> {
     let listeners = config.listeners.iter();
     let url = |name: &str, host: &str, port| format!("{name}://{}", host_and_port(host, port));
@@ -150,7 +150,8 @@ fn describe(
         .collect();
     let value = synonyms.first().map(|first| first.value.clone());
     let source = synonyms.first().map_or(Source::Default, |first| first.source);
-    // A default is listed as a broker key's. Kafka gives none to a key that has a fallback.
+    // DescribeConfigs lists a default under the broker key's name. Like Kafka, it lists none for a
+    // key that has a fallback, or that only topics have.
     let has_fallback = table::FALLBACKS.iter().any(|(_, name, _)| *name == key.name);
     if has_fallback || table::broker_key(key.name).is_none() {
         synonyms.retain(|level| level.source != Source::Default);

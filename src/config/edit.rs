@@ -113,13 +113,12 @@ fn as_topic_settings(overrides: &Overrides) -> Result<Overrides> {
     overrides.iter().map(rename).filter_map(Result::transpose).collect()
 }
 
-/// Completes a sentence about a broker's key, with advice that has an effect.
+/// Why the broker key `name` cannot change while running, and what to do. The text follows the
+/// key's name in a message.
 fn why_not_while_running(name: &str) -> String {
     const FIXED: &str = "cannot be changed while the broker runs";
     let is_store = name.ends_with("store.location") || name.ends_with("store.type");
-    let is_in_file = table::broker_key(name).is_some()
-        || table::ALIASES.iter().any(|(alias, _)| *alias == name)
-        || keys::is_read(name);
+    let is_in_file = names::is_read_from_file(name);
     if keys::PLUG_IN_KEYS.iter().any(|key| name.ends_with(key)) {
         "names a Java class, which cannot run here; leave it out".into()
     } else if let Some((_, finer, _)) = table::FALLBACKS.iter().find(|it| it.0 == name) {

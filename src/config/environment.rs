@@ -1,12 +1,7 @@
 //! Settings from `CORELANE_*` variables, named as Kafka's Docker image names its `KAFKA_*` ones.
 
-use std::ffi::OsString;
-
-use super::properties::{Entry, Properties};
-use super::{Result, refuse, table};
-
 pub const VARIABLE_PREFIX: &str = "CORELANE_";
-/// These stand for flags of `serve`, and are no settings.
+/// These variables stand for flags of `serve`, not for settings.
 const FLAG_VARIABLES: &[&str] = &["CORELANE_LOG_LEVEL", "CORELANE_LOG_FORMAT"];
 
 /// The variable that sets `key`.
@@ -15,62 +10,24 @@ pub(super) fn variable_for(key: &str) -> String {
     format!("{VARIABLE_PREFIX}{}", name.to_ascii_uppercase())
 }
 
-fn key_of(variable: &str) -> Option<String> {
-    let name = variable.strip_prefix(VARIABLE_PREFIX)?.to_ascii_lowercase();
+/// The key that `variable` sets, or `None` if the variable is not a setting.
+pub(super) fn key_of(variable: &str) -> Option<String> {
+    let name = variable
+        .strip_prefix(VARIABLE_PREFIX)
+        .filter(|_| !FLAG_VARIABLES.contains(&variable))?
+        .to_ascii_lowercase();
     Some(name.replace('_', ".").replace("...", "-").replace("..", "_"))
-}
-
-impl Properties {
-    /// Lays the `CORELANE_*` ones of these variables over what is set so far.
-    pub fn apply_environment(
-        &mut self,
-        variables: impl IntoIterator<Item = (OsString, OsString)>,
-    ) -> Result<()> {
-        for (name, value) in variables {
-            let name = name.to_string_lossy();
-            let Some(key) = key_of(&name).filter(|_| !FLAG_VARIABLES.contains(&&*name)) else {
-                continue;
-            };
-            let place = name.escape_debug().to_string();
-            let is_read = table::broker_key(&key).is_some()
-                || super::security::keys::is_read(&key)
-                || table::ALIASES.iter().any(|(alias, _)| *alias == key);
-            if is_read && value.to_str().is_none() {
-                refuse!("{place}: the value is not UTF-8; set the variable again in that encoding");
-            }
-            let value = value.to_string_lossy().trim().to_owned();
-            self.entries
-                .insert(key, Entry { untrimmed: value.clone(), value, place, is_variable: true });
-        }
-        self.warn_of_outranked_variables();
-        Ok(())
-    }
-
-    /// A variable wins over the file's same key, but not over a key that is read before it.
-    fn warn_of_outranked_variables(&mut self) {
-        let fallbacks = table::FALLBACKS.iter().map(|&(lesser, key, _)| (lesser, key));
-        for (lesser, key) in table::ALIASES.iter().copied().chain(fallbacks) {
-            if let (Some(lesser), Some(winner)) = (self.entries.get(lesser), self.entries.get(key))
-                && lesser.is_variable
-                && !winner.is_variable
-            {
-                self.warnings.push(format!(
-                    "{} has no effect, since {key} is set at {}; use {}",
-                    lesser.place,
-                    winner.place,
-                    variable_for(key)
-                ));
-            }
-        }
-    }
 }
 
 #[cfg(test)]
 mod tests {
     use std::os::unix::ffi::OsStringExt;
 
+    use std::ffi::OsString;
+
     use super::*;
     use crate::config::NodeConfig;
+    use crate::config::{Properties, Result, table};
     use crate::ids::NodeId;
 
     fn load(file: &str, variables: &[(&str, &str)]) -> Result<NodeConfig> {

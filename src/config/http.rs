@@ -11,7 +11,7 @@ pub struct HttpListener {
     /// Empty for every interface.
     pub host: String,
     pub port: u16,
-    /// Nobody chose the port, so another will do if it is taken.
+    /// The user did not choose the port, so the node may pick another if it is taken.
     pub is_default: bool,
 }
 

@@ -13,7 +13,7 @@ pub struct Key {
     /// Its name on a topic, if a topic may override it.
     pub topic_name: Option<&'static str>,
     pub kind: Kind,
-    pub default: Unset,
+    pub default: KeyDefault,
     pub doc: &'static str,
 }
 
@@ -37,25 +37,25 @@ pub enum Kind {
     Replicas,
 }
 
-/// What holds while a key is not set.
+/// The value of a key that is not set.
 #[derive(Clone, Copy, Debug)]
-pub enum Unset {
+pub enum KeyDefault {
     Value(&'static str),
-    /// Depends on other things, as the text explains.
+    /// The default depends on other settings. The text explains how, for the docs.
     Derived(&'static str),
 }
 
 impl Key {
     pub fn default_value(&self) -> Option<&'static str> {
         match self.default {
-            Unset::Value(value) => Some(value),
-            Unset::Derived(_) => None,
+            KeyDefault::Value(value) => Some(value),
+            KeyDefault::Derived(_) => None,
         }
     }
 }
 
 impl Kind {
-    /// The usual spelling of `value`, or `None` if it is of another type or out of bounds.
+    /// `value` in its canonical form, or `None` if it is of another type or out of bounds.
     pub fn canonical(self, value: &str) -> Option<String> {
         let value = value.trim();
         let number = |min: i64, max: i64| {

@@ -1,10 +1,10 @@
-//! Where a node listens, and what it tells others.
+//! The addresses that a node listens on, and those that it advertises.
 
 use std::net::{IpAddr, Ipv6Addr};
 
 use super::key::items;
 use super::node::Roles;
-use super::security::{Protocol, Values};
+use super::security::{Protocol, SecurityValues};
 use super::settings::Settings;
 use super::voters::Voter;
 use super::{Result, quoted, refuse};
@@ -131,11 +131,12 @@ fn add_defaults(
         bound.push(Endpoint { name: PLAINTEXT.into(), host: LOOPBACK.into(), port: 9092 });
     }
     let is_set = |key| settings.explicit(key).is_some();
-    let spelt_out = is_set("controller.listener.names")
+    let is_explicit = is_set("controller.listener.names")
         || is_set("controller.quorum.bootstrap.servers")
         || bound.iter().any(|endpoint| endpoint.name == controller_name);
-    if roles.controller && (unset || !spelt_out) {
-        // Whoever moves only the client listener may be avoiding another node's ports.
+    if roles.controller && (unset || !is_explicit) {
+        // A user who sets only the client listener may be avoiding another node's ports, so the
+        // controller then takes a free one.
         let alone = (LOOPBACK.into(), if unset { 9093 } else { 0 });
         let (host, port) = own_voter.map_or(alone, |voter| (voter.host.clone(), voter.port));
         bound.push(Endpoint { name: controller_name.into(), host, port });
@@ -149,7 +150,7 @@ pub(super) fn protocol(settings: &Settings, name: &str, is_controller: bool) -> 
     }
 }
 
-/// The one that the map gives a listener, or that it is named after.
+/// The protocol that the map gives a listener, or else the one that the listener is named after.
 pub(super) fn named_protocol(settings: &Settings, name: &str) -> Result<Option<Protocol>> {
     let mut mapped = None;
     for item in items(settings.text(PROTOCOL_MAP).unwrap_or_default()) {
@@ -232,10 +233,10 @@ fn check_distinct(listeners: &[Listener]) -> Result<()> {
     Ok(())
 }
 
-/// The name of the listener that followers connect to; empty on a node that is no broker.
+/// The name of the listener that followers connect to; empty on a node that is not a broker.
 pub(super) fn inter_broker(
     settings: &Settings,
-    security: &Values,
+    security: &SecurityValues,
     listeners: &[Listener],
 ) -> Result<String> {
     let clients: Vec<&str> =

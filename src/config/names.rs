@@ -1,4 +1,4 @@
-//! Tells a misspelt key from one that only has no meaning here.
+//! Tells a misspelt key from a real key that Corelane ignores.
 
 use super::security::keys;
 use super::table::{self, KEYS};
@@ -10,7 +10,15 @@ fn topic_names() -> impl Iterator<Item = &'static str> {
     table::topic_keys().map(|(name, _)| name)
 }
 
-/// The broker key that `name` looks like a misspelling of. A key of Kafka's is never one.
+/// Whether a node reads the key `name` from its settings, possibly as an alias of another.
+pub fn is_read_from_file(name: &str) -> bool {
+    table::broker_key(name).is_some()
+        || keys::is_read(name)
+        || table::ALIASES.iter().any(|(alias, _)| *alias == name)
+}
+
+/// The broker key that `name` looks like a misspelling of. A real Kafka key is never taken for a
+/// misspelling.
 pub fn intended_broker_key(name: &str) -> Option<String> {
     if let Some(rest) = keys::without_prefix(name) {
         let prefix = &name[..name.len() - rest.len()];
@@ -44,7 +52,8 @@ pub fn where_to_set(name: &str) -> Option<&'static str> {
     }
 }
 
-/// What does not may be a line of a private key that lost the backslash before it.
+/// Whether `name` is safe to print. Other text may be a line of a private key whose continuation
+/// backslash was left out.
 pub fn looks_like_a_key(name: &str) -> bool {
     let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
     let is_a_word = !name.contains(|c: char| c.is_ascii_uppercase() || c.is_ascii_digit());
@@ -56,11 +65,12 @@ pub fn intended_topic_key(name: &str) -> Option<&'static str> {
     table::broker_key(name).and_then(|key| key.topic_name).or_else(|| nearest(name, topic_names()))
 }
 
-/// The first of the closest keys, if it is within a slip or two. Case and separators do not count.
+/// The closest of `keys`, if it is within one or two typos of `name`. Case and separators are
+/// ignored.
 fn nearest(name: &str, keys: impl Iterator<Item = &'static str>) -> Option<&'static str> {
     let name = name.trim_matches(['"', '\'']).to_lowercase().replace(['_', '-', ' '], ".");
     let letters = name.replace('.', "");
-    let slips = |key: &str| {
+    let typos = |key: &str| {
         if key.replace('.', "") == letters {
             return Some(0);
         }
@@ -70,7 +80,7 @@ fn nearest(name: &str, keys: impl Iterator<Item = &'static str>) -> Option<&'sta
             .then(|| strsim::osa_distance(&name, key))
             .filter(|&distance| distance <= allowed)
     };
-    keys.filter_map(|key| Some((slips(key)?, key))).min_by_key(|found| found.0).map(|found| found.1)
+    keys.filter_map(|key| Some((typos(key)?, key))).min_by_key(|found| found.0).map(|found| found.1)
 }
 
 #[cfg(test)]

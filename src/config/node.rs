@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::key::items;
 use super::listeners::{self, Listener};
-use super::security::{SecurityConfig, Values};
-use super::settings::{A_CENTURY, Settings, bounded_millis};
+use super::security::{SecurityConfig, SecurityValues};
+use super::settings::{FOREVER, Settings, bounded_millis};
 use super::topic::check_together;
 use super::voters::{self, Voter};
 use super::{
@@ -22,13 +22,13 @@ pub struct NodeConfig {
     pub is_broker: bool,
     pub is_controller: bool,
     pub listeners: Vec<Listener>,
-    /// Empty on a node that is no broker.
+    /// Empty on a node that is not a broker.
     pub inter_broker_listener: String,
     pub http_listener: Option<super::HttpListener>,
     /// Never empty.
     pub voters: Vec<Voter>,
-    /// The one of `log.dirs` that holds the metadata and the checkpoints: the first, until the
-    /// node has opened them and seen which it is.
+    /// The directory that holds the metadata and the checkpoints. It is the first of `log.dirs`
+    /// until the node has opened them and found the main one.
     pub log_dir: PathBuf,
     pub other_log_dirs: Vec<PathBuf>,
     pub log_dir_reserved_bytes: u64,
@@ -66,7 +66,7 @@ pub struct NodeConfig {
     pub groups: GroupConfig,
     pub security: SecurityConfig,
     pub topic_defaults: TopicDefaults,
-    /// What the user should hear about settings that were accepted.
+    /// Warnings about settings that were accepted.
     pub warnings: Vec<String>,
     /// The values as they were set, for DescribeConfigs.
     pub settings: Settings,
@@ -102,7 +102,7 @@ impl NodeConfig {
         let topic_defaults = TopicDefaults::of(&settings);
         check_together(&topic_defaults.resolve(&Default::default()))?;
         let (log_dir, other_log_dirs) = log_dirs(&settings)?;
-        let security = Values::of(properties);
+        let security = SecurityValues::of(properties);
         let connection_limits = ConnectionLimits::of(&settings, &security, &listeners)?;
         let (shard_cores, shard_memory_bytes) = shards(&settings, node_id)?;
         let mut config = Self {
@@ -127,7 +127,7 @@ impl NodeConfig {
             describe_partitions_max: settings.get("max.request.partition.size.limit"),
             connection_limits,
             connections_max_idle: match settings.get::<i64>("connections.max.idle.ms") {
-                ..=0 => A_CENTURY,
+                ..=0 => FOREVER,
                 millis => bounded_millis(millis.unsigned_abs()),
             },
             replica_fetch_wait_max: settings.millis("replica.fetch.wait.max.ms"),
@@ -196,7 +196,8 @@ fn addresses(settings: &Settings, id: NodeId, roles: Roles) -> Result<(Vec<Liste
     Ok((listeners, voters))
 }
 
-/// Either follows the other when only one is set, so that a value chosen for Kafka still fits.
+/// The heartbeat interval and the session timeout. If only one is set, the other is derived from
+/// it, so that a value chosen for Kafka still works.
 fn heartbeat_and_session(settings: &Settings) -> Result<(Duration, Duration)> {
     let heartbeat: Option<u64> = settings.optional("broker.heartbeat.interval.ms");
     let session = settings

@@ -1,6 +1,7 @@
 //! What the user wrote: a Java properties file, then the environment, then overrides.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -8,7 +9,8 @@ use std::path::Path;
 use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
 use java_properties::{LineContent, PropertiesIter};
 
-use super::{Result, quoted, refuse};
+use super::environment::{key_of, variable_for};
+use super::{Result, names, quoted, refuse, table};
 
 /// Far above any settings file, so that naming a segment by mistake fails quickly.
 const FILE_BYTES_MAX: u64 = 4 << 20;
@@ -23,11 +25,11 @@ pub struct Properties {
 #[derive(Clone)]
 pub(super) struct Entry {
     pub value: String,
-    /// With the white space that escapes such as `\t` put at its ends.
+    /// The value with any white space that escapes such as `\t` put at its ends.
     pub untrimmed: String,
     /// Where it was written, for messages.
     pub place: String,
-    /// If so, `place` is the name of the environment variable.
+    /// Whether it came from an environment variable, whose name is then `place`.
     pub is_variable: bool,
 }
 
@@ -80,13 +82,54 @@ impl Properties {
         self.insert(key, value, place);
     }
 
-    /// `None` for a key that is set to nothing, too.
+    /// The value of `key`, or `None` if it is unset or empty.
     pub(super) fn value(&self, key: &str) -> Option<&str> {
         self.entries.get(key).map(|entry| entry.value.as_str()).filter(|value| !value.is_empty())
     }
 
     pub fn into_pairs(self) -> impl Iterator<Item = (String, String)> {
         self.entries.into_iter().map(|(key, entry)| (key, entry.untrimmed))
+    }
+
+    /// Applies the `CORELANE_*` variables among `variables`, replacing values that are already set.
+    pub fn apply_environment(
+        &mut self,
+        variables: impl IntoIterator<Item = (OsString, OsString)>,
+    ) -> Result<()> {
+        for (name, value) in variables {
+            let name = name.to_string_lossy();
+            let Some(key) = key_of(&name) else {
+                continue;
+            };
+            let place = name.escape_debug().to_string();
+            if names::is_read_from_file(&key) && value.to_str().is_none() {
+                refuse!("{place}: the value is not UTF-8; set the variable again in that encoding");
+            }
+            let value = value.to_string_lossy().trim().to_owned();
+            self.entries
+                .insert(key, Entry { untrimmed: value.clone(), value, place, is_variable: true });
+        }
+        self.warn_of_outranked_variables();
+        Ok(())
+    }
+
+    /// Warns of a variable for a fallback or alias key, when the file sets the key that is
+    /// preferred.
+    fn warn_of_outranked_variables(&mut self) {
+        let fallbacks = table::FALLBACKS.iter().map(|&(lesser, key, _)| (lesser, key));
+        for (lesser, key) in table::ALIASES.iter().copied().chain(fallbacks) {
+            if let (Some(lesser), Some(winner)) = (self.entries.get(lesser), self.entries.get(key))
+                && lesser.is_variable
+                && !winner.is_variable
+            {
+                self.warnings.push(format!(
+                    "{} has no effect, since {key} is set at {}; use {}",
+                    lesser.place,
+                    winner.place,
+                    variable_for(key)
+                ));
+            }
+        }
     }
 
     /// Applies one `--override key=value`.

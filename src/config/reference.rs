@@ -2,7 +2,7 @@
 
 use std::{env, fs};
 
-use super::key::{Key, Kind, Unset};
+use super::key::{Key, KeyDefault, Kind};
 use super::restricted::{self, Allowed, Restricted};
 use super::security::keys::{LISTENER_KEYS, NODE_KEYS};
 use super::table::{FIXED_TOPIC_KEYS, KEYS, RATE_KEYS, THROTTLE_KEYS, TOPIC_ONLY_KEYS};
@@ -24,10 +24,10 @@ fn cells(key: &Key) -> String {
         Kind::Boolean | Kind::Ratio | Kind::OneOf(_) | Kind::ListOf(_) => key.kind.expectation(),
     };
     let default = match key.default {
-        Unset::Value(value) if value.parse() == Ok(i64::MAX) => "2^63-1".into(),
-        Unset::Value("") => "none".into(),
-        Unset::Value(value) => format!("`{value}`"),
-        Unset::Derived(rule) => rule.into(),
+        KeyDefault::Value(value) if value.parse() == Ok(i64::MAX) => "2^63-1".into(),
+        KeyDefault::Value("") => "none".into(),
+        KeyDefault::Value(value) => format!("`{value}`"),
+        KeyDefault::Derived(rule) => rule.into(),
     };
     format!("{values} | {default} | {} |\n", key.doc)
 }
@@ -40,12 +40,12 @@ fn restricted_row(key: &Restricted) -> String {
     let any = |words: &[&str]| format!("`{}`", words.join("` or `"));
     let allowed = match key.allowed {
         Allowed::Values([]) => "Never".into(),
-        Allowed::Values(values) => format!("As {}", any(values)),
-        Allowed::AtLeast(i64::MAX) => "As 2^63-1".into(),
-        Allowed::AtLeast(least) => format!("From {least} up"),
-        Allowed::Beside(keys) => format!("Beside {}", any(keys)),
-        Allowed::PortBeside(key) => format!("As `9092`, or beside `{key}`"),
-        Allowed::FirstLogDir => "As the first of `log.dirs`".into(),
+        Allowed::Values(values) => format!("With the value {}", any(values)),
+        Allowed::AtLeast(i64::MAX) => "With the value 2^63-1".into(),
+        Allowed::AtLeast(least) => format!("With {least} or more"),
+        Allowed::IgnoredWith(keys) => format!("If {} is set too", any(keys)),
+        Allowed::DefaultPortOrIgnoredWith(key) => format!("With `9092`, or if `{key}` is set too"),
+        Allowed::FirstLogDir => "If it is the first of `log.dirs`".into(),
     };
     let (first, rest) = key.advice.split_at(1);
     format!("| `{}` | {allowed} | {}{rest}. |\n", key.name, first.to_uppercase())
@@ -73,24 +73,27 @@ fn tables() -> String {
         "\n## Node settings\n\n\
          | Key | Values | Default | Meaning |\n|---|---|---|---|\n{node}\n\
          ## Security\n\n\
-         [Security](security.md) shows these at work. No request describes them.\n\n\
+         [Security](security.md) explains how to use these. DescribeConfigs does not list \
+         them.\n\n\
          | Key | Values | Default | Meaning |\n|---|---|---|---|\n{security}\n\
-         With `listener.name.<name>.` before it, each of these holds for one listener alone.\n\n\
+         Each of the following applies to a single listener if you prefix it with \
+         `listener.name.<name>.`.\n\n\
          | Key | Values | Default | Meaning |\n|---|---|---|---|\n{listener}\n\
          ## Topic settings\n\n\
-         Set one with `corelane topics --create --config key=value`. The broker's key sets it for \
-         every topic\nthat does not.\n\n\
+         Set one with `corelane topics --create --config key=value`. The broker's key gives the \
+         default\nfor topics that do not set their own.\n\n\
          | Topic's key | Broker's key | Values | Default | Meaning |\n|---|---|---|---|---|\n{topic}\n\
          ## Replication throttles\n\n\
          The lists are set on topics. The rates are set with `corelane configs` on one broker or on \
          all, and have no\neffect in a file. [Operations](operations.md#throttles) has the rules.\n\n\
          | Key | Values | Default | Meaning |\n|---|---|---|---|\n{throttles}\n\
          ## Node settings that are refused\n\n\
-         Corelane cannot obey these, and to ignore them would change who gets in, a limit, or what \
-         is stored.\nThe last five count only on a listener with TLS.\n\n\
-         | Key | Accepted | Otherwise |\n|---|---|---|\n{refused}\n\
+         Corelane cannot obey these keys, and ignoring them would change access, a limit or what \
+         is stored.\nSo a node refuses to start with one, unless it is harmless. The last five \
+         matter only on a listener with TLS.\n\n\
+         | Key | Accepted | What to do otherwise |\n|---|---|---|\n{refused}\n\
          ## Topic settings that are refused\n\n\
-         These take only their default.\n\n\
+         These keys accept only their default value.\n\n\
          | Key | Default | Reason |\n|---|---|---|\n{fixed}"
     )
 }

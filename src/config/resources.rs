@@ -8,7 +8,7 @@ use super::cores::allowed_cores;
 use super::table::SHARD_MEMORY_MIN;
 
 const SHARD_MEMORY_MAX: usize = 256 << 20;
-/// Rather fewer shards than less for each.
+/// By default, the node runs fewer shards if each would get less than this.
 const SHARD_MEMORY_WANTED: usize = 64 << 20;
 
 /// The lowest limit of the cgroup and its parents, in version 1 or 2, or else the machine's memory.
@@ -24,8 +24,8 @@ pub struct Resources {
     cores: Vec<usize>,
     /// The CPU quota, in whole cores.
     cpus: usize,
-    /// For the shards' budgets. The other half of the limit is for what `docs/limits.md` lists on
-    /// top of them, and for the kernel's socket buffers.
+    /// Half of the memory limit, for the shards' budgets. The other half is for the extra memory
+    /// that `docs/limits.md` lists, and for the kernel's socket buffers.
     memory_bytes: usize,
 }
 
@@ -52,7 +52,7 @@ impl Resources {
         cores
     }
 
-    /// The budget of each of so many shards, in whole MiB.
+    /// The memory budget of each of `shards` shards, in whole MiB.
     pub fn shard_memory_bytes(&self, shards: usize) -> usize {
         (self.memory_bytes / shards).clamp(SHARD_MEMORY_MIN, SHARD_MEMORY_MAX) >> 20 << 20
     }

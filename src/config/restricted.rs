@@ -1,7 +1,7 @@
 //! Kafka's settings of access, limits and data that Corelane cannot obey.
 //!
-//! To ignore one would do something else than it asks for, so it is refused, unless its value is
-//! what Corelane does anyway.
+//! Ignoring such a key would silently change what the user asked for. So it is refused, unless its
+//! value asks for what Corelane does anyway.
 
 use std::path::Path;
 
@@ -13,22 +13,22 @@ use super::{Properties, Result, quoted, refuse};
 pub(super) struct Restricted {
     pub name: &'static str,
     pub allowed: Allowed,
-    /// Why not, and what to do.
+    /// Why the key is refused, and what to do instead.
     pub advice: &'static str,
 }
 
-/// An empty value always is.
+/// The values that are accepted. An empty value is always accepted.
 pub(super) enum Allowed {
-    /// In any case.
+    /// One of these values, in upper or lower case.
     Values(&'static [&'static str]),
     AtLeast(i64),
     /// Any value, if one of these keys is set, since Kafka then ignores it too.
-    Beside(&'static [&'static str]),
-    /// Likewise, or the port that is used anyway.
-    PortBeside(&'static str),
+    IgnoredWith(&'static [&'static str]),
+    /// 9092, which is the default port, or any value if this key is set.
+    DefaultPortOrIgnoredWith(&'static str),
     FirstLogDir,
 }
-use Allowed::{AtLeast, Beside, FirstLogDir, PortBeside, Values};
+use Allowed::{AtLeast, DefaultPortOrIgnoredWith, FirstLogDir, IgnoredWith, Values};
 
 const NOTHING: Allowed = Values(&[]);
 const QUOTAS: &str = "remove it, and set a default quota with `corelane quotas`";
@@ -45,7 +45,7 @@ const fn key(name: &'static str, allowed: Allowed, advice: &'static str) -> Rest
 pub(super) const NODE_KEYS: &[Restricted] = &[
     key(
         "zookeeper.connect",
-        Beside(&["controller.quorum.voters", "controller.quorum.bootstrap.servers"]),
+        IgnoredWith(&["controller.quorum.voters", "controller.quorum.bootstrap.servers"]),
         "Corelane has no ZooKeeper, so each node would form a cluster of its own; write \
          process.roles=broker,controller, a node.id, and the same \
          controller.quorum.voters=1@host1:9093,2@host2:9093,3@host3:9093 on every node instead, or \
@@ -56,10 +56,10 @@ pub(super) const NODE_KEYS: &[Restricted] = &[
         Values(&["false"]),
         "nothing is read from ZooKeeper; remove it, and copy the topics with MirrorMaker",
     ),
-    key("host.name", Beside(&["listeners"]), LISTENERS),
-    key("port", PortBeside("listeners"), LISTENERS),
-    key("advertised.host.name", Beside(&["advertised.listeners"]), ADVERTISED),
-    key("advertised.port", Beside(&["advertised.listeners"]), ADVERTISED),
+    key("host.name", IgnoredWith(&["listeners"]), LISTENERS),
+    key("port", DefaultPortOrIgnoredWith("listeners"), LISTENERS),
+    key("advertised.host.name", IgnoredWith(&["advertised.listeners"]), ADVERTISED),
+    key("advertised.port", IgnoredWith(&["advertised.listeners"]), ADVERTISED),
     key(
         "control.plane.listener.name",
         NOTHING,
@@ -128,30 +128,30 @@ pub(super) const CLIENT_KEYS: &[Restricted] = &[
     key("bootstrap.controllers", NOTHING, "controllers serve no clients; set bootstrap.servers"),
     key(
         "ssl.ca.location",
-        Beside(&["ssl.truststore.location", "ssl.truststore.certificates"]),
+        IgnoredWith(&["ssl.truststore.location", "ssl.truststore.certificates"]),
         "name that file in ssl.truststore.location instead",
     ),
     key(
         "ssl.certificate.location",
-        Beside(&["ssl.keystore.location", "ssl.keystore.key"]),
+        IgnoredWith(&["ssl.keystore.location", "ssl.keystore.key"]),
         "put the key and the certificate in one file, and name it in ssl.keystore.location instead",
     ),
     key(
         "sasl.username",
-        Beside(&["sasl.jaas.config"]),
+        IgnoredWith(&["sasl.jaas.config"]),
         "write sasl.jaas.config=PlainLoginModule required username=\"...\" password=\"...\"; instead",
     ),
 ];
 
 impl Restricted {
-    /// The value is not shown, since it may be a secret.
+    /// Refuses a value that is not allowed. The error omits the value, since it may be a secret.
     pub fn check(&self, entry: &Entry, properties: &Properties) -> Result<()> {
         let value = entry.value.as_str();
         let is_allowed = match self.allowed {
             Values(values) => values.iter().any(|allowed| allowed.eq_ignore_ascii_case(value)),
             AtLeast(least) => value.parse().is_ok_and(|number: i64| number >= least),
-            Beside(keys) => keys.iter().any(|key| properties.value(key).is_some()),
-            PortBeside(key) => value == "9092" || properties.value(key).is_some(),
+            IgnoredWith(keys) => keys.iter().any(|key| properties.value(key).is_some()),
+            DefaultPortOrIgnoredWith(key) => value == "9092" || properties.value(key).is_some(),
             FirstLogDir => (properties.value("log.dirs").or(properties.value("log.dir")))
                 .and_then(|list| items(list).next())
                 .is_some_and(|first| Path::new(first) == Path::new(value)),

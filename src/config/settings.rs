@@ -12,7 +12,7 @@ use super::restricted::Allowed;
 use super::security::keys;
 use super::{Result, names, quoted, refuse, restricted, table};
 
-/// The keys that were set, under their broker names and in their usual spelling.
+/// The keys that were set, under their broker names, with their values in canonical form.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Settings(BTreeMap<&'static str, String>);
 
@@ -24,7 +24,10 @@ impl Settings {
         let mut ignored = Vec::new();
         for (name, entry) in &properties.entries {
             let is_met = restricted::find(name).is_some_and(|key| {
-                !matches!(key.allowed, Allowed::Beside(_) | Allowed::PortBeside(_))
+                !matches!(
+                    key.allowed,
+                    Allowed::IgnoredWith(_) | Allowed::DefaultPortOrIgnoredWith(_)
+                )
             });
             if is_met || keys::is_read(name) {
                 continue;
@@ -140,8 +143,8 @@ impl Settings {
 }
 
 /// Stands for "never" while staying safe to add to an `Instant`.
-pub const A_CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+pub const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 pub fn bounded_millis(millis: u64) -> Duration {
-    Duration::from_millis(millis).min(A_CENTURY)
+    Duration::from_millis(millis).min(FOREVER)
 }

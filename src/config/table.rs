@@ -1,12 +1,14 @@
 //! Every setting that works. `docs/configuration.md` is generated from this table.
 
+use super::key::KeyDefault::{Derived, Value};
 use super::key::Kind::{Boolean, Int, List, ListOf, Long, OneOf, Ratio, Replicas, Text};
-use super::key::Unset::{Derived, Value};
 use super::key::{Key, Kind};
 
 /// 2^63-1, Kafka's way to say that a limit is never reached.
 const NEVER: &str = "9223372036854775807";
 
+const DEFAULT_REPLICAS: &str = "3, or 2 in a cluster of two combined nodes. With a single \
+                                controller, the number of brokers up to 3, rising as more join.";
 pub const SHARD_MEMORY_MIN: usize = 16 << 20;
 
 pub const KEYS: &[Key] = &[
@@ -15,7 +17,7 @@ pub const KEYS: &[Key] = &[
         topic_name: None,
         kind: Int(0, i32::MAX),
         default: Value("1"),
-        doc: "This node's id, unique in its cluster. `broker.id` is read in its absence.",
+        doc: "This node's id, unique in its cluster. If it is not set, `broker.id` is used.",
     },
     Key {
         name: "process.roles",
@@ -48,7 +50,8 @@ pub const KEYS: &[Key] = &[
         topic_name: None,
         kind: List,
         default: Derived(
-            "a listener's own name; for a controller's, [the brokers' TLS and login](security.md#between-nodes)",
+            "each listener's own name. A controller listener takes \
+             [the brokers' TLS and login](security.md#between-nodes)",
         ),
         doc: "Each listener's [protocol](security.md), as `NAME:PROTOCOL`: `PLAINTEXT`, `SSL`, \
               `SASL_PLAINTEXT` or `SASL_SSL`.",
@@ -80,24 +83,26 @@ pub const KEYS: &[Key] = &[
         topic_name: None,
         kind: List,
         default: Derived("none"),
-        doc: "Controllers, each as `host:port`: all of them for a new cluster, and any to join \
-              one. Read when `controller.quorum.voters` is not set.",
+        doc: "Controllers, each as `host:port`. List all of them for a new cluster, or any one \
+              to join a running cluster. It is used only if `controller.quorum.voters` is not \
+              set.",
     },
     Key {
         name: "log.dirs",
         topic_name: None,
         kind: List,
         default: Value("./corelane-data"),
-        doc: "The data directories, [one on each disk](operations.md#several-disks), created if \
-              missing. `log.dir` is read in its absence.",
+        doc: "The data directories, [one on each disk](operations.md#several-disks). They are \
+              created if missing. If it is not set, `log.dir` is used.",
     },
     Key {
         name: "log.dir.reserved.bytes",
         topic_name: None,
         kind: Long(0),
         default: Value("268435456"),
-        doc: "Records are refused while their disk has less than this free, on top of what the \
-              journal has yet to flush. Reads and deletions go on.",
+        doc: "The free space to keep on each disk, not counting what records in the journal will \
+              still need. [Below it](disk-faults.md#a-full-disk), writes are refused, but reads \
+              and deletions still work.",
     },
     Key {
         name: "broker.rack",
@@ -113,7 +118,7 @@ pub const KEYS: &[Key] = &[
         default: Derived(
             "every core that the process may use, or as many as [fit its cgroup](#cores-and-memory)",
         ),
-        doc: "The cores to run shards on, one on each, such as `0-3,8`. It may change between \
+        doc: "The cores to use, such as `0-3,8`. Each runs one shard. You may change it between \
               runs.",
     },
     Key {
@@ -121,25 +126,26 @@ pub const KEYS: &[Key] = &[
         topic_name: None,
         kind: Long(SHARD_MEMORY_MIN as i64),
         default: Derived("256 MiB, or what [fits the memory limit](#cores-and-memory)"),
-        doc: "Each shard's budget for recent records, requests, replies and groups, taken as \
-              needed. [limits.md](limits.md#memory) divides it.",
+        doc: "Each shard's memory budget for recent records, requests, replies and groups. It is \
+              allocated only as needed. [Limits](limits.md#memory) shows how it is divided.",
     },
     Key {
         name: "shard.spin.us",
         topic_name: None,
         kind: Int(0, 1_000_000),
         default: Value("0"),
-        doc: "How long an idle shard polls before it sleeps. It saves a wake-up and costs that much \
-              CPU each time, so set it only where the shards have their cores to themselves.",
+        doc: "How many microseconds an idle shard polls before it sleeps. Polling saves a \
+              wake-up but uses CPU, so set it only where the shards have their cores to \
+              themselves.",
     },
     Key {
         name: "shard.background.percent",
         topic_name: None,
         kind: Int(1, 100),
         default: Value("20"),
-        doc: "The share of the time that cold reads, catch-up and compaction get on a node that \
-              producers write to. More finishes them sooner and lengthens the producers' tail \
-              latency; 100 turns [pacing](internals/shard.md#pacing) off.",
+        doc: "The share of time that reads from disk, catch-up and compaction get while \
+              producers write to the node. A higher value finishes them sooner, but lengthens \
+              the producers' tail latency. 100 turns [pacing](tuning.md#background-work) off.",
     },
     Key {
         name: "http.listener",
@@ -177,16 +183,16 @@ pub const KEYS: &[Key] = &[
         kind: Int(0, i32::MAX),
         default: Value("2147483647"),
         doc: "The most client connections. Further ones are closed. Followers do not count. With \
-              `listener.name.<name>.` before it, a second limit for that listener.",
+              the prefix `listener.name.<name>.`, it sets an additional limit for that listener.",
     },
     Key {
         name: "max.connection.creation.rate",
         topic_name: None,
         kind: Int(0, i32::MAX),
         default: Value("2147483647"),
-        doc: "The most new connections a second, over the quota windows. Further ones wait. It \
-              spares the inter-broker listener if clients have another. With \
-              `listener.name.<name>.` before it, a second limit for that listener.",
+        doc: "The most new connections a second, averaged over the quota windows. Further ones \
+              wait. The inter-broker listener is exempt if clients have another listener. With \
+              the prefix `listener.name.<name>.`, it sets an additional limit for that listener.",
     },
     Key {
         name: "max.connections.per.ip",
@@ -200,8 +206,8 @@ pub const KEYS: &[Key] = &[
         topic_name: None,
         kind: Text,
         default: Value(""),
-        doc: "That limit for single hosts, such as `gateway.example:200,10.0.0.7:0`. Names are \
-              looked up at the start.",
+        doc: "Replaces `max.connections.per.ip` for single hosts, such as \
+              `gateway.example:200,10.0.0.7:0`. Host names are resolved when the node starts.",
     },
     Key {
         name: "max.request.partition.size.limit",
@@ -223,8 +229,8 @@ pub const KEYS: &[Key] = &[
         topic_name: None,
         kind: Int(0, i32::MAX),
         default: Value("500"),
-        doc: "The longest that a follower's fetch waits for records. At most \
-              `replica.lag.time.max.ms` and `replica.socket.timeout.ms`.",
+        doc: "The longest that a follower's fetch waits for records. It must not exceed \
+              `replica.lag.time.max.ms` or `replica.socket.timeout.ms`.",
     },
     Key {
         name: "replica.lag.time.max.ms",
@@ -238,8 +244,8 @@ pub const KEYS: &[Key] = &[
         topic_name: None,
         kind: Long(1),
         default: Value("500"),
-        doc: "A follower that holds back a record for this long leaves the ISR, if at least two \
-              replicas and `min.insync.replicas` remain. Kafka has no such setting.",
+        doc: "A follower that delays a record's commit for this long leaves the ISR, if at least \
+              two replicas and `min.insync.replicas` remain. Kafka has no such setting.",
     },
     Key {
         name: "replica.socket.timeout.ms",
@@ -362,7 +368,8 @@ pub const KEYS: &[Key] = &[
         topic_name: None,
         kind: Int(1, i32::MAX),
         default: Value("10080"),
-        doc: "How long committed offsets are kept once no member may need them.",
+        doc: "How long committed offsets are kept once the group is empty, or no longer \
+              subscribes to their topic.",
     },
     Key {
         name: "offsets.retention.check.interval.ms",
@@ -382,10 +389,7 @@ pub const KEYS: &[Key] = &[
         name: "offsets.topic.replication.factor",
         topic_name: None,
         kind: Int(1, i16::MAX as i32),
-        default: Derived(
-            "with one voter, the number of brokers up to 3, growing as more join; with two \
-             combined nodes, 2; otherwise 3",
-        ),
+        default: Derived(DEFAULT_REPLICAS),
         doc: "The replicas that `__consumer_offsets` is created with. Kafka's default is 3.",
     },
     Key {
@@ -414,23 +418,21 @@ pub const KEYS: &[Key] = &[
         topic_name: None,
         kind: Int(1, i32::MAX),
         default: Value("1"),
-        doc: "The partitions of a topic that is created without a count.",
+        doc: "The number of partitions for a topic that is created without one.",
     },
     Key {
         name: "default.replication.factor",
         topic_name: None,
         kind: Int(1, i16::MAX as i32),
-        default: Derived(
-            "with one voter, the number of brokers up to 3, growing as more join; with two \
-             combined nodes, 2; otherwise 3",
-        ),
-        doc: "The replicas of a topic that is created without a count. Kafka's default is 1.",
+        default: Derived(DEFAULT_REPLICAS),
+        doc: "The replication factor for a topic that is created without one. Kafka's default is \
+              1.",
     },
     Key {
         name: "min.insync.replicas",
         topic_name: Some("min.insync.replicas"),
         kind: Int(1, i32::MAX),
-        default: Derived("2 from three replicas up, else 1"),
+        default: Derived("2 with three or more replicas, otherwise 1"),
         doc: "With fewer replicas in sync, `acks=all` is refused. Kafka's default is 1.",
     },
     Key {
@@ -483,16 +485,16 @@ pub const KEYS: &[Key] = &[
         topic_name: Some("message.timestamp.before.max.ms"),
         kind: Long(0),
         default: Value(NEVER),
-        doc: "How far a producer's timestamp may lie before the broker's clock. A broker reads \
-              `log.message.timestamp.difference.max.ms` in its absence.",
+        doc: "How far a producer's timestamp may lie before the broker's clock. If the broker's \
+              key is not set, `log.message.timestamp.difference.max.ms` is used.",
     },
     Key {
         name: "log.message.timestamp.after.max.ms",
         topic_name: Some("message.timestamp.after.max.ms"),
         kind: Long(0),
         default: Value("3600000"),
-        doc: "How far a producer's timestamp may lie after the broker's clock. A broker reads \
-              `log.message.timestamp.difference.max.ms` in its absence.",
+        doc: "How far a producer's timestamp may lie after the broker's clock. If the broker's \
+              key is not set, `log.message.timestamp.difference.max.ms` is used.",
     },
     Key {
         name: "log.cleanup.policy",
@@ -507,29 +509,31 @@ pub const KEYS: &[Key] = &[
         topic_name: Some("retention.ms"),
         kind: Long(-1),
         default: Value("604800000"),
-        doc: "Under `delete`, a segment goes once its newest record is this old. -1 means never.",
+        doc: "With the `delete` policy, a segment is deleted once its newest record is this old. \
+              -1 means never.",
     },
     Key {
         name: "log.retention.minutes",
         topic_name: None,
         kind: Int(-1, i32::MAX),
         default: Derived("none"),
-        doc: "Read when `log.retention.ms` is not set.",
+        doc: "The retention time in minutes, used if `log.retention.ms` is not set.",
     },
     Key {
         name: "log.retention.hours",
         topic_name: None,
         kind: Int(-1, i32::MAX),
         default: Value("168"),
-        doc: "Read when neither `log.retention.ms` nor `log.retention.minutes` is set.",
+        doc: "The retention time in hours, used if neither `log.retention.ms` nor \
+              `log.retention.minutes` is set.",
     },
     Key {
         name: "log.retention.bytes",
         topic_name: Some("retention.bytes"),
         kind: Long(i64::MIN),
         default: Value("-1"),
-        doc: "Under `delete`, a partition's oldest segment goes while the rest hold this much. \
-              -1 means never.",
+        doc: "With the `delete` policy, a partition's oldest segment is deleted if the other \
+              segments hold at least this much. -1 means never.",
     },
     Key {
         name: "log.retention.check.interval.ms",
@@ -559,7 +563,7 @@ pub const KEYS: &[Key] = &[
         topic_name: None,
         kind: Int(1, i32::MAX),
         default: Value("168"),
-        doc: "Read when `log.roll.ms` is not set.",
+        doc: "A segment's greatest age in hours, used if `log.roll.ms` is not set.",
     },
     Key {
         name: "log.roll.jitter.ms",
@@ -574,14 +578,14 @@ pub const KEYS: &[Key] = &[
         topic_name: None,
         kind: Int(0, i32::MAX),
         default: Value("0"),
-        doc: "Read when `log.roll.jitter.ms` is not set.",
+        doc: "The roll jitter in hours, used if `log.roll.jitter.ms` is not set.",
     },
     Key {
         name: "log.flush.scheduler.interval.ms",
         topic_name: None,
         kind: Long(0),
         default: Value(NEVER),
-        doc: "Read when `log.flush.interval.ms` is not set.",
+        doc: "Used in place of `log.flush.interval.ms` if that is not set.",
     },
     Key {
         name: "log.cleaner.backoff.ms",
@@ -595,7 +599,8 @@ pub const KEYS: &[Key] = &[
         topic_name: Some("min.cleanable.dirty.ratio"),
         kind: Ratio,
         default: Value("0.5"),
-        doc: "A partition is compacted once this share of its closed segments is new.",
+        doc: "A partition is compacted once this share of its closed segments has not been \
+              compacted yet.",
     },
     Key {
         name: "log.cleaner.min.compaction.lag.ms",
@@ -652,7 +657,7 @@ pub const KEYS: &[Key] = &[
         topic_name: Some("max.decompressed.message.bytes"),
         kind: Int(1, 2147483639),
         default: Value("2147483639"),
-        doc: "The largest record in a compressed batch that is produced, once expanded.",
+        doc: "The largest size that a record in a produced batch may have after decompression.",
     },
     Key {
         name: "log.index.interval.bytes",
@@ -673,7 +678,7 @@ pub const KEYS: &[Key] = &[
         topic_name: Some("preallocate"),
         kind: Boolean,
         default: Value("false"),
-        doc: "Has no effect: a segment is given its blocks ahead whenever it is busy.",
+        doc: "Has no effect: a busy segment is always preallocated.",
     },
 ];
 
@@ -736,8 +741,8 @@ pub const TOPIC_ONLY_KEYS: &[Key] = &[
         topic_name: Some(SMALL_SEGMENT_BYTES),
         kind: Int(1, i32::MAX),
         default: Derived("none"),
-        doc: "Replaces `segment.bytes`, and may be below its least value. For tests; described \
-              only once it is set.",
+        doc: "For tests. It replaces `segment.bytes`, and may be below that key's minimum. \
+              DescribeConfigs lists it only when it is set.",
     },
     Key {
         name: "errors.deadletterqueue.group.enable",
@@ -755,8 +760,8 @@ const fn fixed(name: &'static str, kind: Kind, value: &'static str, doc: &'stati
     Key { name, topic_name: Some(name), kind, default: Value(value), doc }
 }
 
-/// Keys that stand in for another that is not set, each with that key and the factor to its unit.
-/// The first one that is set counts.
+/// Fallback keys: each has the key that it replaces when that is unset, and the factor that
+/// converts its unit. The first one that is set is used.
 pub const FALLBACKS: &[(&str, &str, i64)] = &[
     ("log.retention.minutes", "log.retention.ms", 60_000),
     ("log.retention.hours", "log.retention.ms", 3_600_000),

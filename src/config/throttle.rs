@@ -6,7 +6,7 @@ use super::Overrides;
 use super::key::items;
 use crate::ids::NodeId;
 
-/// The end of a copy that a throttle limits.
+/// Whether a throttle limits the sending leader or the receiving follower.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Side {
     Leader,

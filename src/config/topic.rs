@@ -1,10 +1,10 @@
-//! A topic's settings: its own, over the broker's, over the table's defaults.
+//! A topic's settings. Its own values win over the broker's, and those over the table's defaults.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::key::items;
-use super::settings::{A_CENTURY, Settings};
+use super::settings::{FOREVER, Settings};
 use super::table::{self, FIXED_TOPIC_KEYS};
 use super::{Overrides, Result, names, quoted, refuse};
 
@@ -29,7 +29,7 @@ pub struct TopicConfig {
     pub cleanup: Cleanup,
 }
 
-/// When a log starts a new segment, and which records it lets go.
+/// When a log starts a new segment, and which records it deletes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Cleanup {
     pub deletes: bool,
@@ -88,7 +88,7 @@ impl TopicConfig {
                 .unwrap_or_else(|| settings.get("log.segment.bytes")),
             flush_messages: settings.get("log.flush.interval.messages"),
             flush_interval: Some(settings.millis("log.flush.interval.ms"))
-                .filter(|&interval| interval < A_CENTURY),
+                .filter(|&interval| interval < FOREVER),
             log_append_time: settings.text("log.message.timestamp.type") == Some("LogAppendTime"),
             timestamp_before_max_ms: settings.get("log.message.timestamp.before.max.ms"),
             timestamp_after_max_ms: settings.get("log.message.timestamp.after.max.ms"),
@@ -182,7 +182,7 @@ pub fn validate_topic_configs(configs: &BTreeMap<String, String>) -> Result<()> 
     check_together(&TopicDefaults::default().resolve(configs))
 }
 
-/// What the table's bounds cannot say.
+/// Checks the rules that the bounds of a single key cannot express.
 pub(super) fn check_together(config: &TopicConfig) -> Result<()> {
     let Cleanup { min_compaction_lag_ms: min, max_compaction_lag_ms: max, .. } = config.cleanup;
     if min > max {

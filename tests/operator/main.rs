@@ -3,6 +3,7 @@
 mod disks;
 mod dump;
 mod fake_host;
+mod help;
 mod packaging;
 mod serve;
 #[allow(dead_code, unused_imports)]

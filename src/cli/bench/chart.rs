@@ -126,7 +126,7 @@ pub struct Chart {
 }
 
 impl Chart {
-    /// It holds numbers and our own titles only, never a user's text.
+    /// The chart as SVG. It is safe to embed, since it holds only numbers and our own titles.
     pub fn svg(&self) -> Result<String> {
         let ((x_title, x_scale), (y_title, y_scale)) = (self.x, self.y);
         let place = |&(x, y): &(f64, f64)| (x_scale.position(x), y_scale.position(y));

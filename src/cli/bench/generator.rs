@@ -10,10 +10,10 @@ use mio::{Events, Poll, Token};
 
 use super::clock::{Clock, Pacer, SECOND_NS};
 use super::interrupt;
-use super::ledger::Ledger;
 use super::payload::Payloads;
 use super::reader::Reader;
 use super::recorder::Recorder;
+use super::verifier::Verifier;
 use super::workload::Workload;
 use super::writer::Writer;
 use crate::client::{Client, Connection, Identity, Topic};
@@ -25,16 +25,16 @@ const PACER: Token = Token(usize::MAX);
 const POLL_WAIT: Duration = Duration::from_millis(50);
 const STALL_NS_MAX: u64 = 40 * SECOND_NS;
 
-/// What the connections share.
-pub struct Books<'a> {
+/// The state of a run that all its connections share.
+pub struct RunState<'a> {
     pub topic: &'a Topic,
     pub payloads: &'a Payloads,
-    pub ledger: Ledger,
+    pub verifier: Verifier,
     pub recorder: Recorder,
     pub clock: Clock,
 }
 
-impl Books<'_> {
+impl RunState<'_> {
     /// Reads the clock, and moves the recorder on to that time.
     pub fn tick(&mut self) -> u64 {
         let now_ns = self.clock.now_ns();
@@ -52,7 +52,7 @@ pub struct Progress {
 }
 
 pub struct Generator<'a> {
-    pub books: Books<'a>,
+    pub state: RunState<'a>,
     workload: &'a Workload,
     progress: &'a Progress,
     poll: Poll,
@@ -74,10 +74,10 @@ impl<'a> Generator<'a> {
         window_ns: Range<u64>,
         progress: &'a Progress,
     ) -> Result<Self> {
-        let mut books = Books {
+        let mut state = RunState {
             topic,
             payloads,
-            ledger: Ledger::new(start_offsets, workload.producers, workload.records_per_batch),
+            verifier: Verifier::new(start_offsets, workload.producers, workload.records_per_batch),
             recorder: Recorder::new(window_ns, workload.batch_payload_bytes()),
             clock: Clock::start(),
         };
@@ -89,16 +89,16 @@ impl<'a> Generator<'a> {
         for producer in 0..workload.producers {
             for (address, led) in &leaders {
                 let connection = Connection::open(address, &client.identity)?;
-                let mut writer = Writer::new(connection, producer, led.clone(), workload, &books)?;
-                writer.link.register(poll.registry(), Token(writers.len()))?;
+                let mut writer = Writer::new(connection, producer, led.clone(), workload, &state)?;
+                writer.connection.register(poll.registry(), Token(writers.len()))?;
                 writers.push(writer);
             }
         }
         let pacer =
             workload.rate.map(|rate| Pacer::new(rate, poll.registry(), PACER)).transpose()?;
-        books.clock = Clock::start();
+        state.clock = Clock::start();
         let (identity, readers) = (client.identity.clone(), Vec::new());
-        Ok(Self { books, workload, progress, poll, leaders, identity, writers, readers, pacer })
+        Ok(Self { state, workload, progress, poll, leaders, identity, writers, readers, pacer })
     }
 
     /// Writes until the window ends, then waits for the last acknowledgement.
@@ -109,7 +109,7 @@ impl<'a> Generator<'a> {
         self.send_due()?;
         // The sockets' first report of being writable starts the producers that are not paced.
         self.run_until(|this, now_ns| {
-            now_ns >= this.books.recorder.window_ns.end && this.writers.iter().all(Writer::is_idle)
+            now_ns >= this.state.recorder.window_ns.end && this.writers.iter().all(Writer::is_idle)
         })
     }
 
@@ -120,18 +120,21 @@ impl<'a> Generator<'a> {
         if !self.workload.has_consumer {
             self.start_reading()?;
         }
-        self.run_until(|this, _| this.books.ledger.unread_batches() == 0)
+        self.run_until(|this, _| this.state.verifier.unread_batches() == 0)
             .context("not every acknowledged record was read back")?;
-        self.books.ledger.balance()
+        self.state.verifier.finish()
     }
 
-    /// Connects no sooner than needed, since brokers close connections that stay idle.
+    /// Connects the consumer. This happens only when it is needed, since brokers close idle
+    /// connections.
     fn start_reading(&mut self) -> Result<()> {
         for (address, led) in &self.leaders {
             let connection = Connection::open(address, &self.identity)?;
-            let mut reader = Reader::new(connection, led.clone(), &self.books.topic.name)?;
-            reader.link.register(self.poll.registry(), Token(READERS_FROM + self.readers.len()))?;
-            reader.ask(&self.books)?;
+            let mut reader = Reader::new(connection, led.clone(), &self.state.topic.name)?;
+            reader
+                .connection
+                .register(self.poll.registry(), Token(READERS_FROM + self.readers.len()))?;
+            reader.send_fetch(&self.state)?;
             self.readers.push(reader);
         }
         Ok(())
@@ -140,13 +143,13 @@ impl<'a> Generator<'a> {
     fn run_until(&mut self, is_done: impl Fn(&Self, u64) -> bool) -> Result<()> {
         let mut events = Events::with_capacity(1024);
         loop {
-            let now_ns = self.books.tick();
+            let now_ns = self.state.tick();
             self.publish_progress();
             if is_done(self, now_ns) {
                 return Ok(());
             }
             interrupt::check()?;
-            if now_ns - self.books.recorder.progress_ns > STALL_NS_MAX {
+            if now_ns - self.state.recorder.progress_ns > STALL_NS_MAX {
                 bail!("the brokers made no progress for {} s", STALL_NS_MAX / SECOND_NS);
             }
             match self.poll.poll(&mut events, Some(POLL_WAIT)) {
@@ -162,22 +165,22 @@ impl<'a> Generator<'a> {
             return self.send_due();
         }
         let Token(index) = event.token();
-        let books = &mut self.books;
+        let state = &mut self.state;
         if let Some(reader) = index.checked_sub(READERS_FROM) {
             let reader = &mut self.readers[reader];
-            reader.link.flush()?;
+            reader.connection.flush()?;
             if event.is_readable() {
-                reader.receive(books)?;
+                reader.receive(state)?;
             }
         } else {
             let writer = &mut self.writers[index];
-            writer.link.flush()?;
+            writer.connection.flush()?;
             if event.is_readable() {
-                writer.receive(books)?;
+                writer.receive(state)?;
             }
-            let now_ns = books.tick();
-            if self.pacer.is_none() && now_ns < books.recorder.window_ns.end {
-                writer.top_up(self.workload.in_flight as usize, now_ns, books)?;
+            let now_ns = state.tick();
+            if self.pacer.is_none() && now_ns < state.recorder.window_ns.end {
+                writer.top_up(self.workload.in_flight as usize, now_ns, state)?;
             }
         }
         ensure!(!event.is_read_closed(), "a broker closed its connection");
@@ -187,30 +190,30 @@ impl<'a> Generator<'a> {
     /// Sends the paced requests whose time has come, over the connections in turn.
     fn send_due(&mut self) -> Result<()> {
         let Some(pacer) = &mut self.pacer else { return Ok(()) };
-        let (now_ns, end_ns) = (self.books.tick(), self.books.recorder.window_ns.end);
+        let (now_ns, end_ns) = (self.state.tick(), self.state.recorder.window_ns.end);
         let count = self.writers.len();
         let mut turns: Option<Range<usize>> = None;
         while let Some((number, due_ns)) = pacer.take_due(now_ns.min(end_ns)) {
             let turn = number as usize;
-            self.writers[turn % count].queue_on_schedule(due_ns, &mut self.books)?;
+            self.writers[turn % count].queue_on_schedule(due_ns, &mut self.state)?;
             turns.get_or_insert(turn..turn).end += 1;
         }
         for turn in turns.unwrap_or_default().take(count) {
-            self.writers[turn % count].link.flush()?;
+            self.writers[turn % count].connection.flush()?;
         }
         if now_ns < end_ns {
-            pacer.arm(self.books.clock)?;
+            pacer.arm(self.state.clock)?;
         }
         Ok(())
     }
 
     fn publish_progress(&self) {
         let Progress { last_second_bytes, last_second_requests, unread_bytes } = self.progress;
-        if let Some(second) = self.books.recorder.timeline.last() {
+        if let Some(second) = self.state.recorder.timeline.last() {
             last_second_bytes.store(second.acknowledged_bytes, Ordering::Relaxed);
             last_second_requests.store(second.requests, Ordering::Relaxed);
         }
-        let unread = self.books.ledger.unread_batches() * self.workload.batch_payload_bytes();
+        let unread = self.state.verifier.unread_batches() * self.workload.batch_payload_bytes();
         unread_bytes.store(unread, Ordering::Relaxed);
     }
 }

@@ -5,9 +5,8 @@
 
 mod chart;
 mod clock;
+mod connection;
 mod generator;
-mod ledger;
-mod link;
 mod output;
 mod page;
 mod payload;
@@ -20,6 +19,7 @@ mod table;
 mod topic;
 mod trial;
 mod usage;
+mod verifier;
 mod workload;
 mod writer;
 
@@ -57,11 +57,11 @@ pub struct Args {
     /// The workloads to run, separated by commas [default: all]
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     workload: Vec<Name>,
-    /// How long to measure each
+    /// How long to measure each workload
     #[arg(long, value_name = "SECONDS", default_value_t = 10)]
     #[arg(value_parser = value_parser!(u64).range(1..=SECONDS_MAX))]
     duration: u64,
-    /// How long to run each before measuring
+    /// How long to run each workload before measuring
     #[arg(long, value_name = "SECONDS", default_value_t = 3)]
     #[arg(value_parser = value_parser!(u64).range(..=SECONDS_MAX))]
     warmup: u64,
@@ -77,7 +77,8 @@ pub struct Args {
     /// Do not read back after the run. A workload's consumer still checks what it reads
     #[arg(long)]
     no_verify: bool,
-    /// Pin the generator to the first of these cores, and its observers to the last
+    /// Pin the load generator to the first of these cores, and the threads that sample usage to the
+    /// last
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     cores: Vec<usize>,
     /// The brokers' processes on this machine, to report their CPU, memory and disk writes
@@ -102,10 +103,10 @@ struct Local {
     #[arg(long, value_name = "N", default_value_t = 3)]
     #[arg(value_parser = value_parser!(u16).range(1..=32))]
     nodes: u16,
-    /// Where to make their temporary directory: on the disk to be measured
+    /// Where to make the nodes' temporary directory. Choose the disk that you want to measure
     #[arg(long, value_name = "DIR", default_value = ".")]
     data_dir: PathBuf,
-    /// Confine them to these cores
+    /// Confine the nodes to these cores
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     broker_cores: Option<Vec<usize>>,
     /// Set one key on every node; may be repeated
@@ -168,14 +169,15 @@ pub fn run(mut args: Args) -> Result<()> {
         let failure = measure(name, &args, &mut reports);
         failure.map(|failure| failures.extend(failure)).with_context(|| format!("workload {name}"))
     });
-    // A failure does not cost the figures of the runs before it.
+    // Write the figures of the earlier runs even if a later one failed.
     args.output.write(saved, reports)?;
     outcome?;
     ensure!(failures.is_empty(), "{}", failures.join("\n"));
     Ok(())
 }
 
-/// Adds the workload's run, or every step of its sweep. Returns why they give no result, if so.
+/// Adds the workload's run, or every step of its sweep. Returns the reason if there is no valid
+/// result.
 fn measure(name: Name, args: &Args, reports: &mut Vec<Report>) -> Result<Option<String>> {
     let run = |rate| run_workload(name, rate, args).and_then(|it| interrupt::check().map(|()| it));
     let void = |report: &Report| {

@@ -21,7 +21,7 @@ pub struct Output {
     /// What to call this run, here and when it is compared later
     #[arg(long, value_name = "TEXT")]
     label: Option<String>,
-    /// Lay a run that --json saved beside this one; may be repeated
+    /// Compare with a run that was saved with --json; may be repeated
     #[arg(long, value_name = "FILE.json")]
     compare: Vec<PathBuf>,
     /// Measure nothing: only show the runs of --compare
@@ -30,7 +30,8 @@ pub struct Output {
 }
 
 impl Output {
-    /// Loads the saved runs. Whatever is wrong with a file shows now, not after a long run.
+    /// Loads the saved runs and checks the report's path, so that a bad file fails before a long
+    /// run.
     pub fn prepare(&self) -> Result<Vec<Run>> {
         let saved = self.compare.iter().map(|path| Run::load(path)).collect::<Result<_>>()?;
         if let Some(path) = &self.report {

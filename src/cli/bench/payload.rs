@@ -5,7 +5,7 @@
 
 use bytes::Bytes;
 
-use super::link::Outbox;
+use super::connection::SendBuffer;
 use crate::wire::batch::{self, HEADER_BYTES};
 use crate::wire::records::{BatchBuilder, Codec};
 
@@ -79,13 +79,13 @@ impl Payloads {
         self.templates[0].front.len() + TAIL_BYTES
     }
 
-    pub fn write<'a>(&'a self, outbox: &mut Outbox<'a>, partition: i32, stamp: Stamp) {
+    pub fn write<'a>(&'a self, send_buffer: &mut SendBuffer<'a>, partition: i32, stamp: Stamp) {
         let template = self.template(partition, stamp);
         let tail = stamp.tail();
-        outbox.copy(&template.front[..CHECKSUM_AT]);
-        outbox.copy(&template.checksum(&tail));
-        outbox.lend(&template.front[CHECKED_FROM..]);
-        outbox.copy(&tail);
+        send_buffer.copy(&template.front[..CHECKSUM_AT]);
+        send_buffer.copy(&template.checksum(&tail));
+        send_buffer.lend(&template.front[CHECKED_FROM..]);
+        send_buffer.copy(&tail);
     }
 
     /// The stamp of a fetched batch, if everything else in it is as it was sent.
@@ -125,9 +125,9 @@ mod tests {
     const STAMP: Stamp = Stamp { producer: 3, sequence: 9, sent_ns: 1 << 40 };
 
     fn sent(payloads: &Payloads) -> Vec<u8> {
-        let (mut outbox, mut batch) = (Outbox::default(), Vec::new());
-        payloads.write(&mut outbox, 5, STAMP);
-        outbox.flush(&mut batch).unwrap();
+        let (mut send_buffer, mut batch) = (SendBuffer::default(), Vec::new());
+        payloads.write(&mut send_buffer, 5, STAMP);
+        send_buffer.flush(&mut batch).unwrap();
         batch
     }
 

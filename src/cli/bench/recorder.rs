@@ -50,7 +50,8 @@ impl Latencies {
         Self { this_second: empty.clone(), window: empty }
     }
 
-    /// The window has what was sent in it, however late it ends, so a final stall is not missed.
+    /// A request counts for the window if it was sent in it, however late it ends, so that a final
+    /// stall is not missed.
     fn record(&mut self, sent_ns: u64, now_ns: u64, window_ns: &Range<u64>) {
         let micros = now_ns.saturating_sub(sent_ns) / 1000;
         self.this_second.saturating_record(micros);

@@ -84,10 +84,10 @@ fn await_full_isrs(client: &mut Client, name: &str) -> Result<Topic> {
     loop {
         interrupt::check()?;
         match client.topic(name) {
-            Ok(topic) => match weakness(&topic) {
+            Ok(topic) => match isr_problem(&topic) {
                 None => return Ok(topic),
                 Some(_) if backoff.pause() => {}
-                Some(weakness) => bail!("topic {name} did not become ready: {weakness}"),
+                Some(isr_problem) => bail!("topic {name} did not become ready: {isr_problem}"),
             },
             Err(error) => backoff.absorb(error)?,
         }
@@ -95,7 +95,7 @@ fn await_full_isrs(client: &mut Client, name: &str) -> Result<Topic> {
 }
 
 /// Describes a partition that lacks a leader or part of its ISR, if there is one.
-pub fn weakness(topic: &Topic) -> Option<String> {
+pub fn isr_problem(topic: &Topic) -> Option<String> {
     topic.partitions.iter().find_map(|partition| {
         let (index, in_sync) = (partition.index, partition.isr.len());
         match partition.replicas.len() {

@@ -48,11 +48,11 @@ impl Trial<'_> {
         let start = (&topic, &offsets[..]);
         let mut generator =
             Generator::connect(client, workload, start, &payloads, window_ns, &progress)?;
-        let clock = generator.books.clock;
+        let clock = generator.state.clock;
 
         // The observers learn that the generator has finished when it drops their senders.
         let ((writing, written), (running, finished)) = (mpsc::channel(), mpsc::channel());
-        let (checked, samples, weakness) = thread::scope(|scope| {
+        let (checked, samples, isr_problem) = thread::scope(|scope| {
             let generator = &mut generator;
             let generating = scope.spawn(move || {
                 let _running = running;
@@ -68,12 +68,12 @@ impl Trial<'_> {
         });
 
         let is_overloaded = checked.as_ref().is_err_and(|error| error.is::<Overload>());
-        let mut faults: Vec<_> = weakness.into_iter().collect();
+        let mut faults: Vec<_> = isr_problem.into_iter().collect();
         let mut note = |error: anyhow::Error| faults.push(format!("{error:#}"));
         let verified_records = checked.map_err(&mut note).ok().flatten();
         let samples = samples.map_err(&mut note).unwrap_or_default();
         let observations = Observations { samples, verified_records, faults, is_overloaded };
-        Ok(Report::new(workload, &topic, brokers, generator.books.recorder, observations))
+        Ok(Report::new(workload, &topic, brokers, generator.state.recorder, observations))
     }
 
     /// Samples usage on each second, and shows progress until the generator has finished.
@@ -113,7 +113,8 @@ impl Trial<'_> {
         });
     }
 
-    /// The first weakness seen from the start of the window to the last acknowledgement.
+    /// The first missing leader or shrunken ISR seen from the start of the window to the last
+    /// acknowledgement.
     fn watch_replicas(
         &self,
         client: &mut Client,
@@ -124,12 +125,12 @@ impl Trial<'_> {
         let mut wait = clock.until(self.window.start * SECOND_NS);
         loop {
             let is_last = written.recv_timeout(wait) == Err(RecvTimeoutError::Disconnected);
-            let weakness = match client.topic(self.topic) {
-                Ok(topic) => topic::weakness(&topic),
+            let isr_problem = match client.topic(self.topic) {
+                Ok(topic) => topic::isr_problem(&topic),
                 Err(error) => Some(format!("the ISR could not be checked: {error}")),
             };
-            if is_last || weakness.is_some() {
-                return weakness;
+            if is_last || isr_problem.is_some() {
+                return isr_problem;
             }
             wait = period;
         }

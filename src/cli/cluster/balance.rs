@@ -16,7 +16,7 @@ pub struct Goal {
     pub racks: BTreeMap<i32, Option<String>>,
     /// The brokers that may be given replicas. There must be enough for every partition.
     pub open: BTreeSet<i32>,
-    /// With one, only what it holds moves.
+    /// A broker that is being removed. If set, only its replicas move.
     pub leaving: Option<i32>,
     pub replication_factor: Option<usize>,
 }
@@ -32,12 +32,12 @@ enum Kind {
 
 /// The partitions on one broker, by topic.
 #[derive(Default)]
-struct Holdings {
+struct BrokerPartitions {
     count: usize,
     by_topic: BTreeMap<usize, BTreeSet<usize>>,
 }
 
-impl Holdings {
+impl BrokerPartitions {
     fn of_topic(&self, topic: usize) -> usize {
         self.by_topic.get(&topic).map_or(0, BTreeSet::len)
     }
@@ -48,7 +48,7 @@ struct Planner<'a> {
     before: &'a [Assignment],
     after: Vec<Vec<i32>>,
     kind: Kind,
-    holdings: BTreeMap<i32, Holdings>,
+    holdings: BTreeMap<i32, BrokerPartitions>,
 }
 
 /// The replicas that each partition should have.
@@ -71,7 +71,8 @@ pub fn plan(before: &[Assignment], goal: &Goal) -> Vec<Vec<i32>> {
 impl Planner<'_> {
     fn count(&mut self, kind: Kind) {
         self.kind = kind;
-        self.holdings = self.goal.open.iter().map(|&id| (id, Holdings::default())).collect();
+        self.holdings =
+            self.goal.open.iter().map(|&id| (id, BrokerPartitions::default())).collect();
         for partition in 0..self.after.len() {
             let counted = if kind == Kind::Leaders { 1 } else { usize::MAX };
             for broker in self.after[partition].clone().into_iter().take(counted) {
@@ -93,7 +94,7 @@ impl Planner<'_> {
     }
 
     /// How many of the partition's replicas, other than `except`, are in `broker`'s rack.
-    fn rack_mates(&self, partition: usize, broker: i32, except: Option<i32>) -> usize {
+    fn replicas_in_rack(&self, partition: usize, broker: i32, except: Option<i32>) -> usize {
         let others = self.after[partition].iter().filter(|&&other| Some(other) != except);
         others.filter(|other| self.goal.racks.get(other) == self.goal.racks.get(&broker)).count()
     }
@@ -106,15 +107,15 @@ impl Planner<'_> {
     ) -> (usize, usize, usize) {
         let holdings = &self.holdings[&broker];
         let of_topic = holdings.of_topic(self.before[partition].0);
-        (self.rack_mates(partition, broker, except), holdings.count, of_topic)
+        (self.replicas_in_rack(partition, broker, except), holdings.count, of_topic)
     }
 
-    fn best_newcomer(&self, partition: usize, replacing: Option<i32>) -> Option<i32> {
+    fn best_new_replica(&self, partition: usize, replacing: Option<i32>) -> Option<i32> {
         let open = self.goal.open.iter().filter(|id| !self.after[partition].contains(id));
         open.copied().min_by_key(|&broker| self.crowding(partition, broker, replacing))
     }
 
-    /// Of equals the last, so that the leader stays.
+    /// The replica that is best moved away. A tie goes to the last one, so that the leader stays.
     fn most_crowded(&self, partition: usize) -> i32 {
         let replicas = self.after[partition].iter().copied();
         let crowding = |&broker: &i32| {
@@ -131,15 +132,15 @@ impl Planner<'_> {
             self.take(surplus, partition);
         }
         while self.after[partition].len() < factor
-            && let Some(newcomer) = self.best_newcomer(partition, None)
+            && let Some(new_replica) = self.best_new_replica(partition, None)
         {
-            self.after[partition].push(newcomer);
-            self.give(newcomer, partition);
+            self.after[partition].push(new_replica);
+            self.give(new_replica, partition);
         }
         loop {
             let from = self.most_crowded(partition);
-            let Some(to) = self.best_newcomer(partition, Some(from)) else { return };
-            let mates = |broker| self.rack_mates(partition, broker, Some(from));
+            let Some(to) = self.best_new_replica(partition, Some(from)) else { return };
+            let mates = |broker| self.replicas_in_rack(partition, broker, Some(from));
             if !self.goal.leaving.map_or(mates(to) < mates(from), |leaving| leaving == from) {
                 return;
             }
@@ -159,14 +160,14 @@ impl Planner<'_> {
     }
 
     fn may_shift(&self, partition: usize, from: i32, to: i32) -> bool {
-        let mates = |broker| self.rack_mates(partition, broker, Some(from));
+        let mates = |broker| self.replicas_in_rack(partition, broker, Some(from));
         match (self.kind, self.after[partition].contains(&to)) {
             (Kind::Leaders, is_replica) => is_replica,
             (Kind::Replicas, is_replica) => !is_replica && mates(to) <= mates(from),
         }
     }
 
-    /// Whether it only redirects a move that is planned anyway.
+    /// Whether a shift costs nothing, because it only redirects a move that is already planned.
     fn is_free(&self, partition: usize, from: i32, to: i32) -> bool {
         let before = &self.before[partition].1;
         match self.kind {
@@ -175,8 +176,8 @@ impl Planner<'_> {
         }
     }
 
-    /// It prefers the topic that `from` has most of, compared with `to`, and in that a follower,
-    /// whose move no client notices.
+    /// A partition to shift. Prefers the topic that `from` has most of compared with `to`, and
+    /// within that a follower, whose move no client notices.
     fn find_shift(&self, from: i32, to: i32, only_free: bool) -> Option<usize> {
         let fits = |&partition: &usize| {
             (!only_free || self.is_free(partition, from, to)) && self.may_shift(partition, from, to)

@@ -25,7 +25,7 @@ pub struct Args {
 pub fn add(args: &Args) -> Result<()> {
     let (id, mut client) = (args.id, args.common.connect()?);
     let mut backoff = Backoff::new(INTRODUCTION_TIME);
-    // One that waits comes after the voter whose place it is to take.
+    // Take the last match: a waiting controller is listed after a voter with the same id.
     let controller = loop {
         match all(&mut client)?.into_iter().rfind(|controller| controller.id == id) {
             Some(controller) => break controller,
@@ -74,7 +74,7 @@ fn report(client: &mut Client, args: &Args, outcome: &str) -> Result<()> {
     Ok(())
 }
 
-/// A node finds the others through its settings when it has no metadata of its own.
+/// Prints the new voter list for the settings files, which a node needs if it loses its metadata.
 pub fn advise(voters: &[Controller]) {
     let named = voters.iter().map(|it| Some(format!("{}@{}", it.id, it.address.as_ref()?)));
     if let Some(named) = named.collect::<Option<Vec<_>>>() {

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::execute::{Pace, execute};
+use super::execute::{ThrottleArgs, execute};
 use super::layout::{Layout, Plan};
 use super::{Common, controllers};
 use crate::cli::{interrupt, tool};
@@ -18,16 +18,16 @@ pub struct Args {
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    pace: Pace,
+    throttle_args: ThrottleArgs,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     let (id, mut client) = (args.id, args.common.connect()?);
     let mut plan = plan(&mut client, id)?;
     let voters = controllers::voters(&mut client)?;
-    let seat = voters.iter().find(|voter| voter.id == id);
+    let own_voter = voters.iter().find(|voter| voter.id == id);
     ensure!(
-        seat.is_none() || voters.len() > 1,
+        own_voter.is_none() || voters.len() > 1,
         "node {id} is the only controller: add another with `corelane cluster add-controller` first"
     );
     if !args.common.json {
@@ -35,14 +35,14 @@ pub fn run(args: &Args) -> Result<()> {
     }
     if !args.dry_run {
         interrupt::listen()?;
-        execute(&mut client, &mut plan, &args.pace)?;
+        execute(&mut client, &mut plan, &args.throttle_args)?;
         // Topics that were created meanwhile may have replicas on it.
         while let Some(mut rest) = Some(self::plan(&mut client, id)?).filter(|it| holds(it, id)) {
-            execute(&mut client, &mut rest, &args.pace)?;
+            execute(&mut client, &mut rest, &args.throttle_args)?;
             plan.moves.append(&mut rest.moves);
         }
-        if let Some(seat) = seat {
-            client.remove_voter(seat)?;
+        if let Some(own_voter) = own_voter {
+            client.remove_voter(own_voter)?;
             controllers::advise(&controllers::voters(&mut client)?);
         }
         client.unregister_broker(id)?;

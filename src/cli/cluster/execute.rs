@@ -13,18 +13,20 @@ use crate::cli::{interrupt, tool};
 use crate::client::Client;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
-/// A broker that is newly asked may not have heard of a move yet.
+/// How long a move may be missing before it counts as cancelled, since a broker may hear of it
+/// late.
 const CANCELLED_AFTER: Duration = Duration::from_secs(10);
 
 #[derive(Debug, clap::Args)]
-pub struct Pace {
-    /// The most that each broker sends, and receives, for the moves: bytes a second, such as 50M
+pub struct ThrottleArgs {
+    /// Limit what each broker sends, and receives, for the moves to this many bytes a second, such
+    /// as 50M
     #[arg(long, value_name = "RATE", value_parser = throttle::parse_rate)]
     throttle: Option<u64>,
 }
 
-pub fn execute(client: &mut Client, plan: &mut Plan, pace: &Pace) -> Result<()> {
-    if let Some(rate) = pace.throttle {
+pub fn execute(client: &mut Client, plan: &mut Plan, throttle_args: &ThrottleArgs) -> Result<()> {
+    if let Some(rate) = throttle_args.throttle {
         throttle::set(client, &plan.moves, rate)?;
     }
     let targets: Vec<_> = plan.moves.iter().map(|it| (&it.name, &it.to[..])).collect();
@@ -33,11 +35,12 @@ pub fn execute(client: &mut Client, plan: &mut Plan, pace: &Pace) -> Result<()> 
         .map_err(Into::into)
         .and_then(|()| await_moves(client, &plan.moves))
         .context("moves that have begun go on, under any throttle; run this again to finish")?;
-    if pace.throttle.is_some() {
+    if throttle_args.throttle.is_some() {
         let topics: BTreeSet<_> = layout.partitions.keys().map(|(topic, _)| &topic[..]).collect();
         throttle::lift(client, &Vec::from_iter(topics))?;
     }
-    // Judged only now, since a broker that restarted during the moves has lost its leaderships.
+    // Check the leaders only now, since a broker that restarted during the moves has lost its
+    // leaderships.
     let is_misplaced = |name: &&_| {
         let state = layout.partitions.get(*name).map(|placed| &placed.state);
         state.is_some_and(|state| state.leader != state.replicas.first().copied())
@@ -87,11 +90,11 @@ fn await_moves(client: &mut Client, moves: &[Move]) -> Result<Layout> {
 }
 
 fn bytes_left(client: &mut Client, pending: &[&Move], running: &BTreeSet<i32>) -> u64 {
-    let newcomers: BTreeSet<_> = pending.iter().flat_map(|it| it.newcomers()).collect();
-    let sizes = layout::sizes(client, newcomers.intersection(running).copied());
+    let new_replicas: BTreeSet<_> = pending.iter().flat_map(|it| it.new_replicas()).collect();
+    let sizes = layout::sizes(client, new_replicas.intersection(running).copied());
     let left = |it: &Move, id| {
         let copied = sizes.get(&id).and_then(|of_broker| of_broker.get(&it.name));
         it.bytes.saturating_sub(copied.copied().unwrap_or(0))
     };
-    pending.iter().flat_map(|it| it.newcomers().map(|id| left(it, id))).sum()
+    pending.iter().flat_map(|it| it.new_replicas().map(|id| left(it, id))).sum()
 }

@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::Common;
-use super::layout::{Layout, Placed};
+use super::layout::{Layout, PartitionPlacement};
 use crate::cli::table::Table;
 use crate::cli::tool;
 use crate::client::health::{self, BrokerState, Facts, Replication, Verdict};
@@ -17,7 +17,7 @@ use crate::client::nodes::{Broker, Controller, Quorum};
 use crate::client::{Client, Partition};
 use crate::wire::lag::Lags;
 
-/// JSON lists them all.
+/// The text report lists at most this many partitions. JSON lists them all.
 const PARTITIONS_SHOWN: usize = 20;
 
 #[derive(Debug, clap::Args)]
@@ -120,7 +120,7 @@ fn examine(client: &mut Client, slow_ms: u32) -> Result<Report> {
     })
 }
 
-/// Of the topics that lack a replica somewhere.
+/// `min.insync.replicas` of each topic that has an under-replicated partition.
 fn min_isrs(client: &mut Client, layout: &Layout) -> Result<BTreeMap<String, usize>> {
     let short = layout.partitions.iter().filter(|(_, it)| it.state.isr.len() < it.original().len());
     let topics: BTreeSet<_> = short.map(|((topic, _), _)| &topic[..]).collect();
@@ -164,7 +164,7 @@ fn broker_rows(
         };
         nodes.insert(id, node);
     }
-    for Placed { state, .. } in layout.partitions.values() {
+    for PartitionPlacement { state, .. } in layout.partitions.values() {
         for &id in &state.replicas {
             nodes.entry(id).and_modify(|node| {
                 node.replicas += 1;

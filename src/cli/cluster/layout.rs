@@ -18,22 +18,22 @@ use crate::client::{Backoff, Client, Partition, PartitionName};
 pub struct Layout {
     pub cluster_id: String,
     pub brokers: Vec<Broker>,
-    pub partitions: BTreeMap<PartitionName, Placed>,
+    pub partitions: BTreeMap<PartitionName, PartitionPlacement>,
 }
 
-pub struct Placed {
+pub struct PartitionPlacement {
     pub state: Partition,
     pub is_internal: bool,
     pub ongoing: Option<Ongoing>,
 }
 
-impl Placed {
+impl PartitionPlacement {
     /// Its replicas before any reassignment that is under way.
     pub fn original(&self) -> Vec<i32> {
         self.all_but(self.ongoing.as_ref().map_or(&[], |ongoing| &ongoing.adding))
     }
 
-    /// Its replicas after that.
+    /// Its replicas once any reassignment that is under way has finished.
     pub fn target(&self) -> Vec<i32> {
         self.all_but(self.ongoing.as_ref().map_or(&[], |ongoing| &ongoing.removing))
     }
@@ -52,17 +52,17 @@ pub struct Move {
     partition: i32,
     pub from: Vec<i32>,
     pub to: Vec<i32>,
-    /// Of one replica.
+    /// The size of one replica.
     pub bytes: u64,
 }
 
 impl Move {
-    pub fn newcomers(&self) -> impl Iterator<Item = i32> {
+    pub fn new_replicas(&self) -> impl Iterator<Item = i32> {
         self.to.iter().copied().filter(|id| !self.from.contains(id))
     }
 
     pub fn bytes_to_copy(&self) -> u64 {
-        self.bytes * self.newcomers().count() as u64
+        self.bytes * self.new_replicas().count() as u64
     }
 }
 
@@ -79,7 +79,7 @@ struct Load {
 pub struct Plan {
     pub moves: Vec<Move>,
     brokers: Vec<Load>,
-    /// Partitions that their first replica is to lead in the end, whether or not it does now.
+    /// Partitions whose first replica should lead once the plan is done.
     #[serde(skip)]
     pub elections: Vec<PartitionName>,
     leader_changes: usize,
@@ -99,13 +99,16 @@ impl Layout {
             for state in topic.partitions {
                 let name = (topic.name.clone(), state.index);
                 let ongoing = ongoing.remove(&name);
-                partitions.insert(name, Placed { state, is_internal: topic.is_internal, ongoing });
+                partitions.insert(
+                    name,
+                    PartitionPlacement { state, is_internal: topic.is_internal, ongoing },
+                );
             }
         }
         Ok(Self { cluster_id, brokers, partitions })
     }
 
-    /// With every running broker open, and no other wish.
+    /// A goal that may use every running broker, and changes nothing else.
     pub fn goal(&self) -> Goal {
         Goal {
             racks: self.brokers.iter().map(|broker| (broker.id, broker.rack.clone())).collect(),
@@ -118,7 +121,7 @@ impl Layout {
     /// Moves that are under way count as decided, and are part of the plan.
     pub fn plan(&self, client: &mut Client, goal: &Goal) -> Plan {
         let mut topics = BTreeMap::new();
-        let assign = |((topic, _), placed): (&PartitionName, &Placed)| {
+        let assign = |((topic, _), placed): (&PartitionName, &PartitionPlacement)| {
             let next = topics.len();
             (*topics.entry(topic.clone()).or_insert(next), placed.target())
         };
@@ -179,7 +182,8 @@ impl Plan {
     pub fn print(&self) -> Result<()> {
         let mut moves = Table::new(&["TOPIC", "PARTITION", "FROM", "TO", "COPIES"]);
         for it in &self.moves {
-            let copies = it.newcomers().next().map(|_| HumanBytes(it.bytes_to_copy()).to_string());
+            let copies =
+                it.new_replicas().next().map(|_| HumanBytes(it.bytes_to_copy()).to_string());
             moves.push(json!([it.topic, it.partition, it.from, it.to, copies]));
         }
         moves.print(false)?;
@@ -190,7 +194,7 @@ impl Plan {
             brokers.push(json!([it.broker, it.rack, change(it.replicas), change(it.leaders)]));
         }
         brokers.print(false)?;
-        let copies: usize = self.moves.iter().map(|it| it.newcomers().count()).sum();
+        let copies: usize = self.moves.iter().map(|it| it.new_replicas().count()).sum();
         let (bytes, leaders) = (HumanBytes(self.bytes_to_copy), self.leader_changes);
         tool::print(&format!(
             "\n{copies} replica(s) to copy ({bytes}), {leaders} leader(s) to change.\n"

@@ -12,6 +12,7 @@ mod throttle;
 use anyhow::Result;
 use clap::Subcommand;
 
+use super::examples;
 use super::tool::Bootstrap;
 use crate::client::Client;
 
@@ -27,12 +28,26 @@ pub struct Args {
 #[derive(Debug, Subcommand)]
 enum Command {
     /// Plan the fewest moves that even out replicas and leaders, and make them with --execute
+    #[command(after_help = examples(&[
+        "corelane cluster rebalance",
+        "corelane cluster rebalance --execute --throttle 50M",
+    ]))]
     Rebalance(rebalance::Args),
     /// Move every replica off a broker, then remove it from the cluster
+    #[command(after_help = examples(&[
+        "corelane cluster decommission 4 --dry-run",
+        "corelane cluster decommission 4 --throttle 50M",
+    ]))]
     Decommission(decommission::Args),
-    /// Give a running controller a vote
+    /// Add a running controller to the voters
+    #[command(after_help = examples(&[
+        "corelane cluster add-controller 4 --bootstrap-server 10.0.0.1:9092",
+    ]))]
     AddController(controllers::Args),
-    /// Take a controller's vote away
+    /// Remove a controller from the voters
+    #[command(after_help = examples(&[
+        "corelane cluster remove-controller 4 --bootstrap-server 10.0.0.1:9092",
+    ]))]
     RemoveController(controllers::Args),
 }
 

@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::Common;
 use super::balance::Goal;
-use super::execute::{Pace, execute};
+use super::execute::{ThrottleArgs, execute};
 use super::layout::Layout;
 use crate::cli::{interrupt, tool};
 
@@ -19,7 +19,7 @@ pub struct Args {
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
     replication_factor: Option<u16>,
     #[command(flatten)]
-    pace: Pace,
+    throttle_args: ThrottleArgs,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -40,7 +40,7 @@ pub fn run(args: &Args) -> Result<()> {
     }
     if args.execute {
         interrupt::listen()?;
-        execute(&mut client, &mut plan, &args.pace)?;
+        execute(&mut client, &mut plan, &args.throttle_args)?;
     }
     match (args.common.json, args.execute || plan.is_empty()) {
         (true, _) => tool::print_json(&plan),

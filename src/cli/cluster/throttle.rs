@@ -23,16 +23,17 @@ pub fn parse_rate(text: &str) -> Result<u64, String> {
     rate.ok_or_else(|| "write the bytes a second, above 0, such as 500000 or 50M".to_owned())
 }
 
-/// The rates become the default of all brokers, which also reaches one that is down.
+/// Throttles the moves. The rates are set as the default of all brokers, so that they also reach a
+/// broker that is down.
 pub fn set(client: &mut Client, moves: &[Move], rate: u64) -> Result<()> {
     let mut topics = BTreeMap::<&str, [Vec<String>; 2]>::new();
-    for it in moves.iter().filter(|it| it.newcomers().next().is_some()) {
+    for it in moves.iter().filter(|it| it.new_replicas().next().is_some()) {
         let (topic, index) = &it.name;
         let [leaders, followers] = topics.entry(topic).or_default();
         leaders.extend(
-            it.from.iter().copied().chain(it.newcomers()).map(|id| format!("{index}:{id}")),
+            it.from.iter().copied().chain(it.new_replicas()).map(|id| format!("{index}:{id}")),
         );
-        followers.extend(it.newcomers().map(|id| format!("{index}:{id}")));
+        followers.extend(it.new_replicas().map(|id| format!("{index}:{id}")));
     }
     for (topic, lists) in topics {
         let edits = Side::BOTH.into_iter().zip(lists).map(|(side, list)| {
@@ -45,7 +46,8 @@ pub fn set(client: &mut Client, moves: &[Move], rate: u64) -> Result<()> {
     Ok(client.alter_configs(&Entity::BrokerDefaults, &rates)?)
 }
 
-/// From every topic, since a run that was interrupted may have listed others than this one did.
+/// Removes the rates, and the replica lists of every topic, since an interrupted run may have
+/// throttled other topics than this one did.
 pub fn lift(client: &mut Client, topics: &[&str]) -> Result<()> {
     let rates = Side::BOTH.map(|side| (side.rate_key().to_owned(), None));
     client.alter_configs(&Entity::BrokerDefaults, &rates)?;

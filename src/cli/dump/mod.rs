@@ -78,7 +78,8 @@ fn dump(paths: &[PathBuf], printer: &mut Printer<impl io::Write>) -> io::Result<
     Ok(())
 }
 
-/// What is wrong with a node as a whole is damage only if the user named a whole data directory.
+/// Reads each node's checkpoints and journals. A fault of the whole node counts as damage only if
+/// the user named its data directory.
 fn survey_nodes(paths: &[PathBuf], printer: &mut Printer<impl io::Write>) -> io::Result<Surveys> {
     let mut roots: Vec<_> = paths.iter().filter_map(|path| data_dir::enclosing(path)).collect();
     let is_named = |root: &Path| paths.iter().any(|path| path == root);

@@ -19,7 +19,7 @@ use crate::client::Client;
 use crate::client::group_description::is_consumer_group;
 use crate::config::whole_name_pattern;
 
-/// Those of every group protocol, since this works against Kafka too.
+/// The states of every group protocol, since this command works against Kafka too.
 const STATES: [&str; 8] = [
     "Empty",
     "PreparingRebalance",
@@ -141,7 +141,7 @@ fn validate_regex(pattern: &str, json: bool) -> Result<()> {
     }
 }
 
-/// One group's failure does not keep the others from their turn.
+/// Acts on every group, even if some of them fail.
 fn for_each(groups: &[String], mut act: impl FnMut(&str) -> Result<()>) -> Result<()> {
     if let [only] = groups {
         return act(only);

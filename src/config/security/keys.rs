@@ -3,11 +3,11 @@
 use super::sasl::UNSUPPORTED;
 use super::{Mechanism, Protocol};
 use crate::config::connections::LISTENER_LIMITS;
+use crate::config::key::KeyDefault::{Derived, Value};
 use crate::config::key::Kind::{Boolean, Int, List, Long, OneOf, Text};
-use crate::config::key::Unset::{Derived, Value};
-use crate::config::key::{Key, Kind, Unset};
+use crate::config::key::{Key, KeyDefault, Kind};
 
-const fn key(name: &'static str, kind: Kind, default: Unset, doc: &'static str) -> Key {
+const fn key(name: &'static str, kind: Kind, default: KeyDefault, doc: &'static str) -> Key {
     Key { name, topic_name: None, kind, default, doc }
 }
 
@@ -16,19 +16,20 @@ pub const NODE_KEYS: &[Key] = &[
         "security.inter.broker.protocol",
         OneOf(Protocol::NAMES),
         Value(""),
-        "Chooses the listener of that name, if `inter.broker.listener.name` is not set.",
+        "Followers fetch from the listener with this name, if `inter.broker.listener.name` is \
+         not set.",
     ),
     key(
         "sasl.mechanism.inter.broker.protocol",
         Text,
         Derived("the first that is enabled"),
-        "With which a broker logs in to another.",
+        "The mechanism with which a broker logs in to another broker.",
     ),
     key(
         "sasl.mechanism.controller.protocol",
         Text,
         Derived("the first that is enabled"),
-        "With which a node logs in to a controller.",
+        "The mechanism with which a node logs in to a controller.",
     ),
     key(
         "authorizer.class.name",
@@ -52,20 +53,22 @@ pub const NODE_KEYS: &[Key] = &[
         "connection.failed.authentication.delay.ms",
         Int(0, 10_000),
         Value("100"),
-        "How long the refusal of a login is held back.",
+        "How long the reply to a failed login is delayed.",
     ),
     key(
         "quota.window.num",
         Int(1, 3600),
         Value("11"),
-        "A client may take its quota for one window less than this at once.",
+        "The number of quota windows. A client may use the quota of all but one of them in a \
+         burst.",
     ),
-    key("quota.window.size.seconds", Int(1, 3600), Value("1"), "The length of such a window."),
+    key("quota.window.size.seconds", Int(1, 3600), Value("1"), "The length of a quota window."),
     key(
         "http.token",
         Text,
         Value(""),
-        "Needed for `/` and `/metrics` once it is set, or any listener authenticates.",
+        "The token for the HTTP routes `/` and `/metrics`, of at least 16 characters. They \
+         require it once it is set, or once any listener authenticates.",
     ),
 ];
 
@@ -78,9 +81,19 @@ pub const LISTENER_KEYS: &[Key] = &[
         Value(""),
         "A file with the private key, its certificate, and then any intermediate ones.",
     ),
-    key("ssl.keystore.key", Text, Value(""), "The private key itself, in place of that file."),
-    key("ssl.keystore.certificate.chain", Text, Value(""), "Its certificates."),
-    key("ssl.key.password", Text, Value(""), "For a key in encrypted PKCS#8."),
+    key(
+        "ssl.keystore.key",
+        Text,
+        Value(""),
+        "The private key as PEM text, in place of `ssl.keystore.location`.",
+    ),
+    key(
+        "ssl.keystore.certificate.chain",
+        Text,
+        Value(""),
+        "The certificates of `ssl.keystore.key`, as PEM text.",
+    ),
+    key("ssl.key.password", Text, Value(""), "The password of a private key in encrypted PKCS#8."),
     key("ssl.truststore.type", Text, Value("PEM"), "Only `PEM` works."),
     key(
         "ssl.truststore.location",
@@ -88,12 +101,18 @@ pub const LISTENER_KEYS: &[Key] = &[
         Derived("the system's authorities"),
         "A file with the certificates to trust.",
     ),
-    key("ssl.truststore.certificates", Text, Value(""), "Those certificates themselves."),
+    key(
+        "ssl.truststore.certificates",
+        Text,
+        Value(""),
+        "The certificates to trust as PEM text, in place of `ssl.truststore.location`.",
+    ),
     key(
         "ssl.client.auth",
         OneOf(&["none", "requested", "required"]),
         Value("none"),
-        "Whether clients bring a certificate. On `SASL_SSL` it counts only with the prefix.",
+        "Whether clients must present a certificate. On a `SASL_SSL` listener it applies only \
+         with the listener's prefix.",
     ),
     key(
         "ssl.principal.mapping.rules",
@@ -105,26 +124,32 @@ pub const LISTENER_KEYS: &[Key] = &[
         "ssl.endpoint.identification.algorithm",
         Text,
         Value("https"),
-        "Empty lets a node's certificate lack the name that it is called by.",
+        "If empty, nodes do not check that another node's certificate matches its host name.",
     ),
-    key("ssl.enabled.protocols", List, Value("TLSv1.2,TLSv1.3"), "Older ones are passed over."),
+    key(
+        "ssl.enabled.protocols",
+        List,
+        Value("TLSv1.2,TLSv1.3"),
+        "The TLS versions to allow. Versions before 1.2 are ignored.",
+    ),
     key(
         "ssl.cipher.suites",
         List,
         Derived("AES-GCM and ChaCha20, with ECDHE"),
-        "Narrows those down, by their IANA names.",
+        "Allows only these of the default cipher suites, by their IANA names.",
     ),
     key(
         "sasl.enabled.mechanisms",
         List,
         Value(""),
-        "Of `PLAIN`, `SCRAM-SHA-256` and `SCRAM-SHA-512`.",
+        "Any of `PLAIN`, `SCRAM-SHA-256` and `SCRAM-SHA-512`.",
     ),
     key(
         "sasl.jaas.config",
         Text,
         Value(""),
-        "The node's own `username` and `password`, and each user as `user_<name>`. The prefix ends in the mechanism: `listener.name.inside.plain.`.",
+        "The node's own `username` and `password`, and each user as `user_<name>`. Its listener \
+         prefix also names the mechanism, as in `listener.name.inside.plain.`.",
     ),
     key(
         "connections.max.reauth.ms",
@@ -140,7 +165,7 @@ pub const CLIENT_KEYS: &[Key] = &[
     key("sasl.mechanism", Text, Value(""), ""),
 ];
 
-/// These name Java classes. To ignore one could let in whom it would have kept out.
+/// These keys name Java classes. Ignoring one could admit clients that it would have refused.
 pub const PLUG_IN_KEYS: &[&str] = &[
     "client.quota.callback.class",
     "principal.builder.class",

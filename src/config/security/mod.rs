@@ -19,7 +19,7 @@ use std::time::Duration;
 pub use self::controllers::Plaintext;
 pub use self::sasl::{Login, Mechanism, SaslConfig, ScramHash};
 pub use self::tls::{ClientAuth, Pem, TlsConfig};
-pub(super) use self::values::Values;
+pub(super) use self::values::SecurityValues;
 use super::{NodeConfig, Properties, Result, listeners, quoted, refuse, restricted};
 
 const AUTHORIZER: &str = "org.apache.kafka.metadata.authorizer.StandardAuthorizer";
@@ -60,12 +60,12 @@ impl Protocol {
     }
 }
 
-/// What guards a listener, or what a caller brings to one.
+/// The TLS and SASL settings of a listener, or of a connection to one.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Protection {
     pub tls: Option<TlsConfig>,
     pub sasl: Option<SaslConfig>,
-    /// With which to call such a listener.
+    /// The credentials for connecting to such a listener.
     pub login: Option<Login>,
     pub plaintext: Plaintext,
 }
@@ -75,7 +75,7 @@ impl Protection {
     pub fn of_client(properties: &Properties) -> Result<Self> {
         restricted::check(restricted::CLIENT_KEYS, properties)?;
         restricted::check_client_spelling(properties)?;
-        let values = Values::of(properties);
+        let values = SecurityValues::of(properties);
         let name = values.all().word("security.protocol")?.unwrap_or(Protocol::NAMES[0]);
         let protocol = Protocol::named(name).expect("the table lists the protocols");
         Ok(Self {
@@ -101,7 +101,7 @@ impl Protection {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SecurityConfig {
     pub listeners: BTreeMap<String, Protection>,
-    /// The ways to call a controller, to be tried in order.
+    /// The protections to try, in order, when connecting to a controller.
     pub to_controllers: Vec<Protection>,
     pub has_authorizer: bool,
     pub allows_without_acl: bool,
@@ -113,7 +113,7 @@ pub struct SecurityConfig {
 }
 
 impl SecurityConfig {
-    pub(super) fn of(values: &Values, node: &NodeConfig) -> Result<(Self, Vec<String>)> {
+    pub(super) fn of(values: &SecurityValues, node: &NodeConfig) -> Result<(Self, Vec<String>)> {
         let all = values.all();
         all.refuse_plug_in("client.quota.callback.class")?;
         let windows = all.number("quota.window.num")?.saturating_sub(1).max(1);
@@ -135,19 +135,19 @@ impl SecurityConfig {
             config.listeners.insert(name.clone(), protection);
         }
         config.share_scram_users();
-        warnings.extend(config.guard_controllers(node, &controller)?);
+        warnings.extend(config.protect_controller_listeners(node, &controller)?);
         warnings.extend(values.unknown_listeners(&config.listeners));
         Ok((config, warnings))
     }
 
-    /// Whether anybody has to say who they are.
+    /// Whether ACLs are on, or any listener authenticates.
     pub fn is_closed(&self) -> bool {
         self.has_authorizer || self.listeners.values().any(Protection::authenticates)
     }
 
     fn protection(
         &mut self,
-        values: &Values,
+        values: &SecurityValues,
         node: &NodeConfig,
         name: &str,
         warnings: &mut Vec<String>,
@@ -165,7 +165,7 @@ impl SecurityConfig {
                      and ssl.keystore.location to a file with the key and its certificate"
                 );
             }
-            // As in Kafka, whose SASL listeners once ignored the key.
+            // As in Kafka, a SASL listener obeys this key only with its own prefix.
             if protocol.has_sasl
                 && !scope.is_own("ssl.client.auth")
                 && tls.client_auth != ClientAuth::None
@@ -190,7 +190,8 @@ impl SecurityConfig {
             (None, Some(mechanism)) => SaslConfig::of(scope, vec![mechanism])?,
             _ => SaslConfig::of(scope, Mechanism::enabled(scope)?)?,
         };
-        // Kafka ignores SCRAM passwords in a file, so one may be an example's that was left there.
+        // Kafka ignores SCRAM passwords in a file, so one may be left over from an example. Only
+        // those that the nodes log in with become users.
         let mechanism = chosen.unwrap_or(sasl.mechanisms[0]);
         let is_of_nodes = |user: &Login| key.is_some() && user.mechanism == mechanism;
         sasl.users.retain(|user| user.mechanism == Mechanism::Plain || is_of_nodes(user));
@@ -205,9 +206,48 @@ impl SecurityConfig {
         Ok(Protection { sasl: Some(sasl), ..protection })
     }
 
+    /// Lets the controller listeners inherit the brokers' security. `first` is the one that nodes
+    /// connect to. Returns a warning if it has no TLS although the brokers have.
+    fn protect_controller_listeners(
+        &mut self,
+        node: &NodeConfig,
+        first: &str,
+    ) -> Result<Option<String>> {
+        let brokers = self.listeners.get(&node.inter_broker_listener).cloned();
+        let candidates = |own: &Protection, name: &str| {
+            let is_named = listeners::named_protocol(&node.settings, name)?.is_some();
+            Ok(controllers::candidates(own, brokers.as_ref(), is_named))
+        };
+        let configured = self.listeners[first].clone();
+        self.to_controllers = candidates(&configured, first)?;
+        for listener in node.listeners.iter().filter(|listener| listener.is_controller) {
+            let own = self.listeners.get_mut(&listener.name).expect("each has a protection");
+            let strongest =
+                candidates(own, &listener.name)?.into_iter().max_by_key(|it| it.tls.is_some());
+            *own = strongest.expect("there is a candidate");
+        }
+        if !node.is_controller {
+            self.listeners.get_mut(first).into_iter().for_each(|it| *it = Protection::default());
+            // A controller that is not a broker has no inter-broker login to require.
+            if self.to_controllers.last().is_some_and(Protection::authenticates) {
+                self.to_controllers.push(configured.clone());
+                self.to_controllers.dedup();
+            }
+        }
+        let lacks_tls = self.to_controllers[0].tls.is_none()
+            && brokers.is_some_and(|brokers| brokers.tls.is_some());
+        Ok((lacks_tls && node.is_controller && node.voters.len() > 1).then(|| {
+            format!(
+                "listener {first} has no TLS, so ACLs and SCRAM keys travel in the clear; take it \
+                 out of listener.security.protocol.map, and it gets the TLS of {}",
+                node.inter_broker_listener
+            )
+        }))
+    }
+
     fn own_login(
         &mut self,
-        scope: values::Scope<'_>,
+        scope: values::ListenerScope<'_>,
         mechanism: Mechanism,
         node: &NodeConfig,
     ) -> Result<Login> {
@@ -220,13 +260,14 @@ impl SecurityConfig {
                 scope.jaas_key(mechanism)
             );
         }
-        // A cluster of one calls only itself.
+        // A single node connects only to itself, so it can generate its login.
         let [user, password] = [(); 2].map(|()| uuid::Uuid::new_v4().simple().to_string());
         self.super_users.insert(format!("User:node-{user}"));
         Ok(Login { mechanism, user: format!("node-{user}"), password: Secret(password) })
     }
 
-    /// In Kafka these users are in the metadata, and so known on every listener.
+    /// Makes the SCRAM users in the settings known on every listener. Kafka keeps them in the
+    /// metadata, which has the same effect.
     fn share_scram_users(&mut self) {
         let users = self.listeners.values().flat_map(|it| &it.sasl).flat_map(|sasl| &sasl.users);
         let shared: Vec<_> = users.filter(|it| it.mechanism != Mechanism::Plain).cloned().collect();
@@ -236,7 +277,7 @@ impl SecurityConfig {
     }
 }
 
-fn has_authorizer(values: &Values) -> Result<bool> {
+fn has_authorizer(values: &SecurityValues) -> Result<bool> {
     match values.all().entry("authorizer.class.name")? {
         None => Ok(false),
         Some(entry) if entry.value == AUTHORIZER => Ok(true),
@@ -248,7 +289,7 @@ fn has_authorizer(values: &Values) -> Result<bool> {
     }
 }
 
-fn super_users(values: &Values) -> Result<BTreeSet<String>> {
+fn super_users(values: &SecurityValues) -> Result<BTreeSet<String>> {
     let Some(entry) = values.all().entry("super.users")? else { return Ok(BTreeSet::new()) };
     let users = entry.value.split(';').map(str::trim).filter(|user| !user.is_empty());
     let check = |user: &str| {
@@ -264,7 +305,7 @@ fn super_users(values: &Values) -> Result<BTreeSet<String>> {
     users.map(check).collect()
 }
 
-fn http_token(values: &Values) -> Result<Option<Secret>> {
+fn http_token(values: &SecurityValues) -> Result<Option<Secret>> {
     let Some(entry) = values.all().entry("http.token")? else { return Ok(None) };
     if entry.value.len() < TOKEN_BYTES_MIN || !entry.value.chars().all(|c| c.is_ascii_graphic()) {
         refuse!(

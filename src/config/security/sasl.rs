@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Secret;
 use super::jaas::{self, Jaas};
-use super::values::Scope;
+use super::values::ListenerScope;
 use crate::config::{Result, quoted, refuse};
 
 pub(super) const UNSUPPORTED: [&str; 2] = ["GSSAPI", "OAUTHBEARER"];
@@ -56,7 +56,7 @@ impl Mechanism {
         if self == Self::Plain { "PlainLoginModule" } else { "ScramLoginModule" }
     }
 
-    pub(super) fn chosen(scope: Scope<'_>, key: &str) -> Result<Option<Self>> {
+    pub(super) fn chosen(scope: ListenerScope<'_>, key: &str) -> Result<Option<Self>> {
         let Some(entry) = scope.entry(key)? else { return Ok(None) };
         match Self::named(&entry.value) {
             Some(mechanism) => Ok(Some(mechanism)),
@@ -67,7 +67,7 @@ impl Mechanism {
     }
 
     /// Never empty.
-    pub(super) fn enabled(scope: Scope<'_>) -> Result<Vec<Self>> {
+    pub(super) fn enabled(scope: ListenerScope<'_>) -> Result<Vec<Self>> {
         let (listener, mut enabled) = (scope.listener.unwrap_or_default(), Vec::new());
         for name in scope.list("sasl.enabled.mechanisms")? {
             match Self::named(&name) {
@@ -101,7 +101,7 @@ pub struct Login {
 }
 
 impl Login {
-    pub(super) fn of(scope: Scope<'_>, mechanism: Mechanism) -> Result<Option<Self>> {
+    pub(super) fn of(scope: ListenerScope<'_>, mechanism: Mechanism) -> Result<Option<Self>> {
         let mut options = jaas(scope, mechanism)?.map(|jaas| jaas.options).unwrap_or_default();
         match (options.remove("username"), options.remove("password")) {
             (Some(user), Some(password)) if !user.is_empty() && !password.is_empty() => {
@@ -112,7 +112,7 @@ impl Login {
         }
     }
 
-    pub(super) fn of_client(scope: Scope<'_>) -> Result<Self> {
+    pub(super) fn of_client(scope: ListenerScope<'_>) -> Result<Self> {
         let Some(mechanism) = Mechanism::chosen(scope, "sasl.mechanism")? else {
             refuse!("security.protocol asks for SASL; set sasl.mechanism to {CHOICE}");
         };
@@ -132,13 +132,13 @@ impl Login {
 pub struct SaslConfig {
     /// Never empty.
     pub mechanisms: Vec<Mechanism>,
-    /// Those in the settings. Other SCRAM users are in the metadata.
+    /// The users in the settings. Other SCRAM users are in the metadata.
     pub users: Vec<Login>,
     pub session_lifetime: Option<Duration>,
 }
 
 impl SaslConfig {
-    pub(super) fn of(scope: Scope<'_>, mechanisms: Vec<Mechanism>) -> Result<Self> {
+    pub(super) fn of(scope: ListenerScope<'_>, mechanisms: Vec<Mechanism>) -> Result<Self> {
         let lifetime = |key: &str| Ok(Some(scope.millis(key)?).filter(|time| !time.is_zero()));
         let session_lifetime = lifetime("connections.max.reauth.ms")?;
         let mut config =
@@ -170,10 +170,11 @@ impl SaslConfig {
     }
 }
 
-/// Kafka takes a lifetime for each mechanism. Here a listener's shortest holds for all.
+/// The shorter of `lifetime` and the mechanism's own. Kafka has a session lifetime for each
+/// mechanism, but here the shortest applies to the whole listener.
 fn shorter(
     lifetime: Option<Duration>,
-    scope: Scope<'_>,
+    scope: ListenerScope<'_>,
     mechanism: Mechanism,
 ) -> Result<Option<Duration>> {
     let key = mechanism.key("connections.max.reauth.ms");
@@ -185,7 +186,7 @@ fn shorter(
     Ok(lifetime.into_iter().chain(own).min())
 }
 
-fn jaas(scope: Scope<'_>, mechanism: Mechanism) -> Result<Option<Jaas>> {
+fn jaas(scope: ListenerScope<'_>, mechanism: Mechanism) -> Result<Option<Jaas>> {
     let own = scope.entry(&mechanism.key("sasl.jaas.config"))?;
     let Some(entry) = own.or(scope.entry("sasl.jaas.config")?) else { return Ok(None) };
     let jaas = match jaas::parse(&entry.value) {
@@ -196,7 +197,7 @@ fn jaas(scope: Scope<'_>, mechanism: Mechanism) -> Result<Option<Jaas>> {
     if !Mechanism::ALL.iter().any(|any| jaas.module.ends_with(any.module())) {
         refuse!("{}: sasl.jaas.config for {mechanism} needs {}", entry.place, mechanism.module());
     }
-    // One without a mechanism is meant for its module's.
+    // A listener's entry without a mechanism prefix applies only to its login module's mechanisms.
     let applies = own.is_some() || scope.listener.is_none();
     Ok((applies || jaas.module.ends_with(mechanism.module())).then_some(jaas))
 }

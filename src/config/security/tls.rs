@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use super::Secret;
-use super::values::Scope;
+use super::values::ListenerScope;
 use crate::config::{Result, quoted, refuse};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,7 +14,7 @@ pub enum ClientAuth {
     Required,
 }
 
-/// Where keys or certificates are, with the setting that says so.
+/// A source of PEM keys or certificates, with the name of its setting for messages.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Pem {
     File(&'static str, PathBuf),
@@ -23,14 +23,14 @@ pub enum Pem {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct TlsConfig {
-    /// Together they hold a key and its certificates. Empty for a client without one.
+    /// The sources of the key and its certificates. Empty for a client without a certificate.
     pub keystore: Vec<Pem>,
     pub key_password: Option<Secret>,
     pub truststore: Option<Pem>,
     pub client_auth: ClientAuth,
     pub principal_rules: String,
     pub checks_names: bool,
-    /// For a node that calls itself, though its authority need not be in the trust store.
+    /// Lets a node connect to itself even if its own authority is not in the trust store.
     pub trusts_own_certificate: bool,
     pub versions: Vec<String>,
     /// Empty for all.
@@ -38,7 +38,7 @@ pub struct TlsConfig {
 }
 
 impl TlsConfig {
-    pub(super) fn of(scope: Scope<'_>) -> Result<Self> {
+    pub(super) fn of(scope: ListenerScope<'_>) -> Result<Self> {
         scope.refuse_plug_in("ssl.engine.factory.class")?;
         scope.check_tls_keys()?;
         let keys = ["ssl.keystore.key", "ssl.keystore.certificate.chain"];
@@ -71,7 +71,7 @@ impl TlsConfig {
 }
 
 fn store(
-    scope: Scope<'_>,
+    scope: ListenerScope<'_>,
     type_key: &str,
     location_key: &'static str,
     inline_keys: &[&'static str],

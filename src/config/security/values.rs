@@ -11,29 +11,29 @@ use crate::config::properties::Entry;
 use crate::config::settings::bounded_millis;
 use crate::config::{Properties, Result, quoted, refuse, restricted};
 
-pub(in crate::config) struct Values {
+pub(in crate::config) struct SecurityValues {
     entries: BTreeMap<String, Entry>,
 }
 
 /// The values as one listener sees them, or those without a prefix.
 #[derive(Clone, Copy)]
-pub(in crate::config) struct Scope<'a> {
-    values: &'a Values,
+pub(in crate::config) struct ListenerScope<'a> {
+    values: &'a SecurityValues,
     pub(super) listener: Option<&'a str>,
 }
 
-impl Values {
+impl SecurityValues {
     pub fn of(properties: &Properties) -> Self {
         let entries = properties.entries.iter();
         Self { entries: entries.map(|(key, entry)| (key.to_lowercase(), entry.clone())).collect() }
     }
 
-    pub fn all(&self) -> Scope<'_> {
-        Scope { values: self, listener: None }
+    pub fn all(&self) -> ListenerScope<'_> {
+        ListenerScope { values: self, listener: None }
     }
 
-    pub fn listener<'a>(&'a self, name: &'a str) -> Scope<'a> {
-        Scope { values: self, listener: Some(name) }
+    pub fn listener<'a>(&'a self, name: &'a str) -> ListenerScope<'a> {
+        ListenerScope { values: self, listener: Some(name) }
     }
 
     /// A warning, if some keys' prefixes name none of `listeners`.
@@ -57,7 +57,7 @@ fn prefix(listener: &str) -> String {
     format!("{PREFIX}{}.", listener.to_lowercase())
 }
 
-impl<'a> Scope<'a> {
+impl<'a> ListenerScope<'a> {
     pub fn own(&self, key: &str) -> Option<&'a Entry> {
         self.values.entries.get(&(prefix(self.listener?) + key))
     }
@@ -66,7 +66,7 @@ impl<'a> Scope<'a> {
         self.own(key).is_some()
     }
 
-    /// Also one that is set to nothing.
+    /// The entry for `key`, even if its value is empty.
     pub(super) fn written(&self, key: &str) -> Option<&'a Entry> {
         self.own(key).or(self.values.entries.get(key))
     }
@@ -94,7 +94,7 @@ impl<'a> Scope<'a> {
         Ok(items(self.text(key)?).map(String::from).collect())
     }
 
-    /// The word of the key's table that was written, in any case.
+    /// Which of the key's allowed words was written, ignoring case.
     pub fn word(&self, key: &str) -> Result<Option<&'static str>> {
         let kind = keys::find(key).expect("the key is in a table").kind;
         let words = if let Kind::OneOf(words) = kind { words } else { &["true", "false"] };
@@ -130,7 +130,7 @@ impl<'a> Scope<'a> {
         })
     }
 
-    /// Those that would find a password, or check one.
+    /// Refuses the Java classes that would supply or check a password.
     pub(super) fn refuse_sasl_plug_ins(&self, mechanism: Mechanism) -> Result<()> {
         for key in keys::PLUG_IN_KEYS.iter().filter(|key| key.starts_with("sasl.")) {
             self.refuse_plug_in(key)?;

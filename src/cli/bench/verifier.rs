@@ -16,12 +16,12 @@ struct Sequences {
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-struct Tally {
+struct BatchDigest {
     batches: u64,
     digest: u64,
 }
 
-impl Tally {
+impl BatchDigest {
     fn add(&mut self, offset: i64, stamp: Stamp) {
         let mix = |value: u64| {
             let wide = u128::from(value ^ 0x2545_f491_4f6c_dd1d) * 0x9e37_79b9_7f4a_7c15;
@@ -35,29 +35,29 @@ impl Tally {
 }
 
 #[derive(Default)]
-struct Account {
+struct PartitionState {
     producers: Vec<Sequences>,
-    acknowledged: Tally,
-    read: Tally,
+    acknowledged: BatchDigest,
+    read: BatchDigest,
     next_offset: i64,
     high_watermark: i64,
 }
 
-pub struct Ledger {
-    partitions: Vec<Account>,
+pub struct Verifier {
+    partitions: Vec<PartitionState>,
     records_per_batch: i64,
     /// Batches acknowledged less batches read. The reader may be ahead.
     unread: i64,
 }
 
-impl Ledger {
+impl Verifier {
     pub fn new(start_offsets: &[i64], producers: u32, records_per_batch: u32) -> Self {
-        let account = |&next_offset| Account {
+        let state = |&next_offset| PartitionState {
             producers: vec![Sequences::default(); producers as usize],
             next_offset,
-            ..Account::default()
+            ..PartitionState::default()
         };
-        let partitions = start_offsets.iter().map(account).collect();
+        let partitions = start_offsets.iter().map(state).collect();
         Self { partitions, records_per_batch: records_per_batch.into(), unread: 0 }
     }
 
@@ -74,9 +74,9 @@ impl Ledger {
         sent_ns: u64,
         offset: i64,
     ) -> Result<()> {
-        let account = self.account(partition)?;
-        let sequence = &mut account.producers[producer as usize].acknowledged;
-        account.acknowledged.add(offset, Stamp { producer, sequence: *sequence, sent_ns });
+        let state = self.state(partition)?;
+        let sequence = &mut state.producers[producer as usize].acknowledged;
+        state.acknowledged.add(offset, Stamp { producer, sequence: *sequence, sent_ns });
         *sequence += 1;
         self.unread += 1;
         Ok(())
@@ -84,10 +84,10 @@ impl Ledger {
 
     pub fn read(&mut self, partition: i32, offset: i64, stamp: Stamp) -> Result<()> {
         let records = self.records_per_batch;
-        let account = self.account(partition)?;
-        let expected = account.next_offset;
+        let state = self.state(partition)?;
+        let expected = state.next_offset;
         ensure!(offset == expected, "partition {partition} served offset {offset} for {expected}");
-        let sequences = account.producers.get_mut(stamp.producer as usize);
+        let sequences = state.producers.get_mut(stamp.producer as usize);
         let sequences =
             sequences.filter(|known| known.read == stamp.sequence).with_context(|| {
                 format!(
@@ -95,14 +95,14 @@ impl Ledger {
                 )
             })?;
         sequences.read += 1;
-        account.read.add(offset, stamp);
-        account.next_offset += records;
+        state.read.add(offset, stamp);
+        state.next_offset += records;
         self.unread -= 1;
         Ok(())
     }
 
     pub fn saw_high_watermark(&mut self, partition: i32, offset: i64) -> Result<()> {
-        self.account(partition).map(|account| account.high_watermark = offset)
+        self.state(partition).map(|state| state.high_watermark = offset)
     }
 
     pub fn next_offset(&self, partition: i32) -> i64 {
@@ -113,25 +113,26 @@ impl Ledger {
         self.unread.max(0) as u64
     }
 
-    /// Once all is acknowledged and read: how many records were checked.
-    pub fn balance(&self) -> Result<u64> {
-        for (partition, account) in self.partitions.iter().enumerate() {
+    /// Compares reads with acknowledgements, once both are complete. Returns the number of records
+    /// checked.
+    pub fn finish(&self) -> Result<u64> {
+        for (partition, state) in self.partitions.iter().enumerate() {
             ensure!(
-                account.read == account.acknowledged,
+                state.read == state.acknowledged,
                 "partition {partition} does not hold what it acknowledged, at the offsets it gave"
             );
             ensure!(
-                account.high_watermark <= account.next_offset,
+                state.high_watermark <= state.next_offset,
                 "partition {partition} holds more records than were sent"
             );
         }
-        let batches: u64 = self.partitions.iter().map(|account| account.read.batches).sum();
+        let batches: u64 = self.partitions.iter().map(|state| state.read.batches).sum();
         Ok(batches * self.records_per_batch as u64)
     }
 
-    fn account(&mut self, partition: i32) -> Result<&mut Account> {
-        let account = self.partitions.get_mut(partition as usize);
-        account.with_context(|| format!("a broker answered for unknown partition {partition}"))
+    fn state(&mut self, partition: i32) -> Result<&mut PartitionState> {
+        let state = self.partitions.get_mut(partition as usize);
+        state.with_context(|| format!("a broker answered for unknown partition {partition}"))
     }
 }
 
@@ -141,15 +142,15 @@ mod tests {
 
     /// Producer 0 writes twice and producer 1 once; then those batches are read in `order`.
     fn read_back(order: &[usize]) -> Result<u64> {
-        let mut ledger = Ledger::new(&[100], 2, 10);
-        let stamps = [0, 0, 1].map(|producer| ledger.stamp(0, producer, 7));
+        let mut verifier = Verifier::new(&[100], 2, 10);
+        let stamps = [0, 0, 1].map(|producer| verifier.stamp(0, producer, 7));
         for (stamp, offset) in stamps.iter().zip([100, 110, 120]) {
-            ledger.acknowledge(0, stamp.producer, stamp.sent_ns, offset)?;
+            verifier.acknowledge(0, stamp.producer, stamp.sent_ns, offset)?;
         }
         for &which in order {
-            ledger.read(0, ledger.next_offset(0), stamps[which])?;
+            verifier.read(0, verifier.next_offset(0), stamps[which])?;
         }
-        ledger.balance()
+        verifier.finish()
     }
 
     #[test]

@@ -13,20 +13,20 @@ use crate::security::Stream;
 /// A shorter slice is cheaper to copy than to hand to the kernel as a piece of its own.
 const LEND_BYTES_MIN: usize = 4096;
 const PIECES_PER_WRITE: usize = 32;
-const INBOX_BYTES: usize = 8 << 10;
+const RECV_BUFFER_BYTES: usize = 8 << 10;
 const REPLY_BYTES_MAX: usize = 256 << 20;
 
-/// Bytes to send: its own, with borrowed slices spliced in.
+/// Bytes to send: a buffer of copied bytes, with borrowed slices spliced in.
 #[derive(Default)]
-pub struct Outbox<'a> {
+pub struct SendBuffer<'a> {
     own: Vec<u8>,
-    /// Each slice follows the first so many of `own`.
+    /// Each borrowed slice, with the position in `own` at which it is sent.
     lent: Vec<(usize, &'a [u8])>,
     own_sent: usize,
     lent_sent: usize,
 }
 
-impl<'a> Outbox<'a> {
+impl<'a> SendBuffer<'a> {
     pub fn is_empty(&self) -> bool {
         self.own.is_empty() && self.lent.is_empty()
     }
@@ -92,24 +92,24 @@ impl<'a> Outbox<'a> {
     }
 }
 
-pub struct Link<'a> {
+pub struct BrokerConnection<'a> {
     stream: Stream<TcpStream>,
-    pub outbox: Outbox<'a>,
-    inbox: Vec<u8>,
+    pub send_buffer: SendBuffer<'a>,
+    recv_buffer: Vec<u8>,
     parsed: usize,
     filled: usize,
     requests: i32,
     replies: i32,
 }
 
-impl Link<'_> {
+impl BrokerConnection<'_> {
     pub fn new(connection: Connection, (key, version): (ApiKey, i16)) -> Result<Self> {
         let Stream { socket, session } = connection.into_stream(key, version)?;
         socket.set_nonblocking(true)?;
         Ok(Self {
             stream: Stream { socket: TcpStream::from_std(socket), session },
-            outbox: Outbox::default(),
-            inbox: vec![0; INBOX_BYTES],
+            send_buffer: SendBuffer::default(),
+            recv_buffer: vec![0; RECV_BUFFER_BYTES],
             parsed: 0,
             filled: 0,
             requests: 0,
@@ -121,34 +121,34 @@ impl Link<'_> {
         registry.register(&mut self.stream.socket, token, Interest::READABLE | Interest::WRITABLE)
     }
 
-    /// Queues a request's `opening`, under the next correlation id.
-    pub fn begin(&mut self, opening: &mut Opening) {
-        opening.0[8..12].copy_from_slice(&self.requests.to_be_bytes());
+    /// Queues a request's `prefix`, under the next correlation id.
+    pub fn begin(&mut self, prefix: &mut RequestPrefix) {
+        prefix.0[8..12].copy_from_slice(&self.requests.to_be_bytes());
         self.requests = self.requests.wrapping_add(1);
-        self.outbox.copy(&opening.0);
+        self.send_buffer.copy(&prefix.0);
     }
 
     pub fn flush(&mut self) -> Result<()> {
-        self.outbox.flush(&mut self.stream).context("cannot write to a broker")
+        self.send_buffer.flush(&mut self.stream).context("cannot write to a broker")
     }
 
     /// Reads once, and says whether more may be waiting. Without TLS a short read has emptied the
     /// socket, so no second call is spent on learning that.
     pub fn fill(&mut self) -> Result<bool> {
         if self.parsed > 0 {
-            self.inbox.copy_within(self.parsed..self.filled, 0);
+            self.recv_buffer.copy_within(self.parsed..self.filled, 0);
             (self.parsed, self.filled) = (0, self.filled - self.parsed);
         }
         let needed = self.frame_bytes().unwrap_or(0);
         ensure!(needed <= REPLY_BYTES_MAX, "a broker announced a reply of {needed} bytes");
-        if needed >= self.inbox.len() {
-            self.inbox.resize(needed + INBOX_BYTES, 0);
+        if needed >= self.recv_buffer.len() {
+            self.recv_buffer.resize(needed + RECV_BUFFER_BYTES, 0);
         }
-        match self.stream.read(&mut self.inbox[self.filled..]) {
+        match self.stream.read(&mut self.recv_buffer[self.filled..]) {
             Ok(0) => bail!("a broker closed its connection"),
             Ok(count) => {
                 self.filled += count;
-                Ok(self.filled == self.inbox.len() || self.stream.session.is_some())
+                Ok(self.filled == self.recv_buffer.len() || self.stream.session.is_some())
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
             Err(error) => Err(error).context("cannot read from a broker"),
@@ -159,7 +159,7 @@ impl Link<'_> {
     pub fn reply(&mut self) -> Result<Option<Fields<'_>>> {
         let whole = self.frame_bytes().filter(|bytes| self.parsed + bytes <= self.filled);
         let Some(bytes) = whole else { return Ok(None) };
-        let mut fields = Fields(&self.inbox[self.parsed + 4..self.parsed + bytes]);
+        let mut fields = Fields(&self.recv_buffer[self.parsed + 4..self.parsed + bytes]);
         ensure!(fields.i32()? == self.replies, "a broker answered out of order");
         self.replies = self.replies.wrapping_add(1);
         self.parsed += bytes;
@@ -167,15 +167,15 @@ impl Link<'_> {
     }
 
     fn frame_bytes(&self) -> Option<usize> {
-        let prefix = self.inbox[self.parsed..self.filled].first_chunk()?;
+        let prefix = self.recv_buffer[self.parsed..self.filled].first_chunk()?;
         Some(4 + u32::from_be_bytes(*prefix) as usize)
     }
 }
 
-/// What all of a connection's requests begin with: everything before the partitions.
-pub struct Opening(Vec<u8>);
+/// The bytes that every request on a connection begins with: everything before the partitions.
+pub struct RequestPrefix(Vec<u8>);
 
-impl Opening {
+impl RequestPrefix {
     /// For a request about one topic, in which `bytes_after` more bytes always follow.
     pub fn new(
         (key, version): (ApiKey, i16),
@@ -269,17 +269,17 @@ mod tests {
     fn bytes_leave_in_order_however_the_writes_are_cut() {
         let large: Vec<u8> = (0..LEND_BYTES_MIN).map(|at| (at % 251) as u8).collect();
         for room in [2, 3, LEND_BYTES_MIN, LEND_BYTES_MIN + 3, 1 << 20] {
-            let (mut outbox, mut expected) = (Outbox::default(), Vec::new());
+            let (mut send_buffer, mut expected) = (SendBuffer::default(), Vec::new());
             for round in 0..PIECES_PER_WRITE as u8 {
-                outbox.copy(&[round; 2]);
-                outbox.lend(&large);
-                outbox.copy(&[round]);
+                send_buffer.copy(&[round; 2]);
+                send_buffer.lend(&large);
+                send_buffer.copy(&[round]);
                 expected.extend([&[round; 2][..], &large, &[round]].concat());
             }
             let mut socket = Narrow { taken: Vec::new(), room: 0 };
-            while !outbox.is_empty() {
+            while !send_buffer.is_empty() {
                 socket.room = room;
-                outbox.flush(&mut socket).unwrap();
+                send_buffer.flush(&mut socket).unwrap();
             }
             assert!(socket.taken == expected, "{room} bytes at a time");
         }
