@@ -70,7 +70,7 @@ impl World {
         subject.history.truncate(end);
         subject.history.check_state(&shard.store()[key]);
         let latest =
-            self.machine.block_on(async move { shard.find_latest_time(key, Offset::MAX).await });
+            self.machine.block_on(async move { shard.find_latest_time(key, i64::MAX).await });
         subject.history.check_latest(start..end, latest.unwrap());
 
         subject.note_synced();

@@ -261,7 +261,7 @@ impl World {
             // What is appended or dropped during a search may or may not be found.
             let (start, end) = (subject.borrow().history.start, subject.borrow().history.end());
             if let Some(found) =
-                unless_disturbed(shard.find_time(key, timestamp, Offset::MAX).await)
+                unless_disturbed(shard.find_time(key, timestamp, i64::MAX).await)
             {
                 let history = &subject.borrow().history;
                 history.check_search(history.start..end, timestamp, found);
