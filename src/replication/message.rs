@@ -1,8 +1,8 @@
-//! What a follower and its leader say to each other.
+//! The messages between a follower and its leader.
 //!
-//! A follower subscribes once to each partition under a number of its own choosing, which stands
-//! for the partition and the leader epoch from then on. It never uses a number twice, so nothing
-//! said under an old epoch can be taken for news.
+//! A follower subscribes to each partition under a number of its own choosing, which from then on
+//! stands for the partition and the leader epoch. It never uses a number twice, so a message from
+//! an old epoch cannot be mistaken for a current one.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -18,7 +18,7 @@ pub struct Hello {
     pub cluster: ClusterId,
     pub follower: NodeId,
     pub broker_epoch: BrokerEpoch,
-    /// As the metadata has it for that epoch.
+    /// The follower's incarnation, as registered in the metadata for that broker epoch.
     pub incarnation: u64,
     pub leader: NodeId,
     /// The leader's shard that is to take the connection.
@@ -37,7 +37,8 @@ pub struct FromFollower {
     pub fetch: Option<Fetch>,
 }
 
-/// Sent when it changes. A new subscription starts with the default.
+/// A follower's state in one partition. It is sent when it changes, and a new subscription
+/// starts with the default.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Status {
     /// Below this, the follower has no record left that a tombstone hides.
@@ -52,8 +53,8 @@ pub struct Objection {
     pub partition: PartitionId,
     pub leader_epoch: LeaderEpoch,
     pub cut: Offset,
-    /// It knows its record there to be committed. Otherwise it has stored all that the leader has
-    /// below `cut`, and more.
+    /// The follower knows that its record at `cut` is committed. If false, it objects because it
+    /// has stored the leader's whole log and more.
     pub is_committed: bool,
 }
 
@@ -99,14 +100,14 @@ pub enum Payload<R> {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Divergence {
     pub at: EpochEnd,
-    /// `None` from a leader that takes no objections.
+    /// `None` below feature level 2, where a leader takes no objections.
     pub leader: Option<LeaderState>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LeaderState {
     pub high_watermark: Offset,
-    /// Its log ends where they part, and it would give way to a follower that has all of it.
+    /// The leader's log ends where the two diverge, and it would step down for a longer log.
     pub yields_to_longer: bool,
 }
 

@@ -1,35 +1,31 @@
-//! Leader and follower rules: the ISR, the high watermark and truncation.
+//! The rules for leaders and followers: the ISR, the high watermark and truncation.
 //!
-//! [`Replicas`] is a state machine over one shard's [`Store`](crate::log::Store). It takes images,
-//! peers' messages, completed commits and the time, and does no I/O: what it wants done waits in
-//! its [`Effects`], sessions and links until the shard comes for it.
+//! [`Replicas`] is a state machine over one shard's [`Store`](crate::log::Store). It is given
+//! images, peers' messages, completed commits and the time, and does no I/O. The shard takes the
+//! work that results from its [`Effects`], and by polling its sessions and links.
+//!
+//! `roles` makes each replica a leader or a follower, as the image says. `leader/` and `follower/`
+//! own the state of those two roles, and do not know of each other.
 
-mod chase;
-mod cold;
-mod delays;
-mod drain;
+mod catch_up;
+mod effects;
+mod env;
 mod follower;
-mod isr;
+mod hosted;
 mod leader;
 mod leaderless;
 pub mod message;
-mod receipt;
-mod refusals;
+mod partition_map;
 mod replicas;
 mod roles;
-mod session;
-mod standing;
-mod stragglers;
-mod throttle;
-mod timing;
-mod tombstones;
-mod truncation;
+mod stats;
 mod withdrawal;
 
-pub use cold::{CatchUpMode, DiskRead};
-pub use follower::{LeaderLinkId, Truncation};
-pub use leader::{Acks, AppendOptions, Appended, Leader, Origin, Waiter, Watcher};
-pub use receipt::PendingAcks;
-pub use refusals::BatchSequence;
-pub use replicas::{Effects, Replica, Replicas};
-pub use session::FollowerSessionId;
+pub use catch_up::{CatchUpMode, DiskRead};
+pub use effects::{Effects, LeaderLinkId, Truncation, Waiter, Watcher};
+pub use hosted::Replica;
+pub use leader::{
+    Acks, Append, AppendOptions, Appended, BatchSequence, FollowerSessionId, Leader, Origin,
+    PendingAcks,
+};
+pub use replicas::{Readable, Replicas};

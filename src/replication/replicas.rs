@@ -1,291 +1,461 @@
-//! The replicas of one shard.
+//! The front of one shard's replication. It passes each event to the part that owns the state.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::ops::{Index, IndexMut};
-use std::rc::Rc;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use kafka_protocol::ResponseError;
-use rustc_hash::FxHashMap;
+use bytes::Bytes;
+use kafka_protocol::ResponseError::{self, NotLeaderOrFollower};
 
-use super::delays::Delays;
-use super::follower::{Follower, LeaderLinkId, Link, Truncation};
-use super::leader::{Leader, Watcher};
-use super::message::SubscriptionId;
-use super::refusals::{BatchSequence, Refusals};
-use super::session::Sessions;
-use super::stragglers::Stopwatch;
-use super::timing::Timing;
+use super::catch_up::{CatchUpMode, DiskRead};
+use super::effects::{Effects, LeaderLinkId, Truncation, Watcher};
+use super::env::{Env, NodeView};
+use super::follower::Followers;
+use super::hosted::{HostedReplicas, Replica};
+use super::leader::{
+    Append, AppendOptions, Appended, BatchSequence, FollowerSessionId, Leader, Leaders, PendingAcks,
+};
+use super::leaderless::LogEndReports;
+use super::message::{FromFollower, Hello, Part};
+use super::roles::RoleChange;
 use super::withdrawal::Withdrawals;
-use crate::config::{NodeConfig, TopicConfig};
-use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, PartitionId, TopicId};
-use crate::log::{Log, LogKey, Signal, Store};
-use crate::metadata::{Image, Request, TopicSubset, topic_names};
+use crate::config::NodeConfig;
+use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, Offset, PartitionId};
+use crate::log::{Cut, LogKey, Records, Store};
+use crate::metadata::{Endpoint, Image, IsrProposal, Request};
+use crate::wire::lag::Lags;
+use crate::wire::validate::{Rejection, validate};
 
 /// The ISR is reviewed eight times within the allowed lag, and at least this often.
 const REVIEW_INTERVAL_MAX: Duration = Duration::from_secs(1);
 
-pub struct Replica {
-    pub id: PartitionId,
-    pub config: Rc<TopicConfig>,
+/// What a consumer may read of a partition on this shard.
+#[derive(Clone, Copy, Debug)]
+pub struct Readable {
+    pub key: LogKey,
     pub leader_epoch: LeaderEpoch,
-    pub(super) role: Role,
-    /// This process was in the ISR by the last image, so the log has not been reopened since.
-    pub(super) was_in_sync: bool,
-    /// A leader has told this process which tombstones are gone.
-    pub(super) knows_removed_tombstones: bool,
-}
-
-pub(super) enum Role {
-    Leader(Box<Leader>),
-    Follower(Follower),
-    /// The partition has no leader, or the node is stopping.
-    Idle,
-}
-
-impl Replica {
-    pub(super) fn idle(id: PartitionId, config: Rc<TopicConfig>) -> Self {
-        Self {
-            id,
-            config,
-            leader_epoch: LeaderEpoch(-1),
-            role: Role::Idle,
-            was_in_sync: false,
-            knows_removed_tombstones: false,
-        }
-    }
-
-    pub fn leader(&self) -> Option<&Leader> {
-        if let Role::Leader(leader) = &self.role { Some(leader) } else { None }
-    }
-}
-
-/// Work for the shard.
-#[derive(Default)]
-pub struct Effects {
-    /// Consumers whose partitions have news.
-    pub woken: Vec<Watcher>,
-    /// Links that need a connection for as long as they last.
-    pub new_links: Vec<LeaderLinkId>,
-    pub truncations: Vec<Truncation>,
-    /// Followers for the other shards' [`Replicas::remove_straggler`].
-    pub stragglers: BTreeSet<NodeId>,
-    /// Raised when any of the above is added.
-    pub work: Signal,
-    /// Raised when [`Replicas::take_proposals`] may have something.
-    pub proposals: Signal,
-    pub timings: Vec<Timing>,
-}
-
-/// Replicas by the slot of their log.
-#[derive(Default)]
-pub(super) struct Table(Vec<Option<(LogKey, Replica)>>);
-
-impl Table {
-    pub fn get(&self, key: LogKey) -> Option<&Replica> {
-        let (known, replica) = self.0.get(key.slot())?.as_ref()?;
-        (*known == key).then_some(replica)
-    }
-
-    pub fn get_mut(&mut self, key: LogKey) -> Option<&mut Replica> {
-        let (known, replica) = self.0.get_mut(key.slot())?.as_mut()?;
-        (*known == key).then_some(replica)
-    }
-
-    pub fn leader_mut(&mut self, key: LogKey) -> Option<&mut Leader> {
-        if let Role::Leader(leader) = &mut self.get_mut(key)?.role { Some(leader) } else { None }
-    }
-
-    pub fn follower_mut(&mut self, key: LogKey) -> Option<&mut Follower> {
-        if let Role::Follower(follower) = &mut self.get_mut(key)?.role {
-            Some(follower)
-        } else {
-            None
-        }
-    }
-
-    pub fn set(&mut self, key: LogKey, replica: Option<Replica>) {
-        if self.0.len() <= key.slot() {
-            self.0.resize_with(key.slot() + 1, || None);
-        }
-        self.0[key.slot()] = replica.map(|replica| (key, replica));
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = (LogKey, &Replica)> {
-        self.0.iter().flatten().map(|(key, replica)| (*key, replica))
-    }
-}
-
-impl Index<LogKey> for Table {
-    type Output = Replica;
-
-    fn index(&self, key: LogKey) -> &Replica {
-        &self.0[key.slot()].as_ref().expect("the key names a replica").1
-    }
-}
-
-impl IndexMut<LogKey> for Table {
-    fn index_mut(&mut self, key: LogKey) -> &mut Replica {
-        self.get_mut(key).expect("the key names a replica")
-    }
+    /// The read's upper bound: records from here on must not be shown.
+    pub end: Offset,
+    /// False while an earlier leader may have shown consumers a later end.
+    pub is_end_current: bool,
 }
 
 pub struct Replicas {
-    pub(super) config: Arc<NodeConfig>,
-    pub(super) shard: usize,
-    pub(super) image: Arc<Image>,
-    pub(super) topics_catching_up: TopicSubset,
-    pub(super) topics_leaderless: TopicSubset,
-    /// Topics with a log that waits for its name to be free.
-    pub(super) deferred_topics: BTreeSet<TopicId>,
-    pub(super) broker_epoch: BrokerEpoch,
-    pub(super) is_stopped: bool,
-    pub(super) keys: FxHashMap<PartitionId, LogKey>,
-    pub(super) table: Table,
-    pub(super) sessions: Sessions,
-    pub(super) links: BTreeMap<LeaderLinkId, Link>,
-    pub(super) next_subscription: SubscriptionId,
-    pub(super) awaited_bytes: u64,
-    /// Leaders that may have producers waiting, whose deadlines the tick watches.
-    pub(super) awaited: Vec<LogKey>,
-    /// Leaders that may have an ISR proposal to send.
-    pub(super) proposing: Vec<LogKey>,
-    /// Leaders whose high watermark may be short of their end, where the tick looks for stragglers.
-    pub(super) uncommitted: Vec<LogKey>,
-    /// Leaders that may be comparing logs or yielding.
-    pub(super) unsettled: BTreeSet<LogKey>,
-    pub(super) stopwatch: Stopwatch,
-    pub(super) delays: Delays,
-    /// A report on leaderless partitions that has yet to be sent.
-    pub(super) log_ends: Option<Request>,
-    pub(super) withdrawals: Withdrawals,
+    node: NodeView,
+    hosted: HostedReplicas,
+    leaders: Leaders,
+    followers: Followers,
+    withdrawals: Withdrawals,
+    log_ends: LogEndReports,
     next_review: Instant,
-    pub(super) refusals: Refusals,
     pub effects: Effects,
 }
 
-/// Commits of offsets do not count, or a consumer of old records would hold itself back.
-pub(super) fn awaited_part(log: &Log, bytes: usize) -> u64 {
-    if topic_names::is_internal(log.identity().topic_name()) { 0 } else { bytes as u64 }
+/// An [`Env`] that borrows only two fields of the `Replicas`, which a method could not do.
+macro_rules! env_of {
+    ($self:ident, $store:ident, $now:ident) => {
+        Env { node: &$self.node, store: $store, effects: &mut $self.effects, now: $now }
+    };
 }
 
+/// Images, time and the controller.
 impl Replicas {
-    /// The logs in `store` do nothing until the first image gives them a role.
+    /// The logs in `store` are idle until the first image gives them a role.
     pub fn new(config: Arc<NodeConfig>, shard: usize, store: &Store, now: Instant) -> Self {
-        let (mut keys, mut table) = (FxHashMap::default(), Table::default());
-        let defaults = Rc::new(TopicConfig::default());
-        for (key, log) in store.logs() {
-            let (id, config) = (log.identity().id(), defaults.clone());
-            keys.insert(id, key);
-            table.set(key, Some(Replica::idle(id, config)));
-        }
+        let (image, broker_epoch) = (Arc::default(), BrokerEpoch(-1));
         Self {
-            config,
-            shard,
-            image: Arc::default(),
-            topics_catching_up: TopicSubset::default(),
-            topics_leaderless: TopicSubset::default(),
-            deferred_topics: BTreeSet::new(),
-            broker_epoch: BrokerEpoch(-1),
-            is_stopped: false,
-            keys,
-            table,
-            sessions: Sessions::default(),
-            links: BTreeMap::new(),
-            next_subscription: 0,
-            awaited_bytes: 0,
-            awaited: Vec::new(),
-            proposing: Vec::new(),
-            uncommitted: Vec::new(),
-            unsettled: BTreeSet::new(),
-            stopwatch: Stopwatch::new(now),
-            delays: Delays::new(now),
-            log_ends: None,
+            node: NodeView { config, shard, image, broker_epoch, is_stopped: false },
+            hosted: HostedReplicas::new(store),
+            leaders: Leaders::new(now),
+            followers: Followers::default(),
             withdrawals: Withdrawals::default(),
+            log_ends: LogEndReports::default(),
             next_review: now,
-            refusals: Refusals::default(),
             effects: Effects::default(),
         }
     }
 
-    /// A count of producers' records that were appended, or fetched before they were committed.
-    pub fn awaited_bytes(&self) -> u64 {
-        self.awaited_bytes
+    pub fn apply_image(
+        &mut self,
+        store: &mut Store,
+        image: Arc<Image>,
+        epoch: BrokerEpoch,
+        now: Instant,
+    ) {
+        if self.node.is_stopped {
+            return;
+        }
+        let old = std::mem::replace(&mut self.node.image, image);
+        if std::mem::replace(&mut self.node.broker_epoch, epoch) != epoch {
+            self.followers.wake_links();
+        }
+        if self.node.has_level_2() {
+            store.allow_format_2();
+        }
+        self.role_change(store, now).apply_image(&old);
+        self.report_log_ends(store, now);
     }
 
+    /// Gives up every role for good, so that no log changes any more.
+    pub fn stop(&mut self) {
+        self.node.is_stopped = true;
+        for (key, _) in self.hosted.iter() {
+            self.leaders.remove(key, &mut self.effects);
+            self.followers.remove(key);
+        }
+    }
+
+    /// A commit has raised these logs' stored offsets.
+    pub fn on_stored(&mut self, store: &mut Store, keys: &[LogKey], now: Instant) {
+        let mut env = env_of!(self, store, now);
+        for &key in keys {
+            self.leaders.advance(key, &mut env);
+            self.followers.report_stored(key);
+        }
+    }
+
+    pub fn tick(&mut self, store: &mut Store, now: Instant) {
+        self.role_change(store, now).create_deferred_logs();
+        self.leaders.tick(&mut env_of!(self, store, now));
+        self.review_withdrawals(store, now);
+        if now >= self.next_review {
+            let interval = self.node.config.replica_lag_time_max / 8;
+            self.next_review = now + interval.min(REVIEW_INTERVAL_MAX);
+            self.leaders.review_all(&mut env_of!(self, store, now));
+            self.report_log_ends(store, now);
+            self.followers.review(store);
+        }
+    }
+
+    /// Only a leader applies retention. Its followers take its log start, so all replicas agree.
+    pub fn enforce_retention(&mut self, store: &mut Store) {
+        for (key, _) in self.hosted.iter() {
+            // An idle log may not have been told its topic's settings.
+            if !is_idle(key, &self.leaders, &self.followers) {
+                store.roll_if_aged(key);
+                self.leaders.enforce_retention(key, store, &mut self.effects);
+            }
+        }
+    }
+
+    /// The ISR changes that are due, as one request. Refusals go to [`Self::on_isr_refusal`].
+    /// With none due, the request may report leaderless logs instead, and its answer is ignored.
+    pub fn take_proposals(&mut self, now: Instant) -> Option<(Request, Vec<IsrProposal>)> {
+        let mut proposals = self.withdrawals.take();
+        self.leaders.take_proposals(&mut proposals, now);
+        let (leader, broker_epoch) = (self.node.id(), self.node.broker_epoch);
+        let request = match proposals.is_empty() {
+            true => self.log_ends.take()?,
+            false => Request::AlterIsr { leader, broker_epoch, proposals: proposals.clone() },
+        };
+        Some((request, proposals))
+    }
+
+    /// `error` is `None` when no controller answered. An accepted proposal needs no call.
+    pub fn on_isr_refusal(
+        &mut self,
+        sent: &IsrProposal,
+        error: Option<ResponseError>,
+        now: Instant,
+    ) {
+        self.leaders.on_isr_refusal(sent, error, &self.node, now);
+    }
+
+    /// Proposes to take `node` out of every ISR that this shard leads and that can do without it.
+    pub fn remove_straggler(&mut self, store: &mut Store, node: NodeId, now: Instant) {
+        self.leaders.remove_straggler(node, &mut env_of!(self, store, now));
+    }
+
+    fn role_change<'a>(&'a mut self, store: &'a mut Store, now: Instant) -> RoleChange<'a> {
+        let Self { hosted, leaders, followers, .. } = self;
+        RoleChange { hosted, leaders, followers, env: env_of!(self, store, now) }
+    }
+
+    fn review_withdrawals(&mut self, store: &mut Store, now: Instant) {
+        store.damaged_logs().for_each(|key| self.followers.on_damaged(key));
+        self.withdrawals.refresh(&self.hosted, &self.leaders, &mut env_of!(self, store, now));
+    }
+
+    fn report_log_ends(&mut self, store: &mut Store, now: Instant) {
+        let idle_log =
+            |id| self.hosted.key_of(id).filter(|&key| is_idle(key, &self.leaders, &self.followers));
+        self.log_ends.refresh(idle_log, &mut env_of!(self, store, now));
+    }
+}
+
+fn is_idle(key: LogKey, leaders: &Leaders, followers: &Followers) -> bool {
+    leaders.get(key).is_none() && followers.link_of(key).is_none()
+}
+
+/// Queries.
+impl Replicas {
     pub fn image(&self) -> &Arc<Image> {
-        &self.image
-    }
-
-    /// Remembers a batch that was refused with a retriable error before it reached `append`.
-    pub fn note_refusal(&mut self, batch: BatchSequence, now: Instant) {
-        self.refusals.note(batch, now);
+        &self.node.image
     }
 
     pub fn is_stopped(&self) -> bool {
-        self.is_stopped
+        self.node.is_stopped
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (LogKey, &Replica)> {
-        self.table.iter()
+        self.hosted.iter()
     }
 
-    /// The replica of `id`, if it leads for clients, and under `claimed` where they named an epoch.
+    /// The state of a replica that is the elected leader.
+    pub fn leader(&self, key: LogKey) -> Option<&Leader> {
+        self.leaders.get(key)
+    }
+
+    /// The replica of `id`, if it is the leader and serves clients. `claimed` is the leader epoch
+    /// that the client named, if any.
     pub fn leading(
         &self,
         id: PartitionId,
         claimed: Option<LeaderEpoch>,
     ) -> Result<(LogKey, &Replica, &Leader), ResponseError> {
-        let (key, replica, leader) = self.elected(id, claimed)?;
-        let serves = leader.standing.serves_clients();
-        serves.then_some((key, replica, leader)).ok_or(ResponseError::NotLeaderOrFollower)
+        let found = self.elected(id, claimed)?;
+        found.2.serves_clients().then_some(found).ok_or(NotLeaderOrFollower)
     }
 
-    /// As [`Self::leading`], even while the leader keeps clients waiting to compare logs.
+    /// As [`Self::leading`], but also while the leader compares logs or is stepping down.
     pub fn elected(
         &self,
         id: PartitionId,
         claimed: Option<LeaderEpoch>,
     ) -> Result<(LogKey, &Replica, &Leader), ResponseError> {
-        let key = *self.keys.get(&id).ok_or(ResponseError::NotLeaderOrFollower)?;
-        let replica = &self.table[key];
+        let key = self.hosted.key_of(id).ok_or(NotLeaderOrFollower)?;
+        let replica = self.hosted.get(key).ok_or(NotLeaderOrFollower)?;
         match claimed {
             Some(epoch) if epoch < replica.leader_epoch => Err(ResponseError::FencedLeaderEpoch),
             Some(epoch) if epoch > replica.leader_epoch => Err(ResponseError::UnknownLeaderEpoch),
-            _ => Ok((key, replica, replica.leader().ok_or(ResponseError::NotLeaderOrFollower)?)),
+            _ => Ok((key, replica, self.leader(key).ok_or(NotLeaderOrFollower)?)),
         }
     }
 
-    /// These logs' stored offsets have risen.
-    pub fn on_stored(&mut self, store: &mut Store, keys: &[LogKey], now: Instant) {
-        for &key in keys {
-            match self.table.get_mut(key).map(|replica| &replica.role) {
-                Some(Role::Leader(_)) => self.advance(store, key, now),
-                Some(Role::Follower(_)) => self.report_stored(key),
-                Some(Role::Idle) | None => {}
-            }
+    /// Whether consumers may read `id` here, and how far. Only a leader serves them, up to its high
+    /// watermark.
+    pub fn readable(
+        &self,
+        store: &Store,
+        id: PartitionId,
+        claimed: Option<LeaderEpoch>,
+    ) -> Result<Readable, ResponseError> {
+        let (key, replica, leader) = self.leading(id, claimed)?;
+        let (end, leader_epoch) = (store[key].high_watermark(), replica.leader_epoch);
+        Ok(Readable { key, leader_epoch, end, is_end_current: end >= leader.epoch_start() })
+    }
+
+    /// A running count of producers' bytes that were appended, or fetched before they committed.
+    pub fn awaited_bytes(&self) -> u64 {
+        self.leaders.live_bytes() + self.followers.live_bytes()
+    }
+
+    /// How much each replica has lately delayed this shard's producers, and how far behind it is.
+    pub fn lags(&self, store: &Store, now: Instant) -> Lags {
+        self.leaders.lags(store, now)
+    }
+
+    /// Whether a follower in the ISR has not fetched for `silence`. Nothing commits until it
+    /// returns or the controller removes it.
+    pub fn has_silent_member(&self, leader: &Leader, silence: Duration, now: Instant) -> bool {
+        self.leaders.has_silent_member(leader, silence, now)
+    }
+}
+
+/// Requests of clients and coordinators.
+impl Replicas {
+    /// Validates and appends a batch, however long validation takes.
+    pub fn append(
+        &mut self,
+        store: &mut Store,
+        (id, records): (PartitionId, Bytes),
+        options: &AppendOptions,
+        ack: (&PendingAcks, usize),
+    ) -> Result<Appended, Rejection> {
+        let append = self.begin_append(store, (id, &records), options, ack)?;
+        let validated = validate(records, append.rules(), options.now_ms);
+        append.finish(validated)
+    }
+
+    /// Checks that the partition takes writes, and leaves validating the batch to the caller.
+    ///
+    /// An append that has to wait for copies joins the `PendingAcks` under the given number. So
+    /// does one that is refused during a handover, until the next leader is known.
+    #[inline]
+    pub fn begin_append<'a>(
+        &'a mut self,
+        store: &'a mut Store,
+        batch: (PartitionId, &[u8]),
+        options: &'a AppendOptions,
+        ack: (&'a PendingAcks, usize),
+    ) -> Result<Append<'a>, Rejection> {
+        self.leaders.begin_append(store, batch, options, ack)
+    }
+
+    /// Remembers a batch that was refused with a retriable error before it reached `append`.
+    pub fn note_refusal(&mut self, batch: BatchSequence, now: Instant) {
+        self.leaders.note_refusal(batch, now);
+    }
+
+    /// Times the append that the partition has just taken. The result goes to `effects.timings`.
+    pub fn time_last_append(&mut self, store: &Store, id: PartitionId, now: Instant) {
+        if let Some(leader) = self.leaders.by_id_mut(id) {
+            leader.time_last_append(store, now);
         }
     }
 
-    pub fn tick(&mut self, store: &mut Store, now: Instant) {
-        self.create_deferred_logs(store, now);
-        self.expire_producers_waiting(store, now);
-        self.sessions.tick(now);
-        self.watch_for_stragglers(store, now);
-        self.delays.tick(now);
-        self.tend_unsettled(store, now);
-        self.tend_withdrawals(store, now);
-        if !self.proposing.is_empty() {
-            self.effects.proposals.raise();
+    /// Drops the records before `offset`, or all committed ones, and returns the log's new start.
+    /// The `PendingAcks` completes once every live replica has stored that start.
+    pub fn delete_records(
+        &mut self,
+        store: &mut Store,
+        (id, offset): (PartitionId, Option<Offset>),
+        (now, deadline): (Instant, Instant),
+    ) -> Result<(Offset, PendingAcks), ResponseError> {
+        self.leaders.delete_records(id, offset, deadline, &mut env_of!(self, store, now))
+    }
+
+    /// Wakes `watcher` once, when the high watermark or the log start rises, or the leader changes.
+    pub fn watch(&mut self, key: LogKey, watcher: Watcher, until: Instant, now: Instant) {
+        if let Some(leader) = self.leaders.get_mut(key) {
+            leader.watchers_mut().add(watcher, until, now);
         }
-        if now >= self.next_review {
-            self.next_review =
-                now + (self.config.replica_lag_time_max / 8).min(REVIEW_INTERVAL_MAX);
-            self.review_all(store, now);
-            self.report_leaderless(store);
-            self.report_changed_statuses(store);
-            self.links.values_mut().for_each(Link::retry_failed);
+    }
+
+    pub fn unwatch(&mut self, id: PartitionId, watcher: Watcher) {
+        if let Some(leader) = self.leaders.by_id_mut(id) {
+            leader.watchers_mut().remove(watcher);
         }
+    }
+}
+
+/// A leader's end of a follower's connection.
+impl Replicas {
+    /// An error is the reason for the refusal, to be logged.
+    pub fn open_session(
+        &mut self,
+        hello: &Hello,
+        now: Instant,
+    ) -> Result<FollowerSessionId, &'static str> {
+        self.leaders.sessions().0.open(hello, &self.node, now)
+    }
+
+    pub fn close_session(&mut self, id: FollowerSessionId) {
+        let (sessions, leaders) = self.leaders.sessions();
+        sessions.close(id, leaders);
+    }
+
+    pub fn on_follower_message(
+        &mut self,
+        store: &mut Store,
+        id: FollowerSessionId,
+        message: FromFollower,
+        now: Instant,
+    ) {
+        let is_yielding = self.leaders.on_message(id, message, &mut env_of!(self, store, now));
+        if is_yielding {
+            self.review_withdrawals(store, now);
+        }
+    }
+
+    /// When the session's parked fetch must be answered at the latest.
+    pub fn fetch_due(&self, id: FollowerSessionId) -> Option<Instant> {
+        self.leaders.fetch_due(id)
+    }
+
+    /// The reply to the parked fetch, once it has records or is due. `None` ends the session.
+    pub fn poll_reply(
+        &mut self,
+        cx: &Context<'_>,
+        store: &mut Store,
+        id: FollowerSessionId,
+        now: Instant,
+    ) -> Poll<Option<Vec<Part>>> {
+        let (sessions, leaders) = self.leaders.sessions();
+        let Some(session) = sessions.get_mut(id) else { return Poll::Ready(None) };
+        session.poll_reply(cx, leaders, store, now).map(Some)
+    }
+
+    /// The next read from disk that the session needs; its result goes to [`Self::on_disk_read`].
+    pub fn poll_disk_read(
+        &mut self,
+        cx: &Context<'_>,
+        id: FollowerSessionId,
+        mode: CatchUpMode,
+    ) -> Poll<DiskRead> {
+        let (sessions, leaders) = self.leaders.sessions();
+        let Some(session) = sessions.get_mut(id) else { return Poll::Pending };
+        session.poll_disk_read(cx, leaders, mode)
+    }
+
+    /// If `records` is empty, the read is tried again.
+    pub fn on_disk_read(
+        &mut self,
+        store: &Store,
+        id: FollowerSessionId,
+        read: DiskRead,
+        records: Records,
+    ) {
+        let (sessions, leaders) = self.leaders.sessions();
+        if let Some(session) = sessions.get_mut(id) {
+            session.on_disk_read(leaders, store, read, records);
+        }
+    }
+}
+
+/// A follower's end of its connection to a leader.
+impl Replicas {
+    /// Resets the link for a new connection, and returns the leader's address and the first
+    /// message. `None` means that no partition needs the link any more, and its driver must end.
+    pub fn restart_link(&mut self, id: LeaderLinkId) -> Option<(Option<Endpoint>, Hello)> {
+        self.followers.restart_link(id, &self.node)
+    }
+
+    /// Whether this node is in the ISR of some partition that the link fetches.
+    pub fn is_awaited(&self, id: LeaderLinkId) -> bool {
+        self.followers.is_awaited(id, &self.node)
+    }
+
+    /// The next message for the leader, which includes a fetch only if `may_fetch`. `None` means
+    /// that the connection which began with the `Hello` is no longer of use.
+    pub fn poll_link(
+        &mut self,
+        cx: &Context<'_>,
+        store: &Store,
+        link: (LeaderLinkId, &Hello),
+        may_fetch: bool,
+    ) -> Poll<Option<FromFollower>> {
+        self.followers.poll_link(cx, store, link, may_fetch, &self.node)
+    }
+
+    /// Takes one part of a fetch reply, with the record bytes that came for it.
+    pub fn on_part(
+        &mut self,
+        store: &mut Store,
+        id: LeaderLinkId,
+        part: &Part<usize>,
+        records: &[u8],
+        now: Instant,
+    ) {
+        let to_replace = self.followers.on_part(id, part, records, &mut env_of!(self, store, now));
+        if let Some(key) = to_replace {
+            self.role_change(store, now).replace_log(key);
+        }
+    }
+
+    /// All the parts of a fetch reply have been given to [`Self::on_part`].
+    pub fn on_reply_end(&mut self, id: LeaderLinkId) {
+        self.followers.on_reply_end(id);
+    }
+
+    /// Applies the `cut` that was found for a truncation, unless the replica's role has changed
+    /// since. Without a cut, the follower subscribes again after a pause.
+    pub fn finish_truncation(
+        &mut self,
+        store: &mut Store,
+        truncation: Truncation,
+        cut: Option<Cut>,
+    ) {
+        self.followers.finish_truncation(store, truncation, cut);
     }
 }

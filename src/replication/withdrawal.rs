@@ -1,99 +1,85 @@
-//! A replica's requests that the controller do without it.
+//! A replica's requests to be taken out of the ISR, or relieved as leader.
 //!
-//! A damaged replica asks for as long as another could lead. As a follower it reports nothing as
-//! stored, and so stays out of the ISR. Once it knows that its log agrees with the leader's, it
-//! subscribes only to the offsets that the log wants patched.
+//! A damaged replica asks for as long as another one could lead. As a follower it reports nothing
+//! as stored, and so stays out of the ISR. Once it knows that its log agrees with the leader's, it
+//! subscribes only to the offsets that need repair.
 //!
-//! A leader also asks when its disk is full and a follower's is not, and when it
-//! [yields](super::standing) to a follower's log.
+//! A leader also asks when its disk is full and a follower's is not, and when a follower's log
+//! shows that its own has lost records.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::replicas::Replicas;
+use super::env::{Env, NodeView};
+use super::hosted::HostedReplicas;
+use super::leader::Leaders;
 use crate::ids::{NodeId, PartitionEpoch};
-use crate::log::{LogKey, Store};
-use crate::metadata::{FeatureLevel, IsrProposal, WithdrawalCause};
+use crate::log::LogKey;
+use crate::metadata::{IsrProposal, Partition, WithdrawalCause};
 
-const REPORT_RETRY: Duration = Duration::from_millis(500);
-/// After this a leader goes without having drained: its followers may need the damaged records, or
-/// its disk may have no room for its last appends.
-const DRAIN_PATIENCE: Duration = Duration::from_secs(2);
+const RETRY_AFTER: Duration = Duration::from_millis(500);
+/// After this long a leader leaves without having drained. Its followers may be waiting for the
+/// damaged records, or its disk may have no room for its last appends.
+const DRAIN_WAIT_MAX: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Withdrawals {
-    reported: BTreeMap<LogKey, Report>,
-    pub due: BTreeMap<LogKey, IsrProposal>,
+    ongoing: BTreeMap<LogKey, Withdrawal>,
+    unsent: BTreeMap<LogKey, IsrProposal>,
 }
 
-struct Report {
-    first_at: Instant,
-    last: Option<(PartitionEpoch, WithdrawalCause, Instant)>,
+struct Withdrawal {
+    since: Instant,
+    last_request: Option<(PartitionEpoch, WithdrawalCause, Instant)>,
 }
 
-impl Replicas {
-    pub(super) fn tend_withdrawals(&mut self, store: &Store, now: Instant) {
-        let damaged: Vec<_> = store.damaged_logs().collect();
-        damaged.iter().for_each(|&key| self.turn_to_patching(key));
-        // Of several causes, the last counts.
-        let mut causes: BTreeMap<_, _> = self.leaders_without_room(store).collect();
-        let replaceable = damaged.into_iter().filter(|&key| self.is_replaceable(key));
-        causes.extend(replaceable.map(|key| (key, WithdrawalCause::Damage)));
-        let yielding = |&key| Some((key, self.table.get(key)?.leader()?.standing.cause()?));
-        causes.extend(self.unsettled.iter().filter_map(yielding));
+impl Withdrawals {
+    /// Finds the replicas that should withdraw, and queues the requests that are due.
+    pub fn refresh(&mut self, hosted: &HostedReplicas, leaders: &Leaders, env: &mut Env) {
+        let (node, now) = (env.node, env.now);
+        let partition_of = |key| {
+            let id = hosted.get(key)?.id;
+            Some((id, node.image.partition(id)?))
+        };
+        // If a replica has several causes, the last one here counts.
+        let mut causes: BTreeMap<_, _> = leaders.without_room(env.store, node).collect();
+        let can_go = |&key: &_| partition_of(key).is_some_and(|(_, it)| is_replaceable(it, node));
+        let damaged = env.store.damaged_logs().filter(can_go);
+        causes.extend(damaged.map(|key| (key, WithdrawalCause::Damage)));
+        causes.extend(leaders.yielding());
 
-        let mut earlier = std::mem::take(&mut self.withdrawals.reported);
+        let mut earlier = std::mem::take(&mut self.ongoing);
         for (key, cause) in causes {
-            let id = self.table[key].id;
-            let Some(partition) = self.image.partition(id) else { continue };
-            let mut report = earlier.remove(&key).unwrap_or(Report { first_at: now, last: None });
+            let Some((id, partition)) = partition_of(key) else { continue };
+            let mut withdrawal =
+                earlier.remove(&key).unwrap_or(Withdrawal { since: now, last_request: None });
             let is_recent = |(epoch, told, at)| {
-                (epoch, told) == (partition.epoch, cause) && now < at + REPORT_RETRY
+                (epoch, told) == (partition.epoch, cause) && now < at + RETRY_AFTER
             };
-            if !report.last.is_some_and(is_recent) {
-                report.last = Some((partition.epoch, cause, now));
+            if !withdrawal.last_request.is_some_and(is_recent) {
+                withdrawal.last_request = Some((partition.epoch, cause, now));
                 let proposal = IsrProposal {
                     partition: id,
                     leader_epoch: partition.leader_epoch,
                     partition_epoch: partition.epoch,
                     isr: Vec::new(),
-                    hands_over: now >= report.first_at + DRAIN_PATIENCE,
+                    hands_over: now >= withdrawal.since + DRAIN_WAIT_MAX,
                     cause,
                 };
-                self.withdrawals.due.insert(key, proposal);
-                self.effects.proposals.raise();
+                self.unsent.insert(key, proposal);
+                env.effects.proposals.raise();
             }
-            self.withdrawals.reported.insert(key, report);
+            self.ongoing.insert(key, withdrawal);
         }
     }
 
-    /// Whether this replica could be elected, and so could another that is up.
-    fn is_replaceable(&self, key: LogKey) -> bool {
-        let me = self.config.node_id;
-        let partition = self.table.get(key).and_then(|replica| self.image.partition(replica.id));
-        let could_lead = |node: NodeId| node != me && self.image.is_active(node);
-        partition.is_some_and(|partition| {
-            partition.complete().any(|node| node == me) && partition.complete().any(could_lead)
-        })
+    pub fn take(&mut self) -> Vec<IsrProposal> {
+        std::mem::take(&mut self.unsent).into_values().collect()
     }
+}
 
-    /// Below feature level 2 a follower may not say whether it has room.
-    fn leaders_without_room(
-        &self,
-        store: &Store,
-    ) -> impl Iterator<Item = (LogKey, WithdrawalCause)> {
-        let applies = !store.has_room() && self.image.feature_level >= FeatureLevel::V2;
-        let replicas = applies.then(|| self.table.iter()).into_iter().flatten();
-        replicas.filter_map(|(key, replica)| {
-            let mut followers =
-                replica.leader().filter(|_| !store.has_room_in(key))?.isr.followers.iter();
-            let successor = followers.find(|follower| {
-                follower.is_member
-                    && follower.stored_end().is_some()
-                    && !follower.status.is_full
-                    && self.image.is_active(follower.node)
-            })?;
-            Some((key, WithdrawalCause::NoRoom { successor: successor.node }))
-        })
-    }
+/// Whether this node's replica could be elected, and so could another one that is up.
+fn is_replaceable(partition: &Partition, node: &NodeView) -> bool {
+    let could_lead = |other: NodeId| other != node.id() && node.image.is_active(other);
+    partition.complete().any(|it| it == node.id()) && partition.complete().any(could_lead)
 }

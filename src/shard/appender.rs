@@ -160,23 +160,22 @@ impl<R: Runtime> Appender<R> {
     #[inline]
     fn try_append(
         &self,
-        batch: (PartitionId, Bytes),
+        (id, records): (PartitionId, Bytes),
         options: &AppendOptions,
         ack: (&PendingAcks, usize),
     ) -> Result<AppendResult, Box<(Bytes, Delay)>> {
-        let mut delayed = None;
-        let check = |records: Bytes, rules: &Rules| {
-            if rules.is_plain(&records) {
-                return validate(records, rules, options.now_ms);
-            }
-            self.validate_briefly(&records, rules, options.now_ms).unwrap_or_else(|delay| {
-                delayed = Some(Box::new((records, delay)));
-                Err(ResponseError::UnknownServerError.into())
-            })
-        };
         let (mut replicas, mut store) = (self.replicas.borrow_mut(), self.storage.store());
-        let result = replicas.append_checked(&mut store, batch, options, ack, check);
-        delayed.map_or(Ok(result), Err)
+        let append = match replicas.begin_append(&mut store, (id, &records), options, ack) {
+            Ok(append) => append,
+            Err(rejection) => return Ok(Err(rejection)),
+        };
+        let validated = if append.rules().is_plain(&records) {
+            validate(records, append.rules(), options.now_ms)
+        } else {
+            let validated = self.validate_briefly(&records, append.rules(), options.now_ms);
+            validated.map_err(|delay| Box::new((records, delay)))?
+        };
+        Ok(append.finish(validated))
     }
 
     fn validate_briefly(
@@ -246,6 +245,6 @@ impl<R: Runtime> Appender<R> {
         let validated = self.runtime.run_blocking(move || validate(batch, &rules, now_ms)).await;
         options.now = self.runtime.now();
         let (mut replicas, mut store) = (self.replicas.borrow_mut(), self.storage.store());
-        replicas.append_checked(&mut store, (id, records), &options, ack, |_, _| validated)
+        replicas.begin_append(&mut store, (id, &records), &options, ack)?.finish(validated)
     }
 }

@@ -15,6 +15,7 @@ use crate::api::context::Context;
 use crate::ids::{LeaderEpoch, PartitionId};
 use crate::log::TimedOffset;
 use crate::metadata::Action;
+use crate::replication::Readable;
 use crate::runtime::Runtime;
 use crate::shard::Shard;
 
@@ -103,34 +104,26 @@ fn answer(index: i32, found: Found, version: i16) -> ListOffsetsPartitionRespons
 }
 
 async fn find<R: Runtime>(owner: Rc<Shard<R>>, Query { id, epoch, target }: Query) -> Found {
-    let (key, high_watermark, is_settled) = {
-        let (replicas, store) = (owner.replicas(), owner.storage.store());
-        let (key, replica, leader) = replicas.leading(id, epoch)?;
-        let log = &store[key];
-        let untimed = |offset, epoch| Ok(Some(TimedOffset { offset, timestamp: -1, epoch }));
-        // Until then the last leader may have shown a later end, and the end must never go back.
-        let is_settled = log.high_watermark() >= leader.epoch_start();
-        match target {
-            Target::Earliest => {
-                return untimed(
-                    log.start(),
-                    log.epochs().at(log.start()).unwrap_or(replica.leader_epoch),
-                );
-            }
-            Target::Latest if is_settled => {
-                return untimed(log.high_watermark(), replica.leader_epoch);
-            }
-            Target::Latest => return Err(ResponseError::OffsetNotAvailable),
-            Target::LatestTiered => return Ok(None),
-            Target::LatestTimestamp | Target::Time(_) => (key, log.high_watermark(), is_settled),
+    let Readable { key, leader_epoch, end, is_end_current } =
+        owner.replicas().readable(&owner.storage.store(), id, epoch)?;
+    let untimed = |offset, epoch| Ok(Some(TimedOffset { offset, timestamp: -1, epoch }));
+    match target {
+        Target::Earliest => {
+            let log = &owner.storage.store()[key];
+            return untimed(log.start(), log.epochs().at(log.start()).unwrap_or(leader_epoch));
         }
-    };
+        Target::Latest if is_end_current => return untimed(end, leader_epoch),
+        // The end that consumers are shown must never go back.
+        Target::Latest => return Err(ResponseError::OffsetNotAvailable),
+        Target::LatestTiered => return Ok(None),
+        Target::LatestTimestamp | Target::Time(_) => {}
+    }
     let search = owner.disk.run(async move |storage| match target {
-        Target::Time(timestamp) => storage.find_time(key, timestamp, high_watermark).await,
-        _ => storage.find_latest_time(key, high_watermark).await,
+        Target::Time(timestamp) => storage.find_time(key, timestamp, end).await,
+        _ => storage.find_latest_time(key, end).await,
     });
     match search.await.map_err(read_failure)? {
-        None if !is_settled => Err(ResponseError::OffsetNotAvailable),
+        None if !is_end_current => Err(ResponseError::OffsetNotAvailable),
         hit => Ok(hit),
     }
 }

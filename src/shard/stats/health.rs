@@ -31,8 +31,8 @@ impl Health<'_> {
             let of_replica = [
                 (failed_coordinators.contains(&replica.id), Fault::CoordinatorFailed),
                 (store[key].is_damaged(), Fault::Damaged),
-                (replica.leader().is_some() && !store.has_room_in(key), Fault::DiskFull),
-                (replica.leader().is_some_and(is_stalled), Fault::Stalled),
+                (replicas.leader(key).is_some() && !store.has_room_in(key), Fault::DiskFull),
+                (replicas.leader(key).is_some_and(is_stalled), Fault::Stalled),
             ];
             for (_, fault) in of_replica.into_iter().filter(|(holds, _)| *holds) {
                 let topic = replicas.image().topics.get(&replica.id.topic);
@@ -49,6 +49,8 @@ impl Health<'_> {
         let is_followed = |leader| !replicas.has_silent_member(leader, FOLLOWER_SILENCE_MAX, now);
         let has_min_isr =
             |id| replicas.image().partition(id).is_some_and(|p| p.isr.len() >= p.min_isr.into());
-        replicas.iter().any(|(_, it)| it.leader().is_some_and(is_followed) && has_min_isr(it.id))
+        replicas
+            .iter()
+            .any(|(key, it)| replicas.leader(key).is_some_and(is_followed) && has_min_isr(it.id))
     }
 }

@@ -38,7 +38,8 @@ impl Vitals {
     /// Fills in the fields that describe logs and replicas.
     pub(crate) fn of_replicas(replicas: &Replicas, store: &Store) -> Self {
         let logs = || replicas.iter().map(|(key, _)| &store[key]);
-        let led = || replicas.iter().filter_map(|(key, r)| Some((key, r.id, r.leader()?)));
+        let led =
+            || replicas.iter().filter_map(|(key, r)| Some((key, r.id, replicas.leader(key)?)));
         let lags = led().flat_map(|(key, id, leader)| {
             leader.lags(store[key].end()).map(move |(node, records)| (id, node, records))
         });

@@ -46,7 +46,7 @@ async fn fetch(
     let (key, leader_epoch) = {
         let replicas = shard.replicas.borrow();
         let (key, replica, _) = replicas.leading(id, None).ok()?;
-        let state = State::of(replica, &shard.storage.store()[key]);
+        let state = State::of(replica, true, &shard.storage.store()[key]);
         let is_heeded = state.epoch >= from.leader_epoch
             && world.history(id).is_binding(shard.config.node_id, state);
         is_heeded.then_some((key, state.epoch))?

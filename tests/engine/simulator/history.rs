@@ -46,7 +46,7 @@ pub struct State {
 }
 
 impl State {
-    pub fn of(replica: &Replica, log: &Log) -> Self {
+    pub fn of(replica: &Replica, leads: bool, log: &Log) -> Self {
         Self {
             start: log.start(),
             high_watermark: log.high_watermark(),
@@ -54,7 +54,7 @@ impl State {
             end: log.end(),
             epoch: replica.leader_epoch,
             last_record_epoch: log.epochs().last(),
-            leads: replica.leader().is_some(),
+            leads,
             is_damaged: log.is_damaged(),
         }
     }

@@ -189,7 +189,11 @@ impl Host {
             if shard.truncations_begun.take() > 0 {
                 began = Some(Activity::Truncation);
             }
-            let states = || replicas.iter().map(|(key, r)| (key, State::of(r, &store[key])));
+            let states = || {
+                replicas.iter().map(|(key, r)| {
+                    (key, State::of(r, replicas.leader(key).is_some(), &store[key]))
+                })
+            };
             if states().eq(seen.iter().copied()) {
                 continue;
             }

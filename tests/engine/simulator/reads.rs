@@ -39,7 +39,10 @@ impl World {
         let (id, state) = {
             let replicas = shard.replicas.borrow();
             let (_, replica) = replicas.iter().find(|(known, _)| *known == key)?;
-            (replica.id, State::of(replica, &shard.storage.store()[key]))
+            (
+                replica.id,
+                State::of(replica, replicas.leader(key).is_some(), &shard.storage.store()[key]),
+            )
         };
         let limit = Limit { end: state.high_watermark, bytes, at_least_one: true };
         let from = from.max(state.start);

@@ -26,7 +26,7 @@ use crate::api::context::Context;
 use crate::ids::{Offset, PartitionId};
 use crate::log::{Limit, LogKey, ReadError, Records};
 use crate::metadata::{Action, QuotaKind};
-use crate::replication::{Waiter, Watcher};
+use crate::replication::{Readable, Waiter, Watcher};
 use crate::runtime::Runtime;
 use crate::shard::{Connection, Reply, Shard, TopicEntry};
 use crate::wire::batch::batches;
@@ -305,17 +305,18 @@ async fn read_partition<R: Runtime>(
     let from = request.fetch_offset;
     let (key, epoch, mut response, hot) = {
         let (mut replicas, mut store) = (owner.replicas(), owner.storage.store());
-        let (key, replica, _) = replicas.leading(id, request.current_leader_epoch)?;
+        let Readable { key, leader_epoch: epoch, end, .. } =
+            replicas.readable(&store, id, request.current_leader_epoch)?;
         if params.is_replica {
             return Err(match request.current_leader_epoch {
                 Some(_) => ResponseError::UnknownLeaderEpoch,
                 None => ResponseError::NotLeaderOrFollower,
             });
         }
-        if request.last_fetched_epoch > Some(replica.leader_epoch) {
+        if request.last_fetched_epoch > Some(epoch) {
             return Err(ResponseError::OffsetOutOfRange);
         }
-        let (epoch, log) = (replica.leader_epoch, &mut store[key]);
+        let log = &mut store[key];
         let mut response =
             PartitionResponse::served(request.index, log.high_watermark(), log.start(), Vec::new());
         if from >= log.start()
@@ -328,11 +329,11 @@ async fn read_partition<R: Runtime>(
         if !(log.start()..=log.end()).contains(&from) {
             return Err(ResponseError::OffsetOutOfRange);
         }
-        if request.max_bytes < 0 && from < log.high_watermark() {
+        if request.max_bytes < 0 && from < end {
             return Err(ResponseError::UnknownServerError);
         }
         log.note_consumer(now);
-        limit.end = log.high_watermark();
+        limit.end = end;
         if let Some(slot) = params.session {
             let waiter = Waiter::Session { slot, partition: id };
             replicas.watch(key, Watcher { waiter, ..params.watcher }, now + FOR_EVER, now);
@@ -358,7 +359,7 @@ async fn read_partition<R: Runtime>(
             if cold.len < COPIED_BYTES_MAX {
                 cold.parts.iter_mut().for_each(|part| *part = Bytes::copy_from_slice(part));
             }
-            let (key, ..) = owner.replicas().leading(id, Some(epoch))?;
+            let key = owner.replicas().readable(&owner.storage.store(), id, Some(epoch))?.key;
             continue_from_memory(owner, key, cold, limit)
         }
     };

@@ -1,13 +1,12 @@
-//! Follows a sample of appends to the disk and to the followers.
+//! Times a sample of appends: first until the leader has stored them, then until they commit.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use super::replicas::Replicas;
-use crate::ids::{Offset, PartitionId};
-use crate::log::{Log, Store};
+use crate::ids::Offset;
+use crate::log::Log;
 
-/// For each leader, and for the finished ones that the shard has yet to take.
+/// Bounds each leader's unfinished samples, and the finished ones that the shard has not taken.
 const SAMPLES_MAX: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,9 +24,16 @@ struct Probe {
 }
 
 #[derive(Default)]
-pub(super) struct Probes(VecDeque<Probe>);
+pub struct Probes(VecDeque<Probe>);
 
 impl Probes {
+    /// Starts timing the last append to `log`, unless it is stored already.
+    pub fn start(&mut self, log: &Log, now: Instant) {
+        if log.stored() < log.end() && self.0.len() < SAMPLES_MAX {
+            self.0.push_back(Probe { end: log.end(), appended_at: now, stored_at: None });
+        }
+    }
+
     #[inline]
     pub fn advance(&mut self, log: &Log, now: Instant, finished: &mut Vec<Timing>) {
         let stored = self.0.iter_mut().rev().skip_while(|probe| probe.end > log.stored());
@@ -41,20 +47,6 @@ impl Probes {
                 finished
                     .push(Timing { disk, replication: now.saturating_duration_since(stored_at) });
             }
-        }
-    }
-}
-
-impl Replicas {
-    /// Times the append that the partition has just taken. It ends up in `effects.timings`.
-    pub fn time_last_append(&mut self, store: &Store, id: PartitionId, now: Instant) {
-        if let Some(&key) = self.keys.get(&id)
-            && let Some(leader) = self.table.leader_mut(key)
-            && store[key].stored() < store[key].end()
-            && leader.probes.0.len() < SAMPLES_MAX
-        {
-            let probe = Probe { end: store[key].end(), appended_at: now, stored_at: None };
-            leader.probes.0.push_back(probe);
         }
     }
 }

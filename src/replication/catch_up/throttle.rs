@@ -1,42 +1,57 @@
-//! Slows down followers that are catching up, as Kafka's replication throttles do.
+//! Kafka's replication throttles, which slow down followers that are outside the ISR.
 //!
-//! The image says which replicas are being copied, and every broker's rates. So each leader shard
-//! works out its own part of both ends' rates, and shards share nothing: a broker's rate is split
-//! evenly among its throttled copies. A member of the ISR is never throttled.
+//! The image says which replicas are being copied, and has every broker's rates. A broker's rate
+//! is split evenly among its throttled copies, so each leader shard can work out its own share of
+//! both ends' rates without talking to another shard. A member of the ISR is never throttled.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use super::message::SubscriptionId;
-use super::replicas::Replicas;
 use crate::config::Side;
 use crate::ids::{NodeId, PartitionId};
 use crate::log::{LogKey, TICK};
 use crate::metadata::{Image, Topic, TopicSubset};
+use crate::replication::message::SubscriptionId;
 
-/// What is not used within this time is lost, which bounds a burst.
+/// Unused allowance is saved for at most this long, which bounds a burst.
 const SAVINGS_MAX: Duration = TICK.saturating_mul(4);
 
-/// What one follower may get from this shard.
+/// One follower's throttled partitions on this shard, and the rate that they share.
 #[derive(Clone, Default)]
-pub(super) struct Allowance {
+pub struct Allowance {
     throttled: BTreeSet<LogKey>,
     bytes_per_second: f64,
 }
 
-/// Keeps one session to its allowance.
-pub(super) struct Throttle {
-    pub allowance: Allowance,
+/// A token bucket that keeps one follower's session to its allowance.
+pub struct Throttle {
+    allowance: Allowance,
     /// Below zero after a batch that was larger than what was left.
     balance: f64,
     credited_at: Instant,
     /// Feeds that wait for the balance, in the order of their turns.
-    pub held: Vec<(SubscriptionId, LogKey)>,
+    held: Vec<(SubscriptionId, LogKey)>,
 }
 
 impl Throttle {
     pub fn new(allowance: Allowance, debt_bytes: f64, now: Instant) -> Self {
         Self { allowance, balance: -debt_bytes, credited_at: now, held: Vec::new() }
+    }
+
+    pub fn set_allowance(&mut self, allowance: Allowance) {
+        self.allowance = allowance;
+    }
+
+    pub fn hold(&mut self, feed: (SubscriptionId, LogKey)) {
+        self.held.push(feed);
+    }
+
+    pub fn held_count(&self) -> usize {
+        self.held.len()
+    }
+
+    pub fn release(&mut self) -> impl Iterator<Item = (SubscriptionId, LogKey)> {
+        self.held.drain(..)
     }
 
     /// What the follower has been sent ahead of its rate.
@@ -73,7 +88,7 @@ impl Throttle {
     }
 }
 
-/// A follower outside the ISR, and the rates that it has a part in: whose, and how high.
+/// A follower outside the ISR, and the throttles that apply to it, by broker and side.
 struct Transfer {
     partition: PartitionId,
     follower: NodeId,
@@ -115,18 +130,28 @@ fn throttled_copies(image: &Image, catching_up: &mut TopicSubset) -> Vec<Transfe
     copies
 }
 
-impl Replicas {
-    /// Called for each image, once the roles follow it.
-    pub(super) fn share_out_throttles(&mut self) {
-        let copies = throttled_copies(&self.image, &mut self.topics_catching_up);
+/// Works out this shard's share of the cluster's throttles.
+#[derive(Default)]
+pub struct ThrottleShares {
+    catching_up: TopicSubset,
+}
+
+impl ThrottleShares {
+    /// Each follower's allowance. `led` gives the log of a partition that this shard leads.
+    pub fn allowances(
+        &mut self,
+        image: &Image,
+        led: impl Fn(PartitionId) -> Option<LogKey>,
+    ) -> BTreeMap<NodeId, Allowance> {
+        let copies = throttled_copies(image, &mut self.catching_up);
         let mut sharers = BTreeMap::<_, f64>::new();
-        let is_active = |copy: &&Transfer| self.image.is_active(copy.follower);
+        let is_active = |copy: &&Transfer| image.is_active(copy.follower);
         for (end, _) in copies.iter().filter(is_active).flat_map(|copy| &copy.rates) {
             *sharers.entry(end).or_default() += 1.0;
         }
         let mut allowances = BTreeMap::<_, Allowance>::new();
         for copy in &copies {
-            let Ok((key, ..)) = self.elected(copy.partition, None) else { continue };
+            let Some(key) = led(copy.partition) else { continue };
             let parts = copy.rates.iter().map(|(end, rate)| *rate as f64 / sharers[end]);
             let allowance = allowances.entry(copy.follower).or_default();
             allowance.throttled.insert(key);
@@ -135,6 +160,6 @@ impl Replicas {
                 allowance.bytes_per_second += parts.fold(f64::INFINITY, f64::min);
             }
         }
-        self.sessions.set_allowances(allowances);
+        allowances
     }
 }

@@ -1,25 +1,25 @@
-//! What a follower does with records that its leader does not have.
+//! Decides what a follower does with records that its leader does not have.
 //!
-//! As a rule it cuts them: they were never committed. It cuts committed records only after an
-//! unclean election. Otherwise it objects, and the leader steps down.
+//! Normally it cuts them, because they were never committed. It cuts committed records only after
+//! an unclean election. In any other case it objects, and the leader steps down.
 
-use super::message::{Divergence, FORGOTTEN, Objection};
 use crate::ids::{LeaderEpoch, Offset, PartitionId};
 use crate::log::{EpochEnd, Log};
+use crate::replication::message::{Divergence, FORGOTTEN, Objection};
 
 pub(super) enum Verdict {
     Cut(Offset),
     /// The leader has deleted every record that the logs could be compared by.
     StartAgain(Offset),
     Object(Objection),
-    /// It would object, once its end is stored.
+    /// The follower will object once its whole log is stored.
     Wait,
     /// Both have committed records from this offset on, and they differ. Clients are using the
     /// leader's, so the follower keeps its own for the operator.
     SetAside(Offset),
 }
 
-/// The partition as the follower knows it.
+/// The partition's epochs, as the follower knows them.
 pub(super) struct Election {
     pub partition: PartitionId,
     pub leader_epoch: LeaderEpoch,
@@ -31,7 +31,7 @@ pub(super) fn judge(
     election: &Election,
     Divergence { at, leader }: Divergence,
 ) -> Verdict {
-    let (cut, obedience) = match at {
+    let (cut, as_told) = match at {
         EpochEnd { epoch: FORGOTTEN, end } => (end, Verdict::StartAgain(end)),
         EpochEnd { epoch, end } => {
             let cut = log.epochs().end_of(epoch, log.end()).end.min(end);
@@ -39,7 +39,7 @@ pub(super) fn judge(
         }
     };
     let is_from_before_unclean = log.epochs().last() < Some(election.unclean_epoch);
-    let Some(leader) = leader.filter(|_| !is_from_before_unclean) else { return obedience };
+    let Some(leader) = leader.filter(|_| !is_from_before_unclean) else { return as_told };
     let Election { partition, leader_epoch, .. } = *election;
     let object =
         |is_committed| Verdict::Object(Objection { partition, leader_epoch, cut, is_committed });
@@ -51,6 +51,6 @@ pub(super) fn judge(
     match leader.yields_to_longer && has_all && !log.is_damaged() {
         true if log.is_end_stored() => object(false),
         true => Verdict::Wait,
-        false => obedience,
+        false => as_told,
     }
 }

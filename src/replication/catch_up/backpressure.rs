@@ -1,15 +1,16 @@
-//! Lets a follower outside the ISR catch up with producers that would otherwise outrun it.
+//! Slows producers down when they would otherwise keep a follower from ever rejoining the ISR.
 //!
-//! Each byte that it is sent pays for two thirds of a byte that is appended. While a session is in
-//! debt, its partitions' high watermarks wait for the follower as if it were a member, which slows
-//! their `acks=all` producers. A follower that gains by itself is never in debt.
+//! Each appended byte adds one and a half bytes to the follower's debt, and each byte sent to it
+//! pays one off. While it is in debt, the high watermarks of the partitions that it is catching up
+//! on wait for it as if it were in the ISR, which slows their `acks=all` producers. A follower that
+//! gains on the producers by itself is never in debt.
 
 use std::time::{Duration, Instant};
 
-/// A follower that cannot pay within this is too slow to wait for. A member gets as long by
-/// default.
+/// A follower that is still in debt after this long is too slow to wait for. It is the default of
+/// the time that a straggler in the ISR is allowed.
 const WAIT_MAX: Duration = Duration::from_millis(500);
-/// Then producers are left alone for this long, and for twice as long after each repeat.
+/// Producers then run freely for this long, and for twice as long after each repeat.
 const REST_MIN: Duration = Duration::from_secs(1);
 const REST_MAX: Duration = Duration::from_secs(60);
 
@@ -20,15 +21,15 @@ enum Phase {
     RestingUntil(Instant),
 }
 
-pub(super) struct Chase {
+pub struct Backpressure {
     debt_bytes: i64,
-    /// The least that the debt can be. One whole fetch reply counts, but older savings do not.
+    /// The lowest possible debt: a follower can save up at most one fetch reply.
     floor_bytes: i64,
     phase: Phase,
     next_rest: Duration,
 }
 
-impl Chase {
+impl Backpressure {
     pub fn new(reply_bytes_max: usize) -> Self {
         let floor_bytes = -(reply_bytes_max as i64);
         Self { debt_bytes: floor_bytes, floor_bytes, phase: Phase::Free, next_rest: REST_MIN }
@@ -42,12 +43,13 @@ impl Chase {
         self.debt_bytes = (self.debt_bytes - bytes as i64).max(self.floor_bytes);
     }
 
-    /// The follower has been losing ground, and has used up half of what it may lose.
-    pub fn is_pressed(&self) -> bool {
+    /// Whether producers have outrun the follower by half of what puts it in debt.
+    pub fn is_losing_ground(&self) -> bool {
         self.debt_bytes > self.floor_bytes / 2
     }
 
-    pub fn is_awaited(&self) -> bool {
+    /// Whether high watermarks wait for the follower now.
+    pub fn is_on(&self) -> bool {
         matches!(self.phase, Phase::AwaitedSince(_))
     }
 

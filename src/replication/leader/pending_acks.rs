@@ -1,4 +1,4 @@
-//! The outcome of one request's appends on one shard.
+//! The acknowledgements that one request waits for on one shard.
 
 use std::cell::RefCell;
 use std::pin::Pin;
@@ -7,8 +7,8 @@ use std::task::{Context, Poll, Waker};
 
 use kafka_protocol::ResponseError;
 
-/// Completes once each append that joined it is acknowledged or has failed, with the failures by
-/// the number under which they joined.
+/// Completes once every append that has joined it is acknowledged or has failed. Its output is the
+/// failures, each with the number under which its append joined.
 #[derive(Clone, Default)]
 pub struct PendingAcks(Rc<RefCell<Outcome>>);
 
@@ -19,22 +19,22 @@ struct Outcome {
     waker: Option<Waker>,
 }
 
-/// One append's claim on a [`PendingAcks`].
-pub(super) struct Claim {
-    receipt: PendingAcks,
+/// One append's part of a [`PendingAcks`].
+pub(super) struct PendingAck {
+    all: PendingAcks,
     number: usize,
 }
 
 impl PendingAcks {
-    pub(super) fn join(&self, number: usize) -> Claim {
+    pub(super) fn join(&self, number: usize) -> PendingAck {
         self.0.borrow_mut().outstanding += 1;
-        Claim { receipt: self.clone(), number }
+        PendingAck { all: self.clone(), number }
     }
 }
 
-impl Claim {
+impl PendingAck {
     pub fn settle(self, result: Result<(), ResponseError>) {
-        let mut outcome = self.receipt.0.borrow_mut();
+        let mut outcome = self.all.0.borrow_mut();
         if let Err(error) = result {
             outcome.failures.push((self.number, error));
         }

@@ -1,27 +1,32 @@
-//! Batches that their producers will send again. A log that knows nothing of a producer cannot tell
-//! from sequence numbers that a later batch is about to overtake such a one (KAFKA-15591). And no
-//! log can tell that such a later batch is out of order only because it was refused.
+//! Remembers idempotent producers' batches that were refused with a retriable error.
+//!
+//! The producer will send such a batch again, and its later batches may already be in flight. A log
+//! that does not know the producer would accept a later one first (KAFKA-15591). A log that knows
+//! it would call the later one out of order, though it only needs to be sent again too.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
+use kafka_protocol::ResponseError;
+
 use crate::log::Producers;
 use crate::wire::batch::BatchHeader;
 
-/// Beyond this the oldest is forgotten. It is about a megabyte.
+/// Beyond this many, about a megabyte, the oldest refusal is forgotten.
 const REFUSALS_MAX: usize = 10_000;
 /// The batches that were in flight behind a refused one have long arrived by then.
 const LIFETIME: Duration = Duration::from_secs(60);
-/// How long a refusal, or a change of leader, explains a gap. It is short, because after an unclean
-/// election the gap may be real, and its producer waits until it hears so.
+/// How long a refusal, or a change of leader, is taken as the cause of a gap in sequence numbers.
+/// It is short, because after an unclean election the gap may be real, and the producer is stuck
+/// until it is told so.
 pub const EXPLAINS_FOR: Duration = Duration::from_secs(5);
 
-/// A producer's id and epoch, and a partition's index. The topic is left out, since an unknown
-/// one may be named in either of two ways. That can only make a partition stricter.
+/// A producer's id and epoch, and a partition's index. The topic is left out, because requests may
+/// name an unknown topic by name or by id. Mixing topics up can only cause an extra retry.
 type Stream = (i64, i16, i32);
 
-/// A batch's place among its producer's.
+/// The producer, partition and first sequence number of a batch.
 #[derive(Clone, Copy, Debug)]
 pub struct BatchSequence {
     stream: Stream,
@@ -44,7 +49,7 @@ impl BatchSequence {
 
 #[derive(Default)]
 pub struct Refusals {
-    /// From the lowest sequence that was refused to the highest, and when a batch last was.
+    /// The lowest and highest refused sequence numbers, and the time of the last refusal.
     by_stream: BTreeMap<Stream, (RangeInclusive<i32>, Instant)>,
     oldest_first: VecDeque<Stream>,
 }
@@ -63,7 +68,19 @@ impl Refusals {
         }
     }
 
-    /// The highest sequence with which the producer of `batch` overtakes nothing.
+    pub fn note_if_retriable(
+        &mut self,
+        batch: Option<BatchSequence>,
+        error: ResponseError,
+        now: Instant,
+    ) {
+        if let Some(batch) = batch.filter(|_| error.is_retriable()) {
+            self.note(batch, now);
+        }
+    }
+
+    /// The highest sequence number that an unknown producer may start at without overtaking a
+    /// refused batch.
     pub(super) fn latest_start(&self, batch: BatchSequence, now: Instant) -> i32 {
         self.within(LIFETIME, batch.stream, now).map_or(i32::MAX, |refused| *refused.start())
     }

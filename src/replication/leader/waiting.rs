@@ -1,0 +1,143 @@
+//! The requests that wait on one leader: producers, DeleteRecords, and consumers.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use kafka_protocol::ResponseError;
+
+use super::pending_acks::{PendingAck, PendingAcks};
+use crate::ids::Offset;
+use crate::log::Log;
+use crate::replication::effects::{Effects, Watcher};
+
+/// Added to a request's deadline while it waits for the leader's own disk. In Kafka the timeout
+/// covers only the followers, so a leader without followers meets even a timeout of 0.
+const OWN_COPY_GRACE: Duration = Duration::from_secs(10);
+
+/// What a producer waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Acks {
+    None,
+    Leader,
+    All,
+}
+
+struct Waiting {
+    end: Offset,
+    deadline: Instant,
+    ack: PendingAck,
+}
+
+/// Requests in the order of the offsets that they wait for.
+#[derive(Default)]
+struct WaitQueue(VecDeque<Waiting>);
+
+impl WaitQueue {
+    fn add(&mut self, waiting: Waiting) {
+        // Only a retried batch waits for an earlier offset than the last.
+        let behind = self.0.iter().rev().take_while(|known| known.end > waiting.end).count();
+        self.0.insert(self.0.len() - behind, waiting);
+    }
+
+    fn settle_through(&mut self, end: Offset, result: Result<(), ResponseError>) {
+        while let Some(waiting) = self.0.pop_front_if(|waiting| waiting.end <= end) {
+            waiting.ack.settle(result);
+        }
+    }
+
+    fn expire(&mut self, now: Instant, stored: Offset) {
+        let grace =
+            |waiting: &Waiting| if waiting.end > stored { OWN_COPY_GRACE } else { Duration::ZERO };
+        let is_late = |waiting: &Waiting| waiting.deadline + grace(waiting) <= now;
+        if self.0.iter().any(is_late) {
+            let (late, kept): (VecDeque<_>, _) = self.0.drain(..).partition(is_late);
+            self.0 = kept;
+            late.into_iter().for_each(|w| w.ack.settle(Err(ResponseError::RequestTimedOut)));
+        }
+    }
+}
+
+/// Requests that wait until an offset has been stored.
+#[derive(Default)]
+pub(super) struct WaitingWrites {
+    for_own_copy: WaitQueue,
+    for_all_copies: WaitQueue,
+    /// DeleteRecords requests, each for a log start.
+    for_deletion: WaitQueue,
+}
+
+impl WaitingWrites {
+    /// Queues a producer whose batch ends at `end`. False if it has nothing to wait for.
+    #[inline]
+    pub fn add_producer(
+        &mut self,
+        log: &Log,
+        (acks, end, deadline): (Acks, Offset, Instant),
+        (pending, number): (&PendingAcks, usize),
+    ) -> bool {
+        let queue = match acks {
+            Acks::Leader if log.stored() < end => &mut self.for_own_copy,
+            Acks::All if log.high_watermark().min(log.stored()) < end => &mut self.for_all_copies,
+            _ => return false,
+        };
+        queue.add(Waiting { end, deadline, ack: pending.join(number) });
+        true
+    }
+
+    pub fn add_deletion(&mut self, start: Offset, deadline: Instant) -> PendingAcks {
+        let pending = PendingAcks::default();
+        self.for_deletion.add(Waiting { end: start, deadline, ack: pending.join(0) });
+        pending
+    }
+
+    pub fn acknowledge_stored(&mut self, log: &Log) {
+        self.for_own_copy.settle_through(log.stored(), Ok(()));
+    }
+
+    pub fn acknowledge_committed(&mut self, log: &Log) {
+        self.for_all_copies.settle_through(log.high_watermark().min(log.stored()), Ok(()));
+    }
+
+    pub fn acknowledge_deletions(&mut self, low_watermark: impl FnOnce() -> Offset) {
+        if !self.for_deletion.0.is_empty() {
+            self.for_deletion.settle_through(low_watermark(), Ok(()));
+        }
+    }
+
+    pub fn fail_all(&mut self, error: ResponseError) {
+        for queue in [&mut self.for_own_copy, &mut self.for_all_copies, &mut self.for_deletion] {
+            queue.settle_through(Offset::MAX, Err(error));
+        }
+    }
+
+    /// Fails the requests that are past their deadlines. Returns whether any still wait.
+    pub fn expire(&mut self, log: &Log, now: Instant) -> bool {
+        self.for_own_copy.expire(now, log.stored());
+        self.for_all_copies.expire(now, log.stored());
+        self.for_deletion.expire(now, log.stored_start());
+        let queues = [&self.for_own_copy, &self.for_all_copies, &self.for_deletion];
+        queues.iter().any(|queue| !queue.0.is_empty())
+    }
+}
+
+/// Consumers that wait for the partition to change, each with the time at which its fetch ends.
+#[derive(Default)]
+pub(in crate::replication) struct Watchers(Vec<(Watcher, Instant)>);
+
+impl Watchers {
+    pub fn add(&mut self, watcher: Watcher, until: Instant, now: Instant) {
+        self.0.retain(|&(known, until)| known != watcher && until > now);
+        self.0.push((watcher, until));
+    }
+
+    pub fn remove(&mut self, watcher: Watcher) {
+        self.0.retain(|&(known, _)| known != watcher);
+    }
+
+    pub fn wake(&mut self, effects: &mut Effects) {
+        if !self.0.is_empty() {
+            effects.woken.extend(self.0.drain(..).map(|(watcher, _)| watcher));
+            effects.work.raise();
+        }
+    }
+}
