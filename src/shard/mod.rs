@@ -11,7 +11,6 @@
 
 mod appender;
 mod connection;
-mod coordinators;
 mod drivers;
 mod mail;
 mod memory;
@@ -25,6 +24,7 @@ mod warnings;
 
 pub use appender::{AppendResult, Appending};
 pub use connection::{AuthState, Close, Connection, Handler, Reply, reserved_descriptors};
+pub use drivers::coordinator_host::ShardHost;
 pub use mail::Mailbox;
 pub use memory::{MemoryPlan, Share};
 pub use metadata_cache::{Route, TopicEntry};

@@ -7,6 +7,7 @@ use std::task::Poll;
 
 use super::drivers::acceptor::Acceptor;
 use super::drivers::cleaner::Cleaner;
+use super::drivers::coordinator_host::ShardHost;
 use super::drivers::effects::{EffectRunner, propose_isr_changes};
 use super::drivers::ticker::Ticker;
 use super::state::{Setup, Shard};
@@ -23,7 +24,7 @@ pub fn start<R: Runtime>(
     shard.spawn(read_mail(shard.clone()));
     shard.spawn(EffectRunner::new(shard.clone(), handler).run());
     shard.spawn(propose_isr_changes(shard.clone()));
-    shard.spawn(shard.clone().follow_offsets_topic());
+    shard.spawn(ShardHost::new(&shard).follow_images());
     shard.spawn(Ticker::new(shard.clone()).run());
     Cleaner::spawn(&shard);
     let next_shard = Rc::new(Cell::new(0));

@@ -20,6 +20,7 @@ use super::stats::{Activity, Health, Meters, Vitals};
 use super::warnings::ClientWarnings;
 use crate::config::NodeConfig;
 use crate::coordinator::group::OFFSETS_TOPIC;
+use crate::coordinator::{self, Driver, group};
 use crate::ids::BrokerEpoch;
 use crate::log::{LogKey, MemoryLimits, Recovered, Storage};
 use crate::metadata::{ControllerLink, Image, OUTLOOK_WAIT_MAX, Request, Response, Unanswered};
@@ -55,7 +56,7 @@ pub struct Shard<R: Runtime> {
     pub storage: Rc<Storage>,
     replicas: Rc<RefCell<Replicas>>,
     pub appender: Rc<Appender<R>>,
-    pub(super) tenures: RefCell<super::coordinators::Tenures>,
+    pub groups: Driver<group::Coordinator>,
 
     pub memory: Rc<Budget>,
     pub disk: Rc<DiskScheduler<R>>,
@@ -102,7 +103,14 @@ impl<R: Runtime> Shard<R> {
                 meters.clone(),
                 warnings.clone(),
             )),
-            tenures: RefCell::default(),
+            groups: Driver::new(
+                config.groups.clone(),
+                coordinator::Limits {
+                    commit_timeout: config.groups.commit_timeout,
+                    active_bytes: plan.active_group_bytes,
+                    idle_bytes: plan.idle_group_bytes,
+                },
+            ),
             disk: Rc::new(DiskScheduler::new(runtime.clone(), storage.clone(), background_percent)),
             commits: CommitLoop::new(runtime.clone(), meters.clone()),
             connections: Connections::new(index, warnings.clone(), now),
@@ -334,7 +342,7 @@ impl<R: Runtime> Shard<R> {
             connections: self.connections.count(),
             connections_awaiting_memory: self.memory.total_waiting(),
             connection_bytes: self.memory.total_held(),
-            group_bytes: self.group_bytes(),
+            group_bytes: self.groups.memory_bytes(),
             ..Vitals::of_replicas(&self.replicas(), &self.storage.store())
         }
     }
@@ -342,7 +350,7 @@ impl<R: Runtime> Shard<R> {
     /// This shard's part of the facts from which the cluster's health is judged.
     pub fn report(&self) -> BrokerReport {
         // The first shard reports what is the same for all.
-        let (is_first, failed_coordinators) = (self.index == 0, self.failed_coordinators());
+        let (is_first, failed_coordinators) = (self.index == 0, self.groups.failed_partitions());
         let (replicas, store) = (self.replicas(), self.storage.store());
         let broker_faults = [
             (self.limits.is_full(), Fault::ConnectionLimit),

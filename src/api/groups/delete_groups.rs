@@ -8,7 +8,7 @@ use kafka_protocol::ResponseError::GroupAuthorizationFailed;
 use kafka_protocol::messages::delete_groups_response::DeletableGroupResult;
 use kafka_protocol::messages::{DeleteGroupsRequest, DeleteGroupsResponse, GroupId};
 
-use super::{code, owner_of, replicated};
+use super::{code, coordinate, owner_of, replicated};
 use crate::api::access::group;
 use crate::api::context::Context;
 use crate::metadata::Action;
@@ -26,7 +26,7 @@ pub async fn handle<R: Runtime>(
         ids.partition(|id| cx.require(Action::DELETE, group(id)).is_ok());
     let delete_all = |owner: Rc<Shard<R>>, ids: Vec<GroupId>| {
         join_all(ids.into_iter().map(|id| {
-            let written = owner.coordinate(&id, |turn| turn.delete(&id)).flatten();
+            let written = coordinate(&owner, &id, |turn| turn.delete(&id)).flatten();
             async move {
                 let result = replicated(written).await;
                 DeletableGroupResult::default().with_group_id(id).with_error_code(code(result))

@@ -7,7 +7,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_groups_response::DescribedGroup;
 use kafka_protocol::messages::{DescribeGroupsRequest, DescribeGroupsResponse, GroupId};
 
-use super::owner_of;
+use super::{coordinate, owner_of};
 use crate::api::access;
 use crate::api::context::{Context, Mentions};
 use crate::coordinator::group::dead_group;
@@ -42,7 +42,7 @@ pub async fn handle<R: Runtime>(
 }
 
 fn describe<R: Runtime>(owner: &Rc<Shard<R>>, version: i16, id: GroupId) -> DescribedGroup {
-    match owner.coordinate(&id, |turn| turn.describe(&id)) {
+    match coordinate(owner, &id, |turn| turn.describe(&id)) {
         Ok(Some(group)) => group,
         Ok(None) if version < GROUP_ID_NOT_FOUND_FROM => dead_group(id),
         Ok(None) => dead_group(id)

@@ -11,7 +11,7 @@ use crate::api::access::{CLUSTER, group};
 use crate::api::context::Context;
 use crate::metadata::Action;
 use crate::runtime::Runtime;
-use crate::shard::Shard;
+use crate::shard::{Shard, ShardHost};
 
 pub async fn handle<R: Runtime>(
     shard: &Rc<Shard<R>>,
@@ -21,7 +21,9 @@ pub async fn handle<R: Runtime>(
     let request = Arc::new(request);
     let ask = |target| {
         let request = request.clone();
-        shard.call(target, move |owner| ready(owner.coordinate_all(|turn| turn.list(&request))))
+        shard.call(target, move |owner| {
+            ready(owner.groups.turn_with_each(&ShardHost::new(&owner), |turn| turn.list(&request)))
+        })
     };
     let lists = join_all((0..shard.shard_count()).map(ask)).await;
     let response = ListGroupsResponse::default();

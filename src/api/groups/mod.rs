@@ -1,6 +1,7 @@
 //! The requests that go to a group's coordinator. Each runs on the shard that owns the group.
 
 pub mod consumer_group_heartbeat;
+pub mod damaged_offsets;
 pub mod delete_groups;
 pub mod describe_groups;
 pub mod find_coordinator;
@@ -18,16 +19,32 @@ use std::rc::Rc;
 
 use kafka_protocol::ResponseError;
 
-use crate::coordinator::group::{Later, Turn, Written};
+use crate::coordinator::group::{OFFSETS_TOPIC, PendingReply, Turn, Written, partition_for};
 use crate::runtime::Runtime;
-use crate::shard::Shard;
+use crate::shard::{Route, Shard, ShardHost};
+
+/// The partition that holds a group, if the offsets topic exists.
+fn route<R: Runtime>(shard: &Shard<R>, group: &str) -> Option<Route> {
+    let entry = shard.metadata.topic_named(OFFSETS_TOPIC).ok()?;
+    entry.route(partition_for(group, entry.topic.partitions.len())).ok().map(|(route, _)| route)
+}
 
 /// Without the offsets topic, any shard can say that it is not the coordinator.
 fn owner_of<R: Runtime>(shard: &Shard<R>, group: &str) -> usize {
-    shard.route_group(group).map_or(shard.index, |route| route.shard)
+    route(shard, group).map_or(shard.index, |route| route.shard)
 }
 
-/// As [`Shard::coordinate`], for the requests that have never allowed an empty group id.
+/// Gives `work` a turn with the coordinator of `group`, which must be on this shard.
+fn coordinate<R: Runtime, T>(
+    owner: &Rc<Shard<R>>,
+    group: &str,
+    work: impl FnOnce(&mut Turn<'_>) -> T,
+) -> Result<T, ResponseError> {
+    let route = route(owner, group).ok_or(ResponseError::NotCoordinator)?;
+    owner.groups.turn(&ShardHost::new(owner), route.id, work)
+}
+
+/// As [`coordinate`], for the requests that have never allowed an empty group id.
 fn coordinate_named<R: Runtime, T>(
     owner: &Rc<Shard<R>>,
     group: &str,
@@ -36,11 +53,11 @@ fn coordinate_named<R: Runtime, T>(
     if group.is_empty() {
         Err(ResponseError::InvalidGroupId)
     } else {
-        owner.coordinate(group, work)
+        coordinate(owner, group, work)
     }
 }
 
-async fn answer<T>(later: Result<Later<T>, ResponseError>) -> Result<T, ResponseError> {
+async fn answer<T>(later: Result<PendingReply<T>, ResponseError>) -> Result<T, ResponseError> {
     later?.await.map_err(|_| ResponseError::NotCoordinator)
 }
 

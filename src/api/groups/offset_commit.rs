@@ -8,7 +8,7 @@ use kafka_protocol::messages::offset_commit_response::{
 };
 use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse};
 
-use super::{UNKNOWN, code, exists, owner_of, replicated, unknown_first};
+use super::{UNKNOWN, code, coordinate, exists, owner_of, replicated, unknown_first};
 use crate::api::access::{group, topic};
 use crate::api::context::Context;
 use crate::coordinator::group::Commit;
@@ -50,7 +50,7 @@ async fn commit<R: Runtime>(
     // By the owner's image, since that is the one by which offsets of deleted topics are removed.
     let mut topics = take_unknown(&owner, &mut request);
     if topics.iter().any(|topic| topic.partitions.iter().any(|p| p.error_code == 0)) {
-        let commit = owner.coordinate(&request.group_id, |turn| turn.commit(version, &request));
+        let commit = coordinate(&owner, &request.group_id, |turn| turn.commit(version, &request));
         let (results, written) = match commit.flatten() {
             Ok(Commit { results, written }) => (results, Ok(written)),
             Err(error) => (Vec::new(), Err(error)),

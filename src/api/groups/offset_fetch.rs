@@ -13,7 +13,7 @@ use kafka_protocol::messages::offset_fetch_response::{
 };
 use kafka_protocol::messages::{GroupId, OffsetFetchRequest, OffsetFetchResponse, TopicName};
 
-use super::owner_of;
+use super::{coordinate, owner_of};
 use crate::api::access;
 use crate::api::context::{Context, Mentions};
 use crate::coordinator::group::{Committed, Turn};
@@ -88,7 +88,7 @@ fn fetch<R: Runtime>(
     request: OffsetFetchRequestGroup,
 ) -> OffsetFetchResponseGroup {
     let OffsetFetchRequestGroup { group_id, topics, .. } = request;
-    let found = owner.coordinate(&group_id, |turn| match topics {
+    let found = coordinate(owner, &group_id, |turn| match topics {
         Some(topics) => chosen_offsets(turn, &group_id, topics),
         None => all_offsets(turn, &group_id),
     });

@@ -13,6 +13,7 @@ use kafka_protocol::messages::{DeleteRecordsRequest, DeleteRecordsResponse};
 
 use crate::api::access::topic;
 use crate::api::context::Context;
+use crate::api::groups::damaged_offsets;
 use crate::coordinator::group::OFFSETS_TOPIC;
 use crate::ids::{Offset, PartitionId};
 use crate::metadata::Action;
@@ -83,7 +84,7 @@ async fn delete<R: Runtime>(
 ) -> Vec<Result<Offset, ResponseError>> {
     let times = (owner.runtime.now(), deadline);
     let delete = async |query: Query| match query? {
-        Deletion::DamagedOffsets(id) => owner.delete_damaged_offsets(id, deadline).await,
+        Deletion::DamagedOffsets(id) => damaged_offsets::delete(&owner, id, deadline).await,
         Deletion::Records(id, offset) => {
             let (start, receipt) =
                 owner.replicas().delete_records(&mut owner.storage.store(), (id, offset), times)?;

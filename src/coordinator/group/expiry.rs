@@ -1,75 +1,121 @@
 //! Deletes expired offsets, the offsets of deleted topics, and groups with nothing left.
 
+use std::time::{Duration, Instant};
+
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 
-use super::Turn;
 use super::classic::{Group, State};
+use super::env::Env;
 use super::offsets::Committed;
+use super::store::GroupStore;
 
 /// How many groups and offsets one turn looks at, so that a sweep does not hold up the shard.
 const TURN_ITEMS: usize = 2000;
 
 /// A pass over all groups, which may take many turns.
-#[derive(Default)]
-pub(super) struct Sweep {
-    /// The first group that it has not been to.
-    pub next: StrBytes,
-    /// Otherwise it only looks for deleted topics.
-    pub expires: bool,
+struct Sweep {
+    /// When its next step became due.
+    due: Instant,
+    /// The first group that it has not visited.
+    next: StrBytes,
+    /// If false, it only looks for deleted topics.
+    expires: bool,
 }
 
-impl Turn<'_> {
+pub(super) struct Sweeper {
+    interval: Duration,
+    next_expiry: Instant,
+    sweep: Option<Sweep>,
+}
+
+impl Sweeper {
+    pub fn new(interval: Duration, now: Instant) -> Self {
+        let mut sweeper = Self { interval, next_expiry: now + interval, sweep: None };
+        // Topics may have been deleted while the partition had no coordinator.
+        sweeper.on_topics_deleted(now);
+        sweeper
+    }
+
+    pub fn next_deadline(&self) -> Instant {
+        self.sweep.as_ref().map_or(self.next_expiry, |sweep| sweep.due)
+    }
+
+    /// Their offsets are hidden already; this has them deleted.
+    pub fn on_topics_deleted(&mut self, now: Instant) {
+        let expires = self.sweep.as_ref().is_some_and(|sweep| sweep.expires);
+        self.sweep = Some(Sweep { due: now, next: StrBytes::new(), expires });
+    }
+
+    pub fn step(&mut self, store: &mut GroupStore, env: &mut Env<'_>) {
+        if self.sweep.is_none() && self.next_expiry <= env.now {
+            self.next_expiry = env.now + self.interval;
+            self.sweep = Some(Sweep { due: env.now, next: StrBytes::new(), expires: true });
+        }
+        self.sweep = self.sweep.take().and_then(|sweep| sweep.step(store, env));
+    }
+}
+
+impl Sweep {
     /// Returns what is left of the sweep.
-    pub(super) fn sweep(&mut self, mut sweep: Sweep) -> Option<Sweep> {
+    fn step(mut self, store: &mut GroupStore, env: &mut Env<'_>) -> Option<Self> {
         let mut items = 0;
         while items < TURN_ITEMS {
-            let mut ids = self.groups.starting_at(&sweep.next).map(|group| group.id.clone());
+            let mut ids = store.groups().starting_at(&self.next).map(|group| group.id().clone());
             let (id, next) = (ids.next()?, ids.next());
             drop(ids);
             // What the log refuses now is left to the next sweep.
-            items += 1 + self.sweep_group(&id, sweep.expires).unwrap_or(0);
-            sweep.next = next?;
+            items += 1 + self.visit(store, env, &id).unwrap_or(0);
+            self.next = next?;
         }
-        Some(sweep)
+        Some(Self { due: env.now, ..self })
     }
 
     /// Returns how many offsets it looked at.
-    fn sweep_group(&mut self, id: &StrBytes, expires: bool) -> Result<usize, ResponseError> {
-        let group = self.groups.get(id).expect("the sweep just found it");
-        let logged = self.offsets.logged(id);
-        let retention_ms = self.env.config.offsets_retention.as_millis() as i64;
-        let doomed = logged.iter().filter(|(partition, committed)| {
-            let expiry_ms = group.expiry_ms(&partition.0, committed, retention_ms);
-            let is_over = !self.is_current(partition, committed)
-                || expiry_ms.is_some_and(|at| expires && at <= self.env.now_ms);
+    fn visit(
+        &self,
+        store: &mut GroupStore,
+        env: &mut Env<'_>,
+        id: &StrBytes,
+    ) -> Result<usize, ResponseError> {
+        let group = store.groups().get(id).expect("the sweep just found it");
+        let logged = store.offsets().logged(id);
+        let retention_ms = env.config.offsets_retention.as_millis() as i64;
+        let expired = logged.iter().filter(|(partition, committed)| {
+            let expiry_ms = expiry_ms(group, &partition.0, committed, retention_ms);
+            let is_over = !committed.is_current(env.context.topic_id(&partition.0))
+                || expiry_ms.is_some_and(|at| self.expires && at <= env.now_ms);
             // A damaged record may have renewed it.
-            is_over && !self.offsets.unknown.contains(id, partition)
+            is_over && !store.offsets().unknown.contains(id, partition)
         });
-        let doomed: Vec<_> = doomed.map(|(partition, _)| (*partition).clone()).collect();
+        let expired: Vec<_> = expired.map(|(partition, _)| partition.clone()).collect();
         let count = logged.len();
-        let is_unused = group.state == State::Empty && group.invited.is_empty();
-        if expires && is_unused && doomed.len() == count {
-            self.bury_group(id)?;
+        let is_unused = group.state() == State::Empty && group.membership().is_idle();
+        if self.expires && is_unused && expired.len() == count {
+            store.delete_group(env, id)?;
         } else {
-            self.bury_offsets(id, doomed)?;
+            store.delete_offsets(env, id, expired)?;
         }
         Ok(count)
     }
 }
 
-impl Group {
-    /// An offset that members may still need does not expire (KIP-211).
-    fn expiry_ms(&self, topic: &StrBytes, committed: &Committed, retention_ms: i64) -> Option<i64> {
-        let unused_since_ms = match self.state {
-            _ if self.protocol_type.is_none() => committed.commit_ms,
-            // An operator who resets a long-empty group's offsets expects them to stay.
-            State::Empty => self.state_since_ms.unwrap_or(0).max(committed.commit_ms),
-            State::Stable if self.is_of_consumers() && !self.is_subscribed_to(topic) => {
-                committed.commit_ms
-            }
-            _ => return None,
-        };
-        Some(committed.expire_ms.unwrap_or(unused_since_ms.saturating_add(retention_ms)))
-    }
+/// An offset that members may still need does not expire (KIP-211).
+fn expiry_ms(
+    group: &Group,
+    topic: &StrBytes,
+    committed: &Committed,
+    retention_ms: i64,
+) -> Option<i64> {
+    let generation = group.generation();
+    let unused_since_ms = match group.state() {
+        _ if generation.protocol_type().is_none() => committed.commit_ms,
+        // An operator who resets a long-empty group's offsets expects them to stay.
+        State::Empty => group.state_since_ms().unwrap_or(0).max(committed.commit_ms),
+        State::Stable if generation.is_of_consumers() && !generation.is_subscribed_to(topic) => {
+            committed.commit_ms
+        }
+        _ => return None,
+    };
+    Some(committed.expire_ms.unwrap_or(unused_since_ms.saturating_add(retention_ms)))
 }

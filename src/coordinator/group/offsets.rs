@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use kafka_protocol::protocol::StrBytes;
 
-use super::damage::Unknown;
+use super::damage::UnknownOffsets;
 use crate::ids::{Offset, TopicId};
 
 pub type TopicPartition = (StrBytes, i32);
@@ -24,11 +24,18 @@ pub struct Committed {
     pub topic_id: Option<TopicId>,
 }
 
+impl Committed {
+    /// Whether its topic still exists, as `current`, and is not a later one of the same name.
+    pub(super) fn is_current(&self, current: Option<TopicId>) -> bool {
+        current.is_some() && (self.topic_id.is_none() || self.topic_id == current)
+    }
+}
+
 const OFFSET_BYTES: usize = size_of::<(i32, Committed)>() + 16;
 /// A topic's place in a tree that is half full.
 const TOPIC_BYTES: usize = 224;
 
-fn weight(committed: Option<&Committed>) -> usize {
+fn bytes_of(committed: Option<&Committed>) -> usize {
     committed.map_or(0, |committed| OFFSET_BYTES + committed.metadata.len())
 }
 
@@ -53,7 +60,7 @@ pub(super) struct Offsets {
     bytes: usize,
     unreplicated_bytes: usize,
     bytes_by_group: BTreeMap<StrBytes, usize>,
-    pub unknown: Unknown,
+    pub unknown: UnknownOffsets,
 }
 
 impl Offsets {
@@ -68,7 +75,7 @@ impl Offsets {
     /// About how much more memory the group's offsets take once `changes` are replicated.
     pub fn growth(&self, group: &StrBytes, changes: &[Change]) -> usize {
         let growth = |(partition, new): &Change| {
-            weight(new.as_ref()).saturating_sub(weight(self.get(group, partition)))
+            bytes_of(new.as_ref()).saturating_sub(bytes_of(self.get(group, partition)))
         };
         changes.iter().map(growth).sum()
     }
@@ -92,7 +99,7 @@ impl Offsets {
         )
     }
 
-    /// What the log holds. Deletions go by this, or they would miss or bury a commit in flight.
+    /// What the log holds. Deletions go by this, or they would miss or wrongly delete a commit in flight.
     pub fn logged(&self, group: &StrBytes) -> BTreeMap<TopicPartition, &Committed> {
         let mut logged: BTreeMap<_, _> = self.replicated(group).collect();
         for (partition, committed) in self.pending.get(group).into_iter().flatten() {
@@ -114,20 +121,20 @@ impl Offsets {
 
     pub fn on_appended(&mut self, end: Offset, group: &StrBytes, changes: Vec<Change>) {
         self.unreplicated += changes.len();
-        let bytes: usize = changes.iter().map(|(_, new)| weight(new.as_ref())).sum();
+        let bytes: usize = changes.iter().map(|(_, new)| bytes_of(new.as_ref())).sum();
         self.count(group, bytes, 0);
         self.unreplicated_bytes += bytes;
         self.batches.push_back((end, group.clone(), changes.len()));
         self.pending.entry(group.clone()).or_default().extend(changes);
     }
 
-    /// Shows the next batch if it ends by `through`, and returns its group.
+    /// Makes the next batch visible if it ends by `through`, and returns its group.
     pub fn pop_replicated(&mut self, through: Offset) -> Option<StrBytes> {
         let (_, group, count) = self.batches.pop_front_if(|batch| batch.0 <= through)?;
         self.unreplicated -= count;
         let mut pending = self.pending.remove(&group).expect("it has unreplicated changes");
         for change in pending.drain(..count) {
-            self.unreplicated_bytes -= weight(change.1.as_ref());
+            self.unreplicated_bytes -= bytes_of(change.1.as_ref());
             self.unknown.set(&group, &change.0, false);
             self.apply(&group, change);
         }
@@ -137,7 +144,7 @@ impl Offsets {
         Some(group)
     }
 
-    /// The new offset's own weight has been counted.
+    /// The new offset's own memory has been counted.
     fn apply(&mut self, group: &StrBytes, ((topic, index), committed): Change) {
         let (topic_bytes, key) = (TOPIC_BYTES + topic.len(), (group.clone(), topic));
         let offsets = self.replicated.entry(key.clone()).or_default();
@@ -152,7 +159,7 @@ impl Offsets {
             }
             (Err(_), None) => None,
         };
-        let mut freed = weight(old.as_ref());
+        let mut freed = bytes_of(old.as_ref());
         if offsets.is_empty() {
             self.replicated.remove(&key);
             freed += topic_bytes;

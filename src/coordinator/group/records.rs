@@ -7,10 +7,10 @@ use bytes::{BufMut, Bytes};
 use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
-use super::classic::{Group, State};
-use super::member::{Member, Terms, millis};
+use super::classic::{Generation, Group, JoinTerms, Member, Membership, millis};
+use super::copy_text;
 use super::offsets::{Change, Committed};
-use super::own;
+use crate::coordinator::writes::Record;
 use crate::ids::TopicId;
 use crate::wire::reader::{DecodeError, Reader};
 use crate::wire::varint;
@@ -24,16 +24,13 @@ const GROUP_VERSION: i16 = 3;
 const FLEXIBLE_FROM: i16 = 4;
 const TOPIC_ID_TAG: u8 = 0;
 
-/// A key and a value, or a tombstone.
-pub(super) type Encoded = (Vec<u8>, Option<Vec<u8>>);
-
 pub(super) enum Entry {
     Offset(StrBytes, Change),
     Group(Box<Group>),
     GroupDeleted(StrBytes),
 }
 
-pub(super) fn offset(group: &str, ((topic, partition), committed): &Change) -> Encoded {
+pub(super) fn offset(group: &str, ((topic, partition), committed): &Change) -> Record {
     let mut key = OFFSET_KIND.to_be_bytes().to_vec();
     put_text(&mut key, Some(group));
     put_text(&mut key, Some(topic));
@@ -65,28 +62,29 @@ fn offset_value(committed: &Committed) -> Vec<u8> {
     value
 }
 
-pub(super) fn group(id: &str, group: Option<&Group>) -> Encoded {
+pub(super) fn group(id: &str, group: Option<&Group>) -> Record {
     let mut key = GROUP_KIND.to_be_bytes().to_vec();
     put_text(&mut key, Some(id));
     (key, group.map(group_value))
 }
 
 fn group_value(group: &Group) -> Vec<u8> {
+    let (generation, membership) = (group.generation(), group.membership());
     let mut value = GROUP_VERSION.to_be_bytes().to_vec();
-    put_text(&mut value, Some(group.protocol_type.as_deref().unwrap_or_default()));
-    value.put_i32(group.generation);
-    put_text(&mut value, group.protocol.as_deref());
-    put_text(&mut value, group.leader.as_deref());
-    value.put_i64(group.state_since_ms.unwrap_or(-1));
-    value.put_i32(group.members.len() as i32);
-    for (id, member) in group.members.iter() {
+    put_text(&mut value, Some(generation.protocol_type().map_or("", StrBytes::as_str)));
+    value.put_i32(generation.id());
+    put_text(&mut value, generation.protocol().map(StrBytes::as_str));
+    put_text(&mut value, membership.leader().map(StrBytes::as_str));
+    value.put_i64(group.state_since_ms().unwrap_or(-1));
+    value.put_i32(membership.members().len() as i32);
+    for (id, member) in membership.members().iter() {
         put_text(&mut value, Some(id));
         put_text(&mut value, member.instance.as_deref());
         put_text(&mut value, Some(&member.client_id));
         put_text(&mut value, Some(&member.client_host));
         value.put_i32(member.terms.rebalance_timeout.as_millis() as i32);
         value.put_i32(member.terms.session_timeout.as_millis() as i32);
-        for bytes in [&group.metadata_of(member), &member.assignment] {
+        for bytes in [&generation.metadata_of(member), &member.assignment] {
             value.put_i32(bytes.len() as i32);
             value.put_slice(bytes);
         }
@@ -104,11 +102,11 @@ fn put_text(output: &mut Vec<u8>, text: Option<&str>) {
 pub(super) fn decode(key: &[u8], value: Option<&[u8]>) -> Option<Entry> {
     let (key, value) = (Bytes::copy_from_slice(key), value.map(Bytes::copy_from_slice));
     let mut key = Reader::new(&key, false);
-    let (kind, id) = (key.i16().ok()?, own(&key.string().ok()?));
+    let (kind, id) = (key.i16().ok()?, copy_text(&key.string().ok()?));
     let value = value.as_ref().map(|value| Reader::new(value, false));
     match (kind, value) {
         (0..=OFFSET_KIND, value) => {
-            let partition = (own(&key.string().ok()?), key.i32().ok()?);
+            let partition = (copy_text(&key.string().ok()?), key.i32().ok()?);
             Some(Entry::Offset(id, (partition, value.map(read_offset).transpose().ok()?)))
         }
         (GROUP_KIND, Some(value)) => Some(Entry::Group(Box::new(read_group(id, value).ok()?))),
@@ -131,7 +129,7 @@ fn read_offset(mut value: Reader<'_>) -> Result<Committed, DecodeError> {
     let mut committed = Committed {
         offset: value.i64()?,
         leader_epoch: if version >= 3 { value.i32()? } else { -1 },
-        metadata: own(&value.string()?),
+        metadata: copy_text(&value.string()?),
         commit_ms: value.i64()?,
         expire_ms: None,
         topic_id: None,
@@ -152,27 +150,13 @@ fn read_offset(mut value: Reader<'_>) -> Result<Committed, DecodeError> {
 
 fn read_group(id: StrBytes, mut value: Reader<'_>) -> Result<Group, DecodeError> {
     let version = read_version(&mut value)?;
-    let mut group = Group {
-        id,
-        protocol_type: Some(value.string()?).filter(|name| !name.is_empty()),
-        generation: value.i32()?,
-        protocol: value.nullable_string()?,
-        ..Group::default()
-    };
+    let protocol_type = Some(value.string()?).filter(|name| !name.is_empty());
+    let generation = Generation::new(value.i32()?, protocol_type, value.nullable_string()?);
     let leader = value.nullable_string()?;
-    if version >= 2 {
-        group.state_since_ms = Some(value.i64()?).filter(|&at| at != -1);
-    }
-    let protocol = group.protocol.clone().unwrap_or_default();
-    for (id, member) in value.array::<[_; 1]>(1, |value| read_member(value, version, &protocol))? {
-        group.insert(id, member);
-        group.state = State::Stable;
-    }
-    if let Some(leader) = leader.filter(|leader| group.members.contains(leader)) {
-        group.leader = Some(leader);
-    }
-    group.note_subscriptions();
-    Ok(group)
+    let since_ms = if version >= 2 { Some(value.i64()?).filter(|&at| at != -1) } else { None };
+    let protocol = generation.protocol().cloned().unwrap_or_default();
+    let members = value.array::<[_; 1]>(1, |value| read_member(value, version, &protocol))?;
+    Ok(Group::restore(id, since_ms, generation, Membership::restore(members, leader)))
 }
 
 fn read_member(
@@ -185,7 +169,7 @@ fn read_member(
     let (client_id, client_host) = (value.string()?, value.string()?);
     let rebalance_ms = if version >= 1 { Some(value.i32()?) } else { None };
     let session_ms = value.i32()?;
-    let terms = Terms {
+    let terms = JoinTerms {
         session_timeout: millis(session_ms),
         rebalance_timeout: millis(rebalance_ms.unwrap_or(session_ms)),
         protocols: vec![(protocol.clone(), value.nullable_bytes()?.unwrap_or_default())],

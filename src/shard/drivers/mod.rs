@@ -3,6 +3,7 @@
 pub mod acceptor;
 mod catch_up_reader;
 pub mod cleaner;
+pub mod coordinator_host;
 pub mod effects;
 mod follower_session;
 mod incoming;

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use bytes::{BufMut, Bytes};
 use corelane::config::{GroupConfig, NodeConfig};
-use corelane::coordinator::group::{Activity, Coordinator, Host, Loader};
+use corelane::coordinator::group::Coordinator;
+use corelane::coordinator::{Activity, Loader, StateMachine, TurnContext};
 use corelane::ids::{Offset, TopicId};
 use corelane::wire::consumer_protocol::{self, Assignment};
 use corelane::wire::records::{BatchBuilder, Codec};
@@ -97,7 +98,7 @@ fn group(version: i16) -> [Vec<u8>; 2] {
 #[derive(Clone)]
 struct Log(Vec<Bytes>);
 
-impl Host for Log {
+impl TurnContext for Log {
     fn append(&mut self, batch: Bytes) -> Result<Offset, ResponseError> {
         self.0.push(batch);
         Ok(self.replicated())
@@ -129,12 +130,12 @@ impl Host for Log {
 impl Log {
     /// Also returns how many records were skipped.
     fn load(&mut self, now: Instant) -> (Coordinator, usize) {
-        let mut loader = Loader::default();
+        let mut loader = Loader::<Coordinator>::default();
         for batch in &self.0 {
             // A member takes about 300 bytes in memory, and each byte may claim one.
             within(400 * batch.len() + (32 << 10), || loader.replay(batch).unwrap());
         }
-        let skipped = loader.skipped;
+        let skipped = loader.skipped();
         (loader.finish(CONFIG.clone(), now, 0, self), skipped)
     }
 

@@ -1,5 +1,5 @@
 use super::*;
-use crate::coordinator::group::members::VISITS;
+use crate::coordinator::group::classic::members::VISITS;
 
 /// Members join, sync, join again and commit. Then half leave, and the others' sessions end one
 /// by one. Returns how often a member was looked at in a pass over the group.

@@ -13,7 +13,7 @@ fn with_commits() -> World {
 
 impl World {
     fn load_with_damage(&mut self, place: usize, damaged: Option<&[u8]>) {
-        let mut loader = Loader::default();
+        let mut loader = Loader::<Coordinator>::default();
         for (at, batch) in self.log.batches.iter().enumerate() {
             if at == place { loader.replay_damaged(damaged) } else { loader.replay(batch).unwrap() }
         }
@@ -47,7 +47,7 @@ fn a_changed_byte_withholds_no_more_than_the_offset_that_its_batch_had_the_last_
                 expected[lost] = None;
             }
             assert_eq!(world.served(), expected, "byte {at} of batch {place}");
-            assert_eq!(world.coordinator.has_unknown_offsets(), expected != right);
+            assert_eq!(world.coordinator.withholds_state(), expected != right);
         }
     }
 }

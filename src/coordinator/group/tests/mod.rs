@@ -23,6 +23,8 @@ use uuid::Uuid;
 
 use super::*;
 use crate::config::{GroupConfig, NodeConfig};
+use crate::coordinator::{Activity, Loader, StateMachine, TurnContext};
+use crate::ids::{Offset, TopicId};
 use crate::wire::consumer_protocol::subscription;
 
 const SESSION_MS: u64 = 10_000;
@@ -44,7 +46,7 @@ struct Log {
     full: Option<Activity>,
 }
 
-impl Host for Log {
+impl TurnContext for Log {
     fn append(&mut self, batch: Bytes) -> Result<Offset, ResponseError> {
         self.refusal.map_or(Ok(()), Err)?;
         self.batches.push(batch);
@@ -99,11 +101,11 @@ fn join_request(id: &StrBytes, protocols: &[&'static str]) -> JoinGroupRequest {
 }
 
 #[track_caller]
-fn answered<T>(mut later: Later<T>) -> T {
+fn answered<T>(mut later: PendingReply<T>) -> T {
     later.try_recv().expect("it was not dropped").expect("it has been answered")
 }
 
-fn is_waiting<T>(later: &mut Later<T>) -> bool {
+fn is_waiting<T>(later: &mut PendingReply<T>) -> bool {
     matches!(later.try_recv(), Ok(None))
 }
 
@@ -112,7 +114,7 @@ impl World {
         let (config, now) = (NodeConfig::from_pairs(settings).unwrap().groups, Instant::now());
         let topics = [("t", 1), ("u", 2)].map(|(name, id)| (name, TopicId(Uuid::from_u128(id))));
         let mut log = Log { topics: topics.into(), ..Log::default() };
-        let coordinator = Loader::default().finish(config.clone(), now, 0, &mut log);
+        let coordinator = Loader::<Coordinator>::default().finish(config.clone(), now, 0, &mut log);
         Self { coordinator, config, log, start: now, now }
     }
 
@@ -144,24 +146,28 @@ impl World {
     }
 
     fn fail_over(&mut self) {
-        let mut loader = Loader::default();
+        let mut loader = Loader::<Coordinator>::default();
         self.log.batches.iter().for_each(|batch| loader.replay(batch).unwrap());
-        assert_eq!(loader.skipped, 0);
+        assert_eq!(loader.skipped(), 0);
         self.coordinator =
             loader.finish(self.config.clone(), self.now, self.now_ms(), &mut self.log);
     }
 
-    fn send_join(&mut self, version: i16, request: &JoinGroupRequest) -> Later<JoinGroupResponse> {
+    fn send_join(
+        &mut self,
+        version: i16,
+        request: &JoinGroupRequest,
+    ) -> PendingReply<JoinGroupResponse> {
         let joiner = Joiner { version, client_id: "client".into(), client_host: "/host".into() };
         self.turn().join(joiner, request)
     }
 
     /// A new member, at a version that needs no invitation.
-    fn arrive(&mut self) -> Later<JoinGroupResponse> {
+    fn arrive(&mut self) -> PendingReply<JoinGroupResponse> {
         self.send_join(3, &join_request(&"".into(), &["range"]))
     }
 
-    fn rejoin(&mut self, id: &StrBytes) -> Later<JoinGroupResponse> {
+    fn rejoin(&mut self, id: &StrBytes) -> PendingReply<JoinGroupResponse> {
         self.send_join(9, &join_request(id, &["range"]))
     }
 
@@ -169,7 +175,7 @@ impl World {
     fn sync(
         &mut self,
         joined: &JoinGroupResponse,
-    ) -> Result<Later<SyncGroupResponse>, ResponseError> {
+    ) -> Result<PendingReply<SyncGroupResponse>, ResponseError> {
         let shares = joined.members.iter().map(|member| {
             SyncGroupRequestAssignment::default()
                 .with_member_id(member.member_id.clone())
@@ -186,7 +192,7 @@ impl World {
     /// Takes the first joins to a stable group. The first member leads.
     fn settle<const N: usize>(
         &mut self,
-        joins: [Later<JoinGroupResponse>; N],
+        joins: [PendingReply<JoinGroupResponse>; N],
     ) -> [JoinGroupResponse; N] {
         self.pass(2 * DELAY_MS);
         let members = joins.map(answered);

@@ -196,7 +196,7 @@ fn offsets_expire_once_no_member_has_needed_them_for_the_retention() {
 }
 
 #[test]
-fn expiry_does_not_bury_a_fresh_commit_in_flight() {
+fn expiry_does_not_delete_a_fresh_commit_in_flight() {
     let mut world = World::new(SHORT_RETENTION);
     drop(world.commit(None, "t", 1).unwrap());
     world.pass(MINUTE_MS - 1000);

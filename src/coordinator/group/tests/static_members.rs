@@ -5,7 +5,7 @@ fn start(
     version: i16,
     instance: &'static str,
     protocols: &[&'static str],
-) -> Later<JoinGroupResponse> {
+) -> PendingReply<JoinGroupResponse> {
     let request = join_request(&"".into(), protocols).with_group_instance_id(Some(instance.into()));
     world.send_join(version, &request)
 }

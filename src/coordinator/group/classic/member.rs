@@ -7,11 +7,11 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{JoinGroupResponse, SyncGroupResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Waiter, refused_join, refused_sync};
+use crate::coordinator::group::ReplySender;
 
 /// What a member asks for each time that it joins.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) struct Terms {
+pub struct JoinTerms {
     pub session_timeout: Duration,
     pub rebalance_timeout: Duration,
     /// Names and their opaque metadata, the preferred one first.
@@ -19,26 +19,37 @@ pub(super) struct Terms {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Member {
+pub struct Member {
     /// Set for a static member (KIP-345).
     pub instance: Option<StrBytes>,
     pub client_id: StrBytes,
     pub client_host: StrBytes,
-    pub terms: Terms,
+    pub terms: JoinTerms,
     pub assignment: Bytes,
     /// It has not been part of a generation yet.
     pub is_new: bool,
     /// It was told of this generation and has not asked for its assignment.
     pub owes_sync: bool,
-    pub joining: Option<Waiter<JoinGroupResponse>>,
-    pub syncing: Option<Waiter<SyncGroupResponse>>,
+    pub joining: Option<ReplySender<JoinGroupResponse>>,
+    pub syncing: Option<ReplySender<SyncGroupResponse>>,
 }
 
-pub(super) fn millis(ms: i32) -> Duration {
+pub fn millis(ms: i32) -> Duration {
     Duration::from_millis(ms.max(0) as u64)
 }
 
-impl Terms {
+pub fn refused_join(error: ResponseError, member_id: StrBytes) -> JoinGroupResponse {
+    JoinGroupResponse::default()
+        .with_error_code(error.code())
+        .with_protocol_name(None)
+        .with_member_id(member_id)
+}
+
+pub fn refused_sync(error: ResponseError) -> SyncGroupResponse {
+    SyncGroupResponse::default().with_error_code(error.code())
+}
+
+impl JoinTerms {
     pub fn metadata(&self, protocol: &str) -> Option<&Bytes> {
         self.protocols.iter().find(|(name, _)| **name == *protocol).map(|(_, metadata)| metadata)
     }
@@ -73,14 +84,14 @@ impl Member {
         self.syncing.take().map(|waiter| drop(waiter.send(response))).is_some()
     }
 
-    /// Fails whatever it waits for.
-    pub fn dismiss(&mut self, error: ResponseError, told_id: StrBytes) {
+    /// Fails its waiting JoinGroup and SyncGroup requests.
+    pub fn fail_requests(&mut self, error: ResponseError, told_id: StrBytes) {
         self.answer_join(refused_join(error, told_id));
         self.answer_sync(refused_sync(error));
     }
 
     /// A member cannot send heartbeats while its connection waits for us.
-    pub fn is_excused(&self) -> bool {
+    pub fn is_exempt_from_heartbeats(&self) -> bool {
         !self.is_new && (self.joining.is_some() || self.syncing.is_some())
     }
 }

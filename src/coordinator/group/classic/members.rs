@@ -1,4 +1,4 @@
-//! A group's members, with totals that spare each request a look at all of them.
+//! A group's members, with totals so that no request has to scan them all.
 
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
@@ -10,11 +10,11 @@ use super::member::Member;
 #[cfg(test)]
 thread_local! {
     /// How many members have been looked at in passes over a whole group.
-    pub(super) static VISITS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
+    pub static VISITS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Members {
+pub struct Members {
     /// Boxed, because a tree takes room for eleven as soon as it has one.
     by_id: BTreeMap<StrBytes, Box<Member>>,
     totals: Totals,
@@ -52,7 +52,7 @@ impl Totals {
 }
 
 /// A member that is left out of the totals while it is being changed.
-pub(super) struct MemberMut<'a> {
+pub struct MemberMut<'a> {
     member: &'a mut Member,
     totals: &'a mut Totals,
 }

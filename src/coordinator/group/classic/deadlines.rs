@@ -28,7 +28,7 @@ impl Deadlines {
         self.by_id.contains_key(id)
     }
 
-    /// With the ids.
+    /// Includes the ids themselves.
     pub fn memory_bytes(&self) -> usize {
         self.bytes
     }

@@ -1,0 +1,190 @@
+//! A partition's groups and offsets, kept in step with each other and with the log.
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::protocol::StrBytes;
+
+use super::classic::{Generation, Group, Membership, State};
+use super::damage::UnknownOffsets;
+use super::env::Env;
+use super::offsets::{Change, Offsets, TopicPartition};
+use super::records::{self, Entry};
+use super::table::GroupTable;
+use crate::coordinator::{Activity, Replay};
+use crate::ids::Offset;
+
+/// What a record takes beyond its names and metadata, and a batch beyond its records.
+const FRAMING_BYTES_MAX: usize = 80;
+
+#[derive(Default)]
+pub struct GroupStore {
+    groups: GroupTable,
+    offsets: Offsets,
+}
+
+impl GroupStore {
+    pub(super) fn groups(&self) -> &GroupTable {
+        &self.groups
+    }
+
+    pub(super) fn offsets(&self) -> &Offsets {
+        &self.offsets
+    }
+
+    pub(super) fn memory_bytes(&self, kind: Activity) -> usize {
+        let active = self.groups.active_bytes();
+        match kind {
+            Activity::Active => active,
+            Activity::Idle => self.groups.memory_bytes() + self.offsets.memory_bytes() - active,
+        }
+    }
+
+    /// The log must have a record of the group, or of one of its offsets.
+    pub(super) fn insert(&mut self, group: Group) {
+        self.groups.insert(group);
+    }
+
+    pub(super) fn update<T>(
+        &mut self,
+        id: &StrBytes,
+        change: impl FnOnce(&mut Group) -> T,
+    ) -> Option<T> {
+        self.groups.update(id, self.offsets.memory_bytes_of(id), change)
+    }
+
+    /// Counts a group's memory again after a change to its offsets.
+    fn recount(&mut self, id: &StrBytes) {
+        self.update(id, |_| ());
+    }
+
+    /// Makes the offsets that were logged below `replicated` visible.
+    pub(super) fn on_replicated(&mut self, replicated: Offset) {
+        while let Some(id) = self.offsets.pop_replicated(replicated) {
+            self.recount(&id);
+        }
+    }
+
+    pub(super) fn act_on_deadlines(&mut self, env: &mut Env<'_>) {
+        while let Some(id) = self.groups.pop_alarm(env.now) {
+            self.update(&id, |group| group.on_deadline(env));
+        }
+    }
+
+    /// Writes one batch, and returns its end.
+    pub(super) fn write_offsets(
+        &mut self,
+        env: &mut Env<'_>,
+        group: &StrBytes,
+        changes: Vec<Change>,
+    ) -> Result<Offset, ResponseError> {
+        let end = env.append(group, changes.iter().map(|change| records::offset(group, change)))?;
+        self.offsets.on_appended(end, group, changes);
+        self.recount(group);
+        Ok(end)
+    }
+
+    /// Writes as many batches as `changes` need, and returns the end of the last.
+    fn write_offsets_in_batches(
+        &mut self,
+        env: &mut Env<'_>,
+        group: &StrBytes,
+        changes: Vec<Change>,
+    ) -> Result<Option<Offset>, ResponseError> {
+        let text_bytes = |((topic, _), committed): &Change| {
+            topic.len() + committed.as_ref().map_or(0, |committed| committed.metadata.len())
+        };
+        let longest = changes.iter().map(text_bytes).max().unwrap_or(0);
+        let room = env.context.batch_bytes_max().saturating_sub(FRAMING_BYTES_MAX);
+        let mut end = None;
+        for batch in changes.chunks((room / (group.len() + longest + FRAMING_BYTES_MAX)).max(1)) {
+            end = Some(self.write_offsets(env, group, batch.to_vec())?);
+        }
+        Ok(end)
+    }
+
+    pub(super) fn delete_offsets(
+        &mut self,
+        env: &mut Env<'_>,
+        group: &StrBytes,
+        partitions: impl IntoIterator<Item = TopicPartition>,
+    ) -> Result<Option<Offset>, ResponseError> {
+        let tombstones = partitions.into_iter().map(|key| (key, None)).collect();
+        self.write_offsets_in_batches(env, group, tombstones)
+    }
+
+    /// The group's own tombstone goes last, so that no prefix of the log has orphaned offsets.
+    pub(super) fn delete_group(
+        &mut self,
+        env: &mut Env<'_>,
+        id: &StrBytes,
+    ) -> Result<Offset, ResponseError> {
+        let partitions: Vec<_> = self.offsets.logged(id).into_keys().collect();
+        self.delete_offsets(env, id, partitions)?;
+        let end = env.append(id, [records::group(id, None)])?;
+        self.groups.remove(id);
+        Ok(end)
+    }
+
+    /// Appends every group and its last readable offsets again, and returns the end of the last.
+    pub(super) fn write_all_again(
+        &mut self,
+        env: &mut Env<'_>,
+    ) -> Result<Option<Offset>, ResponseError> {
+        let ids: Vec<_> = self.groups.iter().map(|group| group.id().clone()).collect();
+        let mut end = None;
+        for id in ids {
+            let group = self.groups.get(&id).expect("it was just listed");
+            end = Some(match group.state() {
+                State::Empty | State::Stable => env.save(group)?,
+                // A rebalance cannot be stored. After a failover its members would join afresh.
+                State::PreparingRebalance | State::CompletingRebalance => {
+                    let last = group.generation();
+                    let generation =
+                        Generation::new(last.id(), last.protocol_type().cloned(), None);
+                    let (since_ms, nobody) = (Some(env.now_ms), Membership::default());
+                    env.save(&Group::restore(id.clone(), since_ms, generation, nobody))?
+                }
+            });
+            let offsets = self.offsets.logged(&id).into_iter();
+            let changes = offsets.map(|(key, committed)| (key, Some(committed.clone()))).collect();
+            end = self.write_offsets_in_batches(env, &id, changes)?.or(end);
+        }
+        Ok(end)
+    }
+
+    pub(super) fn forget_damage(&mut self) {
+        self.offsets.unknown = UnknownOffsets::default();
+    }
+}
+
+impl Replay for GroupStore {
+    fn apply(&mut self, key: &[u8], value: Option<&[u8]>) -> bool {
+        let Some(entry) = records::decode(key, value) else { return false };
+        match entry {
+            Entry::Group(group) => self.groups.insert(*group),
+            Entry::GroupDeleted(id) => self.groups.remove(&id),
+            Entry::Offset(id, change) => {
+                if change.1.is_some() && self.groups.get(&id).is_none() {
+                    self.groups.insert(Group::new(id.clone(), None));
+                }
+                // The group's own copy of its id, so that its offsets share one.
+                let id = self.groups.get(&id).map_or(id, |group| group.id().clone());
+                self.offsets.on_appended(0, &id, vec![change]);
+                self.offsets.pop_replicated(0);
+            }
+        }
+        true
+    }
+
+    /// A lost record of a group's members needs nothing: they are told to join again.
+    fn withhold(&mut self, key: &[u8], value: Option<&[u8]>) -> bool {
+        let entry = records::decode(key, value);
+        if let Some(Entry::Offset(id, (partition, _))) = &entry {
+            self.offsets.unknown.set(id, partition, true);
+        }
+        entry.is_some()
+    }
+
+    fn withhold_everything(&mut self) {
+        self.offsets.unknown = UnknownOffsets::everything();
+    }
+}

@@ -1,0 +1,307 @@
+//! The requests that a group coordinator serves.
+
+use std::collections::BTreeSet;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::describe_groups_response::{DescribedGroup, DescribedGroupMember};
+use kafka_protocol::messages::leave_group_request::MemberIdentity;
+use kafka_protocol::messages::list_groups_response::ListedGroup;
+use kafka_protocol::messages::{
+    GroupId, HeartbeatRequest, JoinGroupRequest, JoinGroupResponse, ListGroupsRequest,
+    OffsetCommitRequest, SyncGroupRequest, SyncGroupResponse,
+};
+use kafka_protocol::protocol::StrBytes;
+
+use super::classic::{Group, Join, Joiner, State, refuse_join};
+use super::env::{Env, Written};
+use super::offsets::{Change, Committed, TopicPartition};
+use super::store::GroupStore;
+use super::{PendingReply, TEXT_BYTES_MAX, copy_text};
+use crate::coordinator::Activity;
+
+const CLASSIC: &str = "classic";
+const GROUP_ID_NOT_FOUND_FROM: i16 = 9;
+/// Commits are refused while this many offsets wait for replicas, as they do when those stall.
+const UNREPLICATED_MAX: usize = 100_000;
+const UNREPLICATED_BYTES_MAX: usize = 32 << 20;
+
+/// A request that was accepted as a whole.
+pub struct Commit {
+    /// For each partition, in the request's order.
+    pub results: Vec<Result<(), ResponseError>>,
+    pub written: Written,
+}
+
+/// How a group that does not exist is described.
+pub fn dead_group(id: GroupId) -> DescribedGroup {
+    DescribedGroup::default().with_group_id(id).with_group_state("Dead".into())
+}
+
+/// An empty filter lets everything through.
+fn passes<'a>(mut filter: impl ExactSizeIterator<Item = &'a str>, name: &str) -> bool {
+    filter.len() == 0 || filter.any(|wanted| wanted.eq_ignore_ascii_case(name))
+}
+
+/// A coordinator at one instant, ready for requests.
+pub struct Turn<'a> {
+    store: &'a mut GroupStore,
+    env: Env<'a>,
+}
+
+impl<'a> Turn<'a> {
+    pub(super) fn new(store: &'a mut GroupStore, env: Env<'a>) -> Self {
+        Self { store, env }
+    }
+
+    /// For the caller to insert once the log has a record of it.
+    fn new_group(&self, id: &str, kind: Activity) -> Result<Group, ResponseError> {
+        if id.len() > TEXT_BYTES_MAX {
+            return Err(ResponseError::InvalidGroupId);
+        }
+        self.env.check_room(id, kind, Group::OVERHEAD_BYTES + id.len())?;
+        Ok(Group::new(copy_text(id), Some(self.env.now_ms)))
+    }
+
+    pub fn join(
+        &mut self,
+        joiner: Joiner,
+        request: &JoinGroupRequest,
+    ) -> PendingReply<JoinGroupResponse> {
+        let (group_id, id) = (&request.group_id.0, &request.member_id);
+        let Some(join) = Join::new(joiner, request) else {
+            return refuse_join(ResponseError::InvalidRequest, id);
+        };
+        if id.is_empty() && self.store.groups().get(group_id).is_none() {
+            let created = self.new_group(group_id, Activity::Active).and_then(|group| {
+                self.env.save(&group)?;
+                self.store.insert(group);
+                Ok(())
+            });
+            if let Err(error) = created {
+                return refuse_join(error, id);
+            }
+        }
+        self.store
+            .update(group_id, |group| group.join(&mut self.env, id, join))
+            .unwrap_or_else(|| refuse_join(ResponseError::UnknownMemberId, id))
+    }
+
+    pub fn sync(
+        &mut self,
+        request: &SyncGroupRequest,
+    ) -> Result<PendingReply<SyncGroupResponse>, ResponseError> {
+        self.store
+            .update(&request.group_id, |group| group.sync(&mut self.env, request))
+            .unwrap_or(Err(ResponseError::UnknownMemberId))
+    }
+
+    pub fn heartbeat(&mut self, request: &HeartbeatRequest) -> Result<(), ResponseError> {
+        self.store
+            .update(&request.group_id, |group| group.heartbeat(request, self.env.now))
+            .unwrap_or(Err(ResponseError::UnknownMemberId))
+    }
+
+    /// One result for each of `members`.
+    pub fn leave(
+        &mut self,
+        group_id: &StrBytes,
+        members: &[MemberIdentity],
+    ) -> Vec<Result<(), ResponseError>> {
+        self.store
+            .update(group_id, |group| group.leave(&mut self.env, members))
+            .unwrap_or_else(|| vec![Err(ResponseError::UnknownMemberId); members.len()])
+    }
+
+    /// The request's partitions must exist.
+    pub fn commit(
+        &mut self,
+        version: i16,
+        request: &OffsetCommitRequest,
+    ) -> Result<Commit, ResponseError> {
+        let checked = self.store.update(&request.group_id, |group| {
+            group.accept_commit(request, self.env.now)?;
+            Ok::<_, ResponseError>((group.id().clone(), group.activity()))
+        });
+        let ((id, activity), created) = match checked {
+            Some(checked) => (checked?, None),
+            None if request.generation_id_or_member_epoch < 0 => {
+                let group = self.new_group(&request.group_id, Activity::Idle)?;
+                ((group.id().clone(), Activity::Idle), Some(group))
+            }
+            None if version >= GROUP_ID_NOT_FOUND_FROM => {
+                return Err(ResponseError::GroupIdNotFound);
+            }
+            None => return Err(ResponseError::IllegalGeneration),
+        };
+        if self.store.offsets().unreplicated() >= UNREPLICATED_MAX
+            || self.store.offsets().unreplicated_bytes() >= UNREPLICATED_BYTES_MAX
+        {
+            self.env.warn_of(&id, "too many offsets wait for replicas; check the other brokers");
+            return Err(ResponseError::CoordinatorNotAvailable);
+        }
+        let (results, changes) = self.changes_of(request);
+        self.env.check_room(&id, activity, self.store.offsets().growth(&id, &changes))?;
+        let has_changes = !changes.is_empty();
+        let end = has_changes
+            .then(|| self.store.write_offsets(&mut self.env, &id, changes))
+            .transpose()?;
+        if let Some(group) = created.filter(|_| end.is_some()) {
+            self.store.insert(group);
+        }
+        Ok(Commit { results, written: self.env.written(end) })
+    }
+
+    fn changes_of(
+        &self,
+        request: &OffsetCommitRequest,
+    ) -> (Vec<Result<(), ResponseError>>, Vec<Change>) {
+        let (mut results, mut changes) = (Vec::new(), Vec::new());
+        let (commit_ms, retention_ms) = (self.env.now_ms, request.retention_time_ms);
+        let expire_ms = (retention_ms != -1).then(|| commit_ms.saturating_add(retention_ms));
+        for topic in &request.topics {
+            let (name, topic_id) = (copy_text(&topic.name), self.env.context.topic_id(&topic.name));
+            for partition in &topic.partitions {
+                let metadata = partition.committed_metadata.as_deref().unwrap_or_default();
+                // Despite the setting's name, Kafka counts UTF-16 units.
+                if metadata.encode_utf16().count() > self.env.config.offset_metadata_max
+                    || metadata.len() > TEXT_BYTES_MAX
+                {
+                    results.push(Err(ResponseError::OffsetMetadataTooLarge));
+                    continue;
+                }
+                let committed = Committed {
+                    offset: partition.committed_offset,
+                    leader_epoch: partition.committed_leader_epoch,
+                    metadata: copy_text(metadata),
+                    commit_ms,
+                    expire_ms,
+                    topic_id,
+                };
+                changes.push(((name.clone(), partition.partition_index), Some(committed)));
+                results.push(Ok(()));
+            }
+        }
+        (results, changes)
+    }
+
+    pub fn offset(&self, group: &StrBytes, partition: &TopicPartition) -> Option<&Committed> {
+        let committed = self.store.offsets().get(group, partition)?;
+        self.is_current(partition, committed).then_some(committed)
+    }
+
+    /// By topic and partition.
+    pub fn offsets(&self, group: &StrBytes) -> impl Iterator<Item = (TopicPartition, &Committed)> {
+        let all = self.store.offsets().replicated(group);
+        all.filter(|(partition, committed)| self.is_current(partition, committed))
+    }
+
+    fn is_current(&self, (topic, _): &TopicPartition, committed: &Committed) -> bool {
+        committed.is_current(self.env.context.topic_id(topic))
+    }
+
+    /// Fails if this offset of the group's is unknown, or without a partition, if any is.
+    pub fn check_known(
+        &self,
+        group: &StrBytes,
+        partition: Option<&TopicPartition>,
+    ) -> Result<(), ResponseError> {
+        let unknown = &self.store.offsets().unknown;
+        if partition.map_or_else(|| unknown.concerns(group), |it| unknown.contains(group, it)) {
+            let why = "an offset that it asks for may be among damaged records of \
+                       __consumer_offsets; the error logged when they were found has the remedy";
+            self.env.warn_of(group, why);
+            return Err(ResponseError::CoordinatorLoadInProgress);
+        }
+        Ok(())
+    }
+
+    pub fn delete_offsets(
+        &mut self,
+        group_id: &StrBytes,
+        partitions: &[TopicPartition],
+    ) -> Result<Commit, ResponseError> {
+        let group = self.store.groups().get(group_id).ok_or(ResponseError::GroupIdNotFound)?;
+        if group.state() != State::Empty && !group.generation().is_of_consumers() {
+            return Err(ResponseError::NonEmptyGroup);
+        }
+        let (id, logged) = (group.id().clone(), self.store.offsets().logged(group_id));
+        let mut deleted = BTreeSet::new();
+        let check = |partition: &TopicPartition| {
+            if group.generation().is_subscribed_to(&partition.0) {
+                return Err(ResponseError::GroupSubscribedToTopic);
+            }
+            deleted.extend(logged.get_key_value(partition).map(|(known, _)| known.clone()));
+            Ok(())
+        };
+        let results = partitions.iter().map(check).collect();
+        let end = self.store.delete_offsets(&mut self.env, &id, deleted)?;
+        Ok(Commit { results, written: self.env.written(end) })
+    }
+
+    pub fn list(&self, request: &ListGroupsRequest) -> Vec<ListedGroup> {
+        use State::{CompletingRebalance, Empty, PreparingRebalance, Stable};
+        let mut states = vec![Empty, PreparingRebalance, CompletingRebalance, Stable];
+        states.retain(|state| {
+            passes(request.states_filter.iter().map(|name| name.trim()), state.name())
+                && passes(request.types_filter.iter().map(StrBytes::as_str), CLASSIC)
+        });
+        let listed = |group: &Group| {
+            ListedGroup::default()
+                .with_group_id(GroupId(group.id().clone()))
+                .with_protocol_type(group.generation().protocol_type().cloned().unwrap_or_default())
+                .with_group_state(group.state().name().into())
+                .with_group_type(CLASSIC.into())
+        };
+        let all = self.store.groups().iter();
+        all.filter(|group| states.contains(&group.state())).map(listed).collect()
+    }
+
+    /// Subscriptions are shown only while the group has settled on a protocol.
+    pub fn describe(&self, id: &StrBytes) -> Option<DescribedGroup> {
+        let group = self.store.groups().get(id)?;
+        let is_stable = group.state() == State::Stable;
+        let members = group.membership().members().iter().map(|(id, member)| {
+            let described = DescribedGroupMember::default()
+                .with_member_id(id.clone())
+                .with_group_instance_id(member.instance.clone())
+                .with_client_id(member.client_id.clone())
+                .with_client_host(member.client_host.clone())
+                .with_member_assignment(member.assignment.clone());
+            if !is_stable {
+                return described;
+            }
+            described.with_member_metadata(group.generation().metadata_of(member))
+        });
+        let described = DescribedGroup::default()
+            .with_group_id(GroupId(group.id().clone()))
+            .with_group_state(group.state().name().into())
+            .with_protocol_type(group.generation().protocol_type().cloned().unwrap_or_default())
+            .with_protocol_data(
+                group.generation().protocol().cloned().filter(|_| is_stable).unwrap_or_default(),
+            )
+            .with_members(members.collect());
+        Some(described)
+    }
+
+    pub fn delete(&mut self, id: &StrBytes) -> Result<Written, ResponseError> {
+        let group = self.store.groups().get(id).ok_or(ResponseError::GroupIdNotFound)?;
+        if group.state() != State::Empty {
+            return Err(ResponseError::NonEmptyGroup);
+        }
+        let id = group.id().clone();
+        let end = self.store.delete_group(&mut self.env, &id)?;
+        Ok(self.env.written(Some(end)))
+    }
+
+    /// Appends every group and its last readable offsets again. Once they are replicated, the log
+    /// before them may be deleted.
+    pub fn write_all_again(&mut self) -> Result<Written, ResponseError> {
+        let end = self.store.write_all_again(&mut self.env)?;
+        Ok(self.env.written(end))
+    }
+
+    /// The damaged records have been deleted.
+    pub fn forget_damage(&mut self) {
+        self.store.forget_damage();
+    }
+}
