@@ -9,7 +9,7 @@ const HEIGHT: f64 = 150.0;
 /// Room for the labels of the axes.
 const LEFT: f64 = 44.0;
 const MARGIN: f64 = 20.0;
-/// A young node's chart still spans this many steps.
+/// A chart spans at least this many steps, even just after the node has started.
 const STEPS_MIN: usize = 60;
 
 /// Its name and its values, the latest last. `None` leaves a gap.

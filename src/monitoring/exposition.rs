@@ -18,8 +18,8 @@ pub(super) type Labels = Vec<(&'static str, String)>;
 
 pub(super) struct Exposition {
     recorder: PrometheusRecorder,
-    /// What a recorder cannot take, written with its exporter's functions: its counters are whole
-    /// numbers, and its histograms would need every sample since the start again.
+    /// Text for fractional counters and for histograms. The recorder's counters are whole numbers,
+    /// and its histograms would need every sample since the start.
     unrecorded: String,
 }
 

@@ -7,19 +7,16 @@ use std::time::Duration;
 use anyhow::Result;
 use futures_util::future::{join, join_all};
 
+use super::node::{LocalNode, Phase, State};
 use super::survey::Survey;
-use super::{Phase, Watch};
 use crate::client::Connection;
 use crate::client::health::{self, BrokerReport, BrokerState, Facts, Replication, Verdict};
 use crate::ids::NodeId;
 use crate::metadata::{Broker, BrokerStatus, Image, Partition, QuorumStatus};
 use crate::shard::Shard;
 
-/// Bridges one slow answer, and lets no old one hide a broker that has frozen since.
+/// How long a broker's report stands in for a slow answer. It is short so that a freeze shows soon.
 const REPORT_USABLE_FOR: Duration = Duration::from_secs(5);
-
-/// One for each other broker, so that a frozen one delays no other's answer.
-pub(super) type BrokerSurveys = Mutex<BTreeMap<NodeId, Arc<Survey<BrokerState>>>>;
 
 pub(super) struct Health {
     pub verdict: Verdict,
@@ -38,10 +35,20 @@ pub(super) fn replication(partition: &Partition) -> Replication {
     }
 }
 
-impl Watch {
-    pub(super) async fn health(&self, image: &Image) -> Result<Health> {
-        if !self.config.is_broker {
-            let verdict = Verdict::of_controller(self.has_majority());
+pub(super) struct HealthChecker {
+    node: Arc<LocalNode>,
+    /// One for each other broker, so that a frozen one delays no other's answer.
+    brokers: Mutex<BTreeMap<NodeId, Arc<Survey<BrokerState>>>>,
+}
+
+impl HealthChecker {
+    pub fn new(node: Arc<LocalNode>) -> Self {
+        Self { node, brokers: Mutex::default() }
+    }
+
+    pub async fn check(&self, image: &Image) -> Result<Health> {
+        if !self.node.config.is_broker {
+            let verdict = Verdict::of_controller(self.node.has_majority());
             let unreadiness = self.unreadiness().await?;
             return Ok(Health { verdict, brokers: BTreeMap::new(), quorum: None, unreadiness });
         }
@@ -50,7 +57,7 @@ impl Watch {
             .brokers
             .values()
             .map(async |broker| anyhow::Ok((broker.id.0, self.broker_state(broker).await?)));
-        let (quorum, states) = join(self.quorum(), join_all(states)).await;
+        let (quorum, states) = join(self.node.quorum(), join_all(states)).await;
         let brokers = states.into_iter().collect::<Result<_>>()?;
         let partitions = image.topics.values().flat_map(|topic| {
             (0..).zip(&topic.partitions).map(|(at, it)| (&*topic.name, at, replication(it)))
@@ -66,11 +73,11 @@ impl Watch {
     }
 
     /// Why clients should not be sent here, if they should not.
-    pub(super) async fn unreadiness(&self) -> Result<Option<&'static str>> {
+    pub async fn unreadiness(&self) -> Result<Option<&'static str>> {
         let has_controller = async {
-            match self.config.is_broker {
-                true => self.quorum().await.is_some(),
-                false => self.has_majority(),
+            match self.node.config.is_broker {
+                true => self.node.quorum().await.is_some(),
+                false => self.node.has_majority(),
             }
         };
         self.unreadiness_given(has_controller).await
@@ -82,34 +89,30 @@ impl Watch {
         &self,
         has_controller: impl Future<Output = bool>,
     ) -> Result<Option<&'static str>> {
-        let (phase, is_active) = {
-            let state = self.state();
-            (state.phase, state.image.is_active(self.config.node_id))
-        };
+        let State { phase, image, .. } = self.node.state();
+        let is_active = image.is_active(self.node.config.node_id);
         Ok(match phase {
             Phase::Starting => Some("starting"),
             Phase::Stopping => Some("stopping"),
-            Phase::Serving if self.config.is_broker && !is_active => Some("fenced"),
+            Phase::Serving if self.node.config.is_broker && !is_active => Some("fenced"),
             Phase::Serving => {
-                let can_commit = self.ask_shards(Shard::can_commit).await?.contains(&true);
+                let can_commit = self.node.ask_shards(Shard::can_commit).await?.contains(&true);
                 (!can_commit && !has_controller.await).then_some("no-controller")
             }
         })
-    }
-
-    fn has_majority(&self) -> bool {
-        self.controller.get().is_some_and(|link| link.has_majority())
     }
 
     async fn broker_state(&self, broker: &Broker) -> Result<BrokerState> {
         if broker.status == BrokerStatus::Fenced {
             return Ok(BrokerState::Fenced);
         }
-        if broker.id == self.config.node_id {
-            return Ok(BrokerState::Up(BrokerReport::sum(self.ask_shards(Shard::report).await?)));
+        if broker.id == self.node.config.node_id {
+            return Ok(BrokerState::Up(BrokerReport::sum(
+                self.node.ask_shards(Shard::report).await?,
+            )));
         }
         let unreachable = |why: &str| BrokerState::Unreachable(why.to_owned());
-        let Some((address, identity)) = self.way_to(broker) else {
+        let Some((address, identity)) = self.node.address_of(broker) else {
             return Ok(unreachable("it lacks this node's inter-broker listener"));
         };
         let ask = move || Connection::open(&address, &identity).and_then(|mut it| it.report());

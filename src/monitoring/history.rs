@@ -1,18 +1,18 @@
 //! The last minutes of a node's load, for the page's charts.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use kafka_protocol::messages::ApiKey;
 
-use super::Watch;
+use super::node::LocalNode;
 use crate::shard::{Activity, Latencies, Shard};
 
 pub(super) const STEP: Duration = Duration::from_secs(1);
 pub(super) const POINTS_MAX: usize = 300;
 
-/// Rates are for a second.
+/// Bytes are per second.
 #[derive(Clone)]
 pub(super) struct Point {
     pub produced_bytes: f64,
@@ -26,20 +26,30 @@ pub(super) struct Point {
 /// The oldest first.
 pub(super) type History = VecDeque<Point>;
 
-pub(super) async fn record_forever(watch: Arc<Watch>) {
-    let mut last: Option<(Instant, Vec<Activity>)> = None;
-    loop {
-        tokio::time::sleep(STEP).await;
-        let Ok(shards) = watch.ask_shards(Shard::activity).await else { continue };
-        let now = Instant::now();
-        if let Some((then, before)) = last.filter(|(_, before)| !before.is_empty()) {
-            let mut history = watch.history.lock().expect("its holders do not panic");
-            if history.len() == POINTS_MAX {
-                history.pop_front();
+#[derive(Default)]
+pub(super) struct Recorder(Mutex<History>);
+
+impl Recorder {
+    pub fn points(&self) -> History {
+        self.0.lock().expect("its holders do not panic").clone()
+    }
+
+    /// Adds a point at every step.
+    pub async fn run(&self, node: &LocalNode) {
+        let mut last: Option<(Instant, Vec<Activity>)> = None;
+        loop {
+            tokio::time::sleep(STEP).await;
+            let Ok(shards) = node.ask_shards(Shard::activity).await else { continue };
+            let now = Instant::now();
+            if let Some((then, before)) = last.filter(|(_, before)| !before.is_empty()) {
+                let mut history = self.0.lock().expect("its holders do not panic");
+                if history.len() == POINTS_MAX {
+                    history.pop_front();
+                }
+                history.push_back(between(&before, &shards, (now - then).as_secs_f64()));
             }
-            history.push_back(between(&before, &shards, (now - then).as_secs_f64()));
+            last = Some((now, shards));
         }
-        last = Some((now, shards));
     }
 }
 

@@ -15,67 +15,69 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use super::page::View;
-use super::{Watch, exposition, token};
+use super::{Monitor, exposition, token};
 
 /// Further ones wait in the kernel's queue.
 const CONNECTIONS_MAX: usize = 32;
 const HEADER_BYTES_MAX: usize = 16 << 10;
-const HEADER_PATIENCE: Duration = Duration::from_secs(5);
+const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
 /// For one request, its reply included.
 const CONNECTION_TIME_MAX: Duration = Duration::from_secs(30);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 const TEXT: &str = "text/plain; charset=utf-8";
 const HTML: &str = "text/html; charset=utf-8";
-/// The page runs no script, so none that a name smuggled in could run either.
+/// The page runs no script, so a script injected through a name could not run either.
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'";
 
 type Response = hyper::Response<Full<Bytes>>;
 
-pub(super) async fn serve(watch: Arc<Watch>, socket: TcpListener) {
-    let places = Arc::new(Semaphore::new(CONNECTIONS_MAX));
-    while let Ok(place) = places.clone().acquire_owned().await {
+pub(super) async fn serve(monitor: &Arc<Monitor>, socket: TcpListener) {
+    let slots = Arc::new(Semaphore::new(CONNECTIONS_MAX));
+    while let Ok(slot) = slots.clone().acquire_owned().await {
         let Ok((stream, _)) = socket.accept().await else {
             sleep(ACCEPT_RETRY).await;
             continue;
         };
-        let watch = watch.clone();
+        let monitor = monitor.clone();
         tokio::spawn(async move {
             let answer = service_fn(|request| {
-                let (watch, request) = (&watch, request.map(drop));
-                async move { Ok::<_, Infallible>(route(watch, request).await) }
+                let (monitor, request) = (&monitor, request.map(drop));
+                async move { Ok::<_, Infallible>(route(monitor, request).await) }
             });
             let connection = http1::Builder::new()
                 .timer(TokioTimer::new())
-                .header_read_timeout(HEADER_PATIENCE)
+                .header_read_timeout(HEADER_TIMEOUT)
                 .max_buf_size(HEADER_BYTES_MAX)
                 .keep_alive(false)
                 .half_close(true)
                 .serve_connection(TokioIo::new(stream), answer);
             let _ = timeout(CONNECTION_TIME_MAX, connection).await;
-            drop(place);
+            drop(slot);
         });
     }
 }
 
-async fn route(watch: &Watch, request: Request<()>) -> Response {
+async fn route(monitor: &Monitor, request: Request<()>) -> Response {
     if ![Method::GET, Method::HEAD].contains(request.method()) {
         let mut refusal = reply(StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n".into());
         refusal.headers_mut().insert(header::ALLOW, header::HeaderValue::from_static("GET, HEAD"));
         return refusal;
     }
     let is_health = ["/healthz", "/readyz"].contains(&request.uri().path());
-    if !is_health && let Err(remedy) = token::check(&watch.config.security, request.headers()) {
+    if !is_health
+        && let Err(remedy) = token::check(&monitor.node.config.security, request.headers())
+    {
         let mut refusal = reply(StatusCode::UNAUTHORIZED, TEXT, remedy.into());
         let challenge = header::HeaderValue::from_static("Basic realm=\"corelane\"");
         refusal.headers_mut().insert(header::WWW_AUTHENTICATE, challenge);
         return refusal;
     }
     let (kind, body) = match request.uri().path() {
-        "/" => (HTML, watch.page(&View::parse(request.uri().query().unwrap_or_default())).await),
-        "/metrics" => (exposition::CONTENT_TYPE, watch.metrics().await),
-        "/healthz" => (TEXT, watch.ask_shards(|_| ()).await.map(|_| "ok\n".into())),
-        "/readyz" => match watch.unreadiness().await {
+        "/" => (HTML, monitor.page(&View::parse(request.uri().query().unwrap_or_default())).await),
+        "/metrics" => (exposition::CONTENT_TYPE, monitor.metrics().await),
+        "/healthz" => (TEXT, monitor.node.ask_shards(|_| ()).await.map(|_| "ok\n".into())),
+        "/readyz" => match monitor.health.unreadiness().await {
             Ok(Some(reason)) => (TEXT, Err(anyhow::anyhow!(reason))),
             outcome => (TEXT, outcome.map(|_| "ready\n".into())),
         },

@@ -2,19 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
-use futures_util::future::join;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::exposition::{Exposition, Labels};
 use super::health::{Health, replication};
+use super::node::State;
 use super::survey::Findings;
-use super::{State, Watch};
 use crate::client::health::{KINDS, Kind};
 use crate::config::NodeConfig;
 use crate::ids::NodeId;
 use crate::metadata::BrokerStatus;
-use crate::shard::{Latencies, Shard, Vitals};
+use crate::shard::{Latencies, Vitals};
 
 type ShardMetric = (&'static str, &'static str, fn(&Vitals) -> u64);
 
@@ -40,31 +38,31 @@ const BY_SHARD: &[ShardMetric] = &[
     ("corelane_under_replicated_partitions", "Partitions led with a replica outside the ISR.", |s| s.under_replicated as u64),
 ];
 
-impl Watch {
-    pub async fn metrics(&self) -> Result<String> {
-        let shards = self.ask_shards(Shard::vitals).await?;
-        let state = self.state().clone();
-        let (groups, health) = join(self.own_groups(), self.health(&state.image)).await;
-        let Health { verdict, quorum, unreadiness, .. } = health?;
-        let mut out = Exposition::new();
-        let ready = u8::from(unreadiness.is_none());
-        out.add_one("corelane_ready", "1 while clients may be sent here.", ready.into());
-        let problems =
-            KINDS.map(|(kind, name, _)| (label("kind", name), verdict.count(kind) as f64));
-        out.add("corelane_health_problems", "Nodes or partitions with a problem.", problems);
-        add_process(&mut out, &self.config);
-        if !shards.is_empty() {
-            add_shards(&mut out, &shards, &self.config);
-            add_latencies(&mut out, &shards);
-            add_partitions(&mut out, &state, &shards, self.config.node_id);
-            add_groups(&mut out, &groups);
-            let id = quorum.as_ref().map_or(-1, |quorum| quorum.leader.0);
-            out.add_one("corelane_controller_id", "The active controller, or -1.", id.into());
-            let epoch = quorum.map(|quorum| (Vec::new(), quorum.term as f64));
-            out.add("corelane_controller_epoch", "Rises with each controller election.", epoch);
-        }
-        Ok(out.finish())
+pub(super) fn render(
+    config: &NodeConfig,
+    state: &State,
+    shards: &[Vitals],
+    groups: &Findings,
+    health: Health,
+) -> String {
+    let Health { verdict, quorum, unreadiness, .. } = health;
+    let mut out = Exposition::new();
+    let ready = u8::from(unreadiness.is_none());
+    out.add_one("corelane_ready", "1 while clients may be sent here.", ready.into());
+    let problems = KINDS.map(|(kind, name, _)| (label("kind", name), verdict.count(kind) as f64));
+    out.add("corelane_health_problems", "Nodes or partitions with a problem.", problems);
+    add_process(&mut out, config);
+    if !shards.is_empty() {
+        add_shards(&mut out, shards, config);
+        add_latencies(&mut out, shards);
+        add_partitions(&mut out, state, shards, config.node_id);
+        add_groups(&mut out, groups);
+        let id = quorum.as_ref().map_or(-1, |quorum| quorum.leader.0);
+        out.add_one("corelane_controller_id", "The active controller, or -1.", id.into());
+        let epoch = quorum.map(|quorum| (Vec::new(), quorum.term as f64));
+        out.add("corelane_controller_epoch", "Rises with each controller election.", epoch);
     }
+    out.finish()
 }
 
 fn label(name: &'static str, value: impl ToString) -> Labels {

@@ -1,22 +1,19 @@
-//! The live page. It is made whole on the server and reloads itself, so it needs no script.
+//! The live page. It is rendered on the server and reloads itself, so it needs no script.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use anyhow::Result;
-use futures_util::future::join;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::Watch;
 use super::chart::chart;
 use super::health::Health;
 use super::history::{History, Point};
 use super::survey::Findings;
 use crate::client::health::{BrokerState, Kind, Verdict};
-use crate::config::host_and_port;
+use crate::config::{NodeConfig, host_and_port};
 use crate::ids::{NodeId, PartitionId};
 use crate::metadata::{Broker, BrokerStatus, Image, Partition, Topic, topic_names};
-use crate::shard::{Shard, Vitals};
+use crate::shard::Vitals;
 
 const RELOAD_SECONDS: u32 = 2;
 const ROWS_MAX: usize = 200;
@@ -42,53 +39,55 @@ impl View {
 /// How far the slowest follower of each partition is behind.
 type Lags = BTreeMap<PartitionId, u64>;
 
-impl Watch {
-    pub(super) async fn page(&self, view: &View) -> Result<String> {
-        let vitals = self.ask_shards(Shard::vitals).await?;
-        let (image, me) = (self.state().image.clone(), self.config.node_id);
-        let (findings, health) = join(self.whole_cluster(), self.health(&image)).await;
-        let health = health?;
-        let history = self.history.lock().expect("its holders do not panic").clone();
-        let chosen = view.topic.as_deref().and_then(|name| image.topic_named(name));
-        let query = chosen.map(|topic| format!("topic={}&", topic.name)).unwrap_or_default();
-        let lags = &findings.follower_lags;
-        let page = html! {
-            (DOCTYPE)
-            html lang="en" {
-                head {
-                    meta charset="utf-8";
-                    meta name="viewport" content="width=device-width, initial-scale=1";
-                    @if !view.is_paused { meta http-equiv="refresh" content=(RELOAD_SECONDS); }
-                    title { "Corelane node " (me) }
-                    style { (PreEscaped(include_str!("page.css"))) }
+pub(super) fn render(
+    view: &View,
+    config: &NodeConfig,
+    image: &Image,
+    vitals: &[Vitals],
+    findings: &Findings,
+    health: &Health,
+    history: &History,
+) -> String {
+    let me = config.node_id;
+    let chosen = view.topic.as_deref().and_then(|name| image.topic_named(name));
+    let query = chosen.map(|topic| format!("topic={}&", topic.name)).unwrap_or_default();
+    let lags = &findings.follower_lags;
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                @if !view.is_paused { meta http-equiv="refresh" content=(RELOAD_SECONDS); }
+                title { "Corelane node " (me) }
+                style { (PreEscaped(include_str!("page.css"))) }
+            }
+            body {
+                header {
+                    h1 { "Corelane node " (me) }
+                    (headline(health))
+                    span.note { "version " (env!("CARGO_PKG_VERSION")) }
+                    @if view.is_paused { a href={ "?" (query) } { "Resume" } }
+                    @else { a href={ "?" (query) "paused" } { "Pause" } }
                 }
-                body {
-                    header {
-                        h1 { "Corelane node " (me) }
-                        (headline(&health))
-                        span.note { "version " (env!("CARGO_PKG_VERSION")) }
-                        @if view.is_paused { a href={ "?" (query) } { "Resume" } }
-                        @else { a href={ "?" (query) "paused" } { "Pause" } }
+                @if !health.verdict.problems.is_empty() {
+                    ul #problems { @for it in &health.verdict.problems { li { (it.text) } } }
+                }
+                @if config.is_broker {
+                    .pair { (charts(history)) }
+                    .pair { (brokers(image, &health.brokers, me)) (shards(vitals, history.back())) }
+                    (groups(findings))
+                    @match chosen {
+                        Some(topic) => (partitions(topic, &health.verdict, lags)),
+                        None => (topics(image, &health.verdict, lags)),
                     }
-                    @if !health.verdict.problems.is_empty() {
-                        ul #problems { @for it in &health.verdict.problems { li { (it.text) } } }
-                    }
-                    @if self.config.is_broker {
-                        .pair { (charts(&history)) }
-                        .pair { (brokers(&image, &health.brokers, me)) (shards(&vitals, history.back())) }
-                        (groups(&findings))
-                        @match chosen {
-                            Some(topic) => (partitions(topic, &health.verdict, lags)),
-                            None => (topics(&image, &health.verdict, lags)),
-                        }
-                    } @else {
-                        p { "This node is only a controller. A broker's page shows the cluster." }
-                    }
+                } @else {
+                    p { "This node is only a controller. A broker's page shows the cluster." }
                 }
             }
-        };
-        Ok(page.into_string())
-    }
+        }
+    };
+    page.into_string()
 }
 
 /// Orders the worst trouble first, and none last.
@@ -143,7 +142,8 @@ fn table(title: &str, columns: &[&str], rows: impl ExactSizeIterator<Item = Mark
     }
 }
 
-/// A user's text: short, without control characters, and unable to turn its neighbours around.
+/// Text from a user, cut short, without control characters, and isolated so that right-to-left
+/// text cannot reorder what is around it.
 fn name(text: &str) -> Markup {
     let shown = text.chars().map(|c| if c.is_control() { char::REPLACEMENT_CHARACTER } else { c });
     let shown: String = shown.take(NAME_CHARS_MAX).collect();

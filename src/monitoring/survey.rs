@@ -10,17 +10,15 @@ use std::time::{Duration, Instant};
 use tokio::sync::watch;
 use uuid::Uuid;
 
-use super::Watch;
+use super::node::LocalNode;
+use crate::client::Client;
 use crate::client::survey::GroupSummary;
-use crate::client::{Client, Identity};
-use crate::config::host_and_port;
 use crate::coordinator::group::OFFSETS_TOPIC;
 use crate::ids::{NodeId, PartitionId, TopicId};
-use crate::metadata::Broker;
 
 const FRESH_FOR: Duration = Duration::from_secs(1);
-/// A frozen broker holds a survey up for much longer. The last one's findings serve meanwhile.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// How long a caller waits for a survey before it takes the last one's findings.
+const TIMEOUT: Duration = Duration::from_secs(1);
 /// With many groups, or a frozen broker, a survey of groups may take minutes.
 const GROUPS_USABLE_FOR: Duration = Duration::from_secs(120);
 
@@ -34,7 +32,7 @@ pub(super) struct Findings {
     pub failures: Vec<String>,
 }
 
-/// One runs at a time, and only when asked for.
+/// The cached result of a slow, blocking query. It runs on demand, and one run at a time.
 pub(super) struct Survey<T> {
     latest: watch::Sender<Option<(Instant, Arc<T>)>>,
     is_running: Arc<AtomicBool>,
@@ -69,14 +67,25 @@ impl<T: Send + Sync + 'static> Survey<T> {
                 is_running.store(false, Ordering::Release);
             });
         }
-        let _ = tokio::time::timeout(PATIENCE, news.changed()).await;
+        let _ = tokio::time::timeout(TIMEOUT, news.changed()).await;
         within(usable_for)
     }
 }
 
-impl Watch {
-    pub(super) async fn own_groups(&self) -> Arc<Findings> {
-        let (image, me) = (self.state().image.clone(), self.config.node_id);
+pub(super) struct GroupSurveys {
+    node: Arc<LocalNode>,
+    own_groups: Survey<Findings>,
+    whole_cluster: Survey<Findings>,
+}
+
+impl GroupSurveys {
+    pub fn new(node: Arc<LocalNode>) -> Self {
+        Self { node, own_groups: Survey::default(), whole_cluster: Survey::default() }
+    }
+
+    /// The groups that this node coordinates.
+    pub async fn own(&self) -> Arc<Findings> {
+        let (image, me) = (self.node.state().image, self.node.config.node_id);
         let mut partitions =
             image.topic_named(OFFSETS_TOPIC).into_iter().flat_map(|t| &t.partitions);
         if !partitions.any(|partition| partition.leader == Some(me)) {
@@ -85,19 +94,10 @@ impl Watch {
         self.run(&self.own_groups, vec![me], false).await
     }
 
-    pub(super) async fn whole_cluster(&self) -> Arc<Findings> {
-        let image = self.state().image.clone();
+    pub async fn whole_cluster(&self) -> Arc<Findings> {
+        let image = self.node.state().image;
         let active = image.brokers.keys().copied().filter(|&node| image.is_active(node));
         self.run(&self.whole_cluster, active.collect(), true).await
-    }
-
-    /// A broker's address on the inter-broker listener, and how this node logs in there.
-    pub(super) fn way_to(&self, broker: &Broker) -> Option<(String, Identity)> {
-        let listener = &self.config.inter_broker_listener;
-        let (endpoint, own) = (broker.endpoint(listener)?, self.security.listener(listener));
-        let (tls, login) = (own.tls.clone(), own.login.clone());
-        let identity = Identity { client_id: "corelane-monitor".into(), tls, login };
-        Some((host_and_port(&endpoint.host, endpoint.port), identity))
     }
 
     async fn run(
@@ -106,8 +106,8 @@ impl Watch {
         brokers: Vec<NodeId>,
         wants_lags: bool,
     ) -> Arc<Findings> {
-        let me = self.state().image.brokers.get(&self.config.node_id).cloned();
-        let Some((address, identity)) = me.and_then(|me| self.way_to(&me)) else {
+        let me = self.node.state().image.brokers.get(&self.node.config.node_id).cloned();
+        let Some((address, identity)) = me.and_then(|me| self.node.address_of(&me)) else {
             return Arc::default();
         };
         let failed = |why: String| Findings { failures: vec![why], ..Findings::default() };

@@ -1,4 +1,4 @@
-//! Who may see more than a node's health.
+//! Checks `http.token`, which every route but the health checks requires.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;

@@ -15,7 +15,7 @@ use super::record::Record;
 use super::{listeners, preflight};
 use crate::config::{NodeConfig, host_and_port};
 use crate::log::{self, Recovered};
-use crate::monitoring::{Phase, Watch};
+use crate::monitoring::{Monitor, Phase};
 use crate::quorum::{self, BrokerSetup, Control, DirectoryState};
 use crate::runtime::{self, Native, ShardThread, WrapDisk};
 use crate::security::Security;
@@ -56,7 +56,7 @@ pub fn serve_on(mut config: NodeConfig, wrap_disk: WrapDisk) -> Result<()> {
         listeners::warn_of_open_http(socket, &config);
         say(&format!("monitoring on http://{}\n", socket.local_addr()?));
     }
-    let watch = Watch::start(config.clone(), security.clone(), http)?;
+    let watch = Monitor::start(config.clone(), security.clone(), http)?;
 
     let (sender, events) = unbounded_channel();
     let (record, state) = Record::open(config.clone(), data_dir.clone(), has_fixed_address)?;
@@ -87,7 +87,7 @@ struct Node {
     /// Those who still get images. All shards must stop at the same one, or a topic that was made
     /// again could wait for a directory that another shard never removes.
     recipients: Arc<Mutex<Vec<Arc<Mailbox<Native>>>>>,
-    watch: Arc<Watch>,
+    watch: Arc<Monitor>,
 }
 
 impl Node {
@@ -97,7 +97,7 @@ impl Node {
         (data_dir, record, state): (&DataDir, Record, DirectoryState),
         sockets: listeners::Bound,
         wrap_disk: WrapDisk,
-        watch: Arc<Watch>,
+        watch: Arc<Monitor>,
         events: UnboundedSender<Event>,
     ) -> Result<Self> {
         let recovered = if config.is_broker { recover(config, wrap_disk)? } else { Vec::new() };

@@ -260,9 +260,7 @@ impl World {
         self.spawn(async move {
             // What is appended or dropped during a search may or may not be found.
             let (start, end) = (subject.borrow().history.start, subject.borrow().history.end());
-            if let Some(found) =
-                unless_disturbed(shard.find_time(key, timestamp, i64::MAX).await)
-            {
+            if let Some(found) = unless_disturbed(shard.find_time(key, timestamp, i64::MAX).await) {
                 let history = &subject.borrow().history;
                 history.check_search(history.start..end, timestamp, found);
                 assert!(found.is_none_or(|at| at.offset >= start));
