@@ -144,7 +144,7 @@ impl Reader {
                 self.buffer.advance(size_of::<u32>());
                 let frame = self.buffer.split_to(length).freeze();
                 if length >= BULK_BYTES {
-                    // Or the connection would keep that much memory for good.
+                    // Otherwise the connection would keep the large buffer for good.
                     self.buffer = BytesMut::from(&self.buffer[..]);
                 }
                 return Ok(frame);

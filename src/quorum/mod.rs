@@ -1,30 +1,20 @@
 //! The replicated metadata log, and a broker's link to it.
 //!
 //! All of it runs on one tokio thread, so that a busy shard cannot delay an election. A node with
-//! the controller role runs a [`voter`]; one with the broker role runs a [`follower`], which
-//! reaches the active controller over TCP even when that is its own node.
+//! the controller role runs `controller/`. One with the broker role runs `broker/`, which reaches
+//! the active controller over TCP even when that is its own node.
 
-mod applied;
+mod broker;
 mod bulk;
-mod cluster;
+mod cluster_guard;
 mod connection;
-mod follower;
-mod formation;
-mod levels;
-mod link;
-mod office;
+mod controller;
+mod data_directory;
+mod discovery;
 pub mod raft;
 mod recovery;
-mod seats;
-mod server;
-mod signs;
-mod status;
-mod suspicion;
 #[cfg(test)]
 mod tests;
-mod vote_guard;
-mod voter;
-mod voters;
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -37,13 +27,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use tokio::sync::{oneshot, watch};
 
-pub use self::applied::{DirectoryRecord, DirectoryState};
-use self::cluster::ClusterGuard;
-use self::follower::Follower;
-use self::link::Link;
+use self::broker::channel::ControllerChannel;
+use self::broker::lifecycle::{BrokerLifecycle, Signals};
+use self::cluster_guard::ClusterGuard;
+use self::controller::voter::Voter;
+use self::controller::{bootstrap, fast_failover, vote_guard};
+pub use self::data_directory::{DirectoryRecord, DirectoryState};
+use self::discovery::Discovery;
 pub use self::recovery::Survivor;
-use self::voter::Voter;
-use self::voters::Voters;
 use crate::config::NodeConfig;
 use crate::ids::{ClusterId, DirectoryId, PartitionId};
 use crate::metadata::{ControllerLink, ImageSink};
@@ -78,7 +69,7 @@ pub enum Event {
 
 /// The control thread. Dropping this stops it as abruptly as a crash would.
 pub struct Control {
-    link: Arc<Link>,
+    channel: Arc<ControllerChannel>,
     /// Set to ask for a controlled shutdown.
     leaving: watch::Sender<bool>,
     left: Mutex<std_mpsc::Receiver<()>>,
@@ -88,18 +79,18 @@ pub struct Control {
 /// Spawns the control thread and returns at once.
 pub fn start(setup: Setup, events: Box<dyn Fn(Event) + Send>) -> Result<Control> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let link = Arc::new(Link::new(runtime.handle().clone(), &setup.config));
+    let channel = Arc::new(ControllerChannel::new(runtime.handle().clone(), &setup.config));
     let (leaving, is_leaving) = watch::channel(false);
     let (has_left, left) = std_mpsc::channel();
     let (stop, stopped) = oneshot::channel();
-    let departure = Departure { is_leaving, has_left };
-    let thread_link = link.clone();
+    let shutdown = Shutdown { is_leaving, has_left };
+    let thread_channel = channel.clone();
     let body = move || {
         let on_ready = || events(Event::Ready);
         let work = async {
             tokio::select! {
                 _ = stopped => None,
-                Err(error) = run(setup, &thread_link, departure, &on_ready) => Some(error),
+                Err(error) = run(setup, &thread_channel, shutdown, &on_ready) => Some(error),
             }
         };
         let failure = catch_unwind(AssertUnwindSafe(|| runtime.block_on(work)))
@@ -110,12 +101,12 @@ pub fn start(setup: Setup, events: Box<dyn Fn(Event) + Send>) -> Result<Control>
     };
     let thread = std::thread::Builder::new().name("control".into()).spawn(body);
     let thread = thread.context("cannot start the control thread")?;
-    Ok(Control { link, leaving, left: Mutex::new(left), running: Some((stop, thread)) })
+    Ok(Control { channel, leaving, left: Mutex::new(left), running: Some((stop, thread)) })
 }
 
 impl Control {
     pub fn link(&self) -> Arc<dyn ControllerLink> {
-        self.link.clone()
+        self.channel.clone()
     }
 
     /// Moves this node's leaderships, the quorum's included, to other nodes. Blocks until that is
@@ -142,7 +133,7 @@ impl Drop for Control {
     }
 }
 
-struct Departure {
+struct Shutdown {
     is_leaving: watch::Receiver<bool>,
     /// Dropped when the node has left.
     has_left: std_mpsc::Sender<()>,
@@ -150,18 +141,19 @@ struct Departure {
 
 async fn run(
     setup: Setup,
-    link: &Link,
-    departure: Departure,
+    channel: &ControllerChannel,
+    shutdown: Shutdown,
     on_ready: &dyn Fn(),
 ) -> Result<Infallible> {
     let config = setup.config;
     let cluster = Arc::new(ClusterGuard::new(&config, setup.cluster, setup.record.clone()));
-    let seat = config.is_controller.then(|| formation::own_seat(&config, setup.directory));
+    let advertised = config.is_controller.then(|| bootstrap::own_address(&config, setup.directory));
     let listener = setup.controller_listeners.first();
-    let voters = Arc::new(Voters::new(&config, setup.security, listener, seat.clone())?);
+    let discovery =
+        Arc::new(Discovery::new(&config, setup.security, listener, advertised.clone())?);
     let voter = match config.is_controller {
         true => Some(
-            Voter::open(config.clone(), voters.clone(), cluster.clone(), setup.state.clone())
+            Voter::open(config.clone(), discovery.clone(), cluster.clone(), setup.state.clone())
                 .await?,
         ),
         false => None,
@@ -173,40 +165,41 @@ async fn run(
     let (has_stored, stored) = watch::channel(0);
     let is_broker = setup.broker.is_some();
     let (broker_has_left, broker_left) = oneshot::channel::<()>();
-    let Departure { mut is_leaving, has_left } = departure;
-    let store = applied::keep_stored(setup.record.clone(), applied, has_stored, is_leaving.clone());
-    let follower = setup.broker.map(|broker| {
-        let signals = follower::Signals {
+    let Shutdown { mut is_leaving, has_left } = shutdown;
+    let store =
+        data_directory::keep_stored(setup.record.clone(), applied, has_stored, is_leaving.clone());
+    let lifecycle = setup.broker.map(|broker| {
+        let signals = Signals {
             on_ready: Some(on_ready),
             is_leaving: is_leaving.clone(),
             has_left: Some(broker_has_left),
             published,
             stored,
         };
-        Follower::new(&config, (setup.directory, &setup.state), broker, link, signals)
+        BrokerLifecycle::new(&config, (setup.directory, &setup.state), broker, channel, signals)
     });
 
     let follow = async {
-        let Some(follower) = follower else { return pending().await };
-        follower.run(&voters, &cluster).await
+        let Some(lifecycle) = lifecycle else { return pending().await };
+        lifecycle.run(&discovery, &cluster).await
     };
     let vote = async {
         let Some(voter) = &voter else { return pending().await };
         tokio::select! {
             failure = voter.run(setup.controller_listeners) => failure,
             failure = vote_guard::run(voter, setup.record.clone()) => failure,
-            never = suspicion::replace_lost_leaders(voter, link) => match never {},
-            never = voter.report_majority(&link.has_majority) => match never {},
+            never = fast_failover::replace_lost_leaders(voter, channel) => match never {},
+            never = voter.report_majority(&channel.has_majority) => match never {},
         }
     };
     let join = async {
-        if let Some((voter, seat)) = voter.as_ref().zip(seat.as_ref()) {
-            let is_voter = formation::join(voter, seat).await?;
+        if let Some((voter, advertised)) = voter.as_ref().zip(advertised.as_ref()) {
+            let is_voter = bootstrap::join(voter, advertised).await?;
             if !is_broker {
-                link.has_majority.store(true, Ordering::Relaxed);
+                channel.has_majority.store(true, Ordering::Relaxed);
                 on_ready();
             }
-            return formation::stay(voter, seat, is_voter).await;
+            return bootstrap::stay(voter, advertised, is_voter).await;
         }
         pending().await
     };
@@ -221,12 +214,18 @@ async fn run(
         drop(has_left);
         pending().await
     };
+    // The quorum's log is on the same disk as a stuck shard's.
+    let resign = async || {
+        if let Some(voter) = &voter {
+            voter.hand_over("a shard of this node is stuck").await;
+        }
+    };
     tokio::select! {
         failure = follow => failure,
         failure = vote => failure,
         failure = join => failure,
         failure = leave => failure,
         failure = store => failure,
-        never = link.signs.report_stuck_shards(voter.as_deref()) => match never {},
+        never = channel.liveness.report_stuck_shards(resign) => match never {},
     }
 }

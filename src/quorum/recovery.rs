@@ -7,8 +7,8 @@ use anyhow::{Context, Result, bail, ensure};
 use futures_util::future::join_all;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
+use super::discovery::Discovery;
 use super::raft::StoredQuorum;
-use super::voters::Voters;
 use crate::config::NodeConfig;
 use crate::controller::restore;
 use crate::ids::{ClusterId, NodeId};
@@ -52,9 +52,9 @@ impl<'a> Survivor<'a> {
 
     /// A controller that runs on with the old metadata could be half of a second cluster.
     pub fn check_that_no_other_runs(&self, security: Arc<Security>) -> Result<()> {
-        let voters = Voters::new(self.config, security, None, None)?;
-        let others = voters.configured.iter().filter(|it| it.node != Some(self.config.node_id));
-        let calls = join_all(others.map(|address| address.identify(&voters.security)));
+        let discovery = Discovery::new(self.config, security, None, None)?;
+        let others = discovery.configured.iter().filter(|it| it.node != Some(self.config.node_id));
+        let calls = join_all(others.map(|address| address.identify(&discovery.security)));
         for identity in block_on(calls)?.into_iter().flatten() {
             if !identity.is_empty && identity.cluster == Some(self.image().cluster_id) {
                 bail!(

@@ -360,7 +360,7 @@ fn every_partition_has_a_leader_after_a_full_restart() {
 }
 
 #[test]
-fn a_wiped_voter_takes_its_old_seat_as_a_new_member() {
+fn a_wiped_voter_takes_its_old_place_as_a_new_member() {
     let mut nodes = combined(3);
     nodes[1].create("orders", 3);
     // So that the log has been purged, and it needs a snapshot.
@@ -544,13 +544,13 @@ fn a_dead_controllers_id_moves_to_a_new_address_only_when_an_operator_says_so() 
     nodes[2] = Node { quorum: nodes[2].quorum.clone(), ..Node::new(3, "controller") };
     nodes[2].start();
     nodes[2].await_ready();
-    let is_seated = |nodes: &[Node]| {
+    let is_voter_now = |nodes: &[Node]| {
         let members = nodes[0].quorum().members;
         members.iter().any(|member| member.is_voter && member.directory == nodes[2].disk.id)
     };
-    assert!(!is_seated(&nodes));
+    assert!(!is_voter_now(&nodes));
     nodes[0].change(&nodes[2], true);
-    assert!(is_seated(&nodes) && nodes[0].voters() == [1, 2, 3]);
+    assert!(is_voter_now(&nodes) && nodes[0].voters() == [1, 2, 3]);
     nodes[1].kill();
     nodes[0].allocate();
 }
@@ -699,9 +699,12 @@ fn every_request_is_answered_once_even_without_a_controller() {
         let on_answer = Box::new(move |answer| sender.send(answer).unwrap());
         link.submit(Request::AllocateProducerIds, PATIENCE, on_answer);
     };
-    (0..=link::REQUESTS_MAX).for_each(|_| submit());
+    (0..=broker::channel::REQUESTS_MAX).for_each(|_| submit());
     assert_eq!(answers.try_iter().collect::<Vec<_>>(), [Err(Unanswered)]);
     broker.kill();
     submit();
-    assert_eq!(answers.try_iter().filter(Result::is_err).count(), link::REQUESTS_MAX + 1);
+    assert_eq!(
+        answers.try_iter().filter(Result::is_err).count(),
+        broker::channel::REQUESTS_MAX + 1
+    );
 }

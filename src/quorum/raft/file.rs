@@ -57,17 +57,17 @@ impl FrameFile {
                     .mode(0o600)
                     .open(&unfinished)
             };
-            let file = with_room(path, || patiently(create))?;
+            let file = retry_while_full(path, || retry_open(create))?;
             let header = [&MAGIC[..], &u32::from(level.0).to_le_bytes()].concat();
             let mut len = 0;
             for bytes in
                 [header].into_iter().chain(payloads.into_iter().map(|it| frame(it.as_ref())))
             {
-                with_room(path, || file.write_all_at(&bytes, len))?;
+                retry_while_full(path, || file.write_all_at(&bytes, len))?;
                 len += bytes.len() as u64;
             }
             file.sync_all()?;
-            with_room(path, || fs::rename(&unfinished, path))?;
+            retry_while_full(path, || fs::rename(&unfinished, path))?;
             sync_parent(path)?;
             Ok(FrameFile { file, path: path.to_owned(), len })
         };
@@ -76,7 +76,7 @@ impl FrameFile {
 
     pub fn append(&mut self, payload: &[u8]) -> io::Result<()> {
         let frame = frame(payload);
-        let written = with_room(&self.path, || self.file.write_all_at(&frame, self.len));
+        let written = retry_while_full(&self.path, || self.file.write_all_at(&frame, self.len));
         self.len += frame.len() as u64;
         written
             .and_then(|()| self.file.sync_data())
@@ -130,11 +130,11 @@ fn failed(action: &str, path: &Path, error: io::Error) -> io::Error {
 
 fn sync_parent(path: &Path) -> io::Result<()> {
     let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty());
-    patiently(|| File::open(parent.unwrap_or(Path::new("."))))?.sync_all()
+    retry_open(|| File::open(parent.unwrap_or(Path::new("."))))?.sync_all()
 }
 
 /// Outlasts a shortage of descriptors, however long.
-fn patiently(open: impl Fn() -> io::Result<File>) -> io::Result<File> {
+fn retry_open(open: impl Fn() -> io::Result<File>) -> io::Result<File> {
     let is_shortage = |e: &io::Error| matches!(e.raw_os_error(), Some(libc::EMFILE | libc::ENFILE));
     loop {
         for _ in 0..OPENS_PER_WARNING {
@@ -150,7 +150,7 @@ fn patiently(open: impl Fn() -> io::Result<File>) -> io::Result<File> {
 }
 
 /// Repeats a `step`, which must not be a sync, for as long as the disk is full.
-fn with_room<T>(path: &Path, step: impl Fn() -> io::Result<T>) -> io::Result<T> {
+fn retry_while_full<T>(path: &Path, step: impl Fn() -> io::Result<T>) -> io::Result<T> {
     let is_full =
         |e: &io::Error| matches!(e.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
     let mut outcome = step();

@@ -16,8 +16,8 @@ use super::codec::{read_entry, read_log_id, read_vote, write_entry, write_log_id
 use super::file::{self, FrameFile};
 use super::{Entry, LogId, MemberId, Types, Vote, entry_bytes, last_entry, machine};
 use crate::ids::NodeId;
-use crate::metadata::FeatureLevel;
-use crate::peer::control::LastEntry;
+use crate::metadata::{FeatureLevel, Image};
+use crate::peer::control::{LastEntry, LogSummary};
 use crate::peer::flat::{self, Malformed, tables};
 use crate::peer::generated::raft_generated as fb;
 use crate::peer::metadata::{delta_stored_versions, delta_version};
@@ -163,7 +163,7 @@ impl Log {
     }
 }
 
-/// The log as it is in memory, for others than Raft.
+/// Read access to the log in memory, for code outside Raft.
 pub struct LogView(Arc<Mutex<Log>>);
 
 impl LogView {
@@ -171,24 +171,24 @@ impl LogView {
         last_entry(self.0.lock().expect("its holders do not panic").last())
     }
 
-    /// Of the metadata, if every entry were committed.
-    pub fn version(&self) -> Option<u64> {
+    /// Describes the metadata as if every entry were committed. `image` is what has been applied.
+    pub fn summary(&self, image: &Image) -> LogSummary {
         let log = self.0.lock().expect("its holders do not panic");
-        log.entries.values().rev().find_map(|entry| match &entry.payload {
-            EntryPayload::Normal(proposal) => delta_version(&proposal.0).ok(),
+        let newest_first = log.entries.values().rev().filter_map(|entry| match &entry.payload {
+            EntryPayload::Normal(proposal) => Some(proposal),
             _ => None,
-        })
-    }
-
-    /// The last that any entry holds, committed or not.
-    pub fn stored_versions(&self) -> Option<BTreeMap<NodeId, u64>> {
-        let log = self.0.lock().expect("its holders do not panic");
-        log.entries.values().rev().find_map(|entry| match &entry.payload {
-            EntryPayload::Normal(proposal) if proposal.1 >= FeatureLevel::V2 => {
-                delta_stored_versions(&proposal.0).ok()?
-            }
-            _ => None,
-        })
+        });
+        let mut proposals = newest_first.peekable();
+        let version = proposals.peek().and_then(|newest| delta_version(&newest.0).ok());
+        let stored_versions = proposals
+            .filter(|proposal| proposal.1 >= FeatureLevel::V2)
+            .find_map(|proposal| delta_stored_versions(&proposal.0).ok()?);
+        LogSummary {
+            last: last_entry(log.last()),
+            version: version.unwrap_or(0).max(image.version),
+            stored_versions: stored_versions.unwrap_or_else(|| image.stored_versions.clone()),
+            recovered_version: image.history.recovery.map_or(0, |recovery| recovery.version),
+        }
     }
 }
 

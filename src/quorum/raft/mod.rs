@@ -25,7 +25,7 @@ pub use self::log::LogStore;
 pub(super) use self::log::LogView;
 pub use self::machine::StateMachine;
 pub use self::message::{Answer, Call};
-pub(super) use self::network::{Network, answer, hand_over_for};
+pub(super) use self::network::{Network, hand_over_for};
 pub(super) use self::offline::StoredQuorum;
 use crate::ids::NodeId;
 use crate::metadata::{ControllerAddress, Delta, FeatureLevel};
@@ -37,7 +37,7 @@ openraft::declare_raft_types!(
 );
 
 pub(super) type Raft = openraft::Raft<Types, StateMachine>;
-/// A member has no seat until it has told the active controller where it listens.
+/// A member has no address until it has told the active controller where it listens.
 pub type Membership = openraft::Membership<MemberId, Option<ControllerAddress>>;
 pub type Entry = alias::EntryOf<Types>;
 pub type LogId = alias::LogIdOf<Types>;
@@ -46,12 +46,12 @@ pub type SnapshotMeta = alias::SnapshotMetaOf<Types>;
 /// Its data is the encoded delta that builds the image from nothing.
 pub type Snapshot = alias::SnapshotOf<Types, Bytes>;
 
-fn last_entry(id: Option<LogId>) -> LastEntry {
+pub(super) fn last_entry(id: Option<LogId>) -> LastEntry {
     id.map(|id| (id.leader_id.term, id.leader_id.node_id.0, id.index))
 }
 
 /// A node id and a number drawn when its log was created. Raft's promises are made by a log, so a
-/// node that has lost its log is a stranger to the quorum.
+/// node that has lost its log is a new member to the quorum.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct MemberId(pub u64);
 
@@ -79,17 +79,17 @@ impl fmt::Display for MemberId {
 }
 
 /// The leader that a voter follows, and for how long it has not heard from it.
-pub(super) struct Allegiance {
+pub(super) struct KnownLeader {
     vote: Vote,
     pub silence: Duration,
 }
 
-impl Allegiance {
+impl KnownLeader {
     /// `None` during an election.
     pub async fn of(raft: &Raft) -> Option<Self> {
         let state = raft.with_raft_state(|state| (*state.vote_ref(), state.vote_last_modified()));
         let (vote, heard_at) = state.await.ok().filter(|(vote, _)| vote.committed)?;
-        Some(Allegiance { vote, silence: heard_at?.elapsed() })
+        Some(KnownLeader { vote, silence: heard_at?.elapsed() })
     }
 
     pub fn leader(&self) -> MemberId {

@@ -15,16 +15,12 @@ use openraft::{AnyError, RaftNetworkFactory, RaftNetworkV2};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{
-    Allegiance, Answer, Call, LogStore, MemberId, Raft, Snapshot, StateMachine, Types, Vote,
-    last_entry,
-};
+use super::{Answer, Call, KnownLeader, LogStore, MemberId, Snapshot, StateMachine, Types, Vote};
 use crate::metadata::{ControllerAddress, FeatureLevel, Image};
 use crate::peer::control::Message;
 use crate::quorum::bulk;
 use crate::quorum::connection::Connection;
-use crate::quorum::vote_guard::VoteGuard;
-use crate::quorum::voters::Voters;
+use crate::quorum::discovery::Discovery;
 
 /// openraft suggests one heartbeat interval, which a sync on a busy disk often exceeds.
 const CALL_TIMEOUT: Duration = Duration::from_secs(3);
@@ -32,14 +28,14 @@ const UNREACHABLE_PAUSE: Duration = Duration::from_millis(200);
 
 #[derive(Clone)]
 pub(in crate::quorum) struct Network {
-    voters: Arc<Voters>,
+    discovery: Arc<Discovery>,
     log_level: watch::Receiver<FeatureLevel>,
     image: watch::Receiver<Arc<Image>>,
 }
 
 impl Network {
-    pub fn new(voters: Arc<Voters>, log: &LogStore, machine: &StateMachine) -> Self {
-        Network { voters, log_level: log.levels(), image: machine.images() }
+    pub fn new(discovery: Arc<Discovery>, log: &LogStore, machine: &StateMachine) -> Self {
+        Network { discovery, log_level: log.levels(), image: machine.images() }
     }
 
     /// What another voter must read. An entry counts before it is committed, since an older
@@ -77,13 +73,13 @@ impl Client {
     async fn call<T>(
         &mut self,
         call: Call,
-        patience: Duration,
+        time_limit: Duration,
         read: impl FnOnce(Answer) -> Option<T>,
     ) -> Result<T, Unreachable<Types>> {
         let outcome = async {
             let request = bulk::run(call.bytes(), move || call.encode()).await;
-            let patience = patience + bulk::extra_time(request.len());
-            let answer = timeout(patience, self.exchange(&request)).await??;
+            let time_limit = time_limit + bulk::extra_time(request.len());
+            let answer = timeout(time_limit, self.exchange(&request)).await??;
             read(Answer::decode(&answer)?).context("the answer does not fit the call")
         };
         outcome.await.map_err(|error| Unreachable::new(&AnyError::error(format!("{error:#}"))))
@@ -102,7 +98,7 @@ impl Client {
         }
         let mut connection = match self.connection.take() {
             Some(connection) => connection,
-            None => self.network.voters.connect(node, needed, &self.opening()).await?,
+            None => self.network.discovery.connect(node, needed, &self.opening()).await?,
         };
         connection.writer.send_frame(request).await?;
         self.unanswered = Some((connection, Instant::now() + CALL_TIMEOUT));
@@ -117,7 +113,10 @@ impl Client {
     }
 
     fn opening(&self) -> Message {
-        Message::OpenRaft { member: self.target.0, seat: self.network.voters.own_seat.clone() }
+        Message::OpenRaft {
+            member: self.target.0,
+            seat: self.network.discovery.own_address.clone(),
+        }
     }
 
     async fn canvass(
@@ -189,9 +188,9 @@ impl RaftNetworkV2<Types> for Client {
     }
 }
 
-/// Tells `successor` to stand at once, as the lost leader would have done before it stopped.
+/// Tells `successor` to start an election at once, as the lost leader would have done before it stopped.
 pub(in crate::quorum) async fn hand_over_for(
-    lost: Allegiance,
+    lost: KnownLeader,
     successor: MemberId,
     network: &Network,
 ) {
@@ -199,37 +198,4 @@ pub(in crate::quorum) async fn hand_over_for(
     let request = TransferLeaderRequest::new(lost.vote, successor, None);
     // If it fails, an ordinary election follows.
     let _ = client.transfer_leader(request, RPCOption::new(CALL_TIMEOUT)).await;
-}
-
-/// Serves one call from another voter.
-pub(in crate::quorum) async fn answer(
-    raft: &Raft,
-    guard: &VoteGuard,
-    request: Bytes,
-) -> Result<Bytes> {
-    let call = bulk::run(request.len(), move || Call::decode(&request)).await?;
-    if let Call::Canvass { request, .. } = &call {
-        let members = raft.with_raft_state(|it| it.membership_state.effective().clone()).await?;
-        let candidate = request.vote.leader_id.node_id;
-        let is_new_voter = members.voter_ids().next().is_some()
-            && members.voter_ids().all(|member| member.node() != candidate.node());
-        guard.check_candidate(last_entry(request.last_log_id), is_new_voter).await?;
-    }
-    let answer = match call {
-        Call::Append(request) => Answer::Append(raft.append_entries(request).await?),
-        Call::Canvass { request, is_pre_vote: true } => {
-            Answer::Canvass(raft.pre_vote(request).await?)
-        }
-        Call::Canvass { request, .. } => Answer::Canvass(raft.vote(request).await?),
-        Call::Snapshot(vote, snapshot) => {
-            Answer::Done(Some(raft.install_full_snapshot(vote, snapshot).await?.vote))
-        }
-        Call::HandOver(_) if !guard.is_open() => Answer::Done(None),
-        Call::HandOver(request) => {
-            // If it is declined, an ordinary election follows.
-            let _ = raft.handle_transfer_leader(request).await?;
-            Answer::Done(None)
-        }
-    };
-    Ok(answer.encode())
 }

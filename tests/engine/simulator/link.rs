@@ -1,4 +1,4 @@
-//! A broker's way to the controller, as in `src/quorum/follower.rs` and `link.rs`.
+//! A broker's way to the controller, as in `src/quorum/broker/`.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -103,7 +103,7 @@ impl Process {
         }
     }
 
-    /// As `src/quorum/applied.rs`.
+    /// As `src/quorum/data_directory.rs`.
     pub async fn store_applied(self: Rc<Self>) {
         let link = &self.link;
         loop {

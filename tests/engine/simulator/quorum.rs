@@ -1,4 +1,4 @@
-//! The real [`Controller`], driven as `src/quorum/office.rs` does, on a model of the Raft log.
+//! The real [`Controller`], driven as `src/quorum/controller/active_controller.rs` does, on a model of the Raft log.
 //!
 //! The model keeps Raft's promise and no more: entries commit in one order, after a delay. The
 //! entry that a deposed leader was writing may or may not commit, and the deposed leader may go on

@@ -1,4 +1,4 @@
-//! Keeps the data directory's note of the metadata that this node has applied.
+//! Records in the data directory which metadata this node has applied.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -24,7 +24,7 @@ pub struct DirectoryState {
     pub is_snapshot: bool,
     /// Its `quorum/` is a copy, and no active controller has brought it up to date since.
     pub has_copied_quorum: bool,
-    /// It is empty, and the disk that held this cluster's data is not mounted. The text says so.
+    /// It is empty, and the disk that held this cluster's data is not mounted. The text is for the log.
     pub missing_disk: Option<(ClusterId, String)>,
     /// It is empty, and its last cluster had these controllers, which the settings do not name.
     /// The text says how to forget them.

@@ -1,9 +1,8 @@
-//! Replaces the quorum's leader without an election timeout, when there is more to go on than
-//! silence.
+//! Replaces the quorum's leader without an election timeout, when there is evidence that it is gone.
 //!
 //! A voter that suspects the leader consults the others, and each judges by what it sees itself. If
-//! a majority agrees, the one with the longest log stands at once, as in a hand-over. That is an
-//! ordinary Raft election, so a wrong suspicion costs a change of controller and nothing else.
+//! a majority agrees, the one with the longest log starts an election at once, as in a hand-over.
+//! That is an ordinary Raft election, so a wrong suspicion costs only a change of controller.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -13,10 +12,10 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{sleep, timeout};
 
-use super::link::Link;
-use super::raft::{self, Allegiance, MemberId};
 use super::voter::Voter;
 use crate::peer::control::{FailoverReason, Message};
+use crate::quorum::broker::channel::ControllerChannel;
+use crate::quorum::raft::{self, KnownLeader, MemberId};
 
 /// A dying process may close its listener after its connections.
 const PROBES: usize = 5;
@@ -26,21 +25,21 @@ const CONSULTATION_TIMEOUT: Duration = Duration::from_millis(200);
 /// Of the election timeout, which is five of the leader's heartbeats.
 const SILENCE_PERCENT: u32 = 45;
 
-pub(super) async fn replace_lost_leaders(voter: &Voter, link: &Link) -> Infallible {
+pub async fn replace_lost_leaders(voter: &Voter, channel: &ControllerChannel) -> Infallible {
     let after_closures = async {
         loop {
             voter.raft_connection_closed.notified().await;
             for _ in 0..PROBES {
-                depose(voter, FailoverReason::Gone).await;
+                replace_leader(voter, FailoverReason::Gone).await;
                 sleep(PAUSE).await;
             }
         }
     };
     let while_needed = async {
         loop {
-            link.until_isr_change_waits().await;
+            channel.until_isr_change_waits().await;
             sleep(PAUSE).await;
-            depose(voter, FailoverReason::Silent).await;
+            replace_leader(voter, FailoverReason::Silent).await;
         }
     };
     tokio::select! {
@@ -50,54 +49,54 @@ pub(super) async fn replace_lost_leaders(voter: &Voter, link: &Link) -> Infallib
 }
 
 /// The answer to another voter's `Consult`.
-pub(super) async fn opinion(voter: &Voter, grounds: FailoverReason) -> Message {
+pub(super) async fn opinion(voter: &Voter, reason: FailoverReason) -> Message {
     Message::Opinion {
         member: voter.member.0,
-        lost_term: suspect(voter, grounds).await.map(|allegiance| allegiance.term()),
+        lost_term: suspect(voter, reason).await.map(|known| known.term()),
         last_index: voter.inspect(|metrics| metrics.last_log_index.unwrap_or(0)),
     }
 }
 
-/// The leader that this voter follows, if `grounds` hold for it as seen from here.
-async fn suspect(voter: &Voter, grounds: FailoverReason) -> Option<Allegiance> {
-    let allegiance = Allegiance::of(&voter.raft).await.filter(|a| a.leader() != voter.member)?;
-    let holds = match grounds {
+/// The leader that this voter follows, if this voter too finds that `reason` applies to it.
+async fn suspect(voter: &Voter, reason: FailoverReason) -> Option<KnownLeader> {
+    let known = KnownLeader::of(&voter.raft).await.filter(|a| a.leader() != voter.member)?;
+    let holds = match reason {
         FailoverReason::Silent => {
-            allegiance.silence >= voter.config.election_timeout * SILENCE_PERCENT / 100
+            known.silence >= voter.config.election_timeout * SILENCE_PERCENT / 100
         }
         FailoverReason::Gone => {
-            let is_gone = voter.voters.is_gone(allegiance.leader().node());
+            let is_gone = voter.discovery.is_gone(known.leader().node());
             timeout(PROBE_TIMEOUT, is_gone).await == Ok(true)
         }
     };
-    holds.then_some(allegiance)
+    holds.then_some(known)
 }
 
-async fn depose(voter: &Voter, grounds: FailoverReason) {
-    let Some(allegiance) = suspect(voter, grounds).await else { return };
-    let consultation = choose_candidate(voter, grounds, allegiance.term());
+async fn replace_leader(voter: &Voter, reason: FailoverReason) {
+    let Some(known) = suspect(voter, reason).await else { return };
+    let consultation = choose_candidate(voter, reason, known.term());
     let Ok(Some(candidate)) = timeout(CONSULTATION_TIMEOUT, consultation).await else { return };
-    let why = match grounds {
+    let why = match reason {
         FailoverReason::Gone => "its port refuses connections",
         FailoverReason::Silent => "it is silent while an ISR change waits",
     };
-    let (lost, next) = (allegiance.leader().node(), candidate.node());
+    let (lost, next) = (known.leader().node(), candidate.node());
     tracing::info!("asking controller {next} to take over from controller {lost}: {why}");
-    let hand_over = raft::hand_over_for(allegiance, candidate, &voter.network);
+    let hand_over = raft::hand_over_for(known, candidate, &voter.network);
     let _ = timeout(CONSULTATION_TIMEOUT, hand_over).await;
 }
 
-/// Of the first majority that has lost the leader of `term`, one whose log the rest can vote for.
-async fn choose_candidate(voter: &Voter, grounds: FailoverReason, term: u64) -> Option<MemberId> {
-    let seats: Vec<_> = voter.membership().voter_ids().collect();
-    let addresses = voter.voters.addresses();
+/// The voter with the longest log among the first majority that has lost the leader of `term`.
+async fn choose_candidate(voter: &Voter, reason: FailoverReason, term: u64) -> Option<MemberId> {
+    let voters: Vec<_> = voter.membership().voter_ids().collect();
+    let addresses = voter.discovery.addresses();
     let mut opinions: FuturesUnordered<_> =
-        addresses.iter().map(|at| at.consult(&voter.voters.security, grounds)).collect();
+        addresses.iter().map(|at| at.consult(&voter.discovery.security, reason)).collect();
     let mut agreeing = BTreeMap::new();
-    while 2 * agreeing.len() <= seats.len() {
+    while 2 * agreeing.len() <= voters.len() {
         if let Ok(Message::Opinion { member, lost_term, last_index }) = opinions.next().await?
             && lost_term == Some(term)
-            && seats.contains(&MemberId(member))
+            && voters.contains(&MemberId(member))
         {
             agreeing.insert(MemberId(member), last_index);
         }

@@ -1,5 +1,5 @@
 //! Where the controllers are. The settings come first, so that addresses may change between runs.
-//! What the cluster says adds the controllers that they do not name.
+//! Controllers that the settings do not name are learned from the cluster.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -25,10 +25,10 @@ pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(50);
 const IDENTIFY_TIMEOUT: Duration = Duration::from_secs(2);
 /// A held call is renewed this often, in case its peer vanished without closing it.
 const HOLD_TIMEOUT: Duration = Duration::from_secs(10);
-/// While no controller answers, the others are asked this often whom else they know.
-const SCOUT_INTERVAL: Duration = Duration::from_millis(500);
+/// While no controller answers, the others are asked this often which controllers they know.
+const DISCOVERY_INTERVAL: Duration = Duration::from_millis(500);
 /// Far more than any quorum has.
-const HEARSAY_MAX: usize = 64;
+const REPORTED_MAX: usize = 64;
 
 #[derive(Clone, PartialEq)]
 pub(super) struct Address {
@@ -36,7 +36,7 @@ pub(super) struct Address {
     pub node: Option<NodeId>,
     host: String,
     port: u16,
-    /// This node's, which no certificate need name.
+    /// Whether it is this node's own address, which its certificate need not name.
     is_own: bool,
 }
 
@@ -46,7 +46,7 @@ pub(super) struct Identity {
     pub cluster: Option<ClusterId>,
     pub feature_level: FeatureLevel,
     pub log: LogSummary,
-    seats: Vec<ControllerAddress>,
+    controllers: Vec<ControllerAddress>,
 }
 
 /// The active controller's answer.
@@ -57,9 +57,9 @@ pub(super) struct Answered {
 }
 
 impl Address {
-    pub fn of(seat: &ControllerAddress) -> Self {
-        let (host, port) = (seat.endpoint.host.clone(), seat.endpoint.port);
-        Self { node: Some(seat.node), host, port, is_own: false }
+    pub fn of(advertised: &ControllerAddress) -> Self {
+        let (host, port) = (advertised.endpoint.host.clone(), advertised.endpoint.port);
+        Self { node: Some(advertised.node), host, port, is_own: false }
     }
 
     async fn open(
@@ -77,17 +77,17 @@ impl Address {
         &self,
         security: &Security,
         opening: &Message,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<(Connection, Message)> {
         let call = async {
             let mut connection = self.open(security, FeatureLevel::V1, opening).await?;
             connection.reader.read().await?;
             anyhow::Ok(connection)
         };
-        let mut connection = timeout(patience, call).await.context("no answer")??;
+        let mut connection = timeout(time_limit, call).await.context("no answer")??;
         // A `Welcome` holds all the metadata, and may take any time as long as it keeps coming.
         loop {
-            connection.reader.await_frame(patience).await?;
+            connection.reader.await_frame(time_limit).await?;
             match connection.reader.receive().await? {
                 Message::HeartbeatAnswer if *opening == Message::Follow => {}
                 answer => return Ok((connection, answer)),
@@ -98,7 +98,8 @@ impl Address {
     pub async fn identify(&self, security: &Security) -> Result<Identity> {
         let answer = self.call(security, &Message::Identify, IDENTIFY_TIMEOUT).await;
         let (connection, answer) = answer.with_context(|| format!("cannot reach {self}"))?;
-        let Message::Identity { member, is_empty, cluster, seats, log } = answer else {
+        let Message::Identity { member, is_empty, cluster, seats: controllers, log } = answer
+        else {
             bail!("{self} is no controller")
         };
         let member = MemberId(member);
@@ -108,11 +109,11 @@ impl Address {
             member.node()
         );
         let feature_level = connection.reader.peer_level;
-        Ok(Identity { member, is_empty, cluster, feature_level, log, seats })
+        Ok(Identity { member, is_empty, cluster, feature_level, log, controllers })
     }
 
-    pub async fn consult(&self, security: &Security, grounds: FailoverReason) -> Result<Message> {
-        Ok(self.call(security, &Message::Consult(grounds), IDENTIFY_TIMEOUT).await?.1)
+    pub async fn consult(&self, security: &Security, reason: FailoverReason) -> Result<Message> {
+        Ok(self.call(security, &Message::Consult(reason), IDENTIFY_TIMEOUT).await?.1)
     }
 
     fn may_be(&self, node: NodeId) -> bool {
@@ -126,13 +127,13 @@ impl std::fmt::Display for Address {
     }
 }
 
-pub(super) struct Voters {
+pub(super) struct Discovery {
     pub security: Arc<Security>,
     pub configured: Vec<Address>,
     /// Where this node listens, if it is a controller.
-    pub own_seat: Option<ControllerAddress>,
+    pub own_address: Option<ControllerAddress>,
     learned: watch::Sender<Learned>,
-    /// Once a controller has confirmed it, those of other clusters are passed over.
+    /// Once a controller has confirmed it, controllers of other clusters are ignored.
     pub cluster: OnceLock<ClusterId>,
 }
 
@@ -141,15 +142,15 @@ struct Learned {
     /// From this node's own Raft log.
     members: Vec<Address>,
     /// From the image, or from other controllers.
-    hearsay: Vec<Address>,
+    reported: Vec<Address>,
 }
 
-impl Voters {
+impl Discovery {
     pub fn new(
         config: &NodeConfig,
         security: Arc<Security>,
         own_listener: Option<&TcpListener>,
-        own_seat: Option<ControllerAddress>,
+        own_address: Option<ControllerAddress>,
     ) -> Result<Self> {
         let own = own_listener.map(TcpListener::local_addr).transpose()?;
         let address = |voter: &crate::config::Voter| {
@@ -163,10 +164,10 @@ impl Voters {
             Address { node: voter.id, host, port, is_own: voter.id == Some(config.node_id) }
         };
         let configured = config.voters.iter().map(address).collect();
-        Ok(Voters {
+        Ok(Discovery {
             security,
             configured,
-            own_seat,
+            own_address,
             learned: watch::Sender::default(),
             cluster: OnceLock::new(),
         })
@@ -179,7 +180,7 @@ impl Voters {
     pub fn addresses(&self) -> Vec<Address> {
         let (learned, mut all) = (self.learned.borrow(), self.configured.clone());
         // A node that is being replaced has two addresses from one source.
-        for source in [&learned.members, &learned.hearsay] {
+        for source in [&learned.members, &learned.reported] {
             let is_known = |new: &Address| {
                 let is_there = |old: &Address| (&old.host, old.port) == (&new.host, new.port);
                 all.iter().any(|old| old.node == new.node || (old.node.is_none() && is_there(old)))
@@ -190,21 +191,21 @@ impl Voters {
         all
     }
 
-    pub fn set_members(&self, seats: &[ControllerAddress]) {
-        self.learn(|learned| learned.members = seats.iter().map(Address::of).collect());
+    pub fn set_members(&self, controllers: &[ControllerAddress]) {
+        self.learn(|learned| learned.members = controllers.iter().map(Address::of).collect());
     }
 
-    pub fn set_hearsay(&self, seats: &[ControllerAddress]) {
-        self.learn(|learned| learned.hearsay = seats.iter().map(Address::of).collect());
+    pub fn set_reported(&self, controllers: &[ControllerAddress]) {
+        self.learn(|learned| learned.reported = controllers.iter().map(Address::of).collect());
     }
 
-    pub fn add_hearsay(&self, mut told: Vec<Address>) {
+    pub fn add_reported(&self, mut told: Vec<Address>) {
         self.learn(|learned| {
-            told.append(&mut learned.hearsay);
+            told.append(&mut learned.reported);
             told.sort_by_key(|address| address.node);
             told.dedup_by_key(|address| address.node);
-            told.truncate(HEARSAY_MAX);
-            learned.hearsay = told;
+            told.truncate(REPORTED_MAX);
+            learned.reported = told;
         });
     }
 
@@ -220,7 +221,7 @@ impl Voters {
         }
     }
 
-    fn places_of(&self, node: NodeId) -> Vec<Address> {
+    fn addresses_of(&self, node: NodeId) -> Vec<Address> {
         self.addresses().into_iter().filter(|address| address.may_be(node)).collect()
     }
 
@@ -238,7 +239,7 @@ impl Voters {
 
     /// The address at which `node` answers now, and who it says it is.
     pub async fn find(&self, node: NodeId) -> Result<(Address, Identity)> {
-        let candidates = self.places_of(node);
+        let candidates = self.addresses_of(node);
         ensure!(!candidates.is_empty(), "no address is known for controller {node}");
         let ask = |address: Address| {
             Box::pin(async move {
@@ -253,7 +254,7 @@ impl Voters {
     /// Whether every address at which `node` could be refuses connections, or is another's.
     pub async fn is_gone(&self, node: NodeId) -> bool {
         let answers =
-            join_all(self.places_of(node).iter().map(|it| it.identify(&self.security))).await;
+            join_all(self.addresses_of(node).iter().map(|it| it.identify(&self.security))).await;
         answers.iter().all(|answer| match answer {
             Ok(identity) => identity.member.node() != node,
             Err(error) => {
@@ -292,7 +293,7 @@ impl Voters {
             tokio::select! {
                 (answered, ..) = select_all(self.addresses().into_iter().map(call)) => return answered,
                 _ = learned.changed() => {}
-                never = self.scout() => match never {},
+                never = self.discover_more() => match never {},
             }
         }
     }
@@ -314,15 +315,15 @@ impl Voters {
     }
 
     /// The active controller may be one that the settings do not name.
-    async fn scout(&self) -> Infallible {
+    async fn discover_more(&self) -> Infallible {
         loop {
-            sleep(SCOUT_INTERVAL).await;
+            sleep(DISCOVERY_INTERVAL).await;
             let answers =
                 join_all(self.addresses().iter().map(|it| it.identify(&self.security))).await;
             let ours = answers.iter().flatten().filter(|identity| {
                 identity.cluster.is_some_and(|cluster| self.may_be_ours(cluster))
             });
-            self.add_hearsay(ours.flat_map(|it| it.seats.iter().map(Address::of)).collect());
+            self.add_reported(ours.flat_map(|it| it.controllers.iter().map(Address::of)).collect());
         }
     }
 }
@@ -344,7 +345,7 @@ impl Outage {
         recent.map(|(_, line)| line.clone()).collect()
     }
 
-    /// Says in the log, ever more seldom, what the node is waiting for.
+    /// Logs, at growing intervals, what the node is waiting for.
     pub async fn report(&self) -> Infallible {
         let mut pause = Duration::from_secs(3);
         loop {

@@ -9,10 +9,7 @@ use anyhow::{Result, anyhow};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::connection::Connection;
-use super::link::{Call, Link};
-use super::voters::{Address, Answered, Outage, RETRY_PAUSE, Voters};
-use super::{BrokerSetup, ClusterGuard, DirectoryState};
+use super::channel::{Call, ControllerChannel};
 use crate::config::NodeConfig;
 use crate::ids::{BrokerEpoch, DirectoryId};
 use crate::metadata::{
@@ -20,16 +17,19 @@ use crate::metadata::{
     Response,
 };
 use crate::peer::control::Message;
+use crate::quorum::connection::Connection;
+use crate::quorum::discovery::{Address, Answered, Discovery, Outage, RETRY_PAUSE};
+use crate::quorum::{BrokerSetup, ClusterGuard, DirectoryState};
 use crate::security::Warnings;
 
 /// After this long without an answer, a broker also asks whether another controller has taken over.
-const SECOND_OPINION_AFTER: Duration = Duration::from_millis(100);
+const ASK_OTHERS_AFTER: Duration = Duration::from_millis(100);
 
 const OLDER_METADATA: &str = "the cluster's metadata is older than what this node has applied, as \
     when quorum/ is restored without the rest. Put back the quorum/ folders that the controllers \
     last used. If those are lost, stop the controllers and run `corelane recover` on one of them";
 
-pub(super) struct Signals<'a> {
+pub struct Signals<'a> {
     pub on_ready: Option<&'a dyn Fn()>,
     pub is_leaving: watch::Receiver<bool>,
     /// Dropped when the broker has left, or cannot.
@@ -39,21 +39,21 @@ pub(super) struct Signals<'a> {
     pub stored: watch::Receiver<u64>,
 }
 
-pub(super) struct Follower<'a> {
+pub struct BrokerLifecycle<'a> {
     config: &'a NodeConfig,
-    link: &'a Link,
+    channel: &'a ControllerChannel,
     images: ImageSink,
     signals: Signals<'a>,
     registration: Registration,
     epoch: Option<BrokerEpoch>,
     is_unregistered: bool,
-    /// It has long been refused as a duplicate, and has called once more.
+    /// The broker has been refused as a duplicate for long, and has reconnected for a last try.
     is_last_try: bool,
     image: Arc<Image>,
 }
 
 /// One connection to one active controller.
-struct Session {
+struct ControllerSession {
     connection: Connection,
     address: Address,
     timeout: Duration,
@@ -68,26 +68,26 @@ struct Session {
     next_correlation: u64,
 }
 
-enum Ending {
+enum SessionEnd {
     Lost(anyhow::Error),
     Superseded(Box<Answered>),
-    /// A deposed controller can answer so for a moment.
+    /// The controller's image is behind the broker's. A deposed one's can be, for a moment.
     OlderMetadata,
     Fatal(anyhow::Error),
 }
 
-impl<E: Into<anyhow::Error>> From<E> for Ending {
+impl<E: Into<anyhow::Error>> From<E> for SessionEnd {
     fn from(error: E) -> Self {
-        Ending::Lost(error.into())
+        SessionEnd::Lost(error.into())
     }
 }
 
-impl<'a> Follower<'a> {
+impl<'a> BrokerLifecycle<'a> {
     pub fn new(
         config: &'a NodeConfig,
         (directory, state): (DirectoryId, &DirectoryState),
         setup: BrokerSetup,
-        link: &'a Link,
+        channel: &'a ControllerChannel,
         signals: Signals<'a>,
     ) -> Self {
         let registration = Registration {
@@ -99,9 +99,9 @@ impl<'a> Follower<'a> {
         };
         let (images, image) = (setup.images, Arc::default());
         let (epoch, is_unregistered, is_last_try) = (None, false, false);
-        Follower {
+        BrokerLifecycle {
             config,
-            link,
+            channel,
             images,
             signals,
             registration,
@@ -112,35 +112,39 @@ impl<'a> Follower<'a> {
         }
     }
 
-    pub async fn run(mut self, voters: &Voters, cluster: &ClusterGuard) -> Result<Infallible> {
+    pub async fn run(
+        mut self,
+        discovery: &Discovery,
+        cluster: &ClusterGuard,
+    ) -> Result<Infallible> {
         let (mut successor, warnings) = (None, Warnings::default());
         loop {
             let Answered { address, connection, answer } = match successor.take() {
                 Some(answered) => answered,
-                None => self.find_controller(voters).await,
+                None => self.find_controller(discovery).await,
             };
             if let Message::Refused { reason, .. } = answer {
                 return Err(anyhow!(reason));
             }
             if let Message::Welcome { session_timeout, snapshot } = answer {
                 cluster.accept(snapshot.cluster_id).await?;
-                voters.cluster.get_or_init(|| snapshot.cluster_id);
-                let session = Session::new(connection, address.clone(), session_timeout);
-                match self.follow(voters, session, snapshot).await {
-                    Err(Ending::Superseded(answered)) => {
+                discovery.cluster.get_or_init(|| snapshot.cluster_id);
+                let session = ControllerSession::new(connection, address.clone(), session_timeout);
+                match self.follow(discovery, session, snapshot).await {
+                    Err(SessionEnd::Superseded(answered)) => {
                         successor = Some(*answered);
                         continue;
                     }
-                    Err(Ending::Fatal(error)) => return Err(error),
-                    Err(Ending::OlderMetadata) => {
+                    Err(SessionEnd::Fatal(error)) => return Err(error),
+                    Err(SessionEnd::OlderMetadata) => {
                         let line =
                             format_args!("ignoring the controller at {address}: {OLDER_METADATA}");
                         warnings.warn("", Instant::now().into_std(), line);
                         sleep(RETRY_PAUSE).await;
                     }
-                    Err(Ending::Lost(error)) => {
+                    Err(SessionEnd::Lost(error)) => {
                         if error.is::<std::io::Error>() && self.may_be_active_broker(&address) {
-                            self.link.signs.doubt(Instant::now().into_std());
+                            self.channel.liveness.unsettle(Instant::now().into_std());
                         }
                         tracing::info!(
                             "looking for the active controller, having lost it: {error:#}"
@@ -152,11 +156,11 @@ impl<'a> Follower<'a> {
         }
     }
 
-    async fn find_controller(&mut self, voters: &Voters) -> Answered {
+    async fn find_controller(&mut self, discovery: &Discovery) -> Answered {
         let outage = Outage::default();
         let give_up_leaving = async {
             let _ = self.signals.is_leaving.wait_for(|&is_leaving| is_leaving).await;
-            let has_quorum = || 2 * outage.failures().len() < voters.addresses().len();
+            let has_quorum = || 2 * outage.failures().len() < discovery.addresses().len();
             while self.epoch.is_some() && has_quorum() {
                 sleep(RETRY_PAUSE).await;
             }
@@ -164,7 +168,7 @@ impl<'a> Follower<'a> {
             std::future::pending::<Infallible>().await
         };
         tokio::select! {
-            found = voters.call_active(&Message::Follow, None, &outage) => found,
+            found = discovery.call_active(&Message::Follow, None, &outage) => found,
             never = outage.report() => match never {},
             never = give_up_leaving => match never {},
         }
@@ -172,10 +176,10 @@ impl<'a> Follower<'a> {
 
     async fn follow(
         &mut self,
-        voters: &Voters,
-        mut session: Session,
+        discovery: &Discovery,
+        mut session: ControllerSession,
         snapshot: Delta,
-    ) -> Result<Infallible, Ending> {
+    ) -> Result<Infallible, SessionEnd> {
         let theirs = Image::default().apply(snapshot)?;
         self.check_history(&theirs)?;
         // Applied as a difference, so that unchanged topics keep their `Arc`s.
@@ -183,17 +187,18 @@ impl<'a> Follower<'a> {
         drop(theirs);
         let mut known_controllers = Vec::new();
         loop {
-            self.notice_departure();
+            self.report_if_left();
             if known_controllers != self.image.controllers {
                 known_controllers.clone_from(&self.image.controllers);
-                voters.set_hearsay(&known_controllers);
+                discovery.set_reported(&known_controllers);
             }
             if session.next_beat <= Instant::now() {
                 self.beat(&mut session).await?;
             }
             // Half a session is left to reach this controller again, or its successor.
             let give_up = session.silent_since.map(|since| since + session.timeout / 2);
-            let successor = find_successor(voters, session.address.clone(), session.silent_since);
+            let successor =
+                find_successor(discovery, session.address.clone(), session.silent_since);
             tokio::select! {
                 biased;
                 message = session.connection.reader.receive() => {
@@ -202,7 +207,7 @@ impl<'a> Follower<'a> {
                 Ok(()) = self.signals.is_leaving.changed() => session.next_beat = Instant::now(),
                 Ok(()) = self.signals.stored.changed() => session.next_beat = Instant::now(),
                 Some(call) = next_call(&mut session.calls) => session.ask(call).await?,
-                answered = successor => return Err(Ending::Superseded(Box::new(answered))),
+                answered = successor => return Err(SessionEnd::Superseded(Box::new(answered))),
                 () = sleep_until(give_up.unwrap_or(session.next_beat)), if give_up.is_some() => {
                     return Err(anyhow!("it stopped answering").into());
                 }
@@ -211,8 +216,8 @@ impl<'a> Follower<'a> {
         }
     }
 
-    /// Before it has registered, a broker has applied nothing, and the controller is the judge.
-    fn check_history(&mut self, theirs: &Image) -> Result<(), Ending> {
+    /// Until the broker has registered it has applied nothing, and the controller checks instead.
+    fn check_history(&mut self, theirs: &Image) -> Result<(), SessionEnd> {
         if self.epoch.is_none() {
             self.image = Arc::default();
         } else if theirs.history.recovery.map(|it| it.version)
@@ -220,25 +225,25 @@ impl<'a> Follower<'a> {
         {
             let text =
                 "`corelane recover` has replaced the cluster's metadata; start this node again";
-            return Err(Ending::Fatal(anyhow!(text)));
+            return Err(SessionEnd::Fatal(anyhow!(text)));
         }
         let is_continued = self.image.position().is_none_or(|applied| theirs.follows(applied));
         if theirs.version < self.image.version || !is_continued {
-            return Err(Ending::OlderMetadata);
+            return Err(SessionEnd::OlderMetadata);
         }
         Ok(())
     }
 
-    async fn beat(&self, session: &mut Session) -> Result<()> {
+    async fn beat(&self, session: &mut ControllerSession) -> Result<()> {
         let now = Instant::now();
-        if self.link.signs.stuck_shard(now.into_std()).is_some() {
+        if self.channel.liveness.stuck_shard(now.into_std()).is_some() {
             session.next_beat = now + RETRY_PAUSE;
             return Ok(());
         }
         let message = match self.epoch {
             None => Message::Register(self.registration.clone()),
             Some(epoch) => {
-                session.calls.get_or_insert_with(|| self.link.open_session());
+                session.calls.get_or_insert_with(|| self.channel.open_session());
                 let (node, version) = (self.config.node_id, self.image.version);
                 let (stored_version, leaving) = (*self.signals.stored.borrow(), self.is_leaving());
                 Message::Heartbeat(Heartbeat { node, epoch, version, stored_version, leaving })
@@ -249,12 +254,16 @@ impl<'a> Follower<'a> {
         session.connection.writer.send(&message).await
     }
 
-    fn on_message(&mut self, session: &mut Session, message: Message) -> Result<(), Ending> {
+    fn on_message(
+        &mut self,
+        session: &mut ControllerSession,
+        message: Message,
+    ) -> Result<(), SessionEnd> {
         session.silent_since = None;
         match message {
             Message::HeartbeatAnswer => {}
-            Message::Outlook { is_settled: true } => self.link.signs.settle(),
-            Message::Outlook { .. } => self.link.signs.doubt(Instant::now().into_std()),
+            Message::Outlook { is_settled: true } => self.channel.liveness.settle(),
+            Message::Outlook { .. } => self.channel.liveness.unsettle(Instant::now().into_std()),
             Message::Changed(delta) => {
                 self.apply(delta)?;
                 if self.epoch.is_some() {
@@ -274,7 +283,11 @@ impl<'a> Follower<'a> {
         Ok(())
     }
 
-    fn on_admission(&mut self, session: &mut Session, admission: Admission) -> Result<(), Ending> {
+    fn on_admission(
+        &mut self,
+        session: &mut ControllerSession,
+        admission: Admission,
+    ) -> Result<(), SessionEnd> {
         let now = Instant::now();
         session.next_beat = now + RETRY_PAUSE;
         match admission {
@@ -283,7 +296,7 @@ impl<'a> Follower<'a> {
                 session.next_beat = now;
                 self.publish()
             }
-            Admission::OlderMetadata => Err(Ending::Fatal(anyhow!(OLDER_METADATA))),
+            Admission::OlderMetadata => Err(SessionEnd::Fatal(anyhow!(OLDER_METADATA))),
             Admission::Duplicate if self.is_last_try => {
                 Err(self.duplicate("is in use by another running broker"))
             }
@@ -299,7 +312,7 @@ impl<'a> Follower<'a> {
         }
     }
 
-    fn apply(&mut self, delta: Delta) -> Result<(), Ending> {
+    fn apply(&mut self, delta: Delta) -> Result<(), SessionEnd> {
         if delta.version == self.image.version {
             return Ok(());
         }
@@ -307,13 +320,13 @@ impl<'a> Follower<'a> {
         self.publish()
     }
 
-    fn publish(&mut self) -> Result<(), Ending> {
+    fn publish(&mut self) -> Result<(), SessionEnd> {
         let Some(epoch) = self.epoch else { return Ok(()) };
         match self.image.brokers.get(&self.config.node_id) {
             Some(own) if own.epoch != epoch => {
                 return Err(self.duplicate("was taken over by another broker"));
             }
-            // It stays up: a supervisor would start it again, and it would register anew.
+            // The process stays up: a supervisor would start it again, and it would register anew.
             None if !std::mem::replace(&mut self.is_unregistered, true) => tracing::warn!(
                 "broker {} was removed from the cluster and holds no partitions; stop this \
                  process. Started again, it joins as an empty broker",
@@ -323,7 +336,7 @@ impl<'a> Follower<'a> {
         }
         (self.images)(self.image.clone(), epoch);
         self.signals.published.send_replace(self.image.clone());
-        self.link.signs.published(self.image.version);
+        self.channel.liveness.published(self.image.version);
         if self.image.is_active(self.config.node_id)
             && let Some(on_ready) = self.signals.on_ready.take()
         {
@@ -332,11 +345,11 @@ impl<'a> Follower<'a> {
         Ok(())
     }
 
-    fn duplicate(&self, fate: &str) -> Ending {
+    fn duplicate(&self, fate: &str) -> SessionEnd {
         let node = self.config.node_id;
         let other = self.image.brokers.get(&node).and_then(|broker| broker.endpoints.first());
         let place = other.map(|e| format!(" at {}:{}", e.host, e.port)).unwrap_or_default();
-        Ending::Fatal(anyhow!(
+        SessionEnd::Fatal(anyhow!(
             "node.id {node} {fate}{place}; give each node its own node.id, or stop the other one"
         ))
     }
@@ -350,7 +363,7 @@ impl<'a> Follower<'a> {
         *self.signals.is_leaving.borrow()
     }
 
-    fn notice_departure(&mut self) {
+    fn report_if_left(&mut self) {
         let own = self.epoch.and(self.image.brokers.get(&self.config.node_id));
         if self.is_leaving() && own.is_none_or(|own| own.status == BrokerStatus::Fenced) {
             self.signals.has_left = None;
@@ -358,9 +371,9 @@ impl<'a> Follower<'a> {
     }
 }
 
-impl Session {
+impl ControllerSession {
     fn new(connection: Connection, address: Address, timeout: Duration) -> Self {
-        Session {
+        ControllerSession {
             connection,
             address,
             timeout,
@@ -389,10 +402,14 @@ impl Session {
 }
 
 /// A frozen controller closes no connection, so its brokers would not hear of its replacement.
-async fn find_successor(voters: &Voters, own: Address, silent_since: Option<Instant>) -> Answered {
+async fn find_successor(
+    discovery: &Discovery,
+    own: Address,
+    silent_since: Option<Instant>,
+) -> Answered {
     let Some(since) = silent_since else { return std::future::pending().await };
-    sleep_until(since + SECOND_OPINION_AFTER).await;
-    voters.call_active(&Message::Follow, Some(&own), &Outage::default()).await
+    sleep_until(since + ASK_OTHERS_AFTER).await;
+    discovery.call_active(&Message::Follow, Some(&own), &Outage::default()).await
 }
 
 async fn next_call(calls: &mut Option<mpsc::Receiver<Call>>) -> Option<Call> {

@@ -27,14 +27,16 @@ pub(super) fn describe(voter: &Voter, controller: &Controller, now: Instant) -> 
         members.insert((broker.id, broker.directory), observer);
     }
     for candidate in voter.candidates.present() {
-        let (node, directory) = (candidate.seat.node, candidate.seat.directory);
+        let (node, directory) = (candidate.advertised.node, candidate.advertised.directory);
         let log_end = members.get(&(node, directory)).and_then(|broker| broker.log_end);
-        let (seat, silence) = (Some(candidate.seat), Some(candidate.heard_at.elapsed()));
-        let observer = QuorumMember { node, directory, seat, is_voter: false, log_end, silence };
+        let (advertised, silence) =
+            (Some(candidate.advertised), Some(candidate.heard_at.elapsed()));
+        let observer =
+            QuorumMember { node, directory, seat: advertised, is_voter: false, log_end, silence };
         members.insert((node, directory), observer);
     }
     let membership = metrics.membership_config.membership();
-    for (&member, seat) in membership.nodes() {
+    for (&member, advertised) in membership.nodes() {
         let last_index = match member == voter.member {
             true => metrics.last_log_index,
             false => metrics.replication.as_ref().and_then(|all| Some((*all.get(&member)?)?.index)),
@@ -42,8 +44,12 @@ pub(super) fn describe(voter: &Voter, controller: &Controller, now: Instant) -> 
         let as_broker = image.brokers.get(&member.node()).map(|broker| broker.directory);
         let described = QuorumMember {
             node: member.node(),
-            directory: seat.as_ref().map(|seat| seat.directory).or(as_broker).unwrap_or_default(),
-            seat: seat.clone(),
+            directory: advertised
+                .as_ref()
+                .map(|advertised| advertised.directory)
+                .or(as_broker)
+                .unwrap_or_default(),
+            seat: advertised.clone(),
             is_voter: membership.voter_ids().any(|id| id == member),
             log_end: last_index.map(|index| index + 1),
             silence: voter.silence_of(member),

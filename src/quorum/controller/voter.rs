@@ -10,19 +10,20 @@ use openraft::async_runtime::WatchReceiver;
 use openraft::{Instant as _, RaftMetrics, ServerState, SnapshotPolicy};
 use tokio::sync::{Mutex, Notify, mpsc, watch};
 
-use super::applied::DirectoryState;
-use super::levels::ControllerLevels;
-use super::office::{self, Input};
-use super::raft::{
-    self, Allegiance, LogStore, LogView, MemberId, Network, Raft, StateMachine, Types,
-};
-use super::seats::Candidates;
+use super::active_controller::{self, Input};
+use super::feature_levels::ControllerLevels;
+use super::membership::Candidates;
 use super::vote_guard::VoteGuard;
-use super::voters::Voters;
-use super::{ClusterGuard, formation, server};
+use super::{bootstrap, listener};
 use crate::config::NodeConfig;
 use crate::metadata::{ControllerAddress, Image};
 use crate::peer::control::LogSummary;
+use crate::quorum::ClusterGuard;
+use crate::quorum::data_directory::DirectoryState;
+use crate::quorum::discovery::Discovery;
+use crate::quorum::raft::{
+    self, KnownLeader, LogStore, LogView, MemberId, Network, Raft, StateMachine, Types,
+};
 
 /// Lets a voter that is only a little behind catch up without a snapshot.
 const ENTRIES_KEPT: u64 = 32;
@@ -30,9 +31,9 @@ const HAND_OVER_TIMEOUT: Duration = Duration::from_millis(500);
 /// A follower takes the majority to be lost after this many election timeouts without a leader.
 const LEADERLESS_TIMEOUTS: u32 = 3;
 
-pub(super) struct Voter {
+pub struct Voter {
     pub config: Arc<NodeConfig>,
-    pub voters: Arc<Voters>,
+    pub discovery: Arc<Discovery>,
     pub cluster: Arc<ClusterGuard>,
     pub member: MemberId,
     pub raft: Raft,
@@ -42,14 +43,14 @@ pub(super) struct Voter {
     pub directory: DirectoryState,
     /// The committed metadata.
     pub image: watch::Receiver<Arc<Image>>,
-    /// The way to the controller while this node is the active one.
-    pub office: watch::Sender<Option<mpsc::Sender<Input>>>,
-    /// What brokers are told as `Outlook`.
+    /// The active controller's queue, while this node is the active one.
+    pub active_controller: watch::Sender<Option<mpsc::Sender<Input>>>,
+    /// False while the controller suspects that a broker has died. Brokers are told of each change.
     pub is_settled: watch::Sender<bool>,
-    /// Its other end may have been the leader.
+    /// Notified when a Raft connection closes, since its other end may have been the leader.
     pub raft_connection_closed: Notify,
     /// Held while the quorum's membership changes.
-    pub admitting: Mutex<()>,
+    pub membership_change: Mutex<()>,
     pub candidates: Candidates,
     pub levels: ControllerLevels,
     snapshot_due: Arc<Notify>,
@@ -58,7 +59,7 @@ pub(super) struct Voter {
 impl Voter {
     pub async fn open(
         config: Arc<NodeConfig>,
-        voters: Arc<Voters>,
+        discovery: Arc<Discovery>,
         cluster: Arc<ClusterGuard>,
         state: DirectoryState,
     ) -> Result<Arc<Voter>> {
@@ -71,21 +72,21 @@ impl Voter {
         let (member, image, view) = (log.member(), machine.images(), log.view());
         let settings = Arc::new(raft_settings(config.election_timeout).validate()?);
         let snapshot_due = machine.snapshot_due();
-        let network = Network::new(voters.clone(), &log, &machine);
+        let network = Network::new(discovery.clone(), &log, &machine);
         let raft = Raft::new(member, settings, network.clone(), log, machine).await;
         let raft = raft.context("cannot load the metadata log")?;
         let stored =
             raft.with_raft_state(|it| it.membership_state.effective().membership().clone()).await?;
-        let own_seat = voters.own_seat.as_ref().expect("a controller has a seat");
-        // A cloned machine keeps every trace but its address. A lone node may take any free port.
+        let own_address = discovery.own_address.as_ref().expect("a controller has an address");
+        // A cloned machine differs only in its address. A lone node may take any free port.
         let has_moved = stored.voter_ids().count() > 1
-            && matches!(stored.get_node(&member), Some(Some(old)) if !old.endpoint.has_address_of(&own_seat.endpoint));
+            && matches!(stored.get_node(&member), Some(Some(old)) if !old.endpoint.has_address_of(&own_address.endpoint));
         let guard = VoteGuard::new(view.last().is_some() && (state.has_copied_quorum || has_moved));
-        let (office, admitting) = (watch::Sender::new(None), Mutex::new(()));
+        let (active_controller, membership_change) = (watch::Sender::new(None), Mutex::new(()));
         let (is_settled, raft_connection_closed) = (watch::Sender::new(false), Notify::new());
         Ok(Arc::new(Voter {
             config,
-            voters,
+            discovery,
             cluster,
             member,
             raft,
@@ -94,10 +95,10 @@ impl Voter {
             guard,
             directory: state,
             image,
-            office,
+            active_controller,
             is_settled,
             raft_connection_closed,
-            admitting,
+            membership_change,
             candidates: Candidates::default(),
             levels: ControllerLevels::default(),
             snapshot_due,
@@ -109,11 +110,11 @@ impl Voter {
         listeners: Vec<std::net::TcpListener>,
     ) -> Result<Infallible> {
         let govern = async {
-            formation::rule_out_rival_cluster(self).await?;
-            Ok(office::hold_when_elected(self).await)
+            bootstrap::rule_out_rival_cluster(self).await?;
+            Ok(active_controller::run_when_elected(self).await)
         };
         tokio::select! {
-            failure = server::serve(self, listeners) => failure,
+            failure = listener::serve(self, listeners) => failure,
             failure = govern => failure,
             never = self.follow_membership() => match never {},
             never = self.take_snapshots() => match never {},
@@ -131,8 +132,9 @@ impl Voter {
         loop {
             let current = metrics.borrow_watched().membership_config.clone();
             if known.replace(current.clone()).is_none_or(|known| known != current) {
-                let members = current.membership().nodes().filter_map(|(_, seat)| seat.clone());
-                self.voters.set_members(&members.collect::<Vec<_>>());
+                let members =
+                    current.membership().nodes().filter_map(|(_, advertised)| advertised.clone());
+                self.discovery.set_members(&members.collect::<Vec<_>>());
             }
             if metrics.changed().await.is_err() {
                 return std::future::pending().await;
@@ -150,17 +152,18 @@ impl Voter {
 
     /// Keeps `has_majority` current, for other threads to read.
     pub async fn report_majority(&self, has_majority: &AtomicBool) -> Infallible {
-        let patience = LEADERLESS_TIMEOUTS * self.config.election_timeout;
+        let time_limit = LEADERLESS_TIMEOUTS * self.config.election_timeout;
         let mut heard_at = None;
         loop {
-            let followed = Allegiance::of(&self.raft).await.filter(|it| it.leader() != self.member);
-            let is_active = self.office.borrow().is_some();
+            let followed =
+                KnownLeader::of(&self.raft).await.filter(|it| it.leader() != self.member);
+            let is_active = self.active_controller.borrow().is_some();
             let silence =
                 if is_active { Some(Duration::ZERO) } else { followed.map(|it| it.silence) };
             // Remembered, so that an ordinary election does not count.
             heard_at =
                 silence.and_then(|silence| Instant::now().checked_sub(silence)).max(heard_at);
-            let is_recent = heard_at.is_some_and(|at| at.elapsed() < patience);
+            let is_recent = heard_at.is_some_and(|at| at.elapsed() < time_limit);
             has_majority.store(is_recent, Ordering::Relaxed);
             tokio::time::sleep(self.config.election_timeout / 5).await;
         }
@@ -192,29 +195,20 @@ impl Voter {
         self.inspect(|metrics| metrics.membership_config.membership().clone())
     }
 
-    /// Of the voters, one for each node.
-    pub fn seats(&self) -> Vec<ControllerAddress> {
+    /// The addresses that the voters have advertised, one for each node.
+    pub fn voter_addresses(&self) -> Vec<ControllerAddress> {
         let membership = self.membership();
-        let seats = membership.voter_ids().filter_map(|id| membership.get_node(&id)?.clone());
-        let mut seats: Vec<_> = seats.collect();
-        seats.dedup_by_key(|seat| seat.node);
-        seats
+        let controllers = membership.voter_ids().filter_map(|id| membership.get_node(&id)?.clone());
+        let mut controllers: Vec<_> = controllers.collect();
+        controllers.dedup_by_key(|advertised| advertised.node);
+        controllers
     }
 
     pub fn summary(&self) -> LogSummary {
-        let image = self.image.borrow();
-        LogSummary {
-            last: self.log.last(),
-            version: self.log.version().unwrap_or(0).max(image.version),
-            stored_versions: self
-                .log
-                .stored_versions()
-                .unwrap_or_else(|| image.stored_versions.clone()),
-            recovered_version: image.history.recovery.map_or(0, |recovery| recovery.version),
-        }
+        self.log.summary(&self.image.borrow())
     }
 
-    pub fn has_every_seat(&self) -> bool {
+    pub fn knows_every_address(&self) -> bool {
         let membership = self.membership();
         membership.voter_ids().all(|id| matches!(membership.get_node(&id), Some(Some(_))))
     }
@@ -248,7 +242,7 @@ impl Voter {
     }
 }
 
-/// A follower stands for election after its leader's lease (`election_timeout_max`) and then a
+/// A follower starts an election after its leader's lease (`election_timeout_max`) and then a
 /// random timeout, which comes to between 1 and 1.3 times `election_timeout` of silence.
 fn raft_settings(election_timeout: Duration) -> openraft::Config {
     let percent = |share: u64| (election_timeout.as_millis() as u64).max(100) * share / 100;

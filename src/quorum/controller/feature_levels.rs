@@ -9,20 +9,20 @@ use anyhow::Result;
 use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 
-use super::connection::Connection;
-use super::formation::JOIN_INTERVAL;
-use super::raft::MemberId;
+use super::bootstrap::JOIN_INTERVAL;
 use super::voter::Voter;
 use crate::ids::{BrokerEpoch, ClusterId, NodeId};
 use crate::metadata::{Admission, Broker, Delta, Endpoint, FeatureLevel, TooOld};
 use crate::peer::control::Message;
+use crate::quorum::connection::Connection;
+use crate::quorum::raft::MemberId;
 
-/// For how long a controller's word counts. One that is down may come back with any release.
+/// How long a controller's reported level is valid. One that is down may come back with any release.
 const VALIDITY: Duration = JOIN_INTERVAL.saturating_mul(4);
 
 /// The highest level that each controller has lately said it reads.
 #[derive(Default)]
-pub(super) struct ControllerLevels(Mutex<BTreeMap<MemberId, (FeatureLevel, Instant)>>);
+pub struct ControllerLevels(Mutex<BTreeMap<MemberId, (FeatureLevel, Instant)>>);
 
 impl ControllerLevels {
     pub fn note(&self, member: MemberId, level: FeatureLevel) {
@@ -54,7 +54,7 @@ fn other_members(voter: &Voter) -> Vec<MemberId> {
 
 pub(super) async fn ask_members(voter: &Voter) {
     let ask = async |member: MemberId| {
-        if let Ok((_, identity)) = voter.voters.find(member.node()).await {
+        if let Ok((_, identity)) = voter.discovery.find(member.node()).await {
             voter.levels.note(identity.member, identity.feature_level);
         }
     };
@@ -79,7 +79,7 @@ pub(super) async fn refuse_broker(
         let reason = cause.to_string();
         return connection.writer.send(&Message::Refused { cluster, reason }).await;
     }
-    // A node that is a controller too is refused in plain words meanwhile.
+    // If the node is a controller too, its `Join` gets a proper refusal during this pause.
     sleep(JOIN_INTERVAL).await;
     // The first release knows no refusal. It stops, before its shards see any metadata, when its
     // node id has another epoch than it was granted, and then prints that broker's host. A process

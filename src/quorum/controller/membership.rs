@@ -1,6 +1,6 @@
 //! The active controller's changes to the quorum's voters.
 //!
-//! Every controller introduces itself with `Join`. One with a new log becomes a voter unasked if it
+//! Every controller introduces itself with `Join`. One with a new log becomes a voter by itself if it
 //! answers at an address that is known for its node. Any other waits until an operator adds it.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,31 +14,31 @@ use kafka_protocol::ResponseError::{
 use openraft::ChangeMembers;
 use tokio::time::timeout;
 
-use super::formation::JOIN_INTERVAL;
-use super::raft::MemberId;
+use super::bootstrap::JOIN_INTERVAL;
 use super::voter::Voter;
-use super::voters::Address;
 use crate::controller::refuse;
 use crate::ids::{ClusterId, NodeId};
 use crate::metadata::{ControllerAddress, Refusal, VoterChange};
 use crate::peer::control::Message;
+use crate::quorum::discovery::Address;
+use crate::quorum::raft::MemberId;
 
 const ADMISSION_TIMEOUT: Duration = Duration::from_secs(60);
-/// Below what brokers wait for an answer, so that the operator hears why.
+/// Shorter than a broker's wait for the answer, so that the operator is told the reason.
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(20);
-const CANDIDACY: Duration = JOIN_INTERVAL.saturating_mul(20);
+const CANDIDATE_TIMEOUT: Duration = JOIN_INTERVAL.saturating_mul(20);
 const CANDIDATES_MAX: usize = 64;
 
 #[derive(Clone)]
-pub(super) struct Candidate {
+pub struct Candidate {
     pub member: MemberId,
-    pub seat: ControllerAddress,
+    pub advertised: ControllerAddress,
     pub heard_at: Instant,
 }
 
 /// The controllers that wait to be added. They keep asking, so this is not replicated.
 #[derive(Default)]
-pub(super) struct Candidates(Mutex<BTreeMap<NodeId, Candidate>>);
+pub struct Candidates(Mutex<BTreeMap<NodeId, Candidate>>);
 
 impl Candidates {
     pub fn present(&self) -> Vec<Candidate> {
@@ -47,14 +47,17 @@ impl Candidates {
 
     fn edit<T>(&self, edit: impl FnOnce(&mut BTreeMap<NodeId, Candidate>) -> T) -> T {
         let mut all = self.0.lock().expect("its holders do not panic");
-        all.retain(|_, candidate| candidate.heard_at.elapsed() < CANDIDACY);
+        all.retain(|_, candidate| candidate.heard_at.elapsed() < CANDIDATE_TIMEOUT);
         edit(&mut all)
     }
 
-    fn note(&self, member: MemberId, seat: ControllerAddress) {
+    fn note(&self, member: MemberId, advertised: ControllerAddress) {
         self.edit(|all| {
             if all.len() < CANDIDATES_MAX || all.contains_key(&member.node()) {
-                all.insert(member.node(), Candidate { member, seat, heard_at: Instant::now() });
+                all.insert(
+                    member.node(),
+                    Candidate { member, advertised, heard_at: Instant::now() },
+                );
             }
         });
     }
@@ -69,15 +72,15 @@ enum Verdict {
 /// The answer to `Join`. After an error, the candidate asks again.
 pub(super) async fn admit(
     voter: &Voter,
-    (member, seat): (MemberId, Option<ControllerAddress>),
+    (member, advertised): (MemberId, Option<ControllerAddress>),
     its_cluster: Option<ClusterId>,
     has_log: bool,
 ) -> Result<Message> {
     let cluster = voter.image.borrow().cluster_id;
-    let seat = seat.filter(|seat| seat.node == member.node());
+    let advertised = advertised.filter(|advertised| advertised.node == member.node());
     // A node of another cluster finds that out from the answer.
     let verdict = match its_cluster.is_none_or(|id| id == cluster) {
-        true => timeout(ADMISSION_TIMEOUT, judge(voter, member, seat, has_log)).await??,
+        true => timeout(ADMISSION_TIMEOUT, judge(voter, member, advertised, has_log)).await??,
         false => Verdict::Waiting,
     };
     let is_waiting = matches!(verdict, Verdict::Waiting);
@@ -88,38 +91,38 @@ pub(super) async fn admit(
 async fn judge(
     voter: &Voter,
     member: MemberId,
-    seat: Option<ControllerAddress>,
+    advertised: Option<ControllerAddress>,
     has_log: bool,
 ) -> Result<Verdict> {
     let node = member.node();
-    if is_seated(voter, member) {
-        if voter.membership().get_node(&member) != Some(&seat) {
-            let _one_at_a_time = voter.admitting.lock().await;
-            if is_seated(voter, member) {
-                let change = ChangeMembers::SetNodes([(member, seat)].into());
+    if is_voter(voter, member) {
+        if voter.membership().get_node(&member) != Some(&advertised) {
+            let _one_at_a_time = voter.membership_change.lock().await;
+            if is_voter(voter, member) {
+                let change = ChangeMembers::SetNodes([(member, advertised)].into());
                 voter.raft.change_membership(change, false).await?;
             }
         }
         return Ok(Verdict::Voter);
     }
-    // One that has a log and no place was removed, and stays out whatever the settings say.
+    // A non-member that has a log was removed, and stays out whatever the settings say.
     let is_expected = || {
         voter.membership().nodes().any(|(known, _)| known.node() == node)
-            || (!has_log && voter.voters.is_configured(node))
+            || (!has_log && voter.discovery.is_configured(node))
     };
-    let found = if is_expected() { voter.voters.find(node).await.ok() } else { None };
+    let found = if is_expected() { voter.discovery.find(node).await.ok() } else { None };
     match found {
         Some((address, identity)) if identity.member != member => Ok(Verdict::Refused(format!(
             "node.id {node} is in use by the running controller at {address}; give each node its \
              own node.id, or stop the other one"
         ))),
         Some(_) => {
-            let _one_at_a_time = voter.admitting.lock().await;
+            let _one_at_a_time = voter.membership_change.lock().await;
             if !is_expected() {
                 return Ok(Verdict::Waiting);
             }
-            if !is_seated(voter, member) {
-                make_voter(voter, member, seat).await?;
+            if !is_voter(voter, member) {
+                make_voter(voter, member, advertised).await?;
                 tracing::info!(
                     "controller {node} came with a new metadata log, and is now a voter"
                 );
@@ -127,7 +130,7 @@ async fn judge(
             Ok(Verdict::Voter)
         }
         None => {
-            seat.into_iter().for_each(|seat| voter.candidates.note(member, seat));
+            advertised.into_iter().for_each(|advertised| voter.candidates.note(member, advertised));
             Ok(Verdict::Waiting)
         }
     }
@@ -135,12 +138,12 @@ async fn judge(
 
 /// The addresses in a copy are its original's. Each controller tells its own again as it joins.
 pub(super) async fn forget_addresses(voter: &Voter) -> Result<()> {
-    let unseated = voter.membership().nodes().map(|(&member, _)| (member, None)).collect();
-    voter.raft.change_membership(ChangeMembers::SetNodes(unseated), false).await?;
+    let without_addresses = voter.membership().nodes().map(|(&member, _)| (member, None)).collect();
+    voter.raft.change_membership(ChangeMembers::SetNodes(without_addresses), false).await?;
     Ok(())
 }
 
-fn is_seated(voter: &Voter, member: MemberId) -> bool {
+fn is_voter(voter: &Voter, member: MemberId) -> bool {
     matches!(&voter.membership().get_joint_config()[..], [voters] if voters.contains(&member))
 }
 
@@ -156,10 +159,10 @@ async fn finish_last_change(voter: &Voter) -> Result<()> {
 async fn make_voter(
     voter: &Voter,
     candidate: MemberId,
-    seat: Option<ControllerAddress>,
+    advertised: Option<ControllerAddress>,
 ) -> Result<()> {
     finish_last_change(voter).await?;
-    let as_learner = ChangeMembers::SetNodes([(candidate, seat)].into());
+    let as_learner = ChangeMembers::SetNodes([(candidate, advertised)].into());
     let added = voter.raft.change_membership(as_learner, true).await?.log_id;
     voter
         .wait_for(|metrics| match &metrics.replication {
@@ -188,7 +191,7 @@ async fn set_node(voter: &Voter, node: NodeId, member: Option<MemberId>) -> Resu
 /// `None` if this node has handed the quorum over, so that its successor is asked.
 pub(super) async fn change(voter: &Voter, change: VoterChange) -> Option<Result<(), Refusal>> {
     let work = async {
-        let _one_at_a_time = voter.admitting.lock().await;
+        let _one_at_a_time = voter.membership_change.lock().await;
         if change.adds { add(voter, change).await } else { remove(voter, change).await }
     };
     let outcome = timeout(CHANGE_TIMEOUT, work).await.unwrap_or_else(|_| {
@@ -206,24 +209,29 @@ async fn add(
     voter: &Voter,
     VoterChange { node, directory, .. }: VoterChange,
 ) -> Result<(), Refusal> {
-    if voter.seats().iter().any(|seat| (seat.node, seat.directory) == (node, directory)) {
+    if voter
+        .voter_addresses()
+        .iter()
+        .any(|advertised| (advertised.node, advertised.directory) == (node, directory))
+    {
         return refuse(DuplicateVoter, format!("Controller {node} is a voter already."));
     }
-    let is_meant = |it: &Candidate| (it.seat.node, it.seat.directory) == (node, directory);
-    let Some(Candidate { member, seat, .. }) =
+    let is_meant =
+        |it: &Candidate| (it.advertised.node, it.advertised.directory) == (node, directory);
+    let Some(Candidate { member, advertised, .. }) =
         voter.candidates.present().into_iter().find(is_meant)
     else {
-        // Retriable: a controller that has just taken office has yet to hear from it.
+        // Retriable: a controller that has just become active has yet to hear from it.
         let message = format!(
             "No controller {node} with directory id {directory} has asked to join. Start it with \
              the controller role and this cluster's controllers in its settings."
         );
         return refuse(RequestTimedOut, message);
     };
-    let named = voter.voters.configured.iter().find(|address| address.node == Some(node));
-    let address = named.cloned().unwrap_or_else(|| Address::of(&seat));
+    let named = voter.discovery.configured.iter().find(|address| address.node == Some(node));
+    let address = named.cloned().unwrap_or_else(|| Address::of(&advertised));
     if !address
-        .identify(&voter.voters.security)
+        .identify(&voter.discovery.security)
         .await
         .is_ok_and(|identity| identity.member == member)
     {
@@ -233,7 +241,7 @@ async fn add(
         );
         return refuse(InvalidRequest, message);
     }
-    make_voter(voter, member, Some(seat)).await.map_err(unfinished)?;
+    make_voter(voter, member, Some(advertised)).await.map_err(unfinished)?;
     tracing::info!("controller {node} is now a voter: an operator added it");
     Ok(())
 }
@@ -244,8 +252,9 @@ async fn remove(
 ) -> Result<(), Refusal> {
     finish_last_change(voter).await.map_err(unfinished)?;
     let membership = voter.membership();
-    let is_meant = |(member, seat): (&MemberId, &Option<ControllerAddress>)| {
-        member.node() == node && seat.as_ref().is_none_or(|seat| seat.directory == directory)
+    let is_meant = |(member, advertised): (&MemberId, &Option<ControllerAddress>)| {
+        member.node() == node
+            && advertised.as_ref().is_none_or(|advertised| advertised.directory == directory)
     };
     if !membership.nodes().any(is_meant) {
         let message = format!("No voter has node id {node} and directory id {directory}.");
@@ -258,8 +267,8 @@ async fn remove(
             format!("Controller {node} is the only voter. Add another."),
         );
     }
-    let patience = 2 * voter.config.election_timeout;
-    let is_up = |member: &&MemberId| voter.silence_of(**member).is_some_and(|s| s < patience);
+    let time_limit = 2 * voter.config.election_timeout;
+    let is_up = |member: &&MemberId| voter.silence_of(**member).is_some_and(|s| s < time_limit);
     if 2 * rest.iter().filter(is_up).count() <= rest.len() {
         let message = format!(
             "Without controller {node}, no majority of the voters would be up. Start or remove \

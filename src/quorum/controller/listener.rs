@@ -1,4 +1,4 @@
-//! The controller listener.
+//! The controller listener. A connection's first message says what the caller wants.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use bytes::Bytes;
 use futures_lite::FutureExt;
 use futures_util::future::select_all;
 use tokio::net::{TcpListener, TcpStream};
@@ -16,22 +17,23 @@ use tokio::task::spawn_blocking;
 use tokio::time::error::Elapsed;
 use tokio::time::{sleep, timeout};
 
-use super::connection::{Connection, Reader, Writer};
-use super::link::REQUESTS_MAX;
-use super::office::{Input, Outbox};
-use super::raft::{self, MemberId};
+use super::active_controller::{Input, Outbox};
 use super::voter::Voter;
-use super::voters::{Address, RETRY_PAUSE};
-use super::{formation, levels, seats, suspicion};
+use super::{bootstrap, fast_failover, feature_levels, membership};
 use crate::controller::ConnectionId;
 use crate::metadata::{Delta, FeatureLevel, TooOld};
 use crate::peer::control::Message;
+use crate::quorum::broker::channel::REQUESTS_MAX;
+use crate::quorum::bulk;
+use crate::quorum::connection::{Connection, Reader, Writer};
+use crate::quorum::discovery::{Address, RETRY_PAUSE};
+use crate::quorum::raft::{Answer, Call, MemberId, last_entry};
 use crate::security::{LOGIN_TIME_MAX, ListenerSecurity, Warnings};
 
 /// Per listener. Further callers wait in the kernel's backlog.
 const CONNECTIONS_MAX: usize = 2048;
-/// Of those, how many one address may hold before they have said who they are.
-const STRANGERS_MAX: usize = 128;
+/// How many of those one IP address may hold before they have authenticated.
+const UNAUTHENTICATED_MAX: usize = 128;
 /// Frees the connections of hosts that vanished without closing them.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(1);
@@ -44,7 +46,7 @@ pub(super) async fn serve(
     let accepted = AtomicU64::new(0);
     // They are in the order of the settings.
     let names = voter.config.listeners.iter().filter(|it| it.is_controller).map(|it| &it.name);
-    let secured = names.map(|name| voter.voters.security.listener(name));
+    let secured = names.map(|name| voter.discovery.security.listener(name));
     select_all(listeners.into_iter().zip(secured).map(|it| Box::pin(accept(voter, it, &accepted))))
         .await
         .0
@@ -59,7 +61,7 @@ async fn accept(
     let listener = TcpListener::from_std(listener)?;
     let room = Arc::new(Semaphore::new(CONNECTIONS_MAX));
     let warnings = Arc::new(Mutex::new(Warnings::default()));
-    let mut strangers = HashMap::<IpAddr, Arc<()>>::new();
+    let mut unauthenticated = HashMap::<IpAddr, Arc<()>>::new();
     loop {
         let permit = room.clone().acquire_owned().await?;
         let Ok((stream, caller)) = listener.accept().await else {
@@ -67,15 +69,15 @@ async fn accept(
             sleep(RETRY_PAUSE).await;
             continue;
         };
-        strangers.retain(|_, places| Arc::strong_count(places) > 1);
-        let place = strangers.entry(caller.ip()).or_default().clone();
-        if security.authenticates && Arc::strong_count(&place) > STRANGERS_MAX + 1 {
+        unauthenticated.retain(|_, slots| Arc::strong_count(slots) > 1);
+        let slot = unauthenticated.entry(caller.ip()).or_default().clone();
+        if security.authenticates && Arc::strong_count(&slot) > UNAUTHENTICATED_MAX + 1 {
             continue;
         }
         let id = ConnectionId(accepted.fetch_add(1, Ordering::Relaxed) + 1);
         let (voter, security, warnings) = (voter.clone(), security.clone(), warnings.clone());
         tokio::spawn(async move {
-            match converse(&voter, (stream, &security), id, place).await {
+            match serve_connection(&voter, (stream, &security), id, slot).await {
                 Err(error) if !error.is::<std::io::Error>() && !error.is::<Elapsed>() => {
                     let line =
                         format_args!("closed {caller}'s connection to the controller: {error:#}");
@@ -92,37 +94,38 @@ async fn accept(
     }
 }
 
-async fn converse(
+async fn serve_connection(
     voter: &Voter,
     (stream, security): (TcpStream, &ListenerSecurity),
     id: ConnectionId,
-    strangers_place: Arc<()>,
+    unauthenticated_slot: Arc<()>,
 ) -> Result<()> {
     let grants = voter.image.borrow().grants.clone();
-    let access = &voter.voters.security.controllers;
+    let access = &voter.discovery.security.controllers;
     access.note_feature_level(voter.network.needed_level());
     let (mut connection, identity, opening) =
         timeout(LOGIN_TIME_MAX, Connection::accept(stream, (access, security), &grants)).await??;
-    drop(strangers_place);
+    drop(unauthenticated_slot);
     let level = connection.reader.peer_level;
     match opening {
         Message::Identify => {
             let is_empty = !voter.raft.is_initialized().await?;
-            let cluster = formation::known_cluster(voter).await;
-            let seats = if voter.guard.is_copy() { Vec::new() } else { voter.seats() };
+            let cluster = bootstrap::known_cluster(voter).await;
+            let controllers =
+                if voter.guard.is_copy() { Vec::new() } else { voter.voter_addresses() };
             let (member, log) = (voter.member.0, voter.summary());
             connection
                 .writer
-                .send(&Message::Identity { member, is_empty, cluster, seats, log })
+                .send(&Message::Identity { member, is_empty, cluster, seats: controllers, log })
                 .await
         }
-        Message::OpenRaft { member, seat } => {
+        Message::OpenRaft { member, seat: advertised } => {
             let is_own = MemberId(member) == voter.member;
             let knows_no_cluster = !voter.raft.is_initialized().await?;
             if MemberId(member).node() == voter.member.node()
                 && (knows_no_cluster || (is_own && voter.guard.is_copy()))
             {
-                voter.voters.add_hearsay(seat.iter().map(Address::of).collect());
+                voter.discovery.add_reported(advertised.iter().map(Address::of).collect());
             }
             // What is meant for this node's earlier log, or for another cluster, never reaches Raft.
             if !is_own {
@@ -133,11 +136,11 @@ async fn converse(
             voter.raft_connection_closed.notify_one();
             Err(error)
         }
-        Message::Consult(grounds) => {
-            connection.writer.send(&suspicion::opinion(voter, grounds).await).await
+        Message::Consult(reason) => {
+            connection.writer.send(&fast_failover::opinion(voter, reason).await).await
         }
-        Message::Join { member, cluster, seat, has_log } => {
-            await_office(voter, &mut connection.reader).await?;
+        Message::Join { member, cluster, seat: advertised, has_log } => {
+            until_active(voter, &mut connection.reader).await?;
             if let Err(cause) = TooOld::check(voter.network.needed_level(), level) {
                 let (cluster, refusal) = (voter.image.borrow().cluster_id, Some(cause.to_string()));
                 let answer =
@@ -146,20 +149,21 @@ async fn converse(
                 return Err(too_old(cause));
             }
             voter.levels.note(MemberId(member), level);
-            let answer = seats::admit(voter, (MemberId(member), seat), cluster, has_log).await;
+            let answer =
+                membership::admit(voter, (MemberId(member), advertised), cluster, has_log).await;
             connection.writer.send(&answer.context("it cannot become a voter yet")?).await
         }
         Message::Follow => {
-            let office = await_office(voter, &mut connection.reader).await?;
+            let active_controller = until_active(voter, &mut connection.reader).await?;
             let image = voter.image.borrow().clone();
             if let Err(cause) = TooOld::check(image.feature_level, level) {
-                // It may have hung up already, which is no reason to keep quiet about it.
-                let _ = levels::refuse_broker(connection, image.cluster_id, cause).await;
+                // The refusal is logged even if the broker has hung up already.
+                let _ = feature_levels::refuse_broker(connection, image.cluster_id, cause).await;
                 return Err(too_old(cause));
             }
             let revoked = security.until_revoked(&identity, voter.image.clone());
-            let outcome = revoked.or(serve_broker(voter, connection, id, &office)).await;
-            let _ = office.send(Input::Closed(id)).await;
+            let outcome = revoked.or(serve_broker(voter, connection, id, &active_controller)).await;
+            let _ = active_controller.send(Input::Closed(id)).await;
             outcome
         }
         _ => bail!("its first message opens no conversation"),
@@ -179,18 +183,45 @@ async fn serve_voter(voter: &Voter, mut connection: Connection) -> Result<Infall
         let request = connection.reader.frame().await?;
         TooOld::check(voter.network.needed_level(), connection.reader.peer_level)
             .map_err(too_old)?;
-        connection
-            .writer
-            .send_frame(&raft::answer(&voter.raft, &voter.guard, request).await?)
-            .await?;
+        connection.writer.send_frame(&answer_raft_call(voter, request).await?).await?;
     }
 }
 
+/// Serves one call from another voter.
+async fn answer_raft_call(voter: &Voter, request: Bytes) -> Result<Bytes> {
+    let (raft, guard) = (&voter.raft, &voter.guard);
+    let call = bulk::run(request.len(), move || Call::decode(&request)).await?;
+    if let Call::Canvass { request, .. } = &call {
+        let members = raft.with_raft_state(|it| it.membership_state.effective().clone()).await?;
+        let candidate = request.vote.leader_id.node_id;
+        let is_new_voter = members.voter_ids().next().is_some()
+            && members.voter_ids().all(|member| member.node() != candidate.node());
+        guard.check_candidate(last_entry(request.last_log_id), is_new_voter).await?;
+    }
+    let answer = match call {
+        Call::Append(request) => Answer::Append(raft.append_entries(request).await?),
+        Call::Canvass { request, is_pre_vote: true } => {
+            Answer::Canvass(raft.pre_vote(request).await?)
+        }
+        Call::Canvass { request, .. } => Answer::Canvass(raft.vote(request).await?),
+        Call::Snapshot(vote, snapshot) => {
+            Answer::Done(Some(raft.install_full_snapshot(vote, snapshot).await?.vote))
+        }
+        Call::HandOver(_) if !guard.is_open() => Answer::Done(None),
+        Call::HandOver(request) => {
+            // If it is declined, an ordinary election follows.
+            let _ = raft.handle_transfer_leader(request).await?;
+            Answer::Done(None)
+        }
+    };
+    Ok(answer.encode())
+}
+
 /// Holds the caller until this node is the active controller.
-async fn await_office(voter: &Voter, caller: &mut Reader) -> Result<mpsc::Sender<Input>> {
-    let mut office = voter.office.subscribe();
+async fn until_active(voter: &Voter, caller: &mut Reader) -> Result<mpsc::Sender<Input>> {
+    let mut active_controller = voter.active_controller.subscribe();
     tokio::select! {
-        office = office.wait_for(Option::is_some) => Ok(office?.clone().expect("it was awaited")),
+        active_controller = active_controller.wait_for(Option::is_some) => Ok(active_controller?.clone().expect("it was awaited")),
         spoken = timeout(IDLE_TIMEOUT, caller.frame()) => {
             spoken??;
             bail!("it spoke before it was answered")
@@ -202,28 +233,28 @@ async fn serve_broker(
     voter: &Voter,
     connection: Connection,
     id: ConnectionId,
-    office: &mpsc::Sender<Input>,
+    active_controller: &mpsc::Sender<Input>,
 ) -> Result<()> {
     let (outbox, answers) = mpsc::channel(2 * REQUESTS_MAX);
     let level = connection.reader.peer_level;
     tokio::select! {
         biased;
-        () = office.closed() => Ok(()),
+        () = active_controller.closed() => Ok(()),
         outcome = write_to_broker(voter, connection.writer, level, answers) => outcome,
-        outcome = read_from_broker(connection.reader, id, office, outbox) => outcome,
+        outcome = read_from_broker(connection.reader, id, active_controller, outbox) => outcome,
     }
 }
 
 async fn read_from_broker(
     mut reader: Reader,
     connection: ConnectionId,
-    office: &mpsc::Sender<Input>,
+    active_controller: &mpsc::Sender<Input>,
     outbox: Outbox,
 ) -> Result<()> {
     loop {
         let message = timeout(IDLE_TIMEOUT, reader.receive()).await??;
         if let Message::Heartbeat(_) | Message::Register(_) = message {
-            // Not left to the controller: a slow commit must not look like its death.
+            // Answered here, so that a slow commit does not look like the controller's death.
             let _ = outbox.try_send(Message::HeartbeatAnswer);
         }
         let input = match message {
@@ -236,7 +267,7 @@ async fn read_from_broker(
             }
             _ => bail!("it sent a message that brokers do not send"),
         };
-        if office.send(input).await.is_err() {
+        if active_controller.send(input).await.is_err() {
             return Ok(());
         }
     }
@@ -260,7 +291,7 @@ async fn write_to_broker(
     loop {
         match timeout(KEEP_ALIVE_INTERVAL, &mut encoding).await {
             Ok(frame) => break writer.send_frame(&frame?).await?,
-            // Or the broker would call again, and never get metadata that takes long to encode.
+            // Without a keep-alive the broker would give up on metadata that is slow to encode.
             Err(_) if level > FeatureLevel::V1 => writer.send(&Message::HeartbeatAnswer).await?,
             Err(_) => {}
         }

@@ -7,33 +7,40 @@ use std::time::{Duration, Instant};
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
-use super::signs::Signs;
+use super::liveness::Liveness;
 use crate::config::NodeConfig;
 use crate::metadata::{ControllerLink, GrantChange, OnAnswer, Request, Response, Unanswered};
 
 /// Past this many waiting requests, further ones fail at once.
-pub(super) const REQUESTS_MAX: usize = 1024;
+pub const REQUESTS_MAX: usize = 1024;
 
-pub(super) type Call = (Request, oneshot::Sender<Response>);
+pub type Call = (Request, oneshot::Sender<Response>);
 
-pub(super) struct Link {
+pub struct ControllerChannel {
     runtime: Handle,
     room: Arc<Semaphore>,
     /// The latest session's queue, which is closed once that session has ended.
     session: watch::Sender<Option<mpsc::Sender<Call>>>,
     /// How many ISR changes wait for their answers.
     isr_changes: watch::Sender<usize>,
-    pub signs: Signs,
+    pub liveness: Liveness,
     pub has_majority: AtomicBool,
 }
 
-impl Link {
+impl ControllerChannel {
     pub fn new(runtime: Handle, config: &NodeConfig) -> Self {
         let room = Arc::new(Semaphore::new(REQUESTS_MAX));
-        let signs =
-            Signs::new(config.shard_cores.len(), config.broker_session_timeout, Instant::now());
+        let liveness =
+            Liveness::new(config.shard_cores.len(), config.broker_session_timeout, Instant::now());
         let (session, isr_changes) = (watch::Sender::new(None), watch::Sender::new(0));
-        Link { runtime, room, session, isr_changes, signs, has_majority: false.into() }
+        ControllerChannel {
+            runtime,
+            room,
+            session,
+            isr_changes,
+            liveness,
+            has_majority: false.into(),
+        }
     }
 
     pub async fn until_isr_change_waits(&self) {
@@ -48,7 +55,7 @@ impl Link {
     }
 }
 
-impl ControllerLink for Link {
+impl ControllerLink for ControllerChannel {
     fn submit(&self, request: Request, timeout: Duration, on_answer: OnAnswer) {
         let answer = Answer(Some(on_answer));
         let Ok(permit) = self.room.clone().try_acquire_owned() else { return };
@@ -66,15 +73,15 @@ impl ControllerLink for Link {
     }
 
     fn pulse(&self, shard: usize) {
-        self.signs.pulse(shard, Instant::now());
+        self.liveness.pulse(shard, Instant::now());
     }
 
     fn suspect_a_death(&self) {
-        self.signs.hunch(Instant::now());
+        self.liveness.note_shard_suspicion(Instant::now());
     }
 
     fn settled_version(&self) -> Option<u64> {
-        self.signs.settled_version(Instant::now())
+        self.liveness.settled_version(Instant::now())
     }
 
     fn has_majority(&self) -> bool {

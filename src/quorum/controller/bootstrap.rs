@@ -1,4 +1,4 @@
-//! How the quorum first forms, and how a controller asks for its place in it.
+//! How the quorum first forms, and how a controller asks to join it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
@@ -8,15 +8,15 @@ use anyhow::{Context, Result, bail, ensure};
 use futures_util::future::join_all;
 use tokio::time::sleep;
 
-use super::raft::{Allegiance, MemberId};
 use super::voter::Voter;
-use super::voters::{Address, Outage, RETRY_PAUSE};
 use crate::config::NodeConfig;
 use crate::ids::{ClusterId, DirectoryId};
 use crate::metadata::{ControllerAddress, Endpoint};
 use crate::peer::control::Message;
+use crate::quorum::discovery::{Address, Outage, RETRY_PAUSE};
+use crate::quorum::raft::{KnownLeader, MemberId};
 
-/// How often a controller that no leader speaks to introduces itself again.
+/// How often a controller that hears from no leader sends `Join` again.
 pub(super) const JOIN_INTERVAL: Duration = Duration::from_millis(500);
 
 /// A cluster calls a voter that it has lost twice within this time.
@@ -29,7 +29,7 @@ pub(super) async fn known_cluster(voter: &Voter) -> Option<ClusterId> {
 }
 
 /// The address that the settings give this node among the voters, or else its listener's.
-pub(super) fn own_seat(config: &NodeConfig, directory: DirectoryId) -> ControllerAddress {
+pub fn own_address(config: &NodeConfig, directory: DirectoryId) -> ControllerAddress {
     let own = config.listeners.iter().find(|listener| listener.is_controller);
     let own = own.expect("a controller has a listener");
     let (host, port) = match config.voters.iter().find(|voter| voter.id == Some(config.node_id)) {
@@ -41,11 +41,11 @@ pub(super) fn own_seat(config: &NodeConfig, directory: DirectoryId) -> Controlle
 }
 
 /// Returns once an active controller has answered: whether this node is a voter.
-pub(super) async fn join(voter: &Voter, seat: &ControllerAddress) -> Result<bool> {
+pub async fn join(voter: &Voter, advertised: &ControllerAddress) -> Result<bool> {
     let outage = Outage::default();
     tokio::select! {
         biased;
-        is_voter = introduce(voter, seat, &outage) => is_voter,
+        is_voter = introduce(voter, advertised, &outage) => is_voter,
         Err(error) = form_if_new(voter) => Err(error),
         // A broker reports the same outage.
         never = outage.report(), if !voter.config.is_broker => match never {},
@@ -53,9 +53,9 @@ pub(super) async fn join(voter: &Voter, seat: &ControllerAddress) -> Result<bool
 }
 
 /// A controller that was removed, or never added, stays ready to be added.
-pub(super) async fn stay(
+pub async fn stay(
     voter: &Voter,
-    seat: &ControllerAddress,
+    advertised: &ControllerAddress,
     mut is_voter: bool,
 ) -> Result<Infallible> {
     let mut was_voter = true;
@@ -63,31 +63,31 @@ pub(super) async fn stay(
         if std::mem::replace(&mut was_voter, is_voter) && !is_voter {
             tracing::warn!(
                 "controller {0} has no vote; `corelane cluster add-controller {0}` gives it one",
-                seat.node
+                advertised.node
             );
         }
         sleep(JOIN_INTERVAL).await;
-        let patience = voter.config.election_timeout;
-        let is_led = Allegiance::of(&voter.raft).await.is_some_and(|it| it.silence < patience);
-        let has_seat = voter.membership().get_node(&voter.member).is_some_and(Option::is_some);
-        if !is_voter || !has_seat || !(is_led || voter.raft.is_leader()) {
-            is_voter = introduce(voter, seat, &Outage::default()).await?;
+        let time_limit = voter.config.election_timeout;
+        let is_led = KnownLeader::of(&voter.raft).await.is_some_and(|it| it.silence < time_limit);
+        let has_address = voter.membership().get_node(&voter.member).is_some_and(Option::is_some);
+        if !is_voter || !has_address || !(is_led || voter.raft.is_leader()) {
+            is_voter = introduce(voter, advertised, &Outage::default()).await?;
         }
     }
 }
 
-async fn introduce(voter: &Voter, seat: &ControllerAddress, outage: &Outage) -> Result<bool> {
+async fn introduce(voter: &Voter, advertised: &ControllerAddress, outage: &Outage) -> Result<bool> {
     let (cluster, has_log) = (voter.cluster.id().await, voter.raft.is_initialized().await?);
     let opening =
-        Message::Join { member: voter.member.0, cluster, seat: Some(seat.clone()), has_log };
-    match voter.voters.call_active(&opening, None, outage).await.answer {
+        Message::Join { member: voter.member.0, cluster, seat: Some(advertised.clone()), has_log };
+    match voter.discovery.call_active(&opening, None, outage).await.answer {
         Message::JoinAnswer { refusal: Some(refusal), .. } => bail!(refusal),
         Message::JoinAnswer { cluster: theirs, is_waiting, version, .. } => {
             voter.cluster.accept(theirs).await?;
             if !is_waiting {
                 voter.guard.note_leader(version);
             }
-            voter.voters.cluster.get_or_init(|| theirs);
+            voter.discovery.cluster.get_or_init(|| theirs);
             Ok(!is_waiting)
         }
         _ => bail!("a controller's address answers in a way that controllers do not"),
@@ -98,12 +98,12 @@ async fn introduce(voter: &Voter, seat: &ControllerAddress, outage: &Outage) -> 
 /// that the other voters never chose. That is how a quorum grows, but only into empty nodes: it
 /// waits until a majority of the configured voters is known to run no other cluster.
 pub(super) async fn rule_out_rival_cluster(voter: &Voter) -> Result<()> {
-    let addresses = &voter.voters.configured;
-    let seats =
+    let addresses = &voter.discovery.configured;
+    let count =
         voter.raft.with_raft_state(|raft| raft.membership_state.effective().voter_ids().count());
     // After `corelane recover` the settings still name the voters that were lost.
     let is_recovered = voter.image.borrow().history.recovery.is_some();
-    if is_recovered || !(1..addresses.len()).contains(&seats.await?) {
+    if is_recovered || !(1..addresses.len()).contains(&count.await?) {
         return Ok(());
     }
     let Some(ours) = voter.cluster.id().await else { return Ok(()) };
@@ -113,7 +113,7 @@ pub(super) async fn rule_out_rival_cluster(voter: &Voter) -> Result<()> {
     );
     loop {
         let answers =
-            join_all(addresses.iter().map(|address| address.identify(&voter.voters.security)))
+            join_all(addresses.iter().map(|address| address.identify(&voter.discovery.security)))
                 .await;
         let clusters = answers.iter().flatten().map(|identity| identity.cluster.unwrap_or(ours));
         let clusters: Vec<_> = clusters.collect();
@@ -131,8 +131,10 @@ pub(super) async fn rule_out_rival_cluster(voter: &Voter) -> Result<()> {
 /// would not do: two wiped voters would start a second cluster beside the one that holds the data.
 async fn form_if_new(voter: &Voter) -> Result<Infallible> {
     let former = voter.directory.former_controllers.as_ref();
-    voter.voters.add_hearsay(former.iter().flat_map(|(seats, _)| seats).map(Address::of).collect());
-    if voter.voters.configured.len() == 1 && voter.directory.has_fixed_address {
+    voter.discovery.add_reported(
+        former.iter().flat_map(|(addresses, _)| addresses).map(Address::of).collect(),
+    );
+    if voter.discovery.configured.len() == 1 && voter.directory.has_fixed_address {
         // It may be the wiped first node of a cluster that has grown since.
         sleep(CALL_WAIT).await;
     }
@@ -141,7 +143,7 @@ async fn form_if_new(voter: &Voter) -> Result<Infallible> {
         match survey(voter).await {
             Ok(Survey::HasLog) => {}
             Ok(Survey::HasLostLog) => explain_lost_log(voter).await?,
-            // One founder acts, so that there is only one first entry.
+            // Only the lowest member initializes Raft, so that there is only one first entry.
             Ok(Survey::New(members)) if members.first() == Some(&voter.member) => {
                 let members: BTreeMap<_, _> = members.into_iter().map(|id| (id, None)).collect();
                 voter.raft.initialize(members).await.context("cannot form the cluster")?;
@@ -161,7 +163,7 @@ async fn form_if_new(voter: &Voter) -> Result<Infallible> {
     std::future::pending().await
 }
 
-/// Stops the node if it is one of those that know of the cluster. The others then wait for it.
+/// Stops this node if it belonged to the cluster whose log is lost. The others wait for it.
 async fn explain_lost_log(voter: &Voter) -> Result<()> {
     if let Some((_, text)) = &voter.directory.missing_disk {
         bail!("this node forms no new cluster: {text}");
@@ -187,8 +189,8 @@ enum Survey {
 }
 
 async fn survey(voter: &Voter) -> Result<Survey> {
-    let addresses = voter.voters.addresses();
-    let answers = join_all(addresses.iter().map(|it| it.identify(&voter.voters.security))).await;
+    let addresses = voter.discovery.addresses();
+    let answers = join_all(addresses.iter().map(|it| it.identify(&voter.discovery.security))).await;
     if answers.iter().flatten().any(|identity| !identity.is_empty) {
         return Ok(Survey::HasLog);
     }
@@ -196,7 +198,7 @@ async fn survey(voter: &Voter) -> Result<Survey> {
     if identities.iter().any(|identity| identity.cluster.is_some()) {
         return Ok(Survey::HasLostLog);
     }
-    identities.truncate(voter.voters.configured.len());
+    identities.truncate(voter.discovery.configured.len());
     let members: BTreeSet<_> = identities.iter().map(|identity| identity.member).collect();
     let nodes: BTreeSet<_> = members.iter().map(|member| member.node()).collect();
     ensure!(nodes.len() == members.len(), "two controllers have the same node.id");

@@ -1,4 +1,6 @@
-//! What a broker's shards and its control thread know of each other between images.
+//! Whether this broker's shards are making progress, and whether another node may have died.
+//!
+//! The shards and the control thread share it through atomics.
 
 use std::convert::Infallible;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -6,33 +8,33 @@ use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
 
-use super::voter::Voter;
 use crate::metadata::OUTLOOK_WAIT_MAX;
 
 /// A shard counts as stuck after this many session timeouts.
 const STUCK_SESSIONS: u32 = 5;
 /// Time enough for the controller to say whether it has noticed the same as a shard.
-const HUNCH_TIME: Duration = Duration::from_millis(100);
+const SHARD_SUSPICION_TIME: Duration = Duration::from_millis(100);
 
 /// Times are in milliseconds since `start`, plus one, so that zero can mean "never".
-pub(super) struct Signs {
+pub struct Liveness {
     start: Instant,
     stuck_after: Duration,
     /// When each shard last found itself and its disk working.
     pulses: Vec<AtomicU64>,
     /// Since when a broker or the controller has been unaccounted for.
-    doubt_since: AtomicU64,
-    hunch_since: AtomicU64,
+    unsettled_since: AtomicU64,
+    /// When a shard last saw a sign that a broker has died.
+    shard_suspicion_since: AtomicU64,
     /// Of the latest image that the shards were given.
     version: AtomicU64,
 }
 
-impl Signs {
+impl Liveness {
     pub fn new(shard_count: usize, session_timeout: Duration, start: Instant) -> Self {
         let pulses = (0..shard_count).map(|_| AtomicU64::new(0)).collect();
-        let (doubt_since, hunch_since, version) = Default::default();
+        let (unsettled_since, shard_suspicion_since, version) = Default::default();
         let stuck_after = STUCK_SESSIONS * session_timeout;
-        Self { start, stuck_after, pulses, doubt_since, hunch_since, version }
+        Self { start, stuck_after, pulses, unsettled_since, shard_suspicion_since, version }
     }
 
     fn stamp(&self, now: Instant) -> u64 {
@@ -52,16 +54,16 @@ impl Signs {
         self.pulses.iter().position(|pulse| self.age(pulse, now) > Some(self.stuck_after))
     }
 
-    pub fn doubt(&self, now: Instant) {
-        let _ = self.doubt_since.compare_exchange(0, self.stamp(now), SeqCst, SeqCst);
+    pub fn unsettle(&self, now: Instant) {
+        let _ = self.unsettled_since.compare_exchange(0, self.stamp(now), SeqCst, SeqCst);
     }
 
-    pub fn hunch(&self, now: Instant) {
-        self.hunch_since.store(self.stamp(now), SeqCst);
+    pub fn note_shard_suspicion(&self, now: Instant) {
+        self.shard_suspicion_since.store(self.stamp(now), SeqCst);
     }
 
     pub fn settle(&self) {
-        self.doubt_since.store(0, SeqCst);
+        self.unsettled_since.store(0, SeqCst);
     }
 
     pub fn published(&self, version: u64) {
@@ -70,14 +72,13 @@ impl Signs {
 
     pub fn settled_version(&self, now: Instant) -> Option<u64> {
         let is_within = |stamp, time| self.age(stamp, now).is_some_and(|age| age < time);
-        let is_in_doubt = is_within(&self.doubt_since, OUTLOOK_WAIT_MAX)
-            || is_within(&self.hunch_since, HUNCH_TIME);
-        (!is_in_doubt).then(|| self.version.load(SeqCst))
+        let is_unsettled = is_within(&self.unsettled_since, OUTLOOK_WAIT_MAX)
+            || is_within(&self.shard_suspicion_since, SHARD_SUSPICION_TIME);
+        (!is_unsettled).then(|| self.version.load(SeqCst))
     }
 
-    /// Says in the log when a shard gets stuck, and gives up the quorum's lead then: its log is on
-    /// the same disk.
-    pub async fn report_stuck_shards(&self, voter: Option<&Voter>) -> Infallible {
+    /// Logs when a shard gets stuck, and calls `on_stuck` then.
+    pub async fn report_stuck_shards(&self, on_stuck: impl AsyncFn()) -> Infallible {
         let mut was_stuck = false;
         loop {
             sleep(self.stuck_after / STUCK_SESSIONS / 2).await;
@@ -89,9 +90,7 @@ impl Signs {
                          its heartbeats and will be fenced; check the disk",
                         self.stuck_after.as_millis()
                     );
-                    if let Some(voter) = voter {
-                        voter.hand_over("a shard of this node is stuck").await;
-                    }
+                    on_stuck().await;
                 }
                 (None, true) => tracing::info!("every shard works again, and heartbeats resume"),
                 _ => {}
@@ -109,30 +108,30 @@ mod tests {
     #[test]
     fn a_shard_is_stuck_five_sessions_after_its_last_pulse() {
         let start = Instant::now();
-        let signs = Signs::new(2, SESSION, start);
-        assert_eq!(signs.stuck_shard(start + 9 * SESSION), None, "they have yet to start");
-        signs.pulse(0, start + SESSION);
-        signs.pulse(1, start);
-        assert_eq!(signs.stuck_shard(start + 5 * SESSION), None);
-        assert_eq!(signs.stuck_shard(start + 6 * SESSION), Some(1));
-        signs.pulse(1, start + 6 * SESSION);
-        assert_eq!(signs.stuck_shard(start + 6 * SESSION), None);
+        let liveness = Liveness::new(2, SESSION, start);
+        assert_eq!(liveness.stuck_shard(start + 9 * SESSION), None, "they have yet to start");
+        liveness.pulse(0, start + SESSION);
+        liveness.pulse(1, start);
+        assert_eq!(liveness.stuck_shard(start + 5 * SESSION), None);
+        assert_eq!(liveness.stuck_shard(start + 6 * SESSION), Some(1));
+        liveness.pulse(1, start + 6 * SESSION);
+        assert_eq!(liveness.stuck_shard(start + 6 * SESSION), None);
     }
 
     #[test]
-    fn doubt_ends_when_it_is_settled_or_has_lasted_too_long() {
+    fn a_suspicion_ends_when_it_is_settled_or_has_lasted_too_long() {
         let start = Instant::now();
-        let signs = Signs::new(1, SESSION, start);
-        signs.published(7);
-        signs.doubt(start);
-        assert_eq!(signs.settled_version(start), None);
-        signs.doubt(start + OUTLOOK_WAIT_MAX);
-        assert_eq!(signs.settled_version(start + OUTLOOK_WAIT_MAX), Some(7), "with no quorum");
-        signs.settle();
-        assert_eq!(signs.settled_version(start), Some(7));
-        signs.hunch(start);
+        let liveness = Liveness::new(1, SESSION, start);
+        liveness.published(7);
+        liveness.unsettle(start);
+        assert_eq!(liveness.settled_version(start), None);
+        liveness.unsettle(start + OUTLOOK_WAIT_MAX);
+        assert_eq!(liveness.settled_version(start + OUTLOOK_WAIT_MAX), Some(7), "with no quorum");
+        liveness.settle();
+        assert_eq!(liveness.settled_version(start), Some(7));
+        liveness.note_shard_suspicion(start);
         assert_eq!(
-            [start, start + HUNCH_TIME].map(|at| signs.settled_version(at)),
+            [start, start + SHARD_SUSPICION_TIME].map(|at| liveness.settled_version(at)),
             [None, Some(7)]
         );
     }

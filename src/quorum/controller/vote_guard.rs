@@ -1,7 +1,7 @@
 //! Keeps a metadata log that has gone back in time from electing a leader that lacks entries.
 //!
 //! Raft relies on each voter remembering what it has stored. So a starting voter neither votes nor
-//! stands until another has answered, and nothing shows that its data directory was further on.
+//! campaigns until another has answered, and nothing shows that its data directory was further on.
 //! If it was, or the directory is a copy, it waits for every voter, and then votes only for a log
 //! as long as the longest. Either wait ends once an active controller has brought it up to date.
 
@@ -18,14 +18,14 @@ use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
-use super::applied::DirectoryRecord;
-use super::formation::JOIN_INTERVAL;
+use super::bootstrap::JOIN_INTERVAL;
 use super::voter::Voter;
-use super::voters::RETRY_PAUSE;
 use crate::ids::NodeId;
 use crate::peer::control::{LastEntry, LogSummary};
+use crate::quorum::data_directory::DirectoryRecord;
+use crate::quorum::discovery::RETRY_PAUSE;
 
-/// A candidate that calls is up, so the survey is about to hear from it.
+/// How long a request for a vote waits for the survey, which is about to reach that candidate.
 const SURVEY_WAIT: Duration = RETRY_PAUSE.saturating_mul(4);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -37,7 +37,7 @@ enum Permit {
     Anybody,
 }
 
-pub(super) struct VoteGuard {
+pub struct VoteGuard {
     permit: watch::Sender<Permit>,
     is_copy: AtomicBool,
     /// The active controller's version when it last answered this voter.
@@ -85,7 +85,7 @@ impl VoteGuard {
     }
 }
 
-pub(super) async fn run(voter: &Voter, record: Arc<dyn DirectoryRecord>) -> Result<Infallible> {
+pub async fn run(voter: &Voter, record: Arc<dyn DirectoryRecord>) -> Result<Infallible> {
     let is_confirmed = AtomicBool::new(false);
     let confirm = async {
         if voter.raft.is_initialized().await? {
@@ -112,12 +112,12 @@ async fn until_up_to_date(voter: &Voter) -> Result<()> {
 }
 
 fn permit(voter: &Voter, permit: Permit) {
-    let may_stand = match permit {
+    let may_campaign = match permit {
         Permit::Nobody | Permit::NewVoters => false,
         Permit::From(longest) => voter.log.last() >= longest,
         Permit::Anybody => true,
     };
-    voter.raft.runtime_config().elect(may_stand);
+    voter.raft.runtime_config().elect(may_campaign);
     voter.guard.permit.send_replace(permit);
 }
 
@@ -166,7 +166,7 @@ async fn survey(voter: &Voter, is_confirmed: &AtomicBool) -> Result<()> {
 
 async fn ask(voter: &Voter, node: NodeId) -> (NodeId, LogSummary) {
     loop {
-        if let Ok((_, identity)) = voter.voters.find(node).await {
+        if let Ok((_, identity)) = voter.discovery.find(node).await {
             let is_ours = identity.cluster == voter.cluster.id().await;
             return (node, if is_ours { identity.log } else { LogSummary::default() });
         }

@@ -1,4 +1,4 @@
-//! Keeps the data directory to the first cluster that it joins.
+//! Ties the data directory to the first cluster that it joins.
 
 use std::path::PathBuf;
 use std::sync::Arc;
