@@ -11,29 +11,35 @@ use crossbeam_queue::SegQueue;
 use slab::Slab;
 
 use super::schedule::SharedLoad;
-use super::state::Shard;
 use crate::log::Signal;
-use crate::runtime::{Doorbell as _, Runtime};
+use crate::runtime::Doorbell;
 
-type Message<R> = Box<dyn FnOnce(&Rc<Shard<R>>) + Send>;
+/// What messages run on. It is the shard, which itself holds a [`Mail`].
+pub trait Recipient: Sized + 'static {
+    type Doorbell: Doorbell;
+
+    fn mail(&self) -> &Mail<Self>;
+}
+
+type Message<S> = Box<dyn FnOnce(&Rc<S>) + Send>;
 
 /// A lock-free queue. Its senders bound its length: a connection has only so many requests in
 /// flight, and each of those sends at most one message to each shard.
-pub struct Mailbox<R: Runtime> {
-    messages: SegQueue<Message<R>>,
-    pub doorbell: Arc<R::Doorbell>,
+pub struct Mailbox<S: Recipient> {
+    messages: SegQueue<Message<S>>,
+    pub doorbell: Arc<S::Doorbell>,
     load: SharedLoad,
 }
 
-impl<R: Runtime> Default for Mailbox<R> {
+impl<S: Recipient> Default for Mailbox<S> {
     fn default() -> Self {
         let (messages, doorbell, load) = Default::default();
         Self { messages, doorbell, load }
     }
 }
 
-impl<R: Runtime> Mailbox<R> {
-    pub fn post(&self, message: impl FnOnce(&Rc<Shard<R>>) + Send + 'static) {
+impl<S: Recipient> Mailbox<S> {
+    pub fn post(&self, message: impl FnOnce(&Rc<S>) + Send + 'static) {
         self.messages.push(Box::new(message));
         self.doorbell.ring();
     }
@@ -45,14 +51,14 @@ struct Answer<T> {
 }
 
 /// One shard's access to the mailboxes of all, and the answers that it waits for.
-pub(super) struct Mail<R: Runtime> {
+pub struct Mail<S: Recipient> {
     index: usize,
-    mailboxes: Arc<[Arc<Mailbox<R>>]>,
+    mailboxes: Arc<[Arc<Mailbox<S>>]>,
     answers: RefCell<Slab<Rc<dyn Any>>>,
 }
 
-impl<R: Runtime> Mail<R> {
-    pub fn new(index: usize, mailboxes: Arc<[Arc<Mailbox<R>>]>) -> Self {
+impl<S: Recipient> Mail<S> {
+    pub fn new(index: usize, mailboxes: Arc<[Arc<Mailbox<S>>]>) -> Self {
         Self { index, mailboxes, answers: RefCell::default() }
     }
 
@@ -60,18 +66,18 @@ impl<R: Runtime> Mail<R> {
         self.mailboxes.len()
     }
 
-    pub fn post(&self, target: usize, message: impl FnOnce(&Rc<Shard<R>>) + Send + 'static) {
+    pub fn post(&self, target: usize, message: impl FnOnce(&Rc<S>) + Send + 'static) {
         self.mailboxes[target].post(message);
     }
 
     /// Posts to every shard, this one included.
-    pub fn broadcast(&self, message: impl FnOnce(&Rc<Shard<R>>) + Copy + Send + 'static) {
+    pub fn broadcast(&self, message: impl FnOnce(&Rc<S>) + Copy + Send + 'static) {
         self.mailboxes.iter().for_each(|mailbox| mailbox.post(message));
     }
 
     /// The messages that are here now. Later ones ring the doorbell again, and so wait until the
     /// sockets have had a turn.
-    pub fn receive(&self, cx: &Context<'_>) -> impl Iterator<Item = Message<R>> {
+    pub fn receive(&self, cx: &Context<'_>) -> impl Iterator<Item = Message<S>> {
         let mailbox = &self.mailboxes[self.index];
         mailbox.doorbell.answer(cx);
         (0..mailbox.messages.len()).map_while(|_| mailbox.messages.pop())
@@ -86,7 +92,7 @@ impl<R: Runtime> Mail<R> {
     }
 
     /// A key for [`Self::deliver`], and the future of the value that is delivered.
-    pub fn expect_answer<T: 'static>(&self) -> (usize, impl Future<Output = T> + use<R, T>) {
+    pub fn expect_answer<T: 'static>(&self) -> (usize, impl Future<Output = T> + use<S, T>) {
         let answer = Rc::new(RefCell::new(Answer { value: None::<T>, arrived: Signal::default() }));
         let key = self.answers.borrow_mut().insert(answer.clone() as Rc<dyn Any>);
         let arrival = poll_fn(move |cx| {
@@ -110,8 +116,8 @@ impl<R: Runtime> Mail<R> {
     /// A function that any thread may call, and the future of the value that it is given.
     pub fn answer_slot<T: Send + 'static>(
         &self,
-    ) -> (impl FnOnce(T) + Send + use<R, T>, impl Future<Output = T> + use<R, T>) {
+    ) -> (impl FnOnce(T) + Send + use<S, T>, impl Future<Output = T> + use<S, T>) {
         let ((key, arrival), home) = (self.expect_answer(), self.mailboxes[self.index].clone());
-        (move |value: T| home.post(move |shard| shard.mail.deliver(key, value)), arrival)
+        (move |value: T| home.post(move |shard| shard.mail().deliver(key, value)), arrival)
     }
 }

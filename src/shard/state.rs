@@ -12,7 +12,7 @@ use super::appender::Appender;
 use super::connection::{
     AccessControl, BufferPool, ClientQuotas, ConnectionLimits, Connections, Handler,
 };
-use super::mail::{Mail, Mailbox};
+use super::mail::{self, Mail, Recipient};
 use super::memory::{Budget, MemoryPlan};
 use super::metadata_cache::MetadataCache;
 use super::schedule::{CommitLoop, DiskScheduler};
@@ -33,6 +33,8 @@ const SETTLED_POLL: Duration = Duration::from_millis(5);
 /// A little more than twice the pause that clients make before they retry or ask for metadata.
 const CLIENTS_QUIET_AFTER: Duration = Duration::from_millis(250);
 
+pub type Mailbox<R> = mail::Mailbox<Shard<R>>;
+
 pub struct Setup<R: Runtime> {
     pub index: usize,
     pub config: Arc<NodeConfig>,
@@ -50,7 +52,7 @@ pub struct Shard<R: Runtime> {
     pub config: Arc<NodeConfig>,
     pub security: Arc<Security>,
     pub(super) controller: Arc<dyn ControllerLink>,
-    pub(super) mail: Mail<R>,
+    pub(super) mail: Mail<Self>,
     pub metadata: Rc<MetadataCache>,
 
     pub storage: Rc<Storage>,
@@ -72,6 +74,14 @@ pub struct Shard<R: Runtime> {
 
     pub meters: Rc<Meters>,
     pub warnings: Rc<ClientWarnings>,
+}
+
+impl<R: Runtime> Recipient for Shard<R> {
+    type Doorbell = R::Doorbell;
+
+    fn mail(&self) -> &Mail<Self> {
+        &self.mail
+    }
 }
 
 impl<R: Runtime> Shard<R> {
