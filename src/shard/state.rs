@@ -22,7 +22,7 @@ use crate::config::NodeConfig;
 use crate::coordinator::group::OFFSETS_TOPIC;
 use crate::coordinator::{self, Driver, group};
 use crate::ids::BrokerEpoch;
-use crate::log::{LogKey, MemoryLimits, Recovered, Storage};
+use crate::log::{LogKey, Recovered, Storage};
 use crate::metadata::{ControllerLink, Image, OUTLOOK_WAIT_MAX, Request, Response, Unanswered};
 use crate::replication::Replicas;
 use crate::runtime::{Runtime, RuntimeExt};
@@ -89,13 +89,7 @@ impl<R: Runtime> Shard<R> {
         let Setup { index, config, security, recovered, mailboxes, controller, handler } = setup;
         let (now, now_ms, shards) = (runtime.now(), runtime.wall_clock_ms(), mailboxes.len());
         let plan = MemoryPlan::new(config.shard_memory_bytes);
-        let storage = Rc::new(Storage::new(
-            runtime.disk(),
-            recovered,
-            MemoryLimits::for_shard(config.shard_memory_bytes),
-            now,
-            now_ms,
-        ));
+        let storage = Rc::new(Storage::new(runtime.disk(), recovered, plan.log, now, now_ms));
         storage.reserve(config.log_dir_reserved_bytes);
         let replicas = Replicas::new(config.clone(), index, &storage.store(), now);
         let replicas = Rc::new(RefCell::new(replicas));

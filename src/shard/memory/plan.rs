@@ -15,6 +15,8 @@
 //! The other limits subdivide these, or bound something that `docs/limits.md` lists as coming on
 //! top of the budget.
 
+use crate::log::MemoryLimits;
+
 /// An idle connection takes far less, so this leaves room for those that are busy.
 const BYTES_PER_CONNECTION: usize = 8 << 10;
 /// About twice what a partition needs to remember one idempotent producer.
@@ -22,6 +24,7 @@ const BYTES_PER_PRODUCER: usize = 1 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct MemoryPlan {
+    pub log: MemoryLimits,
     /// Unflushed records and unanswered Produce requests, above which producers are not read.
     pub append_bytes: usize,
     /// Unflushed records above which even in-sync followers stop fetching. It is higher than
@@ -59,6 +62,7 @@ impl MemoryPlan {
         let (request_bytes, reply_bytes, disk_read_bytes) =
             (2 * sixteenth, 2 * sixteenth, sixteenth);
         Self {
+            log: MemoryLimits::for_shard(memory_bytes),
             append_bytes: 6 * sixteenth,
             replication_bytes: 7 * sixteenth,
             request_bytes,
@@ -73,5 +77,30 @@ impl MemoryPlan {
             connections_max: memory_bytes / BYTES_PER_CONNECTION,
             producers_max: memory_bytes / BYTES_PER_PRODUCER,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_shares_add_up_to_the_budget() {
+        for memory_bytes in [32 << 10, 48 << 20, 256 << 20] {
+            let plan = MemoryPlan::new(memory_bytes);
+            let logs = plan.replication_bytes + plan.log.cached_bytes;
+            let clients = plan.request_bytes + plan.reply_bytes + plan.disk_read_bytes;
+            assert_eq!(logs + clients + plan.active_group_bytes, memory_bytes);
+            // Producers are stopped only after flushing has begun, or nothing would free memory.
+            assert!(plan.log.unflushed_bytes < plan.append_bytes);
+        }
+    }
+
+    #[test]
+    fn the_default_gives_the_documented_limits() {
+        let plan = MemoryPlan::new(256 << 20);
+        let sizes = [plan.fetch_bytes, plan.reserved_fetch_bytes, plan.oversized_request_bytes];
+        assert_eq!(sizes.map(|bytes| bytes >> 20), [8, 4, 8]);
+        assert_eq!((plan.connections_max, plan.producers_max), (32_768, 262_144));
     }
 }
