@@ -1,75 +1,41 @@
 //! Partition logs on disk: a journal for each shard, and segments for each partition.
 //!
-//! An append lands in its log's tail. The [`Store`] holds all of a shard's logs and does no I/O;
-//! the tasks of [`Storage`] commit tails to the journal, flush them to segments, and checkpoint,
-//! through the [`Disk`] trait alone.
+//! An append lands in its log's tail. The [`Store`] holds all of a shard's logs and does no I/O.
+//! The tasks of [`Storage`] commit tails to the journal, flush them to segments and write
+//! checkpoints, and reach the disk only through the [`Disk`] trait.
+//!
+//! `docs/internals/storage.md` lists the folders in the order in which they may use each other.
 
-mod allocation;
-mod aside;
-mod bypass;
 mod checkpoint;
-mod commit;
-mod compaction;
-mod consumer_read;
+mod cleanup;
+mod clock;
 mod disk;
-mod draft;
-mod entry;
-mod epochs;
-mod erasure;
 mod flush;
 mod format;
-mod frame;
-mod frames;
-mod holes;
-mod index;
 pub mod inspect;
 mod journal;
-mod journal_files;
-mod key_map;
-mod layout;
 mod limits;
-mod lost;
-mod mend;
 mod partition;
-mod placement;
-mod producers;
-mod purge;
 mod read;
 mod recovery;
-mod replay;
-mod retention;
-mod rewrite;
-mod salvage;
-mod schedule;
-mod scrub;
-mod search;
+mod repair;
 mod segment;
 mod signal;
-mod space;
-mod stall;
-mod state;
 mod storage;
 mod store;
-mod superseded;
-mod synced;
-mod tail;
-mod tidy;
+mod volume;
 
+pub use clock::TICK;
 pub use disk::{BLOCK_BYTES, Disk, File, Io, Mode};
 pub(crate) use disk::{gather, write_padded};
-pub use entry::Cut;
-pub use epochs::{EpochEnd, Epochs};
-pub use holes::Hole;
+pub use format::RecoveryError;
 pub use limits::MemoryLimits;
-pub use partition::{Log, LogSettings};
-pub use producers::{Admission, Producers};
-pub use read::{COLD_READ_EXTRA_BYTES, ReadError};
-pub use recovery::{Recovered, RecoveryError, recover};
-pub use scrub::Scrub;
-pub use search::TimedOffset;
+pub use partition::{
+    Admission, Cut, EpochEnd, Epochs, Identity, Limit, Log, LogKey, LogSettings, Producers, Records,
+};
+pub use read::{COLD_READ_EXTRA_BYTES, Hole, ReadError, TimedOffset};
+pub use recovery::{Recovered, recover};
+pub use repair::Scrub;
 pub use signal::Signal;
-pub use stall::StallWatch;
-pub use state::Identity;
 pub use storage::Storage;
-pub use store::{AppendOrigin, LogKey, Store, TICK};
-pub use tail::{Limit, Records};
+pub use store::{AppendOrigin, StallWatch, Store};

@@ -1,36 +1,35 @@
 //! A shard's logs together with their disk, and the tasks that keep the two in step.
 
-use std::cell::{Cell, RefCell, RefMut};
+use std::cell::RefMut;
 use std::io;
 use std::rc::Rc;
 use std::task::Poll;
 use std::time::Instant;
 
-use super::disk::{Disk, Io, is_out_of_descriptors};
-use super::erasure::{self, Erasure};
-use super::journal_files::JournalFiles;
-use super::layout::Layout;
+use futures_util::StreamExt;
+use futures_util::future::LocalBoxFuture;
+use futures_util::stream::FuturesUnordered;
+
+use super::checkpoint::{Checkpointer, StopRequest, journal_bytes_max};
+use super::cleanup;
+use super::disk::Disk;
+use super::flush::Flusher;
+use super::journal::Journal;
 use super::limits::MemoryLimits;
-use super::partition::Log;
+use super::partition::{Cut, Limit, LogKey, Records};
+use super::read::{self, LogReader, ReadError, TimedOffset};
 use super::recovery::Recovered;
-use super::schedule::Schedule;
-use super::signal::Signal;
-use super::space::Space;
-use super::store::{LogKey, Store};
+use super::repair::{Repairer, Scrub};
+use super::store::{SharedStore, Store};
+use super::volume::Volume;
+use crate::ids::Offset;
 
 pub struct Storage {
-    store: RefCell<Store>,
-    pub(super) disk: Rc<dyn Disk>,
-    pub(super) layout: Layout,
-    pub(super) shard: usize,
-    pub(super) run: u64,
-    pub(super) files: RefCell<JournalFiles>,
-    pub(super) schedule: RefCell<Schedule>,
-    /// A partition's directory was made or removed since the last checkpoint.
-    pub(super) root_changed: Cell<bool>,
-    ticked: RefCell<Signal>,
-    /// A failure of the disk under work that `run` does not await.
-    failure: Cell<Option<io::Error>>,
+    store: Rc<SharedStore>,
+    volume: Rc<Volume>,
+    journal: Journal,
+    limits: MemoryLimits,
+    stop: StopRequest,
 }
 
 impl Storage {
@@ -41,45 +40,22 @@ impl Storage {
         now: Instant,
         now_ms: i64,
     ) -> Self {
+        let Recovered { shard, logs, journal_slots, has_lost_entries } = recovered;
         let mut store = Store::new(limits, now, now_ms);
-        store.space = Space::new(recovered.shard_count, recovered.layout.roots.len());
-        store.placement = recovered.layout.placement.clone();
-        store.shard = recovered.shard;
-        store.has_lost_track = recovered.has_lost_track;
-        // Nothing tells whether the last run had erased all that it removed.
-        let soon = now + erasure::INTERVAL_MIN;
-        let has_leftovers = !recovered.journal_slots.is_empty();
-        store.erasure = has_leftovers.then_some(Erasure { due: soon, below: 0 });
-        for (state, last_block) in recovered.logs {
-            let root = store.placement.root_of(&state.identity);
-            let mut log = Log::new(state, last_block, root);
-            log.flushing.owns_directory = true;
-            log.purge_at = (log.state.segments[0].base < log.start()).then_some(soon);
-            let key = store.insert(log);
-            if store[key].is_damaged() {
-                store.note_damage(key);
-            }
-        }
-        Self {
-            store: RefCell::new(store),
-            disk,
-            layout: recovered.layout,
-            shard: recovered.shard,
-            run: recovered.run,
-            files: RefCell::new(JournalFiles::new(
-                recovered.journal_slots,
-                limits.journal_file_bytes,
-                now,
-            )),
-            schedule: RefCell::new(Schedule::new(now, limits.checkpoint_journal_bytes)),
-            root_changed: Cell::new(false),
-            ticked: RefCell::default(),
-            failure: Cell::new(None),
-        }
+        store.load(&shard, logs, has_lost_entries);
+        let (queue, space, clock) =
+            (store.journal.clone(), store.space.clone(), store.clock.clone());
+        let (store, paths) = (Rc::new(SharedStore::new(store)), shard.layout.journal(shard.index));
+        let owner = store.clone();
+        let free_descriptors = Box::new(move || owner.get().close_segments());
+        let volume = Rc::new(Volume::new(disk, shard, space, clock, free_descriptors));
+        let journal =
+            Journal::new(queue, volume.clone(), paths, journal_slots, limits.journal_file_bytes);
+        Self { store, volume, journal, limits, stop: StopRequest::default() }
     }
 
     pub fn store(&self) -> RefMut<'_, Store> {
-        self.store.borrow_mut()
+        self.store.get()
     }
 
     /// Runs until [`stop`](Self::stop) has had its last checkpoint, or the disk fails. After a
@@ -92,95 +68,130 @@ impl Storage {
         on_stored: impl Fn(&[LogKey]),
         on_flushed: impl Fn(),
     ) -> io::Result<()> {
+        let (store, volume, journal) = (&*self.store, &*self.volume, &self.journal);
+        let checkpointer = Checkpointer { store, volume, journal, stop: &self.stop };
         let report_flushes = std::future::poll_fn(|cx| {
-            self.store().progress.register(cx.waker());
+            store.get().progress.register(cx.waker());
             on_flushed();
-            self.failure.take().map_or(Poll::Pending, |error| Poll::Ready(Err(error)))
+            Poll::Pending
         });
-        // Each gets a waker of its own, so that a commit polls nothing else.
-        let tasks: [futures_util::future::LocalBoxFuture<'_, io::Result<()>>; 9] = [
-            Box::pin(self.commit_forever(&on_stored)),
-            Box::pin(self.mend_forever(&on_stored)),
-            Box::pin(self.stop_without_room()),
-            Box::pin(self.prepare_journal_files()),
-            Box::pin(self.flush_forever()),
-            Box::pin(self.checkpoint_until_stopped()),
-            Box::pin(self.erase_forever()),
-            Box::pin(self.note_syncs_forever()),
+        let others: [LocalBoxFuture<'_, io::Result<()>>; _] = [
+            Box::pin(Flusher { store, volume }.run()),
+            Box::pin(Repairer { store, volume, on_change: &on_stored }.run()),
+            Box::pin(checkpointer.run(self.limits.checkpoint_journal_bytes)),
+            Box::pin(checkpointer.give_up_without_room()),
+            Box::pin(async { Err(volume.failure().await) }),
             Box::pin(report_flushes),
         ];
-        let mut tasks: futures_util::stream::FuturesUnordered<_> = tasks.into_iter().collect();
-        futures_util::StreamExt::next(&mut tasks).await.expect("there are tasks")
+        // Each gets a waker of its own, so that a commit polls nothing else.
+        let tasks = journal.tasks(store.commit_listener(&on_stored)).into_iter().chain(others);
+        tasks.collect::<FuturesUnordered<_>>().next().await.expect("there are tasks")
     }
 
     /// Asks for a last checkpoint, which leaves nothing to replay. No append may follow.
     pub fn stop(&self) {
-        self.schedule.borrow_mut().stop();
+        self.stop.make();
     }
 
     /// Tells the time; to be called every [`TICK`](super::TICK).
     pub fn tick(&self, now: Instant, now_ms: i64) {
         self.store().tick(now, now_ms);
         self.measure_space();
-        self.schedule.borrow_mut().work.raise();
-        self.ticked.borrow_mut().raise();
     }
 
-    /// Never while every disk is full: appends are refused then, and deletions must get through.
+    /// Keeps `bytes` of each disk free, on top of what has yet to be flushed.
+    pub fn reserve(&self, bytes: u64) {
+        self.volume.space.set_reserve(bytes);
+        self.measure_space();
+    }
+
+    fn measure_space(&self) {
+        let mut store = self.store();
+        if self.volume.measure_space(store.unflushed_bytes()) {
+            store.progress.raise();
+        }
+    }
+
+    /// Whether appends must wait for a checkpoint. They never must while every disk is full:
+    /// records are refused then, and deletions must get through.
     pub fn journal_is_full(&self) -> bool {
-        let bytes_max = self.schedule.borrow().journal_bytes_max();
-        self.files.borrow().live_bytes() > bytes_max && self.store().has_room_anywhere()
+        self.journal.live_bytes() > journal_bytes_max(self.limits.checkpoint_journal_bytes)
+            && self.volume.space.has_room_anywhere()
     }
 
-    pub(super) async fn until(&self, holds: impl Fn(&Store) -> bool) {
-        std::future::poll_fn(|cx| {
-            let mut store = self.store();
-            if holds(&store) {
-                return Poll::Ready(());
-            }
-            store.progress.register(cx.waker());
-            Poll::Pending
-        })
-        .await;
+    fn reader(&self, key: LogKey) -> Result<LogReader<'_>, ReadError> {
+        LogReader::open(&self.store, &self.volume, key)
     }
 
-    /// Runs an operation that needs a file descriptor, once a tick until it gets one.
-    pub(super) async fn patiently<T>(
+    /// Reads from the batch that holds `from`, or else the next one, in memory or on disk.
+    pub async fn read(
         &self,
-        operation: impl Fn(&dyn Disk) -> Io<T>,
-    ) -> io::Result<T> {
-        loop {
-            match operation(&*self.disk).await {
-                Err(error) if is_out_of_descriptors(&error) => self.store().close_segments(),
-                result => return result,
-            }
-            self.next_tick().await;
-        }
+        key: LogKey,
+        from: Offset,
+        limit: Limit,
+    ) -> Result<Records, ReadError> {
+        self.reader(key)?.read(from, limit).await
     }
 
-    /// Returns only an error that `is_harmless`. Any other ends [`run`](Self::run), and this call
-    /// never returns, so that its caller cannot try again.
-    pub(super) async fn halt_on_failure(
+    /// As [`Self::read`], but it passes over the batches that compaction has emptied.
+    pub async fn read_for_consumer(
         &self,
-        operation: Io<()>,
-        is_harmless: fn(&io::Error) -> bool,
-    ) -> io::Result<()> {
-        match operation.await {
-            Err(error) if !is_harmless(&error) => {
-                self.failure.set(Some(error));
-                self.store().progress.raise();
-                std::future::pending().await
-            }
-            outcome => outcome,
-        }
+        key: LogKey,
+        from: Offset,
+        limit: Limit,
+    ) -> Result<Records, ReadError> {
+        read::read_for_consumer(&self.reader(key)?, from, limit).await
     }
 
-    pub(super) async fn next_tick(&self) {
-        let last = self.store().now;
-        std::future::poll_fn(|cx| {
-            self.ticked.borrow_mut().register(cx.waker());
-            if self.store().now > last { Poll::Ready(()) } else { Poll::Pending }
-        })
-        .await;
+    /// The first record below offset `end` whose timestamp is `timestamp` or later.
+    pub async fn find_time(
+        &self,
+        key: LogKey,
+        timestamp: i64,
+        end: Offset,
+    ) -> Result<Option<TimedOffset>, ReadError> {
+        read::find_time(&self.reader(key)?, timestamp, end).await
+    }
+
+    /// The first record with the log's latest timestamp, if it is below offset `end`.
+    pub async fn find_latest_time(
+        &self,
+        key: LogKey,
+        end: Offset,
+    ) -> Result<Option<TimedOffset>, ReadError> {
+        read::find_latest_time(&self.reader(key)?, end).await
+    }
+
+    /// Where [`Store::truncate`] must cut so that nothing from `offset` on is left. `None` if there
+    /// is nothing to cut.
+    pub async fn find_cut(&self, key: LogKey, offset: Offset) -> Result<Option<Cut>, ReadError> {
+        let reader = self.reader(key)?;
+        reader.retry(async || read::find_cut(&reader, offset).await).await
+    }
+
+    /// Makes one compaction pass over a log, with at most `memory_bytes` for its keys. It awaits
+    /// `pause` often, and may be abandoned at any point. A failure leaves the log whole.
+    pub async fn compact(
+        &self,
+        key: LogKey,
+        memory_bytes: usize,
+        pause: impl AsyncFn(),
+    ) -> Result<(), ReadError> {
+        cleanup::compact(&self.reader(key)?, memory_bytes, pause).await
+    }
+
+    /// Removes the records before a log's start from its first segment. It awaits `pause` often. A
+    /// failure leaves the log whole, and still due.
+    pub async fn purge(&self, key: LogKey, pause: impl AsyncFn()) -> Result<(), ReadError> {
+        cleanup::purge(&self.reader(key)?, pause).await
+    }
+
+    pub fn plan_scrub(&self, shard_count: usize) -> Scrub {
+        Scrub::plan(&self.store().logs, self.volume.shard.run, shard_count)
+    }
+
+    /// Reads the segments of one `round`, and tells `pause` the bytes of each step.
+    pub async fn scrub(&self, round: &Scrub, pause: impl AsyncFn(usize)) {
+        round.run(&self.store, &self.volume, pause).await;
     }
 }

@@ -5,8 +5,11 @@
 //!
 //! Everything is written in the oldest format that can hold it. So a node can go back to an earlier
 //! release for as long as it keeps no state that needs a later format, which it begins to only
-//! after [`Store::allow_format_2`](super::Store::allow_format_2).
+//! after [`Store::allow_format_2`](crate::log::Store::allow_format_2).
 
+mod entry;
+mod error;
+pub mod frame;
 #[cfg(test)]
 mod tests;
 mod v1;
@@ -17,20 +20,40 @@ use std::borrow::Borrow;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::checkpoint::{BaseHeader, CheckpointHeader, SavedLog};
-use super::entry::Entry;
-use super::state::LogState;
+pub use self::entry::Entry;
+pub use self::error::RecoveryError;
+use crate::log::partition::{LogState, Lsn, SavedLog};
+
+/// The header of the base checkpoint, which recovery writes last.
+#[derive(Debug)]
+pub struct BaseHeader {
+    pub run: u64,
+    pub shard_count: usize,
+    /// While the machine stays up, a write that completed is not lost, synced or not.
+    pub boot_id: String,
+    /// Journal entries were lost, and the controller has yet to hear of it.
+    pub has_lost_entries: bool,
+}
+
+/// The header of a shard's checkpoint.
+#[derive(Debug)]
+pub struct CheckpointHeader {
+    pub run: u64,
+    pub replay_from: Lsn,
+    /// The controller has yet to hear that journal entries were lost.
+    pub has_lost_entries: bool,
+}
 
 /// The format of one commit or checkpoint, as its envelope states it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Version {
+pub enum Version {
     #[default]
     V1 = 1,
     V2 = 2,
 }
 
 /// A checkpoint, ready for its envelope.
-pub(super) struct Body {
+pub struct Body {
     pub version: Version,
     pub bytes: Vec<u8>,
 }
@@ -90,20 +113,20 @@ fn append(record: &impl Serialize, buffer: &mut Vec<u8>) {
 
 /// Adds the entry to `buffer`, and returns the format that its commit needs. The records of
 /// appends borrow all that they hold.
-pub(super) fn encode_entry(entry: &Entry, buffer: &mut Vec<u8>) -> Version {
+pub fn encode_entry(entry: &Entry, buffer: &mut Vec<u8>) -> Version {
     if let Entry::TombstonesRemoved { ref log, below } = *entry {
         append(&(v2::TOMBSTONES_REMOVED, v2::TombstonesRemoved { log: log.into(), below }), buffer);
         return Version::V2;
     }
-    append(&v1::Entry::of(entry).expect("format 1 has all other entries"), buffer);
+    append(&v1::Entry::try_from(entry).expect("format 1 has all other entries"), buffer);
     Version::V1
 }
 
-pub(super) fn encode_base(header: &BaseHeader, logs: &[SavedLog]) -> Body {
+pub fn encode_base(header: &BaseHeader, logs: &[SavedLog]) -> Body {
     encode_logs(&v1::BaseHeader::from(header), logs)
 }
 
-pub(super) fn encode_checkpoint(
+pub fn encode_checkpoint(
     header: &CheckpointHeader,
     logs: &[(impl Borrow<LogState>, Vec<u8>)],
 ) -> Body {

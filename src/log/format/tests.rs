@@ -2,16 +2,14 @@
 //! same value, so none can trade places unseen.
 
 use super::*;
-use crate::log::entry::{Cut, LogName, Replacement};
-use crate::log::epochs::Epochs;
-use crate::log::index::{Index, SavedIndex};
-use crate::log::producers::{Producer, Producers, Written};
-use crate::log::segment::Segment;
-use crate::log::state::Identity;
+use crate::log::partition::{
+    Cut, Epochs, Identity, LogName, Producer, Producers, Replacement, Written,
+};
+use crate::log::segment::{Index, SavedIndex, Segment};
 
 const LOG: LogName = LogName { topic: *b"0123456789abcdef", index: 300 };
 const SHARD: CheckpointHeader =
-    CheckpointHeader { run: 51, replay_from: 52, has_lost_track: false };
+    CheckpointHeader { run: 51, replay_from: 52, has_lost_entries: false };
 
 fn identity() -> Identity {
     Identity { name: LOG, topic_name: "orders".into(), created_version: 1 << 40, lane: 9 }
@@ -71,7 +69,7 @@ fn entries() -> [Entry; 12] {
         Entry::AdvanceStart { log, start: 44 },
         Entry::Restart { log, at: 45 },
         Entry::Replace { log, with: with.clone() },
-        Entry::Mend { log, with, producers: producers() },
+        Entry::Repair { log, with, producers: producers() },
         Entry::Bypass { log },
         Entry::Placed { log, segment: 40, position, high_watermark, headers, last_block },
     ]
@@ -102,7 +100,8 @@ fn every_entry_of_format_1_is_written_and_read_as_it_was() {
 #[test]
 fn checkpoints_of_format_1_are_written_and_read_as_they_were() {
     let logs = [(state(), vec![203, 4])];
-    let base = BaseHeader { run: 51, shard_count: 2, boot_id: "boot".into(), has_lost_track: true };
+    let base =
+        BaseHeader { run: 51, shard_count: 2, boot_id: "boot".into(), has_lost_entries: true };
     let Body { version, bytes } = encode_base(&base, &logs);
     assert_eq!((version, &bytes), (Version::V1, &sample("base")));
     assert_same(version.decode_base(&bytes), Some((base, &logs)));

@@ -12,9 +12,10 @@ use super::read_only::ReadOnlyDisk;
 use super::{Figure, Finding, Survey, Tell};
 use crate::ids::TopicId;
 use crate::log::disk::BLOCK_BYTES;
-use crate::log::entry::{Entry, LogName};
-use crate::log::frame::{self, CommitHeader, Envelope, JOURNAL_MAGIC};
-use crate::log::frames::{Frame, read_file};
+use crate::log::format::Entry;
+use crate::log::format::frame::{self, CommitHeader, Envelope, JOURNAL_MAGIC};
+use crate::log::journal::reader::{Frame, read_file};
+use crate::log::partition::LogName;
 use crate::wire::batch::batches;
 
 /// The run that wrote the file last. Blocks after its commits may be from any earlier one.
@@ -29,8 +30,7 @@ fn latest_run(bytes: &[u8]) -> Option<u64> {
 fn is_being_reused(bytes: &[u8], run: u64, first_intact: &Frame, synced: u64) -> bool {
     let body = bytes.get(size_of::<Envelope>()..).filter(|_| bytes.starts_with(&JOURNAL_MAGIC));
     body.and_then(|body| CommitHeader::read_from_prefix(body).ok()).is_some_and(|(header, _)| {
-        header.end_ticket != first_intact.first
-            && (header.run != run || header.first_ticket > synced)
+        header.end_lsn != first_intact.first && (header.run != run || header.first_lsn > synced)
     })
 }
 
@@ -144,7 +144,7 @@ fn describe(entry: &Entry) -> (&'static str, Vec<Figure>) {
         Entry::Replace { ref with, .. } => {
             ("compact", vec![("segment", with.segment.base), ("end_offset", with.end)])
         }
-        Entry::Mend { ref with, .. } => ("repair", vec![("segment", with.segment.base)]),
+        Entry::Repair { ref with, .. } => ("repair", vec![("segment", with.segment.base)]),
         Entry::TombstonesRemoved { below, .. } => {
             ("remove_tombstones", vec![("end_offset", below)])
         }

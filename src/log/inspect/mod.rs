@@ -15,8 +15,8 @@ use std::{fs, io};
 
 pub use survey::Survey;
 
-use super::frame::{self, CHECKPOINT_MAGIC};
-use super::layout::{is_partition_name, parse_segment_name};
+use super::format::frame::{self, CHECKPOINT_MAGIC};
+use super::volume::layout::{is_partition_name, parse_segment_name};
 
 pub enum Finding<'a> {
     /// An intact batch: of a segment at this position, or else of the last entry.

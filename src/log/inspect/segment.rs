@@ -11,10 +11,9 @@ use super::read_only::read_up_to;
 use super::{Finding, Tell};
 use crate::ids::{LeaderEpoch, Offset};
 use crate::log::disk::BLOCK_BYTES;
-use crate::log::holes::intact_prefix;
-use crate::log::layout::parse_segment_name;
-use crate::log::replay::{Piece, ReplayedLog};
+use crate::log::recovery::{Piece, ReplayedLog};
 use crate::log::segment::Segment;
+use crate::log::volume::layout::parse_segment_name;
 use crate::wire::batch::{BatchHeader, HEADER_BYTES, checksum_holds};
 use crate::wire::records::for_each_record;
 
@@ -139,7 +138,7 @@ impl Walk<'_> {
             && match self.expected {
                 Some((log, segment)) => {
                     let next = if self.follows_damage { base } else { next };
-                    intact_prefix(&log.state, segment.base, bytes, next) > 0
+                    log.state.intact_prefix(segment.base, bytes, next) > 0
                 }
                 None => epoch >= self.epoch,
             };
@@ -278,7 +277,7 @@ mod tests {
     use std::os::unix::fs::FileExt;
 
     use super::*;
-    use crate::log::layout::segment_path;
+    use crate::log::volume::layout::segment_path;
     use crate::wire::batch::stamp;
     use crate::wire::records::{BatchBuilder, Codec};
 

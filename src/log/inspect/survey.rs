@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use super::read_only::ReadOnlyDisk;
-use crate::log::entry::LogName;
-use crate::log::layout::{draft_path, parse_segment_name, segment_path};
-use crate::log::recovery::{RecoveryError, Rehearsal, rehearse};
-use crate::log::replay::ReplayedLog;
+use crate::log::format::RecoveryError;
+use crate::log::partition::LogName;
+use crate::log::recovery::{DryRun, ReplayedLog, dry_run};
 use crate::log::segment::Segment;
+use crate::log::volume::layout::{draft_path, parse_segment_name, segment_path};
 
 pub struct Survey {
     /// Why the next start would lose records.
@@ -23,13 +23,13 @@ pub struct Survey {
 impl Survey {
     /// Replays the journals under `roots`, in memory. The first holds the checkpoints.
     pub fn take(roots: &[PathBuf]) -> Result<Self, RecoveryError> {
-        let Rehearsal { layout, logs, names, faults } =
-            futures_lite::future::block_on(rehearse(&ReadOnlyDisk, roots))?;
+        let DryRun { layout, logs, names, faults } =
+            futures_lite::future::block_on(dry_run(&ReadOnlyDisk, roots))?;
         let mut segments = BTreeMap::new();
         for log in &logs {
             let directory = layout.partition(&log.state.identity);
             for (at, segment) in log.state.segments.iter().enumerate() {
-                // The next start would put a draft that the journal vouches for in place.
+                // The next start would put a draft whose journal entry is synced in place.
                 let draft = Some(draft_path(&directory, segment.id())).filter(|d| d.exists());
                 let path = draft.unwrap_or_else(|| segment_path(&directory, segment.base));
                 segments.insert(path, (log.state.identity.name, at));

@@ -1,4 +1,4 @@
-//! Leaves no records in the checkpoints that a run never replaces.
+//! Moves the logs out of the base checkpoint, so that removed records can be erased.
 //!
 //! A checkpoint holds the last block of each log. Each shard can replace its own when records are
 //! removed, but the base stays until the next start. So its logs move to the shards' checkpoints.
@@ -7,14 +7,15 @@ use std::io;
 
 use futures_util::{StreamExt, stream};
 
-use super::{Recovered, width};
-use crate::log::checkpoint::{BaseHeader, CheckpointHeader, write_checkpoint};
+use super::Recovered;
+use super::scan::width;
+use crate::log::checkpoint::write_checkpoint;
 use crate::log::disk::{Disk, is_out_of_space};
-use crate::log::format::{encode_base, encode_checkpoint};
-use crate::log::layout::{Layout, is_of_a_shard};
+use crate::log::format::{BaseHeader, CheckpointHeader, encode_base, encode_checkpoint};
+use crate::log::volume::layout::{Layout, is_of_a_shard};
 
-/// For when the base of the new run is synced.
-pub(super) async fn clear_checkpoints(
+/// To be called once the base of the new run is synced.
+pub async fn clear_checkpoints(
     disk: &dyn Disk,
     layout: &Layout,
     base: &BaseHeader,
@@ -44,11 +45,11 @@ async fn move_logs(
     base: &BaseHeader,
     shards: &[Recovered],
 ) -> io::Result<()> {
-    let &BaseHeader { run, has_lost_track, .. } = base;
-    let header = CheckpointHeader { run, replay_from: 0, has_lost_track };
+    let &BaseHeader { run, has_lost_entries, .. } = base;
+    let header = CheckpointHeader { run, replay_from: 0, has_lost_entries };
     let write = async |shard: &Recovered| {
         let body = encode_checkpoint(&header, &shard.logs);
-        write_checkpoint(disk, &layout.shard_checkpoint(shard.shard), &body).await
+        write_checkpoint(disk, &layout.shard_checkpoint(shard.shard.index), &body).await
     };
     // None may be left in flight, so all run to their end.
     let written: Vec<_> = stream::iter(shards).map(write).buffered(width(disk)).collect().await;

@@ -163,7 +163,7 @@ impl Host {
                 self.kill(downtime)
             }
             // A journal without its first commit looks like one whose files were moved.
-            RecoveryError::JournalDamaged { ticket: 0, .. } if self.world.may_be_damaged(node) => {
+            RecoveryError::JournalDamaged { lsn: 0, .. } if self.world.may_be_damaged(node) => {
                 self.wipe(downtime);
             }
             _ => ensure!(false, "a node recovers", "node {node}: {error}"),

@@ -1,12 +1,9 @@
 //! Converts between the records of format 1 and the structs that the log works with.
 
 use super::*;
-use crate::log::checkpoint::SavedLog;
-use crate::log::epochs::Epochs;
-use crate::log::index::{self, Index};
-use crate::log::producers::{self, Producers};
-use crate::log::state::{self, LogState};
-use crate::log::{checkpoint, entry, segment};
+use crate::log::format;
+use crate::log::partition::{self, Epochs, LogState, Producers, SavedLog};
+use crate::log::segment::{self, Index};
 
 /// Converts both ways between a struct and a record that have the same fields.
 macro_rules! same_fields {
@@ -25,21 +22,23 @@ macro_rules! same_fields {
     };
 }
 
-same_fields!(entry::LogName, LogName { topic, index });
-same_fields!(index::SavedIndex, SavedIndex { len, checksum, covers_bytes });
+same_fields!(partition::LogName, LogName { topic, index });
+same_fields!(segment::SavedIndex, SavedIndex { len, checksum, covers_bytes });
 same_fields!(
-    producers::Written,
+    partition::Written,
     Written { first_sequence, last_sequence, base, end, max_timestamp }
 );
-same_fields!(checkpoint::BaseHeader, BaseHeader { run, shard_count, boot_id, has_lost_track });
-same_fields!(checkpoint::CheckpointHeader, CheckpointHeader { run, replay_from, has_lost_track });
+same_fields!(format::BaseHeader, BaseHeader { run, shard_count, boot_id, has_lost_entries });
+same_fields!(format::CheckpointHeader, CheckpointHeader { run, replay_from, has_lost_entries });
 
-impl<'a> Entry<'a> {
-    /// `None` for an entry of a later format.
-    pub fn of(entry: &'a entry::Entry) -> Option<Self> {
-        use entry::Entry as Live;
+/// Fails for an entry of a later format.
+impl<'a> TryFrom<&'a format::Entry> for Entry<'a> {
+    type Error = ();
+
+    fn try_from(entry: &'a format::Entry) -> Result<Self, ()> {
+        use format::Entry as Live;
         let log = LogName::from(&entry.log());
-        Some(match *entry {
+        Ok(match *entry {
             Live::Create(ref identity) => Self::Create(identity.into()),
             Live::Append { segment, position, len, high_watermark, .. } => {
                 Self::Append { log, segment, position, len, high_watermark }
@@ -51,8 +50,8 @@ impl<'a> Entry<'a> {
             Live::AdvanceStart { start, .. } => Self::AdvanceStart { log, start },
             Live::Restart { at, .. } => Self::Restart { log, at },
             Live::Replace { ref with, .. } => Self::Replace { log, with: with.into() },
-            Live::Mend { ref with, ref producers, .. } => {
-                Self::Mend { log, with: with.into(), producers: producer_records(producers) }
+            Live::Repair { ref with, ref producers, .. } => {
+                Self::Repair { log, with: with.into(), producers: producer_records(producers) }
             }
             Live::Bypass { .. } => Self::Bypass { log },
             Live::Placed {
@@ -61,12 +60,12 @@ impl<'a> Entry<'a> {
                 let (headers, last_block) = (ByteString(headers), ByteString(last_block));
                 Self::Placed { log, segment, position, high_watermark, headers, last_block }
             }
-            _ => return None,
+            _ => return Err(()),
         })
     }
 }
 
-impl From<Entry<'_>> for entry::Entry {
+impl From<Entry<'_>> for format::Entry {
     fn from(record: Entry) -> Self {
         match record {
             Entry::Create(identity) => Self::Create(identity.into()),
@@ -80,7 +79,7 @@ impl From<Entry<'_>> for entry::Entry {
             Entry::AdvanceStart { log, start } => Self::AdvanceStart { log: log.into(), start },
             Entry::Restart { log, at } => Self::Restart { log: log.into(), at },
             Entry::Replace { log, with } => Self::Replace { log: log.into(), with: with.into() },
-            Entry::Mend { log, with, producers } => Self::Mend {
+            Entry::Repair { log, with, producers } => Self::Repair {
                 log: log.into(),
                 with: with.into(),
                 producers: producers_in(producers),
@@ -95,39 +94,39 @@ impl From<Entry<'_>> for entry::Entry {
     }
 }
 
-impl<'a> From<&'a state::Identity> for Identity<'a> {
-    fn from(identity: &'a state::Identity) -> Self {
-        let state::Identity { ref name, ref topic_name, created_version, lane } = *identity;
+impl<'a> From<&'a partition::Identity> for Identity<'a> {
+    fn from(identity: &'a partition::Identity) -> Self {
+        let partition::Identity { ref name, ref topic_name, created_version, lane } = *identity;
         Self { name: name.into(), topic_name, created_version, lane }
     }
 }
 
-impl From<Identity<'_>> for state::Identity {
+impl From<Identity<'_>> for partition::Identity {
     fn from(Identity { name, topic_name, created_version, lane }: Identity) -> Self {
         Self { name: name.into(), topic_name: topic_name.into(), created_version, lane }
     }
 }
 
-impl<'a> From<&'a entry::Cut> for Cut<'a> {
-    fn from(cut: &'a entry::Cut) -> Self {
-        let entry::Cut { end, segment, position, offset_sum, ref last_block } = *cut;
+impl<'a> From<&'a partition::Cut> for Cut<'a> {
+    fn from(cut: &'a partition::Cut) -> Self {
+        let partition::Cut { end, segment, position, offset_sum, ref last_block } = *cut;
         Self { end, segment, position, offset_sum, last_block: ByteString(last_block) }
     }
 }
 
-impl From<Cut<'_>> for entry::Cut {
+impl From<Cut<'_>> for partition::Cut {
     fn from(Cut { end, segment, position, offset_sum, last_block }: Cut) -> Self {
         Self { end, segment, position, offset_sum, last_block: last_block.0.into() }
     }
 }
 
-impl From<&entry::Replacement> for Replacement {
-    fn from(with: &entry::Replacement) -> Self {
+impl From<&partition::Replacement> for Replacement {
+    fn from(with: &partition::Replacement) -> Self {
         Self { segment: (&with.segment).into(), end: with.end, cleaned_end: with.cleaned_end }
     }
 }
 
-impl From<Replacement> for entry::Replacement {
+impl From<Replacement> for partition::Replacement {
     fn from(Replacement { segment, end, cleaned_end }: Replacement) -> Self {
         Self { segment: segment.into(), end, cleaned_end }
     }
@@ -165,15 +164,15 @@ impl From<Segment> for segment::Segment {
             has_gaps: record.has_gaps,
             offset_sum: record.offset_sum,
             is_damaged: record.is_damaged,
-            index: Index::in_file(record.index.map(index::SavedIndex::from)),
+            index: Index::in_file(record.index.map(segment::SavedIndex::from)),
             ..Self::starting_at(record.base)
         }
     }
 }
 
 fn producer_records(producers: &Producers) -> Vec<Producer> {
-    let record = |(&id, producer): (&i64, &producers::Producer)| {
-        let producers::Producer { epoch, next_sequence, forgotten_end, seen_ms, .. } = *producer;
+    let record = |(&id, producer): (&i64, &partition::Producer)| {
+        let partition::Producer { epoch, next_sequence, forgotten_end, seen_ms, .. } = *producer;
         let window = producer.window.iter().map(Written::from).collect();
         Producer { id, epoch, next_sequence, window, forgotten_end, seen_ms }
     };
@@ -182,8 +181,8 @@ fn producer_records(producers: &Producers) -> Vec<Producer> {
 
 fn producers_in(records: Vec<Producer>) -> Producers {
     let live = |Producer { id, epoch, next_sequence, window, forgotten_end, seen_ms }| {
-        let window = window.into_iter().map(producers::Written::from).collect();
-        (id, producers::Producer { epoch, next_sequence, window, forgotten_end, seen_ms })
+        let window = window.into_iter().map(partition::Written::from).collect();
+        (id, partition::Producer { epoch, next_sequence, window, forgotten_end, seen_ms })
     };
     Producers { by_id: records.into_iter().map(live).collect() }
 }

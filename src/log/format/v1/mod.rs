@@ -41,7 +41,7 @@ pub(super) enum Entry<'a> {
         log: LogName,
         with: Replacement,
     },
-    Mend {
+    Repair {
         log: LogName,
         with: Replacement,
         producers: Vec<Producer>,
@@ -148,7 +148,7 @@ pub(super) struct BaseHeader {
     run: u64,
     shard_count: usize,
     boot_id: String,
-    has_lost_track: bool,
+    has_lost_entries: bool,
 }
 
 /// Followed by a sequence of [`Log`].
@@ -156,7 +156,7 @@ pub(super) struct BaseHeader {
 pub(super) struct CheckpointHeader {
     run: u64,
     replay_from: u64,
-    has_lost_track: bool,
+    has_lost_entries: bool,
 }
 
 #[derive(Serialize, Deserialize)]

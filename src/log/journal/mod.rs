@@ -1,0 +1,103 @@
+//! A write-ahead journal: one synced write commits the entries of many logs.
+//!
+//! A [`Journal`] is told where its files are and is given its queue, and knows nothing else of its
+//! shard. So a shard could run one for each disk.
+
+mod contents;
+mod eraser;
+mod pool;
+mod preparer;
+mod queue;
+pub mod reader;
+mod sync_marker;
+mod writer;
+
+use std::cell::RefCell;
+use std::io;
+use std::rc::Rc;
+use std::task::Waker;
+
+use futures_util::future::LocalBoxFuture;
+
+pub use self::contents::Contents;
+pub use self::eraser::ERASURE_INTERVAL_MIN;
+use self::eraser::Eraser;
+use self::pool::FilePool;
+pub use self::pool::Slot;
+use self::preparer::FilePreparer;
+pub use self::queue::{JournalQueue, Stored};
+use self::sync_marker::SyncMarker;
+pub use self::writer::CommitListener;
+use self::writer::JournalWriter;
+use super::partition::Lsn;
+use super::volume::{JournalPaths, Volume};
+
+pub struct Journal {
+    queue: Rc<RefCell<JournalQueue>>,
+    pool: RefCell<FilePool>,
+    paths: JournalPaths,
+    volume: Rc<Volume>,
+}
+
+impl Journal {
+    /// `spare` are the files that earlier runs have left.
+    pub fn new(
+        queue: Rc<RefCell<JournalQueue>>,
+        volume: Rc<Volume>,
+        paths: JournalPaths,
+        spare: Vec<Slot>,
+        file_bytes: u64,
+    ) -> Self {
+        let now = volume.clock.now();
+        // Nothing tells whether the last run had erased all the records that it removed.
+        if !spare.is_empty() {
+            queue.borrow_mut().erase_by(now + ERASURE_INTERVAL_MIN);
+        }
+        Self { queue, pool: FilePool::new(spare, file_bytes, now).into(), paths, volume }
+    }
+
+    /// The tasks that run the journal. They end only if the disk fails.
+    pub fn tasks<'a>(
+        &'a self,
+        listener: impl CommitListener + 'a,
+    ) -> [LocalBoxFuture<'a, io::Result<()>>; 4] {
+        let (queue, pool, paths, volume) = (&*self.queue, &self.pool, &self.paths, &*self.volume);
+        [
+            Box::pin(JournalWriter { queue, pool, volume, listener }.run()),
+            Box::pin(FilePreparer { queue, pool, paths, volume }.run()),
+            Box::pin(Eraser { queue, pool, paths, volume }.run()),
+            Box::pin(SyncMarker::new(&paths.sync_marker, volume).run(queue)),
+        ]
+    }
+
+    /// The bytes of the full files that a restart would replay.
+    pub fn live_bytes(&self) -> u64 {
+        self.pool.borrow().live_bytes()
+    }
+
+    /// Syncs every entry so far.
+    pub async fn sync(&self) {
+        let end = self.queue.borrow_mut().want_sync();
+        JournalQueue::until_synced(&self.queue, end).await;
+    }
+
+    /// Whether an erasure waits for a checkpoint. Wakes `waker` when that changes, and when a file
+    /// is full.
+    pub fn poll_wants_checkpoint(&self, waker: &Waker) -> bool {
+        self.pool.borrow_mut().poll_wants_checkpoint(waker)
+    }
+
+    /// A checkpoint now stands for the entries below `lsn`, so their files can be reused.
+    pub fn note_checkpoint(&self, lsn: Lsn) {
+        self.pool.borrow_mut().note_checkpoint(lsn);
+    }
+
+    /// Gives back the space that a burst of writes took.
+    pub async fn remove_surplus_files(&self) -> io::Result<()> {
+        let surplus = self.pool.borrow_mut().take_surplus();
+        for slot in surplus {
+            self.volume.disk.remove(&self.paths.file(slot.number)).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,29 @@
+//! One partition's log in memory, and the table of a shard's logs. Nothing here does I/O.
+
+mod epochs;
+mod files;
+mod flushing;
+mod identity;
+mod log;
+mod logs;
+mod policy;
+mod producers;
+mod records;
+mod settings;
+mod state;
+mod tail;
+
+pub use self::epochs::{EpochEnd, Epochs};
+pub use self::files::LogFiles;
+pub use self::flushing::{FileWork, FlushStep};
+pub use self::identity::{Identity, LogName};
+pub use self::log::{Log, StoredRange};
+pub use self::logs::{LogKey, Logs};
+pub use self::producers::{Admission, Producer, Producers, Written};
+pub use self::records::{Limit, Records, empty_batch, has_every_record};
+pub use self::settings::LogSettings;
+pub use self::state::{Cut, LogState, Replacement, SavedLog};
+pub use self::tail::{Run, Tail};
+
+/// Log sequence number: an entry's number in its journal, counted from the start of the process.
+pub type Lsn = u64;

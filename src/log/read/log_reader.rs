@@ -1,0 +1,95 @@
+//! Access to one log for a task that waits for the disk while the log goes on changing.
+
+use std::io;
+use std::path::PathBuf;
+
+use super::error::ReadError;
+use super::segment_reader::{Found, SegmentReader, read_bytes_for};
+use crate::ids::Offset;
+use crate::log::partition::{Limit, Log, LogKey, Records};
+use crate::log::segment::{Mark, SegmentId};
+use crate::log::store::SharedStore;
+use crate::log::volume::Volume;
+
+/// A log as of one generation. Every look at it fails with `Changed` once it has been cut.
+pub struct LogReader<'a> {
+    pub store: &'a SharedStore,
+    pub volume: &'a Volume,
+    pub key: LogKey,
+    pub directory: PathBuf,
+    generation: u32,
+    root: usize,
+}
+
+impl<'a> LogReader<'a> {
+    pub fn open(
+        store: &'a SharedStore,
+        volume: &'a Volume,
+        key: LogKey,
+    ) -> Result<Self, ReadError> {
+        let logs = &store.get().logs;
+        let log = logs.get(key).filter(|log| !log.is_deleted).ok_or(ReadError::Changed)?;
+        let directory = volume.layout().directory(log);
+        Ok(Self { store, volume, key, directory, generation: log.generation(), root: log.root() })
+    }
+
+    pub fn log<T>(&self, look: impl FnOnce(&mut Log) -> T) -> Result<T, ReadError> {
+        let mut store = self.store.get();
+        let log = store.get_mut(self.key).filter(|log| log.generation() == self.generation);
+        log.map(look).ok_or(ReadError::Changed)
+    }
+
+    pub fn segment(&self, id: SegmentId) -> SegmentReader<'_> {
+        SegmentReader::new(self, id)
+    }
+
+    pub fn check_start(&self, from: Offset) -> Result<(), ReadError> {
+        self.log(|log| from >= log.start())?.then_some(()).ok_or(ReadError::BeforeStart)
+    }
+
+    /// Repeats an `attempt` that only retention or compaction got in the way of.
+    pub async fn retry<T>(
+        &self,
+        attempt: impl AsyncFn() -> Result<T, ReadError>,
+    ) -> Result<T, ReadError> {
+        loop {
+            match attempt().await {
+                Err(ReadError::Changed) => self.log(|_| ())?,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Fails when a draft would take the room that is kept for deletions.
+    pub fn check_room(&self) -> Result<(), ReadError> {
+        let has_room = self.volume.space.has_half_reserve(self.root);
+        has_room.then_some(()).ok_or_else(|| io::Error::from(io::ErrorKind::StorageFull).into())
+    }
+
+    /// The first batch that ends after `offset`, and its segment. Every segment's last batch ends
+    /// where the next segment starts, so one segment has the answer.
+    pub async fn seek(
+        &self,
+        offset: Offset,
+        read_bytes: usize,
+    ) -> Result<Option<(SegmentId, Found)>, ReadError> {
+        let id = self.log(|log| log.state.segment_holding(offset).id())?;
+        let is_before = |mark: &Mark| mark.offset() <= offset;
+        let found =
+            self.segment(id).scan(read_bytes, is_before, |h, _| h.next_offset() > offset).await?;
+        Ok(found.map(|found| (id, found)))
+    }
+
+    /// Reads from the batch that holds `from`, or else the next one, wherever it is.
+    pub async fn read(&self, from: Offset, limit: Limit) -> Result<Records, ReadError> {
+        self.retry(async || {
+            self.check_start(from)?;
+            let mut records = Records::default();
+            if let Some((_, found)) = self.seek(from, read_bytes_for(limit)).await? {
+                records.take(&found.batches, from, limit);
+            }
+            Ok(records)
+        })
+        .await
+    }
+}

@@ -1,0 +1,181 @@
+//! Reads one segment's batches, from the tail or from its file.
+
+use std::io;
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use bytes::Bytes;
+
+use super::detect::DamageDetector;
+use super::error::{Hole, ReadError};
+use super::log_reader::LogReader;
+use crate::log::disk::{File, Mode, read_readable};
+use crate::log::partition::{FileWork, Limit};
+use crate::log::segment::{Boundary, INTERVAL_BYTES, Mark, Segment, SegmentId};
+use crate::log::volume::layout::{draft_path, index_path, segment_path};
+use crate::wire::batch::{BatchHeader, HEADER_BYTES, batches};
+
+pub const SCAN_BYTES: usize = 2 * INTERVAL_BYTES as usize;
+/// What a read from disk takes beyond its limit, as it starts at a mark of the index.
+pub const COLD_READ_EXTRA_BYTES: usize = INTERVAL_BYTES as usize;
+const READ_BYTES_MAX: usize = 4 << 20;
+
+/// A batch that a scan stopped at, and the whole batches that were read along after it.
+pub struct Found {
+    pub place: Mark,
+    pub batches: Bytes,
+}
+
+pub fn read_bytes_for(limit: Limit) -> usize {
+    limit.bytes.min(READ_BYTES_MAX) + COLD_READ_EXTRA_BYTES
+}
+
+/// Every look at the segment fails with `Changed` once it has been dropped, cut or rewritten.
+#[derive(Clone, Copy)]
+pub struct SegmentReader<'a> {
+    pub reader: &'a LogReader<'a>,
+    pub id: SegmentId,
+}
+
+impl<'a> SegmentReader<'a> {
+    pub(super) fn new(reader: &'a LogReader<'a>, id: SegmentId) -> Self {
+        Self { reader, id }
+    }
+
+    pub fn with<T>(&self, look: impl FnOnce(&mut Segment) -> T) -> Result<T, ReadError> {
+        self.reader.log(|log| log.state.segment_mut(self.id).map(look))?.ok_or(ReadError::Changed)
+    }
+
+    pub fn path(&self) -> PathBuf {
+        segment_path(&self.reader.directory, self.id.base)
+    }
+
+    pub async fn load_index(&self) -> Result<(), ReadError> {
+        let Some(saved) = self.with(|segment| segment.index.unloaded())? else { return Ok(()) };
+        let path = index_path(&self.reader.directory, self.id.base);
+        let contents = match self.reader.volume.disk.open(&path, Mode::Read).await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Bytes::new(),
+            opened => read_readable(&opened?, 0, saved.len).await?,
+        };
+        self.with(|segment| segment.index.load(&contents))
+    }
+
+    /// A rewritten segment is in its draft until the flusher has renamed that.
+    async fn open(&self) -> Result<Rc<dyn File>, ReadError> {
+        let (reader, id) = (self.reader, self.id);
+        let is_swap = |work: &FileWork| matches!(work, FileWork::Swap(swapped) if *swapped == id);
+        if id.revision > 0 && reader.log(|log| log.flushing.has_work(is_swap))? {
+            match reader.volume.disk.open(&draft_path(&reader.directory, id), Mode::Read).await {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                opened => return Ok(opened?),
+            }
+        }
+        Ok(reader.volume.disk.open(&self.path(), Mode::Read).await?)
+    }
+
+    /// Unchecked bytes. Stops short where the file does, or cannot be read. A missing file is empty.
+    pub async fn read_file(&self, position: u64, len: usize) -> Result<Bytes, ReadError> {
+        let read = match self.open().await {
+            Ok(file) => read_readable(&file, position, len).await.map_err(ReadError::Io),
+            Err(ReadError::Io(error)) if error.kind() == io::ErrorKind::NotFound => {
+                Ok(Bytes::new())
+            }
+            Err(error) => Err(error),
+        };
+        // If the segment has changed meanwhile, the bytes may be another file's.
+        self.with(|_| ())?;
+        read
+    }
+
+    /// The rest of the run that holds this position, if it is still in memory.
+    pub(super) fn read_tail(&self, position: u64) -> Result<Option<Bytes>, ReadError> {
+        self.with(|_| ())?;
+        self.reader.store.get().seal(self.reader.key);
+        self.reader.log(|log| log.tail.run_at(self.id.base, position))
+    }
+
+    /// Where reads stop going to the file: at the tail, or else at the segment's end.
+    pub fn file_end(&self) -> Result<Boundary, ReadError> {
+        let (base, bytes) = (self.id.base, self.with(|segment| segment.bytes)?);
+        self.reader.log(|log| match log.tail.first().filter(|run| run.segment == base) {
+            Some(run) => Boundary { position: run.position, offset: run.offsets.start },
+            None => Boundary { position: bytes, offset: log.state.segment_end(base) },
+        })
+    }
+
+    /// One or more intact batches that start at `from`, about `wanted` bytes of them.
+    pub async fn read_batches(&self, from: Boundary, wanted: usize) -> Result<Bytes, ReadError> {
+        let (position, detector) = (from.position, DamageDetector(*self));
+        if let Some(hot) = self.read_tail(position)? {
+            return Ok(hot);
+        }
+        let available = (self.file_end()?.position - position) as usize;
+        let mut bytes = self.read_file(position, wanted.max(HEADER_BYTES).min(available)).await?;
+        let first = BatchHeader::peek(&bytes).map_or(0, BatchHeader::total_bytes);
+        // A damaged length must not have the whole segment read into memory.
+        if first > bytes.len()
+            && position + first as u64 <= detector.known_boundary_after(position).await?.position
+        {
+            bytes = self.read_file(position, first).await?;
+        }
+        bytes.truncate(detector.intact_len(from, &bytes).await?);
+        if bytes.is_empty() { Err(detector.report(from).await) } else { Ok(bytes) }
+    }
+
+    /// The batches at `place` or the hole there, past which `place` is then moved.
+    pub async fn read_on(
+        &self,
+        place: &mut Boundary,
+        wanted: usize,
+    ) -> Result<Result<Bytes, Hole>, ReadError> {
+        match self.read_batches(*place, wanted).await {
+            Ok(chunk) => {
+                *place = place.after(&chunk);
+                Ok(Ok(chunk))
+            }
+            Err(ReadError::Damaged { hole, .. }) => {
+                *place = hole.end();
+                Ok(Err(hole))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The segment's first batch that `is_wanted`, looking from the last mark that `is_before` it.
+    /// It passes over a hole whose end `is_before` it too.
+    pub async fn scan(
+        &self,
+        read_bytes: usize,
+        is_before: impl Fn(&Mark) -> bool,
+        mut is_wanted: impl FnMut(&BatchHeader, &[u8]) -> bool,
+    ) -> Result<Option<Found>, ReadError> {
+        self.reader.log(|log| log.was_read_from_disk = true)?;
+        self.load_index().await?;
+        let (mut place, end) = self.with(|segment| {
+            (segment.index.last_where(&is_before).unwrap_or(segment.first_mark()), segment.bytes)
+        })?;
+        let mut is_exact = true;
+        while place.position() < end {
+            let read = self.read_batches(place.into(), read_bytes).await;
+            if let Err(ReadError::Damaged { hole, .. }) = &read {
+                let after = Mark::new(hole.offsets.end, hole.bytes.end, i64::MAX, 0);
+                if is_before(&after) {
+                    (place, is_exact) = (after, false);
+                    continue;
+                }
+            }
+            let (chunk, mut at) = (read?, 0);
+            for (header, batch) in batches(&chunk) {
+                if is_exact {
+                    self.with(|segment| segment.index.insert(place.at(header)))?;
+                }
+                if is_wanted(header, batch) {
+                    return Ok(Some(Found { place: place.at(header), batches: chunk.slice(at..) }));
+                }
+                at += batch.len();
+                place = place.after(header);
+            }
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,375 @@
+//! All the logs of one shard, and the queues of work on them. Nothing here does I/O.
+
+mod cache;
+mod flush_queue;
+mod open_segments;
+mod repair_queue;
+mod retired;
+mod shared;
+mod stall;
+mod writer;
+
+use std::cell::{RefCell, RefMut};
+use std::ops::{Index, IndexMut};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use self::cache::TailCache;
+pub use self::flush_queue::FlushJob;
+use self::flush_queue::FlushQueue;
+use self::open_segments::OpenSegments;
+use self::repair_queue::RepairQueue;
+pub use self::repair_queue::{Patch, Wanted};
+use self::retired::RetiredSegments;
+pub use self::shared::SharedStore;
+pub use self::stall::StallWatch;
+pub use self::writer::AppendOrigin;
+use self::writer::LogWriter;
+use super::clock::Clock;
+use super::format::Entry;
+use super::journal::{ERASURE_INTERVAL_MIN, JournalQueue};
+use super::limits::MemoryLimits;
+use super::partition::{
+    Cut, Identity, Limit, Log, LogKey, LogSettings, LogState, Logs, Records, SavedLog,
+    has_every_record,
+};
+use super::signal::Signal;
+use super::volume::{Placement, ShardLayout, Space};
+use crate::ids::Offset;
+use crate::wire::batch::BatchHeader;
+
+pub struct Store {
+    pub(super) logs: Logs,
+    pub(super) journal: Rc<RefCell<JournalQueue>>,
+    pub(super) flushes: FlushQueue,
+    pub(super) cache: TailCache,
+    pub(super) open_segments: OpenSegments,
+    pub(super) repairs: RepairQueue,
+    pub(super) space: Rc<Space>,
+    pub(super) clock: Rc<Clock>,
+    /// Raised whenever a sync or a flush completes.
+    pub(super) progress: Signal,
+    retired: RetiredSegments,
+    placement: Arc<Placement>,
+    shard: usize,
+    /// Recovery lost journal entries, and the controller has yet to hear of it.
+    has_lost_entries: bool,
+    may_write_format_2: bool,
+}
+
+impl Index<LogKey> for Store {
+    type Output = Log;
+
+    fn index(&self, key: LogKey) -> &Log {
+        &self.logs[key]
+    }
+}
+
+impl IndexMut<LogKey> for Store {
+    fn index_mut(&mut self, key: LogKey) -> &mut Log {
+        &mut self.logs[key]
+    }
+}
+
+impl Store {
+    /// An empty store with no disk behind it.
+    pub fn new(limits: MemoryLimits, now: Instant, now_ms: i64) -> Self {
+        Self {
+            logs: Logs::default(),
+            journal: Rc::default(),
+            flushes: FlushQueue::new(limits),
+            cache: TailCache::new(limits.cached_bytes),
+            open_segments: OpenSegments::default(),
+            repairs: RepairQueue::default(),
+            space: Space::new(1, 1).into(),
+            clock: Clock::new(now, now_ms).into(),
+            progress: Signal::default(),
+            retired: RetiredSegments::default(),
+            placement: Placement::new(1).into(),
+            shard: 0,
+            has_lost_entries: false,
+            may_write_format_2: false,
+        }
+    }
+
+    /// Fills a new store with what recovery has found for `shard`.
+    pub(super) fn load(
+        &mut self,
+        shard: &ShardLayout,
+        logs: Vec<SavedLog>,
+        has_lost_entries: bool,
+    ) {
+        self.space = Space::new(shard.shard_count, shard.layout.roots.len()).into();
+        self.placement = shard.layout.placement.clone();
+        (self.shard, self.has_lost_entries) = (shard.index, has_lost_entries);
+        let now = self.clock.now();
+        for (state, last_block) in logs {
+            let root = self.placement.root_of(&state.identity);
+            let mut log = Log::new(state, last_block, root);
+            log.files.owns_directory = true;
+            // Nothing tells whether the last run had purged it.
+            log.cleaning.purge_at =
+                (log.state.segments[0].base < log.start()).then_some(now + ERASURE_INTERVAL_MIN);
+            let key = self.logs.insert(log);
+            if self[key].is_damaged() {
+                self.repairs.add(key, now);
+            }
+        }
+    }
+
+    pub fn get(&self, key: LogKey) -> Option<&Log> {
+        self.logs.get(key)
+    }
+
+    pub fn get_mut(&mut self, key: LogKey) -> Option<&mut Log> {
+        self.logs.get_mut(key)
+    }
+
+    /// Every log that has not been deleted.
+    pub fn logs(&self) -> impl Iterator<Item = (LogKey, &Log)> {
+        self.logs.live()
+    }
+
+    pub(super) fn journal(&self) -> RefMut<'_, JournalQueue> {
+        self.journal.borrow_mut()
+    }
+
+    /// Every change to a log goes through this, which pairs the log with its journal.
+    pub(super) fn writer(&mut self, key: LogKey) -> LogWriter<'_> {
+        LogWriter {
+            key,
+            log: &mut self.logs[key],
+            journal: self.journal.borrow_mut(),
+            flushes: &mut self.flushes,
+            cache: &mut self.cache,
+            clock: &self.clock,
+        }
+    }
+
+    /// Whether a log of this name may be created now. Another shard may still have an older one.
+    pub fn reserve_name(&self, identity: &Identity) -> bool {
+        self.placement.reserve(identity, self.shard)
+    }
+
+    pub fn create(&mut self, identity: Identity, settings: LogSettings) -> LogKey {
+        self.journal().push(&Entry::Create(identity.clone()));
+        let root = self.placement.claim(&identity, self.shard);
+        let mut log = Log::new(LogState::new(identity), Vec::new(), root);
+        log.configure(settings);
+        // The entries that were lost may have created it before.
+        log.state.suspect = self.has_lost_entries;
+        self.logs.insert(log)
+    }
+
+    /// Deletes a log and, once that is synced, its files. Its key is no longer to be used.
+    pub fn delete(&mut self, key: LogKey) {
+        self.writer(key).delete();
+    }
+
+    /// As [`Self::delete`], but the log's directory is renamed and kept, with all its records.
+    pub fn set_aside(&mut self, key: LogKey) {
+        self.writer(key).set_aside();
+    }
+
+    /// Frees the key and the name of a deleted log whose files are gone.
+    pub(super) fn forget(&mut self, key: LogKey) {
+        self.placement.release(self.logs.remove(key).identity());
+    }
+
+    /// Appends one validated batch, and returns its base offset.
+    pub fn append(&mut self, key: LogKey, batch: &[u8], origin: AppendOrigin) -> Offset {
+        self.space.spend(self[key].root(), batch.len());
+        self.writer(key).append(batch, origin)
+    }
+
+    /// Queues the open batches of every log for the journal. `spare` is an empty list.
+    pub(super) fn seal_all(&mut self, spare: &mut Vec<LogKey>) {
+        self.journal().swap_unsealed(spare);
+        spare.drain(..).for_each(|key| self.seal(key));
+    }
+
+    /// Queues the log's open batches for the journal, if it still exists and has any.
+    pub fn seal(&mut self, key: LogKey) {
+        if self.get(key).is_some_and(|log| log.tail.open_bytes() > 0) {
+            self.writer(key).seal();
+        }
+    }
+
+    /// Reads from the tail, by reference. `None` if `from` has left memory.
+    pub fn read_hot(&mut self, key: LogKey, from: Offset, limit: Limit) -> Option<Records> {
+        let log = &self[key];
+        if from >= limit.end.min(log.end()) {
+            return Some(Records::default());
+        }
+        if limit.end > log.sealed_end {
+            self.seal(key);
+        }
+        self[key].tail.read(from, limit)
+    }
+
+    /// As [`Self::read_hot`]. Also `None` if the first batch has been compacted, as after a copy
+    /// from another replica: that takes [`Storage::read_for_consumer`](super::Storage::read_for_consumer).
+    pub fn read_hot_for_consumer(
+        &mut self,
+        key: LogKey,
+        from: Offset,
+        limit: Limit,
+    ) -> Option<Records> {
+        self.read_hot(key, from, limit).filter(|records| {
+            let first = records.parts.first().and_then(|part| BatchHeader::peek(part));
+            first.is_none_or(has_every_record)
+        })
+    }
+
+    /// Ends a log at a place from [`Storage::find_cut`](super::Storage::find_cut), which must have
+    /// returned since the log last changed.
+    pub fn truncate(&mut self, key: LogKey, cut: Cut) {
+        self.writer(key).truncate(cut);
+    }
+
+    /// Drops every record, so that a follower can go on from offset `at`.
+    pub fn restart(&mut self, key: LogKey, at: Offset) {
+        self.writer(key).restart(at);
+    }
+
+    /// Closes the active segment of a log that has been quiet for long enough.
+    pub fn roll_if_aged(&mut self, key: LogKey) {
+        if self[key].policy(self.clock.now_ms()).is_aged(None) {
+            self.writer(key).roll();
+        }
+    }
+
+    /// Drops the segments that are too old or too many. Returns whether there were any.
+    pub fn enforce_retention(&mut self, key: LogKey) -> bool {
+        self.advance_start(key, self[key].policy(self.clock.now_ms()).retained_start())
+    }
+
+    /// Raises the log's start, but not past its high watermark. Returns whether it rose.
+    pub fn advance_start(&mut self, key: LogKey, start: Offset) -> bool {
+        let start = start.min(self[key].high_watermark());
+        if start <= self[key].start() {
+            return false;
+        }
+        let (due, retired) = self.writer(key).advance_start(start);
+        retired.into_iter().for_each(|base| self.retired.add(due, key, base));
+        true
+    }
+
+    /// The logs that are due for [`Storage::compact`](super::Storage::compact), the dirtiest first.
+    pub fn logs_to_compact(&mut self) -> Vec<LogKey> {
+        let compacted = self.logs().filter(|(_, log)| log.settings().cleanup.compacts);
+        let keys: Vec<_> = compacted.map(|(key, _)| key).collect();
+        keys.iter().for_each(|&key| self.roll_if_aged(key));
+        let rate = |key| Some((self[key].policy(self.clock.now_ms()).dirty_ratio_if_due()?, key));
+        let mut due: Vec<_> = keys.into_iter().filter_map(rate).collect();
+        due.sort_by(|a, b| b.0.total_cmp(&a.0));
+        due.into_iter().map(|(_, key)| key).collect()
+    }
+
+    /// The logs that are due for [`Storage::purge`](super::Storage::purge).
+    pub fn logs_to_purge(&self) -> Vec<LogKey> {
+        let is_due = |log: &Log| log.cleaning.purge_at.is_some_and(|at| at <= self.clock.now());
+        let due = self.logs().filter(|&(key, log)| is_due(log) && !self.is_damaged(key));
+        due.map(|(key, _)| key).collect()
+    }
+
+    /// Raises [`Log::tombstones_removed_below`], as a follower must to its leader's. Only format 2
+    /// can store that, so nothing happens until it is [allowed](Self::allow_format_2).
+    pub fn note_tombstones_removed(&mut self, key: LogKey, below: Offset) {
+        if self.may_write_format_2 && below > self[key].state.tombstones_removed_below {
+            self.writer(key).note_tombstones_removed(below);
+        }
+    }
+
+    /// To be called once no node will go back to a release that reads only format 1.
+    pub fn allow_format_2(&mut self) {
+        self.may_write_format_2 = true;
+    }
+
+    pub fn expire_producers(&mut self, seen_before_ms: i64) {
+        self.logs.live_mut().for_each(|(_, log)| log.state.producers.expire(seen_before_ms));
+    }
+
+    /// As [`Log::is_damaged`], but at no cost for a log that is whole.
+    pub fn is_damaged(&self, key: LogKey) -> bool {
+        self.repairs.is_damaged(key, &self.logs)
+    }
+
+    pub fn damaged_logs(&self) -> impl Iterator<Item = LogKey> {
+        self.repairs.damaged_logs(&self.logs)
+    }
+
+    /// The offset from which a damaged log wants another replica's batches now.
+    pub fn wanted_patch(&self, key: LogKey) -> Option<Offset> {
+        self.repairs.wanted_patch(key, &self.logs)
+    }
+
+    /// Takes the `records` that follow on from offset `from`, in a log that agrees with this one.
+    pub fn offer_patch(&mut self, key: LogKey, from: Offset, records: &[u8]) {
+        self.repairs.offer_patch(key, from, records, &self.logs);
+    }
+
+    pub(super) fn has_lost_entries(&self) -> bool {
+        self.has_lost_entries
+    }
+
+    /// For a log that no other replica can complete. If recovery may have lost its last records, or
+    /// the whole of it, it goes on past any offset that they can have had. To be called before
+    /// [`Self::clear_suspicion`].
+    pub fn skip_lost_offsets(&mut self, key: LogKey) {
+        if self.has_lost_entries && std::mem::take(&mut self[key].state.suspect) {
+            self.writer(key).skip_lost_offsets();
+        }
+    }
+
+    /// The controller knows which logs may have lost records, so they need not be named again.
+    pub fn clear_suspicion(&mut self) {
+        self.has_lost_entries = false;
+        self.logs.live_mut().for_each(|(_, log)| log.state.suspect = false);
+    }
+
+    /// Whether records may be appended in every directory.
+    pub fn has_room(&self) -> bool {
+        self.space.has_room_everywhere()
+    }
+
+    /// Whether records may be appended to this log.
+    pub fn has_room_in(&self, key: LogKey) -> bool {
+        self.space.has_room_for(&self[key])
+    }
+
+    /// Memory that only the disk can free.
+    pub fn unflushed_bytes(&self) -> usize {
+        self.flushes.unflushed_bytes()
+    }
+
+    /// The bytes of records that were written only once.
+    pub fn bypassed_bytes(&self) -> u64 {
+        self.flushes.bypassed_bytes()
+    }
+
+    /// Gives back the descriptors that are held only to save opening the files again.
+    pub fn close_segments(&mut self) {
+        self.logs.live_mut().for_each(|(_, log)| log.files.close());
+    }
+
+    /// Lets at most this many logs keep their segment open between writes.
+    pub fn keep_segments_open(&mut self, most: usize) {
+        self.open_segments.set_limit(most, &mut self.logs);
+    }
+
+    pub(super) fn tick(&mut self, now: Instant, now_ms: i64) {
+        self.clock.tick(now, now_ms);
+        self.journal().tick();
+        self.repairs.tick();
+        let (now, is_full) = (self.clock.now(), !self.has_room());
+        while let Some((key, base)) = self.retired.pop_due(now, is_full) {
+            if self.get(key).is_some_and(|log| !log.is_deleted) {
+                self.writer(key).remove_retired(base);
+            }
+        }
+        self.flushes.tick(&mut self.logs);
+        self.cache.trim(&mut self.logs, now);
+    }
+}

@@ -1,0 +1,91 @@
+//! A [`Store`] that a shard's tasks share, and on which they can wait.
+
+use std::cell::{RefCell, RefMut};
+use std::task::Poll;
+
+use super::Store;
+use crate::log::journal::{CommitListener, Stored};
+use crate::log::partition::{Log, LogKey, Lsn};
+
+pub struct SharedStore(RefCell<Store>);
+
+impl SharedStore {
+    pub fn new(store: Store) -> Self {
+        Self(store.into())
+    }
+
+    /// No task may keep this across an `await`.
+    pub fn get(&self) -> RefMut<'_, Store> {
+        self.0.borrow_mut()
+    }
+
+    /// Looks again after each sync and each flush.
+    pub async fn until(&self, holds: impl Fn(&Store) -> bool) {
+        std::future::poll_fn(|cx| {
+            let mut store = self.get();
+            if holds(&store) {
+                return Poll::Ready(());
+            }
+            store.progress.register(cx.waker());
+            Poll::Pending
+        })
+        .await;
+    }
+
+    /// Waits until all that the log had journaled below `lsn` is in its files.
+    pub async fn flush_below(&self, key: LogKey, lsn: Lsn) {
+        {
+            let Store { logs, flushes, .. } = &mut *self.get();
+            let Some(log) = logs.get_mut(key) else { return };
+            log.flushing.demanded_below = log.flushing.demanded_below.max(lsn);
+            flushes.consider(key, log);
+        }
+        let oldest = |store: &Store| store.get(key).and_then(Log::oldest_unflushed);
+        self.until(|store| oldest(store).is_none_or(|oldest| oldest >= lsn)).await;
+    }
+
+    /// Waits until all that the log holds now is in its files.
+    pub async fn flush_all(&self, key: LogKey) {
+        self.get().seal(key);
+        let lsn = self.get().journal().want_sync();
+        self.flush_below(key, lsn).await;
+    }
+
+    /// Applies a journal's commits to the logs, and tells `on_stored` which have advanced.
+    pub fn commit_listener(&self, on_stored: impl Fn(&[LogKey])) -> impl CommitListener {
+        Commits { store: self, on_stored, keys: Vec::new() }
+    }
+}
+
+struct Commits<'a, F> {
+    store: &'a SharedStore,
+    on_stored: F,
+    /// Empty between calls, and kept so that a commit allocates nothing.
+    keys: Vec<LogKey>,
+}
+
+impl<F: Fn(&[LogKey])> CommitListener for Commits<'_, F> {
+    fn before_commit(&mut self) {
+        self.store.get().seal_all(&mut self.keys);
+    }
+
+    fn on_synced(&mut self) {
+        let mut store = self.store.get();
+        store.flushes.wake_if_wanted();
+        store.progress.raise();
+    }
+
+    fn on_committed(&mut self, stored: &[Stored]) {
+        let mut store = self.store.get();
+        for &(key, range) in stored {
+            if store.get_mut(key).is_some_and(|log| log.mark_stored(range)) {
+                self.keys.push(key);
+            }
+        }
+        drop(store);
+        self.keys.sort_unstable();
+        self.keys.dedup();
+        (self.on_stored)(&self.keys);
+        self.keys.clear();
+    }
+}

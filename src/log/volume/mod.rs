@@ -1,0 +1,162 @@
+//! A node's data directories: their layout, their free space, and what a shard does when a disk
+//! lacks room or fails.
+
+pub mod layout;
+mod placement;
+mod space;
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::path::Path;
+use std::rc::Rc;
+use std::task::Poll;
+
+pub use self::layout::{JournalPaths, Layout};
+pub use self::placement::Placement;
+pub use self::space::Space;
+use super::clock::Clock;
+use super::disk::{Disk, Io, Mode, is_out_of_descriptors, is_out_of_space};
+use super::signal::Signal;
+
+/// The layout of the data directories, and the numbers that name one shard's files in them.
+#[derive(Clone)]
+pub struct ShardLayout {
+    pub index: usize,
+    /// The random number of this start of the process.
+    pub run: u64,
+    pub shard_count: usize,
+    pub layout: Layout,
+}
+
+/// One shard's access to the data directories.
+pub struct Volume {
+    pub disk: Rc<dyn Disk>,
+    pub shard: ShardLayout,
+    pub space: Rc<Space>,
+    pub clock: Rc<Clock>,
+    /// Closes the files that are open only to save opening them again.
+    free_descriptors: Box<dyn Fn()>,
+    /// A partition's directory was made or removed since the last checkpoint.
+    roots_changed: Cell<bool>,
+    failure: Cell<Option<io::Error>>,
+    failed: RefCell<Signal>,
+}
+
+impl Volume {
+    pub fn new(
+        disk: Rc<dyn Disk>,
+        shard: ShardLayout,
+        space: Rc<Space>,
+        clock: Rc<Clock>,
+        free_descriptors: Box<dyn Fn()>,
+    ) -> Self {
+        let (roots_changed, failure, failed) = Default::default();
+        Self { disk, shard, space, clock, free_descriptors, roots_changed, failure, failed }
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.shard.layout
+    }
+
+    /// Asks each disk for its free space. Returns whether any has become full, or has room again.
+    pub fn measure_space(&self, unflushed_bytes: usize) -> bool {
+        let (shard, reserve, mut has_changed) = (self.shard.index, self.space.reserve(), false);
+        for (index, root) in self.layout().roots.iter().enumerate() {
+            // Without an answer, the disk's refusal of a write is the only sign.
+            let free = self.disk.free_bytes(root).unwrap_or(u64::MAX);
+            match self.space.update(index, free, unflushed_bytes as u64, self.clock.now()) {
+                Some(true) => tracing::warn!(
+                    "shard {shard} refuses records: {root:?} has {free} bytes free, and \
+                     log.dir.reserved.bytes is {reserve}. Delete topics or records, lower their \
+                     retention, or add space"
+                ),
+                Some(false) => {
+                    tracing::info!("shard {shard} takes records again: {root:?} has room")
+                }
+                None => continue,
+            }
+            has_changed = true;
+        }
+        has_changed
+    }
+
+    /// Runs an operation that needs a file descriptor, once a tick until it gets one.
+    pub async fn with_descriptor<T>(
+        &self,
+        operation: impl Fn(&dyn Disk) -> Io<T>,
+    ) -> io::Result<T> {
+        loop {
+            match operation(&*self.disk).await {
+                Err(error) if is_out_of_descriptors(&error) => (self.free_descriptors)(),
+                result => return result,
+            }
+            self.clock.next_tick().await;
+        }
+    }
+
+    /// As [`Self::with_descriptor`], and also waits for room. `operation` must be safe to repeat.
+    pub async fn with_room<T>(&self, operation: impl Fn(&dyn Disk) -> Io<T>) -> io::Result<T> {
+        loop {
+            match self.with_descriptor(&operation).await {
+                Err(error) if is_out_of_space(&error) => self.await_room(&error).await,
+                result => return result,
+            }
+        }
+    }
+
+    pub async fn await_room(&self, refusal: &io::Error) {
+        self.space.note_refused_write(refusal, self.clock.now());
+        self.clock.next_tick().await;
+    }
+
+    pub async fn sync_dir(&self, path: &Path) -> io::Result<()> {
+        self.with_descriptor(|disk| disk.sync_dir(path)).await
+    }
+
+    /// A missing file is no error: files are removed only once the journal has synced the reason.
+    pub async fn sync_file(&self, path: &Path) -> io::Result<()> {
+        match self.with_descriptor(|disk| disk.open(path, Mode::Read)).await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            opened => opened?.sync().await,
+        }
+    }
+
+    pub fn note_root_change(&self) {
+        self.roots_changed.set(true);
+    }
+
+    pub async fn sync_changed_roots(&self) -> io::Result<()> {
+        if self.roots_changed.take() {
+            for root in &self.layout().roots {
+                self.sync_dir(root).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns only an error that `is_harmless`. Any other goes to [`Self::failure`], and this call
+    /// never returns, so that its caller cannot try again.
+    pub async fn halt_on_failure(
+        &self,
+        operation: Io<()>,
+        is_harmless: fn(&io::Error) -> bool,
+    ) -> io::Result<()> {
+        match operation.await {
+            Err(error) if !is_harmless(&error) => {
+                self.failure.set(Some(error));
+                self.failed.borrow_mut().raise();
+                std::future::pending().await
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Waits until [`Self::halt_on_failure`] has met a failure.
+    pub async fn failure(&self) -> io::Error {
+        std::future::poll_fn(|cx| {
+            self.failed.borrow_mut().register(cx.waker());
+            self.failure.take().map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+}
