@@ -13,6 +13,7 @@ mod erasure;
 mod failing;
 mod full;
 mod lost_commits;
+mod producers;
 mod replication;
 mod sim;
 mod simulator;

@@ -57,7 +57,14 @@ fn state() -> LogState {
 fn entries() -> [Entry; 12] {
     let (log, position, high_watermark) = (LOG, 70_000, 41);
     let with = Replacement { segment: segment(), end: 150, cleaned_end: 140 };
-    let cut = Cut { end: 42, segment: 40, position, offset_sum: 43, last_block: vec![200, 1] };
+    let cut = Cut {
+        end: 42,
+        segment: 40,
+        position,
+        offset_sum: 43,
+        last_block: vec![200, 1],
+        ..Cut::default()
+    };
     let (headers, last_block) = (vec![201, 2, 3], vec![202]);
     [
         Entry::Create(identity()),

@@ -1,6 +1,6 @@
 //! The sequence numbers of idempotent producers, rebuilt on every replica from batch headers.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use kafka_protocol::ResponseError;
 
@@ -33,6 +33,22 @@ pub struct Written {
     pub base: Offset,
     pub end: Offset,
     pub max_timestamp: i64,
+}
+
+impl Written {
+    fn of(batch: &BatchHeader) -> Self {
+        Self {
+            first_sequence: batch.base_sequence(),
+            last_sequence: batch.last_sequence(),
+            base: batch.base_offset(),
+            end: batch.next_offset(),
+            max_timestamp: batch.max_timestamp(),
+        }
+    }
+
+    fn next_sequence(&self) -> i32 {
+        self.last_sequence.checked_add(1).unwrap_or(0)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -110,28 +126,40 @@ impl Producers {
             producer.forgotten_end = producer.window.pop_front().map(|written| written.end);
         }
         producer.epoch = batch.producer_epoch();
-        producer.next_sequence = batch.last_sequence().checked_add(1).unwrap_or(0);
-        producer.seen_ms = now_ms;
-        producer.window.push_back(Written {
-            first_sequence: batch.base_sequence(),
-            last_sequence: batch.last_sequence(),
-            base: batch.base_offset(),
-            end: batch.next_offset(),
-            max_timestamp: batch.max_timestamp(),
-        });
+        let written = Written::of(batch);
+        (producer.next_sequence, producer.seen_ms) = (written.next_sequence(), now_ms);
+        producer.window.push_back(written);
     }
 
-    /// Learns of a batch that a damaged journal may have hidden or garbled.
-    pub(in crate::log) fn mend(&mut self, batch: &BatchHeader, now_ms: i64) {
+    /// As [`Self::observe`], for a batch from anywhere in the log, which may be known already.
+    pub(super) fn merge(&mut self, batch: &BatchHeader, now_ms: i64) {
         let base = batch.base_offset();
-        if let Some(known) = self.by_id.get_mut(&batch.producer_id()) {
-            known.window.pop_back_if(|last| last.base == base);
-            let end = known.window.back().map(|last| last.end).or(known.forgotten_end);
-            if end.is_some_and(|end| end > base) {
-                return;
+        let Some(known) = self.by_id.get_mut(&batch.producer_id()) else {
+            return self.observe(batch, now_ms);
+        };
+        if known.forgotten_end.is_some_and(|end| end > base) {
+            return;
+        }
+        known.window.retain(|written| written.base != base);
+        let at = known.window.partition_point(|written| written.base < base);
+        if at == known.window.len() {
+            self.observe(batch, now_ms);
+        } else if known.epoch == batch.producer_epoch() {
+            known.window.insert(at, Written::of(batch));
+            if known.window.len() > WINDOW {
+                known.forgotten_end = known.window.pop_front().map(|written| written.end);
             }
         }
-        self.observe(batch, now_ms);
+    }
+
+    /// The batch at `base` has turned out to be another producer's.
+    pub(super) fn forget_batch(&mut self, id: i64, base: Offset) {
+        let Some(known) = self.by_id.get_mut(&id) else { return };
+        known.window.retain(|written| written.base != base);
+        match known.window.back() {
+            Some(last) => known.next_sequence = last.next_sequence(),
+            None => drop(self.by_id.remove(&id)),
+        }
     }
 
     /// Whether `batch` is one of its producer's last, which a new replica must learn of.
@@ -140,14 +168,34 @@ impl Producers {
         producer.is_some_and(|known| known.window.iter().any(|w| w.base == batch.base_offset()))
     }
 
-    /// Forgets the batches from `end` on. No rereading of the log is needed: a batch older than
-    /// the window was acknowledged, so it is neither retried nor, in a clean election, cut.
+    /// The producers whose state before offset `end` only the log can tell: their window lies wholly
+    /// after it, and does not follow on from their last batch before it.
+    pub(in crate::log) fn lost_by_cut(&self, end: Offset) -> BTreeSet<i64> {
+        let is_lost = |producer: &Producer| {
+            let first = producer.window.front();
+            let begins_epoch = first.is_some_and(|it| it.end > end && it.first_sequence == 0);
+            producer.forgotten_end.is_some_and(|forgotten| forgotten > end || begins_epoch)
+        };
+        self.by_id.iter().filter(|(_, producer)| is_lost(producer)).map(|(&id, _)| id).collect()
+    }
+
+    pub(in crate::log) fn has_batch_of(&self, id: i64) -> bool {
+        self.by_id.get(&id).is_some_and(|producer| !producer.window.is_empty())
+    }
+
+    /// Takes over the producers that a [`ProducerSearch`](super::ProducerSearch) has found.
+    pub(in crate::log) fn restore(&mut self, found: Self) {
+        self.by_id.extend(found.by_id);
+    }
+
+    /// Forgets the batches from `end` on. The producers [`lost_by_cut`](Self::lost_by_cut) are
+    /// then to be restored.
     pub(in crate::log) fn truncate(&mut self, end: Offset) {
         self.by_id.retain(|_, producer| {
             while let Some(cut) = producer.window.pop_back_if(|written| written.end > end) {
                 // Damage may have hidden a batch between these two.
-                let after = |kept: &Written| kept.last_sequence.checked_add(1).unwrap_or(0);
-                producer.next_sequence = producer.window.back().map_or(cut.first_sequence, after);
+                producer.next_sequence =
+                    producer.window.back().map_or(cut.first_sequence, Written::next_sequence);
             }
             !producer.window.is_empty() || producer.forgotten_end.is_some_and(|known| known <= end)
         });
@@ -256,8 +304,9 @@ mod tests {
     }
 
     #[test]
-    fn a_cut_below_the_window_forgets_the_producer() {
+    fn a_cut_below_the_window_loses_the_producer() {
         let mut log = Log::with_batches(7);
+        assert_eq!([2, 4, 6].map(|end| log.producers.lost_by_cut(end).len()), [1, 0, 0]);
         log.truncate(2);
         assert_eq!(log.producers, Producers::default());
     }

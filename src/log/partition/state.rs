@@ -30,6 +30,8 @@ pub struct Cut {
     /// The bytes between the last block boundary and `position`. The next flush rewrites that
     /// block, and could tear it.
     pub(in crate::log) last_block: Vec<u8>,
+    /// The producers that were rebuilt from the log. They are not stored: recovery searches again.
+    pub(in crate::log) producers: Producers,
 }
 
 #[derive(Clone, Debug)]
@@ -153,6 +155,7 @@ impl LogState {
         self.cleaned_end = self.cleaned_end.min(cut.end);
         self.epochs.truncate(cut.end);
         self.producers.truncate(cut.end);
+        self.producers.restore(cut.producers.clone());
         removed
     }
 

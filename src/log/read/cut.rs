@@ -5,9 +5,11 @@ use super::log_reader::LogReader;
 use super::segment_reader::{SCAN_BYTES, SegmentReader};
 use crate::ids::Offset;
 use crate::log::disk::block_start;
-use crate::log::partition::Cut;
-use crate::log::segment::Mark;
+use crate::log::partition::{Cut, ProducerSearch, Producers};
+use crate::log::segment::{Boundary, Mark};
 use crate::wire::batch::BatchHeader;
+
+const SEARCH_READ_BYTES: usize = 256 << 10;
 
 /// Finds where to cut so that nothing from `offset` on is left. It first brings the log's files up
 /// to date, so that no write is in flight. `None` if there is nothing to cut.
@@ -38,13 +40,32 @@ pub async fn find_cut(reader: &LogReader<'_>, offset: Offset) -> Result<Option<C
     let from = block_start(position);
     let len = (position - from) as usize;
     let mut last_block = segment.read_file(from, len).await?.to_vec();
+    let producers = rebuild_producers(segment, Boundary { position, offset: end }).await?;
     if reader.log(|log| log.end() != old_end || log.oldest_unflushed().is_some())? {
         return Err(ReadError::Changed);
     }
     // What a short file lacks is a hole either way.
     last_block.resize(len, 0);
     let offset_sum = place.offset_sum();
-    Ok(Some(Cut { end, segment: id.base, position, offset_sum, last_block }))
+    Ok(Some(Cut { end, segment: id.base, position, offset_sum, last_block, producers }))
+}
+
+/// The state at `cut` of the producers that cutting there would lose.
+async fn rebuild_producers(last: SegmentReader<'_>, cut: Boundary) -> Result<Producers, ReadError> {
+    let search = last.reader.log(|log| {
+        let kept = log.state.segments.partition_point(|segment| segment.base <= last.id.base);
+        let lost = log.producers().lost_by_cut(cut.offset);
+        ProducerSearch::new(lost, &log.state.segments[..kept], cut.position)
+    })?;
+    let read = async |id, mut place: Boundary| {
+        Ok(last
+            .reader
+            .segment(id)
+            .read_on(&mut place, SEARCH_READ_BYTES)
+            .await?
+            .unwrap_or_default())
+    };
+    search.run(read).await
 }
 
 /// The offset at which the segment's batches before `position` end.

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 use super::replayed_log::{Piece, ReplayedLog};
-use super::reread::reread;
+use super::reread::rebuild_producers;
 use crate::log::disk::{
     BLOCK_BYTES, Disk, File, Mode, block_start, ensure_dir, read_readable, write_padded,
 };
@@ -80,9 +80,7 @@ impl Reconciler<'_> {
             write_in_steps(&file, block_start(start), parts).await?;
             file.sync().await?;
         }
-        for lost in &log.lost {
-            reread(lost, self.disk, &directory, &mut log.state).await?;
-        }
+        rebuild_producers(log, self.disk, &directory).await?;
         self.disk.sync_dir(&directory).await
     }
 

@@ -1,5 +1,6 @@
 //! One log during replay: its state, and the bytes that its segments must be given.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use bytes::Bytes;
@@ -46,12 +47,21 @@ pub struct ReplayedLog {
     /// What the journal says its segments must hold, in order.
     pub pieces: Vec<Piece>,
     pub lost: Vec<LostBatches>,
+    /// The producers that a truncation has left to be rebuilt from the segments.
+    pub lost_producers: BTreeSet<i64>,
     pub trust: Trust,
 }
 
 impl ReplayedLog {
     pub fn new(state: LogState, last_block: Vec<u8>) -> Self {
-        Self { state, last_block, pieces: Vec::new(), lost: Vec::new(), trust: Trust::Sure }
+        Self {
+            state,
+            last_block,
+            pieces: Vec::new(),
+            lost: Vec::new(),
+            lost_producers: BTreeSet::new(),
+            trust: Trust::Sure,
+        }
     }
 
     pub fn roll(&mut self) {
@@ -121,6 +131,7 @@ impl ReplayedLog {
 
     pub fn truncate(&mut self, cut: Cut) -> Option<()> {
         (self.state.segment_holding(cut.segment).base == cut.segment).then_some(())?;
+        self.lost_producers.extend(self.state.producers.lost_by_cut(cut.end));
         self.state.truncate(&cut);
         let kept_end = block_start(cut.position);
         self.pieces.retain(|piece| (piece.segment, piece.position) < (cut.segment, kept_end));

@@ -8,7 +8,7 @@ use bytes::Bytes;
 
 use crate::ids::Offset;
 use crate::log::cleanup::{Draft, RewriteLock};
-use crate::log::partition::{LogKey, Replacement, empty_batch};
+use crate::log::partition::{LogKey, ProducerReplay, Replacement, empty_batch};
 use crate::log::read::{Hole, LogReader, ReadError, SegmentReader};
 use crate::log::segment::{Boundary, Segment};
 use crate::log::store::{Patch, Wanted};
@@ -21,6 +21,7 @@ const PATCH_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct SegmentRepair<'a> {
     reader: &'a LogReader<'a>,
     segment: SegmentReader<'a>,
+    producers: ProducerReplay,
     name: &'a str,
     on_change: &'a dyn Fn(&[LogKey]),
 }
@@ -31,7 +32,8 @@ impl<'a> SegmentRepair<'a> {
         name: &'a str,
         on_change: &'a dyn Fn(&[LogKey]),
     ) -> Result<Self, ReadError> {
-        Ok(Self { reader: segment.reader, segment, name, on_change })
+        let producers = segment.reader.log(|log| ProducerReplay::new(log.producers()))?;
+        Ok(Self { reader: segment.reader, segment, producers, name, on_change })
     }
 
     /// The batches at `place` or the hole there, past which `place` is moved. `None` at the end.
@@ -46,13 +48,10 @@ impl<'a> SegmentRepair<'a> {
         Ok(Some(found))
     }
 
-    /// The segment may hold batches whose journal entries were lost or garbled. They get the
-    /// segment's time, so a producer that had expired does so again.
+    /// The segment may hold batches whose journal entries were lost or garbled.
     fn learn_producers(&self, chunk: &[u8]) -> Result<(), ReadError> {
         let written_ms = self.segment.with(|segment| segment.written_ms)?;
-        self.reader.log(|log| {
-            batches(chunk).for_each(|(header, _)| log.state.producers.mend(header, written_ms));
-        })
+        self.reader.log(|log| self.producers.apply(&mut log.state.producers, chunk, written_ms))
     }
 
     fn want(&self, from: Offset, end: Offset) -> Result<(), ReadError> {

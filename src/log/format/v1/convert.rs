@@ -109,14 +109,21 @@ impl From<Identity<'_>> for partition::Identity {
 
 impl<'a> From<&'a partition::Cut> for Cut<'a> {
     fn from(cut: &'a partition::Cut) -> Self {
-        let partition::Cut { end, segment, position, offset_sum, ref last_block } = *cut;
+        let partition::Cut { end, segment, position, offset_sum, ref last_block, .. } = *cut;
         Self { end, segment, position, offset_sum, last_block: ByteString(last_block) }
     }
 }
 
 impl From<Cut<'_>> for partition::Cut {
     fn from(Cut { end, segment, position, offset_sum, last_block }: Cut) -> Self {
-        Self { end, segment, position, offset_sum, last_block: last_block.0.into() }
+        Self {
+            end,
+            segment,
+            position,
+            offset_sum,
+            last_block: last_block.0.into(),
+            ..Self::default()
+        }
     }
 }
 
