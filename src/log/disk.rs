@@ -27,7 +27,7 @@ pub enum Mode {
 
 pub trait Disk {
     fn open(&self, path: &Path, mode: Mode) -> Io<Rc<dyn File>>;
-    /// Fails with `AlreadyExists` if it does.
+    /// Fails with `AlreadyExists` if the directory exists.
     fn create_dir(&self, path: &Path) -> Io<()>;
     /// The name and length of everything in a directory.
     fn list(&self, path: &Path) -> Io<Vec<(String, u64)>>;
@@ -49,8 +49,8 @@ pub trait File {
     /// Writes `len` bytes at `position`, both whole blocks. `fill` is called before this returns
     /// and sets every byte, so that data is copied once, straight into the device's buffer.
     fn write(self: Rc<Self>, position: u64, len: usize, fill: &mut dyn FnMut(&mut [u8])) -> Io<()>;
-    /// Writes `parts` end to end from the block at `position`, padded with zeroes. Those that lie in
-    /// memory as they will in their blocks need not be copied.
+    /// Writes `parts` end to end from the block at `position`, padded with zeroes. Parts that are
+    /// aligned in memory as they will be on disk need not be copied.
     fn write_parts(self: Rc<Self>, position: u64, parts: Vec<Bytes>) -> Io<()> {
         let parts = parts.iter().map(|part| &part[..]);
         self.write(position, padded_len(parts.clone()), &mut |buffer| gather(buffer, parts.clone()))
@@ -141,7 +141,7 @@ pub(super) async fn rename_if_there(disk: &dyn Disk, from: &Path, to: &Path) -> 
     }
 }
 
-/// A [`Disk`] reports the lack of a file descriptor as `ResourceBusy`: it passes by itself.
+/// A [`Disk`] reports the lack of a file descriptor as `ResourceBusy`, which is worth another try.
 pub(super) fn is_out_of_descriptors(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::ResourceBusy
 }

@@ -1,8 +1,8 @@
 //! Makes the segments stand for a prefix of the journal, so that its files can be reused.
 //!
-//! The order is what keeps it safe: note every log's state at one journal entry, sync the journal to
-//! there, flush, sync the segments, sync their directories, replace the checkpoint file, and only
-//! then retire journal files.
+//! The order is what keeps it safe: note every log's state at one journal entry, sync the journal
+//! to there, flush, sync the segments, sync their directories, replace the checkpoint file, and
+//! only then retire journal files.
 
 mod file;
 mod indexes;
@@ -105,8 +105,8 @@ impl Checkpointer<'_> {
         .await
     }
 
-    /// Syncs everything, so that a reboot leaves no log in doubt, and leaves no file longer than its
-    /// records.
+    /// Syncs everything, so that a reboot leaves no log in doubt, and leaves no file longer than
+    /// its records.
     async fn finish(&self) -> io::Result<()> {
         self.store.get().seal_all(&mut Vec::new());
         self.store.get().logs.live_mut().for_each(|(_, log)| log.state.relaxed = false);

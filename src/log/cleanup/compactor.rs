@@ -96,7 +96,8 @@ impl Compactor {
         if header.base_offset() >= mapped_end {
             return Ok(Some(bytes));
         }
-        // A batch that is only partly mapped gets no horizon: it would count for all its tombstones.
+        // A batch that is only partly mapped gets no horizon: it would count for all its
+        // tombstones.
         let is_mapped = header.next_offset() <= mapped_end;
         let has_expired = header.delete_horizon_ms().is_some_and(|horizon| horizon <= self.now_ms);
         let (mut verdicts, mut keeps_tombstone, mut grown_bytes) = (Vec::new(), false, 0);

@@ -19,7 +19,8 @@ use crate::log::volume::layout::{
     aside_directory, draft_path, index_path, retired_path, root_above, segment_path,
 };
 
-/// An allocation takes at most this fraction of the room, so that the last of a disk goes to records.
+/// An allocation takes at most this fraction of the room, so that the last of a disk goes to
+/// records.
 const ALLOCATION_ROOM_DIVISOR: u64 = 64;
 
 pub enum Outcome {

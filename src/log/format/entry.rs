@@ -48,7 +48,8 @@ pub enum Entry {
         with: Replacement,
         producers: Producers,
     },
-    /// From here on, the log's last block may be rewritten, and torn, with no later entry to say so.
+    /// From here on, the log's last block may be rewritten, and torn, with no later entry to say
+    /// so.
     Bypass {
         log: LogName,
     },

@@ -26,7 +26,8 @@ fn latest_run(bytes: &[u8]) -> Option<u64> {
     Some(header.run.get())
 }
 
-/// Whether the bad commit at the start is a newer one, torn as it began to overwrite those of `run`.
+/// Whether the bad commit at the start is a newer one, torn as it began to overwrite those of
+/// `run`.
 fn is_being_reused(bytes: &[u8], run: u64, first_intact: &Frame, synced: u64) -> bool {
     let body = bytes.get(size_of::<Envelope>()..).filter(|_| bytes.starts_with(&JOURNAL_MAGIC));
     body.and_then(|body| CommitHeader::read_from_prefix(body).ok()).is_some_and(|(header, _)| {

@@ -1,7 +1,8 @@
 //! Reads and verifies a stopped node's files, and changes nothing.
 //!
-//! A file can be checked by itself. With a [`Survey`] of its node, a segment is also held to what
-//! the checkpoints and journals say of it, and read as the next start would restore it.
+//! A file can be checked by itself. With a [`Survey`] of its node, a segment is also checked
+//! against what the checkpoints and journals say of it, and read as the next start would restore
+//! it.
 
 mod journal;
 mod read_only;
@@ -66,7 +67,7 @@ enum Kind {
 }
 
 impl Kind {
-    /// Of a file that a node would read.
+    /// The kind of a file that a node would read.
     fn in_use(path: &Path) -> Option<Self> {
         let name = path.file_name()?.to_str()?;
         let is_checkpoint = name == "base"
@@ -80,7 +81,7 @@ impl Kind {
         }
     }
 
-    /// Also of one that was renamed or set aside.
+    /// As [`Self::in_use`], but also for a file that was renamed or set aside.
     fn of(path: &Path) -> Option<Self> {
         let name = path.file_name()?.to_string_lossy();
         Self::in_use(path).or_else(|| {

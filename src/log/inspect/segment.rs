@@ -18,7 +18,8 @@ use crate::wire::batch::{BatchHeader, HEADER_BYTES, checksum_holds};
 use crate::wire::records::for_each_record;
 
 const WINDOW_BYTES: usize = 1 << 20;
-/// After damage, a batch is sought only this far ahead in offsets. Few other bytes pass for one.
+/// After damage, a batch is sought only this far ahead in offsets. That keeps other bytes from
+/// passing for a batch.
 const SKIPPED_OFFSETS_MAX: Offset = 1 << 32;
 /// Where a batch states its format, and the one that logs hold.
 const MAGIC_AT: usize = 16;
@@ -211,8 +212,8 @@ pub(super) fn check(
     let version_of = |file: fs::Metadata| (file.len(), file.modified().ok());
     let first_version = file.as_ref().map(fs::File::metadata).transpose()?.map(version_of);
     let file_len = first_version.map_or(0, |(len, _)| len);
-    // Few files need to know, and a listing for each would grow with the square of their number.
-    // One that has been closed since the walk began has changed.
+    // Whether this is the active segment is found lazily, since listing the directory for every
+    // file would take quadratic time. A segment that changed during the walk was active too.
     let version = || fs::metadata(path).ok().map(version_of);
     let was_last = LazyCell::new(|| {
         expected.is_none() && (!has_successor(path) || version() != first_version)

@@ -72,7 +72,8 @@ pub struct JournalQueue {
     written_at_tick: Lsn,
     /// Something was written between the last two ticks.
     was_busy: bool,
-    /// An empty frame must confirm the last one's sync, or damage to it would pass for a torn write.
+    /// An empty frame must confirm the last one's sync, or damage to it would pass for a torn
+    /// write.
     owes_confirmation: bool,
     /// The file in use is to be closed before it is full.
     wants_next_file: bool,
@@ -174,7 +175,8 @@ impl JournalQueue {
         self.bytes_since_checkpoint
     }
 
-    /// Notes that a checkpoint will stand for every entry so far, and returns the number after them.
+    /// Notes that a checkpoint will stand for every entry so far, and returns the number after
+    /// them.
     pub fn begin_checkpoint(&mut self) -> Lsn {
         (self.replay_from, self.bytes_since_checkpoint) = (self.want_sync(), 0);
         self.replay_from

@@ -1,8 +1,9 @@
 //! Notes outside the journal how far it is synced.
 //!
 //! A journal whose last commits are damaged, or whose newest file is lost, looks by itself like one
-//! that ended there. This file tells recovery that it went on. It holds two empty commits, which are
-//! overwritten in turn. It is never synced, and recovery does without it if it is missing or torn.
+//! that ended there. This file tells recovery that it went on. It holds two empty commits, which
+//! are overwritten in turn. It is never synced, and recovery does without it if it is missing or
+//! torn.
 
 use std::cell::RefCell;
 use std::io;

@@ -93,9 +93,9 @@ impl Flushing {
 
 /// The runs of a log that go straight to their segment, and so are written once and not twice.
 ///
-/// Such a run's journal entry is *held*, and all later entries with it, until the segment is synced.
-/// Then an entry with only the batches' headers takes its place. If the segment cannot be written at
-/// once, the entry is committed as it was.
+/// Such a run's journal entry is *held*, and all later entries with it, until the segment is
+/// synced. Then an entry with only the batches' headers takes its place. If the segment cannot be
+/// written at once, the entry is committed as it was.
 #[derive(Default)]
 pub struct Bypass {
     /// The log's latest `Entry::Bypass`, which tells recovery that its last block may be torn.

@@ -183,7 +183,8 @@ impl Log {
     }
 
     /// Below this, the log holds no record that another one below it supersedes, even after a
-    /// crash. It falls when the log is cut, and when it is damaged: a repair may bring such records.
+    /// crash. It falls when the log is cut, and when it is damaged: a repair may bring such
+    /// records.
     pub fn compacted_end(&self) -> Offset {
         let damaged = self.damaged_segment().map(|id| id.base);
         let ends = [damaged, self.cleaning.synced_cleaned_end].into_iter().flatten();

@@ -27,7 +27,8 @@ impl ProducerReplay {
     }
 
     /// Takes in intact batches of the log, whether or not `producers` has seen them. They count as
-    /// seen at `written_ms`, the time of their segment, so a producer that had expired does so again.
+    /// seen at `written_ms`, the time of their segment, so a producer that had expired does so
+    /// again.
     pub fn apply(&self, producers: &mut Producers, bytes: &[u8], written_ms: i64) {
         for (header, _) in batches(bytes) {
             let owner = self.owners.get(&header.base_offset());

@@ -168,8 +168,8 @@ impl Producers {
         producer.is_some_and(|known| known.window.iter().any(|w| w.base == batch.base_offset()))
     }
 
-    /// The producers whose state before offset `end` only the log can tell: their window lies wholly
-    /// after it, and does not follow on from their last batch before it.
+    /// The producers whose state before offset `end` only the log can tell: their window lies
+    /// wholly after it, and does not follow on from their last batch before it.
     pub(in crate::log) fn lost_by_cut(&self, end: Offset) -> BTreeSet<i64> {
         let is_lost = |producer: &Producer| {
             let first = producer.window.front();

@@ -52,8 +52,8 @@ pub struct LogState {
     pub producers: Producers,
     /// Its topic does not sync every append, so records have counted as stored before their sync.
     pub relaxed: bool,
-    /// It may have lost its last records, as a relaxed log that met a reboot may, and the controller
-    /// has yet to hear of it.
+    /// The log may have lost its last records, to damage or to a reboot while it was `relaxed`, and
+    /// the controller has yet to hear of it.
     pub suspect: bool,
 }
 

@@ -13,7 +13,8 @@ use crate::log::disk::BLOCK_BYTES;
 const CHUNK_BYTES_MAX: usize = 128 * 1024;
 /// A chunk for fewer batches would waste too much at its end, unless it fits them exactly.
 const ROUNDED_BATCHES_MIN: usize = 8;
-/// From this size a chunk is aligned in memory as it will be on disk, so it is written without a copy.
+/// From this size a chunk is aligned in memory as it will be on disk, so it is written without a
+/// copy.
 const ALIGNED_BYTES_MIN: usize = 64 * 1024;
 
 /// Adjacent batches of one segment that went to the journal as one entry.

@@ -53,8 +53,8 @@ fn take_records(
     skipped.filter(|_| records.len == 0)
 }
 
-/// As [`LogReader::read`], but it starts at the first batch that has a record from offset `from` on,
-/// in whichever segment that is.
+/// As [`LogReader::read`], but it starts at the first batch that has a record from offset `from`
+/// on, in whichever segment that is.
 pub async fn read_for_consumer(
     reader: &LogReader<'_>,
     from: Offset,

@@ -73,7 +73,8 @@ impl<'a> SegmentReader<'a> {
         Ok(reader.volume.disk.open(&self.path(), Mode::Read).await?)
     }
 
-    /// Unchecked bytes. Stops short where the file does, or cannot be read. A missing file is empty.
+    /// Unchecked bytes. Stops short where the file does, or cannot be read. A missing file is
+    /// empty.
     pub async fn read_file(&self, position: u64, len: usize) -> Result<Bytes, ReadError> {
         let read = match self.open().await {
             Ok(file) => read_readable(&file, position, len).await.map_err(ReadError::Io),

@@ -76,7 +76,7 @@ pub async fn recover(
     }
     let mut journals = scan.journals(base.is_some()).await?;
     if roots.len() > 1 {
-        // A directory that a killed process removed must stay away, now that its name may move.
+        // Makes a killed process's removals durable, since their names may now go to another root.
         sync_roots(disk, &scan.layout).await?;
         scan.find_partitions().await?;
     }
@@ -116,7 +116,7 @@ pub async fn recover(
     }
     for JournalFile { shard, slot, path, len } in journals {
         let contents = Contents::of_an_earlier_run(len);
-        // With other roots, or in another order, its slot stands for another path.
+        // If `log.dirs` has changed, the file may not be where its slot number now points.
         match shards.get_mut(shard).filter(|_| path == layout.journal(shard).file(slot)) {
             Some(shard) => shard.journal_slots.push(Slot { number: slot, contents }),
             None => disk.remove(&path).await?,
@@ -234,7 +234,8 @@ async fn sync_roots(disk: &dyn Disk, layout: &Layout) -> io::Result<()> {
     Ok(())
 }
 
-/// As [`read_frames`], and syncs the files: the segments are about to rest on what they hold.
+/// As [`read_frames`], and syncs the files: their entries must be durable before they reach the
+/// segments.
 async fn read_journal(
     disk: &dyn Disk,
     (files, synced): (Vec<(PathBuf, u64)>, PathBuf),

@@ -69,7 +69,7 @@ pub fn replay(
             if synced <= next {
                 break;
             }
-            // Not a commit but whole files are gone, or the checkpoint that stood for them.
+            // The journal's first files are missing, or the checkpoint that replaced them is.
             if next == 0 && *position == 0 {
                 return Err(damaged());
             }

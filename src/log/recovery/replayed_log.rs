@@ -70,8 +70,9 @@ impl ReplayedLog {
         self.restore_last_block();
     }
 
-    /// A flush may have torn the segment's last block, so it is always written again. Even an empty
-    /// one has recovery open the file, and so wait for a killed process's write to it.
+    /// A flush may have torn the segment's last block, so it is always written again. An empty
+    /// block counts too: it makes recovery open the file, which waits for a killed process's write
+    /// to it.
     pub fn restore_last_block(&mut self) {
         let active = self.state.active();
         let bytes = Bytes::copy_from_slice(&self.last_block);
@@ -171,8 +172,8 @@ impl ReplayedLog {
         Some(())
     }
 
-    /// Makes a hole of the appends that were lost before this place. Within one epoch a log is never
-    /// cut, so nothing else can have been lost.
+    /// Makes a hole of the appends that were lost before this place. Within one epoch a log is
+    /// never cut, so nothing else can have been lost.
     pub fn bridge(
         &mut self,
         (segment, position): (Offset, u64),

@@ -15,8 +15,8 @@ use crate::wire::batch::BatchHeader;
 
 const READ_BYTES: u64 = 1 << 20;
 
-/// Completes the log's producer state before any producer can retry. The segments must hold all that
-/// was replayed.
+/// Completes the log's producer state before any producer can retry. The segments must hold all
+/// that was replayed.
 pub async fn rebuild_producers(
     log: &mut ReplayedLog,
     disk: &dyn Disk,

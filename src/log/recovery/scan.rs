@@ -47,7 +47,8 @@ pub struct Scan<'a> {
     pub keeps_surplus: bool,
     /// Journal files with entries that could not all be replayed.
     pub damaged_files: BTreeSet<PathBuf>,
-    /// For each partition directory that was ever named, the latest topic that still has a log there.
+    /// For each partition directory that was ever named, the latest topic that still has a log
+    /// there.
     owners: BTreeMap<String, Option<u64>>,
     /// The names of the directories that have been set aside.
     aside: BTreeSet<PathBuf>,

@@ -1,4 +1,5 @@
-//! Keeps flushed records in memory for a while, for followers and consumers that are a little behind.
+//! Keeps flushed records in memory for a while, for followers and consumers that are a little
+//! behind.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};

@@ -209,7 +209,8 @@ impl Store {
     }
 
     /// As [`Self::read_hot`]. Also `None` if the first batch has been compacted, as after a copy
-    /// from another replica: that takes [`Storage::read_for_consumer`](super::Storage::read_for_consumer).
+    /// from another replica: that takes
+    /// [`Storage::read_for_consumer`](super::Storage::read_for_consumer).
     pub fn read_hot_for_consumer(
         &mut self,
         key: LogKey,

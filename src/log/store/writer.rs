@@ -216,7 +216,8 @@ impl LogWriter<'_> {
         self.queue_work(self.journal.next_lsn() - 1, FileWork::RemoveRetired(base));
     }
 
-    /// Puts a compacted draft in place. Copies of the records that it lacks are erased after `delay`.
+    /// Puts a compacted draft in place. Copies of the records that it lacks are erased after
+    /// `delay`.
     pub fn replace(&mut self, with: Replacement, delay: Duration) {
         let swap = self.prepare_swap(&with);
         let merged = self.log.state.replace(with.clone()).into_iter().skip(1);
@@ -268,9 +269,10 @@ impl LogWriter<'_> {
         self.erase_after(self.delete_delay());
     }
 
-    /// The journal records this as a deletion. That entry is held until the log's records are synced
-    /// in their directory and that has its new name. After a crash before the rename the log is
-    /// still there, to be set aside again. After a later crash, recovery knows it by its new name.
+    /// The journal records this as a deletion. That entry is held until the log's records are
+    /// synced in their directory and that has its new name. After a crash before the rename the log
+    /// is still there, to be set aside again. After a later crash, recovery knows it by its new
+    /// name.
     pub fn set_aside(&mut self) {
         self.roll();
         let log = self.name();

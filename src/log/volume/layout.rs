@@ -10,7 +10,7 @@ use crate::log::segment::SegmentId;
 
 #[derive(Clone, Debug)]
 pub struct Layout {
-    /// The data directories. The first also holds the checkpoints.
+    /// The *roots* are the data directories of `log.dirs`. The first also holds the checkpoints.
     pub roots: Vec<PathBuf>,
     pub placement: Arc<Placement>,
 }
