@@ -4,7 +4,8 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use corelane::ids::{Lane, LeaderEpoch, Offset, PartitionId, TopicId};
-use corelane::log::{AppendOrigin, Identity, Limit, LogKey, LogSettings, MemoryLimits, Store};
+use corelane::log::{AppendOrigin, Identity, Limit, LogKey, LogSettings, Store};
+use corelane::shard::MemoryPlan;
 use corelane::wire::records::{BatchBuilder, Codec};
 use criterion::{BatchSize, BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 
@@ -14,7 +15,7 @@ const BATCHES_PER_COMMIT: usize = 64;
 const EVERYTHING: Limit = Limit { end: Offset::MAX, bytes: usize::MAX, at_least_one: true };
 
 fn store_with(partitions: i32) -> (Store, Vec<(LogKey, Offset)>) {
-    let mut store = Store::new(MemoryLimits::for_shard(256 << 20), Instant::now(), 0);
+    let mut store = Store::new(MemoryPlan::new(256 << 20).log, Instant::now(), 0);
     let create = |index| {
         let identity =
             Identity::new(PartitionId { topic: TopicId::default(), index }, "t", 1, Lane(0));

@@ -84,11 +84,11 @@ impl Schedule {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::log::limits::MemoryLimits;
+    use crate::shard::MemoryPlan;
 
     /// The MiB of journal that call for a checkpoint once the least interval is over.
     fn due_at(memory_mib: usize, state_mib: u64, logs: usize) -> u64 {
-        let limits = MemoryLimits::for_shard(memory_mib << 20);
+        let limits = MemoryPlan::new(memory_mib << 20).log;
         let mut schedule = Schedule::new(Instant::now(), limits.checkpoint_journal_bytes);
         schedule.state_bytes = state_mib << 20;
         let now = schedule.last + INTERVAL_MIN;

@@ -129,7 +129,8 @@ mod tests {
     use super::Urgency::*;
     use super::*;
     use crate::ids::{Lane, PartitionId, TopicId};
-    use crate::log::{Identity, LogSettings, MemoryLimits, Store};
+    use crate::log::{Identity, LogSettings, Store};
+    use crate::shard::MemoryPlan;
 
     /// The reads that come out, in order, of these that went in.
     fn served(
@@ -138,7 +139,7 @@ mod tests {
         is_losing_ground: bool,
     ) -> Vec<(Urgency, bool)> {
         let id = PartitionId { topic: TopicId(uuid::Uuid::nil()), index: 0 };
-        let key = Store::new(MemoryLimits::for_shard(1 << 20), Instant::now(), 0)
+        let key = Store::new(MemoryPlan::new(1 << 20).log, Instant::now(), 0)
             .create(Identity::new(id, "t", 1, Lane(0)), LogSettings::default());
         let limit = Limit { end: Offset::MAX, bytes: 1 << 20, at_least_one: true };
         let mut queue = DiskReadQueue::default();

@@ -62,7 +62,15 @@ impl MemoryPlan {
         let (request_bytes, reply_bytes, disk_read_bytes) =
             (2 * sixteenth, 2 * sixteenth, sixteenth);
         Self {
-            log: MemoryLimits::for_shard(memory_bytes),
+            log: MemoryLimits {
+                // Well below `append_bytes`, so that flushing starts before producers are stopped.
+                unflushed_bytes: 4 * sixteenth,
+                cached_bytes: 2 * sixteenth,
+                // Below 128 KiB, a sync of its own costs more than writing the run twice.
+                bypass_run_bytes: sixteenth.min(128 << 10),
+                journal_file_bytes: sixteenth.next_power_of_two().clamp(64 << 10, 16 << 20) as u64,
+                checkpoint_journal_bytes: (memory_bytes as u64).clamp(256 << 20, 1 << 30),
+            },
             append_bytes: 6 * sixteenth,
             replication_bytes: 7 * sixteenth,
             request_bytes,

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use corelane::ids::{Lane, Offset, PartitionId, TopicId};
 use corelane::log::{
-    Disk, Identity, Limit, LogKey, MemoryLimits, ReadError, RecoveryError, Storage, TICK, recover,
+    Disk, Identity, Limit, LogKey, ReadError, RecoveryError, Storage, TICK, recover,
 };
+use corelane::shard::MemoryPlan;
 
 use super::executor::Task;
 use super::{Clock, Executor, MemoryDisk};
@@ -85,7 +86,7 @@ impl Machine {
             Storage::new(
                 Rc::new(self.disk.clone()),
                 shard,
-                MemoryLimits::for_shard(self.memory_bytes),
+                MemoryPlan::new(self.memory_bytes).log,
                 now,
                 now_ms,
             )

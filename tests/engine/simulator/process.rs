@@ -10,9 +10,10 @@ use std::time::Duration;
 
 use corelane::config::NodeConfig;
 use corelane::ids::{BrokerEpoch, DirectoryId, NodeId, PartitionId};
-use corelane::log::{Disk, MemoryLimits, ReadError, RecoveryError, Storage, TICK, recover};
+use corelane::log::{Disk, ReadError, RecoveryError, Storage, TICK, recover};
 use corelane::metadata::{Broker, Endpoint, Image, Position, Registration, Response};
 use corelane::replication::CatchUpMode;
+use corelane::shard::MemoryPlan;
 use futures_channel::{mpsc, oneshot};
 use futures_util::StreamExt;
 
@@ -99,7 +100,7 @@ impl Process {
             let storage = Rc::new(Storage::new(
                 disk,
                 recovered,
-                MemoryLimits::for_shard(memory_bytes),
+                MemoryPlan::new(memory_bytes).log,
                 now,
                 now_ms,
             ));
