@@ -284,6 +284,18 @@ fn a_tombstone_stays_until_a_replica_that_was_away_has_acted_on_it() {
 }
 
 #[test]
+fn followers_report_their_compaction_once_a_topic_becomes_compacted() {
+    let mut cluster = Cluster::new(1);
+    cluster.write(A, &["gone=1"]);
+    // Long enough for a review, which finds that these followers have no status to watch.
+    cluster.pass(4 * FETCH_WAIT);
+    cluster.configure(&[COMPACTED, &[("delete.retention.ms", "100")]].concat());
+    cluster.write(A, &["gone="]);
+    compact_past_tombstones(&mut cluster, &ALL);
+    assert_eq!(ALL.map(|id| cluster.pairs(id).contains("gone")), [false; 3]);
+}
+
+#[test]
 fn a_restored_replica_that_has_missed_a_tombstone_starts_again() {
     let mut cluster = with_short_lived_tombstones();
     let backup = cluster.machines[&C].disk.snapshot(1);
