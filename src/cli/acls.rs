@@ -209,7 +209,7 @@ pub fn run(args: Args) -> Result<()> {
     );
     let mut client = args.bootstrap.connect("corelane-acls")?;
     if args.add {
-        client.create_acls(&named)?;
+        client.security_admin().create_acls(&named)?;
         return table(&named).print(args.json);
     }
     let mut found = find(&mut client, &filters)?;
@@ -222,13 +222,13 @@ pub fn run(args: Args) -> Result<()> {
     } else if !args.force {
         confirm(&found)?;
     }
-    table(&client.delete_acls(&filters)?).print(args.json)
+    table(&client.security_admin().delete_acls(&filters)?).print(args.json)
 }
 
 fn find(client: &mut Client, filters: &[AclFilter]) -> Result<Vec<Acl>> {
     let mut found = BTreeSet::new();
     for filter in filters {
-        found.extend(client.acls(filter)?);
+        found.extend(client.security_admin().acls(filter)?);
     }
     Ok(found.into_iter().collect())
 }

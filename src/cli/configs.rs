@@ -228,7 +228,7 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn describe(client: &mut Client, entity: Entity, all: bool) -> Result<Description> {
-    let settings = client.describe_configs(&entity)?;
+    let settings = client.config_admin().describe_configs(&entity)?;
     Ok(Description::new(entity, settings, all))
 }
 
@@ -243,7 +243,7 @@ fn alter(client: &mut Client, entity: Entity, additions: Vec<Pair>, args: &Args)
         }
         edits.push((key.to_owned(), None));
     }
-    client.alter_configs(&entity, &edits)?;
+    client.config_admin().alter_configs(&entity, &edits)?;
     if args.json {
         let changes = BTreeMap::from_iter(edits);
         return tool::print_json(

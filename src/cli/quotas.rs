@@ -72,10 +72,10 @@ pub fn run(args: Args) -> Result<()> {
             (QuotaKind::Fetch, args.consumer_byte_rate),
         ];
         let edits = rates.into_iter().filter_map(|(kind, rate)| Some((kind.key().into(), rate?.0)));
-        client.alter_quotas(&asked, &edits.collect::<Vec<_>>())?;
+        client.security_admin().alter_quotas(&asked, &edits.collect::<Vec<_>>())?;
     }
     let mut table = Table::new(&["USER", "CLIENT", "KEY", "VALUE"]);
-    for (entity, key, value) in client.quotas()? {
+    for (entity, key, value) in client.security_admin().quotas()? {
         if asked.parts().all(|part| entity.parts().any(|own| own == part)) {
             let [user, client] = [entity.user, entity.client].map(|quota_name| match quota_name {
                 QuotaName::Unnamed => None,

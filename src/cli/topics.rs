@@ -198,7 +198,7 @@ pub fn run(args: Args) -> Result<()> {
     }
     let topics = select(&mut client, &args)?;
     if args.delete {
-        topics.iter().try_for_each(|topic| match client.delete_topic(&topic.name) {
+        topics.iter().try_for_each(|topic| match client.topic_admin().delete_topic(&topic.name) {
             Err(error) if error.code() == Some(ResponseError::UnknownTopicOrPartition) => Ok(()),
             outcome => Ok(outcome?),
         })
@@ -257,7 +257,7 @@ fn grow(client: &mut Client, topic: &Topic, shape: &Shape) -> Result<()> {
     }
     let added = shape.replica_assignment.iter().skip(topic.partitions.len());
     let added: Vec<_> = added.map(|replicas| replicas.0.clone()).collect();
-    Ok(client.add_partitions(&topic.name, count, &added)?)
+    Ok(client.topic_admin().add_partitions(&topic.name, count, &added)?)
 }
 
 fn create(client: &mut Client, name: String, shape: Shape) -> Result<()> {
@@ -269,13 +269,15 @@ fn create(client: &mut Client, name: String, shape: Shape) -> Result<()> {
         configs: shape.config,
     };
     let exists = Some(ResponseError::TopicAlreadyExists);
-    let topic = match client.create_topic(&new) {
+    let topic = match client.topic_admin().create_topic(&new) {
         Err(error) if shape.if_not_exists && error.code() == exists => return Ok(()),
         outcome => outcome?,
     };
     tool::print(&format!("Created topic {}.\n", topic.name))?;
     let replicas = topic.partitions[0].replicas.len();
-    if replicas > 1 && client.topic_settings(&[&topic.name])?.values().find_map(min_isr) == Some(1)
+    if replicas > 1
+        && client.topic_admin().topic_settings(&[&topic.name])?.values().find_map(min_isr)
+            == Some(1)
     {
         tool::note(format_args!(
             "warning: topic {} has {replicas} replicas but min.insync.replicas=1, so acks=all may \
@@ -289,7 +291,7 @@ fn create(client: &mut Client, name: String, shape: Shape) -> Result<()> {
 
 fn describe(client: &mut Client, topics: Vec<Topic>, args: &Args) -> Result<()> {
     let names: Vec<_> = topics.iter().map(|topic| topic.name.as_str()).collect();
-    let settings = client.topic_settings(&names)?;
+    let settings = client.topic_admin().topic_settings(&names)?;
     let descriptions = topics.into_iter().filter_map(|topic| {
         // A topic without settings was deleted between the two requests.
         let settings = settings.get(&topic.name)?;

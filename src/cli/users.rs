@@ -52,11 +52,11 @@ pub fn run(args: Args) -> Result<()> {
     if let Some(user) = &args.add {
         let password = read_password(user)?;
         for hash in ScramHash::ALL.into_iter().filter(is_meant) {
-            client.set_password(user, hash, Some((&password, args.iterations)))?;
+            client.security_admin().set_password(user, hash, Some((&password, args.iterations)))?;
             passwords.push((user.clone(), hash, args.iterations as i32));
         }
     } else {
-        passwords = client.passwords()?;
+        passwords = client.security_admin().passwords()?;
         passwords
             .retain(|(user, hash, _)| is_meant(hash) && args.delete.iter().all(|it| it == user));
     }
@@ -65,7 +65,9 @@ pub fn run(args: Args) -> Result<()> {
         // A user who deletes itself loses this connection with the password that opened it.
         let own = client.identity.login.as_ref().map(|login| login.mechanism);
         passwords.sort_by_key(|(_, hash, _)| own == Some(Mechanism::Scram(*hash)));
-        passwords.iter().try_for_each(|(_, hash, _)| client.set_password(user, *hash, None))?;
+        passwords
+            .iter()
+            .try_for_each(|(_, hash, _)| client.security_admin().set_password(user, *hash, None))?;
     }
     let mut table = Table::new(&["USER", "MECHANISM", "ITERATIONS"]);
     for (user, hash, iterations) in passwords {

@@ -20,7 +20,7 @@ impl Aborted {
         Self { ahead, open: BTreeSet::new() }
     }
 
-    /// To be shown every batch of the partition's reply, in order.
+    /// Whether the batch is aborted. Call it for every batch of the partition's reply, in order.
     pub fn holds(&mut self, batch: &BatchHeader) -> bool {
         while let Some((_, producer)) = self.ahead.pop_if(|next| next.0 <= batch.last_offset()) {
             self.open.insert(producer);

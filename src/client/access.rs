@@ -10,18 +10,16 @@ use kafka_protocol::messages::{
     DeleteAclsRequest, DescribeAclsRequest, DescribeClientQuotasRequest,
     DescribeUserScramCredentialsRequest, alter_client_quotas_request as quotas,
 };
-use kafka_protocol::protocol::{Request, StrBytes};
+use kafka_protocol::protocol::StrBytes;
 
-use super::admin::PATIENCE;
-use super::cluster::LOOKUP_TIMEOUT;
-use super::{Backoff, Client, Error, Result};
+use super::{Client, Error, Result};
 use crate::config::{ScramHash, Secret};
 use crate::metadata::{
     Acl, AclFilter, Action, Pattern, Permission, QuotaEntity, QuotaName, Resource, Rule,
 };
 use crate::security::scram;
 
-/// The two requests spell a filter alike.
+/// DescribeAcls and DeleteAcls have the same fields for a filter.
 macro_rules! with_filter {
     ($message:ty, $filter:expr) => {
         <$message>::default()
@@ -35,7 +33,7 @@ macro_rules! with_filter {
     };
 }
 
-/// From a reply's resource and one of its entries, which may be the same thing.
+/// Builds an ACL from a reply's resource and one of its entries, which may be the same struct.
 macro_rules! acl {
     ($resource:expr, $entry:expr) => {
         Acl {
@@ -56,13 +54,14 @@ fn check(code: i16, message: &Option<StrBytes>, subject: impl ToString) -> Resul
     Error::check(code, message.as_ref(), || subject.to_string())
 }
 
-impl Client {
-    fn ask<R: Request>(&mut self, request: &R) -> Result<R::Response> {
-        Backoff::new(PATIENCE).retry(|| self.call_any(request, PATIENCE + LOOKUP_TIMEOUT))
-    }
+/// The requests about ACLs, passwords and quotas. [`Client::security_admin`] makes one.
+pub struct SecurityAdmin<'a> {
+    pub(super) client: &'a mut Client,
+}
 
+impl SecurityAdmin<'_> {
     pub fn acls(&mut self, filter: &AclFilter) -> Result<Vec<Acl>> {
-        let reply = self.ask(&with_filter!(DescribeAclsRequest, filter))?;
+        let reply = self.client.ask(&with_filter!(DescribeAclsRequest, filter))?;
         check(reply.error_code, &reply.error_message, "ACLs")?;
         let each =
             reply.resources.iter().flat_map(|it| it.acls.iter().map(move |entry| acl!(it, entry)));
@@ -80,7 +79,8 @@ impl Client {
                 .with_operation(acl.rule.action.0)
                 .with_permission_type(acl.rule.permission.0)
         });
-        let reply = self.ask(&CreateAclsRequest::default().with_creations(creations.collect()))?;
+        let reply =
+            self.client.ask(&CreateAclsRequest::default().with_creations(creations.collect()))?;
         let mut results = reply.results.iter().zip(acls);
         results.try_for_each(|(result, acl)| check(result.error_code, &result.error_message, acl))
     }
@@ -88,7 +88,8 @@ impl Client {
     /// Returns those that it removed.
     pub fn delete_acls(&mut self, filters: &[AclFilter]) -> Result<Vec<Acl>> {
         let filters = filters.iter().map(|filter| with_filter!(DeleteAclsFilter, filter));
-        let reply = self.ask(&DeleteAclsRequest::default().with_filters(filters.collect()))?;
+        let reply =
+            self.client.ask(&DeleteAclsRequest::default().with_filters(filters.collect()))?;
         let mut removed = Vec::new();
         for result in reply.filter_results {
             check(result.error_code, &result.error_message, "ACLs")?;
@@ -102,7 +103,8 @@ impl Client {
 
     /// Each password's user, hash and iterations.
     pub fn passwords(&mut self) -> Result<Vec<(String, ScramHash, i32)>> {
-        let reply = self.ask(&DescribeUserScramCredentialsRequest::default().with_users(None))?;
+        let reply =
+            self.client.ask(&DescribeUserScramCredentialsRequest::default().with_users(None))?;
         check(reply.error_code, &reply.error_message, "users")?;
         let each = reply.results.iter().flat_map(|result| {
             result.credential_infos.iter().filter_map(|info| {
@@ -116,7 +118,7 @@ impl Client {
         Ok(each.collect())
     }
 
-    /// The password itself stays here. `None` removes it.
+    /// Sends a salted hash, never the password itself. `None` removes the password.
     pub fn set_password(
         &mut self,
         user: &str,
@@ -142,13 +144,13 @@ impl Client {
                 request.upsertions.push(upsertion);
             }
         }
-        let (reply, subject) = (self.ask(&request)?, format!("user {user:?}"));
+        let (reply, subject) = (self.client.ask(&request)?, format!("user {user:?}"));
         reply.results.iter().try_for_each(|it| check(it.error_code, &it.error_message, &subject))
     }
 
     /// Each quota's entity, key and value.
     pub fn quotas(&mut self) -> Result<Vec<(QuotaEntity, String, f64)>> {
-        let reply = self.ask(&DescribeClientQuotasRequest::default())?;
+        let reply = self.client.ask(&DescribeClientQuotasRequest::default())?;
         check(reply.error_code, &reply.error_message, "quotas")?;
         let each = reply.entries.iter().flatten().flat_map(|entry| {
             let [user, client] = [QuotaEntity::USER, QuotaEntity::CLIENT].map(|kind| {
@@ -185,7 +187,8 @@ impl Client {
         });
         let entry =
             quotas::EntryData::default().with_entity(parts.collect()).with_ops(ops.collect());
-        let reply = self.ask(&AlterClientQuotasRequest::default().with_entries(vec![entry]))?;
+        let reply =
+            self.client.ask(&AlterClientQuotasRequest::default().with_entries(vec![entry]))?;
         reply.entries.iter().try_for_each(|it| check(it.error_code, &it.error_message, entity))
     }
 }

@@ -76,24 +76,29 @@ impl NewTopic {
     }
 }
 
-impl Client {
+/// The requests about topics. [`Client::topic_admin`] makes one.
+pub struct TopicAdmin<'a> {
+    pub(super) client: &'a mut Client,
+}
+
+impl TopicAdmin<'_> {
     /// Creates a topic and waits until metadata shows it.
     pub fn create_topic(&mut self, topic: &NewTopic) -> Result<Topic> {
         let request = topic.request();
-        self.change(ResponseError::TopicAlreadyExists, |client| {
+        self.client.change(ResponseError::TopicAlreadyExists, |client| {
             let reply = client.call_any(&request, PATIENCE + LOOKUP_TIMEOUT)?;
             let result = reply.topics.first().ok_or_else(|| unknown_topic(&topic.name))?;
             let message = result.error_message.as_ref();
             Error::check(result.error_code, message, || topic_subject(&topic.name))
         })?;
-        Backoff::new(PATIENCE).retry(|| self.topic(&topic.name))
+        Backoff::new(PATIENCE).retry(|| self.client.topic(&topic.name))
     }
 
     pub fn delete_topic(&mut self, name: &str) -> Result<()> {
         let request = DeleteTopicsRequest::default()
             .with_topic_names(vec![topic_name(name)])
             .with_timeout_ms(PATIENCE.as_millis() as i32);
-        self.change(ResponseError::UnknownTopicOrPartition, |client| {
+        self.client.change(ResponseError::UnknownTopicOrPartition, |client| {
             let reply = client.call_any(&request, PATIENCE + LOOKUP_TIMEOUT)?;
             let result = reply.responses.first().ok_or_else(|| unknown_topic(name))?;
             Error::check(result.error_code, result.error_message.as_ref(), || topic_subject(name))
@@ -118,32 +123,11 @@ impl Client {
         let request = CreatePartitionsRequest::default()
             .with_topics(vec![topic])
             .with_timeout_ms(PATIENCE.as_millis() as i32);
-        self.change(ResponseError::InvalidPartitions, |client| {
+        self.client.change(ResponseError::InvalidPartitions, |client| {
             let reply = client.call_any(&request, PATIENCE + LOOKUP_TIMEOUT)?;
             let result = reply.results.first().ok_or_else(|| unknown_topic(name))?;
             Error::check(result.error_code, result.error_message.as_ref(), || topic_subject(name))
         })
-    }
-
-    /// Retries a change. `already_done` is a refusal, unless a try whose outcome is unknown
-    /// came before it: then that try took effect.
-    pub(super) fn change(
-        &mut self,
-        already_done: ResponseError,
-        mut attempt: impl FnMut(&mut Self) -> Result<()>,
-    ) -> Result<()> {
-        let mut backoff = Backoff::new(PATIENCE);
-        let mut may_have_applied = false;
-        loop {
-            let Err(error) = attempt(self) else { return Ok(()) };
-            if error.code() == Some(already_done) {
-                return if may_have_applied { Ok(()) } else { Err(error) };
-            }
-            may_have_applied |= matches!(error, Error::Network { .. })
-                || error.code() == Some(ResponseError::RequestTimedOut);
-            backoff.absorb(error)?;
-            self.change_contact();
-        }
     }
 
     /// The effective settings of those of the topics that exist.
@@ -163,7 +147,8 @@ impl Client {
                 .with_configuration_keys(None)
         });
         let request = DescribeConfigsRequest::default().with_resources(resources.collect());
-        let reply = Backoff::new(PATIENCE).retry(|| self.call_any(&request, LOOKUP_TIMEOUT))?;
+        let reply =
+            Backoff::new(PATIENCE).retry(|| self.client.call_any(&request, LOOKUP_TIMEOUT))?;
         let mut topics = BTreeMap::new();
         for result in reply.results {
             if result.error_code == ResponseError::UnknownTopicOrPartition.code() {
@@ -209,9 +194,10 @@ impl Client {
             .with_partitions(wanted.collect());
         let request = ListOffsetsRequest::default()
             .with_replica_id(BrokerId(-1))
-            .with_isolation_level(self.reads_committed.into())
+            .with_isolation_level(self.client.reads_committed.into())
             .with_topics(vec![wanted]);
-        let reply = self.with_broker(leader, |broker| broker.call(&request, LOOKUP_TIMEOUT))?;
+        let reply =
+            self.client.with_broker(leader, |broker| broker.call(&request, LOOKUP_TIMEOUT))?;
         (reply.topics.iter().flat_map(|topic| &topic.partitions))
             .map(|found| {
                 Error::check(found.error_code, None, || topic.subject(found.partition_index))?;

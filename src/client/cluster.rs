@@ -13,7 +13,13 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::{Request, StrBytes};
 use uuid::Uuid;
 
+use super::access::SecurityAdmin;
+use super::admin::{PATIENCE, TopicAdmin};
+use super::configs::ConfigAdmin;
 use super::connection::HUNG_UP;
+use super::groups::GroupAdmin;
+use super::moves::PartitionAdmin;
+use super::nodes::NodeAdmin;
 use super::{Backoff, Connection, Error, Identity, Result};
 
 /// Covers a broker that is just starting, and still reports a wrong address promptly.
@@ -87,6 +93,7 @@ impl Topic {
     }
 }
 
+/// Keeps a cluster's addresses and a connection to each broker in use.
 pub struct Client {
     pub identity: Identity,
     bootstrap: Vec<String>,
@@ -98,7 +105,7 @@ pub struct Client {
     connections: BTreeMap<i32, Connection>,
     /// How long to keep asking a group's coordinator.
     pub group_patience: Duration,
-    /// Logs end before their open transactions, and aborted ones are left out.
+    /// Whether to read with the isolation level `read_committed`.
     pub reads_committed: bool,
 }
 
@@ -113,21 +120,45 @@ impl Client {
             next_contact: 0,
             connections: BTreeMap::new(),
             reads_committed: false,
-            group_patience: super::admin::PATIENCE,
+            group_patience: PATIENCE,
         };
         match Backoff::new(FIRST_CONTACT_PATIENCE).retry(|| client.refresh_brokers()) {
-            // That is all that a broker tells a client of the wrong protocol.
-            Err(error) if error.to_string().contains(HUNG_UP) => Err(Error::Shunned(error.into())),
+            // A broker just hangs up on a client that uses the wrong security protocol.
+            Err(error) if error.to_string().contains(HUNG_UP) => Err(Error::HungUp(error.into())),
             outcome => outcome.map(|()| client),
         }
     }
 
-    /// Those that were listed at the last look. One may have just been fenced.
+    pub fn topic_admin(&mut self) -> TopicAdmin<'_> {
+        TopicAdmin { client: self }
+    }
+
+    pub fn group_admin(&mut self) -> GroupAdmin<'_> {
+        GroupAdmin { client: self }
+    }
+
+    pub fn security_admin(&mut self) -> SecurityAdmin<'_> {
+        SecurityAdmin { client: self }
+    }
+
+    pub fn config_admin(&mut self) -> ConfigAdmin<'_> {
+        ConfigAdmin { client: self }
+    }
+
+    pub fn partition_admin(&mut self) -> PartitionAdmin<'_> {
+        PartitionAdmin { client: self }
+    }
+
+    pub fn node_admin(&mut self) -> NodeAdmin<'_> {
+        NodeAdmin { client: self }
+    }
+
+    /// The brokers in the last Metadata reply. One may have just been fenced.
     pub fn broker_ids(&self) -> Vec<i32> {
         self.brokers.keys().copied().collect()
     }
 
-    /// The same without the fenced ones, if the cluster can say which those are.
+    /// As [`Self::broker_ids`], without the fenced ones, if the cluster can say which those are.
     pub fn running_brokers(&mut self) -> Vec<i32> {
         let mut ids = self.broker_ids();
         if let Ok(reply) = self.call_any(&DescribeClusterRequest::default(), LOOKUP_TIMEOUT)
@@ -165,6 +196,32 @@ impl Client {
         let reply = contact.call(request, timeout)?;
         self.contact = Some(contact);
         Ok(reply)
+    }
+
+    /// Retries a request that any broker can answer, and that may wait for the controller.
+    pub(super) fn ask<R: Request>(&mut self, request: &R) -> Result<R::Response> {
+        Backoff::new(PATIENCE).retry(|| self.call_any(request, PATIENCE + LOOKUP_TIMEOUT))
+    }
+
+    /// Retries a change. `already_done` is a refusal, unless a try whose outcome is unknown
+    /// came before it: then that try took effect.
+    pub(super) fn change(
+        &mut self,
+        already_done: ResponseError,
+        mut attempt: impl FnMut(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let mut backoff = Backoff::new(PATIENCE);
+        let mut may_have_applied = false;
+        loop {
+            let Err(error) = attempt(self) else { return Ok(()) };
+            if error.code() == Some(already_done) {
+                return if may_have_applied { Ok(()) } else { Err(error) };
+            }
+            may_have_applied |= matches!(error, Error::Network { .. })
+                || error.code() == Some(ResponseError::RequestTimedOut);
+            backoff.absorb(error)?;
+            self.change_contact();
+        }
     }
 
     /// Whether the broker that is asked for metadata takes this request.

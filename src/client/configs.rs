@@ -42,7 +42,12 @@ impl fmt::Display for Entity {
     }
 }
 
-impl Client {
+/// The requests about settings. [`Client::config_admin`] makes one.
+pub struct ConfigAdmin<'a> {
+    pub(super) client: &'a mut Client,
+}
+
+impl ConfigAdmin<'_> {
     /// Every setting of `entity`, with its synonyms.
     pub fn describe_configs(
         &mut self,
@@ -92,8 +97,10 @@ impl Client {
     fn ask_about<R: Request>(&mut self, entity: &Entity, request: &R) -> Result<R::Response> {
         let timeout = PATIENCE + LOOKUP_TIMEOUT;
         match entity {
-            Entity::Broker(id) => self.with_broker(*id, |broker| broker.call(request, timeout)),
-            _ => self.call_any(request, timeout),
+            Entity::Broker(id) => {
+                self.client.with_broker(*id, |broker| broker.call(request, timeout))
+            }
+            _ => self.client.call_any(request, timeout),
         }
     }
 }

@@ -12,6 +12,7 @@ use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, Str
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 
+use super::login;
 use super::{Error, Identity, Result};
 use crate::config::Login;
 use crate::security::{self, Stream};
@@ -24,11 +25,11 @@ pub(super) const HUNG_UP: &str = "it closed the connection";
 
 /// After any error the stream may be mid-frame, so the connection must be dropped.
 pub struct Connection {
-    pub(super) address: String,
+    address: String,
     pub client_id: StrBytes,
     stream: Stream<TcpStream>,
     /// For a broker that limits sessions: when to log in again, and as whom.
-    pub(super) renewal: Option<(Instant, Login)>,
+    renewal: Option<(Instant, Login)>,
     offered: Vec<ApiVersion>,
     requests_sent: i32,
 }
@@ -49,6 +50,15 @@ impl Connection {
         connection.offered = reply.api_keys;
         identity.login.iter().try_for_each(|login| connection.log_in(login))?;
         Ok(connection)
+    }
+
+    pub(super) fn address(&self) -> &str {
+        &self.address
+    }
+
+    fn log_in(&mut self, user: &Login) -> Result<()> {
+        self.renewal = login::log_in(self, user)?.map(|at| (at, user.clone()));
+        Ok(())
     }
 
     pub fn call<R: Request>(&mut self, request: &R, timeout: Duration) -> Result<R::Response> {

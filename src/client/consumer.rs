@@ -41,7 +41,7 @@ pub struct Consumed<'a> {
 }
 
 /// A leader's connection, which carries one fetch at a time.
-struct Link {
+struct LeaderConnection {
     connection: Connection,
     asked_at: Option<Instant>,
     asked: BTreeSet<PartitionName>,
@@ -54,7 +54,7 @@ pub struct Consumer {
     refresh_at: Instant,
     is_assigned: bool,
     positions: BTreeMap<PartitionName, Position>,
-    links: BTreeMap<i32, Link>,
+    links: BTreeMap<i32, LeaderConnection>,
     /// Rotates the order within a fetch, so that no partition always comes last to its budget.
     turn: usize,
 }
@@ -200,7 +200,8 @@ impl Consumer {
         };
         connection.send(&self.request(&partitions), LOOKUP_TIMEOUT)?;
         let asked = partitions.into_iter().collect();
-        self.links.insert(leader, Link { connection, asked_at: Some(Instant::now()), asked });
+        self.links
+            .insert(leader, LeaderConnection { connection, asked_at: Some(Instant::now()), asked });
         Ok(())
     }
 
@@ -209,7 +210,9 @@ impl Consumer {
         let unresolved: Vec<_> = at_end.map(|place| place.1).collect();
         if !unresolved.is_empty() {
             let topic = &self.topics[&of_topic[0].0];
-            for (index, offset) in self.client.offsets(topic, leader, &unresolved, end)? {
+            for (index, offset) in
+                self.client.topic_admin().offsets(topic, leader, &unresolved, end)?
+            {
                 let position = self.positions.entry((topic.name.clone(), index));
                 position.and_modify(|at| *at = Position::At(offset));
             }
@@ -339,7 +342,7 @@ impl Consumer {
     ) -> Result<Error> {
         let (topic, index, mut moved) = (&self.topics[&place.0], place.1, offset);
         for end in [LogEnd::Earliest, LogEnd::Latest] {
-            for (_, bound) in self.client.offsets(topic, leader, &[index], end)? {
+            for (_, bound) in self.client.topic_admin().offsets(topic, leader, &[index], end)? {
                 moved = if end == LogEnd::Earliest { moved.max(bound) } else { moved.min(bound) };
             }
         }

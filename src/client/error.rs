@@ -21,13 +21,13 @@ pub enum Error {
     #[error("{subject}: {explanation} ({})", wire_name(*.code))]
     Refused { subject: String, code: ResponseError, explanation: String },
     #[error("{0}; if the listener is secured, give its settings with --command-config")]
-    Shunned(Box<Error>),
+    HungUp(Box<Error>),
     #[error("gave up after {:.1} s: {last}", .after.as_secs_f64())]
     GaveUp { after: Duration, last: Box<Error> },
 }
 
 impl Error {
-    /// A refusal in the broker's own words if it gave any.
+    /// A refusal, with the broker's own message if it sent one.
     pub fn refused(subject: String, code: ResponseError, message: Option<&StrBytes>) -> Self {
         let explanation = match message.filter(|message| !message.is_empty()) {
             Some(message) => message.chars().map(printable).collect(),
@@ -62,10 +62,9 @@ impl Error {
             Self::Refused { code, .. } => {
                 code.is_retriable() || *code == ResponseError::BrokerNotAvailable
             }
-            Self::BadAddress(_)
-            | Self::Shunned(_)
-            | Self::Protocol { .. }
-            | Self::GaveUp { .. } => false,
+            Self::BadAddress(_) | Self::HungUp(_) | Self::Protocol { .. } | Self::GaveUp { .. } => {
+                false
+            }
         }
     }
 }

@@ -1,15 +1,9 @@
 //! A consumer group's state and members, whether it uses the classic protocol or, on Kafka, the
 //! `consumer` protocol (KIP-848).
 
-use kafka_protocol::ResponseError::{GroupIdNotFound, UnsupportedVersion};
 use kafka_protocol::messages::list_groups_response::ListedGroup;
-use kafka_protocol::messages::{
-    ConsumerGroupDescribeRequest, DescribeGroupsRequest, ListGroupsRequest,
-    consumer_group_describe_response, describe_groups_response,
-};
+use kafka_protocol::messages::{consumer_group_describe_response, describe_groups_response};
 
-use super::groups::{check_group, group_id};
-use super::{Client, Error, Result};
 use crate::wire::consumer_protocol::{self, Assignment, PROTOCOL_TYPE};
 
 pub struct Group {
@@ -64,49 +58,5 @@ impl From<consumer_group_describe_response::DescribedGroup> for Group {
         });
         let (state, assignor) = (group.group_state.to_string(), group.assignor_name.to_string());
         Self { state, assignor, members: members.collect() }
-    }
-}
-
-impl Client {
-    /// `None` if the group does not exist. A share or streams group is an error.
-    pub fn describe_group(&mut self, group: &str) -> Result<Option<Group>> {
-        // It calls a group of any other protocol dead.
-        let request = DescribeGroupsRequest::default().with_groups(vec![group_id(group)]);
-        let classic = self.ask_coordinator(group, &request, |mut reply| {
-            let described = reply.groups.pop();
-            check_group(described.as_ref().map_or(0, |described| described.error_code), group)?;
-            Ok(described.filter(|described| &*described.group_state != "Dead"))
-        })?;
-        if classic.is_some() || !self.offers::<ConsumerGroupDescribeRequest>()? {
-            return Ok(classic.map(Group::from));
-        }
-        let request = ConsumerGroupDescribeRequest::default().with_group_ids(vec![group_id(group)]);
-        let described = self.ask_coordinator(group, &request, |mut reply| {
-            let Some(described) = reply.groups.pop() else { return Ok(None) };
-            let (code, message) = (described.error_code, described.error_message.as_ref());
-            Error::check(code, message, || format!("group {group:?}"))?;
-            Ok(Some(described.into()))
-        });
-        match described {
-            Err(error) if error.code() == Some(GroupIdNotFound) => {
-                self.refuse_other_type(group).map(|()| None)
-            }
-            // A Kafka that has the protocol turned off offers the request all the same.
-            Err(error) if error.code() == Some(UnsupportedVersion) => Ok(None),
-            described => described,
-        }
-    }
-
-    fn refuse_other_type(&mut self, group: &str) -> Result<()> {
-        self.ask_coordinator(group, &ListGroupsRequest::default(), |reply| {
-            check_group(reply.error_code, group)?;
-            let mut others = reply.groups.iter().filter(|listed| !is_consumer_group(listed));
-            let Some(other) = others.find(|listed| **listed.group_id == *group) else {
-                return Ok(());
-            };
-            let kind = other.group_type.to_lowercase();
-            let message = format!("it is a {kind} group; use Kafka's kafka-{kind}-groups").into();
-            Err(Error::refused(format!("group {group:?}"), GroupIdNotFound, Some(&message)))
-        })
     }
 }

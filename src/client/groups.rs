@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use kafka_protocol::ResponseError::{GroupIdNotFound, UnsupportedVersion};
 use kafka_protocol::messages::list_groups_response::ListedGroup;
 use kafka_protocol::messages::offset_commit_request::{
     OffsetCommitRequestPartition, OffsetCommitRequestTopic,
@@ -11,12 +12,14 @@ use kafka_protocol::messages::offset_delete_request::{
     OffsetDeleteRequestPartition, OffsetDeleteRequestTopic,
 };
 use kafka_protocol::messages::{
-    DeleteGroupsRequest, FindCoordinatorRequest, GroupId, ListGroupsRequest, OffsetCommitRequest,
-    OffsetCommitResponse, OffsetDeleteRequest, OffsetFetchRequest, OffsetFetchResponse,
+    ConsumerGroupDescribeRequest, DeleteGroupsRequest, DescribeGroupsRequest,
+    FindCoordinatorRequest, GroupId, ListGroupsRequest, OffsetCommitRequest, OffsetCommitResponse,
+    OffsetDeleteRequest, OffsetFetchRequest, OffsetFetchResponse,
 };
 use kafka_protocol::protocol::Request;
 
 use super::cluster::{LOOKUP_TIMEOUT, topic_name};
+use super::group_description::{Group, is_consumer_group};
 use super::{Backoff, Client, Error, Result};
 
 /// Offsets by topic and partition.
@@ -36,7 +39,7 @@ fn check_partition(code: i16, group: &str, topic: &str, partition: i32) -> Resul
     })
 }
 
-/// As from outside the group; a member adds its id and generation.
+/// A commit from outside the group. A member adds its id and generation to it.
 pub(super) fn commit_request(group: &str, offsets: &Offsets) -> OffsetCommitRequest {
     let mut topics = BTreeMap::<&str, Vec<_>>::new();
     for ((topic, index), &offset) in offsets {
@@ -76,52 +79,100 @@ pub(super) fn read_offsets(reply: OffsetFetchResponse, group: &str) -> Result<Of
     Ok(offsets)
 }
 
-impl Client {
+/// The requests about consumer groups. [`Client::group_admin`] makes one.
+pub struct GroupAdmin<'a> {
+    pub(super) client: &'a mut Client,
+}
+
+impl GroupAdmin<'_> {
     /// One try at finding the broker that coordinates a group.
     pub fn coordinator(&mut self, group: &str) -> Result<i32> {
         let request = FindCoordinatorRequest::default().with_key(group_id(group).0);
-        let reply = self.call_any(&request, LOOKUP_TIMEOUT)?;
+        let reply = self.client.call_any(&request, LOOKUP_TIMEOUT)?;
         Error::check(reply.error_code, reply.error_message.as_ref(), || {
             format!("group {group:?}")
         })?;
-        if self.address(reply.node_id.0).is_err() {
-            self.refresh_brokers()?;
+        if self.client.address(reply.node_id.0).is_err() {
+            self.client.refresh_brokers()?;
         }
         Ok(reply.node_id.0)
     }
 
     fn group_timeout(&self) -> Duration {
-        LOOKUP_TIMEOUT.min(self.group_patience)
+        LOOKUP_TIMEOUT.min(self.client.group_patience)
     }
 
     /// Follows the coordinator until `read` accepts a reply, or finds a lasting error in it.
-    pub(super) fn ask_coordinator<R: Request, T>(
+    fn ask_coordinator<R: Request, T>(
         &mut self,
         group: &str,
         request: &R,
         read: impl Fn(R::Response) -> Result<T>,
     ) -> Result<T> {
         let timeout = self.group_timeout();
-        Backoff::new(self.group_patience).retry(|| {
+        Backoff::new(self.client.group_patience).retry(|| {
             let broker = self.coordinator(group);
-            let reply = broker.and_then(|id| self.with_broker(id, |b| b.call(request, timeout)));
-            reply.and_then(&read).inspect_err(|_| self.change_contact())
+            let reply =
+                broker.and_then(|id| self.client.with_broker(id, |b| b.call(request, timeout)));
+            reply.and_then(&read).inspect_err(|_| self.client.change_contact())
         })
     }
 
     /// Every broker's groups, by name.
     pub fn groups(&mut self) -> Result<Vec<ListedGroup>> {
-        Backoff::new(self.group_patience).retry(|| {
-            self.refresh_brokers()?;
+        Backoff::new(self.client.group_patience).retry(|| {
+            self.client.refresh_brokers()?;
             let mut groups = BTreeMap::new();
-            for id in self.broker_ids() {
+            for id in self.client.broker_ids() {
                 let (request, timeout) = (ListGroupsRequest::default(), self.group_timeout());
-                let reply = self.with_broker(id, |broker| broker.call(&request, timeout))?;
+                let reply = self.client.with_broker(id, |broker| broker.call(&request, timeout))?;
                 Error::check(reply.error_code, None, || format!("the groups of broker {id}"))?;
                 groups
                     .extend(reply.groups.into_iter().map(|group| (group.group_id.clone(), group)));
             }
             Ok(groups.into_values().collect())
+        })
+    }
+
+    /// `None` if the group does not exist. A share or streams group is an error.
+    pub fn describe_group(&mut self, group: &str) -> Result<Option<Group>> {
+        // DescribeGroups reports a group of any other protocol as dead.
+        let request = DescribeGroupsRequest::default().with_groups(vec![group_id(group)]);
+        let classic = self.ask_coordinator(group, &request, |mut reply| {
+            let described = reply.groups.pop();
+            check_group(described.as_ref().map_or(0, |described| described.error_code), group)?;
+            Ok(described.filter(|described| &*described.group_state != "Dead"))
+        })?;
+        if classic.is_some() || !self.client.offers::<ConsumerGroupDescribeRequest>()? {
+            return Ok(classic.map(Group::from));
+        }
+        let request = ConsumerGroupDescribeRequest::default().with_group_ids(vec![group_id(group)]);
+        let described = self.ask_coordinator(group, &request, |mut reply| {
+            let Some(described) = reply.groups.pop() else { return Ok(None) };
+            let (code, message) = (described.error_code, described.error_message.as_ref());
+            Error::check(code, message, || format!("group {group:?}"))?;
+            Ok(Some(described.into()))
+        });
+        match described {
+            Err(error) if error.code() == Some(GroupIdNotFound) => {
+                self.refuse_other_type(group).map(|()| None)
+            }
+            // A Kafka that has the protocol turned off offers the request all the same.
+            Err(error) if error.code() == Some(UnsupportedVersion) => Ok(None),
+            described => described,
+        }
+    }
+
+    fn refuse_other_type(&mut self, group: &str) -> Result<()> {
+        self.ask_coordinator(group, &ListGroupsRequest::default(), |reply| {
+            check_group(reply.error_code, group)?;
+            let mut others = reply.groups.iter().filter(|listed| !is_consumer_group(listed));
+            let Some(other) = others.find(|listed| **listed.group_id == *group) else {
+                return Ok(());
+            };
+            let kind = other.group_type.to_lowercase();
+            let message = format!("it is a {kind} group; use Kafka's kafka-{kind}-groups").into();
+            Err(Error::refused(format!("group {group:?}"), GroupIdNotFound, Some(&message)))
         })
     }
 
@@ -146,11 +197,11 @@ impl Client {
     pub fn delete_offsets(&mut self, group: &str, topic: &str, partitions: &[i32]) -> Result<()> {
         let partition =
             |&index: &i32| OffsetDeleteRequestPartition::default().with_partition_index(index);
-        let doomed = OffsetDeleteRequestTopic::default()
+        let wanted = OffsetDeleteRequestTopic::default()
             .with_name(topic_name(topic))
             .with_partitions(partitions.iter().map(partition).collect());
         let request =
-            OffsetDeleteRequest::default().with_group_id(group_id(group)).with_topics(vec![doomed]);
+            OffsetDeleteRequest::default().with_group_id(group_id(group)).with_topics(vec![wanted]);
         self.ask_coordinator(group, &request, |reply| {
             check_group(reply.error_code, group)?;
             let mut results = reply.topics.iter().flat_map(|topic| &topic.partitions);

@@ -1,4 +1,4 @@
-//! The one verdict of a cluster's health. `corelane cluster` gathers the facts as a client, and a
+//! Judges a cluster's health. `corelane cluster` gathers the facts as a client, and a
 //! node from its own metadata, for its page and its metrics.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,7 +12,7 @@ use crate::wire::lag::{self, Fault, Lags};
 pub const SLOW_MS: u32 = 100;
 pub const NO_CONTROLLER: &str =
     "no controller is active, so no failure is handled: start a majority of the controllers";
-/// Many of the leader's heartbeats.
+/// A voter is down after this much silence, which is many of the quorum's heartbeats.
 const VOTER_SILENCE_MS_MAX: i64 = 3000;
 const PARTITIONS_NAMED: usize = 5;
 
@@ -202,7 +202,7 @@ impl Verdict {
         verdict
     }
 
-    /// Of a node that is only a controller, and knows nothing else.
+    /// The verdict of a node that is only a controller, and so knows nothing of the brokers.
     pub fn of_controller(has_majority: bool) -> Self {
         let mut verdict = Self::default();
         if !has_majority {

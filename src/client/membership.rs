@@ -1,4 +1,4 @@
-//! A place in a consumer group. It gives up all its partitions whenever the group rebalances.
+//! A member of a consumer group. It gives up all its partitions whenever the group rebalances.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -28,7 +28,7 @@ pub struct Membership {
     coordinator: Option<Connection>,
     group: String,
     subscription: Subscription,
-    /// What the subscription came to when it last joined.
+    /// The topics that the subscription matched when it last joined.
     topics: Vec<String>,
     session_timeout_ms: i32,
     id: StrBytes,
@@ -100,7 +100,7 @@ impl Membership {
             address: format!("the leader of group {:?}", self.group),
             problem: "sent a malformed assignment".to_owned(),
         })?;
-        let committed = self.client.committed(&self.group)?;
+        let committed = self.client.group_admin().committed(&self.group)?;
         let places = assigned
             .iter()
             .flat_map(|(topic, indexes)| indexes.iter().map(move |&index| (topic.clone(), index)));
@@ -193,7 +193,7 @@ impl Membership {
         self.check(check_commit(reply, &self.group))
     }
 
-    /// Spares the others the wait for its session to end.
+    /// Leaves the group, so that the others need not wait for its session to end.
     pub fn leave(&mut self) -> Result<()> {
         if self.id.is_empty() {
             return Ok(());
@@ -214,8 +214,8 @@ impl Membership {
         let mut connection = match self.coordinator.take() {
             Some(connection) => connection,
             None => {
-                let found =
-                    self.client.coordinator(&self.group).and_then(|id| self.client.open(id));
+                let found = self.client.group_admin().coordinator(&self.group);
+                let found = found.and_then(|id| self.client.open(id));
                 found.inspect_err(|_| self.client.change_contact())?
             }
         };

@@ -1,4 +1,7 @@
 //! A thin blocking Kafka client, for the command-line tools. It works against any Kafka broker.
+//!
+//! [`Client`] keeps the connections. The admin types, such as [`admin::TopicAdmin`], borrow it and
+//! build the requests of one subject each.
 
 mod aborted;
 pub mod access;

@@ -36,10 +36,16 @@ fn check(code: i16, message: Option<&StrBytes>, topic: &str, index: i32) -> Resu
     Error::check(code, message, || format!("partition {index} of {}", topic_subject(topic)))
 }
 
-impl Client {
+/// The requests about partitions' replicas and leaders. [`Client::partition_admin`] makes one.
+pub struct PartitionAdmin<'a> {
+    pub(super) client: &'a mut Client,
+}
+
+impl PartitionAdmin<'_> {
     pub fn reassignments(&mut self) -> Result<BTreeMap<PartitionName, Ongoing>> {
         let request = ListPartitionReassignmentsRequest::default().with_topics(None);
-        let reply = Backoff::new(PATIENCE).retry(|| self.call_any(&request, LOOKUP_TIMEOUT))?;
+        let reply =
+            Backoff::new(PATIENCE).retry(|| self.client.call_any(&request, LOOKUP_TIMEOUT))?;
         Error::check(reply.error_code, reply.error_message.as_ref(), || "the cluster".into())?;
         let ids = |brokers: &[BrokerId]| brokers.iter().map(|id| id.0).collect();
         let each = reply.topics.iter().flat_map(|t| t.partitions.iter().map(move |p| (t, p)));
@@ -70,7 +76,7 @@ impl Client {
                 .with_timeout_ms(PATIENCE.as_millis() as i32)
                 .with_topics(topics.collect());
             Backoff::new(PATIENCE).retry(|| {
-                let reply = self.call_any(&request, PATIENCE + LOOKUP_TIMEOUT)?;
+                let reply = self.client.call_any(&request, PATIENCE + LOOKUP_TIMEOUT)?;
                 let message = reply.error_message.as_ref();
                 Error::check(reply.error_code, message, || "the cluster".into())?;
                 reply.responses.iter().try_for_each(|topic| {
@@ -96,7 +102,7 @@ impl Client {
                 .with_timeout_ms(PATIENCE.as_millis() as i32)
                 .with_topic_partitions(Some(topics.collect()));
             Backoff::new(PATIENCE).retry(|| {
-                let reply = self.call_any(&request, PATIENCE + LOOKUP_TIMEOUT)?;
+                let reply = self.client.call_any(&request, PATIENCE + LOOKUP_TIMEOUT)?;
                 Error::check(reply.error_code, None, || "the cluster".into())?;
                 reply.replica_election_results.iter().try_for_each(|topic| {
                     topic.partition_result.iter().try_for_each(|it| {
@@ -116,7 +122,8 @@ impl Client {
     /// One try at the bytes of each replica on a broker.
     pub fn replica_sizes(&mut self, broker: i32) -> Result<BTreeMap<PartitionName, u64>> {
         let request = DescribeLogDirsRequest::default().with_topics(None);
-        let reply = self.with_broker(broker, |broker| broker.call(&request, LOOKUP_TIMEOUT))?;
+        let reply =
+            self.client.with_broker(broker, |broker| broker.call(&request, LOOKUP_TIMEOUT))?;
         let topics = reply.results.iter().flat_map(|directory| &directory.topics);
         let sizes = topics.flat_map(|topic| {
             topic.partitions.iter().map(|it| {

@@ -39,39 +39,43 @@ pub struct Controller {
     pub directory: Uuid,
     pub address: Option<String>,
     pub is_voter: bool,
-    /// How much longer than itself the leader has not heard from it; `None` if it never has.
+    /// How long ago the quorum's leader last heard from it. `None` if it never has.
     pub silence_ms: Option<i64>,
 }
 
-impl Connection {
-    /// One try at asking a broker about its replicas and its faults. Kafka has nothing to say.
-    pub fn report(&mut self) -> Result<BrokerReport> {
-        let reply = self.ask_for_tags(&[lag::TAG, lag::FAULTS_TAG])?;
-        let lags = self.read_tag(&reply, lag::TAG)?;
-        Ok(BrokerReport { lags, faults: self.read_tag(&reply, lag::FAULTS_TAG)? })
-    }
-
-    fn ask_for_tags(&mut self, tags: &[i32]) -> Result<BTreeMap<i32, Bytes>> {
-        let tags = tags.iter().map(|&tag| (tag, Bytes::new())).collect();
-        let request = DescribeClusterRequest::default().with_unknown_tagged_fields(tags);
-        Ok(self.call(&request, LOOKUP_TIMEOUT)?.unknown_tagged_fields)
-    }
-
-    fn read_tag<T>(&self, reply: &BTreeMap<i32, Bytes>, tag: i32) -> Result<T>
-    where
-        T: DeserializeOwned + Default,
-    {
-        let Some(json) = reply.get(&tag) else { return Ok(T::default()) };
-        serde_json::from_slice(json)
-            .map_err(|error| self.violation(format!("sent a malformed report: {error}")))
-    }
+/// One try at asking a broker about its replicas and its faults. Kafka's report is empty.
+pub fn broker_report(connection: &mut Connection) -> Result<BrokerReport> {
+    let reply = ask_for_tags(connection, &[lag::TAG, lag::FAULTS_TAG])?;
+    let lags = read_tag(connection, &reply, lag::TAG)?;
+    Ok(BrokerReport { lags, faults: read_tag(connection, &reply, lag::FAULTS_TAG)? })
 }
 
-impl Client {
+fn ask_for_tags(connection: &mut Connection, tags: &[i32]) -> Result<BTreeMap<i32, Bytes>> {
+    let tags = tags.iter().map(|&tag| (tag, Bytes::new())).collect();
+    let request = DescribeClusterRequest::default().with_unknown_tagged_fields(tags);
+    Ok(connection.call(&request, LOOKUP_TIMEOUT)?.unknown_tagged_fields)
+}
+
+fn read_tag<T>(connection: &Connection, reply: &BTreeMap<i32, Bytes>, tag: i32) -> Result<T>
+where
+    T: DeserializeOwned + Default,
+{
+    let Some(json) = reply.get(&tag) else { return Ok(T::default()) };
+    serde_json::from_slice(json)
+        .map_err(|error| connection.violation(format!("sent a malformed report: {error}")))
+}
+
+/// The requests about brokers and controllers. [`Client::node_admin`] makes one.
+pub struct NodeAdmin<'a> {
+    pub(super) client: &'a mut Client,
+}
+
+impl NodeAdmin<'_> {
     /// The cluster's id, and every registered broker.
     pub fn brokers(&mut self) -> Result<(String, Vec<Broker>)> {
         let request = DescribeClusterRequest::default().with_include_fenced_brokers(true);
-        let reply = Backoff::new(PATIENCE).retry(|| self.call_any(&request, LOOKUP_TIMEOUT))?;
+        let reply =
+            Backoff::new(PATIENCE).retry(|| self.client.call_any(&request, LOOKUP_TIMEOUT))?;
         Error::check(reply.error_code, reply.error_message.as_ref(), || "the cluster".into())?;
         let brokers = reply.brokers.iter().map(|broker| Broker {
             id: broker.broker_id.0,
@@ -83,18 +87,18 @@ impl Client {
     }
 
     pub fn partition_lags(&self, broker: i32) -> Result<PartitionLags> {
-        let mut connection = self.open(broker)?;
-        let reply = connection.ask_for_tags(&[lag::PARTITIONS_TAG])?;
-        connection.read_tag(&reply, lag::PARTITIONS_TAG)
+        let mut connection = self.client.open(broker)?;
+        let reply = ask_for_tags(&mut connection, &[lag::PARTITIONS_TAG])?;
+        read_tag(&connection, &reply, lag::PARTITIONS_TAG)
     }
 
-    /// One try.
+    /// One try at describing the quorum.
     pub fn quorum(&mut self) -> Result<Quorum> {
         let topic = TopicData::default()
             .with_topic_name(topic_name(METADATA_TOPIC))
             .with_partitions(vec![PartitionData::default()]);
         let request = DescribeQuorumRequest::default().with_topics(vec![topic]);
-        let reply = self.call_any(&request, LOOKUP_TIMEOUT)?;
+        let reply = self.client.call_any(&request, LOOKUP_TIMEOUT)?;
         let subject = || "the quorum".to_owned();
         Error::check(reply.error_code, reply.error_message.as_ref(), subject)?;
         let log = reply.topics.iter().flat_map(|topic| &topic.partitions).next();
@@ -128,7 +132,7 @@ impl Client {
             .with_voter_id(controller.id)
             .with_voter_directory_id(controller.directory);
         Backoff::new(PATIENCE).retry(|| {
-            let reply = self.call_any(&request, PATIENCE + LOOKUP_TIMEOUT)?;
+            let reply = self.client.call_any(&request, PATIENCE + LOOKUP_TIMEOUT)?;
             let subject = || format!("controller {}", controller.id);
             let outcome = Error::check(reply.error_code, reply.error_message.as_ref(), subject);
             unless(ResponseError::DuplicateVoter, outcome)
@@ -145,7 +149,7 @@ impl Client {
             .with_voter_id(controller.id)
             .with_voter_directory_id(directory);
         Backoff::new(LOOKUP_TIMEOUT).retry(|| {
-            let reply = self.call_any(&request, PATIENCE + LOOKUP_TIMEOUT)?;
+            let reply = self.client.call_any(&request, PATIENCE + LOOKUP_TIMEOUT)?;
             let subject = || format!("controller {}", controller.id);
             let outcome = Error::check(reply.error_code, reply.error_message.as_ref(), subject);
             unless(ResponseError::VoterNotFound, outcome)
@@ -154,7 +158,7 @@ impl Client {
 
     pub fn unregister_broker(&mut self, id: i32) -> Result<()> {
         let request = UnregisterBrokerRequest::default().with_broker_id(BrokerId(id));
-        self.change(ResponseError::BrokerIdNotRegistered, |client| {
+        self.client.change(ResponseError::BrokerIdNotRegistered, |client| {
             let reply = client.call_any(&request, PATIENCE + LOOKUP_TIMEOUT)?;
             Error::check(reply.error_code, reply.error_message.as_ref(), || format!("broker {id}"))
         })

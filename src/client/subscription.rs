@@ -13,7 +13,7 @@ pub enum Subscription {
 }
 
 impl Subscription {
-    /// Those that exist now, by name. A named topic must.
+    /// The subscribed topics that exist now, by name. It is an error if a named topic does not.
     pub fn topics(&self, client: &mut Client) -> Result<Vec<Topic>> {
         match self {
             Self::Topic(name) => Ok(vec![client.topic(name)?]),
@@ -25,7 +25,7 @@ impl Subscription {
         }
     }
 
-    /// What to tell a group.
+    /// The topic names to send to a group, including a named topic that does not exist yet.
     pub(super) fn names(&self, client: &mut Client) -> Result<Vec<String>> {
         match (self, self.topics(client)) {
             (Self::Topic(name), Err(error))

@@ -35,36 +35,36 @@ impl GroupSummary {
     }
 }
 
-impl Client {
-    /// One try at the groups that `broker` coordinates.
-    pub fn survey_groups(&mut self, broker: i32) -> Result<Vec<GroupSummary>> {
-        let groups = self.with_broker(broker, coordinated)?;
-        // After the commits, so that none of them lies past its end.
-        let mut ends = BTreeMap::new();
-        let summaries = groups.into_iter().map(|(group, committed)| {
-            let mut lags = BTreeMap::new();
-            for ((topic, index), offset) in committed {
-                let ends = ends.entry(topic.clone()).or_insert_with(|| self.known_ends(&topic));
-                let lag = ends.get(&index).map(|end| (end - offset).max(0) as u64);
-                let sum = lags.entry(topic).or_insert(Some(0));
-                *sum = sum.zip(lag).map(|(sum, lag)| sum + lag);
-            }
-            GroupSummary {
-                name: group.group_id.to_string(),
-                state: group.group_state.to_string(),
-                coordinator: broker,
-                clients: group.members.iter().map(|member| member.client_id.to_string()).collect(),
-                lags,
-            }
-        });
-        Ok(summaries.collect())
-    }
+/// One try at the groups that `broker` coordinates.
+pub fn survey_groups(client: &mut Client, broker: i32) -> Result<Vec<GroupSummary>> {
+    let groups = client.with_broker(broker, coordinated)?;
+    // The ends are read after the commits, so that no commit lies past its end.
+    let mut ends = BTreeMap::new();
+    let summaries = groups.into_iter().map(|(group, committed)| {
+        let mut lags = BTreeMap::new();
+        for ((topic, index), offset) in committed {
+            let ends = ends.entry(topic.clone()).or_insert_with(|| known_ends(client, &topic));
+            let lag = ends.get(&index).map(|end| (end - offset).max(0) as u64);
+            let sum = lags.entry(topic).or_insert(Some(0));
+            *sum = sum.zip(lag).map(|(sum, lag)| sum + lag);
+        }
+        GroupSummary {
+            name: group.group_id.to_string(),
+            state: group.group_state.to_string(),
+            coordinator: broker,
+            clients: group.members.iter().map(|member| member.client_id.to_string()).collect(),
+            lags,
+        }
+    });
+    Ok(summaries.collect())
+}
 
-    fn known_ends(&mut self, name: &str) -> BTreeMap<i32, i64> {
-        let Ok(topic) = self.topic(name) else { return BTreeMap::new() };
-        let ask = |(leader, led): (_, Vec<_>)| self.offsets(&topic, leader, &led, LogEnd::Latest);
-        topic.by_leader().into_iter().flat_map(ask).flatten().collect()
-    }
+fn known_ends(client: &mut Client, name: &str) -> BTreeMap<i32, i64> {
+    let Ok(topic) = client.topic(name) else { return BTreeMap::new() };
+    let ask = |(leader, led): (_, Vec<_>)| {
+        client.topic_admin().offsets(&topic, leader, &led, LogEnd::Latest)
+    };
+    topic.by_leader().into_iter().flat_map(ask).flatten().collect()
 }
 
 /// Leaves out a group that moves or goes meanwhile.

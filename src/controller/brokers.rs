@@ -1,4 +1,4 @@
-//! Brokers' registrations and sessions.
+//! Brokers' sessions with the active controller, and the changes of status that they lead to.
 //!
 //! ```text
 //! registers -> Fenced        (from any status, with a new broker epoch)
@@ -9,24 +9,20 @@
 //! any -> unregistered        an operator asks, and it holds no replica
 //! ```
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kafka_protocol::ResponseError::{BrokerIdNotRegistered, InvalidRequest};
-
-use super::directories::Arrival;
-use super::topics::refuse;
-use super::{Controller, Draft};
+use super::Draft;
+use super::election::Elections;
+use super::registry::{admit, set_status};
 use crate::ids::{BrokerEpoch, NodeId};
-use crate::metadata::{
-    Admission, Broker, BrokerStatus, Endpoint, FeatureLevel, Heartbeat, Image, Refusal,
-    Registration,
-};
+use crate::metadata::{Admission, Broker, BrokerStatus, Endpoint, Heartbeat, Image, Registration};
 
 /// How long live brokers get to find a new controller before it probes them.
 const TAKEOVER_GRACE: Duration = Duration::from_millis(200);
-/// This long after taking office or losing a connection, the first probes have been answered.
-const SURVEY_TIME: Duration = Duration::from_millis(350);
+/// The first probes have been answered this long after a takeover, or a lost connection.
+const PROBE_WAIT: Duration = Duration::from_millis(350);
 /// Probes repeat because a dying process may close its listener after its connections.
 const PROBE_INTERVAL: Duration = Duration::from_millis(50);
 /// A broker whose disk is full or stalled holds up another's shutdown no longer than this.
@@ -36,7 +32,7 @@ const STORE_WAIT_MAX: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ConnectionId(pub u64);
 
-/// Asks the driver to connect to a broker, and to call [`Controller::refused`] if it is refused.
+/// Asks the driver to connect to a broker, and to call `Controller::refused` if it is refused.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Probe {
     pub node: NodeId,
@@ -45,9 +41,9 @@ pub struct Probe {
 }
 
 /// What this controller has heard from a broker. None of it is replicated.
-pub(super) struct Session {
+struct BrokerSession {
     expires: Instant,
-    /// The latest, open or not.
+    /// Its latest connection, whether open or closed.
     connection: ConnectionId,
     /// When to probe it next; `None` while its connection is open.
     probe_at: Option<Instant>,
@@ -58,13 +54,13 @@ pub(super) struct Session {
     seen_version: u64,
     stored_version: u64,
     heard_at: Option<Instant>,
-    /// A version in which it leads nothing any more, if it is shutting down, and since when.
+    /// If it is shutting down: the first version in which it leads nothing, and when that was.
     left_version: Option<(u64, Instant)>,
 }
 
-impl Session {
+impl BrokerSession {
     fn new(expires: Instant) -> Self {
-        Session {
+        BrokerSession {
             expires,
             connection: ConnectionId::default(),
             probe_at: None,
@@ -88,31 +84,39 @@ impl Session {
     }
 }
 
-impl Controller {
-    pub(super) fn inherit_sessions(&mut self, image: &Image, now: Instant) {
-        for &node in image.brokers.keys() {
-            let session = Session {
-                probe_at: Some(now + TAKEOVER_GRACE),
-                lost_at: Some(now),
-                ..Session::new(now + self.config.broker_session_timeout)
-            };
-            self.sessions.insert(node, session);
-        }
+pub(super) struct Brokers {
+    sessions: BTreeMap<NodeId, BrokerSession>,
+    session_timeout: Duration,
+    /// When this controller became the active one.
+    since: Instant,
+    last_tick: Instant,
+}
+
+impl Brokers {
+    /// Every broker of `image` gets a full session timeout to find this controller.
+    pub fn new(image: &Image, session_timeout: Duration, now: Instant) -> Self {
+        let inherited = || BrokerSession {
+            probe_at: Some(now + TAKEOVER_GRACE),
+            lost_at: Some(now),
+            ..BrokerSession::new(now + session_timeout)
+        };
+        let sessions = image.brokers.keys().map(|&node| (node, inherited())).collect();
+        Self { sessions, session_timeout, since: now, last_tick: now }
     }
 
     pub fn register(
         &mut self,
         draft: &mut Draft,
+        elections: &Elections,
         connection: ConnectionId,
         registration: Registration,
         now: Instant,
     ) -> Admission {
-        self.excuse_own_stall(now);
         if registration.applied.is_some_and(|applied| !draft.image().follows(applied)) {
             return Admission::OlderMetadata;
         }
         let node = registration.broker.id;
-        let expires = now + self.config.broker_session_timeout;
+        let expires = now + self.session_timeout;
         let epoch = BrokerEpoch(draft.next_version() as i64);
         if let Some(old) = draft.image().brokers.get(&node) {
             let session = self.sessions.get_mut(&node).expect("every broker has a session");
@@ -124,26 +128,30 @@ impl Controller {
             if connection < session.connection {
                 return Admission::Duplicate;
             }
-            // A data directory is locked, so whoever holds the old one has outlived its process.
+            // A data directory is locked while in use. So the old process is dead if the new one
+            // has its directory, but may be running elsewhere if not.
             let is_unfenced = old.status != BrokerStatus::Fenced;
             let may_run_elsewhere = is_unfenced && old.directory != registration.broker.directory;
             if now < session.expires && (session.is_connected() || may_run_elsewhere) {
                 return Admission::Duplicate;
             }
-            if old.epoch == epoch || (is_unfenced && self.is_surveying(draft.image(), node, now)) {
+            if old.epoch == epoch
+                || (is_unfenced && self.is_probing_others(draft.image(), node, now))
+            {
                 return Admission::Later;
             }
         }
         let incarnation = Some(registration.incarnation);
-        self.sessions.insert(node, Session { connection, incarnation, ..Session::new(expires) });
-        self.admit(draft, registration, epoch);
+        self.sessions
+            .insert(node, BrokerSession { connection, incarnation, ..BrokerSession::new(expires) });
+        admit(draft, elections, registration, epoch);
         Admission::Granted(epoch)
     }
 
     /// After a power cut, brokers that stay down must leave the ISRs before those that return do.
     /// The last to leave are the ones that may lead.
-    fn is_surveying(&self, image: &Image, asking: NodeId, now: Instant) -> bool {
-        now < self.took_office + SURVEY_TIME && self.unheard(image).any(|b| b.id != asking)
+    fn is_probing_others(&self, image: &Image, asking: NodeId, now: Instant) -> bool {
+        now < self.since + PROBE_WAIT && self.unheard(image).any(|b| b.id != asking)
     }
 
     /// Unfenced brokers with no open connection.
@@ -151,55 +159,26 @@ impl Controller {
         unfenced(image).filter(|broker| !self.sessions[&broker.id].is_connected())
     }
 
-    fn admit(&self, draft: &mut Draft, registration: Registration, epoch: BrokerEpoch) {
-        let arrival = Arrival::new(draft.image(), &registration, epoch);
-        let mut broker = Broker { epoch, status: BrokerStatus::Fenced, ..registration.broker };
-        let (node, image) = (broker.id, draft.edit());
-        if image.feature_level >= FeatureLevel::V2 {
-            broker.incarnation = registration.incarnation;
-            broker.applied_version = registration.applied.map(|position| position.version);
-            image.stored_versions.insert(node, broker.applied_version.unwrap_or(0));
+    /// Copies into the metadata the versions that brokers have reported as stored. It does so only
+    /// together with another change. Alone, each such entry would be stored and cause the next.
+    pub fn record_stored_versions(&self, draft: &mut Draft) {
+        if draft.base_version() == draft.image().version {
+            return;
         }
-        image.brokers.insert(node, Arc::new(broker));
-        let reason = format!("broker {node} registered with epoch {epoch}{}", arrival.describe());
-        self.review_partitions_after(draft, &reason, |id, partition| arrival.judge(id, partition));
-        draft.note(reason);
+        for (node, &BrokerSession { stored_version, .. }) in &self.sessions {
+            let image = draft.image();
+            let recorded = image.stored_versions.get(node).copied().unwrap_or(0);
+            if image.brokers.contains_key(node) && recorded < stored_version {
+                draft.edit().stored_versions.insert(*node, stored_version);
+            }
+        }
     }
 
-    /// What the brokers have said that they stored.
-    pub(super) fn stored_versions(&self) -> impl Iterator<Item = (NodeId, u64)> {
-        let all = self.sessions.iter().map(|(&node, session)| (node, session.stored_version));
-        all.filter(|&(_, version)| version > 0)
-    }
-
-    /// Only an empty broker may go. Once its data directory is forgotten, nothing could tell whether
-    /// a broker that returns with its id still has the records.
-    pub(super) fn unregister(&mut self, draft: &mut Draft, node: NodeId) -> Result<(), Refusal> {
-        let image = draft.image();
-        if !image.brokers.contains_key(&node) {
-            return refuse(BrokerIdNotRegistered, format!("The cluster has no broker {node}."));
-        }
-        let held = image.partitions().filter(|(_, p)| p.replicas.contains(&node)).count();
-        if held > 0 {
-            let message = format!(
-                "Broker {node} still holds {held} replica(s). Move them first, as `corelane \
-                 cluster decommission {node}` does."
-            );
-            return refuse(InvalidRequest, message);
-        }
-        // Its session stays: the committed image lists it until this draft replaces that.
-        let image = draft.edit();
-        image.brokers.remove(&node);
-        image.stored_versions.remove(&node);
-        Arc::make_mut(&mut image.broker_configs).remove(&Some(node));
-        draft.note(format!("broker {node} is unregistered: an operator asked"));
-        Ok(())
-    }
-
-    /// A replaced process is ignored: it learns of its fate from the image.
+    /// A process that has been replaced is ignored. It learns of that from the image.
     pub fn heartbeat(
         &mut self,
         draft: &mut Draft,
+        elections: &Elections,
         connection: ConnectionId,
         beat: Heartbeat,
         now: Instant,
@@ -209,31 +188,41 @@ impl Controller {
         if broker.epoch != beat.epoch || connection < session.connection {
             return;
         }
-        session.renew(connection, now + self.config.broker_session_timeout);
+        session.renew(connection, now + self.session_timeout);
         (session.seen_version, session.heard_at) = (beat.version, Some(now));
         session.stored_version = beat.stored_version;
-        // From then on, any earlier copy of its directory is known to be older.
+        // A broker becomes active only once it has stored its registration. From then on, any
+        // earlier copy of its directory is known to be older.
         let has_history = draft.image().position().is_some();
         let applied = if has_history { beat.stored_version } else { beat.version };
         match (broker.status, beat.leaving) {
             (BrokerStatus::Fenced, false) if applied >= beat.epoch.0 as u64 => {
-                self.set_status(draft, &[beat.node], BrokerStatus::Active, "it has caught up");
+                set_status(
+                    draft,
+                    elections,
+                    &[beat.node],
+                    BrokerStatus::Active,
+                    "it has caught up",
+                );
             }
             (BrokerStatus::Active, true) => {
-                self.set_status(draft, &[beat.node], BrokerStatus::ShuttingDown, "it asked to");
+                set_status(
+                    draft,
+                    elections,
+                    &[beat.node],
+                    BrokerStatus::ShuttingDown,
+                    "it asked to",
+                );
             }
             _ => {}
         }
     }
 
-    /// The image version that a broker last reported, and when that was.
     pub fn last_heard(&self, node: NodeId) -> Option<(u64, Instant)> {
         let session = self.sessions.get(&node)?;
         session.heard_at.map(|at| (session.seen_version, at))
     }
 
-    /// Whether this is some broker's latest connection. A request from any other may have been
-    /// retried and answered since, and must be dropped.
     pub fn is_current(&self, connection: ConnectionId) -> bool {
         self.sessions.values().any(|session| session.connection == connection)
     }
@@ -244,56 +233,49 @@ impl Controller {
         }
     }
 
-    /// False while a broker has just lost its connection, and may be fenced in a moment.
     pub fn is_settled(&self, image: &Image, now: Instant) -> bool {
         let mut lost_at = self.unheard(image).filter_map(|b| self.sessions[&b.id].lost_at);
-        lost_at.all(|at| at + SURVEY_TIME <= now)
+        lost_at.all(|at| at + PROBE_WAIT <= now)
     }
 
-    pub fn refused(&mut self, draft: &mut Draft, probe: &Probe) {
+    pub fn refused(&mut self, draft: &mut Draft, elections: &Elections, probe: &Probe) {
         if self.unheard(draft.image()).any(|b| b.id == probe.node && b.epoch == probe.epoch) {
             let why = "it has no connection to the controller, and its port refuses new ones";
-            self.set_status(draft, &[probe.node], BrokerStatus::Fenced, why);
+            set_status(draft, elections, &[probe.node], BrokerStatus::Fenced, why);
         }
     }
 
-    /// Acts on the time. Call it after every batch of events, and by [`Self::next_tick`].
-    pub fn tick(&mut self, draft: &mut Draft, now: Instant) -> Vec<Probe> {
-        let timeout = self.config.broker_session_timeout;
-        self.excuse_own_stall(now);
+    /// Fences the brokers whose sessions have expired.
+    pub fn fence_silent(&mut self, draft: &mut Draft, elections: &Elections, now: Instant) {
         self.last_tick = now;
-
         // All at once, so that one dead broker is never elected in place of another.
         let silent: Vec<_> = unfenced(draft.image())
             .map(|broker| broker.id)
             .filter(|node| self.sessions[node].expires <= now)
             .collect();
         if !silent.is_empty() {
-            let why = format!("no heartbeat came for {} ms", timeout.as_millis());
-            self.set_status(draft, &silent, BrokerStatus::Fenced, &why);
+            let why = format!("no heartbeat came for {} ms", self.session_timeout.as_millis());
+            set_status(draft, elections, &silent, BrokerStatus::Fenced, &why);
         }
-        self.tend_moves(draft, now);
-        self.finish_shutdowns(draft, now);
-        self.note_term(draft);
-        self.record_stored_versions(draft);
-        self.due_probes(draft.image(), now)
     }
 
-    /// After a stall the silence was ours: heartbeats may be waiting unread.
-    fn excuse_own_stall(&mut self, now: Instant) {
-        let timeout = self.config.broker_session_timeout;
-        if now.duration_since(self.last_tick) > timeout / 2 {
-            self.sessions.values_mut().for_each(|session| session.expires = now + timeout);
-            self.moves.grant_afresh(now);
+    /// Renews every session if this controller has itself been stalled, since heartbeats may be
+    /// waiting unread. Returns whether it has.
+    pub fn excuse_own_stall(&mut self, now: Instant) -> bool {
+        let has_stalled = now.duration_since(self.last_tick) > self.session_timeout / 2;
+        if has_stalled {
+            let expires = now + self.session_timeout;
+            self.sessions.values_mut().for_each(|session| session.expires = expires);
         }
+        has_stalled
     }
 
     pub fn next_tick(&self, image: &Image) -> Instant {
         let probes = unfenced(image).filter_map(|broker| self.sessions[&broker.id].probe_at);
-        probes.fold(self.last_tick + self.config.broker_session_timeout / 8, Instant::min)
+        probes.fold(self.last_tick + self.session_timeout / 8, Instant::min)
     }
 
-    fn finish_shutdowns(&mut self, draft: &mut Draft, now: Instant) {
+    pub fn finish_shutdowns(&mut self, draft: &mut Draft, elections: &Elections, now: Instant) {
         let image = draft.image();
         let with_status = |status| unfenced(image).filter(move |b| b.status == status);
         for node in with_status(BrokerStatus::ShuttingDown).map(|broker| broker.id) {
@@ -307,8 +289,8 @@ impl Controller {
         let seen_by_all = with_status(BrokerStatus::Active)
             .map(|broker| self.sessions[&broker.id].seen_version)
             .fold(draft.next_version() - 1, u64::min);
-        // The entry that ends the shutdown then records it, so the node that stops will know an
-        // earlier copy of any other's directory when it returns.
+        // The entry that ends the shutdown records these versions. So when the stopping node
+        // returns, it can recognise an earlier copy of any other broker's directory.
         let stored_by_all = with_status(BrokerStatus::Active)
             .map(|broker| self.sessions[&broker.id].stored_version)
             .filter(|&version| version > 0)
@@ -321,11 +303,11 @@ impl Controller {
             .filter(|node| self.sessions[node].left_version.is_some_and(may_go))
             .collect();
         if !done.is_empty() {
-            self.set_status(draft, &done, BrokerStatus::Fenced, "its shutdown is complete");
+            set_status(draft, elections, &done, BrokerStatus::Fenced, "its shutdown is complete");
         }
     }
 
-    fn due_probes(&mut self, image: &Image, now: Instant) -> Vec<Probe> {
+    pub fn due_probes(&mut self, image: &Image, now: Instant) -> Vec<Probe> {
         let mut probes = Vec::new();
         for broker in unfenced(image) {
             let session = self.sessions.get_mut(&broker.id).expect("every broker has a session");
@@ -339,22 +321,6 @@ impl Controller {
             }
         }
         probes
-    }
-
-    fn set_status(&self, draft: &mut Draft, nodes: &[NodeId], status: BrokerStatus, why: &str) {
-        let state = match status {
-            BrokerStatus::Fenced => "fenced",
-            BrokerStatus::Active => "active",
-            BrokerStatus::ShuttingDown => "shutting down",
-        };
-        let mut reasons = Vec::new();
-        for node in nodes {
-            let broker = draft.edit().brokers.get_mut(node).expect("callers name known brokers");
-            Arc::make_mut(broker).status = status;
-            draft.note(format!("broker {node} is {state}: {why}"));
-            reasons.push(format!("broker {node} is {state}"));
-        }
-        self.review_partitions(draft, &reasons.join(", "));
     }
 }
 

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use kafka_protocol::ResponseError::{InvalidConfig, InvalidRequest, UnknownTopicOrPartition};
 
-use super::topics::refuse;
-use super::{Controller, Draft};
+use super::election::Elections;
+use super::inventory::Inventory;
+use super::{Draft, refuse};
 use crate::config::{Overrides, Scope};
 use crate::metadata::{ConfigChange, ConfigTarget, Refusal};
 
@@ -13,35 +14,31 @@ const MIN_ISR: &str = "min.insync.replicas";
 /// The keys that the controller itself obeys. Topics and brokers have the same names for them.
 const ELECTION_KEYS: [&str; 2] = [MIN_ISR, "unclean.leader.election.enable"];
 
-impl Controller {
-    pub(super) fn alter_configs(
-        &mut self,
-        draft: &mut Draft,
-        changes: &[ConfigChange],
-        validate_only: bool,
-    ) -> Vec<Result<(), Refusal>> {
-        let mut bears_on_elections = false;
-        let mut census = self.census.of(draft.image());
-        let alter = |change: &ConfigChange| {
-            let before = current(draft, &change.target)?;
-            let after = edited(&before, change)?;
-            census.check_settings(&before, &after)?;
-            if !validate_only && after != before {
-                bears_on_elections |= ELECTION_KEYS.iter().any(|&k| before.get(k) != after.get(k));
-                draft.note(format!("the settings of {} are now {after:?}", change.target));
-                census.replace_settings(&before, &after);
-                store(draft, &change.target, after);
-            }
-            Ok(())
-        };
-        let outcomes = changes.iter().map(alter).collect();
-        if bears_on_elections {
-            let reason = "its settings changed";
-            self.review_min_isr(draft, reason);
-            self.review_partitions(draft, reason);
+pub(super) fn alter(
+    draft: &mut Draft,
+    mut inventory: Inventory,
+    elections: &Elections,
+    changes: &[ConfigChange],
+    validate_only: bool,
+) -> Vec<Result<(), Refusal>> {
+    let mut affects_elections = false;
+    let alter = |change: &ConfigChange| {
+        let before = current(draft, &change.target)?;
+        let after = edited(&before, change)?;
+        inventory.check_settings(&before, &after)?;
+        if !validate_only && after != before {
+            affects_elections |= ELECTION_KEYS.iter().any(|&k| before.get(k) != after.get(k));
+            draft.note(format!("the settings of {} are now {after:?}", change.target));
+            inventory.replace_settings(&before, &after);
+            store(draft, &change.target, after);
         }
-        outcomes
+        Ok(())
+    };
+    let outcomes = changes.iter().map(alter).collect();
+    if affects_elections {
+        elections.review_settings(draft, "its settings changed");
     }
+    outcomes
 }
 
 fn current(draft: &Draft, target: &ConfigTarget) -> Result<Overrides, Refusal> {
@@ -57,7 +54,7 @@ fn current(draft: &Draft, target: &ConfigTarget) -> Result<Overrides, Refusal> {
 }
 
 fn edited(before: &Overrides, change: &ConfigChange) -> Result<Overrides, Refusal> {
-    // Kafka's code for a bad key or value differs between the two.
+    // Kafka's code for a bad key or value differs between topics and brokers.
     let (scope, invalid) = match change.target {
         ConfigTarget::Topic(_) => (Scope::Topic, InvalidConfig),
         ConfigTarget::Brokers(_) => (Scope::Broker, InvalidRequest),

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Controller, Draft};
+use super::Draft;
+use super::inventory::Inventory;
 use crate::ids::{NodeId, PartitionId};
 use crate::metadata::{
     DEFAULT_REPLICAS, NewReassignment, Partition, Reassignment, Topic, TopicSubset,
@@ -15,16 +16,16 @@ pub(super) struct Underreplicated {
     topics: TopicSubset,
 }
 
-impl Controller {
-    /// Call it after every batch of events. The copying is an ordinary reassignment.
-    pub fn add_default_replicas(&mut self, draft: &mut Draft) {
+impl Underreplicated {
+    /// Starts an ordinary reassignment for each partition that can have more replicas now.
+    pub fn add_replicas(&mut self, draft: &mut Draft, inventory: &mut Inventory) {
         let image = draft.image();
         let active: Vec<_> =
             image.brokers.keys().copied().filter(|&n| image.is_active(n)).collect();
-        if active != self.underreplicated.active {
-            self.underreplicated = Underreplicated { active, topics: TopicSubset::default() };
+        if active != self.active {
+            *self = Underreplicated { active, topics: TopicSubset::default() };
         }
-        let Underreplicated { active, topics } = &mut self.underreplicated;
+        let Underreplicated { active, topics } = self;
         let missing = |partition: &Partition| {
             let spare = active.iter().filter(|node| !partition.replicas.contains(node)).count();
             let wanted = DEFAULT_REPLICAS.saturating_sub(partition.replicas.len());
@@ -37,7 +38,7 @@ impl Controller {
         if topics.is_empty() {
             return;
         }
-        let mut placer = self.census.of(image).placer;
+        let mut placer = inventory.of(image).placer;
         for topic in topics {
             placer.start_topic(&topic.partitions);
             for (index, current) in (0..).zip(&topic.partitions).filter(|(_, p)| missing(p) > 0) {
@@ -53,13 +54,13 @@ impl Controller {
 }
 
 /// An operator who cancels a move or changes a replica count has chosen the replication factor.
-/// `before` is the partition as it was until `relocation` was accepted.
-pub(super) fn respect_choice(draft: &mut Draft, relocation: &NewReassignment, before: &Partition) {
+/// `before` is the partition as it was until `request` was accepted.
+pub(super) fn respect_choice(draft: &mut Draft, request: &NewReassignment, before: &Partition) {
     let count =
         before.reassignment.as_ref().map_or(&before.replicas, |moving| &moving.target).len();
-    let id = relocation.partition.topic;
+    let id = request.partition.topic;
     if draft.image().topics[&id].follows_brokers
-        && relocation.target.as_ref().is_none_or(|target| target.len() != count)
+        && request.target.as_ref().is_none_or(|target| target.len() != count)
     {
         let topic = draft.edit().topics.get_mut(&id).expect("it was just read");
         Arc::make_mut(topic).follows_brokers = false;

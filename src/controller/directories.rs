@@ -1,24 +1,23 @@
-//! What a broker's data directory is worth when its process registers.
+//! Decides whether a registering broker's data directory still has all that it had.
 //!
 //! A broker stores the metadata version that it has applied, and the metadata records that in turn.
 //! So a directory that shows a lower one has been put back from an older copy.
 
 use std::collections::BTreeSet;
 
-use super::{Controller, Draft};
 use crate::ids::{BrokerEpoch, DirectoryId, NodeId, PartitionId};
 use crate::metadata::{AbsentCopy, FeatureLevel, Image, Partition, Registration};
 
-/// A registering broker's directory, against the one that it last had.
-pub(super) struct Arrival {
+/// A registering broker's directory, compared with the one that it last had.
+pub(super) struct RegisteringDirectory {
     node: NodeId,
     directory: DirectoryId,
     /// `None` for a copy of a running node, which may lack records of any version.
     version: Option<u64>,
     kind: Kind,
-    /// The directory that it last had, if this is not it and the feature level can record that.
+    /// The directory that it last had, if this one differs and the feature level can record that.
     replaced: Option<AbsentCopy>,
-    /// `None` for all.
+    /// The partitions that may have lost records. `None` means all of them.
     suspects: Option<BTreeSet<PartitionId>>,
 }
 
@@ -29,7 +28,7 @@ enum Kind {
     Other,
 }
 
-impl Arrival {
+impl RegisteringDirectory {
     pub fn new(image: &Image, registration: &Registration, epoch: BrokerEpoch) -> Self {
         let Registration { broker, suspect_partitions, is_snapshot, .. } = registration;
         let (node, directory) = (broker.id, broker.directory);
@@ -63,7 +62,7 @@ impl Arrival {
     /// makes it eligible again if the directory that had them is back.
     pub fn judge(&self, id: PartitionId, partition: &mut Partition) {
         let node = self.node;
-        // A sole copy has nothing better to wait for, unless its directory is missing altogether.
+        // A sole replica keeps leading, since no better one exists, unless its directory is gone.
         let has_others = partition.replicas != [node];
         let is_suspect = has_others && self.suspects.as_ref().is_none_or(|ids| ids.contains(&id));
         let is_replaced = self.kind == Kind::Other || (self.kind == Kind::Older && has_others);
@@ -77,22 +76,6 @@ impl Arrival {
         };
         if !is_suspect && partition.absent.extract_if(.., is_this).count() > 0 {
             partition.eligible.push(node);
-        }
-    }
-}
-
-impl Controller {
-    /// Only beside another change, or each of these would bring on the next.
-    pub(super) fn record_stored_versions(&self, draft: &mut Draft) {
-        if draft.base_version() == draft.image().version {
-            return;
-        }
-        for (node, stored) in self.stored_versions() {
-            let image = draft.image();
-            if image.brokers.contains_key(&node) && image.stored_versions.get(&node) < Some(&stored)
-            {
-                draft.edit().stored_versions.insert(node, stored);
-            }
         }
     }
 }

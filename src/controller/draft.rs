@@ -36,7 +36,7 @@ impl Draft {
         self.base.version
     }
 
-    /// Must come before anything that is numbered by the version.
+    /// Must be called before any decision that uses the version, such as a broker epoch.
     pub(super) fn skip_to_version(&mut self, version: u64) {
         self.next_version = self.next_version.max(version);
     }
@@ -57,8 +57,8 @@ impl Draft {
         let topic = &self.image.topics[&id.topic];
         let current = &topic.partitions[id.index as usize];
         next.epoch.0 = current.epoch.0 + 1;
-        // A replica that leaves deletes its log. Should it return, nothing that it said may count,
-        // even with a leader that skipped the images in between.
+        // A replica that leaves deletes its log. The new leader epoch voids its earlier reports,
+        // even if it returns and the leader has skipped the images in between.
         let is_new_epoch = next.leader != current.leader
             || current.replicas.iter().any(|node| !next.replicas.contains(node));
         next.leader_epoch.0 = current.leader_epoch.0 + i32::from(is_new_epoch);

@@ -1,19 +1,94 @@
 //! Who leads a partition, and who may lead it later (KIP-966).
 
-use super::moves::may_succeed;
-use super::{Controller, Draft};
-use crate::config::TopicConfig;
-use crate::ids::{NodeId, PartitionId};
-use crate::metadata::{BrokerStatus, Image, Partition};
+use std::sync::Arc;
 
-impl Controller {
+use kafka_protocol::ResponseError::{
+    ElectionNotNeeded, EligibleLeadersNotAvailable, PreferredLeaderNotAvailable,
+    UnknownTopicOrPartition,
+};
+
+use super::moves::{self, may_succeed};
+use super::unclean::LogEnds;
+use super::{Draft, refuse};
+use crate::config::{NodeConfig, TopicConfig};
+use crate::ids::{BrokerEpoch, NodeId, PartitionId};
+use crate::metadata::{BrokerStatus, Election, Image, LogEnd, Partition, Refusal};
+
+pub(super) struct Elections {
+    config: Arc<NodeConfig>,
+    log_ends: LogEnds,
+}
+
+impl Elections {
+    pub fn new(config: Arc<NodeConfig>) -> Self {
+        Self { config, log_ends: LogEnds::default() }
+    }
+
+    /// Follows a change of the settings that elections depend on.
+    pub fn review_settings(&self, draft: &mut Draft, reason: &str) {
+        self.review_min_isr(draft, reason);
+        self.review_partitions(draft, reason);
+    }
+
+    pub fn note_log_ends(
+        &mut self,
+        draft: &mut Draft,
+        node: NodeId,
+        epoch: BrokerEpoch,
+        logs: Vec<LogEnd>,
+    ) {
+        if self.log_ends.note(draft.image(), node, epoch, logs) {
+            self.review_partitions(draft, "its replicas said where their logs end");
+        }
+    }
+
+    /// An election that an operator asks for. A preferred one only begins the move.
+    pub fn elect(
+        &self,
+        draft: &mut Draft,
+        id: PartitionId,
+        election: Election,
+    ) -> Result<(), Refusal> {
+        let image = draft.image();
+        let Some(current) = image.partition(id) else {
+            return refuse(UnknownTopicOrPartition, "The partition has been deleted.");
+        };
+        if !election.is_needed(current) {
+            return refuse(ElectionNotNeeded, "The partition has the leader that it would get.");
+        }
+        if election == Election::Preferred {
+            let preferred = current.replicas[0];
+            if !may_succeed(image, current, preferred) {
+                let why =
+                    "The first replica is down or out of sync. Ask again once it is in the ISR.";
+                return refuse(PreferredLeaderNotAvailable, why);
+            }
+            if current.successor != Some(preferred) {
+                moves::begin(draft, id, preferred, "an operator asked for its preferred replica");
+            }
+            return Ok(());
+        }
+        let mut next = current.clone();
+        if !self.log_ends.elect(image, id, &mut next) {
+            let why = "No replica is up, or one has yet to say where its log ends. Start the \
+                       replicas, free or stop any whose disk is full, and ask again.";
+            return refuse(EligibleLeadersNotAvailable, why);
+        }
+        draft.change_partition(
+            id,
+            next,
+            "UNCLEAN election, records may be lost: an operator asked",
+        );
+        Ok(())
+    }
+
     /// Brings every partition in line with its brokers' status.
-    pub(super) fn review_partitions(&self, draft: &mut Draft, reason: &str) {
+    pub fn review_partitions(&self, draft: &mut Draft, reason: &str) {
         self.review_partitions_after(draft, reason, |_, _| {});
     }
 
-    /// The same, once `judge` has said which replicas can be trusted.
-    pub(super) fn review_partitions_after(
+    /// As [`Self::review_partitions`], after `judge` has corrected which replicas are complete.
+    pub fn review_partitions_after(
         &self,
         draft: &mut Draft,
         reason: &str,
@@ -26,7 +101,7 @@ impl Controller {
             for (index, current) in (0..).zip(&topic.partitions) {
                 let (id, mut next) = (PartitionId { topic: topic.id, index }, current.clone());
                 judge(id, &mut next);
-                settle(image, &mut next);
+                elect_among_complete(image, &mut next);
                 let warning = if next.leader.is_some() {
                     ""
                 } else if self.log_ends.elect_restored(image, id, &mut next) {
@@ -49,7 +124,7 @@ impl Controller {
     }
 
     /// Brings every partition's min ISR in line with the settings.
-    pub(super) fn review_min_isr(&self, draft: &mut Draft, reason: &str) {
+    fn review_min_isr(&self, draft: &mut Draft, reason: &str) {
         let image = draft.image();
         let defaults = image.topic_defaults(&self.config);
         let mut changes = Vec::new();
@@ -61,8 +136,8 @@ impl Controller {
                     continue;
                 }
                 let mut next = Partition { min_isr, ..current.clone() };
-                // The high watermark may now pass those who left the ISR. With no ISR it cannot,
-                // and they are the partition's only way back.
+                // The high watermark may now pass the replicas that left the ISR, so they are no
+                // longer eligible. With an empty ISR it cannot, and only they could lead again.
                 if !next.isr.is_empty() {
                     next.eligible.clear();
                     next.absent.clear();
@@ -74,23 +149,24 @@ impl Controller {
     }
 }
 
-/// Capped as in Kafka: the high watermark could never move otherwise.
+/// At most the number of replicas, as in Kafka. The high watermark could never move otherwise.
 pub(super) fn effective_min_isr(config: &TopicConfig, replicas: usize) -> u16 {
     config.min_isr(replicas).min(replicas as u16)
 }
 
 pub(super) fn elect_cleanly(image: &Image, current: &Partition) -> Partition {
     let mut next = current.clone();
-    settle(image, &mut next);
+    elect_among_complete(image, &mut next);
     next
 }
 
-fn settle(image: &Image, next: &mut Partition) {
+/// Drops the brokers that are not active from the ISR, and finds a leader if there is none.
+fn elect_among_complete(image: &Image, next: &mut Partition) {
     // A leader that is shutting down stays for as long as it has somebody to drain to.
     let leaving =
         next.leader.filter(|&node| image.status(node) == Some(BrokerStatus::ShuttingDown));
-    let mut heirs = next.successor.iter().chain(leaving.map_or(&[][..], |_| &next.replicas));
-    let successor = heirs.find(|&&node| may_succeed(image, next, node)).copied();
+    let mut candidates = next.successor.iter().chain(leaving.map_or(&[][..], |_| &next.replicas));
+    let successor = candidates.find(|&&node| may_succeed(image, next, node)).copied();
     let stays =
         |&node: &NodeId| image.is_active(node) || (successor.is_some() && leaving == Some(node));
     let mut isr: Vec<_> = next.isr.iter().copied().filter(stays).collect();

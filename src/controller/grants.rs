@@ -3,7 +3,7 @@
 use kafka_protocol::ResponseError::{PolicyViolation, ResourceNotFound};
 
 use super::Draft;
-use super::topics::refuse;
+use super::refuse;
 use crate::metadata::{FeatureLevel, GrantChange, Refusal};
 
 /// Of all three kinds together. With the limit on their names, it keeps a snapshot small.

@@ -35,7 +35,7 @@ pub(super) fn alter(
     };
     let mut next = current.clone();
     set_isr(&mut next, isr);
-    // The successor may be the one that has left.
+    // The successor of a planned move may be the replica that has left.
     next = elect_cleanly(image, &next);
     if proposal.hands_over {
         next = moves::complete(image, &next);

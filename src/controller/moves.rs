@@ -9,23 +9,27 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use super::Draft;
 use super::election::elect_cleanly;
-use super::{Controller, Draft};
+use super::reassignment::Reassignments;
+use crate::config::NodeConfig;
 use crate::ids::{LeaderEpoch, NodeId, PartitionId};
 use crate::metadata::{DRAIN_TIME_MAX, Image, Partition, TopicSubset};
 
-/// So many partitions move back at a time, which keeps each one's pause short.
+/// At most this many partitions move back to their preferred leader at a time, which keeps each
+/// one's pause short.
 const RETURNS_MAX: usize = 1000;
-/// Before the next such round; by then the last has ended one way or the other.
+/// The time between two such rounds. Every move of a round has ended by then.
 const RETURNS_PAUSE: Duration = DRAIN_TIME_MAX.saturating_mul(2);
 
-/// None of this is replicated: a new controller gives each move its full time again.
+/// The moves under way. None of this is replicated: a new controller gives each move its full time
+/// again.
 pub(super) struct Moves {
     deadlines: BTreeMap<(PartitionId, LeaderEpoch), Instant>,
     /// The version of the image that `deadlines` was made from.
     version: Option<u64>,
     draining: TopicSubset,
-    pub reassigning: TopicSubset,
+    reassignments: Reassignments,
     next_rebalance: Instant,
     /// Set when a reassignment's drain was overdue, so that producers get a turn before the next.
     reassignments_resume_at: Option<Instant>,
@@ -37,14 +41,35 @@ impl Moves {
             deadlines: BTreeMap::new(),
             version: None,
             draining: TopicSubset::default(),
-            reassigning: TopicSubset::default(),
+            reassignments: Reassignments::default(),
             next_rebalance,
             reassignments_resume_at: None,
         }
     }
 
-    pub fn grant_afresh(&mut self, now: Instant) {
+    pub fn restart_deadlines(&mut self, now: Instant) {
         self.deadlines.values_mut().for_each(|deadline| *deadline = now + DRAIN_TIME_MAX);
+    }
+
+    /// Starts the moves that are due, and ends the overdue ones.
+    pub fn tick(&mut self, draft: &mut Draft, config: &NodeConfig, now: Instant) {
+        if config.auto_leader_rebalance && now >= self.next_rebalance {
+            let interval = config.leader_imbalance_check_interval;
+            let has_more = return_to_preferred(draft);
+            self.next_rebalance =
+                now + if has_more { RETURNS_PAUSE.min(interval) } else { interval };
+        }
+        let resumes = self.reassignments_resume_at.take_if(|at| *at <= now).is_some();
+        if resumes || self.version != Some(draft.image().version) {
+            self.reassignments.advance(draft, config, self.reassignments_resume_at.is_none());
+        }
+        self.follow(draft.image(), now);
+        for ((id, _), _) in self.deadlines.extract_if(.., |_, deadline| *deadline <= now) {
+            end_overdue(draft, id);
+            if draft.image().partition(id).is_some_and(|p| p.reassignment.is_some()) {
+                self.reassignments_resume_at = Some(now + RETURNS_PAUSE);
+            }
+        }
     }
 
     fn follow(&mut self, image: &Image, now: Instant) {
@@ -79,28 +104,6 @@ pub(super) fn begin(draft: &mut Draft, id: PartitionId, successor: NodeId, reaso
 pub(super) fn complete(image: &Image, partition: &Partition) -> Partition {
     let leader = partition.successor.or(partition.leader);
     elect_cleanly(image, &Partition { leader, successor: None, ..partition.clone() })
-}
-
-impl Controller {
-    pub(super) fn tend_moves(&mut self, draft: &mut Draft, now: Instant) {
-        if self.config.auto_leader_rebalance && now >= self.moves.next_rebalance {
-            let interval = self.config.leader_imbalance_check_interval;
-            let has_more = return_to_preferred(draft);
-            self.moves.next_rebalance =
-                now + if has_more { RETURNS_PAUSE.min(interval) } else { interval };
-        }
-        let resumes = self.moves.reassignments_resume_at.take_if(|at| *at <= now).is_some();
-        if resumes || self.moves.version != Some(draft.image().version) {
-            self.tend_reassignments(draft, self.moves.reassignments_resume_at.is_none());
-        }
-        self.moves.follow(draft.image(), now);
-        for ((id, _), _) in self.moves.deadlines.extract_if(.., |_, deadline| *deadline <= now) {
-            end_overdue(draft, id);
-            if draft.image().partition(id).is_some_and(|p| p.reassignment.is_some()) {
-                self.moves.reassignments_resume_at = Some(now + RETURNS_PAUSE);
-            }
-        }
-    }
 }
 
 /// Returns whether some had to be left for later.

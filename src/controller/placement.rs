@@ -49,7 +49,7 @@ struct Host {
     load: Load,
     shards: Vec<Load>,
     /// For each other host, how many of this one's leaderships it would inherit.
-    heirs: BTreeMap<usize, u32>,
+    successors: BTreeMap<usize, u32>,
 }
 
 impl Host {
@@ -65,20 +65,20 @@ impl Host {
 /// A partition's replicas, the preferred leader first, and its lane.
 pub(super) type Placement = (Vec<NodeId>, Lane);
 
-/// Inside it, a broker is named by its position in `hosts`.
+/// Counts each broker's load, and places replicas. It names a broker by its position in `hosts`.
 #[derive(Clone, Default)]
 pub(super) struct Placer {
     hosts: Vec<Host>,
 }
 
 impl Placer {
-    /// It has counted no partition yet.
+    /// A placer that has counted no partition yet.
     pub(super) fn new(image: &Image) -> Self {
         let host = |broker: &Arc<Broker>| Host {
             broker: broker.clone(),
             load: Load::default(),
             shards: vec![Load::default(); broker.shard_count as usize],
-            heirs: BTreeMap::new(),
+            successors: BTreeMap::new(),
         };
         Placer { hosts: image.brokers.values().map(host).collect() }
     }
@@ -96,11 +96,11 @@ impl Placer {
     }
 
     pub(super) fn count(&mut self, partitions: &[Partition]) {
-        self.tally(partitions, Count::add, |heirs| heirs + 1);
+        self.tally(partitions, Count::add, |successors| successors + 1);
     }
 
     pub(super) fn discount(&mut self, partitions: &[Partition]) {
-        self.tally(partitions, Count::remove, |heirs| heirs - 1);
+        self.tally(partitions, Count::remove, |successors| successors - 1);
     }
 
     fn tally(
@@ -118,8 +118,8 @@ impl Placer {
                 count(&mut host.shards[shard].cluster, rank == 0);
             }
             if let [leader, successor, ..] = *replicas {
-                let heirs = self.hosts[leader].heirs.entry(successor).or_default();
-                *heirs = step(*heirs);
+                let successors = self.hosts[leader].successors.entry(successor).or_default();
+                *successors = step(*successors);
             }
         }
     }
@@ -141,7 +141,7 @@ impl Placer {
                 replicas.push(self.take_follower(&replicas));
             }
             self.order_followers(&mut replicas);
-            self.count_heir(&replicas);
+            self.count_successor(&replicas);
             self.take_lane(&replicas)
         };
         leaders.into_iter().map(place).collect()
@@ -232,7 +232,7 @@ impl Placer {
     }
 
     fn inheritance(&self, leader: usize, follower: usize) -> u32 {
-        self.hosts[leader].heirs.get(&follower).copied().unwrap_or(0)
+        self.hosts[leader].successors.get(&follower).copied().unwrap_or(0)
     }
 
     fn take_lane(&mut self, replicas: &[usize]) -> Placement {
@@ -250,7 +250,8 @@ impl Placer {
             (led.topic.leaders, led.cluster.leaders, in_topic, in_cluster)
         };
         let best = (0..period.unwrap_or(widest)).min_by_key(cost).expect("a broker has a shard");
-        // Whole periods change nothing today, and spread the lanes if the nodes get more cores.
+        // Adding whole periods keeps the shards the same today, and spreads the lanes if the nodes
+        // get more cores.
         let turn = leader.shard(best).cluster.leaders as usize + replicas[0];
         let lane = Lane((best + period.unwrap_or(0) * turn) as u32);
         let nodes = hosts().map(|host| host.broker.id).collect();
@@ -268,13 +269,13 @@ impl Placer {
         for (rank, &position) in replicas.iter().enumerate() {
             self.hosts[position].load.add(rank == 0);
         }
-        self.count_heir(&replicas);
+        self.count_successor(&replicas);
         replicas
     }
 
-    fn count_heir(&mut self, replicas: &[usize]) {
+    fn count_successor(&mut self, replicas: &[usize]) {
         if let [leader, successor, ..] = *replicas {
-            *self.hosts[leader].heirs.entry(successor).or_default() += 1;
+            *self.hosts[leader].successors.entry(successor).or_default() += 1;
         }
     }
 

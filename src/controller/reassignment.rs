@@ -17,50 +17,56 @@ use kafka_protocol::ResponseError::{
 };
 
 use super::election::{effective_min_isr, set_isr};
-use super::topics::refuse;
-use super::{Controller, Draft, moves};
-use crate::config::TopicConfig;
+use super::{Draft, default_replicas, moves, refuse};
+use crate::config::{NodeConfig, TopicConfig};
 use crate::ids::{NodeId, PartitionId};
-use crate::metadata::{Image, NewReassignment, Partition, Reassignment, Refusal, Topic};
+use crate::metadata::{
+    Image, NewReassignment, Partition, Reassignment, Refusal, Topic, TopicSubset,
+};
 
-impl Controller {
-    pub(super) fn reassign(
-        &self,
-        draft: &mut Draft,
-        NewReassignment { partition: id, target }: &NewReassignment,
-        may_change_factor: bool,
-    ) -> Result<(), Refusal> {
-        let image = draft.image();
-        let Some(current) = image.partition(*id) else {
-            return refuse(UnknownTopicOrPartition, "The partition has been deleted.");
-        };
-        let (target, reason) = match target {
-            Some(target) => {
-                check_target(image, target)?;
-                check_factor(current, target, may_change_factor)?;
-                (target.clone(), "an operator reassigned it")
-            }
-            None => (original_to_return_to(current)?, "an operator cancelled its reassignment"),
-        };
-        let next = aim(current, target);
-        if next != *current {
-            draft.change_partition(*id, next, reason);
+pub(super) fn reassign(
+    draft: &mut Draft,
+    request: &NewReassignment,
+    may_change_factor: bool,
+) -> Result<(), Refusal> {
+    let NewReassignment { partition: id, target } = request;
+    let image = draft.image();
+    let Some(current) = image.partition(*id) else {
+        return refuse(UnknownTopicOrPartition, "The partition has been deleted.");
+    };
+    let (target, reason) = match target {
+        Some(target) => {
+            check_target(image, target)?;
+            check_factor(current, target, may_change_factor)?;
+            (target.clone(), "an operator reassigned it")
         }
-        Ok(())
+        None => (original_to_return_to(current)?, "an operator cancelled its reassignment"),
+    };
+    let (before, next) = (current.clone(), with_target(current, target));
+    if next != before {
+        draft.change_partition(*id, next, reason);
     }
+    default_replicas::respect_choice(draft, request, &before);
+    Ok(())
+}
 
+#[derive(Default)]
+pub(super) struct Reassignments {
+    ongoing: TopicSubset,
+}
+
+impl Reassignments {
     /// Takes each reassignment as far as it can go now.
-    pub(super) fn tend_reassignments(&mut self, draft: &mut Draft, may_drain: bool) {
+    pub fn advance(&mut self, draft: &mut Draft, node: &NodeConfig, may_drain: bool) {
         let image = draft.image();
         let mut ready = Vec::new();
         let is_moving = |topic: &Topic| topic.partitions.iter().any(|p| p.reassignment.is_some());
-        for topic in self.moves.reassigning.of(image, is_moving) {
+        for topic in self.ongoing.of(image, is_moving) {
             let mut config = None;
             for (index, partition) in (0..).zip(&topic.partitions) {
                 let Some(moving) = &partition.reassignment else { continue };
-                let config: &TopicConfig = config.get_or_insert_with(|| {
-                    image.topic_defaults(&self.config).resolve(&topic.configs)
-                });
+                let config: &TopicConfig = config
+                    .get_or_insert_with(|| image.topic_defaults(node).resolve(&topic.configs));
                 let min_isr = effective_min_isr(config, moving.target.len());
                 if is_ready(partition, moving, min_isr) {
                     let id = PartitionId { topic: topic.id, index };
@@ -72,7 +78,7 @@ impl Controller {
             let image = draft.image();
             let current = image.partition(id).expect("it was just found");
             if current.leader.is_none_or(|leader| target.contains(&leader)) {
-                // A drain to a replica that is about to leave ends first, one way or the other.
+                // A move to a replica that is about to leave must finish, or be called off, first.
                 if current.successor.is_some_and(|node| !target.contains(&node)) {
                     continue;
                 }
@@ -127,14 +133,14 @@ fn original_to_return_to(partition: &Partition) -> Result<Vec<NodeId>, Refusal> 
     Ok(moving.original.clone())
 }
 
-/// Whether `kept` includes one of those who could lead, if there is any.
+/// Whether `kept` includes a replica that has every committed record, if any replica has.
 fn keeps_every_record(partition: &Partition, kept: &[NodeId]) -> bool {
     let complete = if partition.isr.is_empty() { &partition.eligible } else { &partition.isr };
     complete.is_empty() || complete.iter().any(|node| kept.contains(node))
 }
 
 /// The partition on its way to `target`.
-fn aim(current: &Partition, target: Vec<NodeId>) -> Partition {
+fn with_target(current: &Partition, target: Vec<NodeId>) -> Partition {
     let original = current.reassignment.as_ref().map_or(&current.replicas, |m| &m.original).clone();
     // A replica that an earlier target added is of no use unless it has caught up.
     let stays = |node: &NodeId| {

@@ -1,11 +1,11 @@
 //! Keeps metadata that may have gone back in time from issuing any number twice.
 //!
-//! A copy cannot know what its original went on to issue, so the numbers jump ahead by the wall
-//! clock, which has moved on further than they can have.
+//! A copy cannot know which numbers its original went on to issue. So they jump ahead to values
+//! taken from the wall clock, which rises faster than they can.
 
 use std::sync::Arc;
 
-use super::{Controller, Draft, election};
+use super::{Draft, election};
 use crate::ids::{LeaderEpoch, NodeId};
 use crate::metadata::{BrokerStatus, FeatureLevel, History, Image, Partition, Recovery, Term};
 
@@ -14,19 +14,17 @@ const PRODUCER_IDS_PER_MS: i64 = super::PRODUCER_ID_BLOCK;
 /// Leader epochs have 31 bits, so they count the seconds since 2026 began.
 const LEADER_EPOCH_ORIGIN_MS: i64 = 1_767_225_600_000;
 
-impl Controller {
-    /// Adds this controller's term to the history, as soon as the feature level has one.
-    pub(super) fn note_term(&self, draft: &mut Draft) {
-        let image = draft.image();
-        let is_noted = image.position().is_some_and(|position| position.term == self.term);
-        if image.feature_level >= FeatureLevel::V2 && !is_noted {
-            let term = Term { id: self.term, base_version: draft.base_version() };
-            Arc::make_mut(&mut draft.edit().history).begin(term);
-        }
+/// Adds this controller's term to the history, as soon as the feature level has one.
+pub(super) fn note_term(draft: &mut Draft, id: u64) {
+    let image = draft.image();
+    let is_noted = image.position().is_some_and(|position| position.term == id);
+    if image.feature_level >= FeatureLevel::V2 && !is_noted {
+        let term = Term { id, base_version: draft.base_version() };
+        Arc::make_mut(&mut draft.edit().history).begin(term);
     }
 }
 
-/// Every controller does this as it takes office, since not every restore can be noticed.
+/// Every controller does this when it becomes active, since not every restore can be noticed.
 pub fn skip_issued_producer_ids(draft: &mut Draft, now_ms: i64) {
     let first = now_ms.saturating_mul(PRODUCER_IDS_PER_MS);
     if draft.image().version > 0 && draft.image().next_producer_id < first {

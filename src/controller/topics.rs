@@ -5,29 +5,32 @@ use std::sync::Arc;
 
 use kafka_protocol::ResponseError;
 
-use super::census::Census;
 use super::election::effective_min_isr;
+use super::inventory::Inventory;
 use super::placement::Placement;
-use super::{Controller, Draft};
-use crate::config::{TopicConfig, validate_topic_configs};
+use super::{Draft, new_uuid, refuse};
+use crate::config::{NodeConfig, TopicConfig, validate_topic_configs};
 use crate::ids::{LeaderEpoch, NodeId, OFFSETS_TOPIC, PartitionEpoch, TopicId};
 use crate::metadata::{
     CreatedTopic, DeletedTopic, Image, Layout, NewTopic, Partition, Refusal, Topic, TopicRef,
     topic_names,
 };
 
-pub(crate) fn refuse<T>(error: ResponseError, message: impl Into<String>) -> Result<T, Refusal> {
-    Err(Refusal { error, message: message.into() })
+/// Plans and creates the topics of one request.
+pub(super) struct TopicCreator<'a> {
+    pub config: &'a NodeConfig,
+    pub inventory: Inventory,
+    /// Draws the topics' ids.
+    pub rng: &'a mut fastrand::Rng,
 }
 
-impl Controller {
-    pub(super) fn create_topics(
-        &mut self,
+impl TopicCreator<'_> {
+    pub fn create(
+        mut self,
         draft: &mut Draft,
         topics: &[NewTopic],
         validate_only: bool,
     ) -> Vec<Result<CreatedTopic, Refusal>> {
-        let mut census = self.census.of(draft.image());
         let mut mentions = BTreeMap::<&str, usize>::new();
         for topic in topics {
             *mentions.entry(&topic.name).or_default() += 1;
@@ -39,10 +42,10 @@ impl Controller {
                     "The request names this topic twice.",
                 );
             }
-            let topic = self.plan_topic(draft, &mut census, new)?;
+            let topic = self.plan_topic(draft, new)?;
             let (partitions, factor) = (topic.partitions.len(), topic.partitions[0].replicas.len());
             let id = topic.id;
-            census.add_placed(&topic);
+            self.inventory.add_placed(&topic);
             if !validate_only {
                 let name = &topic.name;
                 draft.note(format!(
@@ -59,61 +62,51 @@ impl Controller {
         topics.iter().map(create).collect()
     }
 
-    fn plan_topic(
-        &mut self,
-        draft: &Draft,
-        census: &mut Census,
-        new: &NewTopic,
-    ) -> Result<Topic, Refusal> {
+    fn plan_topic(&mut self, draft: &Draft, new: &NewTopic) -> Result<Topic, Refusal> {
         check_name(&new.name)?;
-        census.check_unused(&new.name)?;
+        self.inventory.check_unused(&new.name)?;
         if let Err(cause) = validate_topic_configs(&new.configs) {
             return refuse(ResponseError::InvalidConfig, cause.to_string());
         }
-        census.check_settings(&BTreeMap::new(), &new.configs)?;
+        self.inventory.check_settings(&BTreeMap::new(), &new.configs)?;
         let image = draft.image();
-        let placements = self.place(image, census, new)?;
+        let placements = self.place(image, new)?;
         let is_unset = matches!(new.layout, Layout::Spread { replication_factor: None, .. })
             && self.default_factor(new).is_none();
-        let config = image.topic_defaults(&self.config).resolve(&new.configs);
+        let config = image.topic_defaults(self.config).resolve(&new.configs);
         Ok(Topic {
-            id: TopicId(self.new_uuid()),
+            id: TopicId(new_uuid(self.rng)),
             name: new.name.as_str().into(),
             created_version: draft.next_version(),
             configs: new.configs.clone(),
             partitions: placements.into_iter().map(|p| new_partition(image, p, &config)).collect(),
-            follows_brokers: is_unset && image.replicas_follow_brokers(&self.config),
+            follows_brokers: is_unset && image.replicas_follow_brokers(self.config),
         })
     }
 
-    fn place(
-        &self,
-        image: &Image,
-        census: &mut Census,
-        new: &NewTopic,
-    ) -> Result<Vec<Placement>, Refusal> {
+    fn place(&mut self, image: &Image, new: &NewTopic) -> Result<Vec<Placement>, Refusal> {
         match &new.layout {
             Layout::Assigned(assignment) => {
-                census.check_room(assignment.len(), assignment.len())?;
+                self.inventory.check_room(assignment.len(), assignment.len())?;
                 let Some(first) = assignment.first() else {
                     let message = "The assignment has no partitions.";
                     return refuse(ResponseError::InvalidReplicaAssignment, message);
                 };
                 check_assignment(image, assignment, 0, first.len())?;
-                Ok(census.placer.assign(&[], assignment))
+                Ok(self.inventory.placer.assign(&[], assignment))
             }
             Layout::Spread { partitions, replication_factor } => {
                 let partitions = partitions.unwrap_or(self.config.num_partitions);
-                // Of two impossible counts, Kafka names the replication factor.
+                // If both counts are invalid, Kafka complains of the replication factor.
                 if partitions < 1 && replication_factor.is_none_or(|factor| factor > 0) {
                     let message = format!("A topic needs at least 1 partition, not {partitions}.");
                     return refuse(ResponseError::InvalidPartitions, message);
                 }
                 let partitions = partitions.max(0) as usize;
-                census.check_room(partitions, partitions)?;
+                self.inventory.check_room(partitions, partitions)?;
                 let factor = self
                     .replication_factor(image, replication_factor.or(self.default_factor(new)))?;
-                Ok(census.placer.spread(&[], partitions, factor))
+                Ok(self.inventory.placer.spread(&[], partitions, factor))
             }
         }
     }
@@ -126,7 +119,7 @@ impl Controller {
     fn replication_factor(&self, image: &Image, asked: Option<i16>) -> Result<usize, Refusal> {
         let brokers = image.brokers.len();
         let invalid = |message: String| refuse(ResponseError::InvalidReplicationFactor, message);
-        let usual = image.usual_replication_factor(&self.config);
+        let usual = image.usual_replication_factor(self.config);
         let factor = match asked {
             Some(factor @ ..=0) => {
                 return invalid(format!("The replication factor must be 1 or more, not {factor}."));
@@ -154,45 +147,42 @@ impl Controller {
         }
         Ok(factor)
     }
+}
 
-    pub(super) fn delete_topics(
-        &self,
-        draft: &mut Draft,
-        topics: &[TopicRef],
-    ) -> Vec<Result<DeletedTopic, Refusal>> {
-        let found: Vec<_> = topics.iter().map(|topic| self.find(draft.image(), topic)).collect();
-        let mut mentions = BTreeMap::<TopicId, usize>::new();
-        for &id in found.iter().flatten() {
-            *mentions.entry(id).or_default() += 1;
-        }
-        let delete = |found: Result<TopicId, Refusal>| {
-            let id = found?;
-            if mentions[&id] > 1 {
-                return refuse(
-                    ResponseError::InvalidRequest,
-                    "The request names this topic twice.",
-                );
-            }
-            let name = draft.edit().remove_topic(id).expect("it was found").name.to_string();
-            draft.note(format!("deleted topic {name} ({id})"));
-            Ok(DeletedTopic { id, name })
-        };
-        found.into_iter().map(delete).collect()
+pub(super) fn delete(
+    draft: &mut Draft,
+    config: &NodeConfig,
+    topics: &[TopicRef],
+) -> Vec<Result<DeletedTopic, Refusal>> {
+    let found: Vec<_> = topics.iter().map(|topic| find(draft.image(), config, topic)).collect();
+    let mut mentions = BTreeMap::<TopicId, usize>::new();
+    for &id in found.iter().flatten() {
+        *mentions.entry(id).or_default() += 1;
     }
-
-    fn find(&self, image: &Image, topic: &TopicRef) -> Result<TopicId, Refusal> {
-        match topic {
-            _ if !self.config.delete_topic_enable => refuse(
-                ResponseError::TopicDeletionDisabled,
-                "Topics cannot be deleted while the controller has delete.topic.enable=false.",
-            ),
-            TopicRef::Name(name) => match image.topic_named(name) {
-                Some(topic) => Ok(topic.id),
-                None => refuse(ResponseError::UnknownTopicOrPartition, "No topic has this name."),
-            },
-            TopicRef::Id(id) if image.topics.contains_key(id) => Ok(*id),
-            TopicRef::Id(_) => refuse(ResponseError::UnknownTopicId, "No topic has this id."),
+    let delete = |found: Result<TopicId, Refusal>| {
+        let id = found?;
+        if mentions[&id] > 1 {
+            return refuse(ResponseError::InvalidRequest, "The request names this topic twice.");
         }
+        let name = draft.edit().remove_topic(id).expect("it was found").name.to_string();
+        draft.note(format!("deleted topic {name} ({id})"));
+        Ok(DeletedTopic { id, name })
+    };
+    found.into_iter().map(delete).collect()
+}
+
+fn find(image: &Image, config: &NodeConfig, topic: &TopicRef) -> Result<TopicId, Refusal> {
+    match topic {
+        _ if !config.delete_topic_enable => refuse(
+            ResponseError::TopicDeletionDisabled,
+            "Topics cannot be deleted while the controller has delete.topic.enable=false.",
+        ),
+        TopicRef::Name(name) => match image.topic_named(name) {
+            Some(topic) => Ok(topic.id),
+            None => refuse(ResponseError::UnknownTopicOrPartition, "No topic has this name."),
+        },
+        TopicRef::Id(id) if image.topics.contains_key(id) => Ok(*id),
+        TopicRef::Id(_) => refuse(ResponseError::UnknownTopicId, "No topic has this id."),
     }
 }
 

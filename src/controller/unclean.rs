@@ -3,15 +3,16 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::{Controller, Draft};
 use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, PartitionId};
 use crate::metadata::{AbsentCopy, FeatureLevel, Image, LogEnd, Partition};
 
-/// Where the logs of leaderless partitions end. Replicas repeat this, so it is not replicated.
+/// Where the logs of leaderless partitions end. It is not in the metadata log, because replicas
+/// repeat their reports to every new controller.
 #[derive(Default)]
 pub(super) struct LogEnds(BTreeMap<(PartitionId, NodeId), (BrokerEpoch, LogEnd)>);
 
-/// No log changes while its partition has no leader, unless its process is replaced.
+/// Whether a report is still true. A log cannot change while its partition has no leader, unless
+/// its process is replaced.
 fn still_holds(image: &Image, node: NodeId, (epoch, log): &(BrokerEpoch, LogEnd)) -> bool {
     image.brokers.get(&node).is_some_and(|broker| broker.epoch == *epoch)
         && image.partition(log.partition).is_some_and(|partition| {
@@ -21,6 +22,24 @@ fn still_holds(image: &Image, node: NodeId, (epoch, log): &(BrokerEpoch, LogEnd)
 }
 
 impl LogEnds {
+    /// Takes one replica's report. Returns whether it says anything new.
+    pub fn note(
+        &mut self,
+        image: &Image,
+        node: NodeId,
+        epoch: BrokerEpoch,
+        logs: Vec<LogEnd>,
+    ) -> bool {
+        self.0.retain(|&(_, node), told| still_holds(image, node, told));
+        let mut has_changed = false;
+        for told in logs.into_iter().map(|log| (epoch, log)) {
+            if still_holds(image, node, &told) {
+                has_changed |= self.0.insert((told.1.partition, node), told) != Some(told);
+            }
+        }
+        has_changed
+    }
+
     /// `None` until all of `nodes` have reported.
     fn of(
         &self,
@@ -47,8 +66,8 @@ impl LogEnds {
         true
     }
 
-    /// Elects a leader if the last whole copies are back as older ones, as after a restore. It
-    /// waits for every replica, and for any directory that may only be unmounted.
+    /// Elects a leader if every complete replica has come back as an older copy of itself, as after
+    /// a restore. It waits for all replicas, and for any directory that may only be unmounted.
     pub fn elect_restored(
         &self,
         image: &Image,
@@ -66,7 +85,8 @@ impl LogEnds {
             return false;
         }
         let logs = self.of(image, id, partition.replicas.iter().copied()).unwrap_or_default();
-        // A later epoch may hold only what a leader that was behind took meanwhile.
+        // The high watermark counts before the epoch, because a later epoch may hold only records
+        // that an outdated leader accepted meanwhile.
         let committed = |log: &LogEnd| {
             (log.last_epoch >= Some(partition.unclean_epoch), log.high_watermark, log.last_epoch)
         };
@@ -78,7 +98,7 @@ impl LogEnds {
     }
 }
 
-/// Of equals, the first in replica order.
+/// The log with the highest rank. A tie goes to the first in replica order.
 fn best<'a, K: Ord>(
     logs: impl Iterator<Item = &'a (NodeId, LogEnd)>,
     rank: impl Fn(&LogEnd) -> K,
@@ -90,26 +110,4 @@ fn start_over_with(partition: &mut Partition, leader: NodeId) {
     (partition.leader, partition.isr) = (Some(leader), vec![leader]);
     partition.eligible.clear();
     partition.absent.clear();
-}
-
-impl Controller {
-    pub(super) fn note_log_ends(
-        &mut self,
-        draft: &mut Draft,
-        node: NodeId,
-        epoch: BrokerEpoch,
-        logs: Vec<LogEnd>,
-    ) {
-        let (image, known) = (draft.image(), &mut self.log_ends.0);
-        known.retain(|&(_, node), told| still_holds(image, node, told));
-        let mut has_news = false;
-        for told in logs.into_iter().map(|log| (epoch, log)) {
-            if still_holds(image, node, &told) {
-                has_news |= known.insert((told.1.partition, node), told) != Some(told);
-            }
-        }
-        if has_news {
-            self.review_partitions(draft, "its replicas said where their logs end");
-        }
-    }
 }

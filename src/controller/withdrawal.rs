@@ -1,4 +1,4 @@
-//! Replicas that ask the controller to do without them.
+//! Handles replicas' requests to be taken out of the ISR, or relieved as leader.
 
 use kafka_protocol::ResponseError;
 
@@ -57,7 +57,8 @@ fn withdraw_damaged(
     Ok(())
 }
 
-/// A leader with no room at all cannot store its own end, so it may never drain.
+/// Moves leadership off a full disk. A leader with no room at all cannot store its last appends, so
+/// it may never drain, and then asks to be replaced anyway.
 fn move_to_room(
     draft: &mut Draft,
     (node, successor): (NodeId, NodeId),
@@ -78,7 +79,8 @@ fn move_to_room(
     Ok(())
 }
 
-/// With no other replica that is known to be whole, the partition waits until all can be compared.
+/// Removes a leader that has lost committed records. If no other replica is known to be complete,
+/// the partition waits until all of them can be compared.
 fn depose(draft: &mut Draft, node: NodeId, id: PartitionId, mut partition: Partition) {
     let directory = draft.image().brokers[&node].directory;
     partition.disqualify(node);
@@ -88,8 +90,8 @@ fn depose(draft: &mut Draft, node: NodeId, id: PartitionId, mut partition: Parti
     draft.change_partition(id, next, &reason);
 }
 
-/// The successor has all that the leader has, so it is as fit to lead. If it has gone meanwhile, only
-/// the partition epoch rises, which tells the leader to go on.
+/// The successor has all that the leader has, so it is as fit to lead. If it has gone meanwhile,
+/// only the partition epoch rises, which tells the leader to go on.
 fn prefer_longer(
     draft: &mut Draft,
     (successor, epoch): (NodeId, BrokerEpoch),

@@ -13,7 +13,7 @@ use super::topic_changes::sides;
 
 /// The name of the one cluster resource.
 pub const CLUSTER_NAME: &str = "kafka-cluster";
-/// As a literal name or a host, it stands for all.
+/// As a literal resource name or as a host, this matches every one.
 pub const WILDCARD: &str = "*";
 
 /// A number of the protocol. In a filter, 1 matches all; an ACL holds one of the named ones.
@@ -50,7 +50,7 @@ codes!(Action {
 });
 
 impl Resource {
-    /// Whether `action` means anything on it.
+    /// Whether `action` applies to this kind of resource.
     pub fn takes(self, action: Action) -> bool {
         let bits = match self {
             Self::TOPIC => 0b1101_1111_1000,
@@ -62,7 +62,7 @@ impl Resource {
 }
 
 impl Pattern {
-    /// In a filter: every ACL that bears on the name.
+    /// In a filter: every ACL that applies to the name.
     pub const MATCH: Self = Self(2);
 }
 
@@ -211,7 +211,7 @@ impl Acls {
         }
     }
 
-    /// In order.
+    /// The ACLs that match, in sorted order.
     pub fn matching(&self, filter: &AclFilter) -> Vec<Acl> {
         self.search(filter).0
     }
@@ -238,7 +238,7 @@ impl Acls {
         (found, visits)
     }
 
-    /// It passes over all that the two share.
+    /// The ACLs that differ between the two sets. It skips all that they share.
     pub(super) fn changes_to(&self, new: &Self) -> Vec<GrantChange> {
         let (no_names, no_principals, no_rules) = Default::default();
         let mut changes = Vec::new();
@@ -278,7 +278,7 @@ impl Acls {
         let prefixed = self.by_name.get(&(resource, Pattern::PREFIXED));
         let exact = [name, WILDCARD].into_iter().filter_map(move |name| literal?.get(name));
         let mut longest = Some(name);
-        // Each look finds a prefix, or shows how much shorter the next one must be.
+        // Each lookup finds a prefix, or shows how much shorter the next one must be.
         let prefixes = std::iter::from_fn(move || {
             loop {
                 let bound = longest?;

@@ -40,9 +40,9 @@ impl fmt::Debug for Credential {
 /// How a quota names its user, or its client id.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum QuotaName {
-    /// All share it.
+    /// The quota does not tell them apart, so all share it.
     Unnamed,
-    /// Each has one, unless it is named elsewhere.
+    /// Each gets a quota of this size, unless it has one of its own.
     Default,
     Named(String),
 }
@@ -98,7 +98,7 @@ impl QuotaKind {
     }
 }
 
-/// `None` and `false` remove.
+/// Sets an entry, or removes it if the value is `None` or `false`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum GrantChange {
     Acl(Acl, bool),

@@ -1,13 +1,12 @@
-//! Which controllers made the metadata.
+//! The list of controller terms that made the metadata.
 //!
 //! A version number alone cannot show that the metadata was put back from an older copy, since the
 //! copy soon reaches the same numbers with other contents. Each controller therefore draws an id
 //! for its term, and a broker stores the id with the version that it has applied.
 
-use super::Image;
 use crate::ids::LeaderEpoch;
 
-/// A broker that has been away for more elections than this is taken on trust.
+/// Older terms are forgotten, so a broker that has missed more elections is accepted unchecked.
 const TERMS_MAX: usize = 256;
 
 /// Names one image among all that any copy of the metadata has had.
@@ -32,7 +31,7 @@ pub struct Recovery {
     pub leader_epoch: LeaderEpoch,
 }
 
-/// It is empty below feature level 2.
+/// The history is empty below feature level 2.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct History {
     /// Oldest first.
@@ -45,22 +44,17 @@ impl History {
         self.terms.push(term);
         self.terms.drain(..self.terms.len().saturating_sub(TERMS_MAX));
     }
-}
 
-impl Image {
-    pub fn position(&self) -> Option<Position> {
-        self.history.terms.last().map(|term| Position { term: term.id, version: self.version })
-    }
-
-    /// Whether a node that has applied the image at `applied` may go on with this one.
-    pub fn follows(&self, applied: Position) -> bool {
-        let History { terms, recovery } = &*self.history;
+    /// Whether the image at `applied` is an ancestor of this history's image at `version`, or an
+    /// operator has accepted that it is not.
+    pub(super) fn includes(&self, applied: Position, version: u64) -> bool {
+        let Self { terms, recovery } = self;
         if recovery.is_some_and(|recovery| applied.version < recovery.version) {
             return true;
         }
         match terms.iter().position(|term| term.id == applied.term) {
             Some(at) => {
-                applied.version <= terms.get(at + 1).map_or(self.version, |next| next.base_version)
+                applied.version <= terms.get(at + 1).map_or(version, |next| next.base_version)
             }
             None => terms.len() == TERMS_MAX && applied.version <= terms[0].base_version,
         }
@@ -72,6 +66,7 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
+    use crate::metadata::Image;
 
     fn next_term(image: &Image, id: u64, changes: u64) -> Image {
         let mut next = Image { version: image.version + changes, ..image.clone() };

@@ -7,7 +7,10 @@ use std::time::Duration;
 
 use imbl::OrdMap;
 
-use super::{ControllerAddress, FeatureLevel, Grants, History};
+use super::topic_changes::sides;
+use super::{
+    ControllerAddress, Delta, DeltaMismatch, FeatureLevel, Grants, History, Position, TopicChange,
+};
 use crate::config::{NodeConfig, Overrides, TopicDefaults};
 use crate::ids::{
     BrokerEpoch, ClusterId, DirectoryId, Lane, LeaderEpoch, NodeId, PartitionEpoch, PartitionId,
@@ -45,20 +48,21 @@ pub struct Image {
 pub type BrokerConfigs = BTreeMap<Option<NodeId>, Overrides>;
 
 impl Image {
-    /// What holds on `node` for topics that do not override it.
+    /// The settings on `node` of topics that do not override them.
     pub fn topic_defaults(&self, node: &NodeConfig) -> TopicDefaults {
         let configs = &self.broker_configs;
         node.topic_defaults.with_changes(configs.get(&None), configs.get(&Some(node.node_id)))
     }
 
-    /// What holds while no replication factor is set. It goes by who is up yet only where
-    /// topics can grow later, or a cluster's first topics would keep one replica.
+    /// The replication factor for topics when none is set. It depends on the brokers that have
+    /// registered so far only if topics can gain replicas later. Otherwise a cluster's first topics
+    /// would keep one replica for good.
     pub fn usual_replication_factor(&self, node: &NodeConfig) -> usize {
         if self.replicas_follow_brokers(node) {
             return self.brokers.len().clamp(1, DEFAULT_REPLICAS);
         }
         let named = node.voters.iter().filter_map(|voter| voter.id);
-        let mut voters = named.chain(self.controllers.iter().map(|seat| seat.node));
+        let mut voters = named.chain(self.controllers.iter().map(|it| it.node));
         let is_combined = node.is_broker
             && (node.is_controller || voters.any(|id| self.brokers.contains_key(&id)));
         if is_combined {
@@ -68,7 +72,8 @@ impl Image {
         }
     }
 
-    /// One voter says nothing of how many brokers there will be.
+    /// Whether topics with the default replication factor gain replicas as brokers join. They do
+    /// with a single voter, which gives no hint of how many brokers there will be.
     pub fn replicas_follow_brokers(&self, node: &NodeConfig) -> bool {
         self.feature_level >= FeatureLevel::V2 && self.voter_count(node) <= 1
     }
@@ -97,6 +102,61 @@ impl Image {
         self.status(node) == Some(BrokerStatus::Active)
     }
 
+    pub fn position(&self) -> Option<Position> {
+        self.history.terms.last().map(|term| Position { term: term.id, version: self.version })
+    }
+
+    /// Whether a node that has applied the image at `applied` may go on with this one.
+    pub fn follows(&self, applied: Position) -> bool {
+        self.history.includes(applied, self.version)
+    }
+
+    /// The topics that differ from `old`, in order of id. It skips all that the two images share,
+    /// so it is fast if this image was made from `old`.
+    pub fn topic_changes<'a>(&'a self, old: &'a Image) -> impl Iterator<Item = TopicChange<'a>> {
+        old.topics.diff(&self.topics).map(sides).map(|(&id, old, new)| TopicChange { id, old, new })
+    }
+
+    /// The image after `delta`. It shares every topic that the delta leaves alone.
+    pub fn apply(&self, delta: Delta) -> Result<Image, DeltaMismatch> {
+        if delta.base_version != self.version {
+            return Err(DeltaMismatch::Version { base: delta.base_version, current: self.version });
+        }
+        let mut image = self.clone();
+        image.version = delta.version;
+        image.cluster_id = delta.cluster_id;
+        image.feature_level = delta.feature_level;
+        image.next_producer_id = delta.next_producer_id;
+        image.brokers.retain(|id, _| !delta.removed_brokers.contains(id));
+        image.brokers.extend(delta.brokers.into_iter().map(|broker| (broker.id, broker)));
+        if let Some(configs) = delta.broker_configs {
+            image.broker_configs = configs;
+        }
+        if let Some(history) = delta.history {
+            image.history = history;
+        }
+        if let Some(versions) = delta.stored_versions {
+            image.stored_versions = versions;
+        }
+        if let Some(controllers) = delta.controllers {
+            image.controllers = controllers;
+        }
+        delta.grants.into_iter().for_each(|change| image.grants.apply(change));
+        for id in delta.removed_topics {
+            image.remove_topic(id);
+        }
+        for topic in delta.topics {
+            image.insert_topic(topic);
+        }
+        for (topic, partitions) in delta.partitions {
+            for (index, partition) in partitions {
+                let id = PartitionId { topic, index };
+                *image.partition_mut(id).ok_or(DeltaMismatch::Partition(id))? = partition;
+            }
+        }
+        Ok(image)
+    }
+
     /// Adds a topic, or replaces the one with its id.
     pub fn insert_topic(&mut self, topic: Arc<Topic>) {
         self.topic_ids.insert(topic.name.clone(), topic.id);
@@ -120,8 +180,8 @@ impl Image {
 pub struct Broker {
     pub id: NodeId,
     pub epoch: BrokerEpoch,
-    /// Drawn when the process started. A copy of the cluster may reach the same epoch, but not
-    /// this. It is 0 below feature level 2.
+    /// A random number drawn when the process started. A copy of the cluster may reach the same
+    /// epoch, but not the same incarnation. It is 0 below feature level 2.
     pub incarnation: u64,
     pub directory: DirectoryId,
     /// The version that its directory had applied when it registered, if it said.
@@ -163,7 +223,7 @@ impl Endpoint {
     }
 }
 
-/// Being `Eq` lets an `Arc` of it compare pointers first.
+/// A topic. It is `Eq` so that comparing two `Arc`s of it can stop at equal pointers.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Topic {
     pub id: TopicId,
@@ -216,7 +276,8 @@ pub struct Partition {
 pub struct AbsentCopy {
     pub node: NodeId,
     pub directory: DirectoryId,
-    /// It shows one of these as applied. An older copy shows less, and more once it has run.
+    /// The directory has stored one of these metadata versions as applied. An older copy of it has
+    /// a lower one, and a higher one once a broker has run on it.
     pub versions: Range<u64>,
 }
 

@@ -7,7 +7,8 @@ use crate::ids::{BrokerEpoch, NodeId, PartitionId};
 pub struct Registration {
     /// The controller sets its epoch, its status and what it copies from the fields below.
     pub broker: Broker,
-    /// Drawn when the process starts, so that its retry is not taken for a second process.
+    /// A random number drawn when the process starts, so that its retry is not taken for a
+    /// second process.
     pub incarnation: u64,
     /// Replicas that may have lost records which they had reported as stored.
     pub suspect_partitions: Vec<PartitionId>,

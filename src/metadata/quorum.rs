@@ -17,7 +17,7 @@ pub struct ControllerAddress {
 pub struct VoterChange {
     pub node: NodeId,
     pub directory: DirectoryId,
-    /// Or else removes.
+    /// Whether the voter is added. If false, it is removed.
     pub adds: bool,
 }
 
@@ -36,7 +36,7 @@ pub struct QuorumMember {
     pub node: NodeId,
     pub directory: DirectoryId,
     /// Known for a controller that has introduced itself.
-    pub seat: Option<ControllerAddress>,
+    pub advertised: Option<ControllerAddress>,
     pub is_voter: bool,
     /// How many entries it has. A broker has those that its image shows.
     pub log_end: Option<u64>,

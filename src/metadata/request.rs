@@ -69,7 +69,7 @@ pub enum Response {
     Outcomes(Vec<Result<(), Refusal>>),
 }
 
-/// A Kafka error code, and words that name the cause and the remedy.
+/// A Kafka error code, and a message that names the cause and the remedy.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Refusal {
     pub error: ResponseError,
@@ -160,11 +160,12 @@ pub struct IsrProposal {
     pub isr: Vec<(NodeId, BrokerEpoch)>,
     /// The leader has drained, so its successor may take over.
     pub hands_over: bool,
-    /// Why a replica withdraws. It means nothing in any other proposal.
+    /// Why a replica withdraws. Other proposals ignore it.
     pub cause: WithdrawalCause,
 }
 
-/// All but the first are a leader's, from feature level 2 on.
+/// Why a replica asks to be taken out. Only a leader gives a cause other than `Damage`, and only
+/// from feature level 2 on.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum WithdrawalCause {
     #[default]
@@ -178,8 +179,8 @@ pub enum WithdrawalCause {
 }
 
 impl IsrProposal {
-    /// With no members, it is a replica's request to do without it. `hands_over` then
-    /// says that a leader will not wait to drain.
+    /// A proposal with no members is a replica's request to be taken out. `hands_over` then says
+    /// that a leader will not wait to drain.
     pub fn is_withdrawal(&self) -> bool {
         self.isr.is_empty()
     }
@@ -221,13 +222,13 @@ pub struct Unanswered;
 
 pub type OnAnswer = Box<dyn FnOnce(Result<Response, Unanswered>) + Send>;
 
-/// A broker's way to the controller, usable from any thread.
+/// A broker's connection to the controller, usable from any thread.
 pub trait ControllerLink: Send + Sync {
     /// Sends `request` without blocking, and calls `on_answer` exactly once, from any thread.
     /// Before an answer, the [`ImageSink`] has been given an image that shows its effect.
     fn submit(&self, request: Request, timeout: Duration, on_answer: OnAnswer);
 
-    /// This shard and its disk are working. Heartbeats stop when one has not said so for long.
+    /// Reports that this shard and its disk are working. Heartbeats stop if a shard stops calling.
     fn pulse(&self, shard: usize);
 
     /// A connection to an active broker has broken, so its process may have died.

@@ -16,14 +16,6 @@ pub struct TopicChange<'a> {
     pub new: Option<&'a Arc<Topic>>,
 }
 
-impl Image {
-    /// In order of id. It passes over all that the two images share, so `old` may be any image,
-    /// but should be one that this was made from.
-    pub fn topic_changes<'a>(&'a self, old: &'a Image) -> impl Iterator<Item = TopicChange<'a>> {
-        old.topics.diff(&self.topics).map(sides).map(|(&id, old, new)| TopicChange { id, old, new })
-    }
-}
-
 /// The key, with its old and its new value.
 pub(super) fn sides<'a, K, V>(
     item: DiffItem<'a, 'a, K, V>,

@@ -11,6 +11,7 @@ use super::node::{LocalNode, Phase, State};
 use super::survey::Survey;
 use crate::client::Connection;
 use crate::client::health::{self, BrokerReport, BrokerState, Facts, Replication, Verdict};
+use crate::client::nodes::broker_report;
 use crate::ids::NodeId;
 use crate::metadata::{Broker, BrokerStatus, Image, Partition, QuorumStatus};
 use crate::shard::Shard;
@@ -115,7 +116,8 @@ impl HealthChecker {
         let Some((address, identity)) = self.node.address_of(broker) else {
             return Ok(unreachable("it lacks this node's inter-broker listener"));
         };
-        let ask = move || Connection::open(&address, &identity).and_then(|mut it| it.report());
+        let ask =
+            move || Connection::open(&address, &identity).and_then(|mut it| broker_report(&mut it));
         let survey = self.broker_surveys().entry(broker.id).or_default().clone();
         let state = survey.findings(REPORT_USABLE_FOR, move || ask().into()).await;
         Ok(state.map_or_else(|| unreachable("it did not answer in time"), Arc::unwrap_or_clone))

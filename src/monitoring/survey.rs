@@ -12,7 +12,7 @@ use uuid::Uuid;
 
 use super::node::LocalNode;
 use crate::client::Client;
-use crate::client::survey::GroupSummary;
+use crate::client::survey::{GroupSummary, survey_groups};
 use crate::coordinator::group::OFFSETS_TOPIC;
 use crate::ids::{NodeId, PartitionId, TopicId};
 
@@ -124,12 +124,13 @@ fn ask_each(client: &mut Client, brokers: &[NodeId], wants_lags: bool) -> Findin
     let mut findings = Findings::default();
     for node in brokers {
         let mut ask = || {
-            let lags = if wants_lags { client.partition_lags(node.0)? } else { Vec::new() };
+            let lags =
+                if wants_lags { client.node_admin().partition_lags(node.0)? } else { Vec::new() };
             for (topic, index, records) in lags {
                 let id = PartitionId { topic: TopicId(Uuid::from_u128(topic)), index };
                 findings.follower_lags.insert(id, records);
             }
-            client.survey_groups(node.0)
+            survey_groups(client, node.0)
         };
         match ask() {
             Ok(groups) => findings.groups.extend(groups),

@@ -1,17 +1,17 @@
-//! What is said on a controller listener, to and from `schemas/control.fbs`.
+//! The messages of a controller listener, and their codec for `schemas/control.fbs`.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
-use flatbuffers::{UnionWIPOffset, WIPOffset};
+use flatbuffers::{UnionWIPOffset, Vector, WIPOffset};
 use uuid::Uuid;
 
 use super::flat::{self, Builder, Malformed, body};
 use super::generated::control_generated as fb;
 use super::metadata::{
-    decode_broker, decode_delta, decode_seat, decode_seats, encode_broker, encode_delta,
-    encode_seat, encode_seats,
+    decode_broker, decode_controller, decode_controllers, decode_delta, encode_broker,
+    encode_controller, encode_controllers, encode_delta,
 };
 use super::requests;
 use crate::ids::{BrokerEpoch, ClusterId, NodeId, PartitionId, TopicId};
@@ -29,7 +29,7 @@ pub enum Message {
         member: u64,
         is_empty: bool,
         cluster: Option<ClusterId>,
-        seats: Vec<ControllerAddress>,
+        controllers: Vec<ControllerAddress>,
         log: LogSummary,
     },
     Consult(FailoverReason),
@@ -40,12 +40,12 @@ pub enum Message {
     },
     OpenRaft {
         member: u64,
-        seat: Option<ControllerAddress>,
+        advertised: Option<ControllerAddress>,
     },
     Join {
         member: u64,
         cluster: Option<ClusterId>,
-        seat: Option<ControllerAddress>,
+        advertised: Option<ControllerAddress>,
         has_log: bool,
     },
     JoinAnswer {
@@ -97,6 +97,8 @@ pub enum FailoverReason {
     Silent,
 }
 
+flat::stored_versions_codec!();
+
 pub(super) type Body = (fb::Body, WIPOffset<UnionWIPOffset>);
 
 impl Message {
@@ -118,44 +120,49 @@ impl Message {
     fn write_body(&self, b: &mut Builder) -> Body {
         match self {
             Message::Identify => body!(b, Identify(fb::IdentifyArgs {})),
-            &Message::Identity { member, is_empty, cluster, ref seats, ref log } => {
-                let seats = Some(b.create_vector(&encode_seats(seats)));
+            &Message::Identity { member, is_empty, cluster, ref controllers, ref log } => {
+                let controllers = Some(b.create_vector(&encode_controllers(controllers)));
                 let cluster = cluster.map(|id| write_uuid(id.0));
                 let last =
                     log.last.map(|(term, leader, index)| fb::LogId::new(term, leader, index));
-                let stored = log.stored_versions.iter();
-                let stored = stored.map(|(node, &version)| fb::StoredVersion::new(version, node.0));
                 let args = fb::IdentityArgs {
                     member,
                     is_empty,
                     cluster: cluster.as_ref(),
-                    seats,
+                    controllers,
                     last_log: last.as_ref(),
-                    stored_versions: Some(b.create_vector_from_iter(stored)),
+                    stored_versions: Some(write_stored_versions(b, &log.stored_versions)),
                     recovered_version: log.recovered_version,
                     version: log.version,
                 };
                 body!(b, Identity(args))
             }
-            Message::Consult(grounds) => {
-                let grounds = match grounds {
+            Message::Consult(reason) => {
+                let reason = match reason {
                     FailoverReason::Gone => fb::FailoverReason::Gone,
                     FailoverReason::Silent => fb::FailoverReason::Silent,
                 };
-                body!(b, Consult(fb::ConsultArgs { grounds }))
+                body!(b, Consult(fb::ConsultArgs { reason }))
             }
             &Message::Opinion { member, lost_term, last_index } => {
                 body!(b, Opinion(fb::OpinionArgs { member, lost_term, last_index }))
             }
             &Message::Outlook { is_settled } => body!(b, Outlook(fb::OutlookArgs { is_settled })),
-            &Message::OpenRaft { member, ref seat } => {
-                let seat = seat.as_ref().map(|seat| b.create_vector(&encode_seat(seat)));
-                body!(b, OpenRaft(fb::OpenRaftArgs { member, seat }))
+            &Message::OpenRaft { member, ref advertised } => {
+                let advertised = advertised
+                    .as_ref()
+                    .map(|advertised| b.create_vector(&encode_controller(advertised)));
+                body!(b, OpenRaft(fb::OpenRaftArgs { member, advertised }))
             }
-            &Message::Join { member, cluster, ref seat, has_log } => {
-                let seat = seat.as_ref().map(|seat| b.create_vector(&encode_seat(seat)));
+            &Message::Join { member, cluster, ref advertised, has_log } => {
+                let advertised = advertised
+                    .as_ref()
+                    .map(|advertised| b.create_vector(&encode_controller(advertised)));
                 let cluster = cluster.map(|id| write_uuid(id.0));
-                body!(b, Join(fb::JoinArgs { member, cluster: cluster.as_ref(), seat, has_log }))
+                body!(
+                    b,
+                    Join(fb::JoinArgs { member, cluster: cluster.as_ref(), advertised, has_log })
+                )
             }
             &Message::JoinAnswer { cluster, ref refusal, is_waiting, version } => {
                 let refusal = refusal.as_ref().map(|text| b.create_string(text));
@@ -203,7 +210,7 @@ impl Message {
         Ok(Self::decode_with_level(bytes)?.0)
     }
 
-    /// With the highest feature level that the sender reads.
+    /// Also returns the highest feature level that the sender reads.
     pub fn decode_with_level(bytes: &[u8]) -> Result<(Message, FeatureLevel), Malformed> {
         let envelope = flat::read::<fb::Envelope>(bytes)?;
         Ok((Self::read_body(envelope)?, FeatureLevel(envelope.feature_level())))
@@ -214,17 +221,24 @@ impl Message {
             Message::Identify
         } else if let Some(m) = e.body_as_identity() {
             let cluster = m.cluster().map(read_uuid).map(ClusterId);
-            let seats = m.seats().map_or(Ok(Vec::new()), |seats| decode_seats(seats.bytes()))?;
-            let stored = m.stored_versions().into_iter().flatten();
+            let controllers = m
+                .controllers()
+                .map_or(Ok(Vec::new()), |controllers| decode_controllers(controllers.bytes()))?;
             let log = LogSummary {
                 last: m.last_log().map(|id| (id.term(), id.leader(), id.index())),
-                stored_versions: stored.map(|it| (NodeId(it.node()), it.version())).collect(),
+                stored_versions: m.stored_versions().map(read_stored_versions).unwrap_or_default(),
                 recovered_version: m.recovered_version(),
                 version: m.version(),
             };
-            Message::Identity { member: m.member(), is_empty: m.is_empty(), cluster, seats, log }
+            Message::Identity {
+                member: m.member(),
+                is_empty: m.is_empty(),
+                cluster,
+                controllers,
+                log,
+            }
         } else if let Some(m) = e.body_as_consult() {
-            Message::Consult(match m.grounds() {
+            Message::Consult(match m.reason() {
                 fb::FailoverReason::Silent => FailoverReason::Silent,
                 _ => FailoverReason::Gone,
             })
@@ -234,12 +248,18 @@ impl Message {
         } else if let Some(m) = e.body_as_outlook() {
             Message::Outlook { is_settled: m.is_settled() }
         } else if let Some(m) = e.body_as_open_raft() {
-            let seat = m.seat().map(|seat| decode_seat(seat.bytes())).transpose()?;
-            Message::OpenRaft { member: m.member(), seat }
+            let advertised = m
+                .advertised()
+                .map(|advertised| decode_controller(advertised.bytes()))
+                .transpose()?;
+            Message::OpenRaft { member: m.member(), advertised }
         } else if let Some(m) = e.body_as_join() {
             let cluster = m.cluster().map(read_uuid).map(ClusterId);
-            let seat = m.seat().map(|seat| decode_seat(seat.bytes())).transpose()?;
-            Message::Join { member: m.member(), cluster, seat, has_log: m.has_log() }
+            let advertised = m
+                .advertised()
+                .map(|advertised| decode_controller(advertised.bytes()))
+                .transpose()?;
+            Message::Join { member: m.member(), cluster, advertised, has_log: m.has_log() }
         } else if let Some(m) = e.body_as_join_answer() {
             let refusal = m.refusal().map(str::to_owned);
             Message::JoinAnswer {

@@ -67,3 +67,22 @@ macro_rules! body {
     }};
 }
 pub(crate) use body;
+
+/// Defines the codec for a list of brokers' stored versions. It is a macro because two schemas
+/// declare `StoredVersion`, and each has its own generated type in the caller's `fb` module.
+macro_rules! stored_versions_codec {
+    () => {
+        fn write_stored_versions(
+            b: &mut Builder,
+            versions: &BTreeMap<NodeId, u64>,
+        ) -> WIPOffset<Vector<'static, fb::StoredVersion>> {
+            let each = versions.iter().map(|(node, &at)| fb::StoredVersion::new(at, node.0));
+            b.create_vector_from_iter(each)
+        }
+
+        fn read_stored_versions(all: Vector<fb::StoredVersion>) -> BTreeMap<NodeId, u64> {
+            all.iter().map(|it| (NodeId(it.node()), it.version())).collect()
+        }
+    };
+}
+pub(crate) use stored_versions_codec;

@@ -119,7 +119,7 @@ fn changes(records: Vec<Record>) -> Vec<GrantChange> {
     records.into_iter().map(GrantChange::from).collect()
 }
 
-/// Takes the oldest version that holds the whole change.
+/// Uses the oldest variant that can hold the whole change, so that older nodes can read it.
 impl From<GrantChange> for Record {
     fn from(change: GrantChange) -> Self {
         match change {

@@ -19,7 +19,7 @@ use crate::metadata::{
     Partition, Reassignment, Recovery, Term, TooOld, Topic,
 };
 
-/// More cores than Linux supports.
+/// Bounds a decoded broker's shard count. It is more cores than Linux supports.
 const SHARD_COUNT_MAX: u32 = 8192;
 
 pub fn encode_delta(delta: &Delta) -> Bytes {
@@ -32,14 +32,16 @@ pub fn encode_delta(delta: &Delta) -> Bytes {
             feature_level: delta.feature_level.0,
             next_producer_id: delta.next_producer_id,
             brokers: Some(tables(b, &delta.brokers, |b, broker| write_broker(b, broker))),
-            controllers: delta.controllers.as_ref().map(|seats| tables(b, seats, write_seat)),
+            controllers: delta
+                .controllers
+                .as_ref()
+                .map(|controllers| tables(b, controllers, write_controller)),
             grants: (!delta.grants.is_empty()).then(|| grants::write_changes(b, &delta.grants)),
             history: delta.history.as_ref().map(|history| write_history(b, history)),
-            stored_versions: delta.stored_versions.as_ref().map(|all| {
-                let each =
-                    all.iter().map(|(node, &version)| fb::StoredVersion::new(version, node.0));
-                b.create_vector_from_iter(each)
-            }),
+            stored_versions: delta
+                .stored_versions
+                .as_ref()
+                .map(|all| write_stored_versions(b, all)),
             removed_brokers: Some(write_nodes(b, &delta.removed_brokers)),
             removed_topics: Some(b.create_vector_from_iter(removed)),
             topics: Some(tables(b, &delta.topics, |b, topic| write_topic(b, topic))),
@@ -65,7 +67,7 @@ pub fn encode_delta(delta: &Delta) -> Bytes {
 pub fn decode_delta(bytes: &[u8]) -> Result<Delta, Malformed> {
     let delta = flat::read::<fb::Delta>(bytes)?;
     let feature_level = FeatureLevel(delta.feature_level());
-    // Fields that this release does not know would be dropped without a trace.
+    // A newer level may have fields that this release would silently drop.
     TooOld::check(feature_level, FeatureLevel::LATEST)?;
     let brokers = delta.brokers().iter().map(|broker| read_broker(broker).map(Arc::new));
     let changed = |topic: fb::ChangedPartitions| {
@@ -79,10 +81,12 @@ pub fn decode_delta(bytes: &[u8]) -> Result<Delta, Malformed> {
         feature_level,
         next_producer_id: delta.next_producer_id(),
         brokers: brokers.collect::<Result<_, _>>()?,
-        controllers: delta.controllers().map(|seats| seats.iter().map(read_seat).collect()),
+        controllers: delta
+            .controllers()
+            .map(|controllers| controllers.iter().map(read_controller).collect()),
         grants: delta.grants().map(grants::read_changes).transpose()?.unwrap_or_default(),
         history: delta.history().map(|history| Arc::new(read_history(history))),
-        stored_versions: read_stored_versions(delta),
+        stored_versions: delta.stored_versions().map(read_stored_versions),
         removed_brokers: delta.removed_brokers().map(read_nodes).unwrap_or_default(),
         broker_configs: delta.broker_configs().map(|all| {
             let each = all.iter().map(|c| (c.broker().map(NodeId), read_settings(c.configs())));
@@ -99,19 +103,17 @@ pub fn delta_level(bytes: &[u8]) -> Result<FeatureLevel, Malformed> {
     Ok(FeatureLevel(flat::read::<fb::Delta>(bytes)?.feature_level()))
 }
 
-/// Without decoding the rest.
+/// The version of an encoded delta, read without decoding the rest.
 pub fn delta_version(bytes: &[u8]) -> Result<u64, Malformed> {
     flat::read::<fb::Delta>(bytes).map(|delta| delta.version())
 }
 
-/// Likewise.
+/// The brokers' stored versions in an encoded delta, read without decoding the rest.
 pub fn delta_stored_versions(bytes: &[u8]) -> Result<Option<BTreeMap<NodeId, u64>>, Malformed> {
-    flat::read::<fb::Delta>(bytes).map(read_stored_versions)
+    Ok(flat::read::<fb::Delta>(bytes)?.stored_versions().map(read_stored_versions))
 }
 
-fn read_stored_versions(delta: fb::Delta) -> Option<BTreeMap<NodeId, u64>> {
-    Some(delta.stored_versions()?.iter().map(|it| (NodeId(it.node()), it.version())).collect())
-}
+flat::stored_versions_codec!();
 
 fn write_history(b: &mut Builder, history: &History) -> WIPOffset<fb::History<'static>> {
     let terms = history.terms.iter().map(|term| fb::Term::new(term.id, term.base_version));
@@ -140,43 +142,43 @@ pub(super) fn decode_broker(bytes: &[u8]) -> Result<Broker, Malformed> {
     read_broker(flat::read::<fb::Broker>(bytes)?)
 }
 
-pub fn encode_seat(seat: &ControllerAddress) -> Bytes {
-    flat::write(|b| write_seat(b, seat))
+pub fn encode_controller(advertised: &ControllerAddress) -> Bytes {
+    flat::write(|b| write_controller(b, advertised))
 }
 
-pub fn decode_seat(bytes: &[u8]) -> Result<ControllerAddress, Malformed> {
-    flat::read::<fb::ControllerAddress>(bytes).map(read_seat)
+pub fn decode_controller(bytes: &[u8]) -> Result<ControllerAddress, Malformed> {
+    flat::read::<fb::ControllerAddress>(bytes).map(read_controller)
 }
 
-pub(super) fn encode_seats(seats: &[ControllerAddress]) -> Bytes {
+pub(super) fn encode_controllers(controllers: &[ControllerAddress]) -> Bytes {
     flat::write(|b| {
-        let seats = Some(tables(b, seats, write_seat));
-        fb::Seats::create(b, &fb::SeatsArgs { seats })
+        let controllers = Some(tables(b, controllers, write_controller));
+        fb::Controllers::create(b, &fb::ControllersArgs { controllers })
     })
 }
 
-pub(super) fn decode_seats(bytes: &[u8]) -> Result<Vec<ControllerAddress>, Malformed> {
-    Ok(flat::read::<fb::Seats>(bytes)?.seats().iter().map(read_seat).collect())
+pub(super) fn decode_controllers(bytes: &[u8]) -> Result<Vec<ControllerAddress>, Malformed> {
+    Ok(flat::read::<fb::Controllers>(bytes)?.controllers().iter().map(read_controller).collect())
 }
 
-fn write_seat(
+fn write_controller(
     b: &mut Builder,
-    seat: &ControllerAddress,
+    advertised: &ControllerAddress,
 ) -> WIPOffset<fb::ControllerAddress<'static>> {
-    let directory = Some(&write_uuid(seat.directory.0));
-    let endpoint = Some(write_endpoint(b, &seat.endpoint));
+    let directory = Some(&write_uuid(advertised.directory.0));
+    let endpoint = Some(write_endpoint(b, &advertised.endpoint));
     fb::ControllerAddress::create(
         b,
-        &fb::ControllerAddressArgs { node: seat.node.0, directory, endpoint },
+        &fb::ControllerAddressArgs { node: advertised.node.0, directory, endpoint },
     )
 }
 
-fn read_seat(seat: fb::ControllerAddress) -> ControllerAddress {
-    let directory = DirectoryId(read_uuid(seat.directory()));
+fn read_controller(advertised: fb::ControllerAddress) -> ControllerAddress {
+    let directory = DirectoryId(read_uuid(advertised.directory()));
     ControllerAddress {
-        node: NodeId(seat.node()),
+        node: NodeId(advertised.node()),
         directory,
-        endpoint: read_endpoint(seat.endpoint()),
+        endpoint: read_endpoint(advertised.endpoint()),
     }
 }
 

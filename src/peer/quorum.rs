@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::control::{Body, read_uuid, write_uuid};
 use super::flat::{Builder, body, tables};
 use super::generated::control_generated as fb;
-use super::metadata::{decode_seat, encode_seat};
+use super::metadata::{decode_controller, encode_controller};
 use crate::ids::{DirectoryId, NodeId};
 use crate::metadata::{QuorumMember, QuorumStatus};
 
@@ -14,7 +14,10 @@ pub(super) fn write_status(b: &mut Builder, status: &QuorumStatus) -> Body {
         let args = fb::QuorumMemberArgs {
             node: member.node.0,
             directory: Some(&write_uuid(member.directory.0)),
-            seat: member.seat.as_ref().map(|seat| b.create_vector(&encode_seat(seat))),
+            advertised: member
+                .advertised
+                .as_ref()
+                .map(|advertised| b.create_vector(&encode_controller(advertised))),
             is_voter: member.is_voter,
             log_end: member.log_end,
             silence_ms: member.silence.map(|silence| silence.as_millis() as u64),
@@ -30,7 +33,11 @@ pub(super) fn read_status(status: fb::QuorumAnswer) -> Option<QuorumStatus> {
         Some(QuorumMember {
             node: NodeId(member.node()),
             directory: DirectoryId(read_uuid(member.directory())),
-            seat: member.seat().map(|seat| decode_seat(seat.bytes())).transpose().ok()?,
+            advertised: member
+                .advertised()
+                .map(|advertised| decode_controller(advertised.bytes()))
+                .transpose()
+                .ok()?,
             is_voter: member.is_voter(),
             log_end: member.log_end(),
             silence: member.silence_ms().map(Duration::from_millis),

@@ -98,8 +98,7 @@ impl Address {
     pub async fn identify(&self, security: &Security) -> Result<Identity> {
         let answer = self.call(security, &Message::Identify, IDENTIFY_TIMEOUT).await;
         let (connection, answer) = answer.with_context(|| format!("cannot reach {self}"))?;
-        let Message::Identity { member, is_empty, cluster, seats: controllers, log } = answer
-        else {
+        let Message::Identity { member, is_empty, cluster, controllers, log } = answer else {
             bail!("{self} is no controller")
         };
         let member = MemberId(member);

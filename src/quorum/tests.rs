@@ -566,7 +566,8 @@ fn a_wiped_first_node_that_names_only_itself_joins_the_cluster_that_calls_it() {
     nodes[0].await_ready();
     assert_eq!(nodes[0].image().cluster_id, nodes[1].image().cluster_id);
     nodes[0].await_image(|image| {
-        image.controllers.len() == 3 && image.controllers.iter().all(|seat| seat.directory != old)
+        image.controllers.len() == 3
+            && image.controllers.iter().all(|advertised| advertised.directory != old)
     });
 }
 
@@ -598,7 +599,7 @@ fn the_active_controller_can_be_removed_and_stays_out_until_it_is_added() {
     nodes[leaving].kill();
     nodes[leaving].start();
     let is_candidate = |status: QuorumStatus| {
-        status.members.iter().any(|member| !member.is_voter && member.seat.is_some())
+        status.members.iter().any(|member| !member.is_voter && member.advertised.is_some())
     };
     nodes[other].await_image(|_| is_candidate(nodes[other].quorum()));
     assert_eq!(nodes[other].try_change(&nodes[leaving], false), Err(ResponseError::VoterNotFound));

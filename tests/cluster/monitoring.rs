@@ -95,7 +95,7 @@ fn a_replica_that_is_being_added_is_no_fault() {
     cluster.create_topic_on("orders", &[1], &[]);
     cluster.stop(2);
     let mut client = Client::connect(&cluster.bootstrap_servers(), Default::default()).unwrap();
-    client.reassign(&[(&("orders".into(), 0), &[1, 2])]).unwrap();
+    client.partition_admin().reassign(&[(&("orders".into(), 0), &[1, 2])]).unwrap();
     let address = address(&mut cluster, 1);
     let row = r#"<span class="good">healthy</span></td><td>1</td><td>1, 2</td><td>1</td>"#;
     wait_until("the page shows the move", || get(&address, "/?topic=orders").1.contains(row));
@@ -126,9 +126,9 @@ fn the_page_shows_total_lag_and_cuts_off_only_what_is_least_behind() {
     let mut client = Client::connect(&cluster.bootstrap_servers(), Default::default()).unwrap();
     let offsets = |e, f| topics.map(|topic| (topic.into(), 0)).into_iter().zip([9, 9, 9, 9, e, f]);
     for group in 0..204 {
-        client.commit(&format!("group-{group}"), &offsets(9, 9).collect()).unwrap();
+        client.group_admin().commit(&format!("group-{group}"), &offsets(9, 9).collect()).unwrap();
     }
-    client.commit("last", &offsets(7, 2).collect()).unwrap();
+    client.group_admin().commit("last", &offsets(7, 2).collect()).unwrap();
 
     let address = address(&mut cluster, 1);
     let page = wait_for("the page has the groups", || {

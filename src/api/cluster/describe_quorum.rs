@@ -66,14 +66,15 @@ fn describe(status: &QuorumStatus, version: i16, now_ms: i64) -> DescribeQuorumR
     let topic = TopicData::default()
         .with_topic_name(TopicName(METADATA_TOPIC.into()))
         .with_partitions(vec![partition]);
-    let mut seats: Vec<_> = status.members.iter().filter_map(|it| it.seat.as_ref()).collect();
-    seats.dedup_by_key(|seat| seat.node);
-    let nodes = seats.into_iter().filter(|_| version >= 2).map(|seat| {
+    let mut controllers: Vec<_> =
+        status.members.iter().filter_map(|it| it.advertised.as_ref()).collect();
+    controllers.dedup_by_key(|advertised| advertised.node);
+    let nodes = controllers.into_iter().filter(|_| version >= 2).map(|advertised| {
         let listener = Listener::default()
-            .with_name(seat.endpoint.listener.clone().into())
-            .with_host(seat.endpoint.host.clone().into())
-            .with_port(seat.endpoint.port);
-        Node::default().with_node_id(BrokerId(seat.node.0)).with_listeners(vec![listener])
+            .with_name(advertised.endpoint.listener.clone().into())
+            .with_host(advertised.endpoint.host.clone().into())
+            .with_port(advertised.endpoint.port);
+        Node::default().with_node_id(BrokerId(advertised.node.0)).with_listeners(vec![listener])
     });
     DescribeQuorumResponse::default().with_topics(vec![topic]).with_nodes(nodes.collect())
 }

@@ -268,7 +268,7 @@ fn load(
     if created
         && args.topic.is_none()
         && !is_local
-        && let Err(error) = client.delete_topic(&wanted.name)
+        && let Err(error) = client.topic_admin().delete_topic(&wanted.name)
     {
         bar.suspend(|| tool::note(format_args!("warning: {} is left: {error}", wanted.name)));
     }

@@ -28,7 +28,7 @@ pub fn await_brokers(client: &mut Client, count: usize) -> Result<()> {
 /// Creates the topic and returns true, or finds one that is just as asked for.
 pub fn create_or_reuse(client: &mut Client, wanted: &NewTopic) -> Result<bool> {
     let name = &wanted.name;
-    match client.create_topic(wanted) {
+    match client.topic_admin().create_topic(wanted) {
         Err(error) if error.code() == Some(ResponseError::TopicAlreadyExists) => {}
         outcome => return Ok(outcome.map(|_| true)?),
     }
@@ -40,7 +40,8 @@ pub fn create_or_reuse(client: &mut Client, wanted: &NewTopic) -> Result<bool> {
         "topic {name} exists with {partitions} partitions of {replicas} replicas, which this \
          workload does not ask for: name another --topic"
     );
-    let settings = client.topic_settings(&[name])?.into_values().next().unwrap_or_default();
+    let settings =
+        client.topic_admin().topic_settings(&[name])?.into_values().next().unwrap_or_default();
     for (key, value) in &wanted.configs {
         ensure!(
             settings.get(key).is_some_and(|setting| setting.value == *value),
@@ -72,7 +73,7 @@ pub fn await_ready(client: &mut Client, name: &str) -> Result<(Topic, Vec<i64>)>
             .try_for_each(|partition| topic.leader(partition.index).map(drop))?;
         let mut ends = Vec::new();
         for (leader, led) in topic.by_leader() {
-            ends.extend(client.offsets(&topic, leader, &led, LogEnd::Latest)?);
+            ends.extend(client.topic_admin().offsets(&topic, leader, &led, LogEnd::Latest)?);
         }
         ends.sort_unstable();
         Ok((topic, ends.into_iter().map(|(_, offset)| offset).collect()))

@@ -36,7 +36,7 @@ pub fn add(args: &Args) -> Result<()> {
             ),
         }
     };
-    client.add_voter(&controller)?;
+    client.node_admin().add_voter(&controller)?;
     report(&mut client, args, "is a voter")
 }
 
@@ -49,12 +49,12 @@ pub fn remove(args: &Args) -> Result<()> {
             tool::commas(known.iter().map(|c| c.id))
         )
     })?;
-    client.remove_voter(controller)?;
+    client.node_admin().remove_voter(controller)?;
     report(&mut client, args, "has no vote")
 }
 
 fn all(client: &mut Client) -> Result<Vec<Controller>> {
-    Ok(Backoff::new(PATIENCE).retry(|| client.quorum())?.controllers)
+    Ok(Backoff::new(PATIENCE).retry(|| client.node_admin().quorum())?.controllers)
 }
 
 pub fn voters(client: &mut Client) -> Result<Vec<Controller>> {

@@ -42,10 +42,10 @@ pub fn run(args: &Args) -> Result<()> {
             plan.moves.append(&mut rest.moves);
         }
         if let Some(own_voter) = own_voter {
-            client.remove_voter(own_voter)?;
+            client.node_admin().remove_voter(own_voter)?;
             controllers::advise(&controllers::voters(&mut client)?);
         }
-        client.unregister_broker(id)?;
+        client.node_admin().unregister_broker(id)?;
     }
     match (args.common.json, args.dry_run) {
         (true, _) => tool::print_json(&plan),

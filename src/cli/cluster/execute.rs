@@ -31,6 +31,7 @@ pub fn execute(client: &mut Client, plan: &mut Plan, throttle_args: &ThrottleArg
     }
     let targets: Vec<_> = plan.moves.iter().map(|it| (&it.name, &it.to[..])).collect();
     let layout = client
+        .partition_admin()
         .reassign(&targets)
         .map_err(Into::into)
         .and_then(|()| await_moves(client, &plan.moves))
@@ -46,7 +47,7 @@ pub fn execute(client: &mut Client, plan: &mut Plan, throttle_args: &ThrottleArg
         state.is_some_and(|state| state.leader != state.replicas.first().copied())
     };
     let misplaced: Vec<_> = plan.elections.iter().filter(is_misplaced).collect();
-    let elected = client.elect_preferred(&misplaced);
+    let elected = client.partition_admin().elect_preferred(&misplaced);
     elected.context("every replica has moved, but not every leader")?;
     plan.executed = true;
     Ok(())

@@ -13,7 +13,7 @@ use super::layout::{Layout, PartitionPlacement};
 use crate::cli::table::Table;
 use crate::cli::tool;
 use crate::client::health::{self, BrokerState, Facts, Replication, Verdict};
-use crate::client::nodes::{Broker, Controller, Quorum};
+use crate::client::nodes::{Broker, Controller, Quorum, broker_report};
 use crate::client::{Client, Partition};
 use crate::wire::lag::Lags;
 
@@ -80,7 +80,7 @@ pub fn run(args: &Args) -> Result<()> {
 fn examine(client: &mut Client, slow_ms: u32) -> Result<Report> {
     let layout = Layout::read(client)?;
     let min_isrs = min_isrs(client, &layout)?;
-    let (quorum, brokers) = (client.quorum(), broker_states(client, &layout));
+    let (quorum, brokers) = (client.node_admin().quorum(), broker_states(client, &layout));
     let down_voters = match &quorum {
         Ok(quorum) => {
             let down = quorum.controllers.iter().filter(|it| role(it, quorum) == "down");
@@ -124,7 +124,7 @@ fn examine(client: &mut Client, slow_ms: u32) -> Result<Report> {
 fn min_isrs(client: &mut Client, layout: &Layout) -> Result<BTreeMap<String, usize>> {
     let short = layout.partitions.iter().filter(|(_, it)| it.state.isr.len() < it.original().len());
     let topics: BTreeSet<_> = short.map(|((topic, _), _)| &topic[..]).collect();
-    let topics = client.topic_settings(&Vec::from_iter(topics))?.into_iter();
+    let topics = client.topic_admin().topic_settings(&Vec::from_iter(topics))?.into_iter();
     let min_isrs = topics.filter_map(|(topic, settings)| {
         Some((topic, settings.get("min.insync.replicas")?.value.parse().ok()?))
     });
@@ -135,7 +135,7 @@ fn min_isrs(client: &mut Client, layout: &Layout) -> Result<BTreeMap<String, usi
 fn broker_states(client: &Client, layout: &Layout) -> BTreeMap<i32, BrokerState> {
     let ask = |broker: &Broker| match broker.is_fenced {
         true => BrokerState::Fenced,
-        false => client.open(broker.id).and_then(|mut it| it.report()).into(),
+        false => client.open(broker.id).and_then(|mut it| broker_report(&mut it)).into(),
     };
     thread::scope(|scope| {
         let asked = layout.brokers.iter().map(|it| (it.id, scope.spawn(move || ask(it))));

@@ -89,11 +89,11 @@ pub struct Plan {
 
 impl Layout {
     pub fn read(client: &mut Client) -> Result<Self> {
-        let (cluster_id, brokers) = client.brokers()?;
+        let (cluster_id, brokers) = client.node_admin().brokers()?;
         // A move may begin or end meanwhile, so its own list of replicas is the one that counts.
-        let mut ongoing = client.reassignments()?;
+        let mut ongoing = client.partition_admin().reassignments()?;
         let topics = Backoff::new(PATIENCE).retry(|| client.topics())?;
-        ongoing.append(&mut client.reassignments()?);
+        ongoing.append(&mut client.partition_admin().reassignments()?);
         let mut partitions = BTreeMap::new();
         for topic in topics {
             for state in topic.partitions {
@@ -171,7 +171,10 @@ pub fn sizes(
     client: &mut Client,
     brokers: impl IntoIterator<Item = i32>,
 ) -> BTreeMap<i32, BTreeMap<PartitionName, u64>> {
-    brokers.into_iter().filter_map(|id| Some((id, client.replica_sizes(id).ok()?))).collect()
+    brokers
+        .into_iter()
+        .filter_map(|id| Some((id, client.partition_admin().replica_sizes(id).ok()?)))
+        .collect()
 }
 
 impl Plan {

@@ -40,21 +40,23 @@ pub fn set(client: &mut Client, moves: &[Move], rate: u64) -> Result<()> {
             let list = Some(list.join(",")).filter(|list| list.len() <= LIST_BYTES_MAX);
             (side.replicas_key().to_owned(), Some(list.unwrap_or("*".to_owned())))
         });
-        client.alter_configs(&Entity::Topic(topic.to_owned()), &edits.collect::<Vec<_>>())?;
+        client
+            .config_admin()
+            .alter_configs(&Entity::Topic(topic.to_owned()), &edits.collect::<Vec<_>>())?;
     }
     let rates = Side::BOTH.map(|side| (side.rate_key().to_owned(), Some(rate.to_string())));
-    Ok(client.alter_configs(&Entity::BrokerDefaults, &rates)?)
+    Ok(client.config_admin().alter_configs(&Entity::BrokerDefaults, &rates)?)
 }
 
 /// Removes the rates, and the replica lists of every topic, since an interrupted run may have
 /// throttled other topics than this one did.
 pub fn lift(client: &mut Client, topics: &[&str]) -> Result<()> {
     let rates = Side::BOTH.map(|side| (side.rate_key().to_owned(), None));
-    client.alter_configs(&Entity::BrokerDefaults, &rates)?;
+    client.config_admin().alter_configs(&Entity::BrokerDefaults, &rates)?;
     let lists = Side::BOTH.map(|side| (side.replicas_key().to_owned(), None));
-    for (topic, settings) in client.topic_settings(topics)? {
+    for (topic, settings) in client.topic_admin().topic_settings(topics)? {
         if lists.iter().any(|(key, _)| settings.get(key).is_some_and(|it| !it.is_default)) {
-            client.alter_configs(&Entity::Topic(topic), &lists)?;
+            client.config_admin().alter_configs(&Entity::Topic(topic), &lists)?;
         }
     }
     Ok(())

@@ -66,12 +66,12 @@ impl View {
         shows_state: bool,
         table: &mut Table,
     ) -> Result<()> {
-        let group = client.describe_group(name)?;
+        let group = client.group_admin().describe_group(name)?;
         let group = group.with_context(|| {
             format!("group {name:?} does not exist: --list shows those that do")
         })?;
         if shows_state {
-            let id = client.coordinator(name)?;
+            let id = client.group_admin().coordinator(name)?;
             let (strategy, state) = (&group.assignor, &group.state);
             table.push(json!([
                 name,
@@ -106,7 +106,7 @@ fn describe_offsets(
     group: &Group,
     table: &mut Table,
 ) -> Result<()> {
-    let committed = client.committed(name)?;
+    let committed = client.group_admin().committed(name)?;
     let mut readers = BTreeMap::new();
     for member in &group.members {
         for (topic, partitions) in &member.assignment {

@@ -101,7 +101,7 @@ pub fn run(args: Args) -> Result<()> {
     }
     let mut groups = args.group.clone();
     if args.all_groups {
-        let all = client.groups()?.into_iter().filter(is_consumer_group);
+        let all = client.group_admin().groups()?.into_iter().filter(is_consumer_group);
         groups.extend(all.map(|group| group.group_id.to_string()));
     }
     // A group that is named twice must not be shifted twice.
@@ -125,7 +125,7 @@ pub fn run(args: Args) -> Result<()> {
             if args.delete_offsets {
                 return delete_offsets(client, group, &args.topic, &mut report);
             }
-            client.delete_group(group)?;
+            client.group_admin().delete_group(group)?;
             report(json!({"group": group}), format!("Deleted group {group:?}.\n"))
         });
         if args.json { tool::print_json(&deleted).and(outcome) } else { outcome }
@@ -158,7 +158,7 @@ fn list(client: &mut Client, args: &Args) -> Result<()> {
         let wanted = filter.as_deref().unwrap_or_default();
         wanted.is_empty() || wanted.iter().any(|wanted| wanted.eq_ignore_ascii_case(value))
     };
-    let mut groups = client.groups()?;
+    let mut groups = client.group_admin().groups()?;
     let names_types = args.kind.as_ref().is_some_and(|types| !types.is_empty());
     groups.retain(|group| {
         (names_types || is_consumer_group(group))
@@ -184,7 +184,7 @@ fn delete_offsets(
 ) -> Result<()> {
     for selection in topics {
         let partitions = selection.partitions(client)?;
-        client.delete_offsets(group, &selection.topic, &partitions)?;
+        client.group_admin().delete_offsets(group, &selection.topic, &partitions)?;
         let (topic, list) = (&selection.topic, tool::commas(&partitions));
         report(
             json!({"group": group, "topic": topic, "partitions": partitions}),

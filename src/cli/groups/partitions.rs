@@ -77,7 +77,7 @@ fn look_up(
     for (leader, mut led) in topic.by_leader() {
         led.retain(|index| wanted.contains(index));
         if !led.is_empty() {
-            let offsets = client.offsets_at(&topic, leader, &led, timestamp);
+            let offsets = client.topic_admin().offsets_at(&topic, leader, &led, timestamp);
             let keep = |(index, offset)| ((name.to_owned(), index), offset);
             outcome =
                 outcome.and(offsets.map(|offsets| found.extend(offsets.into_iter().map(keep))));

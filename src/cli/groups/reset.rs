@@ -89,12 +89,14 @@ pub fn run(client: &mut Client, groups: &[String], args: &Args) -> Result<()> {
     let mut table = Table::new(&["GROUP", "TOPIC", "PARTITION", "NEW-OFFSET"]);
     let mut moved = Plan::new();
     let outcome = for_each(planned_groups.as_deref().unwrap_or(groups), |group| {
-        if let Some(found) = client.describe_group(group)?.filter(|found| found.state != "Empty") {
+        if let Some(found) =
+            client.group_admin().describe_group(group)?.filter(|found| found.state != "Empty")
+        {
             bail!("group {group:?} is {}: stop its consumers, then move its offsets", found.state);
         }
         let offsets = plan(client, group, from_file.as_ref().map(|plan| &plan[group]), args)?;
         if execute && !offsets.is_empty() {
-            client.commit(group, &offsets)?;
+            client.group_admin().commit(group, &offsets)?;
         }
         for ((topic, index), offset) in &offsets {
             table.push(json!([group, topic, index, offset]));
@@ -118,7 +120,7 @@ fn plan(
     from_file: Option<&Offsets>,
     args: &Args,
 ) -> Result<Offsets> {
-    let (scenario, committed) = (&args.scenario, client.committed(group)?);
+    let (scenario, committed) = (&args.scenario, client.group_admin().committed(group)?);
     let mut partitions: Partitions =
         from_file.into_iter().flat_map(Offsets::keys).cloned().collect();
     partitions.extend(committed.keys().filter(|_| args.reset.all_topics).cloned());

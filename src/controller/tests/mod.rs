@@ -6,15 +6,16 @@ mod damage;
 mod default_replicas;
 mod directories;
 mod feature_level;
-mod growth;
 mod isr;
 mod moves;
+mod new_partitions;
 mod placement;
 mod properties;
 mod reassignment;
 mod topics;
 mod unclean;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use kafka_protocol::ResponseError;

@@ -1541,7 +1541,7 @@ impl<'a> Identity<'a> {
   pub const VT_MEMBER: ::flatbuffers::VOffsetT = 4;
   pub const VT_IS_EMPTY: ::flatbuffers::VOffsetT = 6;
   pub const VT_CLUSTER: ::flatbuffers::VOffsetT = 8;
-  pub const VT_SEATS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_CONTROLLERS: ::flatbuffers::VOffsetT = 10;
   pub const VT_LAST_LOG: ::flatbuffers::VOffsetT = 12;
   pub const VT_STORED_VERSIONS: ::flatbuffers::VOffsetT = 14;
   pub const VT_RECOVERED_VERSION: ::flatbuffers::VOffsetT = 16;
@@ -1562,7 +1562,7 @@ impl<'a> Identity<'a> {
     builder.add_member(args.member);
     if let Some(x) = args.stored_versions { builder.add_stored_versions(x); }
     if let Some(x) = args.last_log { builder.add_last_log(x); }
-    if let Some(x) = args.seats { builder.add_seats(x); }
+    if let Some(x) = args.controllers { builder.add_controllers(x); }
     if let Some(x) = args.cluster { builder.add_cluster(x); }
     builder.add_is_empty(args.is_empty);
     builder.finish()
@@ -1591,11 +1591,11 @@ impl<'a> Identity<'a> {
     unsafe { self._tab.get::<Uuid>(Identity::VT_CLUSTER, None)}
   }
   #[inline]
-  pub fn seats(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+  pub fn controllers(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Identity::VT_SEATS, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Identity::VT_CONTROLLERS, None)}
   }
   #[inline]
   pub fn last_log(&self) -> Option<&'a LogId> {
@@ -1636,7 +1636,7 @@ impl ::flatbuffers::Verifiable for Identity<'_> {
      .visit_field::<u64>("member", Self::VT_MEMBER, false)?
      .visit_field::<bool>("is_empty", Self::VT_IS_EMPTY, false)?
      .visit_field::<Uuid>("cluster", Self::VT_CLUSTER, false)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("seats", Self::VT_SEATS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("controllers", Self::VT_CONTROLLERS, false)?
      .visit_field::<LogId>("last_log", Self::VT_LAST_LOG, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, StoredVersion>>>("stored_versions", Self::VT_STORED_VERSIONS, false)?
      .visit_field::<u64>("recovered_version", Self::VT_RECOVERED_VERSION, false)?
@@ -1649,7 +1649,7 @@ pub struct IdentityArgs<'a> {
     pub member: u64,
     pub is_empty: bool,
     pub cluster: Option<&'a Uuid>,
-    pub seats: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub controllers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub last_log: Option<&'a LogId>,
     pub stored_versions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, StoredVersion>>>,
     pub recovered_version: u64,
@@ -1662,7 +1662,7 @@ impl<'a> Default for IdentityArgs<'a> {
       member: 0,
       is_empty: false,
       cluster: None,
-      seats: None,
+      controllers: None,
       last_log: None,
       stored_versions: None,
       recovered_version: 0,
@@ -1689,8 +1689,8 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> IdentityBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<&Uuid>(Identity::VT_CLUSTER, cluster);
   }
   #[inline]
-  pub fn add_seats(&mut self, seats: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Identity::VT_SEATS, seats);
+  pub fn add_controllers(&mut self, controllers: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Identity::VT_CONTROLLERS, controllers);
   }
   #[inline]
   pub fn add_last_log(&mut self, last_log: &LogId) {
@@ -1729,7 +1729,7 @@ impl ::core::fmt::Debug for Identity<'_> {
       ds.field("member", &self.member());
       ds.field("is_empty", &self.is_empty());
       ds.field("cluster", &self.cluster());
-      ds.field("seats", &self.seats());
+      ds.field("controllers", &self.controllers());
       ds.field("last_log", &self.last_log());
       ds.field("stored_versions", &self.stored_versions());
       ds.field("recovered_version", &self.recovered_version());
@@ -1753,7 +1753,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Consult<'a> {
 }
 
 impl<'a> Consult<'a> {
-  pub const VT_GROUNDS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_REASON: ::flatbuffers::VOffsetT = 4;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1765,17 +1765,17 @@ impl<'a> Consult<'a> {
     args: &'args ConsultArgs
   ) -> ::flatbuffers::WIPOffset<Consult<'bldr>> {
     let mut builder = ConsultBuilder::new(_fbb);
-    builder.add_grounds(args.grounds);
+    builder.add_reason(args.reason);
     builder.finish()
   }
 
 
   #[inline]
-  pub fn grounds(&self) -> FailoverReason {
+  pub fn reason(&self) -> FailoverReason {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<FailoverReason>(Consult::VT_GROUNDS, Some(FailoverReason::Gone)).unwrap()}
+    unsafe { self._tab.get::<FailoverReason>(Consult::VT_REASON, Some(FailoverReason::Gone)).unwrap()}
   }
 }
 
@@ -1785,19 +1785,19 @@ impl ::flatbuffers::Verifiable for Consult<'_> {
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
-     .visit_field::<FailoverReason>("grounds", Self::VT_GROUNDS, false)?
+     .visit_field::<FailoverReason>("reason", Self::VT_REASON, false)?
      .finish();
     Ok(())
   }
 }
 pub struct ConsultArgs {
-    pub grounds: FailoverReason,
+    pub reason: FailoverReason,
 }
 impl<'a> Default for ConsultArgs {
   #[inline]
   fn default() -> Self {
     ConsultArgs {
-      grounds: FailoverReason::Gone,
+      reason: FailoverReason::Gone,
     }
   }
 }
@@ -1808,8 +1808,8 @@ pub struct ConsultBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ConsultBuilder<'a, 'b, A> {
   #[inline]
-  pub fn add_grounds(&mut self, grounds: FailoverReason) {
-    self.fbb_.push_slot::<FailoverReason>(Consult::VT_GROUNDS, grounds, FailoverReason::Gone);
+  pub fn add_reason(&mut self, reason: FailoverReason) {
+    self.fbb_.push_slot::<FailoverReason>(Consult::VT_REASON, reason, FailoverReason::Gone);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ConsultBuilder<'a, 'b, A> {
@@ -1829,7 +1829,7 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ConsultBuilder<'a, 'b, A> {
 impl ::core::fmt::Debug for Consult<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Consult");
-      ds.field("grounds", &self.grounds());
+      ds.field("reason", &self.reason());
       ds.finish()
   }
 }
@@ -1980,7 +1980,7 @@ impl<'a> ::flatbuffers::Follow<'a> for OpenRaft<'a> {
 
 impl<'a> OpenRaft<'a> {
   pub const VT_MEMBER: ::flatbuffers::VOffsetT = 4;
-  pub const VT_SEAT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ADVERTISED: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1993,7 +1993,7 @@ impl<'a> OpenRaft<'a> {
   ) -> ::flatbuffers::WIPOffset<OpenRaft<'bldr>> {
     let mut builder = OpenRaftBuilder::new(_fbb);
     builder.add_member(args.member);
-    if let Some(x) = args.seat { builder.add_seat(x); }
+    if let Some(x) = args.advertised { builder.add_advertised(x); }
     builder.finish()
   }
 
@@ -2006,11 +2006,11 @@ impl<'a> OpenRaft<'a> {
     unsafe { self._tab.get::<u64>(OpenRaft::VT_MEMBER, Some(0)).unwrap()}
   }
   #[inline]
-  pub fn seat(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+  pub fn advertised(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(OpenRaft::VT_SEAT, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(OpenRaft::VT_ADVERTISED, None)}
   }
 }
 
@@ -2021,21 +2021,21 @@ impl ::flatbuffers::Verifiable for OpenRaft<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<u64>("member", Self::VT_MEMBER, false)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("seat", Self::VT_SEAT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("advertised", Self::VT_ADVERTISED, false)?
      .finish();
     Ok(())
   }
 }
 pub struct OpenRaftArgs<'a> {
     pub member: u64,
-    pub seat: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub advertised: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
 }
 impl<'a> Default for OpenRaftArgs<'a> {
   #[inline]
   fn default() -> Self {
     OpenRaftArgs {
       member: 0,
-      seat: None,
+      advertised: None,
     }
   }
 }
@@ -2050,8 +2050,8 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OpenRaftBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(OpenRaft::VT_MEMBER, member, 0);
   }
   #[inline]
-  pub fn add_seat(&mut self, seat: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(OpenRaft::VT_SEAT, seat);
+  pub fn add_advertised(&mut self, advertised: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(OpenRaft::VT_ADVERTISED, advertised);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OpenRaftBuilder<'a, 'b, A> {
@@ -2072,7 +2072,7 @@ impl ::core::fmt::Debug for OpenRaft<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("OpenRaft");
       ds.field("member", &self.member());
-      ds.field("seat", &self.seat());
+      ds.field("advertised", &self.advertised());
       ds.finish()
   }
 }
@@ -2094,7 +2094,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Join<'a> {
 impl<'a> Join<'a> {
   pub const VT_MEMBER: ::flatbuffers::VOffsetT = 4;
   pub const VT_CLUSTER: ::flatbuffers::VOffsetT = 6;
-  pub const VT_SEAT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_ADVERTISED: ::flatbuffers::VOffsetT = 8;
   pub const VT_HAS_LOG: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
@@ -2108,7 +2108,7 @@ impl<'a> Join<'a> {
   ) -> ::flatbuffers::WIPOffset<Join<'bldr>> {
     let mut builder = JoinBuilder::new(_fbb);
     builder.add_member(args.member);
-    if let Some(x) = args.seat { builder.add_seat(x); }
+    if let Some(x) = args.advertised { builder.add_advertised(x); }
     if let Some(x) = args.cluster { builder.add_cluster(x); }
     builder.add_has_log(args.has_log);
     builder.finish()
@@ -2130,11 +2130,11 @@ impl<'a> Join<'a> {
     unsafe { self._tab.get::<Uuid>(Join::VT_CLUSTER, None)}
   }
   #[inline]
-  pub fn seat(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+  pub fn advertised(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Join::VT_SEAT, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Join::VT_ADVERTISED, None)}
   }
   #[inline]
   pub fn has_log(&self) -> bool {
@@ -2153,7 +2153,7 @@ impl ::flatbuffers::Verifiable for Join<'_> {
     v.visit_table(pos)?
      .visit_field::<u64>("member", Self::VT_MEMBER, false)?
      .visit_field::<Uuid>("cluster", Self::VT_CLUSTER, false)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("seat", Self::VT_SEAT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("advertised", Self::VT_ADVERTISED, false)?
      .visit_field::<bool>("has_log", Self::VT_HAS_LOG, false)?
      .finish();
     Ok(())
@@ -2162,7 +2162,7 @@ impl ::flatbuffers::Verifiable for Join<'_> {
 pub struct JoinArgs<'a> {
     pub member: u64,
     pub cluster: Option<&'a Uuid>,
-    pub seat: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub advertised: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub has_log: bool,
 }
 impl<'a> Default for JoinArgs<'a> {
@@ -2171,7 +2171,7 @@ impl<'a> Default for JoinArgs<'a> {
     JoinArgs {
       member: 0,
       cluster: None,
-      seat: None,
+      advertised: None,
       has_log: false,
     }
   }
@@ -2191,8 +2191,8 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JoinBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<&Uuid>(Join::VT_CLUSTER, cluster);
   }
   #[inline]
-  pub fn add_seat(&mut self, seat: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Join::VT_SEAT, seat);
+  pub fn add_advertised(&mut self, advertised: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Join::VT_ADVERTISED, advertised);
   }
   #[inline]
   pub fn add_has_log(&mut self, has_log: bool) {
@@ -2218,7 +2218,7 @@ impl ::core::fmt::Debug for Join<'_> {
     let mut ds = f.debug_struct("Join");
       ds.field("member", &self.member());
       ds.field("cluster", &self.cluster());
-      ds.field("seat", &self.seat());
+      ds.field("advertised", &self.advertised());
       ds.field("has_log", &self.has_log());
       ds.finish()
   }
@@ -6392,7 +6392,7 @@ impl<'a> ::flatbuffers::Follow<'a> for QuorumMember<'a> {
 impl<'a> QuorumMember<'a> {
   pub const VT_NODE: ::flatbuffers::VOffsetT = 4;
   pub const VT_DIRECTORY: ::flatbuffers::VOffsetT = 6;
-  pub const VT_SEAT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_ADVERTISED: ::flatbuffers::VOffsetT = 8;
   pub const VT_IS_VOTER: ::flatbuffers::VOffsetT = 10;
   pub const VT_LOG_END: ::flatbuffers::VOffsetT = 12;
   pub const VT_SILENCE_MS: ::flatbuffers::VOffsetT = 14;
@@ -6409,7 +6409,7 @@ impl<'a> QuorumMember<'a> {
     let mut builder = QuorumMemberBuilder::new(_fbb);
     if let Some(x) = args.silence_ms { builder.add_silence_ms(x); }
     if let Some(x) = args.log_end { builder.add_log_end(x); }
-    if let Some(x) = args.seat { builder.add_seat(x); }
+    if let Some(x) = args.advertised { builder.add_advertised(x); }
     if let Some(x) = args.directory { builder.add_directory(x); }
     builder.add_node(args.node);
     builder.add_is_voter(args.is_voter);
@@ -6432,11 +6432,11 @@ impl<'a> QuorumMember<'a> {
     unsafe { self._tab.get::<Uuid>(QuorumMember::VT_DIRECTORY, None).unwrap()}
   }
   #[inline]
-  pub fn seat(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+  pub fn advertised(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(QuorumMember::VT_SEAT, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(QuorumMember::VT_ADVERTISED, None)}
   }
   #[inline]
   pub fn is_voter(&self) -> bool {
@@ -6469,7 +6469,7 @@ impl ::flatbuffers::Verifiable for QuorumMember<'_> {
     v.visit_table(pos)?
      .visit_field::<i32>("node", Self::VT_NODE, false)?
      .visit_field::<Uuid>("directory", Self::VT_DIRECTORY, true)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("seat", Self::VT_SEAT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("advertised", Self::VT_ADVERTISED, false)?
      .visit_field::<bool>("is_voter", Self::VT_IS_VOTER, false)?
      .visit_field::<u64>("log_end", Self::VT_LOG_END, false)?
      .visit_field::<u64>("silence_ms", Self::VT_SILENCE_MS, false)?
@@ -6480,7 +6480,7 @@ impl ::flatbuffers::Verifiable for QuorumMember<'_> {
 pub struct QuorumMemberArgs<'a> {
     pub node: i32,
     pub directory: Option<&'a Uuid>,
-    pub seat: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub advertised: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub is_voter: bool,
     pub log_end: Option<u64>,
     pub silence_ms: Option<u64>,
@@ -6491,7 +6491,7 @@ impl<'a> Default for QuorumMemberArgs<'a> {
     QuorumMemberArgs {
       node: 0,
       directory: None, // required field
-      seat: None,
+      advertised: None,
       is_voter: false,
       log_end: None,
       silence_ms: None,
@@ -6513,8 +6513,8 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> QuorumMemberBuilder<'a, 'b, A
     self.fbb_.push_slot_always::<&Uuid>(QuorumMember::VT_DIRECTORY, directory);
   }
   #[inline]
-  pub fn add_seat(&mut self, seat: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(QuorumMember::VT_SEAT, seat);
+  pub fn add_advertised(&mut self, advertised: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(QuorumMember::VT_ADVERTISED, advertised);
   }
   #[inline]
   pub fn add_is_voter(&mut self, is_voter: bool) {
@@ -6549,7 +6549,7 @@ impl ::core::fmt::Debug for QuorumMember<'_> {
     let mut ds = f.debug_struct("QuorumMember");
       ds.field("node", &self.node());
       ds.field("directory", &self.directory());
-      ds.field("seat", &self.seat());
+      ds.field("advertised", &self.advertised());
       ds.field("is_voter", &self.is_voter());
       ds.field("log_end", &self.log_end());
       ds.field("silence_ms", &self.silence_ms());

@@ -1271,100 +1271,100 @@ impl ::core::fmt::Debug for ControllerAddress<'_> {
       ds.finish()
   }
 }
-pub enum SeatsOffset {}
+pub enum ControllersOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-pub struct Seats<'a> {
+pub struct Controllers<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Seats<'a> {
-  type Inner = Seats<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for Controllers<'a> {
+  type Inner = Controllers<'a>;
   #[inline]
   unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
     Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
   }
 }
 
-impl<'a> Seats<'a> {
-  pub const VT_SEATS: ::flatbuffers::VOffsetT = 4;
+impl<'a> Controllers<'a> {
+  pub const VT_CONTROLLERS: ::flatbuffers::VOffsetT = 4;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-    Seats { _tab: table }
+    Controllers { _tab: table }
   }
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args SeatsArgs<'args>
-  ) -> ::flatbuffers::WIPOffset<Seats<'bldr>> {
-    let mut builder = SeatsBuilder::new(_fbb);
-    if let Some(x) = args.seats { builder.add_seats(x); }
+    args: &'args ControllersArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Controllers<'bldr>> {
+    let mut builder = ControllersBuilder::new(_fbb);
+    if let Some(x) = args.controllers { builder.add_controllers(x); }
     builder.finish()
   }
 
 
   #[inline]
-  pub fn seats(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ControllerAddress<'a>>> {
+  pub fn controllers(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ControllerAddress<'a>>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ControllerAddress>>>>(Seats::VT_SEATS, None).unwrap()}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ControllerAddress>>>>(Controllers::VT_CONTROLLERS, None).unwrap()}
   }
 }
 
-impl ::flatbuffers::Verifiable for Seats<'_> {
+impl ::flatbuffers::Verifiable for Controllers<'_> {
   #[inline]
   fn run_verifier(
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ControllerAddress>>>>("seats", Self::VT_SEATS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ControllerAddress>>>>("controllers", Self::VT_CONTROLLERS, true)?
      .finish();
     Ok(())
   }
 }
-pub struct SeatsArgs<'a> {
-    pub seats: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ControllerAddress<'a>>>>>,
+pub struct ControllersArgs<'a> {
+    pub controllers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ControllerAddress<'a>>>>>,
 }
-impl<'a> Default for SeatsArgs<'a> {
+impl<'a> Default for ControllersArgs<'a> {
   #[inline]
   fn default() -> Self {
-    SeatsArgs {
-      seats: None, // required field
+    ControllersArgs {
+      controllers: None, // required field
     }
   }
 }
 
-pub struct SeatsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct ControllersBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SeatsBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ControllersBuilder<'a, 'b, A> {
   #[inline]
-  pub fn add_seats(&mut self, seats: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ControllerAddress<'b >>>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Seats::VT_SEATS, seats);
+  pub fn add_controllers(&mut self, controllers: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ControllerAddress<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Controllers::VT_CONTROLLERS, controllers);
   }
   #[inline]
-  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SeatsBuilder<'a, 'b, A> {
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ControllersBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
-    SeatsBuilder {
+    ControllersBuilder {
       fbb_: _fbb,
       start_: start,
     }
   }
   #[inline]
-  pub fn finish(self) -> ::flatbuffers::WIPOffset<Seats<'a>> {
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Controllers<'a>> {
     let o = self.fbb_.end_table(self.start_);
-    self.fbb_.required(o, Seats::VT_SEATS,"seats");
+    self.fbb_.required(o, Controllers::VT_CONTROLLERS,"controllers");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
 
-impl ::core::fmt::Debug for Seats<'_> {
+impl ::core::fmt::Debug for Controllers<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-    let mut ds = f.debug_struct("Seats");
-      ds.field("seats", &self.seats());
+    let mut ds = f.debug_struct("Controllers");
+      ds.field("controllers", &self.controllers());
       ds.finish()
   }
 }

@@ -638,7 +638,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Membership<'a> {
 impl<'a> Membership<'a> {
   pub const VT_VOTERS: ::flatbuffers::VOffsetT = 4;
   pub const VT_MEMBERS: ::flatbuffers::VOffsetT = 6;
-  pub const VT_SEATS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_CONTROLLERS: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -650,7 +650,7 @@ impl<'a> Membership<'a> {
     args: &'args MembershipArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Membership<'bldr>> {
     let mut builder = MembershipBuilder::new(_fbb);
-    if let Some(x) = args.seats { builder.add_seats(x); }
+    if let Some(x) = args.controllers { builder.add_controllers(x); }
     if let Some(x) = args.members { builder.add_members(x); }
     if let Some(x) = args.voters { builder.add_voters(x); }
     builder.finish()
@@ -672,11 +672,11 @@ impl<'a> Membership<'a> {
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(Membership::VT_MEMBERS, None).unwrap()}
   }
   #[inline]
-  pub fn seats(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<MemberSeat<'a>>>> {
+  pub fn controllers(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<MemberAddress<'a>>>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<MemberSeat>>>>(Membership::VT_SEATS, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<MemberAddress>>>>(Membership::VT_CONTROLLERS, None)}
   }
 }
 
@@ -688,7 +688,7 @@ impl ::flatbuffers::Verifiable for Membership<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Voters>>>>("voters", Self::VT_VOTERS, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("members", Self::VT_MEMBERS, true)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<MemberSeat>>>>("seats", Self::VT_SEATS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<MemberAddress>>>>("controllers", Self::VT_CONTROLLERS, false)?
      .finish();
     Ok(())
   }
@@ -696,7 +696,7 @@ impl ::flatbuffers::Verifiable for Membership<'_> {
 pub struct MembershipArgs<'a> {
     pub voters: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Voters<'a>>>>>,
     pub members: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
-    pub seats: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<MemberSeat<'a>>>>>,
+    pub controllers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<MemberAddress<'a>>>>>,
 }
 impl<'a> Default for MembershipArgs<'a> {
   #[inline]
@@ -704,7 +704,7 @@ impl<'a> Default for MembershipArgs<'a> {
     MembershipArgs {
       voters: None, // required field
       members: None, // required field
-      seats: None,
+      controllers: None,
     }
   }
 }
@@ -723,8 +723,8 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MembershipBuilder<'a, 'b, A> 
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Membership::VT_MEMBERS, members);
   }
   #[inline]
-  pub fn add_seats(&mut self, seats: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<MemberSeat<'b >>>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Membership::VT_SEATS, seats);
+  pub fn add_controllers(&mut self, controllers: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<MemberAddress<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Membership::VT_CONTROLLERS, controllers);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MembershipBuilder<'a, 'b, A> {
@@ -748,41 +748,41 @@ impl ::core::fmt::Debug for Membership<'_> {
     let mut ds = f.debug_struct("Membership");
       ds.field("voters", &self.voters());
       ds.field("members", &self.members());
-      ds.field("seats", &self.seats());
+      ds.field("controllers", &self.controllers());
       ds.finish()
   }
 }
-pub enum MemberSeatOffset {}
+pub enum MemberAddressOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-pub struct MemberSeat<'a> {
+pub struct MemberAddress<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for MemberSeat<'a> {
-  type Inner = MemberSeat<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for MemberAddress<'a> {
+  type Inner = MemberAddress<'a>;
   #[inline]
   unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
     Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
   }
 }
 
-impl<'a> MemberSeat<'a> {
+impl<'a> MemberAddress<'a> {
   pub const VT_MEMBER: ::flatbuffers::VOffsetT = 4;
-  pub const VT_SEAT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ADVERTISED: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-    MemberSeat { _tab: table }
+    MemberAddress { _tab: table }
   }
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args MemberSeatArgs<'args>
-  ) -> ::flatbuffers::WIPOffset<MemberSeat<'bldr>> {
-    let mut builder = MemberSeatBuilder::new(_fbb);
+    args: &'args MemberAddressArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<MemberAddress<'bldr>> {
+    let mut builder = MemberAddressBuilder::new(_fbb);
     builder.add_member(args.member);
-    if let Some(x) = args.seat { builder.add_seat(x); }
+    if let Some(x) = args.advertised { builder.add_advertised(x); }
     builder.finish()
   }
 
@@ -792,77 +792,77 @@ impl<'a> MemberSeat<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(MemberSeat::VT_MEMBER, Some(0)).unwrap()}
+    unsafe { self._tab.get::<u64>(MemberAddress::VT_MEMBER, Some(0)).unwrap()}
   }
   #[inline]
-  pub fn seat(&self) -> ::flatbuffers::Vector<'a, u8> {
+  pub fn advertised(&self) -> ::flatbuffers::Vector<'a, u8> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(MemberSeat::VT_SEAT, None).unwrap()}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(MemberAddress::VT_ADVERTISED, None).unwrap()}
   }
 }
 
-impl ::flatbuffers::Verifiable for MemberSeat<'_> {
+impl ::flatbuffers::Verifiable for MemberAddress<'_> {
   #[inline]
   fn run_verifier(
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<u64>("member", Self::VT_MEMBER, false)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("seat", Self::VT_SEAT, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("advertised", Self::VT_ADVERTISED, true)?
      .finish();
     Ok(())
   }
 }
-pub struct MemberSeatArgs<'a> {
+pub struct MemberAddressArgs<'a> {
     pub member: u64,
-    pub seat: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub advertised: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
 }
-impl<'a> Default for MemberSeatArgs<'a> {
+impl<'a> Default for MemberAddressArgs<'a> {
   #[inline]
   fn default() -> Self {
-    MemberSeatArgs {
+    MemberAddressArgs {
       member: 0,
-      seat: None, // required field
+      advertised: None, // required field
     }
   }
 }
 
-pub struct MemberSeatBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct MemberAddressBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MemberSeatBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MemberAddressBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_member(&mut self, member: u64) {
-    self.fbb_.push_slot::<u64>(MemberSeat::VT_MEMBER, member, 0);
+    self.fbb_.push_slot::<u64>(MemberAddress::VT_MEMBER, member, 0);
   }
   #[inline]
-  pub fn add_seat(&mut self, seat: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MemberSeat::VT_SEAT, seat);
+  pub fn add_advertised(&mut self, advertised: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MemberAddress::VT_ADVERTISED, advertised);
   }
   #[inline]
-  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MemberSeatBuilder<'a, 'b, A> {
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MemberAddressBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
-    MemberSeatBuilder {
+    MemberAddressBuilder {
       fbb_: _fbb,
       start_: start,
     }
   }
   #[inline]
-  pub fn finish(self) -> ::flatbuffers::WIPOffset<MemberSeat<'a>> {
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<MemberAddress<'a>> {
     let o = self.fbb_.end_table(self.start_);
-    self.fbb_.required(o, MemberSeat::VT_SEAT,"seat");
+    self.fbb_.required(o, MemberAddress::VT_ADVERTISED,"advertised");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
 
-impl ::core::fmt::Debug for MemberSeat<'_> {
+impl ::core::fmt::Debug for MemberAddress<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-    let mut ds = f.debug_struct("MemberSeat");
+    let mut ds = f.debug_struct("MemberAddress");
       ds.field("member", &self.member());
-      ds.field("seat", &self.seat());
+      ds.field("advertised", &self.advertised());
       ds.finish()
   }
 }

@@ -78,8 +78,12 @@ pub async fn stay(
 
 async fn introduce(voter: &Voter, advertised: &ControllerAddress, outage: &Outage) -> Result<bool> {
     let (cluster, has_log) = (voter.cluster.id().await, voter.raft.is_initialized().await?);
-    let opening =
-        Message::Join { member: voter.member.0, cluster, seat: Some(advertised.clone()), has_log };
+    let opening = Message::Join {
+        member: voter.member.0,
+        cluster,
+        advertised: Some(advertised.clone()),
+        has_log,
+    };
     match voter.discovery.call_active(&opening, None, outage).await.answer {
         Message::JoinAnswer { refusal: Some(refusal), .. } => bail!(refusal),
         Message::JoinAnswer { cluster: theirs, is_waiting, version, .. } => {

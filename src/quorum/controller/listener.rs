@@ -116,10 +116,10 @@ async fn serve_connection(
             let (member, log) = (voter.member.0, voter.summary());
             connection
                 .writer
-                .send(&Message::Identity { member, is_empty, cluster, seats: controllers, log })
+                .send(&Message::Identity { member, is_empty, cluster, controllers, log })
                 .await
         }
-        Message::OpenRaft { member, seat: advertised } => {
+        Message::OpenRaft { member, advertised } => {
             let is_own = MemberId(member) == voter.member;
             let knows_no_cluster = !voter.raft.is_initialized().await?;
             if MemberId(member).node() == voter.member.node()
@@ -139,7 +139,7 @@ async fn serve_connection(
         Message::Consult(reason) => {
             connection.writer.send(&fast_failover::opinion(voter, reason).await).await
         }
-        Message::Join { member, cluster, seat: advertised, has_log } => {
+        Message::Join { member, cluster, advertised, has_log } => {
             until_active(voter, &mut connection.reader).await?;
             if let Err(cause) = TooOld::check(voter.network.needed_level(), level) {
                 let (cluster, refusal) = (voter.image.borrow().cluster_id, Some(cause.to_string()));

@@ -19,7 +19,7 @@ pub(super) fn describe(voter: &Voter, controller: &Controller, now: Instant) -> 
         let observer = QuorumMember {
             node: broker.id,
             directory: broker.directory,
-            seat: None,
+            advertised: None,
             is_voter: false,
             log_end: heard.map(|(version, _)| entries(version)),
             silence: heard.map(|(_, at)| now.saturating_duration_since(at)),
@@ -32,7 +32,7 @@ pub(super) fn describe(voter: &Voter, controller: &Controller, now: Instant) -> 
         let (advertised, silence) =
             (Some(candidate.advertised), Some(candidate.heard_at.elapsed()));
         let observer =
-            QuorumMember { node, directory, seat: advertised, is_voter: false, log_end, silence };
+            QuorumMember { node, directory, advertised, is_voter: false, log_end, silence };
         members.insert((node, directory), observer);
     }
     let membership = metrics.membership_config.membership();
@@ -49,7 +49,7 @@ pub(super) fn describe(voter: &Voter, controller: &Controller, now: Instant) -> 
                 .map(|advertised| advertised.directory)
                 .or(as_broker)
                 .unwrap_or_default(),
-            seat: advertised.clone(),
+            advertised: advertised.clone(),
             is_voter: membership.voter_ids().any(|id| id == member),
             log_end: last_index.map(|index| index + 1),
             silence: voter.silence_of(member),

@@ -10,7 +10,7 @@ use openraft::{EntryPayload, StoredMembership};
 use super::{Entry, LogId, MemberId, Membership, Proposal, Snapshot, SnapshotMeta, Vote};
 use crate::peer::flat::{self, Builder, Malformed, tables};
 use crate::peer::generated::raft_generated as fb;
-use crate::peer::metadata::{decode_delta, decode_seat, encode_seat};
+use crate::peer::metadata::{decode_controller, decode_delta, encode_controller};
 
 pub(super) fn write_log_id(id: LogId) -> fb::LogId {
     fb::LogId::new(id.leader_id.term, id.leader_id.node_id.0, id.index)
@@ -86,12 +86,13 @@ fn write_membership(b: &mut Builder, of: &Membership) -> WIPOffset<fb::Membershi
     });
     let members: Vec<_> = of.nodes().map(|(member, _)| member.0).collect();
     let members = Some(b.create_vector(&members));
-    let seated = of.nodes().filter_map(|(member, seat)| Some((member.0, seat.as_ref()?)));
-    let seats = Some(tables(b, seated, |b, (member, seat)| {
-        let seat = Some(b.create_vector(&encode_seat(seat)));
-        fb::MemberSeat::create(b, &fb::MemberSeatArgs { member, seat })
+    let known =
+        of.nodes().filter_map(|(member, advertised)| Some((member.0, advertised.as_ref()?)));
+    let controllers = Some(tables(b, known, |b, (member, advertised)| {
+        let advertised = Some(b.create_vector(&encode_controller(advertised)));
+        fb::MemberAddress::create(b, &fb::MemberAddressArgs { member, advertised })
     }));
-    fb::Membership::create(b, &fb::MembershipArgs { voters: Some(voters), members, seats })
+    fb::Membership::create(b, &fb::MembershipArgs { voters: Some(voters), members, controllers })
 }
 
 fn read_membership(membership: fb::Membership) -> Result<Membership, Malformed> {
@@ -102,8 +103,9 @@ fn read_membership(membership: fb::Membership) -> Result<Membership, Malformed> 
     }
     let mut members: BTreeMap<_, _> =
         membership.members().iter().map(|member| (MemberId(member), None)).collect();
-    for seated in membership.seats().into_iter().flatten() {
-        members.insert(MemberId(seated.member()), Some(decode_seat(seated.seat().bytes())?));
+    for known in membership.controllers().into_iter().flatten() {
+        members
+            .insert(MemberId(known.member()), Some(decode_controller(known.advertised().bytes())?));
     }
     Membership::new(voters, members).map_err(|_| Malformed::Value("membership"))
 }

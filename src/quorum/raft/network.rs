@@ -115,7 +115,7 @@ impl Client {
     fn opening(&self) -> Message {
         Message::OpenRaft {
             member: self.target.0,
-            seat: self.network.discovery.own_address.clone(),
+            advertised: self.network.discovery.own_address.clone(),
         }
     }
 

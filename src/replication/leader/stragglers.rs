@@ -1,4 +1,4 @@
-//! Finds followers that keep `acks=all` producers waiting, and keeps them out of the ISR for a time.
+//! Finds followers that keep `acks=all` producers waiting, and keeps them out of the ISR.
 //!
 //! A follower holds a record back from the moment at which the leader and enough others have stored
 //! it for the ISR to do without that follower. So a stall that all replicas share blames nobody,

@@ -200,7 +200,7 @@ fn broker() -> Broker {
     }
 }
 
-pub fn seat() -> ControllerAddress {
+pub fn advertised() -> ControllerAddress {
     let Broker { id, directory, mut endpoints, .. } = broker();
     ControllerAddress { node: id, directory, endpoint: endpoints.remove(0) }
 }
@@ -255,7 +255,7 @@ pub fn snapshot() -> Delta {
             recovery: Some(Recovery { version: 3, leader_epoch: LeaderEpoch(2) }),
         })),
         stored_versions: Some([(NodeId(1), 8)].into()),
-        controllers: Some(vec![seat()]),
+        controllers: Some(vec![advertised()]),
         brokers: vec![broker().into()],
         broker_configs: Some(Arc::new([(None, settings()), (Some(NodeId(1)), settings())].into())),
         topics: vec![
@@ -296,12 +296,18 @@ fn control_messages() -> Vec<Message> {
     };
     vec![
         Message::Identify,
-        Message::Identity { member, is_empty: true, cluster, seats: vec![seat(); 2], log },
+        Message::Identity {
+            member,
+            is_empty: true,
+            cluster,
+            controllers: vec![advertised(); 2],
+            log,
+        },
         Message::Consult(FailoverReason::Silent),
         Message::Opinion { member, lost_term: Some(2), last_index: 4 },
         Message::Outlook { is_settled: true },
-        Message::OpenRaft { member, seat: Some(seat()) },
-        Message::Join { member, cluster, seat: Some(seat()), has_log: true },
+        Message::OpenRaft { member, advertised: Some(advertised()) },
+        Message::Join { member, cluster, advertised: Some(advertised()), has_log: true },
         Message::JoinAnswer {
             cluster: CLUSTER,
             refusal: Some("no".into()),
@@ -377,7 +383,7 @@ fn requests() -> Vec<Request> {
         Request::DescribeQuorum,
         Request::ChangeVoter(VoterChange {
             node: NodeId(4),
-            directory: seat().directory,
+            directory: advertised().directory,
             adds: true,
         }),
     ]
@@ -390,8 +396,8 @@ fn responses() -> Vec<Response> {
     let deleted = DeletedTopic { id: TOPIC, name: "orders".into() };
     let members = vec![QuorumMember {
         node: NodeId(1),
-        directory: seat().directory,
-        seat: Some(seat()),
+        directory: advertised().directory,
+        advertised: Some(advertised()),
         is_voter: true,
         log_end: Some(7),
         silence: Some(Duration::from_millis(20)),

@@ -35,7 +35,7 @@ fn id(index: u64) -> LogId {
 
 fn membership() -> Membership {
     let voters = [[1, 2, 3], [1, 2, 4]].map(|set| BTreeSet::from(set.map(MemberId)));
-    let members = (1..=5).map(|id| (MemberId(id), (id > 3).then(peers::seat)));
+    let members = (1..=5).map(|id| (MemberId(id), (id > 3).then(peers::advertised)));
     Membership::new(voters.into(), members.collect::<BTreeMap<_, _>>()).unwrap()
 }
 

@@ -1,4 +1,5 @@
-//! What a new topic or setting is checked against: the names, load and size of all the others.
+//! Totals over all topics, against which a new topic or setting is checked: their names, the load
+//! that they put on each broker, and the size of their settings.
 
 use std::sync::Arc;
 
@@ -6,7 +7,7 @@ use imbl::OrdMap;
 use kafka_protocol::ResponseError;
 
 use super::placement::Placer;
-use super::topics::refuse;
+use super::refuse;
 use crate::config::Overrides;
 use crate::metadata::{FeatureLevel, Image, Refusal, Topic};
 
@@ -16,27 +17,27 @@ const CLUSTER_PARTITIONS_MAX: usize = 200_000;
 /// Of all topics and brokers together. With the limits on partitions and on ACLs, it keeps a
 /// snapshot well within the largest frame and FlatBuffer.
 const SETTINGS_BYTES_MAX: usize = 512 << 20;
-/// The first release takes no frame above 256 MiB.
+/// The limit at feature level 1, whose nodes accept no frame above 256 MiB.
 const SETTINGS_BYTES_MAX_V1: usize = 128 << 20;
 /// What a setting takes in a FlatBuffer besides its text, at most.
 const SETTING_OVERHEAD_BYTES: usize = 32;
 
-/// The controller keeps one current by what changes. Each request works on a cheap copy.
+/// The controller updates one from the changes between images. Each request works on a cheap copy.
 #[derive(Clone, Default)]
-pub(super) struct Census {
+pub(super) struct Inventory {
     seen: Image,
     pub placer: Placer,
     pub partitions: usize,
     settings_bytes: usize,
-    /// Existing names, under the spelling that they share with those they collide with.
+    /// Existing names, by their spelling with '_' for '.'. Names with one spelling collide.
     spellings: OrdMap<String, Arc<str>>,
 }
 
-impl Census {
+impl Inventory {
     /// Catches up with `image`, and returns a copy.
     pub fn of(&mut self, image: &Image) -> Self {
         if !self.placer.renew_brokers(image) {
-            *self = Census { placer: Placer::new(image), ..Census::default() };
+            *self = Inventory { placer: Placer::new(image), ..Inventory::default() };
         }
         let old = std::mem::replace(&mut self.seen, image.clone());
         // Removals first, since a new topic may have the name of a deleted one.
