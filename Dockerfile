@@ -1,10 +1,8 @@
-# Docker's default seccomp profile blocks io_uring, without which a node does not start. Run the
-# image with a profile that also allows io_uring_setup, io_uring_enter and io_uring_register;
-# docs/installation.md shows how to make one.
-#
 #   docker build --tag corelane .
-#   docker run --security-opt seccomp=corelane-seccomp.json --ulimit memlock=67108864 \
-#     --publish 127.0.0.1:9092:9092 --volume corelane:/var/lib/corelane corelane
+#   docker run --publish 127.0.0.1:9092:9092 --volume corelane:/var/lib/corelane corelane
+#
+# Docker's default seccomp profile blocks io_uring, so the node uses its portable runtime.
+# docs/installation.md shows how to allow io_uring, which is faster.
 
 FROM rust:1.95-bookworm AS build
 WORKDIR /src

@@ -99,8 +99,11 @@ fn state_machines_are_told_the_time() {
 }
 
 #[test]
-fn only_the_runtime_knows_glommio() {
-    assert_absent(&["glommio::", "use glommio"], |module| module != "runtime");
+fn only_the_io_uring_runtime_knows_glommio() {
+    for Source { path, code, .. } in sources() {
+        let is_user = ["glommio::", "use glommio"].iter().any(|word| code.contains(word));
+        assert!(!is_user || path.starts_with("runtime/uring"), "{} uses glommio", path.display());
+    }
 }
 
 /// The poller would sleep beside a task that it does not know of, and never looks at glommio's
@@ -110,10 +113,12 @@ fn the_poller_hears_of_every_task_and_wait() {
     let owners: [(&str, &[&str]); 4] = [
         ("spawn_local", &["runtime/uring/tasks.rs", "runtime/uring/poller.rs"]),
         ("spawn_blocking", &["runtime/uring/tasks.rs"]),
-        ("glommio::timer", &["runtime/uring/disk.rs"]),
+        ("glommio::timer", &[]),
         ("glommio::net", &[]),
     ];
-    for Source { path, code, .. } in sources().into_iter().filter(|s| s.module == "runtime") {
+    for Source { path, code, .. } in
+        sources().into_iter().filter(|s| s.path.starts_with("runtime/uring"))
+    {
         for (word, files) in owners {
             let is_owner = files.iter().any(|file| path == Path::new(file));
             assert!(is_owner || !code.contains(word), "{} must do without {word}", path.display());

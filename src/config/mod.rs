@@ -36,7 +36,7 @@ pub use environment::VARIABLE_PREFIX;
 pub use groups::GroupConfig;
 pub use http::HttpListener;
 pub use listeners::{Listener, host_and_port};
-pub use node::NodeConfig;
+pub use node::{IoBackend, NodeConfig};
 pub use pattern::whole_name_pattern;
 pub use properties::Properties;
 pub use resources::Resources;

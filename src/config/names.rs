@@ -125,7 +125,12 @@ mod tests {
 
     #[test]
     fn every_key_but_our_own_is_spelt_as_in_kafka() {
-        let own = ["replica.straggler.time.max.ms", "log.dir.reserved.bytes", "http.listener"];
+        let own = [
+            "replica.straggler.time.max.ms",
+            "log.dir.reserved.bytes",
+            "http.listener",
+            "io.backend",
+        ];
         let is_own = |name: &str| name.starts_with("shard.") || own.contains(&name);
         for key in KEYS.iter().filter(|key| !is_own(key.name)) {
             assert!(KAFKA_BROKER_KEYS.lines().any(|name| name == key.name), "{}", key.name);

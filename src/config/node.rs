@@ -36,6 +36,8 @@ pub struct NodeConfig {
     /// Never empty.
     pub shard_cores: Vec<usize>,
     pub shard_memory_bytes: usize,
+    /// `None` for `auto`, until the node has chosen.
+    pub io_backend: Option<IoBackend>,
     pub shard_spin: Duration,
     pub shard_background_percent: u32,
     pub socket_request_max_bytes: usize,
@@ -70,6 +72,27 @@ pub struct NodeConfig {
     pub warnings: Vec<String>,
     /// The values as they were set, for DescribeConfigs.
     pub settings: Settings,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum IoBackend {
+    IoUring,
+    Portable,
+}
+
+impl IoBackend {
+    /// `None` for `auto`.
+    pub fn of(settings: &Settings) -> Option<Self> {
+        let name: String = settings.get("io.backend");
+        [Self::IoUring, Self::Portable].into_iter().find(|backend| backend.name() == name)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::IoUring => "io_uring",
+            Self::Portable => "portable",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -120,6 +143,7 @@ impl NodeConfig {
             shard_cores,
             shard_memory_bytes,
             shard_background_percent: settings.get("shard.background.percent"),
+            io_backend: IoBackend::of(&settings),
             shard_spin: Duration::from_micros(settings.get("shard.spin.us")),
             socket_request_max_bytes: settings.get("socket.request.max.bytes"),
             fetch_max_bytes: settings.get("fetch.max.bytes"),

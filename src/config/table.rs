@@ -130,13 +130,22 @@ pub const KEYS: &[Key] = &[
               allocated only as needed. [Limits](limits.md#memory) shows how it is divided.",
     },
     Key {
+        name: "io.backend",
+        topic_name: None,
+        kind: OneOf(&["auto", "io_uring", "portable"]),
+        default: Value("auto"),
+        doc: "How shards do their I/O. `auto` takes io_uring where the host allows it, and otherwise \
+              the slower portable runtime, which keeps the same guarantees. With `io_uring`, a node \
+              that cannot have it does not start.",
+    },
+    Key {
         name: "shard.spin.us",
         topic_name: None,
         kind: Int(0, 1_000_000),
         default: Value("0"),
         doc: "How many microseconds an idle shard polls before it sleeps. Polling saves a \
               wake-up but uses CPU, so set it only where the shards have their cores to \
-              themselves.",
+              themselves. The portable runtime does not poll.",
     },
     Key {
         name: "shard.background.percent",

@@ -26,8 +26,8 @@ mod store;
 mod volume;
 
 pub use clock::TICK;
+pub(crate) use disk::gather;
 pub use disk::{BLOCK_BYTES, Disk, File, Io, Mode};
-pub(crate) use disk::{gather, write_padded};
 pub use format::RecoveryError;
 pub use limits::MemoryLimits;
 pub use partition::{

@@ -107,6 +107,8 @@ fn add_shards(out: &mut Exposition, shards: &[Vitals], config: &NodeConfig) {
     }
     let cpu = numbered().map(|(at, shard)| (at, shard.activity.cpu));
     out.add_seconds("corelane_shard_cpu_seconds_total", "Time on the shard's core.", cpu);
+    let backend = config.io_backend.map(|backend| (label("backend", backend.name()), 1.0));
+    out.add("corelane_io_backend_info", "Always 1. The label is io_uring or portable.", backend);
     let budget = config.shard_memory_bytes as f64;
     out.add_one("corelane_shard_memory_limit_bytes", "Each shard's memory budget.", budget);
 }

@@ -1,8 +1,8 @@
 //! Tells a copy of a data directory from the directory itself.
 //!
-//! A copied file has a new birth time, whatever else the copying keeps. So the identity file holds
-//! its own, and those of the folders beside it. A snapshot of a whole file system or block device
-//! keeps them too; there only the other nodes can tell.
+//! A copied file has a new birth time, whatever else the copying keeps. So the identity file records
+//! its own birth time and those of the folders beside it. A snapshot of a whole file system or block
+//! device keeps birth times, and then only the other nodes can tell that it is a copy.
 
 use std::fs::Metadata;
 use std::path::Path;
@@ -37,8 +37,8 @@ impl BirthTimes {
     }
 }
 
-/// Of `checkpoint/base`, which shows an older one that was written over it. The file holds its
-/// contents twice, so that one half may be damaged.
+/// Checksums of `checkpoint/base`, which reveal an older file that was copied over it. The file
+/// holds its contents twice, so each half has a checksum and one may be damaged.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Fingerprint {
     pub half_bytes: u64,
@@ -56,7 +56,7 @@ impl Fingerprint {
         Self { half_bytes, checksums: [0, 1].map(|index| crc32c::crc32c(half(index)).into()) }
     }
 
-    /// Recovery has its own words for a file that cannot be read.
+    /// False for a file that cannot be read, which recovery reports itself.
     fn is_replaced(&self, directory: &Path) -> bool {
         std::fs::read(directory.join(CHECKPOINT)).is_ok_and(|bytes| {
             let found = Self::in_halves(&bytes, self.half_bytes).checksums;
@@ -65,9 +65,9 @@ impl Fingerprint {
     }
 }
 
-/// What is a copy in one directory.
+/// Which parts of one directory are copies.
 pub(super) struct Copied {
-    /// Its logs may lack what its identity says that the node had applied.
+    /// It was copied from a running node, so its logs may be older than its identity file says.
     pub is_snapshot: bool,
     pub has_quorum: bool,
 }

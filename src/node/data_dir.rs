@@ -1,4 +1,4 @@
-//! A node's data directories, which count only as a whole.
+//! A node's data directories, which are valid only all together.
 //!
 //! Each holds a part of every shard's journal. With one of them missing or out of date, any log could
 //! lack records without knowing it, so the node does not start.
@@ -65,7 +65,8 @@ impl DataDir {
             found.has_copied_quorum |= copied.has_quorum;
         }
         directories[0].identity = Some(found);
-        // No identity lists a new directory before that has its own, or a crash would leave it missed.
+        // A new directory gets its identity before any other lists it as a member. Otherwise a crash
+        // in between would make the next start report it as missing.
         let Identity { main, generation, members, .. } = newest(&directories).clone();
         for new in directories.iter_mut().filter(|directory| directory.identity.is_none()) {
             tracing::info!("adding the data directory {:?}", new.path);
@@ -79,15 +80,16 @@ impl DataDir {
         Ok(Self(Mutex::new(directories)))
     }
 
-    /// It must come before any other write.
+    /// Marks the directories as in use. It must come before any other write.
     pub fn note_start(&self) -> Result<()> {
-        // Storing the others erases the signs of their being copies, so the main one goes first.
+        // The main identity records that a directory is a copy, and storing the others erases the
+        // evidence. So the main one is stored first.
         let main = Identity { is_running: true, checkpoint: None, ..self.main() };
         self.directories()[0].store(main)?;
         self.advance_generation(true)
     }
 
-    /// It must come after the last write of any log.
+    /// Marks the stop as clean. It must come after the last write of any log.
     pub fn note_clean_stop(&self) -> Result<()> {
         self.advance_generation(false)?;
         let checkpoint = copies::Fingerprint::of(&self.directories()[0].path);
@@ -109,8 +111,9 @@ impl DataDir {
         directories[0].store(main)
     }
 
-    /// Tells every directory of the others, and leaves any earlier copy of one two generations
-    /// behind. A crash on the way leaves them at most one apart.
+    /// Writes the list of members to every directory, and raises the generation twice. An earlier
+    /// copy of a directory is then two behind, while a crash on the way leaves at most one between
+    /// them.
     fn advance_generation(&self, is_running: bool) -> Result<()> {
         let mut directories = self.directories();
         if directories.len() == 1 {
@@ -139,7 +142,7 @@ impl DataDir {
         identity_of(&self.directories()[0]).clone()
     }
 
-    /// Changes that durably.
+    /// Changes the main directory's identity, durably.
     pub(super) fn update(&self, change: impl FnOnce(&mut Identity)) -> Result<()> {
         let main = &mut self.directories()[0];
         let mut identity = identity_of(main).clone();
@@ -189,7 +192,7 @@ fn is_same_file(a: &Path, b: &Path) -> bool {
     inode(a).is_some() && inode(a) == inode(b)
 }
 
-/// Whether these are all of one node's directories, each once, as it last left them.
+/// Checks that these are all of one node's directories, each once, as it last left them.
 fn check_whole(used: &[(&Path, &Identity)]) -> Result<()> {
     let Some(&(newest_path, newest)) = used.iter().max_by_key(|(_, identity)| identity.generation)
     else {

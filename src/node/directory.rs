@@ -1,4 +1,4 @@
-//! One data directory: who has it open, and whether it is fit to use.
+//! Opens and locks one data directory, and refuses one that holds another node's or Kafka's data.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -20,13 +20,13 @@ const KAFKA_FILES: &[&str] = &[
 /// What Corelane creates only after the identity file.
 const OWN_DIRECTORIES: &[&str] = &["journal", "checkpoint", "quorum"];
 
-/// No other process can open it until this is dropped.
+/// A locked data directory. No other process can open it until this is dropped.
 #[derive(Debug)]
 pub(super) struct Directory {
     pub path: PathBuf,
-    /// `None` while it is unused.
+    /// `None` for a new directory.
     pub identity: Option<Identity>,
-    /// The lock is on the directory itself, so that one that is refused gains no lock file.
+    /// The lock is on the directory itself, so that a refused directory is left without a lock file.
     locked: File,
 }
 
@@ -103,7 +103,7 @@ fn create_durably(path: &Path) -> io::Result<()> {
 
 fn lock(path: &Path) -> Result<File> {
     let directory = File::open(path)?;
-    match predecessor::outwait(ErrorKind::WouldBlock, || Ok(directory.try_lock()?)) {
+    match predecessor::retry_while(ErrorKind::WouldBlock, || Ok(directory.try_lock()?)) {
         Ok(()) => Ok(directory),
         Err(error) if error.kind() == ErrorKind::WouldBlock => {
             bail!("it is in use by another process; stop that one, or give each node its own")
@@ -112,7 +112,7 @@ fn lock(path: &Path) -> Result<File> {
     }
 }
 
-/// Refuses a directory without an identity that holds a log all the same.
+/// Refuses a directory that has no identity file but holds logs.
 fn check_unused(path: &Path) -> Result<()> {
     if let Some(name) = OWN_DIRECTORIES.iter().find(|name| path.join(name).exists()) {
         bail!(

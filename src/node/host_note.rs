@@ -1,7 +1,7 @@
-//! What the host remembers of a data directory, outside it.
+//! A note about each data directory, kept outside it in `XDG_STATE_HOME`.
 //!
 //! An empty directory looks like a first start, and would form a new cluster that acknowledges
-//! writes. The note tells two other cases from that: its disk is not mounted, or it was wiped and
+//! writes. The note reveals two other cases: the disk is not mounted, or it was wiped and
 //! its cluster has controllers that the settings do not name. Only directories on a mount of their
 //! own, or with such controllers, have a note.
 
@@ -27,7 +27,7 @@ struct Contents {
     cluster: u128,
     /// `None` on the root file system.
     place: Option<Place>,
-    /// The addresses in the settings. Other settings are meant for another cluster.
+    /// The controllers' addresses in the settings. If they change, the note no longer applies.
     named_controllers: Vec<(String, u16)>,
     other_controllers: Vec<(i32, String, u16)>,
 }
@@ -52,7 +52,7 @@ fn folder() -> Option<PathBuf> {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Place {
     mount_point: PathBuf,
-    /// From the root of its own file system. Without the disk, it is longer.
+    /// The path from the root of its file system, which is longer when the disk is not mounted.
     inner_path: PathBuf,
 }
 
@@ -77,7 +77,7 @@ fn named_controllers(config: &NodeConfig) -> Vec<(String, u16)> {
 }
 
 impl HostNote {
-    /// One for each of `log.dirs`, if the user has a place for them outside those.
+    /// One for each of `log.dirs`, if the user has a state directory outside of them.
     pub fn all(config: &NodeConfig) -> Result<Vec<Self>> {
         let directories = config.log_dirs().map(std::path::absolute);
         let directories: Vec<_> = directories.collect::<Result<_, _>>()?;
@@ -101,7 +101,7 @@ impl HostNote {
         Ok(directories.iter().map(read).collect())
     }
 
-    /// The cluster whose data was on a file system that is not mounted now, and words for that.
+    /// The cluster whose data was on a file system that is not mounted now, and a message that says so.
     pub fn missing_disk(&self) -> Option<(ClusterId, String)> {
         let noted = self.contents.as_ref()?;
         let place = noted.place.as_ref().filter(|place| place.is_unmounted(self.place.as_ref()))?;
@@ -114,7 +114,7 @@ impl HostNote {
         Some((cluster, text))
     }
 
-    /// The controllers that the settings leave out, and words for what to do if they are gone.
+    /// The controllers that the settings leave out, and advice for when they are gone.
     pub fn former_controllers(
         &self,
         config: &NodeConfig,
@@ -123,18 +123,19 @@ impl HostNote {
             noted.named_controllers == named_controllers(config)
                 && !noted.other_controllers.is_empty()
         };
-        let seat = |(node, host, port): &(i32, String, u16)| ControllerAddress {
+        let address = |(node, host, port): &(i32, String, u16)| ControllerAddress {
             node: NodeId(*node),
             directory: DirectoryId::default(),
             endpoint: Endpoint { listener: String::new(), host: host.clone(), port: *port },
         };
-        let seats = self.contents.as_ref().filter(is_relevant)?.other_controllers.iter().map(seat);
+        let addresses =
+            self.contents.as_ref().filter(is_relevant)?.other_controllers.iter().map(address);
         let text = format!(
             "this node's last cluster had controllers that its settings do not name; start them, \
              or, to start a new cluster without them, remove {:?}",
             self.path
         );
-        Some((seats.collect(), text))
+        Some((addresses.collect(), text))
     }
 
     /// A node that runs without its disk leaves the note of that disk as it is.
@@ -148,8 +149,7 @@ impl HostNote {
             };
             *node == config.node_id || config.voters.iter().any(is_it)
         };
-        let others =
-            image.controllers.iter().filter(|seat| config.is_controller && !is_named(seat));
+        let others = image.controllers.iter().filter(|it| config.is_controller && !is_named(it));
         let others: Vec<_> =
             others.map(|it| (it.node.0, it.endpoint.host.clone(), it.endpoint.port)).collect();
         let contents = Contents {

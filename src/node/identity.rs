@@ -1,4 +1,4 @@
-//! The file that says whose a data directory is, and which others belong with it.
+//! The identity file, which names a data directory's node and the directories that belong with it.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -16,16 +16,16 @@ use crate::metadata::{FeatureLevel, Position, TooOld};
 
 pub(super) const IDENTITY_FILE: &str = "corelane.identity";
 const VERSION_ALONE: &str = "1";
-/// A release that would open one directory of several, and miss the others, refuses this.
+/// For a node with several directories. A release that knows only one directory refuses it.
 const VERSION_AMONG_OTHERS: &str = "2";
-/// A release that would overlook the feature level refuses this.
+/// For a feature level above 1. A release that knows no feature levels refuses it.
 const VERSION_WITH_LEVEL: &str = "3";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Identity {
     pub node: NodeId,
     pub directory: DirectoryId,
-    /// Only the main directory is told.
+    /// Set only in the main directory.
     pub cluster: Option<ClusterId>,
     /// The directory with the metadata and the checkpoints. Its id stands for all of them.
     pub main: DirectoryId,
@@ -35,15 +35,15 @@ pub(super) struct Identity {
     pub members: BTreeMap<DirectoryId, PathBuf>,
     /// The node has started, and has not stopped cleanly since.
     pub is_running: bool,
-    /// As they were when this was stored.
+    /// The birth times when the file was last written.
     pub birth_times: BirthTimes,
-    /// Only the main directory has this and the rest.
+    /// This field and those below are set only in the main directory.
     pub feature_level: FeatureLevel,
     pub applied: Option<Position>,
-    /// Some directory was found to be a copy of a running node's. The controller has yet to hear.
+    /// A directory is a copy of a running node's, and the controller has not been told yet.
     pub is_snapshot: bool,
     pub has_copied_quorum: bool,
-    /// Only between a clean stop and the next start.
+    /// Set only between a clean stop and the next start.
     pub checkpoint: Option<Fingerprint>,
 }
 

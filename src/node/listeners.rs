@@ -14,8 +14,8 @@ use crate::config::{HttpListener, Listener, NodeConfig, host_and_port};
 const BACKLOG: i32 = 65_535;
 const HTTP_BACKLOG: i32 = 128;
 
-/// A node's ports, which still refuse connections. That is how the other nodes learn that its last
-/// process has died, so they must go on refusing while it recovers.
+/// A node's ports, bound but not listening. Refused connections tell the other nodes that its last
+/// process has died, so the ports must go on refusing while it recovers.
 #[derive(Debug)]
 pub struct Bound(Vec<(Listener, Socket)>);
 
@@ -59,12 +59,12 @@ pub fn warn_of_open_http(socket: &TcpListener, config: &NodeConfig) {
     }
 }
 
-/// Binds every listener. Where `config` has port 0, it gets the port taken.
+/// Binds every listener. A port 0 in `config` is replaced by the port that the kernel chose.
 pub fn bind(config: &mut NodeConfig) -> Result<Bound> {
     config.connection_limits.overrides = by_address(&config.connection_limits.overrides)?;
     let mut bound = Vec::new();
     for listener in &mut config.listeners {
-        let socket = predecessor::outwait(ErrorKind::AddrInUse, || {
+        let socket = predecessor::retry_while(ErrorKind::AddrInUse, || {
             socket_for(&listener.bind_host, listener.bind_port)
         })
         .map_err(|error| explain(listener, &error))?;
@@ -83,7 +83,7 @@ pub fn bind(config: &mut NodeConfig) -> Result<Bound> {
     Ok(Bound(bound))
 }
 
-/// A name's limit holds for each of its addresses, unless that has one of its own.
+/// Resolves host names. A name's limit holds for each of its addresses that has no limit of its own.
 fn by_address(limits: &BTreeMap<String, usize>) -> Result<BTreeMap<String, usize>> {
     let mut resolved = BTreeMap::new();
     for (host, &limit) in limits {
@@ -110,7 +110,7 @@ pub fn listen_for_http(wanted: &HttpListener) -> Result<TcpListener> {
             tracing::warn!("HTTP port {} is taken; set http.listener for a fixed one", wanted.port);
             listen(0)
         }),
-        false => predecessor::outwait(ErrorKind::AddrInUse, || listen(wanted.port)),
+        false => predecessor::retry_while(ErrorKind::AddrInUse, || listen(wanted.port)),
     };
     let address = host_and_port(&wanted.host, wanted.port);
     socket.map_err(|error| anyhow!("cannot serve HTTP on {address}: {error}; change http.listener"))

@@ -6,8 +6,8 @@ use std::{io, thread};
 /// The kernel tears down an io_uring, and the sockets that it holds, after its process has gone.
 const PATIENCE: Duration = Duration::from_secs(if cfg!(test) { 0 } else { 2 });
 
-/// Repeats `attempt` for a short while, as long as it fails with `busy`.
-pub fn outwait<T>(
+/// Repeats `attempt` for up to [`PATIENCE`], as long as it fails with `busy`.
+pub fn retry_while<T>(
     busy: io::ErrorKind,
     mut attempt: impl FnMut() -> io::Result<T>,
 ) -> io::Result<T> {

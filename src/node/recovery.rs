@@ -14,7 +14,7 @@ use crate::quorum::Survivor;
 use crate::runtime::wall_clock_ms;
 use crate::security::Security;
 
-/// The indexes of each topic's.
+/// Partition indexes by topic name.
 pub type Partitions = BTreeMap<String, BTreeSet<i32>>;
 
 pub struct Losses {
@@ -23,11 +23,11 @@ pub struct Losses {
     /// This node had applied changes that its `quorum/` lacks.
     pub is_older: bool,
     pub dropped_voters: Vec<NodeId>,
-    /// Only the dropped voters were in sync, and this node has a part.
+    /// Partitions whose ISR has only dropped voters, and of which this node has an older replica.
     pub behind: Partitions,
-    /// Only the dropped voters had replicas.
+    /// Partitions that have replicas only on dropped voters.
     pub elsewhere: Partitions,
-    /// On this node's disks, and unknown to the metadata.
+    /// Partitions on this node's disks that are unknown to the metadata.
     pub unknown: Partitions,
 }
 

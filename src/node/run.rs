@@ -9,9 +9,9 @@ use anyhow::{Context, Result, bail};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use super::ballast::Ballast;
 use super::data_dir::DataDir;
-use super::record::Record;
+use super::directory_record::Record;
+use super::reserve_file::ReserveFile;
 use super::{listeners, preflight};
 use crate::config::{NodeConfig, host_and_port};
 use crate::log::{self, Recovered};
@@ -23,10 +23,10 @@ use crate::shard::{self, Mailbox};
 
 /// How long a stopping node waits for its leaderships to move.
 const LEAVE_DEADLINE: Duration = Duration::from_secs(5);
-/// And then for its clients to turn to the new leaders.
+/// How long it then waits for its clients to turn to the new leaders.
 const LINGER_MAX: Duration = Duration::from_secs(1);
 
-/// Each thread sends a few of these in its life.
+/// What the other threads tell the main one. Each sends only a few, which bounds the queue.
 enum Event {
     Control(quorum::Event),
     ShardEnded(io::Result<()>),
@@ -41,10 +41,11 @@ pub fn serve(config: NodeConfig) -> Result<()> {
 pub fn serve_on(mut config: NodeConfig, wrap_disk: WrapDisk) -> Result<()> {
     preflight::check(&config)?;
     let security = Security::load(&config)?;
+    let shards = Shards::start(&mut config, wrap_disk)?;
     let data_dir = Arc::new(DataDir::open(&mut config)?);
     preflight::make_data_private(&config);
-    let ballasts = Ballast::all(&config);
-    ballasts.iter().for_each(Ballast::make_room_to_start);
+    let reserve_files = ReserveFile::all(&config);
+    reserve_files.iter().for_each(ReserveFile::make_room_to_start);
     data_dir.note_start()?;
     let has_fixed_address = config.voters.iter().all(|voter| voter.port != 0);
     let sockets = listeners::bind(&mut config)?;
@@ -65,13 +66,13 @@ pub fn serve_on(mut config: NodeConfig, wrap_disk: WrapDisk) -> Result<()> {
         &security,
         (&data_dir, record, state),
         sockets,
-        wrap_disk,
+        shards,
         watch,
         sender,
     )?;
-    ballasts.into_iter().try_for_each(Ballast::keep)?;
+    reserve_files.into_iter().try_for_each(ReserveFile::start_resizing)?;
     let outcome = runtime.block_on(node.run(&config, events));
-    // A survey of groups may be waiting for a frozen broker.
+    // A metrics task may be waiting for a frozen broker, so do not wait for tasks.
     runtime.shutdown_background();
     outcome?;
     // A full disk must not turn a clean stop into a failure.
@@ -81,11 +82,33 @@ pub fn serve_on(mut config: NodeConfig, wrap_disk: WrapDisk) -> Result<()> {
     Ok(())
 }
 
+/// The shards' threads and mailboxes, before recovery.
+struct Shards {
+    threads: Vec<ShardThread>,
+    mailboxes: Arc<[Arc<Mailbox<Native>>]>,
+    wrap_disk: WrapDisk,
+}
+
+impl Shards {
+    /// Sets `config.io_backend` to the one that they run on.
+    fn start(config: &mut NodeConfig, wrap_disk: WrapDisk) -> Result<Self> {
+        if !config.is_broker {
+            return Ok(Self { threads: Vec::new(), mailboxes: Arc::new([]), wrap_disk });
+        }
+        let mailboxes: Arc<[Arc<Mailbox<Native>>]> =
+            config.shard_cores.iter().map(|_| Arc::default()).collect();
+        let doorbells: Vec<_> = mailboxes.iter().map(|mailbox| mailbox.doorbell.clone()).collect();
+        let (backend, threads) = ShardThread::start_all(config, &doorbells)?;
+        config.io_backend = Some(backend);
+        Ok(Self { threads, mailboxes, wrap_disk })
+    }
+}
+
 struct Node {
     control: Control,
     mailboxes: Arc<[Arc<Mailbox<Native>>]>,
-    /// Those who still get images. All shards must stop at the same one, or a topic that was made
-    /// again could wait for a directory that another shard never removes.
+    /// The shards that still get images. All must stop at the same image, or a topic that was
+    /// recreated could wait for a directory that another shard never removes.
     recipients: Arc<Mutex<Vec<Arc<Mailbox<Native>>>>>,
     watch: Arc<Monitor>,
 }
@@ -96,13 +119,11 @@ impl Node {
         security: &Arc<Security>,
         (data_dir, record, state): (&DataDir, Record, DirectoryState),
         sockets: listeners::Bound,
-        wrap_disk: WrapDisk,
+        Shards { threads, mailboxes, wrap_disk }: Shards,
         watch: Arc<Monitor>,
         events: UnboundedSender<Event>,
     ) -> Result<Self> {
         let recovered = if config.is_broker { recover(config, wrap_disk)? } else { Vec::new() };
-        let mailboxes: Arc<[Arc<Mailbox<Native>>]> =
-            recovered.iter().map(|_| Arc::default()).collect();
         let (controller_sockets, client_sockets): (Vec<_>, Vec<_>) =
             sockets.listen()?.into_iter().partition(|(listener, _)| listener.is_controller);
 
@@ -137,7 +158,7 @@ impl Node {
 
         let mut listeners: Vec<_> =
             client_sockets.into_iter().map(|(listener, socket)| (listener.name, socket)).collect();
-        for (index, recovered) in recovered.into_iter().enumerate() {
+        for (index, (recovered, thread)) in recovered.into_iter().zip(threads).enumerate() {
             let setup = shard::Setup {
                 index,
                 config: config.clone(),
@@ -147,17 +168,12 @@ impl Node {
                 controller: control.link(),
                 handler: crate::api::handler,
             };
-            let thread = ShardThread {
-                index,
-                core: config.shard_cores[index],
-                spin: config.shard_spin,
-                doorbell: mailboxes[index].doorbell.clone(),
-                wrap_disk,
-            };
             let (sender, listeners) = (events.clone(), std::mem::take(&mut listeners));
-            thread.spawn(async move |runtime| {
+            thread.run(wrap_disk, async move |runtime| {
                 drop(sender.send(Event::ShardEnded(run_shard(runtime, setup, listeners).await)));
-            })?;
+                // Other threads may still post mail, and wait for the answer.
+                std::future::pending().await
+            });
         }
         watch.on_shards_started(mailboxes.clone(), control.link());
         Ok(Self { control, mailboxes, recipients, watch })
@@ -247,7 +263,7 @@ fn recover(config: &NodeConfig, wrap_disk: WrapDisk) -> Result<Vec<Recovered>> {
     let roots: Vec<_> = config.log_dirs().map(std::path::absolute).collect::<io::Result<_>>()?;
     let (shard_count, boot_id) = (config.shard_cores.len(), boot_id()?);
     let run = uuid::Uuid::new_v4().as_u64_pair().1;
-    runtime::recover(async move |disk| {
+    runtime::recover(async |disk| {
         let now_ms = runtime::wall_clock_ms();
         Ok(log::recover(&*wrap_disk(disk), &roots, shard_count, run, &boot_id, now_ms).await?)
     })
@@ -277,7 +293,7 @@ impl StopSignals {
     }
 }
 
-/// A node goes on serving when nobody reads its output.
+/// Prints to standard output and ignores errors, so that a closed pipe does not stop the node.
 fn say(text: &str) {
     let _ = io::stdout().write_all(text.as_bytes());
 }

@@ -4,6 +4,9 @@
 //! can run many shards on one thread in virtual time. A node runs on [`Native`].
 
 mod ext;
+mod linux;
+mod native;
+mod portable;
 mod uring;
 
 use std::io::{self, IoSlice};
@@ -17,7 +20,9 @@ use futures_util::future::LocalBoxFuture;
 use uuid::Uuid;
 
 pub use self::ext::{RuntimeExt, Task};
-pub use self::uring::{Native, ShardThread, WrapDisk, in_glommio, recover, wall_clock_ms};
+pub use self::linux::timer::sleep_until as native_sleep_until;
+pub use self::native::{Native, ShardThread, WrapDisk, recover, wall_clock_ms};
+pub use self::uring::{IoUringRefusal, probe_io_uring};
 use crate::log::Disk;
 
 /// A cheap handle to one shard's executor. It stays on its thread, as do the wakers of its tasks.

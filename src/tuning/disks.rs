@@ -47,7 +47,7 @@ impl Mount {
             (host.nearest_directory(directory), host.text("/proc/self/mountinfo")?);
         let above =
             table.lines().filter_map(Self::parse).filter(|m| directory.starts_with(&m.point));
-        // Of two on one point, the later covers the earlier.
+        // Of two mounts on one point, the later hides the earlier.
         let nearest = above.max_by_key(|mount| mount.point.components().count());
         nearest.ok_or_else(|| io::ErrorKind::NotFound.into())
     }

@@ -20,6 +20,11 @@ impl Host {
         Ok(Self { root })
     }
 
+    /// Whether this process runs on it, so that its system calls can be tried.
+    pub(super) fn is_live(&self) -> bool {
+        self.root == Path::new("/")
+    }
+
     pub(super) fn locate(&self, path: impl AsRef<Path>) -> PathBuf {
         self.root.join(path.as_ref().strip_prefix("/").unwrap_or(path.as_ref()))
     }
@@ -49,7 +54,7 @@ impl Host {
         Ok(chosen.map_or_else(|| words.join(" "), String::from))
     }
 
-    /// Changes a setting of the kernel. It creates no file, and touches none elsewhere.
+    /// Changes a setting of the kernel. It creates no file, and writes only under /proc and /sys.
     pub(super) fn set(&self, path: &Path, value: &str) -> io::Result<()> {
         let path = self.resolve(path)?;
         if !path.starts_with("/proc") && !path.starts_with("/sys") {

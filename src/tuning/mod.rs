@@ -1,4 +1,4 @@
-//! Holds a host to a profile from the top-level `tuning/`, and changes it reversibly.
+//! Compares a host with a profile from the top-level `tuning/`, and changes it reversibly.
 
 mod cpu_set;
 mod disks;

@@ -9,7 +9,7 @@ pub(super) struct Card {
 }
 
 impl Card {
-    /// Those that are up. Loopback, bridges and bonds have no device.
+    /// The cards that are up. Loopback, bridges and bonds have no device.
     pub fn all(host: &Host) -> Vec<Self> {
         let names = host.names("/sys/class/net").into_iter();
         let cards = names.map(|name| Self { directory: format!("/sys/class/net/{name}").into() });
@@ -27,10 +27,10 @@ impl Card {
         names.map(|name| queues.join(name).join(file)).collect()
     }
 
-    /// The file that places each of its interrupts in use.
+    /// The CPU affinity file of each of the card's active interrupts.
     pub fn interrupt_files(&self, host: &Host) -> Vec<PathBuf> {
         let mut numbers = host.names(self.directory.join("device/msi_irqs"));
-        // A virtio card's belong to the PCI device above it.
+        // A virtio card's interrupts belong to the PCI device above it.
         let device = host.resolve(self.directory.join("device")).unwrap_or_default();
         if device.file_name().is_some_and(|name| name.to_string_lossy().starts_with("virtio")) {
             numbers.extend(host.names(device.with_file_name("msi_irqs")));

@@ -18,11 +18,11 @@ pub struct Item {
     pub(super) check: Check,
 }
 
-/// Those with `advice` are for the operator to change: they need a reboot, a remount or a login.
+/// A check with `advice` is for the operator to fix, since that needs a reboot, a remount or a login.
 #[derive(Deserialize)]
 #[serde(tag = "check", rename_all = "kebab-case")]
 pub(super) enum Check {
-    /// `{core}`, `{ssd}` or `{hdd}` in the path stands for each that the node uses.
+    /// `{core}`, `{ssd}` or `{hdd}` in the path stands for each core or disk that the node uses.
     File {
         path: String,
         #[serde(flatten)]
@@ -31,6 +31,8 @@ pub(super) enum Check {
     NetworkInterrupts {
         cores: Cores,
     },
+    /// Whether a node that is started from this shell would get io_uring.
+    IoBackend,
     TransmitQueues,
     ReceiveQueues,
     Limit {
@@ -61,7 +63,7 @@ pub(super) enum Check {
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Want {
-    /// The first is set if none is.
+    /// Any of these is accepted. Otherwise the first is set.
     OneOf(Vec<String>),
     /// A bound for each of the file's numbers.
     AtLeast(Vec<u64>),
@@ -72,7 +74,7 @@ pub(super) enum Want {
 #[serde(rename_all = "kebab-case")]
 pub(super) enum Cores {
     All,
-    /// Those that run no shard.
+    /// The cores that run no shard.
     Spare,
 }
 
@@ -92,7 +94,7 @@ impl Profile {
 }
 
 impl Want {
-    /// The nearest value to `current` that will do. `None` if that is not of the expected form.
+    /// The acceptable value nearest to `current`. `None` if `current` is not of the expected form.
     pub fn nearest(&self, current: &str) -> Option<String> {
         let (bounds, limit): (_, fn(u64, u64) -> u64) = match self {
             Self::OneOf(words) => {

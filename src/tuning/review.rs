@@ -12,7 +12,8 @@ use super::disks::{Mount, is_spinning};
 use super::host::Host;
 use super::network::Card;
 use super::profile::{Check, Cores, Item, Want};
-use crate::config::{Settings, parse_cores};
+use crate::config::{IoBackend, Settings, parse_cores};
+use crate::runtime::probe_io_uring;
 
 const ONLINE: &str = "/sys/devices/system/cpu/online";
 const NO_SPARE_CORE: &str = "Leave a core or two out of shard.cores, and run this again.";
@@ -22,6 +23,7 @@ pub struct Node {
     pub directories: Vec<PathBuf>,
     shard_cores: CpuSet,
     online_cores: CpuSet,
+    io_backend: Option<IoBackend>,
 }
 
 #[derive(Serialize)]
@@ -38,7 +40,7 @@ pub enum Verdict {
     Ok {
         current: String,
     },
-    /// Writing `wanted` to the subject mends it.
+    /// `--apply` fixes it by writing `wanted` to the subject's file.
     Change {
         current: String,
         wanted: String,
@@ -54,7 +56,8 @@ pub enum Verdict {
 }
 
 impl Node {
-    /// Unlike a node, it takes any core of the host: isolated ones are outside its own affinity.
+    /// Unlike `serve`, this accepts any online core, since isolated cores are outside the affinity
+    /// of the shell that runs `tune`.
     pub fn of(host: &Host, settings: &Settings) -> Result<Self> {
         let online = host.value(ONLINE).with_context(|| format!("cannot read {ONLINE}"))?;
         let online_cores = cpu_set::from_list(&online);
@@ -66,7 +69,9 @@ impl Node {
             None => online_cores.clone(),
         };
         let directories = settings.list("log.dirs").into_iter().map(std::path::absolute);
-        Ok(Self { directories: directories.collect::<io::Result<_>>()?, shard_cores, online_cores })
+        let (directories, io_backend) =
+            (directories.collect::<io::Result<_>>()?, IoBackend::of(settings));
+        Ok(Self { directories, shard_cores, online_cores, io_backend })
     }
 }
 
@@ -76,6 +81,7 @@ pub fn review(host: &Host, node: &Node, item: &Item) -> Vec<Finding> {
     match &item.check {
         Check::File { path, want } => review.files(path, want),
         Check::NetworkInterrupts { cores } => review.interrupts(*cores),
+        Check::IoBackend => Vec::from_iter(host.is_live().then(|| review.io_backend())),
         Check::TransmitQueues => review.transmit_queues(),
         Check::ReceiveQueues => review.receive_queues(),
         Check::Limit { row, at_least, advice } => review.limit(row, *at_least, advice),
@@ -118,7 +124,7 @@ struct Review<'a> {
 }
 
 impl Review<'_> {
-    /// `nearest` turns the file's value into one that will do.
+    /// `nearest` returns the acceptable value that is closest to the file's.
     fn setting(&self, path: &Path, nearest: impl Fn(&str) -> Option<String>) -> Option<Finding> {
         let judge = |current: String| match nearest(&current) {
             Some(wanted) if wanted == current => Verdict::Ok { current },
@@ -153,6 +159,18 @@ impl Review<'_> {
         paths.filter_map(|path| self.setting(path.as_ref(), |now| want.nearest(now))).collect()
     }
 
+    fn io_backend(&self) -> Finding {
+        let [fast, portable] = [IoBackend::IoUring, IoBackend::Portable].map(IoBackend::name);
+        let (current, advice) = match (probe_io_uring(), self.node.io_backend) {
+            (Ok(()), Some(IoBackend::Portable)) => (portable, "Set io.backend=auto.".into()),
+            (Ok(()), _) => (fast, String::new()),
+            (Err(why), Some(IoBackend::IoUring)) => ("none", format!("No node starts: {why}.")),
+            (Err(why), _) => (portable, format!("In this shell, {why}.")),
+        };
+        let verdict = by_hand(current == fast, current.into(), fast.into(), &advice);
+        Finding { subject: "io.backend".into(), verdict }
+    }
+
     fn spare_cores(&self) -> CpuSet {
         &self.node.online_cores - &self.node.shard_cores
     }
@@ -177,15 +195,15 @@ impl Review<'_> {
         placed.filter_map(|(file, core)| self.setting(&file, |_| Some(core.to_string()))).collect()
     }
 
-    /// Deals the cores to each card's queues, or its queues to the cores.
+    /// Spreads the cores evenly over each card's transmit queues (XPS).
     fn transmit_queues(&self) -> Vec<Finding> {
         let (mut findings, cores) = (Vec::new(), &self.node.online_cores);
         for card in Card::all(self.host) {
             let queues = card.queue_files(self.host, "tx-", "xps_cpus");
-            let hands = queues.len().min(cores.len());
+            let groups = queues.len().min(cores.len());
             for (at, file) in queues.iter().enumerate().filter(|_| queues.len() > 1) {
-                let hand = cores.iter().copied().skip(at % hands).step_by(hands).collect();
-                findings.extend(self.mask(file, &hand));
+                let group = cores.iter().copied().skip(at % groups).step_by(groups).collect();
+                findings.extend(self.mask(file, &group));
             }
         }
         findings
@@ -199,7 +217,7 @@ impl Review<'_> {
         too_few.flatten().filter_map(|file| self.mask(&file, cores)).collect()
     }
 
-    /// Of this process. A node raises its soft limits to the hard ones, so those count.
+    /// Checks a limit of this process. A node raises its soft limits to the hard ones, so those count.
     fn limit(&self, row: &str, least: u64, advice: &str) -> Vec<Finding> {
         let judge = |table: String| {
             let hard =

@@ -45,13 +45,13 @@ pub fn measure_sync(host: &Host, directory: &Path) -> io::Result<SyncTime> {
     Ok(SyncTime { writes, median_us: times[writes / 2], slowest_us: times[writes - 1] })
 }
 
-/// It is gone when it is closed, however the process ends.
+/// An unlinked file, so that nothing is left behind however the process ends.
 fn nameless_file(directory: &Path) -> io::Result<File> {
     let path = directory.join(format!(".corelane-tune-{:016x}", fastrand::u64(..)));
     let file =
         File::options().write(true).create_new(true).custom_flags(libc::O_DSYNC).open(&path)?;
     fs::remove_file(&path)?;
-    // A node also does without direct I/O where there is none.
+    // Not every file system has direct I/O, and the measurement is still of use.
     let _ = rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::DIRECT);
     Ok(file)
 }

@@ -14,7 +14,7 @@ use corelane::node::listeners::ReservedPort;
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 
 use crate::support::{
-    Connection, Consumer, Layout, Process, Producer, Scratch, corelane, numbered, padded,
+    Connection, Consumer, Layout, Process, Producer, Scratch, corelane, numbered, padded, seccomp,
 };
 
 const KAFKAS_FILE: &str = include_str!("../fixtures/kafka-server.properties");
@@ -228,47 +228,107 @@ fn serve_restricted(restrict: impl FnMut() -> io::Result<()> + Send + Sync + 'st
     command
 }
 
-fn checked(result: libc::c_int) -> io::Result<()> {
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+fn backend_in_metrics(node: &mut Process) -> String {
+    node.signal(Signal::USR1);
+    node.wait_for_line("corelane_io_backend_info{backend=\"").replace("\"} 1", "")
+}
+
+/// The lines of the log that name the runtime.
+fn announcements(node: &Process) -> Vec<String> {
+    node.stderr().lines().filter(|line| line.contains(" using ")).map(String::from).collect()
+}
+
+/// Where `restricted` refuses io_uring, a node serves without it and gives the reason in `words`,
+/// unless it is told to insist.
+#[track_caller]
+fn assert_falls_back(restricted: impl Fn() -> Command, words: &[&str]) {
+    let scratch = Scratch::new();
+    let mut insisting = restricted();
+    insisting.args(["--override", "io.backend=io_uring"]);
+    assert_refused(&scratch, insisting, &[words, &["io.backend is io_uring"]].concat());
+    assert!(!scratch.join("corelane-data").exists());
+
+    let mut node = started(&scratch, restricted());
+    assert_serves(&address(&mut node, "PLAINTEXT"));
+    let [line] = &announcements(&node)[..] else { panic!("{}", node.stderr()) };
+    assert!(line.contains("portable") && words.iter().all(|word| line.contains(word)), "{line}");
+    assert_eq!(backend_in_metrics(&mut node), "portable");
+    assert_eq!(pinned_cores(&node), allowed_cores().into_iter().collect());
+    node.signal(Signal::TERM);
+    assert!(node.wait_exit().success());
 }
 
 #[test]
-fn an_old_kernel_stops_the_start_with_the_remedy() {
+fn an_old_kernel_gets_the_portable_runtime() {
     // Makes uname report Linux 2.6.
     const UNAME26: libc::c_ulong = 0x002_0000;
-    // SAFETY: the call takes no pointer.
-    let command = serve_restricted(|| checked(unsafe { libc::personality(UNAME26) }));
-    assert_refused(&Scratch::new(), command, &["Linux 2.6", "too old", "5.8 or later"]);
-}
-
-/// Fails `io_uring_setup` with EPERM, as a container's seccomp profile does.
-fn block_io_uring() -> io::Result<()> {
-    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
-    let step = |code: u32, k: u32, jf: u8| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut steps = [
-        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
-        step(BPF_JMP | BPF_JEQ, libc::SYS_io_uring_setup as u32, 1),
-        step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0),
-        step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
-    ];
-    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-    rustix::thread::set_no_new_privs(true)?;
-    let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
-    // SAFETY: the kernel copies `program` and `steps`, which outlive the call.
-    checked(unsafe { libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program) })
+    let pretend = || {
+        // SAFETY: the call takes no pointer.
+        let result = unsafe { libc::personality(UNAME26) };
+        if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    };
+    assert_falls_back(|| serve_restricted(pretend), &["Linux 2.6", "too old", "5.8 or later"]);
 }
 
 #[test]
-fn a_blocked_io_uring_stops_the_start_with_the_remedy() {
-    let words = ["io_uring is blocked", "seccomp", "kernel.io_uring_disabled"];
-    assert_refused(&Scratch::new(), serve_restricted(block_io_uring), &words);
+fn a_seccomp_filter_on_any_of_io_urings_calls_gets_the_portable_runtime() {
+    for call in seccomp::IO_URING_CALLS {
+        let words = ["io_uring is blocked", "seccomp", "kernel.io_uring_disabled"];
+        assert_falls_back(|| serve_restricted(move || seccomp::block(call)), &words);
+    }
 }
 
 #[test]
-fn a_low_hard_limit_on_locked_memory_stops_the_start_with_the_remedy() {
+fn a_low_hard_limit_on_locked_memory_gets_the_portable_runtime() {
     let low = Rlimit { current: Some(64 * 1024), maximum: Some(64 * 1024) };
-    let command = serve_restricted(move || Ok(setrlimit(Resource::Memlock, low)?));
-    assert_refused(&Scratch::new(), command, &["is 64 KiB", "ulimit -l 8192", "LimitMEMLOCK"]);
+    let restricted = || serve_restricted(move || Ok(setrlimit(Resource::Memlock, low)?));
+    assert_falls_back(restricted, &["is 64 KiB", "ulimit -l 8192", "LimitMEMLOCK"]);
+}
+
+/// Otherwise a run of the tests could fall back unnoticed, and leave io_uring untested.
+#[test]
+fn auto_takes_io_uring_unless_the_tests_block_it() {
+    let scratch = Scratch::new();
+    let mut node = started(&scratch, serve(&[]));
+    let expected = if seccomp::is_on_for_all() { "portable" } else { "io_uring" };
+    assert_eq!(backend_in_metrics(&mut node), expected);
+    assert_eq!(announcements(&node).len(), 1, "{}", node.stderr());
+}
+
+#[test]
+fn each_runtime_goes_on_from_where_the_other_was_killed() {
+    let scratch = Scratch::new();
+    let mut written = Vec::new();
+    for backend in ["auto", "portable", "auto"] {
+        let mut node = started(&scratch, serve(&[&format!("io.backend={backend}")]));
+        assert!(backend == "auto" || backend_in_metrics(&mut node) == backend);
+        let address = address(&mut node, "PLAINTEXT");
+        written.extend(Producer::new(&address, &[]).write("t", 0, &padded(backend, 0..40, 50_000)));
+        assert_eq!(Consumer::new(&address, "t", 0, &[]).read_to_end(), written);
+        node.signal(Signal::KILL);
+        node.wait_exit();
+    }
+}
+
+#[test]
+fn tune_says_which_runtime_a_node_would_get() {
+    let finding = |is_blocked: bool, setting: &str| {
+        let scratch = Scratch::new();
+        let mut command = corelane(&["tune", "--json", "--override", setting]);
+        if is_blocked {
+            seccomp::block_io_uring(&mut command);
+        }
+        let output = command.current_dir(scratch.path()).output().unwrap();
+        let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+        let mut items = report["items"].as_array().unwrap().iter();
+        items.find(|item| item["name"] == "io-backend").unwrap()["findings"][0].clone()
+    };
+    let (allowed, blocked) = (finding(false, "io.backend=auto"), finding(true, "io.backend=auto"));
+    assert_eq!([&allowed["state"], &allowed["current"]], ["ok", "io_uring"]);
+    assert_eq!([&blocked["state"], &blocked["current"]], ["by_hand", "portable"]);
+    assert!(blocked["advice"].as_str().unwrap().contains("seccomp"), "{blocked}");
+    assert_eq!(finding(false, "io.backend=portable")["current"], "portable");
+    assert_eq!(finding(true, "io.backend=io_uring")["current"], "none");
 }
 
 #[test]

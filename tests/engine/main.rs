@@ -15,6 +15,7 @@ mod full;
 mod lost_commits;
 mod producers;
 mod replication;
+mod runtimes;
 mod sim;
 mod simulator;
 mod storage;

@@ -15,31 +15,33 @@ use std::time::{Duration, Instant};
 use futures_lite::{Stream, StreamExt, stream};
 use glommio::TaskQueueHandle;
 use glommio::io::BufferedFile;
-use rustix::event::{EventfdFlags, eventfd};
+use rustix::event::EventfdFlags;
 
-use super::doorbell::{Doorbell, add_to};
 use super::ring::{Ring, Watch};
-use super::{tasks, timer};
+use super::tasks;
+use crate::runtime::linux::doorbell::{Doorbell, add_to};
+use crate::runtime::linux::timer;
 
 struct Poller {
     ring: Rc<Ring>,
     doorbell: Arc<Doorbell>,
     doorbell_watch: Watch,
     /// The eventfd that the ring reports to, as something that glommio can wait for.
-    bell: Rc<BufferedFile>,
+    eventfd: Rc<BufferedFile>,
     spin: Duration,
 }
 
 /// Starts this thread's poller, which lasts as long as the executor, and returns its ring. It polls
 /// for `spin` before it sleeps.
 pub(super) fn start(doorbell: Arc<Doorbell>, spin: Duration) -> io::Result<Rc<Ring>> {
-    let (ring, bell) = (Rc::new(Ring::new()?), eventfd(0, EventfdFlags::CLOEXEC)?);
-    ring.report_to(bell.as_fd())?;
+    let (ring, eventfd) =
+        (Rc::new(Ring::new()?), rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?);
+    ring.report_to(eventfd.as_fd())?;
     doorbell.install()?;
     // SAFETY: the descriptor is open, and its ownership passes to the file.
-    let bell = Rc::new(unsafe { BufferedFile::from_raw_fd(bell.into_raw_fd()) });
+    let eventfd = Rc::new(unsafe { BufferedFile::from_raw_fd(eventfd.into_raw_fd()) });
     let doorbell_watch = Watch::for_reading(&ring);
-    let poller = Poller { ring: ring.clone(), doorbell, doorbell_watch, bell, spin };
+    let poller = Poller { ring: ring.clone(), doorbell, doorbell_watch, eventfd, spin };
     let task = glommio::spawn_local_into(poller.run(), TaskQueueHandle::default());
     task.expect("the queue exists").detach();
     Ok(ring)
@@ -47,15 +49,16 @@ pub(super) fn start(doorbell: Arc<Doorbell>, spin: Duration) -> io::Result<Rc<Ri
 
 impl Poller {
     async fn run(mut self) {
-        let mut peals = std::pin::pin!(stream::unfold(self.bell.clone(), |bell| async {
-            bell.read_at(0, size_of::<u64>()).await.expect("an eventfd can be read");
-            Some(((), bell))
-        }));
+        let mut completions =
+            std::pin::pin!(stream::unfold(self.eventfd.clone(), |eventfd| async {
+                eventfd.read_at(0, size_of::<u64>()).await.expect("an eventfd can be read");
+                Some(((), eventfd))
+            }));
         loop {
             if !tasks::run_all().await {
                 self.ring.enter(0);
             } else if tasks::take_need_of_glommio() {
-                self.wait_in_glommio(&mut peals).await;
+                self.wait_in_glommio(&mut completions).await;
             } else {
                 self.wait();
             }
@@ -68,10 +71,10 @@ impl Poller {
     }
 
     fn has_work(&self) -> bool {
-        self.ring.has_news() || self.doorbell.is_rung() || tasks::is_next_turn_wanted()
+        self.ring.has_completions() || self.doorbell.is_rung() || tasks::is_next_turn_wanted()
     }
 
-    /// After this, anything new completes something in the ring.
+    /// After this, mail and timers also cause a completion in the ring.
     fn prepare_to_sleep(&mut self) {
         let descriptor = self.doorbell.descriptor();
         if self.doorbell_watch.poll(&Context::from_waker(Waker::noop())).is_ready() {
@@ -106,7 +109,7 @@ impl Poller {
     }
 
     /// Returns after glommio has looked at its rings, once either side has something.
-    async fn wait_in_glommio(&mut self, peals: &mut (impl Stream<Item = ()> + Unpin)) {
+    async fn wait_in_glommio(&mut self, completions: &mut (impl Stream<Item = ()> + Unpin)) {
         self.prepare_to_sleep();
         self.ring.submit();
         let mut has_waited = false;
@@ -114,10 +117,10 @@ impl Poller {
             if std::mem::replace(&mut has_waited, true) {
                 return Poll::Ready(());
             }
-            while peals.poll_next(cx).is_ready() {}
+            while completions.poll_next(cx).is_ready() {}
             if self.has_work() {
                 // SAFETY: the file keeps its descriptor open.
-                add_to(unsafe { BorrowedFd::borrow_raw(self.bell.as_raw_fd()) });
+                add_to(unsafe { BorrowedFd::borrow_raw(self.eventfd.as_raw_fd()) });
             }
             tasks::wake_when_any_runs(cx);
             Poll::Pending
@@ -125,6 +128,3 @@ impl Poller {
         .await;
     }
 }
-
-#[cfg(test)]
-pub(super) mod tests;

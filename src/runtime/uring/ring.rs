@@ -14,40 +14,41 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::Instant;
 
 use futures_channel::oneshot;
+use glommio::io::DmaBuffer;
 use io_uring::types::{Fd, FsyncFlags, Timespec};
 use io_uring::{IoUring, opcode, squeue};
 use slab::Slab;
 
-use super::resubmit::{after, until_done, write_all};
-use super::write_layout::WriteLayout;
+use crate::runtime::linux::resubmit::{after, until_done, write_all};
+use crate::runtime::linux::write_layout::WriteLayout;
 
 /// Before Linux 5.12 a ring has no more workers than entries, and they count as locked memory.
 const ENTRIES: u32 = 128;
-/// The kernel holds on to any more.
+/// The kernel keeps any further completions in its overflow list.
 const COMPLETIONS_MAX: u32 = 1024;
 /// A write of this size shows that the shard is busy, and that its turn may be long.
 const BUSY_WRITE_BYTES: usize = 64 << 10;
 /// Names an entry whose completion is of no interest.
-const UNHEEDED: u64 = u64::MAX;
+const IGNORED: u64 = u64::MAX;
 
 enum Call {
     Disk {
         reply: oneshot::Sender<i32>,
         /// What the kernel uses until the call completes, even if its caller has gone.
-        _lent: Rc<dyn Any>,
+        _resources: Rc<dyn Any>,
     },
     Alarm {
         at: Instant,
-        _lent: Box<Timespec>,
+        _resources: Box<Timespec>,
     },
     Watched(Option<Waker>),
-    /// The kernel is done with it, and its [`Watch`] has yet to look.
+    /// The poll has completed, and its [`Watch`] has not seen that yet.
     Ready(i32),
-    /// Its [`Watch`] has gone, and the kernel has yet to let go.
+    /// Its [`Watch`] was dropped, and the kernel has not completed the cancellation yet.
     Abandoned,
 }
 
-pub(super) struct Ring {
+pub struct Ring {
     ring: RefCell<IoUring>,
     calls: RefCell<Slab<Call>>,
     disk_calls: Cell<usize>,
@@ -57,7 +58,7 @@ pub(super) struct Ring {
     /// or this one might never end.
     fired: RefCell<Vec<(usize, i32)>>,
     /// Something has completed since [`Self::wake_ready`].
-    has_news: Cell<bool>,
+    has_completions: Cell<bool>,
 }
 
 /// Waits for a descriptor to become readable, or writable.
@@ -77,8 +78,8 @@ impl Ring {
         // each completion. Linux can leave that out from 5.19 on.
         let cooperative = plain.clone().setup_coop_taskrun().build(ENTRIES);
         let ring = cooperative.or_else(|_| plain.build(ENTRIES))?.into();
-        let (calls, disk_calls, alarms, fired, has_news) = Default::default();
-        Ok(Self { ring, calls, disk_calls, alarms, fired, has_news })
+        let (calls, disk_calls, alarms, fired, has_completions) = Default::default();
+        Ok(Self { ring, calls, disk_calls, alarms, fired, has_completions })
     }
 
     /// From now on, each completion adds to this eventfd.
@@ -108,14 +109,14 @@ impl Ring {
     }
 
     /// Whether [`Self::wake_ready`] has anything to do.
-    pub fn has_news(&self) -> bool {
-        self.has_news.get() || !self.ring.borrow_mut().completion().is_empty()
+    pub fn has_completions(&self) -> bool {
+        self.has_completions.get() || !self.ring.borrow_mut().completion().is_empty()
     }
 
     /// Wakes those who wait for the disk, and then those who wait for sockets.
     pub fn wake_ready(&self) {
         self.reap();
-        self.has_news.set(false);
+        self.has_completions.set(false);
         let mut calls = self.calls.borrow_mut();
         for (key, result) in self.fired.borrow_mut().drain(..) {
             match std::mem::replace(&mut calls[key], Call::Ready(result)) {
@@ -141,7 +142,7 @@ impl Ring {
     fn reap(&self) {
         let mut ring = self.ring.borrow_mut();
         loop {
-            for completion in ring.completion().filter(|it| it.user_data() != UNHEEDED) {
+            for completion in ring.completion().filter(|it| it.user_data() != IGNORED) {
                 self.complete(completion.user_data() as usize, completion.result());
             }
             if !ring.submission().cq_overflow() {
@@ -153,7 +154,7 @@ impl Ring {
     }
 
     fn complete(&self, key: usize, result: i32) {
-        self.has_news.set(true);
+        self.has_completions.set(true);
         let mut calls = self.calls.borrow_mut();
         if let Call::Watched(_) = calls[key] {
             return self.fired.borrow_mut().push((key, result));
@@ -168,8 +169,8 @@ impl Ring {
         }
     }
 
-    /// Makes sure that something completes by `at`. One that is no longer needed is left to ring,
-    /// which costs less than setting a timer for each sleep.
+    /// Makes sure that something completes by `at`. An alarm that is no longer needed is left to
+    /// ring, which costs less than setting a timer for each sleep.
     pub fn set_alarm(&self, at: Instant) {
         if self.alarms.borrow().last().is_some_and(|&earliest| earliest <= at) {
             return;
@@ -178,7 +179,7 @@ impl Ring {
         let delay = Box::new(Timespec::from(at.saturating_duration_since(Instant::now())));
         let entry = opcode::Timeout::new(&raw const *delay).build();
         // SAFETY: the call keeps the delay, which is on the heap.
-        unsafe { self.queue(entry, Some(Call::Alarm { at, _lent: delay })) };
+        unsafe { self.queue(entry, Some(Call::Alarm { at, _resources: delay })) };
     }
 
     /// A lone small write waits for the end of the turn, so that followers get its records first.
@@ -186,17 +187,17 @@ impl Ring {
         &self,
         file: Rc<impl AsRawFd + 'static>,
         position: u64,
-        layout: WriteLayout,
+        layout: WriteLayout<DmaBuffer>,
     ) -> io::Result<()> {
         let may_wait = layout.len() < BUSY_WRITE_BYTES && self.is_disk_idle();
         let layout = Rc::new(layout);
         write_all(layout.len(), async |done| {
             let (fd, vectors) = (Fd(file.as_raw_fd()), after(done, layout.vectors()));
             let write = opcode::Writev::new(fd, vectors.as_ptr(), vectors.len() as u32);
-            let (write, lent) =
+            let (write, resources) =
                 (write.offset(position + done as u64), (file.clone(), vectors, layout.clone()));
-            // SAFETY: the vectors and the bytes that they name are on the heap, and are lent.
-            unsafe { self.call(write.build(), lent, may_wait) }.await
+            // SAFETY: the vectors and the bytes that they name are on the heap, and the call keeps them.
+            unsafe { self.call(write.build(), resources, may_wait) }.await
         })
         .await
     }
@@ -219,21 +220,21 @@ impl Ring {
 
     /// # Safety
     ///
-    /// `lent` must keep the descriptor and the memory that `entry` names valid, wherever it moves.
+    /// `resources` must keep the descriptor and the memory that `entry` names valid, wherever it moves.
     async unsafe fn call(
         &self,
         entry: squeue::Entry,
-        lent: impl Any,
+        resources: impl Any,
         may_wait: bool,
     ) -> io::Result<usize> {
-        let lent: Rc<dyn Any> = Rc::new(lent);
+        let resources: Rc<dyn Any> = Rc::new(resources);
         until_done(async |is_repeat| {
             // A kernel thread may block, and so has no reason to refuse it again.
             let flags = if is_repeat { squeue::Flags::ASYNC } else { squeue::Flags::empty() };
             let (reply, result) = oneshot::channel();
-            let call = Call::Disk { reply, _lent: lent.clone() };
+            let call = Call::Disk { reply, _resources: resources.clone() };
             self.disk_calls.set(self.disk_calls.get() + 1);
-            // SAFETY: the call keeps `lent`.
+            // SAFETY: the call keeps `resources`.
             unsafe { self.queue(entry.clone().flags(flags), Some(call)) };
             if !may_wait {
                 self.submit();
@@ -254,7 +255,7 @@ impl Ring {
             self.submit();
         }
         let key = call.map(|call| self.calls.borrow_mut().insert(call));
-        let entry = entry.user_data(key.map_or(UNHEEDED, |key| key as u64));
+        let entry = entry.user_data(key.map_or(IGNORED, |key| key as u64));
         // SAFETY: the caller vouches for the memory.
         unsafe { self.ring.borrow_mut().submission().push(&entry) }.expect("there is room");
         key

@@ -18,9 +18,10 @@ struct Tasks {
     has_run: Cell<bool>,
     /// The poller, while it waits in glommio.
     parked: Cell<Option<Waker>>,
+    /// How many tasks wait for glommio.
     pending_io: Cell<usize>,
     /// glommio may have queued something that nobody waits for, such as closing a file.
-    owes_visit: Cell<bool>,
+    needs_glommio_poll: Cell<bool>,
     for_next_turn: RefCell<Vec<Waker>>,
 }
 
@@ -30,7 +31,7 @@ thread_local! {
             has_run: Cell::new(false),
             parked: Cell::new(None),
             pending_io: Cell::new(0),
-            owes_visit: Cell::new(false),
+            needs_glommio_poll: Cell::new(false),
             for_next_turn: RefCell::new(Vec::new()),
         }
     };
@@ -52,7 +53,7 @@ impl Drop for RunsWhenDropped {
     }
 }
 
-/// For the whole of a task.
+/// Wraps a whole task, so that the poller knows whenever it has run.
 pub(super) fn tracked<T>(mut task: LocalBoxFuture<'_, T>) -> impl Future<Output = T> {
     let guard = RunsWhenDropped;
     poll_fn(move |cx| {
@@ -62,9 +63,9 @@ pub(super) fn tracked<T>(mut task: LocalBoxFuture<'_, T>) -> impl Future<Output 
     })
 }
 
-/// Starts a task once the caller's has let go; glommio's own `spawn_local` runs it at once,
+/// Queues a task. glommio's own `spawn_local` runs it at once,
 /// inside whatever the caller has borrowed.
-pub(super) fn spawn<T: 'static>(task: LocalBoxFuture<'static, T>) -> Task<T> {
+pub fn spawn<T: 'static>(task: LocalBoxFuture<'static, T>) -> Task<T> {
     glommio::spawn_local_into(tracked(task), TaskQueueHandle::default()).expect("the queue exists")
 }
 
@@ -73,12 +74,12 @@ struct PendingIo;
 impl Drop for PendingIo {
     fn drop(&mut self) {
         TASKS.with(|tasks| tasks.pending_io.set(tasks.pending_io.get() - 1));
-        owe_glommio_a_visit();
+        request_glommio_poll();
     }
 }
 
-/// For work that waits for glommio's rings, timers or helper threads.
-pub async fn in_glommio<T>(work: impl Future<Output = T>) -> T {
+/// Wraps work that waits for glommio's rings, timers or helper threads.
+pub(super) async fn in_glommio<T>(work: impl Future<Output = T>) -> T {
     TASKS.with(|tasks| tasks.pending_io.set(tasks.pending_io.get() + 1));
     let _pending_io = PendingIo;
     work.await
@@ -90,12 +91,12 @@ pub(super) async fn on_helper_thread<T: Send + 'static>(
     in_glommio(async { glommio::executor().spawn_blocking(call).await }).await
 }
 
-pub(super) fn owe_glommio_a_visit() {
-    TASKS.with(|tasks| tasks.owes_visit.set(true));
+pub(super) fn request_glommio_poll() {
+    TASKS.with(|tasks| tasks.needs_glommio_poll.set(true));
 }
 
 /// Wakes the task after the sockets, the disk and the mail have had a turn.
-pub(super) fn wake_next_turn(cx: &Context<'_>) {
+pub fn wake_next_turn(cx: &Context<'_>) {
     TASKS.with(|tasks| tasks.for_next_turn.borrow_mut().push(cx.waker().clone()));
 }
 
@@ -114,9 +115,9 @@ pub(super) async fn run_all() -> bool {
     }
 }
 
-/// Whether the poller must let glommio look at its own rings. It must then do so.
+/// Whether glommio has to poll its own rings. If so, the caller must let it.
 pub(super) fn take_need_of_glommio() -> bool {
-    TASKS.with(|tasks| tasks.owes_visit.take() || tasks.pending_io.get() > 0)
+    TASKS.with(|tasks| tasks.needs_glommio_poll.take() || tasks.pending_io.get() > 0)
 }
 
 pub(super) fn wake_when_any_runs(cx: &Context<'_>) {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use bytes::Bytes;
@@ -66,7 +66,7 @@ fn behind_gate(sync: Io<()>) -> Io<()> {
         let gate = PathBuf::from(env::var_os(GATE).unwrap());
         while gate.exists() {
             fs::write(marker(&gate), "")?;
-            corelane::runtime::in_glommio(glommio::timer::sleep(Duration::from_millis(10))).await;
+            corelane::runtime::native_sleep_until(Instant::now() + Duration::from_millis(10)).await;
         }
         Ok(())
     })

@@ -10,6 +10,7 @@ mod process;
 mod proxy;
 mod raw;
 mod scratch;
+pub mod seccomp;
 mod tools;
 mod wait;
 

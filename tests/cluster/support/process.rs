@@ -9,7 +9,7 @@ use std::thread;
 use corelane::cli::local_cluster::die_with_parent;
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{Scratch, wait_for, wait_until};
+use super::{Scratch, seccomp, wait_for, wait_until};
 
 const LOG_LINES_SHOWN: usize = 60;
 
@@ -41,6 +41,9 @@ impl Process {
         command.current_dir(scratch.path()).env("XDG_STATE_HOME", scratch.join("state"));
         command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
         die_with_parent(&mut command);
+        if seccomp::is_on_for_all() {
+            seccomp::block_io_uring(&mut command);
+        }
         Self { name, child: command.spawn().unwrap(), stdout, stderr }
     }
 

@@ -9,25 +9,32 @@ use std::task::{Context, Waker};
 
 use rustix::event::{EventfdFlags, eventfd};
 
-/// Whoever rings sets `is_rung` and then reads `is_asleep`, and the shard does the reverse, so one
-/// of them sees the other.
+/// On io_uring, whoever rings sets `is_rung` and then reads `is_asleep`, and the shard does the
+/// reverse, so one of them sees the other.
 #[derive(Default)]
 pub struct Doorbell {
-    /// Set from the first letter until the shard comes for them, so that a batch costs one wake-up.
+    /// Set from the first message until the shard takes its mail, so that a batch costs one wake-up.
     is_rung: AtomicBool,
     is_asleep: AtomicBool,
     eventfd: OnceLock<OwnedFd>,
-    /// The task that reads the mail. Only its own thread wakes it.
+    /// The task that reads the mail.
     reader: OnceLock<Waker>,
+    /// Any thread may wake `reader`. That holds on tokio, but the io_uring poller would not notice.
+    is_waker_thread_safe: AtomicBool,
 }
 
-pub(super) fn add_to(eventfd: BorrowedFd<'_>) {
+pub fn add_to(eventfd: BorrowedFd<'_>) {
     rustix::io::write(eventfd, &1u64.to_ne_bytes()).expect("an eventfd takes far more");
 }
 
 impl crate::runtime::Doorbell for Doorbell {
     fn ring(&self) {
-        if !self.is_rung.swap(true, SeqCst) && self.is_asleep.load(SeqCst) {
+        if self.is_rung.swap(true, SeqCst) {
+            return;
+        }
+        if self.is_waker_thread_safe.load(SeqCst) {
+            self.reader.get().into_iter().for_each(Waker::wake_by_ref);
+        } else if self.is_asleep.load(SeqCst) {
             add_to(self.descriptor());
         }
     }
@@ -39,7 +46,12 @@ impl crate::runtime::Doorbell for Doorbell {
 }
 
 impl Doorbell {
-    /// Must come before the shard first sleeps.
+    /// For the portable runtime, before any task runs.
+    pub fn use_thread_safe_waker(&self) {
+        self.is_waker_thread_safe.store(true, SeqCst);
+    }
+
+    /// For io_uring, before the shard first sleeps.
     pub fn install(&self) -> io::Result<()> {
         let made = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         self.eventfd.get_or_init(|| made);

@@ -8,7 +8,7 @@ use crate::log::BLOCK_BYTES;
 const FRUITLESS_WRITES_MAX: usize = 3;
 
 /// Tells `call` whether it has been tried before.
-pub(super) async fn until_done<T>(call: impl AsyncFn(bool) -> io::Result<T>) -> io::Result<T> {
+pub async fn until_done<T>(call: impl AsyncFn(bool) -> io::Result<T>) -> io::Result<T> {
     let mut outcome = call(false).await;
     while let Err(ErrorKind::WouldBlock | ErrorKind::Interrupted) =
         outcome.as_ref().map_err(io::Error::kind)
@@ -19,7 +19,7 @@ pub(super) async fn until_done<T>(call: impl AsyncFn(bool) -> io::Result<T>) -> 
 }
 
 /// Writes `len` bytes. `write` gets the number to skip, which direct I/O needs in whole blocks.
-pub(super) async fn write_all(
+pub async fn write_all(
     len: usize,
     write: impl AsyncFn(usize) -> io::Result<usize>,
 ) -> io::Result<()> {
@@ -36,7 +36,7 @@ pub(super) async fn write_all(
 }
 
 /// The `vectors` without their first `skipped` bytes.
-pub(super) fn after(mut skipped: usize, mut vectors: Vec<libc::iovec>) -> Vec<libc::iovec> {
+pub fn after(mut skipped: usize, mut vectors: Vec<libc::iovec>) -> Vec<libc::iovec> {
     vectors.retain_mut(|vector| {
         let len = skipped.min(vector.iov_len);
         skipped -= len;

@@ -6,20 +6,19 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use glommio::io::DmaBuffer;
 
 use crate::log::BLOCK_BYTES;
 
-/// Less is cheaper to copy than to list.
+/// A shorter span is cheaper to copy than to give an iovec of its own.
 const SHARED_BYTES_MIN: usize = 4 * BLOCK_BYTES;
-/// With the copies between them, this stays within what one call takes.
+/// With the copies between them, this stays within the 1,024 iovecs that one call takes.
 const SHARED_SPANS_MAX: usize = 500;
 
-/// The memory of one write.
-pub(super) struct WriteLayout {
+/// The memory of one write. `B` is a buffer on the heap that starts at a block boundary.
+pub struct WriteLayout<B> {
     /// The addresses of its whole blocks, in order. The other fields own them.
     spans: Vec<Range<usize>>,
-    _copies: Option<DmaBuffer>,
+    _copies: Option<B>,
     _parts: Vec<Bytes>,
 }
 
@@ -36,14 +35,14 @@ fn shareable(adjacent: &[Bytes], before: usize) -> Option<Range<usize>> {
         .then_some(blocks)
 }
 
-impl WriteLayout {
-    pub fn of_buffer(buffer: DmaBuffer) -> Self {
-        let spans = Vec::from([addresses(buffer.as_bytes())]);
+impl<B: AsMut<[u8]>> WriteLayout<B> {
+    pub fn of_buffer(mut buffer: B) -> Self {
+        let spans = Vec::from([addresses(buffer.as_mut())]);
         Self { spans, _copies: Some(buffer), _parts: Vec::new() }
     }
 
     /// `parts` end to end, padded with zeroes to a whole block.
-    pub fn of_parts(parts: Vec<Bytes>, allocate: impl FnOnce(usize) -> DmaBuffer) -> Self {
+    pub fn of_parts(parts: Vec<Bytes>, allocate: impl FnOnce(usize) -> B) -> Self {
         // Each span that is shared, with the number of copied bytes before it.
         let (mut shared, mut to_copy) = (Vec::new(), Vec::new());
         let mut copied = 0;
@@ -64,7 +63,7 @@ impl WriteLayout {
         }
 
         let mut copies = (copied > 0).then(|| allocate(copied.next_multiple_of(BLOCK_BYTES)));
-        let buffer = copies.as_mut().map_or(&mut [][..], DmaBuffer::as_bytes_mut);
+        let buffer = copies.as_mut().map_or(&mut [][..], B::as_mut);
         crate::log::gather(buffer, to_copy.into_iter());
         let (mut spans, mut listed) = (Vec::new(), 0);
         for (copied, blocks) in shared {
@@ -80,7 +79,7 @@ impl WriteLayout {
         self.spans.iter().map(Range::len).sum()
     }
 
-    /// They are valid for as long as it lives.
+    /// The iovecs are valid for as long as `self` lives.
     pub fn vectors(&self) -> Vec<libc::iovec> {
         let vector = |span: &Range<usize>| libc::iovec {
             iov_base: std::ptr::with_exposed_provenance_mut(span.start),
@@ -92,6 +91,7 @@ impl WriteLayout {
 
 #[cfg(test)]
 mod tests {
+    use bytes::BytesMut;
     use proptest::prelude::*;
 
     use super::*;
@@ -108,23 +108,23 @@ mod tests {
     fn copied_bytes(parts: Vec<Bytes>) -> usize {
         let mut expected = parts.concat();
         expected.resize(expected.len().next_multiple_of(BLOCK_BYTES), 0);
-        let executor = glommio::LocalExecutorBuilder::default().io_memory(64 << 10);
-        executor.make().unwrap().run(async {
-            let mut copied = 0;
-            let layout = WriteLayout::of_parts(parts, |len| {
-                copied = len;
-                glommio::allocate_dma_buffer(len)
-            });
-            let mut written: Vec<u8> = Vec::new();
-            for libc::iovec { iov_base, iov_len } in layout.vectors() {
-                assert_eq!((iov_base.addr() % BLOCK_BYTES, iov_len % BLOCK_BYTES), (0, 0));
-                // SAFETY: `layout` is alive.
-                written.extend(unsafe { std::slice::from_raw_parts(iov_base.cast(), iov_len) });
-            }
-            assert!(written == expected && layout.len() == expected.len());
-            assert!(layout.vectors().len() <= libc::UIO_MAXIOV as usize);
-            copied
-        })
+        let mut copied = 0;
+        let layout = WriteLayout::of_parts(parts, |len| {
+            copied = len;
+            let mut memory = BytesMut::zeroed(len + BLOCK_BYTES);
+            let mut aligned = memory.split_off(memory.as_ptr().align_offset(BLOCK_BYTES));
+            aligned.truncate(len);
+            aligned
+        });
+        let mut written: Vec<u8> = Vec::new();
+        for libc::iovec { iov_base, iov_len } in layout.vectors() {
+            assert_eq!((iov_base.addr() % BLOCK_BYTES, iov_len % BLOCK_BYTES), (0, 0));
+            // SAFETY: `layout` is alive.
+            written.extend(unsafe { std::slice::from_raw_parts(iov_base.cast(), iov_len) });
+        }
+        assert!(written == expected && layout.len() == expected.len());
+        assert!(layout.vectors().len() <= libc::UIO_MAXIOV as usize);
+        copied
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! What the control thread learns from the data directories, and has stored there.
+//! Gives the control thread the state that the data directories record, and stores its changes.
 
 use std::sync::{Arc, Mutex};
 

@@ -1,6 +1,6 @@
 //! A file that only holds space, to give back when another program has filled the disk.
 //!
-//! Half of it goes while the node runs, so that flushes and deletions get through. The other half
+//! Half of it is given back while the node runs, so that flushes and deletions get through. The other half
 //! is kept for a restart, which has to write before it can delete anything.
 
 use std::fs::File;
@@ -12,16 +12,17 @@ use rustix::fs::{FallocateFlags, fallocate, statvfs};
 
 use crate::config::NodeConfig;
 
+const FILE_NAME: &str = "ballast";
 const BYTES_MAX: u64 = 64 << 20;
 const CHECK_INTERVAL: Duration = Duration::from_millis(200);
 
-pub(super) struct Ballast {
+pub(super) struct ReserveFile {
     directory: PathBuf,
     reserve: u64,
     whole_bytes: u64,
 }
 
-impl Ballast {
+impl ReserveFile {
     /// One for each data directory.
     pub fn all(config: &NodeConfig) -> Vec<Self> {
         let reserve = config.log_dir_reserved_bytes;
@@ -32,19 +33,21 @@ impl Ballast {
             .collect()
     }
 
+    /// Gives all of the file back if the disk is nearly full.
     pub fn make_room_to_start(&self) {
         self.resize(|free, held| if free < self.reserve / 2 { 0 } else { held });
     }
 
-    /// Runs on a thread of its own, since the file system may be slow just when it is full.
-    pub fn keep(self) -> io::Result<()> {
+    /// Shrinks and restores the file as the free space changes. That takes a thread of its own,
+    /// since the file system may be slow just when it is full.
+    pub fn start_resizing(self) -> io::Result<()> {
         let watch = move || {
             loop {
                 self.resize(|free, held| self.wanted_bytes(free, held));
                 std::thread::sleep(CHECK_INTERVAL);
             }
         };
-        std::thread::Builder::new().name("ballast".into()).spawn(watch).map(drop)
+        std::thread::Builder::new().name("reserve-file".into()).spawn(watch).map(drop)
     }
 
     fn wanted_bytes(&self, free: u64, held: u64) -> u64 {
@@ -59,7 +62,7 @@ impl Ballast {
     }
 
     fn resize(&self, wanted: impl Fn(u64, u64) -> u64) {
-        let path = self.directory.join("ballast");
+        let path = self.directory.join(FILE_NAME);
         let attempt = || -> io::Result<()> {
             let volume = statvfs(&self.directory)?;
             let held = path.metadata().map_or(0, |file| file.len());
@@ -86,8 +89,8 @@ mod tests {
 
     #[test]
     fn half_goes_in_steps_and_all_returns_before_appends_resume() {
-        let ballast = Ballast { directory: PathBuf::new(), reserve: 320, whole_bytes: 80 };
-        let wanted = |(free, held)| ballast.wanted_bytes(free, held);
+        let file = ReserveFile { directory: PathBuf::new(), reserve: 320, whole_bytes: 80 };
+        let wanted = |(free, held)| file.wanted_bytes(free, held);
         assert_eq!([(0, 80), (9, 45), (0, 40), (0, 0)].map(wanted), [70, 40, 40, 0]);
         assert_eq!([(10, 70), (199, 40), (200, 40), (240, 0)].map(wanted), [70, 40, 80, 80]);
     }

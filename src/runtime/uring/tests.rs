@@ -1,44 +1,59 @@
+//! The poller and the ring, in each of the ways that a shard waits.
+//!
 //! Nothing ticks here, so a wake-up that is lost makes its test hang.
 
-use std::cell::{Cell, RefCell};
-use std::io::{ErrorKind, IoSlice, Read, Write};
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::io::{self, IoSlice, Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::os::fd::AsFd;
 use std::pin::pin;
+use std::rc::Rc;
+use std::sync::Arc;
 use std::sync::mpsc::channel;
+use std::task::Poll;
 use std::thread;
+use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use futures_lite::FutureExt;
 use futures_lite::future::{pending, poll_once, yield_now};
 use futures_util::future::join_all;
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::fs::OFlags;
 
-use super::*;
-use crate::runtime::RuntimeExt;
-use crate::runtime::uring::stream::{Listener, RETRY_PAUSE, Stream};
-use crate::runtime::uring::tasks::{TURN_TIME_MAX, in_glommio, on_helper_thread};
-use crate::runtime::uring::timer::sleep_until;
-use crate::runtime::uring::{Native, UringDisk};
-use crate::runtime::{Doorbell as _, Listener as _, Stream as _};
+use super::ring::{Ring, Watch};
+use super::stream::{RETRY_PAUSE, Stream};
+use super::tasks::{self, TURN_TIME_MAX, in_glommio, on_helper_thread, wake_next_turn};
+use crate::runtime::Doorbell as _;
+use crate::runtime::linux::doorbell::{Doorbell, add_to};
+use crate::runtime::linux::timer::{self, sleep_until};
+use crate::runtime::linux::write_layout::WriteLayout;
 
 const MOMENT: Duration = Duration::from_millis(2);
 
-pub fn as_a_shard(doorbell: Arc<Doorbell>, spin: Duration, test: impl AsyncFnOnce(Rc<Ring>)) {
-    let executor = glommio::LocalExecutorBuilder::default().io_memory(64 << 10);
-    executor.make().unwrap().run(tasks::tracked(Box::pin(async {
-        test(start(doorbell, spin).unwrap()).await;
-        // Only glommio can end the run.
-        tasks::owe_glommio_a_visit();
-    })));
+fn as_a_shard(doorbell: Arc<Doorbell>, spin: Duration, test: impl AsyncFnOnce(Rc<Ring>)) {
+    let cores = crate::config::allowed_cores();
+    super::run(cores[fastrand::usize(..cores.len())], doorbell, spin, test).unwrap();
 }
 
 fn spawn<T: 'static>(task: impl Future<Output = T> + 'static) -> glommio::Task<T> {
     tasks::spawn(Box::pin(task))
 }
 
-fn native(ring: Rc<Ring>) -> Native {
-    Native { disk: Rc::new(UringDisk::Serving(ring.clone())), ring }
+async fn next_turn() {
+    let mut has_waited = false;
+    poll_fn(|cx| {
+        if std::mem::replace(&mut has_waited, true) {
+            return Poll::Ready(());
+        }
+        wake_next_turn(cx);
+        Poll::Pending
+    })
+    .await;
 }
 
-pub fn connected(ring: &Rc<Ring>) -> (Stream, TcpStream) {
+fn connected(ring: &Rc<Ring>) -> (Stream, TcpStream) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let theirs = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
     (Stream::new(ring, listener.accept().unwrap().0), theirs)
@@ -163,7 +178,7 @@ fn a_socket_that_is_dropped_while_it_is_watched_is_closed() {
             let (mut own, mut theirs) = connected(&ring);
             assert!(poll_once(read_byte(&mut own)).await.is_none());
             if is_in_kernel {
-                native(ring.clone()).next_turn().await;
+                next_turn().await;
             }
             drop(own);
             assert_eq!(on_helper_thread(move || theirs.read(&mut [0])).await.unwrap(), 0);
@@ -184,30 +199,11 @@ fn more_watches_than_the_ring_holds_all_fire() {
         let mut all = pin!(join_all((0..3000).map(|_| watch())));
         for _ in 0..3 {
             assert!(poll_once(&mut all).await.is_none());
-            native(ring.clone()).next_turn().await;
+            next_turn().await;
         }
         add_to(signal.as_fd());
         all.await;
         assert_eq!(fired.get(), 3000);
-    });
-}
-
-#[test]
-fn a_connection_is_accepted_or_refused() {
-    however_it_waits(async |ring, _| {
-        let unused = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None);
-        let socket = unused.unwrap();
-        socket.bind(&std::net::SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
-        let address = socket.local_addr().unwrap().as_socket().unwrap();
-        let refusal = Stream::connect(&ring, address).await.err().map(|error| error.kind());
-        assert_eq!(refusal, Some(ErrorKind::ConnectionRefused));
-
-        socket.listen(1).unwrap();
-        let mut listener = Listener::new(&ring, socket.into()).unwrap();
-        let accepted = spawn(async move { poll_fn(|cx| listener.poll_accept(cx)).await.unwrap() });
-        native(ring.clone()).next_turn().await;
-        let own = Stream::connect(&ring, address).await.unwrap();
-        assert_eq!(accepted.await.1, own.socket.local_addr().unwrap());
     });
 }
 
@@ -233,27 +229,27 @@ fn a_task_that_never_rests_keeps_no_socket_waiting() {
 
 #[test]
 fn a_task_hears_that_another_has_been_cancelled() {
-    however_it_waits(async |ring, _| {
+    however_it_waits(async |_, _| {
         let (held, released) = futures_channel::oneshot::channel::<()>();
         let holder = spawn(async move { (pending::<()>().await, held) });
-        native(ring.clone()).next_turn().await;
+        next_turn().await;
         drop(holder);
         assert!(released.await.is_err());
     });
 }
 
 #[test]
-fn background_work_lets_later_tasks_go_first() {
-    however_it_waits(async |ring, _| {
-        let order = Rc::new(RefCell::new(Vec::new()));
-        let note = |name| {
-            let order = order.clone();
-            async move { order.borrow_mut().push(name) }
-        };
-        let old = note("old records");
-        let old = spawn(async move { native(ring).after_others(old).await });
-        let new = spawn(note("producer"));
-        futures_lite::future::zip(old, new).await;
-        assert_eq!(*order.borrow(), ["producer", "old records"]);
+fn a_write_that_the_kernel_takes_in_parts_arrives_whole() {
+    let (mut reader, writer) = io::pipe().unwrap();
+    rustix::fs::fcntl_setfl(&writer, OFlags::NONBLOCK).unwrap();
+    let contents: Bytes = (0..1 << 20).map(|at| (at % 251) as u8).collect();
+    let reading = thread::spawn(move || {
+        let mut read = Vec::new();
+        io::copy(&mut reader, &mut read).map(|_| read)
     });
+    as_a_shard(Arc::default(), Duration::ZERO, async |ring| {
+        let layout = WriteLayout::of_parts(vec![contents.clone()], glommio::allocate_dma_buffer);
+        ring.write(Rc::new(writer), 0, layout).await.unwrap();
+    });
+    assert!(reading.join().unwrap().unwrap() == contents);
 }

@@ -1,4 +1,4 @@
-//! A shard's timers. The [poller](super::poller) rings them.
+//! The timers of one thread. Its runtime calls [`wake_due`] when the earliest is due.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -10,19 +10,21 @@ use std::time::Instant;
 struct Timers {
     waiting: BTreeMap<(Instant, u64), Waker>,
     issued: u64,
+    /// A task to wake when a timer is set for before its alarm, if it has one.
+    driver: Option<(Option<Instant>, Waker)>,
 }
 
 thread_local! {
     static TIMERS: RefCell<Timers> = RefCell::default();
 }
 
-/// One that is due when polled completes at once, and so lets no other task run.
 pub struct Timer {
     deadline: Instant,
-    /// Tells it from others with that deadline, once it has waited.
+    /// Tells it from others with the same deadline. It is set once the timer has waited.
     serial: Option<u64>,
 }
 
+/// Works on any thread that runs a shard or recovery.
 pub fn sleep_until(deadline: Instant) -> Timer {
     Timer { deadline, serial: None }
 }
@@ -45,6 +47,8 @@ impl Future for Timer {
             let key = (self.deadline, *self.serial.get_or_insert(timers.issued));
             let waker = timers.waiting.entry(key).or_insert_with(|| cx.waker().clone());
             waker.clone_from(cx.waker());
+            let driver = timers.driver.take_if(|(alarm, _)| alarm.is_none_or(|at| key.0 < at));
+            driver.into_iter().for_each(|(_, driver)| driver.wake());
         });
         Poll::Pending
     }
@@ -58,13 +62,17 @@ impl Drop for Timer {
     }
 }
 
-pub(super) fn next_deadline() -> Option<Instant> {
+pub fn next_deadline() -> Option<Instant> {
     TIMERS.with_borrow(|timers| timers.waiting.keys().next().map(|&(deadline, _)| deadline))
 }
 
-pub(super) fn wake_due(now: Instant) {
+pub fn wake_due(now: Instant) {
     while next_deadline().is_some_and(|deadline| deadline <= now) {
         let due = TIMERS.with_borrow_mut(|timers| timers.waiting.pop_first());
         due.into_iter().for_each(|(_, waker)| waker.wake());
     }
+}
+
+pub fn wake_on_earlier_timer(alarm: Option<Instant>, driver: &Waker) {
+    TIMERS.with_borrow_mut(|timers| timers.driver = Some((alarm, driver.clone())));
 }

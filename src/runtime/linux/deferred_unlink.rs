@@ -29,39 +29,39 @@ const FREE_SPACE_DIVISOR: u64 = 8;
 static WAITING_BYTES: AtomicU64 = AtomicU64::new(0);
 
 /// A file, or a directory with its files.
-pub(super) fn remove(path: &Path) -> io::Result<()> {
+pub fn remove(path: &Path) -> io::Result<()> {
     if !path.is_dir() {
         return free_later(path, || fs::remove_file(path));
     }
-    // Whatever goes wrong here goes wrong again below.
+    // `remove_dir_all` reports any error that is ignored here.
     for file in fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path()) {
         let _ = free_later(&file, || fs::remove_file(&file));
     }
     fs::remove_dir_all(path)
 }
 
-pub(super) fn rename(from: &Path, to: &Path) -> io::Result<()> {
+pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
     free_later(to, || fs::rename(from, to))
 }
 
 fn free_later(path: &Path, unlink: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
-    static FREER: LazyLock<SyncSender<(File, u64)>> = LazyLock::new(|| {
-        let (freer, files) = sync_channel(FILES_MAX.min(descriptors_max() / 16) as usize);
+    static QUEUE: LazyLock<SyncSender<(File, u64)>> = LazyLock::new(|| {
+        let (queue, files) = sync_channel(FILES_MAX.min(descriptors_max() / 16) as usize);
         let work = || files.into_iter().for_each(free);
         // Without the thread, or with its queue full, the sender closes the file itself.
-        let _ = thread::Builder::new().name("freer".into()).spawn(work);
-        freer
+        let _ = thread::Builder::new().name("unlink".into()).spawn(work);
+        queue
     });
     let held = File::options().write(true).open(path);
     unlink()?;
-    // One with another name, as in a backup, must stay whole.
+    // A file that has another hard link, as in a backup, must not be truncated.
     if let Ok(file) = held
         && let Ok(found) = file.metadata()
         && found.nlink() == 0
         && found.len() > STEP_BYTES
     {
         WAITING_BYTES.fetch_add(found.len(), Ordering::Relaxed);
-        if FREER.try_send((file, found.len())).is_err() {
+        if QUEUE.try_send((file, found.len())).is_err() {
             WAITING_BYTES.fetch_sub(found.len(), Ordering::Relaxed);
         }
     }

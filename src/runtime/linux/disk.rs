@@ -1,0 +1,179 @@
+//! The real disk: its directories, and how files are opened and locked for direct I/O.
+//!
+//! A killed process loses the lock on its data directory before io_uring has finished its writes.
+//! A lock on a file lasts until they are done. So a shard locks each file that it writes, and
+//! recovery waits for those locks.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::ops::Deref;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use rustix::fs::{FlockOperation, OFlags, flock};
+
+use super::timer::sleep_until;
+use super::{deferred_unlink, descriptors_max};
+use crate::log::{BLOCK_BYTES, Disk, File, Io, Mode};
+
+/// How long recovery waits for the last writes of a killed process.
+const PREDECESSOR_PATIENCE: Duration = Duration::from_secs(30);
+const PREDECESSOR_PAUSE: Duration = Duration::from_millis(2);
+/// A longer read is made in steps, so that it does not need its length in fresh memory twice.
+pub const READ_STEP_BYTES: usize = 2 << 20;
+
+/// The part of a disk that differs between the runtimes.
+pub trait FileIo: Clone + 'static {
+    fn on_helper_thread<T: Send + 'static>(
+        &self,
+        call: impl FnOnce() -> T + Send + 'static,
+    ) -> impl Future<Output = T> + 'static;
+
+    fn adopt(&self, file: fs::File, path: PathBuf) -> Rc<dyn File>;
+
+    fn sync_dir(&self, path: &Path) -> Io<()>;
+
+    /// Runs a system call on `path` on a helper thread, once the result is first polled.
+    fn blocking<T: Send + 'static>(
+        &self,
+        path: &Path,
+        action: &'static str,
+        call: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
+    ) -> Io<T> {
+        let path = path.to_owned();
+        Box::pin(self.on_helper_thread(move || call(&path).map_err(|it| at(&path, action, it))))
+    }
+}
+
+#[derive(Clone)]
+pub struct LinuxDisk<F> {
+    pub io: F,
+    pub is_recovering: bool,
+}
+
+/// Names the file in an error, and gives it the kind that [`Io`] describes.
+pub fn at(path: &Path, action: &str, error: io::Error) -> io::Error {
+    let kind = match error.raw_os_error() {
+        Some(libc::EMFILE | libc::ENFILE) => ErrorKind::ResourceBusy,
+        Some(libc::EIO | libc::EBADMSG) if action == "read" => ErrorKind::InvalidData,
+        _ => error.kind(),
+    };
+    io::Error::new(kind, format!("cannot {action} {}: {error}", path.display()))
+}
+
+/// Reads any range of a file with `read_blocks`, which is asked only for whole blocks.
+pub async fn read_range<B: Deref<Target = [u8]>>(
+    position: u64,
+    len: usize,
+    read_blocks: impl AsyncFn(u64, usize) -> io::Result<B>,
+) -> io::Result<Bytes> {
+    // A copy, since a reply may have to leave the thread and glommio's buffers cannot.
+    let mut bytes = Vec::with_capacity(len);
+    while bytes.len() < len {
+        let (at, left) = (position + bytes.len() as u64, len - bytes.len());
+        let skipped = (at % BLOCK_BYTES as u64) as usize;
+        let step = (skipped + left).next_multiple_of(BLOCK_BYTES).min(READ_STEP_BYTES);
+        let blocks = read_blocks(at - skipped as u64, step).await?;
+        let wanted = blocks.get(skipped..).unwrap_or_default();
+        bytes.extend_from_slice(&wanted[..left.min(wanted.len())]);
+        // A read that stops between two blocks may only have been cut short.
+        if wanted.is_empty() || !blocks.len().is_multiple_of(BLOCK_BYTES) {
+            break;
+        }
+    }
+    Ok(bytes.into_boxed_slice().into())
+}
+
+fn open_direct(path: &Path, mode: Mode, creates: bool) -> io::Result<fs::File> {
+    let flags = if mode == Mode::WriteThrough { libc::O_DSYNC } else { 0 };
+    let mut options = fs::File::options();
+    options.read(mode == Mode::Read).write(mode != Mode::Read).create(creates).custom_flags(flags);
+    let file = options.open(path)?;
+    // tmpfs has no device behind its cache, and refuses the flag before Linux 6.6.
+    if rustix::fs::fstatfs(&file)?.f_type != libc::TMPFS_MAGIC as rustix::fs::FsWord {
+        rustix::fs::fcntl_setfl(&file, OFlags::DIRECT)?;
+    }
+    Ok(file)
+}
+
+/// False only if another lock is in the way, and so true on a file system without locks.
+fn try_lock(file: &fs::File, operation: FlockOperation) -> bool {
+    flock(file, operation) != Err(rustix::io::Errno::WOULDBLOCK)
+}
+
+async fn wait_for_earlier_writers(file: &fs::File, path: &Path) -> io::Result<()> {
+    let deadline = Instant::now() + PREDECESSOR_PATIENCE;
+    while !try_lock(file, FlockOperation::NonBlockingLockExclusive) {
+        if Instant::now() > deadline {
+            return Err(at(path, "open", io::Error::other("another process is still writing it")));
+        }
+        sleep_until(Instant::now() + PREDECESSOR_PAUSE).await;
+    }
+    try_lock(file, FlockOperation::Unlock);
+    Ok(())
+}
+
+impl<F: FileIo> Disk for LinuxDisk<F> {
+    fn open(&self, path: &Path, mode: Mode) -> Io<Rc<dyn File>> {
+        let (Self { io, is_recovering }, path) = (self.clone(), path.to_owned());
+        Box::pin(async move {
+            let file = match open_direct(&path, mode, false) {
+                // Creating a file may wait for the file system's journal.
+                Err(error) if error.kind() == ErrorKind::NotFound && mode != Mode::Read => {
+                    io.blocking(&path, "create", move |path| open_direct(path, mode, true)).await?
+                }
+                opened => opened.map_err(|error| at(&path, "open", error))?,
+            };
+            if mode != Mode::Read && is_recovering {
+                wait_for_earlier_writers(&file, &path).await?;
+            } else if mode != Mode::Read {
+                try_lock(&file, FlockOperation::NonBlockingLockShared);
+            }
+            Ok(io.adopt(file, path))
+        })
+    }
+
+    fn create_dir(&self, path: &Path) -> Io<()> {
+        self.io.blocking(path, "create", |path| fs::create_dir(path))
+    }
+
+    fn list(&self, path: &Path) -> Io<Vec<(String, u64)>> {
+        self.io.blocking(path, "list", |path| {
+            let describe = |entry: io::Result<fs::DirEntry>| {
+                let entry = entry?;
+                Ok((entry.file_name().to_string_lossy().into_owned(), entry.metadata()?.len()))
+            };
+            fs::read_dir(path)?.map(describe).collect()
+        })
+    }
+
+    fn remove(&self, path: &Path) -> Io<()> {
+        self.io.blocking(path, "remove", |path| match deferred_unlink::remove(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            removed => removed,
+        })
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> Io<()> {
+        let to = to.to_owned();
+        self.io.blocking(from, "rename", move |from| deferred_unlink::rename(from, &to))
+    }
+
+    fn sync_dir(&self, path: &Path) -> Io<()> {
+        self.io.sync_dir(path)
+    }
+
+    fn free_bytes(&self, path: &Path) -> io::Result<u64> {
+        let volume = rustix::fs::statvfs(path)?;
+        // Some file systems give no size at all.
+        let free = volume.f_bavail.saturating_mul(volume.f_frsize);
+        Ok(if volume.f_blocks == 0 { u64::MAX } else { free })
+    }
+
+    fn descriptors_max(&self) -> u64 {
+        descriptors_max()
+    }
+}

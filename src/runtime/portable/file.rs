@@ -1,0 +1,196 @@
+//! Files whose system calls block on other threads.
+//!
+//! As on io_uring, a call starts when it is first polled. From then on it owns its file and its
+//! bytes, and runs to its end even if its caller has gone.
+
+use std::cell::Cell;
+use std::ops::{Deref, Range};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{fs, io};
+
+use bytes::Bytes;
+use futures_channel::oneshot;
+use futures_lite::future::block_on;
+use rustix::fs::{FallocateFlags, fallocate};
+
+use crate::log::{BLOCK_BYTES, File, Io};
+use crate::runtime::linux::disk::{FileIo, at, read_range};
+use crate::runtime::linux::resubmit::{after, until_done, write_all};
+use crate::runtime::linux::write_layout::WriteLayout;
+
+/// A shard's view of the writes and syncs that it has given to tokio's blocking threads.
+#[derive(Clone, Default)]
+pub struct DiskThreads {
+    in_flight: Rc<Cell<usize>>,
+    has_finished_any: Arc<AtomicBool>,
+}
+
+/// Counts a call until its caller has the result, or has gone.
+struct InFlight<'a>(&'a Cell<usize>);
+
+impl Drop for InFlight<'_> {
+    fn drop(&mut self) {
+        self.0.set(self.0.get() - 1);
+    }
+}
+
+impl DiskThreads {
+    pub fn is_idle(&self) -> bool {
+        self.in_flight.get() == 0
+    }
+
+    /// Whether a write or a sync has finished since this last returned true.
+    #[inline]
+    pub fn reap(&self) -> bool {
+        self.has_finished_any.load(Ordering::Relaxed)
+            && self.has_finished_any.swap(false, Ordering::Acquire)
+    }
+
+    async fn run_counted(
+        &self,
+        call: impl FnOnce() -> io::Result<()> + Send + 'static,
+    ) -> io::Result<()> {
+        let ((reply, result), has_finished) = (oneshot::channel(), self.has_finished_any.clone());
+        self.in_flight.set(self.in_flight.get() + 1);
+        let _in_flight = InFlight(&self.in_flight);
+        tokio::task::spawn_blocking(move || {
+            let _ = reply.send(call());
+            // Second, so that whoever sees the flag finds the result.
+            has_finished.store(true, Ordering::Release);
+        });
+        result.await.expect("a disk thread does not panic")
+    }
+}
+
+impl FileIo for DiskThreads {
+    fn on_helper_thread<T: Send + 'static>(
+        &self,
+        call: impl FnOnce() -> T + Send + 'static,
+    ) -> impl Future<Output = T> + 'static {
+        let start = || tokio::task::spawn_blocking(call);
+        async { start().await.expect("a helper thread does not panic") }
+    }
+
+    fn adopt(&self, file: fs::File, path: PathBuf) -> Rc<dyn File> {
+        Rc::new(ThreadedFile { file: Arc::new(file), threads: self.clone(), path })
+    }
+
+    fn sync_dir(&self, path: &Path) -> Io<()> {
+        self.blocking(path, "sync", |path| fs::File::open(path)?.sync_data())
+    }
+}
+
+/// Memory that starts at a block boundary, as direct I/O needs.
+struct AlignedBuffer {
+    memory: Vec<u8>,
+    start: usize,
+}
+
+impl AlignedBuffer {
+    fn zeroed(len: usize) -> Self {
+        let mut memory = vec![0; len + BLOCK_BYTES];
+        let start = memory.as_ptr().align_offset(BLOCK_BYTES);
+        memory.truncate(start + len);
+        Self { memory, start }
+    }
+}
+
+impl Deref for AlignedBuffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.memory[self.start..]
+    }
+}
+
+impl AsMut<[u8]> for AlignedBuffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        &mut self.memory[self.start..]
+    }
+}
+
+struct ThreadedFile {
+    file: Arc<fs::File>,
+    threads: DiskThreads,
+    path: PathBuf,
+}
+
+fn uninterrupted<T>(call: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    block_on(until_done(async |_| call()))
+}
+
+fn write_at(file: &fs::File, position: u64, layout: &WriteLayout<AlignedBuffer>) -> io::Result<()> {
+    block_on(write_all(layout.len(), async |done| {
+        let (vectors, at) = (after(done, layout.vectors()), position as i64 + done as i64);
+        uninterrupted(|| {
+            // SAFETY: `layout` keeps the memory that the vectors name, and the kernel only reads it.
+            let written = unsafe {
+                libc::pwritev(file.as_raw_fd(), vectors.as_ptr(), vectors.len() as _, at)
+            };
+            usize::try_from(written).map_err(|_| io::Error::last_os_error())
+        })
+    }))
+}
+
+impl ThreadedFile {
+    fn change(
+        self: Rc<Self>,
+        action: &'static str,
+        call: impl Fn(&fs::File) -> io::Result<()> + Send + 'static,
+    ) -> Io<()> {
+        Box::pin(async move {
+            let file = self.file.clone();
+            let done = self.threads.run_counted(move || uninterrupted(|| call(&file))).await;
+            done.map_err(|error| at(&self.path, action, error))
+        })
+    }
+}
+
+impl File for ThreadedFile {
+    fn write(self: Rc<Self>, position: u64, len: usize, fill: &mut dyn FnMut(&mut [u8])) -> Io<()> {
+        let mut buffer = AlignedBuffer::zeroed(len);
+        fill(buffer.as_mut());
+        let layout = WriteLayout::of_buffer(buffer);
+        self.change("write", move |file| write_at(file, position, &layout))
+    }
+
+    fn write_parts(self: Rc<Self>, position: u64, parts: Vec<Bytes>) -> Io<()> {
+        let layout = WriteLayout::of_parts(parts, AlignedBuffer::zeroed);
+        self.change("write", move |file| write_at(file, position, &layout))
+    }
+
+    fn allocate(self: Rc<Self>, bytes: Range<u64>) -> Io<()> {
+        let (start, len) = (bytes.start, bytes.end - bytes.start);
+        self.change("extend", move |file| Ok(fallocate(file, FallocateFlags::empty(), start, len)?))
+    }
+
+    fn read(self: Rc<Self>, position: u64, len: usize) -> Io<Bytes> {
+        let file = self.file.clone();
+        let read_blocks = async move |position, len| {
+            let mut buffer = AlignedBuffer::zeroed(len);
+            let count = loop {
+                match file.read_at(buffer.as_mut(), position) {
+                    Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                    read => break read?,
+                }
+            };
+            buffer.memory.truncate(buffer.start + count);
+            Ok(buffer)
+        };
+        let read = move |_: &Path| block_on(read_range(position, len, read_blocks));
+        self.threads.blocking(&self.path, "read", read)
+    }
+
+    fn sync(self: Rc<Self>) -> Io<()> {
+        self.change("sync", fs::File::sync_data)
+    }
+
+    fn set_len(self: Rc<Self>, len: u64) -> Io<()> {
+        self.change("trim", move |file| file.set_len(len))
+    }
+}
