@@ -125,3 +125,89 @@ fn the_poller_hears_of_every_task_and_wait() {
         }
     }
 }
+
+fn first_name(text: &str) -> &str {
+    text.trim_start().split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap_or_default()
+}
+
+/// The type of an `impl` line that implements no trait.
+fn implemented_type(line: &str) -> Option<&str> {
+    let header = line.strip_prefix("impl").filter(|_| !line.contains(" for "))?;
+    let (header, mut depth) = (header.replace("->", "  "), 0);
+    let after_parameters = header.find(|c| {
+        depth += i32::from(c == '<') - i32::from(c == '>');
+        depth == 0 && c == ' '
+    })?;
+    Some(first_name(line["impl".len() + after_parameters..].trim_start_matches(" dyn ")))
+}
+
+fn defines(code: &str, name: &str) -> bool {
+    let mut rests = ["struct ", "enum ", "trait "].iter().flat_map(|word| code.split(word).skip(1));
+    rests.any(|rest| first_name(rest) == name)
+}
+
+#[test]
+fn a_types_methods_are_in_the_file_that_defines_it() {
+    let mut faults = BTreeSet::new();
+    for Source { path, code, .. } in &sources() {
+        // Such a file defines its types through the macro.
+        let is_foreign = |&name: &&str| !defines(code, name) && !code.contains("macro_rules!");
+        let foreign = code.lines().filter_map(implemented_type).filter(is_foreign);
+        faults.extend(foreign.map(|name| format!("{} adds methods to {name}", path.display())));
+    }
+    assert!(faults.is_empty(), "{faults:#?}");
+}
+
+/// The first name of each path that `text` starts with: one, or several in braces.
+fn first_names(text: &str) -> Vec<&str> {
+    let Some(list) = text.strip_prefix('{') else { return vec![first_name(text)] };
+    let mut depth = 0;
+    let items = list.split(';').next().unwrap_or_default().split(|c| {
+        depth += i32::from(c == '{') - i32::from(c == '}');
+        depth == 0 && c == ','
+    });
+    items.map(first_name).collect()
+}
+
+/// For each file or subfolder of `module`, the others that it uses.
+fn uses_within(module: &str) -> BTreeMap<String, BTreeSet<String>> {
+    let sources: Vec<_> = sources().into_iter().filter(|it| it.module == module).collect();
+    let (front, parts): (Vec<_>, Vec<_>) =
+        sources.iter().partition(|it| it.path == Path::new(module).join("mod.rs"));
+    // What `mod.rs` passes on counts as its origin's.
+    let mut origins = BTreeMap::new();
+    for export in front[0].code.split("use ").skip(1) {
+        let path = export.split(';').next().unwrap_or_default().trim_start_matches("self::");
+        let names = path.split([':', '{', ',', ' ']).map(first_name).skip(1);
+        origins.extend(
+            names.filter(|it| it.starts_with(char::is_uppercase)).map(|it| (it, first_name(path))),
+        );
+    }
+    let mut uses = BTreeMap::<_, BTreeSet<_>>::new();
+    for Source { path, code, .. } in parts {
+        let names: Vec<_> =
+            path.iter().skip(1).map(|it| first_name(it.to_str().unwrap())).collect();
+        let depth = names.len() - usize::from(names.ends_with(&["mod"]));
+        let prefixes = [format!("crate::{module}::"), "super::".repeat(depth)];
+        let used = prefixes.iter().flat_map(|it| code.split(it).skip(1)).flat_map(first_names);
+        let used = used.map(|name| origins.get(name).copied().unwrap_or(name));
+        let others = used.filter(|&name| name != names[0]).map(String::from);
+        uses.entry(names[0].to_owned()).or_default().extend(others);
+    }
+    uses
+}
+
+#[test]
+fn the_parts_of_the_log_and_of_the_shard_import_each_other_without_circles() {
+    for module in ["log", "shard"] {
+        let mut uses = uses_within(module);
+        assert!(uses.values().any(|used| used.iter().any(|it| uses.contains_key(it))));
+        // Whatever is left after removing those that use none of the rest rests on a circle.
+        while let Some((part, _)) =
+            uses.iter().find(|(_, used)| used.iter().all(|it| !uses.contains_key(it)))
+        {
+            uses.remove(&part.clone());
+        }
+        assert!(uses.is_empty(), "these parts of {module}/ have a circle: {uses:#?}");
+    }
+}
