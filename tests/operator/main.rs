@@ -4,6 +4,7 @@ mod disks;
 mod dump;
 mod fake_host;
 mod help;
+mod manual;
 mod packaging;
 mod serve;
 #[allow(dead_code, unused_imports)]
