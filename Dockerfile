@@ -7,14 +7,14 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .
-RUN cargo build --locked --release
+RUN cargo build --locked --profile dist && strip target/dist/corelane
 
 FROM debian:bookworm-slim
 RUN groupadd --gid 10001 corelane \
     && useradd --uid 10001 --gid corelane --no-log-init --home-dir /var/lib/corelane corelane \
     && install --directory --mode 700 --owner corelane --group corelane \
         /var/lib/corelane /var/lib/corelane-host
-COPY --from=build /src/target/release/corelane /usr/local/bin/corelane
+COPY --from=build /src/target/dist/corelane /usr/local/bin/corelane
 COPY packaging/docker/server.properties /etc/corelane/server.properties
 ENV XDG_STATE_HOME=/var/lib/corelane-host
 USER 10001:10001
