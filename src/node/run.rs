@@ -163,6 +163,7 @@ impl Node {
                 index,
                 config: config.clone(),
                 security: security.clone(),
+                plan: shard::MemoryPlan::new(config.shard_memory_bytes),
                 recovered,
                 mailboxes: mailboxes.clone(),
                 controller: control.link(),

@@ -39,6 +39,7 @@ pub struct Setup<R: Runtime> {
     pub index: usize,
     pub config: Arc<NodeConfig>,
     pub security: Arc<Security>,
+    pub plan: MemoryPlan,
     pub recovered: Recovered,
     pub mailboxes: Arc<[Arc<Mailbox<R>>]>,
     pub controller: Arc<dyn ControllerLink>,
@@ -86,9 +87,9 @@ impl<R: Runtime> Recipient for Shard<R> {
 
 impl<R: Runtime> Shard<R> {
     pub(super) fn new(runtime: R, setup: Setup<R>) -> (Rc<Self>, Rc<dyn Handler>) {
-        let Setup { index, config, security, recovered, mailboxes, controller, handler } = setup;
+        let Setup { index, config, security, plan, recovered, mailboxes, controller, handler } =
+            setup;
         let (now, now_ms, shards) = (runtime.now(), runtime.wall_clock_ms(), mailboxes.len());
-        let plan = MemoryPlan::new(config.shard_memory_bytes);
         let storage = Rc::new(Storage::new(runtime.disk(), recovered, plan.log, now, now_ms));
         storage.reserve(config.log_dir_reserved_bytes);
         let replicas = Replicas::new(config.clone(), index, &storage.store(), now);

@@ -1,4 +1,4 @@
-//! The real log and replication code on a simulated disk, clock and network.
+//! The real shard and its logs on a simulated disk, clock and network.
 //!
 //! `CORELANE_SEEDS=5000` runs more seeds, and `CORELANE_SEEDS=41..42` only those.
 

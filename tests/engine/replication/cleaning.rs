@@ -32,9 +32,8 @@ impl Cluster {
     fn delete_records(&mut self, leader: NodeId, offset: Option<Offset>) -> Answer {
         let (node, now) = (self.node(leader), self.clock.now());
         let (asked, times) = ((self.id(), offset), (now, now + TIMEOUT));
-        let started =
-            node.replicas.borrow_mut().delete_records(&mut node.storage.store(), asked, times);
-        let answer = node.executor.spawn(async move {
+        let started = node.replicas().delete_records(&mut node.storage.store(), asked, times);
+        let answer = self.machines[&leader].executor.spawn(async move {
             let (start, receipt) = started?;
             receipt.await.pop().map_or(Ok(start), |(_, error)| Err(error))
         });
@@ -120,8 +119,9 @@ fn a_deletion_is_refused_above_the_high_watermark_and_on_a_compacted_topic() {
 
 #[test]
 fn a_follower_behind_the_start_begins_again_there() {
+    // By the time that the records are cold, the leader has erased the deleted one from its batch.
     for (start, is_cold, expected) in
-        [(3, false, "2:c=1 3:d=1"), (3, true, "2:c=1 3:d=1"), (4, false, "")]
+        [(3, false, "2:c=1 3:d=1"), (3, true, "3:d=1"), (4, false, "")]
     {
         let mut cluster = Cluster::new(2);
         cluster.write(A, &["a=1"]);
@@ -192,7 +192,7 @@ fn followers_take_the_start_that_retention_gives_the_leader() {
     cluster.configure(&[("retention.ms", "100"), ("file.delete.delay.ms", "0")]);
     for (id, expected) in [(B, (0, 1)), (A, (1, 1))] {
         let node = cluster.node(id);
-        node.replicas.borrow_mut().enforce_retention(&mut node.storage.store());
+        node.replicas().enforce_retention(&mut node.storage.store());
         cluster.settle();
         assert_eq!(ALL.map(|id| cluster.bounds(id)), [expected; 3]);
     }

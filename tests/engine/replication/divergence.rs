@@ -3,8 +3,7 @@
 use corelane::replication::Acks;
 use kafka_protocol::ResponseError;
 
-use super::cluster::{A, ALL, B, C, Cluster, LAG};
-use crate::sim::RECONNECT_PAUSE;
+use super::cluster::{A, ALL, B, C, Cluster, LAG, RECONNECT_PAUSE};
 use crate::sim::{batch, for_each_seed};
 
 #[test]

@@ -30,10 +30,9 @@ fn a_proposed_member_counts_already() {
 
 #[test]
 fn a_refused_member_counts_until_the_partition_epoch_rises() {
-    let (mut cluster, proposal) = with_pending_expansion();
+    let (mut cluster, _) = with_pending_expansion();
     let answer = cluster.produce(A, Acks::All, "x");
-    let refusal = Some(ResponseError::IneligibleReplica);
-    cluster.node(A).replicas.borrow_mut().on_isr_refusal(&proposal, refusal, cluster.clock.now());
+    cluster.refuse(A, Some(ResponseError::IneligibleReplica));
     assert_eq!(cluster.proposed_isr(A).unwrap(), [A, B]);
     cluster.pass(LAG);
     assert!(!answer.is_done());
@@ -44,7 +43,7 @@ fn a_refused_member_counts_until_the_partition_epoch_rises() {
 #[test]
 fn an_unanswered_proposal_is_sent_again_after_a_pause() {
     let (mut cluster, proposal) = with_pending_expansion();
-    cluster.node(A).replicas.borrow_mut().on_isr_refusal(&proposal, None, cluster.clock.now());
+    cluster.refuse(A, None);
     assert_eq!(cluster.proposal(A), None);
     cluster.pass(Duration::from_secs(1));
     assert_eq!(cluster.proposal(A), Some(proposal));

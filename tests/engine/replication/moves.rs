@@ -52,18 +52,17 @@ fn a_leader_that_has_lost_the_controller_takes_writes_again_and_withdraws() {
     let mut cluster = draining();
     cluster.machines[&B].disk.release("journal");
     cluster.settle();
-    let unanswered = cluster.proposal(A).unwrap();
+    assert!(cluster.proposal(A).unwrap().hands_over);
     cluster.pass(DRAIN_TIME_MAX * 2);
     assert_eq!(cluster.produce(A, Acks::All, "taken").take(), Some(Ok(1)));
-    cluster.node(A).replicas.borrow_mut().on_isr_refusal(&unanswered, None, cluster.clock.now());
+    cluster.refuse(A, None);
     cluster.pass(Duration::from_secs(1));
     assert!(!cluster.proposal(A).unwrap().hands_over);
 }
 
 /// The leader epoch, last epoch and end that a leaderless replica tells the controller.
 fn report(cluster: &Cluster, id: NodeId) -> Option<(i32, Option<i32>, i64)> {
-    let (request, _) =
-        cluster.node(id).replicas.borrow_mut().take_proposals(cluster.clock.now())?;
+    let request = cluster.request(id)?;
     let Request::ReportLogEnds { logs, .. } = request else { panic!("{request:?}") };
     Some((logs[0].leader_epoch.0, logs[0].last_epoch.map(|epoch| epoch.0), logs[0].end))
 }
@@ -92,6 +91,7 @@ fn replicas_keep_saying_where_their_logs_end_for_as_long_as_nobody_leads() {
     );
     cluster.pass(Duration::from_secs(1));
     assert_eq!(report(&cluster, B), Some((1, Some(0), 1)));
+    assert_eq!(report(&cluster, A), Some((1, Some(0), 1)));
     cluster.elect(B, &[B]);
     assert_eq!(report(&cluster, A), None);
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use corelane::log::TICK;
-use corelane::replication::{Acks, Waiter, Watcher};
+use corelane::replication::Acks;
 use corelane::wire::records::{BatchBuilder, Codec};
 use kafka_protocol::ResponseError;
 
@@ -27,7 +27,7 @@ fn each_acks_setting_waits_for_its_own_copies() {
         cluster.settle();
         assert_eq!(done(), expected);
     }
-    assert_eq!(answers.map(|answer| answer.take().unwrap()), [Ok(0), Ok(1), Ok(2)]);
+    assert_eq!(answers.map(|answer| answer.take().unwrap()), [Ok(-1), Ok(1), Ok(2)]);
 }
 
 #[test]
@@ -101,17 +101,16 @@ fn deleting_the_topic_answers_everyone_and_removes_the_files() {
 #[test]
 fn a_consumer_is_woken_by_a_commit_and_by_an_election() {
     let mut cluster = Cluster::new(2);
-    let (node, watcher) = (cluster.node(A), Watcher { shard: 0, waiter: Waiter::Connection(5) });
-    let (key, now) = (cluster.key(A), cluster.clock.now());
-    node.replicas.borrow_mut().watch(key, watcher, now + TIMEOUT, now);
+    let fetch = cluster.fetch(A, 0);
     cluster.isolate(&[C]);
     cluster.produce(A, Acks::Leader, "x");
-    assert_eq!(node.woken.take(), []);
+    assert!(!fetch.is_done());
     cluster.heal();
-    assert_eq!(node.woken.take(), [watcher]);
-    node.replicas.borrow_mut().watch(key, watcher, now + TIMEOUT, now);
+    assert_eq!(fetch.take(), Some(Ok(1)));
+    let fetch = cluster.fetch(A, 1);
+    assert!(!fetch.is_done());
     cluster.elect(B, &ALL);
-    assert_eq!(node.woken.take(), [watcher]);
+    assert_eq!(fetch.take(), Some(Err(ResponseError::FencedLeaderEpoch)));
 }
 
 #[test]

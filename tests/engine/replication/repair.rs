@@ -95,7 +95,7 @@ fn a_replica_that_nobody_can_repair_keeps_its_files_and_stays_out() {
 
 fn delete_before(cluster: &mut Cluster, offset: i64) {
     let (leader, now) = (cluster.node(A), cluster.clock.now());
-    let (mut replicas, mut store) = (leader.replicas.borrow_mut(), leader.storage.store());
+    let (mut replicas, mut store) = (leader.replicas(), leader.storage.store());
     replicas.delete_records(&mut store, (cluster.id(), Some(offset)), (now, now + LAG)).unwrap();
 }
 

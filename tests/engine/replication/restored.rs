@@ -4,8 +4,7 @@ use corelane::metadata::WithdrawalCause;
 use corelane::replication::Acks;
 use kafka_protocol::ResponseError::NotLeaderOrFollower;
 
-use super::cluster::{A, ALL, B, C, Cluster, LAG};
-use crate::sim::RECONNECT_PAUSE;
+use super::cluster::{A, ALL, B, C, Cluster, LAG, RECONNECT_PAUSE};
 
 /// All have stored "first" and "second", which was acknowledged. Then `A` loses the second.
 fn with_leader_behind(min_isr: u16, do_followers_know: bool) -> Cluster {

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use corelane::ids::PartitionId;
+use corelane::ids::{Lane, PartitionId};
 use corelane::log::TICK;
-use corelane::metadata::BrokerStatus;
+use corelane::metadata::{BrokerStatus, Partition};
 use corelane::replication::Acks;
 
 use super::cluster::{A, ALL, B, C, Cluster};
@@ -49,7 +49,7 @@ fn probation(cluster: &mut Cluster) -> Duration {
 
 fn held_ms(cluster: &Cluster) -> [u64; 3] {
     let node = cluster.node(A);
-    let lags = node.replicas.borrow().lags(&node.storage.store(), cluster.clock.now());
+    let lags = node.replicas().lags(&node.storage.store(), cluster.clock.now());
     [1, 2, 3].map(|id| lags.get(&id).map_or(0, |lag| lag.held_us / 1000))
 }
 
@@ -175,19 +175,20 @@ fn each_record_has_its_own_time() {
 #[test]
 fn a_straggler_leaves_idle_partitions_too_and_stays_out_while_it_is_silent() {
     let mut cluster = cluster(2);
-    let (busy, idle) = (cluster.id(), PartitionId { index: 1, ..cluster.id() });
+    let [busy, idle, elsewhere] = [0, 1, 2].map(|index| PartitionId { index, ..cluster.id() });
     let topic = Arc::make_mut(cluster.image.topics.get_mut(&busy.topic).unwrap());
     topic.partitions.push(topic.partitions[0].clone());
+    topic.partitions.push(Partition { lane: Lane(1), ..topic.partitions[0].clone() });
     cluster.publish();
     let proposed = |cluster: &Cluster| {
-        let taken = cluster.node(A).replicas.borrow_mut().take_proposals(cluster.clock.now());
-        Vec::from_iter(taken.iter().flat_map(|(_, all)| all).map(|p| (p.partition, p.isr.len())))
+        Vec::from_iter(cluster.proposals(A).iter().map(|it| (it.partition, it.isr.len())))
     };
     cluster.isolate(&[C]);
     cluster.produce(A, Acks::All, "x");
     cluster.pass(ALLOWED + TICK);
-    assert_eq!(proposed(&cluster), [(busy, 2), (idle, 2)]);
-    assert!(cluster.node(A).replicas.borrow().effects.stragglers.contains(&C));
+    let mut requests = [proposed(&cluster), proposed(&cluster)];
+    requests.sort();
+    assert_eq!(requests, [vec![(busy, 2), (idle, 2)], vec![(elsewhere, 2)]]);
 
     let partition = cluster.image.partition_mut(idle).unwrap();
     (partition.isr, partition.epoch.0) = (vec![A, B], 1);
@@ -196,5 +197,5 @@ fn a_straggler_leaves_idle_partitions_too_and_stays_out_while_it_is_silent() {
     assert_eq!(proposed(&cluster), []);
     cluster.heal();
     cluster.pass(ALLOWED * 2);
-    assert!(proposed(&cluster).contains(&(idle, 3)));
+    assert!([(); 3].map(|()| proposed(&cluster)).concat().contains(&(idle, 3)));
 }

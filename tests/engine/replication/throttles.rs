@@ -50,7 +50,7 @@ fn a_leaders_rate_is_shared_by_its_followers_from_memory_and_from_disk() {
         let mut cluster = behind(|c| c.throttle(Side::Leader, "0:1", Some(A), 100_000), age);
         cluster.pass(4 * SECOND);
         [B, C].into_iter().for_each(|node| cluster.expect_about(node, 20));
-        assert!(!is_cold || cluster.node(A).cold_reads.get() > 0);
+        assert!(!is_cold || cluster.machines[&A].disk.take_read_bytes() > 0);
     }
 }
 

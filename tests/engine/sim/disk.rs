@@ -28,6 +28,7 @@ struct Device {
     descriptors_max: Cell<usize>,
     read_bytes: Cell<usize>,
     written_bytes: Cell<usize>,
+    rewrites_begun: Cell<usize>,
     capacity: Cell<u64>,
     /// A file, and the position from which its reads fail.
     unreadable: RefCell<Option<(PathBuf, u64)>>,
@@ -69,6 +70,7 @@ impl MemoryDisk {
             descriptors_max: Cell::new(usize::MAX),
             read_bytes: Cell::new(0),
             written_bytes: Cell::new(0),
+            rewrites_begun: Cell::new(0),
             capacity: Cell::new(u64::MAX),
             unreadable: RefCell::default(),
             spared: Cell::new(isize::MAX),
@@ -166,6 +168,11 @@ impl MemoryDisk {
 
     pub fn take_written_bytes(&self) -> usize {
         self.0.written_bytes.take()
+    }
+
+    /// How many segments have begun to be rewritten since the last call, as by compaction.
+    pub fn take_rewrites_begun(&self) -> usize {
+        self.0.rewrites_begun.take()
     }
 
     /// Every file under `directory`, with its length.
@@ -295,6 +302,8 @@ impl Disk for MemoryDisk {
             let _descriptor = disk.take_descriptor(path)?;
             if mode != Mode::Read && disk.find(path).is_err() {
                 disk.link(path, Node::File(FileNode::default()))?;
+                let is_rewrite = path.extension().is_some_and(|extension| extension == "cleaned");
+                disk.0.rewrites_begun.update(|count| count + usize::from(is_rewrite));
             }
             let (node, disk, path) = (disk.file(path)?, disk.clone(), path.to_owned());
             Ok(Rc::new(MemoryFile { disk, path, node, mode, _descriptor }) as Rc<dyn File>)

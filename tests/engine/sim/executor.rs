@@ -8,12 +8,15 @@ use std::task::{Context, Wake, Waker};
 
 use futures_util::future::LocalBoxFuture;
 
+/// The mean length of a turn whose tasks keep waking each other.
+const TURN_STEPS: u8 = 64;
+
 type Spawned = (LocalBoxFuture<'static, ()>, Waker);
 
 #[derive(Default)]
 struct Woken {
     ids: Mutex<Vec<usize>>,
-    /// Asked at every step, where the lock would be the main cost.
+    /// Read at every step, where taking the lock would be the main cost.
     has_any: AtomicBool,
 }
 
@@ -36,6 +39,7 @@ pub struct Executor {
     /// By id. No id is used twice, so an old waker wakes nobody.
     tasks: RefCell<Vec<Option<Spawned>>>,
     woken: Arc<Woken>,
+    next_turn: RefCell<Vec<Waker>>,
     random: RefCell<fastrand::Rng>,
 }
 
@@ -57,6 +61,7 @@ impl Executor {
         Self {
             tasks: RefCell::default(),
             woken: Arc::default(),
+            next_turn: RefCell::default(),
             random: RefCell::new(fastrand::Rng::with_seed(seed)),
         }
     }
@@ -73,11 +78,21 @@ impl Executor {
     }
 
     pub fn is_ready(&self) -> bool {
-        self.woken.has_any.load(Relaxed)
+        self.woken.has_any.load(Relaxed) || !self.next_turn.borrow().is_empty()
+    }
+
+    /// Wakes a task once no other is ready, or after a random number of steps.
+    pub fn wake_next_turn(&self, waker: &Waker) {
+        self.next_turn.borrow_mut().push(waker.clone());
     }
 
     /// Polls one woken task. False if there is none.
     pub fn step(&self) -> bool {
+        if !self.next_turn.borrow().is_empty()
+            && (!self.woken.has_any.load(Relaxed) || self.random.borrow_mut().u8(..TURN_STEPS) == 0)
+        {
+            self.next_turn.take().into_iter().for_each(Waker::wake);
+        }
         let id = {
             let mut woken = self.woken.ids.lock().unwrap();
             let Some(at) = self.random.borrow_mut().choice(0..woken.len()) else { return false };

@@ -1,21 +1,39 @@
-//! A world in which one seed decides the order of everything.
+//! A simulated disk, clock, network and runtime, in which one seed decides the order of events.
 
 mod batches;
+mod broker;
+mod client;
 mod clock;
 mod disk;
 mod executor;
 mod files;
 mod machine;
 mod network;
-mod shard;
+mod runtime;
+mod socket;
 
 pub use batches::{batch, filler, keyed, pairs, values};
+pub use broker::{ControlThread, Shard, endpoint, start_shards};
+pub use client::{CLIENTS, CONNECT_TIMEOUT, Client, Reply, fetch_request, produce_request};
 pub use clock::{Alarm, Clock};
 pub use disk::MemoryDisk;
 pub use executor::{Executor, Task};
 pub use machine::{EVERYTHING, Machine, ROOT, identity};
 pub use network::{End, Network};
-pub use shard::{Peers, RECONNECT_PAUSE, Shard};
+pub use runtime::{Hardware, Simulated};
+pub use socket::{Listener, Tcp};
+
+/// Ends the run if an invariant is broken. Unlike a panic it prints nothing, so a sweep's output
+/// stays readable.
+macro_rules! ensure {
+    ($holds:expr, $invariant:literal, $($detail:tt)+) => {
+        if !$holds {
+            let message = format!("{}: {}", $invariant, format_args!($($detail)+));
+            std::panic::resume_unwind(Box::new(message));
+        }
+    };
+}
+pub(crate) use ensure;
 
 /// The seeds that `CORELANE_SEEDS` names, if it is set.
 pub fn chosen_seeds() -> Option<std::ops::Range<u64>> {

@@ -1,6 +1,7 @@
-//! Connections that behave as TCP's do: what arrives is in order, and a cut link holds it back.
+//! The links between machines, and their faults. As with TCP, messages arrive in order, and a cut
+//! link holds them back until it is mended.
 
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
 use std::task::{Context, Poll, Waker};
@@ -11,8 +12,7 @@ use corelane::log::Signal;
 
 use super::Clock;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_millis(250);
-/// For a lost packet, and for the last words of a broken connection.
+/// The longest delay of a retransmitted packet, or of the news that a connection has broken.
 const DELAY_MAX: Duration = Duration::from_millis(600);
 
 pub struct Network {
@@ -21,17 +21,16 @@ pub struct Network {
     /// The share of messages that take up to `DELAY_MAX`.
     pub delay_rate: Cell<f32>,
     random: RefCell<fastrand::Rng>,
-    /// From whom to whom nothing passes.
+    /// The sender and the receiver of each link that passes nothing.
     cuts: RefCell<Vec<(NodeId, NodeId)>>,
     /// Machines without power, which neither close nor refuse a connection.
     dark: RefCell<Vec<NodeId>>,
     mended: RefCell<Signal>,
-    mendings: Cell<u64>,
     pipes: RefCell<Vec<Weak<dyn Breakable>>>,
 }
 
 impl Network {
-    /// At first without any delay.
+    /// A network without latency.
     pub fn new(clock: Rc<Clock>, seed: u64) -> Self {
         Self {
             clock,
@@ -41,7 +40,6 @@ impl Network {
             cuts: RefCell::default(),
             dark: RefCell::default(),
             mended: RefCell::default(),
-            mendings: Cell::new(0),
             pipes: RefCell::default(),
         }
     }
@@ -58,7 +56,6 @@ impl Network {
             cuts.swap_remove(at);
         }
         self.mended.borrow_mut().raise();
-        self.mendings.update(|count| count + 1);
     }
 
     pub fn set_dark(&self, node: NodeId, is_dark: bool) {
@@ -66,14 +63,6 @@ impl Network {
         dark.retain(|&other| other != node);
         dark.extend(is_dark.then_some(node));
         self.mended.borrow_mut().raise();
-        self.mendings.update(|count| count + 1);
-    }
-
-    /// Before another attempt to connect. It ends early if that may now succeed, so that a test
-    /// need not move the clock for it.
-    pub async fn pause(&self, time: Duration) {
-        let known = self.mendings.get();
-        self.clock.within(time, self.until(|| self.mendings.get() > known)).await;
     }
 
     async fn until(&self, holds: impl Fn() -> bool) {
@@ -89,16 +78,22 @@ impl Network {
         self.pipes.borrow().iter().filter_map(Weak::upgrade).for_each(|p| p.sever(self, node));
     }
 
-    /// The caller's end and the callee's. `None`, after a while, if the machine does not answer.
+    /// Closes every connection of a process that has died, whoever still refers to it.
+    pub fn close_all(&self, node: NodeId) {
+        self.pipes.borrow().iter().filter_map(Weak::upgrade).for_each(|p| p.close(self, node));
+    }
+
+    /// Returns the caller's end and the callee's, or `None` if the machine does not answer in time.
     pub async fn connect<A: 'static, B: 'static>(
         self: &Rc<Self>,
         from: NodeId,
         to: NodeId,
+        timeout: Duration,
     ) -> Option<(End<A, B>, End<B, A>)> {
         self.clock.sleep(self.latency()).await;
         let passes = || !self.is_cut(from, to) && !self.is_cut(to, from) && !self.is_dark(to);
         if !passes() {
-            self.clock.within(CONNECT_TIMEOUT, self.until(passes)).await?;
+            self.clock.within(timeout, self.until(passes)).await?;
         }
         let (there, back) = (self.pipe(from, to), self.pipe(to, from));
         let caller = End { network: self.clone(), out: there.clone(), inbound: back.clone() };
@@ -106,8 +101,8 @@ impl Network {
     }
 
     fn pipe<T: 'static>(&self, from: NodeId, to: NodeId) -> Rc<Pipe<T>> {
-        let (queue, reader) = Default::default();
-        let pipe = Rc::new(Pipe { from, to, queue, reader, is_abandoned: Cell::new(false) });
+        let (queue, reader, writer, is_abandoned) = Default::default();
+        let pipe = Rc::new(Pipe { from, to, queue, reader, writer, is_abandoned });
         let mut pipes = self.pipes.borrow_mut();
         pipes.retain(|pipe| pipe.strong_count() > 0);
         pipes.push(Rc::downgrade(&pipe) as Weak<dyn Breakable>);
@@ -138,7 +133,10 @@ struct Pipe<T> {
     to: NodeId,
     /// Each with its time of arrival. `None` is the end, and is never taken out.
     queue: RefCell<VecDeque<(Instant, Option<T>)>>,
-    reader: OnceCell<Waker>,
+    reader: RefCell<Option<Waker>>,
+    /// A sender that waits for the receiver to read or to close.
+    writer: RefCell<Signal>,
+    /// The receiver has closed its end.
     is_abandoned: Cell<bool>,
 }
 
@@ -151,14 +149,42 @@ impl<T> Pipe<T> {
             None => {}
         }
         queue.push_back((at, message));
-        if let Some(reader) = self.reader.get() {
+        if let Some(reader) = &*self.reader.borrow() {
             clock.wake_at(at, reader);
+        }
+    }
+
+    fn register_reader(&self, cx: &Context<'_>, clock: &Clock) {
+        let mut reader = self.reader.borrow_mut();
+        if !reader.as_ref().is_some_and(|known| known.will_wake(cx.waker())) {
+            self.queue.borrow().iter().for_each(|(at, _)| clock.wake_at(*at, cx.waker()));
+            *reader = Some(cx.waker().clone());
+        }
+    }
+
+    fn has_arrived(&self, cx: &Context<'_>, network: &Network, at: Instant) -> bool {
+        let is_cut = network.is_cut(self.from, self.to);
+        if is_cut {
+            network.mended.borrow_mut().register(cx.waker());
+        }
+        !is_cut && at <= network.clock.now()
+    }
+
+    fn abandon(&self) {
+        self.is_abandoned.set(true);
+        self.writer.borrow_mut().raise();
+    }
+
+    fn finish(&self, network: &Network) {
+        if !network.is_dark(self.from) {
+            self.push(&network.clock, network.latency(), None);
         }
     }
 }
 
 trait Breakable {
     fn sever(&self, network: &Network, node: NodeId);
+    fn close(&self, network: &Network, node: NodeId);
 }
 
 impl<T> Breakable for Pipe<T> {
@@ -172,8 +198,16 @@ impl<T> Breakable for Pipe<T> {
             (random.usize(..=in_flight.len()), random.bool())
         };
         let delay = if is_late { network.up_to(DELAY_MAX) } else { Duration::ZERO };
-        let last_words = in_flight.into_iter().take(kept).map(|(_, message)| message);
-        last_words.chain([None]).for_each(|message| self.push(&network.clock, delay, message));
+        let delivered = in_flight.into_iter().take(kept).map(|(_, message)| message);
+        delivered.chain([None]).for_each(|message| self.push(&network.clock, delay, message));
+    }
+
+    fn close(&self, network: &Network, node: NodeId) {
+        if node == self.to {
+            self.abandon();
+        } else if node == self.from {
+            self.finish(network);
+        }
     }
 }
 
@@ -186,28 +220,21 @@ pub struct End<S, R> {
 
 impl<S, R> End<S, R> {
     pub fn send(&self, message: S) {
-        let network = &self.network;
-        if !self.out.is_abandoned.get() {
-            self.out.push(&network.clock, network.latency(), Some(message));
-        } else if !network.is_dark(self.out.to) {
-            self.inbound.push(&network.clock, network.latency(), None);
+        if self.out.is_abandoned.get() {
+            // The other machine answers with a reset.
+            self.inbound.finish(&self.network);
+        } else {
+            self.out.push(&self.network.clock, self.network.latency(), Some(message));
         }
     }
 
-    /// `None` once the connection has ended. Only one task may ever call it.
+    /// `None` once the connection has ended. Only the last task to call it is woken.
     pub fn poll_receive(&self, cx: &Context<'_>) -> Poll<Option<R>> {
         let (network, pipe) = (&self.network, &self.inbound);
+        pipe.register_reader(cx, &network.clock);
         let mut queue = pipe.queue.borrow_mut();
-        pipe.reader.get_or_init(|| {
-            queue.iter().for_each(|(at, _)| network.clock.wake_at(*at, cx.waker()));
-            cx.waker().clone()
-        });
-        match queue.front().filter(|(at, _)| *at <= network.clock.now()) {
+        match queue.front().filter(|(at, _)| pipe.has_arrived(cx, network, *at)) {
             None => Poll::Pending,
-            Some(_) if network.is_cut(pipe.from, pipe.to) => {
-                network.mended.borrow_mut().register(cx.waker());
-                Poll::Pending
-            }
             Some((_, None)) => Poll::Ready(None),
             Some(_) => Poll::Ready(queue.pop_front().and_then(|(_, message)| message)),
         }
@@ -216,13 +243,45 @@ impl<S, R> End<S, R> {
     pub async fn receive(&self) -> Option<R> {
         std::future::poll_fn(|cx| self.poll_receive(cx)).await
     }
+
+    /// The total `size` of the messages that have arrived and have not been received.
+    pub fn arrived(&self, size: impl Fn(&R) -> usize) -> usize {
+        let (network, pipe) = (&self.network, &self.inbound);
+        let (queue, is_cut) = (pipe.queue.borrow(), network.is_cut(pipe.from, pipe.to));
+        let arrived = queue.iter().take_while(|(at, _)| !is_cut && *at <= network.clock.now());
+        arrived.flat_map(|(_, message)| message).map(size).sum()
+    }
+
+    /// Whether this end has learnt that the connection has ended, even behind unread messages.
+    pub fn has_ended(&self, cx: &Context<'_>) -> bool {
+        let (network, pipe) = (&self.network, &self.inbound);
+        pipe.register_reader(cx, &network.clock);
+        let queue = pipe.queue.borrow();
+        queue.back().is_some_and(|(at, last)| last.is_none() && pipe.has_arrived(cx, network, *at))
+    }
+
+    /// Wakes the task when the other end calls [`Self::wake_sender`], or is found to be closed.
+    pub fn wait_to_send(&self, cx: &Context<'_>) {
+        self.out.writer.borrow_mut().register(cx.waker());
+        if self.out.is_abandoned.get() {
+            // TCP probes a full window, and gets a reset as soon as the machine has power.
+            self.network.mended.borrow_mut().register(cx.waker());
+            self.inbound.finish(&self.network);
+        }
+    }
+
+    pub fn wake_sender(&self) {
+        self.inbound.writer.borrow_mut().raise();
+    }
+
+    pub fn close(&self) {
+        self.inbound.abandon();
+        self.out.finish(&self.network);
+    }
 }
 
 impl<S, R> Drop for End<S, R> {
     fn drop(&mut self) {
-        self.inbound.is_abandoned.set(true);
-        if !self.network.is_dark(self.out.from) {
-            self.out.push(&self.network.clock, self.network.latency(), None);
-        }
+        self.close();
     }
 }

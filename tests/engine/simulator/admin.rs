@@ -5,20 +5,20 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use corelane::config::{Edit, Operation, Side};
-use corelane::ids::PartitionId;
+use corelane::ids::{OFFSETS_TOPIC, PartitionId};
 use corelane::metadata::{
-    ConfigChange, ConfigTarget, Layout, NewPartitions, NewReassignment, NewTopic, Request,
-    Response, Topic, TopicRef,
+    ConfigChange, ConfigTarget, Layout, NewPartitions, NewReassignment, NewTopic, Request, Topic,
+    TopicRef,
 };
+use corelane::runtime::Runtime;
 
-use super::ensure;
 use super::world::World;
 
 /// Few, so that a new topic often wants the directories of one that is still being deleted.
 const NAMES: [&str; 2] = ["a", "b"];
 
 pub async fn administer(world: Rc<World>) {
-    while !world.is_calm.get() {
+    while !world.faults_are_over.get() {
         let (image, name) = (world.image(), world.among(&NAMES));
         match (image.topic_named(name), world.draw(|random| random.u8(..24))) {
             (None, _) => world.submit(creation(&world, name)),
@@ -37,17 +37,23 @@ pub async fn administer(world: Rc<World>) {
             (Some(topic), 6..8) => delete_records(&world, topic),
             (Some(topic), 8..14) => reassign(&world, topic).await,
             (Some(_), 14) => throttle(&world, name),
-            (Some(_), 15..18) => allocate_producer_ids(&world),
+            (Some(_), 15..18) => world.submit(Request::AllocateProducerIds),
+            (Some(_), 18..20) => {
+                if let Some(offsets) = image.topic_named(OFFSETS_TOPIC) {
+                    reassign(&world, offsets).await;
+                }
+            }
             _ => {}
         }
-        world.sleep(if image.topics.len() < NAMES.len() { 10..100 } else { 100..1000 }).await;
+        let has_all = NAMES.iter().all(|name| image.topic_named(name).is_some());
+        world.sleep(if has_all { 100..1000 } else { 10..100 }).await;
     }
 }
 
 impl World {
-    /// Sends a request through any broker, and does not care what comes of it.
+    /// Sends a request through any broker, and ignores the answer.
     pub fn submit(&self, request: Request) {
-        if let Some(process) = self.processes.borrow().get(&self.among(&self.nodes)) {
+        if let Some(process) = self.process(self.among(&self.nodes)) {
             process.link.submit(request);
         }
     }
@@ -95,7 +101,7 @@ fn creation(world: &World, name: &str) -> Request {
     Request::CreateTopics { topics, validate_only: false }
 }
 
-/// Moves a partition, and often thinks again before that is done.
+/// Moves a partition, and often redirects or cancels the move before it is done.
 async fn reassign(world: &World, topic: &Topic) {
     let index = world.draw(|random| random.i32(0..topic.partitions.len() as i32));
     let partition = PartitionId { topic: topic.id, index };
@@ -116,23 +122,6 @@ async fn reassign(world: &World, topic: &Topic) {
     }
 }
 
-fn allocate_producer_ids(world: &Rc<World>) {
-    let Some(process) = world.processes.borrow().get(&world.among(&world.nodes)).cloned() else {
-        return;
-    };
-    process.shards[0].executor.clone().spawn(async move {
-        let Response::AllocateProducerIds(ids) =
-            process.link.ask(Request::AllocateProducerIds).await
-        else {
-            unreachable!("the answer fits the request")
-        };
-        let mut issued = process.world.producer_ids.borrow_mut();
-        let is_new = issued.range(..ids.end).next_back().is_none_or(|(_, &end)| end <= ids.start);
-        ensure!(is_new, "no producer id is issued twice", "{ids:?}");
-        issued.insert(ids.start, ids.end);
-    });
-}
-
 fn throttle(world: &World, topic: &str) {
     let side = world.among(&Side::BOTH);
     let rate = world.among(&["100000", "1000000"]);
@@ -140,6 +129,8 @@ fn throttle(world: &World, topic: &str) {
     world.submit(setting(topic, side.replicas_key(), "*"));
 }
 
+/// Calls the shard directly. A DeleteRecords request names its topic, and so could reach a later
+/// one of that name, which the checks would then have to excuse.
 fn delete_records(world: &World, topic: &Topic) {
     let id = PartitionId { topic: topic.id, index: 0 };
     let Some(shard) = world.guess_leader(id).and_then(|node| world.shard(node, id)) else { return };
@@ -147,9 +138,9 @@ fn delete_records(world: &World, topic: &Topic) {
     let offset = world.draw(|random| random.i64(0..=history.committed_end()));
     history.deletable = history.deletable.max(offset);
     let clock = world.clock.clone();
-    shard.executor.clone().spawn(async move {
-        let (mut replicas, mut store) = (shard.replicas.borrow_mut(), shard.storage.store());
+    shard.runtime.clone().spawn(Box::pin(async move {
+        let (mut replicas, mut store) = (shard.replicas(), shard.storage.store());
         let times = (clock.now(), clock.now() + Duration::from_secs(1));
-        replicas.delete_records(&mut store, (id, Some(offset)), times).is_ok()
-    });
+        let _ = replicas.delete_records(&mut store, (id, Some(offset)), times);
+    }));
 }

@@ -4,9 +4,12 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use corelane::ids::{BrokerEpoch, NodeId, PartitionId};
+use corelane::peer::replica::Encoder;
 use corelane::replication::message::{FromFollower, Hello, Subscribe};
+use corelane::wire::Output;
 
-use super::world::{CLIENTS, World};
+use super::world::World;
+use crate::sim::{CLIENTS, CONNECT_TIMEOUT};
 
 impl World {
     pub fn run_clone(self: &Rc<Self>, node: NodeId, time: Duration) {
@@ -25,18 +28,18 @@ impl World {
         let hello = Hello {
             cluster: image.cluster_id,
             follower: node,
-            // Its own controller has registered it, under much the same numbers.
+            // The clone's own controller has given it a similar epoch.
             broker_epoch: BrokerEpoch(original.epoch.0 + self.among(&[0, 1, 5, 1000])),
             incarnation: self.draw(|random| random.u64(1..)),
             leader,
-            shard: 0,
+            shard: partition.lane.shard(self.process(leader)?.shards.len()),
         };
-        let (ours, theirs) = self.network.connect(CLIENTS, leader).await?;
-        let shard = self.shard(leader, id)?;
-        shard.executor.spawn(shard.clone().serve(hello, theirs));
+        let stream = self.tcp.connect(CLIENTS, leader, CONNECT_TIMEOUT).await.ok()?;
+        let (mut encoder, mut output) = (Encoder::default(), Output::default());
+        encoder.hello(&hello, &mut output);
         for subscription in 1 << 40.. {
             let (from, leader_epoch) = (self.history(id).state(leader).end, partition.leader_epoch);
-            ours.send(FromFollower {
+            let message = FromFollower {
                 subscribe: vec![Subscribe {
                     id: subscription,
                     partition: id,
@@ -46,7 +49,9 @@ impl World {
                 }],
                 stored: vec![(subscription, 0..from)],
                 ..FromFollower::default()
-            });
+            };
+            encoder.follower_message(&message, &mut output);
+            stream.send(std::mem::take(&mut output).to_vec().into());
             self.sleep(1..50).await;
         }
         None

@@ -3,70 +3,222 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use corelane::ids::{LeaderEpoch, Offset, PartitionId};
-use futures_channel::oneshot;
+use corelane::ids::{LeaderEpoch, NodeId, Offset, PartitionId};
+use kafka_protocol::ResponseError;
+use kafka_protocol::error::ParseResponseErrorCode;
+use kafka_protocol::messages::fetch_response::PartitionData;
+use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use kafka_protocol::messages::{FetchResponse, ListOffsetsRequest, TopicName};
 
-use super::ensure;
+use super::counts::Event;
 use super::history::State;
 use super::world::World;
-use crate::sim::Shard;
+use crate::sim::{Client, ensure, fetch_request};
 
-const FETCH_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long a reply may take beyond the time that its fetch asks to wait.
+const REQUEST_TIMEOUT: Duration = Duration::from_millis(500);
+/// Longer than the cluster has to heal, so that a fetch which nothing wakes fails the run.
+const ENDLESS_WAIT: Duration = Duration::from_secs(600);
+const EARLIEST: i64 = -2;
 
 #[derive(Clone, Copy, Default)]
 struct Position {
     offset: Offset,
-    /// That of the last record read.
+    /// The epoch of the last record that was read.
     epoch: Option<LeaderEpoch>,
-    /// That of the leader who served it. A client never goes back to an older one.
+    /// The epoch of the leader that served it. A client never goes back to an older leader.
     leader_epoch: LeaderEpoch,
 }
 
-pub async fn consume(world: Rc<World>, id: PartitionId) {
-    let mut position = Position::default();
-    while let Some(node) = world.guess_leader(id) {
-        if let Some(shard) = world.shard(node, id) {
-            let (reply, answer) = oneshot::channel();
-            let fetching = fetch(world.clone(), shard.clone(), id, position);
-            shard.executor.spawn(async move { reply.send(fetching.await).is_ok() });
-            if let Some(Ok(Some(next))) = world.clock.within(FETCH_TIMEOUT, answer).await {
-                position = if world.one_in(10) { Position::default() } else { next };
-            }
+/// What a fetch asked of whom.
+#[derive(Clone, Copy)]
+struct Fetch {
+    id: PartitionId,
+    node: NodeId,
+    leader_epoch: LeaderEpoch,
+    from: Position,
+}
+
+enum Fetched {
+    Records {
+        next: Position,
+        high_watermark: Offset,
+    },
+    /// A fetch session leaves out a partition that has not changed.
+    Unchanged,
+    OutOfRange,
+    Diverged,
+    Refused,
+}
+
+pub struct Consumer {
+    world: Rc<World>,
+    id: PartitionId,
+    position: Position,
+    /// The high watermark in the last reply.
+    end: Option<Offset>,
+}
+
+impl Consumer {
+    pub fn new(world: Rc<World>, id: PartitionId) -> Self {
+        Self { world, id, position: Position::default(), end: None }
+    }
+
+    /// Ends once it has read a record that was written after the faults, and all before it.
+    pub async fn run(mut self) {
+        while let Some(node) = self.world.guess_leader(self.id).filter(|_| !self.is_done()) {
+            self.read_from(node).await;
+            self.world.sleep(10..300).await;
         }
-        world.sleep(0..500).await;
+    }
+
+    fn is_done(&self) -> bool {
+        let history = self.world.history(self.id);
+        history.is_writable && self.end.is_some() && self.position.offset >= history.committed_end()
+    }
+
+    fn leader_epoch(&self) -> Option<LeaderEpoch> {
+        Some(self.world.image().partition(self.id)?.leader_epoch)
+    }
+
+    /// Reads until something fails.
+    async fn read_from(&mut self, node: NodeId) -> Option<()> {
+        let (world, id) = (self.world.clone(), self.id);
+        let incarnation = || world.process(node).map(|process| process.incarnation);
+        let mut client = Client::connect(&world.tcp, node).await?;
+        let (leader_epoch, connected_to) = (self.leader_epoch()?, incarnation());
+        if leader_epoch < self.position.leader_epoch {
+            // The metadata has been restored from an older copy.
+            self.position = Position::default();
+        }
+        let mut session = (0, world.among(&[0, -1]));
+        self.end = None;
+        while !self.is_done() {
+            let faults_are_over = world.faults_are_over.get();
+            let is_endless = faults_are_over && self.end == Some(self.position.offset);
+            let wait = if is_endless { ENDLESS_WAIT } else { world.millis(0..400) };
+            let fetch = Fetch { id, node, leader_epoch, from: self.position };
+            let mut request = fetch_request(id, leader_epoch, fetch.from.offset, wait);
+            (request.session_id, request.session_epoch) = session;
+            let partition = &mut request.topics[0].partitions[0];
+            partition.last_fetched_epoch = fetch.from.epoch.map_or(-1, |epoch| epoch.0);
+            partition.partition_max_bytes =
+                world.among(&[if faults_are_over { 8000 } else { 1 }, 2000, 1 << 20]);
+
+            let checker = world.clone();
+            let reply =
+                client.send(&request, move |it| (it.session_id, fetch.check(&checker, &it)));
+            // Once the faults are over, even a very slow read must end.
+            let deadline = (!faults_are_over).then(|| world.clock.now() + wait + REQUEST_TIMEOUT);
+            let (session_id, fetched) = loop {
+                if let Some(reply) =
+                    world.clock.within(REQUEST_TIMEOUT, client.receive(&reply)).await
+                {
+                    break reply?;
+                }
+                let is_late = deadline.is_some_and(|deadline| deadline < world.clock.now());
+                let has_moved =
+                    self.leader_epoch()? != leader_epoch || incarnation() != connected_to;
+                if is_late || has_moved || self.is_done() {
+                    return None;
+                }
+            };
+            session = if session_id == 0 { (0, -1) } else { (session_id, session.1 + 1) };
+            match fetched {
+                Fetched::Records { next, high_watermark } => {
+                    (self.position, self.end) = (next, Some(high_watermark));
+                }
+                Fetched::Unchanged => {}
+                Fetched::Diverged => self.position = Position::default(),
+                Fetched::OutOfRange => {
+                    let offset = self.ask_for_start(&mut client).await?;
+                    self.position = Position { offset, ..Position::default() };
+                }
+                Fetched::Refused => return None,
+            }
+            if !faults_are_over && world.one_in(10) {
+                self.position = Position::default();
+            }
+            world.sleep(if faults_are_over { 0..5 } else { 0..400 }).await;
+        }
+        None
+    }
+
+    async fn ask_for_start(&self, client: &mut Client) -> Option<Offset> {
+        let name = self.world.image().topics.get(&self.id.topic)?.name.to_string();
+        let partition = ListOffsetsPartition::default()
+            .with_partition_index(self.id.index)
+            .with_timestamp(EARLIEST);
+        let topic = ListOffsetsTopic::default()
+            .with_name(TopicName(name.into()))
+            .with_partitions(vec![partition]);
+        let request =
+            ListOffsetsRequest::default().with_replica_id((-1).into()).with_topics(vec![topic]);
+        let response = client.call(&request, 4 * REQUEST_TIMEOUT, |response| response).await?;
+        let answer = &response.topics[0].partitions[0];
+        // The broker may still know an earlier topic by this name.
+        (answer.error_code == 0).then(|| answer.offset.min(self.world.history(self.id).start))
     }
 }
 
-async fn fetch(
-    world: Rc<World>,
-    shard: Rc<Shard>,
-    id: PartitionId,
-    from: Position,
-) -> Option<Position> {
-    let (key, leader_epoch) = {
-        let replicas = shard.replicas.borrow();
-        let (key, replica, _) = replicas.leading(id, None).ok()?;
-        let state = State::of(replica, true, &shard.storage.store()[key]);
-        let is_heeded = state.epoch >= from.leader_epoch
-            && world.history(id).is_binding(shard.config.node_id, state);
-        is_heeded.then_some((key, state.epoch))?
-    };
-    {
-        let (log, history) = (&mut shard.storage.store()[key], world.history(id));
-        if from.offset >= log.start() && log.divergence(from.epoch, from.offset).is_some() {
+impl Fetch {
+    fn check(self, world: &World, response: &FetchResponse) -> Fetched {
+        match response.responses.first().map(|topic| &topic.partitions[0]) {
+            _ if response.error_code != 0 => Fetched::Refused,
+            None => Fetched::Unchanged,
+            Some(answer) => self.check_partition(world, answer),
+        }
+    }
+
+    fn check_partition(self, world: &World, answer: &PartitionData) -> Fetched {
+        let (Self { node, leader_epoch, from, .. }, history) = (self, world.history(self.id));
+        let (state, high_watermark) = (history.state(node), answer.high_watermark);
+        let must_agree = history.loss_excused_before.is_none()
+            || (state.epoch == leader_epoch
+                && history.must_agree(node, State { high_watermark, ..state }));
+        let check_taken_back = || {
             ensure!(
-                history.forgiven_before.is_some_and(|epoch| from.leader_epoch < epoch)
-                    || history.behind.contains(&shard.config.node_id),
+                !must_agree
+                    || from.epoch.is_none()
+                    || history.loss_excused_before.is_some_and(|epoch| from.leader_epoch < epoch)
+                    || history.behind.contains(&node),
                 "nothing read is taken back",
                 "{}: the leader of epoch {leader_epoch} lacks what was read up to {}",
                 history.name,
                 from.offset
             );
-            return Some(Position::default());
+        };
+        match answer.error_code.err() {
+            Some(ResponseError::OffsetOutOfRange) => {
+                if from.offset >= history.start {
+                    check_taken_back();
+                }
+                Fetched::OutOfRange
+            }
+            Some(error) => {
+                let has_cause =
+                    error != ResponseError::KafkaStorageError || world.may_be_damaged(node);
+                ensure!(has_cause, "a log can be read", "{} on node {node}", history.name);
+                Fetched::Refused
+            }
+            None if answer.diverging_epoch.epoch >= 0 => {
+                check_taken_back();
+                Fetched::Diverged
+            }
+            None if history.has_skipped => Fetched::Refused,
+            None => {
+                let records = answer.records.as_slice();
+                let (offset, epochs) = history.check_read((node, must_agree), from.offset, records);
+                world.counts.borrow_mut().add(Event::BatchesRead, epochs.len());
+                if !must_agree {
+                    return Fetched::Refused;
+                }
+                let next = match epochs.last() {
+                    Some(&epoch) => Position { offset, epoch: Some(epoch), leader_epoch },
+                    None => from,
+                };
+                Fetched::Records { next, high_watermark }
+            }
         }
-        log.note_consumer(world.clock.now());
     }
-    let bytes = world.among(&[1, 2000, 1 << 20]);
-    let (offset, epoch) = world.read((&shard, key), from.offset, bytes).await?;
-    Some(Position { offset, epoch: Some(epoch), leader_epoch })
 }

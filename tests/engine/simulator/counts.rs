@@ -23,6 +23,10 @@ kinds!(Event {
     AcksLeader,
     RetriesRecognised,
     BatchesRead,
+    GroupJoins,
+    OffsetsCommitted,
+    /// Offsets that a coordinator served from what it had loaded, as after a failover.
+    OffsetsReloaded,
     Elections,
     UncleanElections,
     /// Moves of a leader that had a successor to drain to.
@@ -42,7 +46,10 @@ kinds!(Event {
     MetadataRecoveries,
     TombstonesDropped,
     Truncations,
-    Compactions,
+    /// Reads of a whole replica that found records removed by compaction.
+    CompactedLogsRead,
+    /// The same, for a replica of `__consumer_offsets`.
+    CompactedOffsetsRead,
     LogStartsRaised,
     TopicsDeleted,
     BypassedBytes,
@@ -52,6 +59,8 @@ kinds!(Event {
     DamageFound,
     DamageGone,
     RefusedForRoom,
+    /// Times at which a connection was found waiting for memory.
+    WaitsForMemory,
     /// Changes to a disk that a power loss could tear or drop.
     UnsyncedAtPowerLoss,
 });
@@ -81,6 +90,8 @@ kinds!(Fault {
     Partition,
     OneWayPartition,
     LostConnections,
+    /// Clients leave large requests unfinished, or do not read their replies.
+    StalledClients,
     PlannedStop,
     ControllerFailover,
 });
@@ -95,11 +106,17 @@ kinds!(
     }
 );
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Counts {
     events: [u64; Event::ALL.len()],
     faults: [u64; Fault::ALL.len()],
     during: [[u64; Activity::ALL.len()]; Fault::ALL.len()],
+}
+
+impl Default for Counts {
+    fn default() -> Self {
+        Self { events: [0; _], faults: [0; _], during: [[0; _]; _] }
+    }
 }
 
 impl Counts {

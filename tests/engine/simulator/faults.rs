@@ -1,4 +1,4 @@
-//! Which fault strikes whom, and when.
+//! Chooses each fault, its node and its time.
 
 use std::time::{Duration, Instant};
 
@@ -6,10 +6,12 @@ use corelane::ids::NodeId;
 
 use super::counts::{Activity, Fault};
 use super::simulation::Simulation;
-use super::world::{CLIENTS, CONTROLLER, World};
+use super::stalled::stall_clients;
+use super::world::{CONTROLLER, World};
+use crate::sim::CLIENTS;
 
 /// A fault that waits for some steps of a node's disk, to strike in the middle of its work.
-pub struct Ambush {
+pub struct AimedFault {
     host: usize,
     activity: Activity,
     steps_left: u32,
@@ -19,8 +21,8 @@ pub struct Faults {
     /// Each seed leaves some kinds out, so that the others meet each other more often.
     kinds: Vec<Fault>,
     interval_ms_max: u64,
-    ambush: Option<Ambush>,
-    ambushes_left: u32,
+    aimed: Option<AimedFault>,
+    aimed_left: u32,
     /// Cut links, each with the time to mend them.
     pub cuts: Vec<(Instant, Vec<(NodeId, NodeId)>)>,
 }
@@ -38,10 +40,10 @@ impl Faults {
         let mut kinds: Vec<_> = Fault::ALL.iter().copied().filter(is_chosen).collect();
         kinds.push(Fault::Partition);
         Self {
-            kinds: if world.is_gentle { vec![Fault::PlannedStop] } else { kinds },
+            kinds: if world.has_only_planned_stops { vec![Fault::PlannedStop] } else { kinds },
             interval_ms_max: world.among(&[400, 900, 1500]),
-            ambush: None,
-            ambushes_left: if world.is_gentle { 0 } else { 8 },
+            aimed: None,
+            aimed_left: if world.has_only_planned_stops { 0 } else { 8 },
             cuts: Vec::new(),
         }
     }
@@ -51,11 +53,11 @@ impl Simulation {
     pub fn strike_at_random(&mut self) {
         let world = self.world.clone();
         world.next_fault.set(world.clock.now() + world.millis(0..self.faults.interval_ms_max));
-        if world.is_gentle && !self.is_in_sync() {
+        if world.has_only_planned_stops && !self.is_in_sync() {
             return;
         }
         self.take_backups();
-        // A leader's fault is the likelier to matter.
+        // Leaders are chosen more often, because their faults are more likely to lose records.
         let image = world.image();
         let partitions = image.topics.values().flat_map(|topic| &topic.partitions);
         let victims: Vec<_> =
@@ -65,7 +67,7 @@ impl Simulation {
     }
 
     /// A host has begun some work.
-    pub fn consider_ambush(&mut self, host: usize, activity: Activity) {
+    pub fn consider_aiming(&mut self, host: usize, activity: Activity) {
         let (odds, steps_max) = match activity {
             Activity::Truncation => (1, 24),
             Activity::Deletion => (5, 8),
@@ -73,23 +75,23 @@ impl Simulation {
             Activity::Compaction => (12, 60),
         };
         let faults = &mut self.faults;
-        if faults.ambush.is_none() && faults.ambushes_left > 0 && self.world.one_in(odds) {
+        if faults.aimed.is_none() && faults.aimed_left > 0 && self.world.one_in(odds) {
             let steps_left = self.world.draw(|random| random.u32(..steps_max));
-            faults.ambush = Some(Ambush { host, activity, steps_left });
+            faults.aimed = Some(AimedFault { host, activity, steps_left });
         }
     }
 
     /// A host has taken a turn.
-    pub fn advance_ambush(&mut self, host: usize, was_disk: bool) {
-        let Some(ambush) = self.faults.ambush.as_mut().filter(|a| a.host == host) else { return };
+    pub fn advance_aimed_fault(&mut self, host: usize, was_disk: bool) {
+        let Some(aimed) = self.faults.aimed.as_mut().filter(|a| a.host == host) else { return };
         if self.hosts[host].is_idle() || self.hosts[host].process().is_none() {
-            self.faults.ambush = None;
-        } else if ambush.steps_left == 0 {
-            let activity = ambush.activity;
-            (self.faults.ambush, self.faults.ambushes_left) = (None, self.faults.ambushes_left - 1);
+            self.faults.aimed = None;
+        } else if aimed.steps_left == 0 {
+            let activity = aimed.activity;
+            (self.faults.aimed, self.faults.aimed_left) = (None, self.faults.aimed_left - 1);
             self.strike(host, Some(activity));
         } else {
-            ambush.steps_left -= u32::from(was_disk);
+            aimed.steps_left -= u32::from(was_disk);
         }
     }
 
@@ -98,8 +100,9 @@ impl Simulation {
         let fault = world.among(if during.is_some() { Fault::ALL } else { &self.faults.kinds });
         let time = world.millis(world.among(&[0..50, 50..600, 400..1000, 400..2500]));
         let flips = matches!(fault, Fault::FlippedBit | Fault::DamagedJournalEnd);
-        let rotting = world.rotting.get().filter(|_| flips && during.is_none());
-        let index = world.nodes.iter().position(|&node| Some(node) == rotting).unwrap_or(index);
+        let corrupted_node = world.corrupted_node.get().filter(|_| flips && during.is_none());
+        let index =
+            world.nodes.iter().position(|&node| Some(node) == corrupted_node).unwrap_or(index);
         let (host, node) = (&mut self.hosts[index], world.nodes[index]);
         let has_nothing_to_strike = match fault {
             Fault::PlannedStop => host.process().is_none(),
@@ -132,6 +135,7 @@ impl Simulation {
             Fault::Partition => self.cut(node, time, true),
             Fault::OneWayPartition => self.cut(node, time, false),
             Fault::LostConnections => world.network.reset(node),
+            Fault::StalledClients => stall_clients(&world, node, time),
             Fault::PlannedStop => host.stop(),
             Fault::FullDisk => host.fill_disk(time),
             Fault::RestoredQuorum => self.restore_quorum(time),
@@ -155,7 +159,7 @@ impl Simulation {
         }
     }
 
-    /// Parts `node` from all others or from some. Clients mostly reach it still.
+    /// Cuts `node` off from some or all other nodes, and now and then from the clients.
     fn cut(&mut self, node: NodeId, time: Duration, is_both_ways: bool) {
         let world = &self.world;
         let (is_total, is_inbound) = (world.one_in(2), world.one_in(2));

@@ -1,39 +1,81 @@
 //! What must come true once the faults have stopped.
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use corelane::ids::PartitionId;
 use corelane::log::{Log, ReadError};
 use corelane::metadata::{AbsentCopy, Request, TopicRef};
+use corelane::runtime::{Runtime, RuntimeExt};
+use futures_util::future::join_all;
+use tokio::sync::Barrier;
 
 use super::admin::setting;
 use super::ensure;
 use super::host::Host;
 use super::simulation::Simulation;
-use crate::sim::{EVERYTHING, ROOT, Task};
+use crate::sim::{EVERYTHING, ROOT, Shard};
 
 const HEALING_TIME_MAX: Duration = Duration::from_secs(30);
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
+/// How many jobs a shard's disk scheduler runs at once.
+const DISK_QUEUE_DEPTH: usize = 4;
+
+/// Ends only if the shard's disk scheduler can still run a full queue of jobs at once.
+fn fill_disk_queue(shard: Rc<Shard>) -> impl Future<Output = ()> {
+    shard.runtime.clone().spawn_task(async move {
+        let barrier = Rc::new(Barrier::new(DISK_QUEUE_DEPTH));
+        let job = |barrier: Rc<Barrier>| shard.disk.run(async move |_| barrier.wait().await);
+        join_all((0..DISK_QUEUE_DEPTH).map(|_| job(barrier.clone()))).await;
+    })
+}
 
 impl Simulation {
     pub fn heal(&mut self) {
-        self.run_while(Self::ailment);
-        if self.world.is_gentle {
+        self.run_while(Self::unhealed);
+        self.run_while(|it| it.unfinished_client().or_else(|| it.unhealed()));
+        if self.world.has_only_planned_stops {
             self.check_leader_acks();
         }
-        let audits = self.audit_every_replica();
-        self.run_while(|_| (!audits.iter().all(Task::is_done)).then(|| "a read hangs".into()));
+        let audits = self.world.executor.spawn(join_all(self.audit_every_replica()));
+        self.run_while(|_| (!audits.is_done()).then(|| "a read hangs".into()));
+        let queues = self.shards().into_iter().map(fill_disk_queue).collect::<Vec<_>>();
+        let queues = self.world.executor.spawn(join_all(queues));
+        self.run_while(|_| (!queues.is_done()).then(|| "a disk queue has lost a place".into()));
         // Those reads may have found damage.
-        self.run_while(Self::ailment);
+        self.run_while(|it| it.unhealed().or_else(|| it.held_memory()));
     }
 
-    fn run_while(&mut self, complaint: impl Fn(&Self) -> Option<String>) {
+    fn unfinished_client(&self) -> Option<String> {
+        let clients = self.world.clients.borrow();
+        let (name, _) = clients.iter().find(|(_, task)| !task.is_done())?;
+        Some(format!("{name} has not finished"))
+    }
+
+    /// What a shard still holds for clients that have gone.
+    fn held_memory(&self) -> Option<String> {
+        self.shards().into_iter().find_map(|shard| {
+            let vitals = shard.vitals();
+            let held =
+                [vitals.connections, vitals.connections_awaiting_memory, vitals.connection_bytes];
+            let (node, index) = (shard.config.node_id, shard.index);
+            (held != [0; 3]).then(|| {
+                format!("shard {index} of node {node} has {held:?} connections, waiters and bytes")
+            })
+        })
+    }
+
+    pub fn shards(&self) -> Vec<Rc<Shard>> {
+        self.hosts.iter().filter_map(Host::process).flat_map(|it| it.shards.clone()).collect()
+    }
+
+    fn run_while(&mut self, problem: impl Fn(&Self) -> Option<String>) {
         let deadline = self.world.clock.now() + HEALING_TIME_MAX;
-        while let Some(complaint) = complaint(self) {
+        while let Some(problem) = problem(self) {
             let now = self.world.clock.now();
-            ensure!(now < deadline, "the cluster heals", "{complaint}");
-            self.revive_stranded();
-            self.partitions().into_iter().for_each(|id| self.give_up_if_ruined(id));
+            ensure!(now < deadline, "the cluster heals", "{problem}");
+            self.allow_unclean_if_needed();
+            self.partitions().into_iter().for_each(|id| self.delete_if_unrecoverable(id));
             self.run_until(|| now + LOOK_INTERVAL);
         }
     }
@@ -44,7 +86,7 @@ impl Simulation {
     }
 
     /// A partition may run out of replicas that it can trust, and then waits for its operator.
-    fn revive_stranded(&self) {
+    fn allow_unclean_if_needed(&self) {
         let image = self.world.image();
         if self.inactive_host().is_some() {
             return;
@@ -56,7 +98,7 @@ impl Simulation {
             let elects_itself = !absent.is_empty() && absent.iter().all(is_back);
             if history.partition.complete().next().is_none() && !elects_itself {
                 ensure!(
-                    history.is_robbed,
+                    history.has_lost_records,
                     "the cluster heals",
                     "{} has no replica to elect, though none has lost a record",
                     history.name
@@ -68,7 +110,7 @@ impl Simulation {
     }
 
     /// Deletes the topic if its leader has the only copy of a damaged record, or has skipped offsets.
-    fn give_up_if_ruined(&self, id: PartitionId) {
+    fn delete_if_unrecoverable(&self, id: PartitionId) {
         let world = self.world.clone();
         if world.history(id).has_skipped {
             return world.submit(Request::DeleteTopics(vec![TopicRef::Id(id.topic)]));
@@ -76,11 +118,11 @@ impl Simulation {
         let partition = world.history(id).partition.clone();
         let Some(leader) = partition.leader.filter(|&node| partition.isr == [node]) else { return };
         let Some(shard) = world.shard(leader, id) else { return };
-        let Ok((key, ..)) = shard.replicas.borrow().leading(id, None) else { return };
+        let Ok((key, ..)) = shard.replicas().leading(id, None) else { return };
         if !shard.storage.store().is_damaged(key) || !partition.eligible.is_empty() {
             return;
         }
-        shard.executor.clone().spawn(async move {
+        shard.runtime.clone().spawn(Box::pin(async move {
             for &node in partition.replicas.iter().filter(|&&node| node != leader) {
                 let Some(start) = shard.storage.store().get(key).map(Log::start) else { return };
                 let from = world.history(id).state(node).end.max(start);
@@ -90,7 +132,7 @@ impl Simulation {
                 }
             }
             world.submit(Request::DeleteTopics(vec![TopicRef::Id(id.topic)]));
-        });
+        }));
     }
 
     pub fn is_in_sync(&self) -> bool {
@@ -119,19 +161,19 @@ impl Simulation {
         })
     }
 
-    /// The first thing that is not yet as it should be.
-    fn ailment(&self) -> Option<String> {
+    /// The first broker, replica or file that has not recovered yet.
+    fn unhealed(&self) -> Option<String> {
         let lagging = |id| {
             let history = self.world.history(id);
             let (name, end) = (&history.name, history.committed_end());
-            if !history.is_writable || history.has_skipped {
+            if !(history.is_writable || history.is_internal) || history.has_skipped {
                 return Some(format!("{name} has acknowledged nothing new"));
             }
             history.partition.replicas.iter().find_map(|&node| {
                 let state = history.state(node);
                 // A history that has started over knows nothing of deleted records.
                 let end =
-                    if history.forgiven_before.is_some() { end.max(state.start) } else { end };
+                    if history.loss_excused_before.is_some() { end.max(state.start) } else { end };
                 ((state.high_watermark, state.end) != (end, end) || state.is_damaged)
                     .then(|| format!("{name} has committed {end}, but node {node} has {state:?}"))
             })
@@ -146,7 +188,7 @@ impl Simulation {
         for id in self.partitions() {
             let history = self.world.history(id);
             // An unclean election may take a replica that was added while the only copy was down.
-            let acks = history.leader_acks.iter().filter(|_| history.forgiven_before.is_none());
+            let acks = history.leader_acks.iter().filter(|_| history.loss_excused_before.is_none());
             for (base, batch) in acks {
                 let (name, is_kept) = (&history.name, history.holds(*base, batch));
                 ensure!(is_kept, "a planned stop loses nothing at acks=1", "{name} at {base}");
@@ -173,13 +215,13 @@ impl Simulation {
         })
     }
 
-    fn audit_every_replica(&self) -> Vec<Task<()>> {
+    fn audit_every_replica(&self) -> Vec<impl Future<Output = ()> + use<>> {
         let mut audits = Vec::new();
-        for shard in self.world.peers.borrow().values().flatten() {
-            for (key, replica) in shard.replicas.borrow().iter() {
+        for shard in self.shards() {
+            for (key, replica) in shard.replicas().iter() {
                 let (world, own, id) = (self.world.clone(), shard.clone(), replica.id);
                 let end = shard.storage.store()[key].high_watermark();
-                audits.push(shard.executor.spawn(async move {
+                audits.push(shard.runtime.spawn_task(async move {
                     // Retention, or a deletion or move that was on its way, may cut a read short.
                     let is_owed = |from| {
                         let start = own.storage.store().get(key).map(Log::start);

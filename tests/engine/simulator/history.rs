@@ -3,16 +3,24 @@
 //! A leader epoch and an offset name one record for ever, so a replica's table of epochs says
 //! what it claims to hold. The checks here compare those claims; `reads` compares the bytes.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::ControlFlow;
 use std::rc::Rc;
 
 use bytes::Bytes;
 use corelane::ids::{LeaderEpoch, NodeId, Offset};
 use corelane::log::{Epochs, Log};
-use corelane::metadata::{Partition, Topic};
-use corelane::replication::{Acks, Replica};
+use corelane::metadata::{Partition, Topic, topic_names};
+use corelane::replication::Replica;
+use corelane::wire::batch::BatchHeader;
+use corelane::wire::records::for_each_record;
 
 use super::ensure;
+use super::producer::Acks;
+
+/// The leader stamps the bytes of a batch that come before this position.
+pub const PRODUCED_FROM: usize = 16;
 
 /// Each batch's sequence and offset.
 type Batches = Vec<(i32, Offset)>;
@@ -20,9 +28,26 @@ type Batches = Vec<(i32, Offset)>;
 /// A batch as its producer made it.
 pub struct Batch {
     pub bytes: Bytes,
-    pub records: Vec<(u8, Option<&'static [u8]>)>,
+    /// The key and the value of each record.
+    pub records: Vec<(Vec<u8>, Option<Vec<u8>>)>,
     /// An idempotent producer's id, and the first sequence number.
     pub numbering: Option<(i64, i32)>,
+    /// How often a leader has appended it.
+    pub appends: Cell<u32>,
+}
+
+impl Batch {
+    fn parse(bytes: Bytes) -> Self {
+        let (header, mut records) = (BatchHeader::peek(&bytes).unwrap(), Vec::new());
+        let numbering = (header.producer_id(), header.base_sequence());
+        for_each_record(&bytes, |record| {
+            records.push((record.key.unwrap().to_vec(), record.value.map(<[u8]>::to_vec)));
+            ControlFlow::Continue(())
+        })
+        .unwrap();
+        let numbering = Some(numbering).filter(|&(producer, _)| producer >= 0);
+        Self { bytes, records, numbering, appends: Cell::new(0) }
+    }
 }
 
 /// A batch as a leader appended it.
@@ -60,14 +85,14 @@ impl State {
     }
 }
 
-/// A replica when it was last seen.
+/// The state of a replica at its last change.
 #[derive(Default)]
 struct Seen {
     state: State,
     epochs: Epochs,
     /// The latest leader epoch in which it had a role.
     led_by: LeaderEpoch,
-    /// Below this it has been compared with the committed records.
+    /// Its records below this offset have been compared with the committed ones.
     compared: Offset,
     /// A fault has taken records from it, and the controller may not know yet.
     is_excused: bool,
@@ -79,15 +104,17 @@ pub struct History {
     pub name: String,
     /// As the controller has committed it.
     pub partition: Partition,
+    /// A coordinator writes to it, and no producer does.
+    pub is_internal: bool,
     pub compacts: bool,
     pub skips_syncs: bool,
     /// No log may start above this.
     pub deletable: Offset,
-    /// Records may have been lost, as documented, before this leader epoch.
-    pub forgiven_before: Option<LeaderEpoch>,
-    /// A fault has taken records from one of its replicas.
-    pub is_robbed: bool,
-    /// By offset. It only grows, unless a loss is forgiven.
+    /// Records from before this leader epoch may have been lost, in a way that the docs allow.
+    pub loss_excused_before: Option<LeaderEpoch>,
+    /// A fault has removed records from one of its replicas.
+    pub has_lost_records: bool,
+    /// By offset. It only grows, unless a loss is excused.
     pub committed: Vec<Option<Written>>,
     pub written: BTreeMap<(LeaderEpoch, Offset), Rc<Batch>>,
     /// Where each batch that was acknowledged at `acks=1` lies.
@@ -100,6 +127,8 @@ pub struct History {
     /// Replicas that may lack committed records while the controller takes them for whole: one
     /// whose disk went back in time unnoticed, and those that have followed it since.
     pub behind: BTreeSet<NodeId>,
+    /// The producers' batches, by their bytes from [`PRODUCED_FROM`] on.
+    produced: BTreeMap<Bytes, Rc<Batch>>,
     allows_unclean: bool,
     /// The node and process that led in each epoch.
     leaders: BTreeMap<LeaderEpoch, (NodeId, u64)>,
@@ -123,12 +152,13 @@ impl History {
         Self {
             name: format!("{}-{index}", topic.name),
             partition: partition.clone(),
+            is_internal: topic_names::is_internal(&topic.name),
             compacts: is_set(topic, "cleanup.policy", "compact"),
             skips_syncs: topic.configs.contains_key("flush.messages"),
             deletable: if has_retention { Offset::MAX } else { 0 },
-            forgiven_before: None,
-            // One entry may create it and register a node that was wiped.
-            is_robbed: partition.isr.is_empty() && partition.eligible.is_empty(),
+            loss_excused_before: None,
+            // One metadata entry may both create the partition and register a node that was wiped.
+            has_lost_records: partition.isr.is_empty() && partition.eligible.is_empty(),
             committed: Vec::new(),
             written: BTreeMap::new(),
             leader_acks: Vec::new(),
@@ -136,6 +166,7 @@ impl History {
             is_deleted: false,
             has_skipped: false,
             behind: BTreeSet::new(),
+            produced: BTreeMap::new(),
             allows_unclean: false,
             leaders: BTreeMap::new(),
             producers: BTreeMap::new(),
@@ -157,12 +188,12 @@ impl History {
         self.seen.get(&node).map(|seen| seen.state).unwrap_or_default()
     }
 
-    /// Whether a replica must agree with the committed records. After a forgiven loss, one that
+    /// Whether a replica must agree with the committed records. After an excused loss, one that
     /// has yet to rejoin the ISR need not. Nor need one whose high watermark from before is above
     /// what it, or the new leader, has stored yet.
-    pub fn is_binding(&self, node: NodeId, state: State) -> bool {
+    pub fn must_agree(&self, node: NodeId, state: State) -> bool {
         !self.has_skipped
-            && self.forgiven_before.is_none_or(|epoch| {
+            && self.loss_excused_before.is_none_or(|epoch| {
                 let has_joined =
                     self.partition.leader_epoch >= epoch && self.partition.isr.contains(&node);
                 let by_leader = self.partition.leader.map_or(0, |leader| self.state(leader).stored);
@@ -186,39 +217,39 @@ impl History {
         }
         if new.unclean_epoch > old.unclean_epoch {
             ensure!(may_be_unclean, "no unclean election is unasked", "{}", self.name);
-            self.forgive(new.unclean_epoch);
+            self.excuse_loss(new.unclean_epoch);
         } else if old.complete().next().is_none() && !old.absent.is_empty() {
             // The directory that is back may be the whole one, which `on_swap` has not doubted.
             let is_restored =
-                |node: &NodeId| self.is_robbed && !old.complete().any(|it| it == *node);
+                |node: &NodeId| self.has_lost_records && !old.complete().any(|it| it == *node);
             self.behind.extend(new.complete().filter(is_restored).collect::<Vec<_>>());
             // After an earlier loss, replicas may have committed different records at one offset.
-            let has_one_past = self.forgiven_before.is_none();
-            let mut heirs =
+            let has_one_past = self.loss_excused_before.is_none();
+            let mut successors =
                 new.replicas.iter().filter(|&&it| has_one_past || new.leader == Some(it));
-            let is_kept = heirs.any(|&node| self.holds_committed(node));
-            if self.is_robbed && new.leader.is_some() && !is_kept {
-                self.forgive(new.leader_epoch);
+            let is_kept = successors.any(|&node| self.holds_committed(node));
+            if self.has_lost_records && new.leader.is_some() && !is_kept {
+                self.excuse_loss(new.leader_epoch);
             }
         }
         let leavers = old.replicas.iter().filter(|node| !new.replicas.contains(node));
         self.left_at.extend(leavers.map(|&node| (node, new.leader_epoch)));
-        // It becomes the only copy before the controller has heard of its loss.
+        // A replica becomes the only copy before the controller has heard of its loss.
         if let [node] = new.replicas[..]
             && old.replicas != new.replicas
             && let Some(seen) = self.seen.get_mut(&node).filter(|seen| seen.is_excused)
         {
             seen.is_left_alone = true;
-            self.forgive(LeaderEpoch(new.leader_epoch.0 + 1));
+            self.excuse_loss(LeaderEpoch(new.leader_epoch.0 + 1));
         }
-        self.compare_newly_binding();
+        self.compare_rejoined();
         self.check_electable();
         self.behind.retain(|node| new.replicas.contains(node));
     }
 
     /// Starts over from whatever the leader of `epoch` holds.
-    fn forgive(&mut self, epoch: LeaderEpoch) {
-        self.forgiven_before = Some(epoch);
+    fn excuse_loss(&mut self, epoch: LeaderEpoch) {
+        self.loss_excused_before = Some(epoch);
         self.committed.clear();
         self.producers.values_mut().for_each(|known| *known = None);
         self.seen.values_mut().for_each(|seen| seen.compared = 0);
@@ -226,10 +257,10 @@ impl History {
 
     /// A fault has taken records from this replica that it may have reported as stored.
     pub fn on_loss(&mut self, node: NodeId) {
-        self.is_robbed = true;
+        self.has_lost_records = true;
         self.seen.insert(node, Seen { is_excused: true, ..Seen::default() });
         if self.partition.replicas == [node] {
-            self.forgive(LeaderEpoch(self.partition.leader_epoch.0 + 1));
+            self.excuse_loss(LeaderEpoch(self.partition.leader_epoch.0 + 1));
         }
     }
 
@@ -248,7 +279,7 @@ impl History {
     pub fn on_restored_metadata(&mut self) {
         let nodes: Vec<_> = self.seen.keys().chain(&self.partition.replicas).copied().collect();
         nodes.into_iter().for_each(|node| self.on_unnoticed_loss(node));
-        self.forgive(LeaderEpoch(self.leaders.keys().next_back().map_or(0, |last| last.0) + 1));
+        self.excuse_loss(LeaderEpoch(self.leaders.keys().next_back().map_or(0, |last| last.0) + 1));
     }
 
     /// `end` is `None` if recovery found no log.
@@ -262,6 +293,30 @@ impl History {
             "{name} on node {node} had stored {stored} and recovers {end}"
         );
         seen.compared = 0;
+    }
+
+    pub fn on_produced(&mut self, bytes: Bytes) -> Rc<Batch> {
+        let batch = Rc::new(Batch::parse(bytes));
+        self.produced.insert(batch.bytes.slice(PRODUCED_FROM..), batch.clone());
+        batch
+    }
+
+    /// A leader has appended this batch.
+    pub fn on_append(&mut self, header: &BatchHeader, bytes: &[u8]) {
+        let (name, base) = (&self.name, header.base_offset());
+        let batch = match self.is_internal {
+            true => Some(Rc::new(Batch::parse(Bytes::copy_from_slice(bytes)))),
+            false => self.produced.get(&bytes[PRODUCED_FROM..]).cloned(),
+        };
+        ensure!(batch.is_some(), "only what was produced is appended", "{name} at {base}");
+        let batch = batch.unwrap();
+        let is_first = batch.appends.replace(batch.appends.get() + 1) == 0;
+        ensure!(
+            is_first || batch.numbering.is_some(),
+            "no record is duplicated or reordered",
+            "{name} at {base}: a batch that was sent once is appended again"
+        );
+        self.written.insert((header.leader_epoch(), base), batch);
     }
 
     /// Checks a replica that has changed. Returns the number of batches that it has committed.
@@ -285,19 +340,23 @@ impl History {
         );
         self.start = self.start.max(state.start);
         if state.end > i32::MAX.into() && !std::mem::replace(&mut self.has_skipped, true) {
-            ensure!(self.is_robbed || self.has_left(node), "only a loss skips offsets", "{name}");
-            self.forgive(LeaderEpoch(i32::MAX));
+            ensure!(
+                self.has_lost_records || self.has_left(node),
+                "only a loss skips offsets",
+                "{name}"
+            );
+            self.excuse_loss(LeaderEpoch(i32::MAX));
         }
 
         let seen = self.seen.entry(node).or_default();
         seen.state = state;
         seen.led_by = seen.led_by.max(state.epoch);
-        // It has a role, so the controller has seen its registration.
+        // The replica has a role, so the controller has seen its registration.
         seen.is_excused &= state.epoch < LeaderEpoch(0);
         if !seen.is_excused && std::mem::take(&mut seen.is_left_alone) {
             // Had it registered before it was left alone, the awaited epoch would never come.
             let current = self.partition.leader_epoch;
-            self.forgiven_before = self.forgiven_before.map(|epoch| epoch.min(current));
+            self.loss_excused_before = self.loss_excused_before.map(|epoch| epoch.min(current));
         }
         if seen.epochs != *log.epochs() {
             seen.epochs = log.epochs().clone();
@@ -306,13 +365,13 @@ impl History {
             self.follow_replica_behind(node, state, log);
         }
         let commits = self.compare(node);
-        self.compare_newly_binding();
+        self.compare_rejoined();
         self.check_electable();
         commits
     }
 
-    /// A leader that is behind loses records only by having others in their place, since until
-    /// then any follower that has them takes over.
+    /// A leader that is behind has lost records for good only once it has other records at their
+    /// offsets. Until then, a follower that has them takes over.
     fn follow_replica_behind(&mut self, node: NodeId, state: State, log: &Log) {
         let has_appended = log.epochs().last() == Some(state.epoch);
         let epochs = (state.start..state.end).filter_map(|at| Some((at, log.epochs().at(at)?)));
@@ -321,13 +380,15 @@ impl History {
                 .clone()
                 .any(|(at, epoch)| self.committed_at(at).is_some_and(|it| it.epoch != epoch))
         };
-        if state.leads && (has_appended || self.forgiven_before.is_some() || has_other_records()) {
-            if self.forgiven_before < Some(state.epoch) {
-                self.forgive(state.epoch);
+        if state.leads
+            && (has_appended || self.loss_excused_before.is_some() || has_other_records())
+        {
+            if self.loss_excused_before < Some(state.epoch) {
+                self.excuse_loss(state.epoch);
             }
         } else if state.epoch == self.partition.leader_epoch
             && self.partition.isr.contains(&node)
-            && self.is_binding(node, state)
+            && self.must_agree(node, state)
             && self.holds_committed(node)
             // A deposed leader may yet commit what this one once reported.
             && self.seen.values().all(|seen| !seen.state.leads || seen.state.epoch == state.epoch)
@@ -336,19 +397,19 @@ impl History {
         }
     }
 
-    /// After a forgiven loss, a replica can become binding with no change of its own.
-    fn compare_newly_binding(&mut self) {
-        if self.forgiven_before.is_some() {
+    /// After an excused loss, a replica can rejoin the ISR with no change of its own state.
+    fn compare_rejoined(&mut self) {
+        if self.loss_excused_before.is_some() {
             for node in self.partition.isr.clone() {
                 self.compare(node);
             }
         }
     }
 
-    /// Compares what is new below the replica's high watermark, if that is binding.
+    /// Compares what is new below the replica's high watermark, if it must agree with the history.
     fn compare(&mut self, node: NodeId) -> usize {
         let state = self.state(node);
-        let compared = if self.is_binding(node, state) { state.high_watermark } else { 0 };
+        let compared = if self.must_agree(node, state) { state.high_watermark } else { 0 };
         let Some(seen) = self.seen.get_mut(&node) else { return 0 };
         let from = std::mem::replace(&mut seen.compared, compared).max(state.start);
         // A copy that begins in a gap of a compacted log has no epoch there.
@@ -389,7 +450,7 @@ impl History {
     /// may forget a producer's batch with its records.
     fn check_sequence(&mut self, Written { base, batch, .. }: &Written) {
         let Some((producer, sequence)) = batch.numbering else { return };
-        let is_first = sequence == 0 || (*base == 0 && self.forgiven_before.is_none());
+        let is_first = sequence == 0 || (*base == 0 && self.loss_excused_before.is_none());
         let first = is_first.then(|| (0, Vec::new()));
         let known = self.producers.entry(producer).or_insert(first);
         let Some((next, bases)) = known.as_mut() else {
@@ -405,8 +466,12 @@ impl History {
             let holders = || self.seen.values().filter(|seen| seen.state.stored > at);
             holders().next().is_some() && holders().all(|seen| seen.state.is_damaged)
         };
+        // An unclean election may take a damaged log, which does not know the batches in its holes.
+        let leader = self.partition.leader.and_then(|node| self.seen.get(&node));
+        let has_holes =
+            leader.is_some_and(|it| it.state.is_damaged && self.loss_excused_before.is_some());
         ensure!(
-            witness.is_some_and(|&(_, at)| at < self.start || is_unreadable(at)),
+            witness.is_some_and(|&(_, at)| at < self.start || is_unreadable(at) || has_holes),
             "no record is duplicated or reordered",
             "{} at {base}: producer {producer} has sequence {sequence} where {next} is due",
             self.name
@@ -441,23 +506,33 @@ impl History {
         self.behind.insert(node);
     }
 
-    /// The leader of `epoch` on `node` tells a producer that its batch is at `base`.
+    /// `node` tells a client that its batch is at `base`. It knew of `epoch` when it was asked.
     pub fn on_ack(
         &mut self,
         (node, epoch): (NodeId, LeaderEpoch),
         acks: Acks,
         (base, batch): (Offset, &Rc<Batch>),
     ) {
+        let mut places = self.written.iter().filter(|((_, at), _)| *at == base);
+        let written_in = places.find(|(_, it)| Rc::ptr_eq(it, batch)).map(|((epoch, _), _)| *epoch);
+        // The leader that answers is no older than either.
+        let epoch = written_in.map_or(epoch, |written_in| written_in.max(epoch));
         if acks == Acks::Leader {
+            ensure!(
+                written_in.is_some() || self.has_skipped,
+                "an acknowledged record is where its answer says",
+                "{}: node {node} acknowledges {base}",
+                self.name
+            );
             return self.leader_acks.push((base, batch.clone()));
         }
         let end = base + batch.records.len() as Offset;
-        let is_forgiven = self.has_skipped
-            || self.forgiven_before.is_some_and(|at| {
-                epoch < at || base < self.start || !self.is_binding(node, self.state(node))
+        let is_excused = self.has_skipped
+            || self.loss_excused_before.is_some_and(|at| {
+                epoch < at || base < self.start || !self.must_agree(node, self.state(node))
             });
         ensure!(
-            is_forgiven || self.holds(end - 1, batch),
+            is_excused || self.holds(end - 1, batch),
             "an acknowledged record is committed",
             "{}: node {node} acknowledges {base}..{end}, and {} are committed",
             self.name,

@@ -5,21 +5,22 @@ use std::io::ErrorKind;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use corelane::ids::{DirectoryId, NodeId};
-use corelane::log::{LogKey, RecoveryError};
+use corelane::ids::{DirectoryId, NodeId, Offset, PartitionId};
+use corelane::log::{LogKey, RecoveryError, Store};
+use corelane::wire::batch::batches;
 
 use super::counts::{Activity, Event};
 use super::ensure;
 use super::history::State;
 use super::process::{Identity, Process, Setup};
-use super::rot;
 use super::world::{RESERVE_BYTES, World};
-use crate::sim::{Executor, MemoryDisk, ROOT, Task};
+use super::{bit_flips, trace};
+use crate::sim::{EVERYTHING, Executor, Hardware, MemoryDisk, ROOT, Task};
 
-/// Between a task's waking and its running.
+/// The longest that a task waits between being woken and being run.
 const CPU_DELAY_MICROS_MAX: u64 = 40;
 
-enum Life {
+enum Phase {
     Down { until: Instant },
     Recovering(Task<Result<Rc<Process>, RecoveryError>>),
     Running(Rc<Process>),
@@ -37,10 +38,10 @@ pub struct Host {
     pub disk: MemoryDisk,
     pub world: Rc<World>,
     executor: Rc<Executor>,
-    life: Life,
+    phase: Phase,
     pub identity: Rc<Cell<Identity>>,
     pub backup: Option<(MemoryDisk, Identity)>,
-    /// Its own disk, and when that is mounted again.
+    /// The node's own disk while it runs on an empty one, and when that is mounted again.
     pub unmounted: Option<(Instant, MemoryDisk, Rc<Cell<Identity>>)>,
     /// Logs that the restored metadata does not know, and that must be kept.
     pub unknown_logs: Vec<String>,
@@ -49,8 +50,9 @@ pub struct Host {
     disk_due: Option<Instant>,
     paused_until: Instant,
     full_until: Option<Instant>,
-    /// The longest that a step of the disk takes: as a rule, and until a time.
+    /// The longest that a step of the disk normally takes.
     disk_micros_max: u64,
+    /// The same while the disk is slow, and until when it is.
     slowness: (u64, Instant),
     /// For each shard, its replicas as they were after the last step.
     seen: Vec<Vec<(LogKey, State)>>,
@@ -64,6 +66,16 @@ pub fn new_disk(world: &World) -> (MemoryDisk, Rc<Cell<Identity>>) {
     })
 }
 
+/// Shows a partition's history what its leader has appended in the last step, from offset `from`.
+fn note_appends(world: &World, (store, key): (&mut Store, LogKey), id: PartitionId, from: Offset) {
+    let records = store.read_hot(key, from, EVERYTHING).unwrap_or_default();
+    let appended = records.parts.iter().flat_map(|part| batches(part));
+    // The only copy of a log skips offsets with an empty batch after it has lost records.
+    for (header, bytes) in appended.filter(|(header, _)| header.record_count() > 0) {
+        world.history(id).on_append(header, bytes);
+    }
+}
+
 impl Host {
     pub fn new(world: &Rc<World>, node: NodeId) -> Self {
         let ((disk, identity), now) = (new_disk(world), world.clock.now());
@@ -72,7 +84,7 @@ impl Host {
             disk,
             world: world.clone(),
             executor: Rc::new(Executor::new(world.draw(|random| random.u64(..)))),
-            life: Life::Down { until: now },
+            phase: Phase::Down { until: now },
             identity,
             backup: None,
             unmounted: None,
@@ -89,24 +101,24 @@ impl Host {
     }
 
     pub fn process(&self) -> Option<&Rc<Process>> {
-        if let Life::Running(process) = &self.life { Some(process) } else { None }
+        if let Phase::Running(process) = &self.phase { Some(process) } else { None }
     }
 
     pub fn is_down(&self) -> bool {
-        matches!(self.life, Life::Down { .. })
+        matches!(self.phase, Phase::Down { .. })
     }
 
     pub fn is_idle(&self) -> bool {
         !self.executor.is_ready() && !self.disk.is_busy()
     }
 
-    /// What it does next, and when.
+    /// The machine's next step, and when it is due.
     pub fn next_turn(&mut self, now: Instant) -> Option<(Instant, Turn)> {
         if self.full_until.take_if(|until| *until <= now).is_some() {
             self.disk.limit_bytes(u64::MAX);
         }
         self.mount_if_due(now);
-        if let Life::Down { until } = self.life {
+        if let Phase::Down { until } = self.phase {
             return Some((until, Turn::Start));
         }
         let up_to = |micros| Duration::from_micros(self.world.draw(|random| random.u64(..micros)));
@@ -134,14 +146,16 @@ impl Host {
             Turn::Disk => {
                 self.disk_due = None;
                 self.disk.step();
+                return (self.disk.take_rewrites_begun() > 0).then_some(Activity::Compaction);
             }
             Turn::Cpu => {
                 self.cpu_due = None;
                 self.executor.step();
-                if let Life::Recovering(task) = &self.life {
+                self.check_logged_failures();
+                if let Phase::Recovering(task) = &self.phase {
                     let process = task.take()?.map_err(|error| self.on_refusal(&error)).ok()?;
                     self.seen = vec![Vec::new(); process.shards.len()];
-                    self.life = Life::Running(process);
+                    self.phase = Phase::Running(process);
                 }
                 let began = self.observe();
                 if self.process()?.has_exited.get() {
@@ -173,20 +187,33 @@ impl Host {
     fn start(&mut self) {
         let (world, node) = (&self.world, self.node);
         world.network.set_dark(node, false);
-        world.listening.borrow_mut().insert(node);
         let (disk, executor) = (self.disk.clone(), self.executor.clone());
-        let setup =
-            Setup { node, disk, executor, identity: self.identity.clone(), boot: self.boot };
-        self.life = Life::Recovering(self.executor.spawn(Process::start(world.clone(), setup)));
+        let hardware = Hardware { node, disk, executor, tcp: world.tcp.clone() };
+        // The port is open during recovery too.
+        let (listener, identity) = (world.tcp.listen(node), self.identity.clone());
+        let setup = Setup { hardware, listener, identity, boot: self.boot };
+        self.phase = Phase::Recovering(self.executor.spawn(Process::start(world.clone(), setup)));
+    }
+
+    /// The shard only logs a failure of its own reads and rewrites, and tries again later.
+    fn check_logged_failures(&self) {
+        for line in trace::take_failures() {
+            let is_for_room = line.contains(&ErrorKind::StorageFull.to_string());
+            let has_cause = is_for_room || self.world.may_be_damaged(self.node);
+            ensure!(has_cause, "a log can be read", "node {}: {line}", self.node);
+        }
     }
 
     /// Shows each replica that has changed to its partition's history.
     fn observe(&mut self) -> Option<Activity> {
-        let Life::Running(process) = &self.life else { return None };
-        let (world, mut began) = (&self.world, process.began.take());
+        let Phase::Running(process) = &self.phase else { return None };
+        let (world, mut began) = (&self.world, None);
         for (shard, seen) in process.shards.iter().zip(&mut self.seen) {
-            let (replicas, store) = (shard.replicas.borrow(), shard.storage.store());
-            if shard.truncations_begun.take() > 0 {
+            if !shard.runtime.take_has_run() {
+                continue;
+            }
+            let (replicas, mut store) = (shard.replicas(), shard.storage.store());
+            if !replicas.effects.truncations.is_empty() {
                 began = Some(Activity::Truncation);
             }
             let states = || {
@@ -197,7 +224,8 @@ impl Host {
             if states().eq(seen.iter().copied()) {
                 continue;
             }
-            for ((key, state), (_, replica)) in states().zip(replicas.iter()) {
+            let states: Vec<_> = states().collect();
+            for (&(key, state), (_, replica)) in states.iter().zip(replicas.iter()) {
                 let old = seen.iter().find(|(known, _)| *known == key).map(|(_, old)| *old);
                 if old == Some(state) {
                     continue;
@@ -231,6 +259,9 @@ impl Host {
                     world.count(Event::LogStartsRaised);
                     began = Some(Activity::Retention);
                 }
+                if let Some(old) = old.filter(|old| state.leads && state.end > old.end) {
+                    note_appends(world, (&mut store, key), replica.id, old.end);
+                }
                 let observer = (self.node, process.incarnation);
                 let commits = world.history(replica.id).observe(observer, state, &store[key]);
                 world.counts.borrow_mut().add(Event::Commits, commits);
@@ -238,8 +269,7 @@ impl Host {
             if seen.iter().any(|(old, _)| replicas.iter().all(|(key, _)| key != *old)) {
                 began = Some(Activity::Deletion);
             }
-            seen.clear();
-            seen.extend(states());
+            *seen = states;
         }
         began
     }
@@ -251,12 +281,11 @@ impl Host {
             let bytes = shard.storage.store().bypassed_bytes() as usize;
             world.counts.borrow_mut().add(Event::BypassedBytes, bytes);
         }
-        world.listening.borrow_mut().remove(&self.node);
-        world.peers.borrow_mut().remove(&self.node);
         world.processes.borrow_mut().remove(&self.node);
         self.executor.kill();
+        world.network.close_all(self.node);
         self.disk.abandon_operations();
-        self.life = Life::Down { until: now + downtime };
+        self.phase = Phase::Down { until: now + downtime };
         (self.cpu_due, self.disk_due, self.paused_until) = (None, None, now);
     }
 
@@ -276,19 +305,24 @@ impl Host {
         own.for_each(|history| history.on_loss(self.node));
     }
 
-    /// False if it found nothing to strike, or another node's disk is the one that rots.
-    pub fn flip_bit(&self) -> bool {
-        if self.world.rotting.get().is_some_and(|node| node != self.node) {
+    /// False if it found nothing to strike, or another node's disk is the one that gets corrupted.
+    pub fn flip_bit(&mut self) -> bool {
+        if self.world.corrupted_node.get().is_some_and(|node| node != self.node) {
             return false;
         }
         let copy = self.node.0 as usize % 2;
-        let Some(place) = self.world.draw(|random| rot::flip_bit(&self.disk, copy, random)) else {
+        let Some(place) = self.world.draw(|random| bit_flips::flip_bit(&self.disk, copy, random))
+        else {
             return false;
         };
         tracing::info!("flipped {place}");
         let is_spare = place.contains(".idx") || place.contains("/checkpoint");
-        self.world.has_lost_bits.update(|has| has || !is_spare);
-        self.world.rotting.set(Some(self.node));
+        self.world.has_corrupted_records.update(|has| has || !is_spare);
+        self.world.corrupted_node.set(Some(self.node));
+        // A journal is read only by a restart, and only until the next checkpoint.
+        if place.contains(".journal") && !self.is_down() && self.world.one_in(2) {
+            self.kill(self.world.millis(0..300));
+        }
         true
     }
 

@@ -1,4 +1,4 @@
-//! A broker's way to the controller, as in `src/quorum/broker/`.
+//! A broker's connection to the controller. It stands in for `src/quorum/broker/`.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -24,7 +24,7 @@ use crate::sim::Alarm;
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
-pub struct Link {
+pub struct ControllerClient {
     image: RefCell<Arc<Image>>,
     epoch: Cell<Option<BrokerEpoch>>,
     is_leaving: Cell<bool>,
@@ -34,7 +34,7 @@ pub struct Link {
     work: RefCell<Signal>,
 }
 
-impl Link {
+impl ControllerClient {
     pub fn submit(&self, request: Request) {
         self.call(request, None);
     }
@@ -55,9 +55,13 @@ impl Link {
         self.work.borrow_mut().raise();
     }
 
-    /// `None` unless it has registered and means to stay.
+    /// `None` unless the broker has registered and is not stopping.
     pub fn serving_epoch(&self) -> Option<BrokerEpoch> {
         self.epoch.get().filter(|_| !self.is_leaving.get())
+    }
+
+    pub fn image_version(&self) -> u64 {
+        self.image.borrow().version
     }
 
     pub fn leave(&self) {
@@ -67,7 +71,7 @@ impl Link {
 }
 
 /// One connection to one controller.
-struct Session<'a> {
+struct ControllerSession<'a> {
     process: &'a Process,
     registration: &'a Registration,
     connection: Connection,
@@ -85,7 +89,7 @@ impl Process {
     pub async fn follow_controller(self: Rc<Self>, registration: Registration) {
         loop {
             if let Some(connection) = self.world.call_controller(self.node).await {
-                let mut session = Session {
+                let mut session = ControllerSession {
                     process: &self,
                     registration: &registration,
                     connection,
@@ -103,7 +107,7 @@ impl Process {
         }
     }
 
-    /// As `src/quorum/data_directory.rs`.
+    /// Records the latest metadata position in the identity file, as the control thread does.
     pub async fn store_applied(self: Rc<Self>) {
         let link = &self.link;
         loop {
@@ -133,7 +137,7 @@ impl Process {
     }
 }
 
-impl Session<'_> {
+impl ControllerSession<'_> {
     /// Ready when the controller is lost.
     fn poll(&mut self, cx: &Context<'_>) -> Poll<()> {
         let (world, link) = (&self.process.world, &self.process.link);
@@ -221,6 +225,13 @@ impl Session<'_> {
             }
             Message::RegisterAnswer(_) => self.next_beat = Some(now + RETRY_PAUSE),
             Message::Response(number, response) => {
+                if let Response::AllocateProducerIds(ids) = &response {
+                    let mut issued = self.process.world.producer_id_blocks.borrow_mut();
+                    let last = issued.range(..ids.end).next_back();
+                    let is_new = last.is_none_or(|(_, &end)| end <= ids.start);
+                    ensure!(is_new, "no producer id is issued twice", "{ids:?}");
+                    issued.insert(ids.start, ids.end);
+                }
                 self.asked.remove(&number).and_then(|reply| reply.send(response).ok());
             }
             message => unreachable!("no controller sends {message:?}"),

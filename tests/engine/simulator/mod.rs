@@ -1,7 +1,8 @@
-//! A whole cluster under faults, from one seed. `docs/internals/testing.md` says what is real, what is
-//! modelled and what is checked.
+//! A whole cluster under faults, from one seed. `docs/internals/testing.md` says what is real,
+//! what is modelled and what is checked.
 
 mod admin;
+mod bit_flips;
 mod clone;
 mod consumer;
 mod counts;
@@ -10,13 +11,15 @@ mod healing;
 mod history;
 mod host;
 mod link;
+mod member;
+mod offsets;
 mod process;
 mod producer;
 mod quorum;
 mod reads;
 mod restore;
-mod rot;
 mod simulation;
+mod stalled;
 mod sweep;
 mod trace;
 mod world;
@@ -24,21 +27,12 @@ mod world;
 use std::ops::Range;
 
 use self::simulation::simulate;
-use crate::sim::chosen_seeds;
+use crate::sim::{chosen_seeds, ensure};
 
-/// Enough for the rarest event, a salvaged journal, which about one seed in a hundred meets.
-const QUICK_SEEDS: Range<u64> = 0..400;
-
-/// Ends the run. Unlike a panic it prints nothing, so a sweep's output stays readable.
-macro_rules! ensure {
-    ($holds:expr, $invariant:literal, $($detail:tt)+) => {
-        if !$holds {
-            let message = format!("{}: {}", $invariant, format_args!($($detail)+));
-            std::panic::resume_unwind(Box::new(message));
-        }
-    };
-}
-use ensure;
+/// The quick set. If some kind of event has not happened by its end, more seeds are run.
+const QUICK_SEEDS: Range<u64> = 0..80;
+const MORE_SEEDS: u64 = 10;
+const QUICK_SEEDS_MAX: u64 = 400;
 
 #[test]
 fn sweep() {
@@ -49,7 +43,14 @@ fn sweep() {
         println!("{lines}");
         return println!("{}", outcome.unwrap_or_else(|failure| panic!("{failure}")));
     }
-    let (counts, failures) = sweep::run(seeds);
+    let ((mut counts, mut failures), mut count) = (sweep::run(seeds), count);
+    while chosen_seeds().is_none() && count < QUICK_SEEDS_MAX && !counts.zeroes(false).is_empty() {
+        println!("not yet seen: {:?}", counts.zeroes(false));
+        let (more, more_failures) = sweep::run(count..count + MORE_SEEDS);
+        counts.merge(&more);
+        failures.extend(more_failures);
+        count += MORE_SEEDS;
+    }
     println!("{counts}");
     let failed: Vec<_> = failures.keys().collect();
     assert!(failed.is_empty(), "seeds {failed:?} failed; CORELANE_SEEDS=N..N+1 traces seed N");
@@ -63,6 +64,6 @@ fn a_seed_always_gives_the_same_run() {
         let elsewhere = std::thread::spawn(move || run(seed)).join().unwrap();
         assert!(elsewhere.1.lines().count() > 100);
         assert_eq!(run(seed), elsewhere);
-        assert_eq!(simulate(seed), elsewhere.0, "tracing changes the run");
+        assert_eq!(trace::watch(|| simulate(seed)), elsewhere.0, "tracing changes the run");
     }
 }

@@ -1,4 +1,4 @@
-//! The real [`Controller`], driven as `src/quorum/controller/active_controller.rs` does, on a model of the Raft log.
+//! The real [`Controller`], driven as `src/quorum/controller/` does, on a model of the Raft log.
 //!
 //! The model keeps Raft's promise and no more: entries commit in one order, after a delay. The
 //! entry that a deposed leader was writing may or may not commit, and the deposed leader may go on
@@ -14,17 +14,16 @@ use std::time::Duration;
 use corelane::controller::{BrokerLevels, ConnectionId, Controller, Draft, Probe, restore};
 use corelane::ids::{NodeId, PartitionId};
 use corelane::log::Signal;
-use corelane::metadata::{Delta, Image, Registration, Topic};
+use corelane::metadata::{Delta, Image, Registration, Topic, topic_names};
 use corelane::peer::control::Message;
-use corelane::replication::Acks;
 use futures_lite::future::or;
 
-use super::consumer::consume;
+use super::consumer::Consumer;
 use super::counts::Event;
 use super::history::History;
-use super::producer::Producer;
+use super::producer::{Acks, Producer};
 use super::world::{CONTROLLER, World};
-use crate::sim::{Alarm, End};
+use crate::sim::{Alarm, CONNECT_TIMEOUT, End};
 
 pub type Connection = End<Message, Message>;
 
@@ -33,18 +32,18 @@ pub struct Quorum {
     pub image: RefCell<Arc<Image>>,
     /// The entry that the leader is writing, and its lines for the log.
     proposed: RefCell<Option<(Delta, Vec<String>)>>,
-    office: RefCell<Weak<Office>>,
+    term: RefCell<Weak<Term>>,
     elected: RefCell<Signal>,
     pub backup: RefCell<Option<Arc<Image>>>,
     /// The backup has been put back, which happens once in a run.
     pub is_restored: Cell<bool>,
-    /// And no controller has committed an entry since.
+    /// No controller has committed an entry since the backup was put back.
     pub is_copy: Cell<bool>,
 }
 
-/// One term.
+/// The time for which one controller is active.
 #[derive(Default)]
-struct Office {
+struct Term {
     inputs: RefCell<Vec<Input>>,
     has_input: RefCell<Signal>,
     brokers: RefCell<Vec<Weak<Broker>>>,
@@ -66,7 +65,7 @@ enum Input {
     Refused(Probe),
 }
 
-impl Office {
+impl Term {
     fn post(&self, input: Input) {
         self.inputs.borrow_mut().push(input);
         self.has_input.borrow_mut().raise();
@@ -100,23 +99,23 @@ impl World {
             if world.one_in(2) {
                 world.apply_proposal();
             }
-            let office = Rc::new(Office::default());
-            or(office.until_over(), world.hold(&office)).await;
+            let term = Rc::new(Term::default());
+            or(term.until_over(), world.hold(&term)).await;
         });
     }
 
     /// The leader is gone after `lingering`, and another is elected after `gap`. False if there
     /// is none at present.
     pub fn depose_controller(self: &Rc<Self>, lingering: Duration, gap: Duration) -> bool {
-        let Some(office) = self.quorum.office.take().upgrade() else { return false };
-        office.is_deposed.set(true);
+        let Some(term) = self.quorum.term.take().upgrade() else { return false };
+        term.is_deposed.set(true);
         self.network.set_dark(CONTROLLER, self.one_in(2));
         self.elect_controller(gap);
         let clock = self.clock.clone();
         self.executor.spawn(async move {
             clock.sleep(lingering).await;
-            office.is_over.set(true);
-            office.ended.borrow_mut().raise();
+            term.is_over.set(true);
+            term.ended.borrow_mut().raise();
         });
         true
     }
@@ -125,21 +124,21 @@ impl World {
     pub async fn call_controller(self: &Rc<Self>, node: NodeId) -> Option<Connection> {
         poll_fn(|cx| {
             self.quorum.elected.borrow_mut().register(cx.waker());
-            self.quorum.office.borrow().upgrade().map_or(Poll::Pending, |_| Poll::Ready(()))
+            self.quorum.term.borrow().upgrade().map_or(Poll::Pending, |_| Poll::Ready(()))
         })
         .await;
-        let (theirs, connection) = self.network.connect(node, CONTROLLER).await?;
-        let (office, image) = (self.quorum.office.borrow().upgrade()?, self.image());
+        let (theirs, connection) = self.network.connect(node, CONTROLLER, CONNECT_TIMEOUT).await?;
+        let (term, image) = (self.quorum.term.borrow().upgrade()?, self.image());
         let session_timeout = self.config.broker_session_timeout;
         connection.send(Message::Welcome { session_timeout, snapshot: Delta::snapshot(&image) });
-        let id = ConnectionId(office.brokers.borrow().len() as u64 + 1);
+        let id = ConnectionId(term.brokers.borrow().len() as u64 + 1);
         let broker = Rc::new(Broker { id, connection, sent: image.into() });
-        office.brokers.borrow_mut().push(Rc::downgrade(&broker));
-        self.executor.spawn(async move { or(office.until_over(), office.read_from(broker)).await });
+        term.brokers.borrow_mut().push(Rc::downgrade(&broker));
+        self.executor.spawn(async move { or(term.until_over(), term.read_from(broker)).await });
         Some(theirs)
     }
 
-    async fn hold(self: &Rc<Self>, office: &Rc<Office>) {
+    async fn hold(self: &Rc<Self>, term: &Rc<Term>) {
         let (mut draft, seed) = (Draft::new(self.image()), self.draw(|random| random.u64(..)));
         restore::skip_issued_producer_ids(&mut draft, self.clock.now_ms());
         if self.quorum.is_copy.get() {
@@ -148,35 +147,35 @@ impl World {
         BrokerLevels::default().raise_feature_level(&mut draft, []);
         let mut controller =
             Controller::new(self.config.clone(), &mut draft, seed, self.clock.now());
-        self.commit(office, draft.finish()).await;
+        self.commit(term, draft.finish()).await;
         self.quorum.is_copy.set(false);
-        tracing::info!("a controller takes office");
-        self.quorum.office.replace(Rc::downgrade(office));
+        tracing::info!("a controller becomes active");
+        self.quorum.term.replace(Rc::downgrade(term));
         self.quorum.elected.borrow_mut().raise();
 
         let (mut alarm, mut image) = (Alarm::default(), self.image());
         loop {
             let next_tick = controller.next_tick(&image);
             poll_fn(|cx| {
-                office.has_input.borrow_mut().register(cx.waker());
-                let is_idle = office.inputs.borrow().is_empty();
+                term.has_input.borrow_mut().register(cx.waker());
+                let is_idle = term.inputs.borrow().is_empty();
                 if is_idle { alarm.poll(cx, &self.clock, next_tick) } else { Poll::Ready(()) }
             })
             .await;
             let (mut draft, mut answers) = (Draft::new(image.clone()), Vec::new());
-            for input in office.inputs.take() {
+            for input in term.inputs.take() {
                 answers.extend(self.decide(&mut controller, &mut draft, input));
             }
             for probe in controller.tick(&mut draft, self.clock.now()) {
-                self.executor.spawn(self.clone().probe(office.clone(), probe));
+                self.executor.spawn(self.clone().probe(term.clone(), probe));
             }
             let change = draft.finish();
             if change.is_none() && answers.is_empty() {
                 continue;
             }
-            self.commit(office, change).await;
+            self.commit(term, change).await;
             image = self.image();
-            for broker in office.brokers.borrow().iter().filter_map(Weak::upgrade) {
+            for broker in term.brokers.borrow().iter().filter_map(Weak::upgrade) {
                 let sent = broker.sent.replace(image.clone());
                 if sent.version != image.version {
                     broker.connection.send(Message::Changed(Delta::between(&sent, &image)));
@@ -221,7 +220,7 @@ impl World {
         let Registration { broker, suspect_partitions, .. } = registration;
         let is_other =
             image.brokers.get(&broker.id).is_some_and(|old| old.directory != broker.directory)
-                && !self.stand_ins.borrow().contains(&broker.directory);
+                && !self.empty_mounts.borrow().contains(&broker.directory);
         for (id, partition) in image.partitions().filter(|(_, p)| p.replicas.contains(&broker.id)) {
             let is_awaited = partition.absent.iter().any(|copy| {
                 let applied = registration.applied.filter(|_| !registration.is_snapshot);
@@ -232,26 +231,26 @@ impl World {
                 self.count(Event::DirectoriesReturned);
             }
             if let Some(history) = self.histories.borrow_mut().get_mut(&id) {
-                history.is_robbed |=
+                history.has_lost_records |=
                     (is_other && !is_awaited) || suspect_partitions.contains(&PartitionId::EVERY);
             }
         }
     }
 
-    async fn probe(self: Rc<Self>, office: Rc<Office>, probe: Probe) {
-        let is_reached = self.network.connect::<(), ()>(CONTROLLER, probe.node).await.is_some();
-        if is_reached && !self.listening.borrow().contains(&probe.node) {
-            office.post(Input::Refused(probe));
+    async fn probe(self: Rc<Self>, term: Rc<Term>, probe: Probe) {
+        let connecting = self.network.connect::<(), ()>(CONTROLLER, probe.node, CONNECT_TIMEOUT);
+        if connecting.await.is_some() && !self.tcp.is_listening(probe.node) {
+            term.post(Input::Refused(probe));
         }
     }
 
     /// Without a change it only confirms the leadership. For a deposed leader it never returns.
-    async fn commit(self: &Rc<Self>, office: &Office, change: Option<(Delta, Vec<String>)>) {
-        if !office.is_deposed.get() {
+    async fn commit(self: &Rc<Self>, term: &Term, change: Option<(Delta, Vec<String>)>) {
+        if !term.is_deposed.get() {
             self.quorum.proposed.replace(change);
         }
-        self.sleep(if self.is_stormy() && self.one_in(25) { 0..500 } else { 0..4 }).await;
-        if office.is_deposed.get() {
+        self.sleep(if self.has_faults() && self.one_in(25) { 0..500 } else { 0..4 }).await;
+        if term.is_deposed.get() {
             pending::<()>().await;
         }
         self.apply_proposal();
@@ -266,13 +265,13 @@ impl World {
 
     /// Stops the controller, with whatever it was writing, and gives the next one `image`.
     pub fn replace_metadata(self: &Rc<Self>, image: Arc<Image>, downtime: Duration) {
-        assert!(self.depose_controller(Duration::ZERO, downtime), "a controller was in office");
+        assert!(self.depose_controller(Duration::ZERO, downtime), "a controller was active");
         self.quorum.proposed.take();
         self.set_image(image);
     }
 
     pub fn has_controller(&self) -> bool {
-        self.quorum.office.borrow().upgrade().is_some()
+        self.quorum.term.borrow().upgrade().is_some()
     }
 
     fn set_image(self: &Rc<Self>, new: Arc<Image>) {
@@ -282,7 +281,7 @@ impl World {
         for (id, history) in self.histories.borrow_mut().iter_mut() {
             if history.is_deleted && new.partition(*id).is_some() {
                 history.on_restored_metadata();
-                self.start_clients(*id);
+                self.start_clients(&new.topics[&id.topic], *id);
             }
             history.is_deleted = new.partition(*id).is_none();
         }
@@ -291,10 +290,16 @@ impl World {
         }
     }
 
-    fn start_clients(self: &Rc<Self>, id: PartitionId) {
-        self.executor.spawn(Producer::new(self.clone(), id, Acks::All).run());
-        self.executor.spawn(Producer::new(self.clone(), id, Acks::Leader).run());
-        self.executor.spawn(consume(self.clone(), id));
+    fn start_clients(self: &Rc<Self>, topic: &Topic, id: PartitionId) {
+        if topic_names::is_internal(&topic.name) {
+            return;
+        }
+        let name = format!("{}-{}", topic.name, id.index);
+        for acks in [Acks::All, Acks::Leader] {
+            let producer = Producer::new(self.clone(), id, acks);
+            self.start_client(format!("the producer of {name} at {acks:?}"), producer.run());
+        }
+        self.start_client(format!("the consumer of {name}"), Consumer::new(self.clone(), id).run());
     }
 
     fn note_partition(self: &Rc<Self>, topic: &Topic, index: i32) {
@@ -307,7 +312,7 @@ impl World {
                 new.replicas,
                 topic.configs
             );
-            self.start_clients(id);
+            self.start_clients(topic, id);
             History::new(topic, index)
         });
         let old = &history.partition;

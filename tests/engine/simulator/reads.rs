@@ -3,41 +3,30 @@
 use std::collections::BTreeMap;
 use std::ops::{ControlFlow, Range};
 
+use bytes::Bytes;
 use corelane::ids::{LeaderEpoch, NodeId, Offset};
-use corelane::log::{Limit, LogKey, ReadError, Records};
+use corelane::log::{Limit, LogKey, ReadError};
 use corelane::wire::batch::{BatchHeader, batches, checksum_holds};
 use corelane::wire::records::for_each_record;
 
 use super::counts::Event;
 use super::ensure;
-use super::history::{Batch, History, State};
+use super::history::{Batch, History, PRODUCED_FROM, State};
 use super::world::World;
 use crate::sim::Shard;
 
-/// What comes before is stamped by the leader.
-const PRODUCED_FROM: usize = 16;
-
 impl World {
-    /// Returns where the read ended, and in which epoch. `None` if it found nothing.
-    pub async fn read(
-        &self,
-        log: (&Shard, LogKey),
-        from: Offset,
-        bytes: usize,
-    ) -> Option<(Offset, LeaderEpoch)> {
-        self.read_noting(log, from, bytes, &mut Vec::new()).await
-    }
-
-    /// Also adds the offset of each record to `kept`.
-    async fn read_noting(
+    /// Adds the offset of each record to `kept`, and returns where the read ended. `None` if it
+    /// found nothing.
+    async fn read(
         &self,
         (shard, key): (&Shard, LogKey),
         from: Offset,
         bytes: usize,
         kept: &mut Vec<Offset>,
-    ) -> Option<(Offset, LeaderEpoch)> {
+    ) -> Option<Offset> {
         let (id, state) = {
-            let replicas = shard.replicas.borrow();
+            let replicas = shard.replicas();
             let (_, replica) = replicas.iter().find(|(known, _)| *known == key)?;
             (
                 replica.id,
@@ -62,8 +51,15 @@ impl World {
         if history.has_skipped {
             return None;
         }
-        let is_binding = history.is_binding(node, state);
-        let epochs = history.check_read((node, is_binding), from, &records);
+        let must_agree = history.must_agree(node, state);
+        let (next, epochs) = history.check_read((node, must_agree), from, &records.parts);
+        ensure!(
+            records.parts.iter().map(Bytes::len).sum::<usize>() == records.len
+                && (records.len == 0 || next == records.next),
+            "what is read is what was produced",
+            "{} on node {node}: the read does not end with the batch before {next}",
+            history.name
+        );
         for (_, batch) in
             records.parts.iter().flat_map(|part| batches(part)).filter(|_| history.compacts)
         {
@@ -73,10 +69,10 @@ impl World {
             });
         }
         self.counts.borrow_mut().add(Event::BatchesRead, epochs.len());
-        Some((records.next, *epochs.last()?))
+        epochs.last().map(|_| next)
     }
 
-    pub fn check_read_error(&self, node: NodeId, error: &ReadError) {
+    fn check_read_error(&self, node: NodeId, error: &ReadError) {
         let has_cause = match error {
             ReadError::Changed | ReadError::BeforeStart => true,
             ReadError::Damaged { .. } => self.may_be_damaged(node),
@@ -88,20 +84,28 @@ impl World {
     /// Reads a whole replica, and returns how far it came.
     pub async fn audit(&self, shard: &Shard, key: LogKey) -> Offset {
         let (mut from, mut kept) = (0, Vec::new());
-        while let Some((next, _)) = self.read_noting((shard, key), from, 1 << 20, &mut kept).await {
+        while let Some(next) = self.read((shard, key), from, 1 << 20, &mut kept).await {
             from = next;
         }
         let log = shard.storage.store().get(key).map(|log| (log.identity().id(), log.start()));
         let Some((id, start)) = log else { return from };
+        if self.history(id).compacts && (kept.len() as Offset) < from - start {
+            let is_internal = self.history(id).is_internal;
+            self.count(if is_internal {
+                Event::CompactedOffsetsRead
+            } else {
+                Event::CompactedLogsRead
+            });
+        }
         let dropped = self.history(id).dropped_tombstones(start..from, &kept);
         self.counts.borrow_mut().add(Event::TombstonesDropped, dropped.len());
         for (tombstone, value) in dropped {
             // The value may have gone too since it was read.
             let (Some(value), mut again) = (value, Vec::new()) else { continue };
-            self.read_noting((shard, key), value, 1, &mut again).await;
+            self.read((shard, key), value, 1, &mut again).await;
             let epoch = self.history(id).committed_at(value).map(|written| written.epoch);
             ensure!(
-                !again.contains(&value) || epoch < self.history(id).forgiven_before,
+                !again.contains(&value) || epoch < self.history(id).loss_excused_before,
                 "a deleted key stays deleted",
                 "{} on node {} has offset {value}, but not its tombstone at {tombstone}",
                 self.history(id).name,
@@ -113,15 +117,15 @@ impl World {
 }
 
 impl History {
-    /// Returns the epoch of each batch.
-    fn check_read(
+    /// Checks a read that began at `next`. Returns where it ended, and the epoch of each batch.
+    pub fn check_read(
         &self,
-        (node, is_binding): (NodeId, bool),
+        (node, must_agree): (NodeId, bool),
         mut next: Offset,
-        records: &Records,
-    ) -> Vec<LeaderEpoch> {
+        parts: &[Bytes],
+    ) -> (Offset, Vec<LeaderEpoch>) {
         let (name, mut epochs, mut len) = (&self.name, Vec::new(), 0);
-        for (header, bytes) in records.parts.iter().flat_map(|part| batches(part)) {
+        for (header, bytes) in parts.iter().flat_map(|part| batches(part)) {
             let (base, epoch) = (header.base_offset(), header.leader_epoch());
             let original = self.written.get(&(epoch, base));
             // A repair ends its segment with an empty batch where the leader has compacted the last.
@@ -134,7 +138,7 @@ impl History {
                 "{name} on node {node}: the batch at {base} of epoch {epoch} differs"
             );
             ensure!(
-                !is_binding
+                !must_agree
                     || self.committed_at(base).is_none_or(|known| known.epoch == epoch)
                         && header.next_offset() <= self.committed_end(),
                 "only committed records are read",
@@ -151,15 +155,15 @@ impl History {
             (next, len) = (header.next_offset(), len + bytes.len());
         }
         ensure!(
-            len == records.len && (len == 0 || next == records.next),
+            len == parts.iter().map(Bytes::len).sum::<usize>(),
             "what is read is what was produced",
             "{name} on node {node}: the read does not end with the batch before {next}"
         );
-        epochs
+        (next, epochs)
     }
 
-    fn record_at(&self, at: Offset) -> Option<(u8, Option<&'static [u8]>)> {
-        self.committed_at(at).map(|written| written.batch.records[(at - written.base) as usize])
+    fn record_at(&self, at: Offset) -> Option<&(Vec<u8>, Option<Vec<u8>>)> {
+        self.committed_at(at).map(|written| &written.batch.records[(at - written.base) as usize])
     }
 
     /// The tombstones among `offsets` that are not `kept`, each with a value that it hid and that is.
@@ -172,17 +176,17 @@ impl History {
         for offset in offsets.filter(|_| self.compacts) {
             let Some((key, value)) = self.record_at(offset) else { continue };
             if kept.binary_search(&offset).is_ok() {
-                values.insert(key, value.map(|_| offset));
+                values.insert(key, value.as_ref().map(|_| offset));
             } else if value.is_none() {
-                dropped.push((offset, values.get(&key).copied().flatten()));
+                dropped.push((offset, values.get(key).copied().flatten()));
             }
         }
         // A later record of the key supersedes the value just as well.
-        let is_last = |key, value: &Offset| values.get(&key) == Some(&Some(*value));
+        let is_last = |key: &Vec<u8>, value: &Offset| values.get(key) == Some(&Some(*value));
         let revived = |(offset, value): (Offset, Option<Offset>)| {
-            let key = self.record_at(offset).expect("it was just found").0;
+            let key = &self.record_at(offset).expect("it was just found").0;
             let is_final = (offset + 1..self.committed_end())
-                .all(|at| self.record_at(at).is_none_or(|it| it.0 != key));
+                .all(|at| self.record_at(at).is_none_or(|it| it.0 != *key));
             (offset, value.filter(|value| is_final && is_last(key, value)))
         };
         dropped.into_iter().map(revived).collect()
@@ -191,12 +195,12 @@ impl History {
     /// Whether compaction may have dropped the record.
     fn is_expendable(&self, offset: Offset) -> bool {
         let record = |at| self.record_at(at);
-        let is_superseded = |(key, value): (u8, Option<_>)| {
+        let is_superseded = |(key, value): &(Vec<u8>, Option<_>)| {
             let mut later = (offset + 1..self.committed_end()).filter_map(record);
             value.is_none() || later.any(|(other, _)| other == key)
         };
         self.compacts
-            && (self.forgiven_before.is_some() || record(offset).is_some_and(is_superseded))
+            && (self.loss_excused_before.is_some() || record(offset).is_some_and(is_superseded))
     }
 }
 
@@ -215,7 +219,9 @@ fn dropped_from(original: &Batch, header: &BatchHeader, bytes: &[u8]) -> Option<
     let read = for_each_record(bytes, |record| {
         let own = original.records.get((record.offset - base) as usize);
         agrees &= dropped.contains(&record.offset)
-            && own.is_some_and(|&(key, value)| (record.key, record.value) == (Some(&[key]), value));
+            && own.is_some_and(|(key, value)| {
+                (record.key, record.value) == (Some(key), value.as_deref())
+            });
         dropped.retain(|&offset| offset != record.offset);
         ControlFlow::Continue(())
     });

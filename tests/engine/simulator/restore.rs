@@ -13,7 +13,7 @@ use super::host::{Host, new_disk};
 use super::process::Identity;
 use super::simulation::Simulation;
 use super::world::{CONTROLLER, World};
-use super::{ensure, rot};
+use super::{bit_flips, ensure};
 use crate::sim::ROOT;
 
 impl Host {
@@ -47,10 +47,10 @@ impl Host {
         true
     }
 
-    /// False if it found nothing to strike, or another node's disk is the one that rots.
+    /// False if it found nothing to strike, or another node's disk is the one that gets corrupted.
     pub fn damage_journal_end(&mut self, downtime: Duration) -> bool {
         let world = self.world.clone();
-        if self.is_down() || world.rotting.get().is_some_and(|node| node != self.node) {
+        if self.is_down() || world.corrupted_node.get().is_some_and(|node| node != self.node) {
             return false;
         }
         if world.one_in(2) {
@@ -58,18 +58,19 @@ impl Host {
         } else {
             self.lose_power(downtime)
         }
-        let Some(place) = world.draw(|random| rot::flip_at_journal_end(&self.disk, random)) else {
+        let Some(place) = world.draw(|random| bit_flips::flip_at_journal_end(&self.disk, random))
+        else {
             return false;
         };
         tracing::info!("flipped {place}");
-        world.rotting.set(Some(self.node));
-        world.has_lost_bits.set(true);
+        world.corrupted_node.set(Some(self.node));
+        world.has_corrupted_records.set(true);
         world.has_damaged_journal_end.set(true);
         self.lose_records(false);
         true
     }
 
-    /// False if its disk is away already, or is not known to be what the cluster takes it for.
+    /// False if its disk is already unmounted, or has lost records that the cluster counts on.
     pub fn unmount(&mut self, time: Duration) -> bool {
         let mut is_behind = false;
         self.for_each_history(|history, _| is_behind |= history.behind.contains(&self.node));
@@ -78,7 +79,7 @@ impl Host {
         }
         self.kill(self.world.millis(0..100));
         let (disk, identity) = new_disk(&self.world);
-        self.world.stand_ins.borrow_mut().insert(identity.get().directory);
+        self.world.empty_mounts.borrow_mut().insert(identity.get().directory);
         let disk = std::mem::replace(&mut self.disk, disk);
         let identity = std::mem::replace(&mut self.identity, identity);
         self.unmounted = Some((self.world.clock.now() + time, disk, identity));
@@ -111,7 +112,7 @@ impl Simulation {
     pub fn take_backups(&mut self) {
         let world = &self.world;
         for host in self.hosts.iter_mut().filter(|it| it.unmounted.is_none() && world.one_in(3)) {
-            // A copy of files shows itself to be one. A snapshot of a block device does not.
+            // A node can tell that its files were copied, but not that its block device was.
             let old = host.identity.get();
             let identity = Identity { is_snapshot: old.is_snapshot || world.one_in(2), ..old };
             host.backup = Some((host.disk.snapshot(world.draw(|random| random.u64(..))), identity));

@@ -8,6 +8,7 @@ use super::admin::administer;
 use super::counts::{Counts, Event};
 use super::faults::Faults;
 use super::host::{Host, Turn};
+use super::member::Member;
 use super::world::World;
 use super::{ensure, trace};
 
@@ -27,10 +28,12 @@ pub fn simulate(seed: u64) -> Result<Counts, String> {
     let hosts = world.nodes.iter().map(|&node| Host::new(&world, node)).collect();
     let mut simulation = Simulation { hosts, faults: Faults::new(&world), world, steps: 0 };
     let outcome = catch_unwind(AssertUnwindSafe(|| simulation.run()));
+    trace::take_failures();
     let (world, steps) = (simulation.world.clone(), simulation.steps);
     // Tasks and pending operations refer to what holds them.
     simulation.hosts.iter_mut().for_each(|host| host.kill(Duration::ZERO));
     world.executor.kill();
+    world.tcp.clear_taps();
     world.counts.borrow_mut().add(Event::Steps, steps);
     outcome.map(|()| world.counts.take()).map_err(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
@@ -50,20 +53,27 @@ impl Simulation {
             world.config.replica_lag_time_max,
             world.config.shard_memory_bytes,
         );
-        if world.is_stormy() {
+        if world.has_faults() {
             world.network.delay_rate.set(world.among(&[0.0, 0.002, 0.01]));
         }
         world.elect_controller(Duration::ZERO);
         world.executor.spawn(administer(world.clone()));
+        for (group, joins) in [("joined", true), ("joined", true), ("manual", false)] {
+            let member = Member::new(world.clone(), group, joins);
+            world.start_client(format!("a member of group {group}"), member.run());
+        }
 
         let end = world.clock.now() + world.millis(3000..6000);
         while world.next_fault.get() < end {
             self.run_until(|| world.next_fault.get());
+            let waiting =
+                self.shards().into_iter().map(|it| it.vitals().connections_awaiting_memory);
+            world.counts.borrow_mut().add(Event::WaitsForMemory, waiting.sum());
             self.strike_at_random();
         }
         self.run_until(|| end);
         tracing::info!("no more faults");
-        world.is_calm.set(true);
+        world.faults_are_over.set(true);
         world.network.delay_rate.set(0.0);
         self.heal();
     }
@@ -97,9 +107,10 @@ impl Simulation {
         let Some((index, turn)) = next else { return due < deadline };
         trace::stamp(due, Some(self.hosts[index].node));
         let began = self.hosts[index].take_turn(turn);
-        if self.world.is_stormy() {
-            began.into_iter().for_each(|activity| self.consider_ambush(index, activity));
-            self.advance_ambush(index, matches!(turn, Turn::Disk));
+        self.world.tcp.run_taps();
+        if self.world.has_faults() {
+            began.into_iter().for_each(|activity| self.consider_aiming(index, activity));
+            self.advance_aimed_fault(index, matches!(turn, Turn::Disk));
         }
         true
     }

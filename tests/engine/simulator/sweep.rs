@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::counts::Counts;
 use super::simulation::simulate;
+use super::trace;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -28,7 +29,7 @@ pub fn run(seeds: Range<u64>) -> (Counts, BTreeMap<u64, String>) {
         for sender in vec![sender; thread_count().max(1)] {
             scope.spawn(move || {
                 while let Some(seed) = next_seed() {
-                    sender.send((seed, simulate(seed))).unwrap();
+                    sender.send((seed, trace::watch(|| simulate(seed)))).unwrap();
                 }
             });
         }
@@ -44,7 +45,7 @@ pub fn run(seeds: Range<u64>) -> (Counts, BTreeMap<u64, String>) {
             if done == total || reported.elapsed() >= PROGRESS_INTERVAL {
                 reported = Instant::now();
                 let rate = done as f64 / started.elapsed().as_secs_f64();
-                println!("{done} of {total} seeds, {} failed, {rate:.0} a second", failures.len());
+                println!("{done} of {total} seeds, {} failed, {rate:.1} a second", failures.len());
             }
         }
     });

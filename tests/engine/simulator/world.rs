@@ -14,47 +14,53 @@ use fastrand::Rng;
 
 use super::counts::{Counts, Event};
 use super::history::History;
+use super::offsets::CommittedOffsets;
 use super::process::Process;
 use super::quorum::Quorum;
-use crate::sim::{Clock, Executor, Network, Peers, Shard};
+use crate::sim::{Clock, Executor, Network, Shard, Task, Tcp};
 
-/// The addresses of those who are not brokers.
+/// The machine on which the controller runs.
 pub const CONTROLLER: NodeId = NodeId(0);
-pub const CLIENTS: NodeId = NodeId(99);
 
-/// A few journal files.
+/// Room for a few journal files.
 pub const RESERVE_BYTES: u64 = 256 << 10;
 
 pub struct World {
     pub nodes: Vec<NodeId>,
     pub config: Arc<NodeConfig>,
     /// Planned stops are the only faults, one at a time, so even `acks=1` must lose nothing.
-    pub is_gentle: bool,
+    pub has_only_planned_stops: bool,
     /// The faults have stopped.
-    pub is_calm: Cell<bool>,
+    pub faults_are_over: Cell<bool>,
     /// The one node whose disk flips bits, once it has.
-    pub rotting: Cell<Option<NodeId>>,
-    /// A flip there has struck what a checksum cannot get around: a segment or a journal.
-    pub has_lost_bits: Cell<bool>,
+    pub corrupted_node: Cell<Option<NodeId>>,
+    /// A flip on that node has hit a segment or a journal, of which it has no second copy.
+    pub has_corrupted_records: Cell<bool>,
     pub has_damaged_journal_end: Cell<bool>,
-    /// Producers aim at it, so that it finds records on their way.
+    /// Clients send requests just before this time, so that the fault finds them in flight.
     pub next_fault: Cell<Instant>,
     pub clock: Rc<Clock>,
     pub network: Rc<Network>,
+    pub tcp: Rc<Tcp>,
+    /// The most that a producer's occasional large value takes.
+    pub large_value_bytes: usize,
     /// Runs the clients and the controller.
     pub executor: Executor,
     pub quorum: Quorum,
-    /// The nodes whose ports are bound, which they are during recovery too.
-    pub listening: RefCell<BTreeSet<NodeId>>,
+    /// Each client by name. All must finish once the faults have stopped.
+    pub clients: RefCell<Vec<(String, Task<()>)>>,
     pub processes: RefCell<BTreeMap<NodeId, Rc<Process>>>,
-    pub peers: Rc<Peers>,
-    /// Of every partition that there has ever been.
+    /// One for every partition that has ever existed.
     pub histories: RefCell<BTreeMap<PartitionId, History>>,
     /// The empty directories that have stood in for a disk that was not mounted.
-    pub stand_ins: RefCell<BTreeSet<DirectoryId>>,
+    pub empty_mounts: RefCell<BTreeSet<DirectoryId>>,
     /// The start and end of each block of producer ids that a broker has been given.
-    pub producer_ids: RefCell<BTreeMap<i64, i64>>,
+    pub producer_id_blocks: RefCell<BTreeMap<i64, i64>>,
+    /// The ids that producers have been given.
+    pub producer_ids: RefCell<BTreeSet<i64>>,
+    pub offsets: CommittedOffsets,
     pub counts: RefCell<Counts>,
+    serial: Cell<i64>,
     random: RefCell<Rng>,
 }
 
@@ -70,9 +76,19 @@ fn draw_config(random: &mut Rng) -> NodeConfig {
         ("replica.socket.timeout.ms", among(&["500", "1500"])),
         ("log.retention.check.interval.ms", among(&["200", "700"])),
         ("log.cleaner.backoff.ms", among(&["200", "700"])),
+        ("shard.background.percent", among(&["5", "20", "100"])),
+        ("group.initial.rebalance.delay.ms", among(&["0", "50"])),
+        ("group.min.session.timeout.ms", "100"),
+        ("offsets.commit.timeout.ms", among(&["300", "5000"])),
+        ("offsets.topic.num.partitions", "2"),
+        ("offsets.topic.replication.factor", among(&["2", "3", "3"])),
+        // The other topics have their own values for these two.
+        ("log.roll.ms", among(&["200", "600"])),
+        ("log.cleaner.min.cleanable.ratio", "0.1"),
     ])
     .unwrap();
     config.shard_memory_bytes = random.choice([4 << 10, 32 << 10, 1 << 20]).unwrap();
+    config.log_dir_reserved_bytes = RESERVE_BYTES;
     config.replica_fetch_max_bytes = random.choice([1, 2000, 1 << 20]).unwrap();
     config.replica_fetch_response_max_bytes = random.choice([1, 1 << 20]).unwrap();
     config
@@ -82,27 +98,33 @@ impl World {
     pub fn new(seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
         let clock = Rc::new(Clock::default());
-        let network = Network::new(clock.clone(), random.u64(..));
+        let network = Rc::new(Network::new(clock.clone(), random.u64(..)));
         network.latency_max.set(Duration::from_micros(random.choice([100, 1000, 8000]).unwrap()));
+        let tcp = Rc::new(Tcp::new(network.clone(), random.u64(..)));
+        tcp.window_bytes.set(random.choice([4 << 10, 32 << 10, 1 << 20]).unwrap());
         Self {
             nodes: (1..=random.choice([3, 3, 3, 4]).unwrap()).map(NodeId).collect(),
             config: Arc::new(draw_config(&mut random)),
-            is_gentle: random.u8(..12) == 0,
-            is_calm: Cell::new(false),
-            rotting: Cell::new(None),
-            has_lost_bits: Cell::new(false),
+            has_only_planned_stops: random.u8(..12) == 0,
+            faults_are_over: Cell::new(false),
+            corrupted_node: Cell::new(None),
+            has_corrupted_records: Cell::new(false),
             has_damaged_journal_end: Cell::new(false),
             next_fault: Cell::new(clock.now() + Duration::from_millis(random.u64(..1500))),
             clock,
-            network: Rc::new(network),
+            network,
+            tcp,
+            large_value_bytes: random.choice([5000, 5000, 30_000]).unwrap(),
             executor: Executor::new(random.u64(..)),
             quorum: Quorum::default(),
-            listening: RefCell::default(),
+            clients: RefCell::default(),
             processes: RefCell::default(),
-            peers: Rc::default(),
             histories: RefCell::default(),
-            stand_ins: RefCell::default(),
+            empty_mounts: RefCell::default(),
+            producer_id_blocks: RefCell::default(),
             producer_ids: RefCell::default(),
+            offsets: CommittedOffsets::default(),
+            serial: Cell::new(0),
             counts: RefCell::default(),
             random: RefCell::new(random),
         }
@@ -129,12 +151,12 @@ impl World {
     }
 
     /// Whether delays may be long enough to count as faults.
-    pub fn is_stormy(&self) -> bool {
-        !self.is_gentle && !self.is_calm.get()
+    pub fn has_faults(&self) -> bool {
+        !self.has_only_planned_stops && !self.faults_are_over.get()
     }
 
     pub fn may_be_damaged(&self, node: NodeId) -> bool {
-        self.rotting.get() == Some(node) && self.has_lost_bits.get()
+        self.corrupted_node.get() == Some(node) && self.has_corrupted_records.get()
     }
 
     pub fn count(&self, event: Event) {
@@ -150,14 +172,26 @@ impl World {
         RefMut::map(self.histories.borrow_mut(), |all| all.get_mut(&id).expect("it was created"))
     }
 
-    /// The shard of `node` that a client's request for the partition would reach.
+    /// A number that has not been returned before.
+    pub fn next_serial(&self) -> i64 {
+        self.serial.replace(self.serial.get() + 1)
+    }
+
+    pub fn start_client(&self, name: String, client: impl Future<Output = ()> + 'static) {
+        self.clients.borrow_mut().push((name, self.executor.spawn(client)));
+    }
+
+    pub fn process(&self, node: NodeId) -> Option<Rc<Process>> {
+        self.processes.borrow().get(&node).cloned()
+    }
+
+    /// The shard of `node` that owns the partition.
     pub fn shard(&self, node: NodeId, id: PartitionId) -> Option<Rc<Shard>> {
-        let peers = self.peers.borrow();
-        let shards = peers.get(&node)?;
+        let shards = &self.process(node)?.shards;
         Some(shards[self.history(id).partition.lane.shard(shards.len())].clone())
     }
 
-    /// Whom a client takes for the leader: now and then a wrong node. `None` once it is deleted.
+    /// The partition's leader, or now and then another replica. `None` once it is deleted.
     pub fn guess_leader(&self, id: PartitionId) -> Option<NodeId> {
         let image = self.image();
         let partition = image.partition(id)?;

@@ -1,4 +1,4 @@
-//! Flips one bit on a disk, in any place where there is a defence.
+//! Flips one bit on a disk, in any place where the log is meant to detect that.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -38,7 +38,7 @@ pub fn flip_bit(disk: &MemoryDisk, copy: usize, random: &mut Rng) -> Option<Stri
     Some(flip_in(disk, random.choice(targets)?, random))
 }
 
-/// Strikes a commit with entries that no later one calls synced, as a torn write would.
+/// Damages a commit that no later commit reports as synced. Recovery takes that for a torn write.
 pub fn flip_at_journal_end(disk: &MemoryDisk, random: &mut Rng) -> Option<String> {
     let files =
         disk.files(ROOT).into_keys().filter(|it| it.extension().is_some_and(|e| e == "journal"));
