@@ -9,8 +9,9 @@ use crate::ids::Offset;
 use crate::log::segment::{Boundary, Segment, SegmentId};
 use crate::wire::batch::batches;
 
-/// No further segment is read for lost producers after this much. Those not found stay unknown.
-const SEARCH_BYTES_MAX: u64 = 1 << 30;
+/// A follower or a start waits for the search, so it reads at most this much. Producers that are
+/// not found stay unknown.
+const SEARCH_BYTES_MAX: u64 = 128 << 20;
 
 /// Corrects a snapshot that was made while a damaged journal hid or garbled some batches.
 pub struct ProducerReplay {
@@ -67,6 +68,10 @@ impl ProducerSearch {
     ) -> Result<Producers, E> {
         let (mut rebuilt, mut searched) = (Producers::default(), 0);
         for (id, len, written_ms) in self.segments {
+            searched += len;
+            if searched > SEARCH_BYTES_MAX {
+                break;
+            }
             let (mut found, mut whole_from) = (Producers::default(), id.base);
             let mut place = Boundary::start_of(id);
             while place.position < len {
@@ -94,8 +99,7 @@ impl ProducerSearch {
                 self.lost.remove(&id);
                 rebuilt.by_id.insert(id, producer);
             }
-            searched += len;
-            if self.lost.is_empty() || whole_from > id.base || searched >= SEARCH_BYTES_MAX {
+            if self.lost.is_empty() || whole_from > id.base {
                 break;
             }
         }

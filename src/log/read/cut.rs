@@ -41,6 +41,8 @@ pub async fn find_cut(reader: &LogReader<'_>, offset: Offset) -> Result<Option<C
     let len = (position - from) as usize;
     let mut last_block = segment.read_file(from, len).await?.to_vec();
     let producers = rebuild_producers(segment, Boundary { position, offset: end }).await?;
+    // While earlier segments were read, compaction or a repair may have replaced this one.
+    segment.with(|_| ())?;
     if reader.log(|log| log.end() != old_end || log.oldest_unflushed().is_some())? {
         return Err(ReadError::Changed);
     }
