@@ -16,7 +16,7 @@ from confluent_kafka.cimpl import NewTopic
 
 from . import metadata
 from .machine import BenchError, Layout, say
-from .systems import LAUNCHER
+from .systems import IO_BACKEND, LAUNCHER
 
 NODES = [1, 2, 3]
 PATIENCE_SECONDS = 420
@@ -204,7 +204,7 @@ class Corelane(Cluster):
     def properties(self, node: int) -> str:
         cores = self.layout.broker_cores.split(",")
         own = f"shard.cores={cores[(node - 1) % len(cores)]}\n"
-        return super().properties(node) + own * self.has_one_shard_each
+        return f"{super().properties(node)}{IO_BACKEND}\n" + own * self.has_one_shard_each
 
     def command(self, properties: Path) -> list[str]:
         return [str(self.binary.resolve()), "serve", str(properties)]

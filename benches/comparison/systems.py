@@ -23,6 +23,8 @@ WARM_ROUND_SECONDS = 10
 WARM_SECONDS_PER_NODE = 60
 WARM_GAIN = 1.03
 WARM_FLAT_ROUNDS = 2
+# A node must not fall back unnoticed. CORELANE_IO_BACKEND=portable measures the other runtime.
+IO_BACKEND = f"io.backend={os.environ.get('CORELANE_IO_BACKEND', 'io_uring')}"
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Generator:
 
     def own_cluster(self) -> list[str]:
         flags = ["--nodes", str(self.layout.nodes), "--broker-cores", self.layout.broker_cores]
+        flags += [f"--override={IO_BACKEND}"]
         flags += [f"--override={key}={value}" for key, value in self.broker_settings.items()]
         return [*flags, "--data-dir", str(self.scratch)]
 
