@@ -12,7 +12,7 @@ use kafka_protocol::messages::InitProducerIdRequest;
 use crate::support::{ALL, Cluster, Layout, numbered, wait_for, wait_until};
 
 fn copy(from: &Path, to: &Path) {
-    assert!(Command::new("cp").arg("-a").args([from, to]).status().unwrap().success());
+    assert!(Command::new("cp").arg("-aT").args([from, to]).status().unwrap().success());
 }
 
 fn put_back(backup: &Path, to: &Path) {
