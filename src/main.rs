@@ -1,5 +1,5 @@
 use std::io::{self, Write};
-use std::process::{self, ExitCode};
+use std::process::ExitCode;
 
 use clap::Parser;
 use corelane::cli::Cli;
@@ -8,7 +8,7 @@ use corelane::cli::Cli;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
-    abort_on_panic();
+    corelane::node::abort_on_panic();
     match Cli::parse().run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -16,13 +16,4 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
-}
-
-/// A node that lost one thread would keep its partitions and serve none of them.
-fn abort_on_panic() {
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
-        process::abort();
-    }));
 }

@@ -184,7 +184,10 @@ impl<M: StateMachine> CoordinatorEpoch<M> {
             };
             let step;
             (step, loader) = host.in_background(replay).await;
-            self.is_failing.set(step.is_err());
+            // A read that must be repeated has loaded nothing.
+            if !step.as_ref().is_ok_and(|&next| next == from) {
+                self.is_failing.set(step.is_err());
+            }
             match step {
                 Ok(next) => from = next,
                 Err(error) => {

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::identity::{IDENTITY_FILE, Identity};
-use super::predecessor;
 use crate::ids::NodeId;
+use crate::runtime::predecessor;
 
 /// Files at the top of a log directory that only Kafka writes.
 const KAFKA_FILES: &[&str] = &[

@@ -7,8 +7,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddr
 use anyhow::{Result, anyhow};
 use socket2::{Domain, Socket, Type};
 
-use super::predecessor;
 use crate::config::{HttpListener, Listener, NodeConfig, host_and_port};
+use crate::runtime::predecessor;
 
 /// Every client reconnects at once after a failover. The kernel caps this at `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;

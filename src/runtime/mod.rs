@@ -7,6 +7,7 @@ mod ext;
 mod linux;
 mod native;
 mod portable;
+pub mod predecessor;
 mod uring;
 
 use std::io::{self, IoSlice};

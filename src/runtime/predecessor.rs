@@ -1,4 +1,4 @@
-//! Gives a process that was just killed time to let go of its ports and its directory.
+//! Gives a process that was just killed time to let go of its ports, directory and locked memory.
 
 use std::time::{Duration, Instant};
 use std::{io, thread};

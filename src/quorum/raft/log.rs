@@ -178,9 +178,8 @@ impl LogView {
             EntryPayload::Normal(proposal) => Some(proposal),
             _ => None,
         });
-        let mut proposals = newest_first.peekable();
-        let version = proposals.peek().and_then(|newest| delta_version(&newest.0).ok());
-        let stored_versions = proposals
+        let version = newest_first.clone().find_map(|it| delta_version(&it.0).ok());
+        let stored_versions = newest_first
             .filter(|proposal| proposal.1 >= FeatureLevel::V2)
             .find_map(|proposal| delta_stored_versions(&proposal.0).ok()?);
         LogSummary {

@@ -12,6 +12,7 @@ use crate::config::{IoBackend, NodeConfig};
 use crate::log::Disk;
 use crate::runtime::linux::disk::LinuxDisk;
 use crate::runtime::linux::doorbell::Doorbell;
+use crate::runtime::predecessor::retry_while;
 use crate::runtime::{portable, uring};
 
 /// Lets a test put faults between the logs and the real disk.
@@ -38,7 +39,8 @@ impl ShardThread {
         if config.io_backend == Some(IoBackend::Portable) {
             tracing::info!("using the portable runtime, as io.backend says; io_uring is faster");
         } else {
-            match uring::probe_io_uring().and_then(|()| Ok(start_on(IoBackend::IoUring)?)) {
+            let start = || retry_while(io::ErrorKind::OutOfMemory, || start_on(IoBackend::IoUring));
+            match uring::probe_io_uring().and_then(|()| Ok(start()?)) {
                 Ok(started) => {
                     tracing::info!("using io_uring");
                     return Ok(started);

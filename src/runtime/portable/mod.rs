@@ -26,7 +26,7 @@ use super::linux::timer;
 
 /// Each call in flight takes a thread, and a commit should not queue behind flushes and reads.
 /// Threads start only when all others are busy, so most shards have a few.
-const DISK_THREADS_MAX: usize = 64;
+const DISK_THREADS_MAX: usize = 128;
 /// A shard that always has a task to run looks at its sockets after this many of them.
 const TASKS_PER_TURN: u32 = 16;
 
@@ -40,6 +40,8 @@ pub(super) fn run<T>(
         .enable_io()
         .event_interval(TASKS_PER_TURN)
         .max_blocking_threads(DISK_THREADS_MAX)
+        // A shard without any would have to start one, which a limit on processes may refuse.
+        .thread_keep_alive(std::time::Duration::from_secs(u32::MAX.into()))
         .thread_name("disk")
         // A new thread inherits the shard's core, where it would wait for the shard.
         .on_thread_start(move || sched_setaffinity(None, &all_cores).unwrap_or(()))

@@ -32,6 +32,7 @@ fn gated_node() {
     let Ok(settings) = env::var(SETTINGS) else { return };
     let pairs: Vec<_> = settings.lines().map(|line| line.split_once('=').unwrap()).collect();
     let config = NodeConfig::from_pairs(&pairs).unwrap();
+    corelane::node::abort_on_panic();
     corelane::node::serve_on(config, |disk| Rc::new(GatedDisk(disk))).unwrap();
 }
 
