@@ -48,8 +48,8 @@ fn metadata_of_more_than_256_mib_reaches_every_node_and_outlasts_a_restart() {
     cluster.set(100, &format!("controller.quorum.voters={first}"));
     cluster.start(100);
     cluster.start(1);
-    for start in (0..TOPICS).step_by(1080) {
-        create_with_long_settings(&cluster, start..start + 1080);
+    for start in (0..TOPICS).step_by(216) {
+        create_with_long_settings(&cluster, start..start + 216);
     }
     cluster.kill_all();
     cluster.set(100, &format!("controller.quorum.voters={first},{second}"));
