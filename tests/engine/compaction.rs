@@ -151,6 +151,25 @@ fn a_tombstone_goes_only_below_the_bound_and_a_held_one_causes_no_more_passes() 
 }
 
 #[test]
+fn a_tombstone_stays_if_the_bound_falls_during_the_pass() {
+    let mut log = Fixture::compacted(|cleanup| cleanup.delete_retention_ms = HOUR_MS);
+    log.write(&["a=1", "a=", "b=1"]);
+    log.wait(HOUR);
+    log.compact(MAP_BYTES);
+    log.wait(2 * HOUR);
+    let (shard, key) = log.find();
+    log.machine.disk.hold(".cleaned");
+    let pass = async move { shard.compact(key, MAP_BYTES, async || {}).await };
+    let pass = log.machine.executor.spawn(pass);
+    log.machine.settle();
+    log.set_tombstone_bound(0);
+    log.machine.disk.release(".cleaned");
+    assert!(log.machine.finish(&pass).is_err());
+    assert_eq!(log.pairs(), "1:a= 2:b=1");
+    assert!(log.files().iter().all(|name| name.ends_with(".log")), "{:?}", log.files());
+}
+
+#[test]
 fn the_compacted_end_counts_only_what_is_synced_and_whole() {
     let mut log = Fixture::compacted(|_| {});
     let (shard, key) = log.find();

@@ -40,7 +40,12 @@ pub async fn compact(
     let tombstones = Tombstones::default();
     let mut compactor = Compactor { settings, now_ms, tombstone_bound, superseded, tombstones };
     while let Some(first) = rest.first() {
-        let copy = async |draft| rewriter.copy(draft, &mut rest, |it| compactor.clean(it)).await;
+        let copy = async |draft| {
+            let with = rewriter.copy(draft, &mut rest, |it| compactor.clean(it)).await?;
+            // The bound falls when a replica comes back with an older log, which needs them.
+            let bound = reader.log(|log| log.cleaning.tombstone_bound)?;
+            (compactor.tombstones.removed_below <= bound).then_some(with).ok_or(ReadError::Changed)
+        };
         let mut with = lock.write_draft(first.id.base, copy).await?;
         let tombstones = std::mem::take(&mut compactor.tombstones);
         with.segment.delete_horizon_ms = tombstones.horizon_ms;

@@ -176,9 +176,11 @@ impl Followers {
             }
             Payload::Tombstones { bound, removed_below } => {
                 // Only a log that has gone back in time, or a first copy, can end below a removed
-                // tombstone. A copy that this process began holds nothing that the tombstone hid.
+                // tombstone. A copy that this process began holds nothing that the tombstone hid,
+                // unless the tombstone went after the copy had begun.
                 let (is_first, log) = (self.told_of_tombstones.insert(key), &env.store[key]);
-                if is_first && log.end() < removed_below && log.size_bytes() > 0 {
+                let is_news = is_first || removed_below > log.tombstones_removed_below();
+                if is_news && log.end() < removed_below && log.size_bytes() > 0 {
                     let partition = log.identity();
                     tracing::warn!("{partition}: its leader has dropped tombstones that it lacks");
                     start_again(env.store, key, 0);
