@@ -1,7 +1,12 @@
 //! Logs that are taken out of service, and whose records are kept.
 
-use corelane::ids::LeaderEpoch;
+use std::sync::Arc;
+
+use corelane::config::NodeConfig;
+use corelane::ids::{BrokerEpoch, LeaderEpoch, NodeId};
 use corelane::log::{AppendOrigin, Identity, LogSettings};
+use corelane::metadata::{Image, Partition, Topic};
+use corelane::replication::Replicas;
 
 use crate::sim::{Machine, ROOT, batch, for_each_seed, identity, values};
 
@@ -98,4 +103,46 @@ fn another_shard_gets_the_name_only_when_no_crash_can_bring_the_old_log_back() {
         assert_eq!(values(&machine.read_all(&new).unwrap()), ["new"]);
         assert_eq!(kept_aside(&machine).len(), usize::from(seed % 2 == 0));
     });
+}
+
+/// Its one partition is on the shard and in the topic of `log`, and `node` leads it.
+fn image_with(log: &Identity, node: NodeId) -> Arc<Image> {
+    let (lane, replicas) = (log.lane(), vec![node]);
+    let partition = Partition {
+        lane,
+        leader: Some(node),
+        isr: replicas.clone(),
+        replicas,
+        ..Partition::default()
+    };
+    let mut image = Image::default();
+    image.insert_topic(Arc::new(Topic {
+        id: log.id().topic,
+        name: log.topic_name().into(),
+        created_version: log.created_version(),
+        configs: [].into(),
+        partitions: vec![partition],
+        follows_brokers: false,
+    }));
+    Arc::new(image)
+}
+
+#[test]
+fn a_replica_that_waits_for_its_name_is_created_once_the_other_shard_lets_go() {
+    let (mut machine, old, new) = (Machine::new(1), identity("t", 5, 0), identity("t", 6, 1));
+    machine.start(2).unwrap();
+    drop(create_with(&machine, &old, "old"));
+    let config = NodeConfig { shard_cores: vec![0, 1], ..NodeConfig::from_pairs(&[]).unwrap() };
+    let (image, now) = (image_with(&new, config.node_id), machine.clock.now());
+    let second = machine.shards[1].clone();
+    let mut replicas = Replicas::new(Arc::new(config), 1, &second.store(), now);
+    replicas.apply_image(&mut second.store(), image, BrokerEpoch(1), now);
+    replicas.tick(&mut second.store(), now);
+    assert!(replicas.leading(new.id(), None).is_err());
+
+    let (first, key) = machine.find(&old).unwrap();
+    first.store().delete(key);
+    machine.settle();
+    replicas.tick(&mut second.store(), now);
+    assert!(replicas.leading(new.id(), None).is_ok());
 }
