@@ -262,6 +262,10 @@ impl Host {
                 if let Some(old) = old.filter(|old| state.leads && state.end > old.end) {
                     note_appends(world, (&mut store, key), replica.id, old.end);
                 }
+                // A node that has lost journal entries cannot tell a new partition from a lost one.
+                if old.is_none() && state.end > i32::MAX.into() && world.may_be_damaged(self.node) {
+                    world.history(replica.id).has_lost_records = true;
+                }
                 let observer = (self.node, process.incarnation);
                 let commits = world.history(replica.id).observe(observer, state, &store[key]);
                 world.counts.borrow_mut().add(Event::Commits, commits);
