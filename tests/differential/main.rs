@@ -18,6 +18,7 @@ mod tree;
 mod support {
     mod process;
     mod scratch;
+    mod seccomp;
     mod wait;
 
     pub use process::{Process, corelane};

@@ -17,6 +17,7 @@ mod producers;
 mod replication;
 mod runtimes;
 mod sim;
+mod simulated_runtime;
 mod simulator;
 mod storage;
 

@@ -20,7 +20,7 @@ pub use disk::MemoryDisk;
 pub use executor::{Executor, Task};
 pub use machine::{EVERYTHING, Machine, ROOT, identity};
 pub use network::{End, Network};
-pub use runtime::{Hardware, Simulated};
+pub use runtime::{Hardware, PORT, Simulated};
 pub use socket::{Listener, Tcp};
 
 /// Ends the run if an invariant is broken. Unlike a panic it prints nothing, so a sweep's output
