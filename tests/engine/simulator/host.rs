@@ -242,8 +242,11 @@ impl Host {
                 }
                 let is_emptied = state.end == state.start;
                 let unclean = replicas.image().partition(replica.id).map(|it| it.unclean_epoch);
+                // A cut that falls among damaged records goes back to the last readable one.
                 let may_cut = |old: State| {
-                    state.high_watermark >= old.high_watermark || old.last_record_epoch < unclean
+                    state.high_watermark >= old.high_watermark
+                        || old.last_record_epoch < unclean
+                        || old.is_damaged
                 };
                 ensure!(
                     old.is_none_or(may_cut) || is_emptied,
