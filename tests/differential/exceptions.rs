@@ -72,7 +72,7 @@ pub const EXCEPTIONS: &[Exception] = &[
     field("Older versions", "ApiVersions: *", "api_keys[42].max_version", ["3", "2"]),
     field("Fewer settings", "*", "*[local.retention.*].synonyms*|*[remote.copy.lag.*].synonyms*", ["*", ABSENT]),
     field("Fixed settings", BROKER, FIXED_KEYS, ["false", "true"]),
-    field("Own settings", BROKER, "*[shard.*]*|*[http.*]*|*[replica.straggler.time.max.ms]*|*[log.dir.reserved.bytes]*", [ABSENT, "*"]),
+    field("Own settings", BROKER, "*[shard.*]*|*[io.backend]*|*[http.*]*|*[replica.straggler.time.max.ms]*|*[log.dir.reserved.bytes]*", [ABSENT, "*"]),
     outcome("Fewer settings", "DescribeConfigs: the broker's loggers", ["Ok", "InvalidRequest"]),
     outcome("Transactions", "FindCoordinator: a transaction", ["Ok", "ClusterAuthorizationFailed"]),
     outcome("Transactions", "InitProducerId: a transactional id", ["Ok", "TransactionalIdAuthorizationFailed"]),
