@@ -110,6 +110,7 @@ impl RoleChange<'_> {
             // An unclean election may give the log's offsets to other records.
             self.env.store[key].set_tombstone_bound(0);
             if partition.leader == Some(me) {
+                self.env.store[key].forget_tombstones_past_end();
                 self.leaders.insert(Leader::new(key, replica, partition, &self.env));
             } else if let Some(link) = link {
                 self.followers.insert(key, replica, link, self.env.effects);

@@ -198,9 +198,15 @@ impl Log {
     }
 
     /// The log may lack tombstones below this offset, so a replica that ends before it could keep
-    /// a deleted key for ever. It never falls.
+    /// a deleted key for ever.
     pub fn tombstones_removed_below(&self) -> Offset {
         self.state.tombstones_removed_below
+    }
+
+    /// For a new leader. An unfinished copy has its old leader's figure, but writes new records from
+    /// its own end on, and none of their tombstones is gone.
+    pub fn forget_tombstones_past_end(&mut self) {
+        self.state.tombstones_removed_below = self.tombstones_removed_below().min(self.end());
     }
 
     pub(in crate::log) fn policy(&self, now_ms: i64) -> CleanupPolicy<'_> {

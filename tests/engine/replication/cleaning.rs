@@ -308,3 +308,13 @@ fn a_restored_replica_that_has_missed_a_tombstone_starts_again() {
     cluster.pass(FETCH_WAIT);
     assert_eq!(cluster.pairs(C), cluster.pairs(A));
 }
+
+#[test]
+fn an_unfinished_copy_that_leads_tells_of_no_removed_tombstone_past_its_end() {
+    let mut cluster = with_short_lived_tombstones();
+    let key = cluster.key(B);
+    cluster.node(B).storage.store().note_tombstones_removed(key, 1000);
+    assert_eq!(cluster.log(B).tombstones_removed_below(), 1000);
+    cluster.elect_uncleanly(B);
+    assert_eq!(cluster.log(B).tombstones_removed_below(), 1);
+}
