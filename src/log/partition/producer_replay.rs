@@ -9,8 +9,8 @@ use crate::ids::Offset;
 use crate::log::segment::{Boundary, Segment, SegmentId};
 use crate::wire::batch::batches;
 
-/// A follower or a start waits for the search, so it reads at most this much. Producers that are
-/// not found stay unknown.
+/// A follower or a start waits for the search, so it reads a segment before the cut's only within
+/// this total. Producers that are not found stay unknown.
 const SEARCH_BYTES_MAX: u64 = 128 << 20;
 
 /// Corrects a snapshot that was made while a damaged journal hid or garbled some batches.
@@ -68,10 +68,10 @@ impl ProducerSearch {
     ) -> Result<Producers, E> {
         let (mut rebuilt, mut searched) = (Producers::default(), 0);
         for (id, len, written_ms) in self.segments {
-            searched += len;
-            if searched > SEARCH_BYTES_MAX {
+            if searched > 0 && searched + len > SEARCH_BYTES_MAX {
                 break;
             }
+            searched += len;
             let (mut found, mut whole_from) = (Producers::default(), id.base);
             let mut place = Boundary::start_of(id);
             while place.position < len {

@@ -5,6 +5,8 @@ use std::{fmt, io};
 use io_uring::{IoUring, Probe, opcode};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use crate::runtime::predecessor::retry_while;
+
 /// The oldest kernel that has every io_uring operation that glommio uses.
 const KERNEL_MIN: (u32, u32) = (5, 8);
 /// glommio refuses to start with less.
@@ -51,7 +53,7 @@ pub fn probe_io_uring() -> Result<(), IoUringRefusal> {
     // If this fails, the next check sees the limit that still holds.
     let _ = setrlimit(Resource::Memlock, Rlimit { current: maximum, maximum });
     check_locked_memory(getrlimit(Resource::Memlock).current)?;
-    Ok(try_each_system_call()?)
+    Ok(retry_while(io::ErrorKind::OutOfMemory, try_each_system_call)?)
 }
 
 /// A seccomp profile may block any of the three.
