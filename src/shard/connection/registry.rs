@@ -157,7 +157,9 @@ impl Connections {
                  need the memory; fix the client or raise shard.memory.bytes"
             );
             self.warnings.warn(what, line);
-            holder.interrupt(Interrupt::ShutDown);
+            // After a shutdown it would go on waiting for the share that its own read-ahead fills.
+            let is_blocked = share == Share::Requests && holder.memory.is_queued(share);
+            holder.interrupt(if is_blocked { Interrupt::Abort } else { Interrupt::ShutDown });
         }
     }
 }
