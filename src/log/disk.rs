@@ -16,13 +16,27 @@ pub const BLOCK_BYTES: usize = 4096;
 /// again, and `InvalidData` that the device cannot read the place.
 pub type Io<T> = LocalBoxFuture<'static, io::Result<T>>;
 
+/// Files use direct I/O, except in the two cached modes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
     Read,
+    /// Reads through the page cache. The kernel may be allowed to read further than it is asked to.
+    CachedRead {
+        reads_ahead: bool,
+    },
     /// Creates the file if it is missing. It cannot be read.
     Write,
+    /// As `Write`, and the bytes stay in the page cache. A write still completes only once the
+    /// device has it, so no dirty pages build up and no error goes unseen.
+    CachedWrite,
     /// As `Write`, and a write completes only once it is synced.
     WriteThrough,
+}
+
+impl Mode {
+    pub fn writes(self) -> bool {
+        !matches!(self, Self::Read | Self::CachedRead { .. })
+    }
 }
 
 pub trait Disk {

@@ -10,7 +10,7 @@ use bytes::Bytes;
 
 use crate::ids::Offset;
 use crate::log::disk::{
-    File, Mode, block_start, is_out_of_descriptors, is_out_of_space, rename_if_there,
+    File, block_start, is_out_of_descriptors, is_out_of_space, rename_if_there,
 };
 use crate::log::partition::{FileWork, FlushStep, LogFiles, LogKey, Lsn, Run};
 use crate::log::store::{SharedStore, Store};
@@ -63,6 +63,7 @@ impl<'a> FileWriter<'a> {
         must_sync: bool,
     ) -> io::Result<Outcome> {
         let Run { segment, position, .. } = runs[0];
+        self.store.get().choose_write_mode(self.key);
         let Some(file) = self.open(segment).await? else { return Ok(Outcome::TryLater) };
         let len: u64 = runs.iter().map(|run| run.bytes.len() as u64).sum();
         if let Some(end) = self.plan_allocation(segment, position..position + len) {
@@ -191,7 +192,8 @@ impl<'a> FileWriter<'a> {
             self.files().owns_directory = true;
             self.volume.note_root_change();
         }
-        match self.volume.disk.open(&segment_path(&self.directory, base), Mode::Write).await {
+        let mode = self.files().write_mode();
+        match self.volume.disk.open(&segment_path(&self.directory, base), mode).await {
             Err(error) if is_out_of_descriptors(&error) => {
                 self.store.get().close_segments();
                 Ok(None)

@@ -33,7 +33,7 @@ pub(super) fn read_up_to(file: &fs::File, position: u64, buffer: &mut [u8]) -> i
 
 impl Disk for ReadOnlyDisk {
     fn open(&self, path: &Path, mode: Mode) -> Io<Rc<dyn File>> {
-        if mode != Mode::Read {
+        if mode.writes() {
             return refused();
         }
         let file = fs::File::open(path).map_err(|error| at(path, error));

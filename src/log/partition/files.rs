@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use crate::ids::Offset;
-use crate::log::disk::{BLOCK_BYTES, File, block_start};
+use crate::log::disk::{BLOCK_BYTES, File, Mode, block_start};
 
 /// How many more writes like the present one an allocation is for. Fewer would not repay it.
 const WRITES_AHEAD: Range<u64> = 4..32;
@@ -19,6 +19,8 @@ pub struct LogFiles {
     pub is_listed_open: bool,
     /// The segment that was written last, kept open while the log is busy.
     open: Option<(Offset, Rc<dyn File>)>,
+    /// Its writes go through the page cache.
+    is_cached: bool,
     /// The segments that were written since the last checkpoint.
     unsynced: Vec<Offset>,
     directory_changed: bool,
@@ -48,6 +50,16 @@ pub struct Unsynced {
 impl LogFiles {
     pub fn open_segment(&self, base: Offset) -> Option<Rc<dyn File>> {
         self.open.as_ref().filter(|(open, _)| *open == base).map(|(_, file)| file.clone())
+    }
+
+    pub fn write_mode(&self) -> Mode {
+        if self.is_cached { Mode::CachedWrite } else { Mode::Write }
+    }
+
+    pub fn set_cached(&mut self, is_cached: bool) {
+        if std::mem::replace(&mut self.is_cached, is_cached) != is_cached {
+            self.close();
+        }
     }
 
     pub fn close(&mut self) {

@@ -1,6 +1,6 @@
 //! One partition's log, as it stands in memory.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Lsn;
 use super::epochs::{EpochEnd, Epochs};
@@ -16,6 +16,9 @@ use crate::ids::{LeaderEpoch, Offset};
 use crate::log::clock::TICK;
 use crate::log::segment::{Segment, SegmentId};
 
+/// A consumer counts as reading along for this long after it has read from the tail.
+pub const READING_ALONG_TIME: Duration = Duration::from_secs(2);
+
 pub struct Log {
     pub(in crate::log) state: LogState,
     pub(in crate::log) tail: Tail,
@@ -27,6 +30,8 @@ pub struct Log {
     pub(in crate::log) is_deleted: bool,
     /// A reader has used its indexes since the last checkpoint.
     pub(in crate::log) was_read_from_disk: bool,
+    /// Its last batch came from a client, so this is the replica that consumers will ask for it.
+    pub(in crate::log) has_producers: bool,
     root: usize,
     settings: LogSettings,
     stored_start: Offset,
@@ -73,6 +78,7 @@ impl Log {
             sealed_end: state.end,
             is_deleted: false,
             was_read_from_disk: false,
+            has_producers: false,
             root,
             settings: LogSettings::default(),
             stored_start: state.start,
@@ -168,9 +174,11 @@ impl Log {
         offset >= self.tail.first().map_or(self.sealed_end, |run| run.offsets.start)
     }
 
-    /// Keeps flushed records in memory for a while, since a consumer is reading along.
-    pub fn note_consumer(&mut self, now: Instant) {
-        self.consumed_at = Some(now);
+    /// A consumer reads from offset `from`.
+    pub fn note_consumer(&mut self, from: Offset, now: Instant) {
+        if self.is_hot(from) {
+            self.consumed_at = Some(now);
+        }
     }
 
     /// Whether some of its records are known to be unreadable.
@@ -214,8 +222,9 @@ impl Log {
         CleanupPolicy { state: &self.state, cleanup, tombstone_bound, now_ms }
     }
 
-    pub(in crate::log) fn consumed_at(&self) -> Option<Instant> {
-        self.consumed_at
+    /// Whether a consumer takes its records from the tail, as they come.
+    pub(in crate::log) fn is_read_along(&self, now: Instant) -> bool {
+        self.consumed_at.is_some_and(|at| now <= at + READING_ALONG_TIME)
     }
 
     pub(in crate::log) fn generation(&self) -> u32 {

@@ -18,7 +18,7 @@ pub use self::epochs::{EpochEnd, Epochs};
 pub use self::files::LogFiles;
 pub use self::flushing::{FileWork, FlushStep};
 pub use self::identity::{Identity, LogName};
-pub use self::log::{Log, StoredRange};
+pub use self::log::{Log, READING_ALONG_TIME, StoredRange};
 pub use self::logs::{LogKey, Logs};
 pub use self::producer_replay::{ProducerReplay, ProducerSearch};
 pub use self::producers::{Admission, Producer, Producers, Written};

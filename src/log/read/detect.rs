@@ -26,7 +26,7 @@ pub struct DamageDetector<'a>(pub SegmentReader<'a>);
 impl DamageDetector<'_> {
     /// How many of the `bytes` that were read at `from` are whole, intact batches.
     pub async fn intact_len(&self, from: Boundary, bytes: &Bytes) -> Result<usize, ReadError> {
-        let SegmentReader { reader, id } = self.0;
+        let SegmentReader { reader, id, .. } = self.0;
         let len = reader.log(|log| log.state.intact_prefix(id.base, bytes, from.offset))?;
         if len == 0 || !self.0.with(|segment| segment.has_gaps)? {
             return Ok(len);

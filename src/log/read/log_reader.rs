@@ -17,7 +17,7 @@ pub struct LogReader<'a> {
     pub volume: &'a Volume,
     pub key: LogKey,
     pub directory: PathBuf,
-    generation: u32,
+    pub(super) generation: u32,
     root: usize,
 }
 

@@ -35,11 +35,13 @@ pub fn read_bytes_for(limit: Limit) -> usize {
 pub struct SegmentReader<'a> {
     pub reader: &'a LogReader<'a>,
     pub id: SegmentId,
+    /// It reads through the page cache, and not straight from the device.
+    is_cached: bool,
 }
 
 impl<'a> SegmentReader<'a> {
     pub(super) fn new(reader: &'a LogReader<'a>, id: SegmentId) -> Self {
-        Self { reader, id }
+        Self { reader, id, is_cached: false }
     }
 
     pub fn with<T>(&self, look: impl FnOnce(&mut Segment) -> T) -> Result<T, ReadError> {
@@ -61,22 +63,41 @@ impl<'a> SegmentReader<'a> {
     }
 
     /// A rewritten segment is in its draft until the flusher has renamed that.
-    async fn open(&self) -> Result<Rc<dyn File>, ReadError> {
+    async fn open(&self, mode: Mode) -> Result<Rc<dyn File>, ReadError> {
         let (reader, id) = (self.reader, self.id);
         let is_swap = |work: &FileWork| matches!(work, FileWork::Swap(swapped) if *swapped == id);
         if id.revision > 0 && reader.log(|log| log.flushing.has_work(is_swap))? {
-            match reader.volume.disk.open(&draft_path(&reader.directory, id), Mode::Read).await {
+            match reader.volume.disk.open(&draft_path(&reader.directory, id), mode).await {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 opened => return Ok(opened?),
             }
         }
-        Ok(reader.volume.disk.open(&self.path(), Mode::Read).await?)
+        Ok(reader.volume.disk.open(&self.path(), mode).await?)
+    }
+
+    /// The file stays open, because the kernel keeps its state of read-ahead there.
+    async fn open_cached(&self) -> Result<Rc<dyn File>, ReadError> {
+        let LogReader { store, volume, key, generation, .. } = *self.reader;
+        let name = (key, generation, self.id);
+        if let Some(file) = store.get().open_segments.find_for_reading(name, volume.clock.now()) {
+            return Ok(file);
+        }
+        let mode = store.get().open_segments.read_mode();
+        let file = self.open(mode).await?;
+        // If the segment has changed meanwhile, this may be another one's file.
+        self.with(|_| ())?;
+        store.get().open_segments.keep_for_reading(name, file.clone(), volume.clock.now());
+        Ok(file)
     }
 
     /// Unchecked bytes. Stops short where the file does, or cannot be read. A missing file is
     /// empty.
     pub async fn read_file(&self, position: u64, len: usize) -> Result<Bytes, ReadError> {
-        let read = match self.open().await {
+        let opened = match self.is_cached {
+            true => self.open_cached().await,
+            false => self.open(Mode::Read).await,
+        };
+        let read = match opened {
             Ok(file) => read_readable(&file, position, len).await.map_err(ReadError::Io),
             Err(ReadError::Io(error)) if error.kind() == io::ErrorKind::NotFound => {
                 Ok(Bytes::new())
@@ -104,8 +125,22 @@ impl<'a> SegmentReader<'a> {
         })
     }
 
-    /// One or more intact batches that start at `from`, about `wanted` bytes of them.
+    /// One or more intact batches that start at `from`, about `wanted` bytes of them. It leaves the
+    /// page cache alone, as work that reads each byte once should.
     pub async fn read_batches(&self, from: Boundary, wanted: usize) -> Result<Bytes, ReadError> {
+        let bytes = self.read_intact(from, wanted).await?;
+        if bytes.is_empty() { Err(DamageDetector(*self).report(from).await) } else { Ok(bytes) }
+    }
+
+    /// As [`Self::read_batches`], but through the page cache. Only what the device itself returns
+    /// counts as damage.
+    async fn read_cached_batches(&self, from: Boundary, wanted: usize) -> Result<Bytes, ReadError> {
+        let bytes = Self { is_cached: true, ..*self }.read_intact(from, wanted).await?;
+        if bytes.is_empty() { self.read_batches(from, wanted).await } else { Ok(bytes) }
+    }
+
+    /// Empty if the first batch is damaged.
+    async fn read_intact(&self, from: Boundary, wanted: usize) -> Result<Bytes, ReadError> {
         let (position, detector) = (from.position, DamageDetector(*self));
         if let Some(hot) = self.read_tail(position)? {
             return Ok(hot);
@@ -120,7 +155,7 @@ impl<'a> SegmentReader<'a> {
             bytes = self.read_file(position, first).await?;
         }
         bytes.truncate(detector.intact_len(from, &bytes).await?);
-        if bytes.is_empty() { Err(detector.report(from).await) } else { Ok(bytes) }
+        Ok(bytes)
     }
 
     /// The batches at `place` or the hole there, past which `place` is then moved.
@@ -155,9 +190,9 @@ impl<'a> SegmentReader<'a> {
         let (mut place, end) = self.with(|segment| {
             (segment.index.last_where(&is_before).unwrap_or(segment.first_mark()), segment.bytes)
         })?;
-        let mut is_exact = true;
+        let (mut is_exact, mut marked) = (true, place.position());
         while place.position() < end {
-            let read = self.read_batches(place.into(), read_bytes).await;
+            let read = self.read_cached_batches(place.into(), read_bytes).await;
             if let Err(ReadError::Damaged { hole, .. }) = &read {
                 let after = Mark::new(hole.offsets.end, hole.bytes.end, i64::MAX, 0);
                 if is_before(&after) {
@@ -167,8 +202,9 @@ impl<'a> SegmentReader<'a> {
             }
             let (chunk, mut at) = (read?, 0);
             for (header, batch) in batches(&chunk) {
-                if is_exact {
+                if is_exact && place.position() >= marked + INTERVAL_BYTES {
                     self.with(|segment| segment.index.insert(place.at(header)))?;
+                    marked = place.position();
                 }
                 if is_wanted(header, batch) {
                     return Ok(Some(Found { place: place.at(header), batches: chunk.slice(at..) }));

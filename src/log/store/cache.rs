@@ -2,12 +2,10 @@
 //! behind.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use crate::ids::Offset;
-use crate::log::partition::{Log, LogKey, Logs, Tail};
-
-const CACHE_TIME: Duration = Duration::from_secs(2);
+use crate::log::partition::{Log, LogKey, Logs, READING_ALONG_TIME, Tail};
 
 /// Counts the flushed runs in all tails, and decides when they leave.
 pub struct TailCache {
@@ -26,7 +24,7 @@ impl TailCache {
     pub fn add(&mut self, key: LogKey, log: &mut Log, bytes: usize, end: Offset, now: Instant) {
         self.bytes += bytes;
         // Without a consumer, only followers read, and they have all below the high watermark.
-        if log.consumed_at().is_none_or(|at| at + CACHE_TIME < now) {
+        if !log.is_read_along(now) {
             self.evict(&mut log.tail, log.state.high_watermark);
         }
         if log.tail.first().is_some_and(|run| run.offsets.start < end) {
@@ -40,7 +38,7 @@ impl TailCache {
 
     pub fn trim(&mut self, logs: &mut Logs, now: Instant) {
         while let Some(&(at, key, end)) = self.flushes.front()
-            && (at + CACHE_TIME < now || self.bytes > self.bytes_max)
+            && (at + READING_ALONG_TIME < now || self.bytes > self.bytes_max)
         {
             self.flushes.pop_front();
             if let Some(log) = logs.get_mut(key) {

@@ -39,6 +39,10 @@ use super::volume::{Placement, ShardLayout, Space};
 use crate::ids::Offset;
 use crate::wire::batch::BatchHeader;
 
+/// With more logs than this waiting to be flushed, writes are small. Through the page cache they
+/// would take twice the CPU time.
+const CACHED_LOGS_MAX: usize = 128;
+
 pub struct Store {
     pub(super) logs: Logs,
     pub(super) journal: Rc<RefCell<JournalQueue>>,
@@ -56,6 +60,7 @@ pub struct Store {
     /// Recovery lost journal entries, and the controller has yet to hear of it.
     has_lost_entries: bool,
     may_write_format_2: bool,
+    is_core_busy: bool,
 }
 
 impl Index<LogKey> for Store {
@@ -90,6 +95,7 @@ impl Store {
             shard: 0,
             has_lost_entries: false,
             may_write_format_2: false,
+            is_core_busy: false,
         }
     }
 
@@ -179,7 +185,9 @@ impl Store {
 
     /// Appends one validated batch, and returns its base offset.
     pub fn append(&mut self, key: LogKey, batch: &[u8], origin: AppendOrigin) -> Offset {
-        self.space.spend(self[key].root(), batch.len());
+        let log = &mut self.logs[key];
+        log.has_producers = matches!(origin, AppendOrigin::Client(_));
+        self.space.spend(log.root(), batch.len());
         self.writer(key).append(batch, origin)
     }
 
@@ -352,10 +360,28 @@ impl Store {
 
     /// Gives back the descriptors that are held only to save opening the files again.
     pub fn close_segments(&mut self) {
-        self.logs.live_mut().for_each(|(_, log)| log.files.close());
+        self.open_segments.close_all(&mut self.logs);
     }
 
-    /// Lets at most this many logs keep their segment open between writes.
+    pub fn set_core_busy(&mut self, is_busy: bool) {
+        self.is_core_busy = is_busy;
+    }
+
+    /// Records that consumers have yet to come for are worth a copy into the page cache, as long as
+    /// producers do not pay for it.
+    pub(super) fn choose_write_mode(&mut self, key: LogKey) {
+        let is_cheap = !self.is_core_busy && self.flushes.waiting_logs() <= CACHED_LOGS_MAX;
+        let log = &mut self.logs[key];
+        let is_backlog = log.has_producers && !log.is_read_along(self.clock.now());
+        log.files.set_cached(is_backlog && is_cheap);
+    }
+
+    /// Whether the kernel may read further than readers ask, which no scheduler can then pace.
+    pub fn allow_read_ahead(&mut self, is_allowed: bool) {
+        self.open_segments.allow_read_ahead(is_allowed);
+    }
+
+    /// Keeps at most this many segments open between their writes and reads.
     pub fn keep_segments_open(&mut self, most: usize) {
         self.open_segments.set_limit(most, &mut self.logs);
     }
@@ -372,5 +398,6 @@ impl Store {
         }
         self.flushes.tick(&mut self.logs);
         self.cache.trim(&mut self.logs, now);
+        self.open_segments.tick(now);
     }
 }

@@ -1,4 +1,4 @@
-//! The real disk: its directories, and how files are opened and locked for direct I/O.
+//! The real disk: its directories, and how files are opened and locked.
 //!
 //! A killed process loses the lock on its data directory before io_uring has finished its writes.
 //! A lock on a file lasts until they are done. So a shard locks each file that it writes, and
@@ -6,24 +6,24 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::ops::Deref;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-use rustix::fs::{FlockOperation, OFlags, flock};
+use rustix::fs::{Advice, FlockOperation, OFlags, flock};
 
 use super::timer::sleep_until;
 use super::{deferred_unlink, descriptors_max};
-use crate::log::{BLOCK_BYTES, Disk, File, Io, Mode};
+use crate::log::{Disk, File, Io, Mode};
 
 /// How long recovery waits for the last writes of a killed process.
 const PREDECESSOR_PATIENCE: Duration = Duration::from_secs(30);
 const PREDECESSOR_PAUSE: Duration = Duration::from_millis(2);
-/// A longer read is made in steps, so that it does not need its length in fresh memory twice.
-pub const READ_STEP_BYTES: usize = 2 << 20;
+/// The flags with which `sync_file_range` writes a range's dirty pages and waits for them.
+pub const WRITE_BACK: u32 = libc::SYNC_FILE_RANGE_WAIT_BEFORE
+    | libc::SYNC_FILE_RANGE_WRITE
+    | libc::SYNC_FILE_RANGE_WAIT_AFTER;
 
 /// The part of a disk that differs between the runtimes.
 pub trait FileIo: Clone + 'static {
@@ -32,7 +32,7 @@ pub trait FileIo: Clone + 'static {
         call: impl FnOnce() -> T + Send + 'static,
     ) -> impl Future<Output = T> + 'static;
 
-    fn adopt(&self, file: fs::File, path: PathBuf) -> Rc<dyn File>;
+    fn adopt(&self, file: fs::File, path: PathBuf, mode: Mode) -> Rc<dyn File>;
 
     fn sync_dir(&self, path: &Path) -> Io<()>;
 
@@ -64,37 +64,21 @@ pub fn at(path: &Path, action: &str, error: io::Error) -> io::Error {
     io::Error::new(kind, format!("cannot {action} {}: {error}", path.display()))
 }
 
-/// Reads any range of a file with `read_blocks`, which is asked only for whole blocks.
-pub async fn read_range<B: Deref<Target = [u8]>>(
-    position: u64,
-    len: usize,
-    read_blocks: impl AsyncFn(u64, usize) -> io::Result<B>,
-) -> io::Result<Bytes> {
-    // A copy, since a reply may have to leave the thread and glommio's buffers cannot.
-    let mut bytes = Vec::with_capacity(len);
-    while bytes.len() < len {
-        let (at, left) = (position + bytes.len() as u64, len - bytes.len());
-        let skipped = (at % BLOCK_BYTES as u64) as usize;
-        let step = (skipped + left).next_multiple_of(BLOCK_BYTES).min(READ_STEP_BYTES);
-        let blocks = read_blocks(at - skipped as u64, step).await?;
-        let wanted = blocks.get(skipped..).unwrap_or_default();
-        bytes.extend_from_slice(&wanted[..left.min(wanted.len())]);
-        // A read that stops between two blocks may only have been cut short.
-        if wanted.is_empty() || !blocks.len().is_multiple_of(BLOCK_BYTES) {
-            break;
-        }
-    }
-    Ok(bytes.into_boxed_slice().into())
-}
-
-fn open_direct(path: &Path, mode: Mode, creates: bool) -> io::Result<fs::File> {
+fn open_file(path: &Path, mode: Mode, creates: bool) -> io::Result<fs::File> {
     let flags = if mode == Mode::WriteThrough { libc::O_DSYNC } else { 0 };
     let mut options = fs::File::options();
-    options.read(mode == Mode::Read).write(mode != Mode::Read).create(creates).custom_flags(flags);
+    options.read(!mode.writes()).write(mode.writes()).create(creates).custom_flags(flags);
     let file = options.open(path)?;
-    // tmpfs has no device behind its cache, and refuses the flag before Linux 6.6.
-    if rustix::fs::fstatfs(&file)?.f_type != libc::TMPFS_MAGIC as rustix::fs::FsWord {
-        rustix::fs::fcntl_setfl(&file, OFlags::DIRECT)?;
+    match mode {
+        Mode::CachedRead { reads_ahead } => {
+            let advice = if reads_ahead { Advice::Sequential } else { Advice::Random };
+            // It is only a hint.
+            let _ = rustix::fs::fadvise(&file, 0, None, advice);
+        }
+        Mode::CachedWrite => {}
+        // tmpfs has no device behind its cache, and refuses the flag before Linux 6.6.
+        _ if rustix::fs::fstatfs(&file)?.f_type == libc::TMPFS_MAGIC as rustix::fs::FsWord => {}
+        _ => rustix::fs::fcntl_setfl(&file, OFlags::DIRECT)?,
     }
     Ok(file)
 }
@@ -120,19 +104,19 @@ impl<F: FileIo> Disk for LinuxDisk<F> {
     fn open(&self, path: &Path, mode: Mode) -> Io<Rc<dyn File>> {
         let (Self { io, is_recovering }, path) = (self.clone(), path.to_owned());
         Box::pin(async move {
-            let file = match open_direct(&path, mode, false) {
+            let file = match open_file(&path, mode, false) {
                 // Creating a file may wait for the file system's journal.
-                Err(error) if error.kind() == ErrorKind::NotFound && mode != Mode::Read => {
-                    io.blocking(&path, "create", move |path| open_direct(path, mode, true)).await?
+                Err(error) if error.kind() == ErrorKind::NotFound && mode.writes() => {
+                    io.blocking(&path, "create", move |path| open_file(path, mode, true)).await?
                 }
                 opened => opened.map_err(|error| at(&path, "open", error))?,
             };
-            if mode != Mode::Read && is_recovering {
+            if mode.writes() && is_recovering {
                 wait_for_earlier_writers(&file, &path).await?;
-            } else if mode != Mode::Read {
+            } else if mode.writes() {
                 try_lock(&file, FlockOperation::NonBlockingLockShared);
             }
-            Ok(io.adopt(file, path))
+            Ok(io.adopt(file, path, mode))
         })
     }
 

@@ -3,6 +3,7 @@
 pub mod deferred_unlink;
 pub mod disk;
 pub mod doorbell;
+pub mod read_buffer;
 pub mod resubmit;
 pub mod socket;
 pub mod timer;

@@ -15,7 +15,6 @@ use futures_util::future::{MaybeDone, maybe_done};
 use super::{Native, ShardThread, recover};
 use crate::config::NodeConfig;
 use crate::log::{BLOCK_BYTES, Mode};
-use crate::runtime::linux::disk::READ_STEP_BYTES;
 use crate::runtime::{Runtime, RuntimeExt, Stream};
 
 /// Gives `test` a path where no file is yet.
@@ -135,15 +134,35 @@ async fn on_another_thread(runtime: &Native, call: impl FnOnce() + Send + 'stati
 #[test]
 fn a_long_read_returns_the_bytes_asked_for_up_to_the_end() {
     on_each_backend(async |runtime, path| {
-        let size = 2 * READ_STEP_BYTES + 5000;
+        let size = (4 << 20) + 5000;
         let contents: Vec<u8> = (0..size).map(|at| (at % 251) as u8).collect();
         std::fs::write(&path, &contents).unwrap();
-        let file = runtime.disk().open(&path, Mode::Read).await.unwrap();
-        for start in [0, 1, BLOCK_BYTES, READ_STEP_BYTES - 1, size, size + 1] {
-            for len in [0, 1, READ_STEP_BYTES, READ_STEP_BYTES + 1, 2 * size] {
-                let read = file.clone().read(start as u64, len).await.unwrap();
-                let expected = &contents[start.min(size)..size.min(start + len)];
-                assert!(read == expected, "{len} bytes at {start}");
+        for mode in [Mode::Read, Mode::CachedRead { reads_ahead: true }] {
+            let file = runtime.disk().open(&path, mode).await.unwrap();
+            for start in [0, 1, BLOCK_BYTES, (2 << 20) - 1, size, size + 1] {
+                for len in [0, 1, 2 << 20, (2 << 20) + 1, 2 * size] {
+                    let read = file.clone().read(start as u64, len).await.unwrap();
+                    let expected = &contents[start.min(size)..size.min(start + len)];
+                    assert!(read == expected, "{len} bytes at {start}");
+                }
+            }
+        }
+    });
+}
+
+/// The last block of a segment is written again with each flush, in either mode.
+#[test]
+fn cached_and_direct_reads_both_see_what_either_kind_of_write_has_left() {
+    on_each_backend(async |runtime, path| {
+        let (disk, cached) = (runtime.disk(), Mode::CachedRead { reads_ahead: true });
+        let modes = [Mode::CachedWrite, Mode::Write, Mode::Write, Mode::CachedWrite];
+        for (round, mode) in modes.into_iter().enumerate() {
+            let bytes = Bytes::from(vec![round as u8 + 1; 2 * BLOCK_BYTES]);
+            let (file, at) = (disk.open(&path, mode).await.unwrap(), (round * BLOCK_BYTES) as u64);
+            file.write_parts(at, vec![bytes.clone()]).await.unwrap();
+            for mode in [cached, Mode::Read] {
+                let read = disk.open(&path, mode).await.unwrap().read(at, 1 << 20).await.unwrap();
+                assert!(read == bytes, "round {round}, {mode:?}");
             }
         }
     });

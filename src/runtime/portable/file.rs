@@ -4,9 +4,8 @@
 //! bytes, and runs to its end even if its caller has gone.
 
 use std::cell::Cell;
-use std::ops::{Deref, Range};
+use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -18,8 +17,9 @@ use futures_channel::oneshot;
 use futures_lite::future::block_on;
 use rustix::fs::{FallocateFlags, fallocate};
 
-use crate::log::{BLOCK_BYTES, File, Io};
-use crate::runtime::linux::disk::{FileIo, at, read_range};
+use crate::log::{BLOCK_BYTES, File, Io, Mode};
+use crate::runtime::linux::disk::{FileIo, WRITE_BACK, at};
+use crate::runtime::linux::read_buffer::ReadBuffer;
 use crate::runtime::linux::resubmit::{after, until_done, write_all};
 use crate::runtime::linux::write_layout::WriteLayout;
 
@@ -76,8 +76,8 @@ impl FileIo for DiskThreads {
         async { start().await.expect("a helper thread does not panic") }
     }
 
-    fn adopt(&self, file: fs::File, path: PathBuf) -> Rc<dyn File> {
-        Rc::new(ThreadedFile { file: Arc::new(file), threads: self.clone(), path })
+    fn adopt(&self, file: fs::File, path: PathBuf, mode: Mode) -> Rc<dyn File> {
+        Rc::new(ThreadedFile { file: Arc::new(file), threads: self.clone(), path, mode })
     }
 
     fn sync_dir(&self, path: &Path) -> Io<()> {
@@ -100,14 +100,6 @@ impl AlignedBuffer {
     }
 }
 
-impl Deref for AlignedBuffer {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        &self.memory[self.start..]
-    }
-}
-
 impl AsMut<[u8]> for AlignedBuffer {
     fn as_mut(&mut self) -> &mut [u8] {
         &mut self.memory[self.start..]
@@ -118,6 +110,7 @@ struct ThreadedFile {
     file: Arc<fs::File>,
     threads: DiskThreads,
     path: PathBuf,
+    mode: Mode,
 }
 
 fn uninterrupted<T>(call: impl Fn() -> io::Result<T>) -> io::Result<T> {
@@ -137,7 +130,33 @@ fn write_at(file: &fs::File, position: u64, layout: &WriteLayout<AlignedBuffer>)
     }))
 }
 
+fn write_back(file: &fs::File, position: u64, len: usize) -> io::Result<()> {
+    // SAFETY: the descriptor is open, and the call names no memory.
+    match unsafe { libc::sync_file_range(file.as_raw_fd(), position as _, len as _, WRITE_BACK) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+fn read_into(file: &fs::File, mut buffer: ReadBuffer) -> io::Result<Bytes> {
+    while let Some((position, into)) = buffer.next_step() {
+        let read = || rustix::io::pread(file, &mut *into, position).map(|(read, _)| read.len());
+        let count = rustix::io::retry_on_intr(read)?;
+        // SAFETY: the kernel has written that many bytes.
+        unsafe { buffer.note_filled(count) };
+    }
+    Ok(buffer.into_bytes())
+}
+
 impl ThreadedFile {
+    fn write_layout(self: Rc<Self>, position: u64, layout: WriteLayout<AlignedBuffer>) -> Io<()> {
+        let is_cached = self.mode == Mode::CachedWrite;
+        self.change("write", move |file| {
+            write_at(file, position, &layout)?;
+            if is_cached { write_back(file, position, layout.len()) } else { Ok(()) }
+        })
+    }
+
     fn change(
         self: Rc<Self>,
         action: &'static str,
@@ -155,13 +174,11 @@ impl File for ThreadedFile {
     fn write(self: Rc<Self>, position: u64, len: usize, fill: &mut dyn FnMut(&mut [u8])) -> Io<()> {
         let mut buffer = AlignedBuffer::zeroed(len);
         fill(buffer.as_mut());
-        let layout = WriteLayout::of_buffer(buffer);
-        self.change("write", move |file| write_at(file, position, &layout))
+        self.write_layout(position, WriteLayout::of_buffer(buffer))
     }
 
     fn write_parts(self: Rc<Self>, position: u64, parts: Vec<Bytes>) -> Io<()> {
-        let layout = WriteLayout::of_parts(parts, AlignedBuffer::zeroed);
-        self.change("write", move |file| write_at(file, position, &layout))
+        self.write_layout(position, WriteLayout::of_parts(parts, AlignedBuffer::zeroed))
     }
 
     fn allocate(self: Rc<Self>, bytes: Range<u64>) -> Io<()> {
@@ -171,18 +188,7 @@ impl File for ThreadedFile {
 
     fn read(self: Rc<Self>, position: u64, len: usize) -> Io<Bytes> {
         let file = self.file.clone();
-        let read_blocks = async move |position, len| {
-            let mut buffer = AlignedBuffer::zeroed(len);
-            let count = loop {
-                match file.read_at(buffer.as_mut(), position) {
-                    Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                    read => break read?,
-                }
-            };
-            buffer.memory.truncate(buffer.start + count);
-            Ok(buffer)
-        };
-        let read = move |_: &Path| block_on(read_range(position, len, read_blocks));
+        let read = move |_: &Path| read_into(&file, ReadBuffer::new(position, len));
         self.threads.blocking(&self.path, "read", read)
     }
 

@@ -1,4 +1,5 @@
-//! Files on io_uring: writes and syncs go through the shard's own ring, and reads through glommio's.
+//! Files on io_uring: reads, writes and syncs go through the shard's own ring, and the rest
+//! through glommio's.
 
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, RawFd};
@@ -12,17 +13,19 @@ use glommio::{GlommioError, allocate_dma_buffer};
 
 use super::ring::Ring;
 use super::tasks::{self, in_glommio, request_glommio_poll};
-use crate::log::{File, Io};
-use crate::runtime::linux::disk::{FileIo, at, read_range};
+use crate::log::{File, Io, Mode};
+use crate::runtime::linux::disk::{FileIo, at};
+use crate::runtime::linux::read_buffer::ReadBuffer;
 use crate::runtime::linux::resubmit::until_done;
 use crate::runtime::linux::write_layout::WriteLayout;
 
 struct UringFile {
-    /// Opened with `O_DIRECT`, despite the type's name. glommio's `DmaFile` looks its device up in
+    /// Most have `O_DIRECT`, despite the type's name. glommio's `DmaFile` looks its device up in
     /// `/sys` by the major number alone, and panics if it finds a partition there.
     file: BufferedFile,
     ring: Rc<Ring>,
     path: PathBuf,
+    mode: Mode,
 }
 
 /// glommio's own conversion drops the OS error code.
@@ -50,10 +53,10 @@ impl FileIo for Rc<Ring> {
         tasks::on_helper_thread(call)
     }
 
-    fn adopt(&self, file: fs::File, path: PathBuf) -> Rc<dyn File> {
+    fn adopt(&self, file: fs::File, path: PathBuf, mode: Mode) -> Rc<dyn File> {
         // SAFETY: the descriptor is open, and `file` gives it up.
         let file = unsafe { BufferedFile::from_raw_fd(file.into_raw_fd()) };
-        Rc::new(UringFile { file, ring: self.clone(), path })
+        Rc::new(UringFile { file, ring: self.clone(), path, mode })
     }
 
     fn sync_dir(&self, path: &Path) -> Io<()> {
@@ -81,7 +84,11 @@ impl Drop for UringFile {
 impl UringFile {
     fn write_layout(self: Rc<Self>, position: u64, layout: WriteLayout<DmaBuffer>) -> Io<()> {
         Box::pin(async move {
-            let written = self.ring.write(self.clone(), position, layout).await;
+            let len = layout.len();
+            let mut written = self.ring.write(self.clone(), position, layout).await;
+            if written.is_ok() && self.mode == Mode::CachedWrite {
+                written = self.ring.write_back(self.clone(), position, len).await;
+            }
             written.map_err(|error| at(&self.path, "write", error))
         })
     }
@@ -106,9 +113,10 @@ impl File for UringFile {
     }
 
     fn read(self: Rc<Self>, position: u64, len: usize) -> Io<Bytes> {
-        Box::pin(read_range(position, len, async move |position, len| {
-            in_glommio_until_done(&self.path, "read", || self.file.read_at(position, len)).await
-        }))
+        Box::pin(async move {
+            let read = self.ring.read(self.clone(), ReadBuffer::new(position, len)).await;
+            read.map_err(|error| at(&self.path, "read", error))
+        })
     }
 
     fn sync(self: Rc<Self>) -> Io<()> {

@@ -1,8 +1,8 @@
-//! A ring beside glommio's, for a shard's sockets, timers and writes.
+//! A ring beside glommio's, for a shard's sockets, timers, reads and writes.
 //!
 //! glommio starts what was asked of it only once every task has had its turn, and the disk idles
-//! meanwhile. It also writes only from buffers of its own. This ring can start a call at once, and
-//! writes from any memory. The [poller](super::poller) waits for it.
+//! meanwhile. It also uses only buffers of its own, which cannot leave their thread. This ring
+//! can start a call at once, and works on any memory. The [poller](super::poller) waits for it.
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
@@ -13,12 +13,15 @@ use std::rc::Rc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Instant;
 
+use bytes::Bytes;
 use futures_channel::oneshot;
 use glommio::io::DmaBuffer;
 use io_uring::types::{Fd, FsyncFlags, Timespec};
 use io_uring::{IoUring, opcode, squeue};
 use slab::Slab;
 
+use crate::runtime::linux::disk::WRITE_BACK;
+use crate::runtime::linux::read_buffer::ReadBuffer;
 use crate::runtime::linux::resubmit::{after, until_done, write_all};
 use crate::runtime::linux::write_layout::WriteLayout;
 
@@ -200,6 +203,41 @@ impl Ring {
             unsafe { self.call(write.build(), resources, may_wait) }.await
         })
         .await
+    }
+
+    /// Hands the dirty pages of a range to the device, and waits until it has them.
+    pub async fn write_back(
+        &self,
+        file: Rc<impl AsRawFd + 'static>,
+        position: u64,
+        len: usize,
+    ) -> io::Result<()> {
+        let call = opcode::SyncFileRange::new(Fd(file.as_raw_fd()), len as u32).offset(position);
+        // SAFETY: it names no memory.
+        unsafe { self.call(call.flags(WRITE_BACK).build(), file, false) }.await.map(drop)
+    }
+
+    pub async fn read(
+        &self,
+        file: Rc<impl AsRawFd + 'static>,
+        buffer: ReadBuffer,
+    ) -> io::Result<Bytes> {
+        let (fd, buffer) = (Fd(file.as_raw_fd()), Rc::new(RefCell::new(buffer)));
+        let next_read = || {
+            let mut buffer = buffer.borrow_mut();
+            let (position, into) = buffer.next_step()?;
+            Some(
+                opcode::Read::new(fd, into.as_mut_ptr().cast(), into.len() as u32).offset(position),
+            )
+        };
+        while let Some(read) = next_read() {
+            // SAFETY: the memory is on the heap, the call keeps it, and nothing else uses it.
+            let count =
+                unsafe { self.call(read.build(), (file.clone(), buffer.clone()), false) }.await?;
+            // SAFETY: the kernel has written that many bytes.
+            unsafe { buffer.borrow_mut().note_filled(count) };
+        }
+        Ok(buffer.take().into_bytes())
     }
 
     pub async fn sync(&self, file: Rc<impl AsRawFd + 'static>) -> io::Result<()> {

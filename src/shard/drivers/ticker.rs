@@ -12,6 +12,8 @@ use crate::shard::state::Shard;
 const COUNT_INTERVAL: Duration = Duration::from_millis(250);
 /// The longest time between the sweeps that visit every connection and every producer.
 const SWEEP_INTERVAL_MAX: Duration = Duration::from_secs(30);
+/// A shard that works for more than this share of the time has none to spare.
+const BUSY_SHARE: f64 = 0.7;
 
 pub struct Ticker<R: Runtime> {
     shard: Rc<Shard<R>>,
@@ -20,12 +22,22 @@ pub struct Ticker<R: Runtime> {
     next_sweep: Instant,
     /// The shard's incoming bytes at the last count. Without new records there is no new producer.
     counted_at_bytes: Option<u64>,
+    /// When the last count was, and the CPU time that the shard had used by then.
+    cpu_time: (Instant, Duration),
 }
 
 impl<R: Runtime> Ticker<R> {
     pub fn new(shard: Rc<Shard<R>>) -> Self {
         let (now, disk_stalls) = (shard.runtime.now(), StallWatch::default());
-        Self { shard, disk_stalls, next_count: now, next_sweep: now, counted_at_bytes: None }
+        let cpu_time = (now, shard.runtime.cpu_time());
+        Self {
+            shard,
+            disk_stalls,
+            next_count: now,
+            next_sweep: now,
+            counted_at_bytes: None,
+            cpu_time,
+        }
     }
 
     pub async fn run(mut self) {
@@ -61,6 +73,10 @@ impl<R: Runtime> Ticker<R> {
 
     fn count(&mut self, now: Instant) {
         self.next_count = now + COUNT_INTERVAL;
+        let (since, used) =
+            std::mem::replace(&mut self.cpu_time, (now, self.shard.runtime.cpu_time()));
+        let is_busy = self.cpu_time.1 - used > (now - since).mul_f64(BUSY_SHARE);
+        self.shard.storage.store().set_core_busy(is_busy);
         if self.shard.index == 0 {
             self.shard.share_out_descriptors();
         }

@@ -1,6 +1,6 @@
 //! The disk scheduler. It runs the work on old records so that commits hardly wait for it.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -49,6 +49,11 @@ impl<R: Runtime> DiskScheduler<R> {
         self.shares.borrow().step_bytes(class)
     }
 
+    /// How many partitions one fetch may read at a time.
+    pub fn reads_at_once(&self) -> usize {
+        if self.step_bytes(Class::Fetch).is_some() { 1 } else { QUEUE_DEPTH }
+    }
+
     /// Charges a step that has just ended, and returns when its worker may take the next.
     pub fn charge(&self, class: Class, bytes: usize, started: Instant) -> Instant {
         self.shares.borrow_mut().charge(class, bytes, started, self.runtime.now())
@@ -74,6 +79,7 @@ impl<R: Runtime> DiskScheduler<R> {
         let mut shares = self.shares.borrow_mut();
         own.set(shares.measure(produced_bytes, now));
         shares.set_node_load(all.map(SharedLoad::get).sum());
+        self.storage.store().allow_read_ahead(shares.step_bytes(Class::Fetch).is_none());
     }
 
     /// Reads old records for a consumer, in steps of [`Class::Fetch`]. The rests between them are
@@ -83,7 +89,7 @@ impl<R: Runtime> DiskScheduler<R> {
         key: LogKey,
         from: Offset,
         limit: Limit,
-        rest_left: &mut Duration,
+        rest_left: &Cell<Duration>,
     ) -> Result<Records, ReadError> {
         let mut records = Records { next: from, ..Records::default() };
         loop {
@@ -101,7 +107,7 @@ impl<R: Runtime> DiskScheduler<R> {
             });
             let (read, rest_end) = job.await;
             if let Some(rest) = rest_end.checked_duration_since(self.runtime.now()) {
-                *rest_left = rest_left.saturating_sub(rest);
+                rest_left.update(|left| left.saturating_sub(rest));
                 self.runtime.sleep_until(rest_end).await;
             }
             let read = match read {
@@ -118,7 +124,7 @@ impl<R: Runtime> DiskScheduler<R> {
             // After a batch that is larger than a step, the next may be too, and might not fit.
             let is_full = records.len + if read.len > bytes { read.len } else { 1 } > limit.bytes;
             let is_done = is_last || is_rest_hot || is_full || records.next >= limit.end;
-            if is_done || rest_left.is_zero() {
+            if is_done || rest_left.get().is_zero() {
                 return Ok(records);
             }
         }

@@ -194,7 +194,7 @@ impl World {
             subject.history.allow_compaction(log.high_watermark());
         }
         if self.random.bool() {
-            log.note_consumer(self.machine.clock.now());
+            log.note_consumer(log.end(), self.machine.clock.now());
         }
     }
 

@@ -26,6 +26,9 @@ struct Device {
     /// Each open file holds a clone.
     descriptors: Rc<()>,
     descriptors_max: Cell<usize>,
+    /// The modes in which each file has been opened.
+    opens: RefCell<BTreeMap<PathBuf, Vec<Mode>>>,
+    garbles_cached_reads: Cell<bool>,
     read_bytes: Cell<usize>,
     written_bytes: Cell<usize>,
     rewrites_begun: Cell<usize>,
@@ -68,6 +71,8 @@ impl MemoryDisk {
             held: RefCell::default(),
             descriptors: Rc::default(),
             descriptors_max: Cell::new(usize::MAX),
+            opens: RefCell::default(),
+            garbles_cached_reads: Cell::new(false),
             read_bytes: Cell::new(0),
             written_bytes: Cell::new(0),
             rewrites_begun: Cell::new(0),
@@ -160,6 +165,15 @@ impl MemoryDisk {
     /// Returns the number of unsynced changes, each of which it has kept, torn or dropped.
     pub fn lose_power(&self) -> usize {
         Node::Directory(self.0.root.clone()).lose_power(&mut self.0.random.borrow_mut())
+    }
+
+    pub fn take_opens(&self, path: &str) -> Vec<Mode> {
+        self.0.opens.borrow_mut().remove(Path::new(path)).unwrap_or_default()
+    }
+
+    /// From now on, one byte in every thousand that the page cache returns is wrong.
+    pub fn garble_cached_reads(&self) {
+        self.0.garbles_cached_reads.set(true);
     }
 
     pub fn take_read_bytes(&self) -> usize {
@@ -300,11 +314,12 @@ impl Disk for MemoryDisk {
     fn open(&self, path: &Path, mode: Mode) -> Io<Rc<dyn File>> {
         self.start(path, move |disk, path| {
             let _descriptor = disk.take_descriptor(path)?;
-            if mode != Mode::Read && disk.find(path).is_err() {
+            if mode.writes() && disk.find(path).is_err() {
                 disk.link(path, Node::File(FileNode::default()))?;
                 let is_rewrite = path.extension().is_some_and(|extension| extension == "cleaned");
                 disk.0.rewrites_begun.update(|count| count + usize::from(is_rewrite));
             }
+            disk.0.opens.borrow_mut().entry(path.to_owned()).or_default().push(mode);
             let (node, disk, path) = (disk.file(path)?, disk.clone(), path.to_owned());
             Ok(Rc::new(MemoryFile { disk, path, node, mode, _descriptor }) as Rc<dyn File>)
         })
@@ -358,7 +373,7 @@ impl Disk for MemoryDisk {
 
 impl MemoryFile {
     fn edit(&self, edit: Edit) -> Io<()> {
-        assert_ne!(self.mode, Mode::Read);
+        assert!(self.mode.writes());
         let (node, is_through) = (self.node.clone(), self.mode == Mode::WriteThrough);
         let disk = self.disk.clone();
         let written = self.disk.start(&self.path, move |disk, path| {
@@ -408,7 +423,7 @@ impl File for MemoryFile {
     fn read(self: Rc<Self>, position: u64, len: usize) -> Io<Bytes> {
         let file = self.clone();
         self.disk.start(&self.path, move |disk, path| {
-            if file.mode != Mode::Read {
+            if file.mode.writes() {
                 return Err(failure(ErrorKind::PermissionDenied, path));
             }
             let is_hit =
@@ -418,9 +433,12 @@ impl File for MemoryFile {
             }
             let node = file.node.borrow();
             let rest = node.current.0.get(position as usize..).unwrap_or_default();
-            let bytes = Bytes::copy_from_slice(&rest[..len.min(rest.len())]);
+            let mut bytes = rest[..len.min(rest.len())].to_vec();
+            if file.mode != Mode::Read && disk.0.garbles_cached_reads.get() {
+                bytes.iter_mut().skip(100).step_by(1000).for_each(|byte| *byte ^= 1);
+            }
             disk.0.read_bytes.set(disk.0.read_bytes.get() + bytes.len());
-            Ok(bytes)
+            Ok(bytes.into())
         })
     }
 

@@ -1,5 +1,6 @@
 //! Keeps what a fetch reads within the shard's memory, and in proportion to its reply.
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -17,22 +18,32 @@ const REST_MAX: Duration = Duration::from_secs(1);
 /// The bytes that a shard may still read from disk for one reply. The reply's own limit does not
 /// bound them: a batch that turns out not to fit has been read all the same.
 pub(super) struct DiskBudget {
-    bytes: usize,
-    pub rest_left: Duration,
+    spent_bytes: Cell<usize>,
+    bytes_max: usize,
+    pub rest_left: Cell<Duration>,
 }
 
 impl DiskBudget {
     pub fn of(params: FetchParams) -> Self {
-        Self { bytes: params.shard_bytes.max(SHARD_BYTES_MIN), rest_left: REST_MAX }
+        let bytes_max = params.shard_bytes.max(SHARD_BYTES_MIN);
+        Self { spent_bytes: Cell::new(0), bytes_max, rest_left: Cell::new(REST_MAX) }
     }
 
     pub fn allows(&self, limit: Limit) -> bool {
-        limit.at_least_one || (limit.bytes > 0 && self.bytes > 0 && !self.rest_left.is_zero())
+        let has_left = self.spent_bytes.get() < self.bytes_max && !self.rest_left.get().is_zero();
+        limit.at_least_one || (limit.bytes > 0 && has_left)
     }
 
-    pub fn charge(&mut self, limit: Limit, returned_bytes: usize) {
-        let read = if returned_bytes == 0 { limit.bytes } else { returned_bytes };
-        self.bytes = self.bytes.saturating_sub(read + COLD_READ_EXTRA_BYTES);
+    /// Counts a read that is about to start as if it will reach its limit.
+    pub fn charge(&self, limit: Limit) {
+        self.spent_bytes.update(|spent| spent + limit.bytes + COLD_READ_EXTRA_BYTES);
+    }
+
+    /// Corrects the charge for a read that has found records.
+    pub fn settle(&self, limit: Limit, returned_bytes: usize) {
+        if returned_bytes > 0 {
+            self.spent_bytes.update(|spent| spent + returned_bytes - limit.bytes);
+        }
     }
 }
 

@@ -4,6 +4,7 @@
 mod budget;
 mod cache;
 mod incremental;
+mod owner;
 mod params;
 mod session;
 
@@ -13,44 +14,26 @@ use std::future::ready;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use futures_lite::FutureExt;
 use kafka_protocol::ResponseError;
 
-use self::budget::{DiskBudget, read_within_budget};
+use self::budget::read_within_budget;
 pub(in crate::api) use self::cache::SessionCache;
+pub(in crate::api) use self::owner::read_failure;
+use self::owner::{PartitionRead, read_on_owner};
 use self::params::FetchParams;
 use super::redirect::leader_hint;
 use crate::api::access::check_topic;
 use crate::api::context::Context;
-use crate::ids::{Offset, PartitionId};
-use crate::log::{Limit, LogKey, ReadError, Records};
+use crate::ids::PartitionId;
 use crate::metadata::{Action, QuotaKind};
-use crate::replication::{Readable, Waiter, Watcher};
+use crate::replication::{Waiter, Watcher};
 use crate::runtime::Runtime;
 use crate::shard::{Connection, Reply, Shard, TopicEntry};
-use crate::wire::batch::batches;
 use crate::wire::fetch::{
-    ENDPOINTS_FROM, PartitionRequest, PartitionResponse, Request, Response, TopicRequest,
-    TopicResponse,
+    ENDPOINTS_FROM, PartitionRequest, Request, Response, TopicRequest, TopicResponse,
 };
 use crate::wire::{TOPIC_IDS_FROM, TopicKey};
-
-/// A session watches a partition until it changes, however long that takes.
-const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
-/// Fewer records than this are copied out of what was read from disk, which is far more.
-const COPIED_BYTES_MAX: usize = 64 << 10;
-
-struct PartitionRead {
-    response: PartitionResponse,
-    bytes: usize,
-    /// There are records beyond these, so waiting would not help.
-    has_more: bool,
-    /// One batch that is larger than the partition's limit.
-    is_oversized: bool,
-    /// The records are no longer in memory, and this attempt was not allowed to read the disk.
-    needs_disk: bool,
-}
 
 pub(in crate::api) fn handle<R: Runtime>(
     shard: Rc<Shard<R>>,
@@ -96,13 +79,7 @@ pub(in crate::api) fn handle<R: Runtime>(
                 // Old versions have no place for an error but the partitions.
                 let is_for_each = request.read_committed.is_none() && !by_id;
                 let failed = |(topic, partition): (TopicKey, PartitionRequest)| {
-                    (
-                        topic,
-                        PartitionRead::without_records(PartitionResponse::failed(
-                            partition.index,
-                            error,
-                        )),
-                    )
+                    (topic, PartitionRead::failed(partition.index, error))
                 };
                 distinct(&request).into_iter().filter(|_| is_for_each).map(failed).collect()
             }
@@ -266,165 +243,4 @@ fn keep_within(served: &mut [PartitionRead], max_bytes: usize) -> usize {
         total += partition.bytes;
     }
     total
-}
-
-async fn read_on_owner<R: Runtime>(
-    owner: Rc<Shard<R>>,
-    wanted: Vec<(Result<PartitionId, ResponseError>, PartitionRequest)>,
-    params: FetchParams,
-) -> Vec<PartitionRead> {
-    let (mut served, mut total) = (Vec::with_capacity(wanted.len()), 0);
-    let (mut disk, now) = (DiskBudget::of(params), owner.runtime.now());
-    for (id, request) in wanted {
-        let partition_max = request.max_bytes.max(0) as usize;
-        let limit = Limit {
-            end: Offset::MAX,
-            bytes: partition_max.min(params.shard_bytes.saturating_sub(total)),
-            at_least_one: total == 0 && !params.is_throttled,
-        };
-        let read = async {
-            read_partition(&owner, id?, &request, (limit, &mut disk), (params, now)).await
-        };
-        let mut partition = read.await.unwrap_or_else(|error| {
-            PartitionRead::without_records(PartitionResponse::failed(request.index, error))
-        });
-        partition.is_oversized = partition.bytes > partition_max;
-        total += partition.bytes;
-        served.push(partition);
-    }
-    served
-}
-
-async fn read_partition<R: Runtime>(
-    owner: &Rc<Shard<R>>,
-    id: PartitionId,
-    request: &PartitionRequest,
-    (mut limit, disk): (Limit, &mut DiskBudget),
-    (params, now): (FetchParams, Instant),
-) -> Result<PartitionRead, ResponseError> {
-    let from = request.fetch_offset;
-    let (key, epoch, mut response, hot) = {
-        let (mut replicas, mut store) = (owner.replicas(), owner.storage.store());
-        let Readable { key, leader_epoch: epoch, end, .. } =
-            replicas.readable(&store, id, request.current_leader_epoch)?;
-        if params.is_replica {
-            return Err(match request.current_leader_epoch {
-                Some(_) => ResponseError::UnknownLeaderEpoch,
-                None => ResponseError::NotLeaderOrFollower,
-            });
-        }
-        if request.last_fetched_epoch > Some(epoch) {
-            return Err(ResponseError::OffsetOutOfRange);
-        }
-        let log = &mut store[key];
-        let mut response =
-            PartitionResponse::served(request.index, log.high_watermark(), log.start(), Vec::new());
-        if from >= log.start()
-            && let Some(at) = log.divergence(request.last_fetched_epoch, from)
-        {
-            response.diverging_epoch = Some((at.epoch, at.end));
-            return Ok(PartitionRead::without_records(response));
-        }
-        // Above the high watermark is in range: a new leader's may trail the last one's.
-        if !(log.start()..=log.end()).contains(&from) {
-            return Err(ResponseError::OffsetOutOfRange);
-        }
-        if request.max_bytes < 0 && from < end {
-            return Err(ResponseError::UnknownServerError);
-        }
-        log.note_consumer(now);
-        limit.end = end;
-        if let Some(slot) = params.session {
-            let waiter = Waiter::Session { slot, partition: id };
-            replicas.watch(key, Watcher { waiter, ..params.watcher }, now + FOR_EVER, now);
-        } else if now < params.deadline {
-            replicas.watch(key, params.watcher, params.deadline, now);
-        }
-        (key, epoch, response, store.read_hot_for_consumer(key, from, limit))
-    };
-    let records = match hot {
-        Some(records) => records,
-        None if !disk.allows(limit) => Records::default(),
-        None if !params.may_read_disk => {
-            return Ok(PartitionRead {
-                has_more: true,
-                needs_disk: true,
-                ..PartitionRead::without_records(response)
-            });
-        }
-        None => {
-            let read = owner.disk.read_for_consumer(key, from, limit, &mut disk.rest_left).await;
-            disk.charge(limit, read.as_ref().map_or(0, |cold| cold.len));
-            let mut cold = read.map_err(read_failure)?;
-            if cold.len < COPIED_BYTES_MAX {
-                cold.parts.iter_mut().for_each(|part| *part = Bytes::copy_from_slice(part));
-            }
-            let key = owner.replicas().readable(&owner.storage.store(), id, Some(epoch))?.key;
-            continue_from_memory(owner, key, cold, limit)
-        }
-    };
-    let next = if records.len > 0 { records.next } else { from };
-    // An empty batch only tells where the log ends, so it does not count towards `min_bytes`.
-    // Otherwise a client that ignores it would be answered at once, again and again.
-    let bytes = if records.is_empty_batch() { 0 } else { records.len };
-    response.records = records.parts.into_vec();
-    Ok(PartitionRead {
-        bytes,
-        has_more: next < limit.end,
-        ..PartitionRead::without_records(response)
-    })
-}
-
-/// A read from disk ends where the records in memory begin. This adds those to the reply.
-fn continue_from_memory<R: Runtime>(
-    owner: &Shard<R>,
-    key: LogKey,
-    mut cold: Records,
-    limit: Limit,
-) -> Records {
-    let rest = Limit { bytes: limit.bytes.saturating_sub(cold.len), at_least_one: false, ..limit };
-    if cold.len > 0
-        && let Some(hot) = owner.storage.store().read_hot(key, cold.next, rest)
-        && hot.len > 0
-    {
-        cold.parts.extend(hot.parts);
-        (cold.len, cold.next) = (cold.len + hot.len, hot.next);
-    }
-    cold
-}
-
-/// What a client is told when a leader cannot read its log.
-pub(in crate::api) fn read_failure(error: ReadError) -> ResponseError {
-    match error {
-        ReadError::Changed => return ResponseError::NotLeaderOrFollower,
-        ReadError::BeforeStart => return ResponseError::OffsetOutOfRange,
-        ReadError::Damaged { .. } | ReadError::Io(_) => {}
-    }
-    tracing::error!("cannot serve a consumer: {error}");
-    ResponseError::KafkaStorageError
-}
-
-impl PartitionRead {
-    /// Keeps the batches that fit in `room` bytes.
-    fn cut_to(&mut self, room: usize) {
-        (self.bytes, self.has_more) = (0, true);
-        let mut is_full = false;
-        self.response.records.retain_mut(|part| {
-            let mut kept = 0;
-            for (_, batch) in batches(part) {
-                is_full |= self.bytes + kept + batch.len() > room;
-                if is_full {
-                    break;
-                }
-                kept += batch.len();
-            }
-            part.truncate(kept);
-            self.bytes += kept;
-            kept > 0
-        });
-    }
-
-    fn without_records(response: PartitionResponse) -> Self {
-        Self { response, bytes: 0, has_more: false, is_oversized: false, needs_disk: false }
-    }
 }

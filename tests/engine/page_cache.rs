@@ -1,0 +1,139 @@
+//! Which reads and writes go through the page cache, and the files that stay open for them.
+
+use std::time::Duration;
+
+use corelane::log::{AppendOrigin, Limit, LogSettings, Mode};
+
+use crate::sim::{EVERYTHING, batch, identity};
+use crate::storage::{Fixture, SEGMENT};
+
+const ONE_BATCH: Limit = Limit { bytes: 1, ..EVERYTHING };
+const READING_AHEAD: Mode = Mode::CachedRead { reads_ahead: true };
+/// Such a batch is written to its segment at once.
+const LARGE: usize = 200_000;
+
+impl Fixture {
+    /// The modes in which the segment has been opened since the last call.
+    fn take_opens(&self) -> Vec<Mode> {
+        self.machine.disk.take_opens(SEGMENT)
+    }
+
+    fn note_consumer(&self, from: i64) {
+        let (shard, key) = self.find();
+        shard.store()[key].note_consumer(from, self.machine.clock.now());
+    }
+}
+
+fn backlog() -> Fixture {
+    let mut log = Fixture::new();
+    log.append(8, LARGE);
+    log.restart();
+    log.take_opens();
+    log
+}
+
+#[test]
+fn only_records_that_consumers_have_yet_to_come_for_are_written_through_the_cache() {
+    let mut log = Fixture::new();
+    log.append(3, LARGE);
+    assert_eq!(log.take_opens(), [Mode::CachedWrite]);
+
+    log.note_consumer(0);
+    log.append(1, LARGE);
+    assert_eq!(log.take_opens(), [], "a consumer that is behind has yet to come");
+
+    log.note_consumer(log.end());
+    log.append(2, LARGE);
+    assert_eq!(log.take_opens(), [Mode::Write]);
+
+    log.machine.tick(Duration::from_secs(3));
+    log.append(1, LARGE);
+    assert_eq!(log.take_opens(), [Mode::CachedWrite]);
+    log.assert_survives_a_power_loss();
+}
+
+#[test]
+fn nothing_is_written_through_the_cache_when_producers_would_pay_for_it() {
+    let mut log = Fixture::new();
+    let (shard, _) = log.find();
+    for (is_busy, mode) in [(true, Mode::Write), (false, Mode::CachedWrite)] {
+        shard.store().set_core_busy(is_busy);
+        log.append(1, LARGE);
+        assert_eq!(log.take_opens(), [mode]);
+    }
+    for other in 2..200 {
+        let mut store = shard.store();
+        let key = store.create(identity(&format!("t{other}"), other, 0), LogSettings::default());
+        store.append(key, &batch(0, vec![b'x']), AppendOrigin::Leader);
+    }
+    log.machine.settle();
+    log.append(1, LARGE);
+    assert_eq!(log.take_opens(), [Mode::Write]);
+}
+
+#[test]
+fn a_follower_writes_past_the_cache() {
+    let mut log = Fixture::new();
+    let (shard, key) = log.find();
+    shard.store().append(key, &batch(0, vec![b'x'; LARGE]), AppendOrigin::Leader);
+    log.machine.settle();
+    assert_eq!(log.take_opens(), [Mode::Write]);
+}
+
+#[test]
+fn a_file_stays_open_while_it_is_read_and_no_longer() {
+    let mut log = backlog();
+    let idle = log.machine.disk.open_descriptors();
+    for offset in 0..8 {
+        assert_eq!(log.read(offset, ONE_BATCH).unwrap().next, offset + 1);
+        log.machine.tick(Duration::from_millis(500));
+    }
+    assert_eq!(log.take_opens(), [READING_AHEAD]);
+    let open = log.machine.disk.open_descriptors();
+    log.machine.tick(Duration::from_secs(1));
+    assert!(open > idle && log.machine.disk.open_descriptors() == open - 1);
+}
+
+#[test]
+fn readers_keep_no_file_open_beyond_the_limit() {
+    let mut log = backlog();
+    log.read(0, ONE_BATCH).unwrap();
+    let open = log.machine.disk.open_descriptors();
+    log.machine.shards[0].store().keep_segments_open(0);
+    log.read(1, ONE_BATCH).unwrap();
+    assert_eq!(log.machine.disk.open_descriptors(), open - 1);
+}
+
+#[test]
+fn the_kernel_reads_ahead_only_while_it_is_allowed_to() {
+    let mut log = backlog();
+    for is_allowed in [true, true, false, false, true] {
+        log.machine.shards[0].store().allow_read_ahead(is_allowed);
+        log.read(0, ONE_BATCH).unwrap();
+    }
+    let exact = Mode::CachedRead { reads_ahead: false };
+    assert_eq!(log.take_opens(), [READING_AHEAD, exact, READING_AHEAD]);
+}
+
+#[test]
+fn a_bad_page_is_neither_served_nor_taken_for_damage_on_the_device() {
+    let mut log = backlog();
+    let contents = log.machine.read_all(&log.identity).unwrap();
+    log.machine.disk.garble_cached_reads();
+    assert!(log.machine.read_all(&log.identity).unwrap() == contents);
+    assert!(log.take_opens().contains(&Mode::Read));
+    let (shard, key) = log.find();
+    assert!(!shard.store().is_damaged(key));
+}
+
+#[test]
+fn a_segment_that_was_cut_and_written_again_is_read_anew() {
+    let mut log = backlog();
+    log.read(0, EVERYTHING).unwrap();
+    let (shard, key) = log.find();
+    shard.store().restart(key, 0);
+    log.commit(&batch(0, vec![b'y'; LARGE]));
+    log.append(1, LARGE);
+    let read = log.read(0, ONE_BATCH).unwrap();
+    assert!(read.parts[0][LARGE / 2] == b'y' && !log.take_opens().contains(&Mode::Read));
+}
