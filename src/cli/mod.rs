@@ -110,6 +110,7 @@ enum Command {
     /// Measure a cluster's throughput and latency
     #[command(after_help = examples(&[
         "corelane bench --bootstrap-server 10.0.0.1:9092 --workload stream --duration 30",
+        "corelane bench --workload replay --backlog 500 --consumers 4",
         "corelane bench --workload paced --sweep-p99 5 --report out.html",
     ]))]
     Bench(Box<bench::Args>),

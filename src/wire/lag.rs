@@ -15,6 +15,9 @@ pub const PARTITIONS_TAG: i32 = 101;
 /// Asks for [`Faults`].
 pub const FAULTS_TAG: i32 = 102;
 
+/// Asks for the broker's version, as a string.
+pub const VERSION_TAG: i32 = 103;
+
 /// Keeps a reply small however many partitions a broker has.
 const FAULTS_MAX: usize = 10_000;
 

@@ -32,6 +32,7 @@ pub async fn handle<R: Runtime>(
             lag::TAG => serde_json::to_vec(&report(shard).await.lags),
             lag::FAULTS_TAG => serde_json::to_vec(&report(shard).await.faults),
             lag::PARTITIONS_TAG => serde_json::to_vec(&partition_lags(shard).await),
+            lag::VERSION_TAG => serde_json::to_vec(env!("CARGO_PKG_VERSION")),
             _ => continue,
         };
         response

@@ -26,6 +26,12 @@ pub struct SendBuffer<'a> {
     lent_sent: usize,
 }
 
+/// Where a request starts in a send buffer.
+pub struct Frame {
+    own: usize,
+    lent: usize,
+}
+
 impl<'a> SendBuffer<'a> {
     pub fn is_empty(&self) -> bool {
         self.own.is_empty() && self.lent.is_empty()
@@ -41,6 +47,14 @@ impl<'a> SendBuffer<'a> {
         } else {
             self.lent.push((self.own.len(), bytes));
         }
+    }
+
+    /// Fills in the length of the request that was queued last, and returns it.
+    pub fn end(&mut self, Frame { own, lent }: Frame) -> usize {
+        let lent_bytes: usize = self.lent[lent..].iter().map(|(_, slice)| slice.len()).sum();
+        let length = self.own.len() - own - 4 + lent_bytes;
+        self.own[own..own + 4].copy_from_slice(&(length as u32).to_be_bytes());
+        length
     }
 
     /// Writes until it is empty or the socket is full.
@@ -121,11 +135,14 @@ impl BrokerConnection<'_> {
         registry.register(&mut self.stream.socket, token, Interest::READABLE | Interest::WRITABLE)
     }
 
-    /// Queues a request's `prefix`, under the next correlation id.
-    pub fn begin(&mut self, prefix: &mut RequestPrefix) {
+    /// Queues a request's `prefix`, under the next correlation id. [`SendBuffer::end`] must follow
+    /// before the next flush.
+    pub fn begin(&mut self, prefix: &mut RequestPrefix) -> Frame {
+        let frame = Frame { own: self.send_buffer.own.len(), lent: self.send_buffer.lent.len() };
         prefix.0[8..12].copy_from_slice(&self.requests.to_be_bytes());
         self.requests = self.requests.wrapping_add(1);
         self.send_buffer.copy(&prefix.0);
+        frame
     }
 
     pub fn flush(&mut self) -> Result<()> {
@@ -176,32 +193,31 @@ impl BrokerConnection<'_> {
 pub struct RequestPrefix(Vec<u8>);
 
 impl RequestPrefix {
-    /// For a request about one topic, in which `bytes_after` more bytes always follow.
+    /// For a request about one topic.
     pub fn new(
         (key, version): (ApiKey, i16),
         client_id: &str,
-        fields: &[&[u8]],
+        fields: &[u8],
         topic: &str,
         partitions: usize,
-        bytes_after: usize,
     ) -> Self {
-        let string = |text: &str| [&(text.len() as i16).to_be_bytes(), text.as_bytes()].concat();
-        let mut bytes = [
+        let parts = [
             &[0; 4][..],
             &(key as i16).to_be_bytes(),
             &version.to_be_bytes(),
             &[0; 4],
             &string(client_id),
-            &fields.concat(),
+            fields,
             &1_i32.to_be_bytes(),
             &string(topic),
             &(partitions as i32).to_be_bytes(),
-        ]
-        .concat();
-        let length = (bytes.len() - 4 + bytes_after) as u32;
-        bytes[..4].copy_from_slice(&length.to_be_bytes());
-        Self(bytes)
+        ];
+        Self(parts.concat())
     }
+}
+
+pub fn string(text: &str) -> Vec<u8> {
+    [&(text.len() as i16).to_be_bytes(), text.as_bytes()].concat()
 }
 
 /// Reads a reply's fields in place.

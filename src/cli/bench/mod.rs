@@ -1,10 +1,11 @@
 //! `corelane bench`: loads any Kafka-protocol cluster, checks what it stored, and reports.
 //!
-//! The generator may share its cores with the brokers, so it has its own encoding of Produce and
-//! Fetch, which does close to nothing per request but the system calls.
+//! The generator may share its cores with the brokers, so it has its own encoding of the
+//! requests that it times, which does close to nothing per request but the system calls.
 
 mod chart;
 mod clock;
+mod cluster;
 mod connection;
 mod generator;
 mod output;
@@ -12,26 +13,30 @@ mod page;
 mod payload;
 mod reader;
 mod recorder;
+mod replay;
 mod report;
+mod requests;
 mod runs;
+mod sender;
 mod sweep;
 mod table;
+mod timestamps;
 mod topic;
 mod trial;
 mod usage;
 mod verifier;
 mod workload;
-mod writer;
 
 use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use clap::{ValueEnum, value_parser};
+use clap::value_parser;
 use core_affinity::CoreId;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use self::cluster::Cluster;
 use self::output::Output;
 use self::report::Report;
 use self::sweep::{Search, Step};
@@ -54,7 +59,7 @@ pub struct Args {
     /// A file of Kafka's client settings, for the client id, TLS and SASL
     #[arg(long, value_name = "FILE", value_parser = PropertiesFile::read)]
     command_config: Option<PropertiesFile>,
-    /// The workloads to run, separated by commas [default: all]
+    /// The workloads to run, separated by commas [default: tiny,stream,bulk,paced,keyed]
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     workload: Vec<Name>,
     /// How long to measure each workload
@@ -153,8 +158,13 @@ pub fn run(mut args: Args) -> Result<()> {
     if args.output.no_run {
         return args.output.write(saved, Vec::new());
     }
-    let names = if args.workload.is_empty() { Name::value_variants() } else { &args.workload };
+    let names = if args.workload.is_empty() { Name::WRITES } else { &args.workload };
     ensure!(args.topic.is_none() || names.len() == 1, "--topic needs a single --workload");
+    names.iter().try_for_each(|&name| Workload::new(name, 1, &args.overrides).map(drop))?;
+    ensure!(
+        args.sweep_p99.is_none() || !names.contains(&Name::Replay),
+        "replay has no latency to bound: leave out --sweep-p99"
+    );
     let allowed = core_affinity::get_core_ids().unwrap_or_default();
     for &id in &args.cores {
         ensure!(allowed.contains(&CoreId { id }), "--cores: this process may not use core {id}");
@@ -207,10 +217,12 @@ fn measure(name: Name, args: &Args, reports: &mut Vec<Report>) -> Result<Option<
 
 /// Each run gets a fresh local cluster, so none pays for another's data.
 fn run_workload(name: Name, rate: Option<u32>, args: &Args) -> Result<Report> {
+    let template = match name {
+        Name::Replay => "{prefix:>6} {wide_msg}",
+        _ => "{prefix:>6} [{bar:24}] {pos}/{len} s {wide_msg}",
+    };
     let bar = ProgressBar::new(args.warmup + args.duration)
-        .with_style(ProgressStyle::with_template(
-            "{prefix:>6} [{bar:24}] {pos}/{len} s {wide_msg}",
-        )?)
+        .with_style(ProgressStyle::with_template(template)?)
         .with_prefix(rate.map_or(name.to_string(), |rate| format!("{name} at {rate}/s")))
         .with_finish(ProgressFinish::AndClear);
     bar.set_message("preparing");
@@ -254,7 +266,14 @@ fn load(
     let mut workload = Workload::new(name, brokers, &args.overrides)?;
     workload.rate = rate.or(workload.rate);
     let wanted = new_topic(&workload, brokers, args);
-    let created = topic::create_or_reuse(&mut client, &wanted)?;
+    let created = if args.overrides.no_write {
+        workload.partitions = client.topic(&wanted.name)?.partitions.len() as u32;
+        false
+    } else {
+        topic::create_or_reuse(&mut client, &wanted)?
+    };
+    let date = Some(format!("{:.0}", jiff::Timestamp::now()));
+    let cluster = Some(Cluster::describe(&mut client, args.bootstrap_server.clone()));
     let trial = Trial {
         workload: &workload,
         topic: &wanted.name,
@@ -272,7 +291,7 @@ fn load(
     {
         bar.suspend(|| tool::note(format_args!("warning: {} is left: {error}", wanted.name)));
     }
-    report
+    Ok(Report { date, cluster, topic_config: args.topic_config.clone(), ..report? })
 }
 
 fn new_topic(workload: &Workload, brokers: usize, args: &Args) -> NewTopic {

@@ -31,7 +31,8 @@ pub fn render(runs: &[Run]) -> Result<String> {
                 h1 { "corelane bench" }
                 p.note {
                     "Only acknowledged payload counts, at acks=all. "
-                    "Latency counts from when a request was meant to be sent."
+                    "Latency counts from when a request was meant to be sent. "
+                    "A ratio is a run's figure divided by that of the first run."
                 }
                 @for section in sections { (section) }
             }
@@ -51,9 +52,11 @@ fn section(name: Name, columns: &[Column<'_>]) -> Result<Markup> {
         h2 { (name) }
         @for column in columns {
             p {
-                (swatch(column)) ": " (column.report.workload) ". "
+                (swatch(column)) ": " (column.report.load().join(", ")) ". "
                 @if let Some(finding) = table::finding(column) { strong { (finding) "." } }
             }
+            @if let Some(origin) = column.report.origin() { p.note { (origin) } }
+            @if let Some(warning) = column.warning() { p.void { (warning) } }
             @for reason in &column.report.void { p.void { "Void: " (reason) } }
         }
         .results { (figures_table(columns)) .charts { @for figure in figures { (figure) } } }
@@ -65,9 +68,10 @@ fn swatch(column: &Column<'_>) -> Markup {
 }
 
 fn figures_table(columns: &[Column<'_>]) -> Markup {
+    let headings = table::cells(columns, swatch, |_, _| html! { (table::RATIO) });
     html! {
         table {
-            tr { td {} @for column in columns { th scope="col" { (swatch(column)) } } }
+            tr { td {} @for heading in headings { th scope="col" { (heading) } } }
             @for (title, cells) in table::rows(columns) {
                 tr { th scope="row" { (title) } @for cell in cells { td { (cell) } } }
             }
@@ -96,12 +100,14 @@ fn charts(columns: &[Column<'_>]) -> Vec<(&'static str, Chart)> {
         column.steps.iter().filter_map(point).collect()
     });
     let bound = columns.iter().rev().find_map(|column| Some(column.report.sweep?.p99_ms_max));
+    let throughput = if columns.iter().any(|column| column.report.mb_per_second > 0.0) {
+        over_time(("MB/s", Scale::Linear), |it| Some(it.acknowledged_bytes as f64 / 1e6))
+    } else {
+        over_time(("requests/s", Scale::Linear), |it| Some(it.requests as f64))
+    };
     vec![
         ("p99 at each rate of the sweep, and its bound", Chart { bound, ..sweep }),
-        (
-            "Throughput over time",
-            over_time(("MB/s", Scale::Linear), |it| Some(it.acknowledged_bytes as f64 / 1e6)),
-        ),
+        ("Throughput over time", throughput),
         ("p99 to the ack over time", over_time(MILLISECONDS, |it| Some(it.ack_ms.as_ref()?.p99))),
         ("Latency to the ack, by percentile", curve(|it| it.ack_latency.as_ref())),
         ("Latency end to end, by percentile", curve(|it| it.end_to_end_latency.as_ref())),

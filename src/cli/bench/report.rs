@@ -4,10 +4,13 @@ use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
 
 use super::clock::SECOND_NS;
+use super::cluster::Cluster;
 use super::recorder::{Percentiles, Recorder, Second};
+use super::replay::Totals;
 use super::sweep::Step;
 use super::usage::{Sample, Usage};
-use super::workload::Workload;
+use super::workload::{Workload, count};
+use crate::cli::tool::Pair;
 use crate::client::Topic;
 
 /// A consumer that ends the window further behind than this has not kept up.
@@ -23,16 +26,31 @@ pub struct Observations {
     pub is_overloaded: bool,
 }
 
-/// Rates count acknowledged payload only. MB and GB are powers of ten.
+impl Observations {
+    /// Takes an error as a fault of the run.
+    pub fn note<T>(&mut self, outcome: anyhow::Result<T>) -> Option<T> {
+        outcome.map_err(|error| self.faults.push(format!("{error:#}"))).ok()
+    }
+}
+
+/// Rates count acknowledged payload only, or a replay's batches. MB and GB are powers of ten.
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Report {
     pub label: Option<String>,
+    /// When the run began, in RFC 3339's form. Older saved runs have neither this nor the cluster.
+    pub date: Option<String>,
+    pub cluster: Option<Cluster>,
     pub workload: Workload,
     pub topic: String,
+    /// As given with `--topic-config`.
+    #[serde(default)]
+    pub topic_config: Vec<Pair>,
     pub brokers: usize,
     pub replication_factor: usize,
     pub warmup_seconds: u64,
     pub measured_seconds: u64,
+    /// How long a replay took.
+    pub elapsed_seconds: Option<f64>,
     /// Why the figures must not be used. Empty for a sound run.
     pub void: Vec<String>,
     /// It is void because the brokers or the consumer could not keep up.
@@ -70,12 +88,65 @@ impl Latency {
 }
 
 impl Report {
+    /// A report without figures.
+    fn blank(workload: &Workload, topic: &Topic, brokers: usize, seen: Observations) -> Self {
+        Self {
+            label: None,
+            date: None,
+            cluster: None,
+            workload: workload.clone(),
+            topic: topic.name.clone(),
+            topic_config: Vec::new(),
+            brokers,
+            replication_factor: topic.partitions[0].replicas.len(),
+            warmup_seconds: 0,
+            measured_seconds: 0,
+            elapsed_seconds: None,
+            void: seen.faults,
+            overloaded: seen.is_overloaded,
+            sweep: None,
+            requests_per_second: 0.0,
+            records_per_second: 0.0,
+            mb_per_second: 0.0,
+            ack_latency: None,
+            end_to_end_latency: None,
+            verified_records: seen.verified_records,
+            usage: None,
+            timeline: Vec::new(),
+            usage_timeline: seen.samples,
+        }
+    }
+
+    pub fn of_replay(
+        workload: &Workload,
+        topic: &Topic,
+        brokers: usize,
+        (totals, seconds): (Totals, f64),
+        observations: Observations,
+    ) -> Self {
+        let bytes_per_second = totals.bytes as f64 / seconds;
+        let mut report = Self {
+            measured_seconds: seconds as u64,
+            elapsed_seconds: Some(seconds),
+            requests_per_second: totals.fetches as f64 / seconds,
+            records_per_second: totals.records as f64 / seconds,
+            mb_per_second: bytes_per_second / 1e6,
+            usage: Usage::over(&observations.samples, bytes_per_second),
+            ..Self::blank(workload, topic, brokers, observations)
+        };
+        if !workload.writes_backlog {
+            let bytes = totals.bytes / u64::from(workload.consumers);
+            report.workload.backlog_mb = Some((bytes as f64 / 1e6).round() as u32);
+        }
+        report
+    }
+
     pub fn new(
         workload: &Workload,
         topic: &Topic,
         brokers: usize,
         recorder: Recorder,
-        Observations { samples, verified_records, faults, is_overloaded }: Observations,
+        observations: Observations,
     ) -> Self {
         let warmup_seconds = recorder.window_ns.start / SECOND_NS;
         let measured = recorder.timeline.get(warmup_seconds as usize..).unwrap_or_default();
@@ -83,34 +154,43 @@ impl Report {
             measured.iter().map(count).sum::<u64>() as f64 / measured.len().max(1) as f64
         };
         let bytes_per_second = rate(|second| second.acknowledged_bytes);
-        let window_samples = samples.get(warmup_seconds as usize..).unwrap_or_default();
+        let window_samples =
+            observations.samples.get(warmup_seconds as usize..).unwrap_or_default();
         let mut report = Self {
-            label: None,
-            workload: workload.clone(),
-            topic: topic.name.clone(),
-            brokers,
-            replication_factor: topic.partitions[0].replicas.len(),
             warmup_seconds,
             measured_seconds: measured.len() as u64,
-            void: faults,
-            overloaded: is_overloaded,
-            sweep: None,
             requests_per_second: rate(|second| second.requests),
             records_per_second: bytes_per_second / f64::from(workload.record_bytes),
             mb_per_second: bytes_per_second / 1e6,
             ack_latency: Latency::of(&recorder.ack.window),
             end_to_end_latency: Latency::of(&recorder.end_to_end.window)
                 .filter(|_| workload.has_consumer),
-            verified_records,
             usage: Usage::over(window_samples, bytes_per_second),
             timeline: recorder.timeline,
-            usage_timeline: samples,
+            ..Self::blank(workload, topic, brokers, observations)
         };
         if report.void.is_empty() {
             report.void.extend(report.shortfall());
             report.overloaded = !report.void.is_empty();
         }
         report
+    }
+
+    /// When it ran, and on what.
+    pub fn origin(&self) -> Option<String> {
+        Some(format!("{}, {}", self.date.as_ref()?, self.cluster.as_ref()?))
+    }
+
+    /// All that was asked of the brokers. Runs that differ in this cannot be compared fairly.
+    pub fn load(&self) -> Vec<String> {
+        let mut parts = self.workload.parts();
+        // Each sweep ends at a rate of its own.
+        let sweep = self.sweep.map(|step| format!("any rate with a p99 of {} ms", step.p99_ms_max));
+        parts.extend(sweep.or(self.workload.pace()));
+        parts.push(count(self.brokers as u32, "broker"));
+        parts.push(count(self.replication_factor as u32, "replica"));
+        parts.extend(self.topic_config.iter().map(|(key, value)| format!("{key}={value}")));
+        parts
     }
 
     /// End to end, or to the acknowledgement if nothing consumes.

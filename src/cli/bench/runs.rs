@@ -36,6 +36,24 @@ pub struct Column<'a> {
     pub report: &'a Report,
     /// A sweep's steps, by rate.
     pub steps: Vec<&'a Report>,
+    /// The label and report of the first run of this workload, unless this is that run.
+    pub base: Option<(&'a str, &'a Report)>,
+}
+
+impl Column<'_> {
+    /// Says how its load differs from the first run's, if it does.
+    pub fn warning(&self) -> Option<String> {
+        let (base_label, base) = self.base?;
+        let (own, theirs) = (self.report.load(), base.load());
+        let only = |label: &str, parts: &[String], others: &[String]| {
+            let parts: Vec<_> = parts.iter().filter(|it| !others.contains(it)).cloned().collect();
+            (!parts.is_empty()).then(|| format!("{label} has {}", parts.join(", ")))
+        };
+        let sides = [only(base_label, &theirs, &own), only(self.label, &own, &theirs)];
+        let sides: Vec<_> = sides.into_iter().flatten().collect();
+        let name = self.report.workload.name;
+        (!sides.is_empty()).then(|| format!("The loads of {name} differ: {}.", sides.join("; ")))
+    }
 }
 
 /// Each workload that any run has, with a column for each such run.
@@ -46,9 +64,13 @@ pub fn by_workload(runs: &[Run]) -> Vec<(Name, Vec<Column<'_>>)> {
             steps.sort_by_key(|report| report.workload.rate);
             let report = sweep::best(&steps).or(steps.first().copied())?;
             steps.retain(|report| report.sweep.is_some());
-            Some(Column { run, label, report, steps })
+            Some(Column { run, label, report, steps, base: None })
         });
-        (name, columns.collect::<Vec<_>>())
+        let mut columns: Vec<_> = columns.collect();
+        if let [first, later @ ..] = &mut columns[..] {
+            later.iter_mut().for_each(|column| column.base = Some((first.label, first.report)));
+        }
+        (name, columns)
     };
     let all = Name::value_variants().iter().copied().map(columns_of);
     all.filter(|(_, columns)| !columns.is_empty()).collect()

@@ -5,15 +5,18 @@ use indicatif::HumanCount;
 use super::report::{Latency, Report};
 use super::runs::{Column, Run, by_workload};
 use super::usage::BrokerUsage;
+use super::workload::Name;
 
 const CELL_WIDTH: usize = 12;
+pub const RATIO: &str = "ratio";
 
 type Row = (&'static str, fn(&Report) -> Option<f64>);
 
 const ROWS: &[Row] = &[
     ("requests/s", |r| Some(r.requests_per_second)),
-    ("records/s", |r| Some(r.records_per_second)),
-    ("MB/s", |r| Some(r.mb_per_second)),
+    ("records/s", |r| moves_records(r).then_some(r.records_per_second)),
+    ("MB/s", |r| moves_records(r).then_some(r.mb_per_second)),
+    ("seconds", |r| r.elapsed_seconds),
     ("to the ack, p50 ms", |r| Some(ack(r)?.ms.p50)),
     ("to the ack, p99 ms", |r| Some(ack(r)?.ms.p99)),
     ("to the ack, p99.9 ms", |r| Some(ack(r)?.ms.p999)),
@@ -32,6 +35,10 @@ const ROWS: &[Row] = &[
     ("records checked", |r| Some(r.verified_records? as f64)),
 ];
 
+fn moves_records(report: &Report) -> bool {
+    !matches!(report.workload.name, Name::Lookups | Name::Commits)
+}
+
 fn ack(report: &Report) -> Option<&Latency> {
     report.ack_latency.as_ref()
 }
@@ -44,19 +51,37 @@ fn brokers(report: &Report) -> Option<&BrokerUsage> {
     report.usage.as_ref()?.brokers.as_ref()
 }
 
+/// A cell for each column, followed by one for its ratio if it has a base.
+pub fn cells<T>(
+    columns: &[Column<'_>],
+    own: impl Fn(&Column<'_>) -> T,
+    ratio: impl Fn(&Report, &Report) -> T,
+) -> Vec<T> {
+    let both = |column: &Column<'_>| {
+        [own(column)].into_iter().chain(column.base.map(|(_, base)| ratio(column.report, base)))
+    };
+    columns.iter().flat_map(both).collect()
+}
+
 /// Each row's title and cells. A row that no column has a figure for is left out.
 pub fn rows(columns: &[Column<'_>]) -> Vec<(&'static str, Vec<String>)> {
-    let cells = |cell: &dyn Fn(&Report) -> String| -> Vec<_> {
-        columns.iter().map(|column| cell(column.report)).collect()
+    let words = |cell: &dyn Fn(&Report) -> String| {
+        cells(columns, |column| cell(column.report), |_, _| String::new())
     };
     let size = |report: &Report| format!("{}/{}", report.brokers, report.replication_factor);
-    let mut rows = vec![("brokers/replicas", cells(&size))];
+    let mut rows = vec![("brokers/replicas", words(&size))];
     for (title, figure) in ROWS {
-        if columns.iter().any(|column| figure(column.report).is_some()) {
-            rows.push((title, cells(&|report| figure(report).map_or("-".to_owned(), number))));
+        let ratio = |report: &Report, base: &Report| {
+            let are_sound = report.void.is_empty() && base.void.is_empty();
+            Some(figure(report)? / figure(base)?).filter(|ratio| are_sound && ratio.is_finite())
+        };
+        let figures = cells(columns, |column| figure(column.report), ratio);
+        if figures.iter().any(Option::is_some) {
+            let texts = figures.into_iter().map(|figure| figure.map_or("-".to_owned(), number));
+            rows.push((title, texts.collect()));
         }
     }
-    rows.push(("result", cells(&|report| result(report).to_owned())));
+    rows.push(("result", words(&|report| result(report).to_owned())));
     rows
 }
 
@@ -82,18 +107,26 @@ pub fn finding(column: &Column<'_>) -> Option<String> {
 pub fn render(runs: &[Run]) -> String {
     let columns: Vec<_> = by_workload(runs).into_iter().flat_map(|(_, columns)| columns).collect();
     let label = |column: &Column<'_>| column.label.escape_debug().to_string();
-    let names = columns.iter().map(|column| column.report.workload.name.to_string());
+    let names = cells(&columns, |it| it.report.workload.name.to_string(), |_, _| String::new());
     let mut table = line("", names);
     if runs.len() > 1 {
-        let cut = |column| label(column).chars().take(CELL_WIDTH - 1).collect();
-        table += &line("run", columns.iter().map(cut));
+        let cut = |column: &Column<'_>| label(column).chars().take(CELL_WIDTH - 1).collect();
+        table += &line("run", cells(&columns, cut, |_, _| RATIO.to_owned()));
     }
     table.extend(rows(&columns).into_iter().map(|(title, cells)| line(title, cells)));
     for (column, finding) in columns.iter().filter_map(|it| Some((it, finding(it)?))) {
         let title = format!("\n{}, {}:\n", column.report.workload.name, label(column));
         table += &(title + &steps(&column.steps) + &finding + ".\n");
     }
-    table
+    let origin = |run: &Run| Some(format!("{}: {}", run.label, run.reports.first()?.origin()?));
+    let notes = runs.iter().filter_map(origin).chain(columns.iter().filter_map(Column::warning));
+    let notes: String = notes.map(|note| printable(&note) + "\n").collect();
+    if notes.is_empty() { table } else { format!("{table}\n{notes}") }
+}
+
+/// Labels, and what a broker says of itself, must not steer the terminal.
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
 }
 
 fn steps(steps: &[&Report]) -> String {

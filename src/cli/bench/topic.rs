@@ -51,8 +51,8 @@ pub fn create_or_reuse(client: &mut Client, wanted: &NewTopic) -> Result<bool> {
     Ok(false)
 }
 
-/// Waits until every replica works. Returns the topic and where each partition's log ends.
-pub fn await_ready(client: &mut Client, name: &str) -> Result<(Topic, Vec<i64>)> {
+/// Waits until every replica works.
+pub fn await_ready(client: &mut Client, name: &str) -> Result<Topic> {
     // Metadata shows a new partition in sync before its replicas exist. A write proves that they do.
     let partitions = await_full_isrs(client, name)?.partitions;
     let settings =
@@ -64,7 +64,11 @@ pub fn await_ready(client: &mut Client, name: &str) -> Result<(Topic, Vec<i64>)>
         producer.push_to(partition.index, record);
     }
     producer.flush()?;
-    await_full_isrs(client, name)?;
+    await_full_isrs(client, name)
+}
+
+/// The offset at one end of each partition's log.
+pub fn offsets(client: &mut Client, name: &str, end: LogEnd) -> Result<Vec<i64>> {
     Ok(Backoff::new(READY_PATIENCE).retry(|| {
         let topic = client.topic(name)?;
         topic
@@ -73,14 +77,14 @@ pub fn await_ready(client: &mut Client, name: &str) -> Result<(Topic, Vec<i64>)>
             .try_for_each(|partition| topic.leader(partition.index).map(drop))?;
         let mut ends = Vec::new();
         for (leader, led) in topic.by_leader() {
-            ends.extend(client.topic_admin().offsets(&topic, leader, &led, LogEnd::Latest)?);
+            ends.extend(client.topic_admin().offsets(&topic, leader, &led, end)?);
         }
         ends.sort_unstable();
-        Ok((topic, ends.into_iter().map(|(_, offset)| offset).collect()))
+        Ok(ends.into_iter().map(|(_, offset)| offset).collect())
     })?)
 }
 
-fn await_full_isrs(client: &mut Client, name: &str) -> Result<Topic> {
+pub fn await_full_isrs(client: &mut Client, name: &str) -> Result<Topic> {
     let mut backoff = Backoff::new(READY_PATIENCE);
     loop {
         interrupt::check()?;

@@ -4,21 +4,23 @@ use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use indicatif::{HumanBytes, HumanCount, ProgressBar};
 
 use super::clock::{Clock, SECOND_NS};
 use super::generator::{Generator, Progress};
 use super::payload::Payloads;
+use super::replay::Replay;
 use super::report::{Observations, Report};
-use super::topic;
+use super::sender::Overload;
 use super::usage::Sample;
-use super::workload::Workload;
-use super::writer::Overload;
+use super::workload::{Name, Workload};
+use super::{timestamps, topic};
 use crate::cli::tool;
-use crate::client::Client;
+use crate::client::admin::LogEnd;
+use crate::client::{Client, Topic};
 
 /// A longer wait for a wide topic keeps the brokers' cost of answering negligible.
 const ISR_WATCH_PERIOD: Duration = Duration::from_millis(250);
@@ -38,28 +40,95 @@ pub struct Trial<'a> {
 impl Trial<'_> {
     /// An error is a failure to start. What goes wrong later voids the report instead.
     pub fn run(&self, client: &mut Client) -> Result<Report> {
-        let Self { workload, window, .. } = self;
-        let (topic, offsets) = topic::await_ready(client, self.topic)?;
+        let workload = self.workload;
+        if workload.name == Name::Lookups {
+            timestamps::write_backlog(client, self.topic, workload)?;
+        }
+        let topic = if workload.writes_in_run() {
+            topic::await_ready(client, self.topic)?
+        } else {
+            topic::await_full_isrs(client, self.topic)?
+        };
+        let ends = topic::offsets(client, self.topic, LogEnd::Latest)?;
+        let Workload { record_bytes, records_per_batch, .. } = *workload;
         let payloads =
-            Payloads::new(workload.record_bytes, workload.records_per_batch, tool::now_ms());
+            Payloads::new(record_bytes, records_per_batch, workload.codec(), tool::now_ms());
+        if workload.name == Name::Replay {
+            self.replay(client, (&topic, &ends), &payloads)
+        } else {
+            self.send(client, (&topic, &ends), &payloads)
+        }
+    }
+
+    /// Writes the backlog if there is to be one, times one read of the topic, and then checks it.
+    fn replay(
+        &self,
+        client: &mut Client,
+        start @ (topic, _): (&Topic, &[i64]),
+        payloads: &Payloads,
+    ) -> Result<Report> {
+        let (workload, progress) = (self.workload, Progress::default());
+        self.generator_core.map(core_affinity::set_for_current);
+        let mut generator = None;
+        if workload.writes_in_run() {
+            self.bar.set_message("writing the backlog");
+            let endless = 0..u64::MAX;
+            let writing = Generator::connect(client, workload, start, payloads, endless, &progress);
+            generator.insert(writing?).send()?;
+        }
+        let starts = topic::offsets(client, self.topic, LogEnd::Earliest)?;
+        let ends = topic::offsets(client, self.topic, LogEnd::Latest)?;
+        ensure!(starts != ends, "topic {} is empty: leave out --no-write", self.topic);
+        let offsets: Vec<_> = starts.into_iter().zip(ends).map(|(from, to)| from..to).collect();
+        let brokers = client.running_brokers().len();
+
+        self.bar.set_message("reading");
+        let replay = Replay::connect(client, topic, &offsets, workload.consumers)?;
+        let mut observations = Observations::default();
+        observations.samples.push(Sample::take(0.0, self.broker_pids)?);
+        let started = Instant::now();
+        let totals = replay.run(false);
+        let seconds = started.elapsed().as_secs_f64();
+        observations.samples.push(Sample::take(seconds, self.broker_pids)?);
+
+        if self.verify && totals.is_ok() {
+            self.bar.set_message("checking");
+            let checked = match &mut generator {
+                Some(generator) => generator.read_back(),
+                None => Replay::connect(client, topic, &offsets, 1)
+                    .and_then(|replay| Ok(replay.run(true)?.records)),
+            };
+            observations.verified_records = observations.note(checked);
+        }
+        let totals = observations.note(totals).unwrap_or_default();
+        Ok(Report::of_replay(workload, topic, brokers, (totals, seconds), observations))
+    }
+
+    /// Sends requests for the length of the window.
+    fn send(
+        &self,
+        client: &mut Client,
+        start @ (topic, _): (&Topic, &[i64]),
+        payloads: &Payloads,
+    ) -> Result<Report> {
+        let Self { workload, window, .. } = self;
         let window_ns = window.start * SECOND_NS..window.end * SECOND_NS;
         let brokers = client.running_brokers().len();
         let progress = Progress::default();
-        let start = (&topic, &offsets[..]);
         let mut generator =
-            Generator::connect(client, workload, start, &payloads, window_ns, &progress)?;
+            Generator::connect(client, workload, start, payloads, window_ns, &progress)?;
         let clock = generator.state.clock;
 
         // The observers learn that the generator has finished when it drops their senders.
         let ((writing, written), (running, finished)) = (mpsc::channel(), mpsc::channel());
         let (checked, samples, isr_problem) = thread::scope(|scope| {
-            let generator = &mut generator;
+            let (generator, client) = (&mut generator, &mut *client);
             let generating = scope.spawn(move || {
                 let _running = running;
                 self.generator_core.map(core_affinity::set_for_current);
-                generator.write()?;
+                generator.send()?;
                 drop(writing);
-                self.verify.then(|| generator.read_back()).transpose()
+                (self.verify && workload.writes_in_run()).then(|| generator.read_back()).transpose()
             });
             let watching = scope.spawn(move || self.watch_replicas(client, clock, &written));
             let samples = self.observe(clock, &progress, &finished);
@@ -68,12 +137,16 @@ impl Trial<'_> {
         });
 
         let is_overloaded = checked.as_ref().is_err_and(|error| error.is::<Overload>());
-        let mut faults: Vec<_> = isr_problem.into_iter().collect();
-        let mut note = |error: anyhow::Error| faults.push(format!("{error:#}"));
-        let verified_records = checked.map_err(&mut note).ok().flatten();
-        let samples = samples.map_err(&mut note).unwrap_or_default();
-        let observations = Observations { samples, verified_records, faults, is_overloaded };
-        Ok(Report::new(workload, &topic, brokers, generator.state.recorder, observations))
+        let faults = isr_problem.into_iter().collect();
+        let mut observations = Observations { faults, is_overloaded, ..Observations::default() };
+        observations.verified_records = observations.note(checked).flatten();
+        observations.samples = observations.note(samples).unwrap_or_default();
+        let finished = generator.finish(client);
+        // After a fault, the commits that were in flight may be missing.
+        if observations.faults.is_empty() {
+            observations.note(finished);
+        }
+        Ok(Report::new(workload, topic, brokers, generator.state.recorder, observations))
     }
 
     /// Samples usage on each second, and shows progress until the generator has finished.

@@ -2,7 +2,7 @@
 //!
 //! It keeps no list of batches. Each producer's sequence numbers must arrive without a gap, and a
 //! sum of hashes over (offset, stamp) must come out the same for acknowledgements and for reads,
-//! which may happen in either order.
+//! which may happen in either order. Of batches without a stamp, only the offsets are compared.
 
 use anyhow::{Context, Result, ensure};
 
@@ -22,12 +22,12 @@ struct BatchDigest {
 }
 
 impl BatchDigest {
-    fn add(&mut self, offset: i64, stamp: Stamp) {
+    fn add(&mut self, offset: i64, stamp: Option<Stamp>) {
         let mix = |value: u64| {
             let wide = u128::from(value ^ 0x2545_f491_4f6c_dd1d) * 0x9e37_79b9_7f4a_7c15;
             (wide >> 64) as u64 ^ wide as u64
         };
-        let bits = stamp.pack();
+        let bits = stamp.map_or(0, Stamp::pack);
         let hash = mix(mix(mix(offset as u64) ^ bits as u64) ^ (bits >> 64) as u64);
         self.digest = self.digest.wrapping_add(hash);
         self.batches += 1;
@@ -46,19 +46,25 @@ struct PartitionState {
 pub struct Verifier {
     partitions: Vec<PartitionState>,
     records_per_batch: i64,
+    has_stamps: bool,
     /// Batches acknowledged less batches read. The reader may be ahead.
     unread: i64,
 }
 
 impl Verifier {
-    pub fn new(start_offsets: &[i64], producers: u32, records_per_batch: u32) -> Self {
+    pub fn new(
+        start_offsets: &[i64],
+        producers: u32,
+        records_per_batch: u32,
+        has_stamps: bool,
+    ) -> Self {
         let state = |&next_offset| PartitionState {
             producers: vec![Sequences::default(); producers as usize],
             next_offset,
             ..PartitionState::default()
         };
         let partitions = start_offsets.iter().map(state).collect();
-        Self { partitions, records_per_batch: records_per_batch.into(), unread: 0 }
+        Self { partitions, records_per_batch: records_per_batch.into(), has_stamps, unread: 0 }
     }
 
     pub fn stamp(&mut self, partition: i32, producer: u32, sent_ns: u64) -> Stamp {
@@ -74,27 +80,31 @@ impl Verifier {
         sent_ns: u64,
         offset: i64,
     ) -> Result<()> {
+        let has_stamps = self.has_stamps;
         let state = self.state(partition)?;
         let sequence = &mut state.producers[producer as usize].acknowledged;
-        state.acknowledged.add(offset, Stamp { producer, sequence: *sequence, sent_ns });
+        let stamp = Stamp { producer, sequence: *sequence, sent_ns };
+        state.acknowledged.add(offset, has_stamps.then_some(stamp));
         *sequence += 1;
         self.unread += 1;
         Ok(())
     }
 
-    pub fn read(&mut self, partition: i32, offset: i64, stamp: Stamp) -> Result<()> {
+    pub fn read(&mut self, partition: i32, offset: i64, stamp: Option<Stamp>) -> Result<()> {
         let records = self.records_per_batch;
         let state = self.state(partition)?;
         let expected = state.next_offset;
         ensure!(offset == expected, "partition {partition} served offset {offset} for {expected}");
-        let sequences = state.producers.get_mut(stamp.producer as usize);
-        let sequences =
+        if let Some(stamp) = stamp {
+            let sequences = state.producers.get_mut(stamp.producer as usize);
+            let sequences =
             sequences.filter(|known| known.read == stamp.sequence).with_context(|| {
                 format!(
                     "partition {partition} lost, repeated or reordered a batch at offset {offset}"
                 )
             })?;
-        sequences.read += 1;
+            sequences.read += 1;
+        }
         state.read.add(offset, stamp);
         state.next_offset += records;
         self.unread -= 1;
@@ -142,13 +152,13 @@ mod tests {
 
     /// Producer 0 writes twice and producer 1 once; then those batches are read in `order`.
     fn read_back(order: &[usize]) -> Result<u64> {
-        let mut verifier = Verifier::new(&[100], 2, 10);
+        let mut verifier = Verifier::new(&[100], 2, 10, true);
         let stamps = [0, 0, 1].map(|producer| verifier.stamp(0, producer, 7));
         for (stamp, offset) in stamps.iter().zip([100, 110, 120]) {
             verifier.acknowledge(0, stamp.producer, stamp.sent_ns, offset)?;
         }
         for &which in order {
-            verifier.read(0, verifier.next_offset(0), stamps[which])?;
+            verifier.read(0, verifier.next_offset(0), Some(stamps[which]))?;
         }
         verifier.finish()
     }
