@@ -384,7 +384,7 @@ impl Cluster {
 
     /// Sends a consumer's fetch that waits at offset `from`. The answer is the high watermark.
     pub fn fetch(&mut self, id: NodeId, from: Offset) -> Answer {
-        let request = fetch_request(self.id(), self.partition().leader_epoch, from, TIMEOUT);
+        let request = fetch_request(&[(self.id(), self.partition().leader_epoch, from)], TIMEOUT);
         let tcp = self.tcp.clone();
         let answer = self.clients.spawn(async move {
             let mut client = Client::connect(&tcp, id).await.unwrap();
@@ -404,7 +404,8 @@ impl Cluster {
             Acks::Leader => 1,
             Acks::All => -1,
         };
-        let (request, tcp) = (produce_request(self.id(), batch, code, TIMEOUT), self.tcp.clone());
+        let (request, tcp) =
+            (produce_request(&[(self.id(), batch)], code, TIMEOUT), self.tcp.clone());
         self.clients.spawn(async move {
             let lost = ResponseError::NetworkException;
             let mut client = Client::connect(&tcp, id).await.ok_or(lost)?;

@@ -12,9 +12,11 @@ use std::time::Duration;
 use bytes::{Buf, Bytes, BytesMut};
 use corelane::ids::{LeaderEpoch, NodeId, Offset, PartitionId};
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::{
-    ApiKey, FetchRequest, ProduceRequest, RequestHeader, ResponseHeader,
+    ApiKey, FetchRequest, ListOffsetsRequest, ProduceRequest, RequestHeader, ResponseHeader,
+    TopicName,
 };
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request};
 
@@ -158,36 +160,54 @@ impl Client {
     }
 }
 
+/// The `batches` of one topic must be next to each other.
 pub fn produce_request(
-    id: PartitionId,
-    batch: Bytes,
+    batches: &[(PartitionId, Bytes)],
     acks: i16,
     timeout: Duration,
 ) -> ProduceRequest {
-    let partition = PartitionProduceData::default().with_index(id.index).with_records(Some(batch));
-    let topic =
-        TopicProduceData::default().with_topic_id(id.topic.0).with_partition_data(vec![partition]);
+    let topics = batches.chunk_by(|a, b| a.0.topic == b.0.topic).map(|batches| {
+        let partitions = batches.iter().map(|(id, batch)| {
+            PartitionProduceData::default().with_index(id.index).with_records(Some(batch.clone()))
+        });
+        TopicProduceData::default()
+            .with_topic_id(batches[0].0.topic.0)
+            .with_partition_data(partitions.collect())
+    });
     ProduceRequest::default()
         .with_acks(acks)
         .with_timeout_ms(timeout.as_millis() as i32)
-        .with_topic_data(vec![topic])
+        .with_topic_data(topics.collect())
 }
 
-/// A fetch outside any session that only the leader of `leader_epoch` serves.
+/// A fetch outside any session. Only the leader of each partition's epoch serves it.
 pub fn fetch_request(
-    id: PartitionId,
-    leader_epoch: LeaderEpoch,
-    from: Offset,
+    positions: &[(PartitionId, LeaderEpoch, Offset)],
     max_wait: Duration,
 ) -> FetchRequest {
-    let partition = FetchPartition::default()
-        .with_partition(id.index)
-        .with_current_leader_epoch(leader_epoch.0)
-        .with_fetch_offset(from)
-        .with_partition_max_bytes(1 << 20);
-    let topic = FetchTopic::default().with_topic_id(id.topic.0).with_partitions(vec![partition]);
+    let topics = positions.chunk_by(|a, b| a.0.topic == b.0.topic).map(|positions| {
+        let partitions = positions.iter().map(|&(id, leader_epoch, from)| {
+            FetchPartition::default()
+                .with_partition(id.index)
+                .with_current_leader_epoch(leader_epoch.0)
+                .with_fetch_offset(from)
+                .with_partition_max_bytes(1 << 20)
+        });
+        FetchTopic::default()
+            .with_topic_id(positions[0].0.topic.0)
+            .with_partitions(partitions.collect())
+    });
     FetchRequest::default()
         .with_max_wait_ms(max_wait.as_millis() as i32)
         .with_min_bytes(1)
-        .with_topics(vec![topic])
+        .with_topics(topics.collect())
+}
+
+pub fn list_offsets_request(topic: &str, index: i32, timestamp: i64) -> ListOffsetsRequest {
+    let partition =
+        ListOffsetsPartition::default().with_partition_index(index).with_timestamp(timestamp);
+    let topic = ListOffsetsTopic::default()
+        .with_name(TopicName(topic.to_owned().into()))
+        .with_partitions(vec![partition]);
+    ListOffsetsRequest::default().with_replica_id((-1).into()).with_topics(vec![topic])
 }

@@ -14,7 +14,9 @@ mod socket;
 
 pub use batches::{batch, filler, keyed, pairs, values};
 pub use broker::{ControlThread, Shard, endpoint, start_shards};
-pub use client::{CLIENTS, CONNECT_TIMEOUT, Client, Reply, fetch_request, produce_request};
+pub use client::{
+    CLIENTS, CONNECT_TIMEOUT, Client, Reply, fetch_request, list_offsets_request, produce_request,
+};
 pub use clock::{Alarm, Clock};
 pub use disk::MemoryDisk;
 pub use executor::{Executor, Task};

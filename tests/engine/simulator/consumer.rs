@@ -6,14 +6,13 @@ use std::time::Duration;
 use corelane::ids::{LeaderEpoch, NodeId, Offset, PartitionId};
 use kafka_protocol::ResponseError;
 use kafka_protocol::error::ParseResponseErrorCode;
+use kafka_protocol::messages::FetchResponse;
 use kafka_protocol::messages::fetch_response::PartitionData;
-use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
-use kafka_protocol::messages::{FetchResponse, ListOffsetsRequest, TopicName};
 
 use super::counts::Event;
 use super::history::State;
 use super::world::World;
-use crate::sim::{Client, ensure, fetch_request};
+use crate::sim::{Client, ensure, fetch_request, list_offsets_request};
 
 /// How long a reply may take beyond the time that its fetch asks to wait.
 const REQUEST_TIMEOUT: Duration = Duration::from_millis(500);
@@ -22,24 +21,30 @@ const ENDLESS_WAIT: Duration = Duration::from_secs(600);
 const EARLIEST: i64 = -2;
 
 #[derive(Clone, Copy, Default)]
-struct Position {
-    offset: Offset,
+pub struct Position {
+    pub offset: Offset,
     /// The epoch of the last record that was read.
     epoch: Option<LeaderEpoch>,
     /// The epoch of the leader that served it. A client never goes back to an older leader.
     leader_epoch: LeaderEpoch,
 }
 
-/// What a fetch asked of whom.
-#[derive(Clone, Copy)]
-struct Fetch {
-    id: PartitionId,
-    node: NodeId,
-    leader_epoch: LeaderEpoch,
-    from: Position,
+impl Position {
+    pub fn at(offset: Offset) -> Self {
+        Self { offset, ..Self::default() }
+    }
 }
 
-enum Fetched {
+/// What a fetch asked of whom.
+#[derive(Clone, Copy)]
+pub struct Fetch {
+    pub id: PartitionId,
+    pub node: NodeId,
+    pub leader_epoch: LeaderEpoch,
+    pub from: Position,
+}
+
+pub enum Fetched {
     Records {
         next: Position,
         high_watermark: Offset,
@@ -98,7 +103,7 @@ impl Consumer {
             let is_endless = faults_are_over && self.end == Some(self.position.offset);
             let wait = if is_endless { ENDLESS_WAIT } else { world.millis(0..400) };
             let fetch = Fetch { id, node, leader_epoch, from: self.position };
-            let mut request = fetch_request(id, leader_epoch, fetch.from.offset, wait);
+            let mut request = fetch_request(&[(id, leader_epoch, fetch.from.offset)], wait);
             (request.session_id, request.session_epoch) = session;
             let partition = &mut request.topics[0].partitions[0];
             partition.last_fetched_epoch = fetch.from.epoch.map_or(-1, |epoch| epoch.0);
@@ -132,7 +137,7 @@ impl Consumer {
                 Fetched::Diverged => self.position = Position::default(),
                 Fetched::OutOfRange => {
                     let offset = self.ask_for_start(&mut client).await?;
-                    self.position = Position { offset, ..Position::default() };
+                    self.position = Position::at(offset);
                 }
                 Fetched::Refused => return None,
             }
@@ -145,20 +150,25 @@ impl Consumer {
     }
 
     async fn ask_for_start(&self, client: &mut Client) -> Option<Offset> {
-        let name = self.world.image().topics.get(&self.id.topic)?.name.to_string();
-        let partition = ListOffsetsPartition::default()
-            .with_partition_index(self.id.index)
-            .with_timestamp(EARLIEST);
-        let topic = ListOffsetsTopic::default()
-            .with_name(TopicName(name.into()))
-            .with_partitions(vec![partition]);
-        let request =
-            ListOffsetsRequest::default().with_replica_id((-1).into()).with_topics(vec![topic]);
+        let name = self.world.image().topics.get(&self.id.topic)?.name.clone();
+        let request = list_offsets_request(&name, self.id.index, EARLIEST);
         let response = client.call(&request, 4 * REQUEST_TIMEOUT, |response| response).await?;
         let answer = &response.topics[0].partitions[0];
         // The broker may still know an earlier topic by this name.
         (answer.error_code == 0).then(|| answer.offset.min(self.world.history(self.id).start))
     }
+}
+
+/// Only damage, or a broker that is not the leader that the client meant, may fail a read.
+pub fn check_read_refusal(world: &World, node: NodeId, error: ResponseError) {
+    use ResponseError::*;
+    let has_cause = match error {
+        NotLeaderOrFollower | FencedLeaderEpoch | UnknownLeaderEpoch | OffsetNotAvailable => true,
+        UnknownTopicId | UnknownTopicOrPartition => true,
+        KafkaStorageError => world.may_be_damaged(node),
+        _ => false,
+    };
+    ensure!(has_cause, "an error has a cause", "node {node} refuses a read with {error:?}");
 }
 
 impl Fetch {
@@ -170,7 +180,7 @@ impl Fetch {
         }
     }
 
-    fn check_partition(self, world: &World, answer: &PartitionData) -> Fetched {
+    pub fn check_partition(self, world: &World, answer: &PartitionData) -> Fetched {
         let (Self { node, leader_epoch, from, .. }, history) = (self, world.history(self.id));
         let (state, high_watermark) = (history.state(node), answer.high_watermark);
         let must_agree = history.loss_excused_before.is_none()
@@ -196,9 +206,7 @@ impl Fetch {
                 Fetched::OutOfRange
             }
             Some(error) => {
-                let has_cause =
-                    error != ResponseError::KafkaStorageError || world.may_be_damaged(node);
-                ensure!(has_cause, "a log can be read", "{} on node {node}", history.name);
+                check_read_refusal(world, node, error);
                 Fetched::Refused
             }
             None if answer.diverging_epoch.epoch >= 0 => {
@@ -207,6 +215,12 @@ impl Fetch {
             }
             None if history.has_skipped => Fetched::Refused,
             None => {
+                ensure!(
+                    !must_agree || high_watermark <= history.committed_end().max(state.start),
+                    "only committed records are read",
+                    "{} on node {node} shows a high watermark of {high_watermark}",
+                    history.name
+                );
                 let records = answer.records.as_slice();
                 let (offset, epochs) = history.check_read((node, must_agree), from.offset, records);
                 world.counts.borrow_mut().add(Event::BatchesRead, epochs.len());

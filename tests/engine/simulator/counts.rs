@@ -22,9 +22,19 @@ kinds!(Event {
     AcksAll,
     AcksLeader,
     RetriesRecognised,
+    /// Acknowledged batches that expand too far to be validated on the shard's own thread.
+    HugeBatches,
     BatchesRead,
+    /// Produce replies that acknowledge batches of several partitions.
+    MultiPartitionProduces,
+    /// Fetch replies with records of several partitions.
+    MultiPartitionFetches,
+    LookupsByTime,
+    CrossShardCalls,
     GroupJoins,
     OffsetsCommitted,
+    /// Those that were sent while an earlier one of their connection was unanswered.
+    OffsetsPipelined,
     /// Offsets that a coordinator served from what it had loaded, as after a failover.
     OffsetsReloaded,
     Elections,
@@ -63,6 +73,10 @@ kinds!(Event {
     WaitsForMemory,
     /// Changes to a disk that a power loss could tear or drop.
     UnsyncedAtPowerLoss,
+    /// Partitions that last to the end of a run, with no loss excused.
+    PartitionsKept,
+    /// The others that last to the end.
+    PartitionsExcused,
 });
 
 kinds!(Fault {
@@ -124,6 +138,10 @@ impl Counts {
         self.events[event as usize] += count as u64;
     }
 
+    pub fn of(&self, event: Event) -> u64 {
+        self.events[event as usize]
+    }
+
     pub fn add_fault(&mut self, fault: Fault, during: Option<Activity>) {
         self.faults[fault as usize] += 1;
         if let Some(activity) = during {
@@ -160,7 +178,7 @@ impl Counts {
 impl fmt::Display for Counts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (event, count) in Event::ALL.iter().zip(self.events) {
-            writeln!(f, "{:20}{count:>12}", format!("{event:?}"))?;
+            writeln!(f, "{:24}{count:>12}", format!("{event:?}"))?;
         }
         write!(f, "\n{:20}{:>12}", "Fault", "In all")?;
         Activity::ALL.iter().try_for_each(|during| write!(f, "{:>12}", format!("{during:?}")))?;

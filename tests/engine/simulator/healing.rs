@@ -11,6 +11,7 @@ use futures_util::future::join_all;
 use tokio::sync::Barrier;
 
 use super::admin::setting;
+use super::counts::Event;
 use super::ensure;
 use super::host::Host;
 use super::simulation::Simulation;
@@ -44,6 +45,14 @@ impl Simulation {
         self.run_while(|_| (!queues.is_done()).then(|| "a disk queue has lost a place".into()));
         // Those reads may have found damage.
         self.run_while(|it| it.unhealed().or_else(|| it.held_memory()));
+        for id in self.partitions() {
+            let is_kept = self.world.history(id).loss_excused_before.is_none();
+            self.world.count(if is_kept {
+                Event::PartitionsKept
+            } else {
+                Event::PartitionsExcused
+            });
+        }
     }
 
     fn unfinished_client(&self) -> Option<String> {

@@ -3,9 +3,7 @@
 //! A leader epoch and an offset name one record for ever, so a replica's table of epochs says
 //! what it claims to hold. The checks here compare those claims; `reads` compares the bytes.
 
-use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::ControlFlow;
 use std::rc::Rc;
 
 use bytes::Bytes;
@@ -14,41 +12,15 @@ use corelane::log::{Epochs, Log};
 use corelane::metadata::{Partition, Topic, topic_names};
 use corelane::replication::Replica;
 use corelane::wire::batch::BatchHeader;
-use corelane::wire::records::for_each_record;
 
 use super::ensure;
-use super::producer::Acks;
+use super::produced::{Acks, Batch};
 
 /// The leader stamps the bytes of a batch that come before this position.
 pub const PRODUCED_FROM: usize = 16;
 
 /// Each batch's sequence and offset.
 type Batches = Vec<(i32, Offset)>;
-
-/// A batch as its producer made it.
-pub struct Batch {
-    pub bytes: Bytes,
-    /// The key and the value of each record.
-    pub records: Vec<(Vec<u8>, Option<Vec<u8>>)>,
-    /// An idempotent producer's id, and the first sequence number.
-    pub numbering: Option<(i64, i32)>,
-    /// How often a leader has appended it.
-    pub appends: Cell<u32>,
-}
-
-impl Batch {
-    fn parse(bytes: Bytes) -> Self {
-        let (header, mut records) = (BatchHeader::peek(&bytes).unwrap(), Vec::new());
-        let numbering = (header.producer_id(), header.base_sequence());
-        for_each_record(&bytes, |record| {
-            records.push((record.key.unwrap().to_vec(), record.value.map(<[u8]>::to_vec)));
-            ControlFlow::Continue(())
-        })
-        .unwrap();
-        let numbering = Some(numbering).filter(|&(producer, _)| producer >= 0);
-        Self { bytes, records, numbering, appends: Cell::new(0) }
-    }
-}
 
 /// A batch as a leader appended it.
 #[derive(Clone)]
@@ -129,6 +101,8 @@ pub struct History {
     pub behind: BTreeSet<NodeId>,
     /// The producers' batches, by their bytes from [`PRODUCED_FROM`] on.
     produced: BTreeMap<Bytes, Rc<Batch>>,
+    /// By connection, the serial number of the last of its batches that was appended.
+    last_appended: BTreeMap<i64, i64>,
     allows_unclean: bool,
     /// The node and process that led in each epoch.
     leaders: BTreeMap<LeaderEpoch, (NodeId, u64)>,
@@ -167,6 +141,7 @@ impl History {
             has_skipped: false,
             behind: BTreeSet::new(),
             produced: BTreeMap::new(),
+            last_appended: BTreeMap::new(),
             allows_unclean: false,
             leaders: BTreeMap::new(),
             producers: BTreeMap::new(),
@@ -316,6 +291,13 @@ impl History {
             "no record is duplicated or reordered",
             "{name} at {base}: a batch that was sent once is appended again"
         );
+        if let Some((connection, serial)) = batch.sent_once.get() {
+            ensure!(
+                self.last_appended.insert(connection, serial) < Some(serial),
+                "no record is duplicated or reordered",
+                "{name} at {base}: the batch was sent before the last one of its connection"
+            );
+        }
         self.written.insert((header.leader_epoch(), base), batch);
     }
 

@@ -287,6 +287,8 @@ impl Host {
         for shard in self.process().iter().flat_map(|process| &process.shards) {
             let bytes = shard.storage.store().bypassed_bytes() as usize;
             world.counts.borrow_mut().add(Event::BypassedBytes, bytes);
+            let calls = shard.meters.cross_shard_calls.get() as usize;
+            world.counts.borrow_mut().add(Event::CrossShardCalls, calls);
         }
         world.processes.borrow_mut().remove(&self.node);
         self.executor.kill();

@@ -23,9 +23,9 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 
 use super::counts::Event;
-use super::offsets::OffsetKey;
+use super::offsets::{Asked, OffsetKey};
 use super::world::World;
-use crate::sim::{Client, ensure};
+use crate::sim::{Client, Reply, ensure};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_millis(1500);
 const SESSION_TIMEOUT_MS: i32 = 1000;
@@ -179,8 +179,31 @@ impl Member {
         client.call(&request, REQUEST_TIMEOUT, drop).await
     }
 
+    /// Sends one or several commits at once, and now and then a fetch behind them.
     async fn commit(&mut self, client: &mut Client, node: NodeId, indexes: &[i32]) -> Option<()> {
-        let (world, group) = (self.world.clone(), self.group);
+        let world = self.world.clone();
+        let asked = world.offsets.on_request(&world, node, self.group);
+        let count = world.among(&[1, 1, 1, 2, 5]);
+        let commits: Vec<_> =
+            (0..count).map(|_| self.send_commit(client, asked, indexes)).collect();
+        let fetch = world.one_in(5).then(|| self.send_fetch(client, asked));
+        for reply in &commits {
+            let error_code = self.receive(client, reply).await?;
+            self.check(error_code)?;
+        }
+        if let Some(reply) = fetch {
+            // It is refused while any offset is unknown, which the next commit may mend.
+            let _ = self.receive(client, &reply).await?;
+        }
+        Some(())
+    }
+
+    async fn receive<T>(&self, client: &mut Client, reply: &Reply<T>) -> Option<T> {
+        self.world.clock.within(REQUEST_TIMEOUT, client.receive(reply)).await?
+    }
+
+    fn send_commit(&self, client: &mut Client, asked: Asked, indexes: &[i32]) -> Reply<i16> {
+        let (world, group, count) = (self.world.clone(), self.group, indexes.len());
         // No two commits have the same offset, so the checks can find each one's record.
         let offset = world.next_serial();
         let partitions = indexes.iter().map(|&index| {
@@ -196,16 +219,15 @@ impl Member {
             .with_member_id(self.id.clone())
             .with_generation_id_or_member_epoch(self.generation)
             .with_topics(vec![topic]);
-        let asked = world.offsets.on_request(&world, node, group);
-        let answer = client.call(&request, REQUEST_TIMEOUT, move |response| {
+        client.send(&request, move |response| {
             let answers = &response.topics[0].partitions;
+            ensure!(answers.len() == count, "each partition has one answer", "{answers:?}");
             for answer in answers.iter().filter(|answer| answer.error_code == 0) {
                 let key = OffsetKey { group, partition: answer.partition_index };
                 world.offsets.on_acknowledged(&world, asked, key, offset);
             }
             answers[0].error_code
-        });
-        self.check(answer.await?)
+        })
     }
 
     async fn fetch_offsets(
@@ -213,6 +235,12 @@ impl Member {
         client: &mut Client,
         node: NodeId,
     ) -> Option<Result<(), ResponseError>> {
+        let asked = self.world.offsets.on_request(&self.world, node, self.group);
+        let reply = self.send_fetch(client, asked);
+        self.receive(client, &reply).await
+    }
+
+    fn send_fetch(&self, client: &mut Client, asked: Asked) -> Reply<Result<(), ResponseError>> {
         let (world, group) = (self.world.clone(), self.group);
         let topic = OffsetFetchRequestTopic::default()
             .with_name(TopicName(OFFSETS_TOPIC.into()))
@@ -220,15 +248,19 @@ impl Member {
         let request = OffsetFetchRequest::default()
             .with_group_id(self.group_id())
             .with_topics(Some(vec![topic]));
-        let asked = world.offsets.on_request(&world, node, group);
-        let answer = client.call(&request, REQUEST_TIMEOUT, move |response| {
+        client.send(&request, move |response| {
             response.error_code.err().map_or(Ok(()), Err)?;
-            for answer in &response.topics[0].partitions {
+            let answers = &response.topics[0].partitions;
+            ensure!(
+                answers.len() == PARTITIONS.len(),
+                "each partition has one answer",
+                "{answers:?}"
+            );
+            for answer in answers {
                 let key = OffsetKey { group, partition: answer.partition_index };
                 world.offsets.on_fetched(&world, asked, key, answer.committed_offset);
             }
             Ok(())
-        });
-        answer.await
+        })
     }
 }

@@ -12,8 +12,11 @@ mod history;
 mod host;
 mod link;
 mod member;
+mod multi_consumer;
+mod multi_producer;
 mod offsets;
 mod process;
+mod produced;
 mod producer;
 mod quorum;
 mod reads;
@@ -26,6 +29,7 @@ mod world;
 
 use std::ops::Range;
 
+use self::counts::Event;
 use self::simulation::simulate;
 use crate::sim::{chosen_seeds, ensure};
 
@@ -55,6 +59,8 @@ fn sweep() {
     let failed: Vec<_> = failures.keys().collect();
     assert!(failed.is_empty(), "seeds {failed:?} failed; CORELANE_SEEDS=N..N+1 traces seed N");
     assert_eq!(counts.zeroes(count >= 1000), [""; 0], "these never happened in {count} seeds");
+    let (strict, excused) = (counts.of(Event::PartitionsKept), counts.of(Event::PartitionsExcused));
+    assert!(strict > excused, "most partitions end with a loss excused, so little is checked");
 }
 
 #[test]
@@ -62,7 +68,7 @@ fn a_seed_always_gives_the_same_run() {
     let run = |seed| trace::record(|| simulate(seed));
     for seed in 0..3 {
         let elsewhere = std::thread::spawn(move || run(seed)).join().unwrap();
-        assert!(elsewhere.1.lines().count() > 100);
+        assert!(elsewhere.0.is_ok() && elsewhere.1.lines().count() > 100, "{:?}", elsewhere.0);
         assert_eq!(run(seed), elsewhere);
         assert_eq!(trace::watch(|| simulate(seed)), elsewhere.0, "tracing changes the run");
     }

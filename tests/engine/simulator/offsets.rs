@@ -4,14 +4,13 @@
 //! values: a request that its client has given up may still be carried out after a later one.
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
 
 use corelane::coordinator::group::partition_for;
 use corelane::ids::{LeaderEpoch, NodeId, OFFSETS_TOPIC, Offset, PartitionId};
 
 use super::counts::Event;
 use super::history::{History, Written};
-use super::producer::Acks;
+use super::produced::Acks;
 use super::world::World;
 use crate::sim::ensure;
 
@@ -30,9 +29,17 @@ struct Promise {
     log: PartitionId,
     key: OffsetKey,
     offset: Offset,
-    record: Written,
+    record: Record,
     /// The leader epoch of that coordinator.
     made_in: LeaderEpoch,
+    /// That of the request.
+    pipeline: i64,
+}
+
+/// The record of a commit: its batch, which may hold other commits too, and its own offset.
+struct Record {
+    written: Written,
+    at: Offset,
 }
 
 /// The state of a coordinator's node when a request was sent to it.
@@ -43,6 +50,8 @@ pub struct Asked {
     log: Option<(PartitionId, LeaderEpoch)>,
     /// How many promises had been made.
     promises: usize,
+    /// Requests that are in flight together on one connection have the same number.
+    pipeline: i64,
 }
 
 #[derive(Default)]
@@ -59,29 +68,24 @@ impl OffsetKey {
         key
     }
 
-    /// The batch in which a coordinator appended the commit of `offset`.
-    fn find(self, history: &History, offset: Offset) -> Option<Written> {
+    /// The record in which a coordinator appended the commit of `offset`.
+    fn find(self, history: &History, offset: Offset) -> Option<Record> {
         let (key, offset) = (self.encoded(), offset.to_be_bytes());
         // The offset follows the value's version.
         let is_commit = |(own, value): &(Vec<u8>, Option<Vec<u8>>)| {
             *own == key && value.as_ref().is_some_and(|value| value[2..].starts_with(&offset))
         };
-        let mut written = history.written.iter().rev();
-        let (&(epoch, base), batch) = written.find(|(_, it)| it.records.iter().any(is_commit))?;
-        Some(Written { epoch, base, batch: batch.clone() })
+        history.written.iter().rev().find_map(|(&(epoch, base), batch)| {
+            let at = base + batch.records.iter().position(is_commit)? as Offset;
+            Some(Record { written: Written { epoch, base, batch: batch.clone() }, at })
+        })
     }
 }
 
 /// The partition that holds `group`, unless the node's shards know none or disagree on it.
 fn log_of(world: &World, node: NodeId, group: &str) -> Option<PartitionId> {
-    let process = world.process(node)?;
-    let known = process.shards.iter().map(|shard| {
-        let image = shard.image();
-        let topic = image.topic_named(OFFSETS_TOPIC)?;
-        Some(PartitionId { topic: topic.id, index: partition_for(group, topic.partitions.len()) })
-    });
-    let mut known: BTreeSet<_> = known.collect();
-    known.pop_first().filter(|_| known.is_empty())?
+    let topic = world.topic_known_to(node, OFFSETS_TOPIC)?;
+    Some(PartitionId { topic: topic.id, index: partition_for(group, topic.partitions.len()) })
 }
 
 impl Asked {
@@ -94,7 +98,7 @@ impl Asked {
 impl CommittedOffsets {
     pub fn on_request(&self, world: &World, node: NodeId, group: &str) -> Asked {
         let log = log_of(world, node, group).map(|id| (id, world.history(id).state(node).epoch));
-        Asked { node, log, promises: self.0.borrow().len() }
+        Asked { node, log, promises: self.0.borrow().len(), pipeline: world.next_serial() }
     }
 
     pub fn on_acknowledged(&self, world: &World, asked: Asked, key: OffsetKey, offset: Offset) {
@@ -110,10 +114,22 @@ impl CommittedOffsets {
             "node {node} acknowledges {offset} for {key:?}, and has not appended it"
         );
         let record = record.unwrap();
-        history.on_ack((node, epoch), Acks::All, (record.base, &record.batch));
+        history.on_ack((node, epoch), Acks::All, (record.written.base, &record.written.batch));
         world.count(Event::OffsetsCommitted);
+        let (mut promises, pipeline) = (self.0.borrow_mut(), asked.pipeline);
+        let is_earlier = |it: &&Promise| (it.pipeline, it.key) == (pipeline, key);
+        if let Some(earlier) = promises[asked.promises..].iter().rfind(is_earlier) {
+            ensure!(
+                (earlier.record.written.epoch, earlier.record.at)
+                    < (record.written.epoch, record.at),
+                "a connection's commits take effect in order",
+                "node {node} has appended {offset} for {key:?} before {}",
+                earlier.offset
+            );
+            world.count(Event::OffsetsPipelined);
+        }
         let made_in = history.state(node).epoch;
-        self.0.borrow_mut().push(Promise { log, key, offset, record, made_in });
+        promises.push(Promise { log, key, offset, record, made_in, pipeline });
     }
 
     pub fn on_fetched(&self, world: &World, asked: Asked, key: OffsetKey, offset: Offset) {
@@ -123,7 +139,7 @@ impl CommittedOffsets {
         if !history.must_agree(node, state) || history.behind.contains(&node) {
             return;
         }
-        let is_kept = |record: &Written| {
+        let is_kept = |Record { written: record, .. }: &Record| {
             history.loss_excused_before.is_none_or(|at| at <= record.epoch.min(epoch))
                 && history.holds(record.base, &record.batch)
         };
@@ -136,20 +152,29 @@ impl CommittedOffsets {
         // As in Kafka, a deposed coordinator answers from its own state until it hears the news.
         let is_owed = |it: &&Promise| (it.log, it.key) == (log, key) && it.made_in <= epoch;
         let mut promises = self.0.borrow_mut();
-        let owed = promises[..asked.promises].iter().filter(is_owed);
-        if let Some(owed) = owed.filter(|it| is_kept(&it.record)).max_by_key(|it| it.record.base) {
+        let (before, since) = promises.split_at(asked.promises);
+        let ahead = since.iter().filter(|it| it.pipeline == asked.pipeline);
+        let owed = before.iter().chain(ahead).filter(is_owed);
+        if let Some(owed) = owed.filter(|it| is_kept(&it.record)).max_by_key(|it| it.record.at) {
             ensure!(
-                served.as_ref().is_some_and(|served| served.base >= owed.record.base),
+                served.as_ref().is_some_and(|served| served.at >= owed.record.at),
                 "an acknowledged offset is never lost or moved back",
                 "node {node} serves {offset} for {key:?} in epoch {epoch}, after {} in epoch {}",
                 owed.offset,
                 owed.made_in
             );
-            if owed.record.epoch < epoch {
+            if owed.record.written.epoch < epoch {
                 world.count(Event::OffsetsReloaded);
             }
         }
-        let made_in = state.epoch;
-        promises.extend(served.map(|record| Promise { log, key, offset, record, made_in }));
+        let (made_in, pipeline) = (state.epoch, asked.pipeline);
+        promises.extend(served.map(|record| Promise {
+            log,
+            key,
+            offset,
+            record,
+            made_in,
+            pipeline,
+        }));
     }
 }

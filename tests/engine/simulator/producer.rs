@@ -5,29 +5,18 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use corelane::ids::{NodeId, PartitionId};
-use corelane::wire::records::{BatchBuilder, Codec, Header};
 use kafka_protocol::ResponseError;
-use kafka_protocol::error::ParseResponseErrorCode;
 use kafka_protocol::messages::InitProducerIdRequest;
 
-use super::counts::Event;
-use super::history::Batch;
+use super::produced::{Acks, Batch, Sent};
 use super::world::World;
-use crate::sim::{Client, Reply, ensure, filler, produce_request};
+use crate::sim::{Client, Reply, ensure, produce_request};
 
 /// The limit of Kafka's idempotent clients, and the number of batches that a log remembers.
 const IN_FLIGHT_MAX: usize = 5;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long before the next fault a burst is sent, so that the fault finds it in flight.
 const AIM_AHEAD: Duration = Duration::from_millis(2);
-/// More than fit in compaction's smallest key map.
-const KEYS: u8 = 12;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Acks {
-    Leader = 1,
-    All = -1,
-}
 
 type Answer = Reply<Result<(), ResponseError>>;
 
@@ -75,7 +64,7 @@ impl Producer {
         if self.acks == Acks::All && self.numbering.is_none() {
             self.numbering = Some((self.ask_for_id(&mut client).await?, 0));
         }
-        let mut answers = VecDeque::new();
+        let (mut answers, to) = (VecDeque::new(), (node, world.next_serial()));
         let (mut heard_at, mut next_burst) = (world.clock.now(), world.clock.now());
         while !self.is_done() {
             let now = world.clock.now();
@@ -94,7 +83,7 @@ impl Producer {
                 }
             }
             for pending in self.window.iter().skip(answers.len()) {
-                answers.push_back(self.send(&mut client, node, pending.batch.clone()));
+                answers.push_back(self.send(&mut client, to, pending.batch.clone()));
             }
             let Some(answer) = answers.front() else {
                 world.clock.sleep(next_burst - now).await;
@@ -125,48 +114,16 @@ impl Producer {
         Some(id)
     }
 
-    fn send(&self, client: &mut Client, node: NodeId, batch: Rc<Batch>) -> Answer {
-        let (world, id, acks) = (self.world.clone(), self.id, self.acks);
-        let (epoch, appends) = (world.history(id).state(node).epoch, batch.appends.get());
-        let request = produce_request(id, batch.bytes.clone(), acks as i16, REQUEST_TIMEOUT);
-        client.send(&request, move |response| {
-            let answer = &response.responses[0].partition_responses[0];
-            if let Some(error) = answer.error_code.err() {
-                if error == ResponseError::KafkaStorageError {
-                    world.count(Event::RefusedForRoom);
-                }
-                return Err(error);
-            }
-            world.history(id).on_ack((node, epoch), acks, (answer.base_offset, &batch));
-            world.count(if acks == Acks::All { Event::AcksAll } else { Event::AcksLeader });
-            if batch.appends.get() == appends {
-                world.count(Event::RetriesRecognised);
-            }
-            Ok(())
-        })
+    fn send(&self, client: &mut Client, to: (NodeId, i64), batch: Rc<Batch>) -> Answer {
+        let (world, sent) =
+            (self.world.clone(), Sent::new(&self.world, to, (self.id, batch), self.acks));
+        let request = produce_request(&[sent.in_request()], self.acks as i16, REQUEST_TIMEOUT);
+        client.send(&request, move |response| sent.check(&world, &response))
     }
 
     fn add_batch(&mut self) {
-        let world = &self.world;
-        let bytes_max = if world.one_in(12) { world.large_value_bytes } else { 100 };
-        let count = world.draw(|random| random.i32(1..4));
-        let mut builder = BatchBuilder::new(Codec::None);
-        if let Some((producer, sequence)) = &mut self.numbering {
-            builder.producer(*producer, 0, *sequence);
-            *sequence += count;
-        }
-        // The header makes every batch differ from all others.
-        let serial = world.next_serial().to_be_bytes();
-        world.draw(|random| {
-            for _ in 0..count {
-                let len = random.usize(..bytes_max);
-                let value = (random.u8(..6) > 0).then(|| filler(random, len));
-                let (key, header) =
-                    ([random.u8(..KEYS)], Header { key: b"n", value: Some(&serial) });
-                builder.push(world.clock.now_ms(), Some(&key), value, &[header]);
-            }
-        });
-        let batch = world.history(self.id).on_produced(builder.finish());
-        self.window.push_back(Pending { batch, is_after_faults: world.faults_are_over.get() });
+        let batch = Batch::draw(&self.world, self.id, self.numbering.as_mut());
+        let is_after_faults = self.world.faults_are_over.get();
+        self.window.push_back(Pending { batch, is_after_faults });
     }
 }

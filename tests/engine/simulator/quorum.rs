@@ -21,7 +21,8 @@ use futures_lite::future::or;
 use super::consumer::Consumer;
 use super::counts::Event;
 use super::history::History;
-use super::producer::{Acks, Producer};
+use super::produced::Acks;
+use super::producer::Producer;
 use super::world::{CONTROLLER, World};
 use crate::sim::{Alarm, CONNECT_TIMEOUT, End};
 

@@ -11,7 +11,8 @@ use corelane::wire::records::for_each_record;
 
 use super::counts::Event;
 use super::ensure;
-use super::history::{Batch, History, PRODUCED_FROM, State};
+use super::history::{History, PRODUCED_FROM, State};
+use super::produced::Batch;
 use super::world::World;
 use crate::sim::Shard;
 
@@ -146,7 +147,7 @@ impl History {
             );
             for offset in (next..base).chain(dropped.into_iter().flatten()) {
                 ensure!(
-                    offset < self.start || self.is_expendable(offset),
+                    offset < self.start || self.is_expendable(offset, must_agree),
                     "no committed record is lost",
                     "{name} on node {node} lacks offset {offset}"
                 );
@@ -160,6 +161,27 @@ impl History {
             "{name} on node {node}: the read does not end with the batch before {next}"
         );
         (next, epochs)
+    }
+
+    /// Checks the offset and timestamp that were `found` for `time`, in a log that had reached `end`.
+    pub fn check_lookup(
+        &self,
+        node: NodeId,
+        (time, end): (i64, Offset),
+        found: Option<(Offset, i64)>,
+    ) {
+        let time_at = |offset| self.committed_at(offset).map(|written| written.batch.timestamp);
+        let passed = (self.start..found.map_or(end, |(offset, _)| offset))
+            .find(|&offset| time_at(offset) >= Some(time) && !self.is_expendable(offset, true));
+        let is_right = |(offset, stated)| {
+            stated >= time && (offset < self.start || time_at(offset) == Some(stated))
+        };
+        ensure!(
+            passed.is_none() && found.is_none_or(is_right),
+            "a lookup by time finds the first record",
+            "{} on node {node}: {found:?} for {time}, and it has passed over {passed:?}",
+            self.name
+        );
     }
 
     fn record_at(&self, at: Offset) -> Option<&(Vec<u8>, Option<Vec<u8>>)> {
@@ -193,14 +215,17 @@ impl History {
     }
 
     /// Whether compaction may have dropped the record.
-    fn is_expendable(&self, offset: Offset) -> bool {
+    fn is_expendable(&self, offset: Offset, must_agree: bool) -> bool {
         let record = |at| self.record_at(at);
         let is_superseded = |(key, value): &(Vec<u8>, Option<_>)| {
             let mut later = (offset + 1..self.committed_end()).filter_map(record);
             value.is_none() || later.any(|(other, _)| other == key)
         };
-        self.compacts
-            && (self.loss_excused_before.is_some() || record(offset).is_some_and(is_superseded))
+        // The record that superseded one from before a loss may be among those that were lost.
+        let is_excused = self.loss_excused_before.is_some_and(|epoch| {
+            !must_agree || self.committed_at(offset).is_none_or(|written| written.epoch < epoch)
+        });
+        self.compacts && (is_excused || record(offset).is_some_and(is_superseded))
     }
 }
 

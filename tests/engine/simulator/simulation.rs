@@ -10,7 +10,7 @@ use super::faults::Faults;
 use super::host::{Host, Turn};
 use super::member::Member;
 use super::world::World;
-use super::{ensure, trace};
+use super::{ensure, multi_consumer, multi_producer, trace};
 
 /// Many times what any run needs, so that tasks which wake each other for ever fail it.
 const STEPS_MAX: usize = 3_000_000;
@@ -62,6 +62,11 @@ impl Simulation {
             let member = Member::new(world.clone(), group, joins);
             world.start_client(format!("a member of group {group}"), member.run());
         }
+        world.executor.spawn(multi_producer::run(world.clone()));
+        world.start_client(
+            "the consumer of many partitions".into(),
+            multi_consumer::run(world.clone()),
+        );
 
         let end = world.clock.now() + world.millis(3000..6000);
         while world.next_fault.get() < end {

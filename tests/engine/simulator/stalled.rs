@@ -14,9 +14,7 @@ const PIPELINED_FETCHES: usize = 6;
 
 /// Starts a few clients of `node`, which close their connections after `time`.
 pub fn stall_clients(world: &Rc<World>, node: NodeId, time: Duration) {
-    let image = world.image();
-    let led = image.partitions().filter(|(_, partition)| partition.leader == Some(node));
-    for (id, _) in led.collect::<Vec<_>>().into_iter().cycle().take(CLIENTS_MAX) {
+    for id in world.led_by(node).into_iter().cycle().take(CLIENTS_MAX) {
         let stalling = stall(world.clone(), node, id, time);
         world.executor.spawn(stalling);
     }
@@ -28,10 +26,10 @@ async fn stall(world: Rc<World>, node: NodeId, id: PartitionId, time: Duration) 
     if world.one_in(2) {
         let len = world.among(&[5000, 50_000, 500_000]);
         let bytes = Bytes::from_static(world.draw(|random| filler(random, len)));
-        client.send_unfinished(&produce_request(id, bytes, 1, time));
+        client.send_unfinished(&produce_request(&[(id, bytes)], 1, time));
     } else {
         let state = world.history(id).state(node);
-        let request = fetch_request(id, state.epoch, state.start, Duration::ZERO);
+        let request = fetch_request(&[(id, state.epoch, state.start)], Duration::ZERO);
         (0..PIPELINED_FETCHES).for_each(|_| drop(client.send(&request, drop)));
     }
     world.clock.sleep(time).await;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use corelane::config::NodeConfig;
 use corelane::ids::{DirectoryId, NodeId, PartitionId};
-use corelane::metadata::Image;
+use corelane::metadata::{Image, Topic};
 use fastrand::Rng;
 
 use super::counts::{Counts, Event};
@@ -44,6 +44,8 @@ pub struct World {
     pub tcp: Rc<Tcp>,
     /// The most that a producer's occasional large value takes.
     pub large_value_bytes: usize,
+    /// Whether some batches expand to megabytes, which makes a run slow.
+    pub has_huge_batches: bool,
     /// Runs the clients and the controller.
     pub executor: Executor,
     pub quorum: Quorum,
@@ -115,6 +117,7 @@ impl World {
             network,
             tcp,
             large_value_bytes: random.choice([5000, 5000, 30_000]).unwrap(),
+            has_huge_batches: random.u8(..8) == 0,
             executor: Executor::new(random.u64(..)),
             quorum: Quorum::default(),
             clients: RefCell::default(),
@@ -189,6 +192,20 @@ impl World {
     pub fn shard(&self, node: NodeId, id: PartitionId) -> Option<Rc<Shard>> {
         let shards = &self.process(node)?.shards;
         Some(shards[self.history(id).partition.lane.shard(shards.len())].clone())
+    }
+
+    /// The topic that `node` has by this name, unless its shards disagree on which that is.
+    pub fn topic_known_to(&self, node: NodeId, name: &str) -> Option<Arc<Topic>> {
+        let process = self.process(node)?;
+        let mut known = process.shards.iter().map(|it| it.image().topic_named(name).cloned());
+        let first = known.next()??;
+        known.all(|other| other.is_some_and(|other| other.id == first.id)).then_some(first)
+    }
+
+    /// The partitions that `node` leads, in the order of their topics.
+    pub fn led_by(&self, node: NodeId) -> Vec<PartitionId> {
+        let image = self.image();
+        image.partitions().filter(|(_, it)| it.leader == Some(node)).map(|(id, _)| id).collect()
     }
 
     /// The partition's leader, or now and then another replica. `None` once it is deleted.
