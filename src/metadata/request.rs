@@ -13,7 +13,7 @@ use crate::config::Edit;
 use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, Offset, PartitionEpoch, PartitionId, TopicId};
 
 /// The longest that clients are kept waiting for a change of leaders that seems near.
-pub const OUTLOOK_WAIT_MAX: Duration = Duration::from_secs(1);
+pub const FAILOVER_WAIT_MAX: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Request {
@@ -229,10 +229,10 @@ pub trait ControllerLink: Send + Sync {
     fn submit(&self, request: Request, timeout: Duration, on_answer: OnAnswer);
 
     /// Reports that this shard and its disk are working. Heartbeats stop if a shard stops calling.
-    fn pulse(&self, shard: usize);
+    fn report_progress(&self, shard: usize);
 
     /// A connection to an active broker has broken, so its process may have died.
-    fn suspect_a_death(&self);
+    fn report_lost_connection(&self);
 
     /// The version of the latest image; `None` while some process seems to have died and the
     /// controller has yet to act on that.

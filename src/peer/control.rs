@@ -20,8 +20,8 @@ use crate::metadata::{
     Response,
 };
 
-/// A connection opens with `Identify`, `Consult`, `OpenRaft`, `Join` or `Follow`. Only the active
-/// controller answers the last two; the others hold them until they are elected.
+/// A connection opens with `Identify`, `LeaderCheck`, `OpenRaft`, `Join` or `Follow`. Only the
+/// active controller answers the last two; the others hold them until they are elected.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Message {
     Identify,
@@ -32,8 +32,9 @@ pub enum Message {
         controllers: Vec<ControllerAddress>,
         log: LogSummary,
     },
-    Consult(FailoverReason),
-    Opinion {
+    /// Asks another voter whether it too has lost the quorum's leader.
+    LeaderCheck(FailoverReason),
+    LeaderCheckAnswer {
         member: u64,
         lost_term: Option<u64>,
         last_index: u64,
@@ -64,7 +65,8 @@ pub enum Message {
         reason: String,
     },
     Changed(Delta),
-    Outlook {
+    /// Unsettled while a broker has lost its connection, and may be about to be fenced.
+    FencingStatus {
         is_settled: bool,
     },
     Register(Registration),
@@ -137,17 +139,22 @@ impl Message {
                 };
                 body!(b, Identity(args))
             }
-            Message::Consult(reason) => {
+            Message::LeaderCheck(reason) => {
                 let reason = match reason {
                     FailoverReason::Gone => fb::FailoverReason::Gone,
                     FailoverReason::Silent => fb::FailoverReason::Silent,
                 };
-                body!(b, Consult(fb::ConsultArgs { reason }))
+                body!(b, LeaderCheck(fb::LeaderCheckArgs { reason }))
             }
-            &Message::Opinion { member, lost_term, last_index } => {
-                body!(b, Opinion(fb::OpinionArgs { member, lost_term, last_index }))
+            &Message::LeaderCheckAnswer { member, lost_term, last_index } => {
+                body!(
+                    b,
+                    LeaderCheckAnswer(fb::LeaderCheckAnswerArgs { member, lost_term, last_index })
+                )
             }
-            &Message::Outlook { is_settled } => body!(b, Outlook(fb::OutlookArgs { is_settled })),
+            &Message::FencingStatus { is_settled } => {
+                body!(b, FencingStatus(fb::FencingStatusArgs { is_settled }))
+            }
             &Message::OpenRaft { member, ref advertised } => {
                 let advertised = advertised
                     .as_ref()
@@ -237,16 +244,16 @@ impl Message {
                 controllers,
                 log,
             }
-        } else if let Some(m) = e.body_as_consult() {
-            Message::Consult(match m.reason() {
+        } else if let Some(m) = e.body_as_leader_check() {
+            Message::LeaderCheck(match m.reason() {
                 fb::FailoverReason::Silent => FailoverReason::Silent,
                 _ => FailoverReason::Gone,
             })
-        } else if let Some(m) = e.body_as_opinion() {
+        } else if let Some(m) = e.body_as_leader_check_answer() {
             let (lost_term, last_index) = (m.lost_term(), m.last_index());
-            Message::Opinion { member: m.member(), lost_term, last_index }
-        } else if let Some(m) = e.body_as_outlook() {
-            Message::Outlook { is_settled: m.is_settled() }
+            Message::LeaderCheckAnswer { member: m.member(), lost_term, last_index }
+        } else if let Some(m) = e.body_as_fencing_status() {
+            Message::FencingStatus { is_settled: m.is_settled() }
         } else if let Some(m) = e.body_as_open_raft() {
             let advertised = m
                 .advertised()

@@ -111,8 +111,12 @@ impl Address {
         Ok(Identity { member, is_empty, cluster, feature_level, log, controllers })
     }
 
-    pub async fn consult(&self, security: &Security, reason: FailoverReason) -> Result<Message> {
-        Ok(self.call(security, &Message::Consult(reason), IDENTIFY_TIMEOUT).await?.1)
+    pub async fn check_leader(
+        &self,
+        security: &Security,
+        reason: FailoverReason,
+    ) -> Result<Message> {
+        Ok(self.call(security, &Message::LeaderCheck(reason), IDENTIFY_TIMEOUT).await?.1)
     }
 
     fn may_be(&self, node: NodeId) -> bool {

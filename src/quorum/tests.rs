@@ -326,7 +326,7 @@ fn a_cluster_forms_only_once_every_voter_is_there() {
     nodes.iter().for_each(Node::await_ready);
 }
 
-/// One of the three leads the quorum when its turn comes: it loses that place only by dying.
+/// Each node dies in turn, so one of the deaths is that of the quorum's leader.
 #[test]
 fn any_node_may_die() {
     let mut nodes = combined(3);

@@ -23,7 +23,7 @@ use crate::coordinator::group::OFFSETS_TOPIC;
 use crate::coordinator::{self, Driver, group};
 use crate::ids::BrokerEpoch;
 use crate::log::{LogKey, Recovered, Storage};
-use crate::metadata::{ControllerLink, Image, OUTLOOK_WAIT_MAX, Request, Response, Unanswered};
+use crate::metadata::{ControllerLink, FAILOVER_WAIT_MAX, Image, Request, Response, Unanswered};
 use crate::replication::Replicas;
 use crate::runtime::{Runtime, RuntimeExt};
 use crate::security::Security;
@@ -204,7 +204,7 @@ impl<R: Runtime> Shard<R> {
     /// Waits briefly for new leaders if a broker seems to have just died. A client that is sent to
     /// the dead broker would not ask again for a second.
     pub async fn until_leaders_are_settled(&self) {
-        let deadline = self.runtime.now() + OUTLOOK_WAIT_MAX;
+        let deadline = self.runtime.now() + FAILOVER_WAIT_MAX;
         while self.controller.settled_version().is_none_or(|latest| self.image().version < latest)
             && !self.replicas().is_stopped()
             && self.runtime.now() < deadline

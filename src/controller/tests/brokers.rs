@@ -161,7 +161,7 @@ fn a_broker_that_stays_down_after_a_power_cut_keeps_nothing_offline() {
 }
 
 #[test]
-fn the_outlook_is_unsettled_from_a_closed_connection_until_its_probes_are_answered() {
+fn fencing_is_unsettled_from_a_closed_connection_until_its_probes_are_answered() {
     let mut cluster = Cluster::with_partition(&[]);
     let is_settled = |cluster: &Cluster| cluster.controller.is_settled(&cluster.image, cluster.now);
     assert!(is_settled(&cluster));

@@ -302,9 +302,9 @@ pub const ENUM_VALUES_BODY: [Body; 36] = [
   Body::AlterConfigs,
   Body::CreatePartitions,
   Body::Outcomes,
-  Body::Consult,
-  Body::Opinion,
-  Body::Outlook,
+  Body::LeaderCheck,
+  Body::LeaderCheckAnswer,
+  Body::FencingStatus,
   Body::ReportLogEnds,
   Body::ElectLeaders,
   Body::Reassign,
@@ -345,9 +345,9 @@ impl Body {
   pub const AlterConfigs: Self = Self(21);
   pub const CreatePartitions: Self = Self(22);
   pub const Outcomes: Self = Self(23);
-  pub const Consult: Self = Self(24);
-  pub const Opinion: Self = Self(25);
-  pub const Outlook: Self = Self(26);
+  pub const LeaderCheck: Self = Self(24);
+  pub const LeaderCheckAnswer: Self = Self(25);
+  pub const FencingStatus: Self = Self(26);
   pub const ReportLogEnds: Self = Self(27);
   pub const ElectLeaders: Self = Self(28);
   pub const Reassign: Self = Self(29);
@@ -385,9 +385,9 @@ impl Body {
     Self::AlterConfigs,
     Self::CreatePartitions,
     Self::Outcomes,
-    Self::Consult,
-    Self::Opinion,
-    Self::Outlook,
+    Self::LeaderCheck,
+    Self::LeaderCheckAnswer,
+    Self::FencingStatus,
     Self::ReportLogEnds,
     Self::ElectLeaders,
     Self::Reassign,
@@ -425,9 +425,9 @@ impl Body {
       Self::AlterConfigs => Some("AlterConfigs"),
       Self::CreatePartitions => Some("CreatePartitions"),
       Self::Outcomes => Some("Outcomes"),
-      Self::Consult => Some("Consult"),
-      Self::Opinion => Some("Opinion"),
-      Self::Outlook => Some("Outlook"),
+      Self::LeaderCheck => Some("LeaderCheck"),
+      Self::LeaderCheckAnswer => Some("LeaderCheckAnswer"),
+      Self::FencingStatus => Some("FencingStatus"),
       Self::ReportLogEnds => Some("ReportLogEnds"),
       Self::ElectLeaders => Some("ElectLeaders"),
       Self::Reassign => Some("Reassign"),
@@ -1737,34 +1737,34 @@ impl ::core::fmt::Debug for Identity<'_> {
       ds.finish()
   }
 }
-pub enum ConsultOffset {}
+pub enum LeaderCheckOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-pub struct Consult<'a> {
+pub struct LeaderCheck<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Consult<'a> {
-  type Inner = Consult<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for LeaderCheck<'a> {
+  type Inner = LeaderCheck<'a>;
   #[inline]
   unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
     Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
   }
 }
 
-impl<'a> Consult<'a> {
+impl<'a> LeaderCheck<'a> {
   pub const VT_REASON: ::flatbuffers::VOffsetT = 4;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-    Consult { _tab: table }
+    LeaderCheck { _tab: table }
   }
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args ConsultArgs
-  ) -> ::flatbuffers::WIPOffset<Consult<'bldr>> {
-    let mut builder = ConsultBuilder::new(_fbb);
+    args: &'args LeaderCheckArgs
+  ) -> ::flatbuffers::WIPOffset<LeaderCheck<'bldr>> {
+    let mut builder = LeaderCheckBuilder::new(_fbb);
     builder.add_reason(args.reason);
     builder.finish()
   }
@@ -1775,11 +1775,11 @@ impl<'a> Consult<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<FailoverReason>(Consult::VT_REASON, Some(FailoverReason::Gone)).unwrap()}
+    unsafe { self._tab.get::<FailoverReason>(LeaderCheck::VT_REASON, Some(FailoverReason::Gone)).unwrap()}
   }
 }
 
-impl ::flatbuffers::Verifiable for Consult<'_> {
+impl ::flatbuffers::Verifiable for LeaderCheck<'_> {
   #[inline]
   fn run_verifier(
     v: &mut ::flatbuffers::Verifier, pos: usize
@@ -1790,79 +1790,79 @@ impl ::flatbuffers::Verifiable for Consult<'_> {
     Ok(())
   }
 }
-pub struct ConsultArgs {
+pub struct LeaderCheckArgs {
     pub reason: FailoverReason,
 }
-impl<'a> Default for ConsultArgs {
+impl<'a> Default for LeaderCheckArgs {
   #[inline]
   fn default() -> Self {
-    ConsultArgs {
+    LeaderCheckArgs {
       reason: FailoverReason::Gone,
     }
   }
 }
 
-pub struct ConsultBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct LeaderCheckBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ConsultBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LeaderCheckBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_reason(&mut self, reason: FailoverReason) {
-    self.fbb_.push_slot::<FailoverReason>(Consult::VT_REASON, reason, FailoverReason::Gone);
+    self.fbb_.push_slot::<FailoverReason>(LeaderCheck::VT_REASON, reason, FailoverReason::Gone);
   }
   #[inline]
-  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ConsultBuilder<'a, 'b, A> {
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LeaderCheckBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
-    ConsultBuilder {
+    LeaderCheckBuilder {
       fbb_: _fbb,
       start_: start,
     }
   }
   #[inline]
-  pub fn finish(self) -> ::flatbuffers::WIPOffset<Consult<'a>> {
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<LeaderCheck<'a>> {
     let o = self.fbb_.end_table(self.start_);
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
 
-impl ::core::fmt::Debug for Consult<'_> {
+impl ::core::fmt::Debug for LeaderCheck<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-    let mut ds = f.debug_struct("Consult");
+    let mut ds = f.debug_struct("LeaderCheck");
       ds.field("reason", &self.reason());
       ds.finish()
   }
 }
-pub enum OpinionOffset {}
+pub enum LeaderCheckAnswerOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-pub struct Opinion<'a> {
+pub struct LeaderCheckAnswer<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Opinion<'a> {
-  type Inner = Opinion<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for LeaderCheckAnswer<'a> {
+  type Inner = LeaderCheckAnswer<'a>;
   #[inline]
   unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
     Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
   }
 }
 
-impl<'a> Opinion<'a> {
+impl<'a> LeaderCheckAnswer<'a> {
   pub const VT_MEMBER: ::flatbuffers::VOffsetT = 4;
   pub const VT_LOST_TERM: ::flatbuffers::VOffsetT = 6;
   pub const VT_LAST_INDEX: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-    Opinion { _tab: table }
+    LeaderCheckAnswer { _tab: table }
   }
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args OpinionArgs
-  ) -> ::flatbuffers::WIPOffset<Opinion<'bldr>> {
-    let mut builder = OpinionBuilder::new(_fbb);
+    args: &'args LeaderCheckAnswerArgs
+  ) -> ::flatbuffers::WIPOffset<LeaderCheckAnswer<'bldr>> {
+    let mut builder = LeaderCheckAnswerBuilder::new(_fbb);
     builder.add_last_index(args.last_index);
     if let Some(x) = args.lost_term { builder.add_lost_term(x); }
     builder.add_member(args.member);
@@ -1875,25 +1875,25 @@ impl<'a> Opinion<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(Opinion::VT_MEMBER, Some(0)).unwrap()}
+    unsafe { self._tab.get::<u64>(LeaderCheckAnswer::VT_MEMBER, Some(0)).unwrap()}
   }
   #[inline]
   pub fn lost_term(&self) -> Option<u64> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(Opinion::VT_LOST_TERM, None)}
+    unsafe { self._tab.get::<u64>(LeaderCheckAnswer::VT_LOST_TERM, None)}
   }
   #[inline]
   pub fn last_index(&self) -> u64 {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(Opinion::VT_LAST_INDEX, Some(0)).unwrap()}
+    unsafe { self._tab.get::<u64>(LeaderCheckAnswer::VT_LAST_INDEX, Some(0)).unwrap()}
   }
 }
 
-impl ::flatbuffers::Verifiable for Opinion<'_> {
+impl ::flatbuffers::Verifiable for LeaderCheckAnswer<'_> {
   #[inline]
   fn run_verifier(
     v: &mut ::flatbuffers::Verifier, pos: usize
@@ -1906,15 +1906,15 @@ impl ::flatbuffers::Verifiable for Opinion<'_> {
     Ok(())
   }
 }
-pub struct OpinionArgs {
+pub struct LeaderCheckAnswerArgs {
     pub member: u64,
     pub lost_term: Option<u64>,
     pub last_index: u64,
 }
-impl<'a> Default for OpinionArgs {
+impl<'a> Default for LeaderCheckAnswerArgs {
   #[inline]
   fn default() -> Self {
-    OpinionArgs {
+    LeaderCheckAnswerArgs {
       member: 0,
       lost_term: None,
       last_index: 0,
@@ -1922,41 +1922,41 @@ impl<'a> Default for OpinionArgs {
   }
 }
 
-pub struct OpinionBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct LeaderCheckAnswerBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OpinionBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LeaderCheckAnswerBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_member(&mut self, member: u64) {
-    self.fbb_.push_slot::<u64>(Opinion::VT_MEMBER, member, 0);
+    self.fbb_.push_slot::<u64>(LeaderCheckAnswer::VT_MEMBER, member, 0);
   }
   #[inline]
   pub fn add_lost_term(&mut self, lost_term: u64) {
-    self.fbb_.push_slot_always::<u64>(Opinion::VT_LOST_TERM, lost_term);
+    self.fbb_.push_slot_always::<u64>(LeaderCheckAnswer::VT_LOST_TERM, lost_term);
   }
   #[inline]
   pub fn add_last_index(&mut self, last_index: u64) {
-    self.fbb_.push_slot::<u64>(Opinion::VT_LAST_INDEX, last_index, 0);
+    self.fbb_.push_slot::<u64>(LeaderCheckAnswer::VT_LAST_INDEX, last_index, 0);
   }
   #[inline]
-  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OpinionBuilder<'a, 'b, A> {
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LeaderCheckAnswerBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
-    OpinionBuilder {
+    LeaderCheckAnswerBuilder {
       fbb_: _fbb,
       start_: start,
     }
   }
   #[inline]
-  pub fn finish(self) -> ::flatbuffers::WIPOffset<Opinion<'a>> {
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<LeaderCheckAnswer<'a>> {
     let o = self.fbb_.end_table(self.start_);
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
 
-impl ::core::fmt::Debug for Opinion<'_> {
+impl ::core::fmt::Debug for LeaderCheckAnswer<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-    let mut ds = f.debug_struct("Opinion");
+    let mut ds = f.debug_struct("LeaderCheckAnswer");
       ds.field("member", &self.member());
       ds.field("lost_term", &self.lost_term());
       ds.field("last_index", &self.last_index());
@@ -2775,34 +2775,34 @@ impl ::core::fmt::Debug for Changed<'_> {
       ds.finish()
   }
 }
-pub enum OutlookOffset {}
+pub enum FencingStatusOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-pub struct Outlook<'a> {
+pub struct FencingStatus<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Outlook<'a> {
-  type Inner = Outlook<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for FencingStatus<'a> {
+  type Inner = FencingStatus<'a>;
   #[inline]
   unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
     Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
   }
 }
 
-impl<'a> Outlook<'a> {
+impl<'a> FencingStatus<'a> {
   pub const VT_IS_SETTLED: ::flatbuffers::VOffsetT = 4;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-    Outlook { _tab: table }
+    FencingStatus { _tab: table }
   }
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args OutlookArgs
-  ) -> ::flatbuffers::WIPOffset<Outlook<'bldr>> {
-    let mut builder = OutlookBuilder::new(_fbb);
+    args: &'args FencingStatusArgs
+  ) -> ::flatbuffers::WIPOffset<FencingStatus<'bldr>> {
+    let mut builder = FencingStatusBuilder::new(_fbb);
     builder.add_is_settled(args.is_settled);
     builder.finish()
   }
@@ -2813,11 +2813,11 @@ impl<'a> Outlook<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<bool>(Outlook::VT_IS_SETTLED, Some(false)).unwrap()}
+    unsafe { self._tab.get::<bool>(FencingStatus::VT_IS_SETTLED, Some(false)).unwrap()}
   }
 }
 
-impl ::flatbuffers::Verifiable for Outlook<'_> {
+impl ::flatbuffers::Verifiable for FencingStatus<'_> {
   #[inline]
   fn run_verifier(
     v: &mut ::flatbuffers::Verifier, pos: usize
@@ -2828,45 +2828,45 @@ impl ::flatbuffers::Verifiable for Outlook<'_> {
     Ok(())
   }
 }
-pub struct OutlookArgs {
+pub struct FencingStatusArgs {
     pub is_settled: bool,
 }
-impl<'a> Default for OutlookArgs {
+impl<'a> Default for FencingStatusArgs {
   #[inline]
   fn default() -> Self {
-    OutlookArgs {
+    FencingStatusArgs {
       is_settled: false,
     }
   }
 }
 
-pub struct OutlookBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct FencingStatusBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OutlookBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FencingStatusBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_is_settled(&mut self, is_settled: bool) {
-    self.fbb_.push_slot::<bool>(Outlook::VT_IS_SETTLED, is_settled, false);
+    self.fbb_.push_slot::<bool>(FencingStatus::VT_IS_SETTLED, is_settled, false);
   }
   #[inline]
-  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OutlookBuilder<'a, 'b, A> {
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FencingStatusBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
-    OutlookBuilder {
+    FencingStatusBuilder {
       fbb_: _fbb,
       start_: start,
     }
   }
   #[inline]
-  pub fn finish(self) -> ::flatbuffers::WIPOffset<Outlook<'a>> {
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<FencingStatus<'a>> {
     let o = self.fbb_.end_table(self.start_);
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
 
-impl ::core::fmt::Debug for Outlook<'_> {
+impl ::core::fmt::Debug for FencingStatus<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-    let mut ds = f.debug_struct("Outlook");
+    let mut ds = f.debug_struct("FencingStatus");
       ds.field("is_settled", &self.is_settled());
       ds.finish()
   }
@@ -7420,13 +7420,13 @@ impl<'a> Envelope<'a> {
 
   #[inline]
   #[allow(non_snake_case)]
-  pub fn body_as_consult(&self) -> Option<Consult<'a>> {
-    if self.body_type() == Body::Consult {
+  pub fn body_as_leader_check(&self) -> Option<LeaderCheck<'a>> {
+    if self.body_type() == Body::LeaderCheck {
       let u = self.body();
       // Safety:
       // Created from a valid Table for this object
       // Which contains a valid union in this slot
-      Some(unsafe { Consult::init_from_table(u) })
+      Some(unsafe { LeaderCheck::init_from_table(u) })
     } else {
       None
     }
@@ -7434,13 +7434,13 @@ impl<'a> Envelope<'a> {
 
   #[inline]
   #[allow(non_snake_case)]
-  pub fn body_as_opinion(&self) -> Option<Opinion<'a>> {
-    if self.body_type() == Body::Opinion {
+  pub fn body_as_leader_check_answer(&self) -> Option<LeaderCheckAnswer<'a>> {
+    if self.body_type() == Body::LeaderCheckAnswer {
       let u = self.body();
       // Safety:
       // Created from a valid Table for this object
       // Which contains a valid union in this slot
-      Some(unsafe { Opinion::init_from_table(u) })
+      Some(unsafe { LeaderCheckAnswer::init_from_table(u) })
     } else {
       None
     }
@@ -7448,13 +7448,13 @@ impl<'a> Envelope<'a> {
 
   #[inline]
   #[allow(non_snake_case)]
-  pub fn body_as_outlook(&self) -> Option<Outlook<'a>> {
-    if self.body_type() == Body::Outlook {
+  pub fn body_as_fencing_status(&self) -> Option<FencingStatus<'a>> {
+    if self.body_type() == Body::FencingStatus {
       let u = self.body();
       // Safety:
       // Created from a valid Table for this object
       // Which contains a valid union in this slot
-      Some(unsafe { Outlook::init_from_table(u) })
+      Some(unsafe { FencingStatus::init_from_table(u) })
     } else {
       None
     }
@@ -7620,9 +7620,9 @@ impl ::flatbuffers::Verifiable for Envelope<'_> {
           Body::AlterConfigs => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AlterConfigs>>("Body::AlterConfigs", pos),
           Body::CreatePartitions => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<CreatePartitions>>("Body::CreatePartitions", pos),
           Body::Outcomes => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Outcomes>>("Body::Outcomes", pos),
-          Body::Consult => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Consult>>("Body::Consult", pos),
-          Body::Opinion => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Opinion>>("Body::Opinion", pos),
-          Body::Outlook => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Outlook>>("Body::Outlook", pos),
+          Body::LeaderCheck => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<LeaderCheck>>("Body::LeaderCheck", pos),
+          Body::LeaderCheckAnswer => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<LeaderCheckAnswer>>("Body::LeaderCheckAnswer", pos),
+          Body::FencingStatus => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<FencingStatus>>("Body::FencingStatus", pos),
           Body::ReportLogEnds => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReportLogEnds>>("Body::ReportLogEnds", pos),
           Body::ElectLeaders => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ElectLeaders>>("Body::ElectLeaders", pos),
           Body::Reassign => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Reassign>>("Body::Reassign", pos),
@@ -7862,22 +7862,22 @@ impl ::core::fmt::Debug for Envelope<'_> {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
-        Body::Consult => {
-          if let Some(x) = self.body_as_consult() {
+        Body::LeaderCheck => {
+          if let Some(x) = self.body_as_leader_check() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
-        Body::Opinion => {
-          if let Some(x) = self.body_as_opinion() {
+        Body::LeaderCheckAnswer => {
+          if let Some(x) = self.body_as_leader_check_answer() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
-        Body::Outlook => {
-          if let Some(x) = self.body_as_outlook() {
+        Body::FencingStatus => {
+          if let Some(x) = self.body_as_fencing_status() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -72,11 +72,11 @@ impl ControllerLink for ControllerChannel {
         });
     }
 
-    fn pulse(&self, shard: usize) {
-        self.liveness.pulse(shard, Instant::now());
+    fn report_progress(&self, shard: usize) {
+        self.liveness.report_progress(shard, Instant::now());
     }
 
-    fn suspect_a_death(&self) {
+    fn report_lost_connection(&self) {
         self.liveness.note_shard_suspicion(Instant::now());
     }
 

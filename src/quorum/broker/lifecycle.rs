@@ -262,8 +262,10 @@ impl<'a> BrokerLifecycle<'a> {
         session.silent_since = None;
         match message {
             Message::HeartbeatAnswer => {}
-            Message::Outlook { is_settled: true } => self.channel.liveness.settle(),
-            Message::Outlook { .. } => self.channel.liveness.unsettle(Instant::now().into_std()),
+            Message::FencingStatus { is_settled: true } => self.channel.liveness.settle(),
+            Message::FencingStatus { .. } => {
+                self.channel.liveness.unsettle(Instant::now().into_std())
+            }
             Message::Changed(delta) => {
                 self.apply(delta)?;
                 if self.epoch.is_some() {

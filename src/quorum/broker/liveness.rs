@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
 
-use crate::metadata::OUTLOOK_WAIT_MAX;
+use crate::metadata::FAILOVER_WAIT_MAX;
 
 /// A shard counts as stuck after this many session timeouts.
 const STUCK_SESSIONS: u32 = 5;
@@ -20,7 +20,7 @@ pub struct Liveness {
     start: Instant,
     stuck_after: Duration,
     /// When each shard last found itself and its disk working.
-    pulses: Vec<AtomicU64>,
+    progress_at: Vec<AtomicU64>,
     /// Since when a broker or the controller has been unaccounted for.
     unsettled_since: AtomicU64,
     /// When a shard last saw a sign that a broker has died.
@@ -31,10 +31,10 @@ pub struct Liveness {
 
 impl Liveness {
     pub fn new(shard_count: usize, session_timeout: Duration, start: Instant) -> Self {
-        let pulses = (0..shard_count).map(|_| AtomicU64::new(0)).collect();
+        let progress_at = (0..shard_count).map(|_| AtomicU64::new(0)).collect();
         let (unsettled_since, shard_suspicion_since, version) = Default::default();
         let stuck_after = STUCK_SESSIONS * session_timeout;
-        Self { start, stuck_after, pulses, unsettled_since, shard_suspicion_since, version }
+        Self { start, stuck_after, progress_at, unsettled_since, shard_suspicion_since, version }
     }
 
     fn stamp(&self, now: Instant) -> u64 {
@@ -46,12 +46,12 @@ impl Liveness {
         Some(Duration::from_millis(self.stamp(now).saturating_sub(stamp)))
     }
 
-    pub fn pulse(&self, shard: usize, now: Instant) {
-        self.pulses[shard].store(self.stamp(now), SeqCst);
+    pub fn report_progress(&self, shard: usize, now: Instant) {
+        self.progress_at[shard].store(self.stamp(now), SeqCst);
     }
 
     pub fn stuck_shard(&self, now: Instant) -> Option<usize> {
-        self.pulses.iter().position(|pulse| self.age(pulse, now) > Some(self.stuck_after))
+        self.progress_at.iter().position(|at| self.age(at, now) > Some(self.stuck_after))
     }
 
     pub fn unsettle(&self, now: Instant) {
@@ -72,7 +72,7 @@ impl Liveness {
 
     pub fn settled_version(&self, now: Instant) -> Option<u64> {
         let is_within = |stamp, time| self.age(stamp, now).is_some_and(|age| age < time);
-        let is_unsettled = is_within(&self.unsettled_since, OUTLOOK_WAIT_MAX)
+        let is_unsettled = is_within(&self.unsettled_since, FAILOVER_WAIT_MAX)
             || is_within(&self.shard_suspicion_since, SHARD_SUSPICION_TIME);
         (!is_unsettled).then(|| self.version.load(SeqCst))
     }
@@ -106,15 +106,15 @@ mod tests {
     const SESSION: Duration = Duration::from_secs(2);
 
     #[test]
-    fn a_shard_is_stuck_five_sessions_after_its_last_pulse() {
+    fn a_shard_is_stuck_five_sessions_after_its_last_progress() {
         let start = Instant::now();
         let liveness = Liveness::new(2, SESSION, start);
         assert_eq!(liveness.stuck_shard(start + 9 * SESSION), None, "they have yet to start");
-        liveness.pulse(0, start + SESSION);
-        liveness.pulse(1, start);
+        liveness.report_progress(0, start + SESSION);
+        liveness.report_progress(1, start);
         assert_eq!(liveness.stuck_shard(start + 5 * SESSION), None);
         assert_eq!(liveness.stuck_shard(start + 6 * SESSION), Some(1));
-        liveness.pulse(1, start + 6 * SESSION);
+        liveness.report_progress(1, start + 6 * SESSION);
         assert_eq!(liveness.stuck_shard(start + 6 * SESSION), None);
     }
 
@@ -125,8 +125,8 @@ mod tests {
         liveness.published(7);
         liveness.unsettle(start);
         assert_eq!(liveness.settled_version(start), None);
-        liveness.unsettle(start + OUTLOOK_WAIT_MAX);
-        assert_eq!(liveness.settled_version(start + OUTLOOK_WAIT_MAX), Some(7), "with no quorum");
+        liveness.unsettle(start + FAILOVER_WAIT_MAX);
+        assert_eq!(liveness.settled_version(start + FAILOVER_WAIT_MAX), Some(7), "with no quorum");
         liveness.settle();
         assert_eq!(liveness.settled_version(start), Some(7));
         liveness.note_shard_suspicion(start);

@@ -101,7 +101,7 @@ struct ActiveController<'a> {
 
 impl<'a> ActiveController<'a> {
     async fn start(voter: &'a Arc<Voter>, inputs: mpsc::Sender<Input>) -> Result<Self> {
-        // A barrier that fits no image. Once it is skipped, all earlier entries are in the image.
+        // An entry that changes nothing. Once it has been applied, so have all earlier entries.
         propose(voter, &Delta { base_version: u64::MAX, ..Delta::default() }).await?;
         if voter.image.borrow().cluster_id == ClusterId::default() {
             // So that a new cluster's first image has its level already.
@@ -215,7 +215,7 @@ impl<'a> ActiveController<'a> {
     }
 }
 
-/// Most clients ask again and again for such a topic, and show their users nothing.
+/// Clients mostly retry a refused automatic creation in silence, so only the log shows why.
 fn warn_of_missing_brokers(warnings: &Warnings, answer: &Message) {
     let Message::Response(_, Response::CreateTopics(outcomes)) = answer else { return };
     let mut refusals = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());

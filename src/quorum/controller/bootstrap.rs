@@ -19,7 +19,7 @@ use crate::quorum::raft::{KnownLeader, MemberId};
 /// How often a controller that hears from no leader sends `Join` again.
 pub(super) const JOIN_INTERVAL: Duration = Duration::from_millis(500);
 
-/// A cluster calls a voter that it has lost twice within this time.
+/// Within this time, a running cluster makes two attempts to reach a voter that is down.
 const CALL_WAIT: Duration = Duration::from_millis(400);
 
 /// The cluster that the data directory belongs to, or whose disk is not mounted there.

@@ -1,6 +1,6 @@
 //! Replaces the quorum's leader without an election timeout, when there is evidence that it is gone.
 //!
-//! A voter that suspects the leader consults the others, and each judges by what it sees itself. If
+//! A voter that suspects the leader asks the others, and each judges by what it sees itself. If
 //! a majority agrees, the one with the longest log starts an election at once, as in a hand-over.
 //! That is an ordinary Raft election, so a wrong suspicion costs only a change of controller.
 
@@ -21,7 +21,7 @@ use crate::quorum::raft::{self, KnownLeader, MemberId};
 const PROBES: usize = 5;
 const PAUSE: Duration = Duration::from_millis(20);
 const PROBE_TIMEOUT: Duration = Duration::from_millis(100);
-const CONSULTATION_TIMEOUT: Duration = Duration::from_millis(200);
+const LEADER_CHECK_TIMEOUT: Duration = Duration::from_millis(200);
 /// Of the election timeout, which is five of the leader's heartbeats.
 const SILENCE_PERCENT: u32 = 45;
 
@@ -48,9 +48,9 @@ pub async fn replace_lost_leaders(voter: &Voter, channel: &ControllerChannel) ->
     }
 }
 
-/// The answer to another voter's `Consult`.
-pub(super) async fn opinion(voter: &Voter, reason: FailoverReason) -> Message {
-    Message::Opinion {
+/// The answer to another voter's `LeaderCheck`.
+pub(super) async fn answer_leader_check(voter: &Voter, reason: FailoverReason) -> Message {
+    Message::LeaderCheckAnswer {
         member: voter.member.0,
         lost_term: suspect(voter, reason).await.map(|known| known.term()),
         last_index: voter.inspect(|metrics| metrics.last_log_index.unwrap_or(0)),
@@ -74,8 +74,8 @@ async fn suspect(voter: &Voter, reason: FailoverReason) -> Option<KnownLeader> {
 
 async fn replace_leader(voter: &Voter, reason: FailoverReason) {
     let Some(known) = suspect(voter, reason).await else { return };
-    let consultation = choose_candidate(voter, reason, known.term());
-    let Ok(Some(candidate)) = timeout(CONSULTATION_TIMEOUT, consultation).await else { return };
+    let choice = choose_candidate(voter, reason, known.term());
+    let Ok(Some(candidate)) = timeout(LEADER_CHECK_TIMEOUT, choice).await else { return };
     let why = match reason {
         FailoverReason::Gone => "its port refuses connections",
         FailoverReason::Silent => "it is silent while an ISR change waits",
@@ -83,18 +83,19 @@ async fn replace_leader(voter: &Voter, reason: FailoverReason) {
     let (lost, next) = (known.leader().node(), candidate.node());
     tracing::info!("asking controller {next} to take over from controller {lost}: {why}");
     let hand_over = raft::hand_over_for(known, candidate, &voter.network);
-    let _ = timeout(CONSULTATION_TIMEOUT, hand_over).await;
+    let _ = timeout(LEADER_CHECK_TIMEOUT, hand_over).await;
 }
 
 /// The voter with the longest log among the first majority that has lost the leader of `term`.
 async fn choose_candidate(voter: &Voter, reason: FailoverReason, term: u64) -> Option<MemberId> {
     let voters: Vec<_> = voter.membership().voter_ids().collect();
     let addresses = voter.discovery.addresses();
-    let mut opinions: FuturesUnordered<_> =
-        addresses.iter().map(|at| at.consult(&voter.discovery.security, reason)).collect();
+    let mut answers: FuturesUnordered<_> =
+        addresses.iter().map(|at| at.check_leader(&voter.discovery.security, reason)).collect();
     let mut agreeing = BTreeMap::new();
     while 2 * agreeing.len() <= voters.len() {
-        if let Ok(Message::Opinion { member, lost_term, last_index }) = opinions.next().await?
+        if let Ok(Message::LeaderCheckAnswer { member, lost_term, last_index }) =
+            answers.next().await?
             && lost_term == Some(term)
             && voters.contains(&MemberId(member))
         {

@@ -136,8 +136,8 @@ async fn serve_connection(
             voter.raft_connection_closed.notify_one();
             Err(error)
         }
-        Message::Consult(reason) => {
-            connection.writer.send(&fast_failover::opinion(voter, reason).await).await
+        Message::LeaderCheck(reason) => {
+            connection.writer.send(&fast_failover::answer_leader_check(voter, reason).await).await
         }
         Message::Join { member, cluster, advertised, has_log } => {
             until_active(voter, &mut connection.reader).await?;
@@ -296,17 +296,17 @@ async fn write_to_broker(
             Err(_) => {}
         }
     }
-    let (mut outlook, mut told) = (voter.is_settled.subscribe(), None);
-    outlook.mark_changed();
+    let (mut statuses, mut told) = (voter.is_settled.subscribe(), None);
+    statuses.mark_changed();
     loop {
         let answer = tokio::select! {
             Some(answer) = answers.recv() => Some(answer),
             Ok(()) = images.changed() => None,
-            Ok(()) = outlook.changed() => None,
+            Ok(()) = statuses.changed() => None,
             else => return Ok(()),
         };
         // Read before the image, so that it never overtakes the change that settled it.
-        let is_settled = *outlook.borrow_and_update();
+        let is_settled = *statuses.borrow_and_update();
         let latest = images.borrow_and_update().clone();
         if latest.version != sent.version {
             TooOld::check(latest.feature_level, level).map_err(too_old)?;
@@ -314,7 +314,7 @@ async fn write_to_broker(
             sent = latest;
         }
         if told.replace(is_settled) != Some(is_settled) {
-            writer.send(&Message::Outlook { is_settled }).await?;
+            writer.send(&Message::FencingStatus { is_settled }).await?;
         }
         if let Some(answer) = answer {
             writer.send(&answer).await?;

@@ -136,7 +136,7 @@ async fn judge(
     }
 }
 
-/// The addresses in a copy are its original's. Each controller tells its own again as it joins.
+/// A copied log has the original cluster's addresses. Each controller resends its own in `Join`.
 pub(super) async fn forget_addresses(voter: &Voter) -> Result<()> {
     let without_addresses = voter.membership().nodes().map(|(&member, _)| (member, None)).collect();
     voter.raft.change_membership(ChangeMembers::SetNodes(without_addresses), false).await?;

@@ -10,7 +10,7 @@ use crate::metadata::{QuorumMember, QuorumStatus};
 pub(super) fn describe(voter: &Voter, controller: &Controller, now: Instant) -> QuorumStatus {
     let (metrics, image) = (voter.inspect(Clone::clone), voter.image.borrow().clone());
     let committed = metrics.last_applied.map_or(0, |id| id.index + 1);
-    // A node is listed once, in the last of these parts that it has.
+    // A node is listed once. If it has several of these roles, the last one counts.
     let mut members = BTreeMap::new();
     for broker in image.brokers.values() {
         let heard = controller.last_heard(broker.id);

@@ -133,7 +133,7 @@ fn sync_parent(path: &Path) -> io::Result<()> {
     retry_open(|| File::open(parent.unwrap_or(Path::new("."))))?.sync_all()
 }
 
-/// Outlasts a shortage of descriptors, however long.
+/// Retries for as long as the process is out of file descriptors.
 fn retry_open(open: impl Fn() -> io::Result<File>) -> io::Result<File> {
     let is_shortage = |e: &io::Error| matches!(e.raw_os_error(), Some(libc::EMFILE | libc::ENFILE));
     loop {

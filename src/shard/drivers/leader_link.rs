@@ -47,7 +47,7 @@ pub async fn maintain<R: Runtime>(shard: Rc<Shard<R>>, id: LeaderLinkId) {
         }
         if pause == RECONNECT_PAUSE_MIN {
             if shard.image().is_active(id.leader) {
-                shard.controller.suspect_a_death();
+                shard.controller.report_lost_connection();
             }
             tracing::info!("cannot fetch from broker {}: {error}; trying again", id.leader);
         }

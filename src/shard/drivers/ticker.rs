@@ -61,7 +61,7 @@ impl<R: Runtime> Ticker<R> {
         shard.storage.tick(now, now_ms);
         shard.replicas().tick(&mut shard.storage.store(), now);
         if !self.disk_stalls.is_stalled(&shard.storage.store()) {
-            shard.controller.pulse(shard.index);
+            shard.controller.report_progress(shard.index);
         }
         shard.connections.tick(&shard.memory, now);
         shard.memory.grant_next(Share::Appends);

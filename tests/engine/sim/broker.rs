@@ -36,9 +36,9 @@ impl ControllerLink for ShardLink {
         self.control.submit(self.shard, request, timeout, on_answer);
     }
 
-    fn pulse(&self, _: usize) {}
+    fn report_progress(&self, _: usize) {}
 
-    fn suspect_a_death(&self) {}
+    fn report_lost_connection(&self) {}
 
     fn settled_version(&self) -> Option<u64> {
         Some(self.control.image_version())

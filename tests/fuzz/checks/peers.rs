@@ -303,9 +303,9 @@ fn control_messages() -> Vec<Message> {
             controllers: vec![advertised(); 2],
             log,
         },
-        Message::Consult(FailoverReason::Silent),
-        Message::Opinion { member, lost_term: Some(2), last_index: 4 },
-        Message::Outlook { is_settled: true },
+        Message::LeaderCheck(FailoverReason::Silent),
+        Message::LeaderCheckAnswer { member, lost_term: Some(2), last_index: 4 },
+        Message::FencingStatus { is_settled: true },
         Message::OpenRaft { member, advertised: Some(advertised()) },
         Message::Join { member, cluster, advertised: Some(advertised()), has_log: true },
         Message::JoinAnswer {
