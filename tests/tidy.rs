@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 /// The modules that a test or a simulator drives with a clock of its own.
 const CLOCKLESS: &[&str] = &["log", "replication", "controller", "coordinator"];
-const CLOCKS: &[&str] = &["Instant::now", "SystemTime", ".elapsed()", "thread::sleep", "tokio::"];
+const CLOCKS: &[&str] =
+    &["Instant::now", "SystemTime", ".elapsed()", "thread::sleep", "tokio::time"];
 
 fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
@@ -95,7 +96,12 @@ fn assert_absent(words: &[&str], applies_to: impl Fn(&str) -> bool) {
 
 #[test]
 fn state_machines_are_told_the_time() {
-    assert_absent(CLOCKS, |module| CLOCKLESS.contains(&module));
+    assert_absent(&[CLOCKS, &["tokio::"]].concat(), |module| CLOCKLESS.contains(&module));
+}
+
+#[test]
+fn the_shard_takes_the_time_from_its_runtime() {
+    assert_absent(CLOCKS, |module| ["shard", "api"].contains(&module));
 }
 
 #[test]

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::Caller;
@@ -19,7 +19,8 @@ const THROTTLE_MAX: Duration = Duration::from_millis(i32::MAX as u64);
 
 pub struct QuotaBuckets {
     burst: Duration,
-    started: Instant,
+    /// The first time that a caller gave, from which the buckets count.
+    origin: OnceLock<Instant>,
     /// A key is a hash, since a client id may be 32 KiB long.
     by_key: Mutex<HashMap<u64, Arc<AtomicU64>>>,
     keys: RandomState,
@@ -27,7 +28,7 @@ pub struct QuotaBuckets {
 
 struct Limit {
     bytes_per_second: u64,
-    /// In nanoseconds since the start.
+    /// In nanoseconds since the origin.
     spent_until: Arc<AtomicU64>,
 }
 
@@ -41,7 +42,7 @@ pub struct ConnectionQuota {
 
 impl QuotaBuckets {
     pub fn new(burst: Duration) -> Self {
-        Self { burst, started: Instant::now(), by_key: Mutex::default(), keys: RandomState::new() }
+        Self { burst, origin: OnceLock::new(), by_key: Mutex::default(), keys: RandomState::new() }
     }
 
     fn limit(&self, quotas: &Quotas, flow: QuotaKind, user: &str, client: &str) -> Option<Limit> {
@@ -64,7 +65,7 @@ impl QuotaBuckets {
     }
 
     fn nanos_at(&self, now: Instant) -> u64 {
-        now.saturating_duration_since(self.started).as_nanos() as u64
+        now.saturating_duration_since(*self.origin.get_or_init(|| now)).as_nanos() as u64
     }
 }
 
@@ -158,10 +159,10 @@ mod tests {
         ];
         for first in 0..order.len() {
             let quota = quota(&buckets, &quotas(&order[first..]), "u", "c");
-            assert_eq!(quota.allowance(&buckets, buckets.started), 1000, "{first}");
+            assert_eq!(quota.allowance(&buckets, Instant::now()), 1000, "{first}");
         }
         let unlimited = quota(&buckets, &quotas(&order[..4]), "v", "d");
-        assert_eq!(unlimited.charge(&buckets, 1 << 30, buckets.started), Duration::ZERO);
+        assert_eq!(unlimited.charge(&buckets, 1 << 30, Instant::now()), Duration::ZERO);
     }
 
     #[test]
@@ -169,7 +170,7 @@ mod tests {
         let (buckets, quotas) = (QuotaBuckets::new(10 * SECOND), quotas(&[("*", "-")]));
         let [first, second, other] =
             [("u", "a"), ("u", "b"), ("v", "a")].map(|(u, c)| quota(&buckets, &quotas, u, c));
-        let start = buckets.started;
+        let start = Instant::now();
         assert_eq!(first.charge(&buckets, 6000, start), Duration::ZERO);
         assert_eq!(second.allowance(&buckets, start), 4000);
         assert_eq!(second.charge(&buckets, 7000, start), 3 * SECOND);
