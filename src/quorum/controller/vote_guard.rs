@@ -28,7 +28,7 @@ use crate::quorum::discovery::RETRY_PAUSE;
 /// How long a request for a vote waits for the survey, which is about to reach that candidate.
 const SURVEY_WAIT: Duration = RETRY_PAUSE.saturating_mul(4);
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Permit {
     Nobody,
     /// The survey never hears a candidate that became a voter while this one was down.
@@ -121,31 +121,65 @@ fn permit(voter: &Voter, permit: Permit) {
     voter.guard.permit.send_replace(permit);
 }
 
+/// What the voters have said of their logs so far.
+struct Answers {
+    me: NodeId,
+    /// The version of the metadata that this node's data directory last applied.
+    applied: u64,
+    /// This voter's own log is among them.
+    heard: BTreeMap<NodeId, LogSummary>,
+    /// The other voters that have yet to answer.
+    awaited: BTreeSet<NodeId>,
+}
+
+impl Answers {
+    fn new(me: NodeId, own: LogSummary, applied: u64, mut voters: BTreeSet<NodeId>) -> Self {
+        voters.remove(&me);
+        Self { me, applied, heard: BTreeMap::from([(me, own)]), awaited: voters }
+    }
+
+    fn add(&mut self, node: NodeId, log: LogSummary) {
+        self.awaited.remove(&node);
+        self.heard.insert(node, log);
+    }
+
+    /// Whether the data directory, or only its metadata log, has been further on than it is now.
+    fn show_rollback(&self) -> bool {
+        let Self { me, applied, heard, .. } = self;
+        heard.values().any(|log| log.stored_versions.get(me) > Some(applied))
+            || (heard.len() > 1 && heard.values().all(|log| log.version < *applied))
+    }
+
+    /// `None` while it is too early to say. `is_confirmed` once an active controller has brought
+    /// this voter up to date.
+    fn permit(&self, is_copy: bool, is_confirmed: bool) -> Option<Permit> {
+        let is_doubtful = !is_confirmed && (is_copy || self.show_rollback());
+        match (is_doubtful, self.awaited.is_empty()) {
+            (true, true) => {
+                Some(Permit::From(self.heard.values().filter_map(|log| log.last).max()))
+            }
+            (true, false) => Some(Permit::Nobody),
+            (false, true) => Some(Permit::Anybody),
+            // Not a majority, since the voters that this log names may have been replaced since.
+            (false, false) => (self.heard.len() > 1).then_some(Permit::Anybody),
+        }
+    }
+}
+
 /// Asks each other voter once, however long that takes. A late answer may still show that this one
 /// has gone back in time, until an active controller has brought it up to date.
 async fn survey(voter: &Voter, is_confirmed: &AtomicBool) -> Result<()> {
     let (me, own) = (voter.member.node(), voter.summary());
     let members = voter.raft.with_raft_state(|it| it.membership_state.effective().clone()).await?;
-    let voters: BTreeSet<_> = members.voter_ids().map(|member| member.node()).collect();
-    let others = voters.iter().filter(|&&node| node != me);
-    let mut answers: FuturesUnordered<_> = others.map(|&node| ask(voter, node)).collect();
-    let mut heard = BTreeMap::from([(me, own.clone())]);
+    let voters = members.voter_ids().map(|member| member.node()).collect();
     let applied = voter.directory.applied.map_or(0, |position| position.version);
+    let mut answers = Answers::new(me, own.clone(), applied, voters);
+    let mut calls: FuturesUnordered<_> = answers.awaited.iter().map(|&it| ask(voter, it)).collect();
     let mut has_explained = false;
     loop {
-        let is_older = heard.values().any(|log| log.stored_versions.get(&me) > Some(&applied))
-            || (heard.len() > 1 && heard.values().all(|log| log.version < applied));
-        let is_doubtful =
-            !is_confirmed.load(Ordering::Relaxed) && (is_older || voter.guard.is_copy());
-        // Not a majority, since the voters that this log names may have been replaced since.
-        if !is_doubtful && (heard.len() > 1 || answers.is_empty()) {
-            permit(voter, Permit::Anybody);
-        } else if is_doubtful && answers.is_empty() {
-            permit(voter, Permit::From(heard.values().filter_map(|log| log.last).max()));
-        } else if is_doubtful {
-            permit(voter, Permit::Nobody);
-        }
-        if is_doubtful && !answers.is_empty() && !std::mem::replace(&mut has_explained, true) {
+        let decided = answers.permit(voter.guard.is_copy(), is_confirmed.load(Ordering::Relaxed));
+        decided.into_iter().for_each(|decided| permit(voter, decided));
+        if decided == Some(Permit::Nobody) && !std::mem::replace(&mut has_explained, true) {
             tracing::warn!(
                 "this node's data directory is a copy, and may lack changes to the metadata. It \
                  votes once every controller is up, or the others have elected a leader without \
@@ -153,14 +187,14 @@ async fn survey(voter: &Voter, is_confirmed: &AtomicBool) -> Result<()> {
                  controller.quorum.voters"
             );
         }
-        let Some((node, log)) = answers.next().await else { return Ok(()) };
+        let Some((node, log)) = calls.next().await else { return Ok(()) };
         ensure!(
             log.recovered_version <= own.recovered_version,
             "the quorum was restarted from controller {node} by `corelane recover`, and this node \
              has the metadata from before; move {:?} aside, and start it again",
             voter.config.log_dir.join("quorum")
         );
-        heard.insert(node, log);
+        answers.add(node, log);
     }
 }
 
@@ -185,5 +219,46 @@ mod tests {
         };
         let votes = tokio::join!(votes(false, true), votes(false, false), votes(true, true));
         assert_eq!(votes, (true, false, false));
+    }
+
+    /// A log of this length, which says that node 1 had stored the version `stored`.
+    fn log(version: u64, stored: u64) -> LogSummary {
+        let stored_versions = [(NodeId(1), stored)].into_iter().collect();
+        LogSummary { last: Some((1, 0, version)), version, stored_versions, recovered_version: 0 }
+    }
+
+    /// Node 1 of five has applied version 10. Returns its permit before and after each answer.
+    fn permits(logs: [LogSummary; 4], is_copy: bool, is_confirmed: bool) -> Vec<Option<Permit>> {
+        let mut answers = Answers::new(NodeId(1), log(10, 9), 10, (1..=5).map(NodeId).collect());
+        let mut permits = vec![answers.permit(is_copy, is_confirmed)];
+        for (node, log) in (2..).zip(logs) {
+            answers.add(NodeId(node), log);
+            permits.push(answers.permit(is_copy, is_confirmed));
+        }
+        permits
+    }
+
+    #[test]
+    fn a_late_answer_that_shows_a_rollback_takes_the_vote_back() {
+        let logs = [log(10, 9), log(14, 12), log(15, 12), log(10, 9)];
+        let [open, closed, longest] =
+            [Permit::Anybody, Permit::Nobody, Permit::From(log(15, 12).last)].map(Some);
+        assert_eq!(permits(logs, false, false), [None, open, closed, closed, longest]);
+    }
+
+    #[test]
+    fn a_late_answer_changes_nothing_if_it_is_only_longer_or_the_voter_is_up_to_date() {
+        let open = [Some(Permit::Anybody); 4];
+        let longer = [log(10, 9), log(14, 10), log(15, 10), log(10, 9)];
+        assert_eq!(permits(longer, false, false)[1..], open);
+        let later = [log(10, 9), log(14, 12), log(15, 12), log(10, 9)];
+        assert_eq!(permits(later, false, true)[1..], open);
+    }
+
+    #[test]
+    fn a_copy_waits_for_every_voter() {
+        let permits = permits([(); 4].map(|()| log(10, 9)), true, false);
+        assert_eq!(permits[..4], [Some(Permit::Nobody); 4]);
+        assert_eq!(permits[4], Some(Permit::From(log(10, 9).last)));
     }
 }
