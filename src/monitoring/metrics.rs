@@ -12,6 +12,7 @@ use crate::client::health::{KINDS, Kind};
 use crate::config::NodeConfig;
 use crate::ids::NodeId;
 use crate::metadata::BrokerStatus;
+use crate::runtime::TaskKind;
 use crate::shard::{Latencies, Vitals};
 
 type ShardMetric = (&'static str, &'static str, fn(&Vitals) -> u64);
@@ -54,6 +55,7 @@ pub(super) fn render(
     add_process(&mut out, config);
     if !shards.is_empty() {
         add_shards(&mut out, shards, config);
+        add_polls(&mut out, shards);
         add_latencies(&mut out, shards);
         add_partitions(&mut out, state, shards, config.node_id);
         add_groups(&mut out, groups);
@@ -111,6 +113,20 @@ fn add_shards(out: &mut Exposition, shards: &[Vitals], config: &NodeConfig) {
     out.add("corelane_io_backend_info", "Always 1. The label is io_uring or portable.", backend);
     let budget = config.shard_memory_bytes as f64;
     out.add_one("corelane_shard_memory_limit_bytes", "Each shard's memory budget.", budget);
+}
+
+fn add_polls(out: &mut Exposition, shards: &[Vitals]) {
+    let (mut longest, mut counts) = (Vec::new(), Vec::new());
+    for (shard, Vitals { polls, .. }) in shards.iter().enumerate() {
+        for (kind, name) in TaskKind::NAMES.into_iter().enumerate() {
+            let labels = [label("shard", shard), label("task", name)].concat();
+            longest.push((labels.clone(), polls.longest[kind].as_secs_f64()));
+            counts.push((labels, polls.long_polls[kind] as f64));
+        }
+    }
+    let help = "The longest that a task has lately held the shard.";
+    out.add("corelane_shard_longest_step_seconds", help, longest);
+    out.add("corelane_shard_long_steps_total", "Times that a task held it for over 1 ms.", counts);
 }
 
 fn add_latencies(out: &mut Exposition, shards: &[Vitals]) {

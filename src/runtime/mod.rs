@@ -6,6 +6,7 @@
 mod ext;
 mod linux;
 mod native;
+mod polls;
 mod portable;
 pub mod predecessor;
 mod uring;
@@ -23,6 +24,7 @@ use uuid::Uuid;
 pub use self::ext::{RuntimeExt, Task};
 pub use self::linux::timer::sleep_until as native_sleep_until;
 pub use self::native::{Native, ShardThread, WrapDisk, recover, wall_clock_ms};
+pub use self::polls::{PollTimes, TaskKind};
 pub use self::uring::{IoUringRefusal, probe_io_uring};
 use crate::log::Disk;
 
@@ -73,6 +75,8 @@ pub trait Runtime: Clone + 'static {
 
     /// The CPU time that this shard has used.
     fn cpu_time(&self) -> Duration;
+    /// For how long its tasks have held it at a stretch.
+    fn poll_times(&self) -> PollTimes;
     /// How many files and sockets the whole process may have open.
     fn descriptors_max(&self) -> u64;
     /// The total and the usable bytes of the file system that holds `path`.

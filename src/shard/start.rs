@@ -11,7 +11,7 @@ use super::drivers::coordinator_host::ShardHost;
 use super::drivers::effects::{EffectRunner, propose_isr_changes};
 use super::drivers::ticker::Ticker;
 use super::state::{Setup, Shard};
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, TaskKind};
 
 /// The caller must then await [`Shard::run`]. A shard that has `listeners` deals their connections
 /// to all shards.
@@ -21,15 +21,16 @@ pub fn start<R: Runtime>(
     listeners: Vec<(String, R::Listener)>,
 ) -> Rc<Shard<R>> {
     let (shard, handler) = Shard::new(runtime, setup);
-    shard.spawn(read_mail(shard.clone()));
-    shard.spawn(EffectRunner::new(shard.clone(), handler).run());
-    shard.spawn(propose_isr_changes(shard.clone()));
-    shard.spawn(ShardHost::new(&shard).follow_images());
-    shard.spawn(Ticker::new(shard.clone()).run());
-    Cleaner::spawn(&shard);
+    shard.spawn_as(TaskKind::Mail, read_mail(shard.clone()));
+    shard.spawn_as(TaskKind::Replication, EffectRunner::new(shard.clone(), handler).run());
+    shard.spawn_as(TaskKind::Replication, propose_isr_changes(shard.clone()));
+    shard.spawn_as(TaskKind::Coordinator, ShardHost::new(&shard).follow_images());
+    shard.spawn_as(TaskKind::Tick, Ticker::new(shard.clone()).run());
+    TaskKind::Cleanup.scope(|| Cleaner::spawn(&shard));
     let next_shard = Rc::new(Cell::new(0));
     for (name, listener) in listeners {
-        shard.spawn(Acceptor::new(shard.clone(), name, next_shard.clone()).run(listener));
+        let acceptor = Acceptor::new(shard.clone(), name, next_shard.clone());
+        shard.spawn_as(TaskKind::Connection, acceptor.run(listener));
     }
     shard
 }

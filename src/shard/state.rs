@@ -25,7 +25,7 @@ use crate::ids::BrokerEpoch;
 use crate::log::{LogKey, Recovered, Storage};
 use crate::metadata::{ControllerLink, FAILOVER_WAIT_MAX, Image, Request, Response, Unanswered};
 use crate::replication::Replicas;
-use crate::runtime::{Runtime, RuntimeExt};
+use crate::runtime::{Runtime, RuntimeExt, TaskKind};
 use crate::security::Security;
 use crate::wire::lag::{BrokerReport, Fault};
 
@@ -191,6 +191,10 @@ impl<R: Runtime> Shard<R> {
         self.runtime.spawn(Box::pin(task));
     }
 
+    pub fn spawn_as(&self, kind: TaskKind, task: impl Future<Output = ()> + 'static) {
+        kind.scope(|| self.spawn(task));
+    }
+
     pub fn apply_image(&self, image: Arc<Image>, epoch: BrokerEpoch) {
         let now = self.runtime.now();
         self.security.controllers.note_feature_level(image.feature_level);
@@ -344,6 +348,7 @@ impl<R: Runtime> Shard<R> {
     pub fn vitals(&self) -> Vitals {
         Vitals {
             activity: self.activity(),
+            polls: self.runtime.poll_times(),
             connections: self.connections.count(),
             connections_awaiting_memory: self.memory.total_waiting(),
             connection_bytes: self.memory.total_held(),

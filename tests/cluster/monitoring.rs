@@ -76,6 +76,10 @@ fn metrics_follow_a_failure() {
         1.0
     );
     assert_eq!(sum(&survivors, "corelane_append_stage_duration_seconds_count"), 3.0);
+    for task in ["storage", "connection", "mail", "replication", "tick"] {
+        let series = format!("corelane_shard_longest_step_seconds{{shard=\"0\",task=\"{task}\"}}");
+        assert!(sum(&survivors, &series) > 0.0, "{task}");
+    }
 
     for address in &survivors {
         let row = "<td>3, 1, 2</td><td>1, 2</td><td>3</td>";

@@ -11,13 +11,14 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 use std::task::Poll;
+use std::thread;
 use std::time::Duration;
 
 use bytes::Bytes;
 use corelane::config::NodeConfig;
 use corelane::log::{BLOCK_BYTES, Mode};
 use corelane::runtime::{
-    Doorbell, Listener, Native, Runtime, RuntimeExt, ShardThread, Stream, Timer,
+    Doorbell, Listener, Native, Runtime, RuntimeExt, ShardThread, Stream, TaskKind, Timer,
 };
 use futures_lite::future::{poll_once, yield_now, zip};
 
@@ -85,6 +86,20 @@ fn on_native(backend: &str, test: impl AsyncFnOnce(Fixture<Native>) + Send + 'st
     };
     threads.remove(0).run(|disk| disk, main);
     has_passed.recv().expect("the test's thread panicked");
+}
+
+#[test]
+fn a_long_poll_is_charged_to_the_kind_of_task_that_spawned_it() {
+    for backend in ["io_uring", "portable"] {
+        on_native(backend, async |Fixture { runtime, .. }: Fixture<Native>| {
+            let spawner = runtime.clone();
+            let parent = async move { spawner.spawn_task(async { thread::sleep(MOMENT) }).await };
+            TaskKind::Cleanup.scope(|| runtime.spawn_task(parent)).await;
+            let (times, cleanup) = (runtime.poll_times(), TaskKind::Cleanup as usize);
+            assert!(times.longest[cleanup] >= MOMENT && times.long_polls[cleanup] > 0);
+            assert_eq!(times.longest[TaskKind::Tick as usize], Duration::ZERO);
+        });
+    }
 }
 
 impl<R: Runtime> Fixture<R> {

@@ -26,7 +26,7 @@ pub use self::threads::{ShardThread, WrapDisk, recover};
 use super::linux::disk::FileIo;
 use super::linux::doorbell::Doorbell;
 use super::linux::{descriptors_max, socket, timer};
-use super::{Runtime, RuntimeExt, portable, uring};
+use super::{PollTimes, Runtime, RuntimeExt, polls, portable, uring};
 use crate::log::Disk;
 
 #[derive(Clone)]
@@ -84,6 +84,7 @@ impl Runtime for Native {
     }
 
     fn spawn(&self, task: LocalBoxFuture<'static, ()>) {
+        let task = polls::timed(task);
         match &self.driver {
             Driver::Uring(_) => drop(uring::spawn(task).detach()),
             Driver::Portable(_) => portable::spawn(task),
@@ -156,6 +157,10 @@ impl Runtime for Native {
 
     fn cpu_time(&self) -> Duration {
         clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+    }
+
+    fn poll_times(&self) -> PollTimes {
+        polls::times()
     }
 
     fn descriptors_max(&self) -> u64 {

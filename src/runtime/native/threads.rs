@@ -13,7 +13,7 @@ use crate::log::Disk;
 use crate::runtime::linux::disk::LinuxDisk;
 use crate::runtime::linux::doorbell::Doorbell;
 use crate::runtime::predecessor::retry_while;
-use crate::runtime::{portable, uring};
+use crate::runtime::{polls, portable, uring};
 
 /// Lets a test put faults between the logs and the real disk.
 pub type WrapDisk = fn(Rc<dyn Disk>) -> Rc<dyn Disk>;
@@ -69,7 +69,7 @@ impl ShardThread {
             let serve = async |driver| {
                 let _ = has_started.send(Ok(()));
                 if let Ok(main) = mains.recv() {
-                    main(driver).await;
+                    polls::timed(main(driver)).await;
                 }
             };
             let outcome = match backend {

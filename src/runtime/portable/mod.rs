@@ -10,7 +10,6 @@ use std::pin::pin;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use futures_util::future::LocalBoxFuture;
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
@@ -64,7 +63,7 @@ fn register<T: AsRawFd + Into<OwnedFd>>(owner: T) -> io::Result<AsyncFd<T>> {
 }
 
 /// Tasks limit their own turns, so tokio's budget would only cut their batches short.
-pub(super) fn spawn(task: LocalBoxFuture<'static, ()>) {
+pub(super) fn spawn(task: impl Future<Output = ()> + 'static) {
     tokio::task::spawn_local(unconstrained(task));
 }
 

@@ -3,11 +3,11 @@
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
+use std::pin::Pin;
 use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
 use futures_lite::future::yield_now;
-use futures_util::future::LocalBoxFuture;
 use glommio::{Task, TaskQueueHandle};
 
 /// A turn ends once it has lasted this long, even if its tasks would go on waking one another. Most
@@ -54,18 +54,18 @@ impl Drop for RunsWhenDropped {
 }
 
 /// Wraps a whole task, so that the poller knows whenever it has run.
-pub(super) fn tracked<T>(mut task: LocalBoxFuture<'_, T>) -> impl Future<Output = T> {
+pub(super) fn tracked<T>(mut task: impl Future<Output = T> + Unpin) -> impl Future<Output = T> {
     let guard = RunsWhenDropped;
     poll_fn(move |cx| {
         let _ = &guard;
         note_run();
-        task.as_mut().poll(cx)
+        Pin::new(&mut task).poll(cx)
     })
 }
 
 /// Queues a task. glommio's own `spawn_local` runs it at once,
 /// inside whatever the caller has borrowed.
-pub fn spawn<T: 'static>(task: LocalBoxFuture<'static, T>) -> Task<T> {
+pub fn spawn<T: 'static>(task: impl Future<Output = T> + Unpin + 'static) -> Task<T> {
     glommio::spawn_local_into(tracked(task), TaskQueueHandle::default()).expect("the queue exists")
 }
 

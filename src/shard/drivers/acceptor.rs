@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::incoming::Incoming;
 use crate::metadata::BrokerStatus;
-use crate::runtime::{Listener as _, Runtime, RuntimeExt};
+use crate::runtime::{Listener as _, Runtime, RuntimeExt, TaskKind};
 use crate::shard::connection::CreationRate;
 use crate::shard::state::Shard;
 
@@ -77,7 +77,8 @@ impl<R: Runtime> Acceptor<R> {
         let target = self.next_shard.replace((self.next_shard.get() + 1) % shard.shard_count());
         let (name, acceptor) = (self.name.clone(), shard.index);
         shard.mail.post(target, move |shard| {
-            shard.spawn(Incoming::new(shard.clone(), &name, slot, acceptor).serve(socket, peer));
+            let incoming = Incoming::new(shard.clone(), &name, slot, acceptor);
+            shard.spawn_as(TaskKind::Connection, incoming.serve(socket, peer));
         });
     }
 

@@ -14,7 +14,7 @@ use crate::coordinator::{CoordinatorHost, Leadership, LogRead, LogStatus};
 use crate::ids::{Offset, PartitionId, TopicId};
 use crate::log::{Disk, Limit, LogKey, Mode, ReadError};
 use crate::replication::{Acks, AppendOptions, Origin, PendingAcks};
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, TaskKind};
 use crate::shard::state::Shard;
 
 /// More damage than this in one place is not examined.
@@ -64,7 +64,7 @@ impl<R: Runtime> CoordinatorHost for ShardHost<R> {
     }
 
     fn spawn(&self, task: impl Future<Output = ()> + 'static) {
-        self.0.spawn(task);
+        self.0.spawn_as(TaskKind::Coordinator, task);
     }
 
     async fn in_background<T: 'static>(&self, work: impl Future<Output = T> + 'static) -> T {

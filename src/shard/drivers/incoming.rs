@@ -13,7 +13,7 @@ use futures_lite::FutureExt;
 use super::follower_session;
 use crate::peer::replica::{HELLO_BYTES_MAX, PREAMBLE, decode_hello};
 use crate::replication::message::Hello;
-use crate::runtime::{Runtime, Socket as _};
+use crate::runtime::{Runtime, Socket as _, TaskKind};
 use crate::security::{LOGIN_TIME_MAX, ListenerSecurity, PeerIdentity};
 use crate::shard::connection::{Authentication, ClientTask, Resources, Slot, Socket};
 use crate::shard::state::Shard;
@@ -178,13 +178,9 @@ impl<R: Runtime> Incoming<R> {
         } else if hello.shard < shard.shard_count() {
             let socket = socket.detach();
             shard.mail.post(hello.shard, move |shard| {
-                shard.spawn(follower_session::serve(
-                    shard.clone(),
-                    socket,
-                    hello,
-                    listener,
-                    identity,
-                ));
+                let serve =
+                    follower_session::serve(shard.clone(), socket, hello, listener, identity);
+                shard.spawn_as(TaskKind::Replication, serve);
             });
         }
     }

@@ -6,6 +6,7 @@ use super::meters::Meters;
 use crate::ids::{NodeId, PartitionId};
 use crate::log::Store;
 use crate::replication::Replicas;
+use crate::runtime::PollTimes;
 
 /// The part of a snapshot that is cheap to take, however many partitions there are.
 #[derive(Default)]
@@ -17,6 +18,7 @@ pub struct Activity {
 #[derive(Default)]
 pub struct Vitals {
     pub activity: Activity,
+    pub polls: PollTimes,
     pub bypassed_bytes: u64,
     pub connections: usize,
     pub connections_awaiting_memory: usize,

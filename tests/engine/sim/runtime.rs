@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use corelane::ids::NodeId;
 use corelane::log::Disk;
-use corelane::runtime::{self, Runtime};
+use corelane::runtime::{self, PollTimes, Runtime};
 use futures_util::future::LocalBoxFuture;
 use futures_util::task::AtomicWaker;
 use uuid::Uuid;
@@ -135,6 +135,10 @@ impl Runtime for Simulated {
     /// A step takes no virtual time.
     fn cpu_time(&self) -> Duration {
         Duration::ZERO
+    }
+
+    fn poll_times(&self) -> PollTimes {
+        PollTimes::default()
     }
 
     fn descriptors_max(&self) -> u64 {
