@@ -25,6 +25,7 @@ mod storage;
 mod store;
 mod volume;
 
+pub use cleanup::CleanupHost;
 pub use clock::TICK;
 pub(crate) use disk::gather;
 pub use disk::{BLOCK_BYTES, Disk, File, Io, Mode};

@@ -11,7 +11,7 @@ use futures_util::future::LocalBoxFuture;
 use futures_util::stream::FuturesUnordered;
 
 use super::checkpoint::{Checkpointer, StopRequest, journal_bytes_max};
-use super::cleanup;
+use super::cleanup::{self, CleanupHost};
 use super::disk::Disk;
 use super::flush::Flusher;
 use super::journal::Journal;
@@ -169,21 +169,21 @@ impl Storage {
         reader.retry(async || read::find_cut(&reader, offset).await).await
     }
 
-    /// Makes one compaction pass over a log, with at most `memory_bytes` for its keys. It awaits
-    /// `pause` often, and may be abandoned at any point. A failure leaves the log whole.
+    /// Makes one compaction pass over a log, with at most `memory_bytes` for its keys. It may be
+    /// abandoned at any point. A failure leaves the log whole.
     pub async fn compact(
         &self,
         key: LogKey,
         memory_bytes: usize,
-        pause: impl AsyncFn(),
+        host: &impl CleanupHost,
     ) -> Result<(), ReadError> {
-        cleanup::compact(&self.reader(key)?, memory_bytes, pause).await
+        cleanup::compact(&self.reader(key)?, memory_bytes, host).await
     }
 
-    /// Removes the records before a log's start from its first segment. It awaits `pause` often. A
-    /// failure leaves the log whole, and still due.
-    pub async fn purge(&self, key: LogKey, pause: impl AsyncFn()) -> Result<(), ReadError> {
-        cleanup::purge(&self.reader(key)?, pause).await
+    /// Removes the records before a log's start from its first segment. A failure leaves the log
+    /// whole, and still due.
+    pub async fn purge(&self, key: LogKey, host: &impl CleanupHost) -> Result<(), ReadError> {
+        cleanup::purge(&self.reader(key)?, host).await
     }
 
     pub fn plan_scrub(&self, shard_count: usize) -> Scrub {

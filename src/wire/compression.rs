@@ -67,6 +67,17 @@ pub struct Levels {
 
 impl Levels {
     pub const DEFAULT: Self = Self { gzip: -1, lz4: 9, zstd: 3 };
+
+    /// Roughly how many times longer than reading them it takes to store records in `codec`.
+    pub fn effort_per_byte(self, codec: Codec) -> usize {
+        match codec {
+            Codec::None | Codec::Snappy => 3,
+            Codec::Lz4 if self.lz4 == Self::DEFAULT.lz4 => 3,
+            Codec::Zstd if self.zstd <= Self::DEFAULT.zstd => 4,
+            Codec::Gzip => 32,
+            Codec::Lz4 | Codec::Zstd => 256,
+        }
+    }
 }
 
 /// Appends `plain`, compressed, to `output`.
@@ -324,7 +335,7 @@ fn expand_zstd(payload: &[u8], plain: &mut Plain, context: &mut DCtx<'static>) -
     let mut input = InBuffer::around(payload);
     loop {
         // Given room for a whole frame, zstd writes straight into it and skips its window.
-        let spare = plain.buffer.len() - plain.filled;
+        let spare = plain.buffer.len().min(plain.bytes_max) - plain.filled;
         let mut output = OutBuffer::around(plain.room(spare.max(STREAM_STEP_BYTES)));
         let frame_ended = context.decompress_stream(&mut output, &mut input).ok()? == 0;
         let bytes = output.pos();

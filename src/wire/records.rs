@@ -6,7 +6,7 @@ use bytes::Bytes;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::batch::{self, BatchHeader, HEADER_BYTES, MAGIC};
-pub use super::compression::{Codec, EXPANDED_BYTES_MAX, ExpandError};
+pub use super::compression::{Codec, EXPANDED_BYTES_MAX, ExpandError, with_limit};
 use super::{compression, varint};
 use crate::ids::Offset;
 

@@ -53,14 +53,8 @@ impl Rules {
 
     /// Roughly how many times longer than reading them it takes to store records sent in `codec`.
     fn effort_per_byte(&self, codec: Option<Codec>) -> usize {
-        match self.codec.filter(|(wanted, _)| Some(*wanted) != codec) {
-            None => 1,
-            Some((Codec::None | Codec::Snappy, _)) => 3,
-            Some((Codec::Lz4, levels)) if levels.lz4 == Levels::DEFAULT.lz4 => 3,
-            Some((Codec::Zstd, levels)) if levels.zstd <= Levels::DEFAULT.zstd => 4,
-            Some((Codec::Gzip, _)) => 32,
-            Some((Codec::Lz4 | Codec::Zstd, _)) => 256,
-        }
+        let other = self.codec.filter(|(wanted, _)| Some(*wanted) != codec);
+        other.map_or(1, |(wanted, levels)| levels.effort_per_byte(wanted))
     }
 }
 

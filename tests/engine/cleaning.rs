@@ -1,6 +1,5 @@
 //! Retention and compaction of one log.
 
-use std::cell::Cell;
 use std::ops::ControlFlow;
 use std::rc::Rc;
 use std::time::Duration;
@@ -11,7 +10,7 @@ use corelane::log::{AppendOrigin, ReadError};
 use corelane::wire::batch::{HEADER_BYTES, batches};
 use corelane::wire::records::{BatchBuilder, Codec, EXPANDED_BYTES_MAX, Header, for_each_record};
 
-use crate::sim::{EVERYTHING, batch, keyed, pairs};
+use crate::sim::{CountingHost, EVERYTHING, batch, keyed, pairs};
 use crate::storage::{Fixture, SEGMENT};
 
 pub const HOUR: Duration = Duration::from_secs(3600);
@@ -282,19 +281,19 @@ fn a_pass_pauses_often_and_appends_commit_meanwhile() {
     let record = format!("a={}", "x".repeat(50_000));
     log.write(&[record.as_str(); 40]);
     log.wait(HOUR);
-    let (pauses, storage) = (Rc::new(Cell::new(0)), shard.clone());
-    let counted = pauses.clone();
+    let (host, storage) = (Rc::<CountingHost>::default(), shard.clone());
+    let counted = host.clone();
     log.machine.disk.hold(".cleaned");
     let pass = log.machine.executor.spawn(async move {
         storage.store().roll_if_aged(key);
-        storage.compact(key, MAP_BYTES, async || counted.set(counted.get() + 1)).await
+        storage.compact(key, MAP_BYTES, &*counted).await
     });
     log.machine.settle();
     log.write(&["b=1"]);
     assert_eq!((shard.store()[key].stored(), pass.is_done()), (41, false));
     log.machine.disk.release(".cleaned");
     log.machine.finish(&pass).unwrap();
-    assert!(pauses.get() >= 16);
+    assert!(host.pauses.get() >= 16);
 }
 
 #[test]
@@ -318,7 +317,7 @@ fn a_pass_deletes_nothing_once_the_policy_has_changed() {
     log.machine.disk.hold(".cleaned");
     let pass = log.machine.executor.spawn(async move {
         shard.store().roll_if_aged(key);
-        shard.compact(key, MAP_BYTES, async || ()).await
+        shard.compact(key, MAP_BYTES, &CountingHost::default()).await
     });
     log.machine.settle();
     log.configure(|settings| settings.cleanup.compacts = false);

@@ -9,7 +9,7 @@ use corelane::wire::records::{BatchBuilder, Codec, for_each_record};
 use corelane::wire::rewrite::emptied;
 
 use crate::cleaning::{HOUR, HOUR_MS, MAP_BYTES};
-use crate::sim::{EVERYTHING, for_each_seed, keyed, pairs};
+use crate::sim::{CountingHost, EVERYTHING, for_each_seed, keyed, pairs};
 use crate::storage::{Fixture, SEGMENT};
 
 fn offsets(bytes: &[u8]) -> Vec<Offset> {
@@ -119,6 +119,35 @@ fn a_consumer_gets_past_whole_segments_of_empty_batches_in_memory_and_on_disk() 
 }
 
 #[test]
+fn only_a_batch_that_is_much_work_is_compacted_on_another_thread() {
+    // A codec, a count of records and their size, and the calls of the two passes over the batch.
+    let cases = [
+        (Codec::None, 100, 1000, 0),
+        (Codec::Zstd, 100, 100, 0),
+        (Codec::None, 3000, 1, 2),
+        (Codec::None, 3, 200_000, 2),
+        (Codec::Zstd, 3, 200_000, 2),
+        (Codec::Gzip, 3, 10_000, 1),
+    ];
+    for (codec, count, bytes, calls) in cases {
+        let (mut log, mut builder) = (Fixture::compacted(|_| {}), BatchBuilder::new(codec));
+        for offset in 0..count {
+            builder.push(0, Some(&[offset as u8 % 2]), Some(&vec![7; bytes]), &[]);
+        }
+        log.commit(&builder.finish());
+        log.wait(HOUR);
+        let (shard, key) = log.find();
+        let host = log.machine.block_on(async move {
+            let host = CountingHost::default();
+            shard.store().roll_if_aged(key);
+            shard.compact(key, MAP_BYTES, &host).await.map(|()| host).unwrap()
+        });
+        assert_eq!(host.blocking_calls.get(), calls, "{codec:?}, {count} of {bytes} bytes");
+        assert_eq!(log.consume(1 << 20), [count - 2, count - 1]);
+    }
+}
+
+#[test]
 fn segments_that_lose_all_their_records_leave_no_empty_batch() {
     let mut log = Fixture::compacted(|_| {});
     log.configure(|settings| settings.segment_bytes = 1000);
@@ -159,7 +188,7 @@ fn a_tombstone_stays_if_the_bound_falls_during_the_pass() {
     log.wait(2 * HOUR);
     let (shard, key) = log.find();
     log.machine.disk.hold(".cleaned");
-    let pass = async move { shard.compact(key, MAP_BYTES, async || {}).await };
+    let pass = async move { shard.compact(key, MAP_BYTES, &CountingHost::default()).await };
     let pass = log.machine.executor.spawn(pass);
     log.machine.settle();
     log.set_tombstone_bound(0);
@@ -177,8 +206,10 @@ fn the_compacted_end_counts_only_what_is_synced_and_whole() {
     log.wait(HOUR);
     shard.store().roll_if_aged(key);
     log.machine.disk.hold(".cleaned");
-    let pass =
-        log.machine.executor.spawn(async move { shard.compact(key, 999, async || {}).await });
+    let pass = log
+        .machine
+        .executor
+        .spawn(async move { shard.compact(key, 999, &CountingHost::default()).await });
     log.machine.settle();
     log.machine.disk.hold("journal");
     log.machine.disk.release(".cleaned");

@@ -8,7 +8,7 @@ use corelane::log::{AppendOrigin, LogSettings, TICK};
 
 use crate::cleaning::{HOUR, MAP_BYTES};
 use crate::damage::find;
-use crate::sim::{ROOT, batch, identity};
+use crate::sim::{CountingHost, ROOT, batch, identity};
 use crate::storage::Fixture;
 
 const DELAY: Duration = Duration::from_secs(60);
@@ -70,7 +70,7 @@ impl Fixture {
             let due = shard.store().logs_to_purge();
             self.machine.block_on(async move {
                 for key in due {
-                    shard.purge(key, async || {}).await.unwrap();
+                    shard.purge(key, &CountingHost::default()).await.unwrap();
                 }
             });
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use corelane::ids::{LeaderEpoch, Offset};
 use corelane::log::{AppendOrigin, LogSettings};
 
-use crate::sim::{Machine, identity, keyed};
+use crate::sim::{CountingHost, Machine, identity, keyed};
 
 /// Commits through the journal and past it, checkpoints and compacts. Returns whether the disk had
 /// more than `spared` writes and syncs to do.
@@ -30,8 +30,9 @@ fn work_until_failure(spared: usize) -> bool {
     machine.tick(Duration::from_secs(31));
     machine.settle();
     let (due, storage) = (shard.store().logs_to_compact(), shard.clone());
-    let pass =
-        machine.executor.spawn(async move { storage.compact(key, 1 << 20, async || {}).await });
+    let pass = machine
+        .executor
+        .spawn(async move { storage.compact(key, 1 << 20, &CountingHost::default()).await });
     machine.checkpoint();
 
     if !machine.disk.has_failed() {

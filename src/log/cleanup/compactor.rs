@@ -8,8 +8,9 @@ use std::ops::ControlFlow;
 
 use bytes::Bytes;
 
-use super::rewrite::{Batch, Rewriter, Source};
-use super::superseded::{RECORD_COST_BYTES, Superseded};
+use super::rewrite::{Rewriter, Source};
+use super::slices::{Batch, CleanupHost};
+use super::superseded::Superseded;
 use crate::ids::Offset;
 use crate::log::partition::LogSettings;
 use crate::log::read::{LogReader, ReadError};
@@ -23,7 +24,7 @@ const RECORD_GROWTH_BYTES_MAX: usize = 15;
 pub async fn compact(
     reader: &LogReader<'_>,
     memory_bytes: usize,
-    pause: impl AsyncFn(),
+    host: &impl CleanupHost,
 ) -> Result<(), ReadError> {
     let (store, key, now_ms) = (reader.store, reader.key, reader.volume.clock.now_ms());
     let (settings, tombstone_bound, sources) = reader.log(|log| {
@@ -33,7 +34,7 @@ pub async fn compact(
     if sources.is_empty() || !settings.cleanup.compacts {
         return Ok(());
     }
-    let (mut rewriter, lock) = Rewriter::begin(reader, pause).await?;
+    let (mut rewriter, lock) = Rewriter::begin(reader, host).await?;
     let cleaned_end = reader.log(|log| log.state.cleaned_end)?;
     let superseded = Superseded::find(&mut rewriter, &sources, cleaned_end, memory_bytes).await?;
     let mut rest = &sources[..sources.partition_point(|s| s.id.base < superseded.end)];
@@ -41,7 +42,7 @@ pub async fn compact(
     let mut compactor = Compactor { settings, now_ms, tombstone_bound, superseded, tombstones };
     while let Some(first) = rest.first() {
         let copy = async |draft| {
-            let with = rewriter.copy(draft, &mut rest, |it| compactor.clean(it)).await?;
+            let with = rewriter.copy(draft, &mut rest, &mut compactor, Compactor::clean).await?;
             // The bound falls when a replica comes back with an older log, which needs them.
             let bound = reader.log(|log| log.cleaning.tombstone_bound)?;
             (compactor.tombstones.removed_below <= bound).then_some(with).ok_or(ReadError::Changed)
@@ -75,6 +76,7 @@ struct Tombstones {
 }
 
 /// Decides which records one pass keeps.
+#[derive(Default)]
 struct Compactor {
     settings: LogSettings,
     now_ms: i64,
@@ -97,7 +99,7 @@ impl Compactor {
 
     /// What is left of a batch, if anything.
     fn clean(&mut self, batch: Batch) -> Result<Option<Bytes>, RecordsError> {
-        let (Batch { header, bytes, work_bytes }, mapped_end) = (batch, self.superseded.end);
+        let (Batch { header, bytes }, mapped_end) = (batch, self.superseded.end);
         if header.base_offset() >= mapped_end {
             return Ok(Some(bytes));
         }
@@ -107,7 +109,6 @@ impl Compactor {
         let has_expired = header.delete_horizon_ms().is_some_and(|horizon| horizon <= self.now_ms);
         let (mut verdicts, mut keeps_tombstone, mut grown_bytes) = (Vec::new(), false, 0);
         for_each_record(&bytes, |Record { offset, key, value, size, .. }| {
-            *work_bytes += RECORD_COST_BYTES + size;
             let is_live = !self.superseded.includes_next(key, offset);
             let stays = offset >= mapped_end
                 || (is_live && (value.is_some() || !has_expired || self.holds(offset)));

@@ -13,6 +13,7 @@ type Digest = [u64; 2];
 /// An entry, and the table's own byte for it.
 const SLOT_BYTES: usize = size_of::<(Digest, Offset)>() + 1;
 
+#[derive(Default)]
 pub struct KeyMap {
     latest: FxHashMap<Digest, Offset>,
     keys_max: usize,

@@ -5,8 +5,10 @@ mod draft;
 mod key_map;
 mod purge;
 mod rewrite;
+mod slices;
 mod superseded;
 
 pub use self::compactor::compact;
 pub use self::draft::{Draft, RewriteLock};
 pub use self::purge::purge;
+pub use self::slices::CleanupHost;

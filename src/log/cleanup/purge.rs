@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::rewrite::{Batch, Rewriter, Source};
+use super::rewrite::{EXPANSION_EFFORT, Rewriter, Source};
+use super::slices::{Batch, CleanupHost, Slices};
 use crate::ids::Offset;
 use crate::log::read::{LogReader, ReadError};
 use crate::log::segment::Boundary;
@@ -18,9 +19,9 @@ use crate::wire::records::{RecordsError, for_each_record};
 use crate::wire::rewrite::{self, Levels};
 
 /// A first segment that is not committed to its end yet is left as it is, and stays due.
-pub async fn purge(reader: &LogReader<'_>, pause: impl AsyncFn()) -> Result<(), ReadError> {
+pub async fn purge(reader: &LogReader<'_>, host: &impl CleanupHost) -> Result<(), ReadError> {
     let (store, key, start) = (reader.store, reader.key, reader.log(|log| log.start())?);
-    if has_records_before(reader, start).await? {
+    if has_records_before(reader, start, host).await? {
         if reader.log(|log| log.state.segments.len() == 1)? {
             store.get().writer(key).roll();
         }
@@ -31,10 +32,10 @@ pub async fn purge(reader: &LogReader<'_>, pause: impl AsyncFn()) -> Result<(), 
         if !is_committed {
             return Ok(());
         }
-        let (mut rewriter, lock) = Rewriter::begin(reader, pause).await?;
+        let (mut rewriter, lock) = Rewriter::begin(reader, host).await?;
         let (start, levels) = (rewriter.start, rewriter.settings.levels);
-        let filter = |batch: Batch| keep_from(start, batch, levels);
-        let copy = async |draft| rewriter.copy(draft, &mut &[source][..], filter).await;
+        let filter = move |(): &mut (), batch| keep_from(start, batch, levels);
+        let copy = async |draft| rewriter.copy(draft, &mut &[source][..], &mut (), filter).await;
         let mut with = lock.write_draft(source.id.base, copy).await?;
         with.segment.delete_horizon_ms =
             reader.segment(source.id).with(|old| old.delete_horizon_ms)?;
@@ -48,7 +49,11 @@ pub async fn purge(reader: &LogReader<'_>, pause: impl AsyncFn()) -> Result<(), 
 }
 
 /// Nothing on disk says whether a segment has been purged, but its first batch shows it.
-async fn has_records_before(reader: &LogReader<'_>, start: Offset) -> Result<bool, ReadError> {
+async fn has_records_before(
+    reader: &LogReader<'_>,
+    start: Offset,
+    host: &impl CleanupHost,
+) -> Result<bool, ReadError> {
     let (id, bytes) =
         reader.log(|log| (log.state.segments[0].id(), log.state.segments[0].bytes))?;
     if id.base >= start || bytes == 0 {
@@ -58,10 +63,14 @@ async fn has_records_before(reader: &LogReader<'_>, start: Offset) -> Result<boo
         Err(ReadError::Damaged { .. }) => return Ok(true),
         read => read?,
     };
-    Ok(batches(&chunk).next().is_some_and(|(first, batch)| {
-        first.next_offset() <= start
-            || verdicts(batch, start).is_ok_and(|verdicts| verdicts.contains(&false))
-    }))
+    let Some((&header, bytes)) = batches(&chunk).next() else { return Ok(false) };
+    if header.next_offset() <= start {
+        return Ok(true);
+    }
+    let first = (Batch { header, bytes: chunk.slice_ref(bytes) }, EXPANSION_EFFORT);
+    let judge = move |(): &mut (), batch: Batch| verdicts(&batch.bytes, start);
+    let verdicts = Slices::new(host).visit(first, &mut (), judge).await;
+    Ok(verdicts.is_ok_and(|verdicts| verdicts.contains(&false)))
 }
 
 /// For each record of a batch, whether it is at `start` or later.
@@ -75,7 +84,7 @@ fn verdicts(batch: &[u8], start: Offset) -> Result<Vec<bool>, RecordsError> {
 }
 
 fn keep_from(start: Offset, batch: Batch, levels: Levels) -> Result<Option<Bytes>, RecordsError> {
-    let Batch { header, bytes, .. } = batch;
+    let Batch { header, bytes } = batch;
     if header.base_offset() >= start {
         return Ok(Some(bytes));
     }

@@ -9,18 +9,18 @@ use std::io;
 use bytes::Bytes;
 
 use super::draft::{Draft, RewriteLock};
+use super::slices::{Batch, CleanupHost, Slices, Visitor};
 use crate::ids::Offset;
 use crate::log::partition::{Log, LogSettings, Replacement};
 use crate::log::read::{LogReader, ReadError};
 use crate::log::segment::{Boundary, Segment, SegmentId};
 use crate::wire::batch::BatchHeader;
-use crate::wire::records::RecordsError;
+use crate::wire::records::Codec;
 use crate::wire::rewrite;
 
 const READ_BYTES: usize = 128 << 10;
-/// Others get to run after this much work, counted in bytes and in records. Twice as much makes
-/// compaction a third faster, and doubles the producers' p99.
-const SLICE_BYTES: usize = 128 << 10;
+/// What reading a compressed batch counts as, for each byte that it expands to.
+pub const EXPANSION_EFFORT: usize = 2;
 
 /// A segment to be read.
 #[derive(Clone, Copy)]
@@ -34,13 +34,6 @@ impl Source {
     pub fn of(log: &Log, segment: &Segment) -> Self {
         Self { id: segment.id(), bytes: segment.bytes, end: log.state.segment_end(segment.base) }
     }
-}
-
-/// One batch of a [`Source`]. `work_bytes` is for its visitor to add to.
-pub struct Batch<'a> {
-    pub header: BatchHeader,
-    pub bytes: Bytes,
-    pub work_bytes: &'a mut usize,
 }
 
 /// How far a [`Source`] has been read.
@@ -57,26 +50,24 @@ impl From<Source> for Cursor {
 }
 
 /// Reads a log's segments in slices, and copies them. It may be dropped at any point.
-pub struct Rewriter<'a, P> {
+pub struct Rewriter<'a, H> {
     pub reader: &'a LogReader<'a>,
     pub settings: LogSettings,
     /// The log's start when this began. Batches before it are passed over, so that every walk meets
     /// the same ones.
     pub start: Offset,
-    pause: P,
-    work_bytes: usize,
+    slices: Slices<'a, H>,
 }
 
-impl<'a, P: AsyncFn()> Rewriter<'a, P> {
-    /// `pause` is awaited between slices.
+impl<'a, H: CleanupHost> Rewriter<'a, H> {
     pub async fn begin(
         reader: &'a LogReader<'a>,
-        pause: P,
+        host: &'a H,
     ) -> Result<(Self, RewriteLock<'a>), ReadError> {
         let settings = reader.log(|log| log.settings())?;
         let lock = RewriteLock::take(reader).await?;
         let start = reader.log(|log| log.start())?;
-        Ok((Self { reader, settings, start, pause, work_bytes: 0 }, lock))
+        Ok((Self { reader, settings, start, slices: Slices::new(host) }, lock))
     }
 
     /// This can take minutes, and must not go on deleting under settings that were withdrawn.
@@ -98,16 +89,14 @@ impl<'a, P: AsyncFn()> Rewriter<'a, P> {
     }
 
     /// The next batch's header, and what `visit` makes of the batch. `None` at the segment's end.
-    async fn visit_next<T>(
+    async fn visit_next<S: Default + Send + 'static, T: Send + 'static>(
         &mut self,
         cursor: &mut Cursor,
-        visit: impl FnOnce(Batch) -> Result<T, RecordsError>,
+        effort_for: impl Fn(Codec) -> usize,
+        (state, visit): (&mut S, impl Visitor<S, T>),
     ) -> Result<Option<(BatchHeader, T)>, ReadError> {
         while cursor.place.position < cursor.source.bytes {
-            if self.work_bytes >= SLICE_BYTES {
-                self.work_bytes = 0;
-                (self.pause)().await;
-            }
+            self.slices.pause_if_due().await;
             let Some(&header) = BatchHeader::peek(&cursor.unread) else {
                 self.read_on(cursor).await?;
                 continue;
@@ -115,9 +104,11 @@ impl<'a, P: AsyncFn()> Rewriter<'a, P> {
             let (position, bytes) =
                 (cursor.place.position, cursor.unread.split_to(header.total_bytes()));
             cursor.place = cursor.place.after(&bytes);
-            self.work_bytes += bytes.len();
+            self.slices.count(bytes.len());
             if header.next_offset() > self.start {
-                let visited = visit(Batch { header, bytes, work_bytes: &mut self.work_bytes });
+                let effort = header.codec().filter(|&it| it != Codec::None).map_or(1, &effort_for);
+                let visited =
+                    self.slices.visit((Batch { header, bytes }, effort), state, visit).await;
                 // Its checksum holds, so every replica has the same, and none can repair it.
                 let undecodable = |_| {
                     let path = self.reader.segment(cursor.source.id).path();
@@ -132,13 +123,17 @@ impl<'a, P: AsyncFn()> Rewriter<'a, P> {
     }
 
     /// Shows `visit` each batch, until it returns false.
-    pub async fn walk(
+    pub async fn walk<S: Default + Send + 'static>(
         &mut self,
         sources: &[Source],
-        mut visit: impl FnMut(Batch) -> Result<bool, RecordsError>,
+        state: &mut S,
+        visit: impl Visitor<S, bool>,
     ) -> Result<(), ReadError> {
+        let effort = |_| EXPANSION_EFFORT;
         for mut cursor in sources.iter().copied().map(Cursor::from) {
-            while let Some((_, goes_on)) = self.visit_next(&mut cursor, &mut visit).await? {
+            while let Some((_, goes_on)) =
+                self.visit_next(&mut cursor, effort, (&mut *state, visit)).await?
+            {
                 if !goes_on {
                     return Ok(());
                 }
@@ -149,19 +144,24 @@ impl<'a, P: AsyncFn()> Rewriter<'a, P> {
 
     /// Writes what `filter` leaves of the first of `sources`, and of as many more as fit in one
     /// segment, and takes those from the list. They are still in the log when it returns.
-    pub async fn copy(
+    pub async fn copy<S: Default + Send + 'static>(
         &mut self,
         mut draft: Draft<'_>,
         sources: &mut &[Source],
-        mut filter: impl FnMut(Batch) -> Result<Option<Bytes>, RecordsError>,
+        state: &mut S,
+        filter: impl Visitor<S, Option<Bytes>>,
     ) -> Result<Replacement, ReadError> {
+        let levels = self.settings.levels;
+        let effort = |codec| levels.effort_per_byte(codec);
         let (mut count, mut has_records, mut last_dropped) = (0, false, None);
         for mut cursor in sources.iter().copied().map(Cursor::from) {
             if has_records && draft.bytes() + cursor.source.bytes > self.settings.segment_bytes {
                 break;
             }
             count += 1;
-            while let Some((header, kept)) = self.visit_next(&mut cursor, &mut filter).await? {
+            while let Some((header, kept)) =
+                self.visit_next(&mut cursor, effort, (&mut *state, filter)).await?
+            {
                 last_dropped = None;
                 if let Some(kept) = kept {
                     has_records = true;

@@ -7,16 +7,16 @@
 use std::ops::ControlFlow;
 
 use super::key_map::KeyMap;
-use super::rewrite::{Batch, Rewriter, Source};
+use super::rewrite::{Rewriter, Source};
+use super::slices::{Batch, CleanupHost};
 use crate::ids::Offset;
 use crate::log::read::ReadError;
 use crate::wire::records::{RecordsError, for_each_record};
 
-/// What looking at a record counts as, besides its bytes.
-pub const RECORD_COST_BYTES: usize = 256;
 /// The bitmap gets this fraction of the memory, and the map the rest.
 const BITMAP_DIVISOR: usize = 5;
 
+#[derive(Default)]
 pub struct Superseded {
     keys: KeyMap,
     /// A bit for each record, set if keys that have left the map supersede it.
@@ -30,7 +30,7 @@ pub struct Superseded {
 impl Superseded {
     /// Maps the records of `sources` from offset `from` on, as far as the memory reaches.
     pub async fn find(
-        rewrite: &mut Rewriter<'_, impl AsyncFn()>,
+        rewrite: &mut Rewriter<'_, impl CleanupHost>,
         sources: &[Source],
         mut from: Offset,
         memory_bytes: usize,
@@ -42,14 +42,16 @@ impl Superseded {
         let mut found = Self { keys, marks: Vec::new(), next: 0, end };
         loop {
             let unmapped = &sources[sources.partition_point(|source| source.end <= from)..];
-            rewrite.walk(unmapped, |batch| found.map(batch, from)).await?;
+            rewrite
+                .walk(unmapped, &mut found, move |it: &mut Self, batch| it.map(batch, from))
+                .await?;
             if found.end == end {
                 return Ok(found);
             }
             if found.marks.is_empty() {
                 found.marks = vec![0; bitmap_bytes.min((end - base) as usize / 8 + 1)];
             }
-            rewrite.walk(sources, |batch| found.mark(batch)).await?;
+            rewrite.walk(sources, &mut found, Self::mark).await?;
             // Without room for its marks, the map must serve the rewrite as it is.
             if std::mem::take(&mut found.next) > found.marks.len() * 8 {
                 return Ok(found);
@@ -66,7 +68,6 @@ impl Superseded {
             return Ok(true);
         }
         for_each_record(&batch.bytes, |record| {
-            *batch.work_bytes += RECORD_COST_BYTES + record.size;
             let key = record.key.filter(|_| record.offset >= from);
             has_room = key.is_none_or(|key| self.keys.insert(key, record.offset));
             if has_room {
@@ -84,7 +85,6 @@ impl Superseded {
             return Ok(false);
         }
         for_each_record(&batch.bytes, |record| {
-            *batch.work_bytes += RECORD_COST_BYTES + record.size;
             let number = self.next;
             if self.includes_next(record.key, record.offset)
                 && let Some(byte) = self.marks.get_mut(number / 8)

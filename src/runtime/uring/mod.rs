@@ -24,8 +24,9 @@ use super::linux::doorbell::Doorbell;
 
 /// The least that glommio takes. It is locked in memory, so more would need a higher `ulimit -l`.
 const REGISTERED_BYTES: usize = 64 << 10;
-/// For directory operations and name lookups; two, so that neither holds up the other.
-const HELPER_THREADS: usize = 2;
+/// Validation and cleanup may each take one for a large batch, which leaves one for directory
+/// operations and name lookups.
+const HELPER_THREADS: usize = 3;
 
 /// Runs `main` on this thread, pinned to `core`. It polls for `spin` before each sleep.
 pub(super) fn run(

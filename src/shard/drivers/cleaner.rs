@@ -3,9 +3,11 @@
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use crate::log::{LogKey, ReadError, TICK};
+use tokio::sync::Semaphore;
+
+use crate::log::{CleanupHost, LogKey, ReadError, TICK};
 use crate::runtime::{Runtime, RuntimeExt};
 use crate::shard::schedule::Class;
 use crate::shard::state::Shard;
@@ -23,13 +25,39 @@ const FIRST_SCRUB_DELAY: Duration = Duration::from_secs(5);
 #[derive(Clone)]
 pub struct Cleaner<R: Runtime> {
     shard: Rc<Shard<R>>,
+    /// One batch at a time, which bounds their memory and leaves helper threads for other work.
+    helper_thread: Rc<Semaphore>,
+}
+
+/// The host of one compaction or purge. It rests for as long as the disk scheduler asks.
+struct Job<R: Runtime> {
+    cleaner: Cleaner<R>,
+    class: Class,
+    step_started: Cell<Instant>,
+}
+
+impl<R: Runtime> CleanupHost for Job<R> {
+    async fn pause(&self) {
+        let Shard { runtime, disk, .. } = &*self.cleaner.shard;
+        let end = disk.charge(self.class, STEP_BYTES_MIN, self.step_started.get());
+        runtime.sleep_until(end.max(runtime.now() + REST_MIN)).await;
+        self.step_started.set(runtime.now());
+    }
+
+    async fn run_blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        let _permit = self.cleaner.helper_thread.acquire().await;
+        self.cleaner.shard.runtime.run_blocking(work).await
+    }
 }
 
 impl<R: Runtime> Cleaner<R> {
     /// Each job is a task of its own, since a round of compaction takes longer than the others
     /// may wait.
     pub fn spawn(shard: &Rc<Shard<R>>) {
-        let cleaner = Self { shard: shard.clone() };
+        let cleaner = Self { shard: shard.clone(), helper_thread: Rc::new(Semaphore::new(1)) };
         shard.spawn(cleaner.clone().enforce_retention());
         shard.spawn(cleaner.clone().compact_logs());
         shard.spawn(cleaner.clone().purge_logs());
@@ -73,20 +101,15 @@ impl<R: Runtime> Cleaner<R> {
 
     async fn compact(&self, key: LogKey, class: Class) -> Result<(), ReadError> {
         let (this, map_bytes) = (self.clone(), self.shard.memory.plan.key_map_bytes);
-        let pass = self.shard.disk.run(async move |storage| {
-            storage.compact(key, map_bytes, this.rest_between_steps(class)).await
-        });
+        let pass = self
+            .shard
+            .disk
+            .run(async move |storage| storage.compact(key, map_bytes, &this.into_job(class)).await);
         pass.await
     }
 
-    fn rest_between_steps(&self, class: Class) -> impl AsyncFn() {
-        let (runtime, disk) = (&self.shard.runtime, &self.shard.disk);
-        let started = Cell::new(runtime.now());
-        async move || {
-            let end = disk.charge(class, STEP_BYTES_MIN, started.get());
-            runtime.sleep_until(end.max(runtime.now() + REST_MIN)).await;
-            started.set(runtime.now());
-        }
+    fn into_job(self, class: Class) -> Job<R> {
+        Job { step_started: Cell::new(self.shard.runtime.now()), cleaner: self, class }
     }
 
     async fn purge_logs(self) {
@@ -96,7 +119,7 @@ impl<R: Runtime> Cleaner<R> {
             for key in due {
                 let this = self.clone();
                 let purge = shard.disk.run(async move |storage| {
-                    storage.purge(key, this.rest_between_steps(Class::Cleanup)).await
+                    storage.purge(key, &this.into_job(Class::Cleanup)).await
                 });
                 if let Err(error @ (ReadError::Damaged { .. } | ReadError::Io(_))) = purge.await {
                     tracing::warn!("cannot erase deleted records yet, and will try again: {error}");

@@ -10,7 +10,7 @@ use corelane::log::{AppendOrigin, Limit, LogKey, LogSettings, ReadError, Storage
 
 use super::model::History;
 use super::{Life, Subject, World};
-use crate::sim::{Task, identity};
+use crate::sim::{CountingHost, Task, identity};
 
 const NAMES: [&str; 4] = ["a", "b", "c", "d"];
 
@@ -223,13 +223,13 @@ impl World {
         shard.store().allow_format_2();
         shard.store().roll_if_aged(key);
         self.spawn(async move {
-            unless_disturbed(shard.compact(key, map_bytes, futures_lite::future::yield_now).await);
+            unless_disturbed(shard.compact(key, map_bytes, &CountingHost::default()).await);
         });
     }
 
     fn purge(&mut self, Target { shard, key, .. }: Target) {
         self.spawn(async move {
-            unless_disturbed(shard.purge(key, futures_lite::future::yield_now).await);
+            unless_disturbed(shard.purge(key, &CountingHost::default()).await);
         });
     }
 

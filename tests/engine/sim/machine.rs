@@ -11,7 +11,7 @@ use corelane::log::{
 use corelane::shard::MemoryPlan;
 
 use super::executor::Task;
-use super::{Clock, Executor, MemoryDisk};
+use super::{Clock, CountingHost, Executor, MemoryDisk};
 
 pub const ROOT: &str = "/";
 pub const EVERYTHING: Limit = Limit { end: Offset::MAX, bytes: usize::MAX / 2, at_least_one: true };
@@ -161,7 +161,7 @@ impl Machine {
             for shard in shards {
                 let next_due = || shard.store().logs_to_compact().pop();
                 while let Some(key) = next_due() {
-                    shard.compact(key, map_bytes, async || {}).await?;
+                    shard.compact(key, map_bytes, &CountingHost::default()).await?;
                     passes += 1;
                 }
             }

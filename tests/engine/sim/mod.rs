@@ -2,6 +2,7 @@
 
 mod batches;
 mod broker;
+mod cleanup;
 mod client;
 mod clock;
 mod disk;
@@ -14,6 +15,7 @@ mod socket;
 
 pub use batches::{batch, filler, keyed, pairs, values};
 pub use broker::{ControlThread, Shard, endpoint, start_shards};
+pub use cleanup::CountingHost;
 pub use client::{
     CLIENTS, CONNECT_TIMEOUT, Client, Reply, fetch_request, list_offsets_request, produce_request,
 };
