@@ -186,8 +186,9 @@ impl Storage {
         cleanup::purge(&self.reader(key)?, host).await
     }
 
-    pub fn plan_scrub(&self, shard_count: usize) -> Scrub {
-        Scrub::plan(&self.store().logs, self.volume.shard.run, shard_count)
+    /// A round that has no logs yet.
+    pub fn new_scrub(&self) -> Scrub {
+        Scrub::new(self.volume.shard.run, self.volume.shard.shard_count)
     }
 
     /// Reads the segments of one `round`, and tells `pause` the bytes of each step.

@@ -97,7 +97,8 @@ impl HealthChecker {
             Phase::Stopping => Some("stopping"),
             Phase::Serving if self.node.config.is_broker && !is_active => Some("fenced"),
             Phase::Serving => {
-                let can_commit = self.node.ask_shards(Shard::can_commit).await?.contains(&true);
+                let answers = self.node.ask_shards(|shard| std::future::ready(shard.can_commit()));
+                let can_commit = answers.await?.contains(&true);
                 (!can_commit && !has_controller.await).then_some("no-controller")
             }
         })

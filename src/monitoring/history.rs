@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use kafka_protocol::messages::ApiKey;
 
 use super::node::LocalNode;
-use crate::shard::{Activity, Latencies, Shard};
+use crate::shard::{Activity, Latencies};
 
 pub(super) const STEP: Duration = Duration::from_secs(1);
 pub(super) const POINTS_MAX: usize = 300;
@@ -39,7 +39,8 @@ impl Recorder {
         let mut last: Option<(Instant, Vec<Activity>)> = None;
         loop {
             tokio::time::sleep(STEP).await;
-            let Ok(shards) = node.ask_shards(Shard::activity).await else { continue };
+            let answers = node.ask_shards(|shard| std::future::ready(shard.activity()));
+            let Ok(shards) = answers.await else { continue };
             let now = Instant::now();
             if let Some((then, before)) = last.filter(|(_, before)| !before.is_empty()) {
                 let mut history = self.0.lock().expect("its holders do not panic");

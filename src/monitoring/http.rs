@@ -76,7 +76,7 @@ async fn route(monitor: &Monitor, request: Request<()>) -> Response {
     let (kind, body) = match request.uri().path() {
         "/" => (HTML, monitor.page(&View::parse(request.uri().query().unwrap_or_default())).await),
         "/metrics" => (exposition::CONTENT_TYPE, monitor.metrics().await),
-        "/healthz" => (TEXT, monitor.node.ask_shards(|_| ()).await.map(|_| "ok\n".into())),
+        "/healthz" => (TEXT, monitor.node.ask_shards(|_| async {}).await.map(|_| "ok\n".into())),
         "/readyz" => match monitor.health.unreadiness().await {
             Ok(Some(reason)) => (TEXT, Err(anyhow::anyhow!(reason))),
             outcome => (TEXT, outcome.map(|_| "ready\n".into())),

@@ -1,6 +1,7 @@
 //! What monitoring can find out from its own node: its phase, its image, its shards and its link to
 //! the controller.
 
+use std::rc::Rc;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use super::changes::Changes;
 use crate::client::Identity;
 use crate::config::{NodeConfig, host_and_port};
 use crate::metadata::{Broker, ControllerLink, Image, QuorumStatus, Request, Response};
-use crate::runtime::Native;
+use crate::runtime::{Native, TaskKind};
 use crate::security::Security;
 use crate::shard::{Mailbox, Shard};
 
@@ -95,16 +96,20 @@ impl LocalNode {
     }
 
     /// Each shard's answer, or why there is none. Before they start there are no shards to ask.
-    pub async fn ask_shards<T: Send + 'static>(
+    pub async fn ask_shards<T: Send + 'static, F: Future<Output = T> + 'static>(
         &self,
-        ask: fn(&Shard<Native>) -> T,
+        ask: fn(Rc<Shard<Native>>) -> F,
     ) -> Result<Vec<T>> {
         let answers = async {
             let permit = Arc::new(self.questions.clone().acquire_owned().await?);
             let mailboxes = self.shards.get().map_or(&[][..], |shards| shards);
             let answers = mailboxes.iter().map(|mailbox| {
                 let ((answer, answered), permit) = (oneshot::channel(), permit.clone());
-                mailbox.post(move |shard| drop((answer.send(ask(shard)), permit)));
+                mailbox.post(move |shard| {
+                    let asked = ask(shard.clone());
+                    let task = async move { drop((answer.send(asked.await), permit)) };
+                    shard.spawn_as(TaskKind::Monitoring, task);
+                });
                 answered
             });
             Ok(try_join_all(answers).await?)

@@ -24,7 +24,7 @@ use crate::security::{
 };
 
 const MAGIC: &[u8; 6] = b"CLCTRL";
-/// The largest FlatBuffer, so no message is too large to send. The controller keeps the metadata well below this.
+/// No FlatBuffer is larger. The controller keeps the metadata well below this.
 const FRAME_BYTES_MAX: usize = flatbuffers::FLATBUFFERS_MAX_BUFFER_SIZE;
 const OPENING_BYTES_MAX: usize = 1024;
 /// A handshake record's type and major version.

@@ -26,9 +26,6 @@ use crate::metadata::{Endpoint, Image, IsrProposal, Request};
 use crate::wire::lag::Lags;
 use crate::wire::validate::{Rejection, validate};
 
-/// The ISR is reviewed eight times within the allowed lag, and at least this often.
-const REVIEW_INTERVAL_MAX: Duration = Duration::from_secs(1);
-
 /// What a consumer may read of a partition on this shard.
 #[derive(Clone, Copy, Debug)]
 pub struct Readable {
@@ -47,7 +44,6 @@ pub struct Replicas {
     followers: Followers,
     withdrawals: Withdrawals,
     log_ends: LogEndReports,
-    next_review: Instant,
     pub effects: Effects,
 }
 
@@ -70,7 +66,6 @@ impl Replicas {
             followers: Followers::default(),
             withdrawals: Withdrawals::default(),
             log_ends: LogEndReports::default(),
-            next_review: now,
             effects: Effects::default(),
         }
     }
@@ -118,23 +113,27 @@ impl Replicas {
         self.role_change(store, now).create_deferred_logs();
         self.leaders.tick(&mut env_of!(self, store, now));
         self.review_withdrawals(store, now);
-        if now >= self.next_review {
-            let interval = self.node.config.replica_lag_time_max / 8;
-            self.next_review = now + interval.min(REVIEW_INTERVAL_MAX);
-            self.leaders.review_all(&mut env_of!(self, store, now));
-            self.report_log_ends(store, now);
-            self.followers.review(store);
-        }
+    }
+
+    /// Visits a few of the leaders that had waiting requests or uncommitted records at a tick.
+    /// Returns whether more are left.
+    pub fn visit_busy_leaders(&mut self, store: &mut Store, now: Instant) -> bool {
+        self.leaders.visit_busy(&mut env_of!(self, store, now))
+    }
+
+    /// Has a leader review its ISR, and a follower send what it has put off. To be called for every
+    /// log, several times within `replica.lag.time.max.ms`.
+    pub fn review(&mut self, store: &mut Store, key: LogKey, now: Instant) {
+        self.leaders.review(key, &mut env_of!(self, store, now));
+        self.followers.review(key, store);
     }
 
     /// Only a leader applies retention. Its followers take its log start, so all replicas agree.
-    pub fn enforce_retention(&mut self, store: &mut Store) {
-        for (key, _) in self.hosted.iter() {
-            // An idle log may not have been told its topic's settings.
-            if !is_idle(key, &self.leaders, &self.followers) {
-                store.roll_if_aged(key);
-                self.leaders.enforce_retention(key, store, &mut self.effects);
-            }
+    pub fn enforce_retention(&mut self, store: &mut Store, key: LogKey) {
+        // An idle log may not have been told its topic's settings.
+        if !is_idle(key, &self.leaders, &self.followers) {
+            store.roll_if_aged(key);
+            self.leaders.enforce_retention(key, store, &mut self.effects);
         }
     }
 
@@ -176,7 +175,8 @@ impl Replicas {
         self.withdrawals.refresh(&self.hosted, &self.leaders, &mut env_of!(self, store, now));
     }
 
-    fn report_log_ends(&mut self, store: &mut Store, now: Instant) {
+    /// Tells the controller where the logs of partitions without a leader end.
+    pub fn report_log_ends(&mut self, store: &mut Store, now: Instant) {
         let idle_log =
             |id| self.hosted.key_of(id).filter(|&key| is_idle(key, &self.leaders, &self.followers));
         self.log_ends.refresh(idle_log, &mut env_of!(self, store, now));
@@ -199,6 +199,10 @@ impl Replicas {
 
     pub fn iter(&self) -> impl Iterator<Item = (LogKey, &Replica)> {
         self.hosted.iter()
+    }
+
+    pub fn get(&self, key: LogKey) -> Option<&Replica> {
+        self.hosted.get(key)
     }
 
     /// The state of a replica that is the elected leader.
@@ -250,9 +254,9 @@ impl Replicas {
         self.leaders.live_bytes() + self.followers.live_bytes()
     }
 
-    /// How much each replica has lately delayed this shard's producers, and how far behind it is.
-    pub fn lags(&self, store: &Store, now: Instant) -> Lags {
-        self.leaders.lags(store, now)
+    /// How much each replica has lately delayed this shard's producers.
+    pub fn recent_delays(&self) -> Lags {
+        self.leaders.recent_delays()
     }
 
     /// Whether a follower in the ISR has not fetched for `silence`. Nothing commits until it

@@ -119,7 +119,6 @@ impl RoleChange<'_> {
         let replica = self.hosted.replica_mut(key);
         replica.was_in_sync = partition.isr.contains(&me);
         self.leaders.adopt(key, &replica.config, partition, &mut self.env);
-        self.followers.on_configured(key);
     }
 
     /// No state of a role outlives its leader epoch. A waiting producer could otherwise be

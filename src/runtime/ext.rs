@@ -3,12 +3,15 @@
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_channel::oneshot;
 use futures_lite::FutureExt as _;
 
 use super::Runtime;
+
+/// How long [`RuntimeExt::in_slices`] holds the shard at a stretch.
+const SLICE_TIME: Duration = Duration::from_micros(300);
 
 /// The result of a spawned task. Once this is dropped, the task is never polled again.
 #[must_use = "dropping it cancels the task"]
@@ -48,6 +51,23 @@ pub trait RuntimeExt: Runtime {
     /// Completes after the sockets, the disk and the mail have had a turn.
     fn next_turn(&self) -> impl Future<Output = ()> {
         self.after_others(async {})
+    }
+
+    /// Calls `step` with the time until it returns false, and lets the shard's other work go on
+    /// between short runs of calls.
+    fn in_slices(&self, mut step: impl FnMut(Instant) -> bool) -> impl Future<Output = ()> {
+        async move {
+            let mut now = self.now();
+            let mut slice_end = now + SLICE_TIME;
+            while step(now) {
+                now = self.now();
+                if now >= slice_end {
+                    self.next_turn().await;
+                    now = self.now();
+                    slice_end = now + SLICE_TIME;
+                }
+            }
+        }
     }
 
     /// Runs `work` at low priority: each time that it is woken, it waits for the next turn.

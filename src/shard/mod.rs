@@ -12,6 +12,7 @@
 mod appender;
 mod connection;
 mod drivers;
+mod log_walk;
 mod mail;
 mod memory;
 mod metadata_cache;

@@ -3,7 +3,9 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use crate::log::Store;
+use super::log_walk::for_each_log;
+use crate::log::Storage;
+use crate::runtime::Runtime;
 
 /// No producer is forgotten sooner to make room. Clients give up retrying after 2 to 5 minutes.
 const IDLE_MIN: Duration = Duration::from_secs(15 * 60);
@@ -23,17 +25,21 @@ impl ProducerLimit {
         self.is_reached.get()
     }
 
-    pub fn count(&self, store: &Store) {
-        let count: usize = store.logs().map(|(_, log)| log.producers().count()).sum();
+    pub async fn count(&self, runtime: &impl Runtime, storage: &Storage) {
+        let mut count = 0;
+        for_each_log(runtime, storage, |store, key, _| count += store[key].producers().count())
+            .await;
         self.is_reached.set(count >= self.max);
     }
 
     /// Forgets the producers that have been idle for `idle`. While the limit is still reached, it
     /// goes on with shorter times.
-    pub fn expire(&self, store: &mut Store, mut idle: Duration, now_ms: i64) {
+    pub async fn expire(&self, runtime: &impl Runtime, storage: &Storage, mut idle: Duration) {
         loop {
-            store.expire_producers(now_ms.saturating_sub(idle.as_millis() as i64));
-            self.count(store);
+            let before_ms = runtime.wall_clock_ms().saturating_sub(idle.as_millis() as i64);
+            for_each_log(runtime, storage, |store, key, _| store.expire_producers(key, before_ms))
+                .await;
+            self.count(runtime, storage).await;
             if !self.is_reached() || idle <= IDLE_MIN {
                 return;
             }

@@ -9,7 +9,7 @@ use super::drivers::acceptor::Acceptor;
 use super::drivers::cleaner::Cleaner;
 use super::drivers::coordinator_host::ShardHost;
 use super::drivers::effects::{EffectRunner, propose_isr_changes};
-use super::drivers::ticker::Ticker;
+use super::drivers::ticker;
 use super::state::{Setup, Shard};
 use crate::runtime::{Runtime, TaskKind};
 
@@ -25,7 +25,7 @@ pub fn start<R: Runtime>(
     shard.spawn_as(TaskKind::Replication, EffectRunner::new(shard.clone(), handler).run());
     shard.spawn_as(TaskKind::Replication, propose_isr_changes(shard.clone()));
     shard.spawn_as(TaskKind::Coordinator, ShardHost::new(&shard).follow_images());
-    shard.spawn_as(TaskKind::Tick, Ticker::new(shard.clone()).run());
+    TaskKind::Tick.scope(|| ticker::spawn(&shard));
     TaskKind::Cleanup.scope(|| Cleaner::spawn(&shard));
     let next_shard = Rc::new(Cell::new(0));
     for (name, listener) in listeners {

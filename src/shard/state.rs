@@ -4,7 +4,7 @@ use std::cell::{OnceCell, RefCell, RefMut};
 use std::io;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::{Either, join_all};
 
@@ -12,6 +12,7 @@ use super::appender::Appender;
 use super::connection::{
     AccessControl, BufferPool, ClientQuotas, ConnectionLimits, Connections, Handler,
 };
+use super::log_walk::for_each_log;
 use super::mail::{self, Mail, Recipient};
 use super::memory::{Budget, MemoryPlan};
 use super::metadata_cache::MetadataCache;
@@ -22,7 +23,7 @@ use crate::config::NodeConfig;
 use crate::coordinator::group::OFFSETS_TOPIC;
 use crate::coordinator::{self, Driver, group};
 use crate::ids::BrokerEpoch;
-use crate::log::{LogKey, Recovered, Storage};
+use crate::log::{LogKey, Recovered, Storage, Store};
 use crate::metadata::{ControllerLink, FAILOVER_WAIT_MAX, Image, Request, Response, Unanswered};
 use crate::replication::Replicas;
 use crate::runtime::{Runtime, RuntimeExt, TaskKind};
@@ -345,7 +346,15 @@ impl<R: Runtime> Shard<R> {
         Activity { meters: Meters::clone(&self.meters), cpu: self.runtime.cpu_time() }
     }
 
-    pub fn vitals(&self) -> Vitals {
+    pub(super) async fn for_each_log(&self, visit: impl FnMut(&mut Store, LogKey, Instant)) {
+        for_each_log(&self.runtime, &self.storage, visit).await;
+    }
+
+    pub async fn vitals(self: Rc<Self>) -> Vitals {
+        let mut of_replicas = Vitals::default();
+        self.for_each_log(|store, key, _| of_replicas.add_replica(&self.replicas(), store, key))
+            .await;
+        let store = self.storage.store();
         Vitals {
             activity: self.activity(),
             polls: self.runtime.poll_times(),
@@ -353,23 +362,33 @@ impl<R: Runtime> Shard<R> {
             connections_awaiting_memory: self.memory.total_waiting(),
             connection_bytes: self.memory.total_held(),
             group_bytes: self.groups.memory_bytes(),
-            ..Vitals::of_replicas(&self.replicas(), &self.storage.store())
+            bypassed_bytes: store.bypassed_bytes(),
+            unflushed_bytes: store.unflushed_bytes(),
+            refuses_writes: !store.has_room(),
+            ..of_replicas
         }
     }
 
     /// This shard's part of the facts from which the cluster's health is judged.
-    pub fn report(&self) -> BrokerReport {
+    pub async fn report(self: Rc<Self>) -> BrokerReport {
         // The first shard reports what is the same for all.
         let (is_first, failed_coordinators) = (self.index == 0, self.groups.failed_partitions());
-        let (replicas, store) = (self.replicas(), self.storage.store());
         let broker_faults = [
             (self.limits.is_full(), Fault::ConnectionLimit),
             (is_first && self.security.has_expired_certificate(), Fault::CertificateExpired),
             (is_first && self.lacks_brokers_for_groups(), Fault::TooFewBrokers),
-            (!store.has_room(), Fault::DiskFull),
+            (!self.storage.store().has_room(), Fault::DiskFull),
         ];
-        let health = Health { replicas: &replicas, store: &store, now: self.runtime.now() };
-        health.report(&broker_faults, &failed_coordinators)
+        let faults =
+            broker_faults.into_iter().filter_map(|(holds, it)| holds.then_some((None, it)));
+        let mut report =
+            BrokerReport { lags: self.replicas().recent_delays(), faults: faults.collect() };
+        let add = |store: &mut Store, key, now| {
+            let health = Health { replicas: &self.replicas(), store, now };
+            health.add_replica(&mut report, key, &failed_coordinators);
+        };
+        self.for_each_log(add).await;
+        report
     }
 
     fn lacks_brokers_for_groups(&self) -> bool {

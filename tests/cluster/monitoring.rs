@@ -94,6 +94,15 @@ fn metrics_follow_a_failure() {
 }
 
 #[test]
+fn every_one_of_many_logs_is_counted() {
+    let mut cluster = Layout::combined(1).start();
+    cluster.create_topic("wide", 300, 1, &[]);
+    let node = [address(&mut cluster, 1)];
+    wait_for_sum(&node, "corelane_replicas", 300.0);
+    wait_for_sum(&node, "corelane_leaders", 300.0);
+}
+
+#[test]
 fn a_replica_that_is_being_added_is_no_fault() {
     let mut cluster = Layout::separate(2, 1).start();
     cluster.create_topic_on("orders", &[1], &[]);

@@ -158,7 +158,7 @@ fn a_producer_that_a_repair_brings_back_does_not_expire_early() {
     let (shard, key) = log.find();
     shard.store().offer_patch(key, 1, &copy);
     assert!(!log.is_damaged());
-    shard.store().expire_producers(now_ms - 1);
+    shard.store().expire_producers(key, now_ms - 1);
     assert_eq!(shard.store()[key].producers().next_sequence(7, 0), Some(1));
 }
 
@@ -422,7 +422,9 @@ fn a_scrub_finds_damage_that_nobody_reads_and_reads_each_byte_once() {
     log.restart();
     let scrub = |log: &mut Fixture| {
         let shard = log.find().0;
-        log.machine.block_on(async move { shard.scrub(&shard.plan_scrub(1), async |_| {}).await });
+        let mut round = shard.new_scrub();
+        shard.store().logs().for_each(|(key, log)| round.add(key, log));
+        log.machine.block_on(async move { shard.scrub(&round, async |_| {}).await });
         log.is_damaged()
     };
     log.machine.disk.take_read_bytes();

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use corelane::ids::{LeaderEpoch, Offset};
-use corelane::log::{AppendOrigin, LogSettings, TICK};
+use corelane::log::{AppendOrigin, LogKey, LogSettings, TICK};
 
 use crate::cleaning::{HOUR, MAP_BYTES};
 use crate::damage::find;
@@ -58,6 +58,11 @@ impl Fixture {
         paths.filter(|it| holds(disk.contents(it)) || holds(disk.durable_contents(it))).collect()
     }
 
+    fn logs_to_purge(&self) -> Vec<LogKey> {
+        let store = self.machine.shards[0].store();
+        store.logs().map(|(key, _)| key).filter(|&key| store.is_purge_due(key)).collect()
+    }
+
     /// Lets 15 s pass as a shard would, and calls `meanwhile` in each quarter of a second.
     fn run_on(&mut self, mut meanwhile: impl FnMut(&mut Self)) {
         for _ in 0..60 {
@@ -67,7 +72,7 @@ impl Fixture {
             if let Some((_, key)) = self.machine.find(&self.identity) {
                 shard.store()[key].raise_high_watermark(Offset::MAX);
             }
-            let due = shard.store().logs_to_purge();
+            let due = self.logs_to_purge();
             self.machine.block_on(async move {
                 for key in due {
                     shard.purge(key, &CountingHost::default()).await.unwrap();
@@ -158,5 +163,5 @@ fn a_purged_segment_is_not_written_again_after_a_restart() {
     log.restart();
     log.machine.disk.hold(".cleaned");
     log.run_on(|_| {});
-    assert_eq!(log.machine.shards[0].store().logs_to_purge(), []);
+    assert_eq!(log.logs_to_purge(), []);
 }

@@ -29,14 +29,14 @@ fn work_until_failure(spared: usize) -> bool {
     shard.store()[key].raise_high_watermark(Offset::MAX);
     machine.tick(Duration::from_secs(31));
     machine.settle();
-    let (due, storage) = (shard.store().logs_to_compact(), shard.clone());
+    let (is_due, storage) = (shard.store().dirty_ratio_if_due(key).is_some(), shard.clone());
     let pass = machine
         .executor
         .spawn(async move { storage.compact(key, 1 << 20, &CountingHost::default()).await });
     machine.checkpoint();
 
     if !machine.disk.has_failed() {
-        assert_eq!((due, pass.take().map(Result::unwrap)), (vec![key], Some(())));
+        assert_eq!((is_due, pass.take().map(Result::unwrap)), (true, Some(())));
         return false;
     }
     assert!(run.take().is_some_and(|outcome| outcome.is_err()), "it ran on after {spared}");

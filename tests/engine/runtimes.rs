@@ -102,6 +102,24 @@ fn a_long_poll_is_charged_to_the_kind_of_task_that_spawned_it() {
     }
 }
 
+#[test]
+fn other_tasks_run_between_slow_steps_of_a_walk() {
+    for backend in ["io_uring", "portable"] {
+        on_native(backend, async |Fixture { runtime, .. }: Fixture<Native>| {
+            let (others, mut seen) = (Rc::new(Cell::new(0)), Vec::new());
+            let step = |_| {
+                seen.push(others.get());
+                let others = others.clone();
+                runtime.spawn(Box::pin(async move { others.update(|count| count + 1) }));
+                thread::sleep(MOMENT);
+                seen.len() < 4
+            };
+            runtime.in_slices(step).await;
+            assert_eq!(seen, [0, 1, 2, 3]);
+        });
+    }
+}
+
 impl<R: Runtime> Fixture<R> {
     /// The caller's end and the listener's.
     async fn connection(&mut self) -> (R::Stream, R::Stream) {

@@ -43,7 +43,7 @@ pub async fn handle<R: Runtime>(
 }
 
 async fn partition_lags<R: Runtime>(shard: &Rc<Shard<R>>) -> PartitionLags {
-    let own_lags = |owner: Rc<Shard<R>>| async move { owner.vitals().lags };
+    let own_lags = |owner: Rc<Shard<R>>| async move { owner.vitals().await.lags };
     let shares = join_all((0..shard.shard_count()).map(|owner| shard.call(owner, own_lags))).await;
     let slowest = shares.iter().flat_map(|share| share.chunk_by(|a, b| a.0 == b.0)).map(|lags| {
         let (id, records) = (lags[0].0, lags.iter().map(|lag| lag.2).max().unwrap_or(0));
@@ -56,8 +56,9 @@ async fn partition_lags<R: Runtime>(shard: &Rc<Shard<R>>) -> PartitionLags {
 }
 
 async fn report<R: Runtime>(shard: &Rc<Shard<R>>) -> BrokerReport {
-    let own = |owner: Rc<Shard<R>>| async move { owner.report() };
-    BrokerReport::sum(join_all((0..shard.shard_count()).map(|at| shard.call(at, own))).await)
+    BrokerReport::sum(
+        join_all((0..shard.shard_count()).map(|at| shard.call(at, Shard::report))).await,
+    )
 }
 
 async fn answer(cx: &Context, request: DescribeClusterRequest) -> DescribeClusterResponse {

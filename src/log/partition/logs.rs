@@ -54,6 +54,14 @@ impl Logs {
         self.get(key).is_none_or(|log| log.is_deleted)
     }
 
+    pub fn slot_count(&self) -> usize {
+        self.slots.capacity()
+    }
+
+    pub fn live_key_at(&self, slot: usize) -> Option<LogKey> {
+        self.slots.get(slot).filter(|(_, log)| !log.is_deleted).map(|(key, _)| *key)
+    }
+
     pub fn with_deleted(&self) -> impl Iterator<Item = (LogKey, &Log)> {
         self.slots.iter().map(|(_, (key, log))| (*key, log))
     }

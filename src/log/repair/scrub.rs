@@ -2,12 +2,13 @@
 //!
 //! A read that meets damage reports it and starts the repair, so this only has to read.
 
+use std::collections::BTreeSet;
 use std::hash::BuildHasher;
 use std::time::Duration;
 
 use rustc_hash::FxBuildHasher;
 
-use crate::log::partition::{LogKey, Logs};
+use crate::log::partition::{Log, LogKey};
 use crate::log::read::{LogReader, ReadError, SegmentReader};
 use crate::log::segment::{Boundary, SegmentId};
 use crate::log::store::SharedStore;
@@ -29,7 +30,9 @@ const MEAN_RATE: f64 = (64 << 10) as f64;
 
 /// One read of all that a shard's segments held when it began.
 pub struct Scrub {
-    segments: Vec<(LogKey, SegmentId)>,
+    /// In the order of reading: by whether the log is large, and then by a random draw.
+    segments: BTreeSet<(bool, u64, LogKey, SegmentId)>,
+    run: u64,
     /// The bytes of all the node's shards, if the others are like this one.
     node_bytes: f64,
     shard_count: f64,
@@ -37,20 +40,17 @@ pub struct Scrub {
 
 impl Scrub {
     /// Each `run` takes the segments in another order, so that frequent restarts leave none out.
-    pub(in crate::log) fn plan(logs: &Logs, run: u64, shard_count: usize) -> Self {
-        let (mut segments, mut bytes) = (Vec::new(), 0);
-        for (key, log) in logs.live() {
-            let size = log.size_bytes();
-            for segment in log.state.segments.iter().filter(|segment| segment.bytes > 0) {
-                bytes += segment.bytes.max(STEP_BYTES_MIN);
-                let draw = FxBuildHasher.hash_one((run, key, segment.base));
-                segments.push((size > SMALL_LOG_BYTES, draw, key, segment.id()));
-            }
+    pub(in crate::log) fn new(run: u64, shard_count: usize) -> Self {
+        Self { segments: BTreeSet::new(), run, node_bytes: 0.0, shard_count: shard_count as f64 }
+    }
+
+    pub fn add(&mut self, key: LogKey, log: &Log) {
+        let is_large = log.size_bytes() > SMALL_LOG_BYTES;
+        for segment in log.state.segments.iter().filter(|segment| segment.bytes > 0) {
+            self.node_bytes += segment.bytes.max(STEP_BYTES_MIN) as f64 * self.shard_count;
+            let draw = FxBuildHasher.hash_one((self.run, key, segment.base));
+            self.segments.insert((is_large, draw, key, segment.id()));
         }
-        segments.sort_unstable();
-        let segments = segments.into_iter().map(|(.., key, id)| (key, id)).collect();
-        let shard_count = shard_count as f64;
-        Scrub { segments, node_bytes: bytes as f64 * shard_count, shard_count }
     }
 
     pub(in crate::log) async fn run(
@@ -59,12 +59,14 @@ impl Scrub {
         volume: &Volume,
         pause: impl AsyncFn(usize),
     ) {
-        for &(key, id) in &self.segments {
+        for &(_, _, key, id) in &self.segments {
             let Ok(reader) = LogReader::open(store, volume, key) else { continue };
             if let Err(ReadError::Io(error)) = read_all(reader.segment(id), &pause).await {
                 let path = reader.segment(id).path();
                 tracing::warn!("cannot check {path:?} for damage in this round: {error}");
             }
+            // A segment that is still in memory has needed no read, and so has had no pause.
+            pause(0).await;
         }
     }
 
@@ -103,7 +105,7 @@ mod tests {
 
     /// The seconds of rest in a round over four shards, and from its start to the next one's.
     fn times(node_bytes: u64, is_busy: bool) -> (u64, u64) {
-        let round = Scrub { segments: Vec::new(), node_bytes: node_bytes as f64, shard_count: 4.0 };
+        let round = Scrub { node_bytes: node_bytes as f64, ..Scrub::new(0, 4) };
         let rest = round.rest(node_bytes as usize / 4, is_busy);
         (rest.as_secs_f64().round() as u64, round.period().as_secs())
     }

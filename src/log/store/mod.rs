@@ -137,6 +137,16 @@ impl Store {
         self.logs.live()
     }
 
+    /// Every key's [slot](LogKey::slot) is below this.
+    pub fn slot_count(&self) -> usize {
+        self.logs.slot_count()
+    }
+
+    /// The log in this slot, unless it has been deleted.
+    pub fn key_at(&self, slot: usize) -> Option<LogKey> {
+        self.logs.live_key_at(slot)
+    }
+
     pub(super) fn journal(&self) -> RefMut<'_, JournalQueue> {
         self.journal.borrow_mut()
     }
@@ -265,22 +275,19 @@ impl Store {
         true
     }
 
-    /// The logs that are due for [`Storage::compact`](super::Storage::compact), the dirtiest first.
-    pub fn logs_to_compact(&mut self) -> Vec<LogKey> {
-        let compacted = self.logs().filter(|(_, log)| log.settings().cleanup.compacts);
-        let keys: Vec<_> = compacted.map(|(key, _)| key).collect();
-        keys.iter().for_each(|&key| self.roll_if_aged(key));
-        let rate = |key| Some((self[key].policy(self.clock.now_ms()).dirty_ratio_if_due()?, key));
-        let mut due: Vec<_> = keys.into_iter().filter_map(rate).collect();
-        due.sort_by(|a, b| b.0.total_cmp(&a.0));
-        due.into_iter().map(|(_, key)| key).collect()
+    /// The log's dirty ratio, if it is due for [`Storage::compact`](super::Storage::compact). An
+    /// aged active segment is closed first, so that it counts.
+    pub fn dirty_ratio_if_due(&mut self, key: LogKey) -> Option<f64> {
+        if self[key].settings().cleanup.compacts {
+            self.roll_if_aged(key);
+        }
+        self[key].policy(self.clock.now_ms()).dirty_ratio_if_due()
     }
 
-    /// The logs that are due for [`Storage::purge`](super::Storage::purge).
-    pub fn logs_to_purge(&self) -> Vec<LogKey> {
-        let is_due = |log: &Log| log.cleaning.purge_at.is_some_and(|at| at <= self.clock.now());
-        let due = self.logs().filter(|&(key, log)| is_due(log) && !self.is_damaged(key));
-        due.map(|(key, _)| key).collect()
+    /// Whether the log is due for [`Storage::purge`](super::Storage::purge).
+    pub fn is_purge_due(&self, key: LogKey) -> bool {
+        self[key].cleaning.purge_at.is_some_and(|at| at <= self.clock.now())
+            && !self.is_damaged(key)
     }
 
     /// Raises [`Log::tombstones_removed_below`], as a follower must to its leader's. Only format 2
@@ -296,8 +303,8 @@ impl Store {
         self.may_write_format_2 = true;
     }
 
-    pub fn expire_producers(&mut self, seen_before_ms: i64) {
-        self.logs.live_mut().for_each(|(_, log)| log.state.producers.expire(seen_before_ms));
+    pub fn expire_producers(&mut self, key: LogKey, seen_before_ms: i64) {
+        self[key].state.producers.expire(seen_before_ms);
     }
 
     /// As [`Log::is_damaged`], but at no cost for a log that is whole.

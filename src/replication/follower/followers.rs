@@ -71,13 +71,6 @@ impl Followers {
         Some((follower, link))
     }
 
-    /// The topic's settings may have changed, and with them whether the log is compacted.
-    pub fn on_configured(&mut self, key: LogKey) {
-        if let Some((_, link)) = self.with_link(key) {
-            link.watch_status(key);
-        }
-    }
-
     pub fn on_damaged(&mut self, key: LogKey) {
         if let Some((follower, link)) = self.with_link(key) {
             link.on_damaged(follower);
@@ -90,8 +83,10 @@ impl Followers {
         }
     }
 
-    pub fn review(&mut self, store: &Store) {
-        self.links.values_mut().for_each(|link| link.review(&self.followers, store));
+    pub fn review(&mut self, key: LogKey, store: &Store) {
+        if let Some((follower, link)) = self.with_link(key) {
+            link.review(follower, store);
+        }
     }
 
     pub fn wake_links(&mut self) {

@@ -103,9 +103,6 @@ pub(super) struct LeaderLink {
     to_report: Vec<LogKey>,
     /// Partitions whose status is to be sent, if it has changed.
     to_send_status: BTreeSet<LogKey>,
-    /// Partitions whose status can change while the disk has room: compacted ones, and those that
-    /// were reported as full. A review drops any others.
-    watched: BTreeSet<LogKey>,
     objections: Vec<Objection>,
     is_fetching: bool,
     work: Signal,
@@ -134,7 +131,6 @@ impl LeaderLink {
         self.to_subscribe.remove(&follower.key);
         self.to_subscribe_later.remove(&follower.key);
         self.to_send_status.remove(&follower.key);
-        self.watched.remove(&follower.key);
         if let State::Subscribed(subscription) = follower.state {
             self.unsubscribe(subscription);
         }
@@ -211,24 +207,14 @@ impl LeaderLink {
         }
     }
 
-    pub fn watch_status(&mut self, key: LogKey) {
-        self.watched.insert(key);
-    }
-
-    /// Queues the statuses that have changed, and the subscriptions that were put off.
-    pub fn review(&mut self, followers: &PartitionMap<Follower>, store: &Store) {
-        self.watched.retain(|&key| {
-            store[key].settings().cleanup.compacts || followers[key].status != Status::default()
-        });
-        for &key in if store.has_room() { &self.watched } else { &self.partitions } {
-            if followers[key].status != status_of(store, key) {
-                self.to_send_status.insert(key);
-                self.work.raise();
-            }
-        }
-        if !self.to_subscribe_later.is_empty() {
-            self.to_subscribe.append(&mut self.to_subscribe_later);
+    /// Queues the follower's status if it has changed, and its subscription if that was put off.
+    pub fn review(&mut self, follower: &Follower, store: &Store) {
+        if follower.status != status_of(store, follower.key) {
+            self.to_send_status.insert(follower.key);
             self.work.raise();
+        }
+        if self.to_subscribe_later.remove(&follower.key) {
+            self.subscribe_now(follower.key);
         }
     }
 
@@ -257,7 +243,6 @@ impl LeaderLink {
             message.subscribe.extend(self.subscribe(&mut followers[key], next_subscription, store));
         }
         while let Some(key) = self.to_send_status.pop_first() {
-            self.watched.insert(key);
             let Follower { state, status, .. } = &mut followers[key];
             if let State::Subscribed(subscription) = *state
                 && std::mem::replace(status, status_of(store, key)) != *status

@@ -27,18 +27,36 @@ use crate::replication::message::FromFollower;
 use crate::wire::lag::Lags;
 use crate::wire::validate::Rejection;
 
+/// How many busy leaders one call visits.
+const VISITS_PER_CALL: usize = 32;
+
+/// One visit to each leader that was busy at a tick. With many, it may last for several ticks.
+#[derive(Default)]
+struct Round {
+    awaited: Vec<LogKey>,
+    uncommitted: Vec<LogKey>,
+    stragglers: BTreeSet<NodeId>,
+}
+
+impl Round {
+    fn is_over(&self) -> bool {
+        self.awaited.is_empty() && self.uncommitted.is_empty()
+    }
+}
+
 pub(in crate::replication) struct Leaders {
     leaders: LeaderMap,
     shared: Shared,
     throttles: ThrottleShares,
     stopwatch: Stopwatch,
+    round: Round,
 }
 
 /// Roles and requests.
 impl Leaders {
     pub fn new(now: Instant) -> Self {
-        let (leaders, throttles) = Default::default();
-        Self { leaders, shared: Shared::new(now), throttles, stopwatch: Stopwatch::new(now) }
+        let (leaders, throttles, round) = Default::default();
+        Self { leaders, shared: Shared::new(now), throttles, stopwatch: Stopwatch::new(now), round }
     }
 
     pub fn get(&self, key: LogKey) -> Option<&Leader> {
@@ -136,10 +154,8 @@ impl Leaders {
         self.shared.live_bytes.total()
     }
 
-    pub fn lags(&self, store: &Store, now: Instant) -> Lags {
-        let mut lags = self.shared.delays.recent();
-        self.leaders.iter().for_each(|(key, leader)| leader.add_lags(&mut lags, &store[key], now));
-        lags
+    pub fn recent_delays(&self) -> Lags {
+        self.shared.delays.recent()
     }
 }
 
@@ -185,15 +201,16 @@ impl Leaders {
 /// Time, and requests to the controller.
 impl Leaders {
     pub fn tick(&mut self, env: &mut Env) {
-        self.shared.busy.awaited.retain(|&key| {
-            self.leaders.get_mut(key).is_some_and(|it| it.expire_requests(env.store, env.now))
-        });
-        self.shared.sessions.tick(env.now);
-        for node in self.find_stragglers(env) {
-            self.remove_straggler(node, env);
-            env.effects.stragglers.insert(node);
-            env.effects.work.raise();
+        if self.round.is_over() {
+            let (round, busy) = (&mut self.round, &mut self.shared.busy);
+            std::mem::swap(&mut round.awaited, &mut busy.awaited);
+            std::mem::swap(&mut round.uncommitted, &mut busy.uncommitted);
+            // The leader of an earlier epoch may have listed the same log.
+            round.uncommitted.sort_unstable();
+            round.uncommitted.dedup();
         }
+        self.stopwatch.tick(env.now);
+        self.shared.sessions.tick(env.now);
         self.shared.delays.tick(env.now);
         for key in std::mem::take(&mut self.shared.busy.not_serving) {
             let Some(leader) = self.leaders.get_mut(key) else { continue };
@@ -207,22 +224,38 @@ impl Leaders {
         }
     }
 
-    fn find_stragglers(&mut self, env: &mut Env) -> BTreeSet<NodeId> {
-        let (awake, mut found) = (self.stopwatch.tick(env.now), BTreeSet::new());
-        let mut keys = std::mem::take(&mut self.shared.busy.uncommitted);
-        // The leader of an earlier epoch may have listed the same log.
-        keys.sort_unstable();
-        keys.dedup();
-        keys.retain(|&key| {
-            let Some(leader) = self.leaders.get_mut(key) else { return false };
-            // Time alone can end the wait for a follower outside the ISR.
-            leader.advance(&mut self.shared, env);
-            let (stragglers, is_uncommitted) = leader.find_stragglers(awake, env);
-            found.extend(stragglers);
-            is_uncommitted
-        });
-        self.shared.busy.uncommitted = keys;
-        found
+    /// Returns whether the round has more leaders to visit.
+    pub fn visit_busy(&mut self, env: &mut Env) -> bool {
+        for _ in 0..VISITS_PER_CALL {
+            if let Some(key) = self.round.awaited.pop() {
+                self.expire_requests(key, env);
+            } else if let Some(key) = self.round.uncommitted.pop() {
+                self.find_stragglers(key, env);
+            }
+        }
+        while self.round.is_over()
+            && let Some(node) = self.round.stragglers.pop_first()
+        {
+            self.remove_straggler(node, env);
+            env.effects.stragglers.insert(node);
+            env.effects.work.raise();
+        }
+        !self.round.is_over()
+    }
+
+    fn expire_requests(&mut self, key: LogKey, env: &Env) {
+        if self.leaders.get_mut(key).is_some_and(|it| it.expire_requests(env.store, env.now)) {
+            self.shared.busy.awaited.push(key);
+        }
+    }
+
+    fn find_stragglers(&mut self, key: LogKey, env: &mut Env) {
+        let Some(leader) = self.leaders.get_mut(key) else { return };
+        // Time alone can end the wait for a follower outside the ISR.
+        leader.advance(&mut self.shared, env);
+        let (stragglers, is_uncommitted) = leader.find_stragglers(self.stopwatch.awake(), env);
+        self.round.stragglers.extend(stragglers);
+        self.shared.busy.uncommitted.extend(is_uncommitted.then_some(key));
     }
 
     pub fn remove_straggler(&mut self, node: NodeId, env: &mut Env) {
@@ -234,8 +267,10 @@ impl Leaders {
         }
     }
 
-    pub fn review_all(&mut self, env: &mut Env) {
-        self.leaders.values_mut().for_each(|leader| leader.review(&mut self.shared, env));
+    pub fn review(&mut self, key: LogKey, env: &mut Env) {
+        if let Some(leader) = self.leaders.get_mut(key) {
+            leader.review(&mut self.shared, env);
+        }
     }
 
     /// Adds the ISR proposals that are due to `proposals`.

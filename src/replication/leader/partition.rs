@@ -94,7 +94,8 @@ impl Leader {
         had_rival && now < self.since + EXPLAINS_FOR
     }
 
-    pub(super) fn add_lags(&self, lags: &mut Lags, log: &Log, now: Instant) {
+    /// Adds the delay of a write that is still waiting, and how far each follower is behind.
+    pub fn add_lags(&self, lags: &mut Lags, log: &Log, now: Instant) {
         self.sampler.add_ongoing(lags, now);
         for follower in self.isr.followers() {
             let Some(stored) = follower.stored_end() else { continue };

@@ -33,9 +33,12 @@ impl Stopwatch {
         Self { ticked_at: now, awake: Duration::ZERO }
     }
 
-    pub fn tick(&mut self, now: Instant) -> Duration {
+    pub fn tick(&mut self, now: Instant) {
         let gap = now.saturating_duration_since(std::mem::replace(&mut self.ticked_at, now));
         self.awake += gap.min(TICK_GAP_MAX);
+    }
+
+    pub fn awake(&self) -> Duration {
         self.awake
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Semaphore;
 
-use crate::log::{CleanupHost, LogKey, ReadError, TICK};
+use crate::log::{CleanupHost, LogKey, ReadError, Store, TICK};
 use crate::runtime::{Runtime, RuntimeExt};
 use crate::shard::schedule::Class;
 use crate::shard::state::Shard;
@@ -69,7 +69,9 @@ impl<R: Runtime> Cleaner<R> {
         let interval = shard.config.retention_check_interval.max(TICK);
         shard.runtime.sleep(interval.min(FIRST_RETENTION_DELAY)).await;
         loop {
-            shard.replicas().enforce_retention(&mut shard.storage.store());
+            shard
+                .for_each_log(|store, key, _| shard.replicas().enforce_retention(store, key))
+                .await;
             shard.runtime.sleep(interval).await;
         }
     }
@@ -78,7 +80,7 @@ impl<R: Runtime> Cleaner<R> {
     async fn compact_logs(self) {
         let (shard, mut just_compacted) = (&self.shard, BTreeSet::new());
         loop {
-            let due = shard.storage.store().logs_to_compact();
+            let due = self.logs_to_compact().await;
             // If a log is due again at once, compaction has fallen behind the producers.
             let is_behind = due.iter().any(|key| just_compacted.contains(key));
             let class = if is_behind { Class::Urgent } else { Class::Cleanup };
@@ -99,6 +101,17 @@ impl<R: Runtime> Cleaner<R> {
         }
     }
 
+    /// The dirtiest first.
+    async fn logs_to_compact(&self) -> Vec<LogKey> {
+        let mut due = Vec::<(f64, LogKey)>::new();
+        let rate = |store: &mut Store, key, _| {
+            due.extend(store.dirty_ratio_if_due(key).map(|ratio| (ratio, key)));
+        };
+        self.shard.for_each_log(rate).await;
+        due.sort_by(|a, b| b.0.total_cmp(&a.0));
+        due.into_iter().map(|(_, key)| key).collect()
+    }
+
     async fn compact(&self, key: LogKey, class: Class) -> Result<(), ReadError> {
         let (this, map_bytes) = (self.clone(), self.shard.memory.plan.key_map_bytes);
         let pass = self
@@ -115,7 +128,10 @@ impl<R: Runtime> Cleaner<R> {
     async fn purge_logs(self) {
         let shard = &self.shard;
         loop {
-            let (due, mut pause) = (shard.storage.store().logs_to_purge(), PURGE_CHECK_INTERVAL);
+            let (mut due, mut pause) = (Vec::<LogKey>::new(), PURGE_CHECK_INTERVAL);
+            shard
+                .for_each_log(|store, key, _| due.extend(store.is_purge_due(key).then_some(key)))
+                .await;
             for key in due {
                 let this = self.clone();
                 let purge = shard.disk.run(async move |storage| {
@@ -136,7 +152,8 @@ impl<R: Runtime> Cleaner<R> {
         let mut next = runtime.now() + FIRST_SCRUB_DELAY;
         loop {
             runtime.sleep_until(next).await;
-            let round = shard.storage.plan_scrub(shard.shard_count());
+            let mut round = shard.storage.new_scrub();
+            shard.for_each_log(|store, key, _| round.add(key, &store[key])).await;
             next = runtime.now() + round.period();
             // Each rest counts from the end of the last, so that it includes the step's own time.
             let rest_end = Cell::new(runtime.now());

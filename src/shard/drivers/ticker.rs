@@ -1,97 +1,100 @@
 //! Tells the parts of a shard that time has passed.
+//!
+//! The work that visits every log has tasks of its own, so that it never delays a tick.
 
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use crate::log::{StallWatch, TICK};
-use crate::runtime::{Runtime, RuntimeExt};
+use crate::runtime::{Runtime, RuntimeExt, Timer as _};
 use crate::shard::memory::Share;
 use crate::shard::state::Shard;
 
-/// How often producers and descriptors are counted against their limits.
+/// The ISRs are reviewed eight times within the allowed lag, and at least this often.
+const REVIEW_INTERVAL_MAX: Duration = Duration::from_secs(1);
+/// How often the load is measured, and producers and descriptors are counted against their limits.
 const COUNT_INTERVAL: Duration = Duration::from_millis(250);
 /// The longest time between the sweeps that visit every connection and every producer.
 const SWEEP_INTERVAL_MAX: Duration = Duration::from_secs(30);
 /// A shard that works for more than this share of the time has none to spare.
 const BUSY_SHARE: f64 = 0.7;
 
-pub struct Ticker<R: Runtime> {
-    shard: Rc<Shard<R>>,
-    disk_stalls: StallWatch,
-    next_count: Instant,
-    next_sweep: Instant,
-    /// The shard's incoming bytes at the last count. Without new records there is no new producer.
-    counted_at_bytes: Option<u64>,
-    /// When the last count was, and the CPU time that the shard had used by then.
-    cpu_time: (Instant, Duration),
+pub fn spawn<R: Runtime>(shard: &Rc<Shard<R>>) {
+    shard.spawn(keep_ticking(shard.clone()));
+    shard.spawn(review_replicas(shard.clone()));
+    shard.spawn(enforce_limits(shard.clone()));
 }
 
-impl<R: Runtime> Ticker<R> {
-    pub fn new(shard: Rc<Shard<R>>) -> Self {
-        let (now, disk_stalls) = (shard.runtime.now(), StallWatch::default());
-        let cpu_time = (now, shard.runtime.cpu_time());
-        Self {
-            shard,
-            disk_stalls,
-            next_count: now,
-            next_sweep: now,
-            counted_at_bytes: None,
-            cpu_time,
-        }
+async fn keep_ticking<R: Runtime>(shard: Rc<Shard<R>>) {
+    let mut disk_stalls = StallWatch::default();
+    let mut cpu_time = (shard.runtime.now(), shard.runtime.cpu_time());
+    loop {
+        measure_load(&shard, &mut cpu_time);
+        tick(&shard, &mut disk_stalls);
+        // Measured from the tick's end: a timer that is already due would let no other task run.
+        let next_tick = shard.runtime.sleep(TICK);
+        let visit = |now: Instant| {
+            shard.replicas().visit_busy_leaders(&mut shard.storage.store(), now)
+                && now < next_tick.deadline()
+        };
+        shard.runtime.in_slices(visit).await;
+        next_tick.await;
     }
+}
 
-    pub async fn run(mut self) {
-        loop {
-            let (now, now_ms) = (self.shard.runtime.now(), self.shard.runtime.wall_clock_ms());
-            self.tick(now, now_ms);
-            if now >= self.next_count {
-                self.count(now);
-            }
-            if now >= self.next_sweep {
-                self.sweep(now, now_ms);
-            }
-            // Measured from the tick's end: a timer that is already due would let no other task run.
-            self.shard.runtime.sleep(TICK).await;
-        }
+/// `last` is when the load was last measured, and the CPU time that the shard had used by then.
+fn measure_load<R: Runtime>(shard: &Shard<R>, last: &mut (Instant, Duration)) {
+    let now = shard.runtime.now();
+    if now >= last.0 + COUNT_INTERVAL {
+        let (since, used) = std::mem::replace(last, (now, shard.runtime.cpu_time()));
+        shard.storage.store().set_core_busy(last.1 - used > (now - since).mul_f64(BUSY_SHARE));
     }
+}
 
-    fn tick(&mut self, now: Instant, now_ms: i64) {
-        let shard = &self.shard;
-        shard.warnings.tick(now);
-        shard.storage.tick(now, now_ms);
-        shard.replicas().tick(&mut shard.storage.store(), now);
-        if !self.disk_stalls.is_stalled(&shard.storage.store()) {
-            shard.controller.report_progress(shard.index);
-        }
-        shard.connections.tick(&shard.memory, now);
-        shard.memory.grant_next(Share::Appends);
-        let produced_bytes = shard.replicas().awaited_bytes();
-        shard.disk.tick((produced_bytes, now), shard.mail.own_load(), shard.mail.all_loads());
-        shard.meters.collect_timings(&mut shard.replicas());
-        shard.appender.reset_effort();
+fn tick<R: Runtime>(shard: &Shard<R>, disk_stalls: &mut StallWatch) {
+    let (now, now_ms) = (shard.runtime.now(), shard.runtime.wall_clock_ms());
+    shard.warnings.tick(now);
+    shard.storage.tick(now, now_ms);
+    shard.replicas().tick(&mut shard.storage.store(), now);
+    if !disk_stalls.is_stalled(&shard.storage.store()) {
+        shard.controller.report_progress(shard.index);
     }
+    shard.connections.tick(&shard.memory, now);
+    shard.memory.grant_next(Share::Appends);
+    let produced_bytes = shard.replicas().awaited_bytes();
+    shard.disk.tick((produced_bytes, now), shard.mail.own_load(), shard.mail.all_loads());
+    shard.meters.collect_timings(&mut shard.replicas());
+    shard.appender.reset_effort();
+}
 
-    fn count(&mut self, now: Instant) {
-        self.next_count = now + COUNT_INTERVAL;
-        let (since, used) =
-            std::mem::replace(&mut self.cpu_time, (now, self.shard.runtime.cpu_time()));
-        let is_busy = self.cpu_time.1 - used > (now - since).mul_f64(BUSY_SHARE);
-        self.shard.storage.store().set_core_busy(is_busy);
-        if self.shard.index == 0 {
-            self.shard.share_out_descriptors();
-        }
-        let bytes = self.shard.meters.incoming_bytes();
-        if self.counted_at_bytes.replace(bytes) != Some(bytes) {
-            self.shard.appender.producers.count(&self.shard.storage.store());
-        }
+async fn review_replicas<R: Runtime>(shard: Rc<Shard<R>>) {
+    let interval = (shard.config.replica_lag_time_max / 8).clamp(TICK, REVIEW_INTERVAL_MAX);
+    loop {
+        shard.for_each_log(|store, key, now| shard.replicas().review(store, key, now)).await;
+        shard.replicas().report_log_ends(&mut shard.storage.store(), shard.runtime.now());
+        shard.runtime.sleep(interval).await;
     }
+}
 
-    fn sweep(&mut self, now: Instant, now_ms: i64) {
-        let shard = &self.shard;
-        let (idle_max, expiry) =
-            (shard.config.connections_max_idle, shard.config.producer_id_expiration);
-        self.next_sweep = now + (idle_max.min(expiry) / 4).min(SWEEP_INTERVAL_MAX);
-        shard.connections.close_idle(idle_max, now);
-        shard.appender.producers.expire(&mut shard.storage.store(), expiry, now_ms);
+async fn enforce_limits<R: Runtime>(shard: Rc<Shard<R>>) {
+    let Shard { runtime, storage, config, appender, .. } = &*shard;
+    let (idle_max, expiry) = (config.connections_max_idle, config.producer_id_expiration);
+    let sweep_interval = (idle_max.min(expiry) / 4).clamp(TICK, SWEEP_INTERVAL_MAX);
+    let (mut next_sweep, mut counted_at_bytes) = (runtime.now(), None);
+    loop {
+        if shard.index == 0 {
+            shard.share_out_descriptors();
+        }
+        // Without new records there is no new producer.
+        let (now, bytes) = (runtime.now(), shard.meters.incoming_bytes());
+        let has_new_records = counted_at_bytes.replace(bytes) != Some(bytes);
+        if now >= next_sweep {
+            next_sweep = now + sweep_interval;
+            shard.connections.close_idle(idle_max, now);
+            appender.producers.expire(runtime, storage, expiry).await;
+        } else if has_new_records {
+            appender.producers.count(runtime, storage).await;
+        }
+        runtime.sleep(COUNT_INTERVAL.min(sweep_interval)).await;
     }
 }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::ids::PartitionId;
-use crate::log::Store;
+use crate::log::{LogKey, Store};
 use crate::replication::Replicas;
 use crate::wire::lag::{BrokerReport, Fault};
 
@@ -17,30 +17,30 @@ pub struct Health<'a> {
 }
 
 impl Health<'_> {
-    /// The report lists the `broker_faults` that hold, and then the faults of the replicas.
-    pub fn report(
+    /// Adds the faults of the replica that has this log, and the lags of its followers.
+    pub fn add_replica(
         &self,
-        broker_faults: &[(bool, Fault)],
+        report: &mut BrokerReport,
+        key: LogKey,
         failed_coordinators: &[PartitionId],
-    ) -> BrokerReport {
+    ) {
         let Self { replicas, store, now } = *self;
-        let present = broker_faults.iter().filter(|(holds, _)| *holds);
-        let mut faults: Vec<_> = present.map(|&(_, fault)| (None, fault)).collect();
+        let (Some(replica), leader) = (replicas.get(key), replicas.leader(key)) else { return };
         let is_stalled = |leader| replicas.has_silent_member(leader, FOLLOWER_SILENCE_MAX, now);
-        for (key, replica) in replicas.iter() {
-            let of_replica = [
-                (failed_coordinators.contains(&replica.id), Fault::CoordinatorFailed),
-                (store[key].is_damaged(), Fault::Damaged),
-                (replicas.leader(key).is_some() && !store.has_room_in(key), Fault::DiskFull),
-                (replicas.leader(key).is_some_and(is_stalled), Fault::Stalled),
-            ];
-            for (_, fault) in of_replica.into_iter().filter(|(holds, _)| *holds) {
-                let topic = replicas.image().topics.get(&replica.id.topic);
-                let place = topic.map(|topic| (topic.name.to_string(), replica.id.index));
-                faults.extend(place.map(|place| (Some(place), fault)));
-            }
+        let faults = [
+            (failed_coordinators.contains(&replica.id), Fault::CoordinatorFailed),
+            (store[key].is_damaged(), Fault::Damaged),
+            (leader.is_some() && !store.has_room_in(key), Fault::DiskFull),
+            (leader.is_some_and(is_stalled), Fault::Stalled),
+        ];
+        for (_, fault) in faults.into_iter().filter(|(holds, _)| *holds) {
+            let topic = replicas.image().topics.get(&replica.id.topic);
+            let place = topic.map(|topic| (topic.name.to_string(), replica.id.index));
+            report.faults.extend(place.map(|place| (Some(place), fault)));
         }
-        BrokerReport { lags: replicas.lags(store, now), faults }
+        if let Some(leader) = leader {
+            leader.add_lags(&mut report.lags, &store[key], now);
+        }
     }
 
     /// Whether some partition that the shard leads can commit a record without a controller.

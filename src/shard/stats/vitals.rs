@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::meters::Meters;
 use crate::ids::{NodeId, PartitionId};
-use crate::log::Store;
+use crate::log::{LogKey, Store};
 use crate::replication::Replicas;
 use crate::runtime::PollTimes;
 
@@ -37,25 +37,17 @@ pub struct Vitals {
 }
 
 impl Vitals {
-    /// Fills in the fields that describe logs and replicas.
-    pub(crate) fn of_replicas(replicas: &Replicas, store: &Store) -> Self {
-        let logs = || replicas.iter().map(|(key, _)| &store[key]);
-        let led =
-            || replicas.iter().filter_map(|(key, r)| Some((key, r.id, replicas.leader(key)?)));
-        let lags = led().flat_map(|(key, id, leader)| {
-            leader.lags(store[key].end()).map(move |(node, records)| (id, node, records))
-        });
-        Self {
-            bypassed_bytes: store.bypassed_bytes(),
-            unflushed_bytes: store.unflushed_bytes(),
-            log_bytes: logs().map(|log| log.size_bytes()).sum(),
-            refuses_writes: !store.has_room(),
-            replicas: logs().count(),
-            damaged_replicas: logs().filter(|log| log.is_damaged()).count(),
-            leaders: led().count(),
-            under_replicated: led().filter(|(.., leader)| leader.is_under_replicated()).count(),
-            lags: lags.filter(|&(.., records)| records > 0).collect(),
-            ..Self::default()
+    /// Counts the replica that has this log.
+    pub(crate) fn add_replica(&mut self, replicas: &Replicas, store: &Store, key: LogKey) {
+        let (Some(replica), log) = (replicas.get(key), &store[key]) else { return };
+        self.replicas += 1;
+        self.log_bytes += log.size_bytes();
+        self.damaged_replicas += usize::from(log.is_damaged());
+        if let Some(leader) = replicas.leader(key) {
+            self.leaders += 1;
+            self.under_replicated += usize::from(leader.is_under_replicated());
+            let lags = leader.lags(log.end()).filter(|&(_, records)| records > 0);
+            self.lags.extend(lags.map(|(node, records)| (replica.id, node, records)));
         }
     }
 }

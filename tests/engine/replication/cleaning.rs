@@ -191,8 +191,8 @@ fn followers_take_the_start_that_retention_gives_the_leader() {
     cluster.pass(FETCH_WAIT);
     cluster.configure(&[("retention.ms", "100"), ("file.delete.delay.ms", "0")]);
     for (id, expected) in [(B, (0, 1)), (A, (1, 1))] {
-        let node = cluster.node(id);
-        node.replicas().enforce_retention(&mut node.storage.store());
+        let (node, key) = (cluster.node(id), cluster.key(id));
+        node.replicas().enforce_retention(&mut node.storage.store(), key);
         cluster.settle();
         assert_eq!(ALL.map(|id| cluster.bounds(id)), [expected; 3]);
     }

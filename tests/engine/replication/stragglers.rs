@@ -48,8 +48,7 @@ fn probation(cluster: &mut Cluster) -> Duration {
 }
 
 fn held_ms(cluster: &Cluster) -> [u64; 3] {
-    let node = cluster.node(A);
-    let lags = node.replicas().lags(&node.storage.store(), cluster.clock.now());
+    let lags = futures_lite::future::block_on(cluster.node(A).report()).lags;
     [1, 2, 3].map(|id| lags.get(&id).map_or(0, |lag| lag.held_us / 1000))
 }
 

@@ -159,7 +159,9 @@ impl Machine {
         self.block_on(async move {
             let mut passes = 0;
             for shard in shards {
-                let next_due = || shard.store().logs_to_compact().pop();
+                let keys: Vec<_> = shard.store().logs().map(|(key, _)| key).collect();
+                let is_due = |&key: &LogKey| shard.store().dirty_ratio_if_due(key).is_some();
+                let next_due = || keys.iter().copied().find(is_due);
                 while let Some(key) = next_due() {
                     shard.compact(key, map_bytes, &CountingHost::default()).await?;
                     passes += 1;

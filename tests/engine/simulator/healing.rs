@@ -7,6 +7,7 @@ use corelane::ids::PartitionId;
 use corelane::log::{Log, ReadError};
 use corelane::metadata::{AbsentCopy, Request, TopicRef};
 use corelane::runtime::{Runtime, RuntimeExt};
+use futures_util::FutureExt as _;
 use futures_util::future::join_all;
 use tokio::sync::Barrier;
 
@@ -64,7 +65,7 @@ impl Simulation {
     /// What a shard still holds for clients that have gone.
     fn held_memory(&self) -> Option<String> {
         self.shards().into_iter().find_map(|shard| {
-            let vitals = shard.vitals();
+            let vitals = shard.clone().vitals().now_or_never().expect("it takes no virtual time");
             let held =
                 [vitals.connections, vitals.connections_awaiting_memory, vitals.connection_bytes];
             let (node, index) = (shard.config.node_id, shard.index);

@@ -71,8 +71,7 @@ impl Simulation {
         let end = world.clock.now() + world.millis(3000..6000);
         while world.next_fault.get() < end {
             self.run_until(|| world.next_fault.get());
-            let waiting =
-                self.shards().into_iter().map(|it| it.vitals().connections_awaiting_memory);
+            let waiting = self.shards().into_iter().map(|it| it.memory.total_waiting());
             world.counts.borrow_mut().add(Event::WaitsForMemory, waiting.sum());
             self.strike_at_random();
         }
