@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -18,10 +19,10 @@ from statistics import median
 
 from confluent_kafka import KafkaException
 
+from comparison.generator import ROOT
 from comparison.machine import BenchError, hardware, require_tools, say
 from comparison.pages import publish
 from comparison.results import number, spread_of, table
-from comparison.systems import ROOT
 from trials import profile, shards, sizes, untidy
 from trials.rig import Rig, Sample
 
@@ -30,6 +31,7 @@ TRIALS: dict[str, Callable[[Rig], Iterable[Sample]]] = {
     "spin": shards.spin,
     "crossing": shards.crossing,
     "idle": sizes.idle,
+    "wide": sizes.wide,
     "busy": sizes.busy,
     "long-log": sizes.long_log,
     "tails": untidy.tails,
@@ -60,14 +62,18 @@ def render(samples: list[Sample]) -> str:
     values: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
     for sample in samples:
         values[sample.case, sample.title].append(sample.value)
-    bases = {(sample.case, sample.title): sample.base for sample in samples}
+    kinds = {(sample.case, sample.title): sample for sample in samples}
 
     def cell(case: str, title: str) -> str:
-        found, base = values[case, title], bases.get((case, title))
-        if not found:
-            return "-"
-        usual = median(values[base, title]) if base and base != case else 0
-        return spread_of(found) + (f", **{median(found) / usual:.1f}x**" if usual else "")
+        found, kind = values[case, title], kinds.get((case, title))
+        usual = values[kind.base, title] if kind and kind.base and kind.base != case else []
+        if not kind or not usual or not median(usual):
+            return spread_of(found)
+        times = median(found) / median(usual)
+        text = f"{spread_of(found)}, **{times:.2f}x**"
+        if kind.target:
+            text += f" (target {kind.target:g}x: {'met' if times <= kind.target else 'missed'})"
+        return text
 
     titles = list(dict.fromkeys(sample.title for sample in samples))
     cases = dict.fromkeys(case for it in samples for case in (it.base, it.case) if case)
@@ -80,7 +86,10 @@ def measure(arguments: argparse.Namespace) -> bool:
     if not os.access(arguments.corelane, os.X_OK):
         raise BenchError(f"{arguments.corelane} is missing: run `cargo build --release`")
     require_tools("taskset", "chrt")
-    print(f"On {hardware()}. Medians of {arguments.runs}, with their range.")
+    many = f"the median of {arguments.runs} runs" if arguments.runs > 1 else "from one run"
+    setting = f"Measured on {time.strftime('%Y-%m-%d')}, on {hardware()}."
+    parts = [f"{setting}\nEach figure is {many} of {arguments.duration} s."]
+    print(parts[0])
     with tempfile.TemporaryDirectory(prefix="conditions-", dir=arguments.data_dir) as name:
         scratch = Path(name).resolve()
         rig = Rig(arguments.corelane, scratch, arguments.port, arguments.runs, arguments.duration)
@@ -94,9 +103,10 @@ def measure(arguments: argparse.Namespace) -> bool:
                 say(f"error: {trial}: {error}")
                 is_sound = False
                 continue
-            print(f"\n{render(samples)}", flush=True)
+            parts.append(f"`{trial}`:\n\n{render(samples)}")
+            print(f"\n{parts[-1]}", flush=True)
             if arguments.publish:
-                publish("performance.md", trial, render(samples))
+                publish("performance.md", "conditions", "\n\n".join(parts))
     return is_sound
 
 

@@ -22,9 +22,9 @@ from pathlib import Path
 from confluent_kafka import KafkaException
 
 from comparison.cluster import NODES, Cluster, Corelane, Kafka
+from comparison.generator import ROOT, Generator
 from comparison.machine import BenchError, Layout, await_quiet_disk, hardware, require_tools, say
 from comparison.pages import publish
-from comparison.systems import ROOT, Generator
 from outages import faults
 from outages.saturation import SEGMENT_BYTES, Saturation
 from outages.table import (
@@ -119,7 +119,7 @@ def run_stage(
         scratch = Path(name).resolve()
         place = (scratch / system, arguments.port, layout)
         cluster = Kafka(*place) if system == "kafka" else Corelane(*place, arguments.corelane)
-        generator = Generator(arguments.corelane, layout, scratch)
+        generator = Generator(arguments.corelane, layout)
         os.sync()
         await_quiet_disk(scratch)
         say(f"starting {cluster.title}")

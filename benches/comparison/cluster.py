@@ -15,8 +15,8 @@ from confluent_kafka.admin import AdminClient
 from confluent_kafka.cimpl import NewTopic
 
 from . import metadata
+from .generator import IO_BACKEND, LAUNCHER
 from .machine import BenchError, Layout, say
-from .systems import IO_BACKEND, LAUNCHER
 
 NODES = [1, 2, 3]
 PATIENCE_SECONDS = 420
@@ -37,6 +37,8 @@ class Cluster(ABC):
         self.layout = layout
         self.nodes = NODES[: layout.nodes]
         self.overrides: dict[str, str] = {}
+        # What starts each node, before its own command.
+        self.launcher: Sequence[str] = ()
         self.processes: dict[int, subprocess.Popen[bytes]] = {}
 
     @abstractmethod
@@ -57,9 +59,18 @@ class Cluster(ABC):
     def port(self, node: int) -> int:
         return self.first_port + node - 1
 
+    def address(self, node: int) -> str:
+        return f"127.0.0.1:{self.port(node)}"
+
+    def controller_address(self, node: int) -> str:
+        return f"127.0.0.1:{self.port(node) + len(self.nodes)}"
+
+    def listeners(self, node: int) -> str:
+        return f"PLAINTEXT://{self.address(node)},CONTROLLER://{self.controller_address(node)}"
+
     @property
     def servers(self) -> str:
-        return ",".join(f"127.0.0.1:{self.port(node)}" for node in self.nodes)
+        return ",".join(map(self.address, self.nodes))
 
     @property
     def pids(self) -> list[int]:
@@ -72,16 +83,13 @@ class Cluster(ABC):
         return (self.directory / f"{node}.log").read_text(errors="replace")
 
     def properties(self, node: int) -> str:
-        controllers = {
-            voter: f"127.0.0.1:{self.port(voter) + len(self.nodes)}" for voter in self.nodes
-        }
-        own = f"127.0.0.1:{self.port(node)}"
+        voters = (f"{voter}@{self.controller_address(voter)}" for voter in self.nodes)
         settings = {
             "node.id": node,
             "process.roles": "broker,controller",
-            "listeners": f"PLAINTEXT://{own},CONTROLLER://{controllers[node]}",
+            "listeners": self.listeners(node),
             "controller.listener.names": "CONTROLLER",
-            "controller.quorum.voters": ",".join(f"{n}@{at}" for n, at in controllers.items()),
+            "controller.quorum.voters": ",".join(voters),
             "log.dirs": self.data(node),
             "log.retention.check.interval.ms": RETENTION_CHECK_MS,
         }
@@ -92,7 +100,9 @@ class Cluster(ABC):
         properties.write_text(self.properties(node))
         command = ["taskset", "-c", self.layout.broker_cores, *self.command(properties)]
         with (self.directory / f"{node}.log").open("a") as log:
-            self.processes[node] = subprocess.Popen(command, stdout=log, stderr=log)
+            self.processes[node] = subprocess.Popen(
+                [*self.launcher, *command], stdout=log, stderr=log
+            )
 
     def start(self) -> None:
         self.directory.mkdir()
@@ -107,8 +117,11 @@ class Cluster(ABC):
             self.start()
             yield self
         finally:
-            self.stop()
-            shutil.rmtree(self.directory, ignore_errors=True)
+            self.remove()
+
+    def remove(self) -> None:
+        self.stop()
+        shutil.rmtree(self.directory, ignore_errors=True)
 
     def lists_every_broker(self) -> bool:
         return all(metadata.brokers(self.port(node)) == len(self.nodes) for node in self.nodes)
@@ -152,9 +165,9 @@ class Cluster(ABC):
             seen = self.partitions(node, topic)
             return bool(seen) and all(partition.is_whole for partition in seen)
 
-        self.wait(
-            f"all replicas of {topic} are in sync", lambda: all(map(is_whole, self.nodes)), 0.1
-        )
+        pause = POLL_SECONDS if len(self.nodes) == 1 else 0.1
+        what = f"all replicas of {topic} are in sync"
+        self.wait(what, lambda: all(map(is_whole, self.nodes)), pause)
 
     def create(self, topic: str, replicas: Sequence[list[int]], config: dict[str, str]) -> None:
         """Each partition's first replica leads it."""
@@ -166,6 +179,14 @@ class Cluster(ABC):
     def delete(self, topic: str) -> None:
         admin = AdminClient({"bootstrap.servers": self.servers, **QUIET})
         admin.delete_topics([topic], request_timeout=PATIENCE_SECONDS)[topic].result()
+
+    def delete_all(self) -> None:
+        """Returns when the topics' files are gone."""
+        admin = AdminClient({"bootstrap.servers": self.servers, **QUIET})
+        for topic in admin.list_topics(timeout=PATIENCE_SECONDS).topics:
+            if not topic.startswith("__"):
+                self.delete(topic)
+        self.wait("the files are deleted", lambda: not any(self.directory.glob("*/[!_]*-*/")), 0.2)
 
     def stored_bytes(self, node: int, topic: str = "*") -> int:
         """In the node's live segments."""
@@ -198,13 +219,9 @@ class Corelane(Cluster):
     def __init__(self, directory: Path, first_port: int, layout: Layout, binary: Path) -> None:
         super().__init__(directory, first_port, layout)
         self.binary = binary
-        # As `corelane bench` lays its own nodes out.
-        self.has_one_shard_each = False
 
     def properties(self, node: int) -> str:
-        cores = self.layout.broker_cores.split(",")
-        own = f"shard.cores={cores[(node - 1) % len(cores)]}\n"
-        return f"{super().properties(node)}{IO_BACKEND}\n" + own * self.has_one_shard_each
+        return f"{super().properties(node)}{IO_BACKEND}\n"
 
     def command(self, properties: Path) -> list[str]:
         return [str(self.binary.resolve()), "serve", str(properties)]

@@ -1,23 +1,20 @@
 """The machine under the benchmark: its cores, its disk and its processes."""
 
-import json
 import mmap
 import os
 import platform
 import shutil
-import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-FIO_READINGS = 3
+BLOCK_BYTES = 4096
 STALL_SECONDS = 0.025
 QUIET_SECONDS = 5
-QUIET_WAIT_SECONDS_MAX = 60
+QUIET_WAIT_FACTOR_MAX = 10
 
 
 class BenchError(Exception):
@@ -104,53 +101,50 @@ def giving_way(pids: list[int]) -> Iterator[None]:
         set_policy(pids, os.SCHED_OTHER)
 
 
-def fio_writes(directory: Path, *flags: str) -> dict[str, Any]:
-    """What fio reports of sequential direct writes to a file of its own."""
+def pin(cores: str) -> None:
+    """Confines the calling thread."""
+    os.sched_setaffinity(0, map(int, cores.split(",")))
+
+
+def memory_bytes(*names: str) -> int:
+    """The sum of these lines of /proc/meminfo."""
+    lines = (line.split() for line in Path("/proc/meminfo").read_text().splitlines())
+    return sum(int(line[1]) << 10 for line in lines if line[0].removesuffix(":") in names)
+
+
+def evict(directory: Path) -> None:
+    """Drops its files from the page cache."""
     os.sync()
-    command = ["fio", "--name=direct", "--filename=fio.data", "--unlink=1", "--output-format=json"]
-    command += ["--rw=write", "--direct=1", *flags]
-    done = subprocess.run(command, cwd=directory, capture_output=True, text=True, check=False)
-    if done.returncode != 0:
-        raise BenchError(f"fio failed in {directory}: {done.stderr.strip()}")
-    writes: dict[str, Any] = json.loads(done.stdout)["jobs"][0]["write"]
-    return writes
+    for path in directory.rglob("*"):
+        with suppress(FileNotFoundError, IsADirectoryError), path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def direct_write_rate(directory: Path, seconds: int) -> float:
-    """The MB/s of large writes to a new file. A low reading would flatter, so the best counts."""
-    size = min(seconds << 30, shutil.disk_usage(directory).free // 2)
-    flags = ["--bs=1M", "--ioengine=io_uring", "--iodepth=8", "--end_fsync=1"]
-    flags += [f"--size={size}", f"--runtime={seconds}"]
-    return max(float(fio_writes(directory, *flags)["bw_bytes"]) for _ in range(FIO_READINGS)) / 1e6
+@contextmanager
+def synced_blocks(path: Path) -> Iterator[Callable[[int], object]]:
+    """Gives a function that writes and syncs the block of a given number."""
+    with mmap.mmap(-1, BLOCK_BYTES) as block:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT | os.O_DSYNC)
+        try:
+            yield lambda number: os.pwrite(descriptor, block, number * BLOCK_BYTES)
+        finally:
+            os.close(descriptor)
 
 
-def sync_milliseconds(directory: Path, seconds: int, per_second: int) -> dict[str, float]:
-    """The p50 and p99 of the cheapest durable write: one block, over one that is there already."""
-    flags = ["--bs=4k", "--sync=dsync", "--size=16M", "--overwrite=1", "--time_based"]
-    writes = fio_writes(directory, *flags, f"--rate_iops={per_second}", f"--runtime={seconds}")
-    percentiles = writes["clat_ns"]["percentile"]
-    return {f"p{rank}": percentiles[f"{rank}.000000"] / 1e6 for rank in (50, 99)}
-
-
-def await_quiet_disk(directory: Path) -> None:
+def await_quiet_disk(directory: Path, seconds: float = QUIET_SECONDS) -> None:
     """Waits until synced writes have met no stall for a while.
 
     Work left by the last run can hold up a device's flushes after `sync` has returned, above all
     on a virtual disk, and only a broker that syncs would feel it.
     """
-    path = directory / "probe"
-    with mmap.mmap(-1, mmap.PAGESIZE) as block:
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT | os.O_DSYNC)
-        try:
-            started = quiet_since = time.monotonic()
-            while (now := time.monotonic()) < quiet_since + QUIET_SECONDS:
-                if now > started + QUIET_WAIT_SECONDS_MAX:
-                    say("warning: the disk's syncs still stall; tail latencies will show it")
-                    return
-                os.pwrite(descriptor, block, 0)
-                if time.monotonic() - now > STALL_SECONDS:
-                    say(f"a sync on the idle disk took {(time.monotonic() - now) * 1e3:.0f} ms")
-                    quiet_since = time.monotonic()
-                time.sleep(0.002)
-        finally:
-            os.close(descriptor)
+    with synced_blocks(directory / "probe") as write:
+        started = quiet_since = time.monotonic()
+        while (now := time.monotonic()) < quiet_since + seconds:
+            if now > started + QUIET_WAIT_FACTOR_MAX * seconds:
+                say("warning: the disk's syncs still stall; tail latencies will show it")
+                return
+            write(0)
+            if time.monotonic() - now > STALL_SECONDS:
+                say(f"a sync on the idle disk took {(time.monotonic() - now) * 1e3:.0f} ms")
+                quiet_since = time.monotonic()
+            time.sleep(0.002)

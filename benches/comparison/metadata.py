@@ -1,14 +1,19 @@
-"""Asks one node for metadata. librdkafka would choose the node, and hides leader epochs."""
+"""Requests to one node. librdkafka would choose the node, and hides leader epochs."""
 
 import io
 import socket
 import struct
 from dataclasses import dataclass
 
+from .machine import BenchError
+
 METADATA_KEY = 3
 # The first version with leader epochs.
 METADATA_VERSION = 7
 TIMEOUT_SECONDS = 5
+REASSIGN_KEY = 45
+# A whole request: the key, the version, a correlation id and no client id.
+API_VERSIONS = struct.pack(">hhih", 18, 0, 1, -1)
 
 
 @dataclass(frozen=True)
@@ -50,13 +55,32 @@ def ask(port: int, topic: str) -> tuple[int, list[Partition]]:
     request = header + struct.pack(f">ih{len(name)}s?", 1, len(name), name, False)
     try:
         with socket.create_connection(("127.0.0.1", port), TIMEOUT_SECONDS) as connection:
-            connection.sendall(len(request).to_bytes(4) + request)
-            with connection.makefile("rb") as stream:
-                size = int.from_bytes(stream.read(4))
-                body = stream.read(size)
+            body = exchange(connection, request)
     except OSError:
         return 0, []
-    return decode(Reply(body)) if len(body) == size > 0 else (0, [])
+    return decode(Reply(body)) if body else (0, [])
+
+
+def exchange(connection: socket.socket, request: bytes) -> bytes:
+    """The reply, or nothing if it is cut short."""
+    connection.sendall(len(request).to_bytes(4) + request)
+    with connection.makefile("rb") as stream:
+        size = int.from_bytes(stream.read(4))
+        body = stream.read(size)
+    return body if len(body) == size else b""
+
+
+def reassign(port: int, topic: str, replicas: list[list[int]]) -> None:
+    """Starts the moves. The name and the lists are short enough for lengths of one byte."""
+    request = struct.pack(">hhihxi", REASSIGN_KEY, 0, 1, -1, 1000 * TIMEOUT_SECONDS)
+    request += bytes([2, len(topic) + 1]) + topic.encode() + bytes([len(replicas) + 1])
+    for index, nodes in enumerate(replicas):
+        request += struct.pack(f">iB{len(nodes)}ix", index, len(nodes) + 1, *nodes)
+    with socket.create_connection(("127.0.0.1", port), TIMEOUT_SECONDS) as connection:
+        reply = exchange(connection, request + bytes(2))
+    # The error code follows the correlation id, the header's tags and the throttle time.
+    if reply[9:11] != bytes(2):
+        raise BenchError(f"the reassignment was refused: {reply!r}")
 
 
 def decode(reply: Reply) -> tuple[int, list[Partition]]:

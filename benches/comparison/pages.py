@@ -2,8 +2,8 @@
 
 import re
 
+from .generator import ROOT
 from .machine import BenchError, say
-from .systems import ROOT
 
 DOCS = ROOT / "docs"
 

@@ -1,27 +1,77 @@
-"""The settings with which both systems use TLS, for clients and between brokers."""
+"""A second listener with TLS on a single node, and the trials that use it."""
 
+import socket
+import ssl
 import subprocess
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from . import metadata
+from .bench import REWARM_ROUND_SECONDS, Bench, Samples
+from .cluster import Cluster
+from .machine import BenchError, pin
+from .results import Report
 
-def broker_settings(directory: Path) -> dict[str, str]:
-    """Makes a certificate, and the file that `client_flags` names."""
-    key, certificate, store = (directory / name for name in ("tls.key", "tls.crt", "tls.pem"))
-    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=bench"]
-    command += ["-addext", "subjectAltName=IP:127.0.0.1"]
-    subprocess.run([*command, "-keyout", key, "-out", certificate], check=True, capture_output=True)
-    store.write_text(key.read_text() + certificate.read_text())
-    trust = {"ssl.truststore.type": "PEM", "ssl.truststore.location": str(certificate)}
-    client = trust | {"security.protocol": "SSL"}
-    (directory / "tls.properties").write_text("".join(f"{k}={v}\n" for k, v in client.items()))
-    return trust | {
-        # The listener keeps its name, so nothing else has to change.
-        "listener.security.protocol.map": "PLAINTEXT:SSL,CONTROLLER:PLAINTEXT",
-        "inter.broker.listener.name": "PLAINTEXT",
+CERTIFICATE, CLIENT_SETTINGS = "tls.crt", "tls.properties"
+HANDSHAKES_IN_FLIGHT = 8
+
+
+def port(cluster: Cluster) -> int:
+    """After those for clients and for the controller."""
+    return cluster.first_port + 2
+
+
+def add_listener(cluster: Cluster, directory: Path) -> None:
+    key, certificate, store = (directory / name for name in ("tls.key", CERTIFICATE, "tls.pem"))
+    if not store.exists():
+        command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=bench"]
+        command += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", str(key)]
+        subprocess.run([*command, "-out", certificate], check=True, capture_output=True)
+        trust = f"ssl.truststore.type=PEM\nssl.truststore.location={certificate}\n"
+        (directory / CLIENT_SETTINGS).write_text(f"security.protocol=SSL\n{trust}")
+        store.write_text(key.read_text() + certificate.read_text())
+    cluster.overrides |= {
+        "listeners": f"{cluster.listeners(1)},SSL://127.0.0.1:{port(cluster)}",
+        "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,SSL:SSL,CONTROLLER:PLAINTEXT",
         "ssl.keystore.type": "PEM",
         "ssl.keystore.location": str(store),
     }
 
 
-def client_flags(directory: Path) -> list[str]:
-    return ["--command-config", str(directory / "tls.properties")]
+def load(workload: str) -> Callable[[Bench], Samples]:
+    def trial(bench: Bench) -> Samples:
+        flags = ["--bootstrap-server", f"127.0.0.1:{port(bench.cluster)}"]
+        flags += ["--command-config", str(bench.scratch / CLIENT_SETTINGS)]
+        yield f"tls-{workload}", bench.load(workload, workload, *flags)
+
+    return trial
+
+
+def handshakes(bench: Bench) -> Samples:
+    """Each connection makes a full handshake and one request."""
+    context = ssl.create_default_context(cafile=bench.scratch / CERTIFICATE)
+    address = ("127.0.0.1", port(bench.cluster))
+
+    def connect_until(deadline: float) -> int:
+        pin(bench.generator.layout.generator_cores)
+        count = 0
+        while time.monotonic() < deadline:
+            plain = socket.create_connection(address, metadata.TIMEOUT_SECONDS)
+            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            with context.wrap_socket(plain, server_hostname=address[0]) as connection:
+                if not metadata.exchange(connection, metadata.API_VERSIONS):
+                    raise BenchError("a broker closed a TLS connection")
+            count += 1
+        return count
+
+    def connect_for(seconds: int) -> Report:
+        started = time.monotonic()
+        with ThreadPoolExecutor(HANDSHAKES_IN_FLIGHT) as pool:
+            count = sum(pool.map(connect_until, [started + seconds] * HANDSHAKES_IN_FLIGHT))
+        return {"void": [], "requests_per_second": count / (time.monotonic() - started)}
+
+    bench.rewarm(lambda: bench.watching_compiler(lambda: connect_for(REWARM_ROUND_SECONDS)))
+    bench.settle()
+    yield "tls-handshakes", bench.watching_compiler(lambda: connect_for(bench.plan.duration))

@@ -5,9 +5,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from comparison.cluster import NODES, Cluster
+from comparison.generator import Generator
 from comparison.machine import BenchError, say
 from comparison.results import Report
-from comparison.systems import Generator
 
 from .clients import missing_keys, write_one
 from .faults import REPLICATED, choose_victim, spread, topic_numbers
@@ -115,6 +115,6 @@ class Saturation:
             "the node leads its partition",
             lambda: [partition.leader for partition in cluster.partitions(node, topic)] == [node],
         )
-        address = f"127.0.0.1:{cluster.port(node)}"
+        address = cluster.address(node)
         write_one(address, topic, b"after")
         return len(missing_keys(address, topic, 1, {b"before", b"after"}))

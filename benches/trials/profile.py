@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from comparison.machine import BenchError, Layout, await_quiet_disk, require_tools
+from comparison.results import value
 
-from .rig import Rig, Sample, value
+from .rig import Rig, Sample
 
 WORKLOADS = ("tiny", "keyed", "stream", "bulk", "paced")
 WARMUP_SECONDS = 8
@@ -65,7 +66,7 @@ def profile(rig: Rig) -> Iterator[Sample]:
         for nodes in (1, 3):
             await_quiet_disk(rig.scratch)
             with (
-                rig.cluster(Layout.of(nodes), one_shard_each=True) as cluster,
+                rig.cluster(Layout.of(nodes)) as cluster,
                 ThreadPoolExecutor() as pool,
             ):
                 recording = pool.submit(record, path, rig.duration)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from comparison.cluster import Cluster, Corelane
-from comparison.machine import BenchError, Layout
-from comparison.results import Report, figure
-from comparison.systems import Generator
+from comparison.generator import Generator
+from comparison.machine import Layout
+from comparison.results import Report, value
 
 
 @dataclass(frozen=True)
@@ -20,13 +20,8 @@ class Sample:
     value: float
     # The case that it is compared with.
     base: str | None = None
-
-
-def value(report: Report, path: str) -> float:
-    found = figure(report, path)
-    if report["void"] or found is None:
-        raise BenchError(f"a run is void: {'; '.join(report['void']) or f'it has no {path}'}")
-    return found
+    # The most that it is meant to be, as a multiple of the base.
+    target: float | None = None
 
 
 def microseconds_per_request(report: Report) -> float:
@@ -42,15 +37,10 @@ class Rig:
     duration: int
 
     def cluster(
-        self,
-        layout: Layout,
-        settings: dict[str, str] | None = None,
-        *,
-        one_shard_each: bool = False,
+        self, layout: Layout, settings: dict[str, str] | None = None
     ) -> AbstractContextManager[Cluster]:
         cluster = Corelane(self.scratch / "cluster", self.first_port, layout, self.binary)
         cluster.overrides = settings or {}
-        cluster.has_one_shard_each = one_shard_each
         return cluster.running()
 
     def load(
@@ -61,7 +51,7 @@ class Rig:
         warmup: int = 2,
         duration: int | None = None,
     ) -> Report:
-        generator = Generator(self.binary, cluster.layout, self.scratch)
+        generator = Generator(self.binary, cluster.layout)
         timing = generator.timing(workload, warmup, duration or self.duration)
         pids = ",".join(map(str, cluster.pids))
         target = ["--bootstrap-server", cluster.servers, "--broker-pids", pids, "--no-verify"]

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from comparison.cluster import Cluster
 from comparison.machine import BenchError, Layout, await_quiet_disk
-from comparison.results import P50, P99
+from comparison.results import P50, P99, value
 
-from .rig import Rig, Sample, microseconds_per_request, value
+from .rig import Rig, Sample, microseconds_per_request
 
 OWN, OTHER = "The partition is on the connection's shard", "It is on the other shard"
 ONE_STREAM = ("--topic", "one", "--producers", "1", "--partitions", "1")
@@ -19,6 +19,7 @@ LOADS = [
     ("CPU µs per request, 256 in flight", "--in-flight=256"),
     ("µs to the ack, 1 in flight", "--in-flight=1"),
 ]
+COST_TARGET = 1.2
 SPINS_US = (0, 1000)
 
 
@@ -52,9 +53,10 @@ def crossing(rig: Rig) -> Iterator[Sample]:
                 seen[case] += 1
                 is_cost = title.startswith("CPU")
                 latency = value(report, "ack_latency.ms.p50") * 1e3
-                yield Sample(
-                    case, title, microseconds_per_request(report) if is_cost else latency, OWN
-                )
+                if is_cost:
+                    yield Sample(case, title, microseconds_per_request(report), OWN, COST_TARGET)
+                else:
+                    yield Sample(case, title, latency, OWN)
                 if case == last:
                     socket.create_connection(("127.0.0.1", node.port(1))).close()
 

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from comparison.cluster import NODES
 from comparison.machine import BenchError, Layout, cpu_seconds
+from comparison.results import value
 from outages.faults import REPLICATED, spread
 
-from .rig import Rig, Sample, microseconds_per_request, value
+from .rig import Rig, Sample, microseconds_per_request
 
 COST = "CPU µs per request"
 # By then a node has its memory and every partition's directory.
 WARMUP_SECONDS = 8
-DEFAULT_MEMORY_BYTES = 256 << 20
 LOG_GIGABYTES = (1, 10)
 IDLE_PARTITIONS = (1000, 10_000)
 # After this, a new topic's checkpoint is behind the nodes.
@@ -25,10 +25,9 @@ IDLE_SETTLE_SECONDS = 35
 class Size:
     title: str
     flags: tuple[str, ...] = ()
-    # The times are multiplied too, so that they span as many checkpoints.
-    memory_factor: int = 1
     # Each holds a few records.
     idle_partitions: int = 0
+    target: float | None = None
 
 
 # The first size of each workload is the base.
@@ -40,8 +39,7 @@ SIZES = {
     ],
     "keyed": [
         Size(""),
-        Size(", 10,000 partitions", ("--partitions=10000",)),
-        Size(", 10,000 partitions, four times the memory", ("--partitions=10000",), 4),
+        Size(", 10,000 partitions", ("--partitions=10000",), target=1.3),
     ],
     "stream": [
         Size(" beside 1,000 idle partitions", idle_partitions=1000),
@@ -51,24 +49,30 @@ SIZES = {
 
 
 def cost_at(rig: Rig, workload: str, size: Size) -> float:
-    factor, idle_count = size.memory_factor, size.idle_partitions
-    settings = {"shard.memory.bytes": str(factor * DEFAULT_MEMORY_BYTES)}
-    with rig.cluster(Layout.of(1), settings) as node:
-        if idle_count:
+    with rig.cluster(Layout.of(1)) as node:
+        if idle_count := size.idle_partitions:
             topic = ("--topic=idle", f"--partitions={idle_count}")
             if not value(rig.load(node, "keyed", *topic, warmup=0, duration=3), "mb_per_second"):
                 raise BenchError("the idle partitions took no records")
-        warmup, duration = factor * WARMUP_SECONDS, factor * rig.duration
-        report = rig.load(node, workload, *size.flags, warmup=warmup, duration=duration)
+        report = rig.load(node, workload, *size.flags, warmup=WARMUP_SECONDS)
     return microseconds_per_request(report)
 
 
+def costs(rig: Rig, workload: str) -> Iterator[Sample]:
+    cases = {f"`{workload}`{size.title}": size for size in SIZES[workload]}
+    base = next(iter(cases))
+    for _ in range(rig.runs):
+        for case, size in cases.items():
+            yield Sample(case, COST, cost_at(rig, workload, size), base, size.target)
+
+
+def wide(rig: Rig) -> Iterator[Sample]:
+    return costs(rig, "keyed")
+
+
 def busy(rig: Rig) -> Iterator[Sample]:
-    for workload, sizes in SIZES.items():
-        cases = [f"`{workload}`{size.title}" for size in sizes]
-        for _ in range(rig.runs):
-            for case, size in zip(cases, sizes, strict=True):
-                yield Sample(case, COST, cost_at(rig, workload, size), cases[0])
+    yield from costs(rig, "tiny")
+    yield from costs(rig, "stream")
 
 
 def long_log(rig: Rig) -> Iterator[Sample]:

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from comparison.cluster import Cluster
 from comparison.machine import BenchError, Layout, await_quiet_disk
-from comparison.results import P50, P99
+from comparison.results import P50, P99, value
 from outages.faults import REPLICATED, spread
 
-from .rig import Rig, Sample, value
+from .rig import Rig, Sample
 
 QUIET = "Nothing else"
 # It leads nothing, so that it can be stopped without moving a leader.
@@ -22,8 +22,10 @@ FOLLOWER = 3
 PLACES = spread(16, [1, 2])
 SETTINGS = {"log.retention.check.interval.ms": "500", "log.cleaner.backoff.ms": "500"}
 SMALL_SEGMENTS = {"segment.bytes": str(16 << 20), "file.delete.delay.ms": "0"}
+P99_TARGET = 1.5
+UNPACED = ", unpaced"
 # What each adds to the name of a case.
-PACES = {"": {}, ", unpaced": {"shard.background.percent": "100"}}
+PACES = {"": {}, UNPACED: {"shard.background.percent": "100"}}
 KEYED_MEGABYTES = 1000
 ABSENT_SECONDS = 5
 # The second keeps more in flight than a follower's reads do, so it gets more of the disk.
@@ -43,8 +45,9 @@ def paced(rig: Rig, cluster: Cluster, case: str) -> Iterator[Sample]:
     rate = (read_bytes(cluster) - read) / (time.monotonic() - started) / 1e6
     # A rate that was not held is a result here, and has its own column. Any other fault is not.
     report["void"] = [fault for fault in report["void"] if not fault.startswith("the brokers held")]
-    for wanted in (P50, P99):
-        yield Sample(case, wanted.title, value(report, wanted.path), QUIET)
+    yield Sample(case, P50.title, value(report, P50.path), QUIET)
+    target = None if case.endswith(UNPACED) else P99_TARGET
+    yield Sample(case, P99.title, value(report, P99.path), QUIET, target)
     yield Sample(case, "requests/s, of 500", value(report, "requests_per_second"))
     yield Sample(case, "MB/s read from disk", rate)
 
