@@ -25,7 +25,7 @@ fn store_with(partitions: i32) -> (Store, Vec<(LogKey, Offset)>) {
     (store, logs)
 }
 
-/// A read seals what is open and queues it for the journal, as a commit would.
+/// A read seals what is open, as a commit would.
 fn fill(store: &mut Store, logs: &mut [(LogKey, Offset)], batch: &[u8], count: usize) {
     for first in (0..count).step_by(BATCHES_PER_COMMIT) {
         let turns = first..count.min(first + BATCHES_PER_COMMIT);

@@ -53,6 +53,10 @@ pub trait Disk {
     fn free_bytes(&self, _path: &Path) -> io::Result<u64> {
         Ok(u64::MAX)
     }
+    /// What the device under `path` has written since some fixed time, if it tells.
+    fn written_bytes(&self, _path: &Path) -> Option<u64> {
+        None
+    }
     /// How many files the whole process may have open.
     fn descriptors_max(&self) -> u64 {
         u64::MAX

@@ -33,22 +33,23 @@ pub struct Storage {
 }
 
 impl Storage {
+    /// `now` tells the exact time, with which the disk is measured. All else goes by ticks.
     pub fn new(
         disk: Rc<dyn Disk>,
         recovered: Recovered,
         limits: MemoryLimits,
-        now: Instant,
+        now: Box<dyn Fn() -> Instant>,
         now_ms: i64,
     ) -> Self {
         let Recovered { shard, logs, journal_slots, has_lost_entries } = recovered;
-        let mut store = Store::new(limits, now, now_ms);
+        let mut store = Store::new(limits, now(), now_ms);
         store.load(&shard, logs, has_lost_entries);
         let (queue, space, clock) =
             (store.journal.clone(), store.space.clone(), store.clock.clone());
         let (store, paths) = (Rc::new(SharedStore::new(store)), shard.layout.journal(shard.index));
         let owner = store.clone();
         let free_descriptors = Box::new(move || owner.get().close_segments());
-        let volume = Rc::new(Volume::new(disk, shard, space, clock, free_descriptors));
+        let volume = Rc::new(Volume::new(disk, shard, space, clock, now, free_descriptors));
         let journal =
             Journal::new(queue, volume.clone(), paths, journal_slots, limits.journal_file_bytes);
         Self { store, volume, journal, limits, stop: StopRequest::default() }
@@ -62,14 +63,16 @@ impl Storage {
     /// failure the process must end: a sync that is retried can report lost data as written.
     ///
     /// `on_stored` hears of the logs whose stored offset has risen or whose repair has moved on,
-    /// and `on_flushed` of memory or journal space that may have come free.
+    /// and `on_flushed` of memory or journal space that may have come free. Long work awaits
+    /// `pause` between its steps.
     pub async fn run(
         &self,
         on_stored: impl Fn(&[LogKey]),
         on_flushed: impl Fn(),
+        pause: impl AsyncFn(),
     ) -> io::Result<()> {
         let (store, volume, journal) = (&*self.store, &*self.volume, &self.journal);
-        let checkpointer = Checkpointer { store, volume, journal, stop: &self.stop };
+        let checkpointer = Checkpointer { store, volume, journal, stop: &self.stop, pause };
         let report_flushes = std::future::poll_fn(|cx| {
             store.get().progress.register(cx.waker());
             on_flushed();
@@ -96,6 +99,7 @@ impl Storage {
     /// Tells the time; to be called every [`TICK`](super::TICK).
     pub fn tick(&self, now: Instant, now_ms: i64) {
         self.store().tick(now, now_ms);
+        self.measure_speed();
         self.measure_space();
     }
 
@@ -103,6 +107,12 @@ impl Storage {
     pub fn reserve(&self, bytes: u64) {
         self.volume.space.set_reserve(bytes);
         self.measure_space();
+    }
+
+    fn measure_speed(&self) {
+        let mut store = self.store();
+        let (written, backlog) = (self.volume.disk_written_bytes(), store.unstored_bytes() as u64);
+        store.flushes.bypasses.set_sync_bytes(self.volume.speed.tick(written, backlog));
     }
 
     fn measure_space(&self) {

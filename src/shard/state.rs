@@ -91,7 +91,9 @@ impl<R: Runtime> Shard<R> {
         let Setup { index, config, security, plan, recovered, mailboxes, controller, handler } =
             setup;
         let (now, now_ms, shards) = (runtime.now(), runtime.wall_clock_ms(), mailboxes.len());
-        let storage = Rc::new(Storage::new(runtime.disk(), recovered, plan.log, now, now_ms));
+        let clock = runtime.clone();
+        let clock = Box::new(move || clock.now());
+        let storage = Rc::new(Storage::new(runtime.disk(), recovered, plan.log, clock, now_ms));
         storage.reserve(config.log_dir_reserved_bytes);
         let replicas = Replicas::new(config.clone(), index, &storage.store(), now);
         let replicas = Rc::new(RefCell::new(replicas));
@@ -160,7 +162,8 @@ impl<R: Runtime> Shard<R> {
                 appender.reset_effort();
                 replicas.borrow_mut().on_stored(&mut storage.store(), keys, runtime.now());
             };
-            storage.run(on_stored, || memory.on_log_memory_freed()).await
+            let pause = async || runtime.next_turn().await;
+            storage.run(on_stored, || memory.on_log_memory_freed(), pause).await
         };
         self.commits.run(Box::pin(work)).await
     }

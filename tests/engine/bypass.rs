@@ -1,7 +1,7 @@
 //! Large runs, which go to their segment without passing through the journal.
 
 use corelane::ids::LeaderEpoch;
-use corelane::log::{AppendOrigin, LogSettings, TICK};
+use corelane::log::{AppendOrigin, LogSettings, StallWatch, TICK};
 
 use crate::sim::{batch, for_each_seed, identity};
 use crate::storage::Fixture;
@@ -51,6 +51,41 @@ fn it_goes_through_the_journal_when_its_segment_cannot_be_opened() {
     log.machine.settle();
     assert_eq!((stored(&log), bypassed_bytes(&log)), (2, 0));
     log.machine.disk.limit_descriptors(usize::MAX);
+    log.assert_survives_a_power_loss();
+}
+
+#[test]
+fn it_holds_up_no_other_log_and_a_stuck_one_shows_as_a_stall() {
+    let mut log = Fixture::new();
+    let (shard, mut watch) = (log.machine.shards[0].clone(), StallWatch::default());
+    let slow = shard.store().create(identity("slow", 2, 0), LogSettings::default());
+    log.machine.disk.hold("slow");
+    shard.store().append(slow, &batch(0, [0; LARGE]), AppendOrigin::Client(LeaderEpoch(0)));
+    let stalls = [10, LARGE].map(|bytes| {
+        log.append(1, bytes);
+        // The entry of a later bypass waits for that of an older one, but only until a tick.
+        if bytes == LARGE {
+            log.machine.tick(TICK);
+            log.machine.settle();
+        }
+        assert_eq!(stored(&log), log.end());
+        watch.is_stalled(&shard.store())
+    });
+    assert_eq!((stored(&log), stalls), (2, [false, true]));
+    assert_eq!(shard.store()[slow].stored(), 0);
+}
+
+#[test]
+fn a_change_to_its_log_sends_it_through_the_journal_after_all() {
+    let mut log = Fixture::new();
+    log.configure(|settings| settings.segment_bytes = LARGE as u64 + 1000);
+    log.machine.disk.hold("t-0");
+    log.append(1, LARGE);
+    log.append(1, 2000);
+    assert_eq!(stored(&log), 2);
+    log.machine.disk.release("t-0");
+    log.machine.settle();
+    assert_eq!(bypassed_bytes(&log), 0);
     log.assert_survives_a_power_loss();
 }
 

@@ -14,7 +14,7 @@ fn work_until_failure(spared: usize) -> bool {
     machine.recover(1).unwrap();
     machine.disk.fail_once_after(spared);
     let (shard, storage) = (machine.shards[0].clone(), machine.shards[0].clone());
-    let run = machine.executor.spawn(async move { storage.run(|_| {}, || {}).await });
+    let run = machine.executor.spawn(async move { storage.run(|_| {}, || {}, async || {}).await });
     let mut settings = LogSettings::default();
     (settings.cleanup.compacts, settings.cleanup.segment_ms) = (true, 1000);
     let key = shard.store().create(identity.clone(), settings);

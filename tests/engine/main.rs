@@ -13,6 +13,7 @@ mod erasure;
 mod failing;
 mod full;
 mod lost_commits;
+mod overlap;
 mod page_cache;
 mod producers;
 mod replication;

@@ -3,21 +3,30 @@
 use std::io;
 use std::path::Path;
 
-use crate::log::disk::{BLOCK_BYTES, Disk, Mode, read_readable};
+use zerocopy::IntoBytes;
+
+use crate::log::disk::{BLOCK_BYTES, Disk, Mode, read_readable, write_padded};
 use crate::log::format::frame::{self, CHECKPOINT_MAGIC, Envelope};
 use crate::log::format::{Body, RecoveryError, Version};
 use crate::log::partition::SavedLog;
+
+/// Bounds the time for which one write holds the core, and commits wait behind it.
+const STEP_BYTES: usize = 512 << 10;
 
 /// Replaces the file at `path` in one step.
 pub async fn write_checkpoint(disk: &dyn Disk, path: &Path, body: &Body) -> io::Result<()> {
     let draft = path.with_extension("new");
     let file = disk.open(&draft, Mode::Write).await?;
     let len = (size_of::<Envelope>() + body.bytes.len()).next_multiple_of(BLOCK_BYTES);
-    let mut fill = |buffer: &mut [u8]| {
-        frame::seal(buffer, (CHECKPOINT_MAGIC, body.version), [&body.bytes[..]].into_iter())
-    };
-    file.clone().write(0, len, &mut fill).await?;
-    file.clone().write(len as u64, len, &mut fill).await?;
+    let envelope = Envelope::of_checkpoint(body);
+    for copy in [0, len] {
+        let (mut head, mut rest) = (envelope.as_bytes(), &body.bytes[..]);
+        for position in (copy..copy + len).step_by(STEP_BYTES) {
+            let (step, later) = rest.split_at(rest.len().min(STEP_BYTES - head.len()));
+            write_padded(&file, position as u64, [head, step].into_iter()).await?;
+            (head, rest) = (&[], later);
+        }
+    }
     file.clone().set_len(2 * len as u64).await?;
     // Whatever its cause, a failed sync must not pass for something to try again.
     file.sync().await.map_err(io::Error::other)?;

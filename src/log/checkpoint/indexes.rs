@@ -5,17 +5,26 @@ use std::io;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use crate::log::disk::{Mode, is_out_of_descriptors, is_out_of_space, write_padded};
+use crate::log::partition::LogKey;
 use crate::log::read::{LogReader, SegmentReader};
-use crate::log::store::SharedStore;
+use crate::log::store::{SharedStore, Store};
 use crate::log::volume::Volume;
 use crate::log::volume::layout::index_path;
 
 /// After a restart, a reader scans at most this much of a segment for want of an index.
 const UNINDEXED_BYTES_MAX: u64 = 4 << 20;
 
-pub async fn save_indexes(store: &SharedStore, volume: &Volume) -> io::Result<()> {
+pub async fn save_indexes(
+    store: &SharedStore,
+    volume: &Volume,
+    pause: &impl AsyncFn(),
+) -> io::Result<()> {
     let mut behind = Vec::new();
-    for (key, log) in store.get().logs.live_mut().filter(|(_, log)| log.files.owns_directory) {
+    let visit = |store: &mut Store, key: LogKey| {
+        let log = &mut store.logs[key];
+        if log.is_deleted || !log.files.owns_directory {
+            return;
+        }
         let active = log.state.active().base;
         let was_read = std::mem::take(&mut log.was_read_from_disk);
         for segment in &mut log.state.segments {
@@ -27,7 +36,8 @@ pub async fn save_indexes(store: &SharedStore, volume: &Volume) -> io::Result<()
                 segment.index.unload();
             }
         }
-    }
+    };
+    store.for_each_log(pause, visit).await;
     let save = |(key, id)| async move {
         let Ok(reader) = LogReader::open(store, volume, key) else { return Ok(()) };
         match save_index(reader.segment(id)).await {

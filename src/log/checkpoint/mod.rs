@@ -9,6 +9,7 @@ mod indexes;
 mod schedule;
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::io;
 use std::rc::Rc;
 use std::task::Poll;
@@ -20,11 +21,11 @@ pub use self::file::{read_checkpoint, write_checkpoint};
 use self::indexes::save_indexes;
 pub use self::schedule::journal_bytes_max;
 use self::schedule::{Reason, Schedule};
-use super::format::{Body, CheckpointHeader, encode_checkpoint};
+use super::format::{Body, CheckpointHeader};
 use super::journal::Journal;
 use super::partition::{FileWork, LogKey, Lsn};
 use super::signal::Signal;
-use super::store::{SharedStore, Store};
+use super::store::{SharedStore, Snapshot, Store};
 use super::volume::Volume;
 use super::volume::layout::segment_path;
 
@@ -47,29 +48,31 @@ impl StopRequest {
     }
 }
 
-pub struct Checkpointer<'a> {
+pub struct Checkpointer<'a, P> {
     pub store: &'a SharedStore,
     pub volume: &'a Volume,
     pub journal: &'a Journal,
     pub stop: &'a StopRequest,
+    /// Lets the shard's other work have a turn.
+    pub pause: P,
 }
 
-impl Checkpointer<'_> {
+impl<P: AsyncFn()> Checkpointer<'_, P> {
     /// Runs until the last checkpoint is written. It waits for at most `bytes_max` of journal.
     pub async fn run(&self, bytes_max: u64) -> io::Result<()> {
         let mut schedule = Schedule::new(self.volume.clock.now(), bytes_max);
         while let Some(reason) = self.next_reason(&schedule).await {
             schedule.note_start(reason, self.volume.clock.now());
             if reason != Reason::Quiet || self.store.get().journal().bytes_since_checkpoint() > 0 {
-                schedule.note_size(self.checkpoint().await?);
+                schedule.note_size(self.checkpoint(schedule.state_bytes()).await?);
             } else {
-                self.release_quiet_logs(&mut self.store.get());
+                self.release_quiet_logs().await;
             }
             if reason == Reason::Quiet {
                 self.journal.remove_surplus_files().await?;
             }
         }
-        self.finish().await
+        self.finish(schedule.state_bytes()).await
     }
 
     /// Ends a stop whose checkpoint finds no room. The next start replays the journal instead.
@@ -107,13 +110,15 @@ impl Checkpointer<'_> {
 
     /// Syncs everything, so that a reboot leaves no log in doubt, and leaves no file longer than
     /// its records.
-    async fn finish(&self) -> io::Result<()> {
-        self.store.get().seal_all(&mut Vec::new());
+    async fn finish(&self, last_bytes: usize) -> io::Result<()> {
+        self.store.get().journal_all();
         self.store.get().logs.live_mut().for_each(|(_, log)| log.state.relaxed = false);
-        self.checkpoint().await?;
+        self.checkpoint(last_bytes).await?;
         {
             let Store { flushes, logs, clock, .. } = &mut *self.store.get();
-            flushes.trim_allocations(logs, Duration::ZERO, clock.now());
+            for (key, log) in logs.live_mut() {
+                flushes.trim_allocation(key, log, Duration::ZERO, clock.now());
+            }
         }
         let is_trim = |work: &FileWork| matches!(work, FileWork::TrimAllocation);
         self.store
@@ -122,21 +127,34 @@ impl Checkpointer<'_> {
         Ok(())
     }
 
-    fn release_quiet_logs(&self, store: &mut Store) {
-        store.flushes.release_quiet_logs(&mut store.logs);
-        let unused = if store.has_room() { ALLOCATION_UNUSED_MAX } else { Duration::ZERO };
-        store.flushes.trim_allocations(&mut store.logs, unused, store.clock.now());
+    /// Logs that were not written since the last checkpoint give back what they hold in reserve.
+    async fn release_quiet_logs(&self) {
+        let release = |store: &mut Store, key: LogKey| {
+            let unused = if store.has_room() { ALLOCATION_UNUSED_MAX } else { Duration::ZERO };
+            let log = &mut store.logs[key];
+            if log.is_deleted {
+                return;
+            }
+            if !log.needs_checkpoint() {
+                log.files.close();
+            }
+            store.flushes.trim_allocation(key, log, unused, store.clock.now());
+        };
+        self.store.for_each_log(&self.pause, release).await;
+        let Store { flushes, logs, .. } = &mut *self.store.get();
+        flushes.drop_quiet_turns(logs);
     }
 
-    /// Returns the size of the state that it saved.
-    async fn checkpoint(&self) -> io::Result<usize> {
+    /// Returns the size of the state that it saved, which was `last_bytes` the last time.
+    async fn checkpoint(&self, last_bytes: usize) -> io::Result<usize> {
         let (store, volume) = (self.store, self.volume);
-        save_indexes(store, volume).await?;
-        let (body, lsn, keys) = self.snapshot();
+        save_indexes(store, volume, &self.pause).await?;
+        self.release_quiet_logs().await;
+        let (body, lsn, keys) = self.snapshot(last_bytes).await;
         self.journal.sync().await;
 
         let width = (keys.len() / 16).clamp(2, 32);
-        let keys = || stream::iter(keys.iter().copied());
+        let keys = || stream::iter(keys.iter().map(|&(_, key)| key));
         keys().for_each_concurrent(width, |key| store.flush_below(key, lsn)).await;
         keys().map(Ok).try_for_each_concurrent(width, |key| self.sync_log(key)).await?;
         volume.sync_changed_roots().await?;
@@ -158,21 +176,30 @@ impl Checkpointer<'_> {
         Ok(body.bytes.len())
     }
 
-    /// The checkpoint's body, the entry that replay will start at, and the logs with files to sync.
-    fn snapshot(&self) -> (Body, Lsn, Vec<LogKey>) {
-        let mut store = self.store.get();
-        store.seal_all(&mut Vec::new());
-        let replay_from = store.journal().begin_checkpoint();
-        self.release_quiet_logs(&mut store);
-        let logs: Vec<_> = store.logs().map(|(_, log)| (&log.state, log.last_block())).collect();
-        let (run, has_lost_entries) = (self.volume.shard.run, store.has_lost_entries());
-        let body =
-            encode_checkpoint(&CheckpointHeader { run, replay_from, has_lost_entries }, &logs);
+    /// The checkpoint's body, the entry that replay will start at, and the logs with files to sync,
+    /// in the order in which to flush them.
+    async fn snapshot(&self, last_bytes: usize) -> (Body, Lsn, BTreeSet<(Option<Lsn>, LogKey)>) {
+        let replay_from = self.begin_snapshot(last_bytes);
+        let mut dirty = BTreeSet::new();
+        let save = |store: &mut Store, key: LogKey| {
+            store.save_in_snapshot(key);
+            if store[key].needs_checkpoint() {
+                dirty.insert((store[key].oldest_unflushed(), key));
+            }
+        };
+        self.store.for_each_log(&self.pause, save).await;
+        let snapshot = self.store.get().snapshot.take().expect("it was begun above");
+        (snapshot.finish(), replay_from, dirty)
+    }
 
-        let dirty = store.logs.with_deleted().filter(|(_, log)| log.needs_checkpoint());
-        let mut dirty: Vec<_> = dirty.map(|(key, log)| (log.oldest_unflushed(), key)).collect();
-        dirty.sort_unstable();
-        (body, replay_from, dirty.into_iter().map(|(_, key)| key).collect())
+    fn begin_snapshot(&self, last_bytes: usize) -> Lsn {
+        let mut store = self.store.get();
+        store.journal_all();
+        let replay_from = store.journal().begin_checkpoint();
+        let (run, has_lost_entries) = (self.volume.shard.run, store.has_lost_entries());
+        let header = CheckpointHeader { run, replay_from, has_lost_entries };
+        store.snapshot = Some(Snapshot::begin(&header, &store.logs, last_bytes));
+        replay_from
     }
 
     async fn sync_log(&self, key: LogKey) -> io::Result<()> {

@@ -50,6 +50,10 @@ impl Schedule {
         }
     }
 
+    pub fn state_bytes(&self) -> usize {
+        self.state_bytes as usize
+    }
+
     pub fn note_size(&mut self, state_bytes: usize) {
         self.state_bytes = state_bytes as u64;
     }

@@ -59,7 +59,7 @@ impl Flusher<'_> {
 
     fn postpone(&self, job: &FlushJob) {
         let mut store = self.store.get();
-        store.writer(job.key).cancel_bypass();
+        store.writer(job.key).journal_runs();
         store.flushes.postpone(job);
     }
 
@@ -74,11 +74,15 @@ impl Flusher<'_> {
             _ if store[key].generation() != job.generation => {}
             FlushStep::Files(_) => drop(store[key].flushing.work.pop_front()),
             FlushStep::Write { ref runs, must_sync, .. } => {
-                let mut writer = store.writer(key);
+                self.volume.speed.note_written(runs.iter().map(|run| run.bytes.len()).sum());
                 if must_sync {
-                    writer.complete_bypass(runs.len());
+                    store.writer(key).complete_bypass(runs.len());
                 }
-                writer.complete_write(runs.len());
+                store.writer(key).complete_write(runs.len());
+                if must_sync {
+                    store.writer(key).route();
+                    store.begin_bypass_group();
+                }
             }
         }
         store.flushes.finish(job, store.logs.get_mut(key));

@@ -5,7 +5,7 @@ use std::path::Path;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::{RecoveryError, Version};
+use super::{Body, RecoveryError, Version};
 use crate::log::disk::gather;
 
 pub const JOURNAL_MAGIC: [u8; 4] = *b"CLJN";
@@ -25,6 +25,19 @@ pub struct Envelope {
 const CHECKED_FROM: usize = 8;
 
 impl Envelope {
+    /// Its checksum is yet to be set.
+    fn new((magic, version): ([u8; 4], Version), body_bytes: usize) -> Self {
+        let body_bytes = u32::try_from(body_bytes).expect("a frame is far below 4 GiB").into();
+        Self { magic, checksum: 0.into(), version: (version as u32).into(), body_bytes }
+    }
+
+    pub fn of_checkpoint(body: &Body) -> Self {
+        let envelope = Self::new((CHECKPOINT_MAGIC, body.version), body.bytes.len());
+        let own = crc32c::crc32c(&envelope.as_bytes()[CHECKED_FROM..]);
+        let checksum = crc32c::crc32c_combine(own, body.checksum, body.bytes.len());
+        Self { checksum: checksum.into(), ..envelope }
+    }
+
     /// The format of an intact envelope in the file at `path`.
     pub fn version(&self, path: &Path) -> Result<Version, RecoveryError> {
         let number = self.version.get();
@@ -54,12 +67,7 @@ pub fn seal<'a>(
     let mut body_bytes = 0;
     gather(&mut buffer[size_of::<Envelope>()..], body.inspect(|part| body_bytes += part.len()));
     let sealed = &mut buffer[..size_of::<Envelope>() + body_bytes];
-    let envelope = Envelope {
-        magic,
-        checksum: 0.into(),
-        version: (version as u32).into(),
-        body_bytes: u32::try_from(body_bytes).expect("a frame is far below 4 GiB").into(),
-    };
+    let envelope = Envelope::new((magic, version), body_bytes);
     sealed[..size_of::<Envelope>()].copy_from_slice(envelope.as_bytes());
     let checksum = crc32c::crc32c(&sealed[CHECKED_FROM..]);
     sealed[magic.len()..CHECKED_FROM].copy_from_slice(&checksum.to_le_bytes());

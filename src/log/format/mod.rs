@@ -15,13 +15,12 @@ mod tests;
 mod v1;
 mod v2;
 
-use std::borrow::Borrow;
-
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::entry::Entry;
 pub use self::error::RecoveryError;
+use crate::log::disk::BLOCK_BYTES;
 use crate::log::partition::{LogState, Lsn, SavedLog};
 
 /// The header of the base checkpoint, which recovery writes last.
@@ -56,6 +55,8 @@ pub enum Version {
 pub struct Body {
     pub version: Version,
     pub bytes: Vec<u8>,
+    /// The CRC-32C of `bytes`.
+    pub checksum: u32,
 }
 
 impl Version {
@@ -123,28 +124,57 @@ pub fn encode_entry(entry: &Entry, buffer: &mut Vec<u8>) -> Version {
 }
 
 pub fn encode_base(header: &BaseHeader, logs: &[SavedLog]) -> Body {
-    encode_logs(&v1::BaseHeader::from(header), logs)
+    CheckpointEncoder::with_header(&v1::BaseHeader::from(header), logs.len(), 0).encode_all(logs)
 }
 
-pub fn encode_checkpoint(
-    header: &CheckpointHeader,
-    logs: &[(impl Borrow<LogState>, Vec<u8>)],
-) -> Body {
-    encode_logs(&v1::CheckpointHeader::from(header), logs)
+pub fn encode_checkpoint(header: &CheckpointHeader, logs: &[SavedLog]) -> Body {
+    CheckpointEncoder::new(header, logs.len(), 0).encode_all(logs)
 }
 
-/// One log at a time, so that a checkpoint never holds a second copy of them all.
-fn encode_logs(header: &impl Serialize, logs: &[(impl Borrow<LogState>, Vec<u8>)]) -> Body {
-    let (mut bytes, mut extensions) = (Vec::new(), Vec::new());
-    append(&(header, logs.len()), &mut bytes);
-    for (state, last_block) in logs {
-        let state @ &LogState { tombstones_removed_below, .. } = state.borrow();
-        append(&v1::Log::from((state, &last_block[..])), &mut bytes);
-        extensions.push(v2::LogExtension { tombstones_removed_below });
+/// Encodes and checksums one log at a time, so that no step is long.
+pub struct CheckpointEncoder {
+    body: Body,
+    extensions: Vec<v2::LogExtension>,
+}
+
+impl CheckpointEncoder {
+    /// For `count` logs, which took `last_bytes` the last time.
+    pub fn new(header: &CheckpointHeader, count: usize, last_bytes: usize) -> Self {
+        Self::with_header(&v1::CheckpointHeader::from(header), count, last_bytes)
     }
-    if extensions.iter().all(|extension| extension.tombstones_removed_below == 0) {
-        return Body { version: Version::V1, bytes };
+
+    fn with_header(header: &impl Serialize, count: usize, last_bytes: usize) -> Self {
+        // Growing would copy it all in one step, and pages that are never touched cost nothing.
+        let bytes = Vec::with_capacity(last_bytes + count * BLOCK_BYTES);
+        let mut body = Body { version: Version::V1, bytes, checksum: 0 };
+        body.append(&(header, count));
+        Self { body, extensions: Vec::with_capacity(count) }
     }
-    append(&extensions, &mut bytes);
-    Body { version: Version::V2, bytes }
+
+    pub fn push(&mut self, state: &LogState, last_block: &[u8]) {
+        let &LogState { tombstones_removed_below, .. } = state;
+        self.body.append(&v1::Log::from((state, last_block)));
+        self.extensions.push(v2::LogExtension { tombstones_removed_below });
+    }
+
+    pub fn finish(mut self) -> Body {
+        if self.extensions.iter().any(|extension| extension.tombstones_removed_below != 0) {
+            self.body.version = Version::V2;
+            self.body.append(&self.extensions);
+        }
+        self.body
+    }
+
+    fn encode_all(mut self, logs: &[SavedLog]) -> Body {
+        logs.iter().for_each(|(state, last_block)| self.push(state, last_block));
+        self.finish()
+    }
+}
+
+impl Body {
+    fn append(&mut self, record: &impl Serialize) {
+        let start = self.bytes.len();
+        append(record, &mut self.bytes);
+        self.checksum = crc32c::crc32c_append(self.checksum, &self.bytes[start..]);
+    }
 }

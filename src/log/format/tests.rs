@@ -109,10 +109,10 @@ fn checkpoints_of_format_1_are_written_and_read_as_they_were() {
     let logs = [(state(), vec![203, 4])];
     let base =
         BaseHeader { run: 51, shard_count: 2, boot_id: "boot".into(), has_lost_entries: true };
-    let Body { version, bytes } = encode_base(&base, &logs);
+    let Body { version, bytes, .. } = encode_base(&base, &logs);
     assert_eq!((version, &bytes), (Version::V1, &sample("base")));
     assert_same(version.decode_base(&bytes), Some((base, &logs)));
-    let Body { version, bytes } = encode_checkpoint(&SHARD, &logs);
+    let Body { version, bytes, .. } = encode_checkpoint(&SHARD, &logs);
     assert_eq!((version, &bytes), (Version::V1, &sample("shard")));
     assert_same(version.decode_checkpoint(&bytes), Some((SHARD, logs)));
 }
@@ -120,7 +120,7 @@ fn checkpoints_of_format_1_are_written_and_read_as_they_were() {
 #[test]
 fn format_2_adds_where_tombstones_were_removed() {
     let logs = [(LogState { tombstones_removed_below: 60, ..state() }, vec![203, 4])];
-    let Body { version, bytes } = encode_checkpoint(&SHARD, &logs);
+    let Body { version, bytes, .. } = encode_checkpoint(&SHARD, &logs);
     assert_eq!((version, &bytes), (Version::V2, &[sample("shard"), vec![1, 120]].concat()));
     assert_same(version.decode_checkpoint(&bytes), Some((SHARD, logs)));
 

@@ -9,6 +9,7 @@ mod pool;
 mod preparer;
 mod queue;
 pub mod reader;
+mod state;
 mod sync_marker;
 mod writer;
 
@@ -26,18 +27,14 @@ use self::pool::FilePool;
 pub use self::pool::Slot;
 use self::preparer::FilePreparer;
 pub use self::queue::{JournalQueue, Stored};
+use self::state::JournalState;
 use self::sync_marker::SyncMarker;
 pub use self::writer::CommitListener;
 use self::writer::JournalWriter;
 use super::partition::Lsn;
 use super::volume::{JournalPaths, Volume};
 
-pub struct Journal {
-    queue: Rc<RefCell<JournalQueue>>,
-    pool: RefCell<FilePool>,
-    paths: JournalPaths,
-    volume: Rc<Volume>,
-}
+pub struct Journal(JournalState);
 
 impl Journal {
     /// `spare` are the files that earlier runs have left.
@@ -53,7 +50,7 @@ impl Journal {
         if !spare.is_empty() {
             queue.borrow_mut().erase_by(now + ERASURE_INTERVAL_MIN);
         }
-        Self { queue, pool: FilePool::new(spare, file_bytes, now).into(), paths, volume }
+        Self(JournalState::new(queue, FilePool::new(spare, file_bytes, now), paths, volume))
     }
 
     /// The tasks that run the journal. They end only if the disk fails.
@@ -61,42 +58,41 @@ impl Journal {
         &'a self,
         listener: impl CommitListener + 'a,
     ) -> [LocalBoxFuture<'a, io::Result<()>>; 4] {
-        let (queue, pool, paths, volume) = (&*self.queue, &self.pool, &self.paths, &*self.volume);
         [
-            Box::pin(JournalWriter { queue, pool, volume, listener }.run()),
-            Box::pin(FilePreparer { queue, pool, paths, volume }.run()),
-            Box::pin(Eraser { queue, pool, paths, volume }.run()),
-            Box::pin(SyncMarker::new(&paths.sync_marker, volume).run(queue)),
+            Box::pin(JournalWriter::run(&self.0, listener)),
+            Box::pin(FilePreparer(&self.0).run()),
+            Box::pin(Eraser(&self.0).run()),
+            Box::pin(SyncMarker::new(&self.0).run()),
         ]
     }
 
     /// The bytes of the full files that a restart would replay.
     pub fn live_bytes(&self) -> u64 {
-        self.pool.borrow().live_bytes()
+        self.0.pool().live_bytes()
     }
 
     /// Syncs every entry so far.
     pub async fn sync(&self) {
-        let end = self.queue.borrow_mut().want_sync();
-        JournalQueue::until_synced(&self.queue, end).await;
+        let end = self.0.queue().want_sync();
+        self.0.until_synced(end).await;
     }
 
     /// Whether an erasure waits for a checkpoint. Wakes `waker` when that changes, and when a file
     /// is full.
     pub fn poll_wants_checkpoint(&self, waker: &Waker) -> bool {
-        self.pool.borrow_mut().poll_wants_checkpoint(waker)
+        self.0.pool().poll_wants_checkpoint(waker)
     }
 
     /// A checkpoint now stands for the entries below `lsn`, so their files can be reused.
     pub fn note_checkpoint(&self, lsn: Lsn) {
-        self.pool.borrow_mut().note_checkpoint(lsn);
+        self.0.pool().note_checkpoint(lsn);
     }
 
     /// Gives back the space that a burst of writes took.
     pub async fn remove_surplus_files(&self) -> io::Result<()> {
-        let surplus = self.pool.borrow_mut().take_surplus();
+        let surplus = self.0.pool().take_surplus();
         for slot in surplus {
-            self.volume.disk.remove(&self.paths.file(slot.number)).await?;
+            self.0.volume.disk.remove(&self.0.paths.file(slot.number)).await?;
         }
         Ok(())
     }

@@ -39,10 +39,9 @@ impl OpenFile {
         Self { slot, first: 0, plain, through, position: 0, is_short }
     }
 
-    /// Some of those bytes may have been written.
-    pub fn note_refused_write(&mut self, len: usize) {
-        let contents = &mut self.slot.contents;
-        *contents = contents.partly_overwritten(self.position + len as u64, self.first);
+    /// Some of the bytes up to `end` may have been written.
+    pub fn note_refused_writes(&mut self, end: u64) {
+        self.slot.contents = self.slot.contents.partly_overwritten(end, self.first);
     }
 }
 

@@ -1,6 +1,5 @@
 //! The entries that wait for the next commit, and how far the journal has come.
 
-use std::cell::RefCell;
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 use std::task::{Poll, Waker};
@@ -16,6 +15,8 @@ use crate::log::partition::{LogKey, Lsn, StoredRange};
 use crate::log::signal::Signal;
 
 const HEADER_BYTES: usize = size_of::<Envelope>() + size_of::<CommitHeader>();
+/// A smaller commit beside another would cost the core more than it saves the disk.
+const OVERLAP_BYTES_MIN: usize = 64 << 10;
 
 /// What an entry's commit means for its log.
 pub type Stored = (LogKey, StoredRange);
@@ -37,24 +38,22 @@ impl Queued {
 /// The entries that go into one frame.
 #[derive(Clone, Copy, Debug)]
 pub struct Commit {
-    count: usize,
+    pub first: Lsn,
+    pub end: Lsn,
     pub frame_bytes: usize,
+    /// Its entries count as stored only once they are synced.
     pub must_sync: bool,
-}
-
-/// What the writer is to do next.
-pub enum Task {
-    SwitchFile,
-    Commit,
-    Sync,
 }
 
 #[derive(Debug, Default)]
 pub struct JournalQueue {
+    /// The entries from `committed` on.
     queue: VecDeque<Queued>,
     encoded: Vec<u8>,
-    /// The logs with batches that are in no entry yet. They are sealed before the next commit.
-    unsealed: Vec<LogKey>,
+    /// The logs with new batches that are in no entry yet. The next commit may take those.
+    appended: Vec<LogKey>,
+    /// What has been appended since a commit last took those logs.
+    appended_bytes: usize,
     /// The latest format that any entry of this run has needed.
     version: Version,
     /// Entries that wait for work on a log's files, and so keep all later ones waiting.
@@ -62,14 +61,20 @@ pub struct JournalQueue {
     /// Where the latest checkpoint has replay start, once it is written.
     replay_from: Lsn,
     bytes_since_checkpoint: u64,
-    /// Entries below this have been written.
-    written: Lsn,
+    /// Entries below this count as stored.
+    committed: Lsn,
+    /// Entries below this are in a commit that has begun.
+    begun: Lsn,
+    /// Entries below this call for a commit. The others wait for one, until the next tick at most.
+    due: Lsn,
     synced: Lsn,
-    /// Entries below this must be synced as soon as they are written.
+    /// Entries below this are to be synced as soon as they are written.
     sync_wanted: Lsn,
+    /// Entries below this must be synced before they count as stored.
+    sync_required: Lsn,
     /// What the last frame's header called synced.
     confirmed: Lsn,
-    written_at_tick: Lsn,
+    committed_at_tick: Lsn,
     /// Something was written between the last two ticks.
     was_busy: bool,
     /// An empty frame must confirm the last one's sync, or damage to it would pass for a torn
@@ -85,17 +90,18 @@ pub struct JournalQueue {
 
 /// A frame that only says that the entries below `synced` are synced.
 pub fn encode_empty_commit(run: u64, synced: Lsn, buffer: &mut [u8]) {
-    let queue = JournalQueue { written: synced, synced, ..JournalQueue::default() };
+    let queue =
+        JournalQueue { committed: synced, begun: synced, synced, ..JournalQueue::default() };
     queue.encode(queue.plan(0), run, buffer);
 }
 
 impl JournalQueue {
     pub fn next_lsn(&self) -> Lsn {
-        self.written + self.queue.len() as u64
+        self.committed + self.queue.len() as u64
     }
 
-    pub fn written(&self) -> Lsn {
-        self.written
+    pub fn committed(&self) -> Lsn {
+        self.committed
     }
 
     pub fn synced(&self) -> Lsn {
@@ -104,6 +110,11 @@ impl JournalQueue {
 
     pub fn is_busy(&self) -> bool {
         self.was_busy
+    }
+
+    /// The bytes of the batches that are queued, or have come in since the last commit began.
+    pub fn waiting_bytes(&self) -> usize {
+        self.appended_bytes + self.queue.iter().map(|queued| queued.batches.len()).sum::<usize>()
     }
 
     /// Queues an entry that changes neither the start nor the end of its log.
@@ -115,37 +126,59 @@ impl JournalQueue {
         let start = self.encoded.len();
         self.version = self.version.max(encode_entry(entry, &mut self.encoded));
         self.queue.push_back(Queued { entry: start..self.encoded.len(), batches, stored });
+        self.due = self.next_lsn();
         self.has_work.raise();
-        self.next_lsn() - 1
+        self.due - 1
     }
 
-    pub fn note_unsealed(&mut self, key: LogKey) {
-        self.unsealed.push(key);
+    pub fn due(&self) -> Lsn {
+        self.due
+    }
+
+    /// The entries from `lsn` on may wait for a commit that something else calls for.
+    pub fn put_off_from(&mut self, lsn: Lsn) {
+        self.due = lsn;
+    }
+
+    pub fn note_appended(&mut self, key: LogKey) {
+        self.appended.push(key);
         self.has_work.raise();
     }
 
-    /// Trades the list of unsealed logs for an `empty` one, so that neither is allocated again.
-    pub fn swap_unsealed(&mut self, empty: &mut Vec<LogKey>) {
-        std::mem::swap(&mut self.unsealed, empty);
+    pub fn count_appended(&mut self, bytes: usize) {
+        let was_worth = self.is_worth_overlapping();
+        self.appended_bytes += bytes;
+        if !was_worth && self.is_worth_overlapping() {
+            self.has_work.raise();
+        }
     }
 
-    /// Asks for a sync of every entry so far, and returns the number after them.
+    /// Trades the list of logs with new batches for an `empty` one, so that neither is allocated
+    /// again.
+    pub fn swap_appended(&mut self, empty: &mut Vec<LogKey>) {
+        std::mem::swap(&mut self.appended, empty);
+        self.appended_bytes = 0;
+    }
+
+    /// Asks for a sync of every entry so far, and returns the number after them. Commits go on
+    /// beside it.
     pub fn want_sync(&mut self) -> Lsn {
-        self.sync_wanted = self.next_lsn();
+        (self.sync_wanted, self.due) = (self.next_lsn(), self.next_lsn());
         self.has_work.raise();
         self.sync_wanted
     }
 
-    pub async fn until_synced(queue: &RefCell<Self>, end: Lsn) {
-        std::future::poll_fn(|cx| {
-            let mut queue = queue.borrow_mut();
-            if queue.synced >= end {
-                return Poll::Ready(());
-            }
-            queue.has_synced.register(cx.waker());
-            Poll::Pending
-        })
-        .await;
+    /// No entry that is queued now, nor any later one, counts as stored before those are synced.
+    pub fn require_sync(&mut self) {
+        self.sync_required = self.want_sync();
+    }
+
+    pub(super) fn poll_synced(&mut self, waker: &Waker, end: Lsn) -> Poll<()> {
+        if self.synced >= end {
+            return Poll::Ready(());
+        }
+        self.has_synced.register(waker);
+        Poll::Pending
     }
 
     /// Keeps the next entry, and all later ones, from being committed until it is released.
@@ -154,16 +187,8 @@ impl JournalQueue {
         self.next_lsn()
     }
 
-    /// Lets a held entry be committed, or `instead` in its place.
-    pub fn release(&mut self, lsn: Lsn, instead: Option<&Entry>) {
+    pub fn release(&mut self, lsn: Lsn) {
         self.held.remove(&lsn);
-        if let Some(entry) = instead {
-            let queued = &mut self.queue[(lsn - self.written) as usize];
-            queued.entry.end = queued.entry.start;
-            let mut encoded = Vec::new();
-            self.version = self.version.max(encode_entry(entry, &mut encoded));
-            queued.batches = encoded.into();
-        }
         self.has_work.raise();
     }
 
@@ -202,7 +227,8 @@ impl JournalQueue {
     }
 
     pub fn tick(&mut self) {
-        self.was_busy = std::mem::replace(&mut self.written_at_tick, self.written) != self.written;
+        self.was_busy =
+            std::mem::replace(&mut self.committed_at_tick, self.committed) != self.committed;
         if self.synced < self.next_lsn() {
             self.want_sync();
         } else if !self.was_busy && self.confirmed < self.synced {
@@ -216,49 +242,60 @@ impl JournalQueue {
         self.held.first().copied().unwrap_or(self.next_lsn())
     }
 
-    fn owes_sync(&self) -> bool {
-        self.synced < self.sync_wanted.min(self.ready_end())
-    }
-
-    pub(super) fn next_task(&self) -> Option<Task> {
-        if self.wants_next_file {
-            Some(Task::SwitchFile)
-        } else if self.written < self.ready_end() {
-            Some(Task::Commit)
-        } else if self.owes_sync() {
-            Some(Task::Sync)
-        } else {
-            self.owes_confirmation.then_some(Task::Commit)
-        }
-    }
-
-    pub(super) fn poll_work(&mut self, waker: &Waker) -> Poll<()> {
-        if !self.unsealed.is_empty() || self.next_task().is_some() {
-            return Poll::Ready(());
-        }
+    pub(super) fn wake_writer(&mut self, waker: &Waker) {
         self.has_work.register(waker);
-        Poll::Pending
     }
 
-    pub(super) fn mark_synced(&mut self) {
-        self.synced = self.written;
+    pub(super) fn wants_next_file(&self) -> bool {
+        self.wants_next_file
+    }
+
+    /// Whether anyone waits for the sync of an entry below `written`.
+    pub(super) fn owes_sync(&self, written: Lsn) -> bool {
+        self.synced < self.sync_wanted.min(written)
+    }
+
+    pub(super) fn has_commit(&self) -> bool {
+        self.begun < self.ready_end().min(self.due) || self.owes_confirmation
+    }
+
+    pub(super) fn has_work(&self) -> bool {
+        !self.appended.is_empty() || self.has_commit() || self.wants_next_file
+    }
+
+    /// Whether enough has come in for a commit beside those in flight.
+    pub(super) fn is_worth_overlapping(&self) -> bool {
+        self.appended_bytes >= OVERLAP_BYTES_MIN
+    }
+
+    pub(super) fn mark_synced(&mut self, end: Lsn) {
+        self.synced = self.synced.max(end);
         self.has_synced.raise();
+    }
+
+    fn entries(&self, lsns: Range<Lsn>) -> impl Iterator<Item = &Queued> {
+        let place = |lsn| (lsn - self.committed) as usize;
+        self.queue.range(place(lsns.start)..place(lsns.end))
     }
 
     /// Takes entries until the frame would pass `bytes_max`, but at least one.
     pub(super) fn plan(&self, bytes_max: usize) -> Commit {
-        let (mut count, mut bytes) = (0, HEADER_BYTES);
-        for queued in self.queue.range(..(self.ready_end() - self.written) as usize) {
-            if count > 0 && bytes + queued.len() > bytes_max {
+        let (first, mut end, mut bytes) = (self.begun, self.begun, HEADER_BYTES);
+        for queued in self.entries(first..self.ready_end()) {
+            if end > first && bytes + queued.len() > bytes_max {
                 break;
             }
-            count += 1;
+            end += 1;
             bytes += queued.len();
         }
-        Commit {
-            count,
-            frame_bytes: bytes.next_multiple_of(BLOCK_BYTES),
-            must_sync: self.owes_sync(),
+        let frame_bytes = bytes.next_multiple_of(BLOCK_BYTES);
+        Commit { first, end, frame_bytes, must_sync: first < self.sync_required.min(end) }
+    }
+
+    pub(super) fn begin(&mut self, commit: Commit) {
+        (self.begun, self.confirmed, self.owes_confirmation) = (commit.end, self.synced, false);
+        if commit.must_sync {
+            self.sync_wanted = self.sync_wanted.max(commit.end);
         }
     }
 
@@ -266,11 +303,11 @@ impl JournalQueue {
     pub(super) fn encode(&self, commit: Commit, run: u64, buffer: &mut [u8]) {
         let header = CommitHeader {
             run: run.into(),
-            first_lsn: self.written.into(),
-            end_lsn: (self.written + commit.count as u64).into(),
+            first_lsn: commit.first.into(),
+            end_lsn: commit.end.into(),
             synced_lsn: self.synced.into(),
         };
-        let entries = self.queue.range(..commit.count);
+        let entries = self.entries(commit.first..commit.end);
         let body =
             entries.flat_map(|queued| [&self.encoded[queued.entry.clone()], &queued.batches]);
         frame::seal(
@@ -280,12 +317,12 @@ impl JournalQueue {
         );
     }
 
-    /// The commit is written: adds what that means to `stored`.
+    /// The oldest commit counts as stored: adds what that means to `stored`.
     pub(super) fn complete(&mut self, commit: Commit, stored: &mut Vec<Stored>) {
-        (self.confirmed, self.owes_confirmation) = (self.synced, false);
-        stored.extend(self.queue.drain(..commit.count).filter_map(|queued| queued.stored));
-        self.written += commit.count as u64;
-        if commit.count > 0 {
+        let count = (commit.end - commit.first) as usize;
+        stored.extend(self.queue.drain(..count).filter_map(|queued| queued.stored));
+        self.committed = commit.end;
+        if count > 0 {
             self.bytes_since_checkpoint += commit.frame_bytes as u64;
         }
         let spent = self.queue.front().map_or(self.encoded.len(), |queued| queued.entry.start);

@@ -5,39 +5,36 @@
 //! are overwritten in turn. It is never synced, and recovery does without it if it is missing or
 //! torn.
 
-use std::cell::RefCell;
 use std::io;
-use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::queue::{JournalQueue, encode_empty_commit};
+use super::queue::encode_empty_commit;
+use super::state::JournalState;
 use crate::log::disk::{BLOCK_BYTES, File, Mode, is_out_of_space};
 use crate::log::partition::Lsn;
-use crate::log::volume::Volume;
 
 /// Each write may hold up a commit for a moment.
 const INTERVAL_MIN: Duration = Duration::from_millis(200);
 pub const MARKER_BYTES: u64 = 2 * BLOCK_BYTES as u64;
 
 pub struct SyncMarker<'a> {
-    path: &'a Path,
-    volume: &'a Volume,
+    journal: &'a JournalState,
     file: Option<Rc<dyn File>>,
     position: u64,
 }
 
 impl<'a> SyncMarker<'a> {
-    pub fn new(path: &'a Path, volume: &'a Volume) -> Self {
-        Self { path, volume, file: None, position: 0 }
+    pub fn new(journal: &'a JournalState) -> Self {
+        Self { journal, file: None, position: 0 }
     }
 
-    pub async fn run(mut self, queue: &RefCell<JournalQueue>) -> io::Result<()> {
-        let clock = &self.volume.clock;
+    pub async fn run(mut self) -> io::Result<()> {
+        let clock = &self.journal.volume.clock;
         let (mut noted, mut earliest) = (0, clock.now());
         loop {
             clock.next_tick().await;
-            let synced = queue.borrow().synced();
+            let synced = self.journal.queue().synced();
             if synced == noted || clock.now() < earliest {
                 continue;
             }
@@ -51,7 +48,7 @@ impl<'a> SyncMarker<'a> {
     }
 
     async fn write(&mut self, synced: Lsn) -> io::Result<()> {
-        let (path, volume) = (self.path, self.volume);
+        let (path, volume) = (&self.journal.paths.sync_marker, &self.journal.volume);
         let file = match &self.file {
             Some(file) => file,
             None => {

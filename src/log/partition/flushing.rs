@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 
 use super::Lsn;
-use super::tail::{Run, Tail};
+use super::tail::{Run, Tail, UNJOURNALED};
 use crate::ids::Offset;
 use crate::log::segment::SegmentId;
 
@@ -82,7 +82,7 @@ impl Flushing {
         };
         let runs: Vec<Run> = tail.unflushed().take_while(fits).cloned().collect();
         let last_block = if runs.first()?.position == 0 { &[] } else { tail.flushed_last_block() };
-        let must_sync = self.bypass.holds_any_through(runs.last()?.lsn);
+        let must_sync = runs.last()?.lsn == UNJOURNALED;
         Some(FlushStep::Write { last_block: Bytes::copy_from_slice(last_block), runs, must_sync })
     }
 
@@ -93,47 +93,24 @@ impl Flushing {
 
 /// The runs of a log that go straight to their segment, and so are written once and not twice.
 ///
-/// Such a run's journal entry is *held*, and all later entries with it, until the segment is
-/// synced. Then an entry with only the batches' headers takes its place. If the segment cannot be
-/// written at once, the entry is committed as it was.
+/// They have no journal entry until the segment is synced, and then one with only their batches'
+/// headers. If the log needs any other entry first, they go through the journal after all.
 #[derive(Default)]
 pub struct Bypass {
     /// The log's latest `Entry::Bypass`, which tells recovery that its last block may be torn.
-    notice: Option<Lsn>,
-    /// Each held run, with the notice that must be synced before the run is written.
-    held: VecDeque<(Lsn, Lsn)>,
+    pub notice: Option<Lsn>,
+    /// Up to this offset, the log had gathered so much that it need not wait for its turn.
+    pub large_end: Offset,
+    /// The runs that have no entry are being written, or will be once the notice is synced.
+    pub is_running: bool,
+    /// The log is in the bypass queue's list of those that wait for their turn.
+    pub is_waiting: bool,
 }
 
 impl Bypass {
-    pub fn notice(&self) -> Option<Lsn> {
-        self.notice
-    }
-
-    pub fn hold(&mut self, run: Lsn, notice: Lsn) {
-        self.notice = Some(notice);
-        self.held.push_back((run, notice));
-    }
-
-    /// Returns whether `run` was the oldest held one.
-    pub fn release(&mut self, run: Lsn) -> bool {
-        self.held.pop_front_if(|(held, _)| *held == run).is_some()
-    }
-
-    pub fn release_all(&mut self) -> impl Iterator<Item = Lsn> {
-        self.held.drain(..).map(|(run, _)| run)
-    }
-
-    pub fn holds_any(&self) -> bool {
-        !self.held.is_empty()
-    }
-
-    fn holds_any_through(&self, lsn: Lsn) -> bool {
-        self.held.front().is_some_and(|&(run, _)| run <= lsn)
-    }
-
     /// Runs below this may be written, when the journal is synced below `synced`.
     fn writable_below(&self, synced: Lsn) -> Lsn {
-        let noticed = self.held.iter().take_while(|&&(_, notice)| notice < synced);
-        noticed.last().map_or(synced, |&(run, _)| run + 1)
+        let is_ready = self.is_running && self.notice.is_some_and(|notice| notice < synced);
+        if is_ready { UNJOURNALED + 1 } else { synced }
     }
 }

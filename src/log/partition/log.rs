@@ -240,9 +240,9 @@ impl Log {
         self.stored = self.stored.min(self.end());
     }
 
-    /// What will be stored once every entry so far is committed.
-    pub(in crate::log) fn journaled_range(&self) -> StoredRange {
-        StoredRange { generation: self.generation, start: self.start(), end: self.end() }
+    /// What will be stored once an entry that ends at offset `end` is committed.
+    pub(in crate::log) fn stored_range(&self, end: Offset) -> StoredRange {
+        StoredRange { generation: self.generation, start: self.start(), end }
     }
 
     /// False if the log has been cut since the entry was made.
@@ -266,7 +266,7 @@ impl Log {
         is_due
     }
 
-    /// The oldest journal entry whose effect is not in the log's files yet.
+    /// The oldest journal entry whose effect is not in the log's files yet. It may be one to come.
     pub(in crate::log) fn oldest_unflushed(&self) -> Option<Lsn> {
         let run = self.tail.unflushed().next().map(|run| run.lsn);
         let work = self.flushing.work.front().map(|&(lsn, _)| lsn);

@@ -25,7 +25,7 @@ pub use self::producers::{Admission, Producer, Producers, Written};
 pub use self::records::{Limit, Records, empty_batch, has_every_record};
 pub use self::settings::LogSettings;
 pub use self::state::{Cut, LogState, Replacement, SavedLog};
-pub use self::tail::{Run, Tail};
+pub use self::tail::{Run, Tail, UNJOURNALED};
 
 /// Log sequence number: an entry's number in its journal, counted from the start of the process.
 pub type Lsn = u64;

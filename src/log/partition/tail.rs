@@ -17,12 +17,16 @@ const ROUNDED_BATCHES_MIN: usize = 8;
 /// copy.
 const ALIGNED_BYTES_MIN: usize = 64 * 1024;
 
-/// Adjacent batches of one segment that went to the journal as one entry.
+/// The LSN of a run that has no entry yet. It is after that of every entry.
+pub const UNJOURNALED: Lsn = Lsn::MAX - 1;
+
+/// Adjacent batches of one segment.
 #[derive(Clone, Debug)]
 pub struct Run {
     pub offsets: Range<Offset>,
     pub segment: Offset,
     pub position: u64,
+    /// The entry that stands for it.
     pub lsn: Lsn,
     pub bytes: Bytes,
 }
@@ -38,6 +42,10 @@ pub struct Tail {
     runs: VecDeque<Run>,
     /// How many runs, from the front, are in their segment.
     flushed: usize,
+    /// How many runs, from the back, have no journal entry yet.
+    unjournaled: usize,
+    /// The bytes of those runs and of the open batches.
+    unjournaled_bytes: usize,
     /// Batches that are not in a run yet, and room for more.
     open: BytesMut,
     /// The bytes of the last, partial block that was flushed; the next flush starts with them.
@@ -60,6 +68,10 @@ impl Tail {
 
     pub fn open_bytes(&self) -> usize {
         self.open.len()
+    }
+
+    pub fn unjournaled_bytes(&self) -> usize {
+        self.unjournaled_bytes
     }
 
     pub fn has_room_for(&self, len: usize) -> bool {
@@ -90,16 +102,33 @@ impl Tail {
     pub fn push(&mut self, batch: &[u8]) -> &mut [u8] {
         let start = self.open.len();
         self.open.extend_from_slice(batch);
+        self.unjournaled_bytes += batch.len();
         &mut self.open[start..]
     }
 
-    pub fn take_open(&mut self) -> Bytes {
-        self.open.split().freeze()
+    /// Turns the open batches into a run that ends at byte `end` of `segment`. Returns the memory
+    /// that it holds.
+    pub fn seal(&mut self, offsets: Range<Offset>, segment: Offset, end: u64) -> usize {
+        let bytes = self.open.split().freeze();
+        let position = end - bytes.len() as u64;
+        let run = Run { offsets, segment, position, lsn: UNJOURNALED, bytes };
+        let memory_bytes = run.memory_bytes();
+        self.unflushed_bytes += memory_bytes;
+        self.unjournaled += 1;
+        self.runs.push_back(run);
+        memory_bytes
     }
 
-    pub fn push_run(&mut self, run: Run) {
-        self.unflushed_bytes += run.memory_bytes();
-        self.runs.push_back(run);
+    pub fn first_unjournaled(&self) -> Option<&Run> {
+        self.runs.get(self.runs.len() - self.unjournaled)
+    }
+
+    /// Entry `lsn` now stands for the first run that had none.
+    pub fn mark_journaled(&mut self, lsn: Lsn) {
+        let at = self.runs.len() - self.unjournaled;
+        self.runs[at].lsn = lsn;
+        self.unjournaled -= 1;
+        self.unjournaled_bytes -= self.runs[at].bytes.len();
     }
 
     pub fn first(&self) -> Option<&Run> {

@@ -8,9 +8,10 @@ use std::collections::VecDeque;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use super::bypass_queue::{BypassQueue, Start};
 use crate::log::journal::JournalQueue;
 use crate::log::limits::MemoryLimits;
-use crate::log::partition::{FileWork, FlushStep, Log, LogKey, Logs, Lsn, Run};
+use crate::log::partition::{FileWork, FlushStep, Log, LogKey, Logs, Lsn, Run, UNJOURNALED};
 use crate::log::signal::Signal;
 
 const LARGE_WRITE_BYTES: usize = 1 << 20;
@@ -36,8 +37,8 @@ pub struct FlushJob {
 
 pub struct FlushQueue {
     limits: MemoryLimits,
-    /// Logs with runs that the journal waits for.
-    urgent: Vec<LogKey>,
+    /// Their writes go before all others, since producers wait for them.
+    pub bypasses: BypassQueue,
     /// Logs to flush as soon as the journal allows.
     due: VecDeque<LogKey>,
     /// Logs with unflushed runs, longest waiting first.
@@ -48,22 +49,25 @@ pub struct FlushQueue {
     /// What has been appended, fading with each tick.
     recent_bytes: usize,
     unflushed_bytes: usize,
-    bypassed_bytes: u64,
     flusher: Signal,
+}
+
+/// Runs without an entry are not the flusher's to write, unless they bypass the journal.
+fn oldest_journaled(log: &Log) -> Option<Lsn> {
+    log.oldest_unflushed().filter(|&lsn| lsn != UNJOURNALED)
 }
 
 impl FlushQueue {
     pub fn new(limits: MemoryLimits) -> Self {
         Self {
             limits,
-            urgent: Vec::new(),
+            bypasses: BypassQueue::new(limits.bypass_run_bytes),
             due: VecDeque::new(),
             turns: VecDeque::new(),
             stalled: Vec::new(),
             in_flight_bytes: 0,
             recent_bytes: 0,
             unflushed_bytes: 0,
-            bypassed_bytes: 0,
             flusher: Signal::default(),
         }
     }
@@ -76,21 +80,9 @@ impl FlushQueue {
         self.unflushed_bytes
     }
 
-    pub fn bypassed_bytes(&self) -> u64 {
-        self.bypassed_bytes
-    }
-
-    pub fn count_bypassed(&mut self, bytes: usize) {
-        self.bypassed_bytes += bytes as u64;
-    }
-
-    pub fn should_bypass(&self, run_bytes: usize) -> bool {
-        run_bytes >= self.limits.bypass_run_bytes
-    }
-
     /// Gives a log with unflushed work a turn, and makes it due if that work cannot wait.
     pub fn consider(&mut self, key: LogKey, log: &mut Log) {
-        let Some(oldest) = log.oldest_unflushed() else { return };
+        let Some(oldest) = oldest_journaled(log) else { return };
         if !std::mem::replace(&mut log.flushing.is_waiting_turn, true) {
             self.turns.push_back(key);
         }
@@ -107,10 +99,8 @@ impl FlushQueue {
         }
     }
 
-    pub fn make_urgent(&mut self, key: LogKey) {
-        if !self.urgent.contains(&key) {
-            self.urgent.push(key);
-        }
+    pub fn begin_bypass(&mut self, key: LogKey, start: Start) {
+        self.bypasses.begin(key, start);
         self.flusher.raise();
     }
 
@@ -150,7 +140,7 @@ impl FlushQueue {
     }
 
     pub fn wake_if_wanted(&mut self) {
-        if !self.urgent.is_empty() || !self.due.is_empty() || self.is_over_allowance() {
+        if self.bypasses.oldest().is_some() || !self.due.is_empty() || self.is_over_allowance() {
             self.flusher.raise();
         }
     }
@@ -161,9 +151,9 @@ impl FlushQueue {
 
     pub fn next_job(&mut self, logs: &mut Logs, journal: &mut JournalQueue) -> Option<FlushJob> {
         let synced = journal.synced();
-        self.urgent.retain(|&key| logs.get(key).is_some_and(|log| log.flushing.bypass.holds_any()));
-        for at in 0..self.urgent.len() {
-            let key = self.urgent[at];
+        let mut at = 0;
+        while let Some(key) = self.bypasses.running(at) {
+            at += 1;
             if let Some(job) = self.start(key, &mut logs[key], synced) {
                 return Some(job);
             }
@@ -172,7 +162,7 @@ impl FlushQueue {
             return None;
         }
         let waits_for_sync =
-            |log: &Log| !log.flushing.is_running && log.oldest_unflushed().is_some();
+            |log: &Log| !log.flushing.is_running && oldest_journaled(log).is_some();
         // A log that still waits for the journal goes to the back; the next sync wakes the flusher.
         for _ in 0..self.due.len() {
             let key = self.due.pop_front()?;
@@ -232,25 +222,23 @@ impl FlushQueue {
         self.stalled.push(job.key);
     }
 
-    /// Logs that were not written since the last checkpoint close their files, and leave the turns,
-    /// which a quiet shard never works through.
-    pub fn release_quiet_logs(&mut self, logs: &mut Logs) {
-        for (_, log) in logs.live_mut().filter(|(_, log)| !log.needs_checkpoint()) {
-            log.files.close();
-            log.flushing.is_waiting_turn = false;
-        }
-        self.turns.retain(|&key| logs.get(key).is_some_and(|log| log.flushing.is_waiting_turn));
+    /// Logs that were not written since the last checkpoint leave the turns, which a quiet shard
+    /// never works through.
+    pub fn drop_quiet_turns(&mut self, logs: &mut Logs) {
+        self.turns.retain(|&key| {
+            logs.get_mut(key).is_some_and(|log| {
+                log.flushing.is_waiting_turn = log.needs_checkpoint();
+                log.flushing.is_waiting_turn
+            })
+        });
     }
 
-    /// Gives back the blocks that were allocated ahead for logs that were not written for `unused`.
-    pub fn trim_allocations(&mut self, logs: &mut Logs, unused: Duration, now: Instant) {
-        for (key, log) in logs.live_mut() {
-            if log.files.has_allocation_unused_for(unused, now) && log.oldest_unflushed().is_none()
-            {
-                // It changes no record, and so waits for no entry.
-                log.flushing.work.push_back((0, FileWork::TrimAllocation));
-                self.make_due(key, log);
-            }
+    /// Gives back the blocks that were allocated ahead, if the log was not written for `unused`.
+    pub fn trim_allocation(&mut self, key: LogKey, log: &mut Log, unused: Duration, now: Instant) {
+        if log.files.has_allocation_unused_for(unused, now) && log.oldest_unflushed().is_none() {
+            // It changes no record, and so waits for no entry.
+            log.flushing.work.push_back((0, FileWork::TrimAllocation));
+            self.make_due(key, log);
         }
     }
 }

@@ -1,11 +1,13 @@
 //! All the logs of one shard, and the queues of work on them. Nothing here does I/O.
 
+mod bypass_queue;
 mod cache;
 mod flush_queue;
 mod open_segments;
 mod repair_queue;
 mod retired;
 mod shared;
+mod snapshot;
 mod stall;
 mod writer;
 
@@ -23,6 +25,7 @@ use self::repair_queue::RepairQueue;
 pub use self::repair_queue::{Patch, Wanted};
 use self::retired::RetiredSegments;
 pub use self::shared::SharedStore;
+pub use self::snapshot::Snapshot;
 pub use self::stall::StallWatch;
 pub use self::writer::AppendOrigin;
 use self::writer::LogWriter;
@@ -54,6 +57,8 @@ pub struct Store {
     pub(super) clock: Rc<Clock>,
     /// Raised whenever a sync or a flush completes.
     pub(super) progress: Signal,
+    /// What a checkpoint has saved so far, while it does so.
+    pub(super) snapshot: Option<Snapshot>,
     retired: RetiredSegments,
     placement: Arc<Placement>,
     shard: usize,
@@ -90,6 +95,7 @@ impl Store {
             space: Space::new(1, 1).into(),
             clock: Clock::new(now, now_ms).into(),
             progress: Signal::default(),
+            snapshot: None,
             retired: RetiredSegments::default(),
             placement: Placement::new(1).into(),
             shard: 0,
@@ -153,6 +159,7 @@ impl Store {
 
     /// Every change to a log goes through this, which pairs the log with its journal.
     pub(super) fn writer(&mut self, key: LogKey) -> LogWriter<'_> {
+        self.save_in_snapshot(key);
         LogWriter {
             key,
             log: &mut self.logs[key],
@@ -160,6 +167,12 @@ impl Store {
             flushes: &mut self.flushes,
             cache: &mut self.cache,
             clock: &self.clock,
+        }
+    }
+
+    pub(super) fn save_in_snapshot(&mut self, key: LogKey) {
+        if let Some(snapshot) = &mut self.snapshot {
+            snapshot.save(key, &self.logs[key]);
         }
     }
 
@@ -201,13 +214,51 @@ impl Store {
         self.writer(key).append(batch, origin)
     }
 
-    /// Queues the open batches of every log for the journal. `spare` is an empty list.
-    pub(super) fn seal_all(&mut self, spare: &mut Vec<LogKey>) {
-        self.journal().swap_unsealed(spare);
-        spare.drain(..).for_each(|key| self.seal(key));
+    /// Sends all new batches to the journal or past it. `spare` is an empty list.
+    pub(super) fn route_appends(&mut self, spare: &mut Vec<LogKey>) {
+        self.journal().swap_appended(spare);
+        for key in spare.drain(..) {
+            if self.get(key).is_some() {
+                self.writer(key).route();
+            }
+        }
+        self.begin_bypass_group();
     }
 
-    /// Queues the log's open batches for the journal, if it still exists and has any.
+    /// Gives the logs that have waited longest their turn, if the last group has ended.
+    pub(super) fn begin_bypass_group(&mut self) {
+        if self.flushes.bypasses.has_group() {
+            return;
+        }
+        while let Some(key) = self.flushes.bypasses.next_for_group() {
+            if self.get(key).is_some() {
+                self.writer(key).take_bypass_turn();
+            }
+        }
+    }
+
+    /// About the bytes of the records that wait for the disk to be stored.
+    pub(super) fn unstored_bytes(&self) -> usize {
+        let logs = self.flushes.bypasses.logs().filter_map(|key| self.get(key));
+        let bypassing: usize = logs.map(|log| log.tail.unjournaled_bytes()).sum();
+        bypassing + self.journal().waiting_bytes()
+    }
+
+    /// Gives every batch of every log its journal entry.
+    pub(super) fn journal_all(&mut self) {
+        let mut keys = Vec::new();
+        self.journal().swap_appended(&mut keys);
+        keys.extend(self.flushes.bypasses.logs());
+        keys.into_iter().for_each(|key| self.journal_runs(key));
+    }
+
+    pub(super) fn journal_runs(&mut self, key: LogKey) {
+        if self.get(key).is_some() {
+            self.writer(key).journal_runs();
+        }
+    }
+
+    /// Makes the log's open batches readable, if it still exists and has any.
     pub fn seal(&mut self, key: LogKey) {
         if self.get(key).is_some_and(|log| log.tail.open_bytes() > 0) {
             self.writer(key).seal();
@@ -334,7 +385,7 @@ impl Store {
     /// the whole of it, it goes on past any offset that they can have had. To be called before
     /// [`Self::clear_suspicion`].
     pub fn skip_lost_offsets(&mut self, key: LogKey) {
-        if self.has_lost_entries && std::mem::take(&mut self[key].state.suspect) {
+        if self.has_lost_entries && self[key].state.suspect {
             self.writer(key).skip_lost_offsets();
         }
     }
@@ -362,7 +413,7 @@ impl Store {
 
     /// The bytes of records that were written only once.
     pub fn bypassed_bytes(&self) -> u64 {
-        self.flushes.bypassed_bytes()
+        self.flushes.bypasses.bypassed_bytes()
     }
 
     /// Gives back the descriptors that are held only to save opening the files again.

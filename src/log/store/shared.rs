@@ -7,6 +7,9 @@ use super::Store;
 use crate::log::journal::{CommitListener, Stored};
 use crate::log::partition::{Log, LogKey, Lsn};
 
+/// Work on this many logs takes a small part of a millisecond.
+const LOGS_PER_STEP: usize = 64;
+
 pub struct SharedStore(RefCell<Store>);
 
 impl SharedStore {
@@ -32,6 +35,24 @@ impl SharedStore {
         .await;
     }
 
+    /// Visits the logs that there are now, deleted ones too, and awaits `pause` before each few.
+    pub async fn for_each_log(
+        &self,
+        pause: &impl AsyncFn(),
+        mut visit: impl FnMut(&mut Store, LogKey),
+    ) {
+        let keys: Vec<_> = self.get().logs.with_deleted().map(|(key, _)| key).collect();
+        for keys in keys.chunks(LOGS_PER_STEP) {
+            pause().await;
+            let store = &mut *self.get();
+            for &key in keys {
+                if store.get(key).is_some() {
+                    visit(store, key);
+                }
+            }
+        }
+    }
+
     /// Waits until all that the log had journaled below `lsn` is in its files.
     pub async fn flush_below(&self, key: LogKey, lsn: Lsn) {
         {
@@ -46,7 +67,7 @@ impl SharedStore {
 
     /// Waits until all that the log holds now is in its files.
     pub async fn flush_all(&self, key: LogKey) {
-        self.get().seal(key);
+        self.get().journal_runs(key);
         let lsn = self.get().journal().want_sync();
         self.flush_below(key, lsn).await;
     }
@@ -66,7 +87,7 @@ struct Commits<'a, F> {
 
 impl<F: Fn(&[LogKey])> CommitListener for Commits<'_, F> {
     fn before_commit(&mut self) {
-        self.store.get().seal_all(&mut self.keys);
+        self.store.get().route_appends(&mut self.keys);
     }
 
     fn on_synced(&mut self) {

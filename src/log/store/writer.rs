@@ -1,14 +1,17 @@
 //! The changes that can be made to one log.
 //!
 //! Each changes the log's state at once, queues a journal entry, and leaves the flusher the work on
-//! files that may follow once the entry is synced.
+//! files that may follow once the entry is synced. Appends get their entries later, and those
+//! must be queued before the entry of any other change.
 
 use std::cell::RefMut;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use zerocopy::IntoBytes;
 
+use super::bypass_queue::Start;
 use super::cache::TailCache;
 use super::flush_queue::FlushQueue;
 use crate::ids::{LeaderEpoch, Offset};
@@ -16,7 +19,7 @@ use crate::log::clock::Clock;
 use crate::log::format::Entry;
 use crate::log::journal::JournalQueue;
 use crate::log::partition::{
-    Cut, FileWork, Log, LogKey, LogName, Lsn, Replacement, Run, Tail, empty_batch,
+    Cut, FileWork, Log, LogKey, LogName, Lsn, Replacement, Tail, UNJOURNALED, empty_batch,
 };
 use crate::wire::batch::{self, BatchHeader, batches};
 
@@ -58,10 +61,11 @@ impl LogWriter<'_> {
             self.seal();
             self.log.tail.make_room_for(batch.len(), self.log.state.active().bytes);
         }
-        let Log { tail, state, .. } = &mut *self.log;
-        if tail.open_bytes() == 0 {
-            self.journal.note_unsealed(self.key);
+        let Log { tail, state, flushing, .. } = &mut *self.log;
+        if tail.unjournaled_bytes() == 0 {
+            self.journal.note_appended(self.key);
         }
+        self.journal.count_appended(batch.len());
         let copy = tail.push(batch);
         if let AppendOrigin::Client(epoch) = origin {
             batch::stamp(copy, state.end, epoch);
@@ -70,88 +74,145 @@ impl LogWriter<'_> {
         let base = header.base_offset();
         assert!(base >= state.end, "offsets only rise");
         state.observe(header, now_ms);
-        if self.flushes.should_bypass(tail.open_bytes()) {
+        let (open, is_bypassing) = (tail.open_bytes(), flushing.bypass.is_running);
+        let gathered = if is_bypassing { open } else { tail.unjournaled_bytes() };
+        if self.flushes.bypasses.is_large(open, gathered) {
+            self.log.flushing.bypass.large_end = self.log.end();
+            // A write that is about to begin, or to go on, takes this run too.
             self.seal();
+            if self.may_bypass() {
+                self.begin_bypass(Start::Alone);
+            }
         }
         base
     }
 
-    /// Turns the open batches into a run, and queues that for the journal.
+    /// Turns the open batches into a run, which can be read.
     pub fn seal(&mut self) {
-        let (name, len) = (self.name(), self.log.tail.open_bytes());
-        if len == 0 {
+        let Log { tail, state, sealed_end, .. } = &mut *self.log;
+        if tail.open_bytes() > 0 {
+            let offsets = std::mem::replace(sealed_end, state.end)..state.end;
+            let bytes = tail.seal(offsets, state.active().base, state.active().bytes);
+            self.flushes.add_unflushed(bytes);
+        }
+    }
+
+    /// Sends the batches that have no entry on their way, unless they are on it.
+    pub fn route(&mut self) {
+        let (bytes, bypass) = (self.log.tail.unjournaled_bytes(), &self.log.flushing.bypass);
+        if bytes == 0 || bypass.is_running || bypass.is_waiting {
             return;
         }
-        let offsets = self.log.sealed_end..self.log.end();
-        self.log.sealed_end = offsets.end;
-        let must_sync = self.log.is_sync_due_after((offsets.end - offsets.start) as u64);
-        if !must_sync && !self.log.state.relaxed {
-            self.log.state.relaxed = true;
-            self.journal.push(&Entry::Relax { log: name });
-            self.journal.want_sync();
+        let first = self.log.tail.first_unjournaled();
+        if first.is_some_and(|run| run.offsets.start < bypass.large_end) && self.may_bypass() {
+            self.begin_bypass(Start::Alone);
+        } else if self.flushes.bypasses.is_worth_waiting(bytes) && self.may_bypass() {
+            self.log.flushing.bypass.is_waiting = true;
+            self.flushes.bypasses.wait(self.key);
+        } else {
+            self.journal_runs();
         }
-        // Every later commit would wait for whatever the flusher has to do first.
-        if self.flushes.should_bypass(len)
-            && self.log.flushing.work.is_empty()
+    }
+
+    /// The log has waited for its turn, and uses it if it has gathered enough.
+    pub fn take_bypass_turn(&mut self) {
+        self.log.flushing.bypass.is_waiting = false;
+        let bytes = self.log.tail.unjournaled_bytes();
+        if self.flushes.bypasses.is_worthwhile(bytes) && self.may_bypass() {
+            self.begin_bypass(Start::InGroup);
+        } else if !self.log.flushing.bypass.is_running {
+            self.journal_runs();
+        }
+    }
+
+    /// Not while producers would have to wait for other work on the log's files.
+    fn may_bypass(&self) -> bool {
+        let flushing = &self.log.flushing;
+        !flushing.bypass.is_running
+            && flushing.work.is_empty()
             && !self.flushes.is_stalled(self.key)
-        {
-            self.hold_next_run();
-        }
-
-        let log = &mut *self.log;
-        let bytes = log.tail.take_open();
-        let (segment, position) = (log.state.active().base, log.state.active().bytes - len as u64);
-        let (len, high_watermark) = (len as u32, log.high_watermark());
-        let entry = Entry::Append { log: name, segment, position, len, high_watermark };
-        let lsn =
-            self.journal.push_with(&entry, bytes.clone(), Some((self.key, log.journaled_range())));
-        if must_sync {
-            self.journal.want_sync();
-        }
-        let run = Run { offsets, segment, position, lsn, bytes };
-        self.flushes.add_unflushed(run.memory_bytes());
-        log.tail.push_run(run);
-        self.flushes.consider(self.key, log);
     }
 
-    /// Lets the journal's next entry, which must be a run of this log, wait for a bypass.
-    fn hold_next_run(&mut self) {
+    fn begin_bypass(&mut self, start: Start) {
+        self.seal();
+        let (log, bypass) = (self.name(), &mut self.log.flushing.bypass);
         // Replay must come across a notice, so one from before the last checkpoint is void.
-        let (log, known) = (self.name(), self.log.flushing.bypass.notice());
-        let notice = known.filter(|&lsn| lsn >= self.journal.replay_from()).unwrap_or_else(|| {
-            self.journal.push(&Entry::Bypass { log });
-            self.journal.want_sync() - 1
-        });
-        self.log.flushing.bypass.hold(self.journal.hold_next(), notice);
-        self.flushes.make_urgent(self.key);
+        if bypass.notice.is_none_or(|lsn| lsn < self.journal.replay_from()) {
+            bypass.notice = Some(self.journal.push(&Entry::Bypass { log }));
+            self.journal.require_sync();
+        }
+        bypass.is_running = true;
+        self.flushes.begin_bypass(self.key, start);
     }
 
-    /// Sends the held runs through the journal after all.
-    pub fn cancel_bypass(&mut self) {
-        self.log.flushing.bypass.release_all().for_each(|run| self.journal.release(run, None));
+    fn end_bypass(&mut self) {
+        if std::mem::take(&mut self.log.flushing.bypass.is_running) {
+            self.flushes.bypasses.end(self.key);
+        }
+    }
+
+    /// Queues every batch that has no entry for the journal, even if a bypass is writing it.
+    pub fn journal_runs(&mut self) {
+        self.seal();
+        self.end_bypass();
+        while let Some(run) = self.log.tail.first_unjournaled() {
+            let (offsets, bytes) = (run.offsets.clone(), run.bytes.clone());
+            let entry = Entry::Append {
+                log: self.name(),
+                segment: run.segment,
+                position: run.position,
+                len: bytes.len() as u32,
+                high_watermark: self.log.high_watermark(),
+            };
+            let lsn = self.push_records(&entry, bytes, offsets);
+            self.log.tail.mark_journaled(lsn);
+        }
+        self.flushes.consider(self.key, self.log);
     }
 
     /// The first `count` unflushed runs are synced in their segment, so the journal needs only the
-    /// headers of those that it holds.
+    /// headers of those that have no entry.
     pub fn complete_bypass(&mut self, count: usize) {
-        let Log { tail, flushing, state, .. } = &mut *self.log;
-        for (at, run) in tail.unflushed().take(count).enumerate() {
-            if !flushing.bypass.release(run.lsn) {
-                continue;
-            }
-            let mut headers = Vec::new();
-            batches(&run.bytes).for_each(|(header, _)| headers.extend(header.as_bytes()));
-            let entry = Entry::Placed {
-                log: state.identity.name,
-                segment: run.segment,
-                position: run.position,
-                high_watermark: state.high_watermark,
-                headers,
-                last_block: tail.block_ending(at + 1, run.position + run.bytes.len() as u64),
-            };
-            self.flushes.count_bypassed(run.bytes.len());
-            self.journal.release(run.lsn, Some(&entry));
+        let tail = &self.log.tail;
+        let runs = tail.unflushed().take(count).filter(|run| run.lsn == UNJOURNALED);
+        let (Some(first), Some(last)) = (runs.clone().next(), runs.clone().last()) else { return };
+        let (mut headers, placed) = (Vec::new(), runs.clone().count());
+        for (header, _) in runs.flat_map(|run| batches(&run.bytes)) {
+            headers.extend(header.as_bytes());
         }
+        let end = last.position + last.bytes.len() as u64;
+        let entry = Entry::Placed {
+            log: self.name(),
+            segment: first.segment,
+            position: first.position,
+            high_watermark: self.log.high_watermark(),
+            headers,
+            last_block: tail.block_ending(count, end),
+        };
+        self.flushes.bypasses.count_bypassed((end - first.position) as usize);
+        let (offsets, due) = (first.offsets.start..last.offsets.end, self.journal.due());
+        let lsn = self.push_records(&entry, Bytes::new(), offsets);
+        // An older bypass is about to end too, and one commit will do for both.
+        if self.flushes.bypasses.running(0) != Some(self.key) {
+            self.journal.put_off_from(due);
+        }
+        (0..placed).for_each(|_| self.log.tail.mark_journaled(lsn));
+        self.end_bypass();
+    }
+
+    /// Queues the entry that stores `offsets`, and has it synced if the topic's settings say so.
+    fn push_records(&mut self, entry: &Entry, batches: Bytes, offsets: Range<Offset>) -> Lsn {
+        let must_sync = self.log.is_sync_due_after((offsets.end - offsets.start) as u64);
+        if !must_sync && !std::mem::replace(&mut self.log.state.relaxed, true) {
+            self.journal.push(&Entry::Relax { log: entry.log() });
+            self.journal.require_sync();
+        }
+        let stored = (self.key, self.log.stored_range(offsets.end));
+        let lsn = self.journal.push_with(entry, batches, Some(stored));
+        if must_sync {
+            self.journal.require_sync();
+        }
+        lsn
     }
 
     /// Closes the active segment, unless it is empty.
@@ -161,7 +222,7 @@ impl LogWriter<'_> {
             return;
         }
         let trim = FileWork::Trim { segment: closed.base, bytes: closed.bytes };
-        self.seal();
+        self.journal_runs();
         let entry = Entry::Roll { log: self.name() };
         let lsn = self.journal.push(&entry);
         self.log.state.roll(self.log.end());
@@ -192,7 +253,7 @@ impl LogWriter<'_> {
 
     /// Returns the segments whose files wait for [`Self::remove_retired`], and until when.
     pub fn advance_start(&mut self, start: Offset) -> (Instant, Vec<Offset>) {
-        self.seal();
+        self.journal_runs();
         if start == self.log.end() {
             self.roll();
         }
@@ -235,18 +296,19 @@ impl LogWriter<'_> {
     }
 
     fn prepare_swap(&mut self, with: &Replacement) -> FileWork {
-        self.seal();
+        self.journal_runs();
         self.cache.evict(&mut self.log.tail, with.end);
         FileWork::Swap(with.segment.id())
     }
 
     pub fn note_tombstones_removed(&mut self, below: Offset) {
-        self.seal();
+        self.journal_runs();
         self.log.state.tombstones_removed_below = below;
         self.record(&Entry::TombstonesRemoved { log: self.name(), below }, []);
     }
 
     pub fn skip_lost_offsets(&mut self) {
+        self.log.state.suspect = false;
         let log = &*self.log;
         let (end, epoch) = (log.end(), log.epochs().last().unwrap_or_default());
         let next = end + SKIPPED_OFFSETS;
@@ -261,7 +323,7 @@ impl LogWriter<'_> {
     pub fn delete(&mut self) {
         let entry = Entry::Delete { log: self.name() };
         let lsn = self.journal.push(&entry);
-        self.journal.want_sync();
+        self.journal.require_sync();
         self.drop_tail(Vec::new());
         self.log.is_deleted = true;
         self.log.flushing.work.clear();
@@ -280,7 +342,7 @@ impl LogWriter<'_> {
         let last = self.journal.push(&Entry::Bypass { log });
         let deletion = self.journal.hold_next();
         self.journal.push(&Entry::Delete { log });
-        self.journal.want_sync();
+        self.journal.require_sync();
         self.log.begin_generation();
         self.log.is_deleted = true;
         self.queue_work(last, FileWork::SetAside { deletion });
@@ -291,7 +353,7 @@ impl LogWriter<'_> {
         self.cache.evict(&mut self.log.tail, Offset::MAX);
         self.log.files.owns_directory = false;
         self.log.flushing.work = [(deletion, FileWork::RemoveLog)].into();
-        self.journal.release(deletion, None);
+        self.journal.release(deletion);
     }
 
     /// The first `count` unflushed runs are in their segment.
@@ -302,12 +364,12 @@ impl LogWriter<'_> {
         self.cache.add(self.key, self.log, bytes, end, self.clock.now());
     }
 
-    /// Journals a change that has been made to a log with no open batches, and queues the `work` on
+    /// Journals a change that has been made to a log whose batches all have entries, and queues the `work` on
     /// its files for when that is synced.
     fn record(&mut self, entry: &Entry, work: impl IntoIterator<Item = FileWork>) {
-        let stored = (self.key, self.log.journaled_range());
+        let stored = (self.key, self.log.stored_range(self.log.end()));
         let lsn = self.journal.push_with(entry, Bytes::new(), Some(stored));
-        self.journal.want_sync();
+        self.journal.require_sync();
         self.log.flushing.work.extend(work.into_iter().map(|work| (lsn, work)));
         self.flushes.consider(self.key, self.log);
     }
@@ -319,7 +381,8 @@ impl LogWriter<'_> {
 
     /// To be called once the state no longer has the tail's records.
     fn drop_tail(&mut self, last_block: Vec<u8>) {
-        self.cancel_bypass();
+        self.end_bypass();
+        self.log.flushing.bypass.large_end = 0;
         self.log.begin_generation();
         let mut tail = std::mem::replace(&mut self.log.tail, Tail::with_last_block(last_block));
         self.cache.evict(&mut tail, Offset::MAX);

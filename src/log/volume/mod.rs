@@ -4,16 +4,19 @@
 pub mod layout;
 mod placement;
 mod space;
+mod speed;
 
 use std::cell::{Cell, RefCell};
 use std::io;
 use std::path::Path;
 use std::rc::Rc;
 use std::task::Poll;
+use std::time::Instant;
 
 pub use self::layout::{JournalPaths, Layout};
 pub use self::placement::Placement;
 pub use self::space::Space;
+use self::speed::DiskSpeed;
 use super::clock::Clock;
 use super::disk::{Disk, Io, Mode, is_out_of_descriptors, is_out_of_space};
 use super::signal::Signal;
@@ -34,6 +37,7 @@ pub struct Volume {
     pub shard: ShardLayout,
     pub space: Rc<Space>,
     pub clock: Rc<Clock>,
+    pub speed: DiskSpeed,
     /// Closes the files that are open only to save opening them again.
     free_descriptors: Box<dyn Fn()>,
     /// A partition's directory was made or removed since the last checkpoint.
@@ -48,10 +52,12 @@ impl Volume {
         shard: ShardLayout,
         space: Rc<Space>,
         clock: Rc<Clock>,
+        now: Box<dyn Fn() -> Instant>,
         free_descriptors: Box<dyn Fn()>,
     ) -> Self {
         let (roots_changed, failure, failed) = Default::default();
-        Self { disk, shard, space, clock, free_descriptors, roots_changed, failure, failed }
+        let speed = DiskSpeed::new(now, shard.shard_count as u64);
+        Self { disk, shard, space, clock, speed, free_descriptors, roots_changed, failure, failed }
     }
 
     pub fn layout(&self) -> &Layout {
@@ -78,6 +84,13 @@ impl Volume {
             has_changed = true;
         }
         has_changed
+    }
+
+    /// What the average disk has written so far, for this shard or for anyone else.
+    pub fn disk_written_bytes(&self) -> Option<u64> {
+        let roots = &self.layout().roots;
+        let sum: Option<u64> = roots.iter().map(|root| self.disk.written_bytes(root)).sum();
+        sum?.checked_div(roots.len() as u64)
     }
 
     /// Runs an operation that needs a file descriptor, once a tick until it gets one.

@@ -157,6 +157,14 @@ impl<F: FileIo> Disk for LinuxDisk<F> {
         Ok(if volume.f_blocks == 0 { u64::MAX } else { free })
     }
 
+    fn written_bytes(&self, path: &Path) -> Option<u64> {
+        let device = rustix::fs::stat(path).ok()?.st_dev;
+        let (major, minor) = (rustix::fs::major(device), rustix::fs::minor(device));
+        let counts = fs::read_to_string(format!("/sys/dev/block/{major}:{minor}/stat")).ok()?;
+        // The seventh field counts sectors of 512 bytes, whatever the device's own size.
+        counts.split_whitespace().nth(6)?.parse::<u64>().ok()?.checked_mul(512)
+    }
+
     fn descriptors_max(&self) -> u64 {
         descriptors_max()
     }

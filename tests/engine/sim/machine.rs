@@ -9,6 +9,7 @@ use corelane::log::{
     Disk, Identity, Limit, LogKey, ReadError, RecoveryError, Storage, TICK, recover,
 };
 use corelane::shard::MemoryPlan;
+use futures_lite::future::yield_now;
 
 use super::executor::Task;
 use super::{Clock, CountingHost, Executor, MemoryDisk};
@@ -81,14 +82,14 @@ impl Machine {
         let recovery = self.begin_recovery(shard_count);
         let recovered = self.finish(&recovery)?;
         self.suspects = recovered.iter().flat_map(|shard| shard.suspects()).collect();
-        let (now, now_ms) = (self.clock.now(), self.clock.now_ms());
         let open = |shard| {
+            let clock = self.clock.clone();
             Storage::new(
                 Rc::new(self.disk.clone()),
                 shard,
                 MemoryPlan::new(self.memory_bytes).log,
-                now,
-                now_ms,
+                Box::new(move || clock.now()),
+                self.clock.now_ms(),
             )
         };
         self.shards = recovered.into_iter().map(open).map(Rc::new).collect();
@@ -97,7 +98,8 @@ impl Machine {
 
     pub fn start(&mut self, shard_count: usize) -> Result<(), RecoveryError> {
         self.recover(shard_count)?;
-        let run = |shard: Rc<Storage>| async move { shard.run(|_| {}, || {}).await.unwrap() };
+        let run =
+            |shard: Rc<Storage>| async move { shard.run(|_| {}, || {}, yield_now).await.unwrap() };
         self.running = self.shards.iter().map(|s| self.executor.spawn(run(s.clone()))).collect();
         Ok(())
     }
