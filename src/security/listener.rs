@@ -87,6 +87,10 @@ impl ListenerSecurity {
         let Some(tls) = &self.tls else { return Ok((MaybeTlsStream::Plain(socket), identity)) };
         let config = tls.current().server.clone().context("the listener has no certificate")?;
         let stream = TlsAcceptor::from(config).accept(socket).await.map_err(explained)?;
+        // Nothing answers the client's last message of TLS 1.3. With Nagle's algorithm, its first
+        // request would wait 40 ms for the delayed ACK.
+        rustix::net::sockopt::set_tcp_quickack(stream.get_ref().0, true)
+            .map_err(io::Error::from)?;
         // With SASL the login determines the principal, and the certificate does not.
         if let (Some([presented, ..]), None) = (stream.get_ref().1.peer_certificates(), &self.users)
         {

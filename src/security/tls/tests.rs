@@ -10,7 +10,8 @@ use rustls::{Connection, ServerConnection, SignatureScheme};
 use tempfile::TempDir;
 
 use super::*;
-use crate::config::{Properties, Protection};
+use crate::config::{NodeConfig, Properties, Protection};
+use crate::security::Security;
 
 /// A certificate with its key, and those of its issuers but the root.
 struct Holder {
@@ -105,6 +106,27 @@ impl End {
         assert_eq!(other.accept(self.tls.current().client.clone()).is_ok(), as_server);
         as_server
     }
+}
+
+#[tokio::test]
+async fn the_end_of_a_handshake_gets_no_delayed_ack() {
+    let own = Holder::new("own", None, &[]);
+    let End { files, tls } = End::new(&own, &[&own]);
+    let keystore = files.path().join("keystore");
+    let config = NodeConfig::from_pairs(&[
+        ("listeners", "SSL://127.0.0.1:0"),
+        ("ssl.keystore.type", "PEM"),
+        ("ssl.keystore.location", keystore.to_str().unwrap()),
+    ]);
+    let security = Security::load(&config.unwrap()).unwrap();
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let mut socket = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    let client = std::thread::spawn(move || tls.connect(&mut socket, "localhost").map(|_| socket));
+    let (accepted, _) = listener.accept().await.unwrap();
+    let (stream, _) = security.listener("SSL").accept(accepted).await.unwrap();
+    let socket = stream.detach(Vec::new()).unwrap().socket;
+    assert!(rustix::net::sockopt::tcp_quickack(socket).unwrap());
+    client.join().unwrap().unwrap();
 }
 
 #[test]
