@@ -22,6 +22,8 @@ use super::{Clock, Executor, MemoryDisk, ROOT, Tcp};
 /// The one port on which a machine may listen.
 pub const PORT: u16 = 9092;
 const BLOCKING_MICROS_MAX: u64 = 2000;
+/// Between two readings of the CPU time, which a shard takes four times a second.
+const CPU_MILLIS_MAX: u64 = 300;
 
 /// What the shards of one node share.
 #[derive(Clone)]
@@ -41,12 +43,18 @@ struct Core {
     hardware: Hardware,
     random: RefCell<fastrand::Rng>,
     has_run: Cell<bool>,
+    cpu_time: Cell<Duration>,
 }
 
 impl Simulated {
     pub fn new(hardware: Hardware, seed: u64) -> Self {
         let random = RefCell::new(fastrand::Rng::with_seed(seed));
-        Self(Rc::new(Core { hardware, random, has_run: Cell::new(false) }))
+        Self(Rc::new(Core {
+            hardware,
+            random,
+            has_run: Cell::new(false),
+            cpu_time: Cell::default(),
+        }))
     }
 
     /// Whether any of its tasks has run since the last call.
@@ -132,9 +140,11 @@ impl Runtime for Simulated {
         self.0.random.borrow_mut().u8(..8) == 0
     }
 
-    /// A step takes no virtual time.
+    /// A step takes no virtual time, so this makes up a load that is now high and now low.
     fn cpu_time(&self) -> Duration {
-        Duration::ZERO
+        let more = Duration::from_millis(self.0.random.borrow_mut().u64(..CPU_MILLIS_MAX));
+        self.0.cpu_time.update(|time| time + more);
+        self.0.cpu_time.get()
     }
 
     fn poll_times(&self) -> PollTimes {
