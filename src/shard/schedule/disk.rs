@@ -12,7 +12,7 @@ use crate::log::{Limit, LogKey, ReadError, Records, Storage};
 use crate::runtime::{Runtime, RuntimeExt};
 
 /// How many jobs may be with the disk at once.
-const QUEUE_DEPTH: usize = 8;
+pub const QUEUE_DEPTH: usize = 8;
 
 pub struct DiskScheduler<R> {
     runtime: R,

@@ -6,6 +6,6 @@ mod shares;
 mod turn;
 
 pub use commits::CommitLoop;
-pub use disk::DiskScheduler;
+pub use disk::{DiskScheduler, QUEUE_DEPTH};
 pub use shares::{Class, SharedLoad};
 pub use turn::{Turn, cost_of};

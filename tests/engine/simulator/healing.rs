@@ -7,6 +7,7 @@ use corelane::ids::PartitionId;
 use corelane::log::{Log, ReadError};
 use corelane::metadata::{AbsentCopy, Request, TopicRef};
 use corelane::runtime::{Runtime, RuntimeExt};
+use corelane::shard::DISK_QUEUE_DEPTH;
 use futures_util::FutureExt as _;
 use futures_util::future::join_all;
 use tokio::sync::Barrier;
@@ -20,8 +21,6 @@ use crate::sim::{EVERYTHING, ROOT, Shard};
 
 const HEALING_TIME_MAX: Duration = Duration::from_secs(30);
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
-/// How many jobs a shard's disk scheduler runs at once.
-const DISK_QUEUE_DEPTH: usize = 4;
 
 /// Ends only if the shard's disk scheduler can still run a full queue of jobs at once.
 fn fill_disk_queue(shard: Rc<Shard>) -> impl Future<Output = ()> {
