@@ -75,7 +75,7 @@ impl Controller {
         restore::note_term(draft, seed);
         let elections = Elections::new(config.clone());
         // This controller's settings may allow an election that the last one's did not.
-        elections.review_settings(draft, "a controller took office");
+        elections.review_settings(draft, "a controller became active");
         Controller {
             brokers: Brokers::new(draft.image(), config.broker_session_timeout, now),
             elections,

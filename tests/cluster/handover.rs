@@ -17,7 +17,7 @@ const NO_LAG_LIMIT: &str = "replica.lag.time.max.ms=3600000";
 const NO_SESSION_LIMIT: &str = "broker.session.timeout.ms=3600000";
 const SLOW_ELECTIONS: &str = "controller.quorum.election.timeout.ms=10000";
 
-/// Of three combined nodes, the one that took office in the highest term.
+/// Of three combined nodes, the one that became active in the highest term.
 fn active_controller(cluster: &mut Cluster) -> i32 {
     let term = |log: String| {
         let terms = log.lines().filter_map(|line| line.split_once("elected in term "));

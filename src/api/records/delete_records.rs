@@ -86,9 +86,9 @@ async fn delete<R: Runtime>(
     let delete = async |query: Query| match query? {
         Deletion::DamagedOffsets(id) => damaged_offsets::delete(&owner, id, deadline).await,
         Deletion::Records(id, offset) => {
-            let (start, receipt) =
+            let (start, pending_acks) =
                 owner.replicas().delete_records(&mut owner.storage.store(), (id, offset), times)?;
-            receipt.await.pop().map_or(Ok(start), |(_, error)| Err(error))
+            pending_acks.await.pop().map_or(Ok(start), |(_, error)| Err(error))
         }
     };
     join_all(queries.into_iter().map(&delete)).await

@@ -4,7 +4,7 @@ use super::NODES;
 use super::network::{Link, Network, Plane};
 use crate::support::{Cluster, Layout, wait_until};
 
-/// The latest term in which a node took office, and that node.
+/// The latest term in which a node became active, and that node.
 fn controller(cluster: &mut Cluster) -> (u64, i32) {
     let last_term = |node| {
         let log = cluster.process(node).stderr();

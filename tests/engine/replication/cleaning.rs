@@ -34,8 +34,8 @@ impl Cluster {
         let (asked, times) = ((self.id(), offset), (now, now + TIMEOUT));
         let started = node.replicas().delete_records(&mut node.storage.store(), asked, times);
         let answer = self.machines[&leader].executor.spawn(async move {
-            let (start, receipt) = started?;
-            receipt.await.pop().map_or(Ok(start), |(_, error)| Err(error))
+            let (start, pending_acks) = started?;
+            pending_acks.await.pop().map_or(Ok(start), |(_, error)| Err(error))
         });
         self.settle();
         answer

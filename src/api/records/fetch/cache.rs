@@ -18,7 +18,7 @@ use crate::wire::fetch::Request;
 /// In all of a shard's sessions, at some 400 bytes each.
 const PARTITIONS_MAX: usize = 100_000;
 /// As in Kafka: no session is evicted sooner, so that a full cache does not thrash.
-const TENURE: Duration = Duration::from_secs(120);
+const EVICTION_AGE: Duration = Duration::from_secs(120);
 
 /// A session while a fetch uses it.
 pub(super) struct Lease {
@@ -125,8 +125,9 @@ impl SessionCache {
             return true;
         }
         let candidates = self.slots.iter().filter_map(|(at, slot)| {
-            let (is_in_use, size) = (now < slot.used_at + TENURE, slot.session.borrow().len());
-            let may_go = !is_in_use || (now >= slot.opened_at + TENURE && size < wanted);
+            let (is_in_use, size) =
+                (now < slot.used_at + EVICTION_AGE, slot.session.borrow().len());
+            let may_go = !is_in_use || (now >= slot.opened_at + EVICTION_AGE && size < wanted);
             may_go.then_some((is_in_use, size, at))
         });
         let mut candidates: Vec<_> = candidates.collect();
@@ -244,7 +245,7 @@ mod tests {
         let mut rig = Rig::new(2);
         let (busy, unused) = (rig.open(2), rig.open(5));
         assert_eq!(rig.open(9), 0);
-        rig.now += TENURE;
+        rig.now += EVICTION_AGE;
         rig.fetch(busy, 1, 0..0).unwrap();
         assert_ne!(rig.open(3), 0);
         assert_eq!(rig.fetch(unused, 1, 0..0), Err(FetchSessionIdNotFound));
