@@ -26,8 +26,8 @@ from comparison.pages import DOCS, publish
 from comparison.results import DEFAULTS, SYSTEMS, Run
 from comparison.session import Session
 
-FULL = Plan(runs=3, duration=10, warmup=3, kafka_warmup=200, megabytes=2000, minutes=None)
-QUICK = Plan(runs=1, duration=3, warmup=1, kafka_warmup=60, megabytes=2000, minutes=14.5)
+FULL = Plan(runs=3, duration=10, warmup=3, kafka_warmup=400, megabytes=2000, minutes=None)
+QUICK = Plan(runs=1, duration=3, warmup=1, kafka_warmup=120, megabytes=2000, minutes=14.5)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -49,7 +49,7 @@ def parse_arguments() -> argparse.Namespace:
     add_to_plan("runs", int, "runs of each, for the median")
     add_to_plan("duration", int, "seconds measured in a run")
     add_to_plan("warmup", int, "seconds before those")
-    add_to_plan("kafka_warmup", int, "the most seconds to warm Kafka, for each node")
+    add_to_plan("kafka_warmup", int, "the most seconds to warm Kafka, for each JVM on a core")
     add_to_plan("megabytes", int, "the size of a replay's backlog")
     add_to_plan("minutes", float, "end by then, leaving out the trials that matter least")
     add("--corelane", type=Path, default=ROOT / "target/release/corelane", help="the binary")

@@ -72,7 +72,8 @@ def render(samples: list[Sample]) -> str:
         times = median(found) / median(usual)
         text = f"{spread_of(found)}, **{times:.2f}x**"
         if kind.target:
-            text += f" (target {kind.target:g}x: {'met' if times <= kind.target else 'missed'})"
+            is_met = times >= kind.target if kind.is_rate else times <= kind.target
+            text += f" (target {kind.target:g}x: {'met' if is_met else 'missed'})"
         return text
 
     titles = list(dict.fromkeys(sample.title for sample in samples))

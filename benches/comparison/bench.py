@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .cluster import Cluster
 from .generator import Generator
-from .machine import await_quiet_disk, compiler_seconds, cpu_seconds, giving_way, say
+from .machine import Layout, await_quiet_disk, compiler_seconds, cpu_seconds, giving_way, say
 from .results import COMPILING_SHARE_MAX, Report, Run, System, value
 
 # The name of a row, and one run of it.
@@ -36,7 +36,7 @@ class Plan:
     runs: int
     duration: int
     warmup: int
-    # The most seconds for each node.
+    # The most seconds for each JVM on a core.
     kafka_warmup: int
     # The size of a replay's backlog. Other amounts of data are shares of it.
     megabytes: int
@@ -44,7 +44,10 @@ class Plan:
 
     @property
     def rewarm_seconds_max(self) -> int:
-        return self.kafka_warmup // 6
+        return self.kafka_warmup // 12
+
+    def warm_seconds_max(self, layout: Layout) -> float:
+        return self.kafka_warmup * layout.nodes / len(layout.broker_cores.split(","))
 
 
 @dataclass(frozen=True)
@@ -104,7 +107,7 @@ class Bench:
         """Small requests, until their rate stops rising and the JVMs have compiled their code."""
         nodes, started = len(self.cluster.nodes), time.monotonic()
         best, flat_rounds, spent = 0.0, 0, 0.0
-        while spent < self.plan.kafka_warmup * nodes and (
+        while spent < self.plan.warm_seconds_max(self.cluster.layout) and (
             spent < WARM_SECONDS_PER_NODE * nodes or flat_rounds < WARM_FLAT_ROUNDS
         ):
             # They share the measured topics: idle partitions cost Kafka a little too.

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from . import clients, loads, operations, tls
+from . import capped, clients, loads, operations, tls
 from .bench import Bench, Samples
 from .clients import RANDOM_KEYS, UNBATCHED, java_latency, java_producer
 from .results import CORELANE, DEFAULTS, NEVER_SYNC, SYSTEMS, System
@@ -20,9 +20,7 @@ class Trial:
     systems: tuple[System, ...] = DEFAULTS
     # About how long one run takes: so many of the plan's windows, and so many seconds more.
     windows: float = 1
-    seconds: float = 4
-    # Its runs are so short that one more is cheap, and one alone is noisy.
-    is_brief: bool = False
+    seconds: float = 5
     settings: dict[str, str] = field(default_factory=dict)
 
 
@@ -36,7 +34,7 @@ class Stage:
 
 
 def load(workload: str, rank: int, systems: tuple[System, ...] = SYSTEMS) -> Trial:
-    seconds = 15 if workload == "keyed" else 4
+    seconds = 15 if workload == "keyed" else 5
     return Trial(workload, loads.load(workload, workload), rank, systems, seconds=seconds)
 
 
@@ -61,7 +59,7 @@ ONE_NODE = [
     Trial("lookups", loads.lookups, 1, seconds=6),
     load("stream", 0),
     Trial("paced-stream", loads.paced_stream, 1),
-    Trial("replay", loads.replay("replay", 1), 0, windows=0, seconds=22, is_brief=True),
+    Trial("replay", loads.replay("replay", 1), 0, windows=0, seconds=38),
     load("bulk", 0),
     *map(compressed, CODECS),
     Trial("tools", clients.tools, 3, windows=0, seconds=25),
@@ -79,7 +77,7 @@ ONE_NODE = [
     Trial("tls-stream", tls.load("stream"), 4),
     java("java-tiny", 64, 100, 5, *UNBATCHED),
     load("keyed", 0),
-    Trial("replay-wide", loads.replay("replay-wide", 0.25, *loads.WIDE), 0, windows=0, seconds=30),
+    Trial("replay-wide", loads.replay("replay-wide", 0.25, *loads.WIDE), 0, windows=0, seconds=35),
     java("java-keyed", 1000, 1024, 5, *RANDOM_KEYS, *UNBATCHED),
 ]
 THREE_NODES = [
@@ -95,7 +93,7 @@ THREE_NODES = [
     java("java-keyed", 1000, 1024, 5, *RANDOM_KEYS, *UNBATCHED),
 ]
 OWN_NODES = [
-    Trial("capped", loads.capped, 1, seconds=35),
+    Trial("capped", capped.trial, 1, seconds=25),
     Trial("restart", operations.restart, 3, windows=0, seconds=20),
 ]
 STAGES = [Stage(1, ONE_NODE), Stage(3, THREE_NODES), Stage(1, OWN_NODES, starts_own_nodes=True)]

@@ -9,21 +9,22 @@ from multiprocessing import get_context
 from pathlib import Path
 from statistics import quantiles
 
-from .machine import BenchError, Layout, await_quiet_disk, pin, synced_blocks
-from .results import Report
+from .machine import BenchError, Layout, await_quiet_disk, pin, say, synced_blocks
+from .results import Report, number
 
-# A low reading would flatter, so the best counts.
-FIO_READINGS = 3
+# Block sizes and depths. A low reading would flatter, so the best counts.
+FIO_SHAPES = [("1M", 16), ("4M", 8), ("256k", 64)]
 RELAY_BLOCKS = 1024
 RELAY_MESSAGE = bytes(1024)
 # The rate of `paced`, by the number of nodes.
 RELAYS_PER_SECOND = {1: 2000, 3: 500}
 
 
-def fio_rate(path: Path, direction: str, megabytes: int) -> float:
+def fio_rate(path: Path, direction: str, megabytes: int, block: str, depth: int) -> float:
     """The MB/s of large direct reads, or of large synced direct writes."""
     command = ["fio", "--name=limit", f"--filename={path.name}", f"--rw={direction}"]
-    command += ["--direct=1", "--sync=dsync", "--bs=1M", "--ioengine=io_uring", "--iodepth=16"]
+    command += ["--direct=1", "--sync=dsync", "--ioengine=io_uring"]
+    command += [f"--bs={block}", f"--iodepth={depth}"]
     command += [f"--size={megabytes}M", "--output-format=json"]
     done = subprocess.run(command, cwd=path.parent, capture_output=True, text=True, check=False)
     if done.returncode != 0:
@@ -77,7 +78,8 @@ def measure(directory: Path, layout: Layout, seconds: int, megabytes: int) -> Re
     path = directory / "fio.data"
     try:
         for direction in ("write", "read"):
-            rates = (fio_rate(path, direction, megabytes) for _ in range(FIO_READINGS))
+            rates = [fio_rate(path, direction, megabytes, *shape) for shape in FIO_SHAPES]
+            say(f"fio {direction}s {', '.join(map(number, rates))} MB/s")
             report[f"fio_{direction}"] = max(rates)
     finally:
         path.unlink(missing_ok=True)

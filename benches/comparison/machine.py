@@ -106,10 +106,10 @@ def pin(cores: str) -> None:
     os.sched_setaffinity(0, map(int, cores.split(",")))
 
 
-def memory_bytes(*names: str) -> int:
-    """The sum of these lines of /proc/meminfo."""
+def dirty_bytes() -> int:
+    """What the page cache has yet to write."""
     lines = (line.split() for line in Path("/proc/meminfo").read_text().splitlines())
-    return sum(int(line[1]) << 10 for line in lines if line[0].removesuffix(":") in names)
+    return sum(int(line[1]) << 10 for line in lines if line[0] in ("Dirty:", "Writeback:"))
 
 
 def evict(directory: Path) -> None:

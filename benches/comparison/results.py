@@ -45,9 +45,10 @@ CPU = Figure("CPU-s per GB", "usage.brokers.cpu_seconds_per_gb")
 P50 = Figure("p50 end to end, ms", "end_to_end_latency.ms.p50")
 P99 = Figure("p99 end to end, ms", "end_to_end_latency.ms.p99")
 MEAN = Figure("mean end to end, ms", "mean_ms")
+CONNECTION_CPU = Figure("CPU ms for each", "cpu_ms_per_connection")
 SECONDS = Figure("seconds", "seconds")
 WRITTEN = Figure("disk bytes for each byte stored", "disk_bytes_per_byte")
-SUMMARY = (REQUESTS, THROUGHPUT, CPU, P50, P99, MEAN, SECONDS, WRITTEN)
+SUMMARY = (REQUESTS, THROUGHPUT, CPU, P50, P99, MEAN, CONNECTION_CPU, SECONDS, WRITTEN)
 
 # Records not yet in their segments wait in memory. So if memory grows by more than this share of
 # what the window stored, and by more than allocators' noise, Corelane was putting work off.

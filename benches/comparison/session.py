@@ -23,11 +23,11 @@ MACHINE = "machine"
 PORTS_PER_SYSTEM = 6
 # A void run is made again.
 TRIES = 2
-BRIEF_RUNS_MIN = 3
 # A run that takes this many times its estimate is given up.
 OVERRUN_FACTOR = 5
 # For measuring the limits, and for starting and removing Kafka.
-SETUP_SECONDS_PER_NODE = 25
+SETUP_SECONDS = 45
+ESTIMATE_MARGIN = 1.05
 # Kafka's topics are deleted when a run at this rate would fill the disk.
 WRITE_RATE_MAX = 2.5e9
 DEFAULT_RETENTION_CHECK = {"log.retention.check.interval.ms": "300000"}
@@ -87,22 +87,19 @@ class Session:
             finally:
                 self.stop_kafka()
 
-    def repeats(self, trial: Trial) -> int:
-        is_hurried = self.plan.duration < 10
-        return max(self.plan.runs, BRIEF_RUNS_MIN if trial.is_brief and not is_hurried else 1)
-
     def estimate(self, trial: Trial) -> float:
         """The seconds of one run."""
         plan = self.plan
-        window = plan.warmup + plan.duration + plan.rewarm_seconds_max / 3
+        window = plan.warmup + plan.duration + plan.rewarm_seconds_max / 2
         return trial.windows * window + trial.seconds
 
     def needed(self, stage: Stage, trial: Trial, pending: list[tuple[Stage, Trial]]) -> float:
         """The seconds for a trial, and for the later ones that matter more."""
         wanted = [(stage, trial), *(it for it in pending if it[1].rank < trial.rank)]
-        runs = sum(self.estimate(it) * self.repeats(it) * len(it.systems) for _, it in wanted)
+        runs = sum(self.estimate(it) * len(it.systems) for _, it in wanted)
         to_warm = {it.nodes for it, _ in wanted if it is not stage and not it.starts_own_nodes}
-        return runs + sum(to_warm) * (SETUP_SECONDS_PER_NODE + self.plan.kafka_warmup)
+        setup = sum(SETUP_SECONDS + self.plan.warm_seconds_max(Layout.of(it)) for it in to_warm)
+        return (runs * self.plan.runs + setup) * ESTIMATE_MARGIN
 
     def run_trial(self, stage: Stage, trial: Trial) -> None:
         """The systems alternate. Those at their defaults go first."""
@@ -111,7 +108,7 @@ class Session:
             self.attempt("limits", layout, MACHINE, lambda: self.measure_limits(layout), 120)
         for is_variant in (False, True):
             systems = [system for system in trial.systems if bool(system.flags) == is_variant]
-            for system in systems * self.repeats(trial):
+            for system in systems * self.plan.runs:
                 # A Kafka that syncs cannot hold some loads, however often it tries.
                 for _ in range(1 if is_variant else TRIES):
                     if self.run_once(stage, trial, system):
@@ -145,8 +142,8 @@ class Session:
         return True
 
     def measure_limits(self, layout: Layout) -> Samples:
-        seconds = min(self.plan.duration, 3)
-        yield "limits", limits.measure(self.scratch, layout, seconds, self.plan.megabytes)
+        seconds, megabytes = min(self.plan.duration, 3), max(self.plan.megabytes // 2, 32)
+        yield "limits", limits.measure(self.scratch, layout, seconds, megabytes)
 
     def measure(self, stage: Stage, trial: Trial, system: System) -> Samples:
         """Corelane starts afresh for each run."""

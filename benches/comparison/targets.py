@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from .results import (
+    CONNECTION_CPU,
     CORELANE,
     CPU,
     KAFKA,
@@ -139,7 +140,7 @@ SECTIONS = {
         Goal("own-produce", 1, THROUGHPUT),
         Goal("kcat-consume", 1, THROUGHPUT),
         Goal("own-consume", 1, THROUGHPUT),
-        Goal("tls-handshakes", 1, REQUESTS),
+        Goal("tls-handshakes", 1, CONNECTION_CPU),
         Goal("tls-tiny", 1, REQUESTS),
         Goal("tls-stream", 1, THROUGHPUT),
     ],

@@ -12,7 +12,7 @@ from . import metadata
 from .bench import REWARM_ROUND_SECONDS, Bench, Samples
 from .cluster import Cluster
 from .machine import BenchError, pin
-from .results import Report
+from .results import CONNECTION_CPU, Report
 
 CERTIFICATE, CLIENT_SETTINGS = "tls.crt", "tls.properties"
 HANDSHAKES_IN_FLIGHT = 8
@@ -50,7 +50,10 @@ def load(workload: str) -> Callable[[Bench], Samples]:
 
 
 def handshakes(bench: Bench) -> Samples:
-    """Each connection makes a full handshake and one request."""
+    """Each connection makes a full handshake and one request.
+
+    This client is slower than a broker can be, so the broker's CPU time counts and not the rate.
+    """
     context = ssl.create_default_context(cafile=bench.scratch / CERTIFICATE)
     address = ("127.0.0.1", port(bench.cluster))
 
@@ -67,10 +70,10 @@ def handshakes(bench: Bench) -> Samples:
         return count
 
     def connect_for(seconds: int) -> Report:
-        started = time.monotonic()
+        started, spent = time.monotonic(), bench.cpu_seconds()
         with ThreadPoolExecutor(HANDSHAKES_IN_FLIGHT) as pool:
             count = sum(pool.map(connect_until, [started + seconds] * HANDSHAKES_IN_FLIGHT))
-        return {"void": [], "requests_per_second": count / (time.monotonic() - started)}
+        return {"void": [], CONNECTION_CPU.path: (bench.cpu_seconds() - spent) * 1e3 / count}
 
     bench.rewarm(lambda: bench.watching_compiler(lambda: connect_for(REWARM_ROUND_SECONDS)))
     bench.settle()

@@ -20,8 +20,9 @@ class Sample:
     value: float
     # The case that it is compared with.
     base: str | None = None
-    # The most that it is meant to be, as a multiple of the base.
+    # As a multiple of the base: the most that a cost is meant to be, or the least for a rate.
     target: float | None = None
+    is_rate: bool = False
 
 
 def microseconds_per_request(report: Report) -> float:

@@ -5,12 +5,12 @@ import random
 import signal
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from comparison.cluster import Cluster
-from comparison.machine import BenchError, Layout, await_quiet_disk
+from comparison.machine import BenchError, Layout, await_quiet_disk, evict
 from comparison.results import P50, P99, value
 from outages.faults import REPLICATED, spread
 
@@ -23,6 +23,10 @@ PLACES = spread(16, [1, 2])
 SETTINGS = {"log.retention.check.interval.ms": "500", "log.cleaner.backoff.ms": "500"}
 SMALL_SEGMENTS = {"segment.bytes": str(16 << 20), "file.delete.delay.ms": "0"}
 P99_TARGET = 1.5
+SPEED_TARGET = 0.5
+READ_SAMPLE_SECONDS = 0.1
+# The work counts as over once this share of its reads is done.
+READ_SHARE = 0.95
 UNPACED = ", unpaced"
 # What each adds to the name of a case.
 PACES = {"": {}, UNPACED: {"shard.background.percent": "100"}}
@@ -38,18 +42,34 @@ def read_bytes(cluster: Cluster) -> int:
     return sum(int(line.split()[1]) for line in lines if line.startswith("read_bytes"))
 
 
-def paced(rig: Rig, cluster: Cluster, case: str) -> Iterator[Sample]:
-    """The disks' reads show that the other work went on meanwhile."""
-    started, read = time.monotonic(), read_bytes(cluster)
-    report = rig.load(cluster, "paced", "--topic", "paced", warmup=0)
-    rate = (read_bytes(cluster) - read) / (time.monotonic() - started) / 1e6
+def forget(cluster: Cluster) -> None:
+    """Otherwise the other work would read from the page cache."""
+    for node in cluster.nodes:
+        evict(cluster.data(node))
+
+
+def read_rate(cluster: Cluster, is_done: Callable[[], bool]) -> float:
+    """The MB/s read from disk for as long as the reads went on."""
+    started, first, totals = time.monotonic(), read_bytes(cluster), [(0.0, 0)]
+    while not is_done():
+        time.sleep(READ_SAMPLE_SECONDS)
+        totals.append((time.monotonic() - started, read_bytes(cluster) - first))
+    seconds, read = next(it for it in totals if it[1] >= totals[-1][1] * READ_SHARE)
+    return read / seconds / 1e6 if read else 0.0
+
+
+def paced(rig: Rig, cluster: Cluster, work: str, pace: str) -> Iterator[Sample]:
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(rig.load, cluster, "paced", "--topic", "paced", warmup=0)
+        rate, report = read_rate(cluster, running.done), running.result()
     # A rate that was not held is a result here, and has its own column. Any other fault is not.
     report["void"] = [fault for fault in report["void"] if not fault.startswith("the brokers held")]
+    case = work + pace
     yield Sample(case, P50.title, value(report, P50.path), QUIET)
-    target = None if case.endswith(UNPACED) else P99_TARGET
-    yield Sample(case, P99.title, value(report, P99.path), QUIET, target)
+    yield Sample(case, P99.title, value(report, P99.path), QUIET, None if pace else P99_TARGET)
     yield Sample(case, "requests/s, of 500", value(report, "requests_per_second"))
-    yield Sample(case, "MB/s read from disk", rate)
+    if work != QUIET:
+        yield Sample(case, "MB/s read from disk", rate, work + UNPACED, SPEED_TARGET, is_rate=True)
 
 
 def write_keyed(rig: Rig, cluster: Cluster, topic: str) -> None:
@@ -75,26 +95,28 @@ def one_round(rig: Rig, cluster: Cluster, pace: str) -> Iterator[Sample]:
         cluster.wait_for_writes(FOLLOWER, "backlog")
         cluster.end(FOLLOWER, signal.SIGTERM)
         filling.result()
+    forget(cluster)
     await_quiet_disk(rig.scratch)
     cluster.spawn(FOLLOWER)
     cluster.wait_whole("paced")
-    yield from paced(rig, cluster, f"A follower catches up{pace}")
+    yield from paced(rig, cluster, "A follower catches up", pace)
     cluster.wait_whole("backlog")
+    forget(cluster)
     await_quiet_disk(rig.scratch)
     if not pace:
-        yield from paced(rig, cluster, QUIET)
+        yield from paced(rig, cluster, QUIET, pace)
 
     # The reader shares the cores only because there are no others, so it gives way.
     consume = rig.command(cluster, "consume", "--topic", "backlog", "--from-beginning")
     with subprocess.Popen(["chrt", "--idle", "0", *consume], stdout=subprocess.DEVNULL) as reader:
         try:
-            yield from paced(rig, cluster, f"A consumer reads cold data{pace}")
+            yield from paced(rig, cluster, "A consumer reads cold data", pace)
         finally:
             reader.kill()
 
     rig.configure(cluster, "keyed", "cleanup.policy=compact")
     rig.configure(cluster, "backlog", "retention.bytes=1")
-    yield from paced(rig, cluster, f"Retention and compaction{pace}")
+    yield from paced(rig, cluster, "Retention and compaction", pace)
 
 
 def tails(rig: Rig) -> Iterator[Sample]:
