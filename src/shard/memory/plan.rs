@@ -41,8 +41,8 @@ pub struct MemoryPlan {
     pub fetch_bytes: usize,
     /// Records that are being read from disk for replies.
     pub disk_read_bytes: usize,
-    /// The records in a Fetch reply that reads from disk beside others, or had to wait for memory.
-    /// It is reserved in advance, and small enough that several fetches can read at a time.
+    /// The records in a Fetch reply that reads from disk or had to wait for memory. It is reserved
+    /// in advance, and four reservations fill `disk_read_bytes`, which keeps the disk's queue full.
     pub reserved_fetch_bytes: usize,
     /// Groups with members, and their offsets.
     pub active_group_bytes: usize,

@@ -61,19 +61,19 @@ pub(super) async fn read_within_budget<R: Runtime, T>(
     let MemoryPlan { fetch_bytes, reserved_fetch_bytes, .. } = shard.memory.plan;
     let (mut needs_disk, mut partitions, mut reservation) = (false, 0, None);
     loop {
-        // A fetch that has the disk to itself may be as large as one from memory.
-        let is_alone = !needs_disk || shard.memory.held(Share::DiskReads) == 0;
-        let bytes_max =
-            if is_alone && reservation.is_none() { fetch_bytes } else { reserved_fetch_bytes };
         let disk = match needs_disk {
-            true => {
-                Some(shard.memory.reserve(&connection.memory, Share::DiskReads, bytes_max).await)
-            }
+            true => Some(
+                shard
+                    .memory
+                    .reserve(&connection.memory, Share::DiskReads, reserved_fetch_bytes)
+                    .await,
+            ),
             false => None,
         };
         let socket_room =
             || shard.memory.reply_bytes_max(&connection.memory).filter(|_| reservation.is_none());
-        let mut params = asked.capped(bytes_max);
+        let is_first = !needs_disk && reservation.is_none();
+        let mut params = asked.capped(if is_first { fetch_bytes } else { reserved_fetch_bytes });
         if needs_disk {
             let bytes = socket_room().unwrap_or(usize::MAX);
             params = params.limited_to(bytes).on_disk(partitions.min(shard.shard_count()));
