@@ -364,7 +364,7 @@ impl<'a, R: Runtime> ClientTask<'a, R> {
             self.replies.shrink_to(KEPT_REPLIES);
         }
         let above = |bytes, free| if bytes > free { bytes } else { 0 };
-        let (arriving, oversized) = self.reader.park(&mut self.socket.received);
+        let (arriving, oversized) = self.reader.park(&self.connection.memory, &mut self.socket.received);
         // Only requests that wait for disks or replicas may hold up other producers. Those that are
         // stuck behind another reply count as `Requests`, whose holders can be closed.
         let stuck = if self.awaits_acknowledgement() { 0 } else { self.produce_bytes };

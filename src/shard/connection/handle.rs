@@ -55,6 +55,8 @@ pub struct Connection {
     pub(super) idle_since: Cell<Option<Instant>>,
     /// It holds memory for a request that has not fully arrived.
     pub(super) is_mid_request: Cell<bool>,
+    /// It has been shut down for holding memory that others need.
+    pub(super) was_evicted: Cell<bool>,
     watcher: Watcher,
     waker: Waker,
     has_change: Cell<bool>,
@@ -84,6 +86,7 @@ impl Connection {
             muted_until: Cell::new(None),
             idle_since: Cell::new(None),
             is_mid_request: Cell::new(false),
+            was_evicted: Cell::new(false),
             watcher,
             waker,
             has_change: Cell::new(false),

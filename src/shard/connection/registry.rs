@@ -156,10 +156,11 @@ impl Connections {
                 "closed the connection from {peer}: it holds {bytes} bytes for {what}, and others \
                  need the memory; fix the client or raise shard.memory.bytes"
             );
-            self.warnings.warn(what, line);
-            // After a shutdown it would go on waiting for the share that its own read-ahead fills.
-            let is_blocked = share == Share::Requests && holder.memory.is_queued(share);
-            holder.interrupt(if is_blocked { Interrupt::Abort } else { Interrupt::ShutDown });
+            // It may outlive its socket for many ticks, while it carries out its last requests.
+            if !holder.was_evicted.replace(true) {
+                self.warnings.warn(what, line);
+            }
+            holder.interrupt(Interrupt::ShutDown);
         }
     }
 }

@@ -14,6 +14,9 @@ use crate::runtime::Runtime;
 use crate::security::LOGIN_BYTES_MAX;
 use crate::shard::memory::{Budget, Holder, Share};
 
+/// The shares that a request may have to wait for before it is read.
+const ADMITTING: [Share; 3] = [Share::Appends, Share::Requests, Share::Oversized];
+
 /// Why no request was read.
 pub(super) enum NoRequest {
     /// The socket wakes the connection when it has more.
@@ -156,14 +159,20 @@ impl<'a> RequestReader<'a> {
 
     /// Frees what memory it can before the connection waits. Returns what it then holds of
     /// [`Share::Requests`] and of [`Share::Oversized`].
-    pub fn park(&self, received: &mut RecvBuffer) -> (usize, usize) {
+    ///
+    /// While its next request is queued for memory, what it has read ahead does not count. Only
+    /// admission can free those bytes, so they must not stand in the way of it. They stay bounded:
+    /// they fitted in the share when they were read, and nobody reads ahead while any is queued.
+    pub fn park(&self, holder: &Holder, received: &mut RecvBuffer) -> (usize, usize) {
         let wanted = self.admitted.map_or(0, |admitted| admitted.bytes);
+        let is_queued = !self.is_mid_request() && ADMITTING.iter().any(|&it| holder.is_queued(it));
         received.release(self.buffers);
-        if self.budget.is_over_half(Share::Requests) {
+        if is_queued || self.budget.is_over_half(Share::Requests) {
             received.shrink_to(self.buffers, wanted);
         }
         let held = wanted.max(received.memory_bytes());
         match self.admitted {
+            None if is_queued => (0, 0),
             Some(Admitted { share: Share::Oversized, .. }) => (0, held),
             _ => (held, 0),
         }
