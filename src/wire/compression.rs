@@ -286,7 +286,9 @@ fn expand_lz4(payload: &[u8], plain: &mut Plain) -> Option<()> {
             plain.copy(block)?;
         } else {
             let room = plain.room(frame.block_bytes_max.min(block.len() * LZ4_RATIO_MAX));
-            let bytes = lz4_flex::block::decompress_into(block, room).ok()?;
+            // The reference decoder is faster than `lz4_flex`, and is the one that consumers use.
+            let room_bytes = Some(room.len() as i32);
+            let bytes = lz4::block::decompress_to_buffer(block, room_bytes, room).ok()?;
             plain.advance(bytes)?;
         }
     }
