@@ -14,8 +14,8 @@ pub struct LineReader<R> {
     is_after_cr: bool,
 }
 
-fn is_line_end(byte: &u8) -> bool {
-    matches!(byte, b'\n' | b'\r')
+fn line_end(bytes: &[u8]) -> Option<usize> {
+    memchr::memchr2(b'\n', b'\r', bytes)
 }
 
 impl<R: Read> LineReader<R> {
@@ -35,7 +35,7 @@ impl<R: Read> LineReader<R> {
             }
             self.skip_lf_of_crlf();
             let buffer = self.input.buffer();
-            let length = buffer.iter().position(is_line_end).unwrap_or(buffer.len());
+            let length = line_end(buffer).unwrap_or(buffer.len());
             line.extend_from_slice(&buffer[..length]);
             is_ended = length < buffer.len();
             self.is_after_cr = buffer.get(length) == Some(&b'\r');
@@ -53,7 +53,7 @@ impl<R: Read> LineReader<R> {
 
     /// Whether the next line can be had without waiting for input.
     pub fn has_whole_line(&self) -> bool {
-        self.input.buffer().iter().any(is_line_end)
+        line_end(self.input.buffer()).is_some()
     }
 
     fn skip_lf_of_crlf(&mut self) {

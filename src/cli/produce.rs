@@ -14,7 +14,9 @@ use crate::client::producer::{Acks, Producer, Record, Settings};
 use crate::wire::records::Codec;
 
 /// Input is read ahead in chunks while a round is in flight. One flush takes all that are ready.
-const CHUNKS_AHEAD: usize = 32;
+const CHUNKS_AHEAD: usize = 128;
+/// A chunk is what one read brings, but at most this many lines, since each takes memory of its own.
+const CHUNK_LINES_MAX: usize = 1024;
 /// How many ranges of lines an error lists.
 const RANGES_LISTED: usize = 20;
 const DEFAULT_PARTITIONER: &str = "org.apache.kafka.clients.producer.internals.DefaultPartitioner";
@@ -129,15 +131,16 @@ pub fn run(args: Args) -> Result<()> {
     if io::stdin().is_terminal() {
         tool::note(format_args!("Each line is sent to {}. End with Ctrl-D.", args.topic));
     }
-    let chunks = read_ahead(line_bytes_max);
+    let chunks = read_ahead(parser, line_bytes_max);
     let mut lines_queued = 0;
     // There is no linger: a lone line goes at once, and batches form while a flush is under way.
     while let Ok(first) = chunks.recv() {
         let ready = std::iter::once(first).chain(chunks.try_iter().take(CHUNKS_AHEAD));
-        for line in ready.flatten() {
+        let mut timestamp = tool::now_ms();
+        for record in ready.flatten() {
             let tag = lines_queued + 1;
-            match line.and_then(|line| parser.parse(&line)) {
-                Ok(record) => producer.push(Record { tag, timestamp: tool::now_ms(), ..record }),
+            match record {
+                Ok(record) => producer.push(Record { tag, timestamp, ..record }),
                 Err(error) => {
                     flush(&mut producer, lines_queued)?;
                     bail!("stopped at line {tag}, with all lines before it sent: {error:#}");
@@ -146,6 +149,7 @@ pub fn run(args: Args) -> Result<()> {
             lines_queued = tag;
             if args.sync {
                 flush(&mut producer, lines_queued)?;
+                timestamp = tool::now_ms();
             }
         }
         flush(&mut producer, lines_queued)?;
@@ -176,17 +180,18 @@ fn ranges(numbers: &[u64]) -> String {
     }
 }
 
-/// Reads standard input on another thread, up to its end or the first error.
-fn read_ahead(line_bytes_max: usize) -> Receiver<Vec<Result<Vec<u8>>>> {
+/// Reads and parses standard input on another thread, up to its end or the first error.
+fn read_ahead(parser: LineParser, line_bytes_max: usize) -> Receiver<Vec<Result<Record>>> {
     let (sender, chunks) = mpsc::sync_channel(CHUNKS_AHEAD);
     thread::spawn(move || {
         let mut input = LineReader::new(io::stdin().lock());
         let mut chunk = Vec::new();
         while let Some(line) = read_line(&mut input, line_bytes_max).transpose() {
-            let failed = line.is_err();
-            chunk.push(line);
+            let record = line.and_then(|line| parser.parse(&line));
+            let failed = record.is_err();
+            chunk.push(record);
             // Without another whole line in the buffer, the next read may block for long.
-            if !failed && input.has_whole_line() {
+            if !failed && chunk.len() < CHUNK_LINES_MAX && input.has_whole_line() {
                 continue;
             }
             if sender.send(std::mem::take(&mut chunk)).is_err() || failed {

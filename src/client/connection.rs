@@ -70,6 +70,11 @@ impl Connection {
         if let Some((_, login)) = self.renewal.take_if(|(at, _)| *at <= Instant::now()) {
             self.log_in(&login)?;
         }
+        self.send_behind(request, timeout)
+    }
+
+    /// Sends a request while earlier ones are unanswered, which is no time to log in again.
+    pub(super) fn send_behind<R: Request>(&mut self, request: &R, timeout: Duration) -> Result<()> {
         let version = self.version::<R>()?;
         self.requests_sent = self.requests_sent.wrapping_add(1);
         let header = RequestHeader::default()
@@ -92,10 +97,20 @@ impl Connection {
 
     /// Reads the reply to the request sent last, giving up after `timeout` of silence.
     pub fn receive<R: Request>(&mut self, timeout: Duration) -> Result<R::Response> {
+        self.receive_before::<R>(0, timeout)
+    }
+
+    /// Reads the reply to the request behind which `later` more have been sent.
+    pub(super) fn receive_before<R: Request>(
+        &mut self,
+        later: usize,
+        timeout: Duration,
+    ) -> Result<R::Response> {
         let version = self.version::<R>()?;
         let mut frame = self.read_frame(timeout)?;
         match ResponseHeader::decode(&mut frame, R::Response::header_version(version)) {
-            Ok(header) if header.correlation_id == self.requests_sent => {}
+            Ok(header)
+                if header.correlation_id == self.requests_sent.wrapping_sub(later as i32) => {}
             _ => return Err(self.not_kafka()),
         }
         R::Response::decode(&mut frame, version)
