@@ -30,7 +30,7 @@ pub struct Context {
     /// The name of the listener that the client connected to.
     pub listener: Rc<str>,
     pub client_id: Bytes,
-    pub caller: Rc<Caller>,
+    pub caller: Arc<Caller>,
     /// The client shows users an error's code, but never its message.
     pub drops_messages: bool,
     /// The client may fail if Metadata lists a broker that is dead.

@@ -35,7 +35,7 @@ use crate::ids::PartitionId;
 use crate::metadata::{Action, Image, QuotaKind, Request, Resource, Response, Unanswered};
 use crate::runtime::Runtime;
 use crate::security::{Authorizer, Caller};
-use crate::shard::{AuthState, Close, Connection, Handler, Reply, Shard, Share};
+use crate::shard::{AuthState, Close, Connection, Handler, Handling, Reply, Shard, Share};
 use crate::wire::{self, Checked, DecodeError, RequestHeader};
 
 /// The memory that is charged for each topic, partition or other entry of an unanswered request.
@@ -105,10 +105,10 @@ impl<R: Runtime> Handler for Dispatcher<R> {
         self.fetch_sessions.borrow().on_partition_change(slot, partition);
     }
 
-    fn handle(&self, connection: &Rc<Connection>, mut body: Bytes) -> Result<Reply, Close> {
+    fn handle(&self, connection: &Rc<Connection>, mut body: Bytes) -> Result<Handling, Close> {
         let (bytes, checks_login) = (body.len(), connection.auth.state() != AuthState::Valid);
         if checks_login && let Some(reply) = sasl::bare_message(&self.shard, connection, &body) {
-            return Ok(reply);
+            return Ok(Handling::InOrder(reply));
         }
         let header = RequestHeader::parse(&mut body)?;
         let RequestHeader { api_key, version, correlation_id, .. } = header;
@@ -125,7 +125,8 @@ impl<R: Runtime> Handler for Dispatcher<R> {
                 QuotaKind::Produce,
                 bytes,
             );
-            return Ok(produce::handle(&self.shard, connection, &header, request, throttle_ms));
+            let reply = produce::handle(&self.shard, connection, &header, request, throttle_ms);
+            return Ok(Handling::InOrder(reply));
         }
         if !api_versions::is_served(api_key, version) {
             if api_key != ApiKey::ApiVersions {
@@ -134,9 +135,9 @@ impl<R: Runtime> Handler for Dispatcher<R> {
                 )));
             }
             let connection = connection.clone();
-            return Ok(Box::pin(async move {
+            return Ok(Handling::InOrder(Box::pin(async move {
                 send(&connection, &api_versions::unsupported_version(), correlation_id, 0)
-            }));
+            })));
         }
 
         // These requests may wait for a long time, so they are copied out of the receive buffer.
@@ -155,12 +156,18 @@ impl<R: Runtime> Handler for Dispatcher<R> {
             producer_ids: self.producer_ids.clone(),
         };
         let call = Call { cx, connection: connection.clone(), correlation_id, body };
-        match api_key {
+        let reply = match api_key {
+            ApiKey::OffsetCommit => {
+                return call.pipeline(move |cx, connection, request| {
+                    offset_commit::start(&shard, cx, connection, request)
+                });
+            }
             ApiKey::Fetch => {
                 let request = wire::fetch::Request::decode(&call.body, version)?;
                 let elements = request.topics.iter().map(|topic| 1 + topic.partitions.len());
                 let forgotten = request.forgotten.len();
                 connection.charge((elements.sum::<usize>() + forgotten) * ELEMENT_BYTES);
+                connection.note_owners(owners(&shard, &request));
                 let sessions = self.fetch_sessions.clone();
                 Ok(fetch::handle(
                     shard,
@@ -235,8 +242,22 @@ impl<R: Runtime> Handler for Dispatcher<R> {
                 describe_log_dirs::handle(&shard, cx, request).await
             }),
             _ => call.answer_for_groups(api_key, shard),
-        }
+        };
+        reply.map(Handling::InOrder)
     }
+}
+
+/// The shards of the partitions that a fetch names. Within a session, those are the ones that have
+/// just had records.
+fn owners<R: Runtime>(
+    shard: &Shard<R>,
+    request: &wire::fetch::Request,
+) -> impl Iterator<Item = usize> {
+    request.topics.iter().flat_map(|topic| {
+        let entry = shard.metadata.topic(&topic.topic).ok();
+        let routes = topic.partitions.iter();
+        routes.filter_map(move |it| Some(entry.as_ref()?.route(it.index).ok()?.0.shard))
+    })
 }
 
 /// A request that `kafka-protocol` decodes.
@@ -269,9 +290,6 @@ impl Call {
             }
             ApiKey::LeaveGroup => {
                 self.answer(async move |cx, q| leave_group::handle(&shard, cx, q).await)
-            }
-            ApiKey::OffsetCommit => {
-                self.answer(async move |cx, q| offset_commit::handle(&shard, cx, q).await)
             }
             ApiKey::OffsetFetch => self.describe(shard.clone(), async move |cx, q| {
                 offset_fetch::handle(&shard, cx, q).await
@@ -313,6 +331,27 @@ impl Call {
             drop(body);
             send(&connection, &handle(&cx, request).await, correlation_id, cx.version)
         }))
+    }
+
+    /// For a request that takes effect in `start`, whose future only waits for that to be stored.
+    fn pipeline<Q, F>(
+        self,
+        start: impl Fn(&Context, &Connection, Q) -> F + 'static,
+    ) -> Result<Handling, Close>
+    where
+        Q: KafkaRequest + 'static,
+        F: Future<Output: Encodable + HeaderVersion> + 'static,
+    {
+        let Self { cx, connection, correlation_id, body } = self;
+        let (body, version) = (check::<Q>(&connection, body, cx.version)?, cx.version);
+        Ok(Handling::Pipelined(Box::new(move || {
+            let (response, connection) =
+                (start(&cx, &connection, body.decode()?), connection.clone());
+            Ok(Box::pin(async move {
+                let response = response.await;
+                send(&connection, &response, correlation_id, version)
+            }))
+        })))
     }
 
     /// As [`Self::answer`], for a request that may be repeated and whose reply may be far larger

@@ -24,7 +24,9 @@ mod stats;
 mod warnings;
 
 pub use appender::{AppendResult, Appending};
-pub use connection::{AuthState, Close, Connection, Handler, Reply, reserved_descriptors};
+pub use connection::{
+    AuthState, Close, Connection, Handler, Handling, Reply, reserved_descriptors,
+};
 pub use drivers::coordinator_host::ShardHost;
 pub use memory::{MemoryPlan, Share};
 pub use metadata_cache::{Route, TopicEntry};

@@ -84,6 +84,14 @@ impl<R: Runtime> Recipient for Shard<R> {
     fn mail(&self) -> &Mail<Self> {
         &self.mail
     }
+
+    fn spawn(&self, task: impl Future<Output = ()> + 'static) {
+        Self::spawn(self, task);
+    }
+
+    fn after_message(&self) {
+        self.commits.poll_if_due();
+    }
 }
 
 impl<R: Runtime> Shard<R> {
@@ -258,16 +266,8 @@ impl<R: Runtime> Shard<R> {
         if target == self.index {
             return Either::Left(work(self.clone()));
         }
-        let ((key, arrival), origin) = (self.mail.expect_answer(), self.index);
         self.meters.cross_shard_calls.add(1);
-        self.mail.post(target, move |shard| {
-            let (outcome, target) = (work(shard.clone()), shard.clone());
-            shard.spawn(async move {
-                let value = outcome.await;
-                target.mail.post(origin, move |origin| origin.mail.deliver(key, value));
-            });
-        });
-        Either::Right(arrival)
+        Either::Right(self.mail.call(target, work))
     }
 
     /// Gives each shard its `items` in one call, and returns the results in the items' order.

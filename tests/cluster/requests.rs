@@ -27,6 +27,7 @@ use crate::support::{
     topic_name, wait_until,
 };
 
+const OFFSETS: &str = "__consumer_offsets";
 const FOR_EVER: Duration = Duration::from_secs(3600);
 
 fn group_id(name: &str) -> GroupId {
@@ -68,13 +69,16 @@ pub fn commit_request(group: &str, offset: i64, metadata: &str) -> OffsetCommitR
     OffsetCommitRequest::default().with_group_id(group_id(group)).with_topics(vec![topic])
 }
 
-/// The group's offset in partition 0 of `orders`, or an error code.
-pub fn committed(client: &mut Connection, group: &str) -> Result<i64, i16> {
+fn offset_request(group: &str) -> OffsetFetchRequest {
     let topic = OffsetFetchRequestTopic::default()
         .with_name(topic_name("orders"))
         .with_partition_indexes(vec![0]);
-    let request = OffsetFetchRequest::default().with_group_id(group_id(group));
-    let reply = client.call(7, &request.with_topics(Some(vec![topic])));
+    OffsetFetchRequest::default().with_group_id(group_id(group)).with_topics(Some(vec![topic]))
+}
+
+/// The group's offset in partition 0 of `orders`, or an error code.
+pub fn committed(client: &mut Connection, group: &str) -> Result<i64, i16> {
+    let reply = client.call(7, &offset_request(group));
     match reply.error_code {
         0 => Ok(reply.topics[0].partitions[0].committed_offset),
         code => Err(code),
@@ -134,6 +138,53 @@ fn wait_for_commit(client: &mut Connection, group: &str, offset: i64) {
 
 fn reset(stream: TcpStream) {
     SockRef::from(&stream).set_linger(Some(Duration::ZERO)).unwrap();
+}
+
+#[track_caller]
+fn assert_committed(client: &mut Connection, count: usize) {
+    for _ in 0..count {
+        let reply = client.receive::<OffsetCommitRequest>(8, 0).unwrap();
+        assert!(reply.topics[0].partitions.iter().all(|partition| partition.error_code == 0));
+    }
+}
+
+#[test]
+fn pipelined_commits_share_a_sync_and_keep_their_place_among_other_requests() {
+    let (cluster, mut onlooker) = with_coordinator(Layout::combined(1).gated());
+    // Connections are dealt in turn, so these begin on different shards.
+    for (group, mut client) in ["a", "b"].map(|group| (group, cluster.connect(1))) {
+        let (before, ask) = (onlooker.log_end(OFFSETS), frame(7, &offset_request(group)));
+        cluster.hold_syncs(1);
+        let requests = [commits(group, 50), ask.clone(), commits(group, 200), ask].concat();
+        client.stream.write_all(&requests).unwrap();
+        wait_until("the first run is appended", || onlooker.log_end(OFFSETS) == before + 50);
+        assert!(!client.has_reply());
+        assert_eq!(committed(&mut onlooker, group), Ok(-1));
+        cluster.release_syncs(1);
+        for last in [50, 200] {
+            assert_committed(&mut client, last as usize);
+            let reply = client.receive::<OffsetFetchRequest>(7, 0).unwrap();
+            assert_eq!(reply.topics[0].partitions[0].committed_offset, last);
+        }
+    }
+}
+
+#[test]
+fn small_commits_that_write_much_do_not_all_start_at_once() {
+    let (mut cluster, mut onlooker) = with_coordinator(Layout::combined(1).gated());
+    // Each of its records repeats the group's id, which makes 400 kB.
+    let mut commit = commit_request(&"g".repeat(4000), 1, "");
+    let partitions = &mut commit.topics[0].partitions;
+    *partitions = vec![partitions[0].clone(); 100];
+    let mut client = cluster.connect(1);
+    cluster.hold_syncs(1);
+    cluster.pause(1);
+    client.stream.write_all(&frame(8, &commit).repeat(10)).unwrap();
+    cluster.resume(1);
+    wait_until("the first are appended", || onlooker.log_end(OFFSETS) >= 300);
+    assert_eq!(onlooker.log_end(OFFSETS), 300);
+    cluster.release_syncs(1);
+    assert_committed(&mut client, 10);
 }
 
 #[test]

@@ -1,4 +1,5 @@
-//! OffsetCommit, which is answered once the offsets are replicated.
+//! OffsetCommit, which is answered once the offsets are replicated. Its append does not wait for
+//! the commits before it, so that those of one connection share a sync.
 
 use std::future::poll_fn;
 use std::rc::Rc;
@@ -14,13 +15,19 @@ use crate::api::context::Context;
 use crate::coordinator::group::Commit;
 use crate::metadata::Action;
 use crate::runtime::Runtime;
-use crate::shard::Shard;
+use crate::shard::{Connection, Shard};
 
-pub async fn handle<R: Runtime>(
+/// About what an offset takes in the log and at its coordinator, apart from names and metadata.
+const RECORD_BYTES: usize = 64;
+/// The most that a commit is charged for its batch. The coordinator refuses one that is too large.
+const WRITTEN_BYTES_MAX: usize = 1 << 20;
+
+pub fn start<R: Runtime>(
     shard: &Rc<Shard<R>>,
     cx: &Context,
+    connection: &Connection,
     mut request: OffsetCommitRequest,
-) -> OffsetCommitResponse {
+) -> impl Future<Output = OffsetCommitResponse> + use<R> {
     let (admitted, mut denied) = (cx.require(Action::READ, group(&request.group_id)), Vec::new());
     request.topics.retain(|asked| {
         let verdict = admitted.and_then(|()| cx.require(Action::READ, topic(&asked.name)));
@@ -36,34 +43,48 @@ pub async fn handle<R: Runtime>(
         }));
         verdict.is_ok()
     });
+    // Each record repeats both names, so a small request can write a large batch.
+    let record_bytes = |topic: &str| RECORD_BYTES + request.group_id.len() + topic.len();
+    let written = request.topics.iter().map(|it| it.partitions.len() * record_bytes(&it.name));
+    connection.charge(written.sum::<usize>().min(WRITTEN_BYTES_MAX));
     let (target, version) = (owner_of(shard, &request.group_id), cx.version);
-    let mut response = shard.call(target, move |owner| commit(owner, version, request)).await;
-    response.topics.splice(..0, denied);
-    response
+    connection.note_owners(std::iter::once(target));
+    let response = shard.call(target, move |owner| commit(owner, version, request));
+    async move {
+        let mut response = response.await;
+        response.topics.splice(..0, denied);
+        response
+    }
 }
 
-async fn commit<R: Runtime>(
+/// Appends the offsets now. The future waits for their replication.
+fn commit<R: Runtime>(
     owner: Rc<Shard<R>>,
     version: i16,
     mut request: OffsetCommitRequest,
-) -> OffsetCommitResponse {
+) -> impl Future<Output = OffsetCommitResponse> {
     // By the owner's image, since that is the one by which offsets of deleted topics are removed.
     let mut topics = take_unknown(&owner, &mut request);
-    if topics.iter().any(|topic| topic.partitions.iter().any(|p| p.error_code == 0)) {
-        let commit = coordinate(&owner, &request.group_id, |turn| turn.commit(version, &request));
-        let (results, written) = match commit.flatten() {
-            Ok(Commit { results, written }) => (results, Ok(written)),
-            Err(error) => (Vec::new(), Err(error)),
-        };
-        let (outcome, mut results) = (replicated(written).await, results.into_iter());
-        let partitions = topics.iter_mut().flat_map(|topic| &mut topic.partitions);
-        for partition in partitions.filter(|partition| partition.error_code == 0) {
-            partition.error_code = code(outcome.and(results.next().unwrap_or(Ok(()))));
+    let is_any_known = request.topics.iter().any(|topic| !topic.partitions.is_empty());
+    let commit = is_any_known.then(|| {
+        coordinate(&owner, &request.group_id, |turn| turn.commit(version, &request)).flatten()
+    });
+    async move {
+        if let Some(commit) = commit {
+            let (results, written) = match commit {
+                Ok(Commit { results, written }) => (results, Ok(written)),
+                Err(error) => (Vec::new(), Err(error)),
+            };
+            let (outcome, mut results) = (replicated(written).await, results.into_iter());
+            let partitions = topics.iter_mut().flat_map(|topic| &mut topic.partitions);
+            for partition in partitions.filter(|partition| partition.error_code == 0) {
+                partition.error_code = code(outcome.and(results.next().unwrap_or(Ok(()))));
+            }
+            poll_fn(|cx| owner.memory.poll_room_for_appends(cx)).await;
         }
-        poll_fn(|cx| owner.memory.poll_room_for_appends(cx)).await;
+        unknown_first(&owner, &mut topics, |t| (&t.name, &mut t.partitions), |p| p.error_code);
+        OffsetCommitResponse::default().with_topics(topics)
     }
-    unknown_first(&owner, &mut topics, |t| (&t.name, &mut t.partitions), |p| p.error_code);
-    OffsetCommitResponse::default().with_topics(topics)
 }
 
 /// Lays out the response, and leaves in the request only the partitions that exist.

@@ -1,4 +1,4 @@
-//! Produce. Its appends start as the request is read, so that pipelined ones batches a commit.
+//! Produce. Its appends start as the request is read, so that pipelined ones share a commit.
 
 use std::future::{poll_fn, ready};
 use std::rc::Rc;
@@ -66,6 +66,7 @@ pub(in crate::api) fn handle<R: Runtime>(
     };
     let (mut response, by_shard, unrouted) =
         split(shard, &connection.auth.caller(), request, acks.err());
+    connection.note_owners(by_shard.iter().map(|&(owner, _)| owner));
     response.throttle_time_ms = throttle_time_ms;
     let notices = note_refusals(shard, unrouted, now);
     let call =

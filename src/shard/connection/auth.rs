@@ -1,7 +1,6 @@
 //! Who is on a client's connection, and how far its SASL login has come.
 
 use std::cell::{Cell, Ref, RefCell};
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -31,7 +30,7 @@ struct Login {
 
 pub struct Authentication {
     listener: Arc<ListenerSecurity>,
-    caller: RefCell<Rc<Caller>>,
+    caller: RefCell<Arc<Caller>>,
     state: Cell<AuthState>,
     login: RefCell<Option<Login>>,
     has_logged_in: Cell<bool>,
@@ -49,7 +48,19 @@ impl Authentication {
         Self { listener, caller, state, login, has_logged_in, stored_login }
     }
 
-    pub fn caller(&self) -> Ref<'_, Rc<Caller>> {
+    /// For a connection that moves to another shard.
+    pub(super) fn take(&self) -> Self {
+        Self {
+            listener: self.listener.clone(),
+            caller: self.caller.clone(),
+            state: self.state.clone(),
+            login: self.login.take().into(),
+            has_logged_in: self.has_logged_in.clone(),
+            stored_login: self.stored_login.clone(),
+        }
+    }
+
+    pub fn caller(&self) -> Ref<'_, Arc<Caller>> {
         self.caller.borrow()
     }
 

@@ -3,26 +3,27 @@
 //! A request that has arrived whole is carried out even if its client has gone since. So the task
 //! outlives the socket until it has read and run all such requests.
 
-use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::io;
-use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures_lite::FutureExt as _;
 use kafka_protocol::messages::ApiKey;
 
-use super::auth::Authentication;
-use super::handle::{Close, Connection, Interrupt};
-use super::handler::{Handler, Reply};
+use super::handle::{ClientState, Close, Connection, Interrupt};
+use super::handler::Handler;
+use super::pipeline::{Pipeline, Unanswered};
+use super::placement::Placement;
 use super::recv_buffer::{BufferPool, RecvBuffer, SMALL_BYTES};
 use super::registry::Connections;
 use super::request_reader::{NoRequest, RequestReader, is_produce};
 use super::socket::Socket;
-use crate::runtime::Runtime;
-use crate::security::LOGIN_TIME_MAX;
+use crate::runtime::{Runtime, RuntimeExt};
+use crate::security::{DetachedSocket, LOGIN_TIME_MAX};
+use crate::shard::mail::Outbox;
 use crate::shard::memory::{Budget, SMALL_REPLY_BYTES, Share};
 use crate::shard::schedule::{CommitLoop, Turn, cost_of};
 use crate::shard::stats::Meters;
@@ -34,9 +35,12 @@ const IN_FLIGHT_MAX: usize = 1024;
 const IN_FLIGHT_BYTES_MAX: usize = 8 << 20;
 /// No further reply is made while this much waits for a client that does not read.
 const UNSENT_BYTES_MAX: usize = 256 << 10;
-/// After a burst of requests, a connection shrinks its buffers back to these sizes.
+/// After a burst of requests, a connection shrinks its output back to this size.
 const KEPT_OUTPUT_BYTES: usize = 8 << 10;
-const KEPT_REPLIES: usize = 128;
+/// Replies wait for one another only while the unanswered writes count for no more than this.
+const GROUPED_BYTES_MAX: usize = 32 << 10;
+/// So that a partition which has stalled hardly delays the replies before its own.
+const GROUPED_WAIT_MAX: Duration = Duration::from_millis(10);
 
 /// The parts of a shard that a connection uses.
 pub struct Resources<'a, R> {
@@ -46,31 +50,31 @@ pub struct Resources<'a, R> {
     pub budget: &'a Budget,
     pub buffers: &'a BufferPool,
     pub commits: &'a CommitLoop<R>,
+    pub outbox: &'a dyn Outbox,
     pub meters: &'a Meters,
     pub warnings: &'a ClientWarnings,
     pub request_bytes_max: usize,
 }
 
-struct Unanswered {
-    reply: Reply,
-    started_at: Instant,
-    api_key: u16,
-    cost: u32,
-    is_produce: bool,
-    /// It has been polled, and so may hold a reservation. It must then be allowed to finish.
-    has_begun: bool,
+/// A connection on its way to the shard that `placement` names.
+pub struct Departure<R: Runtime> {
+    pub socket: DetachedSocket<R::Socket>,
+    pub client: ClientState,
+    pub placement: Placement,
+}
+
+enum End {
+    Closed(Close),
+    Moved,
 }
 
 pub struct ClientTask<'a, R: Runtime> {
     shard: Resources<'a, R>,
     socket: Socket<R>,
     connection: Rc<Connection>,
+    placement: Placement,
     reader: RequestReader<'a>,
-    replies: VecDeque<Unanswered>,
-    /// The memory that the unanswered Produce requests count for.
-    produce_bytes: usize,
-    /// The same for all other requests.
-    other_bytes: usize,
+    pipeline: Pipeline,
     closing: Option<Close>,
     /// No reply can reach the client any more.
     is_shut_down: bool,
@@ -79,50 +83,57 @@ pub struct ClientTask<'a, R: Runtime> {
     seen_wakeups: Option<u64>,
     /// For the end of a throttle, or of the time to log in.
     alarm: Option<R::Timer>,
+    /// Set while replies are kept back for those that follow.
+    send_by: Option<R::Timer>,
 }
 
 impl<'a, R: Runtime> ClientTask<'a, R> {
-    /// Serves the client until its connection is closed.
+    /// Serves the client until its connection is closed, or is to move to another shard.
     pub async fn run(
         shard: Resources<'a, R>,
         socket: Socket<R>,
         listener: Rc<str>,
-        auth: Authentication,
-    ) {
+        (client, placement): (ClientState, Placement),
+    ) -> Option<Departure<R>> {
         let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
-        let make = |watcher| Connection::new(listener, socket.peer(), auth, watcher, waker);
+        let make = |watcher| Connection::new(listener, client, watcher, waker);
         let (key, connection) = shard.connections.insert(make);
         let mut task = Self {
             reader: RequestReader::new(shard.budget, shard.buffers, shard.request_bytes_max),
             shard,
             socket,
             connection,
-            replies: VecDeque::new(),
-            produce_bytes: 0,
-            other_bytes: 0,
+            placement,
+            pipeline: Pipeline::default(),
             closing: None,
             is_shut_down: false,
             turn: Turn::default(),
             seen_wakeups: None,
             alarm: None,
+            send_by: None,
         };
-        if let Close(Some(reason)) = poll_fn(|cx| task.poll(cx)).await {
+        let end = poll_fn(|cx| task.poll(cx)).await;
+        if let End::Closed(Close(Some(reason))) = &end {
             let (peer, reason) = (task.connection.peer_name(), reason.escape_debug());
             let line = format_args!("closed the connection from {peer}: {reason}");
             task.shard.warnings.warn("closed", line);
         }
-        task.replies.clear();
+        drop(task.pipeline);
         task.shard.budget.remove(&task.connection.memory);
         task.shard.connections.remove(key);
+        let Self { socket, connection, placement, .. } = task;
+        let leave =
+            || Departure { socket: socket.detach(), client: connection.take_state(), placement };
+        matches!(end, End::Moved).then(leave)
     }
 
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Close> {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<End> {
         match self.connection.take_interrupt() {
             None => {}
-            Some(Interrupt::Abort) => return Poll::Ready(Close(None)),
+            Some(Interrupt::Abort) => return Poll::Ready(End::Closed(Close(None))),
             Some(Interrupt::ShutDown) => {
                 self.shut_down();
-                if self.replies.front().is_some_and(|first| first.has_begun) {
+                if self.pipeline.first().is_some_and(|first| first.has_begun) {
                     self.finish_first();
                 }
             }
@@ -138,21 +149,23 @@ impl<'a, R: Runtime> ClientTask<'a, R> {
             let is_drained = self.read_requests(cx);
             if self.connection.auth.login_deadline().is_some_and(|at| self.has_come(cx, at)) {
                 let seconds = LOGIN_TIME_MAX.as_secs();
-                return Poll::Ready(Close::because(format!(
-                    "it did not log in within {seconds} s"
-                )));
+                let close = Close::because(format!("it did not log in within {seconds} s"));
+                return Poll::Ready(End::Closed(close));
             }
             let unsent_max = self.unsent_bytes_max();
-            let answered_any = self.write_replies(cx, unsent_max);
+            let answered = self.write_replies(cx, unsent_max);
+            let answered_any = answered.is_some();
             let unsent = self.connection.output.borrow().len();
-            let is_sent = self.send(cx);
+            let is_sent = !self.waits_for_more_replies(cx, answered) && self.send(cx);
             let sent = unsent - self.connection.output.borrow().len();
             self.connection.memory.note_progress(Share::Replies, sent);
-            if is_sent
-                && self.replies.is_empty()
-                && let Some(close) = self.closing.take()
-            {
-                return Poll::Ready(close);
+            self.shard.outbox.note_work(sent);
+            if is_sent && self.pipeline.is_empty() {
+                if let Some(close) = self.closing.take() {
+                    return Poll::Ready(End::Closed(close));
+                } else if self.wants_to_move() && !self.reader.is_mid_request() {
+                    return Poll::Ready(End::Moved);
+                }
             }
             let idle_since = &self.connection.idle_since;
             if answered_any || sent > 0 || self.socket.received.bytes().len() != buffered {
@@ -161,7 +174,7 @@ impl<'a, R: Runtime> ClientTask<'a, R> {
             let may_go_on = (answered_any && !is_drained) || (unsent >= unsent_max && is_sent);
             if !may_go_on {
                 // A connection that is not being read may have lost its client unnoticed.
-                let is_idle = self.replies.is_empty() || !is_sent || !is_drained;
+                let is_idle = self.pipeline.is_empty() || !is_sent || !is_drained;
                 let since = idle_since.get().unwrap_or(self.shard.connections.last_tick());
                 idle_since.set(is_idle.then_some(since));
                 self.park();
@@ -176,8 +189,8 @@ impl<'a, R: Runtime> ClientTask<'a, R> {
     fn yields_to_consumers(&mut self) -> bool {
         let wakeups = self.shard.connections.consumer_wakeups();
         let yields = self.seen_wakeups.is_some_and(|seen| seen != wakeups)
-            && self.replies.len() == 1
-            && self.awaits_acknowledgement();
+            && self.pipeline.len() == 1
+            && self.pipeline.awaits_acknowledgement();
         self.seen_wakeups = (!yields).then_some(wakeups);
         yields
     }
@@ -236,27 +249,20 @@ impl<'a, R: Runtime> ClientTask<'a, R> {
         false
     }
 
-    fn start(&mut self, cx: &Context<'_>, frame: Bytes, started_at: Instant) -> Result<(), Close> {
+    fn start(&mut self, cx: &Context<'_>, frame: Bytes, read_at: Instant) -> Result<(), Close> {
         let api_key = frame.first_chunk().map_or(0, |&key| u16::from_be_bytes(key));
         let (cost, is_produce) = (cost_of(&frame), is_produce(&frame));
         self.shard.meters.requests.add(1);
-        let reply = self.shard.handler.handle(&self.connection, frame)?;
+        let handling = self.shard.handler.handle(&self.connection, frame)?;
         let cost = cost + self.connection.take_charge();
-        self.replies.push_back(Unanswered {
-            reply,
-            started_at,
-            api_key,
-            cost: cost as u32,
-            is_produce,
-            has_begun: false,
-        });
+        let request = Unanswered { handling, read_at, api_key, cost, is_produce, has_begun: false };
+        self.pipeline.push(request);
         if is_produce {
-            self.produce_bytes += cost;
-            self.hold(Share::Appends, self.produce_bytes);
-        } else {
-            self.other_bytes += cost;
+            self.hold(Share::Appends, self.pipeline.produce_bytes());
         }
+        self.placement.review(&self.connection.traffic);
         self.turn.spend(self.shard.runtime, cx, cost);
+        self.shard.outbox.note_work(cost);
         self.shard.commits.poll_if_due();
         Ok(())
     }
@@ -268,7 +274,7 @@ impl<'a, R: Runtime> ClientTask<'a, R> {
     /// If `time` has not come, the task is woken when it does.
     #[cold]
     fn has_come(&mut self, cx: &mut Context<'_>, time: Instant) -> bool {
-        Pin::new(self.alarm.insert(self.shard.runtime.sleep_until(time))).poll(cx).is_ready()
+        self.alarm.insert(self.shard.runtime.sleep_until(time)).poll(cx).is_ready()
     }
 
     /// A throttle holds up neither a login nor the rest of a request that already has memory.
@@ -289,67 +295,93 @@ impl<'a, R: Runtime> ClientTask<'a, R> {
             true => SMALL_BYTES,
             false => IN_FLIGHT_BYTES_MAX,
         };
-        let has_room = self.replies.len() < IN_FLIGHT_MAX
-            && self.produce_bytes < allowance(Share::Appends)
-            && self.other_bytes < allowance(Share::Requests);
+        let has_room = self.pipeline.len() < IN_FLIGHT_MAX
+            && self.pipeline.produce_bytes() < allowance(Share::Appends)
+            && self.pipeline.other_bytes() < allowance(Share::Requests)
+            // A busy producer is never without a request in flight, unless it is made to wait.
+            && !(self.wants_to_move() && self.pipeline.first().is_some_and(|it| it.is_produce));
         self.closing.is_none() && !self.turn.is_over() && (has_room || self.reader.is_mid_request())
     }
 
-    /// Whether the next reply was waiting for disks or replicas when it was last polled.
-    fn awaits_acknowledgement(&self) -> bool {
-        self.replies.front().is_some_and(|first| first.is_produce && first.has_begun)
+    /// It moves between two requests, once it owes no reply.
+    fn wants_to_move(&self) -> bool {
+        self.placement.shard() != self.connection.watcher().shard && !self.is_shut_down
     }
 
     fn unsent_bytes_max(&self) -> usize {
         if self.shard.budget.is_free(Share::Replies) { UNSENT_BYTES_MAX } else { SMALL_BYTES }
     }
 
-    /// Returns whether any request was finished.
-    fn write_replies(&mut self, cx: &mut Context<'_>, unsent_max: usize) -> bool {
-        let (before, mut now) = (self.replies.len(), None);
-        while let Some(first) = self.replies.front_mut()
+    /// Returns when the last request that it has finished was read.
+    fn write_replies(&mut self, cx: &mut Context<'_>, unsent_max: usize) -> Option<Instant> {
+        let (mut last_read_at, mut now) = (None, None);
+        self.pipeline.start_pipelined(&self.connection);
+        while let Some(first) = self.pipeline.first_mut()
             && (first.has_begun || self.connection.output.borrow().len() < unsent_max)
         {
+            let Unanswered { read_at, api_key, is_produce, .. } = *first;
             // A fetch changes nothing, so it is of no use without its reply.
-            if self.is_shut_down && first.api_key == ApiKey::Fetch as u16 {
+            if self.is_shut_down && api_key == ApiKey::Fetch as u16 {
+                last_read_at = Some(read_at);
                 self.finish_first();
                 continue;
             }
             first.has_begun = true;
-            if !first.is_produce && !self.shard.budget.is_free(Share::Replies) {
+            if !is_produce && !self.shard.budget.is_free(Share::Replies) {
                 let room = self.socket.send_room(&self.connection.output.borrow());
                 self.connection.memory.set_send_room(room);
             }
-            let polled = first.reply.as_mut().poll(cx);
-            if !first.is_produce {
+            let polled = first.reply().as_mut().poll(cx);
+            if !is_produce {
                 self.connection.memory.set_send_room(0);
                 if self.connection.take_release() {
-                    self.other_bytes -= std::mem::take(&mut first.cost) as usize;
+                    self.pipeline.release_first();
                 }
             }
             let Poll::Ready(outcome) = polled else { break };
             // Produce replies share one reading of the clock. Other requests work as they are polled.
             let answered_at =
-                now.filter(|_| first.is_produce).unwrap_or_else(|| self.shard.runtime.now());
-            now = Some(answered_at);
-            self.shard.meters.time_request(first.api_key, answered_at - first.started_at);
-            self.finish_first();
+                now.filter(|_| is_produce).unwrap_or_else(|| self.shard.runtime.now());
+            (last_read_at, now) = (Some(read_at), Some(answered_at));
+            self.shard.meters.time_request(api_key, answered_at - read_at);
             if let Err(close) = outcome {
-                self.replies.clear();
-                (self.produce_bytes, self.other_bytes) = (0, 0);
-                self.closing = Some(close);
+                (self.pipeline, self.closing) = (Pipeline::default(), Some(close));
             }
+            self.finish_first();
         }
-        self.hold(Share::Appends, self.produce_bytes);
-        self.replies.len() < before
+        self.hold(Share::Appends, self.pipeline.produce_bytes());
+        last_read_at
     }
 
     #[inline]
     fn finish_first(&mut self) {
-        let Some(Unanswered { cost, is_produce, .. }) = self.replies.pop_front() else { return };
-        let held = if is_produce { &mut self.produce_bytes } else { &mut self.other_bytes };
-        *held -= cost as usize;
-        self.connection.memory.note_progress(Share::Requests, cost as usize);
+        self.connection.memory.note_progress(Share::Requests, self.pipeline.finish_first());
+        self.pipeline.start_pipelined(&self.connection);
+    }
+
+    /// Whether the unsent replies should wait for those of the small writes that arrived with them.
+    ///
+    /// Different shards acknowledge such writes moments apart. A client that gets its replies one by
+    /// one sends its next requests one by one too, and both sides then pay a system call for each.
+    fn waits_for_more_replies(&mut self, cx: &mut Context<'_>, answered: Option<Instant>) -> bool {
+        let is_next_near = self.pipeline.awaits_acknowledgement()
+            && !self.connection.output.borrow().is_empty()
+            && self.pipeline.produce_bytes() <= GROUPED_BYTES_MAX
+            && self.pipeline.first().is_some_and(|next| match answered {
+                Some(read_at) => next.read_at == read_at,
+                None => self.send_by.is_some(),
+            });
+        let runtime = self.shard.runtime;
+        let waits = is_next_near
+            && self
+                .send_by
+                .get_or_insert_with(|| runtime.sleep(GROUPED_WAIT_MAX))
+                .poll(cx)
+                .is_pending();
+        if !waits {
+            self.send_by = None;
+        }
+        waits
     }
 
     /// Before the task waits, frees what it can and reports the rest. Small amounts are not counted.
@@ -360,16 +392,16 @@ impl<'a, R: Runtime> ClientTask<'a, R> {
         } else if output.len() <= SMALL_REPLY_BYTES {
             output.unpin();
         }
-        if self.replies.is_empty() {
-            self.replies.shrink_to(KEPT_REPLIES);
-        }
+        self.pipeline.shrink_if_empty();
         let above = |bytes, free| if bytes > free { bytes } else { 0 };
-        let (arriving, oversized) = self.reader.park(&self.connection.memory, &mut self.socket.received);
+        let (arriving, oversized) =
+            self.reader.park(&self.connection.memory, &mut self.socket.received);
         // Only requests that wait for disks or replicas may hold up other producers. Those that are
         // stuck behind another reply count as `Requests`, whose holders can be closed.
-        let stuck = if self.awaits_acknowledgement() { 0 } else { self.produce_bytes };
-        self.hold(Share::Appends, self.produce_bytes - stuck);
-        let waiting = self.other_bytes + stuck;
+        let produce_bytes = self.pipeline.produce_bytes();
+        let stuck = if self.pipeline.awaits_acknowledgement() { 0 } else { produce_bytes };
+        self.hold(Share::Appends, produce_bytes - stuck);
+        let waiting = self.pipeline.other_bytes() + stuck;
         self.hold(Share::Requests, above(arriving, SMALL_BYTES) + above(waiting, 2 * SMALL_BYTES));
         self.hold(Share::Oversized, oversized);
         let unsent = output.memory_bytes() + self.socket.encrypted_bytes();

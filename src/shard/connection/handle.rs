@@ -10,6 +10,7 @@ use std::time::Instant;
 use futures_lite::FutureExt;
 
 use super::auth::Authentication;
+use super::placement::Traffic;
 use crate::replication::Watcher;
 use crate::runtime::Timer;
 use crate::security::ConnectionQuota;
@@ -37,6 +38,23 @@ pub(super) enum Interrupt {
     Abort,
 }
 
+/// What is known of a client, which goes along when its connection moves to another shard.
+pub struct ClientState {
+    pub auth: Authentication,
+    peer: Option<SocketAddr>,
+    drops_messages: bool,
+    minds_dead_brokers: bool,
+    quotas: [ConnectionQuota; 2],
+    muted_until: Option<Instant>,
+}
+
+impl ClientState {
+    pub fn new(auth: Authentication, peer: Option<SocketAddr>) -> Self {
+        let (drops_messages, minds_dead_brokers, quotas, muted_until) = Default::default();
+        Self { auth, peer, drops_messages, minds_dead_brokers, quotas, muted_until }
+    }
+}
+
 pub struct Connection {
     pub listener: Rc<str>,
     pub peer: Option<SocketAddr>,
@@ -57,6 +75,7 @@ pub struct Connection {
     pub(super) is_mid_request: Cell<bool>,
     /// It has been shut down for holding memory that others need.
     pub(super) was_evicted: Cell<bool>,
+    pub(super) traffic: Cell<Traffic>,
     watcher: Watcher,
     waker: Waker,
     has_change: Cell<bool>,
@@ -69,24 +88,24 @@ pub struct Connection {
 impl Connection {
     pub(super) fn new(
         listener: Rc<str>,
-        peer: Option<SocketAddr>,
-        auth: Authentication,
+        client: ClientState,
         watcher: Watcher,
         waker: Waker,
     ) -> Self {
         Self {
             listener,
-            peer,
-            auth,
+            peer: client.peer,
+            auth: client.auth,
             memory: Rc::new(Holder::new(waker.clone())),
             output: RefCell::default(),
-            drops_messages: Cell::new(false),
-            minds_dead_brokers: Cell::new(false),
-            quotas: RefCell::default(),
-            muted_until: Cell::new(None),
+            drops_messages: Cell::new(client.drops_messages),
+            minds_dead_brokers: Cell::new(client.minds_dead_brokers),
+            quotas: RefCell::new(client.quotas),
+            muted_until: Cell::new(client.muted_until),
             idle_since: Cell::new(None),
             is_mid_request: Cell::new(false),
             was_evicted: Cell::new(false),
+            traffic: Cell::default(),
             watcher,
             waker,
             has_change: Cell::new(false),
@@ -94,6 +113,27 @@ impl Connection {
             interrupt: Cell::new(None),
             extra_request_bytes: Cell::new(0),
             is_request_released: Cell::new(false),
+        }
+    }
+
+    pub(super) fn take_state(&self) -> ClientState {
+        ClientState {
+            auth: self.auth.take(),
+            peer: self.peer,
+            drops_messages: self.drops_messages.get(),
+            minds_dead_brokers: self.minds_dead_brokers.get(),
+            quotas: self.quotas.take(),
+            muted_until: self.muted_until.get(),
+        }
+    }
+
+    /// Says which shards own the partitions of the request being handled. A connection moves to the
+    /// shard that most of its requests are for.
+    #[inline]
+    pub fn note_owners(&self, mut owners: impl Iterator<Item = usize>) {
+        if let Some(first) = owners.next() {
+            let sole = owners.all(|owner| owner == first).then_some(first);
+            self.traffic.update(|traffic| traffic.with(sole));
         }
     }
 

@@ -12,10 +12,21 @@ use crate::ids::PartitionId;
 /// earlier replies are written, so any work that should overlap with those must start before it.
 pub type Reply = LocalBoxFuture<'static, Result<(), Close>>;
 
+/// Starts a request's work, and returns its reply. It is called once.
+pub type Start = Box<dyn FnMut() -> Result<Reply, Close>>;
+
+pub enum Handling {
+    InOrder(Reply),
+    /// For a request whose effects are fixed as it starts, and whose reply only waits for them to be
+    /// stored. It starts as soon as all earlier requests are either answered, or pipelined and
+    /// started. So a run of such requests takes effect in order, and shares its syncs.
+    Pipelined(Start),
+}
+
 pub trait Handler {
     /// Takes one request, without its length. `frame` points into a large receive buffer, so
     /// anything that is kept for long must be copied out.
-    fn handle(&self, connection: &Rc<Connection>, frame: Bytes) -> Result<Reply, Close>;
+    fn handle(&self, connection: &Rc<Connection>, frame: Bytes) -> Result<Handling, Close>;
 
     /// A partition that the fetch session in `slot` watches has changed.
     fn on_partition_change(&self, slot: u32, partition: PartitionId);

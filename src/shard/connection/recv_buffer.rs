@@ -23,13 +23,13 @@ impl BufferPool {
     /// An empty buffer of at least `capacity`, all of whose bytes have been initialised.
     fn take(&self, capacity: usize) -> BytesMut {
         let mut pool = self.0.borrow_mut();
-        while capacity <= BUFFER_BYTES
-            && let Some(mut buffer) = pool.pop()
+        // A request that another shard still holds keeps the start of its buffer in use. Such a
+        // buffer stays in the pool even if its rest is too small, since it will soon be free.
+        let fits = |it: &mut BytesMut| it.try_reclaim(BUFFER_BYTES) || it.capacity() >= capacity;
+        if capacity <= BUFFER_BYTES
+            && let Some(at) = pool.iter_mut().rposition(fits)
         {
-            // A request that another shard still holds keeps the start of it in use.
-            if buffer.try_reclaim(BUFFER_BYTES) || buffer.capacity() >= capacity {
-                return buffer;
-            }
+            return pool.remove(at);
         }
         let mut buffer = BytesMut::zeroed(capacity.max(BUFFER_BYTES));
         buffer.clear();
@@ -38,10 +38,11 @@ impl BufferPool {
 
     fn give(&self, mut buffer: BytesMut) {
         let mut pool = self.0.borrow_mut();
-        if pool.len() < POOLED_MAX {
-            buffer.clear();
-            pool.push(buffer);
+        if pool.len() == POOLED_MAX {
+            pool.remove(0);
         }
+        buffer.clear();
+        pool.push(buffer);
     }
 }
 

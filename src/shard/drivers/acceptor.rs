@@ -1,6 +1,5 @@
 //! Accepts the connections of one listener, and deals them to the shards in turn.
 
-use std::cell::Cell;
 use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
@@ -11,7 +10,7 @@ use std::time::Duration;
 use super::incoming::Incoming;
 use crate::metadata::BrokerStatus;
 use crate::runtime::{Listener as _, Runtime, RuntimeExt, TaskKind};
-use crate::shard::connection::CreationRate;
+use crate::shard::connection::{CreationRate, Dealer};
 use crate::shard::state::Shard;
 
 /// The pause after a failed accept, which mostly means that descriptors have run out.
@@ -23,13 +22,13 @@ pub struct Acceptor<R: Runtime> {
     shard: Rc<Shard<R>>,
     name: Arc<str>,
     rate: CreationRate,
-    /// The shard that gets the next connection. All listeners share it.
-    next_shard: Rc<Cell<usize>>,
+    /// All listeners share it.
+    dealer: Rc<Dealer>,
 }
 
 impl<R: Runtime> Acceptor<R> {
-    pub fn new(shard: Rc<Shard<R>>, name: String, next_shard: Rc<Cell<usize>>) -> Self {
-        Self { shard, name: name.into(), rate: CreationRate::default(), next_shard }
+    pub fn new(shard: Rc<Shard<R>>, name: String, dealer: Rc<Dealer>) -> Self {
+        Self { shard, name: name.into(), rate: CreationRate::default(), dealer }
     }
 
     pub async fn run(self, mut listener: R::Listener) {
@@ -74,11 +73,11 @@ impl<R: Runtime> Acceptor<R> {
             }
         };
         shard.share_out_descriptors();
-        let target = self.next_shard.replace((self.next_shard.get() + 1) % shard.shard_count());
+        let placement = self.dealer.deal();
         let (name, acceptor) = (self.name.clone(), shard.index);
-        shard.mail.post(target, move |shard| {
+        shard.mail.post(placement.shard(), move |shard| {
             let incoming = Incoming::new(shard.clone(), &name, slot, acceptor);
-            shard.spawn_as(TaskKind::Connection, incoming.serve(socket, peer));
+            shard.spawn_as(TaskKind::Connection, incoming.serve(socket, peer, placement));
         });
     }
 

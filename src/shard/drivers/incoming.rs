@@ -15,7 +15,9 @@ use crate::peer::replica::{HELLO_BYTES_MAX, PREAMBLE, decode_hello};
 use crate::replication::message::Hello;
 use crate::runtime::{Runtime, Socket as _, TaskKind};
 use crate::security::{LOGIN_TIME_MAX, ListenerSecurity, PeerIdentity};
-use crate::shard::connection::{Authentication, ClientTask, Resources, Slot, Socket};
+use crate::shard::connection::{
+    Authentication, ClientState, ClientTask, Departure, Placement, Resources, Slot, Socket,
+};
 use crate::shard::state::Shard;
 
 /// How long a connection in a slot that is reserved for followers has to show that it is one.
@@ -37,7 +39,7 @@ impl<R: Runtime> Incoming<R> {
     }
 
     /// Holds the slot while a client is served. A follower moves on, and does not count as a client.
-    pub async fn serve(self, socket: R::Socket, peer: SocketAddr) {
+    pub async fn serve(self, socket: R::Socket, peer: SocketAddr, placement: Placement) {
         match (self.identify(socket, peer).await, &self.slot) {
             (Some((socket, identity, Peer::Follower(hello))), _) => {
                 self.hand_over(socket, identity, hello);
@@ -48,10 +50,15 @@ impl<R: Runtime> Incoming<R> {
             (Some((socket, identity, Peer::Client { login_deadline })), _) => {
                 let auth =
                     Authentication::new(self.listener.clone(), identity.caller, login_deadline);
-                self.serve_client(socket, auth).await;
+                let client = ClientState::new(auth, socket.peer());
+                return self.serve_client(socket, (client, placement)).await;
             }
             (None, _) => {}
         }
+        self.release();
+    }
+
+    fn release(self) {
         self.shard.mail.post(self.acceptor, move |acceptor| acceptor.limits.release(self.slot));
     }
 
@@ -153,7 +160,7 @@ impl<R: Runtime> Incoming<R> {
         hello
     }
 
-    async fn serve_client(&self, socket: Socket<R>, auth: Authentication) {
+    async fn serve_client(self, socket: Socket<R>, client: (ClientState, Placement)) {
         let (shard, handler) = (&self.shard, self.shard.handler());
         let resources = Resources {
             runtime: &shard.runtime,
@@ -162,11 +169,33 @@ impl<R: Runtime> Incoming<R> {
             budget: &shard.memory,
             buffers: &shard.buffers,
             commits: &shard.commits,
+            outbox: &shard.mail,
             meters: &shard.meters,
             warnings: &shard.warnings,
             request_bytes_max: shard.config.socket_request_max_bytes,
         };
-        ClientTask::run(resources, socket, self.listener.name.as_str().into(), auth).await;
+        match ClientTask::run(resources, socket, self.listener.name.as_str().into(), client).await {
+            Some(departure) => self.move_client(departure),
+            None => self.release(),
+        }
+    }
+
+    /// Sends a client's connection, with its slot, to the shard that owns most of its traffic.
+    fn move_client(self, Departure { socket, client, placement }: Departure<R>) {
+        let Self { shard, listener, slot, acceptor } = self;
+        shard.mail.post(placement.shard(), move |shard| {
+            let incoming = Self { shard: shard.clone(), listener, slot, acceptor };
+            shard.spawn_as(TaskKind::Connection, async move {
+                // While it was in the mail, no shard would have closed it for a deleted password.
+                let is_revoked = client.auth.is_credential_deleted(&incoming.shard.image().grants);
+                match Socket::attach(&incoming.shard.runtime, socket) {
+                    Ok(socket) if !is_revoked => {
+                        incoming.serve_client(socket, (client, placement)).await;
+                    }
+                    _ => incoming.release(),
+                }
+            });
+        });
     }
 
     /// Sends a follower's socket to the shard that it has asked for.

@@ -65,6 +65,24 @@ fn only_a_deletion_closes_connections_and_only_those_of_its_mechanism() {
 }
 
 #[test]
+fn a_connection_that_moves_to_another_shard_keeps_its_login() {
+    let cluster = start_with_admin(with_sasl(Layout::combined(1), "SASL_PLAINTEXT", &[]));
+    cluster.run(&format!("topics --create --topic orders --partitions 2 {ADMIN}"));
+    cluster.run_with_input(&format!("users --add app {ADMIN}"), "first\n");
+    let mut client = log_in(&cluster, 1, ScramHash::Sha256, "first");
+    // The partitions lie on different shards, so at least one of them makes it move.
+    for partition in [0, 1] {
+        for _ in 0..300 {
+            wait_until("it is led", || {
+                client.fetch("orders", partition, 0, Duration::ZERO).is_ok()
+            });
+        }
+    }
+    cluster.run(&format!("users --delete app {ADMIN}"));
+    assert!(client.gets_closed());
+}
+
+#[test]
 fn a_broker_that_missed_the_deletion_closes_them_though_the_user_is_back() {
     let layout = with_sasl(Layout::separate(2, 1), "SASL_PLAINTEXT", &[]);
     let mut cluster = start_with_admin(layout.with("broker.session.timeout.ms=2000"));

@@ -97,7 +97,7 @@ pub struct Cluster {
 fn config(seed: u64) -> NodeConfig {
     let mut config = NodeConfig::from_pairs(&[]).unwrap();
     config.shard_cores = (0..=seed as usize % 8).collect();
-    config.log_dir_reserved_bytes = 0;
+    (config.log_dir_reserved_bytes, config.shard_memory_bytes) = (0, PLANNED_BYTES);
     // No follower counts as a straggler, no read is paced, and only a test compacts.
     (config.replica_lag_time_max, config.replica_straggler_time_max) = (LAG, NEVER);
     (config.shard_background_percent, config.cleaner_backoff) = (100, NEVER);
@@ -193,7 +193,7 @@ impl Cluster {
         let (outbox, listener) = (Rc::<Outbox>::default(), self.tcp.listen(id));
         let plan = MemoryPlan {
             log: MemoryPlan::new(LOG_MEMORY_BYTES).log,
-            ..MemoryPlan::new(PLANNED_BYTES)
+            ..MemoryPlan::new(config.shard_memory_bytes)
         };
         let (shards, _) = start_shards(
             (&hardware, listener),
@@ -382,18 +382,31 @@ impl Cluster {
         Some(isr)
     }
 
+    pub fn cross_shard_calls(&self, id: NodeId) -> u64 {
+        self.running[&id].shards.iter().map(|shard| shard.meters.cross_shard_calls.get()).sum()
+    }
+
+    /// Runs `work` on a new connection to a node, as far as it gets without time passing.
+    pub fn with_client<T: 'static>(
+        &mut self,
+        id: NodeId,
+        work: impl AsyncFnOnce(Client) -> T + 'static,
+    ) -> Task<T> {
+        let tcp = self.tcp.clone();
+        let connected = async move { work(Client::connect(&tcp, id).await.unwrap()).await };
+        let outcome = self.clients.spawn(connected);
+        self.settle();
+        outcome
+    }
+
     /// Sends a consumer's fetch that waits at offset `from`. The answer is the high watermark.
     pub fn fetch(&mut self, id: NodeId, from: Offset) -> Answer {
         let request = fetch_request(&[(self.id(), self.partition().leader_epoch, from)], TIMEOUT);
-        let tcp = self.tcp.clone();
-        let answer = self.clients.spawn(async move {
-            let mut client = Client::connect(&tcp, id).await.unwrap();
+        self.with_client(id, async move |mut client| {
             let response = client.call(&request, NEVER, |response| response).await.unwrap();
             let answer = &response.responses[0].partitions[0];
             answer.error_code.err().map_or(Ok(answer.high_watermark), Err)
-        });
-        self.settle();
-        answer
+        })
     }
 
     /// Sends a batch to a node in later steps. With `acks=0` there is no reply, and the answer is

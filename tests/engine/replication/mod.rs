@@ -3,6 +3,7 @@
 mod chasing;
 mod cleaning;
 mod cluster;
+mod connections;
 mod divergence;
 mod fetching;
 mod isr;
