@@ -5,6 +5,7 @@ import signal
 import socket
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 
 from comparison.cluster import Cluster
@@ -20,26 +21,42 @@ LOADS = [
     ("µs to the ack, 1 in flight", "--in-flight=1"),
 ]
 COST_TARGET = 1.2
+IDLE_CLIENTS = 12
+API_VERSIONS = bytes.fromhex("0000000a 0012 0000 00000000 0000")
 SPINS_US = (0, 1000)
 
 
-def crossings(node: Cluster) -> int:
-    """The calls between its two shards so far."""
+def by_shard(node: Cluster, metric: str) -> list[int]:
+    """A metric's value on each of the node's two shards."""
 
     def counts() -> list[str]:
-        return re.findall(
-            r"^corelane_cross_shard_calls_total\{.*\} (\d+)\n", node.log(1), re.MULTILINE
-        )
+        return re.findall(rf"^{metric}\{{.*\}} (\d+)\n", node.log(1), re.MULTILINE)
 
     before = len(counts())
     node.send(1, signal.SIGUSR1)
     node.wait("it prints its metrics", lambda: len(counts()) == before + 2)
-    return sum(map(int, counts()[before:]))
+    return [int(count) for count in counts()[before:]]
+
+
+def crossings(node: Cluster) -> int:
+    """The calls between its two shards so far."""
+    return sum(by_shard(node, "corelane_cross_shard_calls_total"))
+
+
+def crowd_first_shard(node: Cluster, stack: ExitStack) -> None:
+    """Keeps idle clients on the shard of the first partition, so that no connection moves there."""
+    while (count := by_shard(node, "corelane_connections")[0]) < IDLE_CLIENTS:
+        client = stack.enter_context(socket.create_connection(("127.0.0.1", node.port(1))))
+        client.sendall(API_VERSIONS)
+        client.recv(4096)
+        if by_shard(node, "corelane_connections")[0] <= count:
+            client.close()
 
 
 def crossing(rig: Rig) -> Iterator[Sample]:
     """Connections are dealt in turn, so the node's own count tells which way a run went."""
-    with rig.cluster(replace(Layout.of(3), nodes=1)) as node:
+    with rig.cluster(replace(Layout.of(3), nodes=1)) as node, ExitStack() as stack:
+        crowd_first_shard(node, stack)
         for title, flag in LOADS:
             seen: Counter[str] = Counter()
             case = ""
