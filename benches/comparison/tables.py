@@ -178,7 +178,11 @@ def page(runs: list[Run], charts: str) -> str:
 
 def readme(runs: list[Run]) -> str:
     found = outcomes(GOALS, runs)
-    ratios = {(it.goal.row, it.goal.figure, it.goal.nodes): ratio_text(it) for it in found}
+    ratios = {
+        (it.goal.row, it.goal.figure, it.goal.nodes): f"{number(it.ratio)}x"
+        for it in found
+        if it.ratio
+    }
     rows = (
         [ABOUT[row], wanted.title, *(ratios.get((row, wanted, nodes), "-") for nodes in (1, 3))]
         for row, wanted in HEADLINES
@@ -187,4 +191,7 @@ def readme(runs: list[Run]) -> str:
     judged = [it for it in found if it.ratio and (it.goal.target or it.limit)]
     met = sum(it.is_met or it.is_at_limit for it in judged)
     tally = f"Corelane meets {met} of the {len(judged)} targets of its own that were measured."
-    return blocks(table(["Load", "Figure", "One node", "Three nodes"], shown), behind(runs), tally)
+    cold = ((run.row, run.nodes) for run in runs if run.is_cold and run.row in dict(HEADLINES))
+    doubt = listed("These ratios may be too high, since Kafka's JVM was still compiling", cold)
+    headings = ["Load", "Figure", "One node", "Three nodes"]
+    return blocks(table(headings, shown), behind(runs), paragraph(tally, doubt))
