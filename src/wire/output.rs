@@ -82,6 +82,11 @@ impl Output {
 
     /// The bytes still to send, in order, as slices of which none is empty.
     pub fn io_slices(&self) -> impl Iterator<Item = IoSlice<'_>> {
+        self.first_io_slices(usize::MAX)
+    }
+
+    /// As [`Self::io_slices`], for no more than the first `bytes`.
+    pub fn first_io_slices(&self, mut bytes: usize) -> impl Iterator<Item = IoSlice<'_>> {
         let mut from = self.sent;
         let splices = self.shared.iter().map(|(at, bytes)| (*at, &bytes[..]));
         splices
@@ -90,7 +95,11 @@ impl Output {
                 [&self.copied[std::mem::replace(&mut from, at)..at], shared]
             })
             .filter(|slice| !slice.is_empty())
-            .map(IoSlice::new)
+            .map_while(move |slice| {
+                let len = slice.len().min(bytes);
+                bytes -= len;
+                (len > 0).then(|| IoSlice::new(&slice[..len]))
+            })
     }
 
     /// Drops the first `bytes`, which the socket has taken.
@@ -181,6 +190,9 @@ mod tests {
                 whole_model.extend(model);
                 prop_assert_eq!(whole.len(), whole_model.len());
                 prop_assert_eq!(&whole.to_vec(), &whole_model);
+                let half = whole_model.len() / 2;
+                let first: Vec<_> = whole.first_io_slices(half).flat_map(|it| it.to_vec()).collect();
+                prop_assert_eq!(&first, &whole_model[..half]);
             }
         }
     }

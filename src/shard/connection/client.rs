@@ -25,7 +25,7 @@ use crate::runtime::{Runtime, RuntimeExt};
 use crate::security::{DetachedSocket, LOGIN_TIME_MAX};
 use crate::shard::mail::Outbox;
 use crate::shard::memory::{Budget, SMALL_REPLY_BYTES, Share};
-use crate::shard::schedule::{CommitLoop, Turn, cost_of};
+use crate::shard::schedule::{CommitLoop, DiskScheduler, Turn, cost_of};
 use crate::shard::stats::Meters;
 use crate::shard::warnings::ClientWarnings;
 use crate::wire::Output;
@@ -50,6 +50,7 @@ pub struct Resources<'a, R> {
     pub budget: &'a Budget,
     pub buffers: &'a BufferPool,
     pub commits: &'a CommitLoop<R>,
+    pub disk: &'a DiskScheduler<R>,
     pub outbox: &'a dyn Outbox,
     pub meters: &'a Meters,
     pub warnings: &'a ClientWarnings,
@@ -198,8 +199,18 @@ impl<'a, R: Runtime> ClientTask<'a, R> {
     /// Returns whether nothing is left to send.
     fn send(&mut self, cx: &mut Context<'_>) -> bool {
         if !self.is_shut_down {
-            match self.socket.poll_send(cx, &mut self.connection.output.borrow_mut()) {
+            let output = &mut *self.connection.output.borrow_mut();
+            // Without memory for replies, one has been cut to what its socket takes at once.
+            let step = match self.shard.budget.is_free(Share::Replies) {
+                true => self.shard.disk.send_step_bytes(output.len()),
+                false => usize::MAX,
+            };
+            match self.socket.poll_send_up_to(cx, output, step) {
                 Poll::Ready(Err(error)) => self.note_end(&error),
+                Poll::Ready(Ok(())) if !output.is_empty() => {
+                    self.shard.runtime.wake_next_turn(cx);
+                    return false;
+                }
                 sent => return sent.is_ready(),
             }
             // The first reply may be a waiting fetch, which the next poll drops.

@@ -178,15 +178,27 @@ impl<R: Runtime> Socket<R> {
 
     /// Sends all of `output`.
     pub fn poll_send(&mut self, cx: &mut Context<'_>, output: &mut Output) -> Poll<io::Result<()>> {
+        self.poll_send_up_to(cx, output, usize::MAX)
+    }
+
+    /// Sends `output`, but no more than `bytes` of it in this call.
+    pub fn poll_send_up_to(
+        &mut self,
+        cx: &mut Context<'_>,
+        output: &mut Output,
+        mut bytes: usize,
+    ) -> Poll<io::Result<()>> {
         let mut view = BlockingView { stream: &mut self.stream, cx };
-        while !output.is_empty() {
-            let slices: SmallVec<[IoSlice<'_>; 16]> = output.io_slices().take(IOV_MAX).collect();
+        while !output.is_empty() && bytes > 0 {
+            let slices: SmallVec<[IoSlice<'_>; 16]> =
+                output.first_io_slices(bytes).take(IOV_MAX).collect();
             let sent = ready!(or_pending(match &mut self.session {
                 None => view.write_vectored(&slices),
                 Some(session) => session.write(&mut view, &slices),
             }))?;
             drop(slices);
             output.advance(sent);
+            bytes -= sent;
         }
         or_pending(self.session.as_mut().map_or(Ok(()), |session| session.flush(&mut view)))
     }

@@ -169,6 +169,7 @@ impl<R: Runtime> Incoming<R> {
             budget: &shard.memory,
             buffers: &shard.buffers,
             commits: &shard.commits,
+            disk: &shard.disk,
             outbox: &shard.mail,
             meters: &shard.meters,
             warnings: &shard.warnings,

@@ -6,13 +6,17 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Semaphore;
 
-use super::shares::{Class, SharedLoad, Shares};
+use super::shares::{Class, STEP_BYTES_MIN, SharedLoad, Shares};
 use crate::ids::Offset;
 use crate::log::{Limit, LogKey, ReadError, Records, Storage};
 use crate::runtime::{Runtime, RuntimeExt};
 
 /// How many jobs may be with the disk at once.
 pub const QUEUE_DEPTH: usize = 8;
+/// The kernel takes about half a millisecond to copy this much into a socket.
+const SEND_BYTES_MAX: usize = 2 << 20;
+/// No disk answers a lone read at this rate, in bytes a second. The page cache does.
+const CACHED_RATE_MIN: f64 = 1.5e9;
 
 pub struct DiskScheduler<R> {
     runtime: R,
@@ -47,6 +51,15 @@ impl<R: Runtime> DiskScheduler<R> {
     /// The size of the class's next step, or `None` if it may run at full speed.
     pub fn step_bytes(&self, class: Class) -> Option<usize> {
         self.shares.borrow().step_bytes(class)
+    }
+
+    /// How much of a connection's `unsent` bytes may go to its socket before others have a turn.
+    #[inline]
+    pub fn send_step_bytes(&self, unsent: usize) -> usize {
+        if unsent <= STEP_BYTES_MIN {
+            return unsent;
+        }
+        self.step_bytes(Class::Fetch).unwrap_or(SEND_BYTES_MAX)
     }
 
     /// How many partitions one fetch may read at a time.
@@ -103,7 +116,10 @@ impl<R: Runtime> DiskScheduler<R> {
                 let started = this.runtime.now();
                 let read = storage.read_for_consumer(key, from, step).await;
                 let len = read.as_ref().map_or(0, |read| read.len);
-                (read, this.charge(Class::Fetch, len, started))
+                // A read that has left the disk alone has delayed no sync.
+                let took = this.runtime.now() - started;
+                let is_cached = took.as_secs_f64() * CACHED_RATE_MIN < len as f64;
+                (read, if is_cached { started } else { this.charge(Class::Fetch, len, started) })
             });
             let (read, rest_end) = job.await;
             if let Some(rest) = rest_end.checked_duration_since(self.runtime.now()) {

@@ -14,7 +14,7 @@ use std::iter::Sum;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-const STEP_BYTES_MIN: usize = 256 << 10;
+pub(super) const STEP_BYTES_MIN: usize = 256 << 10;
 const STEP_BYTES_MAX: usize = 1 << 20;
 /// A step may be as large as what producers write in this time, since their commits are too.
 const STEP_TIME: Duration = Duration::from_millis(10);
