@@ -286,9 +286,8 @@ fn expand_lz4(payload: &[u8], plain: &mut Plain) -> Option<()> {
             plain.copy(block)?;
         } else {
             let room = plain.room(frame.block_bytes_max.min(block.len() * LZ4_RATIO_MAX));
-            // The reference decoder is faster than `lz4_flex`, and is the one that consumers use.
-            let room_bytes = Some(room.len() as i32);
-            let bytes = lz4::block::decompress_to_buffer(block, room_bytes, room).ok()?;
+            // liblz4 is a little faster, but accepts a match at distance 0, which the format forbids.
+            let bytes = lz4_flex::block::decompress_into(block, room).ok()?;
             plain.advance(bytes)?;
         }
     }

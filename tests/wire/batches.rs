@@ -128,6 +128,24 @@ fn every_byte_of_an_lz4_frame_with_checksums_is_checked() {
 }
 
 #[test]
+fn an_lz4_match_at_distance_0_is_refused() {
+    let plain = plain();
+    let (head, tail) = plain.split_at(20);
+    // The frame's own header, then literals, a match of four bytes, and literals again.
+    let frame = |distance: u8| {
+        let literals = |token: u8, bytes: &[u8]| {
+            let more = bytes.len() - 15;
+            [&[token][..], &vec![255; more / 255], &[(more % 255) as u8], bytes].concat()
+        };
+        let block = [literals(0xf0, head), vec![distance, 0], literals(0xf0, &tail[4..])].concat();
+        let header = &lz4(FrameInfo::new(), &plain)[..7];
+        [header, &(block.len() as u32).to_le_bytes(), &block, &[0; 4]].concat()
+    };
+    assert_ne!(expand(Codec::Lz4, &frame(1)), damaged(Codec::Lz4));
+    assert_eq!(expand(Codec::Lz4, &frame(0)), damaged(Codec::Lz4));
+}
+
+#[test]
 fn what_a_java_consumer_could_not_expand_is_refused() {
     let linked = lz4(FrameInfo::new().block_mode(BlockMode::Linked), &plain());
     assert_eq!(expand(Codec::Lz4, &linked), damaged(Codec::Lz4));
