@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail, ensure};
 
 use super::line_parser::LineParser;
-use super::line_reader::LineReader;
+use super::line_reader::{BUFFER_BYTES, LineReader};
 use super::tool::{self, Bootstrap, Pair, Properties, PropertiesFile, parse_pair};
 use crate::client::producer::{Acks, Producer, Record, Settings};
 use crate::wire::records::Codec;
@@ -187,6 +187,10 @@ fn read_ahead(parser: LineParser, line_bytes_max: usize) -> Receiver<Vec<Result<
         let mut input = LineReader::new(io::stdin().lock());
         let mut chunk = Vec::new();
         while let Some(line) = read_line(&mut input, line_bytes_max).transpose() {
+            // A line of many reads takes a place for each, which bounds the bytes that wait.
+            for _ in 0..line.as_ref().map_or(0, |line| line.len() / BUFFER_BYTES) {
+                let _ = sender.send(std::mem::take(&mut chunk));
+            }
             let record = line.and_then(|line| parser.parse(&line));
             let failed = record.is_err();
             chunk.push(record);

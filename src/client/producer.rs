@@ -97,6 +97,9 @@ impl<'a> Producer<'a> {
 
     /// Returns once every queued record is acknowledged, or one of them cannot be.
     pub fn flush(&mut self) -> Result<()> {
+        // Since the last flush a leader may have forgotten this producer, and would then store a
+        // batch behind one that it had refused.
+        self.queues.values_mut().for_each(Queue::rewind);
         let mut backoff = Backoff::new(self.settings.delivery_timeout);
         let mut stale = self.topic_read_at.elapsed() > METADATA_MAX_AGE;
         while self.queues.values().any(|queue| !queue.is_empty()) {
