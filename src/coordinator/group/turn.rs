@@ -136,7 +136,7 @@ impl<'a> Turn<'a> {
         if self.store.offsets().unreplicated() >= UNREPLICATED_MAX
             || self.store.offsets().unreplicated_bytes() >= UNREPLICATED_BYTES_MAX
         {
-            self.env.warn_of(&id, "too many offsets wait for replicas; check the other brokers");
+            self.env.warn_of(&id, "too many offsets wait to be stored; check the disks and the other brokers, or commit less often");
             return Err(ResponseError::CoordinatorNotAvailable);
         }
         let (results, changes) = self.changes_of(request);
