@@ -119,6 +119,22 @@ fn journal_files_are_recycled_and_a_quiet_shard_gives_them_back() {
     assert_eq!(log.end(), 70);
 }
 
+/// Zeroes before old commits would look like damage to `corelane dump`.
+#[test]
+fn a_start_leaves_the_commits_in_its_spare_journal_files_alone() {
+    let mut log = Fixture::new();
+    log.append(3, 10);
+    log.machine.stop();
+    let journals = |log: &Fixture| {
+        let paths = log.machine.disk.files("/journal").into_keys();
+        paths.map(|path| log.machine.disk.contents(path)).collect::<Vec<_>>()
+    };
+    let before = journals(&log);
+    log.machine.start(1).unwrap();
+    log.machine.settle();
+    assert!(journals(&log) == before);
+}
+
 #[test]
 fn a_busy_shard_zeroes_its_next_journal_file_just_ahead_of_its_commits() {
     let mut log = Fixture::new();

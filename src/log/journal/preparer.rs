@@ -18,7 +18,10 @@ pub struct FilePreparer<'a>(pub &'a JournalState);
 impl FilePreparer<'_> {
     pub async fn run(self) -> io::Result<()> {
         let mut file = self.prepare().await?;
-        self.time_syncs(&file).await?;
+        match self.time_syncs().await {
+            Err(error) if is_out_of_space(&error) => {}
+            timed => timed?,
+        }
         loop {
             self.0.pool().set_next(file);
             self.until(|pool| !pool.has_next()).await;
@@ -27,14 +30,14 @@ impl FilePreparer<'_> {
     }
 
     /// A shard that is busy from its start on would never see how fast a sync can be.
-    async fn time_syncs(&self, unused: &OpenFile) -> io::Result<()> {
-        let speed = &self.0.volume.speed;
+    /// The sync marker's file serves for this, since it says nothing before the first commit.
+    async fn time_syncs(&self) -> io::Result<()> {
+        let (volume, path) = (&self.0.volume, &self.0.paths.sync_marker);
+        let file = volume.with_descriptor(|disk| disk.open(path, Mode::WriteThrough)).await?;
         for _ in 0..TIMED_SYNCS {
-            let start = speed.now();
-            match unused.through.clone().write(0, BLOCK_BYTES, &mut |zeroes| zeroes.fill(0)).await {
-                Err(error) if is_out_of_space(&error) => break,
-                written => written.map(|()| speed.note_sync(start))?,
-            }
+            let start = volume.speed.now();
+            file.clone().write(0, BLOCK_BYTES, &mut |zeroes| zeroes.fill(0)).await?;
+            volume.speed.note_sync(start);
         }
         Ok(())
     }

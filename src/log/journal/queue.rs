@@ -168,7 +168,7 @@ impl JournalQueue {
         self.sync_wanted
     }
 
-    /// No entry that is queued now, nor any later one, counts as stored before those are synced.
+    /// The entries that wait for a commit, and all later ones, count as stored only once those are synced.
     pub fn require_sync(&mut self) {
         self.sync_required = self.want_sync();
     }
