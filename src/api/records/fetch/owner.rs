@@ -96,11 +96,15 @@ pub(super) async fn read_on_owner<R: Runtime>(
             }
             total += partition.bytes;
         }
-        // The next partition with records must get its first batch, whatever the size.
+        // If the first read came back empty, the next partition with records must get its first
+        // batch, whatever the size.
         if let Some(first) = reads.first().filter(|first| first.limit.at_least_one)
             && served[first.place].bytes == 0
+            && let Some(next) = (first.place + 1..served.len())
+                .find(|&next| served[next].bytes > 0 || served[next].has_more)
+            && served[next].bytes == 0
         {
-            served.truncate(first.place + 1);
+            served.truncate(next);
             total = 0;
         }
     }
