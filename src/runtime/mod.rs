@@ -65,7 +65,7 @@ pub trait Runtime: Clone + 'static {
     ) -> impl Future<Output = io::Result<Self::Stream>>;
 
     fn disk(&self) -> Rc<dyn Disk>;
-    /// Whether the disk has nothing of this shard's to do. Reads need not count.
+    /// Whether no write or sync is in flight.
     fn is_disk_idle(&self) -> bool;
     /// Starts the writes that would otherwise wait for the end of the turn.
     fn submit_disk(&self);

@@ -37,6 +37,7 @@ const IGNORED: u64 = u64::MAX;
 enum Call {
     Disk {
         reply: oneshot::Sender<i32>,
+        is_read: bool,
         /// What the kernel uses until the call completes, even if its caller has gone.
         _resources: Rc<dyn Any>,
     },
@@ -55,6 +56,8 @@ pub struct Ring {
     ring: RefCell<IoUring>,
     calls: RefCell<Slab<Call>>,
     disk_calls: Cell<usize>,
+    /// The reads among those. They hold up no commit for long, so the disk still counts as idle.
+    reads: Cell<usize>,
     /// When the alarms in the kernel ring, the earliest last.
     alarms: RefCell<Vec<Instant>>,
     /// The keys and results of the watches that have fired. They count only from the next turn on,
@@ -81,8 +84,8 @@ impl Ring {
         // each completion. Linux can leave that out from 5.19 on.
         let cooperative = plain.clone().setup_coop_taskrun().build(ENTRIES);
         let ring = cooperative.or_else(|_| plain.build(ENTRIES))?.into();
-        let (calls, disk_calls, alarms, fired, has_completions) = Default::default();
-        Ok(Self { ring, calls, disk_calls, alarms, fired, has_completions })
+        let (calls, disk_calls, reads, alarms, fired, has_completions) = Default::default();
+        Ok(Self { ring, calls, disk_calls, reads, alarms, fired, has_completions })
     }
 
     /// From now on, each completion adds to this eventfd.
@@ -130,7 +133,7 @@ impl Ring {
     }
 
     pub fn is_disk_idle(&self) -> bool {
-        self.disk_calls.get() == 0
+        self.disk_calls.get() == self.reads.get()
     }
 
     /// Wakes those whose calls to the disk have completed, and returns whether there were any.
@@ -163,7 +166,8 @@ impl Ring {
             return self.fired.borrow_mut().push((key, result));
         }
         match calls.remove(key) {
-            Call::Disk { reply, .. } => {
+            Call::Disk { reply, is_read, .. } => {
+                self.reads.update(|reads| reads - usize::from(is_read));
                 self.disk_calls.set(self.disk_calls.get() - 1);
                 let _ = reply.send(result);
             }
@@ -266,11 +270,13 @@ impl Ring {
         may_wait: bool,
     ) -> io::Result<usize> {
         let resources: Rc<dyn Any> = Rc::new(resources);
+        let is_read = entry.get_opcode() == u32::from(opcode::Read::CODE);
         until_done(async |is_repeat| {
             // A kernel thread may block, and so has no reason to refuse it again.
             let flags = if is_repeat { squeue::Flags::ASYNC } else { squeue::Flags::empty() };
             let (reply, result) = oneshot::channel();
-            let call = Call::Disk { reply, _resources: resources.clone() };
+            let call = Call::Disk { reply, is_read, _resources: resources.clone() };
+            self.reads.update(|reads| reads + usize::from(is_read));
             self.disk_calls.set(self.disk_calls.get() + 1);
             // SAFETY: the call keeps `resources`.
             unsafe { self.queue(entry.clone().flags(flags), Some(call)) };
