@@ -11,9 +11,9 @@ use crate::log::partition::LogKey;
 /// A log with less goes through the journal at once, and so keeps its low latency.
 const WAITING_BYTES_MIN: usize = 8 << 10;
 /// A bypass also writes two partial blocks again, and the file system's metadata.
-const WORTHWHILE_BYTES_MIN: usize = 48 << 10;
-/// Few logs would gather more than this while they wait, so none does.
-const WORTHWHILE_BYTES_MAX: usize = 80 << 10;
+const WORTHWHILE_BYTES: usize = 48 << 10;
+/// If the disk can write more than this in the time of one sync, the second copy is the cheaper.
+const SYNC_BYTES_MAX: u64 = 32 << 10;
 const GROUP_LEN_MAX: usize = 8;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -32,8 +32,8 @@ struct Running {
 pub struct BypassQueue {
     /// A run of this size bypasses the journal at once, whatever the disk is doing.
     large_bytes: usize,
-    /// While the disk is the limit, a log that has gathered this much does so in its turn.
-    worthwhile_bytes: Option<usize>,
+    /// The disk's bandwidth is the limit, and its syncs are cheap.
+    has_groups: bool,
     /// The oldest first.
     running: Vec<Running>,
     group_len: usize,
@@ -45,8 +45,7 @@ pub struct BypassQueue {
 impl BypassQueue {
     pub fn new(large_bytes: usize) -> Self {
         let (running, group_len, begun, waiting, bypassed_bytes) = Default::default();
-        let worthwhile_bytes = None;
-        Self { large_bytes, worthwhile_bytes, running, group_len, begun, waiting, bypassed_bytes }
+        Self { large_bytes, has_groups: false, running, group_len, begun, waiting, bypassed_bytes }
     }
 
     pub fn bypassed_bytes(&self) -> u64 {
@@ -59,24 +58,21 @@ impl BypassQueue {
 
     /// Takes what the disk can write in the time of its fastest sync, if it is the limit.
     pub fn set_sync_bytes(&mut self, bytes: Option<u64>) {
-        // A segment's sync has metadata to write too, and so takes longer than the fastest.
-        let bytes = bytes.map(|bytes| bytes.saturating_add(bytes / 2) as usize);
-        let bytes = bytes.filter(|&bytes| bytes <= WORTHWHILE_BYTES_MAX);
-        self.worthwhile_bytes = bytes.map(|bytes| bytes.max(WORTHWHILE_BYTES_MIN));
+        self.has_groups = bytes.is_some_and(|bytes| bytes <= SYNC_BYTES_MAX);
     }
 
     /// Whether a log that has gathered `bytes`, the last `run_bytes` of them in one run, need not
     /// wait for its turn.
     pub fn is_large(&self, run_bytes: usize, bytes: usize) -> bool {
-        self.large_bytes <= if self.worthwhile_bytes.is_some() { bytes } else { run_bytes }
+        self.large_bytes <= if self.has_groups { bytes } else { run_bytes }
     }
 
     pub fn is_worth_waiting(&self, bytes: usize) -> bool {
-        self.worthwhile_bytes.is_some() && bytes >= WAITING_BYTES_MIN
+        self.has_groups && bytes >= WAITING_BYTES_MIN
     }
 
     pub fn is_worthwhile(&self, bytes: usize) -> bool {
-        bytes >= self.worthwhile_bytes.unwrap_or(self.large_bytes)
+        bytes >= if self.has_groups { WORTHWHILE_BYTES } else { self.large_bytes }
     }
 
     pub fn wait(&mut self, key: LogKey) {

@@ -12,6 +12,8 @@ use std::time::{Duration, Instant};
 const WINDOW_TICKS: usize = 10;
 /// A backlog is long if it takes this many times the fastest sync to write.
 const LONG_BACKLOG_SYNCS: u64 = 10;
+/// A single window may have met a stall, so the first verdict waits for this many under load.
+const FIRST_VERDICT_WINDOWS: u32 = 15;
 /// Many syncs keep a disk from showing its bandwidth. So after this many ticks it is given a window
 /// without them, and a quarter of its peak is forgotten.
 const MEASURING_PERIOD_TICKS: u32 = 400;
@@ -30,6 +32,7 @@ struct History {
     samples: VecDeque<Sample>,
     peak_bytes_per_second: u64,
     ticks: u32,
+    loaded_windows: u32,
 }
 
 pub struct DiskSpeed {
@@ -65,7 +68,7 @@ impl DiskSpeed {
     /// Takes the `disk_bytes` that a disk has written so far. If the disk is the limit, returns
     /// what it can write in the time of its fastest sync.
     pub fn tick(&self, disk_bytes: Option<u64>, backlog_bytes: u64) -> Option<u64> {
-        let History { samples, peak_bytes_per_second: peak, ticks } =
+        let History { samples, peak_bytes_per_second: peak, ticks, loaded_windows } =
             &mut *self.history.borrow_mut();
         *ticks = (*ticks + 1) % MEASURING_PERIOD_TICKS;
         if *ticks == 0 {
@@ -87,7 +90,9 @@ impl DiskSpeed {
         let in_one_sync = |rate: u64| (rate as f64 * sync.as_secs_f64()).round() as u64;
         let long = in_one_sync(rate(own)).saturating_mul(LONG_BACKLOG_SYNCS);
         let short_backlogs = samples.iter().filter(|it| it.backlog_bytes <= long).count();
-        (short_backlogs <= 1).then(|| in_one_sync(*peak))
+        let is_loaded = short_backlogs <= 1;
+        *loaded_windows = loaded_windows.saturating_add(is_loaded.into());
+        (is_loaded && *loaded_windows >= FIRST_VERDICT_WINDOWS).then(|| in_one_sync(*peak))
     }
 }
 
@@ -138,8 +143,15 @@ mod tests {
     #[test]
     fn a_sync_is_worth_what_the_disk_has_shown_that_it_can_write() {
         let rig = Rig::new();
-        let verdicts = [1000, 4000, 1000].map(|rate| rig.run(20, rate, LONG)[19]);
+        let verdicts = [1000, 4000, 1000].map(|rate| rig.run(30, rate, LONG)[29]);
         assert_eq!(verdicts, [Some(1000), Some(4000), Some(4000)]);
+    }
+
+    #[test]
+    fn a_slow_start_is_not_taken_for_the_disks_bandwidth() {
+        let rig = Rig::new();
+        let verdicts = [rig.run(12, 1000, LONG), rig.run(20, 4000, LONG)].concat();
+        assert_eq!(verdicts.into_iter().flatten().min(), Some(4000));
     }
 
     #[test]
@@ -149,13 +161,13 @@ mod tests {
             rig.time.set(rig.time.get() + TICK);
             rig.speed.tick(Some(count * 3000 * TICK.as_millis() as u64), 1)
         };
-        assert_eq!((0..20).map(tick).fold(None, |_, last| last), Some(3000));
+        assert_eq!((0..30).map(tick).fold(None, |_, last| last), Some(3000));
     }
 
     #[test]
     fn a_disk_that_has_slowed_down_is_measured_again() {
         let rig = Rig::new();
-        rig.run(20, 4000, LONG);
+        rig.run(30, 4000, LONG);
         let verdicts = rig.run(2000, 1000, LONG);
         assert_eq!(verdicts.iter().filter(|it| it.is_none()).count(), 5 * WINDOW_TICKS);
         assert_eq!(verdicts.last(), Some(&Some(1000)));
