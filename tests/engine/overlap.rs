@@ -44,11 +44,11 @@ impl Subject {
     }
 }
 
-/// Lets a record wait for the disk for a second.
+/// Lets a record wait for the disk for a second and a half.
 fn make_the_disk_the_limit(machine: &mut Machine, subject: &mut Subject) {
     machine.disk.hold("journal");
     subject.append(machine, &[0; 5000]);
-    for _ in 0..20 {
+    for _ in 0..30 {
         machine.settle();
         machine.tick(TICK);
     }
