@@ -149,4 +149,5 @@ def test_alerts_and_dashboard_are_valid_and_use_served_metrics(
 def test_every_kind_of_problem_is_documented_and_raises_an_alert(watched: Cluster) -> None:
     kinds = set(re.findall(r'kind="(.*?)"', "".join(metrics(watched))))
     assert kinds == set("|".join(re.findall(r'kind=~?"(.*?)"', ALERTS.read_text())).split("|"))
-    assert kinds == set(re.findall(r"(?m)^\| `([a-z-]+)` \|", (DOCS / "monitoring.md").read_text()))
+    health = (DOCS / "monitoring.md").read_text().split("\n## Health\n")[1].split("\n## ")[0]
+    assert kinds == set(re.findall(r"(?m)^\| `([a-z-]+)` \|", health))
