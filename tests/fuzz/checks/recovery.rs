@@ -87,7 +87,11 @@ pub fn check_journal(input: &mut Input) -> Outcome {
 pub fn check_checkpoint(input: &mut Input) -> Outcome {
     let directory = if input.flag() { &*STOPPED } else { &*CRASHED };
     let mut files = directory.files.clone();
-    let path = input.pick(&paths(directory, |path, _| path.starts_with("/checkpoint/"))).clone();
+    // A sync marker is never synced, so a crash may leave it without a frame.
+    let written = paths(directory, |path, bytes| {
+        path.starts_with("/checkpoint/") && bytes.starts_with(b"CL")
+    });
+    let path = input.pick(&written).clone();
     let file = files.get_mut(&path).unwrap();
     let frame = frames(file).remove(0);
     let is_resealed = damage_frame(input, file, frame);
