@@ -2,7 +2,7 @@
 
 use std::io;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use bytes::Bytes;
@@ -16,7 +16,7 @@ pub const BLOCK_BYTES: usize = 4096;
 /// again, and `InvalidData` that the device cannot read the place.
 pub type Io<T> = LocalBoxFuture<'static, io::Result<T>>;
 
-/// Files use direct I/O, except in the two cached modes.
+/// Files use direct I/O, unless their mode says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
     Read,
@@ -29,6 +29,8 @@ pub enum Mode {
     /// As `Write`, and the bytes stay in the page cache. A write still completes only once the
     /// device has it, so no dirty pages build up and no error goes unseen.
     CachedWrite,
+    /// As `Write`, but a write completes once it is in the page cache. Only a sync shows an error.
+    BufferedWrite,
     /// As `Write`, and a write completes only once it is synced.
     WriteThrough,
 }
@@ -49,6 +51,11 @@ pub trait Disk {
     fn remove(&self, path: &Path) -> Io<()>;
     fn rename(&self, from: &Path, to: &Path) -> Io<()>;
     fn sync_dir(&self, path: &Path) -> Io<()>;
+    /// Syncs those of the files and directories that exist, all in one step. The files come first.
+    /// Returns false if that is not possible now, and they must be synced one by one.
+    fn sync_together(&self, _paths: Vec<PathBuf>) -> Io<bool> {
+        Box::pin(async { Ok(false) })
+    }
     /// What can still be written under `path`. It does not wait for the device.
     fn free_bytes(&self, _path: &Path) -> io::Result<u64> {
         Ok(u64::MAX)

@@ -111,7 +111,9 @@ impl Storage {
 
     fn measure_speed(&self) {
         let mut store = self.store();
-        let (written, backlog) = (self.volume.disk_written_bytes(), store.unstored_bytes() as u64);
+        // An idle shard has no use for the device's count, which takes several system calls.
+        let written = store.journal().is_busy().then(|| self.volume.disk_written_bytes()).flatten();
+        let backlog = store.unstored_bytes() as u64;
         store.flushes.bypasses.set_sync_bytes(self.volume.speed.tick(written, backlog));
     }
 

@@ -30,7 +30,7 @@ pub use connection::{
 pub use drivers::coordinator_host::ShardHost;
 pub use memory::{MemoryPlan, Share};
 pub use metadata_cache::{Route, TopicEntry};
-pub use schedule::QUEUE_DEPTH as DISK_QUEUE_DEPTH;
+pub use schedule::{DiskScheduler, QUEUE_DEPTH as DISK_QUEUE_DEPTH};
 pub use start::start;
 pub use state::{Mailbox, Setup, Shard};
 pub use stats::{Activity, Latencies, Vitals};

@@ -127,7 +127,12 @@ impl<R: Runtime> Shard<R> {
                     idle_bytes: plan.idle_group_bytes,
                 },
             ),
-            disk: Rc::new(DiskScheduler::new(runtime.clone(), storage.clone(), background_percent)),
+            disk: Rc::new(DiskScheduler::new(
+                runtime.clone(),
+                storage.clone(),
+                background_percent,
+                plan.read_ahead_bytes,
+            )),
             commits: CommitLoop::new(runtime.clone(), meters.clone()),
             connections: Connections::new(index, warnings.clone(), now),
             limits: ConnectionLimits::new(

@@ -25,7 +25,7 @@ const LENGTH_MIN: i32 = 14;
 const PRODUCER_ID_END: usize = 51;
 /// Checking stops here, so that a small compressed batch cannot ask for a huge reply.
 const RECORD_ERRORS_MAX: usize = 100;
-/// Effort is counted in bytes to expand and read through. This much takes a few milliseconds.
+/// Effort is counted in bytes to expand and read through. This much takes about a millisecond.
 pub const BRIEF_EFFORT_MAX: usize = 4 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,8 +53,14 @@ impl Rules {
 
     /// Roughly how many times longer than reading them it takes to store records sent in `codec`.
     fn effort_per_byte(&self, codec: Option<Codec>) -> usize {
+        let expansion = match codec {
+            Some(Codec::Gzip) => 16,
+            Some(Codec::Zstd) => 4,
+            Some(Codec::Lz4 | Codec::Snappy) => 2,
+            Some(Codec::None) | None => 1,
+        };
         let other = self.codec.filter(|(wanted, _)| Some(*wanted) != codec);
-        other.map_or(1, |(wanted, levels)| levels.effort_per_byte(wanted))
+        other.map_or(1, |(wanted, levels)| levels.effort_per_byte(wanted)).max(expansion)
     }
 }
 

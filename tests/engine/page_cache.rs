@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use corelane::log::{AppendOrigin, Limit, LogSettings, Mode};
+use corelane::wire::batch::BatchHeader;
 
 use crate::sim::{EVERYTHING, batch, identity};
 use crate::storage::{Fixture, SEGMENT};
@@ -136,4 +137,34 @@ fn a_segment_that_was_cut_and_written_again_is_read_anew() {
     log.append(1, LARGE);
     let read = log.read(0, ONE_BATCH).unwrap();
     assert!(read.parts[0][LARGE / 2] == b'y' && !log.take_opens().contains(&Mode::Read));
+}
+
+#[test]
+fn a_reader_that_goes_on_reads_no_earlier_batch_again() {
+    let mut log = Fixture::new();
+    log.append(400, 1000);
+    log.restart();
+    let limit = Limit { bytes: 10_000, ..EVERYTHING };
+    let mut next = log.read(100, limit).unwrap().next;
+    log.machine.disk.take_read_bytes();
+    while next < log.end() {
+        let read = log.read(next, limit).unwrap();
+        assert_eq!(BatchHeader::peek(&read.parts[0]).unwrap().base_offset(), next);
+        assert!(log.machine.disk.take_read_bytes() <= limit.bytes);
+        next = read.next;
+    }
+}
+
+#[test]
+fn a_truncation_takes_its_block_out_of_the_cache_before_it_cuts_the_file() {
+    let mut log = Fixture::new();
+    log.append(3, LARGE);
+    let (shard, key) = log.find();
+    let finder = shard.clone();
+    let cut = log.machine.block_on(async move { finder.find_cut(key, 2).await });
+    log.take_opens();
+    shard.store().truncate(key, cut.unwrap().unwrap());
+    log.machine.settle();
+    assert_eq!(log.take_opens().first(), Some(&Mode::Write));
+    log.assert_survives_a_power_loss();
 }

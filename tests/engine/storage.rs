@@ -278,3 +278,26 @@ fn recovery_can_be_interrupted_while_a_newer_topic_takes_over_a_directory() {
     log.machine.start(2).unwrap();
     assert!(log.machine.find(&log.identity).is_none() && log.machine.find(&newer).is_some());
 }
+
+#[test]
+fn a_checkpoint_of_many_logs_syncs_every_segment_and_directory() {
+    for seed in 0..8 {
+        let mut machine = Machine::new(seed);
+        machine.start(1).unwrap();
+        let logs: Vec<_> = (1..80).map(|topic| identity(&format!("t{topic}"), topic, 0)).collect();
+        for log in &logs {
+            let mut store = machine.shards[0].store();
+            let settings = LogSettings { segment_bytes: 100, ..LogSettings::default() };
+            let key = store.create(log.clone(), settings);
+            for value in ["closed", "active"] {
+                store.append(key, &batch(0, value), AppendOrigin::Client(LeaderEpoch(1)));
+            }
+        }
+        machine.checkpoint();
+        machine.lose_power();
+        machine.start(1).unwrap();
+        for log in &logs {
+            assert!(machine.read_all(log).unwrap().ends_with(b"active\0"), "{log}");
+        }
+    }
+}

@@ -7,6 +7,7 @@
 mod file;
 mod indexes;
 mod schedule;
+mod segments;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
@@ -15,19 +16,19 @@ use std::rc::Rc;
 use std::task::Poll;
 use std::time::Duration;
 
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, stream};
 
 pub use self::file::{read_checkpoint, write_checkpoint};
 use self::indexes::save_indexes;
 pub use self::schedule::journal_bytes_max;
 use self::schedule::{Reason, Schedule};
+use self::segments::sync_logs;
 use super::format::{Body, CheckpointHeader};
 use super::journal::Journal;
 use super::partition::{FileWork, LogKey, Lsn};
 use super::signal::Signal;
 use super::store::{SharedStore, Snapshot, Store};
 use super::volume::Volume;
-use super::volume::layout::segment_path;
 
 /// How long a stop waits for room for its checkpoint.
 const STOP_TIMEOUT: Duration = Duration::from_secs(2);
@@ -154,9 +155,9 @@ impl<P: AsyncFn()> Checkpointer<'_, P> {
         self.journal.sync().await;
 
         let width = (keys.len() / 16).clamp(2, 32);
-        let keys = || stream::iter(keys.iter().map(|&(_, key)| key));
-        keys().for_each_concurrent(width, |key| store.flush_below(key, lsn)).await;
-        keys().map(Ok).try_for_each_concurrent(width, |key| self.sync_log(key)).await?;
+        let keys: Vec<_> = keys.into_iter().map(|(_, key)| key).collect();
+        stream::iter(&keys).for_each_concurrent(width, |&key| store.flush_below(key, lsn)).await;
+        sync_logs((store, volume), &keys, width, &self.pause).await?;
         volume.sync_changed_roots().await?;
 
         // A log deleted since the snapshot dropped its tail unflushed. Only the entry that deletes
@@ -200,26 +201,5 @@ impl<P: AsyncFn()> Checkpointer<'_, P> {
         let header = CheckpointHeader { run, replay_from, has_lost_entries };
         store.snapshot = Some(Snapshot::begin(&header, &store.logs, last_bytes));
         replay_from
-    }
-
-    async fn sync_log(&self, key: LogKey) -> io::Result<()> {
-        let (directory, unsynced) = match self.store.get().get_mut(key) {
-            Some(log) => (self.volume.layout().directory(log), log.files.take_unsynced()),
-            None => return Ok(()),
-        };
-        if let Some(file) = unsynced.open {
-            file.sync().await?;
-        }
-        for base in unsynced.closed {
-            self.volume.sync_file(&segment_path(&directory, base)).await?;
-        }
-        if !unsynced.directory {
-            return Ok(());
-        }
-        let is_deleted = || self.store.get().logs.is_deleted(key);
-        match self.volume.sync_dir(&directory).await {
-            Err(error) if error.kind() == io::ErrorKind::NotFound && is_deleted() => Ok(()),
-            synced => synced,
-        }
     }
 }

@@ -12,7 +12,8 @@ use crate::log::segment::{Segment, SegmentId};
 use crate::log::volume::layout::{draft_path, root_above};
 use crate::wire::batch::BatchHeader;
 
-const WRITE_BYTES: usize = 128 << 10;
+const PACED_WRITE_BYTES: usize = 128 << 10;
+const UNPACED_WRITE_BYTES: usize = 1 << 20;
 
 /// The sole right to write drafts of a log's segments. It also keeps the log's directory in place.
 pub struct RewriteLock<'a>(&'a LogReader<'a>);
@@ -39,7 +40,8 @@ impl<'a> RewriteLock<'a> {
         let written = async {
             let file = disk.open(&path, Mode::Write).await?;
             let segment = Segment { revision: id.revision, ..Segment::starting_at(base) };
-            write(Draft { reader, file, segment, end: base, unwritten: Vec::new() }).await
+            write(Draft { reader, file, segment, end: base, unwritten: Vec::new(), is_paced: true })
+                .await
         };
         let written = written.await;
         if written.is_err() {
@@ -65,6 +67,8 @@ pub struct Draft<'a> {
     end: Offset,
     /// The end of the segment, from a block boundary on.
     unwritten: Vec<u8>,
+    /// Its writes are small, so that commits hardly wait behind one.
+    pub is_paced: bool,
 }
 
 impl Draft<'_> {
@@ -81,7 +85,9 @@ impl Draft<'_> {
         let header = BatchHeader::peek(batch).expect("a batch starts with its header");
         self.segment.observe(header, std::mem::replace(&mut self.end, header.next_offset()), 0);
         self.unwritten.extend_from_slice(batch);
-        if self.unwritten.len() >= WRITE_BYTES {
+        if self.unwritten.len()
+            >= if self.is_paced { PACED_WRITE_BYTES } else { UNPACED_WRITE_BYTES }
+        {
             self.write(self.unwritten.len() / BLOCK_BYTES * BLOCK_BYTES).await?;
         }
         Ok(())

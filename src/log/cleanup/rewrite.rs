@@ -79,7 +79,13 @@ impl<'a, H: CleanupHost> Rewriter<'a, H> {
     async fn read_on(&self, cursor: &mut Cursor) -> Result<(), ReadError> {
         self.check_settings()?;
         self.reader.check_room()?;
-        match self.reader.segment(cursor.source.id).read_batches(cursor.place, READ_BYTES).await {
+        // A pass reads most records twice, and the kernel reads ahead unless that is paced.
+        match self
+            .reader
+            .segment(cursor.source.id)
+            .read_cached_batches(cursor.place, READ_BYTES)
+            .await
+        {
             Err(ReadError::Damaged { hole, .. }) if hole.offsets.end <= self.start => {
                 cursor.place = hole.end();
             }
@@ -162,7 +168,7 @@ impl<'a, H: CleanupHost> Rewriter<'a, H> {
             while let Some((header, kept)) =
                 self.visit_next(&mut cursor, effort, (&mut *state, filter)).await?
             {
-                last_dropped = None;
+                (last_dropped, draft.is_paced) = (None, self.slices.host.is_paced());
                 if let Some(kept) = kept {
                     has_records = true;
                     draft.push(&kept).await?;

@@ -19,6 +19,9 @@ pub trait CleanupHost {
     /// Lets the shard's other work go on. It is called between two slices.
     fn pause(&self) -> impl Future<Output = ()>;
 
+    /// Whether producers would notice a large write.
+    fn is_paced(&self) -> bool;
+
     /// Runs a long computation on another thread.
     fn run_blocking<T: Send + 'static>(
         &self,
@@ -45,7 +48,7 @@ impl<S, T, F> Visitor<S, T> for F where
 }
 
 pub struct Slices<'a, H> {
-    host: &'a H,
+    pub host: &'a H,
     work_bytes: usize,
 }
 

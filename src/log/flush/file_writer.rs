@@ -10,7 +10,7 @@ use bytes::Bytes;
 
 use crate::ids::Offset;
 use crate::log::disk::{
-    File, block_start, is_out_of_descriptors, is_out_of_space, rename_if_there,
+    BLOCK_BYTES, File, block_start, gather, is_out_of_descriptors, is_out_of_space, rename_if_there,
 };
 use crate::log::partition::{FileWork, FlushStep, LogFiles, LogKey, Lsn, Run};
 use crate::log::store::{SharedStore, Store};
@@ -112,11 +112,19 @@ impl<'a> FileWriter<'a> {
         let (disk, directory) = (&*self.volume.disk, &self.directory);
         let owns_directory = self.files().owns_directory;
         match *work {
-            FileWork::Trim { segment, bytes } => {
+            FileWork::Trim { segment, bytes } => return self.trim(segment, bytes).await,
+            FileWork::Truncate { segment, bytes, ref last_block } => {
+                // A socket may yet have to send dead records from the page cache, where the cut
+                // would zero them. A direct write takes their folio out of the file.
+                self.files().set_cached(false);
                 let Some(file) = self.open(segment).await? else { return Ok(Outcome::TryLater) };
-                file.clone().set_len(bytes).await?;
-                self.files().note_trimmed(segment);
-                self.note_written(segment, file, true);
+                let mut fill = |block: &mut [u8]| gather(block, [&last_block[..]].into_iter());
+                match file.write(block_start(bytes), BLOCK_BYTES, &mut fill).await {
+                    // The file had no such block, and so no records there.
+                    Err(error) if is_out_of_space(&error) => {}
+                    written => written?,
+                }
+                return self.trim(segment, bytes).await;
             }
             FileWork::TrimAllocation => {
                 let Some((segment, len)) = self.files().allocated() else {
@@ -158,6 +166,14 @@ impl<'a> FileWriter<'a> {
                 self.files().note_replaced(id.base);
             }
         }
+        Ok(Outcome::Done)
+    }
+
+    async fn trim(&self, segment: Offset, bytes: u64) -> io::Result<Outcome> {
+        let Some(file) = self.open(segment).await? else { return Ok(Outcome::TryLater) };
+        file.clone().set_len(bytes).await?;
+        self.files().note_trimmed(segment);
+        self.note_written(segment, file, true);
         Ok(Outcome::Done)
     }
 

@@ -29,14 +29,16 @@ pub struct OpenFile {
     pub plain: Rc<dyn File>,
     /// The same file, opened with O_DSYNC.
     pub through: Rc<dyn File>,
+    /// The same file, written through the page cache.
+    pub buffered: Rc<dyn File>,
     pub position: u64,
     /// It was not zeroed to its end, so a full disk may refuse its writes.
     is_short: bool,
 }
 
 impl OpenFile {
-    pub fn new(slot: Slot, plain: Rc<dyn File>, through: Rc<dyn File>, is_short: bool) -> Self {
-        Self { slot, first: 0, plain, through, position: 0, is_short }
+    pub fn new(slot: Slot, [plain, through, buffered]: [Rc<dyn File>; 3], is_short: bool) -> Self {
+        Self { slot, first: 0, plain, through, buffered, position: 0, is_short }
     }
 
     /// Some of the bytes up to `end` may have been written.

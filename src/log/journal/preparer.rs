@@ -60,15 +60,17 @@ impl FilePreparer<'_> {
         let slot = recycled.unwrap_or_else(|| self.new_slot());
         let path = self.0.paths.file(slot.number);
         let plain = self.0.volume.with_room(|disk| disk.open(&path, Mode::Write)).await?;
-        let through =
-            self.0.volume.with_descriptor(|disk| disk.open(&path, Mode::WriteThrough)).await?;
+        let reopen =
+            async |mode| self.0.volume.with_descriptor(|disk| disk.open(&path, mode)).await;
+        let (through, buffered) =
+            (reopen(Mode::WriteThrough).await?, reopen(Mode::BufferedWrite).await?);
         let mut is_short = false;
         if recycled.is_none() {
             is_short = !self.zero(&plain).await?;
             plain.clone().sync().await?;
             self.0.volume.sync_dir(&self.0.paths.directory(slot.number).1).await?;
         }
-        Ok(OpenFile::new(slot, plain, through, is_short))
+        Ok(OpenFile::new(slot, [plain, through, buffered], is_short))
     }
 
     /// A full disk may refuse writes to a short file, and then the next one must be ready.

@@ -20,6 +20,9 @@ use crate::log::partition::Lsn;
 const FRAME_BYTES_MAX: u64 = 4 << 20;
 /// One is encoded and written while the disk flushes the other.
 const COMMITS_IN_FLIGHT_MAX: usize = 2;
+/// A commit that needs no sync goes to the page cache, since on the device it would wait behind the
+/// periodic sync all the same. For a larger one, the copy would cost more than that wait.
+const BUFFERED_BYTES_MAX: usize = 64 << 10;
 
 /// The owner of the logs that a journal serves.
 pub trait CommitListener {
@@ -199,7 +202,13 @@ impl<'a, L: CommitListener> JournalWriter<'a, L> {
             && queue.synced() >= queue.committed()
             && self.in_flight.iter().all(|it| it.is_through);
         queue.begin(commit);
-        let handle = if is_through { &self.file.through } else { &self.file.plain }.clone();
+        let handle = if is_through {
+            self.file.through.clone()
+        } else if !commit.must_sync && commit.frame_bytes <= BUFFERED_BYTES_MAX {
+            self.file.buffered.clone()
+        } else {
+            self.file.plain.clone()
+        };
         let run = self.journal.volume.shard.run;
         let mut fill = |buffer: &mut [u8]| queue.encode(commit, run, buffer);
         let write = Write::Running(handle.write(position, commit.frame_bytes, &mut fill));

@@ -42,8 +42,7 @@ struct Allocation {
 
 /// What a checkpoint must sync of one log.
 pub struct Unsynced {
-    pub open: Option<Rc<dyn File>>,
-    pub closed: Vec<Offset>,
+    pub segments: Vec<Offset>,
     pub directory: bool,
 }
 
@@ -91,11 +90,8 @@ impl LogFiles {
     }
 
     pub fn take_unsynced(&mut self) -> Unsynced {
-        let mut closed = std::mem::take(&mut self.unsynced);
-        let open = self.open.clone().filter(|(base, _)| closed.contains(base));
-        closed.retain(|base| open.as_ref().is_none_or(|(open, _)| open != base));
         let directory = std::mem::take(&mut self.directory_changed);
-        Unsynced { open: open.map(|(_, file)| file), closed, directory }
+        Unsynced { segments: std::mem::take(&mut self.unsynced), directory }
     }
 
     /// Notes a coming write of `bytes`. Returns the range to allocate after the write's last block,

@@ -15,10 +15,16 @@ const WRITE_BYTES_MAX: usize = 2 << 20;
 /// the flush of any later run.
 #[derive(Clone, Debug)]
 pub enum FileWork {
-    /// Cuts the padding from a segment that was closed, or the dead records from one truncated.
+    /// Cuts the padding from a segment that was closed.
     Trim {
         segment: Offset,
         bytes: u64,
+    },
+    /// Cuts the dead records from a segment that was truncated.
+    Truncate {
+        segment: Offset,
+        bytes: u64,
+        last_block: Bytes,
     },
     /// Cuts off what was allocated ahead and has not been filled.
     TrimAllocation,

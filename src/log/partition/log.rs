@@ -227,6 +227,11 @@ impl Log {
         self.consumed_at.is_some_and(|at| now <= at + READING_ALONG_TIME)
     }
 
+    /// It changes whenever batches are taken away or rewritten.
+    pub fn version(&self) -> (u32, u64) {
+        (self.generation, self.state.revisions)
+    }
+
     pub(in crate::log) fn generation(&self) -> u32 {
         self.generation
     }

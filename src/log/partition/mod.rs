@@ -15,7 +15,7 @@ mod state;
 mod tail;
 
 pub use self::epochs::{EpochEnd, Epochs};
-pub use self::files::LogFiles;
+pub use self::files::{LogFiles, Unsynced};
 pub use self::flushing::{FileWork, FlushStep};
 pub use self::identity::{Identity, LogName};
 pub use self::log::{Log, READING_ALONG_TIME, StoredRange};

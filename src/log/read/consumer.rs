@@ -10,7 +10,6 @@ use bytes::Bytes;
 
 use super::error::ReadError;
 use super::log_reader::LogReader;
-use super::segment_reader::read_bytes_for;
 use crate::ids::Offset;
 use crate::log::partition::{Limit, Records, has_every_record};
 use crate::wire::batch::{BatchHeader, batches};
@@ -66,18 +65,21 @@ pub async fn read_for_consumer(
             loop {
                 reader.check_start(from)?;
                 let next = skipped.map_or(from, |header| header.next_offset());
-                let found = match next < limit.end {
-                    true => reader.seek(next, read_bytes_for(limit)).await?,
+                let chunk = match next < limit.end {
+                    true => reader.segment_holding(next)?.read_from(next, limit).await?,
                     false => None,
                 };
-                let source = found.map(|(_, found)| found.batches).unwrap_or_default();
-                if BatchHeader::peek(&source).is_none_or(|first| first.next_offset() > limit.end) {
+                let Some(chunk) = chunk.filter(|chunk| {
+                    BatchHeader::peek(&chunk.batches)
+                        .is_some_and(|it| it.next_offset() <= limit.end)
+                }) else {
                     let last = skipped.map(|header| rewrite::emptied(&header)).unwrap_or_default();
                     records.take(&last.into(), from, limit);
                     return Ok(records);
-                }
-                skipped = take_records(&mut records, &source, from, limit);
+                };
+                skipped = take_records(&mut records, &chunk.batches, from, limit);
                 if skipped.is_none() {
+                    reader.note_taken(&chunk, &records);
                     return Ok(records);
                 }
             }

@@ -19,17 +19,17 @@ pub async fn find_cut(reader: &LogReader<'_>, offset: Offset) -> Result<Option<C
     if offset < start {
         return Ok(Some(Cut { end: offset, ..Cut::default() }));
     }
-    let (id, place) = match reader.seek(offset, SCAN_BYTES).await {
+    let segment = reader.segment_holding(offset)?;
+    let place = match segment.seek(offset, SCAN_BYTES).await {
         Ok(None) => return Ok(None),
-        Ok(Some((id, found))) => (id, found.place),
+        Ok(Some(found)) => found.place,
         // Only damaged records lie between the hole's start and `offset`.
         Err(ReadError::Damaged { hole, .. }) => {
-            let id = reader.log(|log| log.state.segment_holding(offset).id())?;
-            (id, Mark::new(hole.offsets.start, hole.bytes.start, i64::MAX, 0))
+            Mark::new(hole.offsets.start, hole.bytes.start, i64::MAX, 0)
         }
         Err(error) => return Err(error),
     };
-    let (segment, position, mut end) = (reader.segment(id), place.position(), place.offset());
+    let (id, position, mut end) = (segment.id, place.position(), place.offset());
     // A log ends where its last batch does, or no follower could ever reach its end.
     if segment.with(|segment| segment.has_gaps)? {
         end = match end_before(segment, position, end).await {

@@ -4,10 +4,10 @@ use std::io;
 use std::path::PathBuf;
 
 use super::error::ReadError;
-use super::segment_reader::{Found, SegmentReader, read_bytes_for};
+use super::segment_reader::{Chunk, SegmentReader};
 use crate::ids::Offset;
 use crate::log::partition::{Limit, Log, LogKey, Records};
-use crate::log::segment::{Mark, SegmentId};
+use crate::log::segment::{Boundary, SegmentId};
 use crate::log::store::SharedStore;
 use crate::log::volume::Volume;
 
@@ -66,18 +66,20 @@ impl<'a> LogReader<'a> {
         has_room.then_some(()).ok_or_else(|| io::Error::from(io::ErrorKind::StorageFull).into())
     }
 
-    /// The first batch that ends after `offset`, and its segment. Every segment's last batch ends
+    /// The segment with the first batch that ends after `offset`. Every segment's last batch ends
     /// where the next segment starts, so one segment has the answer.
-    pub async fn seek(
-        &self,
-        offset: Offset,
-        read_bytes: usize,
-    ) -> Result<Option<(SegmentId, Found)>, ReadError> {
-        let id = self.log(|log| log.state.segment_holding(offset).id())?;
-        let is_before = |mark: &Mark| mark.offset() <= offset;
-        let found =
-            self.segment(id).scan(read_bytes, is_before, |h, _| h.next_offset() > offset).await?;
-        Ok(found.map(|found| (id, found)))
+    pub fn segment_holding(&self, offset: Offset) -> Result<SegmentReader<'_>, ReadError> {
+        Ok(self.segment(self.log(|log| log.state.segment_holding(offset).id())?))
+    }
+
+    /// Remembers where the reader will go on, if its `records` are the start of `chunk`.
+    pub fn note_taken(&self, chunk: &Chunk, records: &Records) {
+        if matches!(&records.parts[..], [only] if only.as_ptr() == chunk.batches.as_ptr()) {
+            let position = chunk.position + records.len as u64;
+            let (name, end) =
+                (self.segment(chunk.segment).name(), Boundary { position, offset: records.next });
+            self.store.get().open_segments.note_read_end(name, end);
+        }
     }
 
     /// Reads from the batch that holds `from`, or else the next one, wherever it is.
@@ -85,8 +87,9 @@ impl<'a> LogReader<'a> {
         self.retry(async || {
             self.check_start(from)?;
             let mut records = Records::default();
-            if let Some((_, found)) = self.seek(from, read_bytes_for(limit)).await? {
-                records.take(&found.batches, from, limit);
+            if let Some(chunk) = self.segment_holding(from)?.read_from(from, limit).await? {
+                records.take(&chunk.batches, from, limit);
+                self.note_taken(&chunk, &records);
             }
             Ok(records)
         })

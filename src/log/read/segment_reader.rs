@@ -9,9 +9,11 @@ use bytes::Bytes;
 use super::detect::DamageDetector;
 use super::error::{Hole, ReadError};
 use super::log_reader::LogReader;
-use crate::log::disk::{File, Mode, read_readable};
+use crate::ids::Offset;
+use crate::log::disk::{BLOCK_BYTES, File, Mode, read_readable};
 use crate::log::partition::{FileWork, Limit};
 use crate::log::segment::{Boundary, INTERVAL_BYTES, Mark, Segment, SegmentId};
+use crate::log::store::SegmentFile;
 use crate::log::volume::layout::{draft_path, index_path, segment_path};
 use crate::wire::batch::{BatchHeader, HEADER_BYTES, batches};
 
@@ -26,8 +28,11 @@ pub struct Found {
     pub batches: Bytes,
 }
 
-pub fn read_bytes_for(limit: Limit) -> usize {
-    limit.bytes.min(READ_BYTES_MAX) + COLD_READ_EXTRA_BYTES
+/// Intact batches, and their place in a segment.
+pub struct Chunk {
+    pub segment: SegmentId,
+    pub position: u64,
+    pub batches: Bytes,
 }
 
 /// Every look at the segment fails with `Changed` once it has been dropped, cut or rewritten.
@@ -50,6 +55,10 @@ impl<'a> SegmentReader<'a> {
 
     pub fn path(&self) -> PathBuf {
         segment_path(&self.reader.directory, self.id.base)
+    }
+
+    pub(super) fn name(&self) -> SegmentFile {
+        (self.reader.key, self.reader.generation, self.id)
     }
 
     pub async fn load_index(&self) -> Result<(), ReadError> {
@@ -77,8 +86,7 @@ impl<'a> SegmentReader<'a> {
 
     /// The file stays open, because the kernel keeps its state of read-ahead there.
     async fn open_cached(&self) -> Result<Rc<dyn File>, ReadError> {
-        let LogReader { store, volume, key, generation, .. } = *self.reader;
-        let name = (key, generation, self.id);
+        let (LogReader { store, volume, .. }, name) = (self.reader, self.name());
         if let Some(file) = store.get().open_segments.find_for_reading(name, volume.clock.now()) {
             return Ok(file);
         }
@@ -134,9 +142,39 @@ impl<'a> SegmentReader<'a> {
 
     /// As [`Self::read_batches`], but through the page cache. Only what the device itself returns
     /// counts as damage.
-    async fn read_cached_batches(&self, from: Boundary, wanted: usize) -> Result<Bytes, ReadError> {
+    pub async fn read_cached_batches(
+        &self,
+        from: Boundary,
+        wanted: usize,
+    ) -> Result<Bytes, ReadError> {
         let bytes = Self { is_cached: true, ..*self }.read_intact(from, wanted).await?;
         if bytes.is_empty() { self.read_batches(from, wanted).await } else { Ok(bytes) }
+    }
+
+    /// The batches from the first that ends after `offset`, enough of them to fill `limit`. A reader
+    /// that goes on from its last read needs neither the index nor any earlier batch.
+    pub async fn read_from(
+        &self,
+        offset: Offset,
+        limit: Limit,
+    ) -> Result<Option<Chunk>, ReadError> {
+        let (segment, wanted) = (self.id, limit.bytes.clamp(BLOCK_BYTES, READ_BYTES_MAX));
+        let known = match offset == segment.base {
+            true => Some(Boundary::start_of(segment)),
+            false => self.reader.store.get().open_segments.take_read_end(self.name(), offset),
+        };
+        let end = self.with(|segment| segment.bytes)?;
+        if let Some(from) = known.filter(|from| from.position < end) {
+            let batches = self.read_cached_batches(from, wanted).await?;
+            return Ok(Some(Chunk { segment, position: from.position, batches }));
+        }
+        let found = self.seek(offset, wanted + COLD_READ_EXTRA_BYTES).await?;
+        Ok(found.map(|it| Chunk { segment, position: it.place.position(), batches: it.batches }))
+    }
+
+    /// The first batch that ends after `offset`.
+    pub async fn seek(&self, offset: Offset, bytes: usize) -> Result<Option<Found>, ReadError> {
+        self.scan(bytes, |mark| mark.offset() <= offset, |h, _| h.next_offset() > offset).await
     }
 
     /// Empty if the first batch is damaged.

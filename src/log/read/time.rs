@@ -6,9 +6,13 @@ use super::error::ReadError;
 use super::log_reader::LogReader;
 use super::segment_reader::{SCAN_BYTES, SegmentReader};
 use crate::ids::{LeaderEpoch, Offset};
-use crate::log::segment::{Mark, SegmentId};
+use crate::log::disk::BLOCK_BYTES;
+use crate::log::segment::{INTERVAL_BYTES, Mark, SegmentId};
 use crate::wire::batch::BatchHeader;
 use crate::wire::records::for_each_record;
+
+/// A search ends about halfway between two marks, and checks all that it reads.
+const LOOKUP_BYTES: usize = INTERVAL_BYTES as usize * 3 / 4 + BLOCK_BYTES;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TimedOffset {
@@ -92,7 +96,7 @@ async fn first_at_or_after(
         }
         hit.is_some()
     };
-    segment.scan(SCAN_BYTES, is_before, holds_hit).await?;
+    segment.scan(LOOKUP_BYTES, is_before, holds_hit).await?;
     Ok(hit)
 }
 

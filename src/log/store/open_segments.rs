@@ -4,22 +4,33 @@ use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use crate::ids::Offset;
 use crate::log::disk::{File, Mode};
 use crate::log::partition::{LogKey, Logs};
-use crate::log::segment::SegmentId;
+use crate::log::segment::{Boundary, SegmentId};
 
 /// A file that was not read for this long is closed, which lets a deleted one go.
 const UNREAD_TIME_MAX: Duration = Duration::from_secs(1);
 
+/// So many readers of one segment can each go on without a search.
+const READ_ENDS_MAX: usize = 8;
+
 /// A segment's file, as of one generation of its log.
 pub type SegmentFile = (LogKey, u32, SegmentId);
+
+struct Reading {
+    file: Rc<dyn File>,
+    used_at: Instant,
+    /// Where the latest reads ended, the oldest first.
+    ends: VecDeque<Boundary>,
+}
 
 #[derive(Default)]
 pub struct OpenSegments {
     /// The logs that may keep a segment open for writing, in the order in which they began to.
     keys: VecDeque<LogKey>,
-    /// Each with the time of its last use. They get the descriptors that writers leave.
-    for_reading: BTreeMap<SegmentFile, (Rc<dyn File>, Instant)>,
+    /// They get the descriptors that writers leave.
+    for_reading: BTreeMap<SegmentFile, Reading>,
     is_read_ahead_off: bool,
     limit: Option<usize>,
 }
@@ -66,18 +77,31 @@ impl OpenSegments {
     }
 
     pub fn find_for_reading(&mut self, name: SegmentFile, now: Instant) -> Option<Rc<dyn File>> {
-        let (file, used_at) = self.for_reading.get_mut(&name)?;
+        let Reading { file, used_at, .. } = self.for_reading.get_mut(&name)?;
         *used_at = now;
         Some(file.clone())
     }
 
     pub fn keep_for_reading(&mut self, name: SegmentFile, file: Rc<dyn File>, now: Instant) {
         if self.limit.is_none_or(|limit| self.keys.len() + self.for_reading.len() < limit) {
-            self.for_reading.insert(name, (file, now));
+            self.for_reading.insert(name, Reading { file, used_at: now, ends: VecDeque::new() });
         }
     }
 
+    pub fn note_read_end(&mut self, name: SegmentFile, end: Boundary) {
+        if let Some(Reading { ends, .. }) = self.for_reading.get_mut(&name) {
+            ends.drain(..ends.len().saturating_sub(READ_ENDS_MAX - 1));
+            ends.push_back(end);
+        }
+    }
+
+    /// The place at which a recent read ended with this offset.
+    pub fn take_read_end(&mut self, name: SegmentFile, offset: Offset) -> Option<Boundary> {
+        let ends = &mut self.for_reading.get_mut(&name)?.ends;
+        ends.remove(ends.iter().position(|end| end.offset == offset)?)
+    }
+
     pub fn tick(&mut self, now: Instant) {
-        self.for_reading.retain(|_, (_, used_at)| now < *used_at + UNREAD_TIME_MAX);
+        self.for_reading.retain(|_, reading| now < reading.used_at + UNREAD_TIME_MAX);
     }
 }

@@ -8,7 +8,7 @@ use crate::log::journal::{CommitListener, Stored};
 use crate::log::partition::{Log, LogKey, Lsn};
 
 /// Work on this many logs takes a small part of a millisecond.
-const LOGS_PER_STEP: usize = 64;
+pub const LOGS_PER_STEP: usize = 64;
 
 pub struct SharedStore(RefCell<Store>);
 
@@ -35,15 +35,17 @@ impl SharedStore {
         .await;
     }
 
-    /// Visits the logs that there are now, deleted ones too, and awaits `pause` before each few.
+    /// Visits the logs that there are now, deleted ones too, and awaits `pause` after each few.
     pub async fn for_each_log(
         &self,
         pause: &impl AsyncFn(),
         mut visit: impl FnMut(&mut Store, LogKey),
     ) {
         let keys: Vec<_> = self.get().logs.with_deleted().map(|(key, _)| key).collect();
-        for keys in keys.chunks(LOGS_PER_STEP) {
-            pause().await;
+        for (step, keys) in keys.chunks(LOGS_PER_STEP).enumerate() {
+            if step > 0 {
+                pause().await;
+            }
             let store = &mut *self.get();
             for &key in keys {
                 if store.get(key).is_some() {

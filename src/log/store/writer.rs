@@ -237,7 +237,8 @@ impl LogWriter<'_> {
         assert!(is_flushed, "the cut is stale");
         let removed = self.log.state.truncate(&cut);
         self.drop_tail(cut.last_block.clone());
-        let trim = FileWork::Trim { segment: cut.segment, bytes: cut.position };
+        let last_block = Bytes::copy_from_slice(&cut.last_block);
+        let trim = FileWork::Truncate { segment: cut.segment, bytes: cut.position, last_block };
         let work = removed.into_iter().map(FileWork::RemoveSegment).chain([trim]);
         self.record(&Entry::Truncate { log: self.name(), cut }, work);
         self.erase_after(self.delete_delay());

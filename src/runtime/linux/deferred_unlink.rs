@@ -5,6 +5,8 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::num::NonZero;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::LazyLock;
@@ -12,6 +14,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread;
 use std::time::{Duration, Instant};
+
+use rustix::fs::{Advice, fadvise};
 
 use super::descriptors_max;
 
@@ -22,6 +26,8 @@ const REST_FACTOR: u32 = 4;
 /// A journaling file system does the work later, so a step may seem to take no time.
 const REST_MIN: Duration = Duration::from_micros(500);
 const REST_MAX: Duration = Duration::from_millis(5);
+/// On x86-64. Where a larger folio stays cached, the steps are larger too.
+const FOLIO_BYTES_MAX: u64 = 2 << 20;
 const FILES_MAX: u64 = 1024;
 /// No more than this fraction of the free space waits, so a disk that fills gets it back at once.
 const FREE_SPACE_DIVISOR: u64 = 8;
@@ -52,7 +58,7 @@ fn free_later(path: &Path, unlink: impl FnOnce() -> io::Result<()>) -> io::Resul
         let _ = thread::Builder::new().name("unlink".into()).spawn(work);
         queue
     });
-    let held = File::options().write(true).open(path);
+    let held = File::options().read(true).write(true).open(path);
     unlink()?;
     // A file that has another hard link, as in a backup, must not be truncated.
     if let Ok(file) = held
@@ -71,12 +77,39 @@ fn free_later(path: &Path, unlink: impl FnOnce() -> io::Result<()>) -> io::Resul
 fn free((file, bytes): (File, u64)) {
     for len in (0..bytes.div_ceil(STEP_BYTES)).rev().map(|step| step * STEP_BYTES) {
         let started = Instant::now();
-        if is_short_of_space(&file) || file.set_len(len).is_err() {
+        if is_short_of_space(&file) || cut_unless_pinned(&file, len).is_err() {
             break;
         }
         thread::sleep((started.elapsed() * REST_FACTOR).clamp(REST_MIN, REST_MAX));
     }
     WAITING_BYTES.fetch_sub(bytes, Ordering::Relaxed);
+}
+
+/// A cut zeroes the rest of its folio, which a socket may [yet have to send](super::pinned_pages).
+/// The kernel drops any other folio when it is asked to.
+fn cut_unless_pinned(file: &File, len: u64) -> io::Result<()> {
+    if is_cached(file, len)? {
+        let from = len - len % FOLIO_BYTES_MAX;
+        fadvise(file, from, NonZero::new(FOLIO_BYTES_MAX), Advice::DontNeed)?;
+    }
+    if is_cached(file, len)? { Ok(()) } else { file.set_len(len) }
+}
+
+/// Whether the page cache has the page that starts at `position`.
+fn is_cached(file: &File, position: u64) -> io::Result<bool> {
+    let (fd, mut state) = (file.as_raw_fd(), 0_u8);
+    // SAFETY: the mapping is never touched, and `mincore` writes one byte for its one page.
+    let outcome = unsafe {
+        let null = std::ptr::null_mut();
+        let page = libc::mmap(null, 1, libc::PROT_NONE, libc::MAP_SHARED, fd, position as _);
+        if page == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        let outcome = libc::mincore(page, 1, &raw mut state);
+        libc::munmap(page, 1);
+        outcome
+    };
+    Ok(outcome != 0 || state & 1 != 0)
 }
 
 fn is_short_of_space(file: &File) -> bool {
@@ -87,6 +120,15 @@ fn is_short_of_space(file: &File) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::runtime::linux::pinned_pages::tests::{FILE_BYTES, pinned_file, sent};
+
+    #[test]
+    fn no_cut_zeroes_a_page_that_has_yet_to_be_sent() {
+        let (file, bytes) = pinned_file();
+        WAITING_BYTES.fetch_add(FILE_BYTES as u64, Ordering::Relaxed);
+        free((file, FILE_BYTES as u64));
+        assert!(sent(&[&bytes]) == bytes);
+    }
 
     #[test]
     fn names_go_at_once_and_blocks_soon_but_a_backup_stays_whole() {

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use rustix::fs::{Advice, FlockOperation, OFlags, flock};
 
 use super::timer::sleep_until;
-use super::{deferred_unlink, descriptors_max};
+use super::{deferred_unlink, descriptors_max, file_systems};
 use crate::log::{Disk, File, Io, Mode};
 
 /// How long recovery waits for the last writes of a killed process.
@@ -75,7 +75,7 @@ fn open_file(path: &Path, mode: Mode, creates: bool) -> io::Result<fs::File> {
             // It is only a hint.
             let _ = rustix::fs::fadvise(&file, 0, None, advice);
         }
-        Mode::CachedWrite => {}
+        Mode::CachedWrite | Mode::BufferedWrite => {}
         // tmpfs has no device behind its cache, and refuses the flag before Linux 6.6.
         _ if rustix::fs::fstatfs(&file)?.f_type == libc::TMPFS_MAGIC as rustix::fs::FsWord => {}
         _ => rustix::fs::fcntl_setfl(&file, OFlags::DIRECT)?,
@@ -148,6 +148,10 @@ impl<F: FileIo> Disk for LinuxDisk<F> {
 
     fn sync_dir(&self, path: &Path) -> Io<()> {
         self.io.sync_dir(path)
+    }
+
+    fn sync_together(&self, paths: Vec<PathBuf>) -> Io<bool> {
+        Box::pin(self.io.on_helper_thread(move || file_systems::sync_together(&paths)))
     }
 
     fn free_bytes(&self, path: &Path) -> io::Result<u64> {

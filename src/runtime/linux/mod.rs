@@ -3,6 +3,8 @@
 pub mod deferred_unlink;
 pub mod disk;
 pub mod doorbell;
+pub mod file_systems;
+pub mod pinned_pages;
 pub mod read_buffer;
 pub mod resubmit;
 pub mod socket;

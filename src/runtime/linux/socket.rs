@@ -1,4 +1,4 @@
-//! System calls on a TCP socket. None of them blocks, whatever mode the socket is in.
+//! System calls on a TCP socket. None of them blocks.
 
 use std::io::{self, IoSlice};
 use std::net::{SocketAddr, TcpStream};
@@ -6,6 +6,8 @@ use std::os::fd::AsRawFd;
 
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags};
 use socket2::{Domain, Socket, Type};
+
+use super::pinned_pages::Pinned;
 
 /// The socket becomes writable once it has connected or failed to.
 pub fn start_connecting(address: SocketAddr) -> io::Result<TcpStream> {
@@ -27,12 +29,21 @@ pub fn receive(socket: &TcpStream, into: &mut [u8]) -> io::Result<usize> {
 /// reports that, and the memory budget must see a slow reader's progress.
 #[inline]
 pub fn send(socket: &TcpStream, slices: &[IoSlice<'_>]) -> Option<io::Result<usize>> {
+    let sent = match Pinned::find(slices) {
+        Some((0, pinned)) => pinned.send(socket),
+        Some((place, _)) => send_copy(socket, &slices[..place]),
+        None => send_copy(socket, slices),
+    };
+    Some(sent).filter(|it| !it.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock))
+}
+
+#[inline]
+fn send_copy(socket: &TcpStream, slices: &[IoSlice<'_>]) -> io::Result<usize> {
     let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-    let sent = match slices {
+    Ok(match slices {
         [only] => rustix::net::send(socket, only, flags),
         _ => rustix::net::sendmsg(socket, slices, &mut SendAncillaryBuffer::default(), flags),
-    };
-    (sent != Err(rustix::io::Errno::AGAIN)).then(|| Ok(sent?))
+    }?)
 }
 
 /// The free part of the kernel's send buffer, less a quarter for the kernel's own overhead.

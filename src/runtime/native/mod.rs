@@ -110,6 +110,8 @@ impl Runtime for Native {
 
     fn attach(&self, socket: TcpStream) -> io::Result<NativeStream> {
         socket.set_nodelay(true)?;
+        // A splice takes no flag for that.
+        socket.set_nonblocking(true)?;
         Ok(match &self.driver {
             Driver::Uring(ring) => NativeStream::Uring(uring::Stream::new(ring, socket)),
             Driver::Portable(_) => NativeStream::Portable(portable::Stream::new(socket)?),

@@ -19,6 +19,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 
 use crate::log::{BLOCK_BYTES, File, Io, Mode};
 use crate::runtime::linux::disk::{FileIo, WRITE_BACK, at};
+use crate::runtime::linux::pinned_pages::Pinning;
 use crate::runtime::linux::read_buffer::ReadBuffer;
 use crate::runtime::linux::resubmit::{after, until_done, write_all};
 use crate::runtime::linux::write_layout::WriteLayout;
@@ -77,7 +78,8 @@ impl FileIo for DiskThreads {
     }
 
     fn adopt(&self, file: fs::File, path: PathBuf, mode: Mode) -> Rc<dyn File> {
-        Rc::new(ThreadedFile { file: Arc::new(file), threads: self.clone(), path, mode })
+        let pinning = Pinning::of(&file, mode);
+        Rc::new(ThreadedFile { file: Arc::new(file), threads: self.clone(), path, mode, pinning })
     }
 
     fn sync_dir(&self, path: &Path) -> Io<()> {
@@ -111,6 +113,7 @@ struct ThreadedFile {
     threads: DiskThreads,
     path: PathBuf,
     mode: Mode,
+    pinning: Option<Pinning>,
 }
 
 fn uninterrupted<T>(call: impl Fn() -> io::Result<T>) -> io::Result<T> {
@@ -187,8 +190,14 @@ impl File for ThreadedFile {
     }
 
     fn read(self: Rc<Self>, position: u64, len: usize) -> Io<Bytes> {
-        let file = self.file.clone();
-        let read = move |_: &Path| read_into(&file, ReadBuffer::new(position, len));
+        let (file, pins) = (self.file.clone(), self.pinning.is_some());
+        let read = move |_: &Path| {
+            let mut buffer = ReadBuffer::new(position, len);
+            if pins {
+                buffer.splice_from(&file);
+            }
+            read_into(&file, buffer)
+        };
         self.threads.blocking(&self.path, "read", read)
     }
 

@@ -15,6 +15,7 @@ use super::ring::Ring;
 use super::tasks::{self, in_glommio, request_glommio_poll};
 use crate::log::{File, Io, Mode};
 use crate::runtime::linux::disk::{FileIo, at};
+use crate::runtime::linux::pinned_pages::Pinning;
 use crate::runtime::linux::read_buffer::ReadBuffer;
 use crate::runtime::linux::resubmit::until_done;
 use crate::runtime::linux::write_layout::WriteLayout;
@@ -26,6 +27,7 @@ struct UringFile {
     ring: Rc<Ring>,
     path: PathBuf,
     mode: Mode,
+    pinning: Option<Pinning>,
 }
 
 /// glommio's own conversion drops the OS error code.
@@ -54,9 +56,10 @@ impl FileIo for Rc<Ring> {
     }
 
     fn adopt(&self, file: fs::File, path: PathBuf, mode: Mode) -> Rc<dyn File> {
+        let pinning = Pinning::of(&file, mode);
         // SAFETY: the descriptor is open, and `file` gives it up.
         let file = unsafe { BufferedFile::from_raw_fd(file.into_raw_fd()) };
-        Rc::new(UringFile { file, ring: self.clone(), path, mode })
+        Rc::new(UringFile { file, ring: self.clone(), path, mode, pinning })
     }
 
     fn sync_dir(&self, path: &Path) -> Io<()> {
@@ -114,7 +117,11 @@ impl File for UringFile {
 
     fn read(self: Rc<Self>, position: u64, len: usize) -> Io<Bytes> {
         Box::pin(async move {
-            let read = self.ring.read(self.clone(), ReadBuffer::new(position, len)).await;
+            let mut buffer = ReadBuffer::new(position, len);
+            if self.pinning.is_some() {
+                self.ring.splice(self.clone(), &mut buffer).await;
+            }
+            let read = self.ring.read(self.clone(), buffer).await;
             read.map_err(|error| at(&self.path, "read", error))
         })
     }

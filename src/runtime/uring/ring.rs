@@ -221,6 +221,20 @@ impl Ring {
         unsafe { self.call(call.flags(WRITE_BACK).build(), file, false) }.await.map(drop)
     }
 
+    /// Fills as much of `buffer` as it can through pipes. The read that follows meets any error.
+    pub async fn splice(&self, file: Rc<impl AsRawFd + 'static>, buffer: &mut ReadBuffer) {
+        while let Some((position, len, lease)) = buffer.next_splice() {
+            let (from, to, lease) = (Fd(file.as_raw_fd()), Fd(lease.writer()), Rc::new(lease));
+            let splice = opcode::Splice::new(from, position as i64, to, -1, len as u32).build();
+            // SAFETY: it names no memory, and the call keeps both descriptors.
+            let count = unsafe { self.call(splice, (file.clone(), lease.clone()), false) }.await;
+            let spliced = Rc::into_inner(lease).zip(count.ok());
+            if !spliced.is_some_and(|(lease, count)| buffer.note_spliced(lease, count)) {
+                return;
+            }
+        }
+    }
+
     pub async fn read(
         &self,
         file: Rc<impl AsRawFd + 'static>,
@@ -270,7 +284,8 @@ impl Ring {
         may_wait: bool,
     ) -> io::Result<usize> {
         let resources: Rc<dyn Any> = Rc::new(resources);
-        let is_read = entry.get_opcode() == u32::from(opcode::Read::CODE);
+        let is_read =
+            [opcode::Read::CODE, opcode::Splice::CODE].contains(&(entry.get_opcode() as u8));
         until_done(async |is_repeat| {
             // A kernel thread may block, and so has no reason to refuse it again.
             let flags = if is_repeat { squeue::Flags::ASYNC } else { squeue::Flags::empty() };

@@ -65,6 +65,8 @@ pub struct Connection {
     pub drops_messages: Cell<bool>,
     /// Its client may fail if Metadata lists a broker that is dead.
     pub minds_dead_brokers: Cell<bool>,
+    /// When one of its fetches last went to the disk.
+    pub read_disk_at: Cell<Option<Instant>>,
     /// By `QuotaKind`.
     pub(super) quotas: RefCell<[ConnectionQuota; 2]>,
     /// It is over a quota, and is not read until then.
@@ -100,6 +102,7 @@ impl Connection {
             output: RefCell::default(),
             drops_messages: Cell::new(client.drops_messages),
             minds_dead_brokers: Cell::new(client.minds_dead_brokers),
+            read_disk_at: Cell::new(None),
             quotas: RefCell::new(client.quotas),
             muted_until: Cell::new(client.muted_until),
             idle_since: Cell::new(None),

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use futures_lite::future::yield_now;
 use tokio::sync::Semaphore;
 
 use crate::log::{CleanupHost, LogKey, ReadError, Store, TICK};
@@ -40,8 +41,14 @@ impl<R: Runtime> CleanupHost for Job<R> {
     async fn pause(&self) {
         let Shard { runtime, disk, .. } = &*self.cleaner.shard;
         let end = disk.charge(self.class, STEP_BYTES_MIN, self.step_started.get());
-        runtime.sleep_until(end.max(runtime.now() + REST_MIN)).await;
+        // The scheduler gives others a turn whenever a job has waited, however briefly.
+        runtime.sleep_until(end).await;
+        yield_now().await;
         self.step_started.set(runtime.now());
+    }
+
+    fn is_paced(&self) -> bool {
+        self.cleaner.shard.disk.step_bytes(self.class).is_some()
     }
 
     async fn run_blocking<T: Send + 'static>(

@@ -41,9 +41,11 @@ pub struct MemoryPlan {
     pub fetch_bytes: usize,
     /// Records that are being read from disk for replies.
     pub disk_read_bytes: usize,
-    /// The records in a Fetch reply that reads from disk or had to wait for memory. It is reserved
-    /// in advance, and four reservations fill `disk_read_bytes`, which keeps the disk's queue full.
+    /// The records in a Fetch reply that had to wait for memory, or reads few partitions from disk. It is
+    /// reserved in advance, and four reservations fill `disk_read_bytes`, which keeps the disk's queue full.
     pub reserved_fetch_bytes: usize,
+    /// Records that are read before a fast consumer asks for them, on top of the budget.
+    pub read_ahead_bytes: usize,
     /// Groups with members, and their offsets.
     pub active_group_bytes: usize,
     /// Groups without members. They come on top of the budget, so that they never keep a consumer
@@ -79,6 +81,7 @@ impl MemoryPlan {
             fetch_bytes: reply_bytes / 4,
             disk_read_bytes,
             reserved_fetch_bytes: disk_read_bytes / 4,
+            read_ahead_bytes: sixteenth,
             active_group_bytes: 2 * sixteenth,
             idle_group_bytes: memory_bytes,
             key_map_bytes: 2 * sixteenth,

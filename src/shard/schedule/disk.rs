@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Semaphore;
 
+use super::read_ahead::{Ahead, ReadAhead};
 use super::shares::{Class, STEP_BYTES_MIN, SharedLoad, Shares};
 use crate::ids::Offset;
 use crate::log::{Limit, LogKey, ReadError, Records, Storage};
-use crate::runtime::{Runtime, RuntimeExt};
+use crate::runtime::{Runtime, RuntimeExt, Task};
 
 /// How many jobs may be with the disk at once.
 pub const QUEUE_DEPTH: usize = 8;
@@ -23,12 +24,19 @@ pub struct DiskScheduler<R> {
     storage: Rc<Storage>,
     queue: Semaphore,
     shares: RefCell<Shares>,
+    ahead: RefCell<ReadAhead>,
 }
 
 impl<R: Runtime> DiskScheduler<R> {
-    pub(crate) fn new(runtime: R, storage: Rc<Storage>, background_percent: u32) -> Self {
+    pub(crate) fn new(
+        runtime: R,
+        storage: Rc<Storage>,
+        background_percent: u32,
+        read_ahead_bytes: usize,
+    ) -> Self {
         let shares = RefCell::new(Shares::new(background_percent, runtime.now()));
-        Self { runtime, storage, queue: Semaphore::new(QUEUE_DEPTH), shares }
+        let ahead = RefCell::new(ReadAhead::new(read_ahead_bytes));
+        Self { runtime, storage, queue: Semaphore::new(QUEUE_DEPTH), shares, ahead }
     }
 
     /// Runs `job` once the queue has a place for it. Whenever it is woken, all other ready tasks go
@@ -37,6 +45,13 @@ impl<R: Runtime> DiskScheduler<R> {
         self: &Rc<Self>,
         job: impl AsyncFnOnce(&Storage) -> T + 'static,
     ) -> T {
+        self.start(job).await
+    }
+
+    fn start<T: 'static>(
+        self: &Rc<Self>,
+        job: impl AsyncFnOnce(&Storage) -> T + 'static,
+    ) -> Task<T> {
         let this = self.clone();
         let task = async move {
             let queued = async {
@@ -45,7 +60,7 @@ impl<R: Runtime> DiskScheduler<R> {
             };
             this.runtime.after_others(queued).await
         };
-        self.runtime.spawn_task(task).await
+        self.runtime.spawn_task(task)
     }
 
     /// The size of the class's next step, or `None` if it may run at full speed.
@@ -93,6 +108,42 @@ impl<R: Runtime> DiskScheduler<R> {
         own.set(shares.measure(produced_bytes, now));
         shares.set_node_load(all.map(SharedLoad::get).sum());
         self.storage.store().allow_read_ahead(shares.step_bytes(Class::Fetch).is_none());
+        self.ahead.borrow_mut().expire(now);
+    }
+
+    /// Starts a read that a consumer is about to ask for, unless producers would notice it.
+    pub fn read_ahead(self: &Rc<Self>, key: LogKey, from: Offset, limit: Limit) {
+        let is_allowed = self.step_bytes(Class::Fetch).is_none()
+            && self.ahead.borrow().admits(key, from, limit.bytes);
+        let store = self.storage.store();
+        if let Some(log) = store.get(key).filter(|log| is_allowed && !log.is_hot(from)) {
+            let limit = Limit { at_least_one: false, ..limit };
+            self.ahead.borrow_mut().add(Ahead {
+                key,
+                from,
+                log_version: log.version(),
+                limit_bytes: limit.bytes,
+                began: self.runtime.now(),
+                records: self.start(async move |it| it.read_for_consumer(key, from, limit).await),
+            });
+        }
+    }
+
+    /// Whether more than `bytes` are being read ahead from here. They are better left for the next
+    /// reply than cut to fit this one.
+    pub fn is_read_ahead_beyond(&self, key: LogKey, from: Offset, bytes: usize) -> bool {
+        self.ahead.borrow().limit_bytes_of(key, from).is_some_and(|ahead| ahead > bytes)
+    }
+
+    /// `None` unless they are what a read would find now.
+    async fn take_read_ahead(&self, key: LogKey, from: Offset, limit: Limit) -> Option<Records> {
+        let ahead = self.ahead.borrow_mut().take(key, from)?;
+        let records = ahead.records.await.ok()?;
+        let store = self.storage.store();
+        let log = store.get(key).filter(|log| log.version() == ahead.log_version)?;
+        let is_whole = records.len > 0 && !records.is_empty_batch();
+        let fits = records.len <= limit.bytes && records.next <= limit.end;
+        (is_whole && fits && from >= log.start()).then_some(records)
     }
 
     /// Reads old records for a consumer, in steps of [`Class::Fetch`]. The rests between them are
@@ -104,6 +155,9 @@ impl<R: Runtime> DiskScheduler<R> {
         limit: Limit,
         rest_left: &Cell<Duration>,
     ) -> Result<Records, ReadError> {
+        if let Some(records) = self.take_read_ahead(key, from, limit).await {
+            return Ok(records);
+        }
         let mut records = Records { next: from, ..Records::default() };
         loop {
             let (from, left) = (records.next, limit.bytes - records.len);

@@ -2,6 +2,7 @@
 
 mod commits;
 mod disk;
+mod read_ahead;
 mod shares;
 mod turn;
 

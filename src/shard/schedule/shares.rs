@@ -85,13 +85,26 @@ pub(super) struct Shares {
     node: Load,
     /// The shard's count of produced bytes at two times, up to a [`WINDOW`] apart.
     samples: [(Instant, u64); 2],
+    /// That count at the last measurement, and when it last rose.
+    produced_bytes: u64,
+    produced_at: Option<Instant>,
+    /// The longest recent pause between writes. It fades while they go on.
+    pause: Duration,
     /// For each class, the time until which its steps so far have used up its share.
     spent_until: [Option<Instant>; WEIGHTS.len()],
 }
 
 impl Shares {
     pub fn new(percent: u32, now: Instant) -> Self {
-        Self { percent, node: Load::default(), samples: [(now, 0); 2], spent_until: [None; _] }
+        Self {
+            percent,
+            node: Load::default(),
+            samples: [(now, 0); 2],
+            produced_bytes: 0,
+            produced_at: None,
+            pause: WINDOW,
+            spent_until: [None; _],
+        }
     }
 
     /// The load of this shard, which has taken `produced_bytes` since it started.
@@ -101,10 +114,23 @@ impl Shares {
         }
         let (since, before) = self.samples[0];
         let rate = (produced_bytes - before) as f64 / (now - since).max(WINDOW).as_secs_f64();
+        let rate = if self.have_producers_stopped(produced_bytes, now) { 0.0 } else { rate };
         let classes = WEIGHTS.into_iter().zip(self.spent_until);
         let active = classes.filter(|(_, until)| until.is_some_and(|until| now < until + WINDOW));
         let active_weight = active.map(|(weight, _)| u64::from(weight)).sum();
         Load { produced_bytes_per_second: rate.ceil() as u64, active_weight }
+    }
+
+    /// Whether they have been silent for well over their usual pause. So the end of a steady load is
+    /// seen at once, while rare writes still count as traffic.
+    fn have_producers_stopped(&mut self, produced_bytes: u64, now: Instant) -> bool {
+        let silence = self.produced_at.map_or(WINDOW, |at| now - at);
+        if std::mem::replace(&mut self.produced_bytes, produced_bytes) == produced_bytes {
+            return silence > self.pause * 2;
+        }
+        self.pause = silence.min(WINDOW).max(self.pause * 3 / 4);
+        self.produced_at = Some(now);
+        false
     }
 
     pub fn set_node_load(&mut self, load: Load) {
@@ -238,6 +264,19 @@ mod tests {
     fn neither_a_stall_nor_a_crowd_stops_the_work() {
         assert_eq!(period(beside(1000, 1, 20), 40), 50);
         assert_eq!(period(beside(1000, 64, 1), 2), PERIOD_MAX.as_millis());
+    }
+
+    #[test]
+    fn the_end_of_a_steady_load_is_seen_at_once_but_not_a_pause_between_rare_writes() {
+        for (period_ms, last_ms) in [(50, 100), (400, 800)] {
+            let (mut shares, start) = beside(0, 0, 20);
+            let mut is_traffic = |ms: u32| {
+                let load = shares.measure((ms.min(4000) / period_ms + 1).into(), start + ms * MS);
+                load.produced_bytes_per_second > 0
+            };
+            let first_quiet = (0..).step_by(50).find(|&ms| !is_traffic(ms));
+            assert_eq!(first_quiet, Some(4000 + last_ms + 50));
+        }
     }
 
     #[test]

@@ -18,6 +18,10 @@ impl CleanupHost for CountingHost {
         yield_now().await;
     }
 
+    fn is_paced(&self) -> bool {
+        true
+    }
+
     async fn run_blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> T + Send + 'static,

@@ -359,6 +359,23 @@ impl Disk for MemoryDisk {
         Ok(self.room())
     }
 
+    /// It syncs only what is named, so that a path that was left out shows.
+    fn sync_together(&self, paths: Vec<PathBuf>) -> Io<bool> {
+        self.start(Path::new("/"), move |disk, root| {
+            if disk.0.random.borrow_mut().u8(..4) == 0 {
+                return Ok(false);
+            }
+            disk.fail_if_due(root)?;
+            for node in paths.iter().filter_map(|path| disk.find(path).ok()) {
+                match node {
+                    Node::File(file) => file.borrow_mut().sync_all(),
+                    Node::Directory(directory) => directory.borrow_mut().sync_all(),
+                }
+            }
+            Ok(true)
+        })
+    }
+
     fn sync_dir(&self, path: &Path) -> Io<()> {
         self.start(path, |disk, path| {
             disk.take_descriptor(path)?;

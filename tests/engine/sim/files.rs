@@ -40,6 +40,10 @@ impl<C: Contents> Volatile<C> {
     }
 
     /// The number of changes so far: a sync vouches only for those made before it began.
+    pub fn sync_all(&mut self) {
+        self.sync(self.version());
+    }
+
     pub fn version(&self) -> usize {
         self.synced_count + self.unsynced.len()
     }

@@ -12,8 +12,12 @@ use crate::shard::{Connection, MemoryPlan, Shard, Share};
 
 /// About what a partition takes in a reply, besides its records.
 const PARTITION_REPLY_BYTES: usize = 48;
+/// A reply from disk may be this large for each partition, to repay the work of looking at them all.
+const PARTITION_WORK_BYTES: usize = 16 << 10;
 /// How long a shard may rest between its reads for one reply.
 const REST_MAX: Duration = Duration::from_secs(1);
+/// A consumer that takes longer for a reply would hardly gain from reads in advance.
+const FAST_FETCH_INTERVAL: Duration = Duration::from_millis(50);
 
 /// The bytes that a shard may still read from disk for one reply. The reply's own limit does not
 /// bound them: a batch that turns out not to fit has been read all the same.
@@ -39,6 +43,11 @@ impl DiskBudget {
         self.spent_bytes.update(|spent| spent + limit.bytes + COLD_READ_EXTRA_BYTES);
     }
 
+    /// The reply is as good as full, so that no later partition gets a small read.
+    pub fn exhaust(&self) {
+        self.rest_left.set(Duration::ZERO);
+    }
+
     /// Corrects the charge for a read that has found records.
     pub fn settle(&self, limit: Limit, returned_bytes: usize) {
         if returned_bytes > 0 {
@@ -59,24 +68,29 @@ pub(super) async fn read_within_budget<R: Runtime, T>(
     read: impl AsyncFn(FetchParams) -> (Vec<PartitionRead>, T),
 ) -> (Vec<PartitionRead>, T, usize) {
     let MemoryPlan { fetch_bytes, reserved_fetch_bytes, .. } = shard.memory.plan;
-    let (mut needs_disk, mut partitions, mut reservation) = (false, 0, None);
+    let (now, mut reservation) = (shard.runtime.now(), None);
+    let is_fast = connection.read_disk_at.get().is_some_and(|at| now < at + FAST_FETCH_INTERVAL);
+    let mut needs_disk = false;
+    let (mut partitions, mut disk_bytes) = (0, reserved_fetch_bytes);
     loop {
         let disk = match needs_disk {
-            true => Some(
-                shard
-                    .memory
-                    .reserve(&connection.memory, Share::DiskReads, reserved_fetch_bytes)
-                    .await,
-            ),
+            true => {
+                Some(shard.memory.reserve(&connection.memory, Share::DiskReads, disk_bytes).await)
+            }
             false => None,
         };
         let socket_room =
             || shard.memory.reply_bytes_max(&connection.memory).filter(|_| reservation.is_none());
-        let is_first = !needs_disk && reservation.is_none();
-        let mut params = asked.capped(if is_first { fetch_bytes } else { reserved_fetch_bytes });
+        let mut params = asked.capped(match (&reservation, needs_disk) {
+            (Some(_), _) => reserved_fetch_bytes,
+            (None, true) => disk_bytes,
+            (None, false) => fetch_bytes,
+        });
         if needs_disk {
             let bytes = socket_room().unwrap_or(usize::MAX);
             params = params.limited_to(bytes).on_disk(partitions.min(shard.shard_count()));
+            params.reads_ahead = is_fast;
+            connection.read_disk_at.set(Some(now));
         }
         let (mut served, rest) = read(params).await;
         let bytes = keep_within(&mut served, params.max_bytes);
@@ -84,6 +98,8 @@ pub(super) async fn read_within_budget<R: Runtime, T>(
         let framing = partitions * PARTITION_REPLY_BYTES;
         if served.iter().any(|partition| partition.needs_disk) {
             needs_disk = true;
+            disk_bytes =
+                (partitions * PARTITION_WORK_BYTES).clamp(reserved_fetch_bytes, fetch_bytes);
             // Nothing is read from disk for a socket that is full.
             if socket_room().is_none_or(|room| room > framing) {
                 continue;

@@ -4,6 +4,7 @@
 mod budget;
 mod cache;
 mod incremental;
+mod next_reads;
 mod owner;
 mod params;
 mod session;
@@ -45,9 +46,11 @@ pub(in crate::api) fn handle<R: Runtime>(
     let (now, version, client_id) = (shard.runtime.now(), cx.version, cx.client_id);
     let max_bytes = (request.max_bytes.max(0) as usize).min(shard.config.fetch_max_bytes);
     let params = FetchParams {
+        min_bytes: request.min_bytes.max(0) as usize,
         max_bytes,
         shard_bytes: max_bytes,
         may_read_disk: false,
+        reads_ahead: false,
         is_throttled: false,
         watcher: connection.watcher(),
         session: None,
@@ -139,10 +142,13 @@ fn unwatch<R: Runtime>(shard: &Rc<Shard<R>>, abandoned: Vec<(u32, PartitionId)>)
 
 /// The request's partitions. One that is repeated has its first place and its last offset.
 fn distinct(request: &Request) -> Vec<(TopicKey, PartitionRequest)> {
-    let (mut wanted, mut places) = (Vec::new(), HashMap::new());
+    let count = request.topics.iter().map(|topic| topic.partitions.len()).sum();
+    let (mut wanted, mut topics) = (Vec::with_capacity(count), HashMap::new());
     for TopicRequest { topic, partitions } in &request.topics {
+        let places =
+            topics.entry(topic).or_insert_with(|| HashMap::with_capacity(partitions.len()));
         for partition in partitions {
-            let place = *places.entry((topic, partition.index)).or_insert(wanted.len());
+            let place = *places.entry(partition.index).or_insert(wanted.len());
             match wanted.get_mut(place) {
                 Some((_, earlier)) => *earlier = *partition,
                 None => wanted.push((topic.clone(), *partition)),
@@ -219,7 +225,7 @@ fn read_all<R: Runtime>(
     partitions: &[(TopicKey, PartitionRequest)],
     params: FetchParams,
 ) -> impl Future<Output = Vec<PartitionRead>> {
-    let mut wanted = Vec::new();
+    let mut wanted = Vec::with_capacity(partitions.len());
     for of_one_topic in partitions.chunk_by(|a, b| a.0 == b.0) {
         let entry = readable(shard, connection, &of_one_topic[0].0, params);
         for (_, partition) in of_one_topic {

@@ -8,6 +8,7 @@ use futures_util::future::join_all;
 use kafka_protocol::ResponseError;
 
 use super::budget::DiskBudget;
+use super::next_reads::NextReads;
 use super::params::FetchParams;
 use crate::ids::{LeaderEpoch, Offset, PartitionId};
 use crate::log::{Limit, LogKey, ReadError, Records};
@@ -52,6 +53,7 @@ pub(super) async fn read_on_owner<R: Runtime>(
 ) -> Vec<PartitionRead> {
     let (mut served, mut total) = (Vec::<PartitionRead>::with_capacity(wanted.len()), 0);
     let (disk, now) = (DiskBudget::of(params), owner.runtime.now());
+    let mut next_reads = NextReads::new(params);
     while served.len() < wanted.len() {
         let (mut reads, mut planned) = (Vec::<DiskRead>::new(), 0);
         for (id, request) in &wanted[served.len()..] {
@@ -66,10 +68,25 @@ pub(super) async fn read_on_owner<R: Runtime>(
             if !reads.is_empty() && (is_full || reads.len() >= owner.disk.reads_at_once()) {
                 break;
             }
-            let found = id.and_then(|id| read_tail(&owner, id, request, limit, (params, now)));
+            // A reply that has enough is sent at once, so the later partitions need no watch.
+            let deadline = if total < params.min_bytes { params.deadline } else { now };
+            let asked = (FetchParams { deadline, ..params }, now);
+            let found = id.and_then(|id| read_tail(&owner, id, request, limit, asked));
             let (mut partition, read) =
                 found.unwrap_or_else(|error| (PartitionRead::failed(request.index, error), None));
-            match read.filter(|_| disk.allows(limit)) {
+            let is_for_next_reply = |read: &DiskRead| {
+                !disk.allows(limit)
+                    || (params.reads_ahead
+                        && !limit.at_least_one
+                        && owner.disk.is_read_ahead_beyond(read.key, read.from, limit.bytes))
+            };
+            match read {
+                Some(read) if is_for_next_reply(&read) => {
+                    if disk.allows(limit) {
+                        disk.exhaust();
+                    }
+                    next_reads.note_left_out(read.key, read.from, read.limit.end, request);
+                }
                 Some(read) if params.may_read_disk => {
                     planned += limit.bytes;
                     disk.charge(limit);
@@ -91,7 +108,13 @@ pub(super) async fn read_on_owner<R: Runtime>(
         for (read, records) in reads.iter().zip(found) {
             let partition = &mut served[read.place];
             match records {
-                Ok(records) => partition.fill(records, read.from, read.limit),
+                Ok(records) => {
+                    let (from, request) = (records.next, &wanted[read.place].1);
+                    if records.len > 0 {
+                        next_reads.note_served(read.key, from, read.limit.end, request);
+                    }
+                    partition.fill(records, read.from, read.limit);
+                }
                 Err(error) => *partition = PartitionRead::failed(partition.response.index, error),
             }
             total += partition.bytes;
@@ -111,6 +134,7 @@ pub(super) async fn read_on_owner<R: Runtime>(
     for (partition, (_, request)) in served.iter_mut().zip(&wanted) {
         partition.is_oversized = partition.bytes > request.max_bytes.max(0) as usize;
     }
+    next_reads.start(&owner.disk);
     served
 }
 

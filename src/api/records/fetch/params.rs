@@ -9,10 +9,13 @@ pub(super) const SHARD_BYTES_MIN: usize = 1 << 20;
 
 #[derive(Clone, Copy)]
 pub(super) struct FetchParams {
+    pub min_bytes: usize,
     pub max_bytes: usize,
     /// The most that one shard reads.
     pub shard_bytes: usize,
     pub may_read_disk: bool,
+    /// Its consumer comes back so fast that the next records are worth reading for it in advance.
+    pub reads_ahead: bool,
     /// Its client is over its quota, and gets not even one batch.
     pub is_throttled: bool,
     pub watcher: Watcher,

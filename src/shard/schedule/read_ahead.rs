@@ -1,0 +1,67 @@
+//! Records that are read and checked before a fast consumer asks for them.
+//!
+//! A consumer sends its next fetch only once it has received the last reply. Without these reads,
+//! the shard and the disk would idle meanwhile, and the consumer would then wait for them.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use crate::ids::Offset;
+use crate::log::{LogKey, ReadError, Records};
+use crate::runtime::Task;
+
+/// A consumer that has not come for its records by then has gone, or wants others.
+const KEPT_TIME: Duration = Duration::from_millis(500);
+
+pub struct Ahead {
+    pub key: LogKey,
+    pub from: Offset,
+    /// The log's, when the read began.
+    pub log_version: (u32, u64),
+    pub limit_bytes: usize,
+    pub began: Instant,
+    pub records: Task<Result<Records, ReadError>>,
+}
+
+pub struct ReadAhead {
+    /// The oldest first.
+    reads: VecDeque<Ahead>,
+    bytes: usize,
+    bytes_max: usize,
+}
+
+impl ReadAhead {
+    pub fn new(bytes_max: usize) -> Self {
+        Self { reads: VecDeque::new(), bytes: 0, bytes_max }
+    }
+
+    fn place_of(&self, key: LogKey, from: Offset) -> Option<usize> {
+        self.reads.iter().position(|read| (read.key, read.from) == (key, from))
+    }
+
+    /// False if it has that read already, or no room for it.
+    pub fn admits(&self, key: LogKey, from: Offset, bytes: usize) -> bool {
+        self.bytes + bytes <= self.bytes_max && self.place_of(key, from).is_none()
+    }
+
+    pub fn add(&mut self, read: Ahead) {
+        self.bytes += read.limit_bytes;
+        self.reads.push_back(read);
+    }
+
+    pub fn limit_bytes_of(&self, key: LogKey, from: Offset) -> Option<usize> {
+        Some(self.reads[self.place_of(key, from)?].limit_bytes)
+    }
+
+    pub fn take(&mut self, key: LogKey, from: Offset) -> Option<Ahead> {
+        let read = self.reads.remove(self.place_of(key, from)?)?;
+        self.bytes -= read.limit_bytes;
+        Some(read)
+    }
+
+    pub fn expire(&mut self, now: Instant) {
+        while let Some(read) = self.reads.pop_front_if(|read| read.began + KEPT_TIME <= now) {
+            self.bytes -= read.limit_bytes;
+        }
+    }
+}
