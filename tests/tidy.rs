@@ -55,7 +55,7 @@ fn layers() -> BTreeMap<String, BTreeSet<String>> {
         } else {
             named
         };
-        allowed.extend([module.to_owned(), "ids".to_owned()]);
+        allowed.extend([module, "checksum", "ids"].map(str::to_owned));
         layers.insert(module.to_owned(), allowed);
     }
     layers

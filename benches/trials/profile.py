@@ -27,7 +27,7 @@ KERNEL_KINDS = {
     "Wake-ups, rings, other kernel": re.compile(""),
 }
 USER_KINDS = {
-    "Copies and checksums": re.compile(r"mem(move|cpy|set)|crc32c"),
+    "Copies and checksums": re.compile(r"mem(move|cpy|set)|crc32|crc_fast"),
     "glommio": re.compile(r"glommio|io_uring"),
     "Corelane and other libraries": re.compile(""),
 }

@@ -6,6 +6,7 @@ use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use super::cores::allowed_cores;
 use super::table::SHARD_MEMORY_MIN;
+use crate::checksum::crc32c;
 
 const SHARD_MEMORY_MAX: usize = 256 << 20;
 /// By default, the node runs fewer shards if each would get less than this.
@@ -42,7 +43,7 @@ impl Resources {
     /// choose by their host names, or they would all pin their shards to the first few.
     pub fn shard_cores(&self, node: usize) -> Vec<usize> {
         let count = self.cpus.min(self.memory_bytes / SHARD_MEMORY_WANTED).max(1);
-        let host = crc32c::crc32c(rustix::system::uname().nodename().to_bytes()) as usize;
+        let host = crc32c(rustix::system::uname().nodename().to_bytes()) as usize;
         let mut cores = self.cores.clone();
         if count < cores.len() {
             cores.rotate_left((host + node * count) % self.cores.len());

@@ -11,6 +11,7 @@ use std::time::UNIX_EPOCH;
 use anyhow::{Result, ensure};
 
 use super::identity::{IDENTITY_FILE, Identity};
+use crate::checksum::crc32c;
 
 const CHECKPOINT: &str = "checkpoint/base";
 
@@ -53,7 +54,7 @@ impl Fingerprint {
 
     fn in_halves(bytes: &[u8], half_bytes: u64) -> Self {
         let half = |index| bytes.chunks(half_bytes.max(1) as usize).nth(index).unwrap_or_default();
-        Self { half_bytes, checksums: [0, 1].map(|index| crc32c::crc32c(half(index)).into()) }
+        Self { half_bytes, checksums: [0, 1].map(|index| crc32c(half(index)).into()) }
     }
 
     /// False for a file that cannot be read, which recovery reports itself.

@@ -11,6 +11,7 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use uuid::Uuid;
 
 use super::copies::{BirthTimes, Fingerprint};
+use crate::checksum::crc32c;
 use crate::ids::{ClusterId, DirectoryId, NodeId};
 use crate::metadata::{FeatureLevel, Position, TooOld};
 
@@ -183,7 +184,7 @@ pub(super) fn replace_file(path: &Path, contents: impl FnOnce(&File) -> String) 
 }
 
 fn seal(body: &str) -> String {
-    format!("{body}crc32c={:08x}\n", crc32c::crc32c(body.as_bytes()))
+    format!("{body}crc32c={:08x}\n", crc32c(body.as_bytes()))
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@ use zerocopy::big_endian::{I16, I32, I64, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 pub use super::compression::Codec;
+use crate::checksum::crc32c;
 use crate::ids::{LeaderEpoch, Offset};
 
 pub const HEADER_BYTES: usize = 61;
@@ -148,7 +149,7 @@ pub fn checksum_holds(batch: &[u8]) -> bool {
     BatchHeader::peek(batch).is_some_and(|header| {
         header.magic == MAGIC
             && header.total_bytes() == batch.len()
-            && header.checksum.get() == crc32c::crc32c(&batch[CHECKSUM_FROM..])
+            && header.checksum.get() == crc32c(&batch[CHECKSUM_FROM..])
     })
 }
 
@@ -162,7 +163,7 @@ pub fn stamp(batch: &mut [u8], base: Offset, epoch: LeaderEpoch) {
 /// Sets the length and the checksum to match the batch's bytes.
 pub(super) fn seal(batch: &mut [u8]) {
     let length = i32::try_from(batch.len() - PREFIX_BYTES).expect("a batch is below 2 GiB");
-    let checksum = crc32c::crc32c(&batch[CHECKSUM_FROM..]);
+    let checksum = crc32c(&batch[CHECKSUM_FROM..]);
     let header = BatchHeader::of_mut(batch);
     header.length.set(length);
     header.checksum.set(checksum);

@@ -10,6 +10,7 @@ use std::io::Write;
 use bytes::Bytes;
 
 use super::connection::SendBuffer;
+use crate::checksum::{crc32c, crc32c_append};
 use crate::wire::batch::{self, HEADER_BYTES};
 use crate::wire::records::{BatchBuilder, Codec};
 
@@ -54,7 +55,7 @@ struct Template {
 
 impl Template {
     fn checksum(&self, tail: &[u8]) -> [u8; 4] {
-        crc32c::crc32c_append(self.front_checksum, tail).to_be_bytes()
+        crc32c_append(self.front_checksum, tail).to_be_bytes()
     }
 }
 
@@ -82,7 +83,7 @@ impl Payloads {
             if !is_compressed {
                 front.truncate(front.len() - TAIL_BYTES);
             }
-            Template { front_checksum: crc32c::crc32c(&front[CHECKED_FROM..]), front }
+            Template { front_checksum: crc32c(&front[CHECKED_FROM..]), front }
         };
         Self { templates: (0..count).map(template).collect(), is_compressed }
     }

@@ -6,6 +6,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::{Body, RecoveryError, Version};
+use crate::checksum::{crc32c, crc32c_combine};
 use crate::log::disk::gather;
 
 pub const JOURNAL_MAGIC: [u8; 4] = *b"CLJN";
@@ -33,8 +34,8 @@ impl Envelope {
 
     pub fn of_checkpoint(body: &Body) -> Self {
         let envelope = Self::new((CHECKPOINT_MAGIC, body.version), body.bytes.len());
-        let own = crc32c::crc32c(&envelope.as_bytes()[CHECKED_FROM..]);
-        let checksum = crc32c::crc32c_combine(own, body.checksum, body.bytes.len());
+        let own = crc32c(&envelope.as_bytes()[CHECKED_FROM..]);
+        let checksum = crc32c_combine(own, body.checksum, body.bytes.len());
         Self { checksum: checksum.into(), ..envelope }
     }
 
@@ -69,7 +70,7 @@ pub fn seal<'a>(
     let sealed = &mut buffer[..size_of::<Envelope>() + body_bytes];
     let envelope = Envelope::new((magic, version), body_bytes);
     sealed[..size_of::<Envelope>()].copy_from_slice(envelope.as_bytes());
-    let checksum = crc32c::crc32c(&sealed[CHECKED_FROM..]);
+    let checksum = crc32c(&sealed[CHECKED_FROM..]);
     sealed[magic.len()..CHECKED_FROM].copy_from_slice(&checksum.to_le_bytes());
 }
 
@@ -79,7 +80,7 @@ pub fn open(bytes: &[u8], magic: [u8; 4]) -> Option<(&Envelope, &[u8])> {
     let body =
         rest.get(..envelope.body_bytes.get() as usize).filter(|_| envelope.magic == magic)?;
     let checked = &bytes[CHECKED_FROM..size_of::<Envelope>() + body.len()];
-    (crc32c::crc32c(checked) == envelope.checksum.get()).then_some((envelope, body))
+    (crc32c(checked) == envelope.checksum.get()).then_some((envelope, body))
 }
 
 /// The length that the envelope at the start of `bytes` gives for itself and its body, unchecked.

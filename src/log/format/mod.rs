@@ -20,6 +20,7 @@ use serde::de::DeserializeOwned;
 
 pub use self::entry::Entry;
 pub use self::error::RecoveryError;
+use crate::checksum::crc32c_append;
 use crate::log::disk::BLOCK_BYTES;
 use crate::log::partition::{LogState, Lsn, SavedLog};
 
@@ -175,6 +176,6 @@ impl Body {
     fn append(&mut self, record: &impl Serialize) {
         let start = self.bytes.len();
         append(record, &mut self.bytes);
-        self.checksum = crc32c::crc32c_append(self.checksum, &self.bytes[start..]);
+        self.checksum = crc32c_append(self.checksum, &self.bytes[start..]);
     }
 }

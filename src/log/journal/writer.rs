@@ -44,6 +44,8 @@ struct InFlight {
     write: Write,
     /// The write is synced when it completes.
     is_through: bool,
+    /// It goes to the page cache. A page may be larger than a block, so no other write runs beside it.
+    is_buffered: bool,
     began: Instant,
 }
 
@@ -125,7 +127,7 @@ impl<'a, L: CommitListener> JournalWriter<'a, L> {
     }
 
     fn complete_commits(&mut self) {
-        while let Some(&InFlight { commit, write: Write::Done, is_through, began }) =
+        while let Some(&InFlight { commit, write: Write::Done, is_through, began, .. }) =
             self.in_flight.front()
         {
             if is_through {
@@ -184,7 +186,9 @@ impl<'a, L: CommitListener> JournalWriter<'a, L> {
 
     fn has_place(&self) -> bool {
         // A file's first commit is synced before any other is written, as `corelane dump` expects.
-        let may_overlap = self.file.position > 0 && self.in_flight.len() < COMMITS_IN_FLIGHT_MAX;
+        let may_overlap = self.file.position > 0
+            && self.in_flight.len() < COMMITS_IN_FLIGHT_MAX
+            && !self.in_flight.iter().any(|it| it.is_buffered);
         self.in_flight.is_empty() || (may_overlap && self.journal.queue().is_worth_overlapping())
     }
 
@@ -201,10 +205,13 @@ impl<'a, L: CommitListener> JournalWriter<'a, L> {
         let is_through = commit.must_sync
             && queue.synced() >= queue.committed()
             && self.in_flight.iter().all(|it| it.is_through);
+        let is_buffered = !commit.must_sync
+            && commit.frame_bytes <= BUFFERED_BYTES_MAX
+            && self.in_flight.is_empty();
         queue.begin(commit);
         let handle = if is_through {
             self.file.through.clone()
-        } else if !commit.must_sync && commit.frame_bytes <= BUFFERED_BYTES_MAX {
+        } else if is_buffered {
             self.file.buffered.clone()
         } else {
             self.file.plain.clone()
@@ -213,7 +220,7 @@ impl<'a, L: CommitListener> JournalWriter<'a, L> {
         let mut fill = |buffer: &mut [u8]| queue.encode(commit, run, buffer);
         let write = Write::Running(handle.write(position, commit.frame_bytes, &mut fill));
         let began = self.journal.volume.speed.now();
-        self.in_flight.push_back(InFlight { commit, write, is_through, began });
+        self.in_flight.push_back(InFlight { commit, write, is_through, is_buffered, began });
     }
 
     /// The first commit in flight was refused, so all are written again.

@@ -165,6 +165,7 @@ impl<'a> SegmentReader<'a> {
         };
         let end = self.with(|segment| segment.bytes)?;
         if let Some(from) = known.filter(|from| from.position < end) {
+            self.reader.log(|log| log.was_read_from_disk = true)?;
             let batches = self.read_cached_batches(from, wanted).await?;
             return Ok(Some(Chunk { segment, position: from.position, batches }));
         }

@@ -6,6 +6,7 @@
 use zerocopy::little_endian::{I64, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use crate::checksum::crc32c;
 use crate::ids::Offset;
 use crate::wire::batch::BatchHeader;
 
@@ -129,7 +130,7 @@ impl Index {
     pub fn load(&mut self, file: &[u8]) {
         let Some(saved) = self.unloaded() else { return };
         self.file_is_loaded = true;
-        let intact = file.len() == saved.len && crc32c::crc32c(file) == saved.checksum;
+        let intact = file.len() == saved.len && crc32c(file) == saved.checksum;
         match <[Mark]>::ref_from_bytes(file) {
             Ok(marks) if intact => {
                 self.marks.extend(marks.iter().filter(|mark| mark.position() < saved.covers_bytes));
@@ -145,8 +146,7 @@ impl Index {
     }
 
     pub fn mark_saved(&mut self, file: &[u8], covers_bytes: u64) {
-        self.saved =
-            Some(SavedIndex { len: file.len(), checksum: crc32c::crc32c(file), covers_bytes });
+        self.saved = Some(SavedIndex { len: file.len(), checksum: crc32c(file), covers_bytes });
         self.file_is_loaded = true;
     }
 

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::placement::Placement;
+use crate::checksum::crc32c;
 use crate::ids::Offset;
 use crate::log::partition::{Identity, Log, Lsn};
 use crate::log::segment::SegmentId;
@@ -112,7 +113,7 @@ pub fn aside_path(path: &Path, id: u64, extension: &str) -> PathBuf {
 /// The new name of a partition's directory that is set aside by journal entry `deletion`.
 pub fn aside_directory(path: &Path, (run, shard): (u64, usize), deletion: Lsn) -> PathBuf {
     // Two long names may be alike once they are shortened.
-    let name = crc32c::crc32c(path.file_name().unwrap_or_default().as_encoded_bytes());
+    let name = crc32c(path.file_name().unwrap_or_default().as_encoded_bytes());
     aside_path(path, run ^ deletion ^ (u64::from(name) << 16) ^ ((shard as u64) << 48), "aside")
 }
 

@@ -33,6 +33,8 @@ struct History {
     peak_bytes_per_second: u64,
     ticks: u32,
     loaded_windows: u32,
+    /// The device has told what it writes. It is asked only while the shard is busy.
+    has_device_count: bool,
 }
 
 pub struct DiskSpeed {
@@ -68,8 +70,14 @@ impl DiskSpeed {
     /// Takes the `disk_bytes` that a disk has written so far. If the disk is the limit, returns
     /// what it can write in the time of its fastest sync.
     pub fn tick(&self, disk_bytes: Option<u64>, backlog_bytes: u64) -> Option<u64> {
-        let History { samples, peak_bytes_per_second: peak, ticks, loaded_windows } =
-            &mut *self.history.borrow_mut();
+        let History {
+            samples,
+            peak_bytes_per_second: peak,
+            ticks,
+            loaded_windows,
+            has_device_count,
+        } = &mut *self.history.borrow_mut();
+        *has_device_count |= disk_bytes.is_some();
         *ticks = (*ticks + 1) % MEASURING_PERIOD_TICKS;
         if *ticks == 0 {
             samples.clear();
@@ -84,7 +92,8 @@ impl DiskSpeed {
         let rate = |bytes: u64| (bytes as f64 / (at - first.at).as_secs_f64()) as u64;
         let own = own_bytes - first.own_bytes;
         let told = disk_bytes.zip(first.disk_bytes).map(|(last, first)| last.saturating_sub(first));
-        *peak = rate(told.unwrap_or(own * self.shard_count)).max(*peak);
+        let estimated = if *has_device_count { own } else { own * self.shard_count };
+        *peak = rate(told.unwrap_or(estimated)).max(*peak);
 
         let sync = self.fastest_sync.get()?;
         let in_one_sync = |rate: u64| (rate as f64 * sync.as_secs_f64()).round() as u64;
@@ -162,6 +171,20 @@ mod tests {
             rig.speed.tick(Some(count * 3000 * TICK.as_millis() as u64), 1)
         };
         assert_eq!((0..30).map(tick).fold(None, |_, last| last), Some(3000));
+    }
+
+    #[test]
+    fn idle_ticks_without_the_devices_count_do_not_inflate_its_bandwidth() {
+        let mut rig = Rig::new();
+        rig.speed.shard_count = 16;
+        rig.run(20, 0, &[0]);
+        let bytes = 1000 * TICK.as_millis() as u64;
+        let tick = |count: u64| {
+            rig.time.set(rig.time.get() + TICK);
+            rig.speed.note_written(bytes as usize);
+            rig.speed.tick(Some(count * bytes), LONG[0])
+        };
+        assert_eq!((0..40).map(tick).fold(None, |_, last| last), Some(1000));
     }
 
     #[test]

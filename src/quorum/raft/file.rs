@@ -14,6 +14,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use crate::checksum::crc32c;
 use crate::metadata::{FeatureLevel, TooOld};
 
 const MAGIC: &[u8; 8] = b"CLQUORUM";
@@ -167,19 +168,19 @@ fn retry_while_full<T>(path: &Path, step: impl Fn() -> io::Result<T>) -> io::Res
 fn frame(payload: &[u8]) -> Vec<u8> {
     let mut frame = Vec::with_capacity(FRAME_HEADER_BYTES + payload.len());
     frame.extend((payload.len() as u32).to_le_bytes());
-    frame.extend(crc32c::crc32c(payload).to_le_bytes());
-    frame.extend(crc32c::crc32c(&frame).to_le_bytes());
+    frame.extend(crc32c(payload).to_le_bytes());
+    frame.extend(crc32c(&frame).to_le_bytes());
     frame.extend(payload);
     frame
 }
 
 fn payload_at(bytes: &[u8], position: usize) -> Option<&[u8]> {
     let (header, rest) = bytes.get(position..)?.split_at_checked(FRAME_HEADER_BYTES)?;
-    if number_at(header, 8)? != crc32c::crc32c(&header[..8]) {
+    if number_at(header, 8)? != crc32c(&header[..8]) {
         return None;
     }
     let payload = rest.get(..number_at(header, 0)? as usize)?;
-    (number_at(header, 4)? == crc32c::crc32c(payload)).then_some(payload)
+    (number_at(header, 4)? == crc32c(payload)).then_some(payload)
 }
 
 fn number_at(bytes: &[u8], position: usize) -> Option<u32> {

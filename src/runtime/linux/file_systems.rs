@@ -5,6 +5,8 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
+use rustix::fs::{AtFlags, StatxFlags, statx};
+
 use super::disk::at;
 
 /// `syncfs` would also write every other program's dirty pages, and wait for them.
@@ -16,10 +18,22 @@ pub fn is_ext4_or_xfs(file: &File) -> bool {
     rustix::fs::fstatfs(file).is_ok_and(|it| known.contains(&(it.f_type as _)))
 }
 
+/// False where a direct write would silently go through the page cache, as with ext4's
+/// `data=journal`. A kernel before 6.1 does not tell.
+pub fn has_direct_io(file: &File) -> bool {
+    let found = statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN);
+    !found.is_ok_and(|it| {
+        it.stx_mask & StatxFlags::DIOALIGN.bits() != 0 && it.stx_dio_offset_align == 0
+    })
+}
+
 fn has_few_dirty_pages() -> bool {
     let counts = fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let dirty = counts.split_whitespace().skip_while(|&word| word != "Dirty:").nth(1);
-    dirty.and_then(|kib| kib.parse::<u64>().ok()).is_some_and(|kib| kib << 10 <= DIRTY_BYTES_MAX)
+    let kib = |name| {
+        counts.split_whitespace().skip_while(|&word| word != name).nth(1)?.parse::<u64>().ok()
+    };
+    let waiting: Option<u64> = ["Dirty:", "Writeback:"].into_iter().map(kib).sum();
+    waiting.is_some_and(|kib| kib << 10 <= DIRTY_BYTES_MAX)
 }
 
 /// See [`Disk::sync_together`](crate::log::Disk::sync_together).

@@ -20,7 +20,7 @@ use std::sync::{LazyLock, Mutex, MutexGuard};
 use rustix::pipe::{SpliceFlags, fcntl_setpipe_size, splice, tee};
 
 use super::descriptors_max;
-use super::file_systems::is_ext4_or_xfs;
+use super::file_systems::{has_direct_io, is_ext4_or_xfs};
 use crate::log::Mode;
 
 /// The largest pipe that Linux gives a user by default.
@@ -89,7 +89,8 @@ pub struct Pinning(());
 impl Pinning {
     /// Other file systems are not known to drop a pinned folio from the file at a direct write.
     pub fn of(file: &fs::File, mode: Mode) -> Option<Self> {
-        let is_possible = matches!(mode, Mode::CachedRead { .. }) && is_ext4_or_xfs(file);
+        let is_possible =
+            matches!(mode, Mode::CachedRead { .. }) && is_ext4_or_xfs(file) && has_direct_io(file);
         is_possible.then(|| {
             OPEN_FILES.fetch_add(1, Ordering::Relaxed);
             Self(())
@@ -121,8 +122,12 @@ impl Lease {
         })
     }
 
-    /// An empty pipe, if there is one to be had.
+    /// An empty pipe, if there is one to be had and another is left for [`Self::copy_out`].
     pub fn take() -> Option<Self> {
+        (LEASES.load(Ordering::Relaxed) + 1 < SLOTS.len()).then(Self::take_any)?
+    }
+
+    fn take_any() -> Option<Self> {
         let mut lease = SLOTS.iter().find_map(Self::of)?;
         let mut pipe = lease.pipe();
         if pipe.is_none() {
@@ -147,7 +152,7 @@ impl Lease {
     ///
     /// The memory must neither change nor be freed until the lease is dropped.
     pub unsafe fn copy_out(&mut self, into: &mut [MaybeUninit<u8>]) -> Option<()> {
-        let (mut spare, len) = (Self::take()?, into.len());
+        let (mut spare, len) = (Self::take_any()?, into.len());
         let (mut own, other) = (self.pipe(), spare.pipe());
         let (own, other) = (own.as_mut()?, other.as_ref()?);
         let teed = tee(&own.reader, &other.writer, len, SpliceFlags::NONBLOCK).ok()?;

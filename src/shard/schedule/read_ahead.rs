@@ -7,11 +7,13 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use crate::ids::Offset;
-use crate::log::{LogKey, ReadError, Records};
+use crate::log::{COLD_READ_EXTRA_BYTES, LogKey, ReadError, Records};
 use crate::runtime::Task;
 
 /// A consumer that has not come for its records by then has gone, or wants others.
 const KEPT_TIME: Duration = Duration::from_millis(500);
+/// Each read searches the list, and each takes a task.
+const READS_MAX: usize = 256;
 
 pub struct Ahead {
     pub key: LogKey,
@@ -30,6 +32,11 @@ pub struct ReadAhead {
     bytes_max: usize,
 }
 
+/// The most that a read's records keep in memory. Only large ones keep what was read before them.
+fn held_bytes(limit_bytes: usize) -> usize {
+    limit_bytes + limit_bytes.min(COLD_READ_EXTRA_BYTES)
+}
+
 impl ReadAhead {
     pub fn new(bytes_max: usize) -> Self {
         Self { reads: VecDeque::new(), bytes: 0, bytes_max }
@@ -41,11 +48,12 @@ impl ReadAhead {
 
     /// False if it has that read already, or no room for it.
     pub fn admits(&self, key: LogKey, from: Offset, bytes: usize) -> bool {
-        self.bytes + bytes <= self.bytes_max && self.place_of(key, from).is_none()
+        let has_room = self.bytes + held_bytes(bytes) <= self.bytes_max;
+        has_room && self.reads.len() < READS_MAX && self.place_of(key, from).is_none()
     }
 
     pub fn add(&mut self, read: Ahead) {
-        self.bytes += read.limit_bytes;
+        self.bytes += held_bytes(read.limit_bytes);
         self.reads.push_back(read);
     }
 
@@ -55,13 +63,13 @@ impl ReadAhead {
 
     pub fn take(&mut self, key: LogKey, from: Offset) -> Option<Ahead> {
         let read = self.reads.remove(self.place_of(key, from)?)?;
-        self.bytes -= read.limit_bytes;
+        self.bytes -= held_bytes(read.limit_bytes);
         Some(read)
     }
 
     pub fn expire(&mut self, now: Instant) {
         while let Some(read) = self.reads.pop_front_if(|read| read.began + KEPT_TIME <= now) {
-            self.bytes -= read.limit_bytes;
+            self.bytes -= held_bytes(read.limit_bytes);
         }
     }
 }

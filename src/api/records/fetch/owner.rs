@@ -3,7 +3,6 @@
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use futures_util::future::join_all;
 use kafka_protocol::ResponseError;
 
@@ -20,8 +19,6 @@ use crate::wire::fetch::{PartitionRequest, PartitionResponse};
 
 /// A session watches a partition until it changes, however long that takes.
 const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
-/// Fewer records than this are copied out of what was read from disk, which is far more.
-const COPIED_BYTES_MAX: usize = 64 << 10;
 
 pub(super) struct PartitionRead {
     pub response: PartitionResponse,
@@ -197,9 +194,6 @@ async fn read_disk<R: Runtime>(
     let read = owner.disk.read_for_consumer(key, from, limit, &disk.rest_left).await;
     disk.settle(limit, read.as_ref().map_or(0, |cold| cold.len));
     let mut cold = read.map_err(read_failure)?;
-    if cold.len < COPIED_BYTES_MAX {
-        cold.parts.iter_mut().for_each(|part| *part = Bytes::copy_from_slice(part));
-    }
     let key = owner.replicas().readable(&owner.storage.store(), id, Some(epoch))?.key;
     // A read from disk ends where the records in memory begin.
     let rest = Limit { bytes: limit.bytes.saturating_sub(cold.len), at_least_one: false, ..limit };
