@@ -29,13 +29,13 @@ SPINS_US = (0, 1000)
 def by_shard(node: Cluster, metric: str) -> list[int]:
     """A metric's value on each of the node's two shards."""
 
-    def counts() -> list[str]:
-        return re.findall(rf"^{metric}\{{.*\}} (\d+)\n", node.log(1), re.MULTILINE)
+    def counts() -> list[tuple[str, str]]:
+        return re.findall(rf'^{metric}\{{shard="(\d)"\}} (\d+)\n', node.log(1), re.MULTILINE)
 
     before = len(counts())
     node.send(1, signal.SIGUSR1)
     node.wait("it prints its metrics", lambda: len(counts()) == before + 2)
-    return [int(count) for count in counts()[before:]]
+    return [int(count) for _, count in sorted(counts()[before:])]
 
 
 def crossings(node: Cluster) -> int:

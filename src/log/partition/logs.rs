@@ -14,6 +14,9 @@ pub struct LogKey {
 }
 
 impl LogKey {
+    #[cfg(test)]
+    pub const FIRST: Self = Self { slot: 0, serial: 0 };
+
     /// A small number that no other live log of the shard has.
     pub fn slot(self) -> usize {
         self.slot as usize

@@ -9,8 +9,10 @@ use rustix::fs::{AtFlags, StatxFlags, statx};
 
 use super::disk::at;
 
-/// `syncfs` would also write every other program's dirty pages, and wait for them.
+/// `syncfs` would also write every other program's dirty pages, and wait for them. It is worth that
+/// for this many bytes, and for as many more for each file as take the time of its own sync.
 const DIRTY_BYTES_MAX: u64 = 64 << 20;
+const DIRTY_BYTES_PER_FILE: u64 = 128 << 10;
 
 /// The file systems whose handling of syncs and of cached pages Corelane relies on in detail.
 pub fn is_ext4_or_xfs(file: &File) -> bool {
@@ -27,18 +29,18 @@ pub fn has_direct_io(file: &File) -> bool {
     })
 }
 
-fn has_few_dirty_pages() -> bool {
+fn has_few_dirty_pages(files: usize) -> bool {
     let counts = fs::read_to_string("/proc/meminfo").unwrap_or_default();
     let kib = |name| {
         counts.split_whitespace().skip_while(|&word| word != name).nth(1)?.parse::<u64>().ok()
     };
     let waiting: Option<u64> = ["Dirty:", "Writeback:"].into_iter().map(kib).sum();
-    waiting.is_some_and(|kib| kib << 10 <= DIRTY_BYTES_MAX)
+    waiting.is_some_and(|kib| kib << 10 <= DIRTY_BYTES_MAX + files as u64 * DIRTY_BYTES_PER_FILE)
 }
 
 /// See [`Disk::sync_together`](crate::log::Disk::sync_together).
 pub fn sync_together(paths: &[PathBuf]) -> io::Result<bool> {
-    if !has_few_dirty_pages() {
+    if !has_few_dirty_pages(paths.len()) {
         return Ok(false);
     }
     // A partition's directory may be a link to another file system, so each path is looked up.

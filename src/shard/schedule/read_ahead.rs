@@ -15,19 +15,19 @@ const KEPT_TIME: Duration = Duration::from_millis(500);
 /// Each read searches the list, and each takes a task.
 const READS_MAX: usize = 256;
 
-pub struct Ahead {
+pub struct Ahead<T> {
     pub key: LogKey,
     pub from: Offset,
     /// The log's, when the read began.
     pub log_version: (u32, u64),
     pub limit_bytes: usize,
     pub began: Instant,
-    pub records: Task<Result<Records, ReadError>>,
+    pub records: T,
 }
 
-pub struct ReadAhead {
+pub struct ReadAhead<T = Task<Result<Records, ReadError>>> {
     /// The oldest first.
-    reads: VecDeque<Ahead>,
+    reads: VecDeque<Ahead<T>>,
     bytes: usize,
     bytes_max: usize,
 }
@@ -37,7 +37,7 @@ fn held_bytes(limit_bytes: usize) -> usize {
     limit_bytes + limit_bytes.min(COLD_READ_EXTRA_BYTES)
 }
 
-impl ReadAhead {
+impl<T> ReadAhead<T> {
     pub fn new(bytes_max: usize) -> Self {
         Self { reads: VecDeque::new(), bytes: 0, bytes_max }
     }
@@ -52,7 +52,7 @@ impl ReadAhead {
         has_room && self.reads.len() < READS_MAX && self.place_of(key, from).is_none()
     }
 
-    pub fn add(&mut self, read: Ahead) {
+    pub fn add(&mut self, read: Ahead<T>) {
         self.bytes += held_bytes(read.limit_bytes);
         self.reads.push_back(read);
     }
@@ -61,7 +61,7 @@ impl ReadAhead {
         Some(self.reads[self.place_of(key, from)?].limit_bytes)
     }
 
-    pub fn take(&mut self, key: LogKey, from: Offset) -> Option<Ahead> {
+    pub fn take(&mut self, key: LogKey, from: Offset) -> Option<Ahead<T>> {
         let read = self.reads.remove(self.place_of(key, from)?)?;
         self.bytes -= held_bytes(read.limit_bytes);
         Some(read)
@@ -71,5 +71,43 @@ impl ReadAhead {
         while let Some(read) = self.reads.pop_front_if(|read| read.began + KEPT_TIME <= now) {
             self.bytes -= held_bytes(read.limit_bytes);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const KEY: LogKey = LogKey::FIRST;
+
+    /// Starts reads of `limit_bytes` from ever later offsets, and returns how many were admitted.
+    fn fill(ahead: &mut ReadAhead<()>, limit_bytes: usize, began: Instant) -> Offset {
+        let mut from = 0;
+        while ahead.admits(KEY, from, limit_bytes) {
+            let log_version = (0, 0);
+            ahead.add(Ahead { key: KEY, from, log_version, limit_bytes, began, records: () });
+            assert!(!ahead.admits(KEY, from, 1), "no read is made twice");
+            from += 1;
+        }
+        from
+    }
+
+    #[test]
+    fn no_limit_that_a_client_chooses_exceeds_the_bounds() {
+        let admitted = [1, 64 << 10, 1 << 20, 16 << 20]
+            .map(|limit_bytes| fill(&mut ReadAhead::new(16 << 20), limit_bytes, Instant::now()));
+        assert_eq!(admitted, [256, 128, 15, 0]);
+    }
+
+    #[test]
+    fn a_read_frees_its_room_once_it_is_taken_or_nobody_has_come_for_it() {
+        let (mut ahead, began) = (ReadAhead::new(3 << 20), Instant::now());
+        assert_eq!(fill(&mut ahead, 1 << 20, began), 2);
+        assert!(ahead.take(KEY, 0).is_some() && ahead.take(KEY, 0).is_none());
+        assert!(ahead.admits(KEY, 2, 1 << 20));
+        ahead.expire(began + KEPT_TIME / 2);
+        assert_eq!(ahead.limit_bytes_of(KEY, 1), Some(1 << 20));
+        ahead.expire(began + KEPT_TIME);
+        assert_eq!(fill(&mut ahead, 1 << 20, began), 2);
     }
 }
