@@ -22,7 +22,8 @@ use super::groups::{
 };
 use super::records::fetch::SessionCache;
 use super::records::{
-    delete_records, fetch, init_producer_id, list_offsets, offset_for_leader_epoch, produce,
+    delete_records, describe_producers, fetch, init_producer_id, list_offsets,
+    offset_for_leader_epoch, produce,
 };
 use super::security::{acls, client_quotas, sasl, scram_credentials};
 use super::topics::{
@@ -197,6 +198,9 @@ impl<R: Runtime> Handler for Dispatcher<R> {
                 .answer(async move |cx, request| list_offsets::handle(&shard, cx, request).await),
             ApiKey::DeleteRecords => call
                 .answer(async move |cx, request| delete_records::handle(&shard, cx, request).await),
+            ApiKey::DescribeProducers => call.answer(async move |cx, request| {
+                describe_producers::handle(&shard, cx, request).await
+            }),
             ApiKey::OffsetForLeaderEpoch => call.answer(async move |cx, request| {
                 offset_for_leader_epoch::handle(&shard, cx, request).await
             }),

@@ -8,6 +8,7 @@ use kafka_protocol::ResponseError;
 use uuid::Uuid;
 
 use crate::ids::{Offset, TopicId};
+use crate::wire::marker::Marker;
 
 /// The two kinds of state have separate limits on memory, so that neither can lock the other out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,6 +65,13 @@ pub trait StateMachine: Sized + 'static {
 pub trait Replay: Default + 'static {
     /// A `value` of `None` is a tombstone. Returns false if the record's format is unknown.
     fn apply(&mut self, key: &[u8], value: Option<&[u8]>) -> bool;
+
+    /// As [`Self::apply`], for a record that waits for the marker of this producer id and epoch.
+    fn apply_in_transaction(&mut self, _: (i64, i16), _key: &[u8], _value: Option<&[u8]>) -> bool {
+        false
+    }
+
+    fn end_transaction(&mut self, _: Marker) {}
 
     /// As [`Self::apply`], for a damaged record that has probably been corrected. It must not be
     /// served, and neither must what its key held before.

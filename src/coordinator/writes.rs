@@ -22,7 +22,18 @@ pub(super) fn append_records(
     now_ms: i64,
     records: impl IntoIterator<Item = Record>,
 ) -> Result<Offset, ResponseError> {
-    let (mut batch, bytes_max) = (BatchBuilder::new(Codec::None), context.batch_bytes_max());
+    append_records_to(BatchBuilder::new(Codec::None), context, (topic, owner), now_ms, records)
+}
+
+/// As [`append_records`], for an empty `batch` whose header the caller has set.
+pub(super) fn append_records_to(
+    mut batch: BatchBuilder,
+    context: &mut dyn TurnContext,
+    (topic, owner): (&str, fmt::Arguments<'_>),
+    now_ms: i64,
+    records: impl IntoIterator<Item = Record>,
+) -> Result<Offset, ResponseError> {
+    let bytes_max = context.batch_bytes_max();
     for (key, value) in records {
         batch.push(now_ms, Some(&key), value.as_deref(), &[]);
         if batch.plain_bytes() > bytes_max {

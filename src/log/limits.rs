@@ -11,4 +11,6 @@ pub struct MemoryLimits {
     pub journal_file_bytes: u64,
     /// The most journal that a checkpoint waits for. A restart holds the journal in memory.
     pub checkpoint_journal_bytes: u64,
+    /// How many aborted transactions each log lists. It finds any others by reading ahead.
+    pub aborted_max: usize,
 }

@@ -32,7 +32,8 @@ pub use disk::{BLOCK_BYTES, Disk, File, Io, Mode};
 pub use format::RecoveryError;
 pub use limits::MemoryLimits;
 pub use partition::{
-    Admission, Cut, EpochEnd, Epochs, Identity, Limit, Log, LogKey, LogSettings, Producers, Records,
+    Aborted, Admission, Cut, EpochEnd, Epochs, Identity, Limit, Log, LogKey, LogSettings,
+    OpenTransaction, Producers, Records, Transactions,
 };
 pub use read::{COLD_READ_EXTRA_BYTES, Hole, ReadError, TimedOffset};
 pub use recovery::{Recovered, recover};

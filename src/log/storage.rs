@@ -2,6 +2,7 @@
 
 use std::cell::RefMut;
 use std::io;
+use std::ops::Range;
 use std::rc::Rc;
 use std::task::Poll;
 use std::time::Instant;
@@ -16,7 +17,7 @@ use super::disk::Disk;
 use super::flush::Flusher;
 use super::journal::Journal;
 use super::limits::MemoryLimits;
-use super::partition::{Cut, Limit, LogKey, Records};
+use super::partition::{Aborted, Cut, Limit, LogKey, Records};
 use super::read::{self, LogReader, ReadError, TimedOffset};
 use super::recovery::Recovered;
 use super::repair::{Repairer, Scrub};
@@ -172,6 +173,20 @@ impl Storage {
         end: Offset,
     ) -> Result<Option<TimedOffset>, ReadError> {
         read::find_latest_time(&self.reader(key)?, end).await
+    }
+
+    /// The aborted transactions with a part in `offsets`, which must be below the last stable offset.
+    pub async fn find_aborted(
+        &self,
+        key: LogKey,
+        offsets: Range<Offset>,
+    ) -> Result<Vec<Aborted>, ReadError> {
+        read::find_aborted(&self.reader(key)?, offsets).await
+    }
+
+    /// Reads the transactions that damage or a truncation has left in doubt from the log again.
+    pub async fn rebuild_transactions(&self, key: LogKey) -> Result<(), ReadError> {
+        read::rebuild_transactions(&self.reader(key)?, self.limits.aborted_max).await
     }
 
     /// Where [`Store::truncate`] must cut so that nothing from `offset` on is left. `None` if there

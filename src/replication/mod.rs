@@ -25,7 +25,7 @@ pub use catch_up::{CatchUpMode, DiskRead};
 pub use effects::{Effects, LeaderLinkId, Truncation, Waiter, Watcher};
 pub use hosted::Replica;
 pub use leader::{
-    Acks, Append, AppendOptions, Appended, BatchSequence, FollowerSessionId, Leader, Origin,
+    Acks, Append, AppendOptions, Appended, BatchSequence, FollowerSessionId, Guard, Leader, Origin,
     PendingAcks,
 };
 pub use replicas::{Readable, Replicas};

@@ -13,7 +13,8 @@ use super::env::{Env, NodeView};
 use super::follower::Followers;
 use super::hosted::{HostedReplicas, Replica};
 use super::leader::{
-    Append, AppendOptions, Appended, BatchSequence, FollowerSessionId, Leader, Leaders, PendingAcks,
+    Append, AppendOptions, Appended, BatchSequence, FollowerSessionId, Guard, Leader, Leaders,
+    Origin, PendingAcks,
 };
 use super::leaderless::LogEndReports;
 use super::message::{FromFollower, Hello, Part};
@@ -24,6 +25,7 @@ use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, Offset, PartitionId};
 use crate::log::{Cut, LogKey, Records, Store};
 use crate::metadata::{Endpoint, Image, IsrProposal, Request};
 use crate::wire::lag::Lags;
+use crate::wire::marker::Marker;
 use crate::wire::validate::{Rejection, validate};
 
 /// What a consumer may read of a partition on this shard.
@@ -237,16 +239,20 @@ impl Replicas {
     }
 
     /// Whether consumers may read `id` here, and how far. Only a leader serves them, up to its high
-    /// watermark.
+    /// watermark, or for `read_committed` its last stable offset.
     pub fn readable(
         &self,
         store: &Store,
         id: PartitionId,
         claimed: Option<LeaderEpoch>,
+        read_committed: bool,
     ) -> Result<Readable, ResponseError> {
         let (key, replica, leader) = self.leading(id, claimed)?;
-        let (end, leader_epoch) = (store[key].high_watermark(), replica.leader_epoch);
-        Ok(Readable { key, leader_epoch, end, is_end_current: end >= leader.epoch_start() })
+        let (log, leader_epoch) = (&store[key], replica.leader_epoch);
+        let end = if read_committed { log.last_stable_offset() } else { log.high_watermark() };
+        let is_end_current = log.high_watermark() >= leader.epoch_start()
+            && !(read_committed && log.transactions().is_in_doubt());
+        Ok(Readable { key, leader_epoch, end, is_end_current })
     }
 
     /// A running count of producers' bytes that were appended, or fetched before they committed.
@@ -277,7 +283,9 @@ impl Replicas {
         ack: (&PendingAcks, usize),
     ) -> Result<Appended, Rejection> {
         let append = self.begin_append(store, (id, &records), options, ack)?;
-        let validated = validate(records, append.rules(), options.now_ms);
+        let is_marker = options.origin == Origin::Coordinator && Marker::of(&records).is_some();
+        let validated =
+            if is_marker { Ok(records) } else { validate(records, append.rules(), options.now_ms) };
         append.finish(validated)
     }
 
@@ -294,6 +302,42 @@ impl Replicas {
         ack: (&'a PendingAcks, usize),
     ) -> Result<Append<'a>, Rejection> {
         self.leaders.begin_append(store, batch, options, ack)
+    }
+
+    /// To be taken before a coordinator is asked whether the producer may write to the partition.
+    pub fn guard(
+        &mut self,
+        store: &Store,
+        id: PartitionId,
+        producer_id: i64,
+        producer_epoch: i16,
+    ) -> Result<Guard, ResponseError> {
+        let (key, epoch) = self.leading(id, None).map(|it| (it.0, it.1.leader_epoch))?;
+        self.leaders.fencing().guard((&store[key], (key, epoch)), producer_id, producer_epoch)
+    }
+
+    /// Fails if the guard's transaction may have ended in the partition since it was taken.
+    pub fn check_guard(
+        &mut self,
+        store: &Store,
+        id: PartitionId,
+        guard: &Guard,
+    ) -> Result<(), ResponseError> {
+        let (key, epoch) = self.leading(id, None).map(|it| (it.0, it.1.leader_epoch))?;
+        self.leaders.fencing().check((&store[key], (key, epoch)), guard)
+    }
+
+    /// To be called just before a marker is appended. Returns the partition's log.
+    pub fn admit_marker(
+        &mut self,
+        store: &Store,
+        id: PartitionId,
+        marker: &Marker,
+        raises_epoch: bool,
+    ) -> Result<LogKey, ResponseError> {
+        let key = self.leading(id, None)?.0;
+        self.leaders.fencing().admit_marker((&store[key], key), marker, raises_epoch)?;
+        Ok(key)
     }
 
     /// Remembers a batch that was refused with a retriable error before it reached `append`.
@@ -323,6 +367,13 @@ impl Replicas {
     pub fn watch(&mut self, key: LogKey, watcher: Watcher, until: Instant, now: Instant) {
         if let Some(leader) = self.leaders.get_mut(key) {
             leader.watchers_mut().add(watcher, until, now);
+        }
+    }
+
+    /// The log's last stable offset has risen while its high watermark has not.
+    pub fn wake_watchers(&mut self, key: LogKey) {
+        if let Some(leader) = self.leaders.get_mut(key) {
+            leader.watchers_mut().wake(&mut self.effects);
         }
     }
 

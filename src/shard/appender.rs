@@ -2,6 +2,9 @@
 //!
 //! Nearly all batches are validated and appended at once. One that would take long is validated on
 //! a helper thread, and its partition's later batches wait behind it.
+//!
+//! A batch that would open a transaction waits for its coordinator's verdict. Transactional batches
+//! queue by producer, so that this holds up no other.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -20,7 +23,7 @@ use super::stats::Meters;
 use super::warnings::ClientWarnings;
 use crate::ids::PartitionId;
 use crate::log::Storage;
-use crate::replication::{AppendOptions, Appended, BatchSequence, PendingAcks, Replicas};
+use crate::replication::{AppendOptions, Appended, BatchSequence, Guard, PendingAcks, Replicas};
 use crate::runtime::{Runtime, RuntimeExt};
 use crate::wire::batch::BatchHeader;
 use crate::wire::validate::{BRIEF_EFFORT_MAX, Rejection, Rules, validate, validate_briefly};
@@ -30,15 +33,29 @@ const TURN_EFFORT_MAX: usize = 4 * BRIEF_EFFORT_MAX;
 
 pub type AppendResult = Result<Appended, Rejection>;
 
+/// The epoch of the coordinator that lets a batch open its transaction, or why none does.
+type Verdict = Result<i32, Rejection>;
+
 pub enum Appending {
     Done(AppendResult),
     /// By the time this completes, the batch has been added to its `PendingAcks` if it needs to be.
     Deferred(oneshot::Receiver<AppendResult>),
+    /// As `Deferred`, for a batch whose transaction is not open in the partition. The caller asks
+    /// its coordinator, and must send the verdict or drop the sender within a bounded time.
+    Unverified {
+        verdict: oneshot::Sender<Verdict>,
+        result: oneshot::Receiver<AppendResult>,
+    },
 }
+
+/// A partition, and the producer if the batches are transactional.
+type Queue = (PartitionId, Option<i64>);
 
 struct Deferred {
     records: Bytes,
     options: AppendOptions,
+    guard: Option<Guard>,
+    verdict: Option<oneshot::Receiver<Verdict>>,
     ack: (PendingAcks, usize),
     explanation_bytes: usize,
     result: oneshot::Sender<AppendResult>,
@@ -58,8 +75,8 @@ pub struct Appender<R> {
     meters: Rc<Meters>,
     warnings: Rc<ClientWarnings>,
     pub(super) producers: ProducerLimit,
-    /// A partition has an entry for as long as a task works through its batches.
-    deferred: RefCell<FxHashMap<PartitionId, VecDeque<Deferred>>>,
+    /// A queue has an entry for as long as a task works through its batches.
+    deferred: RefCell<FxHashMap<Queue, VecDeque<Deferred>>>,
     effort: Cell<usize>,
     /// One batch at a time, which bounds their memory and leaves a helper thread for the disk.
     helper_thread: Semaphore,
@@ -93,8 +110,9 @@ impl<R: Runtime> Appender<R> {
         self.effort.set(0);
     }
 
-    /// Batches for one partition are appended in the order of these calls. A rejection names no
-    /// more bad records than fit in `explanation_bytes`.
+    /// Batches for one partition are appended in the order of these calls, transactional ones only
+    /// among those of their producer. A rejection names no more
+    /// bad records than fit in `explanation_bytes`.
     #[inline]
     pub fn append(
         self: &Rc<Self>,
@@ -104,13 +122,25 @@ impl<R: Runtime> Appender<R> {
         explanation_bytes: usize,
     ) -> Appending {
         if self.producers.is_reached()
-            && let Some(rejection) = self.refuse_new_producer(id, &records, options)
+            && let Some(rejection) = self.refuse_new_producer(id, &records)
         {
             return Appending::Done(Err(rejection));
         }
-        let has_queue = self.deferred.borrow().contains_key(&id);
-        if !has_queue {
-            match self.try_append((id, records), options, ack) {
+        let (mut queue, mut guard) = ((id, None), None);
+        if let Some(header) = BatchHeader::peek(&records).filter(|it| it.is_transactional()) {
+            queue.1 = Some(header.producer_id());
+            match self.guard(id, header.producer_id(), header.producer_epoch()) {
+                Ok(taken) => guard = Some(taken),
+                Err(error) => {
+                    self.note_refusal(BatchSequence::of(&records, id.index));
+                    return Appending::Done(Err(error.into()));
+                }
+            }
+        }
+        let needs_verdict = guard.is_some_and(|guard| !guard.is_open());
+        let has_queue = self.deferred.borrow().contains_key(&queue);
+        if !has_queue && !needs_verdict {
+            match self.try_append((id, records), (options, guard.as_ref()), ack) {
                 Ok(result) => {
                     return Appending::Done(self.finish(id, options, result, explanation_bytes));
                 }
@@ -121,22 +151,44 @@ impl<R: Runtime> Appender<R> {
         let records = Bytes::copy_from_slice(&records);
         self.budget.hold_deferred(cost_of(&records));
         let ((result, later), ack) = (oneshot::channel(), (ack.0.clone(), ack.1));
-        let batch = Deferred { records, options: *options, ack, explanation_bytes, result };
-        self.deferred.borrow_mut().entry(id).or_default().push_back(batch);
+        let (sender, verdict) = needs_verdict.then(oneshot::channel).unzip();
+        let batch =
+            Deferred { records, options: *options, guard, verdict, ack, explanation_bytes, result };
+        self.deferred.borrow_mut().entry(queue).or_default().push_back(batch);
         if !has_queue {
-            self.runtime.spawn(Box::pin(self.clone().drain_queue(id)));
+            self.runtime.spawn(Box::pin(self.clone().drain_queue(queue)));
         }
-        Appending::Deferred(later)
+        match sender {
+            Some(verdict) => Appending::Unverified { verdict, result: later },
+            None => Appending::Deferred(later),
+        }
+    }
+
+    /// To be taken before a coordinator is asked whether the producer may write to the partition.
+    pub fn guard(
+        &self,
+        id: PartitionId,
+        producer_id: i64,
+        epoch: i16,
+    ) -> Result<Guard, ResponseError> {
+        self.replicas.borrow_mut().guard(&self.storage.store(), id, producer_id, epoch)
+    }
+
+    /// To be called with no wait between it and the write that the guard was taken for.
+    /// `coordinator_epoch` is `None` if the transaction was open, and no coordinator was asked.
+    pub fn check_guard(
+        &self,
+        id: PartitionId,
+        guard: &Guard,
+        coordinator_epoch: Option<i32>,
+    ) -> Result<(), ResponseError> {
+        let guard = &guard.verified_by(coordinator_epoch);
+        self.replicas.borrow_mut().check_guard(&self.storage.store(), id, guard)
     }
 
     /// `None` if the partition would not have to remember one more producer.
     #[cold]
-    fn refuse_new_producer(
-        &self,
-        id: PartitionId,
-        records: &[u8],
-        options: &AppendOptions,
-    ) -> Option<Rejection> {
+    fn refuse_new_producer(&self, id: PartitionId, records: &[u8]) -> Option<Rejection> {
         let producer = BatchHeader::peek(records).map_or(-1, BatchHeader::producer_id);
         let (key, ..) = self.replicas.borrow().leading(id, None).ok()?;
         if producer < 0 || self.storage.store()[key].producers().knows(producer) {
@@ -148,10 +200,7 @@ impl<R: Runtime> Appender<R> {
             self.producers.max
         );
         self.warnings.warn("producers", format_args!("refused producer {producer}: {message}"));
-        if let Some(batch) = BatchSequence::of(records, id.index) {
-            // It will be sent again, and its producer's next batch must not overtake it.
-            self.replicas.borrow_mut().note_refusal(batch, options.now);
-        }
+        self.note_refusal(BatchSequence::of(records, id.index));
         // Every client retries this code, and keeps its leader. Kafka uses it for other waits too.
         Some(Rejection { message: Some(message), ..ResponseError::NotEnoughReplicas.into() })
     }
@@ -161,12 +210,12 @@ impl<R: Runtime> Appender<R> {
     fn try_append(
         &self,
         (id, records): (PartitionId, Bytes),
-        options: &AppendOptions,
+        (options, guard): (&AppendOptions, Option<&Guard>),
         ack: (&PendingAcks, usize),
     ) -> Result<AppendResult, Box<(Bytes, Delay)>> {
         let (mut replicas, mut store) = (self.replicas.borrow_mut(), self.storage.store());
         let append = match replicas.begin_append(&mut store, (id, &records), options, ack) {
-            Ok(append) => append,
+            Ok(append) => append.guarded_by(guard),
             Err(rejection) => return Ok(Err(rejection)),
         };
         let validated = if append.rules().is_plain(&records) {
@@ -208,27 +257,54 @@ impl<R: Runtime> Appender<R> {
         result.map_err(|rejection| rejection.shortened(explanation_bytes))
     }
 
-    async fn drain_queue(self: Rc<Self>, id: PartitionId) {
-        let next = || self.deferred.borrow_mut().get_mut(&id)?.pop_front();
-        while let Some(Deferred { records, options, ack, explanation_bytes, result }) = next() {
+    async fn drain_queue(self: Rc<Self>, queue: Queue) {
+        let (id, next) = (queue.0, || self.deferred.borrow_mut().get_mut(&queue)?.pop_front());
+        while let Some(batch) = next() {
+            let Deferred { records, options, mut guard, verdict, ack, explanation_bytes, result } =
+                batch;
             let cost = cost_of(&records);
-            let appended = self.append_deferred((id, records), options, (&ack.0, ack.1)).await;
+            let appended = async {
+                if let Some(verdict) = verdict {
+                    let batch = BatchSequence::of(&records, id.index);
+                    let epoch = self.await_verdict(verdict, batch).await?;
+                    guard = guard.map(|guard| guard.verified_by(Some(epoch)));
+                }
+                self.append_deferred((id, records), (options, guard.as_ref()), (&ack.0, ack.1))
+                    .await
+            };
+            let appended = appended.await;
             let _ = result.send(self.finish(id, &options, appended, explanation_bytes));
             self.budget.release_deferred(cost);
         }
-        self.deferred.borrow_mut().remove(&id);
+        self.deferred.borrow_mut().remove(&queue);
+    }
+
+    async fn await_verdict(
+        &self,
+        verdict: oneshot::Receiver<Verdict>,
+        batch: Option<BatchSequence>,
+    ) -> Verdict {
+        let verdict = verdict.await.unwrap_or(Err(ResponseError::NotEnoughReplicas.into()));
+        verdict.inspect_err(|_| self.note_refusal(batch))
+    }
+
+    /// The batch may be sent again, and its producer's next one must not overtake it.
+    fn note_refusal(&self, batch: Option<BatchSequence>) {
+        if let Some(batch) = batch {
+            self.replicas.borrow_mut().note_refusal(batch, self.runtime.now());
+        }
     }
 
     async fn append_deferred(
         &self,
         (id, mut records): (PartitionId, Bytes),
-        mut options: AppendOptions,
+        (mut options, guard): (AppendOptions, Option<&Guard>),
         ack: (&PendingAcks, usize),
     ) -> AppendResult {
         let rules = loop {
             options.now = self.runtime.now();
             let delay;
-            (records, delay) = match self.try_append((id, records), &options, ack) {
+            (records, delay) = match self.try_append((id, records), (&options, guard), ack) {
                 Ok(result) => return result,
                 Err(delayed) => *delayed,
             };
@@ -245,6 +321,7 @@ impl<R: Runtime> Appender<R> {
         let validated = self.runtime.run_blocking(move || validate(batch, &rules, now_ms)).await;
         options.now = self.runtime.now();
         let (mut replicas, mut store) = (self.replicas.borrow_mut(), self.storage.store());
-        replicas.begin_append(&mut store, (id, &records), &options, ack)?.finish(validated)
+        let append = replicas.begin_append(&mut store, (id, &records), &options, ack)?;
+        append.guarded_by(guard).finish(validated)
     }
 }

@@ -28,6 +28,7 @@ pub use connection::{
     AuthState, Close, Connection, Handler, Handling, Reply, reserved_descriptors,
 };
 pub use drivers::coordinator_host::ShardHost;
+pub use drivers::markers::write_marker;
 pub use memory::{MemoryPlan, Share};
 pub use metadata_cache::{Route, TopicEntry};
 pub use schedule::{DiskScheduler, QUEUE_DEPTH as DISK_QUEUE_DEPTH};

@@ -27,8 +27,7 @@ impl ProducerLimit {
 
     pub async fn count(&self, runtime: &impl Runtime, storage: &Storage) {
         let mut count = 0;
-        for_each_log(runtime, storage, |store, key, _| count += store[key].producers().count())
-            .await;
+        for_each_log(runtime, storage, |store, key, _| count += store[key].producer_count()).await;
         self.is_reached.set(count >= self.max);
     }
 

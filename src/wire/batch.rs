@@ -132,6 +132,11 @@ impl BatchHeader {
     pub fn is_control(&self) -> bool {
         self.attributes.get() & CONTROL != 0
     }
+
+    /// False for a marker, and for a batch that compaction has emptied, whose marker may be gone.
+    pub fn has_transactional_records(&self) -> bool {
+        self.is_transactional() && !self.is_control() && self.record_count() > 0
+    }
 }
 
 /// Each whole batch in `bytes` with its header, up to the first that is cut short or impossible.

@@ -153,7 +153,7 @@ pub struct Response {
     pub throttle_time_ms: i32,
     pub error: Option<ResponseError>,
     pub session_id: i32,
-    /// Such a reader is sent a list of aborted transactions, an empty one.
+    /// Only such a reader is sent the lists of aborted transactions.
     pub read_committed: bool,
     pub topics: SmallVec<[TopicResponse; 1]>,
     pub node_endpoints: Vec<NodeEndpoint>,
@@ -170,9 +170,10 @@ pub struct TopicResponse {
 pub struct PartitionResponse {
     pub index: i32,
     pub error: Option<ResponseError>,
-    /// Also sent as the last stable offset, since no transaction is ever open.
     pub high_watermark: Offset,
+    pub last_stable_offset: Offset,
     pub log_start_offset: Offset,
+    pub aborted: Vec<AbortedTransaction>,
     /// The last epoch that the fetcher's log shares with this one, and where it ends here.
     pub diverging_epoch: Option<(LeaderEpoch, Offset)>,
     pub current_leader: Option<LeaderHint>,
@@ -180,7 +181,15 @@ pub struct PartitionResponse {
     pub records: Vec<Bytes>,
 }
 
+/// The client drops this producer's transactional batches from this offset to its next marker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AbortedTransaction {
+    pub producer_id: i64,
+    pub first_offset: Offset,
+}
+
 impl PartitionResponse {
+    /// For a log without transactions.
     pub fn served(
         index: i32,
         high_watermark: Offset,
@@ -191,7 +200,9 @@ impl PartitionResponse {
             index,
             error: None,
             high_watermark,
+            last_stable_offset: high_watermark,
             log_start_offset,
+            aborted: Vec::new(),
             diverging_epoch: None,
             current_leader: None,
             records,
@@ -215,11 +226,16 @@ impl PartitionResponse {
         writer.i32(self.index);
         writer.error(self.error);
         writer.i64(self.high_watermark);
-        writer.i64(self.high_watermark);
+        writer.i64(self.last_stable_offset);
         if version >= 5 {
             writer.i64(self.log_start_offset);
         }
-        writer.length(lists_aborted.then_some(0));
+        writer.length(lists_aborted.then_some(self.aborted.len()));
+        for aborted in self.aborted.iter().filter(|_| lists_aborted) {
+            writer.i64(aborted.producer_id);
+            writer.i64(aborted.first_offset);
+            writer.tag_count(0);
+        }
         if version >= 11 {
             // No replica to read from instead.
             writer.i32(-1);

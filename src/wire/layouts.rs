@@ -118,6 +118,7 @@ static LAYOUTS: &[(ApiKey, &[Field])] = &[
     (AlterUserScramCredentials, &[list![STRING, I8], list![STRING, I8, I32, BYTES, BYTES]]),
     (DescribeQuorum, &[list![STRING, list![I32]]]),
     (DescribeCluster, &[BOOL, I8.since(1), BOOL.since(2)]),
+    (DescribeProducers, &[PARTITIONS]),
     (UnregisterBroker, &[I32]),
     (ConsumerGroupHeartbeat, &[
         STRING, STRING, I32, STRING, STRING, I32, STRINGS, STRING.since(1), STRING,

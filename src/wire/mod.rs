@@ -12,6 +12,7 @@ mod frame;
 mod guard;
 pub mod lag;
 mod layouts;
+pub mod marker;
 mod output;
 pub mod produce;
 pub(crate) mod reader;

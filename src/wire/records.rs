@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use bytes::Bytes;
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::batch::{self, BatchHeader, HEADER_BYTES, MAGIC};
+use super::batch::{self, BatchHeader, CONTROL, HEADER_BYTES, MAGIC, TRANSACTIONAL};
 pub use super::compression::{Codec, EXPANDED_BYTES_MAX, ExpandError, with_limit};
 use super::{compression, varint};
 use crate::ids::Offset;
@@ -155,6 +155,16 @@ impl BatchBuilder {
         self.header.producer_id.set(id);
         self.header.producer_epoch.set(epoch);
         self.header.base_sequence.set(base_sequence);
+        self
+    }
+
+    pub fn transactional(&mut self) -> &mut Self {
+        self.header.attributes.set(self.header.attributes.get() | TRANSACTIONAL);
+        self
+    }
+
+    pub(super) fn control(&mut self) -> &mut Self {
+        self.header.attributes.set(self.header.attributes.get() | CONTROL);
         self
     }
 

@@ -4,7 +4,9 @@ use std::ops::ControlFlow;
 
 use zerocopy::IntoBytes;
 
-use super::batch::{self, BatchHeader, CODEC_MASK, Codec, DELETE_HORIZON, HEADER_BYTES};
+use super::batch::{
+    self, BatchHeader, CODEC_MASK, CONTROL, Codec, DELETE_HORIZON, HEADER_BYTES, TRANSACTIONAL,
+};
 pub use super::compression::Levels;
 use super::compression::{compress, with_expanded};
 use super::records::{RecordsError, for_each_record, put_record};
@@ -60,5 +62,10 @@ pub fn retain(
 pub fn emptied(header: &BatchHeader) -> Vec<u8> {
     let mut header = BatchHeader { record_count: 0.into(), base_timestamp: (-1).into(), ..*header };
     header.attributes.set(header.attributes.get() & !DELETE_HORIZON);
+    // Sarama fails on a control batch that has no record.
+    if header.is_control() {
+        header.attributes.set(header.attributes.get() & !(CONTROL | TRANSACTIONAL));
+        (header.producer_id, header.producer_epoch) = ((-1).into(), (-1).into());
+    }
     assemble(header, Codec::None, Levels::DEFAULT, &[])
 }

@@ -6,8 +6,8 @@ use std::ops::ControlFlow;
 
 use bytes::Bytes;
 use kafka_protocol::ResponseError::{
-    self, CorruptMessage, InvalidRecord, InvalidTimestamp, MessageTooLarge,
-    TransactionalIdAuthorizationFailed, UnknownServerError, UnsupportedCompressionType,
+    self, CorruptMessage, InvalidRecord, InvalidTimestamp, MessageTooLarge, UnknownServerError,
+    UnsupportedCompressionType,
 };
 
 use super::batch::{self, BatchHeader, Codec, LOG_APPEND_TIME, MAGIC, PREFIX_BYTES};
@@ -174,9 +174,6 @@ fn sole_batch(records: &[u8], rules: &Rules) -> Result<BatchHeader, Rejection> {
     if header.codec() == Some(Codec::Zstd) && !rules.zstd_allowed {
         return reject(UnsupportedCompressionType, "zstd needs version 7 or later of Produce");
     }
-    if header.is_transactional() {
-        return reject(TransactionalIdAuthorizationFailed, NO_TRANSACTIONS);
-    }
     if first_entry(&records[first.len()..])?.is_some() {
         return reject(InvalidRecord, "a partition's records must hold only one batch");
     }
@@ -215,6 +212,8 @@ fn check_header(header: &BatchHeader) -> Result<(), Rejection> {
         "the batch's record count does not match its last offset delta"
     } else if header.is_control() {
         "clients may not write control batches"
+    } else if header.is_transactional() && header.producer_id() < 0 {
+        "a transactional batch needs a producer id"
     } else if header.producer_id() >= 0 && header.base_sequence() < 0 {
         "a batch with a producer id needs a sequence number of 0 or more"
     } else {
@@ -356,6 +355,9 @@ impl RecordChecks {
 fn renumber(batch: &[u8], header: &BatchHeader, codec: Codec) -> Bytes {
     let mut builder = BatchBuilder::new(codec);
     builder.producer(header.producer_id(), header.producer_epoch(), header.base_sequence());
+    if header.is_transactional() {
+        builder.transactional();
+    }
     for_each_record(batch, |record| {
         builder.push_with(record.timestamp, record.key, record.value, record.headers);
         ControlFlow::Continue(())

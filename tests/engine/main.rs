@@ -22,6 +22,7 @@ mod sim;
 mod simulated_runtime;
 mod simulator;
 mod storage;
+mod transactions;
 
 /// The broker's own, which also keeps the simulator from spending its time on page faults.
 #[global_allocator]

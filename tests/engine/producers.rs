@@ -26,7 +26,7 @@ impl Fixture {
         sequences.for_each(|sequence| self.commit(&sent(producer, epoch, sequence)));
     }
 
-    fn cut_at(&mut self, offset: Offset) {
+    pub fn cut_at(&mut self, offset: Offset) {
         let (shard, key) = self.find();
         self.machine.block_on(async move {
             let cut = shard.find_cut(key, offset).await.unwrap().unwrap();
@@ -59,7 +59,7 @@ impl Fixture {
     }
 
     /// Damages the journal while the log is stopped, and sends it the original batches.
-    fn damage_and_repair(
+    pub fn damage_and_repair(
         &mut self,
         from: Offset,
         damage: impl Fn(&mut [u8]),

@@ -6,7 +6,7 @@ use corelane::wire::fetch::*;
 use corelane::wire::{Output, TopicKey};
 use kafka_protocol::messages::fetch_request::{self, FetchPartition, FetchTopic, ReplicaState};
 use kafka_protocol::messages::fetch_response::{
-    EpochEndOffset, FetchableTopicResponse, LeaderIdAndEpoch, NodeEndpoint, PartitionData,
+    self, EpochEndOffset, FetchableTopicResponse, LeaderIdAndEpoch, NodeEndpoint, PartitionData,
 };
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
 use proptest::collection::vec;
@@ -108,12 +108,16 @@ pub fn their_request(ours: &Request, version: i16) -> FetchRequest {
 prop_compose! {
     fn any_partition_response()(
         (index, high_watermark, log_start_offset) in any::<(i32, i64, i64)>(),
+        (last_stable_offset, aborted) in any::<(i64, Vec<(i64, i64)>)>(),
         error in any_error(),
         divergence in option::of(any::<(i32, i64)>()),
         current_leader in any_hint(),
         records in vec(any_bytes(), 0..3),
     ) -> PartitionResponse {
+        let aborted = aborted.into_iter().take(3)
+            .map(|(producer_id, first_offset)| AbortedTransaction { producer_id, first_offset });
         PartitionResponse {
+            last_stable_offset, aborted: aborted.collect(),
             index, error, high_watermark, log_start_offset, current_leader, records,
             diverging_epoch: divergence.map(|(epoch, end)| (LeaderEpoch(epoch), end)),
         }
@@ -150,15 +154,20 @@ fn their_partition(ours: &PartitionResponse, whole: &Response, version: i16) -> 
             .with_leader_id(hint.leader.0.into())
             .with_leader_epoch(hint.epoch.0)
     });
+    let aborted = ours.aborted.iter().map(|it| {
+        fetch_response::AbortedTransaction::default()
+            .with_producer_id(it.producer_id.into())
+            .with_first_offset(it.first_offset)
+    });
     PartitionData::default()
         .with_partition_index(ours.index)
         .with_error_code(ours.error.map_or(0, |error| error.code()))
         .with_high_watermark(ours.high_watermark)
-        .with_last_stable_offset(ours.high_watermark)
+        .with_last_stable_offset(ours.last_stable_offset)
         .with_log_start_offset(since(version >= 5, ours.log_start_offset, -1))
         .with_diverging_epoch(divergence.unwrap_or_default())
         .with_current_leader(leader.unwrap_or_default())
-        .with_aborted_transactions(lists_aborted.then(Vec::new))
+        .with_aborted_transactions(lists_aborted.then(|| aborted.collect()))
         .with_preferred_read_replica((-1).into())
         .with_records(Some(ours.records.concat().into()))
 }

@@ -72,7 +72,7 @@ fn each_fault_has_its_code() {
         ("more records than counted", counted(2), 87),
         ("last offset", edited(&[(LAST_OFFSET_DELTA, &i32::MAX.to_be_bytes())]), 87),
         ("control", edited(&[(ATTRIBUTES, &[32])]), 87),
-        ("transactional", edited(&[(ATTRIBUTES, &[16])]), 53),
+        ("transactional without a producer", edited(&[(ATTRIBUTES, &[16])]), 87),
         ("no sequence", edited(&[(BASE_SEQUENCE, &[0xff; 4])]), 87),
         ("a sound header", headers(&[2, 0, 1]), 0),
         ("a null header key", headers(&[2, 1, 1]), 87),

@@ -49,8 +49,9 @@ pub async fn handle<R: Runtime>(
     let denied: Vec<_> = denied.map(|it| refused.clone().with_group_id(it.group_id)).collect();
     let names_topics: Vec<_> = asked.iter().map(|group| group.topics.is_some()).collect();
     let asked = asked.into_iter().map(|group| (owner_of(shard, &group.group_id), group));
-    let fetch_all = |owner: Rc<Shard<R>>, groups: Vec<OffsetFetchRequestGroup>| {
-        ready(groups.into_iter().map(|group| fetch(&owner, group)).collect())
+    let require_stable = request.require_stable;
+    let fetch_all = move |owner: Rc<Shard<R>>, groups: Vec<OffsetFetchRequestGroup>| {
+        ready(groups.into_iter().map(|group| fetch(&owner, group, require_stable)).collect())
     };
     let mut groups = shard.scatter(asked, fetch_all).await;
     groups.iter_mut().zip(names_topics).for_each(|(group, are_named)| hide(cx, group, are_named));
@@ -86,11 +87,12 @@ fn hide(cx: &Context, group: &mut OffsetFetchResponseGroup, are_named: bool) {
 fn fetch<R: Runtime>(
     owner: &Rc<Shard<R>>,
     request: OffsetFetchRequestGroup,
+    require_stable: bool,
 ) -> OffsetFetchResponseGroup {
     let OffsetFetchRequestGroup { group_id, topics, .. } = request;
     let found = coordinate(owner, &group_id, |turn| match topics {
-        Some(topics) => chosen_offsets(turn, &group_id, topics),
-        None => all_offsets(turn, &group_id),
+        Some(topics) => chosen_offsets(turn, &group_id, topics, require_stable),
+        None => all_offsets(turn, &group_id, require_stable),
     });
     let response = OffsetFetchResponseGroup::default().with_group_id(group_id);
     match found.flatten() {
@@ -103,6 +105,7 @@ fn chosen_offsets(
     turn: &Turn<'_>,
     group: &GroupId,
     topics: Vec<OffsetFetchRequestTopics>,
+    require_stable: bool,
 ) -> Result<Vec<OffsetFetchResponseTopics>, ResponseError> {
     let mut mentions = Mentions::default();
     let answer = |asked: OffsetFetchRequestTopics| {
@@ -110,6 +113,9 @@ fn chosen_offsets(
         let keys = keys.filter(|key| mentions.admit(key.clone()));
         let partitions = keys.map(|key| {
             turn.check_known(group, Some(&key))?;
+            if require_stable && turn.is_unstable(group, &key) {
+                return Ok(unstable(key.1));
+            }
             Ok(partition(key.1, turn.offset(group, &key)))
         });
         let partitions = partitions.collect::<Result<_, ResponseError>>()?;
@@ -121,11 +127,14 @@ fn chosen_offsets(
 fn all_offsets(
     turn: &Turn<'_>,
     group: &GroupId,
+    require_stable: bool,
 ) -> Result<Vec<OffsetFetchResponseTopics>, ResponseError> {
     turn.check_known(group, None)?;
     let mut topics: Vec<OffsetFetchResponseTopics> = Vec::new();
-    for ((name, index), committed) in turn.offsets(group) {
-        let partition = partition(index, Some(committed));
+    for (key, committed) in turn.offsets(group) {
+        let (is_unstable, (name, index)) = (require_stable && turn.is_unstable(group, &key), key);
+        let partition =
+            if is_unstable { unstable(index) } else { partition(index, Some(committed)) };
         match topics.last_mut().filter(|last| last.name.0 == name) {
             Some(last) => last.partitions.push(partition),
             None => topics.push(topic(TopicName(name), vec![partition])),
@@ -147,6 +156,10 @@ fn partition(index: i32, committed: Option<&Committed>) -> OffsetFetchResponsePa
         .with_committed_offset(committed.map_or(-1, |committed| committed.offset))
         .with_committed_leader_epoch(committed.map_or(-1, |committed| committed.leader_epoch))
         .with_metadata(Some(committed.map(|c| c.metadata.clone()).unwrap_or_default()))
+}
+
+fn unstable(index: i32) -> OffsetFetchResponsePartitions {
+    partition(index, None).with_error_code(ResponseError::UnstableOffsetCommit.code())
 }
 
 fn unbatched(topic: OffsetFetchResponseTopics) -> OffsetFetchResponseTopic {

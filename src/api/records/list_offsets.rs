@@ -47,6 +47,7 @@ struct Query {
     id: PartitionId,
     epoch: Option<LeaderEpoch>,
     target: Target,
+    read_committed: bool,
 }
 
 type Found = Result<Option<TimedOffset>, ResponseError>;
@@ -64,6 +65,7 @@ pub(in crate::api) async fn handle<R: Runtime>(
             entry.and_modify(|earlier| *earlier = None).or_insert(Some(partition));
         }
     }
+    let read_committed = request.isolation_level == 1;
     let queries = asked.iter().map(|((name, index), partition)| {
         cx.require(Action::DESCRIBE, topic(name))?;
         if !matches!(request.isolation_level, 0 | 1) {
@@ -73,7 +75,7 @@ pub(in crate::api) async fn handle<R: Runtime>(
         let target = Target::parse(partition.timestamp, cx.version)?;
         let (route, _) = shard.metadata.topic_named(name)?.route(*index)?;
         let epoch = LeaderEpoch::from_wire(partition.current_leader_epoch);
-        Ok((route.shard, Query { id: route.id, epoch, target }))
+        Ok((route.shard, Query { id: route.id, epoch, target, read_committed }))
     });
     let found = shard.scatter_each(queries, find).await;
 
@@ -103,9 +105,10 @@ fn answer(index: i32, found: Found, version: i16) -> ListOffsetsPartitionRespons
     }
 }
 
-async fn find<R: Runtime>(owner: Rc<Shard<R>>, Query { id, epoch, target }: Query) -> Found {
+async fn find<R: Runtime>(owner: Rc<Shard<R>>, query: Query) -> Found {
+    let Query { id, epoch, target, read_committed } = query;
     let Readable { key, leader_epoch, end, is_end_current } =
-        owner.replicas().readable(&owner.storage.store(), id, epoch)?;
+        owner.replicas().readable(&owner.storage.store(), id, epoch, read_committed)?;
     let untimed = |offset, epoch| Ok(Some(TimedOffset { offset, timestamp: -1, epoch }));
     match target {
         Target::Earliest => {

@@ -196,7 +196,7 @@ fn append<R: Runtime>(
             match owner.appender.append((id, records), options, (&acks, number), explanation_bytes)
             {
                 Appending::Done(result) => with_log_start(&owner, id, result),
-                Appending::Deferred(result) => {
+                Appending::Deferred(result) | Appending::Unverified { result, .. } => {
                     deferred.push((number, id, result));
                     Err(Box::new((ResponseError::RequestTimedOut.into(), -1)))
                 }

@@ -7,11 +7,13 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 
 use super::classic::{Group, StaticRejoin};
+use super::transactional::Producer;
 use super::{OFFSETS_TOPIC, PendingReply, ReplySender, records};
 use crate::config::GroupConfig;
-use crate::coordinator::writes::{CommitQueue, Record, append_records};
+use crate::coordinator::writes::{CommitQueue, Record, append_records, append_records_to};
 use crate::coordinator::{Activity, TurnContext};
 use crate::ids::Offset;
+use crate::wire::records::{BatchBuilder, Codec};
 
 const NAME_BYTES_SHOWN: usize = 200;
 
@@ -50,6 +52,17 @@ impl Env<'_> {
     ) -> Result<Offset, ResponseError> {
         let owner = format_args!("group {group:?}");
         append_records(self.context, OFFSETS_TOPIC, owner, self.now_ms, records)
+    }
+
+    pub fn append_in_transaction(
+        &mut self,
+        (producer_id, epoch): Producer,
+        group: &str,
+        records: impl IntoIterator<Item = Record>,
+    ) -> Result<Offset, ResponseError> {
+        let (mut batch, owner) = (BatchBuilder::new(Codec::None), format_args!("group {group:?}"));
+        batch.producer(producer_id, epoch, 0).transactional();
+        append_records_to(batch, self.context, (OFFSETS_TOPIC, owner), self.now_ms, records)
     }
 
     /// Fails, with an error that clients retry, unless `group` may take this much more memory.

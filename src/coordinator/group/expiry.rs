@@ -85,12 +85,16 @@ impl Sweep {
             let expiry_ms = expiry_ms(group, &partition.0, committed, retention_ms);
             let is_over = !committed.is_current(env.context.topic_id(&partition.0))
                 || expiry_ms.is_some_and(|at| self.expires && at <= env.now_ms);
-            // A damaged record may have renewed it.
-            is_over && !store.offsets().unknown.contains(id, partition)
+            // A damaged record may have renewed it, and a transaction may be about to.
+            is_over
+                && !store.offsets().unknown.contains(id, partition)
+                && !store.transactional().is_unstable(id, partition)
         });
         let expired: Vec<_> = expired.map(|(partition, _)| partition.clone()).collect();
         let count = logged.len();
-        let is_unused = group.state() == State::Empty && group.membership().is_idle();
+        let is_unused = group.state() == State::Empty
+            && group.membership().is_idle()
+            && store.transactional().partitions(id).next().is_none();
         if self.expires && is_unused && expired.len() == count {
             store.delete_group(env, id)?;
         } else {

@@ -7,6 +7,7 @@
 //! - A rebalance in progress is not in the log. A new coordinator starts from the last assignment.
 //! - Dropping a coordinator cancels every [`PendingReply`], which stands for NOT_COORDINATOR.
 
+mod accepted;
 mod classic;
 mod coordinator;
 mod damage;
@@ -18,6 +19,7 @@ mod store;
 mod table;
 #[cfg(test)]
 mod tests;
+mod transactional;
 mod turn;
 
 use kafka_protocol::protocol::StrBytes;

@@ -1,5 +1,7 @@
 //! A partition's groups and offsets, kept in step with each other and with the log.
 
+use std::collections::BTreeSet;
+
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 
@@ -9,8 +11,10 @@ use super::env::Env;
 use super::offsets::{Change, Offsets, TopicPartition};
 use super::records::{self, Entry};
 use super::table::GroupTable;
+use super::transactional::{Producer, TransactionalOffsets};
 use crate::coordinator::{Activity, Replay};
 use crate::ids::Offset;
+use crate::wire::marker::Marker;
 
 /// What a record takes beyond its names and metadata, and a batch beyond its records.
 const FRAMING_BYTES_MAX: usize = 80;
@@ -19,6 +23,7 @@ const FRAMING_BYTES_MAX: usize = 80;
 pub struct GroupStore {
     groups: GroupTable,
     offsets: Offsets,
+    transactional: TransactionalOffsets,
 }
 
 impl GroupStore {
@@ -30,10 +35,23 @@ impl GroupStore {
         &self.offsets
     }
 
+    pub(super) fn transactional(&self) -> &TransactionalOffsets {
+        &self.transactional
+    }
+
+    /// The partitions in which the log has an offset of the group's, pending ones included.
+    pub(super) fn logged_partitions(&self, id: &StrBytes) -> BTreeSet<TopicPartition> {
+        self.offsets
+            .logged(id)
+            .into_keys()
+            .chain(self.transactional.partitions(id).cloned())
+            .collect()
+    }
+
     pub(super) fn memory_bytes(&self, kind: Activity) -> usize {
         let active = self.groups.active_bytes();
         match kind {
-            Activity::Active => active,
+            Activity::Active => active + self.transactional.memory_bytes(),
             Activity::Idle => self.groups.memory_bytes() + self.offsets.memory_bytes() - active,
         }
     }
@@ -58,6 +76,7 @@ impl GroupStore {
 
     /// Makes the offsets that were logged below `replicated` visible.
     pub(super) fn on_replicated(&mut self, replicated: Offset) {
+        self.transactional.on_replicated(replicated);
         while let Some(id) = self.offsets.pop_replicated(replicated) {
             self.recount(&id);
         }
@@ -77,9 +96,40 @@ impl GroupStore {
         changes: Vec<Change>,
     ) -> Result<Offset, ResponseError> {
         let end = env.append(group, changes.iter().map(|change| records::offset(group, change)))?;
+        changes.iter().for_each(|change| self.transactional.supersede(group, change));
         self.offsets.on_appended(end, group, changes);
         self.recount(group);
         Ok(end)
+    }
+
+    /// As [`Self::write_offsets`], for offsets that wait for the producer's marker.
+    pub(super) fn write_in_transaction(
+        &mut self,
+        env: &mut Env<'_>,
+        producer: Producer,
+        group: &StrBytes,
+        changes: Vec<Change>,
+    ) -> Result<Offset, ResponseError> {
+        let records = changes.iter().map(|change| records::offset(group, change));
+        let end = env.append_in_transaction(producer, group, records)?;
+        changes.into_iter().for_each(|change| self.transactional.add(producer, group, change));
+        Ok(end)
+    }
+
+    /// Takes a marker that the log has, and that ends at offset `end`.
+    pub(super) fn on_marker(&mut self, marker: Marker, end: Offset) {
+        for (id, change) in self.transactional.end(marker.producer_id, marker.commits, end) {
+            self.offsets.on_appended(end, &id, vec![change]);
+            self.recount(&id);
+        }
+    }
+
+    /// The group's own copy of its id, so that its offsets share one. An offset implies its group.
+    fn replayed_id(&mut self, id: StrBytes, (_, committed): &Change) -> StrBytes {
+        if committed.is_some() && self.groups.get(&id).is_none() {
+            self.groups.insert(Group::new(id.clone(), None));
+        }
+        self.groups.get(&id).map_or(id, |group| group.id().clone())
     }
 
     /// Writes as many batches as `changes` need, and returns the end of the last.
@@ -117,8 +167,7 @@ impl GroupStore {
         env: &mut Env<'_>,
         id: &StrBytes,
     ) -> Result<Offset, ResponseError> {
-        let partitions: Vec<_> = self.offsets.logged(id).into_keys().collect();
-        self.delete_offsets(env, id, partitions)?;
+        self.delete_offsets(env, id, self.logged_partitions(id))?;
         let end = env.append(id, [records::group(id, None)])?;
         self.groups.remove(id);
         Ok(end)
@@ -130,7 +179,7 @@ impl GroupStore {
         env: &mut Env<'_>,
     ) -> Result<Option<Offset>, ResponseError> {
         let ids: Vec<_> = self.groups.iter().map(|group| group.id().clone()).collect();
-        let mut end = None;
+        let (pending, mut end) = (self.transactional.live(), None);
         for id in ids {
             let group = self.groups.get(&id).expect("it was just listed");
             end = Some(match group.state() {
@@ -147,6 +196,10 @@ impl GroupStore {
             let offsets = self.offsets.logged(&id).into_iter();
             let changes = offsets.map(|(key, committed)| (key, Some(committed.clone()))).collect();
             end = self.write_offsets_in_batches(env, &id, changes)?.or(end);
+            // They must stay later than the offsets that they are to replace.
+            for (producer, _, change) in pending.iter().filter(|(_, group, _)| *group == id) {
+                end = Some(self.write_in_transaction(env, *producer, &id, vec![change.clone()])?);
+            }
         }
         Ok(end)
     }
@@ -163,11 +216,8 @@ impl Replay for GroupStore {
             Entry::Group(group) => self.groups.insert(*group),
             Entry::GroupDeleted(id) => self.groups.remove(&id),
             Entry::Offset(id, change) => {
-                if change.1.is_some() && self.groups.get(&id).is_none() {
-                    self.groups.insert(Group::new(id.clone(), None));
-                }
-                // The group's own copy of its id, so that its offsets share one.
-                let id = self.groups.get(&id).map_or(id, |group| group.id().clone());
+                let id = self.replayed_id(id, &change);
+                self.transactional.supersede(&id, &change);
                 self.offsets.on_appended(0, &id, vec![change]);
                 self.offsets.pop_replicated(0);
             }
@@ -175,16 +225,36 @@ impl Replay for GroupStore {
         true
     }
 
+    fn apply_in_transaction(
+        &mut self,
+        producer: Producer,
+        key: &[u8],
+        value: Option<&[u8]>,
+    ) -> bool {
+        let Some(Entry::Offset(id, change)) = records::decode(key, value) else { return false };
+        let id = self.replayed_id(id, &change);
+        self.transactional.add(producer, &id, change);
+        true
+    }
+
+    fn end_transaction(&mut self, marker: Marker) {
+        self.on_marker(marker, 0);
+        self.on_replicated(0);
+    }
+
     /// A lost record of a group's members needs nothing: they are told to join again.
     fn withhold(&mut self, key: &[u8], value: Option<&[u8]>) -> bool {
         let entry = records::decode(key, value);
-        if let Some(Entry::Offset(id, (partition, _))) = &entry {
-            self.offsets.unknown.set(id, partition, true);
+        if let Some(Entry::Offset(id, change)) = &entry {
+            self.offsets.unknown.set(id, &change.0, true);
+            self.transactional.supersede(id, change);
         }
         entry.is_some()
     }
 
     fn withhold_everything(&mut self) {
         self.offsets.unknown = UnknownOffsets::everything();
+        // Their markers may be lost, and they must not take the outcome of a later transaction.
+        self.transactional = TransactionalOffsets::default();
     }
 }

@@ -8,16 +8,20 @@ use kafka_protocol::messages::leave_group_request::MemberIdentity;
 use kafka_protocol::messages::list_groups_response::ListedGroup;
 use kafka_protocol::messages::{
     GroupId, HeartbeatRequest, JoinGroupRequest, JoinGroupResponse, ListGroupsRequest,
-    OffsetCommitRequest, SyncGroupRequest, SyncGroupResponse,
+    OffsetCommitRequest, SyncGroupRequest, SyncGroupResponse, TxnOffsetCommitRequest,
 };
 use kafka_protocol::protocol::StrBytes;
 
+use super::accepted::Accepted;
 use super::classic::{Group, Join, Joiner, State, refuse_join};
 use super::env::{Env, Written};
-use super::offsets::{Change, Committed, TopicPartition};
+use super::offsets::{Committed, TopicPartition};
 use super::store::GroupStore;
+use super::transactional::pending_bytes;
 use super::{PendingReply, TEXT_BYTES_MAX, copy_text};
 use crate::coordinator::Activity;
+use crate::ids::Offset;
+use crate::wire::marker::Marker;
 
 const CLASSIC: &str = "classic";
 const GROUP_ID_NOT_FOUND_FROM: i16 = 9;
@@ -133,55 +137,105 @@ impl<'a> Turn<'a> {
             }
             None => return Err(ResponseError::IllegalGeneration),
         };
-        if self.store.offsets().unreplicated() >= UNREPLICATED_MAX
-            || self.store.offsets().unreplicated_bytes() >= UNREPLICATED_BYTES_MAX
-        {
-            self.env.warn_of(&id, "too many offsets wait to be stored; check the disks and the other brokers, or commit less often");
-            return Err(ResponseError::CoordinatorNotAvailable);
+        self.check_backlog(&id)?;
+        let retention_ms = request.retention_time_ms;
+        let expire_ms = (retention_ms != -1).then(|| self.env.now_ms.saturating_add(retention_ms));
+        let mut accepted = Accepted::new(&self.env, expire_ms);
+        for topic in &request.topics {
+            let partitions = topic.partitions.iter().map(|it| {
+                (
+                    it.partition_index,
+                    it.committed_offset,
+                    it.committed_leader_epoch,
+                    &it.committed_metadata,
+                )
+            });
+            accepted.add(&topic.name, partitions);
         }
-        let (results, changes) = self.changes_of(request);
+        let Accepted { results, changes, .. } = accepted;
         self.env.check_room(&id, activity, self.store.offsets().growth(&id, &changes))?;
         let has_changes = !changes.is_empty();
         let end = has_changes
             .then(|| self.store.write_offsets(&mut self.env, &id, changes))
             .transpose()?;
+        Ok(self.finish_commit(results, end, created))
+    }
+
+    /// As [`Self::commit`], for offsets that take effect with the producer's commit marker. The
+    /// caller has checked that the transaction includes this partition of the offsets topic.
+    pub fn commit_in_transaction(
+        &mut self,
+        request: &TxnOffsetCommitRequest,
+    ) -> Result<Commit, ResponseError> {
+        let (id, created) = match self.store.groups().get(&request.group_id) {
+            Some(group) => {
+                (group.check_transactional_commit(request).map(|()| group.id().clone())?, None)
+            }
+            None if request.generation_id < 0 => {
+                let group = self.new_group(&request.group_id, Activity::Idle)?;
+                (group.id().clone(), Some(group))
+            }
+            None => return Err(ResponseError::IllegalGeneration),
+        };
+        self.check_backlog(&id)?;
+        let mut accepted = Accepted::new(&self.env, None);
+        for topic in &request.topics {
+            let partitions = topic.partitions.iter().map(|it| {
+                (
+                    it.partition_index,
+                    it.committed_offset,
+                    it.committed_leader_epoch,
+                    &it.committed_metadata,
+                )
+            });
+            accepted.add(&topic.name, partitions);
+        }
+        let Accepted { results, changes, .. } = accepted;
+        // A marker cannot be refused, so the room that the offsets will take then is checked now.
+        let activity = self.store.groups().get(&id).map_or(Activity::Idle, Group::activity);
+        self.env.check_room(&id, activity, self.store.offsets().growth(&id, &changes))?;
+        self.env.check_room(&id, Activity::Active, pending_bytes(&changes))?;
+        let (has_changes, producer) =
+            (!changes.is_empty(), (request.producer_id.0, request.producer_epoch));
+        let end = has_changes
+            .then(|| self.store.write_in_transaction(&mut self.env, producer, &id, changes))
+            .transpose()?;
+        Ok(self.finish_commit(results, end, created))
+    }
+
+    /// Appends a marker that the partition has admitted. An error is the log's own.
+    pub fn end_transaction(&mut self, marker: Marker) -> Result<Written, ResponseError> {
+        let end = self.env.context.append(marker.to_batch(self.env.now_ms))?;
+        self.store.on_marker(marker, end);
+        Ok(self.env.written(Some(end)))
+    }
+
+    fn check_backlog(&self, id: &str) -> Result<(), ResponseError> {
+        if self.store.offsets().unreplicated() >= UNREPLICATED_MAX
+            || self.store.offsets().unreplicated_bytes() >= UNREPLICATED_BYTES_MAX
+        {
+            self.env.warn_of(id, "too many offsets wait to be stored; check the disks and the other brokers, or commit less often");
+            return Err(ResponseError::CoordinatorNotAvailable);
+        }
+        Ok(())
+    }
+
+    /// `end` is that of the commit's batch, if it had one.
+    fn finish_commit(
+        &mut self,
+        results: Vec<Result<(), ResponseError>>,
+        end: Option<Offset>,
+        created: Option<Group>,
+    ) -> Commit {
         if let Some(group) = created.filter(|_| end.is_some()) {
             self.store.insert(group);
         }
-        Ok(Commit { results, written: self.env.written(end) })
+        Commit { results, written: self.env.written(end) }
     }
 
-    fn changes_of(
-        &self,
-        request: &OffsetCommitRequest,
-    ) -> (Vec<Result<(), ResponseError>>, Vec<Change>) {
-        let (mut results, mut changes) = (Vec::new(), Vec::new());
-        let (commit_ms, retention_ms) = (self.env.now_ms, request.retention_time_ms);
-        let expire_ms = (retention_ms != -1).then(|| commit_ms.saturating_add(retention_ms));
-        for topic in &request.topics {
-            let (name, topic_id) = (copy_text(&topic.name), self.env.context.topic_id(&topic.name));
-            for partition in &topic.partitions {
-                let metadata = partition.committed_metadata.as_deref().unwrap_or_default();
-                // Despite the setting's name, Kafka counts UTF-16 units.
-                if metadata.encode_utf16().count() > self.env.config.offset_metadata_max
-                    || metadata.len() > TEXT_BYTES_MAX
-                {
-                    results.push(Err(ResponseError::OffsetMetadataTooLarge));
-                    continue;
-                }
-                let committed = Committed {
-                    offset: partition.committed_offset,
-                    leader_epoch: partition.committed_leader_epoch,
-                    metadata: copy_text(metadata),
-                    commit_ms,
-                    expire_ms,
-                    topic_id,
-                };
-                changes.push(((name.clone(), partition.partition_index), Some(committed)));
-                results.push(Ok(()));
-            }
-        }
-        (results, changes)
+    /// Whether a transaction may yet change what [`Self::offset`] returns.
+    pub fn is_unstable(&self, group: &StrBytes, partition: &TopicPartition) -> bool {
+        self.store.transactional().is_unstable(group, partition)
     }
 
     pub fn offset(&self, group: &StrBytes, partition: &TopicPartition) -> Option<&Committed> {
@@ -224,13 +278,13 @@ impl<'a> Turn<'a> {
         if group.state() != State::Empty && !group.generation().is_of_consumers() {
             return Err(ResponseError::NonEmptyGroup);
         }
-        let (id, logged) = (group.id().clone(), self.store.offsets().logged(group_id));
+        let (id, logged) = (group.id().clone(), self.store.logged_partitions(group_id));
         let mut deleted = BTreeSet::new();
         let check = |partition: &TopicPartition| {
             if group.generation().is_subscribed_to(&partition.0) {
                 return Err(ResponseError::GroupSubscribedToTopic);
             }
-            deleted.extend(logged.get_key_value(partition).map(|(known, _)| known.clone()));
+            deleted.extend(logged.get(partition).cloned());
             Ok(())
         };
         let results = partitions.iter().map(check).collect();

@@ -5,6 +5,7 @@ mod draft;
 mod key_map;
 mod purge;
 mod rewrite;
+mod roles;
 mod slices;
 mod superseded;
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::rewrite::{EXPANSION_EFFORT, Rewriter, Source};
-use super::slices::{Batch, CleanupHost, Slices};
+use super::slices::{Batch, CleanupHost, Role, Slices};
 use crate::ids::Offset;
 use crate::log::read::{LogReader, ReadError};
 use crate::log::segment::Boundary;
@@ -67,7 +67,8 @@ async fn has_records_before(
     if header.next_offset() <= start {
         return Ok(true);
     }
-    let first = (Batch { header, bytes: chunk.slice_ref(bytes) }, EXPANSION_EFFORT);
+    let first =
+        (Batch { header, bytes: chunk.slice_ref(bytes), role: Role::Records }, EXPANSION_EFFORT);
     let judge = move |(): &mut (), batch: Batch| verdicts(&batch.bytes, start);
     let verdicts = Slices::new(host).visit(first, &mut (), judge).await;
     Ok(verdicts.is_ok_and(|verdicts| verdicts.contains(&false)))
@@ -84,7 +85,7 @@ fn verdicts(batch: &[u8], start: Offset) -> Result<Vec<bool>, RecordsError> {
 }
 
 fn keep_from(start: Offset, batch: Batch, levels: Levels) -> Result<Option<Bytes>, RecordsError> {
-    let Batch { header, bytes } = batch;
+    let Batch { header, bytes, .. } = batch;
     if header.base_offset() >= start {
         return Ok(Some(bytes));
     }

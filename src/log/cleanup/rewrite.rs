@@ -9,7 +9,8 @@ use std::io;
 use bytes::Bytes;
 
 use super::draft::{Draft, RewriteLock};
-use super::slices::{Batch, CleanupHost, Slices, Visitor};
+use super::roles::Roles;
+use super::slices::{Batch, CleanupHost, Role, Slices, Visitor};
 use crate::ids::Offset;
 use crate::log::partition::{Log, LogSettings, Replacement};
 use crate::log::read::{LogReader, ReadError};
@@ -56,6 +57,8 @@ pub struct Rewriter<'a, H> {
     /// The log's start when this began. Batches before it are passed over, so that every walk meets
     /// the same ones.
     pub start: Offset,
+    /// Without this, every batch is taken for records.
+    pub roles: Option<Roles>,
     slices: Slices<'a, H>,
 }
 
@@ -67,7 +70,7 @@ impl<'a, H: CleanupHost> Rewriter<'a, H> {
         let settings = reader.log(|log| log.settings())?;
         let lock = RewriteLock::take(reader).await?;
         let start = reader.log(|log| log.start())?;
-        Ok((Self { reader, settings, start, slices: Slices::new(host) }, lock))
+        Ok((Self { reader, settings, start, roles: None, slices: Slices::new(host) }, lock))
     }
 
     /// This can take minutes, and must not go on deleting under settings that were withdrawn.
@@ -113,8 +116,12 @@ impl<'a, H: CleanupHost> Rewriter<'a, H> {
             self.slices.count(bytes.len());
             if header.next_offset() > self.start {
                 let effort = header.codec().filter(|&it| it != Codec::None).map_or(1, &effort_for);
+                let role = match &mut self.roles {
+                    Some(roles) => roles.of(self.reader, &header, cursor.source.end).await?,
+                    None => Role::Records,
+                };
                 let visited =
-                    self.slices.visit((Batch { header, bytes }, effort), state, visit).await;
+                    self.slices.visit((Batch { header, bytes, role }, effort), state, visit).await;
                 // Its checksum holds, so every replica has the same, and none can repair it.
                 let undecodable = |_| {
                     let path = self.reader.segment(cursor.source.id).path();

@@ -33,6 +33,17 @@ pub trait CleanupHost {
 pub struct Batch {
     pub header: BatchHeader,
     pub bytes: Bytes,
+    pub role: Role,
+}
+
+/// What a batch is to compaction.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Records,
+    Aborted,
+    Marker,
+    /// A marker that the log remembers as its producer's last.
+    LastMarker,
 }
 
 /// Makes a `T` of a batch, on any thread. If the batch cannot be expanded, it must leave its state

@@ -8,7 +8,7 @@ use std::ops::ControlFlow;
 
 use super::key_map::KeyMap;
 use super::rewrite::{Rewriter, Source};
-use super::slices::{Batch, CleanupHost};
+use super::slices::{Batch, CleanupHost, Role};
 use crate::ids::Offset;
 use crate::log::read::ReadError;
 use crate::wire::records::{RecordsError, for_each_record};
@@ -64,7 +64,7 @@ impl Superseded {
     /// False once the map is full.
     fn map(&mut self, batch: Batch, from: Offset) -> Result<bool, RecordsError> {
         let mut has_room = true;
-        if batch.header.next_offset() <= from {
+        if batch.header.next_offset() <= from || batch.role != Role::Records {
             return Ok(true);
         }
         for_each_record(&batch.bytes, |record| {
@@ -94,6 +94,11 @@ impl Superseded {
             ControlFlow::Continue(())
         })?;
         Ok(self.next <= self.marks.len() * 8)
+    }
+
+    /// Passes over the records of a batch whose fate does not depend on their keys.
+    pub fn skip(&mut self, batch: &Batch) {
+        self.next += batch.header.record_count().max(0) as usize;
     }
 
     /// Whether the walk's next record is superseded, or has no key. A walk must ask about every

@@ -59,6 +59,7 @@ pub enum Entry {
         segment: Offset,
         position: u64,
         high_watermark: Offset,
+        /// A marker is here whole, since only its record has the transaction's outcome.
         headers: Vec<u8>,
         /// The segment's partial block after them.
         last_block: Vec<u8>,

@@ -7,6 +7,23 @@
 //! release for as long as it keeps no state that needs a later format, which it begins to only
 //! after [`Store::allow_format_2`](crate::log::Store::allow_format_2).
 
+/// Converts both ways between a struct and a record that have the same fields.
+macro_rules! same_fields {
+    ($($live:ident)::+, $record:ident { $($field:ident),+ }) => {
+        impl From<&$($live)::+> for $record {
+            fn from(live: &$($live)::+) -> Self {
+                Self { $($field: live.$field.to_owned()),+ }
+            }
+        }
+
+        impl From<$record> for $($live)::+ {
+            fn from(record: $record) -> Self {
+                Self { $($field: record.$field),+ }
+            }
+        }
+    };
+}
+
 mod entry;
 mod error;
 pub mod frame;
@@ -101,7 +118,7 @@ impl Version {
             let extensions: Vec<v2::LogExtension> = postcard::from_bytes(rest).ok()?;
             (extensions.len() == logs.len()).then_some(())?;
             for ((state, _), extension) in logs.iter_mut().zip(extensions) {
-                state.tombstones_removed_below = extension.tombstones_removed_below;
+                extension.add_to(state);
             }
         }
         Some((header.into(), logs))
@@ -153,13 +170,12 @@ impl CheckpointEncoder {
     }
 
     pub fn push(&mut self, state: &LogState, last_block: &[u8]) {
-        let &LogState { tombstones_removed_below, .. } = state;
         self.body.append(&v1::Log::from((state, last_block)));
-        self.extensions.push(v2::LogExtension { tombstones_removed_below });
+        self.extensions.push(v2::LogExtension::of(state));
     }
 
     pub fn finish(mut self) -> Body {
-        if self.extensions.iter().any(|extension| extension.tombstones_removed_below != 0) {
+        if !self.extensions.iter().all(v2::LogExtension::is_empty) {
             self.body.version = Version::V2;
             self.body.append(&self.extensions);
         }

@@ -3,7 +3,8 @@
 
 use super::*;
 use crate::log::partition::{
-    Cut, Epochs, Identity, LogName, Producer, Producers, Replacement, Written,
+    Aborted, AbortedList, Cut, Epochs, Identity, LastMarker, LogName, OpenTransaction, Producer,
+    Producers, Replacement, Transactions, Unlisted, UnreplicatedMarker, Written,
 };
 use crate::log::segment::{Index, SavedIndex, Segment};
 
@@ -121,7 +122,7 @@ fn checkpoints_of_format_1_are_written_and_read_as_they_were() {
 fn format_2_adds_where_tombstones_were_removed() {
     let logs = [(LogState { tombstones_removed_below: 60, ..state() }, vec![203, 4])];
     let Body { version, bytes, .. } = encode_checkpoint(&SHARD, &logs);
-    assert_eq!((version, &bytes), (Version::V2, &[sample("shard"), vec![1, 120]].concat()));
+    assert_eq!((version, &bytes), (Version::V2, &[sample("shard"), vec![1, 120, 0]].concat()));
     assert_same(version.decode_checkpoint(&bytes), Some((SHARD, logs)));
 
     let (entry, mut bytes) = (Entry::TombstonesRemoved { log: LOG, below: 60 }, Vec::new());
@@ -129,4 +130,38 @@ fn format_2_adds_where_tombstones_were_removed() {
     assert_eq!(bytes, [&[12], &LOG.topic[..], &[0xd8, 4, 120]].concat());
     assert!(Version::V1.decode_entry(&bytes).is_none());
     assert_same(Version::V2.decode_entry(&bytes), Some((entry, bytes.len())));
+}
+
+#[test]
+fn format_2_adds_transactions() {
+    let open =
+        |producer_id, first, since_ms| (first, OpenTransaction { producer_id, first, since_ms });
+    let last = LastMarker { offset: 8, producer_epoch: 9, coordinator_epoch: 10, seen_ms: 11 };
+    let marker =
+        UnreplicatedMarker { producer_id: 12, offset: 13, first: Some(14), previous: Some(last) };
+    let transactions = Transactions {
+        is_used: true,
+        open: [(4, 5)].into(),
+        unstable: [open(1, 2, 3), open(4, 5, 6)].into(),
+        last_markers: [(7, last)].into(),
+        unreplicated: [marker].into(),
+        replicated_end: 15,
+        length_max: 16,
+        aborted: AbortedList {
+            listed: vec![Aborted { producer_id: 17, first: 18, marker: 19 }],
+            unlisted: Some(Unlisted { offsets: 20..21, length_max: 22 }),
+        },
+        doubt: Some(23..24),
+    };
+    let logs = [(LogState { transactions: Some(transactions.into()), ..state() }, vec![203, 4])];
+    let Body { version, bytes, .. } = encode_checkpoint(&SHARD, &logs);
+    let extension: [&[u8]; _] = [
+        &[1, 0, 1],
+        &[2, 2, 4, 6, 0, 8, 10, 12, 1],
+        &[1, 14, 16, 18, 20, 22],
+        &[1, 24, 26, 1, 28, 1, 16, 18, 20, 22],
+        &[30, 32, 1, 34, 36, 38, 1, 40, 42, 44, 1, 46, 48],
+    ];
+    assert_eq!((version, &bytes), (Version::V2, &[sample("shard"), extension.concat()].concat()));
+    assert_same(version.decode_checkpoint(&bytes), Some((SHARD, logs)));
 }

@@ -12,6 +12,7 @@ use super::producers::Producers;
 use super::settings::LogSettings;
 use super::state::LogState;
 use super::tail::Tail;
+use super::transactions::Transactions;
 use crate::ids::{LeaderEpoch, Offset};
 use crate::log::clock::TICK;
 use crate::log::segment::{Segment, SegmentId};
@@ -136,7 +137,7 @@ impl Log {
         let to = to.min(self.state.end);
         let rises = to > self.state.high_watermark;
         if rises {
-            self.state.high_watermark = to;
+            self.state.set_high_watermark(to);
         }
         rises
     }
@@ -159,6 +160,31 @@ impl Log {
 
     pub fn producers(&self) -> &Producers {
         &self.state.producers
+    }
+
+    pub fn transactions(&self) -> &Transactions {
+        self.state.transactions()
+    }
+
+    /// Every transaction with a record below this has a marker below the high watermark.
+    pub fn last_stable_offset(&self) -> Offset {
+        self.state.last_stable_offset()
+    }
+
+    /// The highest epoch in the producer's batches and markers.
+    pub fn producer_epoch(&self, id: i64) -> Option<i16> {
+        let marked = self.transactions().last_markers().get(&id).map(|it| it.producer_epoch);
+        marked.max(self.producers().by_id.get(&id).map(|it| it.epoch))
+    }
+
+    /// About how many producers it remembers, by their batches or their markers.
+    pub fn producer_count(&self) -> usize {
+        self.producers().count().max(self.transactions().last_markers().len())
+    }
+
+    /// Rises whenever compaction, a purge or a repair replaces a segment.
+    pub fn rewrites(&self) -> u64 {
+        self.state.revisions
     }
 
     pub fn settings(&self) -> LogSettings {

@@ -1,5 +1,6 @@
 //! One partition's log in memory, and the table of a shard's logs. Nothing here does I/O.
 
+mod aborted;
 mod epochs;
 mod files;
 mod flushing;
@@ -13,7 +14,9 @@ mod records;
 mod settings;
 mod state;
 mod tail;
+mod transactions;
 
+pub use self::aborted::{Aborted, AbortedList, Unlisted};
 pub use self::epochs::{EpochEnd, Epochs};
 pub use self::files::{LogFiles, Unsynced};
 pub use self::flushing::{FileWork, FlushStep};
@@ -26,6 +29,7 @@ pub use self::records::{Limit, Records, empty_batch, has_every_record};
 pub use self::settings::LogSettings;
 pub use self::state::{Cut, LogState, Replacement, SavedLog};
 pub use self::tail::{Run, Tail, UNJOURNALED};
+pub use self::transactions::{LastMarker, OpenTransaction, Transactions, UnreplicatedMarker};
 
 /// Log sequence number: an entry's number in its journal, counted from the start of the process.
 pub type Lsn = u64;

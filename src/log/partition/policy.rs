@@ -53,11 +53,12 @@ impl<'a> CleanupPolicy<'a> {
         start
     }
 
-    /// The closed, committed segments that are past `min.compaction.lag.ms`.
+    /// The closed segments below the last stable offset that are past `min.compaction.lag.ms`.
     pub fn cleanable(&self) -> &'a [Segment] {
         let (segments, lag_ms) = (&self.state.segments, self.cleanup.min_compaction_lag_ms);
+        let stable_end = self.state.last_stable_offset();
         let is_cleanable = |pair: &&[Segment]| {
-            pair[1].base <= self.state.high_watermark
+            pair[1].base <= stable_end
                 && (lag_ms == 0 || self.now_ms - pair[0].latest_ms() >= lag_ms)
         };
         &segments[..segments.windows(2).take_while(is_cleanable).count()]

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 
 use super::producers::Producers;
+use super::state::LogState;
 use crate::ids::Offset;
 use crate::log::segment::{Boundary, Segment, SegmentId};
 use crate::wire::batch::batches;
@@ -27,11 +28,16 @@ impl ProducerReplay {
         Self { owners: owners.collect() }
     }
 
-    /// Takes in intact batches of the log, whether or not `producers` has seen them. They count as
+    /// Takes in intact batches of the log, whether or not `state` has seen them. They count as
     /// seen at `written_ms`, the time of their segment, so a producer that had expired does so
     /// again.
-    pub fn apply(&self, producers: &mut Producers, bytes: &[u8], written_ms: i64) {
+    pub fn apply(&self, state: &mut LogState, bytes: &[u8], written_ms: i64) {
         for (header, _) in batches(bytes) {
+            if header.is_transactional() {
+                // From now on, a doubt about its transactions holds the last stable offset back.
+                state.transactions_mut().is_used = true;
+            }
+            let producers = &mut state.producers;
             let owner = self.owners.get(&header.base_offset());
             if let Some(&garbled) = owner.filter(|&&owner| owner != header.producer_id()) {
                 producers.forget_batch(garbled, header.base_offset());

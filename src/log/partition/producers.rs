@@ -71,6 +71,14 @@ impl Producers {
         self.by_id.contains_key(&id)
     }
 
+    pub fn ids(&self) -> impl Iterator<Item = i64> {
+        self.by_id.keys().copied()
+    }
+
+    pub fn last_batch(&self, id: i64, epoch: i16) -> Option<&Written> {
+        self.by_id.get(&id).filter(|known| known.epoch == epoch)?.window.back()
+    }
+
     /// What the producer's next batch in this epoch must begin with, if it is known.
     pub fn next_sequence(&self, id: i64, epoch: i16) -> Option<i32> {
         self.by_id.get(&id).map(|known| if known.epoch == epoch { known.next_sequence } else { 0 })
@@ -111,7 +119,7 @@ impl Producers {
     }
 
     pub(in crate::log) fn observe(&mut self, batch: &BatchHeader, now_ms: i64) {
-        if batch.producer_id() < 0 {
+        if batch.producer_id() < 0 || batch.is_control() {
             return;
         }
         let producer = self.by_id.entry(batch.producer_id()).or_insert_with(|| Producer {
@@ -134,7 +142,8 @@ impl Producers {
     /// As [`Self::observe`], for a batch from anywhere in the log, which may be known already.
     pub(super) fn merge(&mut self, batch: &BatchHeader, now_ms: i64) {
         let base = batch.base_offset();
-        let Some(known) = self.by_id.get_mut(&batch.producer_id()) else {
+        let known = self.by_id.get_mut(&batch.producer_id()).filter(|_| !batch.is_control());
+        let Some(known) = known else {
             return self.observe(batch, now_ms);
         };
         if known.forgotten_end.is_some_and(|end| end > base) {
@@ -201,8 +210,8 @@ impl Producers {
         });
     }
 
-    pub(in crate::log) fn expire(&mut self, seen_before_ms: i64) {
-        self.by_id.retain(|_, producer| producer.seen_ms >= seen_before_ms);
+    pub(in crate::log) fn expire(&mut self, seen_before_ms: i64, must_stay: impl Fn(i64) -> bool) {
+        self.by_id.retain(|&id, producer| producer.seen_ms >= seen_before_ms || must_stay(id));
     }
 }
 
@@ -314,9 +323,9 @@ mod tests {
     #[test]
     fn a_producer_expires_by_when_it_was_seen() {
         let mut log = Log::with_batches(1);
-        log.producers.expire(1000);
+        log.producers.expire(1000, |_| false);
         assert_eq!(log.send(0, 0), Ok(0));
-        log.producers.expire(1001);
+        log.producers.expire(1001, |_| false);
         assert_eq!(log.send(0, 0), Ok(2));
     }
 }

@@ -3,6 +3,7 @@
 use super::epochs::Epochs;
 use super::identity::Identity;
 use super::producers::Producers;
+use super::transactions::{NONE, Transactions};
 use crate::ids::Offset;
 use crate::log::segment::{Segment, SegmentId};
 use crate::wire::batch::{BatchHeader, batches, checksum_holds};
@@ -50,6 +51,8 @@ pub struct LogState {
     pub revisions: u64,
     pub epochs: Epochs,
     pub producers: Producers,
+    /// `None` saves the memory in a log that has had none.
+    pub transactions: Option<Box<Transactions>>,
     /// Its topic does not sync every append, so records have counted as stored before their sync.
     pub relaxed: bool,
     /// The log may have lost its last records, to damage or to a reboot while it was `relaxed`, and
@@ -70,6 +73,7 @@ impl LogState {
             revisions: 0,
             epochs: Epochs::default(),
             producers: Producers::default(),
+            transactions: None,
             relaxed: false,
             suspect: false,
         }
@@ -106,16 +110,47 @@ impl LogState {
         Some(&mut self.segments[at])
     }
 
+    pub fn transactions(&self) -> &Transactions {
+        self.transactions.as_deref().unwrap_or(&NONE)
+    }
+
+    pub fn transactions_mut(&mut self) -> &mut Transactions {
+        self.transactions.get_or_insert_default()
+    }
+
+    pub fn last_stable_offset(&self) -> Offset {
+        let Some(transactions) = &self.transactions else { return self.high_watermark };
+        transactions.first_unstable().max(self.start).min(self.high_watermark)
+    }
+
+    pub fn set_high_watermark(&mut self, offset: Offset) {
+        self.high_watermark = offset;
+        if let Some(transactions) = &mut self.transactions {
+            transactions.on_high_watermark(offset);
+        }
+    }
+
+    /// A producer with an open transaction stays, however long it has been idle.
+    pub fn expire_producers(&mut self, seen_before_ms: i64) {
+        let transactions = self.transactions.as_deref().unwrap_or(&NONE);
+        self.producers.expire(seen_before_ms, |id| transactions.first_offset_of(id).is_some());
+        self.transactions.iter_mut().for_each(|it| it.expire(seen_before_ms));
+    }
+
     pub fn roll(&mut self, base: Offset) {
         self.segments.push(Segment::starting_at(base));
     }
 
-    /// Accounts for a stamped batch at the end of the active segment.
-    pub fn observe(&mut self, batch: &BatchHeader, now_ms: i64) {
+    /// Accounts for a stamped batch at the end of the active segment. `bytes` start with its
+    /// header, and need hold no more unless it is a marker.
+    pub fn observe(&mut self, batch: &BatchHeader, bytes: &[u8], now_ms: i64) {
         let end = self.end;
         self.active_mut().observe(batch, end, now_ms);
         self.epochs.observe(batch.leader_epoch(), batch.base_offset());
         self.producers.observe(batch, now_ms);
+        if batch.is_transactional() {
+            self.transactions_mut().observe(batch, bytes, now_ms);
+        }
         self.end = batch.next_offset();
     }
 
@@ -156,13 +191,15 @@ impl LogState {
         self.epochs.truncate(cut.end);
         self.producers.truncate(cut.end);
         self.producers.restore(cut.producers.clone());
+        self.transactions.iter_mut().for_each(|it| it.truncate(cut.end));
         removed
     }
 
     /// Returns the base offsets of the closed segments that lie wholly below `start`, and go.
     pub fn advance_start(&mut self, start: Offset) -> Vec<Offset> {
         self.start = start;
-        self.high_watermark = self.high_watermark.max(start);
+        self.set_high_watermark(self.high_watermark.max(start));
+        self.transactions.iter_mut().for_each(|it| it.forget_aborted_below(start));
         let count = self.segments.partition_point(|segment| segment.base <= start) - 1;
         let removed = self.segments.drain(..count).map(|segment| segment.base).collect();
         self.epochs.forget_below(self.segments[0].base);
@@ -172,28 +209,34 @@ impl LogState {
     /// Drops every record, and returns the base offsets of the segments that there were.
     pub fn restart(&mut self, at: Offset) -> Vec<Offset> {
         (self.start, self.end, self.high_watermark, self.cleaned_end) = (at, at, at, at);
-        (self.epochs, self.producers) = Default::default();
+        (self.epochs, self.producers, self.transactions) = Default::default();
         let old = std::mem::replace(&mut self.segments, vec![Segment::starting_at(at)]);
         old.into_iter().map(|segment| segment.base).collect()
     }
 
     /// As [`Self::replace`], but a repaired segment need not be below the high watermark.
     pub fn replace_damaged(&mut self, with: Replacement) {
-        let high_watermark = self.high_watermark;
-        self.replace(with);
-        self.high_watermark = high_watermark;
+        let (old, new) = (self.segment_holding(with.segment.base), &with.segment);
+        let differs = old.bytes != new.bytes || (old.has_gaps && old.offset_sum != new.offset_sum);
+        // The other replica may have had aborted records that this one had compacted and forgotten.
+        if let Some(transactions) = self.transactions.as_mut().filter(|it| differs && it.is_used) {
+            transactions.put_in_doubt(self.start..with.end);
+        }
+        self.splice(with);
     }
 
     /// Returns the base offsets of the segments that the new one stands for, its own first.
-    pub fn replace(
-        &mut self,
-        Replacement { segment, end, cleaned_end }: Replacement,
-    ) -> Vec<Offset> {
+    pub fn replace(&mut self, with: Replacement) -> Vec<Offset> {
+        self.set_high_watermark(self.high_watermark.max(with.end));
+        self.transactions.iter_mut().for_each(|it| it.forget_aborted_below(with.cleaned_end));
+        self.splice(with)
+    }
+
+    fn splice(&mut self, Replacement { segment, end, cleaned_end }: Replacement) -> Vec<Offset> {
         let [from, to] =
             [segment.base, end].map(|at| self.segments.partition_point(|s| s.base < at));
         self.revisions = segment.revision;
         self.cleaned_end = cleaned_end;
-        self.high_watermark = self.high_watermark.max(end);
         self.segments.splice(from..to, [segment]).map(|old| old.base).collect()
     }
 }

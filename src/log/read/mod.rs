@@ -10,6 +10,7 @@ mod error;
 mod log_reader;
 mod segment_reader;
 mod time;
+mod transactions;
 
 pub use self::consumer::read_for_consumer;
 pub use self::cut::find_cut;
@@ -17,3 +18,4 @@ pub use self::error::{Hole, ReadError};
 pub use self::log_reader::LogReader;
 pub use self::segment_reader::{COLD_READ_EXTRA_BYTES, SegmentReader};
 pub use self::time::{TimedOffset, find_latest_time, find_time};
+pub use self::transactions::{find_aborted, rebuild_transactions};

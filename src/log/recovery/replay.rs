@@ -146,13 +146,13 @@ impl Replayed {
                 log.append(Piece { segment, position, bytes: batches }, now_ms)?;
                 // A log takes records only once the controller has heard of any earlier loss.
                 log.state.suspect = false;
-                log.state.high_watermark = high_watermark.min(log.state.end);
+                log.state.set_high_watermark(high_watermark.min(log.state.end));
             }
             Entry::Bypass { log } => self.logs.get_mut(&log)?.guard_last_block(),
             Entry::Placed { log, segment, position, high_watermark, headers, last_block } => {
                 let log = self.logs.get_mut(&log)?;
                 log.place((segment, position), &headers, last_block, now_ms)?;
-                log.state.high_watermark = high_watermark.min(log.state.end);
+                log.state.set_high_watermark(high_watermark.min(log.state.end));
             }
             Entry::Truncate { log, cut } => self.logs.get_mut(&log)?.truncate(cut)?,
             Entry::Delete { log } => self.deleted.push(self.logs.remove(&log)?.state.identity),

@@ -53,7 +53,15 @@ pub struct ReplayedLog {
 }
 
 impl ReplayedLog {
-    pub fn new(state: LogState, last_block: Vec<u8>) -> Self {
+    pub fn new(mut state: LogState, last_block: Vec<u8>) -> Self {
+        // Format 1 cannot store a doubt, and a hole may hide the log's first transactional batch.
+        if !state.transactions().is_used() {
+            let damaged = state.segments.iter().filter(|segment| segment.is_damaged);
+            for offsets in damaged.map(|it| it.base..state.segment_end(it.base)).collect::<Vec<_>>()
+            {
+                state.transactions_mut().put_in_doubt(offsets);
+            }
+        }
         Self {
             state,
             last_block,
@@ -93,13 +101,15 @@ impl ReplayedLog {
     pub fn place(
         &mut self,
         place: (Offset, u64),
-        headers: &[u8],
+        mut headers: &[u8],
         last_block: Vec<u8>,
         now_ms: i64,
     ) -> Option<()> {
         (place == (self.state.active().base, self.state.active().bytes)).then_some(())?;
-        for header in headers.chunks(HEADER_BYTES) {
-            self.state.observe(BatchHeader::peek(header)?, now_ms);
+        while !headers.is_empty() {
+            let header = BatchHeader::peek(headers)?;
+            let len = if header.is_control() { header.total_bytes() } else { HEADER_BYTES };
+            self.state.observe(header, headers.split_off(..len)?, now_ms);
         }
         (last_block.len() as u64 == self.state.active().bytes % BLOCK_BYTES as u64).then_some(())?;
         self.forget_pieces(&[place.0]);
@@ -119,7 +129,7 @@ impl ReplayedLog {
         if (piece.segment, piece.position) != (active.base, active.bytes) {
             return None;
         }
-        batches(&piece.bytes).for_each(|(header, _)| self.state.observe(header, now_ms));
+        batches(&piece.bytes).for_each(|(header, it)| self.state.observe(header, it, now_ms));
         let block_bytes = (self.state.active().bytes % BLOCK_BYTES as u64) as usize;
         if block_bytes <= piece.bytes.len() {
             self.last_block.clear();
@@ -160,8 +170,12 @@ impl ReplayedLog {
             let follows = base == end || (base > end && state.active().has_gaps);
             (follows && Some(header.leader_epoch()) >= state.epochs.last()).then_some(())?;
             let is_intact = checksum_holds(&bytes);
+            let before = (!is_intact).then(|| state.transactions.clone());
             self.append(Piece { segment, position, bytes }, now_ms)?;
-            if !is_intact {
+            if let Some(transactions) = before {
+                let offsets = base..self.state.end;
+                self.state.transactions = transactions;
+                self.state.transactions_mut().put_in_doubt(offsets);
                 // A flush may have left a good copy in the segment.
                 self.pieces.pop();
                 self.state.observe_hole(0, self.state.end);
@@ -192,6 +206,7 @@ impl ReplayedLog {
         if missing > 0 {
             self.guard_last_block();
             self.state.observe_hole(missing, base);
+            self.state.transactions_mut().put_in_doubt(end..base);
             self.lost.push(LostBatches {
                 segment,
                 bytes: position - missing..position,

@@ -44,7 +44,7 @@ pub async fn rebuild_producers(
             if chunk.is_empty() {
                 break;
             }
-            replay.apply(&mut state.producers, &chunk, written_ms);
+            replay.apply(state, &chunk, written_ms);
             place = place.after(&chunk);
         }
     }

@@ -51,7 +51,7 @@ impl<'a> SegmentRepair<'a> {
     /// The segment may hold batches whose journal entries were lost or garbled.
     fn learn_producers(&self, chunk: &[u8]) -> Result<(), ReadError> {
         let written_ms = self.segment.with(|segment| segment.written_ms)?;
-        self.reader.log(|log| self.producers.apply(&mut log.state.producers, chunk, written_ms))
+        self.reader.log(|log| self.producers.apply(&mut log.state, chunk, written_ms))
     }
 
     fn want(&self, from: Offset, end: Offset) -> Result<(), ReadError> {

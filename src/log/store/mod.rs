@@ -67,6 +67,7 @@ pub struct Store {
     has_lost_entries: bool,
     may_write_format_2: bool,
     is_core_busy: bool,
+    aborted_max: usize,
 }
 
 impl Index<LogKey> for Store {
@@ -103,6 +104,7 @@ impl Store {
             has_lost_entries: false,
             may_write_format_2: false,
             is_core_busy: false,
+            aborted_max: limits.aborted_max,
         }
     }
 
@@ -121,6 +123,7 @@ impl Store {
             let root = self.placement.root_of(&state.identity);
             let mut log = Log::new(state, last_block, root);
             log.files.owns_directory = true;
+            log.state.transactions.iter_mut().for_each(|it| it.limit_aborted(self.aborted_max));
             // Nothing tells whether the last run had purged it.
             log.cleaning.purge_at =
                 (log.state.segments[0].base < log.start()).then_some(now + ERASURE_INTERVAL_MIN);
@@ -212,7 +215,11 @@ impl Store {
         let log = &mut self.logs[key];
         log.has_producers = matches!(origin, AppendOrigin::Client(_));
         self.space.spend(log.root(), batch.len());
-        self.writer(key).append(batch, origin)
+        let base = self.writer(key).append(batch, origin);
+        if let Some(transactions) = &mut self.logs[key].state.transactions {
+            transactions.limit_aborted(self.aborted_max);
+        }
+        base
     }
 
     /// Sends all new batches to the journal or past it. `spare` is an empty list.
@@ -342,6 +349,11 @@ impl Store {
             && !self.is_damaged(key)
     }
 
+    /// Whether the log is due for [`Storage::rebuild_transactions`](super::Storage::rebuild_transactions).
+    pub fn is_rebuild_due(&self, key: LogKey) -> bool {
+        self[key].transactions().doubt.is_some() && !self.is_damaged(key)
+    }
+
     /// Raises [`Log::tombstones_removed_below`], as a follower must to its leader's. Only format 2
     /// can store that, so nothing happens until it is [allowed](Self::allow_format_2).
     pub fn note_tombstones_removed(&mut self, key: LogKey, below: Offset) {
@@ -356,7 +368,7 @@ impl Store {
     }
 
     pub fn expire_producers(&mut self, key: LogKey, seen_before_ms: i64) {
-        self[key].state.producers.expire(seen_before_ms);
+        self[key].state.expire_producers(seen_before_ms);
     }
 
     /// As [`Log::is_damaged`], but at no cost for a log that is whole.

@@ -73,7 +73,7 @@ impl LogWriter<'_> {
         let header = BatchHeader::peek(copy).expect("the batch was validated");
         let base = header.base_offset();
         assert!(base >= state.end, "offsets only rise");
-        state.observe(header, now_ms);
+        state.observe(header, copy, now_ms);
         let (open, is_bypassing) = (tail.open_bytes(), flushing.bypass.is_running);
         let gathered = if is_bypassing { open } else { tail.unjournaled_bytes() };
         if self.flushes.bypasses.is_large(open, gathered) {
@@ -177,8 +177,8 @@ impl LogWriter<'_> {
         let runs = tail.unflushed().take(count).filter(|run| run.lsn == UNJOURNALED);
         let (Some(first), Some(last)) = (runs.clone().next(), runs.clone().last()) else { return };
         let (mut headers, placed) = (Vec::new(), runs.clone().count());
-        for (header, _) in runs.flat_map(|run| batches(&run.bytes)) {
-            headers.extend(header.as_bytes());
+        for (header, batch) in runs.flat_map(|run| batches(&run.bytes)) {
+            headers.extend(if header.is_control() { batch } else { header.as_bytes() });
         }
         let end = last.position + last.bytes.len() as u64;
         let entry = Entry::Placed {

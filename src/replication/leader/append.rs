@@ -5,6 +5,7 @@ use std::time::Instant;
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
 
+use super::fencing::Guard;
 use super::partition::Leader;
 use super::pending_acks::PendingAcks;
 use super::refusals::BatchSequence;
@@ -20,7 +21,8 @@ use crate::wire::validate::{Rejection, Rules};
 pub enum Origin {
     /// A producer. Old versions of the Produce request may not carry zstd.
     Client { zstd_allowed: bool },
-    /// A coordinator on this shard, writing to its internal topic.
+    /// A coordinator on this shard, writing to its internal topic, or a marker. Its batches have
+    /// no sequence numbers to check.
     Coordinator,
 }
 
@@ -51,6 +53,7 @@ pub struct Append<'a> {
     ack: (&'a PendingAcks, usize),
     sequence: Option<BatchSequence>,
     rules: Rules,
+    guard: Option<&'a Guard>,
 }
 
 impl<'a> Append<'a> {
@@ -79,7 +82,13 @@ impl<'a> Append<'a> {
             record_bytes_max: config.max_decompressed_bytes,
             codec: codec.map(|codec| (codec, levels)),
         };
-        Ok(Self { leader, shared, store, options, ack, sequence, rules })
+        Ok(Self { leader, shared, store, options, ack, sequence, rules, guard: None })
+    }
+
+    /// A client's transactional batch needs a guard that still holds.
+    #[inline]
+    pub fn guarded_by(self, guard: Option<&'a Guard>) -> Self {
+        Self { guard, ..self }
     }
 
     /// What the batch must be validated against.
@@ -107,7 +116,14 @@ impl<'a> Append<'a> {
             Some(_) if log.end() == 0 && leader.epoch > LeaderEpoch(0) => 0,
             Some(batch) => shared.refusals.latest_start(batch, options.now),
         };
-        let admission = log.producers().admit(header, latest_start)?;
+        let mut admission = Admission::New;
+        if options.origin != Origin::Coordinator {
+            admission = log.producers().admit(header, latest_start)?;
+            let has_transactions = header.is_transactional() || log.transactions().is_used();
+            if has_transactions && admission == Admission::New {
+                shared.fencing.admit_batch((log, (key, leader.epoch)), header, self.guard)?;
+            }
+        }
         let (base, end, timestamp) = match admission {
             Admission::Duplicate { base, end, max_timestamp } => (base, end, max_timestamp),
             Admission::New => {

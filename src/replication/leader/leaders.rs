@@ -9,6 +9,7 @@ use kafka_protocol::ResponseError;
 
 use super::append::{Append, AppendOptions};
 use super::feed::FollowerSessionId;
+use super::fencing::Fencing;
 use super::inbound::Inbound;
 use super::partition::{Leader, LeaderMap};
 use super::pending_acks::PendingAcks;
@@ -118,6 +119,10 @@ impl Leaders {
         let leader = self.leaders.by_id_mut(id).map(|leader| &mut **leader);
         let sequence = BatchSequence::of(records, id.index);
         Append::begin((leader, &mut self.shared), store, sequence, options, ack)
+    }
+
+    pub fn fencing(&mut self) -> &mut Fencing {
+        &mut self.shared.fencing
     }
 
     pub fn note_refusal(&mut self, batch: BatchSequence, now: Instant) {

@@ -5,6 +5,7 @@
 
 mod append;
 mod feed;
+mod fencing;
 mod handover;
 mod inbound;
 mod isr;
@@ -23,6 +24,7 @@ mod waiting;
 
 pub use append::{Append, AppendOptions, Appended, Origin};
 pub use feed::FollowerSessionId;
+pub use fencing::Guard;
 pub(super) use leaders::Leaders;
 pub use partition::Leader;
 pub use pending_acks::PendingAcks;

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
+use super::fencing::Fencing;
 use super::refusals::Refusals;
 use super::sessions::FollowerSessions;
 use crate::log::LogKey;
@@ -12,14 +13,15 @@ pub(super) struct Shared {
     pub sessions: FollowerSessions,
     pub busy: BusyLeaders,
     pub refusals: Refusals,
+    pub fencing: Fencing,
     pub delays: Delays,
     pub live_bytes: LiveBytes,
 }
 
 impl Shared {
     pub fn new(now: Instant) -> Self {
-        let (sessions, busy, refusals, live_bytes) = Default::default();
-        Self { sessions, busy, refusals, delays: Delays::new(now), live_bytes }
+        let (sessions, busy, refusals, fencing, live_bytes) = Default::default();
+        Self { sessions, busy, refusals, fencing, delays: Delays::new(now), live_bytes }
     }
 }
 

@@ -1,4 +1,5 @@
-//! The background tasks for retention, compaction, the erasure of deleted records, and the scrub.
+//! The background tasks for retention, compaction, the erasure of deleted records, the rebuilding of
+//! transactions that are in doubt, and the scrub.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -136,9 +137,16 @@ impl<R: Runtime> Cleaner<R> {
         let shard = &self.shard;
         loop {
             let (mut due, mut pause) = (Vec::<LogKey>::new(), PURGE_CHECK_INTERVAL);
-            shard
-                .for_each_log(|store, key, _| due.extend(store.is_purge_due(key).then_some(key)))
-                .await;
+            // One walk serves both, since an idle shard would notice a second.
+            let mut in_doubt = Vec::<LogKey>::new();
+            let visit = |store: &mut Store, key, _| {
+                due.extend(store.is_purge_due(key).then_some(key));
+                in_doubt.extend(store.is_rebuild_due(key).then_some(key));
+            };
+            shard.for_each_log(visit).await;
+            for key in in_doubt {
+                self.rebuild_transactions(key).await;
+            }
             for key in due {
                 let this = self.clone();
                 let purge = shard.disk.run(async move |storage| {
@@ -150,6 +158,18 @@ impl<R: Runtime> Cleaner<R> {
                 }
             }
             shard.runtime.sleep(pause).await;
+        }
+    }
+
+    async fn rebuild_transactions(&self, key: LogKey) {
+        let rebuild =
+            self.shard.disk.run(async move |storage| storage.rebuild_transactions(key).await);
+        match rebuild.await {
+            Ok(()) => self.shard.replicas().wake_watchers(key),
+            Err(ReadError::Changed) => {}
+            Err(error) => {
+                tracing::warn!("cannot read a log's transactions yet, and will try again: {error}")
+            }
         }
     }
 

@@ -8,4 +8,5 @@ pub mod effects;
 mod follower_session;
 mod incoming;
 mod leader_link;
+pub mod markers;
 pub mod ticker;

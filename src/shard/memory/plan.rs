@@ -72,6 +72,8 @@ impl MemoryPlan {
                 bypass_run_bytes: sixteenth.min(128 << 10),
                 journal_file_bytes: sixteenth.next_power_of_two().clamp(64 << 10, 16 << 20) as u64,
                 checkpoint_journal_bytes: (memory_bytes as u64).clamp(256 << 20, 1 << 30),
+                // By default 24 KiB, which is less than a busy partition's tail.
+                aborted_max: (memory_bytes >> 18).clamp(4, 1024),
             },
             append_bytes: 6 * sixteenth,
             replication_bytes: 7 * sixteenth,

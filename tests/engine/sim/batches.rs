@@ -1,10 +1,12 @@
 //! Batches to append, and what they hold.
 
+use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 use std::sync::LazyLock;
 
 use bytes::Bytes;
 use corelane::wire::batch::batches;
+use corelane::wire::marker::Marker;
 use corelane::wire::records::{BatchBuilder, Codec, Record, for_each_record};
 
 const FILLER_BYTES: usize = 512 << 10;
@@ -56,4 +58,20 @@ pub fn values(log: &[u8]) -> Vec<String> {
 /// The records as `offset:key=value`.
 pub fn pairs(log: &[u8]) -> String {
     describe_records(log, |r| format!("{}:{}={}", r.offset, text(r.key), text(r.value))).join(" ")
+}
+
+/// The batches of one reply that Java's `read_committed` consumer passes on. `aborted` has the
+/// producer and first offset of each transaction that the reply lists.
+pub fn visible_batches(reply: &[u8], mut aborted: Vec<(i64, i64)>) -> Vec<&[u8]> {
+    let (mut dropped, mut visible) = (BTreeSet::new(), Vec::new());
+    for (header, batch) in batches(reply) {
+        let begun = aborted.extract_if(.., |(_, first)| *first <= header.last_offset());
+        dropped.extend(begun.map(|(producer, _)| producer));
+        if Marker::of(batch).is_some_and(|marker| !marker.commits) {
+            dropped.remove(&header.producer_id());
+        }
+        let is_dropped = header.is_transactional() && dropped.contains(&header.producer_id());
+        visible.extend((!header.is_control() && !is_dropped).then_some(batch));
+    }
+    visible
 }

@@ -13,7 +13,7 @@ mod network;
 mod runtime;
 mod socket;
 
-pub use batches::{batch, filler, keyed, pairs, values};
+pub use batches::{batch, filler, keyed, pairs, values, visible_batches};
 pub use broker::{ControlThread, Shard, endpoint, start_shards};
 pub use cleanup::CountingHost;
 pub use client::{

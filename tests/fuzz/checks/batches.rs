@@ -98,7 +98,7 @@ fn check_stored(sent: &[u8], stored: &[u8], rules: &Rules) {
     let producer = |h: &BatchHeader| (h.producer_id(), h.producer_epoch(), h.base_sequence());
     assert_eq!(producer(header), producer(before));
     assert_eq!(header.codec(), rules.codec.map(|(codec, _)| codec).or(before.codec()));
-    assert!(!header.is_control() && !header.is_transactional());
+    assert!(!header.is_control() && (!header.is_transactional() || header.producer_id() >= 0));
 
     let found = records(stored);
     let (offsets, times, contents) = &found;

@@ -1,10 +1,11 @@
-//! Fetch, for consumers: only from a leader, and only below the high watermark. Followers have a
-//! protocol of their own.
+//! Fetch, for consumers: only from a leader, and only below the high watermark or the last stable
+//! offset. Followers have a protocol of their own.
 
 mod budget;
 mod cache;
 mod incremental;
 mod next_reads;
+mod isolation;
 mod owner;
 mod params;
 mod session;
@@ -55,6 +56,7 @@ pub(in crate::api) fn handle<R: Runtime>(
         watcher: connection.watcher(),
         session: None,
         is_replica: request.replica.is_some(),
+        read_committed: request.read_committed == Some(true),
         deadline: now + Duration::from_millis(request.max_wait_ms.max(0) as u64),
     };
     Box::pin(async move {
@@ -68,8 +70,8 @@ pub(in crate::api) fn handle<R: Runtime>(
             is_throttled: allowance == 0,
             ..params
         };
-        let read_committed = request.read_committed == Some(true);
-        let mut response = Response { read_committed, ..Response::default() };
+        let mut response =
+            Response { read_committed: params.read_committed, ..Response::default() };
         let by_id = version >= TOPIC_IDS_FROM;
         let admission = match request.read_committed {
             Some(_) => sessions.borrow_mut().admit(&request, by_id, now),

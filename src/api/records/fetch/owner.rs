@@ -8,6 +8,7 @@ use kafka_protocol::ResponseError;
 
 use super::budget::DiskBudget;
 use super::next_reads::NextReads;
+use super::isolation::CommittedRead;
 use super::params::FetchParams;
 use crate::ids::{LeaderEpoch, Offset, PartitionId};
 use crate::log::{Limit, LogKey, ReadError, Records};
@@ -29,6 +30,8 @@ pub(super) struct PartitionRead {
     pub is_oversized: bool,
     /// The records are no longer in memory, and this attempt was not allowed to read the disk.
     pub needs_disk: bool,
+    /// Present until the aborted transactions among its records have been listed.
+    committed: Option<Box<CommittedRead>>,
 }
 
 /// A read of records that have left the tail.
@@ -129,6 +132,13 @@ pub(super) async fn read_on_owner<R: Runtime>(
         }
     }
     for (partition, (_, request)) in served.iter_mut().zip(&wanted) {
+        if let Some(read) = partition.committed.take().filter(|read| !read.offsets.is_empty()) {
+            match Box::pin(read.aborted(&owner)).await {
+                Ok(Some(aborted)) => partition.response.aborted = aborted,
+                Ok(None) => partition.cut_to(0),
+                Err(error) => *partition = PartitionRead::failed(request.index, error),
+            }
+        }
         partition.is_oversized = partition.bytes > request.max_bytes.max(0) as usize;
     }
     next_reads.start(&owner.disk);
@@ -146,7 +156,7 @@ fn read_tail<R: Runtime>(
     let from = request.fetch_offset;
     let (mut replicas, mut store) = (owner.replicas(), owner.storage.store());
     let Readable { key, leader_epoch: epoch, end, .. } =
-        replicas.readable(&store, id, request.current_leader_epoch)?;
+        replicas.readable(&store, id, request.current_leader_epoch, params.read_committed)?;
     if params.is_replica {
         return Err(match request.current_leader_epoch {
             Some(_) => ResponseError::UnknownLeaderEpoch,
@@ -159,6 +169,7 @@ fn read_tail<R: Runtime>(
     let log = &mut store[key];
     let mut response =
         PartitionResponse::served(request.index, log.high_watermark(), log.start(), Vec::new());
+    response.last_stable_offset = log.last_stable_offset();
     if from >= log.start()
         && let Some(at) = log.divergence(request.last_fetched_epoch, from)
     {
@@ -173,6 +184,8 @@ fn read_tail<R: Runtime>(
         return Err(ResponseError::UnknownServerError);
     }
     log.note_consumer(from, now);
+    let committed = (params.read_committed && log.transactions().is_used())
+        .then(|| Box::new(CommittedRead::begin(log, key, epoch, from)));
     if let Some(slot) = params.session {
         let waiter = Waiter::Session { slot, partition: id };
         replicas.watch(key, Watcher { waiter, ..params.watcher }, now + FOR_EVER, now);
@@ -180,6 +193,7 @@ fn read_tail<R: Runtime>(
         replicas.watch(key, params.watcher, params.deadline, now);
     }
     let (limit, mut partition) = (Limit { end, ..limit }, PartitionRead::without_records(response));
+    partition.committed = committed;
     let hot = store.read_hot_for_consumer(key, from, limit);
     let read = hot.is_none().then_some(DiskRead { place: 0, id, key, epoch, from, limit });
     partition.fill(hot.unwrap_or_default(), from, limit);
@@ -194,7 +208,7 @@ async fn read_disk<R: Runtime>(
     let read = owner.disk.read_for_consumer(key, from, limit, &disk.rest_left).await;
     disk.settle(limit, read.as_ref().map_or(0, |cold| cold.len));
     let mut cold = read.map_err(read_failure)?;
-    let key = owner.replicas().readable(&owner.storage.store(), id, Some(epoch))?.key;
+    let key = owner.replicas().leading(id, Some(epoch))?.0;
     // A read from disk ends where the records in memory begin.
     let rest = Limit { bytes: limit.bytes.saturating_sub(cold.len), at_least_one: false, ..limit };
     if cold.len > 0
@@ -229,11 +243,21 @@ impl PartitionRead {
     }
 
     fn without_records(response: PartitionResponse) -> Self {
-        Self { response, bytes: 0, has_more: false, is_oversized: false, needs_disk: false }
+        Self {
+            response,
+            bytes: 0,
+            has_more: false,
+            is_oversized: false,
+            needs_disk: false,
+            committed: None,
+        }
     }
 
     fn fill(&mut self, records: Records, from: Offset, limit: Limit) {
         self.has_more = if records.len > 0 { records.next } else { from } < limit.end;
+        if let Some(read) = self.committed.as_mut().filter(|_| records.len > 0) {
+            read.offsets.end = records.next;
+        }
         // An empty batch only tells where the log ends, so it does not count towards `min_bytes`.
         // Otherwise a client that ignores it would be answered at once, again and again.
         self.bytes = if records.is_empty_batch() { 0 } else { records.len };
@@ -257,5 +281,8 @@ impl PartitionRead {
             self.bytes += kept;
             kept > 0
         });
+        if self.response.records.is_empty() {
+            self.response.aborted = Vec::new();
+        }
     }
 }

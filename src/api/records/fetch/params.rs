@@ -23,6 +23,7 @@ pub(super) struct FetchParams {
     pub session: Option<u32>,
     /// The request claims to come from a follower. Real followers do not send Fetch.
     pub is_replica: bool,
+    pub read_committed: bool,
     /// Until when it may wait for more.
     pub deadline: Instant,
 }

@@ -23,8 +23,8 @@ struct Entry {
     request: PartitionRequest,
     /// The partition that this entry watches.
     id: Option<PartitionId>,
-    /// The high watermark and log start that the consumer was last told.
-    told: Option<(Offset, Offset)>,
+    /// The [`bounds`] that the consumer was last told.
+    told: Option<[Offset; 3]>,
     /// Its place among those that are due.
     turn: Option<Moment>,
     changed_at: Moment,
@@ -127,7 +127,7 @@ impl FetchSession {
 
     /// Whether the consumer has yet to hear this.
     pub fn is_worth_telling(&self, key: &Key, response: &PartitionResponse) -> bool {
-        let bounds = (response.high_watermark, response.log_start_offset);
+        let bounds = bounds(response);
         is_unfinished(response) || self.entries.get(key).is_none_or(|e| e.told != Some(bounds))
     }
 
@@ -141,7 +141,7 @@ impl FetchSession {
         read_at: Moment,
     ) {
         let Some(entry) = self.entries.get_mut(key) else { return };
-        entry.told = Some((response.high_watermark, response.log_start_offset));
+        entry.told = Some(bounds(response));
         let is_idle = !has_more && !is_unfinished(response) && entry.changed_at <= read_at;
         let was_served = !response.records.is_empty();
         if is_idle || was_served {
@@ -155,6 +155,10 @@ impl FetchSession {
             self.due.insert(self.now, key.clone());
         }
     }
+}
+
+fn bounds(response: &PartitionResponse) -> [Offset; 3] {
+    [response.log_start_offset, response.last_stable_offset, response.high_watermark]
 }
 
 /// Whether the response has something that is sent in every reply until the consumer moves on.

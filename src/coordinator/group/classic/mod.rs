@@ -16,6 +16,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::leave_group_request::MemberIdentity;
 use kafka_protocol::messages::{
     HeartbeatRequest, JoinGroupResponse, OffsetCommitRequest, SyncGroupRequest, SyncGroupResponse,
+    TxnOffsetCommitRequest,
 };
 use kafka_protocol::protocol::StrBytes;
 
@@ -392,6 +393,20 @@ impl Group {
         }
         self.membership.renew_session(&request.member_id, now);
         Ok(())
+    }
+
+    /// As [`Self::accept_commit`]. An old producer names no member, and none has to wait for a
+    /// rebalance to end.
+    pub fn check_transactional_commit(
+        &self,
+        request: &TxnOffsetCommitRequest,
+    ) -> Result<(), ResponseError> {
+        let names_nobody = request.member_id.is_empty() && request.group_instance_id.is_none();
+        if request.generation_id < 0 && (names_nobody || self.state() == State::Empty) {
+            return Ok(());
+        }
+        self.membership.check_member(&request.member_id, request.group_instance_id.as_ref())?;
+        self.generation.check_id(request.generation_id)
     }
 
     /// Acts on every deadline that has passed.

@@ -12,7 +12,7 @@ fn with_commits() -> World {
 }
 
 impl World {
-    fn load_with_damage(&mut self, place: usize, damaged: Option<&[u8]>) {
+    pub(super) fn load_with_damage(&mut self, place: usize, damaged: Option<&[u8]>) {
         let mut loader = Loader::<Coordinator>::default();
         for (at, batch) in self.log.batches.iter().enumerate() {
             if at == place { loader.replay_damaged(damaged) } else { loader.replay(batch).unwrap() }

@@ -5,6 +5,7 @@ mod damage;
 mod offsets;
 mod rebalance;
 mod static_members;
+mod transactions;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};

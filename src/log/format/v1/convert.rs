@@ -5,23 +5,6 @@ use crate::log::format;
 use crate::log::partition::{self, Epochs, LogState, Producers, SavedLog};
 use crate::log::segment::{self, Index};
 
-/// Converts both ways between a struct and a record that have the same fields.
-macro_rules! same_fields {
-    ($($live:ident)::+, $record:ident { $($field:ident),+ }) => {
-        impl From<&$($live)::+> for $record {
-            fn from(live: &$($live)::+) -> Self {
-                Self { $($field: live.$field.to_owned()),+ }
-            }
-        }
-
-        impl From<$record> for $($live)::+ {
-            fn from(record: $record) -> Self {
-                Self { $($field: record.$field),+ }
-            }
-        }
-    };
-}
-
 same_fields!(partition::LogName, LogName { topic, index });
 same_fields!(segment::SavedIndex, SavedIndex { len, checksum, covers_bytes });
 same_fields!(
