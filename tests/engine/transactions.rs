@@ -142,6 +142,23 @@ fn a_truncated_marker_reopens_its_transaction() {
 }
 
 #[test]
+fn cutting_the_first_batch_after_a_raised_epoch_needs_no_search() {
+    let mut log = Fixture::new();
+    log.play("7:a=0");
+    log.append(100, 10_000);
+    let marker = Marker { producer_id: 7, producer_epoch: 1, coordinator_epoch: 0, commits: true };
+    log.commit(&marker.to_batch(0));
+    let mut next = BatchBuilder::new(Codec::None);
+    log.commit(&next.producer(7, 1, 0).transactional().push(0, None, None, &[]).finish());
+    log.machine.checkpoint();
+    log.machine.disk.take_read_bytes();
+    log.cut_at(102);
+    assert!(log.machine.disk.take_read_bytes() < 300_000);
+    let (shard, key) = log.find();
+    assert_eq!(shard.store()[key].producers().next_sequence(7, 1), Some(0));
+}
+
+#[test]
 fn a_cut_below_the_high_watermark_shows_nothing_in_doubt_until_the_log_is_read_again() {
     let mut log = Fixture::new();
     log.play("a=0 6:a=1 6:abort a=3 7:a=4 8:a=5 7:commit 8:abort");

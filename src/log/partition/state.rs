@@ -1,5 +1,7 @@
 //! What a checkpoint keeps of a log. Live appends and journal replay change it by the same code.
 
+use std::collections::BTreeSet;
+
 use super::epochs::Epochs;
 use super::identity::Identity;
 use super::producers::Producers;
@@ -176,6 +178,19 @@ impl LogState {
                 && checksum_holds(batch)
         };
         batches(bytes).take_while(is_intact).map(|(_, batch)| batch.len()).sum()
+    }
+
+    /// As [`Producers::lost_by_cut`]. Every transaction may begin a new epoch, and then no search is
+    /// needed for the one before: the marker that began it has fenced that.
+    pub fn producers_lost_by_cut(&self, end: Offset) -> BTreeSet<i64> {
+        let mut lost = self.producers.lost_by_cut(end);
+        lost.retain(|id| {
+            let (known, marker) =
+                (&self.producers.by_id[id], self.transactions().last_markers().get(id));
+            known.forgotten_end > Some(end)
+                || !marker.is_some_and(|it| it.offset < end && it.producer_epoch == known.epoch)
+        });
+        lost
     }
 
     /// Returns the base offsets of the segments that were removed whole.

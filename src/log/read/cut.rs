@@ -56,7 +56,7 @@ pub async fn find_cut(reader: &LogReader<'_>, offset: Offset) -> Result<Option<C
 async fn rebuild_producers(last: SegmentReader<'_>, cut: Boundary) -> Result<Producers, ReadError> {
     let search = last.reader.log(|log| {
         let kept = log.state.segments.partition_point(|segment| segment.base <= last.id.base);
-        let lost = log.producers().lost_by_cut(cut.offset);
+        let lost = log.state.producers_lost_by_cut(cut.offset);
         ProducerSearch::new(lost, &log.state.segments[..kept], cut.position)
     })?;
     let read = async |id, mut place: Boundary| {

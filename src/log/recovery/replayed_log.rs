@@ -142,7 +142,7 @@ impl ReplayedLog {
 
     pub fn truncate(&mut self, cut: Cut) -> Option<()> {
         (self.state.segment_holding(cut.segment).base == cut.segment).then_some(())?;
-        self.lost_producers.extend(self.state.producers.lost_by_cut(cut.end));
+        self.lost_producers.extend(self.state.producers_lost_by_cut(cut.end));
         self.state.truncate(&cut);
         let kept_end = block_start(cut.position);
         self.pieces.retain(|piece| (piece.segment, piece.position) < (cut.segment, kept_end));

@@ -13,3 +13,4 @@ mod repair;
 mod restored;
 mod stragglers;
 mod throttles;
+mod transactions;
