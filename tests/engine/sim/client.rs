@@ -34,6 +34,8 @@ pub struct Client {
     written: Rc<RefCell<Written>>,
     received: BytesMut,
     requests_sent: i32,
+    /// That of every request, in place of the usual one for its kind.
+    pub version: Option<i16>,
 }
 
 /// What the broker has written, and a decoder for each reply that it still owes.
@@ -84,12 +86,14 @@ impl Client {
             written,
             received: BytesMut::new(),
             requests_sent: 0,
+            version: None,
         })
     }
 
     fn encode<R: Request>(&mut self, request: &R) -> Bytes {
         self.requests_sent += 1;
-        let (version, mut frame) = (version_of::<R>(), vec![0; LENGTH_BYTES]);
+        let (version, mut frame) =
+            (self.version.unwrap_or(version_of::<R>()), vec![0; LENGTH_BYTES]);
         let header = RequestHeader::default()
             .with_request_api_key(R::KEY)
             .with_request_api_version(version)
@@ -119,7 +123,8 @@ impl Client {
         check: impl FnOnce(R::Response) -> T + 'static,
     ) -> Reply<T> {
         self.send_one_way(request);
-        let (id, key, version) = (self.requests_sent, R::KEY, version_of::<R>());
+        let (id, key, version) =
+            (self.requests_sent, R::KEY, self.version.unwrap_or(version_of::<R>()));
         let outcome = Rc::new(RefCell::new(None));
         let reply = Reply(outcome.clone());
         self.written.borrow_mut().decoders.push_back(Box::new(move |mut frame| {

@@ -12,6 +12,7 @@ use corelane::metadata::{
 };
 use corelane::runtime::Runtime;
 
+use super::outcomes::TRANSACTIONS_TOPIC;
 use super::world::World;
 
 /// Few, so that a new topic often wants the directories of one that is still being deleted.
@@ -38,9 +39,11 @@ pub async fn administer(world: Rc<World>) {
             (Some(topic), 8..14) => reassign(&world, topic).await,
             (Some(_), 14) => throttle(&world, name),
             (Some(_), 15..18) => world.submit(Request::AllocateProducerIds),
-            (Some(_), 18..20) => {
-                if let Some(offsets) = image.topic_named(OFFSETS_TOPIC) {
-                    reassign(&world, offsets).await;
+            (Some(_), 18..22) => {
+                if let Some(internal) =
+                    image.topic_named(world.among(&[OFFSETS_TOPIC, TRANSACTIONS_TOPIC]))
+                {
+                    reassign(&world, internal).await;
                 }
             }
             _ => {}

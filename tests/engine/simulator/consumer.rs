@@ -42,12 +42,14 @@ pub struct Fetch {
     pub node: NodeId,
     pub leader_epoch: LeaderEpoch,
     pub from: Position,
+    pub read_committed: bool,
 }
 
 pub enum Fetched {
     Records {
         next: Position,
-        high_watermark: Offset,
+        /// How far the consumer may read at its isolation level.
+        end: Offset,
     },
     /// A fetch session leaves out a partition that has not changed.
     Unchanged,
@@ -60,7 +62,7 @@ pub struct Consumer {
     world: Rc<World>,
     id: PartitionId,
     position: Position,
-    /// The high watermark in the last reply.
+    /// The end in the last reply.
     end: Option<Offset>,
 }
 
@@ -98,13 +100,15 @@ impl Consumer {
         }
         let mut session = (0, world.among(&[0, -1]));
         self.end = None;
+        let read_committed = !world.may_hang(id) && world.one_in(2);
         while !self.is_done() {
             let faults_are_over = world.faults_are_over.get();
             let is_endless = faults_are_over && self.end == Some(self.position.offset);
             let wait = if is_endless { ENDLESS_WAIT } else { world.millis(0..400) };
-            let fetch = Fetch { id, node, leader_epoch, from: self.position };
+            let fetch = Fetch { id, node, leader_epoch, from: self.position, read_committed };
             let mut request = fetch_request(&[(id, leader_epoch, fetch.from.offset)], wait);
             (request.session_id, request.session_epoch) = session;
+            request.isolation_level = read_committed.into();
             let partition = &mut request.topics[0].partitions[0];
             partition.last_fetched_epoch = fetch.from.epoch.map_or(-1, |epoch| epoch.0);
             partition.partition_max_bytes =
@@ -124,14 +128,15 @@ impl Consumer {
                 let is_late = deadline.is_some_and(|deadline| deadline < world.clock.now());
                 let has_moved =
                     self.leader_epoch()? != leader_epoch || incarnation() != connected_to;
-                if is_late || has_moved || self.is_done() {
+                let may_hang = read_committed && world.may_hang(id);
+                if is_late || has_moved || may_hang || self.is_done() {
                     return None;
                 }
             };
             session = if session_id == 0 { (0, -1) } else { (session_id, session.1 + 1) };
             match fetched {
-                Fetched::Records { next, high_watermark } => {
-                    (self.position, self.end) = (next, Some(high_watermark));
+                Fetched::Records { next, end } => {
+                    (self.position, self.end) = (next, Some(end));
                 }
                 Fetched::Unchanged => {}
                 Fetched::Diverged => self.position = Position::default(),
@@ -227,11 +232,25 @@ impl Fetch {
                 if !must_agree {
                     return Fetched::Refused;
                 }
+                let end =
+                    if self.read_committed { answer.last_stable_offset } else { high_watermark };
+                ensure!(
+                    epochs.is_empty() || offset <= end,
+                    "no open transaction is read",
+                    "{} up to {offset}",
+                    history.name
+                );
+                if self.read_committed {
+                    let aborted = answer.aborted_transactions.iter().flatten();
+                    let aborted = aborted.map(|it| (it.producer_id.0, it.first_offset)).collect();
+                    let count = history.check_committed_read(node, &records.concat(), aborted);
+                    world.counts.borrow_mut().add(Event::AbortedBatchesRead, count);
+                }
                 let next = match epochs.last() {
                     Some(&epoch) => Position { offset, epoch: Some(epoch), leader_epoch },
                     None => from,
                 };
-                Fetched::Records { next, high_watermark }
+                Fetched::Records { next, end }
             }
         }
     }

@@ -37,6 +37,17 @@ kinds!(Event {
     OffsetsPipelined,
     /// Offsets that a coordinator served from what it had loaded, as after a failover.
     OffsetsReloaded,
+    /// Transactions whose outcome was checked in all their partitions at the end of a run.
+    TransactionsCommitted,
+    TransactionsAborted,
+    /// Batches that a `read_committed` fetch told its consumer to drop.
+    AbortedBatchesRead,
+    /// Reads whose aborted transactions the log's list had no room for.
+    AbortsFoundInLog,
+    ProducersFenced,
+    UnstableOffsets,
+    /// Requests of transactional producers that were delayed, or delivered again.
+    LateRequests,
     Elections,
     UncleanElections,
     /// Moves of a leader that had a successor to drain to.

@@ -35,6 +35,7 @@ impl Simulation {
     pub fn heal(&mut self) {
         self.run_while(Self::unhealed);
         self.run_while(|it| it.unfinished_client().or_else(|| it.unhealed()));
+        self.run_while(|it| it.unstable_replica().or_else(|| it.unhealed()));
         if self.world.has_only_planned_stops {
             self.check_leader_acks();
         }
@@ -44,7 +45,10 @@ impl Simulation {
         let queues = self.world.executor.spawn(join_all(queues));
         self.run_while(|_| (!queues.is_done()).then(|| "a disk queue has lost a place".into()));
         // Those reads may have found damage.
-        self.run_while(|it| it.unhealed().or_else(|| it.held_memory()));
+        self.run_while(|it| {
+            it.unhealed().or_else(|| it.unstable_replica()).or_else(|| it.held_memory())
+        });
+        self.world.outcomes.check(&self.world);
         for id in self.partitions() {
             let is_kept = self.world.history(id).loss_excused_before.is_none();
             self.world.count(if is_kept {
@@ -59,6 +63,29 @@ impl Simulation {
         let clients = self.world.clients.borrow();
         let (name, _) = clients.iter().find(|(_, task)| !task.is_done())?;
         Some(format!("{name} has not finished"))
+    }
+
+    /// A replica whose last stable offset has not reached its end, unless a loss explains that.
+    fn unstable_replica(&self) -> Option<String> {
+        self.shards().into_iter().find_map(|shard| {
+            let (node, store) = (shard.config.node_id, shard.storage.store());
+            let (_, log) = store.logs().find(|(_, log)| {
+                let (id, transactions) = (log.identity().id(), log.transactions());
+                let is_lost = |first| {
+                    let history = self.world.history(id);
+                    first < history.start || history.ending(first).is_none()
+                };
+                transactions.is_in_doubt()
+                    || transactions
+                        .oldest_open()
+                        .is_some_and(|open| !(self.world.may_hang(id) && is_lost(open.first)))
+            })?;
+            let (name, open) = (log.identity(), log.transactions().oldest_open());
+            Some(format!(
+                "{name} on node {node} is stable only to {}, with {open:?}",
+                log.last_stable_offset()
+            ))
+        })
     }
 
     /// What a shard still holds for clients that have gone.

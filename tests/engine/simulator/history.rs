@@ -14,6 +14,7 @@ use corelane::replication::Replica;
 use corelane::wire::batch::BatchHeader;
 
 use super::ensure;
+use super::isolation::ProducerEpochs;
 use super::produced::{Acks, Batch};
 
 /// The leader stamps the bytes of a batch that come before this position.
@@ -106,8 +107,10 @@ pub struct History {
     allows_unclean: bool,
     /// The node and process that led in each epoch.
     leaders: BTreeMap<LeaderEpoch, (NodeId, u64)>,
-    /// Each producer's next sequence number, and where its batches begin. `None` is not checked.
-    producers: BTreeMap<i64, Option<(i32, Batches)>>,
+    /// For each producer and epoch, the next sequence number and where its batches begin. `None` is
+    /// not checked.
+    producers: BTreeMap<(i64, i16), Option<(i32, Batches)>>,
+    producer_epochs: ProducerEpochs,
     /// The highest start that any replica has had.
     pub start: Offset,
     seen: BTreeMap<NodeId, Seen>,
@@ -145,6 +148,7 @@ impl History {
             allows_unclean: false,
             leaders: BTreeMap::new(),
             producers: BTreeMap::new(),
+            producer_epochs: ProducerEpochs::default(),
             start: 0,
             seen: BTreeMap::new(),
             left_at: BTreeMap::new(),
@@ -279,10 +283,12 @@ impl History {
     /// A leader has appended this batch.
     pub fn on_append(&mut self, header: &BatchHeader, bytes: &[u8]) {
         let (name, base) = (&self.name, header.base_offset());
-        let batch = match self.is_internal {
-            true => Some(Rc::new(Batch::parse(Bytes::copy_from_slice(bytes)))),
-            false => self.produced.get(&bytes[PRODUCED_FROM..]).cloned(),
-        };
+        // The older protocol names a topic, so a batch may reach another one of that name.
+        let is_unlisted = self.is_internal || header.is_transactional();
+        let batch =
+            self.produced.get(&bytes[PRODUCED_FROM..]).cloned().or_else(|| {
+                is_unlisted.then(|| Rc::new(Batch::parse(Bytes::copy_from_slice(bytes))))
+            });
         ensure!(batch.is_some(), "only what was produced is appended", "{name} at {base}");
         let batch = batch.unwrap();
         let is_first = batch.appends.replace(batch.appends.get() + 1) == 0;
@@ -430,11 +436,18 @@ impl History {
 
     /// As in Kafka, a producer may start anywhere in a log that has others' records, and a log
     /// may forget a producer's batch with its records.
-    fn check_sequence(&mut self, Written { base, batch, .. }: &Written) {
-        let Some((producer, sequence)) = batch.numbering else { return };
-        let is_first = sequence == 0 || (*base == 0 && self.loss_excused_before.is_none());
+    fn check_sequence(&mut self, written: &Written) {
+        let Written { base, batch, .. } = written;
+        if self.loss_excused_before.is_none() {
+            self.producer_epochs.check((&self.name, self.start), written);
+        }
+        let is_numbered = !self.is_internal && batch.marker.is_none();
+        let Some((producer, sequence)) = batch.numbering.filter(|_| is_numbered) else { return };
+        let is_strict = self.loss_excused_before.is_none() && !batch.header().is_transactional();
+        let is_first = sequence == 0 || (*base == 0 && is_strict);
         let first = is_first.then(|| (0, Vec::new()));
-        let known = self.producers.entry(producer).or_insert(first);
+        let known =
+            self.producers.entry((producer, batch.header().producer_epoch())).or_insert(first);
         let Some((next, bases)) = known.as_mut() else {
             return;
         };

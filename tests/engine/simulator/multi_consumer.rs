@@ -36,12 +36,12 @@ pub async fn run(world: Rc<World>) {
 
 async fn read_from(world: &Rc<World>, node: NodeId) -> Option<()> {
     let mut client = Client::connect(&world.tcp, node).await?;
-    let mut fetches = Fetches::new();
+    let (mut fetches, read_committed) = (Fetches::new(), world.one_in(2));
     for id in world.led_by(node) {
         let found = if world.one_in(2) { look_up(world, &mut client, node, id).await? } else { 0 };
         let state = world.history(id).state(node);
         let from = Position::at(found.max(state.start));
-        fetches.insert(id, Fetch { id, node, leader_epoch: state.epoch, from });
+        fetches.insert(id, Fetch { id, node, leader_epoch: state.epoch, from, read_committed });
     }
     let sizes = [if world.faults_are_over.get() { 8000 } else { 1 }, 2000, 1 << 20];
     let limits = Limits { bytes: world.among(&sizes), partition_bytes: world.among(&sizes) };
@@ -51,6 +51,7 @@ async fn read_from(world: &Rc<World>, node: NodeId) -> Option<()> {
             named.values().map(|it| (it.id, it.leader_epoch, it.from.offset)).collect();
         let mut request = fetch_request(&positions, world.millis(0..300));
         (request.session_id, request.session_epoch) = session;
+        request.isolation_level = read_committed.into();
         (request.min_bytes, request.max_bytes) = (world.among(&[1, 1, 500]), limits.bytes as i32);
         let partitions = request.topics.iter_mut().flat_map(|topic| &mut topic.partitions);
         partitions.for_each(|it| it.partition_max_bytes = limits.partition_bytes as i32);
@@ -70,6 +71,9 @@ async fn read_from(world: &Rc<World>, node: NodeId) -> Option<()> {
         let is_at_end = |it: &Fetch| it.from.offset >= world.history(it.id).committed_end();
         if world.faults_are_over.get() && fetches.values().all(is_at_end) {
             return Some(());
+        }
+        if read_committed && fetches.keys().any(|&id| world.may_hang(id)) && world.one_in(4) {
+            break;
         }
         world.sleep(if world.faults_are_over.get() { 0..5 } else { 0..150 }).await;
     }

@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 use bytes::Bytes;
 use corelane::ids::{LeaderEpoch, NodeId, PartitionId};
 use corelane::wire::batch::BatchHeader;
+use corelane::wire::marker::Marker;
 use corelane::wire::records::{BatchBuilder, Codec, Header, for_each_record};
 use corelane::wire::validate::BRIEF_EFFORT_MAX;
 use kafka_protocol::ResponseError;
@@ -40,6 +41,7 @@ pub struct Batch {
     pub timestamp: i64,
     /// An idempotent producer's id, and the first sequence number.
     pub numbering: Option<(i64, i32)>,
+    pub marker: Option<Marker>,
     /// For a batch that is never retried: its connection, and a number that rises with each send.
     pub sent_once: Cell<Option<(i64, i64)>>,
     /// How often a leader has appended it.
@@ -57,19 +59,44 @@ impl Batch {
         .unwrap();
         let numbering = Some(numbering).filter(|&(producer, _)| producer >= 0);
         let (timestamp, (sent_once, appends)) = (header.max_timestamp(), Default::default());
-        Self { bytes, records, timestamp, numbering, sent_once, appends }
+        Self {
+            marker: Marker::of(&bytes),
+            bytes,
+            records,
+            timestamp,
+            numbering,
+            sent_once,
+            appends,
+        }
+    }
+
+    pub fn header(&self) -> &BatchHeader {
+        BatchHeader::peek(&self.bytes).unwrap()
     }
 
     /// Makes a batch for the partition, and moves an idempotent producer's `numbering` past it.
     pub fn draw(world: &World, id: PartitionId, numbering: Option<&mut (i64, i32)>) -> Rc<Self> {
+        Self::draw_in(world, id, numbering, None)
+    }
+
+    /// As [`Self::draw`], in the transaction of a producer's `epoch` if there is one.
+    pub fn draw_in(
+        world: &World,
+        id: PartitionId,
+        numbering: Option<&mut (i64, i32)>,
+        epoch: Option<i16>,
+    ) -> Rc<Self> {
         let bytes_max = if world.one_in(12) { world.large_value_bytes } else { 100 };
         let count = world.draw(|random| random.i32(1..4));
         let is_huge = world.has_huge_batches && world.one_in(100);
         let codec = if world.one_in(6) { world.among(&Codec::ALL) } else { Codec::None };
         let mut builder = BatchBuilder::new(if is_huge { Codec::Zstd } else { codec });
         if let Some((producer, sequence)) = numbering {
-            builder.producer(*producer, 0, *sequence);
+            builder.producer(*producer, epoch.unwrap_or(0), *sequence);
             *sequence += count;
+        }
+        if epoch.is_some() {
+            builder.transactional();
         }
         // The header makes every batch differ from all others.
         let serial = world.next_serial().to_be_bytes();

@@ -36,12 +36,13 @@ impl World {
         };
         let limit = Limit { end: state.high_watermark, bytes, at_least_one: true };
         let from = from.max(state.start);
+        let rewrites = shard.storage.store()[key].rewrites();
         let hot = shard.storage.store().read_hot(key, from, limit);
         let read = match hot {
             Some(records) => Ok(records),
             None => shard.storage.read(key, from, limit).await,
         };
-        let (history, node) = (self.history(id), shard.config.node_id);
+        let node = shard.config.node_id;
         let records = match read {
             Ok(records) => records,
             Err(error) => {
@@ -49,6 +50,12 @@ impl World {
                 return None;
             }
         };
+        if shard.storage.store().get(key).is_some_and(|log| log.transactions().is_used()) {
+            let must_agree = || self.history(id).must_agree(node, state);
+            self.audit_transactions((shard, key), (&records.parts.concat(), rewrites), must_agree)
+                .await;
+        }
+        let history = self.history(id);
         if history.has_skipped {
             return None;
         }
@@ -73,7 +80,7 @@ impl World {
         epochs.last().map(|_| next)
     }
 
-    fn check_read_error(&self, node: NodeId, error: &ReadError) {
+    pub fn check_read_error(&self, node: NodeId, error: &ReadError) {
         let has_cause = match error {
             ReadError::Changed | ReadError::BeforeStart => true,
             ReadError::Damaged { .. } => self.may_be_damaged(node),
@@ -97,6 +104,19 @@ impl World {
             } else {
                 Event::CompactedLogsRead
             });
+        }
+        let unmarked = self.history(id).record_without_marker(&kept, from);
+        if let Some(offset) = unmarked.filter(|_| self.history(id).loss_excused_before.is_none()) {
+            // The record may have gone too since it was read.
+            let mut again = Vec::new();
+            self.read((shard, key), offset, 1, &mut again).await;
+            ensure!(
+                !again.contains(&offset),
+                "a marker outlasts its records",
+                "{} on node {} has offset {offset}",
+                self.history(id).name,
+                shard.config.node_id
+            );
         }
         let dropped = self.history(id).dropped_tombstones(start..from, &kept);
         self.counts.borrow_mut().add(Event::TombstonesDropped, dropped.len());
@@ -184,8 +204,11 @@ impl History {
         );
     }
 
+    /// `None` for a marker, and for a record that is aborted or may yet be.
     fn record_at(&self, at: Offset) -> Option<&(Vec<u8>, Option<Vec<u8>>)> {
-        self.committed_at(at).map(|written| &written.batch.records[(at - written.base) as usize])
+        self.committed_at(at)
+            .filter(|_| self.is_visible(at))
+            .map(|written| &written.batch.records[(at - written.base) as usize])
     }
 
     /// The tombstones among `offsets` that are not `kept`, each with a value that it hid and that is.
@@ -225,7 +248,13 @@ impl History {
         let is_excused = self.loss_excused_before.is_some_and(|epoch| {
             !must_agree || self.committed_at(offset).is_none_or(|written| written.epoch < epoch)
         });
-        self.compacts && (is_excused || record(offset).is_some_and(is_superseded))
+        // An audit checks that a marker outlasts its records.
+        let is_marker = self.committed_at(offset).is_some_and(|it| it.batch.marker.is_some());
+        self.compacts
+            && (is_excused
+                || is_marker
+                || self.is_aborted(offset)
+                || record(offset).is_some_and(is_superseded))
     }
 }
 
@@ -237,8 +266,9 @@ fn dropped_from(original: &Batch, header: &BatchHeader, bytes: &[u8]) -> Option<
         return Some(Vec::new());
     }
     let numbering = (header.producer_id(), header.base_sequence());
+    let is_emptied_marker = original.marker.is_some() && header.record_count() == 0;
     let mut agrees = header.next_offset() == offsets.end
-        && numbering == original.numbering.unwrap_or((-1, -1))
+        && numbering == original.numbering.filter(|_| !is_emptied_marker).unwrap_or((-1, -1))
         && checksum_holds(bytes);
     let mut dropped: Vec<_> = offsets.collect();
     let read = for_each_record(bytes, |record| {

@@ -9,6 +9,7 @@ use super::counts::{Counts, Event};
 use super::faults::Faults;
 use super::host::{Host, Turn};
 use super::member::Member;
+use super::transactor::Transactor;
 use super::world::World;
 use super::{ensure, multi_consumer, multi_producer, trace};
 
@@ -61,6 +62,12 @@ impl Simulation {
         for (group, joins) in [("joined", true), ("joined", true), ("manual", false)] {
             let member = Member::new(world.clone(), group, joins);
             world.start_client(format!("a member of group {group}"), member.run());
+        }
+        for name in ["first", "second"].into_iter().take(world.among(&[0, 1, 2, 2])) {
+            world.start_client(
+                format!("the {name} transactor"),
+                Transactor::run(world.clone(), name),
+            );
         }
         world.executor.spawn(multi_producer::run(world.clone()));
         world.start_client(

@@ -8,13 +8,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use corelane::config::NodeConfig;
-use corelane::ids::{DirectoryId, NodeId, PartitionId};
+use corelane::coordinator::group::partition_for;
+use corelane::ids::{DirectoryId, NodeId, OFFSETS_TOPIC, PartitionId};
 use corelane::metadata::{Image, Topic};
 use fastrand::Rng;
 
 use super::counts::{Counts, Event};
 use super::history::History;
 use super::offsets::CommittedOffsets;
+use super::outcomes::Outcomes;
 use super::process::Process;
 use super::quorum::Quorum;
 use crate::sim::{Clock, Executor, Network, Shard, Task, Tcp};
@@ -61,6 +63,7 @@ pub struct World {
     /// The ids that producers have been given.
     pub producer_ids: RefCell<BTreeSet<i64>>,
     pub offsets: CommittedOffsets,
+    pub outcomes: Outcomes,
     pub counts: RefCell<Counts>,
     serial: Cell<i64>,
     random: RefCell<Rng>,
@@ -84,6 +87,8 @@ fn draw_config(random: &mut Rng) -> NodeConfig {
         ("offsets.commit.timeout.ms", among(&["300", "5000"])),
         ("offsets.topic.num.partitions", "2"),
         ("offsets.topic.replication.factor", among(&["2", "3", "3"])),
+        ("transaction.state.log.num.partitions", "2"),
+        ("transaction.state.log.replication.factor", among(&["2", "3", "3"])),
         // The other topics have their own values for these two.
         ("log.roll.ms", among(&["200", "600"])),
         ("log.cleaner.min.cleanable.ratio", "0.1"),
@@ -127,6 +132,7 @@ impl World {
             producer_id_blocks: RefCell::default(),
             producer_ids: RefCell::default(),
             offsets: CommittedOffsets::default(),
+            outcomes: Outcomes::default(),
             serial: Cell::new(0),
             counts: RefCell::default(),
             random: RefCell::new(random),
@@ -200,6 +206,16 @@ impl World {
         let mut known = process.shards.iter().map(|it| it.image().topic_named(name).cloned());
         let first = known.next()??;
         known.all(|other| other.is_some_and(|other| other.id == first.id)).then_some(first)
+    }
+
+    /// Whether `node` coordinates the group, by the committed metadata and by its own.
+    pub fn is_coordinator(&self, node: NodeId, group: &str) -> bool {
+        self.image().topic_named(OFFSETS_TOPIC).is_some_and(|topic| {
+            let index = partition_for(group, topic.partitions.len());
+            let history = self.history(PartitionId { topic: topic.id, index });
+            let state = history.state(node);
+            state.leads && state.epoch == history.partition.leader_epoch
+        })
     }
 
     /// The partitions that `node` leads, in the order of their topics.
