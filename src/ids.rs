@@ -11,6 +11,8 @@ pub type Offset = i64;
 
 /// The topic that holds consumer groups and their offsets.
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
+/// The topic that holds transactional ids and their transactions.
+pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
 
 macro_rules! number {
     ($(#[$doc:meta])* $name:ident($inner:ty)) => {

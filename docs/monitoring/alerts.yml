@@ -91,3 +91,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Group {{ $labels.group }} falls ever further behind on {{ $labels.topic }}."
+      # Longer than any producer may ask for, with the default transaction.max.timeout.ms.
+      - alert: CorelaneHangingTransaction
+        expr: corelane_oldest_transaction_age_seconds > 900
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "A transaction on {{ $labels.instance }} holds read_committed consumers back. Run corelane transactions find-hanging."

@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use kafka_protocol::ResponseError::{
     self, ClusterAuthorizationFailed, GroupAuthorizationFailed, TopicAuthorizationFailed,
+    TransactionalIdAuthorizationFailed,
 };
 
 use super::context::refusal;
@@ -21,6 +22,10 @@ pub(super) fn topic(name: &str) -> (Resource, &str) {
 
 pub(super) fn group(name: &str) -> (Resource, &str) {
     (Resource::GROUP, name)
+}
+
+pub(super) fn transactional_id(id: &str) -> (Resource, &str) {
+    (Resource::TRANSACTIONAL_ID, id)
 }
 
 /// Finds a topic. A caller who may not use a name does not learn whether the topic exists.
@@ -59,6 +64,7 @@ impl From<Denied> for ResponseError {
         match resource {
             Resource::TOPIC => TopicAuthorizationFailed,
             Resource::GROUP => GroupAuthorizationFailed,
+            Resource::TRANSACTIONAL_ID => TransactionalIdAuthorizationFailed,
             _ => ClusterAuthorizationFailed,
         }
     }

@@ -31,8 +31,6 @@ pub struct Context {
     pub listener: Rc<str>,
     pub client_id: Bytes,
     pub caller: Arc<Caller>,
-    /// The client shows users an error's code, but never its message.
-    pub drops_messages: bool,
     /// The client may fail if Metadata lists a broker that is dead.
     pub minds_dead_brokers: bool,
     pub broker: Rc<dyn Broker>,

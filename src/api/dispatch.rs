@@ -30,6 +30,10 @@ use super::topics::{
     alter_partition_reassignments, create_partitions, create_topics, delete_topics,
     describe_topic_partitions, elect_leaders, list_partition_reassignments,
 };
+use super::transactions::{
+    add_offsets_to_txn, add_partitions_to_txn, describe_transactions, end_txn, list_transactions,
+    txn_offset_commit, write_txn_markers,
+};
 use crate::config::NodeConfig;
 use crate::ids::NodeId;
 use crate::ids::PartitionId;
@@ -151,7 +155,6 @@ impl<R: Runtime> Handler for Dispatcher<R> {
             listener: connection.listener.clone(),
             client_id: Bytes::copy_from_slice(&header.client_id),
             caller: connection.auth.caller().clone(),
-            drops_messages: connection.drops_messages.get(),
             minds_dead_brokers: connection.minds_dead_brokers.get(),
             broker: shard.clone(),
             producer_ids: self.producer_ids.clone(),
@@ -207,7 +210,6 @@ impl<R: Runtime> Handler for Dispatcher<R> {
             ApiKey::ApiVersions => {
                 let connection = connection.clone();
                 call.answer(async move |cx, request| {
-                    connection.drops_messages.set(api_versions::drops_messages(&request));
                     connection.minds_dead_brokers.set(metadata::minds_dead_brokers(&request));
                     api_versions::handle(cx, request).await
                 })
@@ -217,7 +219,6 @@ impl<R: Runtime> Handler for Dispatcher<R> {
                 metadata::handle(cx, request).await
             }),
             ApiKey::FindCoordinator => call.answer(find_coordinator::handle),
-            ApiKey::InitProducerId => call.answer(init_producer_id::handle),
             ApiKey::CreateTopics => call.answer(create_topics::handle),
             ApiKey::DeleteTopics => call.answer(delete_topics::handle),
             ApiKey::DescribeConfigs => call.describe(shard, describe_configs::handle),
@@ -310,6 +311,38 @@ impl Call {
             ApiKey::DeleteGroups => {
                 self.answer(async move |cx, q| delete_groups::handle(&shard, cx, q).await)
             }
+            _ => self.answer_for_transactions(api_key, shard),
+        }
+    }
+
+    fn answer_for_transactions<R: Runtime>(
+        self,
+        api_key: ApiKey,
+        shard: Rc<Shard<R>>,
+    ) -> Result<Reply, Close> {
+        match api_key {
+            ApiKey::InitProducerId => {
+                self.answer(async move |cx, q| init_producer_id::handle(&shard, cx, q).await)
+            }
+            ApiKey::AddPartitionsToTxn => {
+                self.answer(async move |cx, q| add_partitions_to_txn::handle(&shard, cx, q).await)
+            }
+            ApiKey::AddOffsetsToTxn => {
+                self.answer(async move |cx, q| add_offsets_to_txn::handle(&shard, cx, q).await)
+            }
+            ApiKey::TxnOffsetCommit => {
+                self.answer(async move |cx, q| txn_offset_commit::handle(&shard, cx, q).await)
+            }
+            ApiKey::EndTxn => self.answer(async move |cx, q| end_txn::handle(&shard, cx, q).await),
+            ApiKey::WriteTxnMarkers => {
+                self.answer(async move |cx, q| write_txn_markers::handle(&shard, cx, q).await)
+            }
+            ApiKey::DescribeTransactions => self.describe(shard.clone(), async move |cx, q| {
+                describe_transactions::handle(&shard, cx, q).await
+            }),
+            ApiKey::ListTransactions => self.describe(shard.clone(), async move |cx, q| {
+                list_transactions::handle(&shard, cx, q).await
+            }),
             _ => Err(Close::because(format!("{api_key:?} is not supported"))),
         }
     }

@@ -76,7 +76,6 @@ impl Fake {
             listener: "OUTSIDE".into(),
             client_id: Bytes::new(),
             caller: Caller::new(Caller::ANONYMOUS, [127, 0, 0, 1].into()).into(),
-            drops_messages: false,
             minds_dead_brokers: false,
             broker: self.clone(),
             producer_ids: self.producer_ids.clone(),

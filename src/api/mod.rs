@@ -11,5 +11,6 @@ pub mod groups;
 pub mod records;
 mod security;
 pub mod topics;
+mod transactions;
 
 pub use dispatch::handler;

@@ -37,6 +37,9 @@ pub struct Args {
     /// A consumer group, or * for all; may be repeated
     #[arg(long, value_name = "NAME")]
     group: Vec<String>,
+    /// A transactional id, or * for all; may be repeated
+    #[arg(long, value_name = "ID")]
+    transactional_id: Vec<String>,
     /// The cluster
     #[arg(long)]
     cluster: bool,
@@ -59,7 +62,7 @@ pub struct Args {
     /// Such as Read, Write, Describe or ClusterAction; may be repeated [default: All]
     #[arg(long, value_name = "NAME", value_parser = parse_action)]
     operation: Vec<Action>,
-    /// Write, Describe and Create on the topics
+    /// Write, Describe and Create on the topics, and Write and Describe on the transactional ids
     #[arg(long, requires = "topic", conflicts_with_all = ["operation", "deny_principal"])]
     producer: bool,
     /// Read and Describe on the topics, and Read on the groups
@@ -115,8 +118,11 @@ impl Args {
         };
         let topics = self.topic.iter().map(|name| (Resource::TOPIC, pattern, name.clone()));
         let groups = self.group.iter().map(|name| (Resource::GROUP, pattern, name.clone()));
+        let ids = self.transactional_id.iter();
+        let ids = ids.map(|id| (Resource::TRANSACTIONAL_ID, pattern, id.clone()));
         let cluster = (Resource::CLUSTER, Pattern::LITERAL, CLUSTER_NAME.into());
-        topics.chain(groups).chain((self.cluster || self.idempotent).then_some(cluster)).collect()
+        let cluster = (self.cluster || self.idempotent).then_some(cluster);
+        topics.chain(groups).chain(ids).chain(cluster).collect()
     }
 
     fn actions(&self, resource: Resource) -> Result<Vec<Action>> {
@@ -138,6 +144,7 @@ impl Args {
                 Resource::TOPIC,
                 &[Action::WRITE, Action::DESCRIBE, Action::CREATE][..],
             ),
+            (self.producer, Resource::TRANSACTIONAL_ID, &[Action::WRITE, Action::DESCRIBE]),
             (self.consumer, Resource::TOPIC, &[Action::READ, Action::DESCRIBE]),
             (self.consumer, Resource::GROUP, &[Action::READ]),
             (self.idempotent, Resource::CLUSTER, &[Action::IDEMPOTENT_WRITE]),
@@ -198,7 +205,7 @@ impl Args {
 pub fn run(args: Args) -> Result<()> {
     ensure!(
         args.list || !args.resources().is_empty(),
-        "name a --topic, a --group or the --cluster"
+        "name a --topic, a --group, a --transactional-id or the --cluster"
     );
     let (named, filters) = (args.acls()?, args.filters()?);
     let needs_principal = args.add || args.producer || args.consumer || !args.operation.is_empty();

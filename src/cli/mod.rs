@@ -24,6 +24,7 @@ mod serve;
 mod table;
 mod tool;
 mod topics;
+mod transactions;
 mod tune;
 mod users;
 
@@ -69,6 +70,7 @@ enum Command {
     #[command(after_help = examples(&[
         "seq 3 | corelane produce --topic orders",
         "corelane produce --topic orders --property parse.key=true --property key.separator=:",
+        "cat orders.txt | corelane produce --topic orders --transactional-id import",
     ]))]
     Produce(produce::Args),
     /// Print a topic's records
@@ -83,6 +85,12 @@ enum Command {
         "corelane groups --reset-offsets --group billing --topic orders --to-earliest --execute",
     ]))]
     Groups(Box<groups::Args>),
+    /// List and describe transactions, or abort one
+    #[command(after_help = examples(&[
+        "corelane transactions list",
+        "corelane transactions describe --transactional-id payments",
+    ]))]
+    Transactions(transactions::Args),
     /// Show the health of a cluster, even out its partitions, or remove a broker
     #[command(after_help = examples(&[
         "corelane cluster --bootstrap-server 10.0.0.1:9092",
@@ -154,6 +162,7 @@ impl Cli {
             Command::Produce(args) => produce::run(args),
             Command::Consume(args) => consume::run(args),
             Command::Groups(args) => groups::run(*args),
+            Command::Transactions(args) => transactions::run(args),
             Command::Cluster(args) => cluster::run(args),
             Command::Users(args) => users::run(args),
             Command::Acls(args) => acls::run(*args),

@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::line_parser::LineParser;
 use super::line_reader::{BUFFER_BYTES, LineReader};
@@ -19,6 +19,8 @@ const CHUNKS_AHEAD: usize = 128;
 const CHUNK_LINES_MAX: usize = 1024;
 /// How many ranges of lines an error lists.
 const RANGES_LISTED: usize = 20;
+/// As in Kafka's producer.
+const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(60);
 const DEFAULT_PARTITIONER: &str = "org.apache.kafka.clients.producer.internals.DefaultPartitioner";
 
 #[derive(Debug, clap::Args)]
@@ -37,7 +39,8 @@ pub struct Args {
     #[arg(long, value_name = "FILE", value_parser = PropertiesFile::read)]
     reader_config: Option<PropertiesFile>,
     /// A client setting: acks, compression.type, enable.idempotence, batch.size,
-    /// max.request.size, request.timeout.ms, delivery.timeout.ms, client.id
+    /// max.request.size, request.timeout.ms, delivery.timeout.ms, client.id, transactional.id,
+    /// transaction.timeout.ms
     #[arg(long, visible_alias = "command-property", value_name = "KEY=VALUE")]
     #[arg(value_parser = parse_pair)]
     producer_property: Vec<Pair>,
@@ -57,6 +60,16 @@ pub struct Args {
     /// Wait for each line's acknowledgement before sending the next
     #[arg(long)]
     sync: bool,
+    /// Write the whole input as one transaction of this id, which commits when the input ends
+    #[arg(long, value_name = "ID")]
+    transactional_id: Option<String>,
+}
+
+struct Options {
+    settings: Settings,
+    client_id: String,
+    /// Its id and its timeout.
+    transaction: Option<(String, Duration)>,
 }
 
 fn parse_acks(text: &str) -> Result<Acks, &'static str> {
@@ -81,12 +94,11 @@ fn parse_millis(text: &str) -> Result<Duration, &'static str> {
 }
 
 impl Args {
-    /// The settings and the client id. A flag wins over its property.
-    fn settings(&self) -> Result<(Settings, String)> {
+    /// A flag wins over its property.
+    fn options(&self) -> Result<Options> {
         let mut given = Properties::new("--producer-property", &self.producer_property)
             .over(&self.bootstrap.command_config);
         for (key, harmless, why) in [
-            ("transactional.id", "", "transactions are not supported"),
             ("partitioner.class", DEFAULT_PARTITIONER, tool::NO_JAVA),
             ("partitioner.ignore.keys", "false", "a record's key always chooses its partition"),
             ("interceptor.classes", "", tool::NO_JAVA),
@@ -102,6 +114,10 @@ impl Args {
         let request_timeout = given.parse_with("request.timeout.ms", parse_millis)?;
         let delivery_timeout = given.parse_with("delivery.timeout.ms", parse_millis)?;
         let client_id = given.text("client.id").unwrap_or_else(|| "corelane-produce".to_owned());
+        let in_file = given.text("transactional.id").filter(|id| !id.is_empty());
+        let timeout = given.parse_with("transaction.timeout.ms", parse_millis)?;
+        let id = self.transactional_id.clone().or(in_file);
+        let transaction = id.map(|id| (id, timeout.unwrap_or(TRANSACTION_TIMEOUT)));
         given.finish()?;
         let delivery_timeout = delivery_timeout.unwrap_or(default.delivery_timeout);
         let settings = Settings {
@@ -118,13 +134,18 @@ impl Args {
             idempotent != Some(true) || settings.acks == Acks::All,
             "enable.idempotence=true needs acks=all"
         );
-        Ok((settings, client_id))
+        ensure!(
+            transaction.is_none() || (settings.idempotent && settings.acks == Acks::All),
+            "a transaction needs acks=all and enable.idempotence=true"
+        );
+        ensure!(self.transactional_id.as_deref() != Some(""), "--transactional-id needs a name");
+        Ok(Options { settings, client_id, transaction })
     }
 }
 
 pub fn run(args: Args) -> Result<()> {
     let parser = LineParser::new(&PropertiesFile::under(&args.reader_config, &args.property))?;
-    let (settings, client_id) = args.settings()?;
+    let Options { settings, client_id, transaction } = args.options()?;
     let mut client = args.bootstrap.connect_as(&client_id)?;
     let line_bytes_max = settings.request_bytes;
     let mut producer = Producer::new(&mut client, &args.topic, settings)?;
@@ -132,6 +153,17 @@ pub fn run(args: Args) -> Result<()> {
         tool::note(format_args!("Each line is sent to {}. End with Ctrl-D.", args.topic));
     }
     let chunks = read_ahead(parser, line_bytes_max);
+    let Some((id, timeout)) = transaction else { return send(&mut producer, chunks, args.sync) };
+    producer.begin_transaction(&id, timeout.as_millis() as i32)?;
+    if let Err(error) = send(&mut producer, chunks, args.sync) {
+        // If this fails too, the transaction's timeout aborts it.
+        let _ = producer.end_transaction(false);
+        bail!("{error:#}\nThe transaction is aborted, so no line is committed.");
+    }
+    producer.end_transaction(true).context("cannot commit the transaction")
+}
+
+fn send(producer: &mut Producer, chunks: Receiver<Vec<Result<Record>>>, sync: bool) -> Result<()> {
     let mut lines_queued = 0;
     // There is no linger: a lone line goes at once, and batches form while a flush is under way.
     while let Ok(first) = chunks.recv() {
@@ -142,17 +174,17 @@ pub fn run(args: Args) -> Result<()> {
             match record {
                 Ok(record) => producer.push(Record { tag, timestamp, ..record }),
                 Err(error) => {
-                    flush(&mut producer, lines_queued)?;
+                    flush(producer, lines_queued)?;
                     bail!("stopped at line {tag}, with all lines before it sent: {error:#}");
                 }
             }
             lines_queued = tag;
-            if args.sync {
-                flush(&mut producer, lines_queued)?;
+            if sync {
+                flush(producer, lines_queued)?;
                 timestamp = tool::now_ms();
             }
         }
-        flush(&mut producer, lines_queued)?;
+        flush(producer, lines_queued)?;
     }
     Ok(())
 }

@@ -8,7 +8,8 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
 use kafka_protocol::messages::{
-    BrokerId, DescribeClusterRequest, MetadataRequest, MetadataResponse, TopicName,
+    BrokerId, DescribeClusterRequest, FindCoordinatorRequest, MetadataRequest, MetadataResponse,
+    TopicName,
 };
 use kafka_protocol::protocol::{Request, StrBytes};
 use uuid::Uuid;
@@ -20,6 +21,7 @@ use super::connection::HUNG_UP;
 use super::groups::GroupAdmin;
 use super::moves::PartitionAdmin;
 use super::nodes::NodeAdmin;
+use super::transactions::TransactionAdmin;
 use super::{Backoff, Connection, Error, Identity, Result};
 
 /// Covers a broker that is just starting, and still reports a wrong address promptly.
@@ -93,6 +95,23 @@ impl Topic {
     }
 }
 
+/// The values are FindCoordinator's key types.
+#[derive(Clone, Copy)]
+pub(super) enum CoordinatorKind {
+    Group = 0,
+    Transaction = 1,
+}
+
+impl CoordinatorKind {
+    /// How messages name the group or transactional id.
+    pub fn subject(self, key: &str) -> String {
+        match self {
+            Self::Group => format!("group {key:?}"),
+            Self::Transaction => format!("transactional id {key:?}"),
+        }
+    }
+}
+
 /// Keeps a cluster's addresses and a connection to each broker in use.
 pub struct Client {
     pub identity: Identity,
@@ -103,7 +122,7 @@ pub struct Client {
     /// Moves on with each new contact, so that a broker that fails is not the next one asked.
     next_contact: usize,
     connections: BTreeMap<i32, Connection>,
-    /// How long to keep asking a group's coordinator.
+    /// How long to keep asking a coordinator.
     pub group_patience: Duration,
     /// Whether to read with the isolation level `read_committed`.
     pub reads_committed: bool,
@@ -129,12 +148,23 @@ impl Client {
         }
     }
 
+    /// A client of the same cluster, with connections of its own.
+    pub fn another(&self) -> Self {
+        let (identity, bootstrap) = (self.identity.clone(), self.bootstrap.clone());
+        let (brokers, contact, connections) = (self.brokers.clone(), None, BTreeMap::new());
+        Self { identity, bootstrap, brokers, contact, connections, ..*self }
+    }
+
     pub fn topic_admin(&mut self) -> TopicAdmin<'_> {
         TopicAdmin { client: self }
     }
 
     pub fn group_admin(&mut self) -> GroupAdmin<'_> {
         GroupAdmin { client: self }
+    }
+
+    pub fn transaction_admin(&mut self) -> TransactionAdmin<'_> {
+        TransactionAdmin { client: self }
     }
 
     pub fn security_admin(&mut self) -> SecurityAdmin<'_> {
@@ -201,6 +231,32 @@ impl Client {
     /// Retries a request that any broker can answer, and that may wait for the controller.
     pub(super) fn ask<R: Request>(&mut self, request: &R) -> Result<R::Response> {
         Backoff::new(PATIENCE).retry(|| self.call_any(request, PATIENCE + LOOKUP_TIMEOUT))
+    }
+
+    /// One try at finding the broker that coordinates `key`.
+    pub(super) fn coordinator(&mut self, (kind, key): (CoordinatorKind, &str)) -> Result<i32> {
+        let request = FindCoordinatorRequest::default().with_key_type(kind as i8);
+        let reply = self.call_any(&request.with_key(key.to_owned().into()), LOOKUP_TIMEOUT)?;
+        Error::check(reply.error_code, reply.error_message.as_ref(), || kind.subject(key))?;
+        if self.address(reply.node_id.0).is_err() {
+            self.refresh_brokers()?;
+        }
+        Ok(reply.node_id.0)
+    }
+
+    /// Follows the coordinator until `read` accepts a reply, or finds a lasting error in it.
+    pub(super) fn ask_coordinator<R: Request, T>(
+        &mut self,
+        of: (CoordinatorKind, &str),
+        request: &R,
+        read: impl Fn(R::Response) -> Result<T>,
+    ) -> Result<T> {
+        let timeout = LOOKUP_TIMEOUT.min(self.group_patience);
+        Backoff::new(self.group_patience).retry(|| {
+            let broker = self.coordinator(of);
+            let reply = broker.and_then(|id| self.with_broker(id, |it| it.call(request, timeout)));
+            reply.and_then(&read).inspect_err(|_| self.change_contact())
+        })
     }
 
     /// Retries a change. `already_done` is a refusal, unless a try whose outcome is unknown

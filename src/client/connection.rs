@@ -31,6 +31,8 @@ pub struct Connection {
     /// For a broker that limits sessions: when to log in again, and as whom.
     renewal: Option<(Instant, Login)>,
     offered: Vec<ApiVersion>,
+    /// A request's key and version, during [`Self::call_at`].
+    chosen_version: Option<(i16, i16)>,
     requests_sent: i32,
 }
 
@@ -43,6 +45,7 @@ impl Connection {
             renewal: None,
             // Every broker answers version 0, and later ones add nothing that is used here.
             offered: vec![ApiVersion::default().with_api_key(ApiVersionsRequest::KEY)],
+            chosen_version: None,
             requests_sent: 0,
         };
         let reply = connection.call(&ApiVersionsRequest::default(), HANDSHAKE_TIMEOUT)?;
@@ -64,6 +67,20 @@ impl Connection {
     pub fn call<R: Request>(&mut self, request: &R, timeout: Duration) -> Result<R::Response> {
         self.send(request, timeout)?;
         self.receive::<R>(timeout)
+    }
+
+    /// As [`Self::call`], in a version that decides what the request means.
+    pub fn call_at<R: Request>(
+        &mut self,
+        version: i16,
+        request: &R,
+        timeout: Duration,
+    ) -> Result<R::Response> {
+        self.require(R::KEY, version)?;
+        self.chosen_version = Some((R::KEY, version));
+        let reply = self.call(request, timeout);
+        self.chosen_version = None;
+        reply
     }
 
     pub fn send<R: Request>(&mut self, request: &R, timeout: Duration) -> Result<()> {
@@ -136,12 +153,15 @@ impl Connection {
 
     /// Gives up the socket to a caller that encodes the given request version by itself.
     pub fn into_stream(self, key: ApiKey, version: i16) -> Result<Stream<TcpStream>> {
-        match self.offer(key as i16) {
-            Some(offer) if (offer.min_version..=offer.max_version).contains(&version) => {
-                Ok(self.stream)
-            }
-            _ => Err(self.violation(format!("does not offer {key:?} version {version}"))),
+        self.require(key as i16, version).map(|()| self.stream)
+    }
+
+    fn require(&self, key: i16, version: i16) -> Result<()> {
+        if self.offer(key).is_some_and(|it| (it.min_version..=it.max_version).contains(&version)) {
+            return Ok(());
         }
+        let key = ApiKey::try_from(key).expect("every request has a key");
+        Err(self.violation(format!("does not offer {key:?} version {version}")))
     }
 
     pub(super) fn offers<R: Request>(&self) -> bool {
@@ -153,11 +173,18 @@ impl Connection {
     }
 
     fn version<R: Request>(&self) -> Result<i16> {
+        if let Some((_, version)) = self.chosen_version.filter(|&(key, _)| key == R::KEY) {
+            return Ok(version);
+        }
         let key = ApiKey::try_from(R::KEY).expect("every request has a key");
         let newest = match key {
             // Later versions name topics by id, or in another field.
-            ApiKey::Produce | ApiKey::Fetch => 12,
+            ApiKey::Fetch => 12,
             ApiKey::DeleteTopics => 5,
+            // Later versions belong to the newer protocol of transactions, or are for brokers.
+            ApiKey::Produce => 11,
+            ApiKey::EndTxn => 4,
+            ApiKey::AddPartitionsToTxn => 3,
             // Later versions are batched, or report a missing group as an error.
             ApiKey::FindCoordinator => 3,
             ApiKey::OffsetFetch => 7,

@@ -60,7 +60,8 @@ impl Error {
         match self {
             Self::NoBroker(_) | Self::Network { .. } => true,
             Self::Refused { code, .. } => {
-                code.is_retriable() || *code == ResponseError::BrokerNotAvailable
+                use ResponseError::{BrokerNotAvailable, ConcurrentTransactions};
+                code.is_retriable() || matches!(code, BrokerNotAvailable | ConcurrentTransactions)
             }
             Self::BadAddress(_) | Self::HungUp(_) | Self::Protocol { .. } | Self::GaveUp { .. } => {
                 false
@@ -87,7 +88,7 @@ fn explain(code: ResponseError) -> &'static str {
         OutOfOrderSequenceNumber => "its leader lacks records that were acknowledged earlier",
         OffsetOutOfRange => "the offset is outside the log",
         RequestTimedOut => "the broker ran out of time",
-        GroupIdNotFound => "it does not exist",
+        GroupIdNotFound | TransactionalIdNotFound => "it does not exist",
         NonEmptyGroup => "it has members; stop them first",
         GroupSubscribedToTopic => "the group is reading this topic; stop its consumers first",
         UnknownMemberId | IllegalGeneration | RebalanceInProgress => {
@@ -103,7 +104,18 @@ fn explain(code: ResponseError) -> &'static str {
         NotCoordinator | CoordinatorNotAvailable | CoordinatorLoadInProgress => {
             "its coordinator is not ready; if that lasts, `corelane cluster` says why"
         }
-        TopicAuthorizationFailed | GroupAuthorizationFailed | ClusterAuthorizationFailed => {
+        ProducerFenced | InvalidProducerEpoch => {
+            "the transaction has outlasted transaction.timeout.ms, or another producer has its id"
+        }
+        InvalidTransactionTimeout => {
+            "transaction.timeout.ms must not exceed the broker's transaction.max.timeout.ms"
+        }
+        ConcurrentTransactions => "its last transaction waits for a partition to take its marker",
+        InvalidRegularExpression => "the pattern is not a regular expression",
+        TopicAuthorizationFailed
+        | GroupAuthorizationFailed
+        | ClusterAuthorizationFailed
+        | TransactionalIdAuthorizationFailed => {
             "no ACL allows this user that; the broker's log names what was denied"
         }
         _ => "the broker refused",

@@ -12,13 +12,13 @@ use kafka_protocol::messages::offset_delete_request::{
     OffsetDeleteRequestPartition, OffsetDeleteRequestTopic,
 };
 use kafka_protocol::messages::{
-    ConsumerGroupDescribeRequest, DeleteGroupsRequest, DescribeGroupsRequest,
-    FindCoordinatorRequest, GroupId, ListGroupsRequest, OffsetCommitRequest, OffsetCommitResponse,
-    OffsetDeleteRequest, OffsetFetchRequest, OffsetFetchResponse,
+    ConsumerGroupDescribeRequest, DeleteGroupsRequest, DescribeGroupsRequest, GroupId,
+    ListGroupsRequest, OffsetCommitRequest, OffsetCommitResponse, OffsetDeleteRequest,
+    OffsetFetchRequest, OffsetFetchResponse,
 };
 use kafka_protocol::protocol::Request;
 
-use super::cluster::{LOOKUP_TIMEOUT, topic_name};
+use super::cluster::{CoordinatorKind, LOOKUP_TIMEOUT, topic_name};
 use super::group_description::{Group, is_consumer_group};
 use super::{Backoff, Client, Error, Result};
 
@@ -87,35 +87,20 @@ pub struct GroupAdmin<'a> {
 impl GroupAdmin<'_> {
     /// One try at finding the broker that coordinates a group.
     pub fn coordinator(&mut self, group: &str) -> Result<i32> {
-        let request = FindCoordinatorRequest::default().with_key(group_id(group).0);
-        let reply = self.client.call_any(&request, LOOKUP_TIMEOUT)?;
-        Error::check(reply.error_code, reply.error_message.as_ref(), || {
-            format!("group {group:?}")
-        })?;
-        if self.client.address(reply.node_id.0).is_err() {
-            self.client.refresh_brokers()?;
-        }
-        Ok(reply.node_id.0)
+        self.client.coordinator((CoordinatorKind::Group, group))
     }
 
     fn group_timeout(&self) -> Duration {
         LOOKUP_TIMEOUT.min(self.client.group_patience)
     }
 
-    /// Follows the coordinator until `read` accepts a reply, or finds a lasting error in it.
     fn ask_coordinator<R: Request, T>(
         &mut self,
         group: &str,
         request: &R,
         read: impl Fn(R::Response) -> Result<T>,
     ) -> Result<T> {
-        let timeout = self.group_timeout();
-        Backoff::new(self.client.group_patience).retry(|| {
-            let broker = self.coordinator(group);
-            let reply =
-                broker.and_then(|id| self.client.with_broker(id, |b| b.call(request, timeout)));
-            reply.and_then(&read).inspect_err(|_| self.client.change_contact())
-        })
+        self.client.ask_coordinator((CoordinatorKind::Group, group), request, read)
     }
 
     /// Every broker's groups, by name.

@@ -24,6 +24,7 @@ pub mod producer;
 mod retry;
 mod subscription;
 pub mod survey;
+pub mod transactions;
 mod unacknowledged;
 
 pub use cluster::{Client, Partition, PartitionName, Topic};

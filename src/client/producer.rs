@@ -13,6 +13,7 @@ use kafka_protocol::messages::{InitProducerIdRequest, ProduceRequest};
 
 use super::cluster::{LOOKUP_TIMEOUT, topic_name};
 use super::partitioner::Partitioner;
+use super::transactions::Transaction;
 use super::unacknowledged::Queue;
 pub use super::unacknowledged::{OwnedHeader, Record};
 use super::{Backoff, Client, Error, Result, Topic};
@@ -67,6 +68,7 @@ pub struct Producer<'a> {
     partitioner: Partitioner,
     /// What a queue without an identity takes as its own.
     identity: Option<(i64, i16)>,
+    transaction: Option<Transaction>,
     queues: BTreeMap<i32, Queue>,
 }
 
@@ -81,8 +83,22 @@ impl<'a> Producer<'a> {
             topic_read_at: Instant::now(),
             partitioner: Partitioner::default(),
             identity: None,
+            transaction: None,
             queues: BTreeMap::new(),
         })
+    }
+
+    /// Has all records written in one transaction. Call it before the first, and with `Acks::All`.
+    pub fn begin_transaction(&mut self, id: &str, timeout_ms: i32) -> Result<()> {
+        let transaction = self.client.transaction_admin().begin(id, timeout_ms)?;
+        (self.identity, self.transaction) = (Some(transaction.producer), Some(transaction));
+        Ok(())
+    }
+
+    /// A commit must follow a `flush` that has succeeded.
+    pub fn end_transaction(mut self, commits: bool) -> Result<()> {
+        let transaction = self.transaction.take();
+        transaction.map_or(Ok(()), |it| self.client.transaction_admin().end(&it, commits))
     }
 
     /// Queues a record for the next `flush`.
@@ -100,6 +116,10 @@ impl<'a> Producer<'a> {
         // Since the last flush a leader may have forgotten this producer, and would then store a
         // batch behind one that it had refused.
         self.queues.values_mut().for_each(Queue::rewind);
+        if let Some(transaction) = &mut self.transaction {
+            let partitions = self.queues.keys().copied();
+            self.client.transaction_admin().add(transaction, &self.topic.name, partitions)?;
+        }
         let mut backoff = Backoff::new(self.settings.delivery_timeout);
         let mut stale = self.topic_read_at.elapsed() > METADATA_MAX_AGE;
         while self.queues.values().any(|queue| !queue.is_empty()) {
@@ -143,7 +163,8 @@ impl<'a> Producer<'a> {
             Error::check(reply.error_code, None, || "the request for a producer id".to_owned())?;
             self.identity = Some((reply.producer_id.0, reply.producer_epoch));
         }
-        self.queues.values_mut().for_each(|queue| queue.identify(self.identity));
+        let is_transactional = self.transaction.is_some();
+        self.queues.values_mut().for_each(|queue| queue.identify(self.identity, is_transactional));
         Ok(())
     }
 
@@ -232,6 +253,7 @@ impl<'a> Producer<'a> {
             .with_name(topic_name(&self.topic.name))
             .with_partition_data(batches);
         ProduceRequest::default()
+            .with_transactional_id(self.transaction.as_ref().map(|it| it.id.clone()))
             .with_acks(self.settings.acks as i16)
             .with_timeout_ms(self.settings.request_timeout.as_millis() as i32)
             .with_topic_data(vec![topic])

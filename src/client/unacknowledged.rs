@@ -42,6 +42,7 @@ pub(super) struct Queue {
     sent: usize,
     /// The producer id and epoch that `next_sequence` counts under.
     identity: Option<(i64, i16)>,
+    is_transactional: bool,
     /// That of the first record.
     next_sequence: i32,
     /// The leader has lately taken a batch of this identity, and so will refuse one that skips a
@@ -63,7 +64,8 @@ impl Queue {
     }
 
     /// Takes `identity` unless it has one.
-    pub fn identify(&mut self, identity: Option<(i64, i16)>) {
+    pub fn identify(&mut self, identity: Option<(i64, i16)>, is_transactional: bool) {
+        self.is_transactional = is_transactional;
         self.identity = self.identity.or(identity);
     }
 
@@ -82,6 +84,9 @@ impl Queue {
         let mut builder = BatchBuilder::new(codec);
         if let Some((id, epoch)) = self.identity {
             builder.producer(id, epoch, self.sequence_after(taken));
+        }
+        if self.is_transactional {
+            builder.transactional();
         }
         for record in self.records.range(taken..) {
             if builder.record_count() > 0 && builder.plain_bytes() + record.bytes() > bytes_max {
@@ -129,9 +134,10 @@ impl Queue {
         is_splittable
     }
 
-    /// Gives up its identity. Returns false if nothing was acknowledged under that.
+    /// Gives up its identity. Returns false if nothing was acknowledged under that, or if a
+    /// transaction rests on it.
     pub fn start_afresh(&mut self) -> bool {
-        let has_begun = self.next_sequence > 0;
+        let has_begun = self.next_sequence > 0 && !self.is_transactional;
         if has_begun {
             *self = Self { records: std::mem::take(&mut self.records), ..Self::default() };
         }

@@ -23,6 +23,7 @@ mod settings;
 mod table;
 mod throttle;
 mod topic;
+mod transactions;
 mod voters;
 
 pub use connections::{ConnectionLimit, ConnectionLimits};
@@ -47,6 +48,7 @@ pub use security::{
 pub use settings::Settings;
 pub use throttle::{Side, ThrottledReplicas};
 pub use topic::{Cleanup, TopicConfig, TopicDefaults, default_min_isr, validate_topic_configs};
+pub use transactions::TransactionConfig;
 pub use voters::Voter;
 
 /// A setting that cannot be used. The message is one line that names the cause and the remedy.

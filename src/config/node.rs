@@ -10,8 +10,8 @@ use super::settings::{FOREVER, Settings, bounded_millis};
 use super::topic::check_together;
 use super::voters::{self, Voter};
 use super::{
-    ConnectionLimits, GroupConfig, Properties, Resources, Result, TopicDefaults, cores, quoted,
-    refuse,
+    ConnectionLimits, GroupConfig, Properties, Resources, Result, TopicDefaults, TransactionConfig,
+    cores, quoted, refuse,
 };
 use crate::ids::NodeId;
 
@@ -66,6 +66,7 @@ pub struct NodeConfig {
     pub num_partitions: i32,
     pub default_replication_factor: Option<i16>,
     pub groups: GroupConfig,
+    pub transactions: TransactionConfig,
     pub security: SecurityConfig,
     pub topic_defaults: TopicDefaults,
     /// Warnings about settings that were accepted.
@@ -176,6 +177,7 @@ impl NodeConfig {
             num_partitions: settings.get("num.partitions"),
             default_replication_factor: settings.optional("default.replication.factor"),
             groups: GroupConfig::of(&settings)?,
+            transactions: TransactionConfig::of(&settings),
             topic_defaults,
             security: SecurityConfig::default(),
             warnings,

@@ -10,7 +10,7 @@ use super::inventory::Inventory;
 use super::placement::Placement;
 use super::{Draft, new_uuid, refuse};
 use crate::config::{NodeConfig, TopicConfig, validate_topic_configs};
-use crate::ids::{LeaderEpoch, NodeId, OFFSETS_TOPIC, PartitionEpoch, TopicId};
+use crate::ids::{LeaderEpoch, NodeId, OFFSETS_TOPIC, PartitionEpoch, TRANSACTIONS_TOPIC, TopicId};
 use crate::metadata::{
     CreatedTopic, DeletedTopic, Image, Layout, NewTopic, Partition, Refusal, Topic, TopicRef,
     topic_names,
@@ -111,9 +111,10 @@ impl TopicCreator<'_> {
         }
     }
 
-    /// The offsets topic has a setting of its own, which the asking broker has applied.
+    /// The coordinators' topics have settings of their own, which the asking broker has applied.
     fn default_factor(&self, new: &NewTopic) -> Option<i16> {
-        self.config.default_replication_factor.filter(|_| new.name != OFFSETS_TOPIC)
+        let has_own = matches!(&*new.name, OFFSETS_TOPIC | TRANSACTIONS_TOPIC);
+        self.config.default_replication_factor.filter(|_| !has_own)
     }
 
     fn replication_factor(&self, image: &Image, asked: Option<i16>) -> Result<usize, Refusal> {

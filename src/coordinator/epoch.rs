@@ -12,6 +12,7 @@ use bytes::Bytes;
 use futures_lite::FutureExt;
 use futures_util::task::AtomicWaker;
 use kafka_protocol::ResponseError;
+use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
 use super::host::{CoordinatorHost, Leadership, LogRead, LogStatus};
@@ -250,6 +251,10 @@ impl<H: CoordinatorHost> TurnContext for Context<'_, H> {
         Ok(end)
     }
 
+    fn leadership(&self) -> Leadership {
+        self.leadership
+    }
+
     fn batch_bytes_max(&self) -> usize {
         self.log.batch_bytes_max
     }
@@ -260,6 +265,10 @@ impl<H: CoordinatorHost> TurnContext for Context<'_, H> {
 
     fn topic_id(&self, name: &str) -> Option<TopicId> {
         self.host.topic_id(name)
+    }
+
+    fn topic_name(&self, id: TopicId) -> Option<StrBytes> {
+        self.host.topic_name(id)
     }
 
     fn random_id(&mut self) -> Uuid {

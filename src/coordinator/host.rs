@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
+use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
 use crate::ids::{LeaderEpoch, Offset, PartitionId, TopicId};
@@ -62,6 +63,8 @@ pub trait CoordinatorHost: Clone + 'static {
     fn warn(&self, kind: &'static str, line: fmt::Arguments<'_>);
 
     fn topic_id(&self, name: &str) -> Option<TopicId>;
+
+    fn topic_name(&self, id: TopicId) -> Option<StrBytes>;
 
     /// The partitions of `topic` that this shard leads, in order.
     fn led_partitions(&self, topic: &str) -> Vec<Leadership>;

@@ -5,8 +5,10 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
+use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
+use super::host::Leadership;
 use crate::ids::{Offset, TopicId};
 use crate::wire::marker::Marker;
 
@@ -86,12 +88,16 @@ pub trait TurnContext {
     /// Returns the offset after the batch. After an error, nothing of it is in the log.
     fn append(&mut self, batch: Bytes) -> Result<Offset, ResponseError>;
 
+    fn leadership(&self) -> Leadership;
+
     fn batch_bytes_max(&self) -> usize;
 
     /// The high watermark, as of the start of the turn.
     fn replicated(&self) -> Offset;
 
     fn topic_id(&self, name: &str) -> Option<TopicId>;
+
+    fn topic_name(&self, id: TopicId) -> Option<StrBytes>;
 
     fn random_id(&mut self) -> Uuid;
 

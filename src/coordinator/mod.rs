@@ -18,6 +18,7 @@ mod loader;
 mod machine;
 #[cfg(test)]
 mod tests;
+pub mod transaction;
 mod writes;
 
 pub use driver::Driver;

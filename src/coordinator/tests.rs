@@ -13,6 +13,7 @@ use futures_channel::oneshot;
 use futures_util::future::{FutureExt, LocalBoxFuture};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use kafka_protocol::ResponseError::{self, *};
+use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
 use super::writes::{CommitQueue, append_records};
@@ -171,6 +172,10 @@ impl CoordinatorHost for Host {
     fn warn(&self, _: &'static str, _: std::fmt::Arguments<'_>) {}
 
     fn topic_id(&self, _: &str) -> Option<TopicId> {
+        None
+    }
+
+    fn topic_name(&self, _: TopicId) -> Option<StrBytes> {
         None
     }
 

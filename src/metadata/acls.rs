@@ -55,6 +55,7 @@ impl Resource {
         let bits = match self {
             Self::TOPIC => 0b1101_1111_1000,
             Self::GROUP => 0b1101_0100_1000,
+            Self::TRANSACTIONAL_ID => 0b1000_0001_0001_0000,
             _ => 0b1_1111_1010_0000,
         };
         1_i32.checked_shl(action.0 as u32).is_some_and(|bit| bits & bit != 0)

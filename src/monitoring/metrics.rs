@@ -1,6 +1,7 @@
 //! The metrics. Their names are promised, and `docs/monitoring.md` lists them.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 
@@ -30,6 +31,7 @@ const BY_SHARD: &[ShardMetric] = &[
     ("corelane_connections", "Open client connections.", |s| s.connections as u64),
     ("corelane_connections_awaiting_memory", "Connections paused by the memory budget.", |s| s.connections_awaiting_memory as u64),
     ("corelane_group_bytes", "Memory of consumer groups.", |s| s.group_bytes as u64),
+    ("corelane_transaction_bytes", "Memory of transactional ids.", |s| s.transaction_bytes as u64),
     ("corelane_unflushed_bytes", "Memory of records that are not in their segments yet.", |s| s.unflushed_bytes as u64),
     ("corelane_log_bytes", "Size of the logs.", |s| s.log_bytes),
     ("corelane_disk_full", "1 while writes are refused for want of space.", |s| s.refuses_writes.into()),
@@ -58,6 +60,7 @@ pub(super) fn render(
         add_polls(&mut out, shards);
         add_latencies(&mut out, shards);
         add_partitions(&mut out, state, shards, config.node_id);
+        add_transactions(&mut out, state, shards);
         add_groups(&mut out, groups);
         let id = quorum.as_ref().map_or(-1, |quorum| quorum.leader.0);
         out.add_one("corelane_controller_id", "The active controller, or -1.", id.into());
@@ -180,6 +183,21 @@ fn add_partitions(out: &mut Exposition, state: &State, shards: &[Vitals], me: No
     }
     let lags = lags.into_iter().map(|(node, records)| (label("follower", node), records as f64));
     out.add("corelane_follower_lag_records", "Records led here that a follower lacks.", lags);
+}
+
+fn add_transactions(out: &mut Exposition, state: &State, shards: &[Vitals]) {
+    let mut topics = BTreeMap::<_, (Duration, u64)>::new();
+    for held in shards.iter().flat_map(|shard| &shard.held_back) {
+        if let Some(topic) = state.image.topics.get(&held.partition.topic) {
+            let (age, records) = topics.entry(&topic.name).or_default();
+            (*age, *records) = (held.age.max(*age), *records + held.records);
+        }
+    }
+    let oldest = topics.values().map(|(age, _)| *age).max().unwrap_or_default().as_secs_f64();
+    let help = "The age of the oldest open transaction in the partitions led.";
+    out.add_one("corelane_oldest_transaction_age_seconds", help, oldest);
+    let records = topics.iter().map(|(name, (_, records))| (label("topic", name), *records as f64));
+    out.add("corelane_unstable_records", "Records that wait behind open transactions.", records);
 }
 
 fn add_groups(out: &mut Exposition, findings: &Findings) {

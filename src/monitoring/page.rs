@@ -77,6 +77,7 @@ pub(super) fn render(
                     .pair { (charts(history)) }
                     .pair { (brokers(image, &health.brokers, me)) (shards(vitals, history.back())) }
                     (groups(findings))
+                    (transactions(image, vitals, findings))
                     @match chosen {
                         Some(topic) => (partitions(topic, &health.verdict, lags)),
                         None => (topics(image, &health.verdict, lags)),
@@ -236,6 +237,31 @@ fn groups(findings: &Findings) -> Markup {
             @for failure in &findings.failures { p.bad { "Groups and lags are incomplete: " (name(failure)) } }
         }
     }
+}
+
+fn transactions(image: &Image, vitals: &[Vitals], findings: &Findings) -> Markup {
+    let held = vitals.iter().flat_map(|shard| &shard.held_back);
+    let mut held: Vec<_> =
+        held.filter_map(|it| Some((it, &*image.topics.get(&it.partition.topic)?.name))).collect();
+    held.sort_by_key(|(it, _)| Reverse(it.age));
+    let rows = held.iter().map(|&(it, topic)| {
+        let readers = findings.groups.iter().filter(|group| group.lags.contains_key(topic));
+        let readers: Vec<_> = readers.map(|group| name(&group.name)).collect();
+        html! {
+            td { (name(topic)) "-" (it.partition.index) } td { (it.producer_id) } td { (it.first) }
+            td { (it.age.as_secs()) } td { (it.records) } td { (few(readers.into_iter())) }
+        }
+    });
+    let title = "Open transactions in this node's partitions";
+    let columns = [
+        "Partition",
+        "Producer id",
+        "First offset",
+        "Age, s",
+        "Records held back",
+        "Groups that read it",
+    ];
+    html! { @if !held.is_empty() { section #transactions { (table(title, &columns, rows)) } } }
 }
 
 fn topics(image: &Image, verdict: &Verdict, lags: &Lags) -> Markup {

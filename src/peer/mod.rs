@@ -9,3 +9,4 @@ pub mod metadata;
 mod quorum;
 pub mod replica;
 mod requests;
+pub mod transactions;

@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 
 use crate::ids::{NodeId, PartitionId, TopicId};
 use crate::log::Signal;
-use crate::metadata::{BrokerStatus, Grants, Image, Partition, Topic};
+use crate::metadata::{BrokerStatus, FeatureLevel, Grants, Image, Partition, Topic};
 use crate::wire::TopicKey;
 
 /// How long a broker counts as just fenced. By then its clients have asked for their new leaders.
@@ -86,6 +86,10 @@ impl MetadataCache {
 
     pub fn image(&self) -> Arc<Image> {
         self.contents.borrow().image.clone()
+    }
+
+    pub fn feature_level(&self) -> FeatureLevel {
+        self.contents.borrow().image.feature_level
     }
 
     /// The image's ACLs, credentials and quotas, without the cost of cloning a shared `Arc`.

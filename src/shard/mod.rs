@@ -21,6 +21,7 @@ mod schedule;
 mod start;
 mod state;
 mod stats;
+mod transaction_links;
 mod warnings;
 
 pub use appender::{AppendResult, Appending};
@@ -29,6 +30,7 @@ pub use connection::{
 };
 pub use drivers::coordinator_host::ShardHost;
 pub use drivers::markers::write_marker;
+pub use drivers::transactions::{coordinate_transaction, transaction_route, verify};
 pub use memory::{MemoryPlan, Share};
 pub use metadata_cache::{Route, TopicEntry};
 pub use schedule::{DiskScheduler, QUEUE_DEPTH as DISK_QUEUE_DEPTH};

@@ -10,6 +10,7 @@ use super::drivers::cleaner::Cleaner;
 use super::drivers::coordinator_host::ShardHost;
 use super::drivers::effects::{EffectRunner, propose_isr_changes};
 use super::drivers::ticker;
+use super::drivers::transactions::markers::keep_delivering;
 use super::mail::Recipient;
 use super::state::{Setup, Shard};
 use crate::runtime::{Runtime, TaskKind};
@@ -27,6 +28,7 @@ pub fn start<R: Runtime>(
     shard.spawn_as(TaskKind::Replication, EffectRunner::new(shard.clone(), handler).run());
     shard.spawn_as(TaskKind::Replication, propose_isr_changes(shard.clone()));
     shard.spawn_as(TaskKind::Coordinator, ShardHost::new(&shard).follow_images());
+    shard.spawn_as(TaskKind::Coordinator, keep_delivering(shard.clone()));
     TaskKind::Tick.scope(|| ticker::spawn(&shard));
     TaskKind::Cleanup.scope(|| Cleaner::spawn(&shard));
     let dealer = Rc::new(Dealer::new(shard.shard_count()));

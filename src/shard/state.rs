@@ -18,10 +18,12 @@ use super::memory::{Budget, MemoryPlan};
 use super::metadata_cache::MetadataCache;
 use super::schedule::{CommitLoop, DiskScheduler};
 use super::stats::{Activity, Health, Meters, Vitals};
+use super::transaction_links::TransactionLinks;
 use super::warnings::ClientWarnings;
 use crate::config::NodeConfig;
 use crate::coordinator::group::OFFSETS_TOPIC;
-use crate::coordinator::{self, Driver, group};
+use crate::coordinator::transaction::MarkerQueue;
+use crate::coordinator::{self, Driver, group, transaction};
 use crate::ids::BrokerEpoch;
 use crate::log::{LogKey, Recovered, Storage, Store};
 use crate::metadata::{ControllerLink, FAILOVER_WAIT_MAX, Image, Request, Response, Unanswered};
@@ -61,6 +63,9 @@ pub struct Shard<R: Runtime> {
     replicas: Rc<RefCell<Replicas>>,
     pub appender: Rc<Appender<R>>,
     pub groups: Driver<group::Coordinator>,
+    pub transactions: Driver<transaction::Coordinator>,
+    pub(super) markers: Rc<MarkerQueue>,
+    pub(super) transaction_links: RefCell<TransactionLinks>,
 
     pub memory: Rc<Budget>,
     pub disk: Rc<DiskScheduler<R>>,
@@ -109,6 +114,7 @@ impl<R: Runtime> Shard<R> {
         let metadata = Rc::new(MetadataCache::new(shards));
         let (meters, warnings) = (Rc::<Meters>::default(), Rc::new(ClientWarnings::new(now)));
         let background_percent = config.shard_background_percent;
+        let markers = Rc::<MarkerQueue>::default();
         let shard = Rc::new(Self {
             mail: Mail::new(index, mailboxes),
             appender: Rc::new(Appender::new(
@@ -133,6 +139,19 @@ impl<R: Runtime> Shard<R> {
                 background_percent,
                 plan.read_ahead_bytes,
             )),
+            transactions: Driver::new(
+                transaction::Config {
+                    settings: config.transactions.clone(),
+                    markers: markers.clone(),
+                },
+                coordinator::Limits {
+                    commit_timeout: config.transactions.commit_timeout,
+                    active_bytes: plan.open_transaction_bytes,
+                    idle_bytes: plan.transactional_id_bytes,
+                },
+            ),
+            markers,
+            transaction_links: RefCell::default(),
             commits: CommitLoop::new(runtime.clone(), meters.clone()),
             connections: Connections::new(index, warnings.clone(), now),
             limits: ConnectionLimits::new(
@@ -359,9 +378,11 @@ impl<R: Runtime> Shard<R> {
     }
 
     pub async fn vitals(self: Rc<Self>) -> Vitals {
-        let mut of_replicas = Vitals::default();
-        self.for_each_log(|store, key, _| of_replicas.add_replica(&self.replicas(), store, key))
-            .await;
+        let (mut of_replicas, now_ms) = (Vitals::default(), self.runtime.wall_clock_ms());
+        self.for_each_log(|store, key, _| {
+            of_replicas.add_replica(&self.replicas(), store, key, now_ms)
+        })
+        .await;
         let store = self.storage.store();
         Vitals {
             activity: self.activity(),
@@ -370,6 +391,7 @@ impl<R: Runtime> Shard<R> {
             connections_awaiting_memory: self.memory.total_waiting(),
             connection_bytes: self.memory.total_held(),
             group_bytes: self.groups.memory_bytes(),
+            transaction_bytes: self.transactions.memory_bytes(),
             bypassed_bytes: store.bypassed_bytes(),
             unflushed_bytes: store.unflushed_bytes(),
             refuses_writes: !store.has_room(),
@@ -379,8 +401,10 @@ impl<R: Runtime> Shard<R> {
 
     /// This shard's part of the facts from which the cluster's health is judged.
     pub async fn report(self: Rc<Self>) -> BrokerReport {
+        let failed_coordinators =
+            [self.groups.failed_partitions(), self.transactions.failed_partitions()].concat();
         // The first shard reports what is the same for all.
-        let (is_first, failed_coordinators) = (self.index == 0, self.groups.failed_partitions());
+        let is_first = self.index == 0;
         let broker_faults = [
             (self.limits.is_full(), Fault::ConnectionLimit),
             (is_first && self.security.has_expired_certificate(), Fault::CertificateExpired),

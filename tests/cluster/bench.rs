@@ -51,7 +51,7 @@ fn each_consumer_of_a_replay_reads_the_whole_backlog_and_it_can_be_replayed_agai
 }
 
 #[test]
-fn lookups_commits_and_compressed_batches_run_and_are_checked() {
+fn lookups_commits_transactions_and_compressed_batches_run_and_are_checked() {
     let cluster = Layout::combined(1).start();
     let run = |flags: &str| {
         let common = "bench --duration 2 --warmup 0 --partitions 2 --producers 1";
@@ -61,6 +61,9 @@ fn lookups_commits_and_compressed_batches_run_and_are_checked() {
     };
     run("--workload lookups --backlog 1 --partitions-per-request 2");
     run("--workload commits");
+    let transactions = run("--workload transactions --records-per-batch 3");
+    let per_second = transactions["requests_per_second"].as_f64().unwrap();
+    assert!(transactions["verified_records"].as_f64().unwrap() >= 3.0 * 2.0 * per_second);
     assert!(!cluster.run("groups --list").stdout.contains("bench"));
     let compressed = run("--workload stream --compression lz4 --topic text");
     let stored: i64 = (0..2).map(|index| cluster.connect(1).high_watermark("text", index)).sum();

@@ -39,4 +39,5 @@ mod starting;
 mod storage;
 mod support;
 mod topics;
+mod transactions;
 mod upgrade;

@@ -63,6 +63,7 @@ fn can_be_refused(key: ApiKey, version: i16) -> bool {
         (OffsetFetch | ListGroups | DescribeLogDirs | ListPartitionReassignments, _)
             | (ApiVersions, ..3)
             | (DescribeGroups, ..6)
+            | (ListTransactions, ..2)
             | (FindCoordinator | DescribeCluster, 0)
     )
 }

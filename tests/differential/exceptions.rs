@@ -74,6 +74,7 @@ pub const EXCEPTIONS: &[Exception] = &[
     field("Fixed settings", BROKER, FIXED_KEYS, ["false", "true"]),
     field("Own settings", BROKER, "*[shard.*]*|*[io.backend]*|*[http.*]*|*[replica.straggler.time.max.ms]*|*[log.dir.reserved.bytes]*", [ABSENT, "*"]),
     outcome("Fewer settings", "DescribeConfigs: the broker's loggers", ["Ok", "InvalidRequest"]),
-    outcome("Transactions", "FindCoordinator: a transaction", ["Ok", "ClusterAuthorizationFailed"]),
-    outcome("Transactions", "InitProducerId: a transactional id", ["Ok", "TransactionalIdAuthorizationFailed"]),
+    field("Older versions", "ApiVersions: *", "api_keys[24].max_version", ["5", "3"]),
+    field("Older versions", "ApiVersions: *", "api_keys[27].max_version", ["2", "1"]),
+    field("Older versions", "ApiVersions: *", "api_keys[28].max_version", ["6", "5"]),
 ];

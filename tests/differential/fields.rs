@@ -29,6 +29,9 @@ const UNORDERED: &[(ApiKey, &[&str])] = &[
     (DescribeGroups, &["groups", "members"]),
     (ListGroups, &["groups"]),
     (DeleteGroups, &["results"]),
+    (AddPartitionsToTxn, &["results_by_topic_v3_and_below", "results_by_partition"]),
+    (WriteTxnMarkers, &["topics", "partitions"]),
+    (ListTransactions, &["transaction_states"]),
     (DescribeAcls, &["resources", "acls"]),
     (DeleteAcls, &["matching_acls"]),
     (DescribeClientQuotas, &["entity", "values"]),
@@ -52,6 +55,7 @@ const NAMING: &[&str] = &[
     "key",
     "user",
     "mechanism",
+    "transactional_id",
 ];
 
 const UUID_LENGTH: usize = 36;
@@ -158,9 +162,15 @@ impl Normaliser {
             "partition_size" | "total_bytes" | "usable_bytes" if is_positive => "<size>".into(),
             "cluster_id" if atom.len() > 20 => self.id("cluster", atom),
             "session_id" if number != Some(0) => self.id("session", atom),
-            "producer_id" if number >= Some(0) => self.id("producer", atom),
+            "producer_id" | "v3_and_below_producer_id" | "producer_id_filters"
+                if number >= Some(0) =>
+            {
+                self.id("producer", atom)
+            }
             "log_append_time_ms"
             | "timestamp"
+            | "last_timestamp"
+            | "transaction_start_time_ms"
             | "last_fetch_timestamp"
             | "last_caught_up_timestamp" => self.time(number.unwrap()),
             _ => match split_uuid(atom.trim_matches('"')) {
@@ -178,11 +188,13 @@ impl Normaliser {
         }
     }
 
-    fn batches(&self, path: &str, mut bytes: &[u8], out: &mut Fields) {
+    fn batches(&mut self, path: &str, mut bytes: &[u8], out: &mut Fields) {
         out.insert(path.into(), "not null".into());
         for (at, (header, batch)) in batch::batches(bytes).enumerate() {
             let mut put = |name: &str, value| out.insert(format!("{path}[{at}].{name}"), value);
-            let producer = (header.producer_id(), header.producer_epoch(), header.base_sequence());
+            let id = header.producer_id().to_string();
+            let id = if header.is_transactional() { self.id("producer", &id) } else { id };
+            let producer = (id, header.producer_epoch(), header.base_sequence());
             put("offsets", format!("{}..={}", header.base_offset(), header.last_offset()));
             put("leader_epoch", header.leader_epoch().0.to_string());
             put("attributes", format!("{:?}", &batch[21..23]));

@@ -24,6 +24,9 @@ broker.rack=north
 num.partitions=2
 offsets.topic.num.partitions=3
 offsets.topic.replication.factor=1
+transaction.state.log.replication.factor=1
+transaction.state.log.min.isr=1
+transaction.state.log.num.partitions=1
 group.initial.rebalance.delay.ms=0
 ";
 
@@ -38,10 +41,7 @@ impl Node {
         let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/interop/kafka"));
         // The run is too short to repay the optimising compiler.
         command.arg("server").env("KAFKA_HEAP_OPTS", "-Xmx512M -XX:TieredStopAtLevel=1");
-        let settings = "transaction.state.log.replication.factor=1\n\
-                        transaction.state.log.min.isr=1\n\
-                        transaction.state.log.num.partitions=1\n\
-                        group.coordinator.rebalance.protocols=classic\n\
+        let settings = "group.coordinator.rebalance.protocols=classic\n\
                         log.initial.task.delay.ms=3600000\n\
                         log.cleaner.dedupe.buffer.size=8388608";
         Self::start(scratch, "kafka", command, settings)

@@ -17,7 +17,16 @@ tests:
         values: 0x5 1x10
       - series: corelane_isr_shrinks_total{job="corelane", instance="a"}
         values: 0 500x4 1000x10
+      - series: corelane_oldest_transaction_age_seconds{job="corelane", instance="a"}
+        values: 600+60x15
     alert_rule_test:
+      - {eval_time: 10m, alertname: CorelaneHangingTransaction}
+      - eval_time: 12m
+        alertname: CorelaneHangingTransaction
+        exp_alerts:
+          - exp_labels: {job: corelane, instance: a, severity: critical}
+            exp_annotations:
+              summary: A transaction on a holds read_committed consumers back. Run corelane transactions find-hanging.
       - {eval_time: 3m, alertname: CorelaneUnderReplicated}
       - {eval_time: 12m, alertname: CorelaneIsrFlapping}
       - eval_time: 12m

@@ -2,6 +2,7 @@
 
     DRIVER produce BOOTSTRAP TOPIC [SETTING=VALUE]...
         Sends each line of its input, KEY:VALUE, and succeeds once all are acknowledged.
+        With a transactional.id they form one transaction, but for kcat and KafkaJS.
     DRIVER consume BOOTSTRAP TOPIC [SETTING=VALUE]...
         Prints PARTITION OFFSET KEY:VALUE for each record, and closes its consumer on SIGTERM.
         A tombstone's VALUE is NULL.

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tools import kafka, run
 
@@ -130,6 +131,10 @@ class Cluster:
 
     def corelane(self, *args: str, stdin: str = "") -> str:
         return run([str(self.binary), *args, "--bootstrap-server", self.bootstrap], stdin)
+
+    def transactions(self, *args: str) -> Any:
+        """The rows that `corelane transactions` prints."""
+        return json.loads(self.corelane("transactions", *args, "--json"))
 
     def tool(self, name: str, *args: str, stdin: str = "") -> str:
         """Runs one of Kafka's tools."""

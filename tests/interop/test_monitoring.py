@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
-from confluent_kafka import Consumer
+from confluent_kafka import Consumer, Producer
 
 from cluster import NODES, Cluster, wait_until
 from tools import run
@@ -25,7 +25,8 @@ CLIENT = "<img src=x onerror=document.write(1)>&amp;\u202e"
 
 @pytest.fixture(scope="module")
 def watched(shared_cluster: Cluster) -> Iterator[Cluster]:
-    """With a group that has a member, and has left 4 of 6 records uncommitted."""
+    """With a group that has a member, and has left 4 of 6 records uncommitted, and with an open
+    transaction in another topic."""
     shared_cluster.create_topic("orders", 2)
     shared_cluster.corelane("produce", "--topic=orders", stdin="order\n" * 6)
     reset = ["--reset-offsets", "--topic=orders", "--to-offset=1", "--execute"]
@@ -40,6 +41,18 @@ def watched(shared_cluster: Cluster) -> Iterator[Cluster]:
     )
     member.subscribe(["orders"])
     wait_until("the member reads", lambda: member.poll(0.1) is not None)
+    shared_cluster.create_topic("payments", 1)
+    producer = Producer(
+        {
+            "bootstrap.servers": shared_cluster.bootstrap,
+            "transactional.id": "payments",
+            "transaction.timeout.ms": 900_000,
+        }
+    )
+    producer.init_transactions()
+    producer.begin_transaction()
+    producer.produce("payments", b"open")
+    producer.flush()
     yield shared_cluster
     member.close()
 

@@ -1,9 +1,10 @@
-"""A Kafka Streams application with state, at its default guarantee of at-least-once."""
+"""A Kafka Streams application with state, at-least-once and exactly-once."""
 
 import random
 import shutil
 import sys
 from collections import Counter
+from collections.abc import Callable
 
 from clients import java, produce, stop
 from cluster import NODES, Cluster, wait_until
@@ -56,3 +57,46 @@ def test_word_count_is_right_across_restarts(cluster: Cluster) -> None:
     for topic in ("lines", "counts"):
         cluster.wait_until_whole(topic)
     count_more_lines()
+
+
+def test_exactly_once_counts_each_word_once_although_brokers_die(cluster: Cluster) -> None:
+    for topic in ("lines", "counts"):
+        cluster.create_topic(topic, PARTITIONS)
+    expected: Counter[str] = Counter()
+
+    def send_lines() -> None:
+        lines = [[f"word{(number * step) % 50}" for step in range(8)] for number in range(2000)]
+        expected.update(word for line in lines for word in line)
+        keyed = [f"{number}:{' '.join(line)}" for number, line in enumerate(lines)]
+        produce("kcat", cluster.bootstrap, "lines", keyed, "enable.idempotence=true")
+
+    def is_open() -> bool:
+        return any(it["state"] == "Ongoing" for it in cluster.transactions("list"))
+
+    def coordinator() -> int | None:
+        return int(cluster.transactions("list")[0]["coordinator"])
+
+    victims: list[Callable[[], int | None]] = [
+        coordinator,
+        lambda: cluster.partitions("counts")[0].leader,
+    ]
+    state = cluster.directory / "streams-state"
+    command = [*java(), "WordCount", cluster.bootstrap, str(state), "exactly_once_v2"]
+    with background(command, sys.stderr.fileno()) as application:
+        send_lines()
+        wait_until("the counts are right", lambda: latest_counts(cluster) == expected)
+        for victim in victims:
+            node = victim()
+            assert node is not None
+            send_lines()
+            while not is_open():
+                assert application.poll() is None
+                send_lines()
+            cluster.kill(node)
+            send_lines()
+            wait_until("the counts are right", lambda: latest_counts(cluster) == expected)
+            cluster.start()
+            for topic in ("counts", "__transaction_state", "__consumer_offsets"):
+                cluster.wait_until_whole(topic)
+        stop(application)
+    assert latest_counts(cluster) == expected

@@ -21,17 +21,9 @@ def failure(client: str, action: str, cluster: Cluster, *settings: str) -> str:
         command, input="", capture_output=True, check=False, text=True, timeout=GIVE_UP_SECONDS
     )
     assert done.returncode == 1, done.stderr
-    raised = "\n".join(re.findall(r"(?m)^\S.*(?:Exception|Error|kafka server): .*", done.stderr))
+    raised = "\n".join(re.findall(r"(?m)^\S.*(?:Exception|Error): .*", done.stderr))
     assert not re.search("timeout|timed.out", raised, re.IGNORECASE), raised
     return raised
-
-
-@pytest.mark.parametrize("client", [*MODERN, "kafka-python", "sarama"])
-def test_transactions_are_refused(client: str, shared_cluster: Cluster) -> None:
-    error = failure(client, "produce", shared_cluster, "transactional.id=payments")
-    # These two drop the broker's message, and show only its code.
-    codes = {"kafka-python": "UnsupportedVersion", "sarama": "not supported"}
-    assert codes.get(client, "transactions are not supported") in error
 
 
 @pytest.mark.parametrize("client", MODERN)

@@ -15,6 +15,8 @@ use crate::wire::{fetch, produce};
 /// A name of our own, since clients would take a level of a Kafka feature to promise Kafka's
 /// behaviour.
 const FEATURE: &str = "corelane.version";
+/// At this level of Kafka's feature, clients use the newer protocol of KIP-890.
+const TRANSACTIONS: (&str, i16) = ("transaction.version", 2);
 
 pub const SERVED: &[(ApiKey, RangeInclusive<i16>)] = &[
     (ApiKey::Produce, produce::VERSIONS),
@@ -38,6 +40,13 @@ pub const SERVED: &[(ApiKey, RangeInclusive<i16>)] = &[
     (ApiKey::DeleteTopics, 1..=6),
     (ApiKey::DeleteRecords, 0..=2),
     (ApiKey::InitProducerId, 0..=5),
+    (ApiKey::AddPartitionsToTxn, 0..=3),
+    (ApiKey::AddOffsetsToTxn, 0..=4),
+    (ApiKey::EndTxn, 0..=5),
+    (ApiKey::WriteTxnMarkers, 1..=1),
+    (ApiKey::TxnOffsetCommit, 0..=5),
+    (ApiKey::DescribeTransactions, 0..=0),
+    (ApiKey::ListTransactions, 0..=2),
     (ApiKey::OffsetForLeaderEpoch, 2..=4),
     (ApiKey::DescribeConfigs, 1..=4),
     (ApiKey::AlterConfigs, 0..=2),
@@ -77,30 +86,30 @@ pub async fn handle(cx: &Context, request: ApiVersionsRequest) -> ApiVersionsRes
         return ApiVersionsResponse::default()
             .with_error_code(ResponseError::InvalidRequest.code());
     }
-    let level = cx.broker.image().feature_level.0 as i16;
-    let supported = SupportedFeatureKey::default()
-        .with_name(FEATURE.into())
-        .with_min_version(FeatureLevel::V1.0 as i16)
-        .with_max_version(FeatureLevel::LATEST.0 as i16);
-    let finalized = FinalizedFeatureKey::default()
-        .with_name(FEATURE.into())
-        .with_min_version_level(level)
-        .with_max_version_level(level);
     let response =
         ApiVersionsResponse::default().with_api_keys(SERVED.iter().map(advertise).collect());
     if cx.version < 3 {
         return response;
     }
+    let level = cx.broker.image().feature_level;
+    let supported = |(name, min, max): (&'static str, i16, i16)| {
+        let feature = SupportedFeatureKey::default().with_name(name.into());
+        feature.with_min_version(min).with_max_version(max)
+    };
+    let finalized = |(name, level): (&'static str, i16)| {
+        let feature = FinalizedFeatureKey::default().with_name(name.into());
+        feature.with_min_version_level(level).with_max_version_level(level)
+    };
+    let own = (FEATURE, FeatureLevel::V1.0 as i16, FeatureLevel::LATEST.0 as i16);
+    // Clients of version 3 cannot read a range that starts at 0.
+    let ranges = [Some(own), (cx.version > 3).then_some((TRANSACTIONS.0, 0, TRANSACTIONS.1))];
+    let transactions = (level >= FeatureLevel::V2).then_some(TRANSACTIONS);
+    let levels = [Some((FEATURE, level.0 as i16)), transactions];
     response
-        .with_supported_features(vec![supported])
+        .with_supported_features(ranges.into_iter().flatten().map(supported).collect())
         // An epoch need only rise whenever a level changes.
-        .with_finalized_features_epoch(level.into())
-        .with_finalized_features(vec![finalized])
-}
-
-/// Whether the client is one that shows users only an error's code.
-pub fn drops_messages(request: &ApiVersionsRequest) -> bool {
-    matches!(&*request.client_software_name, "sarama" | "kafka-python")
+        .with_finalized_features_epoch(level.0.into())
+        .with_finalized_features(levels.into_iter().flatten().map(finalized).collect())
 }
 
 /// The answer to an ApiVersions request that is too new. It must be encoded at version 0.

@@ -13,8 +13,7 @@ use kafka_protocol::messages::{
 
 use crate::api::access::{self, CLUSTER};
 use crate::api::context::{CONTROLLER_TIMEOUT, Context};
-use crate::api::groups::find_coordinator::offsets_topic;
-use crate::coordinator::group::OFFSETS_TOPIC;
+use crate::api::groups::internal_topics;
 use crate::ids::{NodeId, TopicId};
 use crate::metadata::{
     Action, BrokerStatus, Endpoint, Image, Layout, NewTopic, Partition, Request, Topic, topic_names,
@@ -184,9 +183,10 @@ impl View<'_> {
             replication_factor: config.default_replication_factor,
         };
         let plan = |name: &TopicName| match name.as_str() {
-            OFFSETS_TOPIC => Some(offsets_topic(config, self.image)),
-            // Kafka's other internal topics serve what is not supported.
-            name if topic_names::is_internal(name) || !topic_names::is_legal(name) => None,
+            name if topic_names::is_internal(name) => {
+                internal_topics::plan(name, config, self.image)
+            }
+            name if !topic_names::is_legal(name) => None,
             name => Some(NewTopic {
                 name: name.into(),
                 layout: layout.clone(),
@@ -347,7 +347,10 @@ mod tests {
         assert_eq!(topics(&response), expected.map(|(name, code)| (Some(name), code)));
         let layout = Layout::Spread { partitions: Some(4), replication_factor: None };
         let new = NewTopic { name: "new".into(), layout, configs: Default::default() };
-        let topics = vec![new, offsets_topic(fake.config(), &fake.image())];
+        let topics = vec![
+            new,
+            internal_topics::plan("__consumer_offsets", fake.config(), &fake.image()).unwrap(),
+        ];
         assert_eq!(fake.asked(), [Request::CreateTopics { topics, validate_only: false }]);
     }
 

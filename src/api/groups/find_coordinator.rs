@@ -1,56 +1,44 @@
-//! FindCoordinator. The first request for a group's coordinator creates the offsets topic.
+//! FindCoordinator. The first request for a kind of coordinator creates its topic.
 
-use std::sync::Arc;
-
-use kafka_protocol::ResponseError::{
-    ClusterAuthorizationFailed, CoordinatorNotAvailable, InvalidRequest, TopicAlreadyExists,
-    UnsupportedVersion,
-};
+use kafka_protocol::ResponseError::{CoordinatorNotAvailable, InvalidRequest};
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::{BrokerId, FindCoordinatorRequest, FindCoordinatorResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use crate::api::access;
+use super::internal_topics::image_with;
 use crate::api::context::{Context, refusal};
-use crate::config::NodeConfig;
-use crate::coordinator::group::{OFFSETS_TOPIC, partition_for};
-use crate::metadata::{
-    Action, BrokerStatus, FeatureLevel, Image, Layout, NewTopic, Refusal, Request, Response,
-};
-use crate::wire::validate::NO_TRANSACTIONS;
+use crate::coordinator::group::partition_for;
+use crate::ids::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
+use crate::metadata::{Action, BrokerStatus, Image, Refusal, Resource};
 
 const GROUP: i8 = 0;
 const TRANSACTION: i8 = 1;
 const SHARE_GROUP: i8 = 2;
 const BATCHED_FROM: i16 = 4;
-/// Short, because the connection's other requests wait behind this one.
-const CREATION_TIMEOUT_MS: i32 = 2000;
 
 pub async fn handle(cx: &Context, request: FindCoordinatorRequest) -> FindCoordinatorResponse {
     let keys = match cx.version {
         BATCHED_FROM.. => &request.coordinator_keys[..],
         _ => std::slice::from_ref(&request.key),
     };
-    let image = match request.key_type {
-        GROUP if !keys.iter().any(|key| cx.may(Action::DESCRIBE, access::group(key))) => {
-            Ok(cx.broker.image())
-        }
-        GROUP => image_with_offsets_topic(cx).await,
-        TRANSACTION if cx.drops_messages => Err(refusal(UnsupportedVersion, NO_TRANSACTIONS)),
-        // librdkafka retries the code above, but stops at once on this one and shows the message.
-        TRANSACTION => Err(refusal(ClusterAuthorizationFailed, NO_TRANSACTIONS)),
+    let kind = match request.key_type {
+        GROUP => Ok((Resource::GROUP, OFFSETS_TOPIC)),
+        TRANSACTION => Ok((Resource::TRANSACTIONAL_ID, TRANSACTIONS_TOPIC)),
         SHARE_GROUP => Err(refusal(InvalidRequest, "share groups are not supported")),
         _ => Err(refusal(InvalidRequest, "the coordinator's key type is unknown")),
     };
-    let failure = image.as_ref().err().map(|refusal| nobody(refusal.clone()));
-    let find = |key: StrBytes| {
-        if request.key_type == GROUP
-            && let Err(denied) = cx.require(Action::DESCRIBE, access::group(&key))
-        {
-            return nobody(denied.into()).with_key(key);
+    let image = match kind {
+        Ok((resource, topic)) if keys.iter().any(|it| cx.may(Action::DESCRIBE, (resource, it))) => {
+            image_with(cx, topic).await
         }
-        let found = image.as_ref().ok().map(|image| coordinator(cx, image, &key));
-        found.or_else(|| failure.clone()).unwrap_or_default().with_key(key)
+        _ => Ok(cx.broker.image()),
+    };
+    let find = |key: StrBytes| {
+        let found = kind.clone().and_then(|(resource, topic)| {
+            cx.require(Action::DESCRIBE, (resource, &key))?;
+            Ok(coordinator(cx, image.as_ref().map_err(Refusal::clone)?, topic, &key))
+        });
+        found.unwrap_or_else(nobody).with_key(key)
     };
     if cx.version >= BATCHED_FROM {
         let coordinators = request.coordinator_keys.into_iter().map(find);
@@ -75,60 +63,17 @@ fn nobody(Refusal { error, message }: Refusal) -> Coordinator {
         .with_port(-1)
 }
 
-fn coordinator(cx: &Context, image: &Image, group: &str) -> Coordinator {
+fn coordinator(cx: &Context, image: &Image, topic: &str, key: &str) -> Coordinator {
     let found = || {
-        let topic = image.topic_named(OFFSETS_TOPIC)?;
-        let leader = topic.partition(partition_for(group, topic.partitions.len()))?.leader?;
+        let topic = image.topic_named(topic)?;
+        let leader = topic.partition(partition_for(key, topic.partitions.len()))?.leader?;
         let broker = image.brokers.get(&leader).filter(|b| b.status != BrokerStatus::Fenced)?;
         let endpoint = broker.endpoint(&cx.listener)?;
         let coordinator = Coordinator::default().with_node_id(BrokerId(leader.0));
         Some(coordinator.with_host(endpoint.host.clone().into()).with_port(endpoint.port.into()))
     };
-    let why = "the group's partition has no leader on this listener";
+    let why = "the coordinator's partition has no leader on this listener";
     found().unwrap_or_else(|| nobody(refusal(CoordinatorNotAvailable, why)))
-}
-
-async fn image_with_offsets_topic(cx: &Context) -> Result<Arc<Image>, Refusal> {
-    let image = cx.broker.image();
-    if image.topic_named(OFFSETS_TOPIC).is_some() {
-        return Ok(image);
-    }
-    let topics = vec![offsets_topic(cx.broker.config(), &image)];
-    let ask = Request::CreateTopics { topics, validate_only: false };
-    let answers = cx.ask_about_each(ask, 1, CREATION_TIMEOUT_MS, |response| match response {
-        Response::CreateTopics(results) => Some(results),
-        _ => None,
-    });
-    match answers.await.remove(0) {
-        Err(Refusal { error, message }) if error != TopicAlreadyExists => Err(refusal(
-            CoordinatorNotAvailable,
-            format!(
-                "{OFFSETS_TOPIC} cannot be created yet (see offsets.topic.replication.factor): \
-                 {message}"
-            ),
-        )),
-        _ => Ok(cx.broker.image()),
-    }
-}
-
-pub(in crate::api) fn offsets_topic(config: &NodeConfig, image: &Image) -> NewTopic {
-    // From level 2 on the controller decides, and lets the topic grow as brokers join. An older one
-    // would take `default.replication.factor`, which may leave offsets with too few copies.
-    let usual = (image.feature_level < FeatureLevel::V2)
-        .then(|| image.usual_replication_factor(config) as i16);
-    let configs = [
-        ("cleanup.policy", "compact".into()),
-        ("compression.type", "producer".into()),
-        ("segment.bytes", config.groups.topic_segment_bytes.to_string()),
-    ];
-    NewTopic {
-        name: OFFSETS_TOPIC.to_owned(),
-        layout: Layout::Spread {
-            partitions: Some(config.groups.topic_partitions),
-            replication_factor: config.groups.topic_replication_factor.or(usual),
-        },
-        configs: configs.map(|(key, value)| (key.to_owned(), value)).into(),
-    }
 }
 
 #[cfg(test)]
@@ -137,6 +82,7 @@ mod tests {
 
     use super::*;
     use crate::api::fake::{Fake, versions};
+    use crate::metadata::{Layout, Request};
 
     fn request(key_type: i8) -> FindCoordinatorRequest {
         FindCoordinatorRequest::default()
@@ -145,9 +91,9 @@ mod tests {
     }
 
     #[test]
-    fn groups_get_a_retriable_error_until_their_topic_exists_and_transactions_a_final_one() {
+    fn the_error_is_retriable_until_the_coordinators_topic_exists() {
         for version in versions(ApiKey::FindCoordinator) {
-            for (key_type, code) in [(GROUP, 15), (TRANSACTION, 31), (7, 42)] {
+            for (key_type, code) in [(GROUP, 15), (TRANSACTION, 15), (7, 42)] {
                 let response = Fake::new().call(version, handle, request(key_type));
                 if version < BATCHED_FROM {
                     assert_eq!((response.error_code, response.node_id.0), (code, -1));
@@ -157,6 +103,14 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn transactions_wait_for_the_end_of_a_rolling_upgrade() {
+        let broker = Fake::new();
+        let found = broker.call(4, handle, request(TRANSACTION)).coordinators.remove(0);
+        assert!(found.error_message.unwrap().contains("need feature level 2"));
+        assert!(broker.asked().is_empty());
     }
 
     #[test]

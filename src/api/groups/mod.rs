@@ -6,6 +6,7 @@ pub mod delete_groups;
 pub mod describe_groups;
 pub mod find_coordinator;
 pub mod heartbeat;
+pub(super) mod internal_topics;
 pub mod join_group;
 pub mod leave_group;
 pub mod list_groups;
@@ -24,18 +25,18 @@ use crate::runtime::Runtime;
 use crate::shard::{Route, Shard, ShardHost};
 
 /// The partition that holds a group, if the offsets topic exists.
-fn route<R: Runtime>(shard: &Shard<R>, group: &str) -> Option<Route> {
+pub(super) fn route<R: Runtime>(shard: &Shard<R>, group: &str) -> Option<Route> {
     let entry = shard.metadata.topic_named(OFFSETS_TOPIC).ok()?;
     entry.route(partition_for(group, entry.topic.partitions.len())).ok().map(|(route, _)| route)
 }
 
 /// Without the offsets topic, any shard can say that it is not the coordinator.
-fn owner_of<R: Runtime>(shard: &Shard<R>, group: &str) -> usize {
+pub(super) fn owner_of<R: Runtime>(shard: &Shard<R>, group: &str) -> usize {
     route(shard, group).map_or(shard.index, |route| route.shard)
 }
 
 /// Gives `work` a turn with the coordinator of `group`, which must be on this shard.
-fn coordinate<R: Runtime, T>(
+pub(super) fn coordinate<R: Runtime, T>(
     owner: &Rc<Shard<R>>,
     group: &str,
     work: impl FnOnce(&mut Turn<'_>) -> T,
@@ -61,23 +62,25 @@ async fn answer<T>(later: Result<PendingReply<T>, ResponseError>) -> Result<T, R
     later?.await.map_err(|_| ResponseError::NotCoordinator)
 }
 
-async fn replicated(written: Result<Written, ResponseError>) -> Result<(), ResponseError> {
+pub(super) async fn replicated(
+    written: Result<Written, ResponseError>,
+) -> Result<(), ResponseError> {
     answer(written).await?
 }
 
-fn code(result: Result<(), ResponseError>) -> i16 {
+pub(super) fn code(result: Result<(), ResponseError>) -> i16 {
     result.err().map_or(0, |error| error.code())
 }
 
-fn exists<R: Runtime>(shard: &Shard<R>, topic: &str, partition: i32) -> bool {
+pub(super) fn exists<R: Runtime>(shard: &Shard<R>, topic: &str, partition: i32) -> bool {
     shard.metadata.topic_named(topic).is_ok_and(|entry| entry.topic.partition(partition).is_some())
 }
 
-const UNKNOWN: ResponseError = ResponseError::UnknownTopicOrPartition;
+pub(super) const UNKNOWN: ResponseError = ResponseError::UnknownTopicOrPartition;
 
 /// Puts a reply in Kafka's order, in which unknown topics and partitions come first. A topic that
 /// exists and was asked about with no partition is left out.
-fn unknown_first<R: Runtime, T, P>(
+pub(super) fn unknown_first<R: Runtime, T, P>(
     shard: &Shard<R>,
     topics: &mut Vec<T>,
     parts: impl Fn(&mut T) -> (&str, &mut Vec<P>),

@@ -1,7 +1,8 @@
-//! InitProducerId: a fresh id for each idempotent producer.
+//! InitProducerId: a fresh id for each idempotent producer, and the next epoch for a transactional one.
 
 use std::cell::RefCell;
 use std::ops::Range;
+use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -9,13 +10,18 @@ use futures_util::future::{LocalBoxFuture, Shared};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{InitProducerIdRequest, InitProducerIdResponse, ProducerId};
 
-use crate::api::access::CLUSTER;
+use crate::api::access::{CLUSTER, transactional_id};
 use crate::api::context::{Broker, Context};
+use crate::api::transactions::{coordinate, error_code};
+use crate::coordinator::transaction::{self, Producer};
 use crate::metadata::{Action, Request, Response, Unanswered};
+use crate::runtime::Runtime;
 use crate::security::Authorizer;
+use crate::shard::Shard;
 
 /// Short, because later replies on the connection wait behind this one, and clients retry.
 const REFILL_TIMEOUT: Duration = Duration::from_secs(5);
+const PRODUCER_FENCED_FROM: i16 = 4;
 
 type Refill = Shared<LocalBoxFuture<'static, Result<Response, Unanswered>>>;
 
@@ -28,7 +34,7 @@ pub struct ProducerIds {
 }
 
 impl ProducerIds {
-    async fn next(&self, broker: &dyn Broker) -> Option<i64> {
+    pub(in crate::api) async fn next(&self, broker: &dyn Broker) -> Option<i64> {
         loop {
             if let Some(id) = self.block.borrow_mut().next() {
                 return Some(id);
@@ -55,28 +61,59 @@ fn may_write(cx: &Context) -> bool {
         || cx.require(Action::IDEMPOTENT_WRITE, CLUSTER).is_ok()
 }
 
-pub async fn handle(cx: &Context, request: InitProducerIdRequest) -> InitProducerIdResponse {
-    let half_an_identity = (request.producer_id.0 == -1) != (request.producer_epoch == -1);
-    let error = match &request.transactional_id {
-        _ if half_an_identity => ResponseError::InvalidRequest,
-        Some(id) if id.is_empty() => ResponseError::InvalidRequest,
-        Some(_) => ResponseError::TransactionalIdAuthorizationFailed,
-        None if !may_write(cx) => ResponseError::ClusterAuthorizationFailed,
-        None => match cx.producer_ids.next(&*cx.broker).await {
-            Some(id) => return InitProducerIdResponse::default().with_producer_id(ProducerId(id)),
-            None => ResponseError::CoordinatorLoadInProgress,
-        },
+pub async fn handle<R: Runtime>(
+    shard: &Rc<Shard<R>>,
+    cx: &Context,
+    request: InitProducerIdRequest,
+) -> InitProducerIdResponse {
+    let Some(id) = &request.transactional_id else { return handle_idempotent(cx, request).await };
+    let producer = async {
+        cx.require(Action::WRITE, transactional_id(id))?;
+        let (known, timeout_ms) = (known_identity(&request)?, request.transaction_timeout_ms);
+        let timeout_max_ms = shard.config.transactions.timeout_max_ms;
+        if !id.is_empty() && !(1..=timeout_max_ms).contains(&timeout_ms) {
+            return Err(ResponseError::InvalidTransactionTimeout);
+        }
+        coordinate(shard, cx, id, transaction::Request::Init { timeout_ms, known }).await
     };
-    InitProducerIdResponse::default().with_error_code(error.code()).with_producer_epoch(-1)
+    response(cx, producer.await)
+}
+
+async fn handle_idempotent(cx: &Context, request: InitProducerIdRequest) -> InitProducerIdResponse {
+    let producer = async {
+        known_identity(&request)?;
+        may_write(cx).then_some(()).ok_or(ResponseError::ClusterAuthorizationFailed)?;
+        let id = cx.producer_ids.next(&*cx.broker).await;
+        id.map(|id| Producer { id, epoch: 0 }).ok_or(ResponseError::CoordinatorLoadInProgress)
+    };
+    response(cx, producer.await)
+}
+
+fn known_identity(request: &InitProducerIdRequest) -> Result<Option<Producer>, ResponseError> {
+    match (request.producer_id.0, request.producer_epoch) {
+        (-1, -1) => Ok(None),
+        (-1, _) | (_, -1) => Err(ResponseError::InvalidRequest),
+        (id, epoch) => Ok(Some(Producer { id, epoch })),
+    }
+}
+
+fn response(cx: &Context, producer: Result<Producer, ResponseError>) -> InitProducerIdResponse {
+    let response = InitProducerIdResponse::default();
+    match producer {
+        Ok(it) => response.with_producer_id(ProducerId(it.id)).with_producer_epoch(it.epoch),
+        Err(error) => response
+            .with_error_code(error_code(error, cx.version >= PRODUCER_FENCED_FROM))
+            .with_producer_epoch(-1),
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use futures_lite::future::block_on;
     use futures_util::future::join_all;
-    use kafka_protocol::messages::{ApiKey, TransactionalId};
+    use kafka_protocol::messages::ApiKey;
 
-    use super::*;
+    use super::{handle_idempotent as handle, *};
     use crate::api::fake::{Fake, versions};
 
     fn idempotent() -> InitProducerIdRequest {
@@ -111,12 +148,8 @@ mod tests {
     }
 
     #[test]
-    fn transactional_and_malformed_requests_are_refused() {
-        let named =
-            |id: &'static str| idempotent().with_transactional_id(Some(TransactionalId(id.into())));
-        let cases = [(named("t"), 53), (named(""), 42), (idempotent().with_producer_epoch(3), 42)];
-        for (request, code) in cases {
-            assert_eq!(outcome(Fake::new().call(5, handle, request)), (code, -1, -1));
-        }
+    fn half_an_identity_is_refused() {
+        let request = idempotent().with_producer_epoch(3);
+        assert_eq!(outcome(Fake::new().call(5, handle, request)), (42, -1, -1));
     }
 }

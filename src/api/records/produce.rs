@@ -9,13 +9,16 @@ use kafka_protocol::ResponseError;
 use smallvec::SmallVec;
 
 use super::redirect::leader_hint;
-use crate::api::access::check_topic;
+use crate::api::access::{check_topic, transactional_id};
+use crate::api::transactions::verification::{Unverified, Writer};
+use crate::coordinator::transaction::Producer;
 use crate::ids::{Offset, PartitionId};
 use crate::metadata::{Action, topic_names};
 use crate::replication::{Acks, AppendOptions, Appended, BatchSequence, Origin, PendingAcks};
 use crate::runtime::Runtime;
 use crate::security::Caller;
 use crate::shard::{AppendResult, Appending, Close, Connection, Reply, Shard, Share};
+use crate::wire::batch::BatchHeader;
 use crate::wire::produce::{PartitionResponse, Request, Response, TopicResponse, ZSTD_FROM};
 use crate::wire::validate::Rejection;
 use crate::wire::{RequestHeader, TopicKey};
@@ -24,6 +27,9 @@ use crate::wire::{RequestHeader, TopicKey};
 const EXPLANATION_BYTES: usize = 2 << 10;
 /// About what a partition takes in a reply.
 const PARTITION_REPLY_BYTES: usize = 40;
+const ABORTABLE_FROM: i16 = 11;
+/// From this version on, a transactional request adds its partitions to the transaction.
+const ADDS_FROM: i16 = 12;
 
 /// The topic's and the partition's place in the request, and so in the response.
 type Place = (u32, u32);
@@ -64,13 +70,17 @@ pub(in crate::api) fn handle<R: Runtime>(
         now_ms: shard.runtime.wall_clock_ms(),
         deadline: now + Duration::from_millis(request.timeout_ms.max(0) as u64),
     };
+    let writer = request.transactional_id.as_ref();
+    let writer = writer.and_then(|id| writer_of(shard, &connection.auth.caller(), id, version));
     let (mut response, by_shard, unrouted) =
-        split(shard, &connection.auth.caller(), request, acks.err());
+        split(shard, (&connection.auth.caller(), writer.is_some()), request, acks.err());
     connection.note_owners(by_shard.iter().map(|&(owner, _)| owner));
     response.throttle_time_ms = throttle_time_ms;
     let notices = note_refusals(shard, unrouted, now);
-    let call =
-        |(target, batches)| shard.call(target, move |owner| append(owner, batches, &options));
+    let call = |(target, batches)| {
+        let writer = writer.clone();
+        shard.call(target, move |owner| append(owner, batches, &options, writer))
+    };
     let mut calls = by_shard.into_iter().map(call);
     // Nearly every request is for one shard, and then needs no list.
     let (first, others) = (calls.next(), calls.collect::<Vec<_>>());
@@ -108,6 +118,23 @@ pub(in crate::api) fn handle<R: Runtime>(
     })
 }
 
+/// `None` unless the caller may write in the transactions of `id`.
+fn writer_of<R: Runtime>(
+    shard: &Shard<R>,
+    caller: &Caller,
+    id: &str,
+    version: i16,
+) -> Option<Box<Writer>> {
+    shard.access.authorize(caller, Action::WRITE, transactional_id(id)).then(|| {
+        Box::new(Writer {
+            // A copy, or a verification would keep the whole receive buffer.
+            transactional_id: id.to_owned().into(),
+            adds: version >= ADDS_FROM,
+            knows_abortable: version >= ABORTABLE_FROM,
+        })
+    })
+}
+
 fn reply_bytes(response: &Response) -> usize {
     let partitions = response.topics.iter().flat_map(|topic| &topic.partitions);
     let errors = partitions.flat_map(|partition| &partition.record_errors);
@@ -137,7 +164,7 @@ fn note_refusals<R: Runtime>(
 /// the idempotent batches that will be sent again.
 fn split<R: Runtime>(
     shard: &Shard<R>,
-    caller: &Caller,
+    (caller, may_transact): (&Caller, bool),
     request: Request,
     refusal: Option<ResponseError>,
 ) -> (Response, ByShard, Vec<BatchSequence>) {
@@ -154,6 +181,11 @@ fn split<R: Runtime>(
                 .as_ref()
                 .map_err(|error| *error)
                 .and_then(|entry| entry.route(partition.index));
+            let header = BatchHeader::peek(&partition.records).filter(|_| !may_transact);
+            let routed = match header.is_some_and(BatchHeader::is_transactional) {
+                true => Err(ResponseError::TransactionalIdAuthorizationFailed),
+                false => routed,
+            };
             match routed.and_then(|(route, _)| refusal.map_or(Ok(route), Err)) {
                 Ok(route) => {
                     let part = ((topic_at, partition_at), route.id, partition.records);
@@ -186,25 +218,39 @@ fn append<R: Runtime>(
     owner: Rc<Shard<R>>,
     batches: Batches,
     options: &AppendOptions,
+    writer: Option<Box<Writer>>,
 ) -> impl Future<Output = SmallVec<[Outcome; 1]>> + use<R> {
-    let (acks, mut deferred) = (PendingAcks::default(), Vec::new());
+    let (acks, mut deferred, mut unverified) = (PendingAcks::default(), Vec::new(), Vec::new());
     let spare_bytes = EXPLANATION_BYTES / batches.len();
     let append = |(number, (place, id, records)): (usize, (Place, PartitionId, Bytes))| {
         owner.meters.produced_bytes.add(records.len());
         let explanation_bytes = records.len() + spare_bytes;
+        let header = writer.as_ref().and_then(|_| BatchHeader::peek(&records));
+        let producer =
+            header.map(|it| Producer { id: it.producer_id(), epoch: it.producer_epoch() });
+        let mut defer = |result| {
+            deferred.push((number, id, result));
+            Err(Box::new((ResponseError::RequestTimedOut.into(), -1)))
+        };
         let result =
             match owner.appender.append((id, records), options, (&acks, number), explanation_bytes)
             {
                 Appending::Done(result) => with_log_start(&owner, id, result),
-                Appending::Deferred(result) | Appending::Unverified { result, .. } => {
-                    deferred.push((number, id, result));
-                    Err(Box::new((ResponseError::RequestTimedOut.into(), -1)))
+                Appending::Deferred(result) => defer(result),
+                Appending::Unverified { verdict, result } => {
+                    let batch = |producer| Unverified { partition: id, producer, verdict };
+                    unverified.extend(producer.map(batch));
+                    defer(result)
                 }
             };
         Outcome { place, result, failure: None }
     };
     let mut outcomes: SmallVec<[Outcome; 1]> =
         batches.into_iter().enumerate().map(append).collect();
+    if let Some(writer) = writer.filter(|_| !unverified.is_empty()) {
+        // A task of its own, since the future below waits for the connection's earlier replies.
+        owner.spawn(writer.settle(owner.clone(), unverified));
+    }
     async move {
         for (number, id, result) in deferred {
             if let Ok(result) = result.await {

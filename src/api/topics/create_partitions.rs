@@ -11,8 +11,8 @@ use kafka_protocol::messages::{CreatePartitionsRequest, CreatePartitionsResponse
 
 use crate::api::access;
 use crate::api::context::{Context, code_and_message, refusal, repeated};
-use crate::coordinator::group::OFFSETS_TOPIC;
 use crate::ids::NodeId;
+use crate::ids::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use crate::metadata::{Action, NewPartitions, Request};
 
 pub async fn handle(cx: &Context, request: CreatePartitionsRequest) -> CreatePartitionsResponse {
@@ -26,8 +26,8 @@ pub async fn handle(cx: &Context, request: CreatePartitionsRequest) -> CreatePar
             return Err(refusal(InvalidRequest, "The request names this topic more than once."));
         }
         cx.require(Action::ALTER, access::topic(&topic.name))?;
-        if *topic.name.0 == *OFFSETS_TOPIC {
-            let why = "Groups are placed by this topic's partition count, so more would lose them.";
+        if matches!(topic.name.as_str(), OFFSETS_TOPIC | TRANSACTIONS_TOPIC) {
+            let why = "Ids are placed by this topic's partition count, so more would lose them.";
             return Err(refusal(InvalidRequest, why));
         }
         Ok(growth(topic))

@@ -104,6 +104,15 @@ pub struct Progress {
     pub unread_bytes: AtomicU64,
 }
 
+impl Progress {
+    pub fn show_last_second(&self, recorder: &Recorder) {
+        if let Some(second) = recorder.timeline.last() {
+            self.last_second_bytes.store(second.acknowledged_bytes, Ordering::Relaxed);
+            self.last_second_requests.store(second.requests, Ordering::Relaxed);
+        }
+    }
+}
+
 pub struct Generator<'a> {
     pub state: RunState<'a>,
     workload: &'a Workload,
@@ -275,12 +284,8 @@ impl<'a> Generator<'a> {
     }
 
     fn publish_progress(&self) {
-        let Progress { last_second_bytes, last_second_requests, unread_bytes } = self.progress;
-        if let Some(second) = self.state.recorder.timeline.last() {
-            last_second_bytes.store(second.acknowledged_bytes, Ordering::Relaxed);
-            last_second_requests.store(second.requests, Ordering::Relaxed);
-        }
+        self.progress.show_last_second(&self.state.recorder);
         let unread = self.state.verifier.unread_batches() * self.workload.batch_payload_bytes();
-        unread_bytes.store(unread, Ordering::Relaxed);
+        self.progress.unread_bytes.store(unread, Ordering::Relaxed);
     }
 }

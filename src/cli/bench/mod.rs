@@ -22,6 +22,7 @@ mod sweep;
 mod table;
 mod timestamps;
 mod topic;
+mod transactions;
 mod trial;
 mod usage;
 mod verifier;
@@ -164,6 +165,10 @@ pub fn run(mut args: Args) -> Result<()> {
     ensure!(
         args.sweep_p99.is_none() || !names.contains(&Name::Replay),
         "replay has no latency to bound: leave out --sweep-p99"
+    );
+    ensure!(
+        args.sweep_p99.is_none() || !names.contains(&Name::Transactions),
+        "transactions run back to back, at no set rate: leave out --sweep-p99"
     );
     let allowed = core_affinity::get_core_ids().unwrap_or_default();
     for &id in &args.cores {

@@ -15,6 +15,7 @@ use super::payload::Payloads;
 use super::replay::Replay;
 use super::report::{Observations, Report};
 use super::sender::Overload;
+use super::transactions::TransactionLoad;
 use super::usage::Sample;
 use super::workload::{Name, Workload};
 use super::{timestamps, topic};
@@ -44,12 +45,15 @@ impl Trial<'_> {
         if workload.name == Name::Lookups {
             timestamps::write_backlog(client, self.topic, workload)?;
         }
-        let topic = if workload.writes_in_run() {
+        let topic = if workload.writes_in_run() || workload.name == Name::Transactions {
             topic::await_ready(client, self.topic)?
         } else {
             topic::await_full_isrs(client, self.topic)?
         };
         let ends = topic::offsets(client, self.topic, LogEnd::Latest)?;
+        if workload.name == Name::Transactions {
+            return self.transact(client, (&topic, &ends));
+        }
         let Workload { record_bytes, records_per_batch, .. } = *workload;
         let payloads =
             Payloads::new(record_bytes, records_per_batch, workload.codec(), tool::now_ms());
@@ -111,42 +115,70 @@ impl Trial<'_> {
         start @ (topic, _): (&Topic, &[i64]),
         payloads: &Payloads,
     ) -> Result<Report> {
-        let Self { workload, window, .. } = self;
-        let window_ns = window.start * SECOND_NS..window.end * SECOND_NS;
+        let (workload, window_ns) = (self.workload, self.window_ns());
         let brokers = client.running_brokers().len();
         let progress = Progress::default();
         let mut generator =
             Generator::connect(client, workload, start, payloads, window_ns, &progress)?;
         let clock = generator.state.clock;
-
-        // The observers learn that the generator has finished when it drops their senders.
-        let ((writing, written), (running, finished)) = (mpsc::channel(), mpsc::channel());
-        let (checked, samples, isr_problem) = thread::scope(|scope| {
-            let (generator, client) = (&mut generator, &mut *client);
-            let generating = scope.spawn(move || {
-                let _running = running;
-                self.generator_core.map(core_affinity::set_for_current);
-                generator.send()?;
-                drop(writing);
-                (self.verify && workload.writes_in_run()).then(|| generator.read_back()).transpose()
-            });
-            let watching = scope.spawn(move || self.watch_replicas(client, clock, &written));
-            let samples = self.observe(clock, &progress, &finished);
-            let joined = "a panic ends the process";
-            (generating.join().expect(joined), samples, watching.join().expect(joined))
+        let mut observations = self.observed(client, (clock, &progress), |writing| {
+            generator.send()?;
+            drop(writing);
+            (self.verify && workload.writes_in_run()).then(|| generator.read_back()).transpose()
         });
-
-        let is_overloaded = checked.as_ref().is_err_and(|error| error.is::<Overload>());
-        let faults = isr_problem.into_iter().collect();
-        let mut observations = Observations { faults, is_overloaded, ..Observations::default() };
-        observations.verified_records = observations.note(checked).flatten();
-        observations.samples = observations.note(samples).unwrap_or_default();
         let finished = generator.finish(client);
         // After a fault, the commits that were in flight may be missing.
         if observations.faults.is_empty() {
             observations.note(finished);
         }
         Ok(Report::new(workload, topic, brokers, generator.state.recorder, observations))
+    }
+
+    /// Commits transactions for the length of the window.
+    fn transact(
+        &self,
+        client: &mut Client,
+        start @ (topic, _): (&Topic, &[i64]),
+    ) -> Result<Report> {
+        let (brokers, progress) = (client.running_brokers().len(), Progress::default());
+        let mut load =
+            TransactionLoad::connect(client, self.workload, start, self.window_ns(), &progress)?;
+        let watched = (load.clock(), &progress);
+        let observations = self.observed(client, watched, |writing| load.run(self.verify, writing));
+        Ok(Report::new(self.workload, topic, brokers, load.into_recorder(), observations))
+    }
+
+    fn window_ns(&self) -> Range<u64> {
+        self.window.start * SECOND_NS..self.window.end * SECOND_NS
+    }
+
+    /// Runs `generate` beside the observers. It drops its argument once its last write has been
+    /// acknowledged, and returns how many records it has checked.
+    fn observed(
+        &self,
+        client: &mut Client,
+        (clock, progress): (Clock, &Progress),
+        generate: impl FnOnce(mpsc::Sender<()>) -> Result<Option<u64>> + Send,
+    ) -> Observations {
+        // The observers learn that the generator has finished when it drops their senders.
+        let ((writing, written), (running, finished)) = (mpsc::channel(), mpsc::channel());
+        let (checked, samples, isr_problem) = thread::scope(|scope| {
+            let generating = scope.spawn(move || {
+                let _running = running;
+                self.generator_core.map(core_affinity::set_for_current);
+                generate(writing)
+            });
+            let watching = scope.spawn(move || self.watch_replicas(client, clock, &written));
+            let samples = self.observe(clock, progress, &finished);
+            let joined = "a panic ends the process";
+            (generating.join().expect(joined), samples, watching.join().expect(joined))
+        });
+        let is_overloaded = checked.as_ref().is_err_and(|error| error.is::<Overload>());
+        let faults = isr_problem.into_iter().collect();
+        let mut observations = Observations { faults, is_overloaded, ..Observations::default() };
+        observations.verified_records = observations.note(checked).flatten();
+        observations.samples = observations.note(samples).unwrap_or_default();
+        observations
     }
 
     /// Samples usage on each second, and shows progress until the generator has finished.

@@ -5,6 +5,7 @@ use clap::value_parser;
 use serde::{Deserialize, Serialize};
 
 use super::payload::STAMP_BYTES;
+use super::transactions;
 use crate::wire::records::Codec;
 
 /// Kafka's default `socket.request.max.bytes`, less room for framing.
@@ -31,6 +32,8 @@ pub enum Name {
     Lookups,
     /// One connection keeps 200 offset commits in flight
     Commits,
+    /// One producer commits transactions of one record and one offset, with a consumer
+    Transactions,
 }
 
 impl Name {
@@ -117,11 +120,13 @@ impl Workload {
             Name::Paced => (1024, 1, 1, 4, 16),
             Name::Keyed => (1024, 1, 32, 16, 1000),
             Name::Lookups | Name::Commits => (1024, 16, 1, 1, 16),
+            Name::Transactions => (100, 1, 1, 1, 16),
         };
         let (in_flight, backlog_mb) = match name {
             Name::Replay => (5, Some(2000)),
             Name::Lookups => (1, Some(256)),
             Name::Commits => (200, None),
+            Name::Transactions => (1, None),
             _ => (5, None),
         };
         let is_compressed = overrides.compression.is_some();
@@ -169,6 +174,15 @@ impl Workload {
              --partitions-per-request",
             REQUEST_BYTES_MAX >> 20
         );
+        ensure!(
+            name != Name::Transactions
+                || ((workload.in_flight, workload.partitions_per_request) == (1, 1)
+                    && (workload.rate, is_compressed) == (None, false)
+                    && workload.record_bytes >= transactions::STAMP_BYTES),
+            "transactions run back to back, each with one plain batch of records of {} bytes or \
+             more: leave out --in-flight, --rate, --partitions-per-request and --compression",
+            transactions::STAMP_BYTES
+        );
         Ok(workload)
     }
 
@@ -176,7 +190,7 @@ impl Workload {
         u64::from(self.record_bytes) * u64::from(self.records_per_batch)
     }
 
-    /// Whether the generator sends Produce requests.
+    /// Whether the generator sends Produce requests outside transactions.
     pub fn writes_in_run(&self) -> bool {
         Name::WRITES.contains(&self.name) || (self.name == Name::Replay && self.writes_backlog)
     }

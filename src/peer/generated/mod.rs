@@ -9,3 +9,5 @@ pub mod metadata_generated;
 pub mod raft_generated;
 #[rustfmt::skip]
 pub mod replication_generated;
+#[rustfmt::skip]
+pub mod transactions_generated;

@@ -42,7 +42,6 @@ pub(super) enum Interrupt {
 pub struct ClientState {
     pub auth: Authentication,
     peer: Option<SocketAddr>,
-    drops_messages: bool,
     minds_dead_brokers: bool,
     quotas: [ConnectionQuota; 2],
     muted_until: Option<Instant>,
@@ -50,8 +49,8 @@ pub struct ClientState {
 
 impl ClientState {
     pub fn new(auth: Authentication, peer: Option<SocketAddr>) -> Self {
-        let (drops_messages, minds_dead_brokers, quotas, muted_until) = Default::default();
-        Self { auth, peer, drops_messages, minds_dead_brokers, quotas, muted_until }
+        let (minds_dead_brokers, quotas, muted_until) = Default::default();
+        Self { auth, peer, minds_dead_brokers, quotas, muted_until }
     }
 }
 
@@ -61,8 +60,6 @@ pub struct Connection {
     pub auth: Authentication,
     pub memory: Rc<Holder>,
     pub output: RefCell<Output>,
-    /// Its client shows users an error's code, but never its message.
-    pub drops_messages: Cell<bool>,
     /// Its client may fail if Metadata lists a broker that is dead.
     pub minds_dead_brokers: Cell<bool>,
     /// When one of its fetches last went to the disk.
@@ -100,7 +97,6 @@ impl Connection {
             auth: client.auth,
             memory: Rc::new(Holder::new(waker.clone())),
             output: RefCell::default(),
-            drops_messages: Cell::new(client.drops_messages),
             minds_dead_brokers: Cell::new(client.minds_dead_brokers),
             read_disk_at: Cell::new(None),
             quotas: RefCell::new(client.quotas),
@@ -123,7 +119,6 @@ impl Connection {
         ClientState {
             auth: self.auth.take(),
             peer: self.peer,
-            drops_messages: self.drops_messages.get(),
             minds_dead_brokers: self.minds_dead_brokers.get(),
             quotas: self.quotas.take(),
             muted_until: self.muted_until.get(),

@@ -167,8 +167,8 @@ impl<R: Runtime> ConnectionLimits<R> {
 
     /// How many of its `descriptors` the node can give to clients and open segments.
     fn spare_descriptors(&self, descriptors: u64) -> usize {
-        // Each shard has a connection to and from each other broker.
-        let peers = 2 * self.shard_count * self.metadata.image().brokers.len().saturating_sub(1);
+        // Each shard connects to and from each other broker, for records and for transactions.
+        let peers = 4 * self.shard_count * self.metadata.image().brokers.len().saturating_sub(1);
         let kept = (descriptors / 4).max(reserved_descriptors(self.shard_count)) + peers as u64;
         descriptors.saturating_sub(kept) as usize
     }

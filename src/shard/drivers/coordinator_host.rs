@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
+use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
 use crate::coordinator::{CoordinatorHost, Leadership, LogRead, LogStatus};
@@ -16,6 +17,7 @@ use crate::log::{Disk, Limit, LogKey, Mode, ReadError};
 use crate::replication::{Acks, AppendOptions, Origin, PendingAcks};
 use crate::runtime::{Runtime, TaskKind};
 use crate::shard::state::Shard;
+use crate::wire::TopicKey;
 
 /// More damage than this in one place is not examined.
 const DAMAGED_BYTES_MAX: u64 = 2 << 20;
@@ -28,11 +30,12 @@ impl<R: Runtime> ShardHost<R> {
         Self(shard.clone())
     }
 
-    /// Tells the driver of each new image.
+    /// Tells the drivers of each new image.
     pub async fn follow_images(self) {
         let (mut seen, mut were_topics_deleted) = (self.0.image(), false);
         loop {
             self.0.groups.on_metadata(&self, were_topics_deleted);
+            self.0.transactions.on_metadata(&self, were_topics_deleted);
             self.0.metadata.until(|image| !std::ptr::eq(image, &*seen)).await;
             let old = std::mem::replace(&mut seen, self.0.image());
             were_topics_deleted = seen.topic_changes(&old).any(|change| change.new.is_none());
@@ -77,6 +80,10 @@ impl<R: Runtime> CoordinatorHost for ShardHost<R> {
 
     fn topic_id(&self, name: &str) -> Option<TopicId> {
         self.0.metadata.topic_named(name).ok().map(|entry| entry.topic.id)
+    }
+
+    fn topic_name(&self, id: TopicId) -> Option<StrBytes> {
+        self.0.metadata.topic(&TopicKey::Id(id)).ok().map(|entry| entry.name.clone())
     }
 
     fn led_partitions(&self, topic: &str) -> Vec<Leadership> {

@@ -1,5 +1,5 @@
-//! Takes a new connection through its handshake, and finds out whether a client or a follower is
-//! on it.
+//! Takes a new connection through its handshake, and finds out whether a client or another
+//! broker is on it.
 
 use std::future::poll_fn;
 use std::io;
@@ -11,7 +11,9 @@ use std::time::{Duration, Instant};
 use futures_lite::FutureExt;
 
 use super::follower_session;
+use super::transactions::callee;
 use crate::peer::replica::{HELLO_BYTES_MAX, PREAMBLE, decode_hello};
+use crate::peer::transactions;
 use crate::replication::message::Hello;
 use crate::runtime::{Runtime, Socket as _, TaskKind};
 use crate::security::{LOGIN_TIME_MAX, ListenerSecurity, PeerIdentity};
@@ -38,10 +40,10 @@ impl<R: Runtime> Incoming<R> {
         Self { listener: shard.security.listener(listener).clone(), shard, slot, acceptor }
     }
 
-    /// Holds the slot while a client is served. A follower moves on, and does not count as a client.
+    /// Holds the slot while a client is served. A broker moves on, and does not count as a client.
     pub async fn serve(self, socket: R::Socket, peer: SocketAddr, placement: Placement) {
         match (self.identify(socket, peer).await, &self.slot) {
-            (Some((socket, identity, Peer::Follower(hello))), _) => {
+            (Some((socket, identity, Peer::Broker(hello))), _) => {
                 self.hand_over(socket, identity, hello);
             }
             (_, Slot::FollowerOnly(refusal)) => {
@@ -90,7 +92,7 @@ impl<R: Runtime> Incoming<R> {
             let read = self.read_hello(&mut socket, login_deadline + extra_silence).await;
             hello = read.inspect_err(|e| tracing::debug!("a new connection ended: {e}")).ok()?;
         }
-        Some((socket, identity, hello.map_or(Peer::Client { login_deadline }, Peer::Follower)))
+        Some((socket, identity, hello.map_or(Peer::Client { login_deadline }, Peer::Broker)))
     }
 
     /// Has the handshake thread do the TLS handshake and a node's login, where there may be one.
@@ -139,17 +141,22 @@ impl<R: Runtime> Incoming<R> {
         &self,
         socket: &mut Socket<R>,
         deadline: Instant,
-    ) -> io::Result<Option<Hello>> {
+    ) -> io::Result<Option<BrokerHello>> {
         let buffers = &self.shard.buffers;
         socket.received.limits_read_ahead = true;
         let read = async {
             poll_fn(|cx| socket.poll_receive(cx, buffers, PREAMBLE.len())).await?;
-            if !socket.received.bytes().starts_with(&PREAMBLE) {
+            let is_follower = socket.received.bytes().starts_with(&PREAMBLE);
+            if !is_follower && !socket.received.bytes().starts_with(&transactions::PREAMBLE) {
                 return Ok(None);
             }
             socket.received.take(PREAMBLE.len());
             let frame = poll_fn(|cx| socket.poll_frame(cx, buffers, HELLO_BYTES_MAX)).await?;
-            decode_hello(&frame).map(Some).map_err(io::Error::other)
+            let hello = match is_follower {
+                true => decode_hello(&frame).map(BrokerHello::Follower),
+                false => transactions::decode_hello(&frame).map(BrokerHello::Transactions),
+            };
+            hello.map(Some).map_err(io::Error::other)
         };
         let timeout = async {
             self.shard.runtime.sleep_until(deadline).await;
@@ -199,24 +206,38 @@ impl<R: Runtime> Incoming<R> {
         });
     }
 
-    /// Sends a follower's socket to the shard that it has asked for.
-    fn hand_over(&self, socket: Socket<R>, identity: PeerIdentity, hello: Hello) {
+    /// Sends a broker's socket to the shard that is to serve it.
+    fn hand_over(&self, socket: Socket<R>, identity: PeerIdentity, hello: BrokerHello) {
         let (shard, listener) = (&self.shard, self.listener.clone());
         if let Err(error) = listener.check_node(&identity, &shard.image().grants) {
             let why = format_args!("a follower: {error}");
-            shard.warnings.login_failed(&listener.name, socket.peer(), why);
-        } else if hello.shard < shard.shard_count() {
-            let socket = socket.detach();
-            shard.mail.post(hello.shard, move |shard| {
+            return shard.warnings.login_failed(&listener.name, socket.peer(), why);
+        }
+        let socket = socket.detach();
+        match hello {
+            BrokerHello::Follower(hello) if hello.shard >= shard.shard_count() => {}
+            BrokerHello::Follower(hello) => shard.mail.post(hello.shard, move |shard| {
                 let serve =
                     follower_session::serve(shard.clone(), socket, hello, listener, identity);
                 shard.spawn_as(TaskKind::Replication, serve);
-            });
+            }),
+            // Always to the same shard, which can then tell the caller's latest connection.
+            BrokerHello::Transactions(hello) => {
+                shard.mail.post(hello.shard % shard.shard_count(), move |shard| {
+                    let serve = callee::serve(shard.clone(), socket, hello, (listener, identity));
+                    shard.spawn_as(TaskKind::Coordinator, serve);
+                });
+            }
         }
     }
 }
 
 enum Peer {
     Client { login_deadline: Instant },
+    Broker(BrokerHello),
+}
+
+enum BrokerHello {
     Follower(Hello),
+    Transactions(transactions::Hello),
 }

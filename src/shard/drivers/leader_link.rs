@@ -56,6 +56,27 @@ pub async fn maintain<R: Runtime>(shard: Rc<Shard<R>>, id: LeaderLinkId) {
     }
 }
 
+/// Connects to another broker's inter-broker listener, with its TLS and login.
+pub(super) async fn connect<R: Runtime>(
+    shard: &Shard<R>,
+    endpoint: Option<Endpoint>,
+) -> io::Result<Socket<R>> {
+    let name = &shard.config.inter_broker_listener;
+    let Endpoint { listener, host, port } =
+        endpoint.ok_or_else(|| io::Error::other(format!("it has no listener named {name}")))?;
+    let listener = shard.security.listener(&listener).clone();
+    if !listener.has_handshake() {
+        let stream = shard.runtime.connect(&host, port, CONNECT_TIMEOUT).await?;
+        return Ok(Socket::new(stream, None));
+    }
+    let dial =
+        async move { Ok(listener.dial((&host, port), Some(&host)).await?.detach(Vec::new())?) };
+    let (on_done, outcome) = shard.mail.answer_slot();
+    shard.security.handshakes.run(CONNECT_TIMEOUT, dial, on_done);
+    let socket = outcome.await.map_err(|error| io::Error::other(format!("{error:#}")))?;
+    Socket::adopt(&shard.runtime, socket)
+}
+
 impl<'a, R: Runtime> LeaderLink<'a, R> {
     async fn run(
         shard: &'a Shard<R>,
@@ -63,10 +84,7 @@ impl<'a, R: Runtime> LeaderLink<'a, R> {
         endpoint: Option<Endpoint>,
         hello: Hello,
     ) -> io::Result<()> {
-        let name = &shard.config.inter_broker_listener;
-        let endpoint =
-            endpoint.ok_or_else(|| io::Error::other(format!("it has no listener named {name}")))?;
-        let socket = Self::connect(shard, endpoint).await?;
+        let socket = connect(shard, endpoint).await?;
         let (mut encoder, mut output): (Encoder, _) = Default::default();
         encoder.hello(&hello, &mut output);
         let heard_at = shard.runtime.now();
@@ -74,21 +92,6 @@ impl<'a, R: Runtime> LeaderLink<'a, R> {
         let mut link =
             Self { shard, id, hello, socket, encoder, output, parts: None, heard_at, alarm };
         poll_fn(|cx| link.poll(cx)).await
-    }
-
-    async fn connect(shard: &Shard<R>, endpoint: Endpoint) -> io::Result<Socket<R>> {
-        let Endpoint { listener, host, port } = endpoint;
-        let listener = shard.security.listener(&listener).clone();
-        if !listener.has_handshake() {
-            let stream = shard.runtime.connect(&host, port, CONNECT_TIMEOUT).await?;
-            return Ok(Socket::new(stream, None));
-        }
-        let dial =
-            async move { Ok(listener.dial((&host, port), Some(&host)).await?.detach(Vec::new())?) };
-        let (on_done, outcome) = shard.mail.answer_slot();
-        shard.security.handshakes.run(CONNECT_TIMEOUT, dial, on_done);
-        let socket = outcome.await.map_err(|error| io::Error::other(format!("{error:#}")))?;
-        Socket::adopt(&shard.runtime, socket)
     }
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -10,3 +10,4 @@ mod incoming;
 mod leader_link;
 pub mod markers;
 pub mod ticker;
+pub mod transactions;

@@ -51,6 +51,9 @@ pub struct MemoryPlan {
     /// Groups without members. They come on top of the budget, so that they never keep a consumer
     /// from joining, and no offset has to be deleted to make room.
     pub idle_group_bytes: usize,
+    /// Open transactions, and the transactional ids without one. Both come on top of the budget.
+    pub open_transaction_bytes: usize,
+    pub transactional_id_bytes: usize,
     /// Compaction's map of keys, on top of the budget. A smaller map needs more passes.
     pub key_map_bytes: usize,
     pub connections_max: usize,
@@ -86,6 +89,8 @@ impl MemoryPlan {
             read_ahead_bytes: sixteenth,
             active_group_bytes: 2 * sixteenth,
             idle_group_bytes: memory_bytes,
+            open_transaction_bytes: 2 * sixteenth,
+            transactional_id_bytes: memory_bytes,
             key_map_bytes: 2 * sixteenth,
             connections_max: memory_bytes / BYTES_PER_CONNECTION,
             producers_max: memory_bytes / BYTES_PER_PRODUCER,

@@ -19,10 +19,11 @@ fn one<T: Default>() -> Vec<T> {
     vec![T::default()]
 }
 
-/// The topic's name is the group's too.
+/// The topic's name is also the group's and the transactional id.
 pub fn ask(asker: &mut impl Asker, (key, version): (ApiKey, i16), (name, id): (&str, Uuid)) {
     let name = StrBytes::from_string(name.into());
     let (topic, group) = (TopicName(name.clone()), GroupId(name.clone()));
+    let transactional_id = TransactionalId(name.clone());
     let (known_as, id) =
         if version < 13 { (topic.clone(), Uuid::nil()) } else { (Default::default(), id) };
     macro_rules! ask {
@@ -109,6 +110,41 @@ pub fn ask(asker: &mut impl Asker, (key, version): (ApiKey, i16), (name, id): (&
             ask!(IncrementalAlterConfigsRequest.with_resources(vec![it.with_resource_name(name)]))
         }
         ApiKey::InitProducerId => ask!(InitProducerIdRequest.with_transactional_id(None)),
+        ApiKey::AddPartitionsToTxn => {
+            let it =
+                add_partitions_to_txn_request::AddPartitionsToTxnTopic::default().with_name(topic);
+            ask!(
+                AddPartitionsToTxnRequest
+                    .with_v3_and_below_transactional_id(transactional_id)
+                    .with_v3_and_below_topics(vec![it.with_partitions(one())])
+            )
+        }
+        ApiKey::AddOffsetsToTxn => {
+            ask!(
+                AddOffsetsToTxnRequest.with_transactional_id(transactional_id).with_group_id(group)
+            )
+        }
+        ApiKey::TxnOffsetCommit => {
+            let it =
+                txn_offset_commit_request::TxnOffsetCommitRequestTopic::default().with_name(topic);
+            ask!(
+                TxnOffsetCommitRequest
+                    .with_transactional_id(transactional_id)
+                    .with_group_id(group)
+                    .with_topics(vec![it.with_partitions(one())])
+            )
+        }
+        ApiKey::EndTxn => ask!(EndTxnRequest.with_transactional_id(transactional_id)),
+        ApiKey::WriteTxnMarkers => {
+            let it = write_txn_markers_request::WritableTxnMarkerTopic::default().with_name(topic);
+            let it = write_txn_markers_request::WritableTxnMarker::default()
+                .with_topics(vec![it.with_partition_indexes(one())]);
+            ask!(WriteTxnMarkersRequest.with_markers(vec![it]))
+        }
+        ApiKey::DescribeTransactions => {
+            ask!(DescribeTransactionsRequest.with_transactional_ids(vec![transactional_id]))
+        }
+        ApiKey::ListTransactions => ask!(ListTransactionsRequest),
         ApiKey::FindCoordinator if version < 4 => ask!(FindCoordinatorRequest.with_key(name)),
         ApiKey::FindCoordinator => ask!(FindCoordinatorRequest.with_coordinator_keys(vec![name])),
         ApiKey::JoinGroup => ask!(JoinGroupRequest.with_group_id(group)),

@@ -17,14 +17,15 @@ use corelane::metadata::{Action, CLUSTER_NAME, Resource};
 
 const TOPIC: Resource = Resource::TOPIC;
 const GROUP: Resource = Resource::GROUP;
+const ID: Resource = Resource::TRANSACTIONAL_ID;
 const CLUSTER: Resource = Resource::CLUSTER;
 
 /// All of them together. Nothing for a request that shows and changes nothing that an ACL guards.
 fn needs(key: ApiKey) -> &'static [(Action, Resource)] {
     match key {
         ApiVersions | SaslHandshake | SaslAuthenticate | DescribeCluster => &[],
-        // One is always refused, and the other lists only what may be described.
-        ConsumerGroupHeartbeat | ListGroups => &[],
+        // One is always refused, and the others list only what may be described.
+        ConsumerGroupHeartbeat | ListGroups | ListTransactions => &[],
         Produce | InitProducerId => &[(Action::WRITE, TOPIC)],
         Fetch => &[(Action::READ, TOPIC)],
         Metadata | DescribeTopicPartitions | ListOffsets | OffsetForLeaderEpoch => {
@@ -41,6 +42,11 @@ fn needs(key: ApiKey) -> &'static [(Action, Resource)] {
         OffsetCommit => &[(Action::READ, GROUP), (Action::READ, TOPIC)],
         OffsetFetch => &[(Action::DESCRIBE, GROUP), (Action::DESCRIBE, TOPIC)],
         OffsetDelete => &[(Action::DELETE, GROUP), (Action::READ, TOPIC)],
+        EndTxn => &[(Action::WRITE, ID)],
+        AddPartitionsToTxn => &[(Action::WRITE, ID), (Action::WRITE, TOPIC)],
+        AddOffsetsToTxn => &[(Action::WRITE, ID), (Action::READ, GROUP)],
+        TxnOffsetCommit => &[(Action::WRITE, ID), (Action::READ, GROUP), (Action::READ, TOPIC)],
+        DescribeTransactions => &[(Action::DESCRIBE, ID)],
         DescribeLogDirs
         | ListPartitionReassignments
         | DescribeQuorum
@@ -51,6 +57,7 @@ fn needs(key: ApiKey) -> &'static [(Action, Resource)] {
         | AddRaftVoter
         | RemoveRaftVoter
         | UnregisterBroker
+        | WriteTxnMarkers
         | CreateAcls
         | DeleteAcls
         | AlterUserScramCredentials => &[(Action::ALTER, CLUSTER)],
@@ -73,7 +80,7 @@ impl Asker for Caller {
 
 impl Caller {
     fn is_denied(&self) -> bool {
-        ["29,", "30,", "31,", "29 ", "30 ", "31 "].iter().any(|code| self.reply.contains(&format!(" error_code: {code}")))
+        ["29,", "30,", "31,", "53,", "29 ", "30 ", "31 ", "53 "].iter().any(|code| self.reply.contains(&format!("error_code: {code}")))
             // Its old versions have no place for an error.
             || (self.reply.starts_with("DescribeLogDirs") && self.reply.contains("results: []"))
     }

@@ -1,6 +1,6 @@
 //! librdkafka, as a real client.
 
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -59,7 +59,7 @@ fn client_config(servers: &str, settings: &[&[&str]]) -> ClientConfig {
 }
 
 #[derive(Default)]
-struct Deliveries(Mutex<Vec<Delivery>>);
+pub struct Deliveries(Mutex<Vec<Delivery>>);
 
 impl ClientContext for Deliveries {}
 
@@ -75,6 +75,14 @@ impl ProducerContext for Deliveries {
 }
 
 pub struct Producer(ThreadedProducer<Deliveries>);
+
+impl Deref for Producer {
+    type Target = ThreadedProducer<Deliveries>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
 
 impl Producer {
     /// librdkafka's defaults (`acks=all`, not idempotent) under `settings`, each `key=value`.

@@ -15,6 +15,7 @@ mod quorum;
 mod quotas;
 mod sessions;
 mod topics;
+mod transactions;
 mod users;
 mod walks;
 
@@ -38,6 +39,7 @@ const SCENARIOS: &[(ApiKey, &str, Scenario)] = &[
     (Metadata, "auto", cluster::auto_creation),
     (FindCoordinator, "find", groups::find_coordinator),
     (ListGroups, "list", groups::list),
+    (ListTransactions, "txn-list", transactions::list),
     (CreateTopics, "create", topics::create),
     (CreatePartitions, "grow", topics::grow),
     (DeleteTopics, "delete", topics::delete),
@@ -71,6 +73,15 @@ const SCENARIOS: &[(ApiKey, &str, Scenario)] = &[
     (OffsetCommit, "commit", offsets::commit),
     (OffsetFetch, "committed", offsets::fetch),
     (OffsetDelete, "uncommit", offsets::delete),
+    (InitProducerId, "txn-init", transactions::init),
+    (AddPartitionsToTxn, "txn-add", transactions::add_partitions),
+    (AddOffsetsToTxn, "txn-group", transactions::add_offsets),
+    (Produce, "txn-produce", transactions::produce),
+    (TxnOffsetCommit, "txn-commit", transactions::commit_offsets),
+    (EndTxn, "txn-end", transactions::end),
+    (WriteTxnMarkers, "txn-markers", transactions::write_markers),
+    (DescribeTransactions, "txn-describe", transactions::describe),
+    (DescribeProducers, "txn-producers", transactions::describe_producers),
     (OffsetCommit, "odd-commit", encodings::commits),
     (JoinGroup, "odd-join", encodings::groups),
     (Produce, "odd-produce", encodings::topics),

@@ -104,6 +104,14 @@ impl TurnContext for Log {
         Ok(self.replicated())
     }
 
+    fn leadership(&self) -> corelane::coordinator::Leadership {
+        unreachable!("groups do not ask")
+    }
+
+    fn topic_name(&self, _: TopicId) -> Option<StrBytes> {
+        unreachable!("groups do not ask")
+    }
+
     fn batch_bytes_max(&self) -> usize {
         1 << 20
     }

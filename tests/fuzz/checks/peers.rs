@@ -11,12 +11,14 @@ use corelane::metadata::*;
 use corelane::peer::control::{FailoverReason, LogSummary, Message};
 use corelane::peer::metadata::{decode_delta, encode_delta};
 use corelane::peer::replica::{self, Encoder, PREAMBLE};
+use corelane::peer::transactions::{self, Answer, Call, MarkerWrite, Verification};
 use corelane::replication::message::{
     Divergence, Fetch, FromFollower, Hello, LeaderState, Objection, Part, Payload, Status,
     Subscribe,
 };
 use corelane::security::scram;
 use corelane::wire::Output;
+use corelane::wire::marker::Marker;
 use kafka_protocol::ResponseError;
 use uuid::Uuid;
 
@@ -37,6 +39,7 @@ type Sample = (Vec<u8>, fn(&[u8]) -> bool);
 
 static SAMPLES: LazyLock<Vec<Sample>> = LazyLock::new(|| {
     let mut samples = replication_samples();
+    samples.extend(transaction_samples());
     samples.extend([snapshot(), change()].map(sample));
     samples.extend(control_messages().into_iter().map(sample));
     samples.extend(requests().into_iter().map(|request| sample(Message::Request(8, request))));
@@ -102,6 +105,41 @@ impl Said for Hello {
     fn read(bytes: &[u8]) -> Option<Self> {
         replica::decode_hello(bytes).ok()
     }
+}
+
+impl Said for Vec<(u64, Call)> {
+    fn write(&self) -> Vec<u8> {
+        written(LENGTH_BYTES, |_, output| transactions::encode_calls(self, output))
+    }
+
+    fn read(bytes: &[u8]) -> Option<Self> {
+        transactions::decode_calls(bytes).ok()
+    }
+}
+
+impl Said for Vec<(u64, Answer)> {
+    fn write(&self) -> Vec<u8> {
+        written(LENGTH_BYTES, |_, output| transactions::encode_answers(self, output))
+    }
+
+    fn read(bytes: &[u8]) -> Option<Self> {
+        transactions::decode_answers(bytes).ok()
+    }
+}
+
+fn transaction_samples() -> [Sample; 2] {
+    let marker = Marker { producer_id: 7, producer_epoch: 2, coordinator_epoch: 3, commits: true };
+    let (partition, leader_epoch) = (PARTITION, LeaderEpoch(4));
+    let write = MarkerWrite { partition, leader_epoch, marker, raises_epoch: false };
+    let asked = Verification {
+        transactional_id: "payments".into(),
+        producer_id: 7,
+        producer_epoch: 2,
+        adds: true,
+        partitions: vec![PARTITION; 2],
+    };
+    let answers: Vec<(u64, Answer)> = vec![(1, Ok(3)), (2, Err(ResponseError::ProducerFenced))];
+    [sample(vec![(1, Call::Marker(write)), (2, Call::Verification(asked))]), sample(answers)]
 }
 
 impl Said for FromFollower {

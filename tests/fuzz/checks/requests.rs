@@ -304,6 +304,37 @@ fn group_sample(key: ApiKey, version: i16) -> (Bytes, Read) {
                 .with_topic_partitions(Some(two()));
             guarded(request, version)
         }
+        _ => transaction_sample(key, version),
+    }
+}
+
+fn transaction_sample(key: ApiKey, version: i16) -> (Bytes, Read) {
+    match key {
+        ApiKey::AddPartitionsToTxn => {
+            let topic = add_partitions_to_txn_request::AddPartitionsToTxnTopic::default();
+            let topics = vec![topic.with_partitions(two()); 2];
+            guarded(AddPartitionsToTxnRequest::default().with_v3_and_below_topics(topics), version)
+        }
+        ApiKey::AddOffsetsToTxn => guarded(AddOffsetsToTxnRequest::default(), version),
+        ApiKey::EndTxn => guarded(EndTxnRequest::default(), version),
+        ApiKey::WriteTxnMarkers => {
+            use write_txn_markers_request::{WritableTxnMarker, WritableTxnMarkerTopic};
+            let topic = WritableTxnMarkerTopic::default().with_partition_indexes(two());
+            let marker = WritableTxnMarker::default().with_topics(vec![topic; 2]);
+            guarded(WriteTxnMarkersRequest::default().with_markers(vec![marker; 2]), version)
+        }
+        ApiKey::TxnOffsetCommit => {
+            let topic = txn_offset_commit_request::TxnOffsetCommitRequestTopic::default();
+            let topics = vec![topic.with_partitions(two()); 2];
+            guarded(TxnOffsetCommitRequest::default().with_topics(topics), version)
+        }
+        ApiKey::DescribeTransactions => {
+            guarded(DescribeTransactionsRequest::default().with_transactional_ids(two()), version)
+        }
+        ApiKey::ListTransactions => {
+            let request = ListTransactionsRequest::default().with_state_filters(two());
+            guarded(request.with_producer_id_filters(two()), version)
+        }
         _ => security_sample(key, version),
     }
 }

@@ -36,8 +36,10 @@ public final class Driver {
   private static void produce(String topic, Properties settings) throws Exception {
     var text = new StringSerializer();
     try (var producer = new KafkaProducer<>(settings, text, text)) {
-      if (settings.containsKey("transactional.id")) {
+      var isTransactional = settings.containsKey("transactional.id");
+      if (isTransactional) {
         producer.initTransactions();
+        producer.beginTransaction();
       }
       var sent = new ArrayList<Future<RecordMetadata>>();
       var input = new BufferedReader(new InputStreamReader(System.in, UTF_8));
@@ -47,6 +49,9 @@ public final class Driver {
       }
       for (var acknowledgement : sent) {
         acknowledgement.get();
+      }
+      if (isTransactional) {
+        producer.commitTransaction();
       }
     }
   }

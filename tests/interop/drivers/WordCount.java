@@ -7,7 +7,10 @@ import org.apache.kafka.streams.KafkaStreams;
 import org.apache.kafka.streams.StreamsBuilder;
 import org.apache.kafka.streams.kstream.Materialized;
 
-/** Counts the words of "lines" into "counts" until SIGTERM. Arguments: BOOTSTRAP STATE_DIR. */
+/**
+ * Counts the words of "lines" into "counts" until SIGTERM. Arguments: BOOTSTRAP STATE_DIR
+ * [GUARANTEE].
+ */
 public final class WordCount {
   private WordCount() {}
 
@@ -18,6 +21,7 @@ public final class WordCount {
     settings.put("state.dir", args[1]);
     settings.put("default.key.serde", Serdes.StringSerde.class);
     settings.put("default.value.serde", Serdes.StringSerde.class);
+    settings.put("processing.guarantee", args.length > 2 ? args[2] : "at_least_once");
     // Both are 30 s by default.
     settings.put("commit.interval.ms", 500);
     settings.put("repartition.purge.interval.ms", 500);

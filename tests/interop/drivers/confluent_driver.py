@@ -22,6 +22,7 @@ def produce(topic: str, settings: dict[str, Any]) -> None:
     producer = Producer(settings)
     if "transactional.id" in settings:
         producer.init_transactions()
+        producer.begin_transaction()
     outcomes: list[KafkaError | None] = []
     for line in sys.stdin.read().splitlines():
         key, value = line.encode().split(b":", 1)
@@ -29,6 +30,8 @@ def produce(topic: str, settings: dict[str, Any]) -> None:
     producer.flush()
     if any(outcomes):
         sys.exit(f"not every record was delivered: {outcomes}")
+    if "transactional.id" in settings:
+        producer.commit_transaction()
 
 
 def consume(topic: str, settings: dict[str, Any]) -> None:

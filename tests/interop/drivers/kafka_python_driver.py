@@ -12,9 +12,12 @@ def produce(topic: str, settings: dict[str, str]) -> None:
     with closing(KafkaProducer(**settings)) as producer:
         if "transactional_id" in settings:
             producer.init_transactions()
+            producer.begin_transaction()
         records = [line.encode().split(b":", 1) for line in sys.stdin.read().splitlines()]
         for acknowledgement in [producer.send(topic, value, key) for key, value in records]:
             acknowledgement.get()
+        if "transactional_id" in settings:
+            producer.commit_transaction()
 
 
 def consume(topic: str, settings: dict[str, str]) -> None:

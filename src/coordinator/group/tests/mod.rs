@@ -54,6 +54,14 @@ impl TurnContext for Log {
         Ok(self.batches.len() as Offset)
     }
 
+    fn leadership(&self) -> crate::coordinator::Leadership {
+        unreachable!("groups do not ask")
+    }
+
+    fn topic_name(&self, _: TopicId) -> Option<StrBytes> {
+        unreachable!("groups do not ask")
+    }
+
     fn batch_bytes_max(&self) -> usize {
         self.batch_bytes_max.unwrap_or(10_000)
     }

@@ -32,6 +32,8 @@ func main() {
 			config.Net.MaxOpenRequests = 1
 		case setting == "auto.offset.reset=earliest":
 			config.Consumer.Offsets.Initial = sarama.OffsetOldest
+		case setting == "isolation.level=read_committed":
+			config.Consumer.IsolationLevel = sarama.ReadCommitted
 		case secure(config, key, value):
 		default:
 			log.Fatalf("this driver cannot set %s", setting)
@@ -63,11 +65,17 @@ func produce(brokers []string, topic string, config *sarama.Config) {
 	config.Producer.Return.Successes = true // A SyncProducer demands it.
 	producer, err := sarama.NewSyncProducer(brokers, config)
 	check(err)
+	if producer.IsTransactional() {
+		check(producer.BeginTxn())
+	}
 	err = producer.SendMessages(messages)
 	if failures, ok := err.(sarama.ProducerErrors); ok {
 		err = failures[0] // Together they say only how many there are.
 	}
 	check(err)
+	if producer.IsTransactional() {
+		check(producer.CommitTxn())
+	}
 	check(producer.Close())
 }
 

@@ -1,0 +1,90 @@
+//! Sends a marker or a verification to the broker that must carry it out, and carries it out there.
+
+use std::future::ready;
+use std::rc::Rc;
+
+use futures_channel::oneshot;
+use futures_util::FutureExt;
+use futures_util::future::{Either, LocalBoxFuture};
+use kafka_protocol::ResponseError::{
+    self, CoordinatorNotAvailable, NetworkException, NotLeaderOrFollower,
+};
+
+use super::caller;
+use super::requests::{coordinate_transaction, transaction_route};
+use crate::coordinator::transaction::{Producer, Request};
+use crate::ids::{NodeId, PartitionId};
+use crate::peer::transactions::{Answer, Call, MarkerWrite, Verification};
+use crate::runtime::{Runtime, TaskKind};
+use crate::shard::state::Shard;
+use crate::shard::write_marker;
+use crate::wire::TopicKey;
+
+/// Asks a transaction's coordinator whether it has these partitions, or has it add them. The answer
+/// comes in a bounded time.
+pub async fn verify<R: Runtime>(shard: &Rc<Shard<R>>, asked: Verification) -> Answer {
+    let PartitionId { topic, index } = transaction_route(shard, &asked.transactional_id)?.id;
+    let leader = shard.metadata.topic(&TopicKey::Id(topic))?.route(index)?.1.leader;
+    send(shard, leader.ok_or(CoordinatorNotAvailable)?, Call::Verification(asked)).await
+}
+
+/// Sends `call` now. After an error it may or may not have been carried out.
+pub(super) fn send<R: Runtime>(
+    shard: &Rc<Shard<R>>,
+    node: NodeId,
+    call: Call,
+) -> impl Future<Output = Answer> + use<R> {
+    if node == shard.config.node_id {
+        return Either::Left(perform(shard, call));
+    }
+    let (sender, answer) = oneshot::channel();
+    if let Some(generation) = shard.transaction_links.borrow_mut().queue(node, (call, sender)) {
+        shard.spawn_as(TaskKind::Coordinator, caller::run(shard.clone(), node, generation));
+    }
+    Either::Right(answer.map(|answer| answer.unwrap_or(Err(NetworkException))))
+}
+
+/// Passes `call` to its shard on this broker. Markers are appended in the order of these calls.
+pub(super) fn perform<R: Runtime>(
+    shard: &Rc<Shard<R>>,
+    call: Call,
+) -> LocalBoxFuture<'static, Answer> {
+    let route = match &call {
+        Call::Verification(asked) => transaction_route(shard, &asked.transactional_id),
+        Call::Marker(MarkerWrite { partition, .. }) => shard
+            .metadata
+            .topic(&TopicKey::Id(partition.topic))
+            .and_then(|entry| Ok(entry.route(partition.index)?.0)),
+    };
+    let on_owner = move |owner| match call {
+        Call::Marker(write) => Either::Left(append_marker(&owner, write)),
+        Call::Verification(asked) => Either::Right(ask_coordinator(owner, asked)),
+    };
+    match route {
+        Ok(route) => shard.call(route.shard, on_owner).boxed_local(),
+        Err(error) => ready(Err(error)).boxed_local(),
+    }
+}
+
+/// A marker that was meant for an earlier leader epoch may be a late copy of one that is written.
+fn append_marker<R: Runtime>(
+    owner: &Rc<Shard<R>>,
+    MarkerWrite { partition, leader_epoch, marker, raises_epoch }: MarkerWrite,
+) -> impl Future<Output = Answer> + use<R> {
+    let is_leading = owner.replicas().leading(partition, Some(leader_epoch)).is_ok();
+    let deadline = owner.runtime.now() + owner.config.transactions.commit_timeout;
+    let written =
+        is_leading.then(|| write_marker(owner, partition, marker, raises_epoch, deadline));
+    async move { written.ok_or(NotLeaderOrFollower)?.await.map(|()| marker.coordinator_epoch) }
+}
+
+async fn ask_coordinator<R: Runtime>(owner: Rc<Shard<R>>, asked: Verification) -> Answer {
+    let Verification { transactional_id, producer_id, producer_epoch, adds, partitions } = asked;
+    let producer = Producer { id: producer_id, epoch: producer_epoch };
+    let request = match adds {
+        true => Request::Add { producer, partitions },
+        false => Request::Verify { producer, partitions },
+    };
+    let granted = coordinate_transaction(owner, transactional_id, request, None).await?;
+    granted.map(|it| it.coordinator_epoch).ok_or(ResponseError::UnknownServerError)
+}

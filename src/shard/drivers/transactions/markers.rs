@@ -1,0 +1,83 @@
+//! Delivers the markers of decided transactions, and tries again until every partition has its own.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use kafka_protocol::ResponseError::{self, InvalidProducerEpoch, LeaderNotAvailable};
+
+use super::calls::send;
+use crate::coordinator::transaction::MarkerJob;
+use crate::ids::PartitionId;
+use crate::peer::transactions::{Call, MarkerWrite};
+use crate::runtime::{Runtime, RuntimeExt};
+use crate::shard::drivers::coordinator_host::ShardHost;
+use crate::shard::state::Shard;
+use crate::wire::TopicKey;
+
+const PAUSE_MIN: Duration = Duration::from_millis(5);
+const PAUSE_MAX: Duration = Duration::from_millis(100);
+/// A failover takes less, so a longer delay is logged.
+const DELAY_LOGGED: Duration = Duration::from_secs(30);
+
+pub async fn keep_delivering<R: Runtime>(shard: Rc<Shard<R>>) {
+    loop {
+        let job = shard.markers.next().await;
+        shard.spawn(deliver(shard.clone(), job));
+    }
+}
+
+async fn deliver<R: Runtime>(shard: Rc<Shard<R>>, mut job: MarkerJob) {
+    let (mut pause, mut log_at) = (PAUSE_MIN, shard.runtime.now() + DELAY_LOGGED);
+    while job.is_wanted() {
+        let writes = join_all(job.partitions.iter().map(|&id| write(&shard, &job, id))).await;
+        let mut results = writes.iter();
+        job.partitions.retain(|_| results.next().is_some_and(Result::is_err));
+        match writes.iter().find_map(|result| result.err()) {
+            None => {
+                let (host, at) = (ShardHost::new(&shard), job.coordinator);
+                if shard.transactions.turn(&host, at, |turn| turn.on_markers_written(&job)).is_ok()
+                {
+                    return;
+                }
+            }
+            Some(error) if log_at <= shard.runtime.now() => {
+                log_at = shard.runtime.now() + DELAY_LOGGED;
+                warn_of_delay(&shard, &job, error);
+            }
+            Some(_) => {}
+        }
+        shard.runtime.sleep(pause).await;
+        pause = (pause * 2).min(PAUSE_MAX);
+    }
+}
+
+/// Succeeds once the partition needs this marker no more.
+async fn write<R: Runtime>(
+    shard: &Rc<Shard<R>>,
+    job: &MarkerJob,
+    partition: PartitionId,
+) -> Result<(), ResponseError> {
+    // The coordinator takes only topics that it knows, so this one has been deleted.
+    let Ok(entry) = shard.metadata.topic(&TopicKey::Id(partition.topic)) else { return Ok(()) };
+    let (_, state) = entry.route(partition.index)?;
+    let (marker, raises_epoch, leader_epoch) = (job.marker, job.raises_epoch, state.leader_epoch);
+    let call = Call::Marker(MarkerWrite { partition, leader_epoch, marker, raises_epoch });
+    match send(shard, state.leader.ok_or(LeaderNotAvailable)?, call).await {
+        // The partition has gone on to a later transaction of that producer.
+        Ok(_) | Err(InvalidProducerEpoch) => Ok(()),
+        Err(error) => Err(error),
+    }
+}
+
+fn warn_of_delay<R: Runtime>(shard: &Shard<R>, job: &MarkerJob, error: ResponseError) {
+    let PartitionId { topic, index } = job.partitions[0];
+    let Ok(entry) = shard.metadata.topic(&TopicKey::Id(topic)) else { return };
+    let line = format_args!(
+        "a transaction of producer {} cannot end until {}-{index} takes its marker ({error}); \
+         check that partition's replicas",
+        job.marker.producer_id,
+        entry.name.as_str(),
+    );
+    shard.warnings.warn("marker", line);
+}

@@ -1,0 +1,10 @@
+//! Connects transaction coordinators with partitions, on whichever shard and broker each is.
+
+pub mod callee;
+mod caller;
+mod calls;
+pub mod markers;
+mod requests;
+
+pub use calls::verify;
+pub use requests::{coordinate_transaction, transaction_route};
