@@ -87,6 +87,7 @@ THREE_NODES = [
     java("java-tiny", 64, 100, 5, *UNBATCHED),
     load("stream", 0),
     load("bulk", 0),
+    Trial("transactions", loads.transactions, 1, windows=2, seconds=20),
     Trial("reassignment", operations.reassignment, 3, windows=0, seconds=12),
     Trial("catch-up", operations.catch_up, 3, windows=0, seconds=22),
     load("keyed", 0),

@@ -55,6 +55,14 @@ def lookups(bench: Bench) -> Samples:
     yield "lookups", bench.load("lookups", topic, "--no-write")
 
 
+def transactions(bench: Bench) -> Samples:
+    """One producer shows a transaction's latency, and many how well they share their writes."""
+    fill_journals(bench)
+    # First, because only this load is fast enough to make the JVMs compile their coordinators.
+    yield "transactions-32", bench.load("transactions", "transactions", "--producers=32")
+    yield "transactions", bench.load("transactions", "transactions", is_latency=True)
+
+
 def forget_everything(bench: Bench, topic: str) -> None:
     """Corelane also keeps records in its own memory, so it is restarted."""
     cluster = bench.cluster

@@ -38,6 +38,7 @@ class Figure:
 
 
 REQUESTS = Figure("requests/s", "requests_per_second", is_cost=False)
+COMMITS = Figure("commits/s", REQUESTS.path, is_cost=False)
 RECORDS = Figure("records/s", "records_per_second", is_cost=False)
 THROUGHPUT = Figure("MB/s", "mb_per_second", is_cost=False)
 MEMORY = Figure("resident MB", "usage.brokers.resident_bytes", scale=1e-6)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from .results import (
+    COMMITS,
     CONNECTION_CPU,
     CORELANE,
     CPU,
@@ -71,6 +72,8 @@ ABOUT = {
     "replay-wide-cold": "Replay of 1 KiB batches with nothing cached",
     "lookups": "Lookups by time",
     "commits": "200 offset commits in flight",
+    "transactions": "Transactions of one record and one offset",
+    "transactions-32": "Transactions of 32 producers",
     **{codec: f"`stream` with {codec}" for codec in ("lz4", "zstd", "gzip", "snappy")},
     "tls-tiny": "`tiny` over TLS",
     "tls-stream": "`stream` over TLS",
@@ -128,6 +131,12 @@ SECTIONS = {
         Goal("replay-wide-cold", 1, THROUGHPUT, 2, disk_reads),
         Goal("lookups", 1, REQUESTS, 1.5),
         Goal("commits", 1, REQUESTS, 3),
+    ],
+    "Transactions": [
+        Goal("transactions", 3, COMMITS, 5),
+        Goal("transactions-32", 3, COMMITS, 5),
+        Goal("transactions", 3, P50, 3),
+        Goal("transactions", 3, P99, 3),
     ],
     "Stock clients and TLS": [
         *(Goal("java-latency", nodes, MEAN) for nodes in (1, 3)),

@@ -15,8 +15,6 @@ use super::compression::with_limit;
 use super::records::{BatchBuilder, ExpandError, Record, RecordsError, for_each_record};
 use super::rewrite::{Levels, recompress};
 
-pub const NO_TRANSACTIONS: &str =
-    "transactions are not supported; unset the producer's transactional.id";
 const NO_TIMESTAMP: i64 = -1;
 const MAGIC_AT: usize = 16;
 /// The smallest length that a message of any format, old ones included, can state.

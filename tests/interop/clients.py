@@ -8,6 +8,11 @@
         A tombstone's VALUE is NULL.
 
 Whatever is not set keeps the client's default, so consumers commit by themselves.
+
+    COPIER BOOTSTRAP NAME
+        Copies the topic "source" to the topic NAME until SIGTERM, in transactions of up to 20
+        records with their offsets. It aborts every fourth and then repeats it. NAME is also its
+        group and its transactional id. Any error ends it.
 """
 
 import signal
@@ -25,6 +30,7 @@ from cluster import PATIENCE_SECONDS, wait_until
 from tools import QUICK_JVM, background, kafka, run
 
 NAMES = ("java", "confluent-kafka", "kcat", "sarama", "kafka-python", "kafkajs")
+COPIERS = ("java", "old-java", "confluent-kafka", "sarama")
 DRIVERS = Path(__file__).resolve().with_name("drivers")
 BUILT = DRIVERS.parents[2] / "target" / "drivers"
 
@@ -59,6 +65,21 @@ def driver(name: str) -> list[str]:
             run(["npm", "ci", "--prefix", str(DRIVERS / "kafkajs"), "--no-audit", "--no-fund"])
             return ["node", str(DRIVERS / "kafkajs" / "driver.js")]
     raise ValueError(f"there is no driver for {name}")
+
+
+@cache
+def copier(name: str) -> list[str]:
+    match name:
+        case "java":
+            return [*java(), "Copier"]
+        case "old-java":
+            *command, _classpath = java()
+            return [*command, f"{BUILT}:{kafka('old-classpath').strip()}", "Copier"]
+        case "confluent-kafka":
+            return [sys.executable, str(DRIVERS / "confluent_copier.py")]
+        case "sarama":
+            return [*driver(name), "copy"]
+    raise ValueError(f"there is no copier for {name}")
 
 
 def stop(process: subprocess.Popen[bytes]) -> None:

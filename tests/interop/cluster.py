@@ -149,8 +149,8 @@ class Cluster:
         found = json.loads(self.corelane("topics", "--describe", "--json", "--topic", topic))
         return [Partition(**fields) for fields in found[0]["partitions"]]
 
-    def wait_until_whole(self, topic: str) -> None:
+    def wait_until_whole(self, *topics: str) -> None:
         wait_until(
-            f"every replica of {topic} is in sync",
-            lambda: all(len(p.isr) == len(p.replicas) for p in self.partitions(topic)),
+            f"every replica of {', '.join(topics)} is in sync",
+            lambda: all(len(p.isr) == len(p.replicas) for t in topics for p in self.partitions(t)),
         )

@@ -96,7 +96,6 @@ def test_exactly_once_counts_each_word_once_although_brokers_die(cluster: Cluste
             send_lines()
             wait_until("the counts are right", lambda: latest_counts(cluster) == expected)
             cluster.start()
-            for topic in ("counts", "__transaction_state", "__consumer_offsets"):
-                cluster.wait_until_whole(topic)
+            cluster.wait_until_whole("counts", "__transaction_state", "__consumer_offsets")
         stop(application)
     assert latest_counts(cluster) == expected

@@ -2,15 +2,18 @@
 
 import re
 import sys
+from contextlib import ExitStack
 
 import pytest
 from confluent_kafka import Producer
 
-from clients import consume, java, numbered, produce, stop, wait_until_read
-from cluster import Cluster, wait_until
+from clients import COPIERS, consume, copier, numbered, produce, stop, wait_until_read
+from cluster import NODES, Cluster, wait_until
+from groups import Group, offsets
 from tools import background, kcat_lines
 
 PARTITIONS = 3
+INTERNAL_TOPICS = ("__transaction_state", "__consumer_offsets")
 
 
 def leave_open(cluster: Cluster, name: str) -> None:
@@ -56,39 +59,45 @@ def test_kafka_transactions_shows_and_aborts(shared_cluster: Cluster) -> None:
     assert list(kcat_lines(shared_cluster.bootstrap, "stuck")) == [b"plain"] * PARTITIONS
 
 
-def test_java_copies_each_record_once_although_its_coordinator_and_a_leader_die(
-    cluster: Cluster,
-) -> None:
-    for topic in ("source", "copy"):
+def test_each_client_copies_each_record_once_although_every_broker_dies(cluster: Cluster) -> None:
+    """Each broker dies in turn, and so does each client's coordinator and each leader."""
+    for topic in ("source", *COPIERS):
         cluster.create_topic(topic, PARTITIONS)
-    lines = numbered("order", 6000)
-    produce("kcat", cluster.bootstrap, "source", lines, "enable.idempotence=true")
+    lines: list[str] = []
 
-    def copied() -> list[str]:
-        assert copier.poll() is None, "the copier has ended"
-        return [line.decode() for line in kcat_lines(cluster.bootstrap, "copy", "%k:%s")]
-
-    def epoch() -> int:
-        """It rises with each transaction in the newer protocol, and only there."""
-        assert copier.poll() is None, "the copier has ended"
-        described = cluster.transactions("describe", "--transactional-id=copier")
-        return int(described[0]["producer_epoch"])
-
-    def kill_and_go_on(node: int | None) -> None:
-        assert node is not None
-        cluster.kill(node)
-        before = epoch()
-        wait_until("transactions go on", lambda: epoch() > before + 5)
-        cluster.start()
-        for topic in ("source", "copy", "__transaction_state", "__consumer_offsets"):
-            cluster.wait_until_whole(topic)
-
-    with background([*java(), "Copier", cluster.bootstrap], sys.stderr.fileno()) as copier:
-        wait_until("the copier works", lambda: bool(cluster.transactions("list")) and epoch() > 5)
-        kill_and_go_on(cluster.transactions("list")[0]["coordinator"])
-        more = numbered("later", 2000)
+    def send(label: str) -> None:
+        more = numbered(label, 600)
         produce("kcat", cluster.bootstrap, "source", more, "enable.idempotence=true")
-        kill_and_go_on(cluster.partitions("copy")[0].leader)
-        wait_until("all is copied", lambda: set(copied()) == {*lines, *more})
-        assert sorted(copied()) == sorted(lines + more)
-        stop(copier)
+        lines.extend(more)
+
+    def copied(name: str) -> list[str]:
+        assert copiers[name].poll() is None, f"the copier of {name} has ended"
+        return sorted(line.decode() for line in kcat_lines(cluster.bootstrap, name, "%k:%s"))
+
+    def check_copy(name: str) -> None:
+        wait_until(f"{name} has copied everything", lambda: set(copied(name)) >= set(lines))
+        assert copied(name) == sorted(lines), name
+
+    with ExitStack() as stack:
+        commands = {name: [*copier(name), cluster.bootstrap, name] for name in COPIERS}
+        copiers = {
+            name: stack.enter_context(background(command, sys.stderr.fileno()))
+            for name, command in commands.items()
+        }
+        send("first")
+        for name in COPIERS:
+            check_copy(name)
+        for node in NODES:
+            send(f"before-{node}")
+            cluster.kill(node)
+            send(f"after-{node}")
+            for name in COPIERS:
+                check_copy(name)
+            cluster.start()
+            cluster.wait_until_whole("source", *COPIERS, *INTERNAL_TOPICS)
+        ends = offsets(cluster.bootstrap, "source", PARTITIONS)
+        for name, process in copiers.items():
+            assert Group(cluster.bootstrap, name).committed("source") == ends, name
+            stop(process)
+    # Only the newer protocol gives each transaction an epoch of its own.
+    assert cluster.transactions("describe", "--transactional-id=java")[0]["producer_epoch"] > 100

@@ -4,6 +4,7 @@
 //! their times, but not how the processes interleave.
 
 mod checker;
+mod copier;
 mod history;
 mod nemesis;
 mod network;
@@ -17,6 +18,7 @@ use std::{env, fs};
 
 use corelane::wire::batch::batches;
 
+use self::copier::Copier;
 use self::history::{GroupEvent, History};
 use self::nemesis::Nemesis;
 use self::plan::Round;
@@ -30,7 +32,7 @@ const VIOLATIONS_SHOWN: usize = 20;
 
 /// Short timeouts let a fault of a second or two run its whole course. Little memory makes
 /// journals small, so that they are recycled often.
-const SETTINGS: [&str; 11] = [
+const SETTINGS: [&str; 12] = [
     "broker.session.timeout.ms=1000",
     "controller.quorum.election.timeout.ms=400",
     "replica.lag.time.max.ms=1500",
@@ -41,6 +43,7 @@ const SETTINGS: [&str; 11] = [
     "group.initial.rebalance.delay.ms=0",
     "group.min.session.timeout.ms=1000",
     "offsets.topic.num.partitions=3",
+    "transaction.state.log.num.partitions=3",
     "shard.memory.bytes=16777216",
 ];
 
@@ -61,12 +64,13 @@ fn random_faults_lose_repeat_and_reorder_nothing() {
         Nemesis::start(SETTINGS.into_iter().fold(Layout::combined(3), Layout::with).stopped());
     nemesis.cluster.create_topic(TOPIC, PARTITIONS, 3, &["segment.bytes=1048576"]);
     let workload = Workload::start(&nemesis.cluster, seed);
-    wait_for_progress(&mut nemesis, &workload);
+    let copier = Copier::start(&nemesis.cluster);
+    wait_for_progress(&mut nemesis, &workload, &copier);
     for (number, round) in (1..).zip(&rounds) {
         let now = jiff::Timestamp::now();
         println!("{now:.3} round {number}: {:?} on {:?}", round.faults, round.victims);
         nemesis.inflict(round, &workload);
-        let waited = wait_for_progress(&mut nemesis, &workload);
+        let waited = wait_for_progress(&mut nemesis, &workload, &copier);
         println!("  every partition flows again {waited:.1?} after the last fault");
     }
 
@@ -77,17 +81,20 @@ fn random_faults_lose_repeat_and_reorder_nothing() {
         let shown = &found[..found.len().min(VIOLATIONS_SHOWN)];
         assert!(found.is_empty(), "partition {partition}, {} violations: {shown:?}", found.len());
     }
+    copier.assert_exact(&nemesis.cluster);
+    drop(copier);
     assert_replicas_agree(&mut nemesis.cluster);
     println!("no violation, and the replicas are equal");
 }
 
 /// The next round starts while replicas may still be catching up.
-fn wait_for_progress(nemesis: &mut Nemesis, workload: &Workload) -> Duration {
-    let (mark, started) = (workload.mark(), Instant::now());
+fn wait_for_progress(nemesis: &mut Nemesis, workload: &Workload, copier: &Copier) -> Duration {
+    let (mark, commits, started) = (workload.mark(), copier.commits(), Instant::now());
     wait_until("new records reach the group through every partition", || {
         nemesis.assert_all_run();
         workload.has_flowed_since(&mark)
     });
+    wait_until("another transaction commits", || copier.commits() > commits);
     started.elapsed()
 }
 

@@ -19,7 +19,7 @@ const PRODUCERS: [&[&str]; 2] = [&["batch.num.messages=8"], &["compression.type=
 const SEND_PERIOD: Duration = Duration::from_millis(25);
 const COMMIT_PERIOD: Duration = Duration::from_millis(250);
 /// Clients find a mended cluster soon, so that a run's time goes to faults.
-const PROMPT: [&str; 4] = [
+pub const PROMPT: [&str; 4] = [
     "reconnect.backoff.ms=20",
     "reconnect.backoff.max.ms=100",
     "retry.backoff.ms=50",
@@ -162,7 +162,7 @@ fn produce(producer: &Producer, index: usize, shared: &Shared, mut rng: fastrand
     }
 }
 
-fn group_config(cluster: &Cluster) -> ClientConfig {
+pub fn group_config(cluster: &Cluster) -> ClientConfig {
     let own = [
         "group.id=chaos",
         "enable.auto.commit=false",

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use rdkafka::consumer::{BaseConsumer, Consumer as _};
-use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::producer::{
     BaseRecord, DeliveryResult, Producer as _, ProducerContext, ThreadedProducer,
 };
@@ -125,6 +125,14 @@ impl Producer {
         assert_eq!(records.len(), values.len());
         records
     }
+}
+
+/// Repeats a transactional call for as long as its error says that it may be repeated.
+pub fn retried(call: impl Fn() -> KafkaResult<()>) -> KafkaResult<()> {
+    wait_for("the call has a final outcome", || match call() {
+        Err(KafkaError::Transaction(error)) if error.is_retriable() => None,
+        outcome => Some(outcome),
+    })
 }
 
 /// Reads one partition, without joining a group.

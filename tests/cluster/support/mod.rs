@@ -14,7 +14,7 @@ pub mod seccomp;
 mod tools;
 mod wait;
 
-pub use clients::{Consumer, Producer, Record, numbered, padded};
+pub use clients::{Consumer, Producer, Record, numbered, padded, retried};
 pub use cluster::{Cluster, Layout};
 pub use inspect::Partition;
 pub use process::{Process, corelane, corelane_at};

@@ -1,20 +1,12 @@
 //! librdkafka, which speaks the older protocol of KIP-890.
 
 use rdkafka::consumer::{BaseConsumer, Consumer as _};
-use rdkafka::error::{KafkaError, KafkaResult};
+use rdkafka::error::KafkaResult;
 use rdkafka::producer::Producer as _;
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 
 use super::{STATE_TOPIC, expect_committed, read, small};
-use crate::support::{Cluster, Layout, PATIENCE, Producer, numbered, wait_for};
-
-/// Repeats a call for as long as its error says that it may be repeated.
-fn retried(call: impl Fn() -> KafkaResult<()>) -> KafkaResult<()> {
-    wait_for("the call has a final outcome", || match call() {
-        Err(KafkaError::Transaction(error)) if error.is_retriable() => None,
-        outcome => Some(outcome),
-    })
-}
+use crate::support::{Cluster, Layout, PATIENCE, Producer, numbered, retried, wait_for};
 
 fn begin(cluster: &Cluster, settings: &[&str]) -> Producer {
     let producer = cluster.producer(&[&["transactional.id=payments"], settings].concat());

@@ -1,30 +1,29 @@
 import java.time.Duration;
+import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
+import org.apache.kafka.clients.consumer.OffsetAndMetadata;
 import org.apache.kafka.clients.producer.KafkaProducer;
 import org.apache.kafka.clients.producer.ProducerRecord;
+import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.serialization.StringDeserializer;
 import org.apache.kafka.common.serialization.StringSerializer;
 
-/**
- * Copies "source" to "copy" in small transactions until SIGTERM. It aborts every fourth and then
- * repeats it, and aborts one whenever it has nothing to copy. Any error ends it. Argument:
- * BOOTSTRAP.
- */
+/** The Java copier, which also runs on older clients. ../clients.py describes its arguments. */
 public final class Copier {
   private Copier() {}
 
   public static void main(String[] args) {
+    var name = args[1];
     Map<String, Object> reading =
         Map.of(
             "bootstrap.servers", args[0],
-            "group.id", "copier",
+            "group.id", name,
             "auto.offset.reset", "earliest",
             "enable.auto.commit", false,
             "max.poll.records", 20);
-    Map<String, Object> writing =
-        Map.of("bootstrap.servers", args[0], "transactional.id", "copier");
+    Map<String, Object> writing = Map.of("bootstrap.servers", args[0], "transactional.id", name);
     var in = new StringDeserializer();
     var out = new StringSerializer();
     try (var stop = new StopSignal();
@@ -32,19 +31,22 @@ public final class Copier {
         var producer = new KafkaProducer<>(writing, out, out)) {
       producer.initTransactions();
       consumer.subscribe(List.of("source"));
-      for (var count = 0; !stop.hasCome(); count++) {
-        var records = consumer.poll(Duration.ofMillis(50));
+      var count = 0;
+      while (!stop.hasCome()) {
+        var records = consumer.poll(Duration.ofMillis(100));
         if (records.isEmpty()) {
-          producer.beginTransaction();
-          producer.send(new ProducerRecord<>("copy", "idle", "aborted"));
-          producer.flush();
-          producer.abortTransaction();
           continue;
         }
-        for (var commits : count % 4 == 0 ? List.of(false, true) : List.of(true)) {
+        for (var commits : count++ % 4 == 0 ? List.of(false, true) : List.of(true)) {
           producer.beginTransaction();
-          records.forEach(it -> producer.send(new ProducerRecord<>("copy", it.key(), it.value())));
-          producer.sendOffsetsToTransaction(records.nextOffsets(), consumer.groupMetadata());
+          var next = new HashMap<TopicPartition, OffsetAndMetadata>();
+          for (var it : records) {
+            producer.send(new ProducerRecord<>(name, it.key(), it.value()));
+            next.put(
+                new TopicPartition(it.topic(), it.partition()),
+                new OffsetAndMetadata(it.offset() + 1));
+          }
+          producer.sendOffsetsToTransaction(next, consumer.groupMetadata());
           if (commits) {
             producer.commitTransaction();
           } else {

@@ -4,8 +4,8 @@
 mod budget;
 mod cache;
 mod incremental;
-mod next_reads;
 mod isolation;
+mod next_reads;
 mod owner;
 mod params;
 mod session;

@@ -7,8 +7,8 @@ use futures_util::future::join_all;
 use kafka_protocol::ResponseError;
 
 use super::budget::DiskBudget;
-use super::next_reads::NextReads;
 use super::isolation::CommittedRead;
+use super::next_reads::NextReads;
 use super::params::FetchParams;
 use crate::ids::{LeaderEpoch, Offset, PartitionId};
 use crate::log::{Limit, LogKey, ReadError, Records};

@@ -16,6 +16,10 @@ import (
 
 func main() {
 	action, brokers, topic := os.Args[1], strings.Split(os.Args[2], ","), os.Args[3]
+	if action == "copy" {
+		copySource(brokers, topic)
+		return
+	}
 	config := sarama.NewConfig()
 	var group string
 	for _, setting := range os.Args[4:] {
@@ -25,11 +29,7 @@ func main() {
 		case key == "compression.type":
 			check(config.Producer.Compression.UnmarshalText([]byte(value)))
 		case key == "transactional.id":
-			config.Producer.Transaction.ID = value
-			// sarama demands these three with it.
-			config.Producer.Idempotent = true
-			config.Producer.RequiredAcks = sarama.WaitForAll
-			config.Net.MaxOpenRequests = 1
+			transact(config, value)
 		case setting == "auto.offset.reset=earliest":
 			config.Consumer.Offsets.Initial = sarama.OffsetOldest
 		case setting == "isolation.level=read_committed":
@@ -52,6 +52,22 @@ func check(err error) {
 	}
 }
 
+func transact(config *sarama.Config, id string) {
+	config.Producer.Transaction.ID = id
+	// sarama demands these three with it.
+	config.Producer.Idempotent = true
+	config.Producer.RequiredAcks = sarama.WaitForAll
+	config.Net.MaxOpenRequests = 1
+}
+
+func send(producer sarama.SyncProducer, messages []*sarama.ProducerMessage) {
+	err := producer.SendMessages(messages)
+	if failures, ok := err.(sarama.ProducerErrors); ok {
+		err = failures[0] // Together they say only how many there are.
+	}
+	check(err)
+}
+
 func produce(brokers []string, topic string, config *sarama.Config) {
 	var messages []*sarama.ProducerMessage
 	lines := bufio.NewScanner(os.Stdin)
@@ -68,11 +84,7 @@ func produce(brokers []string, topic string, config *sarama.Config) {
 	if producer.IsTransactional() {
 		check(producer.BeginTxn())
 	}
-	err = producer.SendMessages(messages)
-	if failures, ok := err.(sarama.ProducerErrors); ok {
-		err = failures[0] // Together they say only how many there are.
-	}
-	check(err)
+	send(producer, messages)
 	if producer.IsTransactional() {
 		check(producer.CommitTxn())
 	}
