@@ -96,7 +96,9 @@ fn back_to_back_transactions_with_pipelined_batches_meet_no_error() {
         for (topic, leader) in &mut leaders {
             let batches = (0..).zip(values).map(|(at, value)| session.batch(topic, at, value));
             let sent: Vec<_> = batches.map(|batch| leader.send(ADDING, &batch).unwrap()).collect();
-            sent.into_iter().for_each(|id| drop(leader.produced(id).unwrap()));
+            for id in sent {
+                leader.produced(id).unwrap();
+            }
         }
         session.commit(&mut coordinator);
     }

@@ -40,6 +40,8 @@ kinds!(Event {
     /// Transactions whose outcome was checked in all their partitions at the end of a run.
     TransactionsCommitted,
     TransactionsAborted,
+    /// Those that only their timeout could end.
+    TransactionsLeftOpen,
     /// Batches that a `read_committed` fetch told its consumer to drop.
     AbortedBatchesRead,
     /// Reads whose aborted transactions the log's list had no room for.

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::LazyLock;
 
 use bytes::Bytes;
-use corelane::ids::{LeaderEpoch, NodeId, PartitionId};
+use corelane::ids::{LeaderEpoch, NodeId, Offset, PartitionId};
 use corelane::wire::batch::BatchHeader;
 use corelane::wire::marker::Marker;
 use corelane::wire::records::{BatchBuilder, Codec, Header, for_each_record};
@@ -16,6 +16,7 @@ use kafka_protocol::error::ParseResponseErrorCode;
 use kafka_protocol::messages::ProduceResponse;
 
 use super::counts::Event;
+use super::producer::IN_FLIGHT_MAX;
 use super::world::World;
 use crate::sim::{ensure, filler};
 
@@ -124,6 +125,8 @@ pub struct Sent {
     batch: Rc<Batch>,
     epoch: LeaderEpoch,
     appends: u32,
+    /// Where the broker had the batch below its high watermark, if this is a retry.
+    known_at: Option<Offset>,
 }
 
 impl Sent {
@@ -137,8 +140,12 @@ impl Sent {
         if batch.numbering.is_none() {
             batch.sent_once.set(Some((connection, world.next_serial())));
         }
-        let (epoch, appends) = (world.history(id).state(node).epoch, batch.appends.get());
-        Self { id, node, acks, batch, epoch, appends }
+        let (history, appends) = (world.history(id), batch.appends.get());
+        let state = history.state(node);
+        let replicated = if appends > 0 { 0..state.high_watermark } else { 0..0 };
+        let known_at =
+            replicated.take(history.committed.len()).find(|&at| history.holds(at, &batch));
+        Self { id, node, acks, batch, epoch: state.epoch, appends, known_at }
     }
 
     pub fn in_request(&self) -> (PartitionId, Bytes) {
@@ -146,12 +153,18 @@ impl Sent {
     }
 
     pub fn check(&self, world: &World, response: &ProduceResponse) -> Result<(), ResponseError> {
-        let Self { id, node, acks, batch, epoch, appends } = self;
+        let Self { id, node, acks, batch, epoch, appends, .. } = self;
         let topics = response.responses.iter().filter(|topic| topic.topic_id == id.topic.0);
         let partitions = topics.flat_map(|topic| &topic.partition_responses);
         let answers: Vec<_> = partitions.filter(|answer| answer.index == id.index).collect();
         ensure!(answers.len() == 1, "each partition has one answer", "node {node}: {answers:?}");
         if let Some(error) = answers[0].error_code.err() {
+            let base = answers[0].base_offset;
+            ensure!(
+                base == -1 || batch.appends.get() > 0 || world.history(*id).has_skipped,
+                "a refused batch has no offset",
+                "node {node} answers {error:?} and {base}"
+            );
             self.check_error(world, error);
             return Err(error);
         }
@@ -166,6 +179,20 @@ impl Sent {
         Ok(())
     }
 
+    /// Whether the broker must know the batch as a retry. Told that it is out of order, a client
+    /// would send it again in a new epoch, and it would be stored twice.
+    fn must_be_recognised(&self, world: &World) -> bool {
+        let history = world.history(self.id);
+        let is_later = |it: &&Rc<Batch>| {
+            (it.numbering.zip(self.batch.numbering)).is_some_and(|(a, b)| a.0 == b.0 && a.1 > b.1)
+        };
+        self.known_at.is_some_and(|at| at >= history.start)
+            && history.written.values().filter(is_later).count() < IN_FLIGHT_MAX
+            && history.loss_excused_before.is_none()
+            && !(history.has_lost_records || history.has_left(self.node))
+            && !world.has_corrupted_records.get()
+    }
+
     /// The batch is valid, so no error may blame it.
     fn check_error(&self, world: &World, error: ResponseError) {
         use ResponseError::*;
@@ -174,7 +201,9 @@ impl Sent {
                 true
             }
             NotEnoughReplicas | NotEnoughReplicasAfterAppend => self.acks == Acks::All,
-            OutOfOrderSequenceNumber => self.batch.numbering.is_some(),
+            OutOfOrderSequenceNumber => {
+                self.batch.numbering.is_some() && !self.must_be_recognised(world)
+            }
             KafkaStorageError => {
                 world.count(Event::RefusedForRoom);
                 true

@@ -13,7 +13,7 @@ use super::world::World;
 use crate::sim::{Client, Reply, ensure, produce_request};
 
 /// The limit of Kafka's idempotent clients, and the number of batches that a log remembers.
-const IN_FLIGHT_MAX: usize = 5;
+pub const IN_FLIGHT_MAX: usize = 5;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long before the next fault a burst is sent, so that the fault finds it in flight.
 const AIM_AHEAD: Duration = Duration::from_millis(2);

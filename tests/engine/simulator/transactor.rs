@@ -31,6 +31,7 @@ use crate::sim::{Client, ensure, fetch_request, produce_request};
 
 const TIMEOUT: Duration = Duration::from_secs(1);
 const ATTEMPTS_MAX: usize = 6;
+const SHORT_TIMEOUT_MS: i32 = 500;
 
 /// Where a request goes. The numbers are FindCoordinator's key types.
 #[derive(Clone, Copy)]
@@ -46,6 +47,7 @@ pub struct Transactor {
     name: &'static str,
     /// The newer protocol, in which each transaction has an epoch of its own.
     is_v2: bool,
+    timeout_ms: i32,
     producer: (ProducerId, i16),
     sequences: Vec<(PartitionId, (i64, i32))>,
     /// The next offset of the input, and the transaction that committed it.
@@ -61,6 +63,7 @@ impl Transactor {
                 world: world.clone(),
                 name,
                 is_v2: world.one_in(2),
+                timeout_ms: world.among(&[SHORT_TIMEOUT_MS, 3000, 3000]),
                 producer: (ProducerId(-1), -1),
                 sequences: Vec::new(),
                 position: (0, String::new()),
@@ -74,15 +77,34 @@ impl Transactor {
                 });
                 world.sleep(world.among(&[0..20, 0..500])).await;
             } else if instance.process().await.is_some() {
-                return;
+                return instance.leave().await;
             }
         }
+    }
+
+    /// May leave a transaction open that no successor aborts, so that only its timeout can.
+    async fn leave(&mut self) {
+        if self.timeout_ms == SHORT_TIMEOUT_MS && (self.is_v2 || !self.is_last) {
+            let transaction = self.begin();
+            if self.write(&transaction, self.position.0).await.is_some() {
+                self.world.count(Event::TransactionsLeftOpen);
+            }
+        }
+    }
+
+    fn begin(&self) -> Rc<Transaction> {
+        self.world.outcomes.begin(Transaction {
+            name: format!("<transaction {}>", self.world.next_serial()),
+            transactional_id: self.name,
+            predecessor: self.position.1.clone(),
+            ..Transaction::default()
+        })
     }
 
     async fn start(&mut self) -> Option<()> {
         let request = InitProducerIdRequest::default()
             .with_transactional_id(Some(self.id()))
-            .with_transaction_timeout_ms(self.world.among(&[500, 3000, 3000]));
+            .with_transaction_timeout_ms(self.timeout_ms);
         let reply =
             self.call(Coordinator::Transaction, 4, request, |it| it.error_code).await.ok()?;
         // A copy that is still on its way will only fence this instance.
@@ -95,12 +117,7 @@ impl Transactor {
         let world = self.world.clone();
         loop {
             let is_after_faults = world.faults_are_over.get();
-            let transaction = world.outcomes.begin(Transaction {
-                name: format!("<transaction {}>", world.next_serial()),
-                transactional_id: self.name,
-                predecessor: self.position.1.clone(),
-                ..Transaction::default()
-            });
+            let transaction = self.begin();
             let next = self.consume().await;
             let is_written = self.write(&transaction, next).await.is_some();
             // An instance that dies leaves its transaction to the timeout, or to its successor.

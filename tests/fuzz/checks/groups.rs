@@ -11,6 +11,7 @@ use corelane::ids::{Offset, TopicId};
 use corelane::wire::consumer_protocol::{self, Assignment};
 use corelane::wire::records::{BatchBuilder, Codec};
 use kafka_protocol::ResponseError;
+use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
 use super::{Input, Outcome, in_proportion, within};
