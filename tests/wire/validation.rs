@@ -12,6 +12,7 @@ const MAGIC: usize = 16;
 const ATTRIBUTES: usize = 22;
 const LAST_OFFSET_DELTA: usize = 23;
 const MAX_TIMESTAMP: usize = 35;
+const PRODUCER_ID: usize = 43;
 const BASE_SEQUENCE: usize = 53;
 const COUNT: usize = 57;
 
@@ -72,7 +73,12 @@ fn each_fault_has_its_code() {
         ("more records than counted", counted(2), 87),
         ("last offset", edited(&[(LAST_OFFSET_DELTA, &i32::MAX.to_be_bytes())]), 87),
         ("control", edited(&[(ATTRIBUTES, &[32])]), 87),
-        ("transactional without a producer", edited(&[(ATTRIBUTES, &[16])]), 87),
+        ("transactional", edited(&[(ATTRIBUTES, &[16])]), 0),
+        (
+            "transactional without a producer",
+            edited(&[(ATTRIBUTES, &[16]), (PRODUCER_ID, &[0xff; 8])]),
+            87,
+        ),
         ("no sequence", edited(&[(BASE_SEQUENCE, &[0xff; 4])]), 87),
         ("a sound header", headers(&[2, 0, 1]), 0),
         ("a null header key", headers(&[2, 1, 1]), 87),

@@ -331,6 +331,11 @@ fn transaction_sample(key: ApiKey, version: i16) -> (Bytes, Read) {
         ApiKey::DescribeTransactions => {
             guarded(DescribeTransactionsRequest::default().with_transactional_ids(two()), version)
         }
+        ApiKey::DescribeProducers => {
+            let topic = describe_producers_request::TopicRequest::default();
+            let topics = vec![topic.with_partition_indexes(two()); 2];
+            guarded(DescribeProducersRequest::default().with_topics(topics), version)
+        }
         ApiKey::ListTransactions => {
             let request = ListTransactionsRequest::default().with_state_filters(two());
             guarded(request.with_producer_id_filters(two()), version)
