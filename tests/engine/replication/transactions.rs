@@ -1,7 +1,10 @@
 //! What a leader admits of transactions, and what it shows of them. The test plays the coordinator.
 
+use std::sync::Arc;
+
 use corelane::ids::{NodeId, Offset};
 use corelane::log::TICK;
+use corelane::metadata::BrokerStatus;
 use corelane::replication::{Acks, AppendOptions, Origin, PendingAcks};
 use corelane::shard::{AppendResult, Appending, write_marker};
 use corelane::wire::marker::Marker;
@@ -26,6 +29,12 @@ fn marker(producer_epoch: i16, commits: bool) -> Marker {
 impl Cluster {
     fn leader(&self) -> NodeId {
         self.partition().leader.unwrap()
+    }
+
+    fn set_followers(&mut self, status: BrokerStatus) {
+        for id in [B, C] {
+            Arc::make_mut(self.image.brokers.get_mut(&id).unwrap()).status = status;
+        }
     }
 
     fn offer(&mut self, epoch: i16, sequence: i32) -> Appending {
@@ -174,11 +183,13 @@ fn a_leader_whose_marker_was_cut_takes_the_outcome_of_its_successor() {
         cluster.transact(0, 0).unwrap();
         cluster.isolate(&[A]);
         if is_unclean {
+            // The leader would otherwise propose them again, and wait for them.
+            cluster.set_followers(BrokerStatus::Fenced);
             cluster.set_isr(&[A]);
-            cluster.pass(LAG / 2);
         }
         assert_eq!(cluster.mark(marker(0, true), false), is_unclean.then_some(Ok(())));
         if is_unclean {
+            cluster.set_followers(BrokerStatus::Active);
             cluster.elect_uncleanly(B)
         } else {
             cluster.elect(B, &[B, C])

@@ -1,4 +1,5 @@
-//! An operator who creates, changes, moves and deletes topics, and deletes records.
+//! An operator who creates, changes, moves and deletes topics, deletes records, and aborts
+//! transactions that hang.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -11,7 +12,10 @@ use corelane::metadata::{
     TopicRef,
 };
 use corelane::runtime::Runtime;
+use corelane::shard::write_marker;
+use corelane::wire::marker::Marker;
 
+use super::counts::Event;
 use super::outcomes::TRANSACTIONS_TOPIC;
 use super::world::World;
 
@@ -146,4 +150,28 @@ fn delete_records(world: &World, topic: &Topic) {
         let times = (clock.now(), clock.now() + Duration::from_secs(1));
         let _ = replicas.delete_records(&mut store, (id, Some(offset)), times);
     }));
+}
+
+/// Aborts the partition's oldest transaction, as `kafka-transactions abort` would.
+pub fn abort_oldest(world: &World, id: PartitionId) -> Option<()> {
+    let leader = world.history(id).partition.leader?;
+    let shard = world.shard(leader, id)?;
+    let (key, ..) = shard.replicas().leading(id, None).ok()?;
+    let marker = {
+        let log = &shard.storage.store()[key];
+        let producer_id = log.transactions().oldest_open()?.producer_id;
+        let last = log.transactions().last_markers().get(&producer_id);
+        Marker {
+            producer_id,
+            producer_epoch: log.producer_epoch(producer_id).unwrap_or(0),
+            coordinator_epoch: last.map_or(0, |it| it.coordinator_epoch),
+            commits: false,
+        }
+    };
+    world.count(Event::AbortsByOperator);
+    let deadline = world.clock.now() + Duration::from_secs(1);
+    shard.runtime.clone().spawn(Box::pin(async move {
+        let _ = write_marker(&shard, id, marker, false, deadline).await;
+    }));
+    Some(())
 }

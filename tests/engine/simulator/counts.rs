@@ -42,6 +42,8 @@ kinds!(Event {
     TransactionsAborted,
     /// Those that only their timeout could end.
     TransactionsLeftOpen,
+    /// Of transactions that a loss of records may have left open.
+    AbortsByOperator,
     /// Batches that a `read_committed` fetch told its consumer to drop.
     AbortedBatchesRead,
     /// Reads whose aborted transactions the log's list had no room for.

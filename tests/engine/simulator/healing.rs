@@ -12,7 +12,7 @@ use futures_util::FutureExt as _;
 use futures_util::future::join_all;
 use tokio::sync::Barrier;
 
-use super::admin::setting;
+use super::admin::{abort_oldest, setting};
 use super::counts::Event;
 use super::ensure;
 use super::host::Host;
@@ -65,7 +65,8 @@ impl Simulation {
         Some(format!("{name} has not finished"))
     }
 
-    /// A replica whose last stable offset has not reached its end, unless a loss explains that.
+    /// A replica whose last stable offset has not reached its end. After a loss, a follower may have
+    /// a transaction open that its leader does not know of.
     fn unstable_replica(&self) -> Option<String> {
         self.shards().into_iter().find_map(|shard| {
             let (node, store) = (shard.config.node_id, shard.storage.store());
@@ -73,7 +74,8 @@ impl Simulation {
                 let (id, transactions) = (log.identity().id(), log.transactions());
                 let is_lost = |first| {
                     let history = self.world.history(id);
-                    first < history.start || history.ending(first).is_none()
+                    !history.state(node).leads
+                        && (first < history.start || history.ending(first).is_none())
                 };
                 transactions.is_in_doubt()
                     || transactions
@@ -112,6 +114,11 @@ impl Simulation {
             ensure!(now < deadline, "the cluster heals", "{problem}");
             self.allow_unclean_if_needed();
             self.partitions().into_iter().for_each(|id| self.delete_if_unrecoverable(id));
+            for id in self.partitions() {
+                if self.world.needs_operator(id) && self.world.one_in(5) {
+                    abort_oldest(&self.world, id);
+                }
+            }
             self.run_until(|| now + LOOK_INTERVAL);
         }
     }

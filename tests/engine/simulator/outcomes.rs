@@ -38,8 +38,12 @@ pub struct Transaction {
 #[derive(Default)]
 pub struct Outcomes(RefCell<Vec<Rc<Transaction>>>);
 
+fn has_lost(history: &History) -> bool {
+    history.loss_excused_before.is_some() || history.is_deleted
+}
+
 fn is_whole(history: &History) -> bool {
-    history.loss_excused_before.is_none() && !history.is_deleted && history.behind.is_empty()
+    !has_lost(history) && history.behind.is_empty()
 }
 
 /// The first offset of each committed batch that `is_it`.
@@ -60,9 +64,16 @@ impl World {
         self.has_kept_topic(TRANSACTIONS_TOPIC)
     }
 
-    /// Whether a loss may have left a transaction open in the partition, for an operator to abort.
+    /// Whether a loss may have left a transaction open in the partition, or may yet.
     pub fn may_hang(&self, id: PartitionId) -> bool {
         !self.has_kept_transactions() || !is_whole(&self.history(id))
+    }
+
+    /// Whether that loss is certain, so that an operator may have to abort the transaction.
+    pub fn needs_operator(&self, id: PartitionId) -> bool {
+        let histories = self.histories.borrow();
+        let states = histories.values().filter(|it| it.name.starts_with(TRANSACTIONS_TOPIC));
+        states.chain(histories.get(&id)).any(has_lost)
     }
 }
 
