@@ -111,8 +111,8 @@ impl<R: Runtime> Appender<R> {
     }
 
     /// Batches for one partition are appended in the order of these calls, transactional ones only
-    /// among those of their producer. A rejection names no more
-    /// bad records than fit in `explanation_bytes`.
+    /// among those of their producer. A rejection names no more bad records than fit in
+    /// `explanation_bytes`.
     #[inline]
     pub fn append(
         self: &Rc<Self>,
@@ -133,7 +133,7 @@ impl<R: Runtime> Appender<R> {
                 Ok(taken) => guard = Some(taken),
                 Err(error) => {
                     self.note_refusal(BatchSequence::of(&records, id.index));
-                    return Appending::Done(Err(error.into()));
+                    return Appending::Done(Err(Rejection { is_early: true, ..error.into() }));
                 }
             }
         }
@@ -285,7 +285,8 @@ impl<R: Runtime> Appender<R> {
         batch: Option<BatchSequence>,
     ) -> Verdict {
         let verdict = verdict.await.unwrap_or(Err(ResponseError::NotEnoughReplicas.into()));
-        verdict.inspect_err(|_| self.note_refusal(batch))
+        let verdict = verdict.inspect_err(|_| self.note_refusal(batch));
+        verdict.map_err(|rejection| Rejection { is_early: true, ..rejection })
     }
 
     /// The batch may be sent again, and its producer's next one must not overtake it.

@@ -68,8 +68,9 @@ pub struct Rejection {
     pub message: Option<String>,
     /// Positions in the batch, each with what is wrong there.
     pub record_errors: Vec<(i32, String)>,
-    /// The records were not even one batch of a kind that is taken.
-    pub is_misframed: bool,
+    /// Kafka would not have looked at the log: the records were not even one batch of a kind that
+    /// is taken, or their transaction was not verified.
+    pub is_early: bool,
 }
 
 impl Rejection {
@@ -88,7 +89,7 @@ impl Rejection {
 
 impl From<ResponseError> for Rejection {
     fn from(error: ResponseError) -> Self {
-        Self { error, message: None, record_errors: Vec::new(), is_misframed: false }
+        Self { error, message: None, record_errors: Vec::new(), is_early: false }
     }
 }
 
@@ -101,7 +102,7 @@ fn reject<T>(error: ResponseError, message: impl ToString) -> Result<T, Rejectio
 /// same bytes, unless its header had to be corrected or its records renumbered or recompressed.
 pub fn validate(mut records: Bytes, rules: &Rules, now_ms: i64) -> Result<Bytes, Rejection> {
     let header = sole_batch(&records, rules)
-        .map_err(|rejection| Rejection { is_misframed: true, ..rejection })?;
+        .map_err(|rejection| Rejection { is_early: true, ..rejection })?;
     // Kafka drops a partial batch that follows the whole one.
     records.truncate(header.total_bytes());
     if header.base_offset() != 0 {
@@ -327,7 +328,7 @@ impl RecordChecks {
             error: if is_untimely { InvalidTimestamp } else { InvalidRecord },
             message: Some(format!("the batch was refused for record {position}: {first}")),
             record_errors,
-            is_misframed: false,
+            is_early: false,
         }
     }
 

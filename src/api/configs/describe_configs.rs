@@ -110,7 +110,9 @@ fn settings(cx: &Context, resource: &DescribeConfigsResource) -> Result<Vec<Desc
 fn show_as_kafka_does(setting: &mut Description, config: &NodeConfig, usual_replicas: i16) {
     match setting.name {
         "listener.security.protocol.map" => setting.value_type = ValueType::String,
-        "offsets.topic.replication.factor" => setting.value_type = ValueType::Short,
+        "offsets.topic.replication.factor" | "transaction.state.log.replication.factor" => {
+            setting.value_type = ValueType::Short
+        }
         "inter.broker.listener.name" if setting.source == Source::Default => {
             setting.synonyms.clear()
         }
@@ -121,9 +123,9 @@ fn show_as_kafka_does(setting: &mut Description, config: &NodeConfig, usual_repl
     }
     let replicas = config.default_replication_factor.unwrap_or(usual_replicas);
     setting.value = match setting.name {
-        "default.replication.factor" | "offsets.topic.replication.factor" => {
-            Some(usual_replicas.to_string())
-        }
+        "default.replication.factor"
+        | "offsets.topic.replication.factor"
+        | "transaction.state.log.replication.factor" => Some(usual_replicas.to_string()),
         "min.insync.replicas" => Some(default_min_isr(replicas as usize).to_string()),
         "controller.quorum.voters" | "controller.quorum.bootstrap.servers" => Some(String::new()),
         _ => None,

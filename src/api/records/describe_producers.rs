@@ -42,7 +42,9 @@ pub(in crate::api) async fn handle<R: Runtime>(
                 let response = PartitionResponse::default().with_partition_index(index);
                 match found {
                     Ok(producers) => response.with_active_producers(producers),
-                    Err(error) => response.with_error_code(error.code()),
+                    Err(error) => response
+                        .with_error_code(error.code())
+                        .with_error_message(Some(error.to_string().into())),
                 }
             });
         TopicResponse::default().with_name(asked.name.clone()).with_partitions(partitions.collect())

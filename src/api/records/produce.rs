@@ -283,7 +283,7 @@ fn with_log_start<R: Runtime>(
 /// retention is why its sequence was refused.
 fn reports_log_start(rejection: &Rejection) -> bool {
     use ResponseError::{CorruptMessage, MessageTooLarge, RecordListTooLarge};
-    !rejection.is_misframed
+    !rejection.is_early
         && !matches!(rejection.error, CorruptMessage | MessageTooLarge | RecordListTooLarge)
 }
 

@@ -1,6 +1,6 @@
 //! AddPartitionsToTxn, in the versions that clients send. It adds all of its partitions or none.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use kafka_protocol::ResponseError::{self, OperationNotAttempted, TopicAuthorizationFailed};
@@ -26,7 +26,7 @@ pub async fn handle<R: Runtime>(
     request: AddPartitionsToTxnRequest,
 ) -> AddPartitionsToTxnResponse {
     let id = &request.v3_and_below_transactional_id;
-    let mut asked = BTreeMap::<_, BTreeSet<_>>::new();
+    let mut asked = BTreeMap::<_, Vec<_>>::new();
     for topic in request.v3_and_below_topics.iter().filter(|it| !it.partitions.is_empty()) {
         asked.entry(&topic.name).or_default().extend(&topic.partitions);
     }
@@ -62,7 +62,7 @@ fn find<R: Runtime>(
     shard: &Shard<R>,
     cx: &Context,
     allowed: Result<(), ResponseError>,
-    (name, indexes): (&TopicName, BTreeSet<i32>),
+    (name, indexes): (&TopicName, Vec<i32>),
 ) -> Vec<(i32, Found)> {
     let entry = allowed.and_then(|()| {
         if topic_names::is_internal(name) {

@@ -63,6 +63,10 @@ pub fn ask(asker: &mut impl Asker, (key, version): (ApiKey, i16), (name, id): (&
                 offset_for_leader_epoch_request::OffsetForLeaderTopic::default().with_topic(topic);
             ask!(OffsetForLeaderEpochRequest.with_topics(vec![it.with_partitions(one())]))
         }
+        ApiKey::DescribeProducers => {
+            let it = describe_producers_request::TopicRequest::default().with_name(topic);
+            ask!(DescribeProducersRequest.with_topics(vec![it.with_partition_indexes(one())]))
+        }
         ApiKey::Metadata => {
             let it = metadata_request::MetadataRequestTopic::default().with_name(Some(topic));
             ask!(

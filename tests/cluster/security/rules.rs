@@ -27,7 +27,7 @@ fn needs(key: ApiKey) -> &'static [(Action, Resource)] {
         // One is always refused, and the others list only what may be described.
         ConsumerGroupHeartbeat | ListGroups | ListTransactions => &[],
         Produce | InitProducerId => &[(Action::WRITE, TOPIC)],
-        Fetch => &[(Action::READ, TOPIC)],
+        Fetch | DescribeProducers => &[(Action::READ, TOPIC)],
         Metadata | DescribeTopicPartitions | ListOffsets | OffsetForLeaderEpoch => {
             &[(Action::DESCRIBE, TOPIC)]
         }

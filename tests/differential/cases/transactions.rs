@@ -237,6 +237,7 @@ pub fn commit_offsets(side: &mut Side, version: i16) {
     for (commits, offset) in [(true, 10), (false, 20)] {
         side.call("a group", 3, &session.adding_group(&simple.group));
         let offsets = [(name.as_str(), 0, offset), (name, 2, 1), ("missing", 0, 1)];
+        side.call("an offset", version, &request(&session, &simple, &one));
         side.call("missing partitions", version, &request(&session, &simple, &offsets));
         side.call("a pending offset", 7, &fetch);
         side.call("only stable offsets", 7, &fetch.clone().with_require_stable(true));
