@@ -5,13 +5,15 @@ use std::net::TcpStream;
 use std::sync::Arc;
 
 use corelane::node::listeners::ReservedPort;
-use corelane::peer::replica::{HELLO_BYTES_MAX, PREAMBLE, decode_hello};
+use corelane::peer::replica::{self, HELLO_BYTES_MAX, PREAMBLE};
+use corelane::peer::transactions;
 
 use super::NODES;
 use crate::support::{Cluster, Flow, Proxy, Way};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Plane {
+    /// Records, and the markers and verifications of transactions.
     Replication,
     /// Raft, heartbeats and metadata.
     Control,
@@ -43,7 +45,7 @@ impl Network {
         let (mut replication, mut control) = (BTreeMap::new(), BTreeMap::new());
         for callee in NODES {
             let [peer, controller] = PLANES.map(|_| Arc::new(ReservedPort::new().unwrap()));
-            replication.insert(callee, Proxy::identifying(peer, follower_of));
+            replication.insert(callee, Proxy::identifying(peer, broker_of));
             for caller in NODES {
                 let proxy = Proxy::identifying(controller.clone(), move |_| Some(caller));
                 control.insert((caller, callee), proxy);
@@ -117,10 +119,14 @@ impl Network {
     }
 }
 
-/// A follower names itself in its first write. The controller's probes send nothing.
-fn follower_of(caller: &TcpStream) -> Option<i32> {
+/// A broker names itself in its first write. The controller's probes send nothing.
+fn broker_of(caller: &TcpStream) -> Option<i32> {
     let mut opening = [0; HELLO_BYTES_MAX];
     let length = caller.peek(&mut opening).ok().filter(|&length| length > 0)?;
-    let hello = decode_hello(&opening[PREAMBLE.len() + size_of::<u32>()..length]);
-    Some(hello.expect("a follower's first write holds its hello").follower.0)
+    let hello = &opening[PREAMBLE.len() + size_of::<u32>()..length];
+    let broker = match opening.starts_with(&PREAMBLE) {
+        true => replica::decode_hello(hello).map(|it| it.follower),
+        false => transactions::decode_hello(hello).map(|it| it.caller),
+    };
+    Some(broker.expect("a broker's first write holds its hello").0)
 }
