@@ -422,10 +422,8 @@ fn full_memory_refuses_growth_and_lets_transactions_end() {
 }
 
 #[test]
-fn a_partition_is_added_only_if_its_topic_is_known_and_its_record_fits() {
+fn partitions_are_added_only_if_their_record_fits() {
     let (mut world, producer) = (World::new(), at(7, 0));
-    let unknown = Request::Add { producer, partitions: vec![PartitionId::EVERY] };
-    assert_eq!(world.ask(unknown), Err(CoordinatorLoadInProgress));
     assert_eq!(world.ask(add(producer, &Vec::from_iter(0..3000))), Err(UnknownServerError));
     assert_eq!(world.phase(), Some(Phase::Empty));
 }

@@ -75,7 +75,8 @@ impl Turn<'_> {
         self.table.starting_at(&StrBytes::new()).map(|(id, entry)| (id, &entry.state))
     }
 
-    /// After an error, the request has changed nothing.
+    /// After an error, the request has changed nothing. The partitions that it adds must be in this
+    /// shard's metadata.
     pub fn serve(
         &mut self,
         id: &StrBytes,
@@ -137,12 +138,6 @@ impl Turn<'_> {
                 let why = "it may be among damaged records of __transaction_state; restart its \
                            producer";
                 self.warn_of(id, why);
-                Err(CoordinatorLoadInProgress)
-            }
-            // A topic that a transaction has and the metadata lacks must be one that was deleted.
-            Request::Add { partitions, .. }
-                if partitions.iter().any(|it| self.context.topic_name(it.topic).is_none()) =>
-            {
                 Err(CoordinatorLoadInProgress)
             }
             _ => Ok(()),

@@ -24,6 +24,9 @@ const TIMEOUT_MS: i32 = 900_000;
 /// The last version of EndTxn that leaves the epoch as it is.
 const OLDER_END: i16 = 4;
 
+/// A topic's name, and indexes in it.
+type Partitions<'a> = (&'a str, &'a [i32]);
+
 #[derive(Clone)]
 struct Session {
     name: String,
@@ -62,7 +65,7 @@ impl Session {
         ]
     }
 
-    fn adding(&self, topics: &[(&str, &[i32])]) -> AddPartitionsToTxnRequest {
+    fn adding(&self, topics: &[Partitions]) -> AddPartitionsToTxnRequest {
         let topics = topics.iter().map(|&(name, indexes)| {
             AddPartitionsToTxnTopic::default().with_name(text(name)).with_partitions(indexes.into())
         });
@@ -160,7 +163,7 @@ pub fn add_partitions(side: &mut Side, version: i16) {
     for (case, impostor) in session.impostors() {
         side.call(case, version, &impostor.adding(&[(name, &[0])]));
     }
-    let cases: [(&str, &[(&str, &[i32])]); 6] = [
+    let cases: [(&str, &[Partitions]); 6] = [
         ("a missing partition", &[(name, &[0, 3, -1])]),
         ("a missing topic", &[(name, &[0]), ("missing", &[0])]),
         ("an internal topic", &[(name, &[0]), ("__consumer_offsets", &[0])]),

@@ -125,8 +125,14 @@ impl World {
             let (Some(value), mut again) = (value, Vec::new()) else { continue };
             self.read((shard, key), value, 1, &mut again).await;
             let epoch = self.history(id).committed_at(value).map(|written| written.epoch);
+            // After a loss, a replica may have other records at those offsets.
+            let own = shard.storage.store().get(key).and_then(|log| log.epochs().at(value));
+            let is_excused = self
+                .history(id)
+                .loss_excused_before
+                .is_some_and(|since| epoch < Some(since) || own != epoch);
             ensure!(
-                !again.contains(&value) || epoch < self.history(id).loss_excused_before,
+                !again.contains(&value) || is_excused,
                 "a deleted key stays deleted",
                 "{} on node {} has offset {value}, but not its tombstone at {tombstone}",
                 self.history(id).name,

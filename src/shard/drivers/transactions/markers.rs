@@ -58,12 +58,15 @@ async fn write<R: Runtime>(
     job: &MarkerJob,
     partition: PartitionId,
 ) -> Result<(), ResponseError> {
-    // The coordinator takes only topics that it knows, so this one has been deleted.
-    let Ok(entry) = shard.metadata.topic(&TopicKey::Id(partition.topic)) else { return Ok(()) };
-    let (_, state) = entry.route(partition.index)?;
+    // The coordinator takes only partitions that it knows. So one that is missing has been deleted,
+    // or is newer than a backup of the metadata that was restored.
+    let image = shard.image();
+    let Some(state) = image.partition(partition) else { return Ok(()) };
     let (marker, raises_epoch, leader_epoch) = (job.marker, job.raises_epoch, state.leader_epoch);
     let call = Call::Marker(MarkerWrite { partition, leader_epoch, marker, raises_epoch });
-    match send(shard, state.leader.ok_or(LeaderNotAvailable)?, call).await {
+    let leader = state.leader.ok_or(LeaderNotAvailable)?;
+    drop(image);
+    match send(shard, leader, call).await {
         // The partition has gone on to a later transaction of that producer.
         Ok(_) | Err(InvalidProducerEpoch) => Ok(()),
         Err(error) => Err(error),

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use futures_lite::FutureExt as _;
 use kafka_protocol::ResponseError::{
-    self, ConcurrentTransactions, CoordinatorNotAvailable, InvalidRequest, NotCoordinator,
+    self, ConcurrentTransactions, CoordinatorLoadInProgress, CoordinatorNotAvailable,
+    InvalidRequest, NotCoordinator,
 };
 use kafka_protocol::protocol::StrBytes;
 
@@ -31,6 +32,14 @@ pub fn transaction_route<R: Runtime>(shard: &Shard<R>, id: &str) -> Result<Route
     entry.route(partition_for(id, entry.topic.partitions.len())).map(|(route, _)| route)
 }
 
+/// A partition that this shard has yet to hear of would be taken for a deleted one, and would get no
+/// marker.
+fn check_partitions<R: Runtime>(owner: &Shard<R>, request: &Request) -> Result<(), ResponseError> {
+    let (Request::Add { partitions, .. }, image) = (request, owner.image()) else { return Ok(()) };
+    let are_known = partitions.iter().all(|&id| image.partition(id).is_some());
+    are_known.then_some(()).ok_or(CoordinatorLoadInProgress)
+}
+
 /// Gives `None` if the request must be repeated with an unused producer id.
 pub async fn coordinate_transaction<R: Runtime>(
     owner: Rc<Shard<R>>,
@@ -45,6 +54,7 @@ pub async fn coordinate_transaction<R: Runtime>(
     let (host, deadline) = (ShardHost::new(&owner), owner.runtime.now() + HOLD_MAX);
     loop {
         let partition = transaction_route(&owner, &id)?.id;
+        check_partitions(&owner, &request)?;
         let step =
             owner.transactions.turn(&host, partition, |turn| turn.serve(&id, &request, unused_id));
         match step?? {
