@@ -93,6 +93,11 @@ impl Replicas {
         self.report_log_ends(store, now);
     }
 
+    /// Whether a log waits for another shard to drop one of the same name. A tick tries again.
+    pub fn has_deferred_logs(&self) -> bool {
+        self.hosted.has_deferred()
+    }
+
     /// Gives up every role for good, so that no log changes any more.
     pub fn stop(&mut self) {
         self.node.is_stopped = true;

@@ -34,12 +34,17 @@ impl<R: Runtime> ShardHost<R> {
     pub async fn follow_images(self) {
         let (mut seen, mut were_topics_deleted) = (self.0.image(), false);
         loop {
-            self.0.groups.on_metadata(&self, were_topics_deleted);
-            self.0.transactions.on_metadata(&self, were_topics_deleted);
+            self.tell_drivers(were_topics_deleted);
             self.0.metadata.until(|image| !std::ptr::eq(image, &*seen)).await;
             let old = std::mem::replace(&mut seen, self.0.image());
             were_topics_deleted = seen.topic_changes(&old).any(|change| change.new.is_none());
         }
+    }
+
+    /// Has them load the partitions that the shard has come to lead, and unload the others.
+    pub(super) fn tell_drivers(&self, were_topics_deleted: bool) {
+        self.0.groups.on_metadata(self, were_topics_deleted);
+        self.0.transactions.on_metadata(self, were_topics_deleted);
     }
 
     fn key(&self, Leadership { id, epoch }: Leadership) -> Result<LogKey, ResponseError> {

@@ -5,6 +5,7 @@
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use super::coordinator_host::ShardHost;
 use crate::log::{StallWatch, TICK};
 use crate::runtime::{Runtime, RuntimeExt, Timer as _};
 use crate::shard::memory::Share;
@@ -51,11 +52,16 @@ fn measure_load<R: Runtime>(shard: &Shard<R>, last: &mut (Instant, Duration)) {
     }
 }
 
-fn tick<R: Runtime>(shard: &Shard<R>, disk_stalls: &mut StallWatch) {
+fn tick<R: Runtime>(shard: &Rc<Shard<R>>, disk_stalls: &mut StallWatch) {
     let (now, now_ms) = (shard.runtime.now(), shard.runtime.wall_clock_ms());
     shard.warnings.tick(now);
     shard.storage.tick(now, now_ms);
+    let had_deferred_logs = shard.replicas().has_deferred_logs();
     shard.replicas().tick(&mut shard.storage.store(), now);
+    // Such a log gets its role without a new image.
+    if had_deferred_logs {
+        ShardHost::new(shard).tell_drivers(false);
+    }
     if !disk_stalls.is_stalled(&shard.storage.store()) {
         shard.controller.report_progress(shard.index);
     }
