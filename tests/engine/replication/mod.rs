@@ -4,6 +4,7 @@ mod chasing;
 mod cleaning;
 mod cluster;
 mod connections;
+mod coordinators;
 mod divergence;
 mod fetching;
 mod isr;
