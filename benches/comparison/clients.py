@@ -1,9 +1,11 @@
 """The trials that stock clients drive, so that no result rests on our generator alone."""
 
+import json
 import re
 import subprocess
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from .bench import LINE_BYTES, Bench, Samples
 from .generator import LAUNCHER
@@ -17,6 +19,8 @@ RANDOM_KEYS = ("--key-distribution", "random", "--record-key-range", "1000000")
 # The client is a JVM too.
 CLIENT_WARMUP_FACTOR = 3
 ROUND_TRIPS_PER_SECOND = 1000
+STREAMS_LATENCY = Path(__file__).with_name("StreamsLatency.java")
+STREAMS_PARTITIONS = 4
 
 
 def java(bench: Bench, tool: str, topic: str, *flags: object) -> list[str]:
@@ -24,12 +28,16 @@ def java(bench: Bench, tool: str, topic: str, *flags: object) -> list[str]:
     return bench.on_generator_cores(LAUNCHER, tool, *target, *flags)
 
 
-def printed_figure(command: list[str], pattern: str) -> float:
+def printed(command: list[str], pattern: str) -> str:
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     found = re.search(pattern, done.stdout, re.MULTILINE)
     if not found or "WARNING: Exiting" in done.stdout:
         raise BenchError(f"Kafka's tool failed: {done.stdout[-300:]} {done.stderr[-500:]}")
-    return float(found[1])
+    return found[1]
+
+
+def printed_figure(command: list[str], pattern: str) -> float:
+    return float(printed(command, pattern))
 
 
 def java_latency(row: str, *topic_flags: str) -> Callable[[Bench], Samples]:
@@ -46,6 +54,23 @@ def java_latency(row: str, *topic_flags: str) -> Callable[[Bench], Samples]:
         yield row, {"void": [], "mean_ms": mean}
 
     return trial
+
+
+def streams_latency(bench: Bench) -> Samples:
+    fill_journals(bench)
+    topics = [bench.topic(f"streams-{next(topic_numbers)}") for _ in range(2)]
+    nodes = bench.cluster.nodes
+    replicas = [
+        [*nodes, *nodes][at % len(nodes) :][: len(nodes)] for at in range(STREAMS_PARTITIONS)
+    ]
+    for topic in topics:
+        bench.cluster.create(topic, replicas, {})
+    seconds = (CLIENT_WARMUP_FACTOR * bench.plan.warmup, bench.plan.duration)
+    words = (bench.cluster.servers, *topics, bench.scratch / "streams", *seconds)
+    bench.settle(is_latency=True)
+    with giving_way(bench.idle_pids):
+        line = printed(bench.on_generator_cores(LAUNCHER, STREAMS_LATENCY, *words), r"^(\{.*\})$")
+    yield "streams", {"void": [], "end_to_end_latency": {"ms": json.loads(line)}}
 
 
 def java_producer(row: str, partitions: int, size: int, *flags: str) -> Callable[[Bench], Samples]:

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable
 from statistics import median
 
-from .bench import UNPACED, Bench, Samples
+from .bench import UNPACED, WARM_FLAT_ROUNDS, WARM_GAIN, Bench, Samples
 from .machine import BenchError, evict
 from .results import KAFKA, REQUESTS, WRITTEN, figure, select, value, values
 
@@ -13,6 +13,8 @@ from .results import KAFKA, REQUESTS, WRITTEN, figure, select, value, values
 KEYED_WARMUP_FACTOR = 3
 SHARE_OF_KAFKAS_RATE = 0.4
 WIDE = ("--partitions=1000", "--records-per-batch=1", "--partitions-per-request=32")
+MANY_PRODUCERS = "--producers=32"
+WARM_ROUND_SECONDS = 10
 
 topic_numbers = itertools.count()
 
@@ -55,11 +57,24 @@ def lookups(bench: Bench) -> Samples:
     yield "lookups", bench.load("lookups", topic, "--no-write")
 
 
+def warm_coordinators(bench: Bench) -> None:
+    """No other load makes Kafka's JVMs compile them, and their rate rises for minutes."""
+    best, flat_rounds = 0.0, 0
+    for _ in range(bench.plan.kafka_warmup // (2 * WARM_ROUND_SECONDS) * bench.system.is_kafka):
+        flags = (MANY_PRODUCERS, "--no-verify")
+        report = bench.generate("transactions", "transactions", *flags, duration=WARM_ROUND_SECONDS)
+        rate = report.get(REQUESTS.path, 0)
+        flat_rounds = flat_rounds + 1 if rate <= best * WARM_GAIN else 0
+        best = max(best, rate)
+        if flat_rounds == WARM_FLAT_ROUNDS:
+            return
+
+
 def transactions(bench: Bench) -> Samples:
     """One producer shows a transaction's latency, and many how well they share their writes."""
     fill_journals(bench)
-    # First, because only this load is fast enough to make the JVMs compile their coordinators.
-    yield "transactions-32", bench.load("transactions", "transactions", "--producers=32")
+    warm_coordinators(bench)
+    yield "transactions-32", bench.load("transactions", "transactions", MANY_PRODUCERS)
     yield "transactions", bench.load("transactions", "transactions", is_latency=True)
 
 

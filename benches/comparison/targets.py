@@ -74,6 +74,7 @@ ABOUT = {
     "commits": "200 offset commits in flight",
     "transactions": "Transactions of one record and one offset",
     "transactions-32": "Transactions of 32 producers",
+    "streams": "Kafka Streams at `exactly_once_v2`",
     **{codec: f"`stream` with {codec}" for codec in ("lz4", "zstd", "gzip", "snappy")},
     "tls-tiny": "`tiny` over TLS",
     "tls-stream": "`stream` over TLS",
@@ -137,6 +138,8 @@ SECTIONS = {
         Goal("transactions-32", 3, COMMITS, 5),
         Goal("transactions", 3, P50, 3),
         Goal("transactions", 3, P99, 3),
+        Goal("streams", 3, P50, 1.5),
+        Goal("streams", 3, P99, 1.5),
     ],
     "Stock clients and TLS": [
         *(Goal("java-latency", nodes, MEAN) for nodes in (1, 3)),
