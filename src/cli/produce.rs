@@ -160,7 +160,12 @@ pub fn run(args: Args) -> Result<()> {
         let _ = producer.end_transaction(false);
         bail!("{error:#}\nThe transaction is aborted, so no line is committed.");
     }
-    producer.end_transaction(true).context("cannot commit the transaction")
+    producer.end_transaction(true).with_context(|| {
+        format!(
+            "the commit was not confirmed, and may have taken effect; before you send the input \
+             again, run `corelane transactions describe --transactional-id {id}`"
+        )
+    })
 }
 
 fn send(producer: &mut Producer, chunks: Receiver<Vec<Result<Record>>>, sync: bool) -> Result<()> {

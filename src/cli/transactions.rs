@@ -11,6 +11,10 @@ use super::table::Table;
 use super::tool::{self, Bootstrap};
 use crate::client::Client;
 
+const STATES: [&str; 6] =
+    ["Empty", "Ongoing", "PrepareCommit", "PrepareAbort", "CompleteCommit", "CompleteAbort"];
+/// The new producer begins no transaction, and no broker's limit is below this.
+const TERMINATING_TIMEOUT_MS: i32 = 1;
 const PRODUCER_COLUMNS: [&str; 8] = [
     "TOPIC",
     "PARTITION",
@@ -38,8 +42,14 @@ pub struct Args {
 #[derive(Debug, Subcommand)]
 enum Action {
     /// List the transactional ids and their states
-    #[command(after_help = examples(&["corelane transactions list --duration-filter 60000"]))]
+    #[command(after_help = examples(&["corelane transactions list --state Ongoing --duration-filter 60000"]))]
     List {
+        /// Only those in this state; may be repeated
+        #[arg(long, value_name = "STATE", value_parser = STATES)]
+        state: Vec<String>,
+        /// Only the id that has this producer id
+        #[arg(long, value_name = "N")]
+        producer_id: Option<i64>,
         /// Only those whose last transaction began longer ago than this
         #[arg(long, value_name = "MS")]
         duration_filter: Option<u32>,
@@ -107,8 +117,10 @@ enum Action {
 pub fn run(args: Args) -> Result<()> {
     let client = &mut args.bootstrap.connect("corelane-transactions")?;
     let table = match args.action {
-        Action::List { duration_filter, transactional_id_pattern } => {
+        Action::List { state, producer_id, duration_filter, transactional_id_pattern } => {
             let request = ListTransactionsRequest::default()
+                .with_state_filters(state.into_iter().map(Into::into).collect())
+                .with_producer_id_filters(producer_id.into_iter().map(Into::into).collect())
                 .with_duration_filter(duration_filter.map_or(-1, i64::from))
                 .with_transactional_id_pattern(transactional_id_pattern.map(Into::into));
             list(client, &request)?
@@ -126,8 +138,9 @@ pub fn run(args: Args) -> Result<()> {
             abort(client, (&topic, partition), start_offset)?
         }
         Action::ForceTerminate { transactional_id: id } => {
-            let timeout_ms = client.transaction_admin().describe(&id)?.transaction_timeout_ms;
-            client.transaction_admin().begin(&id, timeout_ms)?;
+            // Or a misspelt id would be created.
+            client.transaction_admin().describe(&id)?;
+            client.transaction_admin().begin(&id, TERMINATING_TIMEOUT_MS)?;
             describe(client, &id)?
         }
     };
@@ -201,6 +214,11 @@ fn open_at(
     Ok(producers.map(|(_, it)| it).find(|it| it.current_txn_start_offset == start_offset))
 }
 
+fn owner(client: &mut Client, producer_id: i64, place: (&str, i32)) -> Result<Option<String>> {
+    let found = client.transaction_admin().owner(producer_id, place);
+    found.context("cannot tell whether the transaction hangs")
+}
+
 fn find_hanging(
     client: &mut Client,
     (topic, partition): (Option<String>, Option<i32>),
@@ -217,7 +235,7 @@ fn find_hanging(
             // It may have ended before its coordinator was asked, so the partition is asked again.
             if start >= 0
                 && it.last_timestamp <= idle_since_ms
-                && client.transaction_admin().owner(it.producer_id.0, place)?.is_none()
+                && owner(client, it.producer_id.0, place)?.is_none()
                 && open_at(client, place, start)?.is_some()
             {
                 hanging.push((topic.clone(), (index, it)));
@@ -234,7 +252,7 @@ fn abort(client: &mut Client, place: (&str, i32), start_offset: i64) -> Result<T
         })
     };
     let producer_id = find(client)?.producer_id.0;
-    if let Some(id) = client.transaction_admin().owner(producer_id, place)? {
+    if let Some(id) = owner(client, producer_id, place)? {
         bail!(
             "the transaction is not hanging, and may yet commit in other partitions; to abort all \
              of it, run force-terminate on {id:?}"

@@ -15,10 +15,12 @@ use kafka_protocol::messages::{
     WriteTxnMarkersRequest, describe_transactions_response, list_transactions_response,
 };
 use kafka_protocol::protocol::Request;
+use uuid::Uuid;
 
 use super::admin::PATIENCE;
 use super::cluster::{CoordinatorKind, LOOKUP_TIMEOUT, topic_name};
 use super::{Backoff, Client, Error, Result};
+use crate::ids::TRANSACTIONS_TOPIC;
 
 pub type Listed = list_transactions_response::TransactionState;
 pub type Described = describe_transactions_response::TransactionState;
@@ -113,11 +115,47 @@ impl TransactionAdmin<'_> {
         })
     }
 
+    /// As [`Self::list`], but fails if an id could be missing. Brokers silently leave out those that
+    /// have no coordinator, and those that the user may not describe.
+    fn list_completely(&mut self, request: &ListTransactionsRequest) -> Result<Vec<(Listed, i32)>> {
+        let any = TransactionalId(Uuid::new_v4().to_string().into());
+        let probe = DescribeTransactionsRequest::default().with_transactional_ids(vec![any]);
+        let denied = ResponseError::TransactionalIdAuthorizationFailed;
+        if self
+            .client
+            .ask(&probe)?
+            .transaction_states
+            .iter()
+            .any(|it| it.error_code == denied.code())
+        {
+            let why = "only a user with Describe on all of them can tell that a transaction hangs";
+            return Err(Error::refused("transactional ids".into(), denied, Some(&why.into())));
+        }
+        let before = self.coordinators()?;
+        let listed = self.list(request)?;
+        if self.coordinators()? != before {
+            let (code, why) = (ResponseError::NotCoordinator, "its leaders are moving; try again");
+            return Err(Error::refused(TRANSACTIONS_TOPIC.into(), code, Some(&why.into())));
+        }
+        Ok(listed)
+    }
+
+    /// The leader of each partition of `__transaction_state`. Fails if one has none.
+    fn coordinators(&mut self) -> Result<Vec<i32>> {
+        match self.client.topic(TRANSACTIONS_TOPIC) {
+            Ok(topic) => topic.partitions.iter().map(|it| topic.leader(it.index)).collect(),
+            Err(error) if error.code() == Some(ResponseError::UnknownTopicOrPartition) => {
+                Ok(Vec::new())
+            }
+            Err(error) => Err(error),
+        }
+    }
+
     /// The transactional id whose coordinator will end this producer's transaction in a partition.
     pub fn owner(&mut self, producer: i64, (topic, index): (&str, i32)) -> Result<Option<String>> {
         let request =
             ListTransactionsRequest::default().with_producer_id_filters(vec![producer.into()]);
-        let Some((listed, _)) = self.list(&request)?.pop() else { return Ok(None) };
+        let Some((listed, _)) = self.list_completely(&request)?.pop() else { return Ok(None) };
         let topics = self.describe(&listed.transactional_id)?.topics;
         let has_it = topics.iter().any(|it| **it.topic == *topic && it.partitions.contains(&index));
         Ok(has_it.then(|| listed.transactional_id.to_string()))

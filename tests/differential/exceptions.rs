@@ -60,6 +60,7 @@ pub const EXCEPTIONS: &[Exception] = &[
     field("A quorum that can always change", "DescribeQuorum: *", "*.replica_directory_id", ["00000000-*", "<uuid *"]),
     outcome("Brokers with replicas", "UnregisterBroker: the only broker", ["Ok", "InvalidRequest"]),
     field("A static member's new topics", "JoinGroup: an instance with another topic", "generation_id|leader|members[*|skip_assignment", ["*", "*"]),
+    outcome("A commit after an abort", "EndTxn: the other outcome|EndTxn: a commit after its timeout", ["InvalidTxnState", "ProducerFenced"]),
     field("A partition twice", "Produce: a partition twice", "*[1'].*", [ABSENT, "*"]),
 
     field("Fewer requests", "ApiVersions: *", "api_keys[*", ["*", ABSENT]),

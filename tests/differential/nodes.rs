@@ -42,6 +42,7 @@ impl Node {
         // The run is too short to repay the optimising compiler.
         command.arg("server").env("KAFKA_HEAP_OPTS", "-Xmx512M -XX:TieredStopAtLevel=1");
         let settings = "group.coordinator.rebalance.protocols=classic\n\
+                        transaction.abort.timed.out.transaction.cleanup.interval.ms=100\n\
                         log.initial.task.delay.ms=3600000\n\
                         log.cleaner.dedupe.buffer.size=8388608";
         Self::start(scratch, "kafka", command, settings)

@@ -59,6 +59,15 @@ def test_kafka_transactions_shows_and_aborts(shared_cluster: Cluster) -> None:
     assert list(kcat_lines(shared_cluster.bootstrap, "stuck")) == [b"plain"] * PARTITIONS
 
 
+def test_kafka_transactions_finds_what_hangs(cluster: Cluster) -> None:
+    cluster.create_topic("stuck", PARTITIONS)
+    leave_open(cluster, "stuck")
+    cluster.corelane("topics", "--delete", "--topic=__transaction_state")
+    wait_until("the id is gone", lambda: not cluster.transactions("list"))
+    search = ["find-hanging", "--topic=stuck", "--max-transaction-timeout=0"]
+    assert len(re.findall(r"(?m)^stuck\s", cluster.tool("transactions", *search))) == PARTITIONS
+
+
 def test_each_client_copies_each_record_once_although_every_broker_dies(cluster: Cluster) -> None:
     """Each broker dies in turn, and so does each client's coordinator and each leader."""
     for topic in ("source", *COPIERS):
@@ -89,6 +98,9 @@ def test_each_client_copies_each_record_once_although_every_broker_dies(cluster:
             check_copy(name)
         for node in NODES:
             send(f"before-{node}")
+            while not cluster.transactions("list", "--state=Ongoing"):
+                assert all(process.poll() is None for process in copiers.values())
+                send(f"more-{len(lines)}")
             cluster.kill(node)
             send(f"after-{node}")
             for name in COPIERS:

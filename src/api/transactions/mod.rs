@@ -9,6 +9,7 @@ pub mod txn_offset_commit;
 pub(super) mod verification;
 pub mod write_txn_markers;
 
+use std::future::poll_fn;
 use std::rc::Rc;
 
 use kafka_protocol::ResponseError::{
@@ -35,7 +36,11 @@ pub(super) async fn coordinate<R: Runtime>(
     loop {
         let (target, id, request) =
             (transaction_route(shard, id)?.shard, id.clone(), request.clone());
-        let serve = move |owner| coordinate_transaction(owner, id, request, unused_id);
+        let serve = move |owner: Rc<Shard<R>>| async move {
+            let answer = coordinate_transaction(owner.clone(), id, request, unused_id).await;
+            poll_fn(|cx| owner.memory.poll_room_for_appends(cx)).await;
+            answer
+        };
         if let Some(granted) = shard.call(target, serve).await? {
             return Ok(granted.producer);
         }

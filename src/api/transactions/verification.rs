@@ -62,7 +62,10 @@ impl Writer {
             ProducerFenced => (InvalidProducerEpoch, None),
             InvalidProducerIdMapping | InvalidRequest | UnknownServerError => (error, None),
             _ => {
-                let why = format!("the transaction's coordinator cannot verify it yet: {error}");
+                let why = format!(
+                    "the transaction's coordinator cannot verify it yet ({error}); if that lasts, it \
+                     lacks replicas or is at its limit of open transactions, as its log says"
+                );
                 (NotEnoughReplicas, Some(why))
             }
         };

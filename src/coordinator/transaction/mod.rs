@@ -9,7 +9,7 @@
 //! ```
 //!
 //! - No answer is given, and no marker is sent, before the record behind it is replicated.
-//! - A request that changes nothing writes its id's record again, unless it only confirms
+//! - A request that changes nothing still waits for a write of its own, unless it only confirms
 //!   partitions. So a coordinator that has been replaced cannot give an outcome from stale memory.
 //! - Complete is written late, or never if the next transaction begins first. Until then, a new
 //!   coordinator would only repeat the markers.

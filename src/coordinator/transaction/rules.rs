@@ -139,7 +139,9 @@ fn end(
         has_same_outcome.then(|| Decision::Write(current.clone())).ok_or(InvalidTxnState)
     };
     if raises_epoch && current.phase != Phase::Empty && current.previous == Some(producer) {
-        return repeat();
+        // The abort may have been a timeout's, and clients take INVALID_TXN_STATE for fatal.
+        let is_too_late = commits && current.phase == Phase::CompleteAbort;
+        return if is_too_late { Err(ProducerFenced) } else { repeat() };
     }
     check_producer(current, producer)?;
     match current.phase {

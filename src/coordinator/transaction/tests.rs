@@ -244,6 +244,17 @@ fn a_replaced_coordinator_gives_no_outcome_from_memory() {
 }
 
 #[test]
+fn a_refusal_writes_little_however_large_the_transaction_is() {
+    let (mut world, producer) = (World::new(), at(7, 0));
+    world.grant([add(producer, &Vec::from_iter(0..2000))]);
+    assert_eq!(world.ask(end_v1(at(7, 5), true)), Err(ProducerFenced));
+    assert!(world.log.batches.last().unwrap().len() < 100);
+    world.fail_over();
+    assert_eq!(world.turn().all().count(), 1);
+    world.grant([verify(producer, &[1999])]);
+}
+
+#[test]
 fn back_to_back_transactions_take_two_records_each() {
     let (mut world, mut producer) = (World::new(), at(7, 0));
     let mut records = || {
@@ -361,7 +372,7 @@ fn a_transaction_times_out_from_its_start_through_failovers_and_refused_writes()
     world.pass(250);
     assert_eq!(world.ask(end_v1(producer, true)), Err(ProducerFenced));
     assert_eq!(world.markers, [(at(7, 1), false, vec![0, 1])]);
-    assert_eq!(world.ask(end_v2(producer, true)), Err(InvalidTxnState));
+    assert_eq!(world.ask(end_v2(producer, true)), Err(ProducerFenced));
     assert_eq!(world.ask(init(Some(producer))), Ok(at(7, 1)));
 }
 
@@ -390,6 +401,9 @@ fn a_timeout_or_a_new_producer_in_the_last_epoch_gives_a_new_id_too() {
         let request = if times_out { end_v2(last, false) } else { init(None) };
         assert_eq!(world.ask(request), Ok(at(8, 0)));
         assert_eq!(world.markers, [(at(7, i16::MAX), false, vec![0])]);
+        if times_out {
+            assert_eq!(world.ask(end_v2(last, true)), Err(ProducerFenced));
+        }
     }
 }
 

@@ -84,19 +84,22 @@ impl Turn<'_> {
         unused_id: Option<i64>,
     ) -> Result<Step, ResponseError> {
         self.check_known(id, request)?;
-        let answer = match decide(self.get(id), request, unused_id, self.now_ms) {
+        let (answer, end) = match decide(self.get(id), request, unused_id, self.now_ms) {
             Decision::Write(next) => {
                 let producer = next.producer;
                 self.check_room(id, &next)?;
-                self.write(id, Some(next)).map(|()| Ok(producer))?
+                self.write(id, Some(next))?;
+                (Ok(producer), self.progress.end)
             }
             Decision::Covered(next) => {
                 let (producer, end) = (next.producer, self.end_of(id));
                 self.table.set(id, next, end);
-                Ok(producer)
+                (Ok(producer), end)
             }
             Decision::Refuse(error) => {
-                self.write(id, self.get(id).cloned()).map(|()| Err(error))?
+                // No producer has the empty id, so its tombstone only proves leadership.
+                self.write(&StrBytes::new(), None)?;
+                (Err(error), self.progress.end)
             }
             Decision::WriteAndHold(next) => {
                 self.write(id, Some(next))?;
@@ -108,7 +111,7 @@ impl Turn<'_> {
         let coordinator_epoch = self.context.leadership().epoch.0;
         let answer = answer.map(|producer| Granted { producer, coordinator_epoch });
         let (sender, later) = oneshot::channel();
-        if self.end_of(id) <= self.context.replicated() {
+        if end <= self.context.replicated() {
             let _ = sender.send(answer);
         } else {
             self.progress.answers.push(self.progress.end, self.now, (sender, answer));

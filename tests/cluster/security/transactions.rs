@@ -13,6 +13,8 @@ use super::{ADMIN, client_file, connect_as, sasl_client, start_with_admin, with_
 use crate::support::{Layout, PATIENCE, wait_until};
 use crate::transactions::small;
 
+const AS_ADMIN: [&str; 2] = ["sasl.username=admin", "sasl.password=admin-secret"];
+
 #[test]
 fn markers_and_verifications_cross_between_brokers_with_tls_and_a_login() {
     let layout = with_acls(with_sasl(small(Layout::separate(2, 1)), "SASL_SSL", &[]));
@@ -62,6 +64,18 @@ fn a_user_may_use_and_see_only_its_own_transactional_ids() {
         (listed.as_array().unwrap().len(), &listed[0]["transactional_id"]),
         (1, &"own".into())
     );
+
+    let open = cluster.producer(&[&login[..2], &AS_ADMIN, &["transactional.id=theirs"]].concat());
+    open.init_transactions(PATIENCE).and_then(|()| open.begin_transaction()).unwrap();
+    open.write("orders", 0, &["c"]);
+    cluster.run(&format!(
+        "acls --add --allow-principal User:app --operation Read --topic orders {ADMIN}"
+    ));
+    let find =
+        format!("transactions find-hanging --topic orders --max-transaction-timeout 0 {app}");
+    wait_until("the user is told what it cannot see", || {
+        cluster.refusal(&find).contains("Describe on all")
+    });
 
     let (caller, callee, cluster_id) = (NodeId(1), NodeId(1), ClusterId::default());
     let hello =

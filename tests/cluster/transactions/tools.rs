@@ -42,6 +42,8 @@ fn an_open_transaction_shows_everywhere_until_it_is_terminated() {
     leave_open(&cluster);
     assert_eq!(cluster.run_json("transactions list")[0]["state"], "Ongoing");
     assert_eq!(cluster.run_json("transactions list --transactional-id-pattern pay"), json!([]));
+    assert_eq!(cluster.run_json("transactions list --state Empty"), json!([]));
+    assert_eq!(cluster.run_json("transactions list --producer-id 987654"), json!([]));
     let described = cluster.run_json("transactions describe --transactional-id payments");
     assert_eq!(described[0]["partitions"], json!({"orders": [0]}));
     let producers = cluster.run_json("transactions describe-producers --topic orders");
@@ -81,4 +83,21 @@ fn a_transaction_whose_coordinator_has_lost_it_is_found_and_aborted() {
     assert!(cluster.refusal(&format!("{abort} 1")).contains("no open transaction"));
     cluster.run(&format!("{abort} 0"));
     expect_committed(&cluster, ("orders", 0), &["plain"]);
+}
+
+#[test]
+fn a_transaction_whose_coordinator_is_down_is_not_taken_for_hanging() {
+    let layout = small(Layout::separate(2, 1)).with("transaction.state.log.replication.factor=1");
+    let mut cluster = layout.start();
+    cluster.run("produce --topic other --transactional-id first");
+    let coordinator = cluster.leader(STATE_TOPIC, 0);
+    cluster.create_topic_on("orders", &[3 - coordinator], &[]);
+    leave_open(&cluster);
+    cluster.stop(coordinator);
+    for action in
+        ["find-hanging --max-transaction-timeout 0", "abort --partition 0 --start-offset 0"]
+    {
+        let refusal = cluster.refusal(&format!("transactions {action} --topic orders"));
+        assert!(refusal.contains(STATE_TOPIC) && refusal.contains("no leader"), "{refusal}");
+    }
 }

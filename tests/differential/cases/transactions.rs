@@ -272,6 +272,18 @@ pub fn end(side: &mut Side, version: i16) {
     side.call("a commit after an abort", version, &session.ending(true));
     side.call("an abort of nothing", version, &session.ending(false));
     session.look(side, "after an abort of nothing");
+
+    let name = side.name("slow");
+    let request = init_of(&name).with_transaction_timeout_ms(1);
+    let reply = side.call("a short timeout", 5, &request).unwrap();
+    let slow = Session { name, id: reply.producer_id.0, epoch: reply.producer_epoch };
+    side.call("a partition", 3, &slow.adding(&[(&topic.name, &[0])]));
+    side.wait_until("it has timed out", (0, &description(&[&slow.name])), |reply| {
+        &*reply.transaction_states[0].transaction_state == "CompleteAbort"
+    });
+    slow.look(side, "after its timeout");
+    side.call("a commit after its timeout", version, &slow.ending(true));
+    side.call("an abort after its timeout", version, &slow.ending(false));
 }
 
 pub fn write_markers(side: &mut Side, version: i16) {
