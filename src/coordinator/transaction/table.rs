@@ -14,6 +14,9 @@ use crate::ids::{Offset, PartitionId};
 /// An entry, its place in a tree that is half full, and the header of its name.
 const ENTRY_BYTES: usize = size_of::<Entry>() + 128;
 
+/// The `end` of an entry that this coordinator has not written yet.
+pub(super) const LOADED: Offset = 0;
+
 pub(super) struct Entry {
     pub state: Transaction,
     /// The end of its last record.
@@ -121,7 +124,7 @@ impl TransactionTable {
 impl Replay for TransactionTable {
     fn apply(&mut self, key: &[u8], value: Option<&[u8]>) -> bool {
         match records::decode(key, value) {
-            Some((id, Some(state))) => self.set(&id, state, 0),
+            Some((id, Some(state))) => self.set(&id, state, LOADED),
             Some((id, None)) => self.remove(&id),
             None => return false,
         }

@@ -284,6 +284,22 @@ fn an_expected_partition_counts_as_added_only_after_a_failover() {
 }
 
 #[test]
+fn a_new_coordinator_confirms_no_partition_until_it_has_replicated_a_write() {
+    let producer = at(7, 0);
+    for request in [verify(producer, &[1]), add(producer, &[1])] {
+        let mut world = World::new();
+        world.grant([add(producer, &[0, 1]), end_v1(producer, true), add(producer, &[0])]);
+        world.fail_over();
+        world.log.refuses = true;
+        assert_eq!(world.ask(request.clone()), Err(CoordinatorNotAvailable));
+        world.log.refuses = false;
+        world.grant([request.clone()]);
+        world.log.refuses = true;
+        world.grant([request]);
+    }
+}
+
+#[test]
 fn a_new_coordinator_repeats_markers_until_the_log_says_complete() {
     let (mut world, producer) = (World::new(), at(7, 0));
     world.grant([add(producer, &[3]), end_v2(producer, true)]);

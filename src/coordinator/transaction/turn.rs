@@ -13,7 +13,7 @@ use super::markers::MarkerJob;
 use super::records;
 use super::rules::{Decision, Request, decide};
 use super::state::{Phase, Producer, Transaction};
-use super::table::{TransactionTable, memory_of};
+use super::table::{LOADED, TransactionTable, memory_of};
 use crate::coordinator::writes::{CommitQueue, append_records};
 use crate::coordinator::{Activity, TurnContext};
 use crate::ids::{Offset, TRANSACTIONS_TOPIC};
@@ -85,16 +85,18 @@ impl Turn<'_> {
     ) -> Result<Step, ResponseError> {
         self.check_known(id, request)?;
         let (answer, end) = match decide(self.get(id), request, unused_id, self.now_ms) {
-            Decision::Write(next) => {
+            // The last coordinator may hold a later record, which omits expected partitions. It could
+            // yet lead again with that, unless this one has replicated a write.
+            Decision::Covered(next) if self.end_of(id) != LOADED => {
+                let (producer, end) = (next.producer, self.end_of(id));
+                self.table.set(id, next, end);
+                (Ok(producer), end)
+            }
+            Decision::Write(next) | Decision::Covered(next) => {
                 let producer = next.producer;
                 self.check_room(id, &next)?;
                 self.write(id, Some(next))?;
                 (Ok(producer), self.progress.end)
-            }
-            Decision::Covered(next) => {
-                let (producer, end) = (next.producer, self.end_of(id));
-                self.table.set(id, next, end);
-                (Ok(producer), end)
             }
             Decision::Refuse(error) => {
                 // No producer has the empty id, so its tombstone only proves leadership.
