@@ -77,6 +77,8 @@ pub struct Appender<R> {
     pub(super) producers: ProducerLimit,
     /// A queue has an entry for as long as a task works through its batches.
     deferred: RefCell<FxHashMap<Queue, VecDeque<Deferred>>>,
+    /// The part of those batches that waits for a verdict.
+    unverified_bytes: Cell<usize>,
     effort: Cell<usize>,
     /// One batch at a time, which bounds their memory and leaves a helper thread for the disk.
     helper_thread: Semaphore,
@@ -100,6 +102,7 @@ impl<R: Runtime> Appender<R> {
             meters,
             warnings,
             deferred: RefCell::default(),
+            unverified_bytes: Cell::new(0),
             effort: Cell::new(0),
             helper_thread: Semaphore::new(1),
         }
@@ -138,6 +141,12 @@ impl<R: Runtime> Appender<R> {
             }
         }
         let needs_verdict = guard.is_some_and(|guard| !guard.is_open());
+        if needs_verdict && !self.admit_unverified(cost_of(&records)) {
+            self.note_refusal(BatchSequence::of(&records, id.index));
+            let message = Some("too many batches wait for their transaction's coordinator".into());
+            let rejection = ResponseError::NotEnoughReplicas.into();
+            return Appending::Done(Err(Rejection { message, is_early: true, ..rejection }));
+        }
         let has_queue = self.deferred.borrow().contains_key(&queue);
         if !has_queue && !needs_verdict {
             match self.try_append((id, records), (options, guard.as_ref()), ack) {
@@ -164,6 +173,13 @@ impl<R: Runtime> Appender<R> {
         }
     }
 
+    /// A coordinator that does not answer must not take the memory of all other producers.
+    fn admit_unverified(&self, bytes: usize) -> bool {
+        let has_room = self.unverified_bytes.get() < self.budget.plan.unverified_bytes;
+        self.unverified_bytes.update(|held| held + if has_room { bytes } else { 0 });
+        has_room
+    }
+
     /// To be taken before a coordinator is asked whether the producer may write to the partition.
     pub fn guard(
         &self,
@@ -184,6 +200,20 @@ impl<R: Runtime> Appender<R> {
     ) -> Result<(), ResponseError> {
         let guard = &guard.verified_by(coordinator_epoch);
         self.replicas.borrow_mut().check_guard(&self.storage.store(), id, guard)
+    }
+
+    /// At the limit, a marker must not make a partition remember one more producer. Such a marker
+    /// ends nothing there, and so no consumer waits for it.
+    pub fn has_room_for_marker(&self, id: PartitionId, producer: i64) -> bool {
+        let is_new = |key| {
+            let log = &self.storage.store()[key];
+            let transactions = log.transactions();
+            log.producer_epoch(producer).is_none()
+                && transactions.first_offset_of(producer).is_none()
+                && !transactions.is_in_doubt()
+        };
+        !self.producers.is_reached()
+            || !self.replicas.borrow().leading(id, None).is_ok_and(|(key, ..)| is_new(key))
     }
 
     /// `None` if the partition would not have to remember one more producer.
@@ -266,7 +296,9 @@ impl<R: Runtime> Appender<R> {
             let appended = async {
                 if let Some(verdict) = verdict {
                     let batch = BatchSequence::of(&records, id.index);
-                    let epoch = self.await_verdict(verdict, batch).await?;
+                    let verdict = self.await_verdict(verdict, batch).await;
+                    self.unverified_bytes.update(|held| held - cost);
+                    let epoch = verdict?;
                     guard = guard.map(|guard| guard.verified_by(Some(epoch)));
                 }
                 self.append_deferred((id, records), (options, guard.as_ref()), (&ack.0, ack.1))

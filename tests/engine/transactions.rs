@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use corelane::ids::{LeaderEpoch, Offset};
 use corelane::log::{AppendOrigin, Limit};
-use corelane::wire::batch::batches;
+use corelane::wire::batch::{HEADER_BYTES, batches};
 use corelane::wire::marker::Marker;
 use corelane::wire::records::{BatchBuilder, Codec};
 
@@ -92,6 +92,12 @@ impl Fixture {
     fn markers(&mut self) -> Vec<Offset> {
         let all = self.machine.read_all(&self.identity).unwrap();
         batches(&all).filter(|(it, _)| it.is_control()).map(|(it, _)| it.base_offset()).collect()
+    }
+
+    fn damage_first_record(&mut self) {
+        self.restart();
+        self.machine.disk.tamper(SEGMENT, |segment| segment[HEADER_BYTES] ^= 1);
+        assert!(self.read(0, EVERYTHING).is_err());
     }
 
     fn expire_producers(&self) {
@@ -247,6 +253,47 @@ fn aborted_transactions_that_the_list_has_no_room_for_are_found_in_the_log() {
         log.compact(if seed % 2 == 0 { MAP_BYTES } else { 1000 });
         log.assert_always_committed(&expected);
     });
+}
+
+#[test]
+fn the_fetches_within_a_long_unlisted_transaction_read_ahead_only_once() {
+    let (mut log, value) = (Fixture::new(), "x".repeat(20_000));
+    (0..12).for_each(|producer| log.play(&format!("{producer}:a=1")));
+    (0..120).for_each(|at| log.play(&format!("{}:a={value}", at % 12)));
+    (0..12).for_each(|producer| log.play(&format!("{producer}:abort")));
+    log.play("b=2");
+    log.restart();
+    let (shard, key) = log.find();
+    assert!(shard.store()[key].transactions().aborted().search_length(12..13).is_some());
+    log.machine.disk.take_read_bytes();
+    assert_eq!(log.committed_in(50_000), "144:b=2");
+    let (read, stored) = (log.machine.disk.take_read_bytes(), 120 * 20_000);
+    assert!(read < 4 * stored, "{read} bytes were read");
+}
+
+#[test]
+fn damage_from_before_the_first_transaction_holds_no_reader_back() {
+    let mut log = Fixture::new();
+    // Longer than a block, or recovery would restore it from the checkpoint.
+    log.play(&format!("a={} a=1", "x".repeat(5000)));
+    log.damage_first_record();
+    log.restart();
+    log.play("7:a=2 7:commit");
+    assert!(log.is_damaged() && log.stable_at(4) == 4);
+    log.restart();
+    assert!(log.is_damaged() && log.stable_at(4) == 4);
+}
+
+#[test]
+fn damage_before_a_doubt_does_not_keep_it_from_ending() {
+    let mut log = Fixture::new();
+    log.configure(|settings| settings.segment_bytes = 100);
+    log.play("a=0 a=1 a=2 7:a=3 7:commit");
+    log.damage_first_record();
+    log.cut_at(4);
+    log.play("7:commit");
+    assert!(log.is_damaged() && log.rebuild_if_due());
+    assert_eq!(log.stable_at(5), 5);
 }
 
 #[test]

@@ -59,11 +59,13 @@ async fn describe<R: Runtime>(
     let key = owner.replicas().leading(id, None)?.0;
     let log = &owner.storage.store()[key];
     let (producers, transactions) = (log.producers(), log.transactions());
-    let ids: BTreeSet<_> =
-        producers.ids().chain(transactions.last_markers().keys().copied()).collect();
+    let mut ids: BTreeSet<_> = producers.ids().collect();
+    ids.extend(transactions.last_markers().keys());
+    ids.extend(transactions.producers_with_open_transactions());
     let describe = |id: i64| {
+        // After a loss of records the epoch may be unknown. Any will then do for an abort.
         let (epoch, marker) =
-            (log.producer_epoch(id).unwrap_or(-1), transactions.last_markers().get(&id));
+            (log.producer_epoch(id).unwrap_or(0), transactions.last_markers().get(&id));
         let batch = producers.last_batch(id, epoch);
         let times =
             [batch.map(|it| (it.base, it.max_timestamp)), marker.map(|it| (it.offset, it.seen_ms))];

@@ -1,5 +1,6 @@
 //! One partition's log in memory, and the table of a shard's logs. Nothing here does I/O.
 
+mod abort_search;
 mod aborted;
 mod epochs;
 mod files;
@@ -16,6 +17,7 @@ mod state;
 mod tail;
 mod transactions;
 
+pub use self::abort_search::AbortSearch;
 pub use self::aborted::{Aborted, AbortedList, Unlisted};
 pub use self::epochs::{EpochEnd, Epochs};
 pub use self::files::{LogFiles, Unsynced};

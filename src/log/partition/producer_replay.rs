@@ -34,8 +34,7 @@ impl ProducerReplay {
     pub fn apply(&self, state: &mut LogState, bytes: &[u8], written_ms: i64) {
         for (header, _) in batches(bytes) {
             if header.is_transactional() {
-                // From now on, a doubt about its transactions holds the last stable offset back.
-                state.transactions_mut().is_used = true;
+                state.transactions_mut().note_found(header.base_offset());
             }
             let producers = &mut state.producers;
             let owner = self.owners.get(&header.base_offset());

@@ -120,6 +120,12 @@ impl LogState {
         self.transactions.get_or_insert_default()
     }
 
+    /// Whether a reading from `offset` to the end may meet damage.
+    pub fn is_damaged_from(&self, offset: Offset) -> bool {
+        let first = self.segments.partition_point(|it| it.base <= offset.max(self.start));
+        self.segments[first.saturating_sub(1)..].iter().any(|segment| segment.is_damaged)
+    }
+
     pub fn last_stable_offset(&self) -> Offset {
         let Some(transactions) = &self.transactions else { return self.high_watermark };
         transactions.first_unstable().max(self.start).min(self.high_watermark)
@@ -237,6 +243,7 @@ impl LogState {
         if let Some(transactions) = self.transactions.as_mut().filter(|it| differs && it.is_used) {
             transactions.put_in_doubt(self.start..with.end);
         }
+        self.transactions.iter_mut().for_each(|it| it.is_doubt_heeded = it.is_used);
         self.splice(with);
     }
 

@@ -1,14 +1,13 @@
 //! Reads the log for what its state of transactions does not hold.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::error::ReadError;
 use super::log_reader::LogReader;
 use crate::ids::Offset;
-use crate::log::partition::{Aborted, Limit, Records, Transactions};
+use crate::log::partition::{AbortSearch, Aborted, Limit, Records, Transactions};
+use crate::log::store::SearchedLog;
 use crate::wire::batch::{BatchHeader, batches};
-use crate::wire::marker::Marker;
 
 const READ_BYTES: usize = 256 << 10;
 
@@ -30,32 +29,42 @@ async fn step(
     Ok(if len == 0 { end } else { next })
 }
 
+/// A search that the store gets back however its reader ends, so that a fetch which has timed out
+/// has not read in vain.
+struct Borrowed<'a> {
+    reader: &'a LogReader<'a>,
+    log: SearchedLog,
+    search: AbortSearch,
+}
+
+impl Drop for Borrowed<'_> {
+    fn drop(&mut self) {
+        let search = std::mem::replace(&mut self.search, AbortSearch::starting_at(0));
+        self.reader.store.get().abort_searches.keep(self.log, search);
+    }
+}
+
 /// The aborted transactions with a part in `offsets`, which must be below the last stable offset,
-/// in the order of their markers. One that the log does not list is given its first offset there.
+/// in the order of their markers. One that the log does not list may be given a later first offset,
+/// but none after its first batch in `offsets`.
 pub async fn find_aborted(
     reader: &LogReader<'_>,
     offsets: Range<Offset>,
 ) -> Result<Vec<Aborted>, ReadError> {
-    let (mut found, search_length, log_end) = reader.log(|log| {
+    let (mut found, search_length, log_end, version) = reader.log(|log| {
         let aborted = log.transactions().aborted();
         let listed: Vec<_> = aborted.listed_in(offsets.clone()).collect();
-        (listed, aborted.search_length(offsets.clone()), log.end())
+        (listed, aborted.search_length(offsets.clone()), log.end(), log.version())
     })?;
     let Some(length) = search_length else { return Ok(found) };
-    let end = offsets.end.saturating_add(length).min(log_end);
-    let (mut open, mut next) = (BTreeMap::new(), offsets.start);
-    while next < end && (next < offsets.end || !open.is_empty()) {
-        let visit = |header: &BatchHeader, batch: &[u8]| {
-            let (producer_id, offset) = (header.producer_id(), header.base_offset());
-            if let Some(marker) = Marker::of(batch) {
-                let aborted = open.remove(&producer_id).filter(|_| !marker.commits);
-                found.extend(aborted.map(|first| Aborted { producer_id, first, marker: offset }));
-            } else if header.has_transactional_records() && offset < offsets.end {
-                open.entry(producer_id).or_insert(offset);
-            }
-        };
-        next = step(reader, next, visit).await?;
+    let (end, log) = (offsets.end.saturating_add(length).min(log_end), (reader.key, version));
+    let search = reader.store.get().abort_searches.take(log, offsets.start);
+    let search = &mut Borrowed { reader, log, search }.search;
+    while search.next() < end && !search.has_outcomes_before(offsets.end) {
+        let next = step(reader, search.next(), |it, batch| search.observe(it, batch)).await?;
+        search.advance_to(next);
     }
+    found.extend(search.aborted_before(offsets.end));
     found.sort_unstable_by_key(|it| (it.marker, it.first));
     found.dedup_by_key(|it| it.marker);
     Ok(found)
@@ -79,7 +88,11 @@ pub async fn rebuild_transactions(
             break;
         }
         let now_ms = reader.volume.clock.now_ms();
-        next = step(reader, next, |header, batch| found.observe(header, batch, now_ms)).await?;
+        // A marker has its leader's time, so a producer that had expired does so again.
+        let seen_ms = |it: &BatchHeader| {
+            if it.is_control() { it.max_timestamp().min(now_ms) } else { now_ms }
+        };
+        next = step(reader, next, |it, batch| found.observe(it, batch, seen_ms(it))).await?;
     }
     if version()? != (Some(doubt), revisions) {
         return Err(ReadError::Changed);

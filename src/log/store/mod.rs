@@ -1,5 +1,6 @@
 //! All the logs of one shard, and the queues of work on them. Nothing here does I/O.
 
+mod abort_searches;
 mod bypass_queue;
 mod cache;
 mod flush_queue;
@@ -17,6 +18,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
+use self::abort_searches::AbortSearches;
+pub use self::abort_searches::SearchedLog;
 use self::cache::TailCache;
 pub use self::flush_queue::FlushJob;
 use self::flush_queue::FlushQueue;
@@ -53,6 +56,7 @@ pub struct Store {
     pub(super) flushes: FlushQueue,
     pub(super) cache: TailCache,
     pub(super) open_segments: OpenSegments,
+    pub(super) abort_searches: AbortSearches,
     pub(super) repairs: RepairQueue,
     pub(super) space: Rc<Space>,
     pub(super) clock: Rc<Clock>,
@@ -93,6 +97,7 @@ impl Store {
             flushes: FlushQueue::new(limits),
             cache: TailCache::new(limits.cached_bytes),
             open_segments: OpenSegments::default(),
+            abort_searches: AbortSearches::default(),
             repairs: RepairQueue::default(),
             space: Space::new(1, 1).into(),
             clock: Clock::new(now, now_ms).into(),
@@ -351,7 +356,8 @@ impl Store {
 
     /// Whether the log is due for [`Storage::rebuild_transactions`](super::Storage::rebuild_transactions).
     pub fn is_rebuild_due(&self, key: LogKey) -> bool {
-        self[key].transactions().doubt.is_some() && !self.is_damaged(key)
+        let state = &self[key].state;
+        state.transactions().doubt.as_ref().is_some_and(|doubt| !state.is_damaged_from(doubt.start))
     }
 
     /// Raises [`Log::tombstones_removed_below`], as a follower must to its leader's. Only format 2

@@ -7,10 +7,11 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use futures_lite::future::yield_now;
+use futures_util::FutureExt;
 use tokio::sync::Semaphore;
 
 use crate::log::{CleanupHost, LogKey, ReadError, Store, TICK};
-use crate::runtime::{Runtime, RuntimeExt};
+use crate::runtime::{Runtime, RuntimeExt, Task};
 use crate::shard::schedule::Class;
 use crate::shard::state::Shard;
 
@@ -68,7 +69,7 @@ impl<R: Runtime> Cleaner<R> {
         let cleaner = Self { shard: shard.clone(), helper_thread: Rc::new(Semaphore::new(1)) };
         shard.spawn(cleaner.clone().enforce_retention());
         shard.spawn(cleaner.clone().compact_logs());
-        shard.spawn(cleaner.clone().purge_logs());
+        shard.spawn(cleaner.clone().purge_and_rebuild_logs());
         shard.spawn(cleaner.scrub_logs());
     }
 
@@ -133,42 +134,59 @@ impl<R: Runtime> Cleaner<R> {
         Job { step_started: Cell::new(self.shard.runtime.now()), cleaner: self, class }
     }
 
-    async fn purge_logs(self) {
-        let shard = &self.shard;
+    /// One walk finds the work of both kinds, since an idle shard would notice a second. Neither
+    /// kind waits for the other.
+    async fn purge_and_rebuild_logs(self) {
+        let runtime = &self.shard.runtime;
+        let (mut purging, mut rebuilding) = (None::<Task<()>>, None::<Task<()>>);
         loop {
-            let (mut due, mut pause) = (Vec::<LogKey>::new(), PURGE_CHECK_INTERVAL);
-            // One walk serves both, since an idle shard would notice a second.
-            let mut in_doubt = Vec::<LogKey>::new();
+            let (mut due, mut in_doubt) = (Vec::<LogKey>::new(), Vec::<LogKey>::new());
             let visit = |store: &mut Store, key, _| {
                 due.extend(store.is_purge_due(key).then_some(key));
                 in_doubt.extend(store.is_rebuild_due(key).then_some(key));
             };
-            shard.for_each_log(visit).await;
-            for key in in_doubt {
-                self.rebuild_transactions(key).await;
+            purging.take_if(|task| task.now_or_never().is_some());
+            rebuilding.take_if(|task| task.now_or_never().is_some());
+            self.shard.for_each_log(visit).await;
+            if purging.is_none() && !due.is_empty() {
+                purging = Some(runtime.spawn_task(self.clone().purge_logs(due)));
             }
-            for key in due {
-                let this = self.clone();
-                let purge = shard.disk.run(async move |storage| {
-                    storage.purge(key, &this.into_job(Class::Cleanup)).await
-                });
-                if let Err(error @ (ReadError::Damaged { .. } | ReadError::Io(_))) = purge.await {
-                    tracing::warn!("cannot erase deleted records yet, and will try again: {error}");
-                    pause = pause.max(shard.config.cleaner_backoff);
-                }
+            if rebuilding.is_none() && !in_doubt.is_empty() {
+                rebuilding = Some(runtime.spawn_task(self.clone().rebuild_transactions(in_doubt)));
             }
-            shard.runtime.sleep(pause).await;
+            runtime.sleep(PURGE_CHECK_INTERVAL).await;
         }
     }
 
-    async fn rebuild_transactions(&self, key: LogKey) {
-        let rebuild =
-            self.shard.disk.run(async move |storage| storage.rebuild_transactions(key).await);
-        match rebuild.await {
-            Ok(()) => self.shard.replicas().wake_watchers(key),
-            Err(ReadError::Changed) => {}
-            Err(error) => {
-                tracing::warn!("cannot read a log's transactions yet, and will try again: {error}")
+    async fn purge_logs(self, keys: Vec<LogKey>) {
+        let (shard, mut has_failed) = (&self.shard, false);
+        for key in keys {
+            let this = self.clone();
+            let purge = shard
+                .disk
+                .run(async move |storage| storage.purge(key, &this.into_job(Class::Cleanup)).await);
+            if let Err(error @ (ReadError::Damaged { .. } | ReadError::Io(_))) = purge.await {
+                tracing::warn!("cannot erase deleted records yet, and will try again: {error}");
+                has_failed = true;
+            }
+        }
+        if has_failed {
+            shard.runtime.sleep(shard.config.cleaner_backoff).await;
+        }
+    }
+
+    async fn rebuild_transactions(self, keys: Vec<LogKey>) {
+        for key in keys {
+            let rebuild =
+                self.shard.disk.run(async move |storage| storage.rebuild_transactions(key).await);
+            match rebuild.await {
+                Ok(()) => self.shard.replicas().wake_watchers(key),
+                Err(ReadError::Changed) => {}
+                Err(error) => {
+                    tracing::warn!(
+                        "cannot read a log's transactions yet, and will try again: {error}"
+                    )
+                }
             }
         }
     }

@@ -44,6 +44,9 @@ fn append<R: Runtime>(
     (marker, raises_epoch): (Marker, bool),
     deadline: Instant,
 ) -> Result<Replication, ResponseError> {
+    if !owner.appender.has_room_for_marker(id, marker.producer_id) {
+        return Err(NotEnoughReplicas);
+    }
     let key = owner.replicas().admit_marker(&owner.storage.store(), id, &marker, raises_epoch)?;
     if owner.storage.store()[key].identity().topic_name() == OFFSETS_TOPIC {
         // Only the group coordinator may write there, or its memory would not match its log.

@@ -27,6 +27,8 @@ pub struct MemoryPlan {
     pub log: MemoryLimits,
     /// Unflushed records and unanswered Produce requests, above which producers are not read.
     pub append_bytes: usize,
+    /// The part of `append_bytes` for batches that wait for their transaction's coordinator.
+    pub unverified_bytes: usize,
     /// Unflushed records above which even in-sync followers stop fetching. It is higher than
     /// `append_bytes`, because the acknowledgements that free memory depend on those fetches.
     pub replication_bytes: usize,
@@ -79,6 +81,7 @@ impl MemoryPlan {
                 aborted_max: (memory_bytes >> 18).clamp(4, 1024),
             },
             append_bytes: 6 * sixteenth,
+            unverified_bytes: 2 * sixteenth,
             replication_bytes: 7 * sixteenth,
             request_bytes,
             oversized_request_bytes: request_bytes / 4,
