@@ -14,7 +14,7 @@ use crate::client::producer::{Acks, Producer, Record, Settings};
 use crate::wire::records::Codec;
 
 /// Input is read ahead in chunks while a round is in flight. One flush takes all that are ready.
-const CHUNKS_AHEAD: usize = 128;
+const CHUNKS_AHEAD: usize = 256;
 /// A chunk is what one read brings, but at most this many lines, since each takes memory of its own.
 const CHUNK_LINES_MAX: usize = 1024;
 /// How many ranges of lines an error lists.

@@ -1,9 +1,9 @@
 //! Writes records to one topic, in order and, when idempotent, exactly once.
 //!
-//! It works in rounds: each leader gets a few requests, each with at most one batch of a partition,
-//! and then all the replies are read. A batch is sent again, unchanged, until it is acknowledged.
+//! Each leader has a few requests in flight, each with at most one batch of a partition. After a
+//! failure all replies are read, and then every batch that is not acknowledged is sent again, unchanged.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use kafka_protocol::ResponseError;
@@ -25,7 +25,12 @@ const METADATA_MAX_AGE: Duration = Duration::from_secs(60);
 /// Lets the broker's own timeout, which says more, arrive before ours.
 const REPLY_GRACE: Duration = Duration::from_secs(1);
 /// For each leader. A broker recognises a retry of only this many of a producer's last batches.
-const REQUESTS_PER_ROUND: usize = 5;
+const IN_FLIGHT_MAX: usize = 5;
+/// A round sends for this long at most, since the delivery timeout counts from its start.
+const ROUND_TIME_MAX: Duration = Duration::from_secs(1);
+
+/// By leader, the partitions of each request that awaits a reply, the oldest first.
+type InFlight = BTreeMap<i32, VecDeque<Vec<i32>>>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Acks {
@@ -168,16 +173,21 @@ impl<'a> Producer<'a> {
         Ok(())
     }
 
-    /// Reads every reply even after a failure, so that no acknowledgement is overlooked.
+    /// Sends a request for each reply. Reads every reply even after a failure, so that no
+    /// acknowledgement is overlooked.
     fn round(&mut self) -> Result<()> {
-        let mut errors = Vec::new();
-        let timeout = self.settings.request_timeout + REPLY_GRACE;
-        for (leader, requests) in self.send_round(timeout, &mut errors) {
-            // A partition's batches behind one that has failed will be sent again in any case.
-            let mut failed = BTreeSet::new();
-            for (later, partitions) in (0..requests.len()).rev().zip(&requests) {
-                let received = self.receive((leader, later), partitions, timeout);
-                let Ok(results) = received.map_err(|error| errors.push(error)) else { break };
+        let (timeout, started) = (self.settings.request_timeout + REPLY_GRACE, Instant::now());
+        let (mut in_flight, mut errors) = (InFlight::new(), Vec::new());
+        // A partition's batches behind one that has failed will be sent again in any case.
+        let mut failed = BTreeSet::new();
+        self.send_requests(&mut in_flight, timeout, &mut errors);
+        while !in_flight.is_empty() {
+            in_flight.retain(|&leader, requests| {
+                let partitions = requests.pop_front().expect("a leader is listed with a request");
+                let received = self.receive((leader, requests.len()), &partitions, timeout);
+                let Ok(results) = received.map_err(|error| errors.push(error)) else {
+                    return false;
+                };
                 for result in results {
                     if !failed.contains(&result.index)
                         && self.settle(&result).map_err(|error| errors.push(error)) != Ok(true)
@@ -185,24 +195,27 @@ impl<'a> Producer<'a> {
                         failed.insert(result.index);
                     }
                 }
+                !requests.is_empty()
+            });
+            if errors.is_empty() && failed.is_empty() && started.elapsed() < ROUND_TIME_MAX {
+                self.send_requests(&mut in_flight, timeout, &mut errors);
             }
-            failed.into_iter().for_each(|index| self.queue(index).rewind());
         }
+        failed.into_iter().for_each(|index| self.queue(index).rewind());
         errors.into_iter().min_by_key(Error::is_retriable).map_or(Ok(()), Err)
     }
 
-    /// Returns, by leader, the partitions of each request that awaits a reply. Each request is
-    /// built while the brokers work on those before it.
-    fn send_round(
+    /// Each request is built while the brokers work on those before it.
+    fn send_requests(
         &mut self,
+        in_flight: &mut InFlight,
         timeout: Duration,
         errors: &mut Vec<Error>,
-    ) -> BTreeMap<i32, Vec<Vec<i32>>> {
-        let mut awaited = BTreeMap::<_, Vec<_>>::new();
-        for _ in 0..REQUESTS_PER_ROUND {
-            for (leader, batches) in self.gather(errors) {
+    ) {
+        for _ in 0..IN_FLIGHT_MAX {
+            for (leader, batches) in self.gather(in_flight, errors) {
                 let partitions: Vec<_> = batches.iter().map(|batch| batch.index).collect();
-                let (request, is_first) = (self.request(batches), !awaited.contains_key(&leader));
+                let (request, is_first) = (self.request(batches), !in_flight.contains_key(&leader));
                 // With acks=0 no missing reply would reveal that an idle connection had been closed.
                 let sent = self.client.with_broker(leader, |broker| match is_first {
                     true => broker.check_open().and_then(|()| broker.send(&request, timeout)),
@@ -212,10 +225,10 @@ impl<'a> Producer<'a> {
                     Ok(()) if self.settings.acks == Acks::None => {
                         partitions.iter().for_each(|index| self.queue(*index).acknowledge());
                     }
-                    Ok(()) => awaited.entry(leader).or_default().push(partitions),
+                    Ok(()) => in_flight.entry(leader).or_default().push_back(partitions),
                     Err(error) => {
                         // The earlier replies were lost with the connection.
-                        awaited.remove(&leader);
+                        in_flight.remove(&leader);
                         errors.push(error);
                     }
                 }
@@ -224,16 +237,20 @@ impl<'a> Producer<'a> {
                 break;
             }
         }
-        awaited
     }
 
     /// The next batch of each partition, by leader, as far as they fit in a request.
-    fn gather(&mut self, errors: &mut Vec<Error>) -> Vec<(i32, Vec<PartitionProduceData>)> {
+    fn gather(
+        &mut self,
+        in_flight: &InFlight,
+        errors: &mut Vec<Error>,
+    ) -> Vec<(i32, Vec<PartitionProduceData>)> {
         let Settings { codec, batch_bytes, request_bytes, .. } = self.settings;
         let mut requests = BTreeMap::<i32, (usize, Vec<_>)>::new();
         for (&index, queue) in self.queues.iter_mut().filter(|(_, queue)| !queue.is_empty()) {
             let leader = self.topic.leader(index).map_err(|error| errors.push(error));
-            let Ok(leader) = leader else { continue };
+            let has_room = |it: &i32| in_flight.get(it).is_none_or(|it| it.len() < IN_FLIGHT_MAX);
+            let Some(leader) = leader.ok().filter(has_room) else { continue };
             let Some(batch) = queue.next_batch(codec, batch_bytes.min(request_bytes)) else {
                 continue;
             };
