@@ -46,11 +46,11 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--trials", nargs="+", choices=list(TRIALS), default=list(TRIALS))
     add("--runs", type=int, default=3, help="runs of each, for the median (default: 3)")
-    add("--duration", type=int, default=5, help="seconds measured in a run (default: 5)")
+    add("--duration", type=int, default=10, help="seconds measured in a run (default: 10)")
     add("--corelane", type=Path, default=ROOT / "target/release/corelane", help="the binary")
     add("--data-dir", type=Path, default=ROOT / "target", help="a directory on the disk to measure")
     add("--port", type=int, default=19092, help="the first of six ports (default: 19092)")
-    add("--publish", action="store_true", help="also write the tables into docs/performance.md")
+    add("--publish", action="store_true", help="also replace the tables in docs/performance.md")
     arguments = parser.parse_args()
     if min(arguments.runs, arguments.duration) < 1:
         parser.error("--runs and --duration must be positive")
@@ -103,8 +103,9 @@ def measure(arguments: argparse.Namespace) -> bool:
             except (BenchError, KafkaException, OSError, subprocess.SubprocessError) as error:
                 say(f"error: {trial}: {error}")
                 is_sound = False
-                continue
-            parts.append(f"`{trial}`:\n\n{render(samples)}")
+                parts.append(f"`{trial}` failed, and has no figures.")
+            else:
+                parts.append(f"`{trial}`:\n\n{render(samples)}")
             print(f"\n{parts[-1]}", flush=True)
             if arguments.publish:
                 publish("performance.md", "conditions", "\n\n".join(parts))

@@ -12,6 +12,8 @@ from .results import KAFKA, REQUESTS, WRITTEN, figure, select, value, values
 # By then a new node has made every partition's directory.
 KEYED_WARMUP_FACTOR = 3
 SHARE_OF_KAFKAS_RATE = 0.4
+# Together they read a small backlog for a few seconds.
+WARMING_CONSUMERS = 16
 WIDE = ("--partitions=1000", "--records-per-batch=1", "--partitions-per-request=32")
 MANY_PRODUCERS = "--producers=32"
 WARM_ROUND_SECONDS = 10
@@ -93,8 +95,13 @@ def replay(row: str, share: float, *flags: str) -> Callable[[Bench], Samples]:
     """A backlog is written anew for each read that is to be its first."""
 
     def trial(bench: Bench) -> Samples:
-        write = (f"--backlog={max(round(bench.plan.megabytes * share), 1)}", *flags, "--no-verify")
-        one, four = (f"{row}-{next(topic_numbers)}" for _ in range(2))
+        megabytes = max(round(bench.plan.megabytes * share), 1)
+        write = (f"--backlog={megabytes}", *flags, "--no-verify")
+        small, one, four = (f"{row}-{next(topic_numbers)}" for _ in range(3))
+        if bench.system.is_kafka:
+            bench.generate("replay", small, *write[1:], f"--backlog={max(megabytes // 4, 1)}")
+            again = ("--no-write", "--no-verify", f"--consumers={WARMING_CONSUMERS}")
+            bench.rewarm(lambda: bench.generate("replay", small, *again))
         bench.settle()
         yield row, bench.generate("replay", one, *write)
         bench.settle()

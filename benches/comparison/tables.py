@@ -193,5 +193,8 @@ def readme(runs: list[Run]) -> str:
     tally = f"Corelane meets {met} of the {len(judged)} targets of its own that were measured."
     cold = ((run.row, run.nodes) for run in runs if run.is_cold and run.row in dict(HEADLINES))
     doubt = listed("These ratios may be too high, since Kafka's JVM was still compiling", cold)
+    measured = {(it.goal.row, it.goal.nodes) for it in found if it.ratio}
+    void = ((run.row, run.nodes) for run in runs if run.is_void and run.row != "warm-up")
+    failed = listed("These runs failed, and have no ratio", sorted(set(void) - measured))
     headings = ["Load", "Figure", "One node", "Three nodes"]
-    return blocks(table(headings, shown), behind(runs), paragraph(tally, doubt))
+    return blocks(table(headings, shown), behind(runs), paragraph(tally, doubt, failed))

@@ -1,11 +1,13 @@
 """What the same work costs at ten times the partitions, connections and log."""
 
+import re
+import signal
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from comparison.cluster import NODES
+from comparison.cluster import NODES, Cluster
 from comparison.machine import BenchError, Layout, cpu_seconds
 from comparison.results import value
 from outages.faults import REPLICATED, spread
@@ -48,14 +50,22 @@ SIZES = {
 }
 
 
-def cost_at(rig: Rig, workload: str, size: Size) -> float:
+def longest_steps(node: Cluster) -> dict[str, float]:
+    """Milliseconds by kind of task, on a node with one shard."""
+    pattern = r'^corelane_shard_longest_step_seconds\{.*task="(\w+)".*\} (\S+)\n'
+    node.send(1, signal.SIGUSR1)
+    node.wait("it prints its metrics", lambda: bool(re.search(pattern, node.log(1), re.MULTILINE)))
+    return {task: float(it) * 1e3 for task, it in re.findall(pattern, node.log(1), re.MULTILINE)}
+
+
+def cost_at(rig: Rig, workload: str, size: Size) -> tuple[float, dict[str, float]]:
     with rig.cluster(Layout.of(1)) as node:
         if idle_count := size.idle_partitions:
             topic = ("--topic=idle", f"--partitions={idle_count}")
             if not value(rig.load(node, "keyed", *topic, warmup=0, duration=3), "mb_per_second"):
                 raise BenchError("the idle partitions took no records")
         report = rig.load(node, workload, *size.flags, warmup=WARMUP_SECONDS)
-    return microseconds_per_request(report)
+        return microseconds_per_request(report), longest_steps(node)
 
 
 def costs(rig: Rig, workload: str) -> Iterator[Sample]:
@@ -63,7 +73,10 @@ def costs(rig: Rig, workload: str) -> Iterator[Sample]:
     base = next(iter(cases))
     for _ in range(rig.runs):
         for case, size in cases.items():
-            yield Sample(case, COST, cost_at(rig, workload, size), base, size.target)
+            cost, steps = cost_at(rig, workload, size)
+            yield Sample(case, COST, cost, base, size.target)
+            yield Sample(case, "longest change of metadata, ms", steps.pop("mail"))
+            yield Sample(case, "longest other step, ms", max(steps.values()))
 
 
 def wide(rig: Rig) -> Iterator[Sample]:
