@@ -26,8 +26,8 @@ const METADATA_MAX_AGE: Duration = Duration::from_secs(60);
 const REPLY_GRACE: Duration = Duration::from_secs(1);
 /// For each leader. A broker recognises a retry of only this many of a producer's last batches.
 const IN_FLIGHT_MAX: usize = 5;
-/// A round sends for this long at most, since the delivery timeout counts from its start.
-const ROUND_TIME_MAX: Duration = Duration::from_secs(1);
+/// A round sends for this long at most, since a login is renewed only with nothing in flight.
+const ROUND_TIME_MAX: Duration = Duration::from_millis(100);
 
 /// By leader, the partitions of each request that awaits a reply, the oldest first.
 type InFlight = BTreeMap<i32, VecDeque<Vec<i32>>>;
@@ -129,19 +129,22 @@ impl<'a> Producer<'a> {
         let mut stale = self.topic_read_at.elapsed() > METADATA_MAX_AGE;
         while self.queues.values().any(|queue| !queue.is_empty()) {
             let outcome = if stale { self.refresh() } else { Ok(()) };
-            match outcome.and_then(|()| self.identify()).and_then(|()| self.round()) {
-                Ok(()) => {
-                    backoff = Backoff::new(self.settings.delivery_timeout);
-                    stale = false;
-                }
-                Err(error) => {
-                    backoff.absorb(error)?;
-                    self.client.change_contact();
-                    stale = true;
-                }
+            let before = self.queued_records();
+            let outcome = outcome.and_then(|()| self.identify()).and_then(|()| self.round());
+            if outcome.is_ok() || self.queued_records() < before {
+                backoff = Backoff::new(self.settings.delivery_timeout);
+            }
+            stale = outcome.is_err();
+            if let Err(error) = outcome {
+                backoff.absorb(error)?;
+                self.client.change_contact();
             }
         }
         Ok(())
+    }
+
+    fn queued_records(&self) -> usize {
+        self.queues.values().map(Queue::len).sum()
     }
 
     /// The tags of the records that a failed `flush` left, in ascending order.
@@ -213,7 +216,9 @@ impl<'a> Producer<'a> {
         errors: &mut Vec<Error>,
     ) {
         for _ in 0..IN_FLIGHT_MAX {
-            for (leader, batches) in self.gather(in_flight, errors) {
+            let requests = self.gather(in_flight, errors);
+            let is_last = requests.is_empty();
+            for (leader, batches) in requests {
                 let partitions: Vec<_> = batches.iter().map(|batch| batch.index).collect();
                 let (request, is_first) = (self.request(batches), !in_flight.contains_key(&leader));
                 // With acks=0 no missing reply would reveal that an idle connection had been closed.
@@ -233,7 +238,7 @@ impl<'a> Producer<'a> {
                     }
                 }
             }
-            if !errors.is_empty() {
+            if is_last || !errors.is_empty() {
                 break;
             }
         }

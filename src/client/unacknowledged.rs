@@ -55,6 +55,10 @@ impl Queue {
         self.records.push_back(record);
     }
 
+    pub fn len(&self) -> usize {
+        self.records.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.records.is_empty()
     }
