@@ -274,6 +274,7 @@ fn the_fetches_within_a_long_unlisted_transaction_read_ahead_only_once() {
 #[test]
 fn damage_from_before_the_first_transaction_holds_no_reader_back() {
     let mut log = Fixture::new();
+    log.configure(|settings| settings.segment_bytes = 5100);
     // Longer than a block, or recovery would restore it from the checkpoint.
     log.play(&format!("a={} a=1", "x".repeat(5000)));
     log.damage_first_record();
@@ -282,6 +283,20 @@ fn damage_from_before_the_first_transaction_holds_no_reader_back() {
     assert!(log.is_damaged() && log.stable_at(4) == 4);
     log.restart();
     assert!(log.is_damaged() && log.stable_at(4) == 4);
+    log.cut_at(3);
+    log.play("7:commit");
+    assert!(log.is_damaged() && log.rebuild_if_due());
+    assert_eq!(log.stable_at(4), 4);
+}
+
+#[test]
+fn a_hidden_first_batch_of_a_logs_first_transaction_stays_aborted_after_the_repair() {
+    let mut log = Fixture::new();
+    log.play("a=0 7:a=hidden 7:a=2 7:abort a=4");
+    let garble = |journal: &mut [u8]| journal[find(journal, "hidden").unwrap()] ^= 1;
+    log.damage_and_repair(1, garble, |_| {});
+    assert_eq!(log.committed(), "0:a=0");
+    log.assert_always_committed("0:a=0 4:a=4");
 }
 
 #[test]

@@ -152,7 +152,7 @@ fn format_2_adds_transactions() {
             unlisted: Some(Unlisted { offsets: 20..21, length_max: 22 }),
         },
         doubt: Some(23..24),
-        is_doubt_heeded: true,
+        old_damage: Some(25..26),
     };
     let logs = [(LogState { transactions: Some(transactions.into()), ..state() }, vec![203, 4])];
     let Body { version, bytes, .. } = encode_checkpoint(&SHARD, &logs);
@@ -161,7 +161,7 @@ fn format_2_adds_transactions() {
         &[2, 2, 4, 6, 0, 8, 10, 12, 1],
         &[1, 14, 16, 18, 20, 22],
         &[1, 24, 26, 1, 28, 1, 16, 18, 20, 22],
-        &[30, 32, 1, 34, 36, 38, 1, 40, 42, 44, 1, 46, 48, 1],
+        &[30, 32, 1, 34, 36, 38, 1, 40, 42, 44, 1, 46, 48, 1, 50, 52],
     ];
     assert_eq!((version, &bytes), (Version::V2, &[sample("shard"), extension.concat()].concat()));
     assert_same(version.decode_checkpoint(&bytes), Some((SHARD, logs)));

@@ -36,8 +36,8 @@ struct Transactions {
     aborted: Vec<Aborted>,
     /// A start, an end and a length.
     unlisted: Option<(i64, i64, i64)>,
-    /// A start, an end, and whether it is heeded.
-    doubt: Option<(i64, i64, bool)>,
+    doubt: Option<(i64, i64)>,
+    old_damage: Option<(i64, i64)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -119,7 +119,8 @@ impl From<&partition::Transactions> for Transactions {
             length_max: live.length_max,
             aborted: listed.iter().map(Aborted::from).collect(),
             unlisted: unlisted.as_ref().map(|it| (it.offsets.start, it.offsets.end, it.length_max)),
-            doubt: live.doubt.as_ref().map(|it| (it.start, it.end, live.is_doubt_heeded)),
+            doubt: live.doubt.as_ref().map(|it| (it.start, it.end)),
+            old_damage: live.old_damage.as_ref().map(|it| (it.start, it.end)),
         }
     }
 }
@@ -151,8 +152,8 @@ impl From<Transactions> for partition::Transactions {
                 listed: record.aborted.into_iter().map(Into::into).collect(),
                 unlisted: record.unlisted.map(unlisted),
             },
-            doubt: record.doubt.map(|(start, end, _)| start..end),
-            is_doubt_heeded: record.doubt.is_some_and(|(.., is_heeded)| is_heeded),
+            doubt: record.doubt.map(|(start, end)| start..end),
+            old_damage: record.old_damage.map(|(start, end)| start..end),
         }
     }
 }

@@ -34,7 +34,10 @@ impl ProducerReplay {
     pub fn apply(&self, state: &mut LogState, bytes: &[u8], written_ms: i64) {
         for (header, _) in batches(bytes) {
             if header.is_transactional() {
-                state.transactions_mut().note_found(header.base_offset());
+                // From now on, a doubt about its transactions holds the last stable offset back.
+                let transactions = state.transactions_mut();
+                transactions.is_used = true;
+                transactions.doubt_old_damage_in(header.base_offset()..header.next_offset());
             }
             let producers = &mut state.producers;
             let owner = self.owners.get(&header.base_offset());

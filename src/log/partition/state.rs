@@ -157,6 +157,11 @@ impl LogState {
         self.epochs.observe(batch.leader_epoch(), batch.base_offset());
         self.producers.observe(batch, now_ms);
         if batch.is_transactional() {
+            let Transactions { is_used, doubt, .. } = self.transactions();
+            if !is_used && doubt.as_ref().is_some_and(|doubt| self.is_damaged_from(doubt.start)) {
+                let transactions = self.transactions_mut();
+                transactions.old_damage = transactions.doubt.take();
+            }
             self.transactions_mut().observe(batch, bytes, now_ms);
         }
         self.end = batch.next_offset();
@@ -243,7 +248,8 @@ impl LogState {
         if let Some(transactions) = self.transactions.as_mut().filter(|it| differs && it.is_used) {
             transactions.put_in_doubt(self.start..with.end);
         }
-        self.transactions.iter_mut().for_each(|it| it.is_doubt_heeded = it.is_used);
+        let offsets = with.segment.base..with.end;
+        self.transactions.iter_mut().for_each(|it| it.doubt_old_damage_in(offsets.clone()));
         self.splice(with);
     }
 

@@ -62,9 +62,9 @@ pub struct Transactions {
     /// The state is right only for transactions that began before these offsets. Batches in them
     /// may have gone unseen.
     pub(in crate::log) doubt: Option<Range<Offset>>,
-    /// False for a doubt from before the log's first transaction, while nothing that it hides can be
-    /// read. Such a doubt must not hold readers back, since its damage may never be repaired.
-    pub(in crate::log) is_doubt_heeded: bool,
+    /// Damage from before the log's first transaction. It may never be repaired, so it is a doubt
+    /// only once something that it hides can be read.
+    pub(in crate::log) old_damage: Option<Range<Offset>>,
 }
 
 /// The state of a log that has had no transaction.
@@ -78,7 +78,7 @@ pub(super) static NONE: Transactions = Transactions {
     length_max: 0,
     aborted: AbortedList::EMPTY,
     doubt: None,
-    is_doubt_heeded: false,
+    old_damage: None,
 };
 
 /// Queries.
@@ -88,7 +88,7 @@ impl Transactions {
     }
 
     pub fn is_in_doubt(&self) -> bool {
-        self.is_doubt_heeded && self.doubt.is_some()
+        self.is_used && self.doubt.is_some()
     }
 
     /// The transaction that holds the last stable offset back. Its marker may be on its way.
@@ -115,8 +115,7 @@ impl Transactions {
 
     /// No transaction that began before this offset can change its outcome any more.
     pub(super) fn first_unstable(&self) -> Offset {
-        let in_doubt =
-            self.doubt.as_ref().filter(|_| self.is_doubt_heeded).map(|doubt| doubt.start);
+        let in_doubt = self.doubt.as_ref().filter(|_| self.is_used).map(|doubt| doubt.start);
         let open = self.oldest_open().map(|open| open.first);
         open.unwrap_or(Offset::MAX).min(in_doubt.unwrap_or(Offset::MAX))
     }
@@ -190,13 +189,14 @@ impl Transactions {
         let start = offsets.start.min(self.oldest_open().map_or(Offset::MAX, |open| open.first));
         let known = self.doubt.take().unwrap_or(start..offsets.end);
         self.doubt = Some(known.start.min(start)..known.end.max(offsets.end));
-        self.is_doubt_heeded = self.is_used;
     }
 
-    /// A recovery or a repair has met a transactional batch, which may have been hidden.
-    pub(super) fn note_found(&mut self, offset: Offset) {
-        self.is_used = true;
-        self.is_doubt_heeded |= self.doubt.as_ref().is_some_and(|doubt| doubt.contains(&offset));
+    /// Batches in `offsets` that may have been hidden can be read again.
+    pub(super) fn doubt_old_damage_in(&mut self, offsets: Range<Offset>) {
+        let overlaps = |it: &mut Range<Offset>| it.start < offsets.end && offsets.start < it.end;
+        if let Some(damage) = self.old_damage.take_if(overlaps) {
+            self.put_in_doubt(damage);
+        }
     }
 
     /// Ends the doubt with what a reading of the log has `found`, from the doubt's start to the
