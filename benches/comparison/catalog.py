@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from . import capped, clients, loads, operations, tls
+from . import capped, clients, loads, operations, rebalance, tls
 from .bench import Bench, Samples
 from .clients import RANDOM_KEYS, UNBATCHED, java_latency, java_producer
 from .results import CORELANE, DEFAULTS, NEVER_SYNC, SYSTEMS, System
@@ -76,6 +76,7 @@ ONE_NODE = [
     Trial("tls-tiny", tls.load("tiny"), 4),
     Trial("tls-stream", tls.load("stream"), 4),
     java("java-tiny", 64, 100, 5, *UNBATCHED),
+    Trial("rebalance", rebalance.trial, 3, windows=0, seconds=80),
     load("keyed", 0),
     Trial("replay-wide", loads.replay("replay-wide", 0.25, *loads.WIDE), 0, windows=0, seconds=35),
     java("java-keyed", 1000, 1024, 5, *RANDOM_KEYS, *UNBATCHED),

@@ -72,6 +72,7 @@ ABOUT = {
     "replay-wide-cold": "Replay of 1 KiB batches with nothing cached",
     "lookups": "Lookups by time",
     "commits": "200 offset commits in flight",
+    "rebalance": "A member joins a `consumer` group of ten",
     "transactions": "Transactions of one record and one offset",
     "transactions-32": "Transactions of 32 producers",
     "streams": "Kafka Streams at `exactly_once_v2`",
@@ -132,6 +133,7 @@ SECTIONS = {
         Goal("replay-wide-cold", 1, THROUGHPUT, 2, disk_reads),
         Goal("lookups", 1, REQUESTS, 1.5),
         Goal("commits", 1, REQUESTS, 3),
+        Goal("rebalance", 1, SECONDS, 3),
     ],
     "Transactions": [
         Goal("transactions", 3, COMMITS, 5),

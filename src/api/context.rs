@@ -21,7 +21,7 @@ use crate::security::{Authorizer, Caller};
 
 /// How long to wait for the controller when the client gives no time of its own.
 pub(super) const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(30);
-/// The longest name in an ACL, a SCRAM credential or a quota.
+/// The longest name in an ACL, a SCRAM credential, a quota or a group's settings.
 pub(super) const NAME_BYTES_MAX: usize = 512;
 
 #[derive(Clone)]

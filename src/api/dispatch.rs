@@ -14,11 +14,12 @@ use super::cluster::{
     api_versions, describe_cluster, describe_log_dirs, describe_quorum, metadata, raft_voters,
     unregister_broker,
 };
-use super::configs::{alter_configs, describe_configs};
+use super::configs::{alter_configs, describe_configs, list_config_resources};
 use super::context::{Broker, Context, ProducerIds};
 use super::groups::{
-    consumer_group_heartbeat, delete_groups, describe_groups, find_coordinator, heartbeat,
-    join_group, leave_group, list_groups, offset_commit, offset_delete, offset_fetch, sync_group,
+    consumer_group_describe, consumer_group_heartbeat, delete_groups, describe_groups,
+    find_coordinator, heartbeat, join_group, leave_group, list_groups, offset_commit,
+    offset_delete, offset_fetch, sync_group,
 };
 use super::records::fetch::SessionCache;
 use super::records::{
@@ -222,6 +223,7 @@ impl<R: Runtime> Handler for Dispatcher<R> {
             ApiKey::CreateTopics => call.answer(create_topics::handle),
             ApiKey::DeleteTopics => call.answer(delete_topics::handle),
             ApiKey::DescribeConfigs => call.describe(shard, describe_configs::handle),
+            ApiKey::ListConfigResources => call.describe(shard, list_config_resources::handle),
             ApiKey::AlterConfigs => call.answer(alter_configs::replace),
             ApiKey::IncrementalAlterConfigs => call.answer(alter_configs::edit),
             ApiKey::CreatePartitions => call.answer(create_partitions::handle),
@@ -281,7 +283,12 @@ impl Call {
     ) -> Result<Reply, Close> {
         let connection = self.connection.clone();
         match api_key {
-            ApiKey::ConsumerGroupHeartbeat => self.answer(consumer_group_heartbeat::handle),
+            ApiKey::ConsumerGroupHeartbeat => self.answer(async move |cx, q| {
+                consumer_group_heartbeat::handle(&shard, cx, connection.peer, q).await
+            }),
+            ApiKey::ConsumerGroupDescribe => self.describe(shard.clone(), async move |cx, q| {
+                consumer_group_describe::handle(&shard, cx, q).await
+            }),
             ApiKey::JoinGroup => self.answer(async move |cx, q| {
                 // The group counts a member's subscription while it waits for the others.
                 connection.release_request();

@@ -1,4 +1,4 @@
-//! `corelane configs`: shows and changes the settings of topics and brokers.
+//! `corelane configs`: shows and changes the settings of topics, groups and brokers.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -15,18 +15,21 @@ use crate::client::{Backoff, Client};
 use crate::config::Properties;
 
 /// Kafka's names, by the protocol's number.
-const SOURCES: [&str; 6] = [
+const SOURCES: [&str; 9] = [
     "UNKNOWN",
     "DYNAMIC_TOPIC_CONFIG",
     "DYNAMIC_BROKER_CONFIG",
     "DYNAMIC_DEFAULT_BROKER_CONFIG",
     "STATIC_BROKER_CONFIG",
     "DEFAULT_CONFIG",
+    "DYNAMIC_BROKER_LOGGER_CONFIG",
+    "DYNAMIC_CLIENT_METRICS_CONFIG",
+    "DYNAMIC_GROUP_CONFIG",
 ];
 
 #[derive(Debug, clap::Args)]
 #[command(group(ArgGroup::new("action").required(true).args(["describe", "alter"])))]
-#[command(group(ArgGroup::new("entity").required(true).args(["entity_type", "topic", "broker", "broker_defaults"])))]
+#[command(group(ArgGroup::new("entity").required(true).args(["entity_type", "topic", "group", "broker", "broker_defaults"])))]
 #[command(group(ArgGroup::new("edits").multiple(true).conflicts_with("describe").args(["add_config", "add_config_file", "delete_config"])))]
 pub struct Args {
     #[command(flatten)]
@@ -40,15 +43,18 @@ pub struct Args {
     /// The kind of entity. Without a name, --describe shows every entity of that kind
     #[arg(long, value_name = "TYPE")]
     entity_type: Option<EntityType>,
-    /// The topic's name or the broker's id
-    #[arg(long, value_name = "NAME", conflicts_with_all = ["topic", "broker", "broker_defaults"])]
+    /// The topic's or group's name, or the broker's id
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["topic", "group", "broker", "broker_defaults"])]
     entity_name: Option<String>,
     /// The default of all brokers
-    #[arg(long, conflicts_with_all = ["entity_name", "topic", "broker", "broker_defaults"])]
+    #[arg(long, conflicts_with_all = ["entity_name", "topic", "group", "broker", "broker_defaults"])]
     entity_default: bool,
     /// Short for --entity-type topics --entity-name NAME
     #[arg(long, value_name = "NAME")]
     topic: Option<String>,
+    /// Short for --entity-type groups --entity-name NAME
+    #[arg(long, value_name = "NAME")]
+    group: Option<String>,
     /// Short for --entity-type brokers --entity-name ID
     #[arg(long, value_name = "ID")]
     broker: Option<i32>,
@@ -75,6 +81,7 @@ pub struct Args {
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum EntityType {
     Topics,
+    Groups,
     Brokers,
 }
 
@@ -98,11 +105,16 @@ impl Args {
     /// `None` when only a type was given.
     fn entity(&self) -> Result<Option<Entity>> {
         Ok(match (self.entity_type, &self.entity_name) {
+            (Some(EntityType::Groups), _) if self.entity_default => {
+                bail!("the defaults of groups are set in the brokers' files, as group.consumer.*")
+            }
             (Some(EntityType::Topics), _) if self.entity_default => {
                 bail!("the defaults of topics are set on brokers: use --broker-defaults")
             }
             _ if self.entity_default || self.broker_defaults => Some(Entity::BrokerDefaults),
             (Some(EntityType::Topics), name) => name.clone().map(Entity::Topic),
+            (Some(EntityType::Groups), name) => name.clone().map(Entity::Group),
+            _ if self.group.is_some() => self.group.clone().map(Entity::Group),
             (Some(EntityType::Brokers), Some(id)) => match id.parse() {
                 Ok(id) => Some(Entity::Broker(id)),
                 Err(_) => bail!("a broker's --entity-name is its id, not {id:?}"),
@@ -163,6 +175,7 @@ impl Description {
     fn new(entity: Entity, mut settings: Vec<DescribeConfigsResourceResult>, all: bool) -> Self {
         let (entity_type, entity_name, own_source) = match &entity {
             Entity::Topic(name) => ("topics", Some(name.clone()), 1),
+            Entity::Group(name) => ("groups", Some(name.clone()), 8),
             Entity::Broker(id) => ("brokers", Some(id.to_string()), 2),
             Entity::BrokerDefaults => ("brokers", None, 3),
         };
@@ -214,6 +227,7 @@ pub fn run(args: Args) -> Result<()> {
             let topics = Backoff::new(PATIENCE).retry(|| client.topics())?;
             topics.into_iter().map(|topic| Entity::Topic(topic.name)).collect()
         }
+        (None, Some(EntityType::Groups)) => client.config_admin().configured_groups()?,
         (None, _) => {
             let brokers = client.running_brokers().into_iter().map(Entity::Broker);
             brokers.chain([Entity::BrokerDefaults]).collect()

@@ -10,12 +10,13 @@ use clap::ArgGroup;
 use kafka_protocol::ResponseError;
 use regex_lite::Regex;
 
-use super::group_member::GroupMember;
+use super::group_member::{GroupMember, Protocol};
 use super::interrupt;
 use super::record_printer::{LineFormat, RecordPrinter};
 use super::tool::{self, Bootstrap, Pair, Properties, PropertiesFile, parse_pair};
 use crate::client::admin::LogEnd;
 use crate::client::consumer::{Consumed, Consumer, Position};
+use crate::client::consumer_member::ConsumerMember;
 use crate::client::membership::Membership;
 use crate::client::{self, Client, Subscription, Topic};
 use crate::config::whole_name_pattern;
@@ -68,7 +69,8 @@ pub struct Args {
     #[arg(long, conflicts_with_all = ["property", "formatter_config"])]
     json: bool,
     /// A client setting: auto.offset.reset (earliest or latest), client.id, enable.auto.commit,
-    /// group.id, isolation.level, session.timeout.ms
+    /// group.id, group.protocol (classic or consumer), group.remote.assignor, isolation.level,
+    /// session.timeout.ms
     #[arg(long, visible_alias = "command-property", value_name = "KEY=VALUE")]
     #[arg(value_parser = parse_pair)]
     consumer_property: Vec<Pair>,
@@ -90,6 +92,14 @@ fn parse_reads_committed(text: &str) -> Result<bool, &'static str> {
         "read_committed" => Ok(true),
         "read_uncommitted" => Ok(false),
         _ => Err("choose read_committed or read_uncommitted"),
+    }
+}
+
+fn parse_is_consumer_protocol(text: &str) -> Result<bool, &'static str> {
+    match &*text.to_ascii_lowercase() {
+        "consumer" => Ok(true),
+        "classic" => Ok(false),
+        _ => Err("choose classic or consumer"),
     }
 }
 
@@ -152,7 +162,19 @@ pub fn run(args: Args) -> Result<()> {
     let reset = given.parse_with("auto.offset.reset", parse_end)?;
     let client_id = given.text("client.id").unwrap_or_else(|| "corelane-consume".to_owned());
     let group = args.group.or(given.text("group.id"));
-    let session_timeout_ms = given.parse("session.timeout.ms")?.unwrap_or(SESSION_TIMEOUT_MS);
+    let session_timeout_ms = given.parse("session.timeout.ms")?;
+    let is_consumer_protocol =
+        given.parse_with("group.protocol", parse_is_consumer_protocol)?.unwrap_or(false);
+    let assignor = given.text("group.remote.assignor");
+    ensure!(
+        is_consumer_protocol || assignor.is_none(),
+        "group.remote.assignor needs group.protocol=consumer"
+    );
+    ensure!(
+        !is_consumer_protocol || session_timeout_ms.is_none(),
+        "with group.protocol=consumer the broker sets the session: remove session.timeout.ms, and \
+         set consumer.session.timeout.ms on the group"
+    );
     let commits = given.parse("enable.auto.commit")?.unwrap_or(true);
     given.finish()?;
     args.bootstrap.refuse("interceptor.classes", "", tool::NO_JAVA)?;
@@ -198,11 +220,13 @@ pub fn run(args: Args) -> Result<()> {
         return print_records(consumer, None, &printer, limit, watchdog);
     };
     let client = args.bootstrap.connect_as(&client_id)?;
-    let mut member = GroupMember::new(
-        Membership::new(client, group, subscription, session_timeout_ms),
-        consumer.positions().clone(),
-        commits,
-    );
+    let protocol = if is_consumer_protocol {
+        Protocol::Consumer(ConsumerMember::new(client, group, subscription, assignor))
+    } else {
+        let session_timeout_ms = session_timeout_ms.unwrap_or(SESSION_TIMEOUT_MS);
+        Protocol::Classic(Membership::new(client, group, subscription, session_timeout_ms))
+    };
+    let mut member = GroupMember::new(protocol, consumer.positions().clone(), commits);
     interrupt::listen()?;
     let outcome = print_records(consumer, Some(&mut member), &printer, limit, watchdog);
     outcome.and(member.finish())
@@ -255,7 +279,9 @@ fn print_records(
             let more = written.is_ok() && printed < limit;
             if more { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         };
-        let outcome = consumer.poll(watchdog.time_left().min(POLL_WAIT), &mut print);
+        let wait =
+            member.as_ref().map_or(POLL_WAIT, |member| member.time_to_spare().min(POLL_WAIT));
+        let outcome = consumer.poll(watchdog.time_left().min(wait), &mut print);
         if let Err(error) = written.and_then(|()| out.flush()) {
             return tool::finish_output(Err(error));
         }

@@ -44,6 +44,12 @@ impl Table {
         self.rows.push(cells);
     }
 
+    /// Puts the rows with the largest number in this column first, and those without one last.
+    pub fn sort_descending(&mut self, heading: &str) {
+        let at = self.headings.iter().position(|it| *it == heading).expect("it has that column");
+        self.rows.sort_by_key(|row| std::cmp::Reverse(row[at].as_i64()));
+    }
+
     pub fn print(&self, as_json: bool) -> Result<()> {
         if as_json { tool::print_json(&self.json()) } else { tool::print(&self.text()) }
     }

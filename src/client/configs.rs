@@ -1,4 +1,4 @@
-//! Reads and changes the settings of topics and brokers.
+//! Reads and changes the settings of topics, groups and brokers.
 
 use std::fmt;
 
@@ -7,17 +7,22 @@ use kafka_protocol::messages::describe_configs_response::DescribeConfigsResource
 use kafka_protocol::messages::incremental_alter_configs_request::{
     AlterConfigsResource, AlterableConfig,
 };
-use kafka_protocol::messages::{DescribeConfigsRequest, IncrementalAlterConfigsRequest};
+use kafka_protocol::messages::{
+    DescribeConfigsRequest, IncrementalAlterConfigsRequest, ListConfigResourcesRequest,
+};
 use kafka_protocol::protocol::{Request, StrBytes};
 
 use super::admin::PATIENCE;
 use super::cluster::LOOKUP_TIMEOUT;
 use super::{Backoff, Client, Error, Result};
 
+const GROUP: i8 = 32;
+
 /// What has settings.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Entity {
     Topic(String),
+    Group(String),
     Broker(i32),
     BrokerDefaults,
 }
@@ -26,6 +31,7 @@ impl Entity {
     fn resource(&self) -> (i8, StrBytes) {
         match self {
             Self::Topic(name) => (2, name.clone().into()),
+            Self::Group(name) => (GROUP, name.clone().into()),
             Self::Broker(id) => (4, id.to_string().into()),
             Self::BrokerDefaults => (4, StrBytes::new()),
         }
@@ -36,6 +42,7 @@ impl fmt::Display for Entity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Topic(name) => write!(f, "topic {}", name.escape_debug()),
+            Self::Group(name) => write!(f, "group {}", name.escape_debug()),
             Self::Broker(id) => write!(f, "broker {id}"),
             Self::BrokerDefaults => f.write_str("brokers in the cluster"),
         }
@@ -68,6 +75,15 @@ impl ConfigAdmin<'_> {
             settings.extend(result.configs);
         }
         Ok(settings)
+    }
+
+    /// The groups that have settings of their own, whether they exist or not.
+    pub fn configured_groups(&mut self) -> Result<Vec<Entity>> {
+        let request = ListConfigResourcesRequest::default().with_resource_types(vec![GROUP]);
+        let reply = Backoff::new(PATIENCE).retry(|| self.client.ask(&request))?;
+        Error::check(reply.error_code, None, || "the groups that have settings".to_owned())?;
+        let names = reply.config_resources.iter().map(|it| it.resource_name.to_string());
+        Ok(names.map(Entity::Group).collect())
     }
 
     /// Sets each key that has a value and deletes the others, all or none.

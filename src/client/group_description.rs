@@ -1,4 +1,4 @@
-//! A consumer group's state and members, whether it uses the classic protocol or, on Kafka, the
+//! A consumer group's state and members, whether it uses the classic protocol or the
 //! `consumer` protocol (KIP-848).
 
 use kafka_protocol::messages::list_groups_response::ListedGroup;

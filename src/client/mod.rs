@@ -11,6 +11,8 @@ mod cluster;
 pub mod configs;
 mod connection;
 pub mod consumer;
+pub mod consumer_member;
+pub mod coordinator_link;
 mod error;
 pub mod group_description;
 pub mod groups;

@@ -2,11 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use kafka_protocol::messages::describe_groups_response::DescribedGroup;
-use kafka_protocol::messages::{DescribeGroupsRequest, ListGroupsRequest};
+use kafka_protocol::messages::list_groups_response::ListedGroup;
+use kafka_protocol::messages::{
+    ConsumerGroupDescribeRequest, DescribeGroupsRequest, GroupId, ListGroupsRequest,
+};
 
 use super::admin::LogEnd;
 use super::cluster::LOOKUP_TIMEOUT;
+use super::group_description::Group;
 use super::groups::{Offsets, offsets_request, read_offsets};
 use super::{Client, Connection, Error, Result};
 
@@ -16,6 +19,8 @@ const GROUPS_PER_REQUEST: usize = 16;
 #[derive(Clone, Debug, PartialEq)]
 pub struct GroupSummary {
     pub name: String,
+    /// `classic` or `consumer`.
+    pub kind: String,
     pub state: String,
     pub coordinator: i32,
     /// Each member's client id.
@@ -40,7 +45,7 @@ pub fn survey_groups(client: &mut Client, broker: i32) -> Result<Vec<GroupSummar
     let groups = client.with_broker(broker, coordinated)?;
     // The ends are read after the commits, so that no commit lies past its end.
     let mut ends = BTreeMap::new();
-    let summaries = groups.into_iter().map(|(group, committed)| {
+    let summaries = groups.into_iter().map(|(listed, group, committed)| {
         let mut lags = BTreeMap::new();
         for ((topic, index), offset) in committed {
             let ends = ends.entry(topic.clone()).or_insert_with(|| known_ends(client, &topic));
@@ -49,10 +54,11 @@ pub fn survey_groups(client: &mut Client, broker: i32) -> Result<Vec<GroupSummar
             *sum = sum.zip(lag).map(|(sum, lag)| sum + lag);
         }
         GroupSummary {
-            name: group.group_id.to_string(),
-            state: group.group_state.to_string(),
+            name: listed.group_id.to_string(),
+            kind: listed.group_type.to_string(),
+            state: group.state,
             coordinator: broker,
-            clients: group.members.iter().map(|member| member.client_id.to_string()).collect(),
+            clients: group.members.into_iter().map(|member| member.client_id).collect(),
             lags,
         }
     });
@@ -68,19 +74,41 @@ fn known_ends(client: &mut Client, name: &str) -> BTreeMap<i32, i64> {
 }
 
 /// Leaves out a group that moves or goes meanwhile.
-fn coordinated(broker: &mut Connection) -> Result<Vec<(DescribedGroup, Offsets)>> {
+fn coordinated(broker: &mut Connection) -> Result<Vec<(ListedGroup, Group, Offsets)>> {
     let listed = broker.call(&ListGroupsRequest::default(), LOOKUP_TIMEOUT)?;
     Error::check(listed.error_code, None, || "the list of groups".to_owned())?;
     let mut groups = Vec::new();
     for some in listed.groups.chunks(GROUPS_PER_REQUEST) {
-        let ids = some.iter().map(|group| group.group_id.clone()).collect();
-        let request = DescribeGroupsRequest::default().with_groups(ids);
-        for group in broker.call(&request, LOOKUP_TIMEOUT)?.groups {
-            let reply = broker.call(&offsets_request(&group.group_id), LOOKUP_TIMEOUT)?;
-            if let (0, Ok(offsets)) = (group.error_code, read_offsets(reply, &group.group_id)) {
-                groups.push((group, offsets));
+        let mut described = describe(broker, some)?;
+        for listed in some {
+            let Some(group) = described.remove(&listed.group_id) else { continue };
+            let reply = broker.call(&offsets_request(&listed.group_id), LOOKUP_TIMEOUT)?;
+            if let Ok(offsets) = read_offsets(reply, &listed.group_id) {
+                groups.push((listed.clone(), group, offsets));
             }
         }
+    }
+    Ok(groups)
+}
+
+/// Each protocol has its own request.
+fn describe(broker: &mut Connection, listed: &[ListedGroup]) -> Result<BTreeMap<GroupId, Group>> {
+    let [classic, consumer] = [false, true].map(|wanted| {
+        let chosen = listed.iter().filter(|group| (&*group.group_type == "consumer") == wanted);
+        chosen.map(|group| group.group_id.clone()).collect::<Vec<_>>()
+    });
+    let mut groups = BTreeMap::new();
+    if !classic.is_empty() {
+        let request = DescribeGroupsRequest::default().with_groups(classic);
+        let found = broker.call(&request, LOOKUP_TIMEOUT)?.groups.into_iter();
+        let found = found.filter(|it| it.error_code == 0 && &*it.group_state != "Dead");
+        groups.extend(found.map(|group| (group.group_id.clone(), group.into())));
+    }
+    if !consumer.is_empty() {
+        let request = ConsumerGroupDescribeRequest::default().with_group_ids(consumer);
+        let found = broker.call(&request, LOOKUP_TIMEOUT)?.groups.into_iter();
+        let found = found.filter(|group| group.error_code == 0);
+        groups.extend(found.map(|group| (group.group_id.clone(), group.into())));
     }
     Ok(groups)
 }

@@ -15,6 +15,7 @@ pub enum Source {
     DynamicCluster = 3,
     StaticBroker = 4,
     Default = 5,
+    Group = 8,
 }
 
 /// A value's type. `as i8` gives the protocol's number.
@@ -72,6 +73,20 @@ pub fn describe_topic(
     };
     let is_shown = |name| name != table::SMALL_SEGMENT_BYTES || overrides.contains_key(name);
     table::topic_keys().filter(|(name, _)| is_shown(*name)).map(describe_key).collect()
+}
+
+/// Every setting of a group with these `overrides`.
+pub fn describe_group(config: &NodeConfig, overrides: Option<&Overrides>) -> Vec<Description> {
+    let describe_key = |name: &'static str| {
+        let key = table::group_key(name).expect("it is in the table");
+        let levels = [
+            (name, overrides.and_then(|own| own.get(name)).cloned(), Source::Group),
+            level(key, &config.settings, Source::StaticBroker),
+            (key.name, key.default_value().map(String::from), Source::Default),
+        ];
+        Description { name, read_only: false, ..describe(key, levels) }
+    };
+    table::GROUP_KEYS.map(describe_key).into()
 }
 
 /// Every setting of this node.

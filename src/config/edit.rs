@@ -7,7 +7,7 @@ use super::key::{Key, items};
 use super::security::keys;
 use super::{Result, names, quoted, refuse, restricted, table, validate_topic_configs};
 
-/// The settings that were given to one topic or broker, under the names that they have there.
+/// The settings that were given to one topic, broker or group, under the names that they have there.
 pub type Overrides = BTreeMap<String, String>;
 
 /// One step of IncrementalAlterConfigs.
@@ -37,11 +37,12 @@ impl Operation {
     }
 }
 
-/// Whether a key is a topic's or a broker's name for a setting.
+/// Whether a key is a topic's, a broker's or a group's name for a setting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
     Topic,
     Broker,
+    Group,
 }
 
 impl Scope {
@@ -49,6 +50,7 @@ impl Scope {
         match self {
             Self::Topic => table::topic_key(name),
             Self::Broker => table::broker_key(name).or_else(|| table::rate_key(name)),
+            Self::Group => table::group_key(name),
         }
     }
 
@@ -80,6 +82,8 @@ impl Scope {
         match self {
             Self::Topic => validate_topic_configs(overrides),
             Self::Broker => validate_topic_configs(&as_topic_settings(overrides)?),
+            // Its bounds are settings too, so `ConsumerConfig` checks it.
+            Self::Group => Ok(()),
         }
     }
 }

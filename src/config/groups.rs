@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::settings::{Settings, bounded_millis};
-use super::{Result, refuse};
+use super::{ConsumerConfig, Result, refuse};
 
 /// The table of keys says what each field means.
 #[derive(Clone, Debug, PartialEq)]
@@ -12,6 +12,7 @@ pub struct GroupConfig {
     pub initial_rebalance_delay: Duration,
     pub session_timeouts_ms: RangeInclusive<i32>,
     pub max_size: usize,
+    pub consumer: ConsumerConfig,
     pub offset_metadata_max: usize,
     pub commit_timeout: Duration,
     pub offsets_retention: Duration,
@@ -35,6 +36,7 @@ impl GroupConfig {
             initial_rebalance_delay: settings.millis("group.initial.rebalance.delay.ms"),
             session_timeouts_ms: shortest..=longest,
             max_size: settings.get("group.max.size"),
+            consumer: ConsumerConfig::of(settings)?,
             offset_metadata_max: settings.get("offset.metadata.max.bytes"),
             commit_timeout: settings.millis("offsets.commit.timeout.ms"),
             offsets_retention: bounded_millis(

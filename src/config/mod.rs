@@ -4,6 +4,7 @@
 //! it against the table, and [`NodeConfig`] and [`TopicConfig`] are the typed results.
 
 mod connections;
+mod consumer_groups;
 mod cores;
 mod describe;
 mod edit;
@@ -27,10 +28,11 @@ mod transactions;
 mod voters;
 
 pub use connections::{ConnectionLimit, ConnectionLimits};
+pub use consumer_groups::{Assignor, ConsumerConfig, Timing};
 pub use cores::{allowed_cores, parse_cores};
 pub use describe::{
     Description, Source, Synonym, ValueType, describe_broker, describe_cluster_defaults,
-    describe_rates, describe_topic,
+    describe_group, describe_rates, describe_topic,
 };
 pub use edit::{Edit, Operation, Overrides, Scope};
 pub use environment::VARIABLE_PREFIX;
@@ -38,7 +40,7 @@ pub use groups::GroupConfig;
 pub use http::HttpListener;
 pub use listeners::{Listener, host_and_port};
 pub use node::{IoBackend, NodeConfig};
-pub use pattern::whole_name_pattern;
+pub use pattern::{whole_name_pattern, whole_name_pattern_within};
 pub use properties::Properties;
 pub use resources::Resources;
 pub use security::{

@@ -342,21 +342,91 @@ pub const KEYS: &[Key] = &[
         topic_name: None,
         kind: Int(0, i32::MAX),
         default: Value("6000"),
-        doc: "The shortest session timeout that a group's member may ask for.",
+        doc: "The shortest session timeout that a classic member may ask for.",
     },
     Key {
         name: "group.max.session.timeout.ms",
         topic_name: None,
         kind: Int(0, i32::MAX),
         default: Value("1800000"),
-        doc: "The longest session timeout that a group's member may ask for.",
+        doc: "The longest session timeout that a classic member may ask for.",
     },
     Key {
         name: "group.max.size",
         topic_name: None,
         kind: Int(1, i32::MAX),
         default: Value("2147483647"),
-        doc: "The most members in one group.",
+        doc: "The most members in one classic group.",
+    },
+    Key {
+        name: "group.consumer.session.timeout.ms",
+        topic_name: None,
+        kind: Int(1, i32::MAX),
+        default: Value("45000"),
+        doc: "How long a member of a `consumer` group may send no heartbeat before it is removed.",
+    },
+    Key {
+        name: "group.consumer.min.session.timeout.ms",
+        topic_name: None,
+        kind: Int(1, i32::MAX),
+        default: Value("45000"),
+        doc: "The shortest `consumer.session.timeout.ms` that a group may have.",
+    },
+    Key {
+        name: "group.consumer.max.session.timeout.ms",
+        topic_name: None,
+        kind: Int(1, i32::MAX),
+        default: Value("60000"),
+        doc: "The longest `consumer.session.timeout.ms` that a group may have.",
+    },
+    Key {
+        name: "group.consumer.heartbeat.interval.ms",
+        topic_name: None,
+        kind: Int(1, i32::MAX),
+        default: Value("1000"),
+        doc: "How often the members of a settled `consumer` group send a heartbeat.",
+    },
+    Key {
+        name: "group.consumer.min.heartbeat.interval.ms",
+        topic_name: None,
+        kind: Int(1, i32::MAX),
+        default: Value("1000"),
+        doc: "The shortest `consumer.heartbeat.interval.ms` that a group may have.",
+    },
+    Key {
+        name: "group.consumer.max.heartbeat.interval.ms",
+        topic_name: None,
+        kind: Int(1, i32::MAX),
+        default: Value("15000"),
+        doc: "The longest `consumer.heartbeat.interval.ms` that a group may have.",
+    },
+    Key {
+        name: "group.consumer.max.size",
+        topic_name: None,
+        kind: Int(1, i32::MAX),
+        default: Value("2147483647"),
+        doc: "The most members in one `consumer` group.",
+    },
+    Key {
+        name: "group.consumer.assignors",
+        topic_name: None,
+        kind: ListOf(&["uniform", "range"]),
+        default: Value("uniform,range"),
+        doc: "The assignors that a `consumer` group may use. The first is the default.",
+    },
+    Key {
+        name: "group.consumer.migration.policy",
+        topic_name: None,
+        kind: OneOf(&["bidirectional", "upgrade", "downgrade", "disabled"]),
+        default: Value("bidirectional"),
+        doc: "Whether a group with members may change from the classic protocol, and back to it.",
+    },
+    Key {
+        name: "group.consumer.regex.refresh.interval.ms",
+        topic_name: None,
+        kind: Int(10_000, i32::MAX),
+        default: Value("600000"),
+        doc: "How often the topics that match a subscription's pattern are checked against the ACLs again.",
     },
     Key {
         name: "offset.metadata.max.bytes",
@@ -836,6 +906,13 @@ pub const ALIASES: &[(&str, &str)] = &[
     ("log.message.timestamp.difference.max.ms", "log.message.timestamp.before.max.ms"),
     ("log.message.timestamp.difference.max.ms", "log.message.timestamp.after.max.ms"),
 ];
+
+/// What a group may set for itself. The broker's key for the default has `group.` in front.
+pub const GROUP_KEYS: [&str; 2] = ["consumer.session.timeout.ms", "consumer.heartbeat.interval.ms"];
+
+pub fn group_key(name: &str) -> Option<&'static Key> {
+    GROUP_KEYS.contains(&name).then(|| broker_key(&format!("group.{name}")))?
+}
 
 pub fn broker_key(name: &str) -> Option<&'static Key> {
     KEYS.iter().find(|key| key.name == name)

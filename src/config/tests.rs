@@ -240,9 +240,9 @@ const TUNING: &str = "threads buffer. .timeout. backoff purgatory .linger. .inte
     internal.metadata. metric early.start.listeners log.cleaner.io. log.initial.task.delay.ms \
     num.replica.fetchers offsets.topic.compression.codec replica.fetch.min.bytes \
     replica.selector.class server.max.startup.time.ms socket.listen.backlog.size \
-    ssl.secure.random.implementation transaction.partition.verification.enable";
+    ssl.secure.random.implementation transaction.partition.verification.enable assignor.offload.";
 /// And of those of features that nobody can turn on or use here.
-const OF_ABSENT_FEATURES: &str = "transaction.two.phase. share. group.consumer. group.streams. \
+const OF_ABSENT_FEATURES: &str = "transaction.two.phase. share. group.streams. \
     group.coordinator.rebalance.protocols errors.deadletterqueue. remote. tiered \
     log.local.retention. delegation.token. sasl.kerberos. sasl.oauthbearer. sasl.login.refresh. \
     telemetry. unstable. config.providers ssl.allow. store.password";

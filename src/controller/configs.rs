@@ -1,23 +1,27 @@
-//! Changing the settings of topics, of one broker, and of all brokers.
+//! Changing the settings of topics, of groups, of one broker, and of all brokers.
 
 use std::sync::Arc;
 
-use kafka_protocol::ResponseError::{InvalidConfig, InvalidRequest, UnknownTopicOrPartition};
+use kafka_protocol::ResponseError::{
+    InvalidConfig, InvalidRequest, PolicyViolation, UnknownTopicOrPartition,
+};
 
 use super::election::Elections;
 use super::inventory::Inventory;
 use super::{Draft, refuse};
-use crate::config::{Overrides, Scope};
+use crate::config::{ConsumerConfig, Overrides, Scope};
 use crate::metadata::{ConfigChange, ConfigTarget, Refusal};
 
 const MIN_ISR: &str = "min.insync.replicas";
 /// The keys that the controller itself obeys. Topics and brokers have the same names for them.
 const ELECTION_KEYS: [&str; 2] = [MIN_ISR, "unclean.leader.election.enable"];
+/// Settings outlive their groups, and every node keeps them all in memory.
+const GROUPS_MAX: usize = 100_000;
 
 pub(super) fn alter(
     draft: &mut Draft,
     mut inventory: Inventory,
-    elections: &Elections,
+    (elections, groups): (&Elections, &ConsumerConfig),
     changes: &[ConfigChange],
     validate_only: bool,
 ) -> Vec<Result<(), Refusal>> {
@@ -25,6 +29,10 @@ pub(super) fn alter(
     let alter = |change: &ConfigChange| {
         let before = current(draft, &change.target)?;
         let after = edited(&before, change)?;
+        if let ConfigTarget::Group(_) = change.target {
+            groups.validate(&after).or_else(|cause| refuse(InvalidConfig, cause.to_string()))?;
+            check_group_count(draft, &before, &after)?;
+        }
         inventory.check_settings(&before, &after)?;
         if !validate_only && after != before {
             affects_elections |= ELECTION_KEYS.iter().any(|&k| before.get(k) != after.get(k));
@@ -41,6 +49,14 @@ pub(super) fn alter(
     outcomes
 }
 
+fn check_group_count(draft: &Draft, before: &Overrides, after: &Overrides) -> Result<(), Refusal> {
+    if before.is_empty() && !after.is_empty() && draft.image().group_configs.len() >= GROUPS_MAX {
+        let message = format!("{GROUPS_MAX} groups have settings. Delete those of unused groups.");
+        return refuse(PolicyViolation, message);
+    }
+    Ok(())
+}
+
 fn current(draft: &Draft, target: &ConfigTarget) -> Result<Overrides, Refusal> {
     match target {
         ConfigTarget::Topic(name) => match draft.image().topic_named(name) {
@@ -50,6 +66,10 @@ fn current(draft: &Draft, target: &ConfigTarget) -> Result<Overrides, Refusal> {
         ConfigTarget::Brokers(node) => {
             Ok(draft.image().broker_configs.get(node).cloned().unwrap_or_default())
         }
+        ConfigTarget::Group(name) => {
+            let own = draft.image().group_configs.get(name.as_str());
+            Ok(own.map(|own| Overrides::clone(own)).unwrap_or_default())
+        }
     }
 }
 
@@ -58,6 +78,7 @@ fn edited(before: &Overrides, change: &ConfigChange) -> Result<Overrides, Refusa
     let (scope, invalid) = match change.target {
         ConfigTarget::Topic(_) => (Scope::Topic, InvalidConfig),
         ConfigTarget::Brokers(_) => (Scope::Broker, InvalidRequest),
+        ConfigTarget::Group(_) => (Scope::Group, InvalidConfig),
     };
     if matches!(change.target, ConfigTarget::Brokers(Some(_)))
         && change.edits.iter().any(|edit| edit.key == MIN_ISR)
@@ -85,6 +106,9 @@ fn store(draft: &mut Draft, target: &ConfigTarget, overrides: Overrides) {
             let configs = Arc::make_mut(&mut image.broker_configs);
             configs.insert(*node, overrides);
             configs.retain(|_, overrides| !overrides.is_empty());
+        }
+        ConfigTarget::Group(name) => {
+            image.set_group_configs(name.as_str().into(), overrides.into())
         }
     }
 }

@@ -106,7 +106,7 @@ impl Controller {
                 Response::Outcomes(configs::alter(
                     draft,
                     inventory,
-                    &self.elections,
+                    (&self.elections, &self.config.groups.consumer),
                     &changes,
                     validate_only,
                 ))

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::topic_changes::sides;
 use super::{
     Broker, BrokerConfigs, ControllerAddress, FeatureLevel, GrantChange, History, Image, Partition,
     Topic,
 };
+use crate::config::Overrides;
 use crate::ids::{ClusterId, NodeId, PartitionId, TopicId};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -21,6 +23,8 @@ pub struct Delta {
     pub removed_brokers: Vec<NodeId>,
     /// All of them, if any changed.
     pub broker_configs: Option<Arc<BrokerConfigs>>,
+    /// All settings of each group whose settings changed.
+    pub group_configs: Vec<(Arc<str>, Arc<Overrides>)>,
     /// All of them, if any changed.
     pub controllers: Option<Vec<ControllerAddress>>,
     pub grants: Vec<GrantChange>,
@@ -56,6 +60,9 @@ impl Delta {
             removed_brokers: unregistered.copied().collect(),
             broker_configs: (old.broker_configs != new.broker_configs)
                 .then(|| new.broker_configs.clone()),
+            group_configs: (old.group_configs.diff(&new.group_configs).map(sides))
+                .map(|(id, _, own)| (id.clone(), own.cloned().unwrap_or_default()))
+                .collect(),
             controllers: (old.controllers != new.controllers).then(|| new.controllers.clone()),
             history: (old.history != new.history).then(|| new.history.clone()),
             stored_versions: (old.stored_versions != new.stored_versions)

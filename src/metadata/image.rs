@@ -36,6 +36,8 @@ pub struct Image {
     /// The lowest producer id that no broker has been given.
     pub next_producer_id: i64,
     pub broker_configs: Arc<BrokerConfigs>,
+    /// The settings of the groups that have any.
+    pub group_configs: OrdMap<Arc<str>, Arc<Overrides>>,
     /// A copy of the quorum's voters. It is empty until all have said where they listen.
     pub controllers: Vec<ControllerAddress>,
     pub grants: Grants,
@@ -132,6 +134,7 @@ impl Image {
         if let Some(configs) = delta.broker_configs {
             image.broker_configs = configs;
         }
+        delta.group_configs.into_iter().for_each(|(id, own)| image.set_group_configs(id, own));
         if let Some(history) = delta.history {
             image.history = history;
         }
@@ -155,6 +158,13 @@ impl Image {
             }
         }
         Ok(image)
+    }
+
+    pub fn set_group_configs(&mut self, group: Arc<str>, configs: Arc<Overrides>) {
+        match configs.is_empty() {
+            true => self.group_configs.remove(&group),
+            false => self.group_configs.insert(group, configs),
+        };
     }
 
     /// Adds a topic, or replaces the one with its id.

@@ -123,12 +123,15 @@ pub enum ConfigTarget {
     Topic(String),
     /// One broker, or the default of all.
     Brokers(Option<NodeId>),
+    /// From feature level 2 on. The group need not exist.
+    Group(String),
 }
 
 impl fmt::Display for ConfigTarget {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Topic(name) => write!(f, "topic {}", name.escape_debug()),
+            Self::Group(name) => write!(f, "group {}", name.escape_debug()),
             Self::Brokers(Some(node)) => write!(f, "broker {node}"),
             Self::Brokers(None) => f.write_str("all brokers"),
         }

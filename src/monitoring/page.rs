@@ -224,13 +224,15 @@ fn groups(findings: &Findings) -> Markup {
             html! { (name(topic)) ": " (lag.map_or("unknown".into(), |lag| lag.to_string())) }
         });
         html! {
-            td { (name(&group.name)) } td { (group.state) } td { (group.coordinator) }
+            td { (name(&group.name)) } td { (group.kind) } td { (group.state) }
+            td { (group.coordinator) }
             td { (few(group.clients.iter().map(|client| name(client)))) }
             td { @if group.has_unknown_lag() { span.bad { "at least " } } (group.known_lag()) }
             td { (few(lags)) }
         }
     });
-    let columns = ["Group", "State", "Coordinator", "Members", "Lag in records", "Lag by topic"];
+    let columns =
+        ["Group", "Protocol", "State", "Coordinator", "Members", "Lag in records", "Lag by topic"];
     html! {
         section #groups {
             (table("Groups", &columns, rows))

@@ -14,15 +14,17 @@ pub(super) fn write_config_change(
     b: &mut Builder,
     change: &ConfigChange,
 ) -> WIPOffset<fb::ConfigChange<'static>> {
-    let (topic, broker) = match &change.target {
-        ConfigTarget::Topic(name) => (Some(b.create_string(name)), None),
-        ConfigTarget::Brokers(node) => (None, node.map(|node| node.0)),
+    let (topic, broker, group) = match &change.target {
+        ConfigTarget::Topic(name) => (Some(b.create_string(name)), None, None),
+        ConfigTarget::Brokers(node) => (None, node.map(|node| node.0), None),
+        ConfigTarget::Group(name) => (None, None, Some(b.create_string(name))),
     };
     let edits = Some(tables(b, &change.edits, |b, edit| {
         let (key, value) = (Some(b.create_string(&edit.key)), Some(b.create_string(&edit.value)));
         fb::Edit::create(b, &fb::EditArgs { key, operation: edit.operation as i8, value })
     }));
-    let args = fb::ConfigChangeArgs { topic, broker, replaces_all: change.replaces_all, edits };
+    let args =
+        fb::ConfigChangeArgs { topic, broker, replaces_all: change.replaces_all, edits, group };
     fb::ConfigChange::create(b, &args)
 }
 
@@ -32,9 +34,10 @@ pub(super) fn read_config_change(change: fb::ConfigChange) -> Option<ConfigChang
         Some(Edit { key: edit.key().to_owned(), operation, value: edit.value().to_owned() })
     };
     Some(ConfigChange {
-        target: match change.topic() {
-            Some(name) => ConfigTarget::Topic(name.to_owned()),
-            None => ConfigTarget::Brokers(change.broker().map(NodeId)),
+        target: match (change.topic(), change.group()) {
+            (Some(name), _) => ConfigTarget::Topic(name.to_owned()),
+            (None, Some(name)) => ConfigTarget::Group(name.to_owned()),
+            (None, None) => ConfigTarget::Brokers(change.broker().map(NodeId)),
         },
         replaces_all: change.replaces_all(),
         edits: change.edits().iter().map(edit).collect::<Option<_>>()?,

@@ -52,6 +52,13 @@ pub fn encode_delta(delta: &Delta) -> Bytes {
                 };
                 fb::ChangedPartitions::create(b, &args)
             })),
+            group_configs: (!delta.group_configs.is_empty()).then(|| {
+                tables(b, &delta.group_configs, |b, (group, configs)| {
+                    let (group, configs) =
+                        (Some(b.create_string(group)), Some(write_settings(b, configs)));
+                    fb::GroupConfigs::create(b, &fb::GroupConfigsArgs { group, configs })
+                })
+            }),
             broker_configs: delta.broker_configs.as_ref().map(|all| {
                 tables(b, all.iter(), |b, (node, configs)| {
                     let (broker, configs) =
@@ -92,6 +99,9 @@ pub fn decode_delta(bytes: &[u8]) -> Result<Delta, Malformed> {
             let each = all.iter().map(|c| (c.broker().map(NodeId), read_settings(c.configs())));
             Arc::new(each.collect())
         }),
+        group_configs: (delta.group_configs().into_iter().flatten())
+            .map(|it| (it.group().into(), read_settings(it.configs()).into()))
+            .collect(),
         removed_topics: delta.removed_topics().iter().map(|id| TopicId(read_uuid(id))).collect(),
         topics: delta.topics().iter().map(|topic| Arc::new(read_topic(topic))).collect(),
         partitions: delta.partitions().iter().map(changed).collect(),

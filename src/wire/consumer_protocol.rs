@@ -34,6 +34,13 @@ pub fn assigned_partitions(assignment: &Bytes) -> Option<Assignment> {
     read_partitions(&mut reader)
 }
 
+/// Whether the leader's assignor has put data of its own in an assignment.
+pub fn has_user_data(assignment: &Bytes) -> bool {
+    let mut reader = Reader::new(assignment, false);
+    let partitions = reader.i16().ok().and_then(|_| read_partitions(&mut reader));
+    partitions.and_then(|_| reader.nullable_bytes().ok()?).is_some_and(|data| !data.is_empty())
+}
+
 /// What a member says that it is still reading; subscriptions tell from version 1.
 pub fn owned_partitions(metadata: &Bytes) -> Option<Assignment> {
     let mut reader = Reader::new(metadata, false);

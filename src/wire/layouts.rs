@@ -134,6 +134,8 @@ static LAYOUTS: &[(ApiKey, &[Field])] = &[
         STRING, STRING, I32, STRING, STRING, I32, STRINGS, STRING.since(1), STRING,
         list![UUID, I32S],
     ]),
+    (ConsumerGroupDescribe, &[STRINGS, BOOL]),
+    (ListConfigResources, &[Field::new(Kind::Array(&I8)).since(1)]),
     (DescribeTopicPartitions, &[list![STRING], I32, CURSOR]),
     (AddRaftVoter, &[STRING, I32, I32, UUID, list![STRING, STRING, I16]]),
     (RemoveRaftVoter, &[STRING, I32, UUID]),

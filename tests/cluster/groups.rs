@@ -1,5 +1,6 @@
 //! Consumer groups, with librdkafka, raw requests and the command line.
 
+mod consumer_protocol;
 mod damaged_offsets;
 
 use std::collections::BTreeSet;
@@ -295,17 +296,6 @@ fn a_long_log_is_loaded_whole_from_its_segments() {
     assert!(cluster.data_dir(1).join(format!("{OFFSETS_TOPIC}-{index}")).is_dir());
     cluster.start(1);
     assert_eq!(fetch(&mut coordinator(&cluster).1), Ok(vec![199; 4]));
-}
-
-#[test]
-fn the_newer_group_protocol_fails_as_unsupported() {
-    let cluster = start(Layout::combined(1));
-    let mut member = Member::join(&cluster, &[("group.protocol", "consumer")]);
-    let (_, why) = wait_for("the client gives up", || {
-        member.poll();
-        member.consumer.client().fatal_error()
-    });
-    assert!(why.contains("not supported"), "{why} after {:?}", member.errors);
 }
 
 #[test]

@@ -8,9 +8,8 @@ use crate::exceptions::{EXCEPTIONS, Exception};
 use crate::side::{Exchange, OUTCOME, Plan, Transcript};
 
 const DOCS: &str = include_str!("../../docs/compatibility.md");
-/// By a lone Kafka node with a fixed quorum and the `consumer` protocol turned off.
-const NEVER_GRANTED: [ApiKey; 3] =
-    [ApiKey::ConsumerGroupHeartbeat, ApiKey::AddRaftVoter, ApiKey::RemoveRaftVoter];
+/// By a lone Kafka node with a fixed quorum.
+const NEVER_GRANTED: [ApiKey; 2] = [ApiKey::AddRaftVoter, ApiKey::RemoveRaftVoter];
 const FIELDS_SHOWN: usize = 5;
 pub const ABSENT: &str = "absent";
 

@@ -29,6 +29,7 @@ const fn field(
 
 const BROKER: &str = "DescribeConfigs: every broker setting";
 const SESSION: &str = "`broker.session.timeout.ms`, `broker.heartbeat.interval.ms`";
+const HEARTBEAT: &str = "`group.consumer.heartbeat.interval.ms` and its minimum";
 const FIXED_KEYS: &str = "*[listener.security.protocol.map].read_only|*[log.cleaner.backoff.ms].read_only|\
                           *[max.connection*].read_only|*[producer.id.expiration.ms].read_only";
 
@@ -38,6 +39,8 @@ pub const EXCEPTIONS: &[Exception] = &[
     field("`flush.messages`", BROKER, "*[log.flush.interval.messages].value", ["\"9223372036854775807\"", "\"1\""]),
     field(SESSION, BROKER, "*[broker.session.timeout.ms].value", ["\"9000\"", "\"2000\""]),
     field(SESSION, BROKER, "*[broker.heartbeat.interval.ms].value", ["\"2000\"", "\"500\""]),
+    field(HEARTBEAT, "DescribeConfigs: *", "*heartbeat.interval.ms]*.value", ["\"5000\"", "\"1000\""]),
+    field(HEARTBEAT, "ConsumerGroupHeartbeat: *", "heartbeat_interval_ms", ["5000", "*"]),
     field("`node.id`", "DescribeConfigs: the broker", "*[node.id].synonyms[1].*", [ABSENT, "*"]),
     field("`min.insync.replicas`", "*", "*[min.insync.replicas]*source", ["3", "5"]),
     field("`min.insync.replicas`", "*", "*[min.insync.replicas].synonyms[1].*", ["*", ABSENT]),
@@ -74,6 +77,10 @@ pub const EXCEPTIONS: &[Exception] = &[
     field("Fewer settings", "*", "*[local.retention.*].synonyms*|*[remote.copy.lag.*].synonyms*", ["*", ABSENT]),
     field("Fixed settings", BROKER, FIXED_KEYS, ["false", "true"]),
     field("Own settings", BROKER, "*[shard.*]*|*[io.backend]*|*[http.*]*|*[replica.straggler.time.max.ms]*|*[log.dir.reserved.bytes]*", [ABSENT, "*"]),
+    field("Own settings", BROKER, "*[group.consumer.regex.refresh.interval.ms]*", [ABSENT, "*"]),
+    // The broker's loggers come first, under the same name as the broker.
+    field("Fewer settings", "ListConfigResources: every kind", "config_resources[1].resource_type", ["8", "4"]),
+    field("Fewer settings", "ListConfigResources: every kind", "config_resources[1'].*", ["*", ABSENT]),
     outcome("Fewer settings", "DescribeConfigs: the broker's loggers", ["Ok", "InvalidRequest"]),
     field("Older versions", "ApiVersions: *", "api_keys[24].max_version", ["5", "3"]),
     field("Older versions", "ApiVersions: *", "api_keys[27].max_version", ["2", "1"]),

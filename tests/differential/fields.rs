@@ -27,6 +27,8 @@ const UNORDERED: &[(ApiKey, &[&str])] = &[
     (OffsetFetch, &["topics", "partitions"]),
     (JoinGroup, &["members"]),
     (DescribeGroups, &["groups", "members"]),
+    (ConsumerGroupDescribe, &["groups", "members"]),
+    (ListConfigResources, &["config_resources"]),
     (ListGroups, &["groups"]),
     (DeleteGroups, &["results"]),
     (AddPartitionsToTxn, &["results_by_topic_v3_and_below", "results_by_partition"]),

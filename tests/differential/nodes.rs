@@ -41,7 +41,9 @@ impl Node {
         let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/interop/kafka"));
         // The run is too short to repay the optimising compiler.
         command.arg("server").env("KAFKA_HEAP_OPTS", "-Xmx512M -XX:TieredStopAtLevel=1");
-        let settings = "group.coordinator.rebalance.protocols=classic\n\
+        // Its assignor must run within the heartbeat, or replies would depend on timing.
+        let settings = "group.consumer.assignment.interval.ms=0\n\
+                        group.consumer.assignor.offload.enable=false\n\
                         transaction.abort.timed.out.transaction.cleanup.interval.ms=100\n\
                         log.initial.task.delay.ms=3600000\n\
                         log.cleaner.dedupe.buffer.size=8388608";

@@ -73,7 +73,15 @@ def test_groups_handles_the_consumer_protocol(broker: Kafka) -> None:
         assert reader["assignment"] == {"orders": [0, 1]}
         assert "is Stable: stop its consumers" in broker.refusal(f"{reset} --to-earliest")
         assert "it has members" in broker.refusal("--delete --group new")
+        assert broker.groups("--list --sort lag")[0]["lag"] == 0
         member.leave()
+
+    broker.groups(f"{reset} --to-earliest --execute")
+    own = f"consume --topic orders --group new --consumer-property {protocol}"
+    assert len(run(broker.command(f"{own} --max-messages {len(ORDERS)}")).splitlines()) == len(
+        ORDERS
+    )
+    assert [row["lag"] for row in broker.groups(describe)] == [0, 0]
 
     broker.groups(f"{reset} --to-offset 5 --execute")
     broker.groups("--delete-offsets --group new --topic orders:1")

@@ -15,8 +15,9 @@ use crate::wire::{fetch, produce};
 /// A name of our own, since clients would take a level of a Kafka feature to promise Kafka's
 /// behaviour.
 const FEATURE: &str = "corelane.version";
-/// At this level of Kafka's feature, clients use the newer protocol of KIP-890.
-const TRANSACTIONS: (&str, i16) = ("transaction.version", 2);
+/// The levels of Kafka's features that come with feature level 2. The first has clients use the
+/// newer protocol of KIP-890. The second tells tools that the `consumer` protocol is on.
+const KAFKA_FEATURES: [(&str, i16); 2] = [("transaction.version", 2), ("group.version", 1)];
 
 pub const SERVED: &[(ApiKey, RangeInclusive<i16>)] = &[
     (ApiKey::Produce, produce::VERSIONS),
@@ -35,6 +36,7 @@ pub const SERVED: &[(ApiKey, RangeInclusive<i16>)] = &[
     (ApiKey::DeleteGroups, 0..=2),
     (ApiKey::OffsetDelete, 0..=0),
     (ApiKey::ConsumerGroupHeartbeat, 0..=1),
+    (ApiKey::ConsumerGroupDescribe, 0..=1),
     (ApiKey::ApiVersions, 0..=4),
     (ApiKey::CreateTopics, 2..=7),
     (ApiKey::DeleteTopics, 1..=6),
@@ -50,6 +52,7 @@ pub const SERVED: &[(ApiKey, RangeInclusive<i16>)] = &[
     (ApiKey::OffsetForLeaderEpoch, 2..=4),
     (ApiKey::DescribeConfigs, 1..=4),
     (ApiKey::AlterConfigs, 0..=2),
+    (ApiKey::ListConfigResources, 0..=1),
     (ApiKey::DescribeLogDirs, 1..=4),
     (ApiKey::CreatePartitions, 0..=3),
     (ApiKey::ElectLeaders, 0..=2),
@@ -102,14 +105,15 @@ pub async fn handle(cx: &Context, request: ApiVersionsRequest) -> ApiVersionsRes
     };
     let own = (FEATURE, FeatureLevel::V1.0 as i16, FeatureLevel::LATEST.0 as i16);
     // Clients of version 3 cannot read a range that starts at 0.
-    let ranges = [Some(own), (cx.version > 3).then_some((TRANSACTIONS.0, 0, TRANSACTIONS.1))];
-    let transactions = (level >= FeatureLevel::V2).then_some(TRANSACTIONS);
-    let levels = [Some((FEATURE, level.0 as i16)), transactions];
+    let ranges = KAFKA_FEATURES.map(|(name, max)| (name, 0, max));
+    let ranges = [own].into_iter().chain(ranges.into_iter().filter(|_| cx.version > 3));
+    let levels = KAFKA_FEATURES.into_iter().filter(|_| level >= FeatureLevel::V2);
+    let levels = [(FEATURE, level.0 as i16)].into_iter().chain(levels);
     response
-        .with_supported_features(ranges.into_iter().flatten().map(supported).collect())
+        .with_supported_features(ranges.map(supported).collect())
         // An epoch need only rise whenever a level changes.
         .with_finalized_features_epoch(level.0.into())
-        .with_finalized_features(levels.into_iter().flatten().map(finalized).collect())
+        .with_finalized_features(levels.map(finalized).collect())
 }
 
 /// The answer to an ApiVersions request that is too new. It must be encoded at version 0.

@@ -10,10 +10,12 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
-use super::describe_configs::{TOPIC, check_access, target};
-use crate::api::context::{CONTROLLER_TIMEOUT, Context, code_and_message, refusal, repeated};
+use super::describe_configs::{GROUP, TOPIC, check_access, target};
+use crate::api::context::{
+    CONTROLLER_TIMEOUT, Context, NAME_BYTES_MAX, code_and_message, refusal, repeated,
+};
 use crate::config::{Edit, Operation};
-use crate::metadata::{Action, ConfigChange, Refusal, Request};
+use crate::metadata::{Action, ConfigChange, FeatureLevel, Refusal, Request};
 
 /// A resource, as both requests describe it.
 struct Resource<'a> {
@@ -105,11 +107,26 @@ async fn alter(
         if kind == TOPIC && name.is_empty() {
             return Err(refusal(InvalidRequest, "The defaults of all topics are set on brokers."));
         }
+        if kind == GROUP {
+            check_group(cx, name)?;
+        }
         Ok(ConfigChange { target: target(cx, kind, name)?, replaces_all, edits })
     };
     let plans = resources.into_iter().map(plan).collect();
     let ask = |changes| Request::AlterConfigs { changes, validate_only };
     cx.change_each(plans, CONTROLLER_TIMEOUT.as_millis() as i32, ask).await
+}
+
+fn check_group(cx: &Context, name: &str) -> Result<(), Refusal> {
+    // An older controller would take the change for one to the default of all brokers.
+    let fault = if cx.broker.image().feature_level < FeatureLevel::V2 {
+        "A group's settings need feature level 2. Finish upgrading the cluster's nodes.".into()
+    } else if name.len() > NAME_BYTES_MAX {
+        format!("Only a group whose id has at most {NAME_BYTES_MAX} bytes can have settings.")
+    } else {
+        return Ok(());
+    };
+    Err(refusal(InvalidRequest, fault))
 }
 
 #[cfg(test)]
@@ -155,6 +172,7 @@ mod tests {
             (resource(BROKER, "", &[set]), 40),
             (resource(BROKER, "2", &[set]), 42),
             (resource(3, "x", &[set]), 42),
+            (resource(GROUP, "before-level-2", &[set]), 42),
             (resource(TOPIC, "twice", &[]), 42),
         ];
         let (resources, expected): (Vec<_>, Vec<_>) = cases.into_iter().unzip();

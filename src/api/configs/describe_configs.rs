@@ -1,4 +1,4 @@
-//! DescribeConfigs, for topics, for this broker and for the default of all brokers.
+//! DescribeConfigs, for topics, for groups, for this broker and for the default of all brokers.
 
 use kafka_protocol::ResponseError::{InvalidRequest, UnknownTopicOrPartition};
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
@@ -11,15 +11,17 @@ use crate::api::access::{self, CLUSTER};
 use crate::api::context::{Context, Mentions, refusal};
 use crate::config::{
     Description, NodeConfig, Source, Synonym, ValueType, default_min_isr, describe_broker,
-    describe_cluster_defaults, describe_rates, describe_topic,
+    describe_cluster_defaults, describe_group, describe_rates, describe_topic,
 };
 use crate::metadata::{Action, ConfigTarget, Refusal, topic_names};
 
 pub(in crate::api) const TOPIC: i8 = 2;
 pub(in crate::api) const BROKER: i8 = 4;
+pub(in crate::api) const GROUP: i8 = 32;
 const BROKER_LOGGER: i8 = 8;
+const CLIENT_METRICS: i8 = 16;
 /// Every kind of resource that Kafka has. Any other fails the whole request.
-const KINDS: [i8; 5] = [TOPIC, BROKER, BROKER_LOGGER, 16, 32];
+pub(super) const KINDS: [i8; 5] = [TOPIC, BROKER, BROKER_LOGGER, CLIENT_METRICS, GROUP];
 
 pub async fn handle(cx: &Context, request: DescribeConfigsRequest) -> DescribeConfigsResponse {
     let mut mentions = Mentions::default();
@@ -56,7 +58,12 @@ pub(in crate::api) fn check_access(
     kind: i8,
     name: &str,
 ) -> Result<(), Refusal> {
-    Ok(cx.require(action, if kind == TOPIC { access::topic(name) } else { CLUSTER })?)
+    let resource = match kind {
+        TOPIC => access::topic(name),
+        GROUP => access::group(name),
+        _ => CLUSTER,
+    };
+    Ok(cx.require(action, resource)?)
 }
 
 /// Finds the settings that a resource names. As in Kafka, only a broker itself describes its own.
@@ -70,11 +77,13 @@ pub(in crate::api) fn target(cx: &Context, kind: i8, name: &str) -> Result<Confi
             InvalidRequest,
             format!("This is broker {me}. Ask each broker about its own settings."),
         )),
+        (GROUP, "") => Err(refusal(InvalidRequest, "The defaults of groups are set on brokers.")),
+        (GROUP, name) => Ok(ConfigTarget::Group(name.to_owned())),
         (BROKER_LOGGER, _) => Err(refusal(
             InvalidRequest,
             "The log level cannot change while a broker runs. Start it with --log-level.",
         )),
-        _ => Err(refusal(InvalidRequest, "Only topics and brokers have settings here.")),
+        _ => Err(refusal(InvalidRequest, "Only topics, groups and brokers have settings here.")),
     }
 }
 
@@ -89,6 +98,9 @@ fn settings(cx: &Context, resource: &DescribeConfigsResource) -> Result<Vec<Desc
             };
             let replicas = topic.partitions.first().map_or(0, |first| first.replication_factor());
             Ok(describe_topic(&defaults, &topic.configs, replicas))
+        }
+        ConfigTarget::Group(name) => {
+            Ok(describe_group(config, image.group_configs.get(&*name).map(|own| &**own)))
         }
         ConfigTarget::Brokers(None) => {
             let rates = describe_rates(None, image.broker_configs.get(&None));
@@ -229,7 +241,9 @@ mod tests {
             (BROKER, "1", (0, true)),
             (BROKER, "", (0, false)),
             (BROKER, "2", (42, false)),
-            (32, "x", (42, false)),
+            (GROUP, "x", (0, true)),
+            (GROUP, "", (42, false)),
+            (CLIENT_METRICS, "x", (42, false)),
         ];
         let resources = cases.iter().map(|&(kind, name, _)| resource(kind, name)).collect();
         assert_eq!(outcomes(resources), cases.map(|case| case.2));

@@ -47,7 +47,7 @@ fn describe<R: Runtime>(owner: &Rc<Shard<R>>, version: i16, id: GroupId) -> Desc
         Ok(None) if version < GROUP_ID_NOT_FOUND_FROM => dead_group(id),
         Ok(None) => dead_group(id)
             .with_error_code(ResponseError::GroupIdNotFound.code())
-            .with_error_message(Some("The group has no members and no offsets.".into())),
+            .with_error_message(Some("No group of the classic protocol has this id.".into())),
         Err(error) => DescribedGroup::default().with_group_id(id).with_error_code(error.code()),
     }
 }

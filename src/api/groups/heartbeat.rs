@@ -6,6 +6,7 @@ use std::rc::Rc;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{HeartbeatRequest, HeartbeatResponse};
 
+use super::catalog::CallerCatalog;
 use super::{code, coordinate_named, owner_of};
 use crate::api::access::group;
 use crate::api::context::Context;
@@ -21,9 +22,12 @@ pub async fn handle<R: Runtime>(
     if let Err(denied) = cx.require(Action::READ, group(&request.group_id)) {
         return HeartbeatResponse::default().with_error_code(denied.code());
     }
-    let target = owner_of(shard, &request.group_id);
-    let beat = move |owner| {
-        ready(coordinate_named(&owner, &request.group_id, |turn| turn.heartbeat(&request)))
+    let (target, caller) = (owner_of(shard, &request.group_id), cx.caller.clone());
+    let beat = move |owner: Rc<Shard<R>>| {
+        let catalog = CallerCatalog::new(&owner, &caller);
+        ready(coordinate_named(&owner, &request.group_id, |turn| {
+            turn.heartbeat(&request, &catalog)
+        }))
     };
     let result = match shard.call(target, beat).await {
         // The member is most likely in the log, and should go on consuming meanwhile.

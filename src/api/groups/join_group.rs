@@ -2,16 +2,19 @@
 
 use std::net::SocketAddr;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
 
-use super::{answer, coordinate_named, owner_of};
+use super::catalog::CallerCatalog;
+use super::{answer, coordinate_named, joiner, owner_of};
 use crate::api::access::group;
 use crate::api::context::Context;
 use crate::coordinator::group::{Joiner, refused_join};
 use crate::metadata::Action;
 use crate::runtime::Runtime;
+use crate::security::Caller;
 use crate::shard::Shard;
 
 const NULLABLE_PROTOCOL_FROM: i16 = 7;
@@ -22,18 +25,10 @@ pub async fn handle<R: Runtime>(
     peer: Option<SocketAddr>,
     request: JoinGroupRequest,
 ) -> JoinGroupResponse {
-    let joiner = Joiner {
-        version: cx.version,
-        client_id: String::from_utf8_lossy(&cx.client_id).into_owned().into(),
-        // Java's spelling, which tools show as it is.
-        client_host: peer
-            .map(|peer| format!("/{}", peer.ip().to_canonical()))
-            .unwrap_or_default()
-            .into(),
-    };
+    let (joiner, caller) = (joiner(cx, peer), cx.caller.clone());
     let target = owner_of(shard, &request.group_id);
     let mut response = match cx.require(Action::READ, group(&request.group_id)) {
-        Ok(()) => shard.call(target, move |owner| join(owner, joiner, request)).await,
+        Ok(()) => shard.call(target, move |owner| join(owner, (joiner, caller), request)).await,
         Err(denied) => refused_join(denied.into(), Default::default()),
     };
     if cx.version < NULLABLE_PROTOCOL_FROM {
@@ -44,7 +39,7 @@ pub async fn handle<R: Runtime>(
 
 async fn join<R: Runtime>(
     owner: Rc<Shard<R>>,
-    joiner: Joiner,
+    (joiner, caller): (Joiner, Arc<Caller>),
     request: JoinGroupRequest,
 ) -> JoinGroupResponse {
     if request.group_id.is_empty() {
@@ -53,7 +48,9 @@ async fn join<R: Runtime>(
     if !owner.config.groups.session_timeouts_ms.contains(&request.session_timeout_ms) {
         return refused_join(ResponseError::InvalidSessionTimeout, request.member_id);
     }
-    let later = coordinate_named(&owner, &request.group_id, |turn| turn.join(joiner, &request));
+    let later = coordinate_named(&owner, &request.group_id, |turn| {
+        turn.join(joiner, &request, &CallerCatalog::new(&owner, &caller))
+    });
     drop(request);
     answer(later).await.unwrap_or_else(|error| refused_join(error, Default::default()))
 }

@@ -1,5 +1,7 @@
 //! The requests that go to a group's coordinator. Each runs on the shard that owns the group.
 
+mod catalog;
+pub mod consumer_group_describe;
 pub mod consumer_group_heartbeat;
 pub mod damaged_offsets;
 pub mod delete_groups;
@@ -16,11 +18,15 @@ pub mod offset_fetch;
 pub mod sync_group;
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::rc::Rc;
 
 use kafka_protocol::ResponseError;
 
-use crate::coordinator::group::{OFFSETS_TOPIC, PendingReply, Turn, Written, partition_for};
+use crate::api::context::Context;
+use crate::coordinator::group::{
+    Joiner, OFFSETS_TOPIC, PendingReply, Turn, Written, partition_for,
+};
 use crate::runtime::Runtime;
 use crate::shard::{Route, Shard, ShardHost};
 
@@ -55,6 +61,16 @@ fn coordinate_named<R: Runtime, T>(
         Err(ResponseError::InvalidGroupId)
     } else {
         coordinate(owner, group, work)
+    }
+}
+
+fn joiner(cx: &Context, peer: Option<SocketAddr>) -> Joiner {
+    // Java's spelling, which tools show as it is.
+    let host = peer.map(|peer| format!("/{}", peer.ip().to_canonical()));
+    Joiner {
+        version: cx.version,
+        client_id: String::from_utf8_lossy(&cx.client_id).into_owned().into(),
+        client_host: host.unwrap_or_default().into(),
     }
 }
 

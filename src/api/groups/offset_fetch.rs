@@ -89,10 +89,13 @@ fn fetch<R: Runtime>(
     request: OffsetFetchRequestGroup,
     require_stable: bool,
 ) -> OffsetFetchResponseGroup {
-    let OffsetFetchRequestGroup { group_id, topics, .. } = request;
-    let found = coordinate(owner, &group_id, |turn| match topics {
-        Some(topics) => chosen_offsets(turn, &group_id, topics, require_stable),
-        None => all_offsets(turn, &group_id, require_stable),
+    let OffsetFetchRequestGroup { group_id, member_id, member_epoch, topics, .. } = request;
+    let found = coordinate(owner, &group_id, |turn| {
+        turn.check_reader(&group_id, (member_id.as_ref(), member_epoch))?;
+        match topics {
+            Some(topics) => chosen_offsets(turn, &group_id, topics, require_stable),
+            None => all_offsets(turn, &group_id, require_stable),
+        }
     });
     let response = OffsetFetchResponseGroup::default().with_group_id(group_id);
     match found.flatten() {

@@ -8,9 +8,10 @@ use serde_json::json;
 use super::partitions::offsets_at;
 use crate::cli::table::Table;
 use crate::cli::tool;
-use crate::client::Client;
 use crate::client::admin::LogEnd;
 use crate::client::group_description::{Group, Member};
+use crate::client::groups::Offsets;
+use crate::client::{Client, PartitionName};
 
 const OFFSETS: &[&str] = &[
     "GROUP",
@@ -114,10 +115,7 @@ fn describe_offsets(
         }
     }
     let partitions: BTreeSet<_> = committed.keys().chain(readers.keys()).collect();
-    let (ends, outcome) = offsets_at(client, partitions.iter().copied(), LogEnd::Latest as i64);
-    if let Err(error) = outcome {
-        tool::note(format_args!("warning: some lags are unknown: {error}"));
-    }
+    let ends = known_ends(client, &partitions);
     for partition @ (topic, index) in partitions {
         let (offset, end) = (committed.get(partition), ends.get(partition));
         let lag = end.zip(offset).map(|(end, offset)| end - offset);
@@ -126,4 +124,31 @@ fn describe_offsets(
         table.push(json!([name, topic, index, offset, end, lag, id, host, client_id]));
     }
     Ok(())
+}
+
+fn known_ends(client: &mut Client, partitions: &BTreeSet<&PartitionName>) -> Offsets {
+    let (ends, outcome) = offsets_at(client, partitions.iter().copied(), LogEnd::Latest as i64);
+    if let Err(error) = outcome {
+        tool::note(format_args!("warning: some lags are unknown: {error}"));
+    }
+    ends
+}
+
+/// The records past each group's commits. It leaves out a group whose lag is not wholly known.
+pub fn total_lags<'a>(
+    client: &mut Client,
+    groups: impl Iterator<Item = &'a str>,
+) -> BTreeMap<&'a str, i64> {
+    let read = |name| {
+        let committed = client.group_admin().committed(name);
+        let warn = |error: &_| tool::note(format_args!("warning: a lag is unknown: {error}"));
+        Some((name, committed.inspect_err(warn).ok()?))
+    };
+    let committed: Vec<(_, Offsets)> = groups.filter_map(read).collect();
+    let ends = known_ends(client, &committed.iter().flat_map(|(_, it)| it.keys()).collect());
+    let total = |(name, offsets): &(&'a str, Offsets)| {
+        let lags = offsets.iter().map(|(place, offset)| Some((ends.get(place)? - offset).max(0)));
+        Some((*name, lags.sum::<Option<i64>>()?))
+    };
+    committed.iter().filter_map(total).collect()
 }

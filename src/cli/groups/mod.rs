@@ -75,6 +75,10 @@ pub struct Args {
     #[arg(long = "type", value_name = "TYPE,...", num_args = 0..=1, value_delimiter = ',')]
     #[arg(conflicts_with_all = ["describe", "delete", "reset_offsets", "delete_offsets"])]
     kind: Option<Vec<String>>,
+    /// With --list or --describe, put the groups or partitions that are furthest behind first
+    #[arg(long, value_name = "KEY", value_parser = ["lag"])]
+    #[arg(conflicts_with_all = ["delete", "reset_offsets", "delete_offsets", "members"])]
+    sort: Option<String>,
     /// Print JSON instead of text
     #[arg(long)]
     json: bool,
@@ -89,6 +93,10 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let names_states = args.state.as_ref().is_some_and(|states| !states.is_empty());
     ensure!(!(args.describe && names_states), "with --describe, --state takes no value");
+    ensure!(
+        !(args.describe && args.state.is_some() && args.sort.is_some()),
+        "--describe --state shows no lag: use --list --state --sort lag"
+    );
     if let Some(pattern) = &args.validate_regex {
         return validate_regex(pattern, args.json);
     }
@@ -112,6 +120,9 @@ pub fn run(args: Args) -> Result<()> {
         let outcome = for_each(&groups, |group| {
             args.view.describe(client, group, args.state.is_some(), &mut table)
         });
+        if args.sort.is_some() {
+            table.sort_descending("LAG");
+        }
         table.print(args.json).and(outcome)
     } else if args.reset_offsets {
         reset::run(client, &groups, &args)
@@ -165,13 +176,20 @@ fn list(client: &mut Client, args: &Args) -> Result<()> {
             && passes(&args.state, &group.group_state)
             && passes(&args.kind, &group.group_type)
     });
-    if !args.json && args.state.is_none() && args.kind.is_none() {
+    if !args.json && args.state.is_none() && args.kind.is_none() && args.sort.is_none() {
         let lines = groups.iter().map(|group| table::printable(&group.group_id) + "\n");
         return tool::print(&lines.collect::<String>());
     }
-    let mut table = Table::new(&["GROUP", "TYPE", "STATE"]);
-    for group in groups {
-        table.push(json!([&**group.group_id, &*group.group_type, &*group.group_state]));
+    let headings = ["GROUP", "TYPE", "STATE", "LAG"];
+    let mut table = Table::new(if args.sort.is_some() { &headings } else { &headings[..3] });
+    let names = groups.iter().filter(|it| args.sort.is_some() && is_consumer_group(it));
+    let lags = describe::total_lags(client, names.map(|group| group.group_id.as_str()));
+    for group in &groups {
+        let name = group.group_id.as_str();
+        table.push(json!([name, &*group.group_type, &*group.group_state, lags.get(name)]));
+    }
+    if args.sort.is_some() {
+        table.sort_descending("LAG");
     }
     table.print(args.json)
 }

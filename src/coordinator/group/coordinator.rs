@@ -3,6 +3,8 @@
 use std::time::Instant;
 
 use super::OFFSETS_TOPIC;
+use super::classic::{refused_join, refused_sync};
+use super::consumer::records::delete_members;
 use super::env::{Env, OnCommit};
 use super::expiry::Sweeper;
 use super::store::GroupStore;
@@ -33,10 +35,18 @@ impl Coordinator {
             match action {
                 OnCommit::Reply(sender) => drop(sender.send(saved)),
                 OnCommit::Assignment(id, end) => {
-                    store.update(&id, |group| group.finish_assignment(&mut env, end, saved));
+                    store
+                        .update_classic(&id, |group| group.finish_assignment(&mut env, end, saved));
                 }
                 OnCommit::StaticRejoin(id, rejoin) => {
-                    store.update(&id, |group| group.finish_static_rejoin(&env, rejoin, saved));
+                    store.update_classic(&id, |it| it.finish_static_rejoin(&env, rejoin, saved));
+                }
+                OnCommit::Joined(sender, response) => drop(sender.send(match saved {
+                    Ok(()) => *response,
+                    Err(error) => refused_join(error, response.member_id),
+                })),
+                OnCommit::Synced(sender, response) => {
+                    drop(sender.send(saved.map_or_else(refused_sync, |()| *response)));
                 }
             }
         }
@@ -59,18 +69,23 @@ impl StateMachine for Coordinator {
 
     /// Every member gets a fresh session.
     fn start(
-        store: GroupStore,
+        mut store: GroupStore,
         config: GroupConfig,
         now: Instant,
         now_ms: i64,
         context: &mut dyn TurnContext,
     ) -> Self {
+        let strays = store.finish_replay();
         let active = store.groups().iter().filter(|group| group.activity() == Activity::Active);
         let ids: Vec<_> = active.map(|group| group.id().clone()).collect();
         let commits = CommitQueue::new(config.commit_timeout);
         let sweeper = Sweeper::new(config.offsets_retention_check_interval, now);
         let mut coordinator = Self { config, store, commits, sweeper };
         let (store, mut env) = coordinator.catch_up(now, now_ms, context);
+        for (group, member) in strays {
+            // If this is refused, the next coordinator tries again.
+            let _ = delete_members(&mut env, &group, [&member]);
+        }
         for id in &ids {
             store.update(id, |group| group.resume(&mut env));
         }

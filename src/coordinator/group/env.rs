@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use futures_channel::oneshot;
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::{JoinGroupResponse, SyncGroupResponse};
 use kafka_protocol::protocol::StrBytes;
 
 use super::classic::{Group, StaticRejoin};
@@ -16,6 +17,8 @@ use crate::ids::Offset;
 use crate::wire::records::{BatchBuilder, Codec};
 
 const NAME_BYTES_SHOWN: usize = 200;
+/// What a record takes beyond its key and value, and a batch beyond its records.
+pub(super) const FRAMING_BYTES_MAX: usize = 80;
 
 /// Whether a change was replicated in time. After an error it may still take effect.
 pub type Written = PendingReply<Result<(), ResponseError>>;
@@ -27,6 +30,9 @@ pub(super) enum OnCommit {
     Assignment(StrBytes, Offset),
     /// Answer a static member of this group.
     StaticRejoin(StrBytes, StaticRejoin),
+    /// Answer a classic member of a `consumer` group.
+    Joined(ReplySender<JoinGroupResponse>, Box<JoinGroupResponse>),
+    Synced(ReplySender<SyncGroupResponse>, Box<SyncGroupResponse>),
 }
 
 pub(super) fn ready<T>(response: T) -> PendingReply<T> {
@@ -52,6 +58,29 @@ impl Env<'_> {
     ) -> Result<Offset, ResponseError> {
         let owner = format_args!("group {group:?}");
         append_records(self.context, OFFSETS_TOPIC, owner, self.now_ms, records)
+    }
+
+    /// Appends as many batches as `records` need. After an error, the first few may be in the log.
+    pub fn append_in_batches(
+        &mut self,
+        group: &str,
+        records: impl IntoIterator<Item = Record>,
+    ) -> Result<(), ResponseError> {
+        let bytes = |(key, value): &Record| {
+            FRAMING_BYTES_MAX + key.len() + value.as_ref().map_or(0, Vec::len)
+        };
+        let mut records = records.into_iter().peekable();
+        while let Some(first) = records.next() {
+            let mut total = FRAMING_BYTES_MAX + bytes(&first);
+            let mut batch = vec![first];
+            let bytes_max = self.context.batch_bytes_max();
+            while let Some(next) = records.next_if(|next| total + bytes(next) <= bytes_max) {
+                total += bytes(&next);
+                batch.push(next);
+            }
+            self.append(group, batch)?;
+        }
+        Ok(())
     }
 
     pub fn append_in_transaction(
@@ -99,6 +128,26 @@ impl Env<'_> {
 
     pub fn on_commit(&mut self, end: Offset, action: OnCommit) {
         self.commits.push(end, self.now, action);
+    }
+
+    /// As [`Self::written`], for an `end` that may have been replicated long ago.
+    pub fn replicated_to(&mut self, end: Offset) -> Written {
+        self.written(Some(end).filter(|&end| end > self.context.replicated()))
+    }
+
+    /// Gives `response` once the log is replicated up to `end`.
+    pub fn answer_at<T>(
+        &mut self,
+        end: Offset,
+        response: T,
+        action: fn(ReplySender<T>, Box<T>) -> OnCommit,
+    ) -> PendingReply<T> {
+        if end <= self.context.replicated() {
+            return ready(response);
+        }
+        let (sender, reply) = oneshot::channel();
+        self.on_commit(end, action(sender, response.into()));
+        reply
     }
 
     /// With no `end`, nothing was written and there is nothing to wait for.

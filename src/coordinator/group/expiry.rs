@@ -5,10 +5,12 @@ use std::time::{Duration, Instant};
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 
-use super::classic::{Group, State};
+use super::any::AnyGroup;
+use super::classic::State;
 use super::env::Env;
 use super::offsets::Committed;
 use super::store::GroupStore;
+use crate::coordinator::Activity;
 
 /// How many groups and offsets one turn looks at, so that a sweep does not hold up the shard.
 const TURN_ITEMS: usize = 2000;
@@ -92,8 +94,8 @@ impl Sweep {
         });
         let expired: Vec<_> = expired.map(|(partition, _)| partition.clone()).collect();
         let count = logged.len();
-        let is_unused = group.state() == State::Empty
-            && group.membership().is_idle()
+        let is_unused = group.is_empty()
+            && group.activity() == Activity::Idle
             && store.transactional().partitions(id).next().is_none();
         if self.expires && is_unused && expired.len() == count {
             store.delete_group(env, id)?;
@@ -106,20 +108,21 @@ impl Sweep {
 
 /// An offset that members may still need does not expire (KIP-211).
 fn expiry_ms(
-    group: &Group,
+    group: &AnyGroup,
     topic: &StrBytes,
     committed: &Committed,
     retention_ms: i64,
 ) -> Option<i64> {
-    let generation = group.generation();
-    let unused_since_ms = match group.state() {
-        _ if generation.protocol_type().is_none() => committed.commit_ms,
-        // An operator who resets a long-empty group's offsets expects them to stay.
-        State::Empty => group.state_since_ms().unwrap_or(0).max(committed.commit_ms),
-        State::Stable if generation.is_of_consumers() && !generation.is_subscribed_to(topic) => {
-            committed.commit_ms
-        }
+    let empty_since_ms = match group {
+        AnyGroup::Classic(it) if it.generation().protocol_type().is_none() => None,
+        AnyGroup::Classic(it) if it.state() == State::Empty => it.state_since_ms().or(Some(0)),
+        AnyGroup::Classic(it) if it.state() != State::Stable => return None,
+        AnyGroup::Consumer(it) if it.is_empty() => Some(it.changed_ms()),
+        _ if group.is_of_consumers() && !group.is_subscribed_to(topic) => None,
         _ => return None,
     };
+    // An operator who resets a long-empty group's offsets expects them to stay.
+    let unused_since_ms =
+        empty_since_ms.map_or(committed.commit_ms, |at| at.max(committed.commit_ms));
     Some(committed.expire_ms.unwrap_or(unused_since_ms.saturating_add(retention_ms)))
 }

@@ -1,16 +1,21 @@
-//! Consumer groups under the classic protocol, and their committed offsets.
+//! Consumer groups under the classic and `consumer` protocols, and their committed offsets.
 //!
 //! A [`Coordinator`] is the state machine of one partition of `__consumer_offsets`.
 //!
 //! - Offsets, deletions and assignments change in memory only if the log took their records, and
 //!   reach clients only once those are replicated.
-//! - A rebalance in progress is not in the log. A new coordinator starts from the last assignment.
+//! - A classic rebalance in progress is not in the log. A new coordinator starts from the last assignment.
 //! - Dropping a coordinator cancels every [`PendingReply`], which stands for NOT_COORDINATOR.
 
 mod accepted;
+mod any;
+mod catalog;
 mod classic;
+mod consumer;
 mod coordinator;
+mod counts;
 mod damage;
+mod deadlines;
 mod env;
 mod expiry;
 mod offsets;
@@ -24,7 +29,9 @@ mod turn;
 
 use kafka_protocol::protocol::StrBytes;
 
+pub use catalog::{Catalog, TopicIds};
 pub use classic::{Joiner, refused_join, refused_sync};
+pub use consumer::heartbeat::{Beat, Refused, check_heartbeat};
 pub use coordinator::Coordinator;
 pub use env::Written;
 pub use offsets::{Committed, TopicPartition};
@@ -50,4 +57,16 @@ pub fn partition_for(group: &str, partitions: usize) -> i32 {
 /// A copy that does not keep the request or batch that `text` came from in memory.
 fn copy_text(text: &str) -> StrBytes {
     StrBytes::from_string(text.to_owned())
+}
+
+#[cfg(test)]
+thread_local! {
+    /// How many members, topics and partitions have been looked at in passes over many.
+    static VISITS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
+}
+
+/// Lets tests measure how a group's cost grows, without a clock.
+fn note_visits(_count: usize) {
+    #[cfg(test)]
+    VISITS.set(VISITS.get() + _count);
 }

@@ -1,13 +1,14 @@
 //! The keys and values of `__consumer_offsets`, in the formats that Kafka 4 writes.
 //!
-//! A key starts with its kind and a value with its version. Kinds from 3 up belong to the newer
-//! group protocols, and are skipped.
+//! A key starts with its kind and a value with its version. `consumer/records.rs` has the kinds of
+//! the `consumer` protocol. Others are skipped.
 
 use bytes::{BufMut, Bytes};
 use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
 use super::classic::{Generation, Group, JoinTerms, Member, Membership, millis};
+use super::consumer::records as consumer;
 use super::copy_text;
 use super::offsets::{Change, Committed};
 use crate::coordinator::writes::Record;
@@ -28,6 +29,7 @@ pub(super) enum Entry {
     Offset(StrBytes, Change),
     Group(Box<Group>),
     GroupDeleted(StrBytes),
+    Consumer(consumer::Entry),
 }
 
 pub(super) fn offset(group: &str, ((topic, partition), committed): &Change) -> Record {
@@ -92,7 +94,7 @@ fn group_value(group: &Group) -> Vec<u8> {
     value
 }
 
-fn put_text(output: &mut Vec<u8>, text: Option<&str>) {
+pub(super) fn put_text(output: &mut Vec<u8>, text: Option<&str>) {
     let length = |text: &str| i16::try_from(text.len()).expect("long texts are refused on arrival");
     output.put_i16(text.map_or(-1, length));
     output.put_slice(text.unwrap_or_default().as_bytes());
@@ -111,7 +113,7 @@ pub(super) fn decode(key: &[u8], value: Option<&[u8]>) -> Option<Entry> {
         }
         (GROUP_KIND, Some(value)) => Some(Entry::Group(Box::new(read_group(id, value).ok()?))),
         (GROUP_KIND, None) => Some(Entry::GroupDeleted(id)),
-        _ => None,
+        (_, value) => consumer::decode((kind, id), key, value).map(Entry::Consumer),
     }
 }
 

@@ -5,9 +5,11 @@ use std::collections::BTreeSet;
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 
+use super::any::AnyGroup;
 use super::classic::{Generation, Group, Membership, State};
+use super::consumer::records::{self as consumer_records, Replayed};
 use super::damage::UnknownOffsets;
-use super::env::Env;
+use super::env::{Env, FRAMING_BYTES_MAX};
 use super::offsets::{Change, Offsets, TopicPartition};
 use super::records::{self, Entry};
 use super::table::GroupTable;
@@ -16,14 +18,13 @@ use crate::coordinator::{Activity, Replay};
 use crate::ids::Offset;
 use crate::wire::marker::Marker;
 
-/// What a record takes beyond its names and metadata, and a batch beyond its records.
-const FRAMING_BYTES_MAX: usize = 80;
-
 #[derive(Default)]
 pub struct GroupStore {
     groups: GroupTable,
     offsets: Offsets,
     transactional: TransactionalOffsets,
+    /// Empty once the log has been replayed.
+    consumer_records: Replayed,
 }
 
 impl GroupStore {
@@ -57,16 +58,34 @@ impl GroupStore {
     }
 
     /// The log must have a record of the group, or of one of its offsets.
-    pub(super) fn insert(&mut self, group: Group) {
+    pub(super) fn insert(&mut self, group: AnyGroup) {
+        let id = group.id().clone();
         self.groups.insert(group);
+        self.recount(&id);
     }
 
     pub(super) fn update<T>(
         &mut self,
         id: &StrBytes,
-        change: impl FnOnce(&mut Group) -> T,
+        change: impl FnOnce(&mut AnyGroup) -> T,
     ) -> Option<T> {
         self.groups.update(id, self.offsets.memory_bytes_of(id), change)
+    }
+
+    /// `None` unless the group exists and is a classic one.
+    pub(super) fn update_classic<T>(
+        &mut self,
+        id: &StrBytes,
+        change: impl FnOnce(&mut Group) -> T,
+    ) -> Option<T> {
+        self.update(id, |group| group.as_classic().map(change))?
+    }
+
+    /// Adds the `consumer` groups. Returns the group and id of each member that belongs to none.
+    pub(super) fn finish_replay(&mut self) -> Vec<(StrBytes, StrBytes)> {
+        let (groups, strays) = std::mem::take(&mut self.consumer_records).finish();
+        groups.into_iter().for_each(|group| self.insert(AnyGroup::Consumer(group.into())));
+        strays
     }
 
     /// Counts a group's memory again after a change to its offsets.
@@ -127,7 +146,7 @@ impl GroupStore {
     /// The group's own copy of its id, so that its offsets share one. An offset implies its group.
     fn replayed_id(&mut self, id: StrBytes, (_, committed): &Change) -> StrBytes {
         if committed.is_some() && self.groups.get(&id).is_none() {
-            self.groups.insert(Group::new(id.clone(), None));
+            self.groups.insert(AnyGroup::Classic(Group::new(id.clone(), None)));
         }
         self.groups.get(&id).map_or(id, |group| group.id().clone())
     }
@@ -168,7 +187,9 @@ impl GroupStore {
         id: &StrBytes,
     ) -> Result<Offset, ResponseError> {
         self.delete_offsets(env, id, self.logged_partitions(id))?;
-        let end = env.append(id, [records::group(id, None)])?;
+        let is_consumer = matches!(self.groups.get(id), Some(AnyGroup::Consumer(_)));
+        let also = is_consumer.then(|| consumer_records::group(id, None));
+        let end = env.append(id, also.into_iter().chain([records::group(id, None)]))?;
         self.groups.remove(id);
         Ok(end)
     }
@@ -182,10 +203,13 @@ impl GroupStore {
         let (pending, mut end) = (self.transactional.live(), None);
         for id in ids {
             let group = self.groups.get(&id).expect("it was just listed");
-            end = Some(match group.state() {
-                State::Empty | State::Stable => env.save(group)?,
+            end = Some(match group {
+                AnyGroup::Consumer(group) => consumer_records::write_whole(group, env, [])?,
+                AnyGroup::Classic(it) if matches!(it.state(), State::Empty | State::Stable) => {
+                    env.save(it)?
+                }
                 // A rebalance cannot be stored. After a failover its members would join afresh.
-                State::PreparingRebalance | State::CompletingRebalance => {
+                AnyGroup::Classic(group) => {
                     let last = group.generation();
                     let generation =
                         Generation::new(last.id(), last.protocol_type().cloned(), None);
@@ -213,7 +237,8 @@ impl Replay for GroupStore {
     fn apply(&mut self, key: &[u8], value: Option<&[u8]>) -> bool {
         let Some(entry) = records::decode(key, value) else { return false };
         match entry {
-            Entry::Group(group) => self.groups.insert(*group),
+            Entry::Group(group) => self.groups.insert(AnyGroup::Classic(*group)),
+            Entry::Consumer(entry) => self.consumer_records.apply(entry),
             Entry::GroupDeleted(id) => self.groups.remove(&id),
             Entry::Offset(id, change) => {
                 let id = self.replayed_id(id, &change);

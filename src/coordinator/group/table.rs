@@ -6,11 +6,11 @@ use std::time::Instant;
 
 use kafka_protocol::protocol::StrBytes;
 
-use super::classic::Group;
+use super::any::AnyGroup;
 use crate::coordinator::Activity;
 
 struct Entry {
-    group: Group,
+    group: AnyGroup,
     /// No later than the group's next deadline. Heartbeats leave it early, and so cost no timer.
     alarm: Option<Instant>,
     /// Its parts of the table's totals.
@@ -31,15 +31,18 @@ impl GroupTable {
         self.by_id.is_empty()
     }
 
-    pub fn get(&self, id: &StrBytes) -> Option<&Group> {
+    pub fn get(&self, id: &StrBytes) -> Option<&AnyGroup> {
         self.by_id.get(id).map(|entry| &entry.group)
     }
 
-    pub fn starting_at<'a>(&'a self, id: &StrBytes) -> impl Iterator<Item = &'a Group> + use<'a> {
+    pub fn starting_at<'a>(
+        &'a self,
+        id: &StrBytes,
+    ) -> impl Iterator<Item = &'a AnyGroup> + use<'a> {
         self.by_id.range::<StrBytes, _>(id..).map(|(_, entry)| &entry.group)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Group> {
+    pub fn iter(&self) -> impl Iterator<Item = &AnyGroup> {
         self.by_id.values().map(|entry| &entry.group)
     }
 
@@ -66,7 +69,7 @@ impl GroupTable {
     }
 
     /// The group must be new or restored, so that it has no deadline yet.
-    pub fn insert(&mut self, group: Group) {
+    pub fn insert(&mut self, group: AnyGroup) {
         let (id, bytes) = (group.id().clone(), group.memory_bytes());
         self.remove(&id);
         self.bytes += bytes;
@@ -79,7 +82,7 @@ impl GroupTable {
         &mut self,
         id: &StrBytes,
         offset_bytes: usize,
-        change: impl FnOnce(&mut Group) -> T,
+        change: impl FnOnce(&mut AnyGroup) -> T,
     ) -> Option<T> {
         let entry = self.by_id.get_mut(id)?;
         let result = change(&mut entry.group);

@@ -1,19 +1,24 @@
 //! The requests that a group coordinator serves.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_groups_response::{DescribedGroup, DescribedGroupMember};
 use kafka_protocol::messages::leave_group_request::MemberIdentity;
 use kafka_protocol::messages::list_groups_response::ListedGroup;
 use kafka_protocol::messages::{
-    GroupId, HeartbeatRequest, JoinGroupRequest, JoinGroupResponse, ListGroupsRequest,
-    OffsetCommitRequest, SyncGroupRequest, SyncGroupResponse, TxnOffsetCommitRequest,
+    ConsumerGroupHeartbeatRequest, GroupId, HeartbeatRequest, JoinGroupRequest, JoinGroupResponse,
+    ListGroupsRequest, OffsetCommitRequest, SyncGroupRequest, SyncGroupResponse,
+    TxnOffsetCommitRequest, consumer_group_describe_response,
 };
 use kafka_protocol::protocol::StrBytes;
 
 use super::accepted::Accepted;
+use super::any::AnyGroup;
+use super::catalog::Catalog;
 use super::classic::{Group, Join, Joiner, State, refuse_join};
+use super::consumer::heartbeat::{self, Beat, Refused};
+use super::consumer::{ConsumerGroup, classic_members, conversion, describe};
 use super::env::{Env, Written};
 use super::offsets::{Committed, TopicPartition};
 use super::store::GroupStore;
@@ -23,7 +28,6 @@ use crate::coordinator::Activity;
 use crate::ids::Offset;
 use crate::wire::marker::Marker;
 
-const CLASSIC: &str = "classic";
 const GROUP_ID_NOT_FOUND_FROM: i16 = 9;
 /// Commits are refused while this many offsets wait for replicas, as they do when those stall.
 const UNREPLICATED_MAX: usize = 100_000;
@@ -70,39 +74,79 @@ impl<'a> Turn<'a> {
         &mut self,
         joiner: Joiner,
         request: &JoinGroupRequest,
+        catalog: &dyn Catalog,
     ) -> PendingReply<JoinGroupResponse> {
         let (group_id, id) = (&request.group_id.0, &request.member_id);
         let Some(join) = Join::new(joiner, request) else {
             return refuse_join(ResponseError::InvalidRequest, id);
         };
-        if id.is_empty() && self.store.groups().get(group_id).is_none() {
-            let created = self.new_group(group_id, Activity::Active).and_then(|group| {
-                self.env.save(&group)?;
-                self.store.insert(group);
-                Ok(())
-            });
-            if let Err(error) = created {
-                return refuse_join(error, id);
-            }
+        if id.is_empty()
+            && let Err(error) = self.open_to_classic(group_id)
+        {
+            return refuse_join(error, id);
         }
-        self.store
-            .update(group_id, |group| group.join(&mut self.env, id, join))
-            .unwrap_or_else(|| refuse_join(ResponseError::UnknownMemberId, id))
+        let reply = self.serve(group_id, |group, env| match group {
+            AnyGroup::Classic(group) => group.join(env, id, join),
+            AnyGroup::Consumer(it) if it.is_empty() => {
+                refuse_join(ResponseError::UnknownMemberId, id)
+            }
+            AnyGroup::Consumer(group) => classic_members::join(group, env, catalog, id, join),
+        });
+        reply.unwrap_or_else(|| refuse_join(ResponseError::UnknownMemberId, id))
+    }
+
+    /// Creates a classic group, unless there is one or a `consumer` group with members.
+    fn open_to_classic(&mut self, id: &StrBytes) -> Result<(), ResponseError> {
+        let unused = match self.store.groups().get(id) {
+            None => None,
+            Some(AnyGroup::Consumer(group)) if group.is_empty() => Some(group),
+            Some(_) => return Ok(()),
+        };
+        let group = self.new_group(id, Activity::Active)?;
+        match unused {
+            Some(unused) => conversion::replace(unused, &mut self.env, &group)?,
+            None => drop(self.env.save(&group)?),
+        }
+        self.store.insert(AnyGroup::Classic(group));
+        Ok(())
+    }
+
+    /// Runs a member's request. `None` if there is no such group.
+    fn serve<T>(
+        &mut self,
+        id: &StrBytes,
+        request: impl FnOnce(&mut AnyGroup, &mut Env<'_>) -> T,
+    ) -> Option<T> {
+        self.store.update(id, |group| {
+            let result = request(group, &mut self.env);
+            group.downgrade_if_due(&mut self.env);
+            result
+        })
     }
 
     pub fn sync(
         &mut self,
         request: &SyncGroupRequest,
     ) -> Result<PendingReply<SyncGroupResponse>, ResponseError> {
-        self.store
-            .update(&request.group_id, |group| group.sync(&mut self.env, request))
-            .unwrap_or(Err(ResponseError::UnknownMemberId))
+        let reply = self.serve(&request.group_id, |group, env| match group {
+            AnyGroup::Classic(group) => group.sync(env, request),
+            AnyGroup::Consumer(group) => classic_members::sync(group, env, request),
+        });
+        reply.unwrap_or(Err(ResponseError::UnknownMemberId))
     }
 
-    pub fn heartbeat(&mut self, request: &HeartbeatRequest) -> Result<(), ResponseError> {
-        self.store
-            .update(&request.group_id, |group| group.heartbeat(request, self.env.now))
-            .unwrap_or(Err(ResponseError::UnknownMemberId))
+    pub fn heartbeat(
+        &mut self,
+        request: &HeartbeatRequest,
+        catalog: &dyn Catalog,
+    ) -> Result<(), ResponseError> {
+        let result = self.store.update(&request.group_id, |group| match group {
+            AnyGroup::Classic(group) => group.heartbeat(request, self.env.now),
+            AnyGroup::Consumer(it) => {
+                classic_members::heartbeat(it, &mut self.env, catalog, request)
+            }
+        });
+        result.unwrap_or(Err(ResponseError::UnknownMemberId))
     }
 
     /// One result for each of `members`.
@@ -111,9 +155,60 @@ impl<'a> Turn<'a> {
         group_id: &StrBytes,
         members: &[MemberIdentity],
     ) -> Vec<Result<(), ResponseError>> {
-        self.store
-            .update(group_id, |group| group.leave(&mut self.env, members))
-            .unwrap_or_else(|| vec![Err(ResponseError::UnknownMemberId); members.len()])
+        let results = self.serve(group_id, |group, env| match group {
+            AnyGroup::Classic(group) => group.leave(env, members),
+            AnyGroup::Consumer(group) => {
+                members.iter().map(|who| classic_members::leave(group, env, who)).collect()
+            }
+        });
+        results.unwrap_or_else(|| vec![Err(ResponseError::UnknownMemberId); members.len()])
+    }
+
+    /// The request must have passed [`heartbeat::check_heartbeat`].
+    pub fn consumer_heartbeat(
+        &mut self,
+        sender: Joiner,
+        request: &ConsumerGroupHeartbeatRequest,
+        catalog: &dyn Catalog,
+    ) -> Result<Beat, Refused> {
+        let (id, sender, joins) =
+            (&request.group_id.0, sender.clipped(), request.member_epoch == 0);
+        let beat = |group: &mut ConsumerGroup, env: &mut Env<'_>| {
+            heartbeat::serve(group, env, catalog, &sender, request)
+        };
+        if joins && self.store.groups().get(id).is_none() {
+            let id = self.new_group(id, Activity::Active)?.id().clone();
+            let mut group = ConsumerGroup::new(id, self.env.now_ms);
+            let result = beat(&mut group, &mut self.env);
+            if !group.is_empty() {
+                self.store.insert(AnyGroup::Consumer(group.into()));
+            }
+            return result;
+        }
+        let convert_and_beat = |group: &mut AnyGroup, env: &mut Env<'_>| {
+            if let Some(classic) = group.as_classic().filter(|_| joins) {
+                *group = AnyGroup::Consumer(conversion::upgrade(classic, env, catalog)?.into());
+            }
+            match group {
+                AnyGroup::Classic(_) => Err(ResponseError::GroupIdNotFound.into()),
+                AnyGroup::Consumer(group) => beat(group, env),
+            }
+        };
+        self.serve(id, convert_and_beat).unwrap_or(Err(ResponseError::GroupIdNotFound.into()))
+    }
+
+    /// A member of a `consumer` group names itself when it asks for offsets.
+    pub fn check_reader(
+        &self,
+        group: &StrBytes,
+        (member, epoch): (Option<&StrBytes>, i32),
+    ) -> Result<(), ResponseError> {
+        match self.store.groups().get(group) {
+            Some(AnyGroup::Consumer(group)) if member.is_some() || epoch >= 0 => {
+                group.check_epoch(member.ok_or(ResponseError::UnknownMemberId)?, epoch)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// The request's partitions must exist.
@@ -123,7 +218,7 @@ impl<'a> Turn<'a> {
         request: &OffsetCommitRequest,
     ) -> Result<Commit, ResponseError> {
         let checked = self.store.update(&request.group_id, |group| {
-            group.accept_commit(request, self.env.now)?;
+            group.accept_commit(version, request, &self.env)?;
             Ok::<_, ResponseError>((group.id().clone(), group.activity()))
         });
         let ((id, activity), created) = match checked {
@@ -168,9 +263,12 @@ impl<'a> Turn<'a> {
         request: &TxnOffsetCommitRequest,
     ) -> Result<Commit, ResponseError> {
         let (id, created) = match self.store.groups().get(&request.group_id) {
-            Some(group) => {
-                (group.check_transactional_commit(request).map(|()| group.id().clone())?, None)
-            }
+            Some(group) => (
+                group
+                    .check_transactional_commit(request, &self.env)
+                    .map(|()| group.id().clone())?,
+                None,
+            ),
             None if request.generation_id < 0 => {
                 let group = self.new_group(&request.group_id, Activity::Idle)?;
                 (group.id().clone(), Some(group))
@@ -192,7 +290,7 @@ impl<'a> Turn<'a> {
         }
         let Accepted { results, changes, .. } = accepted;
         // A marker cannot be refused, so the room that the offsets will take then is checked now.
-        let activity = self.store.groups().get(&id).map_or(Activity::Idle, Group::activity);
+        let activity = self.store.groups().get(&id).map_or(Activity::Idle, AnyGroup::activity);
         self.env.check_room(&id, activity, self.store.offsets().growth(&id, &changes))?;
         self.env.check_room(&id, Activity::Active, pending_bytes(&changes))?;
         let (has_changes, producer) =
@@ -228,7 +326,7 @@ impl<'a> Turn<'a> {
         created: Option<Group>,
     ) -> Commit {
         if let Some(group) = created.filter(|_| end.is_some()) {
-            self.store.insert(group);
+            self.store.insert(AnyGroup::Classic(group));
         }
         Commit { results, written: self.env.written(end) }
     }
@@ -275,13 +373,13 @@ impl<'a> Turn<'a> {
         partitions: &[TopicPartition],
     ) -> Result<Commit, ResponseError> {
         let group = self.store.groups().get(group_id).ok_or(ResponseError::GroupIdNotFound)?;
-        if group.state() != State::Empty && !group.generation().is_of_consumers() {
+        if !group.is_empty() && !group.is_of_consumers() {
             return Err(ResponseError::NonEmptyGroup);
         }
         let (id, logged) = (group.id().clone(), self.store.logged_partitions(group_id));
         let mut deleted = BTreeSet::new();
         let check = |partition: &TopicPartition| {
-            if group.generation().is_subscribed_to(&partition.0) {
+            if group.is_subscribed_to(&partition.0) {
                 return Err(ResponseError::GroupSubscribedToTopic);
             }
             deleted.extend(logged.get(partition).cloned());
@@ -293,26 +391,31 @@ impl<'a> Turn<'a> {
     }
 
     pub fn list(&self, request: &ListGroupsRequest) -> Vec<ListedGroup> {
-        use State::{CompletingRebalance, Empty, PreparingRebalance, Stable};
-        let mut states = vec![Empty, PreparingRebalance, CompletingRebalance, Stable];
-        states.retain(|state| {
-            passes(request.states_filter.iter().map(|name| name.trim()), state.name())
-                && passes(request.types_filter.iter().map(StrBytes::as_str), CLASSIC)
-        });
-        let listed = |group: &Group| {
-            ListedGroup::default()
-                .with_group_id(GroupId(group.id().clone()))
-                .with_protocol_type(group.generation().protocol_type().cloned().unwrap_or_default())
-                .with_group_state(group.state().name().into())
-                .with_group_type(CLASSIC.into())
+        // Judged once for each state and type, since the filters may be long.
+        let mut verdicts = BTreeMap::new();
+        let is_wanted = |listed: &ListedGroup| {
+            let (state, kind) = (&listed.group_state, &listed.group_type);
+            *verdicts.entry((state.clone(), kind.clone())).or_insert_with(|| {
+                passes(request.states_filter.iter().map(|name| name.trim()), state)
+                    && passes(request.types_filter.iter().map(StrBytes::as_str), kind)
+            })
         };
-        let all = self.store.groups().iter();
-        all.filter(|group| states.contains(&group.state())).map(listed).collect()
+        self.store.groups().iter().map(AnyGroup::listed).filter(is_wanted).collect()
     }
 
-    /// Subscriptions are shown only while the group has settled on a protocol.
+    /// `None` unless it is a `consumer` group.
+    pub fn describe_consumer(
+        &self,
+        id: &StrBytes,
+    ) -> Option<consumer_group_describe_response::DescribedGroup> {
+        let AnyGroup::Consumer(group) = self.store.groups().get(id)? else { return None };
+        Some(describe::describe(group, &self.env))
+    }
+
+    /// `None` unless it is a classic group. Subscriptions are shown only while it has settled on a
+    /// protocol.
     pub fn describe(&self, id: &StrBytes) -> Option<DescribedGroup> {
-        let group = self.store.groups().get(id)?;
+        let AnyGroup::Classic(group) = self.store.groups().get(id)? else { return None };
         let is_stable = group.state() == State::Stable;
         let members = group.membership().members().iter().map(|(id, member)| {
             let described = DescribedGroupMember::default()
@@ -339,7 +442,7 @@ impl<'a> Turn<'a> {
 
     pub fn delete(&mut self, id: &StrBytes) -> Result<Written, ResponseError> {
         let group = self.store.groups().get(id).ok_or(ResponseError::GroupIdNotFound)?;
-        if group.state() != State::Empty {
+        if !group.is_empty() {
             return Err(ResponseError::NonEmptyGroup);
         }
         let id = group.id().clone();

@@ -5371,6 +5371,7 @@ impl<'a> ConfigChange<'a> {
   pub const VT_BROKER: ::flatbuffers::VOffsetT = 6;
   pub const VT_REPLACES_ALL: ::flatbuffers::VOffsetT = 8;
   pub const VT_EDITS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_GROUP: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5382,6 +5383,7 @@ impl<'a> ConfigChange<'a> {
     args: &'args ConfigChangeArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ConfigChange<'bldr>> {
     let mut builder = ConfigChangeBuilder::new(_fbb);
+    if let Some(x) = args.group { builder.add_group(x); }
     if let Some(x) = args.edits { builder.add_edits(x); }
     if let Some(x) = args.broker { builder.add_broker(x); }
     if let Some(x) = args.topic { builder.add_topic(x); }
@@ -5418,6 +5420,13 @@ impl<'a> ConfigChange<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Edit>>>>(ConfigChange::VT_EDITS, None).unwrap()}
   }
+  #[inline]
+  pub fn group(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ConfigChange::VT_GROUP, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ConfigChange<'_> {
@@ -5430,6 +5439,7 @@ impl ::flatbuffers::Verifiable for ConfigChange<'_> {
      .visit_field::<i32>("broker", Self::VT_BROKER, false)?
      .visit_field::<bool>("replaces_all", Self::VT_REPLACES_ALL, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Edit>>>>("edits", Self::VT_EDITS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("group", Self::VT_GROUP, false)?
      .finish();
     Ok(())
   }
@@ -5439,6 +5449,7 @@ pub struct ConfigChangeArgs<'a> {
     pub broker: Option<i32>,
     pub replaces_all: bool,
     pub edits: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Edit<'a>>>>>,
+    pub group: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for ConfigChangeArgs<'a> {
   #[inline]
@@ -5448,6 +5459,7 @@ impl<'a> Default for ConfigChangeArgs<'a> {
       broker: None,
       replaces_all: false,
       edits: None, // required field
+      group: None,
     }
   }
 }
@@ -5474,6 +5486,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ConfigChangeBuilder<'a, 'b, A
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ConfigChange::VT_EDITS, edits);
   }
   #[inline]
+  pub fn add_group(&mut self, group: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ConfigChange::VT_GROUP, group);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ConfigChangeBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ConfigChangeBuilder {
@@ -5496,6 +5512,7 @@ impl ::core::fmt::Debug for ConfigChange<'_> {
       ds.field("broker", &self.broker());
       ds.field("replaces_all", &self.replaces_all());
       ds.field("edits", &self.edits());
+      ds.field("group", &self.group());
       ds.finish()
   }
 }

@@ -2015,6 +2015,121 @@ impl ::core::fmt::Debug for BrokerConfigs<'_> {
       ds.finish()
   }
 }
+pub enum GroupConfigsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct GroupConfigs<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for GroupConfigs<'a> {
+  type Inner = GroupConfigs<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> GroupConfigs<'a> {
+  pub const VT_GROUP: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CONFIGS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    GroupConfigs { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args GroupConfigsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<GroupConfigs<'bldr>> {
+    let mut builder = GroupConfigsBuilder::new(_fbb);
+    if let Some(x) = args.configs { builder.add_configs(x); }
+    if let Some(x) = args.group { builder.add_group(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn group(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(GroupConfigs::VT_GROUP, None).unwrap()}
+  }
+  #[inline]
+  pub fn configs(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Setting<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Setting>>>>(GroupConfigs::VT_CONFIGS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for GroupConfigs<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("group", Self::VT_GROUP, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Setting>>>>("configs", Self::VT_CONFIGS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct GroupConfigsArgs<'a> {
+    pub group: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub configs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Setting<'a>>>>>,
+}
+impl<'a> Default for GroupConfigsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    GroupConfigsArgs {
+      group: None, // required field
+      configs: None, // required field
+    }
+  }
+}
+
+pub struct GroupConfigsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> GroupConfigsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_group(&mut self, group: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(GroupConfigs::VT_GROUP, group);
+  }
+  #[inline]
+  pub fn add_configs(&mut self, configs: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Setting<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(GroupConfigs::VT_CONFIGS, configs);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> GroupConfigsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    GroupConfigsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<GroupConfigs<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, GroupConfigs::VT_GROUP,"group");
+    self.fbb_.required(o, GroupConfigs::VT_CONFIGS,"configs");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for GroupConfigs<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("GroupConfigs");
+      ds.field("group", &self.group());
+      ds.field("configs", &self.configs());
+      ds.finish()
+  }
+}
 pub enum TopicOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -2460,6 +2575,7 @@ impl<'a> Delta<'a> {
   pub const VT_FEATURE_LEVEL: ::flatbuffers::VOffsetT = 28;
   pub const VT_HISTORY: ::flatbuffers::VOffsetT = 30;
   pub const VT_STORED_VERSIONS: ::flatbuffers::VOffsetT = 32;
+  pub const VT_GROUP_CONFIGS: ::flatbuffers::VOffsetT = 34;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2474,6 +2590,7 @@ impl<'a> Delta<'a> {
     builder.add_next_producer_id(args.next_producer_id);
     builder.add_version(args.version);
     builder.add_base_version(args.base_version);
+    if let Some(x) = args.group_configs { builder.add_group_configs(x); }
     if let Some(x) = args.stored_versions { builder.add_stored_versions(x); }
     if let Some(x) = args.history { builder.add_history(x); }
     if let Some(x) = args.grants { builder.add_grants(x); }
@@ -2595,6 +2712,13 @@ impl<'a> Delta<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, StoredVersion>>>(Delta::VT_STORED_VERSIONS, None)}
   }
+  #[inline]
+  pub fn group_configs(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<GroupConfigs<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<GroupConfigs>>>>(Delta::VT_GROUP_CONFIGS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Delta<'_> {
@@ -2618,6 +2742,7 @@ impl ::flatbuffers::Verifiable for Delta<'_> {
      .visit_field::<u16>("feature_level", Self::VT_FEATURE_LEVEL, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<History>>("history", Self::VT_HISTORY, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, StoredVersion>>>("stored_versions", Self::VT_STORED_VERSIONS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<GroupConfigs>>>>("group_configs", Self::VT_GROUP_CONFIGS, false)?
      .finish();
     Ok(())
   }
@@ -2638,6 +2763,7 @@ pub struct DeltaArgs<'a> {
     pub feature_level: u16,
     pub history: Option<::flatbuffers::WIPOffset<History<'a>>>,
     pub stored_versions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, StoredVersion>>>,
+    pub group_configs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<GroupConfigs<'a>>>>>,
 }
 impl<'a> Default for DeltaArgs<'a> {
   #[inline]
@@ -2658,6 +2784,7 @@ impl<'a> Default for DeltaArgs<'a> {
       feature_level: 1,
       history: None,
       stored_versions: None,
+      group_configs: None,
     }
   }
 }
@@ -2728,6 +2855,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DeltaBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Delta::VT_STORED_VERSIONS, stored_versions);
   }
   #[inline]
+  pub fn add_group_configs(&mut self, group_configs: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<GroupConfigs<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Delta::VT_GROUP_CONFIGS, group_configs);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DeltaBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     DeltaBuilder {
@@ -2765,6 +2896,7 @@ impl ::core::fmt::Debug for Delta<'_> {
       ds.field("feature_level", &self.feature_level());
       ds.field("history", &self.history());
       ds.field("stored_versions", &self.stored_versions());
+      ds.field("group_configs", &self.group_configs());
       ds.finish()
   }
 }

@@ -202,7 +202,15 @@ pub fn ask(asker: &mut impl Asker, (key, version): (ApiKey, i16), (name, id): (&
                     .with_topics(vec![it.with_partitions(one())])
             )
         }
-        ApiKey::ConsumerGroupHeartbeat => ask!(ConsumerGroupHeartbeatRequest.with_group_id(group)),
+        ApiKey::ConsumerGroupHeartbeat => ask!(
+            ConsumerGroupHeartbeatRequest
+                .with_group_id(group)
+                .with_subscribed_topic_names(Some(vec![topic]))
+        ),
+        ApiKey::ConsumerGroupDescribe => {
+            ask!(ConsumerGroupDescribeRequest.with_group_ids(vec![group]))
+        }
+        ApiKey::ListConfigResources => ask!(ListConfigResourcesRequest),
         ApiKey::ApiVersions => ask!(ApiVersionsRequest),
         ApiKey::SaslHandshake => ask!(SaslHandshakeRequest.with_mechanism("PLAIN".into())),
         ApiKey::SaslAuthenticate => ask!(SaslAuthenticateRequest),

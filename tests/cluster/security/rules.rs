@@ -24,8 +24,9 @@ const CLUSTER: Resource = Resource::CLUSTER;
 fn needs(key: ApiKey) -> &'static [(Action, Resource)] {
     match key {
         ApiVersions | SaslHandshake | SaslAuthenticate | DescribeCluster => &[],
-        // One is always refused, and the others list only what may be described.
-        ConsumerGroupHeartbeat | ListGroups | ListTransactions => &[],
+        // These list only what may be described.
+        ListGroups | ListTransactions => &[],
+        ConsumerGroupHeartbeat => &[(Action::READ, GROUP), (Action::DESCRIBE, TOPIC)],
         Produce | InitProducerId => &[(Action::WRITE, TOPIC)],
         Fetch | DescribeProducers => &[(Action::READ, TOPIC)],
         Metadata | DescribeTopicPartitions | ListOffsets | OffsetForLeaderEpoch => {
@@ -36,7 +37,7 @@ fn needs(key: ApiKey) -> &'static [(Action, Resource)] {
         DeleteTopics | DeleteRecords => &[(Action::DELETE, TOPIC)],
         DescribeConfigs => &[(Action::DESCRIBE_CONFIGS, TOPIC)],
         AlterConfigs | IncrementalAlterConfigs => &[(Action::ALTER_CONFIGS, TOPIC)],
-        FindCoordinator | DescribeGroups => &[(Action::DESCRIBE, GROUP)],
+        FindCoordinator | DescribeGroups | ConsumerGroupDescribe => &[(Action::DESCRIBE, GROUP)],
         JoinGroup | SyncGroup | Heartbeat | LeaveGroup => &[(Action::READ, GROUP)],
         DeleteGroups => &[(Action::DELETE, GROUP)],
         OffsetCommit => &[(Action::READ, GROUP), (Action::READ, TOPIC)],
@@ -61,7 +62,7 @@ fn needs(key: ApiKey) -> &'static [(Action, Resource)] {
         | CreateAcls
         | DeleteAcls
         | AlterUserScramCredentials => &[(Action::ALTER, CLUSTER)],
-        DescribeClientQuotas => &[(Action::DESCRIBE_CONFIGS, CLUSTER)],
+        DescribeClientQuotas | ListConfigResources => &[(Action::DESCRIBE_CONFIGS, CLUSTER)],
         AlterClientQuotas => &[(Action::ALTER_CONFIGS, CLUSTER)],
         _ => panic!("{key:?} is served, so it needs an authorization rule"),
     }

@@ -1,10 +1,11 @@
-//! DescribeConfigs, AlterConfigs and IncrementalAlterConfigs.
+//! DescribeConfigs, AlterConfigs, IncrementalAlterConfigs and ListConfigResources.
 
 use corelane::config::{NodeConfig, describe_broker};
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::{
     AlterConfigsRequest, DescribeConfigsRequest, IncrementalAlterConfigsRequest,
-    alter_configs_request, incremental_alter_configs_request as incremental,
+    ListConfigResourcesRequest, alter_configs_request,
+    incremental_alter_configs_request as incremental,
 };
 
 use super::text;
@@ -13,6 +14,7 @@ use crate::side::Side;
 
 const TOPIC: i8 = 2;
 const BROKER: i8 = 4;
+const GROUP: i8 = 32;
 const SET: i8 = 0;
 const DELETE: i8 = 1;
 const APPEND: i8 = 2;
@@ -263,5 +265,46 @@ pub fn amend(side: &mut Side, version: i16) {
             reply.results[0].configs.iter().any(|c| c.config_source == 2) == change.2.is_some()
         });
         side.call(&format!("after {case}"), 4, &asked);
+    }
+}
+
+pub fn of_groups(side: &mut Side, version: i16) {
+    let (group, marker) = (side.name("g"), Topic::new(side, "marker", 1, &[]));
+    let keys @ [session, heartbeat] =
+        ["consumer.session.timeout.ms", "consumer.heartbeat.interval.ms"];
+    let asked = description(vec![resource(GROUP, &group, Some(&keys))]).with_include_synonyms(true);
+    side.call("a group without an id", version, &amendment(&[(GROUP, "", &[])]));
+    side.call("a group without an id", 4, &description(vec![resource(GROUP, "", None)]));
+    for change in [
+        (session, SET, Some("50000")),
+        (session, SET, Some("44999")),
+        (session, SET, Some("soon")),
+        (heartbeat, SET, Some("15001")),
+        (heartbeat, SET, Some("6000")),
+        (heartbeat, APPEND, Some("1")),
+        ("retention.ms", SET, Some("1")),
+        (session, DELETE, None),
+    ] {
+        side.call(
+            &format!("a group's {change:?}"),
+            version,
+            &amendment(&[(GROUP, &group, &[change])]),
+        );
+        wait_applied(side, &marker);
+        side.call("a group", 4, &asked);
+    }
+}
+
+pub fn list_resources(side: &mut Side, version: i16) {
+    let change = ("consumer.session.timeout.ms", SET, Some("50000"));
+    side.probe(1, &amendment(&[(GROUP, &side.name("g"), &[change])]));
+    let marker = Topic::new(side, "marker", 1, &[]);
+    wait_applied(side, &marker);
+    side.call("every kind", version, &ListConfigResourcesRequest::default());
+    for kinds in [&[GROUP, GROUP][..], &[BROKER, 16], &[TOPIC], &[TOPIC, 3]] {
+        let request = ListConfigResourcesRequest::default().with_resource_types(kinds.into());
+        if version >= 1 {
+            side.call(&format!("kinds {kinds:?}"), version, &request);
+        }
     }
 }

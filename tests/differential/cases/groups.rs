@@ -1,8 +1,7 @@
 //! FindCoordinator, ListGroups, DescribeGroups and DeleteGroups.
 
 use kafka_protocol::messages::{
-    ConsumerGroupHeartbeatRequest, DeleteGroupsRequest, DescribeGroupsRequest,
-    FindCoordinatorRequest, ListGroupsRequest,
+    DeleteGroupsRequest, DescribeGroupsRequest, FindCoordinatorRequest, ListGroupsRequest,
 };
 use kafka_protocol::protocol::StrBytes;
 
@@ -12,7 +11,7 @@ use super::text;
 use super::topics::Topic;
 use crate::side::Side;
 
-fn texts<T: From<StrBytes>>(texts: &[&str]) -> Vec<T> {
+pub fn texts<T: From<StrBytes>>(texts: &[&str]) -> Vec<T> {
     texts.iter().map(|each| text(each)).collect()
 }
 
@@ -109,19 +108,6 @@ pub fn delete(side: &mut Side, version: i16) {
     side.call("a group of offsets only", 8, &commit_of(8, &simple, &[(&topic.name, 0, 1)]));
     side.call("a group twice", version, &deletion(&[&simple.group, &simple.group]));
     side.call("a deleted group", 8, &fetch_of(8, &simple.group, None));
-}
-
-/// The Kafka node has this protocol turned off.
-pub fn consumer_protocol(side: &mut Side, version: i16) {
-    let request = ConsumerGroupHeartbeatRequest::default();
-    side.call("an empty request", version, &request);
-    let request = request
-        .with_group_id(text(&side.name("a")))
-        .with_member_id(text("member"))
-        .with_rebalance_timeout_ms(60_000)
-        .with_subscribed_topic_names(Some(texts(&["orders"])))
-        .with_topic_partitions(Some(Vec::new()));
-    side.call("joining", version, &request);
 }
 
 /// Kafka shows a new group only once its first record is written.

@@ -3,6 +3,7 @@
 mod access;
 mod cluster;
 mod configs;
+mod consumer_groups;
 mod encodings;
 mod fetch;
 mod groups;
@@ -37,6 +38,7 @@ const SCENARIOS: &[(ApiKey, &str, Scenario)] = &[
     (DescribeLogDirs, "dirs", cluster::describe_log_dirs),
     (ElectLeaders, "elect", cluster::elect_leaders),
     (Metadata, "auto", cluster::auto_creation),
+    (ListConfigResources, "resources", configs::list_resources),
     (FindCoordinator, "find", groups::find_coordinator),
     (ListGroups, "list", groups::list),
     (ListTransactions, "txn-list", transactions::list),
@@ -67,7 +69,12 @@ const SCENARIOS: &[(ApiKey, &str, Scenario)] = &[
     (SyncGroup, "sync", membership::sync),
     (Heartbeat, "heartbeat", membership::heartbeat),
     (LeaveGroup, "leave", membership::leave),
-    (ConsumerGroupHeartbeat, "modern", groups::consumer_protocol),
+    (ConsumerGroupHeartbeat, "beat-faults", consumer_groups::faults),
+    (ConsumerGroupHeartbeat, "reconcile", consumer_groups::reconcile),
+    (ConsumerGroupHeartbeat, "away", consumer_groups::static_members),
+    (ConsumerGroupHeartbeat, "convert", consumer_groups::conversion),
+    (ConsumerGroupDescribe, "consumers", consumer_groups::describe),
+    (IncrementalAlterConfigs, "group-configs", configs::of_groups),
     (DescribeGroups, "describe", groups::describe),
     (DeleteGroups, "disband", groups::delete),
     (OffsetCommit, "commit", offsets::commit),

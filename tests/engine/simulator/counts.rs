@@ -32,6 +32,10 @@ kinds!(Event {
     LookupsByTime,
     CrossShardCalls,
     GroupJoins,
+    /// In a `consumer` group, partitions that were checked as they got another owner.
+    PartitionsHandedOver,
+    /// Its members that went on under a new coordinator.
+    MembersReloaded,
     OffsetsCommitted,
     /// Those that were sent while an earlier one of their connection was unanswered.
     OffsetsPipelined,

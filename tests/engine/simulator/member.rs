@@ -27,7 +27,7 @@ use super::offsets::{Asked, OffsetKey};
 use super::world::World;
 use crate::sim::{Client, Reply, ensure};
 
-const REQUEST_TIMEOUT: Duration = Duration::from_millis(1500);
+pub const REQUEST_TIMEOUT: Duration = Duration::from_millis(1500);
 const SESSION_TIMEOUT_MS: i32 = 1000;
 const REBALANCE_TIMEOUT_MS: i32 = 700;
 const NO_GENERATION: i32 = -1;
@@ -42,6 +42,13 @@ pub struct Member {
     generation: i32,
     /// It goes back there now and then without asking, as a client with stale metadata does.
     coordinator: Option<NodeId>,
+}
+
+pub async fn find_coordinator(world: &World, group: &'static str) -> Option<NodeId> {
+    let mut client = Client::connect(&world.tcp, world.among(&world.nodes)).await?;
+    let request = FindCoordinatorRequest::default().with_key(group.into());
+    let response = client.call(&request, REQUEST_TIMEOUT, |response| response).await?;
+    (response.error_code == 0).then_some(NodeId(response.node_id.0))
 }
 
 impl Member {
@@ -65,7 +72,7 @@ impl Member {
         let world = self.world.clone();
         let node = match self.coordinator.filter(|_| world.one_in(3)) {
             Some(node) => node,
-            None => self.find_coordinator().await?,
+            None => find_coordinator(&world, self.group).await?,
         };
         self.coordinator = Some(node);
         let client = &mut Client::connect(&world.tcp, node).await?;
@@ -98,14 +105,6 @@ impl Member {
             let aimed = to_fault.checked_sub(world.millis(0..4)).filter(|_| world.has_faults());
             world.clock.sleep(aimed.map_or(pause, |aimed| aimed.min(pause))).await;
         }
-    }
-
-    async fn find_coordinator(&self) -> Option<NodeId> {
-        let world = &self.world;
-        let mut client = Client::connect(&world.tcp, world.among(&world.nodes)).await?;
-        let request = FindCoordinatorRequest::default().with_key(self.group.into());
-        let response = client.call(&request, REQUEST_TIMEOUT, |response| response).await?;
-        (response.error_code == 0).then_some(NodeId(response.node_id.0))
     }
 
     /// `None` after any error. It notes whether the member must join again.

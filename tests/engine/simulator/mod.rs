@@ -5,6 +5,7 @@ mod admin;
 mod bit_flips;
 mod clone;
 mod consumer;
+mod consumer_group;
 mod counts;
 mod faults;
 mod healing;

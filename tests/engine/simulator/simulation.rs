@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::admin::administer;
+use super::consumer_group::ConsumerGroup;
 use super::counts::{Counts, Event};
 use super::faults::Faults;
 use super::host::{Host, Turn};
@@ -63,6 +64,7 @@ impl Simulation {
             let member = Member::new(world.clone(), group, joins);
             world.start_client(format!("a member of group {group}"), member.run());
         }
+        ConsumerGroup::start(&world);
         for name in ["first", "second"].into_iter().take(world.among(&[0, 1, 2, 2])) {
             world.start_client(
                 format!("the {name} transactor"),

@@ -13,6 +13,7 @@ use corelane::ids::{DirectoryId, NodeId, OFFSETS_TOPIC, PartitionId};
 use corelane::metadata::{Image, Topic};
 use fastrand::Rng;
 
+use super::consumer_group::SESSION_MS;
 use super::counts::{Counts, Event};
 use super::history::History;
 use super::offsets::CommittedOffsets;
@@ -84,6 +85,10 @@ fn draw_config(random: &mut Rng) -> NodeConfig {
         ("shard.background.percent", among(&["5", "20", "100"])),
         ("group.initial.rebalance.delay.ms", among(&["0", "50"])),
         ("group.min.session.timeout.ms", "100"),
+        ("group.consumer.session.timeout.ms", SESSION_MS),
+        ("group.consumer.min.session.timeout.ms", SESSION_MS),
+        ("group.consumer.heartbeat.interval.ms", "200"),
+        ("group.consumer.min.heartbeat.interval.ms", "200"),
         ("offsets.commit.timeout.ms", among(&["300", "5000"])),
         ("offsets.topic.num.partitions", "2"),
         ("offsets.topic.replication.factor", among(&["2", "3", "3"])),

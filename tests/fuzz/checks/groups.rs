@@ -26,7 +26,9 @@ static CONFIG: LazyLock<GroupConfig> =
 /// A key and a value in every version that Kafka has written, and what loading it must show.
 static SAMPLES: LazyLock<Vec<([Vec<u8>; 2], String)>> = LazyLock::new(|| {
     let offsets = (0..=4).map(|version| (offset(version), OFFSET.to_string()));
-    offsets.chain((0..=4).map(|version| (group(version), "second-host".to_owned()))).collect()
+    let groups = (0..=4).map(|version| (group(version), "second-host".to_owned()));
+    let shown = ["group_epoch: 6", "third-host", "partitions: [3]"].map(str::to_owned);
+    offsets.chain(groups).chain(consumer_group().into_iter().zip(shown)).collect()
 });
 
 struct Fields {
@@ -96,6 +98,33 @@ fn group(version: i16) -> [Vec<u8>; 2] {
     [key.bytes, value.bytes]
 }
 
+/// The records of a group of the `consumer` protocol, of its member, and of what that one holds.
+fn consumer_group() -> [[Vec<u8>; 2]; 3] {
+    let flexible = || Fields { is_flexible: true, ..Fields::new(0) };
+    let [mut group, mut member, mut held] = [(); 3].map(|()| flexible());
+    group.bytes.put_slice(&[0, 0, 0, 6, 0]);
+    member.texts(&["instance", "rack", "client", "third-host"]);
+    member.length(1, 4);
+    member.texts(&["t", "t.*"]);
+    member.bytes.put_i32(30_000);
+    member.texts(&["range"]);
+    // One tagged field, number 10,000, with a session timeout of 65,536 ms.
+    member.bytes.put_slice(&[1, 0x90, 0x4e, 4, 0, 1, 0, 0]);
+    held.bytes.put_slice(&[0, 0, 0, 6, 0, 0, 0, 5, 0]);
+    held.length(1, 4);
+    held.bytes.put_slice(TOPIC.as_bytes());
+    held.length(1, 4);
+    held.bytes.put_i32(3);
+    held.bytes.put_u8(0);
+    held.length(0, 4);
+    held.bytes.put_u8(0);
+    [(3, group), (5, member), (8, held)].map(|(kind, value)| {
+        let mut key = Fields::new(kind);
+        key.texts(&["c", "a"][..if kind == 3 { 1 } else { 2 }]);
+        [key.bytes, value.bytes]
+    })
+}
+
 #[derive(Clone)]
 struct Log(Vec<Bytes>);
 
@@ -110,7 +139,7 @@ impl TurnContext for Log {
     }
 
     fn topic_name(&self, _: TopicId) -> Option<StrBytes> {
-        unreachable!("groups do not ask")
+        Some("t".into())
     }
 
     fn batch_bytes_max(&self) -> usize {
@@ -153,8 +182,14 @@ impl Log {
         coordinator.turn(now, now_ms, self);
         let (turn, mut view) = (coordinator.turn(now, now_ms, self), String::new());
         for listed in turn.list(&Default::default()) {
-            let group = turn.describe(&listed.group_id).unwrap();
             let offsets: Vec<_> = turn.offsets(&listed.group_id).collect();
+            if let Some(mut group) = turn.describe_consumer(&listed.group_id) {
+                // Targets are not stored, so a successor has others until the next heartbeat.
+                group.assignment_epoch = 0;
+                view += &format!("{group:?} {offsets:?}\n");
+                continue;
+            }
+            let group = turn.describe(&listed.group_id).unwrap();
             view += &format!("{group:?} {offsets:?}\n");
             for member in &group.members {
                 let (metadata, share) = (&member.member_metadata, &member.member_assignment);
@@ -180,10 +215,15 @@ pub fn check(input: &mut Input) -> Outcome {
     let [key, value] = &record;
     let batch = |key, value| BatchBuilder::new(Codec::None).push(0, Some(key), value, &[]).finish();
     let [other_key, other_value] = &input.pick(&SAMPLES).0;
-    let mut log = Log(vec![
-        batch(other_key, Some(other_value)),
-        batch(key, Some(&value[..]).filter(|_| !is_tombstone)),
-    ]);
+    // A member's records count only beside each other and their group's.
+    let mut beside = BatchBuilder::new(Codec::None);
+    beside.push(0, Some(other_key), Some(other_value), &[]);
+    let related = consumer_group();
+    for [key, value] in related.iter().filter(|it| related.contains(sound) && *it != sound) {
+        beside.push(0, Some(key), Some(value), &[]);
+    }
+    let mut log =
+        Log(vec![beside.finish(), batch(key, Some(&value[..]).filter(|_| !is_tombstone))]);
 
     let mut now = Instant::now();
     let (mut coordinator, skipped) = log.load(now);

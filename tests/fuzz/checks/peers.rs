@@ -296,6 +296,7 @@ pub fn snapshot() -> Delta {
         controllers: Some(vec![advertised()]),
         brokers: vec![broker().into()],
         broker_configs: Some(Arc::new([(None, settings()), (Some(NodeId(1)), settings())].into())),
+        group_configs: vec![("group".into(), settings().into())],
         topics: vec![
             Topic {
                 id: TOPIC,
@@ -401,8 +402,12 @@ fn requests() -> Vec<Request> {
         high_watermark: 30,
     }];
     let edits = vec![Edit { key: "key".into(), operation: Operation::Append, value: "1".into() }];
-    let changes = [ConfigTarget::Topic(name()), ConfigTarget::Brokers(Some(NodeId(1)))]
-        .map(|target| ConfigChange { target, replaces_all: true, edits: edits.clone() });
+    let changes = [
+        ConfigTarget::Topic(name()),
+        ConfigTarget::Brokers(Some(NodeId(1))),
+        ConfigTarget::Group(name()),
+    ]
+    .map(|target| ConfigChange { target, replaces_all: true, edits: edits.clone() });
     let relocations = [Some(vec![NodeId(2)]), None]
         .map(|target| NewReassignment { partition: PARTITION, target });
     let growth = NewPartitions { topic: name(), count: 4, assignment: Some(assignment) };

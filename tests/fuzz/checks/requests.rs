@@ -304,6 +304,13 @@ fn group_sample(key: ApiKey, version: i16) -> (Bytes, Read) {
                 .with_topic_partitions(Some(two()));
             guarded(request, version)
         }
+        ApiKey::ConsumerGroupDescribe => {
+            guarded(ConsumerGroupDescribeRequest::default().with_group_ids(two()), version)
+        }
+        ApiKey::ListConfigResources => {
+            let kinds = if version >= 1 { two() } else { Vec::new() };
+            guarded(ListConfigResourcesRequest::default().with_resource_types(kinds), version)
+        }
         _ => transaction_sample(key, version),
     }
 }

@@ -6,12 +6,8 @@ use std::ops::{Deref, DerefMut};
 use kafka_protocol::protocol::StrBytes;
 
 use super::member::Member;
-
-#[cfg(test)]
-thread_local! {
-    /// How many members have been looked at in passes over a whole group.
-    pub static VISITS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
-}
+use crate::coordinator::group::counts::Counts;
+use crate::coordinator::group::note_visits;
 
 #[derive(Debug, Default)]
 pub struct Members {
@@ -26,7 +22,7 @@ struct Totals {
     /// Members that wait for the next generation.
     joining: usize,
     /// How many members offer each protocol.
-    offers: BTreeMap<StrBytes, usize>,
+    offers: Counts<StrBytes>,
 }
 
 impl Totals {
@@ -34,7 +30,7 @@ impl Totals {
         self.bytes += member.memory_bytes();
         self.joining += usize::from(member.joining.is_some());
         for name in member.terms.distinct_protocols() {
-            *self.offers.entry(name.clone()).or_default() += 1;
+            self.offers.add(name);
         }
     }
 
@@ -42,11 +38,7 @@ impl Totals {
         self.bytes -= member.memory_bytes();
         self.joining -= usize::from(member.joining.is_some());
         for name in member.terms.distinct_protocols() {
-            let count = self.offers.get_mut(name).expect("it was added with the member");
-            *count -= 1;
-            if *count == 0 {
-                self.offers.remove(name);
-            }
+            self.offers.subtract(name);
         }
     }
 }
@@ -106,10 +98,7 @@ impl Members {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&StrBytes, &Member)> {
-        self.by_id.iter().map(|(id, member)| (id, &**member)).inspect(|_| {
-            #[cfg(test)]
-            VISITS.set(VISITS.get() + 1);
-        })
+        self.by_id.iter().map(|(id, member)| (id, &**member)).inspect(|_| note_visits(1))
     }
 
     pub fn values(&self) -> impl Iterator<Item = &Member> {
@@ -142,6 +131,6 @@ impl Members {
     }
 
     pub fn all_offer(&self, protocol: &StrBytes) -> bool {
-        self.totals.offers.get(protocol).copied().unwrap_or(0) == self.len()
+        self.totals.offers.get(protocol) == self.len()
     }
 }

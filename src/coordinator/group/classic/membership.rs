@@ -12,11 +12,11 @@ use kafka_protocol::messages::leave_group_request::MemberIdentity;
 use kafka_protocol::messages::sync_group_request::SyncGroupRequestAssignment;
 use kafka_protocol::protocol::StrBytes;
 
-use super::deadlines::Deadlines;
 use super::join::Join;
 use super::member::{JoinTerms, Member, refused_join, refused_sync};
 use super::members::{MemberMut, Members};
 use crate::coordinator::group::PendingReply;
+use crate::coordinator::group::deadlines::Deadlines;
 
 /// The session of a member that is not in a generation yet. Its client may have given up.
 const NEW_MEMBER_TIMEOUT: Duration = Duration::from_secs(300);

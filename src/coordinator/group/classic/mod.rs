@@ -1,11 +1,10 @@
 //! A group under the classic protocol: how JoinGroup, SyncGroup, Heartbeat, LeaveGroup and the
 //! passing of time take it from one generation to the next. `phase.rs` lists the transitions.
 
-mod deadlines;
 mod generation;
 mod join;
 mod member;
-pub(super) mod members;
+mod members;
 mod membership;
 mod phase;
 
@@ -33,7 +32,6 @@ use super::{PendingReply, copy_text};
 use crate::coordinator::Activity;
 use crate::ids::Offset;
 
-const MEMBER_ID_REQUIRED_FROM: i16 = 4;
 const SKIP_ASSIGNMENT_FROM: i16 = 9;
 const PENDING_MEMBERS_MAX: usize = 10_000;
 /// Without a floor, a rebalance timeout of zero would spin until the sessions end.
@@ -87,6 +85,17 @@ impl Group {
         ids.iter().for_each(|id| self.membership.renew_session(id, env.now));
         if ids.len() > env.config.max_size {
             self.rebalance(env, "it is larger than group.max.size");
+        } else if !ids.is_empty() && self.state_since_ms().is_none() {
+            self.rebalance(env, "it was converted from the consumer protocol");
+        }
+    }
+
+    /// Tells the members whose requests it holds to join again.
+    pub fn dismiss_requests(&mut self) {
+        for id in self.membership.ids_of(|_| true) {
+            self.membership
+                .member(&id)
+                .fail_requests(ResponseError::RebalanceInProgress, id.clone());
         }
     }
 
@@ -162,7 +171,7 @@ impl Group {
         let new_id = join.new_member_id(env.context.random_id());
         if !known_as.is_empty() {
             self.replace_static_member(env, known_as, new_id, join)
-        } else if join.instance.is_some() || join.joiner.version < MEMBER_ID_REQUIRED_FROM {
+        } else if !join.must_ask_for_id() {
             self.add_member(env, new_id, join)
         } else if self.membership.pending_count() >= PENDING_MEMBERS_MAX {
             env.warn_of(&self.id, "10,000 member ids were given out and not used; fix its clients");

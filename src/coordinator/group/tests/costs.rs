@@ -1,5 +1,5 @@
+use super::consumers::Consumer;
 use super::*;
-use crate::coordinator::group::classic::members::VISITS;
 
 /// Members join, sync, join again and commit. Then half leave, and the others' sessions end one
 /// by one. Returns how often a member was looked at in a pass over the group.
@@ -32,4 +32,46 @@ fn visits_in_the_life_of(size: usize) -> usize {
 fn a_group_of_ten_times_the_members_costs_ten_times_as_much() {
     let [small, large] = [500, 5000].map(visits_in_the_life_of);
     assert!(small >= 500 && large <= 11 * small, "{small} and {large}");
+}
+
+/// Members join a millisecond apart and beat as they are told to until the group is stable. Then
+/// they leave, `gap_ms` apart. Returns how many members and partitions were looked at, and how
+/// many bytes were written.
+fn cost_of_consumers(size: usize, partitions: i32, gap_ms: i64) -> [usize; 2] {
+    let mut world = World::new(&[]);
+    world.log.batch_bytes_max = Some(1 << 20);
+    world.catalog.set("t", partitions);
+    VISITS.set(0);
+    let mut all: Vec<_> = (0..size).map(|number| Consumer::new(&format!("m{number}"))).collect();
+    let mut due: std::collections::BTreeSet<_> = (0..size).map(|at| (at as i64, at)).collect();
+    let mut leaving_from = None;
+    while let Some((ms, at)) = due.pop_first() {
+        world.pass((ms - world.now_ms()) as u64);
+        if leaving_from.is_some_and(|from| ms >= from + gap_ms * at as i64) {
+            world.depart(&all[at], -1);
+            continue;
+        }
+        world.beat(&mut all[at]);
+        due.insert((ms + i64::from(all[at].interval_ms), at));
+        let is_stable = world.turn().list(&Default::default())[0].group_state.as_str() == "Stable";
+        if leaving_from.is_none() && ms >= size as i64 && is_stable {
+            assert!(all.iter().all(|it| it.owned.len() == partitions as usize / size));
+            leaving_from = Some(ms);
+        }
+    }
+    [VISITS.get(), world.log.batches.iter().map(Bytes::len).sum()]
+}
+
+#[test]
+fn a_consumer_group_of_ten_times_the_members_or_partitions_costs_about_ten_times_as_much() {
+    let [visits, bytes] = cost_of_consumers(5000, 5000, 1);
+    let [fewer_visits, _] = cost_of_consumers(500, 500, 1);
+    // Those that stay take partitions over in each heartbeat, so both must take as long to leave.
+    let [_, fewer_bytes] = cost_of_consumers(500, 500, 10);
+    let [small, large] = [10_000, 100_000].map(|partitions| cost_of_consumers(10, partitions, 1));
+    let pairs = [(fewer_visits, visits), (fewer_bytes, bytes)].into_iter();
+    for (small, large) in pairs.chain(small.into_iter().zip(large)) {
+        println!("{small} and {large}");
+        assert!(large <= 12 * small, "{small} and {large}");
+    }
 }

@@ -1,5 +1,8 @@
 //! Scripted stories, on a virtual clock and a log that replicates when told to.
 
+mod consumer_protocol;
+mod consumers;
+mod conversion;
 mod costs;
 mod damage;
 mod offsets;
@@ -22,6 +25,7 @@ use kafka_protocol::messages::*;
 use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
+use self::consumers::Topics;
 use super::*;
 use crate::config::{GroupConfig, NodeConfig};
 use crate::coordinator::{Activity, Loader, StateMachine, TurnContext};
@@ -58,8 +62,8 @@ impl TurnContext for Log {
         unreachable!("groups do not ask")
     }
 
-    fn topic_name(&self, _: TopicId) -> Option<StrBytes> {
-        unreachable!("groups do not ask")
+    fn topic_name(&self, id: TopicId) -> Option<StrBytes> {
+        self.topics.iter().find(|(_, known)| **known == id).map(|(&name, _)| name.into())
     }
 
     fn batch_bytes_max(&self) -> usize {
@@ -90,6 +94,7 @@ struct World {
     coordinator: Coordinator,
     config: GroupConfig,
     log: Log,
+    catalog: Topics,
     start: Instant,
     now: Instant,
 }
@@ -124,7 +129,8 @@ impl World {
         let topics = [("t", 1), ("u", 2)].map(|(name, id)| (name, TopicId(Uuid::from_u128(id))));
         let mut log = Log { topics: topics.into(), ..Log::default() };
         let coordinator = Loader::<Coordinator>::default().finish(config.clone(), now, 0, &mut log);
-        Self { coordinator, config, log, start: now, now }
+        let catalog = Topics::of(&log.topics);
+        Self { coordinator, config, log, catalog, start: now, now }
     }
 
     fn now_ms(&self) -> i64 {
@@ -133,6 +139,10 @@ impl World {
 
     fn turn(&mut self) -> Turn<'_> {
         self.coordinator.turn(self.now, self.now_ms(), &mut self.log)
+    }
+
+    fn with_catalog<T>(&mut self, work: impl FnOnce(&mut Turn<'_>, &dyn Catalog) -> T) -> T {
+        work(&mut self.coordinator.turn(self.now, self.now_ms(), &mut self.log), &self.catalog)
     }
 
     /// Takes a turn only when the coordinator asks for one.
@@ -168,7 +178,7 @@ impl World {
         request: &JoinGroupRequest,
     ) -> PendingReply<JoinGroupResponse> {
         let joiner = Joiner { version, client_id: "client".into(), client_host: "/host".into() };
-        self.turn().join(joiner, request)
+        self.with_catalog(|turn, catalog| turn.join(joiner, request, catalog))
     }
 
     /// A new member, at a version that needs no invitation.
@@ -223,7 +233,7 @@ impl World {
             .with_group_id(GroupId(GROUP))
             .with_member_id(member.member_id.clone())
             .with_generation_id(member.generation_id);
-        self.turn().heartbeat(&request)
+        self.with_catalog(|turn, catalog| turn.heartbeat(&request, catalog))
     }
 
     /// Lets time pass while `member` sends its heartbeats.

@@ -32,7 +32,7 @@ fn a_restarted_member_keeps_its_assignment_and_fences_its_predecessor() {
         .with_group_id(GroupId(GROUP))
         .with_member_id(old.member_id)
         .with_group_instance_id(Some("b".into()));
-    assert_eq!(world.turn().heartbeat(&stale), Err(FencedInstanceId));
+    assert_eq!(world.with_catalog(|turn, all| turn.heartbeat(&stale, all)), Err(FencedInstanceId));
 }
 
 #[test]
