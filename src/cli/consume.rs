@@ -68,9 +68,9 @@ pub struct Args {
     /// Print each record as one line of JSON
     #[arg(long, conflicts_with_all = ["property", "formatter_config"])]
     json: bool,
-    /// A client setting: auto.offset.reset (earliest or latest), client.id, enable.auto.commit,
-    /// group.id, group.protocol (classic or consumer), group.remote.assignor, isolation.level,
-    /// session.timeout.ms
+    /// A client setting: auto.offset.reset (earliest or latest), client.id, client.rack,
+    /// enable.auto.commit, group.id, group.protocol (classic or consumer), group.remote.assignor,
+    /// isolation.level, session.timeout.ms
     #[arg(long, visible_alias = "command-property", value_name = "KEY=VALUE")]
     #[arg(value_parser = parse_pair)]
     consumer_property: Vec<Pair>,
@@ -161,6 +161,7 @@ pub fn run(args: Args) -> Result<()> {
     let isolation = given.parse_with("isolation.level", parse_reads_committed)?;
     let reset = given.parse_with("auto.offset.reset", parse_end)?;
     let client_id = given.text("client.id").unwrap_or_else(|| "corelane-consume".to_owned());
+    let rack = given.text("client.rack").unwrap_or_default();
     let group = args.group.or(given.text("group.id"));
     let session_timeout_ms = given.parse("session.timeout.ms")?;
     let is_consumer_protocol =
@@ -212,6 +213,7 @@ pub fn run(args: Args) -> Result<()> {
         None => reset.unwrap_or(Position::End(LogEnd::Latest)),
     };
     let mut consumer = Consumer::new(client, subscription.clone(), topics, start);
+    consumer.rack = rack;
     if let Some(partition) = only {
         consumer.assign([(partition, start)].into());
     }

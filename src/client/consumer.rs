@@ -1,4 +1,4 @@
-//! Reads partitions from their leaders.
+//! Reads partitions from their leaders, or from the followers that those name.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -40,8 +40,8 @@ pub struct Consumed<'a> {
     pub record: Record<'a>,
 }
 
-/// A leader's connection, which carries one fetch at a time.
-struct LeaderConnection {
+/// A broker's connection, which carries one fetch at a time.
+struct BrokerConnection {
     connection: Connection,
     asked_at: Option<Instant>,
     asked: BTreeSet<PartitionName>,
@@ -54,7 +54,11 @@ pub struct Consumer {
     refresh_at: Instant,
     is_assigned: bool,
     positions: BTreeMap<PartitionName, Position>,
-    links: BTreeMap<i32, LeaderConnection>,
+    /// For `client.rack`.
+    pub rack: String,
+    /// Forgotten with each refresh of the metadata, so that the leaders choose again.
+    followers: BTreeMap<PartitionName, i32>,
+    links: BTreeMap<i32, BrokerConnection>,
     /// Rotates the order within a fetch, so that no partition always comes last to its budget.
     turn: usize,
 }
@@ -74,6 +78,8 @@ impl Consumer {
             topics: topics.into_iter().map(|topic| (topic.name.clone(), topic)).collect(),
             refresh_at: Instant::now() + METADATA_MAX_AGE,
             is_assigned: false,
+            rack: String::new(),
+            followers: BTreeMap::new(),
             links: BTreeMap::new(),
             turn: 0,
         }
@@ -111,35 +117,39 @@ impl Consumer {
     ) -> Result<()> {
         let mut errors = Vec::new();
         if Instant::now() >= self.refresh_at {
+            self.followers.clear();
             errors.extend(self.refresh().err());
         }
-        let mut by_leader = BTreeMap::<_, Vec<_>>::new();
+        let mut by_broker = BTreeMap::<_, Vec<_>>::new();
         for place in self.positions.keys() {
             match self.topics.get(&place.0).map(|topic| topic.leader(place.1)) {
-                Some(Ok(leader)) => by_leader.entry(leader).or_default().push(place.clone()),
+                Some(Ok(leader)) => {
+                    let broker = self.followers.get(place).copied().unwrap_or(leader);
+                    by_broker.entry(broker).or_default().push(place.clone());
+                }
                 Some(Err(error)) => errors.push(error),
                 None => {}
             }
         }
-        for (leader, partitions) in by_leader {
-            if let Err(error) = self.ask(leader, partitions) {
-                self.links.remove(&leader);
+        for (broker, partitions) in by_broker {
+            if let Err(error) = self.ask(broker, partitions) {
+                self.links.remove(&broker);
                 errors.push(error);
             }
         }
         // With trouble to report, a long wait would only delay the next try.
         let wait = if errors.is_empty() { wait } else { wait.min(FETCH_WAIT / 10) };
         let answered = self.answered(wait);
-        'leaders: for leader in answered.map_err(|cause| network("waiting for brokers", cause))? {
-            let partitions = self.receive(leader).unwrap_or_else(|error| {
-                self.links.remove(&leader);
+        'brokers: for broker in answered.map_err(|cause| network("waiting for brokers", cause))? {
+            let partitions = self.receive(broker).unwrap_or_else(|error| {
+                self.links.remove(&broker);
                 errors.push(error);
                 Vec::new()
             });
             for (place, data) in &partitions {
-                match self.deliver(leader, place, data, visit) {
+                match self.deliver(broker, place, data, visit) {
                     Ok(ControlFlow::Continue(())) => {}
-                    Ok(ControlFlow::Break(())) => break 'leaders,
+                    Ok(ControlFlow::Break(())) => break 'brokers,
                     Err(error) => errors.push(error),
                 }
             }
@@ -182,36 +192,36 @@ impl Consumer {
         Ok(())
     }
 
-    /// Makes sure that a fetch is in flight to `leader`.
-    fn ask(&mut self, leader: i32, mut partitions: Vec<PartitionName>) -> Result<()> {
-        if self.links.get(&leader).is_some_and(|link| link.asked_at.is_some()) {
+    /// Makes sure that a fetch is in flight to `broker`.
+    fn ask(&mut self, broker: i32, mut partitions: Vec<PartitionName>) -> Result<()> {
+        if self.links.get(&broker).is_some_and(|link| link.asked_at.is_some()) {
             return Ok(());
         }
         for of_topic in partitions.chunk_by(|a, b| a.0 == b.0) {
-            self.resolve(leader, of_topic, LogEnd::Earliest)?;
-            self.resolve(leader, of_topic, LogEnd::Latest)?;
+            self.resolve(broker, of_topic, LogEnd::Earliest)?;
+            self.resolve(broker, of_topic, LogEnd::Latest)?;
         }
         self.turn += 1;
         let first = self.turn % partitions.len();
         partitions.rotate_left(first);
-        let mut connection = match self.links.remove(&leader) {
+        let mut connection = match self.links.remove(&broker) {
             Some(link) => link.connection,
-            None => self.client.open(leader)?,
+            None => self.client.open(broker)?,
         };
         connection.send(&self.request(&partitions), LOOKUP_TIMEOUT)?;
         let asked = partitions.into_iter().collect();
         self.links
-            .insert(leader, LeaderConnection { connection, asked_at: Some(Instant::now()), asked });
+            .insert(broker, BrokerConnection { connection, asked_at: Some(Instant::now()), asked });
         Ok(())
     }
 
-    fn resolve(&mut self, leader: i32, of_topic: &[PartitionName], end: LogEnd) -> Result<()> {
+    fn resolve(&mut self, broker: i32, of_topic: &[PartitionName], end: LogEnd) -> Result<()> {
         let at_end = of_topic.iter().filter(|place| self.positions[place] == Position::End(end));
         let unresolved: Vec<_> = at_end.map(|place| place.1).collect();
         if !unresolved.is_empty() {
             let topic = &self.topics[&of_topic[0].0];
             for (index, offset) in
-                self.client.topic_admin().offsets(topic, leader, &unresolved, end)?
+                self.client.topic_admin().offsets(topic, broker, &unresolved, end)?
             {
                 let position = self.positions.entry((topic.name.clone(), index));
                 position.and_modify(|at| *at = Position::At(offset));
@@ -238,18 +248,19 @@ impl Consumer {
             .with_min_bytes(1)
             .with_max_bytes(FETCH_BYTES)
             .with_isolation_level(self.client.reads_committed.into())
+            .with_rack_id(self.rack.clone().into())
             .with_topics(topics.collect())
     }
 
-    /// The leaders whose reply has begun to arrive, or is overdue.
+    /// The brokers whose reply has begun to arrive, or is overdue.
     fn answered(&self, wait: Duration) -> io::Result<Vec<i32>> {
         let mut poll = Poll::new()?;
         let waiting = || self.links.iter().filter(|(_, link)| link.asked_at.is_some());
-        for (&leader, link) in waiting() {
+        for (&broker, link) in waiting() {
             let fd = link.connection.as_raw_fd();
             poll.registry().register(
                 &mut SourceFd(&fd),
-                Token(leader as usize),
+                Token(broker as usize),
                 Interest::READABLE,
             )?;
         }
@@ -258,18 +269,18 @@ impl Consumer {
             Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
             _ => {}
         }
-        let due = waiting().filter(|(leader, link)| {
-            events.iter().any(|event| event.token() == Token(**leader as usize))
+        let due = waiting().filter(|(broker, link)| {
+            events.iter().any(|event| event.token() == Token(**broker as usize))
                 || link.asked_at.is_some_and(|at| at.elapsed() > LOOKUP_TIMEOUT)
         });
-        Ok(due.map(|(leader, _)| *leader).collect())
+        Ok(due.map(|(broker, _)| *broker).collect())
     }
 
-    fn receive(&mut self, leader: i32) -> Result<Vec<(PartitionName, PartitionData)>> {
-        let Some(link) = self.links.get_mut(&leader) else { return Ok(Vec::new()) };
+    fn receive(&mut self, broker: i32) -> Result<Vec<(PartitionName, PartitionData)>> {
+        let Some(link) = self.links.get_mut(&broker) else { return Ok(Vec::new()) };
         link.asked_at = None;
         let reply = link.connection.receive::<FetchRequest>(FETCH_WAIT * 4)?;
-        Error::check(reply.error_code, None, || format!("a fetch from broker {leader}"))?;
+        Error::check(reply.error_code, None, || format!("a fetch from broker {broker}"))?;
         let partitions = reply.responses.into_iter().flat_map(|topic| {
             let name = topic.topic.to_string();
             topic
@@ -282,7 +293,7 @@ impl Consumer {
 
     fn deliver(
         &mut self,
-        leader: i32,
+        broker: i32,
         place: &PartitionName,
         data: &PartitionData,
         visit: &mut impl FnMut(Consumed<'_>) -> ControlFlow<()>,
@@ -293,14 +304,21 @@ impl Consumer {
         else {
             return Ok(flow);
         };
+        if data.error_code != 0 && topic.leader(index).is_ok_and(|it| it != broker) {
+            self.followers.remove(place);
+            return Ok(flow);
+        }
+        if data.error_code == 0 && data.preferred_read_replica.0 >= 0 {
+            self.followers.insert(place.clone(), data.preferred_read_replica.0);
+        }
         if data.error_code == ResponseError::OffsetOutOfRange.code() {
-            return Err(self.move_into_range(leader, place, next)?);
+            return Err(self.move_into_range(broker, place, next)?);
         }
         Error::check(data.error_code, None, || topic.subject(index))?;
         let mut aborted = Aborted::new(data.aborted_transactions.as_deref().unwrap_or_default());
         for (header, bytes) in batch::batches(data.records.as_deref().unwrap_or_default()) {
             let damaged = |why: String| Error::Protocol {
-                address: format!("broker {leader}"),
+                address: format!("broker {broker}"),
                 problem: format!(
                     "sent a damaged batch at offset {} of {}: {why}",
                     header.base_offset(),
@@ -336,13 +354,13 @@ impl Consumer {
     /// Moves a partition to the nearer end of its log, and returns the error that says so.
     fn move_into_range(
         &mut self,
-        leader: i32,
+        broker: i32,
         place: &PartitionName,
         offset: i64,
     ) -> Result<Error> {
         let (topic, index, mut moved) = (&self.topics[&place.0], place.1, offset);
         for end in [LogEnd::Earliest, LogEnd::Latest] {
-            for (_, bound) in self.client.topic_admin().offsets(topic, leader, &[index], end)? {
+            for (_, bound) in self.client.topic_admin().offsets(topic, broker, &[index], end)? {
                 moved = if end == LogEnd::Earliest { moved.max(bound) } else { moved.min(bound) };
             }
         }

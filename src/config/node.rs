@@ -33,6 +33,7 @@ pub struct NodeConfig {
     pub other_log_dirs: Vec<PathBuf>,
     pub log_dir_reserved_bytes: u64,
     pub rack: Option<String>,
+    pub selects_replica_by_rack: bool,
     /// Never empty.
     pub shard_cores: Vec<usize>,
     pub shard_memory_bytes: usize,
@@ -141,6 +142,7 @@ impl NodeConfig {
             other_log_dirs,
             log_dir_reserved_bytes: settings.get("log.dir.reserved.bytes"),
             rack: settings.optional("broker.rack"),
+            selects_replica_by_rack: settings.text("replica.selector.class").is_some(),
             shard_cores,
             shard_memory_bytes,
             shard_background_percent: settings.get("shard.background.percent"),

@@ -112,6 +112,13 @@ pub const KEYS: &[Key] = &[
         doc: "This broker's rack or zone. A partition's replicas are spread over racks.",
     },
     Key {
+        name: "replica.selector.class",
+        topic_name: None,
+        kind: OneOf(&["org.apache.kafka.common.replica.RackAwareReplicaSelector"]),
+        default: Derived("none"),
+        doc: "If set, a leader sends each consumer to an in-sync replica in its `client.rack`.",
+    },
+    Key {
         name: "shard.cores",
         topic_name: None,
         kind: List,

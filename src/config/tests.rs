@@ -239,7 +239,7 @@ const TUNING: &str = "threads buffer. .timeout. backoff purgatory .linger. .inte
     .quota.window. controller.performance. controller.quorum.fetch. metadata.log. metadata.max. \
     internal.metadata. metric early.start.listeners log.cleaner.io. log.initial.task.delay.ms \
     num.replica.fetchers offsets.topic.compression.codec replica.fetch.min.bytes \
-    replica.selector.class server.max.startup.time.ms socket.listen.backlog.size \
+    server.max.startup.time.ms socket.listen.backlog.size \
     ssl.secure.random.implementation transaction.partition.verification.enable assignor.offload.";
 /// And of those of features that nobody can turn on or use here.
 const OF_ABSENT_FEATURES: &str = "transaction.two.phase. share. group.streams. \

@@ -104,6 +104,10 @@ impl Image {
         self.status(node) == Some(BrokerStatus::Active)
     }
 
+    pub fn rack_of(&self, node: NodeId) -> Option<&str> {
+        self.brokers.get(&node)?.rack.as_deref()
+    }
+
     pub fn position(&self) -> Option<Position> {
         self.history.terms.last().map(|term| Position { term: term.id, version: self.version })
     }

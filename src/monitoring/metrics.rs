@@ -23,6 +23,7 @@ const BY_SHARD: &[ShardMetric] = &[
     ("corelane_requests_total", "Kafka requests read.", |s| s.activity.meters.requests.get()),
     ("corelane_produced_bytes_total", "Record bytes from producers.", |s| s.activity.meters.produced_bytes.get()),
     ("corelane_fetched_bytes_total", "Record bytes to consumers.", |s| s.activity.meters.fetched_bytes.get()),
+    ("corelane_follower_fetched_bytes_total", "Record bytes to consumers, from follower replicas.", |s| s.activity.meters.follower_fetched_bytes.get()),
     ("corelane_replicated_in_bytes_total", "Record bytes from leaders.", |s| s.activity.meters.replicated_in_bytes.get()),
     ("corelane_replicated_out_bytes_total", "Record bytes to followers.", |s| s.activity.meters.replicated_out_bytes.get()),
     ("corelane_journal_commits_total", "Writes of the journal.", |s| s.activity.meters.commits.get()),

@@ -90,7 +90,7 @@ impl Encoder {
         let statuses = message
             .statuses
             .iter()
-            .map(|(id, it)| fb::Status::new(*id, it.compacted_end, it.is_full));
+            .map(|(id, it)| fb::Status::new(*id, it.compacted_end, it.is_full, it.has_readers));
         let objections = message.objections.iter().map(|it| {
             let PartitionId { topic, index } = it.partition;
             fb::Objection::new(&uuid_to(topic.0), it.cut, index, it.leader_epoch.0, it.is_committed)
@@ -183,7 +183,8 @@ pub fn decode_follower_message(bytes: &[u8]) -> Result<FromFollower, Malformed> 
         })
     });
     let statuses = message.statuses().into_iter().flatten().map(|it| {
-        (it.subscription(), Status { compacted_end: it.compacted_end(), is_full: it.is_full() })
+        let (is_full, has_readers) = (it.is_full(), it.has_readers());
+        (it.subscription(), Status { compacted_end: it.compacted_end(), is_full, has_readers })
     });
     let objections = message.objections().into_iter().flatten().map(|it| Objection {
         partition: PartitionId { topic: TopicId(uuid_from(it.topic())), index: it.partition() },

@@ -45,7 +45,14 @@ pub struct Status {
     pub compacted_end: Offset,
     /// Its disk has no room for the partition's records.
     pub is_full: bool,
+    /// Consumers read from it. So it needs each high watermark at once, and the same one again at
+    /// each of the leader's reviews, to know that it is still fed.
+    pub has_readers: bool,
 }
+
+/// A follower serves no consumer after this long without word from its leader, and a leader sends
+/// none to a follower that has been silent as long. Reviews are about a second apart at most.
+pub const SILENCE_MAX: Duration = Duration::from_secs(3);
 
 /// A follower's refusal to cut its log.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -19,6 +19,7 @@ mod partition_map;
 mod replicas;
 mod roles;
 mod stats;
+mod watchers;
 mod withdrawal;
 
 pub use catch_up::{CatchUpMode, DiskRead};
@@ -28,4 +29,4 @@ pub use leader::{
     Acks, Append, AppendOptions, Appended, BatchSequence, FollowerSessionId, Guard, Leader, Origin,
     PendingAcks,
 };
-pub use replicas::{Readable, Replicas};
+pub use replicas::{FOLLOWER_REFUSAL, Readable, Replicas};

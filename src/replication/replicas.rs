@@ -19,14 +19,18 @@ use super::leader::{
 use super::leaderless::LogEndReports;
 use super::message::{FromFollower, Hello, Part};
 use super::roles::RoleChange;
+use super::watchers::Watchers;
 use super::withdrawal::Withdrawals;
 use crate::config::NodeConfig;
 use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, Offset, PartitionId};
-use crate::log::{Cut, LogKey, Records, Store};
+use crate::log::{Cut, Log, LogKey, Records, Store};
 use crate::metadata::{Endpoint, Image, IsrProposal, Request};
 use crate::wire::lag::Lags;
 use crate::wire::marker::Marker;
 use crate::wire::validate::{Rejection, validate};
+
+/// The error on which clients go back from a follower to the leader.
+pub const FOLLOWER_REFUSAL: ResponseError = ResponseError::ReplicaNotAvailable;
 
 /// What a consumer may read of a partition on this shard.
 #[derive(Clone, Copy, Debug)]
@@ -103,7 +107,7 @@ impl Replicas {
         self.node.is_stopped = true;
         for (key, _) in self.hosted.iter() {
             self.leaders.remove(key, &mut self.effects);
-            self.followers.remove(key);
+            self.followers.remove(key, &mut self.effects);
         }
     }
 
@@ -132,7 +136,7 @@ impl Replicas {
     /// log, several times within `replica.lag.time.max.ms`.
     pub fn review(&mut self, store: &mut Store, key: LogKey, now: Instant) {
         self.leaders.review(key, &mut env_of!(self, store, now));
-        self.followers.review(key, store);
+        self.followers.review(key, &mut env_of!(self, store, now));
     }
 
     /// Only a leader applies retention. Its followers take its log start, so all replicas agree.
@@ -190,6 +194,10 @@ impl Replicas {
     }
 }
 
+fn readable_end(log: &Log, read_committed: bool) -> Offset {
+    if read_committed { log.last_stable_offset() } else { log.high_watermark() }
+}
+
 fn is_idle(key: LogKey, leaders: &Leaders, followers: &Followers) -> bool {
     leaders.get(key).is_none() && followers.link_of(key).is_none()
 }
@@ -234,17 +242,25 @@ impl Replicas {
         id: PartitionId,
         claimed: Option<LeaderEpoch>,
     ) -> Result<(LogKey, &Replica, &Leader), ResponseError> {
+        let (key, replica) = self.hosted_in(id, claimed)?;
+        Ok((key, replica, self.leader(key).ok_or(NotLeaderOrFollower)?))
+    }
+
+    fn hosted_in(
+        &self,
+        id: PartitionId,
+        claimed: Option<LeaderEpoch>,
+    ) -> Result<(LogKey, &Replica), ResponseError> {
         let key = self.hosted.key_of(id).ok_or(NotLeaderOrFollower)?;
         let replica = self.hosted.get(key).ok_or(NotLeaderOrFollower)?;
         match claimed {
             Some(epoch) if epoch < replica.leader_epoch => Err(ResponseError::FencedLeaderEpoch),
             Some(epoch) if epoch > replica.leader_epoch => Err(ResponseError::UnknownLeaderEpoch),
-            _ => Ok((key, replica, self.leader(key).ok_or(NotLeaderOrFollower)?)),
+            _ => Ok((key, replica)),
         }
     }
 
-    /// Whether consumers may read `id` here, and how far. Only a leader serves them, up to its high
-    /// watermark, or for `read_committed` its last stable offset.
+    /// Whether consumers may read `id` from its leader here, and how far.
     pub fn readable(
         &self,
         store: &Store,
@@ -254,7 +270,7 @@ impl Replicas {
     ) -> Result<Readable, ResponseError> {
         let (key, replica, leader) = self.leading(id, claimed)?;
         let (log, leader_epoch) = (&store[key], replica.leader_epoch);
-        let end = if read_committed { log.last_stable_offset() } else { log.high_watermark() };
+        let end = readable_end(log, read_committed);
         let is_end_current = log.high_watermark() >= leader.epoch_start()
             && !(read_committed && log.transactions().is_in_doubt());
         Ok(Readable { key, leader_epoch, end, is_end_current })
@@ -368,24 +384,57 @@ impl Replicas {
         self.leaders.delete_records(id, offset, deadline, &mut env_of!(self, store, now))
     }
 
+    /// As [`Self::readable`], for a consumer that can also read from a follower.
+    pub fn readable_anywhere(
+        &mut self,
+        store: &Store,
+        (id, claimed): (PartitionId, Option<LeaderEpoch>),
+        read_committed: bool,
+        now: Instant,
+    ) -> Result<Readable, ResponseError> {
+        let (key, leader_epoch) =
+            self.hosted_in(id, claimed).map(|it| (it.0, it.1.leader_epoch))?;
+        let end = readable_end(&store[key], read_committed);
+        match self.followers.admit_reader(key, store, &self.node, now) {
+            None => self.readable(store, id, claimed, read_committed),
+            Some(true) => Ok(Readable { key, leader_epoch, end, is_end_current: false }),
+            Some(false) => Err(FOLLOWER_REFUSAL),
+        }
+    }
+
+    /// The log of a read that began in `epoch`, if the read may go on.
+    pub fn still_readable(
+        &mut self,
+        store: &Store,
+        (id, epoch): (PartitionId, LeaderEpoch),
+        now: Instant,
+    ) -> Result<LogKey, ResponseError> {
+        self.readable_anywhere(store, (id, Some(epoch)), false, now).map(|readable| readable.key)
+    }
+
     /// Wakes `watcher` once, when the high watermark or the log start rises, or the leader changes.
     pub fn watch(&mut self, key: LogKey, watcher: Watcher, until: Instant, now: Instant) {
-        if let Some(leader) = self.leaders.get_mut(key) {
-            leader.watchers_mut().add(watcher, until, now);
+        if let Some((watchers, _)) = self.watchers_of(key) {
+            watchers.add(watcher, until, now);
         }
     }
 
     /// The log's last stable offset has risen while its high watermark has not.
     pub fn wake_watchers(&mut self, key: LogKey) {
-        if let Some(leader) = self.leaders.get_mut(key) {
-            leader.watchers_mut().wake(&mut self.effects);
+        if let Some((watchers, effects)) = self.watchers_of(key) {
+            watchers.wake(effects);
         }
     }
 
     pub fn unwatch(&mut self, id: PartitionId, watcher: Watcher) {
-        if let Some(leader) = self.leaders.by_id_mut(id) {
-            leader.watchers_mut().remove(watcher);
+        if let Some((watchers, _)) = self.hosted.key_of(id).and_then(|key| self.watchers_of(key)) {
+            watchers.remove(watcher);
         }
+    }
+
+    fn watchers_of(&mut self, key: LogKey) -> Option<(&mut Watchers, &mut Effects)> {
+        let of_leader = self.leaders.get_mut(key).map(|leader| leader.watchers_mut());
+        Some((of_leader.or_else(|| self.followers.watchers_mut(key))?, &mut self.effects))
     }
 }
 

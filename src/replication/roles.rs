@@ -125,7 +125,7 @@ impl RoleChange<'_> {
     /// acknowledged for other records that came to have its offsets.
     fn resign(&mut self, key: LogKey) {
         self.leaders.remove(key, self.env.effects);
-        self.followers.remove(key);
+        self.followers.remove(key, self.env.effects);
     }
 
     /// The replica's log is about to go.

@@ -177,6 +177,8 @@ pub struct PartitionResponse {
     /// The last epoch that the fetcher's log shares with this one, and where it ends here.
     pub diverging_epoch: Option<(LeaderEpoch, Offset)>,
     pub current_leader: Option<LeaderHint>,
+    /// The follower that the consumer is to read from instead.
+    pub preferred_replica: Option<NodeId>,
     /// Sent one after another, by reference.
     pub records: Vec<Bytes>,
 }
@@ -205,12 +207,18 @@ impl PartitionResponse {
             aborted: Vec::new(),
             diverging_epoch: None,
             current_leader: None,
+            preferred_replica: None,
             records,
         }
     }
 
     pub fn failed(index: i32, error: ResponseError) -> Self {
         Self { error: Some(error), ..Self::served(index, -1, -1, Vec::new()) }
+    }
+
+    /// Whether the consumer must do something else than go on reading here.
+    pub fn turns_away(&self) -> bool {
+        self.error.is_some() || self.diverging_epoch.is_some() || self.preferred_replica.is_some()
     }
 
     /// Whether the cluster has no such partition, as far as this client may know.
@@ -237,8 +245,7 @@ impl PartitionResponse {
             writer.tag_count(0);
         }
         if version >= 11 {
-            // No replica to read from instead.
-            writer.i32(-1);
+            writer.i32(self.preferred_replica.map_or(-1, |node| node.0));
         }
         // Never null, not even on an error: librdkafka could not parse that.
         writer.records(self.records);
@@ -273,7 +280,7 @@ impl Response {
                 writer.topic(&topic.topic, version);
                 writer.length(Some(topic.partitions.len()));
                 for partition in topic.partitions {
-                    let was_read = partition.error.is_none() && partition.diverging_epoch.is_none();
+                    let was_read = !partition.turns_away();
                     let never_reached_a_log = self.error.is_some() || partition.is_unknown();
                     let lists_aborted = (self.read_committed && was_read) || never_reached_a_log;
                     partition.write(writer, version, lists_aborted);

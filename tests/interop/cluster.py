@@ -50,7 +50,10 @@ class Cluster:
     def __init__(
         self, binary: Path, directory: Path, listeners: Sequence[str] = (), settings: str = ""
     ) -> None:
-        """`listeners` are those beside PLAINTEXT, and `settings` are lines for every node."""
+        """`listeners` are those beside PLAINTEXT, and `settings` are lines for every node.
+
+        In those, `{node}` stands for its id.
+        """
         self.binary = binary
         self.directory = directory
         self._clients = {node: reserve_port() for node in NODES}
@@ -92,7 +95,7 @@ class Cluster:
             f"controller.quorum.voters={voters}\n"
             f"log.dirs={self.data_dir(node)}\n"
             # Three nodes and a JVM may share two cores.
-            f"broker.session.timeout.ms=6000\n{self._settings}"
+            f"broker.session.timeout.ms=6000\n{self._settings.replace('{node}', str(node))}"
         )
         with (
             settings.with_suffix(".out").open("w") as out,

@@ -111,7 +111,7 @@ prop_compose! {
         (last_stable_offset, aborted) in any::<(i64, Vec<(i64, i64)>)>(),
         error in any_error(),
         divergence in option::of(any::<(i32, i64)>()),
-        current_leader in any_hint(),
+        (current_leader, preferred) in (any_hint(), any::<Option<i32>>()),
         records in vec(any_bytes(), 0..3),
     ) -> PartitionResponse {
         let aborted = aborted.into_iter().take(3)
@@ -119,6 +119,7 @@ prop_compose! {
         PartitionResponse {
             last_stable_offset, aborted: aborted.collect(),
             index, error, high_watermark, log_start_offset, current_leader, records,
+            preferred_replica: preferred.map(NodeId),
             diverging_epoch: divergence.map(|(epoch, end)| (LeaderEpoch(epoch), end)),
         }
     }
@@ -141,6 +142,7 @@ prop_compose! {
 fn their_partition(ours: &PartitionResponse, whole: &Response, version: i16) -> PartitionData {
     let lists_aborted = match ours.error.map(|error| error.code()) {
         _ if whole.error.is_some() => true,
+        None if ours.preferred_replica.is_some() => false,
         None => whole.read_committed && ours.diverging_epoch.is_none(),
         // An unknown topic, by name or id, and one that the caller may not see.
         Some(code) => [3, 100, 29].contains(&code),
@@ -159,6 +161,7 @@ fn their_partition(ours: &PartitionResponse, whole: &Response, version: i16) -> 
             .with_producer_id(it.producer_id.into())
             .with_first_offset(it.first_offset)
     });
+    let preferred = ours.preferred_replica.filter(|_| version >= 11);
     PartitionData::default()
         .with_partition_index(ours.index)
         .with_error_code(ours.error.map_or(0, |error| error.code()))
@@ -168,7 +171,7 @@ fn their_partition(ours: &PartitionResponse, whole: &Response, version: i16) -> 
         .with_diverging_epoch(divergence.unwrap_or_default())
         .with_current_leader(leader.unwrap_or_default())
         .with_aborted_transactions(lists_aborted.then(|| aborted.collect()))
-        .with_preferred_read_replica((-1).into())
+        .with_preferred_read_replica(preferred.map_or(-1, |node| node.0).into())
         .with_records(Some(ours.records.concat().into()))
 }
 

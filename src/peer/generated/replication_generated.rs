@@ -701,6 +701,7 @@ impl ::core::fmt::Debug for Status {
       .field("subscription", &self.subscription())
       .field("compacted_end", &self.compacted_end())
       .field("is_full", &self.is_full())
+      .field("has_readers", &self.has_readers())
       .finish()
   }
 }
@@ -748,11 +749,13 @@ impl<'a> Status {
     subscription: u64,
     compacted_end: i64,
     is_full: bool,
+    has_readers: bool,
   ) -> Self {
     let mut s = Self([0; 24]);
     s.set_subscription(subscription);
     s.set_compacted_end(compacted_end);
     s.set_is_full(is_full);
+    s.set_has_readers(has_readers);
     s
   }
 
@@ -838,6 +841,35 @@ impl<'a> Status {
       ::core::ptr::copy_nonoverlapping(
         &x_le as *const _ as *const u8,
         self.0[16..].as_mut_ptr(),
+        ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn has_readers(&self) -> bool {
+    let mut mem = ::core::mem::MaybeUninit::<<bool as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[17..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_has_readers(&mut self, x: bool) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[17..].as_mut_ptr(),
         ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
       );
     }

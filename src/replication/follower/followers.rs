@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::task::{Context, Poll};
+use std::time::Instant;
 
 use super::link::{Follower, LeaderLink, Retry};
+use super::readers::Readers;
 use super::records::{Fetched, start_again};
 use super::truncation::{Election, Verdict, judge};
 use crate::ids::{NodeId, Offset};
@@ -17,6 +19,7 @@ use crate::replication::message::{
 };
 use crate::replication::partition_map::PartitionMap;
 use crate::replication::stats::LiveBytes;
+use crate::replication::watchers::Watchers;
 
 const LINK_LASTS: &str = "a link lasts until its driver retires it";
 
@@ -47,8 +50,9 @@ impl Followers {
         link.add(key);
     }
 
-    pub fn remove(&mut self, key: LogKey) {
-        if let Some(follower) = self.followers.remove(key) {
+    pub fn remove(&mut self, key: LogKey, effects: &mut Effects) {
+        if let Some(mut follower) = self.followers.remove(key) {
+            follower.wake_readers(effects);
             self.links.get_mut(&follower.link).expect(LINK_LASTS).remove(&follower);
         }
     }
@@ -83,10 +87,36 @@ impl Followers {
         }
     }
 
-    pub fn review(&mut self, key: LogKey, store: &Store) {
-        if let Some((follower, link)) = self.with_link(key) {
-            link.review(follower, store);
+    pub fn review(&mut self, key: LogKey, env: &mut Env) {
+        let Some((follower, link)) = self.with_link(key) else { return };
+        follower.readers.take_if(|readers| readers.have_left(env.now));
+        if follower.readers.is_some() && !follower.may_serve(env.store, env.node, env.now) {
+            follower.wake_readers(env.effects);
         }
+        link.review(follower, env.store);
+    }
+
+    /// Notes that a consumer has come, and returns whether it may read. `None` for another role.
+    pub fn admit_reader(
+        &mut self,
+        key: LogKey,
+        store: &Store,
+        node: &NodeView,
+        now: Instant,
+    ) -> Option<bool> {
+        let (follower, link) = self.with_link(key)?;
+        match &mut follower.readers {
+            Some(readers) => readers.read_at = now,
+            None => {
+                follower.readers = Some(Box::new(Readers::new(now)));
+                link.report_status(follower, store);
+            }
+        }
+        Some(follower.may_serve(store, node, now))
+    }
+
+    pub fn watchers_mut(&mut self, key: LogKey) -> Option<&mut Watchers> {
+        Some(&mut self.followers.get_mut(key)?.readers.as_mut()?.watchers)
     }
 
     pub fn wake_links(&mut self) {
@@ -165,8 +195,16 @@ impl Followers {
         match part.payload {
             Payload::Records { from, log_start, high_watermark, .. } => {
                 let fetched = Fetched { from, log_start, high_watermark, records };
+                let visible = |log: &Log| log.start()..log.high_watermark();
+                let before = visible(&env.store[key]);
                 if !fetched.store(follower, env.store, &mut self.live_bytes) {
                     link.resubscribe(follower, Retry::Later);
+                }
+                if let Some(readers) = &mut follower.readers {
+                    readers.fed_at = env.now;
+                    if visible(&env.store[key]) != before {
+                        readers.watchers.wake(env.effects);
+                    }
                 }
             }
             Payload::Tombstones { bound, removed_below } => {

@@ -9,12 +9,15 @@
 
 use std::collections::BTreeSet;
 use std::task::Waker;
+use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
+use super::readers::Readers;
 use crate::ids::{LeaderEpoch, PartitionId};
 use crate::log::{LogKey, Signal, Store};
-use crate::replication::effects::LeaderLinkId;
+use crate::replication::effects::{Effects, LeaderLinkId};
+use crate::replication::env::NodeView;
 use crate::replication::hosted::Replica;
 use crate::replication::message::{
     Fetch, FromFollower, Objection, Status, Subscribe, SubscriptionId,
@@ -34,6 +37,7 @@ pub(super) struct Follower {
     pub id: PartitionId,
     pub leader_epoch: LeaderEpoch,
     pub link: LeaderLinkId,
+    pub readers: Option<Box<Readers>>,
     state: State,
     /// It is in its link's `to_report`.
     has_report: bool,
@@ -52,6 +56,7 @@ impl Follower {
             id: replica.id,
             leader_epoch: replica.leader_epoch,
             link,
+            readers: None,
             state: State::Unsubscribed,
             has_report: false,
             status: Status::default(),
@@ -62,6 +67,27 @@ impl Follower {
 
     pub fn is_patching(&self) -> bool {
         self.is_patching
+    }
+
+    /// Whether its log is sound and current. Otherwise a consumer could wait here for ever.
+    pub fn may_serve(&self, store: &Store, node: &NodeView, now: Instant) -> bool {
+        let is_following = matches!(self.state, State::Subscribed(_)) && self.is_checked;
+        is_following
+            && !(self.is_patching || store.is_damaged(self.key))
+            && self.readers.as_ref().is_none_or(|readers| readers.are_fed(now))
+            && node.image.partition(self.id).is_some_and(|it| it.isr.contains(&node.id()))
+    }
+
+    pub fn wake_readers(&mut self, effects: &mut Effects) {
+        if let Some(readers) = &mut self.readers {
+            readers.watchers.wake(effects);
+        }
+    }
+
+    fn present_status(&self, store: &Store) -> Status {
+        let (log, has_readers) = (&store[self.key], self.readers.is_some());
+        let compacted_end = if log.settings().cleanup.compacts { log.compacted_end() } else { 0 };
+        Status { compacted_end, is_full: !store.has_room_in(self.key), has_readers }
     }
 
     pub fn set_checked(&mut self, is_checked: bool) {
@@ -76,12 +102,6 @@ impl Follower {
         }
         is_current
     }
-}
-
-fn status_of(store: &Store, key: LogKey) -> Status {
-    let log = &store[key];
-    let compacted_end = if log.settings().cleanup.compacts { log.compacted_end() } else { 0 };
-    Status { compacted_end, is_full: !store.has_room_in(key) }
 }
 
 /// When a follower whose subscription has ended makes its next one.
@@ -207,12 +227,17 @@ impl LeaderLink {
         }
     }
 
-    /// Queues the follower's status if it has changed, and its subscription if that was put off.
-    pub fn review(&mut self, follower: &Follower, store: &Store) {
-        if follower.status != status_of(store, follower.key) {
+    /// Queues the follower's status if it has changed.
+    pub fn report_status(&mut self, follower: &Follower, store: &Store) {
+        if follower.status != follower.present_status(store) {
             self.to_send_status.insert(follower.key);
             self.work.raise();
         }
+    }
+
+    /// Also queues its subscription if that was put off.
+    pub fn review(&mut self, follower: &Follower, store: &Store) {
+        self.report_status(follower, store);
         if self.to_subscribe_later.remove(&follower.key) {
             self.subscribe_now(follower.key);
         }
@@ -243,9 +268,10 @@ impl LeaderLink {
             message.subscribe.extend(self.subscribe(&mut followers[key], next_subscription, store));
         }
         while let Some(key) = self.to_send_status.pop_first() {
+            let present = followers[key].present_status(store);
             let Follower { state, status, .. } = &mut followers[key];
             if let State::Subscribed(subscription) = *state
-                && std::mem::replace(status, status_of(store, key)) != *status
+                && std::mem::replace(status, present) != present
             {
                 message.statuses.push((subscription, *status));
             }

@@ -3,6 +3,7 @@
 
 mod followers;
 mod link;
+mod readers;
 mod records;
 mod truncation;
 

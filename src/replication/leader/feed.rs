@@ -89,6 +89,11 @@ impl Feed {
         }
     }
 
+    /// Makes the next [`Self::send`] tell the log's offsets, even if they have not changed.
+    pub fn repeat_offsets(&mut self) {
+        self.sent = None;
+    }
+
     /// Sends nothing if there are no records and the follower knows the log's offsets.
     pub fn send(&mut self, outbox: &mut Outbox, records: Records, log: &Log) {
         let (from, log_start, high_watermark) = (self.next, log.start(), log.high_watermark());

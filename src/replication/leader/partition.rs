@@ -14,17 +14,18 @@ use super::progress::Progress;
 use super::refusals::EXPLAINS_FOR;
 use super::shared::Shared;
 use super::tombstones;
-use super::waiting::{Acks, WaitingWrites, Watchers};
+use super::waiting::{Acks, WaitingWrites};
 use crate::config::TopicConfig;
 use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, Offset, PartitionId};
 use crate::log::{AppendOrigin, Log, LogKey, Store};
-use crate::metadata::{IsrProposal, Partition, WithdrawalCause};
+use crate::metadata::{Image, IsrProposal, Partition, WithdrawalCause};
 use crate::replication::effects::Effects;
 use crate::replication::env::{Env, NodeView};
 use crate::replication::hosted::Replica;
 use crate::replication::message::{LeaderState, Objection};
 use crate::replication::partition_map::PartitionMap;
 use crate::replication::stats::{DelaySampler, Probes};
+use crate::replication::watchers::Watchers;
 use crate::wire::lag::Lags;
 use crate::wire::validate::Rejection;
 
@@ -66,6 +67,19 @@ impl Leader {
             let stored = follower.stored_end().unwrap_or(self.epoch_start());
             (follower.node, (log_end - stored).max(0) as u64)
         })
+    }
+
+    /// The follower in `rack` that has stored the most, of those that can serve `offset`.
+    pub fn follower_in(
+        &self,
+        rack: &str,
+        offset: Offset,
+        image: &Image,
+        now: Instant,
+    ) -> Option<NodeId> {
+        let able = self.isr.followers().iter().filter(|it| it.can_serve(offset, image, now));
+        let near = able.filter(|it| image.rack_of(it.node) == Some(rack));
+        near.max_by_key(|it| it.stored_end()).map(|it| it.node)
     }
 
     pub(in crate::replication) fn serves_clients(&self) -> bool {
@@ -269,8 +283,20 @@ impl Leader {
     pub(super) fn announce(&mut self, shared: &mut Shared, effects: &mut Effects, at_once: bool) {
         self.watchers.wake(effects);
         for follower in self.isr.followers_mut() {
+            let at_once = at_once || follower.status.has_readers;
             if let Some((session, feed)) = shared.sessions.feeding(follower) {
                 session.announce(self.key, feed, at_once);
+            }
+        }
+    }
+
+    /// Tells the members that have consumers that they are still fed.
+    fn repeat_offsets(&mut self, shared: &mut Shared) {
+        let followers = self.isr.followers_mut().iter_mut();
+        for member in followers.filter(|it| it.status.has_readers && it.is_member()) {
+            if let Some((session, feed)) = shared.sessions.feeding(member) {
+                feed.repeat_offsets();
+                session.announce(self.key, feed, false);
             }
         }
     }
@@ -305,6 +331,7 @@ impl Leader {
     pub(super) fn review(&mut self, shared: &mut Shared, env: &mut Env) {
         self.advance(shared, env);
         self.share_tombstone_bound(shared, env.store);
+        self.repeat_offsets(shared);
         for follower in self.isr.followers_mut() {
             follower.on_fetch(shared.sessions.last_fetch(follower, env.now));
         }

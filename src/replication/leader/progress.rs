@@ -7,7 +7,7 @@ use super::feed::Feed;
 use super::stragglers::Probation;
 use crate::ids::{BrokerEpoch, NodeId, Offset};
 use crate::metadata::{BrokerStatus, Image};
-use crate::replication::message::Status;
+use crate::replication::message::{SILENCE_MAX, Status};
 
 pub(super) struct Progress {
     pub node: NodeId,
@@ -116,6 +116,15 @@ impl Progress {
     pub fn is_in_sync(&self, log_end: Offset, lag: Duration, now: Instant) -> bool {
         let keeps_up = self.stored_end() == Some(log_end) || self.caught_up_within(lag, now);
         keeps_up && now <= self.fetched_at + lag
+    }
+
+    /// Whether a consumer could read from it at `offset`, and go on from there.
+    pub fn can_serve(&self, offset: Offset, image: &Image, now: Instant) -> bool {
+        let holds =
+            self.stored_end().is_some_and(|end| (self.stored_start..=end).contains(&offset));
+        let keeps_up =
+            self.is_member && !self.status.is_full && now < self.fetched_at + SILENCE_MAX;
+        holds && keeps_up && self.is_admissible(image)
     }
 
     /// Whether the controller would admit it to the ISR, as the same process that sent its reports.

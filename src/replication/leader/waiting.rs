@@ -1,4 +1,4 @@
-//! The requests that wait on one leader: producers, DeleteRecords, and consumers.
+//! The requests that wait on one leader: producers and DeleteRecords.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -8,7 +8,6 @@ use kafka_protocol::ResponseError;
 use super::pending_acks::{PendingAck, PendingAcks};
 use crate::ids::Offset;
 use crate::log::Log;
-use crate::replication::effects::{Effects, Watcher};
 
 /// Added to a request's deadline while it waits for the leader's own disk. In Kafka the timeout
 /// covers only the followers, so a leader without followers meets even a timeout of 0.
@@ -117,27 +116,5 @@ impl WaitingWrites {
         self.for_deletion.expire(now, log.stored_start());
         let queues = [&self.for_own_copy, &self.for_all_copies, &self.for_deletion];
         queues.iter().any(|queue| !queue.0.is_empty())
-    }
-}
-
-/// Consumers that wait for the partition to change, each with the time at which its fetch ends.
-#[derive(Default)]
-pub(in crate::replication) struct Watchers(Vec<(Watcher, Instant)>);
-
-impl Watchers {
-    pub fn add(&mut self, watcher: Watcher, until: Instant, now: Instant) {
-        self.0.retain(|&(known, until)| known != watcher && until > now);
-        self.0.push((watcher, until));
-    }
-
-    pub fn remove(&mut self, watcher: Watcher) {
-        self.0.retain(|&(known, _)| known != watcher);
-    }
-
-    pub fn wake(&mut self, effects: &mut Effects) {
-        if !self.0.is_empty() {
-            effects.woken.extend(self.0.drain(..).map(|(watcher, _)| watcher));
-            effects.work.raise();
-        }
     }
 }

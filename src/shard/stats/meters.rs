@@ -37,6 +37,7 @@ pub struct Meters {
     pub requests: Count,
     pub produced_bytes: Count,
     pub fetched_bytes: Count,
+    pub follower_fetched_bytes: Count,
     pub replicated_in_bytes: Count,
     pub replicated_out_bytes: Count,
     pub commits: Count,

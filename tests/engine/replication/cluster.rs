@@ -103,6 +103,7 @@ fn config(seed: u64) -> NodeConfig {
     (config.shard_background_percent, config.cleaner_backoff) = (100, NEVER);
     (config.replica_fetch_wait_max, config.replica_socket_timeout) = (FETCH_WAIT, NEVER);
     config.replica_fetch_response_max_bytes = REPLY_BYTES_MAX;
+    config.selects_replica_by_rack = true;
     config
 }
 
@@ -208,6 +209,7 @@ impl Cluster {
             id,
             epoch: BrokerEpoch(self.image.version as i64),
             status: BrokerStatus::Active,
+            rack: Some(format!("rack-{id}")),
             shard_count: shards.len() as u32,
             endpoints: vec![endpoint(&config)],
             ..Broker::default()

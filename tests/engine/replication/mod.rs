@@ -10,6 +10,7 @@ mod fetching;
 mod isr;
 mod moves;
 mod producing;
+mod racks;
 mod repair;
 mod restored;
 mod stragglers;

@@ -15,21 +15,21 @@ const VALUES: [&str; 4] = ["first", "second", "third", "fourth"];
 /// Long enough for a checkpoint, and for the records to leave memory after it.
 const COOLING: Duration = Duration::from_secs(33);
 
-fn with_cold_records(seed: u64) -> Cluster {
+pub fn with_cold_records(seed: u64) -> Cluster {
     let mut cluster = Cluster::seeded(seed, 1);
     VALUES.iter().for_each(|value| drop(cluster.produce(A, Acks::All, value)));
     cluster.pass(COOLING);
     cluster
 }
 
-fn flip(cluster: &Cluster, node: NodeId, value: &str) {
+pub fn flip(cluster: &Cluster, node: NodeId, value: &str) {
     cluster.machines[&node].disk.tamper(SEGMENT, |segment| {
         let at = segment.windows(value.len()).position(|bytes| bytes == value.as_bytes());
         segment[at.unwrap()] ^= 1;
     });
 }
 
-fn discover(cluster: &mut Cluster, node: NodeId) {
+pub fn discover(cluster: &mut Cluster, node: NodeId) {
     assert!(cluster.machines.get_mut(&node).unwrap().read_all(&cluster.identity).is_err());
     cluster.pass(TICK);
 }

@@ -1,4 +1,5 @@
-//! A consumer that follows one partition from leader to leader.
+//! A consumer that follows one partition from leader to leader, and to the followers that they
+//! name.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use kafka_protocol::messages::fetch_response::PartitionData;
 
 use super::counts::Event;
 use super::history::State;
-use super::world::World;
+use super::world::{World, rack_of};
 use crate::sim::{Client, ensure, fetch_request, list_offsets_request};
 
 /// How long a reply may take beyond the time that its fetch asks to wait.
@@ -55,6 +56,7 @@ pub enum Fetched {
     Unchanged,
     OutOfRange,
     Diverged,
+    SentTo(NodeId),
     Refused,
 }
 
@@ -64,17 +66,22 @@ pub struct Consumer {
     position: Position,
     /// The end in the last reply.
     end: Option<Offset>,
+    /// Empty for none.
+    rack: String,
 }
 
 impl Consumer {
     pub fn new(world: Rc<World>, id: PartitionId) -> Self {
-        Self { world, id, position: Position::default(), end: None }
+        let rack = if world.one_in(2) { rack_of(NodeId(id.index)) } else { String::new() };
+        Self { world, id, position: Position::default(), end: None, rack }
     }
 
     /// Ends once it has read a record that was written after the faults, and all before it.
     pub async fn run(mut self) {
         while let Some(node) = self.world.guess_leader(self.id).filter(|_| !self.is_done()) {
-            self.read_from(node).await;
+            if let Some(follower) = self.read_from(node).await {
+                self.read_from(follower).await;
+            }
             self.world.sleep(10..300).await;
         }
     }
@@ -88,8 +95,8 @@ impl Consumer {
         Some(self.world.image().partition(self.id)?.leader_epoch)
     }
 
-    /// Reads until something fails.
-    async fn read_from(&mut self, node: NodeId) -> Option<()> {
+    /// Reads until something fails, or until it is sent to the follower that it returns.
+    async fn read_from(&mut self, node: NodeId) -> Option<NodeId> {
         let (world, id) = (self.world.clone(), self.id);
         let incarnation = || world.process(node).map(|process| process.incarnation);
         let mut client = Client::connect(&world.tcp, node).await?;
@@ -109,6 +116,7 @@ impl Consumer {
             let mut request = fetch_request(&[(id, leader_epoch, fetch.from.offset)], wait);
             (request.session_id, request.session_epoch) = session;
             request.isolation_level = read_committed.into();
+            request.rack_id = self.rack.clone().into();
             let partition = &mut request.topics[0].partitions[0];
             partition.last_fetched_epoch = fetch.from.epoch.map_or(-1, |epoch| epoch.0);
             partition.partition_max_bytes =
@@ -136,6 +144,9 @@ impl Consumer {
             session = if session_id == 0 { (0, -1) } else { (session_id, session.1 + 1) };
             match fetched {
                 Fetched::Records { next, end } => {
+                    if next.offset > self.position.offset && !world.history(id).state(node).leads {
+                        world.count(Event::FollowerReads);
+                    }
                     (self.position, self.end) = (next, Some(end));
                 }
                 Fetched::Unchanged => {}
@@ -143,6 +154,11 @@ impl Consumer {
                 Fetched::OutOfRange => {
                     let offset = self.ask_for_start(&mut client).await?;
                     self.position = Position::at(offset);
+                }
+                Fetched::SentTo(follower) => {
+                    let is_near = rack_of(follower) == self.rack && rack_of(node) != self.rack;
+                    ensure!(is_near, "a consumer is sent to its rack", "{node} names {follower}");
+                    return Some(follower);
                 }
                 Fetched::Refused => return None,
             }
@@ -169,7 +185,7 @@ pub fn check_read_refusal(world: &World, node: NodeId, error: ResponseError) {
     use ResponseError::*;
     let has_cause = match error {
         NotLeaderOrFollower | FencedLeaderEpoch | UnknownLeaderEpoch | OffsetNotAvailable => true,
-        UnknownTopicId | UnknownTopicOrPartition => true,
+        UnknownTopicId | UnknownTopicOrPartition | ReplicaNotAvailable => true,
         KafkaStorageError => world.may_be_damaged(node),
         _ => false,
     };
@@ -217,6 +233,9 @@ impl Fetch {
             None if answer.diverging_epoch.epoch >= 0 => {
                 check_taken_back();
                 Fetched::Diverged
+            }
+            None if answer.preferred_read_replica.0 >= 0 => {
+                Fetched::SentTo(NodeId(answer.preferred_read_replica.0))
             }
             None if history.has_skipped => Fetched::Refused,
             None => {

@@ -29,6 +29,8 @@ kinds!(Event {
     MultiPartitionProduces,
     /// Fetch replies with records of several partitions.
     MultiPartitionFetches,
+    /// Fetches that a follower answered with records.
+    FollowerReads,
     LookupsByTime,
     CrossShardCalls,
     GroupJoins,

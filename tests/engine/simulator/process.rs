@@ -18,7 +18,7 @@ use futures_util::future::join_all;
 
 use super::counts::Event;
 use super::link::ControllerClient;
-use super::world::World;
+use super::world::{World, rack_of};
 use crate::sim::{
     ControlThread, Executor, Hardware, Listener, ROOT, Shard, endpoint, ensure, start_shards,
 };
@@ -93,6 +93,7 @@ fn registration(config: &NodeConfig, identity: Identity, incarnation: u64) -> Re
     let broker = Broker {
         id: config.node_id,
         directory,
+        rack: Some(rack_of(config.node_id)),
         shard_count: config.shard_cores.len() as u32,
         endpoints: vec![endpoint(config)],
         ..Broker::default()

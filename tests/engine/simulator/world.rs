@@ -70,6 +70,10 @@ pub struct World {
     random: RefCell<Rng>,
 }
 
+pub fn rack_of(node: NodeId) -> String {
+    format!("rack-{}", node.0 % 3)
+}
+
 /// Timeouts are short, so that a few seconds see many of them.
 fn draw_config(random: &mut Rng) -> NodeConfig {
     let mut among = |values: &[&'static str]| *random.choice(values).unwrap();
@@ -100,7 +104,7 @@ fn draw_config(random: &mut Rng) -> NodeConfig {
     ])
     .unwrap();
     config.shard_memory_bytes = random.choice([4 << 10, 32 << 10, 1 << 20]).unwrap();
-    config.log_dir_reserved_bytes = RESERVE_BYTES;
+    (config.log_dir_reserved_bytes, config.selects_replica_by_rack) = (RESERVE_BYTES, true);
     config.replica_fetch_max_bytes = random.choice([1, 2000, 1 << 20]).unwrap();
     config.replica_fetch_response_max_bytes = random.choice([1, 1 << 20]).unwrap();
     config

@@ -207,7 +207,7 @@ fn replication_samples() -> Vec<Sample> {
                 last_epoch,
             }],
             stored: vec![(4, 10..40)],
-            statuses: vec![(4, Status { compacted_end: 20, is_full: true })],
+            statuses: vec![(4, Status { compacted_end: 20, is_full: true, has_readers: true })],
             objections: vec![Objection {
                 partition: PARTITION,
                 leader_epoch,

@@ -52,8 +52,8 @@ impl CommittedRead {
         owner: &Shard<R>,
         look: impl FnOnce(&Log) -> T,
     ) -> Result<Option<T>, ResponseError> {
-        let key = owner.replicas().leading(self.id, Some(self.epoch))?.0;
-        let log = &owner.storage.store()[key];
+        let (store, now) = (owner.storage.store(), owner.runtime.now());
+        let log = &store[owner.replicas().still_readable(&store, (self.id, self.epoch), now)?];
         let is_unchanged = log.rewrites() == self.rewrites && log.start() <= self.offsets.start;
         Ok(is_unchanged.then(|| look(log)))
     }

@@ -1,5 +1,5 @@
-//! Fetch, for consumers: only from a leader, and only below the high watermark or the last stable
-//! offset. Followers have a protocol of their own.
+//! Fetch, for consumers: only below the high watermark or the last stable offset. Followers
+//! replicate by a protocol of their own.
 
 mod budget;
 mod cache;
@@ -8,6 +8,7 @@ mod isolation;
 mod next_reads;
 mod owner;
 mod params;
+mod racks;
 mod session;
 
 use std::cell::RefCell;
@@ -24,6 +25,7 @@ pub(in crate::api) use self::cache::SessionCache;
 pub(in crate::api) use self::owner::read_failure;
 use self::owner::{PartitionRead, read_on_owner};
 use self::params::FetchParams;
+use self::racks::Source;
 use super::redirect::leader_hint;
 use crate::api::access::check_topic;
 use crate::api::context::Context;
@@ -56,6 +58,7 @@ pub(in crate::api) fn handle<R: Runtime>(
         watcher: connection.watcher(),
         session: None,
         is_replica: request.replica.is_some(),
+        source: Source::of(&shard, &connection, &request),
         read_committed: request.read_committed == Some(true),
         deadline: now + Duration::from_millis(request.max_wait_ms.max(0) as u64),
     };
@@ -104,12 +107,17 @@ pub(in crate::api) fn handle<R: Runtime>(
         let bytes = answers.iter().map(|(_, served)| served.bytes).sum();
         response.throttle_time_ms =
             shard.quotas.charge((&connection, &client_id), QuotaKind::Fetch, bytes);
-        for (topic, PartitionRead { response: mut partition, bytes, .. }) in answers {
+        for (topic, PartitionRead { response: mut partition, bytes, is_from_follower, .. }) in
+            answers
+        {
             let (at, endpoints) = ((&topic, partition.index), &mut response.node_endpoints);
             let error = partition.error.filter(|_| version >= ENDPOINTS_FROM);
             partition.current_leader =
                 leader_hint(&shard, &connection.listener, at, error, endpoints);
             shard.meters.fetched_bytes.add(bytes);
+            if is_from_follower {
+                shard.meters.follower_fetched_bytes.add(bytes);
+            }
             match response.topics.last_mut() {
                 Some(last) if last.topic == topic => last.partitions.push(partition),
                 _ => response.topics.push(TopicResponse { topic, partitions: [partition].into() }),
@@ -192,9 +200,7 @@ fn is_enough(
     min_bytes: i32,
     deadline: Instant,
 ) -> bool {
-    let is_urgent = |s: &PartitionRead| {
-        s.has_more || s.response.error.is_some() || s.response.diverging_epoch.is_some()
-    };
+    let is_urgent = |s: &PartitionRead| s.has_more || s.response.turns_away();
     bytes >= min_bytes.max(0) as usize || served.iter().any(is_urgent) || runtime.now() >= deadline
 }
 

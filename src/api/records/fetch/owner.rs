@@ -10,9 +10,10 @@ use super::budget::DiskBudget;
 use super::isolation::CommittedRead;
 use super::next_reads::NextReads;
 use super::params::FetchParams;
+use super::racks::Source;
 use crate::ids::{LeaderEpoch, Offset, PartitionId};
 use crate::log::{Limit, LogKey, ReadError, Records};
-use crate::replication::{Readable, Waiter, Watcher};
+use crate::replication::{FOLLOWER_REFUSAL, Readable, Waiter, Watcher};
 use crate::runtime::Runtime;
 use crate::shard::Shard;
 use crate::wire::batch::batches;
@@ -30,6 +31,7 @@ pub(super) struct PartitionRead {
     pub is_oversized: bool,
     /// The records are no longer in memory, and this attempt was not allowed to read the disk.
     pub needs_disk: bool,
+    pub is_from_follower: bool,
     /// Present until the aborted transactions among its records have been listed.
     committed: Option<Box<CommittedRead>>,
 }
@@ -155,8 +157,14 @@ fn read_tail<R: Runtime>(
 ) -> Result<(PartitionRead, Option<DiskRead>), ResponseError> {
     let from = request.fetch_offset;
     let (mut replicas, mut store) = (owner.replicas(), owner.storage.store());
-    let Readable { key, leader_epoch: epoch, end, .. } =
-        replicas.readable(&store, id, request.current_leader_epoch, params.read_committed)?;
+    let (claimed, read_committed) = (request.current_leader_epoch, params.read_committed);
+    let Readable { key, leader_epoch: epoch, end, .. } = match params.source {
+        Source::Leader => replicas.readable(&store, id, claimed, read_committed),
+        _ => replicas.readable_anywhere(&store, (id, claimed), read_committed, now),
+    }?;
+    // Only the leader can tell whether a position is wrong, or a follower is just behind it.
+    let is_follower = params.source != Source::Leader && replicas.leader(key).is_none();
+    let out_of_range = if is_follower { FOLLOWER_REFUSAL } else { ResponseError::OffsetOutOfRange };
     if params.is_replica {
         return Err(match request.current_leader_epoch {
             Some(_) => ResponseError::UnknownLeaderEpoch,
@@ -164,7 +172,7 @@ fn read_tail<R: Runtime>(
         });
     }
     if request.last_fetched_epoch > Some(epoch) {
-        return Err(ResponseError::OffsetOutOfRange);
+        return Err(out_of_range);
     }
     let log = &mut store[key];
     let mut response =
@@ -173,12 +181,19 @@ fn read_tail<R: Runtime>(
     if from >= log.start()
         && let Some(at) = log.divergence(request.last_fetched_epoch, from)
     {
+        if is_follower {
+            return Err(FOLLOWER_REFUSAL);
+        }
         response.diverging_epoch = Some((at.epoch, at.end));
         return Ok((PartitionRead::without_records(response), None));
     }
     // Above the high watermark is in range: a new leader's may trail the last one's.
     if !(log.start()..=log.end()).contains(&from) {
-        return Err(ResponseError::OffsetOutOfRange);
+        return Err(out_of_range);
+    }
+    response.preferred_replica = params.source.preferred_replica(&replicas, (key, from), now);
+    if response.preferred_replica.is_some() {
+        return Ok((PartitionRead::without_records(response), None));
     }
     if request.max_bytes < 0 && from < end {
         return Err(ResponseError::UnknownServerError);
@@ -193,7 +208,7 @@ fn read_tail<R: Runtime>(
         replicas.watch(key, params.watcher, params.deadline, now);
     }
     let (limit, mut partition) = (Limit { end, ..limit }, PartitionRead::without_records(response));
-    partition.committed = committed;
+    (partition.committed, partition.is_from_follower) = (committed, is_follower);
     let hot = store.read_hot_for_consumer(key, from, limit);
     let read = hot.is_none().then_some(DiskRead { place: 0, id, key, epoch, from, limit });
     partition.fill(hot.unwrap_or_default(), from, limit);
@@ -208,7 +223,8 @@ async fn read_disk<R: Runtime>(
     let read = owner.disk.read_for_consumer(key, from, limit, &disk.rest_left).await;
     disk.settle(limit, read.as_ref().map_or(0, |cold| cold.len));
     let mut cold = read.map_err(read_failure)?;
-    let key = owner.replicas().leading(id, Some(epoch))?.0;
+    let now = owner.runtime.now();
+    let key = owner.replicas().still_readable(&owner.storage.store(), (id, epoch), now)?;
     // A read from disk ends where the records in memory begin.
     let rest = Limit { bytes: limit.bytes.saturating_sub(cold.len), at_least_one: false, ..limit };
     if cold.len > 0
@@ -221,7 +237,7 @@ async fn read_disk<R: Runtime>(
     Ok(cold)
 }
 
-/// What a client is told when a leader cannot read its log.
+/// What a client is told when a replica cannot read its log.
 pub(in crate::api) fn read_failure(error: ReadError) -> ResponseError {
     match error {
         ReadError::Changed => return ResponseError::NotLeaderOrFollower,
@@ -249,6 +265,7 @@ impl PartitionRead {
             has_more: false,
             is_oversized: false,
             needs_disk: false,
+            is_from_follower: false,
             committed: None,
         }
     }

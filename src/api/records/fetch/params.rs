@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use super::racks::Source;
 use crate::replication::Watcher;
 
 /// Each shard that a fetch reads from may return this much, however many there are.
@@ -23,6 +24,7 @@ pub(super) struct FetchParams {
     pub session: Option<u32>,
     /// The request claims to come from a follower. Real followers do not send Fetch.
     pub is_replica: bool,
+    pub source: Source,
     pub read_committed: bool,
     /// Until when it may wait for more.
     pub deadline: Instant,

@@ -1,6 +1,6 @@
 //! What a broker remembers of one consumer's partitions (KIP-227).
 //!
-//! A partition is either due or watched. It becomes due when the consumer names it or its leader
+//! A partition is either due or watched. It becomes due when the consumer names it or its replica
 //! reports a change, and is watched again once a read finds nothing new. A fetch reads only the
 //! partitions that are due, so idle ones cost it nothing.
 
@@ -163,7 +163,7 @@ fn bounds(response: &PartitionResponse) -> [Offset; 3] {
 
 /// Whether the response has something that is sent in every reply until the consumer moves on.
 fn is_unfinished(response: &PartitionResponse) -> bool {
-    !response.records.is_empty() || response.error.is_some() || response.diverging_epoch.is_some()
+    !response.records.is_empty() || response.turns_away()
 }
 
 #[cfg(test)]
