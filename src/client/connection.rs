@@ -180,7 +180,8 @@ impl Connection {
         let newest = match key {
             // Later versions name topics by id, or in another field.
             ApiKey::Fetch => 12,
-            ApiKey::DeleteTopics => 5,
+            ApiKey::DeleteTopics | ApiKey::TxnOffsetCommit => 5,
+            ApiKey::OffsetCommit => 9,
             // Later versions belong to the newer protocol of transactions, or are for brokers.
             ApiKey::Produce => 11,
             ApiKey::EndTxn => 4,

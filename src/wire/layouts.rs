@@ -72,11 +72,14 @@ static LAYOUTS: &[(ApiKey, &[Field])] = &[
     ]),
     (OffsetCommit, &[
         STRING, I32, STRING, STRING.since(7), I64.through(4),
-        list![STRING, list![I32, I64, I32.since(6), STRING]],
+        list![STRING.through(9), UUID.since(10), list![I32, I64, I32.since(6), STRING]],
     ]),
     (OffsetFetch, &[
         STRING.through(7), PARTITIONS.through(7),
-        list![STRING, STRING.since(9), I32.since(9), PARTITIONS].since(8), BOOL.since(7),
+        list![
+            STRING, STRING.since(9), I32.since(9), list![STRING.through(9), UUID.since(10), I32S]
+        ].since(8),
+        BOOL.since(7),
     ]),
     (FindCoordinator, &[STRING.through(3), I8.since(1), STRINGS.since(4)]),
     (JoinGroup, &[
@@ -92,7 +95,7 @@ static LAYOUTS: &[(ApiKey, &[Field])] = &[
     (DescribeGroups, &[STRINGS, BOOL.since(3)]),
     (ListGroups, &[STRINGS.since(4), STRINGS.since(5)]),
     (SaslHandshake, &[STRING]),
-    (ApiVersions, &[STRING.since(3), STRING.since(3)]),
+    (ApiVersions, &[STRING.since(3), STRING.since(3), STRING.since(5), I32.since(5)]),
     (CreateTopics, &[list![STRING, I32, I16, list![I32, I32S], list![STRING, STRING]], I32, BOOL]),
     (DeleteTopics, &[list![STRING, UUID].since(6), STRINGS.through(5), I32]),
     (DeleteRecords, &[list![STRING, list![I32, I64]], I32]),
@@ -137,7 +140,7 @@ static LAYOUTS: &[(ApiKey, &[Field])] = &[
     (ConsumerGroupDescribe, &[STRINGS, BOOL]),
     (ListConfigResources, &[Field::new(Kind::Array(&I8)).since(1)]),
     (DescribeTopicPartitions, &[list![STRING], I32, CURSOR]),
-    (AddRaftVoter, &[STRING, I32, I32, UUID, list![STRING, STRING, I16]]),
+    (AddRaftVoter, &[STRING, I32, I32, UUID, list![STRING, STRING, I16], BOOL.since(1)]),
     (RemoveRaftVoter, &[STRING, I32, UUID]),
 ];
 

@@ -22,10 +22,10 @@ const KAFKA_FEATURES: [(&str, i16); 2] = [("transaction.version", 2), ("group.ve
 pub const SERVED: &[(ApiKey, RangeInclusive<i16>)] = &[
     (ApiKey::Produce, produce::VERSIONS),
     (ApiKey::Fetch, fetch::VERSIONS),
-    (ApiKey::ListOffsets, 1..=10),
+    (ApiKey::ListOffsets, 1..=11),
     (ApiKey::Metadata, 0..=13),
-    (ApiKey::OffsetCommit, 2..=9),
-    (ApiKey::OffsetFetch, 1..=9),
+    (ApiKey::OffsetCommit, 2..=10),
+    (ApiKey::OffsetFetch, 1..=10),
     (ApiKey::FindCoordinator, 0..=6),
     (ApiKey::JoinGroup, 0..=9),
     (ApiKey::Heartbeat, 0..=4),
@@ -33,11 +33,11 @@ pub const SERVED: &[(ApiKey, RangeInclusive<i16>)] = &[
     (ApiKey::SyncGroup, 0..=5),
     (ApiKey::DescribeGroups, 0..=6),
     (ApiKey::ListGroups, 0..=5),
-    (ApiKey::DeleteGroups, 0..=2),
+    (ApiKey::DeleteGroups, 0..=3),
     (ApiKey::OffsetDelete, 0..=0),
     (ApiKey::ConsumerGroupHeartbeat, 0..=1),
     (ApiKey::ConsumerGroupDescribe, 0..=1),
-    (ApiKey::ApiVersions, 0..=4),
+    (ApiKey::ApiVersions, 0..=5),
     (ApiKey::CreateTopics, 2..=7),
     (ApiKey::DeleteTopics, 1..=6),
     (ApiKey::DeleteRecords, 0..=2),
@@ -53,7 +53,7 @@ pub const SERVED: &[(ApiKey, RangeInclusive<i16>)] = &[
     (ApiKey::DescribeConfigs, 1..=4),
     (ApiKey::AlterConfigs, 0..=2),
     (ApiKey::ListConfigResources, 0..=1),
-    (ApiKey::DescribeLogDirs, 1..=4),
+    (ApiKey::DescribeLogDirs, 1..=5),
     (ApiKey::CreatePartitions, 0..=3),
     (ApiKey::ElectLeaders, 0..=2),
     (ApiKey::IncrementalAlterConfigs, 0..=1),
@@ -64,7 +64,7 @@ pub const SERVED: &[(ApiKey, RangeInclusive<i16>)] = &[
     (ApiKey::DescribeProducers, 0..=0),
     (ApiKey::UnregisterBroker, 0..=0),
     (ApiKey::DescribeTopicPartitions, 0..=0),
-    (ApiKey::AddRaftVoter, 0..=0),
+    (ApiKey::AddRaftVoter, 0..=1),
     (ApiKey::RemoveRaftVoter, 0..=0),
     (ApiKey::SaslHandshake, 0..=1),
     (ApiKey::SaslAuthenticate, 0..=2),
@@ -84,10 +84,8 @@ pub fn is_served(key: ApiKey, version: i16) -> bool {
 }
 
 pub async fn handle(cx: &Context, request: ApiVersionsRequest) -> ApiVersionsResponse {
-    let software = [&request.client_software_name, &request.client_software_version];
-    if cx.version >= 3 && !software.into_iter().all(|text| is_well_formed(text)) {
-        return ApiVersionsResponse::default()
-            .with_error_code(ResponseError::InvalidRequest.code());
+    if let Err(error) = check(cx, &request) {
+        return ApiVersionsResponse::default().with_error_code(error.code());
     }
     let response =
         ApiVersionsResponse::default().with_api_keys(SERVED.iter().map(advertise).collect());
@@ -114,6 +112,21 @@ pub async fn handle(cx: &Context, request: ApiVersionsRequest) -> ApiVersionsRes
         // An epoch need only rise whenever a level changes.
         .with_finalized_features_epoch(level.0.into())
         .with_finalized_features(levels.map(finalized).collect())
+}
+
+fn check(cx: &Context, request: &ApiVersionsRequest) -> Result<(), ResponseError> {
+    let software = [&request.client_software_name, &request.client_software_version];
+    if cx.version >= 3 && !software.into_iter().all(|text| is_well_formed(text)) {
+        return Err(ResponseError::InvalidRequest);
+    }
+    // A client says which node it means, in case the address has passed to another (KIP-1242).
+    let is_ours = |cluster: &str| cluster == cx.broker.image().cluster_id.to_string();
+    match (&request.cluster_id, request.node_id) {
+        (None, -1) => Ok(()),
+        (None, _) | (_, -1) => Err(ResponseError::InvalidRequest),
+        (Some(cluster), node) if node == cx.broker.config().node_id.0 && is_ours(cluster) => Ok(()),
+        _ => Err(ResponseError::RebootstrapRequired),
+    }
 }
 
 /// The answer to an ApiVersions request that is too new. It must be encoded at version 0.
@@ -194,6 +207,6 @@ mod tests {
     #[test]
     fn a_newer_client_learns_which_version_to_ask_with() {
         let response = unsupported_version();
-        assert_eq!((response.error_code, ranges(&response)), (35, vec![(18, 0, 4)]));
+        assert_eq!((response.error_code, ranges(&response)), (35, vec![(18, 0, 5)]));
     }
 }

@@ -22,13 +22,17 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::TopicName;
+use uuid::Uuid;
 
 use crate::api::context::Context;
 use crate::coordinator::group::{
     Joiner, OFFSETS_TOPIC, PendingReply, Turn, Written, partition_for,
 };
+use crate::ids::TopicId;
 use crate::runtime::Runtime;
 use crate::shard::{Route, Shard, ShardHost};
+use crate::wire::TopicKey;
 
 /// The partition that holds a group, if the offsets topic exists.
 pub(super) fn route<R: Runtime>(shard: &Shard<R>, group: &str) -> Option<Route> {
@@ -90,6 +94,14 @@ pub(super) fn code(result: Result<(), ResponseError>) -> i16 {
 
 pub(super) fn exists<R: Runtime>(shard: &Shard<R>, topic: &str, partition: i32) -> bool {
     shard.metadata.topic_named(topic).is_ok_and(|entry| entry.topic.partition(partition).is_some())
+}
+
+/// OffsetCommit and OffsetFetch name topics by id from this version on.
+const TOPIC_IDS_FROM: i16 = 10;
+
+fn name_of<R: Runtime>(shard: &Shard<R>, id: Uuid) -> Result<TopicName, ResponseError> {
+    let entry = shard.metadata.topic(&TopicKey::Id(TopicId(id)))?;
+    Ok(TopicName(entry.topic.name.to_string().into()))
 }
 
 pub(super) const UNKNOWN: ResponseError = ResponseError::UnknownTopicOrPartition;

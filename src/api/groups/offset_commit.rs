@@ -1,15 +1,19 @@
 //! OffsetCommit, which is answered once the offsets are replicated. Its append does not wait for
 //! the commits before it, so that those of one connection share a sync.
 
+use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::rc::Rc;
 
+use kafka_protocol::ResponseError;
 use kafka_protocol::messages::offset_commit_response::{
     OffsetCommitResponsePartition, OffsetCommitResponseTopic,
 };
 use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse};
 
-use super::{UNKNOWN, code, coordinate, exists, owner_of, replicated, unknown_first};
+use super::{
+    TOPIC_IDS_FROM, UNKNOWN, code, coordinate, exists, name_of, owner_of, replicated, unknown_first,
+};
 use crate::api::access::{group, topic};
 use crate::api::context::Context;
 use crate::coordinator::group::Commit;
@@ -29,20 +33,28 @@ pub fn start<R: Runtime>(
     mut request: OffsetCommitRequest,
 ) -> impl Future<Output = OffsetCommitResponse> + use<R> {
     let (admitted, mut denied) = (cx.require(Action::READ, group(&request.group_id)), Vec::new());
-    request.topics.retain(|asked| {
-        let verdict = admitted.and_then(|()| cx.require(Action::READ, topic(&asked.name)));
+    let mut kept = 0;
+    request.topics.retain_mut(|asked| {
+        let verdict = admitted.map_err(ResponseError::from).and_then(|()| {
+            if cx.version >= TOPIC_IDS_FROM {
+                asked.name = name_of(shard, asked.topic_id)?;
+            }
+            Ok(cx.require(Action::READ, topic(&asked.name))?)
+        });
         denied.extend(verdict.err().map(|refusal| {
             let failed = OffsetCommitResponsePartition::default().with_error_code(refusal.code());
             let each = asked
                 .partitions
                 .iter()
                 .map(|it| failed.clone().with_partition_index(it.partition_index));
-            OffsetCommitResponseTopic::default()
-                .with_name(asked.name.clone())
-                .with_partitions(each.collect())
+            let answer = OffsetCommitResponseTopic::default().with_name(asked.name.clone());
+            (kept, answer.with_topic_id(asked.topic_id).with_partitions(each.collect()))
         }));
+        kept += usize::from(verdict.is_ok());
         verdict.is_ok()
     });
+    let mentions = request.topics.iter().enumerate().rev().filter(|_| !denied.is_empty());
+    let places: BTreeMap<_, _> = mentions.map(|(place, it)| (it.name.clone(), place)).collect();
     // Each record repeats both names, so a small request can write a large batch.
     let record_bytes = |topic: &str| RECORD_BYTES + request.group_id.len() + topic.len();
     let written = request.topics.iter().map(|it| it.partitions.len() * record_bytes(&it.name));
@@ -52,7 +64,16 @@ pub fn start<R: Runtime>(
     let response = shard.call(target, move |owner| commit(owner, version, request));
     async move {
         let mut response = response.await;
-        response.topics.splice(..0, denied);
+        if !denied.is_empty() {
+            // As in Kafka, these and the topics with unknown partitions are in the request's order.
+            let unknown = response.topics.extract_if(.., |topic| {
+                topic.partitions.first().is_none_or(|it| it.error_code == UNKNOWN.code())
+            });
+            denied
+                .extend(unknown.map(|topic| (places.get(&topic.name).map_or(0, |&at| at), topic)));
+            denied.sort_by_key(|&(place, _)| place);
+            response.topics.splice(..0, denied.into_iter().map(|(_, topic)| topic));
+        }
         response
     }
 }
@@ -94,8 +115,10 @@ fn take_unknown<R: Runtime>(
 ) -> Vec<OffsetCommitResponseTopic> {
     let topics = request.topics.iter_mut().map(|topic| {
         let mut partitions = Vec::with_capacity(topic.partitions.len());
+        // Here the name may stand for another topic than on the connection's shard.
+        let is_meant = topic.topic_id.is_nil() || name_of(owner, topic.topic_id).is_ok();
         topic.partitions.retain(|partition| {
-            let is_known = exists(owner, &topic.name, partition.partition_index);
+            let is_known = is_meant && exists(owner, &topic.name, partition.partition_index);
             let result = is_known.then_some(()).ok_or(UNKNOWN);
             let answer = OffsetCommitResponsePartition::default()
                 .with_partition_index(partition.partition_index);
@@ -104,6 +127,7 @@ fn take_unknown<R: Runtime>(
         });
         OffsetCommitResponseTopic::default()
             .with_name(topic.name.clone())
+            .with_topic_id(topic.topic_id)
             .with_partitions(partitions)
     });
     topics.collect()

@@ -13,7 +13,7 @@ use kafka_protocol::messages::offset_fetch_response::{
 };
 use kafka_protocol::messages::{GroupId, OffsetFetchRequest, OffsetFetchResponse, TopicName};
 
-use super::{coordinate, owner_of};
+use super::{TOPIC_IDS_FROM, coordinate, name_of, owner_of};
 use crate::api::access;
 use crate::api::context::{Context, Mentions};
 use crate::coordinator::group::{Committed, Turn};
@@ -51,6 +51,7 @@ pub async fn handle<R: Runtime>(
     let asked = asked.into_iter().map(|group| (owner_of(shard, &group.group_id), group));
     let require_stable = request.require_stable;
     let fetch_all = move |owner: Rc<Shard<R>>, groups: Vec<OffsetFetchRequestGroup>| {
+        let fetch = if version >= TOPIC_IDS_FROM { fetch_by_id } else { fetch };
         ready(groups.into_iter().map(|group| fetch(&owner, group, require_stable)).collect())
     };
     let mut groups = shard.scatter(asked, fetch_all).await;
@@ -61,9 +62,8 @@ pub async fn handle<R: Runtime>(
     }
     let OffsetFetchResponseGroup { error_code, mut topics, .. } = groups.remove(0);
     if error_code != 0 && version < TOP_LEVEL_ERROR_FROM {
-        let failed = |&index: &i32| partition(index, None).with_error_code(error_code);
         let all = request.topics.into_iter().flatten();
-        topics.extend(all.map(|t| topic(t.name, t.partition_indexes.iter().map(failed).collect())));
+        topics.extend(all.map(|t| topic(t.name, failed(t.partition_indexes, error_code))));
     }
     OffsetFetchResponse::default()
         .with_error_code(if version < TOP_LEVEL_ERROR_FROM { 0 } else { error_code })
@@ -72,16 +72,44 @@ pub async fn handle<R: Runtime>(
 
 /// Takes out the offsets in topics that the caller may not describe.
 fn hide(cx: &Context, group: &mut OffsetFetchResponseGroup, are_named: bool) {
-    let hidden =
-        group.topics.extract_if(.., |it| !cx.may(Action::DESCRIBE, access::topic(&it.name)));
-    let failed = |index| {
-        partition(index, None).with_error_code(ResponseError::TopicAuthorizationFailed.code())
+    let is_hidden = |it: &mut OffsetFetchResponseTopics| {
+        let is_unknown = cx.version >= TOPIC_IDS_FROM && it.name.is_empty();
+        !is_unknown && !cx.may(Action::DESCRIBE, access::topic(&it.name))
     };
-    let refusals = hidden.filter(|_| are_named).map(|it| {
-        topic(it.name, it.partitions.iter().map(|it| failed(it.partition_index)).collect())
+    let refusals = group.topics.extract_if(.., is_hidden).filter(|_| are_named).map(|it| {
+        let indexes = it.partitions.iter().map(|it| it.partition_index);
+        let partitions = failed(indexes, ResponseError::TopicAuthorizationFailed.code());
+        it.with_partitions(partitions)
     });
     let refusals: Vec<_> = refusals.collect();
     group.topics.extend(refusals);
+}
+
+/// Ids are looked up on the owner, since its image decides which topic an offset belongs to.
+fn fetch_by_id<R: Runtime>(
+    owner: &Rc<Shard<R>>,
+    mut request: OffsetFetchRequestGroup,
+    require_stable: bool,
+) -> OffsetFetchResponseGroup {
+    let mut unknown = Vec::new();
+    if let Some(topics) = &mut request.topics {
+        topics.retain_mut(|asked| {
+            let named = name_of(owner, asked.topic_id).map(|name| asked.name = name);
+            unknown.extend(named.err().map(|error| {
+                let partitions = failed(asked.partition_indexes.iter().copied(), error.code());
+                topic(TopicName::default(), partitions).with_topic_id(asked.topic_id)
+            }));
+            named.is_ok()
+        });
+    }
+    let mut group = fetch(owner, request, require_stable);
+    group.topics.retain_mut(|it| {
+        owner.metadata.topic_named(&it.name).map(|known| it.topic_id = known.topic.id.0).is_ok()
+    });
+    if group.error_code == 0 {
+        group.topics.append(&mut unknown);
+    }
+    group
 }
 
 fn fetch<R: Runtime>(
@@ -159,6 +187,13 @@ fn partition(index: i32, committed: Option<&Committed>) -> OffsetFetchResponsePa
         .with_committed_offset(committed.map_or(-1, |committed| committed.offset))
         .with_committed_leader_epoch(committed.map_or(-1, |committed| committed.leader_epoch))
         .with_metadata(Some(committed.map(|c| c.metadata.clone()).unwrap_or_default()))
+}
+
+fn failed(
+    indexes: impl IntoIterator<Item = i32>,
+    error_code: i16,
+) -> Vec<OffsetFetchResponsePartitions> {
+    indexes.into_iter().map(|index| partition(index, None).with_error_code(error_code)).collect()
 }
 
 fn unstable(index: i32) -> OffsetFetchResponsePartitions {

@@ -24,8 +24,8 @@ enum Target {
     Latest,
     Earliest,
     LatestTimestamp,
-    /// Nothing is ever in tiered storage.
-    LatestTiered,
+    /// Nothing is ever in tiered storage, or on its way there.
+    Tiered,
     Time(i64),
 }
 
@@ -37,7 +37,8 @@ impl Target {
             -2 => Ok(Self::Earliest),
             -3 if version >= 7 => Ok(Self::LatestTimestamp),
             -4 if version >= 8 => Ok(Self::Earliest),
-            -5 if version >= 9 => Ok(Self::LatestTiered),
+            -5 if version >= 9 => Ok(Self::Tiered),
+            -6 if version >= 11 => Ok(Self::Tiered),
             _ => Err(ResponseError::UnsupportedVersion),
         }
     }
@@ -118,7 +119,7 @@ async fn find<R: Runtime>(owner: Rc<Shard<R>>, query: Query) -> Found {
         Target::Latest if is_end_current => return untimed(end, leader_epoch),
         // The end that consumers are shown must never go back.
         Target::Latest => return Err(ResponseError::OffsetNotAvailable),
-        Target::LatestTiered => return Ok(None),
+        Target::Tiered => return Ok(None),
         Target::LatestTimestamp | Target::Time(_) => {}
     }
     let search = owner.disk.run(async move |storage| match target {

@@ -139,7 +139,7 @@ impl AnyGroup {
             Self::Classic(group) => return group.check_transactional_commit(request),
             Self::Consumer(group) => group,
         };
-        let (id, epoch) = (&request.member_id, request.generation_id);
+        let (id, epoch) = (&request.member_id, request.generation_id_or_member_epoch);
         // An old producer names no member.
         if epoch == -1 && id.is_empty() && request.group_instance_id.is_none() {
             return Ok(());

@@ -269,7 +269,7 @@ impl<'a> Turn<'a> {
                     .map(|()| group.id().clone())?,
                 None,
             ),
-            None if request.generation_id < 0 => {
+            None if request.generation_id_or_member_epoch < 0 => {
                 let group = self.new_group(&request.group_id, Activity::Idle)?;
                 (group.id().clone(), Some(group))
             }

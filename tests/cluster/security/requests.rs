@@ -24,6 +24,7 @@ pub fn ask(asker: &mut impl Asker, (key, version): (ApiKey, i16), (name, id): (&
     let name = StrBytes::from_string(name.into());
     let (topic, group) = (TopicName(name.clone()), GroupId(name.clone()));
     let transactional_id = TransactionalId(name.clone());
+    let topic_id = id;
     let (known_as, id) =
         if version < 13 { (topic.clone(), Uuid::nil()) } else { (Default::default(), id) };
     macro_rules! ask {
@@ -173,7 +174,9 @@ pub fn ask(asker: &mut impl Asker, (key, version): (ApiKey, i16), (name, id): (&
         ApiKey::ListGroups => ask!(ListGroupsRequest),
         ApiKey::DeleteGroups => ask!(DeleteGroupsRequest.with_groups_names(vec![group])),
         ApiKey::OffsetCommit => {
-            let it = offset_commit_request::OffsetCommitRequestTopic::default().with_name(topic);
+            let it = offset_commit_request::OffsetCommitRequestTopic::default()
+                .with_name(topic)
+                .with_topic_id(topic_id);
             ask!(
                 OffsetCommitRequest
                     .with_group_id(group)
@@ -189,7 +192,9 @@ pub fn ask(asker: &mut impl Asker, (key, version): (ApiKey, i16), (name, id): (&
             )
         }
         ApiKey::OffsetFetch => {
-            let it = offset_fetch_request::OffsetFetchRequestTopics::default().with_name(topic);
+            let it = offset_fetch_request::OffsetFetchRequestTopics::default()
+                .with_name(topic)
+                .with_topic_id(topic_id);
             let it = offset_fetch_request::OffsetFetchRequestGroup::default()
                 .with_topics(Some(vec![it.with_partition_indexes(one())]));
             ask!(OffsetFetchRequest.with_groups(vec![it.with_group_id(group)]))

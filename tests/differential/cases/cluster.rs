@@ -24,6 +24,17 @@ pub fn api_versions(side: &mut Side, version: i16) {
             .with_client_software_version(text(release));
         side.call(&format!("software {name:?} {release:?}"), version, &request);
     }
+    let ours = side.probe(12, &metadata_of(&[])).cluster_id;
+    let clusters = [("this", ours), ("another", Some(text("other"))), ("no", None)];
+    for (which, cluster) in clusters.into_iter().filter(|_| version >= 5) {
+        for node in [1, 2, -1, -2] {
+            let request = ApiVersionsRequest::default()
+                .with_client_software_name(text("a"))
+                .with_client_software_version(text("1"))
+                .with_cluster_id(cluster.clone());
+            side.call(&format!("node {node} of {which} cluster"), 5, &request.with_node_id(node));
+        }
+    }
     side.call_raw("a version from the future", ApiKey::ApiVersions, 99, &[0]);
     side.call_raw("a version from the future", ApiKey::Metadata, 99, &[0]);
     side.call_raw("a version from the past", ApiKey::Fetch, 3, &[0; 20]);

@@ -14,7 +14,7 @@ use kafka_protocol::messages::{OffsetCommitRequest, OffsetDeleteRequest, OffsetF
 use super::groups::look_at;
 use super::membership::{Member, in_each_state};
 use super::text;
-use super::topics::Topic;
+use super::topics::{Topic, id_of};
 use crate::side::Side;
 
 type Partitions<'a> = &'a [(&'a str, &'a [i32])];
@@ -34,6 +34,7 @@ pub fn commit_of(
         });
         OffsetCommitRequestTopic::default()
             .with_name(text(offsets[0].0))
+            .with_topic_id(id_of(offsets[0].0))
             .with_partitions(partitions.collect())
     });
     OffsetCommitRequest::default()
@@ -56,6 +57,7 @@ pub fn fetch_of(version: i16, group: &str, topics: Option<Partitions>) -> Offset
     }
     let topic = |&(name, indexes): &(&str, &[i32])| {
         OffsetFetchRequestTopics::default()
+            .with_topic_id(id_of(name))
             .with_name(text(name))
             .with_partition_indexes(indexes.into())
     };

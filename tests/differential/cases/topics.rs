@@ -1,5 +1,8 @@
 //! CreateTopics, CreatePartitions and DeleteTopics, and the topics of other scenarios.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
 use kafka_protocol::messages::create_partitions_request::{
     CreatePartitionsAssignment, CreatePartitionsTopic,
 };
@@ -24,6 +27,17 @@ pub const TIMEOUT_MS: i32 = 60_000;
 pub struct Topic {
     pub name: String,
     pub id: Uuid,
+}
+
+thread_local! {
+    /// Each side has a thread of its own.
+    static IDS: RefCell<BTreeMap<String, Uuid>> = RefCell::default();
+}
+
+/// The id of the last topic of this name, or else one that no topic has.
+pub fn id_of(name: &str) -> Uuid {
+    let unused = Uuid::from_u128(0x404 + name.len() as u128);
+    IDS.with_borrow(|ids| ids.get(name).copied()).unwrap_or(unused)
 }
 
 impl Topic {
@@ -55,6 +69,7 @@ impl Topic {
         side.wait_until("the partitions are led", (5, &offsets_at(&ends)), |reply| {
             reply.topics.iter().flat_map(|topic| &topic.partitions).all(|p| p.error_code == 0)
         });
+        IDS.with_borrow_mut(|ids| ids.insert(name.into(), listed.topic_id));
         Self { name: name.into(), id: listed.topic_id }
     }
 

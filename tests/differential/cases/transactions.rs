@@ -227,7 +227,7 @@ pub fn commit_offsets(side: &mut Side, version: i16) {
             .with_producer_epoch(it.epoch)
             .with_group_id(text(&member.group))
             .with_member_id(text(&member.id))
-            .with_generation_id(member.generation)
+            .with_generation_id_or_member_epoch(member.generation)
             .with_group_instance_id(member.instance.map(text))
             .with_topics(topics.collect())
     };

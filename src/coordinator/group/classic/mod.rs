@@ -411,11 +411,12 @@ impl Group {
         request: &TxnOffsetCommitRequest,
     ) -> Result<(), ResponseError> {
         let names_nobody = request.member_id.is_empty() && request.group_instance_id.is_none();
-        if request.generation_id < 0 && (names_nobody || self.state() == State::Empty) {
+        let generation = request.generation_id_or_member_epoch;
+        if generation < 0 && (names_nobody || self.state() == State::Empty) {
             return Ok(());
         }
         self.membership.check_member(&request.member_id, request.group_instance_id.as_ref())?;
-        self.generation.check_id(request.generation_id)
+        self.generation.check_id(generation)
     }
 
     /// Acts on every deadline that has passed.

@@ -92,7 +92,7 @@ fn a_pending_offset_does_not_expire_but_goes_with_its_group() {
 fn a_producer_that_names_a_member_must_name_a_current_one() {
     let mut world = World::new(&[]);
     let by = |id: &StrBytes, generation| {
-        request(7, 1).with_member_id(id.clone()).with_generation_id(generation)
+        request(7, 1).with_member_id(id.clone()).with_generation_id_or_member_epoch(generation)
     };
     assert_eq!(world.turn().commit_in_transaction(&by(&GROUP, 1)).err(), Some(IllegalGeneration));
     let [member] = world.stable();
