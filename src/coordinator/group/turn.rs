@@ -187,7 +187,8 @@ impl<'a> Turn<'a> {
         }
         let convert_and_beat = |group: &mut AnyGroup, env: &mut Env<'_>| {
             if let Some(classic) = group.as_classic().filter(|_| joins) {
-                *group = AnyGroup::Consumer(conversion::upgrade(classic, env, catalog)?.into());
+                let converted = conversion::upgrade(classic, env, catalog, &sender, request)?;
+                *group = AnyGroup::Consumer(converted.into());
             }
             match group {
                 AnyGroup::Classic(_) => Err(ResponseError::GroupIdNotFound.into()),

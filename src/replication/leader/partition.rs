@@ -296,7 +296,8 @@ impl Leader {
         for member in followers.filter(|it| it.status.has_readers && it.is_member()) {
             if let Some((session, feed)) = shared.sessions.feeding(member) {
                 feed.repeat_offsets();
-                session.announce(self.key, feed, false);
+                // A parked fetch may wait for longer than the follower trusts a silent leader.
+                session.announce(self.key, feed, true);
             }
         }
     }

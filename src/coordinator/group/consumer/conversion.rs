@@ -5,15 +5,16 @@
 //! group's record exists. So every prefix of the log has one whole group.
 
 use kafka_protocol::ResponseError::{self, GroupIdNotFound};
+use kafka_protocol::messages::ConsumerGroupHeartbeatRequest;
 
 use super::assignment::{Assignment, Held, Progress};
 use super::classic_members::{classic_assignment, partition_ids, read_terms};
-use super::heartbeat::Refused;
+use super::heartbeat::{Refused, check_joiner};
 use super::member::Profile;
 use super::{ConsumerGroup, FIRST_EPOCH, records};
 use crate::coordinator::Activity;
 use crate::coordinator::group::catalog::Catalog;
-use crate::coordinator::group::classic::{self, Generation, Group, Membership};
+use crate::coordinator::group::classic::{self, Generation, Group, Joiner, Membership};
 use crate::coordinator::group::env::Env;
 use crate::coordinator::group::records::group as classic_record;
 use crate::wire::consumer_protocol::{self, PROTOCOL_TYPE};
@@ -26,11 +27,13 @@ fn refused(why: &str) -> Refused {
     Refused(GroupIdNotFound, message.into())
 }
 
-/// The caller must put the result in the classic group's place.
+/// Converts for the member that `request` joins. The caller must put the result in the classic group's place.
 pub fn upgrade(
     classic: &mut Group,
     env: &mut Env<'_>,
     catalog: &dyn Catalog,
+    sender: &Joiner,
+    request: &ConsumerGroupHeartbeatRequest,
 ) -> Result<ConsumerGroup, Refused> {
     let (members, config) = (classic.membership().members(), &env.config.consumer);
     let epoch = if members.is_empty() { FIRST_EPOCH } else { classic.generation().id() };
@@ -48,7 +51,9 @@ pub fn upgrade(
     });
     let converted = converted.collect::<Result<Vec<_>, Refused>>()?;
     let mut group = ConsumerGroup::restore(classic.id().clone(), epoch, env.now_ms, converted);
-    let growth = group.memory_bytes().saturating_sub(classic.memory_bytes());
+    // Refusing the joiner afterwards would convert the group back, which rebalances it.
+    let joiner = check_joiner(&group, env, sender, request)?;
+    let growth = group.memory_bytes().saturating_sub(classic.memory_bytes()) + joiner;
     env.check_room(&group.id, Activity::Active, growth)?;
     records::write_whole(&group, env, [classic_record(&group.id, None)])?;
     classic.dismiss_requests();

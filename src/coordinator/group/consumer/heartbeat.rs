@@ -149,6 +149,23 @@ pub(in crate::coordinator::group) fn serve(
     Ok(Beat { response, written: env.replicated_to(member.written) })
 }
 
+/// The memory that a joining member would take, or why [`serve`] would refuse it.
+pub(super) fn check_joiner(
+    group: &ConsumerGroup,
+    env: &Env<'_>,
+    sender: &Joiner,
+    request: &Request,
+) -> Result<usize, Refused> {
+    let id = match &request.member_id {
+        // As long as the id that it will be given.
+        id if id.is_empty() => uuid::Uuid::nil().to_string().into(),
+        id => id.clone(),
+    };
+    let known = identify(group, &id, request, None)?;
+    let profile = updated(known.cloned().unwrap_or_default(), sender, request)?;
+    Ok(group.growth(env, &id, &profile)?)
+}
+
 /// The profile that the request changes. `None` for a new member.
 fn identify<'a>(
     group: &'a ConsumerGroup,
@@ -208,7 +225,7 @@ fn updated(mut profile: Profile, sender: &Joiner, request: &Request) -> Result<P
 fn next_interval(group: &ConsumerGroup, of: &Profile, usual: Duration, now: Instant) -> Duration {
     if group.members.subscriptions().is_resolving(&of.subscription.pattern) {
         return HURRIED_INTERVAL.min(usual);
-    } else if group.is_settled() {
+    } else if group.is_settled() || group.target.is_put_off() {
         return usual;
     }
     let is_assigned = group.target.epoch == group.epoch && !group.target.is_stale;

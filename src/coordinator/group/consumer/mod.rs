@@ -40,7 +40,7 @@ use crate::ids::{Offset, PartitionId};
 
 /// Epoch 0 would tell a member that it has yet to join.
 const FIRST_EPOCH: i32 = 1;
-/// After the log has refused a change that no client will ask for again.
+/// After the log or full memory has refused a change that no client will ask for again.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// A member may always grow to a classic subscription of this size.
 const CLASSIC_SUBSCRIPTION_BYTES: usize = 1024;
@@ -91,24 +91,31 @@ impl ConsumerGroup {
 
     /// Starts the sessions of a restored group.
     pub fn resume(&mut self, env: &Env<'_>) {
-        let mut matched = Vec::new();
-        for (id, Member { profile, assignment, target, .. }) in self.members.iter() {
+        for (id, Member { profile, assignment, .. }) in self.members.iter() {
             self.sessions.set(id.clone(), env.now + profile.session_timeout());
             if assignment.progress == Progress::Unrevoked {
                 self.rebalances.set(id.clone(), env.now + profile.terms.rebalance_timeout);
             }
-            let subscription = &profile.subscription;
-            if !subscription.pattern.is_empty() {
-                let topics = target.chunk_by(|a, b| a.topic == b.topic);
-                let names = topics.filter_map(|run| env.context.topic_name(run[0].topic));
-                let unnamed = names.filter(|name| subscription.names.binary_search(name).is_err());
-                matched.extend(unnamed.map(|name| (subscription.pattern.clone(), name)));
-            }
         }
         // A pattern is resolved with a member's rights, and so not before that member's heartbeat.
-        for (text, topic) in matched {
-            self.members.subscriptions_mut().update_pattern(&text, |it| it.assume(&topic));
+        let ids: Vec<_> = self.members.iter().map(|(id, _)| id.clone()).collect();
+        ids.iter().for_each(|id| self.assume_topics(env, id));
+    }
+
+    /// Lets a member keep its topics until its pattern is resolved.
+    fn assume_topics(&mut self, env: &Env<'_>, id: &StrBytes) {
+        let Member { profile, target, .. } = self.member(id);
+        let subscription = profile.subscription.clone();
+        if subscription.pattern.is_empty() {
+            return;
         }
+        let topics = target.chunk_by(|a, b| a.topic == b.topic);
+        let names = topics.filter_map(|run| env.context.topic_name(run[0].topic));
+        let unnamed: Vec<_> =
+            names.filter(|it| subscription.names.binary_search(it).is_err()).collect();
+        self.members.subscriptions_mut().update_pattern(&subscription.pattern, |pattern| {
+            unnamed.iter().for_each(|topic| pattern.assume(topic));
+        });
     }
 
     pub fn id(&self) -> &StrBytes {
@@ -227,13 +234,11 @@ impl ConsumerGroup {
         if let Some((id, _)) = known.filter(|(_, member)| member.profile == profile) {
             return Ok(id.clone());
         }
-        let replaced = self.members.id_of_instance(profile.instance.as_ref());
-        let replaced = replaced.filter(|old| *old != id).and_then(|old| self.members.entry(old));
-        if known.is_some() && replaced.is_some() {
-            return Err(ResponseError::FencedInstanceId);
-        }
+        env.check_room(&self.id, Activity::Active, self.growth(env, id, &profile)?)?;
+        let replaced = self.replaced_by(id, &profile);
         let before = known.or(replaced).map(|(id, member)| (id, &member.profile));
-        self.check_room(env, before, (id, &profile))?;
+        let changes_pattern =
+            before.is_some_and(|(_, old)| old.subscription.pattern != profile.subscription.pattern);
         let raises_epoch = before.is_none_or(|(_, old)| old.subscription != profile.subscription);
         let changes_vote = before.is_some_and(|(_, old)| old.assignor != profile.assignor);
         let (is_known, id) =
@@ -259,15 +264,30 @@ impl ConsumerGroup {
             tracing::info!("group {group:?} is at epoch {}: {member:?} joined", self.epoch);
             self.members.insert(id.clone(), Member { profile, written, ..Member::default() });
         }
+        if changes_pattern {
+            self.assume_topics(env, &id);
+        }
         Ok(id)
     }
 
-    fn check_room(
+    /// The last process of the same instance.
+    fn replaced_by(&self, id: &StrBytes, profile: &Profile) -> Option<(&StrBytes, &Member)> {
+        let holder = self.members.id_of_instance(profile.instance.as_ref());
+        holder.filter(|old| *old != id).and_then(|old| self.members.entry(old))
+    }
+
+    /// The memory that admitting this member takes. Fails if the group has no place for it.
+    fn growth(
         &self,
         env: &Env<'_>,
-        before: Option<(&StrBytes, &Profile)>,
-        (id, profile): (&StrBytes, &Profile),
-    ) -> Result<(), ResponseError> {
+        id: &StrBytes,
+        profile: &Profile,
+    ) -> Result<usize, ResponseError> {
+        let (known, replaced) = (self.members.entry(id), self.replaced_by(id, profile));
+        if known.is_some() && replaced.is_some() {
+            return Err(ResponseError::FencedInstanceId);
+        }
+        let before = known.or(replaced).map(|(id, member)| (id, &member.profile));
         if before.is_none() && self.members.len() >= env.config.consumer.max_size {
             env.warn_of(
                 &self.id,
@@ -279,9 +299,8 @@ impl ConsumerGroup {
         let allowed = before.map_or(0, |(id, old)| {
             old.memory_bytes(id) + CLASSIC_SUBSCRIPTION_BYTES.saturating_sub(old.terms.bytes())
         });
-        let growth = profile.memory_bytes(id).saturating_sub(allowed)
-            + self.members.subscriptions().growth(&profile.subscription);
-        env.check_room(&self.id, Activity::Active, growth)
+        let subscription = self.members.subscriptions().growth(&profile.subscription);
+        Ok(profile.memory_bytes(id).saturating_sub(allowed) + subscription)
     }
 
     /// Returns the end of its records.
@@ -337,7 +356,7 @@ impl ConsumerGroup {
 
     /// Runs the assignor if that is due. Until it succeeds, members keep their targets.
     fn update_targets(&mut self, env: &mut Env<'_>, catalog: &dyn Catalog) {
-        let Some(topics) = self.target.due(self.epoch, &self.members, catalog, env.now) else {
+        let Some(mut topics) = self.target.due(self.epoch, &self.members, catalog, env.now) else {
             return;
         };
         let partitions: usize = topics.values().map(|topic| topic.partitions as usize).sum();
@@ -345,7 +364,7 @@ impl ConsumerGroup {
         let counted = self.members.targeted().max(self.target.partitions());
         let growth = partitions.saturating_sub(counted) * PARTITION_BYTES;
         if env.check_room(&self.id, Activity::Active, growth).is_err() {
-            return self.target.put_off(env.now + RETRY_PAUSE);
+            self.target.defer_growth(&mut topics, &self.members, env.now + RETRY_PAUSE);
         }
         let targets = target::compute(&self.members, &topics, &env.config.consumer.assignors);
         let differs = || self.members.iter().zip(&targets).any(|((_, it), new)| it.target != *new);

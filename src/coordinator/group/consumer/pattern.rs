@@ -13,24 +13,55 @@ use crate::config::whole_name_pattern_within;
 use crate::coordinator::group::catalog::{Catalog, TopicIds};
 use crate::coordinator::group::env::Env;
 
-/// A limit on the compiled size, and how many names one heartbeat may test at that size. The time
-/// for a name grows with the size.
-const STEPS: [(usize, usize); 3] = [(8 << 10, 2000), (64 << 10, 250), (512 << 10, 30)];
+/// A pattern counts as the first of these sizes that it fits when compiled.
+const SIZES: [usize; 6] = [1 << 10, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 512 << 10];
+/// Matching may visit every state for each byte, so a step is limited in bytes of names times
+/// compiled bytes. This is about half a million visits.
+const STEP_WORK: usize = 16 << 20;
+/// Matching keeps a slot for each group in each state, which the size limit does not cover.
+const GROUPS_MAX: usize = 32;
 /// A name's place in a tree. The text itself is shared with the metadata.
 const NAME_BYTES: usize = 32;
 
 pub struct Compiled {
     regex: Regex,
     bytes: usize,
-    step: usize,
 }
 
-pub fn compile(text: &str) -> Result<Compiled, regex_lite::Error> {
-    let within = |(bytes, step)| {
-        whole_name_pattern_within(text, bytes).map(|regex| Compiled { regex, bytes, step })
-    };
-    let [small, medium, large] = STEPS;
-    within(small).or_else(|_| within(medium)).or_else(|_| within(large))
+impl Compiled {
+    fn memory_bytes(&self) -> usize {
+        // Matching takes about the compiled size again, and once more for each group's slots.
+        (2 + self.regex.captures_len()) * self.bytes
+    }
+}
+
+/// An error says what is wrong with the pattern.
+pub fn compile(text: &str) -> Result<Compiled, String> {
+    let within =
+        |bytes| whole_name_pattern_within(text, bytes).map(|regex| Compiled { regex, bytes });
+    let [smallest, larger @ ..] = SIZES;
+    let compiled =
+        larger.into_iter().fold(within(smallest), |last, it| last.or_else(|_| within(it)));
+    let compiled = compiled.map_err(|error| error.to_string())?;
+    // The whole match counts as a group.
+    if compiled.regex.captures_len() - 1 > GROUPS_MAX {
+        return Err(format!(
+            "it has more than {GROUPS_MAX} capturing groups; write them as (?:...)"
+        ));
+    }
+    Ok(compiled)
+}
+
+/// The bytes of names that one heartbeat may still test.
+struct Step(usize);
+
+impl Step {
+    /// The last name may overdraw it, so that every step gets on.
+    fn takes(&mut self, name: &str) -> bool {
+        let has_room = self.0 > 0;
+        self.0 = self.0.saturating_sub(name.len() + 1);
+        has_room
+    }
 }
 
 #[derive(Default)]
@@ -47,8 +78,7 @@ pub struct Pattern {
 
 impl Pattern {
     pub fn memory_bytes(&self) -> usize {
-        // Matching takes about as much again as the compiled form.
-        let compiled = self.compiled.as_ref().map_or(0, |compiled| 2 * compiled.bytes);
+        let compiled = self.compiled.as_ref().map_or(0, Compiled::memory_bytes);
         size_of::<Self>() + compiled + (self.matched.len() + self.topics.len()) * NAME_BYTES
     }
 
@@ -67,7 +97,9 @@ impl Pattern {
 
     /// Counts a topic as matching until the pattern is resolved.
     pub fn assume(&mut self, topic: &str) {
-        self.topics.insert(topic.into());
+        if self.authorized_at.is_none() {
+            self.topics.insert(topic.into());
+        }
     }
 
     /// Whether [`Self::refresh`] has anything to do.
@@ -97,29 +129,71 @@ impl Pattern {
 
     /// Returns whether the matches may have changed.
     fn test_names(&mut self, current: &TopicIds) -> bool {
-        let Some(Compiled { regex, step, .. }) = &self.compiled else { return false };
-        let mut has_changed = false;
-        if self.untested.is_none() {
+        let Some(Compiled { regex, bytes }) = &self.compiled else { return false };
+        let (mut step, mut has_changed) = (Step(STEP_WORK / bytes), false);
+        if self.untested.is_none() && !self.seen.ptr_eq(current) {
             let before = std::mem::replace(&mut self.seen, current.clone());
-            let changes: Vec<_> = before.diff(current).take(step + 1).collect();
-            if changes.len() > *step {
-                self.matched.clear();
-                self.untested = Some("".into());
-            }
-            for change in changes.into_iter().filter(|_| self.untested.is_none()) {
+            // At first every name is new, and is left to the scan.
+            self.untested = before.is_empty().then(|| "".into());
+            for change in before.diff(current).take_while(|_| !before.is_empty()) {
                 has_changed |= match change {
-                    DiffItem::Add(name, _) => {
+                    DiffItem::Add(name, _) if step.takes(name) => {
                         regex.is_match(name) && self.matched.insert(name.clone())
                     }
-                    DiffItem::Remove(name, _) => self.matched.remove(name),
-                    DiffItem::Update { .. } => false,
+                    DiffItem::Remove(name, _) if step.takes("") => self.matched.remove(name),
+                    DiffItem::Update { .. } if step.takes("") => false,
+                    // Too many for one step, and a diff cannot be resumed.
+                    _ => {
+                        self.matched.clear();
+                        self.untested = Some("".into());
+                        return true;
+                    }
                 };
             }
         }
         let Some(first) = self.untested.take() else { return has_changed };
-        let mut names = self.seen.range::<_, Arc<str>>(first..).map(|(name, _)| name);
-        self.matched.extend(names.by_ref().take(*step).filter(|it| regex.is_match(it)).cloned());
-        self.untested = names.next().cloned();
+        for (name, _) in self.seen.range::<_, Arc<str>>(first..) {
+            if !step.takes(name) {
+                self.untested = Some(name.clone());
+                break;
+            } else if regex.is_match(name) {
+                self.matched.insert(name.clone());
+            }
+        }
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use uuid::Uuid;
+
+    use super::*;
+    use crate::ids::TopicId;
+
+    #[test]
+    fn capturing_groups_are_limited_and_their_slots_are_counted() {
+        let most = compile(&"(a)".repeat(GROUPS_MAX)).unwrap();
+        assert!(most.memory_bytes() > GROUPS_MAX * most.bytes);
+        for count in [GROUPS_MAX + 1, 4000] {
+            assert!(compile(&"()".repeat(count)).err().unwrap().contains("(?:...)"));
+        }
+        assert!(compile(&"(?:a)".repeat(100)).is_ok());
+    }
+
+    #[test]
+    fn a_step_tests_fewer_names_if_they_are_longer_or_the_pattern_is_larger() {
+        let steps = |text: &str, width: usize| {
+            let mut names = TopicIds::default();
+            for number in 0..100 {
+                names.insert(format!("{number:0width$}").into(), TopicId(Uuid::nil()));
+            }
+            let mut pattern = Pattern { compiled: compile(text).ok(), ..Pattern::default() };
+            let steps = (1..1000).find(|_| pattern.test_names(&names) && !pattern.is_scanning());
+            assert_eq!(pattern.matched.len(), 100);
+            steps.unwrap()
+        };
+        assert_eq!((steps(".*", 9), steps(".*", 249)), (1, 2));
+        assert_eq!(steps(".*|x{10000}", 249), 100);
     }
 }

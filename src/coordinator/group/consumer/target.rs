@@ -28,13 +28,17 @@ pub struct Target {
     pub epoch: i32,
     /// Something changed that did not raise the group epoch, and that may change the targets.
     pub is_stale: bool,
-    /// When the targets were last worked out.
+    /// When the targets for that epoch were worked out.
     pub since: Option<Instant>,
-    /// The subscribed topics' sizes then, and the last version of the metadata known to have them.
+    /// The subscribed topics' sizes at the last run, and the metadata version last checked.
     sizes: Vec<(TopicId, i32)>,
     version: u64,
     pause: Duration,
     paused_until: Option<Instant>,
+    /// The last run's result could not be stored.
+    is_put_off: bool,
+    /// When to try again for partitions that were left out for lack of memory.
+    grows_at: Option<Instant>,
 }
 
 impl Target {
@@ -55,6 +59,10 @@ impl Target {
         self.pause
     }
 
+    pub fn is_put_off(&self) -> bool {
+        self.is_put_off
+    }
+
     /// The subscribed topics, if it is time to run the assignor.
     pub fn due(
         &mut self,
@@ -64,10 +72,12 @@ impl Target {
         now: Instant,
     ) -> Option<Topics> {
         let is_behind = self.is_stale || self.epoch != group_epoch;
-        let is_current = !is_behind && self.version == catalog.version();
+        let may_grow = self.grows_at.is_some_and(|at| at <= now);
+        let is_current = !is_behind && !may_grow && self.version == catalog.version();
         if is_current || self.paused_until.is_some_and(|until| now < until) {
             return None;
         }
+        self.grows_at = None;
         let topics = subscribed_topics(members, catalog);
         let items = topics.values().map(|it| it.partitions as usize + it.subscriptions.len());
         let items = members.len() + items.sum::<usize>();
@@ -77,13 +87,30 @@ impl Target {
         (is_behind || self.is_stale).then_some(topics)
     }
 
+    /// Cuts `topics` down to the partitions that were shared out before.
+    pub fn defer_growth(&mut self, topics: &mut Topics, members: &Members, until: Instant) {
+        let mut known: BTreeMap<_, _> = self.sizes.iter().copied().collect();
+        // A new coordinator has no sizes, only what the members hold.
+        for partition in members.iter().flat_map(|(_, member)| &member.target) {
+            let size = known.entry(partition.topic).or_default();
+            *size = partition.index.saturating_add(1).max(*size);
+        }
+        topics.retain(|id, topic| {
+            topic.partitions = topic.partitions.min(known.get(id).copied().unwrap_or(0));
+            topic.partitions > 0
+        });
+        self.grows_at = Some(until);
+    }
+
     pub fn on_assigned(&mut self, epoch: i32, topics: &Topics, now: Instant) {
-        (self.epoch, self.is_stale, self.since) = (epoch, false, Some(now));
+        // A run that changes nothing must not hurry the heartbeats again.
+        self.since = self.since.filter(|_| epoch == self.epoch).or(Some(now));
+        (self.epoch, self.is_stale, self.is_put_off) = (epoch, false, false);
         self.sizes = sizes(topics).collect();
     }
 
     pub fn put_off(&mut self, until: Instant) {
-        self.paused_until = Some(until);
+        (self.paused_until, self.is_put_off) = (Some(until), true);
     }
 }
 

@@ -235,6 +235,53 @@ fn full_memory_stops_new_members_and_partitions_but_not_a_rebalance() {
 }
 
 #[test]
+fn partitions_that_do_not_fit_wait_for_room_while_the_others_are_reassigned() {
+    for fails_over in [false, true] {
+        let mut world = World::new(&[]);
+        let [mut first, second] = world.pair();
+        world.log.full = Some(Activity::Active);
+        world.catalog.set("t", 6);
+        if fails_over {
+            world.fail_over();
+        }
+        world.beat(&mut first);
+        assert_eq!((first.indexes(), first.interval_ms), (vec![0, 1], 1000));
+        world.depart(&second, -1);
+        world.beat(&mut first);
+        assert_eq!((first.indexes(), first.interval_ms), (vec![0, 1, 2, 3], 1000));
+        world.log.full = None;
+        world.pass(1000);
+        world.beat(&mut first);
+        assert_eq!(first.indexes().len(), 6);
+    }
+}
+
+#[test]
+fn members_are_not_hurried_while_the_log_refuses_a_new_target() {
+    let mut world = World::new(&[]);
+    let [mut first, _] = world.pair();
+    world.log.refusal = Some(NotEnoughReplicas);
+    world.catalog.set("t", 6);
+    world.beat(&mut first);
+    assert_eq!((first.indexes(), first.interval_ms), (vec![0, 1], 1000));
+}
+
+#[test]
+fn a_member_that_changes_its_pattern_keeps_its_partitions_until_that_is_resolved() {
+    let mut world = World::new(&[]);
+    (0..4500).for_each(|number| world.catalog.set(&format!("other-{number}"), 1));
+    let mut consumer = Consumer::matching("a", "t|u");
+    world.converge(std::slice::from_mut(&mut consumer));
+    consumer.joining.subscribed_topic_regex = Some("t".into());
+    world.send_beat(&consumer.full_request()).unwrap();
+    let held = world.described().members[0].assignment.topic_partitions.len();
+    assert_eq!(held, 2);
+    consumer.epoch = world.described().members[0].member_epoch;
+    world.converge(std::slice::from_mut(&mut consumer));
+    assert_eq!(consumer.topics(), [1].into());
+}
+
+#[test]
 fn offsets_last_while_their_topic_is_read_and_for_the_retention_after_that() {
     let retention =
         [("offsets.retention.minutes", "1"), ("offsets.retention.check.interval.ms", "1000")];

@@ -149,3 +149,19 @@ fn a_classic_member_that_does_not_join_again_in_time_is_removed() {
     world.beat(&mut new);
     assert_eq!((new.indexes().len(), world.heartbeat(&old)), (4, Err(UnknownMemberId)));
 }
+
+#[test]
+fn a_join_that_is_refused_leaves_a_classic_group_alone() {
+    for (max_size, full, mut joiner, error) in [
+        ("2", None, Consumer::matching("new", "("), InvalidRegularExpression),
+        ("1", None, Consumer::new("new"), GroupMaxSizeReached),
+        ("2", Some(Activity::Active), Consumer::new("new"), CoordinatorNotAvailable),
+    ] {
+        let mut world = World::new(&[("group.consumer.max.size", max_size)]);
+        classic(&mut world, [of_t(&[0, 1, 2, 3])]);
+        let written = world.log.batches.len();
+        world.log.full = full;
+        assert_eq!(world.try_beat(&mut joiner), Err(error));
+        assert_eq!((world.state(), world.log.batches.len()), ("Stable 1".into(), written));
+    }
+}

@@ -35,9 +35,9 @@ fn a_group_of_ten_times_the_members_costs_ten_times_as_much() {
 }
 
 /// Members join a millisecond apart and beat as they are told to until the group is stable. Then
-/// they leave, `gap_ms` apart. Returns how many members and partitions were looked at, and how
+/// they leave, at the same pace. Returns how many members and partitions were looked at, and how
 /// many bytes were written.
-fn cost_of_consumers(size: usize, partitions: i32, gap_ms: i64) -> [usize; 2] {
+fn cost_of_consumers(size: usize, partitions: i32) -> [usize; 2] {
     let mut world = World::new(&[]);
     world.log.batch_bytes_max = Some(1 << 20);
     world.catalog.set("t", partitions);
@@ -47,7 +47,7 @@ fn cost_of_consumers(size: usize, partitions: i32, gap_ms: i64) -> [usize; 2] {
     let mut leaving_from = None;
     while let Some((ms, at)) = due.pop_first() {
         world.pass((ms - world.now_ms()) as u64);
-        if leaving_from.is_some_and(|from| ms >= from + gap_ms * at as i64) {
+        if leaving_from.is_some_and(|from| ms >= from + at as i64) {
             world.depart(&all[at], -1);
             continue;
         }
@@ -64,13 +64,13 @@ fn cost_of_consumers(size: usize, partitions: i32, gap_ms: i64) -> [usize; 2] {
 
 #[test]
 fn a_consumer_group_of_ten_times_the_members_or_partitions_costs_about_ten_times_as_much() {
-    let [visits, bytes] = cost_of_consumers(5000, 5000, 1);
-    let [fewer_visits, _] = cost_of_consumers(500, 500, 1);
-    // Those that stay take partitions over in each heartbeat, so both must take as long to leave.
-    let [_, fewer_bytes] = cost_of_consumers(500, 500, 10);
-    let [small, large] = [10_000, 100_000].map(|partitions| cost_of_consumers(10, partitions, 1));
-    let pairs = [(fewer_visits, visits), (fewer_bytes, bytes)].into_iter();
-    for (small, large) in pairs.chain(small.into_iter().zip(large)) {
+    let [visits, bytes] = cost_of_consumers(5000, 5000);
+    let [fewer_visits, fewer_bytes] = cost_of_consumers(500, 500);
+    println!("{fewer_bytes} and {bytes} bytes");
+    // Those that stay take partitions over while the others leave. Quadratic growth would be 100.
+    assert!(bytes < 15 * fewer_bytes, "{fewer_bytes} and {bytes} bytes");
+    let [small, large] = [10_000, 100_000].map(|partitions| cost_of_consumers(10, partitions));
+    for (small, large) in small.into_iter().zip(large).chain([(fewer_visits, visits)]) {
         println!("{small} and {large}");
         assert!(large <= 12 * small, "{small} and {large}");
     }
