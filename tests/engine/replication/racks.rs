@@ -139,3 +139,14 @@ fn a_follower_whose_consumers_have_left_costs_no_extra_replies() {
     cluster.pass(4 * SILENCE_MAX);
     assert_eq!(replies_to_a_write(cluster), 1);
 }
+
+#[test]
+fn an_idle_follower_keeps_its_consumer_however_long_its_own_fetch_may_wait() {
+    let cluster =
+        &mut Cluster::configured(1, 2, |config| config.replica_fetch_wait_max = 3 * SILENCE_MAX);
+    cluster.produce(A, Acks::All, "x");
+    cluster.pass(TICK);
+    let waiting = fetch(cluster, (B, B), 1);
+    cluster.pass(5 * SILENCE_MAX);
+    assert_eq!(waiting.take(), None);
+}
