@@ -137,7 +137,8 @@ impl<R: Runtime> DiskScheduler<R> {
 
     /// `None` unless they are what a read would find now.
     async fn take_read_ahead(&self, key: LogKey, from: Offset, limit: Limit) -> Option<Records> {
-        let ahead = self.ahead.borrow_mut().take(key, from)?;
+        let ahead = self.ahead.borrow_mut().take(key, from);
+        let ahead = ahead.filter(|ahead| ahead.limit_bytes >= limit.bytes)?;
         let records = ahead.records.await.ok()?;
         let store = self.storage.store();
         let log = store.get(key).filter(|log| log.version() == ahead.log_version)?;

@@ -17,6 +17,8 @@ use crate::support::{Cluster, Consumer, Producer, retried, wait_for};
 
 const COPY: &str = "copy";
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// librdkafka waits for a group coordinator that it has dropped, until any connection changes state.
+const OWN: [&str; 2] = ["transactional.id=copier", "connections.max.idle.ms=10000"];
 const TRANSACTION_RECORDS_MAX: usize = 500;
 
 #[derive(Default)]
@@ -80,7 +82,7 @@ fn copy(servers: &str, reading: &ClientConfig, shared: &Shared) -> KafkaResult<(
     if !is_running() {
         return Ok(());
     }
-    let producer = Producer::new(servers, &[&PROMPT[..], &["transactional.id=copier"]].concat());
+    let producer = Producer::new(servers, &[&PROMPT[..], &OWN].concat());
     producer.init_transactions(CALL_TIMEOUT)?;
     let consumer: BaseConsumer = reading.create()?;
     let mut partitions = TopicPartitionList::new();

@@ -24,7 +24,9 @@ def write(producer: Producer, consumer: Consumer, topic: str, records: list[Mess
 def copy(bootstrap: str, name: str) -> None:
     stop = Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    producer = Producer({"bootstrap.servers": bootstrap, "transactional.id": name})
+    # librdkafka waits for a group coordinator that it has dropped, until a connection closes.
+    writing = {"transactional.id": name, "connections.max.idle.ms": "10000"}
+    producer = Producer({"bootstrap.servers": bootstrap, **writing})
     producer.init_transactions()
     reading = {"group.id": name, "auto.offset.reset": "earliest", "enable.auto.commit": "false"}
     with closing(Consumer({"bootstrap.servers": bootstrap, **reading})) as consumer:
