@@ -116,8 +116,8 @@ def test_the_page_shows_the_cluster_and_keeps_names_as_text(
     assert not {"script", "img"} & set(page.tags)
     assert page.tags.count("svg") == 2
     (group,) = page.rows["groups"][1:]
-    assert group[:2] == [GROUP.replace("\n", "\ufffd"), "Stable"]
-    assert group[3:] == [CLIENT, "4", "orders: 4"]
+    assert group[:3] == [GROUP.replace("\n", "\ufffd"), "classic", "Stable"]
+    assert group[4:] == [CLIENT, "4", "orders: 4"]
     assert [row[:2] for row in page.rows["brokers"][1:]] == [
         ["1", "up"],
         ["2 (this)", "up"],

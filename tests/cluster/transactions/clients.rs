@@ -109,7 +109,9 @@ fn a_transaction_that_times_out_stops_holding_readers_back() {
 fn open_transactions_outlive_their_coordinator_their_leader_and_the_whole_cluster() {
     let mut cluster = small(Layout::combined(3)).start();
     cluster.create_topic("orders", 3, 3, &[]);
-    let producer = begin(&cluster, &["transaction.timeout.ms=300000"]);
+    // librdkafka waits for a group coordinator that it has dropped, until a connection closes.
+    let settings = ["transaction.timeout.ms=300000", "connections.max.idle.ms=10000"];
+    let producer = begin(&cluster, &settings);
     let position = Position::new(&cluster);
     let write = |round: usize| {
         let values = numbered("order", round..round + 1);
