@@ -1,6 +1,9 @@
 """What every trial needs: fresh clusters, the generator, and a place for its figures."""
 
+import re
+import signal
 import subprocess
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +30,20 @@ class Sample:
 
 def microseconds_per_request(report: Report) -> float:
     return value(report, "usage.brokers.cores") * 1e6 / value(report, "requests_per_second")
+
+
+def printed_metrics(
+    node: Cluster, pattern: str, is_whole: Callable[[int], bool]
+) -> list[tuple[str, str]]:
+    """Has the node print its metrics. Returns the new matches, once their number `is_whole`."""
+
+    def matches() -> list[tuple[str, str]]:
+        return re.findall(pattern, node.log(1), re.MULTILINE)
+
+    before = len(matches())
+    node.send(1, signal.SIGUSR1)
+    node.wait("it prints its metrics", lambda: is_whole(len(matches()) - before))
+    return matches()[before:]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """What it costs to cross between shards, and what busy polling buys."""
 
-import re
-import signal
 import socket
 from collections import Counter
 from collections.abc import Iterator
@@ -12,7 +10,7 @@ from comparison.cluster import Cluster
 from comparison.machine import BenchError, Layout, await_quiet_disk
 from comparison.results import P50, P99, value
 
-from .rig import Rig, Sample, microseconds_per_request
+from .rig import Rig, Sample, microseconds_per_request, printed_metrics
 
 OWN, OTHER = "The partition is on the connection's shard", "It is on the other shard"
 ONE_STREAM = ("--topic", "one", "--producers", "1", "--partitions", "1")
@@ -28,14 +26,8 @@ SPINS_US = (0, 1000)
 
 def by_shard(node: Cluster, metric: str) -> list[int]:
     """A metric's value on each of the node's two shards."""
-
-    def counts() -> list[tuple[str, str]]:
-        return re.findall(rf'^{metric}\{{shard="(\d)"\}} (\d+)\n', node.log(1), re.MULTILINE)
-
-    before = len(counts())
-    node.send(1, signal.SIGUSR1)
-    node.wait("it prints its metrics", lambda: len(counts()) == before + 2)
-    return [int(count) for _, count in sorted(counts()[before:])]
+    pattern = rf'^{metric}\{{shard="(\d)"\}} (\d+)\n'
+    return [int(count) for _, count in sorted(printed_metrics(node, pattern, lambda it: it == 2))]
 
 
 def crossings(node: Cluster) -> int:

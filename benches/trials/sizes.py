@@ -1,7 +1,5 @@
 """What the same work costs at ten times the partitions, connections and log."""
 
-import re
-import signal
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +10,7 @@ from comparison.machine import BenchError, Layout, cpu_seconds
 from comparison.results import value
 from outages.faults import REPLICATED, spread
 
-from .rig import Rig, Sample, microseconds_per_request
+from .rig import Rig, Sample, microseconds_per_request, printed_metrics
 
 COST = "CPU µs per request"
 # By then a node has its memory and every partition's directory.
@@ -53,9 +51,7 @@ SIZES = {
 def longest_steps(node: Cluster) -> dict[str, float]:
     """Milliseconds by kind of task, on a node with one shard."""
     pattern = r'^corelane_shard_longest_step_seconds\{.*task="(\w+)".*\} (\S+)\n'
-    node.send(1, signal.SIGUSR1)
-    node.wait("it prints its metrics", lambda: bool(re.search(pattern, node.log(1), re.MULTILINE)))
-    return {task: float(it) * 1e3 for task, it in re.findall(pattern, node.log(1), re.MULTILINE)}
+    return {task: float(it) * 1e3 for task, it in printed_metrics(node, pattern, bool)}
 
 
 def cost_at(rig: Rig, workload: str, size: Size) -> tuple[float, dict[str, float]]:
