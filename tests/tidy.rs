@@ -113,12 +113,14 @@ fn only_the_io_uring_runtime_knows_glommio() {
 }
 
 /// The poller would sleep beside a task that it does not know of, and never looks at glommio's
-/// timers or sockets.
+/// timers, sockets, files or threads.
 #[test]
 fn the_poller_hears_of_every_task_and_wait() {
-    let owners: [(&str, &[&str]); 4] = [
+    let owners: [(&str, &[&str]); _] = [
         ("spawn_local", &["runtime/uring/tasks.rs", "runtime/uring/poller.rs"]),
-        ("spawn_blocking", &["runtime/uring/tasks.rs"]),
+        ("spawn_blocking", &["runtime/uring/helper_threads.rs", "runtime/uring/mod.rs"]),
+        ("BufferedFile", &[]),
+        ("DmaFile", &[]),
         ("glommio::timer", &[]),
         ("glommio::net", &[]),
     ];

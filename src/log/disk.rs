@@ -87,6 +87,10 @@ pub trait File {
     }
     /// Returns fewer bytes only at the end of the file.
     fn read(self: Rc<Self>, position: u64, len: usize) -> Io<Bytes>;
+    /// Whether the page cache is known to lack the byte at this position.
+    fn misses_cache(&self, _position: u64) -> bool {
+        false
+    }
     fn sync(self: Rc<Self>) -> Io<()>;
     fn set_len(self: Rc<Self>, len: u64) -> Io<()>;
 }

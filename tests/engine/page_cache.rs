@@ -117,6 +117,19 @@ fn the_kernel_reads_ahead_only_while_it_is_allowed_to() {
 }
 
 #[test]
+fn a_large_read_fills_the_cache_only_with_what_is_read_for_a_second_time() {
+    let (mut log, limit) = (backlog(), Limit { bytes: 5 * LARGE / 2, ..EVERYTHING });
+    log.machine.disk.empty_cache();
+    let mut direct_reads = || {
+        [0, 2, 4]
+            .into_iter()
+            .for_each(|from| assert_eq!(log.read(from, limit).unwrap().next, from + 2));
+        log.take_opens().into_iter().filter(|&mode| mode == Mode::Read).count()
+    };
+    assert_eq!([direct_reads(), direct_reads()], [3, 0]);
+}
+
+#[test]
 fn a_bad_page_is_neither_served_nor_taken_for_damage_on_the_device() {
     let mut log = backlog();
     let contents = log.machine.read_all(&log.identity).unwrap();

@@ -10,14 +10,12 @@ use bytes::Bytes;
 
 use super::error::ReadError;
 use super::log_reader::LogReader;
+use super::segment_reader::COLD_READ_EXTRA_BYTES;
 use crate::ids::Offset;
 use crate::log::partition::{Limit, Records, has_every_record};
 use crate::wire::batch::{BatchHeader, batches};
 use crate::wire::records::for_each_record;
 use crate::wire::rewrite;
-
-/// Fewer records than this are copied, so that they do not keep all that was read in memory.
-const COPIED_BYTES_MAX: usize = 64 << 10;
 
 /// For a batch that ends after `from`.
 fn has_record_from(header: &BatchHeader, batch: &[u8], from: Offset) -> bool {
@@ -83,7 +81,8 @@ pub async fn read_for_consumer(
                 skipped = take_records(&mut records, &chunk.batches, from, limit);
                 if skipped.is_none() {
                     reader.note_taken(&chunk, &records);
-                    if records.len < COPIED_BYTES_MAX {
+                    // A few records must not keep all that was read before them in memory.
+                    if records.len < COLD_READ_EXTRA_BYTES {
                         records.parts.iter_mut().for_each(|it| *it = Bytes::copy_from_slice(it));
                     }
                     return Ok(records);

@@ -21,6 +21,8 @@ pub const SCAN_BYTES: usize = 2 * INTERVAL_BYTES as usize;
 /// What a read from disk takes beyond its limit, as it starts at a mark of the index.
 pub const COLD_READ_EXTRA_BYTES: usize = INTERVAL_BYTES as usize;
 const READ_BYTES_MAX: usize = 4 << 20;
+/// Smaller reads need the kernel's read-ahead to keep a disk busy.
+const DIRECT_BYTES_MIN: usize = 192 << 10;
 
 /// A batch that a scan stopped at, and the whole batches that were read along after it.
 pub struct Found {
@@ -98,11 +100,21 @@ impl<'a> SegmentReader<'a> {
         Ok(file)
     }
 
+    /// Filling the page cache takes more CPU time than all the rest of a read, and displaces other
+    /// records. So a large read fills it only with bytes that are being read for a second time.
+    async fn open_for(&self, position: u64, len: usize) -> Result<Rc<dyn File>, ReadError> {
+        let file = self.open_cached().await?;
+        let goes_past_cache = len >= DIRECT_BYTES_MIN
+            && file.misses_cache(position + len as u64 - 1)
+            && self.with(|segment| segment.note_cache_miss(position..position + len as u64))?;
+        if goes_past_cache { self.open(Mode::Read).await } else { Ok(file) }
+    }
+
     /// Unchecked bytes. Stops short where the file does, or cannot be read. A missing file is
     /// empty.
     pub async fn read_file(&self, position: u64, len: usize) -> Result<Bytes, ReadError> {
         let opened = match self.is_cached {
-            true => self.open_cached().await,
+            true => self.open_for(position, len).await,
             false => self.open(Mode::Read).await,
         };
         let read = match opened {

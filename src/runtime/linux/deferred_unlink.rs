@@ -6,7 +6,6 @@
 use std::fs::{self, File};
 use std::io;
 use std::num::NonZero;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::LazyLock;
@@ -18,6 +17,8 @@ use std::time::{Duration, Instant};
 use rustix::fs::{Advice, fadvise};
 
 use super::descriptors_max;
+
+use super::page_cache::is_cached;
 
 /// A device may take as long to discard blocks as to write them.
 const STEP_BYTES: u64 = 512 << 10;
@@ -93,23 +94,6 @@ fn cut_unless_pinned(file: &File, len: u64) -> io::Result<()> {
         fadvise(file, from, NonZero::new(FOLIO_BYTES_MAX), Advice::DontNeed)?;
     }
     if is_cached(file, len)? { Ok(()) } else { file.set_len(len) }
-}
-
-/// Whether the page cache has the page that starts at `position`.
-fn is_cached(file: &File, position: u64) -> io::Result<bool> {
-    let (fd, mut state) = (file.as_raw_fd(), 0_u8);
-    // SAFETY: the mapping is never touched, and `mincore` writes one byte for its one page.
-    let outcome = unsafe {
-        let null = std::ptr::null_mut();
-        let page = libc::mmap(null, 1, libc::PROT_NONE, libc::MAP_SHARED, fd, position as _);
-        if page == libc::MAP_FAILED {
-            return Err(io::Error::last_os_error());
-        }
-        let outcome = libc::mincore(page, 1, &raw mut state);
-        libc::munmap(page, 1);
-        outcome
-    };
-    Ok(outcome != 0 || state & 1 != 0)
 }
 
 fn is_short_of_space(file: &File) -> bool {

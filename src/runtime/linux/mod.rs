@@ -1,9 +1,11 @@
 //! What the io_uring runtime and the portable one have in common.
 
+pub mod blocking_pool;
 pub mod deferred_unlink;
 pub mod disk;
 pub mod doorbell;
 pub mod file_systems;
+pub mod page_cache;
 pub mod pinned_pages;
 pub mod read_buffer;
 pub mod resubmit;

@@ -1,8 +1,6 @@
 //! The real disk, on both backends. `tests/engine/runtimes.rs` has what every runtime must do.
 
-use std::future::poll_fn;
 use std::io::ErrorKind;
-use std::net::{TcpListener, TcpStream};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
@@ -15,7 +13,7 @@ use futures_util::future::{MaybeDone, maybe_done};
 use super::{Native, ShardThread, recover};
 use crate::config::NodeConfig;
 use crate::log::{BLOCK_BYTES, Mode};
-use crate::runtime::{Runtime, RuntimeExt, Stream};
+use crate::runtime::{Runtime, RuntimeExt};
 
 /// Gives `test` a path where no file is yet.
 fn on_each_backend(test: impl AsyncFn(Native, PathBuf) + Clone + Send + 'static) {
@@ -86,6 +84,19 @@ fn a_write_keeps_its_bytes_until_they_are_written_after_its_caller_has_gone() {
 }
 
 #[test]
+fn only_what_the_page_cache_lacks_misses_it() {
+    on_each_backend(async |runtime, path| {
+        std::fs::write(&path, vec![7; 3 * BLOCK_BYTES + 5]).unwrap();
+        let file = runtime.disk().open(&path, Mode::CachedRead { reads_ahead: false }).await;
+        let file = file.unwrap();
+        assert_eq!(
+            [3 * BLOCK_BYTES as u64 + 4, 1 << 30].map(|at| file.misses_cache(at)),
+            [false, true]
+        );
+    });
+}
+
+#[test]
 fn a_refused_write_names_its_file() {
     on_each_backend(async |runtime, path| {
         std::fs::write(&path, "").unwrap();
@@ -118,17 +129,8 @@ fn a_file_that_is_dropped_is_closed_before_the_shard_sleeps() {
         let rival = std::fs::File::open(&path).unwrap();
         assert!(rival.try_lock().is_err());
         drop(writer);
-        on_another_thread(&runtime, move || rival.lock().unwrap()).await;
+        runtime.run_blocking(move || rival.lock().unwrap()).await;
     });
-}
-
-/// Unlike a helper thread, it does not make glommio poll its rings.
-async fn on_another_thread(runtime: &Native, call: impl FnOnce() + Send + 'static) {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let theirs = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-    let mut own = runtime.attach(listener.accept().unwrap().0).unwrap();
-    thread::spawn(|| (call(), drop(theirs)));
-    assert_eq!(poll_fn(|cx| own.poll_read(cx, &mut [0])).await.unwrap(), 0);
 }
 
 #[test]

@@ -19,6 +19,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 
 use crate::log::{BLOCK_BYTES, File, Io, Mode};
 use crate::runtime::linux::disk::{FileIo, WRITE_BACK, at};
+use crate::runtime::linux::page_cache;
 use crate::runtime::linux::pinned_pages::Pinning;
 use crate::runtime::linux::read_buffer::ReadBuffer;
 use crate::runtime::linux::resubmit::{after, until_done, write_all};
@@ -199,6 +200,10 @@ impl File for ThreadedFile {
             read_into(&file, buffer)
         };
         self.threads.blocking(&self.path, "read", read)
+    }
+
+    fn misses_cache(&self, position: u64) -> bool {
+        page_cache::is_cached(&self.file, position).is_ok_and(|is_cached| !is_cached)
     }
 
     fn sync(self: Rc<Self>) -> Io<()> {

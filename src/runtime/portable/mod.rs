@@ -10,18 +10,17 @@ use std::pin::pin;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use rustix::thread::{sched_getaffinity, sched_setaffinity};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
     timerfd_settime,
 };
 use tokio::io::unix::AsyncFd;
-use tokio::runtime::{Builder, LocalOptions};
+use tokio::runtime::LocalOptions;
 use tokio::task::coop::unconstrained;
 
 pub(super) use self::file::DiskThreads;
 pub(super) use self::stream::{Listener, Stream};
-use super::linux::timer;
+use super::linux::{blocking_pool, timer};
 
 /// Each call in flight takes a thread, and a commit should not queue behind flushes and reads.
 /// Threads start only when all others are busy, so most shards have a few.
@@ -34,16 +33,9 @@ pub(super) fn run<T>(
     core: Option<usize>,
     main: impl AsyncFnOnce(DiskThreads) -> T,
 ) -> io::Result<T> {
-    let all_cores = sched_getaffinity(None)?;
-    let executor = Builder::new_current_thread()
+    let executor = blocking_pool::builder("disk", DISK_THREADS_MAX)?
         .enable_io()
         .event_interval(TASKS_PER_TURN)
-        .max_blocking_threads(DISK_THREADS_MAX)
-        // A shard without any would have to start one, which a limit on processes may refuse.
-        .thread_keep_alive(std::time::Duration::from_secs(u32::MAX.into()))
-        .thread_name("disk")
-        // A new thread inherits the shard's core, where it would wait for the shard.
-        .on_thread_start(move || sched_setaffinity(None, &all_cores).unwrap_or(()))
         .build_local(LocalOptions::default())?;
     if core.is_some_and(|id| !core_affinity::set_for_current(core_affinity::CoreId { id })) {
         return Err(io::Error::last_os_error());

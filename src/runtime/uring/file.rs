@@ -1,50 +1,31 @@
-//! Files on io_uring: reads, writes and syncs go through the shard's own ring, and the rest
-//! through glommio's.
+//! Files on io_uring: reads, writes and syncs go through the shard's ring, and the rest to its
+//! helper threads.
 
+use std::fs;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::{fs, io};
+use std::sync::Arc;
 
 use bytes::Bytes;
-use glommio::io::{BufferedFile, Directory, DmaBuffer};
-use glommio::{GlommioError, allocate_dma_buffer};
+use glommio::allocate_dma_buffer;
+use glommio::io::DmaBuffer;
 
 use super::ring::Ring;
-use super::tasks::{self, in_glommio, request_glommio_poll};
 use crate::log::{File, Io, Mode};
 use crate::runtime::linux::disk::{FileIo, at};
+use crate::runtime::linux::page_cache;
 use crate::runtime::linux::pinned_pages::Pinning;
 use crate::runtime::linux::read_buffer::ReadBuffer;
-use crate::runtime::linux::resubmit::until_done;
 use crate::runtime::linux::write_layout::WriteLayout;
 
 struct UringFile {
-    /// Most have `O_DIRECT`, despite the type's name. glommio's `DmaFile` looks its device up in
-    /// `/sys` by the major number alone, and panics if it finds a partition there.
-    file: BufferedFile,
+    file: Arc<fs::File>,
     ring: Rc<Ring>,
     path: PathBuf,
     mode: Mode,
     pinning: Option<Pinning>,
-}
-
-/// glommio's own conversion drops the OS error code.
-pub(super) fn os_error(error: GlommioError<()>) -> io::Error {
-    match error {
-        GlommioError::IoError(source) | GlommioError::EnhancedIoError { source, .. } => source,
-        other => other.into(),
-    }
-}
-
-async fn in_glommio_until_done<T>(
-    path: &Path,
-    action: &str,
-    call: impl AsyncFn() -> Result<T, GlommioError<()>>,
-) -> io::Result<T> {
-    let done = in_glommio(until_done(async |_| call().await.map_err(os_error))).await;
-    done.map_err(|error| at(path, action, error))
 }
 
 impl FileIo for Rc<Ring> {
@@ -52,21 +33,20 @@ impl FileIo for Rc<Ring> {
         &self,
         call: impl FnOnce() -> T + Send + 'static,
     ) -> impl Future<Output = T> + 'static {
-        tasks::on_helper_thread(call)
+        let ring = self.clone();
+        async move { ring.helpers.run(call).await }
     }
 
     fn adopt(&self, file: fs::File, path: PathBuf, mode: Mode) -> Rc<dyn File> {
         let pinning = Pinning::of(&file, mode);
-        // SAFETY: the descriptor is open, and `file` gives it up.
-        let file = unsafe { BufferedFile::from_raw_fd(file.into_raw_fd()) };
-        Rc::new(UringFile { file, ring: self.clone(), path, mode, pinning })
+        Rc::new(UringFile { file: Arc::new(file), ring: self.clone(), path, mode, pinning })
     }
 
     fn sync_dir(&self, path: &Path) -> Io<()> {
-        let path = path.to_owned();
+        let (ring, path) = (self.clone(), path.to_owned());
         Box::pin(async move {
-            let directory = in_glommio_until_done(&path, "open", || Directory::open(&path)).await?;
-            in_glommio_until_done(&path, "sync", || directory.sync()).await
+            let directory = fs::File::open(&path).map_err(|error| at(&path, "open", error))?;
+            ring.sync(Rc::new(directory)).await.map_err(|error| at(&path, "sync", error))
         })
     }
 }
@@ -74,13 +54,6 @@ impl FileIo for Rc<Ring> {
 impl AsRawFd for UringFile {
     fn as_raw_fd(&self) -> RawFd {
         self.file.as_raw_fd()
-    }
-}
-
-impl Drop for UringFile {
-    /// glommio closes it through its ring.
-    fn drop(&mut self) {
-        request_glommio_poll();
     }
 }
 
@@ -126,6 +99,10 @@ impl File for UringFile {
         })
     }
 
+    fn misses_cache(&self, position: u64) -> bool {
+        page_cache::is_cached(&self.file, position).is_ok_and(|is_cached| !is_cached)
+    }
+
     fn sync(self: Rc<Self>) -> Io<()> {
         Box::pin(async move {
             self.ring.sync(self.clone()).await.map_err(|error| at(&self.path, "sync", error))
@@ -133,8 +110,7 @@ impl File for UringFile {
     }
 
     fn set_len(self: Rc<Self>, len: u64) -> Io<()> {
-        Box::pin(async move {
-            in_glommio_until_done(&self.path, "trim", || self.file.truncate(len)).await
-        })
+        let file = self.file.clone();
+        self.ring.blocking(&self.path, "trim", move |_| file.set_len(len))
     }
 }

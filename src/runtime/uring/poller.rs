@@ -2,65 +2,43 @@
 //!
 //! Each time that glommio sleeps and wakes, it sets and cancels timers in nine calls to its rings,
 //! and interrupts the other shards with a memory barrier. This sleeps in one call to the shard's own
-//! [`Ring`]. It leaves the sleeping to glommio only while [a task waits for that](tasks::in_glommio).
+//! [`Ring`]. It can always run, so glommio never sleeps, and never looks at its own rings.
 
-use std::future::poll_fn;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
-use futures_lite::{Stream, StreamExt, stream};
-use glommio::TaskQueueHandle;
-use glommio::io::BufferedFile;
-use rustix::event::EventfdFlags;
+use glommio::{Task, TaskQueueHandle};
 
 use super::ring::{Ring, Watch};
 use super::tasks;
-use crate::runtime::linux::doorbell::{Doorbell, add_to};
+use crate::runtime::linux::doorbell::Doorbell;
 use crate::runtime::linux::timer;
 
-struct Poller {
+pub(super) struct Poller {
     ring: Rc<Ring>,
     doorbell: Arc<Doorbell>,
     doorbell_watch: Watch,
-    /// The eventfd that the ring reports to, as something that glommio can wait for.
-    eventfd: Rc<BufferedFile>,
     spin: Duration,
 }
 
-/// Starts this thread's poller, which lasts as long as the executor, and returns its ring. It polls
-/// for `spin` before it sleeps.
-pub(super) fn start(doorbell: Arc<Doorbell>, spin: Duration) -> io::Result<Rc<Ring>> {
-    let (ring, eventfd) =
-        (Rc::new(Ring::new()?), rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?);
-    ring.report_to(eventfd.as_fd())?;
-    doorbell.install()?;
-    // SAFETY: the descriptor is open, and its ownership passes to the file.
-    let eventfd = Rc::new(unsafe { BufferedFile::from_raw_fd(eventfd.into_raw_fd()) });
-    let doorbell_watch = Watch::for_reading(&ring);
-    let poller = Poller { ring: ring.clone(), doorbell, doorbell_watch, eventfd, spin };
-    let task = glommio::spawn_local_into(poller.run(), TaskQueueHandle::default());
-    task.expect("the queue exists").detach();
-    Ok(ring)
-}
-
 impl Poller {
+    /// It polls for `spin` before it sleeps.
+    pub fn start(ring: Rc<Ring>, doorbell: Arc<Doorbell>, spin: Duration) -> io::Result<Task<()>> {
+        doorbell.install()?;
+        let poller = Self { doorbell_watch: Watch::for_reading(&ring), ring, doorbell, spin };
+        let task = glommio::spawn_local_into(poller.run(), TaskQueueHandle::default());
+        Ok(task.expect("the queue exists"))
+    }
+
     async fn run(mut self) {
-        let mut completions =
-            std::pin::pin!(stream::unfold(self.eventfd.clone(), |eventfd| async {
-                eventfd.read_at(0, size_of::<u64>()).await.expect("an eventfd can be read");
-                Some(((), eventfd))
-            }));
         loop {
-            if !tasks::run_all().await {
-                self.ring.enter(0);
-            } else if tasks::take_need_of_glommio() {
-                self.wait_in_glommio(&mut completions).await;
-            } else {
+            if tasks::run_all().await {
                 self.wait();
+            } else {
+                self.ring.enter(0);
             }
             self.doorbell.set_asleep(false);
             self.ring.wake_ready();
@@ -106,25 +84,5 @@ impl Poller {
             self.ring.enter(0);
         }
         self.has_work()
-    }
-
-    /// Returns after glommio has looked at its rings, once either side has something.
-    async fn wait_in_glommio(&mut self, completions: &mut (impl Stream<Item = ()> + Unpin)) {
-        self.prepare_to_sleep();
-        self.ring.submit();
-        let mut has_waited = false;
-        poll_fn(|cx| {
-            if std::mem::replace(&mut has_waited, true) {
-                return Poll::Ready(());
-            }
-            while completions.poll_next(cx).is_ready() {}
-            if self.has_work() {
-                // SAFETY: the file keeps its descriptor open.
-                add_to(unsafe { BorrowedFd::borrow_raw(self.eventfd.as_raw_fd()) });
-            }
-            tasks::wake_when_any_runs(cx);
-            Poll::Pending
-        })
-        .await;
     }
 }

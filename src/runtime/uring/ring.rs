@@ -20,6 +20,7 @@ use io_uring::types::{Fd, FsyncFlags, Timespec};
 use io_uring::{IoUring, opcode, squeue};
 use slab::Slab;
 
+use super::helper_threads::HelperThreads;
 use crate::runtime::linux::disk::WRITE_BACK;
 use crate::runtime::linux::read_buffer::ReadBuffer;
 use crate::runtime::linux::resubmit::{after, until_done, write_all};
@@ -53,6 +54,7 @@ enum Call {
 }
 
 pub struct Ring {
+    pub(super) helpers: HelperThreads,
     ring: RefCell<IoUring>,
     calls: RefCell<Slab<Call>>,
     disk_calls: Cell<usize>,
@@ -77,7 +79,7 @@ pub(super) struct Watch {
 }
 
 impl Ring {
-    pub fn new() -> io::Result<Self> {
+    pub fn new(helpers: HelperThreads) -> io::Result<Self> {
         let mut plain = IoUring::builder();
         plain.setup_cqsize(COMPLETIONS_MAX);
         // A busy shard makes a system call every few microseconds, and so needs no interrupt for
@@ -85,12 +87,7 @@ impl Ring {
         let cooperative = plain.clone().setup_coop_taskrun().build(ENTRIES);
         let ring = cooperative.or_else(|_| plain.build(ENTRIES))?.into();
         let (calls, disk_calls, reads, alarms, fired, has_completions) = Default::default();
-        Ok(Self { ring, calls, disk_calls, reads, alarms, fired, has_completions })
-    }
-
-    /// From now on, each completion adds to this eventfd.
-    pub fn report_to(&self, bell: BorrowedFd<'_>) -> io::Result<()> {
-        self.ring.borrow().submitter().register_eventfd(bell.as_raw_fd())
+        Ok(Self { helpers, ring, calls, disk_calls, reads, alarms, fired, has_completions })
     }
 
     /// Hands over what is queued, and sleeps until `completions` are there. It may return early.

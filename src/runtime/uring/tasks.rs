@@ -1,5 +1,5 @@
-//! Tells the [poller](super::poller) what glommio does not: whether any task can still run, and
-//! whether any waits for glommio itself. Every task and every such wait must pass through here.
+//! Tells the [poller](super::poller) what glommio does not: whether any task can still run. Every
+//! task must pass through here.
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
@@ -10,38 +10,12 @@ use std::time::{Duration, Instant};
 use futures_lite::future::yield_now;
 use glommio::{Task, TaskQueueHandle};
 
-/// A turn ends once it has lasted this long, even if its tasks would go on waking one another. Most
-/// must end by themselves, since only then can glommio have a look at its rings.
+/// A turn ends once it has lasted this long, even if its tasks would go on waking one another.
 pub(super) const TURN_TIME_MAX: Duration = Duration::from_millis(10);
 
-struct Tasks {
-    has_run: Cell<bool>,
-    /// The poller, while it waits in glommio.
-    parked: Cell<Option<Waker>>,
-    /// How many tasks wait for glommio.
-    pending_io: Cell<usize>,
-    /// glommio may have queued something that nobody waits for, such as closing a file.
-    needs_glommio_poll: Cell<bool>,
-    for_next_turn: RefCell<Vec<Waker>>,
-}
-
 thread_local! {
-    static TASKS: Tasks = const {
-        Tasks {
-            has_run: Cell::new(false),
-            parked: Cell::new(None),
-            pending_io: Cell::new(0),
-            needs_glommio_poll: Cell::new(false),
-            for_next_turn: RefCell::new(Vec::new()),
-        }
-    };
-}
-
-fn note_run() {
-    TASKS.with(|tasks| {
-        tasks.has_run.set(true);
-        tasks.parked.take().into_iter().for_each(Waker::wake);
-    });
+    static HAS_RUN: Cell<bool> = const { Cell::new(false) };
+    static FOR_NEXT_TURN: RefCell<Vec<Waker>> = const { RefCell::new(Vec::new()) };
 }
 
 /// A task that is cancelled is not polled, but may wake others as it goes.
@@ -49,7 +23,7 @@ struct RunsWhenDropped;
 
 impl Drop for RunsWhenDropped {
     fn drop(&mut self) {
-        note_run();
+        HAS_RUN.set(true);
     }
 }
 
@@ -58,7 +32,7 @@ pub(super) fn tracked<T>(mut task: impl Future<Output = T> + Unpin) -> impl Futu
     let guard = RunsWhenDropped;
     poll_fn(move |cx| {
         let _ = &guard;
-        note_run();
+        HAS_RUN.set(true);
         Pin::new(&mut task).poll(cx)
     })
 }
@@ -69,35 +43,9 @@ pub fn spawn<T: 'static>(task: impl Future<Output = T> + Unpin + 'static) -> Tas
     glommio::spawn_local_into(tracked(task), TaskQueueHandle::default()).expect("the queue exists")
 }
 
-struct PendingIo;
-
-impl Drop for PendingIo {
-    fn drop(&mut self) {
-        TASKS.with(|tasks| tasks.pending_io.set(tasks.pending_io.get() - 1));
-        request_glommio_poll();
-    }
-}
-
-/// Wraps work that waits for glommio's rings, timers or helper threads.
-pub(super) async fn in_glommio<T>(work: impl Future<Output = T>) -> T {
-    TASKS.with(|tasks| tasks.pending_io.set(tasks.pending_io.get() + 1));
-    let _pending_io = PendingIo;
-    work.await
-}
-
-pub(super) async fn on_helper_thread<T: Send + 'static>(
-    call: impl FnOnce() -> T + Send + 'static,
-) -> T {
-    in_glommio(async { glommio::executor().spawn_blocking(call).await }).await
-}
-
-pub(super) fn request_glommio_poll() {
-    TASKS.with(|tasks| tasks.needs_glommio_poll.set(true));
-}
-
 /// Wakes the task after the sockets, the disk and the mail have had a turn.
 pub fn wake_next_turn(cx: &Context<'_>) {
-    TASKS.with(|tasks| tasks.for_next_turn.borrow_mut().push(cx.waker().clone()));
+    FOR_NEXT_TURN.with_borrow_mut(|wakers| wakers.push(cx.waker().clone()));
 }
 
 /// The poller's side. Lets the other tasks run, and returns whether none is left that can.
@@ -106,7 +54,7 @@ pub(super) async fn run_all() -> bool {
     loop {
         // Tasks run in the order in which they woke, so this comes back after all that have.
         yield_now().await;
-        if !TASKS.with(|tasks| tasks.has_run.take()) {
+        if !HAS_RUN.take() {
             return true;
         }
         if Instant::now() >= deadline {
@@ -115,22 +63,10 @@ pub(super) async fn run_all() -> bool {
     }
 }
 
-/// Whether glommio has to poll its own rings. If so, the caller must let it.
-pub(super) fn take_need_of_glommio() -> bool {
-    TASKS.with(|tasks| tasks.needs_glommio_poll.take() || tasks.pending_io.get() > 0)
-}
-
-pub(super) fn wake_when_any_runs(cx: &Context<'_>) {
-    TASKS.with(|tasks| tasks.parked.set(Some(cx.waker().clone())));
-}
-
 pub(super) fn is_next_turn_wanted() -> bool {
-    TASKS.with(|tasks| !tasks.for_next_turn.borrow().is_empty())
+    FOR_NEXT_TURN.with_borrow(|wakers| !wakers.is_empty())
 }
 
 pub(super) fn begin_turn() {
-    TASKS.with(|tasks| {
-        tasks.parked.take();
-        tasks.for_next_turn.borrow_mut().drain(..).for_each(Waker::wake);
-    });
+    FOR_NEXT_TURN.with_borrow_mut(|wakers| wakers.drain(..).for_each(Waker::wake));
 }

@@ -16,7 +16,6 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use futures_lite::FutureExt;
 use futures_lite::future::{pending, poll_once, yield_now};
 use futures_util::future::join_all;
 use rustix::event::{EventfdFlags, eventfd};
@@ -24,7 +23,7 @@ use rustix::fs::OFlags;
 
 use super::ring::{Ring, Watch};
 use super::stream::{RETRY_PAUSE, Stream};
-use super::tasks::{self, TURN_TIME_MAX, in_glommio, on_helper_thread, wake_next_turn};
+use super::tasks::{self, TURN_TIME_MAX, wake_next_turn};
 use crate::runtime::Doorbell as _;
 use crate::runtime::linux::doorbell::{Doorbell, add_to};
 use crate::runtime::linux::timer::{self, sleep_until};
@@ -59,21 +58,12 @@ fn connected(ring: &Rc<Ring>) -> (Stream, TcpStream) {
     (Stream::new(ring, listener.accept().unwrap().0), theirs)
 }
 
-/// Runs `test` on a shard that sleeps in its ring, one that spins first, and one that has to sleep
-/// in glommio.
+/// Runs `test` on a shard that sleeps at once, and on one that spins first.
 fn however_it_waits(test: impl AsyncFn(Rc<Ring>, Arc<Doorbell>) + Sync) {
-    for (spin, has_pending_io) in
-        [(Duration::ZERO, false), (MOMENT / 50, false), (Duration::ZERO, true)]
-    {
+    for spin in [Duration::ZERO, MOMENT / 50] {
         let doorbell = Arc::<Doorbell>::default();
-        let shard = || {
-            as_a_shard(doorbell.clone(), spin, async |ring| {
-                let pending_io = async {
-                    if has_pending_io { in_glommio(pending()).await } else { pending().await }
-                };
-                test(ring, doorbell.clone()).or(pending_io).await;
-            });
-        };
+        let shard =
+            || as_a_shard(doorbell.clone(), spin, async |ring| test(ring, doorbell.clone()).await);
         thread::scope(|scope| scope.spawn(shard).join().unwrap());
     }
 }
@@ -86,10 +76,10 @@ async fn read_byte(stream: &mut Stream) -> u8 {
 
 #[test]
 fn a_timer_rings_on_time_though_the_shard_has_slept_for_a_later_one() {
-    however_it_waits(async |_, _| {
+    however_it_waits(async |ring, _| {
         let mut late = sleep_until(Instant::now() + Duration::from_secs(86_400));
         assert!(poll_once(&mut late).await.is_none());
-        on_helper_thread(|| ()).await;
+        ring.helpers.run(|| ()).await;
         for _ in 0..3 {
             let deadline = Instant::now() + MOMENT;
             sleep_until(deadline).await;
@@ -128,7 +118,7 @@ fn sockets_and_helper_threads_take_turns() {
         let (mut own, mut theirs) = connected(&ring);
         thread::spawn(move || io::copy(&mut theirs.try_clone()?, &mut theirs));
         for byte in 0..=u8::MAX {
-            let sent = [on_helper_thread(move || byte).await];
+            let sent = [ring.helpers.run(move || byte).await];
             poll_fn(|cx| own.poll_write(cx, &[IoSlice::new(&sent)])).await.unwrap();
             assert_eq!(read_byte(&mut own).await, byte);
         }
@@ -149,7 +139,7 @@ fn a_full_socket_takes_more_once_it_is_read() {
             sent += write().await.unwrap();
         }
         drop(own);
-        assert_eq!(on_helper_thread(|| reader.join().unwrap()).await, sent as u64);
+        assert_eq!(ring.helpers.run(|| reader.join().unwrap()).await, sent as u64);
     });
 }
 
@@ -181,7 +171,7 @@ fn a_socket_that_is_dropped_while_it_is_watched_is_closed() {
                 next_turn().await;
             }
             drop(own);
-            assert_eq!(on_helper_thread(move || theirs.read(&mut [0])).await.unwrap(), 0);
+            assert_eq!(ring.helpers.run(move || theirs.read(&mut [0])).await.unwrap(), 0);
         }
     });
 }
@@ -224,6 +214,20 @@ fn a_task_that_never_rests_keeps_no_socket_waiting() {
         assert_eq!(read_byte(&mut own).await, 9);
         assert!(PASSES.get() < 20, "{} passes", PASSES.get());
         restless.cancel().await;
+    });
+}
+
+/// glommio can fall asleep for good each time that it takes over, so it never may.
+#[test]
+fn glommio_does_not_take_over_however_long_the_thread_is_held_up() {
+    however_it_waits(async |ring, _| {
+        for _ in 0..2 {
+            ring.helpers.run(|| ()).await;
+            thread::sleep(Duration::from_millis(120));
+            next_turn().await;
+        }
+        // It counts a pass when that ends.
+        assert_eq!(glommio::executor().executor_stats().tasks_executed(), 0);
     });
 }
 

@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use tokio::sync::Semaphore;
 
 use super::read_ahead::{Ahead, ReadAhead};
@@ -113,18 +114,21 @@ impl<R: Runtime> DiskScheduler<R> {
 
     /// Starts a read that a consumer is about to ask for, unless producers would notice it.
     pub fn read_ahead(self: &Rc<Self>, key: LogKey, from: Offset, limit: Limit) {
-        let is_allowed = self.step_bytes(Class::Fetch).is_none()
-            && self.ahead.borrow().admits(key, from, limit.bytes);
         let store = self.storage.store();
-        if let Some(log) = store.get(key).filter(|log| is_allowed && !log.is_hot(from)) {
+        if let Some(log) = store.get(key).filter(|log| !log.is_hot(from))
+            && self.step_bytes(Class::Fetch).is_none()
+            && self.ahead.borrow_mut().admit(key, from, limit.bytes)
+        {
             let limit = Limit { at_least_one: false, ..limit };
+            let read = self.start(async move |it| it.read_for_consumer(key, from, limit).await);
             self.ahead.borrow_mut().add(Ahead {
                 key,
                 from,
                 log_version: log.version(),
                 limit_bytes: limit.bytes,
                 began: self.runtime.now(),
-                records: self.start(async move |it| it.read_for_consumer(key, from, limit).await),
+                is_used: false,
+                records: read.map(Result::ok).boxed_local().shared(),
             });
         }
     }
@@ -137,9 +141,9 @@ impl<R: Runtime> DiskScheduler<R> {
 
     /// `None` unless they are what a read would find now.
     async fn take_read_ahead(&self, key: LogKey, from: Offset, limit: Limit) -> Option<Records> {
-        let ahead = self.ahead.borrow_mut().take(key, from);
+        let ahead = self.ahead.borrow_mut().find(key, from);
         let ahead = ahead.filter(|ahead| ahead.limit_bytes >= limit.bytes)?;
-        let records = ahead.records.await.ok()?;
+        let records = ahead.records.await?;
         let store = self.storage.store();
         let log = store.get(key).filter(|log| log.version() == ahead.log_version)?;
         let is_whole = records.len > 0 && !records.is_empty_batch();
@@ -156,6 +160,10 @@ impl<R: Runtime> DiskScheduler<R> {
         limit: Limit,
         rest_left: &Cell<Duration>,
     ) -> Result<Records, ReadError> {
+        // This lets other consumers of the same records share the read.
+        if limit.bytes >= STEP_BYTES_MIN {
+            self.read_ahead(key, from, limit);
+        }
         if let Some(records) = self.take_read_ahead(key, from, limit).await {
             return Ok(records);
         }

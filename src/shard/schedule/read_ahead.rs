@@ -1,4 +1,5 @@
-//! Records that are read and checked before a fast consumer asks for them.
+//! Records that are read and checked before a fast consumer asks for them, and kept for others that
+//! read the same.
 //!
 //! A consumer sends its next fetch only once it has received the last reply. Without these reads,
 //! the shard and the disk would idle meanwhile, and the consumer would then wait for them.
@@ -6,15 +7,17 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use futures_util::future::{LocalBoxFuture, Shared};
+
 use crate::ids::Offset;
-use crate::log::{COLD_READ_EXTRA_BYTES, LogKey, ReadError, Records};
-use crate::runtime::Task;
+use crate::log::{COLD_READ_EXTRA_BYTES, LogKey, Records};
 
 /// A consumer that has not come for its records by then has gone, or wants others.
 const KEPT_TIME: Duration = Duration::from_millis(500);
 /// Each read searches the list, and each takes a task.
 const READS_MAX: usize = 256;
 
+#[derive(Clone)]
 pub struct Ahead<T> {
     pub key: LogKey,
     pub from: Offset,
@@ -22,10 +25,12 @@ pub struct Ahead<T> {
     pub log_version: (u32, u64),
     pub limit_bytes: usize,
     pub began: Instant,
+    /// A consumer has had the records, so they give way to any new read.
+    pub is_used: bool,
     pub records: T,
 }
 
-pub struct ReadAhead<T = Task<Result<Records, ReadError>>> {
+pub struct ReadAhead<T = Shared<LocalBoxFuture<'static, Option<Records>>>> {
     /// The oldest first.
     reads: VecDeque<Ahead<T>>,
     bytes: usize,
@@ -37,7 +42,7 @@ fn held_bytes(limit_bytes: usize) -> usize {
     limit_bytes + limit_bytes.min(COLD_READ_EXTRA_BYTES)
 }
 
-impl<T> ReadAhead<T> {
+impl<T: Clone> ReadAhead<T> {
     pub fn new(bytes_max: usize) -> Self {
         Self { reads: VecDeque::new(), bytes: 0, bytes_max }
     }
@@ -46,10 +51,20 @@ impl<T> ReadAhead<T> {
         self.reads.iter().position(|read| (read.key, read.from) == (key, from))
     }
 
-    /// False if it has that read already, or no room for it.
-    pub fn admits(&self, key: LogKey, from: Offset, bytes: usize) -> bool {
-        let has_room = self.bytes + held_bytes(bytes) <= self.bytes_max;
-        has_room && self.reads.len() < READS_MAX && self.place_of(key, from).is_none()
+    fn remove(&mut self, place: usize) {
+        self.bytes -= self.reads.remove(place).map_or(0, |read| held_bytes(read.limit_bytes));
+    }
+
+    /// Makes room for a read. False if it has that read already, or cannot.
+    pub fn admit(&mut self, key: LogKey, from: Offset, bytes: usize) -> bool {
+        if self.place_of(key, from).is_some() {
+            return false;
+        }
+        while self.bytes + held_bytes(bytes) > self.bytes_max || self.reads.len() == READS_MAX {
+            let Some(used) = self.reads.iter().position(|read| read.is_used) else { return false };
+            self.remove(used);
+        }
+        true
     }
 
     pub fn add(&mut self, read: Ahead<T>) {
@@ -61,15 +76,15 @@ impl<T> ReadAhead<T> {
         Some(self.reads[self.place_of(key, from)?].limit_bytes)
     }
 
-    pub fn take(&mut self, key: LogKey, from: Offset) -> Option<Ahead<T>> {
-        let read = self.reads.remove(self.place_of(key, from)?)?;
-        self.bytes -= held_bytes(read.limit_bytes);
-        Some(read)
+    pub fn find(&mut self, key: LogKey, from: Offset) -> Option<Ahead<T>> {
+        let place = self.place_of(key, from)?;
+        self.reads[place].is_used = true;
+        Some(self.reads[place].clone())
     }
 
     pub fn expire(&mut self, now: Instant) {
-        while let Some(read) = self.reads.pop_front_if(|read| read.began + KEPT_TIME <= now) {
-            self.bytes -= held_bytes(read.limit_bytes);
+        while self.reads.front().is_some_and(|read| read.began + KEPT_TIME <= now) {
+            self.remove(0);
         }
     }
 }
@@ -83,10 +98,11 @@ mod tests {
     /// Starts reads of `limit_bytes` from ever later offsets, and returns how many were admitted.
     fn fill(ahead: &mut ReadAhead<()>, limit_bytes: usize, began: Instant) -> Offset {
         let mut from = 0;
-        while ahead.admits(KEY, from, limit_bytes) {
-            let log_version = (0, 0);
-            ahead.add(Ahead { key: KEY, from, log_version, limit_bytes, began, records: () });
-            assert!(!ahead.admits(KEY, from, 1), "no read is made twice");
+        while ahead.admit(KEY, from, limit_bytes) {
+            let (log_version, is_used) = ((0, 0), false);
+            let key = KEY;
+            ahead.add(Ahead { key, from, log_version, limit_bytes, began, is_used, records: () });
+            assert!(!ahead.admit(KEY, from, 1), "no read is made twice");
             from += 1;
         }
         from
@@ -100,11 +116,11 @@ mod tests {
     }
 
     #[test]
-    fn a_read_frees_its_room_once_it_is_taken_or_nobody_has_come_for_it() {
+    fn a_read_serves_every_consumer_until_its_room_is_needed_or_its_time_is_over() {
         let (mut ahead, began) = (ReadAhead::new(3 << 20), Instant::now());
         assert_eq!(fill(&mut ahead, 1 << 20, began), 2);
-        assert!(ahead.take(KEY, 0).is_some() && ahead.take(KEY, 0).is_none());
-        assert!(ahead.admits(KEY, 2, 1 << 20));
+        assert!(ahead.find(KEY, 0).is_some() && ahead.find(KEY, 0).is_some());
+        assert!(ahead.admit(KEY, 2, 1 << 20) && ahead.find(KEY, 0).is_none());
         ahead.expire(began + KEPT_TIME / 2);
         assert_eq!(ahead.limit_bytes_of(KEY, 1), Some(1 << 20));
         ahead.expire(began + KEPT_TIME);

@@ -29,6 +29,7 @@ struct Device {
     /// The modes in which each file has been opened.
     opens: RefCell<BTreeMap<PathBuf, Vec<Mode>>>,
     garbles_cached_reads: Cell<bool>,
+    is_cache_empty: Cell<bool>,
     read_bytes: Cell<usize>,
     written_bytes: Cell<usize>,
     rewrites_begun: Cell<usize>,
@@ -73,6 +74,7 @@ impl MemoryDisk {
             descriptors_max: Cell::new(usize::MAX),
             opens: RefCell::default(),
             garbles_cached_reads: Cell::new(false),
+            is_cache_empty: Cell::new(false),
             read_bytes: Cell::new(0),
             written_bytes: Cell::new(0),
             rewrites_begun: Cell::new(0),
@@ -169,6 +171,11 @@ impl MemoryDisk {
 
     pub fn take_opens(&self, path: &str) -> Vec<Mode> {
         self.0.opens.borrow_mut().remove(Path::new(path)).unwrap_or_default()
+    }
+
+    /// From now on, every read is said to miss the page cache.
+    pub fn empty_cache(&self) {
+        self.0.is_cache_empty.set(true);
     }
 
     /// From now on, one byte in every thousand that the page cache returns is wrong.
@@ -457,6 +464,10 @@ impl File for MemoryFile {
             disk.0.read_bytes.set(disk.0.read_bytes.get() + bytes.len());
             Ok(bytes.into())
         })
+    }
+
+    fn misses_cache(&self, _: u64) -> bool {
+        self.disk.0.is_cache_empty.get()
     }
 
     fn sync(self: Rc<Self>) -> Io<()> {
