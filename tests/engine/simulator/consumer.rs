@@ -194,7 +194,18 @@ pub fn check_read_refusal(world: &World, node: NodeId, error: ResponseError) {
 
 impl Fetch {
     fn check(self, world: &World, response: &FetchResponse) -> Fetched {
-        match response.responses.first().map(|topic| &topic.partitions[0]) {
+        let answer = response.responses.first().map(|topic| &topic.partitions[0]);
+        tracing::info!(
+            "{}: a fetch from {} on node {} gets {:?}",
+            world.history(self.id).name,
+            self.from.offset,
+            self.node,
+            answer.map(|it| {
+                let bytes = it.records.as_ref().map_or(0, |records| records.len());
+                (it.error_code.err(), it.preferred_read_replica.0, it.last_stable_offset, bytes)
+            })
+        );
+        match answer {
             _ if response.error_code != 0 => Fetched::Refused,
             None => Fetched::Unchanged,
             Some(answer) => self.check_partition(world, answer),

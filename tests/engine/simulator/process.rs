@@ -249,9 +249,10 @@ async fn take_deliveries(
 }
 
 /// Runs the clock of some shards' logs fast, because a quiet shard makes a checkpoint only every 30
-/// seconds. The logs keep the later of this time and the one that their shard tells them.
+/// seconds. The logs keep the later of this time and the one that their shard tells them. One
+/// jump must be shorter than a repair's patience with its leader, or no long repair would end.
 async fn speed_up_log_clock(world: Rc<World>, shard: Rc<Shard>) {
-    let (clock, started, speed) = (&world.clock, world.clock.now(), world.among(&[1, 15, 60]));
+    let (clock, started, speed) = (&world.clock, world.clock.now(), world.among(&[1, 15, 45]));
     if speed == 1 {
         return;
     }

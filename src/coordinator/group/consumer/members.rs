@@ -56,8 +56,10 @@ impl ProfileTotals {
         profile.terms.distinct_protocols().for_each(|name| _ = self.offers.subtract(name));
     }
 
-    fn forget_instance(&mut self, profile: &Profile) {
-        profile.instance.as_ref().map(|instance| self.instances.remove(instance));
+    /// A log that has lost records may hold two members of one instance. The later one keeps it.
+    fn forget_instance(&mut self, id: &StrBytes, profile: &Profile) {
+        let is_held = |instance: &&StrBytes| self.instances.get(*instance) == Some(id);
+        profile.instance.as_ref().filter(is_held).map(|instance| self.instances.remove(instance));
     }
 }
 
@@ -181,7 +183,7 @@ impl Members {
 
     pub fn remove(&mut self, id: &StrBytes) {
         let Some(member) = self.by_id.remove(id) else { return };
-        self.profiles.forget_instance(&member.profile);
+        self.profiles.forget_instance(id, &member.profile);
         self.profiles.subtract(id, &member.profile);
         self.assignments.subtract(&member.assignment);
         self.targeted -= member.target.len();
@@ -194,17 +196,16 @@ impl Members {
     /// Puts `member` in the place of the member `old_id`, whose target it takes over.
     pub fn succeed(&mut self, old_id: &StrBytes, id: StrBytes, member: Member) {
         let old = self.get(old_id).expect("the member was found");
-        let (target, instance) = (old.target.clone(), member.profile.instance.clone());
+        let target = old.target.clone();
         // In this order, so that a pattern which both have keeps its topics.
-        self.insert(id.clone(), Member { target, ..member });
+        self.insert(id, Member { target, ..member });
         self.remove(old_id);
-        self.profiles.instances.extend(instance.map(|instance| (instance, id)));
     }
 
     /// `id` must be the group's own copy.
     pub fn set_profile(&mut self, id: &StrBytes, mut profile: Profile, written: Offset) {
         let member = self.by_id.get_mut(id).expect("the member was found");
-        self.profiles.forget_instance(&member.profile);
+        self.profiles.forget_instance(id, &member.profile);
         self.profiles.add(id, &mut profile);
         self.profiles.subtract(id, &replace(&mut member.profile, profile));
         member.written = written;
@@ -222,5 +223,21 @@ impl Members {
     pub fn set_targets(&mut self, targets: Vec<Vec<PartitionId>>) {
         self.targeted = targets.iter().map(Vec::len).sum();
         self.by_id.values_mut().zip(targets).for_each(|(member, target)| member.target = target);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_member_that_leaves_takes_no_instance_from_another() {
+        let (mut members, instance) = (Members::default(), Some(StrBytes::from("static")));
+        for id in ["stale", "live"] {
+            let profile = Profile { instance: instance.clone(), ..Profile::default() };
+            members.insert(id.into(), Member { profile, ..Member::default() });
+        }
+        members.remove(&"stale".into());
+        assert!(members.find(&"live".into(), instance.as_ref()).is_ok());
     }
 }
