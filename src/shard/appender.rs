@@ -23,7 +23,9 @@ use super::stats::Meters;
 use super::warnings::ClientWarnings;
 use crate::ids::PartitionId;
 use crate::log::Storage;
-use crate::replication::{AppendOptions, Appended, BatchSequence, Guard, PendingAcks, Replicas};
+use crate::replication::{
+    AppendOptions, Appended, BatchSequence, Guard, PendingAcks, Replicas, Verified,
+};
 use crate::runtime::{Runtime, RuntimeExt};
 use crate::wire::batch::BatchHeader;
 use crate::wire::validate::{BRIEF_EFFORT_MAX, Rejection, Rules, validate, validate_briefly};
@@ -34,7 +36,7 @@ const TURN_EFFORT_MAX: usize = 4 * BRIEF_EFFORT_MAX;
 pub type AppendResult = Result<Appended, Rejection>;
 
 /// The epoch of the coordinator that lets a batch open its transaction, or why none does.
-type Verdict = Result<i32, Rejection>;
+type Verdict = Result<Verified, Rejection>;
 
 pub enum Appending {
     Done(AppendResult),
@@ -198,7 +200,8 @@ impl<R: Runtime> Appender<R> {
         guard: &Guard,
         coordinator_epoch: Option<i32>,
     ) -> Result<(), ResponseError> {
-        let guard = &guard.verified_by(coordinator_epoch);
+        let verified = |coordinator_epoch| Verified { coordinator_epoch, starts_sequence: false };
+        let guard = &guard.with(coordinator_epoch.map(verified));
         self.replicas.borrow_mut().check_guard(&self.storage.store(), id, guard)
     }
 
@@ -212,6 +215,7 @@ impl<R: Runtime> Appender<R> {
                 && transactions.first_offset_of(producer).is_none()
                 && !transactions.is_in_doubt()
         };
+        self.producers.markers.update(|count| count + 1);
         !self.producers.is_reached()
             || !self.replicas.borrow().leading(id, None).is_ok_and(|(key, ..)| is_new(key))
     }
@@ -298,8 +302,8 @@ impl<R: Runtime> Appender<R> {
                     let batch = BatchSequence::of(&records, id.index);
                     let verdict = self.await_verdict(verdict, batch).await;
                     self.unverified_bytes.update(|held| held - cost);
-                    let epoch = verdict?;
-                    guard = guard.map(|guard| guard.verified_by(Some(epoch)));
+                    let verified = verdict?;
+                    guard = guard.map(|guard| guard.with(Some(verified)));
                 }
                 self.append_deferred((id, records), (options, guard.as_ref()), (&ack.0, ack.1))
                     .await

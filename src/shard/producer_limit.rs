@@ -14,11 +14,13 @@ pub(super) struct ProducerLimit {
     pub max: usize,
     /// As of the last count.
     is_reached: Cell<bool>,
+    /// They can add producers too, and are not among the bytes that come in.
+    pub markers: Cell<u64>,
 }
 
 impl ProducerLimit {
     pub fn new(max: usize) -> Self {
-        Self { max, is_reached: Cell::new(false) }
+        Self { max, is_reached: Cell::new(false), markers: Cell::new(0) }
     }
 
     pub fn is_reached(&self) -> bool {

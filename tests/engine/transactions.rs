@@ -192,7 +192,31 @@ fn a_first_transaction_that_a_damaged_journal_garbled_is_found_after_the_repair(
     log.play("a=0 7:a=hidden a=2");
     let garble = |journal: &mut [u8]| journal[find(journal, "hidden").unwrap()] ^= 1;
     log.damage_and_repair(1, garble, |_| {});
+    for restart in [Fixture::assert_survives_a_power_loss, Fixture::restart] {
+        restart(&mut log);
+        assert!(log.stable_at(3) <= 1, "it is held back even before the log is read again");
+    }
     log.assert_always_committed("0:a=0");
+}
+
+#[test]
+fn a_repair_that_brings_a_record_back_without_its_marker_leaves_nothing_open() {
+    let mut log = compacted();
+    let (shard, _) = log.find();
+    shard.store().allow_format_2();
+    log.play("7:a=0 7:commit a=2 8:b=3 8:commit");
+    let record = log.read(0, Limit { bytes: 1, ..EVERYTHING }).unwrap().parts.concat();
+    log.expire_producers();
+    (0..3).for_each(|_| log.compact_later());
+    assert_eq!(log.markers(), [4]);
+    let rest = log.read(1, EVERYTHING).unwrap().parts.concat();
+    log.restart();
+    log.machine.disk.tamper(SEGMENT, |segment| segment.fill(0));
+    assert!(log.read(0, EVERYTHING).is_err() && log.is_damaged());
+    let (shard, key) = log.find();
+    shard.store().offer_patch(key, 0, &[record, rest].concat());
+    assert!(!log.is_damaged() && log.rebuild_if_due());
+    log.assert_always_committed("0:a=0 2:a=2 3:b=3");
 }
 
 #[test]

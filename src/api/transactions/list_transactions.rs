@@ -1,7 +1,6 @@
 //! ListTransactions: the ids that this broker coordinates, on any of its shards.
 
 use std::collections::BTreeSet;
-use std::future::ready;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -16,15 +15,20 @@ use kafka_protocol::protocol::StrBytes;
 use crate::api::access::transactional_id;
 use crate::api::context::Context;
 use crate::config::whole_name_pattern;
+use crate::coordinator::CoordinatorHost;
 use crate::coordinator::transaction::{Phase, Transaction, Turn};
+use crate::ids::TRANSACTIONS_TOPIC;
 use crate::metadata::Action;
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, RuntimeExt};
 use crate::shard::{Shard, ShardHost};
 
 /// Kafka has these states too, but never lists an id in one.
 const TRANSIENT_STATES: [&str; 2] = ["Dead", "PrepareEpochFence"];
 /// Matching takes time in proportion to a pattern's length, for each id.
 const PATTERN_BYTES_MAX: usize = 1024;
+const IDS_PER_TURN: usize = 2000;
+
+type Listed = Vec<TransactionState>;
 
 struct Filter {
     phases: Vec<Phase>,
@@ -40,14 +44,34 @@ impl Filter {
             && state.start_ms < self.started_before_ms
     }
 
-    fn list(&self, turn: &Turn<'_>) -> Vec<TransactionState> {
+    /// Lists some of the ids from `first` on, and returns the one to go on with.
+    fn list_some(&self, turn: &Turn<'_>, first: &StrBytes, into: &mut Listed) -> Option<StrBytes> {
         let listed = |(id, state): (&StrBytes, &Transaction)| {
             TransactionState::default()
                 .with_transactional_id(TransactionalId(id.clone()))
                 .with_producer_id(ProducerId(state.producer.id))
                 .with_transaction_state(state.phase.name().into())
         };
-        turn.all().filter(|(_, state)| self.passes(state)).map(listed).collect()
+        let mut rest = turn.starting_at(first);
+        let some = rest.by_ref().take(IDS_PER_TURN);
+        into.extend(some.filter(|(_, state)| self.passes(state)).map(listed));
+        rest.next().map(|(id, _)| id.clone())
+    }
+
+    async fn list<R: Runtime>(
+        self: Arc<Self>,
+        owner: Rc<Shard<R>>,
+    ) -> Result<Listed, ResponseError> {
+        let (host, mut listed) = (ShardHost::new(&owner), Vec::new());
+        for leadership in host.led_partitions(TRANSACTIONS_TOPIC) {
+            let mut next = Some(StrBytes::new());
+            while let Some(first) = next {
+                let list = |turn: &mut Turn<'_>| self.list_some(turn, &first, &mut listed);
+                next = owner.transactions.turn(&host, leadership.id, list)?;
+                owner.runtime.next_turn().await;
+            }
+        }
+        Ok(listed)
     }
 }
 
@@ -82,19 +106,23 @@ async fn list<R: Runtime>(
     cx: &Context,
     filter: Arc<Filter>,
     pattern: Option<StrBytes>,
-) -> Result<Vec<TransactionState>, ResponseError> {
+) -> Result<Listed, ResponseError> {
     let ask = |target| {
         let filter = filter.clone();
-        shard.call(target, move |owner| {
-            let host = ShardHost::new(&owner);
-            ready(owner.transactions.turn_with_each(&host, |turn| filter.list(turn)))
-        })
+        shard.call(target, move |owner| filter.list(owner))
     };
     let mut listed = Vec::new();
     for of_shard in join_all((0..shard.shard_count()).map(ask)).await {
-        listed.extend(of_shard?.into_iter().flatten());
+        let mut unchecked = of_shard?.into_iter();
+        let check = |_| {
+            let Some(it) = unchecked.next() else { return false };
+            if cx.may(Action::DESCRIBE, transactional_id(&it.transactional_id)) {
+                listed.push(it);
+            }
+            true
+        };
+        shard.runtime.in_slices(check).await;
     }
-    listed.retain(|it| cx.may(Action::DESCRIBE, transactional_id(&it.transactional_id)));
     let Some(pattern) = pattern else { return Ok(listed) };
     let keep_matches = move || {
         let pattern = Some(pattern).filter(|it| it.len() <= PATTERN_BYTES_MAX)?;

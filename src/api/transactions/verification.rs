@@ -13,6 +13,7 @@ use kafka_protocol::protocol::StrBytes;
 use crate::coordinator::transaction::Producer;
 use crate::ids::PartitionId;
 use crate::peer::transactions::Verification;
+use crate::replication::Verified;
 use crate::runtime::Runtime;
 use crate::shard::{Shard, verify};
 use crate::wire::validate::Rejection;
@@ -31,7 +32,7 @@ pub struct Writer {
 pub struct Unverified {
     pub partition: PartitionId,
     pub producer: Producer,
-    pub verdict: oneshot::Sender<Result<i32, Rejection>>,
+    pub verdict: oneshot::Sender<Result<Verified, Rejection>>,
 }
 
 impl Writer {
@@ -85,7 +86,9 @@ impl Writer {
         let mut partitions: Vec<_> = own.iter().map(|batch| batch.partition).collect();
         partitions.sort();
         partitions.dedup();
-        let verdict = self.verify(&shard, producer, partitions).await;
+        let verified =
+            |coordinator_epoch| Verified { coordinator_epoch, starts_sequence: self.adds };
+        let verdict = self.verify(&shard, producer, partitions).await.map(verified);
         own.into_iter().for_each(|batch| drop(batch.verdict.send(verdict.clone())));
     }
 }

@@ -21,7 +21,8 @@ pub(super) struct Entry {
     pub state: Transaction,
     /// The end of its last record.
     pub end: Offset,
-    /// Only an open transaction has one, and a complete one that the log shows as prepared.
+    /// An open transaction has one until its markers go out, and so does a complete one that the log
+    /// shows as prepared.
     pub alarm: Option<Instant>,
     /// The requests that wait for the transaction to complete. Dropping a sender wakes one.
     held: Vec<oneshot::Sender<()>>,

@@ -250,7 +250,7 @@ fn a_refusal_writes_little_however_large_the_transaction_is() {
     assert_eq!(world.ask(end_v1(at(7, 5), true)), Err(ProducerFenced));
     assert!(world.log.batches.last().unwrap().len() < 100);
     world.fail_over();
-    assert_eq!(world.turn().all().count(), 1);
+    assert_eq!(world.turn().starting_at(&StrBytes::new()).count(), 1);
     world.grant([verify(producer, &[1999])]);
 }
 

@@ -71,8 +71,9 @@ impl Turn<'_> {
         self.table.get(id).map(|entry| &entry.state)
     }
 
-    pub fn all(&self) -> impl Iterator<Item = (&StrBytes, &Transaction)> {
-        self.table.starting_at(&StrBytes::new()).map(|(id, entry)| (id, &entry.state))
+    /// In the order of their ids.
+    pub fn starting_at(&self, id: &StrBytes) -> impl Iterator<Item = (&StrBytes, &Transaction)> {
+        self.table.starting_at(id).map(|(id, entry)| (id, &entry.state))
     }
 
     /// After an error, the request has changed nothing. The partitions that it adds must be in this
@@ -220,7 +221,8 @@ impl Turn<'_> {
 
     /// Takes up the open transactions of a log that has just been loaded.
     pub(super) fn resume(&mut self) {
-        let open = self.all().filter(|(_, state)| state.phase.is_open());
+        let first = StrBytes::new();
+        let open = self.starting_at(&first).filter(|(_, state)| state.phase.is_open());
         let open: Vec<_> = open.map(|(id, _)| id.clone()).collect();
         open.iter().for_each(|id| self.begin_phase(id));
     }
@@ -246,6 +248,7 @@ impl Turn<'_> {
     }
 
     fn send_markers(&mut self, id: StrBytes) {
+        self.table.set_alarm(&id, None);
         let (state, leadership) = (self.get(&id).expect("it is open"), self.context.leadership());
         let marker = Marker {
             producer_id: state.producer.id,

@@ -68,6 +68,10 @@ pub enum Entry {
         log: LogName,
         below: Offset,
     },
+    /// The log has transactions, though damage may have hidden all their batches from replay.
+    HasTransactions {
+        log: LogName,
+    },
 }
 
 impl Entry {
@@ -80,6 +84,7 @@ impl Entry {
             | Self::Relax { log }
             | Self::Roll { log }
             | Self::Bypass { log }
+            | Self::HasTransactions { log }
             | Self::Placed { log, .. }
             | Self::AdvanceStart { log, .. }
             | Self::Restart { log, .. }

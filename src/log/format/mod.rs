@@ -93,6 +93,10 @@ impl Version {
                     postcard::take_from_bytes(record).ok()?;
                 (Entry::TombstonesRemoved { log: log.into(), below }, rest)
             }
+            [v2::HAS_TRANSACTIONS, record @ ..] if self >= Self::V2 => {
+                let (log, rest) = postcard::take_from_bytes::<v1::LogName>(record).ok()?;
+                (Entry::HasTransactions { log: log.into() }, rest)
+            }
             _ => postcard::take_from_bytes::<v1::Entry>(bytes)
                 .map(|(record, rest)| (record.into(), rest))
                 .ok()?,
@@ -133,12 +137,20 @@ fn append(record: &impl Serialize, buffer: &mut Vec<u8>) {
 /// Adds the entry to `buffer`, and returns the format that its commit needs. The records of
 /// appends borrow all that they hold.
 pub fn encode_entry(entry: &Entry, buffer: &mut Vec<u8>) -> Version {
-    if let Entry::TombstonesRemoved { ref log, below } = *entry {
-        append(&(v2::TOMBSTONES_REMOVED, v2::TombstonesRemoved { log: log.into(), below }), buffer);
-        return Version::V2;
+    match *entry {
+        Entry::TombstonesRemoved { ref log, below } => {
+            let record = v2::TombstonesRemoved { log: log.into(), below };
+            append(&(v2::TOMBSTONES_REMOVED, record), buffer);
+        }
+        Entry::HasTransactions { ref log } => {
+            append(&(v2::HAS_TRANSACTIONS, v1::LogName::from(log)), buffer);
+        }
+        _ => {
+            append(&v1::Entry::try_from(entry).expect("format 1 has all other entries"), buffer);
+            return Version::V1;
+        }
     }
-    append(&v1::Entry::try_from(entry).expect("format 1 has all other entries"), buffer);
-    Version::V1
+    Version::V2
 }
 
 pub fn encode_base(header: &BaseHeader, logs: &[SavedLog]) -> Body {

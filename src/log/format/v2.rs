@@ -1,7 +1,7 @@
 //! What format 2 adds to format 1: the offset below which a log may lack tombstones, and its
 //! transactions.
 //!
-//! A commit may hold one more kind of entry. A checkpoint is that of format 1, followed by a
+//! A commit may hold two more kinds of entry. A checkpoint is that of format 1, followed by a
 //! sequence with one [`LogExtension`] for each of its logs. The headers of a `Placed` entry have
 //! each marker whole; a log has none before feature level 2.
 
@@ -12,6 +12,8 @@ use crate::log::partition::{self, AbortedList, LogState, OpenTransaction, Unlist
 
 /// The first byte of a [`TombstonesRemoved`], which no entry of format 1 starts with.
 pub(super) const TOMBSTONES_REMOVED: u8 = 12;
+/// The first byte of the entry that says that a log has transactions. Its [`LogName`] follows.
+pub(super) const HAS_TRANSACTIONS: u8 = 13;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct TombstonesRemoved {

@@ -149,6 +149,7 @@ fn describe(entry: &Entry) -> (&'static str, Vec<Figure>) {
         Entry::TombstonesRemoved { below, .. } => {
             ("remove_tombstones", vec![("end_offset", below)])
         }
+        Entry::HasTransactions { .. } => ("has_transactions", vec![]),
         Entry::Bypass { .. } => ("begin_bypass", vec![]),
     }
 }

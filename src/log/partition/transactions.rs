@@ -201,8 +201,17 @@ impl Transactions {
 
     /// Ends the doubt with what a reading of the log has `found`, from the doubt's start to the
     /// log's end.
-    pub(in crate::log) fn resolve_doubt(&mut self, found: Self) {
+    ///
+    /// Compaction may have removed markers below `markers_removed_below`. A repair can bring back a
+    /// committed tombstone from there, whose transaction no marker would ever end.
+    pub(in crate::log) fn resolve_doubt(&mut self, mut found: Self, markers_removed_below: Offset) {
         let Some(Range { start, .. }) = self.doubt.take() else { return };
+        let has_lost_marker = |id: &i64, first: &mut Offset| {
+            *first < markers_removed_below && !self.open.contains_key(id)
+        };
+        for (_, first) in found.open.extract_if(.., has_lost_marker) {
+            found.unstable.remove(&first);
+        }
         let old_unstable = std::mem::replace(&mut self.unstable, found.unstable);
         for (first, open) in &mut self.unstable {
             open.since_ms = old_unstable.get(first).map_or(open.since_ms, |old| old.since_ms);

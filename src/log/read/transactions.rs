@@ -97,5 +97,8 @@ pub async fn rebuild_transactions(
     if version()? != (Some(doubt), revisions) {
         return Err(ReadError::Changed);
     }
-    reader.log(|log| log.state.transactions_mut().resolve_doubt(found))
+    reader.log(|log| {
+        let removed_below = log.tombstones_removed_below();
+        log.state.transactions_mut().resolve_doubt(found, removed_below);
+    })
 }

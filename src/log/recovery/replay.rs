@@ -177,6 +177,9 @@ impl Replayed {
             Entry::TombstonesRemoved { log, below } => {
                 self.logs.get_mut(&log)?.state.tombstones_removed_below = below;
             }
+            Entry::HasTransactions { log } => {
+                self.logs.get_mut(&log)?.state.transactions_mut().is_used = true;
+            }
             Entry::Repair { log, with, producers } => {
                 let log = self.logs.get_mut(&log)?;
                 log.forget_pieces(&[with.segment.base]);
@@ -217,9 +220,12 @@ impl Replayed {
             (entry, Trust::Sure) | (entry @ (Entry::Relax { .. } | Entry::Restart { .. }), _) => {
                 self.apply(entry, bytes, now_ms)
             }
-            (entry @ (Entry::Bypass { .. } | Entry::TombstonesRemoved { .. }), _) => {
-                self.apply(entry, bytes, now_ms)
-            }
+            (
+                entry @ (Entry::Bypass { .. }
+                | Entry::TombstonesRemoved { .. }
+                | Entry::HasTransactions { .. }),
+                _,
+            ) => self.apply(entry, bytes, now_ms),
             // The next append tells where the segment ended.
             (Entry::Roll { .. }, _) => Some(()),
             (entry @ Entry::AdvanceStart { start, .. }, _) if start <= log.state.end => {

@@ -291,6 +291,9 @@ impl LogWriter<'_> {
     /// Puts a repaired draft in place.
     pub fn replace_damaged(&mut self, with: Replacement) {
         let swap = self.prepare_swap(&with);
+        if self.log.transactions().is_used() {
+            self.record(&Entry::HasTransactions { log: self.name() }, []);
+        }
         self.log.state.replace_damaged(with.clone());
         let producers = self.log.producers().clone();
         self.record(&Entry::Repair { log: self.name(), with, producers }, [swap]);

@@ -114,6 +114,7 @@ impl<'a> Append<'a> {
             None => i32::MAX,
             // An earlier leader may have refused the producer's first batches.
             Some(_) if log.end() == 0 && leader.epoch > LeaderEpoch(0) => 0,
+            Some(_) if self.guard.is_some_and(Guard::starts_sequence) => 0,
             Some(batch) => shared.refusals.latest_start(batch, options.now),
         };
         let mut admission = Admission::New;

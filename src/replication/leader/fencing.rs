@@ -18,6 +18,14 @@ use crate::wire::validate::Rejection;
 /// A megabyte. The batch of a guard that is older than this many markers must be sent again.
 const MARKERS_MAX: usize = 1 << 16;
 
+/// A coordinator's permission to write to a partition in a transaction.
+#[derive(Clone, Copy, Debug)]
+pub struct Verified {
+    pub coordinator_epoch: i32,
+    /// In the newer protocol, each transaction's sequences start at 0.
+    pub starts_sequence: bool,
+}
+
 /// One producer's standing in one partition, at one moment.
 #[derive(Clone, Copy, Debug)]
 pub struct Guard {
@@ -27,8 +35,7 @@ pub struct Guard {
     /// [`Fencing::count`] at that moment.
     markers: u64,
     is_open: bool,
-    /// That of the coordinator which has since let the producer write.
-    coordinator_epoch: Option<i32>,
+    verified: Option<Verified>,
 }
 
 impl Guard {
@@ -37,8 +44,12 @@ impl Guard {
         self.is_open
     }
 
-    pub fn verified_by(self, coordinator_epoch: Option<i32>) -> Self {
-        Self { coordinator_epoch, ..self }
+    pub fn with(self, verified: Option<Verified>) -> Self {
+        Self { verified, ..self }
+    }
+
+    pub(super) fn starts_sequence(&self) -> bool {
+        self.verified.is_some_and(|it| it.starts_sequence)
     }
 }
 
@@ -81,7 +92,7 @@ impl Fencing {
             leader,
             markers: self.count,
             is_open,
-            coordinator_epoch: None,
+            verified: None,
         })
     }
 
@@ -103,7 +114,7 @@ impl Fencing {
         if has_ended || is_behind_another {
             return Err(InvalidTxnState);
         }
-        match guard.coordinator_epoch {
+        match guard.verified.map(|it| it.coordinator_epoch) {
             // A deposed coordinator has answered from what it remembers.
             Some(epoch) if is_deposed(log, guard.producer_id, epoch) => Err(NotEnoughReplicas),
             None if !guard.is_open => Err(InvalidTxnState),

@@ -86,14 +86,15 @@ async fn enforce_limits<R: Runtime>(shard: Rc<Shard<R>>) {
     let Shard { runtime, storage, config, appender, .. } = &*shard;
     let (idle_max, expiry) = (config.connections_max_idle, config.producer_id_expiration);
     let sweep_interval = (idle_max.min(expiry) / 4).clamp(TICK, SWEEP_INTERVAL_MAX);
-    let (mut next_sweep, mut counted_at_bytes) = (runtime.now(), None);
+    let (mut next_sweep, mut counted_at) = (runtime.now(), None);
     loop {
         if shard.index == 0 {
             shard.share_out_descriptors();
         }
         // Without new records there is no new producer.
-        let (now, bytes) = (runtime.now(), shard.meters.incoming_bytes());
-        let has_new_records = counted_at_bytes.replace(bytes) != Some(bytes);
+        let (now, seen) =
+            (runtime.now(), (shard.meters.incoming_bytes(), appender.producers.markers.get()));
+        let has_new_records = counted_at.replace(seen) != Some(seen);
         if now >= next_sweep {
             next_sweep = now + sweep_interval;
             shard.connections.close_idle(idle_max, now);

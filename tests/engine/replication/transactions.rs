@@ -5,7 +5,7 @@ use std::sync::Arc;
 use corelane::ids::{NodeId, Offset};
 use corelane::log::TICK;
 use corelane::metadata::BrokerStatus;
-use corelane::replication::{Acks, AppendOptions, Origin, PendingAcks};
+use corelane::replication::{Acks, AppendOptions, Origin, PendingAcks, Verified};
 use corelane::shard::{AppendResult, Appending, write_marker};
 use corelane::wire::marker::Marker;
 use corelane::wire::records::{BatchBuilder, Codec};
@@ -24,6 +24,10 @@ type Shown = (Offset, Vec<Offset>);
 
 fn marker(producer_epoch: i16, commits: bool) -> Marker {
     Marker { producer_id: PRODUCER, producer_epoch, coordinator_epoch: COORDINATOR, commits }
+}
+
+fn verified(coordinator_epoch: i32) -> Verified {
+    Verified { coordinator_epoch, starts_sequence: false }
 }
 
 impl Cluster {
@@ -53,7 +57,7 @@ impl Cluster {
             Appending::Done(result) => return result.map(|it| it.base).map_err(|it| it.error),
             Appending::Deferred(result) => result,
             Appending::Unverified { verdict, result } => {
-                verdict.send(Ok(coordinator)).map(|()| result).unwrap()
+                verdict.send(Ok(verified(coordinator))).map(|()| result).unwrap()
             }
         };
         self.settle();
@@ -111,7 +115,7 @@ fn only_its_own_producer_waits_behind_a_batch_that_is_being_verified() {
     else {
         panic!("the second batch needs no verdict");
     };
-    verdict.send(Ok(COORDINATOR)).unwrap();
+    verdict.send(Ok(verified(COORDINATOR))).unwrap();
     assert_eq!(cluster.produce(A, Acks::All, "other").take(), Some(Ok(0)));
     assert_eq!(cluster.confirm(first, COORDINATOR), Ok(1));
     assert_eq!(result.try_recv().unwrap().unwrap().unwrap().base, 2);
@@ -124,6 +128,39 @@ fn no_batch_overtakes_one_that_got_no_verdict() {
     drop(cluster.offer(0, 0));
     assert_eq!(cluster.transact(0, 1), Err(NotLeaderOrFollower));
     assert_eq!([cluster.transact(0, 0), cluster.transact(0, 1)], [Ok(0), Ok(1)]);
+}
+
+#[test]
+fn in_the_newer_protocol_no_batch_overtakes_its_transactions_first() {
+    let mut cluster = Cluster::new(2);
+    let Appending::Unverified { verdict, result } = cluster.offer(0, 1) else { panic!() };
+    verdict.send(Ok(Verified { starts_sequence: true, ..verified(COORDINATOR) })).unwrap();
+    let refused = cluster.confirm(Appending::Deferred(result), COORDINATOR);
+    assert!(matches!(refused, Err(NotLeaderOrFollower | OutOfOrderSequenceNumber)));
+    assert_eq!([cluster.transact(0, 0), cluster.transact(0, 1)], [Ok(0), Ok(1)]);
+}
+
+#[test]
+fn batches_that_wait_for_a_coordinator_leave_memory_for_other_producers() {
+    let mut cluster = Cluster::configured(1, 2, |config| config.shard_memory_bytes = 1 << 20);
+    let mut offers: Vec<_> = (0..5000).map(|sequence| cluster.offer(0, sequence)).collect();
+    let refused = offers.pop().unwrap();
+    assert_eq!(cluster.confirm(refused, COORDINATOR), Err(NotEnoughReplicas));
+    assert_eq!(cluster.produce(A, Acks::All, "other").take(), Some(Ok(0)));
+    drop(offers);
+    cluster.settle();
+    assert_eq!(cluster.transact(0, 0), Ok(1));
+}
+
+#[test]
+fn at_the_limit_on_producers_only_a_known_one_gets_a_marker() {
+    let mut cluster = Cluster::configured(1, 2, |config| config.shard_memory_bytes = 64 << 10);
+    cluster.transact(0, 0).unwrap();
+    let of = |producer_id| Marker { producer_id, ..marker(0, false) };
+    (100..164).for_each(|id| _ = cluster.mark(of(id), false));
+    cluster.pass(LAG / 2);
+    assert_eq!(cluster.mark(of(200), false), Some(Err(NotEnoughReplicas)));
+    assert_eq!(cluster.mark(of(PRODUCER), false), Some(Ok(())));
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use kafka_protocol::ResponseError::{self, InvalidProducerEpoch, LeaderNotAvailable};
+use tokio::sync::Semaphore;
 
 use super::calls::send;
 use crate::coordinator::transaction::MarkerJob;
@@ -17,20 +18,33 @@ use crate::wire::TopicKey;
 
 const PAUSE_MIN: Duration = Duration::from_millis(5);
 const PAUSE_MAX: Duration = Duration::from_millis(100);
+/// With many transactions waiting, a shard tries again for no more than one in this time.
+const RETRY_INTERVAL_MIN: Duration = Duration::from_micros(50);
+/// Each takes a few hundred bytes until it is answered.
+const IN_FLIGHT_MAX: usize = 16_384;
+const IN_FLIGHT_PER_JOB_MAX: usize = 1024;
 /// A failover takes less, so a longer delay is logged.
 const DELAY_LOGGED: Duration = Duration::from_secs(30);
 
 pub async fn keep_delivering<R: Runtime>(shard: Rc<Shard<R>>) {
+    let in_flight = Rc::new(Semaphore::new(IN_FLIGHT_MAX));
     loop {
         let job = shard.markers.next().await;
-        shard.spawn(deliver(shard.clone(), job));
+        shard.spawn(deliver(shard.clone(), in_flight.clone(), job));
     }
 }
 
-async fn deliver<R: Runtime>(shard: Rc<Shard<R>>, mut job: MarkerJob) {
+async fn deliver<R: Runtime>(shard: Rc<Shard<R>>, in_flight: Rc<Semaphore>, mut job: MarkerJob) {
     let (mut pause, mut log_at) = (PAUSE_MIN, shard.runtime.now() + DELAY_LOGGED);
     while job.is_wanted() {
-        let writes = join_all(job.partitions.iter().map(|&id| write(&shard, &job, id))).await;
+        let mut writes = Vec::with_capacity(job.partitions.len());
+        for partitions in job.partitions.chunks(IN_FLIGHT_PER_JOB_MAX) {
+            let _places = in_flight.acquire_many(partitions.len() as u32).await;
+            if !job.is_wanted() {
+                return;
+            }
+            writes.extend(join_all(partitions.iter().map(|&id| write(&shard, &job, id))).await);
+        }
         let mut results = writes.iter();
         job.partitions.retain(|_| results.next().is_some_and(Result::is_err));
         match writes.iter().find_map(|result| result.err()) {
@@ -47,7 +61,8 @@ async fn deliver<R: Runtime>(shard: Rc<Shard<R>>, mut job: MarkerJob) {
             }
             Some(_) => {}
         }
-        shard.runtime.sleep(pause).await;
+        let jobs = Rc::strong_count(&in_flight) as u32;
+        shard.runtime.sleep(pause.max(jobs * RETRY_INTERVAL_MIN)).await;
         pause = (pause * 2).min(PAUSE_MAX);
     }
 }
