@@ -259,6 +259,10 @@ impl<H: CoordinatorHost> TurnContext for Context<'_, H> {
         self.log.batch_bytes_max
     }
 
+    fn is_only_replica(&self) -> bool {
+        self.host.replica_count(self.leadership.id) == 1
+    }
+
     fn replicated(&self) -> Offset {
         self.log.replicated
     }

@@ -75,6 +75,8 @@ pub trait CoordinatorHost: Clone + 'static {
     /// `None` once the leadership has ended.
     fn log_status(&self, leadership: Leadership) -> Option<LogStatus>;
 
+    fn replica_count(&self, id: PartitionId) -> usize;
+
     /// Appends with `acks=all`, and returns the offset after the batch. After an error, nothing of
     /// it is in the log. The commits of one partition resolve in order.
     fn append(

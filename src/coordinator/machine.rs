@@ -92,6 +92,9 @@ pub trait TurnContext {
 
     fn batch_bytes_max(&self) -> usize;
 
+    /// Whether no other replica could make up for damage to this one.
+    fn is_only_replica(&self) -> bool;
+
     /// The high watermark, as of the start of the turn.
     fn replicated(&self) -> Offset;
 

@@ -189,6 +189,10 @@ impl CoordinatorHost for Host {
         self.log(id).epoch.is_some()
     }
 
+    fn replica_count(&self, _: PartitionId) -> usize {
+        1
+    }
+
     fn log_status(&self, leadership: Leadership) -> Option<LogStatus> {
         let log = self.log(leadership.id);
         let (end, replicated) = (log.batches.len() as Offset, log.replicated);

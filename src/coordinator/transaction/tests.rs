@@ -26,6 +26,7 @@ struct Log {
     /// Where replication is stuck, if it is.
     stalled_at: Option<Offset>,
     refuses: bool,
+    is_only_replica: bool,
     epoch: i32,
     full: Option<Activity>,
 }
@@ -49,6 +50,10 @@ impl TurnContext for Log {
 
     fn topic_name(&self, id: TopicId) -> Option<StrBytes> {
         (id == ORDERS).then(|| "orders".into())
+    }
+
+    fn is_only_replica(&self) -> bool {
+        self.is_only_replica
     }
 
     fn replicated(&self) -> Offset {
@@ -466,5 +471,7 @@ fn an_id_whose_outcome_may_be_lost_is_neither_aborted_nor_told_that_it_failed() 
     world.pass(2 * TIMEOUT_MS as u64);
     assert!(world.machine.withholds_state() && world.next_job().is_none());
     assert_eq!(world.ask(end_v1(producer, true)), Err(CoordinatorLoadInProgress));
+    assert_eq!(world.ask(init(None)), Err(CoordinatorLoadInProgress));
+    world.log.is_only_replica = true;
     assert_eq!(world.ask(init(None)), Ok(at(8, 0)));
 }

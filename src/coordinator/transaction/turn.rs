@@ -138,16 +138,21 @@ impl Turn<'_> {
 
     /// Fails, with an error that clients retry, if the request names what may exist unseen.
     fn check_known(&self, id: &StrBytes, request: &Request) -> Result<(), ResponseError> {
-        match request {
-            Request::Init { .. } => Ok(()),
-            _ if self.table.is_incomplete() && self.get(id).is_none() => {
-                let why = "it may be among damaged records of __transaction_state; restart its \
-                           producer";
-                self.warn_of(id, why);
-                Err(CoordinatorLoadInProgress)
-            }
-            _ => Ok(()),
+        if !self.table.is_incomplete() || self.get(id).is_some() {
+            return Ok(());
         }
+        let why = match request {
+            // A new record would replace the one that a repair brings back, and leave its
+            // transaction open for ever.
+            _ if !self.context.is_only_replica() => {
+                "it may be among damaged records of __transaction_state, and waits for an undamaged \
+                 replica to lead"
+            }
+            Request::Init { .. } => return Ok(()),
+            _ => "it may be among damaged records of __transaction_state; restart its producer",
+        };
+        self.warn_of(id, why);
+        Err(CoordinatorLoadInProgress)
     }
 
     /// Only new ids and new partitions are refused, so a transaction can always end.

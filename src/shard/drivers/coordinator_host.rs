@@ -106,6 +106,10 @@ impl<R: Runtime> CoordinatorHost for ShardHost<R> {
         self.0.replicas().leading(id, None).is_ok()
     }
 
+    fn replica_count(&self, id: PartitionId) -> usize {
+        self.0.image().partition(id).map_or(0, |partition| partition.replicas.len())
+    }
+
     fn log_status(&self, Leadership { id, epoch }: Leadership) -> Option<LogStatus> {
         let replicas = self.0.replicas();
         let (key, replica, _) = replicas.elected(id, Some(epoch)).ok()?;

@@ -34,6 +34,7 @@ use crate::metadata::{Action, QuotaKind};
 use crate::replication::{Waiter, Watcher};
 use crate::runtime::Runtime;
 use crate::shard::{Connection, Reply, Shard, TopicEntry};
+use crate::wire::batch::HEADER_BYTES;
 use crate::wire::fetch::{
     ENDPOINTS_FROM, PartitionRequest, Request, Response, TopicRequest, TopicResponse,
 };
@@ -249,12 +250,46 @@ fn read_all<R: Runtime>(
 /// consumer makes progress.
 fn keep_within(served: &mut [PartitionRead], max_bytes: usize) -> usize {
     let mut total = 0;
-    for partition in served {
+    for partition in served.iter_mut() {
         let room = if partition.is_oversized { 0 } else { max_bytes.saturating_sub(total) };
         if total > 0 && partition.bytes > room {
             partition.cut_to(room);
         }
         total += partition.bytes;
     }
+    // An empty batch does not count as records, but it must fit too.
+    let mut sent = total;
+    for partition in served.iter_mut().filter(|it| it.bytes == 0 && !it.response.records.is_empty())
+    {
+        if sent > 0 && sent + HEADER_BYTES > max_bytes {
+            partition.cut_to(0);
+        } else {
+            sent += HEADER_BYTES;
+        }
+    }
     total
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::records::{BatchBuilder, Codec};
+
+    #[test]
+    fn an_empty_batch_goes_only_where_it_fits_or_is_alone() {
+        let batch = BatchBuilder::new(Codec::None).push(0, None, None, &[]).finish();
+        let kept = |sizes: [usize; 2], max_bytes| {
+            let mut served = sizes.map(|bytes| {
+                let mut read = PartitionRead::failed(0, ResponseError::UnknownServerError);
+                (read.bytes, read.response.records) = (bytes, vec![batch.clone()]);
+                read
+            });
+            keep_within(&mut served, max_bytes);
+            served.map(|it| it.response.records.len())
+        };
+        assert_eq!(
+            [kept([0, 98], 1), kept([0, 98], 159), kept([0, 0], 1)],
+            [[0, 1], [1, 1], [1, 0]]
+        );
+    }
 }

@@ -70,6 +70,10 @@ impl TurnContext for Log {
         self.batch_bytes_max.unwrap_or(10_000)
     }
 
+    fn is_only_replica(&self) -> bool {
+        false
+    }
+
     fn replicated(&self) -> Offset {
         self.stalled_at.unwrap_or(self.batches.len() as Offset)
     }
