@@ -205,7 +205,7 @@ impl<R: Runtime> Appender<R> {
         self.replicas.borrow_mut().check_guard(&self.storage.store(), id, guard)
     }
 
-    /// At the limit, a marker must not make a partition remember one more producer. Such a marker
+    /// At their limit, a marker must not make a partition remember one more producer. Such a marker
     /// ends nothing there, and so no consumer waits for it.
     pub fn has_room_for_marker(&self, id: PartitionId, producer: i64) -> bool {
         let is_new = |key| {
@@ -216,7 +216,7 @@ impl<R: Runtime> Appender<R> {
                 && !transactions.is_in_doubt()
         };
         self.producers.markers.update(|count| count + 1);
-        !self.producers.is_reached()
+        self.producers.has_room_for_markers()
             || !self.replicas.borrow().leading(id, None).is_ok_and(|(key, ..)| is_new(key))
     }
 

@@ -13,24 +13,29 @@ const IDLE_MIN: Duration = Duration::from_secs(15 * 60);
 pub(super) struct ProducerLimit {
     pub max: usize,
     /// As of the last count.
-    is_reached: Cell<bool>,
+    count: Cell<usize>,
     /// They can add producers too, and are not among the bytes that come in.
     pub markers: Cell<u64>,
 }
 
 impl ProducerLimit {
     pub fn new(max: usize) -> Self {
-        Self { max, is_reached: Cell::new(false), markers: Cell::new(0) }
+        Self { max, count: Cell::new(0), markers: Cell::new(0) }
     }
 
     pub fn is_reached(&self) -> bool {
-        self.is_reached.get()
+        self.count.get() >= self.max
+    }
+
+    /// Markers may go past the limit, or a transaction whose batch it refused could not abort.
+    pub fn has_room_for_markers(&self) -> bool {
+        self.count.get() < 2 * self.max
     }
 
     pub async fn count(&self, runtime: &impl Runtime, storage: &Storage) {
         let mut count = 0;
         for_each_log(runtime, storage, |store, key, _| count += store[key].producer_count()).await;
-        self.is_reached.set(count >= self.max);
+        self.count.set(count);
     }
 
     /// Forgets the producers that have been idle for `idle`. While the limit is still reached, it

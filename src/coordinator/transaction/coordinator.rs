@@ -28,9 +28,9 @@ pub struct Coordinator {
 
 impl StateMachine for Coordinator {
     const TOPIC: &'static str = TRANSACTIONS_TOPIC;
-    const DAMAGE_ADVICE: &'static str = "The transactional ids that they may have named wait for \
-        another replica to lead. If there is none, restart their producers, and look for \
-        transactions that stay open with kafka-transactions find-hanging";
+    const DAMAGE_ADVICE: &'static str = "The transactional ids that they may have named wait for an \
+        undamaged replica to lead. With a single replica, restart their producers, and look for \
+        transactions that stay open with corelane transactions find-hanging";
 
     type Config = Config;
     type Replayed = TransactionTable;

@@ -134,6 +134,11 @@ fn format_2_adds_where_tombstones_were_removed() {
 
 #[test]
 fn format_2_adds_transactions() {
+    let (entry, mut bytes) = (Entry::HasTransactions { log: LOG }, Vec::new());
+    assert_eq!(encode_entry(&entry, &mut bytes), Version::V2);
+    assert_eq!(bytes, [&[13], &LOG.topic[..], &[0xd8, 4]].concat());
+    assert_same(Version::V2.decode_entry(&bytes), Some((entry, bytes.len())));
+
     let open =
         |producer_id, first, since_ms| (first, OpenTransaction { producer_id, first, since_ms });
     let last = LastMarker { offset: 8, producer_epoch: 9, coordinator_epoch: 10, seen_ms: 11 };

@@ -118,6 +118,10 @@ impl Producers {
         }
     }
 
+    pub(in crate::log) fn has_batch_from(&self, id: i64, offset: Offset) -> bool {
+        self.by_id.get(&id).and_then(|it| it.window.back()).is_some_and(|last| last.base >= offset)
+    }
+
     pub(in crate::log) fn observe(&mut self, batch: &BatchHeader, now_ms: i64) {
         if batch.producer_id() < 0 || batch.is_control() {
             return;

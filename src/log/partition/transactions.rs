@@ -201,15 +201,15 @@ impl Transactions {
 
     /// Ends the doubt with what a reading of the log has `found`, from the doubt's start to the
     /// log's end.
-    ///
-    /// Compaction may have removed markers below `markers_removed_below`. A repair can bring back a
-    /// committed tombstone from there, whose transaction no marker would ever end.
-    pub(in crate::log) fn resolve_doubt(&mut self, mut found: Self, markers_removed_below: Offset) {
+    /// A transaction that it found open counts as committed if it `has_lost_marker`.
+    pub(in crate::log) fn resolve_doubt(
+        &mut self,
+        mut found: Self,
+        has_lost_marker: impl Fn(i64) -> bool,
+    ) {
         let Some(Range { start, .. }) = self.doubt.take() else { return };
-        let has_lost_marker = |id: &i64, first: &mut Offset| {
-            *first < markers_removed_below && !self.open.contains_key(id)
-        };
-        for (_, first) in found.open.extract_if(.., has_lost_marker) {
+        let is_closed = |id: &i64, _: &mut _| !self.open.contains_key(id) && has_lost_marker(*id);
+        for (_, first) in found.open.extract_if(.., is_closed) {
             found.unstable.remove(&first);
         }
         let old_unstable = std::mem::replace(&mut self.unstable, found.unstable);

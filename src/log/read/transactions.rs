@@ -1,11 +1,12 @@
 //! Reads the log for what its state of transactions does not hold.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::error::ReadError;
 use super::log_reader::LogReader;
 use crate::ids::Offset;
-use crate::log::partition::{AbortSearch, Aborted, Limit, Records, Transactions};
+use crate::log::partition::{AbortSearch, Aborted, Limit, LogState, Records, Transactions};
 use crate::log::store::SearchedLog;
 use crate::wire::batch::{BatchHeader, batches};
 
@@ -98,7 +99,12 @@ pub async fn rebuild_transactions(
         return Err(ReadError::Changed);
     }
     reader.log(|log| {
-        let removed_below = log.tombstones_removed_below();
-        log.state.transactions_mut().resolve_doubt(found, removed_below);
+        let LogState { producers, transactions, tombstones_removed_below, .. } = &mut log.state;
+        // A repair can bring back a committed tombstone whose marker compaction has removed.
+        let old_producers: BTreeSet<_> = (found.producers_with_open_transactions())
+            .filter(|&id| found.first_offset_of(id) < Some(*tombstones_removed_below))
+            .filter(|&id| !producers.has_batch_from(id, *tombstones_removed_below))
+            .collect();
+        transactions.get_or_insert_default().resolve_doubt(found, |id| old_producers.contains(&id));
     })
 }

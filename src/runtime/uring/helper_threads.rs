@@ -6,6 +6,7 @@ use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use crossbeam_queue::SegQueue;
@@ -17,7 +18,8 @@ use tokio::runtime::Handle;
 use super::ring::Watch;
 use crate::runtime::linux::doorbell::add_to;
 
-type Value = Box<dyn Any + Send>;
+/// What a call returned, or its panic.
+type Value = std::thread::Result<Box<dyn Any + Send>>;
 
 struct Finished {
     /// Each has its key in `HelperThreads::callers`, which bounds them.
@@ -45,11 +47,15 @@ impl HelperThreads {
         let ((reply, value), finished) = (oneshot::channel(), self.finished.clone());
         let key = self.callers.borrow_mut().insert(reply);
         self.pool.spawn_blocking(move || {
-            finished.values.push((key, Box::new(call())));
+            let value = catch_unwind(AssertUnwindSafe(|| Box::new(call()) as _));
+            finished.values.push((key, value));
             add_to(finished.eventfd.as_fd());
         });
         let value = value.await.expect("the threads outlive their callers");
-        *value.downcast().expect("it is the value of this call")
+        *value
+            .unwrap_or_else(|panic| resume_unwind(panic))
+            .downcast()
+            .expect("it is the value of this call")
     }
 
     /// Hands the results to their callers, for as long as the shard runs.

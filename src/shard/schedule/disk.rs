@@ -114,12 +114,16 @@ impl<R: Runtime> DiskScheduler<R> {
 
     /// Starts a read that a consumer is about to ask for, unless producers would notice it.
     pub fn read_ahead(self: &Rc<Self>, key: LogKey, from: Offset, limit: Limit) {
+        self.start_shared_read(key, from, Limit { at_least_one: false, ..limit });
+    }
+
+    /// Returns whether it has started the read, which any consumer can then find.
+    fn start_shared_read(self: &Rc<Self>, key: LogKey, from: Offset, limit: Limit) -> bool {
         let store = self.storage.store();
-        if let Some(log) = store.get(key).filter(|log| !log.is_hot(from))
-            && self.step_bytes(Class::Fetch).is_none()
-            && self.ahead.borrow_mut().admit(key, from, limit.bytes)
-        {
-            let limit = Limit { at_least_one: false, ..limit };
+        let Some(log) = store.get(key).filter(|log| !log.is_hot(from)) else { return false };
+        let is_allowed = self.step_bytes(Class::Fetch).is_none()
+            && self.ahead.borrow_mut().admit(key, from, limit.bytes);
+        if is_allowed {
             let read = self.start(async move |it| it.read_for_consumer(key, from, limit).await);
             self.ahead.borrow_mut().add(Ahead {
                 key,
@@ -131,6 +135,7 @@ impl<R: Runtime> DiskScheduler<R> {
                 records: read.map(Result::ok).boxed_local().shared(),
             });
         }
+        is_allowed
     }
 
     /// Whether more than `bytes` are being read ahead from here. They are better left for the next
@@ -139,11 +144,24 @@ impl<R: Runtime> DiskScheduler<R> {
         self.ahead.borrow().limit_bytes_of(key, from).is_some_and(|ahead| ahead > bytes)
     }
 
-    /// `None` unless they are what a read would find now.
-    async fn take_read_ahead(&self, key: LogKey, from: Offset, limit: Limit) -> Option<Records> {
+    /// Joins a read of the same records, or starts a large one so that others can. `None` unless the
+    /// records are what a read would find now.
+    async fn share_read(
+        self: &Rc<Self>,
+        key: LogKey,
+        from: Offset,
+        limit: Limit,
+    ) -> Option<Records> {
+        let is_own = limit.bytes >= STEP_BYTES_MIN && self.start_shared_read(key, from, limit);
         let ahead = self.ahead.borrow_mut().find(key, from);
         let ahead = ahead.filter(|ahead| ahead.limit_bytes >= limit.bytes)?;
         let records = ahead.records.await?;
+        if is_own {
+            if records.len > limit.bytes {
+                self.ahead.borrow_mut().forget(key, from);
+            }
+            return Some(records);
+        }
         let store = self.storage.store();
         let log = store.get(key).filter(|log| log.version() == ahead.log_version)?;
         let is_whole = records.len > 0 && !records.is_empty_batch();
@@ -160,11 +178,7 @@ impl<R: Runtime> DiskScheduler<R> {
         limit: Limit,
         rest_left: &Cell<Duration>,
     ) -> Result<Records, ReadError> {
-        // This lets other consumers of the same records share the read.
-        if limit.bytes >= STEP_BYTES_MIN {
-            self.read_ahead(key, from, limit);
-        }
-        if let Some(records) = self.take_read_ahead(key, from, limit).await {
+        if let Some(records) = self.share_read(key, from, limit).await {
             return Ok(records);
         }
         let mut records = Records { next: from, ..Records::default() };

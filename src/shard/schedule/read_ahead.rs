@@ -82,6 +82,10 @@ impl<T: Clone> ReadAhead<T> {
         Some(self.reads[place].clone())
     }
 
+    pub fn forget(&mut self, key: LogKey, from: Offset) {
+        self.place_of(key, from).into_iter().for_each(|place| self.remove(place));
+    }
+
     pub fn expire(&mut self, now: Instant) {
         while self.reads.front().is_some_and(|read| read.began + KEPT_TIME <= now) {
             self.remove(0);

@@ -153,13 +153,15 @@ fn batches_that_wait_for_a_coordinator_leave_memory_for_other_producers() {
 }
 
 #[test]
-fn at_the_limit_on_producers_only_a_known_one_gets_a_marker() {
+fn at_twice_the_limit_on_producers_only_a_known_one_gets_a_marker() {
     let mut cluster = Cluster::configured(1, 2, |config| config.shard_memory_bytes = 64 << 10);
     cluster.transact(0, 0).unwrap();
     let of = |producer_id| Marker { producer_id, ..marker(0, false) };
-    (100..164).for_each(|id| _ = cluster.mark(of(id), false));
-    cluster.pass(LAG / 2);
-    assert_eq!(cluster.mark(of(200), false), Some(Err(NotEnoughReplicas)));
+    for ids in [100..164, 164..228] {
+        ids.for_each(|id| assert_eq!(cluster.mark(of(id), false), Some(Ok(()))));
+        cluster.pass(LAG / 2);
+    }
+    assert_eq!(cluster.mark(of(300), false), Some(Err(NotEnoughReplicas)));
     assert_eq!(cluster.mark(of(PRODUCER), false), Some(Ok(())));
 }
 

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use kafka_protocol::ResponseError::{self, InvalidProducerEpoch, LeaderNotAvailable};
 use tokio::sync::Semaphore;
@@ -39,11 +40,17 @@ async fn deliver<R: Runtime>(shard: Rc<Shard<R>>, in_flight: Rc<Semaphore>, mut 
     while job.is_wanted() {
         let mut writes = Vec::with_capacity(job.partitions.len());
         for partitions in job.partitions.chunks(IN_FLIGHT_PER_JOB_MAX) {
-            let _places = in_flight.acquire_many(partitions.len() as u32).await;
+            let places = in_flight.acquire_many(partitions.len() as u32).await;
+            let mut places = places.expect("it is never closed");
             if !job.is_wanted() {
                 return;
             }
-            writes.extend(join_all(partitions.iter().map(|&id| write(&shard, &job, id))).await);
+            // Each gives its own place back, so a stalled broker holds only those of its markers.
+            let started = partitions.iter().map(|&id| {
+                let place = places.split(1);
+                write(&shard, &job, id).inspect(|_| drop(place))
+            });
+            writes.extend(join_all(started).await);
         }
         let mut results = writes.iter();
         job.partitions.retain(|_| results.next().is_some_and(Result::is_err));
