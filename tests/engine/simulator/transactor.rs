@@ -53,6 +53,8 @@ pub struct Transactor {
     /// The next offset of the input, and the transaction that committed it.
     position: (Offset, String),
     is_last: bool,
+    /// In the newer protocol, the request that ended its last transaction.
+    last_end: Option<EndTxnRequest>,
 }
 
 impl Transactor {
@@ -68,6 +70,7 @@ impl Transactor {
                 sequences: Vec::new(),
                 position: (0, String::new()),
                 is_last: false,
+                last_end: None,
             };
             if instance.start().await.is_none() {
                 world.sleep(10..200).await;
@@ -249,6 +252,11 @@ impl Transactor {
                 .await?;
             }
         }
+        // A late copy would do the most harm now, and seldom arrives just then by chance.
+        if let Some(late) = self.last_end.take().filter(|_| world.has_faults() && world.one_in(4)) {
+            let node = self.find(Coordinator::Transaction).await?;
+            Exchange { node, version: 5, requests: vec![late] }.run(&world).await;
+        }
         let (group, (producer, epoch)) = (GroupId(self.name.into()), self.producer);
         if !self.is_v2 {
             let request = AddOffsetsToTxnRequest::default()
@@ -334,6 +342,7 @@ impl Transactor {
             .with_committed(commits);
         transaction.known.set(if commits { Known::Unknown } else { Known::Uncommitted });
         let version = if self.is_v2 { 5 } else { 3 };
+        self.last_end = self.is_v2.then(|| request.clone());
         let ended = self.call(Coordinator::Transaction, version, request, |it| it.error_code).await;
         match ended {
             Ok(_) if commits => transaction.known.set(Known::Committed),
