@@ -156,3 +156,15 @@ fn a_repair_takes_a_batch_from_the_producer_that_a_garbled_header_gave_it_to() {
     log.damage_and_repair(1, garble, |log| assert_eq!(sequences(log), [Some(6), None]));
     log.assert_across_restarts(|log| assert_eq!(sequences(log), [Some(1), Some(6)]));
 }
+
+#[test]
+fn a_garbled_epoch_does_not_fence_its_producer() {
+    let mut log = Fixture::new();
+    log.send(7, 0, 4..6);
+    log.append(2, 10);
+    let value_at = find(&sent(7, 0, 5), "record-5").unwrap();
+    let garble = |journal: &mut [u8]| {
+        journal[find(journal, "record-5").unwrap() - value_at + PRODUCER_ID_AT + 2] ^= 64;
+    };
+    log.damage_and_repair(1, garble, |log| assert_eq!(log.next_sequence(7), Some(6)));
+}

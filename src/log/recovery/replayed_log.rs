@@ -170,12 +170,18 @@ impl ReplayedLog {
             let follows = base == end || (base > end && state.active().has_gaps);
             (follows && Some(header.leader_epoch()) >= state.epochs.last()).then_some(())?;
             let is_intact = checksum_holds(&bytes);
+            let epoch = state.producers.by_id.get(&header.producer_id()).map(|it| it.epoch);
             let before = (!is_intact).then(|| state.transactions.clone());
             self.append(Piece { segment, position, bytes }, now_ms)?;
             if let Some(transactions) = before {
                 let offsets = base..self.state.end;
                 self.state.transactions = transactions;
                 self.state.transactions_mut().put_in_doubt(offsets);
+                // A garbled epoch would fence the producer, and a new one starts at sequence 0.
+                if let Some(epoch) = epoch.filter(|_| header.base_sequence() != 0) {
+                    let producer = self.state.producers.by_id.entry(header.producer_id());
+                    producer.and_modify(|it| it.epoch = epoch);
+                }
                 // A flush may have left a good copy in the segment.
                 self.pieces.pop();
                 self.state.observe_hole(0, self.state.end);

@@ -150,7 +150,8 @@ impl Consumer {
                     (self.position, self.end) = (next, Some(end));
                 }
                 Fetched::Unchanged => {}
-                Fetched::Diverged => self.position = Position::default(),
+                // The old session would not tell it the end again.
+                Fetched::Diverged => (self.position, session) = (Position::default(), (0, 0)),
                 Fetched::OutOfRange => {
                     let offset = self.ask_for_start(&mut client).await?;
                     self.position = Position::at(offset);
