@@ -126,11 +126,12 @@ impl<R: Runtime> Handler for Dispatcher<R> {
             let elements = request.topics.iter().map(|topic| 1 + topic.partitions.len());
             // The first partition is part of what every request is charged.
             connection.charge(elements.sum::<usize>().saturating_sub(2) * ELEMENT_BYTES);
-            let throttle_ms = self.shard.quotas.charge(
-                (connection, &header.client_id),
-                QuotaKind::Produce,
-                bytes,
-            );
+            let client = (&**connection, &header.client_id[..]);
+            // A default quota that the mirror has copied must not slow the mirror itself.
+            let throttle_ms = match produce::is_of_mirror(&self.shard, connection, &request) {
+                true => 0,
+                false => self.shard.quotas.charge(client, QuotaKind::Produce, bytes),
+            };
             let reply = produce::handle(&self.shard, connection, &header, request, throttle_ms);
             return Ok(Handling::InOrder(reply));
         }

@@ -15,6 +15,7 @@ mod line_reader;
 pub mod local;
 pub mod local_cluster;
 mod logging;
+mod mirror;
 mod node_settings;
 mod produce;
 mod quotas;
@@ -115,6 +116,15 @@ enum Command {
         "corelane quotas --list",
     ]))]
     Quotas(quotas::Args),
+    /// Copy another cluster's topics at the same offsets, verify the copy, or cut over to it
+    #[command(after_help = examples(&[
+        "corelane mirror --from kafka.example:9092 --bootstrap-server 10.0.0.1:9092",
+        "corelane mirror --from kafka.example:9092 --topic orders.* --throttle 50M --json",
+        "corelane mirror --from kafka.example:9092 --verify",
+        "corelane mirror --from kafka.example:9092 --cut-over",
+        "corelane mirror --cut-over --force",
+    ]))]
+    Mirror(Box<mirror::Args>),
     /// Measure a cluster's throughput and latency
     #[command(after_help = examples(&[
         "corelane bench --bootstrap-server 10.0.0.1:9092 --workload stream --duration 30",
@@ -167,6 +177,7 @@ impl Cli {
             Command::Users(args) => users::run(args),
             Command::Acls(args) => acls::run(*args),
             Command::Quotas(args) => quotas::run(args),
+            Command::Mirror(args) => mirror::run(*args),
             Command::Bench(args) => bench::run(*args),
             Command::Dump(args) => dump::run(args),
             Command::Recover(args) => recover::run(args),

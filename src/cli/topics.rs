@@ -316,7 +316,7 @@ mod tests {
             .collect();
         let topic =
             Topic { name: "t".into(), id: Default::default(), is_internal: false, partitions };
-        let min_isr = Setting { value: "2".into(), is_default: true };
+        let min_isr = Setting { value: "2".into(), is_default: true, is_own: false };
         Description::new(topic, &[("min.insync.replicas".into(), min_isr)].into(), &filters)
     }
 

@@ -7,7 +7,7 @@ use kafka_protocol::messages::fetch_response::AbortedTransaction;
 
 use crate::wire::batch::BatchHeader;
 
-pub(super) struct Aborted {
+pub struct Aborted {
     /// First offsets and producers of those not reached yet, the nearest last.
     ahead: Vec<(i64, i64)>,
     open: BTreeSet<i64>,

@@ -24,6 +24,7 @@ use super::{Backoff, Client, Error, Result, Topic};
 /// How long a change may take, elections included.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 const TOPIC_RESOURCE: i8 = 2;
+const SOURCE_TOPIC: i8 = 1;
 const SOURCE_DEFAULT: i8 = 5;
 /// Even with the longest names, so many fit in a request.
 const TOPICS_PER_REQUEST: usize = 1000;
@@ -42,6 +43,8 @@ pub struct NewTopic {
 pub struct Setting {
     pub value: String,
     pub is_default: bool,
+    /// It is set on the topic, and not on a broker.
+    pub is_own: bool,
 }
 
 pub type Settings = BTreeMap<String, Setting>;
@@ -132,6 +135,15 @@ impl TopicAdmin<'_> {
 
     /// The effective settings of those of the topics that exist.
     pub fn topic_settings(&mut self, names: &[&str]) -> Result<BTreeMap<String, Settings>> {
+        let each = self.each_topics_settings(names)?.into_iter();
+        each.map(|(name, settings)| Ok((name, settings?))).collect()
+    }
+
+    /// As [`Self::topic_settings`], but one topic's error is its own.
+    pub fn each_topics_settings(
+        &mut self,
+        names: &[&str],
+    ) -> Result<BTreeMap<String, Result<Settings>>> {
         let mut topics = BTreeMap::new();
         for some in names.chunks(TOPICS_PER_REQUEST) {
             topics.append(&mut self.ask_for_settings(some)?);
@@ -139,7 +151,7 @@ impl TopicAdmin<'_> {
         Ok(topics)
     }
 
-    fn ask_for_settings(&mut self, names: &[&str]) -> Result<BTreeMap<String, Settings>> {
+    fn ask_for_settings(&mut self, names: &[&str]) -> Result<BTreeMap<String, Result<Settings>>> {
         let resources = names.iter().map(|name| {
             DescribeConfigsResource::default()
                 .with_resource_type(TOPIC_RESOURCE)
@@ -156,13 +168,14 @@ impl TopicAdmin<'_> {
             }
             let name = result.resource_name.to_string();
             let message = result.error_message.as_ref();
-            Error::check(result.error_code, message, || topic_subject(&name))?;
+            let checked = Error::check(result.error_code, message, || topic_subject(&name));
             let settings = result.configs.iter().filter_map(|config| {
                 let value = config.value.as_ref()?.to_string();
                 let is_default = config.config_source == SOURCE_DEFAULT;
-                Some((config.name.to_string(), Setting { value, is_default }))
+                let is_own = config.config_source == SOURCE_TOPIC;
+                Some((config.name.to_string(), Setting { value, is_default, is_own }))
             });
-            topics.insert(name, settings.collect());
+            topics.insert(name, checked.map(|()| settings.collect()));
         }
         Ok(topics)
     }

@@ -214,10 +214,19 @@ impl Client {
 
     /// Every topic, by name.
     pub fn topics(&mut self) -> Result<Vec<Topic>> {
-        let replies = self.metadata(None, false)?.topics;
-        let mut topics = replies.into_iter().map(Topic::from_reply).collect::<Result<Vec<_>>>()?;
-        topics.sort_by(|a, b| a.name.cmp(&b.name));
-        Ok(topics)
+        self.each_topic()?.into_values().collect()
+    }
+
+    /// As [`Self::topics`], but one topic's error is its own.
+    pub fn each_topic(&mut self) -> Result<BTreeMap<String, Result<Topic>>> {
+        let named = |reply: MetadataResponseTopic| {
+            (reply.name.clone().unwrap_or_default().to_string(), Topic::from_reply(reply))
+        };
+        Ok(self.metadata(None, false)?.topics.into_iter().map(named).collect())
+    }
+
+    pub fn cluster_id(&mut self) -> Result<String> {
+        Ok(self.metadata(Some(Vec::new()), false)?.cluster_id.unwrap_or_default().to_string())
     }
 
     /// One try at a request that any broker can answer.
@@ -387,7 +396,7 @@ pub(super) fn join_address(host: &str, port: i32) -> String {
     if bare_ipv6 { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }
 
-pub(super) fn topic_name(name: &str) -> TopicName {
+pub fn topic_name(name: &str) -> TopicName {
     TopicName(StrBytes::from_string(name.to_owned()))
 }
 

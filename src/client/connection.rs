@@ -21,6 +21,7 @@ use crate::security::{self, Stream};
 pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 /// Above any real reply, and below what the first bytes of HTTP, SSH or TLS would claim.
 const REPLY_BYTES_MAX: usize = 256 << 20;
+const HEADER_BYTES_USUAL: usize = 128;
 pub(super) const HUNG_UP: &str = "it closed the connection";
 
 /// After any error the stream may be mid-frame, so the connection must be dropped.
@@ -31,7 +32,7 @@ pub struct Connection {
     /// For a broker that limits sessions: when to log in again, and as whom.
     renewal: Option<(Instant, Login)>,
     offered: Vec<ApiVersion>,
-    /// A request's key and version, during [`Self::call_at`].
+    /// A request's key and version, during [`Self::call_at`] or after [`Self::pin_version`].
     chosen_version: Option<(i16, i16)>,
     requests_sent: i32,
 }
@@ -83,6 +84,18 @@ impl Connection {
         reply
     }
 
+    /// Sends such requests in this version from now on, if the broker offers it.
+    pub fn pin_version(&mut self, key: ApiKey, version: i16) -> Result<()> {
+        self.require(key as i16, version)?;
+        self.chosen_version = Some((key as i16, version));
+        Ok(())
+    }
+
+    /// Whether the next [`Self::send`] logs in again.
+    pub fn is_login_due(&self) -> bool {
+        self.renewal.as_ref().is_some_and(|(at, _)| *at <= Instant::now())
+    }
+
     pub fn send<R: Request>(&mut self, request: &R, timeout: Duration) -> Result<()> {
         if let Some((_, login)) = self.renewal.take_if(|(at, _)| *at <= Instant::now()) {
             self.log_in(&login)?;
@@ -91,7 +104,7 @@ impl Connection {
     }
 
     /// Sends a request while earlier ones are unanswered, which is no time to log in again.
-    pub(super) fn send_behind<R: Request>(&mut self, request: &R, timeout: Duration) -> Result<()> {
+    pub fn send_behind<R: Request>(&mut self, request: &R, timeout: Duration) -> Result<()> {
         let version = self.version::<R>()?;
         self.requests_sent = self.requests_sent.wrapping_add(1);
         let header = RequestHeader::default()
@@ -100,6 +113,8 @@ impl Connection {
             .with_correlation_id(self.requests_sent)
             .with_client_id(Some(self.client_id.clone()));
         let mut frame = vec![0; 4];
+        // Growing would copy a large request several times.
+        frame.reserve(request.compute_size(version).unwrap_or(0) + HEADER_BYTES_USUAL);
         header
             .encode(&mut frame, R::header_version(version))
             .and_then(|()| request.encode(&mut frame, version))
@@ -118,7 +133,7 @@ impl Connection {
     }
 
     /// Reads the reply to the request behind which `later` more have been sent.
-    pub(super) fn receive_before<R: Request>(
+    pub fn receive_before<R: Request>(
         &mut self,
         later: usize,
         timeout: Duration,

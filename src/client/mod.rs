@@ -3,11 +3,12 @@
 //! [`Client`] keeps the connections. The admin types, such as [`admin::TopicAdmin`], borrow it and
 //! build the requests of one subject each.
 
-mod aborted;
+pub mod aborted;
 pub mod access;
 pub mod admin;
 mod assignor;
 mod cluster;
+pub mod commits;
 pub mod configs;
 mod connection;
 pub mod consumer;
@@ -29,7 +30,7 @@ pub mod survey;
 pub mod transactions;
 mod unacknowledged;
 
-pub use cluster::{Client, Partition, PartitionName, Topic};
+pub use cluster::{Client, Partition, PartitionName, Topic, topic_name};
 pub use connection::Connection;
 pub use error::{Error, Result};
 pub use login::Identity;

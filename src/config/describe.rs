@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::key::{Key, Kind};
 use super::listeners::host_and_port;
-use super::{NodeConfig, Overrides, Settings, TopicDefaults, default_min_isr, table};
+use super::{NodeConfig, Overrides, Settings, TopicDefaults, default_min_isr, mirror, table};
 
 /// Where a value comes from. `as i8` gives the protocol's number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,7 +71,8 @@ pub fn describe_topic(
         ];
         Description { name, ..describe(key, levels) }
     };
-    let is_shown = |name| name != table::SMALL_SEGMENT_BYTES || overrides.contains_key(name);
+    let is_own_key = |name| name == table::SMALL_SEGMENT_BYTES || mirror::KEYS.contains(&name);
+    let is_shown = |name| !is_own_key(name) || overrides.contains_key(name);
     table::topic_keys().filter(|(name, _)| is_shown(*name)).map(describe_key).collect()
 }
 

@@ -13,6 +13,7 @@ mod groups;
 mod http;
 mod key;
 mod listeners;
+pub mod mirror;
 mod names;
 mod node;
 mod pattern;

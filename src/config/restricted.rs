@@ -54,7 +54,7 @@ pub(super) const NODE_KEYS: &[Restricted] = &[
     key(
         "zookeeper.metadata.migration.enable",
         Values(&["false"]),
-        "nothing is read from ZooKeeper; remove it, and copy the topics with MirrorMaker",
+        "nothing is read from ZooKeeper; remove it, and copy the topics with `corelane mirror`",
     ),
     key("host.name", IgnoredWith(&["listeners"]), LISTENERS),
     key("port", DefaultPortOrIgnoredWith("listeners"), LISTENERS),

@@ -3,6 +3,7 @@
 use super::key::KeyDefault::{Derived, Value};
 use super::key::Kind::{Boolean, Int, List, ListOf, Long, OneOf, Ratio, Replicas, Text};
 use super::key::{Key, Kind};
+use super::mirror;
 
 /// 2^63-1, Kafka's way to say that a limit is never reached.
 const NEVER: &str = "9223372036854775807";
@@ -872,6 +873,22 @@ pub const FIXED_TOPIC_KEYS: &[Key] = &[
 
 /// Topic keys that have no broker's key.
 pub const TOPIC_ONLY_KEYS: &[Key] = &[
+    Key {
+        name: mirror::SOURCE,
+        topic_name: Some(mirror::SOURCE),
+        kind: Text,
+        default: Derived("none"),
+        doc: "The cluster id and topic id from which [`corelane mirror`](migration.md) has copied \
+              the topic. DescribeConfigs lists it only when it is set.",
+    },
+    Key {
+        name: mirror::ACTIVE,
+        topic_name: Some(mirror::ACTIVE),
+        kind: Boolean,
+        default: Derived("`false`"),
+        doc: "While it is true, only `corelane mirror` may write to the topic. It can become true \
+              only as the topic is created. DescribeConfigs lists it only when it is set.",
+    },
     Key {
         name: SMALL_SEGMENT_BYTES,
         topic_name: Some(SMALL_SEGMENT_BYTES),

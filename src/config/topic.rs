@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::key::items;
 use super::settings::{FOREVER, Settings};
 use super::table::{self, FIXED_TOPIC_KEYS};
-use super::{Overrides, Result, names, quoted, refuse};
+use super::{Overrides, Result, mirror, names, quoted, refuse};
 
 /// The settings in force for one topic.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,6 +27,8 @@ pub struct TopicConfig {
     pub lz4_level: u32,
     pub zstd_level: i32,
     pub cleanup: Cleanup,
+    /// Only a mirror may append to it.
+    pub is_mirror: bool,
 }
 
 /// When a log starts a new segment, and which records it deletes.
@@ -98,6 +100,7 @@ impl TopicConfig {
             lz4_level: settings.get("compression.lz4.level"),
             zstd_level: settings.get("compression.zstd.level"),
             cleanup: Cleanup::of(settings),
+            is_mirror: settings.explicit(mirror::ACTIVE) == Some("true"),
         }
     }
 

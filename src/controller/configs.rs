@@ -9,7 +9,7 @@ use kafka_protocol::ResponseError::{
 use super::election::Elections;
 use super::inventory::Inventory;
 use super::{Draft, refuse};
-use crate::config::{ConsumerConfig, Overrides, Scope};
+use crate::config::{ConsumerConfig, Overrides, Scope, mirror};
 use crate::metadata::{ConfigChange, ConfigTarget, Refusal};
 
 const MIN_ISR: &str = "min.insync.replicas";
@@ -87,11 +87,18 @@ fn edited(before: &Overrides, change: &ConfigChange) -> Result<Overrides, Refusa
                        the default of all brokers.";
         return refuse(InvalidConfig, message);
     }
-    let kept = if change.replaces_all { Overrides::new() } else { before.clone() };
+    let mut kept = before.clone();
+    // A tool that replaces all of a topic's settings must not cut its mirror over.
+    kept.retain(|key, _| !change.replaces_all || mirror::KEYS.contains(&key.as_str()));
     let after = scope
         .edit(kept, &change.edits)
         .or_else(|cause| refuse(InvalidConfig, cause.to_string()))?;
     scope.validate(&after).or_else(|cause| refuse(invalid, cause.to_string()))?;
+    if mirror::is_active(&after) && !mirror::is_active(before) {
+        let message = "Only a new topic can be a mirror, since this one may have records of its \
+                       own. Delete it, and let `corelane mirror` create it.";
+        return refuse(InvalidConfig, message);
+    }
     Ok(after)
 }
 

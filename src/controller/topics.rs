@@ -9,11 +9,11 @@ use super::election::effective_min_isr;
 use super::inventory::Inventory;
 use super::placement::Placement;
 use super::{Draft, new_uuid, refuse};
-use crate::config::{NodeConfig, TopicConfig, validate_topic_configs};
+use crate::config::{NodeConfig, TopicConfig, mirror, validate_topic_configs};
 use crate::ids::{LeaderEpoch, NodeId, OFFSETS_TOPIC, PartitionEpoch, TRANSACTIONS_TOPIC, TopicId};
 use crate::metadata::{
-    CreatedTopic, DeletedTopic, Image, Layout, NewTopic, Partition, Refusal, Topic, TopicRef,
-    topic_names,
+    CreatedTopic, DeletedTopic, FeatureLevel, Image, Layout, NewTopic, Partition, Refusal, Topic,
+    TopicRef, topic_names,
 };
 
 /// Plans and creates the topics of one request.
@@ -70,6 +70,9 @@ impl TopicCreator<'_> {
         }
         self.inventory.check_settings(&BTreeMap::new(), &new.configs)?;
         let image = draft.image();
+        if mirror::is_active(&new.configs) {
+            check_mirror(image, &new.name)?;
+        }
         let placements = self.place(image, new)?;
         let is_unset = matches!(new.layout, Layout::Spread { replication_factor: None, .. })
             && self.default_factor(new).is_none();
@@ -208,6 +211,17 @@ pub(super) fn new_partition(
         unclean_epoch: LeaderEpoch(0),
         reassignment: None,
     }
+}
+
+fn check_mirror(image: &Image, name: &str) -> Result<(), Refusal> {
+    let message = if image.feature_level < FeatureLevel::V2 {
+        "A node of an older release would let producers write to a mirror. Upgrade every node first."
+    } else if topic_names::is_internal(name) {
+        "Only its coordinators write to this topic, so it cannot be a mirror."
+    } else {
+        return Ok(());
+    };
+    refuse(ResponseError::InvalidConfig, message)
 }
 
 fn check_name(name: &str) -> Result<(), Refusal> {

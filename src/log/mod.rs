@@ -33,7 +33,7 @@ pub use format::RecoveryError;
 pub use limits::MemoryLimits;
 pub use partition::{
     Aborted, Admission, Cut, EpochEnd, Epochs, Identity, Limit, Log, LogKey, LogSettings,
-    OpenTransaction, Producers, Records, Transactions,
+    OpenTransaction, Producers, Records, Transactions, empty_batch,
 };
 pub use read::{COLD_READ_EXTRA_BYTES, Hole, ReadError, TimedOffset};
 pub use recovery::{Recovered, recover};

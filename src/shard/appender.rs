@@ -175,6 +175,17 @@ impl<R: Runtime> Appender<R> {
         }
     }
 
+    /// A mirror's batches are not expanded, so none waits for a helper thread.
+    pub fn append_mirrored(
+        &self,
+        (id, records): (PartitionId, &[u8]),
+        options: &AppendOptions,
+        ack: (&PendingAcks, usize),
+    ) -> AppendResult {
+        let (mut replicas, mut store) = (self.replicas.borrow_mut(), self.storage.store());
+        replicas.begin_append(&mut store, (id, &[]), options, ack)?.finish_mirror(records)
+    }
+
     /// A coordinator that does not answer must not take the memory of all other producers.
     fn admit_unverified(&self, bytes: usize) -> bool {
         let has_room = self.unverified_bytes.get() < self.budget.plan.unverified_bytes;

@@ -1,5 +1,5 @@
-//! What a broker knows of its replicas' pace and of its own faults. It is Corelane's one addition to
-//! the protocol: a DescribeCluster request with one of these tagged fields gets it back there, as
+//! What a broker knows of its replicas' pace and of its own faults. This is an addition to Kafka's
+//! protocol: a DescribeCluster request with one of these tagged fields gets it back there, as
 //! JSON.
 
 use std::collections::BTreeMap;

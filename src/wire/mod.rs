@@ -13,6 +13,7 @@ mod guard;
 pub mod lag;
 mod layouts;
 pub mod marker;
+pub mod mirror;
 mod output;
 pub mod produce;
 pub(crate) mod reader;

@@ -22,6 +22,7 @@ mod idempotence;
 mod large_metadata;
 mod limits;
 mod local;
+mod mirror;
 mod monitoring;
 mod odd_requests;
 mod offsets;

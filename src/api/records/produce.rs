@@ -9,7 +9,7 @@ use kafka_protocol::ResponseError;
 use smallvec::SmallVec;
 
 use super::redirect::leader_hint;
-use crate::api::access::{check_topic, transactional_id};
+use crate::api::access::{CLUSTER, check_topic, transactional_id};
 use crate::api::transactions::verification::{Unverified, Writer};
 use crate::coordinator::transaction::Producer;
 use crate::ids::{Offset, PartitionId};
@@ -21,7 +21,7 @@ use crate::shard::{AppendResult, Appending, Close, Connection, Reply, Shard, Sha
 use crate::wire::batch::BatchHeader;
 use crate::wire::produce::{PartitionResponse, Request, Response, TopicResponse, ZSTD_FROM};
 use crate::wire::validate::Rejection;
-use crate::wire::{RequestHeader, TopicKey};
+use crate::wire::{RequestHeader, TopicKey, mirror};
 
 /// The rejections from one shard may take this many bytes more than its batches did.
 const EXPLANATION_BYTES: usize = 2 << 10;
@@ -60,20 +60,24 @@ pub(in crate::api) fn handle<R: Runtime>(
         0 => Ok(Acks::None),
         1 => Ok(Acks::Leader),
         -1 => Ok(Acks::All),
+        mirror::ACKS if is_of_mirror(shard, connection, &request) => Ok(Acks::All),
+        mirror::ACKS => Err(ResponseError::ClusterAuthorizationFailed),
         _ => Err(ResponseError::InvalidRequiredAcks),
     };
-    let now = shard.runtime.now();
+    let (now, is_mirror) = (shard.runtime.now(), request.acks == mirror::ACKS);
+    let client = Origin::Client { zstd_allowed: version >= ZSTD_FROM };
     let options = AppendOptions {
         acks: acks.unwrap_or(Acks::All),
-        origin: Origin::Client { zstd_allowed: version >= ZSTD_FROM },
+        origin: if is_mirror { Origin::Mirror } else { client },
         now,
         now_ms: shard.runtime.wall_clock_ms(),
         deadline: now + Duration::from_millis(request.timeout_ms.max(0) as u64),
     };
     let writer = request.transactional_id.as_ref();
     let writer = writer.and_then(|id| writer_of(shard, &connection.auth.caller(), id, version));
+    let may_transact = writer.is_some() || is_mirror;
     let (mut response, by_shard, unrouted) =
-        split(shard, (&connection.auth.caller(), writer.is_some()), request, acks.err());
+        split(shard, (&connection.auth.caller(), may_transact), request, acks.err());
     connection.note_owners(by_shard.iter().map(|&(owner, _)| owner));
     response.throttle_time_ms = throttle_time_ms;
     let notices = note_refusals(shard, unrouted, now);
@@ -116,6 +120,17 @@ pub(in crate::api) fn handle<R: Runtime>(
         response.encode(correlation_id, version, &mut connection.output.borrow_mut());
         Ok(())
     })
+}
+
+/// Whether the request writes at given offsets, and its caller may do that.
+#[inline]
+pub(in crate::api) fn is_of_mirror<R: Runtime>(
+    shard: &Shard<R>,
+    connection: &Connection,
+    request: &Request,
+) -> bool {
+    request.acks == mirror::ACKS
+        && shard.access.authorize(&connection.auth.caller(), Action::ALTER, CLUSTER)
 }
 
 /// `None` unless the caller may write in the transactions of `id`.
@@ -224,6 +239,10 @@ fn append<R: Runtime>(
     let spare_bytes = EXPLANATION_BYTES / batches.len();
     let append = |(number, (place, id, records)): (usize, (Place, PartitionId, Bytes))| {
         owner.meters.produced_bytes.add(records.len());
+        if options.origin == Origin::Mirror {
+            let result = owner.appender.append_mirrored((id, &records), options, (&acks, number));
+            return Outcome { place, result: with_log_start(&owner, id, result), failure: None };
+        }
         let explanation_bytes = records.len() + spare_bytes;
         let header = writer.as_ref().and_then(|_| BatchHeader::peek(&records));
         let producer =

@@ -7,7 +7,7 @@ mod execute;
 mod health;
 mod layout;
 mod rebalance;
-mod throttle;
+pub(super) mod throttle;
 
 use anyhow::Result;
 use clap::Subcommand;

@@ -53,6 +53,21 @@ fn replacing_drops_the_keys_that_it_does_not_name() {
 }
 
 #[test]
+fn a_topic_is_a_mirror_only_from_its_creation_until_that_is_ended_by_name() {
+    let mirror = |name| new_topic(name, spread(1, 1), &[("mirror.active", "TRUE")]);
+    let refused = Some(ResponseError::InvalidConfig);
+    assert_eq!(Cluster::new(1, &[]).at_first_level().create(mirror("t")).err(), refused);
+    let mut cluster = Cluster::new(1, &[]);
+    assert_eq!(cluster.create(mirror("__consumer_offsets")).err(), refused);
+    cluster.create(mirror("t")).unwrap();
+    let replacement = ConfigChange { replaces_all: true, ..change(topic(), &["flush.ms=1"]) };
+    assert_eq!(cluster.submit(replacement, false), Ok(()));
+    assert!(cluster.image.topic_named("t").unwrap().configs.contains_key("mirror.active"));
+    assert_eq!(cluster.alter(topic(), &["mirror.active"]), Ok(()));
+    assert_eq!(cluster.alter(topic(), &["mirror.active=true"]).err(), refused);
+}
+
+#[test]
 fn min_isr_follows_the_topic_then_the_cluster_and_is_capped() {
     let mut cluster = Cluster::with_partition(&[]);
     let mut after = |target, edit| {

@@ -6,6 +6,7 @@ use kafka_protocol::ResponseError;
 
 use crate::ids::Offset;
 use crate::wire::batch::BatchHeader;
+use crate::wire::mirror::is_copied_producer;
 
 /// An idempotent producer has at most this many batches in flight, so it retries no older one.
 const WINDOW: usize = 5;
@@ -123,7 +124,8 @@ impl Producers {
     }
 
     pub(in crate::log) fn observe(&mut self, batch: &BatchHeader, now_ms: i64) {
-        if batch.producer_id() < 0 || batch.is_control() {
+        if batch.producer_id() < 0 || batch.is_control() || is_copied_producer(batch.producer_id())
+        {
             return;
         }
         let producer = self.by_id.entry(batch.producer_id()).or_insert_with(|| Producer {

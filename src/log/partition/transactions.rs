@@ -14,6 +14,7 @@ use super::aborted::{Aborted, AbortedList};
 use crate::ids::Offset;
 use crate::wire::batch::BatchHeader;
 use crate::wire::marker::Marker;
+use crate::wire::mirror::is_copied_producer;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct OpenTransaction {
@@ -139,7 +140,10 @@ impl Transactions {
     fn end(&mut self, marker: Marker, offset: Offset, seen_ms: i64) {
         let Marker { producer_id, producer_epoch, coordinator_epoch, commits } = marker;
         let last = LastMarker { offset, producer_epoch, coordinator_epoch, seen_ms };
-        let previous = self.last_markers.insert(producer_id, last);
+        let previous = match is_copied_producer(producer_id) {
+            true => None,
+            false => self.last_markers.insert(producer_id, last),
+        };
         let first = self.open.remove(&producer_id);
         self.unreplicated.push_back(UnreplicatedMarker { producer_id, offset, first, previous });
         if let Some(first) = first {

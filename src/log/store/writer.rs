@@ -31,6 +31,8 @@ const SKIPPED_OFFSETS: Offset = 1 << 32;
 pub enum AppendOrigin {
     /// This replica leads in the given epoch, and gives the batch its offsets.
     Client(LeaderEpoch),
+    /// As `Client`, but the batch keeps its offsets. It must not start below the log's end.
+    Mirror(LeaderEpoch),
     /// The batch keeps its offsets and its epoch. It must not start below the log's end.
     Leader,
 }
@@ -51,7 +53,8 @@ impl LogWriter<'_> {
 
     pub fn append(&mut self, batch: &[u8], origin: AppendOrigin) -> Offset {
         let now_ms = self.clock.now_ms();
-        let timestamp = BatchHeader::peek(batch).expect("the batch was validated").max_timestamp();
+        let sent = BatchHeader::peek(batch).expect("the batch was validated");
+        let timestamp = sent.max_timestamp();
         if self.log.state.active().bytes + batch.len() as u64 > self.log.settings().segment_bytes
             || self.log.policy(now_ms).is_aged(Some(timestamp))
         {
@@ -67,8 +70,10 @@ impl LogWriter<'_> {
         }
         self.journal.count_appended(batch.len());
         let copy = tail.push(batch);
-        if let AppendOrigin::Client(epoch) = origin {
-            batch::stamp(copy, state.end, epoch);
+        match origin {
+            AppendOrigin::Client(epoch) => batch::stamp(copy, state.end, epoch),
+            AppendOrigin::Mirror(epoch) => batch::stamp(copy, sent.base_offset(), epoch),
+            AppendOrigin::Leader => {}
         }
         let header = BatchHeader::peek(copy).expect("the batch was validated");
         let base = header.base_offset();

@@ -12,8 +12,9 @@ use super::refusals::BatchSequence;
 use super::shared::Shared;
 use super::waiting::Acks;
 use crate::ids::{LeaderEpoch, Offset};
-use crate::log::{Admission, LogSettings, Store};
-use crate::wire::batch::BatchHeader;
+use crate::log::{Admission, AppendOrigin, LogSettings, Store, empty_batch};
+use crate::wire::batch::{BatchHeader, batches};
+use crate::wire::mirror::{Run, refusal};
 use crate::wire::validate::{Rejection, Rules};
 
 /// Who wrote a batch.
@@ -24,6 +25,8 @@ pub enum Origin {
     /// A coordinator on this shard, writing to its internal topic, or a marker. Its batches have
     /// no sequence numbers to check.
     Coordinator,
+    /// `corelane mirror`. Its batches keep their offsets.
+    Mirror,
 }
 
 /// The options that the appends of one request share.
@@ -71,6 +74,9 @@ impl<'a> Append<'a> {
             .and_then(|leader| leader.check_writable(store, options.acks, ack).map(|()| leader))
             .inspect_err(|it| shared.refusals.note_if_retriable(sequence, it.error, options.now))?;
         let config = leader.config();
+        if config.is_mirror != (options.origin == Origin::Mirror) {
+            return Err(wrong_writer(config.is_mirror));
+        }
         let LogSettings { codec, levels, .. } = store[leader.key].settings();
         let rules = Rules {
             max_bytes: config.max_message_bytes,
@@ -128,7 +134,8 @@ impl<'a> Append<'a> {
         let (base, end, timestamp) = match admission {
             Admission::Duplicate { base, end, max_timestamp } => (base, end, max_timestamp),
             Admission::New => {
-                let base = leader.append(shared, store, batch, options.now);
+                let origin = AppendOrigin::Client(leader.epoch);
+                let base = leader.append(shared, store, (batch, origin), options.now);
                 (base, store[key].end(), header.max_timestamp())
             }
         };
@@ -138,6 +145,32 @@ impl<'a> Append<'a> {
         let is_timed = self.rules.log_append_time || admission != Admission::New;
         let log_append_time_ms = is_timed.then_some(timestamp);
         Ok(Appended { base, log_start: log.start(), log_append_time_ms })
+    }
+
+    /// Appends those of a mirror's batches that the log lacks, so a retry or a second mirror does
+    /// no harm. The result's `base` is the log's end.
+    pub fn finish_mirror(self, records: &[u8]) -> Result<Appended, Rejection> {
+        let Self { leader, shared, store, options, ack, .. } = self;
+        let (run, key, epoch) = (Run::decode(records)?, leader.key, leader.epoch);
+        let (end, origin) = (store[key].end(), AppendOrigin::Mirror(epoch));
+        if run.follows > end {
+            let message = format!("the copy ends at offset {end}; send the batches from there");
+            return Err(refusal(ResponseError::OutOfOrderSequenceNumber, message));
+        }
+        for (header, batch) in batches(run.batches).skip_while(|it| it.0.next_offset() <= end) {
+            if header.base_offset() < end {
+                let message = format!("the copy ends at offset {end}, inside one of these batches");
+                return Err(refusal(ResponseError::InvalidRecord, message));
+            }
+            // An epoch must begin at the log's end, or a follower would keep what it has in the gap.
+            if header.base_offset() > end && store[key].epochs().last() != Some(epoch) {
+                leader.append(shared, store, (&empty_batch(end, epoch), origin), options.now);
+            }
+            leader.append(shared, store, (batch, origin), options.now);
+        }
+        let log = &store[key];
+        leader.await_copies(shared, log, (options.acks, log.end(), options.deadline), ack);
+        Ok(Appended { base: log.end(), log_start: log.start(), log_append_time_ms: None })
     }
 
     #[cold]
@@ -160,4 +193,13 @@ impl<'a> Append<'a> {
         (self.leader.has_just_taken_over(now) && batch.skips_ahead_of(known))
             || self.shared.refusals.explain_gap(batch, known, now)
     }
+}
+
+#[cold]
+fn wrong_writer(is_mirror: bool) -> Rejection {
+    let message = match is_mirror {
+        true => "the topic is a mirror, and takes no producers until `corelane mirror --cut-over`",
+        false => "the topic is not a mirror, or has been cut over",
+    };
+    refusal(ResponseError::PolicyViolation, message)
 }

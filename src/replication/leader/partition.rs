@@ -196,14 +196,14 @@ impl Leader {
         &mut self,
         shared: &mut Shared,
         store: &mut Store,
-        batch: &[u8],
+        (batch, origin): (&[u8], AppendOrigin),
         now: Instant,
     ) -> Offset {
-        let (key, base) =
-            (self.key, store.append(self.key, batch, AppendOrigin::Client(self.epoch)));
+        let (key, old_end) = (self.key, store[self.key].end());
+        let base = store.append(key, batch, origin);
         shared.live_bytes.add(&store[key], batch.len());
         for follower in self.isr.followers_mut() {
-            follower.on_append(base, now);
+            follower.on_append(old_end, now);
             let is_catching_up = !follower.is_member() && !follower.probation.lasts(now);
             if let Some((session, feed)) = shared.sessions.feeding(follower) {
                 session.announce(key, feed, true);
@@ -261,7 +261,8 @@ impl Leader {
     ) -> Result<(Offset, PendingAcks), ResponseError> {
         let only_compacts = self.config.cleanup.compacts && !self.config.cleanup.deletes;
         // Giving up damaged records is the last remedy for a sole copy of any topic.
-        if only_compacts && !env.store.is_damaged(self.key) {
+        // A mirror follows its source's start.
+        if only_compacts && !self.config.is_mirror && !env.store.is_damaged(self.key) {
             return Err(ResponseError::PolicyViolation);
         }
         let high_watermark = env.store[self.key].high_watermark();

@@ -12,6 +12,7 @@ use crate::replication::{Acks, AppendOptions, Origin, PendingAcks};
 use crate::runtime::Runtime;
 use crate::shard::state::Shard;
 use crate::wire::marker::Marker;
+use crate::wire::mirror::is_copied_producer;
 
 enum Replication {
     Acks(PendingAcks),
@@ -44,6 +45,16 @@ fn append<R: Runtime>(
     (marker, raises_epoch): (Marker, bool),
     deadline: Instant,
 ) -> Result<Replication, ResponseError> {
+    if owner.replicas().leading(id, None)?.1.config.is_mirror {
+        // A marker would take an offset of the source's. A producer of this cluster has no record
+        // here, and only the source may end the transactions that were copied.
+        let is_copied = is_copied_producer(marker.producer_id);
+        return if is_copied {
+            Err(PolicyViolation)
+        } else {
+            Ok(Replication::Acks(PendingAcks::default()))
+        };
+    }
     if !owner.appender.has_room_for_marker(id, marker.producer_id) {
         return Err(NotEnoughReplicas);
     }

@@ -19,11 +19,11 @@ use kafka_protocol::messages::{
 
 use crate::support::{Cluster, Connection, Layout};
 
-const ADMIN: &str = "--command-config admin.properties";
+pub const ADMIN: &str = "--command-config admin.properties";
 
 /// Every listener has `protocol`, and the nodes log in as `admin`. The PLAIN password of each of
 /// `users` is its name with `-secret` after it.
-fn with_sasl(layout: Layout, protocol: &str, users: &[&str]) -> Layout {
+pub fn with_sasl(layout: Layout, protocol: &str, users: &[&str]) -> Layout {
     let users: String = users.iter().map(|user| format!(" user_{user}={user}-secret")).collect();
     let own = "username=admin password=admin-secret";
     layout
@@ -34,7 +34,7 @@ fn with_sasl(layout: Layout, protocol: &str, users: &[&str]) -> Layout {
         .with("offsets.topic.num.partitions=1")
 }
 
-fn with_acls(layout: Layout) -> Layout {
+pub fn with_acls(layout: Layout) -> Layout {
     layout.with("authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer")
 }
 
@@ -51,7 +51,7 @@ fn client_file(cluster: &Cluster, name: &str, settings: &str) -> String {
     format!("--command-config {name}.properties")
 }
 
-fn start_with_admin(layout: Layout) -> Cluster {
+pub fn start_with_admin(layout: Layout) -> Cluster {
     let cluster = layout.start();
     client_file(
         &cluster,
@@ -69,7 +69,7 @@ impl Connection {
     }
 }
 
-fn connect_as(cluster: &Cluster, user: &str) -> Connection {
+pub fn connect_as(cluster: &Cluster, user: &str) -> Connection {
     let mut connection = cluster.connect(1);
     assert_eq!(connection.try_plain(user, &format!("{user}-secret")).error_code, 0);
     connection

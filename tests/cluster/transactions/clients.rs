@@ -8,19 +8,19 @@ use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use super::{STATE_TOPIC, expect_committed, read, small};
 use crate::support::{Cluster, Layout, PATIENCE, Producer, numbered, retried, wait_for};
 
-fn begin(cluster: &Cluster, settings: &[&str]) -> Producer {
+pub fn begin(cluster: &Cluster, settings: &[&str]) -> Producer {
     let producer = cluster.producer(&[&["transactional.id=payments"], settings].concat());
     retried(|| producer.init_transactions(PATIENCE)).unwrap();
     producer.begin_transaction().unwrap();
     producer
 }
 
-fn commit(producer: &Producer) -> KafkaResult<()> {
+pub fn commit(producer: &Producer) -> KafkaResult<()> {
     retried(|| producer.commit_transaction(PATIENCE))?;
     producer.begin_transaction()
 }
 
-fn abort(producer: &Producer) {
+pub fn abort(producer: &Producer) {
     retried(|| producer.abort_transaction(PATIENCE)).unwrap();
     producer.begin_transaction().unwrap();
 }

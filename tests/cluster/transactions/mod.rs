@@ -1,6 +1,6 @@
 //! Transactions, with librdkafka and with requests that are sent by hand.
 
-mod clients;
+pub mod clients;
 mod requests;
 mod tools;
 
@@ -14,7 +14,7 @@ pub fn small(layout: Layout) -> Layout {
 }
 
 /// The values up to the last stable offset, or with `read_uncommitted` up to the high watermark.
-fn read(cluster: &Cluster, (topic, partition): (&str, i32), isolation: &str) -> Vec<String> {
+pub fn read(cluster: &Cluster, (topic, partition): (&str, i32), isolation: &str) -> Vec<String> {
     cluster.connect_leader(topic, partition);
     let setting = format!("isolation.level={isolation}");
     let consumer = Consumer::new(&cluster.bootstrap_servers(), topic, partition, &[&setting]);

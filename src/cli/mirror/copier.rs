@@ -1,0 +1,389 @@
+//! The thread that copies the partitions of one leader in the source to one leader here.
+//!
+//! It fetches whole batches, and sends them on without waiting for the last ones to be stored. After
+//! any error, a partition asks its copy where it ends, checks that the source agrees, and goes on
+//! from there.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use kafka_protocol::ResponseError::{OffsetOutOfRange, OutOfOrderSequenceNumber};
+use kafka_protocol::messages::fetch_response::PartitionData;
+
+use super::progress::{PartitionCopy, Problem, Progress, Severity};
+use super::requests::{self, Bound, FetchOptions, Stored};
+use super::throttle::Throttle;
+use super::{Clusters, POLL, compare};
+use crate::cli::tool;
+use crate::client::{Connection, Error, Result};
+use crate::ids::{LeaderEpoch, Offset};
+use crate::log::empty_batch;
+use crate::wire::batch::{BatchHeader, batches};
+use crate::wire::mirror::{Run, push_batch};
+
+const IN_FLIGHT_MAX: usize = 4;
+const FETCH_WAIT: Duration = Duration::from_millis(500);
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
+const DELETION_INTERVAL: Duration = Duration::from_secs(1);
+/// Where a batch, and a message of the formats before it, says which format it has.
+const MAGIC_AT: usize = 16;
+/// How a problem begins, by the cluster that has it.
+const IN_SOURCE: &str = "in the source, ";
+const HERE: &str = "";
+const COPY_AGAIN: &str = "delete the topic here to copy it again";
+
+/// The leader in the source, and the leader here.
+pub type Route = (i32, i32);
+
+struct Cursor {
+    copy: Arc<PartitionCopy>,
+    /// `None` until the copy has said where it ends.
+    position: Option<Position>,
+    resume_at: Instant,
+    /// That of the source's last batch. Only a new epoch can follow a truncation.
+    epoch: Option<LeaderEpoch>,
+    /// The number of the last fetch that brought it records.
+    served: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Position {
+    /// The copy's end, once all that was sent is stored.
+    end: Offset,
+    /// Above `end` if the source has deleted the records between.
+    fetch_from: Offset,
+}
+
+/// A request that has not been answered: its cursors, and its bytes.
+type InFlight = VecDeque<(Vec<usize>, usize)>;
+
+pub struct Copier {
+    clusters: Clusters,
+    route: Route,
+    cursors: Vec<Cursor>,
+    progress: Arc<Progress>,
+    throttle: Arc<Throttle>,
+    is_stopped: Arc<AtomicBool>,
+    fetches: u64,
+    next_deletion: Instant,
+}
+
+/// The copier stops when this is dropped. Its last requests may overlap with its successor's, which
+/// does no harm.
+pub struct CopierHandle {
+    pub partitions: Vec<Arc<PartitionCopy>>,
+    is_stopped: Arc<AtomicBool>,
+}
+
+impl Drop for CopierHandle {
+    fn drop(&mut self) {
+        self.is_stopped.store(true, Relaxed);
+    }
+}
+
+impl Cursor {
+    fn is_due(&self) -> bool {
+        self.position.is_none()
+            && self.resume_at <= Instant::now()
+            && !self.copy.state().has_diverged()
+    }
+
+    fn pause(&mut self, text: String, severity: Severity) {
+        (self.position, self.resume_at) = (None, Instant::now() + RETRY_PAUSE);
+        self.copy.state().set_problem(Some(Problem { text, severity }));
+    }
+
+    fn pause_for(&mut self, side: &str, error: &Error) {
+        let passes = error.is_retriable() || error.code() == Some(OutOfOrderSequenceNumber);
+        let severity = if passes { Severity::Passing } else { Severity::Lasting };
+        self.pause(format!("{side}{error}"), severity);
+    }
+
+    fn stop_at(&mut self, what: String) {
+        self.pause(format!("{}: {what}", self.copy.in_source()), Severity::Final);
+    }
+
+    /// The run to append for a fetch's answer, if there is one.
+    fn take(&mut self, data: PartitionData) -> Option<bytes::Bytes> {
+        let Position { end, fetch_from } = self.position?;
+        let mut state = self.copy.state();
+        state.source = Some((data.log_start_offset, data.high_watermark));
+        state.set_problem(None);
+        drop(state);
+        let records = data.records.unwrap_or_default();
+        let first = BatchHeader::peek(&records).map(BatchHeader::leader_epoch);
+        if end > 0 && first.is_some() && first != self.epoch {
+            (self.position, self.epoch) = (None, first);
+            return None;
+        }
+        let (mut run, mut next, mut rest) =
+            (Vec::with_capacity(records.len() + 8), end, &records[..]);
+        let is_old_format = |bytes: &[u8]| bytes.get(MAGIC_AT).is_some_and(|&magic| magic < 2);
+        for (header, batch) in batches(&records).take_while(|(_, batch)| !is_old_format(batch)) {
+            if header.base_offset() < next {
+                self.stop_at(format!(
+                    "the source has other batches at offset {next}; {COPY_AGAIN}"
+                ));
+                return None;
+            } else if !push_batch(&mut run, header, batch) {
+                let (place, base) = (self.copy.in_source(), header.base_offset());
+                self.pause(
+                    format!("{place}: the source's batch at {base} is damaged"),
+                    Severity::Lasting,
+                );
+                return None;
+            }
+            (next, self.epoch, rest) =
+                (header.next_offset(), Some(header.leader_epoch()), &rest[batch.len()..]);
+        }
+        if run.is_empty() && is_old_format(rest) {
+            let text = format!(
+                "{}: offset {fetch_from} is in a message format from before Kafka 0.11; delete \
+                 those records at the source, or copy the topic with MirrorMaker",
+                self.copy.in_source()
+            );
+            self.pause(text, Severity::Lasting);
+        } else if run.is_empty() && end < fetch_from && fetch_from == data.high_watermark {
+            // The source has no record left, and the copy must still end where it does.
+            (run, next) = (empty_batch(fetch_from - 1, LeaderEpoch(0)), fetch_from);
+        }
+        if run.is_empty() {
+            return None;
+        }
+        self.position = Some(Position { end: next, fetch_from: next });
+        Some(Run::encode(run, end))
+    }
+}
+
+impl Copier {
+    pub fn spawn(
+        (clusters, route): (Clusters, Route),
+        partitions: Vec<Arc<PartitionCopy>>,
+        progress: Arc<Progress>,
+        throttle: Arc<Throttle>,
+    ) -> CopierHandle {
+        let (is_stopped, now) = (Arc::<AtomicBool>::default(), Instant::now());
+        let cursor = |copy| Cursor { copy, position: None, resume_at: now, epoch: None, served: 0 };
+        let copier = Self {
+            cursors: partitions.iter().cloned().map(cursor).collect(),
+            is_stopped: is_stopped.clone(),
+            fetches: 0,
+            next_deletion: now,
+            clusters,
+            route,
+            progress,
+            throttle,
+        };
+        thread::spawn(move || copier.run());
+        CopierHandle { partitions, is_stopped }
+    }
+
+    fn run(mut self) {
+        while let Err(error) = self.copy() {
+            if self.is_stopped.load(Relaxed) {
+                return;
+            }
+            self.cursors.iter_mut().for_each(|cursor| cursor.pause_for(HERE, &error));
+            thread::sleep(RETRY_PAUSE);
+            // A broker may have come back at another address.
+            let _ =
+                (self.clusters.source.refresh_brokers(), self.clusters.target.refresh_brokers());
+        }
+    }
+
+    /// Fails if either leader cannot be reached.
+    fn copy(&mut self) -> Result<()> {
+        let (mut target, mut in_flight) =
+            (self.clusters.target.open(self.route.1)?, InFlight::new());
+        while !self.is_stopped.load(Relaxed) {
+            if self.cursors.iter().any(Cursor::is_due) {
+                self.await_answers(&mut target, &mut in_flight, 0)?;
+                self.resume(&mut target)?;
+            }
+            let is_behind = self.forward(&mut target, &mut in_flight)?;
+            let keep = if is_behind && !target.is_login_due() { IN_FLIGHT_MAX - 1 } else { 0 };
+            self.await_answers(&mut target, &mut in_flight, keep)?;
+            self.follow_starts()?;
+        }
+        Ok(())
+    }
+
+    fn resume(&mut self, target: &mut Connection) -> Result<()> {
+        let due: Vec<_> = (0..self.cursors.len()).filter(|&at| self.cursors[at].is_due()).collect();
+        let probe = |&at: &usize| (self.cursors[at].copy.in_target(), requests::probe());
+        let answers = requests::append_runs(target, &due.iter().map(probe).collect::<Vec<_>>())?;
+        for (at, stored) in due.into_iter().zip(answers) {
+            let Some(end) = self.note_stored(at, stored) else { continue };
+            self.cursors[at].position = Some(Position { end, fetch_from: end });
+            if end > 0 {
+                let checked = self.check_last_batch(at, end);
+                self.absorb(at, HERE, checked)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A source that was truncated, and has grown again, has another batch where the copy ends.
+    fn check_last_batch(&mut self, at: usize, end: Offset) -> Result<()> {
+        let (Clusters { source, target, .. }, cursor) = (&mut self.clusters, &mut self.cursors[at]);
+        let ours = requests::batch_at((target, self.route.1), cursor.copy.in_target(), end - 1)?;
+        let theirs = requests::batch_at((source, self.route.0), cursor.copy.in_source(), end - 1)?;
+        cursor.epoch = cursor.epoch.or(BatchHeader::peek(&theirs).map(BatchHeader::leader_epoch));
+        if compare::contradict(&ours, &theirs) {
+            cursor.stop_at(format!(
+                "the source was truncated, and has other records before offset {end}; {COPY_AGAIN}"
+            ));
+        }
+        Ok(())
+    }
+
+    /// Makes a refusal the partition's own problem.
+    fn absorb(&mut self, at: usize, side: &str, outcome: Result<()>) -> Result<()> {
+        match outcome {
+            Err(error) if error.code().is_some() => self.cursors[at].pause_for(side, &error),
+            outcome => outcome?,
+        }
+        Ok(())
+    }
+
+    /// Fetches once, and sends what came. Returns whether the source has more.
+    fn forward(&mut self, target: &mut Connection, in_flight: &mut InFlight) -> Result<bool> {
+        let placed =
+            self.cursors.iter().enumerate().filter_map(|(at, it)| Some((at, it.position?)));
+        let mut placed: Vec<_> = placed.collect();
+        if placed.is_empty() {
+            thread::sleep(POLL);
+            return Ok(false);
+        }
+        // Only the first partition with records is sure to get a batch that is over the limits.
+        placed.sort_by_key(|&(at, _)| self.cursors[at].served);
+        let wanted =
+            placed.iter().map(|(at, it)| (self.cursors[*at].copy.in_source(), it.fetch_from));
+        let wanted: Vec<_> = wanted.collect();
+        let is_known = placed.iter().all(|&(at, _)| self.cursors[at].copy.state().lag().is_some());
+        let wait = if is_known && in_flight.is_empty() { FETCH_WAIT } else { Duration::ZERO };
+        let options =
+            FetchOptions { bytes: self.throttle.fetch_bytes(), wait, reads_committed: false };
+        let fetch = |source: &mut Connection| requests::fetch(source, &wanted, options);
+        let answers = self.clusters.source.with_broker(self.route.0, fetch)?;
+        if self.is_stopped.load(Relaxed) {
+            return Ok(false);
+        }
+        self.fetches += 1;
+
+        let (mut runs, mut is_behind) = (Vec::new(), false);
+        for ((at, position), answer) in placed.into_iter().zip(answers) {
+            match answer {
+                None => {}
+                Some(Ok(data)) => {
+                    let (cursor, source_end) = (&mut self.cursors[at], data.high_watermark);
+                    if let Some(run) = cursor.take(data) {
+                        cursor.served = self.fetches;
+                        runs.push((at, run));
+                    }
+                    is_behind |= cursor.position.is_some_and(|it| it.end < source_end);
+                }
+                Some(Err(error)) if error.code() == Some(OffsetOutOfRange) => {
+                    let moved = self.move_into_range(at, position);
+                    self.absorb(at, IN_SOURCE, moved)?;
+                }
+                Some(Err(error)) => self.cursors[at].pause_for(IN_SOURCE, &error),
+            }
+        }
+        if runs.is_empty() {
+            return Ok(false);
+        }
+        let bytes = runs.iter().map(|(_, run)| run.len()).sum();
+        let sent = runs.iter().map(|&(at, _)| at).collect();
+        let runs = runs.into_iter().map(|(at, run)| (self.cursors[at].copy.in_target(), run));
+        requests::send_runs(target, &runs.collect::<Vec<_>>(), in_flight.len())?;
+        in_flight.push_back((sent, bytes));
+        self.throttle.wait_for(bytes);
+        Ok(is_behind)
+    }
+
+    fn move_into_range(&mut self, at: usize, Position { end, fetch_from }: Position) -> Result<()> {
+        let cursor = &mut self.cursors[at];
+        let source = &mut self.clusters.source;
+        let start = requests::offset_of(source, cursor.copy.in_source(), Bound::Start)?;
+        if start <= fetch_from {
+            cursor.stop_at(format!(
+                "the source was truncated, and ends before offset {fetch_from}; {COPY_AGAIN}"
+            ));
+            return Ok(());
+        }
+        if end > 0 {
+            let (place, last) = (cursor.copy.in_source(), start - 1);
+            tool::note(format_args!(
+                "warning: {place}: the source deleted offsets {fetch_from} to {last} before they \
+                 were copied"
+            ));
+        }
+        cursor.position = Some(Position { end, fetch_from: start });
+        cursor.copy.state().source = None;
+        Ok(())
+    }
+
+    /// Reads answers until only `keep` requests are unanswered.
+    fn await_answers(
+        &mut self,
+        target: &mut Connection,
+        in_flight: &mut InFlight,
+        keep: usize,
+    ) -> Result<()> {
+        while in_flight.len() > keep
+            && let Some((sent, bytes)) = in_flight.pop_front()
+        {
+            let places: Vec<_> = sent.iter().map(|&at| self.cursors[at].copy.in_target()).collect();
+            let answers = requests::receive_runs(target, &places, in_flight.len())?;
+            self.progress.copied_bytes.fetch_add(bytes as u64, Relaxed);
+            for (at, stored) in sent.into_iter().zip(answers) {
+                // The runs behind one that was refused are refused too, for that reason alone.
+                if stored.is_ok() || self.cursors[at].position.is_some() {
+                    self.note_stored(at, stored);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the copy's end.
+    fn note_stored(&mut self, at: usize, stored: Stored) -> Option<Offset> {
+        let cursor = &mut self.cursors[at];
+        if self.is_stopped.load(Relaxed) {
+            return None;
+        }
+        let range = stored.inspect_err(|error| cursor.pause_for(HERE, error)).ok()?;
+        cursor.copy.state().copied = Some(range);
+        Some(range.1)
+    }
+
+    /// Deletes the records that the source has deleted.
+    fn follow_starts(&mut self) -> Result<()> {
+        if Instant::now() < self.next_deletion {
+            return Ok(());
+        }
+        let due = self.cursors.iter().enumerate().filter_map(|(at, cursor)| {
+            let state = cursor.position.map(|_| cursor.copy.state())?;
+            let ((start, end), (source_start, _)) = (state.copied?, state.source?);
+            let new_start = source_start.min(end);
+            (new_start > start).then(|| (at, (cursor.copy.in_target(), new_start)))
+        });
+        let (due, starts): (Vec<_>, Vec<_>) = due.unzip();
+        if due.is_empty() {
+            return Ok(());
+        }
+        self.next_deletion = Instant::now() + DELETION_INTERVAL;
+        let delete = |target: &mut Connection| requests::delete_before(target, &starts);
+        let answers = self.clusters.target.with_broker(self.route.1, delete)?;
+        for (at, answer) in due.into_iter().zip(answers) {
+            let end = self.cursors[at].copy.state().copied.map_or(0, |(_, end)| end);
+            self.note_stored(at, answer.map(|start| (start, end)));
+        }
+        Ok(())
+    }
+}
