@@ -25,6 +25,7 @@ impl NodeSettings {
         for assignment in &self.overrides {
             properties.apply_override(assignment)?;
         }
+        properties.expand_variables()?;
         Ok(properties)
     }
 }

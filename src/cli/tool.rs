@@ -72,7 +72,8 @@ pub struct PropertiesFile(pub BTreeMap<String, String>);
 
 impl PropertiesFile {
     pub fn read(path: &str) -> Result<Self, ConfigError> {
-        let properties = config::Properties::read(path.as_ref())?;
+        let mut properties = config::Properties::read(path.as_ref())?;
+        properties.expand_variables()?;
         properties.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
         Ok(Self(properties.into_pairs().collect()))
     }

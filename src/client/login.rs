@@ -29,6 +29,7 @@ pub(super) fn log_in(connection: &mut Connection, login: &Login) -> Result<Optio
             connection,
             [b"", login.user.as_bytes(), login.password.reveal()].join(&0),
         )?,
+        Mechanism::OAuthBearer => unreachable!("the settings give no such login"),
         Mechanism::Scram(hash) => {
             let client = scram::Client::new(hash, &login.user);
             let challenge = authenticate(connection, client.first_message().into())?.auth_bytes;

@@ -202,7 +202,7 @@ mod tests {
             ("log.cleaner.enable", "cleanup.policy"),
             ("principal.builder.class", "leave it out"),
             ("num.io.threads", "leave it out"),
-            ("ssl.keystore.password", "leave it out"),
+            ("ssl.keystore.password", "set it in the broker's file"),
             ("message.max.byte", "did you mean message.max.bytes?"),
         ] {
             let error = check(key, "1").unwrap_err();

@@ -1,8 +1,10 @@
 //! Settings from `CORELANE_*` variables, named as Kafka's Docker image names its `KAFKA_*` ones.
 
+use super::kafka_image::ROOT_VARIABLE;
+
 pub const VARIABLE_PREFIX: &str = "CORELANE_";
-/// These variables stand for flags of `serve`, not for settings.
-const FLAG_VARIABLES: &[&str] = &["CORELANE_LOG_LEVEL", "CORELANE_LOG_FORMAT"];
+/// These variables are not settings.
+const FLAG_VARIABLES: &[&str] = &["CORELANE_LOG_LEVEL", "CORELANE_LOG_FORMAT", ROOT_VARIABLE];
 
 /// The variable that sets `key`.
 pub(super) fn variable_for(key: &str) -> String {
@@ -12,10 +14,11 @@ pub(super) fn variable_for(key: &str) -> String {
 
 /// The key that `variable` sets, or `None` if the variable is not a setting.
 pub(super) fn key_of(variable: &str) -> Option<String> {
-    let name = variable
-        .strip_prefix(VARIABLE_PREFIX)
-        .filter(|_| !FLAG_VARIABLES.contains(&variable))?
-        .to_ascii_lowercase();
+    key_after(VARIABLE_PREFIX, variable).filter(|_| !FLAG_VARIABLES.contains(&variable))
+}
+
+pub(super) fn key_after(prefix: &str, variable: &str) -> Option<String> {
+    let name = variable.strip_prefix(prefix)?.to_ascii_lowercase();
     Some(name.replace('_', ".").replace("...", "-").replace("..", "_"))
 }
 

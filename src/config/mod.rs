@@ -11,6 +11,7 @@ mod edit;
 mod environment;
 mod groups;
 mod http;
+mod kafka_image;
 mod key;
 mod listeners;
 pub mod mirror;
@@ -18,6 +19,7 @@ mod names;
 mod node;
 mod pattern;
 mod properties;
+mod providers;
 mod resources;
 mod restricted;
 mod security;
@@ -45,8 +47,8 @@ pub use pattern::{whole_name_pattern, whole_name_pattern_within};
 pub use properties::Properties;
 pub use resources::Resources;
 pub use security::{
-    ClientAuth, Login, Mechanism, Pem, Plaintext, Protection, SaslConfig, ScramHash, Secret,
-    SecurityConfig, TlsConfig,
+    ClientAuth, JwksSource, KeySource, Login, Mechanism, OAuthConfig, Plaintext, Protection,
+    SaslConfig, ScramHash, Secret, SecurityConfig, TlsConfig,
 };
 pub use settings::Settings;
 pub use throttle::{Side, ThrottledReplicas};

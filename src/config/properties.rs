@@ -1,7 +1,7 @@
 //! What the user wrote: a Java properties file, then the environment, then overrides.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -9,8 +9,9 @@ use std::path::Path;
 use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
 use java_properties::{LineContent, PropertiesIter};
 
-use super::environment::{key_of, variable_for};
-use super::{Result, names, quoted, refuse, table};
+use super::environment::{VARIABLE_PREFIX, key_of, variable_for};
+use super::providers::Providers;
+use super::{Result, kafka_image, names, quoted, refuse, table};
 
 /// Far above any settings file, so that naming a segment by mistake fails quickly.
 const FILE_BYTES_MAX: u64 = 4 << 20;
@@ -35,16 +36,7 @@ pub(super) struct Entry {
 
 impl Properties {
     pub fn read(path: &Path) -> Result<Self> {
-        let mut bytes = Vec::new();
-        let read =
-            File::open(path).and_then(|f| f.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes));
-        match read {
-            Err(error) => refuse!("cannot read the settings file {path:?}: {error}"),
-            Ok(length) if length as u64 > FILE_BYTES_MAX => {
-                refuse!("{path:?} is too large to be a settings file")
-            }
-            Ok(_) => Self::parse(&bytes, &format!("{path:?}")),
-        }
+        Self::parse(&read_bytes(path)?, &format!("{path:?}"))
     }
 
     /// Parses a file's contents. `source` names the file in messages.
@@ -92,35 +84,65 @@ impl Properties {
     }
 
     /// Applies the `CORELANE_*` variables among `variables`, replacing values that are already set.
+    /// In our image, the `KAFKA_*` ones come first.
     pub fn apply_environment(
         &mut self,
         variables: impl IntoIterator<Item = (OsString, OsString)>,
     ) -> Result<()> {
-        for (name, value) in variables {
-            let name = name.to_string_lossy();
-            let Some(key) = key_of(&name) else {
-                continue;
-            };
-            let place = name.escape_debug().to_string();
-            if names::is_read_from_file(&key) && value.to_str().is_none() {
-                refuse!("{place}: the value is not UTF-8; set the variable again in that encoding");
+        let named =
+            variables.into_iter().map(|(name, value)| (name.to_string_lossy().into(), value));
+        let variables: BTreeMap<String, _> = named.collect();
+        if let Some(root) = variables.get(kafka_image::ROOT_VARIABLE).filter(|it| !it.is_empty()) {
+            kafka_image::apply(self, root.as_ref(), &variables)?;
+        }
+        for (name, value) in &variables {
+            if let Some(key) = key_of(name) {
+                self.set_from_variable(key, name, value)?;
             }
-            let value = value.to_string_lossy().trim().to_owned();
-            self.entries
-                .insert(key, Entry { untrimmed: value.clone(), value, place, is_variable: true });
         }
         self.warn_of_outranked_variables();
         Ok(())
     }
 
-    /// Warns of a variable for a fallback or alias key, when the file sets the key that is
+    pub(super) fn set_from_variable(
+        &mut self,
+        key: String,
+        name: &str,
+        value: &OsStr,
+    ) -> Result<()> {
+        let place = name.escape_debug().to_string();
+        if names::is_read_from_file(&key) && value.to_str().is_none() {
+            refuse!("{place}: the value is not UTF-8; set the variable again in that encoding");
+        }
+        let value = value.to_string_lossy().trim().to_owned();
+        self.entries
+            .insert(key, Entry { untrimmed: value.clone(), value, place, is_variable: true });
+        Ok(())
+    }
+
+    /// Fills in the variables of the providers that `config.providers` lists, and removes the keys
+    /// that set those up.
+    pub fn expand_variables(&mut self) -> Result<()> {
+        let providers = Providers::take_from(&mut self.entries);
+        for (key, entry) in &mut self.entries {
+            entry.untrimmed = match providers.expand(&entry.untrimmed) {
+                Ok(expanded) => expanded,
+                Err(error) => refuse!("{}: {key} cannot be filled in: {error}", entry.place),
+            };
+            entry.value = entry.untrimmed.trim().into();
+        }
+        Ok(())
+    }
+
+    /// Warns of a variable for a fallback or alias key, when a weaker source sets the key that is
     /// preferred.
     fn warn_of_outranked_variables(&mut self) {
+        let rank =
+            |it: &Entry| (it.is_variable, it.is_variable && it.place.starts_with(VARIABLE_PREFIX));
         let fallbacks = table::FALLBACKS.iter().map(|&(lesser, key, _)| (lesser, key));
         for (lesser, key) in table::ALIASES.iter().copied().chain(fallbacks) {
             if let (Some(lesser), Some(winner)) = (self.entries.get(lesser), self.entries.get(key))
-                && lesser.is_variable
-                && !winner.is_variable
+                && rank(lesser) > rank(winner)
             {
                 self.warnings.push(format!(
                     "{} has no effect, since {key} is set at {}; use {}",
@@ -154,6 +176,22 @@ impl Properties {
         };
         self.entries.insert(key.trim().into(), entry);
     }
+}
+
+fn read_bytes(path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    match File::open(path).and_then(|file| file.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes)) {
+        Err(error) => refuse!("cannot read the settings file {path:?}: {error}"),
+        Ok(length) if length as u64 > FILE_BYTES_MAX => {
+            refuse!("{path:?} is too large to be a settings file")
+        }
+        Ok(_) => Ok(bytes),
+    }
+}
+
+/// A file that a setting names, decoded as a settings file is.
+pub(super) fn read_text(path: &Path) -> Result<String> {
+    read_bytes(path).map(|bytes| decode(&bytes))
 }
 
 /// Undoes what editors do to a file: encoding, byte-order marks, line ends and trailing spaces.

@@ -5,12 +5,12 @@ use std::fmt::Debug;
 use std::str::FromStr;
 use std::time::Duration;
 
-use super::environment::variable_for;
+use super::environment::{VARIABLE_PREFIX, variable_for};
 use super::key::{Key, Kind, items};
 use super::properties::{Entry, Properties};
 use super::restricted::Allowed;
 use super::security::keys;
-use super::{Result, names, quoted, refuse, restricted, table};
+use super::{Result, kafka_image, names, quoted, refuse, restricted, table};
 
 /// The keys that were set, under their broker names, with their values in canonical form.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -36,7 +36,13 @@ impl Settings {
                 true => entry.place.clone(),
                 false => quoted(name),
             };
-            let spelt = |key: &str| if entry.is_variable { variable_for(key) } else { key.into() };
+            let spelt = |key: &str| match entry.is_variable {
+                true if entry.place.starts_with(kafka_image::PREFIX) => {
+                    variable_for(key).replacen(VARIABLE_PREFIX, kafka_image::PREFIX, 1)
+                }
+                true => variable_for(key),
+                false => key.into(),
+            };
             let aliases = table::ALIASES.iter().filter(|(alias, _)| alias == name);
             if let Some(key) = table::broker_key(name) {
                 settings.add(key, name, entry, warnings)?;
@@ -93,7 +99,10 @@ impl Settings {
         }
         let shown = quoted(value);
         if value.contains("${") {
-            refuse!("{place}: {name} is {shown}, but variables are not expanded; write the value");
+            refuse!(
+                "{place}: {name} is {shown}, but variables are not expanded unless \
+                 config.providers lists their provider; add it, or write the value"
+            );
         }
         let is_usable = |value: &String| !value.is_empty() || matches!(key.kind, Kind::ListOf(_));
         let Some(canonical) = key.kind.canonical(value).filter(is_usable) else {

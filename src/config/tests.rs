@@ -245,7 +245,7 @@ const TUNING: &str = "threads buffer. .timeout. backoff purgatory .linger. .inte
 const OF_ABSENT_FEATURES: &str = "transaction.two.phase. share. group.streams. \
     group.coordinator.rebalance.protocols errors.deadletterqueue. remote. tiered \
     log.local.retention. delegation.token. sasl.kerberos. sasl.oauthbearer. sasl.login.refresh. \
-    telemetry. unstable. config.providers ssl.allow. store.password";
+    telemetry. unstable. config.providers ssl.allow.";
 
 #[test]
 fn of_kafkas_keys_only_those_are_ignored_that_tune_it_or_a_feature_that_is_absent() {

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::pki_types::{CertificateDer, ServerName, SubjectPublicKeyInfoDer, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, DistinguishedName, Error};
 use x509_cert::attr::AttributeTypeAndValue;
@@ -70,8 +70,10 @@ fn spell(attribute: &AttributeTypeAndValue) -> String {
 /// Checks that the certificate is for `name`. As in Java, its common name counts if it has no DNS
 /// names.
 pub(super) fn check_name(certificate: &CertificateDer, name: &ServerName) -> Result<(), Error> {
-    let checked =
-        rustls::client::verify_server_name(&ParsedCertificate::try_from(certificate)?, name);
+    // webpki does not read version 1, which has no place for names.
+    let parsed =
+        ParsedCertificate::try_from(certificate).or(Err(CertificateError::NotValidForName.into()));
+    let checked = parsed.and_then(|parsed| rustls::client::verify_server_name(&parsed, name));
     let (Err(_), ServerName::DnsName(host)) = (&checked, name) else { return checked };
     let certificate = parse(certificate)?;
     let signed = certificate.tbs_certificate();
@@ -96,6 +98,16 @@ pub(super) fn is_authority(certificate: &CertificateDer) -> bool {
         (signed.get_extension::<BasicConstraints>(), signed.get_extension::<KeyUsage>());
     constraints.is_ok_and(|found| found.is_some_and(|(_, constraints)| constraints.ca))
         && usage.is_ok_and(|found| found.is_none_or(|(_, usage)| usage.key_cert_sign()))
+}
+
+pub(super) fn public_key(
+    certificate: &CertificateDer,
+) -> Result<SubjectPublicKeyInfoDer<'static>, Error> {
+    if let Ok(parsed) = ParsedCertificate::try_from(certificate) {
+        return Ok(parsed.subject_public_key_info());
+    }
+    let key = parse(certificate)?.tbs_certificate().subject_public_key_info().to_der();
+    key.map(Into::into).or(Err(CertificateError::BadEncoding.into()))
 }
 
 pub(super) fn issuer(certificate: &CertificateDer) -> Option<DistinguishedName> {

@@ -6,16 +6,16 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use rustls::pki_types::CertificateDer;
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::sync::watch;
-use tokio_rustls::{TlsAcceptor, TlsConnector};
+use tokio_rustls::TlsAcceptor;
 
 use super::sasl::{StoredLogin, Users};
-use super::tls::{check_server_name, server_name};
-use super::{Authorizer, Caller, MaybeTlsStream, Tls, certificate, explain, peer_login};
+use super::tls::{explained, server_name};
+use super::{Authorizer, Caller, MaybeTlsStream, Tls, certificate, peer_login};
 use crate::config::{Login, NodeConfig, Plaintext, Protection};
 use crate::metadata::{Action, CLUSTER_NAME, Grants, Image, Resource};
 
@@ -52,10 +52,6 @@ impl PeerIdentity {
     }
 }
 
-fn explained(error: io::Error) -> anyhow::Error {
-    explain(&error).map_or_else(|| error.into(), |words| anyhow!("TLS failed: {words}"))
-}
-
 impl ListenerSecurity {
     pub(super) fn new(
         config: &NodeConfig,
@@ -66,7 +62,7 @@ impl ListenerSecurity {
         Ok(Self {
             name: listener.into(),
             tls: protection.tls.as_ref().map(Tls::load).transpose()?.map(Arc::new),
-            users: protection.sasl.as_ref().map(Users::new),
+            users: protection.sasl.as_ref().map(Users::new).transpose()?,
             login: protection.login.clone(),
             authenticates: protection.authenticates(),
             plaintext: protection.plaintext,
@@ -196,13 +192,11 @@ impl ListenerSecurity {
         let mut stream = match &self.tls {
             None => MaybeTlsStream::Plain(socket),
             Some(tls) => {
-                let called = server_name(name.unwrap_or(host))?;
-                let connector = TlsConnector::from(tls.current().client.clone());
-                let stream = connector.connect(called.clone(), socket).await.map_err(explained)?;
-                let state = stream.get_ref().1;
-                if name.is_some() && tls.config.checks_names {
-                    check_server_name(state, &called).map_err(explained)?;
-                } else if self.login.is_none() && self.authenticates {
+                let stream =
+                    tls.connect_async(socket, name.unwrap_or(host), name.is_some()).await?;
+                let (state, is_named) =
+                    (stream.get_ref().1, name.is_some() && tls.config.checks_names);
+                if !is_named && self.login.is_none() && self.authenticates {
                     let presented = state.peer_certificates().and_then(<[_]>::first);
                     let presented = presented.context("it has no certificate")?;
                     ensure!(

@@ -7,6 +7,8 @@ mod handshake_thread;
 mod keystore;
 mod listener;
 mod maybe_tls;
+mod oauth;
+mod openssl_verifier;
 mod peer_login;
 mod principal_mapping;
 mod quotas;

@@ -66,17 +66,18 @@ pub(super) async fn serve(
 ) -> Result<(String, Option<StoredLogin>)> {
     let mechanism = Mechanism::named(&String::from_utf8_lossy(&receive(stream).await?));
     let mut message = receive(stream).await?;
-    let mut exchange = match mechanism.filter(|it| users.mechanisms.contains(it)) {
+    let mut exchange = match mechanism.filter(|&it| users.accepts(it)) {
         Some(mechanism) => Exchange::ScramFirst(mechanism),
         None => return refuse(stream, None, anyhow!("the mechanism is not enabled")).await,
     };
     loop {
-        match users.step(exchange, &message, grants) {
+        // Only a token's check needs the time.
+        match users.step(exchange, &message, (grants, 0)) {
             Ok(Step::Continue(next, challenge)) => {
                 send(stream, Vec::new(), &[&challenge]).await?;
                 (exchange, message) = (next, receive(stream).await?);
             }
-            Ok(Step::LoggedIn { user, stored, message }) => {
+            Ok(Step::LoggedIn { user, stored, message, .. }) => {
                 if let Err(error) = check(&user) {
                     return refuse(stream, None, error).await;
                 }

@@ -5,13 +5,13 @@ use std::os::unix::fs::MetadataExt;
 use anyhow::Result;
 use rustls::pki_types::UnixTime;
 
-use crate::config::Pem;
+use crate::config::KeySource;
 
 /// Each file's inode, length and time of change.
 type Stamps = Vec<Option<(u64, u64, i64, i64)>>;
 
 pub(super) struct Reloading<T> {
-    sources: Vec<Pem>,
+    sources: Vec<KeySource>,
     stamps: Stamps,
     /// The second in which the files, as they are now, were last refused.
     refused_at: Option<u64>,
@@ -19,7 +19,7 @@ pub(super) struct Reloading<T> {
 }
 
 impl<T> Reloading<T> {
-    pub fn open(sources: &[Pem], read: impl FnOnce() -> Result<T>) -> Result<Self> {
+    pub fn open(sources: &[KeySource], read: impl FnOnce() -> Result<T>) -> Result<Self> {
         let stamps = stamps(sources);
         Ok(Self { sources: sources.into(), stamps, refused_at: None, contents: read()? })
     }
@@ -50,9 +50,9 @@ impl<T> Reloading<T> {
     }
 }
 
-fn stamps(sources: &[Pem]) -> Stamps {
-    let stamp = |source: &Pem| {
-        let Pem::File(_, path) = source else { return None };
+fn stamps(sources: &[KeySource]) -> Stamps {
+    let stamp = |source: &KeySource| {
+        let KeySource::File(_, path) = source else { return None };
         let file = path.metadata().ok()?;
         Some((file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
     };

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use subtle::ConstantTimeEq;
 
+use super::oauth::{Bearer, REJECTION, TokenValidator};
 use super::scram::{self, Challenge, ClientFirst, Fault};
 use crate::config::{Mechanism, SaslConfig, ScramHash, Secret};
 use crate::metadata::{Credential, Grants};
@@ -22,13 +23,18 @@ struct User {
 
 pub struct Users {
     pub mechanisms: Vec<Mechanism>,
-    pub session_lifetime: Option<Duration>,
+    session_lifetime: Option<Duration>,
+    node_mechanism: Option<Mechanism>,
+    tokens: Option<TokenValidator>,
     by_mechanism: BTreeMap<Mechanism, BTreeMap<String, User>>,
 }
 
 /// The message that a login expects next.
 pub enum Exchange {
     Plain,
+    Bearer,
+    /// The client's acknowledgement that its token was refused, for this reason.
+    BearerRefused(Fault),
     /// Nodes log in to each other with SCRAM even if their mechanism is PLAIN.
     ScramFirst(Mechanism),
     ScramProof {
@@ -41,7 +47,12 @@ pub enum Exchange {
 /// The outcome of one message of a login, with the reply to send.
 pub enum Step {
     Continue(Exchange, String),
-    LoggedIn { user: String, stored: Option<StoredLogin>, message: String },
+    LoggedIn {
+        user: String,
+        stored: Option<StoredLogin>,
+        lifetime: Option<Duration>,
+        message: String,
+    },
 }
 
 /// The credential in the metadata that a connection logged in with.
@@ -92,7 +103,11 @@ impl From<Fault> for Failure {
 
 impl Exchange {
     pub fn of(mechanism: Mechanism) -> Self {
-        if mechanism == Mechanism::Plain { Self::Plain } else { Self::ScramFirst(mechanism) }
+        match mechanism {
+            Mechanism::Plain => Self::Plain,
+            Mechanism::Scram(_) => Self::ScramFirst(mechanism),
+            Mechanism::OAuthBearer => Self::Bearer,
+        }
     }
 }
 
@@ -111,7 +126,7 @@ impl User {
 }
 
 impl Users {
-    pub fn new(config: &SaslConfig) -> Self {
+    pub fn new(config: &SaslConfig) -> anyhow::Result<Self> {
         let mut by_mechanism = BTreeMap::<_, BTreeMap<_, _>>::new();
         for login in &config.users {
             let user = User { password: login.password.clone(), credential: OnceLock::new() };
@@ -121,18 +136,29 @@ impl Users {
             }
             by_mechanism.entry(login.mechanism).or_default().insert(login.user.clone(), user);
         }
-        let (mechanisms, session_lifetime) = (config.mechanisms.clone(), config.session_lifetime);
-        Self { mechanisms, session_lifetime, by_mechanism }
+        Ok(Self {
+            mechanisms: config.mechanisms.clone(),
+            session_lifetime: config.session_lifetime,
+            node_mechanism: config.node_mechanism,
+            tokens: config.oauth.as_ref().map(TokenValidator::start).transpose()?,
+            by_mechanism,
+        })
+    }
+
+    pub fn accepts(&self, mechanism: Mechanism) -> bool {
+        self.mechanisms.contains(&mechanism) || self.node_mechanism == Some(mechanism)
     }
 
     pub fn step(
         &self,
         exchange: Exchange,
         message: &[u8],
-        grants: &Grants,
+        (grants, now_ms): (&Grants, i64),
     ) -> Result<Step, Failure> {
         match exchange {
             Exchange::Plain => self.check_plain(message),
+            Exchange::Bearer => self.check_token(message, now_ms),
+            Exchange::BearerRefused(fault) => Err(fault.into()),
             Exchange::ScramFirst(mechanism) => {
                 let (opening, hash) = (ClientFirst::parse(message)?, hash_of(mechanism));
                 let known = self.credential(mechanism, &opening.user, grants).cloned();
@@ -149,7 +175,12 @@ impl Users {
                             key: (user.clone(), hash_of(mechanism)),
                             created: current.created,
                         });
-                        Ok(Step::LoggedIn { user, stored, message })
+                        Ok(Step::LoggedIn {
+                            user,
+                            stored,
+                            lifetime: self.session_lifetime,
+                            message,
+                        })
                     }
                     (_, Some(_)) => Err(Failure::WrongPassword(user)),
                     (_, None) => Err(Failure::UnknownUser),
@@ -168,13 +199,27 @@ impl Users {
     ) -> Option<&'a Credential> {
         match (self.user(mechanism, name), mechanism) {
             (Some(user), _) => Some(user.credential(hash_of(mechanism))),
-            (None, Mechanism::Scram(hash)) => grants.credentials.get(&(name.to_owned(), hash)),
-            (None, Mechanism::Plain) => None,
+            (None, Mechanism::Scram(hash)) if self.mechanisms.contains(&mechanism) => {
+                grants.credentials.get(&(name.to_owned(), hash))
+            }
+            (None, _) => None,
         }
     }
 
     fn user(&self, mechanism: Mechanism, name: &str) -> Option<&User> {
         self.by_mechanism.get(&mechanism)?.get(name)
+    }
+
+    fn check_token(&self, message: &[u8], now_ms: i64) -> Result<Step, Failure> {
+        let tokens = self.tokens.as_ref().ok_or("this listener takes no tokens")?;
+        let bearer = Bearer::parse(message).ok_or("an OAUTHBEARER message is malformed")?;
+        Ok(match tokens.validate(&bearer, now_ms) {
+            Ok((user, left)) => {
+                let lifetime = Some(self.session_lifetime.map_or(left, |limit| limit.min(left)));
+                Step::LoggedIn { user, stored: None, lifetime, message: String::new() }
+            }
+            Err(fault) => Step::Continue(Exchange::BearerRefused(fault), REJECTION.into()),
+        })
     }
 
     fn check_plain(&self, message: &[u8]) -> Result<Step, Failure> {
@@ -192,7 +237,8 @@ impl Users {
         match known {
             None => Err(Failure::UnknownUser),
             Some(_) if matches.into() => {
-                Ok(Step::LoggedIn { user: name.into(), stored: None, message: String::new() })
+                let (user, lifetime) = (name.into(), self.session_lifetime);
+                Ok(Step::LoggedIn { user, stored: None, lifetime, message: String::new() })
             }
             Some(_) => Err(Failure::WrongPassword(name.into())),
         }
@@ -217,10 +263,13 @@ mod tests {
     fn plain_takes_only_a_users_own_name_and_whole_password() {
         let (mechanism, password) = (Mechanism::Plain, Secret::new("secret"));
         let users = vec![Login { mechanism, user: "app".into(), password }];
-        let users =
-            Users::new(&SaslConfig { mechanisms: vec![mechanism], users, session_lifetime: None });
-        let failure =
-            |text: &str| users.step(Exchange::Plain, text.as_bytes(), &Grants::default()).err();
+        let (mechanisms, (session_lifetime, node_mechanism, oauth)) =
+            (vec![mechanism], Default::default());
+        let config = SaslConfig { mechanisms, users, session_lifetime, node_mechanism, oauth };
+        let users = Users::new(&config).unwrap();
+        let failure = |text: &str| {
+            users.step(Exchange::Plain, text.as_bytes(), (&Grants::default(), 0)).err()
+        };
         assert_eq!([failure("\0app\0secret"), failure("app\0app\0secret")], [None, None]);
         for wrong in ["\0app\0secre", "\0app\0", "\0app\0secrets"] {
             assert_eq!(failure(wrong), Some(Failure::WrongPassword("app".into())));

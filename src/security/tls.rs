@@ -12,7 +12,9 @@ use rustls::{
     AlertDescription, CertificateError, ClientConfig, ClientConnection, CommonState, Error,
     RootCertStore, ServerConfig, SupportedProtocolVersion,
 };
+use tokio_rustls::{TlsConnector, client};
 
+use super::keystore::Purpose;
 use super::principal_mapping::PrincipalMapping;
 use super::reloading::Reloading;
 use super::verifier::CertificateVerifier;
@@ -98,6 +100,22 @@ impl Tls {
         }
         Ok(TlsSession::new(tls.into()))
     }
+
+    /// As [`Self::connect`]. Without `needs_name`, the certificate need not be for `host`.
+    pub(super) async fn connect_async(
+        &self,
+        socket: tokio::net::TcpStream,
+        host: &str,
+        needs_name: bool,
+    ) -> Result<client::TlsStream<tokio::net::TcpStream>> {
+        let (name, connector) =
+            (server_name(host)?, TlsConnector::from(self.current().client.clone()));
+        let stream = connector.connect(name.clone(), socket).await.map_err(explained)?;
+        if needs_name && self.config.checks_names {
+            check_server_name(stream.get_ref().1, &name).map_err(explained)?;
+        }
+        Ok(stream)
+    }
 }
 
 pub(super) fn server_name(host: &str) -> io::Result<ServerName<'static>> {
@@ -105,7 +123,7 @@ pub(super) fn server_name(host: &str) -> io::Result<ServerName<'static>> {
     ServerName::try_from(without_zone.to_owned()).map_err(io::Error::other)
 }
 
-pub(super) fn check_server_name(tls: &CommonState, name: &ServerName) -> io::Result<()> {
+fn check_server_name(tls: &CommonState, name: &ServerName) -> io::Result<()> {
     let shown =
         tls.peer_certificates().and_then(<[_]>::first).ok_or(Error::NoCertificatesPresented);
     shown.and_then(|shown| certificate::check_name(shown, name)).map_err(io::Error::other)
@@ -159,8 +177,7 @@ fn trusted(config: &TlsConfig) -> Result<Vec<CertificateDer<'static>>> {
     let Some(store) = &config.truststore else {
         return Ok(rustls_native_certs::load_native_certs().certs);
     };
-    let certificates =
-        keystore::read(std::slice::from_ref(store), config.key_password.as_ref())?.certificates;
+    let certificates = keystore::read(config, Purpose::Trust)?.certificates;
     ensure!(!certificates.is_empty(), "{store} has no certificate; put the authority's there");
     let (_, unreadable) = RootCertStore::empty().add_parsable_certificates(certificates.clone());
     ensure!(unreadable == 0, "{store} has a damaged certificate; remove it, or copy it anew");
@@ -187,12 +204,20 @@ fn renewed_trust(
 
 fn own_key(config: &TlsConfig) -> Result<Option<Arc<CertifiedKey>>> {
     let Some(store) = config.keystore.last() else { return Ok(None) };
-    let contents = keystore::read(&config.keystore, config.key_password.as_ref())?;
+    let contents = keystore::read(config, Purpose::Key)?;
     let Some(key) = contents.key.filter(|_| !contents.certificates.is_empty()) else {
-        bail!("{store} needs a private key and its certificate; join the two with `cat`");
+        bail!("{store} needs a private key and its certificate; put both in it");
     };
-    let own = CertifiedKey::from_der(contents.certificates, key, &*provider(config)?);
-    Ok(Some(own.map_err(|error| anyhow!("cannot use {store}: {}", describe(&error)))?.into()))
+    // `CertifiedKey::from_der` would refuse a certificate of version 1.
+    let key = provider(config)?.key_provider.load_private_key(key);
+    let both = key.and_then(|key| Ok((key, certificate::public_key(&contents.certificates[0])?)));
+    let (key, certified) =
+        both.map_err(|error| anyhow!("cannot use {store}: {}", describe(&error)))?;
+    ensure!(
+        key.public_key().is_none_or(|own| own == certified),
+        "cannot use {store}: the key is not that of the first certificate"
+    );
+    Ok(Some(CertifiedKey::new(contents.certificates, key).into()))
 }
 
 /// A valid certificate is replaced only by a valid one. The rest of the chain is checked
@@ -244,6 +269,10 @@ pub fn explain(error: &io::Error) -> Option<String> {
     error.get_ref()?.downcast_ref().map(describe)
 }
 
+pub(super) fn explained(error: io::Error) -> anyhow::Error {
+    explain(&error).map_or_else(|| error.into(), |words| anyhow!("TLS failed: {words}"))
+}
+
 fn describe(error: &Error) -> String {
     use AlertDescription as Alert;
     use CertificateError as Bad;
@@ -257,20 +286,10 @@ fn describe(error: &Error) -> String {
         Error::InvalidCertificate(Bad::NotValidYet | Bad::NotValidYetContext { .. }) => {
             "its certificate is not valid yet; check the clocks"
         }
-        Error::InvalidCertificate(Bad::Other(cause))
-            if cause.to_string().contains("CertVersion") =>
-        {
-            "its certificate is of X.509 version 1; issue it with any extension, such as \
-             subjectAltName"
-        }
-        Error::InvalidCertificate(Bad::Other(cause)) if cause.to_string().contains("CaUsedAs") => {
-            "its certificate is an authority's own; add that to ssl.truststore.location"
-        }
         Error::NoCertificatesPresented => {
             "it has no certificate, or none from an authority in ssl.truststore.location; give it \
              one in ssl.keystore.location"
         }
-        Error::InconsistentKeys(_) => "the key is not that of the first certificate",
         Error::InvalidMessage(_) => "it does not speak TLS; check security.protocol and the port",
         Error::AlertReceived(
             Alert::UnknownCA | Alert::CertificateUnknown | Alert::DecryptError,

@@ -2,15 +2,20 @@
 
 use std::sync::Arc;
 
+use openssl::x509::X509PurposeId;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::verify_server_cert_signed_by_trust_anchor;
 use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
-use rustls::{DigitallySignedStruct, DistinguishedName, Error, RootCertStore, SignatureScheme};
+use rustls::{
+    CertificateError, DigitallySignedStruct, DistinguishedName, Error, RootCertStore,
+    SignatureScheme,
+};
+use webpki::RawPublicKeyEntity;
 
-use super::certificate;
+use super::{certificate, openssl_verifier};
 
 /// Java takes a handshake message of 32 KiB at most.
 const HINT_BYTES_MAX: usize = 30 << 10;
@@ -68,7 +73,7 @@ impl CertificateVerifier {
     fn verify(
         &self,
         (shown, chain): (&CertificateDer, &[CertificateDer]),
-        now: UnixTime,
+        (purpose, now): (X509PurposeId, UnixTime),
         by_chain: impl FnOnce(&[CertificateDer]) -> Result<(), Error>,
     ) -> Result<(), Error> {
         if self.own.as_ref() == Some(shown) {
@@ -78,7 +83,35 @@ impl CertificateVerifier {
         } else {
             // webpki does not look at an intermediate's key usage.
             let signers = chain.iter().filter(|it| certificate::is_authority(it));
-            by_chain(&signers.cloned().collect::<Vec<_>>())
+            let signers: Vec<_> = signers.cloned().collect();
+            // OpenSSL is much slower, so it gets only what webpki has refused.
+            by_chain(&signers).or_else(|error| {
+                if error == CertificateError::UnknownIssuer.into() {
+                    return Err(error);
+                }
+                let authorities =
+                    self.certificates.iter().filter(|it| certificate::is_authority(it));
+                openssl_verifier::verify((shown, &signers), authorities, purpose, now)
+            })
+        }
+    }
+
+    /// rustls's own check takes only a certificate that webpki can read. In TLS 1.2 a scheme does
+    /// not name the curve, so it may stand for several algorithms.
+    fn verify_tls12(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        let key = certificate::public_key(certificate)?;
+        let key = RawPublicKeyEntity::try_from(&key).or(Err(CertificateError::BadEncoding))?;
+        let of_scheme =
+            self.algorithms.mapping.iter().filter(|(scheme, _)| *scheme == signed.scheme);
+        let mut algorithms = of_scheme.flat_map(|(_, algorithms)| *algorithms);
+        match algorithms.any(|&it| key.verify_signature(it, message, signed.signature()).is_ok()) {
+            true => Ok(HandshakeSignatureValid::assertion()),
+            false => Err(CertificateError::BadSignature.into()),
         }
     }
 }
@@ -92,12 +125,7 @@ macro_rules! signatures {
             certificate: &CertificateDer,
             signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
-            rustls::crypto::verify_tls12_signature(
-                message,
-                certificate,
-                signature,
-                &self.algorithms,
-            )
+            self.verify_tls12(message, certificate, signature)
         }
 
         fn verify_tls13_signature(
@@ -106,9 +134,9 @@ macro_rules! signatures {
             certificate: &CertificateDer,
             signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
-            rustls::crypto::verify_tls13_signature(
+            rustls::crypto::verify_tls13_signature_with_raw_key(
                 message,
-                certificate,
+                &certificate::public_key(certificate)?,
                 signature,
                 &self.algorithms,
             )
@@ -129,7 +157,7 @@ impl ServerCertVerifier for CertificateVerifier {
         _: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        self.verify((own, chain), now, |chain| {
+        self.verify((own, chain), (X509PurposeId::SSL_SERVER, now), |chain| {
             let (own, all) = (ParsedCertificate::try_from(own)?, self.algorithms.all);
             verify_server_cert_signed_by_trust_anchor(&own, &self.authorities, chain, now, all)
         })?;
@@ -154,8 +182,8 @@ impl ClientCertVerifier for CertificateVerifier {
         chain: &[CertificateDer],
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        self.verify((own, chain), now, |chain| {
-            let clients = self.clients.as_ref().ok_or(rustls::CertificateError::UnknownIssuer)?;
+        self.verify((own, chain), (X509PurposeId::SSL_CLIENT, now), |chain| {
+            let clients = self.clients.as_ref().ok_or(CertificateError::UnknownIssuer)?;
             clients.verify_client_cert(own, chain, now).map(drop)
         })?;
         Ok(ClientCertVerified::assertion())

@@ -2,6 +2,7 @@
 //! requests sent behind it are judged by its outcome.
 
 use std::rc::Rc;
+use std::time::Instant;
 
 use bytes::Bytes;
 use kafka_protocol::ResponseError::{
@@ -13,6 +14,7 @@ use kafka_protocol::messages::{
 };
 
 use crate::api::dispatch::send;
+use crate::config::Mechanism;
 use crate::runtime::Runtime;
 use crate::security::LOGIN_TIME_MAX;
 use crate::security::sasl::Failure;
@@ -31,9 +33,9 @@ pub(in crate::api) fn check_login<R: Runtime>(
         (AuthState::LoggingIn(_), _) => Err(Close::because(format!(
             "it sent {api_key:?} without a login; check its security.protocol"
         ))),
-        (AuthState::ValidUntil(end), _) if end < shard.runtime.now() => {
-            Err(Close::because("it did not log in again within connections.max.reauth.ms"))
-        }
+        (AuthState::ValidUntil(end), _) if end < shard.runtime.now() => Err(Close::because(
+            "it did not log in again within connections.max.reauth.ms, or before its token expired",
+        )),
         _ => Ok(()),
     }
 }
@@ -56,7 +58,8 @@ pub(in crate::api) fn handshake<R: Runtime>(
     }
     let response =
         response.with_mechanisms(users.mechanisms.iter().map(|it| it.name().into()).collect());
-    let Some(&mechanism) = users.mechanisms.iter().find(|it| *it.name() == *asked) else {
+    let named = Mechanism::ALL.into_iter().find(|it| *it.name() == *asked);
+    let Some(mechanism) = named.filter(|&it| users.accepts(it)) else {
         let response = response.with_error_code(UnsupportedSaslMechanism.code());
         let failure = Failure::Protocol("its sasl.mechanism is not in sasl.enabled.mechanisms");
         return Ok(refuse(shard, connection, &failure, reply(response)));
@@ -81,15 +84,18 @@ pub(in crate::api) fn authenticate<R: Runtime>(
         let response = SaslAuthenticateResponse::default().with_error_code(error.code());
         reply(response.with_error_message(Some(message.into())))
     };
-    Ok(match step(shard, connection, &message) {
+    let now = shard.runtime.now();
+    Ok(match step(shard, connection, &message, now) {
         None => answer(connection, failed(IllegalSaslState, "No login is under way.".into())),
         Some(Err(failure)) => {
             let message = format!("Authentication failed: {}", failure.public_message());
             refuse(shard, connection, &failure, failed(SaslAuthenticationFailed, message))
         }
         Some(Ok(message)) => {
-            let lifetime = connection.auth.users().and_then(|users| users.session_lifetime);
-            let lifetime = lifetime.filter(|_| version > 0 && !connection.auth.is_mid_login());
+            let lifetime = match connection.auth.state() {
+                AuthState::ValidUntil(end) if version > 0 => Some(end - now),
+                _ => None,
+            };
             let response = SaslAuthenticateResponse::default()
                 .with_auth_bytes(message.into())
                 .with_session_lifetime_ms(lifetime.map_or(0, |time| time.as_millis() as i64));
@@ -105,7 +111,7 @@ pub(in crate::api) fn bare_message<R: Runtime>(
     frame: &[u8],
 ) -> Option<Reply> {
     connection.auth.expects_bare_message().then_some(())?;
-    Some(match step(shard, connection, frame)? {
+    Some(match step(shard, connection, frame, shard.runtime.now())? {
         Err(failure) => refuse(shard, connection, &failure, |_| Ok(())),
         Ok(message) => answer(connection, move |connection| {
             connection.output.borrow_mut().frame(|output| output.push(message.as_bytes()));
@@ -134,8 +140,9 @@ fn step<R: Runtime>(
     shard: &Shard<R>,
     connection: &Connection,
     message: &[u8],
+    now: Instant,
 ) -> Option<Result<String, Failure>> {
-    connection.auth.step(message, &shard.image().grants, shard.runtime.now())
+    connection.auth.step(message, &shard.image().grants, (now, shard.runtime.wall_clock_ms()))
 }
 
 fn answer(

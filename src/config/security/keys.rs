@@ -11,7 +11,19 @@ const fn key(name: &'static str, kind: Kind, default: KeyDefault, doc: &'static 
     Key { name, topic_name: None, kind, default, doc }
 }
 
+/// Kafka takes this as a system property of Java's.
+pub const JAAS_FILE: &str = "java.security.auth.login.config";
+const STORE_TYPE: &str =
+    "`PEM`, `JKS` or `PKCS12`. The file's contents decide which it is read as.";
+
 pub const NODE_KEYS: &[Key] = &[
+    key(
+        JAAS_FILE,
+        Text,
+        Value(""),
+        "A JAAS file. Its section `<listener>.KafkaServer`, or else `KafkaServer`, is used where \
+         `sasl.jaas.config` is not set.",
+    ),
     key(
         "security.inter.broker.protocol",
         OneOf(Protocol::NAMES),
@@ -22,13 +34,13 @@ pub const NODE_KEYS: &[Key] = &[
     key(
         "sasl.mechanism.inter.broker.protocol",
         Text,
-        Derived("the first that is enabled"),
+        Derived("the first that is enabled, `OAUTHBEARER` last"),
         "The mechanism with which a broker logs in to another broker.",
     ),
     key(
         "sasl.mechanism.controller.protocol",
         Text,
-        Derived("the first that is enabled"),
+        Derived("the first that is enabled, `OAUTHBEARER` last"),
         "The mechanism with which a node logs in to a controller.",
     ),
     key(
@@ -74,13 +86,14 @@ pub const NODE_KEYS: &[Key] = &[
 
 /// Each may have `listener.name.<name>.` before it.
 pub const LISTENER_KEYS: &[Key] = &[
-    key("ssl.keystore.type", Text, Value("PEM"), "Only `PEM` works."),
+    key("ssl.keystore.type", Text, Value("JKS"), STORE_TYPE),
     key(
         "ssl.keystore.location",
         Text,
         Value(""),
         "A file with the private key, its certificate, and then any intermediate ones.",
     ),
+    key("ssl.keystore.password", Text, Value(""), "The password of a JKS or PKCS#12 key store."),
     key(
         "ssl.keystore.key",
         Text,
@@ -93,13 +106,24 @@ pub const LISTENER_KEYS: &[Key] = &[
         Value(""),
         "The certificates of `ssl.keystore.key`, as PEM text.",
     ),
-    key("ssl.key.password", Text, Value(""), "The password of a private key in encrypted PKCS#8."),
-    key("ssl.truststore.type", Text, Value("PEM"), "Only `PEM` works."),
+    key(
+        "ssl.key.password",
+        Text,
+        Value(""),
+        "The password of an encrypted PEM key, or of a JKS key that has its own.",
+    ),
+    key("ssl.truststore.type", Text, Value("JKS"), STORE_TYPE),
     key(
         "ssl.truststore.location",
         Text,
         Derived("the system's authorities"),
         "A file with the certificates to trust.",
+    ),
+    key(
+        "ssl.truststore.password",
+        Text,
+        Value(""),
+        "The password of a JKS or PKCS#12 trust store.",
     ),
     key(
         "ssl.truststore.certificates",
@@ -142,7 +166,7 @@ pub const LISTENER_KEYS: &[Key] = &[
         "sasl.enabled.mechanisms",
         List,
         Value(""),
-        "Any of `PLAIN`, `SCRAM-SHA-256` and `SCRAM-SHA-512`.",
+        "Any of `PLAIN`, `SCRAM-SHA-256`, `SCRAM-SHA-512` and `OAUTHBEARER`.",
     ),
     key(
         "sasl.jaas.config",
@@ -156,6 +180,44 @@ pub const LISTENER_KEYS: &[Key] = &[
         Long(0),
         Value("0"),
         "A SASL client must log in again after this long. 0 is never.",
+    ),
+    key(
+        "sasl.oauthbearer.jwks.endpoint.url",
+        Text,
+        Value(""),
+        "Where the issuer's public keys are: an `https:`, `http:` or `file:` address.",
+    ),
+    key(
+        "sasl.oauthbearer.jwks.endpoint.refresh.ms",
+        Long(0),
+        Value("3600000"),
+        "How often the keys are read again. An unknown key has them read too, at most once a second.",
+    ),
+    key("sasl.oauthbearer.expected.issuer", Text, Value(""), "What a token's `iss` must be."),
+    key(
+        "sasl.oauthbearer.expected.audience",
+        List,
+        Value(""),
+        "A token's `aud` must have one of these.",
+    ),
+    key(
+        "sasl.oauthbearer.allow.unverified.issuer",
+        Boolean,
+        Value("false"),
+        "Lets the node start without an expected issuer, and take any.",
+    ),
+    key(
+        "sasl.oauthbearer.allow.unverified.audience",
+        Boolean,
+        Value("false"),
+        "Lets the node start without an expected audience, and take any.",
+    ),
+    key("sasl.oauthbearer.sub.claim.name", Text, Value("sub"), "The claim that names the user."),
+    key(
+        "sasl.oauthbearer.clock.skew.seconds",
+        Int(0, i32::MAX),
+        Value("30"),
+        "How far the issuer's clock may differ from the node's.",
     ),
 ];
 
@@ -172,6 +234,7 @@ pub const PLUG_IN_KEYS: &[&str] = &[
     "sasl.client.callback.handler.class",
     "sasl.login.callback.handler.class",
     "sasl.login.class",
+    "sasl.oauthbearer.jwt.validator.class",
     "sasl.server.callback.handler.class",
     "ssl.engine.factory.class",
 ];

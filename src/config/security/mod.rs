@@ -6,6 +6,7 @@
 mod controllers;
 mod jaas;
 pub(super) mod keys;
+mod oauth;
 mod sasl;
 #[cfg(test)]
 mod tests;
@@ -17,8 +18,9 @@ use std::fmt;
 use std::time::Duration;
 
 pub use self::controllers::Plaintext;
+pub use self::oauth::{JwksSource, OAuthConfig};
 pub use self::sasl::{Login, Mechanism, SaslConfig, ScramHash};
-pub use self::tls::{ClientAuth, Pem, TlsConfig};
+pub use self::tls::{ClientAuth, KeySource, TlsConfig};
 pub(super) use self::values::SecurityValues;
 use super::{NodeConfig, Properties, Result, listeners, quoted, refuse, restricted};
 
@@ -161,8 +163,8 @@ impl SecurityConfig {
             let mut tls = TlsConfig::of(scope)?;
             if listener.is_some() && tls.keystore.is_empty() {
                 refuse!(
-                    "listener {name} uses TLS and has no certificate; set ssl.keystore.type=PEM, \
-                     and ssl.keystore.location to a file with the key and its certificate"
+                    "listener {name} uses TLS and has no certificate; set ssl.keystore.location to \
+                     a file with the key and its certificate"
                 );
             }
             // As in Kafka, a SASL listener obeys this key only with its own prefix.
@@ -190,9 +192,14 @@ impl SecurityConfig {
             (None, Some(mechanism)) => SaslConfig::of(scope, vec![mechanism])?,
             _ => SaslConfig::of(scope, Mechanism::enabled(scope)?)?,
         };
+        if !is_controller && sasl.mechanisms.contains(&Mechanism::OAuthBearer) {
+            let options = sasl::options(scope, Mechanism::OAuthBearer)?;
+            sasl.oauth = Some(OAuthConfig::of(scope, &options)?);
+        }
+        let with_password = sasl.mechanisms.iter().find(|&&it| it != Mechanism::OAuthBearer);
         // Kafka ignores SCRAM passwords in a file, so one may be left over from an example. Only
         // those that the nodes log in with become users.
-        let mechanism = chosen.unwrap_or(sasl.mechanisms[0]);
+        let mechanism = chosen.or(with_password.copied()).unwrap_or(sasl.mechanisms[0]);
         let is_of_nodes = |user: &Login| key.is_some() && user.mechanism == mechanism;
         sasl.users.retain(|user| user.mechanism == Mechanism::Plain || is_of_nodes(user));
         if let Some(key) = key {
@@ -201,6 +208,7 @@ impl SecurityConfig {
             }
             let login = self.own_login(scope, mechanism, node)?;
             sasl.add_user(&login);
+            sasl.node_mechanism = Some(login.mechanism);
             protection.login = Some(login);
         }
         Ok(Protection { sasl: Some(sasl), ..protection })
@@ -213,7 +221,8 @@ impl SecurityConfig {
         node: &NodeConfig,
         first: &str,
     ) -> Result<Option<String>> {
-        let brokers = self.listeners.get(&node.inter_broker_listener).cloned();
+        let mut brokers = self.listeners.get(&node.inter_broker_listener).cloned();
+        brokers.iter_mut().flat_map(|it| &mut it.sasl).for_each(|sasl| sasl.oauth = None);
         let candidates = |own: &Protection, name: &str| {
             let is_named = listeners::named_protocol(&node.settings, name)?.is_some();
             Ok(controllers::candidates(own, brokers.as_ref(), is_named))
@@ -255,15 +264,20 @@ impl SecurityConfig {
             return Ok(login);
         }
         if !matches!(&node.voters[..], [only] if only.id == Some(node.node_id)) {
+            let [user, password] = mechanism.login_options();
             refuse!(
-                "this node has no login for calling the others; add username and password to {}",
+                "this node has no login for calling the others; add {user} and {password} to {}",
                 scope.jaas_key(mechanism)
             );
         }
         // A single node connects only to itself, so it can generate its login.
         let [user, password] = [(); 2].map(|()| uuid::Uuid::new_v4().simple().to_string());
         self.super_users.insert(format!("User:node-{user}"));
-        Ok(Login { mechanism, user: format!("node-{user}"), password: Secret(password) })
+        Ok(Login {
+            mechanism: mechanism.between_nodes(),
+            user: format!("node-{user}"),
+            password: Secret(password),
+        })
     }
 
     /// Makes the SCRAM users in the settings known on every listener. Kafka keeps them in the
@@ -278,7 +292,7 @@ impl SecurityConfig {
 }
 
 fn has_authorizer(values: &SecurityValues) -> Result<bool> {
-    match values.all().entry("authorizer.class.name")? {
+    match values.all().entry("authorizer.class.name") {
         None => Ok(false),
         Some(entry) if entry.value == AUTHORIZER => Ok(true),
         Some(entry) => refuse!(
@@ -290,7 +304,7 @@ fn has_authorizer(values: &SecurityValues) -> Result<bool> {
 }
 
 fn super_users(values: &SecurityValues) -> Result<BTreeSet<String>> {
-    let Some(entry) = values.all().entry("super.users")? else { return Ok(BTreeSet::new()) };
+    let Some(entry) = values.all().entry("super.users") else { return Ok(BTreeSet::new()) };
     let users = entry.value.split(';').map(str::trim).filter(|user| !user.is_empty());
     let check = |user: &str| {
         if !user.starts_with("User:") || user.contains(",User:") || user.contains(", User:") {
@@ -306,7 +320,7 @@ fn super_users(values: &SecurityValues) -> Result<BTreeSet<String>> {
 }
 
 fn http_token(values: &SecurityValues) -> Result<Option<Secret>> {
-    let Some(entry) = values.all().entry("http.token")? else { return Ok(None) };
+    let Some(entry) = values.all().entry("http.token") else { return Ok(None) };
     if entry.value.len() < TOKEN_BYTES_MIN || !entry.value.chars().all(|c| c.is_ascii_graphic()) {
         refuse!(
             "{}: http.token needs at least {TOKEN_BYTES_MIN} ASCII characters and no space; make \

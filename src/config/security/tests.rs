@@ -33,7 +33,10 @@ fn a_listeners_own_keys_win_and_sasl_takes_only_its_own_client_auth() {
     let tls = |name: &str| config.security.listeners[name].tls.clone().unwrap();
     let asks = ["SSL", "SASL_SSL", "INNER"].map(|name| tls(name).client_auth);
     assert_eq!(asks, [ClientAuth::Required, ClientAuth::None, ClientAuth::Requested]);
-    assert_eq!(tls("INNER").keystore, [Pem::File("ssl.keystore.location", "inner.pem".into())]);
+    assert_eq!(
+        tls("INNER").keystore,
+        [KeySource::File("ssl.keystore.location", "inner.pem".into())]
+    );
     let warnings = config.warnings.join("\n");
     assert!(warnings.contains("listener.name.outer."), "{warnings}");
     assert!(
@@ -89,6 +92,7 @@ fn a_clients_security_keys_are_obeyed_or_refused() {
         ("security.protocol=SSL ssl.ca.location=ca.pem", "in ssl.truststore.location instead"),
         ("security.protocol=SSL ssl.provider=BCJSSE", "security providers"),
         ("security.protocol=SASL_SSL sasl.mechanism=PLAIN sasl.login.class=a.B", "a Java class"),
+        ("security.protocol=SASL_SSL sasl.mechanism=OAUTHBEARER", "fetch no tokens"),
         ("sasl.username=app", "write sasl.jaas.config"),
         ("bootstrap.controllers=a:9093", "set bootstrap.servers"),
     ] {
@@ -115,6 +119,71 @@ fn a_scram_password_in_the_file_makes_a_user_only_if_nodes_log_in_with_it() {
 }
 
 #[test]
+fn a_jaas_file_serves_each_listener_and_client_that_has_no_entry_of_its_own() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let text = r#"
+        Client { org.apache.zookeeper.server.auth.DigestLoginModule required; };
+        KafkaServer {
+            ScramLoginModule required username="node" password="a";
+            PlainLoginModule required user_all="b";
+        };
+        outer.KafkaServer { PlainLoginModule required user_outer="c"; };
+        KafkaClient { ScramLoginModule required username="app" password="d"; };"#;
+    std::fs::write(&file, text).unwrap();
+    let jaas = (keys::JAAS_FILE, file.path().to_str().unwrap());
+    let more = [
+        ("listeners", "SASL_PLAINTEXT://:1,OUTER://:2,OWN://:3"),
+        ("listener.security.protocol.map", "OUTER:SASL_PLAINTEXT,OWN:SASL_PLAINTEXT"),
+        ("sasl.enabled.mechanisms", "SCRAM-SHA-512,PLAIN"),
+        ("listener.name.own.plain.sasl.jaas.config", "PlainLoginModule required user_own=e;"),
+    ];
+    let listeners = load(&[VOTERS, jaas], &more).unwrap().security.listeners;
+    let users = ["SASL_PLAINTEXT", "OUTER", "OWN"].map(|name| {
+        let users = listeners[name].sasl.iter().flat_map(|sasl| &sasl.users);
+        users.map(|login| &*login.user).collect::<Vec<_>>().join(" ")
+    });
+    assert_eq!(users, ["all node", "outer node", "own node"]);
+    let client =
+        format!("security.protocol=SASL_PLAINTEXT\nsasl.mechanism=PLAIN\n{}={}", jaas.0, jaas.1);
+    let client = Protection::of_client(&Properties::parse(client.as_bytes(), "file").unwrap());
+    assert_eq!(client.unwrap().login.unwrap().user, "app");
+}
+
+#[test]
+fn oauthbearer_needs_signed_tokens_of_a_known_issuer_and_audience() {
+    let prefixed = "listener.name.sasl_plaintext.oauthbearer.sasl.oauthbearer.expected.audience";
+    let base = [
+        SASL[0],
+        VOTERS,
+        ("sasl.enabled.mechanisms", "OAUTHBEARER"),
+        ("sasl.jaas.config", "OAuthBearerLoginModule required clientId=node clientSecret=hunter2;"),
+        ("sasl.oauthbearer.jwks.endpoint.url", "file:///etc/keys.json"),
+        ("sasl.oauthbearer.expected.issuer", "us"),
+        (prefixed, "a, b"),
+    ];
+    let config = load(&base, &[]).unwrap();
+    let listener = &config.security.listeners["SASL_PLAINTEXT"];
+    let oauth = listener.sasl.clone().unwrap().oauth.unwrap();
+    assert_eq!(oauth.jwks, JwksSource::File("/etc/keys.json".into()));
+    assert_eq!((oauth.audiences, &*config.warnings), (vec!["a".into(), "b".into()], &[][..]));
+    assert_eq!(listener.login.as_ref().unwrap().mechanism, Mechanism::Scram(ScramHash::Sha512));
+    assert!(
+        load(&base, &[(base[5].0, ""), ("sasl.oauthbearer.allow.unverified.issuer", "true")])
+            .is_ok()
+    );
+    for (key, value, remedy) in [
+        (prefixed, "", "any audience"),
+        (base[5].0, "", "any issuer"),
+        (base[4].0, "https://app:hunter2@issuer/keys", "must be https://HOST/PATH"),
+        (base[3].0, "OAuthBearerLoginModule required;", "add clientId and clientSecret"),
+        ("sasl.oauthbearer.jwt.validator.class", "com.example.Validator", "a Java class"),
+    ] {
+        let error = load(&base, &[(key, value)]).unwrap_err().to_string();
+        assert!(error.contains(remedy) && !error.contains("hunter2"), "{key}: {error}");
+    }
+}
+
+#[test]
 fn only_a_cluster_of_one_does_without_a_login() {
     let alone = load(&SASL[..2], &[]).unwrap().security;
     let login = alone.listeners["SASL_PLAINTEXT"].login.as_ref().unwrap();
@@ -127,8 +196,7 @@ fn only_a_cluster_of_one_does_without_a_login() {
 fn a_refusal_names_its_remedy_and_no_secret() {
     let jaas = SASL[2].0;
     for (base, key, value, remedy) in [
-        (&TLS, "ssl.keystore.type", "JKS", "keytool -importkeystore -srckeystore node.pem"),
-        (&TLS, "ssl.truststore.type", "PKCS12", "`openssl pkcs12 -in ca.pem -nokeys"),
+        (&TLS, "ssl.keystore.type", "JCEKS", "keytool -importkeystore"),
         (&TLS, "ssl.keystore.location", "", "has no certificate"),
         (&TLS, "ssl.keystore.location", "-----BEGIN hunter2", "put PEM text in ssl.keystore.key"),
         (&TLS, "ssl.client.auth", "yes", "expected none or requested or required"),
@@ -138,7 +206,7 @@ fn a_refusal_names_its_remedy_and_no_secret() {
         (&TLS, "authorizer.class.name", "kafka.security.authorizer.AclAuthorizer", AUTHORIZER),
         (&TLS, "security.inter.broker.protocol", "SASL_SSL", "one of the client listeners: SSL"),
         (&SASL, "sasl.enabled.mechanisms", "GSSAPI", "set sasl.enabled.mechanisms"),
-        (&SASL, "sasl.enabled.mechanisms", "SCRAM-SHA-512,OAUTHBEARER", "OAUTHBEARER is not"),
+        (&SASL, "sasl.enabled.mechanisms", "SCRAM-SHA-512,OAUTHBEARER", "only signed tokens"),
         (&SASL, "sasl.login.class", "com.example.Login", "names a Java class"),
         (&SASL, "delegation.token.secret.key", "hunter2", "use SCRAM"),
         (&TLS, "listener.name.ssl.ssl.trustmanager.algorithm", "Spiffe", "security providers"),

@@ -20,6 +20,8 @@ pub(in crate::config) struct SecurityValues {
 pub(in crate::config) struct ListenerScope<'a> {
     values: &'a SecurityValues,
     pub(super) listener: Option<&'a str>,
+    /// Its name may follow the listener's in a prefix.
+    mechanism: Option<Mechanism>,
 }
 
 impl SecurityValues {
@@ -29,11 +31,11 @@ impl SecurityValues {
     }
 
     pub fn all(&self) -> ListenerScope<'_> {
-        ListenerScope { values: self, listener: None }
+        ListenerScope { values: self, listener: None, mechanism: None }
     }
 
     pub fn listener<'a>(&'a self, name: &'a str) -> ListenerScope<'a> {
-        ListenerScope { values: self, listener: Some(name) }
+        ListenerScope { values: self, listener: Some(name), mechanism: None }
     }
 
     /// A warning, if some keys' prefixes name none of `listeners`.
@@ -58,8 +60,13 @@ fn prefix(listener: &str) -> String {
 }
 
 impl<'a> ListenerScope<'a> {
+    pub(super) fn of_mechanism(self, mechanism: Mechanism) -> Self {
+        Self { mechanism: Some(mechanism), ..self }
+    }
+
     pub fn own(&self, key: &str) -> Option<&'a Entry> {
-        self.values.entries.get(&(prefix(self.listener?) + key))
+        let get = |key: &str| self.values.entries.get(&(prefix(self.listener?) + key));
+        self.mechanism.and_then(|mechanism| get(&mechanism.key(key))).or_else(|| get(key))
     }
 
     pub(super) fn is_own(&self, key: &str) -> bool {
@@ -71,34 +78,24 @@ impl<'a> ListenerScope<'a> {
         self.own(key).or(self.values.entries.get(key))
     }
 
-    pub(super) fn entry(&self, key: &str) -> Result<Option<&'a Entry>> {
-        let entry = self.written(key).filter(|entry| !entry.value.is_empty());
-        // A password may well hold these characters.
-        let has_providers = self.values.entries.contains_key("config.providers");
-        if let Some(entry) = entry.filter(|entry| has_providers && entry.value.contains("${")) {
-            refuse!(
-                "{}: {key} has a variable, and config.providers is not supported; write the \
-                 value, or give the key as a CORELANE_* variable",
-                entry.place
-            );
-        }
-        Ok(entry)
+    pub(super) fn entry(&self, key: &str) -> Option<&'a Entry> {
+        self.written(key).filter(|entry| !entry.value.is_empty())
     }
 
-    pub(super) fn text(&self, key: &str) -> Result<&'a str> {
+    pub(super) fn text(&self, key: &str) -> &'a str {
         let default = keys::find(key).and_then(|key| key.default_value()).unwrap_or_default();
-        Ok(self.entry(key)?.map_or(default, |entry| &entry.value))
+        self.entry(key).map_or(default, |entry| &entry.value)
     }
 
-    pub(super) fn list(&self, key: &str) -> Result<Vec<String>> {
-        Ok(items(self.text(key)?).map(String::from).collect())
+    pub(super) fn list(&self, key: &str) -> Vec<String> {
+        items(self.text(key)).map(String::from).collect()
     }
 
     /// Which of the key's allowed words was written, ignoring case.
     pub fn word(&self, key: &str) -> Result<Option<&'static str>> {
         let kind = keys::find(key).expect("the key is in a table").kind;
         let words = if let Kind::OneOf(words) = kind { words } else { &["true", "false"] };
-        let Some(Entry { value, place, .. }) = self.entry(key)? else { return Ok(None) };
+        let Some(Entry { value, place, .. }) = self.entry(key) else { return Ok(None) };
         match words.iter().find(|word| word.eq_ignore_ascii_case(value)) {
             Some(word) => Ok(Some(word)),
             None => refuse!("{place}: {key} is {}, expected {}", quoted(value), kind.expectation()),
@@ -106,7 +103,7 @@ impl<'a> ListenerScope<'a> {
     }
 
     pub(super) fn number(&self, key: &str) -> Result<u64> {
-        let (kind, text) = (keys::find(key).expect("the key is in a table").kind, self.text(key)?);
+        let (kind, text) = (keys::find(key).expect("the key is in a table").kind, self.text(key));
         match kind.canonical(text).and_then(|number| number.parse().ok()) {
             Some(number) => Ok(number),
             None => refuse!("{key} is {}, expected {}", quoted(text), kind.expectation()),
@@ -140,7 +137,7 @@ impl<'a> ListenerScope<'a> {
     }
 
     pub(super) fn refuse_plug_in(&self, key: &str) -> Result<()> {
-        match self.entry(key)? {
+        match self.entry(key) {
             Some(Entry { value, place, .. }) if !value.starts_with("org.apache.kafka.common.") => {
                 refuse!("{place}: {key} names a Java class, which cannot run here; remove the key")
             }

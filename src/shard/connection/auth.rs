@@ -103,15 +103,15 @@ impl Authentication {
         &self,
         message: &[u8],
         grants: &Grants,
-        now: Instant,
+        (now, now_ms): (Instant, i64),
     ) -> Option<Result<String, Failure>> {
         let (users, Login { exchange, is_bare }) = (self.users()?, self.login.take()?);
-        Some(users.step(exchange, message, grants).and_then(|step| match step {
+        Some(users.step(exchange, message, (grants, now_ms)).and_then(|step| match step {
             Step::Continue(exchange, message) => {
                 self.login.replace(Some(Login { exchange, is_bare }));
                 Ok(message)
             }
-            Step::LoggedIn { user, stored, message } => {
+            Step::LoggedIn { user, stored, lifetime, message } => {
                 let mut caller = self.caller.borrow_mut();
                 if self.has_logged_in.replace(true) && caller.user() != user {
                     return Err("a connection may log in again only as the same user".into());
@@ -119,7 +119,7 @@ impl Authentication {
                 *caller = Caller::new(&user, caller.address).into();
                 self.stored_login.replace(stored);
                 let limited = |lifetime| AuthState::ValidUntil(now + lifetime);
-                self.state.set(users.session_lifetime.map_or(AuthState::Valid, limited));
+                self.state.set(lifetime.map_or(AuthState::Valid, limited));
                 Ok(message)
             }
         }))

@@ -117,15 +117,15 @@ fn replaced_files_count_at_once_and_broken_ones_change_nothing() {
 }
 
 #[test]
-fn a_key_store_that_is_not_usable_pem_stops_the_start_with_a_remedy() {
+fn a_key_store_that_is_not_usable_stops_the_start_with_a_remedy() {
     let layout = Layout::combined(1).with("listener.security.protocol.map=PLAINTEXT:SSL");
     let (mut cluster, _) = with_certificates(layout);
     let [own, authority] =
         ["node.pem", "ca.pem"].map(|it| fs::read_to_string(cluster.scratch.join(it)).unwrap());
     let mismatched = own[..own.find("-----BEGIN CERT").unwrap()].to_owned() + &authority;
     for (contents, remedy) in [
-        (&b"\xfe\xed\xfe\xed\0\0\0\x02"[..], "keytool -importkeystore -srckeystore node.pem"),
-        (b"\x30\x82\x09\x01", "`openssl pkcs12 -in node.pem -nodes"),
+        (&b"\xfe\xed\xfe\xed\0\0\0\x02"[..], "damaged or cut short"),
+        (b"\x30\x82\x09\x01", "a whole PKCS#12 store"),
         (authority.as_bytes(), "needs a private key"),
         (mismatched.as_bytes(), "not that of the first certificate"),
     ] {
