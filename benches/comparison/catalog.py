@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from . import capped, clients, loads, operations, rebalance, tls
+from . import capped, clients, loads, mirror, operations, rebalance, tls
 from .bench import Bench, Samples
 from .clients import RANDOM_KEYS, UNBATCHED, java_latency, java_producer
 from .results import CORELANE, DEFAULTS, NEVER_SYNC, SYSTEMS, System
@@ -72,6 +72,7 @@ ONE_NODE = [
         seconds=10,
         settings=operations.PROMPT_CLEANER,
     ),
+    Trial("mirror", mirror.trial, 3, windows=0, seconds=75),
     Trial("tls-handshakes", tls.handshakes, 3),
     Trial("tls-tiny", tls.load("tiny"), 4),
     Trial("tls-stream", tls.load("stream"), 4),

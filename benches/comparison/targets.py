@@ -95,6 +95,7 @@ ABOUT = {
     "catch-up": "A follower catches up",
     "reassignment": "Moving a topic to another node",
     "compaction": "Compaction",
+    "mirror": "`corelane mirror` from Kafka, against MirrorMaker 2",
 }
 
 SECTIONS = {
@@ -162,6 +163,7 @@ SECTIONS = {
         Goal("start", 1, SECONDS),
         Goal("restart", 1, SECONDS),
         Goal("compaction", 1, SECONDS),
+        Goal("mirror", 1, THROUGHPUT, 3, disk_writes),
         Goal("catch-up", 3, SECONDS),
         Goal("reassignment", 3, SECONDS),
     ],

@@ -3,6 +3,8 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
+use corelane::ids::LeaderEpoch;
+use corelane::wire::batch::stamp;
 use corelane::wire::mirror::{self, Run};
 use kafka_protocol::ResponseError;
 use rustix::process::Signal;
@@ -11,7 +13,8 @@ use serde_json::{Value, json};
 use crate::retention::delete_records;
 use crate::security::{ADMIN, connect_as, start_with_admin, with_acls, with_sasl};
 use crate::support::{
-    ALL, Cluster, EARLIEST, Layout, Process, Producer, numbered, padded, wait_for, wait_until,
+    ALL, Cluster, EARLIEST, Flow, Layout, Process, Producer, batch_of, numbered, padded, wait_for,
+    wait_until,
 };
 use crate::transactions::clients::{abort, begin, commit};
 use crate::transactions::{read, small};
@@ -297,4 +300,32 @@ fn acls_and_quotas_are_copied_and_only_an_administrator_writes_at_given_offsets(
     assert_eq!(refused, Err(ResponseError::OutOfOrderSequenceNumber));
     source.run(&format!("acls {ADMIN} --remove --force {grant}"));
     wait_until("the ACL is removed here too", || are_equal("acls --list"));
+}
+
+#[test]
+fn an_old_leader_drops_what_it_has_in_a_gap_of_the_new_leaders_log() {
+    let mut cluster =
+        Layout::separate(2, 1).proxied().with("replica.lag.time.max.ms=600000").start();
+    cluster.create_topic_on("table", &[1, 2], &["mirror.active=true"]);
+    let run = |follows, base, value| {
+        let mut batch = batch_of(&[value]).to_vec();
+        stamp(&mut batch, base, LeaderEpoch(0));
+        Run::encode(batch, follows)
+    };
+    let mut leader = cluster.connect_leader("table", 0);
+    for _retry in 0..2 {
+        assert_eq!(leader.produce_batch("table", 0, mirror::ACKS, run(0, 0, "first")), Ok(1));
+    }
+    cluster.set_flow(2, 1, Flow::Stall);
+    leader.send_produce("table", 0, mirror::ACKS, run(1, 3, "since compacted"));
+    wait_until("the leader has it", || cluster.connect(1).log_end("table") == 4);
+    cluster.stop(1);
+
+    let mut leader = cluster.connect_leader("table", 0);
+    assert_eq!(leader.produce_batch("table", 0, mirror::ACKS, run(1, 9, "last")), Ok(10));
+    cluster.set_flow(2, 1, Flow::Pass);
+    cluster.start(1);
+    cluster.wait_for_isr("table", &[1, 2]);
+    assert_eq!(cluster.values("table", 0), ["first", "last"]);
+    cluster.assert_same_segments("table", &[1, 2]);
 }
