@@ -203,6 +203,26 @@ fn a_cut_over_waits_for_a_still_source_and_names_late_records() {
 }
 
 #[test]
+fn a_marker_that_the_source_has_deleted_leaves_no_transaction_open() {
+    let (source, target) = (cluster(1), cluster(1));
+    source.create_topic("orders", 1, 1, &[]);
+    let producer = begin(&source, &[]);
+    producer.write("orders", 0, &["deleted"]);
+    let running = target.spawn_tool(&mirror(&source, "--json"), "");
+    wait_for_report(&running, "it has caught up", |report| report["lag"] == 0);
+    drop(running);
+    commit(&producer).unwrap();
+    wait_until("the marker is written", || end_of(&source, "orders", 0) == 2);
+    let mut leader = source.connect_leader("orders", 0);
+    leader.produce("orders", 0, ALL, &["deleted too", "kept"]).unwrap();
+    assert_eq!(delete_records(&mut leader, 2, 0, 3), Ok(3));
+
+    let warnings = target.run(&mirror(&source, CUT_OVER)).stderr;
+    assert!(warnings.contains("deleted offsets 1 to 2"), "{warnings}");
+    assert_eq!(read(&target, ("orders", 0), "read_committed"), ["kept"]);
+}
+
+#[test]
 fn a_failing_topic_is_named_and_a_forced_cut_over_says_what_may_be_missing() {
     let (mut source, target) = (cluster(1), cluster(1));
     let write = |source: &Cluster, topic, values: &[&str]| {

@@ -5,6 +5,7 @@
 //! from there.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,7 +18,7 @@ use kafka_protocol::messages::fetch_response::PartitionData;
 use super::progress::{PartitionCopy, Problem, Progress, Severity};
 use super::requests::{self, Bound, FetchOptions, Stored};
 use super::throttle::Throttle;
-use super::{Clusters, POLL, compare};
+use super::{Clusters, POLL, aborts, compare};
 use crate::cli::tool;
 use crate::client::{Connection, Error, Result};
 use crate::ids::{LeaderEpoch, Offset};
@@ -276,7 +277,7 @@ impl Copier {
         self.fetches += 1;
 
         let (mut runs, mut is_behind) = (Vec::new(), false);
-        for ((at, position), answer) in placed.into_iter().zip(answers) {
+        for ((at, _), answer) in placed.into_iter().zip(answers) {
             match answer {
                 None => {}
                 Some(Ok(data)) => {
@@ -288,7 +289,8 @@ impl Copier {
                     is_behind |= cursor.position.is_some_and(|it| it.end < source_end);
                 }
                 Some(Err(error)) if error.code() == Some(OffsetOutOfRange) => {
-                    let moved = self.move_into_range(at, position);
+                    self.await_answers(target, in_flight, 0)?;
+                    let moved = self.move_into_range(at);
                     self.absorb(at, IN_SOURCE, moved)?;
                 }
                 Some(Err(error)) => self.cursors[at].pause_for(IN_SOURCE, &error),
@@ -306,8 +308,10 @@ impl Copier {
         Ok(is_behind)
     }
 
-    fn move_into_range(&mut self, at: usize, Position { end, fetch_from }: Position) -> Result<()> {
+    /// All that was sent must have been answered.
+    fn move_into_range(&mut self, at: usize) -> Result<()> {
         let cursor = &mut self.cursors[at];
+        let Some(Position { end, fetch_from }) = cursor.position else { return Ok(()) };
         let source = &mut self.clusters.source;
         let start = requests::offset_of(source, cursor.copy.in_source(), Bound::Start)?;
         if start <= fetch_from {
@@ -316,16 +320,40 @@ impl Copier {
             ));
             return Ok(());
         }
+        cursor.position = Some(Position { end, fetch_from: start });
+        cursor.copy.state().source = None;
         if end > 0 {
             let (place, last) = (cursor.copy.in_source(), start - 1);
             tool::note(format_args!(
                 "warning: {place}: the source deleted offsets {fetch_from} to {last} before they \
                  were copied"
             ));
+            self.abort_in_gap(at, end..start)?;
         }
-        cursor.position = Some(Position { end, fetch_from: start });
-        cursor.copy.state().source = None;
         Ok(())
+    }
+
+    /// The markers of the copy's open transactions may have been among the deleted offsets. Their
+    /// records go too, so the outcome does not matter, and one that goes on opens again.
+    fn abort_in_gap(&mut self, at: usize, gap: Range<Offset>) -> Result<()> {
+        let (Clusters { source, target, .. }, cursor) = (&mut self.clusters, &mut self.cursors[at]);
+        let place = cursor.copy.in_target();
+        let open = aborts::open_producers(target, place.topic, Some(place.index))?;
+        let Some(producers) = open.get(&place.index) else { return Ok(()) };
+        // The source's start may lie inside a batch.
+        let next = requests::batch_at((source, self.route.0), cursor.copy.in_source(), gap.end)?;
+        let free =
+            gap.start..BatchHeader::peek(&next).map_or(gap.end, |it| it.base_offset().min(gap.end));
+        if free.is_empty() {
+            return Ok(());
+        }
+        cursor.position = None;
+        target.with_broker(self.route.1, |leader| {
+            requests::delete_before(leader, &[(place, gap.start)])?.remove(0)?;
+            requests::append_runs(leader, &[(place, aborts::run(producers, free))])?
+                .remove(0)
+                .map(drop)
+        })
     }
 
     /// Reads answers until only `keep` requests are unanswered.

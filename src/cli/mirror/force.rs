@@ -6,15 +6,13 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::requests::{self, Bound, Place};
-use super::{Selection, cut_over, settings, topics};
+use super::{Selection, aborts, cut_over, settings, topics};
 use crate::cli::table::Table;
 use crate::cli::tool;
 use crate::client::admin::PATIENCE;
 use crate::client::{Backoff, Client};
-use crate::ids::{LeaderEpoch, Offset};
-use crate::wire::batch::{self, BatchHeader};
-use crate::wire::marker::Marker;
-use crate::wire::mirror::Run;
+use crate::ids::Offset;
+use crate::wire::batch::BatchHeader;
 
 const HEADINGS: [&str; 6] =
     ["TOPIC", "PARTITION", "MISSING-FROM", "SOURCE-END", "LAST-RECORD", "ABORTED"];
@@ -85,17 +83,12 @@ fn last_records(
     })?)
 }
 
-/// No coordinator here would ever end them. Returns how many each partition had.
+/// Returns how many each partition had.
 fn abort_transactions(target: &mut Client, name: &str) -> Result<BTreeMap<i32, usize>> {
     let (mut counts, mut backoff) = (BTreeMap::new(), Backoff::new(PATIENCE));
     // A mirror that still runs may take a marker's offset, so it looks again.
     loop {
-        let mut open = BTreeMap::<i32, Vec<i64>>::new();
-        for (index, producer) in target.transaction_admin().producers(name, None)? {
-            if producer.current_txn_start_offset >= 0 {
-                open.entry(index).or_default().push(producer.producer_id.0);
-            }
-        }
+        let open = aborts::open_producers(target, name, None)?;
         if open.is_empty() {
             return Ok(counts);
         }
@@ -104,21 +97,15 @@ fn abort_transactions(target: &mut Client, name: &str) -> Result<BTreeMap<i32, u
             let (stored, mut runs) =
                 (requests::probe_leader(target, topic, leader, indexes)?, Vec::new());
             for (&index, stored) in indexes.iter().zip(stored) {
-                let (end, producers) = (stored?.1, open.get(&index).into_iter().flatten());
-                let markers =
-                    producers.zip(end..).flat_map(|(&id, offset)| abort_marker(id, offset));
-                runs.push((Place::of(topic, index), Run::encode(markers.collect(), end)));
+                let producers = open.get(&index).map_or(&[][..], Vec::as_slice);
+                runs.push((
+                    Place::of(topic, index),
+                    aborts::run(producers, stored?.1..Offset::MAX),
+                ));
             }
             let stored = target.with_broker(leader, |it| requests::append_runs(it, &runs))?;
             stored.into_iter().map(|stored| stored.map(|_| (leader, ()))).collect()
         })?;
         backoff.pause().then_some(()).context("records are still being copied; stop the mirror")?;
     }
-}
-
-fn abort_marker(producer_id: i64, offset: Offset) -> Vec<u8> {
-    let marker = Marker { producer_id, producer_epoch: 0, coordinator_epoch: 0, commits: false };
-    let mut batch = marker.to_batch(tool::now_ms()).to_vec();
-    batch::stamp(&mut batch, offset, LeaderEpoch(0));
-    batch
 }

@@ -3,6 +3,7 @@
 //! It keeps no state of its own. Each copy names its source in a topic setting, and its end is
 //! where copying goes on.
 
+mod aborts;
 mod access;
 mod compare;
 mod copier;
