@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 
 from confluent_kafka import KafkaException, TopicPartition
-from confluent_kafka.admin import AdminClient, OffsetSpec
+from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
 
 from .bench import Bench, Samples
 from .cluster import QUIET, Kafka
@@ -45,7 +45,8 @@ CONNECTS_TOPICS = ("config.storage.", "offset.storage.", "status.storage.")
 
 
 def records_in(admin: AdminClient, topic: str) -> int:
-    wanted = {TopicPartition(topic, index): OffsetSpec.latest() for index in range(PARTITIONS)}
+    latest = OffsetSpec.latest()  # type: ignore[no-untyped-call]
+    wanted = {TopicPartition(topic, index): latest for index in range(PARTITIONS)}
     try:
         return sum(end.result().offset for end in admin.list_offsets(wanted).values())
     except KafkaException:
