@@ -218,6 +218,7 @@ impl Fetch {
         let (state, high_watermark) = (history.state(node), answer.high_watermark);
         let must_agree = history.loss_excused_before.is_none()
             || (state.epoch == leader_epoch
+                && state.epoch == history.partition.leader_epoch
                 && history.must_agree(node, State { high_watermark, ..state }));
         let check_taken_back = || {
             ensure!(

@@ -11,7 +11,9 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use corelane::coordinator::group::partition_for;
-use corelane::ids::{LeaderEpoch, NodeId, OFFSETS_TOPIC, PartitionId, TRANSACTIONS_TOPIC, TopicId};
+use corelane::ids::{
+    LeaderEpoch, NodeId, OFFSETS_TOPIC, Offset, PartitionId, TRANSACTIONS_TOPIC, TopicId,
+};
 use kafka_protocol::ResponseError::*;
 use kafka_protocol::error::ParseResponseErrorCode;
 use kafka_protocol::messages::consumer_group_heartbeat_request::TopicPartitions;
@@ -38,7 +40,18 @@ type Partitions = BTreeSet<PartitionId>;
 struct Lease {
     log: PartitionId,
     leader_epoch: LeaderEpoch,
+    /// The end of what was committed then.
+    end: Offset,
     until: Instant,
+}
+
+impl Lease {
+    /// A later leader may commit an earlier one's records that the coordinator never saw, as long as
+    /// that has written nothing. They may end the member's session.
+    fn holds(&self, world: &World) -> bool {
+        let next = world.history(self.log).committed_at(self.end).map(|written| written.epoch);
+        world.clock.now() < self.until && next.is_none_or(|epoch| epoch >= self.leader_epoch)
+    }
 }
 
 #[derive(Default)]
@@ -71,13 +84,17 @@ pub struct ConsumerGroup {
 }
 
 /// The group's partition, if `node` is its true coordinator and no fault has cost it records.
-fn sound_log(world: &World, node: NodeId) -> Option<(PartitionId, LeaderEpoch)> {
+fn sound_log(world: &World, node: NodeId) -> Option<(PartitionId, LeaderEpoch, Offset)> {
     let topic = world.image().topic_named(OFFSETS_TOPIC)?.clone();
     let id = PartitionId { topic: topic.id, index: partition_for(GROUP, topic.partitions.len()) };
     let is_true = world.is_coordinator(node, GROUP) && !world.has_corrupted_records.get();
     let history = world.history(id);
     let is_whole = history.loss_excused_before.is_none() && history.behind.is_empty();
-    (is_true && is_whole && !history.has_skipped).then_some((id, history.partition.leader_epoch))
+    (is_true && is_whole && !history.has_skipped).then_some((
+        id,
+        history.partition.leader_epoch,
+        history.committed_end(),
+    ))
 }
 
 impl ConsumerGroup {
@@ -158,7 +175,7 @@ impl ConsumerGroup {
             }
             let interval = Duration::from_millis(response.heartbeat_interval_ms as u64);
             let until = sent + Duration::from_millis(SESSION_MS.parse().unwrap());
-            let lease = log.map(|(log, leader_epoch)| Lease { log, leader_epoch, until });
+            let lease = log.map(|(log, leader_epoch, end)| Lease { log, leader_epoch, end, until });
             self.adopt(at, response, lease);
             self.check_owners(at);
             self.check_settled();
@@ -197,12 +214,12 @@ impl ConsumerGroup {
     }
 
     fn check_owners(&self, at: usize) {
-        let (now, member) = (self.world.clock.now(), self.members[at].borrow());
-        let Some(lease) = member.lease.filter(|lease| now < lease.until) else { return };
+        let (world, member) = (&self.world, self.members[at].borrow());
+        let Some(lease) = member.lease.filter(|lease| lease.holds(world)) else { return };
         for partition in member.owned.iter().filter(|it| member.is_sure_of(it)) {
             for other in (0..MEMBERS).filter(|&other| other != at) {
                 let other = self.members[other].borrow();
-                let is_live = other.lease.is_some_and(|it| it.log == lease.log && now < it.until);
+                let is_live = other.lease.is_some_and(|it| it.log == lease.log && it.holds(world));
                 ensure!(
                     !(is_live && other.is_sure_of(partition)),
                     "no partition has two owners",
