@@ -12,7 +12,7 @@ use kafka_protocol::protocol::{Encodable, HeaderVersion, Request as KafkaRequest
 
 use super::cluster::{
     api_versions, describe_cluster, describe_log_dirs, describe_quorum, metadata, raft_voters,
-    unregister_broker,
+    unregister_broker, unregister_controller, update_features,
 };
 use super::configs::{alter_configs, describe_configs, list_config_resources};
 use super::context::{Broker, Context, ProducerIds};
@@ -27,6 +27,11 @@ use super::records::{
     offset_for_leader_epoch, produce,
 };
 use super::security::{acls, client_quotas, sasl, scram_credentials};
+use super::share::{
+    ShareSessions, alter_share_group_offsets, delete_share_group_offsets,
+    describe_share_group_offsets, share_acknowledge, share_fetch, share_group_describe,
+    share_group_heartbeat,
+};
 use super::topics::{
     alter_partition_reassignments, create_partitions, create_topics, delete_topics,
     describe_topic_partitions, elect_leaders, list_partition_reassignments,
@@ -53,13 +58,15 @@ struct Dispatcher<R: Runtime> {
     shard: Rc<Shard<R>>,
     producer_ids: Rc<ProducerIds>,
     fetch_sessions: Rc<RefCell<SessionCache>>,
+    share_sessions: Rc<ShareSessions<R>>,
 }
 
 pub fn handler<R: Runtime>(shard: Rc<Shard<R>>) -> Rc<dyn Handler> {
     let slots = shard.config.fetch_session_slots.div_ceil(shard.shard_count());
     let seed = shard.runtime.random_uuid().as_u64_pair().1;
     let fetch_sessions = Rc::new(RefCell::new(SessionCache::new(slots, seed)));
-    Rc::new(Dispatcher { shard, producer_ids: Rc::default(), fetch_sessions })
+    let share_sessions = Rc::new(ShareSessions::new(shard.clone()));
+    Rc::new(Dispatcher { shard, producer_ids: Rc::default(), fetch_sessions, share_sessions })
 }
 
 impl<R: Runtime> Broker for Shard<R> {
@@ -109,6 +116,10 @@ impl From<DecodeError> for Close {
 impl<R: Runtime> Handler for Dispatcher<R> {
     fn on_partition_change(&self, slot: u32, partition: PartitionId) {
         self.fetch_sessions.borrow().on_partition_change(slot, partition);
+    }
+
+    fn on_close(&self, connection: &Connection) {
+        self.share_sessions.on_close(connection);
     }
 
     fn handle(&self, connection: &Rc<Connection>, mut body: Bytes) -> Result<Handling, Close> {
@@ -183,6 +194,24 @@ impl<R: Runtime> Handler for Dispatcher<R> {
                     request,
                 ))
             }
+            ApiKey::ShareFetch => {
+                let (sessions, Call { cx, connection, body, .. }) =
+                    (self.share_sessions.clone(), call);
+                let body = check(&connection, body, version)?;
+                Ok(Box::pin(async move {
+                    let response =
+                        share_fetch::handle(&shard, &sessions, (&cx, &connection), body.decode()?)
+                            .await;
+                    response.encode(correlation_id, &mut connection.output.borrow_mut());
+                    Ok(())
+                }) as Reply)
+            }
+            ApiKey::ShareAcknowledge => {
+                let (sessions, connection) = (self.share_sessions.clone(), connection.clone());
+                call.answer(async move |cx, request| {
+                    share_acknowledge::handle(&shard, &sessions, (cx, &connection), request).await
+                })
+            }
             ApiKey::SaslHandshake => sasl::handshake(&shard, connection, &header, call.body),
             ApiKey::SaslAuthenticate => sasl::authenticate(&shard, connection, &header, call.body),
             ApiKey::DescribeAcls => {
@@ -240,6 +269,8 @@ impl<R: Runtime> Handler for Dispatcher<R> {
             ApiKey::AddRaftVoter => call.answer(raft_voters::add),
             ApiKey::RemoveRaftVoter => call.answer(raft_voters::remove),
             ApiKey::UnregisterBroker => call.answer(unregister_broker::handle),
+            ApiKey::UnregisterController => call.answer(unregister_controller::handle),
+            ApiKey::UpdateFeatures => call.answer(update_features::handle),
             ApiKey::DescribeCluster => call.answer(async move |cx, request| {
                 describe_cluster::handle(&shard, cx, request).await
             }),
@@ -319,6 +350,20 @@ impl Call {
             ApiKey::DeleteGroups => {
                 self.answer(async move |cx, q| delete_groups::handle(&shard, cx, q).await)
             }
+            ApiKey::ShareGroupHeartbeat => self.answer(async move |cx, q| {
+                share_group_heartbeat::handle(&shard, cx, connection.peer, q).await
+            }),
+            ApiKey::ShareGroupDescribe => self.describe(shard.clone(), async move |cx, q| {
+                share_group_describe::handle(&shard, cx, q).await
+            }),
+            ApiKey::DescribeShareGroupOffsets => self
+                .describe(shard.clone(), async move |cx, q| {
+                    describe_share_group_offsets::handle(&shard, cx, q).await
+                }),
+            ApiKey::AlterShareGroupOffsets => self
+                .answer(async move |cx, q| alter_share_group_offsets::handle(&shard, cx, q).await),
+            ApiKey::DeleteShareGroupOffsets => self
+                .answer(async move |cx, q| delete_share_group_offsets::handle(&shard, cx, q).await),
             _ => self.answer_for_transactions(api_key, shard),
         }
     }

@@ -10,6 +10,7 @@ mod fake;
 pub mod groups;
 pub mod records;
 mod security;
+mod share;
 pub mod topics;
 mod transactions;
 

@@ -87,7 +87,7 @@ pub fn describe_group(config: &NodeConfig, overrides: Option<&Overrides>) -> Vec
         ];
         Description { name, read_only: false, ..describe(key, levels) }
     };
-    table::GROUP_KEYS.map(describe_key).into()
+    table::group_key_names().map(describe_key).collect()
 }
 
 /// Every setting of this node.

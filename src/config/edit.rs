@@ -82,7 +82,7 @@ impl Scope {
         match self {
             Self::Topic => validate_topic_configs(overrides),
             Self::Broker => validate_topic_configs(&as_topic_settings(overrides)?),
-            // Its bounds are settings too, so `ConsumerConfig` checks it.
+            // Its bounds are settings too, so `GroupConfig` checks it.
             Self::Group => Ok(()),
         }
     }

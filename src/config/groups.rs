@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::settings::{Settings, bounded_millis};
-use super::{ConsumerConfig, Result, refuse};
+use super::{ConsumerConfig, Overrides, Result, ShareConfig, quoted, refuse, table};
 
 /// The table of keys says what each field means.
 #[derive(Clone, Debug, PartialEq)]
@@ -13,6 +13,7 @@ pub struct GroupConfig {
     pub session_timeouts_ms: RangeInclusive<i32>,
     pub max_size: usize,
     pub consumer: ConsumerConfig,
+    pub share: ShareConfig,
     pub offset_metadata_max: usize,
     pub commit_timeout: Duration,
     pub offsets_retention: Duration,
@@ -37,6 +38,7 @@ impl GroupConfig {
             session_timeouts_ms: shortest..=longest,
             max_size: settings.get("group.max.size"),
             consumer: ConsumerConfig::of(settings)?,
+            share: ShareConfig::of(settings)?,
             offset_metadata_max: settings.get("offset.metadata.max.bytes"),
             commit_timeout: settings.millis("offsets.commit.timeout.ms"),
             offsets_retention: bounded_millis(
@@ -48,5 +50,21 @@ impl GroupConfig {
             topic_replication_factor: settings.optional("offsets.topic.replication.factor"),
             topic_segment_bytes: settings.get("offsets.topic.segment.bytes"),
         })
+    }
+
+    /// Checks the settings that a group is to have.
+    pub fn validate(&self, own: &Overrides) -> Result<()> {
+        self.consumer.members.validate(own)?;
+        self.share.validate(own)?;
+        for (name, value) in own {
+            let Some(key) = table::group_key(name) else {
+                let known = table::group_key_names().collect::<Vec<_>>().join(", ");
+                refuse!("a group has no setting {}; it has {known}", quoted(name));
+            };
+            if key.kind.canonical(value).is_none() {
+                refuse!("{name} is {}, expected {}", quoted(value), key.kind.expectation());
+            }
+        }
+        Ok(())
     }
 }

@@ -9,6 +9,7 @@ mod cores;
 mod describe;
 mod edit;
 mod environment;
+mod group_bounds;
 mod groups;
 mod http;
 mod kafka_image;
@@ -24,6 +25,7 @@ mod resources;
 mod restricted;
 mod security;
 mod settings;
+mod share_groups;
 mod table;
 mod throttle;
 mod topic;
@@ -31,7 +33,7 @@ mod transactions;
 mod voters;
 
 pub use connections::{ConnectionLimit, ConnectionLimits};
-pub use consumer_groups::{Assignor, ConsumerConfig, Timing};
+pub use consumer_groups::{Assignor, ConsumerConfig};
 pub use cores::{allowed_cores, parse_cores};
 pub use describe::{
     Description, Source, Synonym, ValueType, describe_broker, describe_cluster_defaults,
@@ -39,6 +41,7 @@ pub use describe::{
 };
 pub use edit::{Edit, Operation, Overrides, Scope};
 pub use environment::VARIABLE_PREFIX;
+pub use group_bounds::{MemberConfig, Timing};
 pub use groups::GroupConfig;
 pub use http::HttpListener;
 pub use listeners::{Listener, host_and_port};
@@ -51,6 +54,7 @@ pub use security::{
     SaslConfig, ScramHash, Secret, SecurityConfig, TlsConfig,
 };
 pub use settings::Settings;
+pub use share_groups::{Delivery, OffsetReset, ShareConfig, iso_duration_ms};
 pub use throttle::{Side, ThrottledReplicas};
 pub use topic::{Cleanup, TopicConfig, TopicDefaults, default_min_isr, validate_topic_configs};
 pub use transactions::TransactionConfig;

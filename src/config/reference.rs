@@ -5,7 +5,9 @@ use std::{env, fs};
 use super::key::{Key, KeyDefault, Kind};
 use super::restricted::{self, Allowed, Restricted};
 use super::security::keys::{LISTENER_KEYS, NODE_KEYS};
-use super::table::{FIXED_TOPIC_KEYS, KEYS, RATE_KEYS, THROTTLE_KEYS, TOPIC_ONLY_KEYS};
+use super::table::{
+    FIXED_TOPIC_KEYS, GROUP_ONLY_KEYS, KEYS, RATE_KEYS, THROTTLE_KEYS, TOPIC_ONLY_KEYS,
+};
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/configuration.md");
 const MARKER: &str = "<!-- The rest is generated from src/config/table.rs: \
@@ -59,6 +61,7 @@ fn tables() -> String {
         .map(|(name, key)| format!("| `{name}` | `{}` | {}", key.name, cells(key)))
         .chain(TOPIC_ONLY_KEYS.iter().map(|key| format!("| `{}` | | {}", key.name, cells(key))))
         .collect();
+    let group = rows(GROUP_ONLY_KEYS);
     let throttles = rows(THROTTLE_KEYS.iter().chain(RATE_KEYS));
     let (security, listener) = (rows(NODE_KEYS), rows(LISTENER_KEYS));
     let fixed: String = FIXED_TOPIC_KEYS
@@ -83,6 +86,11 @@ fn tables() -> String {
          Set one with `corelane topics --create --config key=value`. The broker's key gives the \
          default\nfor topics that do not set their own.\n\n\
          | Topic's key | Broker's key | Values | Default | Meaning |\n|---|---|---|---|---|\n{topic}\n\
+         ## Group settings\n\n\
+         Set one with `corelane configs --alter --group`. A group can also override each \
+         `group.consumer.*` and\n`group.share.*` key above that has a `min` and a `max`, by its \
+         name without `group.`.\n\n\
+         | Key | Values | Default | Meaning |\n|---|---|---|---|\n{group}\n\
          ## Replication throttles\n\n\
          The lists are set on topics. The rates are set with `corelane configs` on one broker or on \
          all, and have no\neffect in a file. [Operations](operations.md#throttles) has the rules.\n\n\

@@ -437,6 +437,125 @@ pub const KEYS: &[Key] = &[
         doc: "How often the topics that match a subscription's pattern are checked against the ACLs again.",
     },
     Key {
+        name: "group.share.session.timeout.ms",
+        topic_name: None,
+        kind: Int(1, i32::MAX),
+        default: Value("45000"),
+        doc: "How long a member of a share group may send no heartbeat before it is removed.",
+    },
+    Key {
+        name: "group.share.min.session.timeout.ms",
+        topic_name: None,
+        kind: Int(1, i32::MAX),
+        default: Value("45000"),
+        doc: "The shortest `share.session.timeout.ms` that a group may have.",
+    },
+    Key {
+        name: "group.share.max.session.timeout.ms",
+        topic_name: None,
+        kind: Int(1, i32::MAX),
+        default: Value("60000"),
+        doc: "The longest `share.session.timeout.ms` that a group may have.",
+    },
+    Key {
+        name: "group.share.heartbeat.interval.ms",
+        topic_name: None,
+        kind: Int(1, i32::MAX),
+        default: Value("1000"),
+        doc: "How often the members of a settled share group send a heartbeat.",
+    },
+    Key {
+        name: "group.share.min.heartbeat.interval.ms",
+        topic_name: None,
+        kind: Int(1, i32::MAX),
+        default: Value("1000"),
+        doc: "The shortest `share.heartbeat.interval.ms` that a group may have.",
+    },
+    Key {
+        name: "group.share.max.heartbeat.interval.ms",
+        topic_name: None,
+        kind: Int(1, i32::MAX),
+        default: Value("15000"),
+        doc: "The longest `share.heartbeat.interval.ms` that a group may have.",
+    },
+    Key {
+        name: "group.share.record.lock.duration.ms",
+        topic_name: None,
+        kind: Int(1, 3_600_000),
+        default: Value("30000"),
+        doc: "How long a member has to acknowledge a record before it is delivered again.",
+    },
+    Key {
+        name: "group.share.min.record.lock.duration.ms",
+        topic_name: None,
+        kind: Int(1, 3_600_000),
+        default: Value("15000"),
+        doc: "The shortest `share.record.lock.duration.ms` that a group may have.",
+    },
+    Key {
+        name: "group.share.max.record.lock.duration.ms",
+        topic_name: None,
+        kind: Int(1, 3_600_000),
+        default: Value("60000"),
+        doc: "The longest `share.record.lock.duration.ms` that a group may have.",
+    },
+    Key {
+        name: "group.share.delivery.count.limit",
+        topic_name: None,
+        kind: Int(2, 25),
+        default: Value("5"),
+        doc: "How often a record is delivered before it is given up.",
+    },
+    Key {
+        name: "group.share.min.delivery.count.limit",
+        topic_name: None,
+        kind: Int(2, 25),
+        default: Value("2"),
+        doc: "The lowest `share.delivery.count.limit` that a group may have.",
+    },
+    Key {
+        name: "group.share.max.delivery.count.limit",
+        topic_name: None,
+        kind: Int(2, 25),
+        default: Value("10"),
+        doc: "The highest `share.delivery.count.limit` that a group may have.",
+    },
+    Key {
+        name: "group.share.partition.max.record.locks",
+        topic_name: None,
+        kind: Int(1, 10_000),
+        default: Value("2000"),
+        doc: "The unfinished records in one partition at which a share group gets no new ones.",
+    },
+    Key {
+        name: "group.share.min.partition.max.record.locks",
+        topic_name: None,
+        kind: Int(1, 10_000),
+        default: Value("100"),
+        doc: "The lowest `share.partition.max.record.locks` that a group may have.",
+    },
+    Key {
+        name: "group.share.max.partition.max.record.locks",
+        topic_name: None,
+        kind: Int(1, 10_000),
+        default: Value("4000"),
+        doc: "The highest `share.partition.max.record.locks` that a group may have.",
+    },
+    Key {
+        name: "group.share.max.size",
+        topic_name: None,
+        kind: Int(1, i32::MAX),
+        default: Value("200"),
+        doc: "The most members in one share group.",
+    },
+    Key {
+        name: "group.share.max.share.sessions",
+        topic_name: None,
+        kind: Int(1, i32::MAX),
+        default: Value("2000"),
+        doc: "How many share consumers may read from the node, shared evenly among the shards.",
+    },
+    Key {
         name: "offset.metadata.max.bytes",
         topic_name: None,
         kind: Int(0, i32::MAX),
@@ -932,10 +1051,50 @@ pub const ALIASES: &[(&str, &str)] = &[
 ];
 
 /// What a group may set for itself. The broker's key for the default has `group.` in front.
-pub const GROUP_KEYS: [&str; 2] = ["consumer.session.timeout.ms", "consumer.heartbeat.interval.ms"];
+pub const GROUP_KEYS: [&str; 7] = [
+    "consumer.session.timeout.ms",
+    "consumer.heartbeat.interval.ms",
+    "share.session.timeout.ms",
+    "share.heartbeat.interval.ms",
+    "share.record.lock.duration.ms",
+    "share.delivery.count.limit",
+    "share.partition.max.record.locks",
+];
+
+/// The settings of a group that no broker's key gives a default for.
+pub const GROUP_ONLY_KEYS: &[Key] = &[
+    Key {
+        name: "share.auto.offset.reset",
+        topic_name: None,
+        kind: Text,
+        default: Value("latest"),
+        doc: "Where a share group starts in a partition: `earliest`, `latest`, or as in `by_duration:PT30M`.",
+    },
+    Key {
+        name: "share.isolation.level",
+        topic_name: None,
+        kind: OneOf(&["read_uncommitted", "read_committed"]),
+        default: Value("read_uncommitted"),
+        doc: "Whether a share group gets the records of open and aborted transactions.",
+    },
+    Key {
+        name: "share.renew.acknowledge.enable",
+        topic_name: None,
+        kind: Boolean,
+        default: Value("true"),
+        doc: "Whether the members of a share group may renew their locks.",
+    },
+];
+
+pub fn group_key_names() -> impl Iterator<Item = &'static str> {
+    GROUP_KEYS.into_iter().chain(GROUP_ONLY_KEYS.iter().map(|key| key.name))
+}
 
 pub fn group_key(name: &str) -> Option<&'static Key> {
-    GROUP_KEYS.contains(&name).then(|| broker_key(&format!("group.{name}")))?
+    match GROUP_KEYS.contains(&name) {
+        true => broker_key(&format!("group.{name}")),
+        false => GROUP_ONLY_KEYS.iter().find(|key| key.name == name),
+    }
 }
 
 pub fn broker_key(name: &str) -> Option<&'static Key> {

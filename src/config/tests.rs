@@ -240,9 +240,11 @@ const TUNING: &str = "threads buffer. .timeout. backoff purgatory .linger. .inte
     internal.metadata. metric early.start.listeners log.cleaner.io. log.initial.task.delay.ms \
     num.replica.fetchers offsets.topic.compression.codec replica.fetch.min.bytes \
     server.max.startup.time.ms socket.listen.backlog.size \
-    ssl.secure.random.implementation transaction.partition.verification.enable assignor.offload.";
+    ssl.secure.random.implementation transaction.partition.verification.enable assignor.offload. \
+    share.coordinator. share.fetch.purgatory. group.share.persister. group.share.initialize. \
+    group.share.assignors";
 /// And of those of features that nobody can turn on or use here.
-const OF_ABSENT_FEATURES: &str = "transaction.two.phase. share. group.streams. \
+const OF_ABSENT_FEATURES: &str = "transaction.two.phase. group.share.dlq. group.streams. \
     group.coordinator.rebalance.protocols errors.deadletterqueue. remote. tiered \
     log.local.retention. delegation.token. sasl.kerberos. sasl.oauthbearer. sasl.login.refresh. \
     telemetry. unstable. config.providers ssl.allow.";

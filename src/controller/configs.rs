@@ -9,7 +9,7 @@ use kafka_protocol::ResponseError::{
 use super::election::Elections;
 use super::inventory::Inventory;
 use super::{Draft, refuse};
-use crate::config::{ConsumerConfig, Overrides, Scope, mirror};
+use crate::config::{GroupConfig, Overrides, Scope, mirror};
 use crate::metadata::{ConfigChange, ConfigTarget, Refusal};
 
 const MIN_ISR: &str = "min.insync.replicas";
@@ -21,7 +21,7 @@ const GROUPS_MAX: usize = 100_000;
 pub(super) fn alter(
     draft: &mut Draft,
     mut inventory: Inventory,
-    (elections, groups): (&Elections, &ConsumerConfig),
+    (elections, groups): (&Elections, &GroupConfig),
     changes: &[ConfigChange],
     validate_only: bool,
 ) -> Vec<Result<(), Refusal>> {

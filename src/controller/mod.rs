@@ -106,7 +106,7 @@ impl Controller {
                 Response::Outcomes(configs::alter(
                     draft,
                     inventory,
-                    (&self.elections, &self.config.groups.consumer),
+                    (&self.elections, &self.config.groups),
                     &changes,
                     validate_only,
                 ))

@@ -16,6 +16,7 @@ pub mod group;
 mod host;
 mod loader;
 mod machine;
+pub mod share;
 #[cfg(test)]
 mod tests;
 pub mod transaction;

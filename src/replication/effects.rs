@@ -24,13 +24,13 @@ pub struct Effects {
 }
 
 /// A consumer that waits for a partition to change, and the shard that has its connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Watcher {
     pub shard: usize,
     pub waiter: Waiter,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Waiter {
     /// A connection, whose parked fetch will look at all of its partitions again.
     Connection(usize),

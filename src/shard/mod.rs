@@ -30,7 +30,7 @@ pub use connection::{
 };
 pub use drivers::coordinator_host::ShardHost;
 pub use drivers::markers::write_marker;
-pub use drivers::transactions::{coordinate_transaction, transaction_route, verify};
+pub use drivers::transactions::{call_leader, coordinate_transaction, transaction_route, verify};
 pub use memory::{MemoryPlan, Share};
 pub use metadata_cache::{Route, TopicEntry};
 pub use schedule::{DiskScheduler, QUEUE_DEPTH as DISK_QUEUE_DEPTH};

@@ -22,6 +22,7 @@ use super::transaction_links::TransactionLinks;
 use super::warnings::ClientWarnings;
 use crate::config::NodeConfig;
 use crate::coordinator::group::OFFSETS_TOPIC;
+use crate::coordinator::share::SharePartitions;
 use crate::coordinator::transaction::MarkerQueue;
 use crate::coordinator::{self, Driver, group, transaction};
 use crate::ids::BrokerEpoch;
@@ -64,6 +65,7 @@ pub struct Shard<R: Runtime> {
     pub appender: Rc<Appender<R>>,
     pub groups: Driver<group::Coordinator>,
     pub transactions: Driver<transaction::Coordinator>,
+    pub share_partitions: RefCell<SharePartitions>,
     pub(super) markers: Rc<MarkerQueue>,
     pub(super) transaction_links: RefCell<TransactionLinks>,
 
@@ -150,6 +152,7 @@ impl<R: Runtime> Shard<R> {
                     idle_bytes: plan.transactional_id_bytes,
                 },
             ),
+            share_partitions: RefCell::new(SharePartitions::new(plan.share_partition_bytes)),
             markers,
             transaction_links: RefCell::default(),
             commits: CommitLoop::new(runtime.clone(), meters.clone()),
@@ -390,7 +393,7 @@ impl<R: Runtime> Shard<R> {
             connections: self.connections.count(),
             connections_awaiting_memory: self.memory.total_waiting(),
             connection_bytes: self.memory.total_held(),
-            group_bytes: self.groups.memory_bytes(),
+            group_bytes: self.groups.memory_bytes() + self.share_partitions.borrow().memory_bytes(),
             transaction_bytes: self.transactions.memory_bytes(),
             bypassed_bytes: store.bypassed_bytes(),
             unflushed_bytes: store.unflushed_bytes(),

@@ -62,6 +62,9 @@ macro_rules! list {
 const PARTITIONS: Field = list![STRING, I32S];
 const ACL: &[Field] = &[I8, STRING, I8, STRING, STRING, I8, I8];
 const ACLS: Field = Field::new(Kind::Array(&Field::new(Kind::Struct(ACL))));
+/// Topics by id, each with partitions and their acknowledgements. An array of bytes is laid out as
+/// bytes are, and so is not counted entry by entry.
+const ACKNOWLEDGED: Field = list![UUID, list![I32, list![I64, I64, BYTES]]];
 const CURSOR: Field = Field::new(Kind::NullableStruct(&[STRING, I32]));
 
 #[rustfmt::skip]
@@ -104,10 +107,10 @@ static LAYOUTS: &[(ApiKey, &[Field])] = &[
     (AddPartitionsToTxn, &[STRING, I64, I16, PARTITIONS]),
     (AddOffsetsToTxn, &[STRING, I64, I16, STRING]),
     (EndTxn, &[STRING, I64, I16, BOOL]),
-    (WriteTxnMarkers, &[list![I64, I16, BOOL, PARTITIONS, I32]]),
+    (WriteTxnMarkers, &[list![I64, I16, BOOL, PARTITIONS, I32, I8.since(2)]]),
     (TxnOffsetCommit, &[
         STRING, STRING, I64, I16, I32.since(3), STRING.since(3), STRING.since(3),
-        list![STRING, list![I32, I64, I32.since(2), STRING]],
+        list![STRING.through(5), UUID.since(6), list![I32, I64, I32.since(2), STRING]],
     ]),
     (DescribeTransactions, &[STRINGS]),
     (ListTransactions, &[STRINGS, Field::new(Kind::Array(&I64)), I64.since(1), STRING.since(2)]),
@@ -133,11 +136,23 @@ static LAYOUTS: &[(ApiKey, &[Field])] = &[
     (DescribeCluster, &[BOOL, I8.since(1), BOOL.since(2)]),
     (DescribeProducers, &[PARTITIONS]),
     (UnregisterBroker, &[I32]),
+    (UnregisterController, &[I32]),
+    (UpdateFeatures, &[I32, list![STRING, I16, BOOL.through(0), I8.since(1)], BOOL.since(1)]),
     (ConsumerGroupHeartbeat, &[
         STRING, STRING, I32, STRING, STRING, I32, STRINGS, STRING.since(1), STRING,
         list![UUID, I32S],
     ]),
     (ConsumerGroupDescribe, &[STRINGS, BOOL]),
+    (ShareGroupHeartbeat, &[STRING, STRING, I32, STRING, STRINGS]),
+    (ShareGroupDescribe, &[STRINGS, BOOL]),
+    (ShareFetch, &[
+        STRING, STRING, I32, I32, I32, I32, I32, I32, I8.since(2), BOOL.since(2), ACKNOWLEDGED,
+        list![UUID, I32S],
+    ]),
+    (ShareAcknowledge, &[STRING, STRING, I32, BOOL.since(2), ACKNOWLEDGED]),
+    (DescribeShareGroupOffsets, &[list![STRING, PARTITIONS]]),
+    (AlterShareGroupOffsets, &[STRING, list![STRING, list![I32, I64]]]),
+    (DeleteShareGroupOffsets, &[STRING, list![STRING]]),
     (ListConfigResources, &[Field::new(Kind::Array(&I8)).since(1)]),
     (DescribeTopicPartitions, &[list![STRING], I32, CURSOR]),
     (AddRaftVoter, &[STRING, I32, I32, UUID, list![STRING, STRING, I16], BOOL.since(1)]),

@@ -20,6 +20,8 @@ pub(crate) mod reader;
 pub mod records;
 pub mod rewrite;
 mod routing;
+pub mod share_fetch;
+pub mod share_state;
 pub mod validate;
 pub(crate) mod varint;
 mod writer;

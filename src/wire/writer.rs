@@ -34,6 +34,10 @@ impl Writer<'_> {
         message.encode(self.output.tail(), version)
     }
 
+    pub fn i16(&mut self, value: i16) {
+        self.output.push(&value.to_be_bytes());
+    }
+
     #[inline]
     pub fn i32(&mut self, value: i32) {
         self.output.push(&value.to_be_bytes());
@@ -125,15 +129,17 @@ impl Writer<'_> {
             return self.tag_count(0);
         }
         self.tag_count(1);
-        self.tagged(0, |writer| {
-            writer.length(Some(endpoints.len()));
-            for endpoint in endpoints {
-                writer.i32(endpoint.node.0);
-                writer.string(Some(&endpoint.host));
-                writer.i32(endpoint.port.into());
-                writer.string(endpoint.rack.as_deref());
-                writer.tag_count(0);
-            }
-        });
+        self.tagged(0, |writer| writer.endpoints(endpoints));
+    }
+
+    pub fn endpoints(&mut self, endpoints: &[NodeEndpoint]) {
+        self.length(Some(endpoints.len()));
+        for endpoint in endpoints {
+            self.i32(endpoint.node.0);
+            self.string(Some(&endpoint.host));
+            self.i32(endpoint.port.into());
+            self.string(endpoint.rack.as_deref());
+            self.tag_count(0);
+        }
     }
 }

@@ -9,7 +9,8 @@ use crate::side::{Exchange, OUTCOME, Plan, Transcript};
 
 const DOCS: &str = include_str!("../../docs/compatibility.md");
 /// By a lone Kafka node with a fixed quorum.
-const NEVER_GRANTED: [ApiKey; 2] = [ApiKey::AddRaftVoter, ApiKey::RemoveRaftVoter];
+const NEVER_GRANTED: [ApiKey; 3] =
+    [ApiKey::AddRaftVoter, ApiKey::RemoveRaftVoter, ApiKey::UnregisterController];
 const FIELDS_SHOWN: usize = 5;
 pub const ABSENT: &str = "absent";
 

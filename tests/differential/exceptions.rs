@@ -29,7 +29,7 @@ const fn field(
 
 const BROKER: &str = "DescribeConfigs: every broker setting";
 const SESSION: &str = "`broker.session.timeout.ms`, `broker.heartbeat.interval.ms`";
-const HEARTBEAT: &str = "`group.consumer.heartbeat.interval.ms` and its minimum";
+const HEARTBEAT: &str = "`group.consumer.heartbeat.interval.ms`, `group.share.heartbeat.interval.ms` and their minimums";
 const FIXED_KEYS: &str = "*[listener.security.protocol.map].read_only|*[log.cleaner.backoff.ms].read_only|\
                           *[max.connection*].read_only|*[producer.id.expiration.ms].read_only";
 
@@ -40,7 +40,7 @@ pub const EXCEPTIONS: &[Exception] = &[
     field(SESSION, BROKER, "*[broker.session.timeout.ms].value", ["\"9000\"", "\"2000\""]),
     field(SESSION, BROKER, "*[broker.heartbeat.interval.ms].value", ["\"2000\"", "\"500\""]),
     field(HEARTBEAT, "DescribeConfigs: *", "*heartbeat.interval.ms]*.value", ["\"5000\"", "\"1000\""]),
-    field(HEARTBEAT, "ConsumerGroupHeartbeat: *", "heartbeat_interval_ms", ["5000", "*"]),
+    field(HEARTBEAT, "ConsumerGroupHeartbeat: *|ShareGroupHeartbeat: *", "heartbeat_interval_ms", ["5000", "*"]),
     field("`node.id`", "DescribeConfigs: the broker", "*[node.id].synonyms[1].*", [ABSENT, "*"]),
     field("`min.insync.replicas`", "*", "*[min.insync.replicas]*source", ["3", "5"]),
     field("`min.insync.replicas`", "*", "*[min.insync.replicas].synonyms[1].*", ["*", ABSENT]),
@@ -61,6 +61,7 @@ pub const EXCEPTIONS: &[Exception] = &[
     field("An emptied log", "ListOffsets: after a deletion before -1, time -3", "*.timestamp|*.leader_epoch", ["*", "-1"]),
     outcome("A quorum that can always change", "RemoveRaftVoter: a stranger", ["UnsupportedVersion", "VoterNotFound"]),
     field("A quorum that can always change", "DescribeQuorum: *", "*.replica_directory_id", ["00000000-*", "<uuid *"]),
+    outcome("Controllers do not register", "UnregisterController: a stranger", ["ControllerIdNotRegistered", "Ok"]),
     outcome("Brokers with replicas", "UnregisterBroker: the only broker", ["Ok", "InvalidRequest"]),
     field("A static member's new topics", "JoinGroup: an instance with another topic", "generation_id|leader|members[*|skip_assignment", ["*", "*"]),
     outcome("A commit after an abort", "EndTxn: the other outcome|EndTxn: a commit after its timeout", ["InvalidTxnState", "ProducerFenced"]),
@@ -78,6 +79,4 @@ pub const EXCEPTIONS: &[Exception] = &[
     field("Fewer settings", "ListConfigResources: every kind", "config_resources[1'].*", ["*", ABSENT]),
     outcome("Fewer settings", "DescribeConfigs: the broker's loggers", ["Ok", "InvalidRequest"]),
     field("Older versions", "ApiVersions: *", "api_keys[24].max_version", ["5", "3"]),
-    field("Older versions", "ApiVersions: *", "api_keys[27].max_version", ["2", "1"]),
-    field("Older versions", "ApiVersions: *", "api_keys[28].max_version", ["6", "5"]),
 ];

@@ -28,6 +28,8 @@ const UNORDERED: &[(ApiKey, &[&str])] = &[
     (JoinGroup, &["members"]),
     (DescribeGroups, &["groups", "members"]),
     (ConsumerGroupDescribe, &["groups", "members"]),
+    (ShareGroupDescribe, &["groups", "members"]),
+    (UpdateFeatures, &["results"]),
     (ListConfigResources, &["config_resources"]),
     (ListGroups, &["groups"]),
     (DeleteGroups, &["results"]),
@@ -91,11 +93,11 @@ impl Normaliser {
 
     fn flatten(&mut self, key: ApiKey, (path, name): (&str, &str), tree: &Tree, out: &mut Fields) {
         match tree {
-            Tree::Atom(atom) if key == DescribeQuorum && is_history(name, atom) => {
+            Tree::Atom(atom) if is_history(key, name, atom) => {
                 out.insert(path.into(), "<positive>".into());
             }
             Tree::Atom(atom) => drop(out.insert(path.into(), self.atom(name, atom))),
-            Tree::Bytes(bytes) if name == "records" && key == Fetch => {
+            Tree::Bytes(bytes) if name == "records" && matches!(key, Fetch | ShareFetch) => {
                 self.batches(path, bytes, out);
             }
             Tree::Bytes(bytes) if name == "records" => {
@@ -227,10 +229,17 @@ impl Normaliser {
     }
 }
 
-/// Whether it is a number that depends on what a node's quorum has been through, or was given.
-fn is_history(name: &str, atom: &str) -> bool {
-    matches!(name, "leader_epoch" | "high_watermark" | "log_end_offset" | "port")
-        && atom.parse::<i64>().is_ok_and(|number| number > 0)
+/// Whether it is a number that depends on what a node's quorum has been through, or was given, or on
+/// how many steps a share group has taken to assign its partitions.
+fn is_history(key: ApiKey, name: &str, atom: &str) -> bool {
+    matches!(
+        (key, name),
+        (DescribeQuorum, "leader_epoch" | "high_watermark" | "log_end_offset" | "port")
+            | (
+                ShareGroupHeartbeat | ShareGroupDescribe,
+                "member_epoch" | "group_epoch" | "assignment_epoch"
+            )
+    ) && atom.parse::<i64>().is_ok_and(|number| number > 0)
 }
 
 /// Checksums of a batch's first timestamp and of its records' bytes.

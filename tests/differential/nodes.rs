@@ -27,6 +27,9 @@ offsets.topic.replication.factor=1
 transaction.state.log.replication.factor=1
 transaction.state.log.min.isr=1
 transaction.state.log.num.partitions=1
+share.coordinator.state.topic.replication.factor=1
+share.coordinator.state.topic.min.isr=1
+share.coordinator.state.topic.num.partitions=1
 group.initial.rebalance.delay.ms=0
 ";
 
@@ -44,6 +47,8 @@ impl Node {
         // Its assignor must run within the heartbeat, or replies would depend on timing.
         let settings = "group.consumer.assignment.interval.ms=0\n\
                         group.consumer.assignor.offload.enable=false\n\
+                        group.share.assignment.interval.ms=0\n\
+                        group.share.assignor.offload.enable=false\n\
                         transaction.abort.timed.out.transaction.cleanup.interval.ms=100\n\
                         log.initial.task.delay.ms=3600000\n\
                         log.cleaner.dedupe.buffer.size=8388608";

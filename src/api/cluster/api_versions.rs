@@ -16,8 +16,10 @@ use crate::wire::{fetch, produce};
 /// behaviour.
 const FEATURE: &str = "corelane.version";
 /// The levels of Kafka's features that come with feature level 2. The first has clients use the
-/// newer protocol of KIP-890. The second tells tools that the `consumer` protocol is on.
-const KAFKA_FEATURES: [(&str, i16); 2] = [("transaction.version", 2), ("group.version", 1)];
+/// newer protocol of KIP-890. The others tell tools that the `consumer` protocol and share groups
+/// are on.
+const KAFKA_FEATURES: [(&str, i16); 3] =
+    [("transaction.version", 2), ("group.version", 1), ("share.version", 1)];
 
 pub const SERVED: &[(ApiKey, RangeInclusive<i16>)] = &[
     (ApiKey::Produce, produce::VERSIONS),
@@ -37,6 +39,13 @@ pub const SERVED: &[(ApiKey, RangeInclusive<i16>)] = &[
     (ApiKey::OffsetDelete, 0..=0),
     (ApiKey::ConsumerGroupHeartbeat, 0..=1),
     (ApiKey::ConsumerGroupDescribe, 0..=1),
+    (ApiKey::ShareGroupHeartbeat, 1..=1),
+    (ApiKey::ShareGroupDescribe, 1..=1),
+    (ApiKey::ShareFetch, 1..=2),
+    (ApiKey::ShareAcknowledge, 1..=2),
+    (ApiKey::DescribeShareGroupOffsets, 0..=1),
+    (ApiKey::AlterShareGroupOffsets, 0..=0),
+    (ApiKey::DeleteShareGroupOffsets, 0..=0),
     (ApiKey::ApiVersions, 0..=5),
     (ApiKey::CreateTopics, 2..=7),
     (ApiKey::DeleteTopics, 1..=6),
@@ -45,8 +54,8 @@ pub const SERVED: &[(ApiKey, RangeInclusive<i16>)] = &[
     (ApiKey::AddPartitionsToTxn, 0..=3),
     (ApiKey::AddOffsetsToTxn, 0..=4),
     (ApiKey::EndTxn, 0..=5),
-    (ApiKey::WriteTxnMarkers, 1..=1),
-    (ApiKey::TxnOffsetCommit, 0..=5),
+    (ApiKey::WriteTxnMarkers, 1..=2),
+    (ApiKey::TxnOffsetCommit, 0..=6),
     (ApiKey::DescribeTransactions, 0..=0),
     (ApiKey::ListTransactions, 0..=2),
     (ApiKey::OffsetForLeaderEpoch, 2..=4),
@@ -63,6 +72,8 @@ pub const SERVED: &[(ApiKey, RangeInclusive<i16>)] = &[
     (ApiKey::DescribeCluster, 0..=2),
     (ApiKey::DescribeProducers, 0..=0),
     (ApiKey::UnregisterBroker, 0..=0),
+    (ApiKey::UnregisterController, 0..=0),
+    (ApiKey::UpdateFeatures, 0..=2),
     (ApiKey::DescribeTopicPartitions, 0..=0),
     (ApiKey::AddRaftVoter, 0..=1),
     (ApiKey::RemoveRaftVoter, 0..=0),
@@ -105,13 +116,21 @@ pub async fn handle(cx: &Context, request: ApiVersionsRequest) -> ApiVersionsRes
     // Clients of version 3 cannot read a range that starts at 0.
     let ranges = KAFKA_FEATURES.map(|(name, max)| (name, 0, max));
     let ranges = [own].into_iter().chain(ranges.into_iter().filter(|_| cx.version > 3));
-    let levels = KAFKA_FEATURES.into_iter().filter(|_| level >= FeatureLevel::V2);
-    let levels = [(FEATURE, level.0 as i16)].into_iter().chain(levels);
+    let levels = feature_levels(level).filter(|&(_, level)| level > 0);
     response
         .with_supported_features(ranges.map(supported).collect())
         // An epoch need only rise whenever a level changes.
         .with_finalized_features_epoch(level.0.into())
         .with_finalized_features(levels.map(finalized).collect())
+}
+
+/// Every feature that is known here, with its level in a cluster at `level`.
+pub(super) fn feature_levels(
+    level: FeatureLevel,
+) -> impl Iterator<Item = (&'static str, i16)> + Clone {
+    let kafkas =
+        KAFKA_FEATURES.map(|(name, on)| (name, if level >= FeatureLevel::V2 { on } else { 0 }));
+    [(FEATURE, level.0 as i16)].into_iter().chain(kafkas)
 }
 
 fn check(cx: &Context, request: &ApiVersionsRequest) -> Result<(), ResponseError> {

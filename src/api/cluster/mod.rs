@@ -7,3 +7,5 @@ pub mod describe_quorum;
 pub mod metadata;
 pub mod raft_voters;
 pub mod unregister_broker;
+pub mod unregister_controller;
+pub mod update_features;

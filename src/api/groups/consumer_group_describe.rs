@@ -12,21 +12,38 @@ use kafka_protocol::messages::{
 use super::{coordinate_named, owner_of};
 use crate::api::access;
 use crate::api::context::{Context, Mentions};
+use crate::coordinator::group::Turn;
 use crate::metadata::Action;
 use crate::runtime::Runtime;
 use crate::shard::Shard;
+
+/// Finds a group of one kind, or says that there is none.
+pub(in crate::api) type Find = fn(&mut Turn<'_>, &GroupId) -> Result<DescribedGroup, &'static str>;
 
 pub async fn handle<R: Runtime>(
     shard: &Rc<Shard<R>>,
     cx: &Context,
     request: ConsumerGroupDescribeRequest,
 ) -> ConsumerGroupDescribeResponse {
+    let find: Find = |turn, id| {
+        turn.describe_consumer(id).ok_or("No group of the consumer protocol has this id.")
+    };
+    let groups = describe_each(shard, cx, request, find).await;
+    ConsumerGroupDescribeResponse::default().with_groups(groups)
+}
+
+pub(in crate::api) async fn describe_each<R: Runtime>(
+    shard: &Rc<Shard<R>>,
+    cx: &Context,
+    request: ConsumerGroupDescribeRequest,
+    find: Find,
+) -> Vec<DescribedGroup> {
     let mut mentions = Mentions::default();
     let wanted = request.group_ids.into_iter().filter(|id| mentions.admit(id.clone()));
     let (wanted, denied): (Vec<_>, Vec<_>) =
         wanted.partition(|id| cx.require(Action::DESCRIBE, access::group(id)).is_ok());
-    let describe_all = |owner: Rc<Shard<R>>, ids: Vec<GroupId>| {
-        ready(ids.into_iter().map(|id| describe(&owner, id)).collect())
+    let describe_all = move |owner: Rc<Shard<R>>, ids: Vec<GroupId>| {
+        ready(ids.into_iter().map(|id| describe(&owner, id, find)).collect())
     };
     let wanted = wanted.into_iter().map(|id| (owner_of(shard, &id), id));
     let mut groups = shard.scatter(wanted, describe_all).await;
@@ -41,14 +58,13 @@ pub async fn handle<R: Runtime>(
         }
     }
     let denied = denied.into_iter().map(|id| failed(id, GroupAuthorizationFailed));
-    ConsumerGroupDescribeResponse::default().with_groups(denied.chain(groups).collect())
+    denied.chain(groups).collect()
 }
 
-fn describe<R: Runtime>(owner: &Rc<Shard<R>>, id: GroupId) -> DescribedGroup {
-    match coordinate_named(owner, &id, |turn| turn.describe_consumer(&id)) {
-        Ok(Some(group)) => group,
-        Ok(None) => failed(id, GroupIdNotFound)
-            .with_error_message(Some("No group of the consumer protocol has this id.".into())),
+fn describe<R: Runtime>(owner: &Rc<Shard<R>>, id: GroupId, find: Find) -> DescribedGroup {
+    match coordinate_named(owner, &id, |turn| find(turn, &id)) {
+        Ok(Ok(group)) => group,
+        Ok(Err(why)) => failed(id, GroupIdNotFound).with_error_message(Some(why.into())),
         Err(error) => failed(id, error),
     }
 }

@@ -24,7 +24,10 @@ pub async fn handle(cx: &Context, request: FindCoordinatorRequest) -> FindCoordi
     let kind = match request.key_type {
         GROUP => Ok((Resource::GROUP, OFFSETS_TOPIC)),
         TRANSACTION => Ok((Resource::TRANSACTIONAL_ID, TRANSACTIONS_TOPIC)),
-        SHARE_GROUP => Err(refusal(InvalidRequest, "share groups are not supported")),
+        SHARE_GROUP => Err(refusal(
+            InvalidRequest,
+            "a share group's coordinator stores its state too; use key type 0",
+        )),
         _ => Err(refusal(InvalidRequest, "the coordinator's key type is unknown")),
     };
     let image = match kind {

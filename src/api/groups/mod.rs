@@ -56,7 +56,7 @@ pub(super) fn coordinate<R: Runtime, T>(
 }
 
 /// As [`coordinate`], for the requests that have never allowed an empty group id.
-fn coordinate_named<R: Runtime, T>(
+pub(super) fn coordinate_named<R: Runtime, T>(
     owner: &Rc<Shard<R>>,
     group: &str,
     work: impl FnOnce(&mut Turn<'_>) -> T,
@@ -99,7 +99,7 @@ pub(super) fn exists<R: Runtime>(shard: &Shard<R>, topic: &str, partition: i32) 
 /// OffsetCommit and OffsetFetch name topics by id from this version on.
 const TOPIC_IDS_FROM: i16 = 10;
 
-fn name_of<R: Runtime>(shard: &Shard<R>, id: Uuid) -> Result<TopicName, ResponseError> {
+pub(super) fn name_of<R: Runtime>(shard: &Shard<R>, id: Uuid) -> Result<TopicName, ResponseError> {
     let entry = shard.metadata.topic(&TopicKey::Id(TopicId(id)))?;
     Ok(TopicName(entry.topic.name.to_string().into()))
 }

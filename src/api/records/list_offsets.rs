@@ -20,7 +20,7 @@ use crate::runtime::Runtime;
 use crate::shard::Shard;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Target {
+pub(in crate::api) enum Target {
     Latest,
     Earliest,
     LatestTimestamp,
@@ -44,11 +44,11 @@ impl Target {
     }
 }
 
-struct Query {
-    id: PartitionId,
-    epoch: Option<LeaderEpoch>,
-    target: Target,
-    read_committed: bool,
+pub(in crate::api) struct Query {
+    pub id: PartitionId,
+    pub epoch: Option<LeaderEpoch>,
+    pub target: Target,
+    pub read_committed: bool,
 }
 
 type Found = Result<Option<TimedOffset>, ResponseError>;
@@ -106,7 +106,7 @@ fn answer(index: i32, found: Found, version: i16) -> ListOffsetsPartitionRespons
     }
 }
 
-async fn find<R: Runtime>(owner: Rc<Shard<R>>, query: Query) -> Found {
+pub(in crate::api) async fn find<R: Runtime>(owner: Rc<Shard<R>>, query: Query) -> Found {
     let Query { id, epoch, target, read_committed } = query;
     let Readable { key, leader_epoch, end, is_end_current } =
         owner.replicas().readable(&owner.storage.store(), id, epoch, read_committed)?;

@@ -7,4 +7,4 @@ pub mod init_producer_id;
 pub mod list_offsets;
 pub mod offset_for_leader_epoch;
 pub mod produce;
-mod redirect;
+pub(super) mod redirect;

@@ -7,7 +7,7 @@ use crate::shard::Shard;
 use crate::wire::{LeaderHint, NodeEndpoint, TopicKey};
 
 /// The hint that goes with `error`, if any. Its leader's address is added to `endpoints`.
-pub(super) fn leader_hint<R: Runtime>(
+pub(in crate::api) fn leader_hint<R: Runtime>(
     shard: &Shard<R>,
     listener: &str,
     (topic, index): (&TopicKey, i32),

@@ -4,18 +4,21 @@ use std::future::poll_fn;
 use std::rc::Rc;
 
 use kafka_protocol::ResponseError::{
-    self, CoordinatorLoadInProgress, CoordinatorNotAvailable, NotCoordinator, NotEnoughReplicas,
-    NotLeaderOrFollower,
+    self, CoordinatorLoadInProgress, CoordinatorNotAvailable, GroupIdNotFound, IllegalGeneration,
+    NotCoordinator, NotEnoughReplicas, NotLeaderOrFollower, StaleMemberEpoch,
 };
 use kafka_protocol::messages::txn_offset_commit_response::{
     TxnOffsetCommitResponsePartition, TxnOffsetCommitResponseTopic,
 };
-use kafka_protocol::messages::{TxnOffsetCommitRequest, TxnOffsetCommitResponse};
+use kafka_protocol::messages::{TopicName, TxnOffsetCommitRequest, TxnOffsetCommitResponse};
+use uuid::Uuid;
 
 use super::verification::Writer;
 use crate::api::access::{group, topic, transactional_id};
 use crate::api::context::Context;
-use crate::api::groups::{self, UNKNOWN, code, exists, owner_of, replicated, unknown_first};
+use crate::api::groups::{
+    self, UNKNOWN, code, exists, name_of, owner_of, replicated, unknown_first,
+};
 use crate::coordinator::group::Commit;
 use crate::coordinator::transaction::Producer;
 use crate::metadata::Action;
@@ -25,6 +28,8 @@ use crate::shard::Shard;
 const LOAD_IN_PROGRESS_FROM: i16 = 2;
 const ABORTABLE_FROM: i16 = 4;
 const ADDS_FROM: i16 = 5;
+/// It also brought two errors for what earlier versions call an illegal generation.
+const TOPIC_IDS_FROM: i16 = 6;
 
 type Results = Vec<Result<(), ResponseError>>;
 
@@ -43,6 +48,7 @@ pub async fn handle<R: Runtime>(
                 CoordinatorNotAvailable
             }
             NotEnoughReplicas => CoordinatorLoadInProgress,
+            GroupIdNotFound | StaleMemberEpoch if version < TOPIC_IDS_FROM => IllegalGeneration,
             error => error,
         });
         let partitions = topics.iter_mut().flat_map(|topic| &mut topic.partitions);
@@ -65,12 +71,21 @@ fn take_refused<R: Runtime>(
         .and_then(|()| cx.require(Action::READ, group(&request.group_id)));
     let mut topics = Vec::with_capacity(request.topics.len());
     for asked in &mut request.topics {
-        let allowed = admitted.and_then(|()| cx.require(Action::READ, topic(&asked.name)));
-        let mut answer = TxnOffsetCommitResponseTopic::default().with_name(asked.name.clone());
+        let mut allowed = admitted.map_err(ResponseError::from);
+        if cx.version >= TOPIC_IDS_FROM {
+            // The reply is put in order by names, so an unknown id gets one that no topic can have.
+            let name = name_of(shard, asked.topic_id);
+            asked.name =
+                name.clone().unwrap_or_else(|_| TopicName(format!("#{}", asked.topic_id).into()));
+            allowed = allowed.and(name.map(drop));
+        }
+        let allowed = allowed.and_then(|()| Ok(cx.require(Action::READ, topic(&asked.name))?));
+        let answer = TxnOffsetCommitResponseTopic::default().with_topic_id(asked.topic_id);
+        let mut answer = answer.with_name(asked.name.clone());
         asked.partitions.retain(|partition| {
             let index = partition.partition_index;
             let found = exists(shard, &asked.name, index).then_some(()).ok_or(UNKNOWN);
-            let error_code = code(allowed.map_err(ResponseError::from).and(found));
+            let error_code = code(allowed.and(found));
             let result = TxnOffsetCommitResponsePartition::default().with_partition_index(index);
             answer.partitions.push(result.with_error_code(error_code));
             error_code == 0
@@ -102,7 +117,10 @@ async fn commit<R: Runtime>(
     owner.appender.check_guard(partition, &guard, coordinator_epoch)?;
     // Offsets of a topic that this shard has yet to hear of would be taken for a deleted topic's.
     let mut topics = request.topics.iter().filter(|topic| !topic.partitions.is_empty());
-    if topics.any(|topic| owner.metadata.topic_named(&topic.name).is_err()) {
+    let is_known = |name: &str, id: Uuid| {
+        owner.metadata.topic_named(name).is_ok_and(|it| id.is_nil() || it.topic.id.0 == id)
+    };
+    if topics.any(|topic| !is_known(&topic.name, topic.topic_id)) {
         return Err(CoordinatorLoadInProgress);
     }
     let Commit { results, written } = groups::coordinate(&owner, &request.group_id, |turn| {

@@ -24,6 +24,8 @@ use crate::wire::marker::Marker;
 
 /// How many markers are written at a time, which bounds what one request adds to the logs at once.
 const STEP_MARKERS: usize = 1000;
+/// The `transaction.version` from which a marker has a higher epoch than its transaction (KIP-1228).
+const RAISES_EPOCH_FROM: i8 = 2;
 
 pub async fn handle<R: Runtime>(
     shard: &Rc<Shard<R>>,
@@ -80,9 +82,12 @@ async fn write<R: Runtime>(
         commits: asked.transaction_result,
     };
     let deadline = shard.runtime.now() + shard.config.transactions.commit_timeout;
+    let raises_epoch = asked.transaction_version >= RAISES_EPOCH_FROM;
     let written = async {
         let Route { id, shard: target } = route?;
-        shard.call(target, move |owner| write_marker(&owner, id, marker, false, deadline)).await
+        shard
+            .call(target, move |owner| write_marker(&owner, id, marker, raises_epoch, deadline))
+            .await
     };
     WritableTxnMarkerPartitionResult::default()
         .with_partition_index(index)

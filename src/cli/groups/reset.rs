@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use jiff::tz::TimeZone;
-use jiff::{Span, SpanRelativeTo, Timestamp, Unit, civil};
+use jiff::{Timestamp, civil};
 use serde_json::json;
 
 use super::partitions::offsets_at;
@@ -16,6 +16,7 @@ use crate::cli::tool;
 use crate::client::Client;
 use crate::client::admin::LogEnd;
 use crate::client::groups::Offsets;
+use crate::config::iso_duration_ms;
 
 type Partitions = BTreeSet<(String, i32)>;
 
@@ -72,9 +73,7 @@ fn parse_time_ms(text: &str) -> Result<i64, &'static str> {
 }
 
 fn parse_duration_ms(text: &str) -> Result<i64, &'static str> {
-    let total = |span: Span| span.total((Unit::Millisecond, SpanRelativeTo::days_are_24_hours()));
-    let millis = text.parse().and_then(total);
-    millis.map(|millis| millis as i64).map_err(|_| "write it as PT30M or P1DT12H")
+    iso_duration_ms(text).ok_or("write it as PT30M or P1DT12H")
 }
 
 pub fn run(client: &mut Client, groups: &[String], args: &Args) -> Result<()> {

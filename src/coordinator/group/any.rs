@@ -10,6 +10,7 @@ use kafka_protocol::protocol::StrBytes;
 use super::classic::{Group, State};
 use super::consumer::{Committer, ConsumerGroup, conversion};
 use super::env::Env;
+use super::share::ShareGroup;
 use crate::coordinator::Activity;
 use crate::wire::consumer_protocol::PROTOCOL_TYPE;
 
@@ -20,6 +21,7 @@ const MEMBER_EPOCH_FROM: i16 = 9;
 pub(super) enum AnyGroup {
     Classic(Group),
     Consumer(Box<ConsumerGroup>),
+    Share(Box<ShareGroup>),
 }
 
 impl AnyGroup {
@@ -27,14 +29,15 @@ impl AnyGroup {
         match self {
             Self::Classic(group) => group.id(),
             Self::Consumer(group) => group.id(),
+            Self::Share(group) => group.members.id(),
         }
     }
 
     pub fn activity(&self) -> Activity {
         match self {
             Self::Classic(group) => group.activity(),
-            Self::Consumer(group) if group.is_empty() => Activity::Idle,
-            Self::Consumer(_) => Activity::Active,
+            _ if self.is_empty() => Activity::Idle,
+            _ => Activity::Active,
         }
     }
 
@@ -43,6 +46,7 @@ impl AnyGroup {
         match self {
             Self::Classic(group) => group.state() == State::Empty,
             Self::Consumer(group) => group.is_empty(),
+            Self::Share(group) => group.members.is_empty(),
         }
     }
 
@@ -51,6 +55,7 @@ impl AnyGroup {
         match self {
             Self::Classic(group) => group.memory_bytes(),
             Self::Consumer(group) => group.memory_bytes(),
+            Self::Share(group) => group.memory_bytes(),
         }
     }
 
@@ -58,6 +63,7 @@ impl AnyGroup {
         match self {
             Self::Classic(group) => group.next_deadline(),
             Self::Consumer(group) => group.next_deadline(),
+            Self::Share(group) => group.members.next_deadline(),
         }
     }
 
@@ -66,6 +72,7 @@ impl AnyGroup {
         match self {
             Self::Classic(group) => group.resume(env),
             Self::Consumer(group) => group.resume(env),
+            Self::Share(group) => group.members.resume(env),
         }
     }
 
@@ -73,6 +80,7 @@ impl AnyGroup {
         match self {
             Self::Classic(group) => group.on_deadline(env),
             Self::Consumer(group) => group.on_deadline(env),
+            Self::Share(group) => group.members.on_deadline(env),
         }
         self.downgrade_if_due(env);
     }
@@ -89,7 +97,7 @@ impl AnyGroup {
     pub fn as_classic(&mut self) -> Option<&mut Group> {
         match self {
             Self::Classic(group) => Some(group),
-            Self::Consumer(_) => None,
+            _ => None,
         }
     }
 
@@ -97,7 +105,7 @@ impl AnyGroup {
     pub fn is_of_consumers(&self) -> bool {
         match self {
             Self::Classic(group) => group.generation().is_of_consumers(),
-            Self::Consumer(_) => true,
+            _ => true,
         }
     }
 
@@ -105,6 +113,7 @@ impl AnyGroup {
         match self {
             Self::Classic(group) => group.generation().is_subscribed_to(topic),
             Self::Consumer(group) => group.is_subscribed_to(topic),
+            Self::Share(group) => group.members.is_subscribed_to(topic),
         }
     }
 
@@ -118,6 +127,7 @@ impl AnyGroup {
         let group = match self {
             Self::Classic(group) => return group.accept_commit(request, env.now),
             Self::Consumer(group) => group,
+            Self::Share(_) => return Err(ResponseError::GroupIdNotFound),
         };
         let committer = Committer {
             id: &request.member_id,
@@ -138,6 +148,7 @@ impl AnyGroup {
         let group = match self {
             Self::Classic(group) => return group.check_transactional_commit(request),
             Self::Consumer(group) => group,
+            Self::Share(_) => return Err(ResponseError::GroupIdNotFound),
         };
         let (id, epoch) = (&request.member_id, request.generation_id_or_member_epoch);
         // An old producer names no member.
@@ -148,10 +159,7 @@ impl AnyGroup {
             topic.partitions.iter().map(|partition| (&topic.name.0, partition.partition_index))
         });
         let committer = Committer { id, epoch, knows_member_epochs: true };
-        group.check_commit(committer, partitions, env).map_err(|error| match error {
-            ResponseError::StaleMemberEpoch => ResponseError::IllegalGeneration,
-            error => error,
-        })
+        group.check_commit(committer, partitions, env)
     }
 
     pub fn listed(&self) -> ListedGroup {
@@ -160,6 +168,7 @@ impl AnyGroup {
                 ("classic", group.state().name(), group.generation().protocol_type().cloned())
             }
             Self::Consumer(group) => ("consumer", group.state(), Some(PROTOCOL_TYPE.into())),
+            Self::Share(group) => ("share", group.members.state(), Some("share".into())),
         };
         ListedGroup::default()
             .with_group_id(GroupId(self.id().clone()))

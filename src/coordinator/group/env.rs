@@ -9,7 +9,7 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::classic::{Group, StaticRejoin};
 use super::transactional::Producer;
-use super::{OFFSETS_TOPIC, PendingReply, ReplySender, records};
+use super::{OFFSETS_TOPIC, PendingReply, ReplySender, TEXT_BYTES_MAX, copy_text, records};
 use crate::config::GroupConfig;
 use crate::coordinator::writes::{CommitQueue, Record, append_records, append_records_to};
 use crate::coordinator::{Activity, TurnContext};
@@ -60,16 +60,17 @@ impl Env<'_> {
         append_records(self.context, OFFSETS_TOPIC, owner, self.now_ms, records)
     }
 
-    /// Appends as many batches as `records` need. After an error, the first few may be in the log.
+    /// Appends as many batches as `records` need. Returns the end of the last. After an error, the
+    /// first few may be in the log.
     pub fn append_in_batches(
         &mut self,
         group: &str,
         records: impl IntoIterator<Item = Record>,
-    ) -> Result<(), ResponseError> {
+    ) -> Result<Option<Offset>, ResponseError> {
         let bytes = |(key, value): &Record| {
             FRAMING_BYTES_MAX + key.len() + value.as_ref().map_or(0, Vec::len)
         };
-        let mut records = records.into_iter().peekable();
+        let (mut records, mut end) = (records.into_iter().peekable(), None);
         while let Some(first) = records.next() {
             let mut total = FRAMING_BYTES_MAX + bytes(&first);
             let mut batch = vec![first];
@@ -78,9 +79,9 @@ impl Env<'_> {
                 total += bytes(&next);
                 batch.push(next);
             }
-            self.append(group, batch)?;
+            end = Some(self.append(group, batch)?);
         }
-        Ok(())
+        Ok(end)
     }
 
     pub fn append_in_transaction(
@@ -115,6 +116,15 @@ impl Env<'_> {
         };
         self.warn_of(group, limit);
         Err(ResponseError::CoordinatorNotAvailable)
+    }
+
+    /// Checks that a new group may have this id, and returns its own copy of that.
+    pub fn admit_group(&self, id: &str, kind: Activity) -> Result<StrBytes, ResponseError> {
+        if id.len() > TEXT_BYTES_MAX {
+            return Err(ResponseError::InvalidGroupId);
+        }
+        self.check_room(id, kind, Group::OVERHEAD_BYTES + id.len())?;
+        Ok(copy_text(id))
     }
 
     pub fn warn_of(&self, group: &str, limit: &'static str) {

@@ -11,6 +11,7 @@ use super::env::Env;
 use super::offsets::Committed;
 use super::store::GroupStore;
 use crate::coordinator::Activity;
+use crate::ids::PartitionId;
 
 /// How many groups and offsets one turn looks at, so that a sweep does not hold up the shard.
 const TURN_ITEMS: usize = 2000;
@@ -80,6 +81,15 @@ impl Sweep {
         env: &mut Env<'_>,
         id: &StrBytes,
     ) -> Result<usize, ResponseError> {
+        let shared = store.update_share(id, |group| {
+            let is_deleted =
+                |env: &Env<'_>, id: PartitionId| env.context.topic_name(id.topic).is_none();
+            group.delete_where(env, is_deleted).map(|()| group.partition_count())
+        });
+        // A share group's state never expires, or records would be skipped or delivered again.
+        if let Some(partitions @ 1..) = shared.transpose()? {
+            return Ok(partitions);
+        }
         let group = store.groups().get(id).expect("the sweep just found it");
         let logged = store.offsets().logged(id);
         let retention_ms = env.config.offsets_retention.as_millis() as i64;

@@ -1,4 +1,5 @@
-//! Consumer groups under the classic and `consumer` protocols, and their committed offsets.
+//! Consumer groups under the classic and `consumer` protocols, their committed offsets, and
+//! share groups.
 //!
 //! A [`Coordinator`] is the state machine of one partition of `__consumer_offsets`.
 //!
@@ -20,6 +21,7 @@ mod env;
 mod expiry;
 mod offsets;
 mod records;
+mod share;
 mod store;
 mod table;
 #[cfg(test)]
@@ -35,6 +37,7 @@ pub use consumer::heartbeat::{Beat, Refused, check_heartbeat};
 pub use coordinator::Coordinator;
 pub use env::Written;
 pub use offsets::{Committed, TopicPartition};
+pub use share::{Position, ShareTurn};
 pub use turn::{Commit, Turn, dead_group};
 
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";

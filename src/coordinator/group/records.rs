@@ -1,7 +1,7 @@
 //! The keys and values of `__consumer_offsets`, in the formats that Kafka 4 writes.
 //!
 //! A key starts with its kind and a value with its version. `consumer/records.rs` has the kinds of
-//! the `consumer` protocol. Others are skipped.
+//! the `consumer` protocol, and `share/records.rs` that of share groups. Others are skipped.
 
 use bytes::{BufMut, Bytes};
 use kafka_protocol::protocol::StrBytes;
@@ -11,8 +11,9 @@ use super::classic::{Generation, Group, JoinTerms, Member, Membership, millis};
 use super::consumer::records as consumer;
 use super::copy_text;
 use super::offsets::{Change, Committed};
+use super::share::{Stored, records as share};
 use crate::coordinator::writes::Record;
-use crate::ids::TopicId;
+use crate::ids::{PartitionId, TopicId};
 use crate::wire::reader::{DecodeError, Reader};
 use crate::wire::varint;
 
@@ -30,6 +31,7 @@ pub(super) enum Entry {
     Group(Box<Group>),
     GroupDeleted(StrBytes),
     Consumer(consumer::Entry),
+    ShareState(StrBytes, (PartitionId, Option<Stored>)),
 }
 
 pub(super) fn offset(group: &str, ((topic, partition), committed): &Change) -> Record {
@@ -113,6 +115,7 @@ pub(super) fn decode(key: &[u8], value: Option<&[u8]>) -> Option<Entry> {
         }
         (GROUP_KIND, Some(value)) => Some(Entry::Group(Box::new(read_group(id, value).ok()?))),
         (GROUP_KIND, None) => Some(Entry::GroupDeleted(id)),
+        (share::KIND, value) => Some(Entry::ShareState(id, share::decode(key, value).ok()?)),
         (_, value) => consumer::decode((kind, id), key, value).map(Entry::Consumer),
     }
 }

@@ -7,11 +7,14 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::any::AnyGroup;
 use super::classic::{Generation, Group, Membership, State};
+use super::consumer::ConsumerGroup;
 use super::consumer::records::{self as consumer_records, Replayed};
 use super::damage::UnknownOffsets;
 use super::env::{Env, FRAMING_BYTES_MAX};
 use super::offsets::{Change, Offsets, TopicPartition};
 use super::records::{self, Entry};
+use super::share::ShareGroup;
+use super::share::records::{self as share_records, damage_key};
 use super::table::GroupTable;
 use super::transactional::{Producer, TransactionalOffsets};
 use crate::coordinator::{Activity, Replay};
@@ -23,8 +26,9 @@ pub struct GroupStore {
     groups: GroupTable,
     offsets: Offsets,
     transactional: TransactionalOffsets,
-    /// Empty once the log has been replayed.
+    /// These two are empty once the log has been replayed.
     consumer_records: Replayed,
+    share_records: share_records::Replayed,
 }
 
 impl GroupStore {
@@ -81,11 +85,60 @@ impl GroupStore {
         self.update(id, |group| group.as_classic().map(change))?
     }
 
-    /// Adds the `consumer` groups. Returns the group and id of each member that belongs to none.
+    /// `None` unless the group exists and is a share group.
+    pub(super) fn update_share<T>(
+        &mut self,
+        id: &StrBytes,
+        change: impl FnOnce(&mut ShareGroup) -> T,
+    ) -> Option<T> {
+        self.update(id, |group| match group {
+            AnyGroup::Share(group) => Some(change(group)),
+            _ => None,
+        })?
+    }
+
+    /// Adds the `consumer` and share groups. Returns the group and id of each member that belongs
+    /// to none.
     pub(super) fn finish_replay(&mut self) -> Vec<(StrBytes, StrBytes)> {
         let (groups, strays) = std::mem::take(&mut self.consumer_records).finish();
-        groups.into_iter().for_each(|group| self.insert(AnyGroup::Consumer(group.into())));
+        let mut shared = std::mem::take(&mut self.share_records).0;
+        for group in groups {
+            let partitions = shared.remove(group.id()).unwrap_or_default();
+            self.insert(match group.is_share() {
+                true => AnyGroup::Share(ShareGroup::new(group, partitions).into()),
+                false => AnyGroup::Consumer(group.into()),
+            });
+        }
+        // Damage has taken the group's own record.
+        for (id, partitions) in shared {
+            if self.groups.get(&id).is_none() {
+                let group = ShareGroup::new(ConsumerGroup::sharing(id, 0), partitions);
+                self.insert(AnyGroup::Share(group.into()));
+            }
+        }
         strays
+    }
+
+    /// Fails if this offset of the group's is unknown, or without a partition, if any is.
+    pub(super) fn check_known(
+        &self,
+        env: &Env<'_>,
+        group: &StrBytes,
+        partition: Option<&TopicPartition>,
+    ) -> Result<(), ResponseError> {
+        let unknown = &self.offsets.unknown;
+        if partition.map_or_else(|| unknown.concerns(group), |it| unknown.contains(group, it)) {
+            let why = "an offset that it asks for may be among damaged records of \
+                       __consumer_offsets; the error logged when they were found has the remedy";
+            env.warn_of(group, why);
+            return Err(ResponseError::CoordinatorLoadInProgress);
+        }
+        Ok(())
+    }
+
+    /// The log has a record of it that is later than any damage.
+    pub(super) fn mark_known(&mut self, group: &StrBytes, partition: &TopicPartition) {
+        self.offsets.unknown.set(group, partition, false);
     }
 
     /// Counts a group's memory again after a change to its offsets.
@@ -187,8 +240,9 @@ impl GroupStore {
         id: &StrBytes,
     ) -> Result<Offset, ResponseError> {
         self.delete_offsets(env, id, self.logged_partitions(id))?;
-        let is_consumer = matches!(self.groups.get(id), Some(AnyGroup::Consumer(_)));
-        let also = is_consumer.then(|| consumer_records::group(id, None));
+        self.update_share(id, |group| group.delete_where(env, |_, _| true)).transpose()?;
+        let is_classic = matches!(self.groups.get(id), Some(AnyGroup::Classic(_)));
+        let also = (!is_classic).then(|| consumer_records::group(id, None));
         let end = env.append(id, also.into_iter().chain([records::group(id, None)]))?;
         self.groups.remove(id);
         Ok(end)
@@ -205,6 +259,7 @@ impl GroupStore {
             let group = self.groups.get(&id).expect("it was just listed");
             end = Some(match group {
                 AnyGroup::Consumer(group) => consumer_records::write_whole(group, env, [])?,
+                AnyGroup::Share(group) => group.write_again(env)?,
                 AnyGroup::Classic(it) if matches!(it.state(), State::Empty | State::Stable) => {
                     env.save(it)?
                 }
@@ -239,6 +294,12 @@ impl Replay for GroupStore {
         match entry {
             Entry::Group(group) => self.groups.insert(AnyGroup::Classic(*group)),
             Entry::Consumer(entry) => self.consumer_records.apply(entry),
+            Entry::ShareState(id, change) => {
+                if !self.offsets.unknown.is_empty() {
+                    self.mark_known(&id, &damage_key(change.0));
+                }
+                self.share_records.apply(id, change);
+            }
             Entry::GroupDeleted(id) => self.groups.remove(&id),
             Entry::Offset(id, change) => {
                 let id = self.replayed_id(id, &change);
@@ -273,6 +334,8 @@ impl Replay for GroupStore {
         if let Some(Entry::Offset(id, change)) = &entry {
             self.offsets.unknown.set(id, &change.0, true);
             self.transactional.supersede(id, change);
+        } else if let Some(Entry::ShareState(id, (partition, _))) = &entry {
+            self.offsets.unknown.set(id, &damage_key(*partition), true);
         }
         entry.is_some()
     }

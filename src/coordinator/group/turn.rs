@@ -13,6 +13,7 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
+use super::PendingReply;
 use super::accepted::Accepted;
 use super::any::AnyGroup;
 use super::catalog::Catalog;
@@ -21,9 +22,9 @@ use super::consumer::heartbeat::{self, Beat, Refused};
 use super::consumer::{ConsumerGroup, classic_members, conversion, describe};
 use super::env::{Env, Written};
 use super::offsets::{Committed, TopicPartition};
+use super::share::ShareTurn;
 use super::store::GroupStore;
 use super::transactional::pending_bytes;
-use super::{PendingReply, TEXT_BYTES_MAX, copy_text};
 use crate::coordinator::Activity;
 use crate::ids::Offset;
 use crate::wire::marker::Marker;
@@ -63,11 +64,11 @@ impl<'a> Turn<'a> {
 
     /// For the caller to insert once the log has a record of it.
     fn new_group(&self, id: &str, kind: Activity) -> Result<Group, ResponseError> {
-        if id.len() > TEXT_BYTES_MAX {
-            return Err(ResponseError::InvalidGroupId);
-        }
-        self.env.check_room(id, kind, Group::OVERHEAD_BYTES + id.len())?;
-        Ok(Group::new(copy_text(id), Some(self.env.now_ms)))
+        Ok(Group::new(self.env.admit_group(id, kind)?, Some(self.env.now_ms)))
+    }
+
+    pub fn shares(&mut self) -> ShareTurn<'_, 'a> {
+        ShareTurn { store: self.store, env: &mut self.env }
     }
 
     pub fn join(
@@ -91,6 +92,7 @@ impl<'a> Turn<'a> {
                 refuse_join(ResponseError::UnknownMemberId, id)
             }
             AnyGroup::Consumer(group) => classic_members::join(group, env, catalog, id, join),
+            AnyGroup::Share(_) => refuse_join(ResponseError::InconsistentGroupProtocol, id),
         });
         reply.unwrap_or_else(|| refuse_join(ResponseError::UnknownMemberId, id))
     }
@@ -131,6 +133,7 @@ impl<'a> Turn<'a> {
         let reply = self.serve(&request.group_id, |group, env| match group {
             AnyGroup::Classic(group) => group.sync(env, request),
             AnyGroup::Consumer(group) => classic_members::sync(group, env, request),
+            AnyGroup::Share(_) => Err(ResponseError::UnknownMemberId),
         });
         reply.unwrap_or(Err(ResponseError::UnknownMemberId))
     }
@@ -145,6 +148,7 @@ impl<'a> Turn<'a> {
             AnyGroup::Consumer(it) => {
                 classic_members::heartbeat(it, &mut self.env, catalog, request)
             }
+            AnyGroup::Share(_) => Err(ResponseError::UnknownMemberId),
         });
         result.unwrap_or(Err(ResponseError::UnknownMemberId))
     }
@@ -156,12 +160,15 @@ impl<'a> Turn<'a> {
         members: &[MemberIdentity],
     ) -> Vec<Result<(), ResponseError>> {
         let results = self.serve(group_id, |group, env| match group {
-            AnyGroup::Classic(group) => group.leave(env, members),
+            AnyGroup::Classic(group) => Some(group.leave(env, members)),
             AnyGroup::Consumer(group) => {
-                members.iter().map(|who| classic_members::leave(group, env, who)).collect()
+                Some(members.iter().map(|who| classic_members::leave(group, env, who)).collect())
             }
+            AnyGroup::Share(_) => None,
         });
-        results.unwrap_or_else(|| vec![Err(ResponseError::UnknownMemberId); members.len()])
+        results
+            .flatten()
+            .unwrap_or_else(|| vec![Err(ResponseError::UnknownMemberId); members.len()])
     }
 
     /// The request must have passed [`heartbeat::check_heartbeat`].
@@ -191,8 +198,8 @@ impl<'a> Turn<'a> {
                 *group = AnyGroup::Consumer(converted.into());
             }
             match group {
-                AnyGroup::Classic(_) => Err(ResponseError::GroupIdNotFound.into()),
                 AnyGroup::Consumer(group) => beat(group, env),
+                _ => Err(ResponseError::GroupIdNotFound.into()),
             }
         };
         self.serve(id, convert_and_beat).unwrap_or(Err(ResponseError::GroupIdNotFound.into()))
@@ -236,19 +243,7 @@ impl<'a> Turn<'a> {
         self.check_backlog(&id)?;
         let retention_ms = request.retention_time_ms;
         let expire_ms = (retention_ms != -1).then(|| self.env.now_ms.saturating_add(retention_ms));
-        let mut accepted = Accepted::new(&self.env, expire_ms);
-        for topic in &request.topics {
-            let partitions = topic.partitions.iter().map(|it| {
-                (
-                    it.partition_index,
-                    it.committed_offset,
-                    it.committed_leader_epoch,
-                    &it.committed_metadata,
-                )
-            });
-            accepted.add(&topic.name, partitions);
-        }
-        let Accepted { results, changes, .. } = accepted;
+        let Accepted { results, changes } = Accepted::of_commit(&self.env, request, expire_ms);
         self.env.check_room(&id, activity, self.store.offsets().growth(&id, &changes))?;
         let has_changes = !changes.is_empty();
         let end = has_changes
@@ -274,22 +269,10 @@ impl<'a> Turn<'a> {
                 let group = self.new_group(&request.group_id, Activity::Idle)?;
                 (group.id().clone(), Some(group))
             }
-            None => return Err(ResponseError::IllegalGeneration),
+            None => return Err(ResponseError::GroupIdNotFound),
         };
         self.check_backlog(&id)?;
-        let mut accepted = Accepted::new(&self.env, None);
-        for topic in &request.topics {
-            let partitions = topic.partitions.iter().map(|it| {
-                (
-                    it.partition_index,
-                    it.committed_offset,
-                    it.committed_leader_epoch,
-                    &it.committed_metadata,
-                )
-            });
-            accepted.add(&topic.name, partitions);
-        }
-        let Accepted { results, changes, .. } = accepted;
+        let Accepted { results, changes } = Accepted::of_transaction(&self.env, request);
         // A marker cannot be refused, so the room that the offsets will take then is checked now.
         let activity = self.store.groups().get(&id).map_or(Activity::Idle, AnyGroup::activity);
         self.env.check_room(&id, activity, self.store.offsets().growth(&id, &changes))?;
@@ -358,14 +341,7 @@ impl<'a> Turn<'a> {
         group: &StrBytes,
         partition: Option<&TopicPartition>,
     ) -> Result<(), ResponseError> {
-        let unknown = &self.store.offsets().unknown;
-        if partition.map_or_else(|| unknown.concerns(group), |it| unknown.contains(group, it)) {
-            let why = "an offset that it asks for may be among damaged records of \
-                       __consumer_offsets; the error logged when they were found has the remedy";
-            self.env.warn_of(group, why);
-            return Err(ResponseError::CoordinatorLoadInProgress);
-        }
-        Ok(())
+        self.store.check_known(&self.env, group, partition)
     }
 
     pub fn delete_offsets(
@@ -373,7 +349,9 @@ impl<'a> Turn<'a> {
         group_id: &StrBytes,
         partitions: &[TopicPartition],
     ) -> Result<Commit, ResponseError> {
-        let group = self.store.groups().get(group_id).ok_or(ResponseError::GroupIdNotFound)?;
+        let group =
+            self.store.groups().get(group_id).filter(|it| !matches!(it, AnyGroup::Share(_)));
+        let group = group.ok_or(ResponseError::GroupIdNotFound)?;
         if !group.is_empty() && !group.is_of_consumers() {
             return Err(ResponseError::NonEmptyGroup);
         }

@@ -542,6 +542,116 @@ impl<'a> Marker {
 
 }
 
+// struct EndCall, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct EndCall(pub [u8; 32]);
+impl Default for EndCall { 
+  fn default() -> Self { 
+    Self([0; 32])
+  }
+}
+impl ::core::fmt::Debug for EndCall {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("EndCall")
+      .field("call", &self.call())
+      .field("partition", &self.partition())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for EndCall {}
+impl<'a> ::flatbuffers::Follow<'a> for EndCall {
+  type Inner = &'a EndCall;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a EndCall>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a EndCall {
+  type Inner = &'a EndCall;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<EndCall>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for EndCall {
+    type Output = EndCall;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const EndCall as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for EndCall {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> EndCall {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    call: u64,
+    partition: &Partition,
+  ) -> Self {
+    let mut s = Self([0; 32]);
+    s.set_call(call);
+    s.set_partition(partition);
+    s
+  }
+
+  pub fn call(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_call(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn partition(&self) -> &Partition {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid struct in this slot
+    unsafe { &*(self.0[8..].as_ptr() as *const Partition) }
+  }
+
+  #[allow(clippy::identity_op)]
+  pub fn set_partition(&mut self, x: &Partition) {
+    self.0[8..8 + 24].copy_from_slice(&x.0)
+  }
+
+}
+
 // struct Answer, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
@@ -695,6 +805,133 @@ impl<'a> Answer {
         &x_le as *const _ as *const u8,
         self.0[12..].as_mut_ptr(),
         ::core::mem::size_of::<<i16 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
+// struct EndAnswer, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct EndAnswer(pub [u8; 16]);
+impl Default for EndAnswer { 
+  fn default() -> Self { 
+    Self([0; 16])
+  }
+}
+impl ::core::fmt::Debug for EndAnswer {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("EndAnswer")
+      .field("call", &self.call())
+      .field("high_watermark", &self.high_watermark())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for EndAnswer {}
+impl<'a> ::flatbuffers::Follow<'a> for EndAnswer {
+  type Inner = &'a EndAnswer;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a EndAnswer>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a EndAnswer {
+  type Inner = &'a EndAnswer;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<EndAnswer>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for EndAnswer {
+    type Output = EndAnswer;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const EndAnswer as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for EndAnswer {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> EndAnswer {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    call: u64,
+    high_watermark: i64,
+  ) -> Self {
+    let mut s = Self([0; 16]);
+    s.set_call(call);
+    s.set_high_watermark(high_watermark);
+    s
+  }
+
+  pub fn call(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_call(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn high_watermark(&self) -> i64 {
+    let mut mem = ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_high_watermark(&mut self, x: i64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
       );
     }
   }
@@ -1066,6 +1303,418 @@ impl ::core::fmt::Debug for Verification<'_> {
       ds.finish()
   }
 }
+pub enum ShareStateOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ShareState<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ShareState<'a> {
+  type Inner = ShareState<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ShareState<'a> {
+  pub const VT_TOKEN: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SEQUENCE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SNAPSHOT: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ShareState { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ShareStateArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ShareState<'bldr>> {
+    let mut builder = ShareStateBuilder::new(_fbb);
+    builder.add_sequence(args.sequence);
+    builder.add_token(args.token);
+    if let Some(x) = args.snapshot { builder.add_snapshot(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn token(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ShareState::VT_TOKEN, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn sequence(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ShareState::VT_SEQUENCE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn snapshot(&self) -> ::flatbuffers::Vector<'a, u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(ShareState::VT_SNAPSHOT, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ShareState<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("token", Self::VT_TOKEN, false)?
+     .visit_field::<u64>("sequence", Self::VT_SEQUENCE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("snapshot", Self::VT_SNAPSHOT, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ShareStateArgs<'a> {
+    pub token: u64,
+    pub sequence: u64,
+    pub snapshot: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for ShareStateArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ShareStateArgs {
+      token: 0,
+      sequence: 0,
+      snapshot: None, // required field
+    }
+  }
+}
+
+pub struct ShareStateBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ShareStateBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_token(&mut self, token: u64) {
+    self.fbb_.push_slot::<u64>(ShareState::VT_TOKEN, token, 0);
+  }
+  #[inline]
+  pub fn add_sequence(&mut self, sequence: u64) {
+    self.fbb_.push_slot::<u64>(ShareState::VT_SEQUENCE, sequence, 0);
+  }
+  #[inline]
+  pub fn add_snapshot(&mut self, snapshot: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ShareState::VT_SNAPSHOT, snapshot);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ShareStateBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ShareStateBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ShareState<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ShareState::VT_SNAPSHOT,"snapshot");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ShareState<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ShareState");
+      ds.field("token", &self.token());
+      ds.field("sequence", &self.sequence());
+      ds.field("snapshot", &self.snapshot());
+      ds.finish()
+  }
+}
+pub enum ShareRequestOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ShareRequest<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ShareRequest<'a> {
+  type Inner = ShareRequest<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ShareRequest<'a> {
+  pub const VT_PARTITION: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LEADER_EPOCH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_WRITE: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ShareRequest { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ShareRequestArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ShareRequest<'bldr>> {
+    let mut builder = ShareRequestBuilder::new(_fbb);
+    if let Some(x) = args.write { builder.add_write(x); }
+    builder.add_leader_epoch(args.leader_epoch);
+    if let Some(x) = args.partition { builder.add_partition(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn partition(&self) -> &'a Partition {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Partition>(ShareRequest::VT_PARTITION, None).unwrap()}
+  }
+  #[inline]
+  pub fn leader_epoch(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(ShareRequest::VT_LEADER_EPOCH, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn write(&self) -> Option<ShareState<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ShareState>>(ShareRequest::VT_WRITE, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ShareRequest<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<Partition>("partition", Self::VT_PARTITION, true)?
+     .visit_field::<i32>("leader_epoch", Self::VT_LEADER_EPOCH, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ShareState>>("write", Self::VT_WRITE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ShareRequestArgs<'a> {
+    pub partition: Option<&'a Partition>,
+    pub leader_epoch: i32,
+    pub write: Option<::flatbuffers::WIPOffset<ShareState<'a>>>,
+}
+impl<'a> Default for ShareRequestArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ShareRequestArgs {
+      partition: None, // required field
+      leader_epoch: 0,
+      write: None,
+    }
+  }
+}
+
+pub struct ShareRequestBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ShareRequestBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_partition(&mut self, partition: &Partition) {
+    self.fbb_.push_slot_always::<&Partition>(ShareRequest::VT_PARTITION, partition);
+  }
+  #[inline]
+  pub fn add_leader_epoch(&mut self, leader_epoch: i32) {
+    self.fbb_.push_slot::<i32>(ShareRequest::VT_LEADER_EPOCH, leader_epoch, 0);
+  }
+  #[inline]
+  pub fn add_write(&mut self, write: ::flatbuffers::WIPOffset<ShareState<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ShareState>>(ShareRequest::VT_WRITE, write);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ShareRequestBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ShareRequestBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ShareRequest<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ShareRequest::VT_PARTITION,"partition");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ShareRequest<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ShareRequest");
+      ds.field("partition", &self.partition());
+      ds.field("leader_epoch", &self.leader_epoch());
+      ds.field("write", &self.write());
+      ds.finish()
+  }
+}
+pub enum ShareCallOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ShareCall<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ShareCall<'a> {
+  type Inner = ShareCall<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ShareCall<'a> {
+  pub const VT_CALL: ::flatbuffers::VOffsetT = 4;
+  pub const VT_COORDINATOR: ::flatbuffers::VOffsetT = 6;
+  pub const VT_GROUP: ::flatbuffers::VOffsetT = 8;
+  pub const VT_REQUESTS: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ShareCall { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ShareCallArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ShareCall<'bldr>> {
+    let mut builder = ShareCallBuilder::new(_fbb);
+    builder.add_call(args.call);
+    if let Some(x) = args.requests { builder.add_requests(x); }
+    if let Some(x) = args.group { builder.add_group(x); }
+    if let Some(x) = args.coordinator { builder.add_coordinator(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn call(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ShareCall::VT_CALL, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn coordinator(&self) -> &'a Partition {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Partition>(ShareCall::VT_COORDINATOR, None).unwrap()}
+  }
+  #[inline]
+  pub fn group(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ShareCall::VT_GROUP, None).unwrap()}
+  }
+  #[inline]
+  pub fn requests(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ShareRequest<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ShareRequest>>>>(ShareCall::VT_REQUESTS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ShareCall<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("call", Self::VT_CALL, false)?
+     .visit_field::<Partition>("coordinator", Self::VT_COORDINATOR, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("group", Self::VT_GROUP, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ShareRequest>>>>("requests", Self::VT_REQUESTS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ShareCallArgs<'a> {
+    pub call: u64,
+    pub coordinator: Option<&'a Partition>,
+    pub group: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub requests: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ShareRequest<'a>>>>>,
+}
+impl<'a> Default for ShareCallArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ShareCallArgs {
+      call: 0,
+      coordinator: None, // required field
+      group: None, // required field
+      requests: None, // required field
+    }
+  }
+}
+
+pub struct ShareCallBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ShareCallBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_call(&mut self, call: u64) {
+    self.fbb_.push_slot::<u64>(ShareCall::VT_CALL, call, 0);
+  }
+  #[inline]
+  pub fn add_coordinator(&mut self, coordinator: &Partition) {
+    self.fbb_.push_slot_always::<&Partition>(ShareCall::VT_COORDINATOR, coordinator);
+  }
+  #[inline]
+  pub fn add_group(&mut self, group: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ShareCall::VT_GROUP, group);
+  }
+  #[inline]
+  pub fn add_requests(&mut self, requests: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ShareRequest<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ShareCall::VT_REQUESTS, requests);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ShareCallBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ShareCallBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ShareCall<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ShareCall::VT_COORDINATOR,"coordinator");
+    self.fbb_.required(o, ShareCall::VT_GROUP,"group");
+    self.fbb_.required(o, ShareCall::VT_REQUESTS,"requests");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ShareCall<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ShareCall");
+      ds.field("call", &self.call());
+      ds.field("coordinator", &self.coordinator());
+      ds.field("group", &self.group());
+      ds.field("requests", &self.requests());
+      ds.finish()
+  }
+}
 pub enum CallsOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -1084,6 +1733,8 @@ impl<'a> ::flatbuffers::Follow<'a> for Calls<'a> {
 impl<'a> Calls<'a> {
   pub const VT_MARKERS: ::flatbuffers::VOffsetT = 4;
   pub const VT_VERIFICATIONS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SHARES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_ENDS: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1095,6 +1746,8 @@ impl<'a> Calls<'a> {
     args: &'args CallsArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Calls<'bldr>> {
     let mut builder = CallsBuilder::new(_fbb);
+    if let Some(x) = args.ends { builder.add_ends(x); }
+    if let Some(x) = args.shares { builder.add_shares(x); }
     if let Some(x) = args.verifications { builder.add_verifications(x); }
     if let Some(x) = args.markers { builder.add_markers(x); }
     builder.finish()
@@ -1115,6 +1768,20 @@ impl<'a> Calls<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Verification>>>>(Calls::VT_VERIFICATIONS, None).unwrap()}
   }
+  #[inline]
+  pub fn shares(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ShareCall<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ShareCall>>>>(Calls::VT_SHARES, None).unwrap()}
+  }
+  #[inline]
+  pub fn ends(&self) -> ::flatbuffers::Vector<'a, EndCall> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, EndCall>>>(Calls::VT_ENDS, None).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Calls<'_> {
@@ -1125,6 +1792,8 @@ impl ::flatbuffers::Verifiable for Calls<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Marker>>>("markers", Self::VT_MARKERS, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Verification>>>>("verifications", Self::VT_VERIFICATIONS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ShareCall>>>>("shares", Self::VT_SHARES, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, EndCall>>>("ends", Self::VT_ENDS, true)?
      .finish();
     Ok(())
   }
@@ -1132,6 +1801,8 @@ impl ::flatbuffers::Verifiable for Calls<'_> {
 pub struct CallsArgs<'a> {
     pub markers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Marker>>>,
     pub verifications: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Verification<'a>>>>>,
+    pub shares: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ShareCall<'a>>>>>,
+    pub ends: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, EndCall>>>,
 }
 impl<'a> Default for CallsArgs<'a> {
   #[inline]
@@ -1139,6 +1810,8 @@ impl<'a> Default for CallsArgs<'a> {
     CallsArgs {
       markers: None, // required field
       verifications: None, // required field
+      shares: None, // required field
+      ends: None, // required field
     }
   }
 }
@@ -1157,6 +1830,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CallsBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Calls::VT_VERIFICATIONS, verifications);
   }
   #[inline]
+  pub fn add_shares(&mut self, shares: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ShareCall<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Calls::VT_SHARES, shares);
+  }
+  #[inline]
+  pub fn add_ends(&mut self, ends: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , EndCall>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Calls::VT_ENDS, ends);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CallsBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     CallsBuilder {
@@ -1169,6 +1850,8 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CallsBuilder<'a, 'b, A> {
     let o = self.fbb_.end_table(self.start_);
     self.fbb_.required(o, Calls::VT_MARKERS,"markers");
     self.fbb_.required(o, Calls::VT_VERIFICATIONS,"verifications");
+    self.fbb_.required(o, Calls::VT_SHARES,"shares");
+    self.fbb_.required(o, Calls::VT_ENDS,"ends");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
@@ -1178,6 +1861,235 @@ impl ::core::fmt::Debug for Calls<'_> {
     let mut ds = f.debug_struct("Calls");
       ds.field("markers", &self.markers());
       ds.field("verifications", &self.verifications());
+      ds.field("shares", &self.shares());
+      ds.field("ends", &self.ends());
+      ds.finish()
+  }
+}
+pub enum ShareReplyOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ShareReply<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ShareReply<'a> {
+  type Inner = ShareReply<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ShareReply<'a> {
+  pub const VT_STATE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ERROR: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ShareReply { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ShareReplyArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ShareReply<'bldr>> {
+    let mut builder = ShareReplyBuilder::new(_fbb);
+    if let Some(x) = args.state { builder.add_state(x); }
+    builder.add_error(args.error);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn state(&self) -> Option<ShareState<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ShareState>>(ShareReply::VT_STATE, None)}
+  }
+  #[inline]
+  pub fn error(&self) -> i16 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i16>(ShareReply::VT_ERROR, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ShareReply<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ShareState>>("state", Self::VT_STATE, false)?
+     .visit_field::<i16>("error", Self::VT_ERROR, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ShareReplyArgs<'a> {
+    pub state: Option<::flatbuffers::WIPOffset<ShareState<'a>>>,
+    pub error: i16,
+}
+impl<'a> Default for ShareReplyArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ShareReplyArgs {
+      state: None,
+      error: 0,
+    }
+  }
+}
+
+pub struct ShareReplyBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ShareReplyBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_state(&mut self, state: ::flatbuffers::WIPOffset<ShareState<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ShareState>>(ShareReply::VT_STATE, state);
+  }
+  #[inline]
+  pub fn add_error(&mut self, error: i16) {
+    self.fbb_.push_slot::<i16>(ShareReply::VT_ERROR, error, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ShareReplyBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ShareReplyBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ShareReply<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ShareReply<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ShareReply");
+      ds.field("state", &self.state());
+      ds.field("error", &self.error());
+      ds.finish()
+  }
+}
+pub enum ShareAnswerOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ShareAnswer<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ShareAnswer<'a> {
+  type Inner = ShareAnswer<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ShareAnswer<'a> {
+  pub const VT_CALL: ::flatbuffers::VOffsetT = 4;
+  pub const VT_REPLIES: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ShareAnswer { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ShareAnswerArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ShareAnswer<'bldr>> {
+    let mut builder = ShareAnswerBuilder::new(_fbb);
+    builder.add_call(args.call);
+    if let Some(x) = args.replies { builder.add_replies(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn call(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ShareAnswer::VT_CALL, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn replies(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ShareReply<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ShareReply>>>>(ShareAnswer::VT_REPLIES, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ShareAnswer<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("call", Self::VT_CALL, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ShareReply>>>>("replies", Self::VT_REPLIES, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ShareAnswerArgs<'a> {
+    pub call: u64,
+    pub replies: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ShareReply<'a>>>>>,
+}
+impl<'a> Default for ShareAnswerArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ShareAnswerArgs {
+      call: 0,
+      replies: None, // required field
+    }
+  }
+}
+
+pub struct ShareAnswerBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ShareAnswerBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_call(&mut self, call: u64) {
+    self.fbb_.push_slot::<u64>(ShareAnswer::VT_CALL, call, 0);
+  }
+  #[inline]
+  pub fn add_replies(&mut self, replies: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ShareReply<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ShareAnswer::VT_REPLIES, replies);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ShareAnswerBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ShareAnswerBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ShareAnswer<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ShareAnswer::VT_REPLIES,"replies");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ShareAnswer<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ShareAnswer");
+      ds.field("call", &self.call());
+      ds.field("replies", &self.replies());
       ds.finish()
   }
 }
@@ -1198,6 +2110,8 @@ impl<'a> ::flatbuffers::Follow<'a> for Answers<'a> {
 
 impl<'a> Answers<'a> {
   pub const VT_ANSWERS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SHARES: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ENDS: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1209,6 +2123,8 @@ impl<'a> Answers<'a> {
     args: &'args AnswersArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Answers<'bldr>> {
     let mut builder = AnswersBuilder::new(_fbb);
+    if let Some(x) = args.ends { builder.add_ends(x); }
+    if let Some(x) = args.shares { builder.add_shares(x); }
     if let Some(x) = args.answers { builder.add_answers(x); }
     builder.finish()
   }
@@ -1221,6 +2137,20 @@ impl<'a> Answers<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Answer>>>(Answers::VT_ANSWERS, None).unwrap()}
   }
+  #[inline]
+  pub fn shares(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ShareAnswer<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ShareAnswer>>>>(Answers::VT_SHARES, None).unwrap()}
+  }
+  #[inline]
+  pub fn ends(&self) -> ::flatbuffers::Vector<'a, EndAnswer> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, EndAnswer>>>(Answers::VT_ENDS, None).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Answers<'_> {
@@ -1230,18 +2160,24 @@ impl ::flatbuffers::Verifiable for Answers<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Answer>>>("answers", Self::VT_ANSWERS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ShareAnswer>>>>("shares", Self::VT_SHARES, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, EndAnswer>>>("ends", Self::VT_ENDS, true)?
      .finish();
     Ok(())
   }
 }
 pub struct AnswersArgs<'a> {
     pub answers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Answer>>>,
+    pub shares: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ShareAnswer<'a>>>>>,
+    pub ends: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, EndAnswer>>>,
 }
 impl<'a> Default for AnswersArgs<'a> {
   #[inline]
   fn default() -> Self {
     AnswersArgs {
       answers: None, // required field
+      shares: None, // required field
+      ends: None, // required field
     }
   }
 }
@@ -1256,6 +2192,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AnswersBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Answers::VT_ANSWERS, answers);
   }
   #[inline]
+  pub fn add_shares(&mut self, shares: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ShareAnswer<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Answers::VT_SHARES, shares);
+  }
+  #[inline]
+  pub fn add_ends(&mut self, ends: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , EndAnswer>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Answers::VT_ENDS, ends);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AnswersBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     AnswersBuilder {
@@ -1267,6 +2211,8 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AnswersBuilder<'a, 'b, A> {
   pub fn finish(self) -> ::flatbuffers::WIPOffset<Answers<'a>> {
     let o = self.fbb_.end_table(self.start_);
     self.fbb_.required(o, Answers::VT_ANSWERS,"answers");
+    self.fbb_.required(o, Answers::VT_SHARES,"shares");
+    self.fbb_.required(o, Answers::VT_ENDS,"ends");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
@@ -1275,6 +2221,8 @@ impl ::core::fmt::Debug for Answers<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Answers");
       ds.field("answers", &self.answers());
+      ds.field("shares", &self.shares());
+      ds.field("ends", &self.ends());
       ds.finish()
   }
 }

@@ -120,6 +120,7 @@ impl<'a, R: Runtime> ClientTask<'a, R> {
             task.shard.warnings.warn("closed", line);
         }
         drop(task.pipeline);
+        task.shard.handler.on_close(&task.connection);
         task.shard.budget.remove(&task.connection.memory);
         task.shard.connections.remove(key);
         let Self { socket, connection, placement, .. } = task;

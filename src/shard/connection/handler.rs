@@ -30,4 +30,7 @@ pub trait Handler {
 
     /// A partition that the fetch session in `slot` watches has changed.
     fn on_partition_change(&self, slot: u32, partition: PartitionId);
+
+    /// The connection has ended, or is moving to another shard.
+    fn on_close(&self, connection: &Connection);
 }

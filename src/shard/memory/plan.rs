@@ -56,6 +56,10 @@ pub struct MemoryPlan {
     /// Open transactions, and the transactional ids without one. Both come on top of the budget.
     pub open_transaction_bytes: usize,
     pub transactional_id_bytes: usize,
+    /// What the leaders of partitions keep for share groups, and the share consumers' sessions. Both
+    /// come on top of the budget.
+    pub share_partition_bytes: usize,
+    pub share_session_bytes: usize,
     /// Compaction's map of keys, on top of the budget. A smaller map needs more passes.
     pub key_map_bytes: usize,
     pub connections_max: usize,
@@ -94,6 +98,8 @@ impl MemoryPlan {
             idle_group_bytes: memory_bytes,
             open_transaction_bytes: 2 * sixteenth,
             transactional_id_bytes: memory_bytes,
+            share_partition_bytes: 4 * sixteenth,
+            share_session_bytes: sixteenth,
             key_map_bytes: 2 * sixteenth,
             connections_max: memory_bytes / BYTES_PER_CONNECTION,
             producers_max: memory_bytes / BYTES_PER_PRODUCER,

@@ -130,8 +130,9 @@ pub fn ask(asker: &mut impl Asker, (key, version): (ApiKey, i16), (name, id): (&
             )
         }
         ApiKey::TxnOffsetCommit => {
-            let it =
-                txn_offset_commit_request::TxnOffsetCommitRequestTopic::default().with_name(topic);
+            let it = txn_offset_commit_request::TxnOffsetCommitRequestTopic::default()
+                .with_name(topic)
+                .with_topic_id(topic_id);
             ask!(
                 TxnOffsetCommitRequest
                     .with_transactional_id(transactional_id)
@@ -214,6 +215,44 @@ pub fn ask(asker: &mut impl Asker, (key, version): (ApiKey, i16), (name, id): (&
         ),
         ApiKey::ConsumerGroupDescribe => {
             ask!(ConsumerGroupDescribeRequest.with_group_ids(vec![group]))
+        }
+        ApiKey::ShareGroupHeartbeat => ask!(
+            ShareGroupHeartbeatRequest
+                .with_group_id(group)
+                .with_subscribed_topic_names(Some(vec![topic]))
+        ),
+        ApiKey::ShareGroupDescribe => ask!(ShareGroupDescribeRequest.with_group_ids(vec![group])),
+        ApiKey::ShareFetch => {
+            let it = share_fetch_request::FetchTopic::default().with_topic_id(topic_id);
+            ask!(
+                ShareFetchRequest
+                    .with_group_id(Some(group))
+                    .with_member_id(Some("member".into()))
+                    .with_max_records(1)
+                    .with_topics(vec![it.with_partitions(one())])
+            )
+        }
+        ApiKey::ShareAcknowledge => {
+            ask!(
+                ShareAcknowledgeRequest
+                    .with_group_id(Some(group))
+                    .with_member_id(Some("member".into()))
+            )
+        }
+        ApiKey::DescribeShareGroupOffsets => {
+            use describe_share_group_offsets_request::*;
+            let it = DescribeShareGroupOffsetsRequestTopic::default().with_topic_name(topic);
+            let it = DescribeShareGroupOffsetsRequestGroup::default()
+                .with_topics(Some(vec![it.with_partitions(one())]));
+            ask!(DescribeShareGroupOffsetsRequest.with_groups(vec![it.with_group_id(group)]))
+        }
+        ApiKey::AlterShareGroupOffsets => ask!(AlterShareGroupOffsetsRequest.with_group_id(group)),
+        ApiKey::DeleteShareGroupOffsets => {
+            ask!(DeleteShareGroupOffsetsRequest.with_group_id(group))
+        }
+        ApiKey::UpdateFeatures => ask!(UpdateFeaturesRequest),
+        ApiKey::UnregisterController => {
+            ask!(UnregisterControllerRequest.with_controller_id(STRANGER))
         }
         ApiKey::ListConfigResources => ask!(ListConfigResourcesRequest),
         ApiKey::ApiVersions => ask!(ApiVersionsRequest),

@@ -1,6 +1,6 @@
 //! DescribeConfigs, AlterConfigs, IncrementalAlterConfigs and ListConfigResources.
 
-use corelane::config::{NodeConfig, describe_broker};
+use corelane::config::{NodeConfig, describe_broker, describe_group};
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::{
     AlterConfigsRequest, DescribeConfigsRequest, IncrementalAlterConfigsRequest,
@@ -268,10 +268,19 @@ pub fn amend(side: &mut Side, version: i16) {
     }
 }
 
+pub fn set_on_group(side: &mut Side, group: &str, (key, value): (&str, &str)) {
+    side.probe(1, &amendment(&[(GROUP, group, &[(key, SET, Some(value))])]));
+    let asked = description(vec![resource(GROUP, group, Some(&[key]))]);
+    side.wait_until("the group has it", (4, &asked), |reply| {
+        reply.results[0].configs[0].value.as_deref() == Some(value)
+    });
+}
+
 pub fn of_groups(side: &mut Side, version: i16) {
     let (group, marker) = (side.name("g"), Topic::new(side, "marker", 1, &[]));
-    let keys @ [session, heartbeat] =
-        ["consumer.session.timeout.ms", "consumer.heartbeat.interval.ms"];
+    let [session, heartbeat] = ["consumer.session.timeout.ms", "consumer.heartbeat.interval.ms"];
+    let all = describe_group(&NodeConfig::from_pairs(&[]).unwrap(), None);
+    let keys: Vec<_> = all.iter().map(|setting| setting.name).collect();
     let asked = description(vec![resource(GROUP, &group, Some(&keys))]).with_include_synonyms(true);
     side.call("a group without an id", version, &amendment(&[(GROUP, "", &[])]));
     side.call("a group without an id", 4, &description(vec![resource(GROUP, "", None)]));
@@ -284,6 +293,15 @@ pub fn of_groups(side: &mut Side, version: i16) {
         (heartbeat, APPEND, Some("1")),
         ("retention.ms", SET, Some("1")),
         (session, DELETE, None),
+        ("share.auto.offset.reset", SET, Some("none")),
+        ("share.auto.offset.reset", SET, Some("by_duration:PT1H")),
+        ("share.isolation.level", SET, Some("all")),
+        ("share.isolation.level", SET, Some("read_committed")),
+        ("share.record.lock.duration.ms", SET, Some("14999")),
+        ("share.record.lock.duration.ms", SET, Some("15000")),
+        ("share.delivery.count.limit", SET, Some("11")),
+        ("share.partition.max.record.locks", SET, Some("100")),
+        ("share.renew.acknowledge.enable", SET, Some("false")),
     ] {
         side.call(
             &format!("a group's {change:?}"),

@@ -15,6 +15,7 @@ mod produce;
 mod quorum;
 mod quotas;
 mod sessions;
+mod share_groups;
 mod topics;
 mod transactions;
 mod users;
@@ -41,6 +42,7 @@ const SCENARIOS: &[(ApiKey, &str, Scenario)] = &[
     (ListConfigResources, "resources", configs::list_resources),
     (FindCoordinator, "find", groups::find_coordinator),
     (ListGroups, "list", groups::list),
+    (ShareGroupDescribe, "sharers", share_groups::describe),
     (ListTransactions, "txn-list", transactions::list),
     (CreateTopics, "create", topics::create),
     (CreatePartitions, "grow", topics::grow),
@@ -53,6 +55,8 @@ const SCENARIOS: &[(ApiKey, &str, Scenario)] = &[
     (DescribeQuorum, "quorum", quorum::describe),
     (AddRaftVoter, "seat", quorum::add),
     (RemoveRaftVoter, "unseat", quorum::remove),
+    (UnregisterController, "forget", quorum::unregister),
+    (UpdateFeatures, "features", quorum::update_features),
     (InitProducerId, "init", produce::init_producer_id),
     (Produce, "produce", produce::requests),
     (Produce, "batches", produce::odd_batches),
@@ -74,6 +78,12 @@ const SCENARIOS: &[(ApiKey, &str, Scenario)] = &[
     (ConsumerGroupHeartbeat, "away", consumer_groups::static_members),
     (ConsumerGroupHeartbeat, "convert", consumer_groups::conversion),
     (ConsumerGroupDescribe, "consumers", consumer_groups::describe),
+    (ShareGroupHeartbeat, "share-beat", share_groups::heartbeat),
+    (ShareFetch, "share-fetch", share_groups::fetch),
+    (ShareAcknowledge, "share-ack", share_groups::acknowledge),
+    (DescribeShareGroupOffsets, "share-offsets", share_groups::describe_offsets),
+    (AlterShareGroupOffsets, "share-alter", share_groups::alter_offsets),
+    (DeleteShareGroupOffsets, "share-delete", share_groups::delete_offsets),
     (IncrementalAlterConfigs, "group-configs", configs::of_groups),
     (DescribeGroups, "describe", groups::describe),
     (DeleteGroups, "disband", groups::delete),

@@ -1,9 +1,11 @@
-//! DescribeQuorum, AddRaftVoter and RemoveRaftVoter. A lone node can grant no change of voters.
+//! The requests about controllers and features. A lone node can grant no change of voters.
 
 use kafka_protocol::messages::add_raft_voter_request::Listener;
 use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
+use kafka_protocol::messages::update_features_request::FeatureUpdateKey;
 use kafka_protocol::messages::{
     AddRaftVoterRequest, DescribeQuorumRequest, RemoveRaftVoterRequest,
+    UnregisterControllerRequest, UpdateFeaturesRequest,
 };
 use uuid::Uuid;
 
@@ -55,5 +57,30 @@ pub fn remove(side: &mut Side, version: i16) {
             .with_voter_id(node)
             .with_voter_directory_id(directory);
         side.call(case, version, &request);
+    }
+}
+
+pub fn unregister(side: &mut Side, version: i16) {
+    for (case, id) in [("a stranger", 2), ("the only controller", 1)] {
+        side.call(case, version, &UnregisterControllerRequest::default().with_controller_id(id));
+    }
+}
+
+pub fn update_features(side: &mut Side, version: i16) {
+    let update = |name, level| {
+        FeatureUpdateKey::default().with_feature(text(name)).with_max_version_level(level)
+    };
+    let mut cases = vec![
+        ("nothing", vec![]),
+        ("the present levels", vec![update("share.version", 1), update("transaction.version", 2)]),
+        ("too high a level", vec![update("group.version", 1), update("share.version", 9)]),
+        ("a lower level", vec![update("transaction.version", 1)]),
+        ("an unknown feature", vec![update("no.such.version", 1)]),
+    ];
+    if version >= 1 {
+        cases.push(("an unknown type", vec![update("group.version", 1).with_upgrade_type(9)]));
+    }
+    for (case, updates) in cases {
+        side.call(case, version, &UpdateFeaturesRequest::default().with_feature_updates(updates));
     }
 }

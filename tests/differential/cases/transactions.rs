@@ -14,7 +14,7 @@ use kafka_protocol::messages::*;
 use super::fetch::{fetch_of, wanted};
 use super::membership::Member;
 use super::produce::produce_to;
-use super::topics::Topic;
+use super::topics::{Topic, id_of};
 use super::{offsets, text};
 use crate::batches::{past_ms, timed};
 use crate::side::Side;
@@ -219,6 +219,7 @@ pub fn commit_offsets(side: &mut Side, version: i16) {
                 .with_committed_offset(offset);
             TxnOffsetCommitRequestTopic::default()
                 .with_name(text(name))
+                .with_topic_id(id_of(name))
                 .with_partitions(vec![partition])
         });
         TxnOffsetCommitRequest::default()
@@ -289,19 +290,24 @@ pub fn end(side: &mut Side, version: i16) {
 pub fn write_markers(side: &mut Side, version: i16) {
     let (topic, session) = (Topic::new(side, "a", 1, &[]), Session::new(side, "a"));
     session.write(side, &topic, 0);
-    for (case, epoch, coordinator_epoch, name, index) in [
+    let newer = ("the transaction's own epoch, in the newer protocol", 1, 0, &*topic.name, 0);
+    let cases = [
         ("a missing partition", 1, 0, &*topic.name, 1),
         ("a missing topic", 1, 0, "missing", 0),
         ("an earlier epoch", 0, 0, &topic.name, 0),
         ("an abort", 1, 3, &topic.name, 0),
         ("the same again", 1, 3, &topic.name, 0),
         ("an earlier coordinator", 1, 2, &topic.name, 0),
-    ] {
+    ];
+    for asked @ (case, epoch, coordinator_epoch, name, index) in
+        [newer].into_iter().filter(|_| version >= 2).chain(cases)
+    {
         let place = WritableTxnMarkerTopic::default().with_name(text(name));
         let marker = WritableTxnMarker::default()
             .with_producer_id(session.id.into())
             .with_producer_epoch(epoch)
             .with_coordinator_epoch(coordinator_epoch)
+            .with_transaction_version(if asked == newer { 2 } else { 0 })
             .with_topics(vec![place.with_partition_indexes(vec![index])]);
         side.call(case, version, &WriteTxnMarkersRequest::default().with_markers(vec![marker]));
     }

@@ -36,7 +36,8 @@ use crate::runtime::Runtime;
 use crate::shard::{Connection, Reply, Shard, TopicEntry};
 use crate::wire::batch::HEADER_BYTES;
 use crate::wire::fetch::{
-    ENDPOINTS_FROM, PartitionRequest, Request, Response, TopicRequest, TopicResponse,
+    ENDPOINTS_FROM, PartitionRequest, PartitionResponse, Request, Response, TopicRequest,
+    TopicResponse,
 };
 use crate::wire::{TOPIC_IDS_FROM, TopicKey};
 
@@ -51,17 +52,11 @@ pub(in crate::api) fn handle<R: Runtime>(
     let max_bytes = (request.max_bytes.max(0) as usize).min(shard.config.fetch_max_bytes);
     let params = FetchParams {
         min_bytes: request.min_bytes.max(0) as usize,
-        max_bytes,
-        shard_bytes: max_bytes,
-        may_read_disk: false,
-        reads_ahead: false,
-        is_throttled: false,
-        watcher: connection.watcher(),
-        session: None,
         is_replica: request.replica.is_some(),
         source: Source::of(&shard, &connection, &request),
         read_committed: request.read_committed == Some(true),
         deadline: now + Duration::from_millis(request.max_wait_ms.max(0) as u64),
+        ..FetchParams::at_once(connection.watcher(), max_bytes, now)
     };
     Box::pin(async move {
         // The quota is checked only now, after the earlier fetches on this connection have been
@@ -131,6 +126,25 @@ pub(in crate::api) fn handle<R: Runtime>(
         response.encode(correlation_id, version, &mut connection.output.borrow_mut());
         Ok(())
     })
+}
+
+/// Reads from leaders without waiting, within the shard's memory for replies. The caller must reply
+/// or drop the records before it waits for anything but another shard.
+pub(in crate::api) async fn read_now<R: Runtime>(
+    (shard, connection): (&Rc<Shard<R>>, &Rc<Connection>),
+    wanted: &[(TopicKey, PartitionRequest)],
+    max_bytes: usize,
+    read_committed: bool,
+) -> Vec<PartitionResponse> {
+    let params = FetchParams::at_once(connection.watcher(), max_bytes, shard.runtime.now());
+    let read = async |params| {
+        // The next read need not start where this one ends.
+        let params = FetchParams { reads_ahead: false, ..params };
+        (read_all((shard, connection), wanted, params).await, ())
+    };
+    let params = FetchParams { read_committed, ..params };
+    let (served, ..) = read_within_budget((shard, connection), params, read).await;
+    served.into_iter().map(|read| read.response).collect()
 }
 
 /// Takes back the watches of sessions that have ended or have dropped a partition. Calls to a shard

@@ -31,6 +31,24 @@ pub(super) struct FetchParams {
 }
 
 impl FetchParams {
+    /// For a consumer that reads from leaders, and does not wait.
+    pub fn at_once(watcher: Watcher, max_bytes: usize, now: Instant) -> Self {
+        Self {
+            min_bytes: 0,
+            max_bytes,
+            shard_bytes: max_bytes,
+            may_read_disk: false,
+            reads_ahead: false,
+            is_throttled: false,
+            watcher,
+            session: None,
+            is_replica: false,
+            source: Source::Leader,
+            read_committed: false,
+            deadline: now,
+        }
+    }
+
     pub fn capped(self, bytes: usize) -> Self {
         self.limited_to(bytes.max(SHARD_BYTES_MIN))
     }

@@ -39,10 +39,33 @@ pub fn assign(
     subscribers: &[Subscriber<'_>],
 ) -> Vec<Vec<PartitionId>> {
     let pools = pools(topics, subscribers);
-    let mut targets = match assignor {
+    finished(match assignor {
         Assignor::Uniform => uniform(&pools, subscribers),
         Assignor::Range => range(pools, subscribers),
-    };
+    })
+}
+
+/// As [`assign`], for a share group. A topic is cut into as many equal lengths as it has subscribers,
+/// and each gets the partitions that its length overlaps. So all can do the same share of the work,
+/// whichever there are more of.
+pub fn share(
+    topics: &BTreeMap<TopicId, Topic>,
+    subscribers: &[Subscriber<'_>],
+) -> Vec<Vec<PartitionId>> {
+    let mut targets = vec![Vec::new(); subscribers.len()];
+    for Pool { topics, members } in pools(topics, subscribers) {
+        for (topic, partitions) in topics {
+            for (place, &member) in members.iter().enumerate() {
+                let [start, end] = [place, place + 1].map(|it| it * partitions as usize);
+                let indexes = start / members.len()..end.div_ceil(members.len());
+                targets[member].extend(indexes.map(|it| PartitionId { topic, index: it as i32 }));
+            }
+        }
+    }
+    finished(targets)
+}
+
+fn finished(mut targets: Vec<Vec<PartitionId>>) -> Vec<Vec<PartitionId>> {
     for target in &mut targets {
         note_visits(target.len());
         target.sort_unstable();

@@ -41,7 +41,7 @@ pub fn upgrade(
         return Err(refused("group.consumer.migration.policy forbids it"));
     } else if !members.is_empty() && !classic.generation().is_of_consumers() {
         return Err(refused("they are not consumers"));
-    } else if members.len() > config.max_size {
+    } else if members.len() > config.members.max_size {
         return Err(refused("there are more than group.consumer.max.size"));
     }
     // One that has not been in a generation holds nothing, and simply joins again.

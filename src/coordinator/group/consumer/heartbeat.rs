@@ -46,7 +46,9 @@ impl From<ResponseError> for Refused {
                 "A member with this group.instance.id is still in the group. Stop it, or wait for \
                  its session to end."
             }
-            GroupMaxSizeReached => "The group is full. Raise group.consumer.max.size, or split it.",
+            GroupMaxSizeReached => {
+                "The group is full. Raise group.consumer.max.size or group.share.max.size."
+            }
             GroupIdNotFound => "No group of the consumer protocol has this id.",
             UnknownServerError => "The member could not be stored. The broker's log says why.",
             _ => "",
@@ -123,7 +125,7 @@ pub(in crate::coordinator::group) fn serve(
         });
         each.collect::<Owned>()
     });
-    let timing = env.config.consumer.timing(catalog.group_settings(&group.id));
+    let timing = group.config(env).timing(catalog.group_settings(&group.id));
     let known = identify(group, &id, request, owned.as_ref())?;
     let mut profile = updated(known.cloned().unwrap_or_default(), sender, request)?;
     profile.terms.session_timeout = timing.session_timeout;

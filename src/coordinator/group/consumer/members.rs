@@ -65,8 +65,8 @@ impl ProfileTotals {
 
 #[derive(Default)]
 struct AssignmentTotals {
-    /// How many members hold each partition. It is more than one only if a converted classic
-    /// group or a damaged log says so.
+    /// How many members hold each partition. It is more than one only in a share group, or if a
+    /// converted classic group or a damaged log says so.
     holders: FxHashMap<PartitionId, usize>,
     held: usize,
     /// How many members are Stable at each epoch.

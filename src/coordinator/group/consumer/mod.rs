@@ -7,6 +7,8 @@
 //!
 //! A member changes in memory only if the log took its record, and hears of the change only once
 //! that is replicated. So no later coordinator can give its partitions to another.
+//!
+//! A share group keeps its members here too. They may hold the same partitions, and own none.
 
 mod assignment;
 mod assignor;
@@ -34,6 +36,7 @@ use super::catalog::Catalog;
 use super::copy_text;
 use super::deadlines::Deadlines;
 use super::env::Env;
+use crate::config::MemberConfig;
 use crate::coordinator::Activity;
 use crate::coordinator::writes::Record;
 use crate::ids::{Offset, PartitionId};
@@ -54,6 +57,7 @@ pub(super) struct Committer<'a> {
 
 pub(super) struct ConsumerGroup {
     id: StrBytes,
+    is_share: bool,
     epoch: i32,
     /// When the epoch last rose. For an empty group, that is when its last member left.
     changed_ms: i64,
@@ -73,6 +77,11 @@ impl ConsumerGroup {
         Self::restore(id, FIRST_EPOCH, changed_ms, [])
     }
 
+    /// For the members of a share group.
+    pub fn sharing(id: StrBytes, changed_ms: i64) -> Self {
+        Self { is_share: true, ..Self::new(id, changed_ms) }
+    }
+
     /// No session has started yet.
     fn restore(
         id: StrBytes,
@@ -86,7 +95,8 @@ impl ConsumerGroup {
             members.insert(id, Member { profile, assignment, target, written: 0 });
         }
         let (sessions, rebalances) = Default::default();
-        Self { id, epoch, changed_ms, target: Target::new(epoch), members, sessions, rebalances }
+        let target = Target::new(epoch);
+        Self { id, is_share: false, epoch, changed_ms, target, members, sessions, rebalances }
     }
 
     /// Starts the sessions of a restored group.
@@ -122,6 +132,14 @@ impl ConsumerGroup {
         &self.id
     }
 
+    pub fn is_share(&self) -> bool {
+        self.is_share
+    }
+
+    fn config<'a>(&self, env: &Env<'a>) -> &'a MemberConfig {
+        if self.is_share { &env.config.share.members } else { &env.config.consumer.members }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.members.is_empty()
     }
@@ -133,6 +151,7 @@ impl ConsumerGroup {
     pub fn state(&self) -> &'static str {
         match self.members.common_epoch() {
             _ if self.is_empty() => "Empty",
+            _ if self.is_share => "Stable",
             _ if self.epoch != self.target.epoch => "Assigning",
             Some(epoch) if epoch == self.epoch => "Stable",
             _ => "Reconciling",
@@ -216,7 +235,7 @@ impl ConsumerGroup {
             return env.append(&self.id, records);
         }
         let epoch = self.epoch.checked_add(1).unwrap_or(FIRST_EPOCH);
-        records.push(records::group(&self.id, Some((epoch, env.now_ms))));
+        records.push(records::group(&self.id, Some((epoch, env.now_ms, self.is_share))));
         let end = env.append(&self.id, records)?;
         (self.epoch, self.changed_ms) = (epoch, env.now_ms);
         Ok(end)
@@ -288,11 +307,12 @@ impl ConsumerGroup {
             return Err(ResponseError::FencedInstanceId);
         }
         let before = known.or(replaced).map(|(id, member)| (id, &member.profile));
-        if before.is_none() && self.members.len() >= env.config.consumer.max_size {
-            env.warn_of(
-                &self.id,
-                "it has group.consumer.max.size members; raise that, or split it",
-            );
+        if before.is_none() && self.members.len() >= self.config(env).max_size {
+            let limit = match self.is_share {
+                true => "it has group.share.max.size members; raise that",
+                false => "it has group.consumer.max.size members; raise that, or split it",
+            };
+            env.warn_of(&self.id, limit);
             return Err(ResponseError::GroupMaxSizeReached);
         }
         // A classic member's subscription lists what it owns, which changes with each epoch.
@@ -300,7 +320,12 @@ impl ConsumerGroup {
             old.memory_bytes(id) + CLASSIC_SUBSCRIPTION_BYTES.saturating_sub(old.terms.bytes())
         });
         let subscription = self.members.subscriptions().growth(&profile.subscription);
-        Ok(profile.memory_bytes(id).saturating_sub(allowed) + subscription)
+        // A member of a share group gets a partition of each of its topics, however few there are.
+        let topics = |it: &Profile| if self.is_share { it.subscription.names.len() } else { 0 };
+        let shared = topics(profile).saturating_sub(before.map_or(0, |(_, old)| topics(old)));
+        Ok(profile.memory_bytes(id).saturating_sub(allowed)
+            + subscription
+            + shared * PARTITION_BYTES)
     }
 
     /// Returns the end of its records.
@@ -366,7 +391,9 @@ impl ConsumerGroup {
         if env.check_room(&self.id, Activity::Active, growth).is_err() {
             self.target.defer_growth(&mut topics, &self.members, env.now + RETRY_PAUSE);
         }
-        let targets = target::compute(&self.members, &topics, &env.config.consumer.assignors);
+        let assignor = (!self.is_share)
+            .then(|| target::chosen_assignor(&self.members, &env.config.consumer.assignors));
+        let targets = target::compute(&self.members, &topics, assignor);
         let differs = || self.members.iter().zip(&targets).any(|((_, it), new)| it.target != *new);
         if self.epoch == self.target.epoch && differs() && self.write(env, vec![], true).is_err() {
             return self.target.put_off(env.now + RETRY_PAUSE);
@@ -383,7 +410,7 @@ impl ConsumerGroup {
         owned: Option<&Owned>,
     ) -> Result<bool, ResponseError> {
         let Member { profile, assignment, target, .. } = self.member(id);
-        let is_free = |partition: &PartitionId| self.members.is_free(partition);
+        let is_free = |partition: &PartitionId| self.is_share || self.members.is_free(partition);
         let Some(next) = assignment.next((self.target.epoch, target), owned, is_free) else {
             return Ok(false);
         };

@@ -13,13 +13,16 @@ use crate::config::whole_name_pattern_within;
 use crate::coordinator::group::catalog::{Catalog, TopicIds};
 use crate::coordinator::group::env::Env;
 
-/// A pattern counts as the first of these sizes that it fits when compiled.
-const SIZES: [usize; 6] = [1 << 10, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 512 << 10];
+/// A pattern counts as the first of these sizes that it fits when compiled. With the largest, the
+/// longest name takes one whole step.
+const SIZES: [usize; 4] = [1 << 10, 4 << 10, 16 << 10, 64 << 10];
 /// Matching may visit every state for each byte, so a step is limited in bytes of names times
 /// compiled bytes. This is about half a million visits.
 const STEP_WORK: usize = 16 << 20;
 /// Matching keeps a slot for each group in each state, which the size limit does not cover.
 const GROUPS_MAX: usize = 32;
+/// The groups times the compiled size, so that the largest patterns may have fewer.
+const SLOT_BYTES_MAX: usize = 512 << 10;
 /// A name's place in a tree. The text itself is shared with the metadata.
 const NAME_BYTES: usize = 32;
 
@@ -42,11 +45,17 @@ pub fn compile(text: &str) -> Result<Compiled, String> {
     let [smallest, larger @ ..] = SIZES;
     let compiled =
         larger.into_iter().fold(within(smallest), |last, it| last.or_else(|_| within(it)));
-    let compiled = compiled.map_err(|error| error.to_string())?;
+    let compiled = compiled.map_err(|error| match error.to_string() {
+        why if why.contains("size limit") => {
+            "it is too large; shorten it, or name the topics".into()
+        }
+        why => why,
+    })?;
+    let groups_max = GROUPS_MAX.min(SLOT_BYTES_MAX / compiled.bytes);
     // The whole match counts as a group.
-    if compiled.regex.captures_len() - 1 > GROUPS_MAX {
+    if compiled.regex.captures_len() - 1 > groups_max {
         return Err(format!(
-            "it has more than {GROUPS_MAX} capturing groups; write them as (?:...)"
+            "it has more than {groups_max} capturing groups; write them as (?:...)"
         ));
     }
     Ok(compiled)
@@ -175,7 +184,7 @@ mod tests {
     fn capturing_groups_are_limited_and_their_slots_are_counted() {
         let most = compile(&"(a)".repeat(GROUPS_MAX)).unwrap();
         assert!(most.memory_bytes() > GROUPS_MAX * most.bytes);
-        for count in [GROUPS_MAX + 1, 4000] {
+        for count in [GROUPS_MAX + 1, 400] {
             assert!(compile(&"()".repeat(count)).err().unwrap().contains("(?:...)"));
         }
         assert!(compile(&"(?:a)".repeat(100)).is_ok());
@@ -194,6 +203,15 @@ mod tests {
             steps.unwrap()
         };
         assert_eq!((steps(".*", 9), steps(".*", 249)), (1, 2));
-        assert_eq!(steps(".*|x{10000}", 249), 100);
+        assert_eq!(steps(".*|x{1500}", 249), 50);
+    }
+
+    #[test]
+    fn no_pattern_takes_more_than_a_mebibyte_or_a_step_for_one_name() {
+        assert!(compile("x{3000}").err().unwrap().contains("name the topics"));
+        let large = |groups| compile(&format!("{}x{{1500}}", "(a)".repeat(groups)));
+        assert!(large(9).err().unwrap().contains("more than 8 capturing groups"));
+        let largest = large(8).unwrap();
+        assert!(largest.memory_bytes() < 1 << 20 && 250 * largest.bytes <= STEP_WORK);
     }
 }

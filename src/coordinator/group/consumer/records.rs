@@ -2,7 +2,7 @@
 //!
 //! Kafka's records of targets and of resolved patterns are not written. One tagged field is added,
 //! which Kafka's tools skip: on a group the time of its last change, and on a member its session
-//! timeout.
+//! timeout. Another marks a share group, whose members have these records too.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -34,9 +34,10 @@ const CLASSIC_TAG: i32 = 0;
 const EPOCHS_TAG: i32 = 0;
 /// Far above Kafka's own.
 const OWN_TAG: i32 = 10_000;
+const SHARE_TAG: i32 = OWN_TAG + 1;
 
-/// A group's epoch, and when it rose.
-type GroupValue = (i32, i64);
+/// A group's epoch, when it rose, and whether it is a share group.
+type GroupValue = (i32, i64, bool);
 
 fn record(kind: i16, names: &[&str], write: Option<impl FnOnce(&mut Vec<u8>)>) -> Record {
     let mut key = kind.to_be_bytes().to_vec();
@@ -81,10 +82,11 @@ fn put_tags(value: &mut Vec<u8>, fields: &[(i32, &[u8])]) {
 }
 
 pub fn group(id: &str, stored: Option<GroupValue>) -> Record {
-    let write = stored.map(|(epoch, changed_ms)| {
+    let write = stored.map(|(epoch, changed_ms, is_share)| {
         move |value: &mut Vec<u8>| {
             value.put_i32(epoch);
-            put_tags(value, &[(OWN_TAG, &changed_ms.to_be_bytes())]);
+            let tags = [(OWN_TAG, &changed_ms.to_be_bytes()[..]), (SHARE_TAG, &[])];
+            put_tags(value, &tags[..1 + usize::from(is_share)]);
         }
     });
     record(GROUP_KIND, &[id], write)
@@ -157,7 +159,8 @@ pub fn delete_members<'a>(
     group: &str,
     members: impl IntoIterator<Item = &'a StrBytes>,
 ) -> Result<(), ResponseError> {
-    env.append_in_batches(group, members.into_iter().flat_map(|id| member_tombstones(group, id)))
+    let tombstones = members.into_iter().flat_map(|id| member_tombstones(group, id));
+    env.append_in_batches(group, tombstones).map(drop)
 }
 
 /// Writes every member, and then in one batch the group's own record and `also`.
@@ -171,7 +174,8 @@ pub fn write_whole(
         [profile(id, member, Some(&it.profile)), assignment(id, member, Some(&it.assignment))]
     });
     env.append_in_batches(id, members)?;
-    env.append(id, also.into_iter().chain([group(id, Some((whole.epoch, whole.changed_ms)))]))
+    let own = group(id, Some((whole.epoch, whole.changed_ms, whole.is_share)));
+    env.append(id, also.into_iter().chain([own]))
 }
 
 /// One record's key and value. `None` is a tombstone.
@@ -207,14 +211,15 @@ pub fn decode(
 }
 
 fn read_group(mut value: Reader<'_>) -> Result<GroupValue, DecodeError> {
-    let (epoch, mut changed_ms) = (value.i32()?, 0);
+    let (epoch, mut changed_ms, mut is_share) = (value.i32()?, 0, false);
     value.tags(|tag, field| {
+        is_share |= tag == SHARE_TAG;
         if tag == OWN_TAG {
             changed_ms = field.i64()?;
         }
         Ok(tag == OWN_TAG)
     })?;
-    Ok((epoch, changed_ms))
+    Ok((epoch, changed_ms, is_share))
 }
 
 fn read_profile(mut value: Reader<'_>) -> Result<Box<Profile>, DecodeError> {
@@ -308,9 +313,9 @@ impl Replayed {
             }
         }
         strays.extend(self.assignments.into_keys());
-        let groups = self.groups.into_iter().map(|(id, (epoch, changed_ms))| {
+        let groups = self.groups.into_iter().map(|(id, (epoch, changed_ms, is_share))| {
             let members = members.remove(&id).unwrap_or_default();
-            ConsumerGroup::restore(id, epoch, changed_ms, members)
+            ConsumerGroup { is_share, ..ConsumerGroup::restore(id, epoch, changed_ms, members) }
         });
         (groups.collect(), strays)
     }

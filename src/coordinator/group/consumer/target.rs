@@ -80,7 +80,7 @@ impl Target {
         self.grows_at = None;
         let topics = subscribed_topics(members, catalog);
         let items = topics.values().map(|it| it.partitions as usize + it.subscriptions.len());
-        let items = members.len() + items.sum::<usize>();
+        let items = members.len() + items.sum::<usize>().max(members.targeted());
         self.pause = Duration::from_millis((items / ITEMS_PER_MS) as u64);
         (self.version, self.paused_until) = (catalog.version(), Some(now + self.pause));
         self.is_stale |= !sizes(&topics).eq(self.sizes.iter().copied());
@@ -141,8 +141,12 @@ pub fn chosen_assignor(members: &Members, offered: &[Assignor]) -> Assignor {
     *offered.iter().rev().max_by_key(votes).expect("the settings name at least one")
 }
 
-/// A target for each member, in the order of their ids.
-pub fn compute(members: &Members, topics: &Topics, offered: &[Assignor]) -> Vec<Vec<PartitionId>> {
+/// A target for each member, in the order of their ids. Without an assignor they share partitions.
+pub fn compute(
+    members: &Members,
+    topics: &Topics,
+    assignor: Option<Assignor>,
+) -> Vec<Vec<PartitionId>> {
     // By address, since comparing two long subscriptions would take as long as their lists.
     let numbers: BTreeMap<_, _> = members.subscriptions().iter().map(Rc::as_ptr).zip(0..).collect();
     let subscribers = members.iter().map(|(_, member)| Subscriber {
@@ -150,5 +154,9 @@ pub fn compute(members: &Members, topics: &Topics, offered: &[Assignor]) -> Vec<
         instance: member.profile.instance.as_deref(),
         previous: &member.target,
     });
-    assignor::assign(chosen_assignor(members, offered), topics, &subscribers.collect::<Vec<_>>())
+    let subscribers: Vec<_> = subscribers.collect();
+    match assignor {
+        Some(assignor) => assignor::assign(assignor, topics, &subscribers),
+        None => assignor::share(topics, &subscribers),
+    }
 }

@@ -15,7 +15,7 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 use super::caller::IDLE_MAX;
 use super::calls::perform;
 use crate::peer::replica::MESSAGE_BYTES_MAX;
-use crate::peer::transactions::{Answer, Hello, decode_calls, encode_answers};
+use crate::peer::transactions::{Answer, Hello, MESSAGE_CALLS_MAX, decode_calls, encode_answers};
 use crate::runtime::{Runtime, Timer as _};
 use crate::security::{DetachedSocket, ListenerSecurity, PeerIdentity};
 use crate::shard::connection::Socket;
@@ -67,7 +67,7 @@ impl<R: Runtime> Callee<R> {
             if answers.is_empty() {
                 break;
             }
-            encode_answers(&answers, &mut self.output);
+            answers.chunks(MESSAGE_CALLS_MAX).for_each(|it| encode_answers(it, &mut self.output));
         }
         // The caller closes an idle connection first, unless it has gone without a word.
         loop {

@@ -13,7 +13,9 @@ use futures_lite::FutureExt as _;
 use crate::ids::NodeId;
 use crate::metadata::BrokerStatus;
 use crate::peer::replica::MESSAGE_BYTES_MAX;
-use crate::peer::transactions::{Answer, Hello, decode_answers, encode_calls, encode_hello};
+use crate::peer::transactions::{
+    Answer, Hello, MESSAGE_CALLS_MAX, decode_answers, encode_calls, encode_hello,
+};
 use crate::runtime::{Runtime, RuntimeExt, Timer as _};
 use crate::shard::connection::Socket;
 use crate::shard::drivers::leader_link::connect;
@@ -25,8 +27,6 @@ pub(super) const IDLE_MAX: Duration = Duration::from_secs(60);
 /// How much longer than a write's timeout the callee may take to answer.
 const ANSWER_MARGIN: Duration = Duration::from_secs(2);
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
-/// Keeps a message below its limit, even if each call has the longest transactional id.
-const MESSAGE_CALLS_MAX: usize = 256;
 
 struct Caller<'a, R: Runtime> {
     shard: &'a Shard<R>,

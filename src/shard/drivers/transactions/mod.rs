@@ -1,4 +1,4 @@
-//! Connects transaction coordinators with partitions, on whichever shard and broker each is.
+//! Connects the coordinators of transactions and share groups with partitions, on whichever shard and broker each is.
 
 pub mod callee;
 mod caller;
@@ -6,5 +6,5 @@ mod calls;
 pub mod markers;
 mod requests;
 
-pub use calls::verify;
+pub use calls::{call_leader, verify};
 pub use requests::{coordinate_transaction, transaction_route};
