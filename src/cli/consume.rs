@@ -13,11 +13,13 @@ use regex_lite::Regex;
 use super::group_member::{GroupMember, Protocol};
 use super::interrupt;
 use super::record_printer::{LineFormat, RecordPrinter};
+use super::record_source::Source;
 use super::tool::{self, Bootstrap, Pair, Properties, PropertiesFile, parse_pair};
 use crate::client::admin::LogEnd;
 use crate::client::consumer::{Consumed, Consumer, Position};
 use crate::client::consumer_member::ConsumerMember;
 use crate::client::membership::Membership;
+use crate::client::share_consumer::ShareConsumer;
 use crate::client::{self, Client, Subscription, Topic};
 use crate::config::whole_name_pattern;
 
@@ -77,6 +79,9 @@ pub struct Args {
     /// Share the topic with this group's other members, and go on from where it stopped
     #[arg(long, value_name = "NAME")]
     group: Option<String>,
+    /// Make it a share group: each record goes to one member, which accepts it once it is printed
+    #[arg(long, conflicts_with = "partition")]
+    share: bool,
 }
 
 fn parse_end(text: &str) -> Result<Position, &'static str> {
@@ -190,6 +195,19 @@ pub fn run(args: Args) -> Result<()> {
         group.is_none() || args.partition.is_none(),
         "a group assigns the partitions: give --group or --partition, not both"
     );
+    if args.share {
+        ensure!(group.is_some(), "--share needs the name of a group: give --group");
+        ensure!(
+            !args.from_beginning && reset.is_none() && args.isolation_level.or(isolation).is_none(),
+            "a share group has its own start and isolation level: set share.auto.offset.reset or \
+             share.isolation.level on the group, with `corelane configs`"
+        );
+        ensure!(
+            commits && !is_consumer_protocol && session_timeout_ms.is_none(),
+            "a share group takes no enable.auto.commit, group.protocol or session.timeout.ms: \
+             remove it"
+        );
+    }
 
     let mut client = args.bootstrap.connect_as(&client_id)?;
     client.reads_committed = args.isolation_level.or(isolation).unwrap_or(false);
@@ -201,6 +219,15 @@ pub fn run(args: Args) -> Result<()> {
         None => Subscription::Topic(args.topic.unwrap_or_default()),
     };
     let (topics, is_new) = await_topics(&mut client, &subscription, &mut watchdog)?;
+    let limit = args.max_messages.unwrap_or(u64::MAX);
+    let print_from = |mut source: Source| {
+        let outcome = print_records(&mut source, &printer, limit, watchdog);
+        outcome.and(source.finish())
+    };
+    if let Some(group) = group.clone().filter(|_| args.share) {
+        interrupt::listen()?;
+        return print_from(Source::Share(ShareConsumer::new(client, group, subscription).into()));
+    }
     let only = args.partition.zip(topics.first()).map(|(index, topic)| {
         let count = topic.partitions.len();
         ensure!((index as usize) < count, "{} has partitions 0 to {}", topic.name, count - 1);
@@ -217,10 +244,7 @@ pub fn run(args: Args) -> Result<()> {
     if let Some(partition) = only {
         consumer.assign([(partition, start)].into());
     }
-    let limit = args.max_messages.unwrap_or(u64::MAX);
-    let Some(group) = group else {
-        return print_records(consumer, None, &printer, limit, watchdog);
-    };
+    let Some(group) = group else { return print_from(Source::Partitions(consumer.into(), None)) };
     let client = args.bootstrap.connect_as(&client_id)?;
     let protocol = if is_consumer_protocol {
         Protocol::Consumer(ConsumerMember::new(client, group, subscription, assignor))
@@ -228,10 +252,9 @@ pub fn run(args: Args) -> Result<()> {
         let session_timeout_ms = session_timeout_ms.unwrap_or(SESSION_TIMEOUT_MS);
         Protocol::Classic(Membership::new(client, group, subscription, session_timeout_ms))
     };
-    let mut member = GroupMember::new(protocol, consumer.positions().clone(), commits);
+    let member = GroupMember::new(protocol, consumer.positions().clone(), commits);
     interrupt::listen()?;
-    let outcome = print_records(consumer, Some(&mut member), &printer, limit, watchdog);
-    outcome.and(member.finish())
+    print_from(Source::Partitions(consumer.into(), Some(member.into())))
 }
 
 /// The topics, and whether they appeared only while waiting: then all their records are new.
@@ -253,8 +276,7 @@ fn await_topics(
 }
 
 fn print_records(
-    mut consumer: Consumer,
-    mut member: Option<&mut GroupMember>,
+    source: &mut Source,
     printer: &RecordPrinter,
     limit: u64,
     mut watchdog: Watchdog,
@@ -262,8 +284,7 @@ fn print_records(
     let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
     let mut printed = 0;
     while printed < limit && interrupt::check().is_ok() {
-        match member.as_mut().map_or(Ok(false), |member| member.heartbeat_or_rejoin(&mut consumer))
-        {
+        match source.keep_membership() {
             // Time spent in a rebalance does not count towards the timeout.
             Ok(true) => watchdog.last_record = Instant::now(),
             Ok(false) => {}
@@ -281,15 +302,12 @@ fn print_records(
             let more = written.is_ok() && printed < limit;
             if more { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         };
-        let wait =
-            member.as_ref().map_or(POLL_WAIT, |member| member.time_to_spare().min(POLL_WAIT));
-        let outcome = consumer.poll(watchdog.time_left().min(wait), &mut print);
+        let wait = watchdog.time_left().min(POLL_WAIT);
+        let outcome = source.poll((wait, limit - printed_before), &mut print);
         if let Err(error) = written.and_then(|()| out.flush()) {
             return tool::finish_output(Err(error));
         }
-        if let Some(member) = &mut member {
-            member.note_printed(&consumer);
-        }
+        source.note_printed();
         if printed > printed_before {
             watchdog.last_record = Instant::now();
         }

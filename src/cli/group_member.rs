@@ -141,18 +141,21 @@ impl GroupMember {
     /// Commits and leaves.
     pub fn finish(mut self) -> anyhow::Result<()> {
         let committed = Backoff::new(COMMIT_PATIENCE).retry(|| self.commit());
-        let left = match &mut self.protocol {
+        warn_unless_left(match &mut self.protocol {
             Protocol::Classic(member) => member.leave(),
             Protocol::Consumer(member) => member.leave(),
-        };
-        if let Err(error) = left
-            && error.code() != Some(ResponseError::UnknownMemberId)
-        {
-            tool::note(format_args!("warning: cannot leave the group: {error}"));
-        }
+        });
         committed.map_err(|error| {
             anyhow::anyhow!("the last records were not committed, and will be read again: {error}")
         })
+    }
+}
+
+pub fn warn_unless_left(left: Result<()>) {
+    if let Err(error) = left
+        && error.code() != Some(ResponseError::UnknownMemberId)
+    {
+        tool::note(format_args!("warning: cannot leave the group: {error}"));
     }
 }
 

@@ -20,6 +20,7 @@ mod node_settings;
 mod produce;
 mod quotas;
 mod record_printer;
+mod record_source;
 mod recover;
 mod serve;
 mod table;

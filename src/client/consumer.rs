@@ -22,7 +22,7 @@ use crate::wire::batch::{self, BatchHeader};
 use crate::wire::records::{Record, for_each_record};
 
 const FETCH_WAIT: Duration = Duration::from_millis(500);
-const FETCH_BYTES: i32 = 16 << 20;
+pub(super) const FETCH_BYTES: i32 = 16 << 20;
 const PARTITION_FETCH_BYTES: i32 = 1 << 20;
 /// How soon added partitions and topics are noticed.
 const METADATA_MAX_AGE: Duration = Duration::from_secs(30);
@@ -316,30 +316,15 @@ impl Consumer {
         }
         Error::check(data.error_code, None, || topic.subject(index))?;
         let mut aborted = Aborted::new(data.aborted_transactions.as_deref().unwrap_or_default());
-        for (header, bytes) in batch::batches(data.records.as_deref().unwrap_or_default()) {
-            let damaged = |why: String| Error::Protocol {
-                address: format!("broker {broker}"),
-                problem: format!(
-                    "sent a damaged batch at offset {} of {}: {why}",
-                    header.base_offset(),
-                    topic.subject(index)
-                ),
-            };
-            if !batch::checksum_holds(bytes) {
-                return Err(damaged("its checksum does not match".to_owned()));
-            }
-            if !aborted.holds(header) && !header.is_control() {
+        for batch @ (header, _) in batch::batches(data.records.as_deref().unwrap_or_default()) {
+            flow = visit_batch(broker, (topic, index), batch, aborted.holds(header), |consumed| {
                 // A batch is served whole, so it may begin before the offset that was asked for.
-                for_each_record(bytes, |record| {
-                    if record.offset >= next {
-                        next = record.offset + 1;
-                        let topic = &topic.name;
-                        flow = visit(Consumed { topic, partition: index, batch: header, record });
-                    }
-                    flow
-                })
-                .map_err(|error| damaged(error.to_string()))?;
-            }
+                if consumed.record.offset < next {
+                    return ControlFlow::Continue(());
+                }
+                next = consumed.record.offset + 1;
+                visit(consumed)
+            })?;
             if flow.is_continue() {
                 next = next.max(header.next_offset());
             }
@@ -371,6 +356,36 @@ impl Consumer {
             explanation: format!("offset {offset} is outside the log, so reading from {moved}"),
         })
     }
+}
+
+/// Checks a batch, and shows its records unless it is a marker or aborted.
+pub(super) fn visit_batch(
+    broker: i32,
+    (topic, partition): (&Topic, i32),
+    (header, bytes): (&BatchHeader, &[u8]),
+    is_aborted: bool,
+    mut visit: impl FnMut(Consumed<'_>) -> ControlFlow<()>,
+) -> Result<ControlFlow<()>> {
+    let damaged = |why: String| Error::Protocol {
+        address: format!("broker {broker}"),
+        problem: format!(
+            "sent a damaged batch at offset {} of {}: {why}",
+            header.base_offset(),
+            topic.subject(partition)
+        ),
+    };
+    if !batch::checksum_holds(bytes) {
+        return Err(damaged("its checksum does not match".to_owned()));
+    }
+    let mut flow = ControlFlow::Continue(());
+    if !is_aborted && !header.is_control() {
+        for_each_record(bytes, |record| {
+            flow = visit(Consumed { topic: &topic.name, partition, batch: header, record });
+            flow
+        })
+        .map_err(|error| damaged(error.to_string()))?;
+    }
+    Ok(flow)
 }
 
 fn places(topic: &Topic) -> impl Iterator<Item = PartitionName> {

@@ -13,13 +13,13 @@ use super::cluster::{LOOKUP_TIMEOUT, topic_name};
 use super::coordinator_link::{CoordinatorLink, REBALANCE_TIMEOUT, Starts, TOPICS_MAX_AGE};
 use super::groups::{Offsets, check_group, group_id};
 use super::membership::calls_for_joining;
-use super::{Client, Error, Result, Subscription};
+use super::{Client, Result, Subscription};
 
-const JOINING: i32 = 0;
-const LEAVING: i32 = -1;
+pub(super) const JOINING: i32 = 0;
+pub(super) const LEAVING: i32 = -1;
 
 /// Each partition by its topic's id.
-type Partitions = BTreeSet<(Uuid, i32)>;
+pub(super) type Partitions = BTreeSet<(Uuid, i32)>;
 
 pub struct ConsumerMember {
     link: CoordinatorLink,
@@ -77,9 +77,7 @@ impl ConsumerMember {
             .with_server_assignor(self.assignor.clone())
             .with_topic_partitions(Some(owned.collect()));
         let reply = self.link.call(&request, LOOKUP_TIMEOUT, &|| true)?;
-        let subject = || format!("group {:?}", self.link.group);
-        let outcome = Error::check(reply.error_code, reply.error_message.as_ref(), subject);
-        match self.link.check(outcome) {
+        match self.link.check_reply(reply.error_code, reply.error_message.as_ref()) {
             // To a member that joins, this code says that a classic group cannot be converted.
             Err(error) if error.code() == Some(GroupIdNotFound) && self.epoch == JOINING => {
                 Err(error)

@@ -60,6 +60,10 @@ impl CoordinatorLink {
         result
     }
 
+    pub fn check_reply(&mut self, code: i16, message: Option<&StrBytes>) -> Result<()> {
+        self.check(Error::check(code, message, || format!("group {:?}", self.group)))
+    }
+
     /// One try at committing offsets, as the member with this id and generation or epoch.
     pub fn commit(&mut self, (id, epoch): (&StrBytes, i32), offsets: &Offsets) -> Result<()> {
         let request = commit_request(&self.group, offsets)

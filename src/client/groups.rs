@@ -14,12 +14,12 @@ use kafka_protocol::messages::offset_delete_request::{
 use kafka_protocol::messages::{
     ConsumerGroupDescribeRequest, DeleteGroupsRequest, DescribeGroupsRequest, GroupId,
     ListGroupsRequest, OffsetCommitRequest, OffsetCommitResponse, OffsetDeleteRequest,
-    OffsetFetchRequest, OffsetFetchResponse,
+    OffsetFetchRequest, OffsetFetchResponse, ShareGroupDescribeRequest,
 };
 use kafka_protocol::protocol::Request;
 
 use super::cluster::{CoordinatorKind, LOOKUP_TIMEOUT, topic_name};
-use super::group_description::{Group, is_consumer_group};
+use super::group_description::{Group, is_consumer_group, is_share_group};
 use super::{Backoff, Client, Error, Result};
 
 /// Offsets by topic and partition.
@@ -33,7 +33,7 @@ pub(super) fn check_group(code: i16, group: &str) -> Result<()> {
     Error::check(code, None, || format!("group {group:?}"))
 }
 
-fn check_partition(code: i16, group: &str, topic: &str, partition: i32) -> Result<()> {
+pub(super) fn check_partition(code: i16, group: &str, topic: &str, partition: i32) -> Result<()> {
     Error::check(code, None, || {
         format!("group {group:?}, partition {partition} of topic {topic:?}")
     })
@@ -94,7 +94,7 @@ impl GroupAdmin<'_> {
         LOOKUP_TIMEOUT.min(self.client.group_patience)
     }
 
-    fn ask_coordinator<R: Request, T>(
+    pub(super) fn ask_coordinator<R: Request, T>(
         &mut self,
         group: &str,
         request: &R,
@@ -119,7 +119,7 @@ impl GroupAdmin<'_> {
         })
     }
 
-    /// `None` if the group does not exist. A share or streams group is an error.
+    /// `None` if the group does not exist. A streams group is an error.
     pub fn describe_group(&mut self, group: &str) -> Result<Option<Group>> {
         // DescribeGroups reports a group of any other protocol as dead.
         let request = DescribeGroupsRequest::default().with_groups(vec![group_id(group)]);
@@ -139,25 +139,35 @@ impl GroupAdmin<'_> {
             Ok(Some(described.into()))
         });
         match described {
-            Err(error) if error.code() == Some(GroupIdNotFound) => {
-                self.refuse_other_type(group).map(|()| None)
-            }
+            Err(error) if error.code() == Some(GroupIdNotFound) => self.describe_other_type(group),
             // A Kafka that has the protocol turned off offers the request all the same.
             Err(error) if error.code() == Some(UnsupportedVersion) => Ok(None),
             described => described,
         }
     }
 
-    fn refuse_other_type(&mut self, group: &str) -> Result<()> {
-        self.ask_coordinator(group, &ListGroupsRequest::default(), |reply| {
+    fn describe_other_type(&mut self, group: &str) -> Result<Option<Group>> {
+        let other = self.ask_coordinator(group, &ListGroupsRequest::default(), |reply| {
             check_group(reply.error_code, group)?;
-            let mut others = reply.groups.iter().filter(|listed| !is_consumer_group(listed));
-            let Some(other) = others.find(|listed| **listed.group_id == *group) else {
-                return Ok(());
-            };
+            Ok(reply
+                .groups
+                .into_iter()
+                .find(|it| **it.group_id == *group && !is_consumer_group(it)))
+        })?;
+        let Some(other) = other else { return Ok(None) };
+        if !is_share_group(&other) {
             let kind = other.group_type.to_lowercase();
             let message = format!("it is a {kind} group; use Kafka's kafka-{kind}-groups").into();
-            Err(Error::refused(format!("group {group:?}"), GroupIdNotFound, Some(&message)))
+            return Err(Error::refused(
+                format!("group {group:?}"),
+                GroupIdNotFound,
+                Some(&message),
+            ));
+        }
+        let request = ShareGroupDescribeRequest::default().with_group_ids(vec![other.group_id]);
+        self.ask_coordinator(group, &request, |mut reply| {
+            reply.groups.iter().try_for_each(|it| check_group(it.error_code, group))?;
+            Ok(reply.groups.pop().map(Group::from))
         })
     }
 

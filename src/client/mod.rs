@@ -25,6 +25,8 @@ pub mod nodes;
 pub mod partitioner;
 pub mod producer;
 mod retry;
+pub mod share_consumer;
+pub mod share_groups;
 mod subscription;
 pub mod survey;
 pub mod transactions;

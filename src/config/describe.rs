@@ -169,7 +169,7 @@ fn describe(
     // DescribeConfigs lists a default under the broker key's name. Like Kafka, it lists none for a
     // key that has a fallback, or that only topics have.
     let has_fallback = table::FALLBACKS.iter().any(|(_, name, _)| *name == key.name);
-    if has_fallback || table::broker_key(key.name).is_none() {
+    if has_fallback || table::broker_key(key.name).or(table::group_key(key.name)).is_none() {
         synonyms.retain(|level| level.source != Source::Default);
     }
     Description {

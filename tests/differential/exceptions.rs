@@ -65,6 +65,9 @@ pub const EXCEPTIONS: &[Exception] = &[
     outcome("Brokers with replicas", "UnregisterBroker: the only broker", ["Ok", "InvalidRequest"]),
     field("A static member's new topics", "JoinGroup: an instance with another topic", "generation_id|leader|members[*|skip_assignment", ["*", "*"]),
     outcome("A commit after an abort", "EndTxn: the other outcome|EndTxn: a commit after its timeout", ["InvalidTxnState", "ProducerFenced"]),
+    outcome("A share consumer's missing topic", "ShareFetch: a missing topic|ShareAcknowledge: a missing topic", ["UnknownServerError", "UnknownTopicId"]),
+    field("A share group's start", "DescribeShareGroupOffsets: all|DescribeShareGroupOffsets: one partition", "*.start_offset", ["0", "3"]),
+    field("A share group's start", "DescribeShareGroupOffsets: when all is finished", "*.start_offset", ["7", "9"]),
     field("A partition twice", "Produce: a partition twice", "*[1'].*", [ABSENT, "*"]),
 
     field("Fewer requests", "ApiVersions: *", "api_keys[*", ["*", ABSENT]),

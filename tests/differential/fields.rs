@@ -156,7 +156,10 @@ impl Normaliser {
         let number = atom.parse::<i64>().ok();
         let is_positive = number.is_some_and(|number| number > 0);
         match name {
-            "error_message" | "batch_index_error_message" | "documentation"
+            "error_message"
+            | "acknowledge_error_message"
+            | "batch_index_error_message"
+            | "documentation"
                 if !matches!(atom, "None" | "\"\"") =>
             {
                 "<text>".into()

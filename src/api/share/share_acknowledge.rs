@@ -46,7 +46,7 @@ async fn serve<R: Runtime>(
         ));
     }
     sessions.advance(&member, request.share_session_epoch)?;
-    let asked = partitions_of!(request.topics).collect();
+    let asked = partitions_of!(request.topics).filter(|(_, asked)| !asked.is_empty()).collect();
     let applied = Acknowledgements::apply((shard, cx), &member, asked, request.is_renew_ack).await;
     if request.share_session_epoch == CLOSING {
         sessions.close(&member);

@@ -11,6 +11,7 @@ use crate::cli::tool;
 use crate::client::admin::LogEnd;
 use crate::client::group_description::{Group, Member};
 use crate::client::groups::Offsets;
+use crate::client::share_groups::starts;
 use crate::client::{Client, PartitionName};
 
 const OFFSETS: &[&str] = &[
@@ -107,7 +108,11 @@ fn describe_offsets(
     group: &Group,
     table: &mut Table,
 ) -> Result<()> {
-    let committed = client.group_admin().committed(name)?;
+    let shared = group.is_share.then(|| client.group_admin().share_progress(name)).transpose()?;
+    let committed = match shared.clone() {
+        Some(progress) => starts(progress),
+        None => client.group_admin().committed(name)?,
+    };
     let mut readers = BTreeMap::new();
     for member in &group.members {
         for (topic, partitions) in &member.assignment {
@@ -118,8 +123,13 @@ fn describe_offsets(
     let ends = known_ends(client, &partitions);
     for partition @ (topic, index) in partitions {
         let (offset, end) = (committed.get(partition), ends.get(partition));
-        let lag = end.zip(offset).map(|(end, offset)| end - offset);
-        let reader = readers.get(partition).map(|m| [&m.id, &m.host, &m.client_id]);
+        let lag = match &shared {
+            Some(progress) => progress.get(partition).and_then(|it| it.lag),
+            None => end.zip(offset).map(|(end, offset)| end - offset),
+        };
+        // A share group's partition has any number of readers.
+        let reader = readers.get(partition).filter(|_| !group.is_share);
+        let reader = reader.map(|m| [&m.id, &m.host, &m.client_id]);
         let [id, host, client_id] = reader.map_or([None; 3], |reader| reader.map(Some));
         table.push(json!([name, topic, index, offset, end, lag, id, host, client_id]));
     }
@@ -134,6 +144,16 @@ fn known_ends(client: &mut Client, partitions: &BTreeSet<&PartitionName>) -> Off
     ends
 }
 
+/// The records that a share group has not finished, if that is wholly known.
+pub fn share_lag(client: &mut Client, name: &str) -> Option<i64> {
+    let progress = client.group_admin().share_progress(name).inspect_err(warn).ok()?;
+    progress.values().map(|it| it.lag).sum()
+}
+
+fn warn(error: &crate::client::Error) {
+    tool::note(format_args!("warning: a lag is unknown: {error}"));
+}
+
 /// The records past each group's commits. It leaves out a group whose lag is not wholly known.
 pub fn total_lags<'a>(
     client: &mut Client,
@@ -141,7 +161,6 @@ pub fn total_lags<'a>(
 ) -> BTreeMap<&'a str, i64> {
     let read = |name| {
         let committed = client.group_admin().committed(name);
-        let warn = |error: &_| tool::note(format_args!("warning: a lag is unknown: {error}"));
         Some((name, committed.inspect_err(warn).ok()?))
     };
     let committed: Vec<(_, Offsets)> = groups.filter_map(read).collect();

@@ -1,4 +1,4 @@
-//! `corelane groups`: lists, describes and deletes consumer groups, and moves their offsets.
+//! `corelane groups`: lists, describes and deletes groups, and moves their offsets.
 
 mod describe;
 mod partitions;
@@ -10,13 +10,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ArgGroup;
+use kafka_protocol::ResponseError::GroupIdNotFound;
 use serde_json::{Value, json};
 
 use self::partitions::Selection;
 use super::table::{self, Table};
 use super::tool::{self, Bootstrap};
 use crate::client::Client;
-use crate::client::group_description::is_consumer_group;
+use crate::client::group_description::{is_consumer_group, is_share_group};
 use crate::config::whole_name_pattern;
 
 /// The states of every group protocol, since this command works against Kafka too.
@@ -61,7 +62,7 @@ pub struct Args {
     /// The group to act on; may be repeated
     #[arg(long, value_name = "NAME")]
     group: Vec<String>,
-    /// Act on every group
+    /// Act on every consumer group
     #[arg(long)]
     all_groups: bool,
     /// A topic, or some of its partitions as in orders:0,2; may be repeated
@@ -71,7 +72,7 @@ pub struct Args {
     #[arg(long, value_name = "STATE,...", num_args = 0..=1, value_delimiter = ',', ignore_case = true)]
     #[arg(value_parser = STATES, conflicts_with_all = ["delete", "reset_offsets", "delete_offsets"])]
     state: Option<Vec<String>>,
-    /// With --list, show the groups' protocols, or only groups of these, such as classic
+    /// With --list, show the groups' protocols, or only groups of these, such as classic or share
     #[arg(long = "type", value_name = "TYPE,...", num_args = 0..=1, value_delimiter = ',')]
     #[arg(conflicts_with_all = ["describe", "delete", "reset_offsets", "delete_offsets"])]
     kind: Option<Vec<String>>,
@@ -171,8 +172,10 @@ fn list(client: &mut Client, args: &Args) -> Result<()> {
     };
     let mut groups = client.group_admin().groups()?;
     let names_types = args.kind.as_ref().is_some_and(|types| !types.is_empty());
+    // Without either flag, it lists what kafka-consumer-groups does.
+    let shows_shares = args.kind.is_some() || args.sort.is_some();
     groups.retain(|group| {
-        (names_types || is_consumer_group(group))
+        (names_types || is_consumer_group(group) || (shows_shares && is_share_group(group)))
             && passes(&args.state, &group.group_state)
             && passes(&args.kind, &group.group_type)
     });
@@ -186,7 +189,11 @@ fn list(client: &mut Client, args: &Args) -> Result<()> {
     let lags = describe::total_lags(client, names.map(|group| group.group_id.as_str()));
     for group in &groups {
         let name = group.group_id.as_str();
-        table.push(json!([name, &*group.group_type, &*group.group_state, lags.get(name)]));
+        let lag = match args.sort.is_some() && is_share_group(group) {
+            true => describe::share_lag(client, name),
+            false => lags.get(name).copied(),
+        };
+        table.push(json!([name, &*group.group_type, &*group.group_state, lag]));
     }
     if args.sort.is_some() {
         table.sort_descending("LAG");
@@ -201,9 +208,24 @@ fn delete_offsets(
     mut report: impl FnMut(Value, String) -> Result<()>,
 ) -> Result<()> {
     for selection in topics {
-        let partitions = selection.partitions(client)?;
-        client.group_admin().delete_offsets(group, &selection.topic, &partitions)?;
-        let (topic, list) = (&selection.topic, tool::commas(&partitions));
+        let (topic, partitions) = (&selection.topic, selection.partitions(client)?);
+        let deleted = client.group_admin().delete_offsets(group, topic, &partitions);
+        // Asking for the type first would need the right to describe the group.
+        if deleted.as_ref().is_err_and(|error| error.code() == Some(GroupIdNotFound))
+            && client
+                .group_admin()
+                .describe_group(group)
+                .is_ok_and(|it| it.is_some_and(|it| it.is_share))
+        {
+            ensure!(
+                selection.is_whole(),
+                "a share group loses its offsets by topic: give --topic {topic}"
+            );
+            client.group_admin().delete_share_offsets(group, topic)?;
+        } else {
+            deleted?;
+        }
+        let list = tool::commas(&partitions);
         report(
             json!({"group": group, "topic": topic, "partitions": partitions}),
             format!("Deleted the offsets of group {group:?} in {topic}:{list}.\n"),

@@ -34,6 +34,10 @@ impl FromStr for Selection {
 }
 
 impl Selection {
+    pub fn is_whole(&self) -> bool {
+        self.only.is_none()
+    }
+
     /// The chosen partitions, all of which exist.
     pub fn partitions(&self, client: &mut Client) -> Result<Vec<i32>> {
         let all = 0..client.topic(&self.topic)?.partitions.len() as i32;

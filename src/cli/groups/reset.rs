@@ -13,9 +13,9 @@ use super::plan_file::{self, Plan};
 use super::{Args, for_each};
 use crate::cli::table::Table;
 use crate::cli::tool;
-use crate::client::Client;
 use crate::client::admin::LogEnd;
 use crate::client::groups::Offsets;
+use crate::client::{Client, share_groups};
 use crate::config::iso_duration_ms;
 
 type Partitions = BTreeSet<(String, i32)>;
@@ -88,14 +88,21 @@ pub fn run(client: &mut Client, groups: &[String], args: &Args) -> Result<()> {
     let mut table = Table::new(&["GROUP", "TOPIC", "PARTITION", "NEW-OFFSET"]);
     let mut moved = Plan::new();
     let outcome = for_each(planned_groups.as_deref().unwrap_or(groups), |group| {
-        if let Some(found) =
-            client.group_admin().describe_group(group)?.filter(|found| found.state != "Empty")
-        {
+        let found = client.group_admin().describe_group(group)?;
+        if let Some(found) = found.as_ref().filter(|found| found.state != "Empty") {
             bail!("group {group:?} is {}: stop its consumers, then move its offsets", found.state);
         }
-        let offsets = plan(client, group, from_file.as_ref().map(|plan| &plan[group]), args)?;
-        if execute && !offsets.is_empty() {
-            client.group_admin().commit(group, &offsets)?;
+        let is_share = found.is_some_and(|found| found.is_share);
+        let committed = match is_share {
+            true => share_groups::starts(client.group_admin().share_progress(group)?),
+            false => client.group_admin().committed(group)?,
+        };
+        let planned = from_file.as_ref().map(|plan| &plan[group]);
+        let offsets = plan(client, (group, &committed), planned, args)?;
+        match execute && !offsets.is_empty() {
+            true if is_share => client.group_admin().set_share_starts(group, &offsets)?,
+            true => client.group_admin().commit(group, &offsets)?,
+            false => {}
         }
         for ((topic, index), offset) in &offsets {
             table.push(json!([group, topic, index, offset]));
@@ -115,11 +122,11 @@ pub fn run(client: &mut Client, groups: &[String], args: &Args) -> Result<()> {
 
 fn plan(
     client: &mut Client,
-    group: &str,
+    (group, committed): (&str, &Offsets),
     from_file: Option<&Offsets>,
     args: &Args,
 ) -> Result<Offsets> {
-    let (scenario, committed) = (&args.scenario, client.group_admin().committed(group)?);
+    let scenario = &args.scenario;
     let mut partitions: Partitions =
         from_file.into_iter().flat_map(Offsets::keys).cloned().collect();
     partitions.extend(committed.keys().filter(|_| args.reset.all_topics).cloned());

@@ -72,7 +72,7 @@ pub fn update_features(side: &mut Side, version: i16) {
     };
     let mut cases = vec![
         ("nothing", vec![]),
-        ("the present levels", vec![update("share.version", 1), update("transaction.version", 2)]),
+        ("the present levels", vec![update("group.version", 1), update("transaction.version", 2)]),
         ("too high a level", vec![update("group.version", 1), update("share.version", 9)]),
         ("a lower level", vec![update("transaction.version", 1)]),
         ("an unknown feature", vec![update("no.such.version", 1)]),

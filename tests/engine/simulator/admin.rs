@@ -20,7 +20,7 @@ use super::outcomes::TRANSACTIONS_TOPIC;
 use super::world::World;
 
 /// Few, so that a new topic often wants the directories of one that is still being deleted.
-const NAMES: [&str; 2] = ["a", "b"];
+pub const NAMES: [&str; 2] = ["a", "b"];
 
 pub async fn administer(world: Rc<World>) {
     while !world.faults_are_over.get() {
@@ -70,7 +70,7 @@ pub fn setting(topic: &str, key: &str, value: &str) -> Request {
     setting_of(ConfigTarget::Topic(topic.into()), key, value)
 }
 
-fn setting_of(target: ConfigTarget, key: &str, value: &str) -> Request {
+pub fn setting_of(target: ConfigTarget, key: &str, value: &str) -> Request {
     let edits = vec![Edit { key: key.into(), operation: Operation::Set, value: value.into() }];
     let change = ConfigChange { target, replaces_all: false, edits };
     Request::AlterConfigs { changes: vec![change], validate_only: false }

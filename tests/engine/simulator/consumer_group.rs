@@ -89,8 +89,7 @@ fn sound_log(world: &World, node: NodeId) -> Option<(PartitionId, LeaderEpoch, O
     let id = PartitionId { topic: topic.id, index: partition_for(GROUP, topic.partitions.len()) };
     let is_true = world.is_coordinator(node, GROUP) && !world.has_corrupted_records.get();
     let history = world.history(id);
-    let is_whole = history.loss_excused_before.is_none() && history.behind.is_empty();
-    (is_true && is_whole && !history.has_skipped).then_some((
+    (is_true && history.is_whole()).then_some((
         id,
         history.partition.leader_epoch,
         history.committed_end(),

@@ -38,6 +38,11 @@ kinds!(Event {
     PartitionsHandedOver,
     /// Its members that went on under a new coordinator.
     MembersReloaded,
+    /// In a share group, confirmed accepts and rejects.
+    SharedRecordsFinished,
+    SharedRecordsRedelivered,
+    /// Partitions in which it went on under a new leader.
+    SharesReloaded,
     OffsetsCommitted,
     /// Those that were sent while an earlier one of their connection was unanswered.
     OffsetsPipelined,

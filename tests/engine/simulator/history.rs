@@ -155,6 +155,11 @@ impl History {
         }
     }
 
+    /// No fault has cost it committed records, or may yet.
+    pub fn is_whole(&self) -> bool {
+        self.loss_excused_before.is_none() && self.behind.is_empty() && !self.has_skipped
+    }
+
     pub fn committed_end(&self) -> Offset {
         self.committed.len() as Offset
     }

@@ -24,6 +24,7 @@ mod producer;
 mod quorum;
 mod reads;
 mod restore;
+mod share_group;
 mod simulation;
 mod stalled;
 mod sweep;

@@ -108,6 +108,8 @@ fn memory_plan(world: &World) -> MemoryPlan {
     MemoryPlan {
         active_group_bytes: large.active_group_bytes,
         idle_group_bytes: large.idle_group_bytes,
+        share_partition_bytes: large.share_partition_bytes,
+        share_session_bytes: large.share_session_bytes,
         connections_max: large.connections_max,
         producers_max: large.producers_max,
         key_map_bytes: world.among(&[0, large.key_map_bytes]),

@@ -10,6 +10,7 @@ use super::counts::{Counts, Event};
 use super::faults::Faults;
 use super::host::{Host, Turn};
 use super::member::Member;
+use super::share_group::ShareGroup;
 use super::transactor::Transactor;
 use super::world::World;
 use super::{ensure, multi_consumer, multi_producer, trace};
@@ -65,6 +66,7 @@ impl Simulation {
             world.start_client(format!("a member of group {group}"), member.run());
         }
         ConsumerGroup::start(&world);
+        ShareGroup::start(&world);
         for name in ["first", "second"].into_iter().take(world.among(&[0, 1, 2, 2])) {
             world.start_client(
                 format!("the {name} transactor"),

@@ -20,6 +20,7 @@ use super::offsets::CommittedOffsets;
 use super::outcomes::Outcomes;
 use super::process::Process;
 use super::quorum::Quorum;
+use super::share_group::LOCK_MS;
 use crate::sim::{Clock, Executor, Network, Shard, Task, Tcp};
 
 /// The machine on which the controller runs.
@@ -93,6 +94,11 @@ fn draw_config(random: &mut Rng) -> NodeConfig {
         ("group.consumer.min.session.timeout.ms", SESSION_MS),
         ("group.consumer.heartbeat.interval.ms", "200"),
         ("group.consumer.min.heartbeat.interval.ms", "200"),
+        ("group.share.record.lock.duration.ms", LOCK_MS),
+        ("group.share.min.record.lock.duration.ms", LOCK_MS),
+        ("group.share.delivery.count.limit", "25"),
+        ("group.share.max.delivery.count.limit", "25"),
+        ("group.share.partition.max.record.locks", among(&["100", "2000"])),
         ("offsets.commit.timeout.ms", among(&["300", "5000"])),
         ("offsets.topic.num.partitions", "2"),
         ("offsets.topic.replication.factor", among(&["2", "3", "3"])),

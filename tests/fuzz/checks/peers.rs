@@ -11,7 +11,7 @@ use corelane::metadata::*;
 use corelane::peer::control::{FailoverReason, LogSummary, Message};
 use corelane::peer::metadata::{decode_delta, encode_delta};
 use corelane::peer::replica::{self, Encoder, PREAMBLE};
-use corelane::peer::transactions::{self, Answer, Call, MarkerWrite, Verification};
+use corelane::peer::transactions::{self, Answer, Call, MarkerWrite, ShareCall, Verification};
 use corelane::replication::message::{
     Divergence, Fetch, FromFollower, Hello, LeaderState, Objection, Part, Payload, Status,
     Subscribe,
@@ -19,6 +19,7 @@ use corelane::replication::message::{
 use corelane::security::scram;
 use corelane::wire::Output;
 use corelane::wire::marker::Marker;
+use corelane::wire::share_state::{State, StateRequest};
 use kafka_protocol::ResponseError;
 use uuid::Uuid;
 
@@ -138,8 +139,20 @@ fn transaction_samples() -> [Sample; 2] {
         adds: true,
         partitions: vec![PARTITION; 2],
     };
-    let answers: Vec<(u64, Answer)> = vec![(1, Ok(3)), (2, Err(ResponseError::ProducerFenced))];
-    [sample(vec![(1, Call::Marker(write)), (2, Call::Verification(asked))]), sample(answers)]
+    let state = State { token: 5, sequence: 6, snapshot: vec![2, 4].into() };
+    let requests =
+        [None, Some(state.clone())].map(|write| StateRequest { partition, leader_epoch, write });
+    let share =
+        ShareCall { coordinator: partition, group: "jobs".into(), requests: requests.into() };
+    let calls =
+        [Call::Marker(write), Call::Verification(asked), Call::Share(share), Call::End(partition)];
+    let answers: [Answer; 4] = [
+        Ok(transactions::Outcome::CoordinatorEpoch(3)),
+        Err(ResponseError::ProducerFenced),
+        Ok(transactions::Outcome::Share(vec![Ok(state), Err(ResponseError::FencedStateEpoch)])),
+        Ok(transactions::Outcome::End(9)),
+    ];
+    [sample(Vec::from_iter((1_u64..).zip(calls))), sample(Vec::from_iter((1_u64..).zip(answers)))]
 }
 
 impl Said for FromFollower {

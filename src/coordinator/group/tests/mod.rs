@@ -7,6 +7,7 @@ mod costs;
 mod damage;
 mod offsets;
 mod rebalance;
+mod share;
 mod static_members;
 mod transactions;
 
