@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from . import capped, clients, loads, mirror, operations, rebalance, tls
+from . import capped, clients, loads, mirror, operations, rebalance, share, tls
 from .bench import Bench, Samples
 from .clients import RANDOM_KEYS, UNBATCHED, java_latency, java_producer
 from .results import CORELANE, DEFAULTS, NEVER_SYNC, SYSTEMS, System
@@ -78,6 +78,7 @@ ONE_NODE = [
     Trial("tls-stream", tls.load("stream"), 4),
     java("java-tiny", 64, 100, 5, *UNBATCHED),
     Trial("rebalance", rebalance.trial, 3, windows=0, seconds=80),
+    Trial("share", share.trial, 3, windows=0, seconds=60),
     load("keyed", 0),
     Trial("replay-wide", loads.replay("replay-wide", 0.25, *loads.WIDE), 0, windows=0, seconds=35),
     java("java-keyed", 1000, 1024, 5, *RANDOM_KEYS, *UNBATCHED),

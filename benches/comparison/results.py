@@ -49,7 +49,8 @@ MEAN = Figure("mean end to end, ms", "mean_ms")
 CONNECTION_CPU = Figure("CPU ms for each", "cpu_ms_per_connection")
 SECONDS = Figure("seconds", "seconds")
 WRITTEN = Figure("disk bytes for each byte stored", "disk_bytes_per_byte")
-SUMMARY = (REQUESTS, THROUGHPUT, CPU, P50, P99, MEAN, CONNECTION_CPU, SECONDS, WRITTEN)
+FINISHED = Figure("records for each CPU-s", "records_per_cpu_second", is_cost=False)
+SUMMARY = (FINISHED, REQUESTS, THROUGHPUT, CPU, P50, P99, MEAN, CONNECTION_CPU, SECONDS, WRITTEN)
 
 # Records not yet in their segments wait in memory. So if memory grows by more than this share of
 # what the window stored, and by more than allocators' noise, Corelane was putting work off.

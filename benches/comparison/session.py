@@ -174,7 +174,11 @@ class Session:
         cluster: Cluster
         if system.is_kafka:
             cluster = Kafka(self.scratch / "kafka", self.first_port, layout)
-            replicas = {"offsets.topic.replication.factor": str(layout.nodes)}
+            replicas = {
+                "offsets.topic.replication.factor": str(layout.nodes),
+                "share.coordinator.state.topic.replication.factor": str(layout.nodes),
+                "share.coordinator.state.topic.min.isr": str(min(layout.nodes, 2)),
+            }
             cluster.overrides = KAFKA_SETTINGS | replicas
         else:
             port = self.first_port + PORTS_PER_SYSTEM

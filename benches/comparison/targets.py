@@ -9,6 +9,7 @@ from .results import (
     CONNECTION_CPU,
     CORELANE,
     CPU,
+    FINISHED,
     KAFKA,
     MEAN,
     MEMORY,
@@ -73,6 +74,7 @@ ABOUT = {
     "lookups": "Lookups by time",
     "commits": "200 offset commits in flight",
     "rebalance": "A member joins a `consumer` group of ten",
+    "share": "Four Java share consumers accept 100-byte records",
     "transactions": "Transactions of one record and one offset",
     "transactions-32": "Transactions of 32 producers",
     "streams": "Kafka Streams at `exactly_once_v2`",
@@ -135,6 +137,7 @@ SECTIONS = {
         Goal("lookups", 1, REQUESTS, 1.5),
         Goal("commits", 1, REQUESTS, 3),
         Goal("rebalance", 1, SECONDS, 3),
+        Goal("share", 1, FINISHED, 3),
     ],
     "Transactions": [
         Goal("transactions", 3, COMMITS, 5),

@@ -6,6 +6,8 @@
     DRIVER consume BOOTSTRAP TOPIC [SETTING=VALUE]...
         Prints PARTITION OFFSET KEY:VALUE for each record, and closes its consumer on SIGTERM.
         A tombstone's VALUE is NULL.
+    DRIVER share BOOTSTRAP TOPIC [SETTING=VALUE]...
+        The same in a share group, for Java and confluent-kafka.
 
 Whatever is not set keeps the client's default, so consumers commit by themselves.
 
@@ -20,7 +22,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -127,14 +129,21 @@ def produce(client: str, bootstrap: str, topic: str, lines: list[str], *settings
 
 
 @contextmanager
-def consume(client: str, bootstrap: str, topic: str, group: str, *more: str) -> Iterator[Member]:
+def member(command: list[str]) -> Iterator[Member]:
+    with tempfile.NamedTemporaryFile() as output, background(command, output.file) as child:
+        yield Member(child, Path(output.name))
+
+
+def consume(
+    client: str, bootstrap: str, topic: str, group: str, *more: str
+) -> AbstractContextManager[Member]:
     # From the earliest offset, so that a lost commit shows as records that are read again.
     settings = [f"group.id={group}", "auto.offset.reset=earliest", *more]
-    with (
-        tempfile.NamedTemporaryFile() as output,
-        background([*driver(client), "consume", bootstrap, topic, *settings], output.file) as child,
-    ):
-        yield Member(child, Path(output.name))
+    return member([*driver(client), "consume", bootstrap, topic, *settings])
+
+
+def share(client: str, bootstrap: str, topic: str, group: str) -> AbstractContextManager[Member]:
+    return member([*driver(client), "share", bootstrap, topic, f"group.id={group}"])
 
 
 def numbered(label: str, count: int = 200) -> list[str]:

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.request import urlopen
 
-from tools import kafka, run
+from tools import QUICK_KAFKA, run
 
 NODES = (1, 2, 3)
 PATIENCE_SECONDS = 120
@@ -141,7 +142,14 @@ class Cluster:
 
     def tool(self, name: str, *args: str, stdin: str = "") -> str:
         """Runs one of Kafka's tools."""
-        return kafka(name, "--bootstrap-server", self.bootstrap, *args, stdin=stdin)
+        return run(self.tool_command(name, *args), stdin)
+
+    def tool_command(self, name: str, *args: str) -> list[str]:
+        return [*QUICK_KAFKA, name, "--bootstrap-server", self.bootstrap, *args]
+
+    def page(self, node: int, path: str) -> str:
+        with urlopen(self.monitor(node).rstrip("/") + path) as page:
+            return str(page.read().decode())
 
     def create_topic(self, topic: str, partitions: int, *configs: str) -> None:
         """With a replica on every node."""

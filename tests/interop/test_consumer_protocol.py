@@ -4,7 +4,6 @@ import json
 import re
 from collections import Counter
 from typing import Any
-from urllib.request import urlopen
 
 from clients import Member, consume, numbered, produce, wait_until_read
 from cluster import NODES, Cluster, wait_until
@@ -88,14 +87,12 @@ def test_kafkas_tools_and_the_metrics_show_a_group_of_both_protocols(cluster: Cl
                 )
 
             node = Group(cluster.bootstrap, GROUP).coordinator()
-
-            def shows(path: str, text: str) -> bool:
-                with urlopen(cluster.monitor(node).rstrip("/") + path) as page:
-                    return text in page.read().decode()
-
             metric = f'corelane_group_members{{group="{GROUP}"}} 2'
-            wait_until("the metrics have the group", lambda: shows("/metrics", metric))
-            wait_until("the page has it", lambda: shows("/", "<td>consumer</td><td>Stable</td>"))
+            wait_until(
+                "the metrics have the group", lambda: metric in cluster.page(node, "/metrics")
+            )
+            row = "<td>consumer</td><td>Stable</td>"
+            wait_until("the page has it", lambda: row in cluster.page(node, "/"))
             new.leave()
             reads = Counter(new.lines())
         even_shares(cluster, 1)

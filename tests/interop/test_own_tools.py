@@ -1,4 +1,4 @@
-"""Corelane's commands against Apache Kafka, which has kinds of group that Corelane lacks."""
+"""Corelane's commands against Apache Kafka."""
 
 import json
 import subprocess
@@ -12,7 +12,7 @@ import pytest
 from apache_kafka import running_kafka
 from clients import consume, numbered, produce, wait_until_read
 from cluster import wait_until
-from tools import QUICK_KAFKA, background, kafka, run
+from tools import kafka, run
 
 SETTINGS = (
     "share.coordinator.state.topic.replication.factor=1\n"
@@ -95,15 +95,26 @@ def test_groups_handles_the_consumer_protocol(broker: Kafka) -> None:
     assert "does not exist" in broker.refusal(describe)
 
 
-def test_groups_leaves_a_share_group_alone(broker: Kafka) -> None:
+def test_groups_and_consume_handle_a_share_group(broker: Kafka) -> None:
+    def lag() -> int:
+        return int(broker.groups("--list --type share --sort lag")[0]["lag"])
+
     broker.groups("--reset-offsets --group old --topic orders --to-earliest --execute")
-    command = [*QUICK_KAFKA, "org.apache.kafka.tools.consumer.ConsoleShareConsumer"]
-    command += [f"--bootstrap-server={broker.address}", "--topic=orders", "--group=queue"]
-    with background(command, subprocess.DEVNULL):
-        wait_until("the share group exists", lambda: broker.groups("--list --type share") != [])
-        listed = table(run(broker.command("groups --list")))
-        assert listed == broker.rows_of_its_own_tool("--list")
-        assert ["old"] in listed and ["queue"] not in listed
-        assert "queue" not in {row["group"] for row in broker.groups("--describe --all-groups")}
-        for action in ["--describe", "--reset-offsets --topic orders --to-latest"]:
-            assert "it is a share group" in broker.refusal(f"{action} --group queue")
+    entity = "--entity-type groups --entity-name queue"
+    run(broker.command(f"configs --alter {entity} --add-config share.auto.offset.reset=earliest"))
+    own = "consume --share --topic orders --group queue --max-messages"
+    first, rest = (run(broker.command(f"{own} {count}")).splitlines() for count in (7, 193))
+    assert len(set(first + rest)) == len(ORDERS) and lag() == 0
+
+    listed = table(run(broker.command("groups --list")))
+    assert listed == broker.rows_of_its_own_tool("--list")
+    assert ["old"] in listed and ["queue"] not in listed
+    assert "queue" not in {row["group"] for row in broker.groups("--describe --all-groups")}
+
+    broker.groups("--reset-offsets --group queue --topic orders --to-offset 5 --execute")
+    assert [row["current_offset"] for row in broker.groups("--describe --group queue")] == [5, 5]
+    assert lag() == len(ORDERS) - 10
+    assert "by topic" in broker.refusal("--delete-offsets --group queue --topic orders:0")
+    broker.groups("--delete-offsets --group queue --topic orders")
+    assert broker.groups("--describe --group queue") == []
+    broker.groups("--delete --group queue")

@@ -8,7 +8,9 @@ import java.util.List;
 import java.util.Objects;
 import java.util.Properties;
 import java.util.concurrent.Future;
+import org.apache.kafka.clients.consumer.ConsumerRecords;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
+import org.apache.kafka.clients.consumer.KafkaShareConsumer;
 import org.apache.kafka.clients.producer.KafkaProducer;
 import org.apache.kafka.clients.producer.ProducerRecord;
 import org.apache.kafka.clients.producer.RecordMetadata;
@@ -28,6 +30,8 @@ public final class Driver {
     }
     if (args[0].equals("produce")) {
       produce(args[2], settings);
+    } else if (args[0].equals("share")) {
+      share(args[2], settings);
     } else {
       consume(args[2], settings);
     }
@@ -62,11 +66,26 @@ public final class Driver {
         var consumer = new KafkaConsumer<>(settings, text, text)) {
       consumer.subscribe(List.of(topic));
       while (!stop.hasCome()) {
-        for (var read : consumer.poll(Duration.ofMillis(200))) {
-          var line = read.key() + ":" + Objects.requireNonNullElse(read.value(), "NULL");
-          System.out.println(read.partition() + " " + read.offset() + " " + line);
-        }
+        print(consumer.poll(Duration.ofMillis(200)));
       }
+    }
+  }
+
+  private static void share(String topic, Properties settings) {
+    var text = new StringDeserializer();
+    try (var stop = new StopSignal();
+        var consumer = new KafkaShareConsumer<>(settings, text, text)) {
+      consumer.subscribe(List.of(topic));
+      while (!stop.hasCome()) {
+        print(consumer.poll(Duration.ofMillis(200)));
+      }
+    }
+  }
+
+  private static void print(ConsumerRecords<String, String> records) {
+    for (var read : records) {
+      var line = read.key() + ":" + Objects.requireNonNullElse(read.value(), "NULL");
+      System.out.println(read.partition() + " " + read.offset() + " " + line);
     }
   }
 }

@@ -3,11 +3,12 @@
 import os
 import signal
 import sys
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from threading import Event
 from typing import Any
 
-from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer, ShareConsumer
 
 
 def give_up_if_refused(error: KafkaError) -> None:
@@ -34,23 +35,32 @@ def produce(topic: str, settings: dict[str, Any]) -> None:
         producer.commit_transaction()
 
 
-def consume(topic: str, settings: dict[str, Any]) -> None:
+def print_until_stopped(poll: Callable[[], Iterable[Message]]) -> None:
     stop = Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    with closing(Consumer(settings)) as consumer:
-        consumer.subscribe([topic])
-        while not stop.is_set():
-            if (read := consumer.poll(0.2)) is None:
-                continue
+    while not stop.is_set():
+        for read in poll():
             if error := read.error():
                 raise KafkaException(error)
             line = b"%s:%s" % (read.key(), b"NULL" if read.value() is None else read.value())
             print(read.partition(), read.offset(), line.decode(), flush=True)
 
 
+def consume(topic: str, settings: dict[str, Any]) -> None:
+    with closing(Consumer(settings)) as consumer:
+        consumer.subscribe([topic])
+        print_until_stopped(lambda: [] if (read := consumer.poll(0.2)) is None else [read])
+
+
+def share(topic: str, settings: dict[str, Any]) -> None:
+    with closing(ShareConsumer(settings)) as consumer:
+        consumer.subscribe([topic])
+        print_until_stopped(lambda: consumer.poll(0.2))
+
+
 if __name__ == "__main__":
     action, bootstrap, topic, *pairs = sys.argv[1:]
     settings = {"bootstrap.servers": bootstrap} | dict(pair.split("=", 1) for pair in pairs)
-    {"produce": produce, "consume": consume}[action](
+    {"produce": produce, "consume": consume, "share": share}[action](
         topic, settings | {"error_cb": give_up_if_refused}
     )
