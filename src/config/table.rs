@@ -1022,7 +1022,7 @@ pub const TOPIC_ONLY_KEYS: &[Key] = &[
         kind: Boolean,
         default: Value("false"),
         doc: "Marks the topic as one that share groups may send failed records to. Corelane has \
-              no share groups, so none does.",
+              no dead-letter queues, so none does.",
     },
 ];
 

@@ -12,8 +12,11 @@ const ID: PartitionId = PartitionId { topic: TOPIC, index: 0 };
 impl World {
     fn share_beat(&mut self, id: &str, epoch: i32) -> Result<i32, ResponseError> {
         let sender = Joiner { version: 1, client_id: "client".into(), client_host: "/host".into() };
-        let request =
-            Consumer::new(id).joining.with_member_epoch(epoch).with_rebalance_timeout_ms(0);
+        let request = Consumer::new(id)
+            .joining
+            .with_member_epoch(epoch)
+            .with_rebalance_timeout_ms(0)
+            .with_topic_partitions(Some(Vec::new()));
         let beat =
             self.with_catalog(|turn, catalog| turn.shares().heartbeat(sender, &request, catalog));
         beat.map(|beat| beat.response.member_epoch).map_err(|refused| refused.0)
@@ -94,9 +97,10 @@ fn offsets_move_only_in_an_empty_group_and_the_leader_is_fenced() {
 fn a_deleted_topic_takes_its_state_along() {
     let (mut world, _) = World::sharing();
     world.log.topics.remove("t");
-    world.catalog.set("t", 0);
-    world.pass(24 * 3_600_000);
-    world.fail_over();
+    for _ in 0..2 {
+        world.fail_over();
+        world.pass(1);
+    }
     assert_eq!(world.share_start(), None);
 }
 

@@ -94,7 +94,7 @@ fn a_producer_that_names_a_member_must_name_a_current_one() {
     let by = |id: &StrBytes, generation| {
         request(7, 1).with_member_id(id.clone()).with_generation_id_or_member_epoch(generation)
     };
-    assert_eq!(world.turn().commit_in_transaction(&by(&GROUP, 1)).err(), Some(IllegalGeneration));
+    assert_eq!(world.turn().commit_in_transaction(&by(&GROUP, 1)).err(), Some(GroupIdNotFound));
     let [member] = world.stable();
     let (id, generation) = (&member.member_id, member.generation_id);
     let requests = [
