@@ -21,6 +21,7 @@ use super::connection::HUNG_UP;
 use super::groups::GroupAdmin;
 use super::moves::PartitionAdmin;
 use super::nodes::NodeAdmin;
+use super::share_groups::ShareAdmin;
 use super::transactions::TransactionAdmin;
 use super::{Backoff, Connection, Error, Identity, Result};
 
@@ -161,6 +162,10 @@ impl Client {
 
     pub fn group_admin(&mut self) -> GroupAdmin<'_> {
         GroupAdmin { client: self }
+    }
+
+    pub fn share_admin(&mut self) -> ShareAdmin<'_> {
+        ShareAdmin { groups: self.group_admin() }
     }
 
     pub fn transaction_admin(&mut self) -> TransactionAdmin<'_> {

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use kafka_protocol::ResponseError::GroupIdNotFound;
 use kafka_protocol::messages::ConsumerGroupHeartbeatRequest;
 use kafka_protocol::messages::consumer_group_heartbeat_request::TopicPartitions;
 use kafka_protocol::protocol::StrBytes;
@@ -12,7 +11,6 @@ use uuid::Uuid;
 use super::cluster::{LOOKUP_TIMEOUT, topic_name};
 use super::coordinator_link::{CoordinatorLink, REBALANCE_TIMEOUT, Starts, TOPICS_MAX_AGE};
 use super::groups::{Offsets, check_group, group_id};
-use super::membership::calls_for_joining;
 use super::{Client, Result, Subscription};
 
 pub(super) const JOINING: i32 = 0;
@@ -20,6 +18,10 @@ pub(super) const LEAVING: i32 = -1;
 
 /// Each partition by its topic's id.
 pub(super) type Partitions = BTreeSet<(Uuid, i32)>;
+
+pub(super) fn after(interval_ms: i32) -> Instant {
+    Instant::now() + Duration::from_millis(interval_ms.max(0) as u64)
+}
 
 pub struct ConsumerMember {
     link: CoordinatorLink,
@@ -77,28 +79,18 @@ impl ConsumerMember {
             .with_server_assignor(self.assignor.clone())
             .with_topic_partitions(Some(owned.collect()));
         let reply = self.link.call(&request, LOOKUP_TIMEOUT, &|| true)?;
-        match self.link.check_reply(reply.error_code, reply.error_message.as_ref()) {
-            // To a member that joins, this code says that a classic group cannot be converted.
-            Err(error) if error.code() == Some(GroupIdNotFound) && self.epoch == JOINING => {
-                Err(error)
-            }
-            Err(error) if calls_for_joining(&error) => {
-                (self.epoch, self.assigned, self.owned) = (JOINING, [].into(), [].into());
-                Ok(false)
-            }
-            Err(error) => Err(error),
-            Ok(()) => {
-                let interval = Duration::from_millis(reply.heartbeat_interval_ms.max(0) as u64);
-                (self.epoch, self.heartbeat_at) = (reply.member_epoch, Instant::now() + interval);
-                if let Some(assignment) = reply.assignment {
-                    let topics = assignment.topic_partitions.iter();
-                    let each =
-                        topics.flat_map(|it| it.partitions.iter().map(|&at| (it.topic_id, at)));
-                    self.assigned = each.collect();
-                }
-                Ok(true)
-            }
+        let error = (reply.error_code, reply.error_message.as_ref());
+        if !self.link.check_heartbeat(error, self.epoch == JOINING)? {
+            (self.epoch, self.assigned, self.owned) = (JOINING, [].into(), [].into());
+            return Ok(false);
         }
+        (self.epoch, self.heartbeat_at) = (reply.member_epoch, after(reply.heartbeat_interval_ms));
+        if let Some(assignment) = reply.assignment {
+            let topics = assignment.topic_partitions.iter();
+            let each = topics.flat_map(|it| it.partitions.iter().map(|&at| (it.topic_id, at)));
+            self.assigned = each.collect();
+        }
+        Ok(true)
     }
 
     pub fn has_new_assignment(&self) -> bool {

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use kafka_protocol::ResponseError::{CoordinatorNotAvailable, NotCoordinator};
+use kafka_protocol::ResponseError::{CoordinatorNotAvailable, GroupIdNotFound, NotCoordinator};
 use kafka_protocol::protocol::{Request, StrBytes};
 
 use super::cluster::LOOKUP_TIMEOUT;
 use super::groups::{Offsets, check_commit, commit_request};
+use super::membership::calls_for_joining;
 use super::{Client, Connection, Error, PartitionName, Result};
 
 /// How soon a caller that wants to stop is noticed during a rebalance.
@@ -62,6 +63,20 @@ impl CoordinatorLink {
 
     pub fn check_reply(&mut self, code: i16, message: Option<&StrBytes>) -> Result<()> {
         self.check(Error::check(code, message, || format!("group {:?}", self.group)))
+    }
+
+    /// For a heartbeat of a `consumer` or share group. False if the member must join again.
+    pub fn check_heartbeat(
+        &mut self,
+        (code, message): (i16, Option<&StrBytes>),
+        is_joining: bool,
+    ) -> Result<bool> {
+        match self.check_reply(code, message) {
+            // To a member that joins, this code says that the group cannot take one of its type.
+            Err(error) if error.code() == Some(GroupIdNotFound) && is_joining => Err(error),
+            Err(error) if calls_for_joining(&error) => Ok(false),
+            outcome => outcome.map(|()| true),
+        }
     }
 
     /// One try at committing offsets, as the member with this id and generation or epoch.

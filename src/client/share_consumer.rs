@@ -7,7 +7,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use kafka_protocol::ResponseError::GroupIdNotFound;
 use kafka_protocol::messages::share_acknowledge_request::{
     AcknowledgePartition, AcknowledgeTopic, AcknowledgementBatch,
 };
@@ -21,10 +20,9 @@ use uuid::Uuid;
 
 use super::cluster::{LOOKUP_TIMEOUT, topic_name};
 use super::consumer::{Consumed, FETCH_BYTES, visit_batch};
-use super::consumer_member::{JOINING, LEAVING, Partitions};
+use super::consumer_member::{JOINING, LEAVING, Partitions, after};
 use super::coordinator_link::{CoordinatorLink, TOPICS_MAX_AGE};
 use super::groups::{check_group, group_id};
-use super::membership::calls_for_joining;
 use super::{Client, Connection, Error, Result, Subscription, Topic};
 use crate::wire::batch;
 
@@ -89,30 +87,21 @@ impl ShareConsumer {
         let names = self.topics.values().map(|topic| topic_name(&topic.name));
         let request = self.heartbeat(self.epoch).with_subscribed_topic_names(Some(names.collect()));
         let reply = self.link.call(&request, LOOKUP_TIMEOUT, &|| true)?;
-        match self.link.check_reply(reply.error_code, reply.error_message.as_ref()) {
-            // To a member that joins, this code says that the group is of another type.
-            Err(error) if error.code() == Some(GroupIdNotFound) && self.epoch == JOINING => {
-                Err(error)
-            }
-            Err(error) if calls_for_joining(&error) => {
-                self.epoch = JOINING;
-                Ok(false)
-            }
-            Err(error) => Err(error),
-            Ok(()) => {
-                let interval = Duration::from_millis(reply.heartbeat_interval_ms.max(0) as u64);
-                (self.epoch, self.heartbeat_at) = (reply.member_epoch, Instant::now() + interval);
-                let Some(assignment) = reply.assignment else { return Ok(false) };
-                let topics = assignment.topic_partitions.iter();
-                let assigned =
-                    topics.flat_map(|it| it.partitions.iter().map(|&at| (it.topic_id, at)));
-                let before = std::mem::replace(&mut self.assigned, assigned.collect());
-                if before != self.assigned {
-                    self.refresh_at = Instant::now();
-                }
-                Ok(before != self.assigned)
-            }
+        let error = (reply.error_code, reply.error_message.as_ref());
+        if !self.link.check_heartbeat(error, self.epoch == JOINING)? {
+            self.epoch = JOINING;
+            return Ok(false);
         }
+        (self.epoch, self.heartbeat_at) = (reply.member_epoch, after(reply.heartbeat_interval_ms));
+        let Some(assignment) = reply.assignment else { return Ok(false) };
+        let topics = assignment.topic_partitions.iter();
+        let assigned = topics.flat_map(|it| it.partitions.iter().map(|&at| (it.topic_id, at)));
+        let has_changed =
+            std::mem::replace(&mut self.assigned, assigned.collect()) != self.assigned;
+        if has_changed {
+            self.refresh_at = Instant::now();
+        }
+        Ok(has_changed)
     }
 
     /// Whether the coordinator has yet to give it any partition.

@@ -56,13 +56,18 @@ pub(super) fn read_progress(reply: DescribeShareGroupOffsetsResponse) -> Result<
     Ok(all)
 }
 
-impl GroupAdmin<'_> {
-    pub fn share_progress(&mut self, group: &str) -> Result<Progresses> {
-        self.ask_coordinator(group, &progress_request(group), read_progress)
+/// The requests about a share group's offsets. [`super::Client::share_admin`] makes one.
+pub struct ShareAdmin<'a> {
+    pub(super) groups: GroupAdmin<'a>,
+}
+
+impl ShareAdmin<'_> {
+    pub fn progress(&mut self, group: &str) -> Result<Progresses> {
+        self.groups.ask_coordinator(group, &progress_request(group), read_progress)
     }
 
-    /// For a share group that has no members.
-    pub fn set_share_starts(&mut self, group: &str, starts: &Offsets) -> Result<()> {
+    /// For a group that has no members.
+    pub fn set_starts(&mut self, group: &str, starts: &Offsets) -> Result<()> {
         let starts: Vec<_> = starts.iter().collect();
         let topics = starts.chunk_by(|a, b| a.0.0 == b.0.0).map(|run| {
             let partitions = run.iter().map(|&(&(_, index), &start)| {
@@ -77,7 +82,7 @@ impl GroupAdmin<'_> {
         let request = AlterShareGroupOffsetsRequest::default()
             .with_group_id(group_id(group))
             .with_topics(topics.collect());
-        self.ask_coordinator(group, &request, |reply| {
+        self.groups.ask_coordinator(group, &request, |reply| {
             check_group(reply.error_code, group)?;
             let mut results = reply.responses.iter().flat_map(|topic| {
                 topic
@@ -89,13 +94,13 @@ impl GroupAdmin<'_> {
         })
     }
 
-    pub fn delete_share_offsets(&mut self, group: &str, topic: &str) -> Result<()> {
+    pub fn delete_offsets(&mut self, group: &str, topic: &str) -> Result<()> {
         let wanted =
             DeleteShareGroupOffsetsRequestTopic::default().with_topic_name(topic_name(topic));
         let request = DeleteShareGroupOffsetsRequest::default()
             .with_group_id(group_id(group))
             .with_topics(vec![wanted]);
-        self.ask_coordinator(group, &request, |reply| {
+        self.groups.ask_coordinator(group, &request, |reply| {
             check_group(reply.error_code, group)?;
             reply.responses.iter().try_for_each(|it| {
                 let subject = || format!("group {group:?}, topic {topic:?}");

@@ -108,7 +108,7 @@ fn describe_offsets(
     group: &Group,
     table: &mut Table,
 ) -> Result<()> {
-    let shared = group.is_share.then(|| client.group_admin().share_progress(name)).transpose()?;
+    let shared = group.is_share.then(|| client.share_admin().progress(name)).transpose()?;
     let committed = match shared.clone() {
         Some(progress) => starts(progress),
         None => client.group_admin().committed(name)?,
@@ -146,7 +146,7 @@ fn known_ends(client: &mut Client, partitions: &BTreeSet<&PartitionName>) -> Off
 
 /// The records that a share group has not finished, if that is wholly known.
 pub fn share_lag(client: &mut Client, name: &str) -> Option<i64> {
-    let progress = client.group_admin().share_progress(name).inspect_err(warn).ok()?;
+    let progress = client.share_admin().progress(name).inspect_err(warn).ok()?;
     progress.values().map(|it| it.lag).sum()
 }
 

@@ -221,7 +221,7 @@ fn delete_offsets(
                 selection.is_whole(),
                 "a share group loses its offsets by topic: give --topic {topic}"
             );
-            client.group_admin().delete_share_offsets(group, topic)?;
+            client.share_admin().delete_offsets(group, topic)?;
         } else {
             deleted?;
         }

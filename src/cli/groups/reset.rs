@@ -94,13 +94,13 @@ pub fn run(client: &mut Client, groups: &[String], args: &Args) -> Result<()> {
         }
         let is_share = found.is_some_and(|found| found.is_share);
         let committed = match is_share {
-            true => share_groups::starts(client.group_admin().share_progress(group)?),
+            true => share_groups::starts(client.share_admin().progress(group)?),
             false => client.group_admin().committed(group)?,
         };
         let planned = from_file.as_ref().map(|plan| &plan[group]);
         let offsets = plan(client, (group, &committed), planned, args)?;
         match execute && !offsets.is_empty() {
-            true if is_share => client.group_admin().set_share_starts(group, &offsets)?,
+            true if is_share => client.share_admin().set_starts(group, &offsets)?,
             true => client.group_admin().commit(group, &offsets)?,
             false => {}
         }

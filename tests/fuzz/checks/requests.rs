@@ -250,6 +250,10 @@ fn sample(key: ApiKey, version: i16) -> (Bytes, Read) {
         }
         ApiKey::RemoveRaftVoter => guarded(RemoveRaftVoterRequest::default(), version),
         ApiKey::UnregisterBroker => guarded(UnregisterBrokerRequest::default(), version),
+        ApiKey::UnregisterController => guarded(UnregisterControllerRequest::default(), version),
+        ApiKey::UpdateFeatures => {
+            guarded(UpdateFeaturesRequest::default().with_feature_updates(two()), version)
+        }
         ApiKey::DescribeCluster => guarded(DescribeClusterRequest::default(), version),
         ApiKey::DescribeTopicPartitions => {
             guarded(DescribeTopicPartitionsRequest::default().with_topics(two()), version)
@@ -310,6 +314,58 @@ fn group_sample(key: ApiKey, version: i16) -> (Bytes, Read) {
         ApiKey::ListConfigResources => {
             let kinds = if version >= 1 { two() } else { Vec::new() };
             guarded(ListConfigResourcesRequest::default().with_resource_types(kinds), version)
+        }
+        _ => share_sample(key, version),
+    }
+}
+
+fn share_sample(key: ApiKey, version: i16) -> (Bytes, Read) {
+    match key {
+        ApiKey::ShareGroupHeartbeat => guarded(
+            ShareGroupHeartbeatRequest::default().with_subscribed_topic_names(Some(two())),
+            version,
+        ),
+        ApiKey::ShareGroupDescribe => {
+            guarded(ShareGroupDescribeRequest::default().with_group_ids(two()), version)
+        }
+        ApiKey::ShareFetch => {
+            use share_fetch_request::*;
+            let batch = AcknowledgementBatch::default().with_acknowledge_types(two());
+            let partition = FetchPartition::default().with_acknowledgement_batches(vec![batch; 2]);
+            let request = ShareFetchRequest::default()
+                .with_topics(vec![FetchTopic::default().with_partitions(vec![partition; 2]); 2])
+                .with_forgotten_topics_data(vec![
+                    ForgottenTopic::default().with_partitions(two());
+                    2
+                ]);
+            guarded(request, version)
+        }
+        ApiKey::ShareAcknowledge => {
+            use share_acknowledge_request::*;
+            let batch = AcknowledgementBatch::default().with_acknowledge_types(two());
+            let partition =
+                AcknowledgePartition::default().with_acknowledgement_batches(vec![batch; 2]);
+            let topic = AcknowledgeTopic::default().with_partitions(vec![partition; 2]);
+            guarded(ShareAcknowledgeRequest::default().with_topics(vec![topic; 2]), version)
+        }
+        ApiKey::DescribeShareGroupOffsets => {
+            use describe_share_group_offsets_request::*;
+            let topic = DescribeShareGroupOffsetsRequestTopic::default().with_partitions(two());
+            let group =
+                DescribeShareGroupOffsetsRequestGroup::default().with_topics(Some(vec![topic; 2]));
+            guarded(
+                DescribeShareGroupOffsetsRequest::default().with_groups(vec![group; 2]),
+                version,
+            )
+        }
+        ApiKey::AlterShareGroupOffsets => {
+            let topic =
+                alter_share_group_offsets_request::AlterShareGroupOffsetsRequestTopic::default();
+            let topics = vec![topic.with_partitions(two()); 2];
+            guarded(AlterShareGroupOffsetsRequest::default().with_topics(topics), version)
+        }
+        ApiKey::DeleteShareGroupOffsets => {
+            guarded(DeleteShareGroupOffsetsRequest::default().with_topics(two()), version)
         }
         _ => transaction_sample(key, version),
     }
