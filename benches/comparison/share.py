@@ -12,8 +12,8 @@ from .results import Report
 PARTITIONS = 4
 CONSUMERS = 4
 RECORD_BYTES = 100
-# Covers a cold Kafka's creation of its topic of share state.
-PATIENCE_MS = 60_000
+# The tool's limit on its whole run, which is 10 s by default.
+PATIENCE_MS = 240_000
 
 
 def own_tool(bench: Bench, *words: object) -> str:

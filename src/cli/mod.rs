@@ -79,6 +79,7 @@ enum Command {
     #[command(after_help = examples(&[
         "corelane consume --topic orders --from-beginning --max-messages 3",
         "corelane consume --topic orders --group billing --json",
+        "corelane consume --topic jobs --group workers --share",
     ]))]
     Consume(consume::Args),
     /// List, describe or delete consumer groups, or move their offsets

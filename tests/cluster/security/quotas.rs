@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use kafka_protocol::messages::{FetchRequest, MetadataRequest};
+use kafka_protocol::messages::share_fetch_request::{FetchPartition, FetchTopic};
+use kafka_protocol::messages::{FetchRequest, GroupId, MetadataRequest, ShareFetchRequest};
 use serde_json::json;
 
 use super::{ADMIN, connect_as, start_with_admin, with_sasl};
@@ -46,6 +47,39 @@ fn a_throttled_consumer_gets_everything_in_smaller_parts() {
     for offset in 0..3 {
         let reply = connection.call(BY_NAME, &fetch_request("orders", 0, offset, Duration::ZERO));
         assert_eq!(values_in(&reply.responses[0].partitions[0]).len(), 1);
+        assert!((100..1200).contains(&reply.throttle_time_ms), "{}", reply.throttle_time_ms);
+    }
+}
+
+#[test]
+fn a_share_consumer_is_throttled_and_acquires_only_what_it_is_sent() {
+    let cluster = Layout::combined(1).with("quota.window.num=2").start();
+    cluster.run("quotas --client-defaults --consumer-byte-rate 100000");
+    cluster.create_topic("orders", 1, 1, &[]);
+    let mut connection = cluster.connect(1);
+    [1, 110_000, 110_000]
+        .into_iter()
+        .for_each(|bytes| assert_eq!(produce(&mut connection, bytes), 0));
+    cluster.run("configs --alter --group queue --add-config share.auto.offset.reset=earliest");
+    assert_eq!(
+        cluster.run("consume --share --group queue --topic orders --max-messages 1").stdout,
+        "x\n"
+    );
+    let topics = connection.call(12, &MetadataRequest::default().with_topics(None)).topics;
+    let topic = FetchTopic::default()
+        .with_topic_id(topics.iter().find(|it| !it.is_internal).unwrap().topic_id);
+    let request = ShareFetchRequest::default()
+        .with_group_id(Some(GroupId("queue".into())))
+        .with_member_id(Some("member".into()))
+        .with_max_wait_ms(PATIENCE.as_millis() as i32)
+        .with_max_records(100)
+        .with_topics(vec![topic.with_partitions(vec![FetchPartition::default()])]);
+    for offset in 1..3 {
+        let reply = connection.call(2, &request.clone().with_share_session_epoch(offset - 1));
+        let [acquired] = &reply.responses[0].partitions[0].acquired_records[..] else {
+            panic!("{reply:?}")
+        };
+        assert_eq!([acquired.first_offset, acquired.last_offset], [i64::from(offset); 2]);
         assert!((100..1200).contains(&reply.throttle_time_ms), "{}", reply.throttle_time_ms);
     }
 }

@@ -28,7 +28,8 @@ static SAMPLES: LazyLock<Vec<([Vec<u8>; 2], String)>> = LazyLock::new(|| {
     let offsets = (0..=4).map(|version| (offset(version), OFFSET.to_string()));
     let groups = (0..=4).map(|version| (group(version), "second-host".to_owned()));
     let shown = ["group_epoch: 6", "third-host", "partitions: [3]"].map(str::to_owned);
-    offsets.chain(groups).chain(consumer_group().into_iter().zip(shown)).collect()
+    let shared = share_group().into_iter().zip(["group_epoch: 8", "start: 21"].map(str::to_owned));
+    offsets.chain(groups).chain(consumer_group().into_iter().zip(shown)).chain(shared).collect()
 });
 
 struct Fields {
@@ -125,6 +126,21 @@ fn consumer_group() -> [[Vec<u8>; 2]; 3] {
     })
 }
 
+/// The records of a share group, and of its state in a partition.
+fn share_group() -> [[Vec<u8>; 2]; 2] {
+    let [mut group_key, mut group, mut key, mut state] = [3, 0, 10_000, 0].map(Fields::new);
+    group_key.texts(&["s"]);
+    // An epoch, and the empty tagged field number 10,001.
+    group.bytes.put_slice(&[0, 0, 0, 8, 1, 0x91, 0x4e, 0]);
+    key.texts(&["s"]);
+    key.bytes.put_slice(TOPIC.as_bytes());
+    key.bytes.put_i32(3);
+    // A leader epoch, a token and a sequence. Offsets 21 and 22 of 30 have had one delivery.
+    state.bytes.put_bytes(1, 4 + 8 + 8);
+    state.bytes.put_slice(&[0, 0, 0, 5, 2, 60, 42, 4, 2]);
+    [[group_key.bytes, group.bytes], [key.bytes, state.bytes]]
+}
+
 #[derive(Clone)]
 struct Log(Vec<Bytes>);
 
@@ -144,6 +160,10 @@ impl TurnContext for Log {
 
     fn batch_bytes_max(&self) -> usize {
         1 << 20
+    }
+
+    fn is_only_replica(&self) -> bool {
+        false
     }
 
     fn replicated(&self) -> Offset {
@@ -180,8 +200,14 @@ impl Log {
     /// All that clients can see, once what is due has been done.
     fn view(&mut self, coordinator: &mut Coordinator, now: Instant, now_ms: i64) -> String {
         coordinator.turn(now, now_ms, self);
-        let (turn, mut view) = (coordinator.turn(now, now_ms, self), String::new());
+        let (mut turn, mut view) = (coordinator.turn(now, now_ms, self), String::new());
         for listed in turn.list(&Default::default()) {
+            if let Some(mut group) = turn.shares().describe(&listed.group_id) {
+                group.assignment_epoch = 0;
+                let positions = turn.shares().positions(&listed.group_id).map(|(all, _)| all);
+                view += &format!("{group:?} {positions:?}\n");
+                continue;
+            }
             let offsets: Vec<_> = turn.offsets(&listed.group_id).collect();
             if let Some(mut group) = turn.describe_consumer(&listed.group_id) {
                 // Targets are not stored, so a successor has others until the next heartbeat.
@@ -218,8 +244,9 @@ pub fn check(input: &mut Input) -> Outcome {
     // A member's records count only beside each other and their group's.
     let mut beside = BatchBuilder::new(Codec::None);
     beside.push(0, Some(other_key), Some(other_value), &[]);
-    let related = consumer_group();
-    for [key, value] in related.iter().filter(|it| related.contains(sound) && *it != sound) {
+    let families = [consumer_group().to_vec(), share_group().to_vec()];
+    let related = families.iter().filter(|family| family.contains(sound)).flatten();
+    for [key, value] in related.filter(|it| *it != sound) {
         beside.push(0, Some(key), Some(value), &[]);
     }
     let mut log =
