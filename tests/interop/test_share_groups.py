@@ -82,7 +82,8 @@ def test_kafkas_tools_and_the_monitoring_handle_a_share_group(cluster: Cluster) 
     rows = cluster.tool("share-groups", "--describe", target[1]).splitlines()
     lags = [int(row.split()[-1]) for row in rows if row.startswith(GROUP)]
     # Each transaction's marker counts until a fetch has passed it.
-    assert len(lags) == PARTITIONS and 50 <= sum(lags) == lag(cluster) <= 50 + PARTITIONS
+    assert len(lags) == PARTITIONS and 50 <= sum(lags) <= 50 + PARTITIONS
+    assert lag(cluster) == sum(lags)
 
     node = described(cluster, "--state")[0]["coordinator_id"]
     metric = f'corelane_consumer_lag_records{{group="{GROUP}",topic="{TOPIC}"}} {sum(lags)}'

@@ -32,6 +32,7 @@ const ACCEPT: i8 = 1;
 const RELEASE: i8 = 2;
 const REJECT: i8 = 3;
 const RENEW: i8 = 4;
+const FORGET: i8 = -1;
 
 #[derive(Default)]
 struct Ledger {
@@ -163,25 +164,30 @@ impl ShareGroup {
             held.extend(
                 data.acquired_records.iter().flat_map(|it| it.first_offset..=it.last_offset),
             );
-            if !world.faults_are_over.get() {
+            // It dies with its records in a fault, so that only what was stored can bring them back.
+            let to_fault = world.next_fault.get().saturating_duration_since(world.clock.now());
+            if !world.faults_are_over.get() && !held.is_empty() && to_fault < world.millis(0..300) {
+                let request = request.with_topics(Vec::new()).with_share_session_epoch(epoch + 1);
+                client.call(&request, REQUEST_TIMEOUT, drop).await;
+                world.clock.sleep(to_fault + world.millis(1..50)).await;
+                return None;
+            } else if !world.faults_are_over.get() {
                 world.sleep(if world.one_in(12) { 100..500 } else { 0..20 }).await;
             }
         }
         Some(())
     }
 
-    /// Leaves in `held` what it renews.
+    /// Leaves in `held` what it renews. It forgets some records, whose locks must then end.
     fn decide(&self, held: &mut Vec<Offset>) -> Vec<(Offset, i8)> {
-        let kinds: &[i8] = match self.world.faults_are_over.get() {
-            true => &[ACCEPT],
-            false => {
-                self.world.among(&[&[ACCEPT][..], &[ACCEPT, REJECT, RELEASE], &[ACCEPT, RENEW]])
-            }
-        };
+        let mixes: [&[i8]; 4] =
+            [&[ACCEPT], &[ACCEPT, REJECT, RELEASE], &[ACCEPT, RENEW], &[ACCEPT, FORGET]];
+        let kinds =
+            if self.world.faults_are_over.get() { mixes[0] } else { self.world.among(&mixes) };
         held.sort_unstable();
         held.dedup();
-        let verdicts: Vec<_> =
-            held.drain(..).map(|offset| (offset, self.world.among(kinds))).collect();
+        let verdicts = held.drain(..).map(|offset| (offset, self.world.among(kinds)));
+        let verdicts: Vec<_> = verdicts.filter(|(_, kind)| *kind != FORGET).collect();
         held.extend(verdicts.iter().filter(|(_, kind)| *kind == RENEW).map(|(offset, _)| offset));
         verdicts
     }
