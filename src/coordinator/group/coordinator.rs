@@ -75,7 +75,7 @@ impl StateMachine for Coordinator {
         now_ms: i64,
         context: &mut dyn TurnContext,
     ) -> Self {
-        let strays = store.finish_replay();
+        let (strays, stray_shares) = store.finish_replay();
         let active = store.groups().iter().filter(|group| group.activity() == Activity::Active);
         let ids: Vec<_> = active.map(|group| group.id().clone()).collect();
         let commits = CommitQueue::new(config.commit_timeout);
@@ -85,6 +85,9 @@ impl StateMachine for Coordinator {
         for (group, member) in strays {
             // If this is refused, the next coordinator tries again.
             let _ = delete_members(&mut env, &group, [&member]);
+        }
+        for mut group in stray_shares {
+            let _ = group.delete_where(&mut env, |_, _| true);
         }
         for id in &ids {
             store.update(id, |group| group.resume(&mut env));

@@ -98,25 +98,26 @@ impl GroupStore {
     }
 
     /// Adds the `consumer` and share groups. Returns the group and id of each member that belongs
-    /// to none.
-    pub(super) fn finish_replay(&mut self) -> Vec<(StrBytes, StrBytes)> {
+    /// to none, and the share state under the names of groups of other types.
+    pub(super) fn finish_replay(&mut self) -> (Vec<(StrBytes, StrBytes)>, Vec<ShareGroup>) {
         let (groups, strays) = std::mem::take(&mut self.consumer_records).finish();
         let mut shared = std::mem::take(&mut self.share_records).0;
         for group in groups {
-            let partitions = shared.remove(group.id()).unwrap_or_default();
             self.insert(match group.is_share() {
-                true => AnyGroup::Share(ShareGroup::new(group, partitions).into()),
+                true => {
+                    let partitions = shared.remove(group.id()).unwrap_or_default();
+                    AnyGroup::Share(ShareGroup::new(group, partitions).into())
+                }
                 false => AnyGroup::Consumer(group.into()),
             });
         }
-        // Damage has taken the group's own record.
-        for (id, partitions) in shared {
-            if self.groups.get(&id).is_none() {
-                let group = ShareGroup::new(ConsumerGroup::sharing(id, 0), partitions);
-                self.insert(AnyGroup::Share(group.into()));
-            }
-        }
-        strays
+        // Damage has taken their groups' own records.
+        let rest =
+            shared.into_iter().map(|(id, it)| ShareGroup::new(ConsumerGroup::sharing(id, 0), it));
+        let (free, taken): (Vec<_>, _) =
+            rest.partition(|it| self.groups.get(it.members.id()).is_none());
+        free.into_iter().for_each(|group| self.insert(AnyGroup::Share(group.into())));
+        (strays, taken)
     }
 
     /// Fails if this offset of the group's is unknown, or without a partition, if any is.

@@ -246,9 +246,17 @@ pub fn ask(asker: &mut impl Asker, (key, version): (ApiKey, i16), (name, id): (&
                 .with_topics(Some(vec![it.with_partitions(one())]));
             ask!(DescribeShareGroupOffsetsRequest.with_groups(vec![it.with_group_id(group)]))
         }
-        ApiKey::AlterShareGroupOffsets => ask!(AlterShareGroupOffsetsRequest.with_group_id(group)),
+        ApiKey::AlterShareGroupOffsets => {
+            let it =
+                alter_share_group_offsets_request::AlterShareGroupOffsetsRequestTopic::default();
+            let it = it.with_topic_name(topic).with_partitions(one());
+            ask!(AlterShareGroupOffsetsRequest.with_group_id(group).with_topics(vec![it]))
+        }
         ApiKey::DeleteShareGroupOffsets => {
-            ask!(DeleteShareGroupOffsetsRequest.with_group_id(group))
+            let it =
+                delete_share_group_offsets_request::DeleteShareGroupOffsetsRequestTopic::default();
+            let topics = vec![it.with_topic_name(topic)];
+            ask!(DeleteShareGroupOffsetsRequest.with_group_id(group).with_topics(topics))
         }
         ApiKey::UpdateFeatures => ask!(UpdateFeaturesRequest),
         ApiKey::UnregisterController => {

@@ -26,7 +26,9 @@ fn needs(key: ApiKey) -> &'static [(Action, Resource)] {
         ApiVersions | SaslHandshake | SaslAuthenticate | DescribeCluster => &[],
         // These list only what may be described.
         ListGroups | ListTransactions => &[],
-        ConsumerGroupHeartbeat => &[(Action::READ, GROUP), (Action::DESCRIBE, TOPIC)],
+        ConsumerGroupHeartbeat | ShareGroupHeartbeat => {
+            &[(Action::READ, GROUP), (Action::DESCRIBE, TOPIC)]
+        }
         Produce | InitProducerId => &[(Action::WRITE, TOPIC)],
         Fetch | DescribeProducers => &[(Action::READ, TOPIC)],
         Metadata | DescribeTopicPartitions | ListOffsets | OffsetForLeaderEpoch => {
@@ -37,12 +39,20 @@ fn needs(key: ApiKey) -> &'static [(Action, Resource)] {
         DeleteTopics | DeleteRecords => &[(Action::DELETE, TOPIC)],
         DescribeConfigs => &[(Action::DESCRIBE_CONFIGS, TOPIC)],
         AlterConfigs | IncrementalAlterConfigs => &[(Action::ALTER_CONFIGS, TOPIC)],
-        FindCoordinator | DescribeGroups | ConsumerGroupDescribe => &[(Action::DESCRIBE, GROUP)],
-        JoinGroup | SyncGroup | Heartbeat | LeaveGroup => &[(Action::READ, GROUP)],
+        FindCoordinator | DescribeGroups | ConsumerGroupDescribe | ShareGroupDescribe => {
+            &[(Action::DESCRIBE, GROUP)]
+        }
+        JoinGroup | SyncGroup | Heartbeat | LeaveGroup | ShareAcknowledge => {
+            &[(Action::READ, GROUP)]
+        }
         DeleteGroups => &[(Action::DELETE, GROUP)],
-        OffsetCommit => &[(Action::READ, GROUP), (Action::READ, TOPIC)],
-        OffsetFetch => &[(Action::DESCRIBE, GROUP), (Action::DESCRIBE, TOPIC)],
-        OffsetDelete => &[(Action::DELETE, GROUP), (Action::READ, TOPIC)],
+        OffsetCommit | ShareFetch | AlterShareGroupOffsets => {
+            &[(Action::READ, GROUP), (Action::READ, TOPIC)]
+        }
+        OffsetFetch | DescribeShareGroupOffsets => {
+            &[(Action::DESCRIBE, GROUP), (Action::DESCRIBE, TOPIC)]
+        }
+        OffsetDelete | DeleteShareGroupOffsets => &[(Action::DELETE, GROUP), (Action::READ, TOPIC)],
         EndTxn => &[(Action::WRITE, ID)],
         AddPartitionsToTxn => &[(Action::WRITE, ID), (Action::WRITE, TOPIC)],
         AddOffsetsToTxn => &[(Action::WRITE, ID), (Action::READ, GROUP)],
@@ -58,6 +68,8 @@ fn needs(key: ApiKey) -> &'static [(Action, Resource)] {
         | AddRaftVoter
         | RemoveRaftVoter
         | UnregisterBroker
+        | UnregisterController
+        | UpdateFeatures
         | WriteTxnMarkers
         | CreateAcls
         | DeleteAcls
@@ -113,9 +125,11 @@ fn every_advertised_request_is_refused_until_its_acls_are_there() {
         let mut caller = Caller { connection: connect_as(&cluster, user), reply: String::new() };
         assert_eq!(admin.connection.create_topic(user, 1, 1, &[]), Ok(()));
         let topic = (user, admin.connection.metadata(&[user]).topics[0].topic_id);
+        let commit =
+            if user.contains("Share") { (AlterShareGroupOffsets, 0) } else { (OffsetCommit, 8) };
         wait_until("the group has an offset", || {
             requests::ask(&mut admin, (FindCoordinator, 3), topic);
-            requests::ask(&mut admin, (OffsetCommit, 8), topic);
+            requests::ask(&mut admin, commit, topic);
             admin.reply.contains("error_code: 0")
         });
         for &need in needs(*key) {
