@@ -62,6 +62,7 @@ pub const EXCEPTIONS: &[Exception] = &[
     outcome("A quorum that can always change", "RemoveRaftVoter: a stranger", ["UnsupportedVersion", "VoterNotFound"]),
     field("A quorum that can always change", "DescribeQuorum: *", "*.replica_directory_id", ["00000000-*", "<uuid *"]),
     outcome("Controllers do not register", "UnregisterController: a stranger", ["ControllerIdNotRegistered", "Ok"]),
+    field("A granted update", "UpdateFeatures: the present levels", "results[*].error_message", ["<text>", "None"]),
     outcome("Brokers with replicas", "UnregisterBroker: the only broker", ["Ok", "InvalidRequest"]),
     field("A static member's new topics", "JoinGroup: an instance with another topic", "generation_id|leader|members[*|skip_assignment", ["*", "*"]),
     outcome("A commit after an abort", "EndTxn: the other outcome|EndTxn: a commit after its timeout", ["InvalidTxnState", "ProducerFenced"]),
