@@ -58,11 +58,11 @@ impl ShareGroup {
         let reads_committed = world.one_in(2);
         let group =
             Rc::new(Self { world: world.clone(), reads_committed, ledgers, excused, is_done });
-        world.start_client("the share group's subscriber".into(), group.clone().subscribe());
         for at in 0..2 {
             let name = format!("member {at} of the share group, which must get every record,");
             world.start_client(name, group.clone().consume());
         }
+        world.start_client("the share group's subscriber".into(), group.subscribe());
     }
 
     fn settings(&self) -> [(&'static str, &'static str); 2] {
