@@ -461,9 +461,10 @@ impl History {
             return bases.push((sequence, *base));
         }
         let witness = bases.iter().rfind(|(earlier, _)| *earlier <= sequence);
-        // If only damaged logs have the batch, the retry may be its one readable copy.
+        // If only damaged logs in the ISR have the batch, the retry may be its one readable copy.
         let is_unreadable = |at| {
-            let holders = || self.seen.values().filter(|seen| seen.state.stored > at);
+            let members = || self.partition.complete().filter_map(|node| self.seen.get(&node));
+            let holders = || members().filter(|seen| seen.state.stored > at);
             holders().next().is_some() && holders().all(|seen| seen.state.is_damaged)
         };
         // An unclean election may take a damaged log, which does not know the batches in its holes.
