@@ -133,10 +133,13 @@ fn original_to_return_to(partition: &Partition) -> Result<Vec<NodeId>, Refusal> 
     Ok(moving.original.clone())
 }
 
-/// Whether `kept` includes a replica that has every committed record, if any replica has.
+/// Whether `kept` includes a replica that has every committed record, if any replica has. The last
+/// such copy may be on a disk that is not mounted.
 fn keeps_every_record(partition: &Partition, kept: &[NodeId]) -> bool {
-    let complete = if partition.isr.is_empty() { &partition.eligible } else { &partition.isr };
-    complete.is_empty() || complete.iter().any(|node| kept.contains(node))
+    let absent = partition.absent.iter().map(|copy| copy.node).collect();
+    let complete =
+        [&partition.isr, &partition.eligible, &absent].into_iter().find(|it| !it.is_empty());
+    complete.is_none_or(|nodes| nodes.iter().any(|node| kept.contains(node)))
 }
 
 /// The partition on its way to `target`.
@@ -145,6 +148,7 @@ fn with_target(current: &Partition, target: Vec<NodeId>) -> Partition {
     // A replica that an earlier target added is of no use unless it has caught up.
     let stays = |node: &NodeId| {
         [&original, &current.isr, &current.eligible].iter().any(|nodes| nodes.contains(node))
+            || current.absent.iter().any(|copy| copy.node == *node)
     };
     let leaving: BTreeSet<_> =
         current.replicas.iter().filter(|node| !target.contains(node) && stays(node)).collect();

@@ -117,6 +117,13 @@ fn cancelling_never_drops_the_only_complete_copy() {
     cluster.kill(2);
     assert_eq!(cluster.relocate(None), Err(InvalidReplicaAssignment));
     cluster.expect(None, &[], &[2]);
+
+    let (process, directory) = (cluster.process(2), cluster.new_directory());
+    cluster.launch(&Registration { broker: Broker { directory, ..process.broker }, ..process });
+    cluster.expect(None, &[], &[]);
+    assert_eq!(cluster.relocate(None), Err(InvalidReplicaAssignment));
+    cluster.relocate(Some(&[3])).unwrap();
+    cluster.expect_replicas(&[3, 1, 2], true);
 }
 
 #[test]

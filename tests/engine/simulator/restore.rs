@@ -103,7 +103,9 @@ impl Host {
             let mut paths = self.disk.files(ROOT).into_keys();
             paths.any(|path| path.to_string_lossy().starts_with(&format!("{ROOT}{name}.")))
         };
-        let deleted = self.unknown_logs.iter().find(|name| !is_kept(name))?;
+        // A damaged journal may have had all that there was of a log.
+        let is_sound = !self.world.may_be_damaged(self.node);
+        let deleted = self.unknown_logs.iter().find(|name| is_sound && !is_kept(name))?;
         Some(format!("node {} has not set {deleted} aside", self.node))
     }
 }
