@@ -6,11 +6,11 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::Path;
 
-use super::environment::key_after;
+use super::environment::{key_after, variable_for};
 use super::key::items;
 use super::properties::read_text;
 use super::security::keys::JAAS_FILE;
-use super::{Properties, Result};
+use super::{Properties, Result, table};
 
 /// Our image sets this to `/`. The paths below are relative to it.
 pub(super) const ROOT_VARIABLE: &str = "CORELANE_IMAGE_ROOT";
@@ -86,6 +86,15 @@ pub(super) fn apply(
     let defaults = Properties::parse(OUR_DEFAULTS, "the image's defaults")?;
     for (key, rival) in [("advertised.listeners", "listeners"), ("log.dirs", "log.dir")] {
         if given.value(rival).is_some() && properties.value(key) == defaults.value(key) {
+            properties.entries.remove(key);
+        }
+    }
+    // Our variable wins even under a key's older name.
+    for (lesser, key) in table::with_preferred_keys() {
+        if variables.contains_key(&variable_for(lesser))
+            && given.entries.get(key).is_some_and(|it| it.is_variable)
+        {
+            given.entries.remove(key);
             properties.entries.remove(key);
         }
     }

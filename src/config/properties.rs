@@ -139,8 +139,7 @@ impl Properties {
     fn warn_of_outranked_variables(&mut self) {
         let rank =
             |it: &Entry| (it.is_variable, it.is_variable && it.place.starts_with(VARIABLE_PREFIX));
-        let fallbacks = table::FALLBACKS.iter().map(|&(lesser, key, _)| (lesser, key));
-        for (lesser, key) in table::ALIASES.iter().copied().chain(fallbacks) {
+        for (lesser, key) in table::with_preferred_keys() {
             if let (Some(lesser), Some(winner)) = (self.entries.get(lesser), self.entries.get(key))
                 && rank(lesser) > rank(winner)
             {

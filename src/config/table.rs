@@ -1050,6 +1050,11 @@ pub const ALIASES: &[(&str, &str)] = &[
     ("log.message.timestamp.difference.max.ms", "log.message.timestamp.after.max.ms"),
 ];
 
+/// Each fallback and alias, with the key that is preferred to it.
+pub fn with_preferred_keys() -> impl Iterator<Item = (&'static str, &'static str)> {
+    ALIASES.iter().copied().chain(FALLBACKS.iter().map(|&(lesser, key, _)| (lesser, key)))
+}
+
 /// What a group may set for itself. The broker's key for the default has `group.` in front.
 pub const GROUP_KEYS: [&str; 7] = [
     "consumer.session.timeout.ms",

@@ -174,4 +174,5 @@ def test_keys_outlast_an_outage_of_the_issuer_and_follow_a_rotation(site: Site) 
     issuer.is_down, new = False, issuer.token("app")
     wait_until("the new key is taken", lambda: site.verdicts(new) == {True})
     assert site.verdicts(old) == {False}
-    produce("java", site.bootstrap, "orders", numbered("new"), *site.settings("java", "app"))
+    for client in CLIENTS:
+        produce(client, site.bootstrap, "orders", numbered("new"), *site.settings(client, "app"))
