@@ -18,9 +18,9 @@ const SECURITY_LEVEL: i32 = 1;
 const CHAIN_MAX: usize = 8;
 
 /// `authorities` may issue whether or not they are roots.
-pub(super) fn verify<'a>(
+pub(super) fn verify(
     (shown, chain): (&CertificateDer, &[CertificateDer]),
-    authorities: impl Iterator<Item = &'a CertificateDer<'static>>,
+    authorities: &[X509],
     purpose: X509PurposeId,
     now: UnixTime,
 ) -> Result<(), Error> {
@@ -33,7 +33,7 @@ pub(super) fn verify<'a>(
         let (mut store, mut untrusted) = (X509StoreBuilder::new()?, Stack::new()?);
         store.set_param(&rules)?;
         for authority in authorities {
-            store.add_cert(X509::from_der(authority)?)?;
+            store.add_cert(authority.clone())?;
         }
         for issuer in chain.iter().take(CHAIN_MAX) {
             untrusted.push(X509::from_der(issuer)?)?;

@@ -1,8 +1,8 @@
 //! Verifies a peer's certificate against the trust store.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use openssl::x509::X509PurposeId;
+use openssl::x509::{X509, X509PurposeId};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::verify_server_cert_signed_by_trust_anchor;
 use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms};
@@ -27,6 +27,8 @@ pub(super) struct CertificateVerifier {
     certificates: Vec<CertificateDer<'static>>,
     /// The certificates that may sign others. webpki would let any trust anchor sign.
     authorities: Arc<RootCertStore>,
+    /// The same for OpenSSL, which is slow to parse them and seldom needed.
+    parsed_authorities: OnceLock<Vec<X509>>,
     /// This node's own certificate, which is trusted so that the node can connect to itself.
     own: Option<CertificateDer<'static>>,
     /// The issuers that a client is told to choose its certificate by.
@@ -62,6 +64,7 @@ impl CertificateVerifier {
         Arc::new(Self {
             certificates,
             authorities,
+            parsed_authorities: OnceLock::new(),
             own,
             hints,
             clients: clients.build().ok(),
@@ -89,8 +92,10 @@ impl CertificateVerifier {
                 if error == CertificateError::UnknownIssuer.into() {
                     return Err(error);
                 }
-                let authorities =
-                    self.certificates.iter().filter(|it| certificate::is_authority(it));
+                let authorities = self.parsed_authorities.get_or_init(|| {
+                    let all = self.certificates.iter().filter(|it| certificate::is_authority(it));
+                    all.filter_map(|it| X509::from_der(it).ok()).collect()
+                });
                 openssl_verifier::verify((shown, &signers), authorities, purpose, now)
             })
         }
