@@ -13,7 +13,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 use futures_channel::oneshot;
 use kafka_protocol::ResponseError;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::Semaphore;
 
 use super::memory::Budget;
@@ -27,7 +27,7 @@ use crate::replication::{
     AppendOptions, Appended, BatchSequence, Guard, PendingAcks, Replicas, Verified,
 };
 use crate::runtime::{Runtime, RuntimeExt};
-use crate::wire::batch::BatchHeader;
+use crate::wire::batch::{BatchHeader, batches};
 use crate::wire::validate::{BRIEF_EFFORT_MAX, Rejection, Rules, validate, validate_briefly};
 
 /// After this much validation in one turn, the next batch waits until the sockets have been read.
@@ -182,8 +182,28 @@ impl<R: Runtime> Appender<R> {
         options: &AppendOptions,
         ack: (&PendingAcks, usize),
     ) -> AppendResult {
+        let opened = self.transactions_opened_by(id, records);
+        if opened > self.producers.room() {
+            return Err(self.refuse_at_limit(format_args!("a mirror's {opened} transactions")));
+        }
         let (mut replicas, mut store) = (self.replicas.borrow_mut(), self.storage.store());
-        replicas.begin_append(&mut store, (id, &[]), options, ack)?.finish_mirror(records)
+        let append = replicas.begin_append(&mut store, (id, &[]), options, ack)?;
+        append.finish_mirror(records).inspect(|_| self.producers.add(opened))
+    }
+
+    /// How many more transactions would be open after a mirror's batches. None of those expires.
+    fn transactions_opened_by(&self, id: PartitionId, records: &[u8]) -> usize {
+        let Ok((key, ..)) = self.replicas.borrow().leading(id, None) else { return 0 };
+        let (store, mut opened) = (self.storage.store(), FxHashSet::default());
+        for (header, _) in batches(records).filter(|(header, _)| header.is_transactional()) {
+            let producer = header.producer_id();
+            if header.is_control() {
+                opened.remove(&producer);
+            } else if store[key].transactions().first_offset_of(producer).is_none() {
+                opened.insert(producer);
+            }
+        }
+        opened.len()
     }
 
     /// A coordinator that does not answer must not take the memory of all other producers.
@@ -239,15 +259,20 @@ impl<R: Runtime> Appender<R> {
         if producer < 0 || self.storage.store()[key].producers().knows(producer) {
             return None;
         }
+        self.note_refusal(BatchSequence::of(records, id.index));
+        Some(self.refuse_at_limit(format_args!("producer {producer}")))
+    }
+
+    #[cold]
+    fn refuse_at_limit(&self, what: std::fmt::Arguments) -> Rejection {
         let message = format!(
             "the shard's partitions remember {} idempotent producers, which is their limit; reuse \
              producers, or raise shard.memory.bytes",
             self.producers.max
         );
-        self.warnings.warn("producers", format_args!("refused producer {producer}: {message}"));
-        self.note_refusal(BatchSequence::of(records, id.index));
+        self.warnings.warn("producers", format_args!("refused {what}: {message}"));
         // Every client retries this code, and keeps its leader. Kafka uses it for other waits too.
-        Some(Rejection { message: Some(message), ..ResponseError::NotEnoughReplicas.into() })
+        Rejection { message: Some(message), ..ResponseError::NotEnoughReplicas.into() }
     }
 
     /// Gives the batch back if it cannot be validated quickly.

@@ -27,6 +27,15 @@ impl ProducerLimit {
         self.count.get() >= self.max
     }
 
+    pub fn room(&self) -> usize {
+        self.max.saturating_sub(self.count.get())
+    }
+
+    /// For producers that come too many at once to wait for the next count.
+    pub fn add(&self, producers: usize) {
+        self.count.update(|count| count + producers);
+    }
+
     /// Markers may go past the limit, or a transaction whose batch it refused could not abort.
     pub fn has_room_for_markers(&self) -> bool {
         self.count.get() < 2 * self.max

@@ -11,10 +11,11 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 
 use super::describe_configs::{GROUP, TOPIC, check_access, target};
+use crate::api::access::CLUSTER;
 use crate::api::context::{
     CONTROLLER_TIMEOUT, Context, NAME_BYTES_MAX, code_and_message, refusal, repeated,
 };
-use crate::config::{Edit, Operation};
+use crate::config::{Edit, Operation, mirror};
 use crate::metadata::{Action, ConfigChange, FeatureLevel, Refusal, Request};
 
 /// A resource, as both requests describe it.
@@ -107,6 +108,9 @@ async fn alter(
         if kind == TOPIC && name.is_empty() {
             return Err(refusal(InvalidRequest, "The defaults of all topics are set on brokers."));
         }
+        if kind == TOPIC && changes_mirror(cx, name, &edits) {
+            cx.require(Action::ALTER, CLUSTER)?;
+        }
         if kind == GROUP {
             check_group(cx, name)?;
         }
@@ -115,6 +119,15 @@ async fn alter(
     let plans = resources.into_iter().map(plan).collect();
     let ask = |changes| Request::AlterConfigs { changes, validate_only };
     cx.change_each(plans, CONTROLLER_TIMEOUT.as_millis() as i32, ask).await
+}
+
+/// A tool that sends back the values that it has read changes nothing.
+fn changes_mirror(cx: &Context, topic: &str, edits: &[Edit]) -> bool {
+    edits.iter().filter(|edit| mirror::KEYS.contains(&edit.key.as_str())).any(|edit| {
+        let image = cx.broker.image();
+        let present = image.topic_named(topic).and_then(|it| it.configs.get(&edit.key));
+        !matches!(edit.operation, Operation::Set) || present != Some(&edit.value)
+    })
 }
 
 fn check_group(cx: &Context, name: &str) -> Result<(), Refusal> {

@@ -11,9 +11,10 @@ use kafka_protocol::messages::delete_records_response::{
 };
 use kafka_protocol::messages::{DeleteRecordsRequest, DeleteRecordsResponse};
 
-use crate::api::access::topic;
+use crate::api::access::{CLUSTER, topic};
 use crate::api::context::Context;
 use crate::api::groups::damaged_offsets;
+use crate::config::mirror;
 use crate::coordinator::group::OFFSETS_TOPIC;
 use crate::ids::{Offset, PartitionId};
 use crate::metadata::Action;
@@ -45,9 +46,13 @@ pub(in crate::api) async fn handle<R: Runtime>(
     }
     let queries = asked.iter().map(|(&(name, index), &offset)| {
         let allowed = cx.require(Action::DELETE, topic(name)).map_err(ResponseError::from);
-        let routed = allowed
-            .and(shard.metadata.topic_named(name))
-            .and_then(|topic| Ok(topic.route(index)?.0));
+        let routed = allowed.and(shard.metadata.topic_named(name)).and_then(|entry| {
+            // The mirror would not copy them again.
+            if mirror::is_active(&entry.topic.configs) {
+                cx.require(Action::ALTER, CLUSTER)?;
+            }
+            Ok(entry.route(index)?.0)
+        });
         let offset = Some(offset).filter(|&offset| offset != HIGH_WATERMARK);
         match routed {
             Ok(route) if name.as_str() == OFFSETS_TOPIC && offset.is_none() => {

@@ -12,7 +12,7 @@ use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
 
 use crate::api::access;
 use crate::api::context::{Context, refusal, repeated};
-use crate::config::describe_topic;
+use crate::config::{describe_topic, mirror};
 use crate::ids::NodeId;
 use crate::metadata::{Action, CreatedTopic, Layout, NewTopic, Refusal, Request, Response};
 
@@ -54,6 +54,9 @@ pub async fn handle(cx: &Context, request: CreateTopicsRequest) -> CreateTopicsR
 
 fn plan(cx: &Context, topic: &CreatableTopic) -> Result<NewTopic, Refusal> {
     cx.require_here_or_on_cluster(Action::CREATE, access::topic(&topic.name))?;
+    if topic.configs.iter().any(|config| mirror::KEYS.contains(&config.name.as_str())) {
+        cx.require(Action::ALTER, access::CLUSTER)?;
+    }
     new_topic(topic).map_err(|fault| first_fault(cx, topic, fault))
 }
 

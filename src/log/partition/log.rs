@@ -179,7 +179,9 @@ impl Log {
 
     /// About how many producers it remembers, by their batches or their markers.
     pub fn producer_count(&self) -> usize {
-        self.producers().count().max(self.transactions().last_markers().len())
+        let transactions = self.transactions();
+        // A mirror's producers are only among the open ones.
+        self.producers().count().max(transactions.last_markers().len()).max(transactions.open.len())
     }
 
     /// Rises whenever compaction, a purge or a repair replaces a segment.
