@@ -13,7 +13,7 @@ pub struct Commit {
     pub offset: i64,
     /// Kafka Streams keeps its stream time here.
     pub metadata: StrBytes,
-    /// Consumers name the leader epoch of their last record, and tools do not.
+    /// Many consumers name the leader epoch of their last record. A mirror never does.
     pub has_leader_epoch: bool,
 }
 

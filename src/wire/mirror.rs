@@ -28,6 +28,11 @@ pub fn is_copied_producer(id: i64) -> bool {
     id >> PRODUCER_ID_BITS == PRODUCER_ID_PREFIX
 }
 
+/// The id that a producer of the source has in a copy.
+pub fn copied_producer(id: i64) -> i64 {
+    PRODUCER_ID_PREFIX << PRODUCER_ID_BITS | id & ((1 << PRODUCER_ID_BITS) - 1)
+}
+
 /// Adds a batch of the source to `run`, under a producer id that no producer here can have. False
 /// if the batch is damaged.
 pub fn push_batch(run: &mut Vec<u8>, header: &BatchHeader, batch: &[u8]) -> bool {
@@ -42,8 +47,7 @@ pub fn push_batch(run: &mut Vec<u8>, header: &BatchHeader, batch: &[u8]) -> bool
     }
     run.extend_from_slice(batch);
     if id >= 0 {
-        let id = PRODUCER_ID_PREFIX << PRODUCER_ID_BITS | id & ((1 << PRODUCER_ID_BITS) - 1);
-        BatchHeader::of_mut(&mut run[start..]).producer_id.set(id);
+        BatchHeader::of_mut(&mut run[start..]).producer_id.set(copied_producer(id));
         batch::seal(&mut run[start..]);
     }
     true

@@ -6,12 +6,15 @@ use std::time::{Duration, Instant};
 use corelane::ids::LeaderEpoch;
 use corelane::wire::batch::stamp;
 use corelane::wire::mirror::{self, Run};
+use corelane::wire::records::{BatchBuilder, Codec};
 use kafka_protocol::ResponseError;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::retention::delete_records;
-use crate::security::{ADMIN, connect_as, start_with_admin, with_acls, with_sasl};
+use crate::security::{
+    ADMIN, client_file, connect_as, sasl_client, start_with_admin, with_acls, with_sasl,
+};
 use crate::support::{
     ALL, Cluster, EARLIEST, Flow, Layout, Process, Producer, batch_of, numbered, padded, wait_for,
     wait_until,
@@ -19,6 +22,7 @@ use crate::support::{
 use crate::transactions::clients::{abort, begin, commit};
 use crate::transactions::{read, small};
 
+const CONTROLLER: i32 = 100;
 const CUT_OVER: &str = "--cut-over --quiet-period-ms 0";
 
 fn cluster(nodes: i32) -> Cluster {
@@ -69,6 +73,18 @@ fn committed_offset(cluster: &Cluster, group: &str) -> Value {
     rows[0]["current_offset"].clone()
 }
 
+fn set_offset(cluster: &Cluster, group: &str, offset: i64) {
+    let flags = format!("--group {group} --topic orders --to-offset {offset}");
+    cluster.run(&format!("groups --reset-offsets {flags} --execute"));
+}
+
+/// Starts a mirror, and waits until it has caught up.
+fn follow(source: &Cluster, target: &Cluster, flags: &str) -> Process {
+    let running = target.spawn_tool(&mirror(source, &format!("--json {flags}")), "");
+    wait_for_report(&running, "it has caught up", |report| report["lag"] == 0);
+    running
+}
+
 fn write_keys(producer: &Producer, round: usize) {
     for key in 0..20 {
         let key = if key % 5 == 0 { format!("once-{round}-{key}") } else { format!("key-{key}") };
@@ -113,7 +129,7 @@ fn records_keep_their_offsets_through_crashes_compaction_and_the_cut_over() {
     assert!(intruder.flush()[0].is_err());
     abort(&intruder);
 
-    // Each side and the mirror itself die in turn, while records arrive.
+    // Each side and the mirror itself die in turn, and records arrive in between.
     let victim = target.leader("table", 0);
     payer.write("payments", 0, &["spans a crash"]);
     wait_until_copied(&source, &target, "payments", 0);
@@ -187,19 +203,146 @@ fn a_cut_over_waits_for_a_still_source_and_names_late_records() {
     });
     assert!(waiting.stderr().contains("still arriving"), "{}", waiting.stderr());
 
+    // A consumer that assigns itself its partitions commits without being a member.
+    let mut waiting = target.spawn_tool(&mirror(&source, "--cut-over --quiet-period-ms 3000"), "");
+    waiting.wait_for_line("lag");
+    waiting.pause();
+    set_offset(&source, "billing", 3);
+    waiting.signal(Signal::CONT);
+    assert!(waiting.wait_exit().code() == Some(1) && waiting.stderr().contains("still committing"));
+    let refused = target.connect(1).produce("orders", 0, ALL, &["early"]);
+    assert_eq!(refused, Err(ResponseError::PolicyViolation));
+
     let mut hasty = target.spawn_tool(&mirror(&source, "--cut-over --quiet-period-ms 3000"), "");
     hasty.wait_for_line("opened 1");
     hasty.pause();
     let late = leader.produce("orders", 0, ALL, &["late", "later"]).unwrap();
     hasty.signal(Signal::CONT);
     assert_eq!(hasty.wait_exit().code(), Some(1));
-    assert!(hasty.stderr().contains(&format!("orders-0: offsets {late} to {}", late + 1)));
+    let offsets = format!("offsets {late} to {}", late + 1);
+    assert!(hasty.stderr().contains(&format!("orders-0: {offsets} (not copied)")));
+    let lack = format!("orders-0 lacks {offsets}");
+    assert!(target.refusal(&mirror(&source, CUT_OVER)).contains(&lack));
+    assert!(target.run(&mirror(&source, "--dry-run")).stdout.contains(&lack));
     assert_eq!(committed_offset(&target, "billing"), committed_offset(&source, "billing"));
     let taken = target.connect_leader("orders", 0).produce("orders", 0, ALL, &["new", "newer"]);
     assert_eq!(taken, Ok(late));
+    assert!(target.refusal(&mirror(&source, CUT_OVER)).contains("orders-0 has other records"));
     let mut verify = target.spawn_tool(&mirror(&source, "--verify"), "");
     assert_eq!(verify.wait_exit().code(), Some(1));
     assert!(verify.stdout().contains(&format!("the records at offset {late} differ")));
+}
+
+#[test]
+fn a_group_follows_a_reset_but_keeps_what_it_has_read_here() {
+    let (source, target) = (cluster(1), cluster(1));
+    source.create_topic("orders", 1, 1, &[]);
+    source.producer(&[]).write("orders", 0, &numbered("order", 0..10));
+    ["moved", "reset"].into_iter().for_each(|group| set_offset(&source, group, 5));
+    let mut running = follow(&source, &target, "");
+    wait_until("both are copied", || committed_offset(&target, "reset") == 5);
+    // Like many consumers, this names no leader epoch.
+    set_offset(&target, "moved", 8);
+    set_offset(&source, "reset", 2);
+    wait_until("the reset is copied", || committed_offset(&target, "reset") == 2);
+    wait_until("it warns", || running.stderr().contains("\"moved\" keeps offset 8 of orders-0"));
+    target.run(&mirror(&source, CUT_OVER));
+    assert!(running.wait_exit().success());
+    assert_eq!(committed_offset(&target, "moved"), 8);
+
+    // Running it again passes only while the source has nothing more.
+    assert!(target.run(&mirror(&source, CUT_OVER)).stdout.contains("opened 0 topics"));
+    set_offset(&source, "reset", 4);
+    let refusal = target.refusal(&mirror(&source, CUT_OVER));
+    assert!(refusal.contains("\"reset\" is at offset 4 of orders-0"), "{refusal}");
+    source.run("topics --delete --topic orders");
+    source.create_topic("orders", 1, 1, &[]);
+    assert!(target.refusal(&mirror(&source, CUT_OVER)).contains("created it again"));
+}
+
+#[test]
+fn what_a_running_mirror_copies_during_the_cut_over_is_named_and_left_stable() {
+    let layout = small(Layout::separate(1, 1)).with("broker.session.timeout.ms=60000");
+    let (source, mut target) = (cluster(1), layout.start());
+    source.create_topic("orders", 1, 1, &[]);
+    let (mut leader, producer) = (source.connect_leader("orders", 0), begin(&source, &[]));
+    leader.produce("orders", 0, ALL, &["first"]).unwrap();
+    let running = follow(&source, &target, "");
+
+    // Without its controller, the cut-over waits between its last look and the opening.
+    target.pause(CONTROLLER);
+    let mut cut_over = target.spawn_tool(&mirror(&source, CUT_OVER), "");
+    cut_over.wait_for_line("the source is still");
+    cut_over.pause();
+    leader.produce("orders", 0, ALL, &["copied"]).unwrap();
+    producer.write("orders", 0, &["undecided"]);
+    wait_until_copied(&source, &target, "orders", 0);
+    drop(running);
+    leader.produce("orders", 0, ALL, &["left behind"]).unwrap();
+    target.resume(CONTROLLER);
+    cut_over.signal(Signal::CONT);
+
+    assert_eq!(cut_over.wait_exit().code(), Some(1));
+    for line in ["1 to 2 (copied)", "3 to 3 (not copied)", "from offset 2, aborted here"] {
+        assert!(cut_over.stderr().contains(line), "{}", cut_over.stderr());
+    }
+    target.connect(1).produce("orders", 0, ALL, &["after"]).unwrap();
+    assert_eq!(read(&target, ("orders", 0), "read_committed"), ["first", "copied", "after"]);
+}
+
+#[test]
+fn appends_in_flight_survive_crashes_and_the_source_may_fail_over() {
+    let (mut source, mut target) = (cluster(3), cluster(1));
+    source.create_topic_on("orders", &[2, 3, 1], &[]);
+    let producer = source.producer(&["enable.idempotence=true"]);
+    let leave_in_flight = |target: &mut Cluster, running: &Process, prefix| {
+        target.pause(1);
+        producer.write("orders", 0, &numbered(prefix, 0..50));
+        wait_for_report(running, "it lags", |it| it["topics"][0]["lag"].as_i64() > Some(0));
+    };
+    let running = follow(&source, &target, "");
+    leave_in_flight(&mut target, &running, "lost with the target");
+    target.kill(1);
+    target.start(1);
+    wait_until_copied(&source, &target, "orders", 0);
+    wait_for_report(&running, "it has caught up", |report| report["lag"] == 0);
+    leave_in_flight(&mut target, &running, "sent by a dead mirror");
+    drop(running);
+    target.resume(1);
+
+    let running = follow(&source, &target, "");
+    source.kill(2);
+    producer.write("orders", 0, &numbered("from the new leader", 0..50));
+    wait_until_copied(&source, &target, "orders", 0);
+    assert_eq!(target.records("orders", 0), source.records("orders", 0));
+    assert_eq!(end_of(&target, "orders", 0), 150);
+
+    target.run("topics --alter --topic orders --partitions 2");
+    wait_for_report(&running, "it names the extra partition", |report| {
+        problem_of(report, "orders").contains("the copy has 2 partitions, and the source only 1")
+    });
+}
+
+#[test]
+fn of_two_open_transactions_the_one_whose_marker_was_deleted_is_aborted() {
+    let (source, target) = (cluster(1), cluster(1));
+    source.create_topic("orders", 1, 1, &[]);
+    let producers = ["a", "b", "c"].map(|id| begin(&source, &[&format!("transactional.id={id}")]));
+    producers.iter().for_each(|producer| drop(producer.write("orders", 0, &["deleted"])));
+    drop(follow(&source, &target, ""));
+    let end = |index: usize, end| {
+        commit(&producers[index]).unwrap();
+        wait_until("the marker is written", || end_of(&source, "orders", 0) == end);
+    };
+    end(2, 4);
+    assert_eq!(delete_records(&mut source.connect_leader("orders", 0), 2, 0, 4), Ok(4));
+    producers[1].write("orders", 0, &["kept"]);
+    end(1, 6);
+
+    let _running = follow(&source, &target, "");
+    end(0, 7);
+    wait_until_copied(&source, &target, "orders", 0);
+    assert_eq!(read(&target, ("orders", 0), "read_committed"), ["kept"]);
 }
 
 #[test]
@@ -208,9 +351,7 @@ fn a_marker_that_the_source_has_deleted_leaves_no_transaction_open() {
     source.create_topic("orders", 1, 1, &[]);
     let producer = begin(&source, &[]);
     producer.write("orders", 0, &["deleted"]);
-    let running = target.spawn_tool(&mirror(&source, "--json"), "");
-    wait_for_report(&running, "it has caught up", |report| report["lag"] == 0);
-    drop(running);
+    drop(follow(&source, &target, ""));
     commit(&producer).unwrap();
     wait_until("the marker is written", || end_of(&source, "orders", 0) == 2);
     let mut leader = source.connect_leader("orders", 0);
@@ -239,16 +380,20 @@ fn a_failing_topic_is_named_and_a_forced_cut_over_says_what_may_be_missing() {
     assert!(copied.unwrap().success());
     source.start(1);
     ["cut", "regrown"].into_iter().for_each(|topic| write(&source, topic, &["lost"]));
-    let running = target.spawn_tool(&mirror(&source, "--json --exclude-topic taken"), "");
-    wait_for_report(&running, "it has caught up", |report| report["lag"] == 0);
-    drop(running);
+    let mut earlier = follow(&source, &target, "--exclude-topic taken");
 
     source.stop(1);
+    wait_for_report(&earlier, "it names the side that is down", |report| {
+        problem_of(report, "healthy").starts_with("in the source")
+    });
+    earlier.pause();
     fs::remove_dir_all(&data).and_then(|()| fs::rename(&backup, &data)).unwrap();
     source.start(1);
     ["other", "and more"].into_iter().for_each(|value| write(&source, "regrown", &[value]));
     source.run("topics --delete --topic recreated");
     source.create_topic("recreated", 1, 1, &[]);
+    write(&source, "recreated", &["new"]);
+    earlier.signal(Signal::CONT);
     let running = target.spawn_tool(&mirror(&source, "--json"), "");
     let expected = [
         ("cut", "ends before offset 2"),
@@ -256,9 +401,11 @@ fn a_failing_topic_is_named_and_a_forced_cut_over_says_what_may_be_missing() {
         ("regrown", "other records before offset 2"),
         ("taken", "which is no mirror"),
     ];
-    wait_for_report(&running, "it names each topic's problem", |report| {
-        expected.iter().all(|(topic, problem)| problem_of(report, topic).contains(problem))
-    });
+    for (process, expected) in [(&running, &expected[..]), (&earlier, &expected[..3])] {
+        wait_for_report(process, "it names each topic's problem", |report| {
+            expected.iter().all(|(topic, problem)| problem_of(report, topic).contains(problem))
+        });
+    }
     assert!(running.stdout().lines().next().unwrap().contains("topic taken"));
     assert!(target.refusal(&mirror(&source, CUT_OVER)).contains("cannot be copied"));
     let producer = begin(&source, &[]);
@@ -266,16 +413,59 @@ fn a_failing_topic_is_named_and_a_forced_cut_over_says_what_may_be_missing() {
     wait_until_copied(&source, &target, "healthy", 0);
     assert_eq!(target.values("regrown", 0), ["first", "lost"]);
 
+    let rows = target.run_json(&mirror(&source, "--cut-over --force --topic re.*"));
+    let columns = |row: &Value| json!([row["missing_from"], row["source_end"], row["source_was"]]);
+    assert_eq!(columns(&rows[0]), json!([0, 1, "created again"]));
+    assert_eq!(columns(&rows[1]), json!([0, 3, "truncated"]));
+
     source.kill(1);
     let mut opened = target.run_json("mirror --cut-over --force --topic healthy");
     assert!(opened[0]["last_record"].take().is_string());
     let row = json!({"topic": "healthy", "partition": 0, "missing_from": 2, "source_end": null,
-        "last_record": null, "aborted": 1});
+        "source_was": null, "last_record": null, "aborted": 1});
     assert_eq!(opened, json!([row]));
     write(&target, "healthy", &["after"]);
     assert_eq!(read(&target, ("healthy", 0), "read_committed"), ["first", "after"]);
     let refused = target.connect(1).produce("cut", 0, ALL, &["after"]);
     assert_eq!(refused, Err(ResponseError::PolicyViolation));
+}
+
+#[test]
+fn a_forced_cut_over_opens_what_it_can_but_never_the_copies_of_two_sources() {
+    let mut target = Layout::separate(2, 1).start();
+    for (name, broker, source) in [("down", 2, "a"), ("other", 1, "b"), ("up", 1, "a")] {
+        let origin = format!("mirror.source={source}/id");
+        target.create_topic_on(name, &[broker], &["mirror.active=true", &origin]);
+    }
+    target.stop(2);
+    let refusal = target.refusal("mirror --cut-over --force --from mistyped");
+    assert!(refusal.contains("\"mistyped\"") && refusal.contains("from 2 clusters"), "{refusal}");
+    let refusal = target.refusal("mirror --cut-over --force --exclude-topic other");
+    assert!(refusal.contains("opened 1 topics") && refusal.contains("\n  down: "), "{refusal}");
+    let written = ["up", "other"].map(|name| target.connect(1).produce(name, 0, ALL, &["new"]));
+    assert_eq!(written, [Ok(0), Err(ResponseError::PolicyViolation)]);
+}
+
+#[test]
+fn a_mirrors_open_transactions_count_against_the_limit_on_producers() {
+    // That is room for 16,384 producers.
+    let cluster = Layout::combined(1).with("shard.memory.bytes=16777216").start();
+    cluster.create_topic("orders", 1, 1, &["mirror.active=true"]);
+    let mut leader = cluster.connect_leader("orders", 0);
+    let mut open = |ids: std::ops::Range<i64>| {
+        let mut run = Vec::new();
+        for id in ids.clone() {
+            let mut builder = BatchBuilder::new(Codec::None);
+            builder.producer(mirror::copied_producer(id), 0, 0).transactional();
+            let mut batch = builder.push(0, None, None, &[]).finish().to_vec();
+            stamp(&mut batch, id, LeaderEpoch(0));
+            run.extend(batch);
+        }
+        leader.produce_batch("orders", 0, mirror::ACKS, Run::encode(run, ids.start))
+    };
+    assert_eq!(open(0..16_000), Ok(16_000));
+    assert_eq!(open(16_000..16_385), Err(ResponseError::NotEnoughReplicas));
+    assert_eq!(open(16_000..16_384), Ok(16_384));
 }
 
 #[test]
@@ -320,6 +510,30 @@ fn acls_and_quotas_are_copied_and_only_an_administrator_writes_at_given_offsets(
     assert_eq!(refused, Err(ResponseError::OutOfOrderSequenceNumber));
     source.run(&format!("acls {ADMIN} --remove --force {grant}"));
     wait_until("the ACL is removed here too", || are_equal("acls --list"));
+
+    // All rights to a topic are not enough to end its mirror, or to take records out of it.
+    let everything = "--allow-principal User:app --operation All --resource-pattern-type prefixed";
+    target.run(&format!("acls {ADMIN} --add {everything} --topic orders"));
+    let app =
+        client_file(&target, "app", &sasl_client("SASL_PLAINTEXT", "PLAIN", "app", "app-secret"));
+    target.run(&format!("configs {app} --alter --topic orders --add-config mirror.active=true"));
+    for change in [
+        "configs --alter --topic orders --delete-config mirror.active",
+        "configs --alter --topic orders --add-config mirror.source=a/b",
+        "topics --create --topic orders-2 --config mirror.active=true",
+    ] {
+        let refusal = target.refusal(&format!("{change} {app}"));
+        assert!(refusal.contains("CLUSTER_AUTHORIZATION_FAILED"), "{refusal}");
+    }
+    let deleted = delete_records(&mut connect_as(&target, "app"), 2, 0, 1);
+    assert_eq!(deleted, Err(ResponseError::ClusterAuthorizationFailed));
+
+    source.run(&format!("acls {ADMIN} --add {}", grant.replace("allow", "deny")));
+    let warnings = target.run(&mirror(&source, &format!("{flags} {CUT_OVER}"))).stderr;
+    assert!(
+        warnings.contains("keeps a producer out") && warnings.contains("User:app"),
+        "{warnings}"
+    );
 }
 
 #[test]

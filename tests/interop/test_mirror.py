@@ -133,6 +133,13 @@ def first_offset(bootstrap: str, topic: str) -> int:
     return int(run(first) or -1)
 
 
+def refusal_of(cut_over: list[str]) -> str:
+    """Empty if it cuts over. Only a run that has opened nothing may fail."""
+    done = subprocess.run(cut_over, capture_output=True, text=True, check=False)
+    assert done.returncode == 0 or "opening the topics" not in done.stdout, done.stderr
+    return done.stderr if done.returncode else ""
+
+
 def test_applications_change_only_their_address(source: str, cluster: Cluster) -> None:
     documents = Producer({"bootstrap.servers": source, "message.max.bytes": "5000000"})
     for document in (b"deleted", b"first", b"x" * 4_000_000):
@@ -157,11 +164,11 @@ def test_applications_change_only_their_address(source: str, cluster: Cluster) -
                 wait_until("Streams has counted", lambda: first_offset(source, "counts") >= 0)
                 for member in members:
                     wait_until_read(load.orders[:100], member)
-                assert subprocess.run(cut_over, check=False).returncode == 1
+                assert "at the source; stop" in refusal_of(cut_over)
             # So each application has records left to read, which it finds in Corelane.
             load.wait_for_more()
         # Kafka writes a transaction's markers after it has answered the commit.
-        wait_until("it cuts over", lambda: subprocess.run(cut_over, check=False).returncode == 0)
+        wait_until("it cuts over", lambda: not refusal_of(cut_over))
         assert following.wait(PATIENCE_SECONDS) == 0
 
     verified = json.loads(run([*mirror, "--verify", "--json"]))

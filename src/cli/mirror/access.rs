@@ -7,7 +7,9 @@ use kafka_protocol::ResponseError::{ClusterAuthorizationFailed, SecurityDisabled
 
 use super::Clusters;
 use crate::client::{self, Client};
-use crate::metadata::{Acl, AclFilter, QuotaEntity, QuotaKind};
+use crate::metadata::{
+    Acl, AclFilter, Acls, Action, Pattern, Permission, QuotaEntity, QuotaKind, Resource,
+};
 
 const ACLS_PER_REQUEST: usize = 1000;
 
@@ -57,6 +59,21 @@ impl AccessSync {
     pub fn sync(&mut self) -> Result<()> {
         let (acls, quotas) = (self.sync_acls(), self.sync_quotas());
         acls.and(quotas)
+    }
+
+    /// The copied ACLs that keep a producer out of one of `topics`.
+    pub fn denials_of_write(&self, topics: &[String]) -> BTreeSet<Acl> {
+        let mut denials = Acls::default();
+        for acl in &self.last_acls {
+            let is_of_write = [Action::WRITE, Action::ALL].contains(&acl.rule.action);
+            if is_of_write && acl.rule.permission == Permission::DENY {
+                denials.insert(acl.clone());
+            }
+        }
+        let any =
+            AclFilter { resource: Resource::TOPIC, pattern: Pattern::MATCH, ..AclFilter::ALL };
+        let of_topic = |name: &String| AclFilter { name: Some(name.clone()), ..any.clone() };
+        topics.iter().flat_map(|name| denials.matching(&of_topic(name))).collect()
     }
 
     fn sync_acls(&mut self) -> Result<()> {

@@ -20,7 +20,7 @@ use super::requests::{self, Bound, FetchOptions, Stored};
 use super::throttle::Throttle;
 use super::{Clusters, POLL, aborts, compare};
 use crate::cli::tool;
-use crate::client::{Connection, Error, Result};
+use crate::client::{Connection, Error};
 use crate::ids::{LeaderEpoch, Offset};
 use crate::log::empty_batch;
 use crate::wire::batch::{BatchHeader, batches};
@@ -36,6 +36,24 @@ const MAGIC_AT: usize = 16;
 const IN_SOURCE: &str = "in the source, ";
 const HERE: &str = "";
 const COPY_AGAIN: &str = "delete the topic here to copy it again";
+
+/// An error, with the cluster that it came from.
+struct Failure {
+    side: &'static str,
+    error: Error,
+}
+
+type Result<T> = std::result::Result<T, Failure>;
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { side: HERE, error }
+    }
+}
+
+fn in_source(error: Error) -> Failure {
+    Failure { side: IN_SOURCE, error }
+}
 
 /// The leader in the source, and the leader here.
 pub type Route = (i32, i32);
@@ -184,11 +202,11 @@ impl Copier {
     }
 
     fn run(mut self) {
-        while let Err(error) = self.copy() {
+        while let Err(Failure { side, error }) = self.copy() {
             if self.is_stopped.load(Relaxed) {
                 return;
             }
-            self.cursors.iter_mut().for_each(|cursor| cursor.pause_for(HERE, &error));
+            self.cursors.iter_mut().for_each(|cursor| cursor.pause_for(side, &error));
             thread::sleep(RETRY_PAUSE);
             // A broker may have come back at another address.
             let _ =
@@ -222,7 +240,7 @@ impl Copier {
             self.cursors[at].position = Some(Position { end, fetch_from: end });
             if end > 0 {
                 let checked = self.check_last_batch(at, end);
-                self.absorb(at, HERE, checked)?;
+                self.absorb(at, checked)?;
             }
         }
         Ok(())
@@ -232,7 +250,8 @@ impl Copier {
     fn check_last_batch(&mut self, at: usize, end: Offset) -> Result<()> {
         let (Clusters { source, target, .. }, cursor) = (&mut self.clusters, &mut self.cursors[at]);
         let ours = requests::batch_at((target, self.route.1), cursor.copy.in_target(), end - 1)?;
-        let theirs = requests::batch_at((source, self.route.0), cursor.copy.in_source(), end - 1)?;
+        let theirs = requests::batch_at((source, self.route.0), cursor.copy.in_source(), end - 1)
+            .map_err(in_source)?;
         cursor.epoch = cursor.epoch.or(BatchHeader::peek(&theirs).map(BatchHeader::leader_epoch));
         if compare::contradict(&ours, &theirs) {
             cursor.stop_at(format!(
@@ -243,9 +262,11 @@ impl Copier {
     }
 
     /// Makes a refusal the partition's own problem.
-    fn absorb(&mut self, at: usize, side: &str, outcome: Result<()>) -> Result<()> {
+    fn absorb(&mut self, at: usize, outcome: Result<()>) -> Result<()> {
         match outcome {
-            Err(error) if error.code().is_some() => self.cursors[at].pause_for(side, &error),
+            Err(Failure { side, error }) if error.code().is_some() => {
+                self.cursors[at].pause_for(side, &error)
+            }
             outcome => outcome?,
         }
         Ok(())
@@ -270,7 +291,7 @@ impl Copier {
         let options =
             FetchOptions { bytes: self.throttle.fetch_bytes(), wait, reads_committed: false };
         let fetch = |source: &mut Connection| requests::fetch(source, &wanted, options);
-        let answers = self.clusters.source.with_broker(self.route.0, fetch)?;
+        let answers = self.clusters.source.with_broker(self.route.0, fetch).map_err(in_source)?;
         if self.is_stopped.load(Relaxed) {
             return Ok(false);
         }
@@ -291,7 +312,7 @@ impl Copier {
                 Some(Err(error)) if error.code() == Some(OffsetOutOfRange) => {
                     self.await_answers(target, in_flight, 0)?;
                     let moved = self.move_into_range(at);
-                    self.absorb(at, IN_SOURCE, moved)?;
+                    self.absorb(at, moved)?;
                 }
                 Some(Err(error)) => self.cursors[at].pause_for(IN_SOURCE, &error),
             }
@@ -312,12 +333,19 @@ impl Copier {
     fn move_into_range(&mut self, at: usize) -> Result<()> {
         let cursor = &mut self.cursors[at];
         let Some(Position { end, fetch_from }) = cursor.position else { return Ok(()) };
-        let source = &mut self.clusters.source;
-        let start = requests::offset_of(source, cursor.copy.in_source(), Bound::Start)?;
+        let (source, copy) = (&mut self.clusters.source, cursor.copy.clone());
+        let mut offset = |it| requests::offset_of(source, copy.in_source(), it).map_err(in_source);
+        let start = offset(Bound::Start)?;
         if start <= fetch_from {
-            cursor.stop_at(format!(
-                "the source was truncated, and ends before offset {fetch_from}; {COPY_AGAIN}"
-            ));
+            // A broker that no longer leads may answer from a log that is behind.
+            if offset(Bound::End)? >= fetch_from {
+                let text = format!("{IN_SOURCE}{}: a replica is behind", copy.in_source());
+                cursor.pause(text, Severity::Passing);
+            } else {
+                cursor.stop_at(format!(
+                    "the source was truncated, and ends before offset {fetch_from}; {COPY_AGAIN}"
+                ));
+            }
             return Ok(());
         }
         cursor.position = Some(Position { end, fetch_from: start });
@@ -338,22 +366,30 @@ impl Copier {
     fn abort_in_gap(&mut self, at: usize, gap: Range<Offset>) -> Result<()> {
         let (Clusters { source, target, .. }, cursor) = (&mut self.clusters, &mut self.cursors[at]);
         let place = cursor.copy.in_target();
-        let open = aborts::open_producers(target, place.topic, Some(place.index))?;
-        let Some(producers) = open.get(&place.index) else { return Ok(()) };
+        let mut open = aborts::open_producers(target, place.topic, Some(place.index))?;
+        let Some(producers) = open.get_mut(&place.index) else { return Ok(()) };
         // The source's start may lie inside a batch.
-        let next = requests::batch_at((source, self.route.0), cursor.copy.in_source(), gap.end)?;
+        let next = requests::batch_at((source, self.route.0), cursor.copy.in_source(), gap.end)
+            .map_err(in_source)?;
         let free =
             gap.start..BatchHeader::peek(&next).map_or(gap.end, |it| it.base_offset().min(gap.end));
         if free.is_empty() {
             return Ok(());
         }
         cursor.position = None;
-        target.with_broker(self.route.1, |leader| {
+        let (rest, room) = ((cursor.copy.in_source(), gap.end), (free.end - free.start) as usize);
+        aborts::keep_ended((source, self.route.0), rest, producers, room).map_err(in_source)?;
+        if producers.is_empty() {
+            cursor.position = Some(Position { end: gap.start, fetch_from: gap.end });
+            return Ok(());
+        }
+        let aborted = target.with_broker(self.route.1, |leader| {
             requests::delete_before(leader, &[(place, gap.start)])?.remove(0)?;
             requests::append_runs(leader, &[(place, aborts::run(producers, free))])?
                 .remove(0)
                 .map(drop)
-        })
+        });
+        Ok(aborted?)
     }
 
     /// Reads answers until only `keep` requests are unanswered.

@@ -11,10 +11,11 @@ use anyhow::{Context, Result, bail, ensure};
 use kafka_protocol::ResponseError::{NotLeaderOrFollower, PolicyViolation};
 use serde_json::json;
 
-use super::groups::SourceGroups;
+use super::groups::{self, SourceGroups};
 use super::progress::{Severity, TopicCopy};
 use super::requests::{self, Bound};
-use super::{Clusters, Mirror, POLL, ROUND, refuse_any};
+use super::{Clusters, Mirror, POLL, ROUND, aborts, refuse_any, tails};
+use crate::cli::table::printable;
 use crate::cli::tool;
 use crate::client::configs::Entity;
 use crate::client::{Client, Error, PartitionName};
@@ -28,13 +29,13 @@ type Ends = BTreeMap<PartitionName, Offset>;
 
 pub fn run(mut mirror: Mirror, mut clusters: Clusters, quiet_period: Duration) -> Result<()> {
     mirror.topics.sync()?;
-    let before = mirror.progress.topics();
-    ensure!(!before.is_empty(), "no topic is selected; check --topic, and the user's ACLs");
-    let opened_earlier = |name: &str| matches!(before.get(name), Some(TopicCopy::CutOver));
+    ensure!(
+        !mirror.progress.topics().is_empty(),
+        "no topic is selected; check --topic, and the user's ACLs"
+    );
     let source_ends = |clusters: &mut Clusters| -> Result<Ends> {
         let topics = clusters.selection.topics(&mut clusters.source)?;
-        let names = topics.into_keys().filter(|name| !opened_earlier(name));
-        ends_of(&mut clusters.source, names).context("in the source")
+        ends_of(&mut clusters.source, topics.into_keys()).context("in the source")
     };
     let check_source = |clusters: &mut Clusters, ends: &Ends| {
         let heading = "records are still arriving at the source; stop their producers first";
@@ -44,7 +45,8 @@ pub fn run(mut mirror: Mirror, mut clusters: Clusters, quiet_period: Duration) -
     let (ends, since) = (source_ends(&mut clusters)?, Instant::now());
     let open = open_transactions(&mut clusters.source, &ends).context("in the source")?;
     refuse_any("a transaction is open at the source; stop its producer, and let it end", open)?;
-    refuse_members(&mirror.groups.read(false)?)?;
+    let first_groups = mirror.groups.read(false)?;
+    refuse_members(&first_groups)?;
     catch_up(&mut mirror, &ends, since + quiet_period, || check_source(&mut clusters, &ends))?;
 
     mirror.topics.sync()?;
@@ -52,6 +54,15 @@ pub fn run(mut mirror: Mirror, mut clusters: Clusters, quiet_period: Duration) -
     mirror.access.iter_mut().try_for_each(|access| access.sync())?;
     let groups = mirror.groups.read(true)?;
     refuse_members(&groups)?;
+    refuse_any(
+        "these groups are still committing at the source; stop their consumers first",
+        groups::changed(&first_groups, &groups).iter().map(|name| format!("{name:?}")),
+    )?;
+    refuse_any(
+        "these groups are further at the source, in topics that are already open; set their \
+         offsets here with `corelane groups --reset-offsets`, or leave the topics out",
+        mirror.groups.behind_in_open_topics(&groups)?,
+    )?;
     for group in mirror.groups.write(&groups)? {
         tool::note(format_args!(
             "warning: group {group:?} has members here, and keeps its offsets"
@@ -64,29 +75,74 @@ pub fn run(mut mirror: Mirror, mut clusters: Clusters, quiet_period: Duration) -
     )?;
     check_source(&mut clusters, &ends)?;
 
-    let Mirror { progress, topics, groups: mut group_sync, mut reporter, .. } = mirror;
+    let Mirror { progress, topics, groups: mut group_sync, access, mut reporter } = mirror;
     reporter.report()?;
     drop(topics);
-    let names: Vec<_> = progress.topics().into_keys().filter(|it| !opened_earlier(it)).collect();
+    let closed = progress.topics().into_iter().filter(|it| !matches!(it.1, TopicCopy::CutOver));
+    let names: Vec<_> = closed.map(|(name, _)| name).collect();
+    for acl in access.iter().flat_map(|access| access.denials_of_write(&names)) {
+        let acl = printable(&acl.to_string());
+        tool::note(format_args!("warning: this ACL keeps a producer out here too: {acl}"));
+    }
+    if !reporter.as_json {
+        tool::print("the source is still; opening the topics\n")?;
+    }
     open_for_writing(&mut clusters.target, &names)?;
+    // A mirror that runs beside this may have copied more since the last look at the source.
+    const OPEN: &str = "the topics are open for writing, but";
+    let (copied, aborted) = settle(&mut clusters.target, &names).context(format!(
+        "{OPEN} may hold a copied transaction; run `corelane transactions find-hanging`"
+    ))?;
     tool::print(&match reporter.as_json {
         true => format!("{}\n", json!({ "opened": names })),
         false => format!("opened {} topics for writing; watching the source\n", names.len()),
     })?;
 
     thread::sleep(quiet_period);
-    const OPEN: &str = "the topics are open for writing, but";
-    let later = source_ends(&mut clusters).and_then(|ends| Ok((ends, group_sync.read(false)?)));
-    let (later_ends, later_groups) =
-        later.context(format!("{OPEN} the source cannot be checked"))?;
-    let moved = later_groups.iter().filter(|&(name, group)| groups.get(name) != Some(group));
-    let moved = moved.map(|(name, _)| format!("group {name:?} has members or new offsets"));
-    let late = growth(&ends, &later_ends).into_iter().chain(moved);
-    refuse_any(&format!("{OPEN} these came to the source too late, and were not copied"), late)?;
+    let later = source_ends(&mut clusters).and_then(|later| {
+        Ok((late_records(&mut clusters, [&ends, &copied, &later])?, group_sync.read(false)?))
+    });
+    let (records, later_groups) = later.context(format!("{OPEN} the source cannot be checked"))?;
+    let moved = groups::changed(&groups, &later_groups).into_iter();
+    let moved = moved.map(|name| format!("group {name:?} has members or new offsets"));
+    let late = records.into_iter().chain(aborted).chain(moved);
+    refuse_any(&format!("{OPEN} these came to the source too late"), late)?;
     match reporter.as_json {
         true => Ok(()),
         false => tool::print("cut over; start the applications with this cluster's address\n"),
     }
+}
+
+/// The ends of copies that have just been opened, and the copied transactions that it then aborts.
+fn settle(target: &mut Client, names: &[String]) -> Result<(Ends, Vec<String>)> {
+    let (ends, mut lines) = (ends_of(target, names.iter().cloned())?, Vec::new());
+    for name in names {
+        for (index, first) in aborts::abort_copied(target, name)? {
+            lines.push(format!("{name}-{index}: a transaction from offset {first}, aborted here"));
+        }
+    }
+    Ok((ends, lines))
+}
+
+/// What the source has gained from `before` to `after`, split at the ends of the `copies`.
+fn late_records(
+    clusters: &mut Clusters,
+    [before, copies, after]: [&Ends; 3],
+) -> Result<Vec<String>> {
+    let (Clusters { source, target, .. }, mut copied) = (clusters, before.clone());
+    for (place @ (name, index), &end) in after {
+        let shared = copies.get(place).map_or(0, |&it| it.min(end));
+        if shared > before.get(place).copied().unwrap_or(0) {
+            // A producer that has moved early may have taken these offsets.
+            let (theirs, ours) = (source.topic(name)?, target.topic(name)?);
+            if tails::agree([(source, &theirs), (target, &ours)], *index, shared)? {
+                copied.insert(place.clone(), shared);
+            }
+        }
+    }
+    let kept = growth(before, &copied).into_iter().map(|it| format!("{it} (copied)"));
+    let lost = growth(&copied, after).into_iter().map(|it| format!("{it} (not copied)"));
+    Ok(kept.chain(lost).collect())
 }
 
 fn ends_of(client: &mut Client, names: impl Iterator<Item = String>) -> Result<Ends> {
@@ -148,12 +204,19 @@ fn catch_up(
     loop {
         let topics = mirror.progress.topics();
         let partitions = || topics.values().flat_map(TopicCopy::partitions);
-        let is_level = partitions().all(|partition| {
-            let end = ends.get(&(partition.topic.clone(), partition.index)).copied().unwrap_or(0);
-            let state = partition.state();
-            let ranges = state.copied.zip(state.source).filter(|_| state.problem.is_none());
-            ranges.is_some_and(|(copied, source)| copied.0 >= source.0 && copied.1 == end)
+        // A topic or partition may be newer than the last comparison of the clusters.
+        let is_known = ends.keys().all(|(name, index)| match topics.get(name) {
+            Some(TopicCopy::CutOver) => true,
+            topic => topic.is_some_and(|it| (*index as usize) < it.partitions().len()),
         });
+        let is_level = is_known
+            && partitions().all(|partition| {
+                let end =
+                    ends.get(&(partition.topic.clone(), partition.index)).copied().unwrap_or(0);
+                let state = partition.state();
+                let ranges = state.copied.zip(state.source).filter(|_| state.problem.is_none());
+                ranges.is_some_and(|(copied, source)| copied.0 >= source.0 && copied.1 == end)
+            });
         let is_whole = topics.values().all(|topic| topic.problem().is_none());
         if is_level && is_whole && Instant::now() >= not_before {
             return Ok(());

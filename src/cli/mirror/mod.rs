@@ -15,6 +15,7 @@ mod report;
 mod requests;
 mod settings;
 mod survey;
+mod tails;
 mod throttle;
 mod topics;
 mod verify;
@@ -161,7 +162,10 @@ struct Mirror {
 
 pub fn run(args: Args) -> Result<()> {
     if args.force {
-        let source = connect_to_source(&args).ok();
+        let source = args.from.as_ref().and_then(|_| {
+            let warn = |error: &_| tool::note(format_args!("warning: cannot reach {error:#}"));
+            connect_to_source(&args).inspect_err(warn).ok()
+        });
         return force::run(source, args.bootstrap.connect(CLIENT_ID)?, &args.selection, args.json);
     }
     let mut clusters = Clusters::connect(&args)?;

@@ -208,14 +208,24 @@ pub fn ask_leaders<T>(
     mut ask: impl FnMut(&mut Client, &Topic, i32, &[i32]) -> Result<Vec<(i32, T)>>,
 ) -> Result<BTreeMap<i32, T>> {
     let mut ask_all = |client: &mut Client| {
-        let (topic, mut answers) = (client.topic(name)?, BTreeMap::new());
-        topic.partitions.iter().try_for_each(|it| topic.leader(it.index).map(drop))?;
-        for (leader, indexes) in topic.by_leader() {
-            answers.extend(ask(client, &topic, leader, &indexes)?);
-        }
-        Ok(answers)
+        let topic = client.topic(name)?;
+        ask_leaders_once(client, &topic, &mut ask)
     };
     Backoff::new(PATIENCE).retry(|| ask_all(client).inspect_err(|_| client.change_contact()))
+}
+
+/// One try at that, for where a failing topic must not hold up the others.
+pub fn ask_leaders_once<T>(
+    client: &mut Client,
+    topic: &Topic,
+    mut ask: impl FnMut(&mut Client, &Topic, i32, &[i32]) -> Result<Vec<(i32, T)>>,
+) -> Result<BTreeMap<i32, T>> {
+    let mut answers = BTreeMap::new();
+    topic.partitions.iter().try_for_each(|it| topic.leader(it.index).map(drop))?;
+    for (leader, indexes) in topic.by_leader() {
+        answers.extend(ask(client, topic, leader, &indexes)?);
+    }
+    Ok(answers)
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -242,6 +252,17 @@ fn list_offsets(
 /// By partition.
 pub fn offsets(client: &mut Client, name: &str, bound: Bound) -> Result<BTreeMap<i32, Offset>> {
     ask_leaders(client, name, |client, topic, leader, indexes| {
+        list_offsets((client, leader), topic, indexes, bound)
+    })
+}
+
+/// One try at that.
+pub fn offsets_once(
+    client: &mut Client,
+    topic: &Topic,
+    bound: Bound,
+) -> Result<BTreeMap<i32, Offset>> {
+    ask_leaders_once(client, topic, |client, topic, leader, indexes| {
         list_offsets((client, leader), topic, indexes, bound)
     })
 }

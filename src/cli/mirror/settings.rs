@@ -54,9 +54,13 @@ pub fn is_active(copy: &Settings) -> bool {
     copy.get(mirror::ACTIVE).is_some_and(|setting| setting.value == "true")
 }
 
+/// The id of the cluster that a topic was copied from.
+pub fn source_cluster(copy: &Settings) -> Option<&str> {
+    Some(copy.get(mirror::SOURCE)?.value.rsplit_once('/')?.0)
+}
+
 pub fn is_copy_from(cluster_id: &str, copy: &Settings) -> bool {
-    let origin = copy.get(mirror::SOURCE).and_then(|setting| setting.value.rsplit_once('/'));
-    origin.is_some_and(|(cluster, _)| cluster == cluster_id)
+    source_cluster(copy) == Some(cluster_id)
 }
 
 /// Fails unless the topic with the settings `copy` was made from `source`.

@@ -6,10 +6,11 @@ use anyhow::{Context, Result};
 use serde_json::json;
 
 use super::access::{self, Seen, seen};
-use super::{Clusters, groups, settings, topics};
+use super::{Clusters, groups, settings, tails, topics};
 use crate::cli::table::printable;
 use crate::cli::tool;
-use crate::client::Client;
+use crate::client::admin::Settings;
+use crate::client::{Client, Topic};
 
 const ALWAYS: &str = "the brokers' own settings, the groups' settings, and transactional ids, \
                       whose producers begin anew";
@@ -43,7 +44,7 @@ pub fn print(lines: &[String], as_json: bool) -> Result<()> {
 }
 
 fn of_topics(clusters: &mut Clusters) -> Result<Vec<String>> {
-    let Clusters { source, target, source_id, selection } = clusters;
+    let Clusters { source, target, selection, .. } = clusters;
     let sources = topics::describe(source, selection).context("in the source")?;
     let (copies, mut lines) = (topics::describe(target, selection)?, Vec::new());
     if sources.is_empty() {
@@ -51,8 +52,8 @@ fn of_topics(clusters: &mut Clusters) -> Result<Vec<String>> {
     }
     for (name, described) in sources {
         let problem = described.and_then(|(topic, theirs)| {
-            if let Some(Ok((_, ours))) = copies.get(&name) {
-                settings::check_origin(source_id, &topic, ours).map_err(|it| it.to_string())?;
+            if let Some(Ok(copy)) = copies.get(&name) {
+                check_copy(clusters, &topic, copy).map_err(|it| format!("{it:#}"))?;
             }
             match &settings::unsupported(&theirs)[..] {
                 [] => Ok(()),
@@ -62,6 +63,18 @@ fn of_topics(clusters: &mut Clusters) -> Result<Vec<String>> {
         lines.extend(problem.err().map(|problem| format!("topic {name}: {problem}")));
     }
     Ok(lines)
+}
+
+fn check_copy(
+    clusters: &mut Clusters,
+    source: &Topic,
+    (copy, ours): &(Topic, Settings),
+) -> Result<()> {
+    settings::check_origin(&clusters.source_id, source, ours)?;
+    match settings::is_active(ours) {
+        true => topics::refuse_extra_partitions(source, copy),
+        false => tails::check_open_copy(clusters, (source, copy), None).map(drop),
+    }
 }
 
 fn of_passwords(source: &mut Client, target: &mut Client) -> Result<Option<String>> {

@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, ensure};
+use uuid::Uuid;
 
 use super::copier::{Copier, CopierHandle, Route};
 use super::progress::{PartitionCopy, Problem, Progress, Severity, TopicCopy};
+use super::tails::{self, TopicEnds};
 use super::throttle::Throttle;
 use super::{Clusters, Selection, own_outcome, settings};
 use crate::cli::tool;
@@ -29,6 +31,17 @@ pub fn describe(client: &mut Client, selection: &Selection) -> Result<BTreeMap<S
     Ok(described.collect())
 }
 
+/// With more partitions, the copy would send keys elsewhere than its source does.
+pub fn refuse_extra_partitions(source: &Topic, copy: &Topic) -> Result<()> {
+    let (have, wanted) = (copy.partitions.len(), source.partitions.len());
+    ensure!(
+        have <= wanted,
+        "the copy has {have} partitions, and the source only {wanted}; add the rest there, or \
+         delete the topic here to copy it again"
+    );
+    Ok(())
+}
+
 type Routes = BTreeMap<Route, Vec<Arc<PartitionCopy>>>;
 
 pub struct TopicSync {
@@ -37,6 +50,8 @@ pub struct TopicSync {
     throttle: Arc<Throttle>,
     replication_factor: Option<i16>,
     copiers: BTreeMap<Route, CopierHandle>,
+    /// For each open copy, the source's ends when the copy was last seen to have all of it.
+    complete: BTreeMap<Uuid, TopicEnds>,
     /// By topic, the unsupported settings that were last named. `None` before the first round,
     /// whose ones the survey has listed.
     unsupported: Option<BTreeMap<String, Vec<String>>>,
@@ -50,7 +65,8 @@ impl TopicSync {
         replication_factor: Option<i16>,
     ) -> Self {
         let (progress, throttle, copiers) = (progress.clone(), throttle.into(), BTreeMap::new());
-        Self { clusters, progress, throttle, replication_factor, copiers, unsupported: None }
+        let (complete, unsupported) = (BTreeMap::new(), None);
+        Self { clusters, progress, throttle, replication_factor, copiers, complete, unsupported }
     }
 
     /// Fails if a cluster cannot be reached. The copiers then go on as they are.
@@ -100,15 +116,14 @@ impl TopicSync {
         let cluster_id = self.clusters.source_id.clone();
         if let Some(Ok((_, settings))) = &copy
             && settings::is_copy_from(&cluster_id, settings)
+            && source.is_none()
         {
-            if !settings::is_active(settings) {
-                return Ok(Some(TopicCopy::CutOver));
-            } else if source.is_none() {
-                bail!(
-                    "the source has deleted it, or does not show it to this user; delete it here \
-                     too, or keep it with --cut-over --force --topic"
-                );
-            }
+            ensure!(
+                !settings::is_active(settings),
+                "the source has deleted it, or does not show it to this user; delete it here too, \
+                 or keep it with --cut-over --force --topic"
+            );
+            return Ok(Some(TopicCopy::CutOver));
         }
         let Some(source) = source else { return Ok(None) };
         let (source, theirs) = source.map_err(|error| anyhow!("in the source, {error}"))?;
@@ -117,6 +132,13 @@ impl TopicSync {
             None => self.create(&source)?,
         };
         settings::check_origin(&cluster_id, &source, &ours)?;
+        if !settings::is_active(&ours) {
+            let passed = self.complete.get(&copy.id);
+            let ends = tails::check_open_copy(&mut self.clusters, (&source, &copy), passed)?;
+            self.complete.insert(copy.id, ends);
+            return Ok(Some(TopicCopy::CutOver));
+        }
+        refuse_extra_partitions(&source, &copy)?;
         let (target, edits) = (&mut self.clusters.target, settings::edits(&theirs, &ours));
         // Before any record, which this cluster's default retention could delete.
         if !edits.is_empty() {

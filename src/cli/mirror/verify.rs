@@ -92,6 +92,9 @@ fn pair(clusters: &mut Clusters, source: Described, copy: Option<Described>) -> 
     settings::check_origin(&clusters.source_id, &source, &ours)?;
     let (have, wanted) = (copy.partitions.len(), source.partitions.len());
     ensure!(have >= wanted, "the copy has {have} of its {wanted} partitions");
+    if settings::is_active(&ours) {
+        topics::refuse_extra_partitions(&source, &copy)?;
+    }
     let ends = requests::offsets(&mut clusters.source, &source.name, Bound::Stable)?;
     let (cleanup, is_active) = (cleanup_of(&ours), settings::is_active(&ours));
     Ok(Pair { source, copy, cleanup, is_active, ends: ends.into_iter().collect() })

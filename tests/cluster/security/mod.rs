@@ -38,7 +38,7 @@ pub fn with_acls(layout: Layout) -> Layout {
     layout.with("authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer")
 }
 
-fn sasl_client(protocol: &str, mechanism: &str, user: &str, password: &str) -> String {
+pub fn sasl_client(protocol: &str, mechanism: &str, user: &str, password: &str) -> String {
     format!(
         "security.protocol={protocol}\nsasl.mechanism={mechanism}\nssl.truststore.location=ca.pem\n\
          sasl.jaas.config=ScramLoginModule required username=\"{user}\" password=\"{password}\";\n"
@@ -46,7 +46,7 @@ fn sasl_client(protocol: &str, mechanism: &str, user: &str, password: &str) -> S
 }
 
 /// Returns the flag that names the file.
-fn client_file(cluster: &Cluster, name: &str, settings: &str) -> String {
+pub fn client_file(cluster: &Cluster, name: &str, settings: &str) -> String {
     fs::write(cluster.scratch.join(format!("{name}.properties")), settings).unwrap();
     format!("--command-config {name}.properties")
 }
