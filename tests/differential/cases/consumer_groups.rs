@@ -70,13 +70,27 @@ impl Consumer {
     }
 }
 
+/// A topic, and an unused group whose coordinator assigns it at once. Kafka's coordinator hears of
+/// a topic later than its leader does, and assigns nothing until then. The group that waits for
+/// that is deleted, so that the epochs do not depend on the wait.
+fn assignable(side: &mut Side, partitions: i32) -> (Topic, String) {
+    let (topic, group) = (Topic::new(side, "a", partitions, &[]), side.name("a"));
+    let scout = Consumer::new(&group, "scout", &topic);
+    side.wait_until("the topic is assigned", (1, &scout.full()), |reply| {
+        reply.assignment.as_ref().is_some_and(|it| !it.topic_partitions.is_empty())
+    });
+    assert_eq!(side.probe(1, &scout.bare(-1)).error_code, 0);
+    assert_eq!(side.probe(2, &deletion(&[&group])).results[0].error_code, 0);
+    (topic, group)
+}
+
 fn description_of(groups: &[&str]) -> ConsumerGroupDescribeRequest {
     ConsumerGroupDescribeRequest::default().with_group_ids(texts(groups))
 }
 
 pub fn faults(side: &mut Side, version: i16) {
-    let topic = Topic::new(side, "a", 2, &[]);
-    let mut one = Consumer::new(&side.name("a"), "one", &topic);
+    let (topic, group) = assignable(side, 2);
+    let mut one = Consumer::new(&group, "one", &topic);
     let sound = || one.full();
     for (case, request) in [
         ("an empty request", ConsumerGroupHeartbeatRequest::default()),
@@ -120,7 +134,7 @@ pub fn faults(side: &mut Side, version: i16) {
 }
 
 pub fn reconcile(side: &mut Side, version: i16) {
-    let (topic, group) = (Topic::new(side, "a", 4, &[]), side.name("a"));
+    let (topic, group) = assignable(side, 4);
     let [mut one, mut two] = ["one", "two"].map(|id| Consumer::new(&group, id, &topic));
     one.beat(side, "joining", version);
     let first_epoch = one.member.generation;
@@ -154,7 +168,7 @@ pub fn reconcile(side: &mut Side, version: i16) {
 }
 
 pub fn static_members(side: &mut Side, version: i16) {
-    let (topic, group) = (Topic::new(side, "a", 2, &[]), side.name("a"));
+    let (topic, group) = assignable(side, 2);
     let [mut old, mut new] = ["old", "new"].map(|id| Consumer::new(&group, id, &topic));
     (old.member.instance, new.member.instance) = (Some("i"), Some("i"));
     old.beat(side, "joining", version);
@@ -170,7 +184,7 @@ pub fn static_members(side: &mut Side, version: i16) {
 }
 
 pub fn conversion(side: &mut Side, version: i16) {
-    let (topic, group) = (Topic::new(side, "a", 2, &[]), side.name("a"));
+    let (topic, group) = assignable(side, 2);
     let mut old = Member { topic: topic.name.clone(), ..Member::of(&group) };
     old.enter(side, 9);
     let mut sync = old.syncing(5, &[&old]);
@@ -204,7 +218,7 @@ pub fn conversion(side: &mut Side, version: i16) {
 }
 
 pub fn describe(side: &mut Side, version: i16) {
-    let (topic, group) = (Topic::new(side, "a", 2, &[]), side.name("a"));
+    let (topic, group) = assignable(side, 2);
     let classic = Member::stable(side, "classic").group;
     let one = Consumer::new(&group, "one", &topic);
     let joining = one.full().with_server_assignor(None).with_rack_id(Some(text("north")));
