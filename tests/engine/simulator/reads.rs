@@ -244,7 +244,7 @@ impl History {
     }
 
     /// Whether compaction may have dropped the record.
-    fn is_expendable(&self, offset: Offset, must_agree: bool) -> bool {
+    pub fn is_expendable(&self, offset: Offset, must_agree: bool) -> bool {
         let record = |at| self.record_at(at);
         let is_superseded = |(key, value): &(Vec<u8>, Option<_>)| {
             let mut later = (offset + 1..self.committed_end()).filter_map(record);

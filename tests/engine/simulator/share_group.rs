@@ -113,9 +113,9 @@ impl ShareGroup {
             true => history.is_visible(offset),
             false => history.committed_at(offset).is_some_and(|it| it.batch.marker.is_none()),
         };
-        let kept =
-            (history.start..history.committed_end()).take_while(|_| is_sound && !history.compacts);
-        kept.filter(is_due).find(|offset| !finished.contains(offset))
+        let kept = (history.start..history.committed_end()).take_while(|_| is_sound);
+        let mut missing = kept.filter(|offset| !finished.contains(offset)).filter(is_due);
+        missing.find(|&offset| !history.is_expendable(offset, true))
     }
 
     async fn consume(self: Rc<Self>) {
