@@ -432,3 +432,20 @@ fn a_topic_that_a_commit_names_twice_is_answered_once() {
     let asked = request.topics[0].partitions.len();
     assert_eq!(topics.iter().map(|topic| topic.partitions.len()).collect::<Vec<_>>(), [2 * asked]);
 }
+
+#[test]
+fn a_reset_can_create_a_share_group() {
+    let cluster = start(Layout::combined(1));
+    write(&cluster, "job");
+    let reset = "groups --reset-offsets --topic t --to-offset 4 --execute --group";
+    cluster.run(&format!("{reset} plain"));
+    assert!(cluster.refusal(&format!("{reset} plain --type share")).contains("not a share group"));
+    assert!(cluster.refusal(&format!("{reset} queue --type classic")).contains("only be share"));
+    cluster.run(&format!("{reset} queue --type share"));
+    cluster.run(&format!("{} long --type share", reset.replace("offset 4", "offset 1")));
+    let listed = ["group", "type", "lag"]
+        .map(|key| column(&cluster, "groups --list --sort lag --type share", key));
+    assert_eq!(listed, [json!(["long", "queue"]), json!(["share", "share"]), json!([16, 4])]);
+    let read = cluster.run("consume --share --group queue --topic t --max-messages 4").stdout;
+    assert_eq!(read.lines().filter(|line| line.ends_with('4')).count(), 4, "{read}");
+}

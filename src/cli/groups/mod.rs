@@ -72,9 +72,10 @@ pub struct Args {
     #[arg(long, value_name = "STATE,...", num_args = 0..=1, value_delimiter = ',', ignore_case = true)]
     #[arg(value_parser = STATES, conflicts_with_all = ["delete", "reset_offsets", "delete_offsets"])]
     state: Option<Vec<String>>,
-    /// With --list, show the groups' protocols, or only groups of these, such as classic or share
+    /// With --list, show the groups' protocols, or only groups of these, such as classic or share.
+    /// With --reset-offsets, share makes a new group a share group
     #[arg(long = "type", value_name = "TYPE,...", num_args = 0..=1, value_delimiter = ',')]
-    #[arg(conflicts_with_all = ["describe", "delete", "reset_offsets", "delete_offsets"])]
+    #[arg(conflicts_with_all = ["describe", "delete", "delete_offsets"])]
     kind: Option<Vec<String>>,
     /// With --list or --describe, put the groups or partitions that are furthest behind first
     #[arg(long, value_name = "KEY", value_parser = ["lag"])]

@@ -82,6 +82,11 @@ pub fn run(client: &mut Client, groups: &[String], args: &Args) -> Result<()> {
         all_topics || !args.topic.is_empty() || args.scenario.from_file.is_some(),
         "say which offsets to move, with --topic or --all-topics"
     );
+    let wants_share = match args.kind.as_deref() {
+        None => false,
+        Some([kind]) if kind.eq_ignore_ascii_case("share") => true,
+        Some(_) => bail!("with --reset-offsets, --type can only be share"),
+    };
     let from_file = args.scenario.from_file.as_deref();
     let from_file = from_file.map(|path| read_plan(path, groups, args.all_groups)).transpose()?;
     let planned_groups = from_file.as_ref().map(|plan| Vec::from_iter(plan.keys().cloned()));
@@ -92,7 +97,8 @@ pub fn run(client: &mut Client, groups: &[String], args: &Args) -> Result<()> {
         if let Some(found) = found.as_ref().filter(|found| found.state != "Empty") {
             bail!("group {group:?} is {}: stop its consumers, then move its offsets", found.state);
         }
-        let is_share = found.is_some_and(|found| found.is_share);
+        let is_share = found.map_or(wants_share, |found| found.is_share);
+        ensure!(is_share || !wants_share, "group {group:?} is not a share group");
         let committed = match is_share {
             true => share_groups::starts(client.share_admin().progress(group)?),
             false => client.group_admin().committed(group)?,
