@@ -92,6 +92,11 @@ impl Image {
         self.topics.get(&id.topic)?.partition(id.index)
     }
 
+    /// 0 for a topic that does not exist.
+    pub fn partition_count_of(&self, topic: TopicId) -> i32 {
+        self.topics.get(&topic).map_or(0, |topic| topic.partitions.len() as i32)
+    }
+
     pub fn partitions(&self) -> impl Iterator<Item = (PartitionId, &Partition)> {
         self.topics.values().flat_map(|topic| topic.partitions_by_id())
     }

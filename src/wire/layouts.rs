@@ -48,6 +48,7 @@ const F64: Field = Field::new(Kind::Fixed(8));
 const UUID: Field = Field::new(Kind::Fixed(16));
 const STRING: Field = Field::new(Kind::String);
 const BYTES: Field = Field::new(Kind::Bytes);
+const I8S: Field = Field::new(Kind::Array(&I8));
 const I32S: Field = Field::new(Kind::Array(&I32));
 const STRINGS: Field = Field::new(Kind::Array(&STRING));
 
@@ -62,9 +63,8 @@ macro_rules! list {
 const PARTITIONS: Field = list![STRING, I32S];
 const ACL: &[Field] = &[I8, STRING, I8, STRING, STRING, I8, I8];
 const ACLS: Field = Field::new(Kind::Array(&Field::new(Kind::Struct(ACL))));
-/// Topics by id, each with partitions and their acknowledgements. An array of bytes is laid out as
-/// bytes are, and so is not counted entry by entry.
-const ACKNOWLEDGED: Field = list![UUID, list![I32, list![I64, I64, BYTES]]];
+/// Topics by id, each with partitions and their acknowledgements.
+const ACKNOWLEDGED: Field = list![UUID, list![I32, list![I64, I64, I8S]]];
 const CURSOR: Field = Field::new(Kind::NullableStruct(&[STRING, I32]));
 
 #[rustfmt::skip]
@@ -153,7 +153,7 @@ static LAYOUTS: &[(ApiKey, &[Field])] = &[
     (DescribeShareGroupOffsets, &[list![STRING, PARTITIONS]]),
     (AlterShareGroupOffsets, &[STRING, list![STRING, list![I32, I64]]]),
     (DeleteShareGroupOffsets, &[STRING, list![STRING]]),
-    (ListConfigResources, &[Field::new(Kind::Array(&I8)).since(1)]),
+    (ListConfigResources, &[I8S.since(1)]),
     (DescribeTopicPartitions, &[list![STRING], I32, CURSOR]),
     (AddRaftVoter, &[STRING, I32, I32, UUID, list![STRING, STRING, I16], BOOL.since(1)]),
     (RemoveRaftVoter, &[STRING, I32, UUID]),

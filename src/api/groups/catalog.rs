@@ -33,7 +33,7 @@ impl<R: Runtime> Catalog for CallerCatalog<'_, R> {
     }
 
     fn partition_count(&self, topic: TopicId) -> i32 {
-        self.image.topics.get(&topic).map_or(0, |topic| topic.partitions.len() as i32)
+        self.image.partition_count_of(topic)
     }
 
     fn may_describe(&self, name: &str) -> bool {

@@ -11,7 +11,7 @@ use kafka_protocol::ResponseError::{
 use super::member::Member;
 use super::{explained, owner};
 use crate::api::context::{Context, refusal};
-use crate::coordinator::share::{Acknowledgement, Verdict};
+use crate::coordinator::share::{Acknowledgement, UNFINISHED_MAX, Verdict};
 use crate::ids::{Offset, PartitionId};
 use crate::metadata::Refusal;
 use crate::runtime::{Runtime, RuntimeExt};
@@ -44,6 +44,9 @@ fn checked(
     renews: bool,
 ) -> Result<Vec<Acknowledgement>, Refusal> {
     let (invalid, mut next) = (|why: &str| refusal(InvalidRequest, why), 0);
+    if asked.iter().map(|(.., types)| types.len()).sum::<usize>() > UNFINISHED_MAX as usize {
+        return Err(invalid("It acknowledges more records than a member can hold in a partition."));
+    }
     let check = |(first, last, types): Asked| {
         if first < next || last < first || last == Offset::MAX {
             return Err(invalid("The acknowledged offsets must rise, and must not overlap."));

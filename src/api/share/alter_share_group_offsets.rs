@@ -55,7 +55,7 @@ async fn alter<R: Runtime>(
         if starts.iter().any(|&(id, _)| image.partition(id).is_none()) {
             return Err(CoordinatorLoadInProgress);
         }
-        Ok(((), turn.alter_offsets(group, &starts)?))
+        Ok(((), turn.alter_offsets(group, &starts, &|topic| image.partition_count_of(topic))?))
     });
     altered.await.map(|()| topics)
 }

@@ -80,16 +80,9 @@ impl Member {
             + 'static,
         S: IntoIterator<Item = (PartitionId, I)>,
     {
-        let routed = items.into_iter().map(|(id, item)| {
-            let key = TopicKey::Id(id.topic);
-            let entry = match reader {
-                Some(cx) => check_topic(shard, &cx.caller, Action::READ, &key),
-                None => shard.metadata.topic(&key),
-            };
-            match entry.and_then(|entry| Ok(entry.route(id.index)?.0.shard)) {
-                Ok(owner) => (owner, Ok((id, item))),
-                Err(error) => (shard.index, Err(error)),
-            }
+        let routed = items.into_iter().map(|(id, item)| match route(shard, reader, id) {
+            Ok(owner) => (owner, Ok((id, item))),
+            Err(error) => (shard.index, Err(error)),
         });
         let member = self.clone();
         shard.scatter(routed.collect::<Vec<_>>(), move |owner, items| {
@@ -98,4 +91,18 @@ impl Member {
             std::future::ready(items.into_iter().map(each).collect())
         })
     }
+}
+
+/// The shard that owns a partition. With a `reader`, that must be allowed to read it.
+pub(super) fn route<R: Runtime>(
+    shard: &Shard<R>,
+    reader: Option<&Context>,
+    id: PartitionId,
+) -> Result<usize, ResponseError> {
+    let key = TopicKey::Id(id.topic);
+    let entry = match reader {
+        Some(cx) => check_topic(shard, &cx.caller, Action::READ, &key),
+        None => shard.metadata.topic(&key),
+    };
+    Ok(entry?.route(id.index)?.0.shard)
 }

@@ -122,7 +122,12 @@ pub(super) fn acquire<R: Runtime>(
     Read { plan, batches, bytes, is_strict }: Read,
 ) -> Result<Vec<Acquired>, ResponseError> {
     owner.replicas().leading(id, Some(plan.leader_epoch)).map_err(|_| NotLeaderOrFollower)?;
-    let claim = Claim { lock: member.lock(owner.runtime.now()), records: plan.records, is_strict };
+    let claim = Claim {
+        lock: member.lock(owner.runtime.now()),
+        records: plan.records,
+        is_strict,
+        is_alone: plan.is_alone,
+    };
     let acquire = |it: &mut SharePartition| it.acquire(plan, (&batches, bytes), claim);
     Ok(update(owner, (&member.group, id), acquire).unwrap_or_default())
 }
@@ -164,7 +169,13 @@ pub(super) fn release<R: Runtime>(
     id: PartitionId,
     (): (),
 ) -> Result<(), ResponseError> {
-    update(owner, (&member.group, id), |partition| partition.release(member.holder));
+    // A delivery that a change of leader has cut short must not count.
+    let led = owner.replicas().leading(id, None)?.1.leader_epoch;
+    update(owner, (&member.group, id), |partition| {
+        if partition.leader_epoch() == led {
+            partition.release(member.holder);
+        }
+    });
     Ok(())
 }
 

@@ -9,9 +9,9 @@ use kafka_protocol::ResponseError::{
     InvalidShareSessionEpoch, ShareSessionLimitReached, ShareSessionNotFound,
 };
 
-use super::member::Member;
+use super::member::{Member, route};
 use super::owner;
-use crate::api::context::refusal;
+use crate::api::context::{Context, refusal};
 use crate::ids::PartitionId;
 use crate::metadata::Refusal;
 use crate::replication::Watcher;
@@ -23,12 +23,17 @@ pub(super) const CLOSING: i32 = -1;
 const SESSION_BYTES: usize = 512;
 /// A partition's place in a tree that is half full.
 const PARTITION_BYTES: usize = 48;
+/// Stock clients need one.
+const CONNECTION_SESSIONS_MAX: usize = 8;
+/// Partitions that are unknown or forbidden stay in a session, since its client names each only
+/// once, and this node's metadata may be behind. But invented ones must not fill the memory.
+const UNREADABLE_MAX: usize = 128;
 
 struct Session {
     member: Member,
     next_epoch: i32,
     partitions: BTreeSet<PartitionId>,
-    /// The last to have had records. Those after it go first, so that each gets its turn.
+    /// The last to have had its turn. Those after it go first, so that none starves.
     served: PartitionId,
 }
 
@@ -87,7 +92,11 @@ impl<R: Runtime> ShareSessions<R> {
 
     fn open(&self, member: &Member) -> Result<(), Refusal> {
         let slots = self.shard.config.groups.share.sessions_max.div_ceil(self.shard.shard_count());
-        if self.count.get() >= slots {
+        let own = self.by_connection.borrow().get(&member.watcher).map_or(0, Vec::len);
+        if own >= CONNECTION_SESSIONS_MAX {
+            return Err(self
+                .refuse("The connection has too many share sessions. Give each member its own."));
+        } else if self.count.get() >= slots {
             return Err(self.refuse(
                 "The node has too many share sessions. Raise group.share.max.share.sessions.",
             ));
@@ -108,21 +117,28 @@ impl<R: Runtime> ShareSessions<R> {
     /// Returns those of `named` that are new to the session. An error ends it.
     pub(super) fn change_partitions(
         &self,
-        member: &Member,
+        (member, cx): (&Member, &Context),
         named: impl Iterator<Item = PartitionId>,
         forgotten: impl Iterator<Item = PartitionId>,
     ) -> Result<BTreeSet<PartitionId>, Refusal> {
-        let added = self.update(member, |Session { partitions, .. }| {
+        let is_unreadable = |id: &&PartitionId| route(&self.shard, Some(cx), **id).is_err();
+        let changed = self.update(member, |Session { partitions, .. }| {
             let mut added: BTreeSet<_> = named.filter(|&id| partitions.insert(id)).collect();
             forgotten.for_each(|id| _ = (partitions.remove(&id), added.remove(&id)));
-            added
+            let is_astray = added.iter().any(|id| is_unreadable(&id))
+                && partitions.iter().filter(is_unreadable).nth(UNREADABLE_MAX).is_some();
+            (added, is_astray)
         });
-        if self.bytes.get() > self.shard.memory.plan.share_session_bytes {
-            self.close(member);
-            return Err(self
-                .refuse("The share sessions have too many partitions. Raise shard.memory.bytes."));
-        }
-        Ok(added.unwrap_or_default())
+        let (added, is_astray) = changed.unwrap_or_default();
+        let why = if is_astray {
+            "The share session has too many partitions that do not exist or that it may not read."
+        } else if self.bytes.get() > self.shard.memory.plan.share_session_bytes {
+            "The share sessions have too many partitions. Raise shard.memory.bytes."
+        } else {
+            return Ok(added);
+        };
+        self.close(member);
+        Err(self.refuse(why))
     }
 
     /// In the order in which they are to be served.

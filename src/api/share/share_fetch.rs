@@ -86,7 +86,7 @@ async fn serve<R: Runtime>(
         let topic = TopicId(forgotten.topic_id);
         forgotten.partitions.into_iter().map(move |index| PartitionId { topic, index })
     });
-    let added = sessions.change_partitions(&member, named.keys().copied(), forgotten)?;
+    let added = sessions.change_partitions((&member, cx), named.keys().copied(), forgotten)?;
     named.retain(|_, asked| !asked.is_empty());
     let acknowledgements = Acknowledgements::apply((shard, cx), &member, named, is_renew_ack).await;
 
@@ -149,7 +149,7 @@ struct Offers {
 }
 
 impl<R: Runtime> Fetch<'_, R> {
-    /// Returns the last of `all` that had records.
+    /// Returns the last of `all` that has had its turn, if any had records.
     async fn acquire(&mut self, all: Vec<PartitionId>, limits: Limits) -> Option<PartitionId> {
         let (shard, (_, connection)) = (self.shard, self.sender);
         // Those whose state has just been stored.
@@ -165,11 +165,15 @@ impl<R: Runtime> Fetch<'_, R> {
             } else if has_chosen && !offers.plans.is_empty() {
                 let delivered =
                     deliver((shard, connection), self.member, &offers.plans, limits).await;
-                let (mut last, mut has_failed) = (None, false);
+                // Only the first with records may exceed its plan's size, so one that got none
+                // after that must go first next time.
+                let each = offers.plans.iter().zip(&delivered);
+                let served = each.map(|(&(id, _), it)| (!it.acquired.is_empty()).then_some(id));
+                let last = served.skip_while(Option::is_none).map_while(|id| id).last();
+                let mut has_failed = false;
                 for (&(id, _), partition) in offers.plans.iter().zip(delivered) {
-                    last = if partition.acquired.is_empty() { last } else { Some(id) };
                     has_failed |= partition.error.is_some();
-                    if partition.error.is_some() || last == Some(id) {
+                    if partition.error.is_some() || !partition.acquired.is_empty() {
                         self.partitions.insert(id, partition);
                     }
                 }
@@ -222,9 +226,11 @@ impl<R: Runtime> Fetch<'_, R> {
         for (&id, answer) in ids.iter().zip(answers) {
             let (error, retry_at) = match answer {
                 Ok(Offer::Records(mut plan)) => {
-                    plan.records = plan.records.min(left);
-                    (left, bytes) =
-                        (left - plan.records, bytes.saturating_add(plan.record_bytes()));
+                    // Stopping short of it makes it the first of the next fetch.
+                    let must_wait = plan.is_alone && !offers.plans.is_empty();
+                    plan.records = if must_wait { 0 } else { plan.records.min(left) };
+                    left = if plan.is_alone { 0 } else { left - plan.records };
+                    bytes = bytes.saturating_add(plan.record_bytes());
                     offers.plans.push((id, plan));
                     (None, None)
                 }

@@ -13,4 +13,4 @@ mod window;
 
 pub use partition::{Offer, Plan, SharePartition, Stored};
 pub use table::{Call, Effects, SharePartitions};
-pub use window::{Acknowledgement, Batch, Claim, Holder, Lock, Verdict, Window};
+pub use window::{Acknowledgement, Batch, Claim, Holder, Lock, UNFINISHED_MAX, Verdict, Window};

@@ -47,6 +47,8 @@ pub struct Plan {
     pub leader_epoch: LeaderEpoch,
     pub from: Offset,
     pub records: i64,
+    /// Its first record has failed so often that the fetch must take no other partition's.
+    pub is_alone: bool,
     token: u64,
     sizes: Sizes,
 }
@@ -120,6 +122,10 @@ impl SharePartition {
         self.is_due
     }
 
+    pub(super) fn is_refused(&self) -> bool {
+        matches!(self.phase, Phase::Refused(..))
+    }
+
     pub(super) fn memory_bytes(&self) -> usize {
         let Phase::Open(open) = &self.phase else { return OVERHEAD_BYTES };
         OVERHEAD_BYTES + open.window.memory_bytes()
@@ -164,7 +170,15 @@ impl SharePartition {
                     (Some((from, records)), _) => {
                         *reading_until = reserves.then(|| now + READ_TIME_MAX).or(*reading_until);
                         let (leader_epoch, token, sizes) = (self.leader_epoch, *token, *sizes);
-                        return Offer::Records(Plan { leader_epoch, from, records, token, sizes });
+                        let is_alone = window.is_suspect(from, self.rules.limit);
+                        return Offer::Records(Plan {
+                            leader_epoch,
+                            from,
+                            records,
+                            is_alone,
+                            token,
+                            sizes,
+                        });
                     }
                 }
             }

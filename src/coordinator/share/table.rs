@@ -1,6 +1,6 @@
 //! The share groups' state in the partitions that one shard leads, and its queues for coordinators.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Bound;
 use std::time::Instant;
 
@@ -48,6 +48,8 @@ struct Group {
 
 pub struct SharePartitions {
     groups: BTreeMap<StrBytes, Group>,
+    /// These make way when memory is short, since anyone can name groups that do not exist.
+    refused: BTreeSet<(StrBytes, PartitionId)>,
     bytes: usize,
     bytes_max: usize,
     /// A task visits each partition from time to time.
@@ -56,7 +58,13 @@ pub struct SharePartitions {
 
 impl SharePartitions {
     pub fn new(bytes_max: usize) -> Self {
-        Self { groups: BTreeMap::new(), bytes: 0, bytes_max, is_reviewed: false }
+        Self {
+            groups: BTreeMap::new(),
+            refused: BTreeSet::new(),
+            bytes: 0,
+            bytes_max,
+            is_reviewed: false,
+        }
     }
 
     pub fn memory_bytes(&self) -> usize {
@@ -88,8 +96,9 @@ impl SharePartitions {
             Some(_) => self.remove(group, id),
             None => {}
         }
-        if !self.has_room_to_open() {
-            return false;
+        while !self.has_room_to_open() {
+            let Some((group, id)) = self.refused.pop_first() else { return false };
+            self.remove(&group, id);
         }
         let group = self.groups.entry(group.clone()).or_insert_with(|| {
             self.bytes += GROUP_BYTES + group.len();
@@ -108,7 +117,12 @@ impl SharePartitions {
     ) -> Option<(T, Effects)> {
         let Group { entries, queue, is_calling } = self.groups.get_mut(group)?;
         let Entry { partition, is_queued, counted_bytes } = &mut **entries.get_mut(&id)?;
-        let result = change(partition);
+        let (was_refused, result) = (partition.is_refused(), change(partition));
+        match (was_refused, partition.is_refused()) {
+            (false, true) => _ = self.refused.insert((group.clone(), id)),
+            (true, false) => _ = self.refused.remove(&(group.clone(), id)),
+            _ => {}
+        }
         let bytes = partition.memory_bytes();
         self.bytes = self.bytes + bytes - std::mem::replace(counted_bytes, bytes);
         if partition.is_due() && !std::mem::replace(is_queued, true) {
@@ -121,6 +135,7 @@ impl SharePartitions {
     pub fn remove(&mut self, name: &StrBytes, id: PartitionId) {
         let Some(group) = self.groups.get_mut(name) else { return };
         self.bytes -= group.entries.remove(&id).map_or(0, |entry| entry.counted_bytes);
+        self.refused.remove(&(name.clone(), id));
         self.remove_if_unused(name);
     }
 

@@ -3,7 +3,9 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use kafka_protocol::ResponseError::{FencedStateEpoch, InvalidRecordState};
+use kafka_protocol::ResponseError::{
+    FencedStateEpoch, InvalidRecordState, UnknownTopicOrPartition,
+};
 use kafka_protocol::protocol::StrBytes;
 use proptest::prelude::*;
 
@@ -43,9 +45,12 @@ fn fetch(
     records: i64,
     is_strict: bool,
 ) -> Vec<(Range<Offset>, u8)> {
-    let Some((from, _)) = window.next(LOG_END, RULES.locks_max) else { return Vec::new() };
-    let acquired =
-        window.acquire((from, &batches(from)), Claim { lock, records, is_strict }, &RULES);
+    take(window, Claim { lock, records, is_strict, is_alone: true }, &RULES)
+}
+
+fn take(window: &mut Window, claim: Claim, rules: &Delivery) -> Vec<(Range<Offset>, u8)> {
+    let Some((from, _)) = window.next(LOG_END, rules.locks_max) else { return Vec::new() };
+    let acquired = window.acquire((from, &batches(from)), claim, rules);
     acquired.into_iter().map(|it| (it.offsets, it.deliveries)).collect()
 }
 
@@ -79,19 +84,41 @@ fn a_slow_record_holds_up_neither_others_nor_its_own_redelivery() {
 
 #[test]
 fn a_record_that_crashes_its_consumers_uses_up_only_its_own_deliveries() {
-    let (mut window, held) = (Window::starting_at(90), lock(1, Instant::now()));
-    let (mut done, mut crashes) = (Vec::new(), 0);
-    while let [(offsets, _), ..] = &fetch(&mut window, held, 10, false)[..] {
-        if offsets.contains(&93) {
-            crashes += 1;
-            window.release_where(RULES.limit, |_| true);
-        } else {
-            assert!(acknowledge(&mut window, held, offsets.clone(), &[Finish]));
-            done.extend(offsets.clone());
+    for limit in 2..=10 {
+        let (mut window, held) = (Window::starting_at(90), lock(1, Instant::now()));
+        let claim = Claim { lock: held, records: 10, is_strict: false, is_alone: true };
+        let (mut done, mut crashes) = (Vec::new(), 0);
+        while let [(offsets, _), ..] = &take(&mut window, claim, &Delivery { limit, ..RULES })[..] {
+            if offsets.contains(&93) {
+                crashes += 1;
+                window.release_where(limit, |_| true);
+            } else {
+                assert!(acknowledge(&mut window, held, offsets.clone(), &[Finish]));
+                done.extend(offsets.clone());
+            }
         }
+        done.sort_unstable();
+        assert_eq!((done, crashes), (vec![90, 91, 92, 94, 95, 96, 97, 98, 99], limit));
     }
-    done.sort_unstable();
-    assert_eq!((done, crashes), (vec![90, 91, 92, 94, 95, 96, 97, 98, 99], RULES.limit));
+}
+
+#[test]
+fn a_record_that_turns_suspect_during_a_read_does_not_join_other_partitions_records() {
+    let (mut window, rules) = (Window::starting_at(90), Delivery { limit: 2, ..RULES });
+    let claim =
+        Claim { lock: lock(1, Instant::now()), records: 10, is_strict: false, is_alone: false };
+    assert_eq!(take(&mut window, claim, &rules), [(90..100, 1)]);
+    window.release_where(rules.limit, |_| true);
+    assert_eq!(take(&mut window, claim, &rules), []);
+    assert_eq!(take(&mut window, Claim { is_alone: true, ..claim }, &rules), [(90..91, 2)]);
+}
+
+#[test]
+fn verdicts_below_the_start_are_ignored_and_the_others_keep_their_offsets() {
+    let (mut window, held) = (Window::starting_at(97), lock(1, Instant::now()));
+    assert_eq!(fetch(&mut window, held, 10, false), [(97..100, 1)]);
+    assert!(acknowledge(&mut window, held, 95..100, &[Release, Finish, Finish, Release, Finish]));
+    assert_eq!(fetch(&mut window, held, 10, false), [(98..99, 2)]);
 }
 
 #[derive(Clone, Debug)]
@@ -215,7 +242,7 @@ fn a_write_covers_only_those_who_asked_before_it_and_a_fence_confirms_nothing() 
 
     table.update(key, |it| it.on_refused(FencedStateEpoch, now));
     assert!(late.try_recv().is_err());
-    let claim = Claim { lock: lock(1, now), records: 1, is_strict: true };
+    let claim = Claim { lock: lock(1, now), records: 1, is_strict: true, is_alone: false };
     table.update(key, |it| {
         assert_eq!(it.acknowledge(&[], claim.lock), Err(InvalidRecordState));
         it.on_loaded(8, Window::default(), false);
@@ -237,4 +264,23 @@ fn the_table_opens_no_partition_past_its_memory_and_gives_all_of_it_back() {
     }
     assert!(table.next_call(&GROUP).is_none());
     assert_eq!(table.memory_bytes(), 0);
+}
+
+#[test]
+fn groups_that_do_not_exist_make_way_for_those_that_do() {
+    let (mut table, now) = (SharePartitions::new(64 << 10), Instant::now());
+    let mut load = |group: &StrBytes, answer: &dyn Fn(&mut SharePartition)| {
+        assert!(table.open((group, ID), LeaderEpoch(1), RULES, now), "{group:?}");
+        table.update((group, ID), |_| ());
+        assert!(table.next_call(group).is_some());
+        table.update((group, ID), answer);
+        assert!(table.next_call(group).is_none());
+    };
+    let refuse = |it: &mut SharePartition| it.on_refused(UnknownTopicOrPartition, now);
+    load(&GROUP, &|it| {
+        refuse(it);
+        it.on_loaded(7, Window::default(), false);
+    });
+    (0..100).for_each(|number| load(&format!("missing-{number}").into(), &refuse));
+    assert_eq!(table.update((&GROUP, ID), |it| it.token()).unwrap().0, Some(7));
 }

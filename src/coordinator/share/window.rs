@@ -24,7 +24,7 @@ use crate::wire::share_fetch::Acquired;
 use crate::wire::varint;
 
 /// A whole batch may take a window past its group's limit, but not past this.
-const UNFINISHED_MAX: i64 = 1 << 14;
+pub const UNFINISHED_MAX: i64 = 1 << 14;
 /// A run's place in a tree that is half full.
 const RUN_BYTES: usize = 128;
 
@@ -52,6 +52,16 @@ impl State {
     fn released(self, limit: u8) -> Option<Self> {
         (self.deliveries < limit).then_some(Self { lock: None, ..self })
     }
+
+    fn has_one_delivery_left(self, limit: u8) -> bool {
+        self.deliveries.saturating_add(1) >= limit
+    }
+
+    /// Records that keep failing go out in ever smaller numbers, and at last alone. So one that
+    /// crashes its consumers does not use up the deliveries of its neighbours.
+    fn is_suspect(self, limit: u8) -> bool {
+        self.deliveries >= limit.div_ceil(2).max(2) || self.has_one_delivery_left(limit)
+    }
 }
 
 /// A batch that was read from the log.
@@ -69,6 +79,8 @@ pub struct Claim {
     pub records: i64,
     /// If false, it takes the rest of the batch in which it reaches `records`.
     pub is_strict: bool,
+    /// The fetch takes nothing from other partitions, so it may get suspect records.
+    pub is_alone: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -221,6 +233,11 @@ impl Window {
         Some((from, self.available + new)).filter(|&(from, count)| count > 0 && from < log_end)
     }
 
+    /// Whether the record at `offset`, which [`Self::next`] gave, needs a fetch of its own.
+    pub fn is_suspect(&self, offset: Offset, limit: u8) -> bool {
+        self.runs.get(&offset).is_some_and(|(_, state)| state.is_suspect(limit))
+    }
+
     /// `batches` are what the log has from offset `from` on, which [`Self::next`] gave.
     pub fn acquire(
         &mut self,
@@ -255,15 +272,13 @@ impl Window {
         let parts = self.parts(offsets).take_while(|_| self.available > 0);
         for (part, state) in parts.filter(|(_, it)| it.lock.is_none()).collect::<Vec<_>>() {
             let mut count = part.end - part.start;
-            // Records that keep failing go out in ever smaller numbers, and at last alone. So one
-            // that crashes its consumers does not use up the deliveries of its neighbours.
-            let is_suspect = state.deliveries >= rules.limit.div_ceil(2).max(2);
+            let is_suspect = state.is_suspect(rules.limit);
             if is_suspect {
-                let is_last = state.deliveries.saturating_add(1) >= rules.limit;
-                count = if is_last { 1 } else { (count / 2).max(1) };
+                count =
+                    if state.has_one_delivery_left(rules.limit) { 1 } else { (count / 2).max(1) };
             }
             count = if claim.is_strict { count.min(taken.left) } else { count };
-            if count == 0 || (is_suspect && !taken.ranges.is_empty()) {
+            if count == 0 || (is_suspect && !(claim.is_alone && taken.ranges.is_empty())) {
                 return false;
             }
             let (part, deliveries) =
@@ -319,9 +334,11 @@ impl Window {
                 return Err(ResponseError::InvalidRequest);
             }
         }
-        for Acknowledgement { offsets, verdicts } in all {
-            let mut first = offsets.start;
-            for alike in verdicts.chunk_by(PartialEq::eq) {
+        for Acknowledgement { offsets, verdicts } in all.iter().filter(|it| it.offsets.end > start)
+        {
+            let mut first = offsets.start.max(start);
+            let ignored = if verdicts.len() == 1 { 0 } else { (first - offsets.start) as usize };
+            for alike in verdicts[ignored..].chunk_by(PartialEq::eq) {
                 let end =
                     if verdicts.len() == 1 { offsets.end } else { first + alike.len() as i64 };
                 self.change(std::mem::replace(&mut first, end)..end, |state| match alike[0] {

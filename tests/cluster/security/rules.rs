@@ -6,7 +6,13 @@ use corelane::api::cluster::api_versions::SERVED;
 use kafka_protocol::ResponseError::TopicAuthorizationFailed;
 use kafka_protocol::messages::ApiKey::{self, *};
 use kafka_protocol::messages::create_acls_request::AclCreation;
-use kafka_protocol::messages::{CreateAclsRequest, ListGroupsRequest, MetadataRequest};
+use kafka_protocol::messages::share_acknowledge_request::{
+    AcknowledgePartition, AcknowledgeTopic, AcknowledgementBatch,
+};
+use kafka_protocol::messages::{
+    CreateAclsRequest, GroupId, ListGroupsRequest, MetadataRequest, ShareAcknowledgeRequest,
+    ShareFetchRequest,
+};
 use kafka_protocol::protocol::Request;
 use serde_json::json;
 
@@ -181,6 +187,21 @@ fn a_user_sees_only_its_own_topics_and_groups_and_loses_them_at_once() {
         groups.iter().map(|group| group.group_id.as_str()).eq(["app-orders"])
     });
     assert_eq!(app.produce("app-orders", 0, ALL, &["b"]), Err(TopicAuthorizationFailed));
+    let (group, member) = (Some(GroupId("app-queue".into())), Some("member".into()));
+    let opening = ShareFetchRequest::default().with_group_id(group).with_member_id(member);
+    assert_eq!(app.call(1, &opening).error_code, 0);
+    let accept = AcknowledgementBatch::default().with_acknowledge_types(vec![1]);
+    let payroll = AcknowledgeTopic::default()
+        .with_topic_id(connect_as(&cluster, "admin").metadata(&["payroll"]).topics[0].topic_id)
+        .with_partitions(vec![
+            AcknowledgePartition::default().with_acknowledgement_batches(vec![accept]),
+        ]);
+    let acknowledging = ShareAcknowledgeRequest::default()
+        .with_group_id(opening.group_id)
+        .with_member_id(opening.member_id)
+        .with_share_session_epoch(1)
+        .with_topics(vec![payroll]);
+    assert_eq!(app.call(1, &acknowledging).responses[0].partitions[0].error_code, 29);
     let as_app =
         client_file(&cluster, "app", &sasl_client("SASL_PLAINTEXT", "PLAIN", "app", "app-secret"));
     assert!(

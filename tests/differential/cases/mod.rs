@@ -80,6 +80,7 @@ const SCENARIOS: &[(ApiKey, &str, Scenario)] = &[
     (ConsumerGroupDescribe, "consumers", consumer_groups::describe),
     (ShareGroupHeartbeat, "share-beat", share_groups::heartbeat),
     (ShareFetch, "share-fetch", share_groups::fetch),
+    (ShareFetch, "share-added", share_groups::added_partition),
     (ShareAcknowledge, "share-ack", share_groups::acknowledge),
     (DescribeShareGroupOffsets, "share-offsets", share_groups::describe_offsets),
     (AlterShareGroupOffsets, "share-alter", share_groups::alter_offsets),

@@ -7,7 +7,7 @@ use super::configs::set_on_group;
 use super::groups::{deletion, description, texts};
 use super::membership::Member;
 use super::offsets::{commit_of, deletion_of, fetch_of};
-use super::produce::append;
+use super::produce::{append, fill};
 use super::text;
 use super::topics::Topic;
 use crate::batches::{past_ms, timed};
@@ -69,12 +69,17 @@ impl Sharer {
         self.beating(epoch).with_subscribed_topic_names(Some(texts(&[&self.topic.name])))
     }
 
-    /// Kafka assigns a partition only some heartbeats after the first.
     fn join(&mut self, side: &mut Side) {
+        self.wait_for_partition(side, 0);
+    }
+
+    /// Kafka assigns a partition only some heartbeats after it has appeared.
+    fn wait_for_partition(&mut self, side: &mut Side, index: i32) {
         crate::support::wait_until("the partition is assigned", || {
             let reply = side.probe(1, &self.subscribing(self.epoch));
             self.epoch = reply.member_epoch;
-            reply.assignment.is_some_and(|it| !it.topic_partitions.is_empty())
+            let topics = reply.assignment.unwrap_or_default().topic_partitions;
+            topics.iter().any(|it| it.partitions.contains(&index))
         });
     }
 
@@ -244,6 +249,19 @@ pub fn fetch(side: &mut Side, version: i16) {
     let mut request = one.other("astray").fetching(1, &[]);
     request.topics[0].partitions[0].partition_index = 7;
     side.call("a missing partition", version, &request);
+}
+
+pub fn added_partition(side: &mut Side, version: i16) {
+    let mut one = Sharer::new(side);
+    one.join(side);
+    side.call("the first partition", version, &one.fetching(100, &[]));
+    set_on_group(side, &one.group, ("share.auto.offset.reset", "latest"));
+    one.topic.grow_to(side, 2);
+    fill(side, &one.topic, 1, 1);
+    one.wait_for_partition(side, 1);
+    let mut request = one.other("two").fetching(100, &[]);
+    request.topics[0].partitions[0].partition_index = 1;
+    side.call("what came before the first fetch", version, &request);
 }
 
 pub fn acknowledge(side: &mut Side, version: i16) {

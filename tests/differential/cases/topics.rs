@@ -73,6 +73,12 @@ impl Topic {
         Self { name: name.into(), id: listed.topic_id }
     }
 
+    pub fn grow_to(&self, side: &mut Side, count: i32) {
+        let topic = CreatePartitionsTopic::default().with_name(text(&self.name));
+        side.probe(3, &growth(vec![topic.with_count(count).with_assignments(None)]));
+        Self::wait_ready(side, &self.name, count as usize);
+    }
+
     pub fn delete(&self, side: &mut Side) {
         side.probe(5, &deletion(5, &[&self.name]));
         wait_gone(side, &self.name);
@@ -179,6 +185,10 @@ pub fn create(side: &mut Side, version: i16) {
     }
 }
 
+fn growth(topics: Vec<CreatePartitionsTopic>) -> CreatePartitionsRequest {
+    CreatePartitionsRequest::default().with_topics(topics).with_timeout_ms(TIMEOUT_MS)
+}
+
 pub fn grow(side: &mut Side, version: i16) {
     let Topic { name, .. } = Topic::new(side, "a", 1, &[]);
     let to = |name: &str, count, assignments: Option<&[&[i32]]>| {
@@ -189,8 +199,6 @@ pub fn grow(side: &mut Side, version: i16) {
             .with_count(count)
             .with_assignments(assignments.map(|all| all.iter().map(one).collect()))
     };
-    let growth =
-        |topics| CreatePartitionsRequest::default().with_topics(topics).with_timeout_ms(TIMEOUT_MS);
     side.call(
         "only validated",
         version,

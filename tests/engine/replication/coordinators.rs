@@ -17,11 +17,16 @@ const INIT: Request = Request::Init { timeout_ms: 60_000, known: None };
 
 impl Cluster {
     fn create_state_topic(&mut self, version: u64, lane: Lane) -> TopicId {
+        self.create_on_a(TRANSACTIONS_TOPIC, version, lane)
+    }
+
+    /// A topic of one partition, which only `A` holds.
+    pub fn create_on_a(&mut self, name: &str, version: u64, lane: Lane) -> TopicId {
         let (id, replicas) = (TopicId(Uuid::from_u128(version.into())), vec![A]);
         let (isr, leader) = (replicas.clone(), Some(A));
         self.image.insert_topic(Arc::new(Topic {
             id,
-            name: TRANSACTIONS_TOPIC.into(),
+            name: name.into(),
             created_version: version,
             configs: BTreeMap::new(),
             partitions: vec![Partition { replicas, leader, isr, lane, ..Partition::default() }],

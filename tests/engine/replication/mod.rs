@@ -13,6 +13,7 @@ mod producing;
 mod racks;
 mod repair;
 mod restored;
+mod share_groups;
 mod stragglers;
 mod throttles;
 mod transactions;

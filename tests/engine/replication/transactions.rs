@@ -22,7 +22,7 @@ const COORDINATOR: i32 = 3;
 /// The last stable offset, and the first offset of each aborted transaction.
 type Shown = (Offset, Vec<Offset>);
 
-fn marker(producer_epoch: i16, commits: bool) -> Marker {
+pub fn marker(producer_epoch: i16, commits: bool) -> Marker {
     Marker { producer_id: PRODUCER, producer_epoch, coordinator_epoch: COORDINATOR, commits }
 }
 
@@ -35,7 +35,7 @@ impl Cluster {
         self.partition().leader.unwrap()
     }
 
-    fn set_followers(&mut self, status: BrokerStatus) {
+    pub fn set_followers(&mut self, status: BrokerStatus) {
         for id in [B, C] {
             Arc::make_mut(self.image.brokers.get_mut(&id).unwrap()).status = status;
         }
@@ -64,7 +64,7 @@ impl Cluster {
         later.try_recv().unwrap().unwrap().map(|it| it.base).map_err(|it| it.error)
     }
 
-    fn transact(&mut self, epoch: i16, sequence: i32) -> Result<Offset, ResponseError> {
+    pub fn transact(&mut self, epoch: i16, sequence: i32) -> Result<Offset, ResponseError> {
         let offered = self.offer(epoch, sequence);
         let written = self.confirm(offered, COORDINATOR);
         self.settle();
@@ -72,7 +72,11 @@ impl Cluster {
     }
 
     /// `None` while the marker is not replicated.
-    fn mark(&mut self, marker: Marker, raises_epoch: bool) -> Option<Result<(), ResponseError>> {
+    pub fn mark(
+        &mut self,
+        marker: Marker,
+        raises_epoch: bool,
+    ) -> Option<Result<(), ResponseError>> {
         let (leader, deadline) = (self.leader(), self.clock.now() + TIMEOUT);
         let written = write_marker(&self.node(leader), self.id(), marker, raises_epoch, deadline);
         let written = self.machines[&leader].executor.spawn(written);

@@ -135,8 +135,9 @@ fn share_group() -> [[Vec<u8>; 2]; 2] {
     key.texts(&["s"]);
     key.bytes.put_slice(TOPIC.as_bytes());
     key.bytes.put_i32(3);
-    // A leader epoch, a token and a sequence. Offsets 21 and 22 of 30 have had one delivery.
-    state.bytes.put_bytes(1, 4 + 8 + 8);
+    // A leader epoch, the topic's first size, a token and a sequence. Offsets 21 and 22 of 30 have
+    // had one delivery.
+    state.bytes.put_bytes(1, 4 + 4 + 8 + 8);
     state.bytes.put_slice(&[0, 0, 0, 5, 2, 60, 42, 4, 2]);
     [[group_key.bytes, group.bytes], [key.bytes, state.bytes]]
 }

@@ -17,18 +17,20 @@ use super::consumer::records::write_whole;
 use super::env::Env;
 use crate::coordinator::Activity;
 use crate::coordinator::share::Window;
-use crate::ids::{LeaderEpoch, Offset, PartitionId};
+use crate::ids::{LeaderEpoch, Offset, PartitionId, TopicId};
 use crate::wire::share_state::{CALL_BYTES, State, StateReply, StateRequest};
 
 /// A partition's place in a tree that is half full.
 const PARTITION_BYTES: usize = 192;
-/// Every snapshot counts as this large, so that usual writes go on when memory is full.
+/// Every snapshot counts as this large, so that a load takes the room for usual writes.
 const SNAPSHOT_BYTES_MIN: usize = 128;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Stored {
     /// Of the last leader to load it.
     leader_epoch: LeaderEpoch,
+    /// How many partitions the topic had when the group took it up.
+    first_size: i32,
     state: State,
 }
 
@@ -39,6 +41,8 @@ impl Stored {
 }
 
 type Change = (PartitionId, Option<Stored>);
+/// Gives a topic's present number of partitions.
+type Sizes<'a> = &'a dyn Fn(TopicId) -> i32;
 
 pub(super) struct ShareGroup {
     pub members: ConsumerGroup,
@@ -105,8 +109,20 @@ impl ShareGroup {
         write_whole(&self.members, env, [])
     }
 
+    fn first_size(&self, topic: TopicId, sizes: Sizes<'_>) -> i32 {
+        let next = self.partitions.range(PartitionId { topic, index: 0 }..).next();
+        next.filter(|(id, _)| id.topic == topic)
+            .map_or_else(|| sizes(topic), |(_, it)| it.first_size)
+    }
+
     /// What is to be stored for a leader's request.
-    fn decide(&self, env: &mut Env<'_>, request: &StateRequest) -> Result<Stored, ResponseError> {
+    fn decide(
+        &self,
+        env: &mut Env<'_>,
+        request: &StateRequest,
+        sizes: Sizes<'_>,
+    ) -> Result<Stored, ResponseError> {
+        let first_size = self.first_size(request.partition.topic, sizes);
         let (stored, leader_epoch) =
             (self.partitions.get(&request.partition), request.leader_epoch);
         let Some(state) = request.write.clone() else {
@@ -118,17 +134,23 @@ impl ShareGroup {
                     Err(ResponseError::NotLeaderOrFollower)
                 }
                 Some(it) => Ok(it.state.snapshot.clone()),
-                None if self.members.is_subscribed_to(&topic) => Ok(Default::default()),
-                None => Err(ResponseError::UnknownTopicOrPartition),
+                None if !self.members.is_subscribed_to(&topic) => {
+                    Err(ResponseError::UnknownTopicOrPartition)
+                }
+                // All records of a partition that was added came after the group's start.
+                None if request.partition.index >= first_size => {
+                    Ok(Window::starting_at(0).snapshot(None))
+                }
+                None => Ok(Bytes::new()),
             }?;
-            return Ok(Stored { leader_epoch, state: fresh_state(env, snapshot) });
+            return Ok(Stored { leader_epoch, first_size, state: fresh_state(env, snapshot) });
         };
         let is_latest =
             |it: &Stored| it.state.token == state.token && it.state.sequence < state.sequence;
         if !stored.is_some_and(is_latest) {
             return Err(ResponseError::FencedStateEpoch);
         }
-        Ok(Stored { leader_epoch, state })
+        Ok(Stored { leader_epoch, first_size, state })
     }
 
     /// Every request that is granted is written, so a coordinator that has been replaced without
@@ -137,18 +159,20 @@ impl ShareGroup {
         &mut self,
         env: &mut Env<'_>,
         requests: impl Iterator<Item = Result<&'a StateRequest, ResponseError>>,
+        sizes: Sizes<'_>,
     ) -> Result<Vec<StateReply>, ResponseError> {
         let (mut changes, mut growth, mut reply_bytes) = (Vec::new(), 0, 0);
         let serve = |request: Result<&StateRequest, ResponseError>| {
             let request = request?;
-            let stored = self.decide(env, request)?;
+            let stored = self.decide(env, request, sizes)?;
             let reply =
                 if request.write.is_some() { State::default() } else { stored.state.clone() };
             if reply_bytes >= CALL_BYTES && request.write.is_none() {
                 return Err(ResponseError::CoordinatorLoadInProgress);
             }
             let change = (request.partition, Some(stored));
-            if self.growth(&change) > 0 {
+            // Writes are never refused: a snapshot shrinks only by deliveries, which need writes.
+            if request.write.is_none() && self.growth(&change) > 0 {
                 self.check_room(env, growth + self.growth(&change))?;
             }
             (growth, reply_bytes) =
@@ -165,6 +189,7 @@ impl ShareGroup {
         &mut self,
         env: &mut Env<'_>,
         starts: &[(PartitionId, Offset)],
+        sizes: Sizes<'_>,
     ) -> Result<(), ResponseError> {
         let change = |&(id, start): &(PartitionId, Offset)| {
             let snapshot = (start >= 0).then(|| Window::starting_at(start).snapshot(None));
@@ -174,6 +199,7 @@ impl ShareGroup {
                 id,
                 Some(Stored {
                     leader_epoch,
+                    first_size: self.first_size(id.topic, sizes),
                     state: fresh_state(env, snapshot.unwrap_or_default()),
                 }),
             )

@@ -25,10 +25,11 @@ pub(super) fn encode(group: &str, (id, stored): &Change) -> Record {
     put_text(&mut key, Some(group));
     key.put_slice(id.topic.0.as_bytes());
     key.put_i32(id.index);
-    let value = stored.as_ref().map(|Stored { leader_epoch, state }| {
-        let mut value = Vec::with_capacity(26 + state.snapshot.len());
+    let value = stored.as_ref().map(|Stored { leader_epoch, first_size, state }| {
+        let mut value = Vec::with_capacity(30 + state.snapshot.len());
         value.put_i16(VERSION);
         value.put_i32(leader_epoch.0);
+        value.put_i32(*first_size);
         value.put_u64(state.token);
         value.put_u64(state.sequence);
         value.put_i32(state.snapshot.len() as i32);
@@ -49,10 +50,11 @@ pub(in crate::coordinator::group) fn decode(
         if version != VERSION {
             return Err(DecodeError::UnsupportedVersion(version));
         }
-        let (leader_epoch, token) = (LeaderEpoch(value.i32()?), value.i64()? as u64);
+        let (leader_epoch, first_size, token) =
+            (LeaderEpoch(value.i32()?), value.i32()?, value.i64()? as u64);
         let (sequence, snapshot) =
             (value.i64()? as u64, value.nullable_bytes()?.unwrap_or_default());
-        Ok(Stored { leader_epoch, state: State { token, sequence, snapshot } })
+        Ok(Stored { leader_epoch, first_size, state: State { token, sequence, snapshot } })
     };
     Ok((PartitionId { topic, index: key.i32()? }, value.map(read).transpose()?))
 }

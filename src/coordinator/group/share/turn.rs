@@ -7,8 +7,8 @@ use kafka_protocol::messages::ConsumerGroupHeartbeatRequest;
 use kafka_protocol::messages::consumer_group_describe_response::DescribedGroup;
 use kafka_protocol::protocol::StrBytes;
 
-use super::ShareGroup;
 use super::records::damage_key;
+use super::{ShareGroup, Sizes};
 use crate::coordinator::Activity;
 use crate::coordinator::group::any::AnyGroup;
 use crate::coordinator::group::catalog::Catalog;
@@ -102,6 +102,7 @@ impl ShareTurn<'_, '_> {
         &mut self,
         id: &StrBytes,
         requests: &[StateRequest],
+        sizes: Sizes<'_>,
     ) -> Result<(Vec<StateReply>, Written), ResponseError> {
         let is_damaged = !self.store.offsets().unknown.is_empty();
         let check = |it: &StateRequest| match is_damaged {
@@ -110,7 +111,7 @@ impl ShareTurn<'_, '_> {
         };
         let checks: Vec<_> = requests.iter().map(check).collect();
         let requests = requests.iter().zip(checks).map(|(request, check)| check.map(|()| request));
-        self.update(id, |group, env| group.serve(env, requests))
+        self.update(id, |group, env| group.serve(env, requests, sizes))
     }
 
     /// A partition in which the group has yet to find its start has `None`.
@@ -139,6 +140,7 @@ impl ShareTurn<'_, '_> {
         &mut self,
         id: &StrBytes,
         starts: &[(PartitionId, Offset)],
+        sizes: Sizes<'_>,
     ) -> Result<Written, ResponseError> {
         if self.store.groups().get(id).is_none() {
             let members = self.new_members(id, Activity::Idle)?;
@@ -146,7 +148,7 @@ impl ShareTurn<'_, '_> {
             self.insert(members);
         }
         let id = self.empty_group(id)?.members.id().clone();
-        let ((), written) = self.update(&id, |group, env| group.reset(env, starts))?;
+        let ((), written) = self.update(&id, |group, env| group.reset(env, starts, sizes))?;
         starts
             .iter()
             .for_each(|&(partition, _)| self.store.mark_known(&id, &damage_key(partition)));

@@ -23,8 +23,27 @@ impl World {
     }
 
     fn call(&mut self, epoch: i32, write: Option<State>) -> StateReply {
-        let request = StateRequest { partition: ID, leader_epoch: LeaderEpoch(epoch), write };
-        let (mut replies, written) = self.turn().shares().serve_leader(&GROUP, &[request])?;
+        self.serve(
+            StateRequest { partition: ID, leader_epoch: LeaderEpoch(epoch), write },
+            PARTITIONS,
+        )
+    }
+
+    /// Loads a partition of a topic that has `size` now. `None` leaves the start to the leader.
+    fn load(&mut self, index: i32, size: i32) -> Result<Option<Offset>, ResponseError> {
+        let partition = PartitionId { index, ..ID };
+        let state = self
+            .serve(StateRequest { partition, leader_epoch: LeaderEpoch(1), write: None }, size)?;
+        Ok(Window::restore(&state.snapshot).map(|(window, _)| window.start()))
+    }
+
+    fn reset_share(&mut self, start: Offset) -> Result<(), ResponseError> {
+        self.turn().shares().alter_offsets(&GROUP, &[(ID, start)], &|_| PARTITIONS).map(drop)
+    }
+
+    fn serve(&mut self, request: StateRequest, size: i32) -> StateReply {
+        let (mut replies, written) =
+            self.turn().shares().serve_leader(&GROUP, &[request], &|_| size)?;
         self.replicate();
         answered(written).and(replies.remove(0))
     }
@@ -69,7 +88,8 @@ fn a_leader_hears_of_a_write_only_once_it_is_replicated() {
     world.stall();
     let write = Some(State { token, sequence: 2, snapshot: Bytes::new() });
     let request = StateRequest { partition: ID, leader_epoch: LeaderEpoch(1), write };
-    let (_, mut written) = world.turn().shares().serve_leader(&GROUP, &[request]).unwrap();
+    let (_, mut written) =
+        world.turn().shares().serve_leader(&GROUP, &[request], &|_| PARTITIONS).unwrap();
     assert!(is_waiting(&mut written));
     world.replicate();
     assert_eq!(answered(written), Ok(()));
@@ -78,12 +98,10 @@ fn a_leader_hears_of_a_write_only_once_it_is_replicated() {
 #[test]
 fn offsets_move_only_in_an_empty_group_and_the_leader_is_fenced() {
     let (mut world, token) = World::sharing();
-    let reset =
-        |world: &mut World| world.turn().shares().alter_offsets(&GROUP, &[(ID, 2)]).map(drop);
-    assert_eq!(reset(&mut world), Err(NonEmptyGroup));
+    assert_eq!(world.reset_share(2), Err(NonEmptyGroup));
     // The member's session ends. What it has finished is kept for good.
     world.pass(30 * 24 * 3_600_000);
-    assert_eq!((world.share_start(), reset(&mut world)), (Some(5), Ok(())));
+    assert_eq!((world.share_start(), world.reset_share(2)), (Some(5), Ok(())));
     assert_eq!(world.store((token, 2), 9), Err(FencedStateEpoch));
     world.fail_over();
     assert_eq!(world.share_start(), Some(2));
@@ -109,9 +127,33 @@ fn full_memory_stops_new_state_and_not_progress() {
     let (mut world, token) = World::sharing();
     world.log.full = Some(Activity::Active);
     assert_eq!(world.store((token, 2), 1 << 40), Ok(()));
-    let partition = PartitionId { index: 1, ..ID };
-    let request = StateRequest { partition, leader_epoch: LeaderEpoch(1), write: None };
-    assert!(world.turn().shares().serve_leader(&GROUP, &[request]).unwrap().0[0].is_err());
+    let snapshot = Bytes::from(vec![2; 3000]);
+    assert!(world.call(1, Some(State { token, sequence: 3, snapshot: snapshot.clone() })).is_ok());
+    assert_eq!(world.call(2, None).unwrap().snapshot, snapshot);
+    assert_eq!(world.load(1, PARTITIONS), Err(CoordinatorNotAvailable));
+}
+
+#[test]
+fn only_partitions_that_were_added_after_the_groups_first_load_or_reset_start_at_0() {
+    let mut reset = World::new(&[]);
+    reset.reset_share(5).unwrap();
+    reset.share_beat("a", 0).unwrap();
+    for mut world in [World::sharing().0, reset] {
+        world.fail_over();
+        let starts = [5, 3, 4, 0].map(|index| world.load(index, PARTITIONS + 2).unwrap());
+        assert_eq!(starts, [Some(0), None, Some(0), Some(5)]);
+    }
+}
+
+#[test]
+fn damaged_state_is_withheld_until_the_offsets_are_reset() {
+    let (mut world, token) = World::sharing();
+    world.load_with_damage(world.log.batches.len() - 1, None);
+    assert_eq!(world.load(0, PARTITIONS), Err(CoordinatorLoadInProgress));
+    assert_eq!(world.store((token, 2), 9), Err(CoordinatorLoadInProgress));
+    world.pass(60_000);
+    world.reset_share(2).unwrap();
+    assert_eq!(world.load(0, PARTITIONS), Ok(Some(2)));
 }
 
 #[test]

@@ -108,9 +108,11 @@ async fn ask_coordinator<R: Runtime>(owner: Rc<Shard<R>>, asked: Verification) -
 }
 
 async fn serve_share_leader<R: Runtime>(owner: Rc<Shard<R>>, asked: ShareCall) -> Answer {
+    let image = owner.image();
+    let sizes = |topic| image.partition_count_of(topic);
     let (replies, written) =
         owner.groups.turn(&ShardHost::new(&owner), asked.coordinator, |turn| {
-            turn.shares().serve_leader(&asked.group, &asked.requests)
+            turn.shares().serve_leader(&asked.group, &asked.requests, &sizes)
         })??;
     written.await.map_err(|_| ResponseError::NotCoordinator)??;
     poll_fn(|cx| owner.memory.poll_room_for_appends(cx)).await;
