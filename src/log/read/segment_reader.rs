@@ -101,12 +101,14 @@ impl<'a> SegmentReader<'a> {
     }
 
     /// Filling the page cache takes more CPU time than all the rest of a read, and displaces other
-    /// records. So a large read fills it only with bytes that are being read for a second time.
+    /// records. So a large read fills it only with bytes that are being read for a second time, and
+    /// only while the core has time to spare.
     async fn open_for(&self, position: u64, len: usize) -> Result<Rc<dyn File>, ReadError> {
         let file = self.open_cached().await?;
         let goes_past_cache = len >= DIRECT_BYTES_MIN
             && file.misses_cache(position + len as u64 - 1)
-            && self.with(|segment| segment.note_cache_miss(position..position + len as u64))?;
+            && (self.with(|segment| segment.note_cache_miss(position..position + len as u64))?
+                || self.reader.store.get().is_core_busy);
         if goes_past_cache { self.open(Mode::Read).await } else { Ok(file) }
     }
 
