@@ -136,7 +136,7 @@ fn a_fetch_that_is_paced_for_a_producer_gets_the_same_batches() {
     let cases =
         [(0, 950_000, 9), (3, 350_000, 3), (10, 500_000, 2), (12, 1_300_000, 3), (12, 9, 1)];
     // Enough rounds to span several ticks, at which the shards learn of the producer.
-    for round in 0..30 {
+    for _ in 0..30 {
         cluster.connect_leader("orders", 1).produce("orders", 1, ALL, &["live"]).unwrap();
         for (from, max_bytes, count) in cases {
             let mut request = fetch_request("orders", 0, from, Duration::ZERO);
@@ -144,8 +144,6 @@ fn a_fetch_that_is_paced_for_a_producer_gets_the_same_batches() {
             let answer = leader.call(BY_NAME, &request).responses.remove(0).partitions.remove(0);
             let records = answer.records.unwrap();
             let bases: Vec<_> = batches(&records).map(|(header, _)| header.base_offset()).collect();
-            // The first round builds the index, without which a read may stop early.
-            let count = if round == 0 { count.min(bases.len() as i64) } else { count };
             assert_eq!(bases, Vec::from_iter(from..from + count), "{max_bytes} bytes from {from}");
         }
     }

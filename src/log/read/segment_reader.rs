@@ -28,6 +28,8 @@ const DIRECT_BYTES_MIN: usize = 192 << 10;
 pub struct Found {
     pub place: Mark,
     pub batches: Bytes,
+    /// How much of that read lay before the batch.
+    skipped: usize,
 }
 
 /// Intact batches, and their place in a segment.
@@ -184,7 +186,12 @@ impl<'a> SegmentReader<'a> {
             return Ok(Some(Chunk { segment, position: from.position, batches }));
         }
         let found = self.seek(offset, wanted + COLD_READ_EXTRA_BYTES).await?;
-        Ok(found.map(|it| Chunk { segment, position: it.place.position(), batches: it.batches }))
+        let Some(Found { place, mut batches, skipped }) = found else { return Ok(None) };
+        // The index had a gap, so the read began too early to fill the limit.
+        if skipped > COLD_READ_EXTRA_BYTES {
+            batches = self.read_cached_batches(place.into(), wanted).await?;
+        }
+        Ok(Some(Chunk { segment, position: place.position(), batches }))
     }
 
     /// The first batch that ends after `offset`.
@@ -260,7 +267,11 @@ impl<'a> SegmentReader<'a> {
                     marked = place.position();
                 }
                 if is_wanted(header, batch) {
-                    return Ok(Some(Found { place: place.at(header), batches: chunk.slice(at..) }));
+                    return Ok(Some(Found {
+                        place: place.at(header),
+                        batches: chunk.slice(at..),
+                        skipped: at,
+                    }));
                 }
                 at += batch.len();
                 place = place.after(header);
