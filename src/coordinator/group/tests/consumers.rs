@@ -133,9 +133,13 @@ impl World {
         request: &ConsumerGroupHeartbeatRequest,
     ) -> Result<Beat, ResponseError> {
         let sender = Joiner { version: 1, client_id: "client".into(), client_host: "/host".into() };
+        let is_share = self.is_share;
         check_heartbeat(1, request, &self.config.consumer)
             .and_then(|()| {
-                self.with_catalog(|turn, all| turn.consumer_heartbeat(sender, request, all))
+                self.with_catalog(|turn, all| match is_share {
+                    true => turn.shares().heartbeat(sender, request, all),
+                    false => turn.consumer_heartbeat(sender, request, all),
+                })
             })
             .map_err(|Refused(error, _)| error)
     }

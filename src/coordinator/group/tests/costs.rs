@@ -37,8 +37,8 @@ fn a_group_of_ten_times_the_members_costs_ten_times_as_much() {
 /// Members join a millisecond apart and beat as they are told to until the group is stable. Then
 /// they leave, at the same pace. Returns how many members and partitions were looked at, and how
 /// many bytes were written.
-fn cost_of_consumers(size: usize, partitions: i32) -> [usize; 2] {
-    let mut world = World::new(&[]);
+fn cost_of_consumers(is_share: bool, size: usize, partitions: i32) -> [usize; 2] {
+    let mut world = World { is_share, ..World::new(&[("group.share.max.size", "5000")]) };
     world.log.batch_bytes_max = Some(1 << 20);
     world.catalog.set("t", partitions);
     VISITS.set(0);
@@ -54,8 +54,10 @@ fn cost_of_consumers(size: usize, partitions: i32) -> [usize; 2] {
         world.beat(&mut all[at]);
         due.insert((ms + i64::from(all[at].interval_ms), at));
         let is_stable = world.turn().list(&Default::default())[0].group_state.as_str() == "Stable";
-        if leaving_from.is_none() && ms >= size as i64 && is_stable {
-            assert!(all.iter().all(|it| it.owned.len() == partitions as usize / size));
+        let is_even = || all.iter().all(|it| it.owned.len() == partitions as usize / size);
+        // A share group is always called stable.
+        if leaving_from.is_none() && ms >= size as i64 && is_stable && (!is_share || is_even()) {
+            assert!(is_even());
             leaving_from = Some(ms);
         }
     }
@@ -64,12 +66,22 @@ fn cost_of_consumers(size: usize, partitions: i32) -> [usize; 2] {
 
 #[test]
 fn a_consumer_group_of_ten_times_the_members_or_partitions_costs_about_ten_times_as_much() {
-    let [visits, bytes] = cost_of_consumers(5000, 5000);
-    let [fewer_visits, fewer_bytes] = cost_of_consumers(500, 500);
+    assert_costs_are_in_proportion(false);
+}
+
+#[test]
+fn a_share_group_of_ten_times_the_members_or_partitions_costs_about_ten_times_as_much() {
+    assert_costs_are_in_proportion(true);
+}
+
+fn assert_costs_are_in_proportion(is_share: bool) {
+    let [visits, bytes] = cost_of_consumers(is_share, 5000, 5000);
+    let [fewer_visits, fewer_bytes] = cost_of_consumers(is_share, 500, 500);
     println!("{fewer_bytes} and {bytes} bytes");
     // Those that stay take partitions over while the others leave. Quadratic growth would be 100.
     assert!(bytes < 15 * fewer_bytes, "{fewer_bytes} and {bytes} bytes");
-    let [small, large] = [10_000, 100_000].map(|partitions| cost_of_consumers(10, partitions));
+    let [small, large] =
+        [10_000, 100_000].map(|partitions| cost_of_consumers(is_share, 10, partitions));
     for (small, large) in small.into_iter().zip(large).chain([(fewer_visits, visits)]) {
         println!("{small} and {large}");
         assert!(large <= 12 * small, "{small} and {large}");

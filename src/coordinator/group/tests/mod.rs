@@ -102,6 +102,8 @@ struct World {
     catalog: Topics,
     start: Instant,
     now: Instant,
+    /// Its consumers' heartbeats are those of a share group.
+    is_share: bool,
 }
 
 fn join_request(id: &StrBytes, protocols: &[&'static str]) -> JoinGroupRequest {
@@ -135,7 +137,7 @@ impl World {
         let mut log = Log { topics: topics.into(), ..Log::default() };
         let coordinator = Loader::<Coordinator>::default().finish(config.clone(), now, 0, &mut log);
         let catalog = Topics::of(&log.topics);
-        Self { coordinator, config, log, catalog, start: now, now }
+        Self { coordinator, config, log, catalog, start: now, now, is_share: false }
     }
 
     fn now_ms(&self) -> i64 {
