@@ -70,14 +70,16 @@ impl ShareGroup {
         [("share.auto.offset.reset", "earliest"), ("share.isolation.level", level)]
     }
 
-    /// A group may start only in the topics to which some member subscribes.
+    /// A group may start only in the topics to which some member subscribes. This is the only member,
+    /// and ends once it is assigned every partition.
     async fn subscribe(self: Rc<Self>) {
         let world = &self.world;
         let join = ShareGroupHeartbeatRequest::default()
             .with_group_id(GroupId(GROUP.into()))
             .with_member_id("subscriber".into())
             .with_subscribed_topic_names(Some(NAMES.map(|name| TopicName(name.into())).into()));
-        while !self.is_done.get() {
+        let mut has_settled = false;
+        while !(self.is_done.get() && has_settled) {
             if world.image().group_configs.get(GROUP).is_none_or(|own| own.len() < 2) {
                 for (key, value) in self.settings() {
                     world.submit(setting_of(ConfigTarget::Group(GROUP.into()), key, value));
@@ -87,7 +89,11 @@ impl ShareGroup {
                 && let Some(mut client) = Client::connect(&world.tcp, node).await
             {
                 client.version = Some(1);
-                client.call(&join, REQUEST_TIMEOUT, drop).await;
+                let reply = client.call(&join, REQUEST_TIMEOUT, |it| it.assignment).await.flatten();
+                let (topics, image) = (reply.map(|it| it.topic_partitions), world.image());
+                let assigned = topics.map(|all| all.iter().map(|it| it.partitions.len()).sum());
+                let wanted = image.partitions().filter(|&(id, _)| !world.history(id).is_internal);
+                has_settled = assigned == Some(wanted.count());
             }
             world.sleep(100..600).await;
         }
