@@ -155,8 +155,8 @@ def test_applications_change_only_their_address(source: str, cluster: Cluster) -
     mirror.append(f"--bootstrap-server={cluster.bootstrap}")
     cut_over = [*mirror, "--cut-over", "--quiet-period-ms=1000"]
     with ExitStack() as stack:
-        with load.running(source):
-            with applications(source, state, read) as members:
+        with applications(source, state, read) as members:
+            with load.running(source):
                 wait_until(
                     "Kafka has compacted the table", lambda: first_offset(source, "table") > 0
                 )
@@ -165,7 +165,11 @@ def test_applications_change_only_their_address(source: str, cluster: Cluster) -
                 for member in members:
                     wait_until_read(load.orders[:100], member)
                 assert "at the source; stop" in refusal_of(cut_over)
-            # So each application has records left to read, which it finds in Corelane.
+            # When librdkafka closes, it commits past unread records if it has fetched their marker.
+            for member in members:
+                wait_until_read(load.orders, member)
+        # So each application has records left to read, which it finds in Corelane.
+        with load.running(source):
             load.wait_for_more()
         # Kafka writes a transaction's markers after it has answered the commit.
         wait_until("it cuts over", lambda: not refusal_of(cut_over))
