@@ -25,6 +25,7 @@ use super::coordinator_link::{CoordinatorLink, TOPICS_MAX_AGE};
 use super::groups::{check_group, group_id};
 use super::{Client, Connection, Error, Result, Subscription, Topic};
 use crate::wire::batch;
+use crate::wire::fetch::next_session_epoch;
 
 /// The first in which a fetch can set an exact limit.
 const VERSION: i16 = 2;
@@ -176,7 +177,7 @@ impl ShareConsumer {
             .with_topics(topics.collect());
         let reply = session.connection.call_at(VERSION, &request, LOOKUP_TIMEOUT)?;
         self.link.check_reply(reply.error_code, reply.error_message.as_ref())?;
-        session.epoch = session.epoch.checked_add(1).unwrap_or(1);
+        session.epoch = next_session_epoch(session.epoch);
         self.sessions.insert(self.broker, session);
         let (mut outcome, mut flow) = (Ok(()), ControlFlow::Continue(()));
         for of_topic in reply.responses {
@@ -214,7 +215,7 @@ impl ShareConsumer {
         let reply = session.connection.call_at(VERSION, &request, LOOKUP_TIMEOUT)?;
         let codes = reply.responses.iter().flat_map(|it| &it.partitions).map(|it| it.error_code);
         codes.chain([reply.error_code]).try_for_each(|code| check_group(code, &self.link.group))?;
-        session.epoch = session.epoch.checked_add(1).unwrap_or(1);
+        session.epoch = next_session_epoch(session.epoch);
         self.sessions.insert(self.broker, session);
         Ok(())
     }

@@ -25,6 +25,11 @@ const REPLICA_STATE_TAG: i32 = 1;
 const DIRECTORY_ID_TAG: i32 = 0;
 const HIGH_WATERMARK_TAG: i32 = 1;
 
+/// Fetch sessions and share sessions wrap to 1, since 0 opens a session and -1 closes it.
+pub fn next_session_epoch(epoch: i32) -> i32 {
+    epoch.checked_add(1).unwrap_or(1)
+}
+
 /// Fields that the request's version lacks have Kafka's defaults.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Request {

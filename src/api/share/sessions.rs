@@ -17,6 +17,7 @@ use crate::metadata::Refusal;
 use crate::replication::Watcher;
 use crate::runtime::Runtime;
 use crate::shard::{Connection, Shard};
+use crate::wire::fetch::next_session_epoch;
 
 pub(super) const OPENING: i32 = 0;
 pub(super) const CLOSING: i32 = -1;
@@ -78,7 +79,7 @@ impl<R: Runtime> ShareSessions<R> {
                 let why = "The share session's epoch is wrong. Open a new session.";
                 return Err(refusal(InvalidShareSessionEpoch, why));
             }
-            session.next_epoch = epoch.checked_add(1).unwrap_or(1);
+            session.next_epoch = next_session_epoch(epoch);
             Ok(())
         });
         advanced.unwrap_or_else(|| match epoch {

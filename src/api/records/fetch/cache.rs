@@ -13,7 +13,7 @@ use super::session::FetchSession;
 use crate::ids::PartitionId;
 use crate::metadata::topic_names;
 use crate::wire::TopicKey;
-use crate::wire::fetch::Request;
+use crate::wire::fetch::{Request, next_session_epoch};
 
 /// In all of a shard's sessions, at some 400 bytes each.
 const PARTITIONS_MAX: usize = 100_000;
@@ -87,7 +87,7 @@ impl SessionCache {
         if slot.uses_topic_ids != uses_topic_ids {
             return Err(ResponseError::FetchSessionTopicIdError);
         }
-        (slot.next_epoch, slot.used_at) = (slot.next_epoch.checked_add(1).unwrap_or(1), now);
+        (slot.next_epoch, slot.used_at) = (next_session_epoch(slot.next_epoch), now);
         let updated = is_storable(request).then(|| self.update(at, request));
         let Some(mut lease) = updated.filter(|_| self.partitions <= PARTITIONS_MAX) else {
             // The consumer starts over with a full fetch.
