@@ -29,6 +29,7 @@ pub mod share_consumer;
 pub mod share_groups;
 mod subscription;
 pub mod survey;
+pub mod traffic;
 pub mod transactions;
 mod unacknowledged;
 

@@ -22,6 +22,7 @@ pub mod rewrite;
 mod routing;
 pub mod share_fetch;
 pub mod share_state;
+pub mod traffic;
 pub mod validate;
 pub(crate) mod varint;
 mod writer;
