@@ -60,7 +60,8 @@ number!(
     BrokerEpoch(i64)
 );
 number!(
-    /// Places a partition on a shard. It is the same on every replica and never changes.
+    /// Places a partition on a shard. It is the same on every replica, and changes only with the
+    /// leader epoch.
     Lane(u32)
 );
 unique_id!(

@@ -21,6 +21,7 @@ use super::connection::HUNG_UP;
 use super::groups::GroupAdmin;
 use super::moves::PartitionAdmin;
 use super::nodes::NodeAdmin;
+use super::replicas::ReplicaAdmin;
 use super::share_groups::ShareAdmin;
 use super::transactions::TransactionAdmin;
 use super::{Backoff, Connection, Error, Identity, Result};
@@ -182,6 +183,10 @@ impl Client {
 
     pub fn partition_admin(&mut self) -> PartitionAdmin<'_> {
         PartitionAdmin { client: self }
+    }
+
+    pub fn replica_admin(&mut self) -> ReplicaAdmin<'_> {
+        ReplicaAdmin { client: self }
     }
 
     pub fn node_admin(&mut self) -> NodeAdmin<'_> {

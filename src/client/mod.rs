@@ -24,6 +24,7 @@ pub mod moves;
 pub mod nodes;
 pub mod partitioner;
 pub mod producer;
+pub mod replicas;
 mod retry;
 pub mod share_consumer;
 pub mod share_groups;

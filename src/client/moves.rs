@@ -18,7 +18,7 @@ use super::cluster::{LOOKUP_TIMEOUT, topic_name, topic_subject};
 use super::{Backoff, Client, Error, PartitionName, Result};
 
 /// Even with the longest topic names, so many fit in a request.
-const PARTITIONS_PER_REQUEST: usize = 1000;
+pub(super) const PARTITIONS_PER_REQUEST: usize = 1000;
 
 #[derive(Clone, Debug)]
 pub struct Ongoing {
@@ -75,19 +75,26 @@ impl PartitionAdmin<'_> {
             let request = AlterPartitionReassignmentsRequest::default()
                 .with_timeout_ms(PATIENCE.as_millis() as i32)
                 .with_topics(topics.collect());
-            Backoff::new(PATIENCE).retry(|| {
-                let reply = self.client.call_any(&request, PATIENCE + LOOKUP_TIMEOUT)?;
-                let message = reply.error_message.as_ref();
-                Error::check(reply.error_code, message, || "the cluster".into())?;
-                reply.responses.iter().try_for_each(|topic| {
-                    topic.partitions.iter().try_for_each(|it| {
-                        let message = it.error_message.as_ref();
-                        check(it.error_code, message, &topic.name, it.partition_index)
-                    })
-                })
-            })?;
+            self.send_reassignments(&request)?;
         }
         Ok(())
+    }
+
+    pub(super) fn send_reassignments(
+        &mut self,
+        request: &AlterPartitionReassignmentsRequest,
+    ) -> Result<()> {
+        Backoff::new(PATIENCE).retry(|| {
+            let reply = self.client.call_any(request, PATIENCE + LOOKUP_TIMEOUT)?;
+            let message = reply.error_message.as_ref();
+            Error::check(reply.error_code, message, || "the cluster".into())?;
+            reply.responses.iter().try_for_each(|topic| {
+                topic.partitions.iter().try_for_each(|it| {
+                    let message = it.error_message.as_ref();
+                    check(it.error_code, message, &topic.name, it.partition_index)
+                })
+            })
+        })
     }
 
     /// Gives each partition to its first replica.
@@ -126,7 +133,7 @@ impl PartitionAdmin<'_> {
             self.client.with_broker(broker, |broker| broker.call(&request, LOOKUP_TIMEOUT))?;
         let topics = reply.results.iter().flat_map(|directory| &directory.topics);
         let sizes = topics.flat_map(|topic| {
-            topic.partitions.iter().map(|it| {
+            topic.partitions.iter().filter(|it| !it.is_future_key).map(|it| {
                 ((topic.name.to_string(), it.partition_index), it.partition_size.max(0) as u64)
             })
         });

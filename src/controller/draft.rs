@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::lanes;
 use crate::ids::{NodeId, PartitionId};
 use crate::metadata::{Delta, Image, Partition};
 
@@ -60,7 +61,12 @@ impl Draft {
         // A replica that leaves deletes its log. The new leader epoch voids its earlier reports,
         // even if it returns and the leader has skipped the images in between.
         let is_new_epoch = next.leader != current.leader
-            || current.replicas.iter().any(|node| !next.replicas.contains(node));
+            || current.replicas.iter().any(|node| !next.replicas.contains(node))
+            || next.lane != current.lane
+            || (current.next_lane.is_some() && next.next_lane.is_none());
+        if is_new_epoch {
+            next = lanes::complete(next);
+        }
         next.leader_epoch.0 = current.leader_epoch.0 + i32::from(is_new_epoch);
         let change = describe(current, &next);
         self.notes.push(format!("{}-{}: {change}: {reason}", topic.name, id.index));
@@ -85,6 +91,12 @@ fn describe(old: &Partition, new: &Partition) -> String {
     }
     if old.replicas != new.replicas {
         text += &format!(", replicas {:?} -> {:?}", ids(&old.replicas), ids(&new.replicas));
+    }
+    if old.lane != new.lane {
+        text += &format!(", lane {} -> {}", old.lane, new.lane);
+    }
+    if let Some(lane) = new.next_lane {
+        text += &format!(", draining for a new epoch in lane {lane}");
     }
     if old.min_isr != new.min_isr {
         text += &format!(", min ISR {} -> {}", old.min_isr, new.min_isr);

@@ -14,6 +14,7 @@ mod feature_level;
 mod grants;
 mod inventory;
 mod isr;
+mod lanes;
 mod moves;
 mod new_partitions;
 mod placement;
@@ -130,6 +131,14 @@ impl Controller {
             Request::Reassign { partitions, may_change_factor } => {
                 let reassign = |it| reassignment::reassign(draft, it, may_change_factor);
                 Response::Outcomes(partitions.iter().map(reassign).collect())
+            }
+            Request::ChangeLanes(lanes) => {
+                let change = |(id, lane)| lanes::change(draft, id, lane, "an operator asked");
+                Response::Outcomes(lanes.into_iter().map(change).collect())
+            }
+            Request::EndLeaderEpochs(epochs) => {
+                let end = |(id, epoch)| lanes::end_epoch(draft, id, epoch);
+                Response::Outcomes(epochs.into_iter().map(end).collect())
             }
             Request::UnregisterBroker(node) => {
                 Response::Outcomes(vec![registry::unregister(draft, node)])

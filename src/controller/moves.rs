@@ -9,9 +9,9 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::Draft;
 use super::election::elect_cleanly;
 use super::reassignment::Reassignments;
+use super::{Draft, lanes};
 use crate::config::NodeConfig;
 use crate::ids::{LeaderEpoch, NodeId, PartitionId};
 use crate::metadata::{DRAIN_TIME_MAX, Image, Partition, TopicSubset};
@@ -76,7 +76,7 @@ impl Moves {
         if self.version.replace(image.version) == Some(image.version) {
             return;
         }
-        let is_moving = |partition: &Partition| partition.successor.is_some();
+        let is_moving = Partition::is_draining;
         let topics = self.draining.of(image, |topic| topic.partitions.iter().any(is_moving));
         let partitions = topics.into_iter().flat_map(|topic| topic.partitions_by_id());
         let moving = partitions.filter(|(_, partition)| is_moving(partition));
@@ -100,10 +100,11 @@ pub(super) fn begin(draft: &mut Draft, id: PartitionId, successor: NodeId, reaso
     draft.change_partition(id, next, reason);
 }
 
-/// The partition once its successor leads.
+/// The partition once its leader has drained.
 pub(super) fn complete(image: &Image, partition: &Partition) -> Partition {
     let leader = partition.successor.or(partition.leader);
-    elect_cleanly(image, &Partition { leader, successor: None, ..partition.clone() })
+    let next = lanes::complete(Partition { leader, successor: None, ..partition.clone() });
+    elect_cleanly(image, &next)
 }
 
 /// Returns whether some had to be left for later.
@@ -124,8 +125,8 @@ fn return_to_preferred(draft: &mut Draft) -> bool {
 fn end_overdue(draft: &mut Draft, id: PartitionId) {
     let image = draft.image();
     let current = image.partition(id).expect("deadlines follow the image");
-    if current.leader.is_some_and(|leader| image.is_active(leader)) {
-        let next = Partition { successor: None, ..current.clone() };
+    if current.leader.is_none_or(|leader| image.is_active(leader)) {
+        let next = lanes::complete(Partition { successor: None, ..current.clone() });
         draft.change_partition(id, next, "its followers did not catch up in time");
     } else {
         let next = complete(image, current);

@@ -199,6 +199,7 @@ pub(super) fn new_partition(
     let min_isr = effective_min_isr(config, replicas.len());
     Partition {
         lane,
+        next_lane: None,
         leader: isr.first().copied(),
         leader_epoch: LeaderEpoch(0),
         epoch: PartitionEpoch(0),

@@ -270,6 +270,8 @@ impl Topic {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Partition {
     pub lane: Lane,
+    /// The lane that it gets with its next leader epoch. The leader drains meanwhile.
+    pub next_lane: Option<Lane>,
     /// In order of preference. During a reassignment: its target, then those that will go.
     pub replicas: Vec<NodeId>,
     pub leader: Option<NodeId>,
@@ -309,6 +311,11 @@ pub struct Reassignment {
 }
 
 impl Partition {
+    /// Whether its leader is to take no more writes in this epoch.
+    pub fn is_draining(&self) -> bool {
+        self.successor.is_some() || self.next_lane.is_some()
+    }
+
     /// The replicas that hold every committed record.
     pub fn complete(&self) -> impl Iterator<Item = NodeId> {
         self.isr.iter().chain(&self.eligible).copied()

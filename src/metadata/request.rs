@@ -10,7 +10,9 @@ use kafka_protocol::ResponseError;
 
 use super::{GrantChange, Image, Partition, QuorumStatus, VoterChange};
 use crate::config::Edit;
-use crate::ids::{BrokerEpoch, LeaderEpoch, NodeId, Offset, PartitionEpoch, PartitionId, TopicId};
+use crate::ids::{
+    BrokerEpoch, Lane, LeaderEpoch, NodeId, Offset, PartitionEpoch, PartitionId, TopicId,
+};
 
 /// The longest that clients are kept waiting for a change of leaders that seems near.
 pub const FAILOVER_WAIT_MAX: Duration = Duration::from_secs(1);
@@ -49,6 +51,10 @@ pub enum Request {
         partitions: Vec<NewReassignment>,
         may_change_factor: bool,
     },
+    /// Moves partitions to other shards.
+    ChangeLanes(Vec<(PartitionId, Lane)>),
+    /// A leader asks to drain and to go on in a new epoch, unless the given one is over already.
+    EndLeaderEpochs(Vec<(PartitionId, LeaderEpoch)>),
     UnregisterBroker(NodeId),
     DescribeQuorum,
     ChangeVoter(VoterChange),

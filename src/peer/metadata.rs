@@ -309,6 +309,7 @@ fn write_partition(
     let args = fb::PartitionArgs {
         index,
         lane: partition.lane.0,
+        next_lane: partition.next_lane.map(|lane| lane.0),
         replicas: Some(write_nodes(b, &partition.replicas)),
         leader: partition.leader.map(|node| node.0),
         successor: partition.successor.map(|node| node.0),
@@ -341,6 +342,7 @@ fn read_absent_copy(copy: &fb::AbsentCopy) -> AbsentCopy {
 fn read_partition(partition: fb::Partition) -> Partition {
     Partition {
         lane: Lane(partition.lane()),
+        next_lane: partition.next_lane().map(Lane),
         replicas: read_nodes(partition.replicas()),
         leader: partition.leader().map(NodeId),
         successor: partition.successor().map(NodeId),

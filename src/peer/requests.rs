@@ -13,7 +13,7 @@ use super::generated::control_generated as fb;
 use super::grants;
 use super::metadata::{read_nodes, write_nodes};
 use super::quorum::{read_status, write_status};
-use crate::ids::{BrokerEpoch, DirectoryId, LeaderEpoch, NodeId, PartitionEpoch, TopicId};
+use crate::ids::{BrokerEpoch, DirectoryId, Lane, LeaderEpoch, NodeId, PartitionEpoch, TopicId};
 use crate::metadata::{
     CreatedTopic, DeletedTopic, Election, IsrProposal, Layout, LogEnd, NewTopic, Refusal, Request,
     Response, TopicRef, VoterChange, WithdrawalCause,
@@ -59,6 +59,18 @@ pub(super) fn write_request(b: &mut Builder, request: &Request) -> Body {
         &Request::Reassign { ref partitions, may_change_factor } => {
             let partitions = Some(tables(b, partitions, write_relocation));
             body!(b, Reassign(fb::ReassignArgs { partitions, may_change_factor }))
+        }
+        Request::ChangeLanes(lanes) => {
+            let each =
+                lanes.iter().map(|&(id, to)| fb::NewLane::new(&write_partition_id(id), to.0));
+            let lanes = Some(b.create_vector_from_iter(each));
+            body!(b, ChangeLanes(fb::ChangeLanesArgs { lanes }))
+        }
+        Request::EndLeaderEpochs(epochs) => {
+            let each = epochs.iter().map(|&(id, epoch)| (write_partition_id(id), epoch.0));
+            let each = each.map(|(id, epoch)| fb::PartitionInEpoch::new(&id, epoch));
+            let epochs = Some(b.create_vector_from_iter(each));
+            body!(b, EndLeaderEpochs(fb::EndLeaderEpochsArgs { epochs }))
         }
         Request::DescribeQuorum => body!(b, DescribeQuorum(fb::DescribeQuorumArgs {})),
         &Request::ChangeVoter(VoterChange { node, directory, adds }) => {
@@ -111,6 +123,14 @@ pub(super) fn read_request(e: fb::Envelope) -> Option<Request> {
     } else if let Some(m) = e.body_as_reassign() {
         let partitions = m.partitions().iter().map(read_relocation).collect();
         Some(Request::Reassign { partitions, may_change_factor: m.may_change_factor() })
+    } else if let Some(m) = e.body_as_change_lanes() {
+        let read = |it: &fb::NewLane| (read_partition_id(it.partition()), Lane(it.lane()));
+        Some(Request::ChangeLanes(m.lanes().iter().map(read).collect()))
+    } else if let Some(m) = e.body_as_end_leader_epochs() {
+        let read = |it: &fb::PartitionInEpoch| {
+            (read_partition_id(it.partition()), LeaderEpoch(it.leader_epoch()))
+        };
+        Some(Request::EndLeaderEpochs(m.epochs().iter().map(read).collect()))
     } else if e.body_as_describe_quorum().is_some() {
         Some(Request::DescribeQuorum)
     } else if let Some(m) = e.body_as_change_voter() {

@@ -11,6 +11,7 @@ pub mod fetch;
 mod frame;
 mod guard;
 pub mod lag;
+pub mod lanes;
 mod layouts;
 pub mod marker;
 pub mod mirror;

@@ -7,6 +7,7 @@ mod default_replicas;
 mod directories;
 mod feature_level;
 mod isr;
+mod lanes;
 mod moves;
 mod new_partitions;
 mod placement;

@@ -274,10 +274,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for WithdrawalCause {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 35;
+pub const ENUM_MAX_BODY: u8 = 37;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 36] = [
+pub const ENUM_VALUES_BODY: [Body; 38] = [
   Body::NONE,
   Body::Identify,
   Body::Identity,
@@ -314,6 +314,8 @@ pub const ENUM_VALUES_BODY: [Body; 36] = [
   Body::ChangeVoter,
   Body::ChangeGrants,
   Body::Refused,
+  Body::ChangeLanes,
+  Body::EndLeaderEpochs,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -357,9 +359,11 @@ impl Body {
   pub const ChangeVoter: Self = Self(33);
   pub const ChangeGrants: Self = Self(34);
   pub const Refused: Self = Self(35);
+  pub const ChangeLanes: Self = Self(36);
+  pub const EndLeaderEpochs: Self = Self(37);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 35;
+  pub const ENUM_MAX: u8 = 37;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Identify,
@@ -397,6 +401,8 @@ impl Body {
     Self::ChangeVoter,
     Self::ChangeGrants,
     Self::Refused,
+    Self::ChangeLanes,
+    Self::EndLeaderEpochs,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -437,6 +443,8 @@ impl Body {
       Self::ChangeVoter => Some("ChangeVoter"),
       Self::ChangeGrants => Some("ChangeGrants"),
       Self::Refused => Some("Refused"),
+      Self::ChangeLanes => Some("ChangeLanes"),
+      Self::EndLeaderEpochs => Some("EndLeaderEpochs"),
       _ => None,
     }
   }
@@ -1437,6 +1445,226 @@ impl<'a> LogEnd {
       ::core::ptr::copy_nonoverlapping(
         &x_le as *const _ as *const u8,
         self.0[36..].as_mut_ptr(),
+        ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
+// struct NewLane, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct NewLane(pub [u8; 32]);
+impl Default for NewLane { 
+  fn default() -> Self { 
+    Self([0; 32])
+  }
+}
+impl ::core::fmt::Debug for NewLane {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("NewLane")
+      .field("partition", &self.partition())
+      .field("lane", &self.lane())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for NewLane {}
+impl<'a> ::flatbuffers::Follow<'a> for NewLane {
+  type Inner = &'a NewLane;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a NewLane>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a NewLane {
+  type Inner = &'a NewLane;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<NewLane>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for NewLane {
+    type Output = NewLane;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const NewLane as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for NewLane {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> NewLane {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    partition: &PartitionId,
+    lane: u32,
+  ) -> Self {
+    let mut s = Self([0; 32]);
+    s.set_partition(partition);
+    s.set_lane(lane);
+    s
+  }
+
+  pub fn partition(&self) -> &PartitionId {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid struct in this slot
+    unsafe { &*(self.0[0..].as_ptr() as *const PartitionId) }
+  }
+
+  #[allow(clippy::identity_op)]
+  pub fn set_partition(&mut self, x: &PartitionId) {
+    self.0[0..0 + 24].copy_from_slice(&x.0)
+  }
+
+  pub fn lane(&self) -> u32 {
+    let mut mem = ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[24..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_lane(&mut self, x: u32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[24..].as_mut_ptr(),
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
+// struct PartitionInEpoch, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct PartitionInEpoch(pub [u8; 32]);
+impl Default for PartitionInEpoch { 
+  fn default() -> Self { 
+    Self([0; 32])
+  }
+}
+impl ::core::fmt::Debug for PartitionInEpoch {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("PartitionInEpoch")
+      .field("partition", &self.partition())
+      .field("leader_epoch", &self.leader_epoch())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for PartitionInEpoch {}
+impl<'a> ::flatbuffers::Follow<'a> for PartitionInEpoch {
+  type Inner = &'a PartitionInEpoch;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a PartitionInEpoch>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a PartitionInEpoch {
+  type Inner = &'a PartitionInEpoch;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<PartitionInEpoch>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for PartitionInEpoch {
+    type Output = PartitionInEpoch;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const PartitionInEpoch as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for PartitionInEpoch {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> PartitionInEpoch {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    partition: &PartitionId,
+    leader_epoch: i32,
+  ) -> Self {
+    let mut s = Self([0; 32]);
+    s.set_partition(partition);
+    s.set_leader_epoch(leader_epoch);
+    s
+  }
+
+  pub fn partition(&self) -> &PartitionId {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid struct in this slot
+    unsafe { &*(self.0[0..].as_ptr() as *const PartitionId) }
+  }
+
+  #[allow(clippy::identity_op)]
+  pub fn set_partition(&mut self, x: &PartitionId) {
+    self.0[0..0 + 24].copy_from_slice(&x.0)
+  }
+
+  pub fn leader_epoch(&self) -> i32 {
+    let mut mem = ::core::mem::MaybeUninit::<<i32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[24..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_leader_epoch(&mut self, x: i32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[24..].as_mut_ptr(),
         ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
       );
     }
@@ -6217,6 +6445,200 @@ impl ::core::fmt::Debug for Reassign<'_> {
       ds.finish()
   }
 }
+pub enum ChangeLanesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ChangeLanes<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ChangeLanes<'a> {
+  type Inner = ChangeLanes<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ChangeLanes<'a> {
+  pub const VT_LANES: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ChangeLanes { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ChangeLanesArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ChangeLanes<'bldr>> {
+    let mut builder = ChangeLanesBuilder::new(_fbb);
+    if let Some(x) = args.lanes { builder.add_lanes(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn lanes(&self) -> ::flatbuffers::Vector<'a, NewLane> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, NewLane>>>(ChangeLanes::VT_LANES, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ChangeLanes<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, NewLane>>>("lanes", Self::VT_LANES, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ChangeLanesArgs<'a> {
+    pub lanes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, NewLane>>>,
+}
+impl<'a> Default for ChangeLanesArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ChangeLanesArgs {
+      lanes: None, // required field
+    }
+  }
+}
+
+pub struct ChangeLanesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ChangeLanesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_lanes(&mut self, lanes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , NewLane>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ChangeLanes::VT_LANES, lanes);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ChangeLanesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ChangeLanesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ChangeLanes<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ChangeLanes::VT_LANES,"lanes");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ChangeLanes<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ChangeLanes");
+      ds.field("lanes", &self.lanes());
+      ds.finish()
+  }
+}
+pub enum EndLeaderEpochsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct EndLeaderEpochs<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for EndLeaderEpochs<'a> {
+  type Inner = EndLeaderEpochs<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> EndLeaderEpochs<'a> {
+  pub const VT_EPOCHS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    EndLeaderEpochs { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args EndLeaderEpochsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<EndLeaderEpochs<'bldr>> {
+    let mut builder = EndLeaderEpochsBuilder::new(_fbb);
+    if let Some(x) = args.epochs { builder.add_epochs(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn epochs(&self) -> ::flatbuffers::Vector<'a, PartitionInEpoch> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, PartitionInEpoch>>>(EndLeaderEpochs::VT_EPOCHS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for EndLeaderEpochs<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, PartitionInEpoch>>>("epochs", Self::VT_EPOCHS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct EndLeaderEpochsArgs<'a> {
+    pub epochs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, PartitionInEpoch>>>,
+}
+impl<'a> Default for EndLeaderEpochsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    EndLeaderEpochsArgs {
+      epochs: None, // required field
+    }
+  }
+}
+
+pub struct EndLeaderEpochsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> EndLeaderEpochsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_epochs(&mut self, epochs: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , PartitionInEpoch>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(EndLeaderEpochs::VT_EPOCHS, epochs);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> EndLeaderEpochsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    EndLeaderEpochsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<EndLeaderEpochs<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, EndLeaderEpochs::VT_EPOCHS,"epochs");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for EndLeaderEpochs<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("EndLeaderEpochs");
+      ds.field("epochs", &self.epochs());
+      ds.finish()
+  }
+}
 pub enum UnregisterBrokerOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -7603,6 +8025,34 @@ impl<'a> Envelope<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_change_lanes(&self) -> Option<ChangeLanes<'a>> {
+    if self.body_type() == Body::ChangeLanes {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { ChangeLanes::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_end_leader_epochs(&self) -> Option<EndLeaderEpochs<'a>> {
+    if self.body_type() == Body::EndLeaderEpochs {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { EndLeaderEpochs::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Envelope<'_> {
@@ -7649,6 +8099,8 @@ impl ::flatbuffers::Verifiable for Envelope<'_> {
           Body::ChangeVoter => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ChangeVoter>>("Body::ChangeVoter", pos),
           Body::ChangeGrants => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ChangeGrants>>("Body::ChangeGrants", pos),
           Body::Refused => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Refused>>("Body::Refused", pos),
+          Body::ChangeLanes => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ChangeLanes>>("Body::ChangeLanes", pos),
+          Body::EndLeaderEpochs => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<EndLeaderEpochs>>("Body::EndLeaderEpochs", pos),
           _ => Ok(()),
         }
      })?
@@ -7958,6 +8410,20 @@ impl ::core::fmt::Debug for Envelope<'_> {
         },
         Body::Refused => {
           if let Some(x) = self.body_as_refused() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ChangeLanes => {
+          if let Some(x) = self.body_as_change_lanes() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::EndLeaderEpochs => {
+          if let Some(x) = self.body_as_end_leader_epochs() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

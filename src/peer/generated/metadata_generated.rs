@@ -1512,6 +1512,7 @@ impl<'a> Partition<'a> {
   pub const VT_REASSIGNMENT: ::flatbuffers::VOffsetT = 24;
   pub const VT_ABSENT: ::flatbuffers::VOffsetT = 26;
   pub const VT_UNCLEAN_EPOCH: ::flatbuffers::VOffsetT = 28;
+  pub const VT_NEXT_LANE: ::flatbuffers::VOffsetT = 30;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1523,6 +1524,7 @@ impl<'a> Partition<'a> {
     args: &'args PartitionArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Partition<'bldr>> {
     let mut builder = PartitionBuilder::new(_fbb);
+    if let Some(x) = args.next_lane { builder.add_next_lane(x); }
     builder.add_unclean_epoch(args.unclean_epoch);
     if let Some(x) = args.absent { builder.add_absent(x); }
     if let Some(x) = args.reassignment { builder.add_reassignment(x); }
@@ -1631,6 +1633,13 @@ impl<'a> Partition<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<i32>(Partition::VT_UNCLEAN_EPOCH, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn next_lane(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Partition::VT_NEXT_LANE, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Partition<'_> {
@@ -1652,6 +1661,7 @@ impl ::flatbuffers::Verifiable for Partition<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Reassignment>>("reassignment", Self::VT_REASSIGNMENT, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, AbsentCopy>>>("absent", Self::VT_ABSENT, false)?
      .visit_field::<i32>("unclean_epoch", Self::VT_UNCLEAN_EPOCH, false)?
+     .visit_field::<u32>("next_lane", Self::VT_NEXT_LANE, false)?
      .finish();
     Ok(())
   }
@@ -1670,6 +1680,7 @@ pub struct PartitionArgs<'a> {
     pub reassignment: Option<::flatbuffers::WIPOffset<Reassignment<'a>>>,
     pub absent: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, AbsentCopy>>>,
     pub unclean_epoch: i32,
+    pub next_lane: Option<u32>,
 }
 impl<'a> Default for PartitionArgs<'a> {
   #[inline]
@@ -1688,6 +1699,7 @@ impl<'a> Default for PartitionArgs<'a> {
       reassignment: None,
       absent: None,
       unclean_epoch: 0,
+      next_lane: None,
     }
   }
 }
@@ -1750,6 +1762,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PartitionBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<i32>(Partition::VT_UNCLEAN_EPOCH, unclean_epoch, 0);
   }
   #[inline]
+  pub fn add_next_lane(&mut self, next_lane: u32) {
+    self.fbb_.push_slot_always::<u32>(Partition::VT_NEXT_LANE, next_lane);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PartitionBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     PartitionBuilder {
@@ -1783,6 +1799,7 @@ impl ::core::fmt::Debug for Partition<'_> {
       ds.field("reassignment", &self.reassignment());
       ds.field("absent", &self.absent());
       ds.field("unclean_epoch", &self.unclean_epoch());
+      ds.field("next_lane", &self.next_lane());
       ds.finish()
   }
 }

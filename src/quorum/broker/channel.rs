@@ -117,6 +117,8 @@ fn is_safe_to_repeat(request: &Request) -> bool {
         | Request::DescribeQuorum
         | Request::ChangeVoter(_)
         | Request::AlterConfigs { .. }
+        | Request::ChangeLanes(_)
+        | Request::EndLeaderEpochs(_)
         | Request::ReportLogEnds { .. } => true,
         Request::CreateTopics { validate_only, .. }
         | Request::CreatePartitions { validate_only, .. } => *validate_only,

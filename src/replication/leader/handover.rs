@@ -33,9 +33,9 @@ impl Handover {
         if self.seen.replace(partition.epoch) == Some(partition.epoch) {
             return;
         }
-        match partition.successor {
-            Some(_) => self.until = Some(now + DRAIN_TIME_MAX + CONTROLLER_GRACE),
-            None => self.end(),
+        match partition.is_draining() {
+            true => self.until = Some(now + DRAIN_TIME_MAX + CONTROLLER_GRACE),
+            false => self.end(),
         }
     }
 

@@ -259,6 +259,7 @@ pub fn advertised() -> ControllerAddress {
 fn partition() -> Partition {
     Partition {
         lane: Lane(1),
+        next_lane: Some(Lane(2)),
         replicas: vec![NodeId(1), NodeId(2), NodeId(3)],
         leader: Some(NodeId(1)),
         successor: Some(NodeId(2)),
@@ -434,6 +435,8 @@ fn requests() -> Vec<Request> {
         Request::CreatePartitions { topics: vec![growth], validate_only },
         Request::ElectLeaders { election: Election::Unclean, partitions: vec![PARTITION; 2] },
         Request::Reassign { partitions: relocations.into(), may_change_factor: true },
+        Request::ChangeLanes(vec![(PartitionId::EVERY, Lane(7))]),
+        Request::EndLeaderEpochs(vec![(PartitionId::EVERY, LeaderEpoch(3))]),
         Request::UnregisterBroker(NodeId(4)),
         Request::ChangeGrants(vec![grants(), Vec::new()]),
         Request::DescribeQuorum,
