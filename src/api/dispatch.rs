@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
+use kafka_protocol::ResponseError;
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::{Encodable, HeaderVersion, Request as KafkaRequest};
 
@@ -47,12 +48,17 @@ use crate::metadata::{Action, Image, QuotaKind, Request, Resource, Response, Una
 use crate::runtime::Runtime;
 use crate::security::{Authorizer, Caller};
 use crate::shard::{AuthState, Close, Connection, Handler, Handling, Reply, Shard, Share};
-use crate::wire::{self, Checked, DecodeError, RequestHeader};
+use crate::wire::{self, Checked, DecodeError, ErrorCodes, RequestHeader};
 
 /// The memory that is charged for each topic, partition or other entry of an unanswered request.
 const ELEMENT_BYTES: usize = 128;
 /// A larger request has a receive buffer to itself.
 const COPIED_BYTES_MAX: usize = 2 << 20;
+
+/// A reply that `kafka-protocol` encodes.
+pub(super) trait Answer: Encodable + HeaderVersion + ErrorCodes {}
+
+impl<A: Encodable + HeaderVersion + ErrorCodes> Answer for A {}
 
 struct Dispatcher<R: Runtime> {
     shard: Rc<Shard<R>>,
@@ -127,7 +133,13 @@ impl<R: Runtime> Handler for Dispatcher<R> {
         if checks_login && let Some(reply) = sasl::bare_message(&self.shard, connection, &body) {
             return Ok(Handling::InOrder(reply));
         }
-        let header = RequestHeader::parse(&mut body)?;
+        let identify = |client_id: &[u8]| {
+            self.shard.traffic.identify((&connection.meter, &connection.auth.caller()), client_id);
+        };
+        let header = RequestHeader::parse(&mut body).inspect_err(|_| {
+            RequestHeader::client_id_in(&body).iter().for_each(|id| identify(id))
+        })?;
+        identify(&header.client_id);
         let RequestHeader { api_key, version, correlation_id, .. } = header;
         if checks_login {
             sasl::check_login(&self.shard, connection, api_key)?;
@@ -148,6 +160,7 @@ impl<R: Runtime> Handler for Dispatcher<R> {
         }
         if !api_versions::is_served(api_key, version) {
             if api_key != ApiKey::ApiVersions {
+                self.shard.traffic.count_error(api_key, ResponseError::UnsupportedVersion);
                 return Err(Close::because(format!(
                     "version {version} of {api_key:?} is not supported"
                 )));
@@ -242,6 +255,10 @@ impl<R: Runtime> Handler for Dispatcher<R> {
                 let connection = connection.clone();
                 call.answer(async move |cx, request| {
                     connection.minds_dead_brokers.set(metadata::minds_dead_brokers(&request));
+                    if cx.version >= 3 {
+                        let version = &request.client_software_version;
+                        connection.meter.set_software(&request.client_software_name, version);
+                    }
                     api_versions::handle(cx, request).await
                 })
             }
@@ -271,7 +288,7 @@ impl<R: Runtime> Handler for Dispatcher<R> {
             ApiKey::UnregisterBroker => call.answer(unregister_broker::handle),
             ApiKey::UnregisterController => call.answer(unregister_controller::handle),
             ApiKey::UpdateFeatures => call.answer(update_features::handle),
-            ApiKey::DescribeCluster => call.answer(async move |cx, request| {
+            ApiKey::DescribeCluster => call.describe(shard.clone(), async move |cx, request| {
                 describe_cluster::handle(&shard, cx, request).await
             }),
             ApiKey::DescribeTopicPartitions => {
@@ -324,11 +341,13 @@ impl Call {
             ApiKey::JoinGroup => self.answer(async move |cx, q| {
                 // The group counts a member's subscription while it waits for the others.
                 connection.release_request();
+                connection.meter.notes().note_wait();
                 join_group::handle(&shard, cx, connection.peer, q).await
             }),
-            ApiKey::SyncGroup => {
-                self.answer(async move |cx, q| sync_group::handle(&shard, cx, q).await)
-            }
+            ApiKey::SyncGroup => self.answer(async move |cx, q| {
+                connection.meter.notes().note_wait();
+                sync_group::handle(&shard, cx, q).await
+            }),
             ApiKey::Heartbeat => {
                 self.answer(async move |cx, q| heartbeat::handle(&shard, cx, q).await)
             }
@@ -411,7 +430,7 @@ impl Call {
     ) -> Result<Reply, Close>
     where
         Q: KafkaRequest + 'static,
-        A: Encodable + HeaderVersion,
+        A: Answer,
     {
         let Self { cx, connection, correlation_id, body } = self;
         let body = check::<Q>(&connection, body, cx.version)?;
@@ -430,7 +449,7 @@ impl Call {
     ) -> Result<Handling, Close>
     where
         Q: KafkaRequest + 'static,
-        F: Future<Output: Encodable + HeaderVersion> + 'static,
+        F: Future<Output: Answer> + 'static,
     {
         let Self { cx, connection, correlation_id, body } = self;
         let (body, version) = (check::<Q>(&connection, body, cx.version)?, cx.version);
@@ -453,7 +472,7 @@ impl Call {
     ) -> Result<Reply, Close>
     where
         Q: KafkaRequest + 'static,
-        A: Encodable + HeaderVersion,
+        A: Answer,
     {
         let Self { cx, connection, correlation_id, body } = self;
         let body = check::<Q>(&connection, body, cx.version)?;
@@ -481,12 +500,14 @@ fn check<Q: KafkaRequest>(
     Ok(body)
 }
 
-pub(super) fn send<A: Encodable + HeaderVersion>(
+pub(super) fn send<A: Answer>(
     connection: &Connection,
     response: &A,
     correlation_id: i32,
     version: i16,
 ) -> Result<(), Close> {
+    let mut notes = connection.meter.notes();
+    response.for_each_code(&mut |code| notes.add_error(ResponseError::try_from_code(code)));
     wire::encode(response, correlation_id, version, &mut connection.output.borrow_mut())
         .map_err(|error| Close::because(format!("its reply cannot be encoded: {error}")))
 }

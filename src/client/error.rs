@@ -6,6 +6,8 @@ use std::time::Duration;
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 
+use crate::wire::error_name;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, thiserror::Error)]
@@ -18,7 +20,7 @@ pub enum Error {
     Network { address: String, cause: io::Error },
     #[error("{address} {problem}")]
     Protocol { address: String, problem: String },
-    #[error("{subject}: {explanation} ({})", wire_name(*.code))]
+    #[error("{subject}: {explanation} ({})", error_name(*.code))]
     Refused { subject: String, code: ResponseError, explanation: String },
     #[error("{0}; if the listener is secured, give its settings with --command-config")]
     HungUp(Box<Error>),
@@ -120,21 +122,6 @@ fn explain(code: ResponseError) -> &'static str {
         }
         _ => "the broker refused",
     }
-}
-
-/// The name that Kafka's documentation gives a code, such as `NOT_ENOUGH_REPLICAS`.
-fn wire_name(code: ResponseError) -> String {
-    if let ResponseError::Unknown(number) = code {
-        return format!("error {number}");
-    }
-    let mut name = String::new();
-    for letter in code.to_string().chars() {
-        if letter.is_uppercase() && !name.is_empty() {
-            name.push('_');
-        }
-        name.push(letter.to_ascii_uppercase());
-    }
-    name
 }
 
 #[cfg(test)]

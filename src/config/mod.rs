@@ -21,6 +21,7 @@ mod node;
 mod pattern;
 mod properties;
 mod providers;
+mod request_log;
 mod resources;
 mod restricted;
 mod security;
@@ -48,6 +49,7 @@ pub use listeners::{Listener, host_and_port};
 pub use node::{IoBackend, NodeConfig};
 pub use pattern::{whole_name_pattern, whole_name_pattern_within};
 pub use properties::Properties;
+pub use request_log::{REQUEST_LOG_KEY, logged_client_ids};
 pub use resources::Resources;
 pub use security::{
     ClientAuth, JwksSource, KeySource, Login, Mechanism, OAuthConfig, Plaintext, Protection,

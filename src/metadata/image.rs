@@ -11,7 +11,7 @@ use super::topic_changes::sides;
 use super::{
     ControllerAddress, Delta, DeltaMismatch, FeatureLevel, Grants, History, Position, TopicChange,
 };
-use crate::config::{NodeConfig, Overrides, TopicDefaults};
+use crate::config::{self, NodeConfig, Overrides, TopicDefaults};
 use crate::ids::{
     BrokerEpoch, ClusterId, DirectoryId, Lane, LeaderEpoch, NodeId, PartitionEpoch, PartitionId,
     TopicId,
@@ -54,6 +54,12 @@ impl Image {
     pub fn topic_defaults(&self, node: &NodeConfig) -> TopicDefaults {
         let configs = &self.broker_configs;
         node.topic_defaults.with_changes(configs.get(&None), configs.get(&Some(node.node_id)))
+    }
+
+    /// The client ids whose requests `node` logs.
+    pub fn logged_client_ids(&self, node: NodeId) -> Vec<String> {
+        let of = |whose| config::logged_client_ids(self.broker_configs.get(&whose)?);
+        [Some(node), None].into_iter().find_map(of).unwrap_or_default()
     }
 
     /// The replication factor for topics when none is set. It depends on the brokers that have

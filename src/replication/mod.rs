@@ -27,6 +27,6 @@ pub use effects::{Effects, LeaderLinkId, Truncation, Waiter, Watcher};
 pub use hosted::Replica;
 pub use leader::{
     Acks, Append, AppendOptions, Appended, BatchSequence, FollowerSessionId, Guard, Leader, Origin,
-    PendingAcks, Verified,
+    PendingAcks, Settled, Verified,
 };
 pub use replicas::{FOLLOWER_REFUSAL, Readable, Replicas};

@@ -321,7 +321,7 @@ impl<R: Runtime> Appender<R> {
     ) -> AppendResult {
         if result.is_ok() && self.meters.is_sample_due(options.now) {
             let now = self.runtime.now();
-            self.meters.time_queue(now - options.now);
+            self.meters.time_queue(options.now, now);
             self.replicas.borrow_mut().time_last_append(&self.storage.store(), id, now);
         }
         result.map_err(|rejection| rejection.shortened(explanation_bytes))

@@ -1,6 +1,6 @@
 //! A shard's copy of the cluster's metadata, and the way from a partition to its owning shard.
 
-use std::cell::{Ref, RefCell};
+use std::cell::{OnceCell, Ref, RefCell};
 use std::future::poll_fn;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -11,6 +11,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 use rustc_hash::FxHashMap;
 
+use super::stats::{TopicMeter, Traffic};
 use crate::ids::{NodeId, PartitionId, TopicId};
 use crate::log::Signal;
 use crate::metadata::{BrokerStatus, FeatureLevel, Grants, Image, Partition, Topic};
@@ -24,6 +25,8 @@ pub struct TopicEntry {
     /// This shard's own copy, so that a reply need not keep its request's buffer alive.
     pub name: StrBytes,
     shard_count: usize,
+    /// Made when it is first used, and passed on to the topic's next entry.
+    meter: OnceCell<Rc<TopicMeter>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +36,11 @@ pub struct Route {
 }
 
 impl TopicEntry {
+    #[inline]
+    pub fn meter(&self, traffic: &Traffic) -> Rc<TopicMeter> {
+        self.meter.get_or_init(|| traffic.new_topic(&self.name)).clone()
+    }
+
     pub fn route(&self, index: i32) -> Result<(Route, &Partition), ResponseError> {
         let partition =
             self.topic.partition(index).ok_or(ResponseError::UnknownTopicOrPartition)?;
@@ -66,14 +74,16 @@ impl MetadataCache {
         let Contents { image, by_id, by_name, just_fenced, changed } =
             &mut *self.contents.borrow_mut();
         let old = std::mem::replace(image, new.clone());
+        let mut meters = FxHashMap::default();
         // Removals come first, since a new topic may have the name of a deleted one.
         for topic in new.topic_changes(&old).filter_map(|change| change.old) {
-            by_id.remove(&topic.id);
+            meters.extend(by_id.remove(&topic.id).map(|entry| (topic.id, entry.meter.clone())));
             by_name.remove(&topic.name);
         }
         for topic in new.topic_changes(&old).filter_map(|change| change.new) {
             let (name, shard_count) = (topic.name.to_string().into(), self.shard_count);
-            let entry = Rc::new(TopicEntry { topic: topic.clone(), name, shard_count });
+            let meter = meters.remove(&topic.id).unwrap_or_default();
+            let entry = Rc::new(TopicEntry { topic: topic.clone(), name, shard_count, meter });
             by_id.insert(topic.id, entry.clone());
             by_name.insert(topic.name.clone(), entry);
         }

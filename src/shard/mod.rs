@@ -30,10 +30,11 @@ pub use connection::{
 };
 pub use drivers::coordinator_host::ShardHost;
 pub use drivers::markers::write_marker;
+pub use drivers::traffic::{TrafficTotals, traffic_report, traffic_totals};
 pub use drivers::transactions::{call_leader, coordinate_transaction, transaction_route, verify};
 pub use memory::{MemoryPlan, Share};
 pub use metadata_cache::{Route, TopicEntry};
 pub use schedule::{DiskScheduler, QUEUE_DEPTH as DISK_QUEUE_DEPTH};
 pub use start::start;
 pub use state::{Mailbox, Setup, Shard};
-pub use stats::{Activity, Latencies, Vitals};
+pub use stats::{Activity, Latencies, TopicMeter, Vitals, WriteTimes};

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::{Either, join_all};
+use tokio::sync::Semaphore;
 
 use super::appender::Appender;
 use super::connection::{
@@ -17,7 +18,7 @@ use super::mail::{self, Mail, Recipient};
 use super::memory::{Budget, MemoryPlan};
 use super::metadata_cache::MetadataCache;
 use super::schedule::{CommitLoop, DiskScheduler};
-use super::stats::{Activity, Health, Meters, Vitals};
+use super::stats::{Activity, Health, Meters, Traffic, Vitals};
 use super::transaction_links::TransactionLinks;
 use super::warnings::ClientWarnings;
 use crate::config::NodeConfig;
@@ -82,6 +83,9 @@ pub struct Shard<R: Runtime> {
     handler: OnceCell<Weak<dyn Handler>>,
 
     pub meters: Rc<Meters>,
+    pub traffic: Traffic,
+    /// One at a time, which bounds their memory and leaves a helper thread for the disk.
+    pub traffic_queries: Semaphore,
     pub warnings: Rc<ClientWarnings>,
 }
 
@@ -168,6 +172,8 @@ impl<R: Runtime> Shard<R> {
             access: AccessControl::new(security.clone(), metadata.clone(), warnings.clone()),
             quotas: ClientQuotas::new(runtime.clone(), security.clone(), metadata.clone()),
             handler: OnceCell::new(),
+            traffic: Traffic::new(warnings.clone(), now),
+            traffic_queries: Semaphore::new(1),
             index,
             runtime,
             config,
@@ -240,6 +246,7 @@ impl<R: Runtime> Shard<R> {
         if !Arc::ptr_eq(&self.metadata.grants().credentials, &image.grants.credentials) {
             self.connections.close_those_of_deleted_users(&image.grants);
         }
+        self.traffic.log_requests_of(image.logged_client_ids(self.config.node_id));
         self.metadata.apply(&image, now);
         self.replicas().apply_image(&mut self.storage.store(), image, epoch, now);
     }

@@ -34,6 +34,13 @@ impl RequestHeader {
         frame.advance(reader.position());
         Ok(Self { api_key, version, correlation_id, client_id })
     }
+
+    /// For a request whose header does not parse, to say whose it is.
+    #[cold]
+    pub fn client_id_in(frame: &Bytes) -> Option<Bytes> {
+        let mut reader = Reader::new(frame, false);
+        reader.i64().and_then(|_| reader.raw_string()).ok()?
+    }
 }
 
 /// Queues a `kafka-protocol` response as one whole reply. It fails, and queues nothing, if the

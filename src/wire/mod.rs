@@ -7,6 +7,7 @@ pub mod batch;
 mod compression;
 pub mod consumer_protocol;
 pub mod correction;
+mod error_codes;
 pub mod fetch;
 mod frame;
 mod guard;
@@ -28,6 +29,7 @@ pub mod validate;
 pub(crate) mod varint;
 mod writer;
 
+pub use error_codes::{ErrorCodes, error_name};
 pub use frame::{RequestHeader, encode};
 pub use guard::{Checked, decode};
 pub use output::Output;

@@ -14,6 +14,7 @@ use crate::metadata::{Action, BrokerStatus};
 use crate::runtime::Runtime;
 use crate::shard::Shard;
 use crate::wire::lag::{self, BrokerReport, PartitionLags};
+use crate::wire::traffic;
 
 const BROKER_ENDPOINTS: i8 = 1;
 const CONTROLLER_ENDPOINTS: i8 = 2;
@@ -25,7 +26,12 @@ pub async fn handle<R: Runtime>(
     request: DescribeClusterRequest,
 ) -> DescribeClusterResponse {
     let tags: Vec<_> = request.unknown_tagged_fields.keys().copied().collect();
+    let query = request.unknown_tagged_fields.get(&traffic::TAG).cloned();
     let mut response = answer(cx, request).await;
+    if let Some(query) = query {
+        let report = super::traffic::answer(shard, cx, &query).await;
+        response.unknown_tagged_fields.insert(traffic::TAG, report);
+    }
     // Kafka shows the brokers to anyone, but health reports name topics and so need permission.
     for tag in tags.into_iter().filter(|_| cx.require(Action::DESCRIBE, CLUSTER).is_ok()) {
         let json = match tag {

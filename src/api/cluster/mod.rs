@@ -6,6 +6,7 @@ pub mod describe_log_dirs;
 pub mod describe_quorum;
 pub mod metadata;
 pub mod raft_voters;
+mod traffic;
 pub mod unregister_broker;
 pub mod unregister_controller;
 pub mod update_features;

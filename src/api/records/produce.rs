@@ -8,6 +8,7 @@ use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use smallvec::SmallVec;
 
+use super::metering::{Written, count_write, meter_of};
 use super::redirect::leader_hint;
 use crate::api::access::{CLUSTER, check_topic, transactional_id};
 use crate::api::transactions::verification::{Unverified, Writer};
@@ -17,8 +18,10 @@ use crate::metadata::{Action, topic_names};
 use crate::replication::{Acks, AppendOptions, Appended, BatchSequence, Origin, PendingAcks};
 use crate::runtime::Runtime;
 use crate::security::Caller;
-use crate::shard::{AppendResult, Appending, Close, Connection, Reply, Shard, Share};
-use crate::wire::batch::BatchHeader;
+use crate::shard::{
+    AppendResult, Appending, Close, Connection, Reply, Shard, Share, TopicMeter, WriteTimes,
+};
+use crate::wire::batch::{self, BatchHeader};
 use crate::wire::produce::{PartitionResponse, Request, Response, TopicResponse, ZSTD_FROM};
 use crate::wire::validate::Rejection;
 use crate::wire::{RequestHeader, TopicKey, mirror};
@@ -40,8 +43,15 @@ type Batches = SmallVec<[(Place, PartitionId, Bytes); 1]>;
 /// Each shard's index, with its batches.
 type ByShard = SmallVec<[(usize, Batches); 1]>;
 
+/// For each topic of the request, unless there is no such topic.
+type TopicMeters = SmallVec<[Option<Rc<TopicMeter>>; 1]>;
+
+/// What one shard did with its batches, and the times of the one that it acknowledged last.
+type Outcomes = (SmallVec<[Outcome; 1]>, Option<WriteTimes>);
+
 struct Outcome {
     place: Place,
+    size: Written,
     /// A rejection comes with the log start to report.
     result: Result<Appended, Box<(Rejection, Offset)>>,
     /// Why a batch that was appended is not acknowledged.
@@ -76,10 +86,11 @@ pub(in crate::api) fn handle<R: Runtime>(
     let writer = request.transactional_id.as_ref();
     let writer = writer.and_then(|id| writer_of(shard, &connection.auth.caller(), id, version));
     let may_transact = writer.is_some() || is_mirror;
-    let (mut response, by_shard, unrouted) =
+    let (mut response, meters, by_shard, unrouted) =
         split(shard, (&connection.auth.caller(), may_transact), request, acks.err());
     connection.note_owners(by_shard.iter().map(|&(owner, _)| owner));
     response.throttle_time_ms = throttle_time_ms;
+    let throttled_us = connection.meter.throttled_us(throttle_time_ms);
     let notices = note_refusals(shard, unrouted, now);
     let call = |(target, batches)| {
         let writer = writer.clone();
@@ -95,8 +106,16 @@ pub(in crate::api) fn handle<R: Runtime>(
             notice.await;
         }
         for call in first.into_iter().chain(others) {
-            call.await.into_iter().for_each(|outcome| outcome.fill_in(&mut response));
+            let (outcomes, times) = call.await;
+            note_slowest(&connection, (&response, &meters), &outcomes, times);
+            for outcome in outcomes {
+                if let (Ok(_), Some(topic)) = (&outcome.result, &meters[outcome.place.0 as usize]) {
+                    count_write((&shard, &connection), topic, outcome.size);
+                }
+                outcome.fill_in(&mut response);
+            }
         }
+        count_request((&shard, &connection), (&response, meters), throttled_us);
         if options.acks == Acks::None {
             // Closing the connection is the only way to make such a producer look for the leader.
             let error =
@@ -120,6 +139,46 @@ pub(in crate::api) fn handle<R: Runtime>(
         response.encode(correlation_id, version, &mut connection.output.borrow_mut());
         Ok(())
     })
+}
+
+/// Notes one shard's partition and times for the request, unless another shard was done later.
+#[inline]
+fn note_slowest(
+    connection: &Connection,
+    (response, meters): (&Response, &TopicMeters),
+    outcomes: &[Outcome],
+    times: Option<WriteTimes>,
+) {
+    let mut notes = connection.meter.notes();
+    let ended =
+        |times: Option<WriteTimes>| times.map(|it| (it.settled.at.is_none(), it.settled.at));
+    if notes.write.is_none() || ended(times) > ended(notes.write) {
+        let (topic, partition) = outcomes[times.map_or(0, |it| it.settled.number)].place;
+        let index = response.topics[topic as usize].partitions[partition as usize].index;
+        notes.partition = meters[topic as usize].clone().map(|topic| (topic, index));
+        notes.write = times;
+    }
+}
+
+#[inline]
+fn count_request<R: Runtime>(
+    (shard, connection): (&Shard<R>, &Connection),
+    (response, meters): (&Response, TopicMeters),
+    throttled_us: u64,
+) {
+    for (topic, meter) in response.topics.iter().zip(meters) {
+        let mut has_failed = false;
+        for error in topic.partitions.iter().filter_map(|partition| partition.error) {
+            connection.meter.notes().add_error(Some(error));
+            has_failed = true;
+        }
+        let Some(meter) = meter else { continue };
+        shard.traffic.count_for_topic(&meter, |counts| {
+            counts.requests += 1;
+            counts.errors += u64::from(has_failed);
+            counts.throttled_us += throttled_us;
+        });
+    }
 }
 
 /// Whether the request writes at given offsets, and its caller may do that.
@@ -182,8 +241,8 @@ fn split<R: Runtime>(
     (caller, may_transact): (&Caller, bool),
     request: Request,
     refusal: Option<ResponseError>,
-) -> (Response, ByShard, Vec<BatchSequence>) {
-    let mut unrouted = Vec::new();
+) -> (Response, TopicMeters, ByShard, Vec<BatchSequence>) {
+    let (mut meters, mut unrouted) = (TopicMeters::new(), Vec::new());
     let (mut response, mut by_shard) = (Response::default(), ByShard::new());
     for (topic_at, topic) in (0..).zip(request.topics) {
         let entry = check_topic(shard, caller, Action::WRITE, &topic.topic);
@@ -217,6 +276,10 @@ fn split<R: Runtime>(
                 }
             }
         }
+        meters.push(match &entry {
+            Ok(entry) => Some(entry.meter(&shard.traffic)),
+            Err(_) => meter_of(shard, &topic.topic),
+        });
         let topic = match (topic.topic, entry) {
             (TopicKey::Name(_), Ok(entry)) => TopicKey::Name(entry.name.clone()),
             // A copy, or the reply would keep the whole receive buffer.
@@ -225,7 +288,7 @@ fn split<R: Runtime>(
         };
         response.topics.push(TopicResponse { topic, partitions });
     }
-    (response, by_shard, unrouted)
+    (response, meters, by_shard, unrouted)
 }
 
 /// Starts the appends now. The future waits for their acknowledgements.
@@ -234,14 +297,20 @@ fn append<R: Runtime>(
     batches: Batches,
     options: &AppendOptions,
     writer: Option<Box<Writer>>,
-) -> impl Future<Output = SmallVec<[Outcome; 1]>> + use<R> {
-    let (acks, mut deferred, mut unverified) = (PendingAcks::default(), Vec::new(), Vec::new());
+) -> impl Future<Output = Outcomes> + use<R> {
+    let (mut acks, mut deferred, mut unverified) = (PendingAcks::default(), Vec::new(), Vec::new());
     let spare_bytes = EXPLANATION_BYTES / batches.len();
     let append = |(number, (place, id, records)): (usize, (Place, PartitionId, Bytes))| {
         owner.meters.produced_bytes.add(records.len());
+        let size = measure(&records, options.origin);
         if options.origin == Origin::Mirror {
             let result = owner.appender.append_mirrored((id, &records), options, (&acks, number));
-            return Outcome { place, result: with_log_start(&owner, id, result), failure: None };
+            return Outcome {
+                place,
+                size,
+                result: with_log_start(&owner, id, result),
+                failure: None,
+            };
         }
         let explanation_bytes = records.len() + spare_bytes;
         let header = writer.as_ref().and_then(|_| BatchHeader::peek(&records));
@@ -262,7 +331,7 @@ fn append<R: Runtime>(
                     defer(result)
                 }
             };
-        Outcome { place, result, failure: None }
+        Outcome { place, size, result, failure: None }
     };
     let mut outcomes: SmallVec<[Outcome; 1]> =
         batches.into_iter().enumerate().map(append).collect();
@@ -270,20 +339,35 @@ fn append<R: Runtime>(
         // A task of its own, since the future below waits for the connection's earlier replies.
         owner.spawn(writer.settle(owner.clone(), unverified));
     }
+    let mut appended_at = owner.meters.append_time(options.now);
     async move {
         for (number, id, result) in deferred {
             if let Ok(result) = result.await {
                 outcomes[number].result = with_log_start(&owner, id, result);
+                appended_at = owner.meters.append_time(appended_at);
             }
         }
-        for (number, error) in acks.await {
+        for (number, error) in (&mut acks).await {
             outcomes[number].failure = Some(error);
         }
         // Back-pressure: the request stays unanswered while this shard's logs are full, which slows
         // its producer whichever shard reads the connection.
         poll_fn(|cx| owner.memory.poll_room_for_appends(cx)).await;
-        outcomes
+        (outcomes, acks.last_settled().map(|settled| WriteTimes { appended_at, settled }))
     }
+}
+
+/// It holds only once the batches have passed validation.
+#[inline]
+fn measure(records: &[u8], origin: Origin) -> Written {
+    let count = |header: &BatchHeader| header.record_count().max(0) as u32;
+    let count = match origin {
+        Origin::Mirror => {
+            batch::batches(records).map(|it| count(it.0)).fold(0, u32::saturating_add)
+        }
+        _ => BatchHeader::peek(records).map_or(0, count),
+    };
+    Written { bytes: records.len() as u32, records: count }
 }
 
 fn with_log_start<R: Runtime>(

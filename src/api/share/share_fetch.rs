@@ -19,6 +19,7 @@ use super::member::Member;
 use super::owner::{self, Asking};
 use super::sessions::{CLOSING, OPENING, ShareSessions};
 use crate::api::context::{Context, refusal};
+use crate::api::records::metering::{Served, count_read};
 use crate::api::records::redirect::leader_hint;
 use crate::coordinator::share::{Offer, Plan};
 use crate::ids::{PartitionId, TopicId};
@@ -45,6 +46,7 @@ pub async fn handle<R: Runtime>(
                 // The client asks again at once.
                 connection.wait_until(shard.runtime.sleep_until(deadline)).await;
             }
+            connection.meter.notes().add_error(Some(error));
             return Response { error: Some((error, message)), ..Response::default() };
         }
     };
@@ -58,7 +60,20 @@ pub async fn handle<R: Runtime>(
     shard.meters.fetched_bytes.add(bytes);
     response.throttle_time_ms =
         shard.quotas.charge((connection, &cx.client_id), QuotaKind::Fetch, bytes);
+    let partitions = response.partitions.iter().map(served);
+    count_read((shard, connection), response.throttle_time_ms, partitions);
     response
+}
+
+fn served((id, partition): (&PartitionId, &PartitionResponse)) -> Served<TopicKey> {
+    let acquired = partition.acquired.iter().map(|it| (it.offsets.end - it.offsets.start) as u64);
+    Served {
+        topic: TopicKey::Id(id.topic),
+        index: id.index,
+        bytes: partition.records.iter().map(|part| part.len() as u64).sum(),
+        records: acquired.sum(),
+        error: partition.error.or(partition.acknowledge_error.as_ref().map(|(error, _)| *error)),
+    }
 }
 
 async fn serve<R: Runtime>(

@@ -27,6 +27,6 @@ pub use feed::FollowerSessionId;
 pub use fencing::{Guard, Verified};
 pub(super) use leaders::Leaders;
 pub use partition::Leader;
-pub use pending_acks::PendingAcks;
+pub use pending_acks::{PendingAcks, Settled};
 pub use refusals::BatchSequence;
 pub use waiting::Acks;

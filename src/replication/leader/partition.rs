@@ -309,9 +309,9 @@ impl Leader {
     /// Raises the high watermark as far as it may go, and answers those who waited for that.
     pub(super) fn advance(&mut self, shared: &mut Shared, env: &mut Env) {
         let (key, node, now, log) = (self.key, env.node, env.now, &mut env.store[self.key]);
-        self.waiting.acknowledge_stored(log);
-        let followers = self.isr.members().map(|it| (it.node, it.stored_end().unwrap_or(0)));
-        let members = followers.chain([(node.id(), log.stored())]);
+        self.waiting.acknowledge_stored(log, now);
+        let stored_by = |it: &Progress| (it.node, it.stored_end().unwrap_or(0));
+        let members = self.isr.members().map(stored_by).chain([(node.id(), log.stored())]);
         self.sampler.observe(members, !self.isr.followers().is_empty(), &mut shared.delays, now);
         let is_outrun = |follower: &_| shared.sessions.is_outrun(key, follower);
         let committed = self.isr.committed_end(log.stored(), &node.image, is_outrun, now);
@@ -320,7 +320,8 @@ impl Leader {
             self.announce(shared, env.effects, false);
         }
         // After the watchers, so that the shard knows of them when it comes to these producers.
-        self.waiting.acknowledge_committed(log);
+        let followers = self.isr.members().map(stored_by);
+        self.waiting.acknowledge_committed(log, followers, now);
         self.probes.advance(log, now, &mut env.effects.timings);
         let low_watermark = || self.isr.low_watermark(log.stored_start(), &node.image);
         self.waiting.acknowledge_deletions(low_watermark);

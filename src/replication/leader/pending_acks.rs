@@ -4,8 +4,24 @@ use std::cell::RefCell;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
+use std::time::Instant;
 
 use kafka_protocol::ResponseError;
+
+use crate::ids::NodeId;
+
+/// How one append's wait ended.
+#[derive(Clone, Copy, Debug)]
+pub struct Settled {
+    /// The number under which it joined.
+    pub number: usize,
+    /// When the leader had stored it, if it had.
+    pub stored_at: Option<Instant>,
+    /// `None` if it ended because the leader resigned.
+    pub at: Option<Instant>,
+    /// The last follower that it waited for.
+    pub follower: Option<NodeId>,
+}
 
 /// Completes once every append that has joined it is acknowledged or has failed. Its output is the
 /// failures, each with the number under which its append joined.
@@ -16,6 +32,7 @@ pub struct PendingAcks(Rc<RefCell<Outcome>>);
 struct Outcome {
     outstanding: usize,
     failures: Vec<(usize, ResponseError)>,
+    last: Option<Settled>,
     waker: Option<Waker>,
 }
 
@@ -26,6 +43,11 @@ pub(super) struct PendingAck {
 }
 
 impl PendingAcks {
+    /// The append that has waited longest.
+    pub fn last_settled(&self) -> Option<Settled> {
+        self.0.borrow().last
+    }
+
     pub(super) fn join(&self, number: usize) -> PendingAck {
         self.0.borrow_mut().outstanding += 1;
         PendingAck { all: self.clone(), number }
@@ -33,6 +55,12 @@ impl PendingAcks {
 }
 
 impl PendingAck {
+    #[inline]
+    pub fn note_wait(&self, [stored_at, at]: [Option<Instant>; 2], follower: Option<NodeId>) {
+        self.all.0.borrow_mut().last =
+            Some(Settled { number: self.number, stored_at, at, follower });
+    }
+
     pub fn settle(self, result: Result<(), ResponseError>) {
         let mut outcome = self.all.0.borrow_mut();
         if let Err(error) = result {

@@ -26,7 +26,7 @@ use crate::security::{DetachedSocket, LOGIN_TIME_MAX};
 use crate::shard::mail::Outbox;
 use crate::shard::memory::{Budget, SMALL_REPLY_BYTES, Share};
 use crate::shard::schedule::{CommitLoop, DiskScheduler, Turn, cost_of};
-use crate::shard::stats::Meters;
+use crate::shard::stats::{Answered, Meters, Traffic};
 use crate::shard::warnings::ClientWarnings;
 use crate::wire::Output;
 
@@ -53,6 +53,7 @@ pub struct Resources<'a, R> {
     pub disk: &'a DiskScheduler<R>,
     pub outbox: &'a dyn Outbox,
     pub meters: &'a Meters,
+    pub traffic: &'a Traffic,
     pub warnings: &'a ClientWarnings,
     pub request_bytes_max: usize,
 }
@@ -97,7 +98,7 @@ impl<'a, R: Runtime> ClientTask<'a, R> {
         (client, placement): (ClientState, Placement),
     ) -> Option<Departure<R>> {
         let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
-        let make = |watcher| Connection::new(listener, client, watcher, waker);
+        let make = |watcher| Connection::new(listener, client, watcher, waker, shard.traffic);
         let (key, connection) = shard.connections.insert(make);
         let mut task = Self {
             reader: RequestReader::new(shard.budget, shard.buffers, shard.request_bytes_max),
@@ -116,10 +117,12 @@ impl<'a, R: Runtime> ClientTask<'a, R> {
         let end = poll_fn(|cx| task.poll(cx)).await;
         if let End::Closed(Close(Some(reason))) = &end {
             let (peer, reason) = (task.connection.peer_name(), reason.escape_debug());
-            let line = format_args!("closed the connection from {peer}: {reason}");
+            let who = task.connection.meter.describe(&task.connection.auth.caller());
+            let line = format_args!("closed the connection from {peer}: {reason} ({who})");
             task.shard.warnings.warn("closed", line);
         }
         drop(task.pipeline);
+        task.shard.traffic.collect((&task.connection.meter, &task.connection.auth.caller()));
         task.shard.handler.on_close(&task.connection);
         task.shard.budget.remove(&task.connection.memory);
         task.shard.connections.remove(key);
@@ -262,12 +265,20 @@ impl<'a, R: Runtime> ClientTask<'a, R> {
     }
 
     fn start(&mut self, cx: &Context<'_>, frame: Bytes, read_at: Instant) -> Result<(), Close> {
-        let api_key = frame.first_chunk().map_or(0, |&key| u16::from_be_bytes(key));
+        let header = frame.first_chunk().copied().unwrap_or([u8::MAX; 8]);
+        let bytes = size_of::<i32>() + frame.len();
         let (cost, is_produce) = (cost_of(&frame), is_produce(&frame));
         self.shard.meters.requests.add(1);
-        let handling = self.shard.handler.handle(&self.connection, frame)?;
+        let handling = self.shard.handler.handle(&self.connection, frame);
+        // Only now, since the handler has found out whose request it is.
+        let mut counts = self.connection.meter.counts();
+        (counts.requests, counts.bytes_in) = (counts.requests + 1, counts.bytes_in + bytes as u64);
+        counts.errors += u64::from(handling.is_err());
+        drop(counts);
+        let handling = handling?;
         let cost = cost + self.connection.take_charge();
-        let request = Unanswered { handling, read_at, api_key, cost, is_produce, has_begun: false };
+        let request =
+            Unanswered { handling, read_at, header, bytes, cost, is_produce, has_begun: false };
         self.pipeline.push(request);
         if is_produce {
             self.hold(Share::Appends, self.pipeline.produce_bytes());
@@ -331,7 +342,8 @@ impl<'a, R: Runtime> ClientTask<'a, R> {
         while let Some(first) = self.pipeline.first_mut()
             && (first.has_begun || self.connection.output.borrow().len() < unsent_max)
         {
-            let Unanswered { read_at, api_key, is_produce, .. } = *first;
+            let Unanswered { read_at, header, bytes, is_produce, .. } = *first;
+            let api_key = u16::from_be_bytes([header[0], header[1]]);
             // A fetch changes nothing, so it is of no use without its reply.
             if self.is_shut_down && api_key == ApiKey::Fetch as u16 {
                 last_read_at = Some(read_at);
@@ -343,6 +355,7 @@ impl<'a, R: Runtime> ClientTask<'a, R> {
                 let room = self.socket.send_room(&self.connection.output.borrow());
                 self.connection.memory.set_send_room(room);
             }
+            let unsent = self.connection.output.borrow().len();
             let polled = first.reply().as_mut().poll(cx);
             if !is_produce {
                 self.connection.memory.set_send_room(0);
@@ -355,7 +368,8 @@ impl<'a, R: Runtime> ClientTask<'a, R> {
             let answered_at =
                 now.filter(|_| is_produce).unwrap_or_else(|| self.shard.runtime.now());
             (last_read_at, now) = (Some(read_at), Some(answered_at));
-            self.shard.meters.time_request(api_key, answered_at - read_at);
+            let reply_bytes = self.connection.output.borrow().len().saturating_sub(unsent);
+            self.count(api_key, &Answered { header, bytes, reply_bytes, read_at, answered_at });
             if let Err(close) = outcome {
                 (self.pipeline, self.closing) = (Pipeline::default(), Some(close));
             }
@@ -363,6 +377,15 @@ impl<'a, R: Runtime> ClientTask<'a, R> {
         }
         self.hold(Share::Appends, self.pipeline.produce_bytes());
         last_read_at
+    }
+
+    #[inline]
+    fn count(&self, api_key: u16, request: &Answered) {
+        let (Connection { meter, auth, .. }, elapsed) =
+            (&*self.connection, request.answered_at - request.read_at);
+        self.shard.meters.time_request(api_key, elapsed);
+        meter.counts().bytes_out += request.reply_bytes as u64;
+        self.shard.traffic.on_answer((meter, &auth.caller()), request, elapsed);
     }
 
     #[inline]

@@ -15,6 +15,7 @@ use crate::replication::Watcher;
 use crate::runtime::Timer;
 use crate::security::ConnectionQuota;
 use crate::shard::memory::Holder;
+use crate::shard::stats::{self, ClientProfile, ConnectionMeter};
 use crate::wire::Output;
 
 /// Closes a connection once the earlier replies have been sent. It holds the reason to log, or
@@ -45,12 +46,20 @@ pub struct ClientState {
     minds_dead_brokers: bool,
     quotas: [ConnectionQuota; 2],
     muted_until: Option<Instant>,
+    profile: ClientProfile,
 }
 
 impl ClientState {
-    pub fn new(auth: Authentication, peer: Option<SocketAddr>) -> Self {
+    pub fn new(auth: Authentication, peer: Option<SocketAddr>, now: Instant) -> Self {
         let (minds_dead_brokers, quotas, muted_until) = Default::default();
-        Self { auth, peer, minds_dead_brokers, quotas, muted_until }
+        Self {
+            auth,
+            peer,
+            minds_dead_brokers,
+            quotas,
+            muted_until,
+            profile: ClientProfile::new(peer, now),
+        }
     }
 }
 
@@ -60,6 +69,7 @@ pub struct Connection {
     pub auth: Authentication,
     pub memory: Rc<Holder>,
     pub output: RefCell<Output>,
+    pub meter: ConnectionMeter,
     /// Its client may fail if Metadata lists a broker that is dead.
     pub minds_dead_brokers: Cell<bool>,
     /// When one of its fetches last went to the disk.
@@ -90,6 +100,7 @@ impl Connection {
         client: ClientState,
         watcher: Watcher,
         waker: Waker,
+        traffic: &stats::Traffic,
     ) -> Self {
         Self {
             listener,
@@ -97,6 +108,7 @@ impl Connection {
             auth: client.auth,
             memory: Rc::new(Holder::new(waker.clone())),
             output: RefCell::default(),
+            meter: traffic.new_connection(client.profile),
             minds_dead_brokers: Cell::new(client.minds_dead_brokers),
             read_disk_at: Cell::new(None),
             quotas: RefCell::new(client.quotas),
@@ -122,6 +134,7 @@ impl Connection {
             minds_dead_brokers: self.minds_dead_brokers.get(),
             quotas: self.quotas.take(),
             muted_until: self.muted_until.get(),
+            profile: self.meter.profile(),
         }
     }
 
@@ -169,6 +182,7 @@ impl Connection {
     /// Completes with `timer`, or once the client has gone. It registers no waker for the latter,
     /// so only this connection's own replies may await it.
     pub async fn wait_until(&self, timer: impl Timer) {
+        self.meter.notes().note_wait();
         poll_fn(|_| if self.has_ended() { Poll::Ready(()) } else { Poll::Pending }).or(timer).await;
     }
 

@@ -17,7 +17,10 @@ pub(super) struct Unanswered {
     pub handling: Handling,
     /// Requests that arrived together have the same time.
     pub read_at: Instant,
-    pub api_key: u16,
+    /// Its API key, version and correlation id.
+    pub header: [u8; 8],
+    /// With its length prefix.
+    pub bytes: usize,
     pub cost: usize,
     pub is_produce: bool,
     /// It has been polled, and so may hold a reservation. It must then be allowed to finish.

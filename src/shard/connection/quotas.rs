@@ -57,7 +57,9 @@ impl<R: Runtime> ClientQuotas<R> {
             let now = self.runtime.now();
             let pause = quota.charge(&self.security.buckets, bytes, now);
             if pause.as_millis() > 0 {
-                client.0.muted_until.update(|until| until.max(Some(now + pause)));
+                let muted_until = client.0.muted_until.get().map_or(now, |until| until.max(now));
+                client.0.meter.add_throttle(now + pause - muted_until);
+                client.0.muted_until.set(Some(muted_until.max(now + pause)));
             }
             pause.as_millis() as i32
         };

@@ -40,6 +40,15 @@ impl Connections {
         self.all.borrow().len()
     }
 
+    /// Every connection's key is below this.
+    pub fn slots(&self) -> usize {
+        self.all.borrow().capacity()
+    }
+
+    pub fn get(&self, key: usize) -> Option<Rc<Connection>> {
+        self.all.borrow().get(key).cloned()
+    }
+
     /// Returns the connection's key too.
     pub(super) fn insert(
         &self,

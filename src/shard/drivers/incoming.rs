@@ -52,7 +52,7 @@ impl<R: Runtime> Incoming<R> {
             (Some((socket, identity, Peer::Client { login_deadline })), _) => {
                 let auth =
                     Authentication::new(self.listener.clone(), identity.caller, login_deadline);
-                let client = ClientState::new(auth, socket.peer());
+                let client = ClientState::new(auth, socket.peer(), self.shard.runtime.now());
                 return self.serve_client(socket, (client, placement)).await;
             }
             (None, _) => {}
@@ -179,6 +179,7 @@ impl<R: Runtime> Incoming<R> {
             disk: &shard.disk,
             outbox: &shard.mail,
             meters: &shard.meters,
+            traffic: &shard.traffic,
             warnings: &shard.warnings,
             request_bytes_max: shard.config.socket_request_max_bytes,
         };

@@ -10,4 +10,5 @@ mod incoming;
 mod leader_link;
 pub mod markers;
 pub mod ticker;
+pub mod traffic;
 pub mod transactions;

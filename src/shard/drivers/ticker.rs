@@ -6,8 +6,9 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::coordinator_host::ShardHost;
+use super::traffic;
 use crate::log::{StallWatch, TICK};
-use crate::runtime::{Runtime, RuntimeExt, Timer as _};
+use crate::runtime::{Runtime, RuntimeExt, TaskKind, Timer as _};
 use crate::shard::memory::Share;
 use crate::shard::state::Shard;
 
@@ -24,6 +25,7 @@ pub fn spawn<R: Runtime>(shard: &Rc<Shard<R>>) {
     shard.spawn(keep_ticking(shard.clone()));
     shard.spawn(review_replicas(shard.clone()));
     shard.spawn(enforce_limits(shard.clone()));
+    shard.spawn_as(TaskKind::Monitoring, traffic::keep_collecting(shard.clone()));
 }
 
 async fn keep_ticking<R: Runtime>(shard: Rc<Shard<R>>) {

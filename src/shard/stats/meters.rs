@@ -36,7 +36,9 @@ pub struct Stages {
 pub struct Meters {
     pub requests: Count,
     pub produced_bytes: Count,
+    pub produced_records: Count,
     pub fetched_bytes: Count,
+    pub fetched_records: Count,
     pub follower_fetched_bytes: Count,
     pub replicated_in_bytes: Count,
     pub replicated_out_bytes: Count,
@@ -46,6 +48,8 @@ pub struct Meters {
     by_request: RefCell<Vec<Latencies>>,
     pub stages: RefCell<Stages>,
     next_sample: Cell<Option<Instant>>,
+    /// When the last sampled append was made.
+    sampled_at: Cell<Option<Instant>>,
 }
 
 impl Meters {
@@ -54,11 +58,14 @@ impl Meters {
         self.produced_bytes.get() + self.replicated_in_bytes.get()
     }
 
-    /// `key` must be that of a request that is served.
+    /// A SASL message without a request around it may begin with any `key`.
     #[inline]
     pub(crate) fn time_request(&self, key: u16, duration: Duration) {
         let (mut by_request, key) = (self.by_request.borrow_mut(), usize::from(key));
         if by_request.len() <= key {
+            if ApiKey::try_from(key as i16).is_err() {
+                return;
+            }
             by_request.resize(key + 1, Latencies::default());
         }
         by_request[key].record(duration);
@@ -82,8 +89,16 @@ impl Meters {
         is_due
     }
 
-    pub(crate) fn time_queue(&self, duration: Duration) {
-        self.stages.borrow_mut().queue.record(duration);
+    pub(crate) fn time_queue(&self, read_at: Instant, appended_at: Instant) {
+        self.stages.borrow_mut().queue.record(appended_at - read_at);
+        self.sampled_at.set(Some(appended_at));
+    }
+
+    /// About when a batch that was read at `read_at` has just been appended. The last sample stands
+    /// in for the clock: it is of a batch that was read at most a millisecond earlier.
+    #[inline]
+    pub fn append_time(&self, read_at: Instant) -> Instant {
+        self.sampled_at.get().map_or(read_at, |sampled_at| sampled_at.max(read_at))
     }
 
     /// Takes the times of the sampled appends that have been committed since the last call.

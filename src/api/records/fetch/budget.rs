@@ -70,6 +70,7 @@ pub(super) async fn read_within_budget<R: Runtime, T>(
     let MemoryPlan { fetch_bytes, reserved_fetch_bytes, .. } = shard.memory.plan;
     let (now, mut reservation) = (shard.runtime.now(), None);
     let is_fast = connection.read_disk_at.get().is_some_and(|at| now < at + FAST_FETCH_INTERVAL);
+    connection.meter.notes().read_began_at = Some(now);
     let mut needs_disk = false;
     let (mut partitions, mut disk_bytes) = (0, reserved_fetch_bytes);
     loop {
@@ -91,6 +92,7 @@ pub(super) async fn read_within_budget<R: Runtime, T>(
             params = params.limited_to(bytes).on_disk(partitions.min(shard.shard_count()));
             params.reads_ahead = is_fast;
             connection.read_disk_at.set(Some(now));
+            connection.meter.notes().has_read_disk = true;
         }
         let (mut served, rest) = read(params).await;
         let bytes = keep_within(&mut served, params.max_bytes);

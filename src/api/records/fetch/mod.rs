@@ -26,6 +26,7 @@ pub(in crate::api) use self::owner::read_failure;
 use self::owner::{PartitionRead, read_on_owner};
 use self::params::FetchParams;
 use self::racks::Source;
+use super::metering::{Served, count_read};
 use super::redirect::leader_hint;
 use crate::api::access::check_topic;
 use crate::api::context::Context;
@@ -103,6 +104,8 @@ pub(in crate::api) fn handle<R: Runtime>(
         let bytes = answers.iter().map(|(_, served)| served.bytes).sum();
         response.throttle_time_ms =
             shard.quotas.charge((&connection, &client_id), QuotaKind::Fetch, bytes);
+        connection.meter.notes().add_error(response.error);
+        count_read((&shard, &connection), response.throttle_time_ms, answers.iter().map(served));
         for (topic, PartitionRead { response: mut partition, bytes, is_from_follower, .. }) in
             answers
         {
@@ -126,6 +129,12 @@ pub(in crate::api) fn handle<R: Runtime>(
         response.encode(correlation_id, version, &mut connection.output.borrow_mut());
         Ok(())
     })
+}
+
+fn served((topic, read): &(TopicKey, PartitionRead)) -> Served<&TopicKey> {
+    let PartitionResponse { index, error, .. } = read.response;
+    let records = (read.offsets.end - read.offsets.start).max(0) as u64;
+    Served { topic, index, bytes: read.bytes as u64, records, error }
 }
 
 /// Reads from leaders without waiting, within the shard's memory for replies. The caller must reply

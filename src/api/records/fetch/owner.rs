@@ -1,5 +1,6 @@
 //! The part of a fetch that runs on the shard which owns the partitions.
 
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -25,6 +26,8 @@ const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 pub(super) struct PartitionRead {
     pub response: PartitionResponse,
     pub bytes: usize,
+    /// Those of its records.
+    pub offsets: Range<Offset>,
     /// There are records beyond these, so waiting would not help.
     pub has_more: bool,
     /// One batch that is larger than the partition's limit.
@@ -262,6 +265,7 @@ impl PartitionRead {
         Self {
             response,
             bytes: 0,
+            offsets: 0..0,
             has_more: false,
             is_oversized: false,
             needs_disk: false,
@@ -278,21 +282,24 @@ impl PartitionRead {
         // An empty batch only tells where the log ends, so it does not count towards `min_bytes`.
         // Otherwise a client that ignores it would be answered at once, again and again.
         self.bytes = if records.is_empty_batch() { 0 } else { records.len };
+        self.offsets = from..if self.bytes > 0 { records.next } else { from };
         self.response.records = records.parts.into_vec();
     }
 
     /// Keeps the batches that fit in `room` bytes.
     pub fn cut_to(&mut self, room: usize) {
         (self.bytes, self.has_more) = (0, true);
+        self.offsets.end = self.offsets.start;
         let mut is_full = false;
         self.response.records.retain_mut(|part| {
             let mut kept = 0;
-            for (_, batch) in batches(part) {
+            for (header, batch) in batches(part) {
                 is_full |= self.bytes + kept + batch.len() > room;
                 if is_full {
                     break;
                 }
                 kept += batch.len();
+                self.offsets.end = header.next_offset();
             }
             part.truncate(kept);
             self.bytes += kept;
