@@ -13,6 +13,7 @@ pub mod controller;
 pub mod coordinator;
 pub mod ids;
 pub mod log;
+pub mod logging;
 pub mod metadata;
 pub mod monitoring;
 pub mod node;

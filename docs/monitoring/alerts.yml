@@ -98,3 +98,33 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "A transaction on {{ $labels.instance }} holds read_committed consumers back. Run corelane transactions find-hanging."
+      - alert: CorelaneCertificateExpiring
+        expr: corelane_certificate_expiry_timestamp_seconds - time() > 0 < 14 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.role }} certificate {{ $labels.subject }} on {{ $labels.instance }} expires in {{ $value | humanizeDuration }}. Replace its file."
+      # Codes that mean a fault of the cluster. Clients meet most others in normal work.
+      - alert: CorelaneRequestsFailing
+        expr: sum by (job, request, error) (rate(corelane_request_errors_total{error=~"KAFKA_STORAGE_ERROR|NOT_ENOUGH_REPLICAS.*|REQUEST_TIMED_OUT|UNKNOWN_SERVER_ERROR"}[2m])) > 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.request }} keeps failing with {{ $labels.error }}. corelane top --sort errors names the clients."
+      - alert: CorelaneRequestsDenied
+        expr: sum by (job, error) (rate(corelane_request_errors_total{error=~".*_AUTHORIZATION_FAILED|SASL_AUTHENTICATION_FAILED|UNSUPPORTED_.*", request!="ApiVersions"}[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Clients keep being refused with {{ $labels.error }}. The brokers' logs name them."
+      - alert: CorelaneTopicFailing
+        expr: sum by (job, topic) (rate(corelane_topic_errors_total[5m])) / sum by (job, topic) (rate(corelane_topic_requests_total[5m])) > 0.25
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over a quarter of the requests for {{ $labels.topic }} fail. corelane top --sort errors names the clients."
+      - alert: CorelaneUserThrottled
+        expr: sum by (job, user) (rate(corelane_user_throttled_seconds_total[5m])) > 0.5
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.user }} is held back by a quota over half of the time. corelane top --sort throttled names the clients."

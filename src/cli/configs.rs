@@ -29,7 +29,7 @@ const SOURCES: [&str; 9] = [
 
 #[derive(Debug, clap::Args)]
 #[command(group(ArgGroup::new("action").required(true).args(["describe", "alter"])))]
-#[command(group(ArgGroup::new("entity").required(true).args(["entity_type", "topic", "group", "broker", "broker_defaults"])))]
+#[command(group(ArgGroup::new("entity").required(true).args(["entity_type", "topic", "group", "broker", "broker_defaults", "broker_logger"])))]
 #[command(group(ArgGroup::new("edits").multiple(true).conflicts_with("describe").args(["add_config", "add_config_file", "delete_config"])))]
 pub struct Args {
     #[command(flatten)]
@@ -44,10 +44,10 @@ pub struct Args {
     #[arg(long, value_name = "TYPE")]
     entity_type: Option<EntityType>,
     /// The topic's or group's name, or the broker's id
-    #[arg(long, value_name = "NAME", conflicts_with_all = ["topic", "group", "broker", "broker_defaults"])]
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["topic", "group", "broker", "broker_defaults", "broker_logger"])]
     entity_name: Option<String>,
     /// The default of all brokers
-    #[arg(long, conflicts_with_all = ["entity_name", "topic", "group", "broker", "broker_defaults"])]
+    #[arg(long, conflicts_with_all = ["entity_name", "topic", "group", "broker", "broker_defaults", "broker_logger"])]
     entity_default: bool,
     /// Short for --entity-type topics --entity-name NAME
     #[arg(long, value_name = "NAME")]
@@ -61,6 +61,9 @@ pub struct Args {
     /// Short for --entity-type brokers --entity-default
     #[arg(long)]
     broker_defaults: bool,
+    /// Short for --entity-type broker-loggers --entity-name ID
+    #[arg(long, value_name = "ID")]
+    broker_logger: Option<i32>,
     /// Show every setting in force
     #[arg(long, conflicts_with = "alter")]
     all: bool,
@@ -83,6 +86,7 @@ enum EntityType {
     Topics,
     Groups,
     Brokers,
+    BrokerLoggers,
 }
 
 #[derive(Clone, Debug)]
@@ -111,12 +115,17 @@ impl Args {
             (Some(EntityType::Topics), _) if self.entity_default => {
                 bail!("the defaults of topics are set on brokers: use --broker-defaults")
             }
+            (Some(EntityType::BrokerLoggers), _) if self.entity_default => {
+                bail!("each broker has its own log levels: name it with --entity-name")
+            }
             _ if self.entity_default || self.broker_defaults => Some(Entity::BrokerDefaults),
             (Some(EntityType::Topics), name) => name.clone().map(Entity::Topic),
             (Some(EntityType::Groups), name) => name.clone().map(Entity::Group),
             _ if self.group.is_some() => self.group.clone().map(Entity::Group),
-            (Some(EntityType::Brokers), Some(id)) => match id.parse() {
-                Ok(id) => Some(Entity::Broker(id)),
+            _ if self.broker_logger.is_some() => self.broker_logger.map(Entity::BrokerLoggers),
+            (Some(kind), Some(id)) => match id.parse() {
+                Ok(id) if matches!(kind, EntityType::Brokers) => Some(Entity::Broker(id)),
+                Ok(id) => Some(Entity::BrokerLoggers(id)),
                 Err(_) => bail!("a broker's --entity-name is its id, not {id:?}"),
             },
             _ => self.topic.clone().map(Entity::Topic).or(self.broker.map(Entity::Broker)),
@@ -178,6 +187,7 @@ impl Description {
             Entity::Group(name) => ("groups", Some(name.clone()), 8),
             Entity::Broker(id) => ("brokers", Some(id.to_string()), 2),
             Entity::BrokerDefaults => ("brokers", None, 3),
+            Entity::BrokerLoggers(id) => ("broker-loggers", Some(id.to_string()), 6),
         };
         settings.retain(|setting| all || setting.config_source == own_source);
         settings.sort_by(|a, b| a.name.cmp(&b.name));
@@ -214,7 +224,7 @@ pub fn run(args: Args) -> Result<()> {
     let (entity, additions) = (args.entity()?, args.additions()?);
     ensure!(entity.is_some() || !args.alter, "--alter needs --entity-name or --entity-default");
     let mut client = args.bootstrap.connect("corelane-configs")?;
-    if let Some(Entity::Broker(id)) = entity {
+    if let Some(Entity::Broker(id) | Entity::BrokerLoggers(id)) = entity {
         let ids = client.running_brokers();
         ensure!(ids.contains(&id), "broker {id} is not running; these are: {ids:?}");
     }
@@ -228,6 +238,9 @@ pub fn run(args: Args) -> Result<()> {
             topics.into_iter().map(|topic| Entity::Topic(topic.name)).collect()
         }
         (None, Some(EntityType::Groups)) => client.config_admin().configured_groups()?,
+        (None, Some(EntityType::BrokerLoggers)) => {
+            client.running_brokers().into_iter().map(Entity::BrokerLoggers).collect()
+        }
         (None, _) => {
             let brokers = client.running_brokers().into_iter().map(Entity::Broker);
             brokers.chain([Entity::BrokerDefaults]).collect()

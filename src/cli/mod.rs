@@ -14,7 +14,6 @@ mod line_parser;
 mod line_reader;
 pub mod local;
 pub mod local_cluster;
-mod logging;
 mod mirror;
 mod node_settings;
 mod produce;
@@ -25,6 +24,7 @@ mod recover;
 mod serve;
 mod table;
 mod tool;
+mod top;
 mod topics;
 mod transactions;
 mod tune;
@@ -62,10 +62,11 @@ enum Command {
         "corelane topics --describe --under-replicated-partitions",
     ]))]
     Topics(topics::Args),
-    /// Show or change the settings of topics and brokers
+    /// Show or change the settings of topics, groups and brokers, or a broker's log levels
     #[command(after_help = examples(&[
         "corelane configs --alter --topic orders --add-config retention.ms=86400000",
         "corelane configs --describe --broker 1 --all",
+        "corelane configs --alter --broker-logger 1 --add-config root=DEBUG",
     ]))]
     Configs(configs::Args),
     /// Send each line of standard input as a record
@@ -100,6 +101,13 @@ enum Command {
         "corelane cluster --json",
     ]))]
     Cluster(cluster::Args),
+    /// Show the busiest clients, users and topics, their connections, and the slowest requests
+    #[command(after_help = examples(&[
+        "corelane top",
+        "corelane top clients --sort errors",
+        "corelane top connections --match billing --json",
+    ]))]
+    Top(top::Args),
     /// List, add or delete users with SCRAM passwords
     #[command(after_help = examples(&[
         "cat password.txt | corelane users --command-config admin.properties --add billing",
@@ -176,6 +184,7 @@ impl Cli {
             Command::Groups(args) => groups::run(*args),
             Command::Transactions(args) => transactions::run(args),
             Command::Cluster(args) => cluster::run(args),
+            Command::Top(args) => top::run(args),
             Command::Users(args) => users::run(args),
             Command::Acls(args) => acls::run(*args),
             Command::Quotas(args) => quotas::run(args),

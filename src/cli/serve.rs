@@ -5,9 +5,9 @@ use std::io::{self, Write};
 use anyhow::Result;
 use tracing::Level;
 
-use super::logging::{self, LogFormat};
 use super::node_settings::NodeSettings;
 use crate::config::{NodeConfig, describe_broker};
+use crate::logging::{self, LogFormat};
 use crate::security::Security;
 
 #[derive(clap::Args)]

@@ -62,7 +62,7 @@ impl Table {
         self.rows.iter().map(object).collect()
     }
 
-    fn text(&self) -> String {
+    pub fn text(&self) -> String {
         if self.rows.is_empty() {
             return String::new();
         }

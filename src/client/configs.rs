@@ -25,6 +25,7 @@ pub enum Entity {
     Group(String),
     Broker(i32),
     BrokerDefaults,
+    BrokerLoggers(i32),
 }
 
 impl Entity {
@@ -33,6 +34,7 @@ impl Entity {
             Self::Topic(name) => (2, name.clone().into()),
             Self::Group(name) => (GROUP, name.clone().into()),
             Self::Broker(id) => (4, id.to_string().into()),
+            Self::BrokerLoggers(id) => (8, id.to_string().into()),
             Self::BrokerDefaults => (4, StrBytes::new()),
         }
     }
@@ -44,6 +46,7 @@ impl fmt::Display for Entity {
             Self::Topic(name) => write!(f, "topic {}", name.escape_debug()),
             Self::Group(name) => write!(f, "group {}", name.escape_debug()),
             Self::Broker(id) => write!(f, "broker {id}"),
+            Self::BrokerLoggers(id) => write!(f, "broker-logger {id}"),
             Self::BrokerDefaults => f.write_str("brokers in the cluster"),
         }
     }
@@ -113,7 +116,7 @@ impl ConfigAdmin<'_> {
     fn ask_about<R: Request>(&mut self, entity: &Entity, request: &R) -> Result<R::Response> {
         let timeout = PATIENCE + LOOKUP_TIMEOUT;
         match entity {
-            Entity::Broker(id) => {
+            Entity::Broker(id) | Entity::BrokerLoggers(id) => {
                 self.client.with_broker(*id, |broker| broker.call(request, timeout))
             }
             _ => self.client.call_any(request, timeout),

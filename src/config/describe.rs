@@ -15,6 +15,7 @@ pub enum Source {
     DynamicCluster = 3,
     StaticBroker = 4,
     Default = 5,
+    BrokerLogger = 6,
     Group = 8,
 }
 
@@ -22,6 +23,7 @@ pub enum Source {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(i8)]
 pub enum ValueType {
+    Unknown = 0,
     Boolean = 1,
     String = 2,
     Int = 3,
@@ -116,7 +118,7 @@ pub fn describe_cluster_defaults(defaults: &TopicDefaults) -> Vec<Description> {
     table::KEYS.iter().map(describe_key).filter(|setting| setting.value.is_some()).collect()
 }
 
-/// The throttles' rates that are set, for one broker or for all.
+/// The settings that no file can have, where they are set, for one broker or for all.
 pub fn describe_rates(broker: Option<&Overrides>, cluster: Option<&Overrides>) -> Vec<Description> {
     let describe_key = |key: &Key| {
         let levels = [(broker, Source::DynamicBroker), (cluster, Source::DynamicCluster)].map(
@@ -124,7 +126,7 @@ pub fn describe_rates(broker: Option<&Overrides>, cluster: Option<&Overrides>) -
         );
         Description { read_only: false, ..describe(key, levels) }
     };
-    table::RATE_KEYS.iter().map(describe_key).filter(|setting| setting.value.is_some()).collect()
+    table::running_keys().map(describe_key).filter(|setting| setting.value.is_some()).collect()
 }
 
 fn level(key: &Key, settings: &Settings, source: Source) -> (&'static str, Option<String>, Source) {

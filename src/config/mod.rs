@@ -78,7 +78,7 @@ macro_rules! refuse {
 use refuse;
 
 /// Quotes a user's text for a message: on one line, and short enough for any protocol string.
-fn quoted(text: &str) -> String {
+pub fn quoted(text: &str) -> String {
     const CHARS_MAX: usize = 200;
     match text.char_indices().nth(CHARS_MAX) {
         Some((end, _)) => format!("{:?}...", &text[..end]),

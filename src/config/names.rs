@@ -42,7 +42,9 @@ pub fn intended_client_key(name: &str) -> Option<&'static str> {
 /// Advice for a key that works, but not in a node's file.
 pub fn where_to_set(name: &str) -> Option<&'static str> {
     match name {
-        "log.level" => Some("start the node with --log-level, or with CORELANE_LOG_LEVEL set"),
+        "log.level" => {
+            Some("start the node with --log-level, or use `corelane configs --broker-logger`")
+        }
         "log.format" => Some("start the node with --log-format, or with CORELANE_LOG_FORMAT set"),
         _ if table::rate_key(name).is_some() => Some("set it with `corelane configs --alter`"),
         _ if table::topic_key(name).is_some() && table::broker_key(name).is_none() => {

@@ -6,7 +6,8 @@ use super::key::{Key, KeyDefault, Kind};
 use super::restricted::{self, Allowed, Restricted};
 use super::security::keys::{LISTENER_KEYS, NODE_KEYS};
 use super::table::{
-    FIXED_TOPIC_KEYS, GROUP_ONLY_KEYS, KEYS, RATE_KEYS, THROTTLE_KEYS, TOPIC_ONLY_KEYS,
+    FIXED_TOPIC_KEYS, GROUP_ONLY_KEYS, KEYS, RATE_KEYS, REQUEST_LOG_KEYS, THROTTLE_KEYS,
+    TOPIC_ONLY_KEYS,
 };
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/configuration.md");
@@ -63,6 +64,7 @@ fn tables() -> String {
         .collect();
     let group = rows(GROUP_ONLY_KEYS);
     let throttles = rows(THROTTLE_KEYS.iter().chain(RATE_KEYS));
+    let request_log = rows(REQUEST_LOG_KEYS);
     let (security, listener) = (rows(NODE_KEYS), rows(LISTENER_KEYS));
     let fixed: String = FIXED_TOPIC_KEYS
         .iter()
@@ -95,6 +97,9 @@ fn tables() -> String {
          The lists are set on topics. The rates are set with `corelane configs` on one broker or on \
          all, and have no\neffect in a file. [Operations](operations.md#throttles) has the rules.\n\n\
          | Key | Values | Default | Meaning |\n|---|---|---|---|\n{throttles}\n\
+         ## The request log\n\n\
+         This too is set with `corelane configs`, on one broker or on all, and not in a file.\n\n\
+         | Key | Values | Default | Meaning |\n|---|---|---|---|\n{request_log}\n\
          ## Node settings that are refused\n\n\
          Corelane cannot obey these keys, and ignoring them would change access, a limit or what \
          is stored.\nSo a node refuses to start with one, unless it is harmless. The last five \

@@ -956,6 +956,14 @@ pub const THROTTLE_KEYS: &[Key] = &[
     },
 ];
 
+pub const REQUEST_LOG_KEYS: &[Key] = &[Key {
+    name: super::REQUEST_LOG_KEY,
+    topic_name: None,
+    kind: List,
+    default: Value(""),
+    doc: "The client ids whose every request is [logged](monitoring.md#the-request-log).",
+}];
+
 /// Broker keys that can only be set while the cluster runs, where every leader sees them.
 pub const RATE_KEYS: &[Key] = &[
     Key {
@@ -1107,7 +1115,12 @@ pub fn broker_key(name: &str) -> Option<&'static Key> {
 }
 
 pub fn rate_key(name: &str) -> Option<&'static Key> {
-    RATE_KEYS.iter().find(|key| key.name == name)
+    running_keys().find(|key| key.name == name)
+}
+
+/// The broker keys that can only be set while the cluster runs.
+pub fn running_keys() -> impl Iterator<Item = &'static Key> {
+    RATE_KEYS.iter().chain(REQUEST_LOG_KEYS)
 }
 
 pub fn topic_key(name: &str) -> Option<&'static Key> {

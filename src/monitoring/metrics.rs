@@ -7,13 +7,14 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::exposition::{Exposition, Labels};
 use super::health::{Health, replication};
-use super::node::State;
+use super::node::{LocalNode, State};
 use super::survey::Findings;
 use crate::client::health::{KINDS, Kind};
 use crate::config::NodeConfig;
 use crate::ids::NodeId;
 use crate::metadata::BrokerStatus;
 use crate::runtime::TaskKind;
+use crate::security::{Expiry, Security};
 use crate::shard::{Latencies, Vitals};
 
 type ShardMetric = (&'static str, &'static str, fn(&Vitals) -> u64);
@@ -43,19 +44,20 @@ const BY_SHARD: &[ShardMetric] = &[
 ];
 
 pub(super) fn render(
-    config: &NodeConfig,
+    node: &LocalNode,
     state: &State,
     shards: &[Vitals],
     groups: &Findings,
     health: Health,
 ) -> String {
     let Health { verdict, quorum, unreadiness, .. } = health;
-    let mut out = Exposition::new();
+    let (mut out, config) = (Exposition::new(), &*node.config);
     let ready = u8::from(unreadiness.is_none());
     out.add_one("corelane_ready", "1 while clients may be sent here.", ready.into());
     let problems = KINDS.map(|(kind, name, _)| (label("kind", name), verdict.count(kind) as f64));
     out.add("corelane_health_problems", "Nodes or partitions with a problem.", problems);
     add_process(&mut out, config);
+    add_certificates(&mut out, &node.security);
     if !shards.is_empty() {
         add_shards(&mut out, shards, config);
         add_polls(&mut out, shards);
@@ -99,6 +101,18 @@ fn add_process(out: &mut Exposition, config: &NodeConfig) {
         bytes(|v| v.f_blocks),
     );
     out.add("corelane_disk_free_bytes", "Free space on that volume.", bytes(|v| v.f_bavail));
+}
+
+fn add_certificates(out: &mut Exposition, security: &Security) {
+    // A renewed authority often stands beside its predecessor, whose expiry then does no harm.
+    let mut latest = BTreeMap::new();
+    for (listener, Expiry { role, subject, at }) in security.certificate_expiries() {
+        let labels = [label("listener", listener), label("role", role), label("subject", subject)];
+        let known = latest.entry(labels.concat()).or_insert(at);
+        *known = at.max(*known);
+    }
+    let expiries = latest.into_iter().map(|(labels, at)| (labels, at as f64));
+    out.add("corelane_certificate_expiry_timestamp_seconds", "When it expires.", expiries);
 }
 
 fn resident_bytes() -> Option<usize> {

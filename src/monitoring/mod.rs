@@ -12,8 +12,10 @@ mod http;
 mod metrics;
 mod node;
 mod page;
+mod series;
 mod survey;
 mod token;
+mod traffic_metrics;
 
 use std::net::TcpListener;
 use std::sync::Arc;
@@ -27,6 +29,7 @@ use self::node::LocalNode;
 pub use self::node::Phase;
 use self::page::View;
 use self::survey::GroupSurveys;
+use self::traffic_metrics::TrafficMetrics;
 use crate::config::NodeConfig;
 use crate::metadata::{ControllerLink, Image};
 use crate::runtime::Native;
@@ -38,6 +41,7 @@ pub struct Monitor {
     health: HealthChecker,
     groups: GroupSurveys,
     history: Recorder,
+    traffic: TrafficMetrics,
 }
 
 impl Monitor {
@@ -49,7 +53,13 @@ impl Monitor {
     ) -> Result<Arc<Self>> {
         let node = Arc::new(LocalNode::new(config, security));
         let (health, groups) = (HealthChecker::new(node.clone()), GroupSurveys::new(node.clone()));
-        let monitor = Arc::new(Self { node, health, groups, history: Recorder::default() });
+        let monitor = Arc::new(Self {
+            node,
+            health,
+            groups,
+            history: Recorder::default(),
+            traffic: TrafficMetrics::default(),
+        });
         let Some(socket) = socket else { return Ok(monitor) };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         socket.set_nonblocking(true)?;
@@ -82,7 +92,8 @@ impl Monitor {
     pub async fn metrics(&self) -> Result<String> {
         let (shards, state) = (self.node.ask_shards(Shard::vitals).await?, self.node.state());
         let (groups, health) = join(self.groups.own(), self.health.check(&state.image)).await;
-        Ok(metrics::render(&self.node.config, &state, &shards, &groups, health?))
+        let text = metrics::render(&self.node, &state, &shards, &groups, health?);
+        Ok(text + &self.traffic.render(&self.node).await?)
     }
 
     async fn page(&self, view: &View) -> Result<String> {

@@ -40,7 +40,7 @@ pub(super) struct State {
 
 pub(super) struct LocalNode {
     pub config: Arc<NodeConfig>,
-    security: Arc<Security>,
+    pub security: Arc<Security>,
     state: Mutex<State>,
     /// Set once the shards run.
     shards: OnceLock<Arc<[Arc<Mailbox<Native>>]>>,

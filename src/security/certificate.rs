@@ -114,6 +114,11 @@ pub(super) fn issuer(certificate: &CertificateDer) -> Option<DistinguishedName> 
     Some(parse(certificate).ok()?.tbs_certificate().issuer().to_der().ok()?.into())
 }
 
+/// In seconds since 1970.
+pub(super) fn expiry(certificate: &CertificateDer) -> Result<u64, Error> {
+    Ok(parse(certificate)?.tbs_certificate().validity().not_after.to_unix_duration().as_secs())
+}
+
 pub(super) fn check_dates(certificate: &CertificateDer, now: UnixTime) -> Result<(), Error> {
     let certificate = parse(certificate)?;
     let validity = certificate.tbs_certificate().validity();

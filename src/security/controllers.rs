@@ -26,6 +26,10 @@ impl ControllerAccess {
         Self { candidates, is_upgraded: AtomicBool::new(false) }
     }
 
+    pub(super) fn candidates(&self) -> &[ListenerSecurity] {
+        &self.candidates
+    }
+
     pub fn note_feature_level(&self, level: FeatureLevel) {
         self.is_upgraded.fetch_or(level >= FeatureLevel::V2, Ordering::Relaxed);
     }

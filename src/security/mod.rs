@@ -33,7 +33,7 @@ pub use self::listener::{ListenerSecurity, PeerIdentity};
 pub use self::maybe_tls::{DetachedSocket, MaybeTlsStream};
 pub use self::peer_login::PREAMBLE as LOGIN_PREAMBLE;
 pub use self::quotas::{ConnectionQuota, QuotaBuckets};
-pub use self::tls::{Tls, explain};
+pub use self::tls::{Expiry, Tls, explain};
 pub use self::tls_session::{ENCRYPTED_BYTES_MAX, Stream, TlsSession};
 pub use self::warnings::Warnings;
 use crate::config::{NodeConfig, Protection};
@@ -77,6 +77,15 @@ impl Security {
     /// Whether any listener is presenting an expired certificate.
     pub fn has_expired_certificate(&self) -> bool {
         self.listeners.values().flat_map(|it| &it.tls).any(|tls| tls.has_expired_certificate())
+    }
+
+    /// The certificates in use, each with its listener's name. It may read files that have changed.
+    pub fn certificate_expiries(&self) -> impl Iterator<Item = (&str, Expiry)> {
+        let all = self.listeners.values().map(|it| &**it).chain(self.controllers.candidates());
+        all.flat_map(|listener| {
+            let expiries = listener.tls.iter().flat_map(|tls| tls.expiries());
+            expiries.map(|expiry| (listener.name.as_str(), expiry))
+        })
     }
 
     /// Panics unless `name` is one of this node's listeners.

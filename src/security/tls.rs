@@ -35,6 +35,15 @@ struct Latest {
     loaded: Arc<Loaded>,
 }
 
+/// When one certificate expires.
+pub struct Expiry {
+    /// `own`, `chain` or `trusted`.
+    pub role: &'static str,
+    pub subject: String,
+    /// In seconds since 1970.
+    pub at: u64,
+}
+
 pub(super) struct Loaded {
     /// This and `certificate` are `None` if there is no key store.
     pub server: Option<Arc<ServerConfig>>,
@@ -79,6 +88,21 @@ impl Tls {
         let dates = |own| certificate::check_dates(own, UnixTime::now());
         self.current().certificate.as_ref().map(dates)
             == Some(Err(CertificateError::Expired.into()))
+    }
+
+    /// Those of the key store, and of the trust store unless that is the system's.
+    pub(super) fn expiries(&self) -> Vec<Expiry> {
+        self.current();
+        let latest = self.latest.lock().expect("its holders do not panic");
+        let own = latest.keystore.contents.iter().flat_map(|own| &own.cert);
+        let own = own.zip(["own"].into_iter().chain(std::iter::repeat("chain")));
+        let trusted =
+            latest.truststore.contents.iter().filter(|_| self.config.truststore.is_some());
+        let read = |(it, role)| {
+            let (subject, at) = (certificate::subject(it).ok()?, certificate::expiry(it).ok()?);
+            Some(Expiry { role, subject, at })
+        };
+        own.chain(trusted.map(|it| (it, "trusted"))).filter_map(read).collect()
     }
 
     pub(super) fn user(&self, certificate: &CertificateDer) -> Result<String> {

@@ -78,9 +78,5 @@ pub const EXCEPTIONS: &[Exception] = &[
     field("Fixed settings", BROKER, FIXED_KEYS, ["false", "true"]),
     field("Own settings", BROKER, "*[shard.*]*|*[io.backend]*|*[http.*]*|*[replica.straggler.time.max.ms]*|*[log.dir.reserved.bytes]*", [ABSENT, "*"]),
     field("Own settings", BROKER, "*[group.consumer.regex.refresh.interval.ms]*", [ABSENT, "*"]),
-    // The broker's loggers come first, under the same name as the broker.
-    field("Fewer settings", "ListConfigResources: every kind", "config_resources[1].resource_type", ["8", "4"]),
-    field("Fewer settings", "ListConfigResources: every kind", "config_resources[1'].*", ["*", ABSENT]),
-    outcome("Fewer settings", "DescribeConfigs: the broker's loggers", ["Ok", "InvalidRequest"]),
     field("Older versions", "ApiVersions: *", "api_keys[24].max_version", ["5", "3"]),
 ];

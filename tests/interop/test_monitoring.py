@@ -19,6 +19,7 @@ from tools import run
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 ALERTS = DOCS / "monitoring" / "alerts.yml"
+NEEDS_TLS = "corelane_certificate_expiry_timestamp_seconds"
 GROUP = '</bdi><script>document.title="x"</script>"} 1\nfake_metric{a="\\'
 CLIENT = "<img src=x onerror=document.write(1)>&amp;\u202e"
 
@@ -139,7 +140,7 @@ def test_metrics_are_well_formed_and_documented(watched: Cluster) -> None:
         run(["promtool", "check", "metrics"], text)
         assert "\nfake_metric" not in text
     served = set(re.findall(r"(?m)^# TYPE (\w+)", "".join(texts)))
-    assert served == set(re.findall(r"`((?:corelane|process)_\w+)`", page))
+    assert served | {NEEDS_TLS} == set(re.findall(r"`((?:corelane|process)_\w+)`", page))
 
 
 def test_alerts_and_dashboard_are_valid_and_use_served_metrics(
@@ -156,7 +157,7 @@ def test_alerts_and_dashboard_are_valid_and_use_served_metrics(
     run(["promtool", "test", "rules", str(Path(__file__).with_name("alerts_test.yml"))])
 
     used = set(re.findall(r"(?:corelane|process)_\w+", ALERTS.read_text() + " ".join(queries)))
-    assert used <= set(re.findall(r"(?m)^\w+", "".join(metrics(watched))))
+    assert used - set(re.findall(r"(?m)^\w+", "".join(metrics(watched)))) == {NEEDS_TLS}
 
 
 def test_every_kind_of_problem_is_documented_and_raises_an_alert(watched: Cluster) -> None:

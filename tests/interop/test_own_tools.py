@@ -118,3 +118,9 @@ def test_groups_and_consume_handle_a_share_group(broker: Kafka) -> None:
     broker.groups("--delete-offsets --group queue --topic orders")
     assert broker.groups("--describe --group queue") == []
     broker.groups("--delete --group queue")
+
+
+def test_top_says_that_it_needs_corelane(broker: Kafka) -> None:
+    done = subprocess.run(broker.command("top"), capture_output=True, check=False, text=True)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "it is not Corelane" in done.stderr

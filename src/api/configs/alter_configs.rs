@@ -10,12 +10,13 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
-use super::describe_configs::{GROUP, TOPIC, check_access, target};
+use super::describe_configs::{BROKER_LOGGER, GROUP, TOPIC, check_access, target};
+use super::loggers;
 use crate::api::access::CLUSTER;
 use crate::api::context::{
     CONTROLLER_TIMEOUT, Context, NAME_BYTES_MAX, code_and_message, refusal, repeated,
 };
-use crate::config::{Edit, Operation, mirror};
+use crate::config::{Edit, Operation, REQUEST_LOG_KEY, mirror};
 use crate::metadata::{Action, ConfigChange, FeatureLevel, Refusal, Request};
 
 /// A resource, as both requests describe it.
@@ -105,6 +106,16 @@ async fn alter(
         }
         let edits = edits?;
         check_access(cx, Action::ALTER_CONFIGS, kind, name)?;
+        if kind == BROKER_LOGGER && !replaces_all {
+            return loggers::alter(cx, name, &edits, validate_only).map(|()| None);
+        }
+        // An older controller would refuse every later change to settings that hold this key.
+        if edits.iter().any(|edit| edit.key == REQUEST_LOG_KEY)
+            && cx.broker.image().feature_level < FeatureLevel::V2
+        {
+            let message = "The request log needs feature level 2. Finish upgrading the nodes.";
+            return Err(refusal(InvalidRequest, message));
+        }
         if kind == TOPIC && name.is_empty() {
             return Err(refusal(InvalidRequest, "The defaults of all topics are set on brokers."));
         }
@@ -114,11 +125,19 @@ async fn alter(
         if kind == GROUP {
             check_group(cx, name)?;
         }
-        Ok(ConfigChange { target: target(cx, kind, name)?, replaces_all, edits })
+        Ok(Some(ConfigChange { target: target(cx, kind, name)?, replaces_all, edits }))
     };
-    let plans = resources.into_iter().map(plan).collect();
+    // `None` is a change that this broker has made by itself.
+    let plans: Vec<_> = resources.into_iter().map(|resource| plan(resource).transpose()).collect();
+    let is_made: Vec<_> = plans.iter().map(Option::is_none).collect();
+    let plans = plans.into_iter().flatten().collect();
     let ask = |changes| Request::AlterConfigs { changes, validate_only };
-    cx.change_each(plans, CONTROLLER_TIMEOUT.as_millis() as i32, ask).await
+    let mut rest =
+        cx.change_each(plans, CONTROLLER_TIMEOUT.as_millis() as i32, ask).await.into_iter();
+    is_made
+        .into_iter()
+        .filter_map(|is_made| if is_made { Some(Ok(())) } else { rest.next() })
+        .collect()
 }
 
 /// A tool that sends back the values that it has read changes nothing.

@@ -1,4 +1,5 @@
-//! DescribeConfigs, for topics, for groups, for this broker and for the default of all brokers.
+//! DescribeConfigs, for topics, for groups, for this broker and its loggers, and for the default of
+//! all brokers.
 
 use kafka_protocol::ResponseError::{InvalidRequest, UnknownTopicOrPartition};
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
@@ -7,6 +8,7 @@ use kafka_protocol::messages::describe_configs_response::{
 };
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 
+use super::loggers;
 use crate::api::access::{self, CLUSTER};
 use crate::api::context::{Context, Mentions, refusal};
 use crate::config::{
@@ -18,7 +20,7 @@ use crate::metadata::{Action, ConfigTarget, Refusal, topic_names};
 pub(in crate::api) const TOPIC: i8 = 2;
 pub(in crate::api) const BROKER: i8 = 4;
 pub(in crate::api) const GROUP: i8 = 32;
-const BROKER_LOGGER: i8 = 8;
+pub(super) const BROKER_LOGGER: i8 = 8;
 const CLIENT_METRICS: i8 = 16;
 /// Every kind of resource that Kafka has. Any other fails the whole request.
 pub(super) const KINDS: [i8; 5] = [TOPIC, BROKER, BROKER_LOGGER, CLIENT_METRICS, GROUP];
@@ -79,10 +81,9 @@ pub(in crate::api) fn target(cx: &Context, kind: i8, name: &str) -> Result<Confi
         )),
         (GROUP, "") => Err(refusal(InvalidRequest, "The defaults of groups are set on brokers.")),
         (GROUP, name) => Ok(ConfigTarget::Group(name.to_owned())),
-        (BROKER_LOGGER, _) => Err(refusal(
-            InvalidRequest,
-            "The log level cannot change while a broker runs. Start it with --log-level.",
-        )),
+        (BROKER_LOGGER, _) => {
+            Err(refusal(InvalidRequest, "Change a log level with IncrementalAlterConfigs."))
+        }
         _ => Err(refusal(InvalidRequest, "Only topics, groups and brokers have settings here.")),
     }
 }
@@ -91,6 +92,9 @@ fn settings(cx: &Context, resource: &DescribeConfigsResource) -> Result<Vec<Desc
     let (config, image) = (cx.broker.config(), cx.broker.image());
     let defaults = image.topic_defaults(config);
     check_access(cx, Action::DESCRIBE_CONFIGS, resource.resource_type, &resource.resource_name)?;
+    if resource.resource_type == BROKER_LOGGER {
+        return loggers::describe(cx, &resource.resource_name);
+    }
     match target(cx, resource.resource_type, &resource.resource_name)? {
         ConfigTarget::Topic(name) => {
             let Some(topic) = image.topic_named(&name) else {
@@ -166,7 +170,9 @@ fn entry(request: &DescribeConfigsRequest, setting: Description) -> DescribeConf
         .with_config_source(setting.source as i8)
         .with_synonyms(synonyms.collect())
         .with_config_type(setting.value_type as i8)
-        .with_documentation(request.include_documentation.then(|| setting.doc.into()))
+        .with_documentation(
+            (request.include_documentation && !setting.doc.is_empty()).then(|| setting.doc.into()),
+        )
 }
 
 #[cfg(test)]

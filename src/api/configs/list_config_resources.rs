@@ -5,7 +5,7 @@ use kafka_protocol::ResponseError::UnsupportedVersion;
 use kafka_protocol::messages::list_config_resources_response::ConfigResource;
 use kafka_protocol::messages::{ListConfigResourcesRequest, ListConfigResourcesResponse};
 
-use super::describe_configs::{BROKER, GROUP, KINDS, TOPIC};
+use super::describe_configs::{BROKER, BROKER_LOGGER, GROUP, KINDS, TOPIC};
 use crate::api::access::CLUSTER;
 use crate::api::context::Context;
 use crate::metadata::Action;
@@ -29,6 +29,7 @@ pub async fn handle(
     };
     let running = image.brokers.keys().filter(|&&node| image.is_active(node));
     list(GROUP, &mut image.group_configs.keys().map(ToString::to_string));
+    list(BROKER_LOGGER, &mut running.clone().map(ToString::to_string));
     list(BROKER, &mut running.map(ToString::to_string));
     list(TOPIC, &mut image.topic_ids.keys().map(ToString::to_string));
     response.with_config_resources(resources)

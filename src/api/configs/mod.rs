@@ -3,3 +3,4 @@
 pub mod alter_configs;
 pub mod describe_configs;
 pub mod list_config_resources;
+mod loggers;

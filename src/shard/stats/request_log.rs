@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::connection_meter::clip;
 use super::request_notes::{Answered, RequestNotes};
+use crate::logging;
 use crate::wire::error_name;
 use crate::wire::traffic::Origin;
 
@@ -41,7 +42,7 @@ impl RequestLog {
         let partition = notes.partition.as_ref().map(|(it, index)| format!("{}-{index}", it.name));
         // The subscriber quotes and escapes these texts.
         tracing::info!(
-            target: "corelane::requests",
+            target: logging::REQUESTS,
             client_id = origin.client_id,
             user = origin.user,
             address = origin.address,

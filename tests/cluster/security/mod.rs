@@ -9,6 +9,7 @@ mod quotas;
 mod requests;
 mod rules;
 mod tls;
+mod traffic;
 mod transactions;
 
 use std::fs;

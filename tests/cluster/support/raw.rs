@@ -93,6 +93,7 @@ pub fn fetch_request(topic: &str, partition: i32, offset: i64, wait: Duration) -
 
 pub struct Connection {
     pub stream: TcpStream,
+    pub client_id: String,
     sent: i32,
 }
 
@@ -105,7 +106,7 @@ impl Connection {
     }
 
     pub fn over(stream: TcpStream) -> Self {
-        Self { stream, sent: 0 }
+        Self { stream, client_id: "test".into(), sent: 0 }
     }
 
     /// Sends a request without waiting, and returns its correlation id.
@@ -115,7 +116,7 @@ impl Connection {
             .with_request_api_key(R::KEY)
             .with_request_api_version(version)
             .with_correlation_id(self.sent)
-            .with_client_id(Some(StrBytes::from_static_str("test")));
+            .with_client_id(Some(self.client_id.clone().into()));
         let mut frame = vec![0; 4];
         header.encode(&mut frame, R::header_version(version)).unwrap();
         request.encode(&mut frame, version).unwrap();

@@ -14,6 +14,7 @@ use crate::side::Side;
 
 const TOPIC: i8 = 2;
 const BROKER: i8 = 4;
+const LOGGERS: i8 = 8;
 const GROUP: i8 = 32;
 const SET: i8 = 0;
 const DELETE: i8 = 1;
@@ -119,7 +120,7 @@ pub fn describe(side: &mut Side, version: i16) {
         ("all brokers", vec![resource(BROKER, "", None)]),
         ("other brokers", ["7", "one"].map(|id| resource(BROKER, id, None)).into()),
         ("an unknown kind", vec![resource(99, "a", None), resource(TOPIC, "missing", None)]),
-        ("the broker's loggers", vec![resource(8, "1", Some(&["no.such.logger"]))]),
+        ("the broker's loggers", vec![resource(LOGGERS, "1", Some(&["no.such.logger"]))]),
     ];
     for (case, resources) in cases {
         let request = description(resources);
@@ -266,6 +267,42 @@ pub fn amend(side: &mut Side, version: i16) {
         });
         side.call(&format!("after {case}"), 4, &asked);
     }
+}
+
+pub fn of_loggers(side: &mut Side, version: i16) {
+    let root = |operation, level| ("root", operation, Some(level));
+    let asked = description(vec![resource(LOGGERS, "1", Some(&["root"]))]);
+    let asked = asked.with_include_synonyms(true).with_include_documentation(true);
+    let cases: &[(&str, &str, &[Change])] = &[
+        ("a level", "1", &[root(SET, "ERROR")]),
+        ("the highest level", "1", &[root(SET, "FATAL")]),
+        ("no lines at all", "1", &[root(SET, "OFF")]),
+        ("a level in lower case", "1", &[root(SET, "warn")]),
+        ("a level that only Log4j has", "1", &[root(SET, "ALL")]),
+        ("no level", "1", &[("root", SET, None)]),
+        ("no root", "1", &[("root", DELETE, None)]),
+        ("appending a level", "1", &[root(APPEND, "WARN")]),
+        ("subtracting a level", "1", &[root(SUBTRACT, "WARN")]),
+        ("an unknown logger too", "1", &[root(SET, "WARN"), ("no.such.logger", SET, Some("WARN"))]),
+        ("deleting an unknown logger", "1", &[("no.such.logger", DELETE, None)]),
+        ("another broker's loggers", "7", &[root(SET, "WARN")]),
+        ("the loggers of all brokers", "", &[root(SET, "WARN")]),
+        ("the usual level", "1", &[root(SET, "WARN")]),
+    ];
+    for (case, broker, changes) in cases {
+        side.call(case, version, &amendment(&[(LOGGERS, broker, changes)]));
+        side.call(&format!("after {case}"), 4, &asked);
+    }
+    let change = [(LOGGERS, "1", &[root(SET, "ERROR")][..])];
+    side.call(
+        "a level that is only checked",
+        version,
+        &amendment(&change).with_validate_only(true),
+    );
+    side.call("replacing the levels", 2, &replacement(&change));
+    side.call("after changes that change nothing", 4, &asked);
+    let others = ["7", ""].map(|broker| resource(LOGGERS, broker, None));
+    side.call("the loggers of others", 4, &description(others.into()));
 }
 
 pub fn set_on_group(side: &mut Side, group: &str, (key, value): (&str, &str)) {

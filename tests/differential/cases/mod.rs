@@ -50,6 +50,7 @@ const SCENARIOS: &[(ApiKey, &str, Scenario)] = &[
     (DescribeConfigs, "configs", configs::describe),
     (AlterConfigs, "alter", configs::alter),
     (IncrementalAlterConfigs, "amend", configs::amend),
+    (IncrementalAlterConfigs, "loggers", configs::of_loggers),
     (AlterPartitionReassignments, "reassign", moves::alter),
     (ListPartitionReassignments, "moving", moves::list),
     (DescribeQuorum, "quorum", quorum::describe),
