@@ -41,8 +41,7 @@ pub struct Level {
 
 impl Level {
     const INFO: Self = Self { name: "INFO", filter: LevelFilter::INFO };
-    pub const ALL: [Self; 7] = [
-        Self { name: "OFF", filter: LevelFilter::OFF },
+    pub const ALL: [Self; 6] = [
         Self { name: "ERROR", filter: LevelFilter::ERROR },
         // What stops a node is logged as an error, so this level must not hide errors.
         Self { name: "FATAL", filter: LevelFilter::ERROR },

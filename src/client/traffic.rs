@@ -36,7 +36,13 @@ pub struct TrafficReader {
 impl TrafficReader {
     /// Asks all brokers at the same time. It fails only if none gives a report.
     pub fn read(&mut self, client: &mut Client, query: &Query) -> Result<ClusterTraffic> {
-        let (_, brokers) = client.node_admin().brokers()?;
+        let (_, brokers) = client.node_admin().brokers().map_err(|error| match error {
+            // Kafka before 4.0 cannot list its fenced brokers.
+            Error::Protocol { address, problem } => {
+                Error::Protocol { address, problem: format!("{problem}; is it Corelane?") }
+            }
+            other => other,
+        })?;
         let (mut kept, identity) = (std::mem::take(&mut self.connections), &client.identity);
         let asked = &Query { limit: query.limit.max(ROWS_MIN), ..query.clone() };
         let answers: Vec<_> = std::thread::scope(|scope| {

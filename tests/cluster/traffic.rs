@@ -86,6 +86,10 @@ fn top_adds_up_all_brokers_and_says_which_is_missing() {
         assert_eq!(sum(&node, &format!("corelane_{series}")), count as f64, "{series}");
     }
 
+    cluster.run("topics --delete --topic audit");
+    let topics = || cluster.run_json("top topics")["topics"]["rows"].as_array().unwrap().len();
+    wait_until("the deleted topic has no row", || topics() == 1);
+
     cluster.kill(3);
     writers[0].produce("orders", 0, ALL, &[&value]).unwrap();
     let text = cluster.run("top").stdout;
@@ -176,7 +180,7 @@ fn a_slow_write_names_the_disk_or_the_follower_and_a_long_poll_is_not_slow() {
 }
 
 #[test]
-fn throttled_time_is_counted_once_for_the_client_its_user_and_its_topic() {
+fn throttled_time_is_counted_for_the_client_its_user_and_its_topic() {
     let cluster = Layout::combined(1).start();
     cluster.create_topic("orders", 1, 1, &[]);
     cluster.run("quotas --client greedy --producer-byte-rate 1000");
@@ -191,4 +195,16 @@ fn throttled_time_is_counted_once_for_the_client_its_user_and_its_topic() {
         assert_eq!(top[list]["rows"][0]["name"], name);
         assert_eq!(totals(&top[list], name, ["throttled_us"])[0] / 1000, told_ms, "{list}");
     }
+}
+
+#[test]
+fn a_share_consumer_counts_the_records_that_it_acquires() {
+    let cluster = Layout::combined(1).with("offsets.topic.num.partitions=1").start();
+    cluster.create_topic("jobs", 1, 1, &[]);
+    cluster.connect(1).produce("jobs", 0, ALL, &["a", "b", "c"]).unwrap();
+    cluster.run("configs --alter --group queue --add-config share.auto.offset.reset=earliest");
+    cluster.run("consume --share --group queue --topic jobs --max-messages 3");
+    let topics = &cluster.run_json("top topics")["topics"];
+    let bytes = batch_of(&["a", "b", "c"]).len() as u64;
+    assert_eq!(totals(topics, "jobs", ["records_out", "bytes_out"]), [3, bytes]);
 }

@@ -170,9 +170,7 @@ fn entry(request: &DescribeConfigsRequest, setting: Description) -> DescribeConf
         .with_config_source(setting.source as i8)
         .with_synonyms(synonyms.collect())
         .with_config_type(setting.value_type as i8)
-        .with_documentation(
-            (request.include_documentation && !setting.doc.is_empty()).then(|| setting.doc.into()),
-        )
+        .with_documentation(request.include_documentation.then(|| setting.doc.into()))
 }
 
 #[cfg(test)]

@@ -11,7 +11,6 @@ use kafka_protocol::messages::ApiKey;
 
 use super::request_notes::{Answered, Breakdown, RequestNotes};
 use super::tally::Tally;
-use super::topic_meter::TopicMeter;
 use crate::security::Caller;
 use crate::wire::traffic::{Counts, Origin};
 
@@ -62,7 +61,7 @@ impl ClientProfile {
 #[derive(Clone)]
 pub(super) struct Slow {
     pub key: ApiKey,
-    pub partition: Option<(Rc<TopicMeter>, i32)>,
+    pub partition: Option<(Rc<str>, i32)>,
     pub answered_at: Instant,
     pub time: Breakdown,
 }
@@ -144,7 +143,9 @@ impl ConnectionMeter {
             let start = request.read_at.max(state.wait_ended_at);
             let time = state.notes.breakdown(request, start, state.last_answered_at);
             if let Some(key) = request.key().filter(|_| time.total > slowest) {
-                let (partition, answered_at) = (state.notes.partition.take(), request.answered_at);
+                // Only the name, or a deleted topic would stay among the busy ones.
+                let partition = state.notes.partition.take().map(|(it, at)| (it.name.clone(), at));
+                let answered_at = request.answered_at;
                 state.uncollected.slowest = Some(Slow { key, partition, answered_at, time });
             }
         }

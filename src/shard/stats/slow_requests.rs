@@ -29,7 +29,7 @@ impl SlowRequests {
         let describe = |(origin, slow): &(Origin, Slow)| SlowRequest {
             origin: origin.clone(),
             request: format!("{:?}", slow.key),
-            topic: slow.partition.as_ref().map(|(topic, _)| topic.name.clone()),
+            topic: slow.partition.as_ref().map(|(topic, _)| topic.to_string()),
             partition: slow.partition.as_ref().map(|(_, index)| *index),
             age_ms: (now - slow.answered_at).as_millis() as u64,
             total_us: micros(slow.time.total),

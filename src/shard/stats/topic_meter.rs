@@ -1,10 +1,11 @@
 //! What one shard's connections have written to a topic and read from it.
 
 use std::cell::RefCell;
+use std::rc::Rc;
 
 use super::tally::Tally;
 
 pub struct TopicMeter {
-    pub(super) name: String,
+    pub(super) name: Rc<str>,
     pub(super) tally: RefCell<Tally>,
 }

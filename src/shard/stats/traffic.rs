@@ -54,7 +54,7 @@ impl Traffic {
     }
 
     pub(crate) fn new_topic(&self, name: &str) -> Rc<TopicMeter> {
-        let meter = Rc::new(TopicMeter { name: name.to_owned(), tally: RefCell::default() });
+        let meter = Rc::new(TopicMeter { name: name.into(), tally: RefCell::default() });
         self.topics.borrow_mut().insert(Rc::downgrade(&meter));
         meter
     }
@@ -179,7 +179,7 @@ impl Traffic {
 
     pub(crate) fn topic_row(&self, topic: &TopicMeter, now: Instant) -> Row {
         let usage = topic.tally.borrow().usage(self.window.get(), now);
-        Row { name: topic.name.clone(), user: None, usage }
+        Row { name: topic.name.to_string(), user: None, usage }
     }
 
     pub(crate) fn connection_row(
