@@ -57,7 +57,25 @@ struct Slot {
     /// The pipe's first addresses, so that a search locks no other slot.
     start: AtomicUsize,
     end: AtomicUsize,
+    /// How often it has been freed. It changes only while `pipe` is locked.
+    releases: AtomicUsize,
     pipe: Mutex<Option<Pipe>>,
+}
+
+impl Slot {
+    /// A pipe that `is_accounted_for` holds only what `Pipe::unsent` says, and so can be used again.
+    fn release(&self, mut pipe: MutexGuard<'_, Option<Pipe>>, is_accounted_for: bool) {
+        let is_wanted = is_accounted_for && OPEN_FILES.load(Ordering::Relaxed) > 0;
+        pipe.take_if(|pipe| {
+            let is_kept = is_wanted && pipe.unsent.len() <= DRAINED_BYTES_MAX;
+            !is_kept || pipe.skip_to(pipe.unsent.end).is_err()
+        });
+        pipe.iter_mut().for_each(|pipe| pipe.unsent = 0..0);
+        self.end.store(0, Ordering::Relaxed);
+        self.releases.fetch_add(1, Ordering::Relaxed);
+        self.is_taken.store(false, Ordering::Release);
+        LEASES.fetch_sub(1, Ordering::Relaxed);
+    }
 }
 
 struct Pipe {
@@ -106,10 +124,11 @@ impl Drop for Pinning {
     }
 }
 
-/// The use of one slot's pipe.
+/// The use of one slot's pipe, until that has been sent or the lease is dropped.
 pub struct Lease {
     slot: &'static Slot,
-    /// Its pipe holds only what `Pipe::unsent` says, and so can be used again.
+    /// The slot's count when it was taken.
+    releases: usize,
     is_accounted_for: bool,
 }
 
@@ -118,7 +137,7 @@ impl Lease {
         let is_taken = &slot.is_taken;
         (!is_taken.load(Ordering::Relaxed) && !is_taken.swap(true, Ordering::Acquire)).then(|| {
             LEASES.fetch_add(1, Ordering::Relaxed);
-            Self { slot, is_accounted_for: true }
+            Self { slot, releases: slot.releases.load(Ordering::Relaxed), is_accounted_for: true }
         })
     }
 
@@ -141,7 +160,7 @@ impl Lease {
         self.slot.pipe.lock().expect("a panic ends the process")
     }
 
-    /// The end to splice into. It stays open for as long as the lease.
+    /// The end to splice into. It stays open until [`Self::copy_out`], or the lease is dropped.
     pub fn writer(&self) -> RawFd {
         self.pipe().as_ref().expect("a lease has a pipe").writer.as_raw_fd()
     }
@@ -168,19 +187,16 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let is_wanted = self.is_accounted_for && OPEN_FILES.load(Ordering::Relaxed) > 0;
-        self.pipe().take_if(|pipe| {
-            let is_kept = is_wanted && pipe.unsent.len() <= DRAINED_BYTES_MAX;
-            !is_kept || pipe.skip_to(pipe.unsent.end).is_err()
-        });
-        self.slot.end.store(0, Ordering::Relaxed);
-        self.slot.is_taken.store(false, Ordering::Release);
-        LEASES.fetch_sub(1, Ordering::Relaxed);
+        let pipe = self.pipe();
+        if self.slot.releases.load(Ordering::Relaxed) == self.releases {
+            self.slot.release(pipe, self.is_accounted_for);
+        }
     }
 }
 
 /// A pipe that holds the start of a slice.
 pub struct Pinned {
+    slot: &'static Slot,
     pipe: MutexGuard<'static, Option<Pipe>>,
     wanted: Range<usize>,
 }
@@ -201,7 +217,7 @@ impl Pinned {
             (start.load(Ordering::Relaxed)..end.load(Ordering::Relaxed)).contains(&wanted.start)
         })?;
         let pipe = slot.pipe.try_lock().ok()?;
-        pipe.as_ref()?.unsent.contains(&wanted.start).then_some(Self { pipe, wanted })
+        pipe.as_ref()?.unsent.contains(&wanted.start).then_some(Self { slot, pipe, wanted })
     }
 
     /// The socket must be in non-blocking mode.
@@ -211,6 +227,10 @@ impl Pinned {
         let len = self.wanted.len().min(pipe.unsent.len());
         let sent = splice(&pipe.reader, None, socket, None, len, SpliceFlags::NONBLOCK)?;
         pipe.unsent.start += sent;
+        // The bytes may be kept for other consumers, who have no use for an empty pipe.
+        if sent == len && pipe.unsent.len() < SEND_BYTES_MIN {
+            self.slot.release(self.pipe, true);
+        }
         Ok(sent)
     }
 }
@@ -271,6 +291,19 @@ pub(super) mod tests {
         file.write_all_at(&[!bytes[7]], 7).unwrap();
         assert_eq!(sent(&[&bytes])[7], !bytes[7]);
         assert!(sent(&[&bytes]) == bytes, "the pipes are empty now");
+    }
+
+    #[test]
+    fn reads_that_are_kept_after_they_were_sent_take_no_pipes_from_later_ones() {
+        let (file, mut kept) = (pinned_file().0, Vec::new());
+        for _ in 0..=SLOTS.len() {
+            let mut buffer = ReadBuffer::new(0, READ_BYTES_MIN);
+            buffer.splice_from(&file);
+            let bytes = buffer.into_bytes();
+            assert_eq!(bytes.len(), READ_BYTES_MIN, "it has had a pipe");
+            assert!(sent(&[&bytes]) == bytes);
+            kept.push(bytes);
+        }
     }
 
     #[test]

@@ -70,7 +70,10 @@ fn tick<R: Runtime>(shard: &Rc<Shard<R>>, disk_stalls: &mut StallWatch) {
     shard.connections.tick(&shard.memory, now);
     shard.memory.grant_next(Share::Appends);
     let produced_bytes = shard.replicas().awaited_bytes();
-    shard.disk.tick((produced_bytes, now), shard.mail.own_load(), shard.mail.all_loads());
+    let unflushed_bytes = shard.storage.store().unflushed_bytes();
+    let spare_bytes = shard.memory.plan.log.unflushed_bytes.saturating_sub(unflushed_bytes);
+    let (own, all) = (shard.mail.own_load(), shard.mail.all_loads());
+    shard.disk.tick((produced_bytes, now), spare_bytes, own, all);
     shard.meters.collect_timings(&mut shard.replicas());
     shard.appender.reset_effort();
 }

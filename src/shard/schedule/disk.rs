@@ -98,10 +98,12 @@ impl<R: Runtime> DiskScheduler<R> {
         self.shares.borrow().has_producers()
     }
 
-    /// Publishes this shard's load in `own`, and takes the node's from `all`.
+    /// Publishes this shard's load in `own`, and takes the node's from `all`. Reads may be kept in
+    /// `spare_bytes` of memory until the next tick.
     pub fn tick<'a>(
         &self,
         (produced_bytes, now): (u64, Instant),
+        spare_bytes: usize,
         own: &SharedLoad,
         all: impl Iterator<Item = &'a SharedLoad>,
     ) {
@@ -109,7 +111,7 @@ impl<R: Runtime> DiskScheduler<R> {
         own.set(shares.measure(produced_bytes, now));
         shares.set_node_load(all.map(SharedLoad::get).sum());
         self.storage.store().allow_read_ahead(shares.step_bytes(Class::Fetch).is_none());
-        self.ahead.borrow_mut().expire(now);
+        self.ahead.borrow_mut().tick(now, spare_bytes);
     }
 
     /// Starts a read that a consumer is about to ask for, unless producers would notice it.

@@ -35,6 +35,10 @@ pub struct ReadAhead<T = Shared<LocalBoxFuture<'static, Option<Records>>>> {
     reads: VecDeque<Ahead<T>>,
     bytes: usize,
     bytes_max: usize,
+    /// What it may hold beyond `bytes_max` while consumers share its reads.
+    spare_bytes: usize,
+    /// When the latest read that has served more than one consumer began.
+    shared_at: Option<Instant>,
 }
 
 /// The most that a read's records keep in memory. Only large ones keep what was read before them.
@@ -44,7 +48,22 @@ fn held_bytes(limit_bytes: usize) -> usize {
 
 impl<T: Clone> ReadAhead<T> {
     pub fn new(bytes_max: usize) -> Self {
-        Self { reads: VecDeque::new(), bytes: 0, bytes_max }
+        Self { reads: VecDeque::new(), bytes: 0, bytes_max, spare_bytes: 0, shared_at: None }
+    }
+
+    /// Consumers of the same records drift apart by several replies. For a lone one, more room
+    /// would only keep its reads out of the CPU's cache.
+    fn room(&self) -> usize {
+        self.bytes_max + self.shared_at.map_or(0, |_| self.spare_bytes)
+    }
+
+    /// Drops used reads until `bytes` more would fit. Returns whether they do.
+    fn make_room(&mut self, bytes: usize) -> bool {
+        while self.bytes + bytes > self.room() || self.reads.len() == READS_MAX {
+            let Some(used) = self.reads.iter().position(|read| read.is_used) else { return false };
+            self.remove(used);
+        }
+        true
     }
 
     fn place_of(&self, key: LogKey, from: Offset) -> Option<usize> {
@@ -57,14 +76,7 @@ impl<T: Clone> ReadAhead<T> {
 
     /// Makes room for a read. False if it has that read already, or cannot.
     pub fn admit(&mut self, key: LogKey, from: Offset, bytes: usize) -> bool {
-        if self.place_of(key, from).is_some() {
-            return false;
-        }
-        while self.bytes + held_bytes(bytes) > self.bytes_max || self.reads.len() == READS_MAX {
-            let Some(used) = self.reads.iter().position(|read| read.is_used) else { return false };
-            self.remove(used);
-        }
-        true
+        self.place_of(key, from).is_none() && self.make_room(held_bytes(bytes))
     }
 
     pub fn add(&mut self, read: Ahead<T>) {
@@ -78,15 +90,22 @@ impl<T: Clone> ReadAhead<T> {
 
     pub fn find(&mut self, key: LogKey, from: Offset) -> Option<Ahead<T>> {
         let place = self.place_of(key, from)?;
-        self.reads[place].is_used = true;
-        Some(self.reads[place].clone())
+        let read = &mut self.reads[place];
+        if std::mem::replace(&mut read.is_used, true) {
+            self.shared_at = self.shared_at.max(Some(read.began));
+        }
+        Some(read.clone())
     }
 
     pub fn forget(&mut self, key: LogKey, from: Offset) {
         self.place_of(key, from).into_iter().for_each(|place| self.remove(place));
     }
 
-    pub fn expire(&mut self, now: Instant) {
+    /// `spare_bytes` is memory that its owner has no use for at present.
+    pub fn tick(&mut self, now: Instant, spare_bytes: usize) {
+        self.spare_bytes = spare_bytes;
+        self.shared_at.take_if(|at| *at + KEPT_TIME <= now);
+        self.make_room(0);
         while self.reads.front().is_some_and(|read| read.began + KEPT_TIME <= now) {
             self.remove(0);
         }
@@ -99,13 +118,16 @@ mod tests {
 
     const KEY: LogKey = LogKey::FIRST;
 
+    fn read(from: Offset, limit_bytes: usize, began: Instant) -> Ahead<()> {
+        let (key, log_version, is_used) = (KEY, (0, 0), false);
+        Ahead { key, from, log_version, limit_bytes, began, is_used, records: () }
+    }
+
     /// Starts reads of `limit_bytes` from ever later offsets, and returns how many were admitted.
     fn fill(ahead: &mut ReadAhead<()>, limit_bytes: usize, began: Instant) -> Offset {
         let mut from = 0;
         while ahead.admit(KEY, from, limit_bytes) {
-            let (log_version, is_used) = ((0, 0), false);
-            let key = KEY;
-            ahead.add(Ahead { key, from, log_version, limit_bytes, began, is_used, records: () });
+            ahead.add(read(from, limit_bytes, began));
             assert!(!ahead.admit(KEY, from, 1), "no read is made twice");
             from += 1;
         }
@@ -125,9 +147,27 @@ mod tests {
         assert_eq!(fill(&mut ahead, 1 << 20, began), 2);
         assert!(ahead.find(KEY, 0).is_some() && ahead.find(KEY, 0).is_some());
         assert!(ahead.admit(KEY, 2, 1 << 20) && ahead.find(KEY, 0).is_none());
-        ahead.expire(began + KEPT_TIME / 2);
+        ahead.tick(began + KEPT_TIME / 2, 0);
         assert_eq!(ahead.limit_bytes_of(KEY, 1), Some(1 << 20));
-        ahead.expire(began + KEPT_TIME);
+        ahead.tick(began + KEPT_TIME, 0);
         assert_eq!(fill(&mut ahead, 1 << 20, began), 2);
+    }
+
+    #[test]
+    fn spare_memory_is_used_only_while_consumers_share_reads_and_is_given_back() {
+        let (mut ahead, began) = (ReadAhead::new(3 << 20), Instant::now());
+        let kept_after = |ahead: &mut ReadAhead<()>, offsets: std::ops::Range<Offset>, readers| {
+            for from in offsets {
+                assert!(ahead.admit(KEY, from, 1 << 20));
+                ahead.add(read(from, 1 << 20, began));
+                (0..readers).for_each(|_| assert!(ahead.find(KEY, from).is_some()));
+            }
+            ahead.reads.len()
+        };
+        ahead.tick(began, 6 << 20);
+        assert_eq!(kept_after(&mut ahead, 0..20, 1), 2);
+        assert_eq!(kept_after(&mut ahead, 20..40, 2), 8);
+        ahead.tick(began, 0);
+        assert_eq!(ahead.reads.len(), 2);
     }
 }
