@@ -59,6 +59,7 @@ ONE_NODE = [
     Trial("lookups", loads.lookups, 1, seconds=6),
     load("stream", 0),
     Trial("paced-stream", loads.paced_stream, 1),
+    Trial("ingest", loads.load("ingest", "stream", "--consumers=0"), 2),
     Trial("replay", loads.replay("replay", 1), 0, windows=0, seconds=38),
     load("bulk", 0),
     *map(compressed, CODECS),

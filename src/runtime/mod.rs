@@ -75,6 +75,8 @@ pub trait Runtime: Clone + 'static {
 
     /// The CPU time that this shard has used.
     fn cpu_time(&self) -> Duration;
+    /// That of the whole process, with the threads that the kernel runs for it.
+    fn process_cpu_time(&self) -> Duration;
     /// For how long its tasks have held it at a stretch.
     fn poll_times(&self) -> PollTimes;
     /// How many files and sockets the whole process may have open.

@@ -161,6 +161,10 @@ impl Runtime for Native {
         clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
     }
 
+    fn process_cpu_time(&self) -> Duration {
+        clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
+    }
+
     fn poll_times(&self) -> PollTimes {
         polls::times()
     }

@@ -10,6 +10,7 @@ use super::traffic;
 use crate::log::{StallWatch, TICK};
 use crate::runtime::{Runtime, RuntimeExt, TaskKind, Timer as _};
 use crate::shard::memory::Share;
+use crate::shard::schedule::CpuSample;
 use crate::shard::state::Shard;
 
 /// The ISRs are reviewed eight times within the allowed lag, and at least this often.
@@ -18,8 +19,6 @@ const REVIEW_INTERVAL_MAX: Duration = Duration::from_secs(1);
 const COUNT_INTERVAL: Duration = Duration::from_millis(250);
 /// The longest time between the sweeps that visit every connection and every producer.
 const SWEEP_INTERVAL_MAX: Duration = Duration::from_secs(30);
-/// A shard that works for more than this share of the time has none to spare.
-const BUSY_SHARE: f64 = 0.7;
 
 pub fn spawn<R: Runtime>(shard: &Rc<Shard<R>>) {
     shard.spawn(keep_ticking(shard.clone()));
@@ -30,9 +29,9 @@ pub fn spawn<R: Runtime>(shard: &Rc<Shard<R>>) {
 
 async fn keep_ticking<R: Runtime>(shard: Rc<Shard<R>>) {
     let mut disk_stalls = StallWatch::default();
-    let mut cpu_time = (shard.runtime.now(), shard.runtime.cpu_time());
+    let mut cpu = CpuSample::take(&shard.runtime);
     loop {
-        measure_load(&shard, &mut cpu_time);
+        measure_load(&shard, &mut cpu);
         tick(&shard, &mut disk_stalls);
         // Measured from the tick's end: a timer that is already due would let no other task run.
         let next_tick = shard.runtime.sleep(TICK);
@@ -45,12 +44,10 @@ async fn keep_ticking<R: Runtime>(shard: Rc<Shard<R>>) {
     }
 }
 
-/// `last` is when the load was last measured, and the CPU time that the shard had used by then.
-fn measure_load<R: Runtime>(shard: &Shard<R>, last: &mut (Instant, Duration)) {
-    let now = shard.runtime.now();
-    if now >= last.0 + COUNT_INTERVAL {
-        let (since, used) = std::mem::replace(last, (now, shard.runtime.cpu_time()));
-        shard.storage.store().set_core_busy(last.1 - used > (now - since).mul_f64(BUSY_SHARE));
+fn measure_load<R: Runtime>(shard: &Shard<R>, last: &mut CpuSample) {
+    if shard.runtime.now() >= last.at + COUNT_INTERVAL {
+        let earlier = std::mem::replace(last, CpuSample::take(&shard.runtime));
+        shard.storage.store().set_core_busy(last.was_busy_since(&earlier, shard.shard_count()));
     }
 }
 

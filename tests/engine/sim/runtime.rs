@@ -147,6 +147,10 @@ impl Runtime for Simulated {
         self.0.cpu_time.get()
     }
 
+    fn process_cpu_time(&self) -> Duration {
+        self.0.cpu_time.get()
+    }
+
     fn poll_times(&self) -> PollTimes {
         PollTimes::default()
     }
