@@ -12,9 +12,7 @@ use super::cluster::{LOOKUP_TIMEOUT, topic_name};
 use super::coordinator_link::{CoordinatorLink, REBALANCE_TIMEOUT, Starts, TOPICS_MAX_AGE};
 use super::groups::{Offsets, check_group, group_id};
 use super::{Client, Result, Subscription};
-
-pub(super) const JOINING: i32 = 0;
-pub(super) const LEAVING: i32 = -1;
+use crate::wire::member_epoch::{JOINING, LEAVING};
 
 /// Each partition by its topic's id.
 pub(super) type Partitions = BTreeSet<(Uuid, i32)>;

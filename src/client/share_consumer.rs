@@ -20,12 +20,13 @@ use uuid::Uuid;
 
 use super::cluster::{LOOKUP_TIMEOUT, topic_name};
 use super::consumer::{Consumed, FETCH_BYTES, visit_batch};
-use super::consumer_member::{JOINING, LEAVING, Partitions, after};
+use super::consumer_member::{Partitions, after};
 use super::coordinator_link::{CoordinatorLink, TOPICS_MAX_AGE};
 use super::groups::{check_group, group_id};
 use super::{Client, Connection, Error, Result, Subscription, Topic};
 use crate::wire::batch;
 use crate::wire::fetch::next_session_epoch;
+use crate::wire::member_epoch::{JOINING, LEAVING};
 
 /// The first in which a fetch can set an exact limit.
 const VERSION: i16 = 2;

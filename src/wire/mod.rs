@@ -15,6 +15,7 @@ pub mod lag;
 pub mod lanes;
 mod layouts;
 pub mod marker;
+pub mod member_epoch;
 pub mod mirror;
 mod output;
 pub mod produce;

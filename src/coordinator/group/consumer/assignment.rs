@@ -11,12 +11,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::ids::{PartitionId, TopicId};
-
-/// The epoch of a member that joins.
-pub const JOINING: i32 = 0;
-pub const LEAVING: i32 = -1;
-/// The epoch of a static member that has left for a while, and whose partitions wait for it.
-pub const AWAY: i32 = -2;
+use crate::wire::member_epoch::{AWAY, JOINING};
 
 /// Each partition with the member's epoch at the time when it got the partition.
 pub type Held = BTreeMap<PartitionId, i32>;

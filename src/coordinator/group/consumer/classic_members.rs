@@ -14,7 +14,7 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 
 use super::ConsumerGroup;
-use super::assignment::{JOINING, Owned, Progress, by_topic};
+use super::assignment::{Owned, Progress, by_topic};
 use super::member::{Member, Profile};
 use super::subscriptions::Subscription;
 use crate::coordinator::group::PendingReply;
@@ -23,6 +23,7 @@ use crate::coordinator::group::classic::{Join, JoinTerms, refuse_join};
 use crate::coordinator::group::env::{Env, OnCommit};
 use crate::ids::PartitionId;
 use crate::wire::consumer_protocol::{self, Assignment, PROTOCOL_TYPE};
+use crate::wire::member_epoch::JOINING;
 
 /// Leaves out the partitions that do not exist.
 pub(super) fn partition_ids(named: Option<Assignment>, catalog: &dyn Catalog) -> Owned {

@@ -9,7 +9,7 @@ use kafka_protocol::messages::consumer_group_heartbeat_response::{Assignment, To
 use kafka_protocol::messages::{ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::assignment::{AWAY, Held, JOINING, LEAVING, Owned, by_topic};
+use super::assignment::{Held, Owned, by_topic};
 use super::member::Profile;
 use super::subscriptions::Subscription;
 use super::{ConsumerGroup, pattern};
@@ -19,6 +19,7 @@ use crate::coordinator::group::classic::{Joiner, millis};
 use crate::coordinator::group::copy_text;
 use crate::coordinator::group::env::{Env, Written};
 use crate::ids::{PartitionId, TopicId};
+use crate::wire::member_epoch::{AWAY, JOINING, LEAVING};
 
 type Request = ConsumerGroupHeartbeatRequest;
 type Response = ConsumerGroupHeartbeatResponse;

@@ -28,7 +28,7 @@ use std::time::{Duration, Instant};
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 
-use self::assignment::{Assignment, JOINING, Owned, Progress};
+use self::assignment::{Assignment, Owned, Progress};
 use self::member::{Member, Profile};
 use self::members::{Members, PARTITION_BYTES};
 use self::target::Target;
@@ -40,6 +40,7 @@ use crate::config::MemberConfig;
 use crate::coordinator::Activity;
 use crate::coordinator::writes::Record;
 use crate::ids::{Offset, PartitionId};
+use crate::wire::member_epoch::JOINING;
 
 /// Epoch 0 would tell a member that it has yet to join.
 const FIRST_EPOCH: i32 = 1;
