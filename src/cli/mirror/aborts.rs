@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use bytes::Bytes;
+use kafka_protocol::messages::describe_producers_response::ProducerState;
 
 use super::requests::{self, FetchOptions, Place};
 use crate::cli::tool;
@@ -13,6 +14,17 @@ use crate::wire::batch::{self, batches};
 use crate::wire::marker::Marker;
 use crate::wire::mirror::{Run, copied_producer, is_copied_producer};
 
+/// The producers that have a transaction open, each with its partition.
+fn open_transactions(
+    client: &mut Client,
+    topic: &str,
+    only: Option<i32>,
+) -> Result<Vec<(i32, ProducerState)>> {
+    let mut producers = client.transaction_admin().producers(topic, only)?;
+    producers.retain(|(_, producer)| producer.current_txn_start_offset >= 0);
+    Ok(producers)
+}
+
 /// By partition, the producers that have a transaction open.
 pub fn open_producers(
     target: &mut Client,
@@ -20,10 +32,8 @@ pub fn open_producers(
     only: Option<i32>,
 ) -> Result<BTreeMap<i32, Vec<i64>>> {
     let mut open = BTreeMap::<_, Vec<_>>::new();
-    for (index, producer) in target.transaction_admin().producers(topic, only)? {
-        if producer.current_txn_start_offset >= 0 {
-            open.entry(index).or_default().push(producer.producer_id.0);
-        }
+    for (index, producer) in open_transactions(target, topic, only)? {
+        open.entry(index).or_default().push(producer.producer_id.0);
     }
     Ok(open)
 }
@@ -60,10 +70,10 @@ pub fn keep_ended(
 /// Aborts the copied transactions of a topic that has been opened. Returns the partition and the
 /// first offset of each.
 pub fn abort_copied(target: &mut Client, topic: &str) -> Result<Vec<(i32, Offset)>> {
-    let (mut admin, mut aborted) = (target.transaction_admin(), Vec::new());
-    for (index, producer) in admin.producers(topic, None)? {
-        if producer.current_txn_start_offset >= 0 && is_copied_producer(producer.producer_id.0) {
-            admin.abort((topic, index), &producer)?;
+    let mut aborted = Vec::new();
+    for (index, producer) in open_transactions(target, topic, None)? {
+        if is_copied_producer(producer.producer_id.0) {
+            target.transaction_admin().abort((topic, index), &producer)?;
             aborted.push((index, producer.current_txn_start_offset));
         }
     }

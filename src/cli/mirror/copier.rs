@@ -12,34 +12,25 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use kafka_protocol::ResponseError::{OffsetOutOfRange, OutOfOrderSequenceNumber};
-use kafka_protocol::messages::fetch_response::PartitionData;
+use kafka_protocol::ResponseError::OffsetOutOfRange;
 
-use super::progress::{PartitionCopy, Problem, Progress, Severity};
+use super::cursor::{COPY_AGAIN, Cursor, Position, RETRY_PAUSE, Side};
+use super::progress::{PartitionCopy, Progress, Severity};
 use super::requests::{self, Bound, FetchOptions, Stored};
 use super::throttle::Throttle;
 use super::{Clusters, POLL, aborts, compare};
 use crate::cli::tool;
 use crate::client::{Connection, Error};
-use crate::ids::{LeaderEpoch, Offset};
-use crate::log::empty_batch;
-use crate::wire::batch::{BatchHeader, batches};
-use crate::wire::mirror::{Run, push_batch};
+use crate::ids::Offset;
+use crate::wire::batch::BatchHeader;
 
 const IN_FLIGHT_MAX: usize = 4;
 const FETCH_WAIT: Duration = Duration::from_millis(500);
-const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const DELETION_INTERVAL: Duration = Duration::from_secs(1);
-/// Where a batch, and a message of the formats before it, says which format it has.
-const MAGIC_AT: usize = 16;
-/// How a problem begins, by the cluster that has it.
-const IN_SOURCE: &str = "in the source, ";
-const HERE: &str = "";
-const COPY_AGAIN: &str = "delete the topic here to copy it again";
 
 /// An error, with the cluster that it came from.
 struct Failure {
-    side: &'static str,
+    side: Side,
     error: Error,
 }
 
@@ -47,35 +38,16 @@ type Result<T> = std::result::Result<T, Failure>;
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self { side: HERE, error }
+        Self { side: Side::Target, error }
     }
 }
 
 fn in_source(error: Error) -> Failure {
-    Failure { side: IN_SOURCE, error }
+    Failure { side: Side::Source, error }
 }
 
 /// The leader in the source, and the leader here.
 pub type Route = (i32, i32);
-
-struct Cursor {
-    copy: Arc<PartitionCopy>,
-    /// `None` until the copy has said where it ends.
-    position: Option<Position>,
-    resume_at: Instant,
-    /// That of the source's last batch. Only a new epoch can follow a truncation.
-    epoch: Option<LeaderEpoch>,
-    /// The number of the last fetch that brought it records.
-    served: u64,
-}
-
-#[derive(Clone, Copy)]
-struct Position {
-    /// The copy's end, once all that was sent is stored.
-    end: Offset,
-    /// Above `end` if the source has deleted the records between.
-    fetch_from: Offset,
-}
 
 /// A request that has not been answered: its cursors, and its bytes.
 type InFlight = VecDeque<(Vec<usize>, usize)>;
@@ -104,80 +76,6 @@ impl Drop for CopierHandle {
     }
 }
 
-impl Cursor {
-    fn is_due(&self) -> bool {
-        self.position.is_none()
-            && self.resume_at <= Instant::now()
-            && !self.copy.state().has_diverged()
-    }
-
-    fn pause(&mut self, text: String, severity: Severity) {
-        (self.position, self.resume_at) = (None, Instant::now() + RETRY_PAUSE);
-        self.copy.state().set_problem(Some(Problem { text, severity }));
-    }
-
-    fn pause_for(&mut self, side: &str, error: &Error) {
-        let passes = error.is_retriable() || error.code() == Some(OutOfOrderSequenceNumber);
-        let severity = if passes { Severity::Passing } else { Severity::Lasting };
-        self.pause(format!("{side}{error}"), severity);
-    }
-
-    fn stop_at(&mut self, what: String) {
-        self.pause(format!("{}: {what}", self.copy.in_source()), Severity::Final);
-    }
-
-    /// The run to append for a fetch's answer, if there is one.
-    fn take(&mut self, data: PartitionData) -> Option<bytes::Bytes> {
-        let Position { end, fetch_from } = self.position?;
-        let mut state = self.copy.state();
-        state.source = Some((data.log_start_offset, data.high_watermark));
-        state.set_problem(None);
-        drop(state);
-        let records = data.records.unwrap_or_default();
-        let first = BatchHeader::peek(&records).map(BatchHeader::leader_epoch);
-        if end > 0 && first.is_some() && first != self.epoch {
-            (self.position, self.epoch) = (None, first);
-            return None;
-        }
-        let (mut run, mut next, mut rest) =
-            (Vec::with_capacity(records.len() + 8), end, &records[..]);
-        let is_old_format = |bytes: &[u8]| bytes.get(MAGIC_AT).is_some_and(|&magic| magic < 2);
-        for (header, batch) in batches(&records).take_while(|(_, batch)| !is_old_format(batch)) {
-            if header.base_offset() < next {
-                self.stop_at(format!(
-                    "the source has other batches at offset {next}; {COPY_AGAIN}"
-                ));
-                return None;
-            } else if !push_batch(&mut run, header, batch) {
-                let (place, base) = (self.copy.in_source(), header.base_offset());
-                self.pause(
-                    format!("{place}: the source's batch at {base} is damaged"),
-                    Severity::Lasting,
-                );
-                return None;
-            }
-            (next, self.epoch, rest) =
-                (header.next_offset(), Some(header.leader_epoch()), &rest[batch.len()..]);
-        }
-        if run.is_empty() && is_old_format(rest) {
-            let text = format!(
-                "{}: offset {fetch_from} is in a message format from before Kafka 0.11; delete \
-                 those records at the source, or copy the topic with MirrorMaker",
-                self.copy.in_source()
-            );
-            self.pause(text, Severity::Lasting);
-        } else if run.is_empty() && end < fetch_from && fetch_from == data.high_watermark {
-            // The source has no record left, and the copy must still end where it does.
-            (run, next) = (empty_batch(fetch_from - 1, LeaderEpoch(0)), fetch_from);
-        }
-        if run.is_empty() {
-            return None;
-        }
-        self.position = Some(Position { end: next, fetch_from: next });
-        Some(Run::encode(run, end))
-    }
-}
-
 impl Copier {
     pub fn spawn(
         (clusters, route): (Clusters, Route),
@@ -186,9 +84,8 @@ impl Copier {
         throttle: Arc<Throttle>,
     ) -> CopierHandle {
         let (is_stopped, now) = (Arc::<AtomicBool>::default(), Instant::now());
-        let cursor = |copy| Cursor { copy, position: None, resume_at: now, epoch: None, served: 0 };
         let copier = Self {
-            cursors: partitions.iter().cloned().map(cursor).collect(),
+            cursors: partitions.iter().cloned().map(Cursor::new).collect(),
             is_stopped: is_stopped.clone(),
             fetches: 0,
             next_deletion: now,
@@ -314,7 +211,7 @@ impl Copier {
                     let moved = self.move_into_range(at);
                     self.absorb(at, moved)?;
                 }
-                Some(Err(error)) => self.cursors[at].pause_for(IN_SOURCE, &error),
+                Some(Err(error)) => self.cursors[at].pause_for(Side::Source, &error),
             }
         }
         if runs.is_empty() {
@@ -339,7 +236,8 @@ impl Copier {
         if start <= fetch_from {
             // A broker that no longer leads may answer from a log that is behind.
             if offset(Bound::End)? >= fetch_from {
-                let text = format!("{IN_SOURCE}{}: a replica is behind", copy.in_source());
+                let text =
+                    format!("{}{}: a replica is behind", Side::Source.prefix(), copy.in_source());
                 cursor.pause(text, Severity::Passing);
             } else {
                 cursor.stop_at(format!(
@@ -421,7 +319,7 @@ impl Copier {
         if self.is_stopped.load(Relaxed) {
             return None;
         }
-        let range = stored.inspect_err(|error| cursor.pause_for(HERE, error)).ok()?;
+        let range = stored.inspect_err(|error| cursor.pause_for(Side::Target, error)).ok()?;
         cursor.copy.state().copied = Some(range);
         Some(range.1)
     }

@@ -7,6 +7,7 @@ mod aborts;
 mod access;
 mod compare;
 mod copier;
+mod cursor;
 mod cut_over;
 mod force;
 mod groups;
