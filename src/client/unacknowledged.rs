@@ -92,6 +92,8 @@ impl Queue {
         if self.is_transactional {
             builder.transactional();
         }
+        let expected = self.records.get(taken).map_or(0, Record::bytes) * (self.len() - taken);
+        builder.reserve(expected.min(bytes_max));
         for record in self.records.range(taken..) {
             if builder.record_count() > 0 && builder.plain_bytes() + record.bytes() > bytes_max {
                 break;

@@ -197,6 +197,11 @@ impl BatchBuilder {
         self
     }
 
+    /// Makes room for records of this size, so that the batch is not copied as it grows.
+    pub fn reserve(&mut self, bytes: usize) {
+        self.plain.reserve(bytes);
+    }
+
     pub fn record_count(&self) -> i32 {
         self.header.record_count()
     }
