@@ -103,14 +103,13 @@ impl<'a> SegmentReader<'a> {
     }
 
     /// Filling the page cache takes more CPU time than all the rest of a read, and displaces other
-    /// records. So a large read fills it only with bytes that are being read for a second time, and
-    /// only while the core has time to spare.
+    /// records. So a large read fills it only with bytes that are replayed for a second time.
     async fn open_for(&self, position: u64, len: usize) -> Result<Rc<dyn File>, ReadError> {
         let file = self.open_cached().await?;
+        let (bytes, now) = (position..position + len as u64, self.reader.volume.clock.now());
         let goes_past_cache = len >= DIRECT_BYTES_MIN
-            && file.misses_cache(position + len as u64 - 1)
-            && (self.with(|segment| segment.note_cache_miss(position..position + len as u64))?
-                || self.reader.store.get().is_core_busy);
+            && file.misses_cache(bytes.end - 1)
+            && !self.with(|segment| segment.cache_misses.is_repeat(bytes, now))?;
         if goes_past_cache { self.open(Mode::Read).await } else { Ok(file) }
     }
 

@@ -1,9 +1,9 @@
 //! What is known of one segment without reading it.
 
+mod cache_misses;
 mod index;
 
-use std::ops::Range;
-
+pub use self::cache_misses::CacheMisses;
 pub use self::index::{INTERVAL_BYTES, Index, Mark, SavedIndex};
 use crate::ids::Offset;
 use crate::wire::batch::{BatchHeader, batches};
@@ -39,8 +39,8 @@ pub struct Segment {
     /// Some of it could not be read, and has yet to be repaired.
     pub is_damaged: bool,
     pub index: Index,
-    /// Spans the bytes that readers have taken straight from the disk. Not stored.
-    pub read_past_cache: Range<u64>,
+    /// Not stored.
+    pub cache_misses: CacheMisses,
 }
 
 impl Segment {
@@ -59,7 +59,7 @@ impl Segment {
             offset_sum: 0,
             is_damaged: false,
             index: Index::default(),
-            read_past_cache: 0..0,
+            cache_misses: CacheMisses::default(),
         }
     }
 
@@ -88,16 +88,6 @@ impl Segment {
         self.offset_sum = self.offset_sum.wrapping_add(batch.base_offset() as u64);
         self.bytes += batch.total_bytes() as u64;
         self.max_timestamp = self.max_timestamp.max(batch.max_timestamp());
-    }
-
-    /// Notes a read that misses the page cache, and returns whether it is the first of those bytes.
-    /// Only the middle counts, since a reader's next read overlaps its last.
-    pub fn note_cache_miss(&mut self, bytes: Range<u64>) -> bool {
-        let known = std::mem::take(&mut self.read_past_cache);
-        let is_first = !known.contains(&bytes.start.midpoint(bytes.end));
-        let start = if known.is_empty() { bytes.start } else { known.start.min(bytes.start) };
-        self.read_past_cache = start..known.end.max(bytes.end);
-        is_first
     }
 
     /// The time of its newest record, or of its last append if no record has one.
