@@ -17,10 +17,13 @@ Whatever is not set keeps the client's default, so consumers commit by themselve
         group and its transactional id. Any error ends it.
 """
 
+import fcntl
+import os
 import signal
 import subprocess
 import sys
 import tempfile
+import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -35,6 +38,19 @@ NAMES = ("java", "confluent-kafka", "kcat", "sarama", "kafka-python", "kafkajs")
 COPIERS = ("java", "old-java", "confluent-kafka", "sarama")
 DRIVERS = Path(__file__).resolve().with_name("drivers")
 BUILT = DRIVERS.parents[2] / "target" / "drivers"
+# The workers of pytest-xdist share theirs.
+TEST_RUN = os.environ.get("PYTEST_XDIST_TESTRUNUID", uuid.uuid4().hex)
+
+
+def build_once(name: str, command: list[str]) -> None:
+    """Once in a test run, since a second build would replace files that another worker runs."""
+    BUILT.mkdir(parents=True, exist_ok=True)
+    stamp = BUILT / f"{name}.built"
+    with stamp.open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if stamp.read_text() != TEST_RUN:
+            run(command)
+            stamp.write_text(TEST_RUN)
 
 
 @cache
@@ -44,7 +60,7 @@ def java() -> list[str]:
     sources = map(str, DRIVERS.glob("*.java"))
     # Not "path": some of Kafka's dependencies name optional jars in their manifests.
     lints = ["-Xlint:all,-path", "-Werror", "-proc:none"]
-    run(["javac", *lints, "-cp", jars, "-d", str(BUILT), *sources])
+    build_once("java", ["javac", *lints, "-cp", jars, "-d", str(BUILT), *sources])
     return ["java", *QUICK_JVM, "-cp", f"{BUILT}:{jars}"]
 
 
@@ -59,12 +75,14 @@ def driver(name: str) -> list[str]:
             return [str(DRIVERS / "kcat")]
         case "sarama":
             built = str(BUILT / "sarama")
-            run(["go", "build", "-C", str(DRIVERS / "sarama"), "-buildvcs=false", "-o", built])
+            source = str(DRIVERS / "sarama")
+            build_once(name, ["go", "build", "-C", source, "-buildvcs=false", "-o", built])
             return [built]
         case "kafka-python":
             return [sys.executable, str(DRIVERS / "kafka_python_driver.py")]
         case "kafkajs":
-            run(["npm", "ci", "--prefix", str(DRIVERS / "kafkajs"), "--no-audit", "--no-fund"])
+            source = str(DRIVERS / "kafkajs")
+            build_once(name, ["npm", "ci", "--prefix", source, "--no-audit", "--no-fund"])
             return ["node", str(DRIVERS / "kafkajs" / "driver.js")]
     raise ValueError(f"there is no driver for {name}")
 

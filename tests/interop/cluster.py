@@ -59,6 +59,7 @@ class Cluster:
         self.directory = directory
         self._clients = {node: reserve_port() for node in NODES}
         self._controllers = {node: reserve_port() for node in NODES}
+        self._http = {node: reserve_port() for node in NODES}
         self._others = {name: {node: reserve_port() for node in NODES} for name in listeners}
         self._settings = settings
         self._running: dict[int, subprocess.Popen[bytes]] = {}
@@ -75,8 +76,7 @@ class Cluster:
 
     def monitor(self, node: int) -> str:
         """The URL of its HTTP port."""
-        printed = (self.directory / f"node-{node}.out").read_text()
-        return printed.partition("monitoring on ")[2].splitlines()[0]
+        return f"http://{address_of(self._http[node])}"
 
     def start(self) -> None:
         """Starts every node that is down, and waits until they serve."""
@@ -95,6 +95,7 @@ class Cluster:
             f"listeners=PLAINTEXT://{client},CONTROLLER://{controller}{others}\n"
             f"controller.quorum.voters={voters}\n"
             f"log.dirs={self.data_dir(node)}\n"
+            f"http.listener={address_of(self._http[node])}\n"
             # Three nodes and a JVM may share two cores.
             f"broker.session.timeout.ms=6000\n{self._settings.replace('{node}', str(node))}"
         )
@@ -125,7 +126,7 @@ class Cluster:
         crashed = [node for node, process in self._running.items() if process.poll() is not None]
         for node in list(self._running):
             self.kill(node)
-        for holders in [self._clients, self._controllers, *self._others.values()]:
+        for holders in [self._clients, self._controllers, self._http, *self._others.values()]:
             for holder in holders.values():
                 holder.close()
         for log in sorted(self.directory.glob("node-*.log")):
