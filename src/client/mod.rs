@@ -18,6 +18,7 @@ mod error;
 pub mod group_description;
 pub mod groups;
 pub mod health;
+pub mod latest;
 mod login;
 pub mod membership;
 pub mod moves;

@@ -1,4 +1,4 @@
-//! Where a node serves HTTP.
+//! Where a node serves HTTP, and to whom it shows records there.
 
 use super::listeners::parse_address;
 use super::{Result, Settings, quoted, refuse};
@@ -31,6 +31,24 @@ impl HttpListener {
                 "http.listener is {}, expected host:port, such as 127.0.0.1:9641, or none",
                 quoted(text)
             ),
+        }
+    }
+}
+
+/// The values of `http.records`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RecordsAudience {
+    None,
+    Local,
+    All,
+}
+
+impl RecordsAudience {
+    pub fn of(settings: &Settings) -> Self {
+        match settings.text("http.records") {
+            Some("all") => Self::All,
+            Some("local") => Self::Local,
+            _ => Self::None,
         }
     }
 }

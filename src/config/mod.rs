@@ -44,7 +44,7 @@ pub use edit::{Edit, Operation, Overrides, Scope};
 pub use environment::VARIABLE_PREFIX;
 pub use group_bounds::{MemberConfig, Timing};
 pub use groups::GroupConfig;
-pub use http::HttpListener;
+pub use http::{HttpListener, RecordsAudience};
 pub use listeners::{Listener, host_and_port};
 pub use node::{IoBackend, NodeConfig};
 pub use pattern::{whole_name_pattern, whole_name_pattern_within};

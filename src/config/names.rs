@@ -131,6 +131,7 @@ mod tests {
             "replica.straggler.time.max.ms",
             "log.dir.reserved.bytes",
             "http.listener",
+            "http.records",
             "io.backend",
         ];
         let is_own = |name: &str| name.starts_with("shard.") || own.contains(&name);

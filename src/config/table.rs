@@ -172,6 +172,15 @@ pub const KEYS: &[Key] = &[
         doc: "`host:port` of the [metrics, health checks and live page](monitoring.md), or `none`.",
     },
     Key {
+        name: "http.records",
+        topic_name: None,
+        kind: OneOf(&["local", "all", "none"]),
+        default: Value("local"),
+        doc: "Who may ask the live page for [records](live-page.md#who-may-see-what). `local` is \
+              a browser that runs on the node's machine as the node's user, and `all` is any \
+              visitor. Logins and ACLs apply to both.",
+    },
+    Key {
         name: "socket.request.max.bytes",
         topic_name: None,
         kind: Int(1, i32::MAX),

@@ -1,11 +1,14 @@
 //! The HTTP server and its routes.
 
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http_body_util::Full;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper::http::request::Parts;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, StatusCode, header};
@@ -14,12 +17,14 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
-use super::page::View;
+use super::page::{self, Query, Route};
+use super::visitor::Visitor;
 use super::{Monitor, exposition, token};
 
 /// Further ones wait in the kernel's queue.
 const CONNECTIONS_MAX: usize = 32;
 const HEADER_BYTES_MAX: usize = 16 << 10;
+const FORM_BYTES_MAX: usize = 8 << 10;
 const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
 /// For one request, its reply included.
 const CONNECTION_TIME_MAX: Duration = Duration::from_secs(30);
@@ -27,23 +32,27 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 const TEXT: &str = "text/plain; charset=utf-8";
 const HTML: &str = "text/html; charset=utf-8";
-/// The page runs no script, so a script injected through a name could not run either.
-const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'";
+/// Only `page.js` may run, so markup that slipped in through a name or a record could do nothing.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
+    img-src data:; form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
 
 type Response = hyper::Response<Full<Bytes>>;
+/// The addresses of a connection: the visitor's, and the node's.
+type Ends = (SocketAddr, SocketAddr);
 
 pub(super) async fn serve(monitor: &Arc<Monitor>, socket: TcpListener) {
     let slots = Arc::new(Semaphore::new(CONNECTIONS_MAX));
     while let Ok(slot) = slots.clone().acquire_owned().await {
-        let Ok((stream, _)) = socket.accept().await else {
+        let Ok((stream, peer)) = socket.accept().await else {
             sleep(ACCEPT_RETRY).await;
             continue;
         };
+        let Ok(local) = stream.local_addr() else { continue };
         let monitor = monitor.clone();
         tokio::spawn(async move {
             let answer = service_fn(|request| {
-                let (monitor, request) = (&monitor, request.map(drop));
-                async move { Ok::<_, Infallible>(route(monitor, request).await) }
+                let monitor = &monitor;
+                async move { Ok::<_, Infallible>(route(monitor, (peer, local), request).await) }
             });
             let connection = http1::Builder::new()
                 .timer(TokioTimer::new())
@@ -58,23 +67,42 @@ pub(super) async fn serve(monitor: &Arc<Monitor>, socket: TcpListener) {
     }
 }
 
-async fn route(monitor: &Monitor, request: Request<()>) -> Response {
-    if ![Method::GET, Method::HEAD].contains(request.method()) {
+async fn route(monitor: &Monitor, ends: Ends, request: Request<Incoming>) -> Response {
+    let (Parts { method, uri, headers, .. }, body) = request.into_parts();
+    let (path, page) = (uri.path(), Route::of(uri.path()));
+    // A POST changes nothing either. It keeps a password out of the address.
+    let has_form = method == Method::POST && page == Some(Route::Topic);
+    if !has_form && ![Method::GET, Method::HEAD].contains(&method) {
         let mut refusal = reply(StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n".into());
         refusal.headers_mut().insert(header::ALLOW, header::HeaderValue::from_static("GET, HEAD"));
         return refusal;
     }
-    let is_health = ["/healthz", "/readyz"].contains(&request.uri().path());
-    if !is_health
-        && let Err(remedy) = token::check(&monitor.node.config.security, request.headers())
-    {
+    let is_health = ["/healthz", "/readyz"].contains(&path);
+    if !is_health && let Err(remedy) = token::check(&monitor.node.config.security, &headers) {
         let mut refusal = reply(StatusCode::UNAUTHORIZED, TEXT, remedy.into());
         let challenge = header::HeaderValue::from_static("Basic realm=\"corelane\"");
         refusal.headers_mut().insert(header::WWW_AUTHENTICATE, challenge);
         return refusal;
     }
-    let (kind, body) = match request.uri().path() {
-        "/" => (HTML, monitor.page(&View::parse(request.uri().query().unwrap_or_default())).await),
+    let Some(page) = page else { return other_route(monitor, path).await };
+    let mut form = None;
+    if has_form {
+        let Ok(body) = Limited::new(body, FORM_BYTES_MAX).collect().await else {
+            let reason = format!("a form must arrive whole and fit in {FORM_BYTES_MAX} bytes\n");
+            return reply(StatusCode::PAYLOAD_TOO_LARGE, TEXT, reason);
+        };
+        form = Some(Query::parse(&body.to_bytes()));
+    }
+    let visitor = Visitor { address: ends.0, server: ends.1, headers };
+    let query = Query::parse(uri.query().unwrap_or_default().as_bytes());
+    let rendered = page::render(monitor, visitor, (page, query), form).await;
+    rendered.map_or_else(unavailable, |(status, html)| reply(status, HTML, html))
+}
+
+async fn other_route(monitor: &Monitor, path: &str) -> Response {
+    let (kind, body) = match path {
+        "/page.css" => ("text/css; charset=utf-8", Ok(page::STYLE.into())),
+        "/page.js" => ("text/javascript; charset=utf-8", Ok(page::SCRIPT.into())),
         "/metrics" => (exposition::CONTENT_TYPE, monitor.metrics().await),
         "/healthz" => (TEXT, monitor.node.ask_shards(|_| async {}).await.map(|_| "ok\n".into())),
         "/readyz" => match monitor.health.unreadiness().await {
@@ -86,10 +114,11 @@ async fn route(monitor: &Monitor, request: Request<()>) -> Response {
             return reply(StatusCode::NOT_FOUND, TEXT, routes.into());
         }
     };
-    match body {
-        Ok(body) => reply(StatusCode::OK, kind, body),
-        Err(error) => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{error}\n")),
-    }
+    body.map_or_else(unavailable, |body| reply(StatusCode::OK, kind, body))
+}
+
+fn unavailable(error: anyhow::Error) -> Response {
+    reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{error}\n"))
 }
 
 fn reply(status: StatusCode, kind: &'static str, body: String) -> Response {
@@ -98,6 +127,7 @@ fn reply(status: StatusCode, kind: &'static str, body: String) -> Response {
         .header(header::CONTENT_TYPE, kind)
         .header(header::CACHE_CONTROL, "no-store")
         .header(header::X_CONTENT_TYPE_OPTIONS, "nosniff")
+        .header("cross-origin-resource-policy", "same-origin")
         .header(header::CONTENT_SECURITY_POLICY, POLICY);
     response.body(body.into()).expect("the headers are constants")
 }

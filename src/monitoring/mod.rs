@@ -4,7 +4,6 @@
 //! a shard or an election.
 
 mod changes;
-mod chart;
 mod exposition;
 mod health;
 mod history;
@@ -12,10 +11,14 @@ mod http;
 mod metrics;
 mod node;
 mod page;
+mod records;
 mod series;
+mod socket_owner;
 mod survey;
 mod token;
 mod traffic_metrics;
+mod traffic_survey;
+mod visitor;
 
 use std::net::TcpListener;
 use std::sync::Arc;
@@ -27,9 +30,10 @@ use self::health::HealthChecker;
 use self::history::Recorder;
 use self::node::LocalNode;
 pub use self::node::Phase;
-use self::page::View;
+use self::records::RecordReader;
 use self::survey::GroupSurveys;
 use self::traffic_metrics::TrafficMetrics;
+use self::traffic_survey::TrafficSurveys;
 use crate::config::NodeConfig;
 use crate::metadata::{ControllerLink, Image};
 use crate::runtime::Native;
@@ -42,6 +46,8 @@ pub struct Monitor {
     groups: GroupSurveys,
     history: Recorder,
     traffic: TrafficMetrics,
+    traffic_surveys: TrafficSurveys,
+    records: RecordReader,
 }
 
 impl Monitor {
@@ -54,11 +60,13 @@ impl Monitor {
         let node = Arc::new(LocalNode::new(config, security));
         let (health, groups) = (HealthChecker::new(node.clone()), GroupSurveys::new(node.clone()));
         let monitor = Arc::new(Self {
-            node,
             health,
             groups,
             history: Recorder::default(),
             traffic: TrafficMetrics::default(),
+            traffic_surveys: TrafficSurveys::new(node.clone()),
+            records: RecordReader::new(node.clone()),
+            node,
         });
         let Some(socket) = socket else { return Ok(monitor) };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -94,12 +102,5 @@ impl Monitor {
         let (groups, health) = join(self.groups.own(), self.health.check(&state.image)).await;
         let text = metrics::render(&self.node, &state, &shards, &groups, health?);
         Ok(text + &self.traffic.render(&self.node).await?)
-    }
-
-    async fn page(&self, view: &View) -> Result<String> {
-        let (shards, image) = (self.node.ask_shards(Shard::vitals).await?, self.node.state().image);
-        let (findings, health) = join(self.groups.whole_cluster(), self.health.check(&image)).await;
-        let history = self.history.points();
-        Ok(page::render(view, &self.node.config, &image, &shards, &findings, &health?, &history))
     }
 }

@@ -91,6 +91,11 @@ impl LocalNode {
         Some((host_and_port(&endpoint.host, endpoint.port), identity))
     }
 
+    /// As [`Self::address_of`], once this node has registered as a broker.
+    pub fn own_address(&self) -> Option<(String, Identity)> {
+        self.address_of(self.state().image.brokers.get(&self.config.node_id)?)
+    }
+
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().expect("its holders do not panic")
     }

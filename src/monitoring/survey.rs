@@ -22,6 +22,8 @@ const TIMEOUT: Duration = Duration::from_secs(1);
 /// With many groups, or a frozen broker, a survey of groups may take minutes.
 const GROUPS_USABLE_FOR: Duration = Duration::from_secs(120);
 
+pub(super) const NO_ANSWER_YET: &str = "the brokers have not answered yet";
+
 #[derive(Default)]
 pub(super) struct Findings {
     /// The furthest behind first, then those whose lag is unknown.
@@ -45,6 +47,10 @@ impl<T> Default for Survey<T> {
 }
 
 impl<T: Send + Sync + 'static> Survey<T> {
+    pub fn is_running(&self) -> bool {
+        self.is_running.load(Ordering::Acquire)
+    }
+
     /// `None` if `run` is slow, and the last findings are older than `usable_for`.
     pub async fn findings(
         &self,
@@ -106,8 +112,7 @@ impl GroupSurveys {
         brokers: Vec<NodeId>,
         wants_lags: bool,
     ) -> Arc<Findings> {
-        let me = self.node.state().image.brokers.get(&self.node.config.node_id).cloned();
-        let Some((address, identity)) = me.and_then(|me| self.node.address_of(&me)) else {
+        let Some((address, identity)) = self.node.own_address() else {
             return Arc::default();
         };
         let failed = |why: String| Findings { failures: vec![why], ..Findings::default() };
@@ -116,7 +121,7 @@ impl GroupSurveys {
             Err(error) => failed(error.to_string()),
         };
         let findings = survey.findings(GROUPS_USABLE_FOR, run).await;
-        findings.unwrap_or_else(|| Arc::new(failed("the brokers have not answered yet".into())))
+        findings.unwrap_or_else(|| Arc::new(failed(NO_ANSWER_YET.into())))
     }
 }
 

@@ -21,6 +21,7 @@ mod health;
 mod idempotence;
 mod large_metadata;
 mod limits;
+mod live_page;
 mod local;
 mod logs;
 mod mirror;

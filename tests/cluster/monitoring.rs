@@ -5,13 +5,14 @@ use std::net::{TcpListener, TcpStream};
 
 use corelane::client::Client;
 
-use crate::support::{ALL, Cluster, Layout, PATIENCE, wait_for, wait_until};
+use crate::live_page::rows;
+use crate::support::{ALL, Cluster, Layout, PATIENCE, wait_until};
 
 pub fn address(cluster: &mut Cluster, node: i32) -> String {
     cluster.process(node).wait_for_line("monitoring on http://")
 }
 
-fn exchange(address: &str, request: &[u8]) -> String {
+pub fn exchange(address: &str, request: &[u8]) -> String {
     let (mut stream, mut reply) = (TcpStream::connect(address).unwrap(), Vec::new());
     stream.set_read_timeout(Some(PATIENCE)).unwrap();
     // A refusal may close the connection before all is written or read.
@@ -82,8 +83,9 @@ fn metrics_follow_a_failure() {
     }
 
     for address in &survivors {
-        let row = "<td>3, 1, 2</td><td>1, 2</td><td>3</td>";
-        wait_until("the page shows the lag", || get(address, "/?topic=orders").1.contains(row));
+        wait_until("the page shows the lag", || {
+            rows(address, "/topic?name=orders", "partitions")[0][3..] == ["3, 1, 2", "1, 2", "3"]
+        });
     }
     wait_until("a controller answers", || sum(&survivors[..1], "corelane_controller_id") > 0.0);
 
@@ -110,8 +112,9 @@ fn a_replica_that_is_being_added_is_no_fault() {
     let mut client = Client::connect(&cluster.bootstrap_servers(), Default::default()).unwrap();
     client.partition_admin().reassign(&[(&("orders".into(), 0), &[1, 2])]).unwrap();
     let address = address(&mut cluster, 1);
-    let row = r#"<span class="good">healthy</span></td><td>1</td><td>1, 2</td><td>1</td>"#;
-    wait_until("the page shows the move", || get(&address, "/?topic=orders").1.contains(row));
+    wait_until("the page shows the move", || {
+        rows(&address, "/?topic=orders", "partitions")[0][1..5] == ["healthy", "1", "1, 2", "1"]
+    });
     assert_eq!(sum(&[address], "corelane_under_"), 0.0);
     assert_eq!(cluster.health("")["troubled_partitions"], serde_json::json!([]));
 }
@@ -129,30 +132,6 @@ fn a_groups_lag_is_reported_once_and_goes_with_the_group() {
 }
 
 #[test]
-fn the_page_shows_total_lag_and_cuts_off_only_what_is_least_behind() {
-    let mut cluster = Layout::combined(1).with("offsets.topic.num.partitions=1").start();
-    let topics = ["a", "b", "c", "d", "e", "f"];
-    for topic in topics {
-        cluster.create_topic(topic, 1, 1, &[]);
-        cluster.connect(1).produce(topic, 0, ALL, &["order"; 9]).unwrap();
-    }
-    let mut client = Client::connect(&cluster.bootstrap_servers(), Default::default()).unwrap();
-    let offsets = |e, f| topics.map(|topic| (topic.into(), 0)).into_iter().zip([9, 9, 9, 9, e, f]);
-    for group in 0..204 {
-        client.group_admin().commit(&format!("group-{group}"), &offsets(9, 9).collect()).unwrap();
-    }
-    client.group_admin().commit("last", &offsets(7, 2).collect()).unwrap();
-
-    let address = address(&mut cluster, 1);
-    let page = wait_for("the page has the groups", || {
-        Some(get(&address, "/").1).filter(|page| page.contains("And 5 more."))
-    });
-    let first = page.split("<h2>Groups</h2>").nth(1).unwrap().split("<tr>").nth(2).unwrap();
-    assert!(first.starts_with("<td><bdi>last</bdi>"), "{first}");
-    assert!(first.contains("<td>9</td><td><bdi>f</bdi>: 7, <bdi>e</bdi>: 2, "), "{first}");
-}
-
-#[test]
 fn odd_and_idle_callers_do_not_keep_others_out() {
     let mut cluster = Layout::combined(1).start();
     let address = address(&mut cluster, 1);
@@ -162,7 +141,7 @@ fn odd_and_idle_callers_do_not_keep_others_out() {
     let huge = format!("GET / HTTP/1.1\r\nA: {}\r\n\r\n", "a".repeat(1 << 20));
     assert!(!exchange(&address, huge.as_bytes()).contains("200 OK"));
     let _idle: Vec<_> = (0..40).map(|_| TcpStream::connect(&address).unwrap()).collect();
-    assert_eq!(get(&address, "/?topic=%3C&paused").0, 200);
+    assert_eq!(get(&address, "/?topics.find=%3C%ff&topics.page=0&paused").0, 200);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 """Fixtures for the tests against stock Kafka clients.
 
-Run them with `pytest tests/interop`. They need Java 17, Maven, Go, Node.js, kcat and the
-packages in .ci/requirements.txt. CORELANE_BINARY names the program to test, by default
+Run them with `pytest tests/interop`. They need Java 17, Maven, Go, Node.js, kcat, Chromium
+and the packages in .ci/requirements.txt. CORELANE_BINARY names the program to test, by default
 target/release/corelane.
 """
 

@@ -91,7 +91,7 @@ def test_kafkas_tools_and_the_metrics_show_a_group_of_both_protocols(cluster: Cl
             wait_until(
                 "the metrics have the group", lambda: metric in cluster.page(node, "/metrics")
             )
-            row = "<td>consumer</td><td>Stable</td>"
+            row = '>consumer</td><td data-label="State">Stable<'
             wait_until("the page has it", lambda: row in cluster.page(node, "/"))
             new.leave()
             reads = Counter(new.lines())

@@ -1,13 +1,8 @@
-"""The live page in a browser, and the metrics, alerts and dashboard under Prometheus's checks.
-
-Needs chromium and promtool on the PATH.
-"""
+"""The metrics, alerts and dashboard under Prometheus's checks. Needs promtool on the PATH."""
 
 import json
-import os
 import re
 from collections.abc import Iterator
-from html.parser import HTMLParser
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
@@ -58,40 +53,6 @@ def watched(shared_cluster: Cluster) -> Iterator[Cluster]:
     member.close()
 
 
-class Page(HTMLParser):
-    """What the browser made of a page: its kinds of element, and each section's rows of text."""
-
-    def __init__(self, url: str, profile: Path) -> None:
-        super().__init__()
-        self.tags: list[str] = []
-        self.rows: dict[str | None, list[list[str]]] = {}
-        self._section: str | None = None
-        self._is_in_cell = False
-        flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run"]
-        flags += ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-        flags += ["--no-proxy-server", f"--user-data-dir={profile}"]
-        # It does not start as root otherwise.
-        flags += ["--no-sandbox"] if os.geteuid() == 0 else []
-        self.feed(run(["chromium", *flags, "--dump-dom", url]))
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        self.tags.append(tag)
-        if tag == "section":
-            self._section = dict(attrs)["id"]
-        elif tag == "tr":
-            self.rows.setdefault(self._section, []).append([])
-        elif tag in ("td", "th"):
-            self.rows[self._section][-1].append("")
-            self._is_in_cell = True
-
-    def handle_endtag(self, tag: str) -> None:
-        self._is_in_cell &= tag not in ("td", "th")
-
-    def handle_data(self, data: str) -> None:
-        if self._is_in_cell:
-            self.rows[self._section][-1][-1] += data
-
-
 def get(url: str) -> str:
     with build_opener(ProxyHandler({})).open(url) as reply:
         return str(reply.read().decode())
@@ -106,32 +67,6 @@ def metrics(cluster: Cluster) -> list[str]:
 
     wait_until("the group is in the metrics", have_the_group)
     return texts
-
-
-def test_the_page_shows_the_cluster_and_keeps_names_as_text(
-    watched: Cluster, tmp_path: Path
-) -> None:
-    url = watched.monitor(2)
-    wait_until("the group is on the page", lambda: "onerror" in get(url))
-    page = Page(f"{url}/?paused", tmp_path)
-    assert not {"script", "img"} & set(page.tags)
-    assert page.tags.count("svg") == 2
-    (group,) = page.rows["groups"][1:]
-    assert group[:3] == [GROUP.replace("\n", "\ufffd"), "classic", "Stable"]
-    assert group[4:] == [CLIENT, "4", "orders: 4"]
-    assert [row[:2] for row in page.rows["brokers"][1:]] == [
-        ["1", "up"],
-        ["2 (this)", "up"],
-        ["3", "up"],
-    ]
-    assert page.rows["shards"][1][1].endswith("%")
-    assert page.rows["topics"][1][:3] == ["orders", "healthy", "2"]
-
-    shown = Page(f"{url}/?topic=orders&paused", tmp_path).rows["partitions"][1:]
-    assert [(row[0], row[2], row[4]) for row in shown] == [
-        (str(p.partition), str(p.leader), ", ".join(map(str, p.isr)))
-        for p in watched.partitions("orders")
-    ]
 
 
 def test_metrics_are_well_formed_and_documented(watched: Cluster) -> None:

@@ -88,7 +88,8 @@ def test_kafkas_tools_and_the_monitoring_handle_a_share_group(cluster: Cluster) 
     node = described(cluster, "--state")[0]["coordinator_id"]
     metric = f'corelane_consumer_lag_records{{group="{GROUP}",topic="{TOPIC}"}} {sum(lags)}'
     wait_until("the metrics have its lag", lambda: metric in cluster.page(node, "/metrics"))
-    wait_until("the page has it", lambda: "<td>share</td><td>Empty</td>" in cluster.page(node, "/"))
+    row = '>share</td><td data-label="State">Empty<'
+    wait_until("the page has it", lambda: row in cluster.page(node, "/"))
 
     cluster.tool("share-groups", "--delete-offsets", *target)
     assert described(cluster) == []

@@ -79,7 +79,7 @@ pub const NODE_KEYS: &[Key] = &[
         "http.token",
         Text,
         Value(""),
-        "The token for the HTTP routes `/` and `/metrics`, of at least 16 characters. They \
+        "The token for the live page and `/metrics`, of at least 16 characters. They \
          require it once it is set, or once any listener authenticates.",
     ),
 ];

@@ -4,7 +4,8 @@ use rdkafka::producer::Producer as _;
 use serde_json::json;
 
 use super::{STATE_TOPIC, expect_committed, read, small};
-use crate::monitoring::{address, get, sum};
+use crate::live_page::rows;
+use crate::monitoring::{address, sum};
 use crate::support::{Cluster, Layout, PATIENCE, wait_until};
 
 fn leave_open(cluster: &Cluster) {
@@ -59,8 +60,9 @@ fn an_open_transaction_shows_everywhere_until_it_is_terminated() {
     let node = [address(&mut cluster, 1)];
     assert_eq!(sum(&node, "corelane_unstable_records{topic=\"orders\"}"), 2.0);
     assert!(sum(&node, "corelane_oldest_transaction_age_seconds") > 0.0);
-    let row_end = "<td>2</td><td><bdi>billing</bdi></td>";
-    wait_until("the page names the group", || get(&node[0], "/").1.contains(row_end));
+    wait_until("the page names the group", || {
+        rows(&node[0], "/", "transactions")[0][4..] == ["2", "billing"]
+    });
 
     cluster.run("transactions force-terminate --transactional-id payments");
     assert_eq!(read(&cluster, ("orders", 0), "read_committed"), ["plain"]);
