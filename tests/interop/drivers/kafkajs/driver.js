@@ -6,18 +6,28 @@ import { text } from "node:stream/consumers";
 
 import zstd from "@bokuweb/zstd-wasm";
 import kafkajs from "kafkajs";
+// @ts-expect-error: it comes without types.
 import snappy from "kafkajs-snappy";
 import lz4 from "lz4-napi";
 
+/** @typedef {(bytes: Buffer) => Uint8Array | Promise<Uint8Array>} Transform */
+/** @typedef {(kafka: kafkajs.Kafka, topic: string, settings: Record<string, string>) => Promise<void>} Action */
+
 const { CompressionCodecs, CompressionTypes, Kafka } = kafkajs;
 const { GZIP, LZ4, None, Snappy, ZSTD } = CompressionTypes;
+/** @type {Record<string, kafkajs.CompressionTypes>} */
 const CODECS = { none: None, gzip: GZIP, snappy: Snappy, lz4: LZ4, zstd: ZSTD };
 const SETTINGS = ["auto.offset.reset", "compression.type", "group.id"];
 
-// KafkaJS has only gzip built in.
+/**
+ * KafkaJS has only gzip built in.
+ * @param {Transform} compress
+ * @param {Transform} decompress
+ */
 const codecOf = (compress, decompress) => () => ({
-  compress: async (encoder) => Buffer.from(await compress(encoder.buffer)),
-  decompress: async (bytes) => Buffer.from(await decompress(bytes)),
+  compress: async (/** @type {{ buffer: Buffer }} */ encoder) =>
+    Buffer.from(await compress(encoder.buffer)),
+  decompress: async (/** @type {Buffer} */ bytes) => Buffer.from(await decompress(bytes)),
 });
 await zstd.init();
 CompressionCodecs[Snappy] = snappy;
@@ -27,11 +37,13 @@ CompressionCodecs[ZSTD] = codecOf(zstd.compress, zstd.decompress);
 // KafkaJS logs to the console, and standard output is for the records.
 globalThis.console = new Console(process.stderr);
 
+/** @type {(line: string, separator: string) => [string, string]} */
 function cut(line, separator) {
   const at = line.indexOf(separator);
   return [line.slice(0, at), line.slice(at + 1)];
 }
 
+/** @type {Action} */
 async function produce(kafka, topic, settings) {
   const lines = (await text(process.stdin)).split("\n").filter(Boolean);
   const messages = lines.map((line) => cut(line, ":")).map(([key, value]) => ({ key, value }));
@@ -42,6 +54,7 @@ async function produce(kafka, topic, settings) {
   await producer.disconnect();
 }
 
+/** @type {Action} */
 async function consume(kafka, topic, settings) {
   const stopped = once(process, "SIGTERM");
   const consumer = kafka.consumer({ groupId: settings["group.id"] });
@@ -62,4 +75,6 @@ const unknown = Object.keys(settings).find((key) => !SETTINGS.includes(key));
 if (unknown) {
   throw new Error(`this driver cannot set ${unknown}`);
 }
-await { produce, consume }[action](new Kafka({ brokers: bootstrap.split(",") }), topic, settings);
+/** @type {Record<string, Action>} */
+const actions = { produce, consume };
+await actions[action](new Kafka({ brokers: bootstrap.split(",") }), topic, settings);
