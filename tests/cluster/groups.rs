@@ -434,6 +434,19 @@ fn a_topic_that_a_commit_names_twice_is_answered_once() {
 }
 
 #[test]
+fn a_share_consumer_does_not_wait_out_the_timeout_for_another_shards_partition() {
+    let layout = Layout::combined(1).with("offsets.topic.num.partitions=1");
+    let cluster = layout.with("offsets.commit.timeout.ms=20000").start();
+    cluster.create_topic("jobs", 4, 1, &[]);
+    cluster.run("configs --alter --group queue --add-config share.auto.offset.reset=earliest");
+    let mut connection = cluster.connect(1);
+    (0..4).for_each(|index| _ = connection.produce("jobs", index, -1, &["a"; 200]).unwrap());
+    let started = std::time::Instant::now();
+    cluster.run("consume --share --group queue --topic jobs --max-messages 800");
+    assert!(started.elapsed().as_secs() < 10, "{}", cluster.run("top slow").stdout);
+}
+
+#[test]
 fn a_reset_can_create_a_share_group() {
     let cluster = start(Layout::combined(1));
     write(&cluster, "job");

@@ -3,18 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use futures_lite::FutureExt as _;
-use kafka_protocol::ResponseError::{
-    CoordinatorNotAvailable, InvalidRecordState, InvalidRequest, NotLeaderOrFollower,
-};
+use kafka_protocol::ResponseError::{InvalidRecordState, InvalidRequest};
 
-use super::member::Member;
+use super::member::{Member, routed};
 use super::{explained, owner};
 use crate::api::context::{Context, refusal};
 use crate::coordinator::share::{Acknowledgement, UNFINISHED_MAX, Verdict};
 use crate::ids::{Offset, PartitionId};
 use crate::metadata::Refusal;
-use crate::runtime::{Runtime, RuntimeExt};
+use crate::runtime::Runtime;
 use crate::shard::Shard;
 
 /// A first offset, a last offset, and one type for all or one for each.
@@ -121,19 +118,11 @@ impl Acknowledgements {
         if wanted.is_empty() {
             return also;
         }
-        let writes = member.on_owners((shard, None), wanted.clone(), owner::store).await;
-        let (mut timer, mut failed) =
-            (Some(shard.runtime.sleep(shard.config.groups.commit_timeout)), BTreeSet::new());
-        for ((id, token), write) in wanted.into_iter().zip(writes) {
-            let stored = async { write?.await.map_err(|_| NotLeaderOrFollower) };
-            let timeout = async {
-                if let Some(running) = &mut timer {
-                    running.await;
-                    timer = None;
-                }
-                Err(CoordinatorNotAvailable)
-            };
-            let outcome = stored.or(timeout).await;
+        let (items, member) = (routed(shard, None, wanted.clone()), member.clone());
+        let outcomes =
+            shard.scatter(items, move |owner, items| owner::store(owner, &member, items)).await;
+        let mut failed = BTreeSet::new();
+        for ((id, token), outcome) in wanted.into_iter().zip(outcomes) {
             failed.extend(outcome.is_err().then_some(id));
             self.outcomes.extend(token.map(|_| (id, outcome.map_err(explained))));
         }

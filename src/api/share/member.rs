@@ -80,17 +80,29 @@ impl Member {
             + 'static,
         S: IntoIterator<Item = (PartitionId, I)>,
     {
-        let routed = items.into_iter().map(|(id, item)| match route(shard, reader, id) {
-            Ok(owner) => (owner, Ok((id, item))),
-            Err(error) => (shard.index, Err(error)),
-        });
         let member = self.clone();
-        shard.scatter(routed.collect::<Vec<_>>(), move |owner, items| {
+        shard.scatter(routed(shard, reader, items), move |owner, items| {
             let each =
                 |item: Result<_, _>| item.and_then(|(id, item)| work(&owner, &member, id, item));
             std::future::ready(items.into_iter().map(each).collect())
         })
     }
+}
+
+/// An item for the shard that owns its partition, or why it has none.
+pub(super) type Routed<I> = Result<(PartitionId, I), ResponseError>;
+
+/// Each item with the shard to send it to.
+pub(super) fn routed<R: Runtime, I>(
+    shard: &Shard<R>,
+    reader: Option<&Context>,
+    items: impl IntoIterator<Item = (PartitionId, I)>,
+) -> Vec<(usize, Routed<I>)> {
+    let each = items.into_iter().map(|(id, item)| match route(shard, reader, id) {
+        Ok(owner) => (owner, Ok((id, item))),
+        Err(error) => (shard.index, Err(error)),
+    });
+    each.collect()
 }
 
 /// The shard that owns a partition. With a `reader`, that must be allowed to read it.

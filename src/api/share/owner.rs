@@ -3,12 +3,13 @@
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use futures_lite::FutureExt as _;
 use kafka_protocol::ResponseError::{
-    self, InvalidRecordState, NotLeaderOrFollower, UnknownServerError,
+    self, CoordinatorNotAvailable, InvalidRecordState, NotLeaderOrFollower, UnknownServerError,
 };
 use kafka_protocol::protocol::StrBytes;
 
-use super::member::Member;
+use super::member::{Member, Routed};
 use super::state_calls;
 use crate::coordinator::share::{
     Acknowledgement, Batch, Claim, Effects, Offer, Plan, SharePartition, Stored,
@@ -151,8 +152,32 @@ pub(super) fn acknowledge<R: Runtime>(
     update(owner, (&member.group, id), acknowledge).unwrap_or(Err(InvalidRecordState))
 }
 
-/// With a `token`, fails unless that state is still the one that is loaded.
+/// Has each partition's state stored. The wait must be on this shard, since a channel cannot wake a
+/// task of another.
 pub(super) fn store<R: Runtime>(
+    owner: Rc<Shard<R>>,
+    member: &Member,
+    items: Vec<Routed<Option<u64>>>,
+) -> impl Future<Output = Vec<Result<(), ResponseError>>> + use<R> {
+    let begin = |(id, token)| begin_store(&owner, member, id, token);
+    let writes: Vec<_> = items.into_iter().map(|item| item.and_then(begin)).collect();
+    let deadline = owner.runtime.now() + owner.config.groups.commit_timeout;
+    async move {
+        let mut outcomes = Vec::with_capacity(writes.len());
+        for write in writes {
+            let stored = async { write?.await.map_err(|_| NotLeaderOrFollower) };
+            let timeout = async {
+                owner.runtime.sleep_until(deadline).await;
+                Err(CoordinatorNotAvailable)
+            };
+            outcomes.push(stored.or(timeout).await);
+        }
+        outcomes
+    }
+}
+
+/// With a `token`, fails unless that state is still the one that is loaded.
+fn begin_store<R: Runtime>(
     owner: &Rc<Shard<R>>,
     member: &Member,
     id: PartitionId,
