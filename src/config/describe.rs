@@ -119,7 +119,10 @@ pub fn describe_cluster_defaults(defaults: &TopicDefaults) -> Vec<Description> {
 }
 
 /// The settings that no file can have, where they are set, for one broker or for all.
-pub fn describe_rates(broker: Option<&Overrides>, cluster: Option<&Overrides>) -> Vec<Description> {
+pub fn describe_running_keys(
+    broker: Option<&Overrides>,
+    cluster: Option<&Overrides>,
+) -> Vec<Description> {
     let describe_key = |key: &Key| {
         let levels = [(broker, Source::DynamicBroker), (cluster, Source::DynamicCluster)].map(
             |(set, source)| (key.name, set.and_then(|set| set.get(key.name)).cloned(), source),

@@ -49,7 +49,7 @@ impl Scope {
     fn key(self, name: &str) -> Option<&'static Key> {
         match self {
             Self::Topic => table::topic_key(name),
-            Self::Broker => table::broker_key(name).or_else(|| table::rate_key(name)),
+            Self::Broker => table::broker_key(name).or_else(|| table::running_key(name)),
             Self::Group => table::group_key(name),
         }
     }
@@ -106,7 +106,7 @@ fn edit_list(list: &str, edit: &Edit) -> String {
 fn as_topic_settings(overrides: &Overrides) -> Result<Overrides> {
     let rename = |(name, value): (&String, &String)| {
         let default = table::broker_key(name).filter(|key| key.topic_name.is_some());
-        let Some(key) = default.or_else(|| table::rate_key(name)) else {
+        let Some(key) = default.or_else(|| table::running_key(name)) else {
             refuse!("{} {}", quoted(name), why_not_while_running(name));
         };
         if key.kind.canonical(value).is_none() {

@@ -38,7 +38,7 @@ pub use consumer_groups::{Assignor, ConsumerConfig};
 pub use cores::{allowed_cores, parse_cores};
 pub use describe::{
     Description, Source, Synonym, ValueType, describe_broker, describe_cluster_defaults,
-    describe_group, describe_rates, describe_topic,
+    describe_group, describe_running_keys, describe_topic,
 };
 pub use edit::{Edit, Operation, Overrides, Scope};
 pub use environment::VARIABLE_PREFIX;

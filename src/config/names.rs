@@ -46,7 +46,7 @@ pub fn where_to_set(name: &str) -> Option<&'static str> {
             Some("start the node with --log-level, or use `corelane configs --broker-logger`")
         }
         "log.format" => Some("start the node with --log-format, or with CORELANE_LOG_FORMAT set"),
-        _ if table::rate_key(name).is_some() => Some("set it with `corelane configs --alter`"),
+        _ if table::running_key(name).is_some() => Some("set it with `corelane configs --alter`"),
         _ if table::topic_key(name).is_some() && table::broker_key(name).is_none() => {
             Some("only a topic takes it")
         }

@@ -1123,7 +1123,7 @@ pub fn broker_key(name: &str) -> Option<&'static Key> {
     KEYS.iter().find(|key| key.name == name)
 }
 
-pub fn rate_key(name: &str) -> Option<&'static Key> {
+pub fn running_key(name: &str) -> Option<&'static Key> {
     running_keys().find(|key| key.name == name)
 }
 

@@ -13,7 +13,7 @@ use crate::api::access::{self, CLUSTER};
 use crate::api::context::{Context, Mentions, refusal};
 use crate::config::{
     Description, NodeConfig, Source, Synonym, ValueType, default_min_isr, describe_broker,
-    describe_cluster_defaults, describe_group, describe_rates, describe_topic,
+    describe_cluster_defaults, describe_group, describe_running_keys, describe_topic,
 };
 use crate::metadata::{Action, ConfigTarget, Refusal, topic_names};
 
@@ -107,15 +107,15 @@ fn settings(cx: &Context, resource: &DescribeConfigsResource) -> Result<Vec<Desc
             Ok(describe_group(config, image.group_configs.get(&*name).map(|own| &**own)))
         }
         ConfigTarget::Brokers(None) => {
-            let rates = describe_rates(None, image.broker_configs.get(&None));
-            Ok([describe_cluster_defaults(&defaults), rates].concat())
+            let running = describe_running_keys(None, image.broker_configs.get(&None));
+            Ok([describe_cluster_defaults(&defaults), running].concat())
         }
         ConfigTarget::Brokers(node) => {
             let replicas = image.usual_replication_factor(config) as i16;
             let mut settings = describe_broker(config, &defaults);
             settings.iter_mut().for_each(|setting| show_as_kafka_does(setting, config, replicas));
             let [own, shared] = [node, None].map(|whose| image.broker_configs.get(&whose));
-            settings.extend(describe_rates(own, shared));
+            settings.extend(describe_running_keys(own, shared));
             Ok(settings)
         }
     }
