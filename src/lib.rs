@@ -5,6 +5,7 @@
 #![doc(hidden)]
 
 pub mod api;
+pub mod balance;
 pub mod checksum;
 pub mod cli;
 pub mod client;

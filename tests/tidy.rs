@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// The modules that a test or a simulator drives with a clock of its own.
-const CLOCKLESS: &[&str] = &["log", "replication", "controller", "coordinator"];
+const CLOCKLESS: &[&str] = &["log", "replication", "balance", "controller", "coordinator"];
 const CLOCKS: &[&str] =
     &["Instant::now", "SystemTime", ".elapsed()", "thread::sleep", "tokio::time"];
 

@@ -51,6 +51,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The cluster is unhealthy: {{ $labels.kind }}. corelane cluster names the node."
+      - alert: CorelaneUnevenLeaders
+        expr: max by (job) (corelane_cluster_warnings) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "One broker leads far more than its share. Run corelane cluster rebalance."
       - alert: CorelaneIsrFlapping
         expr: sum by (job) (changes(corelane_isr_shrinks_total[15m])) > 8
         labels: {severity: warning}

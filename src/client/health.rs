@@ -156,6 +156,8 @@ pub struct Problem {
 pub struct Verdict {
     /// In the order of their kinds.
     pub problems: Vec<Problem>,
+    /// What is amiss although the cluster may be healthy.
+    pub warnings: Vec<String>,
     /// The worst trouble of each partition that has any.
     pub troubles: BTreeMap<PartitionName, Kind>,
     /// Of each broker, over all leaders.
@@ -180,7 +182,12 @@ impl Verdict {
                 verdict.blame(id, Kind::SlowBroker, &format!(" by {ms:.0} ms on average"));
             }
         }
+        let up = facts.brokers.iter().filter(|(_, state)| matches!(state, BrokerState::Up(_)));
+        let mut led: BTreeMap<_, _> = up.map(|(&id, _)| (id, 0)).collect();
         for (topic, index, replication) in facts.partitions {
+            if let Some(count) = replication.leader.and_then(|id| led.get_mut(&id)) {
+                *count += 1;
+            }
             let leader = replication.leader.and_then(|id| facts.brokers.get(&id));
             let is_lost = matches!(leader, Some(BrokerState::Unreachable(_)));
             for kind in replication.troubles().chain(is_lost.then_some(Kind::LeaderUnreachable)) {
@@ -198,6 +205,7 @@ impl Verdict {
                 verdict.troubles.entry(name).or_insert(kind);
             }
         }
+        verdict.warnings.extend(uneven_leaders(&led));
         verdict.problems.sort_by_key(|problem| problem.kind);
         verdict
     }
@@ -243,6 +251,18 @@ impl Verdict {
     fn add(&mut self, kind: Kind, count: usize, text: String) {
         self.problems.push(Problem { kind, count, text });
     }
+}
+
+/// Names a broker that leads over half as many again as its share, by more than rounding explains.
+fn uneven_leaders(led: &BTreeMap<i32, usize>) -> Option<String> {
+    let ((id, &most), total) = (led.iter().max_by_key(|it| it.1)?, led.values().sum::<usize>());
+    let share = total.div_ceil(led.len());
+    (most > share + share / 2).then(|| {
+        format!(
+            "broker {id} leads {most} of {total} partitions, and its share is {share}: if that \
+             lasts, run `corelane cluster rebalance`"
+        )
+    })
 }
 
 /// The first few, users' topics before the many partitions of internal ones.
@@ -293,6 +313,16 @@ mod tests {
     fn a_fault_of_a_newer_release_is_not_healthy() {
         let verdict = judge(r#"[[["a", 0], "new"], [null, "newer"]]"#, &[]);
         assert_eq!((verdict.problems.len(), verdict.count(Kind::UnknownFault)), (1, 1));
+    }
+
+    #[test]
+    fn a_broker_that_leads_far_more_than_its_share_is_named() {
+        let warning = |counts: &[usize]| uneven_leaders(&(1..).zip(counts.to_vec()).collect());
+        for even in [&[][..], &[187], &[1, 0, 0], &[2, 1], &[63, 62, 62], &[90, 50, 47]] {
+            assert_eq!(warning(even), None, "{even:?}");
+        }
+        assert!(warning(&[0, 187, 0]).unwrap().starts_with("broker 2 leads 187 of 187"));
+        assert!(warning(&[187, 0]).is_some() && warning(&[124, 63, 0]).is_some());
     }
 
     #[test]

@@ -17,6 +17,7 @@ use super::admin::PATIENCE;
 use super::cluster::{LOOKUP_TIMEOUT, join_address, topic_name, unknown_topic};
 use super::{Backoff, Client, Connection, Error, Result};
 use crate::metadata::topic_names::METADATA_TOPIC;
+use crate::metadata::{BalancerStatus, PlanningFacts};
 use crate::wire::lag::{self, BrokerReport, PartitionLags};
 
 #[derive(Clone, Debug)]
@@ -87,9 +88,23 @@ impl NodeAdmin<'_> {
     }
 
     pub fn partition_lags(&self, broker: i32) -> Result<PartitionLags> {
+        self.ask_for_tag(broker, lag::PARTITIONS_TAG)
+    }
+
+    /// Empty from a broker that does not measure its load.
+    pub fn planning_facts(&self, broker: i32) -> Result<PlanningFacts> {
+        self.ask_for_tag(broker, lag::LOAD_TAG)
+    }
+
+    /// `None` while the balancer is off.
+    pub fn balancer_status(&self, broker: i32) -> Result<Option<BalancerStatus>> {
+        self.ask_for_tag(broker, lag::BALANCER_TAG)
+    }
+
+    fn ask_for_tag<T: DeserializeOwned + Default>(&self, broker: i32, tag: i32) -> Result<T> {
         let mut connection = self.client.open(broker)?;
-        let reply = ask_for_tags(&mut connection, &[lag::PARTITIONS_TAG])?;
-        read_tag(&connection, &reply, lag::PARTITIONS_TAG)
+        let reply = ask_for_tags(&mut connection, &[tag])?;
+        read_tag(&connection, &reply, tag)
     }
 
     /// One try at describing the quorum.

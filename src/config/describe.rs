@@ -183,7 +183,7 @@ fn describe(
         source,
         synonyms,
         value_type: value_type(key),
-        read_only: key.topic_name.is_none(),
+        read_only: !key.is_dynamic(),
         doc: key.doc,
     }
 }

@@ -1,5 +1,6 @@
 //! What the table says about one key, and how a value is checked against it.
 
+use super::BalancerConfig;
 use super::throttle::ThrottledReplicas;
 
 /// The longest string that every version of DescribeConfigs can carry.
@@ -46,6 +47,11 @@ pub enum KeyDefault {
 }
 
 impl Key {
+    /// Whether it can be set for brokers while they run.
+    pub fn is_dynamic(&self) -> bool {
+        self.topic_name.is_some() || BalancerConfig::has_key(self.name)
+    }
+
     pub fn default_value(&self) -> Option<&'static str> {
         match self.default {
             KeyDefault::Value(value) => Some(value),

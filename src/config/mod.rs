@@ -3,6 +3,7 @@
 //! `table` lists every key that works. [`Properties`] holds what the user wrote, `settings` checks
 //! it against the table, and [`NodeConfig`] and [`TopicConfig`] are the typed results.
 
+mod balancer;
 mod connections;
 mod consumer_groups;
 mod cores;
@@ -33,6 +34,7 @@ mod topic;
 mod transactions;
 mod voters;
 
+pub use balancer::{BalancerConfig, Tolerances};
 pub use connections::{ConnectionLimit, ConnectionLimits};
 pub use consumer_groups::{Assignor, ConsumerConfig};
 pub use cores::{allowed_cores, parse_cores};

@@ -134,7 +134,9 @@ mod tests {
             "http.records",
             "io.backend",
         ];
-        let is_own = |name: &str| name.starts_with("shard.") || own.contains(&name);
+        let has_own_prefix =
+            |name: &str| ["shard.", "balancer."].iter().any(|it| name.starts_with(it));
+        let is_own = |name: &str| has_own_prefix(name) || own.contains(&name);
         for key in KEYS.iter().filter(|key| !is_own(key.name)) {
             assert!(KAFKA_BROKER_KEYS.lines().any(|name| name == key.name), "{}", key.name);
         }

@@ -338,7 +338,70 @@ pub const KEYS: &[Key] = &[
         topic_name: None,
         kind: Long(1),
         default: Value("300"),
-        doc: "How often the controller looks for leaderships to move back.",
+        doc: "The longest that a first replica must stay in sync before it leads again. The wait \
+              starts at 5 s, and [grows](balancing.md#leaders) while the replica keeps failing.",
+    },
+    Key {
+        name: "balancer.enable",
+        topic_name: None,
+        kind: Boolean,
+        default: Value("false"),
+        doc: "Whether the active controller [moves partitions by itself](balancing.md#the-balancer). \
+              Every `balancer.` key can be set for all brokers while the cluster runs.",
+    },
+    Key {
+        name: "balancer.throttle.bytes.per.second",
+        topic_name: None,
+        kind: Long(1),
+        default: Value("52428800"),
+        doc: "What each broker may send, and receive, for the balancer's copies, beyond what \
+              producers write to those partitions.",
+    },
+    Key {
+        name: "balancer.dead.broker.timeout.ms",
+        topic_name: None,
+        kind: Long(0),
+        default: Value("900000"),
+        doc: "How long a broker must be down, or a replica offline, before the balancer replaces \
+              the replicas.",
+    },
+    Key {
+        name: "balancer.disk.max.percent",
+        topic_name: None,
+        kind: Int(20, 100),
+        default: Value("85"),
+        doc: "A plan moves replicas off a disk that is fuller than this, until it is 10 points \
+              below.",
+    },
+    Key {
+        name: "balancer.imbalance.percent",
+        topic_name: None,
+        kind: Int(1, 1000),
+        default: Value("20"),
+        doc: "How far the bytes or the traffic of a broker, disk or shard may be from its share \
+              before a plan evens them out.",
+    },
+    Key {
+        name: "balancer.imbalance.min.bytes",
+        topic_name: None,
+        kind: Long(0),
+        default: Value("1073741824"),
+        doc: "A plan ignores a smaller difference from a share of the bytes.",
+    },
+    Key {
+        name: "balancer.imbalance.min.bytes.per.second",
+        topic_name: None,
+        kind: Long(0),
+        default: Value("1048576"),
+        doc: "A plan ignores a smaller difference from a share of the traffic.",
+    },
+    Key {
+        name: "balancer.interval.ms",
+        topic_name: None,
+        kind: Int(50, 60_000),
+        default: Value("10000"),
+        doc: "How often brokers measure their traffic and report to the balancer. Its other waits \
+              are multiples of this.",
     },
     Key {
         name: "producer.id.expiration.ms",

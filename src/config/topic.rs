@@ -132,7 +132,7 @@ impl TopicDefaults {
         let level = |overrides: Option<&Overrides>| {
             let mut settings = Settings::default();
             for (name, value) in overrides.into_iter().flatten() {
-                if let Some(key) = table::broker_key(name).filter(|key| key.topic_name.is_some())
+                if let Some(key) = table::broker_key(name).filter(|key| key.is_dynamic())
                     && let Some(value) = key.kind.canonical(value)
                 {
                     settings.set(key, value);

@@ -9,8 +9,8 @@ use kafka_protocol::ResponseError::{
 use super::election::Elections;
 use super::inventory::Inventory;
 use super::{Draft, refuse};
-use crate::config::{GroupConfig, Overrides, Scope, mirror};
-use crate::metadata::{ConfigChange, ConfigTarget, Refusal};
+use crate::config::{BalancerConfig, GroupConfig, Overrides, Scope, mirror};
+use crate::metadata::{ConfigChange, ConfigTarget, FeatureLevel, Refusal};
 
 const MIN_ISR: &str = "min.insync.replicas";
 /// The keys that the controller itself obeys. Topics and brokers have the same names for them.
@@ -33,6 +33,7 @@ pub(super) fn alter(
             groups.validate(&after).or_else(|cause| refuse(InvalidConfig, cause.to_string()))?;
             check_group_count(draft, &before, &after)?;
         }
+        check_balancer_keys(draft, &change.target, &after)?;
         inventory.check_settings(&before, &after)?;
         if !validate_only && after != before {
             affects_elections |= ELECTION_KEYS.iter().any(|&k| before.get(k) != after.get(k));
@@ -55,6 +56,22 @@ fn check_group_count(draft: &Draft, before: &Overrides, after: &Overrides) -> Re
         return refuse(PolicyViolation, message);
     }
     Ok(())
+}
+
+fn check_balancer_keys(
+    draft: &Draft,
+    target: &ConfigTarget,
+    after: &Overrides,
+) -> Result<(), Refusal> {
+    let Some(key) = after.keys().find(|key| BalancerConfig::has_key(key)) else { return Ok(()) };
+    let why = if *target != ConfigTarget::Brokers(None) {
+        "holds for the whole cluster. Set it as the default of all brokers"
+    } else if draft.image().feature_level < FeatureLevel::V2 {
+        "needs feature level 2. Upgrade every node first"
+    } else {
+        return Ok(());
+    };
+    refuse(InvalidConfig, format!("{key} {why}."))
 }
 
 fn current(draft: &Draft, target: &ConfigTarget) -> Result<Overrides, Refusal> {

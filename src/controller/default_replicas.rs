@@ -44,7 +44,8 @@ impl Underreplicated {
             for (index, current) in (0..).zip(&topic.partitions).filter(|(_, p)| missing(p) > 0) {
                 let target = placer.extend(&current.replicas, missing(current));
                 let (replicas, original) = (target.clone(), current.replicas.clone());
-                let reassignment = Some(Box::new(Reassignment { original, target }));
+                let reassignment =
+                    Some(Box::new(Reassignment { original, target, automatic: None }));
                 let next = Partition { replicas, reassignment, ..current.clone() };
                 let reason = "its topic has the default replication factor, and a broker joined";
                 draft.change_partition(PartitionId { topic: topic.id, index }, next, reason);

@@ -4,6 +4,7 @@
 //! event and edits a [`Draft`] of the next image. Its driver commits the draft as one log entry,
 //! and only then passes on the answers. If the commit fails, the driver discards the controller too.
 
+mod balancer;
 mod brokers;
 mod configs;
 mod default_replicas;
@@ -15,6 +16,7 @@ mod grants;
 mod inventory;
 mod isr;
 mod lanes;
+mod leader_returns;
 mod moves;
 mod new_partitions;
 mod placement;
@@ -36,6 +38,7 @@ pub use feature_level::BrokerLevels;
 use kafka_protocol::ResponseError::{self, NotController};
 use uuid::Uuid;
 
+use self::balancer::Balancer;
 use self::brokers::Brokers;
 use self::default_replicas::Underreplicated;
 use self::election::Elections;
@@ -58,6 +61,7 @@ pub struct Controller {
     inventory: Inventory,
     underreplicated: Underreplicated,
     moves: Moves,
+    balancer: Balancer,
     /// The id of its term in the metadata's history.
     term: u64,
     rng: fastrand::Rng,
@@ -82,7 +86,8 @@ impl Controller {
             elections,
             inventory: Inventory::default(),
             underreplicated: Underreplicated::default(),
-            moves: Moves::new(now + config.leader_imbalance_check_interval),
+            moves: Moves::default(),
+            balancer: Balancer::new(config.clone(), now),
             config,
             term: seed,
             rng,
@@ -129,16 +134,21 @@ impl Controller {
                     .collect(),
             ),
             Request::Reassign { partitions, may_change_factor } => {
+                partitions.iter().for_each(|it| self.balancer.leave_alone(draft, it.partition));
                 let reassign = |it| reassignment::reassign(draft, it, may_change_factor);
                 Response::Outcomes(partitions.iter().map(reassign).collect())
             }
             Request::ChangeLanes(lanes) => {
+                lanes.iter().for_each(|&(id, _)| self.balancer.leave_alone(draft, id));
                 let change = |(id, lane)| lanes::change(draft, id, lane, "an operator asked");
                 Response::Outcomes(lanes.into_iter().map(change).collect())
             }
             Request::EndLeaderEpochs(epochs) => {
                 let end = |(id, epoch)| lanes::end_epoch(draft, id, epoch);
                 Response::Outcomes(epochs.into_iter().map(end).collect())
+            }
+            Request::ReportLoad { broker, broker_epoch, report } => {
+                self.balancer.note_report(draft.image(), (broker, broker_epoch), report)
             }
             Request::UnregisterBroker(node) => {
                 Response::Outcomes(vec![registry::unregister(draft, node)])
@@ -175,6 +185,7 @@ impl Controller {
     pub fn tick(&mut self, draft: &mut Draft, now: Instant) -> Vec<Probe> {
         self.excuse_own_stall(now);
         self.brokers.fence_silent(draft, &self.elections, now);
+        self.balancer.tick(draft, now);
         self.moves.tick(draft, &self.config, now);
         self.brokers.finish_shutdowns(draft, &self.elections, now);
         restore::note_term(draft, self.term);

@@ -21,7 +21,7 @@ use super::{Draft, default_replicas, moves, refuse};
 use crate::config::{NodeConfig, TopicConfig};
 use crate::ids::{NodeId, PartitionId};
 use crate::metadata::{
-    Image, NewReassignment, Partition, Reassignment, Refusal, Topic, TopicSubset,
+    AutomaticMove, Image, NewReassignment, Partition, Reassignment, Refusal, Topic, TopicSubset,
 };
 
 pub(super) fn reassign(
@@ -42,7 +42,7 @@ pub(super) fn reassign(
         }
         None => (original_to_return_to(current)?, "an operator cancelled its reassignment"),
     };
-    let (before, next) = (current.clone(), with_target(current, target));
+    let (before, next) = (current.clone(), with_target(current, target, None));
     if next != before {
         draft.change_partition(*id, next, reason);
     }
@@ -121,7 +121,7 @@ fn check_factor(current: &Partition, target: &[NodeId], may_change: bool) -> Res
     refuse(InvalidReplicationFactor, message)
 }
 
-fn original_to_return_to(partition: &Partition) -> Result<Vec<NodeId>, Refusal> {
+pub(super) fn original_to_return_to(partition: &Partition) -> Result<Vec<NodeId>, Refusal> {
     let Some(moving) = &partition.reassignment else {
         return refuse(NoReassignmentInProgress, "The partition is not being reassigned.");
     };
@@ -143,7 +143,11 @@ fn keeps_every_record(partition: &Partition, kept: &[NodeId]) -> bool {
 }
 
 /// The partition on its way to `target`.
-fn with_target(current: &Partition, target: Vec<NodeId>) -> Partition {
+pub(super) fn with_target(
+    current: &Partition,
+    target: Vec<NodeId>,
+    automatic: Option<AutomaticMove>,
+) -> Partition {
     let original = current.reassignment.as_ref().map_or(&current.replicas, |m| &m.original).clone();
     // A replica that an earlier target added is of no use unless it has caught up.
     let stays = |node: &NodeId| {
@@ -154,7 +158,8 @@ fn with_target(current: &Partition, target: Vec<NodeId>) -> Partition {
         current.replicas.iter().filter(|node| !target.contains(node) && stays(node)).collect();
     let replicas: Vec<_> = target.iter().chain(leaving).copied().collect();
     let only_reorders = replicas.len() == target.len() && replicas.len() == original.len();
-    let reassignment = (!only_reorders).then(|| Box::new(Reassignment { original, target }));
+    let reassignment =
+        (!only_reorders).then(|| Box::new(Reassignment { original, target, automatic }));
     Partition { replicas, reassignment, ..current.clone() }
 }
 
@@ -162,7 +167,7 @@ fn with_target(current: &Partition, target: Vec<NodeId>) -> Partition {
 /// An old replica that stays need not be in sync, or one dead broker would hold up every move. But
 /// no copy is deleted while only one of those that stay is in sync.
 fn is_ready(partition: &Partition, moving: &Reassignment, min_isr: u16) -> bool {
-    let Reassignment { original, target } = moving;
+    let Reassignment { original, target, .. } = moving;
     let in_sync = |nodes: &[NodeId]| nodes.iter().filter(|n| partition.isr.contains(n)).count();
     let as_writable = partition.isr.len().min(min_isr.into());
     let is_leaving = |node: &NodeId| !target.contains(node);

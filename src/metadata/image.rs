@@ -9,9 +9,10 @@ use imbl::OrdMap;
 
 use super::topic_changes::sides;
 use super::{
-    ControllerAddress, Delta, DeltaMismatch, FeatureLevel, Grants, History, Position, TopicChange,
+    AutomaticMove, ControllerAddress, Delta, DeltaMismatch, FeatureLevel, Grants, History,
+    Position, TopicChange,
 };
-use crate::config::{self, NodeConfig, Overrides, TopicDefaults};
+use crate::config::{self, BalancerConfig, NodeConfig, Overrides, TopicDefaults};
 use crate::ids::{
     BrokerEpoch, ClusterId, DirectoryId, Lane, LeaderEpoch, NodeId, PartitionEpoch, PartitionId,
     TopicId,
@@ -60,6 +61,13 @@ impl Image {
     pub fn logged_client_ids(&self, node: NodeId) -> Vec<String> {
         let of = |whose| config::logged_client_ids(self.broker_configs.get(&whose)?);
         [Some(node), None].into_iter().find_map(of).unwrap_or_default()
+    }
+
+    /// The balancer's settings as `node` sees them. It is off below feature level 2.
+    pub fn balancer(&self, node: &NodeConfig) -> BalancerConfig {
+        let mut config = BalancerConfig::of(&node.settings, self.broker_configs.get(&None));
+        config.is_enabled &= self.feature_level >= FeatureLevel::V2;
+        config
     }
 
     /// The replication factor for topics when none is set. It depends on the brokers that have
@@ -314,6 +322,8 @@ pub struct Reassignment {
     pub original: Vec<NodeId>,
     /// The same as `original` once it is cancelled.
     pub target: Vec<NodeId>,
+    /// `None` unless the balancer began it. From feature level 2 on.
+    pub automatic: Option<AutomaticMove>,
 }
 
 impl Partition {

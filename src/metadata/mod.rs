@@ -1,6 +1,7 @@
 //! The cluster's image, changes to it, and requests to the controller.
 
 mod acls;
+mod balance;
 mod delta;
 mod feature_level;
 mod grants;
@@ -13,6 +14,7 @@ mod topic_changes;
 pub mod topic_names;
 
 pub use acls::*;
+pub use balance::*;
 pub use delta::*;
 pub use feature_level::*;
 pub use grants::*;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use kafka_protocol::ResponseError;
 
-use super::{GrantChange, Image, Partition, QuorumStatus, VoterChange};
+use super::{BalancerStatus, GrantChange, Image, LoadReport, Partition, QuorumStatus, VoterChange};
 use crate::config::Edit;
 use crate::ids::{
     BrokerEpoch, Lane, LeaderEpoch, NodeId, Offset, PartitionEpoch, PartitionId, TopicId,
@@ -55,6 +55,12 @@ pub enum Request {
     ChangeLanes(Vec<(PartitionId, Lane)>),
     /// A leader asks to drain and to go on in a new epoch, unless the given one is over already.
     EndLeaderEpochs(Vec<(PartitionId, LeaderEpoch)>),
+    /// From feature level 2 on.
+    ReportLoad {
+        broker: NodeId,
+        broker_epoch: BrokerEpoch,
+        report: LoadReport,
+    },
     UnregisterBroker(NodeId),
     DescribeQuorum,
     ChangeVoter(VoterChange),
@@ -71,6 +77,11 @@ pub enum Response {
     AlterIsr(Vec<Result<(), ResponseError>>),
     AllocateProducerIds(Range<i64>),
     DescribeQuorum(QuorumStatus),
+    ReportLoad {
+        status: BalancerStatus,
+        /// Replicas that the broker is to move, each with the index of its new directory.
+        directory_moves: Vec<(PartitionId, u16)>,
+    },
     /// To every other request. It is empty for `ReportLogEnds`.
     Outcomes(Vec<Result<(), Refusal>>),
 }

@@ -12,7 +12,7 @@ use super::survey::Findings;
 use crate::client::health::{KINDS, Kind};
 use crate::config::NodeConfig;
 use crate::ids::NodeId;
-use crate::metadata::BrokerStatus;
+use crate::metadata::{BalancerStatus, BrokerStatus, MOVE_REASONS};
 use crate::runtime::TaskKind;
 use crate::security::{Expiry, Security};
 use crate::shard::{Latencies, Vitals};
@@ -56,6 +56,8 @@ pub(super) fn render(
     out.add_one("corelane_ready", "1 while clients may be sent here.", ready.into());
     let problems = KINDS.map(|(kind, name, _)| (label("kind", name), verdict.count(kind) as f64));
     out.add("corelane_health_problems", "Nodes or partitions with a problem.", problems);
+    let help = "Things amiss that leave the cluster healthy, such as uneven leaders.";
+    out.add_one("corelane_cluster_warnings", help, verdict.warnings.len() as f64);
     add_process(&mut out, config);
     add_certificates(&mut out, &node.security);
     if !shards.is_empty() {
@@ -65,6 +67,7 @@ pub(super) fn render(
         add_partitions(&mut out, state, shards, config.node_id);
         add_transactions(&mut out, state, shards);
         add_groups(&mut out, groups);
+        add_balancer(&mut out, shards[0].balancer.as_ref());
         let id = quorum.as_ref().map_or(-1, |quorum| quorum.leader.0);
         out.add_one("corelane_controller_id", "The active controller, or -1.", id.into());
         let epoch = quorum.map(|quorum| (Vec::new(), quorum.term as f64));
@@ -213,6 +216,19 @@ fn add_transactions(out: &mut Exposition, state: &State, shards: &[Vitals]) {
     out.add_one("corelane_oldest_transaction_age_seconds", help, oldest);
     let records = topics.iter().map(|(name, (_, records))| (label("topic", name), *records as f64));
     out.add("corelane_unstable_records", "Records that wait behind open transactions.", records);
+}
+
+fn add_balancer(out: &mut Exposition, status: Option<&BalancerStatus>) {
+    let help = "1 while the balancer is on and answers this broker.";
+    out.add_one("corelane_balancer_active", help, u8::from(status.is_some()).into());
+    let status = status.cloned().unwrap_or_default();
+    let moves = [("moving", status.moving.len() as f64), ("waiting", status.waiting.into())];
+    let moves = moves.map(|(state, count)| (label("state", state), count));
+    out.add("corelane_balancer_moves", "The balancer's moves that are not over.", moves);
+    let begun = MOVE_REASONS.map(|(reason, name, _)| {
+        (label("reason", name), status.begun.get(&reason).copied().unwrap_or(0) as f64)
+    });
+    out.add("corelane_balancer_moves_begun_total", "Moves that the balancer has begun.", begun);
 }
 
 fn add_groups(out: &mut Exposition, findings: &Findings) {

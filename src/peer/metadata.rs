@@ -15,8 +15,8 @@ use crate::ids::{
     BrokerEpoch, ClusterId, DirectoryId, Lane, LeaderEpoch, NodeId, PartitionEpoch, TopicId,
 };
 use crate::metadata::{
-    AbsentCopy, Broker, BrokerStatus, ControllerAddress, Delta, Endpoint, FeatureLevel, History,
-    Partition, Reassignment, Recovery, Term, TooOld, Topic,
+    AbsentCopy, AutomaticMove, Broker, BrokerStatus, ControllerAddress, Delta, Endpoint,
+    FeatureLevel, History, MoveReason, Partition, Reassignment, Recovery, Term, TooOld, Topic,
 };
 
 /// Bounds a decoded broker's shard count. It is more cores than Linux supports.
@@ -328,7 +328,10 @@ fn write_partition(
         reassignment: partition.reassignment.as_ref().map(|moving| {
             let original = Some(write_nodes(b, &moving.original));
             let target = Some(write_nodes(b, &moving.target));
-            fb::Reassignment::create(b, &fb::ReassignmentArgs { original, target })
+            let reason = moving.automatic.map(|it| it.reason as u8);
+            let write_allowance = moving.automatic.map_or(0, |it| it.write_allowance);
+            let args = fb::ReassignmentArgs { original, target, reason, write_allowance };
+            fb::Reassignment::create(b, &args)
         }),
     };
     fb::Partition::create(b, &args)
@@ -355,7 +358,10 @@ fn read_partition(partition: fb::Partition) -> Partition {
         min_isr: partition.min_isr(),
         reassignment: partition.reassignment().map(|moving| {
             let (original, target) = (read_nodes(moving.original()), read_nodes(moving.target()));
-            Box::new(Reassignment { original, target })
+            let (reason, write_allowance) = (moving.reason(), moving.write_allowance());
+            let reason = reason.and_then(MoveReason::from_number);
+            let automatic = reason.map(|reason| AutomaticMove { reason, write_allowance });
+            Box::new(Reassignment { original, target, automatic })
         }),
     }
 }

@@ -5,6 +5,7 @@ pub mod control;
 pub mod flat;
 pub mod generated;
 mod grants;
+mod loads;
 pub mod metadata;
 mod quorum;
 pub mod replica;

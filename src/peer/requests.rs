@@ -10,9 +10,9 @@ use super::changes::{
 use super::control::{Body, read_partition_id, read_uuid, write_partition_id, write_uuid};
 use super::flat::{Builder, body, tables};
 use super::generated::control_generated as fb;
-use super::grants;
 use super::metadata::{read_nodes, write_nodes};
 use super::quorum::{read_status, write_status};
+use super::{grants, loads};
 use crate::ids::{BrokerEpoch, DirectoryId, Lane, LeaderEpoch, NodeId, PartitionEpoch, TopicId};
 use crate::metadata::{
     CreatedTopic, DeletedTopic, Election, IsrProposal, Layout, LogEnd, NewTopic, Refusal, Request,
@@ -71,6 +71,9 @@ pub(super) fn write_request(b: &mut Builder, request: &Request) -> Body {
             let each = each.map(|(id, epoch)| fb::PartitionInEpoch::new(&id, epoch));
             let epochs = Some(b.create_vector_from_iter(each));
             body!(b, EndLeaderEpochs(fb::EndLeaderEpochsArgs { epochs }))
+        }
+        Request::ReportLoad { broker, broker_epoch, report } => {
+            loads::write_report(b, (*broker, *broker_epoch), report)
         }
         Request::DescribeQuorum => body!(b, DescribeQuorum(fb::DescribeQuorumArgs {})),
         &Request::ChangeVoter(VoterChange { node, directory, adds }) => {
@@ -131,6 +134,8 @@ pub(super) fn read_request(e: fb::Envelope) -> Option<Request> {
             (read_partition_id(it.partition()), LeaderEpoch(it.leader_epoch()))
         };
         Some(Request::EndLeaderEpochs(m.epochs().iter().map(read).collect()))
+    } else if let Some(m) = e.body_as_report_load() {
+        Some(loads::read_report(m))
     } else if e.body_as_describe_quorum().is_some() {
         Some(Request::DescribeQuorum)
     } else if let Some(m) = e.body_as_change_voter() {
@@ -167,6 +172,9 @@ pub(super) fn write_response(b: &mut Builder, response: &Response) -> Body {
             }));
             body!(b, Outcomes(fb::OutcomesArgs { outcomes }))
         }
+        Response::ReportLoad { status, directory_moves } => {
+            loads::write_answer(b, status, directory_moves)
+        }
         Response::DescribeQuorum(status) => write_status(b, status),
         Response::AllocateProducerIds(ids) => {
             let args = fb::AllocateProducerIdsAnswerArgs { start: ids.start, end: ids.end };
@@ -194,6 +202,8 @@ pub(super) fn read_response(e: fb::Envelope) -> Option<Response> {
         Some(Response::AlterIsr(m.errors().iter().map(outcome).collect()))
     } else if let Some(m) = e.body_as_quorum_answer() {
         read_status(m).map(Response::DescribeQuorum)
+    } else if let Some(m) = e.body_as_report_load_answer() {
+        Some(loads::read_answer(m))
     } else if let Some(m) = e.body_as_outcomes() {
         Some(Response::Outcomes(m.outcomes().iter().map(|o| read_outcome(o).map(drop)).collect()))
     } else {

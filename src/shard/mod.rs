@@ -29,6 +29,7 @@ pub use connection::{
     AuthState, Close, Connection, Handler, Handling, Reply, reserved_descriptors,
 };
 pub use drivers::coordinator_host::ShardHost;
+pub use drivers::load_reporter::load_report;
 pub use drivers::markers::write_marker;
 pub use drivers::traffic::{TrafficTotals, traffic_report, traffic_totals};
 pub use drivers::transactions::{call_leader, coordinate_transaction, transaction_route, verify};

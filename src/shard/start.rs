@@ -9,6 +9,7 @@ use super::drivers::acceptor::Acceptor;
 use super::drivers::cleaner::Cleaner;
 use super::drivers::coordinator_host::ShardHost;
 use super::drivers::effects::{EffectRunner, propose_isr_changes};
+use super::drivers::load_reporter::keep_measuring;
 use super::drivers::ticker;
 use super::drivers::transactions::markers::keep_delivering;
 use super::mail::Recipient;
@@ -30,6 +31,7 @@ pub fn start<R: Runtime>(
     shard.spawn_as(TaskKind::Coordinator, ShardHost::new(&shard).follow_images());
     shard.spawn_as(TaskKind::Coordinator, keep_delivering(shard.clone()));
     TaskKind::Tick.scope(|| ticker::spawn(&shard));
+    shard.spawn_as(TaskKind::Tick, keep_measuring(shard.clone()));
     TaskKind::Cleanup.scope(|| Cleaner::spawn(&shard));
     let dealer = Rc::new(Dealer::new(shard.shard_count()));
     for (name, listener) in listeners {

@@ -28,7 +28,9 @@ use crate::coordinator::transaction::MarkerQueue;
 use crate::coordinator::{self, Driver, group, transaction};
 use crate::ids::BrokerEpoch;
 use crate::log::{LogKey, Recovered, Storage, Store};
-use crate::metadata::{ControllerLink, FAILOVER_WAIT_MAX, Image, Request, Response, Unanswered};
+use crate::metadata::{
+    BalancerStatus, ControllerLink, FAILOVER_WAIT_MAX, Image, Request, Response, Unanswered,
+};
 use crate::replication::Replicas;
 use crate::runtime::{Runtime, RuntimeExt, TaskKind};
 use crate::security::Security;
@@ -87,6 +89,8 @@ pub struct Shard<R: Runtime> {
     /// One at a time, which bounds their memory and leaves a helper thread for the disk.
     pub traffic_queries: Semaphore,
     pub warnings: Rc<ClientWarnings>,
+    /// Only the first shard has it, and only while the balancer is on.
+    pub balancer_status: RefCell<Option<BalancerStatus>>,
 }
 
 impl<R: Runtime> Recipient for Shard<R> {
@@ -174,6 +178,7 @@ impl<R: Runtime> Shard<R> {
             handler: OnceCell::new(),
             traffic: Traffic::new(warnings.clone(), now),
             traffic_queries: Semaphore::new(1),
+            balancer_status: RefCell::default(),
             index,
             runtime,
             config,
@@ -402,6 +407,7 @@ impl<R: Runtime> Shard<R> {
             connection_bytes: self.memory.total_held(),
             group_bytes: self.groups.memory_bytes() + self.share_partitions.borrow().memory_bytes(),
             transaction_bytes: self.transactions.memory_bytes(),
+            balancer: self.balancer_status.borrow().clone(),
             bypassed_bytes: store.bypassed_bytes(),
             unflushed_bytes: store.unflushed_bytes(),
             refuses_writes: !store.has_room(),

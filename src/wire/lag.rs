@@ -18,6 +18,12 @@ pub const FAULTS_TAG: i32 = 102;
 /// Asks for the broker's version, as a string.
 pub const VERSION_TAG: i32 = 103;
 
+/// Asks for what a plan needs to know of the broker's load.
+pub const LOAD_TAG: i32 = 120;
+
+/// Asks what the balancer is doing. The answer is `null` while it is off.
+pub const BALANCER_TAG: i32 = 121;
+
 /// Keeps a reply small however many partitions a broker has.
 const FAULTS_MAX: usize = 10_000;
 

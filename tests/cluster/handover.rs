@@ -143,7 +143,7 @@ fn a_rolling_restart_loses_nothing_at_acks_1() {
 #[test]
 fn leadership_returns_to_the_preferred_replica_without_loss() {
     let layout = Layout::separate(2, 1).with("leader.imbalance.check.interval.seconds=1");
-    let mut cluster = layout.start();
+    let mut cluster = layout.with("auto.leader.rebalance.enable=true").start();
     cluster.create_topic_on("orders", &[1, 2], &[]);
     cluster.stop(1);
     let mut stand_in = cluster.connect_leader("orders", 0);

@@ -5,6 +5,7 @@
 mod acks;
 mod admin;
 mod bad_input;
+mod balancing;
 mod bench;
 mod chaos;
 mod console;

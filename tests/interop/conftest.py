@@ -53,6 +53,13 @@ def cluster(binary: Path) -> Iterator[Cluster]:
         yield nodes
 
 
+@pytest.fixture
+def cluster_with_fixed_leaders(binary: Path) -> Iterator[Cluster]:
+    """As `cluster`, but a leader stays until it fails or a tool moves it."""
+    with running_cluster(binary, settings="auto.leader.rebalance.enable=false") as nodes:
+        yield nodes
+
+
 @pytest.fixture(scope="module")
 def shared_cluster(binary: Path) -> Iterator[Cluster]:
     """Three nodes for the tests of one file, each of which keeps to its own topics and groups."""

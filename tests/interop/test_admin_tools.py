@@ -153,7 +153,10 @@ def test_log_dirs_shows_every_replica_and_its_size(shared_cluster: Cluster) -> N
         assert 100_000 < replica["size"] < 110_000
 
 
-def test_leader_election_returns_partitions_to_their_first_replica(cluster: Cluster) -> None:
+def test_leader_election_returns_partitions_to_their_first_replica(
+    cluster_with_fixed_leaders: Cluster,
+) -> None:
+    cluster = cluster_with_fixed_leaders
     cluster.create_topic("orders", 3)
     cluster.stop(1)
     cluster.start()

@@ -9,9 +9,9 @@ from tools import kcat_lines
 
 
 def test_a_throttled_reassignment_is_listed_cancelled_and_then_done(
-    shared_cluster: Cluster, tmp_path: Path
+    cluster_with_fixed_leaders: Cluster, tmp_path: Path
 ) -> None:
-    cluster, plan = shared_cluster, tmp_path / "plan.json"
+    cluster, plan = cluster_with_fixed_leaders, tmp_path / "plan.json"
     move = {"topic": "orders", "partition": 0, "replicas": [3, 2, 1]}
     plan.write_text(json.dumps({"version": 1, "partitions": [move]}))
 

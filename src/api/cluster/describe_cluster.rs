@@ -10,9 +10,9 @@ use kafka_protocol::messages::{BrokerId, DescribeClusterRequest, DescribeCluster
 use super::metadata::controller_id;
 use crate::api::access::CLUSTER;
 use crate::api::context::Context;
-use crate::metadata::{Action, BrokerStatus};
+use crate::metadata::{Action, BrokerStatus, PlanningFacts};
 use crate::runtime::Runtime;
-use crate::shard::Shard;
+use crate::shard::{Shard, load_report};
 use crate::wire::lag::{self, BrokerReport, PartitionLags};
 use crate::wire::traffic;
 
@@ -39,6 +39,12 @@ pub async fn handle<R: Runtime>(
             lag::FAULTS_TAG => serde_json::to_vec(&report(shard).await.faults),
             lag::PARTITIONS_TAG => serde_json::to_vec(&partition_lags(shard).await),
             lag::VERSION_TAG => serde_json::to_vec(env!("CARGO_PKG_VERSION")),
+            lag::LOAD_TAG => serde_json::to_vec(&planning_facts(shard).await),
+            lag::BALANCER_TAG => {
+                let status =
+                    |first: Rc<Shard<R>>| async move { first.balancer_status.borrow().clone() };
+                serde_json::to_vec(&shard.call(0, status).await)
+            }
             _ => continue,
         };
         response
@@ -46,6 +52,11 @@ pub async fn handle<R: Runtime>(
             .insert(tag, json.expect("numbers and names always serialize").into());
     }
     response
+}
+
+async fn planning_facts<R: Runtime>(shard: &Rc<Shard<R>>) -> PlanningFacts {
+    let tolerances = shard.image().balancer(&shard.config).tolerances;
+    PlanningFacts { report: load_report(shard).await, shard_count: shard.shard_count(), tolerances }
 }
 
 async fn partition_lags<R: Runtime>(shard: &Rc<Shard<R>>) -> PartitionLags {

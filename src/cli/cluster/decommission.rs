@@ -3,7 +3,8 @@
 use anyhow::{Result, bail, ensure};
 
 use super::execute::{ThrottleArgs, execute};
-use super::layout::{Layout, Plan};
+use super::layout::Layout;
+use super::plan::{Plan, Purpose};
 use super::{Common, controllers};
 use crate::cli::{interrupt, tool};
 use crate::client::Client;
@@ -62,10 +63,9 @@ fn plan(client: &mut Client, id: i32) -> Result<Plan> {
     let layout = Layout::read(client)?;
     let known: Vec<_> = layout.brokers.iter().map(|broker| broker.id).collect();
     ensure!(known.contains(&id), "the cluster has no broker {id}, only {}", tool::commas(&known));
-    let mut goal = layout.goal();
-    goal.open.remove(&id);
-    goal.leaving = Some(id);
-    ensure!(!goal.open.is_empty(), "no other broker is running: start one first");
+    let mut others = layout.running();
+    others.remove(&id);
+    ensure!(!others.is_empty(), "no other broker is running: start one first");
     for ((topic, index), placed) in &layout.partitions {
         let replicas = placed.target();
         if !replicas.contains(&id) {
@@ -79,12 +79,12 @@ fn plan(client: &mut Client, id: i32) -> Result<Plan> {
             );
         }
         ensure!(
-            goal.open.iter().any(|other| !replicas.contains(other)),
+            others.iter().any(|other| !replicas.contains(other)),
             "{topic}-{index} has {} replicas, and no running broker is free to take one: add a \
              broker, or run `corelane cluster rebalance --replication-factor {}` first",
             replicas.len(),
-            goal.open.len()
+            others.len()
         );
     }
-    Ok(layout.plan(client, &goal))
+    Ok(Plan::new(client, &layout, Purpose::Decommission(id)))
 }

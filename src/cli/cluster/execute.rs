@@ -1,16 +1,18 @@
 //! Carries out a plan, and waits until it is done.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::layout::{self, Layout, Move, Plan};
+use super::layout::{self, Layout};
+use super::plan::{LocalMove, Move, Plan};
 use super::throttle;
 use crate::cli::{interrupt, tool};
 use crate::client::Client;
+use crate::client::replicas::{Directory, StoredReplica};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// How long a move may be missing before it counts as cancelled, since a broker may hear of it
@@ -36,6 +38,8 @@ pub fn execute(client: &mut Client, plan: &mut Plan, throttle_args: &ThrottleArg
         .map_err(Into::into)
         .and_then(|()| await_moves(client, &plan.moves))
         .context("moves that have begun go on, under any throttle; run this again to finish")?;
+    move_between_directories(client, &plan.directory_moves)
+        .context("moves between disks that have begun go on; run this again to finish")?;
     if throttle_args.throttle.is_some() {
         let topics: BTreeSet<_> = layout.partitions.keys().map(|(topic, _)| &topic[..]).collect();
         throttle::lift(client, &Vec::from_iter(topics))?;
@@ -49,7 +53,53 @@ pub fn execute(client: &mut Client, plan: &mut Plan, throttle_args: &ThrottleArg
     let misplaced: Vec<_> = plan.elections.iter().filter(is_misplaced).collect();
     let elected = client.partition_admin().elect_preferred(&misplaced);
     elected.context("every replica has moved, but not every leader")?;
+    change_lanes(client, &plan.lane_moves).context("not every partition has changed its shard")?;
     plan.executed = true;
+    Ok(())
+}
+
+fn move_between_directories(client: &mut Client, moves: &[LocalMove<String>]) -> Result<()> {
+    for it in moves {
+        client.replica_admin().move_to_directories(it.broker, &[(&it.name(), &it.to)])?;
+    }
+    await_local(client, moves, |to, directory, _| directory.path == *to)
+}
+
+fn change_lanes(client: &mut Client, moves: &[LocalMove<u32>]) -> Result<()> {
+    let names: Vec<_> = moves.iter().map(LocalMove::name).collect();
+    let lanes: Vec<_> = names.iter().zip(moves.iter().map(|it| it.to)).collect();
+    client.replica_admin().change_lanes(&lanes)?;
+    await_local(client, moves, |&to, _, replica| replica.lane == Some(to))
+}
+
+/// Waits until each replica has arrived, or its broker no longer has it.
+fn await_local<Place>(
+    client: &mut Client,
+    moves: &[LocalMove<Place>],
+    has_arrived: impl Fn(&Place, &Directory, &StoredReplica) -> bool,
+) -> Result<()> {
+    for broker in BTreeSet::from_iter(moves.iter().map(|it| it.broker)) {
+        let own = moves.iter().filter(|it| it.broker == broker);
+        let targets: BTreeMap<_, _> = own.map(|it| (it.name(), &it.to)).collect();
+        let mut copying_at = Instant::now();
+        loop {
+            let described = client.replica_admin().describe(broker)?;
+            let mut pending = described.replicas().filter(|(directory, replica)| {
+                let target = targets.get(&replica.partition);
+                target.is_some_and(|to| replica.is_future || !has_arrived(to, directory, replica))
+            });
+            let Some((_, StoredReplica { partition: (topic, index), .. })) = pending.next() else {
+                break;
+            };
+            if described.replicas().any(|(_, replica)| replica.is_future) {
+                copying_at = Instant::now();
+            } else if copying_at.elapsed() > CANCELLED_AFTER {
+                bail!("the move of {topic}-{index} on broker {broker} has failed or was cancelled");
+            }
+            thread::sleep(POLL_INTERVAL);
+            interrupt::check()?;
+        }
+    }
     Ok(())
 }
 
@@ -78,7 +128,7 @@ fn await_moves(client: &mut Client, moves: &[Move]) -> Result<Layout> {
             Some(_) => {}
         }
         let awaited: BTreeSet<_> = pending.iter().flat_map(|it| it.to.iter().copied()).collect();
-        let running = layout.goal().open;
+        let running = layout.running();
         for down in awaited.difference(&running).filter(|&&id| reported_down.insert(id)) {
             bar.suspend(|| tool::note(format!("broker {down} is down, and moves may wait for it")));
         }

@@ -15,10 +15,12 @@ use crate::cli::tool;
 use crate::client::health::{self, BrokerState, Facts, Replication, Verdict};
 use crate::client::nodes::{Broker, Controller, Quorum, broker_report};
 use crate::client::{Client, Partition};
+use crate::metadata::BalancerStatus;
 use crate::wire::lag::Lags;
 
 /// The text report lists at most this many partitions. JSON lists them all.
 const PARTITIONS_SHOWN: usize = 20;
+const BALANCER_MOVES_SHOWN: usize = 5;
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
@@ -35,10 +37,13 @@ struct Report {
     cluster_id: String,
     healthy: bool,
     problems: Vec<String>,
+    warnings: Vec<String>,
     active_controller: Option<i32>,
     nodes: Vec<Node>,
     partitions: usize,
     reassignments: usize,
+    /// `None` while it is off.
+    balancer: Option<BalancerStatus>,
     troubled_partitions: Vec<Trouble>,
 }
 
@@ -108,10 +113,13 @@ fn examine(client: &mut Client, slow_ms: u32) -> Result<Report> {
             node.controller.get_or_insert(role(controller, quorum));
         }
     }
+    let up = brokers.iter().find(|(_, state)| matches!(state, BrokerState::Up(_)));
     Ok(Report {
+        balancer: up.and_then(|(&id, _)| client.node_admin().balancer_status(id).ok()?),
         healthy: verdict.problems.is_empty(),
         troubled_partitions: troubles(&layout, &verdict),
         problems: verdict.problems.into_iter().map(|problem| problem.text).collect(),
+        warnings: verdict.warnings,
         active_controller: quorum.ok().map(|quorum| quorum.leader),
         nodes: nodes.into_values().collect(),
         partitions: layout.partitions.len(),
@@ -252,8 +260,23 @@ impl Report {
         if let more @ 1.. = self.troubled_partitions.len().saturating_sub(PARTITIONS_SHOWN) {
             tool::print(&format!("and {more} more, which --json lists\n"))?;
         }
-        let problems: String = self.problems.iter().map(|it| format!("- {it}\n")).collect();
-        let verdict = if self.healthy { "Healthy." } else { "Unhealthy:" };
-        tool::print(&format!("\n{verdict}\n{problems}"))
+        self.balancer.iter().try_for_each(print_balancer)?;
+        let remarks = self.problems.iter().chain(&self.warnings);
+        let remarks: String = remarks.map(|it| format!("- {it}\n")).collect();
+        let verdict = match (self.healthy, self.warnings.is_empty()) {
+            (true, true) => "Healthy.",
+            (true, false) => "Healthy, but:",
+            (false, _) => "Unhealthy:",
+        };
+        tool::print(&format!("\n{verdict}\n{remarks}"))
     }
+}
+
+fn print_balancer(status: &BalancerStatus) -> Result<()> {
+    let (label, lines) = match status.moving.is_empty() {
+        true => ("moved", &status.recent),
+        false => ("moving", &status.moving),
+    };
+    let lines = lines.iter().take(BALANCER_MOVES_SHOWN).map(|line| format!("  {label} {line}\n"));
+    tool::print(&format!("\nBalancer: {}\n{}", status.state, String::from_iter(lines)))
 }

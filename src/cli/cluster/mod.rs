@@ -1,12 +1,13 @@
 //! `corelane cluster`: reports on a cluster's health, and grows and shrinks it.
 
-mod balance;
 mod controllers;
 mod decommission;
 mod execute;
 mod health;
 mod layout;
+mod plan;
 mod rebalance;
+mod survey;
 pub(super) mod throttle;
 
 use anyhow::Result;
@@ -27,7 +28,7 @@ pub struct Args {
 
 #[derive(Debug, Subcommand)]
 enum Command {
-    /// Plan the fewest moves that even out replicas and leaders, and make them with --execute
+    /// Plan moves that even out traffic, bytes, replicas and leaders, and make them with --execute
     #[command(after_help = examples(&[
         "corelane cluster rebalance",
         "corelane cluster rebalance --execute --throttle 50M",

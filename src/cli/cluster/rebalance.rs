@@ -3,9 +3,9 @@
 use anyhow::{Result, bail, ensure};
 
 use super::Common;
-use super::balance::Goal;
 use super::execute::{ThrottleArgs, execute};
 use super::layout::Layout;
+use super::plan::{Plan, Purpose};
 use crate::cli::{interrupt, tool};
 
 #[derive(Debug, clap::Args)]
@@ -34,7 +34,7 @@ pub fn run(args: &Args) -> Result<()> {
         replication_factor <= Some(brokers),
         "the cluster has {brokers} broker(s): start more, or lower --replication-factor"
     );
-    let mut plan = layout.plan(&mut client, &Goal { replication_factor, ..layout.goal() });
+    let mut plan = Plan::new(&mut client, &layout, Purpose::Rebalance { replication_factor });
     if !args.common.json {
         plan.print()?;
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use super::layout::Move;
+use super::plan::Move;
 use crate::client::Client;
 use crate::client::configs::Entity;
 use crate::config::Side;

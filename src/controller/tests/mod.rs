@@ -1,5 +1,6 @@
 //! Stories told to a controller in virtual time.
 
+mod balancer;
 mod brokers;
 mod configs;
 mod damage;

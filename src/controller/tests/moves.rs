@@ -5,6 +5,7 @@ use crate::metadata::BrokerStatus::{Fenced, ShuttingDown};
 
 const ALL: &[i32] = &[1, 2, 3];
 const CHECK_INTERVAL: Duration = Duration::from_secs(300);
+const STEP: Duration = Duration::from_millis(500);
 
 impl Cluster {
     fn leave(&mut self, node: i32) {
@@ -27,6 +28,17 @@ impl Cluster {
         cluster.kill(1);
         cluster.start(1);
         cluster
+    }
+
+    /// Lets broker 1 catch up, and returns the whole seconds until leadership starts to move to it.
+    fn seconds_until_return(&mut self) -> u64 {
+        self.propose(2, self.proposal(ALL)).unwrap();
+        let since = self.now;
+        while self.successor().is_none() {
+            assert!(self.now < since + 2 * CHECK_INTERVAL);
+            self.pass(STEP, ALL);
+        }
+        (self.now - since).as_secs()
     }
 }
 
@@ -90,24 +102,46 @@ fn leadership_returns_to_the_preferred_replica_once_that_is_in_sync() {
     let mut cluster = Cluster::displaced(&[]);
     cluster.pass(CHECK_INTERVAL, ALL);
     assert_eq!(cluster.successor(), None);
-    cluster.propose(2, cluster.proposal(ALL)).unwrap();
-    cluster.pass(CHECK_INTERVAL, ALL);
-    assert_eq!(cluster.successor(), Some(1));
+    assert_eq!((cluster.seconds_until_return(), cluster.successor()), (5, Some(1)));
     cluster.propose(2, cluster.hand_over(ALL)).unwrap();
     cluster.expect(Some(1), ALL, &[]);
 }
 
 #[test]
+fn a_broker_that_keeps_failing_waits_ever_longer_until_it_has_stayed_up() {
+    let mut cluster = Cluster::displaced(&[]);
+    let waits = [1, 1, 1, 1, 1, 301, 1].map(|seconds_up| {
+        let wait = cluster.seconds_until_return();
+        cluster.propose(2, cluster.hand_over(ALL)).unwrap();
+        cluster.pass(Duration::from_secs(seconds_up), ALL);
+        cluster.kill(1);
+        cluster.start(1);
+        wait
+    });
+    assert_eq!(waits, [5, 15, 45, 135, 300, 300, 5]);
+}
+
+#[test]
+fn a_replica_that_never_stays_in_sync_is_not_made_the_leader() {
+    let mut cluster = Cluster::displaced(&[]);
+    for _ in 0..20 {
+        cluster.propose(2, cluster.proposal(ALL)).unwrap();
+        cluster.pass(Duration::from_secs(4), ALL);
+        assert_eq!(cluster.successor(), None);
+        cluster.propose(2, cluster.proposal(&[2, 3])).unwrap();
+    }
+}
+
+#[test]
 fn a_move_that_nothing_forces_is_called_off_when_it_is_overdue() {
     let mut cluster = Cluster::displaced(&[]);
-    cluster.propose(2, cluster.proposal(ALL)).unwrap();
-    cluster.pass(CHECK_INTERVAL, ALL);
+    cluster.seconds_until_return();
     let late = cluster.hand_over(ALL);
     assert_eq!(cluster.successor(), Some(1));
     cluster.pass(DRAIN_TIME_MAX, ALL);
     assert_eq!(cluster.propose(2, late), Err(ResponseError::InvalidUpdateVersion));
     cluster.expect(Some(2), ALL, &[]);
-    assert_eq!(cluster.successor(), None);
+    assert_eq!((cluster.successor(), cluster.seconds_until_return()), (None, 15));
 }
 
 #[test]

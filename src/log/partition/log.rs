@@ -12,6 +12,7 @@ use super::producers::Producers;
 use super::settings::LogSettings;
 use super::state::LogState;
 use super::tail::Tail;
+use super::traffic::Traffic;
 use super::transactions::Transactions;
 use crate::ids::{LeaderEpoch, Offset};
 use crate::log::clock::TICK;
@@ -33,6 +34,7 @@ pub struct Log {
     pub(in crate::log) was_read_from_disk: bool,
     /// Its last batch came from a client, so this is the replica that consumers will ask for it.
     pub(in crate::log) has_producers: bool,
+    pub traffic: Traffic,
     root: usize,
     settings: LogSettings,
     stored_start: Offset,
@@ -80,6 +82,7 @@ impl Log {
             is_deleted: false,
             was_read_from_disk: false,
             has_producers: false,
+            traffic: Traffic::default(),
             root,
             settings: LogSettings::default(),
             stored_start: state.start,

@@ -15,6 +15,7 @@ mod records;
 mod settings;
 mod state;
 mod tail;
+mod traffic;
 mod transactions;
 
 pub use self::abort_search::AbortSearch;

@@ -219,6 +219,7 @@ impl Store {
     pub fn append(&mut self, key: LogKey, batch: &[u8], origin: AppendOrigin) -> Offset {
         let log = &mut self.logs[key];
         log.has_producers = matches!(origin, AppendOrigin::Client(_));
+        log.traffic.written.add(if log.has_producers { batch.len() } else { 0 });
         self.space.spend(log.root(), batch.len());
         let base = self.writer(key).append(batch, origin);
         if let Some(transactions) = &mut self.logs[key].state.transactions {

@@ -274,10 +274,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for WithdrawalCause {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 37;
+pub const ENUM_MAX_BODY: u8 = 39;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 38] = [
+pub const ENUM_VALUES_BODY: [Body; 40] = [
   Body::NONE,
   Body::Identify,
   Body::Identity,
@@ -316,6 +316,8 @@ pub const ENUM_VALUES_BODY: [Body; 38] = [
   Body::Refused,
   Body::ChangeLanes,
   Body::EndLeaderEpochs,
+  Body::ReportLoad,
+  Body::ReportLoadAnswer,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -361,9 +363,11 @@ impl Body {
   pub const Refused: Self = Self(35);
   pub const ChangeLanes: Self = Self(36);
   pub const EndLeaderEpochs: Self = Self(37);
+  pub const ReportLoad: Self = Self(38);
+  pub const ReportLoadAnswer: Self = Self(39);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 37;
+  pub const ENUM_MAX: u8 = 39;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Identify,
@@ -403,6 +407,8 @@ impl Body {
     Self::Refused,
     Self::ChangeLanes,
     Self::EndLeaderEpochs,
+    Self::ReportLoad,
+    Self::ReportLoadAnswer,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -445,6 +451,8 @@ impl Body {
       Self::Refused => Some("Refused"),
       Self::ChangeLanes => Some("ChangeLanes"),
       Self::EndLeaderEpochs => Some("EndLeaderEpochs"),
+      Self::ReportLoad => Some("ReportLoad"),
+      Self::ReportLoadAnswer => Some("ReportLoadAnswer"),
       _ => None,
     }
   }
@@ -1666,6 +1674,481 @@ impl<'a> PartitionInEpoch {
         &x_le as *const _ as *const u8,
         self.0[24..].as_mut_ptr(),
         ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
+// struct ReplicaLoad, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct ReplicaLoad(pub [u8; 56]);
+impl Default for ReplicaLoad { 
+  fn default() -> Self { 
+    Self([0; 56])
+  }
+}
+impl ::core::fmt::Debug for ReplicaLoad {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("ReplicaLoad")
+      .field("partition", &self.partition())
+      .field("bytes", &self.bytes())
+      .field("write_rate", &self.write_rate())
+      .field("read_rate", &self.read_rate())
+      .field("lane", &self.lane())
+      .field("directory", &self.directory())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for ReplicaLoad {}
+impl<'a> ::flatbuffers::Follow<'a> for ReplicaLoad {
+  type Inner = &'a ReplicaLoad;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a ReplicaLoad>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a ReplicaLoad {
+  type Inner = &'a ReplicaLoad;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<ReplicaLoad>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for ReplicaLoad {
+    type Output = ReplicaLoad;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const ReplicaLoad as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for ReplicaLoad {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> ReplicaLoad {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    partition: &PartitionId,
+    bytes: u64,
+    write_rate: u64,
+    read_rate: u64,
+    lane: u32,
+    directory: u16,
+  ) -> Self {
+    let mut s = Self([0; 56]);
+    s.set_partition(partition);
+    s.set_bytes(bytes);
+    s.set_write_rate(write_rate);
+    s.set_read_rate(read_rate);
+    s.set_lane(lane);
+    s.set_directory(directory);
+    s
+  }
+
+  pub fn partition(&self) -> &PartitionId {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid struct in this slot
+    unsafe { &*(self.0[0..].as_ptr() as *const PartitionId) }
+  }
+
+  #[allow(clippy::identity_op)]
+  pub fn set_partition(&mut self, x: &PartitionId) {
+    self.0[0..0 + 24].copy_from_slice(&x.0)
+  }
+
+  pub fn bytes(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[24..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_bytes(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[24..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn write_rate(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[32..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_write_rate(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[32..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn read_rate(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[40..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_read_rate(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[40..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn lane(&self) -> u32 {
+    let mut mem = ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[48..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_lane(&mut self, x: u32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[48..].as_mut_ptr(),
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn directory(&self) -> u16 {
+    let mut mem = ::core::mem::MaybeUninit::<<u16 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[52..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u16 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_directory(&mut self, x: u16) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[52..].as_mut_ptr(),
+        ::core::mem::size_of::<<u16 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
+// struct DirectoryMove, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct DirectoryMove(pub [u8; 32]);
+impl Default for DirectoryMove { 
+  fn default() -> Self { 
+    Self([0; 32])
+  }
+}
+impl ::core::fmt::Debug for DirectoryMove {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("DirectoryMove")
+      .field("partition", &self.partition())
+      .field("to", &self.to())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for DirectoryMove {}
+impl<'a> ::flatbuffers::Follow<'a> for DirectoryMove {
+  type Inner = &'a DirectoryMove;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a DirectoryMove>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a DirectoryMove {
+  type Inner = &'a DirectoryMove;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<DirectoryMove>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for DirectoryMove {
+    type Output = DirectoryMove;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const DirectoryMove as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for DirectoryMove {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> DirectoryMove {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    partition: &PartitionId,
+    to: u16,
+  ) -> Self {
+    let mut s = Self([0; 32]);
+    s.set_partition(partition);
+    s.set_to(to);
+    s
+  }
+
+  pub fn partition(&self) -> &PartitionId {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid struct in this slot
+    unsafe { &*(self.0[0..].as_ptr() as *const PartitionId) }
+  }
+
+  #[allow(clippy::identity_op)]
+  pub fn set_partition(&mut self, x: &PartitionId) {
+    self.0[0..0 + 24].copy_from_slice(&x.0)
+  }
+
+  pub fn to(&self) -> u16 {
+    let mut mem = ::core::mem::MaybeUninit::<<u16 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[24..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u16 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_to(&mut self, x: u16) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[24..].as_mut_ptr(),
+        ::core::mem::size_of::<<u16 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
+// struct MoveCount, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct MoveCount(pub [u8; 16]);
+impl Default for MoveCount { 
+  fn default() -> Self { 
+    Self([0; 16])
+  }
+}
+impl ::core::fmt::Debug for MoveCount {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("MoveCount")
+      .field("count", &self.count())
+      .field("reason", &self.reason())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for MoveCount {}
+impl<'a> ::flatbuffers::Follow<'a> for MoveCount {
+  type Inner = &'a MoveCount;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a MoveCount>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a MoveCount {
+  type Inner = &'a MoveCount;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<MoveCount>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for MoveCount {
+    type Output = MoveCount;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const MoveCount as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for MoveCount {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> MoveCount {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    count: u64,
+    reason: u8,
+  ) -> Self {
+    let mut s = Self([0; 16]);
+    s.set_count(count);
+    s.set_reason(reason);
+    s
+  }
+
+  pub fn count(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_count(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn reason(&self) -> u8 {
+    let mut mem = ::core::mem::MaybeUninit::<<u8 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u8 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_reason(&mut self, x: u8) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<u8 as ::flatbuffers::EndianScalar>::Scalar>(),
       );
     }
   }
@@ -7371,6 +7854,489 @@ impl ::core::fmt::Debug for ChangeGrants<'_> {
       ds.finish()
   }
 }
+pub enum DirectorySpaceOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct DirectorySpace<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for DirectorySpace<'a> {
+  type Inner = DirectorySpace<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> DirectorySpace<'a> {
+  pub const VT_PATH: ::flatbuffers::VOffsetT = 4;
+  pub const VT_TOTAL_BYTES: ::flatbuffers::VOffsetT = 6;
+  pub const VT_FREE_BYTES: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    DirectorySpace { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DirectorySpaceArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<DirectorySpace<'bldr>> {
+    let mut builder = DirectorySpaceBuilder::new(_fbb);
+    builder.add_free_bytes(args.free_bytes);
+    builder.add_total_bytes(args.total_bytes);
+    if let Some(x) = args.path { builder.add_path(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn path(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(DirectorySpace::VT_PATH, None).unwrap()}
+  }
+  #[inline]
+  pub fn total_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(DirectorySpace::VT_TOTAL_BYTES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn free_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(DirectorySpace::VT_FREE_BYTES, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for DirectorySpace<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, true)?
+     .visit_field::<u64>("total_bytes", Self::VT_TOTAL_BYTES, false)?
+     .visit_field::<u64>("free_bytes", Self::VT_FREE_BYTES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DirectorySpaceArgs<'a> {
+    pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+}
+impl<'a> Default for DirectorySpaceArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    DirectorySpaceArgs {
+      path: None, // required field
+      total_bytes: 0,
+      free_bytes: 0,
+    }
+  }
+}
+
+pub struct DirectorySpaceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DirectorySpaceBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_path(&mut self, path: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(DirectorySpace::VT_PATH, path);
+  }
+  #[inline]
+  pub fn add_total_bytes(&mut self, total_bytes: u64) {
+    self.fbb_.push_slot::<u64>(DirectorySpace::VT_TOTAL_BYTES, total_bytes, 0);
+  }
+  #[inline]
+  pub fn add_free_bytes(&mut self, free_bytes: u64) {
+    self.fbb_.push_slot::<u64>(DirectorySpace::VT_FREE_BYTES, free_bytes, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DirectorySpaceBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DirectorySpaceBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<DirectorySpace<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, DirectorySpace::VT_PATH,"path");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for DirectorySpace<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("DirectorySpace");
+      ds.field("path", &self.path());
+      ds.field("total_bytes", &self.total_bytes());
+      ds.field("free_bytes", &self.free_bytes());
+      ds.finish()
+  }
+}
+pub enum ReportLoadOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ReportLoad<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ReportLoad<'a> {
+  type Inner = ReportLoad<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ReportLoad<'a> {
+  pub const VT_BROKER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_BROKER_EPOCH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_DIRECTORIES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_REPLICAS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_IS_MOVING_REPLICAS: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ReportLoad { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReportLoadArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ReportLoad<'bldr>> {
+    let mut builder = ReportLoadBuilder::new(_fbb);
+    builder.add_broker_epoch(args.broker_epoch);
+    if let Some(x) = args.replicas { builder.add_replicas(x); }
+    if let Some(x) = args.directories { builder.add_directories(x); }
+    builder.add_broker(args.broker);
+    builder.add_is_moving_replicas(args.is_moving_replicas);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn broker(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(ReportLoad::VT_BROKER, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn broker_epoch(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(ReportLoad::VT_BROKER_EPOCH, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn directories(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<DirectorySpace<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<DirectorySpace>>>>(ReportLoad::VT_DIRECTORIES, None).unwrap()}
+  }
+  #[inline]
+  pub fn replicas(&self) -> ::flatbuffers::Vector<'a, ReplicaLoad> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ReplicaLoad>>>(ReportLoad::VT_REPLICAS, None).unwrap()}
+  }
+  #[inline]
+  pub fn is_moving_replicas(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ReportLoad::VT_IS_MOVING_REPLICAS, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ReportLoad<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<i32>("broker", Self::VT_BROKER, false)?
+     .visit_field::<i64>("broker_epoch", Self::VT_BROKER_EPOCH, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<DirectorySpace>>>>("directories", Self::VT_DIRECTORIES, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ReplicaLoad>>>("replicas", Self::VT_REPLICAS, true)?
+     .visit_field::<bool>("is_moving_replicas", Self::VT_IS_MOVING_REPLICAS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReportLoadArgs<'a> {
+    pub broker: i32,
+    pub broker_epoch: i64,
+    pub directories: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<DirectorySpace<'a>>>>>,
+    pub replicas: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ReplicaLoad>>>,
+    pub is_moving_replicas: bool,
+}
+impl<'a> Default for ReportLoadArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReportLoadArgs {
+      broker: 0,
+      broker_epoch: 0,
+      directories: None, // required field
+      replicas: None, // required field
+      is_moving_replicas: false,
+    }
+  }
+}
+
+pub struct ReportLoadBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReportLoadBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_broker(&mut self, broker: i32) {
+    self.fbb_.push_slot::<i32>(ReportLoad::VT_BROKER, broker, 0);
+  }
+  #[inline]
+  pub fn add_broker_epoch(&mut self, broker_epoch: i64) {
+    self.fbb_.push_slot::<i64>(ReportLoad::VT_BROKER_EPOCH, broker_epoch, 0);
+  }
+  #[inline]
+  pub fn add_directories(&mut self, directories: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<DirectorySpace<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReportLoad::VT_DIRECTORIES, directories);
+  }
+  #[inline]
+  pub fn add_replicas(&mut self, replicas: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ReplicaLoad>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReportLoad::VT_REPLICAS, replicas);
+  }
+  #[inline]
+  pub fn add_is_moving_replicas(&mut self, is_moving_replicas: bool) {
+    self.fbb_.push_slot::<bool>(ReportLoad::VT_IS_MOVING_REPLICAS, is_moving_replicas, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReportLoadBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReportLoadBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ReportLoad<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ReportLoad::VT_DIRECTORIES,"directories");
+    self.fbb_.required(o, ReportLoad::VT_REPLICAS,"replicas");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ReportLoad<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ReportLoad");
+      ds.field("broker", &self.broker());
+      ds.field("broker_epoch", &self.broker_epoch());
+      ds.field("directories", &self.directories());
+      ds.field("replicas", &self.replicas());
+      ds.field("is_moving_replicas", &self.is_moving_replicas());
+      ds.finish()
+  }
+}
+pub enum ReportLoadAnswerOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ReportLoadAnswer<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ReportLoadAnswer<'a> {
+  type Inner = ReportLoadAnswer<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ReportLoadAnswer<'a> {
+  pub const VT_DIRECTORY_MOVES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_STATE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_MOVING: ::flatbuffers::VOffsetT = 8;
+  pub const VT_WAITING: ::flatbuffers::VOffsetT = 10;
+  pub const VT_RECENT: ::flatbuffers::VOffsetT = 12;
+  pub const VT_BEGUN: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ReportLoadAnswer { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReportLoadAnswerArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ReportLoadAnswer<'bldr>> {
+    let mut builder = ReportLoadAnswerBuilder::new(_fbb);
+    if let Some(x) = args.begun { builder.add_begun(x); }
+    if let Some(x) = args.recent { builder.add_recent(x); }
+    builder.add_waiting(args.waiting);
+    if let Some(x) = args.moving { builder.add_moving(x); }
+    if let Some(x) = args.state { builder.add_state(x); }
+    if let Some(x) = args.directory_moves { builder.add_directory_moves(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn directory_moves(&self) -> ::flatbuffers::Vector<'a, DirectoryMove> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, DirectoryMove>>>(ReportLoadAnswer::VT_DIRECTORY_MOVES, None).unwrap()}
+  }
+  #[inline]
+  pub fn state(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ReportLoadAnswer::VT_STATE, None).unwrap()}
+  }
+  #[inline]
+  pub fn moving(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(ReportLoadAnswer::VT_MOVING, None).unwrap()}
+  }
+  #[inline]
+  pub fn waiting(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ReportLoadAnswer::VT_WAITING, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn recent(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(ReportLoadAnswer::VT_RECENT, None).unwrap()}
+  }
+  #[inline]
+  pub fn begun(&self) -> ::flatbuffers::Vector<'a, MoveCount> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, MoveCount>>>(ReportLoadAnswer::VT_BEGUN, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ReportLoadAnswer<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, DirectoryMove>>>("directory_moves", Self::VT_DIRECTORY_MOVES, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("state", Self::VT_STATE, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("moving", Self::VT_MOVING, true)?
+     .visit_field::<u32>("waiting", Self::VT_WAITING, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("recent", Self::VT_RECENT, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, MoveCount>>>("begun", Self::VT_BEGUN, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReportLoadAnswerArgs<'a> {
+    pub directory_moves: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, DirectoryMove>>>,
+    pub state: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub moving: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub waiting: u32,
+    pub recent: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub begun: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, MoveCount>>>,
+}
+impl<'a> Default for ReportLoadAnswerArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReportLoadAnswerArgs {
+      directory_moves: None, // required field
+      state: None, // required field
+      moving: None, // required field
+      waiting: 0,
+      recent: None, // required field
+      begun: None, // required field
+    }
+  }
+}
+
+pub struct ReportLoadAnswerBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReportLoadAnswerBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_directory_moves(&mut self, directory_moves: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , DirectoryMove>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReportLoadAnswer::VT_DIRECTORY_MOVES, directory_moves);
+  }
+  #[inline]
+  pub fn add_state(&mut self, state: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReportLoadAnswer::VT_STATE, state);
+  }
+  #[inline]
+  pub fn add_moving(&mut self, moving: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReportLoadAnswer::VT_MOVING, moving);
+  }
+  #[inline]
+  pub fn add_waiting(&mut self, waiting: u32) {
+    self.fbb_.push_slot::<u32>(ReportLoadAnswer::VT_WAITING, waiting, 0);
+  }
+  #[inline]
+  pub fn add_recent(&mut self, recent: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReportLoadAnswer::VT_RECENT, recent);
+  }
+  #[inline]
+  pub fn add_begun(&mut self, begun: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , MoveCount>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReportLoadAnswer::VT_BEGUN, begun);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReportLoadAnswerBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReportLoadAnswerBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ReportLoadAnswer<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ReportLoadAnswer::VT_DIRECTORY_MOVES,"directory_moves");
+    self.fbb_.required(o, ReportLoadAnswer::VT_STATE,"state");
+    self.fbb_.required(o, ReportLoadAnswer::VT_MOVING,"moving");
+    self.fbb_.required(o, ReportLoadAnswer::VT_RECENT,"recent");
+    self.fbb_.required(o, ReportLoadAnswer::VT_BEGUN,"begun");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ReportLoadAnswer<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ReportLoadAnswer");
+      ds.field("directory_moves", &self.directory_moves());
+      ds.field("state", &self.state());
+      ds.field("moving", &self.moving());
+      ds.field("waiting", &self.waiting());
+      ds.field("recent", &self.recent());
+      ds.field("begun", &self.begun());
+      ds.finish()
+  }
+}
 pub enum OutcomesOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -8053,6 +9019,34 @@ impl<'a> Envelope<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_report_load(&self) -> Option<ReportLoad<'a>> {
+    if self.body_type() == Body::ReportLoad {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { ReportLoad::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_report_load_answer(&self) -> Option<ReportLoadAnswer<'a>> {
+    if self.body_type() == Body::ReportLoadAnswer {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { ReportLoadAnswer::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Envelope<'_> {
@@ -8101,6 +9095,8 @@ impl ::flatbuffers::Verifiable for Envelope<'_> {
           Body::Refused => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Refused>>("Body::Refused", pos),
           Body::ChangeLanes => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ChangeLanes>>("Body::ChangeLanes", pos),
           Body::EndLeaderEpochs => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<EndLeaderEpochs>>("Body::EndLeaderEpochs", pos),
+          Body::ReportLoad => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReportLoad>>("Body::ReportLoad", pos),
+          Body::ReportLoadAnswer => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReportLoadAnswer>>("Body::ReportLoadAnswer", pos),
           _ => Ok(()),
         }
      })?
@@ -8424,6 +9420,20 @@ impl ::core::fmt::Debug for Envelope<'_> {
         },
         Body::EndLeaderEpochs => {
           if let Some(x) = self.body_as_end_leader_epochs() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ReportLoad => {
+          if let Some(x) = self.body_as_report_load() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ReportLoadAnswer => {
+          if let Some(x) = self.body_as_report_load_answer() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -1386,6 +1386,8 @@ impl<'a> ::flatbuffers::Follow<'a> for Reassignment<'a> {
 impl<'a> Reassignment<'a> {
   pub const VT_ORIGINAL: ::flatbuffers::VOffsetT = 4;
   pub const VT_TARGET: ::flatbuffers::VOffsetT = 6;
+  pub const VT_REASON: ::flatbuffers::VOffsetT = 8;
+  pub const VT_WRITE_ALLOWANCE: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1397,8 +1399,10 @@ impl<'a> Reassignment<'a> {
     args: &'args ReassignmentArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Reassignment<'bldr>> {
     let mut builder = ReassignmentBuilder::new(_fbb);
+    builder.add_write_allowance(args.write_allowance);
     if let Some(x) = args.target { builder.add_target(x); }
     if let Some(x) = args.original { builder.add_original(x); }
+    if let Some(x) = args.reason { builder.add_reason(x); }
     builder.finish()
   }
 
@@ -1417,6 +1421,20 @@ impl<'a> Reassignment<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i32>>>(Reassignment::VT_TARGET, None).unwrap()}
   }
+  #[inline]
+  pub fn reason(&self) -> Option<u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(Reassignment::VT_REASON, None)}
+  }
+  #[inline]
+  pub fn write_allowance(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Reassignment::VT_WRITE_ALLOWANCE, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Reassignment<'_> {
@@ -1427,6 +1445,8 @@ impl ::flatbuffers::Verifiable for Reassignment<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>("original", Self::VT_ORIGINAL, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>("target", Self::VT_TARGET, true)?
+     .visit_field::<u8>("reason", Self::VT_REASON, false)?
+     .visit_field::<u64>("write_allowance", Self::VT_WRITE_ALLOWANCE, false)?
      .finish();
     Ok(())
   }
@@ -1434,6 +1454,8 @@ impl ::flatbuffers::Verifiable for Reassignment<'_> {
 pub struct ReassignmentArgs<'a> {
     pub original: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
     pub target: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
+    pub reason: Option<u8>,
+    pub write_allowance: u64,
 }
 impl<'a> Default for ReassignmentArgs<'a> {
   #[inline]
@@ -1441,6 +1463,8 @@ impl<'a> Default for ReassignmentArgs<'a> {
     ReassignmentArgs {
       original: None, // required field
       target: None, // required field
+      reason: None,
+      write_allowance: 0,
     }
   }
 }
@@ -1457,6 +1481,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReassignmentBuilder<'a, 'b, A
   #[inline]
   pub fn add_target(&mut self, target: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , i32>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Reassignment::VT_TARGET, target);
+  }
+  #[inline]
+  pub fn add_reason(&mut self, reason: u8) {
+    self.fbb_.push_slot_always::<u8>(Reassignment::VT_REASON, reason);
+  }
+  #[inline]
+  pub fn add_write_allowance(&mut self, write_allowance: u64) {
+    self.fbb_.push_slot::<u64>(Reassignment::VT_WRITE_ALLOWANCE, write_allowance, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReassignmentBuilder<'a, 'b, A> {
@@ -1480,6 +1512,8 @@ impl ::core::fmt::Debug for Reassignment<'_> {
     let mut ds = f.debug_struct("Reassignment");
       ds.field("original", &self.original());
       ds.field("target", &self.target());
+      ds.field("reason", &self.reason());
+      ds.field("write_allowance", &self.write_allowance());
       ds.finish()
   }
 }

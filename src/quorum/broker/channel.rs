@@ -119,6 +119,7 @@ fn is_safe_to_repeat(request: &Request) -> bool {
         | Request::AlterConfigs { .. }
         | Request::ChangeLanes(_)
         | Request::EndLeaderEpochs(_)
+        | Request::ReportLoad { .. }
         | Request::ReportLogEnds { .. } => true,
         Request::CreateTopics { validate_only, .. }
         | Request::CreatePartitions { validate_only, .. } => *validate_only,

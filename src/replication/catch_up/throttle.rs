@@ -3,11 +3,14 @@
 //! The image says which replicas are being copied, and has every broker's rates. A broker's rate
 //! is split evenly among its throttled copies, so each leader shard can work out its own share of
 //! both ends' rates without talking to another shard. A member of the ISR is never throttled.
+//!
+//! The balancer's copies share a rate of their own in the same way.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use crate::config::Side;
+use crate::config::{NodeConfig, Side};
 use crate::ids::{NodeId, PartitionId};
 use crate::log::{LogKey, TICK};
 use crate::metadata::{Image, Topic, TopicSubset};
@@ -88,42 +91,58 @@ impl Throttle {
     }
 }
 
-/// A follower outside the ISR, and the throttles that apply to it, by broker and side.
+/// A rate that several copies share: whose it is, and at which end of them.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Limit {
+    node: NodeId,
+    side: Side,
+    is_balancers: bool,
+}
+
+/// A follower outside the ISR, and the throttles that apply to it.
 struct Transfer {
     partition: PartitionId,
     follower: NodeId,
-    rates: Vec<((NodeId, Side), u64)>,
+    rates: Vec<(Limit, u64)>,
+    /// What it gets on top of its share of the balancer's rate.
+    write_allowance: u64,
 }
 
-fn throttled_copies(image: &Image, catching_up: &mut TopicSubset) -> Vec<Transfer> {
+fn throttled_copies(
+    image: &Image,
+    config: &NodeConfig,
+    catching_up: &mut TopicSubset,
+) -> Vec<Transfer> {
     let rate = |node, side: Side| {
         [Some(node), None].iter().find_map(|whose| side.rate(image.broker_configs.get(whose)?))
     };
+    let balancers_rate = LazyCell::new(|| image.balancer(config).throttle_bytes_per_second);
     let mut copies = Vec::new();
     let has_copies = |topic: &Topic| {
         topic.partitions.iter().any(|p| p.leader.is_some() && p.isr.len() < p.replicas.len())
     };
     for topic in catching_up.of(image, has_copies) {
         let lists = Side::BOTH.map(|side| side.replicas(&topic.configs));
-        if lists.iter().all(Option::is_none) {
-            continue;
-        }
-        for (index, partition) in (0..).zip(&topic.partitions) {
+        for (id, partition) in topic.partitions_by_id() {
             let Some(leader) = partition.leader else { continue };
             let is_copying = |node: &&NodeId| !partition.isr.contains(node);
             for &follower in partition.replicas.iter().filter(is_copying) {
-                let ends = [leader, follower].into_iter().zip(Side::BOTH).zip(&lists);
-                let listed = ends.filter(|((node, _), list)| {
-                    list.as_ref().is_some_and(|list| list.contains(index, *node))
-                });
-                let rates: Vec<_> =
-                    listed.filter_map(|(end, _)| Some((end, rate(end.0, end.1)?))).collect();
-                let partition = PartitionId { topic: topic.id, index };
-                copies.extend((!rates.is_empty()).then_some(Transfer {
-                    partition,
-                    follower,
-                    rates,
-                }));
+                let adding = partition.reassignment.as_ref();
+                let adding = adding.filter(|it| !it.original.contains(&follower));
+                let automatic = adding.and_then(|it| it.automatic);
+                let mut rates = Vec::new();
+                let ends = [leader, follower].into_iter().zip(Side::BOTH);
+                for ((node, side), list) in ends.zip(&lists) {
+                    let limit = |is_balancers| Limit { node, side, is_balancers };
+                    if list.as_ref().is_some_and(|list| list.contains(id.index, node)) {
+                        rates.extend(rate(node, side).map(|rate| (limit(false), rate)));
+                    }
+                    rates.extend(automatic.map(|_| (limit(true), *balancers_rate)));
+                }
+                if !rates.is_empty() {
+                    let write_allowance = automatic.map_or(0, |it| it.write_allowance);
+                    copies.push(Transfer { partition: id, follower, rates, write_allowance });
+                }
             }
         }
     }
@@ -140,10 +159,10 @@ impl ThrottleShares {
     /// Each follower's allowance. `led` gives the log of a partition that this shard leads.
     pub fn allowances(
         &mut self,
-        image: &Image,
+        (image, config): (&Image, &NodeConfig),
         led: impl Fn(PartitionId) -> Option<LogKey>,
     ) -> BTreeMap<NodeId, Allowance> {
-        let copies = throttled_copies(image, &mut self.catching_up);
+        let copies = throttled_copies(image, config, &mut self.catching_up);
         let mut sharers = BTreeMap::<_, f64>::new();
         let is_active = |copy: &&Transfer| image.is_active(copy.follower);
         for (end, _) in copies.iter().filter(is_active).flat_map(|copy| &copy.rates) {
@@ -152,7 +171,10 @@ impl ThrottleShares {
         let mut allowances = BTreeMap::<_, Allowance>::new();
         for copy in &copies {
             let Some(key) = led(copy.partition) else { continue };
-            let parts = copy.rates.iter().map(|(end, rate)| *rate as f64 / sharers[end]);
+            let parts = copy.rates.iter().map(|(end, rate)| {
+                let extra = if end.is_balancers { copy.write_allowance } else { 0 };
+                *rate as f64 / sharers[end] + extra as f64
+            });
             let allowance = allowances.entry(copy.follower).or_default();
             allowance.throttled.insert(key);
             // A broker that is starting may fetch before it is active, and has no share until then.

@@ -101,7 +101,8 @@ impl Leaders {
 
     /// Called once the roles follow a new image.
     pub fn on_roles_changed(&mut self, env: &mut Env) {
-        let allowances = self.throttles.allowances(&env.node.image, |id| self.leaders.key_of(id));
+        let view = (&*env.node.image, &*env.node.config);
+        let allowances = self.throttles.allowances(view, |id| self.leaders.key_of(id));
         self.shared.sessions.set_allowances(allowances);
         for id in self.shared.sessions.ids() {
             self.inbound(id, env).retry_early_subscriptions();

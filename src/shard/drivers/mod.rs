@@ -8,6 +8,7 @@ pub mod effects;
 mod follower_session;
 mod incoming;
 mod leader_link;
+pub mod load_reporter;
 pub mod markers;
 pub mod ticker;
 pub mod traffic;

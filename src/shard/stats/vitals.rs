@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::meters::Meters;
 use crate::ids::{NodeId, Offset, PartitionId};
 use crate::log::{LogKey, Store};
+use crate::metadata::BalancerStatus;
 use crate::replication::Replicas;
 use crate::runtime::PollTimes;
 
@@ -47,6 +48,7 @@ pub struct Vitals {
     pub lags: Vec<(PartitionId, NodeId, u64)>,
     /// For the partitions that the shard leads.
     pub held_back: Vec<HeldBack>,
+    pub balancer: Option<BalancerStatus>,
 }
 
 impl Vitals {

@@ -32,11 +32,12 @@ const VIOLATIONS_SHOWN: usize = 20;
 
 /// Short timeouts let a fault of a second or two run its whole course. Little memory makes
 /// journals small, so that they are recycled often.
-const SETTINGS: [&str; 12] = [
+const SETTINGS: [&str; 13] = [
     "broker.session.timeout.ms=1000",
     "controller.quorum.election.timeout.ms=400",
     "replica.lag.time.max.ms=1500",
     "replica.straggler.time.max.ms=500",
+    "auto.leader.rebalance.enable=true",
     "leader.imbalance.check.interval.seconds=2",
     "replica.fetch.wait.max.ms=200",
     "replica.socket.timeout.ms=1500",

@@ -157,6 +157,8 @@ impl Node {
             // A debug build on a busy machine can be silent for longer than the default.
             "broker.session.timeout.ms=6000".into(),
             "replica.straggler.time.max.ms=600000".into(),
+            // Most tests hold a plain connection to a leader, which must then stay the leader.
+            "auto.leader.rebalance.enable=false".into(),
         ]);
         settings
     }

@@ -71,6 +71,10 @@ kinds!(Event {
     /// Those that ended with other replicas than they began with.
     Reassignments,
     ReassignmentsCancelled,
+    /// Reassignments that the balancer began, and that ended with other replicas.
+    AutomaticMoves,
+    /// Those that it began for a broker that was down or a replica that was offline.
+    LostReplicasReplaced,
     /// A node became a replica of a partition that it had been taken off.
     ReplicasReturned,
     /// A leader gave way to a follower that was not known to be whole, or was deposed for one.

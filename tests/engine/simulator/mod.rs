@@ -2,6 +2,7 @@
 //! what is modelled and what is checked.
 
 mod admin;
+mod balancer;
 mod bit_flips;
 mod clone;
 mod consumer;

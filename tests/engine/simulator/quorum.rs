@@ -18,6 +18,7 @@ use corelane::metadata::{Delta, Image, Registration, Topic, topic_names};
 use corelane::peer::control::Message;
 use futures_lite::future::or;
 
+use super::balancer;
 use super::consumer::Consumer;
 use super::counts::Event;
 use super::history::History;
@@ -317,6 +318,7 @@ impl World {
             History::new(topic, index)
         });
         let old = &history.partition;
+        balancer::check_change(self, &self.image(), &history.name, old, new);
         if new.leader.is_some() && new.leader_epoch != old.leader_epoch {
             self.count(Event::Elections);
         }

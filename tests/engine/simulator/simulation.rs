@@ -27,16 +27,11 @@ pub struct Simulation {
 
 /// The run's counts, or the invariant that it broke.
 pub fn simulate(seed: u64) -> Result<Counts, String> {
-    let world = Rc::new(World::new(seed));
-    let hosts = world.nodes.iter().map(|&node| Host::new(&world, node)).collect();
-    let mut simulation = Simulation { hosts, faults: Faults::new(&world), world, steps: 0 };
+    let mut simulation = Simulation::new(World::new(seed));
     let outcome = catch_unwind(AssertUnwindSafe(|| simulation.run()));
     trace::take_failures();
     let (world, steps) = (simulation.world.clone(), simulation.steps);
-    // Tasks and pending operations refer to what holds them.
-    simulation.hosts.iter_mut().for_each(|host| host.kill(Duration::ZERO));
-    world.executor.kill();
-    world.tcp.clear_taps();
+    simulation.stop();
     world.counts.borrow_mut().add(Event::Steps, steps);
     outcome.map(|()| world.counts.take()).map_err(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
@@ -46,6 +41,19 @@ pub fn simulate(seed: u64) -> Result<Counts, String> {
 }
 
 impl Simulation {
+    pub fn new(world: World) -> Self {
+        let world = Rc::new(world);
+        let hosts = world.nodes.iter().map(|&node| Host::new(&world, node)).collect();
+        Self { hosts, faults: Faults::new(&world), world, steps: 0 }
+    }
+
+    /// Tasks and pending operations refer to what holds them, and would never be freed.
+    pub fn stop(&mut self) {
+        self.hosts.iter_mut().for_each(|host| host.kill(Duration::ZERO));
+        self.world.executor.kill();
+        self.world.tcp.clear_taps();
+    }
+
     fn run(&mut self) {
         let world = self.world.clone();
         trace::stamp(world.clock.now(), None);

@@ -13,6 +13,7 @@ use corelane::ids::{DirectoryId, NodeId, OFFSETS_TOPIC, PartitionId};
 use corelane::metadata::{Image, Topic};
 use fastrand::Rng;
 
+use super::balancer;
 use super::consumer_group::SESSION_MS;
 use super::counts::{Counts, Event};
 use super::history::History;
@@ -77,8 +78,9 @@ pub fn rack_of(node: NodeId) -> String {
 
 /// Timeouts are short, so that a few seconds see many of them.
 fn draw_config(random: &mut Rng) -> NodeConfig {
+    let of_balancer = balancer::draw_settings(random);
     let mut among = |values: &[&'static str]| *random.choice(values).unwrap();
-    let mut config = NodeConfig::from_pairs(&[
+    let pairs = [
         ("broker.session.timeout.ms", among(&["300", "300", "600", "2000"])),
         ("replica.lag.time.max.ms", among(&["500", "1000", "30000"])),
         ("replica.straggler.time.max.ms", among(&["100", "500"])),
@@ -107,8 +109,8 @@ fn draw_config(random: &mut Rng) -> NodeConfig {
         // The other topics have their own values for these two.
         ("log.roll.ms", among(&["200", "600"])),
         ("log.cleaner.min.cleanable.ratio", "0.1"),
-    ])
-    .unwrap();
+    ];
+    let mut config = NodeConfig::from_pairs(&[&pairs[..], &of_balancer].concat()).unwrap();
     config.shard_memory_bytes = random.choice([4 << 10, 32 << 10, 1 << 20]).unwrap();
     (config.log_dir_reserved_bytes, config.selects_replica_by_rack) = (RESERVE_BYTES, true);
     config.replica_fetch_max_bytes = random.choice([1, 2000, 1 << 20]).unwrap();

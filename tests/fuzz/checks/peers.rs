@@ -273,6 +273,7 @@ fn partition() -> Partition {
         reassignment: Some(Box::new(Reassignment {
             original: vec![NodeId(1), NodeId(3)],
             target: vec![NodeId(1), NodeId(2)],
+            automatic: Some(AutomaticMove { reason: MoveReason::Racks, write_allowance: 9 }),
         })),
     }
 }
@@ -439,6 +440,7 @@ fn requests() -> Vec<Request> {
         Request::EndLeaderEpochs(vec![(PartitionId::EVERY, LeaderEpoch(3))]),
         Request::UnregisterBroker(NodeId(4)),
         Request::ChangeGrants(vec![grants(), Vec::new()]),
+        Request::ReportLoad { broker: NodeId(2), broker_epoch, report: load_report() },
         Request::DescribeQuorum,
         Request::ChangeVoter(VoterChange {
             node: NodeId(4),
@@ -462,6 +464,16 @@ fn responses() -> Vec<Response> {
         silence: Some(Duration::from_millis(20)),
     }];
     vec![
+        Response::ReportLoad {
+            status: BalancerStatus {
+                state: "idle".into(),
+                moving: vec!["one".into()],
+                waiting: 3,
+                recent: vec!["two".into()],
+                begun: [(MoveReason::Bytes, 4)].into(),
+            },
+            directory_moves: vec![(PARTITION, 1)],
+        },
         Response::DescribeQuorum(QuorumStatus {
             leader: NodeId(1),
             term: 2,
@@ -474,4 +486,13 @@ fn responses() -> Vec<Response> {
         Response::AllocateProducerIds(1000..2000),
         Response::Outcomes(vec![Ok(()), Err(refusal())]),
     ]
+}
+
+fn load_report() -> LoadReport {
+    let load = Load { bytes: 1, write_rate: 2, read_rate: 3 };
+    LoadReport {
+        directories: vec![DirectorySpace { path: "/data".into(), total_bytes: 9, free_bytes: 4 }],
+        replicas: vec![ReplicaLoad { partition: PARTITION, lane: Lane(5), directory: 1, load }],
+        is_moving_replicas: true,
+    }
 }

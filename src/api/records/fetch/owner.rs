@@ -213,6 +213,7 @@ fn read_tail<R: Runtime>(
     let (limit, mut partition) = (Limit { end, ..limit }, PartitionRead::without_records(response));
     (partition.committed, partition.is_from_follower) = (committed, is_follower);
     let hot = store.read_hot_for_consumer(key, from, limit);
+    store[key].traffic.read.add(hot.as_ref().map_or(0, |records| records.len));
     let read = hot.is_none().then_some(DiskRead { place: 0, id, key, epoch, from, limit });
     partition.fill(hot.unwrap_or_default(), from, limit);
     Ok((partition, read))
@@ -237,6 +238,7 @@ async fn read_disk<R: Runtime>(
         cold.parts.extend(hot.parts);
         (cold.len, cold.next) = (cold.len + hot.len, hot.next);
     }
+    owner.storage.store()[key].traffic.read.add(cold.len);
     Ok(cold)
 }
 
