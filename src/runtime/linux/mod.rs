@@ -1,6 +1,7 @@
 //! What the io_uring runtime and the portable one have in common.
 
 pub mod blocking_pool;
+pub mod blocking_write;
 pub mod deferred_unlink;
 pub mod disk;
 pub mod doorbell;

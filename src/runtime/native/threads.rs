@@ -15,6 +15,9 @@ use crate::runtime::linux::doorbell::Doorbell;
 use crate::runtime::predecessor::retry_while;
 use crate::runtime::{polls, portable, uring};
 
+/// What a shard may have waiting for one disk. If that hangs, the others need threads of their own.
+const CALLS_PER_DISK_MAX: usize = 96;
+
 /// Lets a test put faults between the logs and the real disk.
 pub type WrapDisk = fn(Rc<dyn Disk>) -> Rc<dyn Disk>;
 
@@ -64,6 +67,7 @@ impl ShardThread {
     ) -> io::Result<Self> {
         let (core, spin, doorbell) =
             (config.shard_cores[index], config.shard_spin, doorbell.clone());
+        let spare_threads = config.other_log_dirs.len() * CALLS_PER_DISK_MAX;
         let ((has_started, started), (sender, mains)) = (mpsc::channel(), mpsc::channel::<Main>());
         thread::Builder::new().name(format!("shard-{index}")).spawn(move || {
             let serve = async |driver| {
@@ -74,11 +78,15 @@ impl ShardThread {
             };
             let outcome = match backend {
                 IoBackend::IoUring => {
-                    uring::run(core, doorbell, spin, async |ring| serve(Driver::Uring(ring)).await)
+                    uring::run((core, spare_threads), doorbell, spin, async |ring| {
+                        serve(Driver::Uring(ring)).await
+                    })
                 }
                 IoBackend::Portable => {
                     doorbell.use_thread_safe_waker();
-                    portable::run(Some(core), async |disk| serve(Driver::Portable(disk)).await)
+                    portable::run(Some(core), spare_threads, async |disk| {
+                        serve(Driver::Portable(disk)).await
+                    })
                 }
             };
             let _ = has_started.send(outcome);
@@ -105,5 +113,5 @@ impl ShardThread {
 /// that has more threads for it than io_uring would start.
 pub fn recover<T>(work: impl AsyncFnOnce(Rc<dyn Disk>) -> Result<T>) -> Result<T> {
     let main = async |io| work(Rc::new(LinuxDisk { io, is_recovering: true })).await;
-    portable::run(None, main).context("cannot start recovery")?
+    portable::run(None, 0, main).context("cannot start recovery")?
 }

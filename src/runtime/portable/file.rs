@@ -5,7 +5,6 @@
 
 use std::cell::Cell;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -14,15 +13,14 @@ use std::{fs, io};
 
 use bytes::Bytes;
 use futures_channel::oneshot;
-use futures_lite::future::block_on;
 use rustix::fs::{FallocateFlags, fallocate};
 
-use crate::log::{BLOCK_BYTES, File, Io, Mode};
-use crate::runtime::linux::disk::{FileIo, WRITE_BACK, at};
+use crate::log::{File, Io, Mode};
+use crate::runtime::linux::blocking_write::{self, AlignedBuffer, uninterrupted};
+use crate::runtime::linux::disk::{FileIo, at};
 use crate::runtime::linux::page_cache;
 use crate::runtime::linux::pinned_pages::Pinning;
 use crate::runtime::linux::read_buffer::ReadBuffer;
-use crate::runtime::linux::resubmit::{after, until_done, write_all};
 use crate::runtime::linux::write_layout::WriteLayout;
 
 /// A shard's view of the writes and syncs that it has given to tokio's blocking threads.
@@ -88,58 +86,12 @@ impl FileIo for DiskThreads {
     }
 }
 
-/// Memory that starts at a block boundary, as direct I/O needs.
-struct AlignedBuffer {
-    memory: Vec<u8>,
-    start: usize,
-}
-
-impl AlignedBuffer {
-    fn zeroed(len: usize) -> Self {
-        let mut memory = vec![0; len + BLOCK_BYTES];
-        let start = memory.as_ptr().align_offset(BLOCK_BYTES);
-        memory.truncate(start + len);
-        Self { memory, start }
-    }
-}
-
-impl AsMut<[u8]> for AlignedBuffer {
-    fn as_mut(&mut self) -> &mut [u8] {
-        &mut self.memory[self.start..]
-    }
-}
-
 struct ThreadedFile {
     file: Arc<fs::File>,
     threads: DiskThreads,
     path: PathBuf,
     mode: Mode,
     pinning: Option<Pinning>,
-}
-
-fn uninterrupted<T>(call: impl Fn() -> io::Result<T>) -> io::Result<T> {
-    block_on(until_done(async |_| call()))
-}
-
-fn write_at(file: &fs::File, position: u64, layout: &WriteLayout<AlignedBuffer>) -> io::Result<()> {
-    block_on(write_all(layout.len(), async |done| {
-        let (vectors, at) = (after(done, layout.vectors()), position as i64 + done as i64);
-        uninterrupted(|| {
-            // SAFETY: `layout` keeps the memory that the vectors name, and the kernel only reads it.
-            let written = unsafe {
-                libc::pwritev(file.as_raw_fd(), vectors.as_ptr(), vectors.len() as _, at)
-            };
-            usize::try_from(written).map_err(|_| io::Error::last_os_error())
-        })
-    }))
-}
-
-fn write_back(file: &fs::File, position: u64, len: usize) -> io::Result<()> {
-    // SAFETY: the descriptor is open, and the call names no memory.
-    match unsafe { libc::sync_file_range(file.as_raw_fd(), position as _, len as _, WRITE_BACK) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
 }
 
 fn read_into(file: &fs::File, mut buffer: ReadBuffer) -> io::Result<Bytes> {
@@ -154,11 +106,8 @@ fn read_into(file: &fs::File, mut buffer: ReadBuffer) -> io::Result<Bytes> {
 
 impl ThreadedFile {
     fn write_layout(self: Rc<Self>, position: u64, layout: WriteLayout<AlignedBuffer>) -> Io<()> {
-        let is_cached = self.mode == Mode::CachedWrite;
-        self.change("write", move |file| {
-            write_at(file, position, &layout)?;
-            if is_cached { write_back(file, position, layout.len()) } else { Ok(()) }
-        })
+        let mode = self.mode;
+        self.change("write", move |file| blocking_write::write(file, mode, position, &layout))
     }
 
     fn change(

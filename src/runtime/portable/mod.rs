@@ -31,9 +31,10 @@ const TASKS_PER_TURN: u32 = 16;
 /// Runs `main` on this thread, pinned to `core` if there is one.
 pub(super) fn run<T>(
     core: Option<usize>,
+    spare_threads: usize,
     main: impl AsyncFnOnce(DiskThreads) -> T,
 ) -> io::Result<T> {
-    let executor = blocking_pool::builder("disk", DISK_THREADS_MAX)?
+    let executor = blocking_pool::builder("disk", DISK_THREADS_MAX + spare_threads)?
         .enable_io()
         .event_interval(TASKS_PER_TURN)
         .build_local(LocalOptions::default())?;

@@ -14,6 +14,7 @@ use glommio::io::DmaBuffer;
 
 use super::ring::Ring;
 use crate::log::{File, Io, Mode};
+use crate::runtime::linux::blocking_write::{self, AlignedBuffer};
 use crate::runtime::linux::disk::{FileIo, at};
 use crate::runtime::linux::page_cache;
 use crate::runtime::linux::pinned_pages::Pinning;
@@ -58,6 +59,19 @@ impl AsRawFd for UringFile {
 }
 
 impl UringFile {
+    /// The kernel runs a ring's writes to the page cache in 64 queues, chosen by inode. So one that
+    /// hangs would hold up files on other disks.
+    fn must_avoid_ring(&self) -> bool {
+        self.ring.has_several_disks.get()
+            && matches!(self.mode, Mode::CachedWrite | Mode::BufferedWrite)
+    }
+
+    fn write_on_helper(&self, position: u64, layout: WriteLayout<AlignedBuffer>) -> Io<()> {
+        let (file, mode) = (self.file.clone(), self.mode);
+        let write = move |_: &Path| blocking_write::write(&file, mode, position, &layout);
+        self.ring.blocking(&self.path, "write", write)
+    }
+
     fn write_layout(self: Rc<Self>, position: u64, layout: WriteLayout<DmaBuffer>) -> Io<()> {
         Box::pin(async move {
             let len = layout.len();
@@ -72,12 +86,21 @@ impl UringFile {
 
 impl File for UringFile {
     fn write(self: Rc<Self>, position: u64, len: usize, fill: &mut dyn FnMut(&mut [u8])) -> Io<()> {
+        if self.must_avoid_ring() {
+            let mut buffer = AlignedBuffer::zeroed(len);
+            fill(buffer.as_mut());
+            return self.write_on_helper(position, WriteLayout::of_buffer(buffer));
+        }
         let mut buffer = allocate_dma_buffer(len);
         fill(buffer.as_bytes_mut());
         self.write_layout(position, WriteLayout::of_buffer(buffer))
     }
 
     fn write_parts(self: Rc<Self>, position: u64, parts: Vec<Bytes>) -> Io<()> {
+        if self.must_avoid_ring() {
+            return self
+                .write_on_helper(position, WriteLayout::of_parts(parts, AlignedBuffer::zeroed));
+        }
         self.write_layout(position, WriteLayout::of_parts(parts, allocate_dma_buffer))
     }
 

@@ -38,12 +38,12 @@ const PREEMPT_TIMER: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 /// Runs `main` on this thread, pinned to `core`. It polls for `spin` before each sleep.
 pub(super) fn run(
-    core: usize,
+    (core, spare_threads): (usize, usize),
     doorbell: Arc<Doorbell>,
     spin: Duration,
     main: impl AsyncFnOnce(Rc<Ring>),
 ) -> io::Result<()> {
-    let pool = blocking_pool::builder("helper", HELPER_THREADS_MAX)?.build()?;
+    let pool = blocking_pool::builder("helper", HELPER_THREADS_MAX + spare_threads)?.build()?;
     // The first thread starts now, while a refusal can do no harm.
     pool.spawn_blocking(|| ());
     let builder = LocalExecutorBuilder::new(Placement::Fixed(core))
@@ -52,6 +52,9 @@ pub(super) fn run(
         .blocking_thread_pool_placement(PoolPlacement::Unbound(1));
     builder.make().map_err(os_error)?.run(tasks::tracked(Box::pin(async {
         let ring = Rc::new(Ring::new(HelperThreads::new(pool.handle().clone())?)?);
+        if spare_threads > 0 {
+            ring.keep_disks_apart(spare_threads as u32);
+        }
         // Dropping it ends it, and glommio then returns because no task can run.
         let _poller = Poller::start(ring.clone(), doorbell, spin)?;
         let watch = Watch::for_reading(&ring);

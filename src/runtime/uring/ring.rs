@@ -67,6 +67,7 @@ pub struct Ring {
     fired: RefCell<Vec<(usize, i32)>>,
     /// Something has completed since [`Self::wake_ready`].
     has_completions: Cell<bool>,
+    pub(super) has_several_disks: Cell<bool>,
 }
 
 /// Waits for a descriptor to become readable, or writable.
@@ -86,8 +87,30 @@ impl Ring {
         // each completion. Linux can leave that out from 5.19 on.
         let cooperative = plain.clone().setup_coop_taskrun().build(ENTRIES);
         let ring = cooperative.or_else(|_| plain.build(ENTRIES))?.into();
-        let (calls, disk_calls, reads, alarms, fired, has_completions) = Default::default();
-        Ok(Self { helpers, ring, calls, disk_calls, reads, alarms, fired, has_completions })
+        let (calls, disk_calls, reads, alarms, fired, has_completions, has_several_disks) =
+            Default::default();
+        Ok(Self {
+            helpers,
+            ring,
+            calls,
+            disk_calls,
+            reads,
+            alarms,
+            fired,
+            has_completions,
+            has_several_disks,
+        })
+    }
+
+    /// For a shard with several disks, of which one may hang. Adds `count` to the limit on the kernel's
+    /// threads for calls on files, which it can from Linux 5.15 on.
+    pub fn keep_disks_apart(&self, count: u32) {
+        self.has_several_disks.set(true);
+        let (ring, mut limits) = (self.ring.borrow(), [0; 2]);
+        // Zeroes only ask for the limits.
+        if ring.submitter().register_iowq_max_workers(&mut limits).is_ok() {
+            let _ = ring.submitter().register_iowq_max_workers(&mut [limits[0] + count, 0]);
+        }
     }
 
     /// Hands over what is queued, and sleeps until `completions` are there. It may return early.

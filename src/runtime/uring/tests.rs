@@ -33,7 +33,7 @@ const MOMENT: Duration = Duration::from_millis(2);
 
 fn as_a_shard(doorbell: Arc<Doorbell>, spin: Duration, test: impl AsyncFnOnce(Rc<Ring>)) {
     let cores = crate::config::allowed_cores();
-    super::run(cores[fastrand::usize(..cores.len())], doorbell, spin, test).unwrap();
+    super::run((cores[fastrand::usize(..cores.len())], 0), doorbell, spin, test).unwrap();
 }
 
 fn spawn<T: 'static>(task: impl Future<Output = T> + 'static) -> glommio::Task<T> {
