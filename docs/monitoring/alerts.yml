@@ -79,6 +79,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value }} brokers have a full disk. corelane cluster names them; delete records or add space."
+      - alert: CorelaneDiskOffline
+        expr: max by (job) (corelane_health_problems{kind="disk-offline"}) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} brokers have a data directory offline. corelane_disk_offline names it; replace the disk and restart the node."
       - alert: CorelaneSlowDisk
         expr: histogram_quantile(0.99, rate(corelane_append_stage_duration_seconds_bucket{stage="disk"}[5m])) > 0.25
         for: 10m

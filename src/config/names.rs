@@ -130,6 +130,7 @@ mod tests {
         let own = [
             "replica.straggler.time.max.ms",
             "log.dir.reserved.bytes",
+            "log.dir.stall.timeout.ms",
             "http.listener",
             "http.records",
             "io.backend",

@@ -32,6 +32,7 @@ pub struct NodeConfig {
     pub log_dir: PathBuf,
     pub other_log_dirs: Vec<PathBuf>,
     pub log_dir_reserved_bytes: u64,
+    pub log_dir_stall_timeout: Duration,
     pub rack: Option<String>,
     pub selects_replica_by_rack: bool,
     /// Never empty.
@@ -141,6 +142,7 @@ impl NodeConfig {
             log_dir,
             other_log_dirs,
             log_dir_reserved_bytes: settings.get("log.dir.reserved.bytes"),
+            log_dir_stall_timeout: settings.millis("log.dir.stall.timeout.ms"),
             rack: settings.optional("broker.rack"),
             selects_replica_by_rack: settings.text("replica.selector.class").is_some(),
             shard_cores,

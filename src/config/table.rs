@@ -106,6 +106,14 @@ pub const KEYS: &[Key] = &[
               and deletions still work.",
     },
     Key {
+        name: "log.dir.stall.timeout.ms",
+        topic_name: None,
+        kind: Long(2000),
+        default: Value("30000"),
+        doc: "How long one of several `log.dirs` may complete no write before it \
+              [goes offline](disk-faults.md#a-disk-that-hangs).",
+    },
+    Key {
         name: "broker.rack",
         topic_name: None,
         kind: Text,

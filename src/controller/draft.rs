@@ -68,6 +68,7 @@ impl Draft {
             next = lanes::complete(next);
         }
         next.leader_epoch.0 = current.leader_epoch.0 + i32::from(is_new_epoch);
+        next.offline.retain(|(node, _)| next.replicas.contains(node));
         let change = describe(current, &next);
         self.notes.push(format!("{}-{}: {change}: {reason}", topic.name, id.index));
         *self.edit().partition_mut(id).expect("it was just read") = next;
@@ -101,8 +102,13 @@ fn describe(old: &Partition, new: &Partition) -> String {
     if old.min_isr != new.min_isr {
         text += &format!(", min ISR {} -> {}", old.min_isr, new.min_isr);
     }
+    if old.offline != new.offline {
+        let offline: Vec<_> = new.offline.iter().map(|&(node, _)| node).collect();
+        text += &format!(", offline {:?}", ids(&offline));
+    }
     if !new.absent.is_empty() {
-        let absent: Vec<_> = new.absent.iter().map(|copy| copy.node).collect();
+        let mut absent: Vec<_> = new.absent.iter().map(|copy| copy.node).collect();
+        absent.dedup();
         text += &format!(", whole copies missing from {:?}", ids(&absent));
     }
     if !new.eligible.is_empty() {

@@ -71,7 +71,9 @@ fn check(
         return Err(ResponseError::InvalidRequest);
     }
     let may_join = |&(node, epoch)| {
-        (node == leader || image.is_active(node)) && is_registered(image, node, epoch)
+        (node == leader || image.is_active(node))
+            && is_registered(image, node, epoch)
+            && !current.is_offline(node)
     };
     if !proposal.isr.iter().all(may_join) {
         return Err(ResponseError::IneligibleReplica);

@@ -11,6 +11,7 @@ mod default_replicas;
 mod directories;
 mod draft;
 mod election;
+mod failed_disks;
 mod feature_level;
 mod grants;
 mod inventory;
@@ -125,6 +126,10 @@ impl Controller {
             }
             Request::ReportLogEnds { replica, broker_epoch, logs } => {
                 self.elections.note_log_ends(draft, replica, broker_epoch, logs);
+                Response::Outcomes(Vec::new())
+            }
+            Request::ReportDiskFailure(failure) => {
+                failed_disks::take_offline(draft, &self.elections, failure);
                 Response::Outcomes(Vec::new())
             }
             Request::ElectLeaders { election, partitions } => Response::Outcomes(

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use kafka_protocol::ResponseError::{BrokerIdNotRegistered, InvalidRequest};
 
-use super::directories::RegisteringDirectory;
+use super::directories::RegisteringDirectories;
 use super::election::Elections;
 use super::{Draft, refuse};
 use crate::ids::{BrokerEpoch, NodeId};
-use crate::metadata::{Broker, BrokerStatus, FeatureLevel, Refusal, Registration};
+use crate::metadata::{Broker, BrokerDisks, BrokerStatus, FeatureLevel, Refusal, Registration};
 
 pub(super) fn admit(
     draft: &mut Draft,
@@ -16,13 +16,16 @@ pub(super) fn admit(
     registration: Registration,
     epoch: BrokerEpoch,
 ) {
-    let directory = RegisteringDirectory::new(draft.image(), &registration, epoch);
+    let directory = RegisteringDirectories::new(draft.image(), &registration, epoch);
     let mut broker = Broker { epoch, status: BrokerStatus::Fenced, ..registration.broker };
     let (node, image) = (broker.id, draft.edit());
     if image.feature_level >= FeatureLevel::V2 {
         broker.incarnation = registration.incarnation;
         broker.applied_version = registration.applied.map(|position| position.version);
         image.stored_versions.insert(node, broker.applied_version.unwrap_or(0));
+        broker.disks.registered = registration.disks.iter().map(|disk| disk.id).collect();
+    } else {
+        broker.disks = BrokerDisks::default();
     }
     image.brokers.insert(node, Arc::new(broker));
     let reason = format!("broker {node} registered with epoch {epoch}{}", directory.describe());

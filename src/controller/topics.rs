@@ -209,6 +209,7 @@ pub(super) fn new_partition(
         eligible: Vec::new(),
         min_isr,
         absent: Vec::new(),
+        offline: Vec::new(),
         unclean_epoch: LeaderEpoch(0),
         reassignment: None,
     }

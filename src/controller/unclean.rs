@@ -18,6 +18,7 @@ fn still_holds(image: &Image, node: NodeId, (epoch, log): &(BrokerEpoch, LogEnd)
         && image.partition(log.partition).is_some_and(|partition| {
             (partition.leader, partition.leader_epoch) == (None, log.leader_epoch)
                 && partition.replicas.contains(&node)
+                && !partition.is_offline(node)
         })
 }
 
@@ -54,7 +55,8 @@ impl LogEnds {
     /// Gives the partition to the active replica with the highest (last epoch, end offset), once
     /// every active one has reported. Returns whether it did.
     pub fn elect(&self, image: &Image, id: PartitionId, partition: &mut Partition) -> bool {
-        let active = partition.replicas.iter().copied().filter(|&node| image.is_active(node));
+        let is_up = |&node: &NodeId| image.is_active(node) && !partition.is_offline(node);
+        let active = partition.replicas.iter().copied().filter(is_up);
         let logs = self.of(image, id, active).unwrap_or_default();
         let Some((leader, _)) = best(logs.iter(), |log| (log.last_epoch, log.end)) else {
             return false;
@@ -75,7 +77,8 @@ impl LogEnds {
         partition: &mut Partition,
     ) -> bool {
         let is_back = |copy: &AbsentCopy| {
-            image.brokers.get(&copy.node).is_some_and(|broker| broker.directory == copy.directory)
+            let broker = image.brokers.get(&copy.node);
+            broker.is_some_and(|broker| broker.online_disks().any(|disk| disk == copy.directory))
         };
         if partition.absent.is_empty()
             || !partition.eligible.is_empty()

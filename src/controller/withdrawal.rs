@@ -82,7 +82,7 @@ fn move_to_room(
 /// Removes a leader that has lost committed records. If no other replica is known to be complete,
 /// the partition waits until all of them can be compared.
 fn depose(draft: &mut Draft, node: NodeId, id: PartitionId, mut partition: Partition) {
-    let directory = draft.image().brokers[&node].directory;
+    let directory = draft.image().brokers[&node].online_disks().next().unwrap_or_default();
     partition.disqualify(node);
     partition.absent.push(AbsentCopy { node, directory, versions: 0..0 });
     let next = elect_cleanly(draft.image(), &partition);

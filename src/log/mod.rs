@@ -1,4 +1,4 @@
-//! Partition logs on disk: a journal for each shard, and segments for each partition.
+//! Partition logs on disk: a journal for each shard and disk, and segments for each partition.
 //!
 //! An append lands in its log's tail. The [`Store`] holds all of a shard's logs and does no I/O.
 //! The tasks of [`Storage`] commit tails to the journal, flush them to segments and write
@@ -41,3 +41,4 @@ pub use repair::Scrub;
 pub use signal::Signal;
 pub use storage::Storage;
 pub use store::{AppendOrigin, StallWatch, Store};
+pub use volume::{DataDirectory, Disks, Journals};

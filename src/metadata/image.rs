@@ -216,7 +216,9 @@ pub struct Broker {
     /// A random number drawn when the process started. A copy of the cluster may reach the same
     /// epoch, but not the same incarnation. It is 0 below feature level 2.
     pub incarnation: u64,
+    /// The id of its first data directory, which goes on standing for all of them.
     pub directory: DirectoryId,
+    pub disks: BrokerDisks,
     /// The version that its directory had applied when it registered, if it said.
     pub applied_version: Option<u64>,
     pub status: BrokerStatus,
@@ -231,6 +233,22 @@ impl Broker {
     pub fn endpoint(&self, listener: &str) -> Option<&Endpoint> {
         self.endpoints.iter().find(|e| e.listener == listener)
     }
+
+    /// The data directories that it has registered with, and not lost since.
+    pub fn online_disks(&self) -> impl Iterator<Item = DirectoryId> {
+        let BrokerDisks { registered, failed } = &self.disks;
+        let unlisted = registered.is_empty().then_some(self.directory);
+        registered.iter().copied().chain(unlisted).filter(|disk| !failed.contains(disk))
+    }
+}
+
+/// A broker's data directories. Both lists are empty below feature level 2.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct BrokerDisks {
+    /// Those that were online when it registered.
+    pub registered: Vec<DirectoryId>,
+    /// Those of its `log.dirs` that are offline, since then or before.
+    pub failed: Vec<DirectoryId>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -298,6 +316,9 @@ pub struct Partition {
     pub eligible: Vec<NodeId>,
     /// Directories that would be eligible, but whose brokers came back without them.
     pub absent: Vec<AbsentCopy>,
+    /// Replicas whose data directory is offline, each with that directory. Their brokers fetch them
+    /// anew only once it is replaced or given up.
+    pub offline: Vec<(NodeId, DirectoryId)>,
     /// The leader epoch of the last unclean election. Committed records from before it may be cut.
     pub unclean_epoch: LeaderEpoch,
     /// The effective `min.insync.replicas`. The controller decides it, so that it and the leader
@@ -335,6 +356,10 @@ impl Partition {
     /// The replicas that hold every committed record.
     pub fn complete(&self) -> impl Iterator<Item = NodeId> {
         self.isr.iter().chain(&self.eligible).copied()
+    }
+
+    pub fn is_offline(&self, node: NodeId) -> bool {
+        self.offline.iter().any(|&(offline, _)| offline == node)
     }
 
     /// Takes `node` out of the ISR and the eligible set. Returns whether it was in either.

@@ -1,7 +1,7 @@
 //! How a broker process joins the cluster and stays in it.
 
 use super::{Broker, Position};
-use crate::ids::{BrokerEpoch, NodeId, PartitionId};
+use crate::ids::{BrokerEpoch, DirectoryId, NodeId, PartitionId};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Registration {
@@ -16,6 +16,18 @@ pub struct Registration {
     pub applied: Option<Position>,
     /// Its data directory is a copy that was taken while the node ran, or after a crash.
     pub is_snapshot: bool,
+    /// What each directory that is online holds. Empty if the broker does not say.
+    pub disks: Vec<DiskContents>,
+    /// Every other directory that it has had, whether or not that is still in `log.dirs`.
+    pub lost_disks: Vec<DirectoryId>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct DiskContents {
+    pub id: DirectoryId,
+    /// The version of the metadata that this directory shows as applied.
+    pub applied_version: u64,
+    pub partitions: Vec<PartitionId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -11,7 +11,8 @@ use kafka_protocol::ResponseError;
 use super::{BalancerStatus, GrantChange, Image, LoadReport, Partition, QuorumStatus, VoterChange};
 use crate::config::Edit;
 use crate::ids::{
-    BrokerEpoch, Lane, LeaderEpoch, NodeId, Offset, PartitionEpoch, PartitionId, TopicId,
+    BrokerEpoch, DirectoryId, Lane, LeaderEpoch, NodeId, Offset, PartitionEpoch, PartitionId,
+    TopicId,
 };
 
 /// The longest that clients are kept waiting for a change of leaders that seems near.
@@ -43,6 +44,8 @@ pub enum Request {
         broker_epoch: BrokerEpoch,
         logs: Vec<LogEnd>,
     },
+    /// From feature level 2 on.
+    ReportDiskFailure(DiskFailure),
     ElectLeaders {
         election: Election,
         partitions: Vec<PartitionId>,
@@ -82,7 +85,7 @@ pub enum Response {
         /// Replicas that the broker is to move, each with the index of its new directory.
         directory_moves: Vec<(PartitionId, u16)>,
     },
-    /// To every other request. It is empty for `ReportLogEnds`.
+    /// To every other request. It is empty for `ReportLogEnds` and `ReportDiskFailure`.
     Outcomes(Vec<Result<(), Refusal>>),
 }
 
@@ -221,6 +224,15 @@ impl Election {
             Self::Unclean => partition.leader.is_none(),
         }
     }
+}
+
+/// A data directory has gone offline. Each of the broker's shards reports its own partitions.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DiskFailure {
+    pub node: NodeId,
+    pub broker_epoch: BrokerEpoch,
+    pub disk: DirectoryId,
+    pub partitions: Vec<PartitionId>,
 }
 
 /// How far a replica of a leaderless partition reaches.

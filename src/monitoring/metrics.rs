@@ -60,6 +60,7 @@ pub(super) fn render(
     out.add_one("corelane_cluster_warnings", help, verdict.warnings.len() as f64);
     add_process(&mut out, config);
     add_certificates(&mut out, &node.security);
+    add_disks(&mut out, shards, config);
     if !shards.is_empty() {
         add_shards(&mut out, shards, config);
         add_polls(&mut out, shards);
@@ -88,9 +89,16 @@ fn add_process(out: &mut Exposition, config: &NodeConfig) {
     out.add_seconds("process_cpu_seconds_total", "User and system time.", [(Vec::new(), cpu)]);
     let resident = resident_bytes().map(|bytes| (Vec::new(), bytes as f64));
     out.add("process_resident_memory_bytes", "Resident memory.", resident);
+}
 
-    let volumes = config.log_dirs().filter_map(|path| {
-        Some((label("directory", path.display()), rustix::fs::statvfs(path).ok()?))
+fn add_disks(out: &mut Exposition, shards: &[Vitals], config: &NodeConfig) {
+    let offline = shards.first().map_or(&[][..], |shard| &shard.offline_roots);
+    let states = config.log_dirs().enumerate().map(|(root, path)| (path, offline.contains(&root)));
+    let states: Vec<_> = states.collect();
+    let gauges = states.iter().map(|&(path, it)| (label("directory", path.display()), it.into()));
+    out.add("corelane_disk_offline", "1 if the data directory has failed or is missing.", gauges);
+    let volumes = states.iter().filter(|(_, is_offline)| !is_offline).filter_map(|(path, _)| {
+        Some((label("directory", path.display()), rustix::fs::statvfs(*path).ok()?))
     });
     let volumes: Vec<_> = volumes.collect();
     let bytes = |blocks: fn(&rustix::fs::StatVfs) -> u64| {

@@ -79,6 +79,12 @@ pub(super) fn inspect(directory: &Path, identity: &Identity) -> Result<Copied> {
     let differs =
         |noted: BirthTime, found: BirthTime| noted.zip(found).is_some_and(|(a, b)| a != b);
     let is_copy = differs(noted.identity, found.identity);
+    // Its partitions would come back empty, and the controller would take them for whole.
+    ensure!(
+        !identity.has_own_journal || directory.join("checkpoint").exists(),
+        "{directory:?} has its {IDENTITY_FILE} but no checkpoint; restore the whole directory, or \
+         empty it"
+    );
     // Recovery would cut every segment back to what that checkpoint knows.
     ensure!(
         is_copy || !differs(noted.checkpoint, found.checkpoint),

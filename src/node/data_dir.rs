@@ -1,229 +1,308 @@
-//! A node's data directories, which are valid only all together.
+//! A node's open data directories, and the identities that it keeps up to date in all of them.
 //!
-//! Each holds a part of every shard's journal. With one of them missing or out of date, any log could
-//! lack records without knowing it, so the node does not start.
+//! Each has what holds for the whole node, so that any of them may fail.
 
 use std::collections::BTreeMap;
-use std::os::unix::fs::MetadataExt;
+use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
-use super::copies;
+use super::copies::Fingerprint;
 use super::directory::{Directory, is_in_use};
 use super::identity::{IDENTITY_FILE, Identity};
+use super::members::{Members, describe};
+use super::opening::{Listed, Opened, open_all};
+use super::place::Place;
+use super::timeouts::call_all;
 use crate::config::NodeConfig;
 use crate::ids::{ClusterId, DirectoryId, NodeId};
+use crate::log::{Disks, Journals};
 use crate::metadata::FeatureLevel;
 
-const IF_LOST: &str = "If it is lost, move the contents of all of this node's directories aside: \
-                       the node then fetches every partition that has another replica";
-
-/// The open directories, the main one first. No other process can open them until this is dropped.
+/// No other process can open the directories until this is dropped.
 #[derive(Debug)]
-pub struct DataDir(Mutex<Vec<Directory>>);
+pub struct DataDir {
+    pub disks: Arc<Disks>,
+    is_broker: bool,
+    timeout: Duration,
+    state: Mutex<State>,
+}
+
+#[derive(Debug)]
+struct State {
+    /// What holds for the whole node.
+    node: Identity,
+    /// By root. One that is offline is let go, so that its disk can be unmounted.
+    directories: BTreeMap<usize, Directory>,
+}
+
+/// What to do about a directory that has no room for its identity.
+#[derive(Clone, Copy, PartialEq)]
+enum IfFull {
+    Fail,
+    /// It is enough that another one has it.
+    Skip,
+}
 
 fn identity_of(directory: &Directory) -> &Identity {
     directory.identity.as_ref().expect("opening gives every directory an identity")
 }
 
 impl DataDir {
-    /// Opens `log.dirs`, gives new ones an identity, and makes the main one `config.log_dir`.
+    /// Opens `log.dirs`, gives new ones an identity, and makes the one for `quorum/`
+    /// `config.log_dir`. The order of `config.log_dirs()` is then that of the roots.
     pub fn open(config: &mut NodeConfig) -> Result<Self> {
         let paths: Vec<_> = config.log_dirs().map(PathBuf::as_path).collect();
-        let opened = Self::claim(&paths, config.node_id)?;
-        config.other_log_dirs = opened.directories().iter().map(|d| d.path.clone()).collect();
-        config.log_dir = config.other_log_dirs.remove(0);
+        let (node, timeout) = ((config.node_id, config.is_broker), config.log_dir_stall_timeout);
+        let (opened, mut paths) = Self::claim(&paths, node, timeout)?;
+        config.log_dir = paths.remove(0);
+        config.other_log_dirs = paths;
         Ok(opened)
     }
 
-    fn claim(paths: &[&Path], node: NodeId) -> Result<Self> {
-        let mut directories: Vec<Directory> = Vec::new();
-        for path in paths {
-            if let Some(twin) = directories.iter().find(|other| is_same_file(&other.path, path)) {
-                bail!(
-                    "log.dirs has {:?} and {path:?}, which are one directory; name it once",
-                    twin.path
-                );
+    fn claim(
+        paths: &[&Path],
+        (node_id, is_broker): (NodeId, bool),
+        timeout: Duration,
+    ) -> Result<(Self, Vec<PathBuf>)> {
+        let Opened { listed, mut node, journals, are_independent } =
+            open_all(paths, (node_id, is_broker), timeout)?;
+        let described =
+            |it: &Listed| Ok(describe(std::path::absolute(&it.path)?, &it.identity, &node));
+        let disks =
+            Disks::new(listed.iter().map(described).collect::<io::Result<Vec<_>>>()?, journals);
+        if are_independent && is_broker {
+            disks.allow_offline();
+        }
+        let (mut directories, mut paths) = (BTreeMap::new(), Vec::new());
+        for (root, Listed { path, identity, opened }) in listed.into_iter().enumerate() {
+            // A new directory gets its identity before any other lists it as a member. Otherwise a
+            // crash in between would make the next start report it as missing.
+            let with_identity = |mut directory: Directory| {
+                if directory.identity.is_none() {
+                    if identity.directory != identity.main {
+                        tracing::info!("adding the data directory {path:?}");
+                    }
+                    let new = Identity {
+                        is_running: false,
+                        has_own_journal: false,
+                        checkpoint: None,
+                        ..identity
+                    };
+                    directory.identity = Some(directory.storing(new)()?);
+                }
+                anyhow::Ok(directory)
+            };
+            match opened {
+                Ok(directory) => drop(directories.insert(root, with_identity(directory)?)),
+                Err(error) => fail(&disks, root, error)?,
             }
-            directories.push(Directory::open(path, node)?);
+            paths.push(path);
         }
-        let used = directories.iter().filter_map(|d| Some((&*d.path, d.identity.as_ref()?)));
-        check_whole(&used.collect::<Vec<_>>())?;
-
-        let is_main = |d: &Directory| d.identity.as_ref().is_some_and(|i| i.main == i.directory);
-        match directories.iter().position(is_main) {
-            Some(main) => directories[..=main].rotate_right(1),
-            None => directories[0].store(Identity::alone(node))?,
-        }
-        let mut found = identity_of(&directories[0]).clone();
-        for directory in &directories {
-            let Some(identity) = &directory.identity else { continue };
-            let copied = copies::inspect(&directory.path, identity)?;
-            found.is_snapshot |= copied.is_snapshot;
-            found.has_copied_quorum |= copied.has_quorum;
-        }
-        directories[0].identity = Some(found);
-        // A new directory gets its identity before any other lists it as a member. Otherwise a crash
-        // in between would make the next start report it as missing.
-        let Identity { main, generation, members, .. } = newest(&directories).clone();
-        for new in directories.iter_mut().filter(|directory| directory.identity.is_none()) {
-            tracing::info!("adding the data directory {:?}", new.path);
-            new.store(Identity {
-                main,
-                generation,
-                members: members.clone(),
-                ..Identity::alone(node)
-            })?;
-        }
-        Ok(Self(Mutex::new(directories)))
+        list_members(&mut node, &disks, &directories);
+        let state = Mutex::new(State { node, directories });
+        Ok((Self { disks: disks.into(), is_broker, timeout, state }, paths))
     }
 
     /// Marks the directories as in use. It must come before any other write.
     pub fn note_start(&self) -> Result<()> {
-        // The main identity records that a directory is a copy, and storing the others erases the
-        // evidence. So the main one is stored first.
-        let main = Identity { is_running: true, checkpoint: None, ..self.main() };
-        self.directories()[0].store(main)?;
-        self.advance_generation(true)
+        // Storing a copied identity erases the evidence, which is why each says what was found.
+        let is_shared = self.disks.journals() == Journals::Shared;
+        let Identity { cluster, feature_level, is_snapshot, has_copied_quorum, applied, .. } =
+            self.node();
+        self.store(IfFull::Fail, |it| {
+            (it.cluster, it.feature_level) = (cluster, feature_level);
+            (it.is_snapshot, it.has_copied_quorum) = (is_snapshot, has_copied_quorum);
+            (it.is_running, it.checkpoint) = (true, None);
+            it.has_own_journal &= !is_shared;
+            if !it.has_own_journal {
+                it.applied = applied;
+            }
+        })?;
+        self.advance_generation()
+    }
+
+    /// To be called after recovery, and before any log is written again.
+    pub fn note_recovery(&self) -> Result<()> {
+        let has_own_journal = self.is_broker
+            && self.disks.journals() != Journals::Shared
+            && !self.node().members.is_empty();
+        let online: Vec<_> =
+            self.disks.online_roots().map(|it| self.disks.directory(it).id).collect();
+        self.store(IfFull::Fail, |it| {
+            it.has_own_journal |= has_own_journal;
+            it.offline.retain(|id, _| !online.contains(id));
+        })?;
+        if self.is_broker && self.node().feature_level > FeatureLevel::V1 {
+            self.disks.allow_offline();
+        }
+        Ok(())
     }
 
     /// Marks the stop as clean. It must come after the last write of any log.
     pub fn note_clean_stop(&self) -> Result<()> {
-        self.advance_generation(false)?;
-        let checkpoint = copies::Fingerprint::of(&self.directories()[0].path);
-        self.update(|main| {
-            main.is_running = false;
-            // At level 1 an older release may run next, and it would leave this in place.
-            main.checkpoint = checkpoint.filter(|_| main.feature_level > FeatureLevel::V1);
+        self.advance_generation()?;
+        // At level 1 an older release may run next, and it would leave these in place.
+        let has_level_2 = self.node().feature_level > FeatureLevel::V1;
+        let fingerprint =
+            |root| (self.disks.directory(root).id, Fingerprint::of(self.disks.path(root)));
+        let roots = self.disks.online_roots().filter(|_| has_level_2);
+        let fingerprints: BTreeMap<_, _> = roots.map(fingerprint).collect();
+        self.store(IfFull::Fail, |it| {
+            (it.is_running, it.checkpoint) =
+                (false, fingerprints.get(&it.directory).copied().flatten());
         })
     }
 
     /// Takes the directories as they are, even if they are copies.
     pub fn trust(&self, feature_level: FeatureLevel) -> Result<()> {
-        let main =
-            Identity { feature_level, is_snapshot: false, has_copied_quorum: false, ..self.main() };
-        let mut directories = self.directories();
-        for directory in &mut directories[1..] {
-            directory.store(identity_of(directory).clone())?;
-        }
-        directories[0].store(main)
+        self.store(IfFull::Fail, |it| {
+            (it.feature_level, it.is_snapshot, it.has_copied_quorum) =
+                (feature_level, false, false);
+            // It makes the identity differ, so that it is stored with the birth times of the copy.
+            it.birth_times = Default::default();
+        })
     }
 
     /// Writes the list of members to every directory, and raises the generation twice. An earlier
     /// copy of a directory is then two behind, while a crash on the way leaves at most one between
     /// them.
-    fn advance_generation(&self, is_running: bool) -> Result<()> {
-        let mut directories = self.directories();
-        if directories.len() == 1 {
-            return Ok(());
-        }
-        let member = |d: &Directory| Ok((identity_of(d).directory, std::path::absolute(&d.path)?));
-        let members: BTreeMap<_, _> = directories.iter().map(member).collect::<Result<_>>()?;
-        let latest = newest(&directories).generation;
-        for generation in latest..=latest + 2 {
-            for behind in directories.iter_mut().filter(|d| identity_of(d).generation < generation)
-            {
-                let members = members.clone();
-                behind.store(Identity {
-                    generation,
-                    members,
-                    is_running,
-                    ..identity_of(behind).clone()
-                })?;
-            }
+    fn advance_generation(&self) -> Result<()> {
+        let Identity { generation: latest, members, places, .. } = self.node();
+        for generation in (latest..=latest + 2).filter(|_| !members.is_empty()) {
+            self.store(IfFull::Fail, |it| {
+                if it.generation < generation {
+                    (it.generation, it.members, it.places) =
+                        (generation, members.clone(), places.clone());
+                }
+            })?;
         }
         Ok(())
     }
 
-    /// The identity of the main directory.
-    pub(super) fn main(&self) -> Identity {
-        identity_of(&self.directories()[0]).clone()
+    /// What holds for the whole node.
+    pub(super) fn node(&self) -> Identity {
+        self.state().node.clone()
     }
 
-    /// Changes the main directory's identity, durably.
-    pub(super) fn update(&self, change: impl FnOnce(&mut Identity)) -> Result<()> {
-        let main = &mut self.directories()[0];
-        let mut identity = identity_of(main).clone();
-        change(&mut identity);
-        if identity == *identity_of(main) { Ok(()) } else { main.store(identity) }
+    /// Changes the identities, durably.
+    pub(super) fn update(&self, change: impl Fn(&mut Identity)) -> Result<()> {
+        self.store(IfFull::Skip, change)
     }
 
+    /// Succeeds once a directory has the change, and the others that are online have it or are full.
+    fn store(&self, if_full: IfFull, change: impl Fn(&mut Identity)) -> Result<()> {
+        let State { node, directories } = &mut *self.state();
+        change(node);
+        for (_, gone) in directories.extract_if(.., |&root, _| !self.disks.is_online(root)) {
+            node.offline.insert(identity_of(&gone).directory, identity_of(&gone).generation);
+        }
+        let changed = |(&root, directory): (&usize, &Directory)| {
+            let mut identity = identity_of(directory).clone();
+            change(&mut identity);
+            identity.offline.clone_from(&node.offline);
+            (identity != *identity_of(directory)).then(|| (root, directory.storing(identity)))
+        };
+        let calls = directories.iter().filter_map(changed).collect();
+        let mut full = Vec::new();
+        for (root, stored) in call_all(calls, self.timeout, |root| !self.disks.is_online(root))? {
+            match stored {
+                Ok(identity) => {
+                    directories.get_mut(&root).expect("it was called").identity = Some(identity)
+                }
+                Err(error) if if_full == IfFull::Skip && !self.is_failure(&error) => {
+                    full.push(error)
+                }
+                Err(error) => fail(&self.disks, root, error)?,
+            }
+        }
+        let has_stored = self.disks.online_roots().count() > full.len();
+        full.pop().filter(|_| !has_stored).map_or(Ok(()), Err)
+    }
+
+    /// Whether a running node gives a directory up for this error, or else tries again.
+    fn is_failure(&self, error: &anyhow::Error) -> bool {
+        let Some(error) = error.downcast_ref::<io::Error>() else { return false };
+        let passes =
+            matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+                || matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE));
+        !passes && self.disks.can_lose_one()
+    }
+
+    /// The id that stands for all directories.
     pub fn directory_id(&self) -> DirectoryId {
-        identity_of(&self.directories()[0]).directory
+        self.node().main
+    }
+
+    /// The directories that the node has had, and that are not online.
+    pub fn lost_directories(&self) -> Vec<DirectoryId> {
+        let is_online = |id| self.disks.online_roots().any(|it| self.disks.directory(it).id == id);
+        self.node().members.into_keys().filter(|&id| !is_online(id)).collect()
     }
 
     /// `None` until the node has first joined a cluster.
     pub fn cluster_id(&self) -> Option<ClusterId> {
-        identity_of(&self.directories()[0]).cluster
+        self.node().cluster
     }
 
     /// Ties the directories to `cluster`, durably. Fails if they belong to another.
     pub fn adopt_cluster(&self, cluster: ClusterId) -> Result<()> {
         self.check_cluster(cluster)?;
-        self.update(|main| main.cluster = Some(cluster))
+        self.update(|it| it.cluster = Some(cluster))
     }
 
     pub fn check_cluster(&self, cluster: ClusterId) -> Result<()> {
-        let main = &self.directories()[0];
-        let own = identity_of(main).cluster.unwrap_or(cluster);
+        let own = self.cluster_id().unwrap_or(cluster);
         ensure!(
             own == cluster,
             "the data directory {:?} belongs to cluster {own}, but the controllers lead cluster \
              {cluster}; check controller.quorum.voters, or use an empty directory",
-            main.path
+            self.disks.path(0)
         );
         Ok(())
     }
 
-    fn directories(&self) -> MutexGuard<'_, Vec<Directory>> {
-        self.0.lock().expect("nothing panics while it holds the directories")
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("nothing panics while it holds the directories")
     }
 }
 
-fn newest(directories: &[Directory]) -> &Identity {
-    let identities = directories.iter().filter_map(|directory| directory.identity.as_ref());
-    identities.max_by_key(|identity| identity.generation).expect("the main directory has one")
+/// Takes a directory offline. Returns the `error` if the node cannot do without that.
+fn fail(disks: &Disks, root: usize, error: anyhow::Error) -> Result<()> {
+    disks.fail(root, &format!("{error:#}"));
+    if disks.can_serve() { Ok(()) } else { Err(error) }
 }
 
-fn is_same_file(a: &Path, b: &Path) -> bool {
-    let inode = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-    inode(a).is_some() && inode(a) == inode(b)
-}
-
-/// Checks that these are all of one node's directories, each once, as it last left them.
-fn check_whole(used: &[(&Path, &Identity)]) -> Result<()> {
-    let Some(&(newest_path, newest)) = used.iter().max_by_key(|(_, identity)| identity.generation)
-    else {
-        return Ok(());
-    };
-    for (at, &(path, identity)) in used.iter().enumerate() {
-        ensure!(
-            identity.main == newest.main,
-            "the data directories {path:?} and {newest_path:?} were not used together; check what \
-             is mounted there. A directory that is to be added must be empty"
-        );
-        if let Some((twin, _)) = used[..at].iter().find(|(_, i)| i.directory == identity.directory)
-        {
-            bail!(
-                "the data directories {twin:?} and {path:?} are copies of one; keep only one in log.dirs"
+/// Brings the node's list of members in line with `log.dirs`.
+fn list_members(node: &mut Identity, disks: &Disks, open: &BTreeMap<usize, Directory>) {
+    if node.members.is_empty() && disks.roots().len() == 1 {
+        return;
+    }
+    let is_open = |id: &DirectoryId| open.values().any(|it| identity_of(it).directory == *id);
+    for (id, path) in node.members.iter_mut().filter(|(id, _)| !is_open(id)) {
+        // The last run may have ended between two steps of raising the generation.
+        node.offline.entry(*id).or_insert(node.generation.saturating_sub(1));
+        let is_listed = disks.roots().any(|root| disks.directory(root).id == *id);
+        if !is_listed && path != Path::new("") {
+            tracing::warn!(
+                "the data directory that was at {path:?} is gone, so its partitions are fetched \
+                 from their other replicas"
             );
+            *path = PathBuf::new();
+            node.places.remove(id);
         }
-        ensure!(
-            identity.generation + 1 >= newest.generation,
-            "the data directory {path:?} is an older copy than {newest_path:?}; put back the one \
-             that this node last used. {IF_LOST}"
-        );
     }
-    let is_present = |id: &DirectoryId| used.iter().any(|(_, identity)| identity.directory == *id);
-    let mut members = used.iter().flat_map(|(_, identity)| &identity.members);
-    let missing = match members.find(|(id, _)| !is_present(id)) {
-        Some((_, path)) => format!("the data directory that was at {path:?}"),
-        None if is_present(&newest.main) => return Ok(()),
-        None => format!("the data directory that {newest_path:?} was added to"),
-    };
-    bail!("{missing} is empty or not in log.dirs; mount its disk, and list it. {IF_LOST}")
+    for root in disks.roots() {
+        let (id, path) = (disks.directory(root).id, disks.path(root));
+        node.members.insert(id, path.into());
+        if disks.is_online(root) {
+            node.places.remove(&id);
+            node.places.extend(Place::of(path).map(|place| (id, place)));
+        }
+    }
 }
 
 /// The data directory that `path` is, or that holds it as a partition's or the journal's file.
@@ -231,9 +310,8 @@ pub fn enclosing(path: &Path) -> Option<&Path> {
     path.ancestors().take(3).find(|directory| directory.join(IDENTITY_FILE).exists())
 }
 
-/// All directories of the node that has `root`, the main one first, or `None` while it runs. Each
-/// is sought among `candidates`, and then where the node last had it.
-pub fn whole_node(root: &Path, candidates: &[&Path]) -> Result<Option<Vec<PathBuf>>> {
+/// The directories of the node that has `root`, or `None` while it runs. Each is sought among `candidates`, and then where the node last had it.
+pub fn whole_node(root: &Path, candidates: &[&Path]) -> Result<Option<Disks>> {
     let own = Identity::read(root)?.with_context(|| format!("{root:?} has no {IDENTITY_FILE}"))?;
     let last_seen = own.members.values().filter_map(|path| path.canonicalize().ok());
     let mut found = vec![(root.to_owned(), own.clone())];
@@ -248,9 +326,14 @@ pub fn whole_node(root: &Path, candidates: &[&Path]) -> Result<Option<Vec<PathBu
     if found.iter().any(|(path, _)| is_in_use(path)) {
         return Ok(None);
     }
-    check_whole(&found.iter().map(|(path, identity)| (&**path, identity)).collect::<Vec<_>>())?;
     found.sort_by_key(|(_, identity)| identity.directory != identity.main);
-    Ok(Some(found.into_iter().map(|(path, _)| path).collect()))
+    let members = Members(found.iter().map(|(path, identity)| (&**path, identity)).collect());
+    members.check()?;
+    let (node, journals) = (members.merged(), members.journals());
+    Ok(Some(Disks::new(
+        found.iter().map(|(path, own)| describe(path.clone(), own, &node)),
+        journals,
+    )))
 }
 
 #[cfg(test)]
@@ -264,8 +347,12 @@ mod tests {
     const IDENTITY_DRAFT: &str = "corelane.identity.tmp";
     const NODE: NodeId = NodeId(1);
 
+    fn claim(paths: &[&Path], node: NodeId) -> Result<DataDir> {
+        Ok(DataDir::claim(paths, (node, true), Duration::from_secs(60))?.0)
+    }
+
     fn refusal(path: &Path, node: NodeId) -> String {
-        format!("{:#}", DataDir::claim(&[path], node).unwrap_err())
+        format!("{:#}", claim(&[path], node).unwrap_err())
     }
 
     #[test]
@@ -273,14 +360,14 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let path = root.path().join("not/there/yet");
         let (own, other) = (ClusterId(Uuid::new_v4()), ClusterId(Uuid::new_v4()));
-        let first = DataDir::claim(&[&path], NODE).unwrap();
+        let first = claim(&[&path], NODE).unwrap();
         assert_eq!(first.cluster_id(), None);
         first.adopt_cluster(own).unwrap();
         let id = first.directory_id();
         assert!(refusal(&path, NODE).contains("in use"));
         drop(first);
 
-        let second = DataDir::claim(&[&path], NODE).unwrap();
+        let second = claim(&[&path], NODE).unwrap();
         assert_eq!((second.directory_id(), second.cluster_id()), (id, Some(own)));
         second.adopt_cluster(own).unwrap();
         let error = second.adopt_cluster(other).unwrap_err().to_string();
@@ -310,13 +397,13 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         fs::create_dir(root.path().join("lost+found")).unwrap();
         fs::write(root.path().join(IDENTITY_DRAFT), "vers").unwrap();
-        DataDir::claim(&[root.path()], NODE).unwrap();
+        claim(&[root.path()], NODE).unwrap();
         assert!(!root.path().join(IDENTITY_DRAFT).exists());
     }
 
-    struct Disks(tempfile::TempDir);
+    struct Mounts(tempfile::TempDir);
 
-    impl Disks {
+    impl Mounts {
         fn path(&self, name: char) -> PathBuf {
             self.0.path().join(name.to_string())
         }
@@ -324,7 +411,7 @@ mod tests {
         /// Opens a directory for each letter.
         fn open(&self, names: &str) -> Result<DataDir> {
             let paths: Vec<_> = names.chars().map(|name| self.path(name)).collect();
-            DataDir::claim(&paths.iter().map(PathBuf::as_path).collect::<Vec<_>>(), NODE)
+            claim(&paths.iter().map(PathBuf::as_path).collect::<Vec<_>>(), NODE)
         }
 
         fn start(&self, names: &str) -> DirectoryId {
@@ -342,7 +429,7 @@ mod tests {
 
     #[test]
     fn directories_may_be_added_and_reordered_but_none_may_be_missed() {
-        let disks = Disks(tempfile::tempdir().unwrap());
+        let disks = Mounts(tempfile::tempdir().unwrap());
         let id = disks.start("a");
         disks.copy('a', 'v');
         assert_eq!(disks.start("ba"), id);
@@ -368,8 +455,47 @@ mod tests {
     }
 
     #[test]
+    fn at_level_2_any_directory_may_be_missing_and_may_return_but_not_as_an_older_copy() {
+        let disks = Mounts(tempfile::tempdir().unwrap());
+        let cluster = ClusterId(Uuid::new_v4());
+        let run = |names| {
+            let opened = disks.open(names).unwrap();
+            opened.note_start().unwrap();
+            for root in opened.disks.online_roots() {
+                fs::create_dir_all(opened.disks.path(root).join("checkpoint")).unwrap();
+            }
+            opened.note_recovery().unwrap();
+            opened.adopt_cluster(cluster).unwrap();
+            opened.update(|it| it.feature_level = FeatureLevel::V2).unwrap();
+            opened.note_clean_stop().unwrap();
+            let returned =
+                opened.disks.roots().filter(|&it| opened.disks.directory(it).was_offline);
+            let counts = [opened.lost_directories().len(), opened.disks.offline_roots().count()];
+            (opened.directory_id(), counts, returned.count())
+        };
+        let id = run("abc").0;
+        disks.copy('b', 'o');
+        assert_eq!(run("abc"), (id, [0, 0], 0));
+        assert_eq!(run("c"), (id, [2, 0], 0));
+        assert!(disks.open("aoc").unwrap_err().to_string().contains("is an older copy"));
+        assert_eq!(run("cba"), (id, [0, 0], 2));
+
+        let obstacle = disks.path('a').join(IDENTITY_DRAFT);
+        fs::create_dir(&obstacle).unwrap();
+        assert_eq!(run("abc"), (id, [1, 1], 0));
+        fs::remove_dir(&obstacle).unwrap();
+        assert_eq!(run("abc"), (id, [0, 0], 1));
+
+        fs::remove_dir(disks.path('a').join("checkpoint")).unwrap();
+        assert_eq!(run("abc"), (id, [1, 1], 0));
+        fs::remove_dir_all(disks.path('a')).unwrap();
+        assert_eq!(run("abc"), (id, [1, 0], 0));
+        assert_eq!(disks.open("a").unwrap().cluster_id(), Some(cluster));
+    }
+
+    #[test]
     fn a_start_may_fail_at_any_directory_any_number_of_times() {
-        let disks = Disks(tempfile::tempdir().unwrap());
+        let disks = Mounts(tempfile::tempdir().unwrap());
         for broken in "abcbbcaacc".chars() {
             let obstacle = disks.path(broken).join(IDENTITY_DRAFT);
             fs::create_dir_all(&obstacle).unwrap();

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -28,10 +29,12 @@ pub(super) struct Directory {
     pub identity: Option<Identity>,
     /// The lock is on the directory itself, so that a refused directory is left without a lock file.
     locked: File,
+    inode: Option<(u64, u64)>,
 }
 
 impl Directory {
-    /// Creates the directory if it is missing, but writes nothing in it.
+    /// Creates the directory if it is missing, but writes nothing in it. An `io::Error` is the
+    /// disk's fault, and any other the operator's.
     pub fn open(path: &Path, node: NodeId) -> Result<Self> {
         Self::claim(path, node)
             .map_err(with_remedy)
@@ -54,29 +57,34 @@ impl Directory {
                  another directory"
             ),
         }
-        Ok(Self { path: path.into(), identity, locked })
+        Ok(Self { path: path.into(), identity, locked, inode: inode_of(path) })
     }
 
-    pub fn store(&mut self, mut identity: Identity) -> Result<()> {
-        let path = &self.path;
-        identity
-            .store(path)
-            .map_err(with_remedy)
-            .with_context(|| format!("cannot update the data directory {path:?}"))?;
-        self.identity = Some(identity);
-        Ok(())
+    /// The call that stores `identity`. It may block for ever, and so borrows nothing.
+    pub fn storing(&self, mut identity: Identity) -> impl FnOnce() -> Result<Identity> + use<> {
+        let (path, inode) = (self.path.clone(), self.inode);
+        move || {
+            // The path of a disk that was detached leads to the file system under it.
+            if inode_of(&path).is_some_and(|found| Some(found) != inode) {
+                return Err(io::Error::other(format!("{path:?} is no longer mounted")).into());
+            }
+            let stored = identity.store(&path).map_err(with_remedy);
+            stored.with_context(|| format!("cannot update the data directory {path:?}"))?;
+            Ok(identity)
+        }
     }
 }
 
 fn with_remedy(error: anyhow::Error) -> anyhow::Error {
-    let remedy = match error.downcast_ref::<io::Error>().map(io::Error::kind) {
-        Some(ErrorKind::PermissionDenied) => "give it to the user that runs the node",
-        Some(ErrorKind::ReadOnlyFilesystem) => {
+    let Some(kind) = error.downcast_ref().map(io::Error::kind) else { return error };
+    let remedy = match kind {
+        ErrorKind::PermissionDenied => "give it to the user that runs the node",
+        ErrorKind::ReadOnlyFilesystem => {
             "check how it is mounted, and under systemd name it in ReadWritePaths="
         }
         _ => return error,
     };
-    anyhow::anyhow!("{error:#}; {remedy}")
+    io::Error::new(kind, format!("{error:#}; {remedy}")).into()
 }
 
 impl Drop for Directory {
@@ -84,6 +92,11 @@ impl Drop for Directory {
     fn drop(&mut self) {
         let _ = self.locked.unlock();
     }
+}
+
+/// With its device.
+pub(super) fn inode_of(path: &Path) -> Option<(u64, u64)> {
+    path.metadata().ok().map(|file| (file.dev(), file.ino()))
 }
 
 /// Whether a node has the directory open.

@@ -8,8 +8,12 @@ use super::data_dir::DataDir;
 use super::host_note::HostNote;
 use crate::config::NodeConfig;
 use crate::ids::ClusterId;
+use crate::log::Journals;
 use crate::metadata::Image;
 use crate::quorum::{DirectoryRecord, DirectoryState};
+
+/// That of `config.log_dir`.
+const QUORUM_ROOT: usize = 0;
 
 pub(super) struct Record {
     config: Arc<NodeConfig>,
@@ -22,13 +26,15 @@ impl Record {
         config: Arc<NodeConfig>,
         data_dir: Arc<DataDir>,
         has_fixed_address: bool,
-    ) -> Result<(Self, DirectoryState)> {
-        let (notes, main) = (HostNote::all(&config)?, data_dir.main());
-        let empty = || notes.iter().filter(|_| main.cluster.is_none());
+    ) -> (Self, DirectoryState) {
+        let (disks, node) = (&data_dir.disks, data_dir.node());
+        let online: Vec<_> = disks.online_roots().map(|root| disks.path(root).into()).collect();
+        let notes = HostNote::all(&online);
+        let empty = || notes.iter().filter(|_| node.cluster.is_none());
         let state = DirectoryState {
-            applied: main.applied,
-            is_snapshot: main.is_snapshot,
-            has_copied_quorum: main.has_copied_quorum,
+            applied: node.applied,
+            is_snapshot: node.is_snapshot,
+            has_copied_quorum: node.has_copied_quorum,
             missing_disk: empty().find_map(HostNote::missing_disk),
             former_controllers: empty().find_map(|note| note.former_controllers(&config)),
             has_fixed_address,
@@ -36,7 +42,7 @@ impl Record {
         if let Some((_, text)) = notes.iter().find_map(HostNote::missing_disk) {
             tracing::warn!("{text}");
         }
-        Ok((Self { config, data_dir, notes: notes.into() }, state))
+        (Self { config, data_dir, notes: notes.into() }, state)
     }
 }
 
@@ -51,15 +57,35 @@ impl DirectoryRecord for Record {
                 tracing::warn!("{error:#}");
             }
         }
-        self.data_dir.update(|main| {
-            main.feature_level = main.feature_level.max(image.feature_level);
+        let (disks, level) = (&self.data_dir.disks, self.data_dir.node().feature_level);
+        let is_shared = disks.journals() == Journals::Shared && disks.roots().len() > 1;
+        if self.config.is_broker && is_shared && image.feature_level > level {
+            tracing::warn!(
+                "this node's data directories still share their journals, so it stops if one of \
+                 them fails; restart it once more, and each gets its own"
+            );
+        }
+        let home = disks.directory(QUORUM_ROOT).id;
+        self.data_dir.update(|it| {
+            it.feature_level = it.feature_level.max(image.feature_level);
+            // Only now, since a quorum that cannot elect a leader needs the old log back.
+            it.quorum = Some(home).filter(|&home| home != it.main);
             if self.config.is_broker {
-                (main.applied, main.is_snapshot) = (image.position(), false);
+                (it.applied, it.is_snapshot) = (image.position(), false);
             }
         })
     }
 
     fn confirm_quorum(&self) -> Result<()> {
-        self.data_dir.update(|main| main.has_copied_quorum = false)
+        self.data_dir.update(|it| it.has_copied_quorum = false)
+    }
+
+    fn quorum_disk_failure(&self) -> Option<String> {
+        self.data_dir.disks.failure(QUORUM_ROOT).map(str::to_owned)
+    }
+
+    fn fail_quorum_disk(&self, cause: &str) -> bool {
+        self.data_dir.disks.fail(QUORUM_ROOT, cause);
+        self.data_dir.disks.can_serve()
     }
 }

@@ -7,17 +7,17 @@
 
 use std::fs;
 use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::identity::replace_file;
+use super::place::Place;
 use crate::config::{NodeConfig, Voter};
 use crate::ids::{ClusterId, DirectoryId, NodeId};
 use crate::metadata::{ControllerAddress, Endpoint, Image};
-use crate::tuning::{Host, Mount};
 
 const REMEDY: &str = "set XDG_STATE_HOME to a writable directory outside log.dirs";
 
@@ -47,46 +47,19 @@ fn folder() -> Option<PathBuf> {
     Some(state.or_else(|| Some(std::env::home_dir()?.join(".local/state")))?.join("corelane"))
 }
 
-/// Where a directory is. Mount points alone say little, since systemd and Docker bind one over the
-/// directory whether or not its disk is there.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Place {
-    mount_point: PathBuf,
-    /// The path from the root of its file system, which is longer when the disk is not mounted.
-    inner_path: PathBuf,
-}
-
-impl Place {
-    fn of(directory: &Path) -> Option<Self> {
-        let resolved = directory.canonicalize().ok()?;
-        let mount = Mount::holding(&Host::under(Path::new("/")).ok()?, &resolved).ok()?;
-        let inner_path = mount.root.join(resolved.strip_prefix(&mount.point).ok()?);
-        (inner_path != resolved).then_some(Self { mount_point: mount.point, inner_path })
-    }
-
-    fn is_unmounted(&self, now: Option<&Self>) -> bool {
-        let depth = |place: &Self| place.inner_path.components().count();
-        now.is_none_or(|now| {
-            depth(now) > depth(self) || !now.mount_point.starts_with(&self.mount_point)
-        })
-    }
-}
-
 fn named_controllers(config: &NodeConfig) -> Vec<(String, u16)> {
     config.voters.iter().map(|voter| (voter.host.clone(), voter.port)).collect()
 }
 
 impl HostNote {
-    /// One for each of `log.dirs`, if the user has a state directory outside of them.
-    pub fn all(config: &NodeConfig) -> Result<Vec<Self>> {
-        let directories = config.log_dirs().map(std::path::absolute);
-        let directories: Vec<_> = directories.collect::<Result<_, _>>()?;
+    /// One for each of the `directories`, if the user has a state directory outside of them.
+    pub fn all(directories: &[PathBuf]) -> Vec<Self> {
         let is_outside = |folder: &PathBuf| !directories.iter().any(|it| folder.starts_with(it));
         let Some(folder) = folder().filter(is_outside) else {
             if directories.iter().any(|directory| Place::of(directory).is_some()) {
                 tracing::warn!("a start with the disk not mounted would go unnoticed; {REMEDY}");
             }
-            return Ok(Vec::new());
+            return Vec::new();
         };
         let read = |directory: &PathBuf| {
             let name = ring::digest::digest(
@@ -98,7 +71,7 @@ impl HostNote {
             let contents = fs::read(&path).ok().and_then(|text| serde_json::from_slice(&text).ok());
             Self { directory: directory.clone(), path, contents, place: Place::of(directory) }
         };
-        Ok(directories.iter().map(read).collect())
+        directories.iter().map(read).collect()
     }
 
     /// The cluster whose data was on a file system that is not mounted now, and a message that says so.

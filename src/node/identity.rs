@@ -11,6 +11,7 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use uuid::Uuid;
 
 use super::copies::{BirthTimes, Fingerprint};
+use super::place::Place;
 use crate::checksum::crc32c;
 use crate::ids::{ClusterId, DirectoryId, NodeId};
 use crate::metadata::{FeatureLevel, Position, TooOld};
@@ -19,26 +20,33 @@ pub(super) const IDENTITY_FILE: &str = "corelane.identity";
 const VERSION_ALONE: &str = "1";
 /// For a node with several directories. A release that knows only one directory refuses it.
 const VERSION_AMONG_OTHERS: &str = "2";
-/// For a feature level above 1. A release that knows no feature levels refuses it.
+/// For a feature level above 1, or a journal in each directory. A release that knows no feature levels refuses it.
 const VERSION_WITH_LEVEL: &str = "3";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Identity {
     pub node: NodeId,
     pub directory: DirectoryId,
-    /// Set only in the main directory.
     pub cluster: Option<ClusterId>,
-    /// The directory with the metadata and the checkpoints. Its id stands for all of them.
+    /// The node's first directory. Its id stands for all of them, even once it is gone.
     pub main: DirectoryId,
     /// Rises in all of a node's directories together, so that an older copy of one stands out.
     pub generation: u64,
     /// All of the node's directories and where each was last seen. Empty while it has only one.
+    /// One that has been replaced or given up stays, with an empty path.
     pub members: BTreeMap<DirectoryId, PathBuf>,
+    /// The members that are not on the root file system.
+    pub places: BTreeMap<DirectoryId, Place>,
+    /// The members that have gone offline, each with the least generation that it has.
+    pub offline: BTreeMap<DirectoryId, u64>,
+    /// The member that has `quorum/`, if it is not `main`.
+    pub quorum: Option<DirectoryId>,
+    /// Each member has its own journals and checkpoints.
+    pub has_own_journal: bool,
     /// The node has started, and has not stopped cleanly since.
     pub is_running: bool,
     /// The birth times when the file was last written.
     pub birth_times: BirthTimes,
-    /// This field and those below are set only in the main directory.
     pub feature_level: FeatureLevel,
     pub applied: Option<Position>,
     /// A directory is a copy of a running node's, and the controller has not been told yet.
@@ -68,7 +76,9 @@ impl Identity {
         let Self { node, directory, cluster, main, generation, members, .. } = self;
         let is_alone = main == directory && members.is_empty();
         let version = match is_alone {
-            _ if self.feature_level > FeatureLevel::V1 => VERSION_WITH_LEVEL,
+            _ if self.feature_level > FeatureLevel::V1 || self.has_own_journal => {
+                VERSION_WITH_LEVEL
+            }
             true => VERSION_ALONE,
             false => VERSION_AMONG_OTHERS,
         };
@@ -81,6 +91,10 @@ impl Identity {
             let path = path.to_string_lossy().replace(char::is_control, "?");
             body += &format!("member={id} {path}\n");
         }
+        let place = |(id, it)| Some(format!("place={id} {}\n", serde_json::to_string(it).ok()?));
+        body.extend(self.places.iter().filter_map(place));
+        body.extend(self.offline.iter().map(|(id, least)| format!("offline={id} {least}\n")));
+        body.extend(self.quorum.map(|id| format!("quorum.directory.id={id}\n")));
         body += &format!("feature.level={}\n", self.feature_level);
         body.extend(
             self.applied
@@ -91,6 +105,7 @@ impl Identity {
         }));
         let flags = [
             ("running", self.is_running),
+            ("own.journal", self.has_own_journal),
             ("copied.logs", self.is_snapshot),
             ("copied.quorum", self.has_copied_quorum),
         ];
@@ -135,17 +150,30 @@ impl Identity {
             let bytes = text.and_then(|text| URL_SAFE_NO_PAD.decode(text).ok());
             bytes.and_then(|bytes| Uuid::from_slice(&bytes).ok()).with_context(damaged)
         };
-        let member = |line: &str| {
-            let (member, path) = line.split_once(' ').with_context(damaged)?;
-            Ok((DirectoryId(id(Some(member))?), path.into()))
+        let of_member = |key| {
+            fields(key).map(|line| {
+                let (member, value) = line.split_once(' ').with_context(damaged)?;
+                anyhow::Ok((DirectoryId(id(Some(member))?), value))
+            })
         };
+        let members = of_member("member=").map(|it| it.map(|(id, path)| (id, path.into())));
+        let places = of_member("place=").map(|it| {
+            it.and_then(|(id, text)| Ok((id, serde_json::from_str(text).with_context(damaged)?)))
+        });
+        let offline = of_member("offline=")
+            .map(|it| it.and_then(|(id, text)| Ok((id, text.parse().with_context(damaged)?))));
+        let quorum = field("quorum.directory.id=").map(|text| id(Some(text))).transpose()?;
         Ok(Self {
             node: NodeId(field("node.id=").and_then(|id| id.parse().ok()).with_context(damaged)?),
             directory: DirectoryId(id(field("directory.id="))?),
             cluster: field("cluster.id=").map(|text| id(Some(text))).transpose()?.map(ClusterId),
             main: DirectoryId(id(field("main.directory.id=").or(field("directory.id=")))?),
             generation: field("generation=").unwrap_or("0").parse().with_context(damaged)?,
-            members: fields("member=").map(member).collect::<Result<_>>()?,
+            members: members.collect::<Result<_>>()?,
+            places: places.collect::<Result<_>>()?,
+            offline: offline.collect::<Result<_>>()?,
+            quorum: quorum.map(DirectoryId),
+            has_own_journal: field("own.journal=").is_some(),
             is_running: field("running=").is_some(),
             birth_times: BirthTimes {
                 identity: number("btime.identity=")?,
@@ -207,6 +235,9 @@ mod tests {
             feature_level: FeatureLevel::V2,
             applied: Some(Position { term: u64::MAX, version: 9 }),
             has_copied_quorum: true,
+            offline: [(second.directory, 5)].into(),
+            quorum: Some(second.directory),
+            has_own_journal: true,
             ..alone.clone()
         };
         assert!(current.encode().starts_with("version=3\n"));

@@ -7,12 +7,16 @@ mod directory_record;
 mod host_note;
 mod identity;
 pub mod listeners;
+mod members;
+mod opening;
+mod place;
 pub mod preflight;
 pub mod recovery;
 mod reserve_file;
 mod run;
+mod timeouts;
 
-pub use run::{serve, serve_on};
+pub use run::{disk_contents, serve, serve_on};
 
 /// A node that lost one thread would keep its partitions and serve none of them.
 pub fn abort_on_panic() {

@@ -9,6 +9,7 @@ use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
 
 use crate::config::NodeConfig;
+use crate::log::Disks;
 use crate::shard::reserved_descriptors;
 
 /// The permission bits of the group and of others.
@@ -22,16 +23,16 @@ pub fn check(config: &NodeConfig) -> Result<()> {
     if !config.is_broker {
         return Ok(());
     }
-    check_open_files(getrlimit(Resource::Nofile).current, config.shard_cores.len())
+    check_open_files(getrlimit(Resource::Nofile).current, config)
 }
 
 /// Closes the data directories to other users, since the umask does not reach what an operator or
 /// an earlier release has made. A directory that all users share, as `/tmp`, stays as it is.
-pub fn make_data_private(config: &NodeConfig) {
+pub fn make_data_private(disks: &Disks) {
     let open_mode = |path: &Path| {
         path.metadata().ok().map(|file| file.mode()).filter(|mode| mode & NOT_OWNER != 0)
     };
-    for directory in config.log_dirs() {
+    for directory in disks.online_roots().map(|root| disks.path(root)) {
         let Some(mode) = open_mode(directory) else { continue };
         let is_closed = mode & libc::S_ISVTX == 0
             && fs::set_permissions(directory, Permissions::from_mode(mode & !NOT_OWNER)).is_ok();
@@ -52,9 +53,9 @@ fn raise_open_files_limit() {
     }
 }
 
-fn check_open_files(limit: Option<u64>, shard_count: usize) -> Result<()> {
+fn check_open_files(limit: Option<u64>, config: &NodeConfig) -> Result<()> {
     const A_FEW_CLIENTS: u64 = 16;
-    let needed = reserved_descriptors(shard_count) + A_FEW_CLIENTS;
+    let needed = reserved_descriptors(config) + A_FEW_CLIENTS;
     let limit = limit.unwrap_or(u64::MAX);
     ensure!(
         limit >= needed,

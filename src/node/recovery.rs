@@ -91,7 +91,7 @@ fn losses(config: &NodeConfig, data_dir: &DataDir, survivor: &Survivor) -> Resul
     Ok(Losses {
         cluster: image.cluster_id,
         version: image.version,
-        is_older: data_dir.main().applied.is_some_and(|applied| !image.follows(applied)),
+        is_older: data_dir.node().applied.is_some_and(|applied| !image.follows(applied)),
         dropped_voters: survivor.lost.clone(),
         behind,
         elsewhere,

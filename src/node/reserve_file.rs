@@ -5,32 +5,32 @@
 
 use std::fs::File;
 use std::io;
-use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 
 use crate::config::NodeConfig;
+use crate::log::Disks;
 
 const FILE_NAME: &str = "ballast";
 const BYTES_MAX: u64 = 64 << 20;
 const CHECK_INTERVAL: Duration = Duration::from_millis(200);
 
 pub(super) struct ReserveFile {
-    directory: PathBuf,
+    disks: Arc<Disks>,
+    root: usize,
     reserve: u64,
     whole_bytes: u64,
 }
 
 impl ReserveFile {
-    /// One for each data directory.
-    pub fn all(config: &NodeConfig) -> Vec<Self> {
+    /// One for each data directory that is online.
+    pub fn all(config: &NodeConfig, disks: &Arc<Disks>) -> Vec<Self> {
         let reserve = config.log_dir_reserved_bytes;
         let whole_bytes = (reserve / 4).min(BYTES_MAX);
-        config
-            .log_dirs()
-            .map(|path| Self { directory: path.clone(), reserve, whole_bytes })
-            .collect()
+        let file = |root| Self { disks: disks.clone(), root, reserve, whole_bytes };
+        disks.online_roots().map(file).collect()
     }
 
     /// Gives all of the file back if the disk is nearly full.
@@ -42,7 +42,7 @@ impl ReserveFile {
     /// since the file system may be slow just when it is full.
     pub fn start_resizing(self) -> io::Result<()> {
         let watch = move || {
-            loop {
+            while self.disks.is_online(self.root) {
                 self.resize(|free, held| self.wanted_bytes(free, held));
                 std::thread::sleep(CHECK_INTERVAL);
             }
@@ -62,9 +62,10 @@ impl ReserveFile {
     }
 
     fn resize(&self, wanted: impl Fn(u64, u64) -> u64) {
-        let path = self.directory.join(FILE_NAME);
+        let directory = self.disks.path(self.root);
+        let path = directory.join(FILE_NAME);
         let attempt = || -> io::Result<()> {
-            let volume = statvfs(&self.directory)?;
+            let volume = statvfs(directory)?;
             let held = path.metadata().map_or(0, |file| file.len());
             let wanted = wanted(volume.f_bavail.saturating_mul(volume.f_frsize), held);
             if wanted == held {
@@ -89,7 +90,8 @@ mod tests {
 
     #[test]
     fn half_goes_in_steps_and_all_returns_before_appends_resume() {
-        let file = ReserveFile { directory: PathBuf::new(), reserve: 320, whole_bytes: 80 };
+        let disks = Disks::at(&[], crate::log::Journals::Own).into();
+        let file = ReserveFile { disks, root: 0, reserve: 320, whole_bytes: 80 };
         let wanted = |(free, held)| file.wanted_bytes(free, held);
         assert_eq!([(0, 80), (9, 45), (0, 40), (0, 0)].map(wanted), [70, 40, 40, 0]);
         assert_eq!([(10, 70), (199, 40), (200, 40), (240, 0)].map(wanted), [70, 40, 80, 80]);

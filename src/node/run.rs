@@ -14,7 +14,8 @@ use super::directory_record::Record;
 use super::reserve_file::ReserveFile;
 use super::{listeners, preflight};
 use crate::config::{NodeConfig, host_and_port};
-use crate::log::{self, Recovered};
+use crate::log::{self, DataDirectory, Disks, Recovered};
+use crate::metadata::DiskContents;
 use crate::monitoring::{Monitor, Phase};
 use crate::quorum::{self, BrokerSetup, Control, DirectoryState};
 use crate::runtime::{self, Native, ShardThread, WrapDisk};
@@ -43,8 +44,8 @@ pub fn serve_on(mut config: NodeConfig, wrap_disk: WrapDisk) -> Result<()> {
     let security = Security::load(&config)?;
     let shards = Shards::start(&mut config, wrap_disk)?;
     let data_dir = Arc::new(DataDir::open(&mut config)?);
-    preflight::make_data_private(&config);
-    let reserve_files = ReserveFile::all(&config);
+    preflight::make_data_private(&data_dir.disks);
+    let reserve_files = ReserveFile::all(&config, &data_dir.disks);
     reserve_files.iter().for_each(ReserveFile::make_room_to_start);
     data_dir.note_start()?;
     let has_fixed_address = config.voters.iter().all(|voter| voter.port != 0);
@@ -60,7 +61,7 @@ pub fn serve_on(mut config: NodeConfig, wrap_disk: WrapDisk) -> Result<()> {
     let watch = Monitor::start(config.clone(), security.clone(), http)?;
 
     let (sender, events) = unbounded_channel();
-    let (record, state) = Record::open(config.clone(), data_dir.clone(), has_fixed_address)?;
+    let (record, state) = Record::open(config.clone(), data_dir.clone(), has_fixed_address);
     let mut node = Node::start(
         &config,
         &security,
@@ -123,7 +124,10 @@ impl Node {
         watch: Arc<Monitor>,
         events: UnboundedSender<Event>,
     ) -> Result<Self> {
-        let recovered = if config.is_broker { recover(config, wrap_disk)? } else { Vec::new() };
+        let disks = &data_dir.disks;
+        let recovered =
+            if config.is_broker { recover(config, disks, wrap_disk)? } else { Vec::new() };
+        data_dir.note_recovery()?;
         let (controller_sockets, client_sockets): (Vec<_>, Vec<_>) =
             sockets.listen()?.into_iter().partition(|(listener, _)| listener.is_controller);
 
@@ -131,6 +135,9 @@ impl Node {
         let (readers, watcher) = (recipients.clone(), watch.clone());
         let broker = config.is_broker.then(|| BrokerSetup {
             suspect_partitions: recovered.iter().flat_map(|shard| shard.suspects()).collect(),
+            disks: disk_contents(disks, &recovered),
+            failed_disks: disks.offline_ids(),
+            lost_disks: data_dir.lost_directories(),
             images: Box::new(move |image, epoch| {
                 for mailbox in readers.lock().expect("its holders do not panic").iter() {
                     let image = image.clone();
@@ -260,14 +267,23 @@ impl Node {
 }
 
 /// Replays the journals, and returns what each shard starts from.
-fn recover(config: &NodeConfig, wrap_disk: WrapDisk) -> Result<Vec<Recovered>> {
-    let roots: Vec<_> = config.log_dirs().map(std::path::absolute).collect::<io::Result<_>>()?;
+fn recover(config: &NodeConfig, disks: &Arc<Disks>, wrap_disk: WrapDisk) -> Result<Vec<Recovered>> {
     let (shard_count, boot_id) = (config.shard_cores.len(), boot_id()?);
     let run = uuid::Uuid::new_v4().as_u64_pair().1;
     runtime::recover(async |disk| {
         let now_ms = runtime::wall_clock_ms();
-        Ok(log::recover(&*wrap_disk(disk), &roots, shard_count, run, &boot_id, now_ms).await?)
+        Ok(log::recover(&*wrap_disk(disk), disks, shard_count, run, &boot_id, now_ms).await?)
     })
+}
+
+/// What a broker tells the controller of its directories that are online.
+pub fn disk_contents(disks: &Disks, recovered: &[Recovered]) -> Vec<DiskContents> {
+    let contents = |root| {
+        let &DataDirectory { id, applied_version, .. } = disks.directory(root);
+        let partitions = recovered.iter().flat_map(|shard| shard.partitions_in(root)).collect();
+        DiskContents { id, applied_version, partitions }
+    };
+    disks.online_roots().map(contents).collect()
 }
 
 async fn run_shard(

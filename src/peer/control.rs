@@ -14,10 +14,10 @@ use super::metadata::{
     encode_controller, encode_controllers, encode_delta,
 };
 use super::requests;
-use crate::ids::{BrokerEpoch, ClusterId, NodeId, PartitionId, TopicId};
+use crate::ids::{BrokerEpoch, ClusterId, DirectoryId, NodeId, PartitionId, TopicId};
 use crate::metadata::{
-    Admission, ControllerAddress, Delta, FeatureLevel, Heartbeat, Position, Registration, Request,
-    Response,
+    Admission, ControllerAddress, Delta, DiskContents, FeatureLevel, Heartbeat, Position,
+    Registration, Request, Response,
 };
 
 /// A connection opens with `Identify`, `LeaderCheck`, `OpenRaft`, `Join` or `Follow`. Only the
@@ -292,6 +292,10 @@ impl Message {
                 suspect_partitions: m.suspect_partitions().iter().map(read_partition_id).collect(),
                 applied: m.applied().map(|at| Position { term: at.term(), version: at.version() }),
                 is_snapshot: m.is_snapshot(),
+                disks: m.disks().into_iter().flatten().map(read_disk_contents).collect(),
+                lost_disks: (m.lost_disks().into_iter().flatten())
+                    .map(|id| DirectoryId(read_uuid(id)))
+                    .collect(),
             })
         } else if let Some(m) = e.body_as_register_answer() {
             Message::RegisterAnswer(match m.admission() {
@@ -319,7 +323,19 @@ impl Message {
 fn write_registration(b: &mut Builder, registration: &Registration) -> Body {
     let suspects = registration.suspect_partitions.iter().copied().map(write_partition_id);
     let applied = registration.applied.map(|at| fb::Position::new(at.term, at.version));
+    let disks = flat::tables(b, &registration.disks, |b, disk| {
+        let partitions = disk.partitions.iter().copied().map(write_partition_id);
+        let args = fb::DiskContentsArgs {
+            id: Some(&write_uuid(disk.id.0)),
+            applied_version: disk.applied_version,
+            partitions: Some(b.create_vector_from_iter(partitions)),
+        };
+        fb::DiskContents::create(b, &args)
+    });
+    let lost_disks = registration.lost_disks.iter().map(|id| write_uuid(id.0));
     let args = fb::RegisterArgs {
+        disks: Some(disks),
+        lost_disks: Some(b.create_vector_from_iter(lost_disks)),
         applied: applied.as_ref(),
         is_snapshot: registration.is_snapshot,
         broker: Some(b.create_vector(&encode_broker(&registration.broker))),
@@ -327,6 +343,14 @@ fn write_registration(b: &mut Builder, registration: &Registration) -> Body {
         suspect_partitions: Some(b.create_vector_from_iter(suspects)),
     };
     body!(b, Register(args))
+}
+
+fn read_disk_contents(disk: fb::DiskContents) -> DiskContents {
+    DiskContents {
+        id: DirectoryId(read_uuid(disk.id())),
+        applied_version: disk.applied_version(),
+        partitions: disk.partitions().iter().map(read_partition_id).collect(),
+    }
 }
 
 pub(super) fn write_uuid(id: Uuid) -> fb::Uuid {

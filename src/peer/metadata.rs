@@ -15,8 +15,9 @@ use crate::ids::{
     BrokerEpoch, ClusterId, DirectoryId, Lane, LeaderEpoch, NodeId, PartitionEpoch, TopicId,
 };
 use crate::metadata::{
-    AbsentCopy, AutomaticMove, Broker, BrokerStatus, ControllerAddress, Delta, Endpoint,
-    FeatureLevel, History, MoveReason, Partition, Reassignment, Recovery, Term, TooOld, Topic,
+    AbsentCopy, AutomaticMove, Broker, BrokerDisks, BrokerStatus, ControllerAddress, Delta,
+    Endpoint, FeatureLevel, History, MoveReason, Partition, Reassignment, Recovery, Term, TooOld,
+    Topic,
 };
 
 /// Bounds a decoded broker's shard count. It is more cores than Linux supports.
@@ -223,12 +224,25 @@ pub(super) fn read_nodes(nodes: Vector<i32>) -> Vec<NodeId> {
     nodes.iter().map(NodeId).collect()
 }
 
+fn write_disks(
+    b: &mut Builder,
+    disks: &[DirectoryId],
+) -> Option<WIPOffset<Vector<'static, fb::Uuid>>> {
+    (!disks.is_empty()).then(|| b.create_vector_from_iter(disks.iter().map(|it| write_uuid(it.0))))
+}
+
+fn read_disks(disks: Option<Vector<fb::Uuid>>) -> Vec<DirectoryId> {
+    disks.into_iter().flatten().map(|id| DirectoryId(read_uuid(id))).collect()
+}
+
 fn write_broker(b: &mut Builder, broker: &Broker) -> WIPOffset<fb::Broker<'static>> {
     let args = fb::BrokerArgs {
         id: broker.id.0,
         epoch: broker.epoch.0,
         incarnation: broker.incarnation,
         applied_version: broker.applied_version,
+        registered_disks: write_disks(b, &broker.disks.registered),
+        failed_disks: write_disks(b, &broker.disks.failed),
         directory: Some(&write_uuid(broker.directory.0)),
         status: match broker.status {
             BrokerStatus::Fenced => fb::BrokerStatus::Fenced,
@@ -248,6 +262,10 @@ fn read_broker(broker: fb::Broker) -> Result<Broker, Malformed> {
         epoch: BrokerEpoch(broker.epoch()),
         incarnation: broker.incarnation(),
         applied_version: broker.applied_version(),
+        disks: BrokerDisks {
+            registered: read_disks(broker.registered_disks()),
+            failed: read_disks(broker.failed_disks()),
+        },
         directory: DirectoryId(read_uuid(broker.directory())),
         status: match broker.status() {
             fb::BrokerStatus::Fenced => BrokerStatus::Fenced,
@@ -323,6 +341,12 @@ fn write_partition(
                 fb::AbsentCopy::new(&write_uuid(directory.0), versions.start, versions.end, node.0)
             }))
         }),
+        offline: (!partition.offline.is_empty()).then(|| {
+            let replicas = partition.offline.iter();
+            b.create_vector_from_iter(
+                replicas.map(|(node, disk)| fb::OfflineReplica::new(&write_uuid(disk.0), node.0)),
+            )
+        }),
         unclean_epoch: partition.unclean_epoch.0,
         min_isr: partition.min_isr,
         reassignment: partition.reassignment.as_ref().map(|moving| {
@@ -354,6 +378,9 @@ fn read_partition(partition: fb::Partition) -> Partition {
         isr: read_nodes(partition.isr()),
         eligible: read_nodes(partition.eligible()),
         absent: partition.absent().into_iter().flatten().map(read_absent_copy).collect(),
+        offline: (partition.offline().into_iter().flatten())
+            .map(|it| (NodeId(it.node()), DirectoryId(read_uuid(it.directory()))))
+            .collect(),
         unclean_epoch: LeaderEpoch(partition.unclean_epoch()),
         min_isr: partition.min_isr(),
         reassignment: partition.reassignment().map(|moving| {

@@ -15,8 +15,8 @@ use super::quorum::{read_status, write_status};
 use super::{grants, loads};
 use crate::ids::{BrokerEpoch, DirectoryId, Lane, LeaderEpoch, NodeId, PartitionEpoch, TopicId};
 use crate::metadata::{
-    CreatedTopic, DeletedTopic, Election, IsrProposal, Layout, LogEnd, NewTopic, Refusal, Request,
-    Response, TopicRef, VoterChange, WithdrawalCause,
+    CreatedTopic, DeletedTopic, DiskFailure, Election, IsrProposal, Layout, LogEnd, NewTopic,
+    Refusal, Request, Response, TopicRef, VoterChange, WithdrawalCause,
 };
 
 pub(super) fn write_request(b: &mut Builder, request: &Request) -> Body {
@@ -49,6 +49,16 @@ pub(super) fn write_request(b: &mut Builder, request: &Request) -> Body {
             let logs = Some(b.create_vector_from_iter(logs.iter().map(write_log_end)));
             let args = fb::ReportLogEndsArgs { replica, broker_epoch, logs, high_watermarks };
             body!(b, ReportLogEnds(args))
+        }
+        Request::ReportDiskFailure(DiskFailure { node, broker_epoch, disk, partitions }) => {
+            let partitions = partitions.iter().copied().map(write_partition_id);
+            let args = fb::ReportDiskFailureArgs {
+                node: node.0,
+                broker_epoch: broker_epoch.0,
+                disk: Some(&write_uuid(disk.0)),
+                partitions: Some(b.create_vector_from_iter(partitions)),
+            };
+            body!(b, ReportDiskFailure(args))
         }
         Request::ElectLeaders { election, partitions } => {
             let ids = partitions.iter().copied().map(write_partition_id);
@@ -118,6 +128,13 @@ pub(super) fn read_request(e: fb::Envelope) -> Option<Request> {
             broker_epoch: BrokerEpoch(m.broker_epoch()),
             logs: m.logs().iter().zip(high_watermarks).map(read_log_end).collect(),
         })
+    } else if let Some(m) = e.body_as_report_disk_failure() {
+        Some(Request::ReportDiskFailure(DiskFailure {
+            node: NodeId(m.node()),
+            broker_epoch: BrokerEpoch(m.broker_epoch()),
+            disk: DirectoryId(read_uuid(m.disk())),
+            partitions: m.partitions().iter().map(read_partition_id).collect(),
+        }))
     } else if let Some(m) = e.body_as_elect_leaders() {
         Some(Request::ElectLeaders {
             election: if m.is_unclean() { Election::Unclean } else { Election::Preferred },

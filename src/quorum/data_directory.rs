@@ -43,6 +43,17 @@ pub trait DirectoryRecord: Send + Sync {
 
     /// `quorum/` is no longer behind, if it ever was.
     fn confirm_quorum(&self) -> Result<()>;
+
+    /// Why the disk that has `quorum/` is offline. This does not block.
+    fn quorum_disk_failure(&self) -> Option<String> {
+        None
+    }
+
+    /// Takes that disk offline, and returns whether the broker can go on without it. This does not
+    /// block.
+    fn fail_quorum_disk(&self, _cause: &str) -> bool {
+        false
+    }
 }
 
 /// Stores the latest of `images`, and then tells `stored` its version.

@@ -31,13 +31,13 @@ use self::broker::channel::ControllerChannel;
 use self::broker::lifecycle::{BrokerLifecycle, Signals};
 use self::cluster_guard::ClusterGuard;
 use self::controller::voter::Voter;
-use self::controller::{bootstrap, fast_failover, vote_guard};
+use self::controller::{bootstrap, disk_failure, fast_failover, vote_guard};
 pub use self::data_directory::{DirectoryRecord, DirectoryState};
 use self::discovery::Discovery;
 pub use self::recovery::Survivor;
 use crate::config::NodeConfig;
 use crate::ids::{ClusterId, DirectoryId, PartitionId};
-use crate::metadata::{ControllerLink, ImageSink};
+use crate::metadata::{ControllerLink, DiskContents, ImageSink};
 use crate::security::Security;
 
 pub struct Setup {
@@ -55,6 +55,11 @@ pub struct Setup {
 pub struct BrokerSetup {
     /// Replicas that may have lost records which they had reported as stored.
     pub suspect_partitions: Vec<PartitionId>,
+    pub disks: Vec<DiskContents>,
+    /// The directories that are in `log.dirs`, but offline.
+    pub failed_disks: Vec<DirectoryId>,
+    /// Those, and the ones that have been replaced or given up.
+    pub lost_disks: Vec<DirectoryId>,
     /// Called on the control thread, so it must not block.
     pub images: ImageSink,
 }
@@ -151,7 +156,9 @@ async fn run(
     let listener = setup.controller_listeners.first();
     let discovery =
         Arc::new(Discovery::new(&config, setup.security, listener, advertised.clone())?);
-    let voter = match config.is_controller {
+    let votes =
+        config.is_controller && disk_failure::has_disk(&*setup.record, config.voters.len())?;
+    let voter = match votes {
         true => Some(
             Voter::open(config.clone(), discovery.clone(), cluster.clone(), setup.state.clone())
                 .await?,
@@ -183,24 +190,31 @@ async fn run(
         let Some(lifecycle) = lifecycle else { return pending().await };
         lifecycle.run(&discovery, &cluster).await
     };
-    let vote = async {
-        let Some(voter) = &voter else { return pending().await };
-        tokio::select! {
-            failure = voter.run(setup.controller_listeners) => failure,
-            failure = vote_guard::run(voter, setup.record.clone()) => failure,
-            never = fast_failover::replace_lost_leaders(voter, channel) => match never {},
-            never = voter.report_majority(&channel.has_majority) => match never {},
+    let join = async |voter| {
+        let advertised = advertised.as_ref().expect("a controller has an address");
+        let is_voter = bootstrap::join(voter, advertised).await?;
+        if !is_broker {
+            channel.has_majority.store(true, Ordering::Relaxed);
+            on_ready();
         }
+        bootstrap::stay(voter, advertised, is_voter).await
     };
-    let join = async {
-        if let Some((voter, advertised)) = voter.as_ref().zip(advertised.as_ref()) {
-            let is_voter = bootstrap::join(voter, advertised).await?;
-            if !is_broker {
-                channel.has_majority.store(true, Ordering::Relaxed);
-                on_ready();
+    let vote = async {
+        let listeners = setup.controller_listeners;
+        let Some(voter) = &voter else {
+            drop(listeners);
+            return pending().await;
+        };
+        let work = async {
+            tokio::select! {
+                failure = voter.run(listeners) => failure,
+                failure = vote_guard::run(voter, setup.record.clone()) => failure,
+                failure = join(voter) => failure,
+                never = fast_failover::replace_lost_leaders(voter, channel) => match never {},
+                never = voter.report_majority(&channel.has_majority) => match never {},
             }
-            return bootstrap::stay(voter, advertised, is_voter).await;
-        }
+        };
+        disk_failure::run_while_disk_works(voter, &*setup.record, work).await?;
         pending().await
     };
     let leave = async {
@@ -214,7 +228,7 @@ async fn run(
         drop(has_left);
         pending().await
     };
-    // The quorum's log is on the same disk as a stuck shard's.
+    // A shard is stuck only once all its disks are, the quorum's included.
     let resign = async || {
         if let Some(voter) = &voter {
             voter.hand_over("a shard of this node is stuck").await;
@@ -223,7 +237,6 @@ async fn run(
     tokio::select! {
         failure = follow => failure,
         failure = vote => failure,
-        failure = join => failure,
         failure = leave => failure,
         failure = store => failure,
         never = channel.liveness.report_stuck_shards(resign) => match never {},

@@ -158,7 +158,13 @@ impl Node {
             controller_listeners: Vec::from_iter(
                 config.is_controller.then(|| self.controller_port.listen()),
             ),
-            broker: config.is_broker.then(|| BrokerSetup { suspect_partitions: vec![], images }),
+            broker: config.is_broker.then(|| BrokerSetup {
+                disks: vec![],
+                failed_disks: vec![],
+                lost_disks: vec![],
+                suspect_partitions: vec![],
+                images,
+            }),
             config,
         };
         let (sender, events) = std_mpsc::channel();

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use super::env::NodeView;
+use super::offline::OfflineReports;
 use super::partition_map::PartitionMap;
 use crate::config::TopicConfig;
-use crate::ids::{LeaderEpoch, PartitionId, TopicId};
+use crate::ids::{DirectoryId, LeaderEpoch, PartitionId, TopicId};
 use crate::log::{Identity, Log, LogKey, LogSettings, Store};
 use crate::metadata::{Image, Recovery};
 
@@ -49,6 +50,7 @@ pub(super) struct HostedReplicas {
     replicas: PartitionMap<Replica>,
     /// Topics with a log that cannot be created until another shard drops one of the same name.
     deferred_topics: BTreeSet<TopicId>,
+    pub offline: OfflineReports,
 }
 
 impl HostedReplicas {
@@ -58,7 +60,7 @@ impl HostedReplicas {
             let id = log.identity().id();
             replicas.insert(key, id, Replica::new(id, defaults.clone()));
         }
-        Self { replicas, deferred_topics: BTreeSet::new() }
+        Self { replicas, deferred_topics: BTreeSet::new(), offline: OfflineReports::default() }
     }
 
     pub fn key_of(&self, id: PartitionId) -> Option<LogKey> {
@@ -120,6 +122,12 @@ impl HostedReplicas {
             tracing::warn!("{partition}: the metadata neither has it nor shows it deleted");
             self.set_aside(store, key);
         }
+    }
+
+    /// Drops the replicas whose logs have gone with a `disk`.
+    pub fn take_offline(&mut self, store: &Store, disk: DirectoryId, keys: &[LogKey]) {
+        keys.iter().for_each(|&key| drop(self.replicas.remove(key)));
+        self.offline.add(disk, keys.iter().map(|&key| store[key].identity().id()));
     }
 
     /// Drops a replica, and keeps its files for the operator.

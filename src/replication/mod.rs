@@ -15,6 +15,7 @@ mod hosted;
 mod leader;
 mod leaderless;
 pub mod message;
+mod offline;
 mod partition_map;
 mod replicas;
 mod roles;

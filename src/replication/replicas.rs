@@ -120,6 +120,12 @@ impl Replicas {
         }
     }
 
+    /// Gives up the replicas on disks that have failed, and reports them until the controller knows.
+    /// Returns whether any roles have ended.
+    pub fn drop_offline_replicas(&mut self, store: &mut Store, now: Instant) -> bool {
+        self.role_change(store, now).drop_offline_replicas()
+    }
+
     pub fn tick(&mut self, store: &mut Store, now: Instant) {
         self.role_change(store, now).create_deferred_logs();
         self.leaders.tick(&mut env_of!(self, store, now));
@@ -149,8 +155,11 @@ impl Replicas {
     }
 
     /// The ISR changes that are due, as one request. Refusals go to [`Self::on_isr_refusal`].
-    /// With none due, the request may report leaderless logs instead, and its answer is ignored.
+    /// The request may instead report a failed disk or leaderless logs, and its answer is ignored.
     pub fn take_proposals(&mut self, now: Instant) -> Option<(Request, Vec<IsrProposal>)> {
+        if let Some(report) = self.hosted.offline.take() {
+            return Some((report, Vec::new()));
+        }
         let mut proposals = self.withdrawals.take();
         self.leaders.take_proposals(&mut proposals, now);
         let (leader, broker_epoch) = (self.node.id(), self.node.broker_epoch);

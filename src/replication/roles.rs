@@ -26,6 +26,7 @@ impl RoleChange<'_> {
     pub fn apply_image(&mut self, old: &Image) {
         let node = self.env.node;
         let image = &*node.image;
+        self.hosted.offline.on_image(node);
         // A broker that came back may have another number of shards, and may rejoin ISRs. The
         // first image differs in its brokers too, so it is compared with all the logs on disk.
         let affects_all =
@@ -57,6 +58,21 @@ impl RoleChange<'_> {
         }
     }
 
+    /// Drops the replicas on disks that have gone offline. Returns whether there were any.
+    pub fn drop_offline_replicas(&mut self) -> bool {
+        let mut has_dropped = false;
+        while let Some((disk, keys)) = self.env.store.drop_offline_logs() {
+            keys.iter().for_each(|&key| self.forget(key));
+            self.hosted.take_offline(self.env.store, disk, &keys);
+            has_dropped = true;
+        }
+        if has_dropped {
+            self.leaders.on_roles_changed(&mut self.env);
+        }
+        self.hosted.offline.refresh(&mut self.env);
+        has_dropped
+    }
+
     /// Sets a replica's log aside, and gives the replica an empty one.
     pub fn replace_log(&mut self, key: LogKey) {
         self.forget(key);
@@ -82,6 +98,9 @@ impl RoleChange<'_> {
         for (id, partition) in topic.partitions_by_id().filter(|(_, it)| node.hosts(it)) {
             let store = &mut *self.env.store;
             let key = self.hosted.key_of(id).or_else(|| {
+                if partition.is_offline(node.id()) || self.hosted.offline.contains(id) {
+                    return None;
+                }
                 let identity =
                     Identity::new(id, &topic.name, topic.created_version, partition.lane);
                 self.hosted.create(store, identity, &config)

@@ -410,6 +410,7 @@ impl<R: Runtime> Shard<R> {
             balancer: self.balancer_status.borrow().clone(),
             bypassed_bytes: store.bypassed_bytes(),
             unflushed_bytes: store.unflushed_bytes(),
+            offline_roots: self.storage.disks().offline_roots().collect(),
             refuses_writes: !store.has_room(),
             ..of_replicas
         }
@@ -426,6 +427,7 @@ impl<R: Runtime> Shard<R> {
             (is_first && self.security.has_expired_certificate(), Fault::CertificateExpired),
             (is_first && self.lacks_brokers_for_groups(), Fault::TooFewBrokers),
             (!self.storage.store().has_room(), Fault::DiskFull),
+            (is_first && self.storage.disks().offline_roots().count() > 0, Fault::DiskOffline),
         ];
         let faults =
             broker_faults.into_iter().filter_map(|(holds, it)| holds.then_some((None, it)));

@@ -36,6 +36,7 @@ pub enum Fault {
     CoordinatorFailed,
     Damaged,
     DiskFull,
+    DiskOffline,
     /// A follower in the ISR does not fetch.
     Stalled,
     /// For the replication factor with which `__consumer_offsets` is to be created.

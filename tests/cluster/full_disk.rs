@@ -52,7 +52,7 @@ fn wait_for_room(cluster: &Cluster, topic: &str) -> i64 {
     wait_for("a write is taken", || leader.produce(topic, 0, ALL, &["resumed"]).ok())
 }
 
-fn take_all_room(disk: &Path) {
+pub fn take_all_room(disk: &Path) {
     let mut file = File::options().append(true).create(true).open(disk.join("filler")).unwrap();
     let refusal = std::iter::repeat_with(|| file.write_all(&[0; 4096])).find_map(Result::err);
     assert_eq!(refusal.unwrap().kind(), ErrorKind::StorageFull);

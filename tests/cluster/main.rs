@@ -11,6 +11,7 @@ mod chaos;
 mod console;
 mod damage;
 mod durability;
+mod failed_disk;
 mod failover;
 mod fairness;
 mod false_follower;

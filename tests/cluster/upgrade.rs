@@ -13,7 +13,7 @@ use serde_json::Value;
 use self::release::FIRST_RELEASE;
 use crate::resizing::{FOUR_MORE, PARTITIONS, under_load};
 use crate::security::pki::Authority;
-use crate::support::{Cluster, Layout, Process, corelane, numbered, wait_until};
+use crate::support::{ALL, Cluster, Layout, Process, corelane, numbered, padded, wait_until};
 
 const TOO_OLD: &str = "too old for the cluster, which is at feature level 2";
 
@@ -249,4 +249,45 @@ fn controllers_take_the_brokers_tls_without_a_pause_in_a_rolling_upgrade() {
     let mut list = corelane(&["topics", "--list", "--command-config", "app.properties"]);
     list.arg("--bootstrap-server").arg(format!("127.0.0.1:{}", secured[2].port));
     assert!(Process::spawn(&cluster.scratch, "tool", list).wait_exit().success());
+}
+
+#[test]
+fn several_directories_of_the_first_release_go_back_at_level_1_and_get_own_journals_at_level_2() {
+    let mut cluster = Layout::separate(1, 1)
+        .with_on(1, "log.dirs=a,b")
+        .with("shard.memory.bytes=16777216")
+        .stopped();
+    cluster.start_first_release(&[1, 100]);
+    cluster.create_topic("orders", PARTITIONS, 1, &[]);
+    // Each round fills journal files in both directories, and ends in a crash.
+    let mut written = Vec::new();
+    let mut check_and_write = |cluster: &mut Cluster| {
+        let more = padded("order", written.len()..written.len() + 12, 100_000);
+        for partition in 0..PARTITIONS {
+            let mut leader = cluster.connect_leader("orders", partition);
+            more.iter().for_each(|it| _ = leader.produce("orders", partition, ALL, &[it]).unwrap());
+            assert!(cluster.values("orders", partition) == [&written[..], &more].concat());
+        }
+        written.extend(more);
+        cluster.kill(1);
+    };
+    let has_own_checkpoints = |cluster: &Cluster| cluster.scratch.join("b/checkpoint").exists();
+    check_and_write(&mut cluster);
+    cluster.start_this_release(1);
+    check_and_write(&mut cluster);
+    assert!(!has_own_checkpoints(&cluster));
+    cluster.start_first_release(&[1]);
+    check_and_write(&mut cluster);
+
+    cluster.stop(100);
+    cluster.start_this_release(100);
+    cluster.start_this_release(1);
+    cluster.wait_for_level_2();
+    cluster.wait_for_log(1, "restart it once more");
+    check_and_write(&mut cluster);
+    for _ in 0..2 {
+        cluster.start(1);
+        check_and_write(&mut cluster);
+        assert!(has_own_checkpoints(&cluster));
+    }
 }

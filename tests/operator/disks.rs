@@ -117,24 +117,21 @@ fn records_survive_crashes_as_disks_are_added_swapped_and_rebalanced() {
 }
 
 #[test]
-fn a_node_that_lost_a_disk_starts_only_empty_and_fetches_everything() {
+fn an_emptied_directory_refills_while_the_other_keeps_its_partitions() {
     let mut cluster = layout(3).with_on(1, "log.dirs=a,b").start();
     cluster.create_topic("orders", PARTITIONS, 3, &[]);
     write_round(&cluster, 0);
+    let before = placement(&cluster, "orders");
     cluster.kill(1);
     cluster.wait_for_isr("orders", &[2, 3]);
-    fs::remove_dir_all(cluster.scratch.join("b")).unwrap();
-    let refusal = cluster.spawn(1).wait_refusal();
-    assert!(refusal.contains("/b\" is empty or not in log.dirs"), "{refusal}");
-    assert!(
-        dump(&[], &[&cluster.scratch.join("a")]).failure("damage").contains("start would fail")
-    );
+    let roots = ["a", "b"].map(|name| cluster.scratch.join(name));
+    fs::remove_dir_all(&roots[1]).unwrap();
+    dump(&["--summary"], &[&roots[0]]).success();
 
-    fs::remove_dir_all(cluster.scratch.join("a")).unwrap();
     cluster.start(1);
     cluster.wait_until_whole("orders");
+    assert_eq!(placement(&cluster, "orders"), before);
     cluster.stop(1);
-    let roots = ["a", "b"].map(|name| cluster.scratch.join(name));
     let all = dump(&["--json", "--summary"], &[&roots[0], &roots[1]]).success();
     assert_eq!(of_type(&all, "segment", "records"), [1; PARTITIONS as usize]);
 }
@@ -158,7 +155,7 @@ fn with_own_mounts(scratch: &Scratch, script: &str) -> Process {
 fn a_disk_below_its_reserve_refuses_only_its_own_partitions() {
     let mut cluster = layout(1).with("log.dir.reserved.bytes=16777216").stopped();
     let script =
-        "mkdir small && mount -t tmpfs -o size=8m small small && echo ready && exec sleep 900";
+        "mkdir small && mount -t tmpfs -o size=40m small small && echo ready && exec sleep 900";
     let mut holder = with_own_mounts(&cluster.scratch, script);
     holder.wait_ready();
     let small = Path::new("/proc").join(holder.pid().to_string()).join("cwd/small");
@@ -167,10 +164,8 @@ fn a_disk_below_its_reserve_refuses_only_its_own_partitions() {
     cluster.create_topic("orders", 2, 1, &[]);
     let placement = placement(&cluster, "orders");
     let write = |partition| cluster.connect(1).produce("orders", partition, ALL, &[&value(0, 0)]);
-    assert_eq!(write(placement["small"][0]), Err(KafkaStorageError));
-    // Several journal files' worth, of which every other would be the small disk's turn.
+    wait_until("it is full", || write(placement["small"][0]) == Err(KafkaStorageError));
     (0..40).for_each(|offset| assert_eq!(write(placement["large"][0]), Ok(offset)));
-    assert_eq!(fs::read_dir(small.join("journal")).unwrap().count(), 0);
 }
 
 /// Minor number 0 of the disk's major number is a partition, which has no `queue` in `/sys`.

@@ -45,7 +45,9 @@ pub(in crate::api) async fn handle<R: Runtime>(
     let results = shard.config.log_dirs().enumerate().map(|(root, path)| {
         let own: Vec<_> =
             sizes.iter().filter(|log| log.0 == root).map(|log| (log.1, log.2)).collect();
-        directory(path, shard.runtime.volume_bytes(path), by_topic(&image, &own))
+        let volume =
+            shard.storage.disks().is_online(root).then(|| shard.runtime.volume_bytes(path));
+        directory(path, volume, by_topic(&image, &own))
     });
     DescribeLogDirsResponse::default().with_results(results.collect())
 }
@@ -74,23 +76,25 @@ async fn log_sizes<R: Runtime>(owner: Rc<Shard<R>>) -> Vec<(usize, PartitionId, 
         .collect()
 }
 
+/// An offline directory has no `volume`.
 fn directory(
     path: &Path,
-    volume: io::Result<(u64, u64)>,
+    volume: Option<io::Result<(u64, u64)>>,
     topics: Vec<DescribeLogDirsTopic>,
 ) -> DescribeLogDirsResult {
     let absolute = std::path::absolute(path).unwrap_or_else(|_| path.into());
     let result =
         DescribeLogDirsResult::default().with_log_dir(absolute.display().to_string().into());
     match volume {
-        Ok((total, usable)) => {
+        None => result.with_error_code(ResponseError::KafkaStorageError.code()),
+        Some(Ok((total, usable))) => {
             let bytes = |bytes: u64| bytes.min(i64::MAX as u64);
             result
                 .with_topics(topics)
                 .with_total_bytes(bytes(total) as i64)
                 .with_usable_bytes(bytes(usable) as i64)
         }
-        Err(error) => {
+        Some(Err(error)) => {
             tracing::warn!("cannot measure the volume of {absolute:?}: {error}");
             result.with_error_code(ResponseError::KafkaStorageError.code())
         }

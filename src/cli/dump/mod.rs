@@ -117,7 +117,7 @@ fn survey_nodes(paths: &[PathBuf], printer: &mut Printer<impl io::Write>) -> io:
 
 /// Also returns the node's directories. `None` while it runs.
 fn survey_node(root: &Path, roots: &[&Path]) -> Result<Option<(Vec<PathBuf>, Rc<Survey>)>> {
-    let Some(node) = data_dir::whole_node(root, roots)? else { return Ok(None) };
-    let survey = Survey::take(&node)?;
-    Ok(Some((node, survey.into())))
+    let Some(disks) = data_dir::whole_node(root, roots)? else { return Ok(None) };
+    let node = disks.roots().map(|root| disks.path(root).into()).collect();
+    Ok(Some((node, Survey::take(disks)?.into())))
 }

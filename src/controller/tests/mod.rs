@@ -6,6 +6,7 @@ mod configs;
 mod damage;
 mod default_replicas;
 mod directories;
+mod failed_disks;
 mod feature_level;
 mod isr;
 mod lanes;

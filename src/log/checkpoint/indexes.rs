@@ -37,7 +37,7 @@ pub async fn save_indexes(
             }
         }
     };
-    store.for_each_log(pause, visit).await;
+    store.for_each_log(volume.index, pause, visit).await;
     let save = |(key, id)| async move {
         let Ok(reader) = LogReader::open(store, volume, key) else { return Ok(()) };
         match save_index(reader.segment(id)).await {

@@ -25,7 +25,7 @@ use self::schedule::{Reason, Schedule};
 use self::segments::sync_logs;
 use super::format::{Body, CheckpointHeader};
 use super::journal::Journal;
-use super::partition::{FileWork, LogKey, Lsn};
+use super::partition::{FileWork, Log, LogKey, Lsn};
 use super::signal::Signal;
 use super::store::{SharedStore, Snapshot, Store};
 use super::volume::Volume;
@@ -55,7 +55,7 @@ pub struct Checkpointer<'a, P> {
     pub journal: &'a Journal,
     pub stop: &'a StopRequest,
     /// Lets the shard's other work have a turn.
-    pub pause: P,
+    pub pause: &'a P,
 }
 
 impl<P: AsyncFn()> Checkpointer<'_, P> {
@@ -64,7 +64,9 @@ impl<P: AsyncFn()> Checkpointer<'_, P> {
         let mut schedule = Schedule::new(self.volume.clock.now(), bytes_max);
         while let Some(reason) = self.next_reason(&schedule).await {
             schedule.note_start(reason, self.volume.clock.now());
-            if reason != Reason::Quiet || self.store.get().journal().bytes_since_checkpoint() > 0 {
+            if reason != Reason::Quiet
+                || self.store.get().journal(self.volume.index).bytes_since_checkpoint() > 0
+            {
                 schedule.note_size(self.checkpoint(schedule.state_bytes()).await?);
             } else {
                 self.release_quiet_logs().await;
@@ -78,11 +80,11 @@ impl<P: AsyncFn()> Checkpointer<'_, P> {
 
     /// Ends a stop whose checkpoint finds no room. The next start replays the journal instead.
     pub async fn give_up_without_room(&self) -> io::Result<()> {
-        let Volume { clock, space, shard, .. } = self.volume;
+        let Volume { clock, shard, .. } = self.volume;
         let mut since = clock.now();
         while clock.now() < since + STOP_TIMEOUT {
             clock.next_tick().await;
-            if !self.stop.is_made.get() || !space.awaits_room() {
+            if !self.stop.is_made.get() || !self.volume.awaits_room() {
                 since = clock.now();
             }
         }
@@ -100,10 +102,17 @@ impl<P: AsyncFn()> Checkpointer<'_, P> {
             self.volume.clock.wake_at_tick(cx.waker());
             let is_demanded = self.journal.poll_wants_checkpoint(cx.waker());
             let store = self.store.get();
-            let (bytes, logs) =
-                (store.journal().bytes_since_checkpoint(), store.flushes.waiting_logs());
-            let reason =
-                schedule.reason(store.clock.now(), bytes, logs, is_demanded, store.has_room());
+            let (bytes, logs) = (
+                store.journal(self.volume.index).bytes_since_checkpoint(),
+                store.volumes[self.volume.index].flushes.waiting_logs(),
+            );
+            let reason = schedule.reason(
+                store.clock.now(),
+                bytes,
+                logs,
+                is_demanded,
+                self.volume.has_room(),
+            );
             if reason.is_some() { Poll::Ready(reason) } else { Poll::Pending }
         })
         .await
@@ -112,26 +121,35 @@ impl<P: AsyncFn()> Checkpointer<'_, P> {
     /// Syncs everything, so that a reboot leaves no log in doubt, and leaves no file longer than
     /// its records.
     async fn finish(&self, last_bytes: usize) -> io::Result<()> {
-        self.store.get().journal_all();
-        self.store.get().logs.live_mut().for_each(|(_, log)| log.state.relaxed = false);
+        self.store.get().journal_all(self.volume.index);
+        self.store
+            .get()
+            .logs
+            .live_in(self.volume.index)
+            .for_each(|(_, log)| log.state.relaxed = false);
         self.checkpoint(last_bytes).await?;
         {
-            let Store { flushes, logs, clock, .. } = &mut *self.store.get();
-            for (key, log) in logs.live_mut() {
-                flushes.trim_allocation(key, log, Duration::ZERO, clock.now());
+            let Store { volumes, logs, clock, .. } = &mut *self.store.get();
+            for (key, log) in logs.live_in(self.volume.index) {
+                volumes[self.volume.index].flushes.trim_allocation(
+                    key,
+                    log,
+                    Duration::ZERO,
+                    clock.now(),
+                );
             }
         }
         let is_trim = |work: &FileWork| matches!(work, FileWork::TrimAllocation);
-        self.store
-            .until(|store| !store.logs().any(|(_, log)| log.flushing.has_work(is_trim)))
-            .await;
+        let waits = |log: &Log| log.volume() == self.volume.index && log.flushing.has_work(is_trim);
+        self.store.until(|store| !store.logs().any(|(_, log)| waits(log))).await;
         Ok(())
     }
 
     /// Logs that were not written since the last checkpoint give back what they hold in reserve.
     async fn release_quiet_logs(&self) {
         let release = |store: &mut Store, key: LogKey| {
-            let unused = if store.has_room() { ALLOCATION_UNUSED_MAX } else { Duration::ZERO };
+            let unused =
+                if self.volume.has_room() { ALLOCATION_UNUSED_MAX } else { Duration::ZERO };
             let log = &mut store.logs[key];
             if log.is_deleted {
                 return;
@@ -139,17 +157,22 @@ impl<P: AsyncFn()> Checkpointer<'_, P> {
             if !log.needs_checkpoint() {
                 log.files.close();
             }
-            store.flushes.trim_allocation(key, log, unused, store.clock.now());
+            store.volumes[self.volume.index].flushes.trim_allocation(
+                key,
+                log,
+                unused,
+                store.clock.now(),
+            );
         };
-        self.store.for_each_log(&self.pause, release).await;
-        let Store { flushes, logs, .. } = &mut *self.store.get();
-        flushes.drop_quiet_turns(logs);
+        self.store.for_each_log(self.volume.index, self.pause, release).await;
+        let Store { volumes, logs, .. } = &mut *self.store.get();
+        volumes[self.volume.index].flushes.drop_quiet_turns(logs);
     }
 
     /// Returns the size of the state that it saved, which was `last_bytes` the last time.
     async fn checkpoint(&self, last_bytes: usize) -> io::Result<usize> {
         let (store, volume) = (self.store, self.volume);
-        save_indexes(store, volume, &self.pause).await?;
+        save_indexes(store, volume, self.pause).await?;
         self.release_quiet_logs().await;
         let (body, lsn, keys) = self.snapshot(last_bytes).await;
         self.journal.sync().await;
@@ -157,7 +180,7 @@ impl<P: AsyncFn()> Checkpointer<'_, P> {
         let width = (keys.len() / 16).clamp(2, 32);
         let keys: Vec<_> = keys.into_iter().map(|(_, key)| key).collect();
         stream::iter(&keys).for_each_concurrent(width, |&key| store.flush_below(key, lsn)).await;
-        sync_logs((store, volume), &keys, width, &self.pause).await?;
+        sync_logs((store, volume), &keys, width, self.pause).await?;
         volume.sync_changed_roots().await?;
 
         // A log deleted since the snapshot dropped its tail unflushed. Only the entry that deletes
@@ -188,18 +211,21 @@ impl<P: AsyncFn()> Checkpointer<'_, P> {
                 dirty.insert((store[key].oldest_unflushed(), key));
             }
         };
-        self.store.for_each_log(&self.pause, save).await;
-        let snapshot = self.store.get().snapshot.take().expect("it was begun above");
+        self.store.for_each_log(self.volume.index, self.pause, save).await;
+        let snapshot = self.store.get().volumes[self.volume.index].snapshot.take();
+        let snapshot = snapshot.expect("it was begun above");
         (snapshot.finish(), replay_from, dirty)
     }
 
     fn begin_snapshot(&self, last_bytes: usize) -> Lsn {
         let mut store = self.store.get();
-        store.journal_all();
-        let replay_from = store.journal().begin_checkpoint();
+        store.journal_all(self.volume.index);
+        let replay_from = store.journal(self.volume.index).begin_checkpoint();
         let (run, has_lost_entries) = (self.volume.shard.run, store.has_lost_entries());
         let header = CheckpointHeader { run, replay_from, has_lost_entries };
-        store.snapshot = Some(Snapshot::begin(&header, &store.logs, last_bytes));
+        let keys = store.logs.live_in(self.volume.index).map(|(key, _)| key);
+        let snapshot = Snapshot::begin(&header, keys, last_bytes);
+        store.volumes[self.volume.index].snapshot = Some(snapshot);
         replay_from
     }
 }

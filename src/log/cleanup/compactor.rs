@@ -71,8 +71,10 @@ pub async fn compact(
         store.note_tombstones_removed(key, tombstones.removed_below);
         store.writer(key).replace(with, settings.cleanup.file_delete_delay);
     }
-    let lsn = store.get().journal().want_sync();
-    store.until(|store| store.journal().synced() >= lsn || store[key].is_deleted).await;
+    let lsn = store.get().journal(reader.volume.index).want_sync();
+    store
+        .until(|store| store.journal(reader.volume.index).synced() >= lsn || store[key].is_deleted)
+        .await;
     store.get()[key].cleaning.synced_cleaned_end = None;
     Ok(())
 }

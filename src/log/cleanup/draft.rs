@@ -55,7 +55,7 @@ impl Drop for RewriteLock<'_> {
     fn drop(&mut self) {
         let mut store = self.0.store.get();
         store[self.0.key].cleaning.is_rewriting = false;
-        store.flushes.wake_if_wanted();
+        store.volumes[self.0.volume.index].flushes.wake_if_wanted();
     }
 }
 

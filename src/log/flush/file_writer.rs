@@ -141,7 +141,7 @@ impl<'a> FileWriter<'a> {
                 disk.remove(directory).await?;
                 self.volume.note_root_change();
                 // The name's next log may go to another root, and a power cut must not leave both.
-                if self.volume.layout().roots.len() > 1 {
+                if self.volume.layout().disks.roots().len() > 1 {
                     self.volume.sync_dir(root_above(directory)).await.map_err(io::Error::other)?;
                 }
             }

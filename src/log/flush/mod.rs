@@ -16,7 +16,7 @@ use super::volume::Volume;
 
 const JOBS_IN_FLIGHT_MAX: usize = 32;
 
-/// Runs the jobs of the store's flush queue.
+/// Runs the jobs of one volume's flush queue.
 pub struct Flusher<'a> {
     pub store: &'a SharedStore,
     pub volume: &'a Volume,
@@ -34,14 +34,14 @@ impl Flusher<'_> {
                     running.push(async move { (writer.run(&job.step).await, job) });
                 }
                 let Poll::Ready(Some((outcome, job))) = running.poll_next_unpin(cx) else {
-                    store.get().flushes.wake_flusher(cx.waker());
+                    store.get().volumes[volume.index].flushes.wake_flusher(cx.waker());
                     return Poll::Pending;
                 };
                 match outcome {
                     Ok(Outcome::Done) => self.finish(&job),
                     Ok(Outcome::TryLater) => self.postpone(&job),
                     Err(error) if is_out_of_space(&error) => {
-                        volume.space.note_refused_write(&error, volume.clock.now());
+                        volume.note_refused_write(&error);
                         self.postpone(&job);
                     }
                     Err(error) => return Poll::Ready(Err(error)),
@@ -53,14 +53,15 @@ impl Flusher<'_> {
     }
 
     fn next_job(&self) -> Option<FlushJob> {
-        let Store { flushes, logs, journal, .. } = &mut *self.store.get();
-        flushes.next_job(logs, &mut journal.borrow_mut())
+        let Store { volumes, logs, .. } = &mut *self.store.get();
+        let queues = &mut volumes[self.volume.index];
+        queues.flushes.next_job(logs, &mut queues.journal.borrow_mut())
     }
 
     fn postpone(&self, job: &FlushJob) {
         let mut store = self.store.get();
         store.writer(job.key).journal_runs();
-        store.flushes.postpone(job);
+        store.volumes[self.volume.index].flushes.postpone(job);
     }
 
     fn finish(&self, job: &FlushJob) {
@@ -81,11 +82,11 @@ impl Flusher<'_> {
                 store.writer(key).complete_write(runs.len());
                 if must_sync {
                     store.writer(key).route();
-                    store.begin_bypass_group();
+                    store.begin_bypass_group(self.volume.index);
                 }
             }
         }
-        store.flushes.finish(job, store.logs.get_mut(key));
+        store.volumes[self.volume.index].flushes.finish(job, store.logs.get_mut(key));
         store.cache.trim(&mut store.logs, self.volume.clock.now());
     }
 }

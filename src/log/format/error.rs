@@ -4,7 +4,7 @@ use std::io;
 use std::path::PathBuf;
 
 use super::Version;
-use crate::log::disk::is_out_of_space;
+use crate::log::disk::{is_out_of_descriptors, is_out_of_space};
 use crate::log::partition::Lsn;
 
 const REMEDY: &str = "Nothing was removed. If every partition here has another replica, move the \
@@ -26,6 +26,17 @@ pub enum RecoveryError {
     TwoDirectories(PathBuf, PathBuf),
     #[error("{0}{hint}", hint = if is_out_of_space(.0) { NO_ROOM } else { "" })]
     Io(io::Error),
+}
+
+impl RecoveryError {
+    /// Whether the node's other disks could do without the one that it came from.
+    pub(in crate::log) fn is_of_one_disk(&self) -> bool {
+        match self {
+            Self::CheckpointDamaged(_) | Self::JournalDamaged { .. } => true,
+            Self::Io(error) => !is_out_of_descriptors(error),
+            Self::OtherFormat(..) | Self::UnknownDirectory(_) | Self::TwoDirectories(..) => false,
+        }
+    }
 }
 
 const NO_ROOM: &str = ". Nothing is lost; free some space on the disk and start again";

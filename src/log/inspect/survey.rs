@@ -8,6 +8,7 @@ use crate::log::format::RecoveryError;
 use crate::log::partition::LogName;
 use crate::log::recovery::{DryRun, ReplayedLog, dry_run};
 use crate::log::segment::Segment;
+use crate::log::volume::Disks;
 use crate::log::volume::layout::{draft_path, parse_segment_name, segment_path};
 
 pub struct Survey {
@@ -21,10 +22,11 @@ pub struct Survey {
 }
 
 impl Survey {
-    /// Replays the journals under `roots`, in memory. The first holds the checkpoints.
-    pub fn take(roots: &[PathBuf]) -> Result<Self, RecoveryError> {
+    /// Replays the journals on the `disks`, in memory.
+    pub fn take(disks: Disks) -> Result<Self, RecoveryError> {
         let DryRun { layout, logs, names, faults } =
-            futures_lite::future::block_on(dry_run(&ReadOnlyDisk, roots))?;
+            futures_lite::future::block_on(dry_run(&ReadOnlyDisk, disks.into()))
+                .map_err(|(_, error)| error)?;
         let mut segments = BTreeMap::new();
         for log in &logs {
             let directory = layout.partition(&log.state.identity);

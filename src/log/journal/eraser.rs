@@ -31,7 +31,7 @@ impl Eraser<'_> {
         loop {
             clock.next_tick().await;
             // An erasure may need one more journal file, so it waits while a disk is full.
-            if clock.now() < earliest || !self.0.volume.space.has_room_everywhere() {
+            if clock.now() < earliest || !self.0.volume.has_room() {
                 continue;
             }
             let Some(below) = self.0.queue().take_due_erasure(clock.now()) else {

@@ -1,7 +1,7 @@
 //! A write-ahead journal: one synced write commits the entries of many logs.
 //!
 //! A [`Journal`] is told where its files are and is given its queue, and knows nothing else of its
-//! shard. So a shard could run one for each disk.
+//! shard, which runs one for each volume.
 
 mod contents;
 mod eraser;
@@ -86,6 +86,11 @@ impl Journal {
     /// A checkpoint now stands for the entries below `lsn`, so their files can be reused.
     pub fn note_checkpoint(&self, lsn: Lsn) {
         self.0.pool().note_checkpoint(lsn);
+    }
+
+    /// Lets go of a failed disk, so that it can be unmounted. The tasks must not run again.
+    pub fn close(&self) {
+        *self.0.pool() = FilePool::new(Vec::new(), 0, self.0.volume.clock.now());
     }
 
     /// Gives back the space that a burst of writes took.

@@ -30,12 +30,15 @@ pub struct Log {
     /// Where the tail's open batches start.
     pub(in crate::log) sealed_end: Offset,
     pub(in crate::log) is_deleted: bool,
+    /// It counts as deleted because its disk has failed.
+    pub(in crate::log) is_offline: bool,
     /// A reader has used its indexes since the last checkpoint.
     pub(in crate::log) was_read_from_disk: bool,
     /// Its last batch came from a client, so this is the replica that consumers will ask for it.
     pub(in crate::log) has_producers: bool,
     pub traffic: Traffic,
     root: usize,
+    volume: usize,
     settings: LogSettings,
     stored_start: Offset,
     stored: Offset,
@@ -67,7 +70,11 @@ pub struct StoredRange {
 }
 
 impl Log {
-    pub(in crate::log) fn new(state: LogState, last_block: Vec<u8>, root: usize) -> Self {
+    pub(in crate::log) fn new(
+        state: LogState,
+        last_block: Vec<u8>,
+        (root, volume): (usize, usize),
+    ) -> Self {
         Self {
             tail: Tail::with_last_block(last_block),
             flushing: Flushing::default(),
@@ -80,10 +87,12 @@ impl Log {
             },
             sealed_end: state.end,
             is_deleted: false,
+            is_offline: false,
             was_read_from_disk: false,
             has_producers: false,
             traffic: Traffic::default(),
             root,
+            volume,
             settings: LogSettings::default(),
             stored_start: state.start,
             stored: state.end,
@@ -98,6 +107,11 @@ impl Log {
     /// The index of the data directory that holds it.
     pub fn root(&self) -> usize {
         self.root
+    }
+
+    /// The index of the journal and of the other queues that serve it.
+    pub(in crate::log) fn volume(&self) -> usize {
+        self.volume
     }
 
     pub fn identity(&self) -> &Identity {

@@ -77,6 +77,11 @@ impl Logs {
         self.slots.iter_mut().map(|(_, (key, log))| (*key, log)).filter(|(_, log)| !log.is_deleted)
     }
 
+    /// The live logs of one volume.
+    pub fn live_in(&mut self, volume: usize) -> impl Iterator<Item = (LogKey, &mut Log)> {
+        self.live_mut().filter(move |(_, log)| log.volume() == volume)
+    }
+
     pub fn insert(&mut self, log: Log) -> LogKey {
         let key = LogKey { slot: self.slots.vacant_key() as u32, serial: self.next_serial };
         self.next_serial = self.next_serial.wrapping_add(1);

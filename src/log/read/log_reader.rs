@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::rc::Rc;
 
 use super::error::ReadError;
 use super::segment_reader::{Chunk, SegmentReader};
@@ -31,6 +32,16 @@ impl<'a> LogReader<'a> {
         let log = logs.get(key).filter(|log| !log.is_deleted).ok_or(ReadError::Changed)?;
         let directory = volume.layout().directory(log);
         Ok(Self { store, volume, key, directory, generation: log.generation(), root: log.root() })
+    }
+
+    /// As [`Self::open`], on whichever of the shard's `volumes` has the log.
+    pub fn open_among(
+        store: &'a SharedStore,
+        volumes: &'a [Rc<Volume>],
+        key: LogKey,
+    ) -> Result<Self, ReadError> {
+        let volume = store.get().get(key).ok_or(ReadError::Changed)?.volume();
+        Self::open(store, &volumes[volume], key)
     }
 
     pub fn log<T>(&self, look: impl FnOnce(&mut Log) -> T) -> Result<T, ReadError> {

@@ -1,14 +1,13 @@
 //! Finds what the next start would recover, and changes nothing.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::sync::Arc;
 
 use super::replayed_log::ReplayedLog;
-use super::scan::{Scan, files_of, width};
+use super::scan::{Blamed, Scan, blame, width};
 use crate::log::disk::Disk;
-use crate::log::format::RecoveryError;
 use crate::log::journal::reader::read_frames;
-use crate::log::volume::Layout;
+use crate::log::volume::{Disks, Layout};
 
 pub struct DryRun {
     pub layout: Layout,
@@ -18,29 +17,19 @@ pub struct DryRun {
     pub faults: Vec<String>,
 }
 
-pub async fn dry_run(disk: &dyn Disk, roots: &[PathBuf]) -> Result<DryRun, RecoveryError> {
-    let mut scan = Scan::new(disk, Layout::new(roots));
-    scan.find_partitions().await?;
+pub async fn dry_run(disk: &dyn Disk, disks: Arc<Disks>) -> Result<DryRun, Blamed> {
+    let mut scan = Scan::begin(disk, Layout::new(disks)).await?;
     let (mut logs, mut faults) = (Vec::new(), Vec::new());
-    // A node that is only a controller has no logs.
-    let has_logs = disk
-        .list(&roots[0])
-        .await?
-        .iter()
-        .any(|(name, _)| name == "journal" || name == "checkpoint");
-    let base = if has_logs { scan.read_base().await? } else { None };
-    let journals = if has_logs { scan.journals(base.is_some()).await? } else { Vec::new() };
-    if let Some((base, base_logs)) = base {
-        for (shard, start) in scan.starts(&base, base_logs).await?.into_iter().enumerate() {
-            let (files, synced) =
-                (files_of(shard, &journals), scan.layout.journal(shard).sync_marker);
-            let journal =
-                read_frames(disk, (&files, &synced), base.run, start.0, width(disk)).await?;
-            let replayed = scan.replay_shard((base.run, shard), journal, start, 0)?;
-            faults.extend(replayed.faults);
-            logs.extend(replayed.logs.into_values());
-        }
+    for journal in scan.journals(None).await? {
+        let (files, blame) = ((&journal.files[..], &*journal.sync_marker), blame(journal.id.0));
+        let frames = read_frames(disk, files, journal.run, journal.from, width(disk)).await;
+        let replayed = frames.and_then(|frames| scan.replay(&journal, frames, 0)).map_err(blame)?;
+        scan.note(journal.id, &replayed);
+        faults.extend(replayed.faults);
+        logs.extend(replayed.logs.into_values().map(|log| (journal.id, log)));
     }
-    logs.retain(|log| scan.is_owner(&log.state.identity));
+    scan.settle().await?;
+    logs.retain(|(journal, log)| scan.is_owner(*journal, &log.state.identity));
+    let logs = logs.into_iter().map(|(_, log)| log).collect();
     Ok(DryRun { names: scan.known_names(), layout: scan.layout, logs, faults })
 }

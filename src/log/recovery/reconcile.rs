@@ -111,7 +111,7 @@ impl Reconciler<'_> {
                 continue;
             }
             if self.keeps_surplus && path.extension().is_some_and(|extension| extension != "idx") {
-                self.set_aside(path).await?;
+                self.set_aside(path, "damaged").await?;
             } else {
                 self.disk.remove(path).await?;
             }
@@ -119,8 +119,8 @@ impl Reconciler<'_> {
         Ok(())
     }
 
-    pub async fn set_aside(&self, path: &Path) -> io::Result<()> {
-        let aside = aside_path(path, self.run, "damaged");
+    pub async fn set_aside(&self, path: &Path, extension: &str) -> io::Result<()> {
+        let aside = aside_path(path, self.run, extension);
         tracing::warn!("{path:?} may hold records that are not served, and is kept as {aside:?}");
         self.disk.rename(path, &aside).await
     }

@@ -7,7 +7,8 @@
 mod patch;
 mod scrub;
 
-use std::io;
+use std::convert::Infallible;
+use std::rc::Rc;
 use std::task::Poll;
 
 use self::patch::SegmentRepair;
@@ -20,13 +21,13 @@ use super::volume::Volume;
 /// Works through the store's repair queue, one log at a time.
 pub struct Repairer<'a> {
     pub store: &'a SharedStore,
-    pub volume: &'a Volume,
+    pub volumes: &'a [Rc<Volume>],
     /// Hears of a log that has come to want a patch, or is whole again.
     pub on_change: &'a dyn Fn(&[LogKey]),
 }
 
 impl Repairer<'_> {
-    pub async fn run(self) -> io::Result<()> {
+    pub async fn run(self) -> Infallible {
         loop {
             let (key, has_patch) = std::future::poll_fn(|cx| {
                 let Store { repairs, logs, clock, .. } = &mut *self.store.get();
@@ -39,16 +40,20 @@ impl Repairer<'_> {
                 if !matches!(error, ReadError::Changed) {
                     tracing::warn!("{name}: cannot repair it yet: {error}");
                 }
-                self.store.get().repairs.note_failure(key, self.volume.clock.now());
+                let Store { repairs, clock, .. } = &mut *self.store.get();
+                repairs.note_failure(key, clock.now());
             }
             (self.on_change)(&[key]);
         }
     }
 
     async fn repair(&self, key: LogKey, name: &str, has_patch: bool) -> Result<(), ReadError> {
-        let reader = LogReader::open(self.store, self.volume, key)?;
+        let reader = LogReader::open_among(self.store, self.volumes, key)?;
         let id = reader.log(|log| log.damaged_segment())?.ok_or(ReadError::Changed)?;
         let repair = SegmentRepair::new(reader.segment(id), name, self.on_change)?;
-        if has_patch { repair.rewrite().await } else { repair.find_first_hole().await }
+        let work = async {
+            if has_patch { repair.rewrite().await } else { repair.find_first_hole().await }
+        };
+        reader.volume.unless_offline(work).await?
     }
 }

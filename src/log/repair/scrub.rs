@@ -4,6 +4,7 @@
 
 use std::collections::BTreeSet;
 use std::hash::BuildHasher;
+use std::rc::Rc;
 use std::time::Duration;
 
 use rustc_hash::FxBuildHasher;
@@ -56,12 +57,13 @@ impl Scrub {
     pub(in crate::log) async fn run(
         &self,
         store: &SharedStore,
-        volume: &Volume,
+        volumes: &[Rc<Volume>],
         pause: impl AsyncFn(usize),
     ) {
         for &(_, _, key, id) in &self.segments {
-            let Ok(reader) = LogReader::open(store, volume, key) else { continue };
-            if let Err(ReadError::Io(error)) = read_all(reader.segment(id), &pause).await {
+            let Ok(reader) = LogReader::open_among(store, volumes, key) else { continue };
+            let read = reader.volume.unless_offline(read_all(reader.segment(id), &pause));
+            if let Ok(Err(ReadError::Io(error))) = read.await {
                 let path = reader.segment(id).path();
                 tracing::warn!("cannot check {path:?} for damage in this round: {error}");
             }

@@ -72,6 +72,12 @@ impl FlushQueue {
         }
     }
 
+    pub fn clear(&mut self) {
+        let bypassed_bytes = self.bypasses.bypassed_bytes();
+        *self = Self::new(self.limits);
+        self.bypasses.count_bypassed(bypassed_bytes as usize);
+    }
+
     pub fn in_flight_bytes(&self) -> usize {
         self.in_flight_bytes
     }

@@ -10,9 +10,10 @@ mod retired;
 mod shared;
 mod snapshot;
 mod stall;
+mod volume_queues;
 mod writer;
 
-use std::cell::{RefCell, RefMut};
+use std::cell::RefMut;
 use std::ops::{Index, IndexMut};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -22,7 +23,6 @@ use self::abort_searches::AbortSearches;
 pub use self::abort_searches::SearchedLog;
 use self::cache::TailCache;
 pub use self::flush_queue::FlushJob;
-use self::flush_queue::FlushQueue;
 use self::open_segments::OpenSegments;
 pub use self::open_segments::SegmentFile;
 use self::repair_queue::RepairQueue;
@@ -31,6 +31,7 @@ use self::retired::RetiredSegments;
 pub use self::shared::{LOGS_PER_STEP, SharedStore};
 pub use self::snapshot::Snapshot;
 pub use self::stall::StallWatch;
+use self::volume_queues::VolumeQueues;
 pub use self::writer::AppendOrigin;
 use self::writer::LogWriter;
 use super::clock::Clock;
@@ -42,8 +43,8 @@ use super::partition::{
     has_every_record,
 };
 use super::signal::Signal;
-use super::volume::{Placement, ShardLayout, Space};
-use crate::ids::Offset;
+use super::volume::{Disks, Journals, Placement, ShardLayout, Space};
+use crate::ids::{DirectoryId, Offset};
 use crate::wire::batch::BatchHeader;
 
 /// With more logs than this waiting to be flushed, writes are small. Through the page cache they
@@ -52,8 +53,7 @@ const CACHED_LOGS_MAX: usize = 128;
 
 pub struct Store {
     pub(super) logs: Logs,
-    pub(super) journal: Rc<RefCell<JournalQueue>>,
-    pub(super) flushes: FlushQueue,
+    pub(super) volumes: Vec<VolumeQueues>,
     pub(super) cache: TailCache,
     pub(super) open_segments: OpenSegments,
     pub(super) abort_searches: AbortSearches,
@@ -62,9 +62,8 @@ pub struct Store {
     pub(super) clock: Rc<Clock>,
     /// Raised whenever a sync or a flush completes.
     pub(super) progress: Signal,
-    /// What a checkpoint has saved so far, while it does so.
-    pub(super) snapshot: Option<Snapshot>,
     retired: RetiredSegments,
+    disks: Arc<Disks>,
     placement: Arc<Placement>,
     shard: usize,
     /// Recovery lost journal entries, and the controller has yet to hear of it.
@@ -93,8 +92,7 @@ impl Store {
     pub fn new(limits: MemoryLimits, now: Instant, now_ms: i64) -> Self {
         Self {
             logs: Logs::default(),
-            journal: Rc::default(),
-            flushes: FlushQueue::new(limits),
+            volumes: vec![VolumeQueues::new(limits, 1)],
             cache: TailCache::new(limits.cached_bytes),
             open_segments: OpenSegments::default(),
             abort_searches: AbortSearches::default(),
@@ -102,8 +100,8 @@ impl Store {
             space: Space::new(1, 1).into(),
             clock: Clock::new(now, now_ms).into(),
             progress: Signal::default(),
-            snapshot: None,
             retired: RetiredSegments::default(),
+            disks: Disks::new([Default::default()], Journals::Own).into(),
             placement: Placement::new(1).into(),
             shard: 0,
             has_lost_entries: false,
@@ -116,17 +114,20 @@ impl Store {
     /// Fills a new store with what recovery has found for `shard`.
     pub(super) fn load(
         &mut self,
-        shard: &ShardLayout,
+        (shard, limits): (&ShardLayout, MemoryLimits),
         logs: Vec<SavedLog>,
         has_lost_entries: bool,
     ) {
-        self.space = Space::new(shard.shard_count, shard.layout.roots.len()).into();
+        self.disks = shard.layout.disks.clone();
+        let count = self.disks.volume_count();
+        self.volumes = (0..count).map(|_| VolumeQueues::new(limits, count)).collect();
+        self.space = Space::new(shard.shard_count, self.disks.roots().len()).into();
         self.placement = shard.layout.placement.clone();
         (self.shard, self.has_lost_entries) = (shard.index, has_lost_entries);
         let now = self.clock.now();
         for (state, last_block) in logs {
             let root = self.placement.root_of(&state.identity);
-            let mut log = Log::new(state, last_block, root);
+            let mut log = Log::new(state, last_block, (root, self.disks.volume_of(root)));
             log.files.owns_directory = true;
             log.state.transactions.iter_mut().for_each(|it| it.limit_aborted(self.aborted_max));
             // Nothing tells whether the last run had purged it.
@@ -162,42 +163,68 @@ impl Store {
         self.logs.live_key_at(slot)
     }
 
-    pub(super) fn journal(&self) -> RefMut<'_, JournalQueue> {
-        self.journal.borrow_mut()
+    /// The logs of one volume, deleted ones too.
+    fn keys_in(&self, volume: usize) -> Vec<LogKey> {
+        let logs = self.logs.with_deleted().filter(|(_, log)| log.volume() == volume);
+        logs.map(|(key, _)| key).collect()
+    }
+
+    pub(super) fn journal(&self, volume: usize) -> RefMut<'_, JournalQueue> {
+        self.volumes[volume].journal.borrow_mut()
     }
 
     /// Every change to a log goes through this, which pairs the log with its journal.
     pub(super) fn writer(&mut self, key: LogKey) -> LogWriter<'_> {
-        self.save_in_snapshot(key);
-        LogWriter {
-            key,
-            log: &mut self.logs[key],
-            journal: self.journal.borrow_mut(),
-            flushes: &mut self.flushes,
-            cache: &mut self.cache,
-            clock: &self.clock,
+        let log = &mut self.logs[key];
+        let VolumeQueues { journal, flushes, snapshot, .. } = &mut self.volumes[log.volume()];
+        if let Some(snapshot) = snapshot {
+            snapshot.save(key, log);
         }
+        let (cache, clock) = (&mut self.cache, &*self.clock);
+        LogWriter { key, log, journal: journal.borrow_mut(), flushes, cache, clock }
     }
 
     pub(super) fn save_in_snapshot(&mut self, key: LogKey) {
-        if let Some(snapshot) = &mut self.snapshot {
-            snapshot.save(key, &self.logs[key]);
-        }
+        drop(self.writer(key));
     }
 
     /// Whether a log of this name may be created now. Another shard may still have an older one.
     pub fn reserve_name(&self, identity: &Identity) -> bool {
-        self.placement.reserve(identity, self.shard)
+        let rank = |root| (!self.disks.is_online(root), !self.space.has_room(root));
+        self.placement.reserve(identity, self.shard, rank)
     }
 
     pub fn create(&mut self, identity: Identity, settings: LogSettings) -> LogKey {
-        self.journal().push(&Entry::Create(identity.clone()));
         let root = self.placement.claim(&identity, self.shard);
-        let mut log = Log::new(LogState::new(identity), Vec::new(), root);
+        let volume = self.disks.volume_of(root);
+        self.volumes[volume].is_cleared = false;
+        self.journal(volume).push(&Entry::Create(identity.clone()));
+        let mut log = Log::new(LogState::new(identity), Vec::new(), (root, volume));
         log.configure(settings);
         // The entries that were lost may have created it before.
         log.state.suspect = self.has_lost_entries;
         self.logs.insert(log)
+    }
+
+    /// Ends the logs of a volume that has gone offline, if there is one, and frees their memory and
+    /// their names. Returns its directory and the logs that were live. They count as deleted, and
+    /// their files stay as they are.
+    pub fn drop_offline_logs(&mut self) -> Option<(DirectoryId, Vec<LogKey>)> {
+        let is_due = |&root: &usize| {
+            !self.disks.is_online(root) && !self.volumes[self.disks.volume_of(root)].is_cleared
+        };
+        let root = self.disks.roots().find(is_due).filter(|_| self.disks.can_serve())?;
+        let (volume, mut live) = (self.disks.volume_of(root), Vec::new());
+        for key in self.keys_in(volume) {
+            live.extend((!self[key].is_deleted).then_some(key));
+            if !std::mem::replace(&mut self[key].is_offline, true) {
+                self.writer(key).abandon();
+                self.placement.release(self.logs[key].identity());
+            }
+        }
+        self.volumes[volume].clear();
+        self.progress.raise();
+        Some((self.disks.directory(root).id, live))
     }
 
     /// Deletes a log and, once that is synced, its files. Its key is no longer to be used.
@@ -229,22 +256,22 @@ impl Store {
     }
 
     /// Sends all new batches to the journal or past it. `spare` is an empty list.
-    pub(super) fn route_appends(&mut self, spare: &mut Vec<LogKey>) {
-        self.journal().swap_appended(spare);
+    pub(super) fn route_appends(&mut self, volume: usize, spare: &mut Vec<LogKey>) {
+        self.journal(volume).swap_appended(spare);
         for key in spare.drain(..) {
             if self.get(key).is_some() {
                 self.writer(key).route();
             }
         }
-        self.begin_bypass_group();
+        self.begin_bypass_group(volume);
     }
 
     /// Gives the logs that have waited longest their turn, if the last group has ended.
-    pub(super) fn begin_bypass_group(&mut self) {
-        if self.flushes.bypasses.has_group() {
+    pub(super) fn begin_bypass_group(&mut self, volume: usize) {
+        if self.volumes[volume].flushes.bypasses.has_group() {
             return;
         }
-        while let Some(key) = self.flushes.bypasses.next_for_group() {
+        while let Some(key) = self.volumes[volume].flushes.bypasses.next_for_group() {
             if self.get(key).is_some() {
                 self.writer(key).take_bypass_turn();
             }
@@ -252,17 +279,17 @@ impl Store {
     }
 
     /// About the bytes of the records that wait for the disk to be stored.
-    pub(super) fn unstored_bytes(&self) -> usize {
-        let logs = self.flushes.bypasses.logs().filter_map(|key| self.get(key));
+    pub(super) fn unstored_bytes(&self, volume: usize) -> usize {
+        let logs = self.volumes[volume].flushes.bypasses.logs().filter_map(|key| self.get(key));
         let bypassing: usize = logs.map(|log| log.tail.unjournaled_bytes()).sum();
-        bypassing + self.journal().waiting_bytes()
+        bypassing + self.journal(volume).waiting_bytes()
     }
 
-    /// Gives every batch of every log its journal entry.
-    pub(super) fn journal_all(&mut self) {
+    /// Gives every batch of the volume's logs its journal entry.
+    pub(super) fn journal_all(&mut self, volume: usize) {
         let mut keys = Vec::new();
-        self.journal().swap_appended(&mut keys);
-        keys.extend(self.flushes.bypasses.logs());
+        self.journal(volume).swap_appended(&mut keys);
+        keys.extend(self.volumes[volume].flushes.bypasses.logs());
         keys.into_iter().for_each(|key| self.journal_runs(key));
     }
 
@@ -372,6 +399,7 @@ impl Store {
     /// To be called once no node will go back to a release that reads only format 1.
     pub fn allow_format_2(&mut self) {
         self.may_write_format_2 = true;
+        self.disks.allow_offline();
     }
 
     pub fn expire_producers(&mut self, key: LogKey, seen_before_ms: i64) {
@@ -416,7 +444,7 @@ impl Store {
         self.logs.live_mut().for_each(|(_, log)| log.state.suspect = false);
     }
 
-    /// Whether records may be appended in every directory.
+    /// Whether records may be appended in every directory that is online.
     pub fn has_room(&self) -> bool {
         self.space.has_room_everywhere()
     }
@@ -428,12 +456,22 @@ impl Store {
 
     /// Memory that only the disk can free.
     pub fn unflushed_bytes(&self) -> usize {
-        self.flushes.unflushed_bytes()
+        self.volumes.iter().map(|it| it.flushes.unflushed_bytes()).sum()
+    }
+
+    /// The part of that which appends must wait for. A disk that is full or stalled takes no more
+    /// records, and must not keep them from the others.
+    pub fn awaited_unflushed_bytes(&self) -> usize {
+        if let [only] = &self.volumes[..] {
+            return only.flushes.unflushed_bytes();
+        }
+        let working = self.disks.roots().filter(|&root| !self.space.is_blocked(root));
+        working.map(|root| self.volumes[self.disks.volume_of(root)].flushes.unflushed_bytes()).sum()
     }
 
     /// The bytes of records that were written only once.
     pub fn bypassed_bytes(&self) -> u64 {
-        self.flushes.bypasses.bypassed_bytes()
+        self.volumes.iter().map(|it| it.flushes.bypasses.bypassed_bytes()).sum()
     }
 
     /// Gives back the descriptors that are held only to save opening the files again.
@@ -448,7 +486,8 @@ impl Store {
     /// Records that consumers have yet to come for are worth a copy into the page cache, as long as
     /// producers do not pay for it.
     pub(super) fn choose_write_mode(&mut self, key: LogKey) {
-        let is_cheap = !self.is_core_busy && self.flushes.waiting_logs() <= CACHED_LOGS_MAX;
+        let waiting: usize = self.volumes.iter().map(|it| it.flushes.waiting_logs()).sum();
+        let is_cheap = !self.is_core_busy && waiting <= CACHED_LOGS_MAX;
         let log = &mut self.logs[key];
         let is_backlog = log.has_producers && !log.is_read_along(self.clock.now());
         log.files.set_cached(is_backlog && is_cheap);
@@ -466,7 +505,7 @@ impl Store {
 
     pub(super) fn tick(&mut self, now: Instant, now_ms: i64) {
         self.clock.tick(now, now_ms);
-        self.journal().tick();
+        self.volumes.iter().for_each(|it| it.journal.borrow_mut().tick());
         self.repairs.tick();
         let (now, is_full) = (self.clock.now(), !self.has_room());
         while let Some((key, base)) = self.retired.pop_due(now, is_full) {
@@ -474,7 +513,7 @@ impl Store {
                 self.writer(key).remove_retired(base);
             }
         }
-        self.flushes.tick(&mut self.logs);
+        self.volumes.iter_mut().for_each(|it| it.flushes.tick(&mut self.logs));
         self.cache.trim(&mut self.logs, now);
         self.open_segments.tick(now);
     }

@@ -35,13 +35,14 @@ impl SharedStore {
         .await;
     }
 
-    /// Visits the logs that there are now, deleted ones too, and awaits `pause` after each few.
+    /// Visits the logs that `volume` has now, deleted ones too, and awaits `pause` after each few.
     pub async fn for_each_log(
         &self,
+        volume: usize,
         pause: &impl AsyncFn(),
         mut visit: impl FnMut(&mut Store, LogKey),
     ) {
-        let keys: Vec<_> = self.get().logs.with_deleted().map(|(key, _)| key).collect();
+        let keys = self.get().keys_in(volume);
         for (step, keys) in keys.chunks(LOGS_PER_STEP).enumerate() {
             if step > 0 {
                 pause().await;
@@ -58,10 +59,10 @@ impl SharedStore {
     /// Waits until all that the log had journaled below `lsn` is in its files.
     pub async fn flush_below(&self, key: LogKey, lsn: Lsn) {
         {
-            let Store { logs, flushes, .. } = &mut *self.get();
+            let Store { logs, volumes, .. } = &mut *self.get();
             let Some(log) = logs.get_mut(key) else { return };
             log.flushing.demanded_below = log.flushing.demanded_below.max(lsn);
-            flushes.consider(key, log);
+            volumes[log.volume()].flushes.consider(key, log);
         }
         let oldest = |store: &Store| store.get(key).and_then(Log::oldest_unflushed);
         self.until(|store| oldest(store).is_none_or(|oldest| oldest >= lsn)).await;
@@ -70,18 +71,24 @@ impl SharedStore {
     /// Waits until all that the log holds now is in its files.
     pub async fn flush_all(&self, key: LogKey) {
         self.get().journal_runs(key);
-        let lsn = self.get().journal().want_sync();
+        let Some(volume) = self.get().get(key).map(Log::volume) else { return };
+        let lsn = self.get().journal(volume).want_sync();
         self.flush_below(key, lsn).await;
     }
 
     /// Applies a journal's commits to the logs, and tells `on_stored` which have advanced.
-    pub fn commit_listener(&self, on_stored: impl Fn(&[LogKey])) -> impl CommitListener {
-        Commits { store: self, on_stored, keys: Vec::new() }
+    pub fn commit_listener(
+        &self,
+        volume: usize,
+        on_stored: impl Fn(&[LogKey]),
+    ) -> impl CommitListener {
+        Commits { store: self, volume, on_stored, keys: Vec::new() }
     }
 }
 
 struct Commits<'a, F> {
     store: &'a SharedStore,
+    volume: usize,
     on_stored: F,
     /// Empty between calls, and kept so that a commit allocates nothing.
     keys: Vec<LogKey>,
@@ -89,12 +96,12 @@ struct Commits<'a, F> {
 
 impl<F: Fn(&[LogKey])> CommitListener for Commits<'_, F> {
     fn before_commit(&mut self) {
-        self.store.get().route_appends(&mut self.keys);
+        self.store.get().route_appends(self.volume, &mut self.keys);
     }
 
     fn on_synced(&mut self) {
         let mut store = self.store.get();
-        store.flushes.wake_if_wanted();
+        store.volumes[self.volume].flushes.wake_if_wanted();
         store.progress.raise();
     }
 

@@ -1,9 +1,9 @@
-//! The state of all logs as of one journal entry, saved a few logs at a time.
+//! The state of a volume's logs as of one journal entry, saved a few logs at a time.
 //!
 //! Appends go on meanwhile, so a log that has not been saved yet is saved just before it changes.
 
 use crate::log::format::{Body, CheckpointEncoder, CheckpointHeader};
-use crate::log::partition::{Log, LogKey, Logs};
+use crate::log::partition::{Log, LogKey};
 
 pub struct Snapshot {
     encoder: CheckpointEncoder,
@@ -13,9 +13,13 @@ pub struct Snapshot {
 
 impl Snapshot {
     /// Every batch of the `logs` must have its entry. `last_bytes` is the last snapshot's size.
-    pub fn begin(header: &CheckpointHeader, logs: &Logs, last_bytes: usize) -> Self {
+    pub fn begin(
+        header: &CheckpointHeader,
+        logs: impl Iterator<Item = LogKey>,
+        last_bytes: usize,
+    ) -> Self {
         let (mut owed, mut count) = (Vec::new(), 0);
-        for (key, _) in logs.live() {
+        for key in logs {
             owed.resize(key.slot(), false);
             owed.push(true);
             count += 1;

@@ -340,6 +340,14 @@ impl LogWriter<'_> {
         self.erase_after(self.delete_delay());
     }
 
+    /// The log's disk has failed, so it ends in memory only.
+    pub fn abandon(&mut self) {
+        self.drop_tail(Vec::new());
+        self.log.is_deleted = true;
+        self.log.flushing.work.clear();
+        self.log.files.close();
+    }
+
     /// The journal records this as a deletion. That entry is held until the log's records are
     /// synced in their directory and that has its new name. After a crash before the rename the log
     /// is still there, to be set aside again. After a later crash, recovery knows it by its new

@@ -1,41 +1,59 @@
 //! The names of the files in a node's data directories.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::disks::Disks;
 use super::placement::Placement;
 use crate::checksum::crc32c;
 use crate::ids::Offset;
 use crate::log::partition::{Identity, Log, Lsn};
 use crate::log::segment::SegmentId;
 
+/// The files of one volume.
 #[derive(Clone, Debug)]
 pub struct Layout {
-    /// The *roots* are the data directories of `log.dirs`. The first also holds the checkpoints.
-    pub roots: Vec<PathBuf>,
+    pub disks: Arc<Disks>,
+    /// The first holds the checkpoints.
+    pub roots: Range<usize>,
     pub placement: Arc<Placement>,
 }
 
 impl Layout {
-    pub fn new(roots: &[PathBuf]) -> Self {
-        Self { roots: roots.into(), placement: Arc::new(Placement::new(roots.len())) }
+    /// For all directories together, with no partition placed yet.
+    pub fn new(disks: Arc<Disks>) -> Self {
+        let roots = disks.roots();
+        Self { placement: Arc::new(Placement::new(roots.len())), roots, disks }
+    }
+
+    pub fn of_volume(&self, volume: usize) -> Self {
+        Self { roots: self.disks.roots_of(volume), ..self.clone() }
+    }
+
+    pub fn of_root(&self, root: usize) -> Self {
+        Self { roots: root..root + 1, ..self.clone() }
+    }
+
+    pub fn root_paths(&self) -> impl Iterator<Item = &Path> {
+        self.roots.clone().map(|root| self.disks.path(root))
     }
 
     pub fn journal_directories(&self) -> impl Iterator<Item = PathBuf> {
-        self.roots.iter().map(|root| root.join("journal"))
+        self.root_paths().map(|root| root.join("journal"))
     }
 
-    /// A shard's journal is spread over all roots, so that even one shard uses every disk.
+    /// A shard's journal is spread over all roots of the volume.
     pub fn journal(&self, shard: usize) -> JournalPaths {
         JournalPaths {
             number: shard,
-            directories: self.journal_directories().enumerate().collect(),
+            directories: self.roots.clone().zip(self.journal_directories()).collect(),
             sync_marker: self.checkpoints().join(format!("synced-{shard}")),
         }
     }
 
     pub fn checkpoints(&self) -> PathBuf {
-        self.roots[0].join("checkpoint")
+        self.disks.path(self.roots.start).join("checkpoint")
     }
 
     pub fn base_checkpoint(&self) -> PathBuf {
@@ -48,11 +66,11 @@ impl Layout {
 
     /// For recovery, which has no [`Log`] to ask yet.
     pub fn partition(&self, identity: &Identity) -> PathBuf {
-        self.roots[self.placement.root_of(identity)].join(identity.to_string())
+        self.disks.path(self.placement.root_of(identity)).join(identity.to_string())
     }
 
     pub fn directory(&self, log: &Log) -> PathBuf {
-        self.roots[log.root()].join(log.identity().to_string())
+        self.disks.path(log.root()).join(log.identity().to_string())
     }
 }
 

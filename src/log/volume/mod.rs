@@ -1,6 +1,7 @@
 //! A node's data directories: their layout, their free space, and what a shard does when a disk
 //! lacks room or fails.
 
+mod disks;
 pub mod layout;
 mod placement;
 mod space;
@@ -9,10 +10,12 @@ mod speed;
 use std::cell::{Cell, RefCell};
 use std::io;
 use std::path::Path;
+use std::pin::pin;
 use std::rc::Rc;
 use std::task::Poll;
 use std::time::Instant;
 
+pub use self::disks::{DataDirectory, Disks, Journals};
 pub use self::layout::{JournalPaths, Layout};
 pub use self::placement::Placement;
 pub use self::space::Space;
@@ -21,18 +24,19 @@ use super::clock::Clock;
 use super::disk::{Disk, Io, Mode, is_out_of_descriptors, is_out_of_space};
 use super::signal::Signal;
 
-/// The layout of the data directories, and the numbers that name one shard's files in them.
+/// The layout of a volume, and the numbers that name one shard's files in it.
 #[derive(Clone)]
 pub struct ShardLayout {
     pub index: usize,
-    /// The random number of this start of the process.
+    /// A random number for this start of the process and this volume.
     pub run: u64,
     pub shard_count: usize,
     pub layout: Layout,
 }
 
-/// One shard's access to the data directories.
+/// One shard's access to the data directories that share a journal, which is normally one.
 pub struct Volume {
+    pub index: usize,
     pub disk: Rc<dyn Disk>,
     pub shard: ShardLayout,
     pub space: Rc<Space>,
@@ -57,17 +61,68 @@ impl Volume {
     ) -> Self {
         let (roots_changed, failure, failed) = Default::default();
         let speed = DiskSpeed::new(now, shard.shard_count as u64);
-        Self { disk, shard, space, clock, speed, free_descriptors, roots_changed, failure, failed }
+        let index = shard.layout.disks.volume_of(shard.layout.roots.start);
+        Self {
+            index,
+            disk,
+            shard,
+            space,
+            clock,
+            speed,
+            free_descriptors,
+            roots_changed,
+            failure,
+            failed,
+        }
     }
 
     pub fn layout(&self) -> &Layout {
         &self.shard.layout
     }
 
+    /// Why the volume is offline.
+    pub fn offline_cause(&self) -> Option<&str> {
+        self.layout().disks.failure(self.layout().roots.start)
+    }
+
+    /// Drops `work` once the volume is offline, since its disk may never answer.
+    pub async fn unless_offline<T>(&self, work: impl Future<Output = T>) -> io::Result<T> {
+        let mut work = pin!(work);
+        std::future::poll_fn(|cx| {
+            if let Some(cause) = self.offline_cause() {
+                return Poll::Ready(Err(io::Error::other(format!("its disk is offline: {cause}"))));
+            }
+            let poll = work.as_mut().poll(cx);
+            // The process does not outlive its only volume.
+            if poll.is_pending() && self.layout().disks.volume_count() > 1 {
+                self.clock.wake_at_tick(cx.waker());
+            }
+            poll.map(Ok)
+        })
+        .await
+    }
+
+    /// Whether records may be appended in each of its directories.
+    pub fn has_room(&self) -> bool {
+        self.layout().roots.clone().all(|root| self.space.has_room(root))
+    }
+
+    pub fn has_room_anywhere(&self) -> bool {
+        self.layout().roots.clone().any(|root| self.space.has_room(root))
+    }
+
+    pub fn awaits_room(&self) -> bool {
+        self.space.awaits_room(self.layout().roots.start)
+    }
+
+    pub fn note_refused_write(&self, refusal: &io::Error) {
+        self.space.note_refused_write(self.layout().roots.clone(), refusal, self.clock.now());
+    }
+
     /// Asks each disk for its free space. Returns whether any has become full, or has room again.
     pub fn measure_space(&self, unflushed_bytes: usize) -> bool {
         let (shard, reserve, mut has_changed) = (self.shard.index, self.space.reserve(), false);
-        for (index, root) in self.layout().roots.iter().enumerate() {
+        for (index, root) in self.layout().roots.clone().zip(self.layout().root_paths()) {
             // Without an answer, the disk's refusal of a write is the only sign.
             let free = self.disk.free_bytes(root).unwrap_or(u64::MAX);
             match self.space.update(index, free, unflushed_bytes as u64, self.clock.now()) {
@@ -88,9 +143,8 @@ impl Volume {
 
     /// What the average disk has written so far, for this shard or for anyone else.
     pub fn disk_written_bytes(&self) -> Option<u64> {
-        let roots = &self.layout().roots;
-        let sum: Option<u64> = roots.iter().map(|root| self.disk.written_bytes(root)).sum();
-        sum?.checked_div(roots.len() as u64)
+        let written = self.layout().root_paths().map(|root| self.disk.written_bytes(root));
+        written.sum::<Option<u64>>()?.checked_div(self.layout().roots.len() as u64)
     }
 
     /// Runs an operation that needs a file descriptor, once a tick until it gets one.
@@ -118,7 +172,7 @@ impl Volume {
     }
 
     pub async fn await_room(&self, refusal: &io::Error) {
-        self.space.note_refused_write(refusal, self.clock.now());
+        self.note_refused_write(refusal);
         self.clock.next_tick().await;
     }
 
@@ -140,7 +194,7 @@ impl Volume {
 
     pub async fn sync_changed_roots(&self) -> io::Result<()> {
         if self.roots_changed.take() {
-            for root in &self.layout().roots {
+            for root in self.layout().root_paths() {
                 self.sync_dir(root).await?;
             }
         }

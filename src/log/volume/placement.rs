@@ -1,7 +1,6 @@
 //! Which of a node's data directories holds each partition.
 //!
-//! Nothing on disk records it: recovery looks where the partitions' directories are. So a name must
-//! never be in two places. All logs of one name share a place, which is given up only once the last
+//! A name must never be in two places that are online. All logs of one name share a place, which is given up only once the last
 //! of them is durably gone. They also share a shard, whose journal puts them in order; recovery
 //! could not tell which of two shards' logs came last. Shards lock only to create or delete a log.
 
@@ -28,12 +27,13 @@ struct Place {
 }
 
 impl Places {
-    /// A new name goes to the root that has the fewest, as in Kafka.
-    fn place(&mut self, name: String, root: Option<usize>) -> &mut Place {
+    /// A new name goes to the root that has the fewest, as in Kafka, among those that `rank` puts
+    /// lowest.
+    fn place<K: Ord>(&mut self, name: String, rank: impl Fn(usize) -> K) -> &mut Place {
         let counts = &mut self.counts;
         self.by_name.entry(name).or_insert_with(|| {
-            let emptiest = || (0..counts.len()).min_by_key(|&root| counts[root]);
-            let root = root.or_else(emptiest).expect("there are roots");
+            let root = (0..counts.len()).min_by_key(|&root| (rank(root), counts[root]));
+            let root = root.expect("there are roots");
             counts[root] += 1;
             Place { root, logs: 0, shard: None }
         })
@@ -55,29 +55,29 @@ impl Placement {
         self.0.lock().expect("a panic ends the process")
     }
 
-    /// Notes a directory that recovery has found. Returns the root that the name was first seen in.
-    pub fn found(&self, name: &str, root: usize) -> usize {
-        self.places().place(name.into(), Some(root)).root
-    }
-
-    /// Notes that recovery has removed a directory, or set it aside.
-    pub fn vacate(&self, name: &str) {
-        self.places().forget(name);
+    /// The name's root. If it has none yet, it gets one that `rank` puts lowest.
+    pub fn place<K: Ord>(&self, identity: &Identity, rank: impl Fn(usize) -> K) -> usize {
+        self.places().place(identity.to_string(), rank).root
     }
 
     pub fn root_of(&self, identity: &Identity) -> usize {
-        self.places().place(identity.to_string(), None).root
+        self.place(identity, |_| ())
     }
 
     /// Gives the name to `shard`. False while another shard has a log of that name.
-    pub fn reserve(&self, identity: &Identity, shard: usize) -> bool {
-        *self.places().place(identity.to_string(), None).shard.get_or_insert(shard) == shard
+    pub fn reserve<K: Ord>(
+        &self,
+        identity: &Identity,
+        shard: usize,
+        rank: impl Fn(usize) -> K,
+    ) -> bool {
+        *self.places().place(identity.to_string(), rank).shard.get_or_insert(shard) == shard
     }
 
     /// As [`Self::root_of`], for a log that will [`release`](Self::release) it.
     pub fn claim(&self, identity: &Identity, shard: usize) -> usize {
         let mut places = self.places();
-        let place = places.place(identity.to_string(), None);
+        let place = places.place(identity.to_string(), |_| ());
         (place.logs, place.shard) = (place.logs + 1, Some(shard));
         place.root
     }
@@ -107,14 +107,17 @@ mod tests {
     #[test]
     fn a_name_keeps_its_root_and_its_shard_until_its_last_log_is_gone() {
         let placement = Placement::new(2);
-        assert_eq!([placement.found("a-0", 1), placement.found("b-0", 1)], [1, 1]);
+        assert_eq!(["a", "b"].map(|topic| placement.place(&log(topic, 1), |it| it != 1)), [1, 1]);
         let (old, new) = (log("a", 1), log("a", 2));
         assert_eq!([placement.claim(&old, 0), placement.claim(&new, 0)], [1, 1]);
         placement.release(&old);
         assert_eq!(placement.root_of(&new), 1);
-        assert_eq!([0, 1].map(|shard| placement.reserve(&log("a", 3), shard)), [true, false]);
+        assert_eq!(
+            [0, 1].map(|shard| placement.reserve(&log("a", 3), shard, |_| ())),
+            [true, false]
+        );
         placement.release(&new);
-        assert!(placement.reserve(&log("a", 3), 1));
+        assert!(placement.reserve(&log("a", 3), 1, |_| ()));
         assert_eq!(["a", "c", "d"].map(|topic| placement.claim(&log(topic, 3), 1)), [0, 0, 1]);
     }
 }

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::io;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use crate::log::partition::Log;
@@ -20,8 +21,6 @@ pub struct Space {
     /// The node's shards take equal shares of what is free.
     shard_count: u64,
     rooms: Vec<Room>,
-    /// A write that waits for room holds up the journal or the checkpoint, and so every directory.
-    refused_at: Cell<Option<Instant>>,
 }
 
 #[derive(Clone)]
@@ -30,6 +29,17 @@ struct Room {
     allowance: Cell<i64>,
     is_full: Cell<bool>,
     has_half_reserve: Cell<bool>,
+    refused_at: Cell<Option<Instant>>,
+    /// Its disk has stopped completing writes, so records would only pile up in memory.
+    is_stalled: Cell<bool>,
+    is_offline: Cell<bool>,
+}
+
+impl Room {
+    fn close(&self) {
+        self.allowance.set(0);
+        self.has_half_reserve.set(false);
+    }
 }
 
 impl Space {
@@ -38,12 +48,14 @@ impl Space {
             allowance: i64::MAX.into(),
             is_full: false.into(),
             has_half_reserve: true.into(),
+            refused_at: None.into(),
+            is_stalled: false.into(),
+            is_offline: false.into(),
         };
         Self {
             reserve: 0.into(),
             shard_count: shard_count as u64,
             rooms: vec![unmeasured; root_count],
-            refused_at: None.into(),
         }
     }
 
@@ -64,17 +76,18 @@ impl Space {
         (self.rooms[root].allowance.get().max(0) as u64).saturating_mul(WRITTEN_PER_APPENDED)
     }
 
+    /// Whether every directory that is online has room.
     pub fn has_room_everywhere(&self) -> bool {
-        self.rooms.iter().all(|room| room.allowance.get() > 0)
+        self.rooms.iter().all(|room| room.allowance.get() > 0 || room.is_offline.get())
     }
 
-    pub fn has_room_anywhere(&self) -> bool {
-        self.rooms.iter().any(|room| room.allowance.get() > 0)
+    pub fn has_room(&self, root: usize) -> bool {
+        self.rooms[root].allowance.get() > 0
     }
 
     /// The offsets topic may use half of the reserve, or consumers in a group could not read on.
     pub fn has_room_for(&self, log: &Log) -> bool {
-        self.rooms[log.root()].allowance.get() > 0
+        self.has_room(log.root())
             || (self.has_half_reserve(log.root()) && log.identity().holds_groups())
     }
 
@@ -85,28 +98,50 @@ impl Space {
     }
 
     /// Whether writes are waiting for room, and not for a disk that has stopped.
-    pub fn awaits_room(&self) -> bool {
-        self.refused_at.get().is_some()
+    pub fn awaits_room(&self, root: usize) -> bool {
+        self.rooms[root].refused_at.get().is_some()
     }
 
-    pub fn note_refused_write(&self, error: &io::Error, now: Instant) {
-        if self.refused_at.replace(Some(now)).is_none() {
+    /// Whether no write can be expected to complete soon.
+    pub fn is_blocked(&self, root: usize) -> bool {
+        let room = &self.rooms[root];
+        self.awaits_room(root) || room.is_stalled.get() || room.is_offline.get()
+    }
+
+    /// A write that waits for room holds up a journal or a checkpoint, and so all `roots` of its
+    /// volume.
+    pub fn note_refused_write(&self, roots: Range<usize>, error: &io::Error, now: Instant) {
+        if !self.awaits_room(roots.start) {
             tracing::warn!("{error}; trying again until there is room");
         }
-        for room in &self.rooms {
-            room.allowance.set(0);
-            room.has_half_reserve.set(false);
+        for room in &self.rooms[roots] {
+            room.refused_at.set(Some(now));
+            room.close();
         }
+    }
+
+    /// It counts from the next [`Self::update`] on. Returns whether that is a change.
+    pub fn set_stalled(&self, root: usize, is_stalled: bool) -> bool {
+        self.rooms[root].is_stalled.replace(is_stalled) != is_stalled
+    }
+
+    pub fn set_offline(&self, root: usize) {
+        self.rooms[root].is_offline.set(true);
+        self.rooms[root].close();
     }
 
     /// Takes in that `root` has `free` bytes, of which `unflushed` are spoken for. Returns whether
     /// it is full, if that has changed.
     pub fn update(&self, root: usize, free: u64, unflushed: u64, now: Instant) -> Option<bool> {
-        self.refused_at.update(|at| at.filter(|&at| at + REFUSAL_TIME >= now));
-        let usable = if self.awaits_room() { 0 } else { free };
+        let (room, reserve) = (&self.rooms[root], self.reserve());
+        if room.is_stalled.get() {
+            room.close();
+            return None;
+        }
+        room.refused_at.update(|at| at.filter(|&at| at + REFUSAL_TIME >= now));
+        let usable = if self.awaits_room(root) { 0 } else { free };
         let share =
             |kept| (usable.saturating_sub(kept) / self.shard_count).saturating_sub(unflushed);
-        let (room, reserve) = (&self.rooms[root], self.reserve());
         let margin = if room.is_full.get() { reserve / RESUME_DIVISOR } else { 0 };
         room.allowance.set((share(reserve + margin) / WRITTEN_PER_APPENDED) as i64);
         room.has_half_reserve.set(share(reserve / 2) > 0);

@@ -274,10 +274,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for WithdrawalCause {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 39;
+pub const ENUM_MAX_BODY: u8 = 40;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 40] = [
+pub const ENUM_VALUES_BODY: [Body; 41] = [
   Body::NONE,
   Body::Identify,
   Body::Identity,
@@ -318,6 +318,7 @@ pub const ENUM_VALUES_BODY: [Body; 40] = [
   Body::EndLeaderEpochs,
   Body::ReportLoad,
   Body::ReportLoadAnswer,
+  Body::ReportDiskFailure,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -365,9 +366,10 @@ impl Body {
   pub const EndLeaderEpochs: Self = Self(37);
   pub const ReportLoad: Self = Self(38);
   pub const ReportLoadAnswer: Self = Self(39);
+  pub const ReportDiskFailure: Self = Self(40);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 39;
+  pub const ENUM_MAX: u8 = 40;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Identify,
@@ -409,6 +411,7 @@ impl Body {
     Self::EndLeaderEpochs,
     Self::ReportLoad,
     Self::ReportLoadAnswer,
+    Self::ReportDiskFailure,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -453,6 +456,7 @@ impl Body {
       Self::EndLeaderEpochs => Some("EndLeaderEpochs"),
       Self::ReportLoad => Some("ReportLoad"),
       Self::ReportLoadAnswer => Some("ReportLoadAnswer"),
+      Self::ReportDiskFailure => Some("ReportDiskFailure"),
       _ => None,
     }
   }
@@ -3582,6 +3586,138 @@ impl ::core::fmt::Debug for FencingStatus<'_> {
       ds.finish()
   }
 }
+pub enum DiskContentsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct DiskContents<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for DiskContents<'a> {
+  type Inner = DiskContents<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> DiskContents<'a> {
+  pub const VT_ID: ::flatbuffers::VOffsetT = 4;
+  pub const VT_APPLIED_VERSION: ::flatbuffers::VOffsetT = 6;
+  pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    DiskContents { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DiskContentsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<DiskContents<'bldr>> {
+    let mut builder = DiskContentsBuilder::new(_fbb);
+    builder.add_applied_version(args.applied_version);
+    if let Some(x) = args.partitions { builder.add_partitions(x); }
+    if let Some(x) = args.id { builder.add_id(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn id(&self) -> &'a Uuid {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Uuid>(DiskContents::VT_ID, None).unwrap()}
+  }
+  #[inline]
+  pub fn applied_version(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(DiskContents::VT_APPLIED_VERSION, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn partitions(&self) -> ::flatbuffers::Vector<'a, PartitionId> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, PartitionId>>>(DiskContents::VT_PARTITIONS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for DiskContents<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<Uuid>("id", Self::VT_ID, true)?
+     .visit_field::<u64>("applied_version", Self::VT_APPLIED_VERSION, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, PartitionId>>>("partitions", Self::VT_PARTITIONS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DiskContentsArgs<'a> {
+    pub id: Option<&'a Uuid>,
+    pub applied_version: u64,
+    pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, PartitionId>>>,
+}
+impl<'a> Default for DiskContentsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    DiskContentsArgs {
+      id: None, // required field
+      applied_version: 0,
+      partitions: None, // required field
+    }
+  }
+}
+
+pub struct DiskContentsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DiskContentsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_id(&mut self, id: &Uuid) {
+    self.fbb_.push_slot_always::<&Uuid>(DiskContents::VT_ID, id);
+  }
+  #[inline]
+  pub fn add_applied_version(&mut self, applied_version: u64) {
+    self.fbb_.push_slot::<u64>(DiskContents::VT_APPLIED_VERSION, applied_version, 0);
+  }
+  #[inline]
+  pub fn add_partitions(&mut self, partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , PartitionId>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(DiskContents::VT_PARTITIONS, partitions);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DiskContentsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DiskContentsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<DiskContents<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, DiskContents::VT_ID,"id");
+    self.fbb_.required(o, DiskContents::VT_PARTITIONS,"partitions");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for DiskContents<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("DiskContents");
+      ds.field("id", &self.id());
+      ds.field("applied_version", &self.applied_version());
+      ds.field("partitions", &self.partitions());
+      ds.finish()
+  }
+}
 pub enum RegisterOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -3603,6 +3739,8 @@ impl<'a> Register<'a> {
   pub const VT_SUSPECT_PARTITIONS: ::flatbuffers::VOffsetT = 8;
   pub const VT_APPLIED: ::flatbuffers::VOffsetT = 10;
   pub const VT_IS_SNAPSHOT: ::flatbuffers::VOffsetT = 12;
+  pub const VT_DISKS: ::flatbuffers::VOffsetT = 14;
+  pub const VT_LOST_DISKS: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3615,6 +3753,8 @@ impl<'a> Register<'a> {
   ) -> ::flatbuffers::WIPOffset<Register<'bldr>> {
     let mut builder = RegisterBuilder::new(_fbb);
     builder.add_incarnation(args.incarnation);
+    if let Some(x) = args.lost_disks { builder.add_lost_disks(x); }
+    if let Some(x) = args.disks { builder.add_disks(x); }
     if let Some(x) = args.applied { builder.add_applied(x); }
     if let Some(x) = args.suspect_partitions { builder.add_suspect_partitions(x); }
     if let Some(x) = args.broker { builder.add_broker(x); }
@@ -3658,6 +3798,20 @@ impl<'a> Register<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Register::VT_IS_SNAPSHOT, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn disks(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<DiskContents<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<DiskContents>>>>(Register::VT_DISKS, None)}
+  }
+  #[inline]
+  pub fn lost_disks(&self) -> Option<::flatbuffers::Vector<'a, Uuid>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Uuid>>>(Register::VT_LOST_DISKS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Register<'_> {
@@ -3671,6 +3825,8 @@ impl ::flatbuffers::Verifiable for Register<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, PartitionId>>>("suspect_partitions", Self::VT_SUSPECT_PARTITIONS, true)?
      .visit_field::<Position>("applied", Self::VT_APPLIED, false)?
      .visit_field::<bool>("is_snapshot", Self::VT_IS_SNAPSHOT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<DiskContents>>>>("disks", Self::VT_DISKS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Uuid>>>("lost_disks", Self::VT_LOST_DISKS, false)?
      .finish();
     Ok(())
   }
@@ -3681,6 +3837,8 @@ pub struct RegisterArgs<'a> {
     pub suspect_partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, PartitionId>>>,
     pub applied: Option<&'a Position>,
     pub is_snapshot: bool,
+    pub disks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<DiskContents<'a>>>>>,
+    pub lost_disks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Uuid>>>,
 }
 impl<'a> Default for RegisterArgs<'a> {
   #[inline]
@@ -3691,6 +3849,8 @@ impl<'a> Default for RegisterArgs<'a> {
       suspect_partitions: None, // required field
       applied: None,
       is_snapshot: false,
+      disks: None,
+      lost_disks: None,
     }
   }
 }
@@ -3721,6 +3881,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RegisterBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Register::VT_IS_SNAPSHOT, is_snapshot, false);
   }
   #[inline]
+  pub fn add_disks(&mut self, disks: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<DiskContents<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Register::VT_DISKS, disks);
+  }
+  #[inline]
+  pub fn add_lost_disks(&mut self, lost_disks: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Uuid>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Register::VT_LOST_DISKS, lost_disks);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RegisterBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     RegisterBuilder {
@@ -3745,6 +3913,8 @@ impl ::core::fmt::Debug for Register<'_> {
       ds.field("suspect_partitions", &self.suspect_partitions());
       ds.field("applied", &self.applied());
       ds.field("is_snapshot", &self.is_snapshot());
+      ds.field("disks", &self.disks());
+      ds.field("lost_disks", &self.lost_disks());
       ds.finish()
   }
 }
@@ -5736,6 +5906,155 @@ impl ::core::fmt::Debug for ReportLogEnds<'_> {
       ds.field("broker_epoch", &self.broker_epoch());
       ds.field("logs", &self.logs());
       ds.field("high_watermarks", &self.high_watermarks());
+      ds.finish()
+  }
+}
+pub enum ReportDiskFailureOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ReportDiskFailure<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ReportDiskFailure<'a> {
+  type Inner = ReportDiskFailure<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ReportDiskFailure<'a> {
+  pub const VT_NODE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_BROKER_EPOCH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_DISK: ::flatbuffers::VOffsetT = 8;
+  pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ReportDiskFailure { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReportDiskFailureArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ReportDiskFailure<'bldr>> {
+    let mut builder = ReportDiskFailureBuilder::new(_fbb);
+    builder.add_broker_epoch(args.broker_epoch);
+    if let Some(x) = args.partitions { builder.add_partitions(x); }
+    if let Some(x) = args.disk { builder.add_disk(x); }
+    builder.add_node(args.node);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn node(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(ReportDiskFailure::VT_NODE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn broker_epoch(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(ReportDiskFailure::VT_BROKER_EPOCH, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn disk(&self) -> &'a Uuid {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Uuid>(ReportDiskFailure::VT_DISK, None).unwrap()}
+  }
+  #[inline]
+  pub fn partitions(&self) -> ::flatbuffers::Vector<'a, PartitionId> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, PartitionId>>>(ReportDiskFailure::VT_PARTITIONS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ReportDiskFailure<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<i32>("node", Self::VT_NODE, false)?
+     .visit_field::<i64>("broker_epoch", Self::VT_BROKER_EPOCH, false)?
+     .visit_field::<Uuid>("disk", Self::VT_DISK, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, PartitionId>>>("partitions", Self::VT_PARTITIONS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReportDiskFailureArgs<'a> {
+    pub node: i32,
+    pub broker_epoch: i64,
+    pub disk: Option<&'a Uuid>,
+    pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, PartitionId>>>,
+}
+impl<'a> Default for ReportDiskFailureArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReportDiskFailureArgs {
+      node: 0,
+      broker_epoch: 0,
+      disk: None, // required field
+      partitions: None, // required field
+    }
+  }
+}
+
+pub struct ReportDiskFailureBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReportDiskFailureBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_node(&mut self, node: i32) {
+    self.fbb_.push_slot::<i32>(ReportDiskFailure::VT_NODE, node, 0);
+  }
+  #[inline]
+  pub fn add_broker_epoch(&mut self, broker_epoch: i64) {
+    self.fbb_.push_slot::<i64>(ReportDiskFailure::VT_BROKER_EPOCH, broker_epoch, 0);
+  }
+  #[inline]
+  pub fn add_disk(&mut self, disk: &Uuid) {
+    self.fbb_.push_slot_always::<&Uuid>(ReportDiskFailure::VT_DISK, disk);
+  }
+  #[inline]
+  pub fn add_partitions(&mut self, partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , PartitionId>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReportDiskFailure::VT_PARTITIONS, partitions);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReportDiskFailureBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReportDiskFailureBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ReportDiskFailure<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ReportDiskFailure::VT_DISK,"disk");
+    self.fbb_.required(o, ReportDiskFailure::VT_PARTITIONS,"partitions");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ReportDiskFailure<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ReportDiskFailure");
+      ds.field("node", &self.node());
+      ds.field("broker_epoch", &self.broker_epoch());
+      ds.field("disk", &self.disk());
+      ds.field("partitions", &self.partitions());
       ds.finish()
   }
 }
@@ -9047,6 +9366,20 @@ impl<'a> Envelope<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_report_disk_failure(&self) -> Option<ReportDiskFailure<'a>> {
+    if self.body_type() == Body::ReportDiskFailure {
+      let u = self.body();
+      // Safety:
+      // Created from a valid Table for this object
+      // Which contains a valid union in this slot
+      Some(unsafe { ReportDiskFailure::init_from_table(u) })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Envelope<'_> {
@@ -9097,6 +9430,7 @@ impl ::flatbuffers::Verifiable for Envelope<'_> {
           Body::EndLeaderEpochs => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<EndLeaderEpochs>>("Body::EndLeaderEpochs", pos),
           Body::ReportLoad => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReportLoad>>("Body::ReportLoad", pos),
           Body::ReportLoadAnswer => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReportLoadAnswer>>("Body::ReportLoadAnswer", pos),
+          Body::ReportDiskFailure => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReportDiskFailure>>("Body::ReportDiskFailure", pos),
           _ => Ok(()),
         }
      })?
@@ -9434,6 +9768,13 @@ impl ::core::fmt::Debug for Envelope<'_> {
         },
         Body::ReportLoadAnswer => {
           if let Some(x) = self.body_as_report_load_answer() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ReportDiskFailure => {
+          if let Some(x) = self.body_as_report_disk_failure() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -392,6 +392,116 @@ impl<'a> AbsentCopy {
 
 }
 
+// struct OfflineReplica, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct OfflineReplica(pub [u8; 24]);
+impl Default for OfflineReplica { 
+  fn default() -> Self { 
+    Self([0; 24])
+  }
+}
+impl ::core::fmt::Debug for OfflineReplica {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("OfflineReplica")
+      .field("directory", &self.directory())
+      .field("node", &self.node())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for OfflineReplica {}
+impl<'a> ::flatbuffers::Follow<'a> for OfflineReplica {
+  type Inner = &'a OfflineReplica;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a OfflineReplica>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a OfflineReplica {
+  type Inner = &'a OfflineReplica;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<OfflineReplica>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for OfflineReplica {
+    type Output = OfflineReplica;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const OfflineReplica as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for OfflineReplica {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> OfflineReplica {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    directory: &Uuid,
+    node: i32,
+  ) -> Self {
+    let mut s = Self([0; 24]);
+    s.set_directory(directory);
+    s.set_node(node);
+    s
+  }
+
+  pub fn directory(&self) -> &Uuid {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid struct in this slot
+    unsafe { &*(self.0[0..].as_ptr() as *const Uuid) }
+  }
+
+  #[allow(clippy::identity_op)]
+  pub fn set_directory(&mut self, x: &Uuid) {
+    self.0[0..0 + 16].copy_from_slice(&x.0)
+  }
+
+  pub fn node(&self) -> i32 {
+    let mut mem = ::core::mem::MaybeUninit::<<i32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[16..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_node(&mut self, x: i32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[16..].as_mut_ptr(),
+        ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+}
+
 // struct Term, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
@@ -930,6 +1040,8 @@ impl<'a> Broker<'a> {
   pub const VT_ENDPOINTS: ::flatbuffers::VOffsetT = 16;
   pub const VT_INCARNATION: ::flatbuffers::VOffsetT = 18;
   pub const VT_APPLIED_VERSION: ::flatbuffers::VOffsetT = 20;
+  pub const VT_REGISTERED_DISKS: ::flatbuffers::VOffsetT = 22;
+  pub const VT_FAILED_DISKS: ::flatbuffers::VOffsetT = 24;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -944,6 +1056,8 @@ impl<'a> Broker<'a> {
     if let Some(x) = args.applied_version { builder.add_applied_version(x); }
     builder.add_incarnation(args.incarnation);
     builder.add_epoch(args.epoch);
+    if let Some(x) = args.failed_disks { builder.add_failed_disks(x); }
+    if let Some(x) = args.registered_disks { builder.add_registered_disks(x); }
     if let Some(x) = args.endpoints { builder.add_endpoints(x); }
     builder.add_shard_count(args.shard_count);
     if let Some(x) = args.rack { builder.add_rack(x); }
@@ -1017,6 +1131,20 @@ impl<'a> Broker<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Broker::VT_APPLIED_VERSION, None)}
   }
+  #[inline]
+  pub fn registered_disks(&self) -> Option<::flatbuffers::Vector<'a, Uuid>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Uuid>>>(Broker::VT_REGISTERED_DISKS, None)}
+  }
+  #[inline]
+  pub fn failed_disks(&self) -> Option<::flatbuffers::Vector<'a, Uuid>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Uuid>>>(Broker::VT_FAILED_DISKS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Broker<'_> {
@@ -1034,6 +1162,8 @@ impl ::flatbuffers::Verifiable for Broker<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Endpoint>>>>("endpoints", Self::VT_ENDPOINTS, true)?
      .visit_field::<u64>("incarnation", Self::VT_INCARNATION, false)?
      .visit_field::<u64>("applied_version", Self::VT_APPLIED_VERSION, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Uuid>>>("registered_disks", Self::VT_REGISTERED_DISKS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Uuid>>>("failed_disks", Self::VT_FAILED_DISKS, false)?
      .finish();
     Ok(())
   }
@@ -1048,6 +1178,8 @@ pub struct BrokerArgs<'a> {
     pub endpoints: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Endpoint<'a>>>>>,
     pub incarnation: u64,
     pub applied_version: Option<u64>,
+    pub registered_disks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Uuid>>>,
+    pub failed_disks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Uuid>>>,
 }
 impl<'a> Default for BrokerArgs<'a> {
   #[inline]
@@ -1062,6 +1194,8 @@ impl<'a> Default for BrokerArgs<'a> {
       endpoints: None, // required field
       incarnation: 0,
       applied_version: None,
+      registered_disks: None,
+      failed_disks: None,
     }
   }
 }
@@ -1108,6 +1242,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BrokerBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<u64>(Broker::VT_APPLIED_VERSION, applied_version);
   }
   #[inline]
+  pub fn add_registered_disks(&mut self, registered_disks: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Uuid>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Broker::VT_REGISTERED_DISKS, registered_disks);
+  }
+  #[inline]
+  pub fn add_failed_disks(&mut self, failed_disks: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Uuid>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Broker::VT_FAILED_DISKS, failed_disks);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BrokerBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     BrokerBuilder {
@@ -1136,6 +1278,8 @@ impl ::core::fmt::Debug for Broker<'_> {
       ds.field("endpoints", &self.endpoints());
       ds.field("incarnation", &self.incarnation());
       ds.field("applied_version", &self.applied_version());
+      ds.field("registered_disks", &self.registered_disks());
+      ds.field("failed_disks", &self.failed_disks());
       ds.finish()
   }
 }
@@ -1546,7 +1690,8 @@ impl<'a> Partition<'a> {
   pub const VT_REASSIGNMENT: ::flatbuffers::VOffsetT = 24;
   pub const VT_ABSENT: ::flatbuffers::VOffsetT = 26;
   pub const VT_UNCLEAN_EPOCH: ::flatbuffers::VOffsetT = 28;
-  pub const VT_NEXT_LANE: ::flatbuffers::VOffsetT = 30;
+  pub const VT_OFFLINE: ::flatbuffers::VOffsetT = 30;
+  pub const VT_NEXT_LANE: ::flatbuffers::VOffsetT = 32;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1559,6 +1704,7 @@ impl<'a> Partition<'a> {
   ) -> ::flatbuffers::WIPOffset<Partition<'bldr>> {
     let mut builder = PartitionBuilder::new(_fbb);
     if let Some(x) = args.next_lane { builder.add_next_lane(x); }
+    if let Some(x) = args.offline { builder.add_offline(x); }
     builder.add_unclean_epoch(args.unclean_epoch);
     if let Some(x) = args.absent { builder.add_absent(x); }
     if let Some(x) = args.reassignment { builder.add_reassignment(x); }
@@ -1668,6 +1814,13 @@ impl<'a> Partition<'a> {
     unsafe { self._tab.get::<i32>(Partition::VT_UNCLEAN_EPOCH, Some(0)).unwrap()}
   }
   #[inline]
+  pub fn offline(&self) -> Option<::flatbuffers::Vector<'a, OfflineReplica>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, OfflineReplica>>>(Partition::VT_OFFLINE, None)}
+  }
+  #[inline]
   pub fn next_lane(&self) -> Option<u32> {
     // Safety:
     // Created from valid Table for this object
@@ -1695,6 +1848,7 @@ impl ::flatbuffers::Verifiable for Partition<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Reassignment>>("reassignment", Self::VT_REASSIGNMENT, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, AbsentCopy>>>("absent", Self::VT_ABSENT, false)?
      .visit_field::<i32>("unclean_epoch", Self::VT_UNCLEAN_EPOCH, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, OfflineReplica>>>("offline", Self::VT_OFFLINE, false)?
      .visit_field::<u32>("next_lane", Self::VT_NEXT_LANE, false)?
      .finish();
     Ok(())
@@ -1714,6 +1868,7 @@ pub struct PartitionArgs<'a> {
     pub reassignment: Option<::flatbuffers::WIPOffset<Reassignment<'a>>>,
     pub absent: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, AbsentCopy>>>,
     pub unclean_epoch: i32,
+    pub offline: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, OfflineReplica>>>,
     pub next_lane: Option<u32>,
 }
 impl<'a> Default for PartitionArgs<'a> {
@@ -1733,6 +1888,7 @@ impl<'a> Default for PartitionArgs<'a> {
       reassignment: None,
       absent: None,
       unclean_epoch: 0,
+      offline: None,
       next_lane: None,
     }
   }
@@ -1796,6 +1952,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PartitionBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<i32>(Partition::VT_UNCLEAN_EPOCH, unclean_epoch, 0);
   }
   #[inline]
+  pub fn add_offline(&mut self, offline: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , OfflineReplica>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Partition::VT_OFFLINE, offline);
+  }
+  #[inline]
   pub fn add_next_lane(&mut self, next_lane: u32) {
     self.fbb_.push_slot_always::<u32>(Partition::VT_NEXT_LANE, next_lane);
   }
@@ -1833,6 +1993,7 @@ impl ::core::fmt::Debug for Partition<'_> {
       ds.field("reassignment", &self.reassignment());
       ds.field("absent", &self.absent());
       ds.field("unclean_epoch", &self.unclean_epoch());
+      ds.field("offline", &self.offline());
       ds.field("next_lane", &self.next_lane());
       ds.finish()
   }

@@ -60,7 +60,9 @@ impl ControllerLink for ControllerChannel {
         let answer = Answer(Some(on_answer));
         let Ok(permit) = self.room.clone().try_acquire_owned() else { return };
         let session = self.session.subscribe();
-        let count = matches!(request, Request::AlterIsr { .. }).then(|| self.isr_changes.clone());
+        let changes_isr =
+            matches!(request, Request::AlterIsr { .. } | Request::ReportDiskFailure(_));
+        let count = changes_isr.then(|| self.isr_changes.clone());
         self.runtime.spawn(async move {
             count.iter().for_each(|count| count.send_modify(|waiting| *waiting += 1));
             let response = tokio::time::timeout(timeout, ask(session, request)).await;
@@ -119,6 +121,7 @@ fn is_safe_to_repeat(request: &Request) -> bool {
         | Request::AlterConfigs { .. }
         | Request::ChangeLanes(_)
         | Request::EndLeaderEpochs(_)
+        | Request::ReportDiskFailure(_)
         | Request::ReportLoad { .. }
         | Request::ReportLogEnds { .. } => true,
         Request::CreateTopics { validate_only, .. }

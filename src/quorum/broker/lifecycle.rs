@@ -13,8 +13,8 @@ use super::channel::{Call, ControllerChannel};
 use crate::config::NodeConfig;
 use crate::ids::{BrokerEpoch, DirectoryId};
 use crate::metadata::{
-    Admission, Broker, BrokerStatus, Delta, Endpoint, Heartbeat, Image, ImageSink, Registration,
-    Response,
+    Admission, Broker, BrokerDisks, BrokerStatus, Delta, Endpoint, Heartbeat, Image, ImageSink,
+    Registration, Response,
 };
 use crate::peer::control::Message;
 use crate::quorum::connection::Connection;
@@ -90,8 +90,11 @@ impl<'a> BrokerLifecycle<'a> {
         channel: &'a ControllerChannel,
         signals: Signals<'a>,
     ) -> Self {
+        let disks = BrokerDisks { failed: setup.failed_disks, ..BrokerDisks::default() };
         let registration = Registration {
-            broker: describe(config, directory),
+            broker: Broker { disks, ..describe(config, directory) },
+            disks: setup.disks,
+            lost_disks: setup.lost_disks,
             incarnation: uuid::Uuid::new_v4().as_u64_pair().1,
             suspect_partitions: setup.suspect_partitions,
             applied: state.applied,

@@ -39,7 +39,7 @@ const REMINDER_INTERVAL: Duration = Duration::from_secs(60);
 pub(super) type Outbox = mpsc::Sender<Message>;
 
 pub enum Input {
-    Register(ConnectionId, Registration, FeatureLevel, Outbox),
+    Register(ConnectionId, Box<Registration>, FeatureLevel, Outbox),
     Heartbeat(ConnectionId, Heartbeat, FeatureLevel),
     Request { connection: ConnectionId, correlation: u64, request: Request, outbox: Outbox },
     Closed(ConnectionId),
@@ -187,7 +187,7 @@ impl<'a> ActiveController<'a> {
             // The feature level has risen since the broker connected. Its connection is about to be closed.
             Input::Register(.., level, _) if level < draft.image().feature_level => {}
             Input::Register(connection, registration, _, outbox) => {
-                let admission = controller.register(draft, connection, registration, now);
+                let admission = controller.register(draft, connection, *registration, now);
                 return Some((outbox, Message::RegisterAnswer(admission)));
             }
             Input::Request { connection, correlation, request, outbox } => {

@@ -13,6 +13,7 @@ use futures_lite::FutureExt;
 use futures_util::future::select_all;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, mpsc};
+use tokio::task::JoinSet;
 use tokio::task::spawn_blocking;
 use tokio::time::error::Elapsed;
 use tokio::time::{sleep, timeout};
@@ -62,7 +63,10 @@ async fn accept(
     let room = Arc::new(Semaphore::new(CONNECTIONS_MAX));
     let warnings = Arc::new(Mutex::new(Warnings::default()));
     let mut unauthenticated = HashMap::<IpAddr, Arc<()>>::new();
+    // They close when the voter stops.
+    let mut connections = JoinSet::new();
     loop {
+        while connections.try_join_next().is_some() {}
         let permit = room.clone().acquire_owned().await?;
         let Ok((stream, caller)) = listener.accept().await else {
             // Out of descriptors, or the caller gave up.
@@ -76,7 +80,7 @@ async fn accept(
         }
         let id = ConnectionId(accepted.fetch_add(1, Ordering::Relaxed) + 1);
         let (voter, security, warnings) = (voter.clone(), security.clone(), warnings.clone());
-        tokio::spawn(async move {
+        connections.spawn(async move {
             match serve_connection(&voter, (stream, &security), id, slot).await {
                 Err(error) if !error.is::<std::io::Error>() && !error.is::<Elapsed>() => {
                     let line =
@@ -260,7 +264,7 @@ async fn read_from_broker(
         let input = match message {
             Message::Heartbeat(beat) => Input::Heartbeat(connection, beat, reader.peer_level),
             Message::Register(new) => {
-                Input::Register(connection, new, reader.peer_level, outbox.clone())
+                Input::Register(connection, new.into(), reader.peer_level, outbox.clone())
             }
             Message::Request(correlation, request) => {
                 Input::Request { connection, correlation, request, outbox: outbox.clone() }

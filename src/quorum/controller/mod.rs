@@ -2,6 +2,7 @@
 
 mod active_controller;
 pub mod bootstrap;
+pub mod disk_failure;
 pub mod fast_failover;
 mod feature_levels;
 mod listener;

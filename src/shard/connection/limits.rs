@@ -16,9 +16,10 @@ use crate::shard::metadata_cache::MetadataCache;
 /// a limit. A connection keeps one only until it has shown whether it is a follower.
 const FOLLOWER_SLOTS: usize = 16;
 
-/// The descriptors that a node needs without any client: its own, and each shard's.
-pub fn reserved_descriptors(shard_count: usize) -> u64 {
-    80 + 15 * shard_count as u64
+/// The descriptors that a node needs without any client: its own, each shard's, and those of a
+/// shard's journal on each further disk.
+pub fn reserved_descriptors(config: &NodeConfig) -> u64 {
+    (80 + (15 + 10 * config.other_log_dirs.len()) * config.shard_cores.len()) as u64
 }
 
 /// Holds new connections to `max.connection.creation.rate`.
@@ -169,7 +170,7 @@ impl<R: Runtime> ConnectionLimits<R> {
     fn spare_descriptors(&self, descriptors: u64) -> usize {
         // Each shard connects to and from each other broker, for records and for transactions.
         let peers = 4 * self.shard_count * self.metadata.image().brokers.len().saturating_sub(1);
-        let kept = (descriptors / 4).max(reserved_descriptors(self.shard_count)) + peers as u64;
+        let kept = (descriptors / 4).max(reserved_descriptors(&self.config)) + peers as u64;
         descriptors.saturating_sub(kept) as usize
     }
 

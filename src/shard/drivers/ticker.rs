@@ -55,15 +55,17 @@ fn tick<R: Runtime>(shard: &Rc<Shard<R>>, disk_stalls: &mut StallWatch) {
     let (now, now_ms) = (shard.runtime.now(), shard.runtime.wall_clock_ms());
     shard.warnings.tick(now);
     shard.storage.tick(now, now_ms);
+    let has_lost_roles = shard.replicas().drop_offline_replicas(&mut shard.storage.store(), now);
     let had_deferred_logs = shard.replicas().has_deferred_logs();
     shard.replicas().tick(&mut shard.storage.store(), now);
-    // Such a log gets its role without a new image.
-    if had_deferred_logs {
+    // Such logs get or lose their roles without a new image.
+    if had_deferred_logs || has_lost_roles {
         ShardHost::new(shard).tell_drivers(false);
     }
     if !disk_stalls.is_stalled(&shard.storage.store()) {
         shard.controller.report_progress(shard.index);
     }
+    disk_stalls.isolate(&mut shard.storage.store(), shard.config.log_dir_stall_timeout);
     shard.connections.tick(&shard.memory, now);
     shard.memory.grant_next(Share::Appends);
     let produced_bytes = shard.replicas().awaited_bytes();

@@ -222,7 +222,8 @@ impl Budget {
     }
 
     fn logs_have_room(&self, also_held: usize, limit: usize) -> bool {
-        self.storage.store().unflushed_bytes() + self.deferred_bytes.get() + also_held <= limit
+        self.storage.store().awaited_unflushed_bytes() + self.deferred_bytes.get() + also_held
+            <= limit
             && !self.storage.journal_is_full()
     }
 

@@ -38,6 +38,8 @@ pub struct Vitals {
     pub group_bytes: usize,
     pub transaction_bytes: usize,
     pub unflushed_bytes: usize,
+    /// The places in `log.dirs` of the directories that are offline.
+    pub offline_roots: Vec<usize>,
     pub log_bytes: u64,
     pub refuses_writes: bool,
     pub replicas: usize,

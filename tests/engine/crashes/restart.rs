@@ -1,5 +1,7 @@
 //! Ends the process one way or another, recovers, and checks every promise.
 
+use corelane::log::Journals;
+
 use super::{Life, Subject, World};
 use crate::sim::ROOT;
 
@@ -12,6 +14,16 @@ impl World {
         let mut lost_power = self.interrupt();
         if self.random.u8(..4) == 0 {
             self.machine.add_root();
+        }
+        // Between the feature levels, the journals are split and joined.
+        let was_shared = self.machine.journals == Journals::Shared;
+        self.machine.journals = match self.random.u8(..4) {
+            0 => Journals::Shared,
+            _ if was_shared => Journals::NewlyOwn,
+            _ => Journals::Own,
+        };
+        if lost_power && self.random.u8(..3) == 0 {
+            self.move_partitions();
         }
         while self.random.u8(..3) == 0 {
             self.machine.begin_recovery(self.random.usize(1..4));
@@ -30,6 +42,19 @@ impl World {
         self.subjects = subjects;
         self.check_directories();
         self.machine.shards.iter().for_each(|shard| shard.store().clear_suspicion());
+    }
+
+    /// As an operator may do while the node is stopped.
+    fn move_partitions(&mut self) {
+        for subject in &self.subjects {
+            let (name, roots) = (subject.borrow().identity.to_string(), &self.machine.roots);
+            let mut places = roots.iter().map(|root| root.join(&name));
+            let to = self.random.choice(roots).unwrap().join(&name);
+            let from = places.find(|path| !self.machine.disk.files(path).is_empty());
+            if let Some(from) = from.filter(|from| *from != to) {
+                self.machine.disk.relocate(&from, &to);
+            }
+        }
     }
 
     /// Returns whether the power went too.

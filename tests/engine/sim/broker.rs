@@ -84,8 +84,12 @@ pub fn start_shards(
         let runtime = Simulated::new(hardware.clone(), fastrand::u64(..));
         let shard = corelane::shard::start(runtime.clone(), setup, std::mem::take(&mut listeners));
         let (run, running) = (shard.clone().run(), running.clone());
+        let disks = shard.storage.disks().clone();
         runtime.spawn(Box::pin(async move {
-            run.await.unwrap();
+            // The host ends a process that has lost the last of several disks.
+            if let Err(error) = run.await {
+                assert!(disks.roots().len() > 1, "{error}");
+            }
             running.update(|count| count - 1);
         }));
         shard

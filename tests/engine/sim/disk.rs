@@ -38,6 +38,14 @@ struct Device {
     unreadable: RefCell<Option<(PathBuf, u64)>>,
     /// The writes and syncs that succeed before one fails. It is negative from then on.
     spared: Cell<isize>,
+    broken: RefCell<BTreeMap<PathBuf, Breakage>>,
+}
+
+/// What becomes of every operation under a directory.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Breakage {
+    Fails,
+    Hangs,
 }
 
 struct Event {
@@ -81,6 +89,7 @@ impl MemoryDisk {
             capacity: Cell::new(u64::MAX),
             unreadable: RefCell::default(),
             spared: Cell::new(isize::MAX),
+            broken: RefCell::default(),
         }))
     }
 
@@ -141,6 +150,36 @@ impl MemoryDisk {
         self.0.spared.set(count as isize);
     }
 
+    pub fn break_directory(&self, path: &Path, breakage: Breakage) {
+        self.0.broken.borrow_mut().insert(path.into(), breakage);
+    }
+
+    /// It has lost power meanwhile.
+    pub fn mend_directory(&self, path: &Path) {
+        self.0.broken.borrow_mut().remove(path);
+        self.find(path).unwrap().lose_power(&mut self.0.random.borrow_mut());
+    }
+
+    fn breakage(&self, path: &Path) -> Option<Breakage> {
+        self.0.broken.borrow().iter().find(|(root, _)| path.starts_with(root)).map(|(_, it)| *it)
+    }
+
+    /// Moves a directory durably, as an operator does between runs.
+    pub fn relocate(&self, from: &Path, to: &Path) {
+        self.link(to, self.find(from).unwrap()).unwrap();
+        self.relink(from, Rename { from: Some(name_of(from)), to: None }).unwrap();
+        for path in [from, to] {
+            self.directory(path.parent().unwrap()).unwrap().borrow_mut().sync_all();
+        }
+    }
+
+    /// Puts an empty directory at `path`, durably.
+    pub fn format(&self, path: &Path) {
+        self.0.broken.borrow_mut().remove(path);
+        self.link(path, Node::Directory(DirectoryNode::default())).unwrap();
+        self.directory(path.parent().unwrap()).unwrap().borrow_mut().sync_all();
+    }
+
     pub fn has_failed(&self) -> bool {
         self.0.spared.get() < 0
     }
@@ -162,6 +201,7 @@ impl MemoryDisk {
         }
         self.0.events.take();
         self.0.held.take();
+        self.0.broken.borrow_mut().values_mut().for_each(|it| *it = Breakage::Fails);
     }
 
     /// Returns the number of unsynced changes, each of which it has kept, torn or dropped.
@@ -303,7 +343,11 @@ impl MemoryDisk {
         let outcome = Rc::new(RefCell::new((None, Signal::default())));
         let (disk, shared, path) = (self.clone(), outcome.clone(), Rc::<Path>::from(path));
         self.schedule(path.clone(), move || {
-            let result = effect(&disk, &path);
+            let result = match disk.breakage(&path) {
+                None => effect(&disk, &path),
+                Some(Breakage::Fails) => Err(failure(ErrorKind::Other, &path)),
+                Some(Breakage::Hangs) => return,
+            };
             disk.schedule(path, move || {
                 shared.borrow_mut().0 = Some(result);
                 shared.borrow_mut().1.raise();
@@ -369,7 +413,8 @@ impl Disk for MemoryDisk {
     /// It syncs only what is named, so that a path that was left out shows.
     fn sync_together(&self, paths: Vec<PathBuf>) -> Io<bool> {
         self.start(Path::new("/"), move |disk, root| {
-            if disk.0.random.borrow_mut().u8(..4) == 0 {
+            let is_broken = paths.iter().any(|path| disk.breakage(path).is_some());
+            if disk.0.random.borrow_mut().u8(..4) == 0 || is_broken {
                 return Ok(false);
             }
             disk.fail_if_due(root)?;

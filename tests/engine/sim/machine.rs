@@ -2,11 +2,13 @@
 
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use corelane::ids::{Lane, Offset, PartitionId, TopicId};
 use corelane::log::{
-    Disk, Identity, Limit, LogKey, ReadError, RecoveryError, Storage, TICK, recover,
+    Disk, Disks, Identity, Journals, Limit, LogKey, ReadError, RecoveryError, Storage, TICK,
+    recover,
 };
 use corelane::shard::MemoryPlan;
 use futures_lite::future::yield_now;
@@ -30,7 +32,8 @@ pub struct Machine {
     pub executor: Rc<Executor>,
     pub clock: Rc<Clock>,
     pub shards: Vec<Rc<Storage>>,
-    roots: Vec<PathBuf>,
+    pub roots: Vec<PathBuf>,
+    pub journals: Journals,
     pub suspects: Vec<PartitionId>,
     /// Also sets the size of journal files, which are recycled all the sooner.
     pub memory_bytes: usize,
@@ -47,6 +50,7 @@ impl Machine {
             clock: Rc::default(),
             shards: Vec::new(),
             roots: vec![ROOT.into()],
+            journals: Journals::Own,
             suspects: Vec::new(),
             memory_bytes: 2 << 20,
             random: fastrand::Rng::with_seed(seed),
@@ -71,10 +75,10 @@ impl Machine {
         shard_count: usize,
     ) -> Task<Result<Vec<corelane::log::Recovered>, RecoveryError>> {
         let (disk, run) = (self.disk.clone(), self.random.u64(..));
-        let roots = self.roots.clone();
+        let disks = Arc::new(Disks::at(&self.roots, self.journals));
         let (boot, now_ms) = (self.boot.to_string(), self.clock.now_ms());
         self.executor
-            .spawn(async move { recover(&disk, &roots, shard_count, run, &boot, now_ms).await })
+            .spawn(async move { recover(&disk, &disks, shard_count, run, &boot, now_ms).await })
     }
 
     /// Fills `shards`, but leaves it to the caller to run them.

@@ -20,7 +20,7 @@ pub use client::{
     CLIENTS, CONNECT_TIMEOUT, Client, Reply, fetch_request, list_offsets_request, produce_request,
 };
 pub use clock::{Alarm, Clock};
-pub use disk::MemoryDisk;
+pub use disk::{Breakage, MemoryDisk};
 pub use executor::{Executor, Task};
 pub use machine::{EVERYTHING, Machine, ROOT, identity};
 pub use network::{End, Network};

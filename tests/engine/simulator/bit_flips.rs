@@ -27,7 +27,9 @@ pub fn flip_bit(disk: &MemoryDisk, copy: usize, random: &mut Rng) -> Option<Stri
     let has = |path: &Path, wanted: &str| path.extension().is_some_and(|own| own == wanted);
     let mut targets: Vec<Target> = match random.u8(..10) {
         0 => files
-            .filter(|(path, _)| path.starts_with("/checkpoint") && path.extension().is_none())
+            .filter(|(path, _)| {
+                path.parent().unwrap().ends_with("checkpoint") && path.extension().is_none()
+            })
             .map(|(path, all)| (path, all.end / 2 * copy..all.end / 2 * (copy + 1)))
             .collect(),
         1 => files.filter(|(path, _)| has(path, "idx")).collect(),

@@ -181,13 +181,13 @@ impl Consumer {
     }
 }
 
-/// Only damage, or a broker that is not the leader that the client meant, may fail a read.
+/// Only damage, a failed disk, or a broker that is not the leader that the client meant, may fail a read.
 pub fn check_read_refusal(world: &World, node: NodeId, error: ResponseError) {
     use ResponseError::*;
     let has_cause = match error {
         NotLeaderOrFollower | FencedLeaderEpoch | UnknownLeaderEpoch | OffsetNotAvailable => true,
         UnknownTopicId | UnknownTopicOrPartition | ReplicaNotAvailable => true,
-        KafkaStorageError => world.may_be_damaged(node),
+        KafkaStorageError => world.may_be_damaged(node) || world.has_lost_a_disk(node),
         _ => false,
     };
     ensure!(has_cause, "an error has a cause", "node {node} refuses a read with {error:?}");

@@ -83,6 +83,11 @@ kinds!(Event {
     ElectionsOfRestored,
     /// A directory became eligible again after a run without it.
     DirectoriesReturned,
+    /// Replicas that the metadata showed as offline with their disk.
+    ReplicasOffline,
+    DisksReplaced,
+    /// A disk came back after its node had run without it in `log.dirs`.
+    StaleDisksReturned,
     MetadataRecoveries,
     TombstonesDropped,
     Truncations,
@@ -128,6 +133,8 @@ kinds!(Fault {
     /// A crash, and a flipped bit in one of a journal's last commits.
     DamagedJournalEnd,
     FlippedBit,
+    /// One of several data directories fails or hangs.
+    FailedDisk,
     FullDisk,
     SlowDisk,
     Pause,

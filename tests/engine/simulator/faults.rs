@@ -39,6 +39,7 @@ impl Faults {
         let is_chosen = |&fault: &Fault| world.one_in(3) == is_drastic(fault);
         let mut kinds: Vec<_> = Fault::ALL.iter().copied().filter(is_chosen).collect();
         kinds.push(Fault::Partition);
+        kinds.extend((world.disk_count > 1).then_some(Fault::FailedDisk));
         Self {
             kinds: if world.has_only_planned_stops { vec![Fault::PlannedStop] } else { kinds },
             interval_ms_max: world.among(&[400, 900, 1500]),
@@ -113,6 +114,7 @@ impl Simulation {
             Fault::DamagedJournalEnd => !host.damage_journal_end(time),
             Fault::RestoredDirectory => !host.restore(time),
             Fault::EmptyMount => !host.unmount(time),
+            Fault::FailedDisk => !host.break_disk(time),
             Fault::RestoredQuorum => !world.may_restore_quorum(),
             Fault::FullDisk => false,
             _ => host.is_down(),
@@ -142,6 +144,7 @@ impl Simulation {
             Fault::ClonedNode => world.run_clone(node, time),
             Fault::LongAbsence => host.kill(world.millis(1500..4000)),
             Fault::ControllerFailover
+            | Fault::FailedDisk
             | Fault::FlippedBit
             | Fault::DamagedJournalEnd
             | Fault::RestoredDirectory

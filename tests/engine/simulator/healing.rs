@@ -134,7 +134,9 @@ impl Simulation {
         if self.inactive_host().is_some() {
             return;
         }
-        let is_back = |copy: &AbsentCopy| image.brokers[&copy.node].directory == copy.directory;
+        let is_back = |copy: &AbsentCopy| {
+            image.brokers[&copy.node].online_disks().any(|it| it == copy.directory)
+        };
         for id in self.partitions() {
             let history = self.world.history(id);
             let absent = &history.partition.absent;
@@ -189,6 +191,7 @@ impl Simulation {
             !image.is_active(host.node)
                 || epoch != Some(image.brokers[&host.node].epoch)
                 || host.unmounted.is_some()
+                || !host.outages.is_empty()
         })
     }
 
@@ -244,15 +247,16 @@ impl Simulation {
         self.hosts.iter().find_map(|host| {
             let histories = self.partitions().into_iter().map(|id| self.world.history(id));
             let own = histories.filter(|history| history.partition.replicas.contains(&host.node));
-            let directories: Vec<_> =
-                own.map(|history| format!("{ROOT}{}", history.name)).collect();
+            let directories: Vec<_> = own.map(|history| history.name.clone()).collect();
             let mut segments = host.disk.files(ROOT).into_keys();
             let stray = segments.find(|path| {
                 path.extension().is_some_and(|extension| extension == "log")
                     && ![".damaged", ".aside"]
                         .iter()
                         .any(|mark| path.to_string_lossy().contains(mark))
-                    && !directories.iter().any(|directory| path.starts_with(directory))
+                    && !directories
+                        .iter()
+                        .any(|directory| path.parent().unwrap().ends_with(directory))
             })?;
             Some(format!("node {} still has {}", host.node, stray.display()))
         })

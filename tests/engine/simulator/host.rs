@@ -11,6 +11,7 @@ use corelane::wire::batch::batches;
 
 use super::counts::{Activity, Event};
 use super::ensure;
+use super::failed_disks::{DiskChange, Member, Outage};
 use super::history::State;
 use super::process::{Identity, Process, Setup};
 use super::world::{RESERVE_BYTES, World};
@@ -43,6 +44,8 @@ pub struct Host {
     pub backup: Option<(MemoryDisk, Identity)>,
     /// The node's own disk while it runs on an empty one, and when that is mounted again.
     pub unmounted: Option<(Instant, MemoryDisk, Rc<Cell<Identity>>)>,
+    /// Its data directories that are broken, offline or not listed.
+    pub outages: Vec<Outage>,
     /// Logs that the restored metadata does not know, and that must be kept.
     pub unknown_logs: Vec<String>,
     boot: u32,
@@ -59,11 +62,15 @@ pub struct Host {
 }
 
 pub fn new_disk(world: &World) -> (MemoryDisk, Rc<Cell<Identity>>) {
-    world.draw(|random| {
-        let directory = DirectoryId(uuid::Uuid::from_u128(random.u128(..)));
-        let identity = Identity { directory, applied: None, is_snapshot: false };
-        (MemoryDisk::new(random.u64(..)), Rc::new(identity.into()))
-    })
+    let id = || DirectoryId(uuid::Uuid::from_u128(world.draw(|random| random.u128(..))));
+    let members = [(); _].map(|()| Member::new(id()));
+    let (directory, change) = (members[0].id, DiskChange::None);
+    let identity = Identity { directory, applied: None, is_snapshot: false, members, change };
+    let disk = MemoryDisk::new(world.draw(|random| random.u64(..)));
+    for root in (0..world.disk_count).filter(|_| world.disk_count > 1) {
+        disk.format(&world.root_path(root));
+    }
+    (disk, Rc::new(identity.into()))
 }
 
 /// Shows a partition's history what its leader has appended in the last step, from offset `from`.
@@ -88,6 +95,7 @@ impl Host {
             identity,
             backup: None,
             unmounted: None,
+            outages: Vec::new(),
             unknown_logs: Vec::new(),
             boot: 0,
             cpu_due: None,
@@ -118,6 +126,7 @@ impl Host {
             self.disk.limit_bytes(u64::MAX);
         }
         self.mount_if_due(now);
+        self.remedy_if_due(now);
         if let Phase::Down { until } = self.phase {
             return Some((until, Turn::Start));
         }
@@ -151,6 +160,7 @@ impl Host {
             Turn::Cpu => {
                 self.cpu_due = None;
                 self.executor.step();
+                self.check_disks();
                 self.check_logged_failures();
                 if let Phase::Recovering(task) = &self.phase {
                     let process = task.take()?.map_err(|error| self.on_refusal(&error)).ok()?;
@@ -176,6 +186,7 @@ impl Host {
             RecoveryError::Io(error) if error.kind() == ErrorKind::StorageFull => {
                 self.kill(downtime)
             }
+            RecoveryError::Io(_) if !self.outages.is_empty() => self.kill(downtime),
             // A journal without its first commit looks like one whose files were moved.
             RecoveryError::JournalDamaged { lsn: 0, .. } if self.world.may_be_damaged(node) => {
                 self.wipe(downtime);
@@ -199,7 +210,8 @@ impl Host {
     fn check_logged_failures(&self) {
         for line in trace::take_failures() {
             let is_for_room = line.contains(&ErrorKind::StorageFull.to_string());
-            let has_cause = is_for_room || self.world.may_be_damaged(self.node);
+            let has_cause =
+                is_for_room || !self.outages.is_empty() || self.world.may_be_damaged(self.node);
             ensure!(has_cause, "a log can be read", "node {}: {line}", self.node);
         }
     }
@@ -308,7 +320,7 @@ impl Host {
     pub fn wipe(&mut self, downtime: Duration) {
         self.kill(downtime);
         (self.disk, self.identity) = new_disk(&self.world);
-        (self.backup, self.unmounted, self.unknown_logs) = Default::default();
+        (self.backup, self.unmounted, self.unknown_logs, self.outages) = Default::default();
         let mut histories = self.world.histories.borrow_mut();
         let own = histories.values_mut().filter(|h| h.partition.replicas.contains(&self.node));
         own.for_each(|history| history.on_loss(self.node));
@@ -348,6 +360,10 @@ impl Host {
     pub fn slow_disk(&mut self, time: Duration) {
         let step_micros_max = self.world.among(&[10_000, 100_000, 10_000_000]);
         (self.slowness, self.disk_due) = ((step_micros_max, self.world.clock.now() + time), None);
+    }
+
+    pub fn has_been_slow(&self) -> bool {
+        self.slowness.0 > 0
     }
 
     pub fn stop(&self) {

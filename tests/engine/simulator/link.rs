@@ -119,7 +119,14 @@ impl Process {
             })
             .await;
             self.world.sleep(0..3).await;
+            let (disks, mut members) =
+                (self.shards[0].storage.disks(), self.identity.get().members);
+            for id in disks.online_roots().map(|root| disks.directory(root).id) {
+                members.iter_mut().find(|it| it.id == id).unwrap().applied_version =
+                    applied.version;
+            }
             self.identity.update(|old| Identity {
+                members,
                 applied: Some(applied),
                 is_snapshot: false,
                 ..old

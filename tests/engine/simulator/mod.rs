@@ -8,6 +8,7 @@ mod clone;
 mod consumer;
 mod consumer_group;
 mod counts;
+mod failed_disks;
 mod faults;
 mod healing;
 mod history;

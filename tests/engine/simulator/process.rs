@@ -17,10 +17,11 @@ use futures_util::StreamExt;
 use futures_util::future::join_all;
 
 use super::counts::Event;
+use super::failed_disks::{DiskChange, Member};
 use super::link::ControllerClient;
-use super::world::{World, rack_of};
+use super::world::{DISKS_MAX, World, rack_of};
 use crate::sim::{
-    ControlThread, Executor, Hardware, Listener, ROOT, Shard, endpoint, ensure, start_shards,
+    ControlThread, Executor, Hardware, Listener, Shard, endpoint, ensure, start_shards,
 };
 
 const LEAVE_DEADLINE: Duration = Duration::from_secs(5);
@@ -35,6 +36,8 @@ pub struct Identity {
     pub directory: DirectoryId,
     pub applied: Option<Position>,
     pub is_snapshot: bool,
+    pub members: [Member; DISKS_MAX],
+    pub change: DiskChange,
 }
 
 /// What a process finds on its machine.
@@ -89,7 +92,7 @@ impl ControlThread for Control {
 }
 
 fn registration(config: &NodeConfig, identity: Identity, incarnation: u64) -> Registration {
-    let Identity { directory, applied, is_snapshot } = identity;
+    let Identity { directory, applied, is_snapshot, .. } = identity;
     let broker = Broker {
         id: config.node_id,
         directory,
@@ -98,7 +101,7 @@ fn registration(config: &NodeConfig, identity: Identity, incarnation: u64) -> Re
         endpoints: vec![endpoint(config)],
         ..Broker::default()
     };
-    Registration { broker, incarnation, suspect_partitions: Vec::new(), applied, is_snapshot }
+    Registration { broker, incarnation, applied, is_snapshot, ..Registration::default() }
 }
 
 /// The shares are tiny, so that a light load fills them. The limits that would then refuse every
@@ -124,9 +127,10 @@ impl Process {
         let (shard_count, incarnation) = (world.among(&SHARD_COUNTS), world.draw(|r| r.u64(..)));
         let shard_cores = (0..shard_count).collect();
         let config = Arc::new(NodeConfig { node_id: node, shard_cores, ..(*world.config).clone() });
-        let (root, boot_id, now_ms) = (&[ROOT.into()], boot.to_string(), world.clock.now_ms());
+        let (disks, boot_id, now_ms) =
+            (&world.disks(&identity.get()).into(), boot.to_string(), world.clock.now_ms());
         let recovered = loop {
-            match recover(&hardware.disk, root, shard_count, incarnation, &boot_id, now_ms).await {
+            match recover(&hardware.disk, disks, shard_count, incarnation, &boot_id, now_ms).await {
                 // The damaged commit had created it. The operator moves it, as the message says.
                 Err(RecoveryError::UnknownDirectory(path))
                     if world.has_damaged_journal_end.get() && world.may_be_damaged(node) =>
@@ -140,6 +144,8 @@ impl Process {
 
         let mut registration = registration(&config, identity.get(), incarnation);
         registration.suspect_partitions = recovered.iter().flat_map(|r| r.suspects()).collect();
+        registration.broker.disks.failed = disks.offline_ids();
+        registration.disks = corelane::node::disk_contents(disks, &recovered);
         let (deliveries, queues): (_, Vec<_>) = recovered.iter().map(|_| mpsc::unbounded()).unzip();
         let link = Rc::<ControllerClient>::default();
         let control = Rc::new(Control {
@@ -168,7 +174,13 @@ impl Process {
             is_stopping: Cell::new(false),
             shards_running,
         });
-        process.check_recovery(&registration.suspect_partitions, boot > 0);
+        let may_have_lost_cache = disks.roots().any(|root| disks.directory(root).was_offline);
+        process.check_recovery(&registration.suspect_partitions, boot > 0 || may_have_lost_cache);
+        process.identity.update(|mut identity| {
+            let is_online = |id| registration.disks.iter().any(|disk| disk.id == id);
+            identity.members.iter_mut().for_each(|it| it.was_offline &= !is_online(it.id));
+            Identity { change: DiskChange::None, ..identity }
+        });
         for (shard, queue) in process.shards.iter().zip(queues) {
             shard.runtime.spawn(Box::pin(take_deliveries(world.clone(), shard.clone(), queue)));
             shard.runtime.spawn(Box::pin(speed_up_log_clock(world.clone(), shard.clone())));
@@ -206,7 +218,14 @@ impl Process {
             let store =
                 self.shards[history.partition.lane.shard(self.shards.len())].storage.store();
             let log = store.logs().find(|(_, log)| log.identity().id() == *id);
-            history.on_recovery(self.node, log.map(|(_, log)| log.end()));
+            let has_offline_disk = self.shards[0].storage.disks().offline_roots().count() > 0;
+            match (log, self.identity.get().change) {
+                (None, DiskChange::Replaced) if is_hosted => history.on_loss(self.node),
+                (None, DiskChange::Replaced | DiskChange::Unlisted) => history.on_swap(self.node),
+                // It is checked when the disk is back.
+                (None, DiskChange::None) if has_offline_disk => {}
+                _ => history.on_recovery(self.node, log.map(|(_, log)| log.end())),
+            }
         }
     }
 

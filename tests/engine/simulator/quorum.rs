@@ -12,7 +12,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use corelane::controller::{BrokerLevels, ConnectionId, Controller, Draft, Probe, restore};
-use corelane::ids::{NodeId, PartitionId};
+use corelane::ids::{DirectoryId, NodeId, PartitionId};
 use corelane::log::Signal;
 use corelane::metadata::{Delta, Image, Registration, Topic, topic_names};
 use corelane::peer::control::Message;
@@ -223,18 +223,26 @@ impl World {
         let is_other =
             image.brokers.get(&broker.id).is_some_and(|old| old.directory != broker.directory)
                 && !self.empty_mounts.borrow().contains(&broker.directory);
+        let is_gone = |id: &DirectoryId| {
+            registration.disks.iter().all(|it| it.id != *id) && !broker.disks.failed.contains(id)
+        };
+        let last = image.brokers.get(&broker.id).filter(|old| old.directory == broker.directory);
+        let has_lost_disk = last.is_some_and(|old| old.disks.registered.iter().any(is_gone));
         for (id, partition) in image.partitions().filter(|(_, p)| p.replicas.contains(&broker.id)) {
             let is_awaited = partition.absent.iter().any(|copy| {
-                let applied = registration.applied.filter(|_| !registration.is_snapshot);
-                copy.directory == broker.directory
-                    && applied.is_some_and(|applied| copy.versions.contains(&applied.version))
+                let mut disks = registration.disks.iter().filter(|_| !registration.is_snapshot);
+                disks.any(|it| {
+                    it.id == copy.directory && copy.versions.contains(&it.applied_version)
+                })
             });
-            if is_other && is_awaited {
+            let is_held = registration.disks.iter().any(|disk| disk.partitions.contains(&id));
+            if is_awaited {
                 self.count(Event::DirectoriesReturned);
             }
             if let Some(history) = self.histories.borrow_mut().get_mut(&id) {
-                history.has_lost_records |=
-                    (is_other && !is_awaited) || suspect_partitions.contains(&PartitionId::EVERY);
+                history.has_lost_records |= (is_other && !is_awaited)
+                    || (has_lost_disk && !is_held)
+                    || suspect_partitions.contains(&PartitionId::EVERY);
             }
         }
     }
@@ -324,6 +332,9 @@ impl World {
         }
         if old.successor.is_some() && new.leader == old.successor {
             self.count(Event::PlannedMoves);
+        }
+        if new.offline.len() > old.offline.len() {
+            self.count(Event::ReplicasOffline);
         }
         if new.isr != old.isr {
             self.count(Event::IsrChanges);

@@ -84,7 +84,7 @@ impl World {
         let has_cause = match error {
             ReadError::Changed | ReadError::BeforeStart => true,
             ReadError::Damaged { .. } => self.may_be_damaged(node),
-            ReadError::Io(_) => false,
+            ReadError::Io(_) => self.has_lost_a_disk(node),
         };
         ensure!(has_cause, "a log can be read", "node {node}: {error}");
     }

@@ -34,7 +34,9 @@ impl Host {
 
     /// False if it has no backup.
     pub fn restore(&mut self, downtime: Duration) -> bool {
-        let Some((disk, identity)) = self.backup.take_if(|_| self.unmounted.is_none()) else {
+        let Some((disk, identity)) =
+            self.backup.take_if(|_| self.unmounted.is_none() && self.outages.is_empty())
+        else {
             return false;
         };
         self.kill(downtime);
@@ -74,7 +76,7 @@ impl Host {
     pub fn unmount(&mut self, time: Duration) -> bool {
         let mut is_behind = false;
         self.for_each_history(|history, _| is_behind |= history.behind.contains(&self.node));
-        if self.unmounted.is_some() || is_behind {
+        if self.unmounted.is_some() || !self.outages.is_empty() || is_behind {
             return false;
         }
         self.kill(self.world.millis(0..100));
@@ -101,7 +103,7 @@ impl Host {
     pub fn deleted_unknown_log(&self) -> Option<String> {
         let is_kept = |name: &&String| {
             let mut paths = self.disk.files(ROOT).into_keys();
-            paths.any(|path| path.to_string_lossy().starts_with(&format!("{ROOT}{name}.")))
+            paths.any(|path| path.to_string_lossy().contains(&format!("/{name}.")))
         };
         // A damaged journal may have had all that there was of a log.
         let is_sound = !self.world.may_be_damaged(self.node);
@@ -113,7 +115,11 @@ impl Host {
 impl Simulation {
     pub fn take_backups(&mut self) {
         let world = &self.world;
-        for host in self.hosts.iter_mut().filter(|it| it.unmounted.is_none() && world.one_in(3)) {
+        for host in self
+            .hosts
+            .iter_mut()
+            .filter(|it| it.unmounted.is_none() && it.outages.is_empty() && world.one_in(3))
+        {
             // A node can tell that its files were copied, but not that its block device was.
             let old = host.identity.get();
             let identity = Identity { is_snapshot: old.is_snapshot || world.one_in(2), ..old };
@@ -130,6 +136,7 @@ impl Simulation {
         for host in &mut self.hosts {
             let is_sound = host.process().is_some()
                 && host.unmounted.is_none()
+                && host.outages.is_empty()
                 && !world.may_be_damaged(host.node);
             host.kill(downtime + world.millis(0..300));
             for (id, partition) in

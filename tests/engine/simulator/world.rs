@@ -27,12 +27,16 @@ use crate::sim::{Clock, Executor, Network, Shard, Task, Tcp};
 /// The machine on which the controller runs.
 pub const CONTROLLER: NodeId = NodeId(0);
 
+pub const DISKS_MAX: usize = 3;
+
 /// Room for a few journal files.
 pub const RESERVE_BYTES: u64 = 256 << 10;
 
 pub struct World {
     pub nodes: Vec<NodeId>,
     pub config: Arc<NodeConfig>,
+    /// Of each node.
+    pub disk_count: usize,
     /// Planned stops are the only faults, one at a time, so even `acks=1` must lose nothing.
     pub has_only_planned_stops: bool,
     /// The faults have stopped.
@@ -42,6 +46,8 @@ pub struct World {
     /// A flip on that node has hit a segment or a journal, of which it has no second copy.
     pub has_corrupted_records: Cell<bool>,
     pub has_damaged_journal_end: Cell<bool>,
+    /// The nodes that have had a disk broken or offline.
+    pub nodes_with_outages: RefCell<BTreeSet<NodeId>>,
     /// Clients send requests just before this time, so that the fault finds them in flight.
     pub next_fault: Cell<Instant>,
     pub clock: Rc<Clock>,
@@ -82,6 +88,7 @@ fn draw_config(random: &mut Rng) -> NodeConfig {
     let mut among = |values: &[&'static str]| *random.choice(values).unwrap();
     let pairs = [
         ("broker.session.timeout.ms", among(&["300", "300", "600", "2000"])),
+        ("log.dir.stall.timeout.ms", "2000"),
         ("replica.lag.time.max.ms", among(&["500", "1000", "30000"])),
         ("replica.straggler.time.max.ms", among(&["100", "500"])),
         ("leader.imbalance.check.interval.seconds", among(&["1", "300"])),
@@ -129,11 +136,13 @@ impl World {
         Self {
             nodes: (1..=random.choice([3, 3, 3, 4]).unwrap()).map(NodeId).collect(),
             config: Arc::new(draw_config(&mut random)),
+            disk_count: random.choice([1, 1, 2, DISKS_MAX]).unwrap(),
             has_only_planned_stops: random.u8(..12) == 0,
             faults_are_over: Cell::new(false),
             corrupted_node: Cell::new(None),
             has_corrupted_records: Cell::new(false),
             has_damaged_journal_end: Cell::new(false),
+            nodes_with_outages: RefCell::default(),
             next_fault: Cell::new(clock.now() + Duration::from_millis(random.u64(..1500))),
             clock,
             network,

@@ -239,6 +239,10 @@ fn settings() -> Overrides {
 
 fn broker() -> Broker {
     Broker {
+        disks: BrokerDisks {
+            registered: vec![DirectoryId::default()],
+            failed: vec![DirectoryId::default()],
+        },
         id: NodeId(1),
         epoch: BrokerEpoch(3),
         incarnation: 5,
@@ -268,6 +272,7 @@ fn partition() -> Partition {
         isr: vec![NodeId(1), NodeId(2)],
         eligible: vec![NodeId(3)],
         absent: vec![AbsentCopy { node: NodeId(4), directory: broker().directory, versions: 3..8 }],
+        offline: vec![(NodeId(4), broker().directory)],
         unclean_epoch: LeaderEpoch(2),
         min_isr: 2,
         reassignment: Some(Box::new(Reassignment {
@@ -373,6 +378,12 @@ fn control_messages() -> Vec<Message> {
         Message::Refused { cluster: CLUSTER, reason: "no".into() },
         Message::Changed(change()),
         Message::Register(Registration {
+            disks: vec![DiskContents {
+                id: broker().directory,
+                applied_version: 7,
+                partitions: vec![PartitionId::EVERY],
+            }],
+            lost_disks: vec![broker().directory],
             broker: broker(),
             incarnation: 5,
             suspect_partitions,
@@ -431,6 +442,12 @@ fn requests() -> Vec<Request> {
         Request::DeleteTopics(vec![TopicRef::Name(name()), TopicRef::Id(TOPIC)]),
         Request::AlterIsr { leader: NodeId(1), broker_epoch, proposals: vec![proposal] },
         Request::AllocateProducerIds,
+        Request::ReportDiskFailure(DiskFailure {
+            node: NodeId(2),
+            broker_epoch,
+            disk: broker().directory,
+            partitions: vec![PartitionId::EVERY],
+        }),
         Request::ReportLogEnds { replica: NodeId(2), broker_epoch, logs },
         Request::AlterConfigs { changes: changes.into(), validate_only },
         Request::CreatePartitions { topics: vec![growth], validate_only },
