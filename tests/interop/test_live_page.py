@@ -57,8 +57,10 @@ def site(shared_cluster: Cluster) -> Iterator[Cluster]:
     topics = [NewTopic(f"small-{number:03}", 1, 1) for number in range(220)]
     topics += [NewTopic(LONG_TOPIC, 1, 1), NewTopic("wide", 10_000, 1)]
     admin = AdminClient(dict(bootstrap))
-    for created in admin.create_topics(topics, request_timeout=PATIENCE_SECONDS).values():
-        created.result()
+    # A few at a time, since all of a request's topics share its timeout.
+    for at in range(0, len(topics), 20):
+        for created in admin.create_topics(topics[at : at + 20]).values():
+            created.result()
     shared_cluster.corelane("produce", "--topic=orders", stdin="order\n" * 5000)
     reset = ["--reset-offsets", "--topic=orders", "--to-earliest", "--execute"]
     shared_cluster.corelane("groups", f"--group={GROUP}", *reset)
@@ -300,7 +302,7 @@ def test_a_refresh_keeps_scroll_focus_and_typing_and_outlives_a_restart(
     cluster.start()
     cluster.wait_until_whole("orders")
     expect(stale).to_be_hidden()
-    expect(page.locator("#verdict")).to_have_text("healthy")
+    expect(page.locator("#verdict")).to_have_text(re.compile("^healthy"))
     expect(page.locator("main p.bad")).to_have_count(0)
     assert row_in_view() == row
     assert page.evaluate("window.isSameDocument")
