@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
+use crate::live_page::rows;
+use crate::monitoring::{address, get};
 use crate::resizing::{FOUR_MORE, PARTITIONS, under_load};
 use crate::support::{ALL, Cluster, Layout, Producer, padded, wait_for, wait_until};
 
@@ -73,6 +75,11 @@ fn the_verdict_names_a_broker_that_leads_everything() {
     wait_until("it is healthy", || cluster.health("--slow-ms 3600000")["healthy"] == true);
     let verdict = cluster.run("cluster --slow-ms 3600000").stdout;
     assert!(verdict.contains("Healthy, but:\n- broker 1 leads 6 of 6 partitions"), "{verdict}");
+    let address = address(&mut cluster, 2);
+    wait_until("the page warns too", || {
+        let page = get(&address, "/").1;
+        page.contains("healthy, with a warning") && page.contains("<li>broker 1 leads 6 of 6")
+    });
 }
 
 #[test]
@@ -116,5 +123,9 @@ fn the_balancer_fills_a_new_broker_and_replaces_a_dead_one() {
             cluster.health("")["balancer"]["begun"]["broker-down"].as_u64().filter(|&it| it >= 6)
         });
         assert_eq!(begun, 6);
+        let address = address(cluster, 2);
+        wait_until("the page lists the moves", || {
+            rows(&address, "/", "balancer").iter().any(|row| row[0].starts_with("orders-"))
+        });
     });
 }

@@ -2,8 +2,9 @@
 
 use maud::{DOCTYPE, Markup, html};
 
-use super::text::condition;
+use super::text::{condition, judged};
 use super::{Content, Context};
+use crate::client::health::Verdict;
 use crate::monitoring::Phase;
 
 const REFRESH_SECONDS: u32 = 2;
@@ -11,7 +12,7 @@ const MENU: [(&str, &str); 4] =
     [("Overview", "./"), ("Topics", "topics"), ("Groups", "groups"), ("Traffic", "traffic")];
 
 pub fn render(cx: &Context, content: &Content) -> Markup {
-    let (me, problems) = (cx.config.node_id, &cx.health.verdict.problems);
+    let (me, Verdict { problems, warnings, .. }) = (cx.config.node_id, &cx.health.verdict);
     let is_paused = cx.query.has("paused");
     let pause = match is_paused {
         true => ("Resume", cx.query.clone().without("paused")),
@@ -38,6 +39,9 @@ pub fn render(cx: &Context, content: &Content) -> Markup {
                     span #verdict {
                         @match cx.health.unreadiness {
                             Some(reason) => span.bad { "not ready: " (reason) },
+                            None if problems.is_empty() && !warnings.is_empty() => {
+                                (judged(true, "healthy, with a warning"))
+                            }
                             None => (condition(problems.first().map(|problem| problem.kind))),
                         }
                     }
@@ -52,6 +56,9 @@ pub fn render(cx: &Context, content: &Content) -> Markup {
                 main #main {
                     @if !problems.is_empty() {
                         ul #problems { @for problem in problems { li { (problem.text) } } }
+                    }
+                    @if !warnings.is_empty() {
+                        ul #warnings { @for warning in warnings { li { (warning) } } }
                     }
                     (content.body)
                 }

@@ -24,6 +24,7 @@ pub fn render(cx: &Context, vitals: &[Vitals], history: &History, traffic: &Traf
         (traffic::totals(traffic, None, &[("Partitions", count(partitions as u64))]))
         #charts.pair { (charts(history)) }
         (brokers(cx))
+        (balancer(cx, vitals))
         (shards(cx, vitals, history.back()))
         (transactions(cx, vitals))
         (groups::table(cx, None).brief().render(&cx.query))
@@ -89,6 +90,21 @@ fn brokers(cx: &Context) -> Markup {
         .number("Out of sync", |it| held(it).out_of_sync as f64, |it| html! {
             span.bad[held(it).out_of_sync > 0] { (count(held(it).out_of_sync)) }
         })
+        .render(&cx.query)
+}
+
+/// Nothing while it is off.
+fn balancer(cx: &Context, vitals: &[Vitals]) -> Markup {
+    let Some(status) = vitals.iter().find_map(|shard| shard.balancer.as_ref()) else {
+        return html! {};
+    };
+    let earlier = status.recent.iter().filter(|line| !status.moving.contains(line));
+    let moves = status.moving.iter().map(|line| (line, "under way"));
+    Table::new("balancer", "The balancer's moves", moves.chain(earlier.map(|it| (it, "earlier"))))
+        .brief()
+        .footer(html! { p { "Balancer: " (status.state) } })
+        .text("Move", |(line, _)| html! { bdi { (line) } })
+        .text("When", |(_, when)| html! { (when) })
         .render(&cx.query)
 }
 
