@@ -47,7 +47,9 @@ use crate::ids::PartitionId;
 use crate::metadata::{Action, Image, QuotaKind, Request, Resource, Response, Unanswered};
 use crate::runtime::Runtime;
 use crate::security::{Authorizer, Caller};
-use crate::shard::{AuthState, Close, Connection, Handler, Handling, Reply, Shard, Share};
+use crate::shard::{
+    AuthState, Close, Connection, Handler, Handling, ReadTime, Reply, Shard, Share,
+};
 use crate::wire::{self, Checked, DecodeError, ErrorCodes, RequestHeader};
 
 /// The memory that is charged for each topic, partition or other entry of an unanswered request.
@@ -128,7 +130,12 @@ impl<R: Runtime> Handler for Dispatcher<R> {
         self.share_sessions.on_close(connection);
     }
 
-    fn handle(&self, connection: &Rc<Connection>, mut body: Bytes) -> Result<Handling, Close> {
+    fn handle(
+        &self,
+        connection: &Rc<Connection>,
+        mut body: Bytes,
+        read: ReadTime,
+    ) -> Result<Handling, Close> {
         let (bytes, checks_login) = (body.len(), connection.auth.state() != AuthState::Valid);
         if checks_login && let Some(reply) = sasl::bare_message(&self.shard, connection, &body) {
             return Ok(Handling::InOrder(reply));
@@ -155,7 +162,8 @@ impl<R: Runtime> Handler for Dispatcher<R> {
                 true => 0,
                 false => self.shard.quotas.charge(client, QuotaKind::Produce, bytes),
             };
-            let reply = produce::handle(&self.shard, connection, &header, request, throttle_ms);
+            let reply =
+                produce::handle(&self.shard, connection, (&header, read), request, throttle_ms);
             return Ok(Handling::InOrder(reply));
         }
         if !api_versions::is_served(api_key, version) {

@@ -26,7 +26,7 @@ mod warnings;
 
 pub use appender::{AppendResult, Appending};
 pub use connection::{
-    AuthState, Close, Connection, Handler, Handling, Reply, reserved_descriptors,
+    AuthState, Close, Connection, Handler, Handling, ReadTime, Reply, reserved_descriptors,
 };
 pub use drivers::coordinator_host::ShardHost;
 pub use drivers::load_reporter::load_report;

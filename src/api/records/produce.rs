@@ -1,10 +1,13 @@
 //! Produce. Its appends start as the request is read, so that pipelined ones share a commit.
 
+use std::collections::VecDeque;
 use std::future::{poll_fn, ready};
 use std::rc::Rc;
+use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use kafka_protocol::ResponseError;
 use smallvec::SmallVec;
 
@@ -19,7 +22,8 @@ use crate::replication::{Acks, AppendOptions, Appended, BatchSequence, Origin, P
 use crate::runtime::Runtime;
 use crate::security::Caller;
 use crate::shard::{
-    AppendResult, Appending, Close, Connection, Reply, Shard, Share, TopicMeter, WriteTimes,
+    AppendResult, Appending, Close, Connection, ReadTime, Reply, Shard, Share, TopicMeter,
+    WriteTimes,
 };
 use crate::wire::batch::{self, BatchHeader};
 use crate::wire::produce::{PartitionResponse, Request, Response, TopicResponse, ZSTD_FROM};
@@ -61,7 +65,7 @@ struct Outcome {
 pub(in crate::api) fn handle<R: Runtime>(
     shard: &Rc<Shard<R>>,
     connection: &Rc<Connection>,
-    header: &RequestHeader,
+    (header, read): (&RequestHeader, ReadTime),
     request: Request,
     throttle_time_ms: i32,
 ) -> Reply {
@@ -74,13 +78,13 @@ pub(in crate::api) fn handle<R: Runtime>(
         mirror::ACKS => Err(ResponseError::ClusterAuthorizationFailed),
         _ => Err(ResponseError::InvalidRequiredAcks),
     };
-    let (now, is_mirror) = (shard.runtime.now(), request.acks == mirror::ACKS);
+    let (now, is_mirror) = (read.at, request.acks == mirror::ACKS);
     let client = Origin::Client { zstd_allowed: version >= ZSTD_FROM };
     let options = AppendOptions {
         acks: acks.unwrap_or(Acks::All),
         origin: if is_mirror { Origin::Mirror } else { client },
         now,
-        now_ms: shard.runtime.wall_clock_ms(),
+        now_ms: read.wall_clock_ms,
         deadline: now + Duration::from_millis(request.timeout_ms.max(0) as u64),
     };
     let writer = request.transactional_id.as_ref();
@@ -98,14 +102,15 @@ pub(in crate::api) fn handle<R: Runtime>(
     };
     let mut calls = by_shard.into_iter().map(call);
     // Nearly every request is for one shard, and then needs no list.
-    let (first, others) = (calls.next(), calls.collect::<Vec<_>>());
+    let (mut first, mut others) = (calls.next(), calls.collect::<Vec<_>>());
 
     let (shard, connection) = (shard.clone(), connection.clone());
     Box::pin(async move {
         for notice in notices {
             notice.await;
         }
-        for call in first.into_iter().chain(others) {
+        // By reference, or this future would have room for three copies of a call.
+        for call in first.iter_mut().chain(&mut others) {
             let (outcomes, times) = call.await;
             note_slowest(&connection, (&response, &meters), &outcomes, times);
             for outcome in outcomes {
@@ -297,8 +302,9 @@ fn append<R: Runtime>(
     batches: Batches,
     options: &AppendOptions,
     writer: Option<Box<Writer>>,
-) -> impl Future<Output = Outcomes> + use<R> {
-    let (mut acks, mut deferred, mut unverified) = (PendingAcks::default(), Vec::new(), Vec::new());
+) -> impl Future<Output = Outcomes> + Unpin + use<R> {
+    let (mut acks, mut deferred, mut unverified) =
+        (PendingAcks::default(), VecDeque::new(), Vec::new());
     let spare_bytes = EXPLANATION_BYTES / batches.len();
     let append = |(number, (place, id, records)): (usize, (Place, PartitionId, Bytes))| {
         owner.meters.produced_bytes.add(records.len());
@@ -317,7 +323,7 @@ fn append<R: Runtime>(
         let producer =
             header.map(|it| Producer { id: it.producer_id(), epoch: it.producer_epoch() });
         let mut defer = |result| {
-            deferred.push((number, id, result));
+            deferred.push_back((number, id, result));
             Err(Box::new((ResponseError::RequestTimedOut.into(), -1)))
         };
         let result =
@@ -340,21 +346,23 @@ fn append<R: Runtime>(
         owner.spawn(writer.settle(owner.clone(), unverified));
     }
     let mut appended_at = owner.meters.append_time(options.now);
-    async move {
-        for (number, id, result) in deferred {
-            if let Ok(result) = result.await {
-                outcomes[number].result = with_log_start(&owner, id, result);
+    poll_fn(move |cx| {
+        while let Some((number, id, result)) = deferred.front_mut() {
+            if let Ok(result) = ready!(result.poll_unpin(cx)) {
+                outcomes[*number].result = with_log_start(&owner, *id, result);
                 appended_at = owner.meters.append_time(appended_at);
             }
+            deferred.pop_front();
         }
-        for (number, error) in (&mut acks).await {
+        for (number, error) in ready!(acks.poll_unpin(cx)) {
             outcomes[number].failure = Some(error);
         }
         // Back-pressure: the request stays unanswered while this shard's logs are full, which slows
         // its producer whichever shard reads the connection.
-        poll_fn(|cx| owner.memory.poll_room_for_appends(cx)).await;
-        (outcomes, acks.last_settled().map(|settled| WriteTimes { appended_at, settled }))
-    }
+        ready!(owner.memory.poll_room_for_appends(cx));
+        let times = acks.last_settled().map(|settled| WriteTimes { appended_at, settled });
+        Poll::Ready((std::mem::take(&mut outcomes), times))
+    })
 }
 
 /// It holds only once the batches have passed validation.

@@ -14,7 +14,7 @@ use futures_lite::FutureExt as _;
 use kafka_protocol::messages::ApiKey;
 
 use super::handle::{ClientState, Close, Connection, Interrupt};
-use super::handler::Handler;
+use super::handler::{Handler, ReadTime};
 use super::pipeline::{Pipeline, Unanswered};
 use super::placement::Placement;
 use super::recv_buffer::{BufferPool, RecvBuffer, SMALL_BYTES};
@@ -241,13 +241,11 @@ impl<'a, R: Runtime> ClientTask<'a, R> {
 
     /// Starts requests until it meets a limit or has drained the socket. Returns true in that case.
     fn read_requests(&mut self, cx: &mut Context<'_>) -> bool {
-        // The clock is read once for all the requests that came together.
-        let mut now = None;
+        let (runtime, mut read) = (self.shard.runtime, None);
+        let read_clocks = || ReadTime { at: runtime.now(), wall_clock_ms: runtime.wall_clock_ms() };
         while self.may_read() && !self.is_muted(cx) {
             let started = match self.reader.next(cx, &self.connection, &mut self.socket) {
-                Ok(frame) => {
-                    self.start(cx, frame, *now.get_or_insert_with(|| self.shard.runtime.now()))
-                }
+                Ok(frame) => self.start(cx, frame, *read.get_or_insert_with(read_clocks)),
                 Err(NoRequest::Drained) => return true,
                 Err(NoRequest::AwaitingMemory) => break,
                 Err(NoRequest::TooLarge(reason)) => Err(Close::because(reason)),
@@ -264,19 +262,19 @@ impl<'a, R: Runtime> ClientTask<'a, R> {
         false
     }
 
-    fn start(&mut self, cx: &Context<'_>, frame: Bytes, read_at: Instant) -> Result<(), Close> {
+    fn start(&mut self, cx: &Context<'_>, frame: Bytes, read: ReadTime) -> Result<(), Close> {
         let header = frame.first_chunk().copied().unwrap_or([u8::MAX; 8]);
         let bytes = size_of::<i32>() + frame.len();
         let (cost, is_produce) = (cost_of(&frame), is_produce(&frame));
         self.shard.meters.requests.add(1);
-        let handling = self.shard.handler.handle(&self.connection, frame);
+        let handling = self.shard.handler.handle(&self.connection, frame, read);
         // Only now, since the handler has found out whose request it is.
         let mut counts = self.connection.meter.counts();
         (counts.requests, counts.bytes_in) = (counts.requests + 1, counts.bytes_in + bytes as u64);
         counts.errors += u64::from(handling.is_err());
         drop(counts);
         let handling = handling?;
-        let cost = cost + self.connection.take_charge();
+        let (cost, read_at) = (cost + self.connection.take_charge(), read.at);
         let request =
             Unanswered { handling, read_at, header, bytes, cost, is_produce, has_begun: false };
         self.pipeline.push(request);

@@ -1,6 +1,7 @@
 //! The interface between connections and the handlers of Kafka's requests.
 
 use std::rc::Rc;
+use std::time::Instant;
 
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
@@ -23,10 +24,22 @@ pub enum Handling {
     Pipelined(Start),
 }
 
+/// When a request was read. Those that came together share one reading of the clocks.
+#[derive(Clone, Copy)]
+pub struct ReadTime {
+    pub at: Instant,
+    pub wall_clock_ms: i64,
+}
+
 pub trait Handler {
     /// Takes one request, without its length. `frame` points into a large receive buffer, so
     /// anything that is kept for long must be copied out.
-    fn handle(&self, connection: &Rc<Connection>, frame: Bytes) -> Result<Handling, Close>;
+    fn handle(
+        &self,
+        connection: &Rc<Connection>,
+        frame: Bytes,
+        read: ReadTime,
+    ) -> Result<Handling, Close>;
 
     /// A partition that the fetch session in `slot` watches has changed.
     fn on_partition_change(&self, slot: u32, partition: PartitionId);

@@ -18,7 +18,7 @@ pub use access::AccessControl;
 pub use auth::{AuthState, Authentication};
 pub use client::{ClientTask, Departure, Resources};
 pub use handle::{ClientState, Close, Connection};
-pub use handler::{Handler, Handling, Reply};
+pub use handler::{Handler, Handling, ReadTime, Reply};
 pub use limits::{ConnectionLimits, CreationRate, Slot, reserved_descriptors};
 pub use placement::{Dealer, Placement};
 pub use quotas::ClientQuotas;
