@@ -12,8 +12,8 @@ use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::{Encodable, HeaderVersion, Request as KafkaRequest};
 
 use super::cluster::{
-    api_versions, describe_cluster, describe_log_dirs, describe_quorum, metadata, raft_voters,
-    unregister_broker, unregister_controller, update_features,
+    alter_replica_log_dirs, api_versions, describe_cluster, describe_log_dirs, describe_quorum,
+    metadata, raft_voters, unregister_broker, unregister_controller, update_features,
 };
 use super::configs::{alter_configs, describe_configs, list_config_resources};
 use super::context::{Broker, Context, ProducerIds};
@@ -302,6 +302,9 @@ impl<R: Runtime> Handler for Dispatcher<R> {
             ApiKey::DescribeTopicPartitions => {
                 call.describe(shard, describe_topic_partitions::handle)
             }
+            ApiKey::AlterReplicaLogDirs => call.answer(async move |cx, request| {
+                alter_replica_log_dirs::handle(&shard, cx, request).await
+            }),
             ApiKey::DescribeLogDirs => call.describe(shard.clone(), async move |cx, request| {
                 describe_log_dirs::handle(&shard, cx, request).await
             }),

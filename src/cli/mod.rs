@@ -21,6 +21,7 @@ mod quotas;
 mod record_printer;
 mod record_source;
 mod recover;
+mod replicas;
 mod serve;
 mod table;
 mod tool;
@@ -108,6 +109,12 @@ enum Command {
         "corelane top connections --match billing --json",
     ]))]
     Top(top::Args),
+    /// Show the shard and the directory of each replica, or move it to another
+    #[command(after_help = examples(&[
+        "corelane replicas list --topic orders",
+        "corelane replicas move --topic orders --partition 0 --shard 3",
+    ]))]
+    Replicas(replicas::Args),
     /// List, add or delete users with SCRAM passwords
     #[command(after_help = examples(&[
         "cat password.txt | corelane users --command-config admin.properties --add billing",
@@ -185,6 +192,7 @@ impl Cli {
             Command::Transactions(args) => transactions::run(args),
             Command::Cluster(args) => cluster::run(args),
             Command::Top(args) => top::run(args),
+            Command::Replicas(args) => replicas::run(args),
             Command::Users(args) => users::run(args),
             Command::Acls(args) => acls::run(*args),
             Command::Quotas(args) => quotas::run(args),

@@ -1062,6 +1062,13 @@ pub const RATE_KEYS: &[Key] = &[
         doc: "The bytes a second that a broker's throttled followers receive while they are \
               outside the ISR.",
     },
+    Key {
+        name: "replica.alter.log.dirs.io.max.bytes.per.second",
+        topic_name: None,
+        kind: Long(0),
+        default: Derived("no limit"),
+        doc: "The bytes a second that a broker copies between its own `log.dirs`.",
+    },
 ];
 
 const NO_TIERS: &str = "Tiered storage is not supported: every record stays on the brokers' disks.";

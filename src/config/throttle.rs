@@ -40,6 +40,11 @@ impl Side {
     }
 }
 
+/// The bytes a second that a broker may copy between its own directories.
+pub fn directory_move_rate(broker: &Overrides) -> Option<u64> {
+    broker.get("replica.alter.log.dirs.io.max.bytes.per.second")?.parse().ok()
+}
+
 #[derive(Debug, PartialEq)]
 pub enum ThrottledReplicas {
     All,

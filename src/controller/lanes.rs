@@ -4,11 +4,11 @@
 //! another has. The leader drains first, and no producer is refused a batch that was stored. If it
 //! has not drained in time, the lane changes anyway: the leader stays, and so do its records.
 
-use kafka_protocol::ResponseError::{UnknownTopicOrPartition, UnsupportedVersion};
+use kafka_protocol::ResponseError::UnknownTopicOrPartition;
 
 use super::{Draft, refuse};
 use crate::ids::{Lane, LeaderEpoch, PartitionId};
-use crate::metadata::{FeatureLevel, Partition, Refusal};
+use crate::metadata::{Partition, Refusal};
 
 pub(super) fn change(
     draft: &mut Draft,
@@ -47,10 +47,7 @@ fn begin(draft: &mut Draft, id: PartitionId, next: Partition, reason: &str) {
 }
 
 fn find(draft: &Draft, id: PartitionId) -> Result<Partition, Refusal> {
-    if draft.image().feature_level < FeatureLevel::V2 {
-        let why = "Partitions move between shards from feature level 2 on. Upgrade every node.";
-        return refuse(UnsupportedVersion, why);
-    }
+    draft.image().check_replicas_may_move()?;
     match draft.image().partition(id) {
         Some(partition) => Ok(partition.clone()),
         None => refuse(UnknownTopicOrPartition, "The partition has been deleted."),

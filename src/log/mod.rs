@@ -23,6 +23,7 @@ mod segment;
 mod signal;
 mod storage;
 mod store;
+mod transfer;
 mod volume;
 
 pub use cleanup::CleanupHost;
@@ -32,8 +33,8 @@ pub use disk::{BLOCK_BYTES, Disk, File, Io, Mode};
 pub use format::RecoveryError;
 pub use limits::MemoryLimits;
 pub use partition::{
-    Aborted, Admission, Cut, EpochEnd, Epochs, Identity, Limit, Log, LogKey, LogSettings,
-    OpenTransaction, Producers, Records, Transactions, empty_batch,
+    Aborted, Admission, Cut, EpochEnd, Epochs, FrozenLog, Identity, Limit, Log, LogKey,
+    LogSettings, OpenTransaction, Producers, Records, Transactions, empty_batch,
 };
 pub use read::{COLD_READ_EXTRA_BYTES, Hole, ReadError, TimedOffset};
 pub use recovery::{Recovered, recover};
@@ -41,4 +42,5 @@ pub use repair::Scrub;
 pub use signal::Signal;
 pub use storage::Storage;
 pub use store::{AppendOrigin, StallWatch, Store};
-pub use volume::{DataDirectory, Disks, Journals};
+pub use transfer::{FutureCopy, Transfers};
+pub use volume::{DataDirectory, Destination, Destinations, Disks, Journals};

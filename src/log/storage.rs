@@ -24,7 +24,8 @@ use super::read::{self, LogReader, ReadError, TimedOffset};
 use super::recovery::Recovered;
 use super::repair::{Repairer, Scrub};
 use super::store::{SharedStore, Store};
-use super::volume::{Disks, ShardLayout, Volume};
+use super::transfer::Transfers;
+use super::volume::{Destinations, Disks, ShardLayout, Volume};
 use crate::ids::Offset;
 
 pub struct Storage {
@@ -72,6 +73,14 @@ impl Storage {
         &self.volumes[0].layout().disks
     }
 
+    pub fn destinations(&self) -> &Destinations {
+        &self.volumes[0].layout().placement.destinations
+    }
+
+    pub fn transfers(&self) -> Transfers<'_> {
+        Transfers { store: &self.store, volumes: &self.volumes }
+    }
+
     /// Runs until [`stop`](Self::stop) has had its last checkpoints. A disk that fails is never
     /// touched again, because a sync that is retried can report lost data as written. If the node
     /// cannot serve without it, this returns its error, and the process must end.
@@ -107,7 +116,7 @@ impl Storage {
             let (volume, outcome) = tasks.next().await.expect("some tasks never end");
             running.remove(&volume);
             if let Err(error) = outcome {
-                self.disks().fail(volumes[volume].layout().roots.start, &error.to_string());
+                volumes[volume].fail(&error);
                 if !self.disks().can_serve() {
                     return Err(error);
                 }

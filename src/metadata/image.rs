@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use imbl::OrdMap;
+use kafka_protocol::ResponseError::UnsupportedVersion;
 
 use super::topic_changes::sides;
 use super::{
     AutomaticMove, ControllerAddress, Delta, DeltaMismatch, FeatureLevel, Grants, History,
-    Position, TopicChange,
+    Position, Refusal, TopicChange,
 };
 use crate::config::{self, BalancerConfig, NodeConfig, Overrides, TopicDefaults};
 use crate::ids::{
@@ -92,6 +93,15 @@ impl Image {
     /// with a single voter, which gives no hint of how many brokers there will be.
     pub fn replicas_follow_brokers(&self, node: &NodeConfig) -> bool {
         self.feature_level >= FeatureLevel::V2 && self.voter_count(node) <= 1
+    }
+
+    /// Whether replicas may move between the shards and the directories of their brokers.
+    pub fn check_replicas_may_move(&self) -> Result<(), Refusal> {
+        let message = "Replicas move within a broker from feature level 2 on. Upgrade every node.";
+        match self.feature_level >= FeatureLevel::V2 {
+            true => Ok(()),
+            false => Err(Refusal { error: UnsupportedVersion, message: message.into() }),
+        }
     }
 
     fn voter_count(&self, node: &NodeConfig) -> usize {

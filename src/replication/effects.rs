@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::departure::Departure;
 use super::message::SubscriptionId;
 use super::stats::Timing;
 use crate::ids::{NodeId, Offset, PartitionId};
@@ -20,6 +21,8 @@ pub struct Effects {
     pub work: Signal,
     /// Raised when `Replicas::take_proposals` may have a request for the controller.
     pub proposals: Signal,
+    pub departures: Vec<Departure>,
+    pub has_departures: Signal,
     pub timings: Vec<Timing>,
 }
 

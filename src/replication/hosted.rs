@@ -18,18 +18,29 @@ pub struct Replica {
     pub leader_epoch: LeaderEpoch,
     /// The last image had this process in the ISR, so the log has not been reopened since.
     pub(super) was_in_sync: bool,
+    /// Some image has given it to this process.
+    pub(super) was_assigned: bool,
+    /// It leads, and its log is to be transferred as soon as this epoch is over.
+    pub(super) leaves_with_epoch: bool,
 }
 
 impl Replica {
     fn new(id: PartitionId, config: Rc<TopicConfig>) -> Self {
-        Self { id, config, leader_epoch: LeaderEpoch(-1), was_in_sync: false }
+        Self {
+            id,
+            config,
+            leader_epoch: LeaderEpoch(-1),
+            was_in_sync: false,
+            was_assigned: false,
+            leaves_with_epoch: false,
+        }
     }
 
     /// Whether the metadata shows that this replica, which it no longer has, was deleted or moved.
     /// That is so if it once had the replica. After a restore of the metadata, it is unknown for
     /// any log that has been idle since.
     fn is_deletion_recorded(&self, log: &Log, node: &NodeView) -> bool {
-        if self.leader_epoch >= LeaderEpoch(0) {
+        if self.was_assigned {
             return true;
         }
         let (image, created) = (&node.image, log.identity().created_version());
@@ -48,7 +59,8 @@ impl Replica {
 
 pub(super) struct HostedReplicas {
     replicas: PartitionMap<Replica>,
-    /// Topics with a log that cannot be created until another shard drops one of the same name.
+    /// Topics with a log that cannot be created until another shard drops one of the same name,
+    /// or that is being transferred.
     deferred_topics: BTreeSet<TopicId>,
     pub offline: OfflineReports,
 }
@@ -92,15 +104,29 @@ impl HostedReplicas {
         store: &mut Store,
         identity: Identity,
         config: &Rc<TopicConfig>,
+        node: &NodeView,
     ) -> Option<LogKey> {
         let id = identity.id();
-        if !store.reserve_name(&identity) {
+        if !store.reserve_name(&identity, node.image.version) {
             self.deferred_topics.insert(id.topic);
             return None;
         }
         let key = store.create(identity, LogSettings::from(&**config));
         self.replicas.insert(key, id, Replica::new(id, config.clone()));
         Some(key)
+    }
+
+    /// Takes on a replica whose log has just been transferred here.
+    pub fn add_arrived(&mut self, key: LogKey, id: PartitionId, was_in_sync: bool) {
+        let replica =
+            Replica { was_in_sync, was_assigned: true, ..Replica::new(id, Rc::default()) };
+        self.replicas.insert(key, id, replica);
+    }
+
+    /// Drops a replica, and freezes its log for a transfer.
+    pub fn remove_departing(&mut self, store: &mut Store, key: LogKey) -> Replica {
+        store.freeze(key);
+        self.replicas.remove(key).expect("the key names a replica")
     }
 
     pub fn has_deferred(&self) -> bool {

@@ -8,6 +8,7 @@
 //! own the state of those two roles, and do not know of each other.
 
 mod catch_up;
+mod departure;
 mod effects;
 mod env;
 mod follower;
@@ -24,6 +25,7 @@ mod watchers;
 mod withdrawal;
 
 pub use catch_up::{CatchUpMode, DiskRead};
+pub use departure::{Arrival, Departure};
 pub use effects::{Effects, LeaderLinkId, Truncation, Waiter, Watcher};
 pub use hosted::Replica;
 pub use leader::{

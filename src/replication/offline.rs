@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::env::{Env, NodeView};
 use crate::ids::{DirectoryId, PartitionId};
+use crate::log::Store;
 use crate::metadata::{DiskFailure, Request};
 
 const RETRY_AFTER: Duration = Duration::from_millis(500);
@@ -24,18 +25,18 @@ impl OfflineReports {
         self.retry_at = None;
     }
 
-    pub fn contains(&self, id: PartitionId) -> bool {
-        self.by_disk.values().any(|partitions| partitions.contains(&id))
-    }
-
     /// Forgets what a new image shows to be known.
-    pub fn on_image(&mut self, node: &NodeView) {
+    pub fn on_image(&mut self, store: &Store, node: &NodeView) {
         let (image, me) = (&node.image, node.id());
         self.by_disk.retain(|disk, partitions| {
             partitions.retain(|&id| {
-                image
+                let is_unknown = image
                     .partition(id)
-                    .is_some_and(|it| it.replicas.contains(&me) && !it.is_offline(me))
+                    .is_some_and(|it| it.replicas.contains(&me) && !it.is_offline(me));
+                if !is_unknown {
+                    store.placement().note_lost(id, Some(image.version));
+                }
+                is_unknown
             });
             let is_known = image.brokers.get(&me).is_none_or(|it| it.disks.failed.contains(disk));
             !(is_known && partitions.is_empty())

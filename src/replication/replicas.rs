@@ -8,6 +8,7 @@ use bytes::Bytes;
 use kafka_protocol::ResponseError::{self, NotLeaderOrFollower};
 
 use super::catch_up::{CatchUpMode, DiskRead};
+use super::departure::Arrival;
 use super::effects::{Effects, LeaderLinkId, Truncation, Watcher};
 use super::env::{Env, NodeView};
 use super::follower::Followers;
@@ -203,6 +204,41 @@ impl Replicas {
     }
 }
 
+/// Moves within the node.
+impl Replicas {
+    /// Has the replica depart, so that its log can go to another disk. A leader does so only as its
+    /// epoch ends, and then this is the request that ends it.
+    pub fn depart(&mut self, store: &mut Store, key: LogKey, now: Instant) -> Option<Request> {
+        self.hosted.get(key).filter(|_| !self.node.is_stopped)?;
+        if self.leaders.get(key).is_none() {
+            self.role_change(store, now).depart(key);
+            return None;
+        }
+        let replica = self.hosted.replica_mut(key);
+        replica.leaves_with_epoch = true;
+        Some(Request::EndLeaderEpochs(vec![(replica.id, replica.leader_epoch)]))
+    }
+
+    /// Takes back [`Self::depart`], unless the replica has departed already.
+    pub fn stay(&mut self, key: LogKey) {
+        if self.hosted.get(key).is_some() {
+            self.hosted.replica_mut(key).leaves_with_epoch = false;
+        }
+    }
+
+    /// This shard's refusals that may concern the partition, for its [`Arrival`].
+    pub fn refusals_in(&self, id: PartitionId, now: Instant) -> Vec<(BatchSequence, Instant)> {
+        self.leaders.refusals_in(id.index, now)
+    }
+
+    /// The image must be no older than the one with which the replica departed.
+    pub fn arrive(&mut self, store: &mut Store, key: LogKey, arrival: Arrival, now: Instant) {
+        if !self.node.is_stopped {
+            self.role_change(store, now).arrive(key, arrival);
+        }
+    }
+}
+
 fn readable_end(log: &Log, read_committed: bool) -> Offset {
     if read_committed { log.last_stable_offset() } else { log.high_watermark() }
 }
@@ -227,6 +263,10 @@ impl Replicas {
 
     pub fn get(&self, key: LogKey) -> Option<&Replica> {
         self.hosted.get(key)
+    }
+
+    pub fn key_of(&self, id: PartitionId) -> Option<LogKey> {
+        self.hosted.key_of(id)
     }
 
     /// The state of a replica that is the elected leader.

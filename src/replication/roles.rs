@@ -5,10 +5,11 @@
 
 use std::rc::Rc;
 
+use super::departure::{Arrival, Departure};
 use super::effects::LeaderLinkId;
 use super::env::Env;
 use super::follower::Followers;
-use super::hosted::HostedReplicas;
+use super::hosted::{HostedReplicas, Replica};
 use super::leader::{Leader, Leaders};
 use crate::config::TopicConfig;
 use crate::log::{Identity, LogKey, LogSettings};
@@ -26,7 +27,7 @@ impl RoleChange<'_> {
     pub fn apply_image(&mut self, old: &Image) {
         let node = self.env.node;
         let image = &*node.image;
-        self.hosted.offline.on_image(node);
+        self.hosted.offline.on_image(self.env.store, node);
         // A broker that came back may have another number of shards, and may rejoin ISRs. The
         // first image differs in its brokers too, so it is compared with all the logs on disk.
         let affects_all =
@@ -37,13 +38,7 @@ impl RoleChange<'_> {
             let changed = image.topic_changes(old).filter_map(|change| change.new);
             (self.hosted.keys_changed(old, image), changed.collect())
         };
-        for key in keys {
-            let id = self.hosted.replica_mut(key).id;
-            if image.partition(id).is_none_or(|partition| !node.hosts(partition)) {
-                self.forget(key);
-                self.hosted.delete(self.env.store, key, node);
-            }
-        }
+        keys.into_iter().for_each(|key| self.remove_if_misplaced(key));
         self.apply_topics(topics.into_iter().map(|topic| &**topic));
         self.leaders.close_stale_sessions(image);
         self.leaders.on_roles_changed(&mut self.env);
@@ -80,6 +75,47 @@ impl RoleChange<'_> {
         self.apply_topic(&node.image.topics[&replica.id.topic], replica.config);
     }
 
+    /// Takes a replica out of its role, for the shard to transfer its log.
+    pub fn depart(&mut self, key: LogKey) {
+        let held = self.leaders.get_mut(key).map(Leader::take_held_replies).unwrap_or_default();
+        self.forget(key);
+        let Replica { id, was_in_sync, .. } = self.hosted.remove_departing(self.env.store, key);
+        self.env.effects.departures.push(Departure { key, id, was_in_sync, held });
+        self.env.effects.has_departures.raise();
+    }
+
+    /// Gives a transferred log its role. The image may have changed while it was on its way.
+    pub fn arrive(&mut self, key: LogKey, Arrival { was_in_sync, refusals }: Arrival) {
+        let (node, id) = (self.env.node, self.env.store[key].identity().id());
+        refusals.into_iter().for_each(|(batch, at)| self.leaders.note_refusal(batch, at));
+        self.hosted.add_arrived(key, id, was_in_sync);
+        self.remove_if_misplaced(key);
+        if self.hosted.get(key).is_some() {
+            let topic = &node.image.topics[&id.topic];
+            let config = Rc::new(node.image.topic_defaults(&node.config).resolve(&topic.configs));
+            let settings = LogSettings::from(&*config);
+            self.apply_partition(key, &topic.partitions[id.index as usize], (&config, settings));
+            self.leaders.on_roles_changed(&mut self.env);
+        }
+    }
+
+    /// Deletes a replica that the node is not to have, and sends off one that belongs elsewhere on
+    /// the node.
+    fn remove_if_misplaced(&mut self, key: LogKey) {
+        let (node, replica) = (self.env.node, self.hosted.replica_mut(key));
+        let partition = node.image.partition(replica.id);
+        let Some(partition) = partition.filter(|it| it.replicas.contains(&node.id())) else {
+            self.forget(key);
+            return self.hosted.delete(self.env.store, key, node);
+        };
+        let is_new_epoch = replica.leader_epoch != partition.leader_epoch;
+        if !node.hosts(partition) || (replica.leaves_with_epoch && is_new_epoch) {
+            // Only the shard that recovered the log knows that it may have lost its end.
+            self.skip_lost_offsets(key, partition);
+            self.depart(key);
+        }
+    }
+
     fn apply_topics<'t>(&mut self, topics: impl Iterator<Item = &'t Topic>) {
         let node = self.env.node;
         let defaults = node.image.topic_defaults(&node.config);
@@ -96,26 +132,28 @@ impl RoleChange<'_> {
     fn apply_topic(&mut self, topic: &Topic, config: Rc<TopicConfig>) {
         let (node, settings) = (self.env.node, LogSettings::from(&*config));
         for (id, partition) in topic.partitions_by_id().filter(|(_, it)| node.hosts(it)) {
-            let store = &mut *self.env.store;
             let key = self.hosted.key_of(id).or_else(|| {
-                if partition.is_offline(node.id()) || self.hosted.offline.contains(id) {
+                if partition.is_offline(node.id()) {
                     return None;
                 }
                 let identity =
                     Identity::new(id, &topic.name, topic.created_version, partition.lane);
-                self.hosted.create(store, identity, &config)
+                self.hosted.create(self.env.store, identity, &config, node)
             });
             let Some(key) = key else { continue };
-            store[key].configure(settings);
-            if partition.replicas.len() == 1 {
-                store.skip_lost_offsets(key);
-            }
-            self.hosted.replica_mut(key).config = config.clone();
-            self.apply_partition(key, partition);
+            self.apply_partition(key, partition, (&config, settings));
         }
     }
 
-    fn apply_partition(&mut self, key: LogKey, partition: &Partition) {
+    fn apply_partition(
+        &mut self,
+        key: LogKey,
+        partition: &Partition,
+        (config, settings): (&Rc<TopicConfig>, LogSettings),
+    ) {
+        self.env.store[key].configure(settings);
+        self.skip_lost_offsets(key, partition);
+        self.hosted.replica_mut(key).config = config.clone();
         let (node, me) = (self.env.node, self.env.node.id());
         let link = partition.leader.filter(|&leader| leader != me).and_then(|leader| {
             let shard_count = node.image.brokers.get(&leader)?.shard_count as usize;
@@ -136,8 +174,14 @@ impl RoleChange<'_> {
             }
         }
         let replica = self.hosted.replica_mut(key);
-        replica.was_in_sync = partition.isr.contains(&me);
+        (replica.was_in_sync, replica.was_assigned) = (partition.isr.contains(&me), true);
         self.leaders.adopt(key, &replica.config, partition, &mut self.env);
+    }
+
+    fn skip_lost_offsets(&mut self, key: LogKey, partition: &Partition) {
+        if partition.replicas.len() == 1 {
+            self.env.store.skip_lost_offsets(key);
+        }
     }
 
     /// No state of a role outlives its leader epoch. A waiting producer could otherwise be

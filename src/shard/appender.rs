@@ -53,6 +53,13 @@ pub enum Appending {
 /// A partition, and the producer if the batches are transactional.
 type Queue = (PartitionId, Option<i64>);
 
+#[derive(Default)]
+struct Backlog {
+    /// Of the batch that has left `batches`, and waits for its verdict or its validation.
+    current: Option<BatchSequence>,
+    batches: VecDeque<Deferred>,
+}
+
 struct Deferred {
     records: Bytes,
     options: AppendOptions,
@@ -78,7 +85,7 @@ pub struct Appender<R> {
     warnings: Rc<ClientWarnings>,
     pub(super) producers: ProducerLimit,
     /// A queue has an entry for as long as a task works through its batches.
-    deferred: RefCell<FxHashMap<Queue, VecDeque<Deferred>>>,
+    deferred: RefCell<FxHashMap<Queue, Backlog>>,
     /// The part of those batches that waits for a verdict.
     unverified_bytes: Cell<usize>,
     effort: Cell<usize>,
@@ -165,7 +172,7 @@ impl<R: Runtime> Appender<R> {
         let (sender, verdict) = needs_verdict.then(oneshot::channel).unzip();
         let batch =
             Deferred { records, options: *options, guard, verdict, ack, explanation_bytes, result };
-        self.deferred.borrow_mut().entry(queue).or_default().push_back(batch);
+        self.deferred.borrow_mut().entry(queue).or_default().batches.push_back(batch);
         if !has_queue {
             self.runtime.spawn(Box::pin(self.clone().drain_queue(queue)));
         }
@@ -328,7 +335,12 @@ impl<R: Runtime> Appender<R> {
     }
 
     async fn drain_queue(self: Rc<Self>, queue: Queue) {
-        let (id, next) = (queue.0, || self.deferred.borrow_mut().get_mut(&queue)?.pop_front());
+        let id = queue.0;
+        let next = || {
+            let mut deferred = self.deferred.borrow_mut();
+            let Backlog { current, batches } = deferred.get_mut(&queue)?;
+            batches.pop_front().inspect(|it| *current = BatchSequence::of(&it.records, id.index))
+        };
         while let Some(batch) = next() {
             let Deferred { records, options, mut guard, verdict, ack, explanation_bytes, result } =
                 batch;
@@ -359,6 +371,14 @@ impl<R: Runtime> Appender<R> {
         let verdict = verdict.await.unwrap_or(Err(ResponseError::NotEnoughReplicas.into()));
         let verdict = verdict.inspect_err(|_| self.note_refusal(batch));
         verdict.map_err(|rejection| Rejection { is_early: true, ..rejection })
+    }
+
+    /// The partition leaves this shard, which will therefore refuse the batches that wait for it.
+    pub(super) fn note_deferred_as_refused(&self, id: PartitionId) {
+        for (_, backlog) in self.deferred.borrow().iter().filter(|(queue, _)| queue.0 == id) {
+            let waiting = backlog.batches.iter().map(|it| BatchSequence::of(&it.records, id.index));
+            waiting.chain([backlog.current]).for_each(|batch| self.note_refusal(batch));
+        }
     }
 
     /// The batch may be sent again, and its producer's next one must not overtake it.

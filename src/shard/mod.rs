@@ -31,6 +31,7 @@ pub use connection::{
 pub use drivers::coordinator_host::ShardHost;
 pub use drivers::load_reporter::load_report;
 pub use drivers::markers::write_marker;
+pub use drivers::moves::{move_to_directory, prefer_directory};
 pub use drivers::traffic::{TrafficTotals, traffic_report, traffic_totals};
 pub use drivers::transactions::{call_leader, coordinate_transaction, transaction_route, verify};
 pub use memory::{MemoryPlan, Share};

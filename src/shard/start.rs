@@ -10,8 +10,8 @@ use super::drivers::cleaner::Cleaner;
 use super::drivers::coordinator_host::ShardHost;
 use super::drivers::effects::{EffectRunner, propose_isr_changes};
 use super::drivers::load_reporter::keep_measuring;
-use super::drivers::ticker;
 use super::drivers::transactions::markers::keep_delivering;
+use super::drivers::{moves, ticker};
 use super::mail::Recipient;
 use super::state::{Setup, Shard};
 use crate::runtime::{Runtime, TaskKind};
@@ -33,6 +33,7 @@ pub fn start<R: Runtime>(
     TaskKind::Tick.scope(|| ticker::spawn(&shard));
     shard.spawn_as(TaskKind::Tick, keep_measuring(shard.clone()));
     TaskKind::Cleanup.scope(|| Cleaner::spawn(&shard));
+    TaskKind::Cleanup.scope(|| moves::spawn(&shard));
     let dealer = Rc::new(Dealer::new(shard.shard_count()));
     for (name, listener) in listeners {
         let acceptor = Acceptor::new(shard.clone(), name, dealer.clone());

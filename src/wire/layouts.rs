@@ -119,6 +119,7 @@ static LAYOUTS: &[(ApiKey, &[Field])] = &[
     (DeleteAcls, &[ACLS]),
     (DescribeConfigs, &[list![I8, STRING, STRINGS], BOOL, BOOL.since(3)]),
     (AlterConfigs, &[list![I8, STRING, list![STRING, STRING]], BOOL]),
+    (AlterReplicaLogDirs, &[list![STRING, PARTITIONS]]),
     (DescribeLogDirs, &[PARTITIONS]),
     (SaslAuthenticate, &[BYTES]),
     (CreatePartitions, &[list![STRING, I32, list![I32S]], I32, BOOL]),

@@ -28,6 +28,7 @@ mod local;
 mod logs;
 mod mirror;
 mod monitoring;
+mod moves;
 mod odd_requests;
 mod offsets;
 mod old_data;

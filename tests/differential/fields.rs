@@ -23,6 +23,7 @@ const UNORDERED: &[(ApiKey, &[&str])] = &[
     (DeleteTopics, &["responses"]),
     (DeleteRecords, &["topics", "partitions"]),
     (DescribeConfigs, &["configs"]),
+    (AlterReplicaLogDirs, &["results", "partitions"]),
     (DescribeLogDirs, &["topics", "partitions"]),
     (OffsetFetch, &["topics", "partitions"]),
     (JoinGroup, &["members"]),
@@ -47,6 +48,7 @@ const UNORDERED: &[(ApiKey, &[&str])] = &[
 /// The fields that tell the items of a list apart.
 const NAMING: &[&str] = &[
     "name",
+    "topic_name",
     "topic_id",
     "index",
     "partition_index",
@@ -165,7 +167,8 @@ impl Normaliser {
                 "<text>".into()
             }
             "port" if self.ports.iter().any(|&port| number == Some(port.into())) => "<port>".into(),
-            "log_dir" => "<path>".into(),
+            "log_dir" | "path" => atom.rsplit('/').next().unwrap().into(),
+            "offset_lag" if is_positive => "<positive>".into(),
             "partition_size" | "total_bytes" | "usable_bytes" if is_positive => "<size>".into(),
             "cluster_id" if atom.len() > 20 => self.id("cluster", atom),
             "session_id" if number != Some(0) => self.id("session", atom),

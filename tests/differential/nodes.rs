@@ -70,7 +70,7 @@ impl Node {
              listeners=PLAINTEXT://127.0.0.1:{client},GUEST://127.0.0.1:{guest},\
              CONTROLLER://127.0.0.1:{controller}\n\
              controller.quorum.voters=1@127.0.0.1:{controller}\n\
-             log.dirs={name}-data\n"
+             log.dirs={name}-data/a,{name}-data/b\n"
         );
         let file = scratch.join(format!("{name}.properties"));
         fs::write(&file, settings).unwrap();

@@ -84,7 +84,7 @@ fn another_shard_gets_the_name_only_when_no_crash_can_bring_the_old_log_back() {
         drop(create_with(&machine, &old, "old"));
         machine.checkpoint();
         let (shard, key) = machine.find(&old).unwrap();
-        let is_free = |machine: &Machine| machine.shards[1].store().reserve_name(&new);
+        let is_free = |machine: &Machine| machine.shards[1].store().reserve_name(&new, 0);
         assert!(!is_free(&machine));
         if seed % 2 == 0 {
             shard.store().set_aside(key)

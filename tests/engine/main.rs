@@ -12,6 +12,7 @@ mod damage;
 mod erasure;
 mod failing;
 mod full;
+mod future_copy;
 mod lost_commits;
 mod overlap;
 mod page_cache;

@@ -49,11 +49,16 @@ class Cluster:
     """Three combined nodes, which keep their ports and their data over restarts."""
 
     def __init__(
-        self, binary: Path, directory: Path, listeners: Sequence[str] = (), settings: str = ""
+        self,
+        binary: Path,
+        directory: Path,
+        listeners: Sequence[str] = (),
+        settings: str = "",
+        directories: int = 1,
     ) -> None:
         """`listeners` are those beside PLAINTEXT, and `settings` are lines for every node.
 
-        In those, `{node}` stands for its id.
+        In those, `{node}` stands for its id. Each has so many `directories` in `log.dirs`.
         """
         self.binary = binary
         self.directory = directory
@@ -62,6 +67,7 @@ class Cluster:
         self._http = {node: reserve_port() for node in NODES}
         self._others = {name: {node: reserve_port() for node in NODES} for name in listeners}
         self._settings = settings
+        self._directories = directories
         self._running: dict[int, subprocess.Popen[bytes]] = {}
 
     @property
@@ -73,6 +79,10 @@ class Cluster:
 
     def data_dir(self, node: int) -> Path:
         return self.directory / f"node-{node}"
+
+    def data_dirs(self, node: int) -> list[Path]:
+        others = (self.directory / f"node-{node}.{n}" for n in range(1, self._directories))
+        return [self.data_dir(node), *others]
 
     def monitor(self, node: int) -> str:
         """The URL of its HTTP port."""
@@ -94,8 +104,8 @@ class Cluster:
             f"node.id={node}\n"
             f"listeners=PLAINTEXT://{client},CONTROLLER://{controller}{others}\n"
             f"controller.quorum.voters={voters}\n"
-            f"log.dirs={self.data_dir(node)}\n"
             f"http.listener={address_of(self._http[node])}\n"
+            f"log.dirs={','.join(map(str, self.data_dirs(node)))}\n"
             # Three nodes and a JVM may share two cores.
             f"broker.session.timeout.ms=6000\n{self._settings.replace('{node}', str(node))}"
         )

@@ -34,13 +34,13 @@ def kafka_is_installed() -> None:
 
 @contextmanager
 def running_cluster(
-    binary: Path, listeners: Sequence[str] = (), settings: str = ""
+    binary: Path, listeners: Sequence[str] = (), settings: str = "", directories: int = 1
 ) -> Iterator[Cluster]:
     # Not under /tmp, which is often a tmpfs and then has no direct I/O.
     TARGET.mkdir(exist_ok=True)
     with (
         tempfile.TemporaryDirectory(prefix="interop-", dir=TARGET) as directory,
-        closing(Cluster(binary, Path(directory), listeners, settings)) as nodes,
+        closing(Cluster(binary, Path(directory), listeners, settings, directories)) as nodes,
     ):
         nodes.start()
         yield nodes

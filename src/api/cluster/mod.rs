@@ -1,5 +1,6 @@
 //! Requests about brokers, controllers and the protocol itself.
 
+pub mod alter_replica_log_dirs;
 pub mod api_versions;
 pub mod describe_cluster;
 pub mod describe_log_dirs;

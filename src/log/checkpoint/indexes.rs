@@ -22,7 +22,7 @@ pub async fn save_indexes(
     let mut behind = Vec::new();
     let visit = |store: &mut Store, key: LogKey| {
         let log = &mut store.logs[key];
-        if log.is_deleted || !log.files.owns_directory {
+        if !log.is_in_use() || !log.files.owns_directory {
             return;
         }
         let active = log.state.active().base;

@@ -56,6 +56,7 @@ impl Drop for RewriteLock<'_> {
         let mut store = self.0.store.get();
         store[self.0.key].cleaning.is_rewriting = false;
         store.volumes[self.0.volume.index].flushes.wake_if_wanted();
+        store.progress.raise();
     }
 }
 

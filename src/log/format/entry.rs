@@ -1,7 +1,7 @@
 //! What the journal records. The parent module says how it is stored.
 
 use crate::ids::Offset;
-use crate::log::partition::{Cut, Identity, LogName, Producers, Replacement};
+use crate::log::partition::{Cut, Identity, LogName, Producers, Replacement, SavedLog};
 
 #[derive(Clone, Debug)]
 pub enum Entry {
@@ -72,12 +72,15 @@ pub enum Entry {
     HasTransactions {
         log: LogName,
     },
+    /// The log comes from another journal. Its files are synced, and hold all of it.
+    Adopt(Box<SavedLog>),
 }
 
 impl Entry {
     pub fn log(&self) -> LogName {
         match self {
             Self::Create(identity) => identity.name,
+            Self::Adopt(log) => log.0.identity.name,
             Self::Append { log, .. }
             | Self::Truncate { log, .. }
             | Self::Delete { log }

@@ -97,6 +97,13 @@ impl Version {
                 let (log, rest) = postcard::take_from_bytes::<v1::LogName>(record).ok()?;
                 (Entry::HasTransactions { log: log.into() }, rest)
             }
+            [v2::ADOPT, record @ ..] if self >= Self::V2 => {
+                let ((log, extension), rest) =
+                    postcard::take_from_bytes::<(v1::Log, v2::LogExtension)>(record).ok()?;
+                let mut log = SavedLog::from(log);
+                extension.add_to(&mut log.0);
+                (log.0.has_ordered_segments().then(|| Entry::Adopt(log.into()))?, rest)
+            }
             _ => postcard::take_from_bytes::<v1::Entry>(bytes)
                 .map(|(record, rest)| (record.into(), rest))
                 .ok()?,
@@ -144,6 +151,11 @@ pub fn encode_entry(entry: &Entry, buffer: &mut Vec<u8>) -> Version {
         }
         Entry::HasTransactions { ref log } => {
             append(&(v2::HAS_TRANSACTIONS, v1::LogName::from(log)), buffer);
+        }
+        Entry::Adopt(ref log) => {
+            let (state, last_block) = (&log.0, &log.1[..]);
+            let record = (v1::Log::from((state, last_block)), v2::LogExtension::of(state));
+            append(&(v2::ADOPT, record), buffer);
         }
         _ => {
             append(&v1::Entry::try_from(entry).expect("format 1 has all other entries"), buffer);

@@ -122,7 +122,7 @@ fn checkpoints_of_format_1_are_written_and_read_as_they_were() {
 fn format_2_adds_where_tombstones_were_removed() {
     let logs = [(LogState { tombstones_removed_below: 60, ..state() }, vec![203, 4])];
     let Body { version, bytes, .. } = encode_checkpoint(&SHARD, &logs);
-    assert_eq!((version, &bytes), (Version::V2, &[sample("shard"), vec![1, 120, 0]].concat()));
+    assert_eq!((version, &bytes), (Version::V2, &[sample("shard"), vec![1, 120, 0, 0]].concat()));
     assert_same(version.decode_checkpoint(&bytes), Some((SHARD, logs)));
 
     let (entry, mut bytes) = (Entry::TombstonesRemoved { log: LOG, below: 60 }, Vec::new());
@@ -167,7 +167,22 @@ fn format_2_adds_transactions() {
         &[1, 14, 16, 18, 20, 22],
         &[1, 24, 26, 1, 28, 1, 16, 18, 20, 22],
         &[30, 32, 1, 34, 36, 38, 1, 40, 42, 44, 1, 46, 48, 1, 50, 52],
+        &[0],
     ];
     assert_eq!((version, &bytes), (Version::V2, &[sample("shard"), extension.concat()].concat()));
     assert_same(version.decode_checkpoint(&bytes), Some((SHARD, logs)));
+}
+
+#[test]
+fn format_2_adds_transfers() {
+    let log = (LogState { transfers: 61, ..state() }, vec![203, 4]);
+    let Body { version, bytes, .. } = encode_checkpoint(&SHARD, std::slice::from_ref(&log));
+    assert_eq!((version, &bytes), (Version::V2, &[sample("shard"), vec![1, 0, 0, 61]].concat()));
+
+    let (entry, mut bytes) = (Entry::Adopt(log.into()), Vec::new());
+    assert_eq!(encode_entry(&entry, &mut bytes), Version::V2);
+    let header_bytes = encode_checkpoint(&SHARD, &[]).bytes.len();
+    assert_eq!(bytes, [&[14], &sample("shard")[header_bytes..], &[0, 0, 61]].concat());
+    assert!(Version::V1.decode_entry(&bytes).is_none());
+    assert_same(Version::V2.decode_entry(&bytes), Some((entry, bytes.len())));
 }

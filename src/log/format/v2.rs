@@ -1,7 +1,7 @@
-//! What format 2 adds to format 1: the offset below which a log may lack tombstones, and its
-//! transactions.
+//! What format 2 adds to format 1: the offset below which a log may lack tombstones, its
+//! transactions, and its transfers between journals.
 //!
-//! A commit may hold two more kinds of entry. A checkpoint is that of format 1, followed by a
+//! A commit may hold three more kinds of entry. A checkpoint is that of format 1, followed by a
 //! sequence with one [`LogExtension`] for each of its logs. The headers of a `Placed` entry have
 //! each marker whole; a log has none before feature level 2.
 
@@ -14,6 +14,9 @@ use crate::log::partition::{self, AbortedList, LogState, OpenTransaction, Unlist
 pub(super) const TOMBSTONES_REMOVED: u8 = 12;
 /// The first byte of the entry that says that a log has transactions. Its [`LogName`] follows.
 pub(super) const HAS_TRANSACTIONS: u8 = 13;
+/// The first byte of the entry that adopts a log. The log follows as in a checkpoint, and then its
+/// [`LogExtension`].
+pub(super) const ADOPT: u8 = 14;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct TombstonesRemoved {
@@ -25,6 +28,7 @@ pub(super) struct TombstonesRemoved {
 pub(super) struct LogExtension {
     tombstones_removed_below: i64,
     transactions: Option<Box<Transactions>>,
+    transfers: u64,
 }
 
 /// The fields mean what those of the struct of the same name in [`log`](crate::log) do.
@@ -85,16 +89,18 @@ impl LogExtension {
         Self {
             tombstones_removed_below: state.tombstones_removed_below,
             transactions: used.map(|it| Box::new(it.into())),
+            transfers: state.transfers,
         }
     }
 
     /// Whether format 1 holds the whole log.
     pub fn is_empty(&self) -> bool {
-        self.tombstones_removed_below == 0 && self.transactions.is_none()
+        self.tombstones_removed_below == 0 && self.transactions.is_none() && self.transfers == 0
     }
 
     pub fn add_to(self, state: &mut LogState) {
         state.tombstones_removed_below = self.tombstones_removed_below;
+        state.transfers = self.transfers;
         state.transactions = self.transactions.map(|record| Box::new((*record).into()));
     }
 }

@@ -103,7 +103,7 @@ fn tell_commit(frame: &Frame, len: usize, names: &mut Names, tell: Tell) -> io::
     Ok(())
 }
 
-/// Only the entry that creates a log has its topic's name.
+/// Only the entries that create or adopt a log have its topic's name.
 struct Names<'a> {
     survey: Option<&'a Survey>,
     created: BTreeMap<LogName, String>,
@@ -112,8 +112,10 @@ struct Names<'a> {
 impl Names<'_> {
     fn of(&mut self, entry: &Entry) -> String {
         let log = entry.log();
-        if let Entry::Create(identity) = entry {
-            self.created.insert(log, identity.to_string());
+        match entry {
+            Entry::Create(identity) => drop(self.created.insert(log, identity.to_string())),
+            Entry::Adopt(it) => drop(self.created.insert(log, it.0.identity.to_string())),
+            _ => {}
         }
         let known = self.created.get(&log).cloned().or_else(|| self.survey?.partition_name(log));
         known.unwrap_or_else(|| format!("{}:{}", TopicId(Uuid::from_bytes(log.topic)), log.index))
@@ -130,6 +132,7 @@ fn describe(entry: &Entry) -> (&'static str, Vec<Figure>) {
     };
     match *entry {
         Entry::Create(_) => ("create", vec![]),
+        Entry::Adopt(ref log) => ("adopt", vec![("end_offset", log.0.end)]),
         Entry::Append { segment, position, high_watermark, .. } => {
             ("append", place(segment, position, high_watermark))
         }

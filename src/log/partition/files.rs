@@ -1,5 +1,6 @@
 //! What is known of one log's directory and of the segment files that were written lately.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -23,6 +24,8 @@ pub struct LogFiles {
     is_cached: bool,
     /// The segments that were written since the last checkpoint.
     unsynced: Vec<Offset>,
+    /// Those that the last checkpoint has taken, and may still be syncing.
+    taken: Vec<Offset>,
     directory_changed: bool,
     /// The segment whose directory entry is known to be synced.
     pub synced_name: Option<Offset>,
@@ -89,8 +92,14 @@ impl LogFiles {
         !self.unsynced.is_empty()
     }
 
+    /// The segments that are not known to be synced.
+    pub fn maybe_unsynced(&self) -> BTreeSet<Offset> {
+        self.unsynced.iter().chain(&self.taken).copied().collect()
+    }
+
     pub fn take_unsynced(&mut self) -> Unsynced {
         let directory = std::mem::take(&mut self.directory_changed);
+        self.taken.clone_from(&self.unsynced);
         Unsynced { segments: std::mem::take(&mut self.unsynced), directory }
     }
 

@@ -6,6 +6,7 @@ use super::Lsn;
 use super::epochs::{EpochEnd, Epochs};
 use super::files::LogFiles;
 use super::flushing::Flushing;
+use super::frozen::{FrozenLog, Transit};
 use super::identity::Identity;
 use super::policy::CleanupPolicy;
 use super::producers::Producers;
@@ -14,7 +15,7 @@ use super::state::LogState;
 use super::tail::Tail;
 use super::traffic::Traffic;
 use super::transactions::Transactions;
-use crate::ids::{LeaderEpoch, Offset};
+use crate::ids::{Lane, LeaderEpoch, Offset};
 use crate::log::clock::TICK;
 use crate::log::segment::{Segment, SegmentId};
 
@@ -32,6 +33,7 @@ pub struct Log {
     pub(in crate::log) is_deleted: bool,
     /// It counts as deleted because its disk has failed.
     pub(in crate::log) is_offline: bool,
+    pub(in crate::log) transit: Transit,
     /// A reader has used its indexes since the last checkpoint.
     pub(in crate::log) was_read_from_disk: bool,
     /// Its last batch came from a client, so this is the replica that consumers will ask for it.
@@ -48,6 +50,8 @@ pub struct Log {
     /// A crash now would bring those records back.
     has_unstored_cut: bool,
     consumed_at: Option<Instant>,
+    /// The lowest offset at which it has been cut, since a copy of its files last asked.
+    lowest_end: Offset,
 }
 
 /// What compaction, purging and repair keep of a log besides its [`LogState`].
@@ -88,6 +92,7 @@ impl Log {
             sealed_end: state.end,
             is_deleted: false,
             is_offline: false,
+            transit: Transit::None,
             was_read_from_disk: false,
             has_producers: false,
             traffic: Traffic::default(),
@@ -100,6 +105,7 @@ impl Log {
             generation: 0,
             has_unstored_cut: false,
             consumed_at: None,
+            lowest_end: Offset::MAX,
             state,
         }
     }
@@ -284,10 +290,40 @@ impl Log {
     /// Makes reads and flushes that are in flight stale, because records have been taken away.
     pub(in crate::log) fn begin_generation(&mut self) {
         self.generation += 1;
+        self.lowest_end = self.lowest_end.min(self.end());
         self.has_unstored_cut = true;
         self.sealed_end = self.end();
         self.stored_start = self.stored_start.min(self.end());
         self.stored = self.stored.min(self.end());
+    }
+
+    pub(in crate::log) fn take_lowest_end(&mut self) -> Offset {
+        std::mem::replace(&mut self.lowest_end, Offset::MAX)
+    }
+
+    /// Whether it may be read and changed: it is neither deleted nor on its way to another journal.
+    pub fn is_in_use(&self) -> bool {
+        !self.is_deleted && self.transit == Transit::None
+    }
+
+    /// Whether another journal's log still stands for it.
+    pub fn is_unconfirmed(&self) -> bool {
+        self.transit == Transit::Unconfirmed
+    }
+
+    /// For its next journal, which is on the root `copy` if its files have been copied there.
+    pub(in crate::log) fn to_frozen(&self, lane: Lane, copy: Option<usize>) -> FrozenLog {
+        assert!(self.oldest_unflushed().is_none() && self.tail.open_bytes() == 0, "it has settled");
+        let mut state = LogState { transfers: self.state.transfers + 1, ..self.state.clone() };
+        state.identity.lane = lane.0;
+        FrozenLog {
+            state,
+            last_block: self.last_block(),
+            root: copy.unwrap_or(self.root),
+            has_directory: self.files.owns_directory && copy.is_none(),
+            purge_at: self.cleaning.purge_at,
+            traffic: self.traffic,
+        }
     }
 
     /// What will be stored once an entry that ends at offset `end` is committed.

@@ -62,7 +62,7 @@ impl Logs {
     }
 
     pub fn live_key_at(&self, slot: usize) -> Option<LogKey> {
-        self.slots.get(slot).filter(|(_, log)| !log.is_deleted).map(|(key, _)| *key)
+        self.slots.get(slot).filter(|(_, log)| log.is_in_use()).map(|(key, _)| *key)
     }
 
     pub fn with_deleted(&self) -> impl Iterator<Item = (LogKey, &Log)> {

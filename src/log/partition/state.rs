@@ -51,6 +51,8 @@ pub struct LogState {
     pub tombstones_removed_below: Offset,
     /// How many segments compaction has written.
     pub revisions: u64,
+    /// How often it has been handed to another journal.
+    pub transfers: u64,
     pub epochs: Epochs,
     pub producers: Producers,
     /// `None` saves the memory in a log that has had none.
@@ -73,6 +75,7 @@ impl LogState {
             cleaned_end: 0,
             tombstones_removed_below: 0,
             revisions: 0,
+            transfers: 0,
             epochs: Epochs::default(),
             producers: Producers::default(),
             transactions: None,

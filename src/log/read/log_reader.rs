@@ -29,7 +29,7 @@ impl<'a> LogReader<'a> {
         key: LogKey,
     ) -> Result<Self, ReadError> {
         let logs = &store.get().logs;
-        let log = logs.get(key).filter(|log| !log.is_deleted).ok_or(ReadError::Changed)?;
+        let log = logs.get(key).filter(|log| log.is_in_use()).ok_or(ReadError::Changed)?;
         let directory = volume.layout().directory(log);
         Ok(Self { store, volume, key, directory, generation: log.generation(), root: log.root() })
     }

@@ -15,6 +15,7 @@ mod reread;
 mod scan;
 mod settle;
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -34,7 +35,8 @@ use super::format::{BaseHeader, RecoveryError, encode_base};
 use super::journal::reader::{JournalFrames, read_frames};
 use super::journal::{Contents, Slot};
 use super::partition::{Identity, SavedLog};
-use super::volume::{Disks, Layout, ShardLayout};
+use super::volume::layout::future_directory;
+use super::volume::{Destination, Disks, Layout, ShardLayout};
 use crate::ids::PartitionId;
 
 const CONCURRENT_JOURNALS: usize = 2;
@@ -111,6 +113,7 @@ impl Recovery<'_> {
             .await?;
         let logs = self.replay(&journals, now_ms).await?;
         drop(journals);
+        self.resume_moves(&logs);
         let unowned = self.find_unowned().await?;
         let logs = self.on_each_volume(logs, async |_, logs| self.reconcile(logs).await).await?;
         self.on_each_volume(unowned, async |it, unowned| self.remove(it, unowned).await).await?;
@@ -256,7 +259,8 @@ impl Recovery<'_> {
                 let extension = if losers.peek().is_some() {
                     losers.any(|loser| !claims[0].replaces(loser)).then_some("aside")
                 } else if self.scan.has_deleted(name) {
-                    None
+                    // The entries that are lost may have adopted it.
+                    self.scan.keeps_surplus.then_some("damaged")
                 } else {
                     // Left where it is, it would keep a partition of its name from being flushed.
                     match disk.list(&path).await {
@@ -269,7 +273,27 @@ impl Recovery<'_> {
                 unowned[self.disks().volume_of(root)].push((path, extension));
             }
         }
+        for (path, &root) in &self.scan.futures {
+            unowned[self.disks().volume_of(root)].push((path.clone(), None));
+        }
         Ok(unowned)
+    }
+
+    /// Has the moves between disks begin again, whose copies are about to be removed.
+    fn resume_moves(&self, logs: &[Vec<SavedLog>]) {
+        let roots: BTreeSet<_> = self.scan.futures.values().copied().collect();
+        for (root, (state, _)) in
+            roots.iter().flat_map(|&it| logs.iter().flatten().map(move |log| (it, log)))
+        {
+            if self
+                .scan
+                .futures
+                .contains_key(&future_directory(self.disks().path(root), &state.identity))
+            {
+                let destination = Destination { root, ..Destination::default() };
+                self.scan.layout.placement.destinations.set(state.identity.id(), destination);
+            }
+        }
     }
 
     async fn remove(&self, layout: &Layout, unowned: Vec<Unowned>) -> io::Result<()> {

@@ -141,6 +141,9 @@ impl Replayed {
             Entry::Create(identity) => {
                 self.logs.insert(identity.name, ReplayedLog::new(LogState::new(identity), vec![]));
             }
+            Entry::Adopt(log) => {
+                self.logs.insert(log.0.identity.name, ReplayedLog::new(log.0, log.1));
+            }
             Entry::Append { log, segment, position, high_watermark, .. } => {
                 let log = self.logs.get_mut(&log)?;
                 log.append(Piece { segment, position, bytes: batches }, now_ms)?;
@@ -200,7 +203,7 @@ impl Replayed {
     /// Applies an entry of a damaged frame, or one that follows lost entries.
     fn salvage(&mut self, entry: Entry, bytes: Bytes, now_ms: i64) {
         let name = entry.log();
-        if matches!(entry, Entry::Create(_) | Entry::Delete { .. }) {
+        if matches!(entry, Entry::Create(_) | Entry::Adopt(_) | Entry::Delete { .. }) {
             self.apply(entry, bytes, now_ms);
             return;
         }

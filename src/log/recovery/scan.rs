@@ -10,7 +10,9 @@ use crate::log::disk::Disk;
 use crate::log::format::{BaseHeader, RecoveryError, Version};
 use crate::log::journal::reader::JournalFrames;
 use crate::log::partition::{Identity, Lsn, SavedLog};
-use crate::log::volume::layout::{aside_directory, is_partition_name, parse_journal_name};
+use crate::log::volume::layout::{
+    aside_directory, is_future_name, is_partition_name, parse_journal_name,
+};
 use crate::log::volume::{Journals, Layout};
 
 const CONCURRENT_FILES_MAX: u64 = 128;
@@ -70,6 +72,8 @@ pub struct Scan<'a> {
     pub damaged_files: BTreeSet<PathBuf>,
     /// The roots that have something of each name that a partition's directory could have.
     pub found: BTreeMap<String, Vec<usize>>,
+    /// The unfinished copies of moves between disks, each with its root.
+    pub futures: BTreeMap<PathBuf, usize>,
     claims: BTreeMap<String, Vec<Claim>>,
     /// The roots whose journals have deleted a log of each name.
     deleted: BTreeMap<String, BTreeSet<usize>>,
@@ -90,6 +94,7 @@ impl<'a> Scan<'a> {
             keeps_surplus: false,
             damaged_files: BTreeSet::new(),
             found: BTreeMap::new(),
+            futures: BTreeMap::new(),
             claims: BTreeMap::new(),
             deleted: BTreeMap::new(),
             aside: BTreeSet::new(),
@@ -114,6 +119,8 @@ impl<'a> Scan<'a> {
                 self.journal_files.extend(files.into_iter().filter_map(parse));
             } else if name.ends_with(".aside") {
                 self.aside.insert(name.into());
+            } else if is_future_name(&name) {
+                self.futures.insert(path.join(name), root);
             } else if is_partition_name(&name) {
                 self.found.entry(name).or_default().push(root);
             }

@@ -3,6 +3,7 @@
 //! Several journals may name one directory:
 //!
 //! - A topic's deletion was cut short, and a later topic has its name.
+//! - A [transfer](crate::log::transfer) was cut short, or damage has hidden its end.
 //! - A disk has returned, and the node has fetched some of its partitions again meanwhile.
 //! - A recovery was interrupted while it passed a log on. It does so when it finds the log's
 //!   directory on another disk, because an operator has moved it or the journals were shared.
@@ -25,6 +26,7 @@ pub struct Claim {
     pub has_directory: bool,
     /// Some of its records are only in its directory.
     needs_directory: bool,
+    transfers: u64,
     epochs: Epochs,
     start: Offset,
     end: Offset,
@@ -46,6 +48,7 @@ impl Claim {
             applied_version,
             has_directory,
             needs_directory: journaled < state.segments.iter().map(|it| it.bytes).sum(),
+            transfers: state.transfers,
             epochs: state.epochs.clone(),
             start: state.start,
             end: state.end,
@@ -62,9 +65,17 @@ impl Claim {
         let rank =
             |it: &Self| (it.identity.created_version, it.has_directory || !it.needs_directory);
         let by_use = self.applied_version.cmp(&other.applied_version);
-        rank(self).cmp(&rank(other)).then_with(|| {
+        // On another disk, a log that was fetched anew counts its transfers from zero.
+        let by_transfers = self.transfers.cmp(&other.transfers);
+        let on_one_disk =
+            if self.journal.0 == other.journal.0 { by_transfers } else { Ordering::Equal };
+        rank(self).cmp(&rank(other)).then(on_one_disk).then_with(|| {
             match (self.has_records_of(other, other.end), other.has_records_of(self, self.end)) {
-                (true, true) => self.has_directory.cmp(&other.has_directory).then(by_use.reverse()),
+                (true, true) => self
+                    .has_directory
+                    .cmp(&other.has_directory)
+                    .then(by_use.reverse())
+                    .then(by_transfers),
                 (false, false) => by_use.then(self.epochs.last().cmp(&other.epochs.last())),
                 (has_all, is_within) => has_all.cmp(&is_within),
             }

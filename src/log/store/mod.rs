@@ -39,8 +39,8 @@ use super::format::Entry;
 use super::journal::{ERASURE_INTERVAL_MIN, JournalQueue};
 use super::limits::MemoryLimits;
 use super::partition::{
-    Cut, Identity, Limit, Log, LogKey, LogSettings, LogState, Logs, Records, SavedLog,
-    has_every_record,
+    Cut, FrozenLog, Identity, Limit, Log, LogKey, LogSettings, LogState, Logs, Records, SavedLog,
+    Transit, has_every_record,
 };
 use super::signal::Signal;
 use super::volume::{Disks, Journals, Placement, ShardLayout, Space};
@@ -158,7 +158,7 @@ impl Store {
         self.logs.slot_count()
     }
 
-    /// The log in this slot, unless it has been deleted.
+    /// The log in this slot, if it [is in use](Log::is_in_use).
     pub fn key_at(&self, slot: usize) -> Option<LogKey> {
         self.logs.live_key_at(slot)
     }
@@ -188,10 +188,13 @@ impl Store {
         drop(self.writer(key));
     }
 
-    /// Whether a log of this name may be created now. Another shard may still have an older one.
-    pub fn reserve_name(&self, identity: &Identity) -> bool {
-        let rank = |root| (!self.disks.is_online(root), !self.space.has_room(root));
-        self.placement.reserve(identity, self.shard, rank)
+    /// Whether a log of this name may be created by this `version` of the metadata. Another shard
+    /// may still have an older one.
+    pub fn reserve_name(&self, identity: &Identity, version: u64) -> bool {
+        let rank = |root, is_asked_for: bool| {
+            (!self.disks.is_online(root), !is_asked_for, !self.space.has_room(root))
+        };
+        self.placement.reserve(identity, (self.shard, version), rank)
     }
 
     pub fn create(&mut self, identity: Identity, settings: LogSettings) -> LogKey {
@@ -216,7 +219,10 @@ impl Store {
         let root = self.disks.roots().find(is_due).filter(|_| self.disks.can_serve())?;
         let (volume, mut live) = (self.disks.volume_of(root), Vec::new());
         for key in self.keys_in(volume) {
-            live.extend((!self[key].is_deleted).then_some(key));
+            if !self[key].is_deleted && !self[key].is_unconfirmed() {
+                self.placement.note_lost(self[key].identity().id(), None);
+                live.push(key);
+            }
             if !std::mem::replace(&mut self[key].is_offline, true) {
                 self.writer(key).abandon();
                 self.placement.release(self.logs[key].identity());
@@ -225,6 +231,59 @@ impl Store {
         self.volumes[volume].clear();
         self.progress.raise();
         Some((self.disks.directory(root).id, live))
+    }
+
+    pub fn placement(&self) -> &Placement {
+        &self.placement
+    }
+
+    /// Begins a [transfer](super::Transfers). Work that is under way on the log ends as if it were
+    /// cut. The files that retention has dropped go now, since the next shard will not know them.
+    pub fn freeze(&mut self, key: LogKey) {
+        self.placement.begin_transit(self[key].identity());
+        let retired = self.retired.take_all_of(key);
+        let mut writer = self.writer(key);
+        writer.journal_runs();
+        retired.into_iter().for_each(|base| writer.remove_retired(base));
+        writer.log.begin_generation();
+        writer.log.transit = Transit::Frozen;
+    }
+
+    pub(super) fn adopt(&mut self, frozen: FrozenLog) -> LogKey {
+        let FrozenLog { state, last_block, root, has_directory, purge_at, traffic } = frozen;
+        let (entry, volume) =
+            (Entry::Adopt(Box::new((state, last_block))), self.disks.volume_of(root));
+        self.journal(volume).push(&entry);
+        let Entry::Adopt(saved) = entry else { unreachable!("it was just made") };
+        self.placement.add_adopted(&saved.0.identity);
+        let mut log = Log::new(saved.0, saved.1, (root, volume));
+        (log.files.owns_directory, log.cleaning.purge_at) = (has_directory, purge_at);
+        (log.traffic, log.transit) = (traffic, Transit::Unconfirmed);
+        self.logs.insert(log)
+    }
+
+    /// Ends a frozen log, which a shard has adopted in a root.
+    pub(super) fn release(&mut self, key: LogKey, (shard, root): (usize, usize)) {
+        let log = &mut self.logs[key];
+        let (is_deleted, is_same_root) = (log.is_deleted, log.root() == root);
+        log.files.owns_directory &= !is_same_root;
+        match (shard, is_same_root) == (self.shard, true) {
+            _ if is_deleted => {}
+            // In one journal, the adoption has taken its place.
+            true => self.writer(key).end(),
+            false => self.delete(key),
+        }
+    }
+
+    /// Ends the transfer of an adopted log. False if its disk has failed meanwhile.
+    pub fn thaw(&mut self, key: LogKey) -> bool {
+        let log = &mut self.logs[key];
+        log.transit = Transit::None;
+        self.placement.end_transit(log.identity(), Some((self.shard, log.root())));
+        if log.is_damaged() {
+            self.repairs.add(key, self.clock.now());
+        }
+        log.is_in_use()
     }
 
     /// Deletes a log and, once that is synced, its files. Its key is no longer to be used.

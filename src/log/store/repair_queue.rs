@@ -139,5 +139,5 @@ impl RepairQueue {
 }
 
 fn needs_repair(key: LogKey, logs: &Logs) -> bool {
-    logs.get(key).is_some_and(|log| !log.is_deleted && log.is_damaged())
+    logs.get(key).is_some_and(|log| log.is_in_use() && log.is_damaged())
 }

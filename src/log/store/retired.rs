@@ -14,6 +14,10 @@ impl RetiredSegments {
         self.0.insert((due, key, base));
     }
 
+    pub fn take_all_of(&mut self, key: LogKey) -> Vec<Offset> {
+        self.0.extract_if(.., |it| it.1 == key).map(|(.., base)| base).collect()
+    }
+
     /// While a disk is full, all of them are due.
     pub fn pop_due(&mut self, now: Instant, is_disk_full: bool) -> Option<(LogKey, Offset)> {
         self.0.first().filter(|&&(due, ..)| due <= now || is_disk_full)?;

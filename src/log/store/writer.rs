@@ -331,13 +331,16 @@ impl LogWriter<'_> {
 
     pub fn delete(&mut self) {
         let entry = Entry::Delete { log: self.name() };
-        let lsn = self.journal.push(&entry);
+        self.journal.push(&entry);
         self.journal.require_sync();
-        self.drop_tail(Vec::new());
-        self.log.is_deleted = true;
-        self.log.flushing.work.clear();
-        self.queue_work(lsn, FileWork::RemoveLog);
+        self.end();
         self.erase_after(self.delete_delay());
+    }
+
+    /// Has the log and its directory removed, once the journal's last entry is synced.
+    pub fn end(&mut self) {
+        self.abandon();
+        self.queue_work(self.journal.next_lsn() - 1, FileWork::RemoveLog);
     }
 
     /// The log's disk has failed, so it ends in memory only.

@@ -135,6 +135,17 @@ pub fn aside_directory(path: &Path, (run, shard): (u64, usize), deletion: Lsn) -
     aside_path(path, run ^ deletion ^ (u64::from(name) << 16) ^ ((shard as u64) << 48), "aside")
 }
 
+/// Where a log is copied to on its way to another `root`.
+pub fn future_directory(root: &Path, identity: &Identity) -> PathBuf {
+    let id = u64::from(crc32c(&identity.name.topic));
+    aside_path(&root.join(identity.to_string()), id, "future")
+}
+
+pub fn is_future_name(name: &str) -> bool {
+    let id = name.strip_suffix(".future").and_then(|rest| rest.rsplit_once('.'));
+    id.is_some_and(|(_, id)| id.len() == 16 && u64::from_str_radix(id, 16).is_ok())
+}
+
 /// Whether the file is a draft or a retired segment.
 pub fn is_transient(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension == "cleaned" || extension == "deleted")

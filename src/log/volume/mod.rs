@@ -1,6 +1,7 @@
 //! A node's data directories: their layout, their free space, and what a shard does when a disk
 //! lacks room or fails.
 
+mod destinations;
 mod disks;
 pub mod layout;
 mod placement;
@@ -15,6 +16,7 @@ use std::rc::Rc;
 use std::task::Poll;
 use std::time::Instant;
 
+pub use self::destinations::{Destination, Destinations, Progress};
 pub use self::disks::{DataDirectory, Disks, Journals};
 pub use self::layout::{JournalPaths, Layout};
 pub use self::placement::Placement;
@@ -85,13 +87,20 @@ impl Volume {
         self.layout().disks.failure(self.layout().roots.start)
     }
 
+    pub fn check_online(&self) -> io::Result<()> {
+        let offline = |cause| Err(io::Error::other(format!("its disk is offline: {cause}")));
+        self.offline_cause().map_or(Ok(()), offline)
+    }
+
+    pub fn fail(&self, error: &io::Error) {
+        self.layout().disks.fail(self.layout().roots.start, &error.to_string());
+    }
+
     /// Drops `work` once the volume is offline, since its disk may never answer.
     pub async fn unless_offline<T>(&self, work: impl Future<Output = T>) -> io::Result<T> {
         let mut work = pin!(work);
         std::future::poll_fn(|cx| {
-            if let Some(cause) = self.offline_cause() {
-                return Poll::Ready(Err(io::Error::other(format!("its disk is offline: {cause}"))));
-            }
+            self.check_online()?;
             let poll = work.as_mut().poll(cx);
             // The process does not outlive its only volume.
             if poll.is_pending() && self.layout().disks.volume_count() > 1 {

@@ -16,8 +16,18 @@ pub(super) struct Handover {
     seen: Option<PartitionEpoch>,
     /// Set while the leader drains.
     until: Option<Instant>,
-    /// Refused producers. Their replies are held back until they can name the next leader.
-    held: Vec<PendingAck>,
+    held: HeldReplies,
+}
+
+/// Refused producers, whose replies wait until they can name the next leader. Dropping this sends
+/// them.
+#[derive(Default)]
+pub struct HeldReplies(Vec<PendingAck>);
+
+impl Drop for HeldReplies {
+    fn drop(&mut self) {
+        self.0.drain(..).for_each(|ack| ack.settle(Ok(())));
+    }
 }
 
 impl Handover {
@@ -40,11 +50,15 @@ impl Handover {
     }
 
     pub fn hold(&mut self, refused: PendingAck) {
-        self.held.push(refused);
+        self.held.0.push(refused);
+    }
+
+    pub fn take_held(&mut self) -> HeldReplies {
+        std::mem::take(&mut self.held)
     }
 
     pub fn end(&mut self) {
         self.until = None;
-        self.held.drain(..).for_each(|ack| ack.settle(Ok(())));
+        drop(self.take_held());
     }
 }

@@ -130,6 +130,10 @@ impl Leaders {
         self.shared.refusals.note(batch, now);
     }
 
+    pub fn refusals_in(&self, index: i32, now: Instant) -> Vec<(BatchSequence, Instant)> {
+        self.shared.refusals.of_partition(index, now)
+    }
+
     pub fn delete_records(
         &mut self,
         id: PartitionId,

@@ -25,6 +25,7 @@ mod waiting;
 pub use append::{Append, AppendOptions, Appended, Origin};
 pub use feed::FollowerSessionId;
 pub use fencing::{Guard, Verified};
+pub use handover::HeldReplies;
 pub(super) use leaders::Leaders;
 pub use partition::Leader;
 pub use pending_acks::{PendingAcks, Settled};

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use kafka_protocol::ResponseError;
 use smallvec::SmallVec;
 
-use super::handover::Handover;
+use super::handover::{Handover, HeldReplies};
 use super::isr::{Isr, Members};
 use super::leadership::Leadership;
 use super::pending_acks::PendingAcks;
@@ -158,6 +158,10 @@ impl Leader {
         self.isr.adopt(env.node.id(), partition, env.now);
         self.handover.adopt(partition, env.now);
         self.leadership.on_partition_epoch(partition.epoch);
+    }
+
+    pub(in crate::replication) fn take_held_replies(&mut self) -> HeldReplies {
+        self.handover.take_held()
     }
 
     pub(super) fn resign(&mut self, effects: &mut Effects) {

@@ -60,7 +60,9 @@ impl Refusals {
         let (lowest, highest) =
             self.within(LIFETIME, stream, now).unwrap_or(sequence..=sequence).into_inner();
         let refused = lowest.min(sequence)..=highest.max(sequence);
-        if self.by_stream.insert(stream, (refused, now)).is_none() {
+        // A refusal from another shard may be older than the last one here.
+        let last = self.by_stream.get(&stream).map_or(now, |&(_, at)| at.max(now));
+        if self.by_stream.insert(stream, (refused, last)).is_none() {
             self.oldest_first.push_back(stream);
         }
         if self.oldest_first.len() > REFUSALS_MAX {
@@ -77,6 +79,17 @@ impl Refusals {
         if let Some(batch) = batch.filter(|_| error.is_retriable()) {
             self.note(batch, now);
         }
+    }
+
+    /// What another shard must [`note`](Self::note) to take over a partition with this index.
+    pub fn of_partition(&self, index: i32, now: Instant) -> Vec<(BatchSequence, Instant)> {
+        let streams = self.by_stream.iter();
+        let recent = streams.filter(|(stream, (_, at))| stream.2 == index && now < *at + LIFETIME);
+        let ends = recent.flat_map(|(&stream, (refused, at))| {
+            [*refused.start(), *refused.end()]
+                .map(|it| (BatchSequence { stream, sequence: it }, *at))
+        });
+        ends.collect()
     }
 
     /// The highest sequence number that an unknown producer may start at without overtaking a

@@ -10,6 +10,7 @@ mod incoming;
 mod leader_link;
 pub mod load_reporter;
 pub mod markers;
+pub mod moves;
 pub mod ticker;
 pub mod traffic;
 pub mod transactions;

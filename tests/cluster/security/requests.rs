@@ -269,6 +269,12 @@ pub fn ask(asker: &mut impl Asker, (key, version): (ApiKey, i16), (name, id): (&
         ApiKey::DescribeCluster => {
             ask!(DescribeClusterRequest.with_include_cluster_authorized_operations(true))
         }
+        ApiKey::AlterReplicaLogDirs => {
+            let it = alter_replica_log_dirs_request::AlterReplicaLogDirTopic::default();
+            let it = alter_replica_log_dirs_request::AlterReplicaLogDir::default()
+                .with_topics(vec![it.with_name(topic).with_partitions(one())]);
+            ask!(AlterReplicaLogDirsRequest.with_dirs(vec![it.with_path("/no/such".into())]))
+        }
         ApiKey::DescribeLogDirs => ask!(DescribeLogDirsRequest.with_topics(None)),
         ApiKey::ElectLeaders => {
             let it = elect_leaders_request::TopicPartitions::default().with_topic(topic);

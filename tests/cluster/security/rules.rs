@@ -71,6 +71,7 @@ fn needs(key: ApiKey) -> &'static [(Action, Resource)] {
         | DescribeUserScramCredentials => &[(Action::DESCRIBE, CLUSTER)],
         ElectLeaders
         | AlterPartitionReassignments
+        | AlterReplicaLogDirs
         | AddRaftVoter
         | RemoveRaftVoter
         | UnregisterBroker

@@ -1,18 +1,16 @@
 //! The requests that describe the cluster.
 
 use kafka_protocol::messages::ElectLeadersRequest;
-use kafka_protocol::messages::describe_log_dirs_request::DescribableLogDirTopic;
 use kafka_protocol::messages::describe_topic_partitions_request::{Cursor, TopicRequest};
 use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::{
-    ApiKey, ApiVersionsRequest, DescribeClusterRequest, DescribeLogDirsRequest,
-    DescribeTopicPartitionsRequest, MetadataRequest,
+    ApiKey, ApiVersionsRequest, DescribeClusterRequest, DescribeTopicPartitionsRequest,
+    MetadataRequest,
 };
 use uuid::Uuid;
 
 use super::configs::settings_of;
-use super::produce::fill;
 use super::text;
 use super::topics::Topic;
 use crate::side::Side;
@@ -165,27 +163,4 @@ pub fn elect_leaders(side: &mut Side, version: i16) {
         }
     }
     topic.delete(side);
-}
-
-pub fn describe_log_dirs(side: &mut Side, version: i16) {
-    let topic = Topic::new(side, "a", 3, &[]);
-    fill(side, &topic, 1, 2);
-    let some = |name: &str, partitions: &[i32]| {
-        DescribableLogDirTopic::default().with_topic(text(name)).with_partitions(partitions.into())
-    };
-    let cases = [
-        ("all topics", None),
-        ("no topics", Some(vec![])),
-        ("no partitions", Some(vec![some(&topic.name, &[])])),
-        ("some partitions", Some(vec![some(&topic.name, &[1, 1, 9, -1]), some(&topic.name, &[0])])),
-        ("missing topics", Some(vec![some("missing", &[0]), some("not legal!", &[0])])),
-    ];
-    for (case, topics) in cases {
-        side.call(case, version, &DescribeLogDirsRequest::default().with_topics(topics));
-    }
-    topic.delete(side);
-    let all = DescribeLogDirsRequest::default().with_topics(None);
-    side.wait_until("the logs are gone", (version, &all), |reply| {
-        reply.results[0].topics.is_empty()
-    });
 }

@@ -305,6 +305,13 @@ pub fn of_loggers(side: &mut Side, version: i16) {
     side.call("the loggers of others", 4, &description(others.into()));
 }
 
+/// Without a value, it deletes the key.
+pub fn set_on_broker(side: &mut Side, marker: &Topic, (key, value): (&str, Option<&str>)) {
+    let operation = if value.is_some() { SET } else { DELETE };
+    side.call(key, 1, &amendment(&[(BROKER, "1", &[(key, operation, value)])]));
+    wait_applied(side, marker);
+}
+
 pub fn set_on_group(side: &mut Side, group: &str, (key, value): (&str, &str)) {
     side.probe(1, &amendment(&[(GROUP, group, &[(key, SET, Some(value))])]));
     let asked = description(vec![resource(GROUP, group, Some(&[key]))]);

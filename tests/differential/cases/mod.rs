@@ -7,6 +7,7 @@ mod consumer_groups;
 mod encodings;
 mod fetch;
 mod groups;
+mod log_dirs;
 mod membership;
 mod moves;
 mod offsets;
@@ -36,7 +37,8 @@ const SCENARIOS: &[(ApiKey, &str, Scenario)] = &[
     (Metadata, "metadata", cluster::metadata),
     (DescribeCluster, "cluster", cluster::describe_cluster),
     (DescribeTopicPartitions, "pages", cluster::describe_topic_partitions),
-    (DescribeLogDirs, "dirs", cluster::describe_log_dirs),
+    (DescribeLogDirs, "dirs", log_dirs::describe),
+    (AlterReplicaLogDirs, "disks", log_dirs::alter),
     (ElectLeaders, "elect", cluster::elect_leaders),
     (Metadata, "auto", cluster::auto_creation),
     (ListConfigResources, "resources", configs::list_resources),

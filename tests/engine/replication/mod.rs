@@ -17,3 +17,4 @@ mod share_groups;
 mod stragglers;
 mod throttles;
 mod transactions;
+mod transfers;

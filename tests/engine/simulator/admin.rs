@@ -6,13 +6,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use corelane::config::{Edit, Operation, Side};
-use corelane::ids::{OFFSETS_TOPIC, PartitionId};
+use corelane::ids::{Lane, OFFSETS_TOPIC, PartitionId};
 use corelane::metadata::{
     ConfigChange, ConfigTarget, Layout, NewPartitions, NewReassignment, NewTopic, Request, Topic,
     TopicRef,
 };
 use corelane::runtime::Runtime;
-use corelane::shard::write_marker;
+use corelane::shard::{move_to_directory, write_marker};
 use corelane::wire::marker::Marker;
 
 use super::counts::Event;
@@ -25,7 +25,7 @@ pub const NAMES: [&str; 2] = ["a", "b"];
 pub async fn administer(world: Rc<World>) {
     while !world.faults_are_over.get() {
         let (image, name) = (world.image(), world.among(&NAMES));
-        match (image.topic_named(name), world.draw(|random| random.u8(..24))) {
+        match (image.topic_named(name), world.draw(|random| random.u8(..32))) {
             (None, _) => world.submit(creation(&world, name)),
             (Some(topic), 0..3) => {
                 world.submit(Request::DeleteTopics(vec![TopicRef::Id(topic.id)]));
@@ -49,6 +49,11 @@ pub async fn administer(world: Rc<World>) {
                 {
                     reassign(&world, internal).await;
                 }
+            }
+            (Some(topic), 24..) => {
+                let internal = image.topic_named(world.among(&[OFFSETS_TOPIC, TRANSACTIONS_TOPIC]));
+                move_within_nodes(&world, internal.filter(|_| world.one_in(3)).unwrap_or(topic))
+                    .await;
             }
             _ => {}
         }
@@ -126,6 +131,26 @@ async fn reassign(world: &World, topic: &Topic) {
     while world.one_in(2) {
         world.sleep(world.among(&[0..10, 0..200])).await;
         submit(world.one_in(2).then(any_replicas));
+    }
+}
+
+/// Gives a partition other shards, and its replicas other disks. One move often overtakes another.
+async fn move_within_nodes(world: &World, topic: &Topic) {
+    let (id, partition) = world.among(&topic.partitions_by_id().collect::<Vec<_>>());
+    loop {
+        if world.disk_count == 1 || world.one_in(4) {
+            let lane = Lane(world.draw(|random| random.u32(..8)));
+            world.submit(Request::ChangeLanes(vec![(id, lane)]));
+        } else if let Some(process) = world.process(world.among(&partition.replicas)) {
+            let shard = world.among(&process.shards);
+            let root = world.draw(|random| random.usize(shard.storage.disks().roots()));
+            let rate = world.among(&[None, None, Some(200_000)]);
+            let _ = move_to_directory(&shard, id, root, rate);
+        }
+        if world.one_in(4) {
+            return;
+        }
+        world.sleep(world.among(&[0..10, 0..200])).await;
     }
 }
 

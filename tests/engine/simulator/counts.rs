@@ -75,6 +75,9 @@ kinds!(Event {
     AutomaticMoves,
     /// Those that it began for a broker that was down or a replica that was offline.
     LostReplicasReplaced,
+    /// Replicas that changed their shard, or their disk, while their node ran.
+    ShardMoves,
+    DiskMoves,
     /// A node became a replica of a partition that it had been taken off.
     ReplicasReturned,
     /// A leader gave way to a follower that was not known to be whole, or was deposed for one.
@@ -154,6 +157,7 @@ kinds!(
         Compaction,
         Retention,
         Deletion,
+        Transfer,
     }
 );
 

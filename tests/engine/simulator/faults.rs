@@ -72,6 +72,7 @@ impl Simulation {
         let (odds, steps_max) = match activity {
             Activity::Truncation => (1, 24),
             Activity::Deletion => (5, 8),
+            Activity::Transfer => (3, 30),
             Activity::Retention => (12, 12),
             Activity::Compaction => (12, 60),
         };

@@ -226,8 +226,23 @@ impl Simulation {
         };
         (self.missing_member())
             .or_else(|| self.partitions().into_iter().find_map(lagging))
+            .or_else(|| self.unfinished_move())
             .or_else(|| self.leftover())
             .or_else(|| self.hosts.iter().find_map(Host::deleted_unknown_log))
+    }
+
+    fn unfinished_move(&self) -> Option<String> {
+        let image = self.world.image();
+        let draining = image.partitions().find(|(_, it)| it.next_lane.is_some());
+        let on_a_node = |shard: Rc<Shard>| {
+            let (node, store) = (shard.config.node_id, shard.storage.store());
+            let frozen =
+                store.logs().find(|(_, log)| !log.is_in_use()).map(|it| it.1.identity().id());
+            let id = frozen.or(shard.storage.destinations().all().into_keys().next())?;
+            Some(format!("{id:?} is still moving on node {node}"))
+        };
+        let draining = draining.map(|(_, it)| format!("a lane has yet to change: {it:?}"));
+        draining.or_else(|| self.shards().into_iter().find_map(on_a_node))
     }
 
     fn check_leader_acks(&self) {

@@ -1,6 +1,7 @@
 //! A machine: its disk, the process on it, and the pace of both.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -59,6 +60,8 @@ pub struct Host {
     slowness: (u64, Instant),
     /// For each shard, its replicas as they were after the last step.
     seen: Vec<Vec<(LogKey, State)>>,
+    /// The replicas in transit, each with the shard and the root that it has left, and its state.
+    departed: BTreeMap<PartitionId, (usize, usize, State)>,
 }
 
 pub fn new_disk(world: &World) -> (MemoryDisk, Rc<Cell<Identity>>) {
@@ -105,6 +108,7 @@ impl Host {
             disk_micros_max: world.among(&[50, 300, 1500]),
             slowness: (0, now),
             seen: Vec::new(),
+            departed: BTreeMap::new(),
         }
     }
 
@@ -165,6 +169,7 @@ impl Host {
                 if let Phase::Recovering(task) = &self.phase {
                     let process = task.take()?.map_err(|error| self.on_refusal(&error)).ok()?;
                     self.seen = vec![Vec::new(); process.shards.len()];
+                    self.departed.clear();
                     self.phase = Phase::Running(process);
                 }
                 let began = self.observe();
@@ -243,6 +248,21 @@ impl Host {
                     continue;
                 }
                 tracing::info!("{}: {state:?}", store[key].identity());
+                let departed = self.departed.remove(&replica.id);
+                let has_arrived = |_: &_| shard.storage.disks().offline_roots().count() == 0;
+                if let Some((index, root, left)) = departed.filter(has_arrived) {
+                    let kept = |it: State| (it.start, it.end, it.high_watermark);
+                    ensure!(
+                        kept(state) >= kept(left),
+                        "a replica arrives as it has departed",
+                        "{} on node {}: {left:?}",
+                        store[key].identity(),
+                        self.node
+                    );
+                    let mut counts = world.counts.borrow_mut();
+                    counts.add(Event::ShardMoves, usize::from(index != shard.index));
+                    counts.add(Event::DiskMoves, usize::from(root != store[key].root()));
+                }
                 let has_cause = !state.is_damaged || world.may_be_damaged(self.node);
                 ensure!(has_cause, "only a flipped bit damages a log", "{}", store[key].identity());
                 if state.is_damaged != old.is_some_and(|old| old.is_damaged) {
@@ -285,9 +305,18 @@ impl Host {
                 let commits = world.history(replica.id).observe(observer, state, &store[key]);
                 world.counts.borrow_mut().add(Event::Commits, commits);
             }
-            if seen.iter().any(|(old, _)| replicas.iter().all(|(key, _)| key != *old)) {
+            for &(gone, state) in seen.iter().filter(|(old, _)| replicas.get(*old).is_none()) {
                 began = Some(Activity::Deletion);
+                if let Some((_, log)) = store.logs().find(|(key, _)| *key == gone) {
+                    self.departed.insert(log.identity().id(), (shard.index, log.root(), state));
+                    began = Some(Activity::Transfer);
+                }
             }
+            // A replica may be deleted as it arrives.
+            let is_ours = |id| {
+                replicas.image().partition(id).is_some_and(|it| it.replicas.contains(&self.node))
+            };
+            self.departed.retain(|&id, _| is_ours(id));
             *seen = states;
         }
         began

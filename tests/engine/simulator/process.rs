@@ -215,9 +215,12 @@ impl Process {
             if suspects.contains(id) || (has_lost_track && is_hosted) {
                 history.on_loss(self.node);
             }
-            let store =
-                self.shards[history.partition.lane.shard(self.shards.len())].storage.store();
-            let log = store.logs().find(|(_, log)| log.identity().id() == *id);
+            // Its lane may have changed while the node was down.
+            let stores: Vec<_> = self.shards.iter().map(|shard| shard.storage.store()).collect();
+            let logs = stores.iter().flat_map(|store| store.logs());
+            let mut logs = logs.filter(|(_, log)| log.identity().id() == *id);
+            let log = logs.next();
+            ensure!(logs.next().is_none(), "recovery finds one log", "{}", history.name);
             let has_offline_disk = self.shards[0].storage.disks().offline_roots().count() > 0;
             match (log, self.identity.get().change) {
                 (None, DiskChange::Replaced) if is_hosted => history.on_loss(self.node),

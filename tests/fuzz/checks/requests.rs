@@ -210,6 +210,12 @@ fn sample(key: ApiKey, version: i16) -> (Bytes, Read) {
             let resources = vec![resource.with_configs(two()); 2];
             guarded(IncrementalAlterConfigsRequest::default().with_resources(resources), version)
         }
+        ApiKey::AlterReplicaLogDirs => {
+            let topic = alter_replica_log_dirs_request::AlterReplicaLogDirTopic::default();
+            let directory = alter_replica_log_dirs_request::AlterReplicaLogDir::default()
+                .with_topics(vec![topic.with_partitions(two()); 2]);
+            guarded(AlterReplicaLogDirsRequest::default().with_dirs(vec![directory; 2]), version)
+        }
         ApiKey::DescribeLogDirs => {
             let topic = describe_log_dirs_request::DescribableLogDirTopic::default();
             let topics = vec![topic.with_partitions(two()); 2];
