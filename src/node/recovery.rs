@@ -42,12 +42,11 @@ pub fn recover(
         "node {} is no controller; run this on one that is",
         config.node_id
     );
-    for directory in config.log_dirs() {
-        ensure!(
-            directory.join(IDENTITY_FILE).exists(),
-            "{directory:?} holds no node's data; run this on a controller that has kept its disk"
-        );
-    }
+    ensure!(
+        config.log_dirs().any(|directory| directory.join(IDENTITY_FILE).exists()),
+        "{:?} holds no node's data; run this on a controller that has kept its disk",
+        config.log_dir
+    );
     let data_dir = DataDir::open(&mut config)?;
     let survivor = Survivor::read(&config)?;
     data_dir.check_cluster(survivor.image().cluster_id)?;
@@ -75,8 +74,8 @@ fn losses(config: &NodeConfig, data_dir: &DataDir, survivor: &Survivor) -> Resul
         };
         list.entry(image.topics[&id.topic].name.to_string()).or_default().insert(id.index);
     }
-    for directory in config.log_dirs() {
-        for entry in fs::read_dir(directory)? {
+    for root in data_dir.disks.online_roots() {
+        for entry in fs::read_dir(data_dir.disks.path(root))? {
             let name = entry?.file_name().to_string_lossy().into_owned();
             let Some((topic, Ok(index))) = name.rsplit_once('-').map(|(it, i)| (it, i.parse()))
             else {

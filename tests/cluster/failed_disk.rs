@@ -15,6 +15,7 @@ use kafka_protocol::messages::DescribeLogDirsRequest;
 use crate::full_disk::take_all_room;
 use crate::monitoring::{address, sum};
 use crate::resizing::{FOUR_MORE, PARTITIONS, under_load};
+use crate::restores::copy;
 use crate::support::{ALL, Cluster, Layout, Process, batch_of, corelane, numbered, wait_until};
 
 /// `EXT4_IOC_SHUTDOWN`, and its flag that drops all that is not on the device yet.
@@ -345,4 +346,30 @@ fn a_disk_that_was_given_up_returns_with_stale_copies_and_its_sole_replicas() {
     cluster.wait_until_whole("orders");
     cluster.stop(1);
     cluster.verify_files();
+}
+
+#[test]
+fn the_only_controller_waits_for_the_disk_with_its_metadata_or_for_a_backup_of_that() {
+    let mut cluster = layout(1).start();
+    let [lost, kept] = cluster.create_lonely();
+    let [a, away, backup] = ["a", "away", "backup"].map(|name| cluster.scratch.join(name));
+    let start_without_it = |cluster: &mut Cluster| {
+        cluster.stop(1);
+        fs::rename(&a, &away).unwrap();
+        assert!(cluster.spawn(1).wait_refusal().contains("corelane recover"));
+        fs::remove_dir_all(&a).unwrap();
+    };
+    start_without_it(&mut cluster);
+    fs::rename(&away, &a).unwrap();
+    cluster.start(1);
+    assert_eq!(cluster.values("lonely", lost), numbered("only", 0..3));
+
+    copy(&a.join("quorum"), &backup);
+    start_without_it(&mut cluster);
+    cluster.set(1, "log.dirs=b");
+    copy(&backup, &cluster.scratch.join("b/quorum"));
+    cluster.recover(1, &["--execute"]);
+    cluster.start(1);
+    assert_eq!(cluster.values("lonely", kept), numbered("only", 0..3));
+    assert_eq!(cluster.connect(1).partitions("lonely")[lost as usize].leader, None);
 }

@@ -11,7 +11,7 @@ use kafka_protocol::messages::InitProducerIdRequest;
 
 use crate::support::{ALL, Cluster, Layout, numbered, wait_for, wait_until};
 
-fn copy(from: &Path, to: &Path) {
+pub fn copy(from: &Path, to: &Path) {
     assert!(Command::new("cp").arg("-aT").args([from, to]).status().unwrap().success());
 }
 
@@ -61,7 +61,7 @@ impl Cluster {
     }
 
     /// Runs `corelane recover`, which must succeed, and returns what it prints.
-    fn recover(&self, id: i32, flags: &[&str]) -> String {
+    pub fn recover(&self, id: i32, flags: &[&str]) -> String {
         let mut tool = self.spawn_offline(id, &[&["recover"], flags].concat());
         assert!(tool.wait_exit().success(), "{}", tool.stderr());
         tool.stdout()
