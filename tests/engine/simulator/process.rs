@@ -174,7 +174,8 @@ impl Process {
             is_stopping: Cell::new(false),
             shards_running,
         });
-        let may_have_lost_cache = disks.roots().any(|root| disks.directory(root).was_offline);
+        // A doubt lasts until the controller has heard of it, which may be several starts later.
+        let may_have_lost_cache = world.has_lost_a_disk(node);
         process.check_recovery(&registration.suspect_partitions, boot > 0 || may_have_lost_cache);
         process.identity.update(|mut identity| {
             let is_online = |id| registration.disks.iter().any(|disk| disk.id == id);
