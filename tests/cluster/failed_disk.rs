@@ -14,9 +14,12 @@ use kafka_protocol::messages::DescribeLogDirsRequest;
 
 use crate::full_disk::take_all_room;
 use crate::monitoring::{address, sum};
+use crate::moves::THROTTLE;
 use crate::resizing::{FOUR_MORE, PARTITIONS, under_load};
 use crate::restores::copy;
-use crate::support::{ALL, Cluster, Layout, Process, batch_of, corelane, numbered, wait_until};
+use crate::support::{
+    ALL, Cluster, Layout, Process, batch_of, corelane, numbered, padded, wait_until,
+};
 
 /// `EXT4_IOC_SHUTDOWN`, and its flag that drops all that is not on the device yet.
 const SHUT_DOWN: (libc::Ioctl, u32) = (0x8004_587d, 2);
@@ -320,6 +323,49 @@ fn a_disk_with_no_room_at_all_refuses_only_its_own_partitions_and_the_last_disk_
     leader.send_produce("lonely", roomy, ALL, batch_of(&["refused"]));
     assert!(!cluster.process(1).wait_exit().success());
     assert!(cluster.process(1).stderr().contains("Input/output error"));
+}
+
+#[test]
+#[ignore = "needs root and loop devices"]
+fn a_move_to_a_disk_that_fills_or_fails_is_abandoned_and_loses_nothing() {
+    let mut cluster = layout(1).stopped();
+    let target = LoopDisk::new(&cluster, "b");
+    cluster.start_all();
+    let [moving, _] = cluster.create_lonely();
+    let (producer, mut written) = (cluster.producer(&[]), numbered("only", 0..3));
+    let mut write = |count| {
+        let values = padded("more", written.len()..written.len() + count, 1000);
+        producer.write("lonely", moving, &values);
+        written.extend(values);
+    };
+    write(5000);
+    cluster.run(&format!("configs --alter --broker 1 --add-config {THROTTLE}=50000"));
+    let (replica, path) = (format!("--topic lonely --partition {moving}"), target.point.display());
+    for fails in [false, true] {
+        wait_until("the copy grows", || {
+            write(1);
+            let row =
+                cluster.run_json(&format!("replicas move {replica} --broker 1 --log-dir {path}"));
+            row[0]["copied_bytes"].as_u64() > Some(0)
+        });
+        match fails {
+            true => target.fail(),
+            false => take_all_room(&target.point),
+        }
+        wait_until("the move is abandoned", || {
+            write(1);
+            cluster.run_json("replicas list --topic lonely")[moving as usize]["moving_to"].is_null()
+        });
+        if !fails {
+            cluster.wait_for_log(1, "is abandoned, and it stays where it is");
+            fs::remove_file(target.point.join("filler")).unwrap();
+        }
+    }
+    write(1);
+    cluster.kill(1);
+    cluster.start(1);
+    assert_eq!(cluster.partitions_in("a", "lonely"), [moving]);
+    assert!(cluster.values("lonely", moving) == written);
 }
 
 #[test]

@@ -14,7 +14,7 @@ use crate::support::{Cluster, Layout, numbered, padded, wait_until};
 use crate::transactions::clients::{abort, begin, commit};
 use crate::transactions::{read, small};
 
-const THROTTLE: &str = "replica.alter.log.dirs.io.max.bytes.per.second";
+pub const THROTTLE: &str = "replica.alter.log.dirs.io.max.bytes.per.second";
 
 fn with_two_directories(nodes: i32) -> Layout {
     assert!(allowed_cores().len() > 1, "these tests need two shards");
