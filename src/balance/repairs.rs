@@ -95,7 +95,7 @@ fn needed_replica(layout: &Layout, partition: usize, replacing: Option<NodeId>) 
         least_crowded(layout, partition, replacing, |to| space.has_room(to, bytes, fill_max))
     };
     let last_resort = layout.goal.is_attended.then_some(f64::INFINITY);
-    let candidates = [space.target(), space.limit].into_iter().chain(last_resort).filter_map(best);
+    let candidates = [space.target, space.limit].into_iter().chain(last_resort).filter_map(best);
     // Another rack counts for more than room to spare.
     candidates.min_by_key(|&to| layout.rack_mates(partition, to, replacing))
 }
@@ -130,7 +130,7 @@ fn relieve(layout: &mut Layout, disk: Disk, total_bytes: f64, over: f64) {
         return;
     }
     while layout.has_steps_left() && !held.is_empty() {
-        let over = layout.space.fill_with(disk, 0).unwrap_or(0.0) - layout.space.target();
+        let over = layout.space.fill_with(disk, 0).unwrap_or(0.0) - layout.space.target;
         if over <= 0.0 {
             return;
         }
@@ -142,7 +142,7 @@ fn relieve(layout: &mut Layout, disk: Disk, total_bytes: f64, over: f64) {
 }
 
 fn move_off(layout: &mut Layout, partition: usize, bytes: u64, from: NodeId) {
-    let (space, target) = (&layout.space, layout.space.target());
+    let (space, target) = (&layout.space, layout.space.target);
     let fits = |to| layout.keeps_racks((partition, from, to)) && space.has_room(to, bytes, target);
     if let Some((disk, _)) = space.emptiest(from, bytes).filter(|&(_, fill)| fill <= target) {
         layout.change_disk(partition, disk, MoveReason::DiskFull);

@@ -6,8 +6,6 @@ use super::{Cluster, Goal};
 use crate::ids::NodeId;
 use crate::metadata::DirectorySpace;
 
-/// A disk is relieved until it is this far below the limit, and only repairs fill it beyond that.
-const HEADROOM: f64 = 0.1;
 /// Disks whose fills differ by less count as equally full.
 const SAME_FILL: f64 = 0.005;
 
@@ -20,6 +18,8 @@ pub struct Space {
     places: Vec<Vec<Disk>>,
     /// The share of a disk that may be in use.
     pub limit: f64,
+    /// How full a disk may be once it has been relieved.
+    pub target: f64,
     is_attended: bool,
 }
 
@@ -29,13 +29,9 @@ impl Space {
             disks: cluster.brokers.iter().map(|(&id, it)| (id, it.directories.clone())).collect(),
             places: cluster.partitions.iter().map(|it| it.directories.clone()).collect(),
             limit: goal.tolerances.fill_max(),
+            target: goal.tolerances.fill_target(),
             is_attended: goal.is_attended,
         }
-    }
-
-    /// How full a disk may be once it has been relieved.
-    pub fn target(&self) -> f64 {
-        self.limit - HEADROOM
     }
 
     /// The broker's directories that work, each with its index.
@@ -70,7 +66,7 @@ impl Space {
     pub fn fill_max_for_evening(&self, partition: usize, from: NodeId) -> f64 {
         let own = self.disk_of(partition, from).or_else(|| Some(self.emptiest(from, 0)?.0));
         let as_full = own.and_then(|disk| self.fill_with(disk, 0)).unwrap_or(0.0) + SAME_FILL;
-        self.target().max(if self.is_attended { as_full } else { as_full.min(self.limit) })
+        self.target.max(if self.is_attended { as_full } else { as_full.min(self.limit) })
     }
 
     pub fn add(&mut self, partition: usize, bytes: u64, disk: Disk) {

@@ -32,6 +32,11 @@ impl Tolerances {
     pub fn fill_max(&self) -> f64 {
         f64::from(self.disk_percent_max) / 100.0
     }
+
+    /// A full disk is relieved down to this, and only repairs fill a disk beyond it.
+    pub fn fill_target(&self) -> f64 {
+        self.fill_max() - 0.1
+    }
 }
 
 impl Default for Tolerances {

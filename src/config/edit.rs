@@ -101,8 +101,8 @@ fn edit_list(list: &str, edit: &Edit) -> String {
     list.join(",")
 }
 
-/// Of a broker's settings, only the throttles, the balancer's and the defaults of topic settings
-/// can change while it runs.
+/// Of a broker's settings, only the throttles, the request log, the balancer's and the defaults of
+/// topic settings can change while it runs.
 fn as_topic_settings(overrides: &Overrides) -> Result<Overrides> {
     let rename = |(name, value): (&String, &String)| {
         let default = table::broker_key(name).filter(|key| key.is_dynamic());
@@ -131,8 +131,8 @@ fn why_not_while_running(name: &str) -> String {
         format!("{FIXED}; replace the contents of the store's file, which it reads by itself")
     } else if is_in_file {
         format!(
-            "{FIXED}, as only the throttles, the balancer's settings and the defaults of topic \
-             settings can; set it in the broker's file and restart the broker"
+            "{FIXED}, as only the throttles, the request log, the balancer's settings and the \
+             defaults of topic settings can; set it in the broker's file and restart the broker"
         )
     } else if let Some(key) = table::topic_key(name).filter(|key| key.name != name) {
         format!("is a topic's key; a broker's is {}", key.name)

@@ -11,7 +11,9 @@ use crate::config::BalancerConfig;
 use crate::controller::reassignment::{original_to_return_to, with_target};
 use crate::controller::{Draft, lanes};
 use crate::ids::{NodeId, PartitionId};
-use crate::metadata::{AutomaticMove, Image, MoveReason, Reassignment, Topic, TopicSubset};
+use crate::metadata::{
+    AutomaticMove, Image, Load, LoadReport, MoveReason, Reassignment, Topic, TopicSubset,
+};
 
 /// How many replicas are copied to one broker, or between its disks, at a time.
 const COPIES_MAX: usize = 4;
@@ -66,6 +68,15 @@ impl OwnMove {
 /// The allowance has a quarter to spare, so that it seldom has to be raised.
 fn automatic(reason: MoveReason, write_rate: u64) -> AutomaticMove {
     AutomaticMove { reason, write_allowance: write_rate.saturating_add(write_rate / 4) }
+}
+
+/// The emptiest disk, unless every disk has room for a new replica and the broker may choose.
+fn disk_to_name(report: &LoadReport, bytes: u64, config: &BalancerConfig) -> Option<u16> {
+    let disks = (0..).zip(&report.directories);
+    let fills = disks.filter_map(|(index, disk)| Some((index, disk.fill_with(bytes)?)));
+    let is_any_tight = fills.clone().any(|(_, fill)| fill > config.tolerances.fill_target());
+    let emptiest = fills.clone().min_by(|a, b| a.1.total_cmp(&b.1))?;
+    (is_any_tight && fills.count() > 1).then_some(emptiest.0)
 }
 
 fn line(image: &Image, id: PartitionId, what: &str, reason: MoveReason) -> String {
@@ -171,7 +182,7 @@ impl Execution {
                 }
                 Verdict::Begin => {
                     step.takers().for_each(|node| expect(&mut incoming, node, step.id));
-                    if let Some(what) = self.begin(draft, &step, loads) {
+                    if let Some(what) = self.begin(draft, &step, (config, loads)) {
                         let line = line(draft.image(), step.id, &what, step.reason);
                         history.note_move((step.id, &step.change, step.reason), line, now);
                     }
@@ -225,11 +236,22 @@ impl Execution {
     }
 
     /// Returns what has begun, in words.
-    fn begin(&mut self, draft: &mut Draft, step: &Step, loads: &Loads) -> Option<String> {
+    fn begin(
+        &mut self,
+        draft: &mut Draft,
+        step: &Step,
+        (config, loads): (&BalancerConfig, &Loads),
+    ) -> Option<String> {
         let (id, why) = (step.id, format!("the balancer moves it: {}", step.reason));
         match step.change {
             Change::Replicas { ref from, ref to } => {
-                let rate = loads.of(id).map_or(0, |it| it.latest.write_rate);
+                let Load { bytes, write_rate: rate, .. } =
+                    loads.of(id).map(|it| it.latest).unwrap_or_default();
+                for node in step.takers() {
+                    if let Some(disk) = disk_to_name(loads.report_of(node)?, bytes, config) {
+                        self.orders.entry(node).or_default().push((id, disk));
+                    }
+                }
                 let current = draft.image().partition(id)?;
                 let next = with_target(current, to.clone(), Some(automatic(step.reason, rate)));
                 draft.change_partition(id, next, &why);

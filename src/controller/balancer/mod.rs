@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! review:   each interval, it samples the loads and checks on its moves
-//! plan:     at once for replicas that are lost; else only after a quiet time
+//! plan:     at once for lost replicas and for a disk that has become full; else after a quiet time
 //! advance:  after each change to the metadata, it begins the steps that there is room for
 //! ```
 //!
@@ -18,7 +18,7 @@ mod survey;
 use std::sync::Arc;
 use std::time::Instant;
 
-use self::execution::{Execution, Step};
+use self::execution::{Execution, OwnMove, Step};
 use self::history::History;
 use self::loads::Loads;
 use self::outages::Outages;
@@ -27,7 +27,7 @@ use super::Draft;
 use crate::balance::{self, Goal, Scope};
 use crate::config::{BalancerConfig, NodeConfig};
 use crate::ids::{BrokerEpoch, NodeId, PartitionId};
-use crate::metadata::{BalancerStatus, Image, LoadReport, Response};
+use crate::metadata::{BalancerStatus, Image, LoadReport, MoveReason, Response};
 
 // These are counted in intervals.
 /// A report is of no use once it is this old.
@@ -63,7 +63,7 @@ pub(super) struct Balancer {
     quiet_since: Instant,
     /// How many outages had lasted long when a plan last found nothing to do about them.
     outages_planned: usize,
-    /// How many disks were over the limit when the last plan was made.
+    /// How many of the disks that are over the limit a plan has seen.
     full_disks_planned: usize,
     /// What it waits for while it has nothing to do.
     idle_state: String,
@@ -154,9 +154,7 @@ impl Balancer {
         self.outages.follow_replicas(draft.image(), now);
         let sampled = self.loads.sample(draft.image(), |at| now <= at + interval * REPORT_AGE_MAX);
         let is_moving = self.watch_moves(draft);
-        if self.full_disks(draft.image()) > self.full_disks_planned {
-            self.execution.waiting.retain(|step| step.reason.is_repair());
-        }
+        self.full_disks_planned = self.full_disks_planned.min(self.full_disks(draft.image()));
         if is_moving || !self.execution.waiting.is_empty() {
             self.quiet_since = now;
             self.idle_state = MEASURING.into();
@@ -207,7 +205,16 @@ impl Balancer {
         image.brokers.keys().map(|&node| self.count_disks(node).1).sum()
     }
 
+    /// Whether a disk has passed the limit since the last plan. While one is being relieved, the
+    /// reports do not show what is about to be freed.
+    fn has_new_full_disk(&mut self, image: &Image) -> bool {
+        let is_relief = |own: &OwnMove| own.automatic.reason == MoveReason::DiskFull;
+        self.full_disks(image) > self.full_disks_planned
+            && !self.execution.own_moves(image).iter().any(is_relief)
+    }
+
     fn plan_if_due(&mut self, image: &Image) {
+        let has_new_full_disk = self.has_new_full_disk(image);
         let (config, now) = (&self.config, self.now);
         let Self { loads, outages, history, .. } = &*self;
         let survey = Survey { image, config, loads, outages, history, now };
@@ -219,7 +226,9 @@ impl Balancer {
         let scope = match unrest {
             None if is_quiet => Scope::Everything,
             Some(_) => Scope::FullDisks,
-            None if lasting != self.outages_planned && !is_repairing => Scope::UnwantedReplicas,
+            None if is_repairing => return,
+            None if has_new_full_disk => Scope::FullDisks,
+            None if lasting != self.outages_planned => Scope::UnwantedReplicas,
             None => return,
         };
         let (cluster, ids) = survey.cluster();
@@ -235,7 +244,10 @@ impl Balancer {
         let steps =
             steps.map(|it| Step { id: ids[it.partition], change: it.change, reason: it.reason });
         self.execution.waiting = steps.collect();
-        (self.quiet_since, self.full_disks_planned) = (now, self.full_disks(image));
+        self.quiet_since = now;
+        if scope >= Scope::FullDisks {
+            self.full_disks_planned = self.full_disks(image);
+        }
         if self.execution.waiting.is_empty() {
             self.outages_planned = lasting;
             let is_stranded = cluster.partitions.iter().any(|it| !it.unwanted.is_empty());

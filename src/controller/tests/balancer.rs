@@ -233,3 +233,13 @@ fn nothing_is_planned_without_a_report_from_every_active_broker() {
     assert_eq!(story.reassignments(), []);
     assert_eq!(story.status.state, "waiting for broker 2 to report its load");
 }
+
+#[test]
+fn a_disk_that_fills_up_is_relieved_without_waiting_for_a_slow_copy() {
+    let mut story = Story::new(3, &[&[1], &[1], &[1], &[1], &[2], &[2]]);
+    story.pass(10);
+    assert_eq!(story.held_by(3), 2);
+    story.free_bytes.insert(2, 14 * GIB);
+    story.pass(2);
+    assert_eq!(story.status.begun.get(&MoveReason::DiskFull), Some(&2));
+}

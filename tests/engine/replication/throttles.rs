@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use corelane::config::Side;
 use corelane::ids::NodeId;
-use corelane::metadata::BrokerStatus;
+use corelane::metadata::{AutomaticMove, BrokerStatus, MoveReason, Reassignment};
 use corelane::replication::Acks;
 
 use super::cluster::{A, B, C, Cluster};
@@ -65,6 +65,24 @@ fn a_followers_rate_binds_only_the_listed_replica_and_may_change() {
     cluster.expect_about(B, 20);
     cluster.throttle(Side::Follower, "", Some(B), 0);
     assert_eq!(cluster.log(B).end(), BATCHES);
+}
+
+#[test]
+fn the_balancers_copy_gets_its_rate_and_its_allowance_unless_an_operators_rate_is_lower() {
+    let add_b = |cluster: &mut Cluster| {
+        let rates = Arc::make_mut(&mut cluster.image.broker_configs).entry(None).or_default();
+        rates.insert("balancer.throttle.bytes.per.second".into(), "60000".into());
+        let automatic = Some(AutomaticMove { reason: MoveReason::Bytes, write_allowance: 40_000 });
+        let moving = Reassignment { original: vec![A, C], target: vec![A, B], automatic };
+        cluster.change(|partition| partition.reassignment = Some(moving.into()));
+    };
+    let mut cluster = behind(add_b, SECOND);
+    cluster.pass(2 * SECOND);
+    cluster.expect_about(B, 20);
+    assert_eq!(cluster.log(C).end(), BATCHES);
+    cluster.throttle(Side::Follower, "*", Some(B), 50_000);
+    cluster.pass(2 * SECOND);
+    cluster.expect_about(B, 30);
 }
 
 #[test]
