@@ -24,10 +24,9 @@ impl Outages {
     }
 
     pub fn follow_replicas(&mut self, image: &Image, now: Instant) {
-        let offline = image.partitions().flat_map(|(id, partition)| {
-            let nodes = partition.replicas.iter().filter(|&&_node| false);
-            nodes.map(move |&node| (id, node))
-        });
+        let offline = image.partitions();
+        let offline =
+            offline.flat_map(|(id, it)| it.offline.iter().map(move |&(node, _)| (id, node)));
         self.replicas = since(&self.replicas, offline, now);
     }
 

@@ -46,9 +46,12 @@ async fn report<R: Runtime>(shard: &Rc<Shard<R>>) {
 /// The load of the whole broker.
 pub async fn load_report<R: Runtime>(shard: &Rc<Shard<R>>) -> LoadReport {
     let shares = join_all((0..shard.shard_count()).map(|at| shard.call(at, replica_loads))).await;
-    let directories = shard.config.log_dirs().map(|path| {
-        let (total_bytes, free_bytes) = shard.runtime.volume_bytes(path).unwrap_or_default();
-        let path = std::path::absolute(path).unwrap_or_else(|_| path.clone());
+    let disks = shard.storage.disks();
+    let directories = disks.roots().map(|root| {
+        let path = disks.path(root);
+        let volume = disks.is_online(root).then(|| shard.runtime.volume_bytes(path).ok());
+        let (total_bytes, free_bytes) = volume.flatten().unwrap_or_default();
+        let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
         DirectorySpace { path: path.display().to_string(), total_bytes, free_bytes }
     });
     LoadReport {

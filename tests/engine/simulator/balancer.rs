@@ -95,7 +95,7 @@ struct Story {
 }
 
 impl Story {
-    fn new(seed: u64, settings: &[(&str, &str)]) -> Self {
+    fn new(seed: u64, disk_count: usize, settings: &[(&str, &str)]) -> Self {
         let mut world = World::new(seed);
         let own =
             [("balancer.interval.ms", "50"), ("leader.imbalance.check.interval.seconds", "1")];
@@ -104,7 +104,7 @@ impl Story {
         (config.shard_memory_bytes, config.log_dir_reserved_bytes) = (1 << 20, RESERVE_BYTES);
         (world.config, world.nodes) = (Arc::new(config), (1..=4).map(NodeId).collect());
         (world.has_only_planned_stops, world.has_huge_batches) = (false, false);
-        world.large_value_bytes = 100;
+        (world.large_value_bytes, world.disk_count) = (100, disk_count);
         world.faults_are_over.set(true);
         world.network.latency_max.set(Duration::from_micros(500));
         let simulation = Simulation::new(world);
@@ -242,7 +242,7 @@ fn tell(story: impl FnOnce()) {
 /// all of those on two brokers.
 fn even_out_after_a_broker_joins(seed: u64, is_noisy: bool) {
     let weights = [4, 4, 4, 4, 1, 1, 1, 1];
-    let mut story = Story::new(seed, &[("balancer.throttle.bytes.per.second", "20000")]);
+    let mut story = Story::new(seed, 1, &[("balancer.throttle.bytes.per.second", "20000")]);
     story.simulation.hosts[3].kill(Duration::from_secs(3));
     story.create(&[[1, 2], [2, 1], [1, 2], [2, 1], [3, 1], [3, 2], [1, 3], [2, 3]]);
     story.load(&weights, is_noisy);
@@ -268,7 +268,7 @@ fn a_broker_joins_under_a_noisy_load_and_then_nothing_moves() {
 fn a_dead_broker_is_replaced_and_gets_its_share_again_when_it_returns() {
     tell(|| {
         let weights = [2; 4];
-        let mut story = Story::new(3, &[("balancer.dead.broker.timeout.ms", "2000")]);
+        let mut story = Story::new(3, 1, &[("balancer.dead.broker.timeout.ms", "2000")]);
         story.create(&[[1, 2], [2, 4], [3, 1], [4, 3]]);
         story.load(&weights, true);
         story.run_for(Duration::from_secs(1));
@@ -288,7 +288,7 @@ fn a_dead_broker_is_replaced_and_gets_its_share_again_when_it_returns() {
 fn a_disk_that_nears_its_limit_is_relieved_and_not_filled_again() {
     tell(|| {
         let weights = [1; 4];
-        let mut story = Story::new(4, &[("balancer.disk.max.percent", "20")]);
+        let mut story = Story::new(4, 1, &[("balancer.disk.max.percent", "20")]);
         story.create(&[[1, 2], [2, 4], [3, 1], [4, 3]]);
         story.load(&[4; 4], false);
         story.run_for(Duration::from_secs(4));
@@ -300,6 +300,25 @@ fn a_disk_that_nears_its_limit_is_relieved_and_not_filled_again() {
         story.run_until("it is relieved", |it| it.sums(&weights)[0] < 2);
         story.come_to_rest();
         assert!(story.begun().contains(&MoveReason::DiskFull) && story.sums(&weights)[0] < 2);
+        story.end();
+    });
+}
+
+#[test]
+fn the_replicas_of_a_failed_disk_are_replaced() {
+    tell(|| {
+        let settings =
+            [("balancer.dead.broker.timeout.ms", "1000"), ("log.dir.stall.timeout.ms", "2000")];
+        let mut story = Story::new(5, 2, &settings);
+        story.create(&[[1, 2], [2, 4], [3, 1], [4, 3]]);
+        story.load(&[2; 4], false);
+        story.run_for(Duration::from_secs(1));
+        assert!(story.simulation.hosts[0].break_disk(Duration::from_secs(5)));
+        let has_offline = |it: &Story| it.partitions().iter().any(|(_, it)| !it.offline.is_empty());
+        story.run_until("a replica is offline", has_offline);
+        story.run_until("it is replaced", |it| !has_offline(it));
+        assert!(story.partitions().iter().all(|(_, it)| it.isr.len() == 2));
+        assert!(story.begun().contains(&MoveReason::ReplicaOffline));
         story.end();
     });
 }
