@@ -262,8 +262,9 @@ impl Execution {
                 let (from_path, to_path) = (&disks.get(from)?.path, &disks.get(to)?.path);
                 let what = format!("directory {from_path:?} -> {to_path:?} on broker {broker}");
                 self.orders.entry(broker).or_default().push((id, to as u16));
-                let name = draft.image().topics[&id.topic].name.clone();
-                draft.note(format!("{name}-{}: {what}: {why}", id.index));
+                // The metadata does not change, and a draft's notes are logged only with a change.
+                let name = &draft.image().topics[&id.topic].name;
+                tracing::info!("{name}-{}: {what}: {why}", id.index);
                 Some(what)
             }
             Change::Lane { from, to } => {

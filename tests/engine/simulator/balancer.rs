@@ -231,10 +231,11 @@ async fn produce(
     Some(())
 }
 
+/// Prints the story's log, without each replica's every step.
 fn tell(story: impl FnOnce()) {
     let (outcome, lines) =
         trace::record(|| std::panic::catch_unwind(std::panic::AssertUnwindSafe(story)));
-    lines.lines().filter(|line| line.contains("controller: ")).for_each(|line| println!("{line}"));
+    lines.lines().filter(|line| !line.contains("State {")).for_each(|line| println!("{line}"));
     outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
 }
 
