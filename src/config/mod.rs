@@ -59,7 +59,7 @@ pub use security::{
 };
 pub use settings::Settings;
 pub use share_groups::{Delivery, OffsetReset, ShareConfig, iso_duration_ms};
-pub use throttle::{Side, ThrottledReplicas, directory_move_rate};
+pub use throttle::{DIRECTORY_MOVE_RATE_KEY, Side, ThrottledReplicas, directory_move_rate};
 pub use topic::{Cleanup, TopicConfig, TopicDefaults, default_min_isr, validate_topic_configs};
 pub use transactions::TransactionConfig;
 pub use voters::Voter;

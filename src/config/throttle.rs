@@ -40,9 +40,11 @@ impl Side {
     }
 }
 
+pub const DIRECTORY_MOVE_RATE_KEY: &str = "replica.alter.log.dirs.io.max.bytes.per.second";
+
 /// The bytes a second that a broker may copy between its own directories.
 pub fn directory_move_rate(broker: &Overrides) -> Option<u64> {
-    broker.get("replica.alter.log.dirs.io.max.bytes.per.second")?.parse().ok()
+    broker.get(DIRECTORY_MOVE_RATE_KEY)?.parse().ok()
 }
 
 #[derive(Debug, PartialEq)]

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use corelane::client::Client;
 use serde_json::{Value, json};
 
 use crate::live_page::rows;
@@ -128,4 +129,44 @@ fn the_balancer_fills_a_new_broker_and_replaces_a_dead_one() {
             rows(&address, "/", "balancer").iter().any(|row| row[0].starts_with("orders-"))
         });
     });
+}
+
+#[test]
+fn a_plan_spreads_busy_partitions_over_a_brokers_shards_and_disks() {
+    let layout = Layout::separate(1, 1).with_on(1, "log.dirs=a,b");
+    let layout = layout.with("balancer.interval.ms=1000").with("balancer.disk.max.percent=100");
+    let cluster = layout.with("balancer.imbalance.min.bytes.per.second=0").start();
+    cluster.create_topic("orders", 4, 1, &[]);
+    let mut client = Client::connect(&cluster.bootstrap_servers(), Default::default()).unwrap();
+    let names = [0, 1].map(|index| ("orders".to_owned(), index));
+    client.replica_admin().change_lanes(&[(&names[0], 0), (&names[1], 0)]).unwrap();
+    let first = client.replica_admin().describe(1).unwrap().directories[0].path.clone();
+    client
+        .replica_admin()
+        .move_to_directories(1, &[(&names[0], &first), (&names[1], &first)])
+        .unwrap();
+    // For each of the two: its shard, and whether it is in the first directory.
+    let mut places = || {
+        let described = client.replica_admin().describe(1).unwrap();
+        names.each_ref().map(|name| {
+            let mut replicas = described.replicas();
+            let (directory, replica) =
+                replicas.find(|(_, it)| it.partition == *name && !it.is_future)?;
+            Some((described.shard_of(replica)?, directory.path == first))
+        })
+    };
+    wait_until("they share a shard and a disk", || places() == [Some((0, true)); 2]);
+
+    let producer = cluster.producer(&["enable.idempotence=true"]);
+    let mut written = 0;
+    wait_until("a plan has parted them", || {
+        for value in padded("order", written..written + 20, 1000) {
+            (0..2).for_each(|index| producer.send("orders", Some(index), None, &value));
+        }
+        assert!(producer.flush().iter().all(Result::is_ok));
+        written += 20;
+        cluster.run("cluster rebalance --execute --throttle 10M");
+        matches!(places(), [Some(a), Some(b)] if a.0 != b.0 && a.1 != b.1)
+    });
+    assert_eq!([0, 1].map(|index| cluster.records("orders", index).len()), [written; 2]);
 }

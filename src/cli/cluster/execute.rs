@@ -38,7 +38,7 @@ pub fn execute(client: &mut Client, plan: &mut Plan, throttle_args: &ThrottleArg
         .map_err(Into::into)
         .and_then(|()| await_moves(client, &plan.moves))
         .context("moves that have begun go on, under any throttle; run this again to finish")?;
-    move_between_directories(client, &plan.directory_moves)
+    move_between_directories(client, &plan.directory_moves, throttle_args.throttle)
         .context("moves between disks that have begun go on; run this again to finish")?;
     if throttle_args.throttle.is_some() {
         let topics: BTreeSet<_> = layout.partitions.keys().map(|(topic, _)| &topic[..]).collect();
@@ -58,11 +58,20 @@ pub fn execute(client: &mut Client, plan: &mut Plan, throttle_args: &ThrottleArg
     Ok(())
 }
 
-fn move_between_directories(client: &mut Client, moves: &[LocalMove<String>]) -> Result<()> {
+fn move_between_directories(
+    client: &mut Client,
+    moves: &[LocalMove<String>],
+    rate: Option<u64>,
+) -> Result<()> {
+    let rate = rate.filter(|_| !moves.is_empty());
+    if rate.is_some() {
+        throttle::set_between_disks(client, rate)?;
+    }
     for it in moves {
         client.replica_admin().move_to_directories(it.broker, &[(&it.name(), &it.to)])?;
     }
-    await_local(client, moves, |to, directory, _| directory.path == *to)
+    await_local(client, moves, |to, directory, _| directory.path == *to)?;
+    rate.map_or(Ok(()), |_| throttle::set_between_disks(client, None))
 }
 
 fn change_lanes(client: &mut Client, moves: &[LocalMove<u32>]) -> Result<()> {

@@ -57,7 +57,7 @@ impl Survey {
             }
         }
         let broker = self.cluster.brokers.entry(id).or_default();
-        (broker.shard_count, broker.directories) = (shard_count.min(1), report.directories);
+        (broker.shard_count, broker.directories) = (shard_count, report.directories);
         self.tolerances = tolerances;
     }
 }

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::plan::Move;
 use crate::client::Client;
 use crate::client::configs::Entity;
-use crate::config::Side;
+use crate::config::{DIRECTORY_MOVE_RATE_KEY, Side};
 
 /// A setting's value may be 32 KiB long. Past this, the whole topic is throttled.
 const LIST_BYTES_MAX: usize = 32_000;
@@ -46,6 +46,12 @@ pub fn set(client: &mut Client, moves: &[Move], rate: u64) -> Result<()> {
     }
     let rates = Side::BOTH.map(|side| (side.rate_key().to_owned(), Some(rate.to_string())));
     Ok(client.config_admin().alter_configs(&Entity::BrokerDefaults, &rates)?)
+}
+
+/// Sets or removes the rate at which each broker copies between its own disks.
+pub fn set_between_disks(client: &mut Client, rate: Option<u64>) -> Result<()> {
+    let edit = (DIRECTORY_MOVE_RATE_KEY.to_owned(), rate.map(|rate| rate.to_string()));
+    Ok(client.config_admin().alter_configs(&Entity::BrokerDefaults, &[edit])?)
 }
 
 /// Removes the rates, and the replica lists of every topic, since an interrupted run may have

@@ -44,7 +44,7 @@ impl Survey<'_> {
             let planned = balance::Broker {
                 rack: broker.rack.clone(),
                 is_open: report.is_some(),
-                shard_count: 0,
+                shard_count: broker.shard_count as usize,
                 directories: report.map(|it| it.directories.clone()).unwrap_or_default(),
             };
             (id, planned)

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 
+use super::moves::move_to_directory;
 use crate::log::{LogKey, Store};
 use crate::metadata::{DirectorySpace, Load, LoadReport, ReplicaLoad, Request, Response};
 use crate::runtime::{Runtime, RuntimeExt};
@@ -40,7 +41,13 @@ async fn report<R: Runtime>(shard: &Rc<Shard<R>>) {
         return;
     };
     shard.balancer_status.replace(Some(status));
-    let _ = directory_moves;
+    let rate = shard.image().balancer(&shard.config).throttle_bytes_per_second;
+    for (id, root) in directory_moves.into_iter().map(|(id, root)| (id, usize::from(root))) {
+        // The next report shows what has not moved, and a later plan tries again.
+        if shard.storage.disks().roots().contains(&root) {
+            let _ = move_to_directory(shard, id, root, Some(rate));
+        }
+    }
 }
 
 /// The load of the whole broker.
@@ -57,7 +64,7 @@ pub async fn load_report<R: Runtime>(shard: &Rc<Shard<R>>) -> LoadReport {
     LoadReport {
         directories: directories.collect(),
         replicas: shares.concat(),
-        is_moving_replicas: false,
+        is_moving_replicas: !shard.storage.destinations().all().is_empty(),
     }
 }
 

@@ -7,16 +7,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use corelane::config::NodeConfig;
-use corelane::ids::{NodeId, PartitionId};
-use corelane::metadata::{Image, Layout, MoveReason, NewTopic, Partition, Request};
+use corelane::ids::{Lane, NodeId, PartitionId};
+use corelane::metadata::{ConfigTarget, Image, Layout, MoveReason, NewTopic, Partition, Request};
+use corelane::shard::move_to_directory;
 use fastrand::Rng;
 
+use super::admin::setting_of;
 use super::counts::Event;
+use super::process::Process;
 use super::produced::{Acks, Batch, Sent};
 use super::simulation::Simulation;
 use super::world::{RESERVE_BYTES, World, rack_of};
 use super::{ensure, trace};
-use crate::sim::{Client, ROOT, produce_request};
+use crate::sim::{Client, ROOT, Shard, produce_request};
 
 const ANY_IMBALANCE: [(&str, &str); 3] = [
     ("balancer.enable", "true"),
@@ -166,6 +169,12 @@ impl Story {
         status.unwrap_or_default().begun.into_keys().collect()
     }
 
+    fn switch(&mut self, value: &str) {
+        self.world.submit(setting_of(ConfigTarget::Brokers(None), "balancer.enable", value));
+        let is_on = |it: &Self| it.world.image().balancer(&it.world.config).is_enabled;
+        self.run_until("it is switched", |it| is_on(it).to_string() == value);
+    }
+
     fn run_for(&mut self, time: Duration) {
         let end = self.world.clock.now() + time;
         self.simulation.run_until(|| end);
@@ -198,6 +207,7 @@ impl Story {
     /// Stops the load, and makes every check that ends a random run.
     fn end(mut self) {
         self.is_loaded.set(false);
+        assert!(self.world.counts.borrow().of(Event::AcksAll) > 200, "there was no load");
         self.simulation.heal();
         assert_eq!(self.world.counts.borrow().of(Event::PartitionsExcused), 0);
         self.simulation.stop();
@@ -320,6 +330,38 @@ fn the_replicas_of_a_failed_disk_are_replaced() {
         story.run_until("it is replaced", |it| !has_offline(it));
         assert!(story.partitions().iter().all(|(_, it)| it.isr.len() == 2));
         assert!(story.begun().contains(&MoveReason::ReplicaOffline));
+        story.end();
+    });
+}
+
+#[test]
+fn busy_partitions_that_share_a_disk_and_a_shard_are_parted_and_then_stay() {
+    tell(|| {
+        let mut story = Story::new(6, 2, &[]);
+        story.create(&[[1, 2], [2, 1], [3, 4], [4, 3]]);
+        let has_shards = |it: &&Rc<Process>| it.shards.len() > 1;
+        let process = story.world.processes.borrow().values().find(has_shards).unwrap().clone();
+        let own =
+            story.partitions().into_iter().filter(|(_, it)| it.replicas.contains(&process.node));
+        let ids: Vec<_> = own.map(|(id, _)| id).collect();
+        // The shard and the directory of each of the two.
+        let places = || -> Vec<_> {
+            let of_shard = |shard: &Rc<Shard>| {
+                let (replicas, store) = (shard.replicas(), shard.storage.store());
+                Vec::from_iter(replicas.iter().map(|(key, _)| (shard.index, store[key].root())))
+            };
+            process.shards.iter().flat_map(of_shard).collect()
+        };
+        story.run_until("it has both", |_| places().len() == 2);
+        // The balancer would leave an operator's lanes alone if it were on.
+        story.switch("false");
+        process.link.submit(Request::ChangeLanes(ids.iter().map(|&id| (id, Lane(0))).collect()));
+        ids.iter().for_each(|&id| move_to_directory(&process.shards[0], id, 0, None).unwrap());
+        story.run_until("they are together", |_| places() == [(0, 0); 2]);
+        story.load(&[2; 4], true);
+        story.switch("true");
+        story.come_to_rest();
+        assert!(matches!(places()[..], [a, b] if a.0 != b.0 && a.1 != b.1), "{:?}", places());
         story.end();
     });
 }
