@@ -65,7 +65,8 @@ fn next_shift(
         // The broker itself chooses the disk of a new replica.
         let is_allowed = before.mobility == Mobility::Everything
             && before.replicas.contains(&broker)
-            && space.fill_with((broker, to), before.load.bytes)? <= space.target
+            && space.fill_with((broker, to), before.load.bytes)?
+                <= space.fill_max_for_evening(partition, broker)
             && earlier.iter().all(|(weigh, it)| it.tolerates(weigh(before), from, to));
         is_allowed.then_some(1.0)
     })

@@ -80,17 +80,29 @@ impl<P: Copy + Ord> Spread<P> {
 
     /// By how much a shift raises the sum of the squared distances from the band's inner half.
     pub fn harm(&self, weight: f64, from: P, to: P) -> f64 {
-        if from == to || weight < self.mean_item * NEGLIGIBLE {
+        if from == to || self.is_negligible(weight) {
             return 0.0;
         }
-        let outside = |surplus: f64| (surplus.abs() - self.slack / 2.0).max(0.0).powi(2);
-        let change = |place, by| self.surplus.get(&place).map(|&it| outside(it + by) - outside(it));
-        change(from, -weight).unwrap_or(0.0) + change(to, weight).unwrap_or(0.0)
+        self.excess_after(weight, from, to) - self.excess_after(0.0, from, to)
     }
 
-    /// Whether a shift for another reason does no harm, even if the item is heavier than measured.
+    /// Whether a shift may be made for another reason. It must leave both places near their shares,
+    /// or else help by as clear a margin as a shift for this weight would.
     pub fn tolerates(&self, weight: f64, from: P, to: P) -> bool {
-        self.harm(weight * MEASURING_ERROR, from, to) <= 0.0
+        let at_most = weight * MEASURING_ERROR;
+        self.is_negligible(weight)
+            || self.excess_after(at_most, from, to) == 0.0
+            || self.harm(at_most + self.slack, from, to) <= 0.0
+    }
+
+    fn is_negligible(&self, weight: f64) -> bool {
+        weight <= self.mean_item * NEGLIGIBLE
+    }
+
+    fn excess_after(&self, weight: f64, from: P, to: P) -> f64 {
+        let excess = |surplus: f64| (surplus.abs() - self.slack / 2.0).max(0.0).powi(2);
+        let of = |place, change| self.surplus.get(&place).map_or(0.0, |it| excess(it + change));
+        of(from, -weight) + of(to, weight)
     }
 
     /// The shift that helps most for its cost, between the places that are furthest apart. `items`

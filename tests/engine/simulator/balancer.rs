@@ -10,6 +10,7 @@ use corelane::config::NodeConfig;
 use corelane::ids::{Lane, NodeId, PartitionId};
 use corelane::metadata::{ConfigTarget, Image, Layout, MoveReason, NewTopic, Partition, Request};
 use corelane::shard::move_to_directory;
+use corelane::wire::records::{BatchBuilder, Codec};
 use fastrand::Rng;
 
 use super::admin::setting_of;
@@ -214,8 +215,20 @@ impl Story {
     }
 }
 
-/// Writes to the present leader until that fails. A noisy producer changes its pace three times a
-/// second, between half and one and a half of the usual pause.
+/// All are of one size, so that a steady pace is a steady load.
+fn batch(world: &World, id: PartitionId) -> Rc<Batch> {
+    let mut builder = BatchBuilder::new(Codec::None);
+    builder.push(
+        world.clock.now_ms(),
+        Some(&world.next_serial().to_be_bytes()),
+        Some(&[0; 100]),
+        &[],
+    );
+    world.history(id).on_produced(builder.finish())
+}
+
+/// Writes to the present leader until that fails. A noisy producer changes its pace about every
+/// second interval, between half and one and a half of the usual pause.
 async fn produce(
     world: &Rc<World>,
     (id, weight): (PartitionId, usize),
@@ -230,9 +243,9 @@ async fn produce(
         let now = world.clock.now();
         if is_noisy && now >= next_change {
             pause = usual * world.draw(|random| random.u32(50..=150)) / 100;
-            next_change = now + world.millis(100..500);
+            next_change = now + world.millis(50..150);
         }
-        let sent = Sent::new(world, to, (id, Batch::draw(world, id, None)), Acks::All);
+        let sent = Sent::new(world, to, (id, batch(world, id)), Acks::All);
         let (request, own) =
             (produce_request(&[sent.in_request()], -1, REQUEST_TIMEOUT), world.clone());
         client.call(&request, REQUEST_TIMEOUT, move |it| sent.check(&own, &it)).await?.ok()?;
@@ -241,11 +254,14 @@ async fn produce(
     Some(())
 }
 
-/// Prints the story's log, without each replica's every step.
+/// Prints the story's log, without each replica's every step and fetch.
 fn tell(story: impl FnOnce()) {
     let (outcome, lines) =
         trace::record(|| std::panic::catch_unwind(std::panic::AssertUnwindSafe(story)));
-    lines.lines().filter(|line| !line.contains("State {")).for_each(|line| println!("{line}"));
+    lines
+        .lines()
+        .filter(|line| !line.contains("State {") && !line.contains("a fetch from"))
+        .for_each(|line| println!("{line}"));
     outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
 }
 
@@ -288,7 +304,7 @@ fn a_dead_broker_is_replaced_and_gets_its_share_again_when_it_returns() {
         assert_eq!((story.sums(&weights), story.is_moving()), ([4; 4], false));
         story.run_until("it is replaced", |it| it.sums(&weights)[3] == 0);
         assert!(story.partitions().iter().all(|(_, it)| it.isr.len() == 2));
-        assert!(story.begun().contains(&MoveReason::BrokerDown));
+        story.run_until("it says why", |it| it.begun().contains(&MoveReason::BrokerDown));
         story.come_to_rest();
         assert_eq!(story.sums(&weights), [4; 4]);
         story.end();
@@ -329,7 +345,7 @@ fn the_replicas_of_a_failed_disk_are_replaced() {
         story.run_until("a replica is offline", has_offline);
         story.run_until("it is replaced", |it| !has_offline(it));
         assert!(story.partitions().iter().all(|(_, it)| it.isr.len() == 2));
-        assert!(story.begun().contains(&MoveReason::ReplicaOffline));
+        story.run_until("it says why", |it| it.begun().contains(&MoveReason::ReplicaOffline));
         story.end();
     });
 }
