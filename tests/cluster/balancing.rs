@@ -29,10 +29,10 @@ fn longest_pause(servers: &str, partitions: i32, is_done: &AtomicBool) -> Durati
         assert!(producer.flush().iter().all(Result::is_ok));
         started.elapsed()
     };
-    // The first connects, and gets a producer id.
-    round();
+    // The first connects and gets a producer id, so it counts only if there is no other.
+    let first = round();
     let rounds = std::iter::from_fn(|| (!is_done.load(Ordering::Relaxed)).then(round));
-    rounds.max().unwrap()
+    rounds.max().unwrap_or(first)
 }
 
 #[test]

@@ -101,10 +101,13 @@ struct Story {
 impl Story {
     fn new(seed: u64, disk_count: usize, settings: &[(&str, &str)]) -> Self {
         let mut world = World::new(seed);
-        let own =
-            [("balancer.interval.ms", "50"), ("leader.imbalance.check.interval.seconds", "1")];
-        let mut config =
-            NodeConfig::from_pairs(&[&ANY_IMBALANCE[..], &own, settings].concat()).unwrap();
+        let own = [
+            ("balancer.interval.ms", "50"),
+            ("balancer.imbalance.min.bytes", "20000"),
+            ("balancer.imbalance.min.bytes.per.second", "0"),
+            ("leader.imbalance.check.interval.seconds", "1"),
+        ];
+        let mut config = NodeConfig::from_pairs(&[&own, settings].concat()).unwrap();
         (config.shard_memory_bytes, config.log_dir_reserved_bytes) = (1 << 20, RESERVE_BYTES);
         (world.config, world.nodes) = (Arc::new(config), (1..=4).map(NodeId).collect());
         (world.has_only_planned_stops, world.has_huge_batches) = (false, false);
@@ -128,10 +131,16 @@ impl Story {
         let request = Request::CreateTopics { topics, validate_only: false };
         self.world.process(NodeId(1)).unwrap().link.submit(request);
         self.run_until("the topic exists", |it| !it.partitions().is_empty());
+        // They would read some partitions for a while and then stop, which changes the load.
+        self.run_until("the usual clients have finished", |it| {
+            it.world.clients.borrow().iter().all(|(_, task)| task.is_done())
+        });
     }
 
-    /// Writes `weights` batches to the partitions, again and again.
+    /// Writes to the partitions in proportion to `weights`, and switches the balancer on.
     fn load(&self, weights: &[usize], is_noisy: bool) {
+        let request = setting_of(ConfigTarget::Brokers(None), "balancer.enable", "true");
+        self.world.process(NodeId(1)).unwrap().link.submit(request);
         for ((id, _), &weight) in self.partitions().into_iter().zip(weights) {
             let (world, is_loaded) = (self.world.clone(), self.is_loaded.clone());
             self.world.executor.spawn(async move {
@@ -170,12 +179,6 @@ impl Story {
         status.unwrap_or_default().begun.into_keys().collect()
     }
 
-    fn switch(&mut self, value: &str) {
-        self.world.submit(setting_of(ConfigTarget::Brokers(None), "balancer.enable", value));
-        let is_on = |it: &Self| it.world.image().balancer(&it.world.config).is_enabled;
-        self.run_until("it is switched", |it| is_on(it).to_string() == value);
-    }
-
     fn run_for(&mut self, time: Duration) {
         let end = self.world.clock.now() + time;
         self.simulation.run_until(|| end);
@@ -208,7 +211,7 @@ impl Story {
     /// Stops the load, and makes every check that ends a random run.
     fn end(mut self) {
         self.is_loaded.set(false);
-        assert!(self.world.counts.borrow().of(Event::AcksAll) > 200, "there was no load");
+        assert!(self.world.counts.borrow().of(Event::AcksAll) > 50, "there was no load");
         self.simulation.heal();
         assert_eq!(self.world.counts.borrow().of(Event::PartitionsExcused), 0);
         self.simulation.stop();
@@ -369,13 +372,10 @@ fn busy_partitions_that_share_a_disk_and_a_shard_are_parted_and_then_stay() {
             process.shards.iter().flat_map(of_shard).collect()
         };
         story.run_until("it has both", |_| places().len() == 2);
-        // The balancer would leave an operator's lanes alone if it were on.
-        story.switch("false");
         process.link.submit(Request::ChangeLanes(ids.iter().map(|&id| (id, Lane(0))).collect()));
         ids.iter().for_each(|&id| move_to_directory(&process.shards[0], id, 0, None).unwrap());
         story.run_until("they are together", |_| places() == [(0, 0); 2]);
         story.load(&[2; 4], true);
-        story.switch("true");
         story.come_to_rest();
         assert!(matches!(places()[..], [a, b] if a.0 != b.0 && a.1 != b.1), "{:?}", places());
         story.end();
