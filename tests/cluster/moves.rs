@@ -115,7 +115,7 @@ fn under_load_no_record_is_lost_or_repeated_and_no_replica_leaves_the_isr() {
     let followed: Vec<_> = consumer.read(rounds * 20).into_iter().map(|it| it.value).collect();
     let of = |prefix| followed.iter().filter(move |value| value.starts_with(prefix));
     assert!(of("i").eq(&values("i", 0..rounds)));
-    // Only an idempotent producer keeps its order when it retries.
+    // librdkafka queues a second request behind the one in flight, and sends it before the retry.
     assert!(of("p").collect::<BTreeSet<_>>() == values("p", 0..rounds).iter().collect());
     for node in 1..=3 {
         assert!(!cluster.process(node).stderr().contains("orders-0: ISR [1, 2, 3] ->"));

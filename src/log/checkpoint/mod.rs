@@ -100,8 +100,9 @@ impl<P: AsyncFn()> Checkpointer<'_, P> {
             }
             self.stop.made.borrow_mut().register(cx.waker());
             self.volume.clock.wake_at_tick(cx.waker());
-            let is_demanded = self.journal.poll_wants_checkpoint(cx.waker());
             let store = self.store.get();
+            let is_demanded = self.journal.poll_wants_checkpoint(cx.waker())
+                || store.journal(self.volume.index).wants_checkpoint();
             let (bytes, logs) = (
                 store.journal(self.volume.index).bytes_since_checkpoint(),
                 store.volumes[self.volume.index].flushes.waiting_logs(),

@@ -22,7 +22,7 @@ pub enum Reason {
     Busy,
     /// Enough time has passed.
     Quiet,
-    /// An erasure waits for it.
+    /// An erasure waits for it, or a log has been adopted.
     Demanded,
 }
 

@@ -61,6 +61,8 @@ pub struct JournalQueue {
     /// Where the latest checkpoint has replay start, once it is written.
     replay_from: Lsn,
     bytes_since_checkpoint: u64,
+    /// Some entry since the last checkpoint is too valuable to have only one copy.
+    wants_checkpoint: bool,
     /// Entries below this count as stored.
     committed: Lsn,
     /// Entries below this are in a commit that has begun.
@@ -200,10 +202,20 @@ impl JournalQueue {
         self.bytes_since_checkpoint
     }
 
+    /// Asks for a checkpoint of every entry so far, by the next tick.
+    pub fn want_checkpoint(&mut self) {
+        self.wants_checkpoint = true;
+    }
+
+    pub fn wants_checkpoint(&self) -> bool {
+        self.wants_checkpoint
+    }
+
     /// Notes that a checkpoint will stand for every entry so far, and returns the number after
     /// them.
     pub fn begin_checkpoint(&mut self) -> Lsn {
         (self.replay_from, self.bytes_since_checkpoint) = (self.want_sync(), 0);
+        self.wants_checkpoint = false;
         self.replay_from
     }
 

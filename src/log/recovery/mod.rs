@@ -273,9 +273,6 @@ impl Recovery<'_> {
                 unowned[self.disks().volume_of(root)].push((path, extension));
             }
         }
-        for (path, &root) in &self.scan.futures {
-            unowned[self.disks().volume_of(root)].push((path.clone(), None));
-        }
         Ok(unowned)
     }
 
@@ -355,6 +352,11 @@ impl Recovery<'_> {
                 disk.sync_dir(&former.checkpoints()).await?;
                 disk.remove(&former.checkpoints()).await?;
             }
+        }
+        // Until the base was written, these showed which adoptions were never confirmed.
+        for (path, &root) in self.scan.futures.iter().filter(|it| layout.roots.contains(it.1)) {
+            disk.remove(path).await?;
+            disk.sync_dir(self.disks().path(root)).await?;
         }
         let mut slots = vec![Vec::new(); self.shard_count];
         let files = self.scan.journal_files.iter().filter(|it| layout.roots.contains(&it.root));

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use super::replay::{Replayed, replay};
+use super::replayed_log::ReplayedLog;
 use super::settle::Claim;
 use crate::log::checkpoint::read_checkpoint;
 use crate::log::disk::Disk;
@@ -11,7 +12,7 @@ use crate::log::format::{BaseHeader, RecoveryError, Version};
 use crate::log::journal::reader::JournalFrames;
 use crate::log::partition::{Identity, Lsn, SavedLog};
 use crate::log::volume::layout::{
-    aside_directory, is_future_name, is_partition_name, parse_journal_name,
+    aside_directory, future_directory, is_future_name, is_partition_name, parse_journal_name,
 };
 use crate::log::volume::{Journals, Layout};
 
@@ -205,17 +206,32 @@ impl<'a> Scan<'a> {
         frames: JournalFrames,
         now_ms: i64,
     ) -> Result<Replayed, RecoveryError> {
-        let &LastJournal { id: (_, shard), run, from, has_rebooted, ref logs, .. } = journal;
+        let &LastJournal { id: (root, shard), run, from, has_rebooted, ref logs, .. } = journal;
         let mut replayed = replay(frames, (from, logs.clone()), has_rebooted, now_ms)?;
         // A log is set aside before the entry that deletes it is committed.
         replayed.logs.retain(|_, log| {
             let name = PathBuf::from(log.state.identity.to_string());
             !self.aside.contains(&aside_directory(&name, (run, shard), replayed.end))
         });
+        replayed.logs.retain(|_, log| !self.is_unconfirmed(log, root));
         for log in replayed.logs.values_mut() {
             log.state.suspect |= std::mem::take(&mut log.state.relaxed) && has_rebooted;
         }
         Ok(replayed)
+    }
+
+    /// Whether the log was adopted from another disk, and its copy never got the partition's name.
+    /// The other disk then has the log, even if it is offline now, and may have gone on with it.
+    fn is_unconfirmed(&self, log: &ReplayedLog, root: usize) -> bool {
+        let (identity, path) = (&log.state.identity, self.layout.disks.path(root));
+        log.state.transfers > 0
+            && log.pieces.is_empty()
+            && self.futures.contains_key(&future_directory(path, identity))
+            && !self.is_found_in(&identity.to_string(), root)
+    }
+
+    fn is_found_in(&self, name: &str, root: usize) -> bool {
+        self.found.get(name).is_some_and(|roots| roots.contains(&root))
     }
 
     /// Takes in the damage that a journal has shown, and the logs that it names.
@@ -226,7 +242,7 @@ impl<'a> Scan<'a> {
         let version = self.layout.disks.directory(journal.0).applied_version;
         for log in replayed.logs.values() {
             let name = log.state.identity.to_string();
-            let is_there = self.found.get(&name).is_some_and(|roots| roots.contains(&journal.0));
+            let is_there = self.is_found_in(&name, journal.0);
             self.claims.entry(name).or_default().push(Claim::new(log, journal, version, is_there));
         }
         for identity in &replayed.deleted {

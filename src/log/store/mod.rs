@@ -279,6 +279,8 @@ impl Store {
     pub fn thaw(&mut self, key: LogKey) -> bool {
         let log = &mut self.logs[key];
         log.transit = Transit::None;
+        // Until then, damage to one entry would leave the whole directory without a log.
+        self.volumes[log.volume()].journal.borrow_mut().want_checkpoint();
         self.placement.end_transit(log.identity(), Some((self.shard, log.root())));
         if log.is_damaged() {
             self.repairs.add(key, self.clock.now());

@@ -1,10 +1,11 @@
 //! Replicas that move to another shard or disk of their node.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use corelane::ids::{Lane, NodeId};
-use corelane::log::{Identity, TICK};
+use corelane::log::{Disks, Identity, Journals, TICK, recover};
 use corelane::metadata::Request;
 use corelane::replication::Acks;
 use corelane::shard::move_to_directory;
@@ -47,6 +48,13 @@ impl Cluster {
         move_to_directory(&self.node(node), self.id(), root, None).unwrap();
     }
 
+    fn begin_move(&mut self, (shard, root): Place) {
+        self.ask_for_root(B, root);
+        if shard == 1 {
+            self.set_lane(1);
+        }
+    }
+
     /// Where the node has the log, and whether it is in use there.
     fn places(&self, node: NodeId) -> Vec<(Place, bool)> {
         let shards = self.machines[&node].shards.iter().enumerate();
@@ -86,10 +94,7 @@ fn at_every_step(target: Place, fault: impl Fn(&mut Cluster, &[u8])) {
     for steps in 0.. {
         let mut cluster = Cluster::with_two_disks(steps, B);
         let contents = cluster.whole_log(B);
-        cluster.ask_for_root(B, target.1);
-        if target.0 == 1 {
-            cluster.set_lane(1);
-        }
+        cluster.begin_move(target);
         let (mut taken, began) = (0, cluster.clock.now());
         while taken < steps && cluster.clock.now() < began + SECOND {
             let disk = &cluster.machines[&B];
@@ -124,6 +129,44 @@ fn after_a_power_loss_at_any_step_there_is_one_whole_log() {
             assert!(cluster.whole_log(B) == cluster.whole_log(A));
             assert_eq!(cluster.places(B)[0].0.0, target.0);
         });
+    }
+}
+
+#[test]
+fn a_start_without_the_old_disk_finds_the_log_only_together_with_its_files() {
+    at_every_step((0, 1), |cluster, contents| {
+        cluster.lose_power(B);
+        let machine = cluster.machines.get_mut(&B).unwrap();
+        let (disk, now_ms) = (machine.disk.clone(), machine.clock.now_ms());
+        let disks = Arc::new(Disks::at(&machine.roots, Journals::Own));
+        disks.allow_offline();
+        disks.fail(0, "the test says so");
+        let shards =
+            machine.block_on(async move { recover(&disk, &disks, 2, 7, "next", now_ms).await });
+        let has_log = shards.unwrap().iter().any(|it| it.partitions_in(1).next().is_some());
+        assert_eq!(has_log, cluster.directories(B).contains(&"/disk1/t-0".into()));
+        cluster.lose_power(B);
+        cluster.start(B);
+        assert!(cluster.whole_log(B) == contents);
+    });
+}
+
+#[test]
+fn soon_after_a_move_the_log_no_longer_depends_on_its_journal_entry() {
+    for target in [(1, 0), (0, 1)] {
+        let mut cluster = Cluster::with_two_disks(0, B);
+        let contents = cluster.whole_log(B);
+        cluster.begin_move(target);
+        cluster.pass(SECOND);
+        assert_eq!(cluster.places(B), [(target, true)]);
+        cluster.lose_power(B);
+        let disk = &cluster.machines[&B].disk;
+        for path in ["/journal", "/disk1/journal"].iter().flat_map(|it| disk.files(it).into_keys())
+        {
+            disk.tamper(path, |journal| journal.fill(0));
+        }
+        cluster.start(B);
+        assert!(cluster.whole_log(B) == contents);
     }
 }
 
