@@ -355,7 +355,10 @@ impl Recovery<'_> {
         }
         // Until the base was written, these showed which adoptions were never confirmed.
         for (path, &root) in self.scan.futures.iter().filter(|it| layout.roots.contains(it.1)) {
-            disk.remove(path).await?;
+            match self.scan.is_last_copy(path) {
+                true => self.reconciler().set_aside(path, "aside").await?,
+                false => disk.remove(path).await?,
+            }
             disk.sync_dir(self.disks().path(root)).await?;
         }
         let mut slots = vec![Vec::new(); self.shard_count];

@@ -19,6 +19,8 @@ use crate::wire::batch::{BatchHeader, batches, checksum_holds};
 pub struct Replayed {
     pub logs: BTreeMap<LogName, ReplayedLog>,
     pub deleted: Vec<Identity>,
+    /// Adopted from another disk, but their copies never got their names.
+    pub unconfirmed: Vec<Identity>,
     /// The entry that would have come next.
     pub end: Lsn,
     /// Where the journal is damaged, for the operator.

@@ -1,7 +1,7 @@
 //! The half of recovery that only reads: finds the files, and replays each journal in memory.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::replay::{Replayed, replay};
 use super::replayed_log::ReplayedLog;
@@ -75,6 +75,8 @@ pub struct Scan<'a> {
     pub found: BTreeMap<String, Vec<usize>>,
     /// The unfinished copies of moves between disks, each with its root.
     pub futures: BTreeMap<PathBuf, usize>,
+    /// Those of them that were complete and adopted, each with its partition's name.
+    unconfirmed: BTreeMap<PathBuf, String>,
     claims: BTreeMap<String, Vec<Claim>>,
     /// The roots whose journals have deleted a log of each name.
     deleted: BTreeMap<String, BTreeSet<usize>>,
@@ -96,6 +98,7 @@ impl<'a> Scan<'a> {
             damaged_files: BTreeSet::new(),
             found: BTreeMap::new(),
             futures: BTreeMap::new(),
+            unconfirmed: BTreeMap::new(),
             claims: BTreeMap::new(),
             deleted: BTreeMap::new(),
             aside: BTreeSet::new(),
@@ -213,7 +216,8 @@ impl<'a> Scan<'a> {
             let name = PathBuf::from(log.state.identity.to_string());
             !self.aside.contains(&aside_directory(&name, (run, shard), replayed.end))
         });
-        replayed.logs.retain(|_, log| !self.is_unconfirmed(log, root));
+        let unconfirmed = replayed.logs.extract_if(.., |_, log| self.is_unconfirmed(log, root));
+        replayed.unconfirmed = unconfirmed.map(|(_, log)| log.state.identity).collect();
         for log in replayed.logs.values_mut() {
             log.state.suspect |= std::mem::take(&mut log.state.relaxed) && has_rebooted;
         }
@@ -244,6 +248,10 @@ impl<'a> Scan<'a> {
             let name = log.state.identity.to_string();
             let is_there = self.is_found_in(&name, journal.0);
             self.claims.entry(name).or_default().push(Claim::new(log, journal, version, is_there));
+        }
+        for identity in &replayed.unconfirmed {
+            let path = future_directory(self.layout.disks.path(journal.0), identity);
+            self.unconfirmed.insert(path, identity.to_string());
         }
         for identity in &replayed.deleted {
             self.deleted.entry(identity.to_string()).or_default().insert(journal.0);
@@ -285,6 +293,11 @@ impl<'a> Scan<'a> {
     pub fn is_owner(&self, journal: (usize, usize), identity: &Identity) -> bool {
         let owner = self.claims(&identity.to_string()).first();
         owner.is_some_and(|owner| (owner.journal, &owner.identity) == (journal, identity))
+    }
+
+    /// Whether this `.future` directory is a complete copy of a log that no disk online has.
+    pub fn is_last_copy(&self, future: &Path) -> bool {
+        self.unconfirmed.get(future).is_some_and(|name| self.claims(name).is_empty())
     }
 
     /// Whether a journal has deleted a log of this name.

@@ -1,5 +1,6 @@
 //! Replicas that move to another shard or disk of their node.
 
+use std::cell::Cell;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -134,6 +135,7 @@ fn after_a_power_loss_at_any_step_there_is_one_whole_log() {
 
 #[test]
 fn a_start_without_the_old_disk_finds_the_log_only_together_with_its_files() {
+    let was_kept = Cell::new(false);
     at_every_step((0, 1), |cluster, contents| {
         cluster.lose_power(B);
         let machine = cluster.machines.get_mut(&B).unwrap();
@@ -144,11 +146,15 @@ fn a_start_without_the_old_disk_finds_the_log_only_together_with_its_files() {
         let shards =
             machine.block_on(async move { recover(&disk, &disks, 2, 7, "next", now_ms).await });
         let has_log = shards.unwrap().iter().any(|it| it.partitions_in(1).next().is_some());
-        assert_eq!(has_log, cluster.directories(B).contains(&"/disk1/t-0".into()));
+        let directories = cluster.directories(B);
+        assert_eq!(has_log, directories.contains(&"/disk1/t-0".into()));
+        let is_aside = |path: &PathBuf| path.extension().is_some_and(|it| it == "aside");
+        was_kept.update(|it| it || directories.iter().any(is_aside));
         cluster.lose_power(B);
         cluster.start(B);
         assert!(cluster.whole_log(B) == contents);
     });
+    assert!(was_kept.get(), "a complete copy may be the only one");
 }
 
 #[test]

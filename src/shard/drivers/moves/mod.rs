@@ -23,6 +23,7 @@ use self::disk_move::DiskMove;
 pub use self::requests::{move_to_directory, prefer_directory};
 use self::transfer::Transfer;
 use crate::log::LogKey;
+use crate::metadata::Partition;
 use crate::replication::Departure;
 use crate::runtime::{Runtime, RuntimeExt};
 use crate::shard::state::Shard;
@@ -87,8 +88,9 @@ impl<R: Runtime> Moves<R> {
                 let Some((id, to)) = wanted.next() else { return false };
                 let (replicas, node) = (shard.replicas(), shard.config.node_id);
                 let image = replicas.image();
-                let is_void = image.version >= to.version
-                    && image.partition(id).is_none_or(|it| !it.replicas.contains(&node));
+                let is_gone = |it: &Partition| !it.replicas.contains(&node) || it.is_offline(node);
+                let is_void =
+                    image.version >= to.version && image.partition(id).is_none_or(is_gone);
                 match replicas.key_of(id).map(|key| (key, shard.storage.store()[key].root())) {
                     Some((_, root)) if root == to.root => destinations.remove(id, root),
                     Some((key, _)) if destinations.begin_copy(id) => {

@@ -23,6 +23,7 @@ pub fn move_to_directory<R: Runtime>(
     let topic = &*image.topics[&id.topic].name;
     let is_replica = partition.replicas.contains(&shard.config.node_id);
     match is_replica {
+        true if partition.is_offline(shard.config.node_id) => return Err(KafkaStorageError),
         true => check_online(shard, root)?,
         false => prefer_directory(shard, (topic, id.index), root)?,
     }
