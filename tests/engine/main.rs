@@ -24,6 +24,7 @@ mod simulated_runtime;
 mod simulator;
 mod storage;
 mod transactions;
+mod two_copies;
 
 /// The broker's own, which also keeps the simulator from spending its time on page faults.
 #[global_allocator]

@@ -114,8 +114,9 @@ impl Recovery<'_> {
         let logs = self.replay(&journals, now_ms).await?;
         drop(journals);
         self.resume_moves(&logs);
-        let unowned = self.find_unowned().await?;
+        let mut unowned = self.find_unowned().await?;
         let logs = self.on_each_volume(logs, async |_, logs| self.reconcile(logs).await).await?;
+        self.keep_copies_of_damaged(&logs, &mut unowned);
         self.on_each_volume(unowned, async |it, unowned| self.remove(it, unowned).await).await?;
         self.pass_logs_on(&logs).await?;
         let write = async |layout: &Layout, logs: Vec<SavedLog>| {
@@ -289,6 +290,18 @@ impl Recovery<'_> {
             {
                 let destination = Destination { root, ..Destination::default() };
                 self.scan.layout.placement.destinations.set(state.identity.id(), destination);
+            }
+        }
+    }
+
+    /// A log whose files have turned out to be damaged does not replace its copy on another disk.
+    fn keep_copies_of_damaged(&self, logs: &[Vec<SavedLog>], unowned: &mut [Vec<Unowned>]) {
+        for (state, _) in logs.iter().flatten().filter(|(it, _)| it.is_damaged_from(it.start)) {
+            let name = state.identity.to_string();
+            for loser in &self.scan.claims(&name)[1..] {
+                let copy = self.disks().path(loser.journal.0).join(&name);
+                let found = unowned.iter_mut().flatten().filter(|(path, _)| *path == copy);
+                found.for_each(|(_, extension)| _ = extension.get_or_insert("aside"));
             }
         }
     }

@@ -88,11 +88,13 @@ impl Claim {
         end <= self.end && (end <= other.start || self.epochs.at(last) == other.epochs.at(last))
     }
 
-    /// Whether no committed record is lost with the files of the `loser`.
+    /// Whether no committed record is lost with the files of the `loser`, on another disk, as long
+    /// as this log's are whole. An earlier topic need not have been deleted: a restore of the
+    /// metadata may have dropped it.
     pub fn replaces(&self, loser: &Self) -> bool {
-        self.identity.name != loser.identity.name
-            || loser.end <= self.start
-            || self.has_records_of(loser, loser.end)
-            || (loser.high_watermark > 0 && self.has_records_of(loser, loser.high_watermark))
+        self.identity.name == loser.identity.name
+            && (loser.end <= self.start
+                || self.has_records_of(loser, loser.end)
+                || (loser.high_watermark > 0 && self.has_records_of(loser, loser.high_watermark)))
     }
 }
