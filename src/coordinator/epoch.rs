@@ -184,7 +184,7 @@ impl<M: StateMachine> CoordinatorEpoch<M> {
                 (replay_step(&reader, leadership, &mut loader, offsets).await, loader)
             };
             let step;
-            (step, loader) = host.in_background(replay).await;
+            (step, loader) = host.in_background(leadership, replay).await;
             // A read that must be repeated has loaded nothing.
             if !step.as_ref().is_ok_and(|&next| next == from) {
                 self.is_failing.set(step.is_err());

@@ -53,9 +53,10 @@ pub trait CoordinatorHost: Clone + 'static {
     /// The task must not run before the caller yields.
     fn spawn(&self, task: impl Future<Output = ()> + 'static);
 
-    /// Runs `work` at low priority.
+    /// Runs `work` on the partition's log at low priority.
     fn in_background<T: 'static>(
         &self,
+        leadership: Leadership,
         work: impl Future<Output = T> + 'static,
     ) -> impl Future<Output = T>;
 

@@ -165,7 +165,11 @@ impl CoordinatorHost for Host {
         self.0.borrow_mut().spawned.push(task.boxed_local());
     }
 
-    async fn in_background<T: 'static>(&self, work: impl Future<Output = T> + 'static) -> T {
+    async fn in_background<T: 'static>(
+        &self,
+        _: Leadership,
+        work: impl Future<Output = T> + 'static,
+    ) -> T {
         work.await
     }
 

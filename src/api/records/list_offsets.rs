@@ -122,7 +122,7 @@ pub(in crate::api) async fn find<R: Runtime>(owner: Rc<Shard<R>>, query: Query) 
         Target::Tiered => return Ok(None),
         Target::LatestTimestamp | Target::Time(_) => {}
     }
-    let search = owner.disk.run(async move |storage| match target {
+    let search = owner.disk.run(key, async move |storage| match target {
         Target::Time(timestamp) => storage.find_time(key, timestamp, end).await,
         _ => storage.find_latest_time(key, end).await,
     });

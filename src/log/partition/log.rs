@@ -116,7 +116,7 @@ impl Log {
     }
 
     /// The index of the journal and of the other queues that serve it.
-    pub(in crate::log) fn volume(&self) -> usize {
+    pub fn volume(&self) -> usize {
         self.volume
     }
 

@@ -80,7 +80,9 @@ impl<R: Runtime> CatchUpReader<R> {
     /// Returns how many bytes it found.
     async fn read(&self, read: DiskRead) -> usize {
         let shard = &self.shard;
-        let job = shard.disk.run(async move |it| it.read(read.key, read.from, read.limit).await);
+        let job = shard
+            .disk
+            .run(read.key, async move |it| it.read(read.key, read.from, read.limit).await);
         let records = match job.await {
             Ok(records) => records,
             Err(ReadError::Changed | ReadError::BeforeStart) => Records::default(),

@@ -123,10 +123,9 @@ impl<R: Runtime> Cleaner<R> {
 
     async fn compact(&self, key: LogKey, class: Class) -> Result<(), ReadError> {
         let (this, map_bytes) = (self.clone(), self.shard.memory.plan.key_map_bytes);
-        let pass = self
-            .shard
-            .disk
-            .run(async move |storage| storage.compact(key, map_bytes, &this.into_job(class)).await);
+        let pass = self.shard.disk.run(key, async move |storage| {
+            storage.compact(key, map_bytes, &this.into_job(class)).await
+        });
         pass.await
     }
 
@@ -162,9 +161,9 @@ impl<R: Runtime> Cleaner<R> {
         let (shard, mut has_failed) = (&self.shard, false);
         for key in keys {
             let this = self.clone();
-            let purge = shard
-                .disk
-                .run(async move |storage| storage.purge(key, &this.into_job(Class::Cleanup)).await);
+            let purge = shard.disk.run(key, async move |storage| {
+                storage.purge(key, &this.into_job(Class::Cleanup)).await
+            });
             if let Err(error @ (ReadError::Damaged { .. } | ReadError::Io(_))) = purge.await {
                 tracing::warn!("cannot erase deleted records yet, and will try again: {error}");
                 has_failed = true;
@@ -177,8 +176,10 @@ impl<R: Runtime> Cleaner<R> {
 
     async fn rebuild_transactions(self, keys: Vec<LogKey>) {
         for key in keys {
-            let rebuild =
-                self.shard.disk.run(async move |storage| storage.rebuild_transactions(key).await);
+            let rebuild = self
+                .shard
+                .disk
+                .run(key, async move |storage| storage.rebuild_transactions(key).await);
             match rebuild.await {
                 Ok(()) => self.shard.replicas().wake_watchers(key),
                 Err(ReadError::Changed) => {}

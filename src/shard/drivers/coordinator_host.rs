@@ -75,8 +75,13 @@ impl<R: Runtime> CoordinatorHost for ShardHost<R> {
         self.0.spawn_as(TaskKind::Coordinator, task);
     }
 
-    async fn in_background<T: 'static>(&self, work: impl Future<Output = T> + 'static) -> T {
-        self.0.disk.run(async move |_| work.await).await
+    async fn in_background<T: 'static>(
+        &self,
+        leadership: Leadership,
+        work: impl Future<Output = T> + 'static,
+    ) -> T {
+        let Ok(key) = self.key(leadership) else { return work.await };
+        self.0.disk.run(key, async move |_| work.await).await
     }
 
     fn warn(&self, kind: &'static str, line: fmt::Arguments<'_>) {

@@ -13,7 +13,7 @@ use crate::ids::Offset;
 use crate::log::{Limit, LogKey, ReadError, Records, Storage};
 use crate::runtime::{Runtime, RuntimeExt, Task};
 
-/// How many jobs may be with the disk at once.
+/// How many jobs may be with one disk at once.
 pub const QUEUE_DEPTH: usize = 8;
 /// The kernel takes about half a millisecond to copy this much into a socket.
 const SEND_BYTES_MAX: usize = 2 << 20;
@@ -23,7 +23,8 @@ const CACHED_RATE_MIN: f64 = 1.5e9;
 pub struct DiskScheduler<R> {
     runtime: R,
     storage: Rc<Storage>,
-    queue: Semaphore,
+    /// One for each volume, so that jobs which hang on one disk hold up no other.
+    queues: Vec<Semaphore>,
     shares: RefCell<Shares>,
     ahead: RefCell<ReadAhead>,
 }
@@ -37,26 +38,33 @@ impl<R: Runtime> DiskScheduler<R> {
     ) -> Self {
         let shares = RefCell::new(Shares::new(background_percent, runtime.now()));
         let ahead = RefCell::new(ReadAhead::new(read_ahead_bytes));
-        Self { runtime, storage, queue: Semaphore::new(QUEUE_DEPTH), shares, ahead }
+        let volumes = 0..storage.disks().volume_count();
+        let queues = volumes.map(|_| Semaphore::new(QUEUE_DEPTH)).collect();
+        Self { runtime, storage, queues, shares, ahead }
     }
 
-    /// Runs `job` once the queue has a place for it. Whenever it is woken, all other ready tasks go
-    /// first. A job that is never [charged](Self::charge) is in effect [`Class::Urgent`].
+    /// Runs `job` once the queue of the log's disk has a place for it. A job that is never
+    /// [charged](Self::charge) is in effect [`Class::Urgent`].
     pub async fn run<T: 'static>(
         self: &Rc<Self>,
+        key: LogKey,
         job: impl AsyncFnOnce(&Storage) -> T + 'static,
     ) -> T {
-        self.start(job).await
+        // The job finds out for itself that its log is gone.
+        let volume = self.storage.store().get(key).map_or(0, |log| log.volume());
+        self.start(volume, job).await
     }
 
-    fn start<T: 'static>(
+    /// Queues `job` for a volume. Whenever it is woken, all other ready tasks go first.
+    pub fn start<T: 'static>(
         self: &Rc<Self>,
+        volume: usize,
         job: impl AsyncFnOnce(&Storage) -> T + 'static,
     ) -> Task<T> {
         let this = self.clone();
         let task = async move {
             let queued = async {
-                let _place = this.queue.acquire().await;
+                let _place = this.queues[volume].acquire().await;
                 job(&this.storage).await
             };
             this.runtime.after_others(queued).await
@@ -126,7 +134,8 @@ impl<R: Runtime> DiskScheduler<R> {
         let is_allowed = self.step_bytes(Class::Fetch).is_none()
             && self.ahead.borrow_mut().admit(key, from, limit.bytes);
         if is_allowed {
-            let read = self.start(async move |it| it.read_for_consumer(key, from, limit).await);
+            let job = async move |it: &Storage| it.read_for_consumer(key, from, limit).await;
+            let read = self.start(log.volume(), job);
             self.ahead.borrow_mut().add(Ahead {
                 key,
                 from,
@@ -191,7 +200,7 @@ impl<R: Runtime> DiskScheduler<R> {
             let may_exceed = is_first && limit.at_least_one;
             let step = Limit { bytes, at_least_one: may_exceed || !is_last, ..limit };
             let this = self.clone();
-            let job = self.run(async move |storage| {
+            let job = self.run(key, async move |storage| {
                 let started = this.runtime.now();
                 let read = storage.read_for_consumer(key, from, step).await;
                 let len = read.as_ref().map_or(0, |read| read.len);

@@ -22,12 +22,16 @@ use crate::sim::{EVERYTHING, ROOT, Shard};
 const HEALING_TIME_MAX: Duration = Duration::from_secs(30);
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Ends only if the shard's disk scheduler can still run a full queue of jobs at once.
+/// Ends only if the shard's disk scheduler can still run a full queue for every disk at once.
 fn fill_disk_queue(shard: Rc<Shard>) -> impl Future<Output = ()> {
     shard.runtime.clone().spawn_task(async move {
-        let barrier = Rc::new(Barrier::new(DISK_QUEUE_DEPTH));
-        let job = |barrier: Rc<Barrier>| shard.disk.run(async move |_| barrier.wait().await);
-        join_all((0..DISK_QUEUE_DEPTH).map(|_| job(barrier.clone()))).await;
+        let places = shard.storage.disks().volume_count() * DISK_QUEUE_DEPTH;
+        let barrier = Rc::new(Barrier::new(places));
+        let job = |place: usize| {
+            let barrier = barrier.clone();
+            shard.disk.start(place / DISK_QUEUE_DEPTH, async move |_| barrier.wait().await)
+        };
+        join_all((0..places).map(job)).await;
     })
 }
 

@@ -42,7 +42,8 @@ impl CommittedRead {
             Some(None) => {}
             settled => return Ok(settled.flatten()),
         }
-        let search = owner.disk.run(async move |storage| storage.find_aborted(key, offsets).await);
+        let search =
+            owner.disk.run(key, async move |storage| storage.find_aborted(key, offsets).await);
         let found = search.await.map_err(read_failure)?;
         self.if_unchanged(owner, |_| found.into_iter().map(on_wire).collect())
     }
