@@ -40,7 +40,7 @@ groups:
         annotations:
           summary: "{{ $value }} partitions lack a replica. corelane cluster names the broker."
       - alert: CorelaneRefusingClients
-        expr: max by (job, kind) (corelane_health_problems{kind=~"certificate-expired|connection-limit|coordinator-failed|leader-disk-full|leader-unreachable|stalled|too-few-brokers"}) > 0
+        expr: max by (job, kind) (corelane_health_problems{kind=~"certificate-expired|connection-limit|coordinator-failed|disk-stalled|leader-disk-full|leader-unreachable|stalled|too-few-brokers"}) > 0
         for: 30s
         labels: {severity: critical}
         annotations:

@@ -24,6 +24,7 @@ pub enum Kind {
     BrokerUnreachable,
     ControllerDown,
     DiskOffline,
+    DiskStalled,
     DiskFull,
     CertificateExpired,
     ConnectionLimit,
@@ -42,12 +43,13 @@ pub enum Kind {
 
 /// Each kind's name, which JSON and metrics promise, and what is said of a node or of partitions.
 #[rustfmt::skip]
-pub const KINDS: [(Kind, &str, &str); 19] = [
+pub const KINDS: [(Kind, &str, &str); 20] = [
     (Kind::NoController, "no-controller", NO_CONTROLLER),
     (Kind::BrokerFenced, "broker-fenced", "is fenced: it is down, or cut off"),
     (Kind::BrokerUnreachable, "broker-unreachable", "does not answer"),
     (Kind::ControllerDown, "controller-down", "does not answer the active controller"),
     (Kind::DiskOffline, "disk-offline", "has a data directory offline: its log names it and the remedy"),
+    (Kind::DiskStalled, "disk-stalled", "has a disk that completes no write: its log names it"),
     (Kind::DiskFull, "disk-full", "has a full disk: delete records or add space"),
     (Kind::CertificateExpired, "certificate-expired", "serves an expired certificate: replace it"),
     (Kind::ConnectionLimit, "connection-limit", "refuses new connections: its log names the limit"),
@@ -78,6 +80,7 @@ impl Kind {
             Fault::DiskFull if is_of_partition => Self::LeaderDiskFull,
             Fault::DiskFull => Self::DiskFull,
             Fault::DiskOffline => Self::DiskOffline,
+            Fault::DiskStalled => Self::DiskStalled,
             Fault::CertificateExpired => Self::CertificateExpired,
             Fault::ConnectionLimit => Self::ConnectionLimit,
             Fault::CoordinatorFailed => Self::CoordinatorFailed,

@@ -68,7 +68,7 @@ fn move_to_room(
     if !moves::may_succeed(draft.image(), &current, successor) {
         return Err(ResponseError::EligibleLeadersNotAvailable);
     }
-    let reason = format!("the disk of broker {node} is full");
+    let reason = format!("the disk of broker {node} is full or has stalled");
     if report.hands_over {
         let next =
             moves::complete(draft.image(), &Partition { successor: Some(successor), ..current });

@@ -411,7 +411,7 @@ impl<R: Runtime> Shard<R> {
             bypassed_bytes: store.bypassed_bytes(),
             unflushed_bytes: store.unflushed_bytes(),
             offline_roots: self.storage.disks().offline_roots().collect(),
-            refuses_writes: !store.has_room(),
+            refuses_writes: store.has_full_disk(),
             ..of_replicas
         }
     }
@@ -422,11 +422,14 @@ impl<R: Runtime> Shard<R> {
             [self.groups.failed_partitions(), self.transactions.failed_partitions()].concat();
         // The first shard reports what is the same for all.
         let is_first = self.index == 0;
+        let is_full = self.storage.store().has_full_disk();
+        let is_stalled = self.storage.store().has_stalled_disk();
         let broker_faults = [
             (self.limits.is_full(), Fault::ConnectionLimit),
             (is_first && self.security.has_expired_certificate(), Fault::CertificateExpired),
             (is_first && self.lacks_brokers_for_groups(), Fault::TooFewBrokers),
-            (!self.storage.store().has_room(), Fault::DiskFull),
+            (is_full, Fault::DiskFull),
+            (is_stalled, Fault::DiskStalled),
             (is_first && self.storage.disks().offline_roots().count() > 0, Fault::DiskOffline),
         ];
         let faults =

@@ -37,6 +37,8 @@ pub enum Fault {
     Damaged,
     DiskFull,
     DiskOffline,
+    /// One of several disks completes no write.
+    DiskStalled,
     /// A follower in the ISR does not fetch.
     Stalled,
     /// For the replication factor with which `__consumer_offsets` is to be created.

@@ -268,6 +268,8 @@ fn a_disk_that_hangs_holds_up_no_other_and_then_goes_offline() {
         wait_until("it refuses records", || {
             cluster.process(1).stderr().matches("shard 0 refuses records for").count() > round
         });
+        assert!(cluster.has_problem("completes no write"));
+        assert!(!cluster.has_problem("full"));
         // More than the shards' memory, in new files.
         let mut leader = cluster.connect(1);
         for &partition in sound.iter().cycle().take(4 * sound.len()) {

@@ -510,6 +510,19 @@ impl Store {
         self.space.has_room_everywhere()
     }
 
+    pub fn has_full_disk(&self) -> bool {
+        self.disks.roots().any(|root| self.space.is_full(root))
+    }
+
+    pub fn has_stalled_disk(&self) -> bool {
+        self.disks.roots().any(|root| self.space.is_stalled(root))
+    }
+
+    /// Whether the log has no [room](Self::has_room_in) because its disk completes no write.
+    pub fn is_on_stalled_disk(&self, key: LogKey) -> bool {
+        self.space.is_stalled(self[key].root())
+    }
+
     /// Whether records may be appended to this log.
     pub fn has_room_in(&self, key: LogKey) -> bool {
         self.space.has_room_for(&self[key])
@@ -568,7 +581,7 @@ impl Store {
         self.clock.tick(now, now_ms);
         self.volumes.iter().for_each(|it| it.journal.borrow_mut().tick());
         self.repairs.tick();
-        let (now, is_full) = (self.clock.now(), !self.has_room());
+        let (now, is_full) = (self.clock.now(), self.has_full_disk());
         while let Some((key, base)) = self.retired.pop_due(now, is_full) {
             if self.get(key).is_some_and(|log| !log.is_deleted) {
                 self.writer(key).remove_retired(base);

@@ -81,6 +81,17 @@ impl Space {
         self.rooms.iter().all(|room| room.allowance.get() > 0 || room.is_offline.get())
     }
 
+    /// Whether the directory is online, and refuses records because its writes do not complete.
+    pub fn is_stalled(&self, root: usize) -> bool {
+        self.rooms[root].is_stalled.get() && !self.rooms[root].is_offline.get()
+    }
+
+    /// Whether it refuses records for lack of space.
+    pub fn is_full(&self, root: usize) -> bool {
+        let room = &self.rooms[root];
+        !self.has_room(root) && !room.is_stalled.get() && !room.is_offline.get()
+    }
+
     pub fn has_room(&self, root: usize) -> bool {
         self.rooms[root].allowance.get() > 0
     }

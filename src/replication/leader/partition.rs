@@ -185,7 +185,12 @@ impl Leader {
             return Err(ResponseError::NotLeaderOrFollower.into());
         }
         if !store.has_room_in(self.key) {
-            let message = Some("the broker's disk is full; delete records or add space".into());
+            let cause = if store.is_on_stalled_disk(self.key) {
+                "the broker's disk has stopped completing writes; its log names the disk"
+            } else {
+                "the broker's disk is full; delete records or add space"
+            };
+            let message = Some(cause.into());
             return Err(Rejection { message, ..ResponseError::KafkaStorageError.into() });
         }
         if acks == Acks::All && !self.isr.has_minimum() {

@@ -54,6 +54,11 @@ fn measure_load<R: Runtime>(shard: &Shard<R>, last: &mut CpuSample) {
 fn tick<R: Runtime>(shard: &Rc<Shard<R>>, disk_stalls: &mut StallWatch) {
     let (now, now_ms) = (shard.runtime.now(), shard.runtime.wall_clock_ms());
     shard.warnings.tick(now);
+    // Before the space is measured, so that a disk that moves again never passes for a full one.
+    if !disk_stalls.is_stalled(&shard.storage.store()) {
+        shard.controller.report_progress(shard.index);
+    }
+    disk_stalls.isolate(&mut shard.storage.store(), shard.config.log_dir_stall_timeout);
     shard.storage.tick(now, now_ms);
     let has_lost_roles = shard.replicas().drop_offline_replicas(&mut shard.storage.store(), now);
     let had_deferred_logs = shard.replicas().has_deferred_logs();
@@ -62,10 +67,6 @@ fn tick<R: Runtime>(shard: &Rc<Shard<R>>, disk_stalls: &mut StallWatch) {
     if had_deferred_logs || has_lost_roles {
         ShardHost::new(shard).tell_drivers(false);
     }
-    if !disk_stalls.is_stalled(&shard.storage.store()) {
-        shard.controller.report_progress(shard.index);
-    }
-    disk_stalls.isolate(&mut shard.storage.store(), shard.config.log_dir_stall_timeout);
     shard.connections.tick(&shard.memory, now);
     shard.memory.grant_next(Share::Appends);
     let produced_bytes = shard.replicas().awaited_bytes();

@@ -27,10 +27,11 @@ impl Health<'_> {
         let Self { replicas, store, now } = *self;
         let (Some(replica), leader) = (replicas.get(key), replicas.leader(key)) else { return };
         let is_stalled = |leader| replicas.has_silent_member(leader, FOLLOWER_SILENCE_MAX, now);
+        let is_full = !store.has_room_in(key) && !store.is_on_stalled_disk(key);
         let faults = [
             (failed_coordinators.contains(&replica.id), Fault::CoordinatorFailed),
             (store[key].is_damaged(), Fault::Damaged),
-            (leader.is_some() && !store.has_room_in(key), Fault::DiskFull),
+            (leader.is_some() && is_full, Fault::DiskFull),
             (leader.is_some_and(is_stalled), Fault::Stalled),
         ];
         for (_, fault) in faults.into_iter().filter(|(holds, _)| *holds) {
