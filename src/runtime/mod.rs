@@ -10,6 +10,7 @@ mod polls;
 mod portable;
 pub mod predecessor;
 mod uring;
+mod wake_check;
 
 use std::io::{self, IoSlice};
 use std::net::{SocketAddr, TcpStream};
@@ -26,6 +27,7 @@ pub use self::linux::timer::sleep_until as native_sleep_until;
 pub use self::native::{Native, ShardThread, WrapDisk, recover, wall_clock_ms};
 pub use self::polls::{PollTimes, TaskKind};
 pub use self::uring::{IoUringRefusal, probe_io_uring};
+pub use self::wake_check::with_checked_wakes;
 use crate::log::Disk;
 
 /// A cheap handle to one shard's executor. It stays on its thread, as do the wakers of its tasks.

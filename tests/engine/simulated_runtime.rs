@@ -5,11 +5,27 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use corelane::ids::NodeId;
+use corelane::runtime::Runtime;
+use futures_channel::oneshot;
 
 use crate::runtimes::{Fixture, runtime_tests};
 use crate::sim::{Clock, Executor, Hardware, MemoryDisk, Network, PORT, ROOT, Simulated, Tcp};
 
 runtime_tests!(simulated, on_simulated);
+
+#[test]
+#[should_panic = "woken from outside its shard"]
+fn a_channel_between_two_shards_fails_the_run() {
+    let (executor, network) = (Rc::new(Executor::new(1)), Network::new(Rc::default(), 1));
+    let (tcp, disk) = (Rc::new(Tcp::new(network.into(), 1)), MemoryDisk::new(1));
+    let hardware = Hardware { node: NodeId(1), disk, executor: executor.clone(), tcp };
+    let [waiting, sending] = [1, 2].map(|seed| Simulated::new(hardware.clone(), seed));
+    let (sender, receiver) = oneshot::channel();
+    waiting.spawn(Box::pin(async { receiver.await.unwrap() }));
+    while executor.step() {}
+    sending.spawn(Box::pin(async { sender.send(()).unwrap() }));
+    while executor.step() {}
+}
 
 fn on_simulated(test: impl AsyncFnOnce(Fixture<Simulated>) + 'static) {
     let (node, clock) = (NodeId(1), Rc::<Clock>::default());

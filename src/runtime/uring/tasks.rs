@@ -28,8 +28,13 @@ impl Drop for RunsWhenDropped {
 }
 
 /// Wraps a whole task, so that the poller knows whenever it has run.
-pub(super) fn tracked<T>(mut task: impl Future<Output = T> + Unpin) -> impl Future<Output = T> {
-    let guard = RunsWhenDropped;
+pub(super) fn tracked<T>(task: impl Future<Output = T> + Unpin) -> impl Future<Output = T> {
+    #[cfg(debug_assertions)]
+    let task = {
+        let shard = std::thread::current().id();
+        crate::runtime::with_checked_wakes(task, move || std::thread::current().id() == shard)
+    };
+    let (mut task, guard) = (task, RunsWhenDropped);
     poll_fn(move |cx| {
         let _ = &guard;
         HAS_RUN.set(true);

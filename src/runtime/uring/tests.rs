@@ -243,6 +243,17 @@ fn a_task_hears_that_another_has_been_cancelled() {
 }
 
 #[test]
+#[cfg(debug_assertions)]
+fn another_thread_that_wakes_a_task_panics() {
+    as_a_shard(Arc::default(), Duration::ZERO, async |_| {
+        let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+        waker.wake_by_ref();
+        let panic = thread::scope(|it| it.spawn(|| waker.wake_by_ref()).join()).unwrap_err();
+        assert!(panic.downcast::<&str>().unwrap().contains("outside its shard"));
+    });
+}
+
+#[test]
 fn a_write_that_the_kernel_takes_in_parts_arrives_whole() {
     let (mut reader, writer) = io::pipe().unwrap();
     rustix::fs::fcntl_setfl(&writer, OFlags::NONBLOCK).unwrap();

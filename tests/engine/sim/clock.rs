@@ -5,6 +5,8 @@ use std::future::poll_fn;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
+use super::threads::Thread;
+
 pub struct Clock {
     origin: Instant,
     now: Cell<Instant>,
@@ -52,7 +54,7 @@ impl Clock {
 
     pub fn wake_at(&self, at: Instant, waker: &Waker) {
         if at <= self.now() {
-            return waker.wake_by_ref();
+            return Thread::Kernel.run(|| waker.wake_by_ref());
         }
         let mut alarms = self.alarms.borrow_mut();
         let later = alarms.iter().rposition(|(due, _)| *due > at).map_or(0, |index| index + 1);

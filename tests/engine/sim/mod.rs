@@ -12,6 +12,7 @@ mod machine;
 mod network;
 mod runtime;
 mod socket;
+mod threads;
 
 pub use batches::{batch, filler, keyed, pairs, values, visible_batches};
 pub use broker::{ControlThread, Shard, endpoint, start_shards};

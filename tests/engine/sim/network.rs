@@ -11,6 +11,7 @@ use corelane::ids::NodeId;
 use corelane::log::Signal;
 
 use super::Clock;
+use super::threads::Thread;
 
 /// The longest delay of a retransmitted packet, or of the news that a connection has broken.
 const DELAY_MAX: Duration = Duration::from_millis(600);
@@ -172,7 +173,7 @@ impl<T> Pipe<T> {
 
     fn abandon(&self) {
         self.is_abandoned.set(true);
-        self.writer.borrow_mut().raise();
+        Thread::Kernel.run(|| self.writer.borrow_mut().raise());
     }
 
     fn finish(&self, network: &Network) {
@@ -271,7 +272,7 @@ impl<S, R> End<S, R> {
     }
 
     pub fn wake_sender(&self) {
-        self.inbound.writer.borrow_mut().raise();
+        Thread::Kernel.run(|| self.inbound.writer.borrow_mut().raise());
     }
 
     pub fn close(&self) {

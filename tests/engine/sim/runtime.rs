@@ -11,12 +11,13 @@ use std::time::{Duration, Instant};
 
 use corelane::ids::NodeId;
 use corelane::log::Disk;
-use corelane::runtime::{self, PollTimes, Runtime};
+use corelane::runtime::{self, PollTimes, Runtime, with_checked_wakes};
 use futures_util::future::LocalBoxFuture;
 use futures_util::task::AtomicWaker;
 use uuid::Uuid;
 
 use super::socket::{Listener, Socket, Stream};
+use super::threads::Thread;
 use super::{Clock, Executor, MemoryDisk, ROOT, Tcp};
 
 /// The one port on which a machine may listen.
@@ -91,11 +92,12 @@ impl Runtime for Simulated {
         uuid::Builder::from_random_bytes(bytes).into_uuid()
     }
 
-    fn spawn(&self, mut task: LocalBoxFuture<'static, ()>) {
-        let core = self.0.clone();
+    fn spawn(&self, task: LocalBoxFuture<'static, ()>) {
+        let (core, thread) = (self.0.clone(), Thread::Shard(Rc::as_ptr(&self.0).addr()));
+        let mut task = with_checked_wakes(task, move || thread.may_be_woken());
         self.0.hardware.executor.spawn(poll_fn(move |cx| {
             core.has_run.set(true);
-            task.as_mut().poll(cx)
+            thread.run(|| Pin::new(&mut task).poll(cx))
         }));
     }
 
@@ -109,7 +111,7 @@ impl Runtime for Simulated {
     ) -> T {
         let micros = self.0.random.borrow_mut().u64(1..BLOCKING_MICROS_MAX);
         self.clock().sleep(Duration::from_micros(micros)).await;
-        work()
+        Thread::Helper.run(work)
     }
 
     fn attach(&self, socket: Socket) -> io::Result<Stream> {
@@ -198,7 +200,7 @@ pub struct Doorbell(AtomicWaker);
 
 impl runtime::Doorbell for Doorbell {
     fn ring(&self) {
-        self.0.wake();
+        Thread::Kernel.run(|| self.0.wake());
     }
 
     fn answer(&self, cx: &Context<'_>) {

@@ -14,6 +14,7 @@ use corelane::log::Signal;
 use corelane::runtime;
 use send_wrapper::SendWrapper;
 
+use super::threads::Thread;
 use super::{End, Network};
 
 /// Sees the bytes of one direction as they are written, whether or not they ever arrive.
@@ -108,7 +109,7 @@ impl Tcp {
         };
         let accepted = stream(to, from, ends.1, back.clone(), there.clone());
         backlog.streams.borrow_mut().push_back(accepted);
-        backlog.grown.borrow_mut().raise();
+        Thread::Kernel.run(|| backlog.grown.borrow_mut().raise());
         Ok(stream(from, to, ends.0, there, back))
     }
 
