@@ -187,8 +187,9 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let pipe = self.pipe();
-        if self.slot.releases.load(Ordering::Relaxed) == self.releases {
+        let is_own = || self.slot.releases.load(Ordering::Relaxed) == self.releases;
+        // The slot's next holder may be copying under its lock, so that is not waited for.
+        if let Some(pipe) = is_own().then(|| self.pipe()).filter(|_| is_own()) {
             self.slot.release(pipe, self.is_accounted_for);
         }
     }
@@ -304,6 +305,45 @@ pub(super) mod tests {
             assert!(sent(&[&bytes]) == bytes);
             kept.push(bytes);
         }
+    }
+
+    #[test]
+    fn a_lease_whose_pipe_was_sent_neither_waits_for_the_next_holder_nor_frees_its_pipe() {
+        let slot: &Slot = Box::leak(Box::default());
+        let sent = Lease::of(slot).unwrap();
+        slot.release(sent.pipe(), true);
+        let next = Lease::of(slot).unwrap();
+        let copying = next.pipe();
+        let dropping = std::thread::spawn(move || drop(sent));
+        let deadline = std::time::Instant::now() + std::time::Duration::from_secs(30);
+        while !dropping.is_finished() {
+            assert!(std::time::Instant::now() < deadline, "it waits for the lock");
+            std::thread::yield_now();
+        }
+        drop(copying);
+        assert!(Lease::of(slot).is_none());
+        drop(next);
+        assert!(Lease::of(slot).is_some());
+    }
+
+    #[test]
+    fn threads_that_send_and_drop_each_others_reads_never_get_other_bytes() {
+        let (file, contents) = pinned_file();
+        let kept = Mutex::new(std::collections::VecDeque::new());
+        let read_and_send = || {
+            let at = fastrand::usize(..FILE_BYTES - 2 * READ_BYTES_MIN);
+            let mut buffer = ReadBuffer::new(at as u64, READ_BYTES_MIN);
+            buffer.splice_from(&file);
+            let mut kept = kept.lock().unwrap();
+            kept.push_back((at, buffer.into_bytes()));
+            let (at, bytes) = kept[fastrand::usize(..kept.len())].clone();
+            let oldest = (kept.len() > 4).then(|| kept.pop_front());
+            drop((kept, oldest));
+            assert!(sent(&[&bytes]) == contents[at..at + bytes.len()]);
+        };
+        std::thread::scope(|scope| {
+            (0..3).for_each(|_| drop(scope.spawn(|| (0..100).for_each(|_| read_and_send()))));
+        });
     }
 
     #[test]
