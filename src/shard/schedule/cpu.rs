@@ -21,8 +21,8 @@ impl CpuSample {
     /// Other threads fill the page cache for a shard, on the shards' cores, so its own thread may
     /// be idle while its core is not.
     pub fn was_busy_since(&self, earlier: &Self, shards: usize) -> bool {
-        let for_each_shard = (self.process - earlier.process) / shards as u32;
-        let used = (self.thread - earlier.thread).max(for_each_shard);
+        let for_each_shard = self.process.saturating_sub(earlier.process) / shards as u32;
+        let used = self.thread.saturating_sub(earlier.thread).max(for_each_shard);
         used > (self.at - earlier.at).mul_f64(BUSY_SHARE)
     }
 }
