@@ -31,18 +31,18 @@ pub async fn keep_collecting<R: Runtime>(shard: Rc<Shard<R>>) {
 
 /// All of the shard's rows, in no order.
 pub async fn traffic_report<R: Runtime>(shard: Rc<Shard<R>>) -> Report {
-    let mut connections = Vec::new();
+    let (mut connections, broker) = (rows_for(shard.connections.slots()), shard.config.node_id.0);
     let list = |it: &Connection, now| {
         let client = (&it.meter, &**it.auth.caller());
-        connections.push(shard.traffic.connection_row(client, &it.listener, now));
+        let mut row = shard.traffic.connection_row(client, &it.listener, now);
+        row.origin.broker = broker;
+        connections.push(row);
     };
     collect(&shard, list).await;
     let (topics, connection_count) = (topics(&shard).await, connections.len());
     let rest = shard.traffic.report(shard.runtime.now());
     let mut report = Report { topics, connections, connection_count, ..rest };
-    let origins = report.connections.iter_mut().map(|it| &mut it.origin);
-    let origins = origins.chain(report.slow_requests.iter_mut().map(|it| &mut it.origin));
-    origins.for_each(|origin| origin.broker = shard.config.node_id.0);
+    report.slow_requests.iter_mut().for_each(|it| it.origin.broker = broker);
     report
 }
 
@@ -63,12 +63,18 @@ async fn collect<R: Runtime>(shard: &Shard<R>, mut then: impl FnMut(&Connection,
 }
 
 async fn topics<R: Runtime>(shard: &Shard<R>) -> Table {
-    let (traffic, mut table) = (&shard.traffic, Table::default());
+    let traffic = &shard.traffic;
+    let mut table = Table { rows: rows_for(traffic.topic_slots()), ..Table::default() };
     let add = |slot, now| {
         table.rows.extend(traffic.topic_at(slot).map(|topic| traffic.topic_row(&topic, now)));
     };
     for_each_slot(&shard.runtime, traffic.topic_slots(), add).await;
     table
+}
+
+/// A list that grew would copy megabytes in one step.
+fn rows_for<T>(slots: usize) -> Vec<T> {
+    Vec::with_capacity(slots)
 }
 
 async fn for_each_slot(
@@ -82,4 +88,8 @@ async fn for_each_slot(
         !slots.is_empty()
     };
     runtime.in_slices(step).await;
+    // Or its last slice and the caller's next work would be one step.
+    if count > STEP_SLOTS {
+        runtime.next_turn().await;
+    }
 }
