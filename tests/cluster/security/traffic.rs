@@ -7,7 +7,7 @@ use crate::support::{ALL, Layout};
 use crate::traffic::find;
 
 #[test]
-fn top_takes_the_describe_permission_and_counts_by_user() {
+fn top_and_the_loggers_take_permissions_and_top_counts_by_user() {
     let layout = with_sasl(Layout::combined(1), "SASL_PLAINTEXT", &["app"]);
     let cluster = start_with_admin(with_acls(layout));
     let app = sasl_client("SASL_PLAINTEXT", "PLAIN", "app", "app-secret");
@@ -24,6 +24,11 @@ fn top_takes_the_describe_permission_and_counts_by_user() {
     assert_eq!(find(&top["users"]["rows"], "name", "User:app")["total"]["errors"], 1);
     assert_eq!(find(&top["topics"]["rows"], "name", "orders")["total"]["errors"], 1);
     assert_eq!(find(&top["clients"]["rows"], "name", "test")["user"], "User:app");
+
+    for change in ["--describe", "--alter --add-config root=TRACE"] {
+        let refusal = cluster.refusal(&format!("configs --broker-logger 1 {change} {app}"));
+        assert!(refusal.contains("_CONFIGS on the cluster"), "{refusal}");
+    }
 }
 
 #[test]
