@@ -1,7 +1,7 @@
 //! What a handler knows of its request and its broker.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,6 +18,7 @@ use crate::metadata::{
     Action, GrantChange, Image, Refusal, Request, Resource, Response, Unanswered,
 };
 use crate::security::{Authorizer, Caller};
+use crate::shard::Connection;
 
 /// How long to wait for the controller when the client gives no time of its own.
 pub(super) const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -29,6 +30,7 @@ pub struct Context {
     pub version: i16,
     /// The name of the listener that the client connected to.
     pub listener: Rc<str>,
+    pub connection: Weak<Connection>,
     pub client_id: Bytes,
     pub caller: Arc<Caller>,
     /// The client may fail if Metadata lists a broker that is dead.

@@ -187,6 +187,7 @@ impl<R: Runtime> Handler for Dispatcher<R> {
         let cx = Context {
             version,
             listener: connection.listener.clone(),
+            connection: Rc::downgrade(connection),
             client_id: Bytes::copy_from_slice(&header.client_id),
             caller: connection.auth.caller().clone(),
             minds_dead_brokers: connection.minds_dead_brokers.get(),

@@ -74,6 +74,7 @@ impl Fake {
         Context {
             version,
             listener: "OUTSIDE".into(),
+            connection: Default::default(),
             client_id: Bytes::new(),
             caller: Caller::new(Caller::ANONYMOUS, [127, 0, 0, 1].into()).into(),
             minds_dead_brokers: false,

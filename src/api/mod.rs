@@ -4,6 +4,7 @@ mod access;
 pub mod cluster;
 pub mod configs;
 pub mod context;
+mod coordinator_call;
 mod dispatch;
 #[cfg(test)]
 mod fake;

@@ -18,7 +18,7 @@ use super::mail::{self, Mail, Recipient};
 use super::memory::{Budget, MemoryPlan};
 use super::metadata_cache::MetadataCache;
 use super::schedule::{CommitLoop, DiskScheduler};
-use super::stats::{Activity, Health, Meters, Traffic, Vitals};
+use super::stats::{Activity, CoordinatorWrites, Health, Meters, Traffic, Vitals};
 use super::transaction_links::TransactionLinks;
 use super::warnings::ClientWarnings;
 use crate::config::NodeConfig;
@@ -86,6 +86,7 @@ pub struct Shard<R: Runtime> {
 
     pub meters: Rc<Meters>,
     pub traffic: Traffic,
+    pub coordinator_writes: CoordinatorWrites,
     /// One at a time, which bounds their memory and leaves a helper thread for the disk.
     pub traffic_queries: Semaphore,
     pub warnings: Rc<ClientWarnings>,
@@ -177,6 +178,7 @@ impl<R: Runtime> Shard<R> {
             quotas: ClientQuotas::new(runtime.clone(), security.clone(), metadata.clone()),
             handler: OnceCell::new(),
             traffic: Traffic::new(warnings.clone(), now),
+            coordinator_writes: CoordinatorWrites::default(),
             traffic_queries: Semaphore::new(1),
             balancer_status: RefCell::default(),
             index,

@@ -231,7 +231,7 @@ pub struct SlowRequest {
     /// After the leader had stored it, waiting for `follower`.
     pub replication_us: u64,
     pub follower: Option<i32>,
-    /// The handling of a request that is neither a write nor a read of records.
+    /// The rest of the handling of a request that is neither Produce nor Fetch.
     pub other_us: u64,
 }
 

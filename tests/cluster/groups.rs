@@ -462,3 +462,13 @@ fn a_reset_can_create_a_share_group() {
     let read = cluster.run("consume --share --group queue --topic t --max-messages 4").stdout;
     assert_eq!(read.lines().filter(|line| line.ends_with('4')).count(), 4, "{read}");
 }
+
+#[test]
+fn a_slow_commit_names_the_disk_or_the_follower() {
+    let layout = Layout::separate(2, 1).with("offsets.topic.replication.factor=2");
+    let cluster = start(layout.with("replica.straggler.time.max.ms=60000").gated());
+    let (leader, mut connection) = coordinator(&cluster);
+    let write = |it: &mut Connection| assert_eq!(commit(it, 8, &commit_request(1)), 0);
+    write(&mut connection);
+    crate::traffic::check_blame(&cluster, (leader, OFFSETS_TOPIC), write);
+}

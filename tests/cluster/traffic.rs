@@ -2,8 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use corelane::wire::traffic::TAG;
 use kafka_protocol::ResponseError::UnknownTopicOrPartition;
-use kafka_protocol::messages::{ApiVersionsRequest, FetchRequest, MetadataRequest, ProduceRequest};
+use kafka_protocol::messages::{
+    ApiVersionsRequest, DescribeClusterRequest, FetchRequest, MetadataRequest,
+};
 use serde_json::{Value, json};
 
 use crate::monitoring::{address, get, sum};
@@ -14,6 +17,7 @@ use crate::support::{
 
 /// Long enough to stand out from the ordinary delays of a busy machine.
 const STALL: Duration = Duration::from_millis(700);
+const LONG_US: u64 = STALL.as_micros() as u64 / 2;
 
 pub fn connect_named(cluster: &Cluster, broker: i32, client_id: &str) -> Connection {
     let mut connection = cluster.connect(broker);
@@ -75,6 +79,9 @@ fn top_adds_up_all_brokers_and_says_which_is_missing() {
     let failing = cluster.run_json("top clients --sort errors --limit 1");
     assert_eq!(failing["clients"]["rows"][0]["name"], "reader");
 
+    let matched = cluster.run("top clients --match reader").stdout;
+    assert!(matched.contains(" reader ") && !matched.contains("(others)"), "{matched}");
+
     let node = [address(&mut cluster, 1)];
     let error = r#"request_errors_total{request="Produce",error="UNKNOWN_TOPIC_OR_PARTITION"}"#;
     for (series, count) in [
@@ -127,22 +134,48 @@ fn a_flood_of_invented_names_hides_no_busy_client_and_adds_no_series() {
     assert!(rows.len() < 1100 && rows.iter().all(|row| row["name"].as_str().unwrap().len() <= 256));
     assert_eq!((&rows[0]["name"], &rows[0]["total"]["requests"]), (&json!("busy"), &json!(30)));
     assert_eq!(top["totals"]["total"]["errors"], 4500);
+
+    // That long report does not make the next one call it slow.
+    let query = DescribeClusterRequest::default().with_unknown_tagged_field(TAG, "{}".into());
+    let mut asker = connect_named(&cluster, 1, "asker");
+    assert!(asker.call(1, &query).unknown_tagged_fields[&TAG].len() > 10_000);
+    assert_eq!(cluster.run_json("top slow --match asker")["slow_requests"], json!([]));
 }
 
-/// Holds `stalled`'s syncs during a write to broker 1, and returns what `top` says of that write.
-fn write_during_stall(cluster: &Cluster, stalled: i32) -> Value {
+/// Checks that `top` blames a slow `write` to `leader` on whichever broker's syncs are held.
+pub fn check_blame(
+    cluster: &Cluster,
+    (leader, topic): (i32, &str),
+    mut write: impl FnMut(&mut Connection) + Send,
+) {
+    for stalled in cluster.brokers() {
+        let slow = write_during_stall(cluster, [leader, stalled], &mut write);
+        assert_eq!(slow["topic"], topic);
+        let is_long = |part: &str| slow[part].as_u64().unwrap() > LONG_US;
+        match stalled == leader {
+            true => assert!(is_long("disk_us") && !is_long("replication_us"), "{slow}"),
+            false => assert!(is_long("replication_us") && slow["follower"] == stalled, "{slow}"),
+        }
+    }
+}
+
+fn write_during_stall(
+    cluster: &Cluster,
+    [leader, stalled]: [i32; 2],
+    write: impl FnOnce(&mut Connection) + Send,
+) -> Value {
     let client_id = format!("writer-{stalled}");
-    let mut writer = connect_named(cluster, 1, &client_id);
+    let mut writer = connect_named(cluster, leader, &client_id);
     cluster.hold_syncs(stalled);
-    let id = writer.send_produce("orders", 0, ALL, batch_of(&["late"]));
-    cluster.wait_for_held_sync(stalled);
-    let end = Instant::now() + STALL;
-    wait_until("the stall has lasted", || Instant::now() >= end);
-    cluster.release_syncs(stalled);
-    writer.receive::<ProduceRequest>(BY_NAME, id).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| write(&mut writer));
+        cluster.wait_for_held_sync(stalled);
+        let end = Instant::now() + STALL;
+        wait_until("the stall has lasted", || Instant::now() >= end);
+        cluster.release_syncs(stalled);
+    });
     let slow = cluster.run_json("top slow")["slow_requests"].take();
     let slow = find(&slow, "client_id", &client_id).clone();
-    assert_eq!((&slow["topic"], &slow["partition"]), (&json!("orders"), &json!(0)));
     let parts = ["queue_us", "disk_us", "replication_us", "other_us"];
     let sum: u64 = parts.iter().map(|part| slow[part].as_u64().unwrap()).sum();
     assert!(slow["total_us"].as_u64().unwrap().abs_diff(sum) < 4, "{slow}");
@@ -155,14 +188,7 @@ fn a_slow_write_names_the_disk_or_the_follower_and_a_long_poll_is_not_slow() {
         Layout::separate(3, 1).with("replica.straggler.time.max.ms=60000").gated().start();
     cluster.create_topic_on("orders", &[1, 2, 3], &[]);
     cluster.connect(1).produce("orders", 0, ALL, &["first"]).unwrap();
-    let long_us = STALL.as_micros() as u64 / 2;
-    let is_long = |slow: &Value, part: &str| slow[part].as_u64().unwrap() > long_us;
-    for follower in [2, 3] {
-        let slow = write_during_stall(&cluster, follower);
-        assert!(is_long(&slow, "replication_us") && slow["follower"] == follower, "{slow}");
-    }
-    let slow = write_during_stall(&cluster, 1);
-    assert!(is_long(&slow, "disk_us") && !is_long(&slow, "replication_us"), "{slow}");
+    check_blame(&cluster, (1, "orders"), |it| _ = it.produce("orders", 0, ALL, &["late"]).unwrap());
     let text = cluster.run("top slow --match writer-3").stdout;
     assert!(text.contains(" on 3 ") && text.contains("orders-0"), "{text}");
 
@@ -176,7 +202,7 @@ fn a_slow_write_names_the_disk_or_the_follower_and_a_long_poll_is_not_slow() {
     let top = cluster.run_json("top --match poller");
     assert_eq!(totals(&top["clients"], "poller", ["requests"]), [2]);
     let slow = top["slow_requests"].as_array().unwrap();
-    assert!(slow.iter().all(|it| it["total_us"].as_u64().unwrap() < 2 * long_us), "{slow:?}");
+    assert!(slow.iter().all(|it| it["total_us"].as_u64().unwrap() < 2 * LONG_US), "{slow:?}");
 }
 
 #[test]

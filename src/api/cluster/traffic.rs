@@ -23,6 +23,8 @@ pub(super) async fn answer<R: Runtime>(shard: &Rc<Shard<R>>, cx: &Context, query
     let query = &query[..query.len().min(QUERY_BYTES_MAX)];
     let query: Query = serde_json::from_slice(query).unwrap_or_default();
     let query = Query { limit: query.limit.min(ROWS_MAX), ..query };
+    // Or each refresh of `corelane top` would list the one before it among the slow requests.
+    cx.connection.upgrade().inspect(|connection| connection.meter.notes().note_wait());
     let _turn = shard.traffic_queries.acquire().await;
     let parts = join_all((0..shard.shard_count()).map(|at| shard.call(at, traffic_report))).await;
     // Sorting and printing thousands of rows would hold the shard too long.

@@ -16,6 +16,7 @@ use super::{
 };
 use crate::api::access::{group, topic};
 use crate::api::context::Context;
+use crate::api::coordinator_call::call_coordinator;
 use crate::coordinator::group::Commit;
 use crate::metadata::Action;
 use crate::runtime::Runtime;
@@ -61,7 +62,8 @@ pub fn start<R: Runtime>(
     connection.charge(written.sum::<usize>().min(WRITTEN_BYTES_MAX));
     let (target, version) = (owner_of(shard, &request.group_id), cx.version);
     connection.note_owners(std::iter::once(target));
-    let response = shard.call(target, move |owner| commit(owner, version, request));
+    let response =
+        call_coordinator((shard, cx), target, move |owner| commit(owner, version, request));
     async move {
         let mut response = response.await;
         if !denied.is_empty() {

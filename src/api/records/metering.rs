@@ -63,7 +63,8 @@ pub(in crate::api) fn count_read<R: Runtime, K: Borrow<TopicKey> + Clone + Parti
             meter.notes().add_error(partition.error);
             if most_bytes < Some(partition.bytes) {
                 most_bytes = Some(partition.bytes);
-                meter.notes().partition = topic.clone().map(|topic| (topic, partition.index));
+                meter.notes().partition =
+                    topic.as_ref().map(|it| (it.name.clone(), partition.index));
             }
         }
         meter.counts().records_out += records;

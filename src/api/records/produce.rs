@@ -160,7 +160,7 @@ fn note_slowest(
     if notes.write.is_none() || ended(times) > ended(notes.write) {
         let (topic, partition) = outcomes[times.map_or(0, |it| it.settled.number)].place;
         let index = response.topics[topic as usize].partitions[partition as usize].index;
-        notes.partition = meters[topic as usize].clone().map(|topic| (topic, index));
+        notes.partition = meters[topic as usize].as_ref().map(|it| (it.name.clone(), index));
         notes.write = times;
     }
 }

@@ -18,6 +18,7 @@ use kafka_protocol::ResponseError::{
 use kafka_protocol::protocol::StrBytes;
 
 use super::context::Context;
+use super::coordinator_call::call_coordinator;
 use crate::coordinator::transaction::{Producer, Request};
 use crate::runtime::Runtime;
 use crate::shard::{Shard, coordinate_transaction, transaction_route};
@@ -41,7 +42,7 @@ pub(super) async fn coordinate<R: Runtime>(
             poll_fn(|cx| owner.memory.poll_room_for_appends(cx)).await;
             answer
         };
-        if let Some(granted) = shard.call(target, serve).await? {
+        if let Some(granted) = call_coordinator((shard, cx), target, serve).await? {
             return Ok(granted.producer);
         }
         let next = cx.producer_ids.next(&*cx.broker).await;

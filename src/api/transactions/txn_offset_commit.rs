@@ -16,6 +16,7 @@ use uuid::Uuid;
 use super::verification::Writer;
 use crate::api::access::{group, topic, transactional_id};
 use crate::api::context::Context;
+use crate::api::coordinator_call::call_coordinator;
 use crate::api::groups::{
     self, UNKNOWN, code, exists, name_of, owner_of, replicated, unknown_first,
 };
@@ -41,7 +42,8 @@ pub async fn handle<R: Runtime>(
     let mut topics = take_refused(shard, cx, &mut request);
     if request.topics.iter().any(|topic| !topic.partitions.is_empty()) {
         let (target, version) = (owner_of(shard, &request.group_id), cx.version);
-        let outcome = shard.call(target, move |owner| commit(owner, version, request)).await;
+        let on_owner = move |owner| commit(owner, version, request);
+        let outcome = call_coordinator((shard, cx), target, on_owner).await;
         let outcome = outcome.map_err(|error| match error {
             NotLeaderOrFollower => NotCoordinator,
             NotEnoughReplicas | CoordinatorLoadInProgress if version < LOAD_IN_PROGRESS_FROM => {

@@ -81,7 +81,7 @@ impl Args {
     }
 
     fn screen(&self) -> Screen<'_> {
-        Screen { views: self.views(), order: self.sort }
+        Screen { views: self.views(), order: self.sort, is_filtered: self.matching.is_some() }
     }
 }
 

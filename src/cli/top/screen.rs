@@ -18,6 +18,8 @@ const NAME_WIDTH_MAX: usize = 48;
 pub struct Screen<'a> {
     pub views: &'a [View],
     pub order: Measure,
+    /// The row for the others would then sum up what has not been asked for.
+    pub is_filtered: bool,
 }
 
 pub fn missing_brokers(traffic: &ClusterTraffic) -> impl Iterator<Item = String> {
@@ -92,7 +94,8 @@ impl Screen<'_> {
         let numbers = ["IN/S", "OUT/S", "REQ/S", "ERR/S", "THROTTLED", total];
         let mut table = Table::new(&[&numbers, names].concat());
         let named = rows.rows.iter().map(|row| (&row.usage, &*row.name, row.user.as_deref()));
-        let others = Some((&rows.others, "(others)", None)).filter(|it| it.0.total.requests > 0);
+        let shows_others = rows.others.total.requests > 0 && !self.is_filtered;
+        let others = shows_others.then_some((&rows.others, "(others)", None));
         for (Usage { per_second: now, total }, name, user) in named.chain(others) {
             let total = match (self.order, self.order.of(total)) {
                 (Measure::Bytes, count) => bytes(count as f64),

@@ -17,6 +17,7 @@ use crate::log::{Disk, Limit, LogKey, Mode, ReadError};
 use crate::replication::{Acks, AppendOptions, Origin, PendingAcks};
 use crate::runtime::{Runtime, TaskKind};
 use crate::shard::state::Shard;
+use crate::shard::stats::CoordinatorWrite;
 use crate::wire::TopicKey;
 
 /// More damage than this in one place is not examined.
@@ -140,6 +141,9 @@ impl<R: Runtime> CoordinatorHost for ShardHost<R> {
         let acks = PendingAcks::default();
         let appended = replicas.append(&mut store, (leadership.id, batch), &options, (&acks, 0));
         appended.map_err(|rejection| rejection.error)?;
+        let write =
+            CoordinatorWrite { partition: leadership.id, appended_at: now, acks: acks.clone() };
+        self.0.coordinator_writes.note(write);
         Ok((store[key].end(), acks))
     }
 

@@ -143,9 +143,7 @@ impl ConnectionMeter {
             let start = request.read_at.max(state.wait_ended_at);
             let time = state.notes.breakdown(request, start, state.last_answered_at);
             if let Some(key) = request.key().filter(|_| time.total > slowest) {
-                // Only the name, or a deleted topic would stay among the busy ones.
-                let partition = state.notes.partition.take().map(|(it, at)| (it.name.clone(), at));
-                let answered_at = request.answered_at;
+                let (partition, answered_at) = (state.notes.partition.take(), request.answered_at);
                 state.uncollected.slowest = Some(Slow { key, partition, answered_at, time });
             }
         }

@@ -2,6 +2,7 @@
 
 mod busiest;
 mod connection_meter;
+mod coordinator_writes;
 mod health;
 mod latencies;
 mod meters;
@@ -14,6 +15,7 @@ mod traffic;
 mod vitals;
 
 pub use connection_meter::{ClientProfile, ConnectionMeter};
+pub use coordinator_writes::{CoordinatorWrite, CoordinatorWrites};
 pub use health::Health;
 pub use latencies::Latencies;
 pub use meters::Meters;

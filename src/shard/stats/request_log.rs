@@ -39,7 +39,7 @@ impl RequestLog {
         self.lines += 1;
         let [_, _, version @ .., a, b, c, d] = request.header;
         let errors: Vec<_> = notes.errors.iter().map(|&error| error_name(error)).collect();
-        let partition = notes.partition.as_ref().map(|(it, index)| format!("{}-{index}", it.name));
+        let partition = notes.partition.as_ref().map(|(topic, index)| format!("{topic}-{index}"));
         // The subscriber quotes and escapes these texts.
         tracing::info!(
             target: logging::REQUESTS,

@@ -7,7 +7,6 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::ApiKey;
 use smallvec::SmallVec;
 
-use super::topic_meter::TopicMeter;
 use crate::ids::NodeId;
 use crate::replication::Settled;
 
@@ -39,7 +38,7 @@ pub struct RequestNotes {
     /// Each code once.
     pub(super) errors: SmallVec<[ResponseError; 2]>,
     /// The partition that accounts for most of its time.
-    pub partition: Option<(Rc<TopicMeter>, i32)>,
+    pub partition: Option<(Rc<str>, i32)>,
     pub write: Option<WriteTimes>,
     /// When its last read of records began.
     pub read_began_at: Option<Instant>,
@@ -97,7 +96,8 @@ impl RequestNotes {
             parts.disk = end - within(self.read_began_at);
         }
         if !matches!(request.key(), Some(ApiKey::Produce | ApiKey::Fetch)) {
-            parts.other = (end - within(Some(first_at))).saturating_sub(parts.disk);
+            let waited = parts.disk + parts.replication;
+            parts.other = (end - within(Some(first_at))).saturating_sub(waited);
         }
         parts
     }
@@ -122,16 +122,17 @@ mod tests {
 
     #[test]
     fn a_write_is_split_at_its_append_its_sync_and_its_commit() {
-        let write = |stored: Option<u64>, settled: Option<u64>| {
-            parts(ApiKey::Produce, |notes, at| {
+        let write = |key, stored: Option<u64>, settled: Option<u64>| {
+            parts(key, |notes, at| {
                 let (stored_at, follower) = (stored.map(at), None);
                 let settled = Settled { number: 0, stored_at, at: settled.map(at), follower };
                 notes.write = Some(WriteTimes { appended_at: at(5), settled });
             })
         };
-        assert_eq!(write(Some(25), Some(90)), [100, 15, 20, 65, 0]);
-        assert_eq!(write(None, Some(90)), [100, 15, 85, 0, 0]);
-        assert_eq!(write(Some(25), None), [100, 5, 20, 75, 0]);
+        assert_eq!(write(ApiKey::Produce, Some(25), Some(90)), [100, 15, 20, 65, 0]);
+        assert_eq!(write(ApiKey::Produce, None, Some(90)), [100, 15, 85, 0, 0]);
+        assert_eq!(write(ApiKey::Produce, Some(25), None), [100, 5, 20, 75, 0]);
+        assert_eq!(write(ApiKey::OffsetCommit, Some(25), Some(90)), [100, 10, 20, 65, 5]);
     }
 
     #[test]

@@ -6,6 +6,6 @@ use std::rc::Rc;
 use super::tally::Tally;
 
 pub struct TopicMeter {
-    pub(super) name: Rc<str>,
+    pub name: Rc<str>,
     pub(super) tally: RefCell<Tally>,
 }

@@ -153,3 +153,15 @@ fn a_transaction_ends_although_one_of_its_topics_was_deleted() {
     wait_until("the transaction is complete", || phase(&cluster) == "CompleteCommit");
     expect_committed(&cluster, ("near", 0), &["order"]);
 }
+
+#[test]
+fn a_slow_request_to_the_coordinator_names_the_disk_or_the_follower() {
+    let layout = small(Layout::separate(2, 1)).with("transaction.state.log.replication.factor=2");
+    let cluster = layout.with("replica.straggler.time.max.ms=60000").gated().start();
+    Session::start(&cluster);
+    let request = InitProducerIdRequest::default()
+        .with_transactional_id(Some(name()))
+        .with_transaction_timeout_ms(300_000);
+    let write = |it: &mut Connection| assert_eq!(it.call(5, &request).error_code, 0);
+    crate::traffic::check_blame(&cluster, (cluster.leader(STATE_TOPIC, 0), STATE_TOPIC), write);
+}
