@@ -99,13 +99,13 @@ fn top_adds_up_all_brokers_and_says_which_is_missing() {
 
     cluster.kill(3);
     writers[0].produce("orders", 0, ALL, &[&value]).unwrap();
-    let text = cluster.run("top").stdout;
+    let text = cluster.run("top --match loader").stdout;
     assert!(
         text.starts_with("Brokers 1,2: ") && text.contains("broker 3 is not counted"),
         "{text}"
     );
-    let busiest = text.lines().skip_while(|line| !line.contains("CLIENT")).nth(1).unwrap();
-    assert!(busiest.contains(r"loader\n\u{1b}[2J") && !text.contains('\x1b'), "{text}");
+    let row = text.lines().skip_while(|line| !line.contains("CLIENT")).nth(1).unwrap();
+    assert!(row.contains(r"loader\n\u{1b}[2J") && !text.contains('\x1b'), "{text}");
 }
 
 #[test]
