@@ -93,8 +93,12 @@ async fn route(monitor: &Monitor, ends: Ends, request: Request<Incoming>) -> Res
         };
         form = Some(Query::parse(&body.to_bytes()));
     }
-    let visitor = Visitor { address: ends.0, server: ends.1, headers };
+    let mut visitor = Visitor::new(ends.0, headers);
     let query = Query::parse(uri.query().unwrap_or_default().as_bytes());
+    // It reads the kernel's list of all connections, so the pages that hide nothing skip it.
+    if matches!(page, Route::Topic | Route::Group | Route::Traffic) || query.has("topic") {
+        visitor.identify(ends.1).await;
+    }
     let rendered = page::render(monitor, visitor, (page, query), form).await;
     rendered.map_or_else(unavailable, |(status, html)| reply(status, HTML, html))
 }

@@ -98,6 +98,8 @@ impl RecordReader {
     }
 
     pub async fn read(&self, visitor: Visitor, request: RecordsRequest) -> Result<Latest, Refusal> {
+        let may = visitor.may_ask_for_records(&self.node.config);
+        may.map_err(|remedy| Refusal::new(StatusCode::FORBIDDEN, remedy))?;
         let (node, turn) = (self.node.clone(), self.turn.clone().acquire_owned().await);
         let outcome = tokio::task::spawn_blocking(move || {
             let _turn = turn;
@@ -111,7 +113,6 @@ impl RecordReader {
 
 fn read(node: &LocalNode, visitor: &Visitor, request: RecordsRequest) -> Result<Latest, Refusal> {
     let forbidden = |reason: &str| Refusal::new(StatusCode::FORBIDDEN, reason);
-    visitor.may_ask_for_records(&node.config).map_err(forbidden)?;
     let RecordsRequest { topic, partition, access, user, password } = request;
     let partition = Some(partition.trim()).filter(|text| !text.is_empty()).map(str::parse);
     let partition = partition.transpose().map_err(|_| {

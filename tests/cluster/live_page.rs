@@ -7,8 +7,12 @@ use crate::monitoring::{address, exchange, get};
 use crate::security::{ADMIN, start_with_admin, with_acls, with_sasl};
 use crate::support::{ALL, Layout, wait_until};
 
-const LOCAL: &str = "Host: localhost\r\n";
-const TOKEN: &str = "Host: node.example\r\nAuthorization: Bearer 0123456789abcdef\r\n";
+const TOKEN: &str = "Authorization: Bearer 0123456789abcdef\r\n";
+
+/// The headers of a browser that has `host` in its address bar.
+fn browser(host: &str) -> String {
+    format!("Host: {host}\r\nConnection: keep-alive\r\n")
+}
 
 /// The text of each cell in a section's table.
 pub fn rows(address: &str, path: &str, section: &str) -> Vec<Vec<String>> {
@@ -74,23 +78,35 @@ fn an_open_node_shows_records_and_clients_only_on_its_own_machine_and_origin() {
     cluster.create_topic("orders", 2, 1, &[]);
     cluster.connect(1).produce("orders", 0, ALL, &["first", "second"]).unwrap();
     let at = address(&mut cluster, 1);
-    assert_eq!(records(&at, LOCAL, ""), shown(&["second", "first"]));
-    assert_eq!(records(&at, LOCAL, "partition=1"), shown(&[]));
+    let local = browser(&at);
+    assert_eq!(records(&at, &local, ""), shown(&["second", "first"]));
+    assert_eq!(records(&at, &local, "partition=1"), shown(&[]));
     let statuses = ["partition=2", "partition=-1", "partition=x", &"a".repeat(9000)];
-    assert_eq!(statuses.map(|form| records(&at, LOCAL, form).0), [404, 404, 400, 413]);
+    assert_eq!(statuses.map(|form| records(&at, &local, form).0), [404, 404, 400, 413]);
 
     let sees_clients = |headers: &str| {
         let reply = exchange(&at, format!("GET /traffic HTTP/1.1\r\n{headers}\r\n").as_bytes());
         reply.contains(r#"<section id="connections">"#)
     };
-    assert!(sees_clients(LOCAL));
-    let proxied = format!("{LOCAL}X-Forwarded-For: 192.0.2.7\r\n");
-    for headers in ["Host: other.example\r\n", "", &proxied] {
-        assert_eq!(records(&at, headers, ""), REFUSED, "{headers}");
-        assert!(!sees_clients(headers), "{headers}");
-    }
-    for header in ["Origin: http://localhost:1", "Origin: null", "Sec-Fetch-Site: same-site"] {
-        assert_eq!(records(&at, &format!("{LOCAL}{header}\r\n"), ""), REFUSED, "{header}");
+    assert!(sees_clients(&local));
+    assert!(sees_clients(&format!("{local}Referer: http://{at}/topics\r\n")));
+    let port = at.rsplit(':').next().unwrap();
+    let proxied = format!("{local}X-Forwarded-For: 192.0.2.7\r\n");
+    for headers in [
+        String::new(),
+        proxied.clone(),
+        browser(&format!("other.example:{port}")),
+        // Proxies that keep the host.
+        browser(&format!("192.0.2.1:{port}")),
+        browser("localhost:1"),
+        // Proxies that rewrite it.
+        format!("Host: {at}\r\nConnection: close\r\n"),
+        format!("Host: {at}\r\n"),
+        format!("{local}Referer: http://proxy.example/\r\n"),
+        format!("{local}Origin: http://proxy.example\r\n"),
+    ] {
+        assert_eq!(records(&at, &headers, ""), REFUSED, "{headers}");
+        assert!(!sees_clients(&headers), "{headers}");
     }
 
     for (setting, expected) in [("all", shown(&["second", "first"])), ("none", REFUSED)] {
@@ -98,8 +114,12 @@ fn an_open_node_shows_records_and_clients_only_on_its_own_machine_and_origin() {
         cluster.set(1, &format!("http.records={setting}"));
         cluster.start(1);
         let at = address(&mut cluster, 1);
-        for headers in [LOCAL, &proxied] {
+        for headers in [&browser(&at), &proxied] {
             wait_until("it obeys the setting", || records(&at, headers, "") == expected);
+        }
+        for header in ["Origin: http://localhost:1", "Origin: null", "Sec-Fetch-Site: same-site"] {
+            let headers = format!("{}{header}\r\n", browser(&at));
+            assert_eq!(records(&at, &headers, ""), REFUSED, "{header}");
         }
         assert_eq!(records(&at, "Host: other.example\r\n", ""), REFUSED);
     }
@@ -115,9 +135,10 @@ fn a_secured_node_shows_records_only_to_a_user_who_may_read_them() {
         cluster.run(&format!("acls --add --topic orders --operation {rule} {ADMIN}"));
     }
     let at = address(&mut cluster, 1);
+    let token = browser(&at) + TOKEN;
     let reader = "user=reader&password=reader-secret";
-    wait_until("the reader sees it", || records(&at, TOKEN, reader) == shown(&["private"]));
-    assert_eq!(records(&at, LOCAL, reader), (401, Vec::new()));
+    wait_until("the reader sees it", || records(&at, &token, reader) == shown(&["private"]));
+    assert_eq!(records(&at, &browser(&at), reader), (401, Vec::new()));
     for form in [
         "",
         "user=admin",
@@ -126,7 +147,7 @@ fn a_secured_node_shows_records_only_to_a_user_who_may_read_them() {
         "user=writer&password=writer-secret",
         "access=anonymous+on+PLAINTEXT",
     ] {
-        assert_eq!(records(&at, TOKEN, form), REFUSED, "{form}");
+        assert_eq!(records(&at, &token, form), REFUSED, "{form}");
     }
 }
 
@@ -142,10 +163,11 @@ fn an_acl_that_names_a_host_is_held_against_the_visitors_address() {
         let rule = format!("--operation Read --allow-principal User:reader --allow-host {host}");
         cluster.run(&format!("acls --add --topic orders {rule} {ADMIN}"));
     };
+    let token = browser(&at) + TOKEN;
     let reader = "user=reader&password=reader-secret";
     // The node reaches its listener from this address, and the visitor comes from ::1.
     allow("127.0.0.1");
-    assert_eq!(records(&at, TOKEN, reader), REFUSED);
+    assert_eq!(records(&at, &token, reader), REFUSED);
     allow("::1");
-    wait_until("the reader sees it", || records(&at, TOKEN, reader) == shown(&["private"]));
+    wait_until("the reader sees it", || records(&at, &token, reader) == shown(&["private"]));
 }

@@ -17,7 +17,8 @@ from conftest import running_cluster
 
 MARKUP = '</bdi></code><script>document.title="x"</script><img src=x>&amp;'
 GROUP = f"../{MARKUP}\n#?"
-CLIENT = f"{MARKUP}\u202e"
+CLIENT = f"{MARKUP}\u2069\u202e"
+SHOWN_CLIENT = f"{MARKUP}\ufffd\ufffd"
 LONG_TOPIC = "x" * 249
 TOKEN = "0123456789abcdef"
 # The browser resolves it to this machine, as it would after DNS rebinding.
@@ -98,7 +99,7 @@ def test_it_shows_the_cluster_and_keeps_names_as_text(site: Cluster, page: Page)
     assert page.locator("body script, img").count() == 0
 
     page.get_by_role("link", name=name).click()
-    expect_column(page, "members", "Client", [CLIENT])
+    expect_column(page, "members", "Client", [SHOWN_CLIENT])
     assert page.locator("body script, img").count() == 0
     page.get_by_role("link", name="orders").click()
     partitions = site.partitions("orders")
@@ -168,7 +169,7 @@ def test_it_shows_the_clusters_totals_and_who_causes_them(site: Cluster, page: P
     )
     page.get_by_role("link", name="requests").click()
     page.get_by_role("searchbox").fill("<script>")
-    expect_column(page, "clients", "Client", [CLIENT])
+    expect_column(page, "clients", "Client", [SHOWN_CLIENT])
     assert page.locator("body script, img").count() == 0
     page.get_by_role("searchbox").fill("")
     expect(page.locator("#slow tbody tr").first).to_contain_text(re.compile("to broker [123]"))
@@ -260,7 +261,7 @@ def test_another_site_gets_neither_records_nor_clients(site: Cluster, page: Page
     own = site.monitor(1)
     other = own.replace("127.0.0.1", OTHER_SITE)
     page.goto(f"{other}/traffic")
-    expect(page.locator("#clients")).to_contain_text("does not know the host name")
+    expect(page.locator("#clients")).to_contain_text("Set http.token")
     assert "corelane-monitor" not in page.content()
     page.goto(f"{other}/topic?name=orders")
     ask = "fetch('topic?name=orders', {method: 'POST'}).then(it => it.status)"
@@ -270,7 +271,7 @@ def test_another_site_gets_neither_records_nor_clients(site: Cluster, page: Page
     page.route(f"{other}/form", lambda route: route.fulfill(content_type="text/html", body=form))
     page.goto(f"{other}/form")
     page.get_by_role("button").click()
-    expect(page.locator("#answer")).to_have_text("Another site's page may not ask for records.")
+    expect(page.locator("#records")).to_contain_text("Records are shown only to a browser")
 
 
 def test_a_refresh_keeps_scroll_focus_and_typing_and_outlives_a_restart(

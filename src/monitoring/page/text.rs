@@ -15,9 +15,15 @@ const NAMES_PER_CELL: usize = 5;
 /// Text from a user, cut short, without control characters, and isolated so that right-to-left
 /// text cannot reorder what is around it.
 pub fn name(text: &str) -> Markup {
-    let shown = text.chars().map(|c| if c.is_control() { char::REPLACEMENT_CHARACTER } else { c });
+    let shown = text.chars().map(|c| if is_control(c) { char::REPLACEMENT_CHARACTER } else { c });
     let shown: String = shown.take(NAME_CHARS_MAX).collect();
     html! { bdi { (shown) @if text.chars().nth(NAME_CHARS_MAX).is_some() { "…" } } }
+}
+
+/// With the marks of direction, which can end an isolation and then reorder what follows it.
+fn is_control(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// A link to the page of a topic or a group.
@@ -32,11 +38,8 @@ pub fn escaped(bytes: &[u8]) -> String {
         for c in chunk.valid().chars() {
             match c {
                 '\n' | '\t' => text.push(c),
-                '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
-                    text.extend(c.escape_unicode());
-                }
                 _ if c.is_ascii_control() => text.extend((c as u8).escape_ascii().map(char::from)),
-                _ if c.is_control() => text.extend(c.escape_unicode()),
+                _ if is_control(c) => text.extend(c.escape_unicode()),
                 _ => text.push(c),
             }
         }

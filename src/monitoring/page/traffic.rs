@@ -27,11 +27,13 @@ pub fn question(query: &Query) -> (Measure, &str) {
 
 /// `facts`, and the rates of one topic or of the whole cluster.
 pub fn totals(traffic: &Traffic, topic: Option<&str>, facts: &[(&str, String)]) -> Markup {
-    let usage = traffic.as_ref().ok().map(|it| match topic {
-        None => it.report.totals(),
+    let usage = traffic.as_ref().ok().and_then(|it| match topic {
+        None => Some(it.report.totals()),
         Some(topic) => {
-            let row = it.report.topics.rows.iter().find(|row| row.name == topic);
-            row.map(|row| row.usage).unwrap_or_default()
+            let rows = &it.report.topics.rows;
+            // An idle topic has no row. Nor may a busy one, if others have filled the list.
+            let idle = (rows.len() < ROWS_MAX).then(Usage::default);
+            rows.iter().find(|row| row.name == topic).map(|row| row.usage).or(idle)
         }
     });
     let rate = |of: fn(Counts<f64>) -> String| usage.map_or(UNKNOWN.into(), |it| of(it.per_second));
