@@ -156,8 +156,21 @@ impl Leader {
     pub(super) fn adopt(&mut self, config: Rc<TopicConfig>, partition: &Partition, env: &Env) {
         self.config = config;
         self.isr.adopt(env.node.id(), partition, env.now);
-        self.handover.adopt(partition, env.now);
+        if self.handover.is_on() || !self.declines_move(partition, env) {
+            self.handover.adopt(partition, env.now);
+        }
         self.leadership.on_partition_epoch(partition.epoch);
+    }
+
+    /// Whether the move is only a preference, and would give the partition to a replica that must
+    /// refuse its writes. The controller cannot see that, and calls the move off when it is overdue.
+    fn declines_move(&self, partition: &Partition, env: &Env) -> bool {
+        let is_full = |it: &Progress| Some(it.node) == partition.successor && it.status.is_full;
+        self.isr.members().any(is_full)
+            && env.store.has_room_in(self.key)
+            && env.node.image.is_active(env.node.id())
+            && partition.reassignment.is_none()
+            && partition.next_lane.is_none()
     }
 
     pub(in crate::replication) fn take_held_replies(&mut self) -> HeldReplies {

@@ -1,10 +1,11 @@
 //! A leader that drains to its successor, and replicas with no leader at all.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use corelane::ids::{LeaderEpoch, NodeId};
 use corelane::log::StallWatch;
-use corelane::metadata::{DRAIN_TIME_MAX, Request};
+use corelane::metadata::{BrokerStatus, DRAIN_TIME_MAX, Request};
 use corelane::replication::Acks;
 use kafka_protocol::ResponseError::NotLeaderOrFollower;
 
@@ -45,6 +46,23 @@ fn a_leader_takes_writes_again_when_the_move_is_called_off() {
     cluster.change(|partition| partition.successor = None);
     assert_eq!(refused.take(), Some(Err(NotLeaderOrFollower)));
     assert_eq!(cluster.produce(A, Acks::Leader, "taken").take(), Some(Ok(1)));
+}
+
+#[test]
+fn a_leader_hands_over_to_a_full_disk_only_if_it_is_stopping() {
+    let mut cluster = Cluster::new(2);
+    assert_eq!(cluster.produce(A, Acks::All, "kept").take(), Some(Ok(0)));
+    cluster.machines[&B].disk.limit_bytes(0);
+    cluster.pass(Duration::from_secs(2));
+    cluster.change(|partition| partition.successor = Some(B));
+    cluster.pass(Duration::from_secs(1));
+    assert_eq!(cluster.proposal(A), None);
+
+    let broker = cluster.image.brokers.get_mut(&A).unwrap();
+    Arc::make_mut(broker).status = BrokerStatus::ShuttingDown;
+    cluster.publish();
+    cluster.pass(Duration::from_secs(1));
+    assert!(cluster.proposal(A).unwrap().hands_over);
 }
 
 #[test]
