@@ -77,6 +77,6 @@ pub const EXCEPTIONS: &[Exception] = &[
     field("Fewer settings", "*", "*[local.retention.*].synonyms*|*[remote.copy.lag.*].synonyms*", ["*", ABSENT]),
     field("Fixed settings", BROKER, FIXED_KEYS, ["false", "true"]),
     field("Own settings", BROKER, "*[shard.*]*|*[io.backend]*|*[http.*]*|*[replica.straggler.time.max.ms]*|*[log.dir.reserved.bytes]*|*[log.dir.stall.timeout.ms]*", [ABSENT, "*"]),
-    field("Own settings", BROKER, "*[group.consumer.regex.refresh.interval.ms]*", [ABSENT, "*"]),
+    field("Own settings", BROKER, "*[group.consumer.regex.refresh.interval.ms]*|*[balancer.*]*", [ABSENT, "*"]),
     field("Older versions", "ApiVersions: *", "api_keys[24].max_version", ["5", "3"]),
 ];
