@@ -117,17 +117,23 @@ fn the_kernel_reads_ahead_only_while_it_is_allowed_to() {
 }
 
 #[test]
-fn a_large_read_fills_the_cache_only_with_what_is_replayed_for_a_second_time() {
+fn a_large_read_fills_the_cache_only_with_what_is_replayed_again_from_a_slow_disk() {
+    assert_eq!([false, true].map(direct_reads_of_replays), [[3, 3, 0], [3, 3, 3]]);
+}
+
+/// Of a replay, a consumer that trails it, and a later replay.
+fn direct_reads_of_replays(is_core_busy: bool) -> [usize; 3] {
     let (mut log, limit) = (backlog(), Limit { bytes: 5 * LARGE / 2, ..EVERYTHING });
     log.machine.disk.empty_cache();
-    let mut direct_reads = |pause_ms| {
+    let direct_reads = |pause_ms| {
         log.machine.tick(Duration::from_millis(pause_ms));
+        log.find().0.store().set_core_busy(is_core_busy);
         [0, 2, 4]
             .into_iter()
             .for_each(|from| assert_eq!(log.read(from, limit).unwrap().next, from + 2));
         log.take_opens().into_iter().filter(|&mode| mode == Mode::Read).count()
     };
-    assert_eq!([0, 100, 600].map(&mut direct_reads), [3, 3, 0]);
+    [0, 100, 600].map(direct_reads)
 }
 
 #[test]

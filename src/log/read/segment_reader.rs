@@ -103,13 +103,15 @@ impl<'a> SegmentReader<'a> {
     }
 
     /// Filling the page cache takes more CPU time than all the rest of a read, and displaces other
-    /// records. So a large read fills it only with bytes that are replayed for a second time.
+    /// records. So a large read fills it only with bytes that are replayed for a second time, from a
+    /// disk that is slower than the core.
     async fn open_for(&self, position: u64, len: usize) -> Result<Rc<dyn File>, ReadError> {
         let file = self.open_cached().await?;
         let (bytes, now) = (position..position + len as u64, self.reader.volume.clock.now());
+        let is_busy = self.reader.store.get().is_core_busy;
         let goes_past_cache = len >= DIRECT_BYTES_MIN
             && file.misses_cache(bytes.end - 1)
-            && !self.with(|segment| segment.cache_misses.is_repeat(bytes, now))?;
+            && !self.with(|segment| segment.cache_misses.is_worth_caching(bytes, now, is_busy))?;
         if goes_past_cache { self.open(Mode::Read).await } else { Ok(file) }
     }
 

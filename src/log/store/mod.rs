@@ -69,7 +69,7 @@ pub struct Store {
     /// Recovery lost journal entries, and the controller has yet to hear of it.
     has_lost_entries: bool,
     may_write_format_2: bool,
-    is_core_busy: bool,
+    pub(super) is_core_busy: bool,
     aborted_max: usize,
 }
 
