@@ -1,6 +1,7 @@
 //! Starts the real shards of one broker on [`Simulated`] runtimes.
 
 use std::cell::Cell;
+use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,6 +14,7 @@ use corelane::security::Security;
 use corelane::shard::{Mailbox, MemoryPlan, Setup};
 use send_wrapper::SendWrapper;
 
+use super::machine::ROOT;
 use super::runtime::PORT;
 use super::{Hardware, Listener, Simulated};
 
@@ -86,9 +88,10 @@ pub fn start_shards(
         let (run, running) = (shard.clone().run(), running.clone());
         let disks = shard.storage.disks().clone();
         runtime.spawn(Box::pin(async move {
-            // The host ends a process that has lost the last of several disks.
+            // The host ends a process that has lost the last of several disks, even if the others
+            // are not listed in this run.
             if let Err(error) = run.await {
-                assert!(disks.roots().len() > 1, "{error}");
+                assert!(disks.roots().any(|root| disks.path(root) != Path::new(ROOT)), "{error}");
             }
             running.update(|count| count - 1);
         }));
