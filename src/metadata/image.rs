@@ -372,6 +372,14 @@ impl Partition {
         self.offline.iter().any(|&(offline, _)| offline == node)
     }
 
+    /// What clients are told: the replicas on a failed disk, and on brokers that they cannot reach.
+    pub fn offline_replicas(
+        &self,
+        is_reachable: impl Fn(&NodeId) -> bool,
+    ) -> impl Iterator<Item = &NodeId> {
+        self.replicas.iter().filter(move |&node| !is_reachable(node) || self.is_offline(*node))
+    }
+
     /// Takes `node` out of the ISR and the eligible set. Returns whether it was in either.
     pub fn disqualify(&mut self, node: NodeId) -> bool {
         let was_complete = self.complete().any(|complete| complete == node);

@@ -245,7 +245,7 @@ impl View<'_> {
             .with_replica_nodes(replicas)
             .with_isr_nodes(broker_ids(partition.isr.iter().filter(is_listed)))
             .with_offline_replicas(broker_ids(
-                partition.replicas.iter().filter(|n| !is_reachable(n) || partition.is_offline(**n)),
+                partition.offline_replicas(|node| is_reachable(&node)),
             ))
     }
 }

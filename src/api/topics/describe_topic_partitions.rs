@@ -116,9 +116,7 @@ fn partition(
         .with_eligible_leader_replicas(Some(broker_ids(partition.eligible.iter())))
         // No election here falls back on a last known leader, so none is kept.
         .with_last_known_elr(Some(Vec::new()))
-        .with_offline_replicas(broker_ids(
-            partition.replicas.iter().filter(|n| !is_reachable(n) || partition.is_offline(**n)),
-        ))
+        .with_offline_replicas(broker_ids(partition.offline_replicas(is_reachable)))
 }
 
 #[cfg(test)]
