@@ -48,7 +48,7 @@ pub use group_bounds::{MemberConfig, Timing};
 pub use groups::GroupConfig;
 pub use http::{HttpListener, RecordsAudience};
 pub use listeners::{Listener, host_and_port};
-pub use node::{IoBackend, NodeConfig};
+pub use node::{IoBackend, NodeConfig, absolute_dir};
 pub use pattern::{whole_name_pattern, whole_name_pattern_within};
 pub use properties::Properties;
 pub use request_log::{REQUEST_LOG_KEY, logged_client_ids};

@@ -1,6 +1,6 @@
 //! A node's settings, typed and checked against each other.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::key::items;
@@ -102,6 +102,11 @@ impl IoBackend {
 pub(super) struct Roles {
     pub broker: bool,
     pub controller: bool,
+}
+
+/// One of `log.dirs` as clients know it. They name it so when they move a replica there.
+pub fn absolute_dir(dir: &Path) -> PathBuf {
+    std::path::absolute(dir).unwrap_or_else(|_| dir.into())
 }
 
 impl NodeConfig {
@@ -259,10 +264,10 @@ fn check_fetch_wait(settings: &Settings) -> Result<()> {
 
 fn log_dirs(settings: &Settings) -> Result<(PathBuf, Vec<PathBuf>)> {
     let dirs: Vec<PathBuf> = settings.list("log.dirs").into_iter().map(PathBuf::from).collect();
-    let whole = |dir: &PathBuf| std::path::absolute(dir).unwrap_or_else(|_| dir.clone());
     for (at, dir) in dirs.iter().enumerate() {
         let overlaps = |other: &&PathBuf| {
-            whole(dir).starts_with(whole(other)) || whole(other).starts_with(whole(dir))
+            let (dir, other) = (absolute_dir(dir), absolute_dir(other));
+            dir.starts_with(&other) || other.starts_with(&dir)
         };
         if let Some(other) = dirs[..at].iter().find(overlaps) {
             refuse!(

@@ -10,9 +10,9 @@ use kafka_protocol::messages::{
     AlterReplicaLogDirsRequest, AlterReplicaLogDirsResponse, TopicName,
 };
 
-use super::describe_log_dirs::absolute;
 use crate::api::access::CLUSTER;
 use crate::api::context::{Context, find_partition};
+use crate::config::absolute_dir;
 use crate::metadata::Action;
 use crate::runtime::{Runtime, RuntimeExt};
 use crate::shard::{Shard, move_to_directory, prefer_directory};
@@ -23,7 +23,8 @@ pub(in crate::api) async fn handle<R: Runtime>(
     request: AlterReplicaLogDirsRequest,
 ) -> AlterReplicaLogDirsResponse {
     let admitted = cx.require(Action::ALTER, CLUSTER).map_err(ResponseError::from);
-    let roots: Vec<_> = shard.config.log_dirs().map(|path| absolute(path)).collect();
+    let roots: Vec<_> =
+        shard.config.log_dirs().map(|path| absolute_dir(path).display().to_string()).collect();
     // As in Kafka, a partition that is named twice goes to the later directory.
     let mut targets = BTreeMap::new();
     for directory in &request.dirs {

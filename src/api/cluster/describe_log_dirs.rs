@@ -15,6 +15,7 @@ use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse, 
 
 use crate::api::access::CLUSTER;
 use crate::api::context::Context;
+use crate::config::absolute_dir;
 use crate::ids::{Lane, Offset, PartitionId};
 use crate::log::Destination;
 use crate::metadata::{Action, Image};
@@ -114,18 +115,13 @@ async fn replicas<R: Runtime>(owner: Rc<Shard<R>>) -> Vec<Replica> {
     replicas
 }
 
-/// A directory as clients know it.
-pub(super) fn absolute(path: &Path) -> String {
-    std::path::absolute(path).unwrap_or_else(|_| path.into()).display().to_string()
-}
-
 /// An offline directory has no `volume`.
 fn directory(
     path: &Path,
     volume: Option<io::Result<(u64, u64)>>,
     topics: Vec<DescribeLogDirsTopic>,
 ) -> DescribeLogDirsResult {
-    let absolute = absolute(path);
+    let absolute = absolute_dir(path).display().to_string();
     let result = DescribeLogDirsResult::default().with_log_dir(absolute.clone().into());
     match volume {
         None => result.with_error_code(ResponseError::KafkaStorageError.code()),

@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 
 use super::moves::move_to_directory;
+use crate::config::absolute_dir;
 use crate::log::{LogKey, Store};
 use crate::metadata::{DirectorySpace, Load, LoadReport, ReplicaLoad, Request, Response};
 use crate::runtime::{Runtime, RuntimeExt};
@@ -58,8 +59,7 @@ pub async fn load_report<R: Runtime>(shard: &Rc<Shard<R>>) -> LoadReport {
         let path = disks.path(root);
         let volume = disks.is_online(root).then(|| shard.runtime.volume_bytes(path).ok());
         let (total_bytes, free_bytes) = volume.flatten().unwrap_or_default();
-        let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
-        DirectorySpace { path: path.display().to_string(), total_bytes, free_bytes }
+        DirectorySpace { path: absolute_dir(path).display().to_string(), total_bytes, free_bytes }
     });
     LoadReport {
         directories: directories.collect(),
